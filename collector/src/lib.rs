@@ -1,0 +1,5 @@
+//! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
+
+pub mod report;
+pub mod rocpd;
+pub mod row;

@@ -1,0 +1,253 @@
+//! What `merge` concludes, and what `rocpd` stores and `report` sums up.
+//!
+//! Times are nanoseconds of `CLOCK_BOOTTIME`. Ids count from 1 and are unique in a recording. A row
+//! never names an id that an earlier row has not introduced; a thread needs no introduction.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident),*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+    )*};
+}
+
+ids! {
+    /// One run of one program. A pid gets a new one at `exec`, and when it is reused.
+    ProcessId,
+    GpuId,
+    QueueId,
+    CodeObjectId,
+    KernelId,
+    /// Shared by a launch and the dispatch that it caused. Every call has one of its own.
+    StackId
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Row {
+    Process(Process),
+    ProcessEnd(ProcessEnd),
+    /// May come late or more than once; the last one holds.
+    ThreadName { thread: Thread, name: String },
+    Gpu(Gpu),
+    Queue(Queue),
+    CodeObject(CodeObject),
+    Kernel(Kernel),
+    Launch(Launch),
+    Dispatch(Dispatch),
+    Call(Call),
+    /// Records that a source could not deliver. Counts add up.
+    Lost { cause: &'static str, count: u64 },
+    /// Something that was not seen, and why. One sentence, which `report` repeats.
+    Remark(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub ppid: u32,
+    pub command: String,
+    /// Only the variables that give a rank or select devices. Others may hold secrets.
+    pub environment: BTreeMap<String, String>,
+    pub start: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub id: ProcessId,
+    pub info: ProcessInfo,
+}
+
+/// The last row of every process.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProcessEnd {
+    pub id: ProcessId,
+    pub time: u64,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(i32),
+    Killed { signal: i32 },
+    Exec,
+    /// It ended, and no source saw how.
+    Gone,
+    /// The recording ended first.
+    StillRunning,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Thread {
+    pub process: ProcessId,
+    pub tid: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct GpuInfo {
+    /// The KFD topology node, which counts CPUs too.
+    pub node: u32,
+    /// Position among the node's GPUs.
+    pub index: u32,
+    /// Such as `gfx942`.
+    pub target: String,
+    pub pci_device_id: u32,
+}
+
+/// All processes that use a GPU share one row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gpu {
+    pub id: GpuId,
+    pub first_user: ProcessId,
+    pub info: GpuInfo,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Queue {
+    pub id: QueueId,
+    pub process: ProcessId,
+    /// Unknown for a queue that is older than the recording.
+    pub gpu: Option<GpuId>,
+    /// `hsa_queue_t.id`, which is unique within the process.
+    pub hsa_id: u64,
+    pub slots: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CodeObjectInfo {
+    pub uri: String,
+    pub load_base: u64,
+    pub load_size: u64,
+    pub load_delta: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CodeObject {
+    pub id: CodeObjectId,
+    pub process: ProcessId,
+    pub gpu: Option<GpuId>,
+    pub info: CodeObjectInfo,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct KernelResources {
+    pub kernarg_bytes: u32,
+    pub lds_bytes: u32,
+    pub scratch_bytes: u32,
+    pub sgprs: u32,
+    pub arch_vgprs: u32,
+    pub accum_vgprs: u32,
+}
+
+/// Introduced at its first launch.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    pub id: KernelId,
+    pub process: ProcessId,
+    pub code_object: CodeObjectId,
+    /// The ELF symbol of its descriptor: mangled, and ending in `.kd`.
+    pub symbol: String,
+    /// Demangled, without `.kd`.
+    pub name: Arc<str>,
+    pub kernel_object: u64,
+    pub resources: KernelResources,
+}
+
+/// What a dispatch packet asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    /// In work-items.
+    pub grid: [u32; 3],
+    pub workgroup: [u16; 3],
+    pub lds_bytes: u32,
+    pub scratch_bytes: u32,
+}
+
+/// A dispatch packet being handed to the device.
+///
+/// There is one for every launch that eBPF saw, and for every launch that the agent saw and could not
+/// time. One that is written as unfinished comes again, with the same `stack_id`, if it ends after all:
+/// then the new row replaces the old one, or [`LaunchOutcome::Withdrawn`] removes it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub queue: QueueId,
+    pub packet_index: u64,
+    pub time: u64,
+    pub kernel_name: Arc<str>,
+    pub shape: Shape,
+    /// Packets in the queue that the device had not yet passed, this one included.
+    pub queue_depth: u64,
+    pub seen_by_ebpf: bool,
+    pub outcome: LaunchOutcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaunchOutcome {
+    /// The agent did not see it, and eBPF cannot see a kernel end.
+    Unknown,
+    /// A [`Dispatch`] has its times.
+    Timed,
+    /// It has no GPU times, for this reason.
+    Untimed(&'static str),
+    Unfinished,
+    /// It was timed after all, and only the agent saw it: the [`Dispatch`] says everything.
+    Withdrawn,
+}
+
+/// A kernel's run, with times measured on the GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dispatch {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub gpu: GpuId,
+    pub queue: QueueId,
+    pub packet_index: u64,
+    pub kernel: KernelId,
+    pub shape: Shape,
+    /// When the host published the packet.
+    pub launched: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Category {
+    HsaCore,
+    HsaAmdExt,
+    KfdIoctl,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    Signed(i64),
+    Unsigned(u64),
+    /// An address, handle or bit set, shown in hex.
+    Hex(u64),
+    Text(&'static str),
+}
+
+/// A call into the HSA runtime, or a KFD ioctl.
+///
+/// A call that lasts is first written as unfinished, so that it is on disk whatever happens next. It
+/// comes again with the same `stack_id`, to replace that row, when it returns or its process ends.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub stack_id: StackId,
+    /// The call on the same thread that this one is inside of.
+    pub parent: Option<StackId>,
+    pub thread: Thread,
+    pub category: Category,
+    /// `hsa_signal_wait_scacquire`, `AMDKFD_IOC_CREATE_QUEUE` and so on.
+    pub name: &'static str,
+    /// The thread waits for a signal. Such calls never nest.
+    pub is_signal_wait: bool,
+    pub start: u64,
+    /// If unfinished, the last moment at which it was known not to have returned.
+    pub end: u64,
+    pub unfinished: bool,
+    /// Decoded arguments and, last, `result` if it returned.
+    pub arguments: Vec<(&'static str, Value)>,
+}
