@@ -1,0 +1,3 @@
+//! What the development tasks and the end-to-end tests must agree on.
+
+pub mod places;
