@@ -1,3 +1,4 @@
 //! What the development tasks and the end-to-end tests must agree on.
 
 pub mod places;
+pub mod release;
