@@ -1,0 +1,76 @@
+//! An interpreter for the wave64 instructions of gfx90a and gfx942.
+
+mod access;
+mod decode;
+mod kernel;
+mod lds;
+mod memory;
+mod number;
+mod scalar;
+mod vector;
+mod wave;
+
+pub use kernel::Kernel;
+
+/// The rate of `clock64()`, which the topology must give as the engine clock.
+pub const SHADER_CLOCK_MHZ: u64 = 1700;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arch {
+    Gfx90a,
+    Gfx942,
+}
+
+/// An access to an address that the GPU has no mapping for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryFault {
+    pub address: u64,
+    pub write: bool,
+}
+
+/// The device as a running kernel sees it.
+pub trait Bus {
+    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryFault>;
+    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), MemoryFault>;
+    /// Replaces the 4 or 8 bytes at `address` with `change` of them, atomically, and returns the old value.
+    fn update(&mut self, address: u64, size: usize, change: &dyn Fn(u64) -> u64) -> Result<u64, MemoryFault>;
+    /// The 100 MHz counter that also stamps signals.
+    fn clock(&self) -> u64;
+    /// `s_sendmsg MSG_INTERRUPT`, which is how a kernel wakes the host after changing a signal.
+    fn interrupt(&mut self, event_id: u32);
+}
+
+/// Each process sees LDS and scratch through flat addresses in these 4 GiB windows.
+pub const LDS_APERTURE: u64 = 1 << 48;
+pub const SCRATCH_APERTURE: u64 = 2 << 48;
+
+/// A dispatch packet, and where the command processor found it.
+pub struct Launch {
+    pub arch: Arch,
+    pub packet: [u8; 64],
+    /// Stays readable, and unchanged, until the kernel ends.
+    pub packet_address: u64,
+    pub packet_index: u64,
+    /// The `amd_queue_t`.
+    pub queue_address: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    Busy,
+    /// It only loaded or slept, so it is probably waiting for someone else.
+    Polling,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Halt {
+    Fault(MemoryFault),
+    /// `s_trap`, as a failed `assert` runs it.
+    Trap {
+        id: u8,
+        pc: u64,
+    },
+    /// Names an instruction or launch that the interpreter does not have. Fatal.
+    Unsupported(String),
+}
