@@ -251,3 +251,10 @@ pub struct Call {
     /// Decoded arguments and, last, `result` if it returned.
     pub arguments: Vec<(&'static str, Value)>,
 }
+
+impl Call {
+    /// Whether it is an ioctl that returned an error, which `result` gives as `Signed(-errno)`.
+    pub fn failed(&self) -> bool {
+        self.category == Category::KfdIoctl && matches!(self.arguments.last(), Some(("result", Value::Signed(..0))))
+    }
+}

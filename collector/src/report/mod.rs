@@ -1,1 +1,68 @@
-//! Summaries.
+//! Sums up a recording, for the live table and for `gpu-trace report`.
+//!
+//! Rows (`live`) or a file (`load`) fill one `tally`. That gives a `model`, which is the JSON, and from which
+//! `text` makes the page.
+
+mod format;
+mod histogram;
+mod live;
+mod load;
+mod model;
+mod names;
+mod page;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::{Serialize, Serializer};
+
+pub use format::{count, counted};
+pub use model::Totals;
+pub use page::Layout;
+
+use crate::row::Row;
+
+/// Serializes as the JSON of `gpu-trace report --json`.
+#[derive(Default)]
+pub struct Summary {
+    tally: tally::Tally,
+    live: live::Live,
+}
+
+impl Summary {
+    /// Reads recordings, or rocprofv3's databases, and changes nothing on disk.
+    pub fn load(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let mut summary = Self::default();
+        for path in paths {
+            let path = path.as_ref();
+            load::file(&mut summary.tally, path).with_context(|| format!("cannot read {}", path.display()))?;
+        }
+        Ok(summary)
+    }
+
+    pub fn add(&mut self, row: &Row) {
+        self.live.add(&mut self.tally, row);
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.live.with_unfinished(&self.tally).totals
+    }
+
+    pub fn render(&self, layout: Layout) -> String {
+        text::render(&self.report(), layout)
+    }
+
+    fn report(&self) -> model::Report {
+        self.live.with_unfinished(&self.tally).into_report()
+    }
+}
+
+impl Serialize for Summary {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.report().serialize(serializer)
+    }
+}

@@ -1,1 +1,31 @@
-//! The database.
+//! The recording: an SQLite file in AMD's rocpd schema. `docs/database.md` says what is where.
+
+mod batch;
+mod catalog;
+pub mod extdata;
+#[cfg(test)]
+pub(crate) mod fixture;
+mod header;
+mod metadata;
+mod reader;
+mod schema;
+mod sql;
+#[cfg(test)]
+mod tests;
+mod timeline;
+mod writer;
+
+pub use header::{Header, Node, Sources};
+pub use metadata::{MAX_REMARKS, Metadata};
+pub use reader::{Reader, TableSet};
+pub use sql::{span, text};
+pub use writer::Writer;
+
+/// The `category` of each kind of event. AMD's `rocpd summary` needs an underscore in each.
+pub mod category {
+    pub const DISPATCH: &str = "KERNEL_DISPATCH";
+    pub const LAUNCH: &str = "GPU_TRACE_LAUNCH";
+    pub const HSA_CORE: &str = "HSA_CORE_API";
+    pub const HSA_AMD_EXT: &str = "HSA_AMD_EXT_API";
+    pub const KFD_IOCTL: &str = "KFD_IOCTL";
+}

@@ -1,0 +1,57 @@
+//! Numbers as people read them.
+
+/// `409,600`
+pub fn count(value: u64) -> String {
+    match value {
+        ..1000 => value.to_string(),
+        _ => format!("{},{:03}", count(value / 1000), value % 1000),
+    }
+}
+
+/// `1 kernel`, `2 processes`
+pub fn counted(value: u64, noun: &str) -> String {
+    let plural = match value {
+        1 => "",
+        _ if noun.ends_with("ss") || noun.ends_with("ch") => "es",
+        _ => "s",
+    };
+    format!("{} {noun}{plural}", count(value))
+}
+
+/// Three digits below a second, and hundredths from there.
+pub fn duration(nanoseconds: u64) -> String {
+    let (value, unit) = match nanoseconds {
+        ..1000 => return format!("{nanoseconds}ns"),
+        1000..999_500 => (nanoseconds as f64 / 1e3, "us"),
+        999_500..999_500_000 => (nanoseconds as f64 / 1e6, "ms"),
+        _ => return format!("{:.2}s", nanoseconds as f64 / 1e9),
+    };
+    let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
+    format!("{value:.decimals$}{unit}")
+}
+
+pub fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}", 100.0 * part as f64 / whole.max(1) as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts() {
+        assert_eq!([0, 999, 1000, 409_600, 1_002_003].map(count), ["0", "999", "1,000", "409,600", "1,002,003"]);
+        assert_eq!(
+            [counted(1, "process"), counted(2, "process"), counted(0, "launch"), counted(1000, "kernel")],
+            ["1 process", "2 processes", "0 launches", "1,000 kernels"]
+        );
+    }
+
+    #[test]
+    fn durations_round_into_the_next_unit() {
+        assert_eq!(
+            [999, 1000, 9_996, 41_000, 99_960, 188_000, 999_499, 999_500, 999_500_000, 19_200_000_000].map(duration),
+            ["999ns", "1.00us", "10.0us", "41.0us", "100us", "188us", "999us", "1.00ms", "1.00s", "19.20s"]
+        );
+    }
+}

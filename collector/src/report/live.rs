@@ -1,0 +1,121 @@
+//! Feeds the tally from rows, while they are recorded.
+
+use std::{collections::HashMap, sync::Arc};
+
+use super::{
+    model,
+    tally::{ProcessKey, Tally},
+};
+use crate::{
+    rocpd::{extdata, span},
+    row::{Call, Category, GpuId, KernelId, Launch, LaunchOutcome, ProcessId, Row, StackId},
+};
+
+#[derive(Default)]
+pub struct Live {
+    gpu_indices: HashMap<GpuId, u32>,
+    processes: HashMap<ProcessId, LiveProcess>,
+}
+
+#[derive(Default)]
+struct LiveProcess {
+    kernel_names: HashMap<KernelId, Arc<str>>,
+    /// These may yet be replaced, and a maximum cannot be taken back, so they stay out of the tally.
+    unfinished_launches: HashMap<StackId, Launch>,
+    unfinished_calls: HashMap<StackId, Call>,
+}
+
+impl Live {
+    pub fn add(&mut self, tally: &mut Tally, row: &Row) {
+        match row {
+            Row::Process(process) => {
+                let (pid, command) = (process.info.pid, process.info.command.clone());
+                tally.process(
+                    key(process.id),
+                    model::Process { pid, command, start_ns: process.info.start, ..Default::default() },
+                );
+            }
+            Row::ProcessEnd(end) => {
+                self.processes.remove(&end.id).unwrap_or_default().count_unfinished(tally);
+                tally.process_end(key(end.id), end.ending.into());
+            }
+            Row::ThreadName { thread, name } => tally.thread_name(key(thread.process), thread.tid, name),
+            Row::Gpu(gpu) => _ = self.gpu_indices.insert(gpu.id, gpu.info.index),
+            Row::Queue(queue) => {
+                let gpu = queue.gpu.and_then(|gpu| self.gpu_indices.get(&gpu).copied());
+                let extdata = extdata::Queue { hsa_id: Some(queue.hsa_id), slots: Some(queue.slots), gpu };
+                tally.queue(key(queue.process), queue.id.0, extdata);
+            }
+            Row::CodeObject(_) => {}
+            Row::Kernel(kernel) => _ = self.process(kernel.process).kernel_names.insert(kernel.id, kernel.name.clone()),
+            Row::Launch(launch) => {
+                let unfinished = &mut self.process(launch.thread.process).unfinished_launches;
+                unfinished.remove(&launch.stack_id);
+                match launch.outcome {
+                    LaunchOutcome::Unfinished => _ = unfinished.insert(launch.stack_id, launch.clone()),
+                    LaunchOutcome::Withdrawn => {}
+                    _ => count_launch(tally, launch),
+                }
+            }
+            Row::Dispatch(dispatch) => {
+                let process = dispatch.thread.process;
+                let gpu = self.gpu_indices.get(&dispatch.gpu).copied();
+                let name = self.process(process).kernel_names.get(&dispatch.kernel).map_or("", |name| name);
+                tally.dispatch(key(process), dispatch.queue.0, gpu, name, duration(dispatch.start, dispatch.end));
+            }
+            Row::Call(call) => {
+                let unfinished = &mut self.process(call.thread.process).unfinished_calls;
+                if call.unfinished {
+                    unfinished.insert(call.stack_id, call.clone());
+                } else {
+                    unfinished.remove(&call.stack_id);
+                    count_call(tally, call);
+                }
+            }
+            Row::Lost { cause, count } => tally.lose(cause, *count),
+            Row::Remark(remark) => tally.remark(remark),
+        }
+    }
+
+    /// The tally as it would be if the recording ended now.
+    pub fn with_unfinished(&self, tally: &Tally) -> Tally {
+        let mut tally = tally.clone();
+        self.processes.values().for_each(|process| process.count_unfinished(&mut tally));
+        tally
+    }
+
+    fn process(&mut self, id: ProcessId) -> &mut LiveProcess {
+        self.processes.entry(id).or_default()
+    }
+}
+
+impl LiveProcess {
+    fn count_unfinished(&self, tally: &mut Tally) {
+        self.unfinished_launches.values().for_each(|launch| count_launch(tally, launch));
+        self.unfinished_calls.values().for_each(|call| count_call(tally, call));
+    }
+}
+
+fn count_launch(tally: &mut Tally, launch: &Launch) {
+    tally.launch(key(launch.thread.process), &launch.kernel_name, &launch.into());
+}
+
+fn count_call(tally: &mut Tally, call: &Call) {
+    let duration = duration(call.start, call.end);
+    if call.is_signal_wait {
+        tally.signal_wait(key(call.thread.process), call.thread.tid, duration, &call.into());
+    }
+    if call.category == Category::KfdIoctl {
+        tally.ioctl(call.name, duration, &call.into());
+    }
+}
+
+fn key(process: ProcessId) -> ProcessKey {
+    ProcessKey { recording: 0, id: process.0 }
+}
+
+/// As the file will have it.
+fn duration(start: u64, end: u64) -> u64 {
+    let (start, end) = span(start, end);
+    end.abs_diff(start)
+}

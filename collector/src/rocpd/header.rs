@@ -1,0 +1,58 @@
+//! What is known about a recording before its first row.
+
+use std::{ffi::OsStr, fs};
+
+use anyhow::{Context, Result};
+use nix::sys::utsname::uname;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Header {
+    pub node: Node,
+    /// Nanoseconds of `CLOCK_BOOTTIME`.
+    pub start: u64,
+    pub sources: Sources,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub machine_id: String,
+    pub system_name: String,
+    pub hostname: String,
+    pub release: String,
+    pub version: String,
+    pub hardware_name: String,
+    pub domain_name: String,
+}
+
+/// Which sources are switched on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sources {
+    pub ebpf: bool,
+    pub agent: bool,
+}
+
+impl Header {
+    pub fn for_this_host(start: u64, sources: Sources) -> Result<Self> {
+        let host = uname().context("cannot read this host's name")?;
+        let text = |field: &OsStr| field.to_string_lossy().into_owned();
+        let hostname = text(host.nodename());
+        // Containers often have no machine id, or an empty one.
+        let machine_id = fs::read_to_string("/etc/machine-id").unwrap_or_default().trim().to_owned();
+        let node = Node {
+            machine_id: if machine_id.is_empty() { hostname.clone() } else { machine_id },
+            system_name: text(host.sysname()),
+            hostname,
+            release: text(host.release()),
+            version: text(host.version()),
+            hardware_name: text(host.machine()),
+            domain_name: text(host.domainname()),
+        };
+        Ok(Self { node, start, sources })
+    }
+}
+
+impl Sources {
+    pub(super) fn names(self) -> Vec<&'static str> {
+        [(self.ebpf, "ebpf"), (self.agent, "agent")].into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
+    }
+}

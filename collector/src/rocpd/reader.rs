@@ -1,0 +1,104 @@
+//! Opens a rocpd database, ours or rocprofv3's, without changing it or its folder.
+
+use std::{fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
+
+use anyhow::{Result, bail, ensure};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use rusqlite::{Connection, OpenFlags, Row, config::DbConfig};
+
+use super::{Metadata, sql::Tables};
+
+const MAGIC: &[u8] = b"SQLite format 3\0";
+/// Where the file's header says which journal it uses, and the value that means a write-ahead log.
+const JOURNAL_OFFSET: usize = 18;
+const WRITE_AHEAD_LOG: u8 = 2;
+
+const ADVICE: &str = "give a file that `gpu-trace record` or rocprofv3 wrote";
+
+/// One consistent view of a file, even while that grows.
+pub struct Reader {
+    connection: Connection,
+    sets: Vec<(String, Metadata)>,
+}
+
+/// The tables of one recording, or of one process that rocprofv3 traced. Ids mean nothing outside their set.
+pub struct TableSet<'a> {
+    pub metadata: &'a Metadata,
+    tables: Tables<'a>,
+}
+
+impl Reader {
+    /// Errors leave it to the caller to name the file.
+    pub fn open(path: &Path) -> Result<Self> {
+        let connection = connect(path)?;
+        // A stranger's view could do anything, for ever. Only tables are read.
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_VIEW, false)?;
+        connection.execute_batch("PRAGMA trusted_schema = OFF; BEGIN")?;
+        let suffixes: Vec<String> = connection
+            .prepare(
+                "SELECT substr(name, length('rocpd_kernel_dispatch') + 1) FROM sqlite_schema
+                 WHERE type = 'table' AND name GLOB 'rocpd_kernel_dispatch*' AND name NOT GLOB '*[^A-Za-z0-9_]*'",
+            )?
+            .query_map((), |row| row.get(0))?
+            .collect::<Result<_, _>>()?;
+        ensure!(!suffixes.is_empty(), "it is an SQLite database without rocpd's tables; {ADVICE}");
+        let mut sets = Vec::new();
+        for suffix in suffixes {
+            let metadata = Metadata::read(Tables { connection: &connection, suffix: &suffix })?;
+            sets.push((suffix, metadata));
+        }
+        Ok(Self { connection, sets })
+    }
+
+    pub fn sets(&self) -> impl Iterator<Item = TableSet<'_>> {
+        let connection = &self.connection;
+        self.sets.iter().map(move |(suffix, metadata)| TableSet { metadata, tables: Tables { connection, suffix } })
+    }
+}
+
+impl TableSet<'_> {
+    /// Streams the rows of a query in which `{set}` follows the name of each table.
+    pub fn for_each(&self, sql: &str, mut visit: impl FnMut(&Row) -> Result<()>) -> Result<()> {
+        let mut statement = self.tables.prepare(sql)?;
+        let mut rows = statement.query(())?;
+        while let Some(row) = rows.next()? {
+            visit(row)?;
+        }
+        Ok(())
+    }
+}
+
+fn connect(path: &Path) -> Result<Connection> {
+    let path = path.canonicalize()?;
+    ensure!(!path.is_dir(), "it is a folder; name the .db files in it");
+    ensure!(path.is_file(), "it is not a regular file; {ADVICE}");
+    let mut header = Vec::new();
+    File::open(&path)?.take(JOURNAL_OFFSET as u64 + 1).read_to_end(&mut header)?;
+    if header.is_empty() {
+        bail!("it is empty; {ADVICE}");
+    }
+    ensure!(header.starts_with(MAGIC), "it is not an SQLite database; {ADVICE}");
+
+    let beside = |ending: &str| {
+        let mut name = path.clone().into_os_string();
+        name.push(ending);
+        Path::new(&name).exists()
+    };
+    let open = |options: &str| {
+        let uri = format!("file:{}?{options}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        Connection::open_with_flags(uri, flags)
+    };
+    // Even a read-only connection creates a missing log or log index. A live writer has both.
+    if header.get(JOURNAL_OFFSET) != Some(&WRITE_AHEAD_LOG) || (beside("-wal") && beside("-shm")) {
+        Ok(open("mode=ro")?)
+    } else if beside("-wal") {
+        // With no locks, and the file to itself, SQLite keeps the index in memory.
+        let connection = open("vfs=unix-none")?;
+        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+        connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
+        Ok(connection)
+    } else {
+        Ok(open("immutable=1")?)
+    }
+}
