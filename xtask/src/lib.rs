@@ -2,3 +2,4 @@
 
 pub mod places;
 pub mod release;
+pub mod test_run;

@@ -1,0 +1,19 @@
+//! The harness of the end-to-end tests. docs/testing.md shows how to write one.
+//!
+//! Everything here panics on failure, with what a reader of the test's log needs to know.
+
+mod bench;
+mod child;
+mod command;
+pub mod expected;
+mod suite;
+mod truth;
+
+pub use bench::{Bench, skip};
+pub use child::{Child, Finished};
+pub use command::Command;
+pub use nix::sys::signal::Signal;
+pub use suite::{Suite, Test};
+pub use truth::{Dispatch, Truth};
+pub use xtask::places;
+pub use xtask::release::Release;

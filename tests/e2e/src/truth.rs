@@ -1,0 +1,87 @@
+//! gpu-sim's log of what the device really did.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Debug, Default)]
+pub struct Truth {
+    /// Every dispatch that began, in that order. These have no `end_ns`.
+    pub started: Vec<Dispatch>,
+    /// Every dispatch that ended, in that order.
+    pub finished: Vec<Dispatch>,
+    /// The lines of any other event.
+    pub other: Vec<Value>,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+pub struct Dispatch {
+    pub pid: u32,
+    pub gpu: u32,
+    pub queue: u64,
+    /// The packet's index in its queue.
+    pub index: u64,
+    /// The mangled name. The runtime's own upload kernels have none.
+    pub kernel: Option<String>,
+    pub kernel_object: u64,
+    /// In work-items.
+    pub grid: [u32; 3],
+    pub workgroup: [u32; 3],
+    pub start_ns: u64,
+    pub end_ns: Option<u64>,
+}
+
+impl Truth {
+    /// Leaves out a last line that is still being written.
+    pub fn parse(log: &str) -> Self {
+        let mut truth = Self::default();
+        for line in log.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
+            truth.add(line).unwrap_or_else(|error| panic!("{error} in the truth log's line {line}"));
+        }
+        truth
+    }
+
+    fn add(&mut self, line: &str) -> serde_json::Result<()> {
+        let event: Value = serde_json::from_str(line)?;
+        match event["event"].as_str() {
+            Some("dispatch_start") => self.started.push(serde_json::from_value(event)?),
+            Some("dispatch") => self.finished.push(serde_json::from_value(event)?),
+            _ => self.other.push(event),
+        }
+        Ok(())
+    }
+
+    /// The other events of one kind.
+    pub fn events(&self, kind: &str) -> impl Iterator<Item = &Value> {
+        self.other.iter().filter(move |event| event["event"] == kind)
+    }
+}
+
+impl Dispatch {
+    pub fn is(&self, kernel: &str) -> bool {
+        self.kernel.as_deref() == Some(kernel)
+    }
+
+    /// Whether HIP or ROCr launched it for its own ends, such as a copy.
+    pub fn is_runtime_kernel(&self) -> bool {
+        self.kernel.as_ref().is_none_or(|name| name.starts_with("__amd_rocclr_"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_are_sorted_by_kind_and_a_partial_line_waits() {
+        let fields = r#""pid":7,"gpu":0,"queue":1,"index":2,"kernel_object":64,"grid":[8,1,1],"workgroup":[4,1,1]"#;
+        let truth = Truth::parse(&format!(
+            r#"{{"event":"dispatch_start",{fields},"kernel":null,"start_ns":10}}
+               {{"event":"copy","bytes":3}}
+               {{"event":"dispatch",{fields},"kernel":"tick","start_ns":10,"end_ns":25}}
+               {{"event":"dispa"#
+        ));
+        assert!(matches!(&truth.started[..], [only] if only.is_runtime_kernel() && only.end_ns.is_none()));
+        assert!(matches!(&truth.finished[..], [only] if only.is("tick") && only.end_ns == Some(25)));
+        assert_eq!(truth.events("copy").map(|copy| &copy["bytes"]).collect::<Vec<_>>(), [3]);
+    }
+}

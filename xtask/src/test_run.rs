@@ -1,0 +1,39 @@
+//! How `cargo xtask test` and the end-to-end tests talk, through the `cargo test` between them.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use crate::release::Release;
+
+/// Set to test on the machine's own GPU.
+pub const HARDWARE: &str = "GPU_TRACE_TEST_HARDWARE";
+/// Set to include the tests that could wedge that GPU.
+pub const REBOOTABLE: &str = "GPU_TRACE_TEST_REBOOTABLE";
+/// Names the file that skipped tests are added to.
+pub const SKIP_LOG: &str = "GPU_TRACE_TEST_SKIP_LOG";
+
+#[derive(Debug, PartialEq)]
+pub struct Skip {
+    pub test: String,
+    pub reason: String,
+}
+
+impl Skip {
+    pub fn append_to(&self, log: &Path) -> io::Result<()> {
+        // One write, as tests run in parallel.
+        let line = format!("{}\t{}\n", self.test, self.reason);
+        File::options().create(true).append(true).open(log)?.write_all(line.as_bytes())
+    }
+
+    pub fn read_all(log: &Path) -> io::Result<Vec<Self>> {
+        let text = fs::read_to_string(log)?;
+        let fields = text.lines().filter_map(|line| line.split_once('\t'));
+        Ok(fields.map(|(test, reason)| Self { test: test.into(), reason: reason.into() }).collect())
+    }
+}
+
+/// The reason for skipping the tests of a release that is not there.
+pub fn not_installed(release: Release) -> String {
+    format!("ROCm {release} is not installed; run `cargo xtask setup`")
+}
