@@ -1,1 +1,14 @@
-fn main() {}
+use std::process::ExitCode;
+
+use clap::Parser;
+use gpu_sim::{EXIT_FATAL, Options};
+
+fn main() -> ExitCode {
+    match gpu_sim::run(&Options::parse()) {
+        Ok(status) => gpu_sim::exit_as(status),
+        Err(error) => {
+            eprintln!("gpu-sim: {error:#}");
+            ExitCode::from(EXIT_FATAL)
+        }
+    }
+}

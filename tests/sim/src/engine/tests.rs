@@ -1,0 +1,1 @@
+//! Queues driven by hand.

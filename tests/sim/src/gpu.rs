@@ -1,0 +1,102 @@
+//! What tells one simulated GPU from another: its names, its size and its clock.
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::isa::Arch;
+
+pub const VRAM_BYTES: u64 = 16 << 30;
+pub const TICK_NS: u64 = 10;
+
+/// `CLOCK_BOOTTIME`, which the driver reports as the system clock.
+pub fn now_ns() -> u64 {
+    let now = clock_gettime(ClockId::CLOCK_BOOTTIME).expect("Linux has CLOCK_BOOTTIME");
+    now.tv_sec() as u64 * 1_000_000_000 + now.tv_nsec() as u64
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    pub index: u8,
+    pub arch: Arch,
+}
+
+/// The figures of an MI210 and an MI300X.
+pub struct Model {
+    pub target_version: u64,
+    pub pci_device: u32,
+    pub compute_units: u64,
+    pub shader_arrays: u64,
+    pub compute_units_per_array: u64,
+    pub xccs: u64,
+    pub xgmi_sdma_engines: u64,
+}
+
+impl Gpu {
+    /// The driver's `gpu_id`. Like the real one, it is no index.
+    pub fn id(self) -> u32 {
+        4242 + 1111 * u32::from(self.index)
+    }
+
+    /// Its topology node. Node 0 is the CPU.
+    pub fn node(self) -> u64 {
+        u64::from(self.index) + 1
+    }
+
+    pub fn render_minor(self) -> u64 {
+        128 + u64::from(self.index)
+    }
+
+    /// Its bit in a set of GPUs.
+    pub fn bit(self) -> u8 {
+        1 << self.index
+    }
+
+    pub fn model(self) -> Model {
+        match self.arch {
+            Arch::Gfx90a => Model {
+                target_version: 90010,
+                pci_device: 0x740f,
+                compute_units: 104,
+                shader_arrays: 8,
+                compute_units_per_array: 14,
+                xccs: 1,
+                xgmi_sdma_engines: 3,
+            },
+            Arch::Gfx942 => Model {
+                target_version: 90402,
+                pci_device: 0x74a1,
+                compute_units: 304,
+                shader_arrays: 32,
+                compute_units_per_array: 10,
+                xccs: 8,
+                xgmi_sdma_engines: 14,
+            },
+        }
+    }
+
+    /// Its 100 MHz counter now.
+    pub fn ticks(self) -> u64 {
+        now_ns() / TICK_NS + self.tick_offset()
+    }
+
+    pub fn ticks_to_ns(self, ticks: u64) -> u64 {
+        (ticks - self.tick_offset()) * TICK_NS
+    }
+
+    /// Hours apart, so that a time converted with the wrong GPU's clock, or with none, stands out.
+    fn tick_offset(self) -> u64 {
+        self.node() * 1_234_567_890_123
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clocks_differ_and_convert_back_to_boot_time() {
+        let [first, second] = [0, 1].map(|index| Gpu { index, arch: Arch::Gfx90a });
+        let (before, ticks, after) = (now_ns(), second.ticks(), now_ns());
+        assert!((before - TICK_NS..=after).contains(&second.ticks_to_ns(ticks)));
+        assert!(first.ticks_to_ns(ticks) > after + 3600 * 1_000_000_000);
+    }
+}
