@@ -1,0 +1,27 @@
+//! Layouts and records shared by the kernel programs, the agent and the collector.
+
+#![cfg_attr(not(test), no_std)]
+#![forbid(unsafe_code)]
+
+pub mod aql;
+pub mod hsa;
+#[cfg(not(target_arch = "bpf"))]
+pub mod link;
+pub mod probe;
+pub mod record;
+#[cfg(not(target_arch = "bpf"))]
+pub mod ring;
+
+/// Declares structures that cross a boundary as plain bytes, and asserts the size of each.
+macro_rules! layouts {
+    ($($(#[$meta:meta])* pub struct $name:ident: $size:literal { $($fields:tt)* })*) => {$(
+        $(#[$meta])*
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        #[derive(zerocopy::FromBytes, zerocopy::IntoBytes, zerocopy::Immutable, zerocopy::KnownLayout)]
+        pub struct $name { $($fields)* }
+
+        const _: () = assert!(size_of::<$name>() == $size);
+    )*};
+}
+pub(crate) use layouts;

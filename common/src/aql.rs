@@ -1,0 +1,120 @@
+//! AQL packets, as in ROCr's `hsa.h` and `hsa_ext_amd.h`.
+
+use crate::layouts;
+
+pub const VENDOR: u8 = 0;
+/// A slot that its producer has not finished, or that the device has consumed.
+pub const INVALID: u8 = 1;
+pub const DISPATCH: u8 = 2;
+
+/// The vendor format that launches a kernel in clusters of workgroups.
+const EXTENDED_DISPATCH: u8 = 3;
+const MAX_WORKGROUP_ITEMS: u64 = 1024;
+
+layouts! {
+    /// `hsa_kernel_dispatch_packet_t`. Other packets have only the header and the signal in common with it.
+    pub struct Packet: 64 {
+        pub header: u16,
+        /// The number of dimensions or, in a vendor packet's low byte, its format.
+        pub setup: u16,
+        pub workgroup: [u16; 3],
+        pub reserved0: u16,
+        pub grid: [u32; 3],
+        pub scratch_bytes: u32,
+        pub lds_bytes: u32,
+        pub kernel_object: u64,
+        pub kernarg_address: u64,
+        pub reserved2: u64,
+        pub completion_signal: u64,
+    }
+
+    /// What a dispatch packet asks for.
+    pub struct Dispatch: 40 {
+        pub kernel_object: u64,
+        /// In work-items.
+        pub grid: [u32; 3],
+        pub scratch_bytes: u32,
+        pub lds_bytes: u32,
+        pub workgroup: [u16; 3],
+        pub padding: [u16; 3],
+    }
+}
+
+impl Packet {
+    pub fn kind(&self) -> u8 {
+        self.header as u8
+    }
+
+    /// The kernel launch in this packet, if it is one.
+    ///
+    /// The device erases only the type of a packet that it consumes, so an [`INVALID`] one is judged by its
+    /// body. The caller must know that the slot was written.
+    pub fn dispatch(&self) -> Option<Dispatch> {
+        // A plain dispatch of three dimensions has 3 in the same byte, and nothing in the next.
+        let extended = self.setup as u8 == EXTENDED_DISPATCH && (self.kind() == VENDOR || self.setup > 0xff);
+        let grid = match self.kind() {
+            DISPATCH => self.grid,
+            VENDOR if extended => self.clustered_grid(),
+            INVALID if self.has_workgroup() && extended => self.clustered_grid(),
+            INVALID if self.has_workgroup() => self.grid,
+            _ => return None,
+        };
+        let Self { kernel_object, scratch_bytes, lds_bytes, workgroup, .. } = *self;
+        Some(Dispatch { kernel_object, grid, scratch_bytes, lds_bytes, workgroup, padding: [0; 3] })
+    }
+
+    /// Barriers have zeros where a dispatch has its workgroup size, and PM4 packets a command word.
+    fn has_workgroup(&self) -> bool {
+        let [x, y, z] = self.workgroup;
+        (1..=MAX_WORKGROUP_ITEMS).contains(&(u64::from(x) * u64::from(y) * u64::from(z))) && self.kernel_object != 0
+    }
+
+    /// The extended packet has cluster counts (32, 16 and 16 bits) and cluster sizes (a byte each) for a grid.
+    fn clustered_grid(&self) -> [u32; 3] {
+        let [count_x, counts_yz, sizes] = self.grid;
+        let items = |count: u32, axis: usize| {
+            count.wrapping_mul(sizes >> (8 * axis) & 0xff).wrapping_mul(self.workgroup[axis].into())
+        };
+        [items(count_x, 0), items(counts_yz & 0xffff, 1), items(counts_yz >> 16, 2)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use zerocopy::FromZeros;
+
+    fn packet(kind: u8, setup: u16, workgroup: [u16; 3], grid: [u32; 3]) -> Packet {
+        Packet {
+            header: 0x1500 | u16::from(kind),
+            setup,
+            workgroup,
+            grid,
+            kernel_object: 0x1000,
+            ..Packet::new_zeroed()
+        }
+    }
+
+    #[test]
+    fn a_consumed_dispatch_is_recognised_by_its_body() {
+        let fresh = packet(DISPATCH, 3, [16, 8, 2], [64, 16, 4]).dispatch();
+        assert_eq!(fresh.unwrap().grid, [64, 16, 4]);
+        assert_eq!(packet(INVALID, 3, [16, 8, 2], [64, 16, 4]).dispatch(), fresh);
+    }
+
+    #[test]
+    fn barriers_and_pm4_are_not_dispatches() {
+        for kind in [VENDOR, INVALID, 3, 5] {
+            assert_eq!(packet(kind, 0, [0; 3], [7; 3]).dispatch(), None);
+            assert_eq!(packet(kind, 1, [0x3f00, 0xc002, 0x1000], [7; 3]).dispatch(), None);
+        }
+    }
+
+    #[test]
+    fn an_extended_dispatch_multiplies_out_its_clusters() {
+        for kind in [VENDOR, INVALID] {
+            let extended = packet(kind, 0x0303, [64, 2, 1], [10, 5 << 16 | 3, 0x01_04_02]);
+            assert_eq!(extended.dispatch().unwrap().grid, [10 * 2 * 64, 3 * 4 * 2, 5]);
+        }
+    }
+}

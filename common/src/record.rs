@@ -1,0 +1,247 @@
+//! What the kernel programs and the agent tell the collector.
+//!
+//! A record is a [`Kind`], a fixed body and, for some, bytes after it. Times are `CLOCK_BOOTTIME`
+//! nanoseconds. Both senders are built into the collector, so these layouts may change with it.
+
+use crate::{aql, hsa::KernelDescriptor, layouts};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+
+pub trait Record: FromBytes + IntoBytes + Immutable {
+    const KIND: Kind;
+}
+
+macro_rules! kinds {
+    ($($name:ident),*) => {
+        #[repr(u8)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+        pub enum Kind { $($name),* }
+
+        $(impl Record for $name { const KIND: Kind = Kind::$name; })*
+    };
+}
+
+kinds! {
+    ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit,
+    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack
+}
+
+impl Kind {
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        zerocopy::try_transmute!(byte).ok()
+    }
+}
+
+/// The functions of the HSA runtime whose calls are recorded.
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Function {
+    QueueCreate,
+    QueueDestroy,
+    SignalWaitRelaxed,
+    SignalWaitAcquire,
+    SignalGroupWaitRelaxed,
+    SignalGroupWaitAcquire,
+    SignalWaitAny,
+    SignalWaitAll,
+}
+
+impl Function {
+    pub const ALL: [Self; 8] = [
+        Self::QueueCreate,
+        Self::QueueDestroy,
+        Self::SignalWaitRelaxed,
+        Self::SignalWaitAcquire,
+        Self::SignalGroupWaitRelaxed,
+        Self::SignalGroupWaitAcquire,
+        Self::SignalWaitAny,
+        Self::SignalWaitAll,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::QueueCreate => "hsa_queue_create",
+            Self::QueueDestroy => "hsa_queue_destroy",
+            Self::SignalWaitRelaxed => "hsa_signal_wait_relaxed",
+            Self::SignalWaitAcquire => "hsa_signal_wait_scacquire",
+            Self::SignalGroupWaitRelaxed => "hsa_signal_group_wait_any_relaxed",
+            Self::SignalGroupWaitAcquire => "hsa_signal_group_wait_any_scacquire",
+            Self::SignalWaitAny => "hsa_amd_signal_wait_any",
+            Self::SignalWaitAll => "hsa_amd_signal_wait_all",
+        }
+    }
+}
+
+/// Marks a `call` as a KFD ioctl, with its number in the low byte. Any other `call` is a [`Function`].
+pub const IOCTL: u32 = 0x100;
+
+/// A function's first arguments, or the start of an ioctl's argument structure.
+pub type Arguments = [u64; 8];
+
+/// As the kernel keeps it: padded with zeros.
+pub type TaskName = [u8; 16];
+
+// From the kernel programs.
+layouts! {
+    /// Comes before each of their records, as all processes share one ring.
+    pub struct Envelope: 8 {
+        pub pid: u32,
+        pub kind: u8,
+        pub padding: [u8; 3],
+    }
+
+    /// The process has used the GPU for the first time.
+    pub struct ProcessStart: 32 {
+        pub time: u64,
+        pub name: TaskName,
+        pub ppid: u32,
+        pub padding: u32,
+    }
+
+    pub struct ProcessExec: 8 {
+        pub time: u64,
+    }
+
+    pub struct ProcessExit: 16 {
+        pub time: u64,
+        pub wait_status: i32,
+        pub padding: u32,
+    }
+
+    /// Followed by the code object's URI.
+    pub struct CodeLoaded: 8 {
+        pub load_delta: u64,
+    }
+
+    /// Followed by a piece of a code object that exists only in memory. The pieces precede their [`CodeLoaded`].
+    pub struct CodeImage: 16 {
+        pub load_delta: u64,
+        pub offset: u64,
+    }
+
+    /// One packet that a doorbell write covers. The write's own packet always has one, even if repeated.
+    pub struct Doorbell: 120 {
+        pub time: u64,
+        pub tid: u32,
+        pub slots: u32,
+        pub queue_address: u64,
+        pub queue: u64,
+        pub value: u64,
+        pub read_index: u64,
+        pub index: u64,
+        pub packet: aql::Packet,
+    }
+}
+
+// From the kernel programs or, for signal waits in their absence, the agent.
+layouts! {
+    pub struct CallEnter: 96 {
+        pub time: u64,
+        pub tid: u32,
+        pub call: u32,
+        pub thread_name: TaskName,
+        pub arguments: Arguments,
+    }
+
+    pub struct CallExit: 88 {
+        pub time: u64,
+        pub tid: u32,
+        pub call: u32,
+        pub result: i64,
+        /// Only for an ioctl.
+        pub arguments: Arguments,
+    }
+}
+
+// From the agent.
+layouts! {
+    /// Names a GPU in terms that the driver's topology shares.
+    pub struct GpuAddress: 12 {
+        /// The runtime renumbers nodes if some are hidden from the process.
+        pub node: u32,
+        pub pci_domain: u32,
+        pub pci_location: u32,
+    }
+
+    pub struct ThreadName: 20 {
+        pub tid: u32,
+        pub name: TaskName,
+    }
+
+    pub struct QueueCreated: 24 {
+        pub queue: u64,
+        pub slots: u32,
+        pub gpu: GpuAddress,
+    }
+
+    /// Followed by its URI.
+    pub struct CodeObject: 40 {
+        pub load_base: u64,
+        pub load_size: u64,
+        pub load_delta: u64,
+        pub gpu: GpuAddress,
+        pub padding: u32,
+    }
+
+    /// Followed by its symbol. Comes after its [`CodeObject`], and before its first [`Launch`].
+    pub struct Kernel: 72 {
+        pub kernel_object: u64,
+        pub descriptor: KernelDescriptor,
+    }
+
+    pub struct Launch: 72 {
+        pub time: u64,
+        pub queue: u64,
+        pub index: u64,
+        pub tid: u32,
+        pub depth: u32,
+        pub dispatch: aql::Dispatch,
+    }
+
+    pub struct Finish: 40 {
+        pub queue: u64,
+        pub index: u64,
+        pub start_tick: u64,
+        pub end_tick: u64,
+        /// An [`Outcome`].
+        pub outcome: u64,
+    }
+
+    /// The times of two ticks, between which lie those of the queue's latest [`Finish`] records.
+    pub struct Clock: 40 {
+        pub queue: u64,
+        pub ticks: [u64; 2],
+        pub times: [u64; 2],
+    }
+
+    /// The agent does not trace this queue, or no longer does.
+    pub struct HandedBack: 16 {
+        pub queue: u64,
+        /// A [`Doubt`].
+        pub doubt: u64,
+    }
+}
+
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Outcome {
+    Timed,
+    /// Its completion signal counts other work too, and holds only one pair of times.
+    SharedSignal,
+    /// It ended, and the device wrote no times.
+    NotStamped,
+    /// More dispatches were in flight than the agent can follow.
+    TooManyInFlight,
+    /// The agent stopped watching its signal first.
+    Abandoned,
+}
+
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Doubt {
+    /// Its doorbell is not the hardware's: another tool intercepts it.
+    NotHardware,
+    /// Something moved its write index, or rang its doorbell, without calling the runtime.
+    Bypassed,
+    NoResources,
+    AgentFault,
+}

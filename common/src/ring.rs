@@ -1,0 +1,240 @@
+//! A ring of records in shared memory: many writers that never wait, and one reader that trusts nothing.
+//!
+//! A writer claims words by moving `head`, fills them, and stores the record's first word last. That word
+//! carries the record's position, so nothing is cleared between laps, and a reader can find the next whole
+//! record after one whose writer was killed.
+
+use crate::record::Record;
+use core::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Relaxed, Release},
+};
+
+/// Longer tails are cut.
+pub const MAX_RECORD_BYTES: usize = u16::MAX as usize;
+
+/// Makes a first word unlike the small numbers and addresses that an earlier lap left in its place.
+const SCRAMBLE: u64 = 0xb7_e151_628a;
+
+// Each counter has a cache line to itself.
+const HEAD: usize = 0;
+const TAIL: usize = 8;
+const DROPPED: usize = 16;
+pub const COUNTER_WORDS: usize = 24;
+
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    counters: &'a [AtomicU64],
+    words: &'a [AtomicU64],
+}
+
+/// The ring's counters or records make no sense, so its process has written over them.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+fn stamp(position: u64) -> u64 {
+    (position ^ SCRAMBLE) << 24
+}
+
+fn words_for(bytes: usize) -> u64 {
+    1 + bytes.div_ceil(8) as u64
+}
+
+impl<'a> Ring<'a> {
+    /// `memory` starts zeroed, and has [`COUNTER_WORDS`] and then a power of two of words.
+    pub fn new(memory: &'a [AtomicU64]) -> Option<Self> {
+        let (counters, words) = memory.split_at_checked(COUNTER_WORDS)?;
+        words.len().is_power_of_two().then_some(Self { counters, words })
+    }
+
+    fn word(&self, position: u64) -> &AtomicU64 {
+        &self.words[position as usize & (self.words.len() - 1)]
+    }
+
+    /// Returns false, and counts the record as dropped, if there is no room.
+    pub fn push<R: Record>(&self, record: &R, tail: &[u8]) -> bool {
+        let body = record.as_bytes();
+        debug_assert!(tail.is_empty() || body.len().is_multiple_of(8));
+        let tail = &tail[..tail.len().min(MAX_RECORD_BYTES - body.len())];
+        let bytes = body.len() + tail.len();
+        let Some(position) = self.claim(words_for(bytes)) else {
+            self.counters[DROPPED].fetch_add(1, Relaxed);
+            return false;
+        };
+        for (offset, chunk) in (1..).zip(body.chunks(8).chain(tail.chunks(8))) {
+            let mut word = [0; 8];
+            word[..chunk.len()].copy_from_slice(chunk);
+            self.word(position + offset).store(u64::from_ne_bytes(word), Relaxed);
+        }
+        // Release: pairs with the load of the first word in `Reader::next`.
+        self.word(position).store(stamp(position) | (R::KIND as u64) << 16 | bytes as u64, Release);
+        true
+    }
+
+    fn claim(&self, words: u64) -> Option<u64> {
+        let has_room = |head: u64| {
+            // Acquire: pairs with the store in `Reader::next`, after which the reader is done with those words.
+            let tail = self.counters[TAIL].load(Acquire);
+            // A stale `head` may be behind the tail. Then the exchange fails, and we look again.
+            ((head + words).saturating_sub(tail) <= self.words.len() as u64).then_some(head + words)
+        };
+        self.counters[HEAD].fetch_update(Relaxed, Relaxed, has_room).ok()
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.counters[DROPPED].load(Relaxed)
+    }
+}
+
+/// The reader's position, which it keeps out of the writers' reach.
+#[derive(Default)]
+pub struct Reader {
+    position: u64,
+    /// Where `head` was when last looked at.
+    end: u64,
+}
+
+impl Reader {
+    /// Takes note of the records claimed so far. Only those are read, so that a drain ends.
+    pub fn catch_up(&mut self, ring: Ring) -> Result<(), Corrupt> {
+        let head = ring.counters[HEAD].load(Relaxed);
+        if head.wrapping_sub(self.position) > ring.words.len() as u64 {
+            return Err(Corrupt);
+        }
+        self.end = head;
+        Ok(())
+    }
+
+    /// Copies out the next record, and gives its kind and bytes. Stops at one that is still being written.
+    pub fn next<'b>(
+        &mut self,
+        ring: Ring,
+        buffer: &'b mut [u8; MAX_RECORD_BYTES + 1],
+    ) -> Result<Option<(u8, &'b [u8])>, Corrupt> {
+        let Some(first) = self.first_word(ring) else { return Ok(None) };
+        let bytes = usize::from(first as u16);
+        if words_for(bytes) > self.end - self.position {
+            return Err(Corrupt);
+        }
+        for (offset, chunk) in (1..words_for(bytes)).zip(buffer.chunks_exact_mut(8)) {
+            chunk.copy_from_slice(&ring.word(self.position + offset).load(Relaxed).to_ne_bytes());
+        }
+        self.position += words_for(bytes);
+        // Release: pairs with the load in `Ring::claim`.
+        ring.counters[TAIL].store(self.position, Release);
+        Ok(Some(((first >> 16) as u8, &buffer[..bytes])))
+    }
+
+    /// Steps over a record that will not be finished in time. Returns false if there is none.
+    pub fn skip_unfinished(&mut self, ring: Ring) -> bool {
+        let from = self.position;
+        while self.position < self.end && self.first_word(ring).is_none() {
+            self.position += 1;
+        }
+        from < self.end
+    }
+
+    fn first_word(&self, ring: Ring) -> Option<u64> {
+        // Acquire: pairs with the last store in `Ring::push`.
+        let word = ring.word(self.position).load(Acquire);
+        (self.position < self.end && word & !0xff_ffff == stamp(self.position)).then_some(word)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{CodeLoaded, Kind};
+
+    fn memory(words: usize) -> Vec<AtomicU64> {
+        (0..COUNTER_WORDS + words).map(|_| AtomicU64::new(0)).collect()
+    }
+
+    fn push(ring: Ring, number: u64, tail: &[u8]) -> bool {
+        ring.push(&CodeLoaded { load_delta: number }, tail)
+    }
+
+    fn drain(reader: &mut Reader, ring: Ring) -> Vec<(u64, Vec<u8>)> {
+        let (mut buffer, mut records) = ([0; MAX_RECORD_BYTES + 1], Vec::new());
+        reader.catch_up(ring).unwrap();
+        while let Some((kind, bytes)) = reader.next(ring, &mut buffer).unwrap() {
+            assert_eq!(Kind::from_byte(kind), Some(Kind::CodeLoaded));
+            records.push((u64::from_ne_bytes(bytes[..8].try_into().unwrap()), bytes[8..].to_vec()));
+        }
+        records
+    }
+
+    #[test]
+    fn records_survive_wrapping() {
+        let memory = memory(16);
+        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        assert_eq!(drain(&mut reader, ring), []);
+        for number in 0..100 {
+            let tail = vec![number as u8; number as usize];
+            assert!(push(ring, number, &tail));
+            assert_eq!(drain(&mut reader, ring), [(number, tail)]);
+        }
+    }
+
+    #[test]
+    fn a_full_ring_drops_and_counts() {
+        let memory = memory(16);
+        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        assert_eq!((0..11).filter(|&number| push(ring, number, &[])).count(), 8);
+        assert_eq!(ring.dropped(), 3);
+        assert_eq!(drain(&mut reader, ring), (0..8).map(|number| (number, vec![])).collect::<Vec<_>>());
+        assert!(push(ring, 11, &[]));
+    }
+
+    #[test]
+    fn a_killed_writer_costs_only_its_own_record() {
+        let memory = memory(16);
+        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        push(ring, 1, &[]);
+        ring.claim(5).unwrap();
+        push(ring, 2, b"after");
+        assert_eq!(drain(&mut reader, ring), [(1, vec![])]);
+        assert!(reader.skip_unfinished(ring));
+        assert_eq!(drain(&mut reader, ring), [(2, b"after".to_vec())]);
+        assert!(!reader.skip_unfinished(ring));
+    }
+
+    #[test]
+    fn scribbles_are_refused() {
+        let memory = memory(16);
+        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        push(ring, 1, &[]);
+        ring.word(0).fetch_or(0xffff, Relaxed);
+        reader.catch_up(ring).unwrap();
+        assert_eq!(reader.next(ring, &mut [0; MAX_RECORD_BYTES + 1]), Err(Corrupt));
+        memory[HEAD].store(17, Relaxed);
+        assert_eq!(reader.catch_up(ring), Err(Corrupt));
+    }
+
+    #[test]
+    fn concurrent_writers_keep_their_order() {
+        const EACH: u64 = 20_000;
+        let memory = memory(1024);
+        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        std::thread::scope(|scope| {
+            for writer in 0..4 {
+                scope.spawn(move || {
+                    for number in 0..EACH {
+                        while !push(ring, number, &[writer]) {
+                            std::thread::yield_now();
+                        }
+                    }
+                });
+            }
+            let (mut next, mut out_of_order) = ([0; 4], 0);
+            while next.iter().sum::<u64>() < 4 * EACH {
+                for (number, tail) in drain(&mut reader, ring) {
+                    out_of_order += u32::from(number != next[usize::from(tail[0])]);
+                    next[usize::from(tail[0])] += 1;
+                }
+                std::thread::yield_now();
+            }
+            assert_eq!((next, out_of_order), ([EACH; 4], 0));
+        });
+    }
+}

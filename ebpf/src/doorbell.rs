@@ -1,0 +1,130 @@
+//! Reports the packets that a doorbell write hands to the device.
+//!
+//! Threads that share a queue ring it in any order, and past slots that a neighbour has yet to write. They
+//! also share its cursor without a lock: a race repeats packets, which the collector drops, and skips none.
+
+use crate::{
+    events::{Urgency, count_dropped, emit},
+    helpers::{now, repeat, user},
+    process::Caller,
+};
+use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
+use core::{mem::offset_of, ops::ControlFlow};
+use gpu_trace_common::{
+    aql,
+    hsa::{self, Queue, Signal},
+    probe::Loss,
+    record::Doorbell,
+};
+
+#[repr(C)]
+struct QueueKey {
+    pid: u64,
+    first_seen: u64,
+    address: u64,
+    id: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Cursor {
+    /// Every packet below this one has been reported.
+    reported: u64,
+    /// Every slot below this one has been looked at. It is ahead of `reported` after a slot that was empty.
+    scanned: u64,
+}
+
+#[map]
+static CURSORS: LruHashMap<QueueKey, Cursor> = LruHashMap::with_max_entries(16384, 0);
+
+/// A doorbell write, and its queue at that moment.
+struct Write {
+    pid: u32,
+    tid: u32,
+    time: u64,
+    value: u64,
+    address: u64,
+    queue: Queue,
+    read_index: u64,
+}
+
+/// `signal_field` is where the runtime's queue object points to its doorbell signal.
+#[inline(never)]
+pub fn written(caller: &Caller, signal_field: u64, value: u64) {
+    let Some(address) = hardware_queue(signal_field) else { return };
+    let Some(read_index) = user(address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
+    let Some(queue) = user::<Queue>(address).filter(Queue::is_plausible) else { return };
+    let key = QueueKey { pid: caller.pid.into(), first_seen: caller.first_seen, address, id: queue.id };
+    let Some(shared) = CURSORS.get_ptr_mut(&key).or_else(|| {
+        // Of a queue that is older than the probe, the packets still waiting are worth knowing.
+        let _ = CURSORS.insert(&key, Cursor { reported: read_index, scanned: read_index }, BPF_NOEXIST.into());
+        CURSORS.get_ptr_mut(&key)
+    }) else {
+        return count_dropped(Loss::Packet);
+    };
+    let write = Write { pid: caller.pid, tid: caller.tid, time: now(), value, address, queue, read_index };
+    // SAFETY: a map entry outlives a running program, and racing writers store whole words.
+    unsafe { shared.write_volatile(write.scan(shared.read_volatile())) };
+}
+
+/// The probed code also serves queues that only a tool reads, whose doorbell is an ordinary signal.
+#[inline(always)]
+fn hardware_queue(signal_field: u64) -> Option<u64> {
+    let signal: u64 = user(signal_field)?;
+    if user::<i64>(signal)? != hsa::DOORBELL {
+        return None;
+    }
+    user(signal.wrapping_add(offset_of!(Signal, queue) as u64))
+}
+
+impl Write {
+    #[inline(always)]
+    fn scan(&self, mut cursor: Cursor) -> Cursor {
+        let slots = u64::from(self.queue.slots);
+        // Later slots hold nothing yet, or the previous lap's packets, whatever the doorbell says.
+        let end = self.value.wrapping_add(1).min(self.queue.write_index).min(self.read_index.wrapping_add(slots));
+        // Producers may already be filling earlier slots again. The collector counts what it never hears of.
+        let intact = self.queue.write_index.saturating_sub(slots).min(self.read_index);
+        cursor.reported = cursor.reported.max(intact);
+
+        let still_empty = cursor.reported < cursor.scanned && !self.is_written(cursor.reported);
+        let (start, end) = if still_empty { (cursor.scanned, end) } else { (cursor.reported, end.max(cursor.scanned)) };
+        let mut index = start.min(self.value).max(intact);
+        cursor.scanned = cursor.scanned.max(end);
+        repeat(end.saturating_sub(index).min(slots) as u32, || {
+            if self.is_written(index) {
+                self.report(index);
+                cursor.reported += u64::from(cursor.reported == index);
+            }
+            index += 1;
+            ControlFlow::Continue(())
+        });
+        cursor
+    }
+
+    /// A neighbour's doorbell can let the device consume a packet before its own producer rings.
+    #[inline(always)]
+    fn is_written(&self, index: u64) -> bool {
+        index == self.value
+            || index < self.read_index
+            || user::<u8>(self.queue.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
+    }
+
+    #[inline(always)]
+    fn report(&self, index: u64) {
+        let Self { pid, tid, time, value, address: queue_address, read_index, .. } = *self;
+        let Queue { slots, id: queue, .. } = self.queue;
+        let Some(packet) = user(self.queue.slot_address(index)) else { return count_dropped(Loss::Packet) };
+        emit(pid, Urgency::Routine, || Doorbell {
+            time,
+            tid,
+            slots,
+            queue_address,
+            queue,
+            value,
+            read_index,
+            index,
+            packet,
+        });
+    }
+}
