@@ -91,7 +91,7 @@ impl Site {
             0 => Self::Doorbell { signal_offset: operand },
             1 => Self::Freezing { debug_head: operand },
             2 => Self::Frozen { debug_head: operand },
-            ..0x80 => Self::Enter { function: tag & 0x3f, code_end: operand },
+            3..0x80 => Self::Enter { function: tag & 0x3f, code_end: operand },
             _ => Self::Return { function: tag & 0x3f, code_end: operand },
         };
         (site, field(0))

@@ -1,0 +1,177 @@
+//! Doorbell virtualization: a moment to look at each packet after its producer has written it, and before
+//! the device can see it.
+//!
+//! Producers reserve slots from a shadow write index, and write into the real ring. Their doorbell comes
+//! here. Each finished packet is shown to the [`Device`], in order, and then the real write index and the
+//! real doorbell follow. Holding back only the doorbell would not do: the driver makes the device reload
+//! the write index whenever it maps the queue.
+//!
+//! The rule that keeps the device safe: it is rung with the lower of the program's highest doorbell and the
+//! last published packet. Nothing here waits for the device, and no index is subtracted from another.
+
+use crate::os::lock;
+use std::sync::{
+    Mutex,
+    atomic::{
+        AtomicU64,
+        Ordering::{AcqRel, Acquire, Release},
+    },
+};
+
+/// The real queue.
+pub trait Device {
+    fn slots(&self) -> u64;
+    fn read_index(&self) -> u64;
+    fn write_index(&self) -> u64;
+    fn set_write_index(&self, index: u64);
+    fn ring(&self, value: u64);
+    fn is_written(&self, index: u64) -> bool;
+    /// Called once for every packet, just before it is published.
+    fn prepare(&mut self, index: u64);
+    /// Called when a producer turns out to go around the runtime. The queue has been handed back.
+    fn bypassed(&mut self);
+}
+
+/// Set in the shadow word while producers use the real write index. Sharing the word lets one atomic
+/// operation both reserve a slot and prove that the shadow was in force.
+const OFF: u64 = 1 << 63;
+
+pub struct Doorbell<D> {
+    /// Every access is acquire and release, and pairs with every other, as the program may ask of the real one.
+    shadow: AtomicU64,
+    state: Mutex<Option<State<D>>>,
+}
+
+struct State<D> {
+    device: D,
+    /// Slots below this belong to the device.
+    published: u64,
+    /// One more than the program's highest doorbell.
+    requested: u64,
+    /// One more than the highest real doorbell.
+    rung: u64,
+    /// The shadow index at the last [`Doorbell::nudge`].
+    reserved_earlier: u64,
+}
+
+impl<D: Device> Doorbell<D> {
+    pub const fn new() -> Self {
+        Self { shadow: AtomicU64::new(OFF), state: Mutex::new(None) }
+    }
+
+    /// Takes over a queue that no producer is using.
+    pub fn attach(&self, device: D) {
+        let mut state = lock(&self.state);
+        let published = device.write_index();
+        *state = Some(State { device, published, requested: 0, rung: 0, reserved_earlier: 0 });
+        self.shadow.store(published, Release);
+    }
+
+    /// Hands the queue back, and lets go of it.
+    pub fn detach(&self) -> Option<D> {
+        let mut state = lock(&self.state);
+        self.switch_off(state.as_mut()?);
+        state.take().map(|state| state.device)
+    }
+
+    /// Lets producers use the real write index and doorbell again. Returns false if they already do.
+    pub fn hand_back(&self) -> bool {
+        lock(&self.state).as_mut().is_some_and(|state| self.switch_off(state))
+    }
+
+    pub fn with_device<R>(&self, action: impl FnOnce(&mut D) -> R) -> Option<R> {
+        lock(&self.state).as_mut().map(|state| action(&mut state.device))
+    }
+
+    /// Adds to the shadow index, and returns its old value. `None` means that the caller must use the real one.
+    pub fn reserve(&self, slots: u64) -> Option<u64> {
+        self.unless_off(self.shadow.fetch_add(slots, AcqRel))
+    }
+
+    /// Like [`Self::reserve`], for any other operation on the index.
+    pub fn update(&self, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+        let change = |index| if index & OFF == 0 { change(index).map(|index| index & !OFF) } else { None };
+        let (Ok(index) | Err(index)) = self.shadow.fetch_update(AcqRel, Acquire, change);
+        self.unless_off(index)
+    }
+
+    fn unless_off(&self, index: u64) -> Option<u64> {
+        if index & OFF == 0 {
+            return Some(index);
+        }
+        // Whoever set the bit holds the lock until the real index has caught up.
+        drop(lock(&self.state));
+        None
+    }
+
+    /// The program's doorbell. Returns false if the caller must ring the real one.
+    pub fn ring(&self, value: u64) -> bool {
+        let mut state = lock(&self.state);
+        let Some((state, reserved)) = self.in_force(&mut state) else { return false };
+        state.requested = state.requested.max(value.wrapping_add(1));
+        state.publish(reserved.min(state.requested));
+        true
+    }
+
+    /// Does, now and then, what the hardware does for programs that are careless with their doorbell: it
+    /// waits for a header that was written after the ring, and finds packets that were never rung for.
+    pub fn nudge(&self) {
+        let mut state = lock(&self.state);
+        let Some((state, reserved)) = self.in_force(&mut state) else { return };
+        // A slot reserved only just now may have its header already, and not yet its body.
+        state.publish(reserved.min(state.requested.max(state.reserved_earlier)));
+        state.reserved_earlier = reserved;
+    }
+
+    /// The state and the shadow index, unless the queue has been handed back or now must be.
+    fn in_force<'a>(&self, state: &'a mut Option<State<D>>) -> Option<(&'a mut State<D>, u64)> {
+        let reserved = self.shadow.load(Acquire);
+        let state = state.as_mut().filter(|_| reserved & OFF == 0)?;
+        if state.device.write_index() != state.published || state.device.read_index() > state.published {
+            self.switch_off(state);
+            state.device.bypassed();
+            return None;
+        }
+        Some((state, reserved))
+    }
+
+    fn switch_off(&self, state: &mut State<D>) -> bool {
+        let reserved = self.shadow.fetch_or(OFF, AcqRel);
+        if reserved & OFF != 0 {
+            return false;
+        }
+        if reserved > state.device.write_index() {
+            state.device.set_write_index(reserved);
+        }
+        // A producer behind an unwritten slot has already rung, and will not ring again.
+        state.ring_up_to(state.requested.min(reserved));
+        true
+    }
+}
+
+impl<D: Device> State<D> {
+    fn publish(&mut self, end: u64) {
+        // Until the device has consumed it, a slot still shows the valid header of the previous lap.
+        let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
+        let start = self.published;
+        while self.published < end && self.device.is_written(self.published) {
+            self.device.prepare(self.published);
+            self.published += 1;
+        }
+        if self.published > start {
+            // First, as the runtime's scratch handler searches the ring up to this index.
+            self.device.set_write_index(self.published);
+        }
+        self.ring_up_to(self.requested.min(self.published));
+    }
+
+    fn ring_up_to(&mut self, end: u64) {
+        if end > self.rung {
+            self.rung = end;
+            self.device.ring(end - 1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,134 @@
+use super::*;
+use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
+
+const SLOTS: u64 = 4;
+
+#[derive(Default)]
+struct Hardware {
+    read_index: u64,
+    write_index: u64,
+    /// Slots with a valid header, from whichever lap.
+    valid: BTreeSet<u64>,
+    prepared: Vec<u64>,
+    rung: Vec<u64>,
+    bypassed: bool,
+}
+
+type Shared = Rc<RefCell<Hardware>>;
+
+impl Device for Shared {
+    fn slots(&self) -> u64 {
+        SLOTS
+    }
+
+    fn read_index(&self) -> u64 {
+        self.borrow().read_index
+    }
+
+    fn write_index(&self) -> u64 {
+        self.borrow().write_index
+    }
+
+    fn set_write_index(&self, index: u64) {
+        self.borrow_mut().write_index = index;
+    }
+
+    fn ring(&self, value: u64) {
+        assert!(value < self.write_index(), "rang {value} past the write index");
+        self.borrow_mut().rung.push(value);
+    }
+
+    fn is_written(&self, index: u64) -> bool {
+        self.borrow().valid.contains(&(index % SLOTS))
+    }
+
+    fn prepare(&mut self, index: u64) {
+        self.borrow_mut().prepared.push(index);
+    }
+
+    fn bypassed(&mut self) {
+        self.borrow_mut().bypassed = true;
+    }
+}
+
+/// A queue with `reserved` slots taken, of which those in `written` are ready.
+fn queue(reserved: u64, written: &[u64]) -> (Doorbell<Shared>, Shared) {
+    let (doorbell, hardware) = (Doorbell::new(), Shared::default());
+    doorbell.attach(hardware.clone());
+    assert_eq!(doorbell.reserve(reserved), Some(0));
+    hardware.borrow_mut().valid.extend(written);
+    (doorbell, hardware)
+}
+
+/// What was prepared, the real write index, and the real doorbell's values.
+fn seen(hardware: &Shared) -> (Vec<u64>, u64, Vec<u64>) {
+    let hardware = hardware.borrow();
+    (hardware.prepared.clone(), hardware.write_index, hardware.rung.clone())
+}
+
+#[test]
+fn nothing_passes_an_unwritten_slot_until_its_producer_rings() {
+    let (doorbell, hardware) = queue(3, &[1, 2]);
+    assert!(doorbell.ring(2));
+    assert_eq!(seen(&hardware), (vec![], 0, vec![]));
+    hardware.borrow_mut().valid.insert(0);
+    doorbell.ring(0);
+    assert_eq!(seen(&hardware), (vec![0, 1, 2], 3, vec![2]));
+}
+
+#[test]
+fn the_previous_laps_headers_are_not_taken_for_new_packets() {
+    let (doorbell, hardware) = queue(6, &[0, 1, 2, 3]);
+    doorbell.ring(5);
+    assert_eq!(seen(&hardware), (vec![0, 1, 2, 3], 4, vec![3]));
+}
+
+#[test]
+fn a_programs_over_advance_does_not_reach_the_device() {
+    let (doorbell, hardware) = queue(1, &[0]);
+    doorbell.ring(100);
+    doorbell.hand_back();
+    assert_eq!(seen(&hardware), (vec![0], 1, vec![0]));
+}
+
+#[test]
+fn packets_never_rung_for_reach_the_write_index_but_not_the_doorbell() {
+    let (doorbell, hardware) = queue(3, &[0, 1, 2]);
+    doorbell.ring(0);
+    doorbell.nudge();
+    assert_eq!(seen(&hardware), (vec![0], 1, vec![0]));
+    doorbell.nudge();
+    assert_eq!(seen(&hardware), (vec![0, 1, 2], 3, vec![0]));
+}
+
+#[test]
+fn a_header_written_after_its_doorbell_is_found() {
+    let (doorbell, hardware) = queue(1, &[]);
+    doorbell.ring(0);
+    hardware.borrow_mut().valid.insert(0);
+    doorbell.nudge();
+    assert_eq!(seen(&hardware), (vec![0], 1, vec![0]));
+}
+
+#[test]
+fn handing_back_rings_for_a_producer_behind_an_unwritten_slot() {
+    let (doorbell, hardware) = queue(3, &[1]);
+    doorbell.ring(1);
+    assert!(doorbell.hand_back());
+    assert_eq!(seen(&hardware), (vec![], 3, vec![1]));
+    assert_eq!((doorbell.reserve(1), doorbell.update(Some), doorbell.ring(2)), (None, None, false));
+    assert!(!doorbell.hand_back());
+}
+
+#[test]
+fn a_producer_that_goes_around_the_runtime_gets_the_queue_back() {
+    for meddle in
+        [|hardware: &mut Hardware| hardware.write_index = 2, |hardware: &mut Hardware| hardware.read_index = 2]
+    {
+        let (doorbell, hardware) = queue(1, &[0]);
+        meddle(&mut hardware.borrow_mut());
+        assert!(!doorbell.ring(0));
+        assert!(hardware.borrow().bypassed);
+        assert_eq!(doorbell.reserve(1), None);
+    }
+}

@@ -1,0 +1,140 @@
+//! Lists an executable's code objects and kernels, through the loader extension (`hsa_ven_amd_loader.h`).
+
+use super::{Gpu, SUCCESS, Status, table};
+use gpu_trace_common::{hsa::KernelDescriptor, record};
+use std::{ffi::c_void, ptr};
+use zerocopy::FromZeros;
+
+/// `hsa_executable_t`. The runtime checks these handles itself.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Executable(u64);
+
+pub struct LoadedCode {
+    pub record: record::CodeObject,
+    pub uri: Vec<u8>,
+    pub kernels: Vec<LoadedKernel>,
+}
+
+pub struct LoadedKernel {
+    pub record: record::Kernel,
+    pub symbol: Vec<u8>,
+}
+
+type GetInfo = unsafe extern "C" fn(u64, u32, *mut c_void) -> Status;
+
+/// `hsa_ven_amd_loader_1_01_pfn_t`.
+#[repr(C)]
+#[derive(Default)]
+struct Loader {
+    query_host_address: Option<unsafe extern "C" fn(u64, *mut *const u8) -> Status>,
+    unused: [usize; 2],
+    iterate_code_objects: Option<table::Iterate>,
+    code_object_info: Option<GetInfo>,
+}
+
+const _: () = assert!(size_of::<Loader>() == 40);
+
+/// An attribute's number, and the type of its value.
+struct Attribute<T>(u32, T);
+
+const CODE_AGENT: Attribute<Gpu> = Attribute(3, Gpu(0));
+const CODE_LOAD_DELTA: Attribute<u64> = Attribute(8, 0);
+const CODE_LOAD_BASE: Attribute<u64> = Attribute(9, 0);
+const CODE_LOAD_SIZE: Attribute<u64> = Attribute(10, 0);
+/// The text itself is the next attribute.
+const CODE_URI_LENGTH: Attribute<u32> = Attribute(11, 0);
+const SYMBOL_TYPE: Attribute<u32> = Attribute(0, 0);
+const SYMBOL_NAME_LENGTH: Attribute<u32> = Attribute(1, 0);
+const SYMBOL_KERNEL_OBJECT: Attribute<u64> = Attribute(22, 0);
+const KERNEL_SYMBOL: u32 = 1;
+
+/// A loaded code object or a symbol, with the function that describes it.
+struct Item(GetInfo, u64);
+
+impl Item {
+    fn get<T>(&self, Attribute(number, mut value): Attribute<T>) -> Option<T> {
+        // SAFETY: each attribute is declared with its type.
+        (unsafe { self.0(self.1, number, (&raw mut value).cast()) } == SUCCESS).then_some(value)
+    }
+
+    fn text(&self, length: Attribute<u32>) -> Option<Vec<u8>> {
+        let number = length.0 + 1;
+        let length = self.get(length)? as usize;
+        let mut text = vec![0; length + 1];
+        // SAFETY: there is room for the text, and for a zero after it.
+        let status = unsafe { self.0(self.1, number, text.as_mut_ptr().cast()) };
+        text.truncate(length);
+        (status == SUCCESS).then_some(text)
+    }
+}
+
+impl Executable {
+    /// For a frozen executable.
+    pub fn code_objects(self) -> Option<Vec<LoadedCode>> {
+        const LOADER_EXTENSION: u16 = 0x201;
+        let mut loader = Loader::default();
+        // SAFETY: the runtime fills at most as many bytes as it is told there are.
+        unsafe {
+            table::GET_EXTENSION_TABLE.original()(LOADER_EXTENSION, 1, size_of::<Loader>(), (&raw mut loader).cast())
+        };
+
+        let symbols = self.list(table::ITERATE_SYMBOLS.original(), table::SYMBOL_GET_INFO.original());
+        let describe = |code: &Item| {
+            let record = record::CodeObject {
+                load_base: code.get(CODE_LOAD_BASE)?,
+                load_size: code.get(CODE_LOAD_SIZE)?,
+                load_delta: code.get(CODE_LOAD_DELTA)?,
+                gpu: code.get(CODE_AGENT)?.address(),
+                padding: 0,
+            };
+            let image = loader.host_copy(record.load_base, record.load_size);
+            let kernels = symbols.iter().filter_map(|symbol| kernel_in(&record, image, symbol)).collect();
+            Some(LoadedCode { record, uri: code.text(CODE_URI_LENGTH).unwrap_or_default(), kernels })
+        };
+        Some(self.list(loader.iterate_code_objects?, loader.code_object_info?).iter().filter_map(describe).collect())
+    }
+
+    fn list(self, iterate: table::Iterate, get_info: GetInfo) -> Vec<Item> {
+        extern "C" fn collect(_: Executable, handle: u64, handles: &mut Vec<u64>) -> Status {
+            handles.push(handle);
+            SUCCESS
+        }
+        let mut handles: Vec<u64> = Vec::new();
+        // SAFETY: the last argument is what `collect` expects.
+        unsafe { iterate(self, collect, (&raw mut handles).cast()) };
+        handles.into_iter().map(|handle| Item(get_info, handle)).collect()
+    }
+}
+
+impl Loader {
+    /// The loader's own copy of loaded code, which spares the CPU from reading device memory.
+    fn host_copy(&self, base: u64, size: u64) -> Option<*const u8> {
+        let query = self.query_host_address?;
+        let host_address = |address| {
+            let mut host = ptr::null();
+            // SAFETY: the pointer is to a local.
+            (unsafe { query(address, &mut host) } == SUCCESS).then_some(host)
+        };
+        let (first, last) = (host_address(base)?, size.checked_sub(1)?);
+        (host_address(base + last)? == first.wrapping_add(last as usize)).then_some(first)
+    }
+}
+
+fn kernel_in(code: &record::CodeObject, image: Option<*const u8>, symbol: &Item) -> Option<LoadedKernel> {
+    symbol.get(SYMBOL_TYPE).filter(|&kind| kind == KERNEL_SYMBOL)?;
+    let kernel_object = symbol.get(SYMBOL_KERNEL_OBJECT)?;
+    let offset = kernel_object.checked_sub(code.load_base)?;
+    if offset + size_of::<KernelDescriptor>() as u64 > code.load_size {
+        return None;
+    }
+    let descriptor = match image {
+        // SAFETY: the descriptor is within the copy, which lives as long as the executable.
+        Some(image) => unsafe { image.add(offset as usize).cast::<KernelDescriptor>().read_unaligned() },
+        None => KernelDescriptor::new_zeroed(),
+    };
+    Some(LoadedKernel {
+        record: record::Kernel { kernel_object, descriptor },
+        symbol: symbol.text(SYMBOL_NAME_LENGTH)?,
+    })
+}

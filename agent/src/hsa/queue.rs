@@ -1,0 +1,94 @@
+//! A queue's indices, doorbell and ring.
+
+use super::{SUCCESS, Signal, table};
+use gpu_trace_common::{
+    aql::{self, Packet},
+    hsa::Queue as Layout,
+};
+use std::{
+    num::NonZeroUsize,
+    sync::atomic::{AtomicU16, Ordering::Acquire},
+};
+
+/// A live `hsa_queue_t*`. Only the runtime makes these, and the agent lets go of each before it is destroyed.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Queue(pub(super) NonZeroUsize);
+
+/// Reads one of the fields that never change.
+macro_rules! fixed {
+    ($queue:expr, $field:ident) => {
+        // SAFETY: the queue is live.
+        unsafe { (*($queue.address() as *const Layout)).$field }
+    };
+}
+
+impl Queue {
+    pub fn address(self) -> usize {
+        self.0.get()
+    }
+
+    pub fn id(self) -> u64 {
+        fixed!(self, id)
+    }
+
+    pub fn slots(self) -> u32 {
+        fixed!(self, slots)
+    }
+
+    fn doorbell(self) -> Option<Signal> {
+        NonZeroUsize::new(fixed!(self, doorbell) as usize).map(Signal)
+    }
+
+    /// False for a queue that a tool reads in the device's place.
+    pub fn is_hardware(self) -> bool {
+        self.doorbell().and_then(Signal::queue) == Some(self) && self.slots().is_power_of_two()
+    }
+
+    /// Makes the device write ticks into completion signals. It may look only once, before the first packet.
+    pub fn enable_profiling(self) -> bool {
+        table::SET_PROFILING.original()(self, 1) == SUCCESS
+    }
+
+    pub fn read_index(self) -> u64 {
+        table::LOAD_READ_INDEX.original()(self)
+    }
+
+    pub fn write_index(self) -> u64 {
+        table::LOAD_WRITE_INDEX[0].original()(self)
+    }
+
+    pub fn set_write_index(self, index: u64) {
+        table::STORE_WRITE_INDEX[0].original()(self, index);
+    }
+
+    pub fn ring(self, value: u64) {
+        if let Some(doorbell) = self.doorbell() {
+            table::SIGNAL_STORE[0].original()(doorbell, value as i64);
+        }
+    }
+
+    fn slot(self, index: u64) -> *mut Packet {
+        (fixed!(self, ring) as *mut Packet).wrapping_add((index & u64::from(self.slots() - 1)) as usize)
+    }
+
+    pub fn is_written(self, index: u64) -> bool {
+        // SAFETY: the slot is in the ring, and starts with its header.
+        let header = unsafe { AtomicU16::from_ptr(self.slot(index).cast()) };
+        // Acquire: pairs with the producer's store of the header, which follows the packet's body.
+        header.load(Acquire) as u8 != aql::INVALID
+    }
+
+    /// A written packet, and its completion signal.
+    pub fn packet(self, index: u64) -> (Packet, Option<Signal>) {
+        // SAFETY: the slot is in the ring, and any bytes are a packet.
+        let packet = unsafe { self.slot(index).read_volatile() };
+        (packet, NonZeroUsize::new(packet.completion_signal as usize).map(Signal))
+    }
+
+    /// For a written packet that the device has not been told of.
+    pub fn set_completion_signal(self, index: u64, signal: Option<Signal>) {
+        // SAFETY: the slot is in the ring.
+        unsafe { (&raw mut (*self.slot(index)).completion_signal).write_volatile(signal.map_or(0, Signal::handle)) };
+    }
+}

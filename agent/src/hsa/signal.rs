@@ -1,0 +1,66 @@
+//! Signals, read in place as the device writes them.
+
+use super::{Gpu, Queue, SUCCESS, table};
+use gpu_trace_common::hsa::{DOORBELL, Signal as Layout};
+use std::{
+    mem::offset_of,
+    num::NonZeroUsize,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed},
+    },
+};
+
+/// A live `hsa_signal_t`. Only the runtime and the program make these, and the agent lets go of each one
+/// before it is destroyed.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Signal(pub(super) NonZeroUsize);
+
+impl Signal {
+    /// A signal of value 1. Naming only a GPU as its consumer spares it an interrupt and a driver event.
+    pub fn quiet(gpu: Gpu) -> Option<Self> {
+        let mut signal = None;
+        // SAFETY: the pointers are to locals.
+        let status = unsafe { table::SIGNAL_CREATE.original()(1, 1, &gpu, &mut signal) };
+        signal.filter(|_| status == SUCCESS)
+    }
+
+    pub fn destroy(self) {
+        table::SIGNAL_DESTROY.original()(Some(self));
+    }
+
+    pub fn handle(self) -> u64 {
+        self.0.get() as u64
+    }
+
+    fn field(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: a live signal's handle is the address of its `amd_signal_t`.
+        unsafe { AtomicU64::from_ptr((self.0.get() + offset) as *mut u64) }
+    }
+
+    /// The hardware queue whose doorbell this is.
+    pub fn queue(self) -> Option<Queue> {
+        let is_doorbell = self.field(offset_of!(Layout, kind)).load(Relaxed) as i64 == DOORBELL;
+        is_doorbell.then(|| NonZeroUsize::new(self.field(offset_of!(Layout, queue)).load(Relaxed) as usize))?.map(Queue)
+    }
+
+    /// Not for a doorbell.
+    pub fn value(self) -> i64 {
+        // Acquire: pairs with the device's decrement, which follows its ticks.
+        self.field(offset_of!(Layout, value)).load(Acquire) as i64
+    }
+
+    /// When the last packet that used this signal started and ended.
+    pub fn ticks(self) -> [u64; 2] {
+        // Acquire: pairs with the device's write of the end, which follows that of the start.
+        let end = self.field(offset_of!(Layout, end_tick)).load(Acquire);
+        [self.field(offset_of!(Layout, start_tick)).load(Relaxed), end]
+    }
+
+    /// Readies one of the agent's own signals for another packet. The doorbell's release publishes this.
+    pub fn rearm(self) {
+        self.field(offset_of!(Layout, end_tick)).store(0, Relaxed);
+        self.field(offset_of!(Layout, value)).store(1, Relaxed);
+    }
+}

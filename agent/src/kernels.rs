@@ -1,0 +1,92 @@
+//! Names kernels. A library can hold a hundred thousand, so each is described only at its first launch.
+
+use crate::{
+    hsa::{Executable, LoadedCode, LoadedKernel},
+    link::Link,
+    os::lock,
+};
+use gpu_trace_common::record;
+use rustc_hash::FxHashMap;
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+#[derive(Default)]
+pub struct Kernels {
+    /// By load address.
+    code: Mutex<BTreeMap<u64, Code>>,
+    /// The program itself orders a load before the launches that need it.
+    loads: AtomicU64,
+}
+
+struct Code {
+    executable: Executable,
+    record: record::CodeObject,
+    uri: Vec<u8>,
+    sent: bool,
+    /// By address, each with whether it has been sent.
+    kernels: FxHashMap<u64, (LoadedKernel, bool)>,
+}
+
+/// One queue's memory of the kernels that need no describing, so that a launch seldom takes a shared lock.
+pub struct Described {
+    loads: u64,
+    kernel_objects: [u64; 512],
+}
+
+impl Described {
+    pub fn new() -> Self {
+        Self { loads: 0, kernel_objects: [0; _] }
+    }
+}
+
+impl Kernels {
+    pub fn loaded(&self, executable: Executable, link: &Link) {
+        for LoadedCode { record, uri, kernels } in executable.code_objects().unwrap_or_default() {
+            let kernels = kernels.into_iter().map(|kernel| (kernel.record.kernel_object, (kernel, false))).collect();
+            let sent = link.send(&record, &uri);
+            lock(&self.code).insert(record.load_base, Code { executable, record, uri, sent, kernels });
+        }
+        self.loads.fetch_add(1, Relaxed);
+    }
+
+    pub fn unloading(&self, executable: Executable) {
+        lock(&self.code).retain(|_, code| code.executable != executable);
+    }
+
+    pub fn forget_all(&self) {
+        lock(&self.code).clear();
+    }
+
+    /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.
+    pub fn describe(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
+        let loads = self.loads.load(Relaxed);
+        if described.loads != loads {
+            *described = Described { loads, ..Described::new() };
+        }
+        // Descriptors are 64 bytes apart.
+        let remembered = &mut described.kernel_objects[(kernel_object as usize >> 6) % 512];
+        if *remembered != kernel_object {
+            let mut code = lock(&self.code);
+            if code.range_mut(..=kernel_object).next_back().is_some_and(|(_, code)| !code.describe(kernel_object, link))
+            {
+                return false;
+            }
+            *remembered = kernel_object;
+        }
+        true
+    }
+}
+
+impl Code {
+    fn describe(&mut self, kernel_object: u64, link: &Link) -> bool {
+        let Some((kernel, sent)) = self.kernels.get_mut(&kernel_object) else { return true };
+        self.sent = self.sent || link.send(&self.record, &self.uri);
+        *sent = *sent || (self.sent && link.send(&kernel.record, &kernel.symbol));
+        *sent
+    }
+}

@@ -1,0 +1,75 @@
+//! The launch path: what happens to each packet as it is published. It neither allocates nor calls the kernel.
+
+use crate::{agent::Agent, doorbell::Device, hsa::Queue, kernels::Described, os, owners::Owners, timing::InFlight};
+use gpu_trace_common::record::{Doubt, HandedBack, Launch, Outcome};
+
+pub struct Tracer {
+    pub agent: &'static Agent,
+    pub queue: Queue,
+    pub owners: &'static Owners,
+    pub described: Described,
+    pub in_flight: InFlight,
+}
+
+impl Tracer {
+    pub fn handed_back(&mut self, doubt: Doubt) {
+        self.in_flight.stop_watching();
+        self.agent.link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+    }
+}
+
+impl Device for Tracer {
+    fn slots(&self) -> u64 {
+        self.queue.slots().into()
+    }
+
+    fn read_index(&self) -> u64 {
+        self.queue.read_index()
+    }
+
+    fn write_index(&self) -> u64 {
+        self.queue.write_index()
+    }
+
+    fn set_write_index(&self, index: u64) {
+        self.queue.set_write_index(index);
+    }
+
+    fn ring(&self, value: u64) {
+        self.queue.ring(value);
+    }
+
+    fn is_written(&self, index: u64) -> bool {
+        self.queue.is_written(index)
+    }
+
+    fn prepare(&mut self, index: u64) {
+        let Agent { link, kernels, watches, .. } = self.agent;
+        let (packet, found) = self.queue.packet(index);
+        // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
+        let mut signal = found.filter(|&signal| !self.in_flight.owns(signal));
+        if let Some(signal) = signal {
+            watches.settle(signal, Some(Outcome::SharedSignal));
+        }
+        if let Some(dispatch) = packet.dispatch() {
+            let launch = Launch {
+                time: os::now(),
+                queue: self.queue.id(),
+                index,
+                tid: self.owners.of(index).unwrap_or_else(|| self.agent.thread_id()),
+                depth: (index + 1).saturating_sub(self.read_index()) as u32,
+                dispatch,
+            };
+            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
+                signal = self.in_flight.follow(index, signal);
+            }
+        }
+        if signal != found {
+            self.queue.set_completion_signal(index, signal);
+        }
+    }
+
+    fn bypassed(&mut self) {
+        self.handed_back(Doubt::Bypassed);
+    }
+}
