@@ -1,40 +1,71 @@
 //! Development tasks, run as `cargo xtask TASK`. See docs/testing.md.
 
 mod apps;
+mod demo;
 mod ebpf;
+mod lint;
 mod setup;
 mod shell;
+mod test;
 
-use anyhow::Result;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
 use clap::Parser;
 use xtask::release::Release;
 
-/// Development tasks of gpu-trace
+/// Development tasks of gpu-trace. Each installs what it lacks, and says so first.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Build the programs in tests/apps for each installed ROCm release
-    Apps {
-        /// Programs, or folders of them; all by default
-        names: Vec<String>,
-    },
+    /// Trace a HIP program on the simulated GPU, and print the report
+    Demo,
+    /// Run the unit and end-to-end tests
+    Test(test::Options),
+    /// Run rustfmt and clippy on every crate
+    Lint,
     /// Rebuild the committed BPF object
     Ebpf {
         /// Change nothing, and fail if the object is stale
         #[arg(long)]
         check: bool,
     },
+    /// Build the programs in tests/apps for each ROCm release
+    Apps {
+        /// Programs, or folders of them; all by default
+        names: Vec<String>,
+    },
+    /// Install what the tests need
+    Setup,
 }
 
-fn main() -> Result<()> {
-    if std::env::var_os(ebpf::WRAPPER_VARIABLE).is_some() {
-        return Err(ebpf::wrap_rustc());
-    }
-    match Task::parse() {
-        Task::Apps { names } => {
-            apps::build(&Release::ALL.into_iter().filter(|r| r.is_installed()).collect::<Vec<_>>(), &names)
-        }
+fn main() -> ExitCode {
+    let is_wrapper = std::env::var_os(ebpf::WRAPPER_VARIABLE).is_some();
+    let Err(error) = (if is_wrapper { Err(ebpf::wrap_rustc()) } else { run(Task::parse()) }) else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+fn run(task: Task) -> Result<()> {
+    match task {
+        Task::Demo => demo::run(),
+        Task::Test(options) => test::run(&options),
+        Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
+        Task::Apps { names } => apps::build(&set_up()?, &names),
+        Task::Setup => {
+            set_up().map(|releases| releases.iter().for_each(|release| eprintln!("ROCm {release} is ready")))
+        }
     }
+}
+
+/// Returns the releases that could be had.
+fn set_up() -> Result<Vec<Release>> {
+    let setup = setup::for_tests(&Release::ALL)?;
+    setup.missing.iter().for_each(|missing| eprintln!("{missing}"));
+    ensure!(!setup.ready.is_empty(), "no ROCm release could be installed");
+    Ok(setup.ready)
 }

@@ -18,16 +18,22 @@ pub fn cache() -> PathBuf {
     checkout().join(env::var_os("GPU_TRACE_CACHE").unwrap_or("/var/cache/gpu-trace".into()))
 }
 
-/// A part of the cache, if its installation ran to the end.
-pub fn installed(part: &str) -> Option<PathBuf> {
-    let folder = cache().join(part);
-    folder.join(INSTALLED_MARK).exists().then_some(folder)
+/// Whether the installation of a part of the cache ran to its end.
+pub fn is_installed(part: &str) -> bool {
+    cache().join(part).exists() && receipt(part).exists()
 }
 
-/// The file that an installation writes last.
-pub const INSTALLED_MARK: &str = ".installed";
+/// The file that an installation writes last. It says what was installed.
+pub fn receipt(part: &str) -> PathBuf {
+    cache().join(format!("{part}.installed"))
+}
 
 /// Looks a program up as a shell would.
 pub fn on_path(program: &str) -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+/// The optimized build of one of the workspace's programs.
+pub fn program(name: &str) -> PathBuf {
+    target().join("release").join(name)
 }

@@ -56,7 +56,7 @@ impl Release {
     }
 
     pub fn is_installed(self) -> bool {
-        let is_cached = self.cache_part().and_then(places::installed).is_some();
+        let is_cached = self.cache_part().is_some_and(places::is_installed);
         match self {
             Self::Rocm7 => is_cached,
             Self::Rocm5 => self.libraries().join("libamdhip64.so.5").exists() && Path::new("/usr/bin/hipcc").exists(),

@@ -43,7 +43,7 @@ pub fn cargo() -> Command {
     cargo
 }
 
-pub fn is_root() -> bool {
+fn is_root() -> bool {
     fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
 }
 

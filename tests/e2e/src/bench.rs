@@ -41,11 +41,11 @@ impl Bench {
     }
 
     pub fn gpu_trace(&self) -> PathBuf {
-        built(places::target().join("release/gpu-trace"), "gpu-trace", "cargo build --release")
+        built(places::program("gpu-trace"), "gpu-trace", "cargo build --release")
     }
 
     pub fn gpu_sim(&self) -> PathBuf {
-        built(places::target().join("release/gpu-sim"), "gpu-sim", "cargo build --release")
+        built(places::program("gpu-sim"), "gpu-sim", "cargo build --release")
     }
 
     /// What tests/apps builds for this release: `NAME`, `libNAME.so`, `NAME.co` or `rocminfo`.

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use xtask::places;
 
-use super::{cached, conda};
+use super::cache::cached;
+use super::fetch::{Fetch, conda};
 use crate::shell::{Run, cargo};
 
 const RUSTC: &str = "1.95.0";
@@ -27,7 +29,7 @@ pub fn linker() -> Result<PathBuf> {
         cargo()
             .args(["install", "bpf-linker", "--locked", "--debug", "--version", BPF_LINKER, "--root"])
             .arg(folder)
-            .run()
+            .fetch()
     })?;
     Ok(folder.join("bin/bpf-linker"))
 }
@@ -37,7 +39,7 @@ pub fn rust_library() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
     let component = Path::new(&Command::new("rustc").arg("--print=sysroot").read()?).join(LIBRARY);
     let part = "rust-src";
-    if !component.exists() && xtask::places::installed(part).is_none() {
+    if !component.exists() && !places::is_installed(part) {
         eprintln!("Installing rustup's rust-src component");
         if !Command::new("rustup").args(["component", "add", "rust-src"]).succeeds() {
             eprintln!("rustup could not add it");
@@ -46,7 +48,8 @@ pub fn rust_library() -> Result<PathBuf> {
     if component.exists() {
         return Ok(component);
     }
+    check_rustc()?;
     let package = format!("rust-src={RUSTC}");
-    let folder = cached(part, "conda-forge's rust-src", |folder| conda(folder, &["--no-deps", &package]));
+    let folder = cached(part, &format!("conda-forge's {package}"), |folder| conda(folder, &["--no-deps", &package]));
     Ok(folder.context("no source of the standard library; run `rustup component add rust-src`")?.join(LIBRARY))
 }

@@ -1,53 +1,91 @@
 //! Installs what is missing, and says so first.
 
+mod apt;
 pub mod bpf_tools;
+mod cache;
+mod fetch;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::{fmt, fs};
 
-use anyhow::{Context, Result};
-use xtask::places::{self, INSTALLED_MARK};
+use anyhow::Result;
+use xtask::places;
+use xtask::release::Release;
 
-use crate::shell::{self, Run, as_root};
+use self::cache::cached;
+use self::fetch::{Unavailable, conda};
 
-/// Returns the folder of a part of the cache, after having `install` create it if it is missing or half finished.
-fn cached(part: &str, what: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    if let Some(folder) = places::installed(part) {
-        return Ok(folder);
-    }
-    let folder = places::cache().join(part);
-    eprintln!("Installing {what} in {}", folder.display());
-    create_cache()?;
-    let _lock = shell::lock(&places::cache().join(format!("{part}.lock")))?;
-    if places::installed(part).is_none() {
-        if folder.exists() && fs::remove_dir_all(&folder).is_err() {
-            as_root("rm").args(["-rf", "--one-file-system"]).arg(&folder).run()?;
+/// Programs that the tests call, each in the package of its name.
+const TOOLS: [&str; 4] = ["g++", "git", "patchelf", "sqlite3"];
+const ROCM5_HIP: [&str; 4] = ["g++", "hipcc", "libamdhip64-dev", "libhsa-runtime-dev"];
+const ROCM5_EXTRAS: [&str; 4] = ["libdrm-dev", "librocrand-dev", "librocsparse-dev", "rocminfo"];
+const ROCM6: [&str; 2] = ["hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3"];
+/// With no versions, as experimental keeps only its newest.
+const ROCM7: [&str; 9] = [
+    "g++",
+    "hipcc",
+    "libamdhip64-dev",
+    "libdrm-dev",
+    "libhsa-amd-aqlprofile64-1-dev",
+    "libhsa-runtime-dev",
+    "libroctx-dev",
+    "mount",
+    "rocminfo",
+];
+
+pub struct Setup {
+    pub ready: Vec<Release>,
+    pub missing: Vec<Missing>,
+}
+
+/// A release whose packages could not be had.
+pub struct Missing {
+    pub release: Release,
+    pub reason: String,
+}
+
+pub fn for_demo() -> Result<()> {
+    rocm5(&ROCM5_HIP)
+}
+
+/// Installs the tools and the releases, as far as their packages can be had.
+pub fn for_tests(releases: &[Release]) -> Result<Setup> {
+    apt::install(&TOOLS.into_iter().filter(|tool| places::on_path(tool).is_none()).collect::<Vec<_>>())?;
+    let (mut ready, mut missing) = (Vec::new(), Vec::new());
+    for &release in releases {
+        match install(release, &ready) {
+            Ok(()) => ready.push(release),
+            Err(error) => missing.push(Missing { release, reason: error.downcast::<Unavailable>()?.0 }),
         }
-        install(&folder).with_context(|| format!("cannot install {what}"))?;
-        let mark = folder.join(INSTALLED_MARK);
-        fs::write(&mark, "").or_else(|_| as_root("touch").arg(&mark).run())?;
     }
-    Ok(folder)
+    Ok(Setup { ready, missing })
 }
 
-/// The cache belongs to the user, so that cargo and micromamba need not run as root.
-fn create_cache() -> Result<()> {
-    let cache = places::cache();
-    if cache.exists() || fs::create_dir_all(&cache).is_ok() {
-        return Ok(());
+fn install(release: Release, ready: &[Release]) -> Result<()> {
+    let part = release.cache_part().unwrap_or_default();
+    let what = |packages: &[&str]| format!("ROCm {release} ({})", packages.join(" "));
+    match release {
+        Release::Rocm7 => cached(part, &what(&ROCM7), |root| apt::bootstrap_experimental(root, &ROCM7)).map(drop),
+        Release::Rocm5 => rocm5(&[ROCM5_HIP, ROCM5_EXTRAS].concat()),
+        Release::Rocm6 if !ready.contains(&Release::Rocm5) => {
+            Err(Unavailable("its programs are compiled by 5.2.3".into()).into())
+        }
+        Release::Rocm6 => cached(part, &what(&ROCM6), |folder| conda(folder, &ROCM6)).map(drop),
+        Release::Hardware => Ok(()),
     }
-    let user = Command::new("id").arg("-u").read()?;
-    let created = as_root("install").args(["-d", "-o", &user]).arg(&cache).run();
-    created.context("cannot create the cache; set GPU_TRACE_CACHE to a folder that you can write to")
 }
 
-/// Creates an environment of conda-forge packages.
-fn conda(folder: &Path, packages: &[&str]) -> Result<()> {
-    let micromamba = places::on_path("micromamba").context("micromamba is not on PATH")?;
-    Command::new(micromamba)
-        .args(["create", "--yes", "--quiet", "--channel=conda-forge", "--prefix"])
-        .arg(folder)
-        .args(packages)
-        .run()
+fn rocm5(packages: &[&str]) -> Result<()> {
+    let system = fs::read_to_string("/etc/os-release").unwrap_or_default();
+    if !system.lines().any(|line| line == "VERSION_CODENAME=bookworm") {
+        return Err(
+            Unavailable("ROCm 5.2.3 comes with Debian 12; use a machine or container that runs it".into()).into()
+        );
+    }
+    apt::install(&apt::missing(packages))
+}
+
+impl fmt::Display for Missing {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "The packages of ROCm {} could not be had: {}", self.release, self.reason)
+    }
 }

@@ -1,0 +1,113 @@
+//! Runs all tests, and ends with those that were skipped.
+
+use std::collections::BTreeMap;
+use std::{fs, process};
+
+use anyhow::{Result, anyhow, ensure};
+use xtask::places;
+use xtask::release::{Release, require_gpu};
+use xtask::test_run::{self, Skip};
+
+use crate::apps;
+use crate::setup::{self, Missing, Setup};
+use crate::shell::{Run, cargo};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+    /// Use this machine's GPU and ROCm instead of gpu-sim
+    #[arg(long)]
+    hardware: bool,
+    /// Include the tests that could wedge the GPU
+    #[arg(long, requires = "hardware")]
+    rebootable: bool,
+    /// Fail if a test is skipped, unless the packages of its release could not be had
+    #[arg(long)]
+    ci: bool,
+}
+
+/// The same for building and for testing, so that cargo unifies the same features and compiles each crate once.
+const EVERYTHING: [&str; 2] = ["--release", "--workspace"];
+
+pub fn run(options: &Options) -> Result<()> {
+    if options.hardware {
+        require_gpu().map_err(|reason| anyhow!(reason))?;
+    }
+    let Setup { ready, missing } =
+        setup::for_tests(if options.hardware { &[Release::Hardware] } else { &Release::ALL })?;
+    cargo().arg("build").args(EVERYTHING).args(["--bins", "--tests"]).run()?;
+    apps::build(&ready, &[])?;
+
+    let log = places::target().join(format!("skips-{}", process::id()));
+    fs::write(&log, "")?;
+    let mut test = cargo();
+    test.arg("test").args(EVERYTHING).arg("--no-fail-fast").args(&options.filter).env(test_run::SKIP_LOG, &log);
+    test.envs(options.hardware.then_some((test_run::HARDWARE, "1")));
+    test.envs(options.rebootable.then_some((test_run::REBOOTABLE, "1")));
+    let passed = test.status()?.success();
+    let skips = Skip::read_all(&log)?;
+    fs::remove_file(log)?;
+
+    print!("{}", summary(&skips, &missing));
+    ensure!(passed, "some tests failed; they are listed above");
+    let unexcused = unexcused(&skips, &missing);
+    ensure!(!options.ci || unexcused == 0, "a skip is a failure in CI, and {unexcused} of them have no excuse");
+    Ok(())
+}
+
+fn unexcused(skips: &[Skip], missing: &[Missing]) -> usize {
+    let is_excused = |skip: &Skip| missing.iter().any(|missing| skip.reason.contains(missing.release.name()));
+    skips.iter().filter(|skip| !is_excused(skip)).count()
+}
+
+fn summary(skips: &[Skip], missing: &[Missing]) -> String {
+    let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for skip in skips {
+        by_reason.entry(&skip.reason).or_default().push(&skip.test);
+    }
+    let mut text = format!("\nSkipped tests: {}\n", skips.len());
+    for (reason, mut tests) in by_reason {
+        tests.sort_unstable();
+        text += &format!("  {reason}\n    {}\n", tests.join("\n    "));
+    }
+    text.extend(missing.iter().map(|missing| format!("{missing}\n")));
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn example() -> ([Skip; 3], [Missing; 1]) {
+        let skip = |test: &str, reason: String| Skip { test: test.into(), reason };
+        let skips = [
+            skip("b::7.2", "needs root".into()),
+            skip("a::6.3.3", test_run::not_installed(Release::Rocm6)),
+            skip("a::7.2", "needs root".into()),
+        ];
+        (skips, [Missing { release: Release::Rocm6, reason: "micromamba is not on PATH".into() }])
+    }
+
+    #[test]
+    fn only_a_release_that_could_not_be_had_excuses_a_skip() {
+        let (skips, missing) = example();
+        assert_eq!(unexcused(&skips, &missing), 2);
+        assert_eq!(unexcused(&skips, &[]), 3);
+    }
+
+    #[test]
+    fn the_summary_groups_skips_and_ends_with_missing_releases() {
+        let (skips, missing) = example();
+        let expected = "
+Skipped tests: 3
+  ROCm 6.3.3 is not installed; run `cargo xtask setup`
+    a::6.3.3
+  needs root
+    a::7.2
+    b::7.2
+The packages of ROCm 6.3.3 could not be had: micromamba is not on PATH
+";
+        assert_eq!(summary(&skips, &missing), expected);
+    }
+}
