@@ -164,7 +164,7 @@ impl<'a> Driver<'a> {
             self.sweep();
         }
         if let Entry::Vacant(entry) = self.processes.entry(pid) {
-            entry.insert(Process::open(pid).map_err(|error| {
+            entry.insert(Process::open(pid, call.tid).map_err(|error| {
                 if error.kind() == io::ErrorKind::PermissionDenied {
                     eprintln!("gpu-sim: cannot reach the memory of process {pid}: {error}; run gpu-sim as root");
                 }
@@ -177,7 +177,7 @@ impl<'a> Driver<'a> {
     /// Forgets the processes that have exited, or called exec.
     fn sweep(&mut self) {
         self.next_sweep_ns = now_ns() + SWEEP_INTERVAL_NS;
-        let is_gone = |_: &u32, process: &mut Process| !process.has_sleepers() && process.space.host.is_gone();
+        let is_gone = |_: &u32, process: &mut Process| process.space.host.is_gone();
         self.processes.extract_if(.., is_gone).for_each(|(_, mut process)| process.destroy_queues(&self.machine.truth));
     }
 

@@ -52,10 +52,11 @@ struct Sleeper {
 }
 
 impl Process {
-    pub fn open(pid: u32) -> io::Result<Self> {
+    /// `tid` is one of its threads: the first may have exited.
+    pub fn open(pid: u32, tid: u32) -> io::Result<Self> {
         Ok(Self {
             pid,
-            space: AddressSpace::new(HostMemory::open(pid)?),
+            space: AddressSpace::new(HostMemory::open(tid)?),
             buffers: BTreeMap::new(),
             buffers_made: 0,
             gem: Gem::default(),
@@ -99,10 +100,6 @@ impl Process {
 
     pub fn interrupt(&mut self, unique: u64) {
         self.sleepers.iter_mut().for_each(|sleeper| sleeper.interrupted |= sleeper.call.unique == unique);
-    }
-
-    pub fn has_sleepers(&self) -> bool {
-        !self.sleepers.is_empty()
     }
 
     pub fn next_deadline_ns(&self) -> Option<u64> {

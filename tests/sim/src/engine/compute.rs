@@ -151,6 +151,8 @@ impl ComputeQueue {
             Packet::Pm4 { address, dwords } => {
                 pm4::run(context, address, dwords)?;
                 self.complete(context, signal, |end_ns| Event::Pm4 { queue, index, start_ns, end_ns })?;
+                // ROCr 5 waits for the read index to pass such a packet.
+                self.publish_read_index(context, self.index)?;
             }
         }
         Ok(Activity::Busy)
