@@ -102,13 +102,16 @@ pub fn render(blocks: &[Block], Layout { width, max_rows }: Layout) -> String {
     }
 }
 
-/// How many rows of each block to show. The blocks take turns until `height` is used up.
+/// How many rows of each block to show. The blocks take turns until `height` is used up. The last one tells of
+/// losses, so its turn comes right after the answer's.
 fn share(blocks: &[Block], mut height: usize, width: usize) -> Vec<usize> {
     let mut shown = vec![0; blocks.len()];
     let first = blocks.iter().position(|block| !block.rows.is_empty());
+    let mut turns: Vec<_> = blocks.iter().enumerate().collect();
+    turns.sort_by_key(|&(index, _)| (Some(index) != first, index + 1 != blocks.len()));
     loop {
         let before = height;
-        for (index, block) in blocks.iter().enumerate() {
+        for &(index, block) in &turns {
             let turn = if Some(index) == first { ROWS_OF_THE_FIRST_BLOCK } else { 1 };
             for row in (shown[index]..block.rows.len()).take(turn) {
                 let Some(rest) = height.checked_sub(block.height_of(row, width)) else { break };

@@ -5,9 +5,12 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use super::{
     format::{count, counted, duration, percent},
     model::{Process, Recording, Report},
+    names::fit,
     page::{self, Block, Layout},
 };
 use crate::rocpd::extdata::Ending;
+
+const MAX_HOST_WIDTH: usize = 32;
 
 pub fn render(report: &Report, layout: Layout) -> String {
     let pids = Pids::of(report);
@@ -84,7 +87,7 @@ impl Pids {
 
     fn show(self, process: &Process) -> String {
         match &process.host {
-            Some(host) if self.with_host => format!("{host}:{}", process.pid),
+            Some(host) if self.with_host => format!("{}:{}", fit(host, MAX_HOST_WIDTH), process.pid),
             _ => process.pid.to_string(),
         }
     }
@@ -175,7 +178,9 @@ fn notes(report: &Report) -> Vec<String> {
         report.recordings.iter().filter(|recording| !recording.complete).map(|recording| &recording.file).collect();
     let incomplete =
         incomplete.iter().map(|file| format!("{file} is incomplete: it is still being recorded, or was cut short."));
-    let lost = report.lost_by_cause.iter().map(|(cause, &lost)| format!("{} lost: {cause}", counted(lost, "record")));
+    let mut lost: Vec<_> = report.lost_by_cause.iter().collect();
+    lost.sort_by_key(|&(_, &lost)| Reverse(lost));
+    let lost = lost.into_iter().map(|(cause, &lost)| format!("{} lost: {cause}", counted(lost, "record")));
     let untimed = (report.untimed_by_reason.iter())
         .map(|(reason, &launches)| format!("{} untimed: {reason}", counted(launches, "launch")));
     let truncated =

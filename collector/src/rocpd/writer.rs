@@ -37,7 +37,9 @@ impl Writer {
         let connection = Connection::open_with_flags(path::absolute(file)?, flags)?;
         connection.set_prepared_statement_cache_capacity(64);
         // Rows name only ids that came before them, so looking each one up would be wasted.
-        connection.execute_batch("PRAGMA foreign_keys = OFF; PRAGMA synchronous = NORMAL; BEGIN")?;
+        connection.execute_batch("PRAGMA foreign_keys = OFF")?;
+        // Large pages save system calls. `NORMAL` syncs rarely, yet the file survives the reset of a hung node.
+        connection.execute_batch("PRAGMA page_size = 16384; PRAGMA synchronous = NORMAL; BEGIN")?;
 
         let guid = Uuid::now_v7();
         let suffix = schema::suffix(guid);
