@@ -1,4 +1,23 @@
 //! An interpreter for the wave64 instructions of gfx90a and gfx942.
+//!
+//! It runs what compilers make of ordinary HIP:
+//!
+//! - scalar and vector arithmetic on integers, f16, f32 and f64, packed too, with modifiers, SDWA and DPP;
+//! - global, flat, scratch, raw buffer and LDS access, with their atomics;
+//! - barriers, the grid barrier, calls, clocks, interrupts and traps.
+//!
+//! It lacks MFMA, images, fp8, formatted and strided buffers, scalar stores and atomics, loads straight into LDS,
+//! rounding modes other than to nearest, and what only shaders and debuggers use. These end in [`Halt::Unsupported`].
+//!
+//! It differs from the hardware in these ways:
+//!
+//! - Every access takes effect at once, so a missing wait or fence goes unnoticed.
+//! - Private memory is kept here, and the runtime's scratch buffer is never used.
+//! - Estimates such as `v_rcp` and `v_sin` are as exact as the host's, and only f32 denormals are ever flushed.
+//! - `v_div_fixup` does the whole division, and so `v_div_scale` and `v_div_fmas` never scale.
+//! - Every wave claims to be on the first compute unit.
+//!
+//! To add an opcode, take its number from `llvm-mc -arch=amdgcn -mcpu=gfx90a -show-encoding`.
 
 mod access;
 mod decode;
@@ -7,6 +26,8 @@ mod lds;
 mod memory;
 mod number;
 mod scalar;
+#[cfg(test)]
+mod tests;
 mod vector;
 mod wave;
 
