@@ -72,13 +72,20 @@ template <class Case, bool uniform, class T> __global__ void evaluate(const T *_
   Case::run(record, inputs[3 * thread], inputs[3 * thread + 1], inputs[3 * thread + 2]);
 }
 
-// Gives `Case::run` every pair of `values`, and a third.
+#ifdef __OPTIMIZE__
+constexpr int pair_step = 1;
+#else
+constexpr int pair_step = 7; // Unoptimized code is too slow for every pair.
+#endif
+
+// Gives `Case::run` pairs of `values`, and a third.
 template <class Case, bool uniform = false, class T> void compare(const std::vector<T> &values) {
-  int count = values.size(), threads = (count * count + 63) / 64 * 64;
+  int count = values.size(), threads = (count * count / pair_step + 63) / 64 * 64;
   T *inputs = shared_zeros<T>(3 * threads);
   for (int i = 0; i < threads; i++) {
-    inputs[3 * i] = values[i % count];
-    inputs[3 * i + 1] = values[i / count % count];
+    int pair = i * pair_step;
+    inputs[3 * i] = values[pair % count];
+    inputs[3 * i + 1] = values[pair / count % count];
     inputs[3 * i + 2] = values[(7 * i + i / count) % count];
   }
   uint64_t *results = shared_zeros<uint64_t>(threads * Record::capacity);

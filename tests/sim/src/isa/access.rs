@@ -5,7 +5,7 @@ use super::wave::{LANES, Shared, Step, Wave, lanes_of};
 use super::{MemoryFault, SCRATCH_APERTURE};
 use half::bf16;
 
-/// No access to the bus starts in one page and goes on in the next, which may be another allocation.
+/// Lanes share an access only within a page, so that the gaps between them cannot fault.
 const PAGE: u64 = 4096;
 const MAX_ACCESS: usize = 16;
 /// The most private memory that the hardware can give a lane.
@@ -56,7 +56,18 @@ impl Format {
     }
 }
 
+/// Spelling out the usual sizes saves each lane a call to `memcpy`.
+#[inline]
+fn copy(to: &mut [u8], from: &[u8], size: usize) {
+    match size {
+        4 => to[..4].copy_from_slice(&from[..4]),
+        8 => to[..8].copy_from_slice(&from[..8]),
+        _ => to[..size].copy_from_slice(&from[..size]),
+    }
+}
+
 /// The bytes of a lane's LDS or private memory. Other places have none.
+#[inline]
 fn local<'a>(
     wave: &'a mut Wave,
     lds: &'a mut [u8],
@@ -72,9 +83,10 @@ fn local<'a>(
             if end > PRIVATE_LIMIT {
                 return Err(MemoryFault { address: SCRATCH_APERTURE + u64::from(offset), write }.into());
             }
-            wave.private.resize(LANES, Vec::new());
-            let memory = &mut wave.private[lane];
-            memory.resize(memory.len().max(end), 0);
+            let memory = &mut wave.private.get_or_insert_with(|| Box::new([const { Vec::new() }; LANES]))[lane];
+            if memory.len() < end {
+                memory.resize(end, 0);
+            }
             Some(&mut memory[offset as usize..end])
         }
         Place::Global(_) | Place::Nowhere => None,
@@ -92,7 +104,7 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
     let mut values = [[0; MAX_ACCESS]; LANES];
     for lane in lanes_of(exec) {
         if let Some(bytes) = local(wave, shared.lds, lane, places[lane], size, false)? {
-            values[lane][..size].copy_from_slice(bytes);
+            copy(&mut values[lane], bytes, size);
         }
     }
 
@@ -108,7 +120,7 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
         shared.bus.read(low, &mut span)?;
         wave.activity.note_bus_access();
         for (lane, address) in run {
-            values[lane][..size].copy_from_slice(&span[(address - low) as usize..][..size]);
+            copy(&mut values[lane], &span[(address - low) as usize..], size);
             pending.next();
         }
     }
@@ -138,7 +150,7 @@ pub fn store(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Form
     }
     for lane in lanes_of(exec) {
         if let Some(bytes) = local(wave, shared.lds, lane, places[lane], size, true)? {
-            bytes.copy_from_slice(&values[lane][..size]);
+            copy(bytes, &values[lane], size);
         }
     }
 
@@ -149,7 +161,7 @@ pub fn store(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Form
         while let Some((lane, _)) =
             pending.next_if(|&(_, at)| at / PAGE == start / PAGE && at.wrapping_sub(start) == length as u64)
         {
-            span[length..][..size].copy_from_slice(&values[lane][..size]);
+            copy(&mut span[length..], &values[lane], size);
             length += size;
         }
         shared.bus.write(start, &span[..length])?;

@@ -104,7 +104,7 @@ pub struct Wave {
     /// The round of the grid barrier that the wave waits in.
     pub grid_round: Option<u64>,
     /// Each lane's private memory, which grows as it is touched.
-    pub private: Vec<Vec<u8>>,
+    pub private: Option<Box<[Vec<u8>; LANES]>>,
     pub activity: Activity,
     scalars: [u32; 128],
     vectors: Vec<Row>,
@@ -129,7 +129,7 @@ impl Wave {
             indexing: false,
             first_accumulator,
             grid_round: None,
-            private: Vec::new(),
+            private: None,
             activity: Activity::default(),
             scalars: [0; 128],
             vectors,
