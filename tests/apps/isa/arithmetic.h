@@ -92,6 +92,29 @@ struct Packed {
   }
 };
 
+// Compilers fold swaps, negations and constants into these instructions.
+struct DotProducts {
+  using Halves = Vector<_Float16, 2>;
+  using Shorts = Vector<short, 2>;
+  __device__ static float clamped_dot(Halves a, Halves b, float c) { return __builtin_amdgcn_fdot2(a, b, c, true); }
+  __device__ static float dot(Halves a, Halves b, float c) { return __builtin_amdgcn_fdot2(a, b, c, false); }
+  __device__ static int clamped_dot(Shorts a, Shorts b, int c) { return __builtin_amdgcn_sdot2(a, b, c, true); }
+  __host__ static float dot(Halves a, Halves b, float c) { return float(a.x) * float(b.x) + float(a.y) * float(b.y) + c; }
+  __host__ static float clamped_dot(Halves a, Halves b, float c) { return least(greatest(dot(a, b, c), 0.f), 1.f); }
+  __host__ static int clamped_dot(Shorts a, Shorts b, int c) {
+    return least<int64_t>(greatest<int64_t>(int64_t(c) + a.x * b.x + a.y * b.y, INT32_MIN), INT32_MAX);
+  }
+
+  BOTH static void run(Record &record, unsigned a, unsigned b, unsigned c) {
+    auto sixteenths = [](unsigned n) { return _Float16((int(n % 16) - 7.5f) / 16); };
+    Halves p{sixteenths(a), sixteenths(b)}, q{sixteenths(c), sixteenths(a >> 4)};
+    auto r = bit_cast<Shorts>(a), s = bit_cast<Shorts>(b);
+    // Only the clamped forms get constants, as clang 15 encodes those of the others wrongly.
+    EXACT(dot(p, q, c % 5)), EXACT(clamped_dot(p.yx, -q, 0.5f)), EXACT(clamped_dot(p, Halves(2), 0.5f));
+    INTEGER(clamped_dot(r, s.yx, c)), INTEGER(clamped_dot(r, Shorts(3), c));
+  }
+};
+
 // Private arrays, calls and divergent control flow.
 struct Control {
   BOTH __attribute__((noinline)) static unsigned fibonacci(unsigned n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }
@@ -144,6 +167,7 @@ inline void check_arithmetic() {
   compare<MathLibrary>(reals<double>());
   compare<Halves>(reals<float>());
   compare<Packed>(integers<uint32_t>());
+  compare<DotProducts>(integers<uint32_t>());
   compare<Control>(integers<uint32_t>());
   compare<Control, true>(integers<uint32_t>());
 }

@@ -15,6 +15,14 @@ __global__ void relay(unsigned *counts, volatile unsigned *heartbeat) {
   __syncthreads();
 }
 
+// Two GPUs take turns to raise a count in each other's memory.
+__global__ void rally(unsigned *mine, unsigned *theirs, unsigned first, unsigned end) {
+  for (unsigned turn = first; turn < end; turn += 2) {
+    while (__hip_atomic_load(mine, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM) != turn) {}
+    __hip_atomic_store(theirs, turn + 1, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_SYSTEM);
+  }
+}
+
 __global__ void rotate(unsigned *items, int rounds) {
   auto grid = cooperative_groups::this_grid();
   unsigned me = grid.thread_rank(), value = me;
@@ -51,6 +59,24 @@ static void check_relay(unsigned groups, unsigned *heartbeat) {
   EXPECT(fetch(counts, 1)[0] == groups);
 }
 
+static void check_rally() {
+  const unsigned turns = 20;
+  unsigned *counts[2];
+  for (int gpu : {0, 1}) {
+    CHECK(hipSetDevice(gpu));
+    CHECK(hipDeviceEnablePeerAccess(1 - gpu, 0));
+    CHECK(hipExtMallocWithFlags(reinterpret_cast<void **>(&counts[gpu]), sizeof(unsigned), hipDeviceMallocFinegrained));
+    CHECK(hipMemset(counts[gpu], 0, sizeof(unsigned)));
+    finish();
+  }
+  for (int gpu : {0, 1}) {
+    CHECK(hipSetDevice(gpu));
+    rally<<<1, 1>>>(counts[gpu], counts[1 - gpu], gpu, turns);
+  }
+  finish();
+  EXPECT(all_equal(counts[0], 1, turns) && all_equal(counts[1], 1, turns - 1));
+}
+
 static void check_grid_sync() {
   int rounds = 3, threads = 6 * 128;
   unsigned *items = device_zeros(threads);
@@ -69,6 +95,8 @@ int main(int argc, char **argv) {
     unsigned *woke = device_zeros(1);
     nap<<<1, 1>>>(100000, woke);
     EXPECT(all_equal(woke, 1, 1));
+  } else if (mode == "peers") {
+    check_rally();
   } else if (mode == "grid-sync") {
     check_grid_sync();
   } else if (mode == "printf") {
@@ -78,7 +106,7 @@ int main(int argc, char **argv) {
   } else if (mode == "mfma") {
     multiply_matrices<<<1, 64>>>(shared_zeros<float>(2));
   } else {
-    fputs("usage: isa_runtime wait|grid-sync|printf|assert|mfma\n", stderr);
+    fputs("usage: isa_runtime wait|peers|grid-sync|printf|assert|mfma\n", stderr);
     return 2;
   }
   finish();

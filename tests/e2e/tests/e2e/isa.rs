@@ -6,10 +6,11 @@ use gpu_trace_e2e::{Bench, Finished, Release, Suite};
 type Run<'a> = &'a dyn Fn(&str, &[&str]) -> Finished;
 
 pub fn add(suite: &mut Suite) {
-    let checks: [(&str, fn(Run)); 7] = [
+    let checks: [(&str, fn(Run)); 8] = [
         ("optimized code", |run| passes(run("isa_optimized", &[]))),
         ("unoptimized code", |run| passes(run("isa_unoptimized", &[]))),
         ("workgroups that wait", |run| passes(run("isa_runtime", &["wait"]))),
+        ("gpus that wait", |run| passes(run("isa_runtime", &["peers"]))),
         ("grid sync", |run| passes(run("isa_runtime", &["grid-sync"]))),
         ("printf", printf_reaches_the_host),
         ("failed assert", a_failed_assert_is_a_queue_error),
@@ -19,7 +20,7 @@ pub fn add(suite: &mut Suite) {
         for (arch, releases) in [("gfx90a", &Release::BOTH[..]), ("gfx942", &[Release::Rocm7])] {
             let test = move |bench: &Bench| {
                 check(&|program, arguments| {
-                    bench.on_device(bench.app(program)).args(arguments).sim(["--arch", arch]).run()
+                    bench.on_device(bench.app(program)).args(arguments).sim(["--arch", arch, "--gpus", "2"]).run()
                 })
             };
             suite.add_named(format!("{name} on {arch}"), test).on(releases.iter().copied()).simulator_only();

@@ -28,7 +28,16 @@ impl Alu<'_> {
 
     /// Inputs and output of any types, as widened lanes.
     pub fn mixed<const N: usize>(&self, types: [Type; N], output: Type, f: impl Fn([i64; N]) -> i64) -> Step<Output> {
-        let inputs = self.read(types)?;
+        self.apply(&self.read(types)?, output, f)
+    }
+
+    /// For inputs that have been read already.
+    pub fn apply<const N: usize>(
+        &self,
+        inputs: &[Lanes; N],
+        output: Type,
+        f: impl Fn([i64; N]) -> i64,
+    ) -> Step<Output> {
         let mut lanes = [0; LANES];
         let used = LANES - self.operands.active.leading_zeros() as usize;
         for (lane, result) in lanes.iter_mut().enumerate().take(used) {

@@ -53,7 +53,7 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
             compute(wave, operands, V_MOV_B32)?;
         }
         0x117 | 0x118 if arch == Arch::Gfx942 => compute(wave, operands, 0x1cb)?, // v_fmamk_f32, v_fmaak_f32
-        0x13c | 0x380.. => packed::execute(wave, operands, instruction)?,
+        0x137 | 0x138 | 0x13c | 0x380.. => packed::execute(wave, operands, instruction)?,
         _ => compute(wave, operands, opcode)?,
     }
     Ok(())

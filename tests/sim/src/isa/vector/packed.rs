@@ -4,9 +4,9 @@ use super::alu::Alu;
 use super::operands::{Fill, Operands, Slice, Source, as_float, as_lane};
 use super::{V_MOV_B32, compute, table};
 use crate::isa::decode::{Encoding, Instruction, bits};
-use crate::isa::number::Type::{F16, F32};
+use crate::isa::number::Type::{self, F16, F32, I16, I32, U16, U32};
 use crate::isa::number::fma_f32;
-use crate::isa::wave::{Step, Stop, Wave};
+use crate::isa::wave::{LANES, Step, Stop, Wave};
 use std::array::from_fn;
 
 /// How one half of the result reads its sources, with a bit for each source.
@@ -14,6 +14,13 @@ use std::array::from_fn;
 struct Half {
     reads_high: u32,
     negates: u32,
+}
+
+impl Half {
+    fn of(self, sources: [Source; 3], index: usize, width: u32) -> Source {
+        let [high, negate] = [self.reads_high, self.negates].map(|flags| flags >> index & 1 == 1);
+        Source { negate, ..select(sources[index], width, high) }
+    }
 }
 
 const STRAIGHT: [Half; 2] = [Half { reads_high: 0, negates: 0 }, Half { reads_high: 0b111, negates: 0 }];
@@ -52,14 +59,16 @@ pub fn execute(wave: &mut Wave, operands: &mut Operands, instruction: &Instructi
         0x3b2 => (0x101, 32),         // v_pk_add_f32
         0x3b3 => (V_MOV_B32, 32),     // v_pk_mov_b32
         0x3a0..=0x3a2 => return mixed_fma(wave, operands, halves),
-        0x3a3..=0x3ab if halves != STRAIGHT => return Err(Stop::Unsupported("modifier")),
+        0x3a3 | 0x137 => return dot2(wave, operands, halves, F16, F32), // v_dot2_f32_f16, v_dot2c_f32_f16
+        0x3a6 | 0x138 => return dot2(wave, operands, halves, I16, I32), // v_dot2_i32_i16, v_dot2c_i32_i16
+        0x3a7 => return dot2(wave, operands, halves, U16, U32),         // v_dot2_u32_u16
+        0x3a8..=0x3ab if halves != STRAIGHT => return Err(Stop::Unsupported("modifier")),
         other => return compute(wave, operands, other),
     };
     let sources = operands.sources;
     let mut run = |half: Half, first: usize| {
         for (operand, index) in operands.sources.iter_mut().zip(first..3) {
-            *operand = select(sources[index], width, bits(half.reads_high, index as u32, 1) == 1);
-            operand.negate = bits(half.negates, index as u32, 1) == 1;
+            *operand = half.of(sources, index, width);
         }
         table::compute(&Alu { wave, operands }, opcode).map(|output| output.lanes)
     };
@@ -80,6 +89,25 @@ fn select(source: Source, width: u32, high: bool) -> Source {
         ZERO..256 => Source { code: ZERO, ..source },
         register => Source { code: register + 1, ..source },
     }
+}
+
+/// Adds the product of the low halves and that of the high halves to the third source.
+fn dot2(wave: &mut Wave, operands: &mut Operands, halves: [Half; 2], factor: Type, sum: Type) -> Step {
+    let sources = operands.sources;
+    let mut inputs = [[0; LANES]; 5];
+    let [factors @ .., addend] = &mut inputs;
+    for (half, pair) in halves.into_iter().zip(factors.chunks_mut(2)) {
+        for (index, lanes) in pair.iter_mut().enumerate() {
+            operands.sources[index] = half.of(sources, index, 16);
+            operands.read(wave, index, factor, lanes)?;
+        }
+    }
+    operands.read(wave, 2, sum, addend)?;
+    let output = Alu { wave, operands }.apply(&inputs, sum, |[a, b, c, d, addend]| match sum {
+        F32 => as_lane(as_float(a) * as_float(b) + as_float(c) * as_float(d) + as_float(addend)),
+        _ => a * b + c * d + addend,
+    })?;
+    operands.write(wave, &output.lanes, output.width)
 }
 
 /// `v_fma_mix_f32`, `v_fma_mixlo_f16` and `v_fma_mixhi_f16`, whose second modifiers mean "is an f16" and "absolute".

@@ -1,9 +1,9 @@
 //! What each vector opcode computes.
 
 use super::alu::{Alu, Output};
-use super::operands::{as_float, as_lane};
+use super::operands::as_float;
 use crate::isa::number::Type::*;
-use crate::isa::number::{self, fma_f32, found_bit, from_half, mad_f16, mad_f32, max, median, min, ones, sign_extend};
+use crate::isa::number::{self, fma_f32, found_bit, mad_f16, mad_f32, max, median, min, ones, sign_extend};
 use crate::isa::wave::{LANES, Step, UNKNOWN_OPCODE};
 use libm::{frexp, ldexp};
 use std::cmp::Ordering;
@@ -93,8 +93,6 @@ fn vop2(alu: &Alu, opcode: u32) -> Step<Output> {
         0x34 => alu.int(U32, add),              // v_add_u32
         0x35 => alu.int(U32, subtract),         // v_sub_u32
         0x36 => alu.int(U32, |[a, b]| b - a),   // v_subrev_u32
-        0x37 => alu.mixed([U32, U32, F32], F32, dot_halves), // v_dot2c_f32_f16
-        0x38 => alu.sum(I32, 16, i64::wrapping_mul), // v_dot2c_i32_i16
         0x39 => alu.sum(I32, 8, i64::wrapping_mul), // v_dot4c_i32_i8
         0x3a => alu.sum(I32, 4, i64::wrapping_mul), // v_dot8c_i32_i4
         0x3b => alu.float(F32, fma_f32),        // v_fmac_f32
@@ -270,9 +268,6 @@ fn vop3(alu: &Alu, opcode: u32) -> Step<Output> {
         0x29f => alu.int(I16, subtract),                        // v_sub_i16
         0x2a0 => alu.pack(F16, |a| number::to_half(as_float(a)) as i64), // v_pack_b32_f16
         0x2a1 => alu.float(F32, |[a, b]| if a == 0.0 || b == 0.0 { 0.0 } else { a * b }), // v_mul_legacy_f32
-        0x3a3 => alu.mixed([U32, U32, F32], F32, dot_halves),   // v_dot2_f32_f16
-        0x3a6 => alu.sum(I32, 16, i64::wrapping_mul),           // v_dot2_i32_i16
-        0x3a7 => alu.sum(U32, 16, i64::wrapping_mul),           // v_dot2_u32_u16
         0x3a8 => alu.sum(I32, 8, i64::wrapping_mul),            // v_dot4_i32_i8
         0x3a9 => alu.sum(U32, 8, i64::wrapping_mul),            // v_dot4_u32_u8
         0x3aa => alu.sum(I32, 4, i64::wrapping_mul),            // v_dot8_i32_i4
@@ -354,9 +349,4 @@ fn sin_turns(turns: f64) -> f64 {
 
 fn cos_turns(turns: f64) -> f64 {
     (turns % 1.0 * TAU).cos()
-}
-
-fn dot_halves([a, b, c]: [i64; 3]) -> i64 {
-    let product = |low: u32| from_half(a as u64 >> low) * from_half(b as u64 >> low);
-    as_lane(product(0) + product(16) + as_float(c))
 }
