@@ -20,8 +20,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::{Serialize, Serializer};
 
-pub use format::{count, counted};
+pub use format::{count, counted, duration};
 pub use model::Totals;
+pub use names::{fit, fit_kernel, printable};
 pub use page::Layout;
 
 use crate::row::Row;

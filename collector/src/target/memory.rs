@@ -1,0 +1,112 @@
+//! The one way to read another process's memory.
+
+use std::{fs::File, os::unix::fs::FileExt};
+
+use anyhow::{Context, Result, ensure};
+use procfs::{
+    FromBufRead,
+    process::{MMapPath, MemoryMap, MemoryMaps},
+};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::{Target, is_kfd};
+
+/// No table or ring that we read comes near this.
+const MAX_READ_BYTES: u64 = 256 << 20;
+
+/// Reads through `/proc/PID/mem`, as `process_vm_readv` cannot reach the driver's buffers.
+pub struct Memory {
+    file: File,
+    maps: Vec<MemoryMap>,
+}
+
+impl Target {
+    /// The memory that is mapped now. Ask again to reach later mappings.
+    pub fn memory(&self) -> Result<Memory> {
+        let open = || {
+            // Not procfs's own reader, which gives up on a file name that is not UTF-8.
+            let maps = MemoryMaps::from_buf_read(self.read("maps")?.as_bytes())?.0;
+            anyhow::Ok(Memory { file: self.process.mem()?, maps })
+        };
+        open().with_context(|| format!("cannot read the memory of process {}", self.pid()))
+    }
+}
+
+impl Memory {
+    /// In the order of their addresses.
+    pub fn maps(&self) -> &[MemoryMap] {
+        &self.maps
+    }
+
+    pub fn mapping(&self, address: u64) -> Option<&MemoryMap> {
+        let position = self.maps.partition_point(|map| map.address.1 <= address);
+        self.maps.get(position).filter(|map| map.address.0 <= address)
+    }
+
+    pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let end = address.checked_add(bytes.len() as u64).context("a read wraps around")?;
+        let mut checked = address;
+        while checked < end {
+            let map = self.mapping(checked).with_context(|| format!("nothing is mapped at {checked:#x}"))?;
+            let is_registers = matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path));
+            ensure!(!is_registers, "{checked:#x} is a device register, which a read could disturb");
+            checked = map.address.1;
+        }
+        self.file.read_exact_at(bytes, address).with_context(|| format!("cannot read address {address:#x}"))
+    }
+
+    pub fn get<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
+        let mut value = T::new_zeroed();
+        self.read_into(address, value.as_mut_bytes())?;
+        Ok(value)
+    }
+
+    pub fn bytes(&self, address: u64, length: u64) -> Result<Vec<u8>> {
+        ensure!(length <= MAX_READ_BYTES, "{length} bytes at {address:#x} are too many to read");
+        let mut bytes = vec![0; length as usize];
+        self.read_into(address, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// A C string, cut at `limit` bytes.
+    pub fn string(&self, address: u64, limit: usize) -> Result<Vec<u8>> {
+        // Pieces end at aligned addresses, so none runs into a page that the string does not reach.
+        const PIECE: u64 = 256;
+        let mut text = Vec::new();
+        while text.len() < limit && !text.contains(&0) {
+            let at = address.wrapping_add(text.len() as u64);
+            text.extend(self.bytes(at, PIECE - at % PIECE)?);
+        }
+        text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(limit).min(limit));
+        Ok(text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn own_memory() -> Memory {
+        Target::open(std::process::id()).unwrap().memory().unwrap()
+    }
+
+    #[test]
+    fn values_and_strings_are_read_within_bounds() {
+        let text = [vec![b'x'; 700], vec![0]].concat();
+        let (memory, address) = (own_memory(), text.as_ptr() as u64);
+        assert_eq!(memory.get::<[u8; 2]>(address + 699).unwrap(), *b"x\0");
+        assert_eq!(memory.string(address, 4096).unwrap().len(), 700);
+        assert_eq!(memory.string(address, 10).unwrap().len(), 10);
+        assert!(memory.get::<u64>(8).is_err() && memory.get::<u64>(u64::MAX).is_err());
+        assert!(memory.bytes(address, u64::MAX / 2).is_err());
+    }
+
+    #[test]
+    fn the_drivers_mappings_are_refused() {
+        let value = Box::new(7u64);
+        let (mut memory, address) = (own_memory(), &raw const *value as u64);
+        assert_eq!(memory.get::<u64>(address).unwrap(), 7);
+        memory.maps.iter_mut().for_each(|map| map.pathname = MMapPath::Path("/dev/kfd".into()));
+        assert!(memory.get::<u64>(address).unwrap_err().to_string().contains("device register"));
+    }
+}

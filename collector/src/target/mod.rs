@@ -1,0 +1,155 @@
+//! A process, seen from outside through `/proc`. Nothing that it holds or names is trusted.
+//!
+//! Anything here can block for ever on a sick process, so callers go through [`deadline`].
+
+pub mod code;
+pub mod deadline;
+mod memory;
+mod runtime;
+pub mod topology;
+
+use std::{
+    fs::File,
+    io::{self, ErrorKind, Read},
+    os::fd::{AsRawFd, OwnedFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use procfs::process::{FDTarget, Process};
+
+pub use memory::Memory;
+pub use runtime::Runtime;
+
+use crate::row::ProcessInfo;
+
+/// The variables that give a process's rank in its job, the most specific launcher first.
+pub const RANK_VARIABLES: [&str; 6] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"];
+const OTHER_KEPT_VARIABLES: [&str; 11] = [
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "SLURM_JOB_ID",
+    "SLURM_LOCALID",
+    "CUDA_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+];
+const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
+
+pub struct Target {
+    /// Holds its folder in `/proc` open, so it never comes to mean another process with the same pid.
+    process: Process,
+    root: OwnedFd,
+    /// Keeps a container's files in reach after its last process has gone.
+    _mounts: Option<File>,
+}
+
+impl Target {
+    pub fn open(pid: u32) -> Result<Self> {
+        let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
+        let root = process.open_relative("root").with_context(|| format!("cannot look into process {pid}"))?;
+        Ok(Self { _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), process })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.process.pid as u32
+    }
+
+    pub fn process(&self) -> &Process {
+        &self.process
+    }
+
+    pub fn info(&self) -> Result<ProcessInfo> {
+        let stat = self.process.stat()?;
+        let words = |file| self.read(file).unwrap_or_default();
+        let command = words("cmdline").trim_end_matches('\0').replace('\0', " ");
+        let is_kept = |name: &str| RANK_VARIABLES.contains(&name) || OTHER_KEPT_VARIABLES.contains(&name);
+        let environment = words("environ")
+            .split('\0')
+            .filter_map(|variable| variable.split_once('=').filter(|(name, _)| is_kept(name)))
+            .map(|(name, value)| (name.to_owned(), value.to_owned()))
+            .collect();
+        Ok(ProcessInfo {
+            pid: self.pid(),
+            ppid: stat.ppid as u32,
+            command: if command.is_empty() { stat.comm } else { command },
+            environment,
+            start: stat.starttime * (1_000_000_000 / procfs::ticks_per_second()),
+        })
+    }
+
+    /// The text of a file in the process's folder in `/proc`.
+    pub fn read(&self, name: &str) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.process.open_relative(name)?.take(MAX_PROC_FILE_BYTES).read_to_end(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Opens a regular file by the path that the process knows it by. Links cannot lead out of its root.
+    pub fn open_file(&self, path: &Path) -> io::Result<File> {
+        let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
+        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
+        open_regular(&openat2(&self.root, path, how)?.into())
+    }
+}
+
+/// Opens what `handle` names, unless that is a device or a FIFO, which can act or block when merely opened.
+fn open_regular(handle: &File) -> io::Result<File> {
+    if !handle.metadata()?.is_file() {
+        return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
+    }
+    File::open(path_of(handle))
+}
+
+/// A path to an open file, wherever that is.
+pub fn path_of(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// The driver is known by its name alone, as a container may have a device node of its own.
+fn is_kfd(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name == "kfd" || name == "kfd (deleted)")
+}
+
+/// Whether the process has the GPU driver open. An error usually means that we may not look.
+pub fn has_driver_open(process: &Process) -> Result<bool> {
+    Ok(process.fd()?.flatten().any(|fd| matches!(&fd.target, FDTarget::Path(path) if is_kfd(path))))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::{Command, Stdio};
+
+    use nix::{sys::stat::Mode, unistd::mkfifo};
+
+    use super::*;
+
+    #[test]
+    fn only_rank_and_device_variables_are_kept() {
+        let mut command = Command::new("sh");
+        command.args(["-c", "echo; read line"]).env_clear().env("RANK", "3").env("TOKEN", "secret");
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
+        let info = Target::open(child.id()).unwrap().info().unwrap();
+        child.wait().unwrap();
+        assert_eq!((&*info.command, info.ppid), ("sh -c echo; read line", std::process::id()));
+        assert_eq!(info.environment, [("RANK".into(), "3".into())].into());
+    }
+
+    #[test]
+    fn only_regular_files_are_opened() {
+        let folder = tempfile::tempdir().unwrap();
+        let (fifo, file) = (folder.path().join("fifo"), folder.path().join("file"));
+        mkfifo(&fifo, Mode::S_IRWXU).unwrap();
+        std::fs::write(&file, "text").unwrap();
+        let target = Target::open(std::process::id()).unwrap();
+        assert_eq!(io::read_to_string(target.open_file(&file).unwrap()).unwrap(), "text");
+        assert_eq!(target.open_file(&fifo).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+}
