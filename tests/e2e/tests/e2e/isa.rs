@@ -4,9 +4,10 @@ use gpu_trace_e2e::{Bench, Finished, Release, Suite};
 
 /// Runs one of the programs in tests/apps/isa.
 type Run<'a> = &'a dyn Fn(&str, &[&str]) -> Finished;
+type Check = fn(Run);
 
 pub fn add(suite: &mut Suite) {
-    let checks: [(&str, fn(Run)); 8] = [
+    let checks: [(&str, Check); 8] = [
         ("optimized code", |run| passes(run("isa_optimized", &[]))),
         ("unoptimized code", |run| passes(run("isa_unoptimized", &[]))),
         ("workgroups that wait", |run| passes(run("isa_runtime", &["wait"]))),
