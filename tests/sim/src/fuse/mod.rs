@@ -88,10 +88,9 @@ impl Node {
         if self.backing_id.is_some() {
             return self.contents.try_clone();
         }
-        let file = File::options().read(true).write(true).open(&self.path)?;
-        // The kernel takes the file for empty until it has asked for the size.
-        file.metadata()?;
-        Ok(file)
+        // Until the kernel has asked, it takes the file for empty, and for root's, whom a user namespace does not know.
+        self.path.metadata()?;
+        File::options().read(true).write(true).open(&self.path)
     }
 
     /// The next request, if one is waiting.
