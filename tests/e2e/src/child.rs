@@ -16,7 +16,7 @@ use crate::Truth;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
-/// Dropping it kills the command's process group.
+/// Dropping it kills the command's process group, and fails the test if the queue protocol was broken.
 pub struct Child {
     process: process::Child,
     command: String,
@@ -25,6 +25,7 @@ pub struct Child {
     truth: Option<PathBuf>,
     deadline: Instant,
     ready_lines_seen: usize,
+    pub(crate) expects_violation: bool,
 }
 
 /// A command that has ended. It displays as all that a failed assertion should show.
@@ -53,7 +54,7 @@ impl Child {
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         let process = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let (command, deadline) = (format!("{command:?}"), Instant::now() + limit);
-        Self { process, command, stdout, stderr, truth, deadline, ready_lines_seen: 0 }
+        Self { process, command, stdout, stderr, truth, deadline, ready_lines_seen: 0, expects_violation: false }
     }
 
     /// For a command on the simulated device, this is gpu-sim's.
@@ -160,6 +161,11 @@ impl Drop for Child {
         let deadline = Instant::now() + Duration::from_secs(30);
         while matches!(self.process.try_wait(), Ok(None)) && Instant::now() < deadline {
             thread::sleep(POLL_INTERVAL);
+        }
+        if let Some(log) = self.truth.as_deref().filter(|_| !self.expects_violation && !thread::panicking()).map(read)
+            && let violations @ [first, ..] = &Truth::violations_in(&log)[..]
+        {
+            panic!("the queue protocol was broken {} times, first with {first}, by {self}", violations.len());
         }
     }
 }

@@ -22,6 +22,7 @@ pub struct Command<'a> {
     simulator: Option<PathBuf>,
     simulator_options: Vec<OsString>,
     unprivileged: bool,
+    expects_violation: bool,
     deadline: Duration,
 }
 
@@ -31,7 +32,8 @@ impl<'a> Command<'a> {
 
     pub(crate) fn new(bench: &'a Bench, program: &OsStr, simulator: Option<PathBuf>) -> Self {
         let (words, variables, simulator_options) = (vec![program.into()], Vec::new(), Vec::new());
-        Self { bench, words, variables, simulator, simulator_options, unprivileged: false, deadline: DEADLINE }
+        let (unprivileged, expects_violation, deadline) = (false, false, DEADLINE);
+        Self { bench, words, variables, simulator, simulator_options, unprivileged, expects_violation, deadline }
     }
 
     pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
@@ -64,6 +66,12 @@ impl<'a> Command<'a> {
     /// Runs the program, though not gpu-sim, as an ordinary user.
     pub fn unprivileged(mut self) -> Self {
         self.unprivileged = true;
+        self
+    }
+
+    /// Lets it break the queue protocol, which otherwise fails the test.
+    pub fn expects_violation(mut self) -> Self {
+        self.expects_violation = true;
         self
     }
 
@@ -101,7 +109,9 @@ impl<'a> Command<'a> {
         // With these, gpu-trace would run its command as whoever started the tests through sudo.
         command.env_remove("SUDO_UID").env_remove("SUDO_GID").env_remove("SUDO_USER");
         command.envs(self.variables);
-        Child::spawn(command, &log, truth, self.deadline)
+        let mut child = Child::spawn(command, &log, truth, self.deadline);
+        child.expects_violation = self.expects_violation;
+        child
     }
 
     fn drop_privileges(&self) -> Vec<OsString> {

@@ -50,6 +50,11 @@ impl Truth {
         Ok(())
     }
 
+    /// The lines that report a breach of the queue protocol. It is quick, as it parses nothing.
+    pub(crate) fn violations_in(log: &str) -> Vec<&str> {
+        log.lines().filter(|line| line.starts_with(r#"{"event":"violation""#)).collect()
+    }
+
     /// The other events of one kind.
     pub fn events(&self, kind: &str) -> impl Iterator<Item = &Value> {
         self.other.iter().filter(move |event| event["event"] == kind)

@@ -45,6 +45,10 @@ impl Gpu {
         128 + u64::from(self.index)
     }
 
+    pub fn pci_bus(self) -> u64 {
+        0x03 + 0x10 * u64::from(self.index)
+    }
+
     /// Its bit in a set of GPUs.
     pub fn bit(self) -> u8 {
         1 << self.index

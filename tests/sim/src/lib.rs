@@ -46,9 +46,10 @@ fn simulate(options: &Options) -> Result<ExitStatus> {
     let gpus: Vec<_> = (0..options.gpus).map(|index| Gpu { index, arch: options.arch }).collect();
     let truth = Truth::create(options.truth.as_deref())?;
     namespace::enter()?;
+    // Before the umask changes, and before FUSE is opened: a client's call fails only once every copy of that
+    // descriptor is closed.
+    let mut keeper = Keeper::fork(command(&options.command))?;
     namespace::populate(&gpus)?;
-    // Before FUSE is opened: a client's call fails only once every copy of that descriptor is closed.
-    let keeper = Keeper::fork(command(&options.command))?;
 
     let kfd = Node::mount(Path::new(namespace::KFD_NODE))?;
     // libdrm maps every GPU's memory through the first node, so all are one file.
@@ -59,7 +60,7 @@ fn simulate(options: &Options) -> Result<ExitStatus> {
     let mut driver = Driver::new(options, &gpus, truth, kfd, render)?;
     keeper.start_command();
     host::process::wake_promptly();
-    server::serve(&mut driver, &keeper)
+    server::serve(&mut driver, &mut keeper)
 }
 
 fn command(words: &[OsString]) -> Command {

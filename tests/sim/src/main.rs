@@ -1,10 +1,9 @@
 use std::process::ExitCode;
 
-use clap::Parser;
 use gpu_sim::{EXIT_FATAL, Options};
 
 fn main() -> ExitCode {
-    match gpu_sim::run(&Options::parse()) {
+    match gpu_sim::run(&Options::from_command_line()) {
         Ok(status) => gpu_sim::exit_as(status),
         Err(error) => {
             eprintln!("gpu-sim: {error:#}");

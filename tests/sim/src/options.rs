@@ -4,9 +4,10 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum};
 
-use crate::inject::Injection;
+use crate::inject::{Injection, fault_names};
 use crate::isa::Arch;
 
 /// Runs a command on simulated AMD GPUs, with the real ROCm libraries.
@@ -29,9 +30,11 @@ pub struct Options {
     #[arg(long)]
     pub strict_doorbell: bool,
 
-    /// Raise memory-fault, gpu-hang or wave-trap at the program's first kernel; FAULT=TEXT picks the first whose
-    /// name contains TEXT
-    #[arg(long, value_name = "FAULT")]
+    /// Complete the program's kernels without running them
+    #[arg(long)]
+    pub skip_kernels: bool,
+
+    #[arg(long, value_name = "FAULT", help = inject_help())]
     pub inject: Vec<Injection>,
 
     /// Log what the device really did, as JSON lines
@@ -43,6 +46,19 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
+impl Options {
+    /// Exits if the command line is bad.
+    pub fn from_command_line() -> Self {
+        let options = Self::parse();
+        if let Some(gpu) = options.inject.iter().filter_map(|injection| injection.gpu).find(|&gpu| gpu >= options.gpus)
+        {
+            let message = format!("--inject names gpu={gpu}, but GPUs count from 0 and --gpus is {}", options.gpus);
+            Self::command().error(ErrorKind::ArgumentConflict, message).exit();
+        }
+        options
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ReadIndex {
     /// As a kernel starts
@@ -51,6 +67,12 @@ pub enum ReadIndex {
     Completion,
     /// As every eighth packet completes
     By8,
+}
+
+fn inject_help() -> String {
+    let form = "NAME[=WHICH][,gpu=N][,skip=N][,times=N|all][,for=DURATION]";
+    let which = "WHICH is part of a kernel's name, or the least size of a copy in bytes";
+    format!("Make something go wrong: {form}. NAME is one of {}. {which}", fault_names())
 }
 
 fn arch_parser() -> impl TypedValueParser<Value = Arch> {

@@ -18,7 +18,7 @@ const SHORTEST_NAP_NS: u64 = 20_000;
 const LONGEST_NAP_NS: u64 = 2_000_000;
 
 /// Serves until the command has ended. If the simulation fails first, the command is killed.
-pub fn serve(driver: &mut Driver, keeper: &Keeper) -> Result<ExitStatus> {
+pub fn serve(driver: &mut Driver, keeper: &mut Keeper) -> Result<ExitStatus> {
     let mut failure = None;
     let mut last_busy_ns = now_ns();
     loop {
@@ -28,17 +28,20 @@ pub fn serve(driver: &mut Driver, keeper: &Keeper) -> Result<ExitStatus> {
                 // Its threads need their replies in order to die, so serving goes on.
                 keeper.kill_command();
                 failure = Some(error);
-                Activity::Off
+                Activity::Waiting
             }
-            None => Activity::Off,
+            None => Activity::Waiting,
         };
+        if driver.has_blocked_calls() && (failure.is_some() || keeper.is_ending()) {
+            driver.stop_blocking();
+        }
         let now = now_ns();
         let until_deadline = driver.next_deadline_ns().map(|deadline| deadline.saturating_sub(now));
-        let timeout = nap_ns(activity, now - last_busy_ns).into_iter().chain(until_deadline).min();
+        let timeout = nap_ns(activity, now - last_busy_ns).min(until_deadline.unwrap_or(u64::MAX));
 
         let [kfd, render] = driver.nodes().map(AsFd::as_fd);
         let mut sources = [kfd, render, keeper.signals().as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        ppoll(&mut sources, timeout.map(|ns| Duration::from_nanos(ns).into()), None)?;
+        ppoll(&mut sources, Some(Duration::from_nanos(timeout).into()), None)?;
         let [kfd, render, signals] = sources.map(|source| source.any() == Some(true));
         driver.serve([kfd, render])?;
         if signals && let Some(status) = keeper.handle_signals()? {
@@ -62,10 +65,9 @@ fn take_turn(driver: &mut Driver, last_busy_ns: &mut u64) -> Result<Activity> {
 }
 
 /// A doorbell is a plain store that tells nobody, so queues are polled: often after work, then less and less.
-fn nap_ns(activity: Activity, idle_ns: u64) -> Option<u64> {
+fn nap_ns(activity: Activity, idle_ns: u64) -> u64 {
     match activity {
-        Activity::Busy => Some(0),
-        Activity::Waiting | Activity::Polling => Some((idle_ns / 16).clamp(SHORTEST_NAP_NS, LONGEST_NAP_NS)),
-        Activity::Off => None,
+        Activity::Busy => 0,
+        Activity::Waiting | Activity::Polling => (idle_ns / 16).clamp(SHORTEST_NAP_NS, LONGEST_NAP_NS),
     }
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+use crate::engine::Violation;
 use crate::gpu::Gpu;
 
 /// Times are `CLOCK_BOOTTIME`. `queue` is `hsa_queue_t.id`, and `kfd_queue` the driver's number for a queue.
@@ -51,6 +52,33 @@ pub enum Event<'a> {
         start_ns: u64,
         end_ns: u64,
     },
+    Vendor {
+        queue: u64,
+        index: u64,
+        words: [u64; 8],
+        start_ns: u64,
+        end_ns: u64,
+    },
+    Violation {
+        #[serde(flatten)]
+        violation: Violation,
+        queue: u64,
+        time_ns: u64,
+    },
+    FaultStart {
+        kfd_queue: u32,
+        fault: &'a str,
+        time_ns: u64,
+    },
+    FaultEnd {
+        kfd_queue: u32,
+        fault: &'a str,
+        time_ns: u64,
+    },
+    IoctlBlocked {
+        tid: u32,
+        time_ns: u64,
+    },
     ScratchRequest {
         queue: u64,
         index: u64,
@@ -78,7 +106,7 @@ pub enum Event<'a> {
         write: bool,
         time_ns: u64,
     },
-    GpuHang {
+    GpuReset {
         kfd_queue: u32,
         time_ns: u64,
     },

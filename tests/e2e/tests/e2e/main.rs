@@ -4,6 +4,8 @@ mod harness;
 mod install;
 mod isa;
 mod sim;
+mod sim_faults;
+mod sim_protocol;
 mod sim_runtime;
 
 fn main() -> std::process::ExitCode {
@@ -12,6 +14,8 @@ fn main() -> std::process::ExitCode {
     install::add(&mut suite);
     isa::add(&mut suite);
     sim::add(&mut suite);
+    sim_faults::add(&mut suite);
+    sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
     suite.run()
 }

@@ -50,6 +50,7 @@ fn bad_usage_is_explained(bench: &Bench) {
         ("--arch gfx1100 -- true", 2, "gfx90a, gfx942"),
         ("--read-index never -- true", 2, "launch, completion, by8"),
         ("--inject fire -- true", 2, "memory-fault"),
+        ("--inject freeze,gpu=1 -- true", 2, "GPUs count from 0"),
         ("--gpus 2", 2, "CMD"),
         ("--truth missing/log -- true", 125, "cannot create missing/log"),
     ] {

@@ -72,7 +72,12 @@ fn started(truth: &Truth, kernel: &str) -> usize {
 
 fn features(bench: &Bench, variant: Variant) {
     let mut parts =
-        "copies windows events concurrency registered managed capacity cooperative cu_mask scratch print".to_owned();
+        "copies windows events concurrency registered managed capacity cooperative cu_mask scratch".to_owned();
+    // printf needs atomics that hold against the host's, which the simulator cannot have on a process's own pages.
+    let prints = variant.0 != "userptr";
+    if prints {
+        parts += " print";
+    }
     // The programs of 6.3.3 are compiled with the headers of 5.2.3, which lack these.
     if bench.release() == Release::Rocm7 {
         parts += " pool virtual_memory";
@@ -80,7 +85,7 @@ fn features(bench: &Bench, variant: Variant) {
     let run = start(bench, "sim_features", variant).args(parts.split(' ')).run().success();
     let (greetings, passed): (Vec<_>, Vec<_>) = run.stdout.lines().partition(|line| line.ends_with("greets"));
     assert_eq!(passed.join(" "), parts);
-    assert_eq!(BTreeSet::from_iter(greetings).len(), 32);
+    assert_eq!(BTreeSet::from_iter(greetings).len(), if prints { 32 } else { 0 });
 
     let truth = run.truth.unwrap();
     assert!(truth.events("copy").any(|copy| copy["bytes"].as_u64() >= Some(1 << 20)));

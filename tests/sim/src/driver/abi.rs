@@ -28,6 +28,7 @@ pub const MAP_MEMORY_TO_GPU: u8 = 0x18;
 pub const UNMAP_MEMORY_FROM_GPU: u8 = 0x19;
 pub const SET_CU_MASK: u8 = 0x1a;
 pub const ALLOC_QUEUE_GWS: u8 = 0x1e;
+pub const SMI_EVENTS: u8 = 0x1f;
 pub const SET_XNACK_MODE: u8 = 0x21;
 pub const AVAILABLE_MEMORY: u8 = 0x23;
 pub const EXPORT_DMABUF: u8 = 0x24;
@@ -62,6 +63,7 @@ layouts! {
     AllocMemory[40] { address: u64, size: u64, handle: u64, mmap_offset: u64, gpu_id: u32, flags: u32 }
     MapMemory[24] { handle: u64, gpu_ids: u64, count: u32, done: u32 }
     AvailableMemory[16] { bytes: u64, gpu_id: u32, padding: u32 }
+    SmiEvents[8] { gpu_id: u32, fd: u32 }
     ExportDmabuf[16] { handle: u64, flags: u32, fd: u32 }
 }
 

@@ -48,14 +48,12 @@ pub fn export(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Io
         };
         // Until it is filled in, the field doubles as the memfd's empty name.
         args.fd = 0;
-        let caller = Caller::seize(tid).inspect_err(|error| {
-            eprintln!("gpu-sim: cannot export a buffer to thread {tid}, perhaps as it is being debugged: {error}");
-        })?;
-        Ok((extent, caller))
+        Ok((extent, Caller::seize(tid)?))
     });
     Reply::new(call, prepared.as_ref().map(drop).map_err(|&error| error)).send(kfd)?;
     if let Ok((extent, caller)) = prepared {
-        caller.finish_with(libc::SYS_memfd_create, [fd_address, libc::MFD_CLOEXEC.into()], |fd| {
+        caller.finish(|thread| {
+            let fd = thread.call(libc::SYS_memfd_create, [fd_address, libc::MFD_CLOEXEC.into(), 0, 0])?;
             machine.exports.add(process.pid, fd, extent).map_err(|_| Errno::EIO)?;
             process.copy_out(fd_address, &[fd])
         });

@@ -58,6 +58,10 @@ impl Events {
         self.0.get_mut(&id).map(|event| event.signaled = false).ok_or(Errno::EINVAL)
     }
 
+    pub fn has_sleeper(&self, id: u32) -> bool {
+        self.0.get(&id).is_some_and(|event| event.waiters > 0)
+    }
+
     /// An interrupt for an event that has gone is dropped.
     pub fn interrupt(&mut self, id: u32) {
         self.0.get_mut(&id).map(Event::set);

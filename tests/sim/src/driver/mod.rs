@@ -5,9 +5,13 @@ mod buffers;
 mod dmabuf;
 mod drm;
 mod events;
+mod faults;
 mod kfd;
+mod kmsg;
 mod process;
 mod queues;
+mod smi;
+mod sysfs;
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -21,20 +25,23 @@ use nix::errno::Errno;
 use self::buffers::Vram;
 use self::dmabuf::Exports;
 pub use self::events::Events;
+use self::kmsg::KernelLog;
 use self::process::Process;
+use self::sysfs::Sysfs;
 use crate::engine::Activity;
 use crate::fuse::{Ioctl, Node, Request};
 use crate::gpu::{Gpu, now_ns};
+use crate::host::caller::deepen_sleep;
 use crate::host::process::status_field;
-use crate::inject::Injector;
+use crate::inject::{Fault, Injector};
 use crate::memory::Store;
 use crate::options::Options;
-use crate::truth::Truth;
+use crate::truth::{Event, Truth};
 
 /// libhsakmt 5 takes the low 32 bits of a doorbell's offset for its place in the page.
 const REGISTER_PAGE_ALIGNMENT: u64 = 1 << 32;
-/// A forked child can keep the nodes open, so a death is not always announced.
-const SWEEP_INTERVAL_NS: u64 = 100_000_000;
+/// How often sysfs is updated, and deaths are looked for: a forked child can keep the nodes open.
+const SWEEP_INTERVAL_NS: u64 = 50_000_000;
 
 /// What all processes share.
 pub struct Machine<'a> {
@@ -47,6 +54,11 @@ pub struct Machine<'a> {
     vram: Vram,
     exports: Exports,
     injector: Injector,
+    /// The GPUs that are about to be reset, and how often each has been.
+    hung: Vec<Gpu>,
+    resets: [u32; 8],
+    smi: smi::Listeners,
+    kmsg: KernelLog,
     truth: Truth,
 }
 
@@ -80,7 +92,11 @@ enum Interface {
 pub struct Driver<'a> {
     processes: BTreeMap<u32, Process>,
     machine: Machine<'a>,
+    sysfs: Sysfs,
     next_sweep_ns: u64,
+    /// The calls that an injected fault leaves unanswered, with their processes.
+    blocked: Vec<(u32, Ioctl)>,
+    may_block: bool,
     // Last, as freeing memory can need them.
     kfd: Node,
     render: Node,
@@ -92,6 +108,10 @@ impl<'a> Driver<'a> {
             let store = node.shared_file().and_then(|file| Store::map(&file, alignment));
             store.context("cannot map the GPUs' memory; is address space limited (ulimit -v)?")
         };
+        let mut kmsg = KernelLog::create().context("cannot create the kernel log")?;
+        for gpu in gpus {
+            kmsg.print(kmsg::INFO, &format!("kfd kfd: amdgpu: added device 1002:{:x}", gpu.model().pci_device))?;
+        }
         let machine = Machine {
             options,
             gpus,
@@ -100,9 +120,14 @@ impl<'a> Driver<'a> {
             vram: Vram::default(),
             exports: Exports::default(),
             injector: Injector(options.inject.clone()),
+            hung: Vec::new(),
+            resets: [0; 8],
+            smi: smi::Listeners::default(),
+            kmsg,
             truth,
         };
-        Ok(Self { processes: BTreeMap::new(), machine, next_sweep_ns: 0, kfd, render })
+        let (processes, sysfs, blocked) = Default::default();
+        Ok(Self { processes, machine, sysfs, next_sweep_ns: 0, blocked, may_block: true, kfd, render })
     }
 
     /// These become readable when [`Driver::serve`] has work.
@@ -123,7 +148,23 @@ impl<'a> Driver<'a> {
                 Some(Request::Interrupt { .. }) | None => {}
             }
         }
+        let is_free = |(pid, _): &mut (u32, Ioctl)| {
+            !self.may_block
+                || self.processes.get(pid).is_none_or(|process| process.faults.find(Fault::BlockedIoctl).is_none())
+        };
+        for (_, call) in self.blocked.extract_if(.., is_free).collect::<Vec<_>>() {
+            self.ioctl(Interface::Kfd, call)?;
+        }
         self.wake()
+    }
+
+    pub fn has_blocked_calls(&self) -> bool {
+        !self.blocked.is_empty()
+    }
+
+    /// Not even SIGKILL ends a thread whose call is unanswered.
+    pub fn stop_blocking(&mut self) {
+        self.may_block = false;
     }
 
     fn node(&mut self, interface: Interface) -> &mut Node {
@@ -136,14 +177,27 @@ impl<'a> Driver<'a> {
             Err(error) => return Ok(Reply::new(call, Err(error)).send(self.node(interface))?),
         };
         let (process, machine) = (self.processes.get_mut(&pid).expect("it was admitted"), &mut self.machine);
-        let result = match (interface, call.command as u8) {
+        let number = call.command as u8;
+        let result = match (interface, number) {
+            (Interface::Kfd, abi::ALLOC_MEMORY_OF_GPU)
+                if let Some(strike) = process.faults.find(Fault::BlockedIoctl).filter(|_| self.may_block) =>
+            {
+                deepen_sleep(call.tid);
+                machine.truth.log(pid, strike.gpu, Event::IoctlBlocked { tid: call.tid, time_ns: now_ns() });
+                self.blocked.push((pid, call));
+                return Ok(());
+            }
             (Interface::Kfd, abi::WAIT_EVENTS) => {
                 return Ok(process.wait_events(call).map_or(Ok(()), |refusal| refusal.send(&self.kfd))?);
             }
             (Interface::Kfd, abi::EXPORT_DMABUF) => return dmabuf::export(process, machine, &self.kfd, call),
-            (Interface::Kfd, number) => kfd::ioctl(process, machine, number, &mut call.argument),
-            (Interface::Render, number) => drm::ioctl(process, machine, number, &mut call.argument),
+            (Interface::Kfd, abi::SMI_EVENTS) => return smi::listen(process, machine, &self.kfd, call),
+            (Interface::Kfd, _) => kfd::ioctl(process, machine, number, &mut call.argument),
+            (Interface::Render, _) => drm::ioctl(process, machine, number, &mut call.argument),
         };
+        if interface == Interface::Kfd && matches!(number, abi::CREATE_QUEUE | abi::DESTROY_QUEUE) {
+            self.update_sysfs()?;
+        }
         Ok(Reply::new(call, result).send(self.node(interface))?)
     }
 
@@ -176,19 +230,27 @@ impl<'a> Driver<'a> {
 
     /// Forgets the processes that have exited, or called exec.
     fn sweep(&mut self) {
-        self.next_sweep_ns = now_ns() + SWEEP_INTERVAL_NS;
         let is_gone = |_: &u32, process: &mut Process| process.space.host.is_gone();
         self.processes.extract_if(.., is_gone).for_each(|(_, mut process)| process.destroy_queues(&self.machine.truth));
+    }
+
+    fn update_sysfs(&mut self) -> Result<()> {
+        self.sysfs.show(self.processes.values(), self.machine.gpus).context("cannot update the processes' sysfs files")
     }
 
     /// Gives every queue one step.
     pub fn run_queues(&mut self) -> Result<Activity> {
         if now_ns() >= self.next_sweep_ns {
+            self.next_sweep_ns = now_ns() + SWEEP_INTERVAL_NS;
             self.sweep();
+            self.update_sysfs()?;
         }
-        let mut activity = Activity::Off;
+        let mut activity = Activity::Waiting;
         for process in self.processes.values_mut() {
             activity = activity.max(process.run_queues(&mut self.machine)?);
+        }
+        while let Some(gpu) = self.machine.hung.pop() {
+            faults::reset(&mut self.machine, self.processes.values_mut(), gpu)?;
         }
         self.wake()?;
         self.machine.truth.check()?;

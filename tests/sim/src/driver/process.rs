@@ -12,6 +12,7 @@ use super::abi::{EventData, WaitEvents, with};
 use super::buffers::Buffer;
 use super::drm::Gem;
 use super::events::{Events, Wait};
+use super::faults::Faults;
 use super::queues::Queue;
 use crate::engine::KernelNames;
 use crate::fuse::Ioctl;
@@ -40,6 +41,7 @@ pub struct Process {
     pub names: KernelNames,
     /// Whether the runtime takes queue errors from the driver.
     pub runtime_enabled: bool,
+    pub faults: Faults,
     sleepers: Vec<Sleeper>,
 }
 
@@ -65,8 +67,14 @@ impl Process {
             events: Events::default(),
             names: KernelNames::default(),
             runtime_enabled: false,
+            faults: Faults::default(),
             sleepers: Vec::new(),
         })
+    }
+
+    /// The number of its GPU address space, by which the kernel log knows it.
+    pub fn pasid(&self) -> u32 {
+        0x8000 | self.pid & 0x7fff
     }
 
     /// Follows a pointer in an ioctl's argument.

@@ -1,18 +1,15 @@
-//! Creating queues, giving each its turn, and telling a process when one has stopped.
+//! Creating queues, and giving each its turn.
 
 use std::rc::Rc;
 
-use anyhow::bail;
 use nix::errno::Errno;
-use zerocopy::{FromZeros, IntoBytes, transmute};
+use zerocopy::IntoBytes;
 
 use super::Machine;
-use super::abi::{CreateQueue, HardwareException, MemoryException, SaveAreaHeader, SetCuMask, UpdateQueue};
-use super::events::{KIND_HARDWARE_EXCEPTION, KIND_MEMORY};
+use super::abi::{CreateQueue, SetCuMask, UpdateQueue};
 use super::process::Process;
-use crate::engine::{Activity, ComputeQueue, Context, CopyQueue, QueueError, Ring, Stop};
+use crate::engine::{Activity, ComputeQueue, Context, CopyQueue, Ring};
 use crate::gpu::{Gpu, now_ns};
-use crate::isa::MemoryFault;
 use crate::memory::Extent;
 use crate::truth::{Event, Truth};
 
@@ -24,19 +21,36 @@ const MAX_QUEUES: u32 = 1024;
 const SILENT: u64 = u64::MAX;
 
 pub struct Queue {
-    gpu: Gpu,
-    engine: Engine,
-    doorbells: Rc<Extent>,
-    save_area: u64,
+    pub gpu: Gpu,
+    pub ring: Ring,
+    /// Its `kfd_queue_type`, which is not the ioctl's number for it.
+    pub sysfs_type: u8,
+    pub save_area: u64,
+    /// By a fault, for good.
+    pub halted: bool,
     /// By the runtime, which can resume it.
     suspended: bool,
-    /// By a fault, for good.
-    halted: bool,
+    engine: Engine,
+    doorbells: Rc<Extent>,
 }
 
-enum Engine {
-    Compute(ComputeQueue),
+pub enum Engine {
+    Compute(Box<ComputeQueue>),
     Copy(CopyQueue),
+}
+
+impl Queue {
+    fn is_active(&self) -> bool {
+        !self.suspended && !self.halted
+    }
+
+    /// How many waves it asks the GPU to hold.
+    pub fn waves(&self) -> u64 {
+        match &self.engine {
+            Engine::Compute(compute) if self.is_active() => compute.waves(),
+            _ => 0,
+        }
+    }
 }
 
 fn doorbell_offset(queue_id: u32) -> u64 {
@@ -61,16 +75,18 @@ impl Process {
         let memory = self.space.seen_by(gpu);
         memory.mapping_start(args.ring).and(memory.mapping_start(args.read_index)).ok_or(Errno::EINVAL)?;
         let ring = Ring { base: args.ring, bytes: args.ring_bytes.into(), read_index_address: args.read_index };
-        let (kind, engine) = match args.kind {
-            KIND_AQL => ("compute", Engine::Compute(ComputeQueue::new(ring))),
-            KIND_SDMA | KIND_SDMA_XGMI => ("sdma", Engine::Copy(CopyQueue::new(ring))),
+        let (kind, sysfs_type, engine) = match args.kind {
+            KIND_AQL => ("compute", 0, Engine::Compute(ComputeQueue::new(ring).into())),
+            KIND_SDMA => ("sdma", 1, Engine::Copy(CopyQueue::new(ring))),
+            KIND_SDMA_XGMI => ("sdma", 4, Engine::Copy(CopyQueue::new(ring))),
             _ => return Err(Errno::EINVAL),
         };
         let id = (0..MAX_QUEUES).find(|id| !self.queues.contains_key(id)).ok_or(Errno::ENOMEM)?;
         let doorbells = self.doorbell_page(machine, gpu)?;
         doorbells.write(doorbell_offset(id), SILENT.as_bytes());
         (args.queue_id, args.doorbell_offset) = (id, doorbells.file_offset() + doorbell_offset(id));
-        let queue = Queue { gpu, engine, doorbells, save_area: args.save_area, suspended: false, halted: false };
+        let save_area = args.save_area;
+        let queue = Queue { gpu, ring, sysfs_type, save_area, halted: false, suspended: false, engine, doorbells };
         self.queues.insert(id, queue);
         let event =
             Event::QueueCreate { kfd_queue: id, kind, ring: ring.base, ring_bytes: ring.bytes, time_ns: now_ns() };
@@ -80,6 +96,7 @@ impl Process {
 
     pub fn destroy_queue(&mut self, truth: &Truth, id: u32) -> Result<(), Errno> {
         let Queue { gpu, engine, .. } = self.queues.remove(&id).ok_or(Errno::EINVAL)?;
+        self.faults.strikes.retain(|strike| strike.kfd_queue != id || strike.fault.is_process_wide());
         let queue = if let Engine::Compute(compute) = engine { compute.id() } else { None };
         truth.log(self.pid, gpu, Event::QueueDestroy { kfd_queue: id, queue, time_ns: now_ns() });
         Ok(())
@@ -114,95 +131,42 @@ impl Process {
 
     /// Gives each queue one step. Fails if one needs what the simulator lacks.
     pub fn run_queues(&mut self, machine: &mut Machine) -> anyhow::Result<Activity> {
-        let mut activity = Activity::Off;
-        let mut failed_gpus = 0;
-        for (&kfd_queue, queue) in self.queues.iter_mut().filter(|(_, queue)| !queue.suspended && !queue.halted) {
-            if failed_gpus & queue.gpu.bit() != 0 {
-                continue;
-            }
-            let mut doorbell = 0u64;
-            queue.doorbells.read(doorbell_offset(kfd_queue), doorbell.as_mut_bytes());
-            let context = &mut Context {
-                pid: self.pid,
-                gpu: queue.gpu,
-                kfd_queue,
-                doorbell: (doorbell != SILENT).then_some(doorbell),
-                memory: self.space.seen_by(queue.gpu),
-                events: &mut self.events,
-                names: &mut self.names,
-                injector: &mut machine.injector,
-                options: machine.options,
-                truth: &machine.truth,
+        let (mut activity, mut next) = (Activity::Waiting, 0);
+        while !self.is_evicted()
+            && let Some((&id, _)) = self.queues.range(next..).find(|(_, queue)| queue.is_active())
+        {
+            let outcome = match self.engine(machine, id) {
+                (Engine::Compute(compute), mut context) => compute.step(&mut context),
+                (Engine::Copy(copy), mut context) => copy.step(&mut context),
             };
-            let outcome = match &mut queue.engine {
-                Engine::Compute(compute) => compute.step(context),
-                Engine::Copy(copy) => copy.step(context),
-            };
-            queue.halted = outcome.is_err();
             match outcome {
                 Ok(step) => activity = activity.max(step),
-                // The process has died, and taken its memory along.
-                Err(_) if self.space.host.is_gone() => {}
-                Err(Stop::Fault(fault)) => {
-                    report_fault(context, fault);
-                    failed_gpus |= queue.gpu.bit();
-                }
-                Err(Stop::GpuHang) => {
-                    report_hang(context);
-                    failed_gpus |= queue.gpu.bit();
-                }
-                Err(Stop::Error(error)) => {
-                    let mut header = SaveAreaHeader::new_zeroed();
-                    let readable = self.space.host.read(queue.save_area, header.as_mut_bytes()).is_ok();
-                    let header = (self.runtime_enabled && readable && header.error_payload != 0).then_some(header);
-                    if let Err(fault) = report_error(context, &queue.engine, header, error) {
-                        report_fault(context, fault);
-                    }
-                }
-                Err(Stop::Unsupported(what)) => {
-                    context.log(Event::Fatal { kfd_queue, message: &what, time_ns: context.now_ns() });
-                    bail!("process {} on GPU {} needs what is not simulated: {what}", self.pid, queue.gpu.index);
-                }
+                Err(stop) => self.stop_queue(machine, id, stop)?,
             }
+            next = id + 1;
         }
-        if failed_gpus != 0 {
-            self.queues.values_mut().for_each(|queue| queue.halted |= failed_gpus & queue.gpu.bit() != 0);
-        }
+        self.update_faults(machine)?;
         Ok(activity)
     }
-}
 
-fn report_fault(context: &mut Context, MemoryFault { address, write }: MemoryFault) {
-    context.log(Event::MemoryFault { kfd_queue: context.kfd_queue, address, write, time_ns: context.now_ns() });
-    let read_only = write && context.memory.read::<u8>(address).is_ok();
-    let exception = MemoryException {
-        not_present: (!read_only).into(),
-        read_only: read_only.into(),
-        address: address & !0xfff,
-        gpu_id: context.gpu.id(),
-        ..Default::default()
-    };
-    context.events.raise(KIND_MEMORY, transmute!(exception));
-}
-
-fn report_hang(context: &mut Context) {
-    context.log(Event::GpuHang { kfd_queue: context.kfd_queue, time_ns: context.now_ns() });
-    let exception = HardwareException { memory_lost: 1, gpu_id: context.gpu.id(), ..Default::default() };
-    context.events.raise(KIND_HARDWARE_EXCEPTION, transmute!(exception));
-}
-
-/// A newer runtime names a signal for errors in the save area's `header`; an older one watches the queue's own.
-fn report_error(
-    context: &mut Context,
-    engine: &Engine,
-    header: Option<SaveAreaHeader>,
-    error: QueueError,
-) -> Result<(), MemoryFault> {
-    if let Some(header) = header {
-        context.memory.update(header.error_payload, 8, &|errors| errors | 1 << (error.exception - 1))?;
-        context.events.interrupt(header.error_event);
-    } else if let Engine::Compute(compute) = engine {
-        compute.notify_runtime(context, error.legacy_code)?;
+    /// A queue's engine, and what that can reach.
+    pub fn engine<'a>(&'a mut self, machine: &'a mut Machine, kfd_queue: u32) -> (&'a mut Engine, Context<'a>) {
+        let queue = self.queues.get_mut(&kfd_queue).expect("the caller found it");
+        let mut doorbell = 0u64;
+        queue.doorbells.read(doorbell_offset(kfd_queue), doorbell.as_mut_bytes());
+        let context = Context {
+            pid: self.pid,
+            gpu: queue.gpu,
+            kfd_queue,
+            doorbell: (doorbell != SILENT).then_some(doorbell),
+            memory: self.space.seen_by(queue.gpu),
+            events: &mut self.events,
+            names: &mut self.names,
+            injector: &mut machine.injector,
+            strikes: &mut self.faults.strikes,
+            options: machine.options,
+            truth: &machine.truth,
+        };
+        (&mut queue.engine, context)
     }
-    Ok(())
 }

@@ -2,22 +2,17 @@
 
 use zerocopy::transmute;
 
-use super::aql::{DispatchPacket, PACKET_BYTES, Packet, TYPE_INVALID};
-use super::signal::Signal;
+use super::amd_queue::{ID, INACTIVE_SIGNAL, PROPERTIES, SCRATCH_BYTES_PER_LANE, WRITE_INDEX};
+use super::aql::{self, Barrier, DispatchPacket, Packet, TYPE_INVALID};
+use super::bus::KernelBus;
+use super::protocol::Checker;
+use super::signal::{Completions, Signal};
 use super::{Activity, Context, QueueError, Ring, Stop, pm4};
 use crate::gpu::now_ns;
-use crate::inject::Fault;
-use crate::isa::{Bus, Halt, Kernel, Launch, MemoryFault, Progress};
+use crate::inject::{Fault, Work, is_programs};
+use crate::isa::{Halt, Kernel, Launch, MemoryFault, Progress};
 use crate::options::ReadIndex;
 use crate::truth::{Dispatch, Event};
-
-/// Offsets in `amd_queue_t`.
-const ID: u64 = 32;
-const WRITE_INDEX: u64 = 56;
-const READ_INDEX: u64 = 128;
-const SCRATCH_BYTES_PER_LANE: u64 = 176;
-const PROPERTIES: u64 = 180;
-const INACTIVE_SIGNAL: u64 = 192;
 
 const PROPERTY_PROFILING: u32 = 1 << 3;
 const INSUFFICIENT_SCRATCH: u64 = 1;
@@ -43,11 +38,16 @@ pub struct ComputeQueue {
     /// When the packet in hand was first seen.
     start_ticks: Option<u64>,
     awaits_scratch: bool,
+    /// Whether injected faults have had their chance at the packet in hand.
+    was_exposed: bool,
     running: Option<Box<Running>>,
+    completions: Completions,
+    checker: Checker,
 }
 
 struct Running {
-    kernel: Kernel,
+    /// `None` if its body is skipped.
+    kernel: Option<Kernel>,
     launch: Launch,
     record: Dispatch,
 }
@@ -64,7 +64,10 @@ impl ComputeQueue {
             profiling: None,
             start_ticks: None,
             awaits_scratch: false,
+            was_exposed: false,
             running: None,
+            completions: Completions::default(),
+            checker: Checker::new(ring),
         }
     }
 
@@ -77,20 +80,16 @@ impl ComputeQueue {
         self.profiling = None;
     }
 
-    /// The address of a field of the queue's `amd_queue_t`.
-    fn field(&self, offset: u64) -> u64 {
-        self.ring.read_index_address.wrapping_sub(READ_INDEX).wrapping_add(offset)
-    }
-
-    fn slot(&self) -> u64 {
-        self.ring.base + self.index * PACKET_BYTES % self.ring.bytes
+    /// How many waves the running kernel has in all.
+    pub fn waves(&self) -> u64 {
+        let Some(Running { record, .. }) = self.running.as_deref() else { return 0 };
+        let workgroup = record.workgroup.map(u64::from);
+        let workgroups = [0, 1, 2].map(|axis| u64::from(record.grid[axis]).div_ceil(workgroup[axis].max(1)));
+        workgroups.into_iter().fold(workgroup.iter().product::<u64>().div_ceil(64), u64::saturating_mul)
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {
-        let result = match self.running.take() {
-            Some(running) => self.run_kernel(running, context),
-            None => self.next_packet(context),
-        };
+        let result = self.advance(context);
         if let Err(Stop::Error(error)) = result {
             let (queue, index) = (self.id.unwrap_or_default(), self.index);
             context.log(Event::QueueError { queue, index, error: error.name, time_ns: context.now_ns() });
@@ -98,23 +97,61 @@ impl ComputeQueue {
         result
     }
 
+    fn advance(&mut self, context: &mut Context) -> Result<Activity, Stop> {
+        // The doorbell is trusted even beyond the write index, and a lower one takes nothing back.
+        self.limit = self.limit.max(context.doorbell.map_or(0, |last| last + 1));
+        self.checker.look(&context.memory, context.doorbell, self.read_index)?;
+        self.log_violations(context)?;
+        self.completions.deliver(context)?;
+        match self.running.take() {
+            Some(running) => self.run_kernel(running, context),
+            None if context.suffers(Fault::Freeze) => Ok(Activity::Waiting),
+            None => self.next_packet(context),
+        }
+    }
+
+    /// Checks that the slot in hand still holds what was published.
+    fn verify_slot(&mut self, context: &Context) -> Result<(), MemoryFault> {
+        self.checker.verify(&context.memory)?;
+        self.log_violations(context)
+    }
+
+    fn log_violations(&mut self, context: &Context) -> Result<(), MemoryFault> {
+        for violation in self.checker.take_violations() {
+            let queue = self.read_id(context)?;
+            context.log(Event::Violation { violation, queue, time_ns: context.now_ns() });
+        }
+        Ok(())
+    }
+
+    fn read_id(&mut self, context: &Context) -> Result<u64, MemoryFault> {
+        match self.id {
+            Some(id) => Ok(id),
+            None => Ok(*self.id.insert(context.memory.read(self.ring.field(ID))?)),
+        }
+    }
+
     /// Reports `code` through `queue_inactive_signal`.
     pub fn notify_runtime(&self, context: &mut Context, code: u64) -> Result<(), MemoryFault> {
-        self.inactive_signal(context)?.map_or(Ok(()), |signal| signal.change(context, &|_| code))
+        if let Some(signal) = self.inactive_signal(context)?
+            && let Some(event) = signal.change(&context.memory, &|_| code)?
+        {
+            context.events.interrupt(event);
+        }
+        Ok(())
     }
 
     fn inactive_signal(&self, context: &Context) -> Result<Option<Signal>, MemoryFault> {
-        context.memory.read(self.field(INACTIVE_SIGNAL)).map(Signal::from_handle)
+        context.memory.read(self.ring.field(INACTIVE_SIGNAL)).map(Signal::from_handle)
     }
 
-    /// The doorbell is trusted even beyond the write index, and a lower one takes nothing back. Polling can miss one
-    /// that a slower producer overwrote, so a stalled queue also takes a write index that has stood for a while.
+    /// Polling can miss a doorbell that a slower producer overwrote, so a stalled queue also takes a write index that
+    /// has stood for a while.
     fn is_announced(&mut self, context: &Context) -> Result<bool, MemoryFault> {
-        self.limit = self.limit.max(context.doorbell.map_or(0, |last| last + 1));
         if self.index >= self.limit && !context.options.strict_doorbell {
             let (now, (earlier_index, due)) = (now_ns(), self.reload);
             if now >= due {
-                let write_index = context.memory.read(self.field(WRITE_INDEX))?;
+                let write_index = context.memory.read(self.ring.field(WRITE_INDEX))?;
                 self.limit = self.limit.max(earlier_index.min(write_index));
                 self.reload = (write_index, now + RELOAD_NS);
             }
@@ -123,19 +160,21 @@ impl ComputeQueue {
     }
 
     fn next_packet(&mut self, context: &mut Context) -> Result<Activity, Stop> {
-        // The header is written last, so it is read first.
-        if !self.is_announced(context)? || context.memory.read::<u16>(self.slot())? as u8 == TYPE_INVALID {
+        if !self.is_announced(context)? {
             return Ok(Activity::Waiting);
         }
-        let words: [u64; 8] = context.memory.read(self.slot())?;
-        let queue = match self.id {
-            Some(id) => id,
-            None => *self.id.insert(context.memory.read(self.field(ID))?),
+        self.verify_slot(context)?;
+        let Some(words) = aql::fetch(&context.memory, self.ring.slot(self.index))? else {
+            return Ok(Activity::Waiting);
         };
+        let queue = self.read_id(context)?;
         let (index, signal) = (self.index, words[7]);
         let start_ns = context.gpu.ticks_to_ns(*self.start_ticks.get_or_insert_with(|| context.gpu.ticks()));
         match Packet::decode(words)? {
-            Packet::Dispatch(packet) => return self.start_kernel(queue, packet, context),
+            Packet::Dispatch { packet, dependency } => {
+                let is_ready = Barrier::And([dependency, 0, 0, 0, 0]).is_open(&context.memory)?;
+                return if is_ready { self.start_kernel(queue, packet, context) } else { Ok(Activity::Waiting) };
+            }
             Packet::Barrier(barrier) if !barrier.is_open(&context.memory)? => return Ok(Activity::Waiting),
             Packet::Barrier(barrier) => {
                 let kind = barrier.name();
@@ -154,16 +193,23 @@ impl ComputeQueue {
                 // ROCr 5 waits for the read index to pass such a packet.
                 self.publish_read_index(context, self.index)?;
             }
+            Packet::Unknown => {
+                self.complete(context, signal, |end_ns| Event::Vendor { queue, index, words, start_ns, end_ns })?;
+            }
         }
         Ok(Activity::Busy)
     }
 
     fn start_kernel(&mut self, queue: u64, packet: DispatchPacket, context: &mut Context) -> Result<Activity, Stop> {
         packet.validate().map_err(Stop::Error)?;
+        let kernel = context.names.get(&context.memory, packet.kernel_object);
+        let is_new = !std::mem::replace(&mut self.was_exposed, true);
+        if is_new && kernel.as_deref().is_some_and(|name| context.inject(Work::Kernel(name))) {
+            return Ok(Activity::Busy);
+        }
         if !self.has_scratch(queue, packet.private_segment_size, context)? {
             return Ok(Activity::Waiting);
         }
-        let kernel = context.names.get(&context.memory, packet.kernel_object);
         let start_ticks = *self.start_ticks.insert(context.gpu.ticks());
         let record = Dispatch {
             queue,
@@ -179,24 +225,27 @@ impl ComputeQueue {
             start_ns: context.gpu.ticks_to_ns(start_ticks),
         };
         context.log(Event::DispatchStart(&record));
-        match record.kernel.as_deref().and_then(|kernel| context.injector.at_dispatch(kernel)) {
-            Some(Fault::Memory) => return Err(MemoryFault { address: INJECTED_FAULT_ADDRESS, write: false }.into()),
-            Some(Fault::GpuHang) => return Err(Stop::GpuHang),
-            Some(Fault::WaveTrap) => return Err(Stop::Error(QueueError::WAVE_ABORT)),
-            None => {}
+        if context.suffers(Fault::Memory) {
+            return Err(MemoryFault { address: INJECTED_FAULT_ADDRESS, write: false }.into());
+        } else if context.suffers(Fault::GpuReset) {
+            return Err(Stop::GpuHang);
+        } else if context.suffers(Fault::WaveTrap) {
+            return Err(Stop::Error(QueueError::WAVE_ABORT));
         }
         let launch = Launch {
             arch: context.gpu.arch,
             packet: transmute!(packet),
-            packet_address: self.slot(),
+            packet_address: self.ring.slot(self.index),
             packet_index: self.index,
-            queue_address: self.field(0),
+            queue_address: self.ring.field(0),
         };
         if context.options.read_index == ReadIndex::Launch {
             self.release_slot(context)?;
         }
-        let kernel = Kernel::start(&launch, &mut KernelBus { context, launch: &launch });
-        let kernel = kernel.map_err(|halt| stop_for(halt, &record))?;
+        // The runtimes' own kernels load code and copy data, so they always run.
+        let is_skipped = context.options.skip_kernels && record.kernel.as_deref().is_some_and(is_programs);
+        let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus { context, launch: &launch }));
+        let kernel = kernel.transpose().map_err(|halt| stop_for(halt, &record))?;
         self.run_kernel(Box::new(Running { kernel, launch, record }), context)
     }
 
@@ -208,7 +257,7 @@ impl ComputeQueue {
         let Some(signal) = self.inactive_signal(context)? else { return Ok(true) };
         if self.awaits_scratch {
             self.awaits_scratch = signal.value(&context.memory)? != 0;
-        } else if context.memory.read::<u32>(self.field(SCRATCH_BYTES_PER_LANE))? < bytes_per_lane {
+        } else if context.memory.read::<u32>(self.ring.field(SCRATCH_BYTES_PER_LANE))? < bytes_per_lane {
             // The runtime finds the packet by the read index.
             self.publish_read_index(context, self.index)?;
             context.log(Event::ScratchRequest { queue, index: self.index, bytes_per_lane, time_ns: context.now_ns() });
@@ -220,7 +269,12 @@ impl ComputeQueue {
 
     fn run_kernel(&mut self, mut running: Box<Running>, context: &mut Context) -> Result<Activity, Stop> {
         let Running { kernel, launch, record } = &mut *running;
-        let activity = match kernel.run_slice(&mut KernelBus { context, launch }) {
+        let progress = match kernel {
+            _ if context.suffers(Fault::StuckKernel) => Ok(Progress::Polling),
+            Some(kernel) => kernel.run_slice(&mut KernelBus { context, launch }),
+            None => Ok(Progress::Done),
+        };
+        let activity = match progress {
             Err(halt) => return Err(stop_for(halt, record)),
             Ok(Progress::Busy) => Activity::Busy,
             Ok(Progress::Polling) => Activity::Polling,
@@ -235,7 +289,9 @@ impl ComputeQueue {
 
     /// Gives the slot back to the producers. It keeps all but its type, as on hardware.
     fn release_slot(&mut self, context: &Context) -> Result<(), MemoryFault> {
-        context.memory.write(self.slot(), TYPE_INVALID)?;
+        self.verify_slot(context)?;
+        self.checker.release();
+        context.memory.write(self.ring.slot(self.index), TYPE_INVALID)?;
         let step = if context.options.read_index == ReadIndex::By8 { 8 } else { 1 };
         self.publish_read_index(context, (self.index + 1) / step * step)
     }
@@ -260,20 +316,17 @@ impl ComputeQueue {
         context.log(event(context.gpu.ticks_to_ns(end)));
         let profiling = match self.profiling {
             Some(latched) => latched,
-            None => {
-                *self.profiling.insert(context.memory.read::<u32>(self.field(PROPERTIES))? & PROPERTY_PROFILING != 0)
-            }
+            None => *self
+                .profiling
+                .insert(context.memory.read::<u32>(self.ring.field(PROPERTIES))? & PROPERTY_PROFILING != 0),
         };
         // A slot that was given back at launch may hold a new packet by now.
         if self.read_index <= self.index {
             self.release_slot(context)?;
         }
-        self.index += 1;
+        (self.index, self.was_exposed) = (self.index + 1, false);
         let Some(signal) = Signal::from_handle(signal) else { return Ok(()) };
-        if profiling {
-            signal.stamp(&context.memory, start, end)?;
-        }
-        signal.change(context, &|value| value.wrapping_sub(1))
+        self.completions.send(context, signal, profiling.then_some([start, end]))
     }
 }
 
@@ -285,38 +338,5 @@ fn stop_for(halt: Halt, dispatch: &Dispatch) -> Stop {
         Halt::Unsupported(what) => {
             Stop::Unsupported(format!("{what}, in kernel {}", dispatch.kernel.as_deref().unwrap_or("(unnamed)")))
         }
-    }
-}
-
-struct KernelBus<'a, 'b> {
-    context: &'a mut Context<'b>,
-    launch: &'a Launch,
-}
-
-impl Bus for KernelBus<'_, '_> {
-    fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryFault> {
-        // A kernel reads its packet as it was launched, even if the slot has been reused.
-        let in_packet = self.launch.packet.get(address.wrapping_sub(self.launch.packet_address) as usize..);
-        match in_packet.and_then(|rest| rest.get(..bytes.len())) {
-            Some(part) => bytes.copy_from_slice(part),
-            None => self.context.memory.read_bytes(address, bytes)?,
-        }
-        Ok(())
-    }
-
-    fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), MemoryFault> {
-        self.context.memory.write_bytes(address, bytes)
-    }
-
-    fn update(&mut self, address: u64, size: usize, change: &dyn Fn(u64) -> u64) -> Result<u64, MemoryFault> {
-        self.context.memory.update(address, size, change)
-    }
-
-    fn clock(&self) -> u64 {
-        self.context.gpu.ticks()
-    }
-
-    fn interrupt(&mut self, event_id: u32) {
-        self.context.events.interrupt_by_low_byte(event_id as u8);
     }
 }

@@ -1,18 +1,21 @@
 //! The silicon: what reads a queue and does its work. Each queue advances a short step at a time, in turn.
 
 mod aql;
+mod bus;
 mod compute;
 mod names;
 mod pm4;
+mod protocol;
 mod sdma;
 mod signal;
 
 pub use self::compute::ComputeQueue;
 pub use self::names::KernelNames;
+pub use self::protocol::Violation;
 pub use self::sdma::CopyQueue;
 use crate::driver::Events;
-use crate::gpu::Gpu;
-use crate::inject::Injector;
+use crate::gpu::{Gpu, now_ns};
+use crate::inject::{Fault, Injector, Strike, Work};
 use crate::isa::MemoryFault;
 use crate::memory::Memory;
 use crate::options::Options;
@@ -29,6 +32,8 @@ pub struct Context<'a> {
     pub events: &'a mut Events,
     pub names: &'a mut KernelNames,
     pub injector: &'a mut Injector,
+    /// The faults in force in the process.
+    pub strikes: &'a mut Vec<Strike>,
     pub options: &'a Options,
     pub truth: &'a Truth,
 }
@@ -42,6 +47,21 @@ impl Context<'_> {
     pub fn now_ns(&self) -> u64 {
         self.gpu.ticks_to_ns(self.gpu.ticks())
     }
+
+    /// Lets injected faults strike at `work`, and says whether any did.
+    fn inject(&mut self, work: Work) -> bool {
+        let time_ns = now_ns();
+        let strikes = self.injector.strike(self.gpu, self.kfd_queue, work);
+        for strike in &strikes {
+            self.log(Event::FaultStart { kfd_queue: self.kfd_queue, fault: strike.name, time_ns });
+        }
+        self.strikes.extend(&strikes);
+        !strikes.is_empty()
+    }
+
+    fn suffers(&self, fault: Fault) -> bool {
+        self.strikes.iter().any(|strike| strike.fault == fault && strike.kfd_queue == self.kfd_queue)
+    }
 }
 
 /// Where a queue's packets and its read index are.
@@ -52,10 +72,35 @@ pub struct Ring {
     pub read_index_address: u64,
 }
 
+/// Offsets in `amd_queue_t`.
+mod amd_queue {
+    pub const ID: u64 = 32;
+    pub const WRITE_INDEX: u64 = 56;
+    pub const READ_INDEX: u64 = 128;
+    pub const SCRATCH_BYTES_PER_LANE: u64 = 176;
+    pub const PROPERTIES: u64 = 180;
+    pub const INACTIVE_SIGNAL: u64 = 192;
+}
+
+/// For AQL queues.
+impl Ring {
+    fn slots(self) -> u64 {
+        self.bytes / aql::PACKET_BYTES
+    }
+
+    /// The address of packet `index`.
+    fn slot(self, index: u64) -> u64 {
+        self.base + index % self.slots() * aql::PACKET_BYTES
+    }
+
+    /// The address of a field of the queue's `amd_queue_t`.
+    fn field(self, offset: u64) -> u64 {
+        self.read_index_address.wrapping_sub(amd_queue::READ_INDEX).wrapping_add(offset)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
-    /// There is no queue to look at.
-    Off,
     /// It waits for a doorbell or a signal.
     Waiting,
     /// A kernel runs, but seems to be waiting.
@@ -96,6 +141,3 @@ impl QueueError {
     const CODE: Self = Self { name: "invalid_code", exception: 18, legacy_code: 8 };
     const WORKGROUP: Self = Self { name: "invalid_workgroup", exception: 21, legacy_code: 64 };
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,6 +1,8 @@
 //! A copy engine's queue (ROCr's `sdma_registers.h`). Its doorbell and its read index count bytes.
 
+use super::signal::{Completions, Signal};
 use super::{Activity, Context, Ring, Stop};
+use crate::inject::{Fault, Work};
 use crate::isa::MemoryFault;
 use crate::truth::Event;
 
@@ -26,6 +28,7 @@ pub struct CopyQueue {
     limit: u64,
     /// The copy in hand: when it began, and how many bytes are done.
     progress: Option<(u64, u64)>,
+    completions: Completions,
 }
 
 /// One side of a copy.
@@ -80,12 +83,13 @@ impl Words {
 
 impl CopyQueue {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, limit: 0, progress: None }
+        Self { ring, position: 0, limit: 0, progress: None, completions: Completions::default() }
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {
         self.limit = self.limit.max(context.doorbell.unwrap_or(0));
-        if self.position >= self.limit {
+        self.completions.deliver(context)?;
+        if self.position >= self.limit || context.suffers(Fault::Freeze) {
             return Ok(Activity::Waiting);
         }
         let words = self.fetch(context)?;
@@ -98,6 +102,11 @@ impl CopyQueue {
             COPY_LINEAR | COPY_WINDOW => return Ok(Activity::Busy),
             FILL if words.bits(0, 30, 2) == 2 => fill(context, &words).map(|()| 5)?,
             FENCE => context.memory.write(words.pair(1), words.0[3]).map(|()| 4)?,
+            // A completion is an atomic decrement and then a trap. A fault takes over both at the first.
+            ATOMIC if Completions::are_disturbed(context) && words.pair(3) == u64::MAX => {
+                self.completions.send(context, Signal::from_value_address(words.pair(1)), None).map(|()| 8)?
+            }
+            TRAP if Completions::are_disturbed(context) => 2,
             TRAP => {
                 context.events.interrupt(words.bits(1, 0, 28) as u32);
                 2
@@ -125,9 +134,13 @@ impl CopyQueue {
     }
 
     /// Copies one slice's worth, and says whether that was the last.
-    fn copy(&mut self, context: &Context, transfer: &Transfer) -> Result<bool, MemoryFault> {
-        let (start_ns, mut done) = self.progress.take().unwrap_or_else(|| (context.now_ns(), 0));
+    fn copy(&mut self, context: &mut Context, transfer: &Transfer) -> Result<bool, MemoryFault> {
         let bytes = transfer.row_bytes * transfer.rows * transfer.slices;
+        let is_new = self.progress.is_none();
+        let (start_ns, mut done) = *self.progress.get_or_insert_with(|| (context.now_ns(), 0));
+        if is_new && context.inject(Work::Copy { bytes }) {
+            return Ok(false);
+        }
         let pause = bytes.min(done + SLICE_BYTES);
         let mut buffer = Vec::new();
         while done < pause {
@@ -141,8 +154,8 @@ impl CopyQueue {
             context.memory.write_bytes(at(&transfer.to), &buffer)?;
             done += buffer.len() as u64;
         }
+        self.progress = (done < bytes).then_some((start_ns, done));
         if done < bytes {
-            self.progress = Some((start_ns, done));
             return Ok(false);
         }
         let (kfd_queue, from, to) = (context.kfd_queue, transfer.from.address, transfer.to.address);

@@ -24,6 +24,7 @@ pub struct Keeper {
     /// Carries signals for the command. Closing it kills the command.
     lifeline: PipeWriter,
     signals: SignalFd,
+    is_ending: bool,
 }
 
 impl Keeper {
@@ -43,7 +44,7 @@ impl Keeper {
             exit_as(status)
         };
         let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { pid, lifeline, signals })
+        Ok(Self { pid, lifeline, signals, is_ending: false })
     }
 
     pub fn start_command(&self) {
@@ -64,10 +65,19 @@ impl Keeper {
         &self.signals
     }
 
+    /// Whether the command has ended, or the simulator has been asked to.
+    pub fn is_ending(&self) -> bool {
+        // The keeper closes its end before it kills what the command has left.
+        let mut lifeline = [PollFd::new(self.lifeline.as_fd(), PollFlags::empty())];
+        self.is_ending || poll(&mut lifeline, PollTimeout::ZERO) == Ok(1)
+    }
+
     /// Passes signals on, and returns the command's status once it has ended.
-    pub fn handle_signals(&self) -> Result<Option<ExitStatus>> {
+    pub fn handle_signals(&mut self) -> Result<Option<ExitStatus>> {
         while let Some(info) = self.signals.read_signal()? {
-            match info.ssi_signo as i32 {
+            let signal = info.ssi_signo as i32;
+            self.is_ending |= ![libc::SIGCHLD, libc::SIGUSR1, libc::SIGUSR2].contains(&signal);
+            match signal {
                 libc::SIGCHLD => {}
                 // The terminal sent it to the command too.
                 libc::SIGINT | libc::SIGQUIT if info.ssi_code == libc::SI_KERNEL => {}

@@ -20,7 +20,9 @@ pub const KFD_NODE: &str = "/dev/kfd";
 /// Goes first in the command's `PATH`.
 pub const TOOLS: &str = "/dev/.gpu-sim/bin";
 const HOST_DEV: &str = "/dev/.gpu-sim/host";
-const KFD_DEVICE: &str = "/sys/devices/virtual/kfd/kfd";
+pub const KERNEL_LOG: &str = "/dev/kmsg";
+pub const KFD_DEVICE: &str = "/sys/devices/virtual/kfd/kfd";
+pub const KFD_PROCESSES: &str = "/sys/devices/virtual/kfd/kfd/proc";
 /// rocminfo 5 runs `lsmod | grep amdgpu`.
 const LSMOD: &str = "#!/bin/sh\necho 'Module                  Size  Used by'\necho 'amdgpu                     0  0'\n";
 
@@ -50,18 +52,15 @@ pub fn enter() -> Result<()> {
 
 /// Adds the driver's files. The device nodes are empty files, to be mounted on.
 pub fn populate(gpus: &[Gpu]) -> Result<()> {
-    // The command may become another user.
-    let callers_umask = umask(Mode::from_bits_truncate(0o022));
-    let result = populate_dev(gpus)
-        .context("cannot set up /dev")
-        .and_then(|()| populate_sys(gpus).context("cannot set up /sys"));
-    umask(callers_umask);
-    result
+    // The command may become another user, and must still read these files and those that come later.
+    umask(Mode::from_bits_truncate(0o022));
+    populate_dev(gpus).context("cannot set up /dev")?;
+    populate_sys(gpus).context("cannot set up /sys")
 }
 
 fn populate_dev(gpus: &[Gpu]) -> Result<()> {
     let host = clone_tree(CWD, Path::new("/dev"))?;
-    make_writable("/dev", &["kfd", "dri", "ptmx", ".gpu-sim"])?;
+    make_writable("/dev", &["kfd", "dri", "kmsg", "ptmx", ".gpu-sim"])?;
     // ptmx looks for `pts` beside itself, so it does not work when it is mounted alone.
     fs::create_dir_all(HOST_DEV)?;
     attach(&host, Path::new(HOST_DEV))?;
@@ -80,6 +79,7 @@ fn populate_sys(gpus: &[Gpu]) -> Result<()> {
     for (path, text) in topology::files(gpus, cpus as u64) {
         put(format!("{KFD_DEVICE}/topology/{path}"), &text)?;
     }
+    fs::create_dir(KFD_PROCESSES)?;
     make_writable("/sys/class", &["kfd"])?;
     fs::create_dir("/sys/class/kfd")?;
     symlink("../../devices/virtual/kfd/kfd", "/sys/class/kfd/kfd")?;

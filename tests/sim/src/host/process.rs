@@ -34,10 +34,19 @@ pub fn adopt_orphans() -> Result<()> {
 
 /// A number from `/proc/PID/status`.
 pub fn status_field(pid: u32, name: &str) -> Option<u64> {
+    status_word(pid, name)?.parse().ok()
+}
+
+/// Whether the thread has `CAP_SYS_ADMIN`.
+pub fn is_administrator(tid: u32) -> bool {
+    status_word(tid, "CapEff").and_then(|set| u64::from_str_radix(&set, 16).ok()).is_some_and(|set| set >> 21 & 1 != 0)
+}
+
+fn status_word(pid: u32, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     String::from_utf8_lossy(&status)
         .lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok())
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next().map(String::from))
 }
 
 /// Reaps every child that has ended, and returns the status of `wanted` if it is among them.

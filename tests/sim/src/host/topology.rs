@@ -68,7 +68,6 @@ impl Tree {
         let peers = gpus.iter().filter(|&&peer| peer != gpu).map(|peer| (LINK_XGMI, peer.node()));
         let links: Vec<_> = [(LINK_PCIE, 0)].into_iter().chain(peers).collect();
         let first_simd = 0x8000_0000 + 0x1000 * node;
-        let pci_bus = 0x03 + 0x10 * u64::from(gpu.index);
         let properties = [
             ("cpu_cores_count", 0),
             ("simd_count", 4 * model.compute_units),
@@ -86,7 +85,7 @@ impl Tree {
             ("gfx_target_version", model.target_version),
             ("vendor_id", 0x1002),
             ("device_id", model.pci_device.into()),
-            ("location_id", pci_bus << 8),
+            ("location_id", gpu.pci_bus() << 8),
             ("domain", 0),
             ("drm_render_minor", gpu.render_minor()),
             ("hive_id", if gpus.len() > 1 { 0x4856_4531 } else { 0 }),

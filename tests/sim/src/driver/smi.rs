@@ -1,0 +1,93 @@
+//! The driver's stream of events (`kfd_smi_events.c`). Each listener has a socket, where the real driver has a file of
+//! its own kind: it takes a mask, can be polled, and fails with `EAGAIN` while it is empty.
+
+use std::io::{ErrorKind, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use nix::errno::Errno;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::abi::{SmiEvents, with};
+use super::process::Process;
+use super::{Machine, Reply};
+use crate::fuse::{Ioctl, Node};
+use crate::gpu::Gpu;
+use crate::host::caller::Caller;
+use crate::host::process::is_administrator;
+
+pub const VM_FAULT: u8 = 1;
+pub const PRE_RESET: u8 = 3;
+pub const POST_RESET: u8 = 4;
+pub const EVICTION: u8 = 9;
+pub const RESTORE: u8 = 10;
+const ALL_PROCESSES: u8 = 64;
+
+#[derive(Default)]
+pub struct Listeners(Vec<Listener>);
+
+struct Listener {
+    socket: UnixStream,
+    gpu: Gpu,
+    pid: u32,
+    is_administrator: bool,
+    mask: u64,
+}
+
+impl Listeners {
+    /// An event `about` one process is for that process, and for administrators who asked for all.
+    pub fn send(&mut self, gpu: Gpu, about: Option<u32>, event: u8, details: &str) {
+        self.0.retain_mut(Listener::read_mask);
+        for listener in self.0.iter().filter(|listener| listener.gpu == gpu) {
+            let wants = |event: u8| listener.mask >> (event - 1) & 1 != 0;
+            let hears_all = listener.is_administrator && wants(ALL_PROCESSES);
+            if wants(event) && (hears_all || about.is_none_or(|pid| pid == listener.pid)) {
+                // The driver, too, drops what there is no room for.
+                let _ = (&listener.socket).write(format!("{event:x} {details}\n").as_bytes());
+            }
+        }
+    }
+}
+
+impl Listener {
+    /// Takes the last mask that was written. Returns false if the listener has gone.
+    fn read_mask(&mut self) -> bool {
+        let mut mask = [0; 8];
+        loop {
+            match self.socket.read_exact(&mut mask) {
+                Ok(()) => self.mask = u64::from_ne_bytes(mask),
+                Err(error) => return error.kind() == ErrorKind::WouldBlock,
+            }
+        }
+    }
+}
+
+/// Handles SMI_EVENTS, reply included. The caller is made to create a pair of sockets, and to give one up.
+pub fn listen(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Ioctl) -> Result<()> {
+    let (tid, address) = (call.tid, call.argument_address);
+    let prepared =
+        with(&mut call.argument, |args: &mut SmiEvents| Ok((machine.gpu(args.gpu_id)?, Caller::seize(tid)?)));
+    Reply::new(call, prepared.as_ref().map(drop).map_err(|&error| error)).send(kfd)?;
+    let Ok((gpu, caller)) = prepared else { return Ok(()) };
+    caller.finish(|thread| {
+        // The argument has just the room for two descriptors.
+        let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK;
+        thread.call(libc::SYS_socketpair, [libc::AF_UNIX as u64, kind as u64, 0, address])?;
+        let ours = process.copy_in::<i32>(address, 1)?[0];
+        let owner = Pid::from_raw(process.pid as i32).ok_or(Errno::ESRCH)?;
+        let socket =
+            pidfd_open(owner, PidfdFlags::empty()).and_then(|fd| pidfd_getfd(fd, ours, PidfdGetfdFlags::empty()));
+        thread.call(libc::SYS_close, [ours as u64, 0, 0, 0])?;
+        let socket = socket.map_err(|error| Errno::from_raw(error.raw_os_error()))?.into();
+        machine.smi.0.retain_mut(Listener::read_mask);
+        machine.smi.0.push(Listener {
+            socket,
+            gpu,
+            pid: process.pid,
+            is_administrator: is_administrator(tid),
+            mask: 0,
+        });
+        process.copy_out(address, &[gpu.id()])
+    });
+    Ok(())
+}

@@ -1,1 +1,0 @@
-//! Queues driven by hand.
