@@ -1,8 +1,15 @@
 //! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
 
 pub mod cli;
+pub mod event;
+pub mod kfd;
+pub mod link;
+pub mod merge;
+pub mod observe;
+pub mod record;
 pub mod report;
 pub mod rocpd;
 pub mod row;
 pub mod symbols;
 pub mod target;
+pub mod tracees;

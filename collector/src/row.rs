@@ -3,7 +3,7 @@
 //! Times are nanoseconds of `CLOCK_BOOTTIME`. Ids count from 1 and are unique in a recording. A row
 //! never names an id that an earlier row has not introduced; a thread needs no introduction.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
@@ -29,7 +29,10 @@ pub enum Row {
     Process(Process),
     ProcessEnd(ProcessEnd),
     /// May come late or more than once; the last one holds.
-    ThreadName { thread: Thread, name: String },
+    ThreadName {
+        thread: Thread,
+        name: String,
+    },
     Gpu(Gpu),
     Queue(Queue),
     CodeObject(CodeObject),
@@ -38,7 +41,10 @@ pub enum Row {
     Dispatch(Dispatch),
     Call(Call),
     /// Records that a source could not deliver. Counts add up.
-    Lost { cause: &'static str, count: u64 },
+    Lost {
+        cause: &'static str,
+        count: u64,
+    },
     /// Something that was not seen, and why. One sentence, which `report` repeats.
     Remark(String),
 }
@@ -70,12 +76,20 @@ pub struct ProcessEnd {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Exited(i32),
-    Killed { signal: i32 },
+    Killed {
+        signal: i32,
+    },
     Exec,
     /// It ended, and no source saw how.
     Gone,
     /// The recording ended first.
     StillRunning,
+}
+
+impl From<ExitStatus> for Ending {
+    fn from(status: ExitStatus) -> Self {
+        status.code().map(Self::Exited).or(status.signal().map(|signal| Self::Killed { signal })).unwrap_or(Self::Gone)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,9 +1,11 @@
 //! The command line. Each command is a module with its `Options` and a `run`.
 
+mod check;
+mod record;
 pub mod report;
 pub mod terminal;
 
-use std::process::ExitCode;
+use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -20,8 +22,12 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Record a command, or the whole node, into a rocpd database
+    Record(record::Options),
     /// Sum up recordings
     Report(report::Options),
+    /// Say what works on this host, and how to fix what does not
+    Check(check::Options),
 }
 
 /// Bad usage, or a failure. clap uses the same.
@@ -38,6 +44,18 @@ pub fn main() -> ExitCode {
 fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.command {
         Some(Command::Report(options)) => report::run(&options),
-        None => anyhow::bail!("no command"),
+        Some(Command::Check(options)) => check::run(&options),
+        Some(Command::Record(options)) => record::run(options),
+        None => record::run(record::Options::default()),
+    }
+}
+
+/// Parses the value of a flag.
+fn duration(text: &str) -> Result<Duration, String> {
+    const A_CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be longer than 0".into()),
+        Ok(duration) => Ok(duration.min(A_CENTURY)),
+        Err(_) => Err("give a number and a unit, such as 500ms, 10s or 2m".into()),
     }
 }

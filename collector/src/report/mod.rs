@@ -53,6 +53,11 @@ impl Summary {
         self.live.with_unfinished(&self.tally).totals
     }
 
+    /// How many of the kernels have GPU times.
+    pub fn timed_kernels(&self) -> u64 {
+        self.report().kernels.iter().map(|kernel| kernel.counts.timed).sum()
+    }
+
     pub fn render(&self, layout: Layout) -> String {
         text::render(&self.report(), layout)
     }

@@ -43,13 +43,16 @@ impl Memory {
         self.maps.get(position).filter(|map| map.address.0 <= address)
     }
 
+    pub fn maps_the_driver(&self) -> bool {
+        self.maps.iter().any(is_registers)
+    }
+
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
         let end = address.checked_add(bytes.len() as u64).context("a read wraps around")?;
         let mut checked = address;
         while checked < end {
             let map = self.mapping(checked).with_context(|| format!("nothing is mapped at {checked:#x}"))?;
-            let is_registers = matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path));
-            ensure!(!is_registers, "{checked:#x} is a device register, which a read could disturb");
+            ensure!(!is_registers(map), "{checked:#x} is a device register, which a read could disturb");
             checked = map.address.1;
         }
         self.file.read_exact_at(bytes, address).with_context(|| format!("cannot read address {address:#x}"))
@@ -80,6 +83,10 @@ impl Memory {
         text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(limit).min(limit));
         Ok(text)
     }
+}
+
+fn is_registers(map: &MemoryMap) -> bool {
+    matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path))
 }
 
 #[cfg(test)]

@@ -112,6 +112,11 @@ pub fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
+/// A thread's name, as the kernel keeps it.
+pub fn task_name(padded: &[u8]) -> String {
+    String::from_utf8_lossy(padded.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
 /// The driver is known by its name alone, as a container may have a device node of its own.
 fn is_kfd(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name == "kfd" || name == "kfd (deleted)")

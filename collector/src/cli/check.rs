@@ -1,0 +1,121 @@
+//! `gpu-trace check`: what works on this host, what does not, and what would fix it.
+
+use std::{
+    fs::{self, File},
+    io::ErrorKind,
+    os::unix::fs::MetadataExt,
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use nix::unistd::{Gid, Group, geteuid};
+use serde::Serialize;
+
+use super::terminal;
+use crate::{link::Preload, observe, report::counted, target::topology};
+
+pub const NO_GPU: &str =
+    "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Checks {
+    schema: u32,
+    checks: Vec<Check>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    ok: bool,
+    detail: String,
+    fix: Option<String>,
+}
+
+/// What was found and, if that is a problem, its fix.
+type Finding = (String, Option<String>);
+
+/// Having reported is success, whatever the report says.
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let findings = [("gpu", gpus()), ("driver", driver()), ("agent", agent()?), ("ebpf", ebpf()), ("ptrace", ptrace())];
+    let checks = findings.map(|(name, (detail, fix))| Check { name, ok: fix.is_none(), detail, fix });
+    if options.json {
+        terminal::print_json(&Checks { schema: 1, checks: checks.into() })?;
+    } else {
+        terminal::print(&checks.iter().map(Check::lines).collect::<String>())?;
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Check {
+    fn lines(&self) -> String {
+        let fix = self.fix.as_ref().map_or(String::new(), |fix| format!("{:13}Fix: {fix}\n", ""));
+        format!("{:4} {:7} {}\n{fix}", if self.ok { "ok" } else { "NO" }, self.name, self.detail)
+    }
+}
+
+fn gpus() -> Finding {
+    let mut targets: Vec<_> = topology::of_this_host().into_iter().map(|gpu| gpu.info.target).collect();
+    if targets.is_empty() {
+        return (NO_GPU.into(), Some("if it does have one, load its driver: sudo modprobe amdgpu".into()));
+    }
+    let gpus = counted(targets.len() as u64, "AMD GPU");
+    targets.dedup();
+    (format!("{gpus}: {}", targets.join(", ")), None)
+}
+
+fn driver() -> Finding {
+    const KFD: &str = "/dev/kfd";
+    let Err(error) = File::options().read(true).write(true).open(KFD) else {
+        return (format!("programs can open {KFD}"), None);
+    };
+    let fix = match (error.kind(), fs::metadata(KFD)) {
+        (ErrorKind::PermissionDenied, Ok(node)) if node.gid() != 0 => {
+            let group = Group::from_gid(Gid::from_raw(node.gid())).ok().flatten();
+            format!("sudo usermod -aG {} $USER, then log in again", group.map_or("render".into(), |group| group.name))
+        }
+        _ => format!("sudo modprobe amdgpu; a container needs --device {KFD} --device /dev/dri"),
+    };
+    (format!("programs cannot open {KFD}: {error}"), Some(fix))
+}
+
+fn agent() -> Result<Finding> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let _context = runtime.enter();
+    Ok(match Preload::new(geteuid().as_raw()) {
+        Ok(_) => ("`record -- COMMAND` can load the agent, for GPU times".into(), None),
+        Err(error) => split_advice("there are no GPU times", &error),
+    })
+}
+
+fn ebpf() -> Finding {
+    match observe::try_loading() {
+        Ok(true) => ("`record -a` can trace the whole node".into(), None),
+        Ok(false) => ("`record -a` can trace the whole node; before Linux 6.6 it takes seconds to end".into(), None),
+        Err(error) => split_advice("there is no whole-node tracing", &error),
+    }
+}
+
+fn ptrace() -> Finding {
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    match (scope.trim(), geteuid().is_root()) {
+        ("3", _) => ("no process may read another".into(), Some("reboot with kernel.yama.ptrace_scope below 3".into())),
+        (_, true) => ("gpu-trace can read every process".into(), None),
+        ("1" | "2", _) => ("gpu-trace cannot read running processes".into(), Some("run gpu-trace with sudo".into())),
+        _ => ("gpu-trace can read your own processes".into(), None),
+    }
+}
+
+/// Our errors give their advice after a semicolon.
+fn split_advice(consequence: &str, error: &anyhow::Error) -> Finding {
+    match error.to_string().split_once("; ") {
+        Some((problem, advice)) => (format!("{consequence}: {problem}"), Some(advice.into())),
+        None => (format!("{consequence}: {error:#}"), Some("use Linux 5.17 or later, without lockdown".into())),
+    }
+}

@@ -1,0 +1,128 @@
+//! `gpu-trace record`, and `gpu-trace` alone.
+
+use std::{
+    ffi::OsString,
+    os::unix::process::ExitStatusExt,
+    path::{Path, PathBuf},
+    process::{ExitCode, ExitStatus},
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use nix::sys::{prctl, signal::SigSet};
+
+use super::{FAILURE, check::NO_GPU, terminal};
+use crate::{
+    record::{Plan, Recording, Watcher},
+    report::{Layout, Summary, count, counted},
+    target::topology,
+};
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// Trace every process on the node, with eBPF; the default
+    #[arg(short, long, conflicts_with_all = ["command", "no_ebpf"])]
+    all: bool,
+    /// The database to write [default: gpu-trace-HOST-TIME.db]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Stop recording after this long, such as 10s or 2m; a command runs on
+    #[arg(long, value_name = "TIME", value_parser = super::duration)]
+    duration: Option<Duration>,
+    /// Load nothing into the command; there are then no GPU times
+    #[arg(long, conflicts_with = "no_ebpf")]
+    no_agent: bool,
+    /// Use no eBPF; there are then no ioctls
+    #[arg(long, requires = "command")]
+    no_ebpf: bool,
+    /// The command to run and trace, with all that it starts
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub fn run(options: Options) -> Result<ExitCode> {
+    let Options { output: file, force: replace, duration, no_agent, no_ebpf, command, .. } = options;
+    let plan = Plan { command, file, replace, duration, use_ebpf: !no_ebpf, use_agent: !no_agent };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (is_written, status) = runtime.block_on(record(&plan))?;
+    ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");
+    Ok(match status {
+        Some(status) if !status.success() => end_as(status),
+        _ if is_written => ExitCode::SUCCESS,
+        _ => FAILURE.into(),
+    })
+}
+
+async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
+    // A command has the terminal to itself.
+    let owns_terminal = plan.command.is_empty();
+    let has_gpu = !topology::of_this_host().is_empty();
+    let recording = Recording::start(plan, (owns_terminal && terminal::size().is_some()).then(live_table));
+    if !has_gpu {
+        let waits = owns_terminal && recording.is_ok();
+        log::warn!("{NO_GPU}{}", if waits { " Waiting all the same, as a container may have one." } else { "" });
+    }
+    let recording = recording?;
+    let file = recording.file.clone();
+    if owns_terminal {
+        log::info!("Recording the whole node into {}. Ctrl-C ends it.", file.display());
+    }
+
+    let (summary, aftermath) = recording.run().await;
+    let outcome = summary.and_then(|summary| {
+        if owns_terminal {
+            terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
+        }
+        log::info!("{}", closing_line(&file, &summary, plan, has_gpu));
+        Ok(())
+    });
+    let is_written = outcome.inspect_err(|error| log::error!("{error:#}")).is_ok();
+    Ok((is_written, aftermath.status().await))
+}
+
+fn live_table() -> Watcher {
+    Box::new(|summary| screen().into_iter().for_each(|layout| terminal::show_live(&summary.render(layout))))
+}
+
+/// Leaves room for our own lines, and for the cursor.
+fn screen() -> Option<Layout> {
+    terminal::size().map(|(width, rows)| Layout { width, max_rows: Some(rows.saturating_sub(3).max(1)) })
+}
+
+fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> String {
+    let totals = summary.totals();
+    let (processes, kernels) = (counted(totals.processes, "process"), counted(totals.kernels, "kernel"));
+    let timed = match summary.timed_kernels() {
+        timed if timed == 0 || timed == totals.kernels => String::new(),
+        timed => format!(" ({} timed)", count(timed)),
+    };
+    let why_empty = match (totals.processes, totals.kernels) {
+        (0, _) if !has_gpu => " It is empty because this host has no AMD GPU.",
+        (0, _) if plan.command.is_empty() => " It is empty because no process used a GPU.",
+        (0, _) => " It is empty because the command was not seen to use a GPU.",
+        (_, 0) => " No kernel launch was seen.",
+        _ => "",
+    };
+    format!(
+        "Wrote {}: {processes}, {kernels}{timed}, {} lost.{why_empty}",
+        file.display(),
+        counted(totals.lost, "record")
+    )
+}
+
+/// A shell stops a loop or a script only if its child really died of Ctrl-C.
+fn end_as(status: ExitStatus) -> ExitCode {
+    let Some(signal) = status.signal() else { return (status.code().unwrap_or_default() as u8).into() };
+    // Our core would overwrite the command's.
+    let _ = prctl::set_dumpable(false);
+    let _ = SigSet::all().thread_unblock();
+    // SAFETY: the default action has no handler, and the process ends here.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    (128 + signal as u8).into()
+}

@@ -1,0 +1,136 @@
+//! What the sources tell `merge`. Times are nanoseconds of `CLOCK_BOOTTIME`.
+//!
+//! A pid means the process of its last [`Event::Started`]. Each source's records keep their order, but one
+//! source may run ahead of the other between two ticks.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use gpu_trace_common::record::{Kind, Record};
+use nix::time::{ClockId, clock_gettime};
+
+use crate::{
+    row::{Ending, ProcessInfo},
+    symbols::Symbols,
+    target::topology::Gpu,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Ebpf,
+    Agent,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Started {
+        info: ProcessInfo,
+        gpus: Vec<Gpu>,
+    },
+    /// The process has an agent from here on.
+    Linked {
+        pid: u32,
+    },
+    /// A code object, as read from outside. `None` if it could not be.
+    Code {
+        pid: u32,
+        load_delta: u64,
+        symbols: Option<Arc<Symbols>>,
+    },
+    Records {
+        source: Source,
+        batch: Batch,
+    },
+    Ended {
+        pid: u32,
+        time: u64,
+        ending: Ending,
+    },
+    Lost {
+        cause: Loss,
+        count: u64,
+    },
+    Remark(String),
+    /// Every source has been drained since this time.
+    Tick(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    EbpfPacket,
+    EbpfOther,
+    AgentRingFull { pid: u32 },
+    AgentRecordBroken { pid: u32 },
+}
+
+/// The doorbell value of a packet that was found in its ring later, and not seen being rung for.
+pub const NOT_RUNG: u64 = u64::MAX;
+
+pub fn now() -> u64 {
+    clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
+}
+
+/// Records, each as a pid, a kind, a length and its bytes.
+#[derive(Debug)]
+pub struct Batch(Bytes);
+
+impl Batch {
+    pub fn records(&self) -> impl Iterator<Item = (u32, Kind, &[u8])> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (pid, kind, length) = (rest.try_get_u32_ne().ok()?, rest.get_u8(), rest.get_u32_ne());
+            Some((pid, Kind::from_byte(kind)?, rest.split_off(..length as usize)?))
+        })
+    }
+}
+
+/// Events on their way to `merge`. Records that follow one another share a batch.
+#[derive(Default)]
+pub struct Events {
+    list: Vec<Event>,
+    open: Option<Source>,
+    records: BytesMut,
+}
+
+impl Events {
+    pub fn push(&mut self, event: Event) {
+        self.close_batch();
+        self.list.push(event);
+    }
+
+    pub fn remark(&mut self, remark: String) {
+        self.push(Event::Remark(remark));
+    }
+
+    pub fn lose(&mut self, cause: Loss, count: u64) {
+        if count > 0 {
+            self.push(Event::Lost { cause, count });
+        }
+    }
+
+    pub fn record<R: Record>(&mut self, source: Source, pid: u32, record: &R) {
+        self.record_bytes(source, pid, R::KIND, record.as_bytes());
+    }
+
+    pub fn record_bytes(&mut self, source: Source, pid: u32, kind: Kind, bytes: &[u8]) {
+        if self.open != Some(source) {
+            self.close_batch();
+            self.open = Some(source);
+        }
+        self.records.put_u32_ne(pid);
+        self.records.put_u8(kind as u8);
+        self.records.put_u32_ne(bytes.len() as u32);
+        self.records.put_slice(bytes);
+    }
+
+    pub fn take(&mut self) -> Vec<Event> {
+        self.close_batch();
+        mem::take(&mut self.list)
+    }
+
+    fn close_batch(&mut self) {
+        if let Some(source) = self.open.take() {
+            self.list.push(Event::Records { source, batch: Batch(self.records.split().freeze()) });
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Pairs the entries and exits of a process's runtime calls and ioctls.
+
+use gpu_trace_common::record::{Arguments, CallEnter, CallExit, Function, IOCTL, TaskName};
+use rustc_hash::FxHashMap;
+use zerocopy::TryFromBytes;
+
+use super::{HOLD_NS, output::Output};
+use crate::{
+    kfd,
+    row::{Call, Category, ProcessId, Row, StackId, Thread, Value},
+    target::task_name,
+};
+
+/// How often the row of a call that goes on is brought up to date.
+const REFRESH_NS: u64 = 2_000_000_000;
+/// Past this many, those that are in no call are forgotten.
+const MAX_THREADS: usize = 4096;
+const EINTR: i64 = -4;
+/// The kernel's own codes for a call that a signal has interrupted, `ERESTARTSYS` and its kin.
+const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
+
+pub struct Calls {
+    process: ProcessId,
+    threads: FxHashMap<u32, ThreadCalls>,
+    has_waited: bool,
+}
+
+/// The runtime's calls to itself are not recorded, so only an ioctl can be inside another call.
+#[derive(Default)]
+struct ThreadCalls {
+    name: TaskName,
+    function: Option<Open>,
+    ioctl: Option<Open>,
+}
+
+struct Open {
+    stack_id: StackId,
+    parent: Option<StackId>,
+    enter: CallEnter,
+    /// When to write it as unfinished.
+    due: u64,
+    /// A fatal signal interrupts an ioctl too, so it counts as having returned only once its thread goes on.
+    interrupted: Option<CallExit>,
+}
+
+impl Calls {
+    pub fn new(process: ProcessId) -> Self {
+        Self { process, threads: FxHashMap::default(), has_waited: false }
+    }
+
+    pub fn has_waited(&self) -> bool {
+        self.has_waited
+    }
+
+    pub fn name_thread(&mut self, tid: u32, name: TaskName, output: &mut Output) {
+        let thread = self.threads.entry(tid).or_default();
+        if name != thread.name && name != TaskName::default() {
+            thread.name = name;
+            output.push(Row::ThreadName { thread: Thread { process: self.process, tid }, name: task_name(&name) });
+        }
+    }
+
+    /// An open call in the way has lost its exit, or has been reported twice.
+    pub fn enter(&mut self, enter: CallEnter, output: &mut Output) {
+        self.name_thread(enter.tid, enter.thread_name, output);
+        let thread = self.threads.entry(enter.tid).or_default();
+        thread.goes_on(self.process, output);
+        let (stack_id, due) = (StackId(output.ids.stack.take()), output.now + HOLD_NS);
+        let open = Open { stack_id, parent: None, enter, due, interrupted: None };
+        if enter.call & IOCTL == 0 {
+            self.has_waited |= function(enter.call).is_some_and(is_signal_wait);
+            thread.function = Some(open);
+        } else {
+            thread.ioctl = Some(Open { parent: thread.function.as_ref().map(|outer| outer.stack_id), ..open });
+        }
+    }
+
+    pub fn exit(&mut self, exit: CallExit, output: &mut Output) {
+        let Some(thread) = self.threads.get_mut(&exit.tid) else { return };
+        thread.goes_on(self.process, output);
+        let is_ioctl = exit.call & IOCTL != 0;
+        let slot = if is_ioctl { &mut thread.ioctl } else { &mut thread.function };
+        let Some(open) = slot.take_if(|open| open.enter.call == exit.call) else { return };
+        if is_ioctl && (exit.result == EINTR || RESTARTS.contains(&exit.result)) {
+            *slot = Some(Open { interrupted: Some(CallExit { result: EINTR, ..exit }), ..open });
+        } else {
+            open.write(self.process, exit.time, Some(&exit), output);
+        }
+    }
+
+    pub fn tick(&mut self, output: &mut Output) {
+        let (process, now) = (self.process, output.now);
+        for open in self.open_calls().filter(|open| open.due <= now) {
+            open.due = now + REFRESH_NS;
+            open.write(process, now, None, output);
+        }
+        if self.threads.len() > MAX_THREADS {
+            self.threads.retain(|_, thread| thread.function.is_some() || thread.ioctl.is_some());
+        }
+    }
+
+    pub fn end(mut self, time: u64, output: &mut Output) {
+        let process = self.process;
+        self.open_calls().for_each(|open| open.write(process, time, None, output));
+    }
+
+    fn open_calls(&mut self) -> impl Iterator<Item = &mut Open> {
+        self.threads.values_mut().flat_map(|thread| thread.function.iter_mut().chain(&mut thread.ioctl))
+    }
+}
+
+impl ThreadCalls {
+    fn goes_on(&mut self, process: ProcessId, output: &mut Output) {
+        if let Some(open @ Open { interrupted: Some(exit), .. }) = self.ioctl.take_if(|open| open.interrupted.is_some())
+        {
+            open.write(process, exit.time, Some(&exit), output);
+        }
+    }
+}
+
+impl Open {
+    fn write(&self, process: ProcessId, end: u64, exit: Option<&CallExit>, output: &mut Output) {
+        let CallEnter { time: start, tid, call, arguments, .. } = self.enter;
+        let (category, name, mut arguments) = match function(call) {
+            Some(function @ (Function::SignalWaitAny | Function::SignalWaitAll)) => {
+                (Category::HsaAmdExt, function.name(), decode(function, &arguments))
+            }
+            Some(function) => (Category::HsaCore, function.name(), decode(function, &arguments)),
+            None => {
+                // The driver has filled in its answers by the exit.
+                let (name, fields) = kfd::decode(call as u8, exit.map_or(&arguments, |exit| &exit.arguments));
+                (Category::KfdIoctl, name, fields)
+            }
+        };
+        // Only a wait for one signal returns all 64 bits.
+        let is_wide = matches!(function(call), None | Some(Function::SignalWaitRelaxed | Function::SignalWaitAcquire));
+        let result = exit.map(|exit| if is_wide { exit.result } else { (exit.result as i32).into() });
+        arguments.extend(result.map(|result| ("result", Value::Signed(result))));
+        output.push(Row::Call(Call {
+            stack_id: self.stack_id,
+            parent: self.parent,
+            thread: Thread { process, tid },
+            category,
+            name,
+            is_signal_wait: function(call).is_some_and(is_signal_wait),
+            start,
+            end,
+            unfinished: exit.is_none(),
+            arguments,
+        }));
+    }
+}
+
+fn function(call: u32) -> Option<Function> {
+    Function::try_read_from_bytes(&[u8::try_from(call).ok()?]).ok()
+}
+
+fn is_signal_wait(function: Function) -> bool {
+    !matches!(function, Function::QueueCreate | Function::QueueDestroy)
+}
+
+/// The names are those of `hsa.h`.
+fn decode(function: Function, arguments: &Arguments) -> Vec<(&'static str, Value)> {
+    let [first, second, third, fourth, fifth, ..] = *arguments;
+    let small = |argument: u64| Value::Unsigned((argument as u32).into());
+    let one_of = |names: &[&'static str], argument: u64| {
+        names.get(argument as u32 as usize).map_or(small(argument), |name| Value::Text(name))
+    };
+    let wait_state = |argument| ("wait_state_hint", one_of(&["BLOCKED", "ACTIVE"], argument));
+    match function {
+        Function::QueueCreate => vec![
+            ("agent", Value::Hex(first)),
+            ("size", small(second)),
+            ("type", one_of(&["MULTI", "SINGLE", "COOPERATIVE"], third)),
+        ],
+        Function::QueueDestroy => vec![("queue", Value::Hex(first))],
+        Function::SignalWaitRelaxed | Function::SignalWaitAcquire => vec![
+            ("signal", Value::Hex(first)),
+            ("condition", one_of(&["EQ", "NE", "LT", "GTE"], second)),
+            ("compare_value", Value::Signed(third as i64)),
+            ("timeout_hint", Value::Unsigned(fourth)),
+            wait_state(fifth),
+        ],
+        Function::SignalGroupWaitRelaxed | Function::SignalGroupWaitAcquire => {
+            vec![("signal_group", Value::Hex(first)), wait_state(fourth)]
+        }
+        Function::SignalWaitAny | Function::SignalWaitAll => {
+            vec![("signal_count", small(first)), ("timeout_hint", Value::Unsigned(fifth))]
+        }
+    }
+}

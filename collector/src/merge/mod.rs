@@ -1,0 +1,72 @@
+//! Joins what eBPF and the agents saw into one stream of rows. It makes no system call.
+//!
+//! A dispatch's correlation ID is its process, its queue's id and its packet's index. Each source derives that
+//! alone, and here it becomes one `stack_id`.
+
+mod calls;
+mod kernels;
+mod launch;
+mod output;
+mod process;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use rustc_hash::FxHashMap;
+
+use self::{output::Output, process::Process};
+use crate::{
+    event::{Event, Loss},
+    row::Row,
+};
+
+/// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
+const HOLD_NS: u64 = 500_000_000;
+
+pub struct Merge {
+    has_ebpf: bool,
+    processes: FxHashMap<u32, Process>,
+    output: Output,
+}
+
+impl Merge {
+    pub fn new(has_ebpf: bool, start: u64) -> Self {
+        Self { has_ebpf, processes: FxHashMap::default(), output: Output::new(start) }
+    }
+
+    /// Gives the rows that `event` settles. The end of a process settles all that is left of it.
+    pub fn add(&mut self, event: Event) -> impl Iterator<Item = Row> {
+        let Self { has_ebpf, processes, output } = self;
+        match event {
+            Event::Started { info, gpus } => {
+                _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
+            }
+            Event::Linked { pid } => _ = processes.get_mut(&pid).map(Process::linked),
+            Event::Code { pid, load_delta, symbols } => {
+                processes.entry(pid).and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
+            }
+            Event::Records { source, batch } => {
+                for (pid, kind, bytes) in batch.records() {
+                    processes.get_mut(&pid).and_then(|process| process.record(source, kind, bytes, output));
+                }
+            }
+            Event::Ended { pid, time, ending } => {
+                if let Some(process) = processes.remove(&pid) {
+                    process.end(time, ending, output);
+                }
+            }
+            Event::Lost { cause, count } => {
+                if let Loss::AgentRingFull { pid } | Loss::AgentRecordBroken { pid } = cause {
+                    processes.entry(pid).and_modify(Process::lost_agent_records);
+                }
+                output.lose(cause, count);
+            }
+            Event::Remark(remark) => output.push(Row::Remark(remark)),
+            Event::Tick(time) => {
+                output.now = time;
+                processes.values_mut().for_each(|process| process.tick(output));
+            }
+        }
+        output.take()
+    }
+}

@@ -1,0 +1,167 @@
+//! One process: hands each of its records to the part that it concerns.
+
+use gpu_trace_common::record::{self, Doubt, GpuAddress, Kind, Outcome};
+use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+
+use super::{
+    calls::Calls,
+    kernels::Kernels,
+    launch::{Coverage, End},
+    output::Output,
+    queue::Queue,
+};
+use crate::{
+    event::Source::{self, Agent, Ebpf},
+    kfd::NewQueue,
+    row::{self, Ending, GpuId, GpuInfo, ProcessEnd, ProcessId, ProcessInfo, Row},
+    target::topology::Gpu,
+};
+
+pub struct Process {
+    id: ProcessId,
+    pid: u32,
+    gpus: Vec<Gpu>,
+    coverage: Coverage,
+    pub kernels: Kernels,
+    calls: Calls,
+    queues: FxHashMap<u64, Queue>,
+    /// The driver's id for the GPU of each queue that has been created and not yet rung, by the queue's address.
+    new_queues: FxHashMap<u64, u32>,
+    has_rung: bool,
+}
+
+impl Process {
+    pub fn new(info: ProcessInfo, gpus: Vec<Gpu>, has_ebpf: bool, output: &mut Output) -> Self {
+        let (id, pid) = (ProcessId(output.ids.process.take()), info.pid);
+        output.push(Row::Process(row::Process { id, info }));
+        Self {
+            id,
+            pid,
+            gpus,
+            coverage: Coverage { ebpf: has_ebpf, agent: false, agent_lost_records: false },
+            kernels: Kernels::new(id),
+            calls: Calls::new(id),
+            queues: FxHashMap::default(),
+            new_queues: FxHashMap::default(),
+            has_rung: false,
+        }
+    }
+
+    pub fn linked(&mut self) {
+        self.coverage.agent = true;
+    }
+
+    pub fn lost_agent_records(&mut self) {
+        self.coverage.agent_lost_records = true;
+    }
+
+    /// `None` for a record that makes no sense, which is then ignored.
+    pub fn record(&mut self, source: Source, kind: Kind, bytes: &[u8], output: &mut Output) -> Option<()> {
+        let coverage = self.coverage;
+        match (source, kind) {
+            (_, Kind::CallEnter) => self.calls.enter(body(bytes)?, output),
+            (_, Kind::CallExit) => {
+                let exit = body(bytes)?;
+                self.new_queues.extend(NewQueue::of(&exit).map(|queue| (queue.address, queue.gpu_id)));
+                self.calls.exit(exit, output);
+            }
+            (Ebpf, Kind::Doorbell) => self.doorbell(&body(bytes)?, output),
+            (Agent, Kind::ThreadName) => {
+                let record::ThreadName { tid, name } = body(bytes)?;
+                self.calls.name_thread(tid, name, output);
+            }
+            (Agent, Kind::QueueCreated) => {
+                let record::QueueCreated { queue, slots, gpu } = body(bytes)?;
+                let gpu = self.gpu_at(gpu, output);
+                self.queues.entry(queue).or_insert_with(|| Queue::new(self.id, queue, slots)).adopted(gpu, output);
+            }
+            (Agent, Kind::CodeObject) => {
+                let (code, uri) = record::CodeObject::read_from_prefix(bytes).ok()?;
+                let gpu = self.gpu_at(code.gpu, output);
+                self.kernels.loaded(&code, uri, gpu, output);
+            }
+            (Agent, Kind::Kernel) => {
+                let (kernel, symbol) = record::Kernel::read_from_prefix(bytes).ok()?;
+                self.kernels.described(&kernel, symbol, output);
+            }
+            (Agent, Kind::Launch) => {
+                let launch: record::Launch = body(bytes)?;
+                let queue = self.queues.get_mut(&launch.queue)?;
+                queue.launched(&launch, self.kernels.launched(launch.dispatch.kernel_object, output), output);
+            }
+            (Agent, Kind::Finish) => {
+                let finish: record::Finish = body(bytes)?;
+                let end = End::of(Outcome::try_read_from_bytes(finish.outcome.as_bytes()).ok()?, &finish);
+                self.queues.get_mut(&finish.queue)?.finished(finish.index, end, coverage, output);
+            }
+            (Agent, Kind::Clock) => {
+                let clock: record::Clock = body(bytes)?;
+                self.queues.get_mut(&clock.queue)?.convert(&clock, coverage, output);
+            }
+            (Agent, Kind::HandedBack) => {
+                let record::HandedBack { queue, doubt } = body(bytes)?;
+                self.handed_back(queue, Doubt::try_read_from_bytes(doubt.as_bytes()).ok()?, output);
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn doorbell(&mut self, doorbell: &record::Doorbell, output: &mut Output) {
+        self.has_rung = true;
+        let id = doorbell.queue;
+        let queue = self.queues.entry(id).or_insert_with(|| Queue::new(self.id, id, doorbell.slots));
+        if !queue.has_rung() {
+            let gpu_id = self.new_queues.remove(&doorbell.queue_address);
+            let only_gpu = self.gpus.first().filter(|_| self.gpus.len() == 1);
+            let gpu = self.gpus.iter().find(|gpu| Some(gpu.gpu_id) == gpu_id).or(only_gpu);
+            // What an older queue held before the recording is no loss.
+            let first_index = if gpu_id.is_some() { 0 } else { doorbell.index };
+            queue.observed(gpu.map(|gpu| output.gpu(&gpu.info, self.id)), first_index);
+        }
+        queue.rung(doorbell, &mut self.kernels, self.coverage, output);
+    }
+
+    fn gpu_at(&self, address: GpuAddress, output: &mut Output) -> GpuId {
+        let slot = |address: GpuAddress| (address.pci_domain, address.pci_location);
+        // The partitions of one GPU may share its slot.
+        let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);
+        let listed = self.gpus.iter().max_by_key(likeness).filter(|gpu| likeness(gpu) != (false, false));
+        let unlisted = GpuInfo { node: address.node, index: address.node, target: "unknown".into(), pci_device_id: 0 };
+        output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), self.id)
+    }
+
+    fn handed_back(&mut self, id: u64, doubt: Doubt, output: &mut Output) {
+        let why = match doubt {
+            Doubt::NotHardware => "another tool intercepts it",
+            Doubt::Bypassed => "a producer uses it without calling the runtime",
+            Doubt::NoResources => "the agent could not get the memory or signals for it",
+            Doubt::AgentFault => "the agent met a fault of its own",
+        };
+        output.push(Row::Remark(format!("Queue {id} of process {} gets no GPU times: {why}.", self.pid)));
+        self.queues.entry(id).and_modify(Queue::handed_back);
+    }
+
+    pub fn tick(&mut self, output: &mut Output) {
+        self.calls.tick(output);
+        self.queues.values_mut().for_each(|queue| queue.tick(self.coverage, output));
+    }
+
+    pub fn end(self, time: u64, ending: Ending, output: &mut Output) {
+        if !self.has_rung && !self.new_queues.is_empty() && self.calls.has_waited() {
+            output.push(Row::Remark(format!(
+                "Process {} made queues and waited for signals, yet eBPF saw it ring no doorbell. \
+                 If it launched kernels, it did so without the runtime's help.",
+                self.pid
+            )));
+        }
+        self.calls.end(time, output);
+        self.queues.into_values().for_each(|queue| queue.end(self.coverage, output));
+        output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
+    }
+}
+
+fn body<T: FromBytes>(bytes: &[u8]) -> Option<T> {
+    T::read_from_bytes(bytes).ok()
+}

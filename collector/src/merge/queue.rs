@@ -1,0 +1,224 @@
+//! Joins the two sources' records of one queue by packet index, in bounded memory.
+
+use std::{collections::BTreeMap, mem, sync::Arc};
+
+use gpu_trace_common::record::{self, Clock, Doorbell};
+use rangemap::RangeSet;
+
+use super::{
+    HOLD_NS,
+    kernels::Kernels,
+    launch::{Coverage, End, Launch, Place},
+    output::Output,
+};
+use crate::{
+    event::NOT_RUNG,
+    report::counted,
+    row::{self, GpuId, KernelId, ProcessId, QueueId, Row},
+};
+
+/// As many launches as either source's ring holds, so that one source can be that far ahead.
+const MAX_WAITING: usize = 1 << 19;
+/// Twice the largest queue.
+const MAX_UNFINISHED: usize = 1 << 18;
+const MAX_GAPS: usize = 4096;
+
+const END_LOST: End = End::Untimed("the agent's record of its end was lost");
+
+pub struct Queue {
+    process: ProcessId,
+    hsa_id: u64,
+    slots: u32,
+    gpu: Option<GpuId>,
+    id: Option<QueueId>,
+    /// Why a launch that only eBPF saw has no times, if the process has an agent.
+    why_untimed: &'static str,
+    /// Not yet written.
+    waiting: BTreeMap<u64, Launch>,
+    /// Written as unfinished.
+    unfinished: BTreeMap<u64, Launch>,
+    /// The launches that have ticks, and wait for a clock.
+    unconverted: Vec<u64>,
+    /// The packets that eBPF has reported. It may repeat some.
+    seen: RangeSet<u64>,
+    /// From where on eBPF should have reported every packet, up to the last read index that it saw.
+    expected: std::ops::Range<u64>,
+    found_late: u64,
+}
+
+impl Queue {
+    pub fn new(process: ProcessId, hsa_id: u64, slots: u32) -> Self {
+        Self {
+            process,
+            hsa_id,
+            slots,
+            gpu: None,
+            id: None,
+            why_untimed: "it ran on a queue that the runtime keeps for itself",
+            waiting: BTreeMap::new(),
+            unfinished: BTreeMap::new(),
+            unconverted: Vec::new(),
+            seen: RangeSet::new(),
+            expected: 0..0,
+            found_late: 0,
+        }
+    }
+
+    /// The agent traces it.
+    pub fn adopted(&mut self, gpu: GpuId, output: &mut Output) {
+        self.gpu = Some(gpu);
+        self.why_untimed = "the agent's record of it was lost";
+        self.place(0, output);
+    }
+
+    pub fn handed_back(&mut self) {
+        self.why_untimed = "the agent had handed its queue back";
+    }
+
+    pub fn has_rung(&self) -> bool {
+        !self.seen.is_empty()
+    }
+
+    /// eBPF traces it.
+    pub fn observed(&mut self, gpu: Option<GpuId>, first_index: u64) {
+        self.gpu = self.gpu.or(gpu);
+        self.expected = first_index..first_index;
+    }
+
+    pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut Output) {
+        let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
+        if self.note_seen(index, read_index, output)
+            && let Some(dispatch) = doorbell.packet.dispatch()
+        {
+            let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
+            let new = || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output);
+            let launch =
+                self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
+            (launch.rung, launch.time) = (Some(value), launch.time.min(time));
+        }
+        // A thread's own doorbell claims its packets from a neighbour who rang past them first.
+        let claimed = if index == value { 0..=index } else { index..=index };
+        for (&covered, launch) in self.waiting.range_mut(claimed).rev() {
+            if launch.rung.is_some_and(|rung| rung > value) {
+                launch.rung = Some(value);
+                launch.tid = if launch.kernel.is_some() { launch.tid } else { tid };
+            } else if covered != index {
+                break;
+            }
+        }
+        self.settle(index, coverage, output);
+    }
+
+    /// Returns whether the packet is news.
+    fn note_seen(&mut self, index: u64, read_index: u64, output: &mut Output) -> bool {
+        self.expected.end = self.expected.end.max(read_index);
+        if index == u64::MAX || self.seen.contains(&index) {
+            return false;
+        }
+        self.seen.insert(index..index + 1);
+        if self.seen.len() > MAX_GAPS
+            && let Some(gap) = self.seen.gaps(&(self.expected.start..u64::MAX)).next()
+        {
+            output.miss_packets(gap.end - gap.start);
+            self.seen.insert(gap);
+        }
+        true
+    }
+
+    /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
+    pub fn launched(&mut self, record: &record::Launch, (kernel, name): (KernelId, Arc<str>), output: &mut Output) {
+        let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
+        let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
+        let launch = self.waiting.entry(index).or_insert_with(new);
+        (launch.kernel, launch.name, launch.dispatch) = (Some(kernel), name, dispatch);
+        (launch.tid, launch.time) = (tid, launch.time.min(time));
+    }
+
+    pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut Output) {
+        let Some(launch) = self.launch(index).filter(|launch| launch.end == End::Open) else { return };
+        launch.end = end;
+        if end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+    }
+
+    pub fn convert(&mut self, clock: &Clock, coverage: Coverage, output: &mut Output) {
+        for index in mem::take(&mut self.unconverted) {
+            let Some(launch) = self.launch(index) else { continue };
+            launch.end.convert(clock);
+            if launch.end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+        }
+    }
+
+    fn launch(&mut self, index: u64) -> Option<&mut Launch> {
+        self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index))
+    }
+
+    fn settle(&mut self, index: u64, coverage: Coverage, output: &mut Output) {
+        if self.launch(index).is_some_and(|launch| launch.is_complete(index, coverage))
+            && let Some(launch) = self.waiting.remove(&index).or_else(|| self.unfinished.remove(&index))
+        {
+            self.write(index, launch, coverage, output);
+        }
+        if self.waiting.len() > MAX_WAITING {
+            self.stop_waiting_for_oldest(coverage, output);
+        }
+    }
+
+    pub fn tick(&mut self, coverage: Coverage, output: &mut Output) {
+        while let Some((_, oldest)) = self.waiting.first_key_value()
+            && (oldest.since + HOLD_NS <= output.now || self.waiting.len() > MAX_WAITING)
+        {
+            self.stop_waiting_for_oldest(coverage, output);
+        }
+    }
+
+    fn stop_waiting_for_oldest(&mut self, coverage: Coverage, output: &mut Output) {
+        if let Some((index, launch)) = self.waiting.pop_first() {
+            self.write(index, launch, coverage, output);
+        }
+        if self.unfinished.len() > MAX_UNFINISHED
+            && let Some((index, launch)) = self.unfinished.pop_first()
+        {
+            self.write(index, Launch { end: END_LOST, ..launch }, coverage, output);
+        }
+    }
+
+    fn write(&mut self, index: u64, mut launch: Launch, coverage: Coverage, output: &mut Output) {
+        if coverage.agent && launch.kernel.is_none() {
+            launch.end = End::Untimed(self.why_untimed);
+        }
+        self.found_late += u64::from(launch.rung == Some(NOT_RUNG) && launch.kernel.is_none());
+        launch.write(self.place(index, output), output);
+        if launch.written_unfinished {
+            self.unfinished.insert(index, launch);
+        }
+    }
+
+    /// Introduces the queue only when it is needed, by when either source may have named its GPU.
+    fn place(&mut self, index: u64, output: &mut Output) -> Place {
+        let Self { process, gpu, hsa_id, slots, .. } = *self;
+        let queue = *self.id.get_or_insert_with(|| {
+            let id = QueueId(output.ids.queue.take());
+            output.push(Row::Queue(row::Queue { id, process, gpu, hsa_id, slots }));
+            id
+        });
+        Place { process, queue, gpu, index }
+    }
+
+    pub fn end(mut self, coverage: Coverage, output: &mut Output) {
+        for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
+            launch.end = match launch.end {
+                End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,
+                End::Open if launch.written_unfinished => continue,
+                End::Ticks(_) => End::Untimed("tracing ended before its ticks were converted"),
+                end => end,
+            };
+            self.write(index, launch, coverage, output);
+        }
+        output.miss_packets(self.seen.gaps(&self.expected).map(|gap| gap.end - gap.start).sum());
+        if self.found_late > 0 {
+            let kernels = counted(self.found_late, "kernel");
+            let remark = format!("The probes came after the launch of {kernels}, whose time and thread are guesses.");
+            output.push(Row::Remark(remark));
+        }
+    }
+}

@@ -1,0 +1,217 @@
+//! The eBPF source. It reads what the kernel programs report, and looks up what they cannot.
+
+mod btf;
+mod catch_up;
+mod multi;
+mod programs;
+mod runtimes;
+mod sites;
+
+use std::{collections::HashMap, mem, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, RingBuf};
+use gpu_trace_common::{
+    probe,
+    record::{CallExit, CodeImage, CodeLoaded, Envelope, Kind, ProcessExec, ProcessExit, ProcessStart},
+};
+use tokio::io::{Interest, unix::AsyncFd};
+use zerocopy::FromBytes;
+
+use self::{programs::Programs, runtimes::Runtimes};
+use crate::{
+    event::{Event, Events, Loss, Source, now},
+    kfd::NewQueue,
+    row::{Ending, ProcessInfo},
+    symbols::{Layout, Symbols},
+    target::{code::Loaded, task_name},
+    tracees::Tracees,
+};
+
+/// Bounds one drain, and with it a batch.
+const MAX_RECORDS_PER_DRAIN: usize = 1 << 14;
+
+pub struct Observer {
+    ring: AsyncFd<RingBuf<MapData>>,
+    lookups: Lookups,
+    dropped: [u64; 2],
+}
+
+struct Lookups {
+    programs: Programs,
+    runtimes: Runtimes,
+    processes: HashMap<u32, Observed>,
+}
+
+#[derive(Default)]
+struct Observed {
+    /// `None` while its runtime has no probes.
+    probed_since: Option<u64>,
+    has_remark: bool,
+    /// The pieces so far of code objects that exist only in memory, by load delta.
+    images: HashMap<u64, Vec<u8>>,
+}
+
+/// Whether eBPF works here, and if so whether its probes are quick to remove.
+pub fn try_loading() -> Result<bool> {
+    Ok(Programs::load(false)?.0.has_quick_probes())
+}
+
+impl Observer {
+    /// Unless `whole_node`, it observes only the [targets](Self::add_target) and their descendants.
+    pub fn start(whole_node: bool) -> Result<Self> {
+        let (programs, ring) = Programs::load(whole_node)?;
+        // SAFETY: the ring owns its descriptor, and never changes it.
+        let ring =
+            unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?;
+        let lookups = Lookups { programs, runtimes: Runtimes::default(), processes: HashMap::new() };
+        Ok(Self { ring, lookups, dropped: [0; 2] })
+    }
+
+    pub fn add_target(&mut self, pid: u32) -> Result<()> {
+        self.lookups.programs.add_target(pid)
+    }
+
+    /// Takes on a process that was using the GPU before we started.
+    pub fn adopt(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
+        self.lookups.programs.add_process(pid, now());
+        self.lookups.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+        self.lookups.insist_on_probes(pid, tracees, events);
+    }
+
+    /// Waits for a record that should not wait for the next tick.
+    pub async fn urgent(&mut self) {
+        if let Ok(mut ready) = self.ring.readable().await {
+            ready.clear_ready();
+        }
+    }
+
+    /// Returns false if there is more.
+    pub fn drain(&mut self, tracees: &mut Tracees, events: &mut Events) -> bool {
+        self.lookups.programs.flush_log();
+        let losses = [(probe::Loss::Packet, Loss::EbpfPacket), (probe::Loss::Other, Loss::EbpfOther)];
+        for (counter, cause) in losses {
+            let dropped = self.lookups.programs.dropped(counter);
+            events.lose(cause, dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)));
+        }
+        for _ in 0..MAX_RECORDS_PER_DRAIN {
+            let Some(item) = self.ring.get_mut().next() else { return true };
+            if let Ok((Envelope { pid, kind, .. }, body)) = Envelope::read_from_prefix(&item)
+                && let Some(kind) = Kind::from_byte(kind)
+            {
+                self.lookups.handle(pid, kind, body, tracees, events);
+            }
+        }
+        false
+    }
+}
+
+impl Lookups {
+    fn handle(&mut self, pid: u32, kind: Kind, body: &[u8], tracees: &mut Tracees, events: &mut Events) -> Option<()> {
+        if kind == Kind::ProcessStart {
+            let ProcessStart { time: start, name, ppid, .. } = FromBytes::read_from_bytes(body).ok()?;
+            self.start(
+                ProcessInfo { pid, ppid, start, command: task_name(&name), ..Default::default() },
+                tracees,
+                events,
+            );
+            return Some(());
+        }
+        // Another thread's record can overtake the start, which can also have been dropped.
+        if !self.processes.contains_key(&pid) {
+            self.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+        }
+        match kind {
+            Kind::ProcessExec => {
+                self.processes.remove(&pid);
+                tracees.end(pid, ProcessExec::read_from_bytes(body).ok()?.time, Ending::Exec, events);
+            }
+            Kind::ProcessExit => {
+                let ProcessExit { time, wait_status, .. } = FromBytes::read_from_bytes(body).ok()?;
+                self.processes.remove(&pid);
+                tracees.end(pid, time, ExitStatus::from_raw(wait_status).into(), events);
+            }
+            Kind::CodeImage => {
+                let (CodeImage { load_delta, offset }, piece) = FromBytes::read_from_prefix(body).ok()?;
+                let image = self.processes.get_mut(&pid)?.images.entry(load_delta).or_default();
+                image.truncate(offset as usize);
+                // After a missing piece, the image stays short.
+                if image.len() as u64 == offset {
+                    image.extend_from_slice(piece);
+                }
+            }
+            Kind::CodeLoaded => {
+                let (CodeLoaded { load_delta }, uri) = FromBytes::read_from_prefix(body).ok()?;
+                let image = self.processes.get_mut(&pid)?.images.remove(&load_delta);
+                let code = Loaded { load_delta, uri: String::from_utf8_lossy(uri).into_owned() };
+                name_kernels(pid, code, image, tracees, events);
+            }
+            _ => {
+                events.record_bytes(Source::Ebpf, pid, kind, body);
+                let exit = (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
+                self.queue_created(pid, NewQueue::of(&exit)?.address, exit.time, tracees, events);
+            }
+        }
+        Some(())
+    }
+
+    fn start(&mut self, glimpse: ProcessInfo, tracees: &mut Tracees, events: &mut Events) {
+        let pid = glimpse.pid;
+        tracees.start(glimpse, events);
+        if self.processes.entry(pid).or_default().probed_since.is_none() {
+            // Monitoring tools use the driver without the runtime, so a failure matters only once there is a queue.
+            let _ = self.probe(pid, tracees, events);
+        }
+    }
+
+    fn probe(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Result<u64> {
+        let since = self.runtimes.probe(pid, tracees, &mut self.programs, events)?;
+        self.processes.entry(pid).or_default().probed_since = Some(since);
+        // Only now, so that each code object is either in this list or will be reported.
+        let loaded = tracees.look(pid, |target| {
+            let memory = target.memory()?;
+            Ok(Vec::from_iter(target.runtimes(&memory).iter().flat_map(|runtime| runtime.code_objects(&memory))))
+        });
+        loaded.unwrap_or_default().into_iter().for_each(|code| name_kernels(pid, code, None, tracees, events));
+        Ok(since)
+    }
+
+    fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<u64> {
+        let process = self.processes.get_mut(&pid)?;
+        if process.probed_since.is_some() || mem::replace(&mut process.has_remark, true) {
+            return process.probed_since;
+        }
+        self.probe(pid, tracees, events).inspect_err(|error| events.remark(missed_launches(pid, error))).ok()
+    }
+
+    fn queue_created(&mut self, pid: u32, address: u64, time: u64, tracees: &mut Tracees, events: &mut Events) {
+        let Some(since) = self.insist_on_probes(pid, tracees, events).filter(|&since| since > time) else { return };
+        match tracees.look(pid, move |target| catch_up::packets(target, address, since)) {
+            Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
+            Err(error) => events.remark(missed_launches(pid, &error)),
+        }
+    }
+}
+
+fn missed_launches(pid: u32, error: &anyhow::Error) -> String {
+    format!("eBPF may have missed launches of process {pid}: {error:#}.")
+}
+
+/// `image` is a copy from the moment of loading, which holds even if the process has moved on since.
+fn name_kernels(pid: u32, code: Loaded, image: Option<Vec<u8>>, tracees: &mut Tracees, events: &mut Events) {
+    let copied = image.and_then(|image| {
+        let read = |at: u64, bytes: &mut [u8]| {
+            bytes.copy_from_slice(
+                image.get(at as usize..).and_then(|rest| rest.get(..bytes.len())).context("cut short")?,
+            );
+            Ok(())
+        };
+        Symbols::read(Layout::File, read).ok().map(Arc::new)
+    });
+    let (load_delta, uri) = (code.load_delta, code.uri.clone());
+    let symbols = copied.map_or_else(|| tracees.look(pid, move |target| target.symbols(&code)), Ok);
+    if let Err(error) = &symbols {
+        events.remark(format!("eBPF cannot name the kernels that process {pid} loaded from {uri}: {error:#}."));
+    }
+    events.push(Event::Code { pid, load_delta, symbols: symbols.ok() });
+}

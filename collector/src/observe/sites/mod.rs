@@ -1,0 +1,64 @@
+//! Decides which instructions of an HSA runtime to probe.
+//!
+//! The exported functions will not do. They are stubs that another tool may have redirected, and a probe on
+//! them costs ten times as much as one on an instruction that the kernel emulates.
+
+mod doorbell;
+mod functions;
+mod library;
+mod walk;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use gpu_trace_common::{
+    probe::{ADDRESS_BITS, Site},
+    record::Function,
+};
+
+use self::library::Library;
+use crate::target::{Memory, Runtime};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Probe {
+    /// In the library's file.
+    pub offset: u64,
+    pub cookie: u64,
+}
+
+pub struct Plan {
+    pub probes: Vec<Probe>,
+    /// What no probe will see.
+    pub gaps: Vec<String>,
+}
+
+pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
+    let bytes = library::read(&runtime.file)?;
+    let library = Library::parse(&bytes)?;
+    let debug_head = runtime.debug_head.wrapping_sub(runtime.load_delta);
+    ensure!(debug_head.max(library.code.end) < 1 << ADDRESS_BITS, "it is too large");
+    let (debug_head, code_end) = (debug_head as u32, library.code.end as u32);
+
+    let mut sites = BTreeMap::from_iter(doorbell::sites(&library));
+    let mut gaps = Vec::from_iter(sites.is_empty().then(|| "launches, as its doorbell was not found".to_owned()));
+    let calls = Function::ALL.map(|function| {
+        let (name, function) = (function.name(), function as u8);
+        (name, Site::Enter { function, code_end }, Site::Return { function, code_end })
+    });
+    let loads = [("hsa_executable_freeze", Site::Freezing { debug_head }, Site::Frozen { debug_head })];
+    for (name, on_entry, on_return) in calls.into_iter().chain(loads) {
+        // Older runtimes lack some.
+        let Some(export) = library.export(name) else { continue };
+        match functions::locate(&library, export, memory, runtime.load_delta) {
+            Ok(body) => {
+                sites.extend(body.returns.into_iter().map(|address| (address, on_return)));
+                sites.insert(body.entry, on_entry);
+            }
+            Err(error) => gaps.push(format!("{name}, as {error:#}")),
+        }
+    }
+    let probe = |(address, site): (u64, Site)| {
+        Some(Probe { offset: library.file_offset(address)?, cookie: site.to_cookie(address as u32) })
+    };
+    Ok(Plan { probes: sites.into_iter().filter_map(probe).collect(), gaps })
+}

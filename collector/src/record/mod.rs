@@ -1,0 +1,118 @@
+//! One recording: drains the sources on a timer, and hands what they saw to the thread that writes the file.
+
+mod command;
+mod file;
+mod recorder;
+mod signals;
+mod sources;
+mod user;
+
+use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, time::Duration};
+
+use anyhow::Result;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+pub use recorder::Watcher;
+
+use self::{
+    command::Command,
+    file::Claim,
+    recorder::Recorder,
+    signals::Signals,
+    sources::{Sources, Woken},
+    user::SudoUser,
+};
+use crate::{event::now, report::Summary, rocpd::Header};
+
+/// Far shorter than the time in which a program can fill a ring.
+const TICK: Duration = Duration::from_millis(10);
+
+pub struct Plan {
+    /// Empty for the whole node.
+    pub command: Vec<OsString>,
+    pub file: Option<PathBuf>,
+    pub replace: bool,
+    pub duration: Option<Duration>,
+    pub use_ebpf: bool,
+    pub use_agent: bool,
+}
+
+pub struct Recording {
+    pub file: PathBuf,
+    signals: Signals,
+    sources: Sources,
+    recorder: Recorder,
+    command: Option<Command>,
+    duration: Option<Duration>,
+}
+
+/// The command of a recording that has ended. It may still be running.
+pub struct Aftermath {
+    signals: Signals,
+    command: Option<Command>,
+}
+
+impl Recording {
+    /// If this fails, nothing has changed on disk. It must be called before any other thread starts.
+    pub fn start(plan: &Plan, watcher: Option<Watcher>) -> Result<Self> {
+        let user = SudoUser::find()?;
+        file::check(plan.file.as_deref(), plan.replace)?;
+        let signals = Signals::catch()?;
+        let start = now();
+        let mut sources = Sources::start(plan, user.as_ref())?;
+        let claim = Claim::new(plan.file.as_deref(), plan.replace, user.as_ref())?;
+        let recorder = Recorder::start(claim.path(), &Header::for_this_host(start, sources.active())?, watcher)?;
+        let spawn = || Command::spawn(&plan.command, sources.variables(), user, &signals);
+        let command = (!plan.command.is_empty()).then(spawn).transpose()?;
+        sources.started();
+        Ok(Self { file: claim.keep(), signals, sources, recorder, command, duration: plan.duration })
+    }
+
+    /// Records until the command ends, the time is up, or a signal asks to stop.
+    pub async fn run(mut self) -> (Result<Summary>, Aftermath) {
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut time_up = std::pin::pin!(sleep(self.duration.unwrap_or(Duration::MAX)));
+        loop {
+            let woken = tokio::select! {
+                _ = ticks.tick() => Woken::Routine,
+                woken = self.sources.wake() => woken,
+                signal = self.signals.next() => match &self.command {
+                    Some(command) => {
+                        command.pass_on(signal);
+                        continue;
+                    }
+                    None => break,
+                },
+                () = command_end(&mut self.command) => break,
+                () = &mut time_up => break,
+            };
+            if self.sources.collect(woken, &self.recorder).await.is_err() {
+                break;
+            }
+        }
+        let ended = self.command.as_ref().and_then(|command| Some((command.pid(), command.status()?)));
+        self.sources.finish(ended, &self.recorder).await;
+        (self.recorder.finish(), Aftermath { signals: self.signals, command: self.command })
+    }
+}
+
+async fn command_end(command: &mut Option<Command>) {
+    match command {
+        Some(command) => command.wait().await,
+        None => pending().await,
+    }
+}
+
+impl Aftermath {
+    /// How the command ends, if there is one.
+    pub async fn status(mut self) -> Option<ExitStatus> {
+        let mut command = self.command?;
+        loop {
+            tokio::select! {
+                () = command.wait() => return command.status(),
+                signal = self.signals.next() => command.pass_on(signal),
+            }
+        }
+    }
+}
