@@ -124,24 +124,24 @@ static bool vendor_packets() {
   return has_waited && *gpu.counter == 1 + 24 * 6 * 5;
 }
 
-// Producers that outnumber the slots, and dawdle at every step.
+// Producers that reserve more slots than there are, and dawdle at every step.
 static bool race() {
   Gpu gpu(code, code_end);
   Packet packet = dispatch(gpu, "count");
   std::vector<std::thread> threads;
-  for (unsigned seed = 0; seed < 80; seed++)
+  for (unsigned seed = 0; seed < 16; seed++)
     threads.emplace_back([&, seed]() mutable {
-      for (int i = 0; i < 50; i++) {
-        uint64_t index = gpu.reserve(1);
-        while (index >= hsa_queue_load_read_index_scacquire(gpu.queue) + gpu.queue->size) usleep(100);
-        if (rand_r(&seed) % 8 == 0) usleep(200);
-        put(gpu, index, packet);
-        if (rand_r(&seed) % 8 == 0) usleep(200);
-        gpu.ring(index);
+      for (int batch = 0; batch < 20; batch++) {
+        uint64_t first = gpu.reserve(5), last = first + 4;
+        while (last >= hsa_queue_load_read_index_scacquire(gpu.queue) + gpu.queue->size) usleep(1000);
+        if (rand_r(&seed) % 4 == 0) usleep(200);
+        for (uint64_t index = first; index <= last; index++) put(gpu, index, packet);
+        if (rand_r(&seed) % 4 == 0) usleep(200);
+        gpu.ring(last);
       }
     });
   for (std::thread &thread : threads) thread.join();
-  await_count(gpu, 80 * 50);
+  await_count(gpu, 16 * 20 * 5);
   return true;
 }
 

@@ -21,7 +21,7 @@ fn racing_producers_break_no_rule(bench: &Bench) {
     for (mode, userptr) in [("launch", "0"), ("completion", "0"), ("by8", "0"), ("completion", "1")] {
         let command = queues(bench, "race").sim(["--read-index", mode]).env("HSA_USERPTR_FOR_PAGED_MEM", userptr);
         let truth = command.run().success().truth.unwrap();
-        assert_eq!(truth.finished.iter().filter(|dispatch| dispatch.is("count")).count(), 4000);
+        assert_eq!(truth.finished.iter().filter(|dispatch| dispatch.is("count")).count(), 1600);
     }
 }
 
