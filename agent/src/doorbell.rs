@@ -10,11 +10,12 @@
 //! last published packet. Nothing here waits for the device, and no index is subtracted from another.
 
 use crate::os::lock;
+use gpu_trace_common::link::{Indices, SHADOW_OFF as OFF};
 use std::sync::{
     Mutex,
     atomic::{
         AtomicU64,
-        Ordering::{AcqRel, Acquire, Release},
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
     },
 };
 
@@ -30,24 +31,27 @@ pub trait Device {
     fn prepare(&mut self, index: u64);
     /// Called when a producer turns out to go around the runtime. The queue has been handed back.
     fn bypassed(&mut self);
+    /// Called when the program rings for a slot that it has not reserved. The device is not told.
+    fn over_advanced(&mut self, value: u64, reserved: u64);
 }
 
-/// Set in the shadow word while producers use the real write index. Sharing the word lets one atomic
-/// operation both reserve a slot and prove that the shadow was in force.
-const OFF: u64 = 1 << 63;
-
+/// Starts as [`Indices`], which is read from outside.
+#[repr(C)]
 pub struct Doorbell<D> {
     /// Every access is acquire and release, and pairs with every other, as the program may ask of the real one.
+    /// Having [`OFF`] in the same word lets one operation both reserve a slot and prove that the shadow was in force.
     shadow: AtomicU64,
+    /// Ordered by the lock on `state`.
+    requested: AtomicU64,
     state: Mutex<Option<State<D>>>,
 }
+
+const _: () = assert!(std::mem::offset_of!(Doorbell<()>, requested) == std::mem::offset_of!(Indices, requested));
 
 struct State<D> {
     device: D,
     /// Slots below this belong to the device.
     published: u64,
-    /// One more than the program's highest doorbell.
-    requested: u64,
     /// One more than the highest real doorbell.
     rung: u64,
     /// The shadow index at the last [`Doorbell::nudge`].
@@ -56,14 +60,15 @@ struct State<D> {
 
 impl<D: Device> Doorbell<D> {
     pub const fn new() -> Self {
-        Self { shadow: AtomicU64::new(OFF), state: Mutex::new(None) }
+        Self { shadow: AtomicU64::new(OFF), requested: AtomicU64::new(0), state: Mutex::new(None) }
     }
 
     /// Takes over a queue that no producer is using.
     pub fn attach(&self, device: D) {
         let mut state = lock(&self.state);
         let published = device.write_index();
-        *state = Some(State { device, published, requested: 0, rung: 0, reserved_earlier: 0 });
+        *state = Some(State { device, published, rung: 0, reserved_earlier: 0 });
+        self.requested.store(0, Relaxed);
         self.shadow.store(published, Release);
     }
 
@@ -108,8 +113,12 @@ impl<D: Device> Doorbell<D> {
     pub fn ring(&self, value: u64) -> bool {
         let mut state = lock(&self.state);
         let Some((state, reserved)) = self.in_force(&mut state) else { return false };
-        state.requested = state.requested.max(value.wrapping_add(1));
-        state.publish(reserved.min(state.requested));
+        if value.wrapping_add(1) > reserved {
+            state.device.over_advanced(value, reserved);
+        }
+        let requested = self.requested.load(Relaxed).max(value.wrapping_add(1));
+        self.requested.store(requested, Relaxed);
+        state.publish(reserved.min(requested), requested);
         true
     }
 
@@ -119,7 +128,8 @@ impl<D: Device> Doorbell<D> {
         let mut state = lock(&self.state);
         let Some((state, reserved)) = self.in_force(&mut state) else { return };
         // A slot reserved only just now may have its header already, and not yet its body.
-        state.publish(reserved.min(state.requested.max(state.reserved_earlier)));
+        let requested = self.requested.load(Relaxed);
+        state.publish(reserved.min(requested.max(state.reserved_earlier)), requested);
         state.reserved_earlier = reserved;
     }
 
@@ -144,13 +154,13 @@ impl<D: Device> Doorbell<D> {
             state.device.set_write_index(reserved);
         }
         // A producer behind an unwritten slot has already rung, and will not ring again.
-        state.ring_up_to(state.requested.min(reserved));
+        state.ring_up_to(self.requested.load(Relaxed).min(reserved));
         true
     }
 }
 
 impl<D: Device> State<D> {
-    fn publish(&mut self, end: u64) {
+    fn publish(&mut self, end: u64, requested: u64) {
         // Until the device has consumed it, a slot still shows the valid header of the previous lap.
         let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
         let start = self.published;
@@ -162,7 +172,7 @@ impl<D: Device> State<D> {
             // First, as the runtime's scratch handler searches the ring up to this index.
             self.device.set_write_index(self.published);
         }
-        self.ring_up_to(self.requested.min(self.published));
+        self.ring_up_to(requested.min(self.published));
     }
 
     fn ring_up_to(&mut self, end: u64) {

@@ -1,7 +1,7 @@
 //! The agent's end of the link: see [`gpu_trace_common::link`].
 
 use gpu_trace_common::{
-    link::{GREETING, Link as Memory, RECORD, RECORD_WAITS, SOCKET_VARIABLE, WORDS},
+    link::{GREETING, Link as Memory, RECORD, RECORD_WAITS, SOCKET_VARIABLE, TracedQueue, WORDS},
     record::Record,
 };
 use nix::{
@@ -21,7 +21,10 @@ use std::{
         fd::{AsRawFd, RawFd},
         unix::{fs::MetadataExt, net::UnixStream},
     },
-    sync::atomic::{AtomicU64, Ordering::Acquire},
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed},
+    },
     time::Duration,
 };
 
@@ -59,6 +62,12 @@ impl Link {
     /// Returns false if the ring is full.
     pub fn send(&self, record: &impl Record, tail: &[u8]) -> bool {
         self.memory.ring.push(record, tail)
+    }
+
+    /// Fills in an entry of the table of queues. Its reader copes with one that is half written.
+    pub fn list_queue(&self, entry: usize, TracedQueue { address, indices }: TracedQueue) {
+        self.memory.queues[entry][1].store(indices, Relaxed);
+        self.memory.queues[entry][0].store(address, Relaxed);
     }
 
     pub fn wants_waits(&self) -> bool {

@@ -1,12 +1,16 @@
 //! Threads, locks and time.
 
-use gpu_trace_common::record::TaskName;
+use gpu_trace_common::record::{Frame, STACK_BYTES, TaskName};
 use nix::{
-    sys::signal::{SigSet, SigmaskHow},
+    sys::{
+        signal::{SigSet, SigmaskHow},
+        uio::{RemoteIoVec, process_vm_readv},
+    },
     time::{ClockId, clock_gettime},
 };
 use std::{
-    io,
+    arch::asm,
+    io::{self, IoSliceMut},
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
     time::Duration,
@@ -30,6 +34,19 @@ pub fn thread_name() -> TaskName {
     // SAFETY: the kernel writes 16 bytes.
     unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
     name
+}
+
+/// What the collector needs to unwind this thread's stack. Unwinding it here would take the loader's lock.
+#[inline(never)]
+pub fn stack() -> (Frame, Vec<u8>) {
+    let (pc, sp, bp): (u64, u64, u64);
+    // SAFETY: only reads registers.
+    unsafe { asm!("mov rdx, rbp", "mov rcx, rsp", "lea rax, [rip]", out("rax") pc, out("rcx") sp, out("rdx") bp) };
+    // The kernel stops at the stack's end, where a copy of our own would fault.
+    let (mut stack, from) = (vec![0; STACK_BYTES], [RemoteIoVec { base: sp as usize, len: STACK_BYTES }]);
+    let copied = process_vm_readv(nix::unistd::getpid(), &mut [IoSliceMut::new(&mut stack)], &from);
+    stack.truncate(copied.unwrap_or(0));
+    (Frame { pc, sp, bp }, stack)
 }
 
 /// Starts a thread to which none of the program's signals can be delivered.

@@ -10,7 +10,10 @@ use crate::{
     timing::{InFlight, Results},
     tracer::Tracer,
 };
-use gpu_trace_common::record::{Doubt, QueueCreated};
+use gpu_trace_common::{
+    link::{MAX_QUEUES as PLACES, TracedQueue},
+    record::{Doubt, QueueCreated},
+};
 use std::sync::{
     Arc, Mutex, OnceLock,
     atomic::{
@@ -19,8 +22,6 @@ use std::sync::{
     },
 };
 
-/// Twice the driver's limit for a process.
-const PLACES: usize = 2048;
 const NEVER_USED: usize = 0;
 const VACATED: usize = 1;
 /// How many dispatches are reaped in one turn of a queue's lock, which its producers may be waiting for.
@@ -34,6 +35,7 @@ pub struct Traced {
 
 #[derive(Default)]
 struct Place {
+    number: usize,
     address: AtomicUsize,
     traced: OnceLock<Box<Traced>>,
 }
@@ -57,7 +59,10 @@ pub struct Queues {
 
 impl Queues {
     pub fn new() -> Self {
-        Self { places: (0..PLACES).map(|_| Place::default()).collect(), live: Mutex::default() }
+        Self {
+            places: (0..PLACES).map(|number| Place { number, ..Place::default() }).collect(),
+            live: Mutex::default(),
+        }
     }
 
     /// Each queue has a page or more to itself.
@@ -97,7 +102,10 @@ impl Queues {
             return Err(Doubt::NoResources);
         };
         let traced = place.traced.get_or_init(|| Box::new(Traced { doorbell: Doorbell::new(), owners: Owners::new() }));
-        traced.doorbell.attach(Tracer { agent, queue, owners: &traced.owners, described: Described::new(), in_flight });
+        let (owners, described) = (&traced.owners, Described::new());
+        traced.doorbell.attach(Tracer { agent, queue, owners, described, in_flight, last_over_advance: 0 });
+        let (address, indices) = (queue.address() as u64, &raw const traced.doorbell as u64);
+        agent.link.list_queue(place.number, TracedQueue { address, indices });
         // Release: pairs with the load in `find`.
         place.address.store(queue.address(), Release);
         live.push(Live { queue, place, traced, results, references: 1, capacity: InFlight::capacity(queue.slots()) });
@@ -150,6 +158,8 @@ impl Live {
         let tracer = self.traced.doorbell.detach();
         // Release: pairs with the load in `find`, whose caller goes on to the real write index.
         self.place.address.store(VACATED, Release);
-        tracer.map(|tracer| tracer.in_flight)
+        let Tracer { agent, in_flight, .. } = tracer?;
+        agent.link.list_queue(self.place.number, TracedQueue { address: 0, indices: 0 });
+        Some(in_flight)
     }
 }

@@ -1,7 +1,7 @@
 //! The launch path: what happens to each packet as it is published. It neither allocates nor calls the kernel.
 
 use crate::{agent::Agent, doorbell::Device, hsa::Queue, kernels::Described, os, owners::Owners, timing::InFlight};
-use gpu_trace_common::record::{Doubt, HandedBack, Launch, Outcome};
+use gpu_trace_common::record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket};
 
 pub struct Tracer {
     pub agent: &'static Agent,
@@ -9,6 +9,7 @@ pub struct Tracer {
     pub owners: &'static Owners,
     pub described: Described,
     pub in_flight: InFlight,
+    pub last_over_advance: u64,
 }
 
 impl Tracer {
@@ -63,6 +64,8 @@ impl Device for Tracer {
             if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
                 signal = self.in_flight.follow(index, signal);
             }
+        } else if let Some(format) = packet.unknown_format() {
+            link.send(&UnknownPacket { queue: self.queue.id(), format: format.into() }, &[]);
         }
         if signal != found {
             self.queue.set_completion_signal(index, signal);
@@ -71,5 +74,18 @@ impl Device for Tracer {
 
     fn bypassed(&mut self) {
         self.handed_back(Doubt::Bypassed);
+    }
+
+    /// Only a faulty program gets here, so this may allocate and call the kernel.
+    fn over_advanced(&mut self, value: u64, write_index: u64) {
+        let time = os::now();
+        if time >= self.last_over_advance + OVER_ADVANCE_PAUSE_NS {
+            self.last_over_advance = time;
+            let (tid, queue_address, (frame, stack)) =
+                (self.agent.thread_id(), self.queue.address() as u64, os::stack());
+            self.agent
+                .link
+                .send(&OverAdvance { time, tid, padding: 0, queue_address, value, write_index, frame }, &stack);
+        }
     }
 }

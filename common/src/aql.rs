@@ -7,8 +7,13 @@ pub const VENDOR: u8 = 0;
 pub const INVALID: u8 = 1;
 pub const DISPATCH: u8 = 2;
 
-/// The vendor format that launches a kernel in clusters of workgroups.
+// Vendor formats.
+const PM4: u8 = 1;
+const BARRIER_VALUE: u8 = 2;
+/// Launches a kernel in clusters of workgroups.
 const EXTENDED_DISPATCH: u8 = 3;
+const INTERCEPT_MARKER: u8 = 0xfe;
+
 const MAX_WORKGROUP_ITEMS: u64 = 1024;
 
 layouts! {
@@ -61,6 +66,13 @@ impl Packet {
         };
         let Self { kernel_object, scratch_bytes, lds_bytes, workgroup, .. } = *self;
         Some(Dispatch { kernel_object, grid, scratch_bytes, lds_bytes, workgroup, padding: [0; 3] })
+    }
+
+    /// The format of a vendor packet that we do not understand.
+    pub fn unknown_format(&self) -> Option<u8> {
+        let format = self.setup as u8;
+        let is_known = matches!(format, PM4 | BARRIER_VALUE | EXTENDED_DISPATCH | INTERCEPT_MARKER);
+        (self.kind() == VENDOR && !is_known).then_some(format)
     }
 
     /// Barriers have zeros where a dispatch has its workgroup size, and PM4 packets a command word.

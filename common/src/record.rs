@@ -21,8 +21,8 @@ macro_rules! kinds {
 }
 
 kinds! {
-    ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit,
-    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack
+    ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
+    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket
 }
 
 impl Kind {
@@ -80,6 +80,11 @@ pub type Arguments = [u64; 8];
 /// As the kernel keeps it: padded with zeros.
 pub type TaskName = [u8; 16];
 
+/// How much of its thread's stack follows an [`OverAdvance`], at most.
+pub const STACK_BYTES: usize = 16 << 10;
+/// A queue sends no further [`OverAdvance`] for this long.
+pub const OVER_ADVANCE_PAUSE_NS: u64 = 100_000_000;
+
 // From the kernel programs.
 layouts! {
     /// Comes before each of their records, as all processes share one ring.
@@ -132,8 +137,26 @@ layouts! {
     }
 }
 
-// From the kernel programs or, for signal waits in their absence, the agent.
+// From either. The agent sends signal waits only if eBPF is off, and the over-advances that it keeps from the device.
 layouts! {
+    /// The registers that unwinding starts from.
+    pub struct Frame: 24 {
+        pub pc: u64,
+        pub sp: u64,
+        pub bp: u64,
+    }
+
+    /// A doorbell at or past the write index. Followed by the stack, from `frame.sp` up.
+    pub struct OverAdvance: 64 {
+        pub time: u64,
+        pub tid: u32,
+        pub padding: u32,
+        pub queue_address: u64,
+        pub value: u64,
+        pub write_index: u64,
+        pub frame: Frame,
+    }
+
     pub struct CallEnter: 96 {
         pub time: u64,
         pub tid: u32,
@@ -211,6 +234,13 @@ layouts! {
         pub queue: u64,
         pub ticks: [u64; 2],
         pub times: [u64; 2],
+    }
+
+    /// A packet that may launch a kernel, for all we know, was passed on unchanged.
+    pub struct UnknownPacket: 16 {
+        pub queue: u64,
+        /// Its [`aql::Packet::unknown_format`].
+        pub format: u64,
     }
 
     /// The agent does not trace this queue, or no longer does.

@@ -7,7 +7,7 @@ use crate::{
     task::Task,
 };
 use aya_ebpf::bindings::pt_regs;
-use gpu_trace_common::record::{Arguments, CallEnter, CallExit, IOCTL};
+use gpu_trace_common::record::{Arguments, CallEnter, CallExit, Function, IOCTL};
 use zerocopy::IntoBytes;
 
 /// At a function's first and last instruction, the return address is on top of the stack.
@@ -68,5 +68,7 @@ fn entered(caller: &Caller, call: u32, arguments: Arguments) {
 #[inline(always)]
 fn returned(caller: &Caller, call: u32, result: i64, arguments: Arguments) {
     let tid = caller.tid;
-    emit(caller.pid, Urgency::Routine, || CallExit { time: now(), tid, call, result, arguments });
+    // A new queue may need a watchpoint before its first doorbell.
+    let urgency = if call == Function::QueueCreate as u32 { Urgency::Urgent } else { Urgency::Routine };
+    emit(caller.pid, urgency, || CallExit { time: now(), tid, call, result, arguments });
 }

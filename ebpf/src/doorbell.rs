@@ -4,7 +4,7 @@
 //! also share its cursor without a lock: a race repeats packets, which the collector drops, and skips none.
 
 use crate::{
-    events::{Urgency, count_dropped, emit},
+    events::{Urgency, count_dropped, emit, emit_with_stack},
     helpers::{now, repeat, user},
     process::Caller,
 };
@@ -14,7 +14,7 @@ use gpu_trace_common::{
     aql,
     hsa::{self, Queue, Signal},
     probe::Loss,
-    record::Doorbell,
+    record::{Doorbell, Frame, OVER_ADVANCE_PAUSE_NS, OverAdvance},
 };
 
 #[repr(C)]
@@ -32,6 +32,7 @@ struct Cursor {
     reported: u64,
     /// Every slot below this one has been looked at. It is ahead of `reported` after a slot that was empty.
     scanned: u64,
+    last_over_advance: u64,
 }
 
 #[map]
@@ -48,28 +49,30 @@ struct Write {
     read_index: u64,
 }
 
-/// `signal_field` is where the runtime's queue object points to its doorbell signal.
+/// `address` is the queue's. A write of an unknown `value` is taken to be for all that has been reserved.
 #[inline(never)]
-pub fn written(caller: &Caller, signal_field: u64, value: u64) {
-    let Some(address) = hardware_queue(signal_field) else { return };
+pub fn written(caller: &Caller, address: u64, value: Option<u64>, frame: &Frame) {
     let Some(read_index) = user(address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
     let Some(queue) = user::<Queue>(address).filter(Queue::is_plausible) else { return };
     let key = QueueKey { pid: caller.pid.into(), first_seen: caller.first_seen, address, id: queue.id };
     let Some(shared) = CURSORS.get_ptr_mut(&key).or_else(|| {
         // Of a queue that is older than the probe, the packets still waiting are worth knowing.
-        let _ = CURSORS.insert(&key, Cursor { reported: read_index, scanned: read_index }, BPF_NOEXIST.into());
+        let cursor = Cursor { reported: read_index, scanned: read_index, last_over_advance: 0 };
+        let _ = CURSORS.insert(&key, cursor, BPF_NOEXIST.into());
         CURSORS.get_ptr_mut(&key)
     }) else {
         return count_dropped(Loss::Packet);
     };
+    let value = value.unwrap_or(queue.write_index.wrapping_sub(1));
     let write = Write { pid: caller.pid, tid: caller.tid, time: now(), value, address, queue, read_index };
     // SAFETY: a map entry outlives a running program, and racing writers store whole words.
-    unsafe { shared.write_volatile(write.scan(shared.read_volatile())) };
+    unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), frame))) };
 }
 
-/// The probed code also serves queues that only a tool reads, whose doorbell is an ordinary signal.
+/// `signal_field` is where the runtime's queue object points to its doorbell signal. The probed code also serves
+/// queues that only a tool reads, whose doorbell is an ordinary signal.
 #[inline(always)]
-fn hardware_queue(signal_field: u64) -> Option<u64> {
+pub fn hardware_queue(signal_field: u64) -> Option<u64> {
     let signal: u64 = user(signal_field)?;
     if user::<i64>(signal)? != hsa::DOORBELL {
         return None;
@@ -78,6 +81,18 @@ fn hardware_queue(signal_field: u64) -> Option<u64> {
 }
 
 impl Write {
+    /// The write index only grows, and was read after the value was chosen, so no legal order of producers is blamed.
+    #[inline(always)]
+    fn judge(&self, mut cursor: Cursor, frame: &Frame) -> Cursor {
+        let Self { pid, tid, time, value, address: queue_address, queue: Queue { write_index, .. }, .. } = *self;
+        if value.wrapping_add(1) > write_index && time >= cursor.last_over_advance + OVER_ADVANCE_PAUSE_NS {
+            cursor.last_over_advance = time;
+            let record = || OverAdvance { time, tid, padding: 0, queue_address, value, write_index, frame: *frame };
+            emit_with_stack(pid, frame.sp, record);
+        }
+        cursor
+    }
+
     #[inline(always)]
     fn scan(&self, mut cursor: Cursor) -> Cursor {
         let slots = u64::from(self.queue.slots);

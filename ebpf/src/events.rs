@@ -1,5 +1,6 @@
 //! The ring to the collector.
 
+use crate::helpers::user_bytes;
 use aya_ebpf::{
     bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP},
     macros::map,
@@ -7,7 +8,7 @@ use aya_ebpf::{
 };
 use gpu_trace_common::{
     probe::Loss,
-    record::{Envelope, Kind, Record},
+    record::{Envelope, Kind, Record, STACK_BYTES},
 };
 use zerocopy::{Immutable, IntoBytes};
 
@@ -45,6 +46,24 @@ pub fn emit<R: Record + 'static>(pid: u32, urgency: Urgency, record: impl FnOnce
     };
     entry.write(Addressed::new(pid, record()));
     entry.submit(urgency as u64);
+}
+
+/// Sends a record, and after it the stack from `sp` up.
+#[inline(always)]
+pub fn emit_with_stack<R: Record + 'static>(pid: u32, sp: u64, record: impl FnOnce() -> R) {
+    /// A read that runs off the stack's end gives only zeros.
+    const PIECE_BYTES: usize = 512;
+    #[repr(C)]
+    struct WithStack<R>(Addressed<R>, [[u8; PIECE_BYTES]; STACK_BYTES / PIECE_BYTES]);
+
+    let Some(mut entry) = EVENTS.reserve::<WithStack<R>>(0) else { return count_dropped(Loss::Other) };
+    // SAFETY: the space is ours, and any bytes will do until each is written.
+    let WithStack(head, pieces) = unsafe { entry.assume_init_mut() };
+    *head = Addressed::new(pid, record());
+    for (number, piece) in pieces.iter_mut().enumerate() {
+        user_bytes(sp.wrapping_add((number * PIECE_BYTES) as u64), piece);
+    }
+    entry.submit(Urgency::Urgent as u64);
 }
 
 /// Sends a record whose length varies, which has to be put together elsewhere first.

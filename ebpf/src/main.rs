@@ -10,13 +10,14 @@ mod events;
 mod helpers;
 mod process;
 mod task;
+mod watchpoint;
 
 use aya_ebpf::{
     bindings::pt_regs,
-    macros::{btf_tracepoint, raw_tracepoint, uprobe},
-    programs::{BtfTracePointContext, ProbeContext, RawTracePointContext},
+    macros::{btf_tracepoint, perf_event, raw_tracepoint, uprobe},
+    programs::{BtfTracePointContext, PerfEventContext, ProbeContext, RawTracePointContext},
 };
-use gpu_trace_common::probe::Site;
+use gpu_trace_common::{probe::Site, record::Frame};
 use process::Caller;
 use task::Task;
 
@@ -32,7 +33,10 @@ fn runtime(context: ProbeContext) -> u32 {
     let load_delta = registers.rip.wrapping_sub(address.into());
     match site {
         Site::Doorbell { signal_offset } => {
-            doorbell::written(&caller, registers.rdi.wrapping_add(signal_offset.into()), registers.rsi)
+            if let Some(queue) = doorbell::hardware_queue(registers.rdi.wrapping_add(signal_offset.into())) {
+                let frame = Frame { pc: registers.rip, sp: registers.rsp, bp: registers.rbp };
+                doorbell::written(&caller, queue, Some(registers.rsi), &frame);
+            }
         }
         Site::Enter { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {
             calls::function_entered(&caller, function, registers)
@@ -43,6 +47,15 @@ fn runtime(context: ProbeContext) -> u32 {
         Site::Enter { .. } | Site::Return { .. } => {}
         Site::Freezing { debug_head } => code::freezing(&caller, load_delta.wrapping_add(debug_head.into())),
         Site::Frozen { debug_head } => code::frozen(&caller, load_delta.wrapping_add(debug_head.into())),
+    }
+    0
+}
+
+#[perf_event]
+fn watched_doorbell(context: PerfEventContext) -> u32 {
+    if let Some(caller) = Caller::current() {
+        // SAFETY: the kernel passes a perf event's program its data.
+        watchpoint::hit(&caller, unsafe { &*context.ctx });
     }
     0
 }

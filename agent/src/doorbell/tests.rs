@@ -12,6 +12,7 @@ struct Hardware {
     prepared: Vec<u64>,
     rung: Vec<u64>,
     bypassed: bool,
+    over_advances: Vec<(u64, u64)>,
 }
 
 type Shared = Rc<RefCell<Hardware>>;
@@ -48,6 +49,10 @@ impl Device for Shared {
 
     fn bypassed(&mut self) {
         self.borrow_mut().bypassed = true;
+    }
+
+    fn over_advanced(&mut self, value: u64, reserved: u64) {
+        self.borrow_mut().over_advances.push((value, reserved));
     }
 }
 
@@ -86,8 +91,10 @@ fn the_previous_laps_headers_are_not_taken_for_new_packets() {
 #[test]
 fn a_programs_over_advance_does_not_reach_the_device() {
     let (doorbell, hardware) = queue(1, &[0]);
+    doorbell.ring(0);
     doorbell.ring(100);
     doorbell.hand_back();
+    assert_eq!(hardware.borrow().over_advances, [(100, 1)]);
     assert_eq!(seen(&hardware), (vec![0], 1, vec![0]));
 }
 

@@ -80,8 +80,9 @@ impl Preload {
         let others = env::var(TOOLS_VARIABLE).unwrap_or_default();
         // An outer gpu-trace's agent would call our socket too.
         let others = others.split(' ').filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
-        let mut tools: OsString = others.flat_map(|tool| [tool, " "]).collect::<String>().into();
-        tools.push(self.folder.path().join(LIBRARY_NAME));
+        // Loaded first, the agent is nearest to the device, and sees what other tools do to a queue.
+        let mut tools = self.folder.path().join(LIBRARY_NAME).into_os_string();
+        others.flat_map(|tool| [" ", tool]).for_each(|text| tools.push(text));
         [
             (TOOLS_VARIABLE, tools),
             // Or the runtime ignores that list in a program that links AMD's profiler, as PyTorch does.
