@@ -1,7 +1,9 @@
 //! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
 
 pub mod cli;
+pub mod diagnose;
 pub mod event;
+pub mod inspect;
 pub mod kfd;
 pub mod link;
 pub mod merge;
@@ -10,6 +12,7 @@ pub mod record;
 pub mod report;
 pub mod rocpd;
 pub mod row;
+pub mod select;
 pub mod symbols;
 pub mod target;
 pub mod tracees;

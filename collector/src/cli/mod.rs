@@ -1,6 +1,7 @@
 //! The command line. Each command is a module with its `Options` and a `run`.
 
 mod check;
+mod dump;
 mod record;
 pub mod report;
 pub mod terminal;
@@ -24,7 +25,9 @@ struct Arguments {
 enum Command {
     /// Record a command, or the whole node, into a rocpd database
     Record(record::Options),
-    /// Sum up recordings
+    /// Say what is stuck now, and why
+    Dump(dump::Options),
+    /// Sum up recordings, or saved dumps
     Report(report::Options),
     /// Say what works on this host, and how to fix what does not
     Check(check::Options),
@@ -43,6 +46,7 @@ pub fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.command {
+        Some(Command::Dump(options)) => dump::run(&options),
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Record(options)) => record::run(options),

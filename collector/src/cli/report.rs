@@ -2,22 +2,35 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use super::terminal;
-use crate::report::{Layout, Summary};
+use super::{dump::View, terminal};
+use crate::{
+    inspect::evidence::Dump,
+    report::{Layout, Summary},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Recordings, from one node or many
+    /// Recordings or saved dumps, from one node or many
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Print JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "For saved dumps")]
+    view: View,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
+    let (dumps, recordings): (Vec<_>, Vec<_>) = options.files.iter().partition(|path| Dump::is_in(path));
+    if let ([dump, ..], [other, ..]) = (&dumps[..], &recordings[..]) {
+        bail!("{} is a saved dump and {} is not; report on one kind at a time", dump.display(), other.display());
+    }
+    if !dumps.is_empty() {
+        let dumps = dumps.into_iter().map(|path| Dump::load(path)).collect::<Result<Vec<_>>>()?;
+        return options.view.show(&dumps, options.json);
+    }
     let summary = terminal::with_progress("Reading", || Summary::load(&options.files))?;
     if options.json {
         terminal::print_json(&summary)?;

@@ -13,6 +13,7 @@ use anyhow::Result;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use recorder::Watcher;
+pub use user::SudoUser;
 
 use self::{
     command::Command,
@@ -20,7 +21,6 @@ use self::{
     recorder::Recorder,
     signals::Signals,
     sources::{Sources, Woken},
-    user::SudoUser,
 };
 use crate::{event::now, report::Summary, rocpd::Header};
 

@@ -1,0 +1,128 @@
+//! `gpu-trace dump`.
+
+use std::{
+    fs::File,
+    io::{BufWriter, ErrorKind, Write},
+    os::unix::fs::{OpenOptionsExt, fchown},
+    path::{Path, PathBuf},
+    process::ExitCode,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::terminal;
+use crate::{
+    diagnose::{Page, Rules, diagnose},
+    inspect::{self, DumpOptions, evidence::Dump},
+    record::SudoUser,
+    report::counted,
+    select::{Member, Selection},
+};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "Exit status: 0 all is idle or moving, 1 something made no progress, 2 error, 3 could not see enough to say."
+)]
+pub struct Options {
+    /// How long to watch for progress
+    #[arg(long, default_value = "2s", value_parser = super::duration, value_name = "TIME")]
+    window: Duration,
+    /// How long after that to give up on a process that cannot be read
+    #[arg(long, default_value = "10s", value_parser = super::duration, value_name = "TIME")]
+    timeout: Duration,
+    /// Stop no thread, not even for a millisecond; running threads then show no stack
+    #[arg(long)]
+    no_pause: bool,
+    /// Also save the evidence, for `gpu-trace report`
+    #[arg(short, long, value_name = "FILE.json")]
+    output: Option<PathBuf>,
+    /// Replace FILE if it exists
+    #[arg(long)]
+    force: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    view: View,
+    #[command(flatten)]
+    target: Selection,
+}
+
+/// How to judge and show a dump, whether it is fresh or saved.
+#[derive(clap::Args)]
+pub struct View {
+    /// Show every queue and every thread's stack
+    #[arg(short, long)]
+    verbose: bool,
+    #[command(flatten)]
+    rules: Rules,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let listing = options.target.resolve()?.list();
+    let output = options.output.as_deref().map(|path| anyhow::Ok((path, create(path, options.force)?))).transpose()?;
+    // A process can also hang before it gets as far as the GPU.
+    let named = || options.target.pids.iter().filter_map(|&pid| Member::of(pid).ok()).collect();
+    let members = if listing.gpu_users.is_empty() { named() } else { listing.gpu_users.clone() };
+    let how = DumpOptions { window: options.window, timeout: options.timeout, may_pause: !options.no_pause };
+    let mut dump = terminal::with_progress("Watching", || inspect::dump(&members, &how));
+
+    let hidden = (listing.hidden > 0)
+        .then(|| format!("{} of other users (needs root)", counted(listing.hidden as u64, "process")));
+    dump.blind = match () {
+        () if !listing.gpu_users.is_empty() => {
+            dump.processes.is_empty().then(|| "the processes ended meanwhile".into())
+        }
+        () if !options.target.is_whole_node() => Some("no process of the target has the GPU driver open".into()),
+        () => hidden.as_ref().map(|hidden| format!("{hidden} could not be looked into")),
+    };
+    dump.not_seen.extend(hidden);
+
+    // The answer is not lost with the file.
+    let saved =
+        output.map(|(path, file)| save(&dump, file).with_context(|| format!("cannot write {}", path.display())));
+    let status = options.view.show(&[dump], options.json)?;
+    saved.transpose()?;
+    Ok(status)
+}
+
+impl View {
+    pub fn show(&self, dumps: &[Dump], json: bool) -> Result<ExitCode> {
+        let verdict = diagnose(dumps, &self.rules);
+        if json {
+            terminal::print_json(&verdict)?;
+        } else {
+            terminal::print(&verdict.render(Page { width: terminal::width(), verbose: self.verbose }))?;
+        }
+        Ok(verdict.status.exit_code().into())
+    }
+}
+
+/// An old file keeps its contents until there are new ones.
+fn create(path: &Path, force: bool) -> Result<File> {
+    // Stacks and command lines of other users' processes are not for everyone.
+    let options = || File::options().write(true).mode(0o600).clone();
+    match options().create_new(true).open(path) {
+        Ok(file) => {
+            if let Some(user) = SudoUser::find()? {
+                let _ = fchown(&file, Some(user.uid().as_raw()), Some(user.gid().as_raw()));
+            }
+            Ok(file)
+        }
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
+        Err(_) if force => options().open(path).map_err(Into::into),
+        Err(_) => Err(anyhow!("it exists; give --force to replace it")),
+    }
+    .with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn save(dump: &Dump, file: File) -> Result<()> {
+    if file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
+    let mut writer = BufWriter::new(file);
+    serde_json::to_writer(&mut writer, dump)?;
+    writer.write_all(b"\n")?;
+    Ok(writer.flush()?)
+}

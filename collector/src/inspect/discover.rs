@@ -1,0 +1,138 @@
+//! Finds the queues of a process that nobody watched making them. The cost does not depend on how much it has mapped.
+
+use std::collections::{BTreeMap, HashSet};
+
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+
+use super::{compute::Ring, copy::CopyRing};
+use crate::target::{Memory, Runtime};
+
+const PAGE: u64 = 4096;
+/// An `amd_queue_t` begins a page of a mapping that is no larger. Device buffers are.
+const SMALL_MAPPING: u64 = 64 << 10;
+const MAX_PAGES_PROBED: usize = 50_000;
+const WALK_DEPTH: usize = 5;
+const MAX_OBJECTS: usize = 20_000;
+const MAX_OBJECT_BYTES: u64 = 8 << 10;
+/// What is read of an object whose allocator does not say its size.
+const GUESSED_OBJECT_BYTES: u64 = 2 << 10;
+const MAX_GLOBALS_BYTES: u64 = 256 << 10;
+/// In a copy engine's object, the ring's address comes at most this far before its `HsaQueueResource`.
+const RING_DISTANCE: usize = 256;
+
+#[derive(Default)]
+pub struct Found {
+    pub compute: BTreeMap<u64, Ring>,
+    pub copy: BTreeMap<u64, CopyRing>,
+}
+
+pub fn queues(memory: &Memory, runtimes: &[Runtime]) -> Found {
+    let mut found = Found::default();
+    let small = memory.maps().iter().filter(|map| may_be_shared_with_gpu(map) && size(map) <= SMALL_MAPPING);
+    let pages = small.flat_map(|map| (map.address.0..map.address.1).step_by(PAGE as usize));
+    pages.take(MAX_PAGES_PROBED).for_each(|page| found.probe(memory, page));
+    runtimes.iter().for_each(|runtime| found.walk(memory, runtime));
+    found
+}
+
+impl Found {
+    fn probe(&mut self, memory: &Memory, page: u64) {
+        self.compute.extend(Ring::at(memory, page).map(|ring| (page, ring)));
+    }
+
+    /// Follows pointers from the runtime's globals. That is the only way to its copy engines, and it also finds a
+    /// compute queue whose mapping has merged with its neighbours.
+    fn walk(&mut self, memory: &Memory, runtime: &Runtime) {
+        let (mut level, mut seen) = (globals(memory, runtime), HashSet::new());
+        for depth in 0..WALK_DEPTH {
+            for (address, bytes) in std::mem::take(&mut level) {
+                let Ok(object) = memory.bytes(address, bytes) else { continue };
+                if depth > 0 {
+                    self.copy.extend(copy_rings(memory, &object).map(|ring| (ring.ring, ring)));
+                }
+                for pointer in object.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
+                    let Some(map) = memory.mapping(pointer).filter(|_| pointer.is_multiple_of(16)) else { continue };
+                    if seen.len() == MAX_OBJECTS || !seen.insert(pointer) {
+                        continue;
+                    }
+                    if pointer.is_multiple_of(PAGE) && may_be_shared_with_gpu(map) {
+                        self.probe(memory, pointer);
+                    }
+                    if is_heap(map) && depth + 1 < WALK_DEPTH {
+                        level.push((pointer, object_size(memory, pointer).min(map.address.1 - pointer)));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The runtime's writable data, and the zeroed part that follows it.
+fn globals(memory: &Memory, runtime: &Runtime) -> Vec<(u64, u64)> {
+    let maps = memory.maps();
+    let is_data = |map: &MemoryMap| map.pathname == MMapPath::Path(runtime.path.clone()) && is_writable(map);
+    let data = maps.iter().enumerate().filter(|(_, map)| is_data(map)).flat_map(|(position, map)| {
+        let zeroed = maps.get(position + 1).filter(|next| next.address.0 == map.address.1 && is_heap(next));
+        [Some(map), zeroed].into_iter().flatten()
+    });
+    data.map(|map| (map.address.0, size(map).min(MAX_GLOBALS_BYTES))).collect()
+}
+
+/// glibc keeps an allocation's size in the word before it.
+fn object_size(memory: &Memory, pointer: u64) -> u64 {
+    let chunk = memory.get::<u64>(pointer - 8).unwrap_or(0) & !7;
+    if (32..=MAX_OBJECT_BYTES).contains(&chunk) && chunk.is_multiple_of(16) { chunk - 8 } else { GUESSED_OBJECT_BYTES }
+}
+
+/// An `HsaQueueResource` is a handle and pointers to the doorbell, the write index and the read index, packed to four
+/// bytes. A copy engine's indices lie right behind its handle.
+fn copy_rings<'a>(memory: &'a Memory, object: &'a [u8]) -> impl Iterator<Item = CopyRing> + 'a {
+    let word = |at: usize| Some(u64::from_le_bytes(*object.get(at..)?.first_chunk()?));
+    (0..object.len()).step_by(4).filter_map(move |at| {
+        let [handle, doorbell, write_pointer, read_pointer] =
+            [word(at)?, word(at + 8)?, word(at + 16)?, word(at + 24)?];
+        let is_beside_handle = |pointer: u64| (1..64).contains(&pointer.wrapping_sub(handle));
+        if !is_beside_handle(write_pointer) || !is_beside_handle(read_pointer) || !is_driver(memory.mapping(doorbell)?)
+        {
+            return None;
+        }
+        (at.saturating_sub(RING_DISTANCE) / 8..at / 8).rev().find_map(|position| {
+            let ring = word(8 * position).filter(|ring| ring.is_multiple_of(PAGE))?;
+            let map = memory.mapping(ring).filter(|map| may_be_shared_with_gpu(map) && size(map) > SMALL_MAPPING)?;
+            Some(CopyRing { ring, bytes: 1 << (map.address.1 - ring).ilog2(), read_pointer, write_pointer })
+        })
+    })
+}
+
+fn size(map: &MemoryMap) -> u64 {
+    map.address.1 - map.address.0
+}
+
+pub fn is_writable(map: &MemoryMap) -> bool {
+    map.perms.contains(MMPermissions::READ | MMPermissions::WRITE)
+}
+
+fn is_heap(map: &MemoryMap) -> bool {
+    let is_anonymous = match &map.pathname {
+        MMapPath::Other(name) => name.starts_with("anon:"),
+        name => matches!(name, MMapPath::Heap | MMapPath::Anonymous),
+    };
+    is_writable(map) && is_anonymous
+}
+
+pub fn file_name(map: &MemoryMap) -> Option<&str> {
+    if let MMapPath::Path(path) = &map.pathname { path.file_name()?.to_str() } else { None }
+}
+
+/// Doorbells and other registers.
+pub fn is_driver(map: &MemoryMap) -> bool {
+    file_name(map).is_some_and(|name| name == "kfd" || name == "kfd (deleted)")
+}
+
+pub fn is_gpu_buffer(map: &MemoryMap) -> bool {
+    file_name(map).is_some_and(|name| name.starts_with("renderD") || name.starts_with("dmabuf"))
+}
+
+fn may_be_shared_with_gpu(map: &MemoryMap) -> bool {
+    is_heap(map) || is_writable(map) && is_gpu_buffer(map)
+}

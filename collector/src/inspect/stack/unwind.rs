@@ -1,0 +1,78 @@
+//! One step up a stack, by the `.eh_frame` tables that even stripped libraries keep.
+
+use gimli::{CfaRule, Register, RegisterRule, UnwindContext, X86_64};
+
+use super::module::Module;
+
+/// A copy of the used part of a stack.
+#[derive(Default)]
+pub struct Stack {
+    pub start: u64,
+    pub bytes: Vec<u8>,
+}
+
+impl Stack {
+    pub fn word(&self, address: u64) -> Option<u64> {
+        let at = usize::try_from(address.checked_sub(self.start)?).ok()?;
+        Some(u64::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Registers {
+    pub pc: u64,
+    pub sp: u64,
+    /// The kernel does not show it for a thread that sleeps.
+    pub bp: Option<u64>,
+    /// The loader's lazy binding keeps its frame in this one.
+    pub bx: Option<u64>,
+}
+
+pub enum Step {
+    Caller(Registers),
+    /// The frame of a signal handler's return, above which the thread was interrupted anywhere.
+    Interrupted(Registers),
+    /// It needs the frame pointer. This is the address of the function in its file.
+    NeedsFramePointer(u64),
+}
+
+/// Offsets in `ucontext_t`.
+const SAVED_BP: u64 = 120;
+const SAVED_BX: u64 = 128;
+const SAVED_SP: u64 = 160;
+const SAVED_PC: u64 = 168;
+
+/// `address` is where the frame is in the module's file. There is no step from the outermost frame.
+pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Option<Step> {
+    let (entry, frames, bases) = module.unwinding(address)?;
+    if entry.is_signal_trampoline() {
+        let saved = |offset| stack.word(now.sp.wrapping_add(offset));
+        let (pc, sp) = (saved(SAVED_PC)?, saved(SAVED_SP)?);
+        return Some(Step::Interrupted(Registers { pc, sp, bp: saved(SAVED_BP), bx: saved(SAVED_BX) }));
+    }
+    let mut context = UnwindContext::new();
+    let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
+    let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return by_frame_pointer(now, stack) };
+    let base = match (register, now.bp) {
+        (X86_64::RSP, _) => now.sp,
+        (X86_64::RBP, Some(bp)) => bp,
+        (X86_64::RBP, None) => return Some(Step::NeedsFramePointer(entry.initial_address())),
+        (X86_64::RBX, _) => now.bx?,
+        _ => return None,
+    };
+    let sp = base.wrapping_add_signed(offset);
+    let restore = |register: Register, unchanged| match row.register(register) {
+        Some(RegisterRule::Offset(offset)) => stack.word(sp.wrapping_add_signed(offset)),
+        None | Some(RegisterRule::SameValue) => unchanged,
+        Some(_) => None,
+    };
+    let (bp, bx) = (restore(X86_64::RBP, now.bp), restore(X86_64::RBX, now.bx));
+    Some(Step::Caller(Registers { pc: restore(X86_64::RA, None)?, sp, bp, bx }))
+}
+
+/// For code that has no table, or one that takes more than arithmetic.
+pub fn by_frame_pointer(now: Registers, stack: &Stack) -> Option<Step> {
+    let bp = now.bp.filter(|&bp| bp >= now.sp)?;
+    let pc = stack.word(bp.checked_add(8)?)?;
+    Some(Step::Caller(Registers { pc, sp: bp + 16, bp: stack.word(bp), bx: None }))
+}
