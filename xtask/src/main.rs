@@ -6,6 +6,7 @@ mod ebpf;
 mod lint;
 mod setup;
 mod shell;
+mod soak;
 mod test;
 
 use std::process::ExitCode;
@@ -22,6 +23,8 @@ enum Task {
     Demo,
     /// Run the unit and end-to-end tests
     Test(test::Options),
+    /// Trace many racing programs, and count hangs and wrong recordings
+    Soak(soak::Options),
     /// Run rustfmt and clippy on every crate
     Lint,
     /// Rebuild the committed BPF object
@@ -52,6 +55,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),

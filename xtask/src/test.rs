@@ -28,7 +28,7 @@ pub struct Options {
 }
 
 /// The same for building and for testing, so that cargo unifies the same features and compiles each crate once.
-const EVERYTHING: [&str; 2] = ["--release", "--workspace"];
+pub const EVERYTHING: [&str; 2] = ["--release", "--workspace"];
 
 pub fn run(options: &Options) -> Result<()> {
     if options.hardware {

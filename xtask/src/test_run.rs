@@ -12,6 +12,9 @@ pub const HARDWARE: &str = "GPU_TRACE_TEST_HARDWARE";
 pub const REBOOTABLE: &str = "GPU_TRACE_TEST_REBOOTABLE";
 /// Names the file that skipped tests are added to.
 pub const SKIP_LOG: &str = "GPU_TRACE_TEST_SKIP_LOG";
+/// The number of runs in each campaign of the soak, and the seed of their settings.
+pub const SOAK_RUNS: &str = "GPU_TRACE_SOAK_RUNS";
+pub const SOAK_SEED: &str = "GPU_TRACE_SOAK_SEED";
 
 #[derive(Debug, PartialEq)]
 pub struct Skip {

@@ -6,6 +6,7 @@ mod bench;
 mod child;
 mod command;
 pub mod expected;
+pub mod recording;
 mod suite;
 mod truth;
 
@@ -13,6 +14,7 @@ pub use bench::{Bench, skip};
 pub use child::{Child, Finished};
 pub use command::Command;
 pub use nix::sys::signal::Signal;
+pub use recording::Recording;
 pub use suite::{Suite, Test};
 pub use truth::{Dispatch, Truth};
 pub use xtask::places;

@@ -1,0 +1,86 @@
+//! Many producers on few queues, traced by the agent and by eBPF at once.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+
+use crate::plan::{Plan, pick};
+use crate::tally::Tally;
+
+const TALLY: Tally = Tally("doorbell");
+
+pub fn add(suite: &mut Suite, plan: &Plan) {
+    for (number, mut dice) in plan.runs(24) {
+        let (release, run) = (pick(&mut dice, Release::BOTH), Run::draw(&mut dice));
+        let name = format!("run {number:04} {}", run.name());
+        suite.add_named(name, move |bench| run.check(bench)).on([release]).needs_root().simulator_only();
+    }
+}
+
+struct Run {
+    workload: &'static str,
+    threads: u32,
+    gpus: u32,
+    slots: u32,
+    xnack: u32,
+    read_index: &'static str,
+    /// A thread synchronizes after this many launches.
+    sync_every: u32,
+    /// For the program's pauses.
+    seed: u32,
+}
+
+impl Run {
+    fn draw(dice: &mut Rng) -> Self {
+        Self {
+            workload: pick(dice, ["streams", "transpose", "producers"]),
+            threads: pick(dice, [16, 32]),
+            gpus: pick(dice, [1, 8]),
+            slots: pick(dice, [64, 16384]),
+            xnack: pick(dice, [0, 1]),
+            read_index: pick(dice, ["launch", "completion", "by8"]),
+            sync_every: pick(dice, [1, 4, 100]),
+            seed: dice.u32(..1 << 31),
+        }
+    }
+
+    fn name(&self) -> String {
+        let Self { workload, threads, gpus, slots, xnack, read_index, sync_every, .. } = self;
+        format!("{workload} threads{threads} gpus{gpus} slots{slots} xnack{xnack} {read_index} sync{sync_every}")
+    }
+
+    fn check(&self, bench: &Bench) {
+        const LAUNCHES: u32 = 40;
+        let program = if self.workload == "producers" { "soak_producers" } else { "soak_streams" };
+        let child = bench
+            .on_device(bench.gpu_trace())
+            .args(["record", "-o", "soak.db", "--"])
+            .arg(bench.app(program))
+            .arg(self.workload)
+            .args([self.threads, LAUNCHES, self.sync_every, self.seed].map(|number| number.to_string()))
+            .sim(["--gpus", &self.gpus.to_string(), "--read-index", self.read_index])
+            .env("ROC_AQL_QUEUE_SIZE", self.slots.to_string())
+            .env("HSA_XNACK", self.xnack.to_string())
+            .deadline(Duration::from_secs(60))
+            .spawn();
+        TALLY.add("runs", 1);
+        let run = TALLY.check("hangs", || child.wait());
+        TALLY.check("runs with protocol violations", || drop(child));
+        let truth = TALLY.check("wrong results", || run.success()).truth.unwrap();
+
+        let recording = Recording::open(bench.path("soak.db"));
+        TALLY.check("runs with false findings", || {
+            let findings = recording.findings();
+            assert!(findings.is_empty(), "{findings:?}");
+        });
+        TALLY.check("runs whose recording differs from the truth log", || {
+            let launched = truth.finished.iter().filter(|ran| !ran.is_runtime_kernel()).count();
+            assert_eq!(launched, (self.threads * LAUNCHES) as usize);
+            recording.assert_sound();
+            recording.assert_kernels_match(&truth);
+            recording.assert_each_kernel_has_its_launch();
+        });
+        TALLY.add("dispatches recorded", recording.count("kernels"));
+    }
+}

@@ -1,0 +1,16 @@
+//! Campaigns of many small runs, whose settings are drawn from a seed. `cargo test` runs the first few of each, and
+//! `cargo xtask soak` as many as it is asked to.
+
+mod doorbell;
+mod plan;
+mod tally;
+
+use plan::Plan;
+
+fn main() -> std::process::ExitCode {
+    let (mut suite, plan) = (gpu_trace_e2e::Suite::default(), Plan::from_environment());
+    doorbell::add(&mut suite, &plan);
+    let code = suite.run();
+    tally::print(plan.seed);
+    code
+}
