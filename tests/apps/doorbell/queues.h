@@ -70,7 +70,8 @@ public:
   }
 
   unsigned count() const { return __atomic_load_n(page->words, __ATOMIC_ACQUIRE); }
-  void open_gates() { __atomic_store_n(page->words + 1, 1, __ATOMIC_RELEASE); }
+  void open_gates() { expect_to_meet(1); }
+  void expect_to_meet(unsigned kernels) { __atomic_store_n(page->words + 1, kernels, __ATOMIC_RELEASE); }
 
   void await_count(unsigned target) const {
     while (count() < target) usleep(200);
@@ -109,9 +110,22 @@ struct Queue {
 
   void ring(uint64_t index) { hsa_signal_store_screlease(hsa->doorbell_signal, index); }
 
+  // Not through the runtime, so no tool and no uprobe sees it.
+  void ring_directly(uint64_t index) {
+    auto *doorbell = reinterpret_cast<amd_signal_t *>(hsa->doorbell_signal.handle);
+    __atomic_store_n(doorbell->hardware_doorbell_ptr, index, __ATOMIC_RELEASE);
+  }
+
   void submit(const Packet &packet) {
     uint64_t index = reserve();
     write(index, packet);
     ring(index);
+  }
+
+  void run(Packet packet) {
+    packet.completion_signal = new_signal(1);
+    submit(packet);
+    wait_for_zero(packet.completion_signal);
+    CHECK(hsa_signal_destroy(packet.completion_signal));
   }
 };
