@@ -85,7 +85,7 @@ impl Device for Tracer {
                 (self.agent.thread_id(), self.queue.address() as u64, os::stack());
             self.agent
                 .link
-                .send(&OverAdvance { time, tid, padding: 0, queue_address, value, write_index, frame }, &stack);
+                .send(&OverAdvance { time, tid, padding: 0, queue: self.queue.id(), queue_address, value, write_index, frame }, &stack);
         }
     }
 }

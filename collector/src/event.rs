@@ -10,7 +10,7 @@ use gpu_trace_common::record::{Kind, Record};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::{
-    row::{Ending, ProcessInfo},
+    row::{Diagnosis, Ending, ProcessInfo},
     symbols::Symbols,
     target::topology::Gpu,
 };
@@ -51,6 +51,18 @@ pub enum Event {
         count: u64,
     },
     Remark(String),
+    Found {
+        pid: u32,
+        tid: u32,
+        cause: Cause,
+        since: u64,
+        diagnosis: Box<Diagnosis>,
+    },
+    Recovered {
+        pid: u32,
+        cause: Cause,
+        time: u64,
+    },
     /// Every source has been drained since this time.
     Tick(u64),
 }
@@ -61,6 +73,14 @@ pub enum Loss {
     EbpfOther,
     AgentRingFull { pid: u32 },
     AgentRecordBroken { pid: u32 },
+}
+
+/// Tells a process's incidents apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    /// With the stall that may come of it.
+    OverAdvance,
+    Stall(u64),
 }
 
 /// The doorbell value of a packet that was found in its ring later, and not seen being rung for.

@@ -5,6 +5,8 @@
 
 use std::{collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
 
+use serde::{Deserialize, Serialize};
+
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
         $(#[$doc])*
@@ -40,6 +42,7 @@ pub enum Row {
     Launch(Launch),
     Dispatch(Dispatch),
     Call(Call),
+    Finding(Finding),
     /// Records that a source could not deliver. Counts add up.
     Lost {
         cause: &'static str,
@@ -195,6 +198,7 @@ pub struct Launch {
     /// Packets in the queue that the device had not yet passed, this one included.
     pub queue_depth: u64,
     pub seen_by_ebpf: bool,
+    pub seen_by_agent: bool,
     pub outcome: LaunchOutcome,
 }
 
@@ -271,4 +275,50 @@ impl Call {
     pub fn failed(&self) -> bool {
         self.category == Category::KfdIoctl && matches!(self.arguments.last(), Some(("result", Value::Signed(..0))))
     }
+}
+
+/// One incident. It is written while open, and comes again with the same `stack_id` to replace that row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub stack_id: StackId,
+    /// The one at fault, or else the main one.
+    pub thread: Thread,
+    pub start: u64,
+    pub end: u64,
+    pub state: FindingState,
+    pub diagnosis: Box<Diagnosis>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FindingState {
+    Open,
+    Recovered,
+    /// Its process, or the recording, ended first.
+    Unresolved,
+}
+
+/// Stored as JSON, and part of `report --json`: add fields, but never change one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub kind: String,
+    pub certainty: String,
+    pub alternatives: Vec<String>,
+    pub pids: Vec<u32>,
+    pub kernels: Vec<String>,
+    pub summary: String,
+    /// Lines of text, indented as a tree.
+    pub chain: Vec<String>,
+    #[serde(flatten)]
+    pub over_advance: Option<OverAdvance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OverAdvance {
+    /// `hsa_queue_t.id`.
+    pub queue: u64,
+    pub doorbell: u64,
+    pub write_index: u64,
+    /// Innermost first.
+    pub stack: Vec<String>,
 }

@@ -11,6 +11,7 @@ pub mod probe;
 pub mod record;
 #[cfg(not(target_arch = "bpf"))]
 pub mod ring;
+pub mod shadow;
 pub mod store;
 
 /// Declares structures that cross a boundary as plain bytes, and asserts the size of each.

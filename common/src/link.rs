@@ -4,10 +4,8 @@
 //! collector locks the file, sets [`Link::wishes`] and closes the connection. It holds the lock for as long
 //! as it records, so the agent notices its death.
 
-use crate::{
-    layouts,
-    ring::{COUNTER_WORDS, Ring},
-};
+use crate::ring::{COUNTER_WORDS, Ring};
+pub use crate::shadow::{Indices, MAX_QUEUES, SHADOW_OFF, TracedQueue};
 use core::sync::atomic::AtomicU64;
 
 pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
@@ -21,30 +19,9 @@ const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
 pub const WORDS: usize = CONTROL_WORDS + QUEUE_WORDS + COUNTER_WORDS + RING_WORDS;
 
-/// Twice the driver's limit for a process.
-pub const MAX_QUEUES: usize = 2048;
 /// In bytes: where [`MAX_QUEUES`] of [`TracedQueue`] are, in no order. They let a hang be diagnosed as if there were
 /// no agent.
 pub const QUEUES_OFFSET: u64 = 8 * CONTROL_WORDS as u64;
-
-/// Set in [`Indices::shadow`] while producers use the real write index.
-pub const SHADOW_OFF: u64 = 1 << 63;
-
-layouts! {
-    pub struct TracedQueue: 16 {
-        /// Of the `amd_queue_t`. 0 in an entry that is not in use.
-        pub address: u64,
-        /// The address, in the process, of its [`Indices`].
-        pub indices: u64,
-    }
-
-    pub struct Indices: 16 {
-        /// The write index that the program sees.
-        pub shadow: u64,
-        /// One more than the program's highest doorbell. 0 until it first rings.
-        pub requested: u64,
-    }
-}
 
 /// The collector holds the lock.
 pub const RECORD: u64 = 1;

@@ -147,10 +147,11 @@ layouts! {
     }
 
     /// A doorbell at or past the write index. Followed by the stack, from `frame.sp` up.
-    pub struct OverAdvance: 64 {
+    pub struct OverAdvance: 72 {
         pub time: u64,
         pub tid: u32,
         pub padding: u32,
+        pub queue: u64,
         pub queue_address: u64,
         pub value: u64,
         pub write_index: u64,

@@ -9,15 +9,16 @@ pub const CODE_BYTES: usize = 9;
 /// Code cannot be decoded backwards, so each length is tried, and believed only if its address is the right one.
 #[inline(always)]
 pub fn stored_value(code: &[u8; CODE_BYTES], registers: &[u64; 16], address: u64) -> Option<u64> {
-    let at = |length: usize| decode(&code[CODE_BYTES - length..], registers).filter(|&(to, _)| to == address);
-    at(3)
-        .or_else(|| at(4))
-        .or_else(|| at(5))
-        .or_else(|| at(6))
-        .or_else(|| at(7))
-        .or_else(|| at(8))
-        .or_else(|| at(9))
-        .map(|(_, value)| value)
+    // Spelt out, as the kernel's verifier needs each length to be a constant.
+    macro_rules! try_lengths {
+        ($($length:literal)*) => {$(
+            if let Some((to, value)) = decode(&code[CODE_BYTES - $length..], registers) && to == address {
+                return Some(value);
+            }
+        )*};
+    }
+    try_lengths!(3 4 5 6 7 8 9);
+    None
 }
 
 /// The address and the value, if `code` is exactly one store.

@@ -38,6 +38,13 @@ struct Cursor {
 #[map]
 static CURSORS: LruHashMap<QueueKey, Cursor> = LruHashMap::with_max_entries(16384, 0);
 
+/// The code that wrote a doorbell.
+pub struct Ringer {
+    pub frame: Frame,
+    /// The write index is taken to be at least this.
+    pub reserved: u64,
+}
+
 /// A doorbell write, and its queue at that moment.
 struct Write {
     pid: u32,
@@ -51,9 +58,10 @@ struct Write {
 
 /// `address` is the queue's. A write of an unknown `value` is taken to be for all that has been reserved.
 #[inline(never)]
-pub fn written(caller: &Caller, address: u64, value: Option<u64>, frame: &Frame) {
+pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringer) {
     let Some(read_index) = user(address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
-    let Some(queue) = user::<Queue>(address).filter(Queue::is_plausible) else { return };
+    let Some(mut queue) = user::<Queue>(address).filter(Queue::is_plausible) else { return };
+    queue.write_index = queue.write_index.max(ringer.reserved);
     let key = QueueKey { pid: caller.pid.into(), first_seen: caller.first_seen, address, id: queue.id };
     let Some(shared) = CURSORS.get_ptr_mut(&key).or_else(|| {
         // Of a queue that is older than the probe, the packets still waiting are worth knowing.
@@ -66,7 +74,7 @@ pub fn written(caller: &Caller, address: u64, value: Option<u64>, frame: &Frame)
     let value = value.unwrap_or(queue.write_index.wrapping_sub(1));
     let write = Write { pid: caller.pid, tid: caller.tid, time: now(), value, address, queue, read_index };
     // SAFETY: a map entry outlives a running program, and racing writers store whole words.
-    unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), frame))) };
+    unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), &ringer.frame))) };
 }
 
 /// `signal_field` is where the runtime's queue object points to its doorbell signal. The probed code also serves
@@ -84,10 +92,12 @@ impl Write {
     /// The write index only grows, and was read after the value was chosen, so no legal order of producers is blamed.
     #[inline(always)]
     fn judge(&self, mut cursor: Cursor, frame: &Frame) -> Cursor {
-        let Self { pid, tid, time, value, address: queue_address, queue: Queue { write_index, .. }, .. } = *self;
+        let Self { pid, tid, time, value, address: queue_address, queue: Queue { id: queue, write_index, .. }, .. } =
+            *self;
         if value.wrapping_add(1) > write_index && time >= cursor.last_over_advance + OVER_ADVANCE_PAUSE_NS {
             cursor.last_over_advance = time;
-            let record = || OverAdvance { time, tid, padding: 0, queue_address, value, write_index, frame: *frame };
+            let record =
+                || OverAdvance { time, tid, padding: 0, queue, queue_address, value, write_index, frame: *frame };
             emit_with_stack(pid, frame.sp, record);
         }
         cursor

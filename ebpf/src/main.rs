@@ -35,7 +35,7 @@ fn runtime(context: ProbeContext) -> u32 {
         Site::Doorbell { signal_offset } => {
             if let Some(queue) = doorbell::hardware_queue(registers.rdi.wrapping_add(signal_offset.into())) {
                 let frame = Frame { pc: registers.rip, sp: registers.rsp, bp: registers.rbp };
-                doorbell::written(&caller, queue, Some(registers.rsi), &frame);
+                doorbell::written(&caller, queue, Some(registers.rsi), &doorbell::Ringer { frame, reserved: 0 });
             }
         }
         Site::Enter { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {

@@ -1,26 +1,56 @@
 //! Doorbell writes that go around the runtime, caught by a hardware watchpoint.
 
-use crate::{doorbell, helpers::user, process::Caller};
+use crate::{
+    doorbell::{self, Ringer},
+    helpers::{repeat, user},
+    process::Caller,
+};
 use aya_ebpf::{
     bindings::{bpf_perf_event_data, pt_regs},
     macros::map,
     maps::LruHashMap,
 };
+use core::ops::ControlFlow::{Break, Continue};
 use gpu_trace_common::{
     record::Frame,
+    shadow::{MAX_QUEUES, SHADOW_OFF, TracedQueue},
     store::{CODE_BYTES, stored_value},
 };
 
-/// The address of the queue, by the pid and the address of its doorbell. The collector fills it.
+/// By the pid and the address of a doorbell: the addresses of its queue, and of the agent's table of queues or 0.
 #[map]
-static WATCHED: LruHashMap<[u64; 2], u64> = LruHashMap::with_max_entries(16384, 0);
+static WATCHED: LruHashMap<[u64; 2], [u64; 2]> = LruHashMap::with_max_entries(16384, 0);
 
 #[inline(always)]
 pub fn hit(caller: &Caller, event: &bpf_perf_event_data) {
-    let Some(queue) = WATCHED.get_ptr([caller.pid.into(), event.addr]) else { return };
-    let pt_regs { rip, rsp, rbp, .. } = event.regs;
+    let Some(watched) = WATCHED.get_ptr([caller.pid.into(), event.addr]) else { return };
     // SAFETY: a map entry outlives a running program.
-    doorbell::written(caller, unsafe { *queue }, value(event), &Frame { pc: rip, sp: rsp, bp: rbp });
+    let [queue, table] = unsafe { *watched };
+    let pt_regs { rip, rsp, rbp, .. } = event.regs;
+    let ringer = Ringer { frame: Frame { pc: rip, sp: rsp, bp: rbp }, reserved: shadow_index(table, queue) };
+    doorbell::written(caller, queue, value(event), &ringer);
+}
+
+/// A program may reserve its slots through our agent, and then the real write index lags.
+#[inline(never)]
+fn shadow_index(table: u64, queue: u64) -> u64 {
+    const ENTRY_BYTES: u64 = size_of::<TracedQueue>() as u64;
+    const PAGE_BYTES: u64 = 4096;
+    let (mut entry, mut shadow) = (table, 0);
+    repeat(if table == 0 { 0 } else { MAX_QUEUES as u32 }, || {
+        match user::<TracedQueue>(entry) {
+            _ if entry >= table + MAX_QUEUES as u64 * ENTRY_BYTES => return Break(()),
+            Some(TracedQueue { address, indices }) if address == queue => {
+                shadow = user(indices).unwrap_or(0);
+                return Break(());
+            }
+            Some(_) => entry += ENTRY_BYTES,
+            // The agent has never touched this page.
+            None => entry = (entry | (PAGE_BYTES - 1)) + 1,
+        }
+        Continue(())
+    });
+    shadow & !SHADOW_OFF
 }
 
 #[inline(never)]

@@ -13,12 +13,14 @@ use nix::sys::{prctl, signal::SigSet};
 
 use super::{FAILURE, check::NO_GPU, terminal};
 use crate::{
+    diagnose::Rules,
+    inspect::MonitorOptions,
     record::{Plan, Recording, Watcher},
     report::{Layout, Summary, count, counted},
     target::topology,
 };
 
-#[derive(clap::Args, Default)]
+#[derive(clap::Parser)]
 pub struct Options {
     /// Trace every process on the node, with eBPF; the default
     #[arg(short, long, conflicts_with_all = ["command", "no_ebpf"])]
@@ -38,14 +40,27 @@ pub struct Options {
     /// Use no eBPF; there are then no ioctls
     #[arg(long, requires = "command")]
     no_ebpf: bool,
+    /// Report work that is outstanding and makes no progress for this long
+    #[arg(long, value_name = "TIME", value_parser = super::duration, default_value = "10s")]
+    stall: Duration,
+    #[command(flatten)]
+    rules: Rules,
+    /// Never stop a thread of a stalled process for its stack
+    #[arg(long)]
+    no_pause: bool,
+    /// Also see doorbells that a program writes itself, with hardware watchpoints
+    #[arg(long, conflicts_with = "no_ebpf")]
+    watch_doorbells: bool,
     /// The command to run and trace, with all that it starts
     #[arg(trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let Options { output: file, force: replace, duration, no_agent, no_ebpf, command, .. } = options;
-    let plan = Plan { command, file, replace, duration, use_ebpf: !no_ebpf, use_agent: !no_agent };
+    let Options { output: file, force: replace, duration, no_agent, no_ebpf, watch_doorbells, command, .. } = options;
+    let monitor = MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules };
+    let plan =
+        Plan { command, file, replace, duration, use_ebpf: !no_ebpf, use_agent: !no_agent, watch_doorbells, monitor };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (is_written, status) = runtime.block_on(record(&plan))?;
     ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");

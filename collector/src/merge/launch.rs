@@ -139,6 +139,7 @@ impl Launch {
             shape,
             queue_depth: self.depth.into(),
             seen_by_ebpf,
+            seen_by_agent: self.kernel.is_some(),
             outcome,
         }));
     }

@@ -4,6 +4,7 @@
 //! alone, and here it becomes one `stack_id`.
 
 mod calls;
+mod findings;
 mod kernels;
 mod launch;
 mod output;
@@ -17,7 +18,7 @@ use rustc_hash::FxHashMap;
 use self::{output::Output, process::Process};
 use crate::{
     event::{Event, Loss},
-    row::Row,
+    row::{Row, Thread},
 };
 
 /// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
@@ -62,6 +63,14 @@ impl Merge {
                 output.lose(cause, count);
             }
             Event::Remark(remark) => output.push(Row::Remark(remark)),
+            Event::Found { pid, tid, cause, since, diagnosis } => {
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.findings.found(cause, Thread { process: process.id, tid }, since, diagnosis, output);
+                }
+            }
+            Event::Recovered { pid, cause, time } => {
+                processes.entry(pid).and_modify(|process| process.findings.recovered(cause, time, output));
+            }
             Event::Tick(time) => {
                 output.now = time;
                 processes.values_mut().for_each(|process| process.tick(output));

@@ -6,6 +6,7 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::{
     calls::Calls,
+    findings::Findings,
     kernels::Kernels,
     launch::{Coverage, End},
     output::Output,
@@ -19,11 +20,12 @@ use crate::{
 };
 
 pub struct Process {
-    id: ProcessId,
+    pub id: ProcessId,
     pid: u32,
     gpus: Vec<Gpu>,
     coverage: Coverage,
     pub kernels: Kernels,
+    pub findings: Findings,
     calls: Calls,
     queues: FxHashMap<u64, Queue>,
     /// The driver's id for the GPU of each queue that has been created and not yet rung, by the queue's address.
@@ -41,6 +43,7 @@ impl Process {
             gpus,
             coverage: Coverage { ebpf: has_ebpf, agent: false, agent_lost_records: false },
             kernels: Kernels::new(id),
+            findings: Findings::default(),
             calls: Calls::new(id),
             queues: FxHashMap::default(),
             new_queues: FxHashMap::default(),
@@ -99,6 +102,10 @@ impl Process {
                 let clock: record::Clock = body(bytes)?;
                 self.queues.get_mut(&clock.queue)?.convert(&clock, coverage, output);
             }
+            (Agent, Kind::UnknownPacket) => {
+                let record::UnknownPacket { queue, format } = body(bytes)?;
+                self.queues.get_mut(&queue)?.unknown.add(Agent, format as u8);
+            }
             (Agent, Kind::HandedBack) => {
                 let record::HandedBack { queue, doubt } = body(bytes)?;
                 self.handed_back(queue, Doubt::try_read_from_bytes(doubt.as_bytes()).ok()?, output);
@@ -156,8 +163,9 @@ impl Process {
                 self.pid
             )));
         }
+        self.findings.end(time, output);
         self.calls.end(time, output);
-        self.queues.into_values().for_each(|queue| queue.end(self.coverage, output));
+        self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
     }
 }

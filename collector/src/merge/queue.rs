@@ -12,7 +12,7 @@ use super::{
     output::Output,
 };
 use crate::{
-    event::NOT_RUNG,
+    event::{NOT_RUNG, Source},
     report::counted,
     row::{self, GpuId, KernelId, ProcessId, QueueId, Row},
 };
@@ -44,6 +44,17 @@ pub struct Queue {
     /// From where on eBPF should have reported every packet, up to the last read index that it saw.
     expected: std::ops::Range<u64>,
     found_late: u64,
+    pub unknown: UnknownPackets,
+}
+
+/// How many vendor packets of each unknown format eBPF and the agent saw.
+#[derive(Default)]
+pub struct UnknownPackets(BTreeMap<u8, [u64; 2]>);
+
+impl UnknownPackets {
+    pub fn add(&mut self, source: Source, format: u8) {
+        self.0.entry(format).or_default()[source as usize] += 1;
+    }
 }
 
 impl Queue {
@@ -61,6 +72,7 @@ impl Queue {
             seen: RangeSet::new(),
             expected: 0..0,
             found_late: 0,
+            unknown: UnknownPackets::default(),
         }
     }
 
@@ -87,9 +99,11 @@ impl Queue {
 
     pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut Output) {
         let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
-        if self.note_seen(index, read_index, output)
-            && let Some(dispatch) = doorbell.packet.dispatch()
-        {
+        let packet = self.note_seen(index, read_index, output).then_some(&doorbell.packet);
+        if let Some(format) = packet.and_then(|packet| packet.unknown_format()) {
+            self.unknown.add(Source::Ebpf, format);
+        }
+        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
             let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
             let new = || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output);
             let launch =
@@ -204,7 +218,7 @@ impl Queue {
         Place { process, queue, gpu, index }
     }
 
-    pub fn end(mut self, coverage: Coverage, output: &mut Output) {
+    pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut Output) {
         for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
             launch.end = match launch.end {
                 End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,
@@ -215,10 +229,14 @@ impl Queue {
             self.write(index, launch, coverage, output);
         }
         output.miss_packets(self.seen.gaps(&self.expected).map(|gap| gap.end - gap.start).sum());
+        let mut remark = |text| output.push(Row::Remark(format!("Queue {} of process {pid} {text}.", self.hsa_id)));
         if self.found_late > 0 {
             let kernels = counted(self.found_late, "kernel");
-            let remark = format!("The probes came after the launch of {kernels}, whose time and thread are guesses.");
-            output.push(Row::Remark(remark));
+            remark(format!("ran {kernels} before it had probes, so their launch times and threads are guesses"));
+        }
+        for (format, [by_ebpf, by_agent]) in self.unknown.0 {
+            let packets = counted(by_ebpf.max(by_agent), "unknown vendor packet");
+            remark(format!("had {packets} (format {format:#x}), passed on unchanged; no kernel in them is recorded"));
         }
     }
 }

@@ -2,12 +2,22 @@
 
 mod btf;
 mod catch_up;
+mod direct;
+mod installed;
 mod multi;
 mod programs;
 mod runtimes;
 mod sites;
+mod watchpoints;
 
-use std::{collections::HashMap, mem, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    mem,
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    process::ExitStatus,
+    sync::Arc,
+};
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
@@ -18,7 +28,7 @@ use gpu_trace_common::{
 use tokio::io::{Interest, unix::AsyncFd};
 use zerocopy::FromBytes;
 
-use self::{programs::Programs, runtimes::Runtimes};
+use self::{direct::Direct, programs::Programs, runtimes::Runtimes};
 use crate::{
     event::{Event, Events, Loss, Source, now},
     kfd::NewQueue,
@@ -41,6 +51,8 @@ struct Lookups {
     programs: Programs,
     runtimes: Runtimes,
     processes: HashMap<u32, Observed>,
+    /// Our own, if doorbells are watched.
+    watchpoint: Option<OwnedFd>,
 }
 
 #[derive(Default)]
@@ -48,6 +60,7 @@ struct Observed {
     /// `None` while its runtime has no probes.
     probed_since: Option<u64>,
     has_remark: bool,
+    direct: Direct,
     /// The pieces so far of code objects that exist only in memory, by load delta.
     images: HashMap<u64, Vec<u8>>,
 }
@@ -59,13 +72,22 @@ pub fn try_loading() -> Result<bool> {
 
 impl Observer {
     /// Unless `whole_node`, it observes only the [targets](Self::add_target) and their descendants.
-    pub fn start(whole_node: bool) -> Result<Self> {
-        let (programs, ring) = Programs::load(whole_node)?;
+    pub fn start(whole_node: bool, watch_doorbells: bool) -> Result<Self> {
+        let (mut programs, ring) = Programs::load(whole_node)?;
+        let watchpoint = watch_doorbells.then(|| watchpoints::warm_up(&mut programs)).transpose()?;
         // SAFETY: the ring owns its descriptor, and never changes it.
         let ring =
             unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?;
-        let lookups = Lookups { programs, runtimes: Runtimes::default(), processes: HashMap::new() };
+        let lookups = Lookups { programs, runtimes: Runtimes::default(), processes: HashMap::new(), watchpoint };
         Ok(Self { ring, lookups, dropped: [0; 2] })
+    }
+
+    /// Gets ahead of the runtime that `command` is likely to load or, without one, of all that are installed.
+    pub fn anticipate(&mut self, command: &[OsString]) {
+        for file in installed::runtimes(command) {
+            // If it matters, it will fail again and be reported.
+            let _ = self.lookups.runtimes.anticipate(&file, &mut self.lookups.programs);
+        }
     }
 
     pub fn add_target(&mut self, pid: u32) -> Result<()> {
@@ -77,6 +99,7 @@ impl Observer {
         self.lookups.programs.add_process(pid, now());
         self.lookups.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
         self.lookups.insist_on_probes(pid, tracees, events);
+        self.lookups.with_direct(pid, tracees, events, Direct::watch_existing);
     }
 
     /// Waits for a record that should not wait for the next tick.
@@ -94,10 +117,13 @@ impl Observer {
             let dropped = self.lookups.programs.dropped(counter);
             events.lose(cause, dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)));
         }
+        let own_pid = std::process::id();
         for _ in 0..MAX_RECORDS_PER_DRAIN {
             let Some(item) = self.ring.get_mut().next() else { return true };
             if let Ok((Envelope { pid, kind, .. }, body)) = Envelope::read_from_prefix(&item)
                 && let Some(kind) = Kind::from_byte(kind)
+                // We ask the driver about stalls.
+                && pid != own_pid
             {
                 self.lookups.handle(pid, kind, body, tracees, events);
             }
@@ -148,6 +174,7 @@ impl Lookups {
             }
             _ => {
                 events.record_bytes(Source::Ebpf, pid, kind, body);
+                self.with_direct(pid, tracees, events, |direct, context| _ = direct.record(kind, body, context));
                 let exit = (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
                 self.queue_created(pid, NewQueue::of(&exit)?.address, exit.time, tracees, events);
             }
@@ -181,7 +208,11 @@ impl Lookups {
         if process.probed_since.is_some() || mem::replace(&mut process.has_remark, true) {
             return process.probed_since;
         }
-        self.probe(pid, tracees, events).inspect_err(|error| events.remark(missed_launches(pid, error))).ok()
+        let since = self.probe(pid, tracees, events).inspect_err(|error| events.remark(missed_launches(pid, error)));
+        if since.is_err() {
+            events.push(Event::Code { pid, load_delta: 0, symbols: None });
+        }
+        since.ok()
     }
 
     fn queue_created(&mut self, pid: u32, address: u64, time: u64, tracees: &mut Tracees, events: &mut Events) {
@@ -189,6 +220,21 @@ impl Lookups {
         match tracees.look(pid, move |target| catch_up::packets(target, address, since)) {
             Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
             Err(error) => events.remark(missed_launches(pid, &error)),
+        }
+        self.with_direct(pid, tracees, events, Direct::watch_existing);
+    }
+
+    fn with_direct(
+        &mut self,
+        pid: u32,
+        tracees: &mut Tracees,
+        events: &mut Events,
+        act: impl FnOnce(&mut Direct, direct::Context),
+    ) {
+        if self.watchpoint.is_some()
+            && let Some(process) = self.processes.get_mut(&pid)
+        {
+            act(&mut process.direct, direct::Context { pid, tracees, programs: &mut self.programs, events });
         }
     }
 }

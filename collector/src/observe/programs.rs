@@ -2,15 +2,18 @@
 
 use std::{
     fs::{self, File},
-    os::{fd::OwnedFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
 };
 
 use anyhow::{Context, Result, bail};
 use aya::{
-    Btf, Ebpf, EbpfLoader, Endianness,
+    Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel,
     maps::{HashMap, Map, MapData, PerCpuArray, RingBuf},
     programs::{
-        BtfTracePoint, Program, RawTracePoint, UProbe,
+        BtfTracePoint, PerfEvent, Program, RawTracePoint, UProbe,
         uprobe::{UProbeAttachPoint, UProbeScope},
     },
 };
@@ -37,6 +40,7 @@ pub struct Programs {
     dropped: PerCpuArray<MapData, u64>,
     processes: HashMap<MapData, u32, u64>,
     targets: HashMap<MapData, u32, u8>,
+    watched: HashMap<MapData, [u64; 2], [u64; 2]>,
 }
 
 impl Programs {
@@ -52,6 +56,8 @@ impl Programs {
         let settings = Settings { pid_namespace, whole_node: whole_node.into() };
         let mut ebpf = EbpfLoader::new()
             .btf(Some(&btf))
+            // A refusal then gives its reason, without a listing of the program.
+            .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("OFFSETS", offsets.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
             .load(OBJECT)
@@ -79,6 +85,7 @@ impl Programs {
             dropped: take(&mut ebpf, "DROPPED")?,
             processes: take(&mut ebpf, "PROCESSES")?,
             targets: take(&mut ebpf, "TARGETS")?,
+            watched: take(&mut ebpf, "WATCHED")?,
             ebpf,
         };
         Ok((programs, events))
@@ -92,7 +99,7 @@ impl Programs {
     /// Probes a library in every process that has it mapped, now or later.
     pub fn attach(&mut self, library: &File, probes: &[Probe]) -> Result<()> {
         let path = path_of(library);
-        if let Some(multi) = &self.multi {
+        if let Some(multi) = self.multi.as_ref().filter(|_| !probes.is_empty()) {
             self.links.push(multi.attach(&path, probes)?);
             return Ok(());
         }
@@ -102,6 +109,21 @@ impl Programs {
             program.attach(point, &path, UProbeScope::AllProcesses)?;
         }
         Ok(())
+    }
+
+    /// Returns the program that a watchpoint on `doorbell` should run.
+    pub fn watch(&mut self, pid: u32, doorbell: u64, queue: u64, agent_table: u64) -> Result<BorrowedFd<'_>> {
+        self.watched.insert([pid.into(), doorbell], [queue, agent_table], 0)?;
+        Ok(self.watchpoint_program()?.fd()?.as_fd())
+    }
+
+    /// Loaded when first asked for.
+    pub fn watchpoint_program(&mut self) -> Result<&PerfEvent> {
+        let program = program::<PerfEvent>(&mut self.ebpf, "watched_doorbell")?;
+        if program.fd().is_err() {
+            program.load().context("the kernel refused our program for watchpoints")?;
+        }
+        Ok(program)
     }
 
     pub fn add_target(&mut self, pid: u32) -> Result<()> {

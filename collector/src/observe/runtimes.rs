@@ -1,13 +1,16 @@
 //! Keeps probes on every copy of the HSA runtime that a traced process has loaded.
 
-use std::{fs::Metadata, os::unix::fs::MetadataExt};
+use std::{
+    fs::{File, Metadata},
+    os::unix::fs::MetadataExt,
+};
 
 use anyhow::{Context, Result, ensure};
 use gpu_trace_common::probe::Site;
 
 use super::{
     programs::Programs,
-    sites::{self, Plan},
+    sites::{self, Plan, Probe},
 };
 use crate::{
     event::{Events, now},
@@ -23,16 +26,31 @@ struct Probed {
     file: Metadata,
     /// The address of one of its probes.
     site: u64,
+    /// Since when its doorbells have had probes.
     since: u64,
+    /// Its functions can be found only in a live process.
+    has_functions: bool,
 }
 
-enum Found {
-    Known { since: u64 },
-    New(Runtime, Plan),
+struct Found {
+    runtime: Runtime,
+    /// Its place among the probed.
+    known: Option<usize>,
+    /// `None` if it has all its probes.
+    plan: Option<Plan>,
 }
 
 impl Runtimes {
-    /// Returns the time since when the process's runtime has had its probes.
+    /// Probes the doorbells of a runtime that nobody has loaded yet, so that not even a first launch is missed.
+    pub fn anticipate(&mut self, file: &File, programs: &mut Programs) -> Result<()> {
+        let metadata = file.metadata()?;
+        if !self.0.iter().any(|probed| probed.is(&metadata)) {
+            self.attach(file, &sites::doorbells(file)?, programs)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the time since when the process's doorbells have had their probes.
     pub fn probe(
         &mut self,
         pid: u32,
@@ -40,53 +58,57 @@ impl Runtimes {
         programs: &mut Programs,
         events: &mut Events,
     ) -> Result<u64> {
-        let known = self.0.clone();
-        let mut latest = 0;
-        for found in tracees.look(pid, move |target| find(target, &known))? {
-            let since = match found {
-                Found::Known { since } => since,
-                Found::New(runtime, plan) => self.attach(&runtime, &plan, programs, events)?,
-            };
-            latest = latest.max(since);
+        let (probed, mut latest) = (self.0.clone(), 0);
+        for Found { runtime, mut known, plan } in tracees.look(pid, move |target| find(target, &probed))? {
+            if let Some(Plan { doorbells, functions, gaps }) = plan {
+                let path = runtime.path.display();
+                let attached = match known {
+                    Some(position) => programs.attach(&runtime.file, &functions).map(|()| position),
+                    None => self.attach(&runtime.file, &[doorbells, functions].concat(), programs),
+                };
+                let position = *known.insert(attached.with_context(|| format!("cannot probe {path}"))?);
+                self.0[position].has_functions = true;
+                gaps.iter().for_each(|gap| events.remark(format!("In {path}, eBPF cannot see {gap}.")));
+            }
+            latest = latest.max(known.map_or(0, |position| self.0[position].since));
         }
         Ok(latest)
     }
 
-    fn attach(&mut self, runtime: &Runtime, plan: &Plan, programs: &mut Programs, events: &mut Events) -> Result<u64> {
-        let path = runtime.path.display();
-        let first = plan.probes.first().with_context(|| format!("nothing was found to probe in {path}"))?;
-        programs.attach(&runtime.file, &plan.probes).with_context(|| format!("cannot probe {path}"))?;
-        let (site, since) = (Site::from_cookie(first.cookie).1.into(), now());
-        self.0.push(Probed { file: runtime.file.metadata()?, site, since });
-        plan.gaps.iter().for_each(|gap| events.remark(format!("In {path}, eBPF cannot see {gap}.")));
-        Ok(since)
+    fn attach(&mut self, file: &File, probes: &[Probe], programs: &mut Programs) -> Result<usize> {
+        let site = Site::from_cookie(probes.first().context("nothing was found to probe")?.cookie).1.into();
+        programs.attach(file, probes)?;
+        self.0.push(Probed { file: file.metadata()?, site, since: now(), has_functions: false });
+        Ok(self.0.len() - 1)
     }
 }
 
-fn find(target: &Target, known: &[Probed]) -> Result<Vec<Found>> {
+fn find(target: &Target, probed: &[Probed]) -> Result<Vec<Found>> {
     let memory = target.memory()?;
     ensure!(!memory.maps().is_empty(), "it has ended");
     let runtimes = target.runtimes(&memory);
     ensure!(!runtimes.is_empty(), "it has no HSA runtime that gpu-trace knows");
     let examine = |runtime: Runtime| {
         let file = runtime.file.metadata()?;
-        if let Some(probed) = known.iter().find(|probed| probed.covers(&file, &runtime, &memory)) {
-            return Ok(Found::Known { since: probed.since });
-        }
-        let plan = sites::plan(&runtime, &memory).with_context(|| format!("cannot use {}", runtime.path.display()))?;
-        Ok(Found::New(runtime, plan))
+        let known = probed.iter().position(|probed| probed.is(&file) || probed.shows_in(&file, &runtime, &memory));
+        let is_done = known.is_some_and(|position| probed[position].has_functions);
+        let plan = (!is_done).then(|| sites::plan(&runtime, &memory)).transpose();
+        Ok(Found { plan: plan.with_context(|| format!("cannot use {}", runtime.path.display()))?, runtime, known })
     };
     runtimes.into_iter().map(examine).collect()
 }
 
 impl Probed {
+    fn is(&self, file: &Metadata) -> bool {
+        (file.dev(), file.ino()) == (self.file.dev(), self.file.ino())
+    }
+
     /// Containers of one image see the same file on a device each, yet share its probes. Two mounts of one disk
     /// image look just the same, and do not. Only the breakpoint tells them apart.
-    fn covers(&self, file: &Metadata, runtime: &Runtime, memory: &Memory) -> bool {
+    fn shows_in(&self, file: &Metadata, runtime: &Runtime, memory: &Memory) -> bool {
         const BREAKPOINT: u8 = 0xcc;
         let identity = |file: &Metadata| (file.ino(), file.size(), file.ctime(), file.ctime_nsec());
-        let has_breakpoint = || memory.get(runtime.load_delta.wrapping_add(self.site)).ok() == Some(BREAKPOINT);
-        (file.dev(), file.ino()) == (self.file.dev(), self.file.ino())
-            || (identity(file) == identity(&self.file) && has_breakpoint())
+        identity(file) == identity(&self.file)
+            && memory.get(runtime.load_delta.wrapping_add(self.site)).ok() == Some(BREAKPOINT)
     }
 }

@@ -1,7 +1,10 @@
 //! One recording: drains the sources on a timer, and hands what they saw to the thread that writes the file.
 
+mod announcer;
 mod command;
 mod file;
+mod findings;
+mod lookout;
 mod recorder;
 mod signals;
 mod sources;
@@ -22,7 +25,7 @@ use self::{
     signals::Signals,
     sources::{Sources, Woken},
 };
-use crate::{event::now, report::Summary, rocpd::Header};
+use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header};
 
 /// Far shorter than the time in which a program can fill a ring.
 const TICK: Duration = Duration::from_millis(10);
@@ -35,6 +38,8 @@ pub struct Plan {
     pub duration: Option<Duration>,
     pub use_ebpf: bool,
     pub use_agent: bool,
+    pub watch_doorbells: bool,
+    pub monitor: MonitorOptions,
 }
 
 pub struct Recording {

@@ -9,19 +9,17 @@ use std::{
 use anyhow::{Result, anyhow};
 use tokio::sync::mpsc;
 
+use super::announcer::Announcer;
 use crate::{
     event::{Event, now},
     merge::Merge,
     report::Summary,
     rocpd::{Header, Writer},
-    row::Row,
 };
 
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
 /// Beyond this, records wait in the sources' rings, which count what they drop.
 const DRAINS_IN_FLIGHT: usize = 4;
-/// The file keeps more.
-const MAX_REMARKS_SHOWN: usize = 20;
 
 /// Is shown the summary so far, at every commit.
 pub type Watcher = Box<dyn FnMut(&Summary) + Send>;
@@ -58,20 +56,13 @@ fn write(
     mut writer: Writer,
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
-    let (mut summary, mut committed, mut remarks) = (Summary::default(), Instant::now(), 0);
+    let (mut summary, mut committed, mut announcer) = (Summary::default(), Instant::now(), Announcer::default());
     while let Some(events) = received.blocking_recv() {
         for event in events {
             for row in merge.add(event) {
                 writer.write(&row)?;
                 summary.add(&row);
-                if let Row::Remark(remark) = row {
-                    remarks += 1;
-                    match remarks {
-                        ..=MAX_REMARKS_SHOWN => log::warn!("{remark}"),
-                        _ if remarks == MAX_REMARKS_SHOWN + 1 => log::warn!("`gpu-trace report` has further remarks."),
-                        _ => {}
-                    }
-                }
+                announcer.add(&row);
             }
         }
         if committed.elapsed() >= COMMIT_PERIOD {

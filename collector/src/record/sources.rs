@@ -10,6 +10,7 @@ use nix::{
 
 use super::{
     Plan,
+    findings::Findings,
     recorder::{Recorder, Stopped},
     user::SudoUser,
 };
@@ -29,6 +30,7 @@ pub struct Sources {
     observer: Option<Observer>,
     preload: Option<Preload>,
     tracees: Tracees,
+    findings: Findings,
     events: Events,
 }
 
@@ -42,7 +44,8 @@ impl Sources {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
         let whole_node = plan.command.is_empty();
         let has_agent = plan.use_agent && !whole_node;
-        let mut observer = match plan.use_ebpf.then(|| Observer::start(whole_node)).transpose() {
+        let mut observer = match plan.use_ebpf.then(|| Observer::start(whole_node, plan.watch_doorbells)).transpose() {
+            result if plan.watch_doorbells => result.context("cannot watch doorbells")?,
             Err(error) if has_agent => {
                 events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
                 None
@@ -51,6 +54,7 @@ impl Sources {
             result => result.context("cannot trace without the agent")?,
         };
         ensure!(observer.is_some() || has_agent, "nothing is left to record with; drop --no-ebpf");
+        observer.iter_mut().for_each(|observer| observer.anticipate(&plan.command));
         match &mut observer {
             Some(observer) if whole_node => {
                 gpu_processes().for_each(|pid| observer.adopt(pid, &mut tracees, &mut events));
@@ -59,7 +63,7 @@ impl Sources {
             None => {}
         }
         let preload = has_agent.then(|| Preload::new(user.map_or(geteuid(), SudoUser::uid).as_raw())).transpose()?;
-        Ok(Self { observer, preload, tracees, events })
+        Ok(Self { observer, preload, tracees, findings: Findings::start(plan.monitor.clone())?, events })
     }
 
     pub fn active(&self) -> rocpd::Sources {
@@ -74,7 +78,7 @@ impl Sources {
     pub fn started(&mut self) {
         // Probes race a new process to its first launch. Without privilege there are none, and this fails.
         // SAFETY: it takes no pointer.
-        unsafe { libc::nice(-10) };
+        unsafe { libc::nice(-20) };
         // Each traced process takes a few.
         if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
             let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
@@ -105,7 +109,7 @@ impl Sources {
     }
 
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
-        let Self { observer, tracees, events, .. } = self;
+        let Self { observer, tracees, findings, events, .. } = self;
         let time = now();
         for _ in 0..DRAINS_PER_RING {
             let is_observer_empty = observer.as_mut().is_none_or(|observer| observer.drain(tracees, events));
@@ -114,7 +118,7 @@ impl Sources {
                 tracees.end_dead(time, events);
                 events.push(Event::Tick(time));
             }
-            recorder.send(events.take()).await?;
+            recorder.send(findings.add_to(events.take())).await?;
             if is_empty {
                 break;
             }
@@ -129,7 +133,7 @@ impl Sources {
             self.tracees.end(pid, now(), status.into(), &mut self.events);
         }
         self.tracees.end_all(now(), &mut self.events);
-        let _ = recorder.send(self.events.take()).await;
+        let _ = recorder.send(self.findings.add_to(self.events.take())).await;
     }
 }
 

@@ -72,6 +72,10 @@ impl Live {
                     count_call(tally, call);
                 }
             }
+            Row::Finding(finding) => {
+                let (thread, span) = (finding.thread, span(finding.start, finding.end));
+                tally.finding(key(thread.process), finding.stack_id.0, thread.tid, span, finding.into());
+            }
             Row::Lost { cause, count } => tally.lose(cause, *count),
             Row::Remark(remark) => tally.remark(remark),
         }

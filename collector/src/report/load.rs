@@ -119,7 +119,7 @@ impl Loader<'_> {
     }
 
     fn calls(&mut self) -> Result<()> {
-        let sql = "SELECT r.pid, t.tid, category.string, name.string, e.extdata, r.start, r.end
+        let sql = "SELECT r.pid, t.tid, category.string, name.string, e.extdata, r.start, r.end, e.stack_id
             FROM rocpd_region{set} r
             CROSS JOIN rocpd_event{set} e ON e.id = r.event_id
             CROSS JOIN rocpd_info_thread{set} t ON t.id = r.tid
@@ -128,6 +128,11 @@ impl Loader<'_> {
         let ours = self.set.metadata.gpu_trace_version.is_some();
         self.scan(sql, |tally, process, row| {
             let (category, name, duration) = (text(row, 2)?, text(row, 3)?, duration(row, 5)?);
+            if category == category::FINDING {
+                let span = (row.get(5)?, row.get(6)?);
+                tally.finding(process, id(row, 7)?, row.get(1)?, span, serde_json::from_str(&text(row, 4)?)?);
+                return Ok(());
+            }
             let call: extdata::Call = if ours { serde_json::from_str(&text(row, 4)?)? } else { Default::default() };
             if call.signal_wait || (!ours && category.starts_with("HSA_") && name.contains("_signal_wait_")) {
                 tally.signal_wait(process, row.get(1)?, duration, &call);

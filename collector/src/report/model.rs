@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::rocpd::extdata::Ending;
+use crate::{rocpd::extdata::Ending, row::Diagnosis};
 
 pub const SCHEMA: u32 = 1;
 
@@ -12,6 +12,8 @@ pub const SCHEMA: u32 = 1;
 pub struct Report {
     pub schema: u32,
     pub totals: Totals,
+    /// Oldest first.
+    pub findings: Vec<Finding>,
     pub kernels: Vec<Kernel>,
     pub processes: Vec<Process>,
     pub ioctls: Vec<Ioctl>,
@@ -30,6 +32,18 @@ pub struct Totals {
     pub kernels: u64,
     pub gpu_time_ns: u64,
     pub lost: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Finding {
+    pub host: Option<String>,
+    pub pid: u32,
+    pub tid: u32,
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub recovered: bool,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
 }
 
 #[derive(Debug, Serialize)]

@@ -9,7 +9,7 @@ use std::{
 
 use super::{
     histogram::Histogram,
-    model::{self, Calls, Ioctl, KernelCounts, Process, Queue, Recording, Report, Thread, Totals},
+    model::{self, Calls, Finding, Ioctl, KernelCounts, Process, Queue, Recording, Report, Thread, Totals},
 };
 use crate::rocpd::{
     MAX_REMARKS,
@@ -31,6 +31,8 @@ pub struct ProcessKey {
 pub struct Tally {
     pub totals: Totals,
     pub recordings: Vec<Recording>,
+    /// By process and `stack_id`.
+    findings: List<(ProcessKey, u64), Finding>,
     kernels: List<String, KernelTally>,
     processes: List<ProcessKey, Process>,
     queues: List<(ProcessKey, u64), QueueTally>,
@@ -129,6 +131,22 @@ impl Tally {
         });
     }
 
+    /// Replaces an earlier one with the same `stack_id`.
+    pub fn finding(
+        &mut self,
+        process: ProcessKey,
+        stack_id: u64,
+        tid: u32,
+        (start, end): (i64, i64),
+        seen: extdata::Finding,
+    ) {
+        let extdata::Finding { diagnosis, recovered, .. } = seen;
+        let bytes = diagnosis.chain.iter().map(String::len).sum();
+        let (start_ns, duration_ns) = (start.cast_unsigned(), end.abs_diff(start));
+        let finding = Finding { tid, start_ns, duration_ns, recovered, diagnosis, ..Finding::default() };
+        self.findings.update(&(process, stack_id), bytes, |entry| *entry = finding);
+    }
+
     pub fn lose(&mut self, cause: &str, count: u64) {
         accumulate(&mut self.totals.lost, count);
         self.lost.update(cause, cause.len(), |lost| accumulate(lost, count));
@@ -143,6 +161,7 @@ impl Tally {
     /// Every list comes with its weightiest entry first.
     pub fn into_report(self) -> Report {
         let truncated = [
+            ("findings", self.findings.truncated),
             ("kernels", self.kernels.truncated),
             ("processes", self.processes.truncated),
             ("queues", self.queues.truncated),
@@ -159,6 +178,12 @@ impl Tally {
         ioctls.sort_by_key(|ioctl| Reverse(ioctl.calls.total_ns));
 
         let mut processes = self.processes.sorted();
+        let with_process = |((process, _), finding)| {
+            let Process { host, pid, .. } = processes.get(&process)?;
+            Some(Finding { host: host.clone(), pid: *pid, ..finding })
+        };
+        let mut findings: Vec<_> = self.findings.sorted().into_iter().filter_map(with_process).collect();
+        findings.sort_by_key(|finding| finding.start_ns);
         for ((process, id), QueueTally { queue, depth_sum, depth_count }) in self.queues.sorted() {
             let mean_depth = (depth_count > 0).then(|| depth_sum as f64 / depth_count as f64);
             processes.entry(process).and_modify(|process| process.queues.push(Queue { id, mean_depth, ..queue }));
@@ -174,6 +199,7 @@ impl Tally {
         Report {
             schema: model::SCHEMA,
             totals: self.totals,
+            findings,
             kernels,
             processes,
             ioctls,

@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
     format::{count, counted, duration, percent},
-    model::{Process, Recording, Report},
+    model::{Finding, Process, Recording, Report},
     names::fit,
     page::{self, Block, Layout},
 };
@@ -15,6 +15,7 @@ const MAX_HOST_WIDTH: usize = 32;
 pub fn render(report: &Report, layout: Layout) -> String {
     let pids = Pids::of(report);
     let blocks = [
+        Block::notes(findings(report, layout)),
         Block::notes(why_no_kernels(report, layout)),
         timed_kernels(report),
         ebpf_kernels(report),
@@ -27,6 +28,22 @@ pub fn render(report: &Report, layout: Layout) -> String {
         Block::notes(notes(report)),
     ];
     page::render(&blocks, layout)
+}
+
+/// Only the first has its chain, and not in the live table, above which it has been printed already.
+fn findings(report: &Report, layout: Layout) -> Vec<String> {
+    let mut lines = Vec::new();
+    for Finding { pid, diagnosis, recovered, duration_ns, .. } in &report.findings {
+        let outcome =
+            if *recovered { format!("recovered after {}", duration(*duration_ns)) } else { "no recovery seen".into() };
+        let is_first = lines.is_empty();
+        lines.push(format!(
+            "{} in process {pid} ({}; {outcome}): {}",
+            diagnosis.kind, diagnosis.certainty, diagnosis.summary
+        ));
+        lines.extend(diagnosis.chain.iter().filter(|_| is_first && layout.max_rows.is_none()).cloned());
+    }
+    lines
 }
 
 fn why_no_kernels(report: &Report, layout: Layout) -> Option<String> {

@@ -45,10 +45,10 @@ impl From<&row::Launch> for Launch<'static> {
             queue_depth: launch.queue_depth,
             grid: launch.shape.grid,
             workgroup: launch.shape.workgroup,
-            seen_by: match launch.outcome {
-                LaunchOutcome::Unknown => SeenBy::Ebpf,
-                _ if launch.seen_by_ebpf => SeenBy::Both,
-                _ => SeenBy::Agent,
+            seen_by: match (launch.seen_by_ebpf, launch.seen_by_agent) {
+                (true, true) => SeenBy::Both,
+                (true, false) => SeenBy::Ebpf,
+                (false, _) => SeenBy::Agent,
             },
             unfinished: launch.outcome == LaunchOutcome::Unfinished,
             untimed: match launch.outcome {
@@ -87,6 +87,23 @@ impl From<&row::Call> for Call {
             unfinished: call.unfinished,
             message: NO_MESSAGE,
         }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub diagnosis: row::Diagnosis,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub recovered: bool,
+    #[serde(skip_deserializing)]
+    message: &'static str,
+}
+
+impl From<&row::Finding> for Finding {
+    fn from(finding: &row::Finding) -> Self {
+        let recovered = finding.state == row::FindingState::Recovered;
+        Self { diagnosis: (*finding.diagnosis).clone(), recovered, message: NO_MESSAGE }
     }
 }
 

@@ -163,6 +163,7 @@ impl Actor {
             kernel_name: name.into(),
             shape: SHAPE,
             queue_depth,
+            seen_by_agent: outcome != LaunchOutcome::Unknown,
             seen_by_ebpf: !matches!(outcome, LaunchOutcome::Untimed(_) | LaunchOutcome::Withdrawn),
             outcome,
         })

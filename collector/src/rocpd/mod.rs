@@ -25,6 +25,7 @@ pub use writer::Writer;
 pub mod category {
     pub const DISPATCH: &str = "KERNEL_DISPATCH";
     pub const LAUNCH: &str = "GPU_TRACE_LAUNCH";
+    pub const FINDING: &str = "GPU_TRACE_FINDING";
     pub const HSA_CORE: &str = "HSA_CORE_API";
     pub const HSA_AMD_EXT: &str = "HSA_AMD_EXT_API";
     pub const KFD_IOCTL: &str = "KFD_IOCTL";

@@ -1,4 +1,5 @@
-//! The rows that come at a high rate: launches, dispatches and calls. Each has a row in `rocpd_event` too.
+//! The rows that come at a high rate: launches, dispatches and calls. Findings are stored like calls.
+//! Each has a row in `rocpd_event` too.
 
 use std::{collections::HashMap, ops::Range};
 
@@ -12,7 +13,7 @@ use super::{
     schema::{DEFAULT_STREAM_ID, NODE_ID},
     sql::{Tables, bits, span, time},
 };
-use crate::row::{Call, Category, Dispatch, Launch, LaunchOutcome, ProcessId, StackId, Value};
+use crate::row::{Call, Category, Dispatch, Finding, FindingState, Launch, LaunchOutcome, ProcessId, StackId, Value};
 
 pub struct Timeline {
     events: Batch,
@@ -116,6 +117,21 @@ impl Timeline {
         if call.unfinished {
             let arguments = first_argument..self.arguments.next_id();
             self.unfinished.insert(key, Unfinished::Call { event, region, arguments });
+        }
+        Ok(())
+    }
+
+    pub fn add_finding(&mut self, tables: Tables, catalog: &mut Catalog, finding: &Finding) -> Result<()> {
+        let key = (finding.thread.process, finding.stack_id);
+        self.remove_unfinished(tables, key)?;
+        let owner = catalog.owner(tables, finding.thread)?;
+        let (name, category) =
+            (catalog.string(tables, &finding.diagnosis.kind)?, catalog.string(tables, category::FINDING)?);
+        let event = self.add_event(tables, category, finding.stack_id, None, &extdata::Finding::from(finding))?;
+        let (start, end) = span(finding.start, finding.end);
+        let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
+        if finding.state == FindingState::Open {
+            self.unfinished.insert(key, Unfinished::Call { event, region, arguments: 0..0 });
         }
         Ok(())
     }

@@ -96,6 +96,7 @@ impl Writer {
             Row::Launch(launch) => timeline.add_launch(tables, catalog, launch),
             Row::Dispatch(dispatch) => timeline.add_dispatch(tables, catalog, dispatch),
             Row::Call(call) => timeline.add_call(tables, catalog, call),
+            Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
             Row::Lost { cause, count } => {
                 metadata.lose(cause, *count);
                 Ok(())

@@ -8,7 +8,7 @@ mod functions;
 mod library;
 mod walk;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, fs::File};
 
 use anyhow::{Result, ensure};
 use gpu_trace_common::{
@@ -27,9 +27,17 @@ pub struct Probe {
 }
 
 pub struct Plan {
-    pub probes: Vec<Probe>,
+    pub doorbells: Vec<Probe>,
+    pub functions: Vec<Probe>,
     /// What no probe will see.
     pub gaps: Vec<String>,
+}
+
+/// These need no process.
+pub fn doorbells(file: &File) -> Result<Vec<Probe>> {
+    let bytes = library::read(file)?;
+    let library = Library::parse(&bytes)?;
+    Ok(probes(&library, doorbell::sites(&library)))
 }
 
 pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
@@ -39,8 +47,8 @@ pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
     ensure!(debug_head.max(library.code.end) < 1 << ADDRESS_BITS, "it is too large");
     let (debug_head, code_end) = (debug_head as u32, library.code.end as u32);
 
-    let mut sites = BTreeMap::from_iter(doorbell::sites(&library));
-    let mut gaps = Vec::from_iter(sites.is_empty().then(|| "launches, as its doorbell was not found".to_owned()));
+    let (doorbells, mut sites) = (probes(&library, doorbell::sites(&library)), Vec::new());
+    let mut gaps = Vec::from_iter(doorbells.is_empty().then(|| "launches, as its doorbell was not found".to_owned()));
     let calls = Function::ALL.map(|function| {
         let (name, function) = (function.name(), function as u8);
         (name, Site::Enter { function, code_end }, Site::Return { function, code_end })
@@ -52,13 +60,19 @@ pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
         match functions::locate(&library, export, memory, runtime.load_delta) {
             Ok(body) => {
                 sites.extend(body.returns.into_iter().map(|address| (address, on_return)));
-                sites.insert(body.entry, on_entry);
+                sites.push((body.entry, on_entry));
             }
             Err(error) => gaps.push(format!("{name}, as {error:#}")),
         }
     }
+    Ok(Plan { doorbells, functions: probes(&library, sites), gaps })
+}
+
+/// One for each address, as several ways can lead to the same code.
+fn probes(library: &Library, sites: Vec<(u64, Site)>) -> Vec<Probe> {
     let probe = |(address, site): (u64, Site)| {
-        Some(Probe { offset: library.file_offset(address)?, cookie: site.to_cookie(address as u32) })
+        let offset = library.file_offset(address).filter(|_| address < 1 << ADDRESS_BITS)?;
+        Some(Probe { offset, cookie: site.to_cookie(address as u32) })
     };
-    Ok(Plan { probes: sites.into_iter().filter_map(probe).collect(), gaps })
+    BTreeMap::from_iter(sites).into_iter().filter_map(probe).collect()
 }

@@ -1,0 +1,25 @@
+//! The agent's shadow indices, as they are read from outside.
+
+use crate::layouts;
+
+/// Twice the driver's limit for a process.
+pub const MAX_QUEUES: usize = 2048;
+
+/// Set in [`Indices::shadow`] while producers use the real write index.
+pub const SHADOW_OFF: u64 = 1 << 63;
+
+layouts! {
+    pub struct TracedQueue: 16 {
+        /// Of the `amd_queue_t`. 0 in an entry that is not in use.
+        pub address: u64,
+        /// The address, in the process, of its [`Indices`].
+        pub indices: u64,
+    }
+
+    pub struct Indices: 16 {
+        /// The write index that the program sees.
+        pub shadow: u64,
+        /// One more than the program's highest doorbell. 0 until it first rings.
+        pub requested: u64,
+    }
+}
