@@ -28,7 +28,7 @@ pub struct Options {
     /// How long to watch for progress
     #[arg(long, default_value = "2s", value_parser = super::duration, value_name = "TIME")]
     window: Duration,
-    /// How long after that to give up on a process that cannot be read
+    /// The longest that it may take after that, if a process cannot be read
     #[arg(long, default_value = "10s", value_parser = super::duration, value_name = "TIME")]
     timeout: Duration,
     /// Stop no thread, not even for a millisecond; running threads then show no stack
@@ -66,7 +66,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let named = || options.target.pids.iter().filter_map(|&pid| Member::of(pid).ok()).collect();
     let members = if listing.gpu_users.is_empty() { named() } else { listing.gpu_users.clone() };
     let how = DumpOptions { window: options.window, timeout: options.timeout, may_pause: !options.no_pause };
-    let mut dump = terminal::with_progress("Watching", || inspect::dump(&members, &how));
+    let evidence = inspect::isolated(|| inspect::dump(&members, &how))?;
+    let mut dump = terminal::with_progress("Watching", evidence)?;
 
     let hidden = (listing.hidden > 0)
         .then(|| format!("{} of other users (needs root)", counted(listing.hidden as u64, "process")));

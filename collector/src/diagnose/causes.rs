@@ -10,9 +10,10 @@ use super::{
     trail::{End, Node, Root, Step, Trail},
     words,
 };
-use crate::inspect::evidence::{CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Thread, Wait};
-
-const KERNEL_FRAMES: usize = 8;
+use crate::{
+    inspect::evidence::{CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Thread, Wait},
+    report::counted,
+};
 
 pub struct Cause {
     pub root: Root,
@@ -84,7 +85,7 @@ fn name(scene: &Scene, trail: &Trail, end: End) -> Vec<Cause> {
         End::Cycle(position) => cycle(scene, trail, &trail.nodes[position..]),
         End::Host => match (trail.callback, exiting) {
             (Some(tid), _) => blocked_callback(scene, trail, tid, "has not returned".into()),
-            (None, Some(thread)) if is_held_in_runtime(scene, thread) => {
+            (None, Some(thread)) if is_held_in_runtime(scene, thread) || orphaned_lock(scene, thread).is_some() => {
                 let why = if scene.process.forked { "; it was forked after GPU start-up" } else { "" };
                 let what = format!("stuck while exiting, with {}{why}", stacks::headline(thread));
                 Root::new(Kind::StuckExiting, what, subjects(scene, &trail.nodes))
@@ -112,7 +113,13 @@ fn name(scene: &Scene, trail: &Trail, end: End) -> Vec<Cause> {
 
 fn is_held_in_runtime(scene: &Scene, thread: &Thread) -> bool {
     let is_in_runtime = stacks::is_in(thread, Layer::Hip) || stacks::is_in(thread, Layer::Hsa);
-    is_in_runtime && (scene.is_asleep(thread) || scene.is_spinning(thread)) && !scene.is_moving()
+    is_in_runtime && scene.is_held(thread) && !scene.is_moving()
+}
+
+/// A lock that nobody is left to release, as happens after a fork.
+fn orphaned_lock(scene: &Scene, thread: &Thread) -> Option<u64> {
+    let Some(Wait::Lock { address, owner: None, timed: false }) = thread.wait else { return None };
+    scene.is_asleep(thread).then_some(address)
 }
 
 fn subjects(scene: &Scene, nodes: &[Node]) -> Vec<Subject> {
@@ -243,8 +250,7 @@ fn in_kernel(scene: &Scene) -> impl Iterator<Item = Cause> {
         let place = thread.kernel_stack.first().map(|function| format!(", in {function}")).unwrap_or_default();
         let what =
             format!("thread {} has slept uninterruptibly for {}{place}", thread.tid, words::seconds(thread.still_ms));
-        let details = thread.kernel_stack.iter().take(KERNEL_FRAMES).cloned().collect();
-        let steps = vec![Step::thread(thread), Step { text: "in state D, in the kernel".into(), details }];
+        let steps = vec![Step::thread(thread), Step::in_kernel(thread)];
         Cause::new(Root::new(Kind::BlockedInKernel, what, [Subject::Thread(thread.tid)]), steps)
     })
 }
@@ -257,6 +263,9 @@ pub fn doubt(scene: &Scene) -> Option<String> {
     }
     if let Some(why) = &process.unreadable {
         return Some(format!("cannot be read: {why}"));
+    }
+    if let Some((tid, lock)) = process.threads.iter().find_map(|it| Some((it.tid, orphaned_lock(scene, it)?))) {
+        return Some(format!("thread {tid} waits for lock {lock:#x}, whose owner no longer exists"));
     }
     if scene.is_moving() || scene.has_work() {
         return None;
@@ -296,7 +305,10 @@ pub fn remarks(scene: &Scene) -> Vec<String> {
     remarks.extend(process.forked.then(|| "forked after GPU start-up, so it cannot use the GPU".into()));
     let late = scene.stillness().filter(|&(still_ms, has_work)| has_work && !scene.is_whole_window(still_ms));
     if let Some(still_ms) = late.map(|(still_ms, _)| still_ms).max().filter(|&it| it >= scene.dump.window_ms / 4) {
-        remarks.push(format!("slow, still progressing: a queue last moved {} ago", words::seconds(still_ms)));
+        remarks.push(format!(
+            "slow, still progressing: a queue moved during the window, last {} ago",
+            words::seconds(still_ms)
+        ));
     }
     for ring in scene.rings.iter().filter(|ring| scene.is_whole_window(ring.queue.still_ms)) {
         let persistent = scene.candidates(ring).into_iter().find(|slot| scene.is_persistent(slot));
@@ -306,16 +318,11 @@ pub fn remarks(scene: &Scene) -> Vec<String> {
         if scene.runtime_of(thread).is_some() && scene.is_spinning(thread) && !scene.has_work() && !scene.is_moving() {
             remarks.push(format!("thread {} of the runtime uses a CPU to poll, with nothing outstanding", thread.tid));
         }
-        if let Some(Wait::Lock { address, owner: None, .. }) = thread.wait.filter(|_| scene.is_asleep(thread)) {
-            remarks.push(format!("thread {} waits for lock {address:#x}, whose owner no longer exists", thread.tid));
-        }
     }
     let events = process.driver.events.iter();
     let evictions =
         events.filter(|event| event.kind == DriverEventKind::Eviction && event.names_process).count() as u64;
-    remarks.extend(
-        (evictions > 0 && scene.is_moving()).then(|| format!("{} seen", crate::report::counted(evictions, "eviction"))),
-    );
+    remarks.extend((evictions > 0 && scene.is_moving()).then(|| format!("{} seen", counted(evictions, "eviction"))));
     let evicted = process.driver.evicted_ms.filter(|&time| time > 0);
     remarks.extend(evicted.map(|time| format!("its queues have been evicted for {} in all", words::seconds(time))));
     remarks

@@ -1,12 +1,14 @@
 //! From evidence to a verdict. Nothing here makes a system call, so a saved dump gives the same verdict anywhere.
 //!
 //! In each process, `ring` reads what the queues say, `trail` follows waits to where they end, and `causes` names
-//! those ends. `peers` then compares the processes of a job. `verdict` is the JSON, and `text` the page.
+//! those ends. `peers` then compares the processes of a job, and `share` groups them.
+//! `verdict` is the JSON, and `text` the page.
 
 mod causes;
 mod peers;
 mod ring;
 mod scene;
+mod share;
 mod stacks;
 #[cfg(test)]
 mod tests;
@@ -15,10 +17,11 @@ mod trail;
 mod verdict;
 mod words;
 
-use std::collections::BTreeSet;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use regex::Regex;
 
+pub use stacks::native as frame_name;
 pub use text::Page;
 pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};
 
@@ -45,9 +48,15 @@ pub enum Subject {
 /// One verdict on the dumps of one or many nodes.
 pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     let has_many_hosts = dumps.iter().any(|dump| dump.host != dumps[0].host);
-    let scenes: Vec<_> = dumps
-        .iter()
-        .flat_map(|dump| dump.processes.iter().map(|process| Scene::new(dump, process, rules, has_many_hosts)))
+    let mut newest_first: Vec<_> = dumps.iter().collect();
+    newest_first.sort_by_key(|dump| Reverse(&dump.time));
+    // Of a process that is in several dumps, the last word counts.
+    let mut seen = BTreeSet::new();
+    let scenes: Vec<_> = newest_first
+        .into_iter()
+        .flat_map(|dump| dump.processes.iter().map(move |process| (dump, process)))
+        .filter(|(dump, process)| seen.insert((&dump.host, process.pid, process.job.rank)))
+        .map(|(dump, process)| Scene::new(dump, process, rules, has_many_hosts))
         .collect();
     let (mut findings, mut notes, mut processes) = (Vec::new(), Vec::new(), Vec::new());
     let mut not_seen: BTreeSet<_> = dumps.iter().flat_map(|dump| dump.not_seen.iter().cloned()).collect();

@@ -50,6 +50,10 @@ impl<'a> Scene<'a> {
         thread.busy_ms > self.dump.window_ms / 2
     }
 
+    pub fn is_held(&self, thread: &Thread) -> bool {
+        self.is_asleep(thread) || self.is_spinning(thread)
+    }
+
     /// For how long each queue has not moved, and whether it has work.
     pub fn stillness(&self) -> impl Iterator<Item = (u64, bool)> {
         let compute = self.rings.iter().map(|ring| (ring.queue.still_ms, !ring.pending.is_empty()));
@@ -99,7 +103,7 @@ impl<'a> Scene<'a> {
             // A callback that ends in a jump leaves no frame of its own.
             let is_in_handler =
                 root == Some(Layer::Hsa) && has(Layer::Hip) || matches!(thread.wait, Some(Wait::Lock { .. }));
-            root.is_some() && (has(Layer::Program) || has(Layer::Python) || is_in_handler && self.is_asleep(thread))
+            root.is_some() && (has(Layer::Program) || has(Layer::Python) || is_in_handler && self.is_held(thread))
         })
     }
 

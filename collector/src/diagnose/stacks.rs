@@ -5,7 +5,7 @@ use crate::inspect::evidence::{Frame, Layer, PythonFrame, Thread};
 const BRIEF_FRAMES: usize = 5;
 const EXITS: [&str; 5] = ["exit", "quick_exit", "__run_exit_handlers", "Py_FinalizeEx", "Py_Finalize"];
 
-fn native(frame: &Frame) -> String {
+pub fn native(frame: &Frame) -> String {
     frame.function.clone().unwrap_or_else(|| format!("{}+{:#x}", frame.module, frame.address))
 }
 

@@ -9,6 +9,7 @@ use crate::report::{counted, fit, printable};
 
 /// Later findings and other processes are shown while the page is shorter than this.
 const SCREEN_LINES: usize = 24;
+const MAX_CHAIN_LINES: usize = 40;
 const MAX_NOTES: usize = 6;
 
 #[derive(Clone, Copy)]
@@ -34,7 +35,10 @@ impl Verdict {
         for (position, finding) in self.findings.iter().enumerate() {
             let is_new =
                 |link: &Link| link.depth > 0 && !shown.iter().any(|old| (old.pid, &old.text) == (link.pid, &link.text));
-            let tree = chain(&finding.chain, page);
+            let mut tree = chain(&finding.chain, page);
+            if !page.verbose && tree.len() > MAX_CHAIN_LINES {
+                tree.splice(MAX_CHAIN_LINES.., ["  … --verbose shows the rest.".into()]);
+            }
             if position > 0 {
                 lines.extend(["".into(), format!("Also, {}: {}", finding.kind.name(), printable(&finding.summary))]);
             }

@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::{
-    Subject, peers,
+    Subject,
     scene::{Scene, pending_copies},
-    stacks,
+    share, stacks,
+    trail::Step,
 };
 use crate::inspect::evidence::{CopyCommand, Packet, Slot, Thread, Wait};
 
@@ -254,9 +255,9 @@ pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
             recent: Vec::new(),
         }
     });
-    let outline = match state {
-        State::Unreadable => Vec::new(),
-        _ => peers::host_side(scene).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
+    let outline: Vec<_> = match state {
+        State::Unreadable => process.threads.first().map(Step::in_kernel).into_iter().map(|it| vec![it]).collect(),
+        _ => share::host_side(scene).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
     };
     Process {
         pid: process.pid,
@@ -271,7 +272,7 @@ pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
         evicted_ms: process.driver.evicted_ms,
         queues: compute.chain(copy).collect(),
         threads: process.threads.iter().map(|it| thread(scene, it)).collect(),
-        outline: peers::links(&[scene], outline),
+        outline: share::links(&[scene], outline),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Phrases that findings share.
 
+use std::collections::BTreeSet;
+
 use super::{
     ring::Ring,
     scene::{Scene, pending_copies},
@@ -16,7 +18,7 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     let mut numbers = Vec::from_iter(numbers);
     numbers.sort_unstable();
     numbers.dedup();
-    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+    let runs = numbers.chunk_by(|a, b| b - a == 1).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         only => only[0].to_string(),
     });
@@ -26,7 +28,9 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
 /// `rank 5`, `ranks 0-4,6-7`, `pid 41200`
 pub fn who(scenes: &[&Scene]) -> String {
     let plural = if scenes.len() == 1 { "" } else { "s" };
-    if let Some(ranks) = scenes.iter().map(|scene| scene.process.job.rank).collect::<Option<Vec<_>>>() {
+    if let Some(ranks) = scenes.iter().map(|scene| scene.process.job.rank).collect::<Option<BTreeSet<_>>>()
+        && ranks.len() == scenes.len()
+    {
         return format!("rank{plural} {}", ranges(ranks));
     }
     let host = scenes.first().filter(|scene| scene.needs_host).map(|scene| format!(" on {}", scene.dump.host));

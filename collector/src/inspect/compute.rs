@@ -80,7 +80,12 @@ impl Ring {
         let size = u64::from(self.header.slots);
         // Producers may have reserved more than fits, and wait for room.
         let end = write_index.min(read_index.saturating_add(size.min(MAX_SLOTS_READ))).max(read_index);
-        let mut slots = self.slots(memory, read_index.saturating_sub(HISTORY_SLOTS).max(end.saturating_sub(size))..end);
+        let pending = self.slots(memory, read_index..end);
+        // A slot that is only reserved still holds the packet of the lap before, which may be the one that runs.
+        let last_valid = pending.iter().rfind(|slot| slot.valid).map_or(0, |slot| slot.index + 1);
+        let written = last_valid.max(end.min(read_index.saturating_add(COARSE_STEP)));
+        let oldest = read_index.saturating_sub(HISTORY_SLOTS).max(written.saturating_sub(size));
+        let mut slots = [self.slots(memory, oldest..read_index), pending].concat();
         slots.retain(|slot| slot.index < read_index.saturating_add(PENDING_SLOTS) || slot.signal.is_some());
         let announced = shadow.and_then(|shadow| shadow.announced);
         let request = memory.get(self.address + INACTIVE_SIGNAL_OFFSET).ok();

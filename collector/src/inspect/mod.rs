@@ -11,6 +11,8 @@ mod discover;
 mod driver;
 mod errand;
 pub mod evidence;
+mod glimpse;
+mod isolate;
 mod job;
 mod kernels;
 mod monitor;
@@ -30,6 +32,8 @@ use std::{
 
 pub use compute::COARSE_STEP;
 pub use copy::CopyRing;
+pub use glimpse::{agent_table, compute_queues, name_stack};
+pub use isolate::isolated;
 pub use monitor::{Ending, Event, Incident, Monitor, MonitorOptions};
 
 use self::{
@@ -40,7 +44,7 @@ use crate::select::Member;
 
 const TICK: Duration = Duration::from_millis(50);
 /// The window grows by at most this, for what came to a halt just after it began.
-const GRACE: Duration = Duration::from_millis(600);
+const GRACE: Duration = Duration::from_millis(750);
 
 /// What only eBPF can see. A queue is the address of its `amd_queue_t`.
 #[derive(Clone, Debug)]
@@ -75,7 +79,7 @@ pub fn dump(members: &[Member], options: &DumpOptions) -> Dump {
         let next = Instant::now() + TICK;
         for observer in &mut observers {
             observer.clock.tick();
-            observer.start(|_| {});
+            observer.start(|reader| reader.search_if_due(TICK, GRACE / 3));
         }
         let unfinished = observers.iter_mut().map(|observer| needs_more_time(observer, start, window, next));
         if unfinished.filter(|&it| it).count() == 0 || is_late() {

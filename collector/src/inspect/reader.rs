@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use procfs::process::StatFlags;
 
 use super::{
     Hint, agent,
@@ -13,7 +14,7 @@ use super::{
     compute::{Position, Ring},
     copy::CopyRing,
     discover, driver,
-    evidence::{OverAdvance, Process, Queue, Wait},
+    evidence::{Layer, OverAdvance, Process, Queue, Thread, Wait},
     job, kernels, signals,
     sleep::{Sleep, Tids},
     stack::Unwinder,
@@ -21,7 +22,7 @@ use super::{
 };
 use crate::{
     diagnose::Subject,
-    target::{Memory, Runtime, Target},
+    target::{Memory, Runtime, Target, has_driver_open},
 };
 
 /// A queue is announced before the runtime has filled it in.
@@ -262,8 +263,6 @@ impl Reader {
         self.search()?;
         let uses_gpu = self.memory.maps().iter().any(discover::is_driver);
         ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
-        process.forked = !uses_gpu && self.target.process().stat().is_ok_and(|stat| has_not_execed(&stat));
-        process.forked &= !self.runtimes.is_empty();
         process.command = self.target.info()?.command;
         process.over_advance = self.over_advance.as_ref().map(|(_, first)| first.clone());
         (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
@@ -290,6 +289,7 @@ impl Reader {
                 process.signals.extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
             }
         }
+        process.forked = self.is_forked(&process);
         self.time_queues(&mut process);
         keep(&process);
 
@@ -298,6 +298,17 @@ impl Reader {
             keep(&process);
         }
         Ok(())
+    }
+
+    /// A runtime that has been started has a thread, which a fork leaves behind.
+    fn is_forked(&self, process: &Process) -> bool {
+        let is_runtimes =
+            |thread: &Thread| thread.tid != process.pid && thread.frames.iter().any(|it| it.layer == Layer::Hsa);
+        let own = self.target.process();
+        process.queues.is_empty()
+            && !process.threads.iter().any(is_runtimes)
+            && own.stat().is_ok_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+            && has_driver_open(own).unwrap_or(false)
     }
 
     fn read_queues(&mut self, process: &mut Process) {
@@ -334,8 +345,4 @@ impl Reader {
         process.queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
         process.copy_queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
     }
-}
-
-fn has_not_execed(stat: &procfs::process::Stat) -> bool {
-    stat.flags & procfs::process::StatFlags::PF_FORKNOEXEC.bits() != 0
 }

@@ -29,7 +29,7 @@ def ready():
 def train_step():
     launch(b"gate")
     ready()
-    check(hip.hipStreamSynchronize(stream))  # waits here
+    check(hip.hipStreamSynchronize(stream))  # gate waits here
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)
@@ -44,7 +44,7 @@ def destroy_event():
     check(hip.hipStreamAddCallback(stream, on_done, None, 0))
     ready()
     ctypes.c_uint.from_address(word.value).value = 1
-    check(hip_with_gil.hipDeviceSynchronize())  # keeps the GIL
+    check(hip_with_gil.hipDeviceSynchronize())  # callback waits here
 
 
 check(hip.hipInit(0))

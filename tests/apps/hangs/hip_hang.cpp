@@ -68,9 +68,8 @@ static void wait_in(const char *kernel) {
 static void copy_behind(const char *kernel) {
   hipStream_t stream = start();
   launch(kernel, stream, shut);
-  ready();
   copy_to_host(stream);
-  CHECK(hipStreamSynchronize(stream));
+  wait_for(stream);
 }
 
 // The same two collectives in the same order on two streams. Which of them gets to run depends on RANK.
@@ -116,6 +115,27 @@ static void lock_across_wait() {
   wait_for(stream);
 }
 
+// The runtime holds the stream's lock while it waits.
+static void runtime_lock() {
+  static hipStream_t stream = start();
+  launch("gate", stream, shut);
+  std::thread([] {
+    // The wait shows only by the time that it spins.
+    for (clock_t before = clock(); clock() - before < CLOCKS_PER_SEC / 10;) usleep(10000);
+    ready();
+    launch("open_gate", stream, shut);
+  }).detach();
+  CHECK(hipStreamSynchronize(stream));
+}
+
+static void full_ring() {
+  setenv("ROC_AQL_QUEUE_SIZE", "64", 1);
+  hipStream_t stream = start();
+  launch("gate", stream, shut);
+  ready();
+  launch("later_step", stream, counter, 20000);
+}
+
 FRAME void lock_both(std::mutex &first, std::mutex &second) {
   static std::atomic<int> holders;
   first.lock();
@@ -144,12 +164,19 @@ static void join_cycle() {
 
 FRAME void upload_metrics(hipStream_t, hipError_t, void *) { sleep_for_ever(); }
 
-static void slow_callback() {
+static void wait_behind(hipStreamCallback_t callback) {
   hipStream_t stream = start();
   launch("step", stream, counter);
-  CHECK(hipStreamAddCallback(stream, upload_metrics, nullptr, 0));
+  CHECK(hipStreamAddCallback(stream, callback, nullptr, 0));
   launch("later_step", stream, counter);
   wait_for(stream);
+}
+
+static void slow_callback() { wait_behind(upload_metrics); }
+
+// It ends in a jump, and so leaves no frame.
+static void callback_waits() {
+  wait_behind([](hipStream_t, hipError_t, void *) { (void)hipDeviceSynchronize(); });
 }
 
 static void many_steps() {
@@ -161,9 +188,8 @@ static void many_steps() {
 
 static void one_copy() {
   hipStream_t stream = start();
-  ready();
   copy_to_host(stream);
-  CHECK(hipStreamSynchronize(stream));
+  wait_for(stream);
 }
 
 static void copies() {
@@ -173,6 +199,15 @@ static void copies() {
     if (i == 0) ready();
     CHECK(hipStreamSynchronize(stream));
   }
+}
+
+static void allocate() {
+  hipStream_t stream = start();
+  launch("later_step", stream, counter);
+  CHECK(hipStreamSynchronize(stream));
+  ready();
+  void *buffer;
+  CHECK(hipMalloc(&buffer, 64 << 20));
 }
 
 FRAME void drain_at_exit() {
@@ -187,8 +222,7 @@ static void gate_at_exit() {
 }
 
 static void fork_and_exit() {
-  hipStream_t stream = start();
-  launch("step", stream, counter);
+  start();
   // The child inherits this lock, and not the thread that holds it.
   std::atomic<bool> held{};
   std::thread([&] {
@@ -236,22 +270,19 @@ static void persistent() {
   sleep_for_ever();
 }
 
-// The parent of a vfork sleeps uninterruptibly.
-static void uninterruptible() {
-  start();
-  ready();
-  if (vfork() == 0) {
-    sleep(120);
-    _exit(0);
-  }
-}
-
 // Ranks that have no variable to show it, and that only share memory.
 static void forked_ranks() {
   mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   for (int rank = 0; rank < 2; rank++)
     if (fork() == 0) return wait_in("all_reduce");
   stale_lock_file();
+}
+
+// As multiprocessing does it: the rank is set after the start, where /proc does not show it.
+static void ranks_set_late() {
+  bool is_child = fork() == 0;
+  setenv("RANK", is_child ? "1" : "0", 1);
+  is_child ? stale_lock_file() : wait_in("all_reduce");
 }
 
 int main(int argc, char **argv) {
@@ -263,18 +294,23 @@ int main(int argc, char **argv) {
                        {"shared_queue", shared_queue},
                        {"event_behind_gate", event_behind_gate},
                        {"lock_across_wait", lock_across_wait},
+                       {"runtime_lock", runtime_lock},
+                       {"full_ring", full_ring},
+                       {"callback_waits", callback_waits},
                        {"lock_cycle", lock_cycle},
                        {"join_cycle", join_cycle},
                        {"slow_callback", slow_callback},
                        {"many_steps", many_steps},
                        {"one_copy", one_copy},
                        {"copies", copies},
+                       {"allocate", allocate},
                        {"gate_at_exit", gate_at_exit},
                        {"fork_and_exit", fork_and_exit},
                        {"stale_lock_file", stale_lock_file},
+                       {"never_opens_gpu", wait_for_build_lock},
                        {"busy", busy},
                        {"persistent", persistent},
-                       {"uninterruptible", uninterruptible},
-                       {"forked_ranks", forked_ranks}},
+                       {"forked_ranks", forked_ranks},
+                       {"ranks_set_late", ranks_set_late}},
                       argc, argv);
 }

@@ -1,6 +1,7 @@
 // hsa_hang SCENARIO: like hip_hang, for what only a program that writes its own packets can do.
 #include "hsa_workload.h"
 #include "scenario.h"
+#include <hsa/hsa_ext_amd.h>
 #include <thread>
 
 EMBED(code, "hang_kernels.co");
@@ -49,11 +50,52 @@ static void barrier_before_its_producer() {
   wait_for(produced);
 }
 
-static void last_step(hsa_signal_value_t count) {
+static void last_step() {
   Gpu gpu(code, code_end);
   run(gpu, 3);
-  hsa_signal_t done = new_signal(count);
+  hsa_signal_t done = new_signal(1);
   gpu.launch("later_step", done);
+  wait_for(done);
+}
+
+static hsa_status_t note_agent(hsa_agent_t agent, void *by_type) {
+  hsa_device_type_t type;
+  CHECK(hsa_agent_get_info(agent, HSA_AGENT_INFO_DEVICE, &type));
+  static_cast<hsa_agent_t *>(by_type)[type] = agent;
+  return HSA_STATUS_SUCCESS;
+}
+
+static void *allocate(hsa_agent_t agent, size_t bytes) {
+  auto first = [](hsa_amd_memory_pool_t pool, void *out) {
+    *static_cast<hsa_amd_memory_pool_t *>(out) = pool;
+    return HSA_STATUS_INFO_BREAK;
+  };
+  hsa_amd_memory_pool_t pool;
+  hsa_amd_agent_iterate_memory_pools(agent, first, &pool);
+  void *buffer;
+  CHECK(hsa_amd_memory_pool_allocate(pool, bytes, 0, &buffer));
+  return buffer;
+}
+
+// Unlike HIP's, this wait sleeps.
+static void one_copy() {
+  const size_t bytes = 1 << 20;
+  hsa_agent_t agents[4];
+  CHECK(hsa_init() || hsa_iterate_agents(note_agent, agents));
+  hsa_agent_t cpu = agents[HSA_DEVICE_TYPE_CPU], gpu = agents[HSA_DEVICE_TYPE_GPU];
+  void *host = allocate(cpu, bytes), *device = allocate(gpu, bytes);
+  CHECK(hsa_amd_agents_allow_access(1, &gpu, nullptr, host));
+  hsa_signal_t done = new_signal(1);
+  CHECK(hsa_amd_memory_async_copy(host, cpu, device, gpu, bytes, 0, nullptr, done));
+  wait_for(done);
+}
+
+// Rings for a slot that it has not reserved, and the device runs what it finds there.
+static void over_advance() {
+  Gpu gpu(code, code_end);
+  hsa_signal_t early = new_signal(1), done = new_signal(1);
+  gpu.write_dispatch(0, "step", early);
+  gpu.ring(0);
   wait_for(done);
 }
 
@@ -69,8 +111,9 @@ int main(int argc, char **argv) {
   return run_scenario({{"unpublished_after_wrap", unpublished_after_wrap},
                        {"last_is_gate", last_is_gate},
                        {"barrier_before_its_producer", barrier_before_its_producer},
-                       {"last_step", [] { last_step(1); }},
-                       {"signal_counts_too_high", [] { last_step(2); }},
+                       {"last_step", last_step},
+                       {"one_copy", one_copy},
+                       {"over_advance", over_advance},
                        {"parked_worker", parked_worker}},
                       argc, argv);
 }

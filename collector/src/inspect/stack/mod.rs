@@ -19,22 +19,11 @@ use super::{
 use crate::target::{Memory, Target};
 
 const MAX_FRAMES: usize = 256;
-const MAX_STACK_BYTES: u64 = 512 << 10;
-/// A leaf function may keep what it saved below the stack pointer.
-const RED_ZONE: u64 = 128;
 const MAX_FRAME_BYTES: u64 = 64 << 10;
 const MAX_FUNCTION_BYTES: u64 = 16 << 10;
 const LIBC: [&str; 2] = ["libc.so", "libc-"];
 const OTHER_SYSTEM_LIBRARIES: [&str; 7] =
     ["libc++", "libstdc++", "libpthread", "libgcc_s", "libdrm", "ld-linux", "[vdso]"];
-
-impl Stack {
-    pub fn copy(memory: &Memory, sp: u64) -> Self {
-        let Some(&MemoryMap { address: (low, high), .. }) = memory.mapping(sp) else { return Self::default() };
-        let start = sp.saturating_sub(RED_ZONE).max(low);
-        Self { start, bytes: memory.bytes(start, (high - start).min(MAX_STACK_BYTES)).unwrap_or_default() }
-    }
-}
 
 /// Unwinds the stacks of one process.
 pub struct Unwinder<'a> {

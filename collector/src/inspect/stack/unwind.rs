@@ -3,18 +3,35 @@
 use gimli::{CfaRule, Register, RegisterRule, UnwindContext, X86_64};
 
 use super::module::Module;
+use crate::target::Memory;
 
-/// A copy of the used part of a stack.
-#[derive(Default)]
-pub struct Stack {
-    pub start: u64,
-    pub bytes: Vec<u8>,
+const COPIED_BYTES: u64 = 32 << 10;
+/// A leaf function may keep what it saved below the stack pointer.
+const RED_ZONE: u64 = 128;
+
+/// A stack, whose innermost part is a copy: that is what changes when its thread goes on.
+pub struct Stack<'a> {
+    /// Has the rest, unless the thread has long moved on.
+    memory: Option<&'a Memory>,
+    start: u64,
+    copy: Vec<u8>,
 }
 
-impl Stack {
+impl<'a> Stack<'a> {
+    pub fn copy(memory: &'a Memory, sp: u64) -> Self {
+        let (low, high) = memory.mapping(sp).map_or((sp, sp), |map| map.address);
+        let start = sp.saturating_sub(RED_ZONE).max(low);
+        let copy = memory.bytes(start, (high - start).min(COPIED_BYTES)).unwrap_or_default();
+        Self { memory: Some(memory), start, copy }
+    }
+
+    pub fn from_earlier(start: u64, copy: Vec<u8>) -> Self {
+        Self { memory: None, start, copy }
+    }
+
     pub fn word(&self, address: u64) -> Option<u64> {
-        let at = usize::try_from(address.checked_sub(self.start)?).ok()?;
-        Some(u64::from_le_bytes(*self.bytes.get(at..)?.first_chunk()?))
+        let copied = || self.copy.get(usize::try_from(address.checked_sub(self.start)?).ok()?..)?.first_chunk();
+        copied().copied().map(u64::from_le_bytes).or_else(|| self.memory?.get(address).ok())
     }
 }
 
