@@ -7,9 +7,11 @@ use gpu_trace_common::{
 use zerocopy::IntoBytes;
 
 use self::Form::{Hex32, Hex64, QueueType, U32, U64};
-use crate::row::Value;
+use crate::{inspect::CopyRing, row::Value};
 
 const CREATE_QUEUE: u32 = 0x02;
+/// The clock and the events, which a busy program calls for all the time.
+pub const FREQUENT: [u8; 6] = [0x05, 0x08, 0x09, 0x0a, 0x0b, 0x0c];
 const QUEUE_TYPES: [&str; 5] = ["COMPUTE", "SDMA", "COMPUTE_AQL", "SDMA_XGMI", "SDMA_BY_ENG_ID"];
 const AQL: u64 = 2;
 
@@ -121,6 +123,18 @@ impl NewQueue {
             gpu_id: field(36, 4) as u32,
         })
     }
+}
+
+/// An SDMA queue that the driver has just made.
+pub fn new_copy_ring(exit: &CallExit) -> Option<CopyRing> {
+    let field = |offset, bytes| read(&exit.arguments, offset, bytes);
+    let is_copy = QUEUE_TYPES.get(field(40, 4) as usize).is_some_and(|name| name.starts_with("SDMA"));
+    (exit.call == IOCTL | CREATE_QUEUE && exit.result == 0 && is_copy).then(|| CopyRing {
+        ring: field(0, 8),
+        bytes: field(32, 4),
+        write_pointer: field(8, 8),
+        read_pointer: field(16, 8),
+    })
 }
 
 #[cfg(test)]

@@ -28,11 +28,13 @@ layouts! {
         pub mount_mountpoint: u32,
     }
 
-    pub struct Settings: 8 {
+    pub struct Settings: 16 {
         /// The inode of the collector's pid namespace, in whose terms ids are reported. 0 for the host's.
         pub pid_namespace: u32,
         /// If 0, only the processes in the `TARGETS` map and their descendants are traced.
         pub whole_node: u32,
+        /// A bit for the number of each ioctl that is not reported.
+        pub ignored_ioctls: u64,
     }
 }
 

@@ -4,7 +4,7 @@ use crate::{
     events::{Urgency, emit},
     helpers::{now, thread_name, user, user_bytes},
     process::Caller,
-    task::Task,
+    task::{SETTINGS, Task},
 };
 use aya_ebpf::bindings::pt_regs;
 use gpu_trace_common::record::{Arguments, CallEnter, CallExit, Function, IOCTL};
@@ -48,7 +48,8 @@ pub fn ioctl_returned(registers: &pt_regs, result: i64) {
 fn kfd_ioctl(registers: &pt_regs) -> Option<(Caller, u32, Arguments)> {
     let (fd, request) = (registers.rdi as u32, registers.rsi as u32);
     let [number, kind, ..] = request.to_le_bytes();
-    if kind != b'K' || !Task::current().has_kfd_at(fd) {
+    let is_ignored = number < 64 && SETTINGS.load().ignored_ioctls >> number & 1 != 0;
+    if kind != b'K' || is_ignored || !Task::current().has_kfd_at(fd) {
         return None;
     }
     let caller = Caller::current()?;

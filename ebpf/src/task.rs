@@ -7,7 +7,7 @@ use gpu_trace_common::probe::{KernelOffsets, Settings};
 #[unsafe(no_mangle)]
 static OFFSETS: Global<KernelOffsets> = Global::new(zerocopy::transmute!([0u8; size_of::<KernelOffsets>()]));
 #[unsafe(no_mangle)]
-pub static SETTINGS: Global<Settings> = Global::new(Settings { pid_namespace: 0, whole_node: 0 });
+pub static SETTINGS: Global<Settings> = Global::new(Settings { pid_namespace: 0, whole_node: 0, ignored_ioctls: 0 });
 
 /// The kernel's limit, `MAX_PID_NS_LEVEL`.
 const MAX_NAMESPACE_DEPTH: u32 = 32;

@@ -2,6 +2,7 @@
 
 mod btf;
 mod catch_up;
+mod detail;
 mod direct;
 mod installed;
 mod multi;
@@ -27,6 +28,8 @@ use gpu_trace_common::{
 };
 use tokio::io::{Interest, unix::AsyncFd};
 use zerocopy::FromBytes;
+
+pub use detail::Detail;
 
 use self::{direct::Direct, programs::Programs, runtimes::Runtimes};
 use crate::{
@@ -67,13 +70,17 @@ struct Observed {
 
 /// Whether eBPF works here, and if so whether its probes are quick to remove.
 pub fn try_loading() -> Result<bool> {
-    Ok(Programs::load(false)?.0.has_quick_probes())
+    Ok(Programs::load(false, Detail::Everything)?.0.has_quick_probes())
 }
 
 impl Observer {
     /// Unless `whole_node`, it observes only the [targets](Self::add_target) and their descendants.
     pub fn start(whole_node: bool, watch_doorbells: bool) -> Result<Self> {
-        let (mut programs, ring) = Programs::load(whole_node)?;
+        Self::with_detail(Detail::Everything, whole_node, watch_doorbells)
+    }
+
+    pub fn with_detail(detail: Detail, whole_node: bool, watch_doorbells: bool) -> Result<Self> {
+        let (mut programs, ring) = Programs::load(whole_node, detail)?;
         let watchpoint = watch_doorbells.then(|| watchpoints::warm_up(&mut programs)).transpose()?;
         // SAFETY: the ring owns its descriptor, and never changes it.
         let ring =
@@ -192,6 +199,10 @@ impl Lookups {
     }
 
     fn probe(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Result<u64> {
+        if self.programs.detail == Detail::Queues {
+            self.processes.entry(pid).or_default().probed_since = Some(0);
+            return Ok(0);
+        }
         let since = self.runtimes.probe(pid, tracees, &mut self.programs, events)?;
         self.processes.entry(pid).or_default().probed_since = Some(since);
         // Only now, so that each code object is either in this list or will be reported.

@@ -22,7 +22,7 @@ use gpu_trace_common::probe::{Loss, Settings};
 use procfs::process::Process;
 use zerocopy::IntoBytes;
 
-use super::{btf, multi::MultiProbe, sites::Probe};
+use super::{Detail, btf, multi::MultiProbe, sites::Probe};
 use crate::target::path_of;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/gpu-trace.bpf.o");
@@ -35,6 +35,7 @@ pub struct Programs {
     links: Vec<OwnedFd>,
     /// `None` before Linux 6.6.
     multi: Option<MultiProbe>,
+    pub detail: Detail,
     ebpf: Ebpf,
     logger: EbpfLogger<&'static dyn log::Log>,
     dropped: PerCpuArray<MapData, u64>,
@@ -45,21 +46,24 @@ pub struct Programs {
 
 impl Programs {
     /// Unless `whole_node`, they trace only the [targets](Self::add_target) and their descendants.
-    pub fn load(whole_node: bool) -> Result<(Self, RingBuf<MapData>)> {
+    pub fn load(whole_node: bool, detail: Detail) -> Result<(Self, RingBuf<MapData>)> {
         check_privilege()?;
         let types = fs::read("/sys/kernel/btf/vmlinux")
             .context("this kernel does not describe its types; use one built with CONFIG_DEBUG_INFO_BTF")?;
         let offsets = btf::kernel_offsets(&types).context("cannot use this kernel's BTF")?;
         let btf = Btf::parse(&types, Endianness::default())?;
+        drop(types);
         let namespace = fs::metadata("/proc/self/ns/pid").context("cannot read /proc")?.ino();
         let pid_namespace = if namespace == HOST_PID_NAMESPACE { 0 } else { namespace as u32 };
-        let settings = Settings { pid_namespace, whole_node: whole_node.into() };
+        let settings =
+            Settings { pid_namespace, whole_node: whole_node.into(), ignored_ioctls: detail.ignored_ioctls() };
         let mut ebpf = EbpfLoader::new()
             .btf(Some(&btf))
             // A refusal then gives its reason, without a listing of the program.
             .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("OFFSETS", offsets.as_bytes(), true)
             .override_global("SETTINGS", settings.as_bytes(), true)
+            .map_max_entries("EVENTS", detail.ring_bytes())
             .load(OBJECT)
             .context("the kernel refused our eBPF maps")?;
 
@@ -81,6 +85,7 @@ impl Programs {
         let programs = Self {
             links: Vec::new(),
             multi,
+            detail,
             logger: EbpfLogger::init(&mut ebpf)?,
             dropped: take(&mut ebpf, "DROPPED")?,
             processes: take(&mut ebpf, "PROCESSES")?,
@@ -98,7 +103,7 @@ impl Programs {
 
     /// Probes a library in every process that has it mapped, now or later.
     pub fn attach(&mut self, library: &File, probes: &[Probe]) -> Result<()> {
-        let path = path_of(library);
+        let (path, probes) = (path_of(library), &self.detail.choose(probes));
         if let Some(multi) = self.multi.as_ref().filter(|_| !probes.is_empty()) {
             self.links.push(multi.attach(&path, probes)?);
             return Ok(());
