@@ -29,14 +29,28 @@ pub fn install(packages: &[&str]) -> Result<()> {
     let names = packages.join(" ");
     ensure!(places::on_path("apt-get").is_some(), "there is no apt-get here; install the equivalents of: {names}");
     eprintln!("Installing with apt-get: {names}");
+    update();
+    let installed = apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).fetch();
+    installed.with_context(|| format!("cannot install {names}"))
+}
+
+/// Unpacks a package into `folder` without installing it, so that none of its services starts.
+pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    update();
+    Command::new("apt-get").args(["download", package]).current_dir(folder).fetch()?;
+    let archive = fs::read_dir(folder)?.next().context("apt-get downloaded nothing")??.path();
+    Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(folder).run()?;
+    Ok(fs::remove_file(archive)?)
+}
+
+fn update() {
     static UPDATE: Once = Once::new();
     UPDATE.call_once(|| {
         if !apt_get().arg("update").succeeds() {
             eprintln!("`apt-get update` failed for some source; going on with the others");
         }
     });
-    let installed = apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).fetch();
-    installed.with_context(|| format!("cannot install {names}"))
 }
 
 fn apt_get() -> Command {

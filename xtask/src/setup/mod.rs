@@ -16,6 +16,8 @@ use self::fetch::{Unavailable, conda};
 
 /// Programs that the tests call, each in the package of its name.
 const TOOLS: [&str; 4] = ["g++", "git", "patchelf", "sqlite3"];
+/// Jobs that hang are started with these. The Python must be Debian's, which is stripped.
+const LAUNCHERS: [&str; 2] = ["openmpi-bin", "python3"];
 const ROCM5_HIP: [&str; 4] = ["g++", "hipcc", "libamdhip64-dev", "libhsa-runtime-dev"];
 const ROCM5_EXTRAS: [&str; 4] = ["libdrm-dev", "librocrand-dev", "librocsparse-dev", "rocminfo"];
 const ROCM6: [&str; 2] = ["hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3"];
@@ -50,6 +52,7 @@ pub fn for_demo() -> Result<()> {
 /// Installs the tools and the releases, as far as their packages can be had.
 pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     apt::install(&TOOLS.into_iter().filter(|tool| places::on_path(tool).is_none()).collect::<Vec<_>>())?;
+    cached("prometheus", "Debian's prometheus", |folder| apt::unpack("prometheus", folder))?;
     let (mut ready, mut missing) = (Vec::new(), Vec::new());
     for &release in releases {
         match install(release, &ready) {
@@ -65,7 +68,7 @@ fn install(release: Release, ready: &[Release]) -> Result<()> {
     let what = |packages: &[&str]| format!("ROCm {release} ({})", packages.join(" "));
     match release {
         Release::Rocm7 => cached(part, &what(&ROCM7), |root| apt::bootstrap_experimental(root, &ROCM7)).map(drop),
-        Release::Rocm5 => rocm5(&[ROCM5_HIP, ROCM5_EXTRAS].concat()),
+        Release::Rocm5 => rocm5(&[&ROCM5_HIP[..], &ROCM5_EXTRAS, &LAUNCHERS].concat()),
         Release::Rocm6 if !ready.contains(&Release::Rocm5) => {
             Err(Unavailable("its programs are compiled by 5.2.3".into()).into())
         }
