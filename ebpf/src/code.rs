@@ -40,7 +40,7 @@ static LOADS: HashMap<u32, Load> = HashMap::with_max_entries(1024, BPF_F_NO_PREA
 #[map]
 static BLANK_LOAD: Array<Load> = Array::with_max_entries(1, 0);
 
-#[inline(never)]
+#[inline(always)]
 pub fn freezing(caller: &Caller, debug_head: u64) {
     let Some(load) = load_of(caller) else { return };
     let mut entry = user::<DebugHead>(debug_head).map_or(0, |head| head.first);
@@ -54,7 +54,7 @@ pub fn freezing(caller: &Caller, debug_head: u64) {
     load.last_entry = entry;
 }
 
-#[inline(never)]
+#[inline(always)]
 pub fn frozen(caller: &Caller, debug_head: u64) {
     let Some(load) = load_of(caller) else { return count_dropped(Loss::Other) };
     let first = user::<DebugHead>(debug_head).map_or(0, |head| head.first);

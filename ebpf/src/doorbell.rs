@@ -4,8 +4,8 @@
 //! also share its cursor without a lock: a race repeats packets, which the collector drops, and skips none.
 
 use crate::{
-    events::{Urgency, count_dropped, emit, emit_with_stack},
-    helpers::{now, repeat, user},
+    events::{Urgency, count_dropped, emit_completed, emit_with_stack},
+    helpers::{apart, now, repeat, user, user_bytes},
     process::Caller,
 };
 use aya_ebpf::{bindings::BPF_NOEXIST, macros::map, maps::LruHashMap};
@@ -16,6 +16,7 @@ use gpu_trace_common::{
     probe::Loss,
     record::{Doorbell, Frame, OVER_ADVANCE_PAUSE_NS, OverAdvance},
 };
+use zerocopy::{FromZeros, IntoBytes};
 
 #[repr(C)]
 struct QueueKey {
@@ -46,35 +47,36 @@ pub struct Ringer {
 }
 
 /// A doorbell write, and its queue at that moment.
+#[derive(Default)]
 struct Write {
     pid: u32,
     tid: u32,
     time: u64,
     value: u64,
     address: u64,
-    queue: Queue,
+    id: u64,
+    ring: u64,
+    /// 0 if the queue could not be read.
+    slots: u64,
     read_index: u64,
+    write_index: u64,
 }
 
 /// `address` is the queue's. A write of an unknown `value` is taken to be for all that has been reserved.
-#[inline(never)]
+#[inline(always)]
 pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringer) {
-    let Some(read_index) = user(address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
-    let Some(mut queue) = user::<Queue>(address).filter(Queue::is_plausible) else { return };
-    queue.write_index = queue.write_index.max(ringer.reserved);
-    let key = QueueKey { pid: caller.pid.into(), first_seen: caller.first_seen, address, id: queue.id };
-    let Some(shared) = CURSORS.get_ptr_mut(&key).or_else(|| {
-        // Of a queue that is older than the probe, the packets still waiting are worth knowing.
-        let cursor = Cursor { reported: read_index, scanned: read_index, last_over_advance: 0 };
-        let _ = CURSORS.insert(&key, cursor, BPF_NOEXIST.into());
-        CURSORS.get_ptr_mut(&key)
-    }) else {
-        return count_dropped(Loss::Packet);
-    };
-    let value = value.unwrap_or(queue.write_index.wrapping_sub(1));
-    let write = Write { pid: caller.pid, tid: caller.tid, time: now(), value, address, queue, read_index };
-    // SAFETY: a map entry outlives a running program, and racing writers store whole words.
-    unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), &ringer.frame))) };
+    let mut write = Write { pid: caller.pid, tid: caller.tid, time: now(), address, ..Write::default() };
+    apart(|| write.read_queue());
+    if write.slots == 0 {
+        return;
+    }
+    write.write_index = write.write_index.max(ringer.reserved);
+    write.value = value.unwrap_or(write.write_index.wrapping_sub(1));
+    apart(|| {
+        let Some(shared) = write.cursor(caller) else { return count_dropped(Loss::Packet) };
+        // SAFETY: a map entry outlives a running program, and racing writers store whole words.
+        unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), &ringer.frame))) };
+    });
 }
 
 /// `signal_field` is where the runtime's queue object points to its doorbell signal. The probed code also serves
@@ -89,11 +91,36 @@ pub fn hardware_queue(signal_field: u64) -> Option<u64> {
 }
 
 impl Write {
+    #[inline(always)]
+    fn read_queue(&mut self) {
+        let mut queue = Queue::new_zeroed();
+        let Some(read_index) = user(self.address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
+        if user_bytes(self.address, queue.as_mut_bytes()) && queue.is_plausible() {
+            (self.id, self.ring, self.slots) = (queue.id, queue.ring, queue.slots.into());
+            (self.read_index, self.write_index) = (read_index, queue.write_index);
+        }
+    }
+
+    #[inline(always)]
+    fn cursor(&self, caller: &Caller) -> Option<*mut Cursor> {
+        let key = QueueKey { pid: self.pid.into(), first_seen: caller.first_seen, address: self.address, id: self.id };
+        CURSORS.get_ptr_mut(&key).or_else(|| {
+            // Of a queue that is older than the probe, the packets still waiting are worth knowing.
+            let cursor = Cursor { reported: self.read_index, scanned: self.read_index, last_over_advance: 0 };
+            let _ = CURSORS.insert(&key, &cursor, BPF_NOEXIST.into());
+            CURSORS.get_ptr_mut(&key)
+        })
+    }
+
+    #[inline(always)]
+    fn slot_address(&self, index: u64) -> u64 {
+        self.ring.wrapping_add((index & (self.slots - 1)) * size_of::<aql::Packet>() as u64)
+    }
+
     /// The write index only grows, and was read after the value was chosen, so no legal order of producers is blamed.
     #[inline(always)]
     fn judge(&self, mut cursor: Cursor, frame: &Frame) -> Cursor {
-        let Self { pid, tid, time, value, address: queue_address, queue: Queue { id: queue, write_index, .. }, .. } =
-            *self;
+        let Self { pid, tid, time, value, address: queue_address, id: queue, write_index, .. } = *self;
         if value.wrapping_add(1) > write_index && time >= cursor.last_over_advance + OVER_ADVANCE_PAUSE_NS {
             cursor.last_over_advance = time;
             let record =
@@ -105,11 +132,11 @@ impl Write {
 
     #[inline(always)]
     fn scan(&self, mut cursor: Cursor) -> Cursor {
-        let slots = u64::from(self.queue.slots);
+        let slots = self.slots;
         // Later slots hold nothing yet, or the previous lap's packets, whatever the doorbell says.
-        let end = self.value.wrapping_add(1).min(self.queue.write_index).min(self.read_index.wrapping_add(slots));
+        let end = self.value.wrapping_add(1).min(self.write_index).min(self.read_index.wrapping_add(slots));
         // Producers may already be filling earlier slots again. The collector counts what it never hears of.
-        let intact = self.queue.write_index.saturating_sub(slots).min(self.read_index);
+        let intact = self.write_index.saturating_sub(slots).min(self.read_index);
         cursor.reported = cursor.reported.max(intact);
 
         let still_empty = cursor.reported < cursor.scanned && !self.is_written(cursor.reported);
@@ -132,24 +159,15 @@ impl Write {
     fn is_written(&self, index: u64) -> bool {
         index == self.value
             || index < self.read_index
-            || user::<u8>(self.queue.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
+            || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
     }
 
     #[inline(always)]
     fn report(&self, index: u64) {
-        let Self { pid, tid, time, value, address: queue_address, read_index, .. } = *self;
-        let Queue { slots, id: queue, .. } = self.queue;
-        let Some(packet) = user(self.queue.slot_address(index)) else { return count_dropped(Loss::Packet) };
-        emit(pid, Urgency::Routine, || Doorbell {
-            time,
-            tid,
-            slots,
-            queue_address,
-            queue,
-            value,
-            read_index,
-            index,
-            packet,
-        });
+        let Self { pid, tid, time, value, address: queue_address, id: queue, read_index, .. } = *self;
+        let (slots, packet) = (self.slots as u32, FromZeros::new_zeroed);
+        let record = || Doorbell { time, tid, slots, queue_address, queue, value, read_index, index, packet: packet() };
+        let read_packet = |record: &mut Doorbell| user_bytes(self.slot_address(index), record.packet.as_mut_bytes());
+        emit_completed(pid, Urgency::Routine, record, read_packet);
     }
 }

@@ -41,11 +41,24 @@ impl<R: Record> Addressed<R> {
 
 #[inline(always)]
 pub fn emit<R: Record + 'static>(pid: u32, urgency: Urgency, record: impl FnOnce() -> R) {
-    let Some(mut entry) = EVENTS.reserve(0) else {
-        return count_dropped(if R::KIND == Kind::Doorbell { Loss::Packet } else { Loss::Other });
-    };
-    entry.write(Addressed::new(pid, record()));
-    entry.submit(urgency as u64);
+    emit_completed(pid, urgency, record, |_| true);
+}
+
+/// `complete` works on the record in place, which spares the stack. If it fails, the record counts as dropped.
+#[inline(always)]
+pub fn emit_completed<R: Record + 'static>(
+    pid: u32,
+    urgency: Urgency,
+    record: impl FnOnce() -> R,
+    complete: impl FnOnce(&mut R) -> bool,
+) {
+    if let Some(mut entry) = EVENTS.reserve(0) {
+        if complete(&mut entry.write(Addressed::new(pid, record())).record) {
+            return entry.submit(urgency as u64);
+        }
+        entry.discard(Urgency::Routine as u64);
+    }
+    count_dropped(if R::KIND == Kind::Doorbell { Loss::Packet } else { Loss::Other });
 }
 
 /// Sends a record, and after it the stack from `sp` up.

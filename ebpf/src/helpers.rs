@@ -4,7 +4,7 @@ use aya_ebpf::{
     EbpfContext,
     helpers::{self, generated},
 };
-use core::{ffi::c_void, ops::ControlFlow};
+use core::{ffi::c_void, hint::black_box, ops::ControlFlow};
 use gpu_trace_common::record::TaskName;
 use zerocopy::FromBytes;
 
@@ -51,6 +51,18 @@ pub fn user_bytes(address: u64, bytes: &mut [u8]) -> bool {
 pub fn user_string(address: u64, bytes: &mut [u8]) -> Option<usize> {
     // SAFETY: the helper checks the address.
     unsafe { helpers::bpf_probe_read_user_str_bytes(address as *const u8, bytes) }.ok().map(<[u8]>::len)
+}
+
+/// Runs `work` in a stack frame of its own. Older kernels give a whole chain of calls 512 bytes.
+#[inline(always)]
+pub fn apart(work: impl FnOnce()) {
+    // Linux 6.18 refuses a function that happens to leave a stack address in its result register.
+    #[inline(never)]
+    fn call(work: impl FnOnce()) -> u64 {
+        work();
+        black_box(0)
+    }
+    black_box(call(work));
 }
 
 /// Runs `step` up to `times` times. The verifier would walk every turn of an ordinary loop, and give up.

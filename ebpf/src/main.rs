@@ -18,6 +18,7 @@ use aya_ebpf::{
     programs::{BtfTracePointContext, PerfEventContext, ProbeContext, RawTracePointContext},
 };
 use gpu_trace_common::{probe::Site, record::Frame};
+use helpers::apart;
 use process::Caller;
 use task::Task;
 
@@ -39,14 +40,14 @@ fn runtime(context: ProbeContext) -> u32 {
             }
         }
         Site::Enter { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {
-            calls::function_entered(&caller, function, registers)
+            apart(|| calls::function_entered(&caller, function, registers))
         }
         Site::Return { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {
-            calls::function_returned(&caller, function, registers)
+            apart(|| calls::function_returned(&caller, function, registers))
         }
         Site::Enter { .. } | Site::Return { .. } => {}
-        Site::Freezing { debug_head } => code::freezing(&caller, load_delta.wrapping_add(debug_head.into())),
-        Site::Frozen { debug_head } => code::frozen(&caller, load_delta.wrapping_add(debug_head.into())),
+        Site::Freezing { debug_head } => apart(|| code::freezing(&caller, load_delta.wrapping_add(debug_head.into()))),
+        Site::Frozen { debug_head } => apart(|| code::frozen(&caller, load_delta.wrapping_add(debug_head.into()))),
     }
     0
 }

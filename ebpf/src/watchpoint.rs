@@ -2,7 +2,7 @@
 
 use crate::{
     doorbell::{self, Ringer},
-    helpers::{repeat, user},
+    helpers::{apart, repeat, user},
     process::Caller,
 };
 use aya_ebpf::{
@@ -28,7 +28,10 @@ pub fn hit(caller: &Caller, event: &bpf_perf_event_data) {
     let [queue, table] = unsafe { *watched };
     let pt_regs { rip, rsp, rbp, .. } = event.regs;
     let ringer = Ringer { frame: Frame { pc: rip, sp: rsp, bp: rbp }, reserved: shadow_index(table, queue) };
-    doorbell::written(caller, queue, value(event), &ringer);
+    let mut stored = None;
+    // Assigning a `None` would copy whatever lay in its payload, and the verifier refuses that if it is an address.
+    apart(|| value(event).into_iter().for_each(|value| stored = Some(value)));
+    doorbell::written(caller, queue, stored, &ringer);
 }
 
 /// A program may reserve its slots through our agent, and then the real write index lags.
@@ -53,7 +56,7 @@ fn shadow_index(table: u64, queue: u64) -> u64 {
     shadow & !SHADOW_OFF
 }
 
-#[inline(never)]
+#[inline(always)]
 fn value(event: &bpf_perf_event_data) -> Option<u64> {
     let pt_regs { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, rip, .. } = event.regs;
     let registers = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
