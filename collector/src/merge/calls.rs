@@ -7,12 +7,14 @@ use zerocopy::TryFromBytes;
 use super::{HOLD_NS, output::Output};
 use crate::{
     kfd,
-    row::{Call, Category, ProcessId, Row, StackId, Thread, Value},
+    row::{Call, Category, Ending, ProcessId, Row, StackId, Thread, Value},
     target::task_name,
 };
 
 /// How often the row of a call that goes on is brought up to date.
 const REFRESH_NS: u64 = 2_000_000_000;
+/// A wait that times out, and is repeated within this, is one wait. HIP 7 waits in slices of 4 ms.
+const RETRY_NS: u64 = 20_000_000;
 /// Past this many, those that are in no call are forgotten.
 const MAX_THREADS: usize = 4096;
 const EINTR: i64 = -4;
@@ -39,8 +41,10 @@ struct Open {
     enter: CallEnter,
     /// When to write it as unfinished.
     due: u64,
-    /// A fatal signal interrupts an ioctl too, so it counts as having returned only once its thread goes on.
+    /// An exit that may not be its end. A wait that times out may be repeated, and the signal that interrupts an ioctl
+    /// may be fatal.
     interrupted: Option<CallExit>,
+    retries: u64,
 }
 
 impl Calls {
@@ -65,13 +69,23 @@ impl Calls {
         self.name_thread(enter.tid, enter.thread_name, output);
         let thread = self.threads.entry(enter.tid).or_default();
         thread.goes_on(self.process, output);
+        if enter.call & IOCTL == 0
+            && let Some(open) = thread.function.take_if(|open| open.interrupted.is_some())
+        {
+            if open.is_repeated_by(&enter) {
+                thread.function = Some(Open { interrupted: None, retries: open.retries + 1, ..open });
+                return;
+            }
+            open.accept_exit(self.process, output);
+        }
         let (stack_id, due) = (StackId(output.ids.stack.take()), output.now + HOLD_NS);
-        let open = Open { stack_id, parent: None, enter, due, interrupted: None };
+        let open = Open { stack_id, parent: None, enter, due, interrupted: None, retries: 0 };
         if enter.call & IOCTL == 0 {
             self.has_waited |= function(enter.call).is_some_and(is_signal_wait);
             thread.function = Some(open);
         } else {
-            thread.ioctl = Some(Open { parent: thread.function.as_ref().map(|outer| outer.stack_id), ..open });
+            let outer = thread.function.as_ref().filter(|outer| outer.interrupted.is_none());
+            thread.ioctl = Some(Open { parent: outer.map(|outer| outer.stack_id), ..open });
         }
     }
 
@@ -83,6 +97,8 @@ impl Calls {
         let Some(open) = slot.take_if(|open| open.enter.call == exit.call) else { return };
         if is_ioctl && (exit.result == EINTR || RESTARTS.contains(&exit.result)) {
             *slot = Some(Open { interrupted: Some(CallExit { result: EINTR, ..exit }), ..open });
+        } else if open.has_timed_out(&exit) {
+            *slot = Some(Open { interrupted: Some(exit), ..open });
         } else {
             open.write(self.process, exit.time, Some(&exit), output);
         }
@@ -90,6 +106,7 @@ impl Calls {
 
     pub fn tick(&mut self, output: &mut Output) {
         let (process, now) = (self.process, output.now);
+        self.close_timed_out_waits(now.saturating_sub(HOLD_NS), output);
         for open in self.open_calls().filter(|open| open.due <= now) {
             open.due = now + REFRESH_NS;
             open.write(process, now, None, output);
@@ -99,7 +116,16 @@ impl Calls {
         }
     }
 
-    pub fn end(mut self, time: u64, output: &mut Output) {
+    fn close_timed_out_waits(&mut self, before: u64, output: &mut Output) {
+        let is_over = |open: &mut Open| open.interrupted.is_some_and(|exit| exit.time < before);
+        let waits = self.threads.values_mut().filter_map(|thread| thread.function.take_if(is_over));
+        waits.for_each(|open| open.accept_exit(self.process, output));
+    }
+
+    pub fn end(mut self, time: u64, ending: Ending, output: &mut Output) {
+        // A program that gives up and exits was not going to try again.
+        let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) { 0 } else { HOLD_NS };
+        self.close_timed_out_waits(time.saturating_sub(patience), output);
         let process = self.process;
         self.open_calls().for_each(|open| open.write(process, time, None, output));
     }
@@ -111,14 +137,34 @@ impl Calls {
 
 impl ThreadCalls {
     fn goes_on(&mut self, process: ProcessId, output: &mut Output) {
-        if let Some(open @ Open { interrupted: Some(exit), .. }) = self.ioctl.take_if(|open| open.interrupted.is_some())
-        {
-            open.write(process, exit.time, Some(&exit), output);
+        if let Some(open) = self.ioctl.take_if(|open| open.interrupted.is_some()) {
+            open.accept_exit(process, output);
         }
     }
 }
 
 impl Open {
+    /// A wait for one signal returns the value that it last saw.
+    fn has_timed_out(&self, exit: &CallExit) -> bool {
+        let [_, condition, wanted, ..] = self.enter.arguments;
+        let order = exit.result.cmp(&wanted.cast_signed());
+        let is_met =
+            [order.is_eq(), order.is_ne(), order.is_lt(), order.is_ge()].get(condition as u32 as usize).copied();
+        waits_for_one(exit.call) && is_met == Some(false)
+    }
+
+    fn is_repeated_by(&self, enter: &CallEnter) -> bool {
+        let aim = |&CallEnter { call, arguments: [signal, condition, wanted, ..], .. }| {
+            (call, signal, condition as u32, wanted)
+        };
+        aim(enter) == aim(&self.enter)
+            && self.interrupted.is_some_and(|exit| enter.time.saturating_sub(exit.time) <= RETRY_NS)
+    }
+
+    fn accept_exit(self, process: ProcessId, output: &mut Output) {
+        self.interrupted.inspect(|exit| self.write(process, exit.time, Some(exit), output));
+    }
+
     fn write(&self, process: ProcessId, end: u64, exit: Option<&CallExit>, output: &mut Output) {
         let CallEnter { time: start, tid, call, arguments, .. } = self.enter;
         let (category, name, mut arguments) = match function(call) {
@@ -132,8 +178,9 @@ impl Open {
                 (Category::KfdIoctl, name, fields)
             }
         };
+        arguments.extend((self.retries > 0).then_some(("retries", Value::Unsigned(self.retries))));
         // Only a wait for one signal returns all 64 bits.
-        let is_wide = matches!(function(call), None | Some(Function::SignalWaitRelaxed | Function::SignalWaitAcquire));
+        let is_wide = call & IOCTL != 0 || waits_for_one(call);
         let result = exit.map(|exit| if is_wide { exit.result } else { (exit.result as i32).into() });
         arguments.extend(result.map(|result| ("result", Value::Signed(result))));
         output.push(Row::Call(Call {
@@ -153,6 +200,10 @@ impl Open {
 
 fn function(call: u32) -> Option<Function> {
     Function::try_read_from_bytes(&[u8::try_from(call).ok()?]).ok()
+}
+
+fn waits_for_one(call: u32) -> bool {
+    matches!(function(call), Some(Function::SignalWaitRelaxed | Function::SignalWaitAcquire))
 }
 
 fn is_signal_wait(function: Function) -> bool {

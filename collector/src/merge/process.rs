@@ -164,7 +164,7 @@ impl Process {
             )));
         }
         self.findings.end(time, output);
-        self.calls.end(time, output);
+        self.calls.end(time, ending, output);
         self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
     }

@@ -40,9 +40,10 @@ impl Claim {
         if replace && path.symlink_metadata().is_ok() {
             claim.set_aside().with_context(|| format!("cannot replace {}", path.display()))?;
         }
-        claim
-            .create(owner)
-            .with_context(|| format!("cannot create {}; choose another place with -o", path.display()))?;
+        claim.create(owner).map_err(|error| {
+            let message = format!("cannot create {}: {error}; choose another place with -o", path.display());
+            std::io::Error::new(error.kind(), message)
+        })?;
         Ok(claim)
     }
 
