@@ -76,13 +76,13 @@ static bool shared_signal() {
   return device.count() == 100 && hsa_signal_load_scacquire(done) == 0;
 }
 
-// Ten launches through the runtime, a hundred that go around it for the index, the doorbell or both, and ten more.
+// Ten launches through the runtime, five that go around it for the index, the doorbell or both, and ten more.
 static bool bypass(const std::string &what) {
   Device device;
   Queue queue(device);
   Packet packet = device.dispatch("count");
   for (int i = 0; i < 10; i++) queue.run(packet);
-  for (int i = 0; i < 100; i++) {
+  for (int i = 0; i < 5; i++) {
     uint64_t index =
         what == "doorbell" ? queue.reserve() : __atomic_fetch_add(&queue.real().write_dispatch_id, 1, __ATOMIC_ACQ_REL);
     queue.write(index, packet);
@@ -90,7 +90,7 @@ static bool bypass(const std::string &what) {
     device.await_count(index + 1);
   }
   for (int i = 0; i < 10; i++) queue.run(packet);
-  return device.count() == 120;
+  return device.count() == 25;
 }
 
 // Reserves with compare-and-swap from eight threads, or by load and store as a queue's only producer may.

@@ -95,9 +95,9 @@ static bool over_advance() {
   return device.count() == 28;
 }
 
-// Each queue has a thread that writes its doorbell word for ever, `excess` slots too far. The first of them is older
-// than the queues, and the rest are younger than the runtime's last queue.
-static void direct(int count, int excess) {
+// Each queue has a thread that writes its doorbell word for ever. The first is older than the queues, and the rest
+// are younger. The `faulty` one, if there is such a number, rings four slots too far.
+static void direct(int count, int faulty) {
   std::promise<void> start;
   std::vector<Queue> queues;
   Packet packet;
@@ -107,7 +107,7 @@ static void direct(int count, int excess) {
     for (announce_ringer(queue);; usleep(10000)) {
       uint64_t index = queue.reserve();
       queue.write(index, packet);
-      ring_from_here(queue, index + excess, true);
+      ring_from_here(queue, index + 4 * (which == faulty), true);
     }
   };
   std::thread(produce, 0).detach();
@@ -157,7 +157,7 @@ int main(int argc, char **argv) {
   if (mode == "over-advance") return verdict(over_advance());
   if (mode == "gated") return verdict(gated());
   if (mode == "steps") return verdict(steps());
-  if (mode == "direct") direct(int_arg(argc, argv, 2, 2), int_arg(argc, argv, 3, 4));
-  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps|direct QUEUES EXCESS\n", stderr);
+  if (mode == "direct") direct(int_arg(argc, argv, 2, 2), int_arg(argc, argv, 3, -1));
+  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps|direct [QUEUES] [FAULTY]\n", stderr);
   return 2;
 }

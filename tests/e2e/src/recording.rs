@@ -1,6 +1,6 @@
 //! Reads a recording as a user would, through its views, and compares it with the truth log.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::path::Path;
 
@@ -184,43 +184,42 @@ impl Recording {
     /// The timed kernels are exactly those that the device finished, but for ROCr's own nameless ones.
     #[track_caller]
     pub fn assert_kernels_match(&self, truth: &Truth) {
-        let kernels = self.kernels();
-        let mut missing = by_packet(&truth.finished);
-        for kernel in &kernels {
-            let ran = missing.remove(&(kernel.pid, kernel.queue, kernel.index));
-            kernel.assert_is(ran.unwrap_or_else(|| panic!("never ran, or was recorded twice: {kernel:?}")));
-        }
-        assert_none_missing(&missing, kernels.len());
+        assert_none_missing(&self.without_kernels(truth), truth);
     }
 
     /// Every timed kernel is right, though some may be absent. For a recording of part of a run.
     #[track_caller]
     pub fn assert_kernels_within(&self, truth: &Truth) {
-        let mut ran = by_packet(&truth.finished);
-        for kernel in self.kernels() {
-            let ran = ran.remove(&(kernel.pid, kernel.queue, kernel.index));
-            kernel.assert_is(ran.unwrap_or_else(|| panic!("never ran, or was recorded twice: {kernel:?}")));
-        }
+        self.without_kernels(truth);
     }
 
-    /// Each named kernel that the device began has one launch. Processes that it never saw are ignored.
-    /// Names are compared where they are not mangled.
+    /// Checks each timed kernel, and returns the finished dispatches that have none.
+    #[track_caller]
+    fn without_kernels<'a>(&self, truth: &'a Truth) -> ByPacket<&'a Dispatch> {
+        let mut missing = named(&truth.finished);
+        for (packet, kernel) in by_packet(self.kernels(), |kernel| (kernel.pid, kernel.queue, kernel.index)) {
+            let Some(ran) = missing.remove(&packet) else { panic!("never ran, or was recorded twice: {kernel:?}") };
+            kernel.assert_is(ran);
+        }
+        missing
+    }
+
+    /// Each named kernel that the device began has one launch. Names are compared where they are not mangled.
+    /// Other launches are allowed: they may still wait, or be another process's.
     #[track_caller]
     pub fn assert_launches_match(&self, truth: &Truth) {
-        let mut launches = BTreeMap::new();
-        for launch in self.launches() {
-            let twin = launches.insert((launch.pid, launch.queue, launch.index), launch);
-            assert!(twin.is_none(), "recorded twice: {twin:?}");
-        }
-        let mut missing = by_packet(&truth.started);
-        missing.retain(|packet, ran| {
-            let Some(launch) = launches.remove(packet) else { return true };
+        let mut missing = named(&truth.started);
+        let packets: BTreeSet<Packet> = missing.keys().map(|(packet, _)| *packet).collect();
+        for (packet, launch) in by_packet(self.launches(), |launch| (launch.pid, launch.queue, launch.index)) {
+            let Some(ran) = missing.remove(&packet) else {
+                assert!(!packets.contains(&packet.0), "recorded twice: {launch:?}");
+                continue;
+            };
             let is_named = ran.is(&launch.name) || ran.kernel.as_ref().is_some_and(|name| name.starts_with("_Z"));
             let is_alike = (launch.gpu, launch.grid, launch.workgroup) == (Some(ran.gpu), ran.grid, ran.workgroup);
             assert!(is_named && is_alike, "recorded {launch:?}\nbut ran {ran:?}");
-            false
-        });
-        assert_none_missing(&missing, truth.started.len() - missing.len());
+        }
+        assert_none_missing(&missing, truth);
     }
 
     /// Each timed kernel shares its `stack_id` and its thread with exactly one launch that eBPF saw, which came first.
@@ -251,18 +250,29 @@ impl Kernel {
     }
 }
 
-/// By process, queue and packet index.
-type ByPacket<'a> = BTreeMap<(u32, u64, u64), &'a Dispatch>;
+/// A pid, a queue and an index in it.
+type Packet = (u32, u64, u64);
+/// With the number of earlier holders of the same key, which an `exec` brings.
+type ByPacket<T> = BTreeMap<(Packet, usize), T>;
 
-fn by_packet(dispatches: &[Dispatch]) -> ByPacket<'_> {
-    dispatches.iter().filter(|ran| ran.kernel.is_some()).map(|ran| ((ran.pid, ran.queue, ran.index), ran)).collect()
+fn by_packet<T>(in_order: impl IntoIterator<Item = T>, packet_of: impl Fn(&T) -> Packet) -> ByPacket<T> {
+    let mut all = ByPacket::new();
+    for item in in_order {
+        let packet = packet_of(&item);
+        all.insert((packet, all.range((packet, 0)..(packet, usize::MAX)).count()), item);
+    }
+    all
+}
+
+fn named(dispatches: &[Dispatch]) -> ByPacket<&Dispatch> {
+    by_packet(dispatches.iter().filter(|ran| ran.kernel.is_some()), |ran| (ran.pid, ran.queue, ran.index))
 }
 
 #[track_caller]
-fn assert_none_missing(missing: &ByPacket, found: usize) {
+fn assert_none_missing(missing: &ByPacket<&Dispatch>, truth: &Truth) {
     let first = missing.values().next();
-    assert!(first.is_none(), "{found} were recorded and {} were not, such as {first:?}", missing.len());
-    assert!(found > 0, "nothing ran");
+    assert!(first.is_none(), "{} dispatches were not recorded, such as {first:?}", missing.len());
+    assert!(!truth.started.is_empty(), "nothing ran");
 }
 
 fn json(value: ValueRef) -> Value {

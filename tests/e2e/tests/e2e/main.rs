@@ -1,21 +1,40 @@
 //! The end-to-end tests, a module per subject. `cargo xtask test` builds what they run.
 
+mod doorbell;
+mod doorbell_safety;
+mod dump;
+mod dump_cases;
+mod dump_stage;
 mod harness;
 mod install;
 mod isa;
+mod node;
+mod record;
+mod record_calls;
+mod record_manners;
 mod sim;
 mod sim_faults;
 mod sim_protocol;
 mod sim_runtime;
+mod stall;
 
 fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
+    doorbell::add(&mut suite);
+    doorbell_safety::add(&mut suite);
+    dump::add(&mut suite);
+    dump_cases::add(&mut suite);
     harness::add(&mut suite);
     install::add(&mut suite);
     isa::add(&mut suite);
+    node::add(&mut suite);
+    record::add(&mut suite);
+    record_calls::add(&mut suite);
+    record_manners::add(&mut suite);
     sim::add(&mut suite);
     sim_faults::add(&mut suite);
     sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
+    stall::add(&mut suite);
     suite.run()
 }

@@ -1,0 +1,213 @@
+//! A doorbell that runs ahead is found in anyone's code, and nothing legal is taken for one.
+
+use gpu_trace_e2e::recording::Finding;
+use gpu_trace_e2e::{Bench, Command, Finished, Suite};
+use serde_json::json;
+
+use crate::record::{WITH_AND_WITHOUT_AGENT, end, exact, record, recording, report};
+
+const OVER_ADVANCE: &str = "doorbell_over_advance";
+/// 32 threads on 64 slots, which ring out of order and past unwritten slots.
+pub const RACE: &str = "soak_producers producers 32 40 4 1";
+
+pub fn add(suite: &mut Suite) {
+    suite.add(the_faulty_interposer_deadlocks_its_producers).needs_root().may_wedge();
+    suite.add(the_faulty_interposer_leaves_a_signal_at_1).needs_root().may_wedge();
+    suite.add(the_agent_keeps_the_interposers_fault_from_the_device).may_wedge();
+    for (name, options) in WITH_AND_WITHOUT_AGENT {
+        let mut add = |title: &str, test: fn(&Bench, &str)| {
+            suite.add_named(format!("{title} {name}"), move |bench| test(bench, options)).needs_root().may_wedge();
+        };
+        add("a correct interposer is not blamed", a_correct_interposer_is_not_blamed);
+        add("intercept queues are not blamed", intercept_queues_are_not_blamed);
+        add("racing producers are not blamed", racing_producers_are_not_blamed);
+        add("a programs own over advance is found", a_programs_own_over_advance_is_found);
+        add("direct writers are found on all threads", direct_writers_are_found_on_all_threads);
+        add("correct direct writers are not blamed", correct_direct_writers_are_not_blamed);
+    }
+    let agent_alone = |bench: &Bench| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
+    suite.add_named("a programs own over advance is found by the agent alone", agent_alone).may_wedge();
+}
+
+pub fn interposed<'a>(bench: &Bench, command: Command<'a>, has_fault: bool) -> Command<'a> {
+    command
+        .env("HSA_TOOLS_LIB", bench.app("libinterposer.so"))
+        .env("INTERPOSER_FAULT", if has_fault { "1" } else { "0" })
+}
+
+/// A thread that announced itself with the line `ringer PID TID QUEUE`.
+#[derive(Debug)]
+pub struct Ringer {
+    pid: u32,
+    tid: u32,
+    queue: u32,
+}
+
+impl Ringer {
+    fn all(stdout: &str) -> Vec<Self> {
+        let lines = stdout.lines().filter_map(|line| line.strip_prefix("ringer "));
+        let numbers = lines.map(|line| line.split(' ').map(|word| word.parse().unwrap()).collect::<Vec<_>>());
+        numbers.map(|numbers| Self { pid: numbers[0], tid: numbers[1], queue: numbers[2] }).collect()
+    }
+
+    pub fn only(stdout: &str) -> Self {
+        let [only] = Self::all(stdout).try_into().expect("one ringer");
+        only
+    }
+
+    #[track_caller]
+    pub fn assert_blamed(&self, finding: &Finding, doorbell: u64, write_index: u64) {
+        let Finding { kind, pid, tid, extdata, .. } = finding;
+        assert_eq!(
+            json!([
+                kind,
+                pid,
+                tid,
+                extdata["queue"],
+                extdata["doorbell"],
+                extdata["write_index"],
+                extdata["certainty"]
+            ]),
+            json!([OVER_ADVANCE, self.pid, self.tid, self.queue, doorbell, write_index, "proven"]),
+        );
+        assert!(extdata["stack"].to_string().contains("ring_from_here"), "{finding:#?}");
+    }
+}
+
+#[track_caller]
+pub fn only_finding(bench: &Bench) -> Finding {
+    let recording = recording(bench);
+    recording.assert_consistent();
+    let [only] = recording.findings().try_into().unwrap_or_else(|all| panic!("expected one finding: {all:#?}"));
+    only
+}
+
+/// Returns the finding, once the program has been stuck for many times the stall time.
+fn hang_under_the_faulty_interposer(bench: &Bench, mode: &str) -> (Finished, Finding) {
+    let command = record(bench, "--no-agent --stall 200ms", &format!("doorbell_faults {mode} 60000"));
+    let mut child = interposed(bench, command, true).expects_violation().spawn();
+    let pid = child.wait_ready();
+    child.wait_for_output(OVER_ADVANCE);
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    end(pid);
+    let run = child.wait().exits_with(137);
+
+    let finding = only_finding(bench);
+    assert!(finding.extdata["stack"].to_string().contains("Queue::ring"), "the interposer rang: {finding:#?}");
+    assert!(run.stderr.contains("ring_from_here") && report(bench).contains("ring_from_here"), "{run}");
+    (run, finding)
+}
+
+fn the_faulty_interposer_deadlocks_its_producers(bench: &Bench) {
+    let (run, finding) = hang_under_the_faulty_interposer(bench, "lapped");
+    assert!(run.stdout.contains("read index 64, write index 0\n"), "{run}");
+    Ringer::only(&run.stdout).assert_blamed(&finding, 1, 0);
+}
+
+fn the_faulty_interposer_leaves_a_signal_at_1(bench: &Bench) {
+    let (run, finding) = hang_under_the_faulty_interposer(bench, "fetched-early");
+    assert!(run.stdout.contains("all ran, and the signal is 1\n"), "{run}");
+    Ringer::only(&run.stdout).assert_blamed(&finding, 2, 0);
+}
+
+fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &Bench) {
+    for (mode, doorbell) in [("lapped", 1), ("fetched-early", 2)] {
+        let run = interposed(bench, record(bench, "", &format!("doorbell_faults {mode}")), true).run().success();
+        Ringer::only(&run.stdout).assert_blamed(&only_finding(bench), doorbell, 0);
+    }
+}
+
+/// The interposer's signals can hide a kernel's times, so this asks only that each launch is there.
+#[track_caller]
+fn assert_blameless(bench: &Bench, run: &Finished) {
+    let recording = recording(bench);
+    assert!(recording.findings().is_empty() && !run.stderr.contains(OVER_ADVANCE), "{run}");
+    recording.assert_sound();
+    if let Some(truth) = &run.truth {
+        recording.assert_launches_match(truth);
+        recording.assert_kernels_within(truth);
+    }
+}
+
+fn a_correct_interposer_is_not_blamed(bench: &Bench, options: &str) {
+    for line in ["doorbell_faults lapped", "doorbell_faults fetched-early", RACE, "soak_streams transpose 16 40 4"] {
+        assert_blameless(bench, &interposed(bench, record(bench, options, line), false).run().success());
+    }
+}
+
+fn intercept_queues_are_not_blamed(bench: &Bench, options: &str) {
+    for line in [RACE, "soak_streams transpose 16 40 4"] {
+        let command = record(bench, options, line).env("HSA_TOOLS_LIB", bench.app("libintercepting_tool.so"));
+        // ROCr 5.2.3 aborts if an intercept queue fills up.
+        let run = command.env("ROC_AQL_QUEUE_SIZE", "4096").run().success();
+        assert!(run.stderr.contains("intercepting a queue"), "{run}");
+        assert_blameless(bench, &run);
+    }
+}
+
+fn racing_producers_are_not_blamed(bench: &Bench, options: &str) {
+    for read_index in ["launch", "completion", "by8"] {
+        let run = record(bench, options, RACE).sim(["--read-index", read_index]).run().success();
+        let recording = recording(bench);
+        assert!(recording.findings().is_empty(), "{run}");
+        // On so small a ring, a packet can run and be overwritten between two doorbells. eBPF alone counts those.
+        let lost: usize = recording.metadata("gpu_trace_lost").parse().unwrap();
+        assert_eq!(recording.count("samples where name = 'count'") + lost, 32 * 40, "{run}");
+        assert!(lost == 0 || !options.is_empty(), "{run}");
+    }
+}
+
+fn a_programs_own_over_advance_is_found(bench: &Bench, options: &str) {
+    let run = record(bench, options, "doorbell_faults over-advance").expects_violation().run().success();
+    let ringer = Ringer::only(&run.stdout);
+    ringer.assert_blamed(&only_finding(bench), 7, 4);
+    let told = format!("thread {} rang queue {} with 7, while its write index was 4", ringer.tid, ringer.queue);
+    assert!(run.stderr.matches(&told).count() == 1 && report(bench).contains(&told), "{run}");
+    if let Some(truth) = &run.truth {
+        let reached_the_device = truth.events("violation").next().is_some();
+        assert_eq!(reached_the_device, options == "--no-agent");
+    }
+}
+
+/// Runs one thread for each queue, until the collector has said `last_words` and every thread has written often.
+fn write_directly(
+    bench: &Bench,
+    options: &str,
+    queues: usize,
+    faulty: Option<usize>,
+    last_words: &str,
+) -> (Vec<Ringer>, Finished) {
+    let line = format!("doorbell_faults direct {queues} {}", faulty.unwrap_or(queues));
+    let mut child = record(bench, &format!("--watch-doorbells {options}"), &line).expects_violation().spawn();
+    let pid = child.wait_ready();
+    child.wait_for_output(last_words);
+    let busy_threads = "(select 1 from samples where name = 'count' group by tid having count(*) >= 20)";
+    child.wait_until("launches on each watched queue", || recording(bench).count(busy_threads) >= queues.min(4));
+    child.wait_until("every thread", || Ringer::all(&child.stdout()).len() == queues);
+    end(pid);
+    let run = child.wait().exits_with(137);
+    let mut ringers = Ringer::all(&run.stdout);
+    ringers.sort_by_key(|ringer| ringer.queue);
+    (ringers, run)
+}
+
+fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
+    for faulty in [0, 2] {
+        let (ringers, _) = write_directly(bench, options, 3, Some(faulty), OVER_ADVANCE);
+        let finding = only_finding(bench);
+        let doorbell = finding.extdata["doorbell"].as_u64().unwrap();
+        ringers[faulty].assert_blamed(&finding, doorbell, doorbell - 3);
+    }
+}
+
+fn correct_direct_writers_are_not_blamed(bench: &Bench, options: &str) {
+    let (ringers, run) = write_directly(bench, options, 6, None, "is not covered by --watch-doorbells");
+    let recording = recording(bench);
+    assert!(recording.findings().is_empty(), "{run}");
+
+    let is_reported = |Ringer { pid, queue, .. }: &Ringer| {
+        let remark = format!("Queue {queue} of process {pid} is not covered");
+        run.stderr.contains(&remark) && recording.remarks().iter().any(|it| it.contains(&remark))
+    };
+    assert_eq!(ringers.iter().map(is_reported).collect::<Vec<_>>(), [false, false, false, false, true, true], "{run}");
+}

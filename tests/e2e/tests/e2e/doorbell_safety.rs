@@ -1,0 +1,104 @@
+//! The agent's doorbell survives what has hung other tracers, and every legal use of a queue.
+//!
+//! The harness fails each of these if the simulator sees the queue protocol broken.
+
+use gpu_trace_e2e::{Bench, Suite};
+
+use crate::doorbell::RACE;
+use crate::record::{assert_threads, exact, record, recording, report};
+
+pub fn add(suite: &mut Suite) {
+    suite.add(each_of_32_producers_keeps_its_packets).needs_root();
+    suite.add(kernels_that_wait_for_one_another_on_8_gpus_end).simulator_only();
+    suite.add(graphs_are_replayed_across_the_rings_end);
+    suite.add(vendor_packets_are_understood_or_counted).simulator_only();
+    suite.add(a_queue_can_be_destroyed_with_work_in_flight).may_wedge();
+    suite.add(a_cooperative_queue_lives_until_its_last_user);
+    suite.add(a_shared_signal_gives_no_wrong_times);
+    suite.add(every_way_to_reserve_works);
+    suite.add(a_producer_can_bypass_the_runtime).may_wedge();
+}
+
+fn each_of_32_producers_keeps_its_packets(bench: &Bench) {
+    // With the agent, even a device that never reloads its write index is told of every packet.
+    let run = record(bench, "", RACE).sim(["--strict-doorbell"]).run().success();
+    assert_threads(&exact(bench, &run), &run, "count", 40);
+}
+
+fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &Bench) {
+    for queues in [1, 8] {
+        let run =
+            record(bench, "", &format!("doorbell_corners collective {queues}")).sim(["--gpus", "8"]).run().success();
+        assert_eq!(exact(bench, &run).count("kernels where name = 'meet'"), 3 * 8 * queues);
+    }
+}
+
+fn graphs_are_replayed_across_the_rings_end(bench: &Bench) {
+    for (slots, sizes) in [("64", &[255, 257][..]), ("1024", &[255, 257, 3000]), ("16384", &[6000])] {
+        let line = sizes.iter().fold("trace_hip graphs".to_owned(), |line, size| format!("{line} {size}"));
+        let run = record(bench, "", &line).env("ROC_AQL_QUEUE_SIZE", slots).run().success();
+        let recording = exact(bench, &run);
+        assert_eq!(recording.count("kernels where name = 'chain'"), 3 * sizes.iter().sum::<usize>());
+        let wrapped =
+            format!("kernels k join rocpd_event e on e.id = k.event_id where e.extdata ->> 'packet_index' > {slots}");
+        assert!(recording.count(&wrapped) > 0);
+    }
+}
+
+fn vendor_packets_are_understood_or_counted(bench: &Bench) {
+    let root = nix::unistd::Uid::effective().is_root();
+    for options in ["--no-ebpf", "", "--no-agent"].into_iter().take(if root { 3 } else { 1 }) {
+        let run = record(bench, options, "sim_queues vendor").run().success();
+        exact(bench, &run);
+        let truth = run.truth.as_ref().unwrap();
+        assert!(truth.finished.iter().any(|ran| ran.grid == [24, 6, 5]), "the extended dispatch ran");
+        assert_eq!(truth.events("vendor").map(|packet| &packet["words"][1]).collect::<Vec<_>>(), [42]);
+        for output in [&run.stderr, &report(bench)] {
+            assert!(
+                output.lines().any(|line| line.contains("1 unknown vendor packet") && line.contains("0x7e")),
+                "{options}: {output}"
+            );
+        }
+    }
+}
+
+fn a_queue_can_be_destroyed_with_work_in_flight(bench: &Bench) {
+    let recording = exact(bench, &record(bench, "", "doorbell_corners destroy-in-flight").run().success());
+    let cut_off =
+        "samples where name in ('gate', 'count') and (extdata ->> 'unfinished' or extdata ->> 'untimed' not null)";
+    assert_eq!((recording.count("kernels"), recording.count(cut_off)), (6, 30));
+}
+
+fn a_cooperative_queue_lives_until_its_last_user(bench: &Bench) {
+    let run = record(bench, "", "doorbell_corners cooperative").run().success();
+    assert_eq!(exact(bench, &run).count("kernels"), 6);
+}
+
+fn a_shared_signal_gives_no_wrong_times(bench: &Bench) {
+    let run = record(bench, "", "doorbell_corners shared-signal").run().success();
+    let recording = recording(bench);
+    recording.assert_sound();
+    run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+    assert_eq!(recording.count("kernels where workgroup_x = 2"), 50, "a signal that serves one at a time gives times");
+    let untimed = recording.count("samples where name = 'count' and extdata ->> 'untimed' like '%signal%'");
+    assert_eq!(recording.count("kernels") + untimed, 100);
+}
+
+fn every_way_to_reserve_works(bench: &Bench) {
+    let run = record(bench, "", "doorbell_corners other-reservations").run().success();
+    assert_eq!(exact(bench, &run).count("kernels"), 402);
+}
+
+fn a_producer_can_bypass_the_runtime(bench: &Bench) {
+    for what in ["index", "both", "doorbell"] {
+        let command = record(bench, "", &format!("doorbell_corners bypass {what}"));
+        // The first direct doorbell is for a slot that only the agent's index covers, which nothing can prevent.
+        let command = if what == "doorbell" { command.expects_violation() } else { command };
+        let run = command.run().success();
+        assert!(run.stderr.contains("without calling the runtime"), "{run}");
+        let recording = recording(bench);
+        recording.assert_consistent();
+        assert!(recording.findings().is_empty() && recording.count("kernels") >= 10, "{run}");
+        run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+    }
+}
