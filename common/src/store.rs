@@ -1,5 +1,7 @@
 //! Recovers what a thread has just stored. A watchpoint fires after the store, and a doorbell cannot be read.
 
+use core::hint::black_box;
+
 /// The longest of the stores that are understood.
 pub const CODE_BYTES: usize = 9;
 
@@ -27,8 +29,8 @@ fn decode(code: &[u8], registers: &[u64; 16]) -> Option<(u64, u64)> {
     let ([rex @ 0x48..=0x4f, 0x89, mode, rest @ ..] | [rex @ 0x48..=0x4f, 0x0f, 0xc3, mode, rest @ ..]) = code else {
         return None;
     };
-    // The prefix holds the fourth bit of each register's number.
-    let register = |low: u8, bit: u8| registers[usize::from(low & 7 | (rex >> bit & 1) << 3) & 15];
+    // The prefix holds the fourth bit of each register's number. Older verifiers must see the mask applied last.
+    let register = |low: u8, bit: u8| registers[black_box(usize::from(low & 7 | (rex >> bit & 1) << 3)) & 15];
     let (base, displacement) = match (mode & 7, rest) {
         (4, [scaled, rest @ ..]) => {
             let has_index = scaled >> 3 & 7 != 4 || rex & 2 != 0;

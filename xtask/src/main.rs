@@ -3,6 +3,7 @@
 mod apps;
 mod demo;
 mod ebpf;
+mod kernel;
 mod lint;
 mod setup;
 mod shell;
@@ -33,6 +34,11 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Check that another kernel accepts the BPF object, under emulation
+    Kernel {
+        /// A kernel with BTF, such as Debian's vmlinuz
+        image: std::path::PathBuf,
+    },
     /// Build the programs in tests/apps for each ROCm release
     Apps {
         /// Programs, or folders of them; all by default
@@ -59,6 +65,7 @@ fn run(task: Task) -> Result<()> {
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),
+        Task::Kernel { image } => kernel::run(&image),
         Task::Apps { names } => apps::build(&set_up()?, &names),
         Task::Setup => {
             set_up().map(|releases| releases.iter().for_each(|release| eprintln!("ROCm {release} is ready")))

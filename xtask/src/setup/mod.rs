@@ -45,6 +45,10 @@ pub struct Missing {
     pub reason: String,
 }
 
+pub fn for_emulation() -> Result<()> {
+    apt::install(&apt::missing(&["busybox-static", "qemu-system-x86"]))
+}
+
 pub fn for_demo() -> Result<()> {
     rocm5(&ROCM5_HIP)
 }
