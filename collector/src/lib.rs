@@ -16,3 +16,4 @@ pub mod select;
 pub mod symbols;
 pub mod target;
 pub mod tracees;
+pub mod watch;

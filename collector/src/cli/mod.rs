@@ -5,6 +5,7 @@ mod dump;
 mod record;
 pub mod report;
 pub mod terminal;
+mod watch;
 
 use std::{process::ExitCode, time::Duration};
 
@@ -27,6 +28,8 @@ enum Command {
     Record(record::Options),
     /// Say what is stuck now, and why
     Dump(dump::Options),
+    /// Stay on, and report each job that stalls
+    Watch(watch::Options),
     /// Sum up recordings, or saved dumps
     Report(report::Options),
     /// Say what works on this host, and how to fix what does not
@@ -47,6 +50,7 @@ pub fn main() -> ExitCode {
 fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.command {
         Some(Command::Dump(options)) => dump::run(&options),
+        Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Record(options)) => record::run(options),

@@ -5,6 +5,7 @@
 //! `verdict` is the JSON, and `text` the page.
 
 mod causes;
+mod departed;
 mod peers;
 mod ring;
 mod scene;

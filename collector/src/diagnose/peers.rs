@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use super::{
     Finding, Kind,
     causes::{self, Cause},
-    groups,
+    departed, groups,
     scene::Scene,
     share::{Share, distinct, host_side, kernel_names, links, merge, who},
     words,
 };
+use crate::inspect::evidence::Departed;
 
 pub struct Peer<'a> {
     pub scene: &'a Scene<'a>,
@@ -28,6 +29,8 @@ struct Absent<'a> {
     inspected: Vec<&'a Scene<'a>>,
     /// What to say of the others, and their pids if they have any.
     others: Vec<(String, Option<u32>)>,
+    /// Those of the others that were seen to end.
+    departed: Vec<&'a Departed>,
 }
 
 impl<'a> Peer<'a> {
@@ -120,6 +123,8 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
     let mut siblings: Vec<_> = job.iter().flat_map(|peer| &peer.scene.process.siblings).collect();
     siblings.sort_by_key(|sibling| sibling.pid);
     siblings.dedup();
+    let departed = departed::of(job);
+    siblings.retain(|sibling| departed.iter().all(|it| it.pid != sibling.pid));
     let is_inspected = |rank| job.iter().any(|peer| peer.scene.process.job.rank == Some(rank));
     let without_gpu = siblings.iter().filter(|sibling| !sibling.uses_gpu).filter_map(|sibling| {
         let rank = sibling.rank.filter(|&rank| !is_inspected(rank))?;
@@ -137,12 +142,13 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
     let local_size = job.iter().find_map(|peer| peer.scene.process.job.local_size).filter(|&size| size > 0);
     let is_gap =
         local_size.map_or(missing.len() < seen, |size| missing.len() <= seen && missing.len() % size as usize != 0);
-    if dead.is_empty() && !missing.is_empty() && is_gap {
+    if dead.is_empty() && departed.is_empty() && !missing.is_empty() && is_gap {
         let ranks = format!("rank{} {}", if missing.len() == 1 { "" } else { "s" }, words::ranges(missing));
         others.push((format!("{ranks} cannot be found: dead, or not among those inspected"), None));
     }
     others.extend(dead);
-    Absent { inspected, others }
+    others.extend(departed.iter().map(|it| (departed::phrase(it), Some(it.pid))));
+    Absent { inspected, others, departed }
 }
 
 fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
@@ -207,6 +213,7 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
         phrases.push(format!("{} {verb}", words::who(&alike)));
         chain.extend(links(&alike, host_side(alike[0])));
     }
+    chain.extend(absent.departed.iter().flat_map(|it| departed::links(it)));
     phrases.extend(absent.others.iter().map(|(phrase, _)| phrase.clone()));
     let inspected = absent.inspected.iter().map(|scene| scene.process.pid);
     let suspect_pids: Vec<_> = inspected.clone().chain(absent.others.iter().filter_map(|(_, pid)| *pid)).collect();

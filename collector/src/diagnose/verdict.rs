@@ -190,6 +190,28 @@ impl From<Kind> for &'static str {
 }
 
 impl Kind {
+    pub const ALL: [Self; 19] = [
+        Self::DoorbellOverAdvance,
+        Self::MemoryFault,
+        Self::GpuReset,
+        Self::QueueEvicted,
+        Self::HostDeadlock,
+        Self::BlockedInKernel,
+        Self::DoorbellShort,
+        Self::SlotNeverPublished,
+        Self::CallbackBlocked,
+        Self::QueueNotFetching,
+        Self::CopyStuck,
+        Self::WakeupLost,
+        Self::CollectiveOrder,
+        Self::PeerAbsent,
+        Self::LockHeldAcrossWait,
+        Self::StuckExiting,
+        Self::KernelNotFinishing,
+        Self::BarrierUnsatisfied,
+        Self::SignalStuck,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::DoorbellOverAdvance => "doorbell_over_advance",

@@ -69,6 +69,23 @@ impl Ring {
         Some((Position { read_index, frontier }, !is_drained))
     }
 
+    pub fn id(&self) -> u64 {
+        self.header.id
+    }
+
+    /// Of the packets from index `from` on, the last `count` that have been written, and the index after them.
+    pub fn written_since(&self, memory: &Memory, from: u64, count: u64) -> Option<(u64, Vec<Slot>)> {
+        let (read_index, write_index) = self.indices(memory)?;
+        let size = u64::from(self.header.slots);
+        let end = write_index.min(read_index.saturating_add(size));
+        let mut slots = self.slots(memory, from.max(end.saturating_sub(count.min(size)))..end);
+        // A slot that is only reserved still holds the packet of the lap before.
+        let is_first_lap = |slot: &Slot| slot.index < size && slot.packet != Packet::Blank;
+        let is_written = |slot: &Slot| slot.valid || slot.index < read_index || is_first_lap(slot);
+        slots.truncate(slots.iter().rposition(is_written).map_or(0, |last| last + 1));
+        Some((slots.last().map_or(from.min(end), |last| last.index + 1), slots))
+    }
+
     /// The completion signal of the last consumed packet that has one.
     pub fn last_signal(&self, memory: &Memory, Position { frontier, .. }: Position) -> Option<u64> {
         self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier).iter().rev().find_map(|slot| slot.signal)

@@ -31,6 +31,8 @@ saved! {
         /// What has not moved for this long has made no progress.
         pub window_ms: u64,
         pub processes: Vec<Process>,
+        /// Their peers that a watcher saw end, in the order in which they did.
+        pub departed: Vec<Departed>,
         /// Why nothing can be said, if there are no processes and yet there might be.
         pub blind: Option<String>,
         pub not_seen: Vec<String>,
@@ -76,6 +78,18 @@ saved! {
         pub program: u64,
         /// The device and inode of memory that it may share with other processes.
         pub shared_memory: Vec<(u64, u64)>,
+    }
+
+    pub struct Departed {
+        pub pid: u32,
+        pub command: String,
+        pub job: Job,
+        pub ago_ms: u64,
+        /// Its signal or exit status, if that was seen.
+        pub ending: Option<String>,
+        /// The last that were seen, oldest first, like its calls to the driver.
+        pub launches: Vec<String>,
+        pub calls: Vec<String>,
     }
 
     pub struct Sibling {

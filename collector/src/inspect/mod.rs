@@ -7,6 +7,7 @@ mod agent;
 mod clock;
 mod compute;
 mod copy;
+mod departures;
 mod discover;
 mod driver;
 mod errand;
@@ -15,6 +16,7 @@ mod glimpse;
 mod isolate;
 mod job;
 mod kernels;
+mod memento;
 mod monitor;
 mod observer;
 mod pause;
@@ -32,9 +34,11 @@ use std::{
 
 pub use compute::COARSE_STEP;
 pub use copy::CopyRing;
+pub use departures::Farewell;
 pub use glimpse::{agent_table, compute_queues, name_stack};
 pub use isolate::isolated;
-pub use monitor::{Ending, Event, Incident, Monitor, MonitorOptions};
+pub use memento::{LAST_LAUNCHES, launch_text};
+pub use monitor::{Census, Ending, Event, Incident, Monitor, MonitorOptions};
 
 use self::{
     evidence::{Dump, OverAdvance},

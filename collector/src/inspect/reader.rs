@@ -14,8 +14,10 @@ use super::{
     compute::{Position, Ring},
     copy::CopyRing,
     discover, driver,
-    evidence::{Layer, OverAdvance, Process, Queue, Thread, Wait},
-    job, kernels, signals,
+    evidence::{Layer, Process, Queue, Thread, Wait},
+    job, kernels,
+    memento::Memento,
+    signals,
     sleep::{Sleep, Tids},
     stack::Unwinder,
     threads::Looker,
@@ -41,7 +43,7 @@ pub struct Reader {
     hinted: BTreeMap<u64, u8>,
     /// One more than each queue's highest real doorbell.
     announced: BTreeMap<u64, u64>,
-    pub over_advance: Option<(Instant, OverAdvance)>,
+    pub memento: Memento,
     /// When it was last searched for queues, and how large its address space was.
     searched: (Instant, u64),
     /// Since when its queues have been followed.
@@ -81,7 +83,7 @@ impl Reader {
         let target = Target::open(pid)?;
         let (memory, driver, now) = (target.memory()?, driver::Witness::new(&target, listens), Instant::now());
         let (agent, compute, copy, hinted, announced) = Default::default();
-        let (runtimes, over_advance, searched) = (Vec::new(), None, (now, 0));
+        let (runtimes, memento, searched) = (Vec::new(), Memento::default(), (now, 0));
         let mut reader = Self {
             target,
             memory,
@@ -92,7 +94,7 @@ impl Reader {
             copy,
             hinted,
             announced,
-            over_advance,
+            memento,
             searched,
             since: now,
         };
@@ -147,10 +149,8 @@ impl Reader {
                     });
                     *announced = value.saturating_add(1).max(*announced);
                 }
-                Hint::OverAdvance(seen) => {
-                    let first = self.over_advance.take().map_or(seen, |(_, first)| first);
-                    self.over_advance = Some((Instant::now(), first));
-                }
+                // The monitor keeps these, as they hold even if the process cannot be read.
+                Hint::OverAdvance(_) => {}
             }
         }
         self.hinted.retain(|address, _| !self.compute.contains_key(address));
@@ -192,6 +192,14 @@ impl Reader {
             };
             ring.indices(memory).map(advance).is_some()
         });
+    }
+
+    pub fn update_memento(&mut self) {
+        self.memento.update(&self.target, &self.memory, &self.runtimes, self.compute.values().map(|(ring, _)| ring));
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.compute.len() + self.copy.len()
     }
 
     fn progress(&self) -> impl Iterator<Item = (u64, Progress)> {
@@ -264,7 +272,6 @@ impl Reader {
         let uses_gpu = self.memory.maps().iter().any(discover::is_driver);
         ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
         process.command = self.target.info()?.command;
-        process.over_advance = self.over_advance.as_ref().map(|(_, first)| first.clone());
         (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
         self.read_queues(&mut process);
         let known_signals: BTreeSet<_> = process.signals.keys().copied().collect();

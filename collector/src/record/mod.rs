@@ -4,7 +4,6 @@ mod announcer;
 mod command;
 mod file;
 mod findings;
-mod lookout;
 mod recorder;
 mod signals;
 mod sources;
@@ -16,13 +15,13 @@ use anyhow::Result;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use recorder::Watcher;
+pub use signals::Signals;
 pub use user::SudoUser;
 
 use self::{
     command::Command,
     file::Claim,
     recorder::Recorder,
-    signals::Signals,
     sources::{Sources, Woken},
 };
 use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header};

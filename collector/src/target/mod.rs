@@ -13,10 +13,14 @@ use std::{
     io::{self, ErrorKind, Read},
     os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
+use nix::{
+    fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
+    time::{ClockId, clock_gettime},
+};
 use procfs::process::{FDTarget, Process};
 
 pub use memory::Memory;
@@ -110,6 +114,11 @@ fn open_regular(handle: &File) -> io::Result<File> {
 /// A path to an open file, wherever that is.
 pub fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
+
+/// The CPU time that this thread has used, by which looks that are merely nice to have are rationed.
+pub fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }
 
 /// A thread's name, as the kernel keeps it.

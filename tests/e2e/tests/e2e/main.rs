@@ -17,6 +17,8 @@ mod sim_faults;
 mod sim_protocol;
 mod sim_runtime;
 mod stall;
+mod watch;
+mod watch_metrics;
 
 fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
@@ -36,5 +38,7 @@ fn main() -> std::process::ExitCode {
     sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
     stall::add(&mut suite);
+    watch::add(&mut suite);
+    watch_metrics::add(&mut suite);
     suite.run()
 }

@@ -1,5 +1,8 @@
 //! Watches processes for stalls, for as long as it is polled.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     collections::BTreeMap,
     sync::mpsc,
@@ -8,11 +11,12 @@ use std::{
 
 use super::{
     Hint,
-    evidence::{Dump, Process},
+    departures::{Departures, Farewell},
+    evidence::{Departed, Dump, OverAdvance, Process},
     observer::{self, Observer},
 };
 use crate::{
-    diagnose::{Kind, Rules, Subject, Verdict, diagnose, jobs},
+    diagnose::{Finding, Kind, Rules, Subject, Verdict, diagnose, jobs},
     select::Member,
 };
 
@@ -25,6 +29,8 @@ const GLANCES: u32 = 4;
 const BUSY_SEARCH: u32 = 6;
 /// Hints wait while a process blocks.
 const MAX_HINTS: usize = 1 << 16;
+/// A process that has not answered so many polls in a row counts as unreadable.
+const SILENT_POLLS: u32 = 8;
 
 #[derive(Clone)]
 pub struct MonitorOptions {
@@ -61,9 +67,17 @@ pub enum Ending {
     Gone,
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct Census {
+    pub processes: usize,
+    pub unreadable: usize,
+    pub queues: usize,
+}
+
 pub struct Monitor {
     options: MonitorOptions,
     watched: BTreeMap<u32, Watched>,
+    departures: Departures,
     open: Vec<Open>,
     incidents: u64,
 }
@@ -74,8 +88,11 @@ struct Watched {
     /// From the last pulse, and from the last glance.
     stalls: Vec<(Subject, Instant)>,
     hidden_stalls: Vec<(Subject, Instant)>,
-    /// When a doorbell last went too far, and whether that has been reported.
-    over_advance: (Option<Instant>, bool),
+    /// The first doorbell that went too far, when the last did, and whether that has been reported.
+    over_advance: Option<(OverAdvance, Instant, bool)>,
+    farewell: Farewell,
+    queues: usize,
+    silent_polls: u32,
     looked: Option<Instant>,
     /// What the first finding of its incident holds to be stuck, and where that was.
     stuck: Vec<(Subject, Option<u64>)>,
@@ -87,7 +104,7 @@ struct Watched {
 struct Report {
     stalls: Vec<(Subject, Instant)>,
     hidden_stalls: Option<Vec<(Subject, Instant)>>,
-    over_advance: Option<Instant>,
+    queues: usize,
     positions: Vec<(Subject, Option<u64>)>,
 }
 
@@ -103,7 +120,7 @@ struct Open {
 
 impl Monitor {
     pub fn new(options: MonitorOptions) -> Self {
-        Self { options, watched: BTreeMap::new(), open: Vec::new(), incidents: 0 }
+        Self { options, watched: BTreeMap::new(), departures: Departures::default(), open: Vec::new(), incidents: 0 }
     }
 
     /// Sets which processes are watched.
@@ -115,14 +132,33 @@ impl Monitor {
     /// Watches one more. It is dropped when it ends.
     pub fn add(&mut self, member: Member) {
         if self.watched.get(&member.pid).is_none_or(|watched| watched.observer.member != member) {
-            self.watched.insert(member.pid, Watched::new(member));
+            let earlier = self.watched.insert(member.pid, Watched::new(member));
+            earlier.into_iter().for_each(|watched| self.bury(watched));
         }
+    }
+
+    /// Says how a process has ended, before or after a poll has missed it.
+    pub fn farewell(&mut self, pid: u32, farewell: Farewell) {
+        match self.watched.get_mut(&pid) {
+            Some(watched) => watched.farewell = farewell,
+            None => self.departures.farewell(pid, farewell),
+        }
+    }
+
+    pub fn census(&self) -> Census {
+        let unreadable = self.watched.values().filter(|watched| watched.silent_polls >= SILENT_POLLS).count();
+        Census { processes: self.watched.len(), unreadable, queues: self.watched.values().map(|it| it.queues).sum() }
     }
 
     /// Takes effect at the next poll. A hint about a process that is not watched is dropped.
     pub fn hint(&mut self, pid: u32, hint: Hint) {
-        if let Some(watched) = self.watched.get_mut(&pid).filter(|watched| watched.observer.hints.len() < MAX_HINTS) {
-            watched.observer.hints.push(hint);
+        match (self.watched.get_mut(&pid), hint) {
+            (Some(watched), Hint::OverAdvance(seen)) => {
+                watched.over_advance.get_or_insert((seen, Instant::now(), false)).1 = Instant::now();
+            }
+            (None, Hint::OverAdvance(seen)) => self.departures.over_advanced(pid, seen),
+            (Some(watched), hint) if watched.observer.hints.len() < MAX_HINTS => watched.observer.hints.push(hint),
+            _ => {}
         }
     }
 
@@ -130,12 +166,14 @@ impl Monitor {
     /// most while all is well, and for seconds when it takes evidence.
     pub fn poll(&mut self) -> Vec<Event> {
         let stall = self.options.stall;
-        self.watched.retain(|_, watched| watched.is_alive());
         self.watched.values_mut().for_each(|watched| watched.start_pulse(stall));
         let deadline = Instant::now() + PULSE_PATIENCE;
         self.watched.values_mut().for_each(|watched| watched.finish_pulse(deadline));
+        let dead: Vec<_> = self.watched.extract_if(.., |_, watched| !watched.is_alive()).collect();
+        dead.into_iter().for_each(|(_, watched)| self.bury(watched));
 
-        let mut events = self.end_incidents();
+        let mut events = self.over_advances_of_the_dead();
+        events.extend(self.end_incidents());
         let is_in_incident = |member: &Member| self.open.iter().any(|open| open.job.contains(member));
         let due = self.watched.values().filter(|watched| watched.is_due(stall)).map(|watched| watched.observer.member);
         let due: Vec<_> = due.filter(|member| !is_in_incident(member)).map(|member| member.pid).collect();
@@ -145,20 +183,46 @@ impl Monitor {
         events
     }
 
+    fn bury(&mut self, mut watched: Watched) {
+        let member @ Member { pid, .. } = watched.observer.member;
+        let noted = watched.observer.finish(Instant::now() + PULSE_PATIENCE, |reader| reader.memento.departed(pid));
+        let mut process = noted.unwrap_or(Departed { pid, ..Departed::default() });
+        watched.farewell.complete(&mut process);
+        let is_in_incident = self.open.iter().any(|open| open.job.contains(&member));
+        self.departures.add(process, watched.over_advance.map(|(first, ..)| first), is_in_incident);
+    }
+
+    fn over_advances_of_the_dead(&mut self) -> Vec<Event> {
+        let incidents = self.departures.take_over_advances().into_iter().filter_map(|(departed, seen)| {
+            let Departed { pid, command, job, .. } = departed;
+            let not_seen = vec!["its queues and threads (it has ended)".into()];
+            let process = Process { pid, command, job, over_advance: Some(seen), not_seen, ..Process::default() };
+            let empty = observer::look(&mut [], self.options.stall / 2, false, Instant::now());
+            self.judge(Dump { processes: vec![process], ..empty })
+        });
+        incidents.map(|incident| Event::Began(Box::new(incident))).collect()
+    }
+
     fn begin_incidents(&mut self, due: &[u32]) -> Vec<Event> {
         let is_free =
             |watched: &&mut Watched| !self.open.iter().any(|open| open.job.contains(&watched.observer.member));
         let mut observers: Vec<_> = self.watched.values_mut().filter(is_free).map(|it| &mut it.observer).collect();
         // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
         let window = self.options.stall / 2;
-        let node = observer::look(&mut observers, window, self.options.may_pause, Instant::now() + LOOK_PATIENCE);
+        let mut node = observer::look(&mut observers, window, self.options.may_pause, Instant::now() + LOOK_PATIENCE);
+        for process in &mut node.processes {
+            process.over_advance = self.watched[&process.pid].over_advance.clone().map(|(first, ..)| first);
+        }
         let mut events = Vec::new();
         for job in jobs(&node).into_iter().filter(|job| job.iter().any(|process| due.contains(&process.pid))) {
-            let evidence = Dump { processes: job.into_iter().cloned().collect(), ..node.clone() };
+            let living: Vec<_> = job.iter().map(|it| (self.watched[&it.pid].observer.member, &it.job)).collect();
+            let departed = self.departures.peers_of(&living, self.options.stall);
+            let evidence = Dump { processes: job.into_iter().cloned().collect(), departed, ..node.clone() };
             events.extend(self.judge(evidence).map(|incident| Event::Began(Box::new(incident))));
         }
         for watched in self.watched.values_mut().filter(|watched| due.contains(&watched.observer.member.pid)) {
-            (watched.looked, watched.over_advance.1) = (Some(Instant::now()), watched.over_advance.0.is_some());
+            watched.looked = Some(Instant::now());
+            watched.over_advance.iter_mut().for_each(|(.., is_reported)| *is_reported = true);
         }
         events
     }
@@ -166,9 +230,14 @@ impl Monitor {
     fn judge(&mut self, evidence: Dump) -> Option<Incident> {
         let verdict = diagnose(std::slice::from_ref(&evidence), &self.options.rules);
         let first = verdict.findings.first()?;
+        if !verdict.findings.iter().any(|finding| self.is_ripe(finding)) {
+            return None;
+        }
         let member = |pid: &u32| self.watched.get(pid).map(|watched| watched.observer.member);
         let job = evidence.processes.iter().filter_map(|process| member(&process.pid)).collect();
-        let stuck = first.pids.iter().filter_map(member).collect();
+        // An absent rank has nothing that could move, and its peers' moving is what ends the incident.
+        let can_move = |pid: &&u32| first.subjects.is_empty() || first.subjects.iter().any(|(owner, _)| owner == *pid);
+        let stuck = first.pids.iter().filter(can_move).filter_map(member).collect();
         self.incidents += 1;
         let is_over_advance = first.kind == Kind::DoorbellOverAdvance;
         self.open.push(Open { id: self.incidents, began: Instant::now(), job, stuck, is_over_advance });
@@ -180,6 +249,17 @@ impl Monitor {
         Some(Incident { id: self.incidents, verdict, evidence })
     }
 
+    /// Whether a finding is about something that has stood for the whole stall time, or about a new doorbell.
+    fn is_ripe(&self, finding: &Finding) -> bool {
+        let is_ripe = |(pid, subject): &(u32, Subject)| {
+            let Some(watched) = self.watched.get(pid) else { return finding.kind == Kind::DoorbellOverAdvance };
+            let mut halts = watched.halts().filter(|(halted, _)| halted == subject);
+            finding.kind == Kind::DoorbellOverAdvance && matches!(watched.over_advance, Some((.., false)))
+                || halts.any(|(_, since)| since.elapsed() >= self.options.stall)
+        };
+        finding.subjects.iter().any(is_ripe)
+    }
+
     fn end_incidents(&mut self) -> Vec<Event> {
         let (stall, mut events) = (self.options.stall, Vec::new());
         self.open.retain(|open| {
@@ -187,7 +267,7 @@ impl Monitor {
                 self.watched.get(&member.pid).filter(|watched| watched.observer.member == *member)
             });
             let is_well =
-                |watched: &Watched| if open.is_over_advance { watched.is_calm(stall) } else { watched.has_moved };
+                |watched: &Watched| if open.is_over_advance { watched.is_calm(stall) } else { watched.has_recovered() };
             let how = if left.clone().next().is_none() { Ending::Gone } else { Ending::Recovered };
             let has_ended = left.clone().all(is_well);
             events.extend(has_ended.then(|| Event::Ended { id: open.id, how, lasted: open.began.elapsed() }));
@@ -196,6 +276,7 @@ impl Monitor {
         for watched in self.watched.values_mut() {
             if !self.open.iter().any(|open| open.stuck.contains(&watched.observer.member)) {
                 watched.stuck.clear();
+                watched.over_advance.take_if(|(_, last, is_reported)| *is_reported && last.elapsed() >= stall);
             }
         }
         events
@@ -209,7 +290,10 @@ impl Watched {
             glanced: None,
             stalls: Vec::new(),
             hidden_stalls: Vec::new(),
-            over_advance: (None, false),
+            over_advance: None,
+            farewell: Farewell::default(),
+            queues: 0,
+            silent_polls: 0,
             looked: None,
             stuck: Vec::new(),
             has_moved: false,
@@ -221,6 +305,12 @@ impl Watched {
         let Member { pid, start } = self.observer.member;
         let stat = procfs::process::Process::new(pid.cast_signed()).and_then(|process| process.stat());
         stat.is_ok_and(|stat| stat.starttime == start && (stat.state != 'Z' || stat.num_threads > 1))
+    }
+
+    /// The queues of a dying process vanish some time before it does, which is no recovery.
+    fn has_recovered(&self) -> bool {
+        let statm = || procfs::process::Process::new(self.observer.member.pid.cast_signed())?.statm();
+        self.has_moved && statm().is_ok_and(|statm| statm.size > 0)
     }
 
     fn start_pulse(&mut self, stall: Duration) {
@@ -238,18 +328,20 @@ impl Watched {
             let _ = reports.send(Report {
                 stalls: reader.stalls(),
                 hidden_stalls: threads.map(|(threads, tids)| reader.hidden_stalls(&threads, &tids, quiet)),
-                over_advance: reader.over_advance.as_ref().map(|(when, _)| *when),
+                queues: reader.queue_count(),
                 positions: subjects.into_iter().map(|(subject, _)| (subject, reader.position(subject))).collect(),
             });
+            reader.update_memento();
         });
     }
 
     fn finish_pulse(&mut self, deadline: Instant) {
         self.observer.finish(deadline, |_| ());
+        self.silent_polls = self.silent_polls.saturating_add(1);
         for report in self.reports.1.try_iter() {
             self.stalls = report.stalls;
             self.hidden_stalls = report.hidden_stalls.unwrap_or(std::mem::take(&mut self.hidden_stalls));
-            self.over_advance.0 = report.over_advance;
+            (self.queues, self.silent_polls) = (report.queues, 0);
             let mut in_memory = report.positions.iter().filter(|(subject, _)| !matches!(subject, Subject::Thread(_)));
             self.has_moved |= in_memory.any(|now| self.stuck.iter().any(|then| then.0 == now.0 && then.1 != now.1));
         }
@@ -279,23 +371,27 @@ impl Watched {
     }
 
     /// Since when each thing that may be stuck has not moved.
-    fn halts(&self) -> impl Iterator<Item = Instant> {
-        let blocked = self.observer.clock.marks.values().filter(|mark| mark.state == 'D').map(|mark| mark.since);
-        self.stalls.iter().chain(&self.hidden_stalls).map(|&(_, since)| since).chain(blocked)
+    fn halts(&self) -> impl Iterator<Item = (Subject, Instant)> {
+        let blocked = self.observer.clock.marks.iter().filter(|(_, mark)| mark.state == 'D');
+        self.stalls
+            .iter()
+            .chain(&self.hidden_stalls)
+            .copied()
+            .chain(blocked.map(|(&tid, mark)| (Subject::Thread(tid), mark.since)))
     }
 
     /// A halt that a look has found harmless, such as a wait for a late rank, gets another each time its age doubles.
     fn is_due(&self, stall: Duration) -> bool {
-        let is_due = |since: Instant| {
+        let is_due = |(_, since): (Subject, Instant)| {
             let age_at_look = self.looked.map_or(Duration::ZERO, |looked| looked.saturating_duration_since(since));
             since.elapsed() >= if age_at_look >= stall { age_at_look * 2 } else { stall }
         };
-        self.halts().any(is_due) || matches!(self.over_advance, (Some(_), false))
+        self.halts().any(is_due) || matches!(self.over_advance, Some((.., false)))
     }
 
     /// Whether it has gone a stall time since its last over-advance, and is not halted.
     fn is_calm(&self, stall: Duration) -> bool {
-        self.over_advance.0.is_none_or(|when| when.elapsed() >= stall)
-            && self.halts().all(|since| since.elapsed() < stall / 2)
+        self.over_advance.as_ref().is_none_or(|(_, last, _)| last.elapsed() >= stall)
+            && self.halts().all(|(_, since)| since.elapsed() < stall / 2)
     }
 }

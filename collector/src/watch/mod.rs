@@ -1,0 +1,204 @@
+//! Stays on, and reports incidents.
+//!
+//! The `scout` finds processes, and the `feed`, which `record` shares, passes what eBPF sees of them to the monitor on
+//! the `lookout` thread. Each incident that comes back gets a file in the `archive`, a `notice`, a run of the `hook` and
+//! a place in the `metrics`.
+
+mod archive;
+mod feed;
+mod footprint;
+mod hook;
+mod journal;
+mod lookout;
+mod metrics;
+mod notice;
+mod scout;
+mod server;
+
+use std::{
+    collections::HashMap,
+    io,
+    os::fd::AsFd,
+    path::PathBuf,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::Result;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::Serialize;
+use tokio::{sync::watch::Sender, time::sleep};
+
+pub use feed::{Feed, FirstOverAdvance};
+
+use self::{
+    archive::Archive,
+    hook::Hook,
+    lookout::{Poll, poll_period},
+    metrics::Metrics,
+    notice::{Began, Ended, Outcome},
+    scout::Scout,
+};
+use crate::{
+    cli::terminal,
+    diagnose::Kind,
+    inspect::{Ending, Event, Incident, MonitorOptions},
+    record::{Signals, SudoUser},
+    report::counted,
+    select::Selection,
+};
+
+/// Far shorter than the time in which a program can fill eBPF's ring, with the doorbell probes and without.
+const TICK_WITH_PROBES: Duration = Duration::from_millis(20);
+const TICK: Duration = Duration::from_millis(200);
+const SHRINK_PERIOD: Duration = Duration::from_secs(10);
+
+pub struct Plan {
+    pub target: Selection,
+    pub monitor: MonitorOptions,
+    pub use_ebpf: bool,
+    pub probes: bool,
+    pub json: bool,
+    /// The current one, if there is none.
+    pub folder: Option<PathBuf>,
+    pub folder_limit: u64,
+    pub hook: Option<String>,
+    pub hook_limit: Duration,
+    pub metrics_address: Option<String>,
+}
+
+pub struct Watch {
+    signals: Signals,
+    tick: Duration,
+    json: bool,
+    host: String,
+    scout: Scout,
+    archive: Archive,
+    hook: Option<Hook>,
+    metrics: Sender<Metrics>,
+    /// The first finding's kind and processes, by incident.
+    open: HashMap<u64, (Kind, Vec<u32>)>,
+}
+
+impl Watch {
+    /// It must be called before any other thread starts.
+    pub fn start(plan: Plan) -> Result<Self> {
+        footprint::prepare();
+        let (signals, user) = (Signals::catch()?, SudoUser::find()?);
+        let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
+        let owner = user.as_ref().map(|user| (user.uid().as_raw(), user.gid().as_raw()));
+        let archive = Archive::new(plan.folder.as_deref().unwrap_or(".".as_ref()), plan.folder_limit, &host, owner)?;
+        let scout = Scout::start(&plan)?;
+        let (has_ebpf, last_poll) = (scout.without_ebpf.is_none(), Some(SystemTime::now()));
+        let metrics = Sender::new(Metrics { has_ebpf, last_poll, ..Metrics::default() });
+        let served =
+            plan.metrics_address.as_ref().map(|address| server::serve(address, metrics.subscribe())).transpose()?;
+        match archive.check() {
+            Err(error) if plan.folder.is_none() => log::warn!("Going on, though it {error:#}."),
+            checked => checked?,
+        }
+        footprint::shrink();
+
+        if let Some(reason) = &scout.without_ebpf {
+            log::warn!("Without eBPF, so processes are found by polling: {reason}.");
+        }
+        if scout.hidden > 0 {
+            log::warn!(
+                "Only your own processes are watched; {} cannot be seen.",
+                counted(scout.hidden as u64, "other")
+            );
+        }
+        served.inspect(|address| log::info!("Serving metrics at http://{address}/metrics"));
+        log::info!(
+            "Watching {} for work that stands still for {}. Dumps go to {}. Ctrl-C ends it.",
+            if plan.target.is_whole_node() { "the whole node" } else { "the target" },
+            humantime::format_duration(plan.monitor.stall),
+            archive.folder.display()
+        );
+        let tick = poll_period(plan.monitor.stall).min(if plan.probes { TICK_WITH_PROBES } else { TICK });
+        let hook = plan.hook.map(|command| Hook::new(command, plan.hook_limit, user, signals.original_mask));
+        Ok(Self { signals, tick, json: plan.json, host, scout, archive, hook, metrics, open: HashMap::new() })
+    }
+
+    /// Until a signal asks it to end, or nobody is left to read its lines.
+    pub async fn run(mut self) {
+        let (mut shrunk, mut goes_on) = (Instant::now(), true);
+        while goes_on {
+            goes_on = tokio::select! {
+                _ = self.signals.next() => false,
+                () = sleep(self.tick) => has_reader(),
+                () = self.scout.urgent() => true,
+            };
+            let polls = self.scout.step();
+            let has_news = polls.iter().any(|poll| !poll.events.is_empty());
+            polls.into_iter().for_each(|poll| self.take(poll));
+            self.metrics.send_modify(|metrics| {
+                metrics.lost_records = self.scout.lost_records;
+                metrics.hook_failures += self.hook.as_mut().map_or(0, Hook::new_failures);
+            });
+            if has_news || shrunk.elapsed() >= SHRINK_PERIOD {
+                footprint::shrink();
+                shrunk = Instant::now();
+            }
+        }
+        if let Some(hook) = self.hook {
+            hook.finish().await;
+        }
+    }
+
+    fn take(&mut self, Poll { events, census }: Poll) {
+        if census.unreadable > self.metrics.borrow().census.unreadable {
+            let count = counted(census.unreadable as u64, "process");
+            log::warn!("The queues of {count} cannot be read; `gpu-trace dump` says why.");
+        }
+        self.metrics.send_modify(|metrics| (metrics.census, metrics.last_poll) = (census, Some(SystemTime::now())));
+        for event in events {
+            match event {
+                Event::Began(incident) => self.begin(&incident),
+                Event::Ended { id, how, lasted } => self.end(id, how, lasted),
+            }
+        }
+    }
+
+    /// Whoever sees the line will find the file and the numbers.
+    fn begin(&mut self, incident: &Incident) {
+        let first = &incident.verdict.findings[0];
+        self.open.insert(incident.id, (first.kind, first.pids.clone()));
+        let saved = self.archive.save(incident.id, &incident.evidence).inspect_err(|error| log::error!("{error:#}"));
+        self.metrics.send_modify(|metrics| {
+            *metrics.incidents.entry(first.kind).or_default() += 1;
+            *metrics.open_incidents.entry(first.kind).or_default() += 1;
+            metrics.unsaved_dumps += u64::from(saved.is_err());
+        });
+        let notice = Began::new(incident, saved.as_deref().ok());
+        self.say(&notice, notice.line());
+        if let Some(hook) = &mut self.hook {
+            hook.run(incident.id, &notice.with_verdict(&incident.verdict).unwrap_or_default(), notice.variables());
+        }
+    }
+
+    fn end(&mut self, id: u64, how: Ending, lasted: Duration) {
+        let Some((kind, pids)) = self.open.remove(&id) else { return };
+        // A program can finish between two polls.
+        let is_well = how == Ending::Recovered || pids.iter().all(|&pid| self.scout.has_exited_cleanly(pid));
+        let outcome = if is_well { Outcome::Recovered } else { Outcome::Ended };
+        self.metrics.send_modify(|metrics| {
+            metrics.open_incidents.entry(kind).and_modify(|open| *open -= 1);
+            metrics.outcomes[outcome as usize] += 1;
+        });
+        let notice = Ended::new(id, &self.host, &pids, outcome, lasted);
+        self.say(&notice, notice.line());
+    }
+
+    /// A log that cannot be written to is no reason to stop watching.
+    fn say(&self, notice: &impl Serialize, text: String) {
+        let line = if self.json { serde_json::to_string(notice).unwrap_or(text) } else { text };
+        terminal::print(&(line + "\n")).unwrap_or_else(|error| log::error!("{error:#}"));
+    }
+}
+
+/// False once stdout is a pipe whose reader, such as `head`, has left.
+fn has_reader() -> bool {
+    let stdout = io::stdout();
+    let mut asked = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
+    poll(&mut asked, PollTimeout::ZERO).is_err() || asked[0].revents().is_none_or(|it| !it.contains(PollFlags::POLLERR))
+}

@@ -1,0 +1,135 @@
+//! What is said of an incident: a line when it begins, and one when it ends. Scripts rely on the JSON's names.
+
+use std::{
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use serde::Serialize;
+
+use crate::{
+    diagnose::{Certainty, Finding, Kind, Verdict},
+    inspect::Incident,
+    report::{duration, printable},
+};
+
+const SCHEMA: u32 = 1;
+
+/// How an incident ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Recovered,
+    /// Its processes are gone, and were not seen to recover.
+    Ended,
+}
+
+#[derive(Serialize)]
+pub struct Began<'a> {
+    schema: u32,
+    event: &'static str,
+    incident: u64,
+    time: &'a str,
+    host: &'a str,
+    /// These five are the first finding's.
+    kind: Kind,
+    certainty: Certainty,
+    pids: &'a [u32],
+    suspect_pids: &'a [u32],
+    summary: &'a str,
+    dump: Option<String>,
+    findings: &'a [Finding],
+}
+
+#[derive(Serialize)]
+pub struct Ended<'a> {
+    schema: u32,
+    event: &'static str,
+    incident: u64,
+    time: String,
+    host: &'a str,
+    pids: &'a [u32],
+    /// Since it was reported.
+    lasted_ms: u64,
+    #[serde(skip)]
+    outcome: Outcome,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 2] = [Self::Recovered, Self::Ended];
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Recovered { "recovered" } else { "ended" }
+    }
+}
+
+impl<'a> Began<'a> {
+    pub fn new(incident: &'a Incident, dump: Option<&Path>) -> Self {
+        let Finding { kind, certainty, pids, suspect_pids, summary, .. } = &incident.verdict.findings[0];
+        Self {
+            schema: SCHEMA,
+            event: "stall",
+            incident: incident.id,
+            time: &incident.evidence.time,
+            host: &incident.evidence.host,
+            kind: *kind,
+            certainty: *certainty,
+            pids,
+            suspect_pids,
+            summary,
+            dump: dump.map(|path| path.display().to_string()),
+            findings: &incident.verdict.findings,
+        }
+    }
+
+    pub fn line(&self) -> String {
+        let Self { time, incident, kind, pids, findings, .. } = self;
+        let saved = self.dump.as_ref().map_or("Not saved.".into(), |path| format!("Saved {path}"));
+        printable(&format!(
+            "{time} incident {incident} {} [{}; {}] {saved}",
+            findings[0].headline(),
+            kind.name(),
+            who(pids)
+        ))
+    }
+
+    /// Its own fields, and all that `dump --json` has.
+    pub fn with_verdict(&self, verdict: &Verdict) -> serde_json::Result<String> {
+        let mut fields = serde_json::Map::new();
+        for part in [serde_json::to_value(verdict)?, serde_json::to_value(self)?] {
+            fields.append(&mut serde_json::from_value(part)?);
+        }
+        Ok(serde_json::to_string(&fields)? + "\n")
+    }
+
+    pub fn variables(&self) -> Vec<(&'static str, String)> {
+        vec![
+            ("GPU_TRACE_KIND", self.kind.name().into()),
+            ("GPU_TRACE_PIDS", list(self.pids, " ")),
+            ("GPU_TRACE_DUMP", self.dump.clone().unwrap_or_default()),
+        ]
+    }
+}
+
+impl<'a> Ended<'a> {
+    pub fn new(incident: u64, host: &'a str, pids: &'a [u32], outcome: Outcome, lasted: Duration) -> Self {
+        let (time, lasted_ms) = (humantime::format_rfc3339_seconds(SystemTime::now()).to_string(), lasted.as_millis());
+        Self { schema: SCHEMA, event: outcome.name(), incident, time, host, pids, lasted_ms: lasted_ms as u64, outcome }
+    }
+
+    pub fn line(&self) -> String {
+        let (who, lasted) = (who(self.pids), duration(self.lasted_ms.saturating_mul(1_000_000)));
+        let what = match self.outcome {
+            Outcome::Recovered => format!("RECOVERED: {who} recovered after {lasted}."),
+            Outcome::Ended => format!("ENDED: {who} went away after {lasted}, and no recovery was seen."),
+        };
+        format!("{} incident {} {what}", self.time, self.incident)
+    }
+}
+
+fn who(pids: &[u32]) -> String {
+    format!("pid{} {}", if pids.len() == 1 { "" } else { "s" }, list(pids, ","))
+}
+
+fn list(pids: &[u32], separator: &str) -> String {
+    pids.iter().map(u32::to_string).collect::<Vec<_>>().join(separator)
+}

@@ -1,0 +1,136 @@
+//! Serves `GET /metrics` on a thread of its own. A client gets a bounded share of memory and time, and no lock.
+
+use std::{
+    collections::VecDeque,
+    io::{self, ErrorKind},
+    net::SocketAddr,
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch::Receiver,
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+
+use super::metrics::Metrics;
+
+const MAX_CLIENTS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+const PATIENCE: Duration = Duration::from_secs(10);
+/// After a failure to accept, such as for want of descriptors.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// Returns the address, with the port that the kernel has chosen if `address` leaves that to it.
+pub fn serve(address: &str, metrics: Receiver<Metrics>) -> Result<SocketAddr> {
+    let listener = std::net::TcpListener::bind(address)
+        .with_context(|| format!("cannot serve metrics on {address}; give --metrics a free HOST:PORT of this host"))?;
+    listener.set_nonblocking(true)?;
+    let (address, runtime) =
+        (listener.local_addr()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+    let listener = {
+        let _inside = runtime.enter();
+        TcpListener::from_std(listener)?
+    };
+    thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(accept(listener, metrics)))?;
+    Ok(address)
+}
+
+async fn accept(listener: TcpListener, metrics: Receiver<Metrics>) {
+    let mut clients: VecDeque<JoinHandle<_>> = VecDeque::new();
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(PAUSE).await;
+            continue;
+        };
+        clients.retain(|client| !client.is_finished());
+        // The one that has dawdled longest makes room, so that idle connections cannot lock a scraper out.
+        if clients.len() == MAX_CLIENTS
+            && let Some(oldest) = clients.pop_front()
+        {
+            oldest.abort();
+            let _ = oldest.await;
+        }
+        clients.push_back(tokio::spawn(timeout(PATIENCE, answer(stream, metrics.clone()))));
+    }
+}
+
+async fn answer(stream: TcpStream, metrics: Receiver<Metrics>) -> io::Result<()> {
+    let request = read_request(&stream).await?;
+    let mut words = request.split(' ');
+    let (method, path) = (words.next(), words.next().and_then(|target| target.split('?').next()));
+    let (status, body) = match (method, path) {
+        (Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", Metrics::clone(&metrics.borrow()).to_string()),
+        (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
+        _ => ("405 Method Not Allowed", "Use GET.\n".into()),
+    };
+    let response = format!(
+        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n\
+         Allow: GET, HEAD\r\nConnection: close\r\n\r\n{}",
+        body.len(),
+        if method == Some("HEAD") { "" } else { &body }
+    );
+    let mut rest = response.as_bytes();
+    while !rest.is_empty() {
+        stream.writable().await?;
+        rest = &rest[transferred(stream.try_write(rest))?..];
+    }
+    Ok(())
+}
+
+/// Up to the empty line that ends its headers.
+async fn read_request(stream: &TcpStream) -> io::Result<String> {
+    let (mut request, mut length) = (vec![0; MAX_REQUEST_BYTES], 0);
+    loop {
+        stream.readable().await?;
+        let unsearched = usize::saturating_sub(length, 2);
+        length += transferred(stream.try_read(&mut request[length..]))?;
+        let has = |end: &[u8]| request[unsearched..length].windows(end.len()).any(|window| window == end);
+        if has(b"\n\r\n") || has(b"\n\n") {
+            return Ok(String::from_utf8_lossy(&request[..length]).into_owned());
+        }
+    }
+}
+
+/// No bytes means that the client has left, or that its request has filled our buffer.
+fn transferred(attempt: io::Result<usize>) -> io::Result<usize> {
+    match attempt {
+        Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(0),
+        other => other,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        io::{Read, Write},
+        net::TcpStream,
+    };
+
+    use super::*;
+
+    #[test]
+    fn idle_and_endless_clients_keep_nobody_out() {
+        let (_sender, metrics) = tokio::sync::watch::channel(Metrics { lost_records: 7, ..Metrics::default() });
+        let address = serve("127.0.0.1:0", metrics).unwrap();
+        let ask = |request: &[u8]| {
+            let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+            stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            // We may be cut off before we have finished.
+            let _ = stream.write_all(request).and_then(|()| stream.read_to_string(&mut response));
+            response
+        };
+        let mut idle: Vec<_> = (0..MAX_CLIENTS + 8).map(|_| TcpStream::connect(address).unwrap()).collect();
+        assert_eq!(ask(&[b'x'; 2 * MAX_REQUEST_BYTES]), "");
+        assert!(ask(b"GET /metrics?a=b HTTP/1.1\r\nHost: a\r\n\r\n").contains("\ngpu_trace_lost_records_total 7\n"));
+        assert!(ask(b"HEAD /metrics HTTP/1.0\n\n").ends_with("\r\n\r\n"));
+        assert!(ask(b"GET /other HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
+        assert!(ask(b"\xff\xfe\r\n\r\n").starts_with("HTTP/1.1 405"));
+        idle[0].set_nonblocking(true).unwrap();
+        assert_eq!(idle[0].read(&mut [0]).unwrap(), 0, "the oldest has been dropped");
+    }
+}
