@@ -6,35 +6,35 @@ use crate::{
     link::Link,
     os,
     queues::Queues,
+    session::{self, Session},
+    sync::lock,
     timing::Watches,
 };
-use gpu_trace_common::record::{Doubt, HandedBack, ThreadName};
+use gpu_trace_common::record::{Doubt, ThreadName};
 use std::{
     cell::Cell,
     io,
     panic::{AssertUnwindSafe, catch_unwind},
     ptr,
     sync::{
-        Once,
+        Mutex, MutexGuard, Once,
         atomic::{
-            AtomicBool, AtomicPtr,
+            AtomicBool, AtomicPtr, AtomicU16,
             Ordering::{Acquire, Relaxed, Release},
         },
     },
-    thread,
-    time::{Duration, Instant},
 };
-
-const BUSY_PAUSE: Duration = Duration::from_millis(2);
-const IDLE_PAUSE: Duration = Duration::from_millis(20);
-const NUDGE_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Agent {
     pub link: Link,
     pub queues: Queues,
     pub kernels: Kernels,
     pub watches: Watches,
-    stopped: AtomicBool,
+    session: Mutex<Session>,
+    session_number: AtomicU16,
+    /// All hooks lie beneath those of later tools, so a queue can be adopted before they hear of it.
+    is_hooked_at_start: AtomicBool,
+    has_faulted: AtomicBool,
 }
 
 /// Null until the agent starts, and in a forked child, which has none of the GPU's memory.
@@ -43,35 +43,48 @@ static AGENT: AtomicPtr<Agent> = AtomicPtr::new(ptr::null_mut());
 thread_local! {
     /// The agent may call another tool's hook, and that tool the runtime, while the agent holds a lock.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
-    static THREAD_ID: Cell<u32> = const { Cell::new(0) };
+    /// The thread's id, and the session that was last told its name.
+    static THREAD: Cell<(u32, u16)> = const { Cell::new((0, 0)) };
 }
 
-/// Connects to the collector, unless an earlier `hsa_init` in this process has.
-pub fn start() -> io::Result<()> {
-    if with(|_| ()).is_some() {
+/// Starts the agent, unless this process has one already. `prepare` comes before any collector can wake it.
+pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'static Agent)) -> io::Result<()> {
+    if !AGENT.load(Relaxed).is_null() {
+        with(prepare);
         return Ok(());
     }
     let agent = Agent {
-        link: Link::connect()?,
+        link: connect()?,
         queues: Queues::new(),
         kernels: Kernels::default(),
         watches: Watches::default(),
-        stopped: AtomicBool::new(false),
+        session: Mutex::new(Session::new()),
+        session_number: AtomicU16::new(0),
+        is_hooked_at_start: AtomicBool::new(false),
+        has_faulted: AtomicBool::new(false),
     };
-    // Release: pairs with the load in `with`.
-    AGENT.store(Box::into_raw(Box::new(agent)), Release);
+    let agent: &'static Agent = Box::leak(Box::new(agent));
 
     extern "C" fn in_child() {
         AGENT.store(ptr::null_mut(), Relaxed);
-        THREAD_ID.set(0);
+        THREAD.set((0, 0));
     }
     // Only catches kernels that nobody waited for. The others have been reported already.
     extern "C" fn at_exit() {
-        with(|agent| agent.queues.harvest());
+        with(|agent| agent.before_reporting_completion(None));
     }
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| os::on_fork_and_exit(in_child, at_exit));
-    os::spawn_deaf("gpu-trace", look_after)
+
+    // Without its thread the agent could never hand a queue back, so that comes first.
+    let (prepared, is_prepared) = std::sync::mpsc::channel();
+    os::spawn_deaf("gpu-trace", move || is_prepared.recv().into_iter().for_each(|()| session::look_after()))?;
+    // Release: pairs with the load in `with`.
+    AGENT.store(ptr::from_ref(agent).cast_mut(), Release);
+    with(prepare);
+    agent.link.advertise();
+    let _ = prepared.send(());
+    Ok(())
 }
 
 /// Runs `action`, if there is an agent. After `None`, a hook must do what the runtime would have done.
@@ -83,76 +96,61 @@ pub fn with<R>(action: impl FnOnce(&'static Agent) -> R) -> Option<R> {
     }
     let result = catch_unwind(AssertUnwindSafe(|| action(agent)));
     if result.is_err() {
-        let _ = catch_unwind(AssertUnwindSafe(|| agent.stop()));
+        agent.has_faulted.store(true, Relaxed);
+        let _ = catch_unwind(AssertUnwindSafe(|| agent.queues.hand_back(Some(Doubt::AgentFault))));
     }
     INSIDE.set(false);
     result.ok()
 }
 
-/// The agent's thread. It keeps the recording fresh, and notices when the collector has gone.
-fn look_after() {
-    let mut nudged = Instant::now();
-    while let Some(active) = with(|agent| agent.queues.harvest()) {
-        if nudged.elapsed() >= NUDGE_PERIOD {
-            nudged = Instant::now();
-            if with(Agent::check_in) != Some(true) {
-                return;
-            }
-        }
-        thread::sleep(if active { BUSY_PAUSE } else { IDLE_PAUSE });
-    }
-}
-
 impl Agent {
-    /// Returns whether the agent is still wanted.
-    fn check_in(&'static self) -> bool {
-        if self.link.is_abandoned() {
-            self.stop();
-        }
-        self.queues.nudge();
-        !self.is_stopped()
+    pub fn session(&self) -> MutexGuard<'_, Session> {
+        lock(&self.session)
     }
 
-    fn stop(&self) {
-        self.stopped.store(true, Relaxed);
-        self.queues.hand_back(Doubt::AgentFault);
+    pub fn begin_session(&self, number: u16) {
+        self.link.restart();
+        self.kernels.forget_all();
+        self.session_number.store(number, Relaxed);
     }
 
-    pub fn is_stopped(&self) -> bool {
-        self.stopped.load(Relaxed)
+    pub fn hooked_at_start(&self, is_so: bool) {
+        self.is_hooked_at_start.store(is_so, Relaxed);
     }
 
-    /// Makes system calls only the first time on each thread.
+    pub fn has_faulted(&self) -> bool {
+        self.has_faulted.load(Relaxed)
+    }
+
+    /// Makes system calls only the first time on each thread, in each recording.
     pub fn thread_id(&self) -> u32 {
-        if THREAD_ID.get() == 0 {
-            THREAD_ID.set(os::thread_id());
-            self.link.send(&ThreadName { tid: THREAD_ID.get(), name: os::thread_name() }, &[]);
+        let ((tid, named_in), session) = (THREAD.get(), self.session_number.load(Relaxed));
+        if tid != 0 && named_in == session {
+            return tid;
         }
-        THREAD_ID.get()
+        let tid = os::thread_id();
+        THREAD.set((tid, session));
+        self.link.send(&ThreadName { tid, name: os::thread_name() }, &[]);
+        tid
     }
 
     pub fn queue_created(&'static self, queue: Queue, gpu: Gpu) {
-        if !self.is_stopped()
-            && let Err(doubt) = self.queues.adopt(self, queue, gpu)
-        {
-            self.link.send(&HandedBack { queue: queue.id(), doubt: doubt as u64 }, &[]);
+        let is_eager = self.is_hooked_at_start.load(Relaxed) || self.queues.find(queue).is_some();
+        // Later it would be too late, even for a recording that is yet to begin.
+        if !is_eager || self.queues.adopt(self, queue, Some(gpu)).is_none() {
+            queue.enable_profiling();
         }
     }
 
     /// Called before the program learns that `signal`, or some signal, has changed. It may be killed right
     /// after, and must lose no kernel that it has waited for.
     pub fn before_reporting_completion(&self, signal: Option<Signal>) {
-        if self.is_stopped() {
+        if self.queues.is_dormant() {
             return;
         }
         if let Some(signal) = signal {
             self.watches.settle(signal, None);
         }
         self.queues.harvest();
-    }
-
-    pub fn runtime_closing(&self) {
-        self.queues.release_all();
-        self.kernels.forget_all();
     }
 }

@@ -8,16 +8,13 @@
 //!
 //! The rule that keeps the device safe: it is rung with the lower of the program's highest doorbell and the
 //! last published packet. Nothing here waits for the device, and no index is subtracted from another.
+//!
+//! While the shadow is off, producers use the real index under the queue's lock, so it can be switched on and off
+//! in the midst of their work. `tests/model.rs` checks this file with loom.
 
-use crate::os::lock;
+use crate::sync::{AtomicU64, Mutex, lock};
 use gpu_trace_common::link::{Indices, SHADOW_OFF as OFF};
-use std::sync::{
-    Mutex,
-    atomic::{
-        AtomicU64,
-        Ordering::{AcqRel, Acquire, Relaxed, Release},
-    },
-};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 /// The real queue.
 pub trait Device {
@@ -52,24 +49,34 @@ struct State<D> {
     device: D,
     /// Slots below this belong to the device.
     published: u64,
+    /// Slots below this were reserved before the shadow came into force. Nothing waits for them.
+    first: u64,
     /// One more than the highest real doorbell.
     rung: u64,
     /// The shadow index at the last [`Doorbell::nudge`].
     reserved_earlier: u64,
 }
 
-impl<D: Device> Doorbell<D> {
-    pub const fn new() -> Self {
+impl<D> Default for Doorbell<D> {
+    fn default() -> Self {
         Self { shadow: AtomicU64::new(OFF), requested: AtomicU64::new(0), state: Mutex::new(None) }
     }
+}
 
-    /// Takes over a queue that no producer is using.
+impl<D: Device> Doorbell<D> {
+    /// The shadow stays off until [`Self::take_over`].
     pub fn attach(&self, device: D) {
+        *lock(&self.state) = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0 });
+    }
+
+    /// Puts the shadow in force. Every producer must by now reserve its slots through here.
+    pub fn take_over(&self) {
         let mut state = lock(&self.state);
-        let published = device.write_index();
-        *state = Some(State { device, published, rung: 0, reserved_earlier: 0 });
+        let Some(state) = state.as_mut().filter(|_| self.shadow.load(Acquire) & OFF != 0) else { return };
+        let first = state.device.write_index();
+        (state.published, state.first, state.rung, state.reserved_earlier) = (first, first, 0, 0);
         self.requested.store(0, Relaxed);
-        self.shadow.store(published, Release);
+        self.shadow.store(first, Release);
     }
 
     /// Hands the queue back, and lets go of it.
@@ -88,25 +95,33 @@ impl<D: Device> Doorbell<D> {
         lock(&self.state).as_mut().map(|state| action(&mut state.device))
     }
 
-    /// Adds to the shadow index, and returns its old value. `None` means that the caller must use the real one.
-    pub fn reserve(&self, slots: u64) -> Option<u64> {
-        self.unless_off(self.shadow.fetch_add(slots, AcqRel))
+    /// Hands the queue back before a stale shadow gives out a slot that a producer has taken behind our back. The real
+    /// indices must be loaded in this order.
+    pub fn look_for_bypass(&self, read_index: u64, write_index: u64) {
+        let reserved = self.shadow.load(Acquire);
+        if reserved & OFF == 0 && (write_index > reserved || read_index > write_index) {
+            self.in_force(&mut lock(&self.state));
+        }
+    }
+
+    /// Adds to the shadow index or, if that is off, calls `real`. Returns the old value.
+    pub fn reserve(&self, slots: u64, real: impl FnOnce() -> u64) -> u64 {
+        self.on_index(|| self.shadow.fetch_add(slots, AcqRel), real)
     }
 
     /// Like [`Self::reserve`], for any other operation on the index.
-    pub fn update(&self, change: impl Fn(u64) -> Option<u64>) -> Option<u64> {
+    pub fn update(&self, change: impl Fn(u64) -> Option<u64>, real: impl FnOnce() -> u64) -> u64 {
         let change = |index| if index & OFF == 0 { change(index).map(|index| index & !OFF) } else { None };
-        let (Ok(index) | Err(index)) = self.shadow.fetch_update(AcqRel, Acquire, change);
-        self.unless_off(index)
+        self.on_index(|| self.shadow.fetch_update(AcqRel, Acquire, change).unwrap_or_else(|index| index), real)
     }
 
-    fn unless_off(&self, index: u64) -> Option<u64> {
-        if index & OFF == 0 {
-            return Some(index);
-        }
-        // Whoever set the bit holds the lock until the real index has caught up.
-        drop(lock(&self.state));
-        None
+    fn on_index(&self, shadow: impl Fn() -> u64, real: impl FnOnce() -> u64) -> u64 {
+        let in_force = || Some(shadow()).filter(|index| index & OFF == 0);
+        in_force().unwrap_or_else(|| {
+            // The bit changes only under the lock, together with the index that takes over.
+            let _state = lock(&self.state);
+            in_force().unwrap_or_else(real)
+        })
     }
 
     /// The program's doorbell. Returns false if the caller must ring the real one.
@@ -118,7 +133,12 @@ impl<D: Device> Doorbell<D> {
         }
         let requested = self.requested.load(Relaxed).max(value.wrapping_add(1));
         self.requested.store(requested, Relaxed);
+        let rung = state.rung;
         state.publish(reserved.min(requested), requested);
+        // We never looked at this slot. A tool beneath us may have stopped at it, and must hear that it is written.
+        if value < state.first && state.rung == rung {
+            state.device.ring(rung.saturating_sub(1));
+        }
         true
     }
 
@@ -182,6 +202,3 @@ impl<D: Device> State<D> {
         }
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -3,7 +3,7 @@
 use crate::{
     hsa::{Executable, LoadedCode, LoadedKernel},
     link::Link,
-    os::lock,
+    sync::lock,
 };
 use gpu_trace_common::record;
 use rustc_hash::FxHashMap;
@@ -60,6 +60,12 @@ impl Kernels {
 
     pub fn forget_all(&self) {
         lock(&self.code).clear();
+        self.loads.fetch_add(1, Relaxed);
+    }
+
+    fn knows(&self, address: u64) -> bool {
+        let code = lock(&self.code);
+        code.range(..=address).next_back().is_some_and(|(base, code)| address - base < code.record.load_size)
     }
 
     /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.
@@ -71,6 +77,12 @@ impl Kernels {
         // Descriptors are 64 bytes apart.
         let remembered = &mut described.kernel_objects[(kernel_object as usize >> 6) % 512];
         if *remembered != kernel_object {
+            // Code from before the recording. The launch keeps it from being unloaded meanwhile.
+            if !self.knows(kernel_object)
+                && let Some(executable) = Executable::containing(kernel_object)
+            {
+                self.loaded(executable, link);
+            }
             let mut code = lock(&self.code);
             if code.range_mut(..=kernel_object).next_back().is_some_and(|(_, code)| !code.describe(kernel_object, link))
             {

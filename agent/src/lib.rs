@@ -1,9 +1,10 @@
-//! The part of gpu-trace that runs inside a traced process. The HSA runtime loads it as a tool.
+//! The part of gpu-trace that runs inside a traced process. The HSA runtime loads it as a tool, or it is injected.
 //!
 //! It must never be the reason that a program hangs or fails. `docs/architecture.md` has the rules.
 
 mod agent;
 mod doorbell;
+mod grace;
 mod hooks;
 mod hsa;
 mod kernels;
@@ -11,10 +12,20 @@ mod link;
 mod os;
 mod owners;
 mod queues;
+mod session;
+mod sync;
 mod timing;
 mod tracer;
 
-use std::panic::catch_unwind;
+use crate::{
+    hsa::{RootTable, Tables, table::Table},
+    link::Link,
+};
+use std::{
+    ffi::{CString, c_char},
+    panic::catch_unwind,
+    ptr,
+};
 
 /// Called in `hsa_init`, before the program can have made a queue. Returning false declines.
 ///
@@ -22,24 +33,42 @@ use std::panic::catch_unwind;
 ///
 /// `root` is the runtime's `HsaApiTable`, and no other thread is using the runtime.
 #[unsafe(export_name = "OnLoad")]
-pub unsafe extern "C" fn on_load(root: *const hsa::RootTable) -> bool {
-    // SAFETY: the caller's promise.
-    let tables = unsafe { hsa::Tables::adopt(root) };
-    let load = || match tables {
-        Ok(tables) => agent::start().is_ok_and(|()| {
-            hooks::install(&tables);
-            true
-        }),
-        Err(reason) => {
-            let _ = link::decline(&reason);
-            false
+pub unsafe extern "C" fn on_load(root: *const RootTable) -> bool {
+    let load = || {
+        if !os::is_first_copy() {
+            return Err("it has another gpu-trace's agent".to_owned());
         }
+        // SAFETY: the caller's promise. The runtime calls `OnUnload` before it goes.
+        let tables = unsafe { Tables::from_root(root) }?;
+        let connect = || Link::new().map(Link::call_collector);
+        agent::start(connect, |agent| agent.session().runtime_opened(agent, tables)).map_err(|error| error.to_string())
     };
-    catch_unwind(load).unwrap_or(false)
+    catch_unwind(|| load().inspect_err(|reason| _ = link::decline(reason)).is_ok()).unwrap_or(false)
 }
 
 /// Called in `hsa_shut_down`, while the runtime still works. It restores its tables itself.
 #[unsafe(export_name = "OnUnload")]
 pub extern "C" fn on_unload() {
-    agent::with(|agent| agent.runtime_closing());
+    agent::with(|agent| agent.session().runtime_closing(agent));
+}
+
+/// Called on a new thread, once the library has been injected. The agent starts dormant, and calls nothing in the
+/// runtime, which may still be starting. Returns null, or why it declines.
+///
+/// # Safety
+///
+/// These are the runtime's live core table and AMD table.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gpu_trace_injected(core: *mut Table, amd: *mut Table) -> *const c_char {
+    let start = || {
+        if !os::is_first_copy() {
+            return Ok(());
+        }
+        os::pin_library(core as usize);
+        // SAFETY: the caller's promise, and the runtime can no longer be unloaded.
+        let tables = unsafe { Tables::new([core, amd]) }?;
+        agent::start(Link::new, |agent| agent.session().injected(tables)).map_err(|error| error.to_string())
+    };
+    let started = catch_unwind(start).unwrap_or_else(|_| Err("it met a fault of its own".into()));
+    started.err().and_then(|reason| CString::new(reason).ok()).map_or(ptr::null(), |reason| reason.into_raw())
 }

@@ -1,7 +1,11 @@
 //! The agent's end of the link: see [`gpu_trace_common::link`].
 
+use crate::os;
 use gpu_trace_common::{
-    link::{GREETING, Link as Memory, RECORD, RECORD_WAITS, SOCKET_VARIABLE, TracedQueue, WORDS},
+    link::{
+        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, Request, SOCKET_VARIABLE,
+        TracedQueue, WORDS,
+    },
     record::Record,
 };
 use nix::{
@@ -18,50 +22,99 @@ use std::{
     io::{self, ErrorKind, IoSlice, Read},
     num::NonZeroUsize,
     os::{
-        fd::{AsRawFd, RawFd},
+        fd::{AsRawFd, FromRawFd, RawFd},
         unix::{fs::MetadataExt, net::UnixStream},
     },
+    ptr::NonNull,
     sync::atomic::{
         AtomicU64,
-        Ordering::{Acquire, Relaxed},
+        Ordering::{Relaxed, Release},
     },
     time::Duration,
 };
 
 /// How long start-up waits for the collector to put its probes in place.
 const PATIENCE: Duration = Duration::from_secs(5);
+const BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<[AtomicU64; WORDS]>()).unwrap();
+/// Out of the way of the numbers that the program would have got.
+const HIGH_DESCRIPTOR: RawFd = 512;
 
 pub struct Link {
     memory: Memory<'static>,
+    words: &'static [AtomicU64; WORDS],
     file: File,
     inode: u64,
 }
 
 impl Link {
-    pub fn connect() -> io::Result<Self> {
-        const BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<[AtomicU64; WORDS]>()).unwrap();
-        let file = File::from(memfd_create(c"gpu-trace", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    pub fn new() -> io::Result<Self> {
+        let mut file = File::from(memfd_create(MEMFD_NAME, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        if let Ok(high) = fcntl(&file, FcntlArg::F_DUPFD_CLOEXEC(HIGH_DESCRIPTOR)) {
+            // SAFETY: the kernel has just made it for us.
+            file = unsafe { File::from_raw_fd(high) };
+        }
+        // Growing a file past the limit raises a signal that ends the program.
+        if nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_FSIZE)?.0 < BYTES.get() as u64 {
+            return Err(io::Error::other("its limit on the size of files is below 65 MiB"));
+        }
         file.set_len(BYTES.get() as u64)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
-        let mut socket = send(GREETING, &[file.as_raw_fd()])?;
-
         // SAFETY: a new mapping of a file that cannot shrink. It is never unmapped, and any bytes are atomics.
-        let memory = unsafe {
+        let words = unsafe {
             let address =
                 mmap(None, BYTES, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0)?;
             madvise(address, BYTES.get(), MmapAdvise::MADV_DONTFORK)?;
             address.cast().as_ref()
         };
-        let link = Self { memory: Memory::new(memory), inode: file.metadata()?.ino(), file };
+        Ok(Self { memory: Memory::new(words), words, inode: file.metadata()?.ino(), file })
+    }
 
+    /// Begins a session with the collector that started this command, if there is one.
+    pub fn call_collector(self) -> Self {
+        self.memory.set_request(Request { session: 1, wishes: 0 });
+        let reply = send(GREETING, &[self.file.as_raw_fd()]).and_then(|mut socket| socket.read_to_end(&mut Vec::new()));
         // A collector that is merely slow will still find the memory, even if this process is gone by then.
-        let slow = socket.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
-        if slow || link.wishes(RECORD) { Ok(link) } else { Err(ErrorKind::ConnectionRefused.into()) }
+        if !reply.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) && !self.request().wants(RECORD) {
+            self.memory.set_request(Request { session: 0, wishes: 0 });
+        }
+        self
+    }
+
+    /// Lets any collector in.
+    pub fn advertise(&self) {
+        // Release: pairs with the load of a collector that has found the memory by itself.
+        self.memory.format.store(FORMAT, Release);
+    }
+
+    pub fn request(&self) -> Request {
+        self.memory.request()
+    }
+
+    pub fn answer(&self, answer: Answer) {
+        self.memory.set_answer(answer);
+    }
+
+    /// Until the request is no longer `seen`.
+    pub fn sleep(&self, seen: Request, limit: Option<Duration>) {
+        if limit != Some(Duration::ZERO) {
+            os::sleep_on(self.memory.request, seen.to_word(), limit);
+        }
+    }
+
+    pub fn restart(&self) {
+        self.memory.ring.restart();
     }
 
     /// Returns false if the ring is full.
     pub fn send(&self, record: &impl Record, tail: &[u8]) -> bool {
         self.memory.ring.push(record, tail)
+    }
+
+    /// Gives the ring's memory back to the system. Only when nobody reads it.
+    pub fn free_pages(&self) {
+        let records = &self.words[RECORD_PAGES_OFFSET / 8..];
+        // SAFETY: these atomics become 0, as they may at any time.
+        let _ = unsafe { madvise(NonNull::from(records).cast(), size_of_val(records), MmapAdvise::MADV_REMOVE) };
     }
 
     /// Fills in an entry of the table of queues. Its reader copes with one that is half written.
@@ -70,23 +123,13 @@ impl Link {
         self.memory.queues[entry][0].store(address, Relaxed);
     }
 
-    pub fn wants_waits(&self) -> bool {
-        self.wishes(RECORD_WAITS)
-    }
-
-    fn wishes(&self, wish: u64) -> bool {
-        // Acquire: pairs with the collector's store, which follows its taking of the lock.
-        self.memory.wishes.load(Acquire) & wish != 0
-    }
-
-    /// Whether the collector has been here, and has stopped or died.
-    pub fn is_abandoned(&self) -> bool {
+    /// Whether a collector may still be there.
+    pub fn is_locked(&self) -> bool {
         let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        self.wishes(RECORD)
-            && fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok()
-            && lock.l_type == libc::F_UNLCK as _
+        fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err()
+            || lock.l_type != libc::F_UNLCK as _
             // The program may have closed the descriptor, and opened something else in its place.
-            && self.file.metadata().is_ok_and(|metadata| metadata.ino() == self.inode)
+            || self.file.metadata().is_ok_and(|metadata| metadata.ino() != self.inode)
     }
 }
 

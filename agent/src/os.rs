@@ -1,4 +1,4 @@
-//! Threads, locks and time.
+//! Threads, time, and the process's own memory and libraries.
 
 use gpu_trace_common::record::{Frame, STACK_BYTES, TaskName};
 use nix::{
@@ -10,16 +10,14 @@ use nix::{
 };
 use std::{
     arch::asm,
+    ffi::c_void,
     io::{self, IoSliceMut},
-    sync::{Mutex, MutexGuard, PoisonError},
+    mem::MaybeUninit,
+    ptr,
+    sync::atomic::AtomicU64,
     thread,
     time::Duration,
 };
-
-/// After a panic the agent still needs its locks, to hand the queues back.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub fn now() -> u64 {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
@@ -42,11 +40,49 @@ pub fn stack() -> (Frame, Vec<u8>) {
     let (pc, sp, bp): (u64, u64, u64);
     // SAFETY: only reads registers.
     unsafe { asm!("mov rdx, rbp", "mov rcx, rsp", "lea rax, [rip]", out("rax") pc, out("rcx") sp, out("rdx") bp) };
-    // The kernel stops at the stack's end, where a copy of our own would fault.
-    let (mut stack, from) = (vec![0; STACK_BYTES], [RemoteIoVec { base: sp as usize, len: STACK_BYTES }]);
-    let copied = process_vm_readv(nix::unistd::getpid(), &mut [IoSliceMut::new(&mut stack)], &from);
-    stack.truncate(copied.unwrap_or(0));
-    (Frame { pc, sp, bp }, stack)
+    (Frame { pc, sp, bp }, peek(sp as usize, STACK_BYTES))
+}
+
+/// As many of the bytes at `address` as are mapped. The kernel stops where a copy of our own would fault.
+pub fn peek(address: usize, length: usize) -> Vec<u8> {
+    let (mut bytes, from) = (vec![0; length], [RemoteIoVec { base: address, len: length }]);
+    let copied = process_vm_readv(nix::unistd::gettid(), &mut [IoSliceMut::new(&mut bytes)], &from);
+    bytes.truncate(copied.unwrap_or(0));
+    bytes
+}
+
+/// Sleeps while the low half of `word`, which another process may change, is `seen`.
+pub fn sleep_on(word: &AtomicU64, seen: u32, limit: Option<Duration>) {
+    let limit = limit.map(nix::sys::time::TimeSpec::from);
+    let limit = limit.as_ref().map_or(ptr::null(), |limit| ptr::from_ref::<libc::timespec>(limit.as_ref()));
+    // SAFETY: the kernel only reads the word and the limit.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen, limit) };
+}
+
+/// The library that `address` lies in.
+pub fn library_of(address: usize) -> Option<libc::Dl_info> {
+    let mut info = MaybeUninit::uninit();
+    // SAFETY: the address is only compared, and success fills in `info`.
+    unsafe { (libc::dladdr(address as *const c_void, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
+}
+
+/// Keeps the library that `address` lies in from ever being unloaded.
+pub fn pin_library(address: usize) {
+    if let Some(library) = library_of(address) {
+        // SAFETY: the name is the loader's own, and nothing is loaded.
+        unsafe { libc::dlopen(library.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+    }
+}
+
+/// Two collectors may each bring a copy of the agent. The loader knows which came first.
+pub fn is_first_copy() -> bool {
+    // SAFETY: nothing is loaded, and the names end in a zero.
+    let entry = unsafe {
+        let first = libc::dlopen(c"libgpu-trace-agent.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if first.is_null() { first } else { libc::dlsym(first, c"OnUnload".as_ptr()) }
+    };
+    let base = |address| library_of(address).map(|library| library.dli_fbase);
+    entry.is_null() || base(entry as usize) == base(is_first_copy as *const () as usize)
 }
 
 /// Starts a thread to which none of the program's signals can be delivered.

@@ -1,24 +1,25 @@
-//! The traced queues: finding one without a lock, and their beginnings and ends.
+//! The queues that the agent has met: finding one without a lock, their beginnings and ends, and switching them.
 
 use crate::{
     agent::Agent,
     doorbell::Doorbell,
+    hooks::intercept,
     hsa::{Gpu, Queue},
     kernels::Described,
-    os::lock,
     owners::Owners,
+    sync::lock,
     timing::{InFlight, Results},
     tracer::Tracer,
 };
 use gpu_trace_common::{
     link::{MAX_QUEUES as PLACES, TracedQueue},
-    record::{Doubt, QueueCreated},
+    record::{Doubt, HandedBack, QueueCreated},
 };
 use std::sync::{
     Arc, Mutex, OnceLock,
     atomic::{
-        AtomicUsize,
-        Ordering::{Acquire, Relaxed, Release},
+        AtomicBool, AtomicU8, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
     },
 };
 
@@ -27,10 +28,22 @@ const VACATED: usize = 1;
 /// How many dispatches are reaped in one turn of a queue's lock, which its producers may be waiting for.
 const REAP_BATCH: usize = 64;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// A producer on an unknown queue takes no lock, so only a grace period makes it safe to take one over.
+    Dormant,
+    /// Queues are adopted, and not yet taken over.
+    Arming,
+    Recording,
+    /// Packets are still looked at, until the dispatches in flight have ended.
+    Settling,
+}
+
 /// Never freed, only reused, so that a producer that is late out of its hook still finds valid memory.
 pub struct Traced {
     pub doorbell: Doorbell<Tracer>,
     pub owners: Owners,
+    is_intercepted: AtomicBool,
 }
 
 #[derive(Default)]
@@ -44,10 +57,10 @@ struct Live {
     queue: Queue,
     place: &'static Place,
     traced: &'static Traced,
-    results: Arc<Results>,
+    /// Or why it is not traced, if that is worth saying.
+    timing: Result<(QueueCreated, Arc<Results>), Option<Doubt>>,
     /// Everyone who asks a GPU for a cooperative queue gets the same one.
     references: u32,
-    capacity: usize,
 }
 
 pub struct Queues {
@@ -55,6 +68,10 @@ pub struct Queues {
     places: Box<[Place]>,
     /// Held throughout a harvest, so that no thread returns from its own while another still has results in hand.
     live: Mutex<Vec<Live>>,
+    /// A [`Mode`]. It changes under the lock on `live`.
+    mode: AtomicU8,
+    /// Some queue's producers go without a lock, so no further queue can be adopted.
+    has_overflowed: AtomicBool,
 }
 
 impl Queues {
@@ -62,7 +79,22 @@ impl Queues {
         Self {
             places: (0..PLACES).map(|number| Place { number, ..Place::default() }).collect(),
             live: Mutex::default(),
+            mode: AtomicU8::new(Mode::Dormant as u8),
+            has_overflowed: AtomicBool::new(false),
         }
+    }
+
+    fn is(&self, mode: Mode) -> bool {
+        // SeqCst: pairs with the store in `enter`.
+        self.mode.load(SeqCst) == mode as u8
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.is(Mode::Recording)
+    }
+
+    pub fn is_dormant(&self) -> bool {
+        self.is(Mode::Dormant)
     }
 
     /// Each queue has a page or more to itself.
@@ -82,62 +114,73 @@ impl Queues {
         None
     }
 
-    /// Starts to trace a queue that has just been created.
-    pub fn adopt(&'static self, agent: &'static Agent, queue: Queue, gpu: Gpu) -> Result<(), Doubt> {
-        if !queue.is_hardware() {
-            return Err(Doubt::NotHardware);
+    /// Takes on a queue that the caller is using, or has just had `created_on` a GPU.
+    pub fn adopt(
+        &'static self,
+        agent: &'static Agent,
+        queue: Queue,
+        created_on: Option<Gpu>,
+    ) -> Option<&'static Traced> {
+        if self.is_dormant() && created_on.is_none() {
+            return None;
         }
-        let results = Arc::new(Results::new(queue.id(), gpu, &agent.link));
-        let in_flight = InFlight::new(queue.slots(), results.clone(), &agent.watches).ok_or(Doubt::NoResources)?;
         let mut live = lock(&self.live);
-        if let Some(shared) = live.iter_mut().find(|live| live.queue == queue) {
-            shared.references += 1;
-            in_flight.close();
-            return Ok(());
+        if let Some(known) = live.iter_mut().find(|live| live.queue == queue) {
+            known.references += u32::from(created_on.is_some());
+            return Some(known.traced);
         }
-        let created = QueueCreated { queue: queue.id(), slots: queue.slots(), gpu: gpu.address() };
-        let place = self.places_for(queue).find(|place| place.address.load(Relaxed) <= VACATED);
-        let Some(place) = place.filter(|_| queue.enable_profiling() && agent.link.send(&created, &[])) else {
-            in_flight.close();
-            return Err(Doubt::NoResources);
+        if !(self.is(Mode::Arming) || self.is_recording()) || self.has_overflowed.load(Relaxed) {
+            return None;
+        }
+        let Some(place) = self.places_for(queue).find(|place| place.address.load(Relaxed) <= VACATED) else {
+            self.has_overflowed.store(true, Relaxed);
+            agent.link.send(&HandedBack { queue: queue.id(), doubt: Doubt::NoResources as u64 }, &[]);
+            return None;
         };
-        let traced = place.traced.get_or_init(|| Box::new(Traced { doorbell: Doorbell::new(), owners: Owners::new() }));
-        let (owners, described) = (&traced.owners, Described::new());
-        traced.doorbell.attach(Tracer { agent, queue, owners, described, in_flight, last_over_advance: 0 });
-        let (address, indices) = (queue.address() as u64, &raw const traced.doorbell as u64);
-        agent.link.list_queue(place.number, TracedQueue { address, indices });
+        let new = || Traced { doorbell: Doorbell::default(), owners: Owners::new(), is_intercepted: false.into() };
+        let traced = &**place.traced.get_or_init(|| Box::new(new()));
+        let timing =
+            if queue.runs_kernels() { traced.equip(agent, queue, created_on).map_err(Some) } else { Err(None) };
+        let adopted = Live { queue, place, traced, timing, references: 1 };
+        let capacity = |live: &Live| live.timing.as_ref().map_or(0, |(created, _)| InFlight::capacity(created.slots));
+        agent.watches.make_room(live.iter().chain([&adopted]).map(capacity).sum());
+        if self.is_recording() {
+            adopted.start(agent);
+        }
         // Release: pairs with the load in `find`.
         place.address.store(queue.address(), Release);
-        live.push(Live { queue, place, traced, results, references: 1, capacity: InFlight::capacity(queue.slots()) });
-        agent.watches.make_room(live.iter().map(|live| live.capacity).sum());
-        Ok(())
+        live.push(adopted);
+        Some(traced)
     }
 
     /// Lets go of a queue that is about to be destroyed. What is left must be closed once it has been.
-    pub fn release(&self, queue: Queue) -> Option<InFlight> {
+    pub fn release(&self, agent: &Agent, queue: Queue) -> Option<InFlight> {
         let mut live = lock(&self.live);
         let position = live.iter().position(|live| live.queue == queue)?;
         live[position].references -= 1;
         if live[position].references > 0 {
             return None;
         }
-        live.swap_remove(position).detach()
+        live.swap_remove(position).detach(agent)
     }
 
-    pub fn release_all(&self) {
-        lock(&self.live).drain(..).filter_map(Live::detach).for_each(InFlight::close);
+    /// Goes dormant, and keeps nothing of the runtime's.
+    pub fn release_all(&self, agent: &Agent) {
+        let mut live = lock(&self.live);
+        live.drain(..).filter_map(|live| live.detach(agent)).for_each(InFlight::close);
+        self.mode.store(Mode::Dormant as u8, SeqCst);
     }
 
     /// Reports every dispatch that has ended. Returns whether any had, or any is left.
     pub fn harvest(&self) -> bool {
         let mut active = false;
-        for Live { traced, results, .. } in lock(&self.live).iter() {
+        for Live { traced, timing, .. } in lock(&self.live).iter() {
             let mut reap = |tracer: &mut Tracer| {
                 active |= !tracer.in_flight.is_empty();
                 tracer.in_flight.reap(REAP_BATCH)
             };
             while traced.doorbell.with_device(&mut reap) == Some(REAP_BATCH) {}
-            results.send_clock();
+            timing.iter().for_each(|(_, results)| results.send_clock());
         }
         active
     }
@@ -146,20 +189,103 @@ impl Queues {
         lock(&self.live).iter().for_each(|live| live.traced.doorbell.nudge());
     }
 
-    pub fn hand_back(&self, doubt: Doubt) {
-        for Live { traced, .. } in lock(&self.live).iter().filter(|live| live.traced.doorbell.hand_back()) {
-            traced.doorbell.with_device(|tracer| tracer.handed_back(doubt));
+    pub fn arm(&self) {
+        self.enter(Mode::Arming, |_| {});
+    }
+
+    /// Only after a grace period since [`Self::arm`], or before there is any queue.
+    pub fn record(&self, agent: &Agent) {
+        self.enter(Mode::Recording, |live| live.start(agent));
+    }
+
+    pub fn settle(&self) {
+        self.enter(Mode::Settling, |live| _ = live.traced.doorbell.with_device(|tracer| tracer.is_recording = false));
+    }
+
+    /// With a `doubt`, for good.
+    pub fn hand_back(&self, doubt: Option<Doubt>) {
+        self.enter(Mode::Dormant, |Live { traced, .. }| {
+            traced.doorbell.hand_back();
+            traced.doorbell.with_device(|tracer| doubt.map(|doubt| tracer.handed_back(doubt)));
+        });
+    }
+
+    fn enter(&self, mode: Mode, switch: impl Fn(&Live)) {
+        let live = lock(&self.live);
+        live.iter().for_each(switch);
+        // SeqCst: pairs with the load in `is`, and comes before the grace period begins.
+        self.mode.store(mode as u8, SeqCst);
+    }
+}
+
+impl Traced {
+    /// Gives the doorbell all that it needs to time a queue.
+    fn equip(
+        &'static self,
+        agent: &'static Agent,
+        queue: Queue,
+        gpu: Option<Gpu>,
+    ) -> Result<(QueueCreated, Arc<Results>), Doubt> {
+        let interception =
+            (!queue.is_hardware()).then(|| queue.interception().ok_or(Doubt::NotHardware)).transpose()?;
+        let queue = interception.as_ref().map_or(queue, |interception| interception.hardware);
+        let gpu = gpu.or_else(|| queue.gpu()).filter(|_| queue.enable_profiling()).ok_or(Doubt::NoResources)?;
+        let results = Arc::new(Results::new(queue.id(), gpu, &agent.link));
+        let in_flight = InFlight::new(queue.slots(), results.clone(), &agent.watches).ok_or(Doubt::NoResources)?;
+        self.doorbell.attach(Tracer {
+            agent,
+            queue,
+            owners: &self.owners,
+            described: Described::new(),
+            in_flight,
+            last_over_advance: 0,
+            is_recording: false,
+            doubt: None,
+        });
+        self.is_intercepted.store(interception.is_some(), Relaxed);
+        interception.inspect(|interception| intercept::join(interception, self));
+        Ok((QueueCreated { queue: queue.id(), slots: queue.slots(), gpu: gpu.address() }, results))
+    }
+
+    /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
+    pub fn reap_if_intercepted(&self) {
+        if self.is_intercepted.load(Relaxed) {
+            self.doorbell.with_device(|tracer| tracer.in_flight.reap(usize::MAX));
         }
     }
 }
 
 impl Live {
-    fn detach(self) -> Option<InFlight> {
+    /// Introduces the queue to a new recording, and takes it over.
+    fn start(&self, Agent { link, .. }: &Agent) {
+        let doorbell = &self.traced.doorbell;
+        let doubt = match &self.timing {
+            Ok((created, _)) if link.send(created, &[]) => doorbell.with_device(|tracer| tracer.doubt).flatten(),
+            Ok(_) => Some(Doubt::NoResources),
+            Err(None) => return,
+            Err(doubt) => *doubt,
+        };
+        if let Some(doubt) = doubt {
+            link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+            return;
+        }
+        doorbell.with_device(|tracer| {
+            tracer.in_flight.rearm();
+            tracer.is_recording = true;
+        });
+        if !self.traced.is_intercepted.load(Relaxed) {
+            let (address, indices) = (self.queue.address() as u64, std::ptr::from_ref(doorbell) as u64);
+            link.list_queue(self.place.number, TracedQueue { address, indices });
+            doorbell.take_over();
+        }
+    }
+
+    fn detach(self, agent: &Agent) -> Option<InFlight> {
+        intercept::leave(self.traced);
         let tracer = self.traced.doorbell.detach();
         // Release: pairs with the load in `find`, whose caller goes on to the real write index.
         self.place.address.store(VACATED, Release);
-        let Tracer { agent, in_flight, .. } = tracer?;
         agent.link.list_queue(self.place.number, TracedQueue { address: 0, indices: 0 });
-        Some(in_flight)
+        Some(tracer?.in_flight)
     }
 }

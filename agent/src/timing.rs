@@ -6,7 +6,7 @@
 use crate::{
     hsa::{Gpu, Signal},
     link::Link,
-    os::lock,
+    sync::lock,
 };
 use gpu_trace_common::record::{Clock, Finish, Outcome};
 use rustc_hash::FxHashMap;
@@ -113,6 +113,13 @@ impl Watches {
         self.count.store(table.len(), Relaxed);
     }
 
+    /// Leaves their dispatches unfinished.
+    pub fn forget_all(&self) {
+        let mut table = lock(&self.table);
+        table.clear();
+        self.count.store(0, Relaxed);
+    }
+
     /// Grows the table ahead of time. While at most half full, it never allocates.
     pub fn make_room(&self, dispatches: usize) {
         lock(&self.table).reserve(2 * dispatches);
@@ -148,6 +155,11 @@ impl InFlight {
         pool.sort_unstable();
         let dispatches = VecDeque::with_capacity(pool.len());
         (!pool.is_empty()).then(|| Self { dispatches, spare: pool.clone(), pool, results, watches })
+    }
+
+    /// While nobody looked, the device may have used a loan that was left in the ring.
+    pub fn rearm(&self) {
+        self.spare.iter().copied().for_each(Signal::rearm);
     }
 
     pub fn owns(&self, signal: Signal) -> bool {

@@ -1,21 +1,69 @@
-//! The launch path: what happens to each packet as it is published. It neither allocates nor calls the kernel.
+//! The launch path: what happens to each packet as it is published. It neither allocates nor calls the kernel,
+//! but for the first launch from code that was loaded before the recording.
 
-use crate::{agent::Agent, doorbell::Device, hsa::Queue, kernels::Described, os, owners::Owners, timing::InFlight};
-use gpu_trace_common::record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket};
+use crate::{
+    agent::Agent,
+    doorbell::Device,
+    hsa::{Queue, Signal},
+    kernels::Described,
+    os,
+    owners::Owners,
+    timing::InFlight,
+};
+use gpu_trace_common::{
+    aql::Packet,
+    record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket},
+};
 
 pub struct Tracer {
     pub agent: &'static Agent,
+    /// The one that the device reads.
     pub queue: Queue,
     pub owners: &'static Owners,
     pub described: Described,
     pub in_flight: InFlight,
     pub last_over_advance: u64,
+    /// If not, it only looks out for the reuse of watched signals.
+    pub is_recording: bool,
+    /// Why the queue is never to be taken over again.
+    pub doubt: Option<Doubt>,
 }
 
 impl Tracer {
     pub fn handed_back(&mut self, doubt: Doubt) {
+        (self.is_recording, self.doubt) = (false, Some(doubt));
         self.in_flight.stop_watching();
         self.agent.link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+    }
+
+    /// Records the packet that the program reserved as `slot`, and that the device will find at `index`. Returns the
+    /// completion signal that it should carry.
+    pub fn trace(&mut self, packet: &Packet, slot: u64, index: u64) -> Option<Signal> {
+        let Agent { link, kernels, watches, .. } = self.agent;
+        // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
+        let signal = Signal::completed_by(packet).filter(|&signal| !self.in_flight.owns(signal));
+        if let Some(signal) = signal {
+            watches.settle(signal, Some(Outcome::SharedSignal));
+        }
+        if !self.is_recording {
+            return signal;
+        }
+        if let Some(dispatch) = packet.dispatch() {
+            let launch = Launch {
+                time: os::now(),
+                queue: self.queue.id(),
+                index,
+                tid: self.owners.of(slot).unwrap_or_else(|| self.agent.thread_id()),
+                depth: (index + 1).saturating_sub(self.read_index()) as u32,
+                dispatch,
+            };
+            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
+                return self.in_flight.follow(index, signal);
+            }
+        } else if let Some(format) = packet.unknown_format() {
+            link.send(&UnknownPacket { queue: self.queue.id(), format: format.into() }, &[]);
+        }
+        signal
     }
 }
 
@@ -45,29 +93,9 @@ impl Device for Tracer {
     }
 
     fn prepare(&mut self, index: u64) {
-        let Agent { link, kernels, watches, .. } = self.agent;
-        let (packet, found) = self.queue.packet(index);
-        // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
-        let mut signal = found.filter(|&signal| !self.in_flight.owns(signal));
-        if let Some(signal) = signal {
-            watches.settle(signal, Some(Outcome::SharedSignal));
-        }
-        if let Some(dispatch) = packet.dispatch() {
-            let launch = Launch {
-                time: os::now(),
-                queue: self.queue.id(),
-                index,
-                tid: self.owners.of(index).unwrap_or_else(|| self.agent.thread_id()),
-                depth: (index + 1).saturating_sub(self.read_index()) as u32,
-                dispatch,
-            };
-            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
-                signal = self.in_flight.follow(index, signal);
-            }
-        } else if let Some(format) = packet.unknown_format() {
-            link.send(&UnknownPacket { queue: self.queue.id(), format: format.into() }, &[]);
-        }
-        if signal != found {
+        let packet = self.queue.packet(index);
+        let signal = self.trace(&packet, index, index);
+        if signal != Signal::completed_by(&packet) {
             self.queue.set_completion_signal(index, signal);
         }
     }
@@ -83,9 +111,19 @@ impl Device for Tracer {
             self.last_over_advance = time;
             let (tid, queue_address, (frame, stack)) =
                 (self.agent.thread_id(), self.queue.address() as u64, os::stack());
-            self.agent
-                .link
-                .send(&OverAdvance { time, tid, padding: 0, queue: self.queue.id(), queue_address, value, write_index, frame }, &stack);
+            self.agent.link.send(
+                &OverAdvance {
+                    time,
+                    tid,
+                    padding: 0,
+                    queue: self.queue.id(),
+                    queue_address,
+                    value,
+                    write_index,
+                    frame,
+                },
+                &stack,
+            );
         }
     }
 }

@@ -1,9 +1,13 @@
-//! What the sources tell `merge`. Times are nanoseconds of `CLOCK_BOOTTIME`.
+//! What the sources tell `merge`. Times are nanoseconds of the host's `CLOCK_BOOTTIME`.
 //!
 //! A pid means the process of its last [`Event::Started`]. Each source's records keep their order, but one
 //! source may run ahead of the other between two ticks.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{
+    mem,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use gpu_trace_common::record::{Kind, Record};
@@ -29,6 +33,10 @@ pub enum Event {
     },
     /// The process has an agent from here on.
     Linked {
+        pid: u32,
+    },
+    /// And no longer has one.
+    Unlinked {
         pid: u32,
     },
     /// A code object, as read from outside. `None` if it could not be.
@@ -87,7 +95,21 @@ pub enum Cause {
 pub const NOT_RUNG: u64 = u64::MAX;
 
 pub fn now() -> u64 {
-    clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
+    on_host_clock(clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64))
+}
+
+/// Converts a time of our own time namespace. eBPF and the driver know of none.
+pub fn on_host_clock(time: u64) -> u64 {
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| clock_offset(std::process::id()));
+    time.saturating_sub_signed(*OFFSET)
+}
+
+/// How far a process's clock is ahead of the host's.
+pub fn clock_offset(pid: u32) -> i64 {
+    let offsets = std::fs::read_to_string(format!("/proc/{pid}/timens_offsets")).unwrap_or_default();
+    let line = offsets.lines().find_map(|line| line.strip_prefix("boottime")).unwrap_or_default();
+    let mut parts = line.split_whitespace().map(|number| number.parse().unwrap_or(0i64));
+    parts.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(parts.next().unwrap_or(0))
 }
 
 /// Records, each as a pid, a kind, a length and its bytes.

@@ -3,6 +3,7 @@
 pub mod cli;
 pub mod diagnose;
 pub mod event;
+pub mod inject;
 pub mod inspect;
 pub mod kfd;
 pub mod link;

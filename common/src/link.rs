@@ -1,44 +1,123 @@
 //! The memory that an agent shares with the collector: a control block, a table of queues, and the record ring.
 //!
-//! The agent makes it as a sealed memfd and sends it to the socket that [`SOCKET_VARIABLE`] names. The
-//! collector locks the file, sets [`Link::wishes`] and closes the connection. It holds the lock for as long
-//! as it records, so the agent notices its death.
+//! The agent makes it once, as a sealed memfd. A collector finds it in `/proc/PID/fd`, or is sent it through the
+//! socket that [`SOCKET_VARIABLE`] names. It locks the file, stores a [`Request`], and reads the ring once the
+//! [`Answer`] names its session. It holds the lock for as long as it records, so the agent notices its death and a
+//! second collector notices the first.
 
 use crate::ring::{COUNTER_WORDS, Ring};
 pub use crate::shadow::{Indices, MAX_QUEUES, SHADOW_OFF, TracedQueue};
-use core::sync::atomic::AtomicU64;
+use core::sync::atomic::{
+    AtomicU64,
+    Ordering::{Acquire, Release},
+};
+use zerocopy::TryFromBytes;
 
 pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
+pub const MEMFD_NAME: &str = "gpu-trace";
 
 /// Sent along with the memfd. Anything else says why the agent cannot trace this process.
-pub const GREETING: &[u8] = b"gpu-trace link 1";
+pub const GREETING: &[u8] = b"gpu-trace link 2";
+/// An agent outlives its collector and may meet a later one, so this must change whenever a record or this memory does.
+pub const FORMAT: u64 = 2;
 
 const CONTROL_WORDS: usize = 8;
 /// 64 MiB: half a million dispatches. Pages cost nothing until they are first written.
 const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
 pub const WORDS: usize = CONTROL_WORDS + QUEUE_WORDS + COUNTER_WORDS + RING_WORDS;
+/// In bytes: from this page on there are only records.
+pub const RECORD_PAGES_OFFSET: usize = (8 * (WORDS - RING_WORDS)).next_multiple_of(4096);
 
 /// In bytes: where [`MAX_QUEUES`] of [`TracedQueue`] are, in no order. They let a hang be diagnosed as if there were
 /// no agent.
 pub const QUEUES_OFFSET: u64 = 8 * CONTROL_WORDS as u64;
 
 /// The collector holds the lock.
-pub const RECORD: u64 = 1;
+pub const RECORD: u8 = 1;
 /// No probe sees the process's signal waits, so the agent should record them.
-pub const RECORD_WAITS: u64 = 2;
+pub const RECORD_WAITS: u8 = 2;
+/// The session is over.
+pub const STOP: u8 = 4;
+
+/// What the collector wants. Each new session number starts a recording afresh.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub session: u16,
+    pub wishes: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub session: u16,
+    pub state: State,
+}
+
+#[repr(u8)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum State {
+    Dormant,
+    Waking,
+    Recording,
+    /// It records no more launches, and waits for those in flight.
+    Settling,
+    /// It cannot tell when every thread uses its hooks.
+    NoThreadList,
+    /// Another tool changed the runtime's table at the same moment.
+    TableContested,
+    Faulted,
+}
 
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
-    pub wishes: &'a AtomicU64,
+    /// A [`Request`]. A dormant agent sleeps on its low half, as a futex.
+    pub request: &'a AtomicU64,
+    answer: &'a AtomicU64,
+    /// [`FORMAT`], or 0 while the agent is starting.
+    pub format: &'a AtomicU64,
+    /// The pid of whoever holds the lock, for the next one's message.
+    pub collector: &'a AtomicU64,
     pub queues: &'a [[AtomicU64; 2]],
     pub ring: Ring<'a>,
+}
+
+impl Request {
+    pub fn wants(self, wish: u8) -> bool {
+        self.wishes & wish != 0
+    }
+
+    pub fn to_word(self) -> u32 {
+        u32::from(self.session) << 8 | u32::from(self.wishes)
+    }
 }
 
 impl<'a> Link<'a> {
     pub fn new(memory: &'a [AtomicU64; WORDS]) -> Self {
         let (queues, ring) = memory[CONTROL_WORDS..].split_at(QUEUE_WORDS);
         let ring = Ring::new(ring).expect("the size is a power of two");
-        Self { wishes: &memory[0], queues: queues.as_chunks().0, ring }
+        let [request, answer, format, collector, ..] = memory;
+        Self { request, answer, format, collector, queues: queues.as_chunks().0, ring }
+    }
+
+    pub fn request(&self) -> Request {
+        // Acquire: pairs with the store in `set_request`, which follows the taking of the lock.
+        let word = self.request.load(Acquire);
+        Request { session: (word >> 8) as u16, wishes: word as u8 }
+    }
+
+    pub fn set_request(&self, request: Request) {
+        // Release: pairs with the load in `request`.
+        self.request.store(request.to_word().into(), Release);
+    }
+
+    pub fn answer(&self) -> Answer {
+        // Acquire: pairs with the store in `set_answer`, which follows the ring's restart, or the last record.
+        let word = self.answer.load(Acquire);
+        Answer { session: (word >> 8) as u16, state: zerocopy::try_transmute!(word as u8).unwrap_or(State::Faulted) }
+    }
+
+    pub fn set_answer(&self, Answer { session, state }: Answer) {
+        // Release: pairs with the load in `answer`.
+        self.answer.store(u64::from(session) << 8 | state as u64, Release);
     }
 }

@@ -81,6 +81,12 @@ impl<'a> Ring<'a> {
         self.counters[HEAD].fetch_update(Relaxed, Relaxed, has_room).ok()
     }
 
+    /// Gives up what an earlier reader has left unread. Only while there is no reader.
+    pub fn restart(&self) {
+        self.counters[TAIL].store(self.counters[HEAD].load(Relaxed), Relaxed);
+        self.counters[DROPPED].store(0, Relaxed);
+    }
+
     pub fn dropped(&self) -> u64 {
         self.counters[DROPPED].load(Relaxed)
     }
@@ -95,10 +101,16 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Starts where the ring was last [restarted](Ring::restart).
+    pub fn new(ring: Ring) -> Self {
+        let position = ring.counters[TAIL].load(Relaxed);
+        Self { position, end: position }
+    }
+
     /// Takes note of the records claimed so far. Only those are read, so that a drain ends.
     pub fn catch_up(&mut self, ring: Ring) -> Result<(), Corrupt> {
         let head = ring.counters[HEAD].load(Relaxed);
-        if head.wrapping_sub(self.position) > ring.words.len() as u64 {
+        if head < self.position || head - self.position > ring.words.len() as u64 {
             return Err(Corrupt);
         }
         self.end = head;
@@ -184,6 +196,16 @@ mod tests {
         assert_eq!(ring.dropped(), 3);
         assert_eq!(drain(&mut reader, ring), (0..8).map(|number| (number, vec![])).collect::<Vec<_>>());
         assert!(push(ring, 11, &[]));
+    }
+
+    #[test]
+    fn a_later_reader_gets_none_of_an_earlier_ones_records_or_losses() {
+        let memory = memory(16);
+        let ring = Ring::new(&memory).unwrap();
+        (0..11).for_each(|number| _ = push(ring, number, &[]));
+        ring.restart();
+        assert!(push(ring, 11, &[]));
+        assert_eq!((drain(&mut Reader::new(ring), ring), ring.dropped()), (vec![(11, vec![])], 0));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use crate::{
 };
 use std::ffi::c_char;
 
-pub fn install(tables: &Tables) {
+pub fn install(tables: &mut Tables) {
     tables.replace(EXECUTABLE_FREEZE, freeze);
     tables.replace(EXECUTABLE_DESTROY, destroy);
 }
@@ -18,7 +18,7 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
     // SAFETY: the program's own arguments.
     let status = unsafe { EXECUTABLE_FREEZE.original()(executable, options) };
     if status == SUCCESS {
-        agent::with(|agent| agent.kernels.loaded(executable, &agent.link));
+        agent::with(|agent| agent.queues.is_recording().then(|| agent.kernels.loaded(executable, &agent.link)));
     }
     status
 }

@@ -1,15 +1,22 @@
 //! The functions that take the place of the runtime's own. Each ends by doing what the program asked.
 
 mod code;
-mod queue;
+mod index;
+pub mod intercept;
+mod life;
 mod signal;
 mod wait;
 
+pub use life::{watch_new_queues, watch_shut_down};
+
 use crate::hsa::Tables;
 
-pub fn install(tables: &Tables) {
+/// All that a recording needs. [`Tables::restore`] leaves only those that no launch calls.
+pub fn install(tables: &mut Tables) {
+    tables.save_originals();
+    life::watch_queues(tables);
     code::install(tables);
-    queue::install(tables);
+    index::install(tables);
     signal::install(tables);
     wait::install(tables);
 }

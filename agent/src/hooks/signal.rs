@@ -10,7 +10,7 @@ use crate::{
 use gpu_trace_common::record::Outcome;
 use std::ffi::c_void;
 
-pub fn install(tables: &Tables) {
+pub fn install(tables: &mut Tables) {
     for (entry, hook) in SIGNAL_STORE.into_iter().zip([store::<0>, store::<1>, store::<2>, store::<3>]) {
         tables.replace(entry, hook);
     }

@@ -8,12 +8,15 @@ use crate::{
     },
     os,
 };
-use gpu_trace_common::record::{CallEnter, CallExit, Function};
+use gpu_trace_common::{
+    link::RECORD_WAITS,
+    record::{CallEnter, CallExit, Function},
+};
 use std::{cell::Cell, ffi::c_void};
 
 type Any = *mut c_void;
 
-pub fn install(tables: &Tables) {
+pub fn install(tables: &mut Tables) {
     tables.replace(SIGNAL_LOAD[0], load::<0>);
     tables.replace(SIGNAL_LOAD[1], load::<1>);
     tables.replace(SIGNAL_WAIT[0], wait::<0>);
@@ -31,7 +34,7 @@ fn recorded<R: Copy + Into<i64>>(function: Function, [a, b, c, d, e]: [u64; 5], 
     let entered = agent::with(|agent| {
         let arguments = [a, b, c, d, e, 0, 0, 0];
         let enter = || CallEnter { time: os::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
-        agent.link.wants_waits() && !agent.is_stopped() && agent.link.send(&enter(), &[])
+        agent.link.request().wants(RECORD_WAITS) && agent.queues.is_recording() && agent.link.send(&enter(), &[])
     });
     let result = wait();
     if entered == Some(true) {

@@ -28,7 +28,8 @@ type GetInfo = unsafe extern "C" fn(u64, u32, *mut c_void) -> Status;
 #[derive(Default)]
 struct Loader {
     query_host_address: Option<unsafe extern "C" fn(u64, *mut *const u8) -> Status>,
-    unused: [usize; 2],
+    unused: usize,
+    query_executable: Option<unsafe extern "C" fn(u64, *mut Executable) -> Status>,
     iterate_code_objects: Option<table::Iterate>,
     code_object_info: Option<GetInfo>,
 }
@@ -70,15 +71,15 @@ impl Item {
 }
 
 impl Executable {
+    pub fn containing(device_address: u64) -> Option<Self> {
+        let mut executable = Self(0);
+        // SAFETY: the pointer is to a local.
+        (unsafe { Loader::get().query_executable?(device_address, &mut executable) } == SUCCESS).then_some(executable)
+    }
+
     /// For a frozen executable.
     pub fn code_objects(self) -> Option<Vec<LoadedCode>> {
-        const LOADER_EXTENSION: u16 = 0x201;
-        let mut loader = Loader::default();
-        // SAFETY: the runtime fills at most as many bytes as it is told there are.
-        unsafe {
-            table::GET_EXTENSION_TABLE.original()(LOADER_EXTENSION, 1, size_of::<Loader>(), (&raw mut loader).cast())
-        };
-
+        let loader = Loader::get();
         let symbols = self.list(table::ITERATE_SYMBOLS.original(), table::SYMBOL_GET_INFO.original());
         let describe = |code: &Item| {
             let record = record::CodeObject {
@@ -108,6 +109,16 @@ impl Executable {
 }
 
 impl Loader {
+    fn get() -> Self {
+        const LOADER_EXTENSION: u16 = 0x201;
+        let mut loader = Self::default();
+        // SAFETY: the runtime fills at most as many bytes as it is told there are.
+        unsafe {
+            table::GET_EXTENSION_TABLE.original()(LOADER_EXTENSION, 1, size_of::<Self>(), (&raw mut loader).cast())
+        };
+        loader
+    }
+
     /// The loader's own copy of loaded code, which spares the CPU from reading device memory.
     fn host_copy(&self, base: u64, size: u64) -> Option<*const u8> {
         let query = self.query_host_address?;

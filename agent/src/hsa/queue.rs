@@ -1,6 +1,6 @@
 //! A queue's indices, doorbell and ring.
 
-use super::{SUCCESS, Signal, table};
+use super::{Gpu, SUCCESS, Signal, table};
 use gpu_trace_common::{
     aql::{self, Packet},
     hsa::Queue as Layout,
@@ -36,7 +36,27 @@ impl Queue {
         fixed!(self, slots)
     }
 
-    fn doorbell(self) -> Option<Signal> {
+    /// False for a queue that the program serves itself.
+    pub fn runs_kernels(self) -> bool {
+        const KERNEL_DISPATCH: u32 = 1;
+        fixed!(self, features) & KERNEL_DISPATCH != 0
+    }
+
+    /// For a hardware queue.
+    pub fn gpu(self) -> Option<Gpu> {
+        const AGENT: u32 = 0;
+        let Some(get_info) = table::QUEUE_GET_INFO.if_present() else {
+            return match &Gpu::all()[..] {
+                &[only] => Some(only),
+                gpus => self.gpu_among(gpus),
+            };
+        };
+        let mut gpu = Gpu::default();
+        // SAFETY: the attribute is an agent's handle.
+        (unsafe { get_info(self, AGENT, (&raw mut gpu).cast()) } == SUCCESS).then_some(gpu)
+    }
+
+    pub(super) fn doorbell(self) -> Option<Signal> {
         NonZeroUsize::new(fixed!(self, doorbell) as usize).map(Signal)
     }
 
@@ -79,11 +99,10 @@ impl Queue {
         header.load(Acquire) as u8 != aql::INVALID
     }
 
-    /// A written packet, and its completion signal.
-    pub fn packet(self, index: u64) -> (Packet, Option<Signal>) {
+    /// A written packet.
+    pub fn packet(self, index: u64) -> Packet {
         // SAFETY: the slot is in the ring, and any bytes are a packet.
-        let packet = unsafe { self.slot(index).read_volatile() };
-        (packet, NonZeroUsize::new(packet.completion_signal as usize).map(Signal))
+        unsafe { self.slot(index).read_volatile() }
     }
 
     /// For a written packet that the device has not been told of.

@@ -1,7 +1,10 @@
 //! Signals, read in place as the device writes them.
 
 use super::{Gpu, Queue, SUCCESS, table};
-use gpu_trace_common::hsa::{DOORBELL, Signal as Layout};
+use gpu_trace_common::{
+    aql::Packet,
+    hsa::{DOORBELL, Signal as Layout},
+};
 use std::{
     mem::offset_of,
     num::NonZeroUsize,
@@ -24,6 +27,11 @@ impl Signal {
         // SAFETY: the pointers are to locals.
         let status = unsafe { table::SIGNAL_CREATE.original()(1, 1, &gpu, &mut signal) };
         signal.filter(|_| status == SUCCESS)
+    }
+
+    /// For a packet that is on its way to the device, which trusts the handle too.
+    pub fn completed_by(packet: &Packet) -> Option<Self> {
+        NonZeroUsize::new(packet.completion_signal as usize).map(Self)
     }
 
     pub fn destroy(self) {

@@ -1,12 +1,17 @@
 //! The runtime's tables of entry points (`hsa_api_trace.h`). Every exported function jumps through them.
 
 use super::{Executable, Gpu, Queue, Signal, Status};
+use crate::os;
 use gpu_trace_common::hsa::TableVersion;
 use std::{
     ffi::{c_char, c_void},
     marker::PhantomData,
     mem::transmute_copy,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    ops::Range,
+    sync::atomic::{
+        AtomicUsize,
+        Ordering::{Relaxed, SeqCst},
+    },
 };
 
 #[repr(C)]
@@ -18,7 +23,7 @@ pub struct RootTable {
 const _: () = assert!(size_of::<RootTable>() == 32);
 
 #[repr(C)]
-struct Table {
+pub struct Table {
     version: TableVersion,
     entries: [usize; 0],
 }
@@ -31,11 +36,28 @@ const NEWEST: [u32; 3] = [3, 2, 2];
 /// How many entries each table must have: all those named below, but for the ones marked as later additions.
 const REQUIRED: [usize; 2] = [108, 16];
 
-/// Written in `hsa_init`, which happens before every use.
+/// Written before the hooks that use them are put in the tables.
 static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] = [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
 
-/// The live tables, while the runtime is loading its tools.
-pub struct Tables([*mut Table; 2]);
+/// The live tables, and the hooks that calls through them reach.
+pub struct Tables {
+    slots: [&'static [AtomicUsize]; 2],
+    majors: [u32; 2],
+    /// From the start of the runtime's library to its tables. Its code lies between.
+    runtime: Range<usize>,
+    /// Another tool may since have put its own in a slot, and then calls ours from there.
+    hooks: Vec<Hook>,
+    /// Every hook that has been removed. A tool that saved one may put it back, and it must not become an original.
+    removed: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Hook {
+    table: usize,
+    index: usize,
+    function: usize,
+    lasts: bool,
+}
 
 /// A place in a table, which holds a function of type `F`.
 #[derive(Clone, Copy)]
@@ -47,48 +69,111 @@ pub struct Entry<F> {
 }
 
 impl Tables {
-    /// Checks the tables' versions, and saves their entries.
-    ///
     /// # Safety
     ///
-    /// `root` is the runtime's, and nothing else uses its tables while the result lives.
-    pub unsafe fn adopt(root: *const RootTable) -> Result<Self, String> {
+    /// `root` is the runtime's, which stays loaded while the result is in use.
+    pub unsafe fn from_root(root: *const RootTable) -> Result<Self, String> {
         // SAFETY: the caller's promise. Every version of the root starts with this much.
         let RootTable { version, tables } = unsafe { root.read() };
         if version.major > NEWEST[0] {
             return Err(format!("its HSA runtime has version {} of the root table, which is too new", version.major));
         }
-        let tables = Self(tables);
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(tables) }
+    }
+
+    /// Checks the versions of the core table and of AMD's.
+    ///
+    /// # Safety
+    ///
+    /// They are the runtime's, which stays loaded while the result is in use.
+    pub unsafe fn new(tables: [*mut Table; 2]) -> Result<Self, String> {
+        let end = tables[CORE] as usize;
+        let runtime = os::library_of(end).map_or(end, |library| library.dli_fbase as usize)..end;
+        let mut found = Self { slots: [&[]; 2], majors: [0; 2], runtime, hooks: Vec::new(), removed: Vec::new() };
         for (table, name) in [(CORE, "core"), (AMD, "AMD")] {
-            let (major, length) = tables.version(table);
+            // SAFETY: every table starts with its version.
+            let TableVersion { major, bytes, .. } = unsafe { (*tables[table]).version };
+            let length = (bytes as usize).saturating_sub(size_of::<Table>()) / size_of::<usize>();
             if major > NEWEST[table + 1] || length < REQUIRED[table] {
                 return Err(format!("its HSA runtime has an unknown {name} table: version {major}, {length} entries"));
             }
-            for (index, original) in ORIGINALS[table].iter().enumerate().take(length) {
-                // SAFETY: the table says that it is this long.
-                original.store(unsafe { tables.slot(table, index).read() }, Relaxed);
+            // SAFETY: the table says that it is this long.
+            found.slots[table] =
+                unsafe { std::slice::from_raw_parts(tables[table].add(1).cast(), length.min(MAX_ENTRIES)) };
+            found.majors[table] = major;
+        }
+        Ok(found)
+    }
+
+    /// Notes what the entries without a hook hold now. A hook may call any of them, so this comes first.
+    pub fn save_originals(&self) {
+        for (table, slots) in self.slots.iter().enumerate() {
+            for (index, slot) in slots.iter().enumerate().filter(|&(index, _)| !self.is_hooked(table, index)) {
+                let function = slot.load(Relaxed);
+                if !self.removed.contains(&function) {
+                    ORIGINALS[table][index].store(function, Relaxed);
+                }
             }
         }
-        Ok(tables)
     }
 
-    /// Does nothing if this runtime lacks the entry.
-    pub fn replace<F: Copy>(&self, entry: Entry<F>, hook: F) {
-        let (major, length) = self.version(entry.table);
-        if major >= entry.since_major && entry.index < length {
-            // SAFETY: the slot is in the table, and `F` is its type of function pointer.
-            unsafe { self.slot(entry.table, entry.index).cast::<F>().write(hook) };
+    /// Does nothing if this runtime lacks the entry, or if it has its hook already.
+    pub fn replace<F: Copy>(&mut self, Entry { table, index, since_major, .. }: Entry<F>, hook: F) {
+        let slot = self.slots[table].get(index).filter(|_| self.majors[table] >= since_major);
+        if let Some(slot) = slot.filter(|_| !self.is_hooked(table, index)) {
+            // SAFETY: `F` is a function pointer.
+            let function = unsafe { transmute_copy(&hook) };
+            // The runtime reads it plainly. SeqCst: the grace period that follows must not begin sooner.
+            slot.store(function, SeqCst);
+            self.hooks.push(Hook { table, index, function, lasts: false });
         }
     }
 
-    fn version(&self, table: usize) -> (u32, usize) {
-        // SAFETY: every table starts with its version.
-        let TableVersion { major, bytes, .. } = unsafe { (*self.0[table]).version };
-        (major, (bytes as usize).saturating_sub(size_of::<Table>()) / size_of::<usize>())
+    /// Like [`Self::replace`], for a hook that is never removed.
+    pub fn replace_for_good<F: Copy>(&mut self, entry: Entry<F>, hook: F) {
+        self.replace(entry, hook);
+        let same = self.hooks.iter_mut().filter(|hook| (hook.table, hook.index) == (entry.table, entry.index));
+        same.for_each(|hook| hook.lasts = true);
     }
 
-    fn slot(&self, table: usize, index: usize) -> *mut usize {
-        self.0[table].wrapping_add(1).cast::<usize>().wrapping_add(index)
+    /// Exempts the hooks so far from [`Self::restore`].
+    pub fn keep_hooks(&mut self) {
+        self.hooks.iter_mut().for_each(|hook| hook.lasts = true);
+    }
+
+    /// Removes the hooks, but for those that another tool now calls.
+    pub fn restore(&mut self) {
+        let slots = self.slots;
+        self.removed = self.hooks.iter().map(|hook| hook.function).collect();
+        self.hooks.retain(|&Hook { table, index, function, lasts }| {
+            let original = ORIGINALS[table][index].load(Relaxed);
+            lasts || slots[table][index].compare_exchange(function, original, Relaxed, Relaxed).is_err()
+        });
+    }
+
+    /// For when the runtime has reset its tables.
+    pub fn forget_hooks(&mut self) {
+        self.hooks.clear();
+    }
+
+    /// What calls to the hooked entries reach first.
+    pub fn snapshot(&self) -> Vec<usize> {
+        self.hooks.iter().map(|hook| self.slots[hook.table][hook.index].load(Relaxed)).collect()
+    }
+
+    /// What the entry holds now, whoever put it there.
+    pub fn current<F: Copy>(&self, entry: Entry<F>) -> usize {
+        self.slots[entry.table][entry.index].load(Relaxed)
+    }
+
+    /// Whether calls to the entry go on from our hook to another tool's.
+    pub fn has_tool_beneath<F: Copy>(&self, entry: Entry<F>) -> bool {
+        !self.runtime.contains(&ORIGINALS[entry.table][entry.index].load(Relaxed))
+    }
+
+    fn is_hooked(&self, table: usize, index: usize) -> bool {
+        self.hooks.iter().any(|hook| (hook.table, hook.index) == (table, index))
     }
 }
 
@@ -104,8 +189,13 @@ impl<F: Copy> Entry<F> {
     /// What the entry held before the agent came: the runtime's function, or another tool's.
     pub fn original(self) -> F {
         let address = ORIGINALS[self.table][self.index].load(Relaxed);
-        // SAFETY: the agent runs only after `Tables::adopt`, and calls a later addition only from its hook.
+        // SAFETY: the agent runs only after `save_originals`, and calls a later addition only if it is present.
         unsafe { transmute_copy(&address) }
+    }
+
+    /// For an entry beyond the end of older tables.
+    pub fn if_present(self) -> Option<F> {
+        (ORIGINALS[self.table][self.index].load(Relaxed) != 0).then(|| self.original())
     }
 }
 
@@ -113,6 +203,9 @@ type Any = *mut c_void;
 type GetInfo<T> = unsafe extern "C" fn(T, u32, Any) -> Status;
 pub type AsyncHandler = unsafe extern "C" fn(i64, Any) -> bool;
 
+pub const SHUT_DOWN: Entry<extern "C" fn() -> Status> = Entry::new(CORE, 1);
+type EachAgent = extern "C" fn(Gpu, &mut Vec<Gpu>) -> Status;
+pub const ITERATE_AGENTS: Entry<extern "C" fn(EachAgent, &mut Vec<Gpu>) -> Status> = Entry::new(CORE, 5);
 pub const AGENT_GET_INFO: Entry<GetInfo<Gpu>> = Entry::new(CORE, 6);
 pub const QUEUE_CREATE: Entry<unsafe extern "C" fn(Gpu, u32, u32, Any, Any, u32, u32, *mut Queue) -> Status> =
     Entry::new(CORE, 7);
@@ -159,3 +252,5 @@ pub const ASYNC_COPY: Entry<Copying> = Entry::new(AMD, 15);
 pub type EngineCopying = unsafe extern "C" fn(Any, Gpu, Any, Gpu, usize, u32, Any, Option<Signal>, u32, bool) -> Status;
 /// A later addition.
 pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, 16).since(2);
+/// A later addition.
+pub const QUEUE_GET_INFO: Entry<GetInfo<Queue>> = Entry::new(AMD, 68).since(2);

@@ -4,6 +4,7 @@ mod check;
 mod dump;
 mod record;
 pub mod report;
+mod run;
 pub mod terminal;
 mod watch;
 
@@ -24,8 +25,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Record a command, or the whole node, into a rocpd database
+    /// Record a command, running processes or the whole node into a rocpd database
     Record(record::Options),
+    /// Become a command, with the agent loaded and dormant, so that a later recording needs no injection
+    Run(run::Options),
     /// Say what is stuck now, and why
     Dump(dump::Options),
     /// Stay on, and report each job that stalls
@@ -53,8 +56,9 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Check(options)) => check::run(&options),
+        Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(options),
-        None => record::run(record::Options::default()),
+        None => record::run(record::Options::parse_from(["record"])),
     }
 }
 

@@ -17,14 +17,12 @@ use crate::{
     inspect::MonitorOptions,
     record::{Plan, Recording, Watcher},
     report::{Layout, Summary, count, counted},
+    select::Selection,
     target::topology,
 };
 
 #[derive(clap::Parser)]
 pub struct Options {
-    /// Trace every process on the node, with eBPF; the default
-    #[arg(short, long, conflicts_with_all = ["command", "no_ebpf"])]
-    all: bool,
     /// The database to write [default: gpu-trace-HOST-TIME.db]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -34,12 +32,21 @@ pub struct Options {
     /// Stop recording after this long, such as 10s or 2m; a command runs on
     #[arg(long, value_name = "TIME", value_parser = super::duration)]
     duration: Option<Duration>,
-    /// Load nothing into the command; there are then no GPU times
+    /// Load and wake no agent; there are then no GPU times
     #[arg(long, conflicts_with = "no_ebpf")]
     no_agent: bool,
     /// Use no eBPF; there are then no ioctls
-    #[arg(long, requires = "command")]
+    #[arg(long, conflicts_with = "all")]
     no_ebpf: bool,
+    /// Inject the agent into every process that has none, even for the whole node
+    #[arg(long, conflicts_with_all = ["no_inject", "no_agent", "command"])]
+    inject: bool,
+    /// Never use ptrace to load the agent; only wake it where `gpu-trace run` has put it
+    #[arg(long)]
+    no_inject: bool,
+    /// Fail if a process cannot get GPU times, instead of recording what eBPF sees
+    #[arg(long, conflicts_with = "no_agent")]
+    exact: bool,
     /// Report work that is outstanding and makes no progress for this long
     #[arg(long, value_name = "TIME", value_parser = super::duration, default_value = "10s")]
     stall: Duration,
@@ -52,15 +59,26 @@ pub struct Options {
     #[arg(long, conflicts_with = "no_ebpf")]
     watch_doorbells: bool,
     /// The command to run and trace, with all that it starts
-    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    #[arg(trailing_var_arg = true, value_name = "COMMAND", conflicts_with_all = ["all", "pids", "container", "cgroup"])]
     command: Vec<OsString>,
+    #[command(flatten)]
+    selection: Selection,
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let Options { output: file, force: replace, duration, no_agent, no_ebpf, watch_doorbells, command, .. } = options;
-    let monitor = MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules };
-    let plan =
-        Plan { command, file, replace, duration, use_ebpf: !no_ebpf, use_agent: !no_agent, watch_doorbells, monitor };
+    let plan = Plan {
+        may_inject: options.inject || !(options.no_inject || options.selection.is_whole_node()),
+        command: options.command,
+        selection: options.selection,
+        file: options.output,
+        replace: options.force,
+        duration: options.duration,
+        use_ebpf: !options.no_ebpf,
+        use_agent: !options.no_agent,
+        is_exact: options.exact,
+        watch_doorbells: options.watch_doorbells,
+        monitor: MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules },
+    };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (is_written, status) = runtime.block_on(record(&plan))?;
     ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");
@@ -74,7 +92,8 @@ pub fn run(options: Options) -> Result<ExitCode> {
 async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
     // A command has the terminal to itself.
     let owns_terminal = plan.command.is_empty();
-    let has_gpu = !topology::of_this_host().is_empty();
+    // Selected processes may be in a container that has one.
+    let has_gpu = !plan.selection.is_whole_node() || !topology::of_this_host().is_empty();
     let recording = Recording::start(plan, (owns_terminal && terminal::size().is_some()).then(live_table));
     if !has_gpu {
         let waits = owns_terminal && recording.is_ok();
@@ -83,7 +102,8 @@ async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
     let recording = recording?;
     let file = recording.file.clone();
     if owns_terminal {
-        log::info!("Recording the whole node into {}. Ctrl-C ends it.", file.display());
+        let what = if plan.selection.is_whole_node() { " the whole node" } else { "" };
+        log::info!("Recording{what} into {}. Ctrl-C ends it.", file.display());
     }
 
     let (summary, aftermath) = recording.run().await;
@@ -116,6 +136,7 @@ fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> S
     };
     let why_empty = match (totals.processes, totals.kernels) {
         (0, _) if !has_gpu => " It is empty because this host has no AMD GPU.",
+        (0, _) if !plan.selection.is_whole_node() => " It is empty because no selected process used a GPU.",
         (0, _) if plan.command.is_empty() => " It is empty because no process used a GPU.",
         (0, _) => " It is empty because the command was not seen to use a GPU.",
         (_, 0) => " No kernel launch was seen.",

@@ -1,70 +1,164 @@
 //! The collector's end of the memory that it shares with an agent: see [`gpu_trace_common::link`].
 
+mod find;
+pub mod library;
 mod mapping;
+mod namespaces;
 mod preload;
 
-use std::{fs::File, sync::atomic::Ordering::Release};
+use std::{
+    fs::File,
+    sync::atomic::Ordering::{Acquire, Relaxed},
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail, ensure};
 use gpu_trace_common::{
-    link::{RECORD, RECORD_WAITS},
+    link::{FORMAT, RECORD, RECORD_WAITS, Request, STOP, State},
     record::Kind,
     ring::{Corrupt, MAX_RECORD_BYTES, Reader},
 };
 use nix::fcntl::{FcntlArg, fcntl};
 
+pub use find::memfds;
 pub use preload::{Arrival, Preload};
 
-use self::mapping::Mapping;
+use self::{mapping::Mapping, namespaces::Namespaces};
 use crate::{
     event::{Events, Loss, Source},
-    target::path_of,
+    target::{Target, path_of},
 };
 
+const OTHER_VERSION: &str = "its agent is of another version of gpu-trace; record it with that one";
+const PAUSE: Duration = Duration::from_millis(1);
 /// Bounds one drain, and with it a batch. A launch takes two records here, and one in eBPF's ring.
 const MAX_RECORDS_PER_DRAIN: usize = 1 << 15;
 
 pub enum Drained {
     Fully,
     Partly,
-    /// The link is of no further use.
-    Broken,
+    /// The link is of no further use, for this reason.
+    Broken(&'static str),
 }
 
 pub struct Link {
     mapping: Mapping,
     /// Holds the lock that tells the agent that we are alive.
     _locked: File,
-    reader: Reader,
+    session: u16,
+    /// `None` until the agent has answered.
+    reader: Option<Reader>,
+    namespaces: Option<Namespaces>,
     buffer: Box<[u8; MAX_RECORD_BYTES + 1]>,
     dropped: u64,
+    pub has_declined_a_queue: bool,
 }
 
 impl Link {
-    /// Takes charge of an agent's memory, and asks it to record.
-    pub fn open(memory: &File, record_waits: bool) -> Result<Self> {
-        let mapping = Mapping::new(memory)?;
+    /// Takes charge of the memory that an agent has sent. It has begun a session itself.
+    pub fn accept(pid: u32, memory: &File) -> Result<Self> {
+        Self::lock(pid, memory, Mapping::new(memory)?)
+    }
+
+    /// Takes charge of the agent that a process has, or gets within `patience`.
+    pub fn find(target: &Target, patience: Duration) -> Result<Option<Self>> {
+        let (start, mut patience) = (Instant::now(), patience);
+        loop {
+            if let Some(memory) = find::agent_memory(target)? {
+                let mapping = Mapping::new(&memory)?;
+                // Acquire: pairs with the store in the agent's `advertise`.
+                let format = mapping.link().format.load(Acquire);
+                if format != 0 {
+                    ensure!(format == FORMAT, OTHER_VERSION);
+                    let link = Self::lock(target.pid(), &memory, mapping)?;
+                    return Ok(Some(Self { session: link.session.checked_add(1).unwrap_or(1), ..link }));
+                }
+                // It is calling the collector that started it.
+                patience = patience.max(Duration::from_secs(10));
+            }
+            if start.elapsed() >= patience || !target.process().is_alive() {
+                return Ok(None);
+            }
+            sleep(PAUSE.max(start.elapsed() / 16));
+        }
+    }
+
+    fn lock(pid: u32, memory: &File, mapping: Mapping) -> Result<Self> {
         // A lock belongs to one opening of a file, and the agent shares the one that it sent.
         let locked = File::options().read(true).write(true).open(path_of(memory))?;
         let lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
-        fcntl(&locked, FcntlArg::F_OFD_SETLK(&lock)).context("another gpu-trace is recording it")?;
-        // Release: pairs with the agent's load in `Link::wishes`, after which it expects the lock.
-        mapping.link().wishes.store(if record_waits { RECORD | RECORD_WAITS } else { RECORD }, Release);
-        Ok(Self { mapping, _locked: locked, reader: Reader::default(), buffer: Box::new([0; _]), dropped: 0 })
+        let link = mapping.link();
+        if fcntl(&locked, FcntlArg::F_OFD_SETLK(&lock)).is_err() {
+            bail!(
+                "another gpu-trace (pid {}) is already recording it; end that one first",
+                link.collector.load(Relaxed)
+            );
+        }
+        link.collector.store(std::process::id().into(), Relaxed);
+        Ok(Self {
+            session: link.request().session,
+            mapping,
+            _locked: locked,
+            reader: None,
+            namespaces: Namespaces::of(pid),
+            buffer: Box::new([0; _]),
+            dropped: 0,
+            has_declined_a_queue: false,
+        })
+    }
+
+    /// Asks the agent to record. Asking again changes only whether it records waits.
+    pub fn start(&self, record_waits: bool) {
+        self.request(if record_waits { RECORD | RECORD_WAITS } else { RECORD });
+    }
+
+    /// Asks the agent to let the dispatches in flight end, and to hand the queues back.
+    pub fn stop(&self) {
+        self.request(RECORD | STOP);
+    }
+
+    fn request(&self, wishes: u8) {
+        self.mapping.link().set_request(Request { session: self.session, wishes });
+        self.mapping.wake_agent();
+    }
+
+    /// `None` until the agent has noticed us.
+    pub fn state(&self) -> Option<State> {
+        let answer = self.mapping.link().answer();
+        (answer.session == self.session).then_some(answer.state)
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.state().is_some_and(|state| state != State::Waking)
+    }
+
+    pub fn wait_for_answer(&self, limit: Duration) {
+        let start = Instant::now();
+        while !self.has_answered() && start.elapsed() < limit {
+            sleep(PAUSE);
+        }
     }
 
     pub fn drain(&mut self, pid: u32, events: &mut Events) -> Drained {
-        let ring = self.mapping.link().ring;
-        let drained = self.reader.catch_up(ring).and_then(|()| self.read(pid, MAX_RECORDS_PER_DRAIN, events));
-        self.account(pid, drained, events)
+        let state = self.state();
+        let drained = self.catch_up().and_then(|()| self.read(pid, MAX_RECORDS_PER_DRAIN, events));
+        match (self.account(pid, drained, events), state) {
+            (Drained::Fully, Some(State::NoThreadList)) => Drained::Broken("its agent cannot read /proc"),
+            (Drained::Fully, Some(State::TableContested)) => {
+                Drained::Broken("another tool hooked its runtime at the same moment")
+            }
+            (Drained::Fully, Some(State::Faulted)) => Drained::Broken("its agent met a fault of its own"),
+            (drained, _) => drained,
+        }
     }
 
     /// Reads all that is left, even behind a record whose writer was killed.
     pub fn close(mut self, pid: u32, events: &mut Events) {
         let mut read_all = || {
-            self.reader.catch_up(self.mapping.link().ring)?;
+            self.catch_up()?;
             self.read(pid, usize::MAX, events)?;
-            while self.reader.skip_unfinished(self.mapping.link().ring) {
+            while self.reader.as_mut().is_some_and(|reader| reader.skip_unfinished(self.mapping.link().ring)) {
                 events.lose(Loss::AgentRecordBroken { pid }, 1);
                 self.read(pid, usize::MAX, events)?;
             }
@@ -74,11 +168,23 @@ impl Link {
         self.account(pid, drained, events);
     }
 
-    fn read(&mut self, pid: u32, limit: usize, events: &mut Events) -> Result<Drained, Corrupt> {
+    fn catch_up(&mut self) -> Result<(), Corrupt> {
         let ring = self.mapping.link().ring;
+        if self.reader.is_none() && self.state().is_some() {
+            self.reader = Some(Reader::new(ring));
+        }
+        self.reader.as_mut().map_or(Ok(()), |reader| reader.catch_up(ring))
+    }
+
+    fn read(&mut self, pid: u32, limit: usize, events: &mut Events) -> Result<Drained, Corrupt> {
+        let (ring, Some(reader)) = (self.mapping.link().ring, &mut self.reader) else { return Ok(Drained::Fully) };
         for _ in 0..limit {
-            let Some((kind, bytes)) = self.reader.next(ring, &mut self.buffer)? else { return Ok(Drained::Fully) };
-            events.record_bytes(Source::Agent, pid, Kind::from_byte(kind).ok_or(Corrupt)?, bytes);
+            let Some((kind, bytes)) = reader.next(ring, &mut self.buffer)? else { return Ok(Drained::Fully) };
+            let (kind, length) = (Kind::from_byte(kind).ok_or(Corrupt)?, bytes.len());
+            let bytes = &mut self.buffer[..length];
+            self.namespaces.iter_mut().for_each(|namespaces| namespaces.translate(kind, bytes));
+            self.has_declined_a_queue |= kind == Kind::HandedBack;
+            events.record_bytes(Source::Agent, pid, kind, bytes);
         }
         Ok(Drained::Partly)
     }
@@ -86,11 +192,12 @@ impl Link {
     fn account(&mut self, pid: u32, drained: Result<Drained, Corrupt>, events: &mut Events) -> Drained {
         let Ok(drained) = drained else {
             events.lose(Loss::AgentRecordBroken { pid }, 1);
-            events.remark(format!("Process {pid} overwrote its agent's records, so it has no more GPU times."));
-            return Drained::Broken;
+            return Drained::Broken("it overwrote its agent's records");
         };
-        let dropped = self.mapping.link().ring.dropped().max(self.dropped);
-        events.lose(Loss::AgentRingFull { pid }, dropped - std::mem::replace(&mut self.dropped, dropped));
+        if self.reader.is_some() {
+            let dropped = self.mapping.link().ring.dropped().max(self.dropped);
+            events.lose(Loss::AgentRingFull { pid }, dropped - std::mem::replace(&mut self.dropped, dropped));
+        }
         drained
     }
 }

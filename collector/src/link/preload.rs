@@ -3,7 +3,6 @@
 //! The library and the socket are files, named in variables, so they outlast `exec` and closed descriptors.
 
 use std::{
-    env,
     ffi::OsString,
     fs::{self, File, Permissions},
     io::{self, IoSliceMut},
@@ -11,16 +10,12 @@ use std::{
         fd::{AsRawFd, FromRawFd, RawFd},
         unix::fs::PermissionsExt,
     },
-    path::{Path, PathBuf},
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use gpu_trace_common::link::{GREETING, SOCKET_VARIABLE};
-use nix::sys::{
-    socket::{ControlMessageOwned, MsgFlags, recvmsg},
-    statvfs::{FsFlags, statvfs},
-};
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use procfs::process::Process;
 use tempfile::TempDir;
 use tokio::{
@@ -30,10 +25,9 @@ use tokio::{
     time::timeout,
 };
 
-const LIBRARY: &[u8] = include_bytes!(env!("AGENT_LIBRARY"));
-const LIBRARY_NAME: &str = "libgpu-trace-agent.so";
+use super::library;
+
 const SOCKET_NAME: &str = "socket";
-const TOOLS_VARIABLE: &str = "HSA_TOOLS_LIB";
 
 pub struct Preload {
     listener: UnixListener,
@@ -53,42 +47,19 @@ pub struct Arrival {
 
 impl Preload {
     pub fn new(user: u32) -> Result<Self> {
-        // The program may be in another folder, and the runtime splits its list of tools at spaces.
-        let places = ["/tmp".into(), env::temp_dir(), "/dev/shm".into(), "/var/tmp".into()];
-        let usable = |place: &&PathBuf| place.is_absolute() && !place.to_string_lossy().contains(' ');
-        let mut tries = places.iter().filter(usable).map(|place| Self::in_folder(place, user));
-        let first = tries.next().expect("/tmp is always tried");
-        first
-            .or_else(|error| tries.find(Result::is_ok).unwrap_or(Err(error)))
-            .context("cannot put the agent in /tmp; set TMPDIR to a folder that programs can run from")
+        library::in_some_place(None, |place| {
+            let folder = library::new_folder("gpu-trace-", place)?;
+            let socket = folder.path().join(SOCKET_NAME);
+            let listener = UnixListener::bind(&socket)?;
+            // The command may change its user, so `accept` decides who is heard.
+            fs::set_permissions(socket, Permissions::from_mode(0o666))?;
+            Ok(Self { listener, greetings: JoinSet::new(), folder, user })
+        })
     }
 
-    fn in_folder(place: &Path, user: u32) -> Result<Self> {
-        ensure!(!statvfs(place)?.flags().contains(FsFlags::ST_NOEXEC), "it is mounted noexec");
-        let folder = TempDir::with_prefix_in("gpu-trace-", place)?;
-        let (library, socket) = (folder.path().join(LIBRARY_NAME), folder.path().join(SOCKET_NAME));
-        fs::write(&library, LIBRARY)?;
-        let listener = UnixListener::bind(&socket)?;
-        // The command may change its user, so `accept` decides who is heard.
-        for (path, mode) in [(&*library, 0o555), (&*socket, 0o666), (folder.path(), 0o711)] {
-            fs::set_permissions(path, Permissions::from_mode(mode))?;
-        }
-        Ok(Self { listener, greetings: JoinSet::new(), folder, user })
-    }
-
-    pub fn variables(&self) -> [(&'static str, OsString); 3] {
-        let others = env::var(TOOLS_VARIABLE).unwrap_or_default();
-        // An outer gpu-trace's agent would call our socket too.
-        let others = others.split(' ').filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
-        // Loaded first, the agent is nearest to the device, and sees what other tools do to a queue.
-        let mut tools = self.folder.path().join(LIBRARY_NAME).into_os_string();
-        others.flat_map(|tool| [" ", tool]).for_each(|text| tools.push(text));
-        [
-            (TOOLS_VARIABLE, tools),
-            // Or the runtime ignores that list in a program that links AMD's profiler, as PyTorch does.
-            ("HSA_TOOLS_ROCPROFILER_V1_TOOLS", "1".into()),
-            (SOCKET_VARIABLE, self.folder.path().join(SOCKET_NAME).into()),
-        ]
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let socket = (SOCKET_VARIABLE, self.folder.path().join(SOCKET_NAME).into());
+        library::variables(self.folder.path()).into_iter().chain([socket])
     }
 
     /// Loses nothing if cancelled.

@@ -42,7 +42,8 @@ impl Merge {
             Event::Started { info, gpus } => {
                 _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
             }
-            Event::Linked { pid } => _ = processes.get_mut(&pid).map(Process::linked),
+            Event::Linked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(true)),
+            Event::Unlinked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(false)),
             Event::Code { pid, load_delta, symbols } => {
                 processes.entry(pid).and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
             }

@@ -51,8 +51,8 @@ impl Process {
         }
     }
 
-    pub fn linked(&mut self) {
-        self.coverage.agent = true;
+    pub fn set_agent(&mut self, is_present: bool) {
+        self.coverage.agent = is_present;
     }
 
     pub fn lost_agent_records(&mut self) {
@@ -141,7 +141,7 @@ impl Process {
 
     fn handed_back(&mut self, id: u64, doubt: Doubt, output: &mut Output) {
         let why = match doubt {
-            Doubt::NotHardware => "another tool intercepts it",
+            Doubt::NotHardware => "another tool intercepts it, in a way that the agent cannot follow",
             Doubt::Bypassed => "a producer uses it without calling the runtime",
             Doubt::NoResources => "the agent could not get the memory or signals for it",
             Doubt::AgentFault => "the agent met a fault of its own",

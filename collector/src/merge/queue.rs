@@ -23,6 +23,7 @@ const MAX_WAITING: usize = 1 << 19;
 const MAX_UNFINISHED: usize = 1 << 18;
 const MAX_GAPS: usize = 4096;
 
+const NOT_TRACING: &str = "the agent had not yet begun, or had already stopped";
 const END_LOST: End = End::Untimed("the agent's record of its end was lost");
 
 pub struct Queue {
@@ -44,6 +45,7 @@ pub struct Queue {
     /// From where on eBPF should have reported every packet, up to the last read index that it saw.
     expected: std::ops::Range<u64>,
     found_late: u64,
+    last_by_agent: Option<u64>,
     pub unknown: UnknownPackets,
 }
 
@@ -72,6 +74,7 @@ impl Queue {
             seen: RangeSet::new(),
             expected: 0..0,
             found_late: 0,
+            last_by_agent: None,
             unknown: UnknownPackets::default(),
         }
     }
@@ -79,7 +82,7 @@ impl Queue {
     /// The agent traces it.
     pub fn adopted(&mut self, gpu: GpuId, output: &mut Output) {
         self.gpu = Some(gpu);
-        self.why_untimed = "the agent's record of it was lost";
+        self.why_untimed = NOT_TRACING;
         self.place(0, output);
     }
 
@@ -142,6 +145,7 @@ impl Queue {
     /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
     pub fn launched(&mut self, record: &record::Launch, (kernel, name): (KernelId, Arc<str>), output: &mut Output) {
         let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
+        self.last_by_agent = Some(index);
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
         let launch = self.waiting.entry(index).or_insert_with(new);
         (launch.kernel, launch.name, launch.dispatch) = (Some(kernel), name, dispatch);
@@ -198,7 +202,8 @@ impl Queue {
 
     fn write(&mut self, index: u64, mut launch: Launch, coverage: Coverage, output: &mut Output) {
         if coverage.agent && launch.kernel.is_none() {
-            launch.end = End::Untimed(self.why_untimed);
+            let is_lost = self.why_untimed == NOT_TRACING && coverage.agent_lost_records;
+            launch.end = End::Untimed(if is_lost { "the agent's record of it was lost" } else { self.why_untimed });
         }
         self.found_late += u64::from(launch.rung == Some(NOT_RUNG) && launch.kernel.is_none());
         launch.write(self.place(index, output), output);
@@ -219,6 +224,10 @@ impl Queue {
     }
 
     pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut Output) {
+        // The agent stops a moment before eBPF does. What comes between is after the recording's end.
+        if let Some(last) = self.last_by_agent.filter(|_| coverage.agent && !coverage.agent_lost_records) {
+            self.waiting.retain(|&index, _| index <= last || self.why_untimed != NOT_TRACING);
+        }
         for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
             launch.end = match launch.end {
                 End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,

@@ -30,6 +30,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use zerocopy::FromBytes;
 
 pub use detail::Detail;
+pub use sites::tables;
 
 use self::{direct::Direct, programs::Programs, runtimes::Runtimes};
 use crate::{

@@ -1,17 +1,19 @@
 //! One recording: drains the sources on a timer, and hands what they saw to the thread that writes the file.
 
 mod announcer;
+mod attach;
 mod command;
 mod file;
 mod findings;
 mod recorder;
+mod scout;
 mod signals;
 mod sources;
 mod user;
 
 use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use recorder::Watcher;
@@ -24,19 +26,23 @@ use self::{
     recorder::Recorder,
     sources::{Sources, Woken},
 };
-use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header};
+use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header, select::Selection};
 
 /// Far shorter than the time in which a program can fill a ring.
 const TICK: Duration = Duration::from_millis(10);
 
 pub struct Plan {
-    /// Empty for the whole node.
+    /// If it is empty, the selection is recorded.
     pub command: Vec<OsString>,
+    pub selection: Selection,
     pub file: Option<PathBuf>,
     pub replace: bool,
     pub duration: Option<Duration>,
     pub use_ebpf: bool,
     pub use_agent: bool,
+    pub may_inject: bool,
+    /// Whether a process without GPU times is a failure.
+    pub is_exact: bool,
     pub watch_doorbells: bool,
     pub monitor: MonitorOptions,
 }
@@ -48,6 +54,9 @@ pub struct Recording {
     recorder: Recorder,
     command: Option<Command>,
     duration: Option<Duration>,
+    is_exact: bool,
+    /// A cgroup may be filled again.
+    ends_with_targets: bool,
 }
 
 /// The command of a recording that has ended. It may still be running.
@@ -69,10 +78,12 @@ impl Recording {
         let spawn = || Command::spawn(&plan.command, sources.variables(), user, &signals);
         let command = (!plan.command.is_empty()).then(spawn).transpose()?;
         sources.started();
-        Ok(Self { file: claim.keep(), signals, sources, recorder, command, duration: plan.duration })
+        let &Plan { duration, is_exact, .. } = plan;
+        let ends_with_targets = !plan.selection.is_whole_node() && plan.selection.cgroup.is_none();
+        Ok(Self { file: claim.keep(), signals, sources, recorder, command, duration, is_exact, ends_with_targets })
     }
 
-    /// Records until the command ends, the time is up, or a signal asks to stop.
+    /// Records until the command or the targets end, the time is up, or a signal asks to stop.
     pub async fn run(mut self) -> (Result<Summary>, Aftermath) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -91,13 +102,22 @@ impl Recording {
                 () = command_end(&mut self.command) => break,
                 () = &mut time_up => break,
             };
-            if self.sources.collect(woken, &self.recorder).await.is_err() {
+            if self.sources.collect(woken, &self.recorder).await.is_err()
+                || (self.ends_with_targets && self.sources.have_all_ended)
+                || (self.is_exact && self.sources.refusal().is_some())
+            {
                 break;
             }
         }
         let ended = self.command.as_ref().and_then(|command| Some((command.pid(), command.status()?)));
-        self.sources.finish(ended, &self.recorder).await;
-        (self.recorder.finish(), Aftermath { signals: self.signals, command: self.command })
+        let refusal = self.sources.finish(ended, &self.recorder).await.filter(|_| self.is_exact);
+        let summary = self.recorder.finish().and_then(|summary| match refusal {
+            Some(refusal) => {
+                bail!("{refusal}. --exact has ended the recording; {} has what came before", self.file.display())
+            }
+            None => Ok(summary),
+        });
+        (summary, Aftermath { signals: self.signals, command: self.command })
     }
 }
 

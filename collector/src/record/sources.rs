@@ -1,17 +1,27 @@
 //! Runs eBPF and the agents side by side, and drains them in an order that `merge` can rely on.
 
-use std::{ffi::OsString, future::pending, process::ExitStatus};
+use std::{
+    ffi::OsString,
+    future::pending,
+    process::ExitStatus,
+    sync::mpsc::Receiver,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use gpu_trace_common::link::State;
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::geteuid,
 };
+use procfs::process::Process;
 
 use super::{
     Plan,
+    attach::{Attacher, Policy},
     findings::Findings,
     recorder::{Recorder, Stopped},
+    scout::{Round, Scout},
     user::SudoUser,
 };
 use crate::{
@@ -19,16 +29,22 @@ use crate::{
     link::{Arrival, Link, Preload},
     observe::Observer,
     rocpd,
-    target::{self, Target, deadline},
-    tracees::Tracees,
+    select::Member,
+    tracees::{Life, Tracees, life_of},
 };
 
 /// A ring is empty after this many drains, unless it is being filled again.
 const DRAINS_PER_RING: usize = 64;
+/// How long the agents get to stop. One whose process is itself stopped does so when that goes on.
+const STOPPING: Duration = Duration::from_millis(700);
 
 pub struct Sources {
     observer: Option<Observer>,
     preload: Option<Preload>,
+    attacher: Option<Attacher>,
+    /// For a selection. eBPF itself sees to the whole node, and to a command.
+    rounds: Option<Receiver<Round>>,
+    pub have_all_ended: bool,
     tracees: Tracees,
     findings: Findings,
     events: Events,
@@ -42,32 +58,88 @@ pub enum Woken {
 impl Sources {
     pub fn start(plan: &Plan, user: Option<&SudoUser>) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
-        let whole_node = plan.command.is_empty();
-        let has_agent = plan.use_agent && !whole_node;
-        let mut observer = match plan.use_ebpf.then(|| Observer::start(whole_node, plan.watch_doorbells)).transpose() {
-            result if plan.watch_doorbells => result.context("cannot watch doorbells")?,
-            Err(error) if has_agent => {
-                events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
-                None
-            }
-            result if whole_node => result.context("cannot trace the whole node")?,
-            result => result.context("cannot trace without the agent")?,
+        let has_command = !plan.command.is_empty();
+        let whole_node = !has_command && plan.selection.is_whole_node();
+        let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;
+        let policy =
+            Policy { may_inject: plan.may_inject, expects_agents: !whole_node || plan.may_inject || plan.is_exact };
+        let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy));
+        let mut first_round = |tracees: &mut Tracees, events: &mut Events| {
+            let round = scout.as_mut().map(Scout::round)?;
+            round.gpu_users.iter().for_each(|user| tracees.start_running(user.pid, events));
+            attacher.iter_mut().for_each(|attacher| attacher.approach(tracees));
+            Some(round)
         };
-        ensure!(observer.is_some() || has_agent, "nothing is left to record with; drop --no-ebpf");
-        observer.iter_mut().for_each(|observer| observer.anticipate(&plan.command));
-        match &mut observer {
-            Some(observer) if whole_node => {
-                gpu_processes().for_each(|pid| observer.adopt(pid, &mut tracees, &mut events));
+        // Agents get under way while eBPF loads. The whole node is listed only once eBPF sees who comes later.
+        let round = if whole_node { None } else { first_round(&mut tracees, &mut events) };
+        let observer = start_observer(plan, whole_node, &mut events)?;
+        let round = round.or_else(|| first_round(&mut tracees, &mut events));
+
+        let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
+        let mut sources = Self {
+            observer,
+            preload: (plan.use_agent && has_command).then(|| Preload::new(user)).transpose()?,
+            attacher,
+            rounds: scout.filter(|_| !whole_node).map(Scout::keep_looking).transpose()?,
+            have_all_ended: false,
+            tracees,
+            findings: Findings::start(plan.monitor.clone())?,
+            events,
+        };
+        if let Some(round) = round {
+            if round.gpu_users.is_empty() && !whole_node {
+                log::info!("None of the selected processes uses a GPU yet.");
             }
-            Some(observer) => observer.add_target(std::process::id())?,
-            None => {}
+            sources.take_on(Round { members: if whole_node { Vec::new() } else { round.members }, ..round });
         }
-        let preload = has_agent.then(|| Preload::new(user.map_or(geteuid(), SudoUser::uid).as_raw())).transpose()?;
-        Ok(Self { observer, preload, tracees, findings: Findings::start(plan.monitor.clone())?, events })
+        sources.await_first_agents(plan)?;
+        Ok(sources)
+    }
+
+    fn await_first_agents(&mut self, plan: &Plan) -> Result<()> {
+        let Self { observer, attacher: Some(attacher), tracees, events, .. } = self else { return Ok(()) };
+        for pid in attacher.finish_start(observer.is_none(), tracees, events) {
+            let why = "it does not answer, and may be stopped or stuck in the kernel";
+            ensure!(!plan.is_exact, "process {pid} gets no GPU times: {why}");
+            events.remark(format!("Process {pid} gets no GPU times for now: {why}."));
+        }
+        match &tracees.refusal {
+            Some(refusal) if plan.is_exact => bail!("{refusal}. Without --exact, eBPF would record its launches"),
+            Some(refusal) if observer.is_none() && !tracees.has_links() => {
+                bail!("{refusal}. Without eBPF, which needs root, nothing is left to record")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn take_on(&mut self, Round { members, gpu_users, have_all_ended }: Round) {
+        let Self { observer, tracees, events, .. } = self;
+        for pid in members {
+            if let Some(Err(error)) = observer.as_mut().map(|observer| observer.add_target(pid)) {
+                events.remark(format!("eBPF cannot follow process {pid}: {error:#}."));
+            }
+        }
+        // The round may be older than the process's end.
+        let is_running = |user: &Member| {
+            Member::of(user.pid).is_ok_and(|now| now == *user)
+                && Process::new(user.pid as i32).is_ok_and(|process| life_of(&process) != Life::Over)
+        };
+        for Member { pid, .. } in gpu_users.into_iter().filter(is_running) {
+            tracees.start_running(pid, events);
+            observer.iter_mut().for_each(|observer| observer.adopt(pid, tracees, events));
+        }
+        self.have_all_ended = have_all_ended;
     }
 
     pub fn active(&self) -> rocpd::Sources {
-        rocpd::Sources { ebpf: self.observer.is_some(), agent: self.preload.is_some() }
+        let awaits_agents = self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
+        let agent = self.preload.is_some() || self.tracees.has_links() || awaits_agents;
+        rocpd::Sources { ebpf: self.observer.is_some(), agent }
+    }
+
+    /// The first process or queue that went without GPU times, and why.
+    pub fn refusal(&self) -> Option<&str> {
+        self.tracees.refusal.as_deref()
     }
 
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
@@ -98,13 +170,23 @@ impl Sources {
     pub async fn collect(&mut self, woken: Woken, recorder: &Recorder) -> Result<(), Stopped> {
         // First, so that a calling agent's process has its probes, and its pid's last holder has ended.
         self.drain(recorder).await?;
-        if let Woken::Agent(arrival) = woken {
-            let link = arrival.memory.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"));
-            match link.and_then(|memory| Link::open(memory, self.observer.is_none())) {
-                Ok(link) => self.tracees.add_link(arrival.pid, link, &mut self.events),
-                Err(error) => self.events.remark(format!("Process {} gets no GPU times: {error:#}.", arrival.pid)),
+        let record_waits = self.observer.is_none();
+        if let Woken::Agent(Arrival { pid, memory, .. }) = &woken {
+            let memory = memory.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"));
+            match memory.and_then(|memory| Link::accept(*pid, memory)) {
+                Ok(link) => {
+                    link.start(record_waits);
+                    self.tracees.add_link(*pid, link, &mut self.events);
+                }
+                Err(error) => self.tracees.refuse(*pid, &format!("{error:#}"), &mut self.events),
             }
         }
+        while let Some(round) = self.rounds.as_ref().and_then(|rounds| rounds.try_recv().ok()) {
+            self.take_on(round);
+        }
+        self.attacher
+            .iter_mut()
+            .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
         Ok(())
     }
 
@@ -126,25 +208,47 @@ impl Sources {
         Ok(())
     }
 
-    /// `ended` is the command's pid and status, which nobody else can tell us without eBPF.
-    pub async fn finish(mut self, ended: Option<(u32, ExitStatus)>, recorder: &Recorder) {
+    /// `ended` is the command's pid and status, which nobody else can tell us without eBPF. Returns the
+    /// [refusal](Self::refusal).
+    pub async fn finish(mut self, ended: Option<(u32, ExitStatus)>, recorder: &Recorder) -> Option<String> {
+        // eBPF reports until the agents record no more launches, and no longer, so that both tell of the same ones.
+        let deadline = Instant::now() + STOPPING;
+        self.tracees.stop_agents();
+        self.wait_for_agents(&[State::Recording], deadline).await;
         let _ = self.drain(recorder).await;
+        self.wait_for_agents(&[State::Recording, State::Settling], deadline).await;
         if let Some((pid, status)) = ended {
             self.tracees.end(pid, now(), status.into(), &mut self.events);
         }
         self.tracees.end_all(now(), &mut self.events);
         let _ = recorder.send(self.findings.add_to(self.events.take())).await;
+        self.tracees.refusal.take()
+    }
+
+    async fn wait_for_agents(&self, to_leave: &[State], deadline: Instant) {
+        while self.tracees.has_agent_in(to_leave) && Instant::now() < deadline {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 }
 
-/// A forked child has the driver open too, but none of its mappings.
-fn gpu_processes() -> impl Iterator<Item = u32> {
-    let all = procfs::process::all_processes().into_iter().flatten().flatten();
-    all.filter(|process| target::has_driver_open(process).unwrap_or(false)).map(|process| process.pid as u32).filter(
-        |&pid| {
-            let look = move || anyhow::Ok(Target::open(pid)?.memory()?.maps_the_driver());
-            // One that does not answer is all the more likely to be a GPU's.
-            deadline::within(std::time::Duration::from_secs(1), look).map_or(true, |maps| maps.unwrap_or(false))
-        },
-    )
+fn start_observer(plan: &Plan, whole_node: bool, events: &mut Events) -> Result<Option<Observer>> {
+    let has_agent = plan.use_agent && !whole_node;
+    let mut observer = match plan.use_ebpf.then(|| Observer::start(whole_node, plan.watch_doorbells)).transpose() {
+        result if plan.watch_doorbells => result.context("cannot watch doorbells")?,
+        Err(error) if has_agent => {
+            events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
+            None
+        }
+        result if whole_node => result.context("cannot trace the whole node")?,
+        result => result.context("cannot trace without the agent")?,
+    };
+    ensure!(observer.is_some() || has_agent, "nothing is left to record with; drop --no-ebpf");
+    if let Some(observer) = observer.as_mut().filter(|_| plan.selection.is_whole_node()) {
+        observer.anticipate(&plan.command);
+        if !whole_node {
+            observer.add_target(std::process::id())?;
+        }
+    }
+    Ok(observer)
 }

@@ -30,9 +30,10 @@ impl Live {
         match row {
             Row::Process(process) => {
                 let (pid, command) = (process.info.pid, process.info.command.clone());
+                let whereabouts = process.info.whereabouts.clone();
                 tally.process(
                     key(process.id),
-                    model::Process { pid, command, start_ns: process.info.start, ..Default::default() },
+                    model::Process { pid, whereabouts, command, start_ns: process.info.start, ..Default::default() },
                 );
             }
             Row::ProcessEnd(end) => {

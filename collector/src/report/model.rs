@@ -77,6 +77,8 @@ pub struct GpuTime {
 pub struct Process {
     pub host: Option<String>,
     pub pid: u32,
+    #[serde(flatten)]
+    pub whereabouts: crate::row::Whereabouts,
     pub command: String,
     pub start_ns: u64,
     #[serde(flatten)]

@@ -121,7 +121,13 @@ fn processes(report: &Report, pids: Pids) -> Block {
             None => String::new(),
         };
         let gpu_time = unless_zero(process.gpu_time_ns, duration);
-        [pids.show(process), count(process.launches), gpu_time, state, process.command.clone()]
+        let place = match (&process.whereabouts.container, process.whereabouts.namespace_pid) {
+            (Some(container), Some(pid)) => format!("[pid {pid} in {container}] "),
+            (Some(container), None) => format!("[in {container}] "),
+            (None, Some(pid)) => format!("[pid {pid} in its namespace] "),
+            (None, None) => String::new(),
+        };
+        [pids.show(process), count(process.launches), gpu_time, state, place + &process.command]
     });
     Block::table("process", &["PID", "LAUNCHES", "GPU TIME", "STATE", "COMMAND"], rows)
 }

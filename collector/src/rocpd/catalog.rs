@@ -76,8 +76,8 @@ impl Catalog {
         }
         let environment: HashMap<_, _> = info.environment.iter().map(|(k, v)| (bounded(k), bounded(v))).collect();
         tables.execute(
-            "INSERT INTO rocpd_info_process{set} (id, nid, ppid, pid, init, start, command, environment)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7)",
+            "INSERT INTO rocpd_info_process{set} (id, nid, ppid, pid, init, start, command, environment, extdata)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7, ?8)",
             (
                 row,
                 NODE_ID,
@@ -86,6 +86,7 @@ impl Catalog {
                 time(info.start),
                 bounded(&info.command),
                 json!(environment).to_string(),
+                json!(info.whereabouts).to_string(),
             ),
         )?;
         // A stream needs an owner, so the first process brings it.
@@ -102,7 +103,7 @@ impl Catalog {
         let process = self.process(end.id)?;
         self.processes.remove(&end.id);
         Ok(tables.execute(
-            "UPDATE rocpd_info_process{set} SET fini = ?1, end = ?1, extdata = ?2 WHERE id = ?3",
+            "UPDATE rocpd_info_process{set} SET fini = ?1, end = ?1, extdata = json_patch(extdata, ?2) WHERE id = ?3",
             (span(process.start, end.time).1, json!(extdata::Ending::from(end.ending)).to_string(), process.row),
         )?)
     }

@@ -113,7 +113,8 @@ impl Actor {
     pub fn start(self, command: &str) -> Vec<Row> {
         let Thread { process, tid: pid } = self.0;
         let environment = [("RANK".into(), process.0.to_string())].into();
-        let info = ProcessInfo { pid, ppid: 1, command: command.into(), environment, start: 2000 };
+        let info =
+            ProcessInfo { pid, ppid: 1, command: command.into(), environment, start: 2000, ..Default::default() };
         let mut rows = vec![Row::Process(Process { id: process, info })];
         if process.0 == 1 {
             let info = GpuInfo { node: 5, index: 3, target: "gfx942".into(), pci_device_id: 0x74a1 };

@@ -85,6 +85,7 @@ impl Target {
             command: if command.is_empty() { stat.comm } else { command },
             environment,
             start: stat.starttime * (1_000_000_000 / procfs::ticks_per_second()),
+            ..ProcessInfo::default()
         })
     }
 

@@ -58,7 +58,7 @@ fn implementation(library: &Library, export: u64, memory: &Memory, load_delta: u
 }
 
 /// Where the table's address is kept, and the offset of the function in the table.
-fn decode_stub(library: &Library, export: u64) -> Option<(u64, u64)> {
+pub fn decode_stub(library: &Library, export: u64) -> Option<(u64, u64)> {
     let mut reads = library.instructions(export).take(32).filter(|at| at.op_kinds().any(|kind| kind == OpKind::Memory));
     let table = reads.find(|read| read.is_ip_rel_memory_operand())?;
     let slot = reads.find(|read| read.memory_base() == table.op0_register())?;

@@ -10,7 +10,7 @@ mod walk;
 
 use std::{collections::BTreeMap, fs::File};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gpu_trace_common::{
     probe::{ADDRESS_BITS, Site},
     record::Function,
@@ -38,6 +38,20 @@ pub fn doorbells(file: &File) -> Result<Vec<Probe>> {
     let bytes = library::read(file)?;
     let library = Library::parse(&bytes)?;
     Ok(probes(&library, doorbell::sites(&library)))
+}
+
+/// Where the tables are that the exports jump through: the core one, and AMD's.
+pub fn tables(runtime: &Runtime, memory: &Memory) -> Result<[u64; 2]> {
+    let bytes = library::read(&runtime.file)?;
+    let library = Library::parse(&bytes)?;
+    let table = |name, expected_slot| {
+        let stub = library.export(name).and_then(|export| functions::decode_stub(&library, export));
+        let (pointer, _) =
+            stub.filter(|&(_, slot)| slot == expected_slot).with_context(|| format!("{name} is unusual"))?;
+        let table: u64 = memory.get(pointer.wrapping_add(runtime.load_delta))?;
+        memory.get::<u64>(table).map(|_| table)
+    };
+    Ok([table("hsa_queue_create", 72)?, table("hsa_amd_profiling_set_profiler_enabled", 32)?])
 }
 
 pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {

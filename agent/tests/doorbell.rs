@@ -1,7 +1,16 @@
-use super::*;
+//! The doorbell protocol, one step at a time.
+
+#[path = "../src/doorbell.rs"]
+pub mod doorbell;
+#[path = "../src/sync.rs"]
+mod sync;
+
+use doorbell::{Device, Doorbell};
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
 const SLOTS: u64 = 4;
+/// Stands for whatever the real index gives.
+const REAL: u64 = 777;
 
 #[derive(Default)]
 struct Hardware {
@@ -58,9 +67,10 @@ impl Device for Shared {
 
 /// A queue with `reserved` slots taken, of which those in `written` are ready.
 fn queue(reserved: u64, written: &[u64]) -> (Doorbell<Shared>, Shared) {
-    let (doorbell, hardware) = (Doorbell::new(), Shared::default());
+    let (doorbell, hardware) = (Doorbell::default(), Shared::default());
     doorbell.attach(hardware.clone());
-    assert_eq!(doorbell.reserve(reserved), Some(0));
+    doorbell.take_over();
+    assert_eq!(doorbell.reserve(reserved, || REAL), 0);
     hardware.borrow_mut().valid.extend(written);
     (doorbell, hardware)
 }
@@ -123,8 +133,32 @@ fn handing_back_rings_for_a_producer_behind_an_unwritten_slot() {
     doorbell.ring(1);
     assert!(doorbell.hand_back());
     assert_eq!(seen(&hardware), (vec![], 3, vec![1]));
-    assert_eq!((doorbell.reserve(1), doorbell.update(Some), doorbell.ring(2)), (None, None, false));
+    assert_eq!((doorbell.reserve(1, || REAL), doorbell.update(Some, || REAL), doorbell.ring(2)), (REAL, REAL, false));
     assert!(!doorbell.hand_back());
+}
+
+#[test]
+fn slots_reserved_before_the_switch_are_neither_waited_for_nor_left_unrung() {
+    let (doorbell, hardware) = queue(2, &[]);
+    doorbell.hand_back();
+    doorbell.take_over();
+    assert_eq!(doorbell.reserve(1, || REAL), 2);
+    hardware.borrow_mut().valid.insert(2);
+    doorbell.ring(2);
+    hardware.borrow_mut().valid.extend([0, 1]);
+    doorbell.ring(1);
+    assert_eq!(seen(&hardware), (vec![2], 3, vec![2, 2]));
+}
+
+#[test]
+fn a_slot_that_was_taken_behind_our_back_is_not_given_out_again() {
+    let (doorbell, hardware) = queue(1, &[0]);
+    doorbell.ring(0);
+    doorbell.look_for_bypass(1, 1);
+    assert!(!hardware.borrow().bypassed);
+    hardware.borrow_mut().write_index = 3;
+    doorbell.look_for_bypass(1, 3);
+    assert_eq!((doorbell.reserve(1, || REAL), hardware.borrow().write_index), (REAL, 3));
 }
 
 #[test]
@@ -136,6 +170,6 @@ fn a_producer_that_goes_around_the_runtime_gets_the_queue_back() {
         meddle(&mut hardware.borrow_mut());
         assert!(!doorbell.ring(0));
         assert!(hardware.borrow().bypassed);
-        assert_eq!(doorbell.reserve(1), None);
+        assert_eq!(doorbell.reserve(1, || REAL), REAL);
     }
 }

@@ -1,0 +1,70 @@
+//! A queue's write index. A queue that the agent has not met is adopted when a producer first moves it.
+
+use crate::{
+    agent,
+    doorbell::Doorbell,
+    hsa::{
+        Queue, Tables,
+        table::{ADD_WRITE_INDEX, CAS_WRITE_INDEX, LOAD_WRITE_INDEX, STORE_WRITE_INDEX},
+    },
+    tracer::Tracer,
+};
+
+pub fn install(tables: &mut Tables) {
+    ADD_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, add_write_index));
+    CAS_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, cas_write_index));
+    LOAD_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, load_write_index));
+    STORE_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, store_write_index));
+}
+
+/// Applies `operation` to the queue's index, and notes the caller as the owner of the slots from the index's old
+/// value up to `new` of it. `None` if the agent has nothing to do with the queue.
+fn move_index(
+    queue: Queue,
+    operation: impl FnOnce(&Doorbell<Tracer>) -> u64,
+    new: impl FnOnce(u64) -> Option<u64>,
+) -> Option<u64> {
+    agent::with(|agent| {
+        let traced = agent.queues.find(queue).or_else(|| agent.queues.adopt(agent, queue, None))?;
+        // Nothing may fail after the operation, which would then be repeated.
+        let tid = agent.thread_id();
+        traced.reap_if_intercepted();
+        traced.doorbell.look_for_bypass(queue.read_index(), queue.write_index());
+        let old = operation(&traced.doorbell);
+        if let Some(new) = new(old) {
+            traced.owners.claim(old..new, tid);
+        }
+        Some(old)
+    })?
+}
+
+fn update(queue: Queue, change: impl Fn(u64) -> Option<u64>, real: impl Fn() -> u64) -> u64 {
+    move_index(queue, |doorbell| doorbell.update(&change, &real), &change).unwrap_or_else(real)
+}
+
+extern "C" fn add_write_index(queue: Queue, slots: u64) -> u64 {
+    let real = || ADD_WRITE_INDEX[0].original()(queue, slots);
+    move_index(queue, |doorbell| doorbell.reserve(slots, real), |old| old.checked_add(slots)).unwrap_or_else(real)
+}
+
+extern "C" fn cas_write_index(queue: Queue, expected: u64, new: u64) -> u64 {
+    update(queue, |old| (old == expected).then_some(new), || CAS_WRITE_INDEX[0].original()(queue, expected, new))
+}
+
+extern "C" fn load_write_index(queue: Queue) -> u64 {
+    let real = || queue.write_index();
+    let load = |doorbell: &Doorbell<Tracer>| {
+        doorbell.look_for_bypass(queue.read_index(), queue.write_index());
+        doorbell.update(|_| None, real)
+    };
+    agent::with(|agent| Some(load(&agent.queues.find(queue)?.doorbell))).flatten().unwrap_or_else(real)
+}
+
+extern "C" fn store_write_index(queue: Queue, new: u64) {
+    let real = || {
+        let old = queue.write_index();
+        queue.set_write_index(new);
+        old
+    };
+    update(queue, |_| Some(new), real);
+}

@@ -1,0 +1,63 @@
+//! The beginnings and ends of queues, and the runtime's end. These hooks stay while the agent is dormant.
+
+use crate::{
+    agent,
+    hsa::{
+        Gpu, Queue, SUCCESS, Status, Tables,
+        table::{QUEUE_CREATE, QUEUE_DESTROY, SHUT_DOWN},
+    },
+};
+use std::ffi::c_void;
+
+pub fn watch_new_queues(tables: &mut Tables) {
+    tables.replace_for_good(QUEUE_CREATE, create);
+}
+
+pub fn watch_queues(tables: &mut Tables) {
+    watch_new_queues(tables);
+    tables.replace_for_good(QUEUE_DESTROY, destroy);
+}
+
+/// For an injected agent. The runtime tells only the tools that it has loaded itself.
+pub fn watch_shut_down(tables: &mut Tables) {
+    tables.replace_for_good(SHUT_DOWN, shut_down);
+}
+
+unsafe extern "C" fn create(
+    gpu: Gpu,
+    slots: u32,
+    kind: u32,
+    on_error: *mut c_void,
+    data: *mut c_void,
+    scratch_bytes: u32,
+    lds_bytes: u32,
+    queue: *mut Queue,
+) -> Status {
+    // SAFETY: the program's own arguments.
+    let status = unsafe { QUEUE_CREATE.original()(gpu, slots, kind, on_error, data, scratch_bytes, lds_bytes, queue) };
+    if status == SUCCESS {
+        // SAFETY: the runtime has just written it.
+        let queue = unsafe { queue.read() };
+        agent::with(|agent| agent.queue_created(queue, gpu));
+    }
+    status
+}
+
+extern "C" fn destroy(queue: Option<Queue>) -> Status {
+    let in_flight = agent::with(|agent| agent.queues.release(agent, queue?)).flatten();
+    let status = QUEUE_DESTROY.original()(queue);
+    if let Some(in_flight) = in_flight {
+        agent::with(|_| in_flight.close());
+    }
+    status
+}
+
+/// Only the last call closes the runtime, and nothing says which that is. So each is taken for the last.
+extern "C" fn shut_down() -> Status {
+    let entry = agent::with(|agent| agent.session().runtime_may_close(agent));
+    let status = SHUT_DOWN.original()();
+    if let Some(entry) = entry {
+        agent::with(|agent| agent.session().runtime_may_have_closed(entry));
+    }
+    status
+}

@@ -1,0 +1,205 @@
+//! One recording after another: waking, switching on, settling and going dormant again.
+//!
+//! The agent's thread moves things on, a step at a time. No step waits, as the program takes this state's lock when it
+//! opens or closes the runtime.
+
+use crate::{
+    agent::{self, Agent},
+    grace::Grace,
+    hooks,
+    hsa::{
+        Tables,
+        table::{ADD_WRITE_INDEX, SHUT_DOWN},
+    },
+};
+use gpu_trace_common::link::{Answer, RECORD, Request, STOP, State};
+use std::time::{Duration, Instant};
+
+const SWITCHING_PAUSE: Duration = Duration::from_micros(500);
+const BUSY_PAUSE: Duration = Duration::from_millis(2);
+const IDLE_PAUSE: Duration = Duration::from_millis(20);
+const CHECK_PERIOD: Duration = Duration::from_millis(50);
+/// How long the dispatches in flight get to end. Once packets go unseen, so does the reuse of a watched signal.
+const SETTLING: Duration = Duration::from_millis(100);
+
+pub struct Session {
+    number: u16,
+    phase: Phase,
+    /// `None` while the runtime is closed.
+    tables: Option<Tables>,
+    is_injected: bool,
+    /// How many threads are in `hsa_shut_down`.
+    closing: u32,
+    checked: Instant,
+    is_contested: bool,
+}
+
+enum Phase {
+    Dormant,
+    /// Dormant, while the collector reads the last records.
+    Over,
+    /// A collector waits, and the hooks are not in place.
+    Wanted,
+    Arming {
+        grace: Grace,
+        entries: Vec<usize>,
+    },
+    Recording,
+    Settling {
+        until: Instant,
+    },
+}
+
+/// The agent's thread.
+pub fn look_after() {
+    while let Some(link) = agent::with(|agent| &agent.link) {
+        let request = link.request();
+        let pause = agent::with(|agent| agent.session().step(agent, request));
+        link.sleep(request, pause.unwrap_or(Some(CHECK_PERIOD)));
+    }
+}
+
+impl Session {
+    pub fn new() -> Self {
+        let (phase, checked) = (Phase::Dormant, Instant::now());
+        Self { number: 0, phase, tables: None, is_injected: false, closing: 0, checked, is_contested: false }
+    }
+
+    pub fn injected(&mut self, tables: Tables) {
+        (self.tables, self.is_injected) = (Some(tables), true);
+    }
+
+    /// Called in `hsa_init`, where there is no queue yet and so no need of a grace period.
+    pub fn runtime_opened(&mut self, agent: &Agent, mut tables: Tables) {
+        self.notice(agent, agent.link.request());
+        if matches!(self.phase, Phase::Wanted) {
+            // Tools that load later build on these hooks, so they stay.
+            hooks::install(&mut tables);
+            tables.keep_hooks();
+            agent.hooked_at_start(true);
+            self.record(agent);
+        } else {
+            tables.save_originals();
+            hooks::watch_new_queues(&mut tables);
+        }
+        (self.tables, self.is_injected) = (Some(tables), false);
+    }
+
+    pub fn runtime_closing(&mut self, agent: &Agent) {
+        self.let_go(agent);
+        self.tables = None;
+    }
+
+    /// Returns what [`Self::runtime_may_have_closed`] needs to know.
+    pub fn runtime_may_close(&mut self, agent: &Agent) -> Option<usize> {
+        self.closing += 1;
+        self.let_go(agent);
+        Some(self.tables.as_ref()?.current(SHUT_DOWN))
+    }
+
+    pub fn runtime_may_have_closed(&mut self, entry: Option<usize>) {
+        self.closing -= 1;
+        if let Some(tables) = self.tables.as_mut().filter(|tables| Some(tables.current(SHUT_DOWN)) != entry) {
+            tables.forget_hooks();
+        }
+    }
+
+    fn let_go(&mut self, agent: &Agent) {
+        agent.queues.release_all(agent);
+        agent.kernels.forget_all();
+        agent.hooked_at_start(false);
+        if matches!(self.phase, Phase::Arming { .. } | Phase::Recording) {
+            self.phase = Phase::Wanted;
+        }
+    }
+
+    /// Returns how long to sleep: for ever, once there is nothing left to do.
+    fn step(&mut self, agent: &Agent, request: Request) -> Option<Duration> {
+        let is_due = self.checked.elapsed() >= CHECK_PERIOD;
+        if is_due {
+            self.checked = Instant::now();
+            agent.queues.nudge();
+        }
+        let is_abandoned = is_due && request.wants(RECORD) && !agent.link.is_locked();
+        let is_unwanted = is_abandoned || request.wants(STOP) || request.session != self.number;
+        match &mut self.phase {
+            Phase::Dormant | Phase::Over if request.session != self.number => self.notice(agent, request),
+            Phase::Dormant => return None,
+            Phase::Over if is_abandoned => {
+                agent.link.free_pages();
+                self.phase = Phase::Dormant;
+            }
+            Phase::Over => return Some(CHECK_PERIOD),
+            _ if agent.has_faulted() => self.end(agent, State::Faulted),
+            Phase::Wanted | Phase::Arming { .. } if is_unwanted => self.end(agent, State::Dormant),
+            Phase::Wanted if self.tables.is_none() || self.closing > 0 => return Some(IDLE_PAUSE),
+            Phase::Wanted => self.arm(agent),
+            Phase::Arming { grace, entries } => match grace.is_over() {
+                false => return Some(SWITCHING_PAUSE),
+                true if self.tables.as_ref().is_some_and(|tables| tables.snapshot() == *entries) => self.record(agent),
+                true => {
+                    // It may have saved an entry before our hook came, so that some calls would miss us.
+                    self.is_contested = true;
+                    self.end(agent, State::TableContested);
+                }
+            },
+            Phase::Recording if is_unwanted => {
+                agent.queues.settle();
+                self.phase = Phase::Settling { until: Instant::now() + SETTLING };
+                self.answer(agent, State::Settling);
+            }
+            Phase::Recording => return Some(if agent.queues.harvest() { BUSY_PAUSE } else { IDLE_PAUSE }),
+            Phase::Settling { until } if agent.queues.harvest() && Instant::now() < *until => {
+                return Some(SWITCHING_PAUSE);
+            }
+            Phase::Settling { .. } => self.end(agent, State::Dormant),
+        }
+        Some(Duration::ZERO)
+    }
+
+    /// Takes up a new session, unless the last is still going on.
+    fn notice(&mut self, agent: &Agent, request: Request) {
+        if request.session != self.number && matches!(self.phase, Phase::Dormant | Phase::Over) {
+            (self.number, self.phase) = (request.session, Phase::Wanted);
+            agent.begin_session(self.number);
+            self.answer(agent, State::Waking);
+        }
+    }
+
+    fn arm(&mut self, agent: &Agent) {
+        let Some(tables) = self.tables.as_mut().filter(|_| !self.is_contested) else {
+            return self.end(agent, State::TableContested);
+        };
+        if self.is_injected {
+            tables.save_originals();
+            hooks::watch_shut_down(tables);
+        }
+        hooks::install(tables);
+        let entries = tables.snapshot();
+        agent.queues.arm();
+        match Grace::begin(tables.has_tool_beneath(ADD_WRITE_INDEX[0])) {
+            Ok(grace) => self.phase = Phase::Arming { grace, entries },
+            Err(_) => self.end(agent, State::NoThreadList),
+        }
+    }
+
+    fn record(&mut self, agent: &Agent) {
+        agent.queues.record(agent);
+        self.phase = Phase::Recording;
+        self.answer(agent, State::Recording);
+    }
+
+    fn end(&mut self, agent: &Agent, state: State) {
+        self.phase = Phase::Over;
+        agent.watches.forget_all();
+        agent.queues.hand_back(None);
+        agent.kernels.forget_all();
+        // The runtime may be resetting them.
+        self.tables.iter_mut().filter(|_| self.closing == 0).for_each(Tables::restore);
+        self.answer(agent, state);
+    }
+
+    fn answer(&self, agent: &Agent, state: State) {
+        agent.link.answer(Answer { session: self.number, state });
+    }
+}

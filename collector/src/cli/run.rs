@@ -1,0 +1,33 @@
+//! `gpu-trace run`.
+
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result};
+
+use crate::{link::library, record::SudoUser};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The command to become
+    #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// Returns only if it fails.
+pub fn run(options: &Options) -> Result<ExitCode> {
+    // First, so that the library is the user's own file.
+    if let Some(user) = SudoUser::find()? {
+        user.assume().context("cannot become the user who called sudo")?;
+        for (name, value) in user.variables() {
+            // SAFETY: there is no other thread.
+            unsafe { std::env::set_var(name, value) };
+        }
+    }
+    let variables = library::variables(&library::lasting_folder()?);
+    let error = Command::new(&options.command[0]).args(&options.command[1..]).envs(variables).exec();
+    Err(error).with_context(|| format!("cannot run {}", options.command[0].display()))
+}
