@@ -29,6 +29,7 @@ int main(int argc, char **argv) {
   std::atomic<bool> correct{true};
   auto work = [&](unsigned thread) {
     CHECK(hipSetDevice(thread % gpus));
+    CHECK(hipSetDeviceFlags(hipDeviceScheduleBlockingSync)); // spinning would starve the simulator
     hipStream_t stream = new_stream();
     unsigned *from = matrices + 2 * CELLS * thread, *to = from + CELLS, seed = first_seed + thread;
     std::iota(from, to, 0);

@@ -27,8 +27,7 @@ fn start(bench: &Bench) -> Child {
 
 fn stop(bench: &Bench, collector: &Child) -> Recording {
     collector.signal_group(Signal::SIGINT);
-    let run = collector.wait().success();
-    assert!(run.stdout.contains("For GPU times"), "{run}");
+    collector.wait().success();
     let recording = recording(bench);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "1");
@@ -43,6 +42,7 @@ fn later_programs_on_two_releases_are_recorded(bench: &Bench) {
     ];
     let runs = programs.map(|program| program.wait().success());
     let recording = stop(bench, &collector);
+    assert!(collector.stdout().contains("thread_tick") && collector.stdout().contains("For GPU times"), "{collector}");
 
     runs.iter().flat_map(|run| &run.truth).for_each(|truth| recording.assert_launches_match(truth));
     for (program, kernel, launches) in
@@ -110,7 +110,8 @@ fn the_bare_command_shows_a_live_table(bench: &Bench) {
     for part in ["7  gate", "doorbell_corners slow 7 1", "MAX DEPTH", "WAIT TIME", "For GPU times"] {
         terminal.wait_for_output(part);
     }
-    assert!(program.is_running() && terminal.stdout().contains("\x1b["), "it redraws while recording: {terminal}");
+    terminal.wait_until("a redraw", || terminal.stdout().contains("\x1b["));
+    assert!(program.is_running(), "{program}");
 
     bench.on_host("sh").args(["-c", "kill -INT $(cat pid)"]).run().success();
     let run = terminal.wait().success();

@@ -64,7 +64,8 @@ fn a_wait_that_never_returns_is_unfinished(bench: &Bench, options: &str) {
     let run = child.wait().exits_with(137);
 
     let recording = exact(bench, &run);
-    assert_eq!(recording.count(&waits), 1);
+    // HIP 7.2 waits in slices of 4 ms, which must count as one wait.
+    assert_eq!((recording.count(&waits), recording.count(&format!("{waits} and duration > 100e6"))), (1, 1));
     let count = |name, unfinished| {
         recording.launches().iter().filter(|it| it.name == name && it.unfinished.is_some() == unfinished).count()
     };

@@ -9,10 +9,13 @@ use crate::plan::{Plan, pick};
 use crate::tally::Tally;
 
 const TALLY: Tally = Tally("doorbell");
+/// By each thread. Odd, so that a matrix ends up transposed.
+const LAUNCHES: u32 = 33;
 
 pub fn add(suite: &mut Suite, plan: &Plan) {
     for (number, mut dice) in plan.runs(24) {
-        let (release, run) = (pick(&mut dice, Release::BOTH), Run::draw(&mut dice));
+        let release = pick(&mut dice, Release::BOTH);
+        let run = Run::draw(release, &mut dice);
         let name = format!("run {number:04} {}", run.name());
         suite.add_named(name, move |bench| run.check(bench)).on([release]).needs_root().simulator_only();
     }
@@ -32,11 +35,14 @@ struct Run {
 }
 
 impl Run {
-    fn draw(dice: &mut Rng) -> Self {
+    fn draw(release: Release, dice: &mut Rng) -> Self {
+        let workload = pick(dice, ["producers", "producers", "streams", "transpose"]);
+        // HIP 5.2.3 compiles its own kernels for each GPU, which costs as much as a whole run.
+        let is_eight_costly = release == Release::Rocm5 && workload != "producers";
         Self {
-            workload: pick(dice, ["streams", "transpose", "producers"]),
+            workload,
             threads: pick(dice, [16, 32]),
-            gpus: pick(dice, [1, 8]),
+            gpus: if dice.u8(..if is_eight_costly { 8 } else { 2 }) == 0 { 8 } else { 1 },
             slots: pick(dice, [64, 16384]),
             xnack: pick(dice, [0, 1]),
             read_index: pick(dice, ["launch", "completion", "by8"]),
@@ -51,8 +57,11 @@ impl Run {
     }
 
     fn check(&self, bench: &Bench) {
-        const LAUNCHES: u32 = 40;
-        let program = if self.workload == "producers" { "soak_producers" } else { "soak_streams" };
+        // Only the agent rings the producers' queues, so there a doorbell that it loses can be made to hang.
+        let (program, strictness) = match self.workload {
+            "producers" => ("soak_producers", Some("--strict-doorbell")),
+            _ => ("soak_streams", None),
+        };
         let child = bench
             .on_device(bench.gpu_trace())
             .args(["record", "-o", "soak.db", "--"])
@@ -60,6 +69,7 @@ impl Run {
             .arg(self.workload)
             .args([self.threads, LAUNCHES, self.sync_every, self.seed].map(|number| number.to_string()))
             .sim(["--gpus", &self.gpus.to_string(), "--read-index", self.read_index])
+            .sim(strictness)
             .env("ROC_AQL_QUEUE_SIZE", self.slots.to_string())
             .env("HSA_XNACK", self.xnack.to_string())
             .deadline(Duration::from_secs(60))
