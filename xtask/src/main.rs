@@ -1,6 +1,7 @@
 //! Development tasks, run as `cargo xtask TASK`. See docs/testing.md.
 
 mod apps;
+mod bench;
 mod demo;
 mod ebpf;
 mod kernel;
@@ -26,6 +27,9 @@ enum Task {
     Test(test::Options),
     /// Trace many racing programs, and count hangs and wrong recordings
     Soak(soak::Options),
+    /// Measure a figure that the docs state
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
     /// Run rustfmt and clippy on every crate
     Lint,
     /// Rebuild the committed BPF object
@@ -62,6 +66,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
         Task::Soak(options) => soak::run(&options),
+        Task::Bench(benchmark) => bench::run(&benchmark),
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),

@@ -123,11 +123,15 @@ fn orphaned_lock(scene: &Scene, thread: &Thread) -> Option<u64> {
 }
 
 fn subjects(scene: &Scene, nodes: &[Node]) -> Vec<Subject> {
+    // Any signal wakes a thread for a moment, so it counts only where there is nothing better.
+    let has_queue = nodes.iter().any(|node| matches!(node, Node::Queue(_)));
     let subject = |node: &Node| match *node {
         Node::Queue(position) => Some(Subject::Queue(scene.rings[position].queue.address)),
         Node::Copy(position) => Some(Subject::Queue(scene.process.copy_queues[position].address)),
         Node::Signal(handle, _) => Some(Subject::Signal(handle)),
-        Node::Thread(tid) => scene.thread(tid).filter(|thread| scene.is_asleep(thread)).map(|_| Subject::Thread(tid)),
+        Node::Thread(tid) => {
+            scene.thread(tid).filter(|it| !has_queue && scene.is_asleep(it)).map(|_| Subject::Thread(tid))
+        }
     };
     nodes.iter().filter_map(subject).collect()
 }

@@ -1,8 +1,9 @@
 //! Finds the queues of a process that nobody watched making them. The cost does not depend on how much it has mapped.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+use rustc_hash::FxHashSet;
 
 use super::{compute::Ring, copy::CopyRing};
 use crate::target::{Memory, Runtime};
@@ -43,7 +44,7 @@ impl Found {
     /// Follows pointers from the runtime's globals. That is the only way to its copy engines, and it also finds a
     /// compute queue whose mapping has merged with its neighbours.
     fn walk(&mut self, memory: &Memory, runtime: &Runtime) {
-        let (mut level, mut seen) = (globals(memory, runtime), HashSet::new());
+        let (mut level, mut seen) = (globals(memory, runtime), FxHashSet::default());
         for depth in 0..WALK_DEPTH {
             for (address, bytes) in std::mem::take(&mut level) {
                 let Ok(object) = memory.bytes(address, bytes) else { continue };
@@ -51,7 +52,8 @@ impl Found {
                     self.copy.extend(copy_rings(memory, &object).map(|ring| (ring.ring, ring)));
                 }
                 for pointer in object.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
-                    let Some(map) = memory.mapping(pointer).filter(|_| pointer.is_multiple_of(16)) else { continue };
+                    let is_aligned = pointer >= PAGE && pointer.is_multiple_of(16);
+                    let Some(map) = is_aligned.then(|| memory.mapping(pointer)).flatten() else { continue };
                     if seen.len() == MAX_OBJECTS || !seen.insert(pointer) {
                         continue;
                     }
@@ -96,12 +98,18 @@ fn copy_rings<'a>(memory: &'a Memory, object: &'a [u8]) -> impl Iterator<Item = 
         {
             return None;
         }
-        (at.saturating_sub(RING_DISTANCE) / 8..at / 8).rev().find_map(|position| {
-            let ring = word(8 * position).filter(|ring| ring.is_multiple_of(PAGE))?;
-            let map = memory.mapping(ring).filter(|map| may_be_shared_with_gpu(map) && size(map) > SMALL_MAPPING)?;
-            Some(CopyRing { ring, bytes: 1 << (map.address.1 - ring).ilog2(), read_pointer, write_pointer })
-        })
+        let before = (at.saturating_sub(RING_DISTANCE) / 8..at / 8).filter_map(|position| word(8 * position));
+        let (ring, bytes) = ring_among(before.filter_map(|pointer| Some((pointer, memory.mapping(pointer)?))))?;
+        Some(CopyRing { ring, bytes, read_pointer, write_pointer })
     })
+}
+
+/// The ring and its size. It nearly always has a mapping to itself; a pointer into the heap can begin a page by chance.
+fn ring_among<'a>(pointers: impl Iterator<Item = (u64, &'a MemoryMap)>) -> Option<(u64, u64)> {
+    let is_large = |map| may_be_shared_with_gpu(map) && size(map) > SMALL_MAPPING;
+    let candidates = pointers.filter(|&(pointer, map)| pointer.is_multiple_of(PAGE) && is_large(map));
+    let (ring, map) = candidates.max_by_key(|&(pointer, map)| (pointer == map.address.0, pointer.trailing_zeros()))?;
+    Some((ring, 1 << (map.address.1 - ring).ilog2()))
 }
 
 fn size(map: &MemoryMap) -> u64 {
@@ -135,4 +143,22 @@ pub fn is_gpu_buffer(map: &MemoryMap) -> bool {
 
 fn may_be_shared_with_gpu(map: &MemoryMap) -> bool {
     is_heap(map) || is_writable(map) && is_gpu_buffer(map)
+}
+
+#[cfg(test)]
+mod tests {
+    use procfs::{FromBufRead, process::MemoryMaps};
+
+    use super::*;
+
+    #[test]
+    fn a_pointer_into_the_heap_is_not_taken_for_a_ring() {
+        let maps = "55af5bb61000-55af5c5b7000 rw-p 00000000 00:00 0 [heap]
+7fbd21400000-7fbd21500000 rw-s 08060000 00:3d 1 /dev/dri/renderD128\n";
+        let maps = MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
+        let (ring, vector) = ((0x7fbd_2140_0000, &maps[1]), (0x55af_5bdc_f000, &maps[0]));
+        for pointers in [[ring, vector], [vector, ring]] {
+            assert_eq!(ring_among(pointers.into_iter()), Some((ring.0, 1 << 20)));
+        }
+    }
 }

@@ -14,6 +14,8 @@ use nix::{
 
 use super::evidence::Dump;
 
+const PRIORITY: i32 = -15;
+
 /// Starts `take` in a child, and returns what waits for its result. The caller must have only one thread.
 pub fn isolated(take: impl FnOnce() -> Dump) -> Result<impl FnOnce() -> Result<Dump>> {
     ensure!(procfs::process::Process::myself()?.stat()?.num_threads == 1, "cannot fork with several threads");
@@ -22,6 +24,9 @@ pub fn isolated(take: impl FnOnce() -> Dump) -> Result<impl FnOnce() -> Result<D
     if let ForkResult::Child = unsafe { fork() }.context("cannot start a process to do the reading")? {
         let work = || {
             set_pdeathsig(Signal::SIGKILL)?;
+            // The threads of a hung job spin on every core, and one that is paused must not wait for ours.
+            // SAFETY: it takes no pointer. It fails without privilege, which does no harm.
+            unsafe { libc::nice(PRIORITY) };
             // Whoever reads our output must see its end, even if this process lingers.
             let nowhere = File::options().write(true).open("/dev/null")?;
             dup2_stdout(&nowhere).and_then(|()| dup2_stderr(&nowhere))?;

@@ -1,6 +1,7 @@
 //! Follows one process, and never waits for it past a deadline.
 
 use std::{
+    collections::HashMap,
     io,
     sync::mpsc::{self, Receiver},
     time::{Duration, Instant, SystemTime},
@@ -23,6 +24,7 @@ use crate::{
 
 /// For the files that show a thread's place in the kernel, which block only while its process calls exec.
 const KERNEL_STACK_PATIENCE: Duration = Duration::from_secs(1);
+const SLOWEST_PULSE: Duration = Duration::from_secs(3);
 
 pub struct Observer {
     pub member: Member,
@@ -84,18 +86,19 @@ impl Observer {
         }
     }
 
-    fn start_look(&mut self, look: &Look) -> Receiver<Result<Process>> {
+    /// The stages come until `deadline`. None do if the process has been blocking for some time.
+    fn start_look(&mut self, look: &Look, deadline: Instant) -> (Receiver<Result<Process>>, Instant) {
+        self.finish(self.blocked_since().map_or(deadline, |since| deadline.min(since + SLOWEST_PULSE)), |_| ());
         self.clock.tick();
-        let (process, tids, look, (stages, received)) = (self.outline(), self.tids(), look.clone(), mpsc::channel());
-        self.start(move |reader| {
+        let (mut process, tids, look, (stages, received)) =
+            (self.outline(), self.tids(), look.clone(), mpsc::channel());
+        let has_started = self.start(move |reader| {
             let keep = |process: &Process| drop(stages.send(Ok(process.clone())));
-            let looked = match reader.since.elapsed() >= look.window {
-                true => reader.look(process, &tids, &look, keep),
-                false => Err(anyhow::anyhow!("it could not be watched for a whole window")),
-            };
-            looked.unwrap_or_else(|error| drop(stages.send(Err(error))));
+            let is_too_new = reader.since.elapsed() < look.window;
+            process.unreadable = is_too_new.then(|| "it was not watched for a whole window".into());
+            reader.look(process, &tids, &look, keep).unwrap_or_else(|error| drop(stages.send(Err(error))));
         });
-        received
+        (received, if has_started { deadline } else { Instant::now() })
     }
 
     /// None if the process has ended.
@@ -142,16 +145,18 @@ fn add_kernel_stacks(process: &mut Process) {
         return;
     }
     let read = move || tids.into_iter().map(|tid| (tid, kernel_stack(pid, tid))).collect();
-    let mut stacks: std::collections::HashMap<_, _> = within(KERNEL_STACK_PATIENCE, read).unwrap_or_default();
+    let mut stacks: HashMap<_, _> = within(KERNEL_STACK_PATIENCE, read).unwrap_or_default();
     process.threads.iter_mut().for_each(|thread| thread.kernel_stack = stacks.remove(&thread.tid).unwrap_or_default());
 }
 
 /// Takes the full evidence of all at once.
 pub fn look(observers: &mut [&mut Observer], window: Duration, may_pause: bool, deadline: Instant) -> Dump {
     let look = Look { may_pause, window, pids: observers.iter().map(|observer| observer.member.pid).collect() };
-    let started: Vec<_> = observers.iter_mut().map(|observer| observer.start_look(&look)).collect();
-    let finished =
-        observers.iter_mut().zip(&started).filter_map(|(observer, stages)| observer.finish_look(stages, deadline));
+    let started: Vec<_> = observers.iter_mut().map(|observer| observer.start_look(&look, deadline)).collect();
+    let finished = observers
+        .iter_mut()
+        .zip(&started)
+        .filter_map(|(observer, (stages, deadline))| observer.finish_look(stages, *deadline));
     Dump {
         format: FORMAT,
         processes: finished.collect(),

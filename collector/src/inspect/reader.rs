@@ -29,6 +29,8 @@ use crate::{
 
 /// A queue is announced before the runtime has filled it in.
 const PROBES_PER_HINT: u8 = 20;
+/// For this long, an address space of the same size is taken to have the same queues.
+const SEARCH_LASTS: Duration = Duration::from_secs(10);
 
 pub struct Reader {
     target: Target,
@@ -268,7 +270,11 @@ impl Reader {
 
     /// Completes `process`, which has its threads. Each stage is passed to `keep`, as the next may never end.
     pub fn look(&mut self, mut process: Process, tids: &Tids, look: &Look, keep: impl Fn(&Process)) -> Result<()> {
-        self.search()?;
+        if self.searched.0.elapsed() < SEARCH_LASTS && self.searched.1 == self.address_space() {
+            self.memory = self.target.memory()?;
+        } else {
+            self.search()?;
+        }
         let uses_gpu = self.memory.maps().iter().any(discover::is_driver);
         ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
         process.command = self.target.info()?.command;

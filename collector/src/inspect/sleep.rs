@@ -39,6 +39,11 @@ impl Sleep {
         Some(Self { number, arguments: arguments.try_into().unwrap_or_default(), sp, pc })
     }
 
+    /// Whether it sleeps for a time, and not for anything to happen.
+    pub fn is_nap(&self) -> bool {
+        [libc::SYS_nanosleep, libc::SYS_clock_nanosleep].contains(&self.number)
+    }
+
     /// The driver's events on which it sleeps.
     pub fn events(&self, memory: &Memory) -> Vec<u32> {
         let [_, request, argument, ..] = self.arguments;

@@ -64,6 +64,10 @@ impl Looker<'_> {
         let frames = self.unwinder.frames(Registers { pc: sleep.pc, sp: sleep.sp, bp: None, bx: None }, &stack);
         let events = sleep.events(self.memory);
         thread.wait = match events.is_empty() {
+            // Without interrupts, older runtimes nap between looks at a signal.
+            true if sleep.is_nap() && innermost(&frames) == Some(Layer::Hsa) => {
+                self.polled(runtime_words(&frames, &stack))
+            }
             true => sleep.lock(self.memory, self.tids),
             false => self.signal_with_event(&events, runtime_words(&frames, &stack)),
         };
@@ -87,12 +91,10 @@ impl Looker<'_> {
             let frames =
                 self.unwinder.frames(Registers { pc: r.rip, sp: r.rsp, bp: Some(r.rbp), bx: Some(r.rbx) }, &stack);
             let held = vec![r.rbx, r.rbp, r.r12, r.r13, r.r14, r.r15, r.rax, r.rcx, r.rdx, r.rsi, r.rdi];
-            let layer = frames.iter().map(|(frame, _)| frame.layer).find(|&layer| layer != Layer::System);
-            let is_in_runtime = layer.is_some_and(Layer::is_runtime);
+            let is_in_runtime = innermost(&frames).is_some_and(Layer::is_runtime);
             // Outside a wait, a register or a stack may hold any signal from long ago.
             let words = if is_in_runtime { [held, runtime_words(&frames, &stack)].concat() } else { vec![] };
-            let is_unfired = |&handle: &u64| signals::read(self.memory, handle).is_some_and(|signal| signal.value > 0);
-            thread.wait = self.signals_in(words).find(is_unfired).map(|handle| Wait::Signal { handle, asleep: false });
+            thread.wait = self.polled(words);
             thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
             if thread.wait.is_some() || !thread.frames.iter().any(|frame| frame.layer.is_runtime()) {
                 break;
@@ -100,6 +102,11 @@ impl Looker<'_> {
             sleep(Duration::from_millis(1));
         }
         Ok(())
+    }
+
+    fn polled(&self, words: Vec<u64>) -> Option<Wait> {
+        let is_unfired = |&handle: &u64| signals::read(self.memory, handle).is_some_and(|signal| signal.value > 0);
+        self.signals_in(words).find(is_unfired).map(|handle| Wait::Signal { handle, asleep: false })
     }
 
     fn signals_in(&self, words: Vec<u64>) -> impl Iterator<Item = u64> {
@@ -120,6 +127,10 @@ impl Looker<'_> {
         }
         Ok(())
     }
+}
+
+fn innermost(frames: &[(Frame, u64)]) -> Option<Layer> {
+    frames.iter().map(|(frame, _)| frame.layer).find(|&layer| layer != Layer::System)
 }
 
 /// The innermost part of a stack, up to where the program called the runtime.

@@ -65,6 +65,17 @@ static void wait_in(const char *kernel) {
   wait_for(stream);
 }
 
+// As large as a real job, in address space and in the number of mappings.
+static void large() {
+  hipStream_t stream = start();
+  void *buffer;
+  for (int i = 0; i < 500; i++) CHECK(hipMalloc(&buffer, 2 << 20));
+  const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  for (int i = 0; i < 500; i++) CHECK(mmap(nullptr, 1 << 30, PROT_READ | (i % 2 * PROT_WRITE), flags, -1, 0) == MAP_FAILED);
+  launch("all_reduce", stream, shut);
+  wait_for(stream);
+}
+
 static void copy_behind(const char *kernel) {
   hipStream_t stream = start();
   launch(kernel, stream, shut);
@@ -290,6 +301,7 @@ int main(int argc, char **argv) {
                        {"all_reduce", [] { wait_in("all_reduce"); }},
                        {"all_to_all", [] { wait_in("all_to_all"); }},
                        {"copy_behind_all_reduce", [] { copy_behind("all_reduce"); }},
+                       {"large", large},
                        {"two_collectives", two_collectives},
                        {"shared_queue", shared_queue},
                        {"event_behind_gate", event_behind_gate},

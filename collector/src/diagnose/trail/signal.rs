@@ -58,26 +58,23 @@ impl Trail<'_> {
         let Some((work, kernel, queue, still_ms)) = self.retired(handle) else {
             return if has_fired { FINE } else { self.without_producer(handle, waiter) };
         };
-        let (kind, what, subject) = match waiter.filter(|_| has_fired) {
+        let (kind, what, sleeper) = match waiter.filter(|_| has_fired) {
             _ if !scene.is_whole_window(still_ms) && waiter.is_some() => return FINE,
             Some(thread) if !scene.is_asleep(thread) => return FINE,
             Some(thread) => {
                 self.say(format!("which has been set by {work}, yet the thread has not woken"));
                 let what = format!("thread {} sleeps on although {work} has completed", thread.tid);
-                (Kind::WakeupLost, what, Subject::Thread(thread.tid))
+                (Kind::WakeupLost, what, Some(Subject::Thread(thread.tid)))
             }
             None => {
                 self.say(format!("which {work} should have set; that has retired"));
-                (
-                    Kind::SignalStuck,
-                    format!("{work} has retired, but its signal still has {value}"),
-                    Subject::Signal(handle),
-                )
+                (Kind::SignalStuck, format!("{work} has retired, but its signal still has {value}"), None)
             }
         };
         let may_run = kernel.is_some() && scene.process.driver.occupancy.is_none() && !has_fired;
-        let mut root = Root::new(kind, what, [subject]).or(Kind::KernelNotFinishing, may_run);
-        root.subjects.push(Subject::Queue(queue));
+        let mut root = Root::new(kind, what, [Subject::Signal(handle), Subject::Queue(queue)])
+            .or(Kind::KernelNotFinishing, may_run);
+        root.subjects.extend(sleeper);
         Root { kernels: kernel.into_iter().collect(), ..root }.or(Kind::BarrierUnsatisfied, waiter.is_none()).into()
     }
 

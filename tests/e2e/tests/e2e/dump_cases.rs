@@ -40,7 +40,15 @@ pub fn add(suite: &mut Suite) {
 fn run(bench: &Bench, case: &Case, mode: &str, agent: bool) {
     let sim = [case.sim, &["--read-index", mode]].concat();
     let stage = Stage::new(bench, Setting { sim: &sim, agent }, case.ranks).reached(case.reaches.0, case.reaches.1);
-    (case.check)(&stage.dump(case.window), &stage);
+    let answer = stage.dump(case.window);
+    (case.check)(&answer, &stage);
+    // Every queue was found, and no other.
+    let Some(truth) = stage.job.truth() else { return };
+    for &pid in &stage.pids {
+        let count = |event| truth.events(event).filter(|event| event["pid"] == pid).count();
+        let found = answer.process(pid)["queues"].as_array().unwrap().len();
+        assert_eq!(found, count("queue_create") - count("queue_destroy"), "{answer}");
+    }
 }
 
 fn is_traced(stage: &Stage) -> bool {
