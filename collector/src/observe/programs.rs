@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use aya::{
-    Btf, Ebpf, EbpfLoader, Endianness, VerifierLogLevel,
+    Btf, Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{HashMap, Map, MapData, PerCpuArray, RingBuf},
     programs::{
         BtfTracePoint, PerfEvent, Program, RawTracePoint, UProbe,
@@ -51,14 +51,12 @@ impl Programs {
         let types = fs::read("/sys/kernel/btf/vmlinux")
             .context("this kernel does not describe its types; use one built with CONFIG_DEBUG_INFO_BTF")?;
         let offsets = btf::kernel_offsets(&types).context("cannot use this kernel's BTF")?;
-        let btf = Btf::parse(&types, Endianness::default())?;
         drop(types);
         let namespace = fs::metadata("/proc/self/ns/pid").context("cannot read /proc")?.ino();
         let pid_namespace = if namespace == HOST_PID_NAMESPACE { 0 } else { namespace as u32 };
         let settings =
             Settings { pid_namespace, whole_node: whole_node.into(), ignored_ioctls: detail.ignored_ioctls() };
         let mut ebpf = EbpfLoader::new()
-            .btf(Some(&btf))
             // A refusal then gives its reason, without a listing of the program.
             .verifier_log_level(VerifierLogLevel::STATS)
             .override_global("OFFSETS", offsets.as_bytes(), true)
@@ -76,6 +74,8 @@ impl Programs {
             let program = program::<RawTracePoint>(&mut ebpf, name)?;
             program.load().and_then(|()| program.attach(name)).with_context(|| format!("cannot trace {name}"))?;
         }
+        // Only now, as the loader has had a copy of its own, and two at once would set our peak memory.
+        let btf = Btf::from_sys_fs()?;
         for name in ["sys_exit", "sys_enter"] {
             let program = program::<BtfTracePoint>(&mut ebpf, name)?;
             program.load(name, &btf).and_then(|()| program.attach()).with_context(|| format!("cannot trace {name}"))?;

@@ -126,6 +126,7 @@ impl Scout {
         for _ in 0..DRAINS_PER_STEP {
             let Some(observer) = &mut self.observer else { return };
             let (time, is_empty) = (now(), observer.drain(&mut self.tracees, &mut self.events));
+            // An exit may have been among the lost.
             if is_empty && self.lost_records > 0 {
                 self.tracees.end_dead(time, &mut self.events);
             }
