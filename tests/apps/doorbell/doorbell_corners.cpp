@@ -98,13 +98,16 @@ static bool other_reservations() {
   Device device;
   Queue shared(device), single(device, 64, HSA_QUEUE_TYPE_SINGLE);
   Packet packet = device.dispatch("count");
-  auto is_full = [](Queue &queue, uint64_t index) { return index >= hsa_queue_load_read_index_relaxed(queue.hsa) + 64; };
+  auto is_full = [](Queue &queue, uint64_t index) {
+    return index >= hsa_queue_load_read_index_relaxed(queue.hsa) + queue.hsa->size;
+  };
   std::vector<std::thread> pool;
   for (int thread = 0; thread < 8; thread++)
     pool.emplace_back([&] {
       for (int launched = 0; launched < 25; usleep(100)) {
         uint64_t index = hsa_queue_load_write_index_scacquire(shared.hsa);
-        if (is_full(shared, index) || hsa_queue_cas_write_index_scacq_screl(shared.hsa, index, index + 1) != index) continue;
+        if (is_full(shared, index)) continue;
+        if (hsa_queue_cas_write_index_scacq_screl(shared.hsa, index, index + 1) != index) continue;
         shared.write(index, packet), shared.ring(index), launched++;
       }
     });

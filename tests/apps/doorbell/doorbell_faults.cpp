@@ -158,6 +158,7 @@ int main(int argc, char **argv) {
   if (mode == "gated") return verdict(gated());
   if (mode == "steps") return verdict(steps());
   if (mode == "direct") direct(int_arg(argc, argv, 2, 2), int_arg(argc, argv, 3, -1));
-  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps|direct [QUEUES] [FAULTY]\n", stderr);
+  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps|direct [QUEUES] [FAULTY]\n",
+        stderr);
   return 2;
 }

@@ -40,7 +40,8 @@ int main(int argc, char **argv) {
       if (rand_r(&seed) % 16 == 0) usleep(rand_r(&seed) % 300);
     }
     for (unsigned cell = 0; cell < CELLS; cell++)
-      if (from[cell] != launches + (transposes && launches % 2 ? cell % SIDE * SIDE + cell / SIDE : cell)) correct = false;
+      if (from[cell] != launches + (transposes && launches % 2 ? cell % SIDE * SIDE + cell / SIDE : cell))
+        correct = false;
     CHECK(hipStreamDestroy(stream));
   };
   std::vector<std::thread> pool;

@@ -135,6 +135,7 @@ int main(int argc, char **argv) {
   if (mode == "events") return verdict(events());
   if (mode == "forks") return verdict(forks());
   if (mode == "leave" && argc == 3) leave(argv[2], argv[0]);
-  fputs("usage: trace_hip templates|threads|gpus|graphs NODES...|events|forks|leave exit|exec|terminate|kill\n", stderr);
+  fputs("usage: trace_hip templates|threads|gpus|graphs NODES...|events|forks|leave exit|exec|terminate|kill\n",
+        stderr);
   return 2;
 }

@@ -103,7 +103,7 @@ impl Recording {
     fn read<T: DeserializeOwned>(&self, query: &str, shape: fn(Map<String, Value>) -> Value) -> Vec<T> {
         let read = || -> Result<Vec<T>, Box<dyn std::error::Error>> {
             let mut statement = self.database.prepare(query)?;
-            let names: Vec<String> = statement.column_names().into_iter().map(String::from).collect();
+            let names: Vec<String> = statement.column_names().map(String::from).collect();
             let rows = statement.query_map([], |row| {
                 names.iter().enumerate().map(|(at, name)| Ok((name.clone(), json(row.get_ref(at)?)))).collect()
             })?;
@@ -128,8 +128,8 @@ impl Recording {
         self.rows(
             "select k.pid, k.tid, k.agent_type_index as gpu, q.extdata ->> 'hsa_id' as queue,
                e.extdata ->> 'packet_index' as 'index', k.name, replace(s.kernel_name, '.kd', '') as mangled,
-               json_array(grid_x, grid_y, grid_z) as grid, json_array(workgroup_x, workgroup_y, workgroup_z) as workgroup,
-               k.start, k.end, k.stack_id
+               json_array(grid_x, grid_y, grid_z) as grid,
+               json_array(workgroup_x, workgroup_y, workgroup_z) as workgroup, k.start, k.end, k.stack_id
              from kernels k join rocpd_event e on e.id = k.event_id join rocpd_info_queue q on q.id = k.queue_id
                join rocpd_info_kernel_symbol s on s.id = k.kernel_id
              order by k.start",

@@ -4,7 +4,7 @@ use gpu_trace_e2e::recording::Finding;
 use gpu_trace_e2e::{Bench, Command, Finished, Suite};
 use serde_json::json;
 
-use crate::record::{WITH_AND_WITHOUT_AGENT, end, exact, record, recording, report};
+use crate::record::{WITH_AND_WITHOUT_AGENT, end, record, recording, report};
 
 const OVER_ADVANCE: &str = "doorbell_over_advance";
 /// 32 threads on 64 slots, which ring out of order and past unwritten slots.

@@ -121,7 +121,8 @@ fn a_closed_pipe_is_no_error(bench: &Bench) {
     for line in ["report trace.db", "report --json trace.db", "check", "check --json", "--help"] {
         // The reader has gone before the first byte, which is the worst that `| head` can do.
         let script = format!(
-            r#"{{ until [ -e gone ]; do sleep 0.01; done; "$0" {line}; echo $? >&2; }} | {{ exec <&-; touch gone; }}; rm gone"#
+            r#"{{ until [ -e gone ]; do sleep 0.01; done; "$0" {line}; echo $? >&2; }} |
+               {{ exec <&-; touch gone; }}; rm gone"#
         );
         assert_eq!(bench.on_host("sh").args(["-c", &script]).arg(bench.gpu_trace()).run().stderr, "0\n", "{line}");
     }
