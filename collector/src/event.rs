@@ -75,6 +75,13 @@ pub enum Event {
     Tick(u64),
 }
 
+impl Event {
+    /// Roughly how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + if let Self::Records { batch, .. } = self { batch.0.len() } else { 0 }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     EbpfPacket,

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Every other process's records wait meanwhile.
-const PATIENCE: Duration = Duration::from_secs(5);
+pub const PATIENCE: Duration = Duration::from_secs(5);
 const DEATH_CHECK_PERIOD_NS: u64 = 250_000_000;
 
 #[derive(Default)]

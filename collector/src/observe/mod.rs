@@ -32,7 +32,11 @@ use zerocopy::FromBytes;
 pub use detail::Detail;
 pub use sites::tables;
 
-use self::{direct::Direct, programs::Programs, runtimes::Runtimes};
+use self::{
+    direct::Direct,
+    programs::Programs,
+    runtimes::{Runtimes, Since},
+};
 use crate::{
     event::{Event, Events, Loss, Source, now},
     kfd::NewQueue,
@@ -62,7 +66,7 @@ struct Lookups {
 #[derive(Default)]
 struct Observed {
     /// `None` while its runtime has no probes.
-    probed_since: Option<u64>,
+    probed_since: Option<Since>,
     has_remark: bool,
     direct: Direct,
     /// The pieces so far of code objects that exist only in memory, by load delta.
@@ -192,48 +196,61 @@ impl Lookups {
 
     fn start(&mut self, glimpse: ProcessInfo, tracees: &mut Tracees, events: &mut Events) {
         let pid = glimpse.pid;
+        let is_new = self.processes.entry(pid).or_default().probed_since.is_none();
+        // First, as the probes are racing the process. Monitoring tools use the driver without the runtime, so a failure
+        // matters only once there is a queue.
+        let is_probed = is_new && self.probe(pid, events).is_ok();
         tracees.start(glimpse, events);
-        if self.processes.entry(pid).or_default().probed_since.is_none() {
-            // Monitoring tools use the driver without the runtime, so a failure matters only once there is a queue.
-            let _ = self.probe(pid, tracees, events);
+        if is_probed {
+            self.name_loaded_kernels(pid, tracees, events);
         }
     }
 
-    fn probe(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Result<u64> {
-        if self.programs.detail == Detail::Queues {
-            self.processes.entry(pid).or_default().probed_since = Some(0);
-            return Ok(0);
-        }
-        let since = self.runtimes.probe(pid, tracees, &mut self.programs, events)?;
+    fn probe(&mut self, pid: u32, events: &mut Events) -> Result<Since> {
+        let since = match self.programs.detail {
+            Detail::Queues => Since::default(),
+            _ => self.runtimes.probe(pid, &mut self.programs, events)?,
+        };
         self.processes.entry(pid).or_default().probed_since = Some(since);
-        // Only now, so that each code object is either in this list or will be reported.
+        Ok(since)
+    }
+
+    /// After the probes, so that each code object is either in this list or will be reported.
+    fn name_loaded_kernels(&self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
+        if self.programs.detail == Detail::Queues {
+            return;
+        }
         let loaded = tracees.look(pid, |target| {
             let memory = target.memory()?;
             Ok(Vec::from_iter(target.runtimes(&memory).iter().flat_map(|runtime| runtime.code_objects(&memory))))
         });
         loaded.unwrap_or_default().into_iter().for_each(|code| name_kernels(pid, code, None, tracees, events));
-        Ok(since)
     }
 
-    fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<u64> {
+    fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<Since> {
         let process = self.processes.get_mut(&pid)?;
         if process.probed_since.is_some() || mem::replace(&mut process.has_remark, true) {
             return process.probed_since;
         }
-        let since = self.probe(pid, tracees, events).inspect_err(|error| events.remark(missed_launches(pid, error)));
-        if since.is_err() {
-            events.push(Event::Code { pid, load_delta: 0, symbols: None });
+        let since = self.probe(pid, events).inspect_err(|error| events.remark(missed_launches(pid, error))).ok();
+        match since {
+            Some(_) => self.name_loaded_kernels(pid, tracees, events),
+            None => events.push(Event::Code { pid, load_delta: 0, symbols: None }),
         }
-        since.ok()
+        since
     }
 
     fn queue_created(&mut self, pid: u32, address: u64, time: u64, tracees: &mut Tracees, events: &mut Events) {
-        let Some(since) = self.insist_on_probes(pid, tracees, events).filter(|&since| since > time) else { return };
-        match tracees.look(pid, move |target| catch_up::packets(target, address, since)) {
-            Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
-            Err(error) => events.remark(missed_launches(pid, &error)),
+        let Some(Since { doorbells, functions }) = self.insist_on_probes(pid, tracees, events) else { return };
+        if time < doorbells {
+            match tracees.look(pid, move |target| catch_up::packets(target, address, doorbells)) {
+                Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
+                Err(error) => events.remark(missed_launches(pid, &error)),
+            }
         }
-        self.with_direct(pid, tracees, events, Direct::watch_existing);
+        if time < functions {
+            self.with_direct(pid, tracees, events, Direct::watch_existing);
+        }
     }
 
     fn with_direct(

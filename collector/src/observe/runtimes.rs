@@ -14,8 +14,8 @@ use super::{
 };
 use crate::{
     event::{Events, now},
-    target::{Memory, Runtime, Target},
-    tracees::Tracees,
+    target::{Memory, Runtime, Target, deadline},
+    tracees::PATIENCE,
 };
 
 #[derive(Default)]
@@ -26,10 +26,16 @@ struct Probed {
     file: Metadata,
     /// The address of one of its probes.
     site: u64,
-    /// Since when its doorbells have had probes.
-    since: u64,
+    doorbells_since: u64,
     /// Its functions can be found only in a live process.
-    has_functions: bool,
+    functions_since: Option<u64>,
+}
+
+/// When a process's runtime got its probes.
+#[derive(Clone, Copy, Default)]
+pub struct Since {
+    pub doorbells: u64,
+    pub functions: u64,
 }
 
 struct Found {
@@ -50,16 +56,10 @@ impl Runtimes {
         Ok(())
     }
 
-    /// Returns the time since when the process's doorbells have had their probes.
-    pub fn probe(
-        &mut self,
-        pid: u32,
-        tracees: &mut Tracees,
-        programs: &mut Programs,
-        events: &mut Events,
-    ) -> Result<u64> {
-        let (probed, mut latest) = (self.0.clone(), 0);
-        for Found { runtime, mut known, plan } in tracees.look(pid, move |target| find(target, &probed))? {
+    pub fn probe(&mut self, pid: u32, programs: &mut Programs, events: &mut Events) -> Result<Since> {
+        let (probed, mut latest) = (self.0.clone(), Since::default());
+        let found = deadline::within(PATIENCE, move || find(&Target::open(pid)?, &probed))??;
+        for Found { runtime, mut known, plan } in found {
             if let Some(Plan { doorbells, functions, gaps }) = plan {
                 let path = runtime.path.display();
                 let attached = match known {
@@ -67,10 +67,13 @@ impl Runtimes {
                     None => self.attach(&runtime.file, &[doorbells, functions].concat(), programs),
                 };
                 let position = *known.insert(attached.with_context(|| format!("cannot probe {path}"))?);
-                self.0[position].has_functions = true;
+                self.0[position].functions_since = Some(now());
                 gaps.iter().for_each(|gap| events.remark(format!("In {path}, eBPF cannot see {gap}.")));
             }
-            latest = latest.max(known.map_or(0, |position| self.0[position].since));
+            if let Some(probed) = known.map(|position| &self.0[position]) {
+                latest.doorbells = latest.doorbells.max(probed.doorbells_since);
+                latest.functions = latest.functions.max(probed.functions_since.unwrap_or(0));
+            }
         }
         Ok(latest)
     }
@@ -78,7 +81,7 @@ impl Runtimes {
     fn attach(&mut self, file: &File, probes: &[Probe], programs: &mut Programs) -> Result<usize> {
         let site = Site::from_cookie(probes.first().context("nothing was found to probe")?.cookie).1.into();
         programs.attach(file, probes)?;
-        self.0.push(Probed { file: file.metadata()?, site, since: now(), has_functions: false });
+        self.0.push(Probed { file: file.metadata()?, site, doorbells_since: now(), functions_since: None });
         Ok(self.0.len() - 1)
     }
 }
@@ -91,7 +94,7 @@ fn find(target: &Target, probed: &[Probed]) -> Result<Vec<Found>> {
     let examine = |runtime: Runtime| {
         let file = runtime.file.metadata()?;
         let known = probed.iter().position(|probed| probed.is(&file) || probed.shows_in(&file, &runtime, &memory));
-        let is_done = known.is_some_and(|position| probed[position].has_functions);
+        let is_done = known.is_some_and(|position| probed[position].functions_since.is_some());
         let plan = (!is_done).then(|| sites::plan(&runtime, &memory)).transpose();
         Ok(Found { plan: plan.with_context(|| format!("cannot use {}", runtime.path.display()))?, runtime, known })
     };
