@@ -22,6 +22,8 @@ use crate::{
 
 /// How long a poll waits for the processes. One that takes longer is heard at a later poll.
 const PULSE_PATIENCE: Duration = Duration::from_millis(100);
+/// A program can go on for a while after an over-advance before it comes to wait for what that has broken.
+const AFTERMATH: Duration = Duration::from_secs(3);
 const LOOK_PATIENCE: Duration = Duration::from_secs(10);
 /// Threads are looked at, and a quiet process is searched for new queues, this often in each stall time.
 const GLANCES: u32 = 4;
@@ -90,6 +92,8 @@ struct Watched {
     hidden_stalls: Vec<(Subject, Instant)>,
     /// The first doorbell that went too far, when the last did, and whether that has been reported.
     over_advance: Option<(OverAdvance, Instant, bool)>,
+    /// One that seemed to have done no harm. The hang that it leads to can come at any time.
+    earlier_over_advance: Option<OverAdvance>,
     farewell: Farewell,
     queues: usize,
     silent_polls: u32,
@@ -217,7 +221,8 @@ impl Monitor {
         for job in jobs(&node).into_iter().filter(|job| job.iter().any(|process| due.contains(&process.pid))) {
             let living: Vec<_> = job.iter().map(|it| (self.watched[&it.pid].observer.member, &it.job)).collect();
             let departed = self.departures.peers_of(&living, self.options.stall);
-            let evidence = Dump { processes: job.into_iter().cloned().collect(), departed, ..node.clone() };
+            let mut evidence = Dump { processes: job.into_iter().cloned().collect(), departed, ..node.clone() };
+            self.recall_over_advances(&mut evidence);
             events.extend(self.judge(evidence).map(|incident| Event::Began(Box::new(incident))));
         }
         for watched in self.watched.values_mut().filter(|watched| due.contains(&watched.observer.member.pid)) {
@@ -225,6 +230,17 @@ impl Monitor {
             watched.over_advance.iter_mut().for_each(|(.., is_reported)| *is_reported = true);
         }
         events
+    }
+
+    /// Adds an earlier over-advance to the evidence of a process that now shows one of its symptoms.
+    fn recall_over_advances(&self, evidence: &mut Dump) {
+        let findings = diagnose(std::slice::from_ref(evidence), &self.options.rules).findings;
+        let symptoms = findings.iter().filter(|it| matches!(it.kind, Kind::SignalStuck | Kind::SlotNeverPublished));
+        let ailing: Vec<_> = symptoms.flat_map(|finding| &finding.pids).collect();
+        for process in evidence.processes.iter_mut().filter(|it| it.over_advance.is_none() && ailing.contains(&&it.pid))
+        {
+            process.over_advance = self.watched[&process.pid].earlier_over_advance.clone();
+        }
     }
 
     fn judge(&mut self, evidence: Dump) -> Option<Incident> {
@@ -276,7 +292,9 @@ impl Monitor {
         for watched in self.watched.values_mut() {
             if !self.open.iter().any(|open| open.stuck.contains(&watched.observer.member)) {
                 watched.stuck.clear();
-                watched.over_advance.take_if(|(_, last, is_reported)| *is_reported && last.elapsed() >= stall);
+                let past =
+                    watched.over_advance.take_if(|(_, last, is_reported)| *is_reported && last.elapsed() >= stall);
+                watched.earlier_over_advance = past.map(|(first, ..)| first).or(watched.earlier_over_advance.take());
             }
         }
         events
@@ -291,6 +309,7 @@ impl Watched {
             stalls: Vec::new(),
             hidden_stalls: Vec::new(),
             over_advance: None,
+            earlier_over_advance: None,
             farewell: Farewell::default(),
             queues: 0,
             silent_polls: 0,
@@ -389,9 +408,9 @@ impl Watched {
         self.halts().any(is_due) || matches!(self.over_advance, Some((.., false)))
     }
 
-    /// Whether it has gone a stall time since its last over-advance, and is not halted.
+    /// Whether it has gone on since its last over-advance for long enough to show a hang, and is not halted.
     fn is_calm(&self, stall: Duration) -> bool {
-        self.over_advance.as_ref().is_none_or(|(_, last, _)| last.elapsed() >= stall)
+        self.over_advance.as_ref().is_none_or(|(_, last, _)| last.elapsed() >= stall.saturating_add(AFTERMATH))
             && self.halts().all(|(_, since)| since.elapsed() < stall / 2)
     }
 }

@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use gpu_trace_common::aql;
+
 use super::{Ending, Event, Hint, Incident, Monitor, MonitorOptions};
 use crate::{
     diagnose::{Certainty, Kind, Rules},
@@ -134,4 +136,16 @@ fn an_over_advance_and_the_stall_that_follows_are_one_incident() {
     rig.set(READ_INDEX, 1);
     assert_eq!(rig.ends(), (1, Ending::Recovered));
     rig.stays_silent();
+}
+
+#[test]
+fn a_symptom_is_blamed_on_an_over_advance_that_had_seemed_harmless() {
+    let mut rig = Rig::new();
+    rig.hint(Hint::OverAdvance(OverAdvance { queue: rig.address(QUEUE), doorbell: 5, ..OverAdvance::default() }));
+    rig.begins();
+    assert_eq!(rig.ends(), (1, Ending::Recovered));
+    rig.set(RING, aql::INVALID.into());
+    rig.submit(1);
+    let kinds: Vec<_> = rig.begins().verdict.findings.iter().map(|finding| finding.kind).collect();
+    assert_eq!(kinds, [Kind::DoorbellOverAdvance, Kind::SlotNeverPublished]);
 }
