@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite};
+use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite, Test};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -30,15 +30,17 @@ pub fn add(suite: &mut Suite) {
         add("each incident is told once", each_incident_is_told_once);
         add("a dead rank is named", a_dead_rank_is_named);
     }
-    let mut add = |name: &str, test: fn(&Bench)| {
-        suite.add_named(name, move |bench| test(bench)).on([Release::Rocm7]).needs_root().simulator_only();
-    };
-    add("a late rank ends the incident", a_late_rank_ends_the_incident);
-    add("a program that finishes has recovered", a_program_that_finishes_has_recovered);
-    add("only probes see an over advance", only_probes_see_an_over_advance);
-    add("persistent and busy programs are left alone", persistent_and_busy_programs_are_left_alone);
-    add("a bad hook does no harm", a_bad_hook_does_no_harm);
-    add("files and the hook are the callers", files_and_the_hook_are_the_callers);
+    let once = |test: &mut Test| _ = test.on([Release::Rocm7]).needs_root().simulator_only();
+    once(suite.add(a_late_rank_ends_the_incident));
+    once(suite.add(a_program_that_finishes_has_recovered));
+    once(suite.add(only_probes_see_an_over_advance));
+    once(suite.add(persistent_and_busy_programs_are_left_alone));
+    once(suite.add(a_bad_hook_does_no_harm));
+    once(suite.add(files_and_the_hook_are_the_callers));
+    once(suite.add_named("a later program is found on the node", |bench| a_later_program_is_found(bench, "")));
+    once(
+        suite.add_named("a later program is found in a cgroup", |bench| a_later_program_is_found(bench, "--cgroup /")),
+    );
     suite.add(an_ordinary_user_can_watch).on([Release::Rocm5]).needs_root().simulator_only();
     suite.add(bad_usage_is_explained).without_device();
     suite.add(it_ends_with_its_reader).without_device();
@@ -255,6 +257,19 @@ fn files_and_the_hook_are_the_callers(bench: &Bench) {
     let dump = watcher.end(Signal::SIGTERM, 1).remove(0).metadata().unwrap();
     let folder = bench.path("dumps").metadata().unwrap();
     assert_eq!([dump.uid(), dump.gid(), folder.uid(), dump.mode() & 0o777], [nobody, nobody, nobody, 0o600]);
+}
+
+/// In a pid namespace, where there are no other tests' programs.
+fn a_later_program_is_found(bench: &Bench, target: &str) {
+    let script = format!(
+        r#""$0" watch --stall 500ms {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
+    );
+    let command =
+        bench.on_host("unshare").args(["--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", &script]);
+    let child = command.arg(bench.gpu_trace()).arg(bench.gpu_sim()).arg("--").arg(bench.app("spin_kernel")).spawn();
+    let line = Watcher { bench, child }.line(0);
+    let dump = PathBuf::from(line.rsplit_once("Saved ").unwrap().1);
+    assert!(line.contains("spin_on_flag") && dump.is_file() && dump.starts_with(bench.path("")), "{line}");
 }
 
 /// The program hangs before the watcher starts.
