@@ -3,4 +3,6 @@ fn main() {
     println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
     // Every copy has this name, wherever it was loaded from.
     println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libgpu-trace-agent.so");
+    // See `os::old_glibc`.
+    println!("cargo::rustc-link-arg-cdylib=-Wl,--wrap=stat64,--wrap=fstat64");
 }

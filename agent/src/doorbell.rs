@@ -14,7 +14,7 @@
 
 use crate::sync::{AtomicU64, Mutex, lock};
 use gpu_trace_common::link::{Indices, SHADOW_OFF as OFF};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 /// The real queue.
 pub trait Device {
@@ -76,7 +76,8 @@ impl<D: Device> Doorbell<D> {
         let first = state.device.write_index();
         (state.published, state.first, state.rung, state.reserved_earlier) = (first, first, 0, 0);
         self.requested.store(0, Relaxed);
-        self.shadow.store(first, Release);
+        // A swap, as loom does not order a plain store among the producers' additions.
+        self.shadow.swap(first, AcqRel);
     }
 
     /// Hands the queue back, and lets go of it.

@@ -100,3 +100,20 @@ pub fn on_fork_and_exit(in_child: extern "C" fn(), at_exit: extern "C" fn()) {
         libc::atexit(at_exit);
     }
 }
+
+/// The standard library calls these two, which glibc has exported only since 2.33.
+mod old_glibc {
+    use libc::{c_char, c_int, stat64, syscall};
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn __wrap_stat64(path: *const c_char, status: *mut stat64) -> c_int {
+        // SAFETY: the caller's own arguments, in the kernel's layout.
+        unsafe { syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path, status, 0) as c_int }
+    }
+
+    #[unsafe(no_mangle)]
+    unsafe extern "C" fn __wrap_fstat64(file: c_int, status: *mut stat64) -> c_int {
+        // SAFETY: the caller's own arguments, in the kernel's layout.
+        unsafe { syscall(libc::SYS_fstat, file, status) as c_int }
+    }
+}

@@ -38,10 +38,9 @@ pub fn leave(traced: &Traced) {
 /// The runtime holds the queue's lock meanwhile.
 unsafe extern "C" fn submit(packets: *const Packet, count: u64, slot: u64, object: usize, writer: usize) {
     // SAFETY: the tool's own arguments.
-    let traced = agent::with(|_| {
-        (count > 0).then(|| trace(unsafe { std::slice::from_raw_parts(packets, count as usize) }, slot, object))?
-    });
-    let packets = traced.as_ref().and_then(Option::as_ref).map_or(packets, |traced| traced.as_ptr());
+    let given = (count > 0).then(|| unsafe { std::slice::from_raw_parts(packets, count as usize) });
+    let traced = agent::with(|_| trace(given?, slot, object)).flatten();
+    let packets = traced.as_ref().map_or(packets, Vec::as_ptr);
     if let Some(submit) = SUBMIT.get() {
         // SAFETY: the same packets, or as many. It takes them in one call only.
         unsafe { submit(packets, count, slot, object, writer) };

@@ -57,7 +57,7 @@ impl End {
         Self::Untimed(match outcome {
             Outcome::Timed => return Self::Ticks([finish.start_tick, finish.end_tick]),
             Outcome::SharedSignal => "its completion signal counts other work too",
-            Outcome::NotStamped => "the device wrote no times for it",
+            Outcome::NotStamped => "the device wrote no times for it, as on a queue that first ran without profiling",
             Outcome::TooManyInFlight => "too many kernels were in flight",
             Outcome::Abandoned => "its signal or queue was given up before it ended",
         })

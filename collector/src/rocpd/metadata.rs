@@ -29,6 +29,7 @@ const REMARK: &str = "gpu_trace_remark";
 pub struct MetadataWriter {
     lost: BTreeMap<&'static str, u64>,
     lost_changed: bool,
+    lacks_agent: bool,
     remarks: HashSet<String>,
 }
 
@@ -54,7 +55,15 @@ impl MetadataWriter {
         ] {
             insert(tables, tag, value)?;
         }
-        Ok(Self::default())
+        Ok(Self { lacks_agent: !header.sources.agent, ..Self::default() })
+    }
+
+    /// An agent may join a recording that began with eBPF alone.
+    pub fn saw_agent(&mut self, tables: Tables) -> Result<()> {
+        if std::mem::take(&mut self.lacks_agent) {
+            tables.execute("UPDATE rocpd_metadata{set} SET value = 'ebpf,agent' WHERE tag = ?", [SOURCES])?;
+        }
+        Ok(())
     }
 
     pub fn lose(&mut self, cause: &'static str, count: u64) {

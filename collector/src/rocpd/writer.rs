@@ -94,7 +94,10 @@ impl Writer {
             Row::CodeObject(code_object) => catalog.add_code_object(tables, code_object),
             Row::Kernel(kernel) => catalog.add_kernel(tables, kernel),
             Row::Launch(launch) => timeline.add_launch(tables, catalog, launch),
-            Row::Dispatch(dispatch) => timeline.add_dispatch(tables, catalog, dispatch),
+            Row::Dispatch(dispatch) => {
+                metadata.saw_agent(tables)?;
+                timeline.add_dispatch(tables, catalog, dispatch)
+            }
             Row::Call(call) => timeline.add_call(tables, catalog, call),
             Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
             Row::Lost { cause, count } => {

@@ -2,6 +2,7 @@
 //!
 //! Everything here panics on failure, with what a reader of the test's log needs to know.
 
+pub mod attach;
 mod bench;
 mod child;
 mod command;

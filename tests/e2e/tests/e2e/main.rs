@@ -1,5 +1,7 @@
 //! The end-to-end tests, a module per subject. `cargo xtask test` builds what they run.
 
+mod attach;
+mod attach_container;
 mod doorbell;
 mod doorbell_safety;
 mod dump;
@@ -8,6 +10,7 @@ mod dump_stage;
 mod harness;
 mod install;
 mod isa;
+mod life;
 mod node;
 mod record;
 mod record_calls;
@@ -22,6 +25,8 @@ mod watch_metrics;
 
 fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
+    attach::add(&mut suite);
+    attach_container::add(&mut suite);
     doorbell::add(&mut suite);
     doorbell_safety::add(&mut suite);
     dump::add(&mut suite);
@@ -29,6 +34,7 @@ fn main() -> std::process::ExitCode {
     harness::add(&mut suite);
     install::add(&mut suite);
     isa::add(&mut suite);
+    life::add(&mut suite);
     node::add(&mut suite);
     record::add(&mut suite);
     record_calls::add(&mut suite);

@@ -1,6 +1,7 @@
 //! Campaigns of many small runs, whose settings are drawn from a seed. `cargo test` runs the first few of each, and
 //! `cargo xtask soak` as many as it is asked to.
 
+mod attach;
 mod doorbell;
 mod plan;
 mod tally;
@@ -9,6 +10,7 @@ use plan::Plan;
 
 fn main() -> std::process::ExitCode {
     let (mut suite, plan) = (gpu_trace_e2e::Suite::default(), Plan::from_environment());
+    attach::add(&mut suite, &plan);
     doorbell::add(&mut suite, &plan);
     let code = suite.run();
     tally::print(plan.seed);

@@ -1,0 +1,98 @@
+//! Attaching and detaching under load, and killing the collector at any moment.
+
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+use gpu_trace_e2e::attach::{assert_free, assert_unbroken, collector, wait_for_rows};
+use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+
+use crate::plan::{Plan, pick};
+use crate::tally::Tally;
+
+const CYCLES: Tally = Tally("attach");
+const KILLS: Tally = Tally("kill");
+/// So many of a campaign's runs share one program, and are one test.
+const CYCLES_PER_PROGRAM: u64 = 25;
+const KILLS_PER_PROGRAM: u64 = 5;
+/// Both check every answer, and end at the first wrong one.
+const PROGRAMS: [&str; 2] = ["steady_server 120 2000", "attach_target threads 16"];
+
+pub fn add(suite: &mut Suite, plan: &Plan) {
+    for (number, mut dice) in plan.runs(1).filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0) {
+        for (release, program) in Release::BOTH.into_iter().flat_map(|release| PROGRAMS.map(|it| (release, it))) {
+            let (seed, name) = (dice.u64(..), program.split(' ').next().unwrap());
+            let cycles = move |bench: &Bench| cycles(bench, program, Rng::with_seed(seed));
+            suite.add_named(format!("cycles {number:04} {name}"), cycles).on([release]).needs_root().simulator_only();
+        }
+        let seed = dice.u64(..);
+        let kills = move |bench: &Bench| kills(bench, Rng::with_seed(seed));
+        suite.add_named(format!("kills {number:04}"), kills).needs_root().simulator_only();
+    }
+}
+
+fn start(bench: &Bench, line: &str, dice: &mut Rng) -> (Child, u32) {
+    let (name, arguments) = line.split_once(' ').unwrap();
+    let mut program = (bench.on_device(bench.app(name)).args(arguments.split(' ')))
+        .sim(["--strict-doorbell", "--read-index", pick(dice, ["launch", "completion", "by8"])])
+        .env("ROC_AQL_QUEUE_SIZE", pick(dice, ["64", "16384"]))
+        .deadline(Duration::from_secs(110))
+        .spawn();
+    let pid = program.wait_ready();
+    (program, pid)
+}
+
+/// Checks the program, and then the recordings.
+fn finish(bench: &Bench, tally: Tally, program: Child, pid: u32, files: &[String]) {
+    tally.check("programs that hung, crashed or went wrong", || assert_free(&program, pid));
+    let truth = program.truth().unwrap();
+    tally.check("programs with protocol violations", || drop(program));
+    for recording in files.iter().map(|file| Recording::open(bench.path(file))) {
+        tally.check("recordings that are no unbroken run of the truth log", || {
+            recording.assert_sound();
+            assert_unbroken(&recording, &truth);
+        });
+        tally.add("dispatches recorded", recording.count("kernels"));
+    }
+}
+
+fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
+    let (program, pid) = start(bench, line, &mut dice);
+    // Removing eBPF's probes takes ten times as long as the rest of a cycle.
+    let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
+    let cycle = |number| {
+        let (file, source) = (format!("{number}.db"), if number == with_ebpf { "" } else { "--no-ebpf" });
+        let options = format!("-p {pid} --exact --duration {}ms {source}", dice.u32(1..40));
+        CYCLES.add("cycles", 1);
+        CYCLES.check("cycles that failed", || collector(bench, &file, &options).run().success());
+        file
+    };
+    let files: Vec<_> = (0..CYCLES_PER_PROGRAM).map(cycle).collect();
+    finish(bench, CYCLES, program, pid, &files);
+}
+
+/// The first kills are aimed at the injection, which takes only some milliseconds, and the last at the recording.
+fn kills(bench: &Bench, mut dice: Rng) {
+    let (program, pid) = start(bench, pick(&mut dice, PROGRAMS), &mut dice);
+    let has_mapped = |name| std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(name);
+    let options = format!("-p {pid} --no-ebpf --force");
+    for number in 0..KILLS_PER_PROGRAM {
+        let victim = collector(bench, "killed.db", &options).spawn();
+        let threads = format!("/proc/{}/task", victim.pid());
+        // A third thread is the one that traces.
+        while number < 2 && victim.is_running() && std::fs::read_dir(&threads).unwrap().count() < 3 {
+            thread::yield_now();
+        }
+        thread::sleep(Duration::from_micros(dice.u64(..300 << (2 * number))));
+        victim.signal(Signal::SIGKILL);
+        KILLS.check("collectors that ended otherwise", || victim.wait().exits_with(137));
+        KILLS.add("kills", 1);
+        KILLS.add("kills before the agent was in", usize::from(!has_mapped("/memfd:gpu-trace (deleted)")));
+        KILLS.check("programs that hung, crashed or went wrong", || assert_free(&program, pid));
+    }
+    let last = collector(bench, "last.db", &options).spawn();
+    KILLS.check("programs that could not be recorded afterwards", || wait_for_rows(bench, &last, "last.db", "kernels"));
+    last.signal(Signal::SIGINT);
+    last.wait().success();
+    finish(bench, KILLS, program, pid, &["last.db".into()]);
+}
