@@ -72,12 +72,12 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let hidden = (listing.hidden > 0)
         .then(|| format!("{} of other users (needs root)", counted(listing.hidden as u64, "process")));
     dump.blind = match () {
-        () if !listing.gpu_users.is_empty() => {
-            dump.processes.is_empty().then(|| "the processes ended meanwhile".into())
-        }
+        () if !listing.gpu_users.is_empty() => None,
         () if !options.target.is_whole_node() => Some("no process of the target has the GPU driver open".into()),
         () => hidden.as_ref().map(|hidden| format!("{hidden} could not be looked into")),
     };
+    let ended = members.len().saturating_sub(dump.processes.len()) as u64;
+    dump.not_seen.extend((ended > 0).then(|| format!("{} that ended meanwhile", counted(ended, "process"))));
     dump.not_seen.extend(hidden);
 
     // The answer is not lost with the file.

@@ -34,7 +34,11 @@ pub fn find(scene: &Scene) -> Vec<Cause> {
     }
     let mut causes = along_trails(scene);
     let has_stall = !causes.is_empty();
-    causes.extend(from_driver(scene, &causes));
+    let reported = from_driver(scene, &causes);
+    // Why nothing is fetched is then no longer unknown.
+    let is_explained = reported.iter().any(|cause| cause.root.alternatives.is_empty());
+    causes.retain(|cause| !is_explained || cause.root.kind != Kind::QueueNotFetching);
+    causes.extend(reported);
     causes.extend(over_advance(scene, has_stall));
     causes.extend(in_kernel(scene));
     causes
@@ -65,8 +69,7 @@ fn along_trails(scene: &Scene) -> Vec<Cause> {
     if scene.has_waves() && !scene.is_moving() && scene.rings.iter().all(|ring| ring.pending.is_empty()) {
         let can_run = |position: &usize| {
             let mut launched = scene.rings[*position].launched.iter().filter(|slot| may_loop(scene.process, slot));
-            launched
-                .any(|slot| slot.kernel_object().is_some_and(|address| scene.process.kernels.contains_key(&address)))
+            launched.any(|slot| scene.kernel(slot).is_some())
         };
         (0..scene.rings.len()).filter(can_run).map(Node::Queue).for_each(follow);
     }
@@ -137,7 +140,7 @@ fn subjects(scene: &Scene, nodes: &[Node]) -> Vec<Subject> {
 }
 
 fn blocked_callback(scene: &Scene, trail: &Trail, tid: u32, state: String) -> Root {
-    let function = scene.thread(tid).and_then(|thread| stacks::brief(thread).pop());
+    let function = scene.thread(tid).and_then(stacks::entry_point);
     let callback = function.map_or("a host callback".into(), |name| format!("the host callback {name}"));
     Root::new(
         Kind::CallbackBlocked,
@@ -160,7 +163,7 @@ fn cycle(scene: &Scene, trail: &Trail, nodes: &[Node]) -> Root {
     let root = match trail.callback.filter(|_| !threads.iter().all(awaits_thread)) {
         Some(tid) => {
             let state = match scene.thread(tid).and_then(|thread| thread.wait) {
-                Some(Wait::Gil { owner }) => format!("needs the GIL, which thread {owner} holds while it waits"),
+                Some(Wait::Gil { owner }) => format!("needs the GIL that thread {owner} holds while it waits"),
                 Some(Wait::Lock { owner: Some(owner), .. }) => {
                     format!("needs a lock that thread {owner} holds while it waits")
                 }
@@ -210,6 +213,10 @@ fn from_driver(scene: &Scene, stalls: &[Cause]) -> Vec<Cause> {
             (root.kernels, root.subjects, steps) =
                 (stall.root.kernels.clone(), stall.root.subjects.clone(), stall.steps.clone());
             root.alternatives.extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
+        }
+        if root.kernels.is_empty() {
+            let launched = scene.rings.iter().flat_map(|ring| scene.candidates(ring));
+            root.kernels = launched.filter_map(|slot| scene.kernel(slot)).map(|kernel| kernel.name.clone()).collect();
         }
         steps.push(Step { text: "the driver reported".into(), details: vec![event.text.clone()] });
         Cause::new(root, steps)

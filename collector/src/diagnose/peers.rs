@@ -193,7 +193,7 @@ fn out_of_order(waiting: &[Share], merged: Finding) -> Finding {
         pids: pids(usize::MAX),
         suspect_pids: pids(sides[0].len()),
         kernels: distinct(odd_first.chain(merged.kernels)),
-        summary: format!("Ranks wait in different kernels: {}.", sides.iter().map(side).collect::<Vec<_>>().join("; ")),
+        summary: format!("ranks wait in different kernels: {}.", sides.iter().map(side).collect::<Vec<_>>().join("; ")),
         ..merged
     }
 }

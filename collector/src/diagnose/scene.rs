@@ -8,7 +8,7 @@ use super::{
     Rules,
     ring::{Ring, may_loop},
 };
-use crate::inspect::evidence::{CopyCommand, CopyQueue, Dump, Layer, Packet, Process, Slot, Thread, Wait};
+use crate::inspect::evidence::{CopyCommand, CopyQueue, Dump, Kernel, Layer, Packet, Process, Slot, Thread, Wait};
 
 pub struct Scene<'a> {
     pub dump: &'a Dump,
@@ -107,13 +107,14 @@ impl<'a> Scene<'a> {
         })
     }
 
+    pub fn kernel(&self, slot: &Slot) -> Option<&'a Kernel> {
+        self.process.kernels.get(&slot.kernel_object()?)
+    }
+
     /// The name of a dispatch's kernel, or what other packet it is.
     pub fn name(&self, slot: &Slot) -> String {
         match slot.packet {
-            Packet::Dispatch { kernel_object, .. } => match self.process.kernels.get(&kernel_object) {
-                Some(kernel) => kernel.name.clone(),
-                None => "(unnamed kernel)".into(),
-            },
+            Packet::Dispatch { .. } => self.kernel(slot).map_or("(unnamed kernel)".into(), |it| it.name.clone()),
             Packet::Barrier { .. } => "(barrier)".into(),
             Packet::Other => "(vendor packet)".into(),
             Packet::Blank => "(unwritten)".into(),

@@ -27,10 +27,16 @@ pub fn brief(thread: &Thread) -> Vec<String> {
         Some(name) => {
             frame.layer == Layer::Program && name != "_start" && !name.starts_with("ffi_") || EXITS.contains(&&**name)
         }
-        None => frame.layer == Layer::Program && thread.python.is_empty(),
+        None => frame.layer == Layer::Program && thread.frames.iter().all(|frame| frame.layer != Layer::Python),
     };
     let frames = inner.filter(is_telling).map(native).take(if thread.python.is_empty() { BRIEF_FRAMES } else { 2 });
     frames.chain(thread.python.iter().map(python)).take(BRIEF_FRAMES).collect()
+}
+
+/// The function of the program in which a thread began, or that the runtime has called on it.
+pub fn entry_point(thread: &Thread) -> Option<String> {
+    let outermost = || thread.frames.iter().rfind(|frame| frame.layer == Layer::Program)?.function.clone();
+    thread.python.last().map(python).or_else(outermost)
 }
 
 /// The frames inside the last call that the program made, outermost first.

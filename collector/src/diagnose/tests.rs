@@ -145,7 +145,7 @@ fn strangers_are_not_peers() {
 fn the_same_kernels_in_another_order_are_a_mismatch() {
     let finding = first([rank(0, 3, "a b"), rank(1, 3, "a b"), rank(2, 3, "b a")]);
     assert_eq!((finding.kind, finding.suspect_pids), (Kind::CollectiveOrder, vec![102]));
-    assert_eq!(finding.summary, "Ranks wait in different kernels: rank 2 in b; ranks 0-1 in a.");
+    assert_eq!(finding.summary, "ranks wait in different kernels: rank 2 in b; ranks 0-1 in a.");
 }
 
 #[test]

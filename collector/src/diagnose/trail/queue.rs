@@ -134,6 +134,7 @@ impl<'a> Trail<'a> {
         let mut root = Root::new(kind, what, [Subject::Queue(queue.address)])
             .or(Kind::QueueNotFetching, is_running && head.is_some() && !is_sure_to_run)
             .or(Kind::DoorbellShort, head.is_some() && !is_sure_to_run && queue.announced.is_none())
+            .or(Kind::QueueEvicted, !is_running && !scene.is_moving())
             .or(Kind::SlotNeverPublished, ring.is_ambiguous)
             .or(Kind::SignalStuck, head.is_none() && !is_sure_to_run);
         for slot in std::iter::once(shown).chain(candidates).filter(|slot| slot.kernel_object().is_some()) {
