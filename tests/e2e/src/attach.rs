@@ -29,7 +29,11 @@ pub fn assert_free(program: &Child, pid: u32) {
     program.wait_until("its threads' release", || statuses().all(is_free));
     let finished = || program.truth().map(|truth| truth.finished.len());
     if let Some(before) = finished() {
-        program.wait_until("further kernels", || finished() > Some(before + 20));
+        program.wait_until("further kernels", || {
+            // Reading the log takes far longer than the program does.
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            finished() > Some(before + 4)
+        });
     }
 }
 

@@ -4,6 +4,9 @@ use std::fs;
 
 use gpu_trace_e2e::attach::{assert_free, assert_unbroken, collector, wait_for_rows};
 use gpu_trace_e2e::{Bench, Child, Command, Recording, Release, Signal, Suite, Truth};
+use nix::libc;
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 
 pub fn add(suite: &mut Suite) {
     suite.add(an_unprepared_process_is_timed_again_and_again).on(Release::ALL).needs_root();
@@ -11,6 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_borrowed_thread_keeps_its_registers_and_its_wait).needs_root();
     suite.add(bystanders_notice_nothing).needs_root();
     suite.add(a_killed_collector_gives_way_to_the_next).needs_root();
+    suite.add(the_collector_can_die_at_each_step_of_an_injection).needs_root();
     suite.add(a_dormant_agent_needs_no_ptrace).needs_root();
     suite.add(the_whole_node_wakes_only_dormant_agents).on([Release::Rocm5]).needs_root().alone();
     suite.add(a_process_that_starts_to_use_the_gpu_later_is_picked_up).needs_root();
@@ -124,7 +128,7 @@ fn bystanders_notice_nothing(bench: &Bench) {
     let (program, pid) = ready(target(bench, "bystanders"));
     let collector = collector(bench, "1.db", &format!("-p {pid}")).spawn();
     collector.wait_until("its start", || {
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), Signal::SIGWINCH).unwrap();
+        kill(Pid::from_raw(pid as i32), Signal::SIGWINCH).unwrap();
         collector.stderr().contains("Ctrl-C ends it")
     });
     wait_for_rows(bench, &collector, "1.db", "kernels");
@@ -152,14 +156,28 @@ fn a_killed_collector_gives_way_to_the_next(bench: &Bench) {
     finish(bench, &program, &[&record(bench, "3.db", &options)]);
 }
 
+fn the_collector_can_die_at_each_step_of_an_injection(bench: &Bench) {
+    let (program, pid) = ready(target(bench, "bystanders"));
+    let in_ptrace = [libc::PTRACE_INTERRUPT, libc::PTRACE_GETREGS, libc::PTRACE_SETREGS, libc::PTRACE_DETACH];
+    let in_ptrace = in_ptrace.map(|request| [libc::SYS_ptrace, 0, request.into()]);
+    let in_fcntl = [libc::F_ADD_SEALS, libc::F_OFD_SETLK].map(|command| [libc::SYS_fcntl, 1, command.into()]);
+    for step in in_ptrace.into_iter().chain(in_fcntl) {
+        let doomed = bench.on_host(bench.app("die_at")).args(step.map(|number| number.to_string()));
+        let run = doomed.arg(bench.gpu_trace()).args(["record", "--no-ebpf", "-p", &pid.to_string()]).run();
+        assert_eq!(run.signal, Some(Signal::SIGSYS), "{run}");
+        assert_free(&program, pid);
+    }
+    finish(bench, &program, &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))]);
+}
+
 /// The command closes its descriptors and execs, and then has a tracer, which keeps any other away.
 fn a_dormant_agent_needs_no_ptrace(bench: &Bench) {
     let (program, pid) = ready(dormant(bench, &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#]));
     wait_until_dormant(&program, pid);
     for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
-        let tid = nix::unistd::Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+        let tid = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
         // SAFETY: the request takes no pointer.
-        assert_eq!(unsafe { nix::libc::ptrace(nix::libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) }, 0);
+        assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) }, 0);
     }
     let recording = record(bench, "1.db", &format!("-p {pid} --exact"));
     recording.assert_sound();
@@ -227,7 +245,7 @@ fn a_refusal_says_why_and_leaves_ebpf(bench: &Bench) {
 
 fn a_stopped_process_stays_stopped(bench: &Bench) {
     let (program, pid) = ready(target(bench, ""));
-    let send = |signal| nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid as i32), signal).unwrap();
+    let send = |signal| kill(Pid::from_raw(pid as i32), signal).unwrap();
     let is_stopped = || fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT");
     send(Signal::SIGSTOP);
     program.wait_until("its stop", is_stopped);

@@ -1,7 +1,7 @@
 //! Attaching and detaching under load, and killing the collector at any moment.
 
-use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use fastrand::Rng;
 use gpu_trace_e2e::attach::{assert_free, assert_unbroken, collector, wait_for_rows};
@@ -12,11 +12,10 @@ use crate::tally::Tally;
 
 const CYCLES: Tally = Tally("attach");
 const KILLS: Tally = Tally("kill");
-/// So many of a campaign's runs share one program, and are one test.
+/// So many of a campaign's runs share one program, and are one test. They come with five kills.
 const CYCLES_PER_PROGRAM: u64 = 25;
-const KILLS_PER_PROGRAM: u64 = 5;
 /// Both check every answer, and end at the first wrong one.
-const PROGRAMS: [&str; 2] = ["steady_server 120 2000", "attach_target threads 16"];
+const PROGRAMS: [&str; 2] = ["steady_server 120 5000", "attach_target threads 16"];
 
 pub fn add(suite: &mut Suite, plan: &Plan) {
     for (number, mut dice) in plan.runs(1).filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0) {
@@ -62,7 +61,7 @@ fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
     let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
     let cycle = |number| {
         let (file, source) = (format!("{number}.db"), if number == with_ebpf { "" } else { "--no-ebpf" });
-        let options = format!("-p {pid} --exact --duration {}ms {source}", dice.u32(1..40));
+        let options = format!("-p {pid} --exact --duration {}ms {source}", dice.u32(1..20));
         CYCLES.add("cycles", 1);
         CYCLES.check("cycles that failed", || collector(bench, &file, &options).run().success());
         file
@@ -71,19 +70,27 @@ fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
     finish(bench, CYCLES, program, pid, &files);
 }
 
-/// The first kills are aimed at the injection, which takes only some milliseconds, and the last at the recording.
+/// Each kill comes a random time after the collector reaches a stage: injecting, waking the agent, or recording.
 fn kills(bench: &Bench, mut dice: Rng) {
     let (program, pid) = start(bench, pick(&mut dice, PROGRAMS), &mut dice);
-    let has_mapped = |name| std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(name);
+    let has_mapped = |name| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(name);
     let options = format!("-p {pid} --no-ebpf --force");
-    for number in 0..KILLS_PER_PROGRAM {
+    for stage in [0, 0, 1, 2, 2] {
         let victim = collector(bench, "killed.db", &options).spawn();
-        let threads = format!("/proc/{}/task", victim.pid());
-        // A third thread is the one that traces.
-        while number < 2 && victim.is_running() && std::fs::read_dir(&threads).unwrap().count() < 3 {
-            thread::yield_now();
+        let is_attaching = || {
+            let threads = fs::read_dir(format!("/proc/{}/task", victim.pid())).unwrap().flatten();
+            threads.filter_map(|thread| fs::read(thread.path().join("comm")).ok()).any(|name| name == b"attach\n")
+        };
+        let has_reached = || match stage {
+            0 => is_attaching(),
+            1 => has_mapped("/memfd:gpu-trace-agent"),
+            _ => false,
+        };
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while !has_reached() && victim.stderr().is_empty() && Instant::now() < deadline {
+            thread::sleep(Duration::from_micros(100));
         }
-        thread::sleep(Duration::from_micros(dice.u64(..300 << (2 * number))));
+        thread::sleep(Duration::from_micros(dice.u64(..[8_000, 4_000, 30_000][stage])));
         victim.signal(Signal::SIGKILL);
         KILLS.check("collectors that ended otherwise", || victim.wait().exits_with(137));
         KILLS.add("kills", 1);
