@@ -83,6 +83,8 @@ ioctls! {
     // AMD's own build of the driver has these too. The share handle is a secret, and is left out.
     0x80 => IPC_IMPORT_HANDLE { handle: 0 Hex64, va_addr: 8 Hex64, gpu_id: 40 U32 },
     0x81 => IPC_EXPORT_HANDLE { handle: 0 Hex64, gpu_id: 24 U32 },
+    0x82 => DBG_TRAP_DEPRECATED,
+    0x83 => CROSS_MEMORY_COPY_DEPRECATED,
     0x84 => RLC_SPM { op: 12 U32, gpu_id: 20 U32 },
     0x85 => PC_SAMPLE { op: 12 U32, gpu_id: 16 U32, trace_id: 20 U32 },
 }
@@ -144,7 +146,7 @@ mod tests {
     #[test]
     fn every_ioctl_decodes_within_the_bytes_that_are_kept() {
         let named = (0..=u8::MAX).filter(|&number| decode(number, &[u64::MAX; 8]).0 != "AMDKFD_IOC_UNKNOWN");
-        assert_eq!(named.count(), 40);
+        assert_eq!(named.count(), 42);
     }
 
     #[test]

@@ -112,6 +112,10 @@ impl Tracees {
         events.remark(remark);
     }
 
+    pub fn has_link(&self, pid: u32) -> bool {
+        self.live.get(&pid).is_some_and(|tracee| tracee.link.is_some())
+    }
+
     pub fn has_links(&self) -> bool {
         self.live.values().any(|tracee| tracee.link.is_some())
     }

@@ -80,6 +80,9 @@ pub type Arguments = [u64; 8];
 /// As the kernel keeps it: padded with zeros.
 pub type TaskName = [u8; 16];
 
+/// In place of the header of a packet whose slot may hold a later one by now.
+pub const UNREAD: u16 = u16::MAX;
+
 /// How much of its thread's stack follows an [`OverAdvance`], at most.
 pub const STACK_BYTES: usize = 16 << 10;
 /// A queue sends no further [`OverAdvance`] for this long.
@@ -123,7 +126,7 @@ layouts! {
         pub offset: u64,
     }
 
-    /// One packet that a doorbell write covers. The write's own packet always has one, even if repeated.
+    /// One packet that a doorbell write covers. The write's own packet always has one, even if repeated, or [`UNREAD`].
     pub struct Doorbell: 120 {
         pub time: u64,
         pub tid: u32,

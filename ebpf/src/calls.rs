@@ -52,6 +52,11 @@ fn kfd_ioctl(registers: &pt_regs) -> Option<(Caller, u32, Arguments)> {
     if kind != b'K' || is_ignored || !Task::current().has_kfd_at(fd) {
         return None;
     }
+    // Monitoring tools ask for these, and so does another gpu-trace. That alone is no use of the GPU.
+    const SMI_EVENTS: u8 = 0x1f;
+    if number == SMI_EVENTS && !Caller::is_known() {
+        return None;
+    }
     let caller = Caller::current()?;
     // Structures grow between releases, so only the number identifies a call.
     let size = (request >> 16 & 0x3fff) as usize;

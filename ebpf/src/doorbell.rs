@@ -14,7 +14,7 @@ use gpu_trace_common::{
     aql,
     hsa::{self, Queue, Signal},
     probe::Loss,
-    record::{Doorbell, Frame, OVER_ADVANCE_PAUSE_NS, OverAdvance},
+    record::{Doorbell, Frame, OVER_ADVANCE_PAUSE_NS, OverAdvance, UNREAD},
 };
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -139,35 +139,42 @@ impl Write {
         let intact = self.write_index.saturating_sub(slots).min(self.read_index);
         cursor.reported = cursor.reported.max(intact);
 
+        if self.value < intact {
+            self.report(self.value, false);
+        }
+
         let still_empty = cursor.reported < cursor.scanned && !self.is_written(cursor.reported);
         let (start, end) = if still_empty { (cursor.scanned, end) } else { (cursor.reported, end.max(cursor.scanned)) };
         let mut index = start.min(self.value).max(intact);
         cursor.scanned = cursor.scanned.max(end);
         repeat(end.saturating_sub(index).min(slots) as u32, || {
-            if self.is_written(index) {
-                self.report(index);
-                cursor.reported += u64::from(cursor.reported == index);
+            let is_written = self.is_written(index);
+            // The device may have consumed the ringer's own packet already, and not yet said so. Or it is unwritten.
+            if is_written || index == self.value {
+                self.report(index, true);
             }
+            cursor.reported += u64::from(is_written && cursor.reported == index);
             index += 1;
             ControlFlow::Continue(())
         });
         cursor
     }
 
-    /// A neighbour's doorbell can let the device consume a packet before its own producer rings.
+    /// A neighbour's doorbell can let the device consume a packet before its producer rings.
     #[inline(always)]
     fn is_written(&self, index: u64) -> bool {
-        index == self.value
-            || index < self.read_index
-            || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
+        index < self.read_index || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
     }
 
     #[inline(always)]
-    fn report(&self, index: u64) {
+    fn report(&self, index: u64, is_intact: bool) {
         let Self { pid, tid, time, value, address: queue_address, id: queue, read_index, .. } = *self;
         let (slots, packet) = (self.slots as u32, FromZeros::new_zeroed);
         let record = || Doorbell { time, tid, slots, queue_address, queue, value, read_index, index, packet: packet() };
-        let read_packet = |record: &mut Doorbell| user_bytes(self.slot_address(index), record.packet.as_mut_bytes());
+        let read_packet = |record: &mut Doorbell| {
+            record.packet.header = UNREAD;
+            !is_intact || user_bytes(self.slot_address(index), record.packet.as_mut_bytes())
+        };
         emit_completed(pid, Urgency::Routine, record, read_packet);
     }
 }

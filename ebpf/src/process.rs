@@ -31,6 +31,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    #[inline(always)]
+    pub fn is_known() -> bool {
+        PROCESSES.get_ptr(current_ids().0).is_some()
+    }
+
     /// For a thread that is using the GPU. Announces its process the first time.
     #[inline(always)]
     pub fn current() -> Option<Self> {

@@ -25,6 +25,8 @@ pub struct Calls {
     process: ProcessId,
     threads: FxHashMap<u32, ThreadCalls>,
     has_waited: bool,
+    /// When a signal wait last returned with what it had waited for.
+    last_satisfied: u64,
 }
 
 /// The runtime's calls to itself are not recorded, so only an ioctl can be inside another call.
@@ -49,11 +51,16 @@ struct Open {
 
 impl Calls {
     pub fn new(process: ProcessId) -> Self {
-        Self { process, threads: FxHashMap::default(), has_waited: false }
+        Self { process, threads: FxHashMap::default(), has_waited: false, last_satisfied: 0 }
     }
 
     pub fn has_waited(&self) -> bool {
         self.has_waited
+    }
+
+    /// When a wait was last satisfied, unless one is still open or has timed out.
+    pub fn all_satisfied_at(&self) -> Option<u64> {
+        self.threads.values().all(|thread| thread.function.is_none()).then_some(self.last_satisfied)
     }
 
     pub fn name_thread(&mut self, tid: u32, name: TaskName, output: &mut Output) {
@@ -100,6 +107,9 @@ impl Calls {
         } else if open.has_timed_out(&exit) {
             *slot = Some(Open { interrupted: Some(exit), ..open });
         } else {
+            if function(exit.call).is_some_and(is_signal_wait) {
+                self.last_satisfied = self.last_satisfied.max(exit.time);
+            }
             open.write(self.process, exit.time, Some(&exit), output);
         }
     }

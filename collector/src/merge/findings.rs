@@ -28,9 +28,15 @@ impl Findings {
         }
     }
 
-    pub fn end(self, end: u64, output: &mut Output) {
+    /// A program can recover and exit between two polls of the monitor. `finished_at` is when it got the last of
+    /// all that it was waiting for, if it did.
+    pub fn end(self, time: u64, finished_at: Option<u64>, output: &mut Output) {
         for finding in self.0.into_values() {
-            output.push(Row::Finding(Finding { end, state: FindingState::Unresolved, ..finding }));
+            let (end, state) = match finished_at.filter(|&finished| finished > finding.start) {
+                Some(finished) => (finished, FindingState::Recovered),
+                None => (time, FindingState::Unresolved),
+            };
+            output.push(Row::Finding(Finding { end, state, ..finding }));
         }
     }
 }

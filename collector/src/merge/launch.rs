@@ -29,6 +29,8 @@ pub struct Launch {
     pub name: Arc<str>,
     /// From eBPF: the lowest doorbell value that covered it.
     pub rung: Option<u64>,
+    /// eBPF found its slot invalid, and may yet report another packet there.
+    pub is_doubtful: bool,
     /// From the agent.
     pub kernel: Option<KernelId>,
     pub end: End,
@@ -91,6 +93,7 @@ impl Launch {
             dispatch,
             name,
             rung: None,
+            is_doubtful: false,
             kernel: None,
             end,
             written_unfinished: false,
@@ -102,7 +105,7 @@ impl Launch {
         match self.kernel {
             Some(_) => self.end.is_known() && (self.rung.is_some() || !coverage.ebpf || self.written_unfinished),
             // No lower doorbell can come to claim it.
-            None => !coverage.agent && self.rung == Some(index),
+            None => !coverage.agent && self.rung == Some(index) && !self.is_doubtful,
         }
     }
 

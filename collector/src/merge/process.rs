@@ -119,7 +119,7 @@ impl Process {
         self.has_rung = true;
         let id = doorbell.queue;
         let queue = self.queues.entry(id).or_insert_with(|| Queue::new(self.id, id, doorbell.slots));
-        if !queue.has_rung() {
+        if !queue.is_observed {
             let gpu_id = self.new_queues.remove(&doorbell.queue_address);
             let only_gpu = self.gpus.first().filter(|_| self.gpus.len() == 1);
             let gpu = self.gpus.iter().find(|gpu| Some(gpu.gpu_id) == gpu_id).or(only_gpu);
@@ -163,7 +163,8 @@ impl Process {
                 self.pid
             )));
         }
-        self.findings.end(time, output);
+        let finished_at = self.calls.all_satisfied_at().filter(|_| matches!(ending, Ending::Exited(_)));
+        self.findings.end(time, finished_at, output);
         self.calls.end(time, ending, output);
         self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, mem, sync::Arc};
 
-use gpu_trace_common::record::{self, Clock, Doorbell};
+use gpu_trace_common::{
+    aql,
+    record::{self, Clock, Doorbell},
+};
 use rangemap::RangeSet;
 
 use super::{
@@ -24,6 +27,9 @@ const MAX_UNFINISHED: usize = 1 << 18;
 const MAX_GAPS: usize = 4096;
 
 const NOT_TRACING: &str = "the agent had not yet begun, or had already stopped";
+/// In place of a doorbell value, where any real one is better.
+const UNCOVERED: u64 = NOT_RUNG - 1;
+
 const END_LOST: End = End::Untimed("the agent's record of its end was lost");
 
 pub struct Queue {
@@ -44,6 +50,7 @@ pub struct Queue {
     seen: RangeSet<u64>,
     /// From where on eBPF should have reported every packet, up to the last read index that it saw.
     expected: std::ops::Range<u64>,
+    pub is_observed: bool,
     found_late: u64,
     last_by_agent: Option<u64>,
     pub unknown: UnknownPackets,
@@ -73,6 +80,7 @@ impl Queue {
             unconverted: Vec::new(),
             seen: RangeSet::new(),
             expected: 0..0,
+            is_observed: false,
             found_late: 0,
             last_by_agent: None,
             unknown: UnknownPackets::default(),
@@ -90,29 +98,19 @@ impl Queue {
         self.why_untimed = "the agent had handed its queue back";
     }
 
-    pub fn has_rung(&self) -> bool {
-        !self.seen.is_empty()
-    }
-
     /// eBPF traces it.
     pub fn observed(&mut self, gpu: Option<GpuId>, first_index: u64) {
         self.gpu = self.gpu.or(gpu);
-        self.expected = first_index..first_index;
+        (self.is_observed, self.expected) = (true, first_index..first_index);
     }
 
     pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut Output) {
-        let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
-        let packet = self.note_seen(index, read_index, output).then_some(&doorbell.packet);
-        if let Some(format) = packet.and_then(|packet| packet.unknown_format()) {
-            self.unknown.add(Source::Ebpf, format);
-        }
-        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
-            let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
-            let new = || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output);
-            let launch =
-                self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
-            (launch.rung, launch.time) = (Some(value), launch.time.min(time));
-        }
+        // The ring of a slot that was holding others up reports those too, and does not cover them.
+        let doorbell =
+            &Doorbell { value: if doorbell.index > doorbell.value { UNCOVERED } else { doorbell.value }, ..*doorbell };
+        let Doorbell { tid, value, index, read_index, .. } = *doorbell;
+        self.expected.end = self.expected.end.max(read_index);
+        self.add_packet(doorbell, kernels, output);
         // A thread's own doorbell claims its packets from a neighbour who rang past them first.
         let claimed = if index == value { 0..=index } else { index..=index };
         for (&covered, launch) in self.waiting.range_mut(claimed).rev() {
@@ -126,9 +124,33 @@ impl Queue {
         self.settle(index, coverage, output);
     }
 
+    fn add_packet(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, output: &mut Output) {
+        let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
+        // Such a slot has just been consumed, or else is unwritten and still has the body of the lap before.
+        let is_doubtful = doorbell.packet.kind() == aql::INVALID && index >= read_index;
+        if doorbell.packet.header == record::UNREAD || is_doubtful && doorbell.packet.dispatch().is_none() {
+            return;
+        }
+        if !is_doubtful && self.waiting.get(&index).is_some_and(|launch| launch.is_doubtful && launch.kernel.is_none())
+        {
+            self.waiting.remove(&index);
+            self.seen.remove(index..index + 1);
+        }
+        let packet = self.note_seen(index, output).then_some(&doorbell.packet);
+        if let Some(format) = packet.and_then(|packet| packet.unknown_format()) {
+            self.unknown.add(Source::Ebpf, format);
+        }
+        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
+            let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
+            let new = || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output);
+            let launch =
+                self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
+            (launch.rung, launch.time, launch.is_doubtful) = (Some(value), launch.time.min(time), is_doubtful);
+        }
+    }
+
     /// Returns whether the packet is news.
-    fn note_seen(&mut self, index: u64, read_index: u64, output: &mut Output) -> bool {
-        self.expected.end = self.expected.end.max(read_index);
+    fn note_seen(&mut self, index: u64, output: &mut Output) -> bool {
         if index == u64::MAX || self.seen.contains(&index) {
             return false;
         }
@@ -241,7 +263,7 @@ impl Queue {
         let mut remark = |text| output.push(Row::Remark(format!("Queue {} of process {pid} {text}.", self.hsa_id)));
         if self.found_late > 0 {
             let kernels = counted(self.found_late, "kernel");
-            remark(format!("ran {kernels} before it had probes, so their launch times and threads are guesses"));
+            remark(format!("ran {kernels} before it was watched, with launch times and threads that are guesses"));
         }
         for (format, [by_ebpf, by_agent]) in self.unknown.0 {
             let packets = counted(by_ebpf.max(by_agent), "unknown vendor packet");

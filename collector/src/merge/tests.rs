@@ -153,7 +153,7 @@ fn a_launch_and_its_dispatch_are_joined_in_any_order() {
 #[test]
 fn a_packet_belongs_to_the_lowest_doorbell_that_covers_it_and_counts_once() {
     let mut script = Script::observed();
-    script.ring(30, 3, 0..=3).ring(10, 0, [0]).ring(20, 2, [2]).ring(30, 3, [3]);
+    script.ring(30, 3, 0..=3).ring(10, 0, 0..=2).ring(20, 2, [2]).ring(30, 3, [3]);
     let mut owners: Vec<_> = script.launches().iter().map(|launch| (launch.packet_index, launch.thread.tid)).collect();
     owners.sort_unstable();
     assert_eq!(owners, [(0, 10), (1, 20), (2, 20), (3, 30)]);
@@ -235,4 +235,43 @@ fn an_incident_is_one_finding_until_it_recovers() {
         .rows(|row| if let Row::Finding(it) = row { Some((it.stack_id.0, it.state)) } else { None });
     use FindingState::{Open, Recovered, Unresolved};
     assert_eq!(states, [(1, Open), (1, Recovered), (2, Open), (2, Unresolved)]);
+}
+
+#[test]
+fn a_program_that_gets_what_it_waited_for_and_exits_has_recovered() {
+    let state = |result, ending| {
+        let mut script = Script::observed();
+        script.enter(WAIT, 1).event(Event::Found {
+            pid: PID,
+            tid: PID,
+            cause: Cause::Stall(1),
+            since: 2,
+            diagnosis: Box::default(),
+        });
+        script.exit(WAIT, 3, result).event(Event::Ended { pid: PID, time: 4, ending });
+        script.rows(|row| if let Row::Finding(it) = row { Some(it.state) } else { None })[1]
+    };
+    assert_eq!(state(0, Ending::Exited(0)), FindingState::Recovered);
+    assert_eq!(state(1, Ending::Exited(0)), FindingState::Unresolved, "it gave up");
+    assert_eq!(state(0, Ending::Killed { signal: 9 }), FindingState::Unresolved);
+}
+
+#[test]
+fn the_old_body_of_an_unwritten_slot_gives_way_to_its_packet() {
+    let grids = |is_written_later: bool| {
+        let mut script = Script::observed();
+        let packet = Packet { header: aql::INVALID.into(), grid: [7; 3], ..packet() };
+        script.ebpf(record::Doorbell { slots: 64, queue: QUEUE, packet, ..FromZeros::new_zeroed() });
+        Vec::from_iter(script.ring(8, 0, is_written_later.then_some(0)).launches().iter().map(|it| it.shape.grid))
+    };
+    assert_eq!(grids(true), [[64, 1, 1]]);
+    assert_eq!(grids(false), [[7; 3]], "then it had been consumed");
+}
+
+#[test]
+fn a_doorbell_that_comes_after_its_slot_was_reused_still_claims_its_packet() {
+    let packet = Packet { header: record::UNREAD, ..FromZeros::new_zeroed() };
+    let late = record::Doorbell { tid: 10, slots: 64, queue: QUEUE, packet, ..FromZeros::new_zeroed() };
+    let launches = Script::observed().ring(20, 1, 0..=1).ebpf(late).launches();
+    assert_eq!(Vec::from_iter(launches.iter().map(|it| (it.packet_index, it.thread.tid))), [(1, 20), (0, 10)]);
 }

@@ -9,10 +9,16 @@ use gpu_trace_common::record::{CallEnter, CallExit, Function, Kind};
 use zerocopy::FromBytes;
 
 use super::{
+    catch_up,
     programs::Programs,
     watchpoints::{Doorbell, Watchpoints},
 };
-use crate::{event::Events, inspect, kfd::NewQueue, tracees::Tracees};
+use crate::{
+    event::{Events, Source, now},
+    inspect,
+    kfd::NewQueue,
+    tracees::Tracees,
+};
 
 #[derive(Default)]
 pub struct Direct {
@@ -41,7 +47,11 @@ impl Direct {
             let address = (exit.call == Function::QueueCreate as u32).then(|| self.created.remove(&exit.tid))??;
             let found =
                 context.tracees.look(context.pid, move |target| Ok(vec![Doorbell::of(&target.memory()?, address)?]));
-            self.watch(found, context);
+            let Context { pid, tracees, programs, events } = context;
+            self.watch(found, Context { pid, tracees, programs, events });
+            // The program has had the queue for a moment already.
+            let packets = tracees.look(pid, move |target| catch_up::packets(target, address, now())).ok()?;
+            packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet));
         }
         Some(())
     }

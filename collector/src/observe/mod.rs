@@ -129,13 +129,10 @@ impl Observer {
             let dropped = self.lookups.programs.dropped(counter);
             events.lose(cause, dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)));
         }
-        let own_pid = std::process::id();
         for _ in 0..MAX_RECORDS_PER_DRAIN {
             let Some(item) = self.ring.get_mut().next() else { return true };
             if let Ok((Envelope { pid, kind, .. }, body)) = Envelope::read_from_prefix(&item)
                 && let Some(kind) = Kind::from_byte(kind)
-                // We ask the driver about stalls.
-                && pid != own_pid
             {
                 self.lookups.handle(pid, kind, body, tracees, events);
             }

@@ -1,9 +1,13 @@
 //! Turns over-advances and stalls into findings, through the same `diagnose` as `dump`.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use anyhow::Result;
-use gpu_trace_common::record;
+use gpu_trace_common::{record, shadow::MAX_QUEUES};
+use zerocopy::FromBytes;
 
 use crate::{
     diagnose::{self, Rules, diagnose},
@@ -18,11 +22,18 @@ pub struct Findings {
     stall: Duration,
     /// The process and cause of each of the monitor's open incidents.
     incidents: HashMap<u64, (u32, Cause)>,
+    /// The ids of such queues, by pid.
+    over_advanced: HashMap<u32, HashSet<u64>>,
 }
 
 impl Findings {
     pub fn start(options: MonitorOptions) -> Result<Self> {
-        Ok(Self { stall: options.stall, feed: Feed::start(options, true)?, incidents: HashMap::new() })
+        Ok(Self {
+            stall: options.stall,
+            feed: Feed::start(options, true)?,
+            incidents: HashMap::new(),
+            over_advanced: HashMap::new(),
+        })
     }
 
     /// Passes the events on, with findings in their places among them.
@@ -31,10 +42,34 @@ impl Findings {
         let mut all: Vec<_> = news.filter_map(|news| self.incident(news)).collect();
         for event in events {
             let over_advances = self.feed.take(&event);
+            let others = self.other_queues(&event);
             all.push(event);
-            all.extend(over_advances.into_iter().filter_map(over_advance));
+            all.extend(over_advances.into_iter().filter_map(over_advance).chain(others));
         }
         all
+    }
+
+    /// A process has one finding for its over-advances, so each further queue gets a remark.
+    fn other_queues(&mut self, event: &Event) -> Vec<Event> {
+        let mut remarks = Vec::new();
+        if let Event::Ended { pid, .. } = event {
+            self.over_advanced.remove(pid);
+        } else if let Event::Records { batch, .. } = event {
+            let records = batch.records().filter(|&(_, kind, _)| kind == record::Kind::OverAdvance);
+            for (pid, seen) in
+                records.filter_map(|(pid, _, bytes)| Some((pid, FromBytes::read_from_prefix(bytes).ok()?.0)))
+            {
+                let record::OverAdvance { tid, queue, value, write_index, .. } = seen;
+                let queues = self.over_advanced.entry(pid).or_default();
+                if queues.len() < MAX_QUEUES && queues.insert(queue) && queues.len() > 1 {
+                    remarks.push(Event::Remark(format!(
+                        "Process {pid} has over-advanced queue {queue} too: thread {tid} rang it with {value}, \
+                         while its write index was {write_index}."
+                    )));
+                }
+            }
+        }
+        remarks
     }
 
     fn incident(&mut self, news: inspect::Event) -> Option<Event> {

@@ -26,11 +26,11 @@ use super::{
 };
 use crate::{
     event::{Event, Events, now},
-    link::{Arrival, Link, Preload},
+    link::{Arrival, Link, Preload, library::LIBRARY_NAME},
     observe::Observer,
     rocpd,
     select::Member,
-    tracees::{Life, Tracees, life_of},
+    tracees::{Instance, Life, Tracees, life_of},
 };
 
 /// A ring is empty after this many drains, unless it is being filled again.
@@ -181,6 +181,9 @@ impl Sources {
                 Err(error) => self.tracees.refuse(*pid, &format!("{error:#}"), &mut self.events),
             }
         }
+        if self.preload.is_some() {
+            self.explain_missing_agents();
+        }
         while let Some(round) = self.rounds.as_ref().and_then(|rounds| rounds.try_recv().ok()) {
             self.take_on(round);
         }
@@ -188,6 +191,20 @@ impl Sources {
             .iter_mut()
             .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
         Ok(())
+    }
+
+    fn explain_missing_agents(&mut self) {
+        const WHY: &str =
+            "it was started without our entry in HSA_TOOLS_LIB; add other tools after \"$HSA_TOOLS_LIB \"";
+        for Instance { pid, .. } in self.tracees.take_newcomers() {
+            // A program that sets its title has written over its variables, and then has none that look like one.
+            let variables = self.tracees.look(pid, |target| target.read("environ")).ok();
+            if variables.is_some_and(|all| !all.contains(LIBRARY_NAME) && all.contains('='))
+                && !self.tracees.has_link(pid)
+            {
+                self.tracees.refuse(pid, WHY, &mut self.events);
+            }
+        }
     }
 
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
