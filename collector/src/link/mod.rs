@@ -155,11 +155,13 @@ impl Link {
 
     /// Reads all that is left, even behind a record whose writer was killed.
     pub fn close(mut self, pid: u32, events: &mut Events) {
+        // Once the agent has said that it is done, a record still being written is of a wait that outlasts us.
+        let is_loss = self.state() != Some(State::Dormant);
         let mut read_all = || {
             self.catch_up()?;
             self.read(pid, usize::MAX, events)?;
             while self.reader.as_mut().is_some_and(|reader| reader.skip_unfinished(self.mapping.link().ring)) {
-                events.lose(Loss::AgentRecordBroken { pid }, 1);
+                events.lose(Loss::AgentRecordBroken { pid }, is_loss.into());
                 self.read(pid, usize::MAX, events)?;
             }
             Ok(Drained::Fully)
