@@ -203,6 +203,7 @@ fn switching_on_amid_producers() {
 
 #[test]
 fn switching_off_amid_producers() {
+    model(ON, &[OFF, ONE, ONE], ran::<2>);
     model(ON, &[OFF, ONE, TWO], ran::<3>);
 }
 

@@ -161,7 +161,7 @@ impl Sources {
     pub async fn wake(&mut self) -> Woken {
         let Self { observer, preload, .. } = self;
         tokio::select! {
-            Some(()) = async { Some(observer.as_mut()?.urgent().await) } => Woken::Routine,
+            Some(()) = async { observer.as_mut()?.urgent().await; Some(()) } => Woken::Routine,
             Some(arrival) = async { Some(preload.as_mut()?.accept().await) } => Woken::Agent(arrival),
             else => pending().await,
         }
