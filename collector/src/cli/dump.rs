@@ -14,7 +14,10 @@ use anyhow::{Context, Result, anyhow};
 use super::terminal;
 use crate::{
     diagnose::{Page, Rules, diagnose},
-    inspect::{self, DumpOptions, evidence::Dump},
+    inspect::{
+        self, DumpOptions,
+        evidence::{Dump, Process},
+    },
     record::SudoUser,
     report::counted,
     select::{Member, Selection},
@@ -79,6 +82,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let ended = members.len().saturating_sub(dump.processes.len()) as u64;
     dump.not_seen.extend((ended > 0).then(|| format!("{} that ended meanwhile", counted(ended, "process"))));
     dump.not_seen.extend(hidden);
+    // Monitoring tools open the driver too, and matter only if it holds them.
+    let is_held = |process: &Process| process.threads.iter().any(|thread| thread.state == 'D');
+    dump.processes.retain(|process| !process.lacks_runtime || is_held(process) || listing.gpu_users.is_empty());
 
     // The answer is not lost with the file.
     let saved =

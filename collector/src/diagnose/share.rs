@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::{
-    Certainty, Finding, Kind, Link,
+    Certainty, Finding, Kind, Link, Subject,
     causes::Cause,
     groups,
+    ring::Ring,
     scene::{Scene, is_collective},
     trail::Step,
     words,
@@ -31,10 +32,13 @@ impl Share<'_> {
     /// Whether it waits in a kernel that the other can reach only after one in which that waits, and the other way round.
     pub fn is_out_of_order_with(&self, other: &Self) -> bool {
         let cannot_reach = |share: &Self, kernel: &str, first: &Cause| {
-            let elsewhere = share.causes.iter().filter(|cause| !std::ptr::eq(**cause, first));
-            let mut outstanding =
-                elsewhere.flat_map(|cause| cause.root.kernels.first().into_iter().chain(&cause.root.blocked));
-            first.root.kernels.first().is_some_and(|name| name != kernel) && outstanding.all(|name| name != kernel)
+            let scene = share.scene;
+            let is_elsewhere = |ring: &&Ring| !first.root.subjects.contains(&Subject::Queue(ring.queue.address));
+            // A kernel that is the last packet of its queue may be running, and yet be the cause of nothing.
+            let elsewhere = scene.rings.iter().filter(is_elsewhere);
+            let mut outstanding = elsewhere.flat_map(|ring| ring.launched.iter().copied().chain(ring.pending));
+            first.root.kernels.first().is_some_and(|name| name != kernel)
+                && outstanding.all(|slot| scene.name(slot) != kernel)
         };
         let mut pairs = self.causes.iter().flat_map(|mine| other.causes.iter().map(move |theirs| (mine, theirs)));
         pairs.any(|(mine, theirs)| {

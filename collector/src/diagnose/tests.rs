@@ -149,6 +149,18 @@ fn the_same_kernels_in_another_order_are_a_mismatch() {
 }
 
 #[test]
+fn ranks_that_run_opposite_halves_of_the_same_work_are_no_mismatch() {
+    let with_both = |number, held: &str, running: &str| {
+        let (mut both, other) = (rank(number, 2, held), process(0, 0, 1, &format!("[{running}]")));
+        both.queues.extend(other.queues.into_iter().map(|queue| Queue { address: 64, ..queue }));
+        both.kernels.extend(other.kernels);
+        with_waves(1, both)
+    };
+    let finding = first([with_both(0, "a", "b"), with_both(1, "b", "a")]);
+    assert_eq!((finding.kind, finding.pids), (Kind::KernelNotFinishing, vec![100, 101]));
+}
+
+#[test]
 fn the_rank_in_an_ordinary_kernel_is_blamed_and_not_its_peers() {
     for others in ["ncclKernel", ""] {
         let finding = first([rank(0, 3, others), rank(1, 3, "attention"), rank(2, 3, others)]);

@@ -24,6 +24,7 @@ const RING_DISTANCE: usize = 256;
 #[derive(Default)]
 pub struct Found {
     pub compute: BTreeMap<u64, Ring>,
+    /// By the address of their read index.
     pub copy: BTreeMap<u64, CopyRing>,
 }
 
@@ -41,6 +42,13 @@ impl Found {
         self.compute.extend(Ring::at(memory, page).map(|ring| (page, ring)));
     }
 
+    /// An engine is met again through pointers into its middle, from where its ring may be out of sight.
+    fn keep_likelier(&mut self, memory: &Memory, found: CopyRing) {
+        let rank = |ring: &CopyRing| memory.mapping(ring.ring).map(|map| likeness_to_ring(ring.ring, map));
+        let kept = self.copy.entry(found.read_pointer).or_insert(found);
+        *kept = std::cmp::max_by_key(found, *kept, rank);
+    }
+
     /// Follows pointers from the runtime's globals. That is the only way to its copy engines, and it also finds a
     /// compute queue whose mapping has merged with its neighbours.
     fn walk(&mut self, memory: &Memory, runtime: &Runtime) {
@@ -49,7 +57,7 @@ impl Found {
             for (address, bytes) in std::mem::take(&mut level) {
                 let Ok(object) = memory.bytes(address, bytes) else { continue };
                 if depth > 0 {
-                    self.copy.extend(copy_rings(memory, &object).map(|ring| (ring.ring, ring)));
+                    copy_rings(memory, &object).for_each(|ring| self.keep_likelier(memory, ring));
                 }
                 for pointer in object.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
                     let is_aligned = pointer >= PAGE && pointer.is_multiple_of(16);
@@ -104,11 +112,16 @@ fn copy_rings<'a>(memory: &'a Memory, object: &'a [u8]) -> impl Iterator<Item = 
     })
 }
 
-/// The ring and its size. It nearly always has a mapping to itself; a pointer into the heap can begin a page by chance.
+/// A ring nearly always has a mapping to itself. A pointer into the heap can begin a page by chance.
+fn likeness_to_ring(pointer: u64, map: &MemoryMap) -> (bool, u32) {
+    (pointer == map.address.0, pointer.trailing_zeros())
+}
+
+/// The ring and its size.
 fn ring_among<'a>(pointers: impl Iterator<Item = (u64, &'a MemoryMap)>) -> Option<(u64, u64)> {
     let is_large = |map| may_be_shared_with_gpu(map) && size(map) > SMALL_MAPPING;
     let candidates = pointers.filter(|&(pointer, map)| pointer.is_multiple_of(PAGE) && is_large(map));
-    let (ring, map) = candidates.max_by_key(|&(pointer, map)| (pointer == map.address.0, pointer.trailing_zeros()))?;
+    let (ring, map) = candidates.max_by_key(|&(pointer, map)| likeness_to_ring(pointer, map))?;
     Some((ring, 1 << (map.address.1 - ring).ilog2()))
 }
 

@@ -53,6 +53,7 @@ saved! {
         pub unreadable: Option<String>,
         /// It has its parent's runtime, without the threads and queues.
         pub forked: bool,
+        pub lacks_runtime: bool,
         pub queues: Vec<Queue>,
         pub copy_queues: Vec<CopyQueue>,
         /// The value of each signal that is named elsewhere, by its handle.

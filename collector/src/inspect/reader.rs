@@ -119,8 +119,8 @@ impl Reader {
         for (address, ring) in found.compute {
             self.compute.entry(address).or_insert((ring, Progress::new()));
         }
-        for (address, ring) in found.copy {
-            self.copy.entry(address).or_insert((ring, Progress::new()));
+        for ring in found.copy.into_values() {
+            self.copy.entry(ring.ring).or_insert((ring, Progress::new()));
         }
         Ok(())
     }
@@ -277,6 +277,7 @@ impl Reader {
         }
         let uses_gpu = self.memory.maps().iter().any(discover::is_driver);
         ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
+        process.lacks_runtime = self.runtimes.is_empty();
         process.command = self.target.info()?.command;
         (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
         self.read_queues(&mut process);

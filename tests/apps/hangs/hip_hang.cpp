@@ -89,8 +89,7 @@ static void two_collectives() {
   launch("gate", streams[atoi(getenv("RANK")) % 2], shut);
   launch("all_reduce", streams[0], shut);
   launch("all_to_all", streams[1], shut);
-  ready();
-  CHECK(hipDeviceSynchronize());
+  wait_for(streams[0]);
 }
 
 static void shared_queue() {

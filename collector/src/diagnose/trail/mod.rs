@@ -30,8 +30,6 @@ pub struct Root {
     pub is_proven: bool,
     pub alternatives: Vec<Kind>,
     pub kernels: Vec<String>,
-    /// The kernels that wait behind it.
-    pub blocked: Vec<String>,
     pub what: String,
     pub subjects: Vec<Subject>,
 }
@@ -65,8 +63,8 @@ pub struct Trail<'a> {
 
 impl Root {
     pub fn new(kind: Kind, what: String, subjects: impl Into<Vec<Subject>>) -> Self {
-        let (alternatives, kernels, blocked) = Default::default();
-        Self { kind, is_proven: false, alternatives, kernels, blocked, what, subjects: subjects.into() }
+        let (alternatives, kernels) = Default::default();
+        Self { kind, is_proven: false, alternatives, kernels, what, subjects: subjects.into() }
     }
 
     fn or(mut self, kind: Kind, is_possible: bool) -> Self {

@@ -140,7 +140,6 @@ impl<'a> Trail<'a> {
         for slot in std::iter::once(shown).chain(candidates).filter(|slot| slot.kernel_object().is_some()) {
             root.kernels.extend(Some(scene.name(slot)).filter(|name| !root.kernels.contains(name)));
         }
-        root.blocked = ring.pending.iter().skip(skipped).map(|slot| scene.name(slot)).collect();
         if head.is_none() {
             // Its end moves no index.
             root.subjects.extend(
