@@ -11,7 +11,7 @@ use super::{
 };
 use crate::target::{Memory, RANK_VARIABLES, Target, has_driver_open};
 
-/// In the order of [`RANK_VARIABLES`], as are the next two.
+/// By launcher, in the order of [`RANK_VARIABLES`], as are the next two.
 const WORLD_SIZES: [&str; 5] =
     ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_NTASKS"];
 const LOCAL_SIZES: [&str; 4] =

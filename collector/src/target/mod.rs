@@ -28,17 +28,24 @@ pub use runtime::Runtime;
 
 use crate::row::ProcessInfo;
 
-/// The variables that give a process's rank in its job, the most specific launcher first.
-pub const RANK_VARIABLES: [&str; 6] =
-    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "MV2_COMM_WORLD_RANK", "SLURM_PROCID"];
-const OTHER_KEPT_VARIABLES: [&str; 11] = [
+/// The variables that give a process's rank in its job, the most specific launcher first. A rank on the node will do
+/// where there is no other.
+pub const RANK_VARIABLES: [&str; 9] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
     "LOCAL_RANK",
-    "WORLD_SIZE",
     "OMPI_COMM_WORLD_LOCAL_RANK",
+    "SLURM_LOCALID",
+];
+const OTHER_KEPT_VARIABLES: [&str; 8] = [
+    "WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",
     "PMI_SIZE",
     "SLURM_JOB_ID",
-    "SLURM_LOCALID",
     "CUDA_VISIBLE_DEVICES",
     "GPU_DEVICE_ORDINAL",
     "HIP_VISIBLE_DEVICES",
@@ -47,6 +54,7 @@ const OTHER_KEPT_VARIABLES: [&str; 11] = [
 const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
 
 pub struct Target {
+    pid: u32,
     /// Holds its folder in `/proc` open, so it never comes to mean another process with the same pid.
     process: Process,
     root: OwnedFd,
@@ -57,12 +65,13 @@ pub struct Target {
 impl Target {
     pub fn open(pid: u32) -> Result<Self> {
         let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
+        let process = surviving_thread(&process).unwrap_or(process);
         let root = process.open_relative("root").with_context(|| format!("cannot look into process {pid}"))?;
-        Ok(Self { _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), process })
+        Ok(Self { pid, _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), process })
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.pid as u32
+        self.pid
     }
 
     pub fn process(&self) -> &Process {
@@ -134,7 +143,15 @@ fn is_kfd(path: &Path) -> bool {
 
 /// Whether the process has the GPU driver open. An error usually means that we may not look.
 pub fn has_driver_open(process: &Process) -> Result<bool> {
-    Ok(process.fd()?.flatten().any(|fd| matches!(&fd.target, FDTarget::Path(path) if is_kfd(path))))
+    let survivor = surviving_thread(process);
+    let mut files = survivor.as_ref().unwrap_or(process).fd()?.flatten();
+    Ok(files.any(|fd| matches!(&fd.target, FDTarget::Path(path) if is_kfd(path))))
+}
+
+/// Once the main thread has ended, only another's folder in `/proc` shows the memory and the files.
+fn surviving_thread(process: &Process) -> Option<Process> {
+    process.stat().ok().filter(|stat| stat.state == 'Z' && stat.num_threads > 1)?;
+    Process::new(process.tasks().ok()?.flatten().find(|task| task.tid != process.pid)?.tid).ok()
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <shared_mutex>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <thread>
 
@@ -295,6 +296,12 @@ static void ranks_set_late() {
   is_child ? stale_lock_file() : wait_in("all_reduce");
 }
 
+// The process lives on without its main thread, whose folder in /proc then shows nothing.
+static void main_thread_ends() {
+  std::thread([] { wait_in("gate"); }).detach();
+  syscall(SYS_exit, 0);
+}
+
 int main(int argc, char **argv) {
   return run_scenario({{"gate", [] { wait_in("gate"); }},
                        {"all_reduce", [] { wait_in("all_reduce"); }},
@@ -319,6 +326,7 @@ int main(int argc, char **argv) {
                        {"fork_and_exit", fork_and_exit},
                        {"stale_lock_file", stale_lock_file},
                        {"never_opens_gpu", wait_for_build_lock},
+                       {"main_thread_ends", main_thread_ends},
                        {"busy", busy},
                        {"persistent", persistent},
                        {"forked_ranks", forked_ranks},

@@ -67,7 +67,10 @@ impl Suite {
                 trials.push(Trial::ignorable_test(name, move || test.run(release)));
             }
         }
-        libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+        let mut arguments = Arguments::from_args();
+        // Many tests spend their time waiting for a stall.
+        arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+        libtest_mimic::run(&arguments, trials).exit_code()
     }
 }
 

@@ -173,8 +173,7 @@ impl Monitor {
         self.watched.values_mut().for_each(|watched| watched.start_pulse(stall));
         let deadline = Instant::now() + PULSE_PATIENCE;
         self.watched.values_mut().for_each(|watched| watched.finish_pulse(deadline));
-        let dead: Vec<_> = self.watched.extract_if(.., |_, watched| !watched.is_alive()).collect();
-        dead.into_iter().for_each(|(_, watched)| self.bury(watched));
+        self.bury_the_dead();
 
         let mut events = self.over_advances_of_the_dead();
         events.extend(self.end_incidents());
@@ -187,7 +186,14 @@ impl Monitor {
         events
     }
 
+    fn bury_the_dead(&mut self) {
+        let dead: Vec<_> = self.watched.extract_if(.., |_, watched| !watched.is_alive()).collect();
+        dead.into_iter().for_each(|(_, watched)| self.bury(watched));
+    }
+
     fn bury(&mut self, mut watched: Watched) {
+        // A wait that was found harmless may have been for this one.
+        self.watched.values_mut().for_each(|other| other.looked = None);
         let member @ Member { pid, .. } = watched.observer.member;
         let noted = watched.observer.finish(Instant::now() + PULSE_PATIENCE, |reader| reader.memento.departed(pid));
         let mut process = noted.unwrap_or(Departed { pid, ..Departed::default() });
@@ -214,6 +220,9 @@ impl Monitor {
         // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
         let window = self.options.stall / 2;
         let mut node = observer::look(&mut observers, window, self.options.may_pause, Instant::now() + LOOK_PATIENCE);
+        // One that has ended meanwhile may be what the others wait for.
+        self.bury_the_dead();
+        node.processes.retain(|process| self.watched.contains_key(&process.pid));
         for process in &mut node.processes {
             process.over_advance = self.watched[&process.pid].over_advance.clone().map(|(first, ..)| first);
         }

@@ -20,6 +20,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_callback_that_only_sleeps_is_suspected).on(new);
     suite.add(a_callback_that_waits_for_the_device_is_blocked);
     suite.add(a_wait_without_interrupts_is_followed);
+    suite.add(a_process_without_its_main_thread_is_seen);
     suite.add(a_forked_child_is_stuck_exiting).on(new);
     suite.add(a_read_index_past_the_write_index_is_an_over_advance).simulator_only();
     suite.add(a_memory_fault_is_named).on(new).simulator_only();
@@ -102,6 +103,11 @@ fn a_wait_without_interrupts_is_followed(bench: &Bench) {
     let command = bench.on_device(bench.app("callback_lock")).env("HSA_ENABLE_INTERRUPT", "0");
     let answer = Stage::of(bench, command, 1).reached("before_callback", 1).dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
+}
+
+fn a_process_without_its_main_thread_is_seen(bench: &Bench) {
+    let answer = Stage::new(bench, COLD, &["hip_hang main_thread_ends"]).reached("gate", 1).dump(&[]);
+    assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
 }
 
 fn a_forked_child_is_stuck_exiting(bench: &Bench) {

@@ -13,7 +13,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn installed_programs_trace_outside_the_checkout(bench: &Bench) {
-    // Skips the test, before it compiles anything, where there is no optimized build to share dependencies with.
+    // Skips the test, before it compiles anything, where nothing has been built.
     bench.gpu_trace();
     bench.on_host("cp").arg(bench.app("inplace_update")).arg("app").run().success();
     let bin = install(bench, &commit_working_tree(bench));
@@ -58,7 +58,9 @@ fn install(bench: &Bench, repository: &Path) -> PathBuf {
         .on_host(env!("CARGO"))
         .args(["install", "--locked", "--git", &format!("file://{}", repository.display()), "gpu-trace", "gpu-sim"])
         .args(["--root", "installed", "--target-dir", "target"])
-        // Shares the compiled dependencies, but not the final programs, which other tests are using.
+        // Optimizing would take minutes. The rest is kept for the next time.
+        .arg("--debug")
+        .env("CARGO_PROFILE_DEV_DEBUG", "false")
         .env("CARGO_BUILD_BUILD_DIR", places::target())
         .env("PATH", path)
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", &nowhere)
