@@ -14,9 +14,9 @@ use gpu_trace_common::record::{Kind, Record};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::{
+    outside::topology::Gpu,
     row::{Diagnosis, Ending, ProcessInfo},
     symbols::Symbols,
-    target::topology::Gpu,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

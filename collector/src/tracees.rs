@@ -10,9 +10,9 @@ use procfs::process::Process;
 use crate::{
     event::{Event, Events, now, on_host_clock},
     link::{Drained, Link},
+    outside::{Target, deadline, topology},
     row::{Ending, ProcessInfo, Whereabouts},
     select::Container,
-    target::{Target, deadline, topology},
 };
 
 /// Every other process's records wait meanwhile.

@@ -12,7 +12,7 @@ use nix::unistd::{Gid, Group, geteuid};
 use serde::Serialize;
 
 use super::terminal;
-use crate::{link::Preload, observe, report::counted, target::topology};
+use crate::{link::Preload, observe, outside::topology, report::counted};
 
 pub const NO_GPU: &str =
     "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";

@@ -15,10 +15,10 @@ use super::{FAILURE, check::NO_GPU, terminal};
 use crate::{
     diagnose::Rules,
     inspect::MonitorOptions,
+    outside::topology,
     record::{Plan, Recording, Watcher},
     report::{Layout, Summary, count, counted},
     select::Selection,
-    target::topology,
 };
 
 #[derive(clap::Parser)]

@@ -8,8 +8,8 @@ use super::check::NO_GPU;
 use crate::{
     diagnose::Rules,
     inspect::MonitorOptions,
+    outside::topology,
     select::Selection,
-    target::topology,
     watch::{Plan, Watch},
 };
 

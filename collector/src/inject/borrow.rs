@@ -12,7 +12,7 @@ use super::{
     stop::Stopped,
     stub::{RED_ZONE, STACK_BYTES},
 };
-use crate::target::{Memory, Runtime, Target};
+use crate::outside::{Memory, Runtime, Target};
 
 /// `AMDKFD_IOC_WAIT_EVENTS`, without its size.
 const WAIT_EVENTS: u64 = 0x4b0c;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
-use crate::target::{Memory, Target};
+use crate::outside::{Memory, Target};
 
 /// Before glibc 2.34 the functions are spread over these.
 const PARTS: [&str; 3] = ["libc", "libpthread", "libdl"];

@@ -27,7 +27,7 @@ use self::{
 use crate::{
     link::{library::LIBRARY, memfds},
     observe,
-    target::{Memory, Runtime, Target, path_of},
+    outside::{Memory, Runtime, Target, path_of},
 };
 
 /// How long a safe thread is looked for.

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use libc::sock_filter as Instruction;
 
 use super::stop::{Stopped, stopped};
-use crate::target::Target;
+use crate::outside::Target;
 
 macro_rules! calls {
     ($($name:ident)*) => { &[$((stringify!($name), libc::$name)),*] };

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use gpu_trace_common::link::{Indices, MAX_QUEUES, QUEUES_OFFSET, SHADOW_OFF, TracedQueue};
 
 use super::discover::file_name;
-use crate::target::Memory;
+use crate::outside::Memory;
 
 const LINK: &str = "memfd:gpu-trace (deleted)";
 

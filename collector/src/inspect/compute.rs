@@ -10,7 +10,7 @@ use super::{
     evidence::{Comparison, Dependency, Packet, Queue, Slot},
     signals,
 };
-use crate::target::Memory;
+use crate::outside::Memory;
 
 const BARRIER_AND: u8 = 3;
 const BARRIER_OR: u8 = 5;

@@ -4,7 +4,7 @@ use super::{
     evidence::{CopyCommand, CopyQueue},
     signals,
 };
-use crate::target::Memory;
+use crate::outside::Memory;
 
 const HISTORY_BYTES: u64 = 4 << 10;
 const PENDING_BYTES: u64 = 256 << 10;

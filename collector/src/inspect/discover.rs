@@ -6,7 +6,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::FxHashSet;
 
 use super::{compute::Ring, copy::CopyRing};
-use crate::target::{Memory, Runtime};
+use crate::outside::{Memory, Runtime};
 
 const PAGE: u64 = 4096;
 /// An `amd_queue_t` begins a page of a mapping that is no larger. Device buffers are.

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     diagnose::frame_name,
-    target::{Memory, Target},
+    outside::{Memory, Target},
 };
 
 /// Unwinds a copy of a stack, which starts at `frame.sp`. The process need not be alive.

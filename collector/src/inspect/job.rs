@@ -9,7 +9,7 @@ use super::{
     evidence::{Job, Sibling},
     stack::Unwinder,
 };
-use crate::target::{Memory, RANK_VARIABLES, Target, has_driver_open};
+use crate::outside::{Memory, RANK_VARIABLES, Target, has_driver_open};
 
 /// By launcher, in the order of [`RANK_VARIABLES`], as are the next two.
 const WORLD_SIZES: [&str; 5] =

@@ -9,8 +9,8 @@ use super::{
     evidence::{Kernel, Queue},
 };
 use crate::{
+    outside::{Memory, Runtime, Target},
     symbols::kernel_name,
-    target::{Memory, Runtime, Target},
 };
 
 /// Device memory is slow to read, and a longer kernel is almost sure to have a loop.

@@ -11,7 +11,7 @@ use super::{
     job, kernels,
     stack::Unwinder,
 };
-use crate::target::{Memory, Runtime, Target, thread_cpu_time};
+use crate::outside::{Memory, Runtime, Target, thread_cpu_time};
 
 pub const LAST_LAUNCHES: usize = 16;
 const MAX_NAMES: usize = 1024;

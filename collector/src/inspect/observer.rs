@@ -18,8 +18,8 @@ use super::{
     sleep::Tids,
 };
 use crate::{
+    outside::deadline::within,
     select::{Container, Member},
-    target::deadline::within,
 };
 
 /// For the files that show a thread's place in the kernel, which block only while its process calls exec.

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use py_spy::{Config, PythonSpy, config::LockingStrategy};
 
 use super::evidence::PythonFrame;
-use crate::target::Memory;
+use crate::outside::Memory;
 
 /// Where glibc's `struct pthread` has the thread's id.
 const TID_IN_PTHREAD: u64 = 0x2d0;

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     diagnose::Subject,
-    target::{Memory, Runtime, Target, has_driver_open},
+    outside::{Memory, Runtime, Target, has_driver_open},
 };
 
 /// A queue is announced before the runtime has filled it in.

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpu_trace_common::hsa::Signal;
 
-use crate::target::Memory;
+use crate::outside::Memory;
 
 const USER_KIND: i64 = 1;
 pub const VALUE_OFFSET: u64 = 8;

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::evidence::Wait;
-use crate::target::{Memory, Target};
+use crate::outside::{Memory, Target};
 
 /// `AMDKFD_IOC_WAIT_EVENTS`, without the size and direction.
 const WAIT_EVENTS: u64 = 0x4b0c;

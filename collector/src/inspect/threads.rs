@@ -11,7 +11,7 @@ use super::{
     sleep::{Sleep, Tids},
     stack::{Registers, Stack, Unwinder},
 };
-use crate::target::{Memory, Target};
+use crate::outside::{Memory, Target};
 
 /// How often a thread is given the chance to fall asleep, before it is paused.
 const SLEEP_LOOKS: usize = 3;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use gpu_trace_common::link::MEMFD_NAME;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
-use crate::target::{Target, path_of};
+use crate::outside::{Target, path_of};
 
 /// The process's open memfds of this name, for reading and writing.
 pub fn memfds(target: &Target, name: &str) -> Result<Vec<File>> {

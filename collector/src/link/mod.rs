@@ -27,7 +27,7 @@ pub use preload::{Arrival, Preload};
 use self::{mapping::Mapping, namespaces::Namespaces};
 use crate::{
     event::{Events, Loss, Source},
-    target::{Target, path_of},
+    outside::{Target, path_of},
 };
 
 const OTHER_VERSION: &str = "its agent is of another version of gpu-trace; record it with that one";

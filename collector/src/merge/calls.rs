@@ -7,8 +7,8 @@ use zerocopy::TryFromBytes;
 use super::{HOLD_NS, output::Output};
 use crate::{
     kfd,
+    outside::task_name,
     row::{Call, Category, Ending, ProcessId, Row, StackId, Thread, Value},
-    target::task_name,
 };
 
 /// How often the row of a call that goes on is brought up to date.

@@ -15,8 +15,8 @@ use super::{
 use crate::{
     event::Source::{self, Agent, Ebpf},
     kfd::NewQueue,
+    outside::topology::Gpu,
     row::{self, Ending, GpuId, GpuInfo, ProcessEnd, ProcessId, ProcessInfo, Row},
-    target::topology::Gpu,
 };
 
 pub struct Process {

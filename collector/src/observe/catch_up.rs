@@ -7,7 +7,7 @@ use gpu_trace_common::{
     record::Doorbell,
 };
 
-use crate::{event::NOT_RUNG, target::Target};
+use crate::{event::NOT_RUNG, outside::Target};
 
 /// The packets in the queue at `address`, as if the main thread had rung for each at `time`.
 pub fn packets(target: &Target, address: u64, time: u64) -> Result<Vec<Doorbell>> {

@@ -40,9 +40,9 @@ use self::{
 use crate::{
     event::{Event, Events, Loss, Source, now},
     kfd::NewQueue,
+    outside::{code::Loaded, task_name},
     row::{Ending, ProcessInfo},
     symbols::{Layout, Symbols},
-    target::{code::Loaded, task_name},
     tracees::Tracees,
 };
 

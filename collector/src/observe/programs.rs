@@ -23,7 +23,7 @@ use procfs::process::Process;
 use zerocopy::IntoBytes;
 
 use super::{Detail, btf, multi::MultiProbe, sites::Probe};
-use crate::target::path_of;
+use crate::outside::path_of;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../ebpf/gpu-trace.bpf.o");
 const RUNTIME_PROGRAM: &str = "runtime";

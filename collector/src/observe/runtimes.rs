@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     event::{Events, now},
-    target::{Memory, Runtime, Target, deadline},
+    outside::{Memory, Runtime, Target, deadline},
     tracees::PATIENCE,
 };
 

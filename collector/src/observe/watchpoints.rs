@@ -12,7 +12,7 @@ use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use procfs::process::Process;
 
 use super::programs::Programs;
-use crate::{inspect, target::Memory};
+use crate::{inspect, outside::Memory};
 
 /// The debug registers of an x86 thread.
 const LIMIT: usize = 4;

@@ -12,7 +12,7 @@ use crate::{
     event::Events,
     inject::{NoRuntime, inject},
     link::{Link, library::LIBRARY_NAME},
-    target::Target,
+    outside::Target,
     tracees::{Instance, Tracees},
 };
 

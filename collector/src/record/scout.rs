@@ -11,8 +11,8 @@ use anyhow::Result;
 use procfs::process::Process;
 
 use crate::{
+    outside::{Target, deadline},
     select::{Member, Selector},
-    target::{Target, deadline},
     tracees::{Life, life_of},
 };
 

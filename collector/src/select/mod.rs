@@ -14,7 +14,7 @@ use procfs::process::{Process, all_processes};
 
 pub use container::Container;
 
-use crate::target::has_driver_open;
+use crate::outside::has_driver_open;
 
 /// The driver lists here the processes that have it open, also those that we may not look into.
 pub const DRIVER_PROCESSES: &str = "/sys/class/kfd/kfd/proc";

@@ -16,8 +16,8 @@ use crate::{
     event::{Batch, Event, NOT_RUNG},
     inspect::{self, Ending, Hint, MonitorOptions, evidence},
     kfd::{self, NewQueue},
+    outside::{Memory, Target, deadline},
     select::Member,
-    target::{Memory, Target, deadline},
 };
 
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -17,9 +17,9 @@ use super::{
 use crate::{
     event::{Event, Events, now},
     observe::{Detail, Observer},
+    outside::thread_cpu_time,
     row::Ending,
     select::{Member, Selector},
-    target::thread_cpu_time,
     tracees::Tracees,
 };
 

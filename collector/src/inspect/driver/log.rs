@@ -18,7 +18,7 @@ use crate::{
         clock::milliseconds,
         evidence::{DriverEvent, DriverEventKind},
     },
-    target::{Memory, Target, topology::Gpu},
+    outside::{Memory, Target, topology::Gpu},
 };
 
 const LOG: &str = "/dev/kmsg";

@@ -12,8 +12,8 @@ use std::{
 
 use super::evidence::Driver;
 use crate::{
+    outside::{Memory, Target, topology::Gpu},
     select::DRIVER_PROCESSES,
-    target::{Memory, Target, topology::Gpu},
 };
 
 const MAX_QUEUES: usize = 4096;

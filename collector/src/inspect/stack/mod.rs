@@ -16,7 +16,7 @@ use super::{
     discover::file_name,
     evidence::{Frame, Layer},
 };
-use crate::target::{Memory, Target};
+use crate::outside::{Memory, Target};
 
 const MAX_FRAMES: usize = 256;
 const MAX_FRAME_BYTES: u64 = 64 << 10;

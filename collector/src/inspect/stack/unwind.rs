@@ -3,7 +3,7 @@
 use gimli::{CfaRule, Register, RegisterRule, UnwindContext, X86_64};
 
 use super::module::Module;
-use crate::target::Memory;
+use crate::outside::Memory;
 
 const COPIED_BYTES: u64 = 32 << 10;
 /// A leaf function may keep what it saved below the stack pointer.

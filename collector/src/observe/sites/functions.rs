@@ -15,7 +15,7 @@ use super::{
     library::Library,
     walk::{self, Spot, Value},
 };
-use crate::target::Memory;
+use crate::outside::Memory;
 
 pub struct Body {
     pub entry: u64,

@@ -17,7 +17,7 @@ use gpu_trace_common::{
 };
 
 use self::library::Library;
-use crate::target::{Memory, Runtime};
+use crate::outside::{Memory, Runtime};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
