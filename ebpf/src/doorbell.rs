@@ -107,7 +107,7 @@ impl Write {
         CURSORS.get_ptr_mut(&key).or_else(|| {
             // Of a queue that is older than the probe, the packets still waiting are worth knowing.
             let cursor = Cursor { reported: self.read_index, scanned: self.read_index, last_over_advance: 0 };
-            let _ = CURSORS.insert(&key, &cursor, BPF_NOEXIST.into());
+            let _ = CURSORS.insert(&key, cursor, BPF_NOEXIST.into());
             CURSORS.get_ptr_mut(&key)
         })
     }

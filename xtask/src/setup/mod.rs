@@ -5,6 +5,8 @@ pub mod bpf_tools;
 mod cache;
 mod fetch;
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{fmt, fs};
 
 use anyhow::Result;
@@ -12,7 +14,8 @@ use xtask::places;
 use xtask::release::Release;
 
 use self::cache::cached;
-use self::fetch::{Unavailable, conda};
+use self::fetch::{Fetch, Unavailable, conda};
+use crate::shell::Run;
 
 /// Programs that the tests call, each in the package of its name.
 const TOOLS: [&str; 4] = ["g++", "git", "patchelf", "sqlite3"];
@@ -43,6 +46,18 @@ pub struct Setup {
 pub struct Missing {
     pub release: Release,
     pub reason: String,
+}
+
+/// The linter for the test programs in Python.
+pub fn ruff() -> Result<PathBuf> {
+    const PACKAGE: &str = "ruff==0.17.8";
+    let install = |folder: &Path| {
+        if !Command::new("python3").args(["-m", "pip", "--version"]).succeeds() {
+            apt::install(&["python3-pip"])?;
+        }
+        Command::new("python3").args(["-m", "pip", "install", PACKAGE, "--target"]).arg(folder).fetch()
+    };
+    Ok(cached("ruff", PACKAGE, install)?.join("bin/ruff"))
 }
 
 pub fn for_emulation() -> Result<()> {
