@@ -18,6 +18,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use nix::{
+    errno::Errno,
     fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
     time::{ClockId, clock_gettime},
 };
@@ -51,6 +52,7 @@ const OTHER_KEPT_VARIABLES: [&str; 8] = [
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
 ];
+const MAX_OPEN_TRIES: usize = 1000;
 const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
 
 pub struct Target {
@@ -109,7 +111,11 @@ impl Target {
     pub fn open_file(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
-        open_regular(&openat2(&self.root, path, how)?.into())
+        // The kernel gives up on a path with `..` in it, as sysfs's links have, if anything anywhere is renamed or
+        // mounted meanwhile.
+        let mut tries = (0..MAX_OPEN_TRIES).map(|_| openat2(&self.root, path, how));
+        let handle = tries.find(|opened| !matches!(opened, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN));
+        open_regular(&handle?.into())
     }
 }
 
@@ -172,6 +178,22 @@ mod tests {
         child.wait().unwrap();
         assert_eq!((&*info.command, info.ppid), ("sh -c echo; read line", std::process::id()));
         assert_eq!(info.environment, [("RANK".into(), "3".into())].into());
+    }
+
+    #[test]
+    fn a_rename_elsewhere_does_not_fail_an_open() {
+        let folder = tempfile::tempdir().unwrap();
+        let [inner, file, one, other] = ["inner", "file", "one", "other"].map(|name| folder.path().join(name));
+        [&inner, &one].into_iter().for_each(|path| std::fs::create_dir(path).unwrap());
+        std::fs::write(file, "").unwrap();
+        let target = Target::open(std::process::id()).unwrap();
+        std::thread::scope(|scope| {
+            let swap = || std::fs::rename(&one, &other).and_then(|()| std::fs::rename(&other, &one)).unwrap();
+            let renamer = scope.spawn(move || (0..2000).for_each(|_| swap()));
+            while !renamer.is_finished() {
+                target.open_file(&inner.join("../file")).unwrap();
+            }
+        });
     }
 
     #[test]

@@ -152,6 +152,7 @@ pub struct Strike {
     pub fault: Fault,
     pub gpu: Gpu,
     pub kfd_queue: u32,
+    pub since_ns: u64,
     pub until_ns: Option<u64>,
 }
 
@@ -163,7 +164,14 @@ impl Injector {
         let strike = |injection: &mut Injection| {
             let Injection { name, fault, duration_ns, .. } = *injection;
             let until_ns = || duration_ns.map(|duration| now_ns().saturating_add(duration));
-            injection.strikes(gpu, work).then(|| Strike { name, fault, gpu, kfd_queue, until_ns: until_ns() })
+            injection.strikes(gpu, work).then(|| Strike {
+                name,
+                fault,
+                gpu,
+                kfd_queue,
+                since_ns: now_ns(),
+                until_ns: until_ns(),
+            })
         };
         self.0.iter_mut().filter_map(strike).collect()
     }

@@ -174,12 +174,16 @@ fn the_collector_can_die_at_each_step_of_an_injection(bench: &Bench) {
 fn a_dormant_agent_needs_no_ptrace(bench: &Bench) {
     let (program, pid) = ready(dormant(bench, &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#]));
     wait_until_dormant(&program, pid);
-    for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
-        let tid = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
-        // SAFETY: the request takes no pointer.
-        assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) }, 0);
-    }
-    let recording = record(bench, "1.db", &format!("-p {pid} --exact"));
+    // A thread of its own is the debugger, as only its end lets the program be reaped.
+    let under_a_debugger = || {
+        for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
+            let tid = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
+            // SAFETY: the request takes no pointer.
+            assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) }, 0);
+        }
+        record(bench, "1.db", &format!("-p {pid} --exact"))
+    };
+    let recording = std::thread::scope(|scope| scope.spawn(under_a_debugger).join().unwrap());
     recording.assert_sound();
     program.truth().iter().for_each(|truth| assert_unbroken(&recording, truth));
 }

@@ -11,11 +11,11 @@ use crate::record::{FILE, end, recording};
 
 pub fn add(suite: &mut Suite) {
     // Alone, as a program that starts on a starved machine can launch before the probes have reached its runtime.
+    // All alone, as `record -a` wakes the agents in other tests' programs.
     suite.add(later_programs_on_two_releases_are_recorded).on([Release::Rocm7]).needs_root().alone();
-    suite.add(a_program_that_already_runs_is_recorded).needs_root().may_wedge();
-    suite.add(an_interposers_over_advance_is_found).needs_root().may_wedge();
-    suite.add(it_waits_without_a_gpu_until_its_time_is_up).without_device().needs_root().simulator_only();
-    // Alone, as the table has room for only a few kernels.
+    suite.add(a_program_that_already_runs_is_recorded).needs_root().may_wedge().alone();
+    suite.add(an_interposers_over_advance_is_found).needs_root().may_wedge().alone();
+    suite.add(it_waits_without_a_gpu_until_its_time_is_up).without_device().needs_root().simulator_only().alone();
     suite.add(the_bare_command_shows_a_live_table).on([Release::Rocm5]).needs_root().alone();
 }
 

@@ -47,7 +47,7 @@ impl Process {
         }
         let (pid, now) = (self.pid, now_ns());
         if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict)) {
-            self.faults.evicted_since_ns = Some(now);
+            self.faults.evicted_since_ns = Some(strike.since_ns);
             self.announce_eviction(machine, strike, now)?;
         }
         let is_due = |strike: &mut Strike| strike.until_ns.is_some_and(|until| now >= until);

@@ -76,7 +76,7 @@ pub fn kill_descendants() {
         if !results.is_empty() && results.iter().all(|result| *result == Err(Errno::EPERM)) {
             return;
         }
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(5));
     }
 }
 
