@@ -46,12 +46,19 @@ impl Described {
 
 impl Kernels {
     pub fn loaded(&self, executable: Executable, link: &Link) {
-        for LoadedCode { record, uri, kernels } in executable.code_objects().unwrap_or_default() {
-            let kernels = kernels.into_iter().map(|kernel| (kernel.record.kernel_object, (kernel, false))).collect();
+        executable.code_objects().into_iter().flatten().for_each(|code| self.add(executable, code, link));
+    }
+
+    /// Two queues may both come upon old code. The collector must hear of it once, as it forgets the kernels of
+    /// whatever was at that address before.
+    fn add(&self, executable: Executable, LoadedCode { record, uri, kernels }: LoadedCode, link: &Link) {
+        let kernels = kernels.into_iter().map(|kernel| (kernel.record.kernel_object, (kernel, false))).collect();
+        let mut code = lock(&self.code);
+        if code.get(&record.load_base).is_none_or(|known| known.executable != executable) {
             let sent = link.send(&record, &uri);
-            lock(&self.code).insert(record.load_base, Code { executable, record, uri, sent, kernels });
+            code.insert(record.load_base, Code { executable, record, uri, sent, kernels });
+            self.loads.fetch_add(1, Relaxed);
         }
-        self.loads.fetch_add(1, Relaxed);
     }
 
     pub fn unloading(&self, executable: Executable) {
