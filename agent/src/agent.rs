@@ -6,8 +6,10 @@ use crate::{
     link::Link,
     os,
     queues::Queues,
+    sampling::Sampling,
     session::{self, Session},
     sync::lock,
+    timeline::Timeline,
     timing::Watches,
 };
 use gpu_trace_common::record::{Doubt, ThreadName};
@@ -30,6 +32,8 @@ pub struct Agent {
     pub queues: Queues,
     pub kernels: Kernels,
     pub watches: Watches,
+    pub timeline: Timeline,
+    pub sampling: Sampling,
     session: Mutex<Session>,
     session_number: AtomicU16,
     /// All hooks lie beneath those of later tools, so a queue can be adopted before they hear of it.
@@ -58,6 +62,8 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
         queues: Queues::new(),
         kernels: Kernels::default(),
         watches: Watches::default(),
+        timeline: Timeline::default(),
+        sampling: Sampling::default(),
         session: Mutex::new(Session::new()),
         session_number: AtomicU16::new(0),
         is_hooked_at_start: AtomicBool::new(false),
@@ -151,6 +157,11 @@ impl Agent {
         if let Some(signal) = signal {
             self.watches.settle(signal, None);
         }
-        self.queues.harvest();
+        self.harvest();
+    }
+
+    /// Reports all work that has ended. Returns whether any had, or any is left.
+    pub fn harvest(&self) -> bool {
+        self.queues.harvest() | self.timeline.harvest(self)
     }
 }

@@ -12,8 +12,10 @@ mod link;
 mod os;
 mod owners;
 mod queues;
+mod sampling;
 mod session;
 mod sync;
+mod timeline;
 mod timing;
 mod tracer;
 

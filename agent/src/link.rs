@@ -2,11 +2,13 @@
 
 use crate::os;
 use gpu_trace_common::{
+    counters::Unable,
     link::{
         Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, Request, SOCKET_VARIABLE,
         TracedQueue, WORDS,
     },
     record::Record,
+    settings::Settings,
 };
 use nix::{
     fcntl::{FcntlArg, SealFlag, fcntl},
@@ -32,6 +34,7 @@ use std::{
     },
     time::Duration,
 };
+use zerocopy::FromZeros;
 
 /// How long start-up waits for the collector to put its probes in place.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -88,6 +91,22 @@ impl Link {
 
     pub fn request(&self) -> Request {
         self.memory.request()
+    }
+
+    /// On the heap, as the program's threads may have small stacks.
+    pub fn settings(&self) -> Option<Box<Settings>> {
+        let mut settings = Settings::new_box_zeroed().ok()?;
+        self.memory.read_settings(&mut settings);
+        Some(settings)
+    }
+
+    pub fn leases(&self) -> &'static [AtomicU64] {
+        self.memory.leases
+    }
+
+    /// Fails the recording.
+    pub fn report_inability(&self, reason: &str) {
+        self.send(&Unable { padding: 0 }, reason.as_bytes());
     }
 
     pub fn answer(&self, answer: Answer) {

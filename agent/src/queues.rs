@@ -194,7 +194,7 @@ impl Queues {
     }
 
     /// Only after a grace period since [`Self::arm`], or before there is any queue.
-    pub fn record(&self, agent: &Agent) {
+    pub fn record(&self, agent: &'static Agent) {
         self.enter(Mode::Recording, |live| live.start(agent));
     }
 
@@ -235,6 +235,7 @@ impl Traced {
         self.doorbell.attach(Tracer {
             agent,
             queue,
+            gpu,
             owners: &self.owners,
             described: Described::new(),
             in_flight,
@@ -257,8 +258,8 @@ impl Traced {
 
 impl Live {
     /// Introduces the queue to a new recording, and takes it over.
-    fn start(&self, Agent { link, .. }: &Agent) {
-        let doorbell = &self.traced.doorbell;
+    fn start(&self, agent: &'static Agent) {
+        let (link, doorbell) = (&agent.link, &self.traced.doorbell);
         let doubt = match &self.timing {
             Ok((created, _)) if link.send(created, &[]) => doorbell.with_device(|tracer| tracer.doubt).flatten(),
             Ok(_) => Some(Doubt::NoResources),
@@ -268,6 +269,9 @@ impl Live {
         if let Some(doubt) = doubt {
             link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
             return;
+        }
+        if let Some((queue, gpu)) = doorbell.with_device(|tracer| (tracer.queue, tracer.gpu)) {
+            agent.sampling.queue_adopted(agent, queue, gpu);
         }
         doorbell.with_device(|tracer| {
             tracer.in_flight.rearm();

@@ -70,7 +70,7 @@ impl Session {
     }
 
     /// Called in `hsa_init`, where there is no queue yet and so no need of a grace period.
-    pub fn runtime_opened(&mut self, agent: &Agent, mut tables: Tables) {
+    pub fn runtime_opened(&mut self, agent: &'static Agent, mut tables: Tables) {
         self.notice(agent, agent.link.request());
         if matches!(self.phase, Phase::Wanted) {
             // Tools that load later build on these hooks, so they stay.
@@ -105,6 +105,8 @@ impl Session {
     }
 
     fn let_go(&mut self, agent: &Agent) {
+        agent.sampling.end(agent);
+        agent.timeline.end(agent);
         agent.queues.release_all(agent);
         agent.kernels.forget_all();
         agent.hooked_at_start(false);
@@ -114,7 +116,7 @@ impl Session {
     }
 
     /// Returns how long to sleep: for ever, once there is nothing left to do.
-    fn step(&mut self, agent: &Agent, request: Request) -> Option<Duration> {
+    fn step(&mut self, agent: &'static Agent, request: Request) -> Option<Duration> {
         let is_due = self.checked.elapsed() >= CHECK_PERIOD;
         if is_due {
             self.checked = Instant::now();
@@ -148,8 +150,8 @@ impl Session {
                 self.phase = Phase::Settling { until: Instant::now() + SETTLING };
                 self.answer(agent, State::Settling);
             }
-            Phase::Recording => return Some(if agent.queues.harvest() { BUSY_PAUSE } else { IDLE_PAUSE }),
-            Phase::Settling { until } if agent.queues.harvest() && Instant::now() < *until => {
+            Phase::Recording => return Some(if agent.harvest() { BUSY_PAUSE } else { IDLE_PAUSE }),
+            Phase::Settling { until } if agent.harvest() && Instant::now() < *until => {
                 return Some(SWITCHING_PAUSE);
             }
             Phase::Settling { .. } => self.end(agent, State::Dormant),
@@ -183,7 +185,11 @@ impl Session {
         }
     }
 
-    fn record(&mut self, agent: &Agent) {
+    fn record(&mut self, agent: &'static Agent) {
+        if let Some(settings) = agent.link.settings() {
+            agent.timeline.begin(agent, &settings.timeline);
+            agent.sampling.begin(agent, &settings.sampling);
+        }
         agent.queues.record(agent);
         self.phase = Phase::Recording;
         self.answer(agent, State::Recording);
@@ -191,6 +197,8 @@ impl Session {
 
     fn end(&mut self, agent: &Agent, state: State) {
         self.phase = Phase::Over;
+        agent.sampling.end(agent);
+        agent.timeline.end(agent);
         agent.watches.forget_all();
         agent.queues.hand_back(None);
         agent.kernels.forget_all();

@@ -4,10 +4,11 @@
 use crate::{
     agent::Agent,
     doorbell::Device,
-    hsa::{Queue, Signal},
+    hsa::{Gpu, Queue, Signal},
     kernels::Described,
     os,
     owners::Owners,
+    sampling::Run,
     timing::InFlight,
 };
 use gpu_trace_common::{
@@ -19,6 +20,7 @@ pub struct Tracer {
     pub agent: &'static Agent,
     /// The one that the device reads.
     pub queue: Queue,
+    pub gpu: Gpu,
     pub owners: &'static Owners,
     pub described: Described,
     pub in_flight: InFlight,
@@ -39,7 +41,7 @@ impl Tracer {
     /// Records the packet that the program reserved as `slot`, and that the device will find at `index`. Returns the
     /// completion signal that it should carry.
     pub fn trace(&mut self, packet: &Packet, slot: u64, index: u64) -> Option<Signal> {
-        let Agent { link, kernels, watches, .. } = self.agent;
+        let Agent { link, kernels, watches, sampling, .. } = self.agent;
         // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
         let signal = Signal::completed_by(packet).filter(|&signal| !self.in_flight.owns(signal));
         if let Some(signal) = signal {
@@ -58,6 +60,7 @@ impl Tracer {
                 dispatch,
             };
             if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
+                sampling.publishing(self.agent, self.queue, index, Run { queue: launch.queue, index, pass: 0 });
                 return self.in_flight.follow(index, signal);
             }
         } else if let Some(format) = packet.unknown_format() {

@@ -22,6 +22,8 @@ ids! {
     QueueId,
     CodeObjectId,
     KernelId,
+    /// Given when the agent reports a launch, so that samples can name it before it ends.
+    DispatchId,
     /// Shared by a launch and the dispatch that it caused. Every call has one of its own.
     StackId
 }
@@ -229,6 +231,7 @@ pub enum LaunchOutcome {
 /// A kernel's run, with times measured on the GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dispatch {
+    pub id: DispatchId,
     pub stack_id: StackId,
     pub thread: Thread,
     pub gpu: GpuId,

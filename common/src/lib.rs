@@ -4,6 +4,8 @@
 #![forbid(unsafe_code)]
 
 pub mod aql;
+#[cfg(not(target_arch = "bpf"))]
+pub mod counters;
 pub mod hsa;
 #[cfg(not(target_arch = "bpf"))]
 pub mod link;
@@ -11,8 +13,14 @@ pub mod probe;
 pub mod record;
 #[cfg(not(target_arch = "bpf"))]
 pub mod ring;
+#[cfg(not(target_arch = "bpf"))]
+pub mod sampling;
+#[cfg(not(target_arch = "bpf"))]
+pub mod settings;
 pub mod shadow;
 pub mod store;
+#[cfg(not(target_arch = "bpf"))]
+pub mod timeline;
 
 /// Declares structures that cross a boundary as plain bytes, and asserts the size of each.
 macro_rules! layouts {

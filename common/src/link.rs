@@ -1,31 +1,37 @@
-//! The memory that an agent shares with the collector: a control block, a table of queues, and the record ring.
+//! The memory that an agent shares with the collector: a control block, a table of queues, the settings of a recording,
+//! and the record ring.
 //!
 //! The agent makes it once, as a sealed memfd. A collector finds it in `/proc/PID/fd`, or is sent it through the
 //! socket that [`SOCKET_VARIABLE`] names. It locks the file, stores a [`Request`], and reads the ring once the
 //! [`Answer`] names its session. It holds the lock for as long as it records, so the agent notices its death and a
 //! second collector notices the first.
 
-use crate::ring::{COUNTER_WORDS, Ring};
 pub use crate::shadow::{Indices, MAX_QUEUES, SHADOW_OFF, TracedQueue};
+use crate::{
+    ring::{COUNTER_WORDS, Ring},
+    settings::Settings,
+};
 use core::sync::atomic::{
     AtomicU64,
-    Ordering::{Acquire, Release},
+    Ordering::{Acquire, Relaxed, Release},
 };
-use zerocopy::TryFromBytes;
+use zerocopy::{IntoBytes, TryFromBytes};
 
 pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
 pub const MEMFD_NAME: &str = "gpu-trace";
 
 /// Sent along with the memfd. Anything else says why the agent cannot trace this process.
-pub const GREETING: &[u8] = b"gpu-trace link 2";
+pub const GREETING: &[u8] = b"gpu-trace link 3";
 /// An agent outlives its collector and may meet a later one, so this must change whenever a record or this memory does.
-pub const FORMAT: u64 = 2;
+pub const FORMAT: u64 = 3;
 
 const CONTROL_WORDS: usize = 8;
 /// 64 MiB: half a million dispatches. Pages cost nothing until they are first written.
 const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
-pub const WORDS: usize = CONTROL_WORDS + QUEUE_WORDS + COUNTER_WORDS + RING_WORDS;
+const SETTINGS_WORDS: usize = size_of::<Settings>() / 8;
+pub const LEASE_WORDS: usize = 1024;
+pub const WORDS: usize = CONTROL_WORDS + QUEUE_WORDS + SETTINGS_WORDS + LEASE_WORDS + COUNTER_WORDS + RING_WORDS;
 /// In bytes: from this page on there are only records.
 pub const RECORD_PAGES_OFFSET: usize = (8 * (WORDS - RING_WORDS)).next_multiple_of(4096);
 
@@ -39,6 +45,8 @@ pub const RECORD: u8 = 1;
 pub const RECORD_WAITS: u8 = 2;
 /// The session is over.
 pub const STOP: u8 = 4;
+/// The user has asked the program to end, so no kernel is to be replayed any longer.
+pub const HURRY: u8 = 8;
 
 /// What the collector wants. Each new session number starts a recording afresh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,6 +86,9 @@ pub struct Link<'a> {
     /// The pid of whoever holds the lock, for the next one's message.
     pub collector: &'a AtomicU64,
     pub queues: &'a [[AtomicU64; 2]],
+    settings: &'a [AtomicU64],
+    /// Where the two settle who may sample or count on each GPU: see [`crate::sampling`].
+    pub leases: &'a [AtomicU64],
     pub ring: Ring<'a>,
 }
 
@@ -93,10 +104,25 @@ impl Request {
 
 impl<'a> Link<'a> {
     pub fn new(memory: &'a [AtomicU64; WORDS]) -> Self {
-        let (queues, ring) = memory[CONTROL_WORDS..].split_at(QUEUE_WORDS);
+        let (queues, rest) = memory[CONTROL_WORDS..].split_at(QUEUE_WORDS);
+        let (settings, rest) = rest.split_at(SETTINGS_WORDS);
+        let (leases, ring) = rest.split_at(LEASE_WORDS);
         let ring = Ring::new(ring).expect("the size is a power of two");
         let [request, answer, format, collector, ..] = memory;
-        Self { request, answer, format, collector, queues: queues.as_chunks().0, ring }
+        Self { request, answer, format, collector, queues: queues.as_chunks().0, settings, leases, ring }
+    }
+
+    /// The request that follows publishes them.
+    pub fn set_settings(&self, settings: &Settings) {
+        for (word, bytes) in self.settings.iter().zip(settings.as_bytes().as_chunks().0) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+    }
+
+    pub fn read_settings(&self, settings: &mut Settings) {
+        for (word, bytes) in self.settings.iter().zip(settings.as_mut_bytes().as_chunks_mut().0) {
+            *bytes = word.load(Relaxed).to_ne_bytes();
+        }
     }
 
     pub fn request(&self) -> Request {

@@ -11,18 +11,20 @@ pub trait Record: FromBytes + IntoBytes + Immutable {
 }
 
 macro_rules! kinds {
-    ($($name:ident),*) => {
+    ($($name:ident),*; $($module:ident::$other:ident),* $(,)?) => {
         #[repr(u8)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-        pub enum Kind { $($name),* }
+        pub enum Kind { $($name,)* $($other),* }
 
         $(impl Record for $name { const KIND: Kind = Kind::$name; })*
+        $(#[cfg(not(target_arch = "bpf"))] impl Record for crate::$module::$other { const KIND: Kind = Kind::$other; })*
     };
 }
 
 kinds! {
     ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
-    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket
+    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
+    counters::Counted, counters::Measured, counters::OwnThread, counters::Unable,
 }
 
 impl Kind {

@@ -20,11 +20,11 @@ pub const SUCCESS: Status = 0;
 
 /// `hsa_agent_t`. The runtime checks these handles itself.
 #[repr(transparent)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Gpu(u64);
 
 impl Gpu {
-    fn all() -> Vec<Self> {
+    pub fn all() -> Vec<Self> {
         extern "C" fn collect(agent: Gpu, gpus: &mut Vec<Gpu>) -> Status {
             const DEVICE: u32 = 17;
             const GPU: u32 = 1;
@@ -37,7 +37,7 @@ impl Gpu {
     }
 
     /// For an attribute of 32 bits.
-    fn number(self, attribute: u32) -> u32 {
+    pub fn number(self, attribute: u32) -> u32 {
         let mut value = 0u32;
         // SAFETY: there is room for the attribute.
         unsafe { table::AGENT_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };

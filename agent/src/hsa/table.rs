@@ -28,8 +28,8 @@ pub struct Table {
     entries: [usize; 0],
 }
 
-const CORE: usize = 0;
-const AMD: usize = 1;
+pub const CORE: usize = 0;
+pub const AMD: usize = 1;
 const MAX_ENTRIES: usize = 128;
 /// The newest major version of the root, core and AMD tables, whose layouts a later one may change.
 const NEWEST: [u32; 3] = [3, 2, 2];
@@ -178,11 +178,11 @@ impl Tables {
 }
 
 impl<F: Copy> Entry<F> {
-    const fn new(table: usize, index: usize) -> Self {
+    pub const fn new(table: usize, index: usize) -> Self {
         Self { table, index, since_major: 1, signature: PhantomData }
     }
 
-    const fn since(self, since_major: u32) -> Self {
+    pub const fn since(self, since_major: u32) -> Self {
         Self { since_major, ..self }
     }
 
@@ -199,8 +199,8 @@ impl<F: Copy> Entry<F> {
     }
 }
 
-type Any = *mut c_void;
-type GetInfo<T> = unsafe extern "C" fn(T, u32, Any) -> Status;
+pub type Any = *mut c_void;
+pub type GetInfo<T> = unsafe extern "C" fn(T, u32, Any) -> Status;
 pub type AsyncHandler = unsafe extern "C" fn(i64, Any) -> bool;
 
 pub const SHUT_DOWN: Entry<extern "C" fn() -> Status> = Entry::new(CORE, 1);

@@ -9,7 +9,9 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use gpu_trace_common::settings::Settings;
 use nix::sys::{prctl, signal::SigSet};
+use zerocopy::FromZeros;
 
 use super::{FAILURE, check::NO_GPU, terminal};
 use crate::{
@@ -78,6 +80,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
         is_exact: options.exact,
         watch_doorbells: options.watch_doorbells,
         monitor: MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules },
+        settings: Settings::new_zeroed().into(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (is_written, status) = runtime.block_on(record(&plan))?;

@@ -18,6 +18,7 @@ use gpu_trace_common::{
     link::{FORMAT, RECORD, RECORD_WAITS, Request, STOP, State},
     record::Kind,
     ring::{Corrupt, MAX_RECORD_BYTES, Reader},
+    settings::Settings,
 };
 use nix::fcntl::{FcntlArg, fcntl};
 
@@ -109,7 +110,8 @@ impl Link {
     }
 
     /// Asks the agent to record. Asking again changes only whether it records waits.
-    pub fn start(&self, record_waits: bool) {
+    pub fn start(&self, settings: &Settings, record_waits: bool) {
+        self.mapping.link().set_settings(settings);
         self.request(if record_waits { RECORD | RECORD_WAITS } else { RECORD });
     }
 

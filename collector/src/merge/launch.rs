@@ -8,7 +8,9 @@ use gpu_trace_common::{
 };
 
 use super::output::Output;
-use crate::row::{self, Dispatch, GpuId, KernelId, LaunchOutcome, ProcessId, QueueId, Row, Shape, StackId, Thread};
+use crate::row::{
+    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, ProcessId, QueueId, Row, Shape, StackId, Thread,
+};
 
 /// Which sources watch a process.
 #[derive(Clone, Copy)]
@@ -32,7 +34,7 @@ pub struct Launch {
     /// eBPF found its slot invalid, and may yet report another packet there.
     pub is_doubtful: bool,
     /// From the agent.
-    pub kernel: Option<KernelId>,
+    pub kernel: Option<(KernelId, DispatchId)>,
     pub end: End,
     pub written_unfinished: bool,
 }
@@ -116,10 +118,10 @@ impl Launch {
         let shape = Shape { grid, workgroup, lds_bytes, scratch_bytes };
         let (thread, seen_by_ebpf) = (Thread { process: place.process, tid: self.tid }, self.rung.is_some());
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
-            (End::Timed([start, end]), Some((kernel, gpu))) => {
+            (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
                 let launched = time;
                 let dispatch =
-                    Dispatch { stack_id, thread, gpu, queue, packet_index, kernel, shape, launched, start, end };
+                    Dispatch { id, stack_id, thread, gpu, queue, packet_index, kernel, shape, launched, start, end };
                 output.push(Row::Dispatch(dispatch));
                 match (seen_by_ebpf, self.written_unfinished) {
                     (true, _) => LaunchOutcome::Timed,

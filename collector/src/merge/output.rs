@@ -24,6 +24,7 @@ pub struct Ids {
     pub queue: Counter,
     pub code_object: Counter,
     pub kernel: Counter,
+    pub dispatch: Counter,
     pub stack: Counter,
 }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     event::{NOT_RUNG, Source},
     report::counted,
-    row::{self, GpuId, KernelId, ProcessId, QueueId, Row},
+    row::{self, DispatchId, GpuId, KernelId, ProcessId, QueueId, Row},
 };
 
 /// As many launches as either source's ring holds, so that one source can be that far ahead.
@@ -170,7 +170,8 @@ impl Queue {
         self.last_by_agent = Some(index);
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
         let launch = self.waiting.entry(index).or_insert_with(new);
-        (launch.kernel, launch.name, launch.dispatch) = (Some(kernel), name, dispatch);
+        let id = DispatchId(output.ids.dispatch.take());
+        (launch.kernel, launch.name, launch.dispatch) = (Some((kernel, id)), name, dispatch);
         (launch.tid, launch.time) = (tid, launch.time.min(time));
     }
 

@@ -1,12 +1,16 @@
 //! Gets an agent in each process that was not started by us: wakes the one that it has, or injects one.
 
 use std::{
-    sync::mpsc::{self, Receiver, Sender},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender},
+    },
     thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, bail};
+use gpu_trace_common::settings::Settings;
 
 use crate::{
     event::Events,
@@ -31,6 +35,7 @@ pub struct Policy {
 /// Each process gets a thread, as a sick one can block it for ever.
 pub struct Attacher {
     policy: Policy,
+    settings: Arc<Settings>,
     sender: Sender<(Instance, Result<Option<Link>>)>,
     results: Receiver<(Instance, Result<Option<Link>>)>,
     pending: Vec<Instance>,
@@ -38,20 +43,21 @@ pub struct Attacher {
 }
 
 impl Attacher {
-    pub fn new(policy: Policy) -> Self {
+    pub fn new(policy: Policy, settings: Arc<Settings>) -> Self {
         let (sender, results) = mpsc::channel();
-        Self { policy, sender, results, pending: Vec::new(), has_started: false }
+        Self { policy, settings, sender, results, pending: Vec::new(), has_started: false }
     }
 
     /// Goes after the processes that are new to `tracees`.
     pub fn approach(&mut self, tracees: &mut Tracees) {
         for instance in tracees.take_newcomers() {
             let (sender, policy, is_late) = (self.sender.clone(), self.policy, self.has_started);
+            let settings = self.settings.clone();
             let attach = move || {
                 let mut link = reach(instance.pid, policy, is_late);
                 // This overlaps with loading eBPF. Once that runs, `merge` must hear of an agent before it records.
                 if let (Ok(Some(link)), false) = (&mut link, is_late) {
-                    link.start(false);
+                    link.start(&settings, false);
                     link.wait_for_answer(WAKING);
                 }
                 let _ = sender.send((instance, link));
@@ -92,7 +98,7 @@ impl Attacher {
         self.pending.retain(|&pending| pending != instance);
         match link {
             Ok(Some(link)) if tracees.has(instance) => {
-                link.start(record_waits);
+                link.start(&self.settings, record_waits);
                 tracees.add_link(instance.pid, link, events);
             }
             Err(error) if tracees.is_running(instance) => tracees.refuse(instance.pid, &format!("{error:#}"), events),

@@ -11,9 +11,10 @@ mod signals;
 mod sources;
 mod user;
 
-use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, time::Duration};
+use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, sync::Arc, time::Duration};
 
 use anyhow::{Result, bail};
+use gpu_trace_common::settings::Settings;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use recorder::Watcher;
@@ -45,6 +46,7 @@ pub struct Plan {
     pub is_exact: bool,
     pub watch_doorbells: bool,
     pub monitor: MonitorOptions,
+    pub settings: Arc<Settings>,
 }
 
 pub struct Recording {

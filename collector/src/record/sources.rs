@@ -4,12 +4,12 @@ use std::{
     ffi::OsString,
     future::pending,
     process::ExitStatus,
-    sync::mpsc::Receiver,
+    sync::{Arc, mpsc::Receiver},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_trace_common::link::State;
+use gpu_trace_common::{link::State, settings::Settings};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::geteuid,
@@ -39,6 +39,7 @@ const DRAINS_PER_RING: usize = 64;
 const STOPPING: Duration = Duration::from_millis(700);
 
 pub struct Sources {
+    settings: Arc<Settings>,
     observer: Option<Observer>,
     preload: Option<Preload>,
     attacher: Option<Attacher>,
@@ -63,7 +64,7 @@ impl Sources {
         let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;
         let policy =
             Policy { may_inject: plan.may_inject, expects_agents: !whole_node || plan.may_inject || plan.is_exact };
-        let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy));
+        let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
         let mut first_round = |tracees: &mut Tracees, events: &mut Events| {
             let round = scout.as_mut().map(Scout::round)?;
             round.gpu_users.iter().for_each(|user| tracees.start_running(user.pid, events));
@@ -77,6 +78,7 @@ impl Sources {
 
         let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
         let mut sources = Self {
+            settings: plan.settings.clone(),
             observer,
             preload: (plan.use_agent && has_command).then(|| Preload::new(user)).transpose()?,
             attacher,
@@ -175,7 +177,7 @@ impl Sources {
             let memory = memory.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"));
             match memory.and_then(|memory| Link::accept(*pid, memory)) {
                 Ok(link) => {
-                    link.start(record_waits);
+                    link.start(&self.settings, record_waits);
                     self.tracees.add_link(*pid, link, &mut self.events);
                 }
                 Err(error) => self.tracees.refuse(*pid, &format!("{error:#}"), &mut self.events),

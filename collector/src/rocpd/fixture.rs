@@ -172,6 +172,7 @@ impl Actor {
 
     pub fn dispatch(self, stack_id: u64, kernel: u64, duration: u64) -> Row {
         Row::Dispatch(Dispatch {
+            id: crate::row::DispatchId(stack_id),
             stack_id: StackId(stack_id),
             thread: self.0,
             gpu: GpuId(1),

@@ -77,9 +77,8 @@ impl Timeline {
         // In rocpd, a dispatch is its own parent.
         let event = self.add_event(tables, self.dispatch_category, stack_id, Some(stack_id), &extdata)?;
         let (start, end) = span(dispatch.start, dispatch.end);
-        let dispatch_id = self.dispatches.next_id();
         self.dispatches
-            .integers([dispatch_id, event, owner.process, owner.thread, start, end])
+            .integers([bits(dispatch.id.0), event, owner.process, owner.thread, start, end])
             .integers([dispatch.gpu.0, dispatch.kernel.0, dispatch.queue.0].map(bits))
             .integers([shape.scratch_bytes, shape.lds_bytes].map(i64::from))
             .integers(shape.grid.map(i64::from))

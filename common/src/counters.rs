@@ -1,0 +1,156 @@
+//! Counters and replay: what the collector asks for, and what the agent reports.
+
+use crate::layouts;
+use zerocopy::TryFromBytes;
+
+/// Of all groups and all architectures together.
+pub const MAX_EVENTS: usize = 4096;
+pub const MAX_PASSES: u32 = 10_000;
+pub const MAX_PATTERN_BYTES: usize = 4096;
+pub const MAX_RANGES: usize = 256;
+
+layouts! {
+    /// A hardware event. The agent counts it in every instance of its block.
+    pub struct Event: 24 {
+        /// The architecture that it is meant for, such as `gfx942`, padded with zeros.
+        pub target: [u8; 8],
+        /// The events of one group are counted in one pass. Each architecture's groups count from 0.
+        pub group: u32,
+        /// As aqlprofile numbers them.
+        pub block: u32,
+        pub number: u32,
+        /// 1 or 2 to accumulate a level, at low or high resolution.
+        pub flags: u32,
+    }
+
+    pub struct Settings: 110632 {
+        /// How long work may be held back for one step of a measurement.
+        pub patience_ns: u64,
+        /// Bit N is set if pass N takes PC samples. With none set, the last pass does what the recording does.
+        pub sampled_passes: u64,
+        /// If above 0, passes go on until their results differ by less than this fraction.
+        pub stable_within: f64,
+        /// The least number of passes. Groups are counted in turn.
+        pub passes: u32,
+        pub event_count: u32,
+        pub range_count: u64,
+        /// A kernel is measured if its demangled name has a match of `include` and none of `exclude`. They are padded
+        /// with zeros, and an empty one does not apply.
+        pub include: [u8; MAX_PATTERN_BYTES],
+        pub exclude: [u8; MAX_PATTERN_BYTES],
+        /// Which launches of each kernel are measured, counted from 1: the first and the last of each range. With no
+        /// range, all are.
+        pub ranges: [[u64; 2]; MAX_RANGES],
+        pub events: [Event; MAX_EVENTS],
+    }
+
+    /// One event's counts in one pass. Followed by a `u64` for each XCC, instance and shader engine, the last fastest.
+    /// It comes after the dispatch's [`Launch`](crate::record::Launch).
+    pub struct Counted: 32 {
+        pub queue: u64,
+        pub index: u64,
+        pub pass: u32,
+        /// A position in [`Settings::events`].
+        pub event: u32,
+        pub xccs: u32,
+        pub instances: u32,
+    }
+
+    /// How a selected dispatch ran. Followed by a `u64` for each pass: its duration in nanoseconds. It comes after the
+    /// dispatch's last [`Counted`], and before its [`Finish`](crate::record::Finish).
+    pub struct Measured: 40 {
+        pub queue: u64,
+        pub index: u64,
+        /// A [`Shortfall`].
+        pub shortfall: u64,
+        /// The size of the snapshot that was kept in each place.
+        pub saved_on_device: u64,
+        pub saved_on_host: u64,
+    }
+
+    /// A thread of the agent's. Its calls, and launches that the agent does not report, are not the program's.
+    pub struct OwnThread: 8 {
+        pub tid: u32,
+        pub padding: u32,
+    }
+
+    /// Followed by the reason that the agent cannot do something that the user asked for. That fails the recording.
+    pub struct Unable: 8 {
+        pub padding: u64,
+    }
+}
+
+impl Settings {
+    pub fn events(&self) -> &[Event] {
+        &self.events[..MAX_EVENTS.min(self.event_count as usize)]
+    }
+
+    pub fn ranges(&self) -> &[[u64; 2]] {
+        &self.ranges[..MAX_RANGES.min(self.range_count as usize)]
+    }
+
+    /// Whether any kernel is to be measured.
+    pub fn is_on(&self) -> bool {
+        self.event_count > 0 || self.may_replay()
+    }
+
+    pub fn may_replay(&self) -> bool {
+        self.passes > 1
+            || self.stable_within > 0.0
+            || self.sampled_passes != 0
+            || self.events().iter().any(|event| event.group > 0)
+    }
+}
+
+/// The text in a field that is padded with zeros.
+pub fn unpadded(bytes: &[u8]) -> &str {
+    str::from_utf8(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).unwrap_or_default()
+}
+
+/// Why a selected dispatch had fewer passes than were asked for.
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Shortfall {
+    None,
+    HostMemoryChanged,
+    SharedWithProcess,
+    SharedWithGpu,
+    SharedWithCpu,
+    ManagedMemory,
+    NoRoom,
+    LateAttach,
+    Collective,
+    SpecialQueue,
+    UncontrolledQueue,
+    GpuBusy,
+    Overran,
+    Stopped,
+    NoLease,
+    SamplingStuck,
+    RuntimeFailed,
+}
+
+impl Shortfall {
+    /// Completes "It was not measured in full, because".
+    pub fn reason(self) -> Option<&'static str> {
+        Some(match self {
+            Self::None => return None,
+            Self::HostMemoryChanged => "host memory that the GPU can reach changed during its first pass",
+            Self::SharedWithProcess => "its process shares GPU memory with another",
+            Self::SharedWithGpu => "its process shares memory between GPUs",
+            Self::SharedWithCpu => "the CPU can write to the GPU's memory directly",
+            Self::ManagedMemory => "its process has managed or pageable memory that the GPU can reach",
+            Self::NoRoom => "there was no room to save the GPU's memory",
+            Self::LateAttach => "the recording began after its process, whose memory is therefore unknown",
+            Self::Collective => "it is a collective, which must run together with its peers",
+            Self::SpecialQueue => "its queue is cooperative or has a CU mask",
+            Self::UncontrolledQueue => "its GPU has a queue that the agent cannot hold back",
+            Self::GpuBusy => "other work on its GPU did not end in time",
+            Self::Overran => "it outlasted the time for which other work may be held back",
+            Self::Stopped => "the recording was told to stop",
+            Self::NoLease => "another process kept its GPU for sampling or counting",
+            Self::SamplingStuck => "PC sampling could not be switched for its pass",
+            Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
+        })
+    }
+}

@@ -1,0 +1,13 @@
+//! What a recording wants of an agent, besides the times of kernels.
+
+use crate::{counters, sampling, timeline};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// All zeros ask for nothing more.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes, Immutable)]
+pub struct Settings {
+    pub timeline: timeline::Settings,
+    pub sampling: sampling::Settings,
+    pub counters: counters::Settings,
+}
