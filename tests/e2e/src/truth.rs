@@ -28,6 +28,25 @@ pub struct Dispatch {
     pub workgroup: [u32; 3],
     pub start_ns: u64,
     pub end_ns: Option<u64>,
+    /// This and the rest are known only once it has ended.
+    #[serde(default)]
+    pub waves: u64,
+    /// Whether the GPU's counters were on at any time while it ran.
+    #[serde(default)]
+    pub counted: bool,
+    /// Whether its process was sampling that GPU at any time while it ran.
+    #[serde(default)]
+    pub sampled: bool,
+    /// The samples taken from it, with those that were lost.
+    #[serde(default)]
+    pub samples: u64,
+    #[serde(default)]
+    pub lost_samples: u64,
+    /// What it copied out of device memory and into it, if it is one of the runtimes' own.
+    #[serde(default)]
+    pub bytes_to_host: u64,
+    #[serde(default)]
+    pub bytes_to_device: u64,
 }
 
 impl Truth {
@@ -53,6 +72,25 @@ impl Truth {
     /// The lines that report a breach of the queue protocol. It is quick, as it parses nothing.
     pub(crate) fn violations_in(log: &str) -> Vec<&str> {
         log.lines().filter(|line| line.starts_with(r#"{"event":"violation""#)).collect()
+    }
+
+    /// The runs of one kernel that ended, in that order.
+    pub fn runs(&self, kernel: &str) -> Vec<&Dispatch> {
+        self.finished.iter().filter(|dispatch| dispatch.is(kernel)).collect()
+    }
+
+    /// The bytes that copy engines and the runtimes' kernels moved from device memory to the host's.
+    pub fn bytes_to_host(&self) -> u64 {
+        self.copied("bytes_to_host") + self.finished.iter().map(|dispatch| dispatch.bytes_to_host).sum::<u64>()
+    }
+
+    /// The same the other way, which includes the code that was loaded.
+    pub fn bytes_to_device(&self) -> u64 {
+        self.copied("bytes_to_device") + self.finished.iter().map(|dispatch| dispatch.bytes_to_device).sum::<u64>()
+    }
+
+    fn copied(&self, field: &str) -> u64 {
+        self.events("copy").filter_map(|copy| copy[field].as_u64()).sum()
     }
 
     /// The other events of one kind.

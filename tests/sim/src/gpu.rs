@@ -4,7 +4,6 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::isa::Arch;
 
-pub const VRAM_BYTES: u64 = 16 << 30;
 pub const TICK_NS: u64 = 10;
 
 /// `CLOCK_BOOTTIME`, which the driver reports as the system clock.
@@ -17,6 +16,9 @@ pub fn now_ns() -> u64 {
 pub struct Gpu {
     pub index: u8,
     pub arch: Arch,
+    /// How many GPUs in a row are parts of one physical GPU.
+    pub partitions: u8,
+    pub vram_bytes: u64,
 }
 
 /// The figures of an MI210 and an MI300X.
@@ -27,6 +29,8 @@ pub struct Model {
     pub shader_arrays: u64,
     pub compute_units_per_array: u64,
     pub xccs: u64,
+    /// Of the L2 cache, in each XCC.
+    pub cache_channels: usize,
     pub xgmi_sdma_engines: u64,
 }
 
@@ -45,8 +49,18 @@ impl Gpu {
         128 + u64::from(self.index)
     }
 
+    /// The number of the physical GPU that it is, or is part of.
+    pub fn physical(self) -> u8 {
+        self.index / self.partitions
+    }
+
     pub fn pci_bus(self) -> u64 {
-        0x03 + 0x10 * u64::from(self.index)
+        0x03 + 0x10 * u64::from(self.physical())
+    }
+
+    /// Its PCI address. The driver puts the number of a partition in place of the function.
+    pub fn location(self) -> u64 {
+        self.pci_bus() << 8 | u64::from(self.index % self.partitions)
     }
 
     /// Its bit in a set of GPUs.
@@ -63,6 +77,7 @@ impl Gpu {
                 shader_arrays: 8,
                 compute_units_per_array: 14,
                 xccs: 1,
+                cache_channels: 32,
                 xgmi_sdma_engines: 3,
             },
             Arch::Gfx942 => Model {
@@ -72,6 +87,7 @@ impl Gpu {
                 shader_arrays: 32,
                 compute_units_per_array: 10,
                 xccs: 8,
+                cache_channels: 16,
                 xgmi_sdma_engines: 14,
             },
         }
@@ -98,7 +114,7 @@ mod tests {
 
     #[test]
     fn clocks_differ_and_convert_back_to_boot_time() {
-        let [first, second] = [0, 1].map(|index| Gpu { index, arch: Arch::Gfx90a });
+        let [first, second] = [0, 1].map(|index| Gpu { index, ..crate::memory::tests::GPU });
         let (before, ticks, after) = (now_ns(), second.ticks(), now_ns());
         assert!((before - TICK_NS..=after).contains(&second.ticks_to_ns(ticks)));
         assert!(first.ticks_to_ns(ticks) > after + 3600 * 1_000_000_000);

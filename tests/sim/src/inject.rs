@@ -19,6 +19,28 @@ pub enum Fault {
     Memory,
     GpuReset,
     WaveTrap,
+    /// The driver tells of a page that it has mapped, moved or unmapped. Nothing else happens.
+    Paging(Paging),
+    /// An ioctl fails.
+    Refusal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Paging {
+    Fault,
+    Migration,
+    Unmapping,
+}
+
+/// The ioctls that can be made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Sampling,
+    SamplingCreate,
+    SamplingStart,
+    SamplingStop,
+    Profiler,
+    ProfilerLock,
 }
 
 impl Fault {
@@ -28,11 +50,11 @@ impl Fault {
     }
 
     fn can_end(self) -> bool {
-        !matches!(self, Self::Memory | Self::GpuReset | Self::WaveTrap)
+        !matches!(self, Self::Memory | Self::GpuReset | Self::WaveTrap | Self::Paging(_) | Self::Refusal)
     }
 }
 
-const AT_KERNELS: [(&str, Fault); 9] = [
+const AT_KERNELS: [(&str, Fault); 12] = [
     ("freeze", Fault::Freeze),
     ("stuck-kernel", Fault::StuckKernel),
     ("lost-signal", Fault::LostSignal),
@@ -42,22 +64,36 @@ const AT_KERNELS: [(&str, Fault); 9] = [
     ("memory-fault", Fault::Memory),
     ("gpu-reset", Fault::GpuReset),
     ("wave-trap", Fault::WaveTrap),
+    ("page-fault", Fault::Paging(Paging::Fault)),
+    ("migrate", Fault::Paging(Paging::Migration)),
+    ("unmap", Fault::Paging(Paging::Unmapping)),
 ];
 const AT_COPIES: [(&str, Fault); 3] = [
     ("stuck-copy", Fault::Freeze),
     ("lost-copy-signal", Fault::LostSignal),
     ("lost-copy-interrupt", Fault::LostInterrupt),
 ];
+/// Each with how often it strikes, unless that is given.
+const AT_CALLS: [(&str, Call, u64); 6] = [
+    ("no-sampling", Call::Sampling, u64::MAX),
+    ("sampling-create", Call::SamplingCreate, 1),
+    ("sampling-start", Call::SamplingStart, 1),
+    ("sampling-stop", Call::SamplingStop, 1),
+    ("no-profiler", Call::Profiler, u64::MAX),
+    ("profiler-lock", Call::ProfilerLock, 1),
+];
 
 pub fn fault_names() -> String {
-    AT_KERNELS.iter().chain(&AT_COPIES).map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
+    let at_work = AT_KERNELS.iter().chain(&AT_COPIES).map(|(name, _)| *name);
+    at_work.chain(AT_CALLS.map(|(name, ..)| name)).collect::<Vec<_>>().join(", ")
 }
 
-/// What a queue is about to do.
+/// What a queue or the driver is about to do.
 #[derive(Clone, Copy)]
 pub enum Work<'a> {
     Kernel(&'a str),
     Copy { bytes: u64 },
+    Call(Call),
 }
 
 /// Whether the program launched this kernel, and not HIP for a copy or a fill.
@@ -70,6 +106,7 @@ enum Target {
     ProgramsKernel,
     KernelNamed(String),
     Copy { least_bytes: u64 },
+    Call(Call),
 }
 
 /// `FAULT[=WHICH][,gpu=N][,skip=N][,times=N|all][,for=DURATION]`
@@ -91,14 +128,18 @@ impl FromStr for Injection {
         let mut parts = text.split(',').map(|part| part.split_once('=').map_or((part, None), |(a, b)| (a, Some(b))));
         let (name, which) = parts.next().unwrap_or_default();
         let find = |table: &[(&'static str, Fault)]| table.iter().copied().find(|(known, _)| *known == name);
+        let call = AT_CALLS.into_iter().find(|(known, ..)| *known == name);
         let ((name, fault), target) = match (find(&AT_KERNELS), find(&AT_COPIES), which) {
+            (_, _, None) if let Some((name, call, _)) = call => ((name, Fault::Refusal), Target::Call(call)),
+            _ if call.is_some() => return Err(format!("{name} takes no =; pick a call with skip=N")),
             (Some(_), _, Some("")) => return Err("give part of a kernel's name after the =".into()),
             (Some(found), _, Some(text)) => (found, Target::KernelNamed(text.into())),
             (Some(found), _, None) => (found, Target::ProgramsKernel),
             (_, Some(found), bytes) => (found, Target::Copy { least_bytes: bytes.map_or(Ok(0), number)? }),
             _ => return Err(format!("the known faults are {}", fault_names())),
         };
-        let mut injection = Self { name, fault, target, gpu: None, skip: 0, times: 1, duration_ns: None };
+        let times = call.map_or(1, |(_, _, times)| times);
+        let mut injection = Self { name, fault, target, gpu: None, skip: 0, times, duration_ns: None };
         for part in parts {
             match part {
                 ("gpu", Some(value)) => injection.gpu = Some(number(value)?),
@@ -131,6 +172,7 @@ impl Injection {
             (Target::ProgramsKernel, Work::Kernel(kernel)) => is_programs(kernel),
             (Target::KernelNamed(text), Work::Kernel(kernel)) => kernel.contains(text),
             (&Target::Copy { least_bytes }, Work::Copy { bytes }) => bytes >= least_bytes,
+            (&Target::Call(meant), Work::Call(call)) => meant == call,
             _ => false,
         };
         if !is_meant || self.gpu.is_some_and(|index| index != gpu.index) || self.times == 0 {
@@ -159,6 +201,10 @@ pub struct Strike {
 pub struct Injector(pub Vec<Injection>);
 
 impl Injector {
+    pub fn refuses(&mut self, gpu: Gpu, call: Call) -> bool {
+        !self.strike(gpu, 0, Work::Call(call)).is_empty()
+    }
+
     /// The faults that strike as a queue comes to `work`.
     pub fn strike(&mut self, gpu: Gpu, kfd_queue: u32, work: Work) -> Vec<Strike> {
         let strike = |injection: &mut Injection| {
@@ -215,6 +261,7 @@ mod tests {
             ("freeze,for=3", "200ms"),
             ("freeze,for=99999999999s", "200ms"),
             ("gpu-reset,for=1s", "never ends"),
+            ("sampling-stop=2", "skip=N"),
             ("freeze,after=2", "skip=N"),
         ] {
             assert!(text.parse::<Injection>().unwrap_err().contains(hint), "{text}");

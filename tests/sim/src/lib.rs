@@ -1,7 +1,7 @@
 //! Stands in for the amdgpu driver and the silicon, so that the real ROCm runtimes run without a GPU.
 //!
 //! `host` makes the namespace and keeps the processes, `fuse` brings their system calls to `driver`, `engine` reads
-//! their queues, and [`isa`] runs their kernels.
+//! their queues, [`isa`] runs their kernels, and `profile` counts and samples those.
 
 mod driver;
 mod engine;
@@ -13,6 +13,7 @@ pub mod isa;
 mod layout;
 mod memory;
 mod options;
+mod profile;
 mod server;
 mod truth;
 
@@ -43,7 +44,8 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
 }
 
 fn simulate(options: &Options) -> Result<ExitStatus> {
-    let gpus: Vec<_> = (0..options.gpus).map(|index| Gpu { index, arch: options.arch }).collect();
+    let Options { arch, partitions, memory: vram_bytes, .. } = *options;
+    let gpus: Vec<_> = (0..options.gpus).map(|index| Gpu { index, arch, partitions, vram_bytes }).collect();
     let truth = Truth::create(options.truth.as_deref())?;
     namespace::enter()?;
     // Before the umask changes, and before FUSE is opened: a client's call fails only once every copy of that

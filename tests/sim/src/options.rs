@@ -22,6 +22,14 @@ pub struct Options {
     #[arg(long, default_value = "gfx90a", value_parser = arch_parser())]
     pub arch: Arch,
 
+    /// Make each N GPUs in a row the partitions of one physical GPU
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=8))]
+    pub partitions: u8,
+
+    /// The memory of each GPU, such as 64M or 2G
+    #[arg(long, value_name = "SIZE", default_value = "16G", value_parser = size)]
+    pub memory: u64,
+
     /// When a compute queue's read index moves
     #[arg(long, value_name = "MODE", default_value = "completion")]
     pub read_index: ReadIndex,
@@ -73,6 +81,12 @@ fn inject_help() -> String {
     let form = "NAME[=WHICH][,gpu=N][,skip=N][,times=N|all][,for=DURATION]";
     let which = "WHICH is part of a kernel's name, or the least size of a copy in bytes";
     format!("Make something go wrong: {form}. NAME is one of {}. {which}", fault_names())
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    let in_unit = |(unit, bytes): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(bytes);
+    let found = [('M', 1 << 20), ('G', 1 << 30)].into_iter().find_map(in_unit);
+    found.filter(|bytes| (1..=512 << 30).contains(bytes)).ok_or("give a size from 1M to 512G")
 }
 
 fn arch_parser() -> impl TypedValueParser<Value = Arch> {

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::engine::Violation;
 use crate::gpu::Gpu;
+use crate::profile::Method;
 
 /// Times are `CLOCK_BOOTTIME`. `queue` is `hsa_queue_t.id`, and `kfd_queue` the driver's number for a queue.
 #[derive(Serialize)]
@@ -36,6 +37,8 @@ pub enum Event<'a> {
     Dispatch {
         #[serde(flatten)]
         start: &'a Dispatch,
+        #[serde(flatten)]
+        observed: Observed,
         end_ns: u64,
     },
     Barrier {
@@ -90,6 +93,8 @@ pub enum Event<'a> {
         from: u64,
         to: u64,
         bytes: u64,
+        #[serde(flatten)]
+        traffic: Traffic,
         start_ns: u64,
         end_ns: u64,
     },
@@ -116,6 +121,28 @@ pub enum Event<'a> {
         error: &'a str,
         time_ns: u64,
     },
+    Counters {
+        kfd_queue: u32,
+        action: &'a str,
+        time_ns: u64,
+    },
+    ProfilerLock {
+        lock: bool,
+        all_queues: bool,
+        error: Option<String>,
+        time_ns: u64,
+    },
+    Sampling {
+        action: &'a str,
+        method: Option<Method>,
+        interval: Option<u64>,
+        error: Option<String>,
+        time_ns: u64,
+    },
+    Overlap {
+        message: &'a str,
+        time_ns: u64,
+    },
     Fatal {
         kfd_queue: u32,
         message: &'a str,
@@ -136,6 +163,37 @@ pub struct Dispatch {
     pub group_segment_size: u32,
     pub signal: u64,
     pub start_ns: u64,
+}
+
+/// What is known of a dispatch once it has ended.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Observed {
+    pub waves: u64,
+    /// Whether the GPU's counters were on at any time while it ran, and likewise its process's sampling.
+    pub counted: bool,
+    pub sampled: bool,
+    /// With those that were lost.
+    pub samples: u64,
+    pub lost_samples: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
+
+/// What a copy moved between device memory and the host's.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Traffic {
+    bytes_to_host: u64,
+    bytes_to_device: u64,
+}
+
+impl Traffic {
+    pub fn add(&mut self, from_device: bool, to_device: bool, bytes: u64) {
+        match (from_device, to_device) {
+            (true, false) => self.bytes_to_host += bytes,
+            (false, true) => self.bytes_to_device += bytes,
+            _ => {}
+        }
+    }
 }
 
 #[derive(Serialize)]

@@ -33,6 +33,8 @@ pub const SET_XNACK_MODE: u8 = 0x21;
 pub const AVAILABLE_MEMORY: u8 = 0x23;
 pub const EXPORT_DMABUF: u8 = 0x24;
 pub const RUNTIME_ENABLE: u8 = 0x25;
+pub const PC_SAMPLE: u8 = 0x85;
+pub const PROFILER: u8 = 0x86;
 
 layouts! {
     Version[8] { major: u32, minor: u32 }
@@ -63,6 +65,10 @@ layouts! {
     AllocMemory[40] { address: u64, size: u64, handle: u64, mmap_offset: u64, gpu_id: u32, flags: u32 }
     MapMemory[24] { handle: u64, gpu_ids: u64, count: u32, done: u32 }
     AvailableMemory[16] { bytes: u64, gpu_id: u32, padding: u32 }
+    SetTrapHandler[24] { code: u64, memory: u64, gpu_id: u32, padding: u32 }
+    PcSample[32] { modes: u64, count: u32, operation: u32, gpu_id: u32, trace_id: u32, flags: u32, version: u32 }
+    SamplingMode[40] { interval: u64, least: u64, most: u64, flags: u64, method: u32, unit: u32 }
+    PmcSettings[12] { gpu_id: u32, lock: u32, all_queues: u32 }
     SmiEvents[8] { gpu_id: u32, fd: u32 }
     ExportDmabuf[16] { handle: u64, flags: u32, fd: u32 }
 }

@@ -7,7 +7,7 @@ use nix::errno::Errno;
 use super::Machine;
 use super::abi::{AllocMemory, MapMemory};
 use super::process::Process;
-use crate::gpu::{Gpu, VRAM_BYTES};
+use crate::gpu::Gpu;
 use crate::memory::{Backing, Extent, Mapping};
 
 const VRAM: u32 = 1 << 0;
@@ -34,7 +34,7 @@ impl Vram {
     pub fn available(&mut self, gpu: Gpu) -> u64 {
         self.0.retain(|(_, extent)| extent.strong_count() > 0);
         let used = self.0.iter().filter(|(owner, _)| *owner == gpu).filter_map(|(_, extent)| extent.upgrade());
-        VRAM_BYTES - used.map(|extent| extent.size()).sum::<u64>()
+        gpu.vram_bytes.saturating_sub(used.map(|extent| extent.size()).sum())
     }
 }
 
@@ -50,6 +50,7 @@ impl Process {
             kind @ (VRAM | GTT) => {
                 let extent = machine.memory.allocate(args.size).ok_or(Errno::ENOMEM)?;
                 if kind == VRAM {
+                    extent.is_vram.set(true);
                     machine.vram.0.push((gpu, Rc::downgrade(&extent)));
                 }
                 Backing::Shared(extent)

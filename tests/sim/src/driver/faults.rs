@@ -40,7 +40,7 @@ impl Process {
         self.faults.find(Fault::Evict).is_some()
     }
 
-    /// Ends the faults whose time is up, and announces an eviction or its end.
+    /// Ends the faults whose time is up, and announces paging, an eviction or its end.
     pub fn update_faults(&mut self, machine: &mut Machine) -> io::Result<()> {
         if self.faults.strikes.is_empty() {
             return Ok(());
@@ -50,6 +50,11 @@ impl Process {
             self.faults.evicted_since_ns = Some(strike.since_ns);
             self.announce_eviction(machine, strike, now)?;
         }
+        self.faults.strikes.retain(|strike| {
+            let Fault::Paging(paging) = strike.fault else { return true };
+            machine.smi.send_paging(strike.gpu, pid, paging);
+            false
+        });
         let is_due = |strike: &mut Strike| strike.until_ns.is_some_and(|until| now >= until);
         for Strike { name, gpu, kfd_queue, .. } in self.faults.strikes.extract_if(.., is_due) {
             machine.truth.log(pid, gpu, Event::FaultEnd { kfd_queue, fault: name, time_ns: now });

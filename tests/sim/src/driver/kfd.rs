@@ -3,10 +3,10 @@
 use nix::errno::Errno;
 use nix::time::{ClockId, clock_gettime};
 
-use super::Machine;
 use super::abi::*;
 use super::events::Events;
 use super::process::Process;
+use super::{Machine, profiler};
 use crate::isa::{LDS_APERTURE, SCRATCH_APERTURE};
 
 /// Anything but 0, which would leave signals without a mailbox. The runtime allocates the page itself.
@@ -18,7 +18,7 @@ pub fn ioctl(process: &mut Process, machine: &mut Machine, number: u8, argument:
         GET_PROCESS_APERTURES_NEW => with(argument, |args| apertures(process, machine, args)),
         GET_CLOCK_COUNTERS => with(argument, |args| clock_counters(machine, args)),
         GET_TILE_CONFIG => fill(argument, |args: &mut TileConfig| args.counts = [0; 2]),
-        ACQUIRE_VM | SET_MEMORY_POLICY | SET_SCRATCH_BACKING_VA | SET_TRAP_HANDLER => Ok(()),
+        ACQUIRE_VM | SET_MEMORY_POLICY | SET_SCRATCH_BACKING_VA => Ok(()),
         RUNTIME_ENABLE => fill(argument, |args: &mut RuntimeEnable| {
             process.runtime_enabled = args.mode & 1 != 0;
             args.capabilities = 0;
@@ -48,6 +48,14 @@ pub fn ioctl(process: &mut Process, machine: &mut Machine, number: u8, argument:
         DESTROY_EVENT => with(argument, |&mut id| process.events.destroy(id)),
         SET_EVENT => with(argument, |&mut id| process.events.set(id)),
         RESET_EVENT => with(argument, |&mut id| process.events.reset(id)),
+
+        SET_TRAP_HANDLER => with(argument, |args: &mut SetTrapHandler| {
+            let gpu = machine.gpu(args.gpu_id)?;
+            machine.profilers.trap_memory.insert((process.pid, gpu.index), args.memory);
+            Ok(())
+        }),
+        PC_SAMPLE => with(argument, |args| profiler::pc_sample(process, machine, args)),
+        PROFILER => profiler::profiler(process, machine, argument),
 
         // The runtimes probe for features, and go on without them.
         _ => Err(Errno::EINVAL),

@@ -9,6 +9,7 @@ mod faults;
 mod kfd;
 mod kmsg;
 mod process;
+mod profiler;
 mod queues;
 mod smi;
 mod sysfs;
@@ -36,6 +37,7 @@ use crate::host::process::status_field;
 use crate::inject::{Fault, Injector};
 use crate::memory::Store;
 use crate::options::Options;
+use crate::profile::Profilers;
 use crate::truth::{Event, Truth};
 
 /// libhsakmt 5 takes the low 32 bits of a doorbell's offset for its place in the page.
@@ -54,6 +56,7 @@ pub struct Machine<'a> {
     vram: Vram,
     exports: Exports,
     injector: Injector,
+    profilers: Profilers,
     /// The GPUs that are about to be reset, and how often each has been.
     hung: Vec<Gpu>,
     resets: [u32; 8],
@@ -120,6 +123,7 @@ impl<'a> Driver<'a> {
             vram: Vram::default(),
             exports: Exports::default(),
             injector: Injector(options.inject.clone()),
+            profilers: Profilers::new(gpus),
             hung: Vec::new(),
             resets: [0; 8],
             smi: smi::Listeners::default(),
@@ -176,8 +180,15 @@ impl<'a> Driver<'a> {
             Ok(pid) => pid,
             Err(error) => return Ok(Reply::new(call, Err(error)).send(self.node(interface))?),
         };
-        let (process, machine) = (self.processes.get_mut(&pid).expect("it was admitted"), &mut self.machine);
         let number = call.command as u8;
+        if matches!(number, abi::PC_SAMPLE | abi::PROFILER) {
+            // A process that has just died holds nothing any more.
+            self.sweep();
+        }
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return Ok(Reply::new(call, Err(Errno::ESRCH)).send(self.node(interface))?);
+        };
+        let machine = &mut self.machine;
         let result = match (interface, number) {
             (Interface::Kfd, abi::ALLOC_MEMORY_OF_GPU)
                 if let Some(strike) = process.faults.find(Fault::BlockedIoctl).filter(|_| self.may_block) =>
@@ -231,7 +242,10 @@ impl<'a> Driver<'a> {
     /// Forgets the processes that have exited, or called exec.
     fn sweep(&mut self) {
         let is_gone = |_: &u32, process: &mut Process| process.space.host.is_gone();
-        self.processes.extract_if(.., is_gone).for_each(|(_, mut process)| process.destroy_queues(&self.machine.truth));
+        for (pid, mut process) in self.processes.extract_if(.., is_gone) {
+            process.destroy_queues(&self.machine.truth);
+            self.machine.profilers.forget(pid);
+        }
     }
 
     fn update_sysfs(&mut self) -> Result<()> {
@@ -252,6 +266,7 @@ impl<'a> Driver<'a> {
         while let Some(gpu) = self.machine.hung.pop() {
             faults::reset(&mut self.machine, self.processes.values_mut(), gpu)?;
         }
+        self.machine.profilers.check()?;
         self.wake()?;
         self.machine.truth.check()?;
         Ok(activity)

@@ -164,6 +164,7 @@ impl Process {
             names: &mut self.names,
             injector: &mut machine.injector,
             strikes: &mut self.faults.strikes,
+            profilers: &mut machine.profilers,
             options: machine.options,
             truth: &machine.truth,
         };

@@ -12,16 +12,26 @@ use super::abi::{SmiEvents, with};
 use super::process::Process;
 use super::{Machine, Reply};
 use crate::fuse::{Ioctl, Node};
-use crate::gpu::Gpu;
+use crate::gpu::{Gpu, now_ns};
 use crate::host::caller::Caller;
 use crate::host::process::is_administrator;
+use crate::inject::Paging;
 
 pub const VM_FAULT: u8 = 1;
 pub const PRE_RESET: u8 = 3;
 pub const POST_RESET: u8 = 4;
+const MIGRATION_START: u8 = 5;
+const MIGRATION_END: u8 = 6;
+const PAGE_FAULT_START: u8 = 7;
+const PAGE_FAULT_END: u8 = 8;
 pub const EVICTION: u8 = 9;
 pub const RESTORE: u8 = 10;
+const UNMAPPING: u8 = 11;
 const ALL_PROCESSES: u8 = 64;
+
+/// The range that injected paging names, in pages.
+const FIRST_PAGE: u64 = 0x7_f000_0000;
+const PAGES: u64 = 0x200;
 
 #[derive(Default)]
 pub struct Listeners(Vec<Listener>);
@@ -35,6 +45,25 @@ struct Listener {
 }
 
 impl Listeners {
+    /// Tells of a write to a range in host memory that the GPU had not mapped, or of that range's unmapping.
+    pub fn send_paging(&mut self, gpu: Gpu, pid: u32, paging: Paging) {
+        let id = gpu.id();
+        let fault = |event, letter| (event, format!("({id:x}) {letter}"));
+        let events = match paging {
+            Paging::Fault => vec![fault(PAGE_FAULT_START, 'W'), fault(PAGE_FAULT_END, 'U')],
+            Paging::Migration => vec![
+                fault(PAGE_FAULT_START, 'W'),
+                (MIGRATION_START, format!("({PAGES:x}) 0->{id:x} 0:{id:x} 1")),
+                (MIGRATION_END, format!("({PAGES:x}) 0->{id:x} 1 0")),
+                fault(PAGE_FAULT_END, 'M'),
+            ],
+            Paging::Unmapping => vec![(UNMAPPING, format!("({PAGES:x}) {id:x} 0"))],
+        };
+        for (event, rest) in events {
+            self.send(gpu, Some(pid), event, &format!("{} -{pid} @{FIRST_PAGE:x}{rest}", now_ns()));
+        }
+    }
+
     /// An event `about` one process is for that process, and for administrators who asked for all.
     pub fn send(&mut self, gpu: Gpu, about: Option<u32>, event: u8, details: &str) {
         self.0.retain_mut(Listener::read_mask);

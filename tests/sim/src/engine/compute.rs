@@ -4,15 +4,16 @@ use zerocopy::transmute;
 
 use super::amd_queue::{ID, INACTIVE_SIGNAL, PROPERTIES, SCRATCH_BYTES_PER_LANE, WRITE_INDEX};
 use super::aql::{self, Barrier, DispatchPacket, Packet, TYPE_INVALID};
-use super::bus::KernelBus;
+use super::bus::{KernelBus, Watch};
+use super::pm4::Pm4;
 use super::protocol::Checker;
 use super::signal::{Completions, Signal};
-use super::{Activity, Context, QueueError, Ring, Stop, pm4};
+use super::{Activity, Context, QueueError, Ring, Stop};
 use crate::gpu::now_ns;
 use crate::inject::{Fault, Work, is_programs};
 use crate::isa::{Halt, Kernel, Launch, MemoryFault, Progress};
 use crate::options::ReadIndex;
-use crate::truth::{Dispatch, Event};
+use crate::truth::{Dispatch, Event, Observed};
 
 const PROPERTY_PROFILING: u32 = 1 << 3;
 const INSUFFICIENT_SCRATCH: u64 = 1;
@@ -41,6 +42,7 @@ pub struct ComputeQueue {
     /// Whether injected faults have had their chance at the packet in hand.
     was_exposed: bool,
     running: Option<Box<Running>>,
+    pm4: Pm4,
     completions: Completions,
     checker: Checker,
 }
@@ -50,6 +52,7 @@ struct Running {
     kernel: Option<Kernel>,
     launch: Launch,
     record: Dispatch,
+    watch: Watch,
 }
 
 impl ComputeQueue {
@@ -66,6 +69,7 @@ impl ComputeQueue {
             awaits_scratch: false,
             was_exposed: false,
             running: None,
+            pm4: Pm4::default(),
             completions: Completions::default(),
             checker: Checker::new(ring),
         }
@@ -188,7 +192,9 @@ impl ComputeQueue {
                 })?;
             }
             Packet::Pm4 { address, dwords } => {
-                pm4::run(context, address, dwords)?;
+                if !self.pm4.run(context, address, dwords)? {
+                    return Ok(Activity::Waiting);
+                }
                 self.complete(context, signal, |end_ns| Event::Pm4 { queue, index, start_ns, end_ns })?;
                 // ROCr 5 waits for the read index to pass such a packet.
                 self.publish_read_index(context, self.index)?;
@@ -243,10 +249,13 @@ impl ComputeQueue {
             self.release_slot(context)?;
         }
         // The runtimes' own kernels load code and copy data, so they always run.
-        let is_skipped = context.options.skip_kernels && record.kernel.as_deref().is_some_and(is_programs);
-        let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus { context, launch: &launch }));
+        let is_runtimes = !record.kernel.as_deref().is_some_and(is_programs);
+        let is_skipped = context.options.skip_kernels && !is_runtimes;
+        let (ring_slot, copier_arguments) = (self.index % self.ring.slots(), is_runtimes.then_some(packet.kernarg));
+        let mut watch = Watch { ring_slot, copier_arguments, ..Watch::default() };
+        let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
         let kernel = kernel.transpose().map_err(|halt| stop_for(halt, &record))?;
-        self.run_kernel(Box::new(Running { kernel, launch, record }), context)
+        self.run_kernel(Box::new(Running { kernel, launch, record, watch }), context)
     }
 
     /// Asks the runtime for scratch memory where hardware would. The interpreter does not use it.
@@ -268,10 +277,10 @@ impl ComputeQueue {
     }
 
     fn run_kernel(&mut self, mut running: Box<Running>, context: &mut Context) -> Result<Activity, Stop> {
-        let Running { kernel, launch, record } = &mut *running;
+        let Running { kernel, launch, record, watch } = &mut *running;
         let progress = match kernel {
             _ if context.suffers(Fault::StuckKernel) => Ok(Progress::Polling),
-            Some(kernel) => kernel.run_slice(&mut KernelBus { context, launch }),
+            Some(kernel) => kernel.run_slice(&mut KernelBus::new(context, launch, watch)),
             None => Ok(Progress::Done),
         };
         let activity = match progress {
@@ -279,7 +288,8 @@ impl ComputeQueue {
             Ok(Progress::Busy) => Activity::Busy,
             Ok(Progress::Polling) => Activity::Polling,
             Ok(Progress::Done) => {
-                self.complete(context, record.signal, |end_ns| Event::Dispatch { start: record, end_ns })?;
+                let observed = Observed { waves: kernel.as_ref().map_or(0, Kernel::waves_started), ..watch.observed };
+                self.complete(context, record.signal, |end_ns| Event::Dispatch { start: record, observed, end_ns })?;
                 return Ok(Activity::Busy);
             }
         };

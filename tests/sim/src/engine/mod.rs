@@ -13,12 +13,14 @@ pub use self::compute::ComputeQueue;
 pub use self::names::KernelNames;
 pub use self::protocol::Violation;
 pub use self::sdma::CopyQueue;
+pub use self::signal::Signal;
 use crate::driver::Events;
 use crate::gpu::{Gpu, now_ns};
 use crate::inject::{Fault, Injector, Strike, Work};
 use crate::isa::MemoryFault;
 use crate::memory::Memory;
 use crate::options::Options;
+use crate::profile::{Counters, Profilers};
 use crate::truth::{Event, Truth};
 
 /// What a queue reaches during one step.
@@ -34,6 +36,7 @@ pub struct Context<'a> {
     pub injector: &'a mut Injector,
     /// The faults in force in the process.
     pub strikes: &'a mut Vec<Strike>,
+    pub profilers: &'a mut Profilers,
     pub options: &'a Options,
     pub truth: &'a Truth,
 }
@@ -46,6 +49,10 @@ impl Context<'_> {
     /// Now, in the GPU's own steps.
     pub fn now_ns(&self) -> u64 {
         self.gpu.ticks_to_ns(self.gpu.ticks())
+    }
+
+    fn counters(&mut self) -> &mut Counters {
+        &mut self.profilers.counters[usize::from(self.gpu.index)]
     }
 
     /// Lets injected faults strike at `work`, and says whether any did.

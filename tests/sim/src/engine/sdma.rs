@@ -4,7 +4,7 @@ use super::signal::{Completions, Signal};
 use super::{Activity, Context, Ring, Stop};
 use crate::inject::{Fault, Work};
 use crate::isa::MemoryFault;
-use crate::truth::Event;
+use crate::truth::{Event, Traffic};
 
 /// The opcode in the low byte, and the sub-opcode in the high.
 const NOP: u16 = 0x0000;
@@ -159,7 +159,9 @@ impl CopyQueue {
             return Ok(false);
         }
         let (kfd_queue, from, to) = (context.kfd_queue, transfer.from.address, transfer.to.address);
-        context.log(Event::Copy { kfd_queue, from, to, bytes, start_ns, end_ns: context.now_ns() });
+        let mut traffic = Traffic::default();
+        traffic.add(context.memory.is_on_device(from), context.memory.is_on_device(to), bytes);
+        context.log(Event::Copy { kfd_queue, from, to, bytes, traffic, start_ns, end_ns: context.now_ns() });
         Ok(true)
     }
 }

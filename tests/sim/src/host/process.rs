@@ -39,7 +39,16 @@ pub fn status_field(pid: u32, name: &str) -> Option<u64> {
 
 /// Whether the thread has `CAP_SYS_ADMIN`.
 pub fn is_administrator(tid: u32) -> bool {
-    status_word(tid, "CapEff").and_then(|set| u64::from_str_radix(&set, 16).ok()).is_some_and(|set| set >> 21 & 1 != 0)
+    has_capability(tid, 21)
+}
+
+/// Whether a thread has `CAP_PERFMON`, or what stands in for it.
+pub fn may_monitor(tid: u32) -> bool {
+    has_capability(tid, 38) || is_administrator(tid)
+}
+
+fn has_capability(tid: u32, bit: u8) -> bool {
+    status_word(tid, "CapEff").and_then(|set| u64::from_str_radix(&set, 16).ok()).is_some_and(|set| set >> bit & 1 != 0)
 }
 
 fn status_word(pid: u32, name: &str) -> Option<String> {

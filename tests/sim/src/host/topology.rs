@@ -1,6 +1,6 @@
 //! The driver's description of the machine: one CPU node, and GPUs that are all linked to one another.
 
-use crate::gpu::{Gpu, VRAM_BYTES};
+use crate::gpu::Gpu;
 
 const LINK_PCIE: u64 = 2;
 const LINK_XGMI: u64 = 11;
@@ -85,7 +85,7 @@ impl Tree {
             ("gfx_target_version", model.target_version),
             ("vendor_id", 0x1002),
             ("device_id", model.pci_device.into()),
-            ("location_id", gpu.pci_bus() << 8),
+            ("location_id", gpu.location()),
             ("domain", 0),
             ("drm_render_minor", gpu.render_minor()),
             ("hive_id", if gpus.len() > 1 { 0x4856_4531 } else { 0 }),
@@ -97,10 +97,10 @@ impl Tree {
             ("fw_version", 150),
             ("sdma_fw_version", 19),
             ("capability", CAPABILITY_DOORBELL_2_0 | CAPABILITY_DEBUG_FIRMWARE),
-            ("unique_id", 0x5151_0000_0000_0000 + u64::from(gpu.id())),
+            ("unique_id", 0x5151_0000_0000_0000 + u64::from(Gpu { index: gpu.physical(), ..gpu }.id())),
             ("num_xcc", model.xccs),
         ];
-        self.node(node, gpu.id(), (HEAP_PUBLIC_VRAM, VRAM_BYTES), &links, &properties);
+        self.node(node, gpu.id(), (HEAP_PUBLIC_VRAM, gpu.vram_bytes), &links, &properties);
         self.properties(
             format!("nodes/{node}/caches/0/properties"),
             &[
@@ -124,7 +124,7 @@ mod tests {
 
     #[test]
     fn eight_gpus_are_distinct_and_fully_linked() {
-        let gpus: Vec<_> = (0..8).map(|index| Gpu { index, arch: Arch::Gfx942 }).collect();
+        let gpus: Vec<_> = (0..8).map(|index| Gpu { index, arch: Arch::Gfx942, ..crate::memory::tests::GPU }).collect();
         let files = files(&gpus, 2);
         let distinct = |path: &str, name: &str| {
             let texts = files.iter().filter(|file| file.0.starts_with(path));

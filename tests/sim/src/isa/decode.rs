@@ -133,7 +133,7 @@ impl CodeCache {
             Some(line) if line.number == number => line,
             slot => {
                 let mut line = Box::new(Line { number, bytes: [0; LINE_BYTES] });
-                bus.read(number * LINE_BYTES as u64, &mut line.bytes)?;
+                bus.fetch(number * LINE_BYTES as u64, &mut line.bytes)?;
                 slot.insert(line)
             }
         };

@@ -4,6 +4,7 @@ use super::decode::{CodeCache, bits};
 use super::lds::GridBarrier;
 use super::memory::PRIVATE_RESOURCE;
 use super::number::ones;
+use super::timing::{Class, Executed, Origin};
 use super::wave::{EXEC, LANES, Shared, State, Stop, Wave};
 use super::{Arch, Bus, Halt, Launch, Progress};
 use std::collections::VecDeque;
@@ -48,7 +49,7 @@ impl Plan {
         }
 
         let mut descriptor = [0; 64];
-        bus.read(kernel_object, &mut descriptor).map_err(Halt::Fault)?;
+        bus.fetch(kernel_object, &mut descriptor).map_err(Halt::Fault)?;
         let mut entry = kernel_object.wrapping_add(field(&descriptor, 16, 8));
         let resources = [48, 52, 44].map(|offset| field(&descriptor, offset, 4) as u32);
         let [properties, preload] = [56, 58].map(|offset| field(&descriptor, offset, 2) as u32);
@@ -70,7 +71,7 @@ impl Plan {
         let mut user_registers: Vec<u32> = wanted.flat_map(|(_, words)| words).copied().collect();
         let mut preloaded = vec![0; 4 * bits(preload, 0, 7) as usize];
         if !preloaded.is_empty() {
-            bus.read(arguments.wrapping_add(u64::from(4 * bits(preload, 7, 9))), &mut preloaded)
+            bus.fetch(arguments.wrapping_add(u64::from(4 * bits(preload, 7, 9))), &mut preloaded)
                 .map_err(Halt::Fault)?;
             user_registers.extend(preloaded.as_chunks().0.iter().copied().map(u32::from_le_bytes));
             entry = entry.wrapping_add(PRELOAD_PROLOGUE);
@@ -96,7 +97,7 @@ impl Plan {
         None
     }
 
-    fn workgroup(&self, id: [u32; 3]) -> Workgroup {
+    fn workgroup(&self, id: [u32; 3], number: u32) -> Workgroup {
         let [rsrc1, rsrc2, rsrc3] = self.resources;
         // The last workgroup on each axis may be cut short.
         let [x, y, z] =
@@ -114,6 +115,7 @@ impl Plan {
             let mut wave = Wave::new(self.entry, mode, vectors, first_accumulator);
             (0..).zip(scalars.clone()).for_each(|(register, value)| wave.set_scalar(register, value));
             wave.set_pair(EXEC, ones(x * y * z - first_item));
+            wave.origin = Origin { workgroup: id, workgroup_number: number, wave: first_item / LANES as u32 };
             wave
         });
         Workgroup { waves: waves.collect(), lds: vec![0; self.lds_size] }
@@ -153,6 +155,8 @@ pub struct Kernel {
     /// The first is the one that runs.
     resident: VecDeque<Workgroup>,
     next_id: Option<[u32; 3]>,
+    workgroups_started: u32,
+    waves_started: u64,
     /// How long the first workgroup has been running.
     tenure: u32,
     /// How many of its waves in a row only polled, and how many workgroups in a row did.
@@ -170,6 +174,8 @@ impl Kernel {
             code: CodeCache::new(),
             grid_barrier: GridBarrier::default(),
             resident: VecDeque::new(),
+            workgroups_started: 0,
+            waves_started: 0,
             tenure: 0,
             polling_waves: 0,
             polling_workgroups: 0,
@@ -178,15 +184,24 @@ impl Kernel {
         Ok(kernel)
     }
 
+    pub fn waves_started(&self) -> u64 {
+        self.waves_started
+    }
+
     /// Runs a bounded number of instructions, so that a kernel that waits holds up nothing else.
     pub fn run_slice(&mut self, bus: &mut impl Bus) -> Result<Progress, Halt> {
         let mut spent = 0;
         while spent < TURN
             && let Some(group) = self.resident.front_mut()
         {
+            let live_waves = group.waves.len() as u32;
             let wave = &mut group.waves[0];
             let mut shared = Shared { arch: self.arch, bus, lds: &mut group.lds, grid_barrier: &mut self.grid_barrier };
-            run_turn(wave, &mut self.code, &mut shared)?;
+            if shared.bus.is_observed() {
+                run_turn::<true>(wave, live_waves, &mut self.code, &mut shared)?;
+            } else {
+                run_turn::<false>(wave, live_waves, &mut self.code, &mut shared)?;
+            }
             spent += wave.activity.cost;
             self.tenure += wave.activity.cost;
             if wave.state == State::Running && wave.activity.is_polling() {
@@ -221,22 +236,38 @@ impl Kernel {
         if let Some(id) = self.next_id
             && self.resident.len() * self.plan.waves_per_workgroup() < MAX_RESIDENT_WAVES
         {
-            self.resident.push_front(self.plan.workgroup(id));
+            let group = self.plan.workgroup(id, self.workgroups_started);
+            self.workgroups_started = self.workgroups_started.wrapping_add(1);
+            self.waves_started += group.waves.len() as u64;
+            self.resident.push_front(group);
             self.next_id = self.plan.successor(id);
         }
     }
 }
 
-fn run_turn(wave: &mut Wave, code: &mut CodeCache, shared: &mut Shared) -> Result<(), Halt> {
+fn run_turn<const IS_OBSERVED: bool>(
+    wave: &mut Wave,
+    live_waves: u32,
+    code: &mut CodeCache,
+    shared: &mut Shared,
+) -> Result<(), Halt> {
     wave.activity.begin_turn();
+    let mut is_waves_first = !std::mem::replace(&mut wave.has_run, true);
     while wave.state == State::Running && wave.activity.cost < TURN {
-        let pc = wave.pc;
+        let (pc, exec) = (wave.pc, wave.exec());
         let instruction = code.fetch(pc, shared.bus).map_err(Halt::Fault)?;
         wave.execute(&instruction, shared).map_err(|stop| match stop {
             Stop::Fault(fault) => Halt::Fault(fault),
             Stop::Trap(id) => Halt::Trap { id, pc },
             Stop::Unsupported(part) => Halt::Unsupported(format!("{instruction} at pc {pc:#x}: unsupported {part}")),
         })?;
+        if IS_OBSERVED {
+            let class = Class::of(&instruction, wave.pc != pc.wrapping_add(instruction.size()));
+            let (origin, stall_cycles) = (wave.origin, wave.pipeline.issue(class));
+            let executed = Executed { origin, is_waves_first, live_waves, pc, exec, class, stall_cycles };
+            shared.bus.observe(&executed).map_err(Halt::Fault)?;
+            is_waves_first = false;
+        }
     }
     Ok(())
 }

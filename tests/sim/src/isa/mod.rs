@@ -28,10 +28,12 @@ mod number;
 mod scalar;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod vector;
 mod wave;
 
 pub use kernel::Kernel;
+pub use timing::{Access, Class, Executed, ISSUE_CYCLES, Origin};
 
 /// The rate of `clock64()`, which the topology must give as the engine clock.
 pub const SHADER_CLOCK_MHZ: u64 = 1700;
@@ -59,6 +61,17 @@ pub trait Bus {
     fn clock(&self) -> u64;
     /// `s_sendmsg MSG_INTERRUPT`, which is how a kernel wakes the host after changing a signal.
     fn interrupt(&mut self, event_id: u32);
+    /// A read of code or of a kernel's descriptor, which is not the kernel's own doing.
+    fn fetch(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryFault> {
+        self.read(address, bytes)
+    }
+    /// Whether [`Bus::observe`] is to be told of every instruction, once that has run.
+    fn is_observed(&self) -> bool {
+        false
+    }
+    fn observe(&mut self, _: &Executed) -> Result<(), MemoryFault> {
+        Ok(())
+    }
 }
 
 /// Each process sees LDS and scratch through flat addresses in these 4 GiB windows.

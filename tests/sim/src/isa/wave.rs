@@ -2,6 +2,7 @@
 
 use super::decode::{Encoding, Instruction, LITERAL};
 use super::number::{Type, to_half};
+use super::timing::{Origin, Pipeline};
 use super::{Arch, Bus, LDS_APERTURE, MemoryFault, SCRATCH_APERTURE, lds, memory, scalar, vector};
 
 pub const LANES: usize = 64;
@@ -106,6 +107,10 @@ pub struct Wave {
     /// Each lane's private memory, which grows as it is touched.
     pub private: Option<Box<[Vec<u8>; LANES]>>,
     pub activity: Activity,
+    pub origin: Origin,
+    pub has_run: bool,
+    /// Kept up only while the wave is observed.
+    pub pipeline: Pipeline,
     scalars: [u32; 128],
     vectors: Vec<Row>,
 }
@@ -131,6 +136,9 @@ impl Wave {
             grid_round: None,
             private: None,
             activity: Activity::default(),
+            origin: Origin::default(),
+            has_run: false,
+            pipeline: Pipeline::default(),
             scalars: [0; 128],
             vectors,
         }

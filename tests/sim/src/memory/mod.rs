@@ -68,6 +68,11 @@ impl<'a> Memory<'a> {
         self.mapping(address).map(|(start, _)| start)
     }
 
+    pub fn is_on_device(&self, address: u64) -> bool {
+        let backing = self.mapping(address).map(|(_, mapping)| &mapping.backing);
+        matches!(backing, Some(Backing::Shared(extent)) if extent.is_vram.get())
+    }
+
     fn mapping(&self, address: u64) -> Option<(u64, &'a Mapping)> {
         let holds = |&(start, mapping): &(u64, &Mapping)| {
             address.wrapping_sub(start) < mapping.size && mapping.gpus & self.gpu.bit() != 0
@@ -155,7 +160,7 @@ pub mod tests {
     use super::*;
     use crate::isa::Arch;
 
-    pub const GPU: Gpu = Gpu { index: 0, arch: Arch::Gfx90a };
+    pub const GPU: Gpu = Gpu { index: 0, arch: Arch::Gfx90a, partitions: 1, vram_bytes: 1 << 30 };
 
     /// A space in which [`GPU`] has `size` bytes at each of `starts`.
     pub fn space(starts: &[u64], size: u64) -> AddressSpace {

@@ -49,7 +49,7 @@ impl Store {
         let start = self.gap(self.cursor.get(), size).or_else(|| self.gap(self.alignment, size))?;
         self.used.borrow_mut().insert(start, start + size);
         self.cursor.set((start + size).next_multiple_of(self.alignment));
-        Some(Rc::new(Extent { store: Rc::clone(self), start, size }))
+        Some(Rc::new(Extent { store: Rc::clone(self), start, size, is_vram: Cell::new(false) }))
     }
 
     /// The first gap from `start` on, which must not lie inside an extent.
@@ -78,6 +78,7 @@ pub struct Extent {
     store: Rc<Store>,
     start: u64,
     size: u64,
+    pub is_vram: Cell<bool>,
 }
 
 impl Extent {
