@@ -1,6 +1,12 @@
 //! Builds the agent, for `gpu-trace` to carry. Stable Cargo cannot depend on another crate's library file.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env,
+    ffi::OsStr,
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 fn main() {
     for input in ["agent", "common", "Cargo.lock", "Cargo.toml"] {
@@ -8,22 +14,28 @@ fn main() {
     }
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
     let (folder, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
-    let status = Command::new(variable("CARGO"))
+    let portable = folder.join("libgpu-trace-agent.so");
+    // Clippy runs this script apart from any build, and checks the agent as a member of the workspace.
+    let library = if cfg!(clippy) { Vec::new() } else { build(&folder, &target) };
+    fs::write(&portable, library).expect("OUT_DIR can be written to");
+    println!("cargo::rustc-env=AGENT_LIBRARY={}", portable.display());
+}
+
+fn build(folder: &Path, target: &OsStr) -> Vec<u8> {
+    // Builds of the same sources may share this, as those of CI do.
+    let intermediates = env::var_os("GPU_TRACE_AGENT_BUILD_DIR").unwrap_or(folder.into());
+    let status = Command::new(env::var_os("CARGO").expect("cargo sets CARGO"))
         .args(["build", "--package=gpu-trace-agent", "--profile=agent", "--target"])
-        .arg(&target)
+        .arg(target)
         // The outer cargo has locked its own folders.
-        .env("CARGO_TARGET_DIR", &folder)
-        .env("CARGO_BUILD_BUILD_DIR", &folder)
-        // Clippy checks the agent as a member of the workspace.
-        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .env("CARGO_TARGET_DIR", folder)
+        .env("CARGO_BUILD_BUILD_DIR", intermediates)
         .status();
     assert!(status.is_ok_and(|status| status.success()), "cannot build the agent");
 
     let mut library = fs::read(folder.join(target).join("agent/libgpu_trace_agent.so")).expect("it has been built");
     forget_versions(&mut library);
-    let portable = folder.join("libgpu-trace-agent.so");
-    fs::write(&portable, library).expect("OUT_DIR can be written to");
-    println!("cargo::rustc-env=AGENT_LIBRARY={}", portable.display());
+    library
 }
 
 /// The linker asks for the build machine's version of each function, and a container's glibc may be older. All that the
