@@ -1,8 +1,9 @@
 //! Names kernels. A packet gives the address of a kernel's descriptor, which is the ELF symbol `NAME.kd`.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use cpp_demangle::DemangleOptions;
 use object::{
     LittleEndian as LE, Pod,
     elf::{self, Dyn64, FileHeader64, ProgramHeader64, Sym64},
@@ -11,6 +12,7 @@ use object::{
 };
 
 const MAX_TABLE_BYTES: u64 = 256 << 20;
+const MAX_NAME_BYTES: usize = 256 << 10;
 
 /// Whether an image is as it is in a file, or as the loader has spread it out.
 #[derive(Clone, Copy)]
@@ -57,16 +59,15 @@ impl Symbols {
         let symbols = table::<Sym64<LE>>(&read, position(symbols)?, end - symbols)?;
 
         let strings = StringTable::new(&*strings, 0, strings.len() as u64);
-        let kernels = symbols.iter().filter_map(|symbol| {
-            let name = strings.get(symbol.st_name.get(LE)).ok().filter(|name| name.ends_with(b".kd"))?;
-            Some((symbol.st_value.get(LE), String::from_utf8_lossy(name).into()))
+        // Symbols may share a name, so a small table could otherwise take any amount of time and memory.
+        let mut room = MAX_TABLE_BYTES as usize;
+        let named = symbols.iter().map_while(|symbol| {
+            let name = strings.get(symbol.st_name.get(LE)).ok()?;
+            room = room.checked_sub(name.len())?;
+            Some((symbol.st_value.get(LE), name))
         });
-        // Symbols may share a name, so a small table could otherwise take any amount of memory.
-        let mut bytes = 0;
-        let kernels = kernels.take_while(|(_, name): &(_, Box<str>)| {
-            bytes += name.len() as u64;
-            bytes <= MAX_TABLE_BYTES
-        });
+        let kernels = named.filter(|(_, name)| name.ends_with(b".kd"));
+        let kernels = kernels.map(|(address, name)| (address, String::from_utf8_lossy(name).into()));
         let size = of_kind(elf::PT_LOAD).map(|segment| extent(segment).end).max().unwrap_or(0);
         Ok(Self { size, kernels: kernels.collect() })
     }
@@ -89,9 +90,24 @@ fn table<T: Pod>(read: &impl Fn(u64, &mut [u8]) -> Result<()>, at: u64, bytes: u
 /// What the source calls a kernel, with its template arguments and parameters.
 pub fn kernel_name(symbol: &str) -> Arc<str> {
     let mangled = symbol.strip_suffix(".kd").unwrap_or(symbol);
+    demangle(mangled, &DemangleOptions::new()).as_deref().unwrap_or(mangled).into()
+}
+
+pub fn demangle(mangled: &str, options: &DemangleOptions) -> Option<String> {
+    /// A name can refer to its own parts, and so double in length with every few bytes.
+    struct Bounded(String);
+
+    impl fmt::Write for Bounded {
+        fn write_str(&mut self, text: &str) -> fmt::Result {
+            self.0.push_str(text);
+            if self.0.len() > MAX_NAME_BYTES { Err(fmt::Error) } else { Ok(()) }
+        }
+    }
+
     // Without its prefix, a C name such as `f` would be taken for a type.
-    let parsed = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok()).flatten();
-    parsed.and_then(|symbol| symbol.demangle().ok()).as_deref().unwrap_or(mangled).into()
+    let symbol = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok())??;
+    let mut name = Bounded(String::new());
+    symbol.structured_demangle(&mut name, options).ok().map(|()| name.0)
 }
 
 /// Things at ranges of addresses. The runtime reuses the addresses of what it unloads, so the newest holds.
@@ -129,6 +145,17 @@ mod tests {
         assert_eq!(&*kernel_name("_Z4halfPDF16_.kd"), "half(_Float16*)");
         assert_eq!(&*kernel_name("f.kd"), "f");
         assert_eq!(&*kernel_name("_Zbroken.kd"), "_Zbroken");
+    }
+
+    #[test]
+    fn a_name_that_doubles_itself_stays_mangled() {
+        let doubling = |times| {
+            let pairs =
+                "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"[..times].chars().map(|last| format!("S_IS{last}_S{last}_E"));
+            format!("_Z1f1pIiiE{}", pairs.collect::<String>())
+        };
+        assert_eq!(&*kernel_name(&doubling(1)), "f(p<int, int>, p<p<int, int>, p<int, int> >)");
+        assert_eq!(*kernel_name(&doubling(36)), doubling(36));
     }
 
     #[test]

@@ -165,8 +165,8 @@ impl Tracees {
                 Drained::Broken(why) => broken.push((pid, why)),
                 Drained::Fully => {}
             }
-            if link.has_declined_a_queue {
-                self.refusal.get_or_insert_with(|| format!("a queue of process {pid} gets no GPU times"));
+            if let Some(why) = link.audit.untimed_queue {
+                self.refusal.get_or_insert_with(|| format!("a queue of process {pid} gets no GPU times: {why}"));
             }
         }
         for (pid, why) in broken {

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Result;
 use nix::unistd::{Gid, Group, geteuid};
+use procfs::process::Process;
 use serde::Serialize;
 
 use super::terminal;
@@ -43,10 +44,15 @@ type Finding = (String, Option<String>);
 
 /// Having reported is success, whatever the report says.
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let findings = [("gpu", gpus()), ("driver", driver()), ("agent", agent()?), ("ebpf", ebpf()), ("ptrace", ptrace())];
-    let checks = findings.map(|(name, (detail, fix))| Check { name, ok: fix.is_none(), detail, fix });
+    let loaded = observe::try_loading();
+    let mut findings = vec![("gpu", gpus()), ("driver", driver()), ("runtime", runtimes()), ("agent", agent()?)];
+    findings.push(("ebpf", ebpf(&loaded)));
+    findings.extend(loaded.ok().map(|are_quick| ("probes", probes(are_quick))));
+    findings.push(("ptrace", ptrace()));
+    let check = |(name, (detail, fix)): (_, Finding)| Check { name, ok: fix.is_none(), detail, fix };
+    let checks: Vec<_> = findings.into_iter().map(check).collect();
     if options.json {
-        terminal::print_json(&Checks { schema: 1, checks: checks.into() })?;
+        terminal::print_json(&Checks { schema: 1, checks })?;
     } else {
         terminal::print(&checks.iter().map(Check::lines).collect::<String>())?;
     }
@@ -94,19 +100,50 @@ fn agent() -> Result<Finding> {
     })
 }
 
-fn ebpf() -> Finding {
-    match observe::try_loading() {
-        Ok(true) => ("`record -a` can trace the whole node".into(), None),
-        Ok(false) => ("`record -a` can trace the whole node; before Linux 6.6 it takes seconds to end".into(), None),
-        Err(error) => split_advice("there is no whole-node tracing", &error),
+fn ebpf(loaded: &Result<bool>) -> Finding {
+    match loaded {
+        Ok(_) => ("`record -a` can trace the whole node".into(), None),
+        Err(error) => split_advice("there is no whole-node tracing", error),
+    }
+}
+
+fn probes(are_quick: bool) -> Finding {
+    match are_quick {
+        true => ("the kernel has uprobe_multi, so recordings end at once".into(), None),
+        false => (
+            "the kernel has no uprobe_multi, so recordings take seconds to end".into(),
+            Some("use Linux 6.6 or later".into()),
+        ),
+    }
+}
+
+/// The versions of a runtime's tables show only in a process, where `record` reports them.
+fn runtimes() -> Finding {
+    let installed = observe::installed_runtimes();
+    match installed.iter().find(|&(_, is_known)| !is_known) {
+        Some((path, _)) => (
+            format!("{} is an unknown HSA runtime, whose launches eBPF cannot see", path.display()),
+            Some("use a newer gpu-trace; until then, the agent may still give GPU times".into()),
+        ),
+        None if installed.is_empty() => ("no HSA runtime is installed; a job may bring its own".into(), None),
+        None => {
+            let paths: Vec<_> = installed.keys().map(|path| path.to_string_lossy()).collect();
+            (format!("gpu-trace knows {}", paths.join(", ")), None)
+        }
     }
 }
 
 fn ptrace() -> Finding {
+    const SYS_PTRACE: u64 = 1 << 19;
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    match (scope.trim(), geteuid().is_root()) {
+    let held = Process::myself().and_then(|process| process.status()).map_or(0, |status| status.capeff);
+    match (scope.trim(), held & SYS_PTRACE != 0) {
         ("3", _) => ("no process may read another".into(), Some("reboot with kernel.yama.ptrace_scope below 3".into())),
         (_, true) => ("gpu-trace can read every process".into(), None),
+        _ if geteuid().is_root() => (
+            "without CAP_SYS_PTRACE, gpu-trace cannot read other users' processes".into(),
+            Some("give the container that capability, or run gpu-trace outside it".into()),
+        ),
         ("1" | "2", _) => ("gpu-trace cannot read running processes".into(), Some("run gpu-trace with sudo".into())),
         _ => ("gpu-trace can read your own processes".into(), None),
     }

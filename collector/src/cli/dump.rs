@@ -1,24 +1,16 @@
 //! `gpu-trace dump`.
 
-use std::{
-    fs::File,
-    io::{BufWriter, ErrorKind, Write},
-    os::unix::fs::{OpenOptionsExt, fchown},
-    path::{Path, PathBuf},
-    process::ExitCode,
-    time::Duration,
-};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 
-use super::terminal;
+use super::{output::Output, terminal};
 use crate::{
     diagnose::{Page, Rules, diagnose},
     inspect::{
         self, DumpOptions,
         evidence::{Dump, Process},
     },
-    record::SudoUser,
     report::counted,
     select::{Member, Selection},
 };
@@ -64,7 +56,7 @@ pub struct View {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let listing = options.target.resolve()?.list();
-    let output = options.output.as_deref().map(|path| anyhow::Ok((path, create(path, options.force)?))).transpose()?;
+    let output = options.output.as_deref().map(|path| Output::create(path, options.force)).transpose()?;
     // A process can also hang before it gets as far as the GPU.
     let named = || options.target.pids.iter().filter_map(|&pid| Member::of(pid).ok()).collect();
     let members = if listing.gpu_users.is_empty() { named() } else { listing.gpu_users.clone() };
@@ -87,8 +79,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     dump.processes.retain(|process| !process.lacks_runtime || is_held(process) || listing.gpu_users.is_empty());
 
     // The answer is not lost with the file.
-    let saved =
-        output.map(|(path, file)| save(&dump, file).with_context(|| format!("cannot write {}", path.display())));
+    let saved = output.map(|output| {
+        output.write(|file| serde_json::to_writer(&mut *file, &dump).map_err(Into::into).and_then(|()| writeln!(file)))
+    });
     let status = options.view.show(&[dump], options.json)?;
     saved.transpose()?;
     Ok(status)
@@ -104,32 +97,4 @@ impl View {
         }
         Ok(verdict.status.exit_code().into())
     }
-}
-
-/// An old file keeps its contents until there are new ones.
-fn create(path: &Path, force: bool) -> Result<File> {
-    // Stacks and command lines of other users' processes are not for everyone.
-    let options = || File::options().write(true).mode(0o600).clone();
-    match options().create_new(true).open(path) {
-        Ok(file) => {
-            if let Some(user) = SudoUser::find()? {
-                let _ = fchown(&file, Some(user.uid().as_raw()), Some(user.gid().as_raw()));
-            }
-            Ok(file)
-        }
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error.into()),
-        Err(_) if force => options().open(path).map_err(Into::into),
-        Err(_) => Err(anyhow!("it exists; give --force to replace it")),
-    }
-    .with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn save(dump: &Dump, file: File) -> Result<()> {
-    if file.metadata()?.is_file() {
-        file.set_len(0)?;
-    }
-    let mut writer = BufWriter::new(file);
-    serde_json::to_writer(&mut writer, dump)?;
-    writer.write_all(b"\n")?;
-    Ok(writer.flush()?)
 }

@@ -2,6 +2,8 @@
 
 mod check;
 mod dump;
+mod manual;
+mod output;
 mod record;
 pub mod report;
 mod run;
@@ -37,6 +39,11 @@ enum Command {
     Report(report::Options),
     /// Say what works on this host, and how to fix what does not
     Check(check::Options),
+    /// Print the script that completes gpu-trace's commands in a shell
+    Completions(manual::Shell),
+    /// Write the man pages
+    #[command(hide = true)]
+    ManPages(manual::Folder),
 }
 
 /// Bad usage, or a failure. clap uses the same.
@@ -56,6 +63,8 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Check(options)) => check::run(&options),
+        Some(Command::Completions(shell)) => manual::completions(&shell),
+        Some(Command::ManPages(folder)) => manual::pages(&folder),
         Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(options),
         None => record::run(record::Options::parse_from(["record"])),

@@ -34,6 +34,9 @@ pub struct Options {
     /// Stop recording after this long, such as 10s or 2m; a command runs on
     #[arg(long, value_name = "TIME", value_parser = super::duration)]
     duration: Option<Duration>,
+    /// Stop recording when the database is this large, such as 500MB; a command runs on
+    #[arg(long, value_name = "SIZE", value_parser = super::watch::size)]
+    max_size: Option<u64>,
     /// Load and wake no agent; there are then no GPU times
     #[arg(long, conflicts_with = "no_ebpf")]
     no_agent: bool,
@@ -75,6 +78,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
         file: options.output,
         replace: options.force,
         duration: options.duration,
+        max_size: options.max_size,
         use_ebpf: !options.no_ebpf,
         use_agent: !options.no_agent,
         is_exact: options.exact,

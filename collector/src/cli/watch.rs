@@ -84,7 +84,7 @@ fn address(text: &str) -> Result<String, &'static str> {
     Ok(format!("{}:{port}", if host.is_empty() { "0.0.0.0" } else { host }))
 }
 
-fn size(text: &str) -> Result<u64, &'static str> {
+pub fn size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);

@@ -16,7 +16,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use gpu_trace_common::link;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use procfs::process::LimitValue;
 
 use self::{
     borrow::{Errand, Place},
@@ -54,7 +56,9 @@ pub fn inject(target: &Target) -> Result<()> {
     let memfd = memfd.context("it could not start a thread or make a memfd; it may be at one of its limits")?;
     // Another collector may have filled it first, with the same bytes.
     if memfd.metadata()?.len() == 0 {
-        memfd.write_all_at(&[LIBRARY, &[NO_REPLY; REPLY_BYTES]].concat(), 0)?;
+        memfd
+            .write_all_at(&[LIBRARY, &[NO_REPLY; REPLY_BYTES]].concat(), 0)
+            .context("gpu-trace cannot write it to a memfd")?;
         fcntl(&memfd, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK))?;
     }
     let reply = wait_for(target, LOADING, || {
@@ -90,6 +94,15 @@ fn start_loader(target: &Target) -> Result<()> {
     ensure!(!field("State:").starts_with('T'), "it is stopped; continue it with `kill -CONT`");
     ensure!(!field("x86_Thread_features:").contains("shstk"), "it has a shadow stack");
     ensure!(is_x86_feature_detected!("xsave"), "this CPU has no XSAVE");
+
+    // The agent's memory counts as a file. The stub could not even write its reply.
+    if let Ok(LimitValue::Value(limit)) = target.process().limits().map(|limits| limits.max_file_size.soft_limit) {
+        let (pid, needed) = (target.pid(), 8 * link::WORDS as u64);
+        ensure!(
+            limit >= needed,
+            "its limit on the size of files is below 65 MiB (`prlimit --fsize=unlimited: -p {pid}`)"
+        );
+    }
 
     let memory = target.memory().map_err(|_| Forbidden)?;
     let runtime = runtime_in_use(target, &memory)?;

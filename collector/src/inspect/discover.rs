@@ -6,7 +6,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::FxHashSet;
 
 use super::{compute::Ring, copy::CopyRing};
-use crate::outside::{Memory, Runtime};
+use crate::outside::{Memory, Runtime, is_driver};
 
 const PAGE: u64 = 4096;
 /// An `amd_queue_t` begins a page of a mapping that is no larger. Device buffers are.
@@ -143,11 +143,6 @@ fn is_heap(map: &MemoryMap) -> bool {
 
 pub fn file_name(map: &MemoryMap) -> Option<&str> {
     if let MMapPath::Path(path) = &map.pathname { path.file_name()?.to_str() } else { None }
-}
-
-/// Doorbells and other registers.
-pub fn is_driver(map: &MemoryMap) -> bool {
-    file_name(map).is_some_and(|name| name == "kfd" || name == "kfd (deleted)")
 }
 
 pub fn is_gpu_buffer(map: &MemoryMap) -> bool {

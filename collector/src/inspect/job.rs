@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use procfs::process::{MMPermissions, MMapPath, MemoryMap, all_processes};
 
 use super::{
-    discover::{file_name, is_driver, is_gpu_buffer, is_writable},
+    discover::{file_name, is_gpu_buffer, is_writable},
     evidence::{Job, Sibling},
     stack::Unwinder,
 };
-use crate::outside::{Memory, RANK_VARIABLES, Target, has_driver_open};
+use crate::outside::{Memory, RANK_VARIABLES, Target, has_driver_open, is_driver};
 
 /// By launcher, in the order of [`RANK_VARIABLES`], as are the next two.
 const WORLD_SIZES: [&str; 5] =

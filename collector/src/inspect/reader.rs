@@ -275,7 +275,7 @@ impl Reader {
         } else {
             self.search()?;
         }
-        let uses_gpu = self.memory.maps().iter().any(discover::is_driver);
+        let uses_gpu = self.memory.maps_the_driver();
         ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
         process.lacks_runtime = self.runtimes.is_empty();
         process.command = self.target.info()?.command;

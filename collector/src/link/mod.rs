@@ -1,5 +1,6 @@
 //! The collector's end of the memory that it shares with an agent: see [`gpu_trace_common::link`].
 
+mod audit;
 mod find;
 pub mod library;
 mod mapping;
@@ -25,7 +26,7 @@ use nix::fcntl::{FcntlArg, fcntl};
 pub use find::memfds;
 pub use preload::{Arrival, Preload};
 
-use self::{mapping::Mapping, namespaces::Namespaces};
+use self::{audit::Audit, mapping::Mapping, namespaces::Namespaces};
 use crate::{
     event::{Events, Loss, Source},
     outside::{Target, path_of},
@@ -53,7 +54,7 @@ pub struct Link {
     namespaces: Option<Namespaces>,
     buffer: Box<[u8; MAX_RECORD_BYTES + 1]>,
     dropped: u64,
-    pub has_declined_a_queue: bool,
+    pub audit: Audit,
 }
 
 impl Link {
@@ -105,7 +106,7 @@ impl Link {
             namespaces: Namespaces::of(pid),
             buffer: Box::new([0; _]),
             dropped: 0,
-            has_declined_a_queue: false,
+            audit: Audit::default(),
         })
     }
 
@@ -187,7 +188,9 @@ impl Link {
             let (kind, length) = (Kind::from_byte(kind).ok_or(Corrupt)?, bytes.len());
             let bytes = &mut self.buffer[..length];
             self.namespaces.iter_mut().for_each(|namespaces| namespaces.translate(kind, bytes));
-            self.has_declined_a_queue |= kind == Kind::HandedBack;
+            if let Err(excess) = self.audit.admit(kind, bytes) {
+                return Ok(Drained::Broken(excess));
+            }
             events.record_bytes(Source::Agent, pid, kind, bytes);
         }
         Ok(Drained::Partly)

@@ -1,5 +1,7 @@
 //! An agent knows only the thread ids and the clock of its own namespaces.
 
+use std::time::Instant;
+
 use gpu_trace_common::record::{CallEnter, CallExit, Kind, Launch, OverAdvance, ThreadName};
 use procfs::process::Process;
 use rustc_hash::FxHashMap;
@@ -9,6 +11,8 @@ use crate::event::clock_offset;
 
 /// Far more threads than a process has at once.
 const MAX_REMEMBERED: usize = 1 << 16;
+/// After this many searches in vain, searching may take only a tenth of the time. A process can make up ids.
+const FREE_MISSES: u32 = 64;
 
 pub struct Namespaces {
     /// `None` if it has our pids.
@@ -16,6 +20,8 @@ pub struct Namespaces {
     /// Ours, by the agent's.
     tids: FxHashMap<u32, u32>,
     clock_offset: i64,
+    misses: u32,
+    resting_until: Instant,
 }
 
 impl Namespaces {
@@ -24,7 +30,8 @@ impl Namespaces {
         let is_nested =
             |process: &Process| process.status().is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() > 1));
         let (process, clock_offset) = (Process::new(pid as i32).ok().filter(is_nested), clock_offset(pid));
-        let mut namespaces = Self { process, tids: FxHashMap::default(), clock_offset };
+        let mut namespaces =
+            Self { process, tids: FxHashMap::default(), clock_offset, misses: 0, resting_until: Instant::now() };
         namespaces.list_threads();
         (namespaces.process.is_some() || clock_offset != 0).then_some(namespaces)
     }
@@ -54,8 +61,17 @@ impl Namespaces {
 
     /// A thread that ended within a few milliseconds keeps the id that it knew.
     fn tid(&mut self, inner: u32) -> u32 {
+        if let Some(&tid) = self.tids.get(&inner) {
+            return tid;
+        }
+        let start = Instant::now();
+        if start < self.resting_until {
+            return inner;
+        }
+        self.list_threads();
         if !self.tids.contains_key(&inner) {
-            self.list_threads();
+            self.misses = self.misses.saturating_add(1);
+            self.resting_until = start + start.elapsed() * if self.misses > FREE_MISSES { 10 } else { 0 };
         }
         *self.tids.entry(inner).or_insert(inner)
     }

@@ -26,6 +26,7 @@ use tokio::{
 };
 
 use super::library;
+use crate::outside::{Target, deadline};
 
 const SOCKET_NAME: &str = "socket";
 
@@ -77,6 +78,28 @@ impl Preload {
             }
         }
     }
+}
+
+/// A process that outlives the recording still has our folder in its variables. If that were removed, another user could
+/// make one of the same name, and have their library loaded. So it stays, empty.
+impl Drop for Preload {
+    fn drop(&mut self) {
+        let folder = self.folder.path().to_string_lossy().into_owned();
+        if deadline::within(Duration::from_secs(1), move || is_in_an_environment(&folder)) != Ok(false) {
+            self.folder.disable_cleanup(true);
+            [SOCKET_NAME, library::LIBRARY_NAME]
+                .iter()
+                .for_each(|name| _ = fs::remove_file(self.folder.path().join(name)));
+        }
+    }
+}
+
+fn is_in_an_environment(text: &str) -> bool {
+    let start = |process: &Process| process.stat().map_or(0, |stat| stat.starttime);
+    let our_start = Process::myself().map_or(0, |process| start(&process));
+    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
+    let mut younger = processes.filter(|process| start(process) >= our_start).map(|process| process.pid as u32);
+    younger.any(|pid| Target::open(pid).and_then(|target| target.read("environ")).is_ok_and(|all| all.contains(text)))
 }
 
 async fn greeting(connection: UnixStream, user: u32) -> Option<Arrival> {

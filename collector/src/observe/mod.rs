@@ -12,12 +12,14 @@ mod sites;
 mod watchpoints;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     ffi::OsString,
     mem,
     os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    path::PathBuf,
     process::ExitStatus,
     sync::Arc,
+    time::Instant,
 };
 
 use anyhow::{Context, Result};
@@ -40,10 +42,10 @@ use self::{
 use crate::{
     event::{Event, Events, Loss, Source, now},
     kfd::NewQueue,
-    outside::{code::Loaded, task_name},
+    outside::{code::Loaded, path_of, task_name},
     row::{Ending, ProcessInfo},
     symbols::{Layout, Symbols},
-    tracees::Tracees,
+    tracees::{PATIENCE, Tracees},
 };
 
 /// Bounds one drain, and with it a batch.
@@ -76,6 +78,15 @@ struct Observed {
 /// Whether eBPF works here, and if so whether its probes are quick to remove.
 pub fn try_loading() -> Result<bool> {
     Ok(Programs::load(false, Detail::Everything)?.0.has_quick_probes())
+}
+
+/// Each HSA runtime that is installed in a usual place, and whether its launches can be seen.
+pub fn installed_runtimes() -> BTreeMap<PathBuf, bool> {
+    let examine = |file| {
+        let has_doorbell = sites::doorbells(&file).is_ok_and(|probes| !probes.is_empty());
+        Some((path_of(&file).read_link().ok()?, has_doorbell))
+    };
+    installed::runtimes(&[]).into_iter().filter_map(examine).collect()
 }
 
 impl Observer {
@@ -221,7 +232,14 @@ impl Lookups {
             let memory = target.memory()?;
             Ok(Vec::from_iter(target.runtimes(&memory).iter().flat_map(|runtime| runtime.code_objects(&memory))))
         });
-        loaded.unwrap_or_default().into_iter().for_each(|code| name_kernels(pid, code, None, tracees, events));
+        let start = Instant::now();
+        for code in loaded.unwrap_or_default() {
+            if start.elapsed() > PATIENCE {
+                events.remark(format!("Process {pid} has more code objects than eBPF has the time to read."));
+                return events.push(Event::Code { pid, load_delta: 0, symbols: None });
+            }
+            name_kernels(pid, code, None, tracees, events);
+        }
     }
 
     fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<Since> {

@@ -1,7 +1,7 @@
 //! The GPU code objects that a process has loaded, and where their ELF images are.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     ffi::OsStr,
     os::unix::{
         ffi::OsStrExt,
@@ -20,6 +20,7 @@ use crate::symbols::{Layout, Symbols};
 
 const MAX_CODE_OBJECTS: usize = 1 << 16;
 const MAX_URI_BYTES: usize = 16 << 10;
+const MAX_BYTES_OF_ALL_URIS: usize = 32 << 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loaded {
@@ -34,13 +35,15 @@ enum Place {
 }
 
 impl Runtime {
-    /// Oldest first. A list that changes meanwhile may be cut short.
+    /// Oldest first. A list that changes meanwhile may be cut short, and one that runs in a circle ends there.
     pub fn code_objects(&self, memory: &Memory) -> Vec<Loaded> {
         let mut next = memory.get::<DebugHead>(self.debug_head).map_or(0, |head| head.first);
+        let (mut seen, mut room) = (HashSet::new(), MAX_BYTES_OF_ALL_URIS);
         let entries = std::iter::from_fn(|| {
-            let link: LinkMap = memory.get(next).ok()?;
+            let link: LinkMap = seen.insert(next).then(|| memory.get(next).ok())??;
             next = link.next;
             let uri = memory.string(link.uri, MAX_URI_BYTES).unwrap_or_default();
+            room = room.checked_sub(uri.len())?;
             Some(Loaded { load_delta: link.load_delta, uri: String::from_utf8_lossy(&uri).into_owned() })
         });
         entries.take(MAX_CODE_OBJECTS).collect()

@@ -44,7 +44,7 @@ impl Memory {
     }
 
     pub fn maps_the_driver(&self) -> bool {
-        self.maps.iter().any(is_registers)
+        self.maps.iter().any(is_driver)
     }
 
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
@@ -52,7 +52,7 @@ impl Memory {
         let mut checked = address;
         while checked < end {
             let map = self.mapping(checked).with_context(|| format!("nothing is mapped at {checked:#x}"))?;
-            ensure!(!is_registers(map), "{checked:#x} is a device register, which a read could disturb");
+            ensure!(!is_driver(map), "{checked:#x} is a device register, which a read could disturb");
             checked = map.address.1;
         }
         self.file.read_exact_at(bytes, address).with_context(|| format!("cannot read address {address:#x}"))
@@ -85,7 +85,8 @@ impl Memory {
     }
 }
 
-fn is_registers(map: &MemoryMap) -> bool {
+/// Doorbells and other registers.
+pub fn is_driver(map: &MemoryMap) -> bool {
     matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path))
 }
 

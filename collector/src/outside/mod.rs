@@ -5,6 +5,7 @@
 pub mod code;
 pub mod deadline;
 mod memory;
+mod rights;
 mod runtime;
 pub mod topology;
 
@@ -24,9 +25,10 @@ use nix::{
 };
 use procfs::process::{FDTarget, Process};
 
-pub use memory::Memory;
+pub use memory::{Memory, is_driver};
 pub use runtime::Runtime;
 
+use self::rights::Rights;
 use crate::row::ProcessInfo;
 
 /// The variables that give a process's rank in its job, the most specific launcher first. A rank on the node will do
@@ -60,6 +62,7 @@ pub struct Target {
     /// Holds its folder in `/proc` open, so it never comes to mean another process with the same pid.
     process: Process,
     root: OwnedFd,
+    rights: Rights,
     /// Keeps a container's files in reach after its last process has gone.
     _mounts: Option<File>,
 }
@@ -69,7 +72,8 @@ impl Target {
         let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
         let process = surviving_thread(&process).unwrap_or(process);
         let root = process.open_relative("root").with_context(|| format!("cannot look into process {pid}"))?;
-        Ok(Self { pid, _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), process })
+        let rights = Rights::of(&process).with_context(|| format!("cannot look into process {pid}"))?;
+        Ok(Self { pid, _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), rights, process })
     }
 
     pub fn pid(&self) -> u32 {
@@ -107,8 +111,13 @@ impl Target {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Opens a regular file by the path that the process knows it by. Links cannot lead out of its root.
+    /// Opens a regular file by the path that the process knows it by, if the process may read it.
     pub fn open_file(&self, path: &Path) -> io::Result<File> {
+        self.rights.apply(|| self.open_system_file(path))
+    }
+
+    /// The same with our own rights, for a path that the process has not chosen. Links cannot lead out of its root.
+    pub fn open_system_file(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
         // The kernel gives up on a path with `..` in it, as sysfs's links have, if anything anywhere is renamed or

@@ -30,7 +30,7 @@ pub fn of_this_host() -> Vec<Gpu> {
 impl Target {
     /// A container may have a view of its own.
     pub fn gpus(&self) -> Vec<Gpu> {
-        Some(read(|path| self.open_file(path))).filter(|gpus| !gpus.is_empty()).unwrap_or_else(of_this_host)
+        Some(read(|path| self.open_system_file(path))).filter(|gpus| !gpus.is_empty()).unwrap_or_else(of_this_host)
     }
 }
 

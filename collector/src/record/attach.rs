@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         mpsc::{self, Receiver, Sender},
     },
     thread,
@@ -40,25 +40,40 @@ pub struct Attacher {
     results: Receiver<(Instance, Result<Option<Link>>)>,
     pending: Vec<Instance>,
     has_started: bool,
+    first_answer: Arc<OnceLock<Instant>>,
 }
 
 impl Attacher {
     pub fn new(policy: Policy, settings: Arc<Settings>) -> Self {
         let (sender, results) = mpsc::channel();
-        Self { policy, settings, sender, results, pending: Vec::new(), has_started: false }
+        Self {
+            policy,
+            settings,
+            sender,
+            results,
+            pending: Vec::new(),
+            has_started: false,
+            first_answer: Arc::default(),
+        }
+    }
+
+    /// When the first agent began to record, if that was before the start was finished.
+    pub fn recording_since(&self) -> Option<Instant> {
+        self.first_answer.get().copied()
     }
 
     /// Goes after the processes that are new to `tracees`.
     pub fn approach(&mut self, tracees: &mut Tracees) {
         for instance in tracees.take_newcomers() {
             let (sender, policy, is_late) = (self.sender.clone(), self.policy, self.has_started);
-            let settings = self.settings.clone();
+            let (settings, first_answer) = (self.settings.clone(), self.first_answer.clone());
             let attach = move || {
                 let mut link = reach(instance.pid, policy, is_late);
                 // This overlaps with loading eBPF. Once that runs, `merge` must hear of an agent before it records.
                 if let (Ok(Some(link)), false) = (&mut link, is_late) {
                     link.start(&settings, false);
                     link.wait_for_answer(WAKING);
+                    first_answer.get_or_init(Instant::now);
                 }
                 let _ = sender.send((instance, link));
             };

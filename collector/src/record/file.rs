@@ -72,6 +72,10 @@ impl Claim {
         // This follows no link.
         let file = File::create_new(&self.path)?;
         self.is_created = true;
+        // SQLite would write to these, and anyone may have put them there.
+        for (_, beside) in &self.files()[1..] {
+            fs::remove_file(beside).or_else(|error| beside.symlink_metadata().map_or(Ok(()), |_| Err(error)))?;
+        }
         if let Some(Err(error)) = owner.map(|owner| fchown(&file, Some(owner.uid().into()), Some(owner.gid().into()))) {
             log::warn!("{} will belong to root: {error}", self.path.display());
         }

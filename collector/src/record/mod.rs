@@ -5,9 +5,12 @@ mod attach;
 mod command;
 mod file;
 mod findings;
+mod lag;
+mod loading;
 mod recorder;
 mod scout;
 mod signals;
+mod sink;
 mod sources;
 mod user;
 
@@ -25,6 +28,7 @@ use self::{
     command::Command,
     file::Claim,
     recorder::Recorder,
+    sink::Sink,
     sources::{Sources, Woken},
 };
 use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header, select::Selection};
@@ -39,6 +43,7 @@ pub struct Plan {
     pub file: Option<PathBuf>,
     pub replace: bool,
     pub duration: Option<Duration>,
+    pub max_size: Option<u64>,
     pub use_ebpf: bool,
     pub use_agent: bool,
     pub may_inject: bool,
@@ -74,9 +79,10 @@ impl Recording {
         file::check(plan.file.as_deref(), plan.replace)?;
         let signals = Signals::catch()?;
         let start = now();
-        let mut sources = Sources::start(plan, user.as_ref())?;
+        let mut sources = Sources::start(plan, user.as_ref(), &signals)?;
         let claim = Claim::new(plan.file.as_deref(), plan.replace, user.as_ref())?;
-        let recorder = Recorder::start(claim.path(), &Header::for_this_host(start, sources.active())?, watcher)?;
+        let header = Header::for_this_host(start, sources.active())?;
+        let recorder = Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
         let spawn = || Command::spawn(&plan.command, sources.variables(), user, &signals);
         let command = (!plan.command.is_empty()).then(spawn).transpose()?;
         sources.started();
@@ -89,7 +95,7 @@ impl Recording {
     pub async fn run(mut self) -> (Result<Summary>, Aftermath) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut time_up = std::pin::pin!(sleep(self.duration.unwrap_or(Duration::MAX)));
+        let mut time_up = std::pin::pin!(sleep(self.sources.time_left(self.duration)));
         loop {
             let woken = tokio::select! {
                 _ = ticks.tick() => Woken::Routine,

@@ -1,7 +1,6 @@
 //! The thread that merges events and writes the file, so that a slow disk does not hold up the sources.
 
 use std::{
-    path::Path,
     sync::{Arc, mpsc},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -10,13 +9,8 @@ use std::{
 use anyhow::{Result, anyhow};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::announcer::Announcer;
-use crate::{
-    event::{Event, now},
-    merge::Merge,
-    report::Summary,
-    rocpd::{Header, Writer},
-};
+use super::{announcer::Announcer, lag::Lag, sink::Sink};
+use crate::{event::Event, merge::Merge, report::Summary, rocpd::Header};
 
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
 /// Beyond this, records wait in the sources' rings, which count what they drop.
@@ -28,26 +22,29 @@ pub type Watcher = Box<dyn FnMut(&Summary) + Send>;
 pub struct Recorder {
     events: mpsc::Sender<Parcel>,
     room: Arc<Semaphore>,
+    lag: Lag,
     thread: JoinHandle<Result<Summary>>,
 }
 
 /// Events, and the room that they take until they are written.
 type Parcel = (Vec<Event>, OwnedSemaphorePermit);
 
-/// The file cannot be written. [`Recorder::finish`] says why.
+/// The file takes no more. If that is a failure, [`Recorder::finish`] says why.
 pub struct Stopped;
 
 impl Recorder {
-    pub fn start(file: &Path, header: &Header, watcher: Option<Watcher>) -> Result<Self> {
-        let (writer, merge) = (Writer::create(file, header)?, Merge::new(header.sources.ebpf, header.start));
+    pub fn start(sink: Sink, header: &Header, watcher: Option<Watcher>) -> Result<Self> {
+        let merge = Merge::new(header.sources.ebpf, header.start);
         let (events, received) = mpsc::channel();
-        let thread = thread::Builder::new().name("writer".into()).spawn(|| write(received, merge, writer, watcher))?;
-        Ok(Self { events, room: Semaphore::new(BYTES_IN_FLIGHT).into(), thread })
+        let thread = thread::Builder::new().name("writer".into()).spawn(|| write(received, merge, sink, watcher))?;
+        Ok(Self { events, room: Semaphore::new(BYTES_IN_FLIGHT).into(), lag: Lag::new(Instant::now()), thread })
     }
 
-    pub async fn send(&self, events: Vec<Event>) -> Result<(), Stopped> {
-        let bytes = events.iter().map(Event::bytes).sum::<usize>().min(BYTES_IN_FLIGHT);
+    pub async fn send(&self, mut events: Vec<Event>) -> Result<(), Stopped> {
+        let (bytes, asked) = (events.iter().map(Event::bytes).sum::<usize>().min(BYTES_IN_FLIGHT), Instant::now());
         let room = self.room.clone().acquire_many_owned(bytes as u32).await.map_err(|_| Stopped)?;
+        self.lag.note(asked, Instant::now());
+        events.extend(self.lag.explain(&events).map(Event::Remark));
         self.events.send((events, room)).map_err(|_| Stopped)
     }
 
@@ -60,24 +57,26 @@ impl Recorder {
 fn write(
     received: mpsc::Receiver<Parcel>,
     mut merge: Merge,
-    mut writer: Writer,
+    mut sink: Sink,
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
-    let (mut summary, mut committed, mut announcer) = (Summary::default(), Instant::now(), Announcer::default());
-    for (events, _room) in received {
+    let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
+    'parcels: for (events, _room) in received {
         for event in events {
             for row in merge.add(event) {
-                writer.write(&row)?;
-                summary.add(&row);
+                if sink.add(&row).is_err() {
+                    break 'parcels;
+                }
                 announcer.add(&row);
             }
         }
         if committed.elapsed() >= COMMIT_PERIOD {
-            writer.commit()?;
-            watcher.iter_mut().for_each(|watcher| watcher(&summary));
+            if sink.commit().is_err() {
+                break;
+            }
+            watcher.iter_mut().for_each(|watcher| watcher(sink.summary()));
             committed = Instant::now();
         }
     }
-    writer.finish(now())?;
-    Ok(summary)
+    sink.finish()
 }

@@ -92,7 +92,6 @@ impl Scout {
 
 /// One that does not answer, or may not be asked, is all the more worth a word.
 fn maps_the_driver(pid: u32) -> bool {
-    let is_driver = |line: &str| line.trim_end_matches(" (deleted)").ends_with("/kfd");
-    let look = move || anyhow::Ok(Target::open(pid)?.read("maps")?.lines().any(is_driver));
+    let look = move || anyhow::Ok(Target::open(pid)?.memory()?.maps_the_driver());
     deadline::within(Duration::from_secs(1), look).map_or(true, |maps| maps.unwrap_or(true))
 }

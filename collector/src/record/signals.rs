@@ -1,9 +1,14 @@
 //! The signals that ask a program to end. tokio's own would not say who sent one.
 
+use std::os::fd::AsFd;
+
 use anyhow::Result;
-use nix::sys::{
-    signal::{SigSet, SigmaskHow, Signal},
-    signalfd::{SfdFlags, SignalFd},
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        signal::{SigSet, SigmaskHow, Signal},
+        signalfd::{SfdFlags, SignalFd},
+    },
 };
 use procfs::process::Process;
 use tokio::io::{Interest, unix::AsyncFd};
@@ -35,6 +40,11 @@ impl Signals {
         // SAFETY: it owns its descriptor, and never changes it.
         let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) };
         Ok(Self { descriptor: descriptor.map_err(std::io::Error::from)?, original_mask })
+    }
+
+    /// Leaves the signal for [`Self::next`].
+    pub fn is_pending(&self) -> bool {
+        poll(&mut [PollFd::new(self.descriptor.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1)
     }
 
     pub async fn next(&mut self) -> Received {

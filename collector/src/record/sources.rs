@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use gpu_trace_common::{link::State, settings::Settings};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
@@ -20,8 +20,10 @@ use super::{
     Plan,
     attach::{Attacher, Policy},
     findings::Findings,
+    loading::start_observer,
     recorder::{Recorder, Stopped},
     scout::{Round, Scout},
+    signals::Signals,
     user::SudoUser,
 };
 use crate::{
@@ -57,7 +59,7 @@ pub enum Woken {
 }
 
 impl Sources {
-    pub fn start(plan: &Plan, user: Option<&SudoUser>) -> Result<Self> {
+    pub fn start(plan: &Plan, user: Option<&SudoUser>, signals: &Signals) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
@@ -65,16 +67,20 @@ impl Sources {
         let policy =
             Policy { may_inject: plan.may_inject, expects_agents: !whole_node || plan.may_inject || plan.is_exact };
         let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
-        let mut first_round = |tracees: &mut Tracees, events: &mut Events| {
+        let mut first_round = |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
             let round = scout.as_mut().map(Scout::round)?;
             round.gpu_users.iter().for_each(|user| tracees.start_running(user.pid, events));
             attacher.iter_mut().for_each(|attacher| attacher.approach(tracees));
             Some(round)
         };
         // Agents get under way while eBPF loads. The whole node is listed only once eBPF sees who comes later.
-        let round = if whole_node { None } else { first_round(&mut tracees, &mut events) };
-        let observer = start_observer(plan, whole_node, &mut events)?;
-        let round = round.or_else(|| first_round(&mut tracees, &mut events));
+        let round = if whole_node { None } else { first_round(&mut attacher, &mut tracees, &mut events) };
+        let is_over = || {
+            let since = attacher.as_ref().and_then(Attacher::recording_since);
+            since.is_some_and(|since| signals.is_pending() || plan.duration.is_some_and(|it| since.elapsed() >= it))
+        };
+        let observer = start_observer(plan, whole_node, is_over, &mut events)?;
+        let round = round.or_else(|| first_round(&mut attacher, &mut tracees, &mut events));
 
         let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
         let mut sources = Self {
@@ -131,6 +137,12 @@ impl Sources {
             observer.iter_mut().for_each(|observer| observer.adopt(pid, tracees, events));
         }
         self.have_all_ended = have_all_ended;
+    }
+
+    /// The agents of a selection have a head start on eBPF.
+    pub fn time_left(&self, duration: Option<Duration>) -> Duration {
+        let since = self.attacher.as_ref().filter(|_| self.rounds.is_some()).and_then(Attacher::recording_since);
+        duration.unwrap_or(Duration::MAX).saturating_sub(since.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
     pub fn active(&self) -> rocpd::Sources {
@@ -249,25 +261,4 @@ impl Sources {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }
-}
-
-fn start_observer(plan: &Plan, whole_node: bool, events: &mut Events) -> Result<Option<Observer>> {
-    let has_agent = plan.use_agent && !whole_node;
-    let mut observer = match plan.use_ebpf.then(|| Observer::start(whole_node, plan.watch_doorbells)).transpose() {
-        result if plan.watch_doorbells => result.context("cannot watch doorbells")?,
-        Err(error) if has_agent => {
-            events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
-            None
-        }
-        result if whole_node => result.context("cannot trace the whole node")?,
-        result => result.context("cannot trace without the agent")?,
-    };
-    ensure!(observer.is_some() || has_agent, "nothing is left to record with; drop --no-ebpf");
-    if let Some(observer) = observer.as_mut().filter(|_| plan.selection.is_whole_node()) {
-        observer.anticipate(&plan.command);
-        if !whole_node {
-            observer.add_target(std::process::id())?;
-        }
-    }
-    Ok(observer)
 }

@@ -1,6 +1,9 @@
 //! `rocpd_metadata`: the tags that rocpd requires, and ours.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
 
 use anyhow::{Result, ensure};
 use uuid::Uuid;
@@ -8,6 +11,7 @@ use uuid::Uuid;
 use super::{
     Header, schema,
     sql::{Tables, bounded, text},
+    writer::connect,
 };
 
 /// Raised when a reader of the previous format would misread the file.
@@ -82,8 +86,7 @@ impl MetadataWriter {
 
     pub fn flush(&mut self, tables: Tables) -> Result<()> {
         if std::mem::take(&mut self.lost_changed) {
-            update(tables, LOST, &self.lost.values().copied().fold(0, u64::saturating_add).to_string())?;
-            update(tables, LOST_BY_CAUSE, &serde_json::to_string(&self.lost)?)?;
+            write_losses(tables, &self.lost)?;
         }
         Ok(())
     }
@@ -92,6 +95,25 @@ impl MetadataWriter {
         insert(tables, END, &end.to_string())?;
         update(tables, COMPLETE, "1")
     }
+}
+
+/// Adds losses and their reason to a recording whose writer has failed, and has been dropped.
+pub fn note_failure(file: &Path, losses: &[(&str, u64)], remark: &str) -> Result<()> {
+    let mut connection = connect(file)?;
+    let transaction = connection.transaction()?;
+    let find = "SELECT value FROM rocpd_metadata WHERE tag = 'uuid'";
+    let suffix: String = transaction.query_row(find, (), |row| row.get(0))?;
+    let tables = Tables { connection: &transaction, suffix: &suffix };
+    let mut lost = Metadata::read(tables)?.lost;
+    lost.extend(losses.iter().filter(|(_, count)| *count > 0).map(|&(cause, count)| (cause.to_owned(), count)));
+    write_losses(tables, &lost)?;
+    insert(tables, REMARK, remark)?;
+    Ok(transaction.commit()?)
+}
+
+fn write_losses(tables: Tables, lost: &BTreeMap<impl serde::Serialize + Ord, u64>) -> Result<()> {
+    update(tables, LOST, &lost.values().copied().fold(0, u64::saturating_add).to_string())?;
+    update(tables, LOST_BY_CAUSE, &serde_json::to_string(lost)?)
 }
 
 fn insert(tables: Tables, tag: &str, value: &str) -> Result<()> {

@@ -16,7 +16,7 @@ mod timeline;
 mod writer;
 
 pub use header::{Header, Node, Sources};
-pub use metadata::{MAX_REMARKS, Metadata};
+pub use metadata::{MAX_REMARKS, Metadata, note_failure};
 pub use reader::{Reader, TableSet};
 pub use sql::{span, text};
 pub use writer::Writer;

@@ -32,9 +32,7 @@ impl Writer {
 
     fn initialize(file: &Path, header: &Header) -> Result<Self> {
         ensure!(file.metadata()?.len() == 0, "the file is not empty");
-        // SQLite gives a meaning to relative names such as `file:x` and `:memory:`.
-        let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        let connection = Connection::open_with_flags(path::absolute(file)?, flags)?;
+        let connection = connect(file)?;
         connection.set_prepared_statement_cache_capacity(64);
         // Rows name only ids that came before them, so looking each one up would be wasted.
         connection.execute_batch("PRAGMA foreign_keys = OFF")?;
@@ -63,6 +61,12 @@ impl Writer {
             writer.flush()?;
             Ok(writer.connection.execute_batch("COMMIT; BEGIN IMMEDIATE")?)
         })
+    }
+
+    /// The size that the finished file would have, but for the rows that are held back.
+    pub fn bytes(&self) -> Result<u64> {
+        let pragma = |name| self.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map(u64::from);
+        Ok(pragma("page_count")? * pragma("page_size")?)
     }
 
     /// Marks the recording complete, and leaves it as one file.
@@ -142,6 +146,15 @@ impl Writer {
         log::warn!("{0} is open in another program; if you move it, take {0}-wal along", self.path.display());
         Ok(())
     }
+}
+
+/// Follows no link that has taken the file's place.
+pub(super) fn connect(file: &Path) -> Result<Connection> {
+    // SQLite gives a meaning to relative names such as `file:x` and `:memory:`.
+    let file = path::absolute(file)?;
+    let (folder, name) = file.parent().zip(file.file_name()).context("it is no file")?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_NOFOLLOW;
+    Ok(Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?)
 }
 
 #[cfg(test)]

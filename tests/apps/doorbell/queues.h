@@ -9,19 +9,6 @@ EMBED(code, "doorbell_kernels.co");
 
 using Packet = hsa_kernel_dispatch_packet_t;
 
-inline std::vector<hsa_agent_t> all_gpus() {
-  std::vector<hsa_agent_t> found;
-  auto add = [](hsa_agent_t agent, void *list) {
-    hsa_device_type_t type;
-    CHECK(hsa_agent_get_info(agent, HSA_AGENT_INFO_DEVICE, &type));
-    if (type == HSA_DEVICE_TYPE_GPU) static_cast<std::vector<hsa_agent_t> *>(list)->push_back(agent);
-    return HSA_STATUS_SUCCESS;
-  };
-  CHECK(hsa_init());
-  CHECK(hsa_iterate_agents(add, &found));
-  return found;
-}
-
 // A GPU with the kernels loaded, and the page that they work on.
 class Device {
 public:

@@ -5,6 +5,21 @@
 #include <cstring>
 #include <hsa/hsa.h>
 #include <string>
+#include <vector>
+
+// Also opens the runtime.
+inline std::vector<hsa_agent_t> all_gpus() {
+  std::vector<hsa_agent_t> found;
+  auto add = [](hsa_agent_t agent, void *list) {
+    hsa_device_type_t type;
+    CHECK(hsa_agent_get_info(agent, HSA_AGENT_INFO_DEVICE, &type));
+    if (type == HSA_DEVICE_TYPE_GPU) static_cast<std::vector<hsa_agent_t> *>(list)->push_back(agent);
+    return HSA_STATUS_SUCCESS;
+  };
+  CHECK(hsa_init());
+  CHECK(hsa_iterate_agents(add, &found));
+  return found;
+}
 
 inline hsa_signal_t new_signal(hsa_signal_value_t value) {
   hsa_signal_t signal;
@@ -22,8 +37,7 @@ public:
   unsigned *counter; // the only argument of every kernel
 
   Gpu(const char *code, const char *code_end) {
-    CHECK(hsa_init());
-    hsa_iterate_agents(find_gpu, &agent);
+    agent = all_gpus().at(0);
     hsa_region_t region{};
     CHECK(hsa_agent_iterate_regions(agent, find_kernarg_region, &region));
     char target[64];
@@ -93,14 +107,6 @@ private:
                      HSA_FENCE_SCOPE_SYSTEM << HSA_PACKET_HEADER_SCACQUIRE_FENCE_SCOPE |
                      HSA_FENCE_SCOPE_SYSTEM << HSA_PACKET_HEADER_SCRELEASE_FENCE_SCOPE;
     __atomic_store_n(header, value, __ATOMIC_RELEASE);
-  }
-
-  static hsa_status_t find_gpu(hsa_agent_t agent, void *out) {
-    hsa_device_type_t type;
-    CHECK(hsa_agent_get_info(agent, HSA_AGENT_INFO_DEVICE, &type));
-    if (type != HSA_DEVICE_TYPE_GPU) return HSA_STATUS_SUCCESS;
-    *(hsa_agent_t *)out = agent;
-    return HSA_STATUS_INFO_BREAK;
   }
 
   static hsa_status_t find_kernarg_region(hsa_region_t region, void *out) {

@@ -36,7 +36,7 @@ struct Subject {
 
 pub fn events(target: &Target, memory: &Memory, gpus: &[&Gpu]) -> Result<Vec<DriverEvent>> {
     let own = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(LOG);
-    let log = read(target.open_file(Path::new(LOG)).or_else(|_| own())?);
+    let log = read(target.open_system_file(Path::new(LOG)).or_else(|_| own())?);
     let [now, since_boot] =
         [ClockId::CLOCK_MONOTONIC, ClockId::CLOCK_BOOTTIME].map(|id| clock_gettime(id).map(Duration::from));
     let started = Duration::from_secs(target.process().stat()?.starttime) / procfs::ticks_per_second() as u32;

@@ -39,7 +39,7 @@ impl Witness {
     /// A container may have a view of its own, or none.
     fn number(&self, target: &Target, name: &str) -> Option<u64> {
         let path = self.folder.join(name);
-        let file = target.open_file(&path).or_else(|_| File::open(&path)).ok()?;
+        let file = target.open_system_file(&path).or_else(|_| File::open(&path)).ok()?;
         io::read_to_string(file.take(64)).ok()?.trim().parse().ok()
     }
 

@@ -18,6 +18,7 @@ use super::{
 use crate::{
     diagnose::{Finding, Kind, Rules, Subject, Verdict, diagnose, jobs},
     select::Member,
+    tracees::{Life, life_of},
 };
 
 /// How long a poll waits for the processes. One that takes longer is heard at a later poll.
@@ -331,8 +332,9 @@ impl Watched {
 
     fn is_alive(&self) -> bool {
         let Member { pid, start } = self.observer.member;
-        let stat = procfs::process::Process::new(pid.cast_signed()).and_then(|process| process.stat());
-        stat.is_ok_and(|stat| stat.starttime == start && (stat.state != 'Z' || stat.num_threads > 1))
+        procfs::process::Process::new(pid.cast_signed()).is_ok_and(|process| {
+            process.stat().is_ok_and(|stat| stat.starttime == start) && life_of(&process) != Life::Over
+        })
     }
 
     /// The queues of a dying process vanish some time before it does, which is no recovery.

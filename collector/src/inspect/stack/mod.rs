@@ -199,7 +199,6 @@ impl<'a> Unwinder<'a> {
 }
 
 fn demangle(symbol: &str) -> String {
-    let parsed = symbol.starts_with("_Z").then(|| cpp_demangle::Symbol::new(symbol).ok()).flatten();
     let options = DemangleOptions::new().no_params().no_return_type();
-    parsed.and_then(|symbol| symbol.demangle_with_options(&options).ok()).unwrap_or_else(|| symbol.into())
+    crate::symbols::demangle(symbol, &options).unwrap_or_else(|| symbol.into())
 }

@@ -61,7 +61,9 @@ fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
     let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
     let cycle = |number| {
         let (file, source) = (format!("{number}.db"), if number == with_ebpf { "" } else { "--no-ebpf" });
-        let options = format!("-p {pid} --exact --duration {}ms {source}", dice.u32(1..20));
+        // A recording that ends while eBPF loads does without it.
+        let milliseconds = dice.u32(1..20) + if number == with_ebpf { 1000 } else { 0 };
+        let options = format!("-p {pid} --exact --duration {milliseconds}ms {source}");
         CYCLES.add("cycles", 1);
         CYCLES.check("cycles that failed", || collector(bench, &file, &options).run().success());
         file

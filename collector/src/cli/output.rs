@@ -1,0 +1,71 @@
+//! A small file that a command writes at its end, perhaps as root in a folder that others can write to.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, Write},
+    os::unix::fs::{MetadataExt, fchown},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::unistd::geteuid;
+use tempfile::NamedTempFile;
+
+use crate::record::SudoUser;
+
+/// An old file keeps its contents until there are new ones.
+pub struct Output {
+    path: PathBuf,
+    place: Place,
+}
+
+enum Place {
+    /// Takes the name of whatever is there, so no link is followed. Only its owner may read it.
+    Beside { file: NamedTempFile, replace: bool },
+    /// Such as `/dev/stdout`.
+    Device(File),
+}
+
+impl Output {
+    pub fn create(path: &Path, replace: bool) -> Result<Self> {
+        let place = Place::for_path(path, replace).with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { path: path.to_owned(), place })
+    }
+
+    pub fn write(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let write = |file: &File| {
+            let mut writer = BufWriter::new(file);
+            fill(&mut writer).and_then(|()| writer.flush())
+        };
+        let written = match self.place {
+            Place::Device(file) => write(&file),
+            Place::Beside { file, replace } => write(file.as_file()).and_then(|()| {
+                let named = if replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) };
+                named.map(drop).map_err(|refusal| refusal.error)
+            }),
+        };
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+impl Place {
+    fn for_path(path: &Path, replace: bool) -> Result<Self> {
+        match path.symlink_metadata() {
+            Ok(old) if old.is_dir() => bail!("it is a folder; give a file name"),
+            Ok(_) if !replace => bail!("it exists; give --force to replace it"),
+            // Nobody else can have planted it.
+            Ok(old) if !old.is_file() && [0, geteuid().as_raw()].contains(&old.uid()) => {
+                return Ok(Self::Device(File::create(path)?));
+            }
+            _ => {}
+        }
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        // Its own error would name the temporary file.
+        let file =
+            NamedTempFile::with_prefix_in(".gpu-trace-", folder).map_err(|error| io::Error::from(error.kind()))?;
+        if let Some(user) = SudoUser::find()? {
+            let _ = fchown(file.as_file(), Some(user.uid().as_raw()), Some(user.gid().as_raw()));
+        }
+        Ok(Self::Beside { file, replace })
+    }
+}

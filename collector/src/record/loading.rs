@@ -1,0 +1,69 @@
+//! Starts eBPF, or decides that the recording can do without it.
+
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::runtime::Handle;
+
+use super::Plan;
+use crate::{event::Events, observe::Observer};
+
+/// Loading takes a good part of a second. It is given up if the recording `is_over` meanwhile.
+pub fn start_observer(
+    plan: &Plan,
+    whole_node: bool,
+    is_over: impl Fn() -> bool,
+    events: &mut Events,
+) -> Result<Option<Observer>> {
+    let has_agent = plan.use_agent && !whole_node;
+    if !plan.use_ebpf {
+        ensure!(has_agent, "nothing is left to record with; drop --no-ebpf");
+        return Ok(None);
+    }
+    let mut observer = match load(whole_node, plan.watch_doorbells, is_over) {
+        Ok(Some(observer)) => observer,
+        Ok(None) => {
+            events.remark("Recorded with the agent alone, as the end came before eBPF had loaded.".into());
+            return Ok(None);
+        }
+        Err(error) if plan.watch_doorbells => return Err(error.context("cannot watch doorbells")),
+        Err(error) if has_agent => {
+            events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
+            return Ok(None);
+        }
+        Err(error) if whole_node => return Err(error.context("cannot trace the whole node")),
+        Err(error) => return Err(error.context("cannot trace without the agent")),
+    };
+    if plan.selection.is_whole_node() {
+        observer.anticipate(&plan.command);
+        if !whole_node {
+            observer.add_target(std::process::id())?;
+        }
+    }
+    Ok(Some(observer))
+}
+
+fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> Result<Option<Observer>> {
+    if watch_doorbells {
+        // Its first watchpoint belongs to the thread that sets it, which must live on.
+        return Observer::start(whole_node, true).map(Some);
+    }
+    let ((sender, loaded), runtime) = (mpsc::channel(), Handle::current());
+    let load = move || {
+        let _context = runtime.enter();
+        let _ = sender.send(Observer::start(whole_node, false));
+    };
+    thread::Builder::new().name("loader".into()).spawn(load).context("no thread could be started")?;
+    loop {
+        match loaded.recv_timeout(Duration::from_millis(2)) {
+            Ok(observer) => return observer.map(Some),
+            Err(RecvTimeoutError::Timeout) if is_over() => return Ok(None),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => bail!("loading eBPF met a fault of our own"),
+        }
+    }
+}
