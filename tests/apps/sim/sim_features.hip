@@ -233,6 +233,51 @@ static void scratch() {
   }
 }
 
+static void scratch_on_streams() {
+  Stream streams[3];
+  unsigned *items = device_zeros(3 * 64);
+  finish();
+  for (int i = 0; i < 3; i++) use_scratch<<<1, 64, 0, streams[i]>>>(items + 64 * i, 9);
+  finish();
+  REQUIRE(all_equal(items, 3 * 64, 9));
+}
+
+// Takes 32 MiB to another buffer on the device, then 8 MiB of that to the host. The GPU must have less than 96.
+static void tight() {
+  size_t count = 8 << 20;
+  unsigned *first, *second, *third;
+  CHECK(hipMalloc(&first, count * 4));
+  CHECK(hipMalloc(&second, count * 4));
+  REQUIRE(hipMalloc(&third, count * 4) == hipErrorOutOfMemory);
+  (void)hipGetLastError();
+  std::vector<unsigned> items = ramp(count), back(count / 4);
+  CHECK(hipMemcpy(first, items.data(), count * 4, hipMemcpyHostToDevice));
+  CHECK(hipMemcpy(second, first, count * 4, hipMemcpyDeviceToDevice));
+  CHECK(hipMemcpy(back.data(), second + count - back.size(), count, hipMemcpyDeviceToHost));
+  REQUIRE(std::equal(back.rbegin(), back.rend(), items.rbegin()));
+}
+
+// Another run of this program adds one to a buffer of this one's.
+static void share() {
+  unsigned *items = device_zeros(64);
+  finish();
+  hipIpcMemHandle_t handle;
+  CHECK(hipIpcGetMemHandle(&handle, items));
+  FILE *child = popen((std::string(program) + " borrow").c_str(), "w");
+  REQUIRE(fwrite(&handle, sizeof handle, 1, child) == 1 && pclose(child) == 0);
+  REQUIRE(all_equal(items, 64, 1));
+}
+
+static void borrow() {
+  hipIpcMemHandle_t handle;
+  void *items;
+  REQUIRE(fread(&handle, sizeof handle, 1, stdin) == 1);
+  CHECK(hipIpcOpenMemHandle(&items, handle, hipIpcMemLazyEnablePeerAccess));
+  add_one<<<1, 64>>>(static_cast<unsigned *>(items));
+  finish();
+  CHECK(hipIpcCloseMemHandle(items));
+}
+
 static void print() {
   greet<<<8, 256>>>();
   finish();
@@ -292,7 +337,7 @@ int main(int argc, char **argv) {
   const std::map<std::string, void (*)()> parts = {
       PART(copies), PART(windows), PART(events), PART(concurrency), PART(registered), PART(managed), PART(capacity),
       PART(cooperative), PART(cu_mask), PART(scratch), PART(print), PART(peers), PART(children), PART(exec),
-      PART(stray_write),
+      PART(stray_write), PART(scratch_on_streams), PART(tight), PART(share), PART(borrow),
 #if HIP_VERSION_MAJOR >= 6
       PART(pool), PART(virtual_memory),
 #endif

@@ -121,6 +121,11 @@ pub enum Event<'a> {
         error: &'a str,
         time_ns: u64,
     },
+    IpcImport {
+        address: u64,
+        bytes: u64,
+        time_ns: u64,
+    },
     Counters {
         kfd_queue: u32,
         action: &'a str,

@@ -18,6 +18,7 @@ pub fn add(suite: &mut Suite) {
     // Only an administrator hears of evictions in other processes.
     suite.add(a_short_eviction_is_counted).needs_root().simulator_only();
     suite.add(an_endless_eviction_is_logged).needs_root().simulator_only();
+    suite.add(paging_is_announced).on([Release::Rocm5]).needs_root().simulator_only();
     suite.add(smi_events_go_only_to_those_entitled).on([Release::Rocm5]).simulator_only();
     suite.add(a_memory_fault_is_reported_everywhere).simulator_only();
     suite.add(a_reset_stops_every_user_of_the_gpu).simulator_only();
@@ -170,6 +171,16 @@ fn an_endless_eviction_is_logged(bench: &Bench) {
     assert!(matches!(&log[..], [line] if line.starts_with("amdgpu: Freeing queue vital buffer 0x")), "{log:?}");
     assert_eq!(statistic(&child, pid, "evicted_ms"), Some(0));
     assert!(!child.truth().unwrap().started.iter().any(|dispatch| dispatch.is("count")));
+}
+
+fn paging_is_announced(bench: &Bench) {
+    let faults = ["migrate", "page-fault", "unmap", "stuck-copy=1048576"].map(|fault| ["--inject", fault]).concat();
+    let mut child = with_listener(bench, EVERY_EVENT).arg(bench.app("sim_victim")).sim(faults).spawn();
+    let range = format!(" -{} @7f0000000", child.wait_ready());
+    let lines = smi_lines(&child, 7);
+    let untimed = lines.iter().map(|line| line[..2].to_owned() + line.split_once(&range).unwrap().1);
+    let migration = "7 (1092) W; 5 (200) 0->1092 0:1092 1; 6 (200) 0->1092 1 0; 8 (1092) M";
+    assert_eq!(Vec::from_iter(untimed).join("; "), format!("{migration}; 7 (1092) W; 8 (1092) U; b (200) 1092 0"));
 }
 
 /// An eviction comes before each reset here, and is for its own process to hear.

@@ -28,6 +28,8 @@ pub fn add(suite: &mut Suite) {
     suite.add(rocminfo_lists_every_gpu).on(Release::ALL).simulator_only();
     suite.add(eight_gpus_reach_one_another).simulator_only();
     suite.add(processes_share_the_device).simulator_only();
+    suite.add(processes_share_a_buffer).simulator_only();
+    suite.add(memory_runs_out_and_copies_are_counted).on([Release::Rocm7]).simulator_only();
     suite.add(fork_and_exec_leave_the_device_usable).simulator_only();
     suite.add(the_runtime_can_start_again).simulator_only();
     suite.add(signals_carry_the_logged_times).simulator_only();
@@ -72,7 +74,8 @@ fn started(truth: &Truth, kernel: &str) -> usize {
 
 fn features(bench: &Bench, variant: Variant) {
     let mut parts =
-        "copies windows events concurrency registered managed capacity cooperative cu_mask scratch".to_owned();
+        "copies windows events concurrency registered managed capacity cooperative cu_mask scratch scratch_on_streams"
+            .to_owned();
     // printf needs atomics that hold against the host's, which the simulator cannot have on a process's own pages.
     let prints = variant.0 != "userptr";
     if prints {
@@ -122,6 +125,22 @@ fn processes_share_the_device(bench: &Bench) {
     assert_eq!(updates.iter().map(|dispatch| dispatch.pid).collect::<BTreeSet<_>>().len(), 3);
     assert_eq!([0, 1].map(|gpu| updates.iter().filter(|dispatch| dispatch.gpu == gpu).count()), [10, 5]);
     assert_eq!(started(&truth, "spin_on_flag"), 1);
+}
+
+fn processes_share_a_buffer(bench: &Bench) {
+    let run = bench.on_device(bench.app("sim_features")).arg("share").run().success();
+    assert_eq!(run.stdout, "borrow\nshare\n");
+    let truth = run.truth.unwrap();
+    assert_eq!(truth.events("ipc_import").next().unwrap()["pid"], truth.runs("add_one")[0].pid);
+}
+
+/// Without copy engines, kernels make the same copies.
+fn memory_runs_out_and_copies_are_counted(bench: &Bench) {
+    for engines in ["1", "0"] {
+        let command = bench.on_device(bench.app("sim_features")).arg("tight").env("HSA_ENABLE_SDMA", engines);
+        let truth = command.sim(["--memory", "90M"]).run().success().truth.unwrap();
+        assert_eq!((truth.bytes_to_device() >> 20, truth.bytes_to_host()), (32, 8 << 20));
+    }
 }
 
 fn fork_and_exec_leave_the_device_usable(bench: &Bench) {

@@ -27,12 +27,16 @@ pub const FREE_MEMORY_OF_GPU: u8 = 0x17;
 pub const MAP_MEMORY_TO_GPU: u8 = 0x18;
 pub const UNMAP_MEMORY_FROM_GPU: u8 = 0x19;
 pub const SET_CU_MASK: u8 = 0x1a;
+pub const GET_DMABUF_INFO: u8 = 0x1c;
+pub const IMPORT_DMABUF: u8 = 0x1d;
 pub const ALLOC_QUEUE_GWS: u8 = 0x1e;
 pub const SMI_EVENTS: u8 = 0x1f;
 pub const SET_XNACK_MODE: u8 = 0x21;
 pub const AVAILABLE_MEMORY: u8 = 0x23;
 pub const EXPORT_DMABUF: u8 = 0x24;
 pub const RUNTIME_ENABLE: u8 = 0x25;
+pub const IPC_IMPORT_HANDLE: u8 = 0x80;
+pub const IPC_EXPORT_HANDLE: u8 = 0x81;
 pub const PC_SAMPLE: u8 = 0x85;
 pub const PROFILER: u8 = 0x86;
 
@@ -69,6 +73,10 @@ layouts! {
     PcSample[32] { modes: u64, count: u32, operation: u32, gpu_id: u32, trace_id: u32, flags: u32, version: u32 }
     SamplingMode[40] { interval: u64, least: u64, most: u64, flags: u64, method: u32, unit: u32 }
     PmcSettings[12] { gpu_id: u32, lock: u32, all_queues: u32 }
+    DmabufInfo[32] { size: u64, metadata: u64, metadata_bytes: u32, gpu_id: u32, flags: u32, fd: u32 }
+    ImportDmabuf[24] { address: u64, handle: u64, gpu_id: u32, fd: u32 }
+    IpcExport[32] { handle: u64, share: [u32; 4], gpu_id: u32, flags: u32 }
+    IpcImport[48] { handle: u64, address: u64, mmap_offset: u64, share: [u32; 4], gpu_id: u32, flags: u32 }
     SmiEvents[8] { gpu_id: u32, fd: u32 }
     ExportDmabuf[16] { handle: u64, flags: u32, fd: u32 }
 }

@@ -10,12 +10,12 @@ use super::process::Process;
 use crate::gpu::Gpu;
 use crate::memory::{Backing, Extent, Mapping};
 
-const VRAM: u32 = 1 << 0;
-const GTT: u32 = 1 << 1;
+pub const VRAM: u32 = 1 << 0;
+pub const GTT: u32 = 1 << 1;
 const USERPTR: u32 = 1 << 2;
 const DOORBELL: u32 = 1 << 3;
 const MMIO: u32 = 1 << 4;
-const WRITABLE: u32 = 1 << 31;
+pub const WRITABLE: u32 = 1 << 31;
 
 pub struct Buffer {
     pub backing: Backing,
@@ -28,12 +28,12 @@ pub struct Buffer {
 
 /// The buffers in device memory, of all processes.
 #[derive(Default)]
-pub struct Vram(Vec<(Gpu, Weak<Extent>)>);
+pub struct Vram(Vec<Weak<Extent>>);
 
 impl Vram {
     pub fn available(&mut self, gpu: Gpu) -> u64 {
-        self.0.retain(|(_, extent)| extent.strong_count() > 0);
-        let used = self.0.iter().filter(|(owner, _)| *owner == gpu).filter_map(|(_, extent)| extent.upgrade());
+        self.0.retain(|extent| extent.strong_count() > 0);
+        let used = self.0.iter().filter_map(Weak::upgrade).filter(|extent| extent.device.get() == Some(gpu));
         gpu.vram_bytes.saturating_sub(used.map(|extent| extent.size()).sum())
     }
 }
@@ -50,8 +50,8 @@ impl Process {
             kind @ (VRAM | GTT) => {
                 let extent = machine.memory.allocate(args.size).ok_or(Errno::ENOMEM)?;
                 if kind == VRAM {
-                    extent.is_vram.set(true);
-                    machine.vram.0.push((gpu, Rc::downgrade(&extent)));
+                    extent.device.set(Some(gpu));
+                    machine.vram.0.push(Rc::downgrade(&extent));
                 }
                 Backing::Shared(extent)
             }
@@ -65,11 +65,16 @@ impl Process {
             }
             args.mmap_offset = extent.file_offset();
         }
-        self.buffers_made += 1;
-        args.handle = u64::from(gpu.id()) << 32 | u64::from(self.buffers_made);
-        let writable = args.flags & WRITABLE != 0;
-        self.buffers.insert(args.handle, Buffer { backing, address: args.address, size: args.size, writable, gpus: 0 });
+        args.handle = self.add_buffer(gpu, backing, args.address, args.size, args.flags & WRITABLE != 0);
         Ok(())
+    }
+
+    /// Returns its handle.
+    pub fn add_buffer(&mut self, gpu: Gpu, backing: Backing, address: u64, size: u64, writable: bool) -> u64 {
+        self.buffers_made += 1;
+        let handle = u64::from(gpu.id()) << 32 | u64::from(self.buffers_made);
+        self.buffers.insert(handle, Buffer { backing, address, size, writable, gpus: 0 });
+        handle
     }
 
     pub fn free(&mut self, handle: u64) -> Result<(), Errno> {

@@ -20,11 +20,17 @@ const GEM_CLOSE: u8 = 0x09;
 const PRIME_FD_TO_HANDLE: u8 = 0x2e;
 const GEM_MMAP: u8 = 0x41;
 const INFO: u8 = 0x45;
+const GEM_METADATA: u8 = 0x46;
 const GEM_VA: u8 = 0x48;
+const GEM_OP: u8 = 0x50;
 
 const INFO_ACCEL_WORKING: u32 = 0x00;
 const INFO_DEVICE: u32 = 0x16;
 const FAMILY_AI: u32 = 141;
+const METADATA_SET: u32 = 1;
+const OP_DESCRIBE: u32 = 0;
+const DOMAIN_GTT: u64 = 2;
+const DOMAIN_VRAM: u64 = 4;
 const VA_MAP: u32 = 1;
 const VA_UNMAP: u32 = 2;
 const PAGE_WRITABLE: u32 = 1 << 2;
@@ -39,6 +45,9 @@ layouts! {
         addresses: [u64; 2], address_alignment: u32, unused2: u32,
     }
     PrimeHandle[12] { handle: u32, flags: u32, fd: u32 }
+    /// The bytes follow.
+    GemMetadata[28] { handle: u32, operation: u32, unused: [u32; 4], bytes: u32 }
+    GemOp[16] { handle: u32, operation: u32, answer: u64 }
     GemVa[40] { handle: u32, padding: u32, operation: u32, flags: u32, address: u64, offset: u64, size: u64 }
 }
 
@@ -76,6 +85,8 @@ pub fn ioctl(process: &mut Process, machine: &Machine, number: u8, argument: &mu
             with(argument, |word: &mut u64| process.gem.get(*word as u32).map(|extent| *word = extent.file_offset()))
         }
         GEM_VA => with(argument, |args| change_mapping(process, args)),
+        GEM_METADATA => metadata(process, argument),
+        GEM_OP => with(argument, |args| describe(process, args)),
         GEM_CLOSE => with(argument, |handle| process.gem.handles.remove(handle).map(drop).ok_or(Errno::EINVAL)),
         _ => Err(Errno::EINVAL),
     }
@@ -110,6 +121,30 @@ fn info(process: &Process, machine: &Machine, args: &Info) -> Result<(), Errno> 
     };
     answer.resize(args.size.min(4096) as usize, 0);
     process.copy_out(args.answer, &answer)
+}
+
+/// ROCr 7 notes a number on a buffer that it shares, and the importer checks it.
+fn metadata(process: &Process, argument: &mut [u8]) -> Result<(), Errno> {
+    let (head, data) = argument.split_at_mut_checked(size_of::<GemMetadata>()).ok_or(Errno::EINVAL)?;
+    with(head, |args: &mut GemMetadata| {
+        let mut metadata = process.gem.get(args.handle)?.metadata.borrow_mut();
+        if args.operation == METADATA_SET {
+            *metadata = data.get(..args.bytes as usize).ok_or(Errno::EINVAL)?.to_vec();
+        }
+        data.get_mut(..metadata.len()).ok_or(Errno::EINVAL)?.copy_from_slice(&metadata);
+        args.bytes = metadata.len() as u32;
+        Ok(())
+    })
+}
+
+/// Gives a buffer's size, alignment, domain and flags.
+fn describe(process: &Process, args: &GemOp) -> Result<(), Errno> {
+    let extent = process.gem.get(args.handle)?;
+    let domain = if extent.device.get().is_some() { DOMAIN_VRAM } else { DOMAIN_GTT };
+    match args.operation {
+        OP_DESCRIBE => process.copy_out(args.answer, &[extent.size(), 4096, domain, 0]),
+        _ => Err(Errno::EINVAL),
+    }
 }
 
 fn change_mapping(process: &mut Process, args: &GemVa) -> Result<(), Errno> {

@@ -6,7 +6,7 @@ use nix::time::{ClockId, clock_gettime};
 use super::abi::*;
 use super::events::Events;
 use super::process::Process;
-use super::{Machine, profiler};
+use super::{Machine, ipc, profiler};
 use crate::isa::{LDS_APERTURE, SCRATCH_APERTURE};
 
 /// Anything but 0, which would leave signals without a mailbox. The runtime allocates the page itself.
@@ -32,6 +32,10 @@ pub fn ioctl(process: &mut Process, machine: &mut Machine, number: u8, argument:
         FREE_MEMORY_OF_GPU => with(argument, |&mut handle| process.free(handle)),
         MAP_MEMORY_TO_GPU => with(argument, |args| process.map(machine, args, true)),
         UNMAP_MEMORY_FROM_GPU => with(argument, |args| process.map(machine, args, false)),
+        IPC_EXPORT_HANDLE => with(argument, |args| ipc::export(process, machine, args)),
+        IPC_IMPORT_HANDLE => with(argument, |args| ipc::import(process, machine, args)),
+        GET_DMABUF_INFO => with(argument, |args| ipc::describe_dmabuf(process, machine, args)),
+        IMPORT_DMABUF => with(argument, |args| ipc::import_dmabuf(process, machine, args)),
         AVAILABLE_MEMORY => with(argument, |args: &mut AvailableMemory| {
             machine.gpu(args.gpu_id).map(|gpu| args.bytes = machine.vram.available(gpu))
         }),

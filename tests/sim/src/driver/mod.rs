@@ -6,6 +6,7 @@ mod dmabuf;
 mod drm;
 mod events;
 mod faults;
+mod ipc;
 mod kfd;
 mod kmsg;
 mod process;
@@ -55,6 +56,7 @@ pub struct Machine<'a> {
     memory: Rc<Store>,
     vram: Vram,
     exports: Exports,
+    shares: ipc::Shares,
     injector: Injector,
     profilers: Profilers,
     /// The GPUs that are about to be reset, and how often each has been.
@@ -122,6 +124,7 @@ impl<'a> Driver<'a> {
             memory: map(&render, 4096)?,
             vram: Vram::default(),
             exports: Exports::default(),
+            shares: ipc::Shares::default(),
             injector: Injector(options.inject.clone()),
             profilers: Profilers::new(gpus),
             hung: Vec::new(),

@@ -70,7 +70,7 @@ impl<'a> Memory<'a> {
 
     pub fn is_on_device(&self, address: u64) -> bool {
         let backing = self.mapping(address).map(|(_, mapping)| &mapping.backing);
-        matches!(backing, Some(Backing::Shared(extent)) if extent.is_vram.get())
+        matches!(backing, Some(Backing::Shared(extent)) if extent.device.get().is_some())
     }
 
     fn mapping(&self, address: u64) -> Option<(u64, &'a Mapping)> {

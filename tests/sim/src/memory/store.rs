@@ -13,6 +13,8 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, fence};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 
+use crate::gpu::Gpu;
+
 pub const STORE_BYTES: u64 = 1 << 43;
 const PAGE: u64 = 4096;
 
@@ -49,7 +51,13 @@ impl Store {
         let start = self.gap(self.cursor.get(), size).or_else(|| self.gap(self.alignment, size))?;
         self.used.borrow_mut().insert(start, start + size);
         self.cursor.set((start + size).next_multiple_of(self.alignment));
-        Some(Rc::new(Extent { store: Rc::clone(self), start, size, is_vram: Cell::new(false) }))
+        Some(Rc::new(Extent {
+            store: Rc::clone(self),
+            start,
+            size,
+            device: Cell::default(),
+            metadata: RefCell::default(),
+        }))
     }
 
     /// The first gap from `start` on, which must not lie inside an extent.
@@ -78,7 +86,10 @@ pub struct Extent {
     store: Rc<Store>,
     start: u64,
     size: u64,
-    pub is_vram: Cell<bool>,
+    /// The GPU whose memory it is, unless it is the host's.
+    pub device: Cell<Option<Gpu>>,
+    /// What those who share it have noted on it.
+    pub metadata: RefCell<Vec<u8>>,
 }
 
 impl Extent {
