@@ -59,6 +59,8 @@ pub enum Event {
         count: u64,
     },
     Remark(String),
+    /// What the agents have been asked to count. It comes first.
+    Counting(Arc<crate::counters::Plan>),
     Found {
         pid: u32,
         tid: u32,

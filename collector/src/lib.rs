@@ -1,6 +1,7 @@
 //! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
 
 pub mod cli;
+pub mod counters;
 pub mod diagnose;
 pub mod event;
 pub mod inject;

@@ -243,6 +243,8 @@ pub struct Dispatch {
     pub launched: u64,
     pub start: u64,
     pub end: u64,
+    /// If it was selected for counters or replay.
+    pub measurement: Option<Box<crate::counters::Measurement>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

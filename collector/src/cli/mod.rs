@@ -1,6 +1,8 @@
 //! The command line. Each command is a module with its `Options` and a `run`.
 
+mod avail;
 mod check;
+mod counters;
 mod dump;
 mod manual;
 mod output;
@@ -28,7 +30,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Record a command, running processes or the whole node into a rocpd database
-    Record(record::Options),
+    Record(Box<record::Options>),
     /// Become a command, with the agent loaded and dormant, so that a later recording needs no injection
     Run(run::Options),
     /// Say what is stuck now, and why
@@ -37,6 +39,8 @@ enum Command {
     Watch(watch::Options),
     /// Sum up recordings, or saved dumps
     Report(report::Options),
+    /// List the counters and PC-sampling modes of the installed GPUs
+    Avail(avail::Options),
     /// Say what works on this host, and how to fix what does not
     Check(check::Options),
     /// Print the script that completes gpu-trace's commands in a shell
@@ -62,11 +66,12 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Dump(options)) => dump::run(&options),
         Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
+        Some(Command::Avail(options)) => avail::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),
         Some(Command::ManPages(folder)) => manual::pages(&folder),
         Some(Command::Run(options)) => run::run(&options),
-        Some(Command::Record(options)) => record::run(options),
+        Some(Command::Record(options)) => record::run(*options),
         None => record::run(record::Options::parse_from(["record"])),
     }
 }

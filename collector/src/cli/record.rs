@@ -13,7 +13,7 @@ use gpu_trace_common::settings::Settings;
 use nix::sys::{prctl, signal::SigSet};
 use zerocopy::FromZeros;
 
-use super::{FAILURE, check::NO_GPU, terminal};
+use super::{FAILURE, check::NO_GPU, counters, terminal};
 use crate::{
     diagnose::Rules,
     inspect::MonitorOptions,
@@ -68,9 +68,15 @@ pub struct Options {
     command: Vec<OsString>,
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    counters: counters::Options,
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
+    let jobs = options.counters.jobs()?;
+    let options = counters::with_flags(options, &jobs.flags)?;
+    let mut settings = Settings::new_zeroed();
+    let counters = options.counters.plan(jobs, &options.command, &mut settings.counters)?;
     let plan = Plan {
         may_inject: options.inject || !(options.no_inject || options.selection.is_whole_node()),
         command: options.command,
@@ -84,7 +90,8 @@ pub fn run(options: Options) -> Result<ExitCode> {
         is_exact: options.exact,
         watch_doorbells: options.watch_doorbells,
         monitor: MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules },
-        settings: Settings::new_zeroed().into(),
+        settings: settings.into(),
+        counters: counters.into(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (is_written, status) = runtime.block_on(record(&plan))?;
@@ -117,6 +124,13 @@ async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
     let outcome = summary.and_then(|summary| {
         if owns_terminal {
             terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
+        }
+        if summary.has_replayed_counters() {
+            log::info!(
+                "AMD's older tools add up the passes of a counter. Give them the result of: \
+                 gpu-trace export {} --format rocpd -o OUT.db",
+                file.display()
+            );
         }
         log::info!("{}", closing_line(&file, &summary, plan, has_gpu));
         Ok(())

@@ -120,8 +120,20 @@ impl Launch {
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
             (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
                 let launched = time;
-                let dispatch =
-                    Dispatch { id, stack_id, thread, gpu, queue, packet_index, kernel, shape, launched, start, end };
+                let dispatch = Dispatch {
+                    id,
+                    stack_id,
+                    thread,
+                    gpu,
+                    queue,
+                    packet_index,
+                    kernel,
+                    shape,
+                    launched,
+                    start,
+                    end,
+                    measurement: None,
+                };
                 output.push(Row::Dispatch(dispatch));
                 match (seen_by_ebpf, self.written_unfinished) {
                     (true, _) => LaunchOutcome::Timed,

@@ -4,6 +4,7 @@
 //! alone, and here it becomes one `stack_id`.
 
 mod calls;
+mod counters;
 mod findings;
 mod kernels;
 mod launch;
@@ -64,6 +65,7 @@ impl Merge {
                 output.lose(cause, count);
             }
             Event::Remark(remark) => output.push(Row::Remark(remark)),
+            Event::Counting(plan) => output.counters.follow(plan),
             Event::Found { pid, tid, cause, since, diagnosis } => {
                 if let Some(process) = processes.get_mut(&pid) {
                     process.findings.found(cause, Thread { process: process.id, tid }, since, diagnosis, output);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::counters::Counters;
 use crate::{
     event::Loss,
     row::{Gpu, GpuId, GpuInfo, ProcessId, Row},
@@ -12,6 +13,7 @@ pub struct Output {
     /// The time of the last tick.
     pub now: u64,
     pub ids: Ids,
+    pub counters: Counters,
     rows: Vec<Row>,
     gpus: HashMap<GpuInfo, GpuId>,
     /// Packets that eBPF says it dropped, and that have yet to show as gaps in a queue.
@@ -43,7 +45,8 @@ impl Output {
         Self { now, ..Self::default() }
     }
 
-    pub fn push(&mut self, row: Row) {
+    pub fn push(&mut self, mut row: Row) {
+        self.counters.complete(&mut row, &mut self.rows);
         self.rows.push(row);
     }
 

@@ -91,8 +91,12 @@ impl Process {
             (Agent, Kind::Launch) => {
                 let launch: record::Launch = body(bytes)?;
                 let queue = self.queues.get_mut(&launch.queue)?;
-                queue.launched(&launch, self.kernels.launched(launch.dispatch.kernel_object, output), output);
+                let kernel = self.kernels.launched(launch.dispatch.kernel_object, output);
+                output.counters.launched(self.id, &launch, &kernel.1);
+                queue.launched(&launch, kernel, output);
             }
+            (Agent, Kind::Counted) => output.counters.counted(self.id, bytes).unwrap_or_else(|| unused(output)),
+            (Agent, Kind::Measured) => output.counters.measured(self.id, bytes).unwrap_or_else(|| unused(output)),
             (Agent, Kind::Finish) => {
                 let finish: record::Finish = body(bytes)?;
                 let end = End::of(Outcome::try_read_from_bytes(finish.outcome.as_bytes()).ok()?, &finish);
@@ -136,7 +140,9 @@ impl Process {
         let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);
         let listed = self.gpus.iter().max_by_key(likeness).filter(|gpu| likeness(gpu) != (false, false));
         let unlisted = GpuInfo { node: address.node, index: address.node, target: "unknown".into(), pci_device_id: 0 };
-        output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), self.id)
+        let id = output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), self.id);
+        listed.inspect(|gpu| output.counters.describe(id, &gpu.properties));
+        id
     }
 
     fn handed_back(&mut self, id: u64, doubt: Doubt, output: &mut Output) {
@@ -169,6 +175,10 @@ impl Process {
         self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
     }
+}
+
+fn unused(output: &mut Output) {
+    output.push(Row::Lost { cause: "a record of counters made no sense, or too many were waiting", count: 1 });
 }
 
 fn body<T: FromBytes>(bytes: &[u8]) -> Option<T> {

@@ -4,7 +4,7 @@ mod btf;
 mod catch_up;
 mod detail;
 mod direct;
-mod installed;
+pub mod installed;
 mod multi;
 mod programs;
 mod runtimes;

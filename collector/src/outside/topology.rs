@@ -1,10 +1,11 @@
 //! The GPUs that the driver lists in sysfs.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     fs::File,
     io::{self, ErrorKind, Read},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use gpu_trace_common::record::GpuAddress;
@@ -21,6 +22,15 @@ pub struct Gpu {
     pub gpu_id: u32,
     pub address: GpuAddress,
     pub info: GpuInfo,
+    pub properties: Arc<Properties>,
+}
+
+/// All that the driver lists, such as `simd_count`.
+pub type Properties = HashMap<String, u64>;
+
+/// Each architecture once.
+pub fn targets(gpus: &[Gpu]) -> Vec<String> {
+    gpus.iter().map(|gpu| gpu.info.target.clone()).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 pub fn of_this_host() -> Vec<Gpu> {
@@ -54,14 +64,16 @@ fn read(open: impl Fn(&Path) -> io::Result<File>) -> Vec<Gpu> {
 }
 
 fn parse(node: u32, index: u32, gpu_id: u32, properties: &str) -> Gpu {
-    let properties: HashMap<_, _> = properties.lines().filter_map(|line| line.split_once(' ')).collect();
-    let number = |name| properties.get(name).and_then(|value| value.parse().ok()).unwrap_or(0u32);
+    let pairs = properties.lines().filter_map(|line| line.split_once(' '));
+    let properties: Properties = pairs.filter_map(|(name, value)| Some((name.into(), value.parse().ok()?))).collect();
+    let number = |name: &str| properties.get(name).and_then(|&value| value.try_into().ok()).unwrap_or(0u32);
     let version = number("gfx_target_version");
     let target = format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100);
     Gpu {
         gpu_id,
         address: GpuAddress { node, pci_domain: number("domain"), pci_location: number("location_id") },
         info: GpuInfo { node, index, target, pci_device_id: number("device_id") },
+        properties: properties.into(),
     }
 }
 
@@ -85,6 +97,7 @@ mod tests {
         });
         let info = GpuInfo { node: 2, index: 1, target: "gfx90a".into(), pci_device_id: 29711 };
         let address = GpuAddress { node: 2, pci_domain: 1, pci_location: 768 };
-        assert_eq!(gpus, [Gpu { gpu_id: 4660, address, info }]);
+        assert_eq!(gpus, [Gpu { gpu_id: 4660, address, info, properties: gpus[0].properties.clone() }]);
+        assert_eq!(gpus[0].properties["location_id"], 768);
     }
 }

@@ -52,6 +52,7 @@ pub struct Plan {
     pub watch_doorbells: bool,
     pub monitor: MonitorOptions,
     pub settings: Arc<Settings>,
+    pub counters: Arc<crate::counters::Plan>,
 }
 
 pub struct Recording {

@@ -61,6 +61,7 @@ pub enum Woken {
 impl Sources {
     pub fn start(plan: &Plan, user: Option<&SudoUser>, signals: &Signals) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
+        events.push(Event::Counting(plan.counters.clone()));
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
         let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;

@@ -62,6 +62,7 @@ impl Live {
                 let process = dispatch.thread.process;
                 let gpu = self.gpu_indices.get(&dispatch.gpu).copied();
                 let name = self.process(process).kernel_names.get(&dispatch.kernel).map_or("", |name| name);
+                dispatch.measurement.iter().for_each(|measurement| tally.counters.measured(name, measurement));
                 tally.dispatch(key(process), dispatch.queue.0, gpu, name, duration(dispatch.start, dispatch.end));
             }
             Row::Call(call) => {

@@ -44,6 +44,7 @@ impl Loader<'_> {
         })?;
         self.processes(&host)?;
         self.dispatches()?;
+        self.tally.counters.load(self.set)?;
         self.launches()?;
         self.calls()?;
 

@@ -3,6 +3,7 @@
 //! Rows (`live`) or a file (`load`) fill one `tally`. That gives a `model`, which is the JSON, and from which
 //! `text` makes the page.
 
+mod counters;
 mod format;
 mod histogram;
 mod live;
@@ -56,6 +57,11 @@ impl Summary {
     /// How many of the kernels have GPU times.
     pub fn timed_kernels(&self) -> u64 {
         self.report().kernels.iter().map(|kernel| kernel.counts.timed).sum()
+    }
+
+    /// Whether the rows so far have a counter in a pass after the first.
+    pub fn has_replayed_counters(&self) -> bool {
+        self.tally.counters.has_tagged_rows
     }
 
     pub fn render(&self, layout: Layout) -> String {

@@ -52,6 +52,8 @@ pub struct Kernel {
     #[serde(flatten)]
     pub counts: KernelCounts,
     pub gpu_time: Option<GpuTime>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: super::counters::ByName,
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]

@@ -31,6 +31,7 @@ pub struct ProcessKey {
 pub struct Tally {
     pub totals: Totals,
     pub recordings: Vec<Recording>,
+    pub counters: super::counters::Counters,
     /// By process and `stack_id`.
     findings: List<(ProcessKey, u64), Finding>,
     kernels: List<String, KernelTally>,
@@ -163,6 +164,7 @@ impl Tally {
         let truncated = [
             ("findings", self.findings.truncated),
             ("kernels", self.kernels.truncated),
+            ("counters", self.counters.truncated),
             ("processes", self.processes.truncated),
             ("queues", self.queues.truncated),
             ("threads", self.threads.truncated),
@@ -170,7 +172,12 @@ impl Tally {
         ];
 
         let mut kernels: Vec<_> = (self.kernels.sorted().into_iter())
-            .map(|(name, tally)| model::Kernel { name, counts: tally.counts, gpu_time: tally.times.gpu_time() })
+            .map(|(name, tally)| model::Kernel {
+                counters: self.counters.of(&name),
+                name,
+                counts: tally.counts,
+                gpu_time: tally.times.gpu_time(),
+            })
             .collect();
         kernels.sort_by_key(|kernel| Reverse((kernel.gpu_time.map(|time| time.total_ns), kernel.counts.launches)));
 

@@ -18,6 +18,7 @@ pub fn render(report: &Report, layout: Layout) -> String {
         Block::notes(findings(report, layout)),
         Block::notes(why_no_kernels(report, layout)),
         timed_kernels(report),
+        super::counters::block(&report.kernels),
         ebpf_kernels(report),
         Block::notes(how_to_get_times(report)),
         processes(report, pids),

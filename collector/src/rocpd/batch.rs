@@ -24,7 +24,9 @@ pub struct Batch {
 }
 
 enum Value {
+    Null,
     Integer(i64),
+    Real(f64),
     /// A part of `texts`.
     Text(Range<usize>),
 }
@@ -54,6 +56,16 @@ impl Batch {
 
     pub fn integers(&mut self, values: impl IntoIterator<Item = i64>) -> &mut Self {
         self.values.extend(values.into_iter().map(Value::Integer));
+        self
+    }
+
+    pub fn real(&mut self, value: f64) -> &mut Self {
+        self.values.push(Value::Real(value));
+        self
+    }
+
+    pub fn nulls(&mut self, count: usize) -> &mut Self {
+        self.values.extend((0..count).map(|_| Value::Null));
         self
     }
 
@@ -97,6 +109,8 @@ impl Batch {
             for (position, value) in (1_usize..).zip(values) {
                 let value = match value {
                     Value::Integer(integer) => ValueRef::Integer(*integer),
+                    Value::Null => ValueRef::Null,
+                    Value::Real(real) => ValueRef::Real(*real),
                     Value::Text(range) => ValueRef::Text(&self.texts[range.clone()]),
                 };
                 statement.raw_bind_parameter(position, value)?;

@@ -61,9 +61,11 @@ impl From<&row::Launch> for Launch<'static> {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Dispatch {
+pub struct Dispatch<'a> {
     pub packet_index: u64,
     pub launched: i64,
+    #[serde(flatten)]
+    pub passes: Option<super::counters::Passes<'a>>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -183,6 +183,7 @@ impl Actor {
             launched: 3000,
             start: 4000,
             end: duration.wrapping_add(4000),
+            measurement: None,
         })
     }
 

@@ -2,10 +2,12 @@
 
 mod batch;
 mod catalog;
+mod counters;
 pub mod extdata;
 #[cfg(test)]
 pub(crate) mod fixture;
 mod header;
+mod means;
 mod metadata;
 mod reader;
 mod schema;
@@ -16,6 +18,8 @@ mod timeline;
 mod writer;
 
 pub use header::{Header, Node, Sources};
+pub use means::Mean;
+pub use metadata::{MAX_REMARKS, Metadata};
 pub use metadata::{MAX_REMARKS, Metadata, note_failure};
 pub use reader::{Reader, TableSet};
 pub use sql::{span, text};

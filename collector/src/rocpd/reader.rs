@@ -24,7 +24,7 @@ pub struct Reader {
 /// The tables of one recording, or of one process that rocprofv3 traced. Ids mean nothing outside their set.
 pub struct TableSet<'a> {
     pub metadata: &'a Metadata,
-    tables: Tables<'a>,
+    pub(super) tables: Tables<'a>,
 }
 
 impl Reader {

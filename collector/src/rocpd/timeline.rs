@@ -9,7 +9,9 @@ use serde::Serialize;
 use super::{
     batch::Batch,
     catalog::Catalog,
-    category, extdata,
+    category,
+    counters::Counters,
+    extdata,
     schema::{DEFAULT_STREAM_ID, NODE_ID},
     sql::{Tables, bits, span, time},
 };
@@ -21,6 +23,7 @@ pub struct Timeline {
     regions: Batch,
     arguments: Batch,
     dispatches: Batch,
+    counters: Counters,
     launch_category: i64,
     dispatch_category: i64,
     unfinished: HashMap<(ProcessId, StackId), Unfinished>,
@@ -48,6 +51,7 @@ impl Timeline {
                  workgroup_size_x workgroup_size_y workgroup_size_z",
                 &[("nid", NODE_ID), ("stream_id", DEFAULT_STREAM_ID), ("region_name_id", no_marker)],
             ),
+            counters: Counters::default(),
             launch_category: catalog.string(tables, category::LAUNCH)?,
             dispatch_category: catalog.string(tables, category::DISPATCH)?,
             unfinished: HashMap::new(),
@@ -73,9 +77,14 @@ impl Timeline {
     pub fn add_dispatch(&mut self, tables: Tables, catalog: &mut Catalog, dispatch: &Dispatch) -> Result<()> {
         let Dispatch { stack_id, shape, .. } = *dispatch;
         let owner = catalog.owner(tables, dispatch.thread)?;
-        let extdata = extdata::Dispatch { packet_index: dispatch.packet_index, launched: time(dispatch.launched) };
+        let passes = dispatch.measurement.as_deref().map(Into::into);
+        let extdata =
+            extdata::Dispatch { packet_index: dispatch.packet_index, launched: time(dispatch.launched), passes };
         // In rocpd, a dispatch is its own parent.
         let event = self.add_event(tables, self.dispatch_category, stack_id, Some(stack_id), &extdata)?;
+        if let Some(measurement) = &dispatch.measurement {
+            self.counters.add(tables, event, owner.process, dispatch.gpu, measurement)?;
+        }
         let (start, end) = span(dispatch.start, dispatch.end);
         self.dispatches
             .integers([bits(dispatch.id.0), event, owner.process, owner.thread, start, end])
@@ -169,6 +178,7 @@ impl Timeline {
     }
 
     pub fn flush(&mut self, tables: Tables) -> Result<()> {
+        self.counters.flush(tables)?;
         [&mut self.events, &mut self.samples, &mut self.regions, &mut self.arguments, &mut self.dispatches]
             .into_iter()
             .try_for_each(|batch| Ok(batch.flush(tables)?))

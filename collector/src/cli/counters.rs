@@ -1,0 +1,177 @@
+//! The flags of `record` that ask for counters and replay.
+
+use std::{env, ffi::OsString, path::PathBuf, time::Duration};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Parser, parser::ValueSource};
+use gpu_trace_common::counters::{MAX_PASSES, Settings};
+use regex_lite::Regex;
+
+use crate::{
+    counters::{
+        BUILT_IN_TARGETS, Filter, Group, Iterations, Name, Plan, Request, installation,
+        job::{self, Flag, Jobs},
+        pattern,
+    },
+    outside::topology,
+};
+
+#[derive(clap::Args)]
+#[group(id = "counters")]
+#[command(next_help_heading = "Counters and replay")]
+pub struct Options {
+    #[command(flatten)]
+    pmc: Groups,
+    /// A job file of rocprofv3's: text with `pmc:` lines, YAML or JSON
+    #[arg(short, long, value_name = "FILE", conflicts_with = "no_agent")]
+    input: Option<PathBuf>,
+    /// A YAML file with further definitions of counters
+    #[arg(short = 'E', long, value_name = "FILE")]
+    extra_counters: Vec<PathBuf>,
+    /// Measure only kernels whose demangled name has a match
+    #[arg(long, value_name = "REGEX", value_parser = pattern)]
+    kernel_include_regex: Option<Regex>,
+    /// Measure no kernel whose demangled name has a match
+    #[arg(long, value_name = "REGEX", value_parser = pattern)]
+    kernel_exclude_regex: Option<Regex>,
+    /// Measure only these launches of each kernel, counted from 1, such as "[1, 3, 5-8]"
+    #[arg(long, value_name = "RANGE", num_args = 1..)]
+    kernel_iteration_range: Vec<Iterations>,
+    /// Only `kernel`, which is also chosen whenever the counters need several passes
+    #[arg(long, value_name = "MODE", value_parser = replay_mode)]
+    replay_mode: Option<()>,
+    /// rocprofv3 needs it for replay
+    #[arg(long, hide = true, num_args = 0..=1, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new())]
+    kernel_replay_beta_enabled: Option<Option<bool>>,
+    /// Run each measured kernel at least this often, with the groups in turn
+    #[arg(long, value_name = "N", conflicts_with = "no_agent")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_PASSES)))]
+    replay_passes: Option<u32>,
+    /// Repeat each measured kernel until its results differ by less than this [default: 2%]
+    #[arg(long, value_name = "PERCENT", value_parser = fraction, conflicts_with = "no_agent")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "2%")]
+    replay_until_stable: Option<f64>,
+    /// How long other work may be held back for one step of a measurement
+    #[arg(long, value_name = "TIME", value_parser = super::duration, default_value = "5s")]
+    replay_patience: Duration,
+}
+
+impl Options {
+    /// Fills in `settings`, and tells the user of the plan.
+    pub fn plan(&self, jobs: Jobs, command: &[OsString], settings: &mut Settings) -> Result<Plan> {
+        settings.patience_ns = self.replay_patience.as_nanos() as u64;
+        settings.passes = self.replay_passes.unwrap_or_default();
+        settings.stable_within = self.replay_until_stable.unwrap_or_default();
+
+        let Jobs { mut groups, filter, remarks, .. } = jobs;
+        remarks.iter().for_each(|remark| log::warn!("{remark}"));
+        for words in &self.pmc.0 {
+            let names = Name::all_in(&words.join(" "), "--pmc");
+            ensure!(!names.is_empty(), "--pmc names no counter; `gpu-trace avail` lists them");
+            groups.push(Group { names, filter: filter.clone() });
+        }
+        let widest = groups.iter().map(|group| group.filter.clone()).reduce(|all, next| all.or(&next));
+        widest.as_ref().unwrap_or(&filter).configure(settings)?;
+        if groups.is_empty() {
+            if !settings.is_on() && (filter != Filter::default() || self.replay_mode.is_some()) {
+                log::warn!("No counter is asked for with --pmc, so every kernel is traced and none is counted.");
+            }
+            return Ok(Plan::default());
+        }
+
+        let library = installation::library(command, &self.extra_counters)?;
+        let plan = Plan::new(&Request { groups }, &library, &targets())?;
+        installation::require_aqlprofile(command)?;
+        plan.configure(settings)?;
+        plan.remarks.iter().for_each(|remark| log::warn!("{remark}"));
+        plan.describe().iter().for_each(|paragraph| log::info!("{paragraph}"));
+        Ok(plan)
+    }
+
+    pub fn jobs(&self) -> Result<Jobs> {
+        let filter = Filter {
+            include: self.kernel_include_regex.clone(),
+            exclude: self.kernel_exclude_regex.clone(),
+            iterations: Iterations::all_of(self.kernel_iteration_range.iter().cloned()),
+        };
+        match &self.input {
+            Some(file) => job::read(file, &filter),
+            None => Ok(Jobs { filter, ..Jobs::default() }),
+        }
+    }
+}
+
+/// A container may have GPUs that this host's listing lacks, so without any the plan is for the usual ones.
+fn targets() -> Vec<String> {
+    let installed = topology::targets(&topology::of_this_host());
+    if installed.is_empty() { BUILT_IN_TARGETS.map(String::from).into() } else { installed }
+}
+
+/// Parses the command line again, with the flags that a job file adds. The command line's own come first.
+pub fn with_flags<P: Parser>(mut options: P, flags: &[Flag]) -> Result<P> {
+    let mut arguments: Vec<_> = env::args_os().skip(1).collect();
+    let command = P::command();
+    let parse = |arguments: &[OsString]| command.clone().try_get_matches_from(arguments);
+    let mut added = Vec::new();
+    for Flag { name, value, place } in flags {
+        let is_named = |flag: &&Arg| {
+            flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()).any(|it| it == name)
+        };
+        match command.get_arguments().find(is_named) {
+            Some(flag) if parse(&arguments)?.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine) => {
+            }
+            Some(_) => added.push(value.as_ref().map_or(format!("--{name}"), |value| format!("--{name}={value}"))),
+            None => log::warn!("{place}: gpu-trace has no --{name}, so that is ignored."),
+        }
+    }
+    if let Some(Flag { place, .. }) = flags.first() {
+        arguments.splice(1..1, added.into_iter().map(OsString::from));
+        options = parse(&arguments).and_then(|matches| P::from_arg_matches(&matches)).map_err(|error| {
+            let text = error.to_string();
+            let complaint = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            let culprit = flags.iter().find(|flag| complaint.contains(&format!("--{}", flag.name)));
+            anyhow!("{}: {complaint}", culprit.map_or(place, |flag| &flag.place))
+        })?;
+    }
+    Ok(options)
+}
+
+/// The words of each `--pmc`, which clap's derive cannot keep apart.
+struct Groups(Vec<Vec<String>>);
+
+impl clap::Args for Groups {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let help =
+            "Count these, in as few passes as the hardware allows; repeat the flag to choose the groups yourself";
+        let flag = Arg::new("pmc").long("pmc").value_name("COUNTER").help(help).conflicts_with("no_agent");
+        command.arg(flag.num_args(1..).action(ArgAction::Append))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Groups {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.get_occurrences("pmc").into_iter().flatten().map(|words| words.cloned().collect()).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|groups| *self = groups)
+    }
+}
+
+fn replay_mode(text: &str) -> Result<(), &'static str> {
+    match &*text.to_lowercase() {
+        "kernel" => Ok(()),
+        "application" => Err("gpu-trace never runs a program twice. Leave the flag out to replay each kernel, or \
+                              record once for each --pmc group and give `gpu-trace report` all the files"),
+        _ => Err("the only mode is `kernel`"),
+    }
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim_end_matches('%').parse().ok().filter(|&percent: &f64| percent > 0.0 && percent <= 100.0);
+    percent.map(|percent| percent / 100.0).ok_or("give a percentage above 0 and up to 100, such as 2%")
+}
