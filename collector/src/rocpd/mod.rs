@@ -19,7 +19,6 @@ mod writer;
 
 pub use header::{Header, Node, Sources};
 pub use means::Mean;
-pub use metadata::{MAX_REMARKS, Metadata};
 pub use metadata::{MAX_REMARKS, Metadata, note_failure};
 pub use reader::{Reader, TableSet};
 pub use sql::{span, text};
