@@ -17,6 +17,7 @@ mod record_calls;
 mod record_manners;
 mod sim;
 mod sim_faults;
+mod sim_profile;
 mod sim_protocol;
 mod sim_runtime;
 mod stall;
@@ -41,6 +42,7 @@ fn main() -> std::process::ExitCode {
     record_manners::add(&mut suite);
     sim::add(&mut suite);
     sim_faults::add(&mut suite);
+    sim_profile::add(&mut suite);
     sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
     stall::add(&mut suite);
