@@ -4,6 +4,7 @@ mod avail;
 mod check;
 mod counters;
 mod dump;
+mod export;
 mod manual;
 mod output;
 mod record;
@@ -39,6 +40,8 @@ enum Command {
     Watch(watch::Options),
     /// Sum up recordings, or saved dumps
     Report(report::Options),
+    /// Write recordings as a Perfetto trace, a web page, CSV files or a strict rocpd database
+    Export(export::Options),
     /// List the counters and PC-sampling modes of the installed GPUs
     Avail(avail::Options),
     /// Say what works on this host, and how to fix what does not
@@ -66,6 +69,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Dump(options)) => dump::run(&options),
         Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
+        Some(Command::Export(options)) => export::run(&options),
         Some(Command::Avail(options)) => avail::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),

@@ -10,7 +10,7 @@ mod header;
 mod means;
 mod metadata;
 mod reader;
-mod schema;
+pub(crate) mod schema;
 mod sql;
 #[cfg(test)]
 mod tests;

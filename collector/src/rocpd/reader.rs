@@ -66,6 +66,20 @@ impl TableSet<'_> {
         }
         Ok(())
     }
+
+    /// `table` is without `rocpd_` and the suffix. One that this schema lacks has no columns.
+    pub fn columns(&self, table: &str) -> Result<Vec<String>> {
+        let mut columns = Vec::new();
+        self.for_each(&format!("SELECT name FROM pragma_table_info('rocpd_{table}{{set}}')"), |row| {
+            columns.push(row.get(0)?);
+            Ok(())
+        })?;
+        Ok(columns)
+    }
+
+    pub fn has_column(&self, table: &str, column: &str) -> Result<bool> {
+        Ok(self.columns(table)?.iter().any(|name| name == column))
+    }
 }
 
 fn connect(path: &Path) -> Result<Connection> {

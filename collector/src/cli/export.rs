@@ -1,0 +1,41 @@
+//! `gpu-trace export`.
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anyhow::{Context, Result};
+
+use super::terminal;
+use crate::export::{self, Format, Output, Request, Schema};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Recordings or rocprofv3's databases, from one node or many; for html also saved dumps
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// What to write
+    #[arg(short, long)]
+    format: Format,
+    /// The file to write; for csv, the folder
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// The version of rocpd to write, for older readers: 3.0.0 to 3.0.4 [default: 3.0.4]
+    #[arg(long, value_name = "VERSION")]
+    schema: Option<Schema>,
+    /// Remove host names, command lines and paths
+    #[arg(long)]
+    redact: bool,
+    /// Replace OUT if it exists
+    #[arg(long)]
+    force: bool,
+}
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let &Options { ref files, format, output: ref path, schema, redact, force } = options;
+    let output = Output::claim(path, format.files(), files, force)?;
+    output.discard_on_signal()?;
+    terminal::with_progress("Exporting", || export::write(&Request { files, format, schema, redact }, &output))
+        .and_then(|()| output.publish())
+        .with_context(|| format!("{} was not written", path.display()))?;
+    log::info!("wrote {}", path.display());
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,62 @@
+//! Writes a trace in the formats of other tools.
+//!
+//! There is one place that redacts: the copy that `rocpd` makes. Each other format is redacted by being made from it.
+
+mod csv;
+mod output;
+mod redact;
+mod rocpd;
+mod schema;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+pub use self::{output::Output, schema::Schema};
+use self::{redact::Redactor, rocpd::Form};
+use crate::trace::Trace;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    /// A folder with rocprofv3's files
+    Csv,
+    /// A database that any of AMD's readers accepts
+    Rocpd,
+}
+
+pub struct Request<'a> {
+    pub files: &'a [PathBuf],
+    pub format: Format,
+    pub schema: Option<Schema>,
+    pub redact: bool,
+}
+
+impl Format {
+    /// The files that it may write, if its output is a folder.
+    pub fn files(self) -> Option<Vec<String>> {
+        (self == Self::Csv).then(csv::file_names)
+    }
+}
+
+/// Writes to the output's draft, and leaves it to the caller to publish that.
+pub fn write(request: &Request, output: &Output) -> Result<()> {
+    let &Request { files, format, schema, redact } = request;
+    ensure!(schema.is_none() || format == Format::Rocpd, "--schema is only for --format rocpd");
+    let draft = &output.draft();
+    let mut trace = Trace::open(files)?;
+    trace.repeats.iter().for_each(|repeat| log::warn!("{repeat}"));
+    let redactor = redact.then(|| Redactor::of_trace(&trace)).transpose()?;
+    if redactor.is_some() && format != Format::Rocpd {
+        let copy = output.scratch("redacted.db");
+        rocpd::write(&trace, Form::WithSamples, redactor.as_ref(), &copy)?;
+        trace = Trace::open([copy])?;
+    }
+    match format {
+        Format::Csv => csv::write(&trace, draft),
+        Format::Rocpd => rocpd::write(&trace, Form::Strict(schema.unwrap_or_default()), redactor.as_ref(), draft),
+    }
+}
+
+fn create(path: &Path) -> Result<std::io::BufWriter<std::fs::File>> {
+    Ok(std::io::BufWriter::with_capacity(1 << 16, std::fs::File::create_new(path)?))
+}

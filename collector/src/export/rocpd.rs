@@ -1,0 +1,192 @@
+//! Copies table sets into one database that has rocpd's tables and nothing else.
+//!
+//! Each set keeps its ids and its guid, and the views join them all, as in a file from AMD's `rocpd merge`.
+
+use std::{collections::BTreeMap, path::Path};
+
+use anyhow::{Result, anyhow};
+use rusqlite::{Connection, types::ValueRef};
+use uuid::Uuid;
+
+use super::{Redactor, Schema, schema::Statements};
+use crate::{
+    report::counted,
+    rocpd::{schema::suffix, text},
+    trace::{Part, Trace, counter_means},
+};
+
+const SAMPLE_TABLES: [&str; 2] = ["gpu_pc_sample", "disassembly_data"];
+/// What a schema may have no place for.
+const OPTIONAL_TABLES: [(&str, &str); 3] =
+    [("gpu_pc_sample", "PC samples"), ("graph_launch", "graph launches"), ("hip_event", "HIP events")];
+/// SQLite takes 500 terms in a union.
+const SETS_IN_A_UNION: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Strict(Schema),
+    /// For the other formats to be made from.
+    WithSamples,
+}
+
+struct Copier<'a> {
+    database: Connection,
+    form: Form,
+    statements: Statements,
+    redactor: Option<&'a Redactor>,
+    guids: Vec<Uuid>,
+    /// Rows that the schema does not allow, by table.
+    refused: BTreeMap<String, u64>,
+}
+
+pub fn write(trace: &Trace, form: Form, redactor: Option<&Redactor>, path: &Path) -> Result<()> {
+    let (database, statements) = (Connection::open(path).map_err(of_output)?, form.schema().statements()?);
+    let mut copier = Copier { database, form, statements, redactor, guids: Vec::new(), refused: BTreeMap::new() };
+    // A draft that fails is thrown away, so it needs no journal.
+    copier.execute("PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA foreign_keys = OFF; BEGIN")?;
+    let mut left_out = [false; OPTIONAL_TABLES.len()];
+    trace.for_each(|part| {
+        for ((table, _), left_out) in OPTIONAL_TABLES.iter().zip(&mut left_out) {
+            let has_place = form == Form::WithSamples || copier.statements.table_names().any(|name| name == *table);
+            *left_out |= !has_place && part.has_rows(table)?;
+        }
+        copier.copy_set(part)
+    })?;
+    copier.create_views()?;
+    copier.execute("COMMIT")?;
+
+    let schema = form.schema();
+    for ((_, what), _) in OPTIONAL_TABLES.iter().zip(left_out).filter(|&(_, left_out)| left_out) {
+        log::warn!("rocpd {schema} has no place for {what}, so they are left out");
+    }
+    for (table, &rows) in &copier.refused {
+        log::warn!("left out of rocpd_{table}: {} that rocpd {schema} does not allow", counted(rows, "row"));
+    }
+    Ok(())
+}
+
+impl Form {
+    fn schema(self) -> Schema {
+        if let Self::Strict(schema) = self { schema } else { Schema::default() }
+    }
+}
+
+impl Copier<'_> {
+    fn execute(&self, sql: &str) -> Result<()> {
+        self.database.execute_batch(sql).map_err(of_output)
+    }
+
+    fn copy_set(&mut self, part: &Part) -> Result<()> {
+        let own = part.set.metadata.guid.parse().ok().filter(|guid| !self.guids.contains(guid));
+        let guid = own.unwrap_or_else(Uuid::now_v7);
+        self.guids.push(guid);
+        self.execute(&self.statements.create_tables(guid))?;
+        let mut tables: Vec<_> = self.statements.table_names().map(str::to_owned).collect();
+        for table in SAMPLE_TABLES {
+            if self.form == Form::WithSamples && part.set.has_column(table, "id")? {
+                let columns = part.set.columns(table)?.into_iter().filter(|column| column != "id");
+                let columns: String = columns.map(|column| format!(", \"{}\"", column.replace('"', "\"\""))).collect();
+                self.execute(&format!("CREATE TABLE rocpd_{table}{} (id INTEGER PRIMARY KEY{columns})", suffix(guid)))?;
+                tables.push(table.to_owned());
+            }
+        }
+        for table in &tables {
+            for source in self.sources(part, table, guid)? {
+                self.copy_rows(part, table, guid, &source)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn sources(&self, part: &Part, table: &str, guid: Uuid) -> Result<Vec<Source>> {
+        let (schema, columns) = (self.form.schema(), part.set.columns(table)?);
+        let filtered = |filter| Source { from: format!("rocpd_{table}{{set}} {filter}"), columns: columns.clone() };
+        let query = |sql: String, columns: &[&str]| Source {
+            from: format!("({sql})"),
+            columns: columns.iter().map(|&column| column.to_owned()).collect(),
+        };
+        Ok(match table {
+            _ if columns.is_empty() => Vec::new(),
+            "metadata" => {
+                let tags = format!(
+                    "SELECT column1 AS tag, column2 AS value FROM (VALUES ('schema_version', '{schema}'),
+                       ('schema_version_major', '3'), ('schema_version_minor', '0'), ('schema_version_patch', '{}'),
+                       ('schema_creation_time', CURRENT_TIMESTAMP), ('uuid', '{}'), ('guid', '{guid}'))
+                     UNION ALL SELECT tag, value FROM rocpd_metadata{{set}}
+                     WHERE tag NOT GLOB 'schema_*' AND tag NOT IN ('uuid', 'guid')",
+                    schema.0,
+                    suffix(guid)
+                );
+                vec![query(tags, &["tag", "value"])]
+            }
+            "pmc_event" => {
+                let means = query(counter_means(&part.set)?, &["id", "event_id", "pmc_id", "value"]);
+                let has_streamed = schema >= Schema(3) && columns.iter().any(|column| column == "sample_id");
+                [means].into_iter().chain(has_streamed.then(|| filtered("WHERE sample_id NOT NULL"))).collect()
+            }
+            _ => vec![filtered("")],
+        })
+    }
+
+    /// Copies the columns that both sides have. The others, and the guid, take their defaults.
+    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid, source: &Source) -> Result<()> {
+        let target = format!("rocpd_{table}{}", suffix(guid));
+        let has =
+            |column: &str| column != "guid" && self.database.column_exists(None, &*target, column).unwrap_or(false);
+        let columns: Vec<_> = source.columns.iter().filter(|column| has(column)).collect();
+        let list = columns.iter().map(|column| format!("\"{}\"", column.replace('"', "\"\""))).collect::<Vec<_>>();
+        let (list, values) = (list.join(", "), vec!["?"; columns.len()].join(", "));
+        let sql = format!("INSERT OR IGNORE INTO {target} ({list}) VALUES ({values})");
+        let mut insert = self.database.prepare(&sql).map_err(of_output)?;
+        part.set.for_each(&format!("SELECT {list} FROM {}", source.from), |row| {
+            for (position, column) in columns.iter().enumerate() {
+                let value = row.get_ref(position)?;
+                let redacted = match self.redactor {
+                    Some(redactor) if value.as_bytes().is_ok() || table == "info_node" => {
+                        redactor.cell(part.node, table, column, row.get(0).unwrap_or(0), &text(row, position)?)
+                    }
+                    _ => None,
+                };
+                // Python's sqlite3, and so AMD's readers, fail on text that is not UTF-8.
+                let changed = match value {
+                    ValueRef::Text(bytes) if redacted.is_none() && str::from_utf8(bytes).is_err() => {
+                        Some(String::from_utf8_lossy(bytes).into_owned())
+                    }
+                    _ => redacted,
+                };
+                let value = changed.as_deref().map_or(value, ValueRef::from);
+                insert.raw_bind_parameter(position + 1, value).map_err(of_output)?;
+            }
+            if insert.raw_execute().map_err(of_output)? == 0 {
+                *self.refused.entry(table.to_owned()).or_default() += 1;
+            }
+            Ok(())
+        })
+    }
+
+    fn create_views(&self) -> Result<()> {
+        for table in self.statements.table_names() {
+            let union = |guids: &[Uuid]| {
+                let sets = guids.iter().map(|&guid| format!("SELECT * FROM rocpd_{table}{}", suffix(guid)));
+                sets.collect::<Vec<_>>().join(" UNION ALL ")
+            };
+            let all = match &self.guids.chunks(SETS_IN_A_UNION).map(union).collect::<Vec<_>>()[..] {
+                [only] => only.clone(),
+                many => format!("SELECT * FROM ({})", many.join(") UNION ALL SELECT * FROM (")),
+            };
+            self.execute(&format!("CREATE VIEW rocpd_{table} AS {all}"))?;
+        }
+        self.execute(&self.statements.views)
+    }
+}
+
+/// Rows of an input, as what follows `FROM`.
+struct Source {
+    from: String,
+    columns: Vec<String>,
+}
+
+/// As SQLite's own error, it would be put down to the input.
+fn of_output(error: rusqlite::Error) -> anyhow::Error {
+    anyhow!("{error}")
+}
