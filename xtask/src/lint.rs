@@ -1,8 +1,9 @@
 //! rustfmt, and clippy with warnings denied, on every crate and test. ruff on the Python.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use xtask::places;
 
 use crate::shell::{Run, cargo};
@@ -23,7 +24,27 @@ pub fn run() -> Result<()> {
         let mut ruff = Command::new(setup::ruff()?);
         ruff.args(task).args(["--no-cache", "--line-length=120"]).arg(places::checkout().join("tests")).run()?;
     }
+    check_features()?;
     // In the tests' profile, so that SQLite and the procedural macros are compiled once for both.
     cargo().args(["clippy", "--release", "--workspace", "--all-targets"]).args(DENY_WARNINGS).run()?;
     ebpf::cargo("clippy")?.args(DENY_WARNINGS).run()
+}
+
+/// A program that is built alone must find its dependencies compiled as they are for the tests.
+fn check_features() -> Result<()> {
+    let crates = |selection: &str| {
+        let tree = cargo().args(["tree", "--prefix=none", "--format={p} {f}"]).args(selection.split(' ')).read()?;
+        anyhow::Ok(BTreeSet::from_iter(tree.lines().map(|line| line.trim_end_matches(" (*)").to_owned())))
+    };
+    let all = crates("--workspace")?;
+    for program in ["gpu-trace", "gpu-sim"] {
+        if let Some(alone) = crates(&format!("--edges=no-dev --package={program}"))?.difference(&all).next() {
+            let name = alone.rsplit_once(' ').map_or(&**alone, |(name, _)| name);
+            let shared = all.iter().rfind(|line| line.starts_with(name)).map_or("", |line| line);
+            bail!(
+                "{program} alone has `{alone}`, and the workspace `{shared}`; add what it lacks to features/Cargo.toml"
+            );
+        }
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod apps;
 mod bench;
 mod demo;
+mod dist;
 mod ebpf;
 mod kernel;
 mod lint;
@@ -30,6 +31,8 @@ enum Task {
     /// Measure a figure that the docs state
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Build the tarball and the Debian package
+    Dist,
     /// Run rustfmt and clippy on every crate
     Lint,
     /// Rebuild the committed BPF object
@@ -67,6 +70,7 @@ fn run(task: Task) -> Result<()> {
         Task::Test(options) => test::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Bench(benchmark) => bench::run(&benchmark),
+        Task::Dist => dist::run(),
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),
         Task::Ebpf { check: false } => ebpf::rebuild(),

@@ -37,3 +37,8 @@ pub fn on_path(program: &str) -> Option<PathBuf> {
 pub fn program(name: &str) -> PathBuf {
     target().join("release").join(name)
 }
+
+/// Cargo settings with which our own crates compile quickly.
+pub fn unoptimized() -> PathBuf {
+    checkout().join(".cargo/unoptimized.toml")
+}

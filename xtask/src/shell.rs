@@ -43,6 +43,13 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// A cargo command that shares all that is compiled with other builds, but leaves their programs in place.
+pub fn cargo_into(folder: &Path, subcommand: &str) -> Command {
+    let mut cargo = cargo();
+    cargo.arg(subcommand).arg("--target-dir").arg(folder).env("CARGO_BUILD_BUILD_DIR", places::target());
+    cargo
+}
+
 fn is_root() -> bool {
     fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::{fs, process};
 
 use anyhow::{Result, anyhow, ensure};
-use xtask::places;
 use xtask::release::{Release, require_gpu};
 use xtask::test_run::{self, Skip};
+use xtask::{package, places};
 
-use crate::apps;
-use crate::setup::{self, Missing, Setup};
-use crate::shell::{Run, cargo};
+use crate::setup::{self, Missing, Setup, Unavailable};
+use crate::shell::{Run, cargo, cargo_into};
+use crate::{apps, dist};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -27,22 +27,27 @@ pub struct Options {
     ci: bool,
 }
 
-/// The same for building and for testing, so that cargo unifies the same features and compiles each crate once.
 pub const EVERYTHING: [&str; 2] = ["--release", "--workspace"];
+/// All that has tests. The `main` of each program has none, and would need its library compiled once more.
+const TARGETS: [&str; 3] = ["--lib", "--test=*", "--bin=xtask"];
 
 pub fn run(options: &Options) -> Result<()> {
     if options.hardware {
         require_gpu().map_err(|reason| anyhow!(reason))?;
     }
-    let Setup { ready, missing } =
+    let Setup { ready, mut missing } =
         setup::for_tests(if options.hardware { &[Release::Hardware] } else { &Release::ALL })?;
-    cargo().arg("build").args(EVERYTHING).args(["--bins", "--tests"]).run()?;
+    cargo().args(["build", "--release"]).run()?;
+    if let Err(error) = dist::build() {
+        missing.push(Missing { name: "glibc", version: package::GLIBC, reason: error.downcast::<Unavailable>()?.0 });
+    }
     apps::build(&ready, &[])?;
 
     let log = places::target().join(format!("skips-{}", process::id()));
     fs::write(&log, "")?;
-    let mut test = cargo();
-    test.arg("test").args(EVERYTHING).arg("--no-fail-fast").args(&options.filter).env(test_run::SKIP_LOG, &log);
+    let mut test = cargo_into(&places::target().join("unoptimized"), "test");
+    test.arg("--config").arg(places::unoptimized()).args(EVERYTHING).args(TARGETS);
+    test.arg("--no-fail-fast").args(&options.filter).env(test_run::SKIP_LOG, &log);
     test.envs(options.hardware.then_some((test_run::HARDWARE, "1")));
     test.envs(options.rebootable.then_some((test_run::REBOOTABLE, "1")));
     let passed = test.status()?.success();
@@ -57,7 +62,7 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn unexcused(skips: &[Skip], missing: &[Missing]) -> usize {
-    let is_excused = |skip: &Skip| missing.iter().any(|missing| skip.reason.contains(missing.release.name()));
+    let is_excused = |skip: &Skip| missing.iter().any(|missing| skip.reason.contains(missing.version));
     skips.iter().filter(|skip| !is_excused(skip)).count()
 }
 
@@ -86,7 +91,7 @@ mod tests {
             skip("a::6.3.3", test_run::not_installed(Release::Rocm6)),
             skip("a::7.2", "needs root".into()),
         ];
-        (skips, [Missing { release: Release::Rocm6, reason: "micromamba is not on PATH".into() }])
+        (skips, [Missing { name: "ROCm", version: Release::Rocm6.name(), reason: "micromamba is not on PATH".into() }])
     }
 
     #[test]

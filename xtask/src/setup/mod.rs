@@ -10,11 +10,12 @@ use std::process::Command;
 use std::{fmt, fs};
 
 use anyhow::Result;
-use xtask::places;
 use xtask::release::Release;
+use xtask::{package, places};
 
 use self::cache::cached;
-use self::fetch::{Fetch, Unavailable, conda};
+pub use self::fetch::Unavailable;
+use self::fetch::{Fetch, conda};
 use crate::shell::Run;
 
 /// Programs that the tests call, each in the package of its name.
@@ -42,9 +43,10 @@ pub struct Setup {
     pub missing: Vec<Missing>,
 }
 
-/// A release whose packages could not be had.
+/// Something whose packages could not be had.
 pub struct Missing {
-    pub release: Release,
+    pub name: &'static str,
+    pub version: &'static str,
     pub reason: String,
 }
 
@@ -58,6 +60,12 @@ pub fn ruff() -> Result<PathBuf> {
         Command::new("python3").args(["-m", "pip", "install", PACKAGE, "--target"]).arg(folder).fetch()
     };
     Ok(cached("ruff", PACKAGE, install)?.join("bin/ruff"))
+}
+
+pub fn old_glibc() -> Result<()> {
+    let packages = [&format!("sysroot_linux-64={}", package::GLIBC), "libgcc"];
+    let what = format!("conda-forge's {}", packages.join(" "));
+    cached(package::CACHE_PART, &what, |folder| conda(folder, &packages)).map(drop)
 }
 
 pub fn for_emulation() -> Result<()> {
@@ -76,7 +84,11 @@ pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     for &release in releases {
         match install(release, &ready) {
             Ok(()) => ready.push(release),
-            Err(error) => missing.push(Missing { release, reason: error.downcast::<Unavailable>()?.0 }),
+            Err(error) => missing.push(Missing {
+                name: "ROCm",
+                version: release.name(),
+                reason: error.downcast::<Unavailable>()?.0,
+            }),
         }
     }
     Ok(Setup { ready, missing })
@@ -108,6 +120,6 @@ fn rocm5(packages: &[&str]) -> Result<()> {
 
 impl fmt::Display for Missing {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "The packages of ROCm {} could not be had: {}", self.release, self.reason)
+        write!(formatter, "The packages of {} {} could not be had: {}", self.name, self.version, self.reason)
     }
 }

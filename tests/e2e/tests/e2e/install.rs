@@ -1,23 +1,29 @@
-//! `cargo install` takes nothing but stable Rust, and the installed programs need nothing from the checkout.
+//! Each way to install gives programs that need nothing from the checkout. `cargo install` takes only stable Rust.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use gpu_trace_e2e::{Bench, Release, Suite, places};
+use gpu_trace_e2e::{Bench, Release, Suite, places, skip};
+use xtask::package::{self, GLIBC};
 
 pub fn add(suite: &mut Suite) {
-    // Alone, as compiling would starve the other tests.
-    suite.add(installed_programs_trace_outside_the_checkout).on([Release::Rocm5]).alone();
+    suite.add(programs_from_a_git_url_trace).on([Release::Rocm5]);
+    suite.add(programs_from_the_deb_trace).on([Release::Rocm5]);
+    suite.add(the_tarballs_programs_and_agent_run_on_an_old_glibc).without_device();
+    suite.add(files_of_format_1_still_open).without_device();
 }
 
-fn installed_programs_trace_outside_the_checkout(bench: &Bench) {
+fn programs_from_a_git_url_trace(bench: &Bench) {
     // Skips the test, before it compiles anything, where nothing has been built.
     bench.gpu_trace();
-    bench.on_host("cp").arg(bench.app("inplace_update")).arg("app").run().success();
-    let bin = install(bench, &commit_working_tree(bench));
+    bench.app("inplace_update");
+    assert_traces(bench, &install(bench, &commit_working_tree(bench)));
+}
 
+fn assert_traces(bench: &Bench, bin: &Path) {
+    bench.on_host("cp").arg(bench.app("inplace_update")).arg("app").run().success();
     let record = bench.on_device(bin.join("gpu-trace")).simulated_by(bin.join("gpu-sim"));
     let recorded = record.args(["record", "-o", "x.db", "--", "./app", "7"]).run().success();
     assert!(recorded.stdout.lines().any(|line| line == "OK"), "{recorded}");
@@ -28,6 +34,73 @@ fn installed_programs_trace_outside_the_checkout(bench: &Bench) {
     let database = rusqlite::Connection::open(bench.path("x.db")).unwrap();
     let timed = "select count(*) from kernels where name like 'inplace_add_one%' and duration > 0";
     assert_eq!(database.query_row(timed, [], |row| row.get(0)), Ok(7), "the embedded agent times each dispatch");
+}
+
+fn built(package: PathBuf) -> PathBuf {
+    if !package.exists() {
+        skip(format!("the package for glibc {GLIBC} is not built; run `cargo xtask dist`"));
+    }
+    package
+}
+
+fn shell(bench: &Bench, script: &str, argument: &Path) -> String {
+    bench.on_host("bash").args(["-ec", script]).arg(argument).run().success().stdout
+}
+
+/// dpkg gets a root of its own, and this machine's list of packages to check the dependencies against.
+fn programs_from_the_deb_trace(bench: &Bench) {
+    let install = r#"mkdir -p root dpkg/{info,updates}; cp /var/lib/dpkg/status dpkg; cp /var/lib/dpkg/info/format dpkg/info
+        dpkg --instdir=root --admindir=dpkg --log=dpkg/log --force-not-root,bad-path --install "$0""#;
+    shell(bench, install, &built(package::deb()));
+    let usr = bench.path("root/usr");
+    assert_traces(bench, &usr.join("bin"));
+
+    let unit = fs::read_to_string(usr.join("lib/systemd/system/gpu-trace-watch.service")).unwrap();
+    assert!(unit.contains("\nExecStart=/usr/bin/gpu-trace watch"), "{unit}");
+    let help = shell(bench, r#""$0"/bin/gpu-trace --help"#, &usr);
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands: Vec<_> = listed.filter_map(|line| line[2..].split(' ').next()).filter(|it| !it.is_empty()).collect();
+    assert!(commands.contains(&"dump"), "{help}");
+    let pages = commands.iter().filter(|&&command| command != "help").map(|command| format!("gpu-trace-{command}"));
+    for page in pages.chain(["gpu-trace".into(), "gpu-sim".into()]) {
+        assert!(shell(bench, &format!(r#"zcat "$0"/share/man/man1/{page}.1.gz"#), &usr).contains(".SH NAME"), "{page}");
+    }
+    let complete = r#". "$0"/share/bash-completion/completions/gpu-trace; set +e
+        COMP_WORDS=(gpu-trace record --max-si) COMP_CWORD=2
+        $(complete -p gpu-trace | sed 's/.*-F \([^ ]*\).*/\1/') gpu-trace --max-si record; echo "${COMPREPLY[@]}""#;
+    assert_eq!(shell(bench, complete, &usr), "--max-size\n");
+    for file in ["share/zsh/vendor-completions/_gpu-trace", "share/fish/vendor_completions.d/gpu-trace.fish"] {
+        assert!(fs::read_to_string(usr.join(file)).unwrap().contains("max-size"), "{file}");
+    }
+}
+
+/// The old loader refuses a program that asks for a later version, and is made to resolve every symbol at once.
+fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &Bench) {
+    shell(bench, r#"tar --extract --strip-components=1 --file "$0""#, &built(package::tarball()));
+    let old = |program: &str| {
+        let loader = bench.on_host(package::sysroot().join("lib64/ld-linux-x86-64.so.2")).env("LD_BIND_NOW", "1");
+        let libraries = env::join_paths(package::library_folders()).unwrap();
+        loader.args(["--inhibit-cache", "--library-path"]).arg(libraries).arg(bench.path(program))
+    };
+    old("bin/gpu-sim").arg("--help").run().success();
+    let copy_agent = r#"cp "${HSA_TOOLS_LIB%% *}" agent.so"#;
+    old("bin/gpu-trace").args(["record", "--no-ebpf", "-o", "x.db", "--", "sh", "-c", copy_agent]).run().success();
+
+    let with_agent = old("bin/gpu-trace").args(["report", "x.db"]).env("LD_PRELOAD", bench.path("agent.so"));
+    let run = with_agent.env("LD_DEBUG", "files").run().success();
+    let starts = |library: PathBuf| run.stderr.contains(&format!("calling init: {}", library.display()));
+    assert!(starts(bench.path("agent.so")) && starts(package::sysroot().join("lib64/libc.so.6")), "{run}");
+}
+
+/// Neither file may ever be made anew: they stand for those that users have kept.
+fn files_of_format_1_still_open(bench: &Bench) {
+    shell(bench, r#"zcat "$0"/tests/e2e/fixtures/format-1.db.gz >old.db"#, places::checkout());
+    let report = |file: &Path| bench.on_host(bench.gpu_trace()).arg("report").arg(file).run();
+    let recording = report(&bench.path("old.db")).success();
+    let has_line = |parts: [&str; 2]| recording.stdout.lines().any(|line| parts.iter().all(|part| line.contains(part)));
+    assert!(has_line(["3.89ms", "inplace_add_one"]) && has_line(["node7", "eBPF and the agent"]), "{recording}");
+    let dump = report(&places::checkout().join("collector/src/diagnose/fixtures/format-1.json")).exits_with(1);
+    assert!(dump.stdout.contains("waits for signal"), "{dump}");
 }
 
 /// Makes a repository of the files as they are now, committed or not.
@@ -54,13 +127,15 @@ fn install(bench: &Bench, repository: &Path) -> PathBuf {
     symlink("/bin/false", shadows.join("bpf-linker")).unwrap();
     let path = env::join_paths([shadows].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap()))).unwrap();
 
+    // Nicely, as compiling would starve the other tests.
     bench
-        .on_host(env!("CARGO"))
+        .on_host("nice")
+        .args(["-n", "19", env!("CARGO")])
         .args(["install", "--locked", "--git", &format!("file://{}", repository.display()), "gpu-trace", "gpu-sim"])
         .args(["--root", "installed", "--target-dir", "target"])
-        // Optimizing would take minutes. The rest is kept for the next time.
-        .arg("--debug")
-        .env("CARGO_PROFILE_DEV_DEBUG", "false")
+        // The dependencies are those of the release build.
+        .arg("--config")
+        .arg(places::unoptimized())
         .env("CARGO_BUILD_BUILD_DIR", places::target())
         .env("PATH", path)
         .env("__CARGO_TESTS_ONLY_SRC_ROOT", &nowhere)

@@ -1,0 +1,60 @@
+// Preloaded into gpu-trace, it stands for what this machine cannot be made to lack or do. POOR_HOST picks one:
+//   old-kernel   there are no uprobe_multi links, as before Linux 6.6
+//   no-ptrace    ptrace is not permitted
+//   slow-ebpf    loading eBPF takes for ever
+//   slow-disk    writing takes as long as the file `slow` is there
+//   kill N       gpu-trace is killed at its Nth change to a recording, counting from when its log appears
+// build: library
+// build: only 5.2.3
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdarg>
+#include <cstdlib>
+#include <dlfcn.h>
+#include <linux/bpf.h>
+#include <string>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define REAL(function) reinterpret_cast<decltype(&function)>(dlsym(RTLD_NEXT, #function))
+
+static const std::string &fault = *new std::string(getenv("POOR_HOST"));
+// What gpu-trace starts is spared.
+static const int spared = unsetenv("LD_PRELOAD");
+
+static long refuse(int error) { return errno = error, -1; }
+
+extern "C" long syscall(long number, ...) noexcept {
+  constexpr unsigned uprobe_multi = 48;
+  long arguments[6];
+  va_list list;
+  va_start(list, number);
+  for (long &argument : arguments) argument = va_arg(list, long);
+  va_end(list);
+  auto [a, b, c, d, e, f] = arguments;
+  if (number == SYS_bpf && int(a) == BPF_LINK_CREATE && fault == "old-kernel" &&
+      reinterpret_cast<bpf_attr *>(b)->link_create.attach_type == uprobe_multi)
+    return refuse(EINVAL);
+  while (number == SYS_bpf && fault == "slow-ebpf") pause();
+  static auto real = REAL(syscall);
+  return real(number, a, b, c, d, e, f);
+}
+
+extern "C" long ptrace(int request, long pid, long address, long data) {
+  return fault == "no-ptrace" ? refuse(EPERM) : REAL(ptrace)(request, pid, address, data);
+}
+
+static void before_change() {
+  static std::atomic<int> changes;
+  while (fault == "slow-disk" && !access("slow", F_OK)) usleep(5000);
+  if (fault.rfind("kill ", 0) == 0 && (changes || !access("trace.db-wal", F_OK)) && ++changes == atoi(&fault[5]))
+    raise(SIGKILL);
+}
+
+extern "C" ssize_t pwrite64(int file, const void *bytes, size_t size, off64_t offset) {
+  static auto real = REAL(pwrite64);
+  return before_change(), real(file, bytes, size, offset);
+}
+
+extern "C" int unlink(const char *path) noexcept { return before_change(), REAL(unlink)(path); }

@@ -1,0 +1,156 @@
+//! Whatever happens to the collector or its disk, the program goes on, and the file says what it lacks.
+
+use std::fs;
+
+use gpu_trace_e2e::{Bench, Child, Command, Recording, Release, Signal, Suite};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
+
+use crate::attach::{ready, touch};
+use crate::record::{FILE, recording, report};
+
+/// Each takes 200 bytes of a ring of 64 MiB. The writer's backlog has 16 MiB more.
+const WAITS: u64 = 440_000;
+const KERNELS: u64 = 6000;
+
+pub fn add(suite: &mut Suite) {
+    suite.add(a_collector_can_be_killed_at_any_write).on([Release::Rocm5]);
+    suite.add(a_full_disk_is_named_and_its_cost_counted).on([Release::Rocm5]).needs_root();
+    suite.add(a_limit_on_files_is_named).on([Release::Rocm5]);
+    suite.add(a_stopped_collector_counts_what_it_lost).on([Release::Rocm5]);
+    suite.add(a_slow_disk_is_blamed_for_what_it_cost).on([Release::Rocm5]);
+    suite.add(max_size_ends_a_recording_cleanly).on([Release::Rocm5]);
+}
+
+/// `$0` is gpu-trace, `$1` the program `unruly`, and `$2` the library `poor_host`.
+pub fn script<'a>(bench: &'a Bench, script: &str) -> Command<'a> {
+    let command = bench.on_device("sh").args(["-c", script]).arg(bench.gpu_trace());
+    command.args(["unruly", "libpoor_host.so"].map(|file| bench.app(file)))
+}
+
+fn to_the_end(bench: &Bench) {
+    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+}
+
+fn files_beside(bench: &Bench) -> Vec<String> {
+    ["-wal", "-shm", "-journal"]
+        .map(|end| FILE.to_owned() + end)
+        .into_iter()
+        .filter(|it| bench.path(it).exists())
+        .collect()
+}
+
+/// From the first commit, through the copying of the log into the file, to the log's removal.
+fn a_collector_can_be_killed_at_any_write(bench: &Bench) {
+    let mut endings = Vec::new();
+    for change in 1.. {
+        let record = bench.on_host(bench.gpu_trace()).env("LD_PRELOAD", bench.app("libpoor_host.so"));
+        let record = record.env("POOR_HOST", format!("kill {change}")).env("TMPDIR", bench.path(""));
+        let run = record.args(["record", "--no-ebpf", "--force", "-o", FILE, "--", "true"]).run();
+        let says_incomplete = report(bench).contains("is incomplete");
+        let recording = recording(bench);
+        recording.assert_consistent();
+        assert_eq!(says_incomplete, recording.metadata("gpu_trace_complete") == "0", "at change {change}");
+        endings.push(says_incomplete);
+        if run.signal != Some(Signal::SIGKILL) {
+            run.success();
+            break;
+        }
+    }
+    assert!(endings.len() > 8 && endings[0] && endings.is_sorted_by(|a, b| a >= b), "{endings:?}");
+    assert_eq!((endings.last(), files_beside(bench)), (Some(&false), vec![]));
+}
+
+fn lost_by(recording: &Recording, cause: &str) -> u64 {
+    recording
+        .value(&format!("select value ->> '$.\"{cause}\"' from rocpd_metadata where tag = 'gpu_trace_lost_by_cause'"))
+}
+
+/// The disk is mounted in gpu-sim's namespace, or in one of its own.
+fn a_full_disk_is_named_and_its_cost_counted(bench: &Bench) {
+    let record = format!(
+        r#"mkdir disk; exec unshare --mount sh -c 'mount -t tmpfs -o size=1500k tmpfs disk
+           "$0" record --no-ebpf -o disk/{FILE} -- "$1" kernels {KERNELS}; status=$?; cp disk/* .; exit $status' "$0" "$1""#
+    );
+    to_the_end(bench);
+    let run = script(bench, &record).run().exits_with(2);
+    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("the disk is full"), "{run}");
+    let recording = recording(bench);
+    recording.assert_consistent();
+    assert_eq!(recording.metadata("gpu_trace_complete"), "0");
+    assert_eq!(recording.count("kernels") as u64 + lost_by(&recording, "kernels could not be written"), KERNELS + 2);
+    assert!(report(bench).contains("the disk is full"));
+}
+
+/// Without a command, there is nothing to stay for.
+fn a_limit_on_files_is_named(bench: &Bench) {
+    let record = format!(
+        r#""$0" run -- "$1" code & until grep -q memfd:gpu-trace /proc/$!/maps; do sleep 0.01; done
+           prlimit --fsize=700000 "$0" record --no-ebpf -o {FILE} -p $!; status=$?; touch go stop; wait; exit $status"#
+    );
+    let run = script(bench, &record).run().exits_with(2);
+    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("only 700,000 bytes here (`ulimit -f`)"), "{run}");
+    recording(bench).assert_consistent();
+}
+
+/// Returns the collector's pid too.
+fn start_flood(bench: &Bench) -> (Child, Pid) {
+    let record = format!(
+        r#"echo READY $$; POOR_HOST=slow-disk LD_PRELOAD="$2" exec "$0" record --no-ebpf -o {FILE} -- "$1" waits {WAITS}"#
+    );
+    let (mut child, collector) = ready(script(bench, &record));
+    child.wait_ready();
+    (child, Pid::from_raw(collector.cast_signed()))
+}
+
+/// A wait whose start finds the ring full sends no end, so each wait that is missing is one record lost.
+fn assert_flood_is_counted(bench: &Bench, child: &Child, collector: Pid, cause: &str) {
+    child.wait_for_output(cause);
+    let status = fs::read_to_string(format!("/proc/{collector}/status")).unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
+    assert!(peak.parse::<u64>().unwrap() < 250_000, "{peak} kB");
+    touch(bench, "stop");
+    child.wait().success();
+
+    let recording = recording(bench);
+    assert_eq!(recording.metadata("gpu_trace_complete"), "1");
+    let lost = lost_by(&recording, "an agent''s ring was full");
+    let whole = recording.count("rocpd_region where extdata not like '%unfinished%'") as u64;
+    // Besides the flood there are two kernels, each with a wait. The last one's launch, end and clock may be lost too.
+    assert!(lost > 10_000 && (WAITS + 2..=WAITS + 5).contains(&(whole + lost)), "{whole} whole and {lost} lost");
+    assert!(recording.remarks().concat().contains(cause));
+}
+
+fn a_stopped_collector_counts_what_it_lost(bench: &Bench) {
+    let (child, collector) = start_flood(bench);
+    kill(collector, Signal::SIGSTOP).unwrap();
+    touch(bench, "go");
+    child.wait_for_output("DONE");
+    kill(collector, Signal::SIGCONT).unwrap();
+    assert_flood_is_counted(bench, &child, collector, "gpu-trace was stopped");
+}
+
+fn a_slow_disk_is_blamed_for_what_it_cost(bench: &Bench) {
+    let (child, collector) = start_flood(bench);
+    ["slow", "go"].iter().for_each(|file| touch(bench, file));
+    child.wait_for_output("DONE");
+    // This is the fault, and no wait for something to happen.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    fs::remove_file(bench.path("slow")).unwrap();
+    assert_flood_is_counted(bench, &child, collector, "the disk was too slow");
+}
+
+fn max_size_ends_a_recording_cleanly(bench: &Bench) {
+    touch(bench, "go");
+    let child =
+        script(bench, &format!(r#"exec "$0" record --max-size 1.5MB -o {FILE} -- "$1" kernels {KERNELS}"#)).spawn();
+    child.wait_for_output("Wrote trace.db");
+    touch(bench, "stop");
+    let run = child.wait().success();
+    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("--max-size of 1,500,000 bytes"), "{run}");
+    let bytes = fs::metadata(bench.path(FILE)).unwrap().len();
+    assert!((1_200_000..=1_500_000).contains(&bytes) && files_beside(bench).is_empty(), "{bytes}");
+    let recording = recording(bench);
+    recording.assert_sound();
+    run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+}
