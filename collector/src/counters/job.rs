@@ -5,6 +5,7 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
+use regex_lite::Regex;
 
 use super::{
     Filter, Group, Iterations, Name,
@@ -31,7 +32,7 @@ const OLD_KEYS: [(&str, &str); 3] =
 #[derive(Debug, Default)]
 pub struct Jobs {
     pub groups: Vec<Group>,
-    /// That of a job without counters, for those on the command line.
+    /// That of a lone job without counters, for those on the command line.
     pub filter: Filter,
     pub flags: Vec<Flag>,
     pub remarks: Vec<String>,
@@ -59,20 +60,15 @@ pub fn read(file: &Path, given: &Filter) -> Result<Jobs> {
         jobs.add_document(&Node::parse(file, &text)?, given)?;
     } else {
         jobs.add_text(file, &text, given)?;
+        ensure!(!jobs.groups.is_empty(), "{} names no counter; write a line such as `pmc: SQ_WAVES`", file.display());
     }
-    let asks_something = !text.trim().is_empty() && (extension != "txt" || !jobs.groups.is_empty());
-    ensure!(
-        asks_something && !first.is_empty(),
-        "{} names no counter; write a line such as `pmc: SQ_WAVES`",
-        file.display()
-    );
     Ok(jobs)
 }
 
 /// JSON is YAML, but for its tabs and the comments that people add.
 fn as_yaml(json: &str) -> String {
-    let lines = json.lines().map(|line| if line.trim_start().starts_with("//") { "" } else { line });
-    lines.collect::<Vec<_>>().join("\n").replace('\t', " ")
+    let string_or_comment = Regex::new(r#"("(?:[^"\\\n]|\\.)*")|//.*"#).expect("it is a valid pattern");
+    string_or_comment.replace_all(json, "$1").replace('\t', " ")
 }
 
 fn is_among(keys: &str, key: &str) -> bool {
@@ -118,10 +114,10 @@ impl Jobs {
         }
         let jobs = jobs.unwrap_or(root);
         ensure!(!jobs.items().is_empty(), jobs.error("there is no job; write one such as `- pmc: [SQ_WAVES]`"));
-        jobs.items().iter().try_for_each(|job| self.add_job(job, given))
+        jobs.items().iter().try_for_each(|job| self.add_job(job, given, jobs.items().len() == 1))
     }
 
-    fn add_job(&mut self, job: &Node, given: &Filter) -> Result<()> {
+    fn add_job(&mut self, job: &Node, given: &Filter, is_alone: bool) -> Result<()> {
         for (key, value) in job.entries()? {
             job.get(&key.key())?;
             self.add_setting(key, value)?;
@@ -140,6 +136,7 @@ impl Jobs {
             }
         }
         if self.groups.len() == before && filter != *given {
+            ensure!(is_alone, job.error("this job has a filter and no counters; is its `-` one too many?"));
             self.filter = filter;
         }
         Ok(())

@@ -14,6 +14,8 @@ pub mod job;
 mod measurement;
 mod pack;
 mod plan;
+#[cfg(test)]
+mod tests;
 mod values;
 mod yaml;
 

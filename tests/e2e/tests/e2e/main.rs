@@ -2,6 +2,7 @@
 
 mod attach;
 mod attach_container;
+mod counters;
 mod doorbell;
 mod doorbell_safety;
 mod dump;
@@ -31,6 +32,7 @@ fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
     attach::add(&mut suite);
     attach_container::add(&mut suite);
+    counters::add(&mut suite);
     doorbell::add(&mut suite);
     doorbell_safety::add(&mut suite);
     dump::add(&mut suite);
