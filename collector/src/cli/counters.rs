@@ -1,6 +1,11 @@
 //! The flags of `record` that ask for counters and replay.
 
-use std::{env, ffi::OsString, path::PathBuf, time::Duration};
+use std::{
+    env,
+    ffi::OsString,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Parser, parser::ValueSource};
@@ -14,6 +19,7 @@ use crate::{
         pattern,
     },
     outside::topology,
+    report::Summary,
 };
 
 #[derive(clap::Args)]
@@ -98,6 +104,19 @@ impl Options {
             Some(file) => job::read(file, &filter),
             None => Ok(Jobs { filter, ..Jobs::default() }),
         }
+    }
+}
+
+/// What there is to say once the recording is written.
+pub fn conclude(plan: &Plan, summary: &Summary, file: &Path) {
+    if summary.has_replayed_counters() {
+        log::info!(
+            "AMD's older tools add up the passes of a counter. Give them the result of: \
+             gpu-trace export {} --format rocpd -o OUT.db",
+            file.display()
+        );
+    } else if !plan.schedules.is_empty() && !summary.has_counters() && summary.totals().kernels > 0 {
+        log::warn!("No kernel was counted. Unless a remark above says why, the filters selected none.");
     }
 }
 

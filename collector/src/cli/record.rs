@@ -125,13 +125,7 @@ async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
         if owns_terminal {
             terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
         }
-        if summary.has_replayed_counters() {
-            log::info!(
-                "AMD's older tools add up the passes of a counter. Give them the result of: \
-                 gpu-trace export {} --format rocpd -o OUT.db",
-                file.display()
-            );
-        }
+        counters::conclude(&plan.counters, &summary, &file);
         log::info!("{}", closing_line(&file, &summary, plan, has_gpu));
         Ok(())
     });

@@ -28,7 +28,7 @@ pub fn read_text(file: &Path) -> Result<String> {
         _ => String::from_utf8_lossy(&bytes).into_owned(),
     };
     ensure!(!text.contains('\0'), "{} is not text; save it as UTF-8", file.display());
-    Ok(text.replace(['\u{feff}', '\u{1a}'], "").replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.replace(['\u{feff}', '\u{1a}'], "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "))
 }
 
 #[derive(Clone)]
@@ -125,7 +125,15 @@ impl<'a> Reader<'a, '_> {
             match self.parser.next_token() {
                 Ok((Event::StreamStart | Event::DocumentStart | Event::DocumentEnd, _)) => {}
                 Ok((event, marker)) => break (event, marker.line()),
-                Err(error) => bail!("{}:{}: {}", file.display(), error.marker().line(), error.info()),
+                Err(error) => {
+                    let (line, what) = (error.marker().line(), error.info());
+                    let advice = if what.contains("tab") {
+                        "indent with spaces"
+                    } else {
+                        "check the indentation, quotes and brackets"
+                    };
+                    bail!("{}:{line}: {what}; {advice}", file.display())
+                }
             }
         };
         let excess = || format!("{}:{line}: this nests or repeats too much", file.display());

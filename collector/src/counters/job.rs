@@ -14,17 +14,17 @@ use super::{
 };
 
 const COUNTER_KEYS: &str = "pmc pmc_groups kernel_include_regex kernel_exclude_regex kernel_iteration_range";
-/// They stand for the flags of the same name.
+/// They stand for the flags of the same name, as does every other `*_trace`.
 const FLAG_KEYS: &str = "hip_trace marker_trace extra_counters replay_mode replay_passes replay_patience \
     kernel_replay_beta_enabled pc_sampling_beta_enabled pc_sampling_method pc_sampling_unit pc_sampling_interval";
 /// What gpu-trace does in any case.
-const NEEDLESS_KEYS: &str = "kernel_trace memory_copy_trace";
-/// Those of rocprofv3's that mean nothing here, besides every other `*_trace`.
+const NEEDLESS_KEYS: &str = "kernel_trace";
+/// Those of rocprofv3's that mean nothing here.
 const IGNORED_KEYS: &str = "output_file output_directory output_format output_config log_level stats summary \
     summary_per_domain summary_groups summary_output_file summary_units truncate_kernels mangled_kernels kernel_rename \
     pmc_group_interval collection_period collection_period_unit selected_regions agent_index group_by_queue preload \
     list_avail list_metrics minimum_output_data disable_signal_handlers process_sync rocm_root sub_directory name";
-const IGNORED_FAMILIES: [&str; 4] = ["att", "advanced_thread_trace", "perfetto_", "spm"];
+const IGNORED_FAMILIES: [&str; 3] = ["att", "perfetto_", "spm"];
 /// The first rocprof's. rocprofv3 passes over them too.
 const OLD_KEYS: [(&str, &str); 3] =
     [("range", "--kernel-iteration-range"), ("kernel", "--kernel-include-regex"), ("gpu", "ROCR_VISIBLE_DEVICES")];
@@ -79,7 +79,7 @@ impl Jobs {
     fn add_text(&mut self, file: &Path, text: &str, filter: &Filter) -> Result<()> {
         for (number, line) in (1..).zip(text.lines()) {
             let place = format!("{}:{number}", file.display());
-            let line = line.split(['#']).next().and_then(|line| line.split("//").next()).unwrap_or_default().trim();
+            let line = line.split('#').next().and_then(|line| line.split("//").next()).unwrap_or_default().trim();
             let (key, value) = line.split_once(':').unwrap_or((line, ""));
             let key = key.trim().to_lowercase();
             if key == "pmc" && line.contains(':') {
@@ -145,7 +145,7 @@ impl Jobs {
     fn add_setting(&mut self, key: &Node, value: &Node) -> Result<()> {
         let (name, place) = (key.key(), key.place());
         let is_off = value.is_nothing() || ["false", "no", "off"].contains(&&*value.key());
-        if is_among(FLAG_KEYS, &name) {
+        if is_among(FLAG_KEYS, &name) || name.ends_with("_trace") && !is_among(NEEDLESS_KEYS, &name) {
             let is_on = ["true", "yes", "on"].contains(&&*value.key());
             let flag = Flag { name: name.replace('_', "-"), value: (!is_on).then_some(value.text()?.into()), place };
             match self.flags.iter().find(|known| known.name == flag.name) {
@@ -156,11 +156,7 @@ impl Jobs {
                     bail!("{}: `{name}` differs from that at {}; all jobs share one run", flag.place, known.place)
                 }
             }
-        } else if is_among(COUNTER_KEYS, &name) || is_among(NEEDLESS_KEYS, &name) {
-        } else if is_among(IGNORED_KEYS, &name)
-            || name.ends_with("_trace")
-            || IGNORED_FAMILIES.iter().any(|family| name.starts_with(family))
-        {
+        } else if is_among(IGNORED_KEYS, &name) || IGNORED_FAMILIES.iter().any(|family| name.starts_with(family)) {
             let instead = match &*name {
                 "output_file" | "output_directory" => "; -o names the recording",
                 "output_format" => "; `gpu-trace export` converts the recording",
@@ -168,7 +164,7 @@ impl Jobs {
                 _ => "",
             };
             self.remarks.extend((!is_off).then(|| format!("{place}: `{name}` is ignored{instead}.")));
-        } else {
+        } else if !is_among(COUNTER_KEYS, &name) && !is_among(NEEDLESS_KEYS, &name) {
             let known = [COUNTER_KEYS, FLAG_KEYS, NEEDLESS_KEYS, IGNORED_KEYS, "jobs"];
             let hint = suggestion(&name, known.into_iter().flat_map(|keys| keys.split(' ')));
             bail!("{place}: `{name}` is not a key of a job{}", hint.unwrap_or("; remove it".into()));

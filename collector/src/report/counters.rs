@@ -70,6 +70,10 @@ impl Counters {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries == 0
+    }
+
     pub fn of(&self, kernel: &str) -> ByName {
         let mut counters = self.by_kernel.get(kernel).cloned().unwrap_or_default();
         counters.values_mut().for_each(|counter| counter.mean /= counter.dispatches as f64);

@@ -59,6 +59,10 @@ impl Summary {
         self.report().kernels.iter().map(|kernel| kernel.counts.timed).sum()
     }
 
+    pub fn has_counters(&self) -> bool {
+        !self.tally.counters.is_empty()
+    }
+
     /// Whether the rows so far have a counter in a pass after the first.
     pub fn has_replayed_counters(&self) -> bool {
         self.tally.counters.has_tagged_rows
