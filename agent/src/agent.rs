@@ -4,6 +4,7 @@ use crate::{
     hsa::{Gpu, Queue, Signal},
     kernels::Kernels,
     link::Link,
+    measure::Measuring,
     os,
     queues::Queues,
     sampling::Sampling,
@@ -34,6 +35,7 @@ pub struct Agent {
     pub watches: Watches,
     pub timeline: Timeline,
     pub sampling: Sampling,
+    pub measuring: Measuring,
     session: Mutex<Session>,
     session_number: AtomicU16,
     /// All hooks lie beneath those of later tools, so a queue can be adopted before they hear of it.
@@ -64,6 +66,7 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
         watches: Watches::default(),
         timeline: Timeline::default(),
         sampling: Sampling::default(),
+        measuring: Measuring::default(),
         session: Mutex::new(Session::new()),
         session_number: AtomicU16::new(0),
         is_hooked_at_start: AtomicBool::new(false),

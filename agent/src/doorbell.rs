@@ -24,6 +24,10 @@ pub trait Device {
     fn set_write_index(&self, index: u64);
     fn ring(&self, value: u64);
     fn is_written(&self, index: u64) -> bool;
+    /// Whether a written packet may be published now. If not, it and all behind it wait for [`Doorbell::resume`].
+    fn admits(&mut self, _index: u64) -> bool {
+        true
+    }
     /// Called once for every packet, just before it is published.
     fn prepare(&mut self, index: u64);
     /// Called when a producer turns out to go around the runtime. The queue has been handed back.
@@ -55,6 +59,8 @@ struct State<D> {
     rung: u64,
     /// The shadow index at the last [`Doorbell::nudge`].
     reserved_earlier: u64,
+    /// And at the one before. Slots below this go without a doorbell.
+    overdue: u64,
 }
 
 impl<D> Default for Doorbell<D> {
@@ -66,7 +72,7 @@ impl<D> Default for Doorbell<D> {
 impl<D: Device> Doorbell<D> {
     /// The shadow stays off until [`Self::take_over`].
     pub fn attach(&self, device: D) {
-        *lock(&self.state) = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0 });
+        *lock(&self.state) = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0, overdue: 0 });
     }
 
     /// Puts the shadow in force. Every producer must by now reserve its slots through here.
@@ -74,7 +80,7 @@ impl<D: Device> Doorbell<D> {
         let mut state = lock(&self.state);
         let Some(state) = state.as_mut().filter(|_| self.shadow.load(Acquire) & OFF != 0) else { return };
         let first = state.device.write_index();
-        (state.published, state.first, state.rung, state.reserved_earlier) = (first, first, 0, 0);
+        (state.published, state.first, state.rung, state.reserved_earlier, state.overdue) = (first, first, 0, 0, 0);
         self.requested.store(0, Relaxed);
         // A swap, as loom does not order a plain store among the producers' additions.
         self.shadow.swap(first, AcqRel);
@@ -143,15 +149,26 @@ impl<D: Device> Doorbell<D> {
         true
     }
 
+    /// Publishes what the device would not admit when it was rung for.
+    pub fn resume(&self) {
+        let mut state = lock(&self.state);
+        let Some((state, reserved)) = self.in_force(&mut state) else { return };
+        let requested = self.requested.load(Relaxed);
+        state.publish(reserved.min(requested.max(state.overdue)), requested);
+    }
+
+    pub fn is_in_force(&self) -> bool {
+        self.in_force(&mut lock(&self.state)).is_some()
+    }
+
     /// Does, now and then, what the hardware does for programs that are careless with their doorbell: it
     /// waits for a header that was written after the ring, and finds packets that were never rung for.
     pub fn nudge(&self) {
-        let mut state = lock(&self.state);
-        let Some((state, reserved)) = self.in_force(&mut state) else { return };
-        // A slot reserved only just now may have its header already, and not yet its body.
-        let requested = self.requested.load(Relaxed);
-        state.publish(reserved.min(requested.max(state.reserved_earlier)), requested);
-        state.reserved_earlier = reserved;
+        if let Some((state, reserved)) = self.in_force(&mut lock(&self.state)) {
+            // A slot reserved only just now may have its header already, and not yet its body.
+            state.overdue = std::mem::replace(&mut state.reserved_earlier, reserved);
+        }
+        self.resume();
     }
 
     /// The state and the shadow index, unless the queue has been handed back or now must be.
@@ -185,7 +202,7 @@ impl<D: Device> State<D> {
         // Until the device has consumed it, a slot still shows the valid header of the previous lap.
         let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
         let start = self.published;
-        while self.published < end && self.device.is_written(self.published) {
+        while self.published < end && self.device.is_written(self.published) && self.device.admits(self.published) {
             self.device.prepare(self.published);
             self.published += 1;
         }

@@ -75,6 +75,21 @@ impl Kernels {
         code.range(..=address).next_back().is_some_and(|(base, code)| address - base < code.record.load_size)
     }
 
+    /// For a kernel that is being launched, which keeps its code from being unloaded meanwhile.
+    fn find_old_code(&self, kernel_object: u64, link: &Link) {
+        if !self.knows(kernel_object)
+            && let Some(executable) = Executable::containing(kernel_object)
+        {
+            self.loaded(executable, link);
+        }
+    }
+
+    pub fn symbol_of(&self, kernel_object: u64, link: &Link) -> Option<Vec<u8>> {
+        self.find_old_code(kernel_object, link);
+        let code = lock(&self.code);
+        Some(code.range(..=kernel_object).next_back()?.1.kernels.get(&kernel_object)?.0.symbol.clone())
+    }
+
     /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.
     pub fn describe(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
         let loads = self.loads.load(Relaxed);
@@ -84,12 +99,7 @@ impl Kernels {
         // Descriptors are 64 bytes apart.
         let remembered = &mut described.kernel_objects[(kernel_object as usize >> 6) % 512];
         if *remembered != kernel_object {
-            // Code from before the recording. The launch keeps it from being unloaded meanwhile.
-            if !self.knows(kernel_object)
-                && let Some(executable) = Executable::containing(kernel_object)
-            {
-                self.loaded(executable, link);
-            }
+            self.find_old_code(kernel_object, link);
             let mut code = lock(&self.code);
             if code.range_mut(..=kernel_object).next_back().is_some_and(|(_, code)| !code.describe(kernel_object, link))
             {

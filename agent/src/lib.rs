@@ -9,6 +9,7 @@ mod hooks;
 mod hsa;
 mod kernels;
 mod link;
+mod measure;
 mod os;
 mod owners;
 mod queues;

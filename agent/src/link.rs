@@ -2,7 +2,7 @@
 
 use crate::os;
 use gpu_trace_common::{
-    counters::Unable,
+    counters::Notice,
     link::{
         Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, Request, SOCKET_VARIABLE,
         TracedQueue, WORDS,
@@ -106,7 +106,12 @@ impl Link {
 
     /// Fails the recording.
     pub fn report_inability(&self, reason: &str) {
-        self.send(&Unable { padding: 0 }, reason.as_bytes());
+        self.send(&Notice { is_failure: 1 }, reason.as_bytes());
+    }
+
+    /// Completes "Process N".
+    pub fn remark(&self, predicate: &str) {
+        self.send(&Notice { is_failure: 0 }, predicate.as_bytes());
     }
 
     pub fn answer(&self, answer: Answer) {

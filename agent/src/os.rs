@@ -10,9 +10,11 @@ use nix::{
 };
 use std::{
     arch::asm,
-    ffi::c_void,
+    ffi::{CStr, OsStr, c_void},
     io::{self, IoSliceMut},
     mem::MaybeUninit,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
     ptr,
     sync::atomic::AtomicU64,
     thread,
@@ -66,6 +68,12 @@ pub fn library_of(address: usize) -> Option<libc::Dl_info> {
     unsafe { (libc::dladdr(address as *const c_void, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
 }
 
+pub fn path_of_library(address: usize) -> Option<PathBuf> {
+    // SAFETY: the loader's own name for it.
+    let name = unsafe { CStr::from_ptr(library_of(address)?.dli_fname) };
+    Some(OsStr::from_bytes(name.to_bytes()).into())
+}
+
 /// Keeps the library that `address` lies in from ever being unloaded.
 pub fn pin_library(address: usize) {
     if let Some(library) = library_of(address) {
@@ -95,10 +103,13 @@ pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result
 
 pub fn on_fork_and_exit(in_child: extern "C" fn(), at_exit: extern "C" fn()) {
     // SAFETY: the library is never unloaded, so the functions stay valid.
-    unsafe {
-        libc::pthread_atfork(None, None, Some(in_child));
-        libc::atexit(at_exit);
-    }
+    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    on_exit(at_exit);
+}
+
+pub fn on_exit(at_exit: extern "C" fn()) {
+    // SAFETY: as above.
+    unsafe { libc::atexit(at_exit) };
 }
 
 /// The standard library calls these two, which glibc has exported only since 2.33.

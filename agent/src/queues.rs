@@ -6,6 +6,7 @@ use crate::{
     hooks::intercept,
     hsa::{Gpu, Queue},
     kernels::Described,
+    measure::Gate,
     owners::Owners,
     sync::lock,
     timing::{InFlight, Results},
@@ -134,6 +135,7 @@ impl Queues {
         }
         let Some(place) = self.places_for(queue).find(|place| place.address.load(Relaxed) <= VACATED) else {
             self.has_overflowed.store(true, Relaxed);
+            agent.measuring.lose_control();
             agent.link.send(&HandedBack { queue: queue.id(), doubt: Doubt::NoResources as u64 }, &[]);
             return None;
         };
@@ -185,6 +187,12 @@ impl Queues {
         active
     }
 
+    /// Those of a GPU that can be timed.
+    pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
+        let is_its = |live: &&Live| live.timing.as_ref().is_ok_and(|(_, results)| results.gpu == gpu);
+        lock(&self.live).iter().filter(is_its).map(|live| live.traced).collect()
+    }
+
     pub fn nudge(&self) {
         lock(&self.live).iter().for_each(|live| live.traced.doorbell.nudge());
     }
@@ -206,7 +214,10 @@ impl Queues {
     pub fn hand_back(&self, doubt: Option<Doubt>) {
         self.enter(Mode::Dormant, |Live { traced, .. }| {
             traced.doorbell.hand_back();
-            traced.doorbell.with_device(|tracer| doubt.map(|doubt| tracer.handed_back(doubt)));
+            traced.doorbell.with_device(|tracer| {
+                tracer.gate = None;
+                doubt.map(|doubt| tracer.handed_back(doubt))
+            });
         });
     }
 
@@ -239,6 +250,7 @@ impl Traced {
             owners: &self.owners,
             described: Described::new(),
             in_flight,
+            gate: None,
             last_over_advance: 0,
             is_recording: false,
             doubt: None,
@@ -246,6 +258,10 @@ impl Traced {
         self.is_intercepted.store(interception.is_some(), Relaxed);
         interception.inspect(|interception| intercept::join(interception, self));
         Ok((QueueCreated { queue: queue.id(), slots: queue.slots(), gpu: gpu.address() }, results))
+    }
+
+    pub fn with_gate<R>(&self, action: impl FnOnce(&mut Gate, &mut InFlight) -> R) -> Option<R> {
+        self.doorbell.with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
     }
 
     /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
@@ -267,6 +283,7 @@ impl Live {
             Err(doubt) => *doubt,
         };
         if let Some(doubt) = doubt {
+            agent.measuring.lose_control();
             link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
             return;
         }
@@ -280,7 +297,13 @@ impl Live {
         if !self.traced.is_intercepted.load(Relaxed) {
             let (address, indices) = (self.queue.address() as u64, std::ptr::from_ref(doorbell) as u64);
             link.list_queue(self.place.number, TracedQueue { address, indices });
+            doorbell.with_device(|tracer| tracer.gate = agent.measuring.gate(tracer.gpu));
             doorbell.take_over();
+        } else if agent.measuring.is_on() {
+            link.remark(&format!(
+                "has a queue, {}, that another tool intercepts, so its kernels go unmeasured",
+                self.queue.id()
+            ));
         }
     }
 

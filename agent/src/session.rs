@@ -77,7 +77,7 @@ impl Session {
             hooks::install(&mut tables);
             tables.keep_hooks();
             agent.hooked_at_start(true);
-            self.record(agent);
+            self.record(agent, true);
         } else {
             tables.save_originals();
             hooks::watch_new_queues(&mut tables);
@@ -105,6 +105,7 @@ impl Session {
     }
 
     fn let_go(&mut self, agent: &Agent) {
+        agent.measuring.wind_up();
         agent.sampling.end(agent);
         agent.timeline.end(agent);
         agent.queues.release_all(agent);
@@ -138,7 +139,9 @@ impl Session {
             Phase::Wanted => self.arm(agent),
             Phase::Arming { grace, entries } => match grace.is_over() {
                 false => return Some(SWITCHING_PAUSE),
-                true if self.tables.as_ref().is_some_and(|tables| tables.snapshot() == *entries) => self.record(agent),
+                true if self.tables.as_ref().is_some_and(|tables| tables.snapshot() == *entries) => {
+                    self.record(agent, false)
+                }
                 true => {
                     // It may have saved an entry before our hook came, so that some calls would miss us.
                     self.is_contested = true;
@@ -146,11 +149,16 @@ impl Session {
                 }
             },
             Phase::Recording if is_unwanted => {
+                agent.measuring.stop();
                 agent.queues.settle();
                 self.phase = Phase::Settling { until: Instant::now() + SETTLING };
                 self.answer(agent, State::Settling);
             }
-            Phase::Recording => return Some(if agent.harvest() { BUSY_PAUSE } else { IDLE_PAUSE }),
+            Phase::Recording => {
+                return Some(if agent.harvest() | agent.measuring.resume_copies() { BUSY_PAUSE } else { IDLE_PAUSE });
+            }
+            // A kernel that has left its queue must end before what lay behind it may go.
+            Phase::Settling { .. } if !agent.measuring.try_end() => return Some(BUSY_PAUSE),
             Phase::Settling { until } if agent.harvest() && Instant::now() < *until => {
                 return Some(SWITCHING_PAUSE);
             }
@@ -185,10 +193,12 @@ impl Session {
         }
     }
 
-    fn record(&mut self, agent: &'static Agent) {
+    fn record(&mut self, agent: &'static Agent, is_runtime_new: bool) {
         if let Some(settings) = agent.link.settings() {
             agent.timeline.begin(agent, &settings.timeline);
             agent.sampling.begin(agent, &settings.sampling);
+            agent.measuring.begin(agent, &settings, is_runtime_new);
+            self.tables.iter_mut().filter(|_| settings.counters.is_on()).for_each(hooks::correct_clock);
         }
         agent.queues.record(agent);
         self.phase = Phase::Recording;
@@ -197,6 +207,7 @@ impl Session {
 
     fn end(&mut self, agent: &Agent, state: State) {
         self.phase = Phase::Over;
+        agent.measuring.wind_up();
         agent.sampling.end(agent);
         agent.timeline.end(agent);
         agent.watches.forget_all();

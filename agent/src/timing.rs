@@ -24,7 +24,7 @@ use std::{
 /// Reports how one queue's dispatches ended.
 pub struct Results {
     queue: u64,
-    gpu: Gpu,
+    pub gpu: Gpu,
     link: &'static Link,
     /// The lowest and highest tick reported since the last [`Clock`].
     unconverted: Mutex<Option<[u64; 2]>>,

@@ -6,15 +6,18 @@ use crate::{
     doorbell::Device,
     hsa::{Gpu, Queue, Signal},
     kernels::Described,
+    measure::Gate,
     os,
     owners::Owners,
     sampling::Run,
     timing::InFlight,
 };
 use gpu_trace_common::{
-    aql::Packet,
+    aql::{BARRIER_AND, Packet},
+    counters::Measured,
     record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket},
 };
+use zerocopy::FromZeros;
 
 pub struct Tracer {
     pub agent: &'static Agent,
@@ -24,6 +27,8 @@ pub struct Tracer {
     pub owners: &'static Owners,
     pub described: Described,
     pub in_flight: InFlight,
+    /// While kernels are measured.
+    pub gate: Option<Gate>,
     pub last_over_advance: u64,
     /// If not, it only looks out for the reuse of watched signals.
     pub is_recording: bool,
@@ -68,6 +73,27 @@ impl Tracer {
         }
         signal
     }
+
+    /// Records the dispatch that the gate holds at `index` as launched, and puts a barrier that does nothing in its slot.
+    /// Returns the signal that [`Self::complete`] must be given, or `None` if the dispatch is no longer held.
+    pub fn withdraw(&mut self, index: u64) -> Option<Option<Signal>> {
+        let is_held = self.doubt.is_none() && self.gate.as_mut()?.withdraw(index);
+        is_held.then(|| {
+            let signal = self.trace(&self.queue.packet(index), index, index);
+            if let Some((gate, own)) = self.gate.as_ref().zip(signal.filter(|&signal| !self.in_flight.owns(signal))) {
+                gate.will_complete(own);
+            }
+            self.queue.write(index, Packet { header: BARRIER_AND.into(), ..Packet::new_zeroed() }.isolated());
+            signal
+        })
+    }
+
+    /// Ends a withdrawn dispatch, as the device would have.
+    pub fn complete(&mut self, signal: Option<Signal>, ticks: [u64; 2]) {
+        if self.gate.as_mut().is_some_and(|gate| std::mem::take(&mut gate.is_fenced)) {
+            signal.inspect(|signal| signal.complete(ticks));
+        }
+    }
 }
 
 impl Device for Tracer {
@@ -95,11 +121,22 @@ impl Device for Tracer {
         self.queue.is_written(index)
     }
 
+    fn admits(&mut self, index: u64) -> bool {
+        self.gate.as_mut().is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
+    }
+
     fn prepare(&mut self, index: u64) {
         let packet = self.queue.packet(index);
         let signal = self.trace(&packet, index, index);
         if signal != Signal::completed_by(&packet) {
             self.queue.set_completion_signal(index, signal);
+        }
+        if let Some(gate) = &mut self.gate
+            && let Some(shortfall) =
+                gate.passed(&packet, signal, signal.is_some_and(|signal| self.in_flight.owns(signal)))
+        {
+            let (queue, shortfall) = (self.queue.id(), shortfall as u64);
+            self.agent.link.send(&Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host: 0 }, &[]);
         }
     }
 

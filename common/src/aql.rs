@@ -6,6 +6,12 @@ pub const VENDOR: u8 = 0;
 /// A slot that its producer has not finished, or that the device has consumed.
 pub const INVALID: u8 = 1;
 pub const DISPATCH: u8 = 2;
+pub const BARRIER_AND: u8 = 3;
+const BARRIER_OR: u8 = 5;
+
+// In the header.
+const BARRIER_BIT: u16 = 1 << 8;
+const SYSTEM_FENCES: u16 = 2 << 9 | 2 << 11;
 
 // Vendor formats.
 const PM4: u8 = 1;
@@ -45,6 +51,27 @@ layouts! {
     }
 }
 
+/// What a barrier packet waits for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Condition {
+    pub signal: u64,
+    mask: i64,
+    /// An `hsa_signal_condition_t`.
+    relation: u32,
+    value: i64,
+}
+
+impl Condition {
+    pub fn is_met_by(&self, value: i64) -> bool {
+        match self.relation {
+            0 => value & self.mask == self.value,
+            1 => value & self.mask != self.value,
+            2 => value & self.mask < self.value,
+            _ => value & self.mask >= self.value,
+        }
+    }
+}
+
 impl Packet {
     pub fn kind(&self) -> u8 {
         self.header as u8
@@ -66,6 +93,31 @@ impl Packet {
         };
         let Self { kernel_object, scratch_bytes, lds_bytes, workgroup, .. } = *self;
         Some(Dispatch { kernel_object, grid, scratch_bytes, lds_bytes, workgroup, padding: [0; 3] })
+    }
+
+    /// Whether it waits for all earlier packets of its queue to end.
+    pub fn is_ordered(&self) -> bool {
+        self.header & BARRIER_BIT != 0
+    }
+
+    /// The same packet, made to wait for earlier ones, and to see and leave all memory up to date.
+    pub fn isolated(&self) -> Self {
+        Self { header: u16::from(self.kind()) | BARRIER_BIT | SYSTEM_FENCES, ..*self }
+    }
+
+    /// For a barrier: whether any one of its conditions is enough, and those conditions.
+    pub fn conditions(&self) -> Option<(bool, [Option<Condition>; 5])> {
+        let [_, words @ .., _, _]: [u64; 8] = zerocopy::transmute!(*self);
+        let has_fired = |signal| (signal != 0).then_some(Condition { signal, mask: -1, relation: 0, value: 0 });
+        match self.kind() {
+            BARRIER_AND | BARRIER_OR => Some((self.kind() == BARRIER_OR, words.map(has_fired))),
+            VENDOR if self.setup as u8 == BARRIER_VALUE => {
+                let [signal, value, mask, relation, _] = words;
+                let condition = Condition { signal, mask: mask as i64, relation: relation as u32, value: value as i64 };
+                Some((false, [(signal != 0).then_some(condition), None, None, None, None]))
+            }
+            _ => None,
+        }
     }
 
     /// The format of a vendor packet that we do not understand.

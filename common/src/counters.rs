@@ -8,6 +8,8 @@ pub const MAX_EVENTS: usize = 4096;
 pub const MAX_PASSES: u32 = 10_000;
 pub const MAX_PATTERN_BYTES: usize = 4096;
 pub const MAX_RANGES: usize = 256;
+/// Unless this is 0, HIP writes kernel arguments and small uploads straight into device memory, and a replay would undo that.
+pub const LARGE_BAR_VARIABLE: &str = "ROC_ENABLE_LARGE_BAR";
 
 layouts! {
     /// A hardware event. The agent counts it in every instance of its block.
@@ -74,9 +76,10 @@ layouts! {
         pub padding: u32,
     }
 
-    /// Followed by the reason that the agent cannot do something that the user asked for. That fails the recording.
-    pub struct Unable: 8 {
-        pub padding: u64,
+    /// Followed by a text for the user.
+    pub struct Notice: 8 {
+        /// If not 0, the text says why the agent cannot do something that was asked for. That fails the recording.
+        pub is_failure: u64,
     }
 }
 

@@ -11,3 +11,14 @@ pub struct Settings {
     pub sampling: sampling::Settings,
     pub counters: counters::Settings,
 }
+
+impl Settings {
+    pub fn is_sampling(&self) -> bool {
+        self.sampling.interval != 0
+    }
+
+    /// Counters and samples need passes of their own.
+    pub fn may_replay(&self) -> bool {
+        self.counters.may_replay() || self.counters.is_on() && self.is_sampling()
+    }
+}

@@ -18,12 +18,20 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
     // SAFETY: the program's own arguments.
     let status = unsafe { EXECUTABLE_FREEZE.original()(executable, options) };
     if status == SUCCESS {
-        agent::with(|agent| agent.queues.is_recording().then(|| agent.kernels.loaded(executable, &agent.link)));
+        agent::with(|agent| {
+            agent.measuring.note(|inventory| inventory.loaded(executable));
+            agent.queues.is_recording().then(|| agent.kernels.loaded(executable, &agent.link))
+        });
     }
     status
 }
 
 extern "C" fn destroy(executable: Executable) -> Status {
-    agent::with(|agent| agent.kernels.unloading(executable));
+    let _visit = agent::with(|agent| {
+        let visit = agent.measuring.between_replays();
+        agent.measuring.note(|inventory| inventory.unloading(executable));
+        agent.kernels.unloading(executable);
+        visit
+    });
     EXECUTABLE_DESTROY.original()(executable)
 }

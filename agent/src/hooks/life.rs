@@ -44,6 +44,7 @@ unsafe extern "C" fn create(
 }
 
 extern "C" fn destroy(queue: Option<Queue>) -> Status {
+    let _visit = agent::with(|agent| agent.measuring.between_replays());
     let in_flight = agent::with(|agent| agent.queues.release(agent, queue?)).flatten();
     let status = QUEUE_DESTROY.original()(queue);
     if let Some(in_flight) = in_flight {

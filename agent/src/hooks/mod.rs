@@ -1,12 +1,16 @@
 //! The functions that take the place of the runtime's own. Each ends by doing what the program asked.
 
+mod clock;
 mod code;
+mod copy;
 mod index;
 pub mod intercept;
 mod life;
+mod memory;
 mod signal;
 mod wait;
 
+pub use clock::install as correct_clock;
 pub use life::{watch_new_queues, watch_shut_down};
 
 use crate::hsa::Tables;
@@ -16,6 +20,8 @@ pub fn install(tables: &mut Tables) {
     tables.save_originals();
     life::watch_queues(tables);
     code::install(tables);
+    copy::install(tables);
+    memory::install(tables);
     index::install(tables);
     signal::install(tables);
     wait::install(tables);

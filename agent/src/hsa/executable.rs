@@ -2,8 +2,8 @@
 
 use super::{Gpu, SUCCESS, Status, table};
 use gpu_trace_common::{hsa::KernelDescriptor, record};
-use std::{ffi::c_void, ptr};
-use zerocopy::FromZeros;
+use std::{ffi::c_void, ops::Range, ptr};
+use zerocopy::{FromBytes, FromZeros};
 
 /// `hsa_executable_t`. The runtime checks these handles itself.
 #[repr(transparent)]
@@ -96,6 +96,20 @@ impl Executable {
         Some(self.list(loader.iterate_code_objects?, loader.code_object_info?).iter().filter_map(describe).collect())
     }
 
+    /// The segments that kernels can write to. `None` if they cannot be told.
+    pub fn variables(self) -> Option<Vec<(Gpu, Range<usize>)>> {
+        let (loader, mut variables) = (Loader::get(), Vec::new());
+        for code in self.list(loader.iterate_code_objects?, loader.code_object_info?) {
+            let (base, size, delta) =
+                (code.get(CODE_LOAD_BASE)?, code.get(CODE_LOAD_SIZE)?, code.get(CODE_LOAD_DELTA)?);
+            // SAFETY: the copy is that long, and lives as long as the executable.
+            let image = unsafe { std::slice::from_raw_parts(loader.host_copy(base, size)?, size as usize) };
+            let gpu = code.get(CODE_AGENT)?;
+            variables.extend(writable_segments(image, delta)?.map(|segment| (gpu, segment)));
+        }
+        Some(variables)
+    }
+
     fn list(self, iterate: table::Iterate, get_info: GetInfo) -> Vec<Item> {
         extern "C" fn collect(_: Executable, handle: u64, handles: &mut Vec<u64>) -> Status {
             handles.push(handle);
@@ -130,6 +144,25 @@ impl Loader {
         let (first, last) = (host_address(base)?, size.checked_sub(1)?);
         (host_address(base + last)? == first.wrapping_add(last as usize)).then_some(first)
     }
+}
+
+/// A loaded code object starts with its ELF header. What only the loader writes is a segment of its own, and left out.
+fn writable_segments(image: &[u8], load_delta: u64) -> Option<impl Iterator<Item = Range<usize>>> {
+    const LOAD: u64 = 1;
+    const READ_ONLY_AFTER_RELOCATION: u64 = 0x6474_e552;
+    const WRITABLE: u64 = 2 << 32;
+    let (header, _) = <[u64; 8]>::read_from_prefix(image).ok().filter(|_| image.starts_with(b"\x7fELF"))?;
+    let (segments, _) =
+        <[[u64; 7]]>::ref_from_prefix_with_elems(image.get(header[4] as usize..)?, header[7] as u16 as usize).ok()?;
+    let of_kind = move |wanted| {
+        let matching = segments.iter().filter(move |segment| segment[0] & 0xffff_ffff == wanted);
+        matching.map(move |&[kind, _, address, _, _, bytes, _]| (kind, (load_delta + address) as usize, bytes as usize))
+    };
+    let is_fixed =
+        move |start, bytes| of_kind(READ_ONLY_AFTER_RELOCATION).any(|(_, at, length)| at == start && length >= bytes);
+    let writable =
+        of_kind(LOAD).filter(move |&(kind, start, bytes)| kind & WRITABLE != 0 && bytes > 0 && !is_fixed(start, bytes));
+    Some(writable.map(|(_, start, bytes)| start..start + bytes))
 }
 
 fn kernel_in(code: &record::CodeObject, image: Option<*const u8>, symbol: &Item) -> Option<LoadedKernel> {

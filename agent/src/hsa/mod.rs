@@ -1,22 +1,46 @@
 //! The HSA runtime, behind safe types. The agent links against no ROCm library.
 
+pub mod aqlprofile;
 mod executable;
+mod hip;
+pub mod memory;
 mod private;
 mod queue;
 mod signal;
 pub mod table;
 
 pub use executable::{Executable, LoadedCode, LoadedKernel};
+pub use hip::Hip;
 pub use private::{Interception, LastHandler};
 pub use queue::Queue;
 pub use signal::Signal;
 pub use table::{RootTable, Tables};
 
-use gpu_trace_common::record::GpuAddress;
+use gpu_trace_common::{counters::unpadded, record::GpuAddress};
+use zerocopy::FromBytes;
 
 /// `hsa_status_t`.
 pub type Status = u32;
 pub const SUCCESS: Status = 0;
+
+fn system_info(attribute: u32) -> u64 {
+    let mut value = 0u64;
+    // SAFETY: none that we ask for is longer.
+    unsafe { table::SYSTEM_GET_INFO.original()(attribute, (&raw mut value).cast()) };
+    value
+}
+
+/// Now, on the clock of [`Gpu::time_of`].
+pub fn timestamp() -> u64 {
+    const TIMESTAMP: u32 = 2;
+    system_info(TIMESTAMP)
+}
+
+/// As they do with XNACK on.
+pub fn gpus_reach_pageable_memory() -> bool {
+    const SVM_ACCESSIBLE_BY_DEFAULT: u32 = 0x202;
+    system_info(SVM_ACCESSIBLE_BY_DEFAULT) != 0
+}
 
 /// `hsa_agent_t`. The runtime checks these handles itself.
 #[repr(transparent)]
@@ -24,24 +48,60 @@ pub const SUCCESS: Status = 0;
 pub struct Gpu(u64);
 
 impl Gpu {
-    pub fn all() -> Vec<Self> {
-        extern "C" fn collect(agent: Gpu, gpus: &mut Vec<Gpu>) -> Status {
-            const DEVICE: u32 = 17;
-            const GPU: u32 = 1;
-            gpus.extend(Some(agent).filter(|agent| agent.number(DEVICE) == GPU));
+    /// CPUs too.
+    pub fn agents() -> Vec<Self> {
+        extern "C" fn collect(agent: Gpu, agents: &mut Vec<Gpu>) -> Status {
+            agents.push(agent);
             SUCCESS
         }
-        let mut gpus = Vec::new();
-        table::ITERATE_AGENTS.original()(collect, &mut gpus);
-        gpus
+        let mut agents = Vec::new();
+        table::ITERATE_AGENTS.original()(collect, &mut agents);
+        agents
+    }
+
+    pub fn all() -> Vec<Self> {
+        Self::agents().into_iter().filter(|agent| agent.is_gpu()).collect()
+    }
+
+    pub fn is_gpu(self) -> bool {
+        const DEVICE: u32 = 17;
+        const GPU: u32 = 1;
+        self.number(DEVICE) == GPU
+    }
+
+    /// `T` is plain data that is as long as the attribute.
+    fn info<T: FromBytes>(self, attribute: u32) -> Option<T> {
+        let mut value = T::new_zeroed();
+        // SAFETY: there is room for the attribute.
+        let status = unsafe { table::AGENT_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };
+        (status == SUCCESS).then_some(value)
+    }
+
+    pub fn nearest_cpu(self) -> Self {
+        const NEAREST_CPU: u32 = 0xa113;
+        let first = || Self::agents().into_iter().find(|agent| !agent.is_gpu());
+        self.info(NEAREST_CPU).map(Self).or_else(first).unwrap_or_default()
+    }
+
+    /// Such as `gfx942`.
+    pub fn target(self) -> String {
+        const NAME: u32 = 0;
+        unpadded(&self.info(NAME).unwrap_or([0u8; 64])).into()
+    }
+
+    pub fn xccs(self) -> u32 {
+        const NUM_XCC: u32 = 0xa111;
+        self.number(NUM_XCC).max(1)
+    }
+
+    pub fn free_memory(self) -> Option<usize> {
+        const MEMORY_AVAIL: u32 = 0xa015;
+        self.info(MEMORY_AVAIL)
     }
 
     /// For an attribute of 32 bits.
     pub fn number(self, attribute: u32) -> u32 {
-        let mut value = 0u32;
-        // SAFETY: there is room for the attribute.
-        unsafe { table::AGENT_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };
-        value
+        self.info(attribute).unwrap_or(0)
     }
 
     pub fn address(self) -> GpuAddress {

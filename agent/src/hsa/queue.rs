@@ -7,7 +7,11 @@ use gpu_trace_common::{
 };
 use std::{
     num::NonZeroUsize,
-    sync::atomic::{AtomicU16, Ordering::Acquire},
+    ptr,
+    sync::atomic::{
+        AtomicU16,
+        Ordering::{Acquire, Release},
+    },
 };
 
 /// A live `hsa_queue_t*`. Only the runtime makes these, and the agent lets go of each before it is destroyed.
@@ -24,6 +28,33 @@ macro_rules! fixed {
 }
 
 impl Queue {
+    /// One of the agent's own. The runtime gives it scratch memory as its kernels need it.
+    pub fn create(gpu: Gpu) -> Option<Self> {
+        const SLOTS: u32 = 64;
+        const MULTI_PRODUCER: u32 = 0;
+        let (mut queue, none) = (None::<Self>, ptr::null_mut());
+        let create = table::QUEUE_CREATE.original();
+        // SAFETY: the pointer is to a local, of the same layout.
+        unsafe { create(gpu, SLOTS, MULTI_PRODUCER, none, none, u32::MAX, u32::MAX, (&raw mut queue).cast()) };
+        queue.filter(|queue| queue.is_hardware() && queue.enable_profiling())
+    }
+
+    pub fn destroy(self) {
+        table::QUEUE_DESTROY.original()(Some(self));
+    }
+
+    /// Whether a kernel would run on `plain` as it does here.
+    pub fn is_like(self, plain: Self) -> bool {
+        const COOPERATIVE: u32 = 2;
+        fixed!(self, kind) != COOPERATIVE && self.cu_mask() == plain.cu_mask()
+    }
+
+    fn cu_mask(self) -> Option<[u32; 32]> {
+        let mut mask = [0; 32];
+        // SAFETY: it is told how many bits there are.
+        (unsafe { table::GET_CU_MASK.if_present()?(self, 32 * 32, mask.as_mut_ptr()) } == SUCCESS).then_some(mask)
+    }
+
     pub fn address(self) -> usize {
         self.0.get()
     }
@@ -103,6 +134,16 @@ impl Queue {
     pub fn packet(self, index: u64) -> Packet {
         // SAFETY: the slot is in the ring, and any bytes are a packet.
         unsafe { self.slot(index).read_volatile() }
+    }
+
+    /// For a slot that the device has not been told of.
+    pub fn write(self, index: u64, packet: Packet) {
+        // SAFETY: the slot is in the ring, and starts with its header.
+        unsafe {
+            self.slot(index).write_volatile(Packet { header: aql::INVALID.into(), ..packet });
+            // Release: pairs with the device's read of the header.
+            AtomicU16::from_ptr(self.slot(index).cast()).store(packet.header, Release);
+        }
     }
 
     /// For a written packet that the device has not been told of.

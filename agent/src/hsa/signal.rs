@@ -2,7 +2,7 @@
 
 use super::{Gpu, Queue, SUCCESS, table};
 use gpu_trace_common::{
-    aql::Packet,
+    aql::{Condition, Packet},
     hsa::{DOORBELL, Signal as Layout},
 };
 use std::{
@@ -10,7 +10,7 @@ use std::{
     num::NonZeroUsize,
     sync::atomic::{
         AtomicU64,
-        Ordering::{Acquire, Relaxed},
+        Ordering::{Acquire, Relaxed, Release},
     },
 };
 
@@ -32,6 +32,27 @@ impl Signal {
     /// For a packet that is on its way to the device, which trusts the handle too.
     pub fn completed_by(packet: &Packet) -> Option<Self> {
         NonZeroUsize::new(packet.completion_signal as usize).map(Self)
+    }
+
+    /// For a barrier that is on its way to the device.
+    pub fn meets(condition: &Condition) -> bool {
+        NonZeroUsize::new(condition.signal as usize).is_none_or(|handle| condition.is_met_by(Self(handle).value()))
+    }
+
+    pub fn set(self, value: i64) {
+        table::SIGNAL_STORE[0].original()(self, value);
+    }
+
+    pub fn decrement(self) {
+        table::SIGNAL_SUBTRACT.original()(self, 1);
+    }
+
+    /// Does what the device does at the end of a packet.
+    pub fn complete(self, [start, end]: [u64; 2]) {
+        self.field(offset_of!(Layout, start_tick)).store(start, Relaxed);
+        // Release: pairs with the load in `ticks`.
+        self.field(offset_of!(Layout, end_tick)).store(end, Release);
+        self.decrement();
     }
 
     pub fn destroy(self) {

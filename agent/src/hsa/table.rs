@@ -35,13 +35,19 @@ const MAX_ENTRIES: usize = 128;
 const NEWEST: [u32; 3] = [3, 2, 2];
 /// How many entries each table must have: all those named below, but for the ones marked as later additions.
 const REQUIRED: [usize; 2] = [108, 16];
+/// Two entries for copy engines were put into the midst of AMD's table, which then had this many.
+const WITH_ENGINES: usize = 55;
+const ENGINE_ENTRIES: usize = 16;
+/// Older tables agree on this many.
+const BEFORE_ENGINES_IN_ORDER: usize = 47;
 
 /// Written before the hooks that use them are put in the tables.
 static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] = [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
 
 /// The live tables, and the hooks that calls through them reach.
 pub struct Tables {
-    slots: [&'static [AtomicUsize]; 2],
+    /// Numbered as in the newest runtime.
+    slots: [Vec<Option<&'static AtomicUsize>>; 2],
     majors: [u32; 2],
     /// From the start of the runtime's library to its tables. Its code lies between.
     runtime: Range<usize>,
@@ -55,6 +61,7 @@ pub struct Tables {
 struct Hook {
     table: usize,
     index: usize,
+    slot: &'static AtomicUsize,
     function: usize,
     lasts: bool,
 }
@@ -90,7 +97,8 @@ impl Tables {
     pub unsafe fn new(tables: [*mut Table; 2]) -> Result<Self, String> {
         let end = tables[CORE] as usize;
         let runtime = os::library_of(end).map_or(end, |library| library.dli_fbase as usize)..end;
-        let mut found = Self { slots: [&[]; 2], majors: [0; 2], runtime, hooks: Vec::new(), removed: Vec::new() };
+        let mut found =
+            Self { slots: Default::default(), majors: [0; 2], runtime, hooks: Vec::new(), removed: Vec::new() };
         for (table, name) in [(CORE, "core"), (AMD, "AMD")] {
             // SAFETY: every table starts with its version.
             let TableVersion { major, bytes, .. } = unsafe { (*tables[table]).version };
@@ -99,8 +107,12 @@ impl Tables {
                 return Err(format!("its HSA runtime has an unknown {name} table: version {major}, {length} entries"));
             }
             // SAFETY: the table says that it is this long.
-            found.slots[table] =
-                unsafe { std::slice::from_raw_parts(tables[table].add(1).cast(), length.min(MAX_ENTRIES)) };
+            let slots = unsafe { std::slice::from_raw_parts(tables[table].add(1).cast(), length.min(MAX_ENTRIES)) };
+            found.slots[table] = slots.iter().map(Some).collect();
+            if table == AMD && major == 1 && length < WITH_ENGINES {
+                found.slots[table].truncate(BEFORE_ENGINES_IN_ORDER);
+                found.slots[table].splice(ENGINE_ENTRIES..ENGINE_ENTRIES, [None; 2]);
+            }
             found.majors[table] = major;
         }
         Ok(found)
@@ -110,7 +122,7 @@ impl Tables {
     pub fn save_originals(&self) {
         for (table, slots) in self.slots.iter().enumerate() {
             for (index, slot) in slots.iter().enumerate().filter(|&(index, _)| !self.is_hooked(table, index)) {
-                let function = slot.load(Relaxed);
+                let function = slot.map_or(0, |slot| slot.load(Relaxed));
                 if !self.removed.contains(&function) {
                     ORIGINALS[table][index].store(function, Relaxed);
                 }
@@ -120,13 +132,13 @@ impl Tables {
 
     /// Does nothing if this runtime lacks the entry, or if it has its hook already.
     pub fn replace<F: Copy>(&mut self, Entry { table, index, since_major, .. }: Entry<F>, hook: F) {
-        let slot = self.slots[table].get(index).filter(|_| self.majors[table] >= since_major);
+        let slot = self.slot(table, index).filter(|_| self.majors[table] >= since_major);
         if let Some(slot) = slot.filter(|_| !self.is_hooked(table, index)) {
             // SAFETY: `F` is a function pointer.
             let function = unsafe { transmute_copy(&hook) };
             // The runtime reads it plainly. SeqCst: the grace period that follows must not begin sooner.
             slot.store(function, SeqCst);
-            self.hooks.push(Hook { table, index, function, lasts: false });
+            self.hooks.push(Hook { table, index, slot, function, lasts: false });
         }
     }
 
@@ -144,11 +156,10 @@ impl Tables {
 
     /// Removes the hooks, but for those that another tool now calls.
     pub fn restore(&mut self) {
-        let slots = self.slots;
         self.removed = self.hooks.iter().map(|hook| hook.function).collect();
-        self.hooks.retain(|&Hook { table, index, function, lasts }| {
+        self.hooks.retain(|&Hook { table, index, slot, function, lasts }| {
             let original = ORIGINALS[table][index].load(Relaxed);
-            lasts || slots[table][index].compare_exchange(function, original, Relaxed, Relaxed).is_err()
+            lasts || slot.compare_exchange(function, original, Relaxed, Relaxed).is_err()
         });
     }
 
@@ -159,17 +170,21 @@ impl Tables {
 
     /// What calls to the hooked entries reach first.
     pub fn snapshot(&self) -> Vec<usize> {
-        self.hooks.iter().map(|hook| self.slots[hook.table][hook.index].load(Relaxed)).collect()
+        self.hooks.iter().map(|hook| hook.slot.load(Relaxed)).collect()
     }
 
     /// What the entry holds now, whoever put it there.
     pub fn current<F: Copy>(&self, entry: Entry<F>) -> usize {
-        self.slots[entry.table][entry.index].load(Relaxed)
+        self.slot(entry.table, entry.index).map_or(0, |slot| slot.load(Relaxed))
     }
 
     /// Whether calls to the entry go on from our hook to another tool's.
     pub fn has_tool_beneath<F: Copy>(&self, entry: Entry<F>) -> bool {
         !self.runtime.contains(&ORIGINALS[entry.table][entry.index].load(Relaxed))
+    }
+
+    fn slot(&self, table: usize, index: usize) -> Option<&'static AtomicUsize> {
+        *self.slots[table].get(index)?
     }
 
     fn is_hooked(&self, table: usize, index: usize) -> bool {
@@ -204,6 +219,7 @@ pub type GetInfo<T> = unsafe extern "C" fn(T, u32, Any) -> Status;
 pub type AsyncHandler = unsafe extern "C" fn(i64, Any) -> bool;
 
 pub const SHUT_DOWN: Entry<extern "C" fn() -> Status> = Entry::new(CORE, 1);
+pub const SYSTEM_GET_INFO: Entry<unsafe extern "C" fn(u32, Any) -> Status> = Entry::new(CORE, 2);
 type EachAgent = extern "C" fn(Gpu, &mut Vec<Gpu>) -> Status;
 pub const ITERATE_AGENTS: Entry<extern "C" fn(EachAgent, &mut Vec<Gpu>) -> Status> = Entry::new(CORE, 5);
 pub const AGENT_GET_INFO: Entry<GetInfo<Gpu>> = Entry::new(CORE, 6);
@@ -229,6 +245,7 @@ pub const SIGNAL_STORE: [Entry<extern "C" fn(Signal, i64)>; 4] =
     [Entry::new(CORE, 42), Entry::new(CORE, 41), Entry::new(CORE, 103), Entry::new(CORE, 102)];
 pub const SIGNAL_WAIT: [Entry<extern "C" fn(Signal, u32, i64, u64, u32) -> i64>; 2] =
     [Entry::new(CORE, 44), Entry::new(CORE, 43)];
+pub const SIGNAL_SUBTRACT: Entry<extern "C" fn(Signal, i64)> = Entry::new(CORE, 67);
 pub type GroupWait = unsafe extern "C" fn(u64, Any, Any, u32, Any, Any) -> Status;
 pub const SIGNAL_GROUP_WAIT: [Entry<GroupWait>; 2] = [Entry::new(CORE, 106), Entry::new(CORE, 107)];
 
@@ -247,10 +264,13 @@ pub const ASYNC_HANDLER: Entry<unsafe extern "C" fn(Option<Signal>, u32, i64, Op
 pub type ManyWait = unsafe extern "C" fn(u32, Any, Any, Any, u64, u32, Any) -> u32;
 /// For any, then for all, which is a later addition.
 pub const SIGNAL_MANY_WAIT: [Entry<ManyWait>; 2] = [Entry::new(AMD, 9), Entry::new(AMD, 71).since(2)];
-pub type Copying = unsafe extern "C" fn(Any, Gpu, Any, Gpu, usize, u32, Any, Option<Signal>) -> Status;
+pub type Copying = unsafe extern "C" fn(usize, Gpu, usize, Gpu, usize, u32, *const Signal, Option<Signal>) -> Status;
 pub const ASYNC_COPY: Entry<Copying> = Entry::new(AMD, 15);
-pub type EngineCopying = unsafe extern "C" fn(Any, Gpu, Any, Gpu, usize, u32, Any, Option<Signal>, u32, bool) -> Status;
+pub type EngineCopying =
+    unsafe extern "C" fn(usize, Gpu, usize, Gpu, usize, u32, *const Signal, Option<Signal>, u32, bool) -> Status;
 /// A later addition.
-pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, 16).since(2);
+pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, ENGINE_ENTRIES);
+/// A later addition.
+pub const GET_CU_MASK: Entry<unsafe extern "C" fn(Queue, u32, *mut u32) -> Status> = Entry::new(AMD, 52);
 /// A later addition.
 pub const QUEUE_GET_INFO: Entry<GetInfo<Queue>> = Entry::new(AMD, 68).since(2);

@@ -1,0 +1,157 @@
+//! Copies and fills, none of which may run during a replay.
+
+use crate::{
+    agent,
+    hsa::{
+        Gpu, Signal, Status, Tables,
+        memory::{COPY_NOW, End},
+        table::{AMD, ASYNC_COPY, ASYNC_COPY_ON_ENGINE, Entry},
+    },
+};
+use gpu_trace_common::record::Outcome;
+
+/// `hsa_pitched_ptr_t`: an address, and the bytes from row to row and from slice to slice.
+type Pitched = [usize; 3];
+/// `hsa_dim3_t`.
+type Extent = [u32; 3];
+type RectangleCopying = unsafe extern "C" fn(
+    Option<&Pitched>,
+    Option<&Extent>,
+    Option<&Pitched>,
+    Option<&Extent>,
+    Option<&Extent>,
+    Gpu,
+    u32,
+    u32,
+    *const Signal,
+    Option<Signal>,
+) -> Status;
+
+const COPY_RECTANGLE: Entry<RectangleCopying> = Entry::new(AMD, 40);
+const FILL: Entry<unsafe extern "C" fn(usize, u32, usize) -> Status> = Entry::new(AMD, 24);
+
+pub fn install(tables: &mut Tables) {
+    tables.replace(ASYNC_COPY, copy);
+    tables.replace(ASYNC_COPY_ON_ENGINE, copy_on_engine);
+    tables.replace(COPY_RECTANGLE, copy_rectangle);
+    tables.replace(COPY_NOW, copy_now);
+    tables.replace(FILL, fill);
+}
+
+/// What the program asks an engine to move.
+pub struct Transfer {
+    pub to: End,
+    pub from: End,
+    pub bytes: usize,
+}
+
+/// `start` is given the signals to wait for. It is called now or, while kernels are measured, once they have fired.
+///
+/// # Safety
+///
+/// `after` is null or points to `count` signals.
+unsafe fn submit(
+    _transfer: Transfer,
+    (count, after): (u32, *const Signal),
+    done: Option<Signal>,
+    start: impl Fn(u32, *const Signal) -> Status + Copy + Send + 'static,
+) -> Status {
+    let managed = agent::with(|agent| {
+        let done = done.filter(|_| (count == 0) == after.is_null())?;
+        agent.watches.settle(done, Some(Outcome::SharedSignal));
+        // SAFETY: the caller's promise.
+        let after = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(after, count as usize) } };
+        agent.measuring.copy(after, done, move |after| {
+            start(after.len() as u32, if after.is_empty() { std::ptr::null() } else { after.as_ptr() })
+        })
+    });
+    managed.flatten().unwrap_or_else(|| start(count, after))
+}
+
+fn transfer(to: usize, to_agent: Gpu, from: usize, from_agent: Gpu, bytes: usize) -> Transfer {
+    Transfer { to: End { address: to, owner: to_agent }, from: End { address: from, owner: from_agent }, bytes }
+}
+
+unsafe extern "C" fn copy(
+    to: usize,
+    to_agent: Gpu,
+    from: usize,
+    from_agent: Gpu,
+    bytes: usize,
+    count: u32,
+    after: *const Signal,
+    done: Option<Signal>,
+) -> Status {
+    // SAFETY: the program's own arguments, which must stay valid until the copy ends.
+    unsafe {
+        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, move |count, after| {
+            ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done)
+        })
+    }
+}
+
+unsafe extern "C" fn copy_on_engine(
+    to: usize,
+    to_agent: Gpu,
+    from: usize,
+    from_agent: Gpu,
+    bytes: usize,
+    count: u32,
+    after: *const Signal,
+    done: Option<Signal>,
+    engine: u32,
+    force: bool,
+) -> Status {
+    // SAFETY: as in `copy`.
+    unsafe {
+        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, move |count, after| {
+            ASYNC_COPY_ON_ENGINE.original()(to, to_agent, from, from_agent, bytes, count, after, done, engine, force)
+        })
+    }
+}
+
+unsafe extern "C" fn copy_rectangle(
+    to: Option<&Pitched>,
+    to_offset: Option<&Extent>,
+    from: Option<&Pitched>,
+    from_offset: Option<&Extent>,
+    extent: Option<&Extent>,
+    gpu: Gpu,
+    direction: u32,
+    count: u32,
+    after: *const Signal,
+    done: Option<Signal>,
+) -> Status {
+    const HOST_TO_DEVICE: u32 = 1;
+    const DEVICE_TO_HOST: u32 = 2;
+    // The copy may start after this call has returned.
+    let ([to, from], extents) =
+        ([to, from].map(Option::<&_>::copied), [to_offset, from_offset, extent].map(Option::<&_>::copied));
+    let end = |pitched: Option<Pitched>, is_host| End {
+        address: pitched.unwrap_or_default()[0],
+        owner: if is_host { gpu.nearest_cpu() } else { gpu },
+    };
+    let bytes = extent.into_iter().flatten().fold(1, |bytes: usize, &length| bytes.saturating_mul(length as usize));
+    let transfer =
+        Transfer { to: end(to, direction == DEVICE_TO_HOST), from: end(from, direction == HOST_TO_DEVICE), bytes };
+    // SAFETY: as in `copy`.
+    unsafe {
+        submit(transfer, (count, after), done, move |count, after| {
+            let [to_offset, from_offset, extent] = extents.each_ref().map(Option::as_ref);
+            let copy = COPY_RECTANGLE.original();
+            copy(to.as_ref(), to_offset, from.as_ref(), from_offset, extent, gpu, direction, count, after, done)
+        })
+    }
+}
+
+unsafe extern "C" fn copy_now(to: usize, from: usize, bytes: usize) -> Status {
+    let _visit = agent::with(|agent| agent.measuring.between_replays());
+    // SAFETY: the program's own arguments.
+    unsafe { COPY_NOW.original()(to, from, bytes) }
+}
+
+unsafe extern "C" fn fill(address: usize, value: u32, count: usize) -> Status {
+    let _visit = agent::with(|agent| agent.measuring.between_replays());
+    // SAFETY: the program's own arguments.
+    unsafe { FILL.original()(address, value, count) }
+}

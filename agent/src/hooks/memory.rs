@@ -1,0 +1,241 @@
+//! Every way in which a GPU comes to reach memory, and ceases to. A replay must know of all that a kernel can change.
+
+use crate::{
+    agent,
+    hsa::{
+        Gpu, SUCCESS, Status, Tables,
+        memory::{ALLOW_ACCESS, POOL_ALLOCATE, POOL_FREE, Pool},
+        table::{AMD, Any, CORE, Entry},
+    },
+    measure::Inventory,
+};
+use std::slice;
+
+type Releasing = unsafe extern "C" fn(usize) -> Status;
+const REGION_ALLOCATE: Entry<unsafe extern "C" fn(Pool, usize, *mut usize) -> Status> = Entry::new(CORE, 33);
+const LOCK: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Any) -> Status> = Entry::new(AMD, 22);
+const LOCK_TO_POOL: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Pool, u32, Any) -> Status> = Entry::new(AMD, 42);
+const MAP_GRAPHICS: Entry<unsafe extern "C" fn(u32, Any, i32, u32, Any, *mut usize, Any, Any) -> Status> =
+    Entry::new(AMD, 25);
+const IPC_CREATE: Entry<unsafe extern "C" fn(usize, usize, Any) -> Status> = Entry::new(AMD, 30);
+const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, usize, u32, Any, *mut usize) -> Status> = Entry::new(AMD, 31);
+const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> = Entry::new(AMD, 46);
+/// The two frees, then unlocking, unmapping a graphics buffer, and detaching.
+const RELEASE: [Entry<Releasing>; 5] =
+    [POOL_FREE, Entry::new(CORE, 34), Entry::new(AMD, 23), Entry::new(AMD, 26), Entry::new(AMD, 32)];
+
+// Later additions.
+/// The second has a further argument, which the first ignores.
+const EXPORT_DMABUF: [Entry<unsafe extern "C" fn(usize, usize, Any, Any, u64) -> Status>; 2] =
+    [Entry::new(AMD, 53).since(2), Entry::new(AMD, 73).since(2)];
+const HANDLE_CREATE: Entry<unsafe extern "C" fn(Pool, usize, u32, u64, *mut u64) -> Status> =
+    Entry::new(AMD, 57).since(2);
+const HANDLE_MAP: Entry<unsafe extern "C" fn(usize, usize, usize, u64, u64) -> Status> = Entry::new(AMD, 59).since(2);
+const HANDLE_UNMAP: Entry<unsafe extern "C" fn(usize, usize) -> Status> = Entry::new(AMD, 60).since(2);
+const SET_ACCESS: Entry<unsafe extern "C" fn(usize, usize, *const Access, usize) -> Status> =
+    Entry::new(AMD, 61).since(2);
+const HANDLE_EXPORT: Entry<unsafe extern "C" fn(Any, u64, u64) -> Status> = Entry::new(AMD, 63).since(2);
+const HANDLE_IMPORT: Entry<unsafe extern "C" fn(i32, *mut u64) -> Status> = Entry::new(AMD, 64).since(2);
+
+/// `hsa_amd_memory_access_desc_t`.
+#[repr(C)]
+struct Access {
+    permissions: u32,
+    agent: Gpu,
+}
+
+const _: () = assert!(size_of::<Access>() == 16);
+
+pub fn install(tables: &mut Tables) {
+    tables.replace(POOL_ALLOCATE, allocate);
+    tables.replace(REGION_ALLOCATE, allocate_in_region);
+    tables.replace(ALLOW_ACCESS, allow_access);
+    tables.replace(LOCK, lock);
+    tables.replace(LOCK_TO_POOL, lock_to_pool);
+    tables.replace(MAP_GRAPHICS, map_graphics);
+    tables.replace(IPC_CREATE, ipc_create);
+    tables.replace(IPC_ATTACH, ipc_attach);
+    tables.replace(SVM_SET, svm_set);
+    let releases = [release::<0>, release::<1>, release::<2>, release::<3>, release::<4>];
+    RELEASE.into_iter().zip(releases).for_each(|(entry, hook)| tables.replace(entry, hook));
+    tables.replace(EXPORT_DMABUF[0], export_dmabuf::<0>);
+    tables.replace(EXPORT_DMABUF[1], export_dmabuf::<1>);
+    tables.replace(HANDLE_CREATE, create_handle);
+    tables.replace(HANDLE_MAP, map_handle);
+    tables.replace(HANDLE_UNMAP, unmap_handle);
+    tables.replace(SET_ACCESS, set_access);
+    tables.replace(HANDLE_EXPORT, export_handle);
+    tables.replace(HANDLE_IMPORT, import_handle);
+}
+
+/// Makes a call, and if it succeeds, notes its effect.
+fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
+    let status = call();
+    if status == SUCCESS {
+        agent::with(|agent| agent.measuring.note(note));
+    }
+    status
+}
+
+/// For a call that would pull memory from under a replay, or let others change it meanwhile.
+fn noted_between_replays(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
+    let _visit = agent::with(|agent| agent.measuring.between_replays());
+    noted(call, note)
+}
+
+/// The program's memory comes before that of a snapshot.
+fn with_room(allocate: impl Fn() -> Status) -> Status {
+    let status = allocate();
+    let room = (status != SUCCESS).then(|| agent::with(|agent| agent.measuring.make_room())).flatten().flatten();
+    if room.is_some() { allocate() } else { status }
+}
+
+unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mut usize) -> Status {
+    // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
+    unsafe {
+        let call = || with_room(|| POOL_ALLOCATE.original()(pool, bytes, flags, address));
+        noted(call, |inventory| inventory.allocated(*address, bytes, pool))
+    }
+}
+
+unsafe extern "C" fn allocate_in_region(pool: Pool, bytes: usize, address: *mut usize) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || with_room(|| REGION_ALLOCATE.original()(pool, bytes, address));
+        noted(call, |inventory| inventory.allocated(*address, bytes, pool))
+    }
+}
+
+unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
+    let _visit = agent::with(|agent| {
+        let visit = agent.measuring.between_replays();
+        // First, as another thread may be given the same address at once.
+        agent.measuring.note(|inventory| inventory.released(address));
+        visit
+    });
+    // SAFETY: as in `allocate`.
+    unsafe { RELEASE[VARIANT].original()(address) }
+}
+
+unsafe extern "C" fn allow_access(count: u32, agents: *const Gpu, flags: Any, address: usize) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || ALLOW_ACCESS.original()(count, agents, flags, address);
+        noted_between_replays(call, |inventory| {
+            inventory.opened(address, slice::from_raw_parts(agents, count as usize))
+        })
+    }
+}
+
+unsafe extern "C" fn lock(address: usize, bytes: usize, agents: Any, count: i32, alias: Any) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { LOCK.original()(address, bytes, agents, count, alias) };
+    noted(call, |inventory| inventory.locked(address, bytes))
+}
+
+unsafe extern "C" fn lock_to_pool(
+    address: usize,
+    bytes: usize,
+    agents: Any,
+    count: i32,
+    pool: Pool,
+    flags: u32,
+    alias: Any,
+) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias) };
+    noted(call, |inventory| inventory.locked(address, bytes))
+}
+
+unsafe extern "C" fn map_graphics(
+    count: u32,
+    agents: Any,
+    file: i32,
+    flags: u32,
+    bytes: Any,
+    address: *mut usize,
+    metadata_bytes: Any,
+    metadata: Any,
+) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || MAP_GRAPHICS.original()(count, agents, file, flags, bytes, address, metadata_bytes, metadata);
+        noted(call, |inventory| inventory.attached(*address))
+    }
+}
+
+unsafe extern "C" fn ipc_create(address: usize, bytes: usize, handle: Any) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { IPC_CREATE.original()(address, bytes, handle) };
+    noted_between_replays(call, |inventory| inventory.exported(address))
+}
+
+unsafe extern "C" fn ipc_attach(handle: Any, bytes: usize, count: u32, agents: Any, address: *mut usize) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || IPC_ATTACH.original()(handle, bytes, count, agents, address);
+        noted(call, |inventory| inventory.attached(*address))
+    }
+}
+
+unsafe extern "C" fn export_dmabuf<const VARIANT: usize>(
+    address: usize,
+    bytes: usize,
+    file: Any,
+    offset: Any,
+    flags: u64,
+) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { EXPORT_DMABUF[VARIANT].original()(address, bytes, file, offset, flags) };
+    noted_between_replays(call, |inventory| inventory.exported(address))
+}
+
+unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, count: usize) -> Status {
+    // SAFETY: as in `allocate`.
+    noted(|| unsafe { SVM_SET.original()(address, bytes, attributes, count) }, Inventory::managed)
+}
+
+unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u64, handle: *mut u64) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || with_room(|| HANDLE_CREATE.original()(pool, bytes, kind, flags, handle));
+        noted(call, |inventory| inventory.handle_created(*handle, pool))
+    }
+}
+
+unsafe extern "C" fn map_handle(address: usize, bytes: usize, offset: usize, handle: u64, flags: u64) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { HANDLE_MAP.original()(address, bytes, offset, handle, flags) };
+    noted(call, |inventory| inventory.mapped(address, bytes, handle))
+}
+
+unsafe extern "C" fn unmap_handle(address: usize, bytes: usize) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { HANDLE_UNMAP.original()(address, bytes) };
+    noted_between_replays(call, |inventory| inventory.unmapped(address..address + bytes))
+}
+
+unsafe extern "C" fn set_access(address: usize, bytes: usize, accesses: *const Access, count: usize) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        noted_between_replays(
+            || SET_ACCESS.original()(address, bytes, accesses, count),
+            |inventory| {
+                for &Access { permissions, agent } in slice::from_raw_parts(accesses, count) {
+                    inventory.access_set(address..address + bytes, agent, permissions);
+                }
+            },
+        )
+    }
+}
+
+unsafe extern "C" fn export_handle(file: Any, handle: u64, flags: u64) -> Status {
+    // SAFETY: as in `allocate`.
+    let call = || unsafe { HANDLE_EXPORT.original()(file, handle, flags) };
+    noted_between_replays(call, |inventory| inventory.handle_shared(handle))
+}
+
+unsafe extern "C" fn import_handle(file: i32, handle: *mut u64) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe { noted(|| HANDLE_IMPORT.original()(file, handle), |inventory| inventory.handle_shared(*handle)) }
+}

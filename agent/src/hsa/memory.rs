@@ -1,0 +1,105 @@
+//! Memory pools, buffers of the agent's own, and copies between them.
+
+use super::{
+    Gpu, SUCCESS, Signal, Status,
+    table::{self, AMD, Any, CORE, Entry, GetInfo},
+};
+use std::ptr;
+
+pub type Allocating = unsafe extern "C" fn(Pool, usize, u32, *mut usize) -> Status;
+pub const POOL_ALLOCATE: Entry<Allocating> = Entry::new(AMD, 13);
+pub const POOL_FREE: Entry<unsafe extern "C" fn(usize) -> Status> = Entry::new(AMD, 14);
+pub type Allowing = unsafe extern "C" fn(u32, *const Gpu, Any, usize) -> Status;
+pub const ALLOW_ACCESS: Entry<Allowing> = Entry::new(AMD, 19);
+pub const COPY_NOW: Entry<unsafe extern "C" fn(usize, usize, usize) -> Status> = Entry::new(CORE, 35);
+const POOL_GET_INFO: Entry<GetInfo<Pool>> = Entry::new(AMD, 11);
+type EachPool = extern "C" fn(Pool, &mut Vec<Pool>) -> Status;
+const ITERATE_POOLS: Entry<extern "C" fn(Gpu, EachPool, &mut Vec<Pool>) -> Status> = Entry::new(AMD, 12);
+
+/// `hsa_amd_memory_pool_t`. A region has the same handle as its pool.
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Pool(pub u64);
+
+impl Pool {
+    /// Uncached, and open to the command processor.
+    pub const KERNARG: u64 = 1;
+    pub const FINE_GRAINED: u64 = 2;
+    pub const COARSE_GRAINED: u64 = 4;
+
+    fn of(agent: Gpu) -> Vec<Self> {
+        extern "C" fn collect(pool: Pool, pools: &mut Vec<Pool>) -> Status {
+            pools.push(pool);
+            SUCCESS
+        }
+        let mut pools = Vec::new();
+        ITERATE_POOLS.original()(agent, collect, &mut pools);
+        pools
+    }
+
+    pub fn find(agent: Gpu, flag: u64) -> Option<Self> {
+        Self::of(agent).into_iter().find(|pool| pool.has(flag))
+    }
+
+    /// A GPU or a CPU.
+    pub fn owner(self) -> Option<Gpu> {
+        Gpu::agents().into_iter().find(|&agent| Self::of(agent).contains(&self))
+    }
+
+    pub fn has(self, flag: u64) -> bool {
+        const GLOBAL_FLAGS: u32 = 1;
+        self.info(GLOBAL_FLAGS) & flag != 0
+    }
+
+    pub fn bytes(self) -> usize {
+        const SIZE: u32 = 2;
+        self.info(SIZE) as usize
+    }
+
+    fn info(self, attribute: u32) -> u64 {
+        let mut value = 0u64;
+        // SAFETY: no attribute is longer.
+        unsafe { POOL_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };
+        value
+    }
+
+    /// Memory that `user` can reach. The caller must [`free`] it.
+    pub fn allocate(self, bytes: usize, flags: u32, user: Gpu) -> Option<usize> {
+        let mut address = 0;
+        // SAFETY: the pointers are to locals.
+        unsafe {
+            (POOL_ALLOCATE.original()(self, bytes, flags, &mut address) == SUCCESS).then_some(())?;
+            if ALLOW_ACCESS.original()(1, &user, ptr::null_mut(), address) != SUCCESS {
+                free(address);
+                return None;
+            }
+        }
+        Some(address)
+    }
+}
+
+/// # Safety
+///
+/// The address is from [`Pool::allocate`], and nothing uses that memory any longer.
+pub unsafe fn free(address: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { POOL_FREE.original()(address) };
+}
+
+/// Where a copy begins or ends.
+#[derive(Clone, Copy)]
+pub struct End {
+    pub address: usize,
+    pub owner: Gpu,
+}
+
+/// Starts a copy, which takes 1 from `done` when it ends. Returns false if it was refused.
+///
+/// # Safety
+///
+/// Both ends stay allocated, and nothing else writes to either, until then.
+pub unsafe fn start_copy(to: End, from: End, bytes: usize, done: Signal) -> bool {
+    let copy = table::ASYNC_COPY.original();
+    // SAFETY: the caller's promise.
+    unsafe { copy(to.address, to.owner, from.address, from.owner, bytes, 0, ptr::null(), Some(done)) == SUCCESS }
+}

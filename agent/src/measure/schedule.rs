@@ -1,0 +1,134 @@
+//! What each pass of one dispatch does, and when there have been enough.
+
+use gpu_trace_common::counters::{MAX_PASSES, Settings};
+
+/// How many passes of each group must agree for the results to be stable.
+const AGREEING: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pass {
+    pub number: u32,
+    pub group: Option<usize>,
+    pub wants_samples: bool,
+    /// Its changes to memory stay, and its times are the dispatch's.
+    pub is_last: bool,
+}
+
+#[derive(Clone)]
+pub struct Schedule {
+    groups: usize,
+    sampled: u64,
+    /// Not counting a last one without counters.
+    planned: u32,
+    stable_within: f64,
+    pub replays: bool,
+    number: u32,
+    /// The results of each pass that was not set aside for samples.
+    results: Vec<Vec<u64>>,
+}
+
+impl Schedule {
+    pub fn new(settings: &Settings, groups: usize, is_sampling: bool) -> Self {
+        let &Settings { sampled_passes: sampled, stable_within, passes, .. } = settings;
+        let for_groups = (0..).filter(|&number| !has(sampled, number)).take(groups).last().map_or(0, |last| last + 1);
+        let planned = passes.max(for_groups).max(u64::BITS - sampled.leading_zeros()).clamp(1, MAX_PASSES);
+        let replays = planned > 1 || stable_within > 0.0 || groups > 0 && is_sampling;
+        Self { groups, sampled, planned, stable_within, replays, number: 0, results: Vec::new() }
+    }
+
+    /// The most that can be had from a kernel that may run only once.
+    pub fn once(self) -> Self {
+        let sampled = if self.groups > 0 { 0 } else { self.sampled };
+        Self { planned: 1, stable_within: 0.0, replays: false, sampled, ..self }
+    }
+
+    pub fn next(&self, must_end: bool) -> Pass {
+        let (number, is_sampled) = (self.number, has(self.sampled, self.number));
+        let is_open_ended = self.stable_within > 0.0 && number < MAX_PASSES && !self.is_stable();
+        if self.replays && (must_end || number >= self.planned && !is_open_ended) {
+            return Pass { number, group: None, wants_samples: self.sampled == 0, is_last: true };
+        }
+        let group = (!is_sampled).then(|| self.results.len().checked_rem(self.groups)).flatten();
+        let is_last = !self.replays || number + 1 == self.planned && group.is_none() && self.stable_within == 0.0;
+        Pass { number, group, wants_samples: is_sampled || self.sampled == 0 && group.is_none(), is_last }
+    }
+
+    /// `results` are the sums of the pass's counters, or else its duration.
+    pub fn ran(&mut self, results: Vec<u64>) {
+        if !has(self.sampled, self.number) {
+            self.results.push(results);
+        }
+        self.number += 1;
+    }
+
+    /// Whether it has had all the passes that were asked for.
+    pub fn is_complete(&self) -> bool {
+        self.next(false) == self.next(true)
+    }
+
+    fn is_stable(&self) -> bool {
+        let round = self.groups.max(1);
+        let Some(start) = self.results.len().checked_sub(AGREEING * round) else { return false };
+        let (recent, latest) = (&self.results[start..], &self.results[self.results.len() - round..]);
+        let agree = |(&one, &other): (&u64, &u64)| one.abs_diff(other) as f64 <= self.stable_within * other as f64;
+        recent.iter().zip(latest.iter().cycle()).all(|(earlier, latest)| earlier.iter().zip(latest).all(agree))
+    }
+}
+
+fn has(passes: u64, number: u32) -> bool {
+    passes.checked_shr(number).is_some_and(|bits| bits & 1 != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use zerocopy::FromZeros;
+
+    /// A digit for a group, `s` for a pass that may take samples, and `-` for one that does neither.
+    fn passes(mut schedule: Schedule, mut result: impl FnMut() -> u64) -> String {
+        let mut text = String::new();
+        loop {
+            let pass = schedule.next(false);
+            assert!(pass.group.is_none() || !pass.wants_samples);
+            text.push(
+                pass.group.map_or(if pass.wants_samples { 's' } else { '-' }, |group| (b'0' + group as u8).into()),
+            );
+            if pass.is_last {
+                return text;
+            }
+            schedule.ran(vec![result()]);
+        }
+    }
+
+    fn schedule(groups: usize, passes: u32, sampled: u64, stable_within: f64, is_sampling: bool) -> Schedule {
+        let mut settings = Settings::new_box_zeroed().unwrap();
+        (settings.passes, settings.sampled_passes, settings.stable_within) = (passes, sampled, stable_within);
+        Schedule::new(&settings, groups, is_sampling)
+    }
+
+    #[test]
+    fn a_replay_ends_with_a_pass_without_counters() {
+        let plan =
+            |groups, least, sampled, is_sampling| passes(schedule(groups, least, sampled, 0.0, is_sampling), || 0);
+        assert_eq!(plan(1, 0, 0, false), "0");
+        assert_eq!(plan(3, 0, 0, false), "012s");
+        assert_eq!(plan(2, 5, 0, false), "01010s");
+        assert_eq!(plan(0, 4, 0, false), "ssss");
+        assert_eq!(plan(1, 0, 0, true), "0s");
+        assert_eq!(plan(2, 0, 0b1, true), "s01-");
+        assert_eq!(plan(1, 0, 0b110, true), "0ss");
+        assert_eq!(plan(0, 4, 0b101, true), "s-s-");
+        assert_eq!(passes(schedule(2, 9, 0b1, 0.1, true).once(), || 0), "0");
+    }
+
+    #[test]
+    fn an_open_ended_replay_goes_on_until_three_rounds_agree() {
+        let mut durations = [900, 300, 100, 104, 98].into_iter();
+        assert_eq!(passes(schedule(0, 0, 0, 0.07, false), || durations.next().unwrap()), "ssssss");
+        let mut sums = [7, 500].into_iter().cycle();
+        assert_eq!(passes(schedule(2, 0, 0, 0.05, false), || sums.next().unwrap()), "010101s");
+        let mut restless = [1, 2].into_iter().cycle();
+        assert_eq!(passes(schedule(0, 0, 0, 0.05, false), || restless.next().unwrap()).len(), MAX_PASSES as usize + 1);
+        assert!(schedule(1, 0, 0, 0.05, false).next(true).is_last);
+    }
+}
