@@ -10,11 +10,16 @@ use std::{
 };
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use gpu_trace_common::record::{Kind, Record};
+use gpu_trace_common::{
+    counters::Notice,
+    record::{Kind, Record},
+};
 use nix::time::{ClockId, clock_gettime};
+use zerocopy::FromBytes;
 
 use crate::{
     outside::topology::Gpu,
+    report::printable,
     row::{Diagnosis, Ending, ProcessInfo},
     symbols::Symbols,
 };
@@ -141,6 +146,8 @@ pub struct Events {
     list: Vec<Event>,
     open: Option<Source>,
     records: BytesMut,
+    /// The first thing that the user asked for, and that an agent could not do.
+    pub failure: Option<String>,
 }
 
 impl Events {
@@ -151,6 +158,17 @@ impl Events {
 
     pub fn remark(&mut self, remark: String) {
         self.push(Event::Remark(remark));
+    }
+
+    /// Takes up an agent's [`Notice`].
+    pub fn notice(&mut self, pid: u32, bytes: &[u8]) {
+        let Ok((Notice { is_failure }, text)) = Notice::read_from_prefix(bytes) else { return };
+        let text = String::from_utf8_lossy(text);
+        let predicate = if is_failure == 0 { text } else { format!("cannot be measured as asked: {text}").into() };
+        if is_failure != 0 {
+            self.failure.get_or_insert_with(|| format!("process {pid} {}", printable(&predicate)));
+        }
+        self.remark(format!("Process {pid} {predicate}."));
     }
 
     pub fn lose(&mut self, cause: Loss, count: u64) {

@@ -125,6 +125,10 @@ impl Tracees {
         self.live.iter().filter(move |(_, tracee)| is_silent(tracee)).map(|(&pid, _)| pid)
     }
 
+    pub fn hurry_agents(&self) {
+        self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::hurry);
+    }
+
     pub fn stop_agents(&self) {
         self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::stop);
     }

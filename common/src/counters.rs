@@ -8,6 +8,8 @@ pub const MAX_EVENTS: usize = 4096;
 pub const MAX_PASSES: u32 = 10_000;
 pub const MAX_PATTERN_BYTES: usize = 4096;
 pub const MAX_RANGES: usize = 256;
+/// The name of the agent's threads that measure. Their calls, and their passes, are not the program's.
+pub const THREAD_NAME: &str = "gpu-trace-pmc";
 /// Unless this is 0, HIP writes kernel arguments and small uploads straight into device memory, and a replay would undo that.
 pub const LARGE_BAR_VARIABLE: &str = "ROC_ENABLE_LARGE_BAR";
 
@@ -68,12 +70,6 @@ layouts! {
         /// The size of the snapshot that was kept in each place.
         pub saved_on_device: u64,
         pub saved_on_host: u64,
-    }
-
-    /// A thread of the agent's. Its calls, and launches that the agent does not report, are not the program's.
-    pub struct OwnThread: 8 {
-        pub tid: u32,
-        pub padding: u32,
     }
 
     /// Followed by a text for the user.

@@ -24,7 +24,7 @@ macro_rules! kinds {
 kinds! {
     ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
     ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
-    counters::Counted, counters::Measured, counters::OwnThread, counters::Notice,
+    counters::Counted, counters::Measured, counters::Notice,
 }
 
 impl Kind {

@@ -8,7 +8,7 @@ use super::{
     traffic::Closure,
 };
 use crate::{agent, hsa::Gpu, os, queues::Traced, sync::lock, timing::InFlight};
-use gpu_trace_common::counters::{OwnThread, Shortfall};
+use gpu_trace_common::counters::{Shortfall, THREAD_NAME};
 use rustc_hash::FxHashSet;
 use std::{
     sync::{
@@ -56,7 +56,7 @@ impl Station {
             agent::with(|_| Worker::new(&own).run());
             own.has_ended.store(true, SeqCst);
         };
-        os::spawn_deaf("gpu-trace-pmc", work).ok().map(|()| station)
+        os::spawn_deaf(THREAD_NAME, work).ok().map(|()| station)
     }
 
     pub fn wake(&self) {
@@ -171,7 +171,6 @@ impl<'a> Worker<'a> {
     fn run(mut self) {
         let station = self.station;
         let campaign = &station.campaign;
-        campaign.agent.link.send(&OwnThread { tid: os::thread_id(), padding: 0 }, &[]);
         let mut active = Instant::now();
         while !campaign.is_stopping() {
             let is_holding = station.resume();

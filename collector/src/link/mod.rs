@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use gpu_trace_common::{
-    link::{FORMAT, RECORD, RECORD_WAITS, Request, STOP, State},
+    link::{FORMAT, HURRY, RECORD, RECORD_WAITS, Request, STOP, State},
     record::Kind,
     ring::{Corrupt, MAX_RECORD_BYTES, Reader},
     settings::Settings,
@@ -121,6 +121,11 @@ impl Link {
         self.request(RECORD | STOP);
     }
 
+    /// Asks the agent to cut replays short.
+    pub fn hurry(&self) {
+        self.request(self.mapping.link().request().wishes | HURRY);
+    }
+
     fn request(&self, wishes: u8) {
         self.mapping.link().set_request(Request { session: self.session, wishes });
         self.mapping.wake_agent();
@@ -191,7 +196,10 @@ impl Link {
             if let Err(excess) = self.audit.admit(kind, bytes) {
                 return Ok(Drained::Broken(excess));
             }
-            events.record_bytes(Source::Agent, pid, kind, bytes);
+            match kind {
+                Kind::Notice => events.notice(pid, bytes),
+                _ => events.record_bytes(Source::Agent, pid, kind, bytes),
+            }
         }
         Ok(Drained::Partly)
     }

@@ -8,6 +8,7 @@ mod counters;
 mod findings;
 mod kernels;
 mod launch;
+mod measurers;
 mod output;
 mod process;
 mod queue;

@@ -9,6 +9,7 @@ use super::{
     findings::Findings,
     kernels::Kernels,
     launch::{Coverage, End},
+    measurers::Measurers,
     output::Output,
     queue::Queue,
 };
@@ -27,6 +28,7 @@ pub struct Process {
     pub kernels: Kernels,
     pub findings: Findings,
     calls: Calls,
+    measurers: Measurers,
     queues: FxHashMap<u64, Queue>,
     /// The driver's id for the GPU of each queue that has been created and not yet rung, by the queue's address.
     new_queues: FxHashMap<u64, u32>,
@@ -45,6 +47,7 @@ impl Process {
             kernels: Kernels::new(id),
             findings: Findings::default(),
             calls: Calls::new(id),
+            measurers: Measurers::default(),
             queues: FxHashMap::default(),
             new_queues: FxHashMap::default(),
             has_rung: false,
@@ -63,13 +66,16 @@ impl Process {
     pub fn record(&mut self, source: Source, kind: Kind, bytes: &[u8], output: &mut Output) -> Option<()> {
         let coverage = self.coverage;
         match (source, kind) {
-            (_, Kind::CallEnter) => self.calls.enter(body(bytes)?, output),
+            (_, Kind::CallEnter) => {
+                let enter: record::CallEnter = body(bytes)?;
+                self.measurers.is_programs_call(&enter).then(|| self.calls.enter(enter, output));
+            }
             (_, Kind::CallExit) => {
-                let exit = body(bytes)?;
+                let exit = body(bytes).filter(|exit: &record::CallExit| !self.measurers.include(exit.tid))?;
                 self.new_queues.extend(NewQueue::of(&exit).map(|queue| (queue.address, queue.gpu_id)));
                 self.calls.exit(exit, output);
             }
-            (Ebpf, Kind::Doorbell) => self.doorbell(&body(bytes)?, output),
+            (Ebpf, Kind::Doorbell) => self.doorbell(&self.measurers.without_passes(body(bytes)?), output),
             (Agent, Kind::ThreadName) => {
                 let record::ThreadName { tid, name } = body(bytes)?;
                 self.calls.name_thread(tid, name, output);
@@ -77,6 +83,7 @@ impl Process {
             (Agent, Kind::QueueCreated) => {
                 let record::QueueCreated { queue, slots, gpu } = body(bytes)?;
                 let gpu = self.gpu_at(gpu, output);
+                self.measurers.adopted(queue);
                 self.queues.entry(queue).or_insert_with(|| Queue::new(self.id, queue, slots)).adopted(gpu, output);
             }
             (Agent, Kind::CodeObject) => {

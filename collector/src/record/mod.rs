@@ -103,6 +103,7 @@ impl Recording {
                 woken = self.sources.wake() => woken,
                 signal = self.signals.next() => match &self.command {
                     Some(command) => {
+                        self.sources.hurry();
                         command.pass_on(signal);
                         continue;
                     }
@@ -119,12 +120,13 @@ impl Recording {
             }
         }
         let ended = self.command.as_ref().and_then(|command| Some((command.pid(), command.status()?)));
-        let refusal = self.sources.finish(ended, &self.recorder).await.filter(|_| self.is_exact);
-        let summary = self.recorder.finish().and_then(|summary| match refusal {
-            Some(refusal) => {
+        let [refusal, failure] = self.sources.finish(ended, &self.recorder).await;
+        let summary = self.recorder.finish().and_then(|summary| match (refusal.filter(|_| self.is_exact), failure) {
+            (Some(refusal), _) => {
                 bail!("{refusal}. --exact has ended the recording; {} has what came before", self.file.display())
             }
-            None => Ok(summary),
+            (_, Some(failure)) => bail!("{failure}. {} has what could be recorded", self.file.display()),
+            _ => Ok(summary),
         });
         (summary, Aftermath { signals: self.signals, command: self.command })
     }

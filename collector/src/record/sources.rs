@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use gpu_trace_common::{link::State, settings::Settings};
+use gpu_trace_common::{counters::LARGE_BAR_VARIABLE, link::State, settings::Settings};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::geteuid,
@@ -158,7 +158,13 @@ impl Sources {
     }
 
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
-        self.preload.iter().flat_map(Preload::variables).collect()
+        let for_replay = self.settings.may_replay().then(|| (LARGE_BAR_VARIABLE, "0".into()));
+        self.preload.iter().flat_map(Preload::variables).chain(for_replay).collect()
+    }
+
+    /// The user wants the command to end, and it may be waiting for a replay.
+    pub fn hurry(&self) {
+        self.tracees.hurry_agents();
     }
 
     /// Takes for this thread what the command should not inherit.
@@ -241,8 +247,8 @@ impl Sources {
     }
 
     /// `ended` is the command's pid and status, which nobody else can tell us without eBPF. Returns the
-    /// [refusal](Self::refusal).
-    pub async fn finish(mut self, ended: Option<(u32, ExitStatus)>, recorder: &Recorder) -> Option<String> {
+    /// [refusal](Self::refusal), and what else an agent failed to do.
+    pub async fn finish(mut self, ended: Option<(u32, ExitStatus)>, recorder: &Recorder) -> [Option<String>; 2] {
         // eBPF reports until the agents record no more launches, and no longer, so that both tell of the same ones.
         let deadline = Instant::now() + STOPPING;
         self.tracees.stop_agents();
@@ -254,7 +260,7 @@ impl Sources {
         }
         self.tracees.end_all(now(), &mut self.events);
         let _ = recorder.send(self.findings.add_to(self.events.take())).await;
-        self.tracees.refusal.take()
+        [self.tracees.refusal.take(), self.events.failure.take()]
     }
 
     async fn wait_for_agents(&self, to_leave: &[State], deadline: Instant) {
