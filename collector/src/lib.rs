@@ -3,6 +3,7 @@
 pub mod cli;
 pub mod counters;
 pub mod diagnose;
+pub mod diff;
 pub mod event;
 pub mod export;
 pub mod inject;

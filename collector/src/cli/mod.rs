@@ -3,6 +3,7 @@
 mod avail;
 mod check;
 mod counters;
+mod diff;
 mod dump;
 mod export;
 mod manual;
@@ -42,6 +43,8 @@ enum Command {
     Report(report::Options),
     /// Write recordings as a Perfetto trace, a web page, CSV files or a strict rocpd database
     Export(export::Options),
+    /// Compare the kernels of two recordings
+    Diff(diff::Options),
     /// List the counters and PC-sampling modes of the installed GPUs
     Avail(avail::Options),
     /// Say what works on this host, and how to fix what does not
@@ -70,6 +73,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Watch(options)) => watch::run(options),
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Export(options)) => export::run(&options),
+        Some(Command::Diff(options)) => diff::run(&options),
         Some(Command::Avail(options)) => avail::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),

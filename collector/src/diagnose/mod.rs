@@ -22,6 +22,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 
 use regex::Regex;
 
+pub use scene::is_collective;
 pub use stacks::native as frame_name;
 pub use text::Page;
 pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};

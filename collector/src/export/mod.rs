@@ -3,7 +3,9 @@
 //! There is one place that redacts: the copy that `rocpd` makes. Each other format is redacted by being made from it.
 
 mod csv;
+mod html;
 mod output;
+mod perfetto;
 mod redact;
 mod rocpd;
 mod schema;
@@ -14,10 +16,14 @@ use anyhow::{Result, ensure};
 
 pub use self::{output::Output, schema::Schema};
 use self::{redact::Redactor, rocpd::Form};
-use crate::trace::Trace;
+use crate::{inspect::evidence::Dump, trace::Trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
+    /// A trace for ui.perfetto.dev
+    Perfetto,
+    /// One web page that needs nothing else
+    Html,
     /// A folder with rocprofv3's files
     Csv,
     /// A database that any of AMD's readers accepts
@@ -43,15 +49,27 @@ pub fn write(request: &Request, output: &Output) -> Result<()> {
     let &Request { files, format, schema, redact } = request;
     ensure!(schema.is_none() || format == Format::Rocpd, "--schema is only for --format rocpd");
     let draft = &output.draft();
-    let mut trace = Trace::open(files)?;
+    let (dumps, recordings): (Vec<_>, Vec<_>) = files.iter().partition(|path| Dump::is_in(path));
+    let mut trace = Trace::open(recordings)?;
+    let load = |path: &PathBuf| {
+        let dump = Dump::load(path)?;
+        ensure!(format == Format::Html, "{} is a saved dump, which only --format html takes", path.display());
+        Ok(dump)
+    };
+    let mut dumps = dumps.into_iter().map(load).collect::<Result<Vec<_>>>()?;
     trace.repeats.iter().for_each(|repeat| log::warn!("{repeat}"));
-    let redactor = redact.then(|| Redactor::of_trace(&trace)).transpose()?;
-    if redactor.is_some() && format != Format::Rocpd {
+    let redactor = redact.then(|| Redactor::of(&trace, &dumps)).transpose()?;
+    if let Some(redactor) = &redactor {
+        dumps = dumps.iter().map(|dump| redactor.dump(dump)).collect::<Result<_>>()?;
+    }
+    if redactor.is_some() && format != Format::Rocpd && !trace.nodes.is_empty() {
         let copy = output.scratch("redacted.db");
         rocpd::write(&trace, Form::WithSamples, redactor.as_ref(), &copy)?;
         trace = Trace::open([copy])?;
     }
     match format {
+        Format::Perfetto => perfetto::write(&trace, draft),
+        Format::Html => html::write(&trace, &dumps, draft),
         Format::Csv => csv::write(&trace, draft),
         Format::Rocpd => rocpd::write(&trace, Form::Strict(schema.unwrap_or_default()), redactor.as_ref(), draft),
     }

@@ -2,7 +2,6 @@
 
 use std::{
     fs::{self, Permissions},
-    io::ErrorKind,
     os::unix::fs::{MetadataExt, PermissionsExt, lchown},
     path::{self, Path, PathBuf},
     thread,
@@ -28,6 +27,7 @@ pub struct Output {
 
 impl Output {
     /// With `files`, it is a folder. Whatever that holds besides them is left alone.
+    /// A name without an extension is a folder in it.
     pub fn claim(path: &Path, files: Option<Vec<String>>, inputs: &[PathBuf], replace: bool) -> Result<Self> {
         let (is_folder, shown) = (files.is_some(), path.display());
         ensure!(
@@ -39,13 +39,18 @@ impl Output {
             None => with_endings(path).to_vec(),
         };
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let inputs = inputs.iter().filter_map(|input| input.canonicalize().ok()).flat_map(|input| with_endings(&input));
-        let inputs: Vec<_> = inputs.filter_map(|input| identity(&input)).collect();
+        let inputs: Vec<_> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
+        let files = inputs.iter().flat_map(|input| with_endings(input));
+        let folders = inputs.iter().flat_map(|input| input.ancestors().filter(|_| is_folder).map(Path::to_owned));
+        let inputs: Vec<_> = files.chain(folders).filter_map(|input| identity(&input)).collect();
         for old in claimed.iter().filter(|old| old.symlink_metadata().is_ok()) {
             let shown = old.display();
             let is_input = identity(old).is_some_and(|old| inputs.contains(&old));
             ensure!(!is_input, "{shown} is an input, and is never overwritten; choose another name with -o");
-            ensure!(old.is_file() || !old.exists(), "{shown} is not a file; give -o a file name");
+            ensure!(
+                old.is_file() || !old.exists() || is_folder && old.extension().is_none(),
+                "{shown} is not a file; give -o a file name"
+            );
             ensure!(replace, "{}", exists(old));
         }
         let absolute = path::absolute(path)?;
@@ -97,10 +102,7 @@ impl Output {
                 moves.push((draft.join(&name), self.path.join(name)));
             }
         }
-        if let Some(owner) = owner {
-            // Not every file system has owners.
-            moves.iter().for_each(|(new, _)| _ = lchown(new, Some(owner.uid().into()), Some(owner.gid().into())));
-        }
+        owner.iter().for_each(|owner| hand_over(&draft, owner));
         if self.is_folder && self.path.is_dir() {
             moves.remove(0);
         } else {
@@ -110,12 +112,21 @@ impl Output {
             bail!(exists(old));
         }
         // What is left of an older export would pass for a part of this one.
-        for old in self.claimed.iter().filter(|old| moves.iter().all(|(_, target)| target != *old)) {
-            fs::remove_file(old)
-                .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })?;
+        for old in &self.claimed {
+            match old.symlink_metadata() {
+                Ok(kind) if kind.is_dir() => fs::remove_dir_all(old)?,
+                Ok(_) if moves.iter().all(|(_, target)| target != old) => fs::remove_file(old)?,
+                _ => {}
+            }
         }
         Ok(moves.into_iter().try_for_each(|(new, target)| fs::rename(new, target))?)
     }
+}
+
+fn hand_over(path: &Path, owner: &SudoUser) {
+    fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| hand_over(&entry.path(), owner));
+    // Not every file system has owners.
+    let _ = lchown(path, Some(owner.uid().into()), Some(owner.gid().into()));
 }
 
 fn exists(path: &Path) -> String {

@@ -9,7 +9,10 @@ use anyhow::Result;
 use regex::{Captures, Regex, RegexBuilder};
 use serde_json::{Value, json};
 
-use crate::trace::{Trace, rank};
+use crate::{
+    inspect::evidence::Dump,
+    trace::{Trace, rank},
+};
 
 const REMOVED: &str = "[redacted]";
 /// A command line is searched for by this much of its start.
@@ -23,22 +26,31 @@ pub struct Redactor {
     /// The host names and command lines that the inputs give.
     secrets: Option<Regex>,
     paths: Regex,
+    /// The trace's nodes, then those of the dumps. Each one's position gives its alias.
+    hosts: Vec<String>,
 }
 
 impl Redactor {
-    pub fn of_trace(trace: &Trace) -> Result<Self> {
+    pub fn of(trace: &Trace, dumps: &[Dump]) -> Result<Self> {
         let mut commands = BTreeSet::new();
         trace.for_each(|part| {
             commands.extend(part.catalog.processes.values().map(|process| process.command.clone()));
             Ok(())
         })?;
-        Self::new(trace.nodes.iter().filter_map(|node| node.host.as_deref()), commands.iter().map(|it| &**it))
+        let mut hosts: Vec<_> = trace.nodes.iter().map(|node| node.host.clone().unwrap_or_default()).collect();
+        for dump in dumps {
+            commands.extend(dump.processes.iter().map(|process| process.command.clone()));
+            commands.extend(dump.departed.iter().map(|process| process.command.clone()));
+            hosts.extend((!hosts.contains(&dump.host)).then(|| dump.host.clone()));
+        }
+        Self::new(hosts, &commands)
     }
 
-    fn new<'a>(hosts: impl Iterator<Item = &'a str>, commands: impl Iterator<Item = &'a str>) -> Result<Self> {
-        let hosts = hosts.flat_map(|host| [host, host.split('.').next().unwrap_or(host)]);
+    fn new(hosts: Vec<String>, commands: &BTreeSet<String>) -> Result<Self> {
+        let names = hosts.iter().flat_map(|host| [host, host.split('.').next().unwrap_or(host)]);
         // A single word is only a program's name, which a kernel may well share.
-        let mut secrets: Vec<_> = hosts.chain(commands.filter(|command| command.contains(' '))).collect();
+        let mut secrets: Vec<_> =
+            names.chain(commands.iter().map(|it| &**it).filter(|command| command.contains(' '))).collect();
         secrets.retain(|secret| secret.contains(char::is_alphanumeric) && secret.parse::<u64>().is_err());
         secrets.sort_by_key(|&secret| (Reverse(secret.len()), secret));
         secrets.dedup();
@@ -51,7 +63,7 @@ impl Redactor {
         };
         let pattern = secrets.iter().map(pattern).collect::<Vec<_>>().join("|");
         let secrets = (!secrets.is_empty()).then(|| RegexBuilder::new(&pattern).size_limit(1 << 30).build());
-        Ok(Self { secrets: secrets.transpose()?, paths: Regex::new(PATH)? })
+        Ok(Self { secrets: secrets.transpose()?, paths: Regex::new(PATH)?, hosts })
     }
 
     /// What a cell of a rocpd table becomes, if it changes.
@@ -88,6 +100,22 @@ impl Redactor {
         })
     }
 
+    pub fn dump(&self, dump: &Dump) -> Result<Dump> {
+        let node = self.hosts.iter().position(|host| *host == dump.host).unwrap_or_default();
+        let mut dump = dump.clone();
+        dump.departed.iter_mut().for_each(|process| process.command = REMOVED.to_owned());
+        for process in &mut dump.processes {
+            (process.command, process.container) = (REMOVED.to_owned(), None);
+            for thread in &mut process.threads {
+                thread.name.clear();
+                thread.python.iter_mut().for_each(|frame| frame.file = file_name(&frame.file).to_owned());
+            }
+        }
+        let mut json = serde_json::to_value(dump)?;
+        self.json(&mut json);
+        Ok(Dump { host: alias(node), ..serde_json::from_value(json)? })
+    }
+
     fn json(&self, value: &mut Value) {
         match value {
             Value::String(text) => *text = self.text(text).into_owned(),
@@ -122,7 +150,8 @@ mod tests {
 
     #[test]
     fn secrets_and_paths_go_and_the_rest_stays() {
-        let redactor = Redactor::new(["gpu7.lab.example"].into_iter(), ["train --key=k1", "relu"].into_iter()).unwrap();
+        let redactor =
+            Redactor::new(vec!["gpu7.lab.example".into()], &["train --key=k1".into(), "relu".into()].into()).unwrap();
         for (text, expected) in [
             ("on gpu7, gpu7.lab.example and gpu77", "on #, # and gpu77"),
             ("`train --key=k1` ran relu", "`#` ran relu"),

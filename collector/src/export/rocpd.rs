@@ -12,7 +12,7 @@ use super::{Redactor, Schema, schema::Statements};
 use crate::{
     report::counted,
     rocpd::{schema::suffix, text},
-    trace::{Part, Trace, counter_means},
+    trace::{Part, Trace},
 };
 
 const SAMPLE_TABLES: [&str; 2] = ["gpu_pc_sample", "disassembly_data"];
@@ -91,54 +91,66 @@ impl Copier<'_> {
             }
         }
         for table in &tables {
-            for source in self.sources(part, table, guid)? {
-                self.copy_rows(part, table, guid, &source)?;
-            }
+            self.copy_rows(part, table, guid)?;
         }
-        Ok(())
+        self.add_means(part, guid)
     }
 
-    fn sources(&self, part: &Part, table: &str, guid: Uuid) -> Result<Vec<Source>> {
-        let (schema, columns) = (self.form.schema(), part.set.columns(table)?);
-        let filtered = |filter| Source { from: format!("rocpd_{table}{{set}} {filter}"), columns: columns.clone() };
-        let query = |sql: String, columns: &[&str]| Source {
-            from: format!("({sql})"),
-            columns: columns.iter().map(|&column| column.to_owned()).collect(),
-        };
+    /// The rows of a table that are copied, as what follows `FROM`.
+    fn source(&self, part: &Part, table: &str, guid: Uuid) -> Result<String> {
+        let (schema, whole) = (self.form.schema(), format!("rocpd_{table}{{set}}"));
         Ok(match table {
-            _ if columns.is_empty() => Vec::new(),
-            "metadata" => {
-                let tags = format!(
-                    "SELECT column1 AS tag, column2 AS value FROM (VALUES ('schema_version', '{schema}'),
-                       ('schema_version_major', '3'), ('schema_version_minor', '0'), ('schema_version_patch', '{}'),
-                       ('schema_creation_time', CURRENT_TIMESTAMP), ('uuid', '{}'), ('guid', '{guid}'))
-                     UNION ALL SELECT tag, value FROM rocpd_metadata{{set}}
-                     WHERE tag NOT GLOB 'schema_*' AND tag NOT IN ('uuid', 'guid')",
-                    schema.0,
-                    suffix(guid)
-                );
-                vec![query(tags, &["tag", "value"])]
-            }
+            "metadata" => format!(
+                "(SELECT NULL AS id, column1 AS tag, column2 AS value FROM (VALUES ('schema_version', '{schema}'),
+                   ('schema_version_major', '3'), ('schema_version_minor', '0'), ('schema_version_patch', '{}'),
+                   ('schema_creation_time', CURRENT_TIMESTAMP), ('uuid', '{}'), ('guid', '{guid}'))
+                 UNION ALL SELECT NULL, tag, value FROM {whole}
+                 WHERE tag NOT GLOB 'schema_*' AND tag NOT IN ('uuid', 'guid'))",
+                schema.0,
+                suffix(guid)
+            ),
+            "event" if self.form != Form::WithSamples => format!(
+                "{whole} WHERE ifnull(category_id, 0) NOT IN
+                   (SELECT id FROM rocpd_string{{set}} WHERE string = 'GPU_TRACE_PC_SAMPLES')"
+            ),
+            // A dispatch's counters become means. Streamed ones, and those of the driver's events, stay as they are.
             "pmc_event" => {
-                let means = query(counter_means(&part.set)?, &["id", "event_id", "pmc_id", "value"]);
-                let has_streamed = schema >= Schema(3) && columns.iter().any(|column| column == "sample_id");
-                [means].into_iter().chain(has_streamed.then(|| filtered("WHERE sample_id NOT NULL"))).collect()
+                let is_streamed = if part.set.has_column(table, "sample_id")? { "sample_id NOT NULL" } else { "0" };
+                format!(
+                    "{whole} WHERE iif({is_streamed}, {}, event_id NOT IN
+                       (SELECT event_id FROM rocpd_kernel_dispatch{{set}} WHERE event_id NOT NULL))",
+                    schema >= Schema(3)
+                )
             }
-            _ => vec![filtered("")],
+            _ => whole,
+        })
+    }
+
+    fn add_means(&self, part: &Part, guid: Uuid) -> Result<()> {
+        let sql = format!("INSERT INTO rocpd_pmc_event{} (event_id, pmc_id, value) VALUES (?, ?, ?)", suffix(guid));
+        let mut insert = self.database.prepare(&sql).map_err(of_output)?;
+        part.set.for_each_counted("SELECT event_id FROM rocpd_kernel_dispatch{set}", |row, means| {
+            let event: i64 = row.get(0)?;
+            means
+                .iter()
+                .try_for_each(|mean| insert.execute((event, mean.pmc_id, mean.value)).map(drop).map_err(of_output))
         })
     }
 
     /// Copies the columns that both sides have. The others, and the guid, take their defaults.
-    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid, source: &Source) -> Result<()> {
+    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid) -> Result<()> {
         let target = format!("rocpd_{table}{}", suffix(guid));
         let has =
             |column: &str| column != "guid" && self.database.column_exists(None, &*target, column).unwrap_or(false);
-        let columns: Vec<_> = source.columns.iter().filter(|column| has(column)).collect();
+        let columns: Vec<_> = part.set.columns(table)?.into_iter().filter(|column| has(column)).collect();
+        if columns.is_empty() {
+            return Ok(());
+        }
         let list = columns.iter().map(|column| format!("\"{}\"", column.replace('"', "\"\""))).collect::<Vec<_>>();
         let (list, values) = (list.join(", "), vec!["?"; columns.len()].join(", "));
         let sql = format!("INSERT OR IGNORE INTO {target} ({list}) VALUES ({values})");
         let mut insert = self.database.prepare(&sql).map_err(of_output)?;
-        part.set.for_each(&format!("SELECT {list} FROM {}", source.from), |row| {
+        part.set.for_each(&format!("SELECT {list} FROM {}", self.source(part, table, guid)?), |row| {
             for (position, column) in columns.iter().enumerate() {
                 let value = row.get_ref(position)?;
                 let redacted = match self.redactor {
@@ -178,12 +190,6 @@ impl Copier<'_> {
         }
         self.execute(&self.statements.views)
     }
-}
-
-/// Rows of an input, as what follows `FROM`.
-struct Source {
-    from: String,
-    columns: Vec<String>,
 }
 
 /// As SQLite's own error, it would be put down to the input.

@@ -30,6 +30,13 @@ pub fn duration(nanoseconds: u64) -> String {
     format!("{value:.decimals$}{unit}")
 }
 
+/// `512 B`, `1.5 MiB`
+pub fn bytes(bytes: u64) -> String {
+    const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+    let unit = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
+    format!("{:.*} {}", usize::from(unit > 0), bytes as f64 / (1_u64 << (10 * unit)) as f64, UNITS[unit])
+}
+
 pub fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}", 100.0 * part as f64 / whole.max(1) as f64)
 }

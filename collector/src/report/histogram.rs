@@ -32,6 +32,26 @@ impl Histogram {
         bucket.sum = bucket.sum.saturating_add(duration);
     }
 
+    pub fn merge(&mut self, other: &Self) {
+        self.min = [&*self, other].iter().filter(|it| !it.buckets.is_empty()).map(|it| it.min).min().unwrap_or(0);
+        self.max = self.max.max(other.max);
+        for (&lowest, more) in &other.buckets {
+            let bucket = self.buckets.entry(lowest).or_default();
+            bucket.count += more.count;
+            bucket.sum = bucket.sum.saturating_add(more.sum);
+        }
+    }
+
+    pub fn count(&self) -> u64 {
+        self.buckets.values().map(|bucket| bucket.count).sum()
+    }
+
+    /// In rising order, each with how often it occurred.
+    pub fn durations(&self) -> Vec<(f64, u64)> {
+        let mean = |lowest: u64, bucket: &Bucket| (bucket.sum as f64 / bucket.count as f64).max(lowest as f64);
+        self.buckets.iter().map(|(&lowest, bucket)| (mean(lowest, bucket), bucket.count)).collect()
+    }
+
     pub fn gpu_time(&self) -> Option<GpuTime> {
         Some(GpuTime {
             total_ns: self.buckets.values().map(|bucket| bucket.sum).fold(0, u64::saturating_add),
@@ -44,7 +64,7 @@ impl Histogram {
 
     /// The lowest duration that `percent` of all do not exceed.
     fn percentile(&self, percent: u64) -> Option<u64> {
-        let rank = (self.buckets.values().map(|bucket| bucket.count).sum::<u64>() * percent).div_ceil(100);
+        let rank = (self.count() * percent).div_ceil(100);
         let mut seen = 0;
         self.buckets.iter().find_map(|(&lowest, bucket)| {
             seen += bucket.count;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     rocpd::{extdata, span},
-    row::{Call, Category, GpuId, KernelId, Launch, LaunchOutcome, ProcessId, Row, StackId},
+    row::{Call, Category, GpuId, KernelId, Launch, LaunchOutcome, ProcessId, QueueId, Row, StackId},
 };
 
 #[derive(Default)]
@@ -21,7 +21,8 @@ pub struct Live {
 struct LiveProcess {
     kernel_names: HashMap<KernelId, Arc<str>>,
     /// These may yet be replaced, and a maximum cannot be taken back, so they stay out of the tally.
-    unfinished_launches: HashMap<StackId, Launch>,
+    /// Launches go by their packet, as those of a graph share a `stack_id`.
+    unfinished_launches: HashMap<(QueueId, u64), Launch>,
     unfinished_calls: HashMap<StackId, Call>,
 }
 
@@ -51,9 +52,10 @@ impl Live {
             Row::Kernel(kernel) => _ = self.process(kernel.process).kernel_names.insert(kernel.id, kernel.name.clone()),
             Row::Launch(launch) => {
                 let unfinished = &mut self.process(launch.thread.process).unfinished_launches;
-                unfinished.remove(&launch.stack_id);
+                let packet = (launch.queue, launch.packet_index);
+                unfinished.remove(&packet);
                 match launch.outcome {
-                    LaunchOutcome::Unfinished => _ = unfinished.insert(launch.stack_id, launch.clone()),
+                    LaunchOutcome::Unfinished => _ = unfinished.insert(packet, launch.clone()),
                     LaunchOutcome::Withdrawn => {}
                     _ => count_launch(tally, launch),
                 }

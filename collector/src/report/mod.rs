@@ -1,16 +1,17 @@
 //! Sums up a recording, for the live table and for `gpu-trace report`.
 //!
 //! Rows (`live`) or a file (`load`) fill one `tally`. That gives a `model`, which is the JSON, and from which
-//! `text` makes the page.
+//! `text` makes the page. What needs the whole of a file is in the `profile`.
 
 mod counters;
 mod format;
 mod histogram;
 mod live;
 mod load;
-mod model;
+pub mod model;
 mod names;
 mod page;
+pub mod profile;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -18,32 +19,39 @@ mod text;
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Serialize, Serializer};
 
 pub use format::{count, counted, duration};
+pub use histogram::Histogram;
 pub use model::Totals;
 pub use names::{fit, fit_kernel, printable};
-pub use page::Layout;
+pub use page::{Block, Layout, render, wrap};
+pub use text::details;
 
-use crate::row::Row;
+use crate::{row::Row, trace::Trace};
 
 /// Serializes as the JSON of `gpu-trace report --json`.
 #[derive(Default)]
 pub struct Summary {
     tally: tally::Tally,
     live: live::Live,
+    profile: Option<profile::model::Profile>,
 }
 
 impl Summary {
     /// Reads recordings, or rocprofv3's databases, and changes nothing on disk.
     pub fn load(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let mut summary = Self::default();
-        for path in paths {
-            let path = path.as_ref();
-            load::file(&mut summary.tally, path).with_context(|| format!("cannot read {}", path.display()))?;
-        }
-        Ok(summary)
+        Self::of(&Trace::open(paths)?)
+    }
+
+    pub fn of(trace: &Trace) -> Result<Self> {
+        let (mut tally, mut profiler) = (tally::Tally::default(), profile::Profiler::default());
+        trace.repeats.iter().for_each(|repeat| tally.remark(repeat));
+        trace.for_each(|part| {
+            load::Loader { tally: &mut tally, profiler: &mut profiler, part }.load(&trace.nodes[part.node].host)
+        })?;
+        Ok(Self { tally, profile: Some(profiler.finish(trace)?), ..Self::default() })
     }
 
     pub fn add(&mut self, row: &Row) {
@@ -72,8 +80,10 @@ impl Summary {
         text::render(&self.report(), layout)
     }
 
-    fn report(&self) -> model::Report {
-        self.live.with_unfinished(&self.tally).into_report()
+    pub fn report(&self) -> model::Report {
+        let mut report = self.live.with_unfinished(&self.tally).into_report();
+        report.truncated.extend(self.profile.as_ref().filter(|profile| profile.lacks_calls).map(|_| "calls"));
+        model::Report { profile: self.profile.clone(), ..report }
     }
 }
 

@@ -23,6 +23,9 @@ pub struct Report {
     /// The lists that reached their limit. What they leave out still counts in `totals`.
     pub truncated: Vec<&'static str>,
     pub recordings: Vec<Recording>,
+    /// The live table has none.
+    #[serde(flatten)]
+    pub profile: Option<super::profile::model::Profile>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -44,6 +47,16 @@ pub struct Finding {
     pub recovered: bool,
     #[serde(flatten)]
     pub diagnosis: Diagnosis,
+}
+
+impl Finding {
+    pub fn outcome(&self) -> String {
+        if self.recovered {
+            format!("recovered after {}", super::duration(self.duration_ns))
+        } else {
+            "no recovery seen".into()
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]

@@ -23,11 +23,13 @@ pub struct Layout {
 
 /// A table or a run of notes. It can be cut short after any row.
 pub struct Block {
+    /// For a web page. Empty if it goes on from the block before it.
+    pub title: &'static str,
     /// What a row is, for saying how many were left out.
     noun: &'static str,
     /// Empty for notes, whose rows have one cell.
-    header: &'static [&'static str],
-    rows: Vec<Vec<String>>,
+    pub header: &'static [&'static str],
+    pub rows: Vec<Vec<String>>,
 }
 
 impl Block {
@@ -38,12 +40,16 @@ impl Block {
         header: &'static [&'static str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        Self { noun, header, rows: rows.into_iter().map(Vec::from).collect() }
+        Self { title: "", noun, header, rows: rows.into_iter().map(Vec::from).collect() }
     }
 
     pub fn notes(notes: impl IntoIterator<Item = String>) -> Self {
         let rows = notes.into_iter().map(|note| vec![fit(&note, MAX_NOTE_WIDTH)]).collect();
-        Self { noun: "note", header: &[], rows }
+        Self { title: "", noun: "note", header: &[], rows }
+    }
+
+    pub fn titled(self, title: &'static str) -> Self {
+        Self { title, ..self }
     }
 
     fn lines(&self, rows: usize, width: usize) -> Vec<String> {
@@ -138,7 +144,7 @@ fn left_out(blocks: &[Block], shown: &[usize]) -> String {
 }
 
 /// Breaks at spaces, and indents the lines after the first.
-fn wrap(text: &str, width: usize) -> Vec<String> {
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
     let mut words = text.split(' ');
     let mut lines = Vec::new();
     let mut line = words.next().unwrap_or_default().to_owned();

@@ -215,16 +215,17 @@ impl Tally {
             remarks: self.remarks,
             truncated: truncated.into_iter().filter_map(|(list, truncated)| truncated.then_some(list)).collect(),
             recordings: self.recordings,
+            profile: None,
         }
     }
 }
 
 /// Times and counts come from traced programs, so a sum may overflow.
-fn accumulate(sum: &mut u64, value: u64) {
+pub fn accumulate(sum: &mut u64, value: u64) {
     *sum = sum.saturating_add(value);
 }
 
-fn count_call(calls: &mut Calls, duration: u64, call: &extdata::Call) {
+pub fn count_call(calls: &mut Calls, duration: u64, call: &extdata::Call) {
     calls.calls += 1;
     calls.unfinished += u64::from(call.unfinished);
     accumulate(&mut calls.total_ns, duration);
@@ -233,10 +234,10 @@ fn count_call(calls: &mut Calls, duration: u64, call: &extdata::Call) {
 
 /// A map that takes no new key once it is full.
 #[derive(Clone)]
-struct List<K, V> {
+pub struct List<K, V> {
     entries: HashMap<K, V>,
     bytes: usize,
-    truncated: bool,
+    pub truncated: bool,
 }
 
 impl<K, V> Default for List<K, V> {
@@ -247,7 +248,7 @@ impl<K, V> Default for List<K, V> {
 
 impl<K: Hash + Ord, V: Default> List<K, V> {
     /// `bytes` is how much text the entry holds, should it be new.
-    fn update<Q>(&mut self, key: &Q, bytes: usize, change: impl FnOnce(&mut V))
+    pub fn update<Q>(&mut self, key: &Q, bytes: usize, change: impl FnOnce(&mut V))
     where
         K: Borrow<Q>,
         Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
@@ -262,7 +263,7 @@ impl<K: Hash + Ord, V: Default> List<K, V> {
         }
     }
 
-    fn sorted(self) -> BTreeMap<K, V> {
+    pub fn sorted(self) -> BTreeMap<K, V> {
         self.entries.into_iter().collect()
     }
 }

@@ -34,7 +34,7 @@ fn renamed(mut summary: Summary) -> Summary {
 
 /// The JSON, less what only a file knows.
 fn figures(summary: &Summary) -> Value {
-    let mut figures = json!(summary);
+    let mut figures = json!(model::Report { profile: None, ..summary.report() });
     figures["recordings"].take();
     figures["processes"].as_array_mut().unwrap().iter_mut().for_each(|process| _ = process["host"].take());
     figures

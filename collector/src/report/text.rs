@@ -10,33 +10,38 @@ use super::{
 };
 use crate::rocpd::extdata::Ending;
 
-const MAX_HOST_WIDTH: usize = 32;
+pub const MAX_HOST_WIDTH: usize = 32;
 
 pub fn render(report: &Report, layout: Layout) -> String {
+    let answer =
+        [Block::notes(findings(report, layout)), Block::notes(why_no_kernels(report, layout)), timed_kernels(report)];
+    page::render(&answer.into_iter().chain(details(report)).collect::<Vec<_>>(), layout)
+}
+
+/// All that follows the kernels' times.
+pub fn details(report: &Report) -> Vec<Block> {
     let pids = Pids::of(report);
-    let blocks = [
-        Block::notes(findings(report, layout)),
-        Block::notes(why_no_kernels(report, layout)),
-        timed_kernels(report),
-        super::counters::block(&report.kernels),
-        ebpf_kernels(report),
+    let kernels = [
+        super::counters::block(&report.kernels).titled("Counters"),
+        ebpf_kernels(report).titled("Launches without GPU times"),
         Block::notes(how_to_get_times(report)),
-        processes(report, pids),
-        queues(report, pids),
-        waits(report, pids),
-        ioctls(report),
-        kernels_without_times(report),
-        Block::notes(notes(report)),
     ];
-    page::render(&blocks, layout)
+    let rest = [
+        processes(report, pids).titled("Processes"),
+        queues(report, pids).titled("Queues"),
+        waits(report, pids).titled("Signal waits"),
+        ioctls(report).titled("Calls to the driver"),
+        kernels_without_times(report).titled("Unfinished and untimed kernels"),
+        Block::notes(notes(report)).titled("Lost, not seen, and sources"),
+    ];
+    kernels.into_iter().chain(report.profile.iter().flat_map(super::profile::text::blocks)).chain(rest).collect()
 }
 
 /// Only the first has its chain, and not in the live table, above which it has been printed already.
 fn findings(report: &Report, layout: Layout) -> Vec<String> {
     let mut lines = Vec::new();
-    for Finding { pid, diagnosis, recovered, duration_ns, .. } in &report.findings {
-        let outcome =
-            if *recovered { format!("recovered after {}", duration(*duration_ns)) } else { "no recovery seen".into() };
+    for finding @ Finding { pid, diagnosis, .. } in &report.findings {
+        let outcome = finding.outcome();
         let is_first = lines.is_empty();
         lines.push(format!(
             "{} in process {pid} ({}; {outcome}): {}",
@@ -236,6 +241,6 @@ fn origin(recording: &Recording) -> String {
 }
 
 /// An empty cell, so that a column of nothing but zeros is left out.
-fn unless_zero(value: u64, show: fn(u64) -> String) -> String {
+pub fn unless_zero(value: u64, show: fn(u64) -> String) -> String {
     if value == 0 { String::new() } else { show(value) }
 }

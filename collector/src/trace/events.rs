@@ -10,7 +10,7 @@ use rusqlite::Row;
 use serde::Deserialize;
 
 use super::{Part, integer};
-use crate::rocpd::{TableSet, text};
+use crate::rocpd::text;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scan {
@@ -88,12 +88,12 @@ pub struct Allocation<'a> {
 }
 
 pub struct CounterValue<'a> {
-    pub dispatch: Dispatch,
+    pub dispatch: &'a Dispatch,
     pub name: &'a str,
     pub mean: f64,
 }
 
-const SPAN: &str = "x.pid, x.tid, x.start, x.end, e.stack_id";
+const SPAN: &str = "x.event_id, x.pid, x.tid, x.start, x.end, e.stack_id";
 const EVENT: &str = "LEFT JOIN rocpd_event{set} e ON e.id = x.event_id";
 /// The earliest call that has the same `stack_id`, as `c`.
 const CALL: &str = "LEFT JOIN (SELECT e.stack_id, min(x.start) AS start
@@ -105,25 +105,13 @@ const HAS_WORK: &str = "e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
 
 impl Scan {
     fn order(self) -> &'static str {
-        if self == Self::Timeline { "ORDER BY 3, 4 DESC" } else { "" }
+        if self == Self::Timeline { "ORDER BY 4, 5 DESC" } else { "" }
     }
 }
 
 /// The column for the start of the call that caused a row, and the join that it needs.
 fn call_start(is_wanted: bool) -> (&'static str, &'static str) {
     if is_wanted { ("c.start", CALL) } else { ("NULL", "") }
-}
-
-/// A query for `id`, `event_id`, `pmc_id`, `name` and `value`, with a row for each counter of each event: the mean,
-/// over the replay passes that collected it, of each pass's sum over the hardware's instances.
-pub fn counter_means(set: &TableSet) -> Result<String> {
-    let not_streamed = if set.has_column("pmc_event", "sample_id")? { "WHERE v.sample_id IS NULL" } else { "" };
-    Ok(format!(
-        "SELECT min(v.id) AS id, v.event_id, v.pmc_id, p.name, total(v.value) / count(DISTINCT
-           ifnull(iif(json_valid(v.extdata), json_extract(v.extdata, '$.replay_pass'), 0), 0)) AS value
-         FROM rocpd_pmc_event{{set}} v CROSS JOIN rocpd_info_pmc{{set}} p ON p.id = v.pmc_id
-         {not_streamed} GROUP BY v.event_id, p.name"
-    ))
 }
 
 impl Part<'_> {
@@ -135,17 +123,10 @@ impl Part<'_> {
     }
 
     pub fn counters(&self, mut visit: impl FnMut(&CounterValue) -> Result<()>) -> Result<()> {
-        if !self.has_rows("pmc_event")? {
-            return Ok(());
-        }
-        let (columns, means) = (self.dispatch_columns("NULL")?, counter_means(&self.set)?);
-        let sql = format!(
-            "SELECT {columns}, m.name, m.value
-             FROM rocpd_kernel_dispatch{{set}} x CROSS JOIN ({means}) m ON m.event_id = x.event_id {EVENT}"
-        );
-        self.set.for_each(&sql, |row| {
-            let mean = row.get_ref(22)?.as_f64().unwrap_or(f64::NAN);
-            visit(&CounterValue { dispatch: Dispatch::read(row)?, name: &text(row, 21)?, mean })
+        let sql = format!("SELECT {} FROM rocpd_kernel_dispatch{{set}} x {EVENT}", self.dispatch_columns("NULL")?);
+        self.set.for_each_counted(&sql, |row, means| {
+            let dispatch = &Dispatch::read(row)?;
+            means.iter().try_for_each(|mean| visit(&CounterValue { dispatch, name: &mean.name, mean: mean.value }))
         })
     }
 
@@ -187,11 +168,11 @@ impl Part<'_> {
             message: Cow<'a, str>,
         }
         self.set.for_each(sql, |row| {
-            let [category, name] = [5, 6].map(|column| &*self.catalog.strings[integer(row, column)]);
-            let extdata = &*text(row, 7)?;
+            let [category, name] = [6, 7].map(|column| &*self.catalog.strings[integer(row, column)]);
+            let extdata = &*text(row, 8)?;
             let marker = category.starts_with("MARKER").then(|| serde_json::from_str::<Marker>(extdata).ok()).flatten();
             let name = marker.as_ref().map(|marker| &*marker.message).filter(|text| !text.is_empty()).unwrap_or(name);
-            let [is_sample, has_work] = [8, 9].map(|column| integer(row, column) != 0);
+            let [is_sample, has_work] = [9, 10].map(|column| integer(row, column) != 0);
             visit(&Call { span: Span::read(row), category, name, extdata, is_sample, has_work })
         })
     }
@@ -204,15 +185,15 @@ impl Part<'_> {
         );
         self.set.for_each(&sql, |row| {
             // Agent 0 is rocprofv3's first CPU, so it cannot stand for none.
-            let [source_agent, destination_agent] = [6, 7].map(|column| row.get(column).unwrap_or(-1));
+            let [source_agent, destination_agent] = [7, 8].map(|column| row.get(column).unwrap_or(-1));
             visit(&MemoryCopy {
                 span: Span::read(row),
-                name: &self.catalog.strings[integer(row, 5)],
+                name: &self.catalog.strings[integer(row, 6)],
                 source_agent,
                 destination_agent,
-                stream: integer(row, 8),
-                bytes: unsigned(row, 9),
-                has_call: integer(row, 10) != 0,
+                stream: integer(row, 9),
+                bytes: unsigned(row, 10),
+                has_call: integer(row, 11) != 0,
             })
         })
     }
@@ -226,12 +207,12 @@ impl Part<'_> {
         self.set.for_each(&sql, |row| {
             visit(&Allocation {
                 span: Span::read(row),
-                operation: &text(row, 5)?,
-                level: &text(row, 6)?,
-                agent: row.get(7).ok(),
-                queue: integer(row, 8),
-                address: integer(row, 9).cast_unsigned(),
-                bytes: unsigned(row, 10),
+                operation: &text(row, 6)?,
+                level: &text(row, 7)?,
+                agent: row.get(8).ok(),
+                queue: integer(row, 9),
+                address: integer(row, 10).cast_unsigned(),
+                bytes: unsigned(row, 11),
             })
         })
     }
@@ -251,13 +232,13 @@ impl Part<'_> {
 
 impl Span {
     fn read(row: &Row) -> Self {
-        let (start, end) = (unsigned(row, 2), unsigned(row, 3));
+        let (start, end) = (unsigned(row, 3), unsigned(row, 4));
         Self {
-            process: integer(row, 0),
-            thread: integer(row, 1),
+            process: integer(row, 1),
+            thread: integer(row, 2),
             start,
             end: end.max(start),
-            stack_id: integer(row, 4),
+            stack_id: integer(row, 5),
         }
     }
 
@@ -272,20 +253,20 @@ impl Dispatch {
         struct Extdata {
             launched: Option<u64>,
         }
-        let published = serde_json::from_str::<Extdata>(&text(row, 19)?).ok().and_then(|extdata| extdata.launched);
-        let call_start = row.get_ref(20)?.as_i64().ok().map(|start| start.max(0).cast_unsigned());
+        let published = serde_json::from_str::<Extdata>(&text(row, 20)?).ok().and_then(|extdata| extdata.launched);
+        let call_start = row.get_ref(21)?.as_i64().ok().map(|start| start.max(0).cast_unsigned());
         Ok(Self {
             span: Span::read(row),
-            id: integer(row, 5),
-            agent: integer(row, 6),
-            queue: integer(row, 7),
-            stream: integer(row, 8),
-            kernel: integer(row, 9),
-            lds_bytes: integer(row, 10),
-            scratch_bytes: integer(row, 11),
-            workgroup: [12, 13, 14].map(|column| integer(row, column)),
-            grid: [15, 16, 17].map(|column| integer(row, column)),
-            graph: integer(row, 18),
+            id: integer(row, 6),
+            agent: integer(row, 7),
+            queue: integer(row, 8),
+            stream: integer(row, 9),
+            kernel: integer(row, 10),
+            lds_bytes: integer(row, 11),
+            scratch_bytes: integer(row, 12),
+            workgroup: [13, 14, 15].map(|column| integer(row, column)),
+            grid: [16, 17, 18].map(|column| integer(row, column)),
+            graph: integer(row, 19),
             launched: published.or(call_start),
             has_call: call_start.is_some(),
         })
@@ -296,6 +277,13 @@ impl MemoryCopy<'_> {
     /// `host to device`
     pub fn direction(&self) -> String {
         self.name.trim_start_matches("MEMORY_COPY_").to_lowercase().replace('_', " ")
+    }
+}
+
+impl Allocation<'_> {
+    /// `alloc`, `scratch free`
+    pub fn label(&self) -> String {
+        format!("{} {}", self.level, self.operation).trim_start_matches("REAL ").trim().to_lowercase()
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 
 pub use catalog::{Agent, Catalog, rank};
-pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span, counter_means};
+pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span};
 
 use crate::rocpd::{Reader, TableSet, text};
 

@@ -4,6 +4,7 @@ mod apt;
 pub mod bpf_tools;
 mod cache;
 mod fetch;
+mod viewers;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -80,6 +81,7 @@ pub fn for_demo() -> Result<()> {
 pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     apt::install(&TOOLS.into_iter().filter(|tool| places::on_path(tool).is_none()).collect::<Vec<_>>())?;
     cached("prometheus", "Debian's prometheus", |folder| apt::unpack("prometheus", folder))?;
+    viewers::install()?;
     let (mut ready, mut missing) = (Vec::new(), Vec::new());
     for &release in releases {
         match install(release, &ready) {

@@ -56,7 +56,7 @@ const SAMPLE_FILES: [&str; 2] = ["pc_sampling_host_trap", "pc_sampling_stochasti
 pub fn file_names() -> Vec<String> {
     let domains = DOMAINS.iter().flat_map(|(name, ..)| [format!("{name}_trace"), format!("{name}_stats")]);
     let others = [COUNTERS_FILE, DOMAINS_FILE, agents::FILE].into_iter().chain(SAMPLE_FILES).map(str::to_owned);
-    domains.chain(others).map(|name| name + ".csv").collect()
+    domains.chain(others).map(|name| name + ".csv").chain(["per_kernel_pc_sampling".to_owned()]).collect()
 }
 
 struct Files {
@@ -119,7 +119,7 @@ impl Files {
         self.add(category::DISPATCH, &kernel.name, span, who.into_iter().chain(run).chain(sizes))
     }
 
-    fn counter(&mut self, part: &Part, &CounterValue { ref dispatch, name, mean }: &CounterValue) -> Result<()> {
+    fn counter(&mut self, part: &Part, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
         let &Dispatch { span, id, queue, lds_bytes, scratch_bytes, .. } = dispatch;
         let (kernel, agent) = (&part.catalog.kernels[dispatch.kernel], agent(part, dispatch.agent));
         let (pid, tid) = (part.catalog.processes[span.process].pid, part.catalog.threads[span.thread].tid);

@@ -19,6 +19,7 @@ mod node;
 mod record;
 mod record_calls;
 mod record_manners;
+mod results;
 mod sim;
 mod sim_faults;
 mod sim_profile;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
     record::add(&mut suite);
     record_calls::add(&mut suite);
     record_manners::add(&mut suite);
+    results::add(&mut suite);
     sim::add(&mut suite);
     sim_faults::add(&mut suite);
     sim_profile::add(&mut suite);
