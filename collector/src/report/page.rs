@@ -10,6 +10,8 @@ use super::{
 /// The first block is the answer, so it gets this many rows for each one that the others get.
 const ROWS_OF_THE_FIRST_BLOCK: usize = 4;
 const MIN_NAME_WIDTH: usize = 12;
+/// One long cell would pad every row.
+const MAX_FIGURE_WIDTH: usize = 64;
 /// A note may quote a name of any length.
 const MAX_NOTE_WIDTH: usize = 1000;
 
@@ -40,7 +42,11 @@ impl Block {
         header: &'static [&'static str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        Self { title: "", noun, header, rows: rows.into_iter().map(Vec::from).collect() }
+        let bounded = |mut row: [String; N]| {
+            row[..N - 1].iter_mut().for_each(|cell| *cell = fit(cell, MAX_FIGURE_WIDTH));
+            Vec::from(row)
+        };
+        Self { title: "", noun, header, rows: rows.into_iter().map(bounded).collect() }
     }
 
     pub fn notes(notes: impl IntoIterator<Item = String>) -> Self {

@@ -4,7 +4,7 @@ use std::fmt::{Result, Write};
 
 use super::markup::Text;
 use crate::report::{
-    duration, fit_kernel,
+    duration, fit, fit_kernel,
     model::{Finding, Report},
     profile::model::{Lane, Overview, Profile},
 };
@@ -21,7 +21,7 @@ const LEGEND_NAME_WIDTH: usize = 44;
 pub fn draw(page: &mut String, report: &Report, profile: &Profile) -> Result {
     for node in &profile.overview {
         if let (Some(host), true) = (&node.host, profile.overview.len() > 1) {
-            write!(page, "<h3>{}</h3>", Text(host))?;
+            write!(page, "<h3>{}</h3>", Text(&fit(host, LEGEND_NAME_WIDTH)))?;
         }
         draw_node(page, node, report.findings.iter().filter(|finding| finding.host == node.host))?;
     }

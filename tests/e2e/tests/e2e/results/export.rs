@@ -73,7 +73,7 @@ fn rocpd_has_one_averaged_row_for_each_counter(bench: &Bench) {
     let export = run(bench, "export a.db b.db --format rocpd -o out.db").success();
     assert!(export.stderr.contains("no place for PC samples"), "{export}");
     let out = Recording::open(bench.path("out.db"));
-    out.assert_sound();
+    assert_eq!(out.count("pragma_foreign_key_check"), 0);
     let values = |from: &str| out.column::<f64>(&format!("select value from {from} order by value"));
     assert_eq!(values("rocpd_pmc_event where extdata = '{}'"), [7.0, 7.0, 18.5, 18.5, 999.0]);
     assert_eq!(values("counters_collection"), [7.0, 7.0, 18.5, 18.5]);
@@ -95,7 +95,7 @@ fn each_older_schema_lacks_what_came_later(bench: &Bench) {
         let version = format!("3.0.{patch}");
         run(bench, &format!("export a.db --format rocpd --schema {version} -o {version}")).success();
         let out = Recording::open(bench.path(&version));
-        out.assert_sound();
+        assert_eq!(out.count("pragma_foreign_key_check"), 0);
         let tables = "sqlite_schema where type = 'table' and name glob 'rocpd_*'";
         let columns = |table| format!("pragma_table_info('rocpd_{table}')");
         let allow_nic = format!("{tables} and sql like '%''NIC''%'");
