@@ -15,7 +15,7 @@ use crate::report::{
 const MAX_FINDINGS: usize = 20;
 const MAX_NOTES: usize = 200;
 /// A table with more characters than this in a row takes the page's whole width.
-const HALF_WIDTH: usize = 64;
+const HALF_WIDTH: usize = 56;
 
 pub fn summary(page: &mut String, report: &Report) -> Result {
     let empty = Profile::default();
@@ -79,7 +79,9 @@ pub fn tables(page: &mut String, report: &Report) -> Result {
     let blocks = details(report);
     for group in blocks.chunk_by(|_, next| next.title.is_empty()) {
         if group.iter().any(|block| !block.rows.is_empty()) {
-            let length = |row: &Vec<String>| row.iter().map(|cell| cell.len().max(7)).sum::<usize>();
+            let length = |row: &Vec<String>| {
+                row.iter().filter(|cell| !cell.is_empty()).map(|cell| cell.len().max(7)).sum::<usize>()
+            };
             let is_wide = group[0].header.is_empty() || group[0].rows.iter().any(|row| length(row) > HALF_WIDTH);
             section(page, group[0].title, is_wide, |page| group.iter().try_for_each(|it| block(page, it)))?;
         }
@@ -91,10 +93,14 @@ fn block(page: &mut String, block: &Block) -> Result {
     let Some(name) = block.header.len().checked_sub(1) else {
         return block.rows.iter().take(MAX_NOTES).try_for_each(|row| note(page, &row[0]));
     };
-    let figures: Vec<_> = (0..name).filter(|&column| block.rows.iter().any(|row| !row[column].is_empty())).collect();
-    let header: Vec<_> = [&name].into_iter().chain(&figures).map(|&column| block.header[column]).collect();
+    let mut columns: Vec<_> =
+        (0..name).filter(|&column| block.rows.iter().any(|row| !row[column].is_empty())).collect();
+    // A terminal has names last, where they can be cut. Here one comes first, unless it only describes its row.
+    let is_description = ["WAS IN", "DEVICE"].contains(&block.header[name]);
+    columns.insert(if is_description { columns.len() } else { 0 }, name);
+    let header: Vec<_> = columns.iter().map(|&column| block.header[column]).collect();
     let rows = block.rows.iter().map(|row| {
-        [Cell::name(&row[name])].into_iter().chain(figures.iter().map(|&column| Cell::figure(&row[column]))).collect()
+        columns.iter().map(|&at| if at == name { Cell::name(&row[at]) } else { Cell::figure(&row[at]) }).collect()
     });
     table(page, &header, rows)
 }

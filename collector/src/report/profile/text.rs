@@ -25,9 +25,9 @@ pub fn blocks(profile: &Profile) -> Vec<Block> {
         let is_wanted = |named: &&NamedCalls| prefixes.iter().any(|prefix| named.category.starts_with(prefix));
         calls(title, header, profile.calls.iter().filter(is_wanted).collect())
     };
-    [gpus(profile, host), gaps(profile, host), Block::notes(delay(profile))]
+    [gpus(profile, host), Block::notes(delay(profile)), ranks(profile, host), Block::notes(skew(profile))]
         .into_iter()
-        .chain([ranks(profile, host), Block::notes(skew(profile)), copies(profile), allocations(profile)])
+        .chain([gaps(profile, host), copies(profile), allocations(profile)])
         .chain(calls("API calls", &["TIME", "CALLS", "LONGEST", "UNFINISHED", "API CALL"], &API))
         .chain(calls("Markers", &["TIME", "CALLS", "LONGEST", "UNFINISHED", "MARKER"], &["MARKER_"]))
         .chain(calls("Driver events", &["TIME", "EVENTS", "LONGEST", "UNFINISHED", "DRIVER EVENT"], &["KFD_"]))
