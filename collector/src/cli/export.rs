@@ -27,15 +27,24 @@ pub struct Options {
     /// Replace OUT if it exists
     #[arg(long)]
     force: bool,
+    /// Print the names of the files that were written, as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let &Options { ref files, format, output: ref path, schema, redact, force } = options;
+    let &Options { ref files, format, output: ref path, schema, redact, force, json } = options;
     let output = Output::claim(path, format.files(), files, force)?;
     output.discard_on_signal()?;
-    terminal::with_progress("Exporting", || export::write(&Request { files, format, schema, redact }, &output))
-        .and_then(|()| output.publish())
-        .with_context(|| format!("{} was not written", path.display()))?;
-    log::info!("wrote {}", path.display());
+    let written =
+        terminal::with_progress("Exporting", || export::write(&Request { files, format, schema, redact }, &output))
+            .and_then(|()| output.publish())
+            .with_context(|| format!("{} was not written", path.display()))?;
+    if json {
+        let files: Vec<_> = written.iter().map(|file| file.to_string_lossy()).collect();
+        terminal::print_json(&serde_json::json!({"schema": 1, "files": files}))?;
+    } else {
+        log::info!("Wrote {}.", path.display());
+    }
     Ok(ExitCode::SUCCESS)
 }

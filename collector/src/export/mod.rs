@@ -9,6 +9,8 @@ mod perfetto;
 mod redact;
 mod rocpd;
 mod schema;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 

@@ -93,7 +93,8 @@ impl Output {
         self.workshop.path().join(name)
     }
 
-    pub fn publish(self) -> Result<()> {
+    /// Returns what it wrote, which for a folder is what it put in there.
+    pub fn publish(self) -> Result<Vec<PathBuf>> {
         let (draft, owner) = (self.draft(), SudoUser::find()?);
         let mut moves = vec![(draft.clone(), self.path.clone())];
         if self.is_folder {
@@ -102,6 +103,8 @@ impl Output {
                 moves.push((draft.join(&name), self.path.join(name)));
             }
         }
+        let mut written: Vec<_> = moves[usize::from(self.is_folder)..].iter().map(|(_, path)| path.clone()).collect();
+        written.sort();
         owner.iter().for_each(|owner| hand_over(&draft, owner));
         if self.is_folder && self.path.is_dir() {
             moves.remove(0);
@@ -119,7 +122,8 @@ impl Output {
                 _ => {}
             }
         }
-        Ok(moves.into_iter().try_for_each(|(new, target)| fs::rename(new, target))?)
+        moves.into_iter().try_for_each(|(new, target)| fs::rename(new, target))?;
+        Ok(written)
     }
 }
 

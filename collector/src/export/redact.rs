@@ -55,8 +55,11 @@ impl Redactor {
         secrets.sort_by_key(|&secret| (Reverse(secret.len()), secret));
         secrets.dedup();
         let pattern = |secret: &&str| {
-            let edge =
-                |end: Option<char>| if end.is_some_and(|c| c.is_ascii_alphanumeric()) { r"(?-u:\b)" } else { "" };
+            // A short or plain name can be a part of any word.
+            let is_distinct = secret.len() >= if secret.contains(|c: char| !c.is_alphabetic()) { 5 } else { 8 };
+            let edge = |end: Option<char>| {
+                if !is_distinct && end.is_some_and(|c| c.is_ascii_alphanumeric()) { r"(?-u:\b)" } else { "" }
+            };
             let start = &secret[..secret.floor_char_boundary(MAX_SECRET_BYTES)];
             let rest = if start.len() < secret.len() { "(?s:.*)" } else { edge(secret.chars().next_back()) };
             format!("{}{}{rest}", edge(secret.chars().next()), regex::escape(start))
@@ -67,7 +70,7 @@ impl Redactor {
     }
 
     /// What a cell of a rocpd table becomes, if it changes.
-    pub fn cell(&self, node: usize, table: &str, column: &str, row_id: i64, text: &str) -> Option<String> {
+    pub fn cell(&self, node: usize, table: &str, column: &str, text: &str) -> Option<String> {
         Some(match (table, column) {
             ("info_node", "hostname" | "machine_id") => alias(node),
             ("info_node", "hash") => node.to_string(),
@@ -84,8 +87,6 @@ impl Redactor {
                 Value::from(kept).to_string()
             }
             ("disassembly_data", "comment") if text.contains(':') => self.text(file_name(text)).into_owned(),
-            // Each must stay unique.
-            ("string", "string") => format!("{} #{row_id}", changed(self.text(text))?),
             ("metadata", "tag") | ("info_pmc", "expression") => return None,
             _ if !text.contains(['/', '\\']) && !self.secrets.as_ref().is_some_and(|it| it.is_match(text)) => {
                 return None;
@@ -153,7 +154,7 @@ mod tests {
         let redactor =
             Redactor::new(vec!["gpu7.lab.example".into()], &["train --key=k1".into(), "relu".into()].into()).unwrap();
         for (text, expected) in [
-            ("on gpu7, gpu7.lab.example and gpu77", "on #, # and gpu77"),
+            ("on gpu7, to_gpu7.lab.example and gpu77", "on #, to_# and gpu77"),
             ("`train --key=k1` ran relu", "`#` ran relu"),
             ("/home/me/a.so: no such file", "#: no such file"),
             ("k<(lambda at ../src/k.hip:3:1)>", "k<(lambda at #:3:1)>"),

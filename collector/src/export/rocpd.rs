@@ -150,30 +150,42 @@ impl Copier<'_> {
         let (list, values) = (list.join(", "), vec!["?"; columns.len()].join(", "));
         let sql = format!("INSERT OR IGNORE INTO {target} ({list}) VALUES ({values})");
         let mut insert = self.database.prepare(&sql).map_err(of_output)?;
+        let mut refused = 0;
         part.set.for_each(&format!("SELECT {list} FROM {}", self.source(part, table, guid)?), |row| {
+            let mut last_changed = None;
             for (position, column) in columns.iter().enumerate() {
                 let value = row.get_ref(position)?;
-                let redacted = match self.redactor {
-                    Some(redactor) if value.as_bytes().is_ok() || table == "info_node" => {
-                        redactor.cell(part.node, table, column, row.get(0).unwrap_or(0), &text(row, position)?)
-                    }
-                    _ => None,
-                };
-                // Python's sqlite3, and so AMD's readers, fail on text that is not UTF-8.
-                let changed = match value {
-                    ValueRef::Text(bytes) if redacted.is_none() && str::from_utf8(bytes).is_err() => {
-                        Some(String::from_utf8_lossy(bytes).into_owned())
-                    }
-                    _ => redacted,
-                };
-                let value = changed.as_deref().map_or(value, ValueRef::from);
+                last_changed = self.changed(part.node, table, column, value);
+                let value = last_changed.as_deref().map_or(value, ValueRef::from);
                 insert.raw_bind_parameter(position + 1, value).map_err(of_output)?;
             }
-            if insert.raw_execute().map_err(of_output)? == 0 {
-                *self.refused.entry(table.to_owned()).or_default() += 1;
+            let mut is_stored = insert.raw_execute().map_err(of_output)? > 0;
+            // Strings must stay unique, and two can have been changed into the same.
+            if !is_stored && table == "string" {
+                let (id, string): (i64, _) = (row.get(0)?, last_changed.map_or(text(row, 1)?, Into::into));
+                is_stored = insert.execute((id, format!("{string} #{id}"))).map_err(of_output)? > 0;
             }
+            refused += u64::from(!is_stored);
             Ok(())
-        })
+        })?;
+        if refused > 0 {
+            *self.refused.entry(table.to_owned()).or_default() += refused;
+        }
+        Ok(())
+    }
+
+    fn changed(&self, node: usize, table: &str, column: &str, value: ValueRef) -> Option<String> {
+        let redacted = |text: &str| self.redactor?.cell(node, table, column, text);
+        match value {
+            ValueRef::Text(bytes) => match str::from_utf8(bytes) {
+                Ok(text) => redacted(text),
+                // Python's sqlite3, and so AMD's readers, fail on such text.
+                Err(_) => redacted(&String::from_utf8_lossy(bytes)).or(Some(String::from_utf8_lossy(bytes).into())),
+            },
+            ValueRef::Blob(bytes) => redacted(&String::from_utf8_lossy(bytes)),
+            _ if table == "info_node" => redacted(""),
+            _ => None,
+        }
     }
 
     fn create_views(&self) -> Result<()> {

@@ -11,12 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use rusqlite::ErrorCode;
 
 pub use catalog::{Agent, Catalog, rank};
 pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span};
 
 use crate::rocpd::{Reader, TableSet, text};
 
+pub const NO_ROOM: &str = "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
 const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
 
 /// Only one file is open at a time, so there can be thousands.
@@ -118,12 +120,8 @@ impl Trace {
                 let Some(node) = *node else { continue };
                 let reason = damaged(&set);
                 let catalog = Catalog::read(&set);
-                catalog.and_then(|catalog| visit(&Part { number, node, file: path, set, catalog })).map_err(
-                    |error| {
-                        let is_of_input = error.is::<rusqlite::Error>() || error.is::<serde_json::Error>();
-                        if is_of_input { error.context(reason).context(cannot_read(path)) } else { error }
-                    },
-                )?;
+                (catalog.and_then(|catalog| visit(&Part { number, node, file: path, set, catalog })))
+                    .map_err(|error| blame(error, path, reason))?;
                 number += 1;
             }
         }
@@ -140,6 +138,15 @@ impl Part<'_> {
 fn is_newer(version: &str) -> bool {
     let parts: Vec<u32> = version.split('.').map_while(|part| part.trim().parse().ok()).take(3).collect();
     parts[..] > NEWEST_SCHEMA[..]
+}
+
+fn blame(error: anyhow::Error, path: &Path, damaged: String) -> anyhow::Error {
+    match error.downcast_ref().map(rusqlite::Error::sqlite_error_code) {
+        // An input is open already, and is never written.
+        Some(Some(ErrorCode::DiskFull | ErrorCode::CannotOpen)) => error.context(NO_ROOM),
+        None if !error.is::<serde_json::Error>() => error,
+        _ => error.context(damaged).context(cannot_read(path)),
+    }
 }
 
 fn cannot_read(path: &Path) -> String {

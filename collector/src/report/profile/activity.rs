@@ -9,12 +9,11 @@ use super::{
     model::{Gpu, IdleGap, Lane, Overview},
     sorter::Sorter,
 };
-use crate::trace::{Dispatch, MemoryCopy, Part, Span, Trace};
+use crate::trace::{Dispatch, MemoryCopy, NO_ROOM, Part, Span, Trace};
 
 const MAX_GAPS: usize = 10;
 /// The overview shows no more nodes than these.
 const MAX_NODES_SHOWN: usize = 16;
-const NO_ROOM: &str = "cannot use a temporary file; set TMPDIR to a folder with 32 bytes free for each kernel";
 
 #[derive(Default)]
 pub struct Activity {

@@ -24,7 +24,7 @@ fn lines(bench: &Bench, file: &str) -> Vec<String> {
 
 fn csv_has_rocprofv3s_files_and_columns(bench: &Bench) {
     Foreign::new(bench, "a.db", "alpha", 0);
-    run(bench, "export a.db --format csv -o out").success();
+    let written = json(&run(bench, "export a.db --format csv -o out --json").success());
     let expected = [
         ("agent_info", 2, r#"2,1,"GPU","","","","","","","","","","",304,"#),
         (
@@ -53,6 +53,7 @@ fn csv_has_rocprofv3s_files_and_columns(bench: &Bench) {
         ("memory_copy_trace", 1, r#""MEMORY_COPY","MEMORY_COPY_HOST_TO_DEVICE",0,"Agent 0","Agent 1",5,200,400"#),
     ];
     assert_eq!(files_in(bench, "out"), expected.map(|(name, ..)| format!("{name}.csv")));
+    assert_eq!(written["files"], json!(expected.map(|(name, ..)| format!("out/{name}.csv"))));
     for (name, rows, row) in expected {
         let lines = lines(bench, &format!("out/{name}.csv"));
         assert!(lines.len() == rows + 1 && lines.iter().any(|line| line.starts_with(row)), "{name}: {lines:#?}");
