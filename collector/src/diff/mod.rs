@@ -15,6 +15,8 @@ use crate::{
 
 /// Where there is a single call, only a change by this factor is believed.
 const FACTOR_FOR_ONE_CALL: f64 = 2.0;
+/// And it fails only if the kernel had this share of the time, as any pause of the system multiplies a short one.
+const PERCENT_FOR_ONE_CALL: u64 = 10;
 const NAME_IN_A_SENTENCE: usize = 60;
 
 /// This is the JSON of `gpu-trace diff --json`: add fields, but never change one.
@@ -74,7 +76,7 @@ impl Comparison {
         );
         pairs.extend(old.into_iter().map(|(name, old)| (Some(old), None, name)));
         let mut kernels: Vec<_> =
-            pairs.into_iter().map(|(old, new, name)| judge(name, old, new, fail_above_percent)).collect();
+            pairs.into_iter().map(|(old, new, name)| judge(name, old, new, fail_above_percent, &before)).collect();
         let total = |sample: Option<Sample>| sample.map_or(0, |sample| sample.total_ns);
         kernels.sort_by_key(|it| {
             (!it.fails, it.verdict == Verdict::Same, Reverse(total(it.before).abs_diff(total(it.after))))
@@ -82,8 +84,11 @@ impl Comparison {
         let single =
             kernels.iter().filter(|it| it.change_percent.is_some() && it.noise_percent.is_none()).count() as u64;
         notes.extend((single > 0).then(|| {
-            let (kernels, factor) = (counted(single, "kernel"), FACTOR_FOR_ONE_CALL);
-            format!("{kernels} ran only once. That shows no noise, so only a change by a factor of {factor} counts.")
+            format!(
+                "{} ran only once, which shows no noise. Such a one fails only if it had {PERCENT_FOR_ONE_CALL}% of \
+                 the time, and grows by a factor of {FACTOR_FOR_ONE_CALL}.",
+                counted(single, "kernel")
+            )
         }));
         let failed = kernels.iter().any(|kernel| kernel.fails);
         Ok(Self { schema: 1, failed, fail_above_percent, before, after, kernels, notes })
@@ -160,7 +165,7 @@ fn load(path: &Path, notes: &mut Vec<String>) -> Result<(Side, BTreeMap<String, 
     Ok((Side { file, kernels, gpu_time_ns }, samples))
 }
 
-fn judge(name: String, before: Option<Sample>, after: Option<Sample>, limit: Option<f64>) -> Kernel {
+fn judge(name: String, before: Option<Sample>, after: Option<Sample>, limit: Option<f64>, baseline: &Side) -> Kernel {
     let change_percent = before.zip(after).map(|(before, after)| before.change_to(&after));
     let noise_percent = before.zip(after).and_then(|(before, after)| before.noise_with(&after));
     let without_noise = (100.0 / FACTOR_FOR_ONE_CALL - 100.0, 100.0 * FACTOR_FOR_ONE_CALL - 100.0);
@@ -172,6 +177,8 @@ fn judge(name: String, before: Option<Sample>, after: Option<Sample>, limit: Opt
         Some(change) if change <= lowest => Verdict::Faster,
         Some(_) => Verdict::Same,
     };
-    let fails = verdict == Verdict::Slower && limit.is_some() && change_percent > limit;
+    let is_weighty = before.is_some_and(|it| it.total_ns >= baseline.gpu_time_ns / 100 * PERCENT_FOR_ONE_CALL);
+    let is_sure = noise_percent.is_some() || is_weighty;
+    let fails = verdict == Verdict::Slower && is_sure && limit.is_some() && change_percent > limit;
     Kernel { name, verdict, fails, change_percent, noise_percent, before, after }
 }

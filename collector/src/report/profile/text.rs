@@ -12,6 +12,7 @@ const MAX_GAPS: usize = 5;
 /// Of each kind of call. The JSON has them all.
 const MAX_CALLS: usize = 15;
 const NAME_IN_A_SENTENCE: usize = 40;
+const KERNEL_IN_A_SENTENCE: usize = 26;
 
 /// What the categories of API calls start with.
 const API: [&str; 5] = ["HIP_", "RCCL_", "ROCDECODE_", "ROCJPEG_", "OMPT"];
@@ -54,7 +55,7 @@ fn gaps(profile: &Profile, host: impl Fn(&Option<String>) -> String) -> Block {
             (share > 0).then(|| format!("{} ({share}%)", fit(&call.name, NAME_IN_A_SENTENCE)))
         };
         let doing = gap.host_calls.first().and_then(call).unwrap_or_else(|| "no traced call".to_owned());
-        let next = fit_kernel(&gap.next_kernel, NAME_IN_A_SENTENCE);
+        let next = fit_kernel(&gap.next_kernel, KERNEL_IN_A_SENTENCE);
         [
             host(&gap.host),
             index(gap.gpu),

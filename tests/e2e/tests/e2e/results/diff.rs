@@ -34,7 +34,7 @@ fn a_change_is_told_from_noise(bench: &Bench) {
         ("a_slow_fifth", (1, 200, "iif(n % 5, 100000 + n * 37 % 100 * 100, 400000)"), "slower", 1),
         ("noisy", (2, 8, "1900 + n * 1000"), "same", 0),
         ("once", (3, 1, "1500"), "same", 0),
-        ("once_and_far_slower", (3, 1, "5000"), "slower", 1),
+        ("once_and_slight", (3, 1, "5000"), "slower", 0),
     ];
     for (name, kernel, verdict, status) in cases {
         recording(bench, name, &[kernel]);
@@ -55,6 +55,7 @@ fn a_change_is_told_from_noise(bench: &Bench) {
         "{unlimited}"
     );
     run(bench, "diff a.db a.db --fail-above 0%").success();
+    run(bench, "diff once once_and_slight --fail-above 5%").exits_with(1);
 }
 
 fn an_empty_trace_never_passes(bench: &Bench) {
