@@ -13,6 +13,8 @@ pub mod link;
 pub mod merge;
 pub mod observe;
 pub mod outside;
+#[cfg(test)]
+mod properties;
 pub mod record;
 pub mod report;
 pub mod rocpd;

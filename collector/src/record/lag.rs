@@ -19,7 +19,8 @@ pub struct Lag {
     waited: Cell<Duration>,
     absent: Cell<Duration>,
     last_late: Cell<Instant>,
-    has_explained: Cell<bool>,
+    /// Each cause is told once.
+    has_explained: [Cell<bool>; 3],
 }
 
 impl Lag {
@@ -45,24 +46,22 @@ impl Lag {
         }
     }
 
-    /// A remark on the first overflow.
+    /// A remark, if there is an overflow and its cause is news.
     pub fn explain(&self, events: &[Event]) -> Option<String> {
         let is_overflow = |event: &Event| {
             matches!(event, Event::Lost { cause: Loss::EbpfPacket | Loss::EbpfOther | Loss::AgentRingFull { .. }, .. })
         };
-        if !events.iter().any(is_overflow) || self.has_explained.replace(true) {
+        if !events.iter().any(is_overflow) {
             return None;
         }
         let (waited, absent) = (self.waited.get(), self.absent.get());
         let time = duration(waited.max(absent).as_nanos() as u64);
-        let why = match () {
-            () if waited > absent => {
-                format!("the disk was too slow, and held gpu-trace up for {time}; use a faster one")
-            }
-            () if !absent.is_zero() => format!("gpu-trace was stopped, or busy elsewhere, for {time}"),
-            () => "they came faster than gpu-trace could read them".into(),
+        let (cause, why) = match () {
+            () if waited > absent => (0, format!("the disk was too slow, and held gpu-trace up for {time}")),
+            () if !absent.is_zero() => (1, format!("gpu-trace was stopped, or busy elsewhere, for {time}")),
+            () => (2, "they came faster than gpu-trace could read them".into()),
         };
-        Some(format!("A ring was full and records were lost, as {why}."))
+        (!self.has_explained[cause].replace(true)).then(|| format!("A ring was full and records were lost, as {why}."))
     }
 }
 

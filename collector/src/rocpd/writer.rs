@@ -135,7 +135,8 @@ impl Writer {
     fn remove_log(&self) -> Result<()> {
         self.connection.busy_timeout(Duration::ZERO)?;
         for _ in 0..40 {
-            match self.connection.execute_batch("PRAGMA journal_mode = DELETE") {
+            // Two bytes change. A journal for that, left by a kill, would keep read-only programs out.
+            match self.connection.execute_batch("PRAGMA journal_mode = MEMORY") {
                 Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
                     thread::sleep(Duration::from_millis(50));
                 }

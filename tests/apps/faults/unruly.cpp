@@ -1,7 +1,8 @@
 // Launches kernels, and in between does what the first argument says. It prints READY before that and DONE after it,
 // begins when the file `go` appears, and ends when `stop` does. Uses doorbell_kernels.co.
 //   kernels N      launches N more
-//   waits N        waits N times for a signal that is ready, which is the quickest way to fill an agent's ring
+//   waits N        waits N times for a signal that is ready, which is the quickest way to fill an agent's ring.
+//                  In the middle it prints HALF, and waits for the file `go-on`
 //   scribble       writes noise over the memory that it shares with the collector
 //   records        fills its ring with well-framed records of noise
 //   queue-records  tells of more queues than any program has
@@ -97,7 +98,10 @@ int main(int argc, char **argv) {
   ready();
   await("go", queue, mode == "code" ? &packet : nullptr);
 
-  for (int i = int_arg(argc, argv, 2, 0); i > 0; i--) mode == "waits" ? wait_for_zero(zero) : queue.submit(packet);
+  for (int count = int_arg(argc, argv, 2, 0), i = 0; i < count; i++) {
+    mode == "waits" ? wait_for_zero(zero) : queue.submit(packet);
+    if (mode == "waits" && i == count / 2) puts("HALF"), fflush(stdout), await("go-on", queue, nullptr);
+  }
   if (mode == "scribble") {
     Shared shared;
     for (uint64_t *word = shared.start + 2; word < shared.ring() + 4096; word++) *word = dice();

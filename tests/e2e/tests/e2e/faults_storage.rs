@@ -9,8 +9,8 @@ use nix::unistd::Pid;
 use crate::attach::{ready, touch};
 use crate::record::{FILE, recording, report};
 
-/// Each takes 200 bytes of a ring of 64 MiB. The writer's backlog has 16 MiB more.
-const WAITS: u64 = 440_000;
+/// Each takes 200 bytes of a ring of 64 MiB, so half of them fit. The writer's backlog has 16 MiB more.
+const WAITS: u64 = 520_000;
 const KERNELS: u64 = 6000;
 
 pub fn add(suite: &mut Suite) {
@@ -103,6 +103,16 @@ fn start_flood(bench: &Bench) -> (Child, Pid) {
     (child, Pid::from_raw(collector.cast_signed()))
 }
 
+/// The program gets to its end while the fault lasts.
+fn flood(bench: &Bench, child: &Child) {
+    touch(bench, "go");
+    child.wait_for_output("HALF");
+    // Only a fault that lasts a while is blamed.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    touch(bench, "go-on");
+    child.wait_for_output("DONE");
+}
+
 /// A wait whose start finds the ring full sends no end, so each wait that is missing is one record lost.
 fn assert_flood_is_counted(bench: &Bench, child: &Child, collector: Pid, cause: &str) {
     child.wait_for_output(cause);
@@ -124,18 +134,15 @@ fn assert_flood_is_counted(bench: &Bench, child: &Child, collector: Pid, cause: 
 fn a_stopped_collector_counts_what_it_lost(bench: &Bench) {
     let (child, collector) = start_flood(bench);
     kill(collector, Signal::SIGSTOP).unwrap();
-    touch(bench, "go");
-    child.wait_for_output("DONE");
+    flood(bench, &child);
     kill(collector, Signal::SIGCONT).unwrap();
     assert_flood_is_counted(bench, &child, collector, "gpu-trace was stopped");
 }
 
 fn a_slow_disk_is_blamed_for_what_it_cost(bench: &Bench) {
     let (child, collector) = start_flood(bench);
-    ["slow", "go"].iter().for_each(|file| touch(bench, file));
-    child.wait_for_output("DONE");
-    // This is the fault, and no wait for something to happen.
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    touch(bench, "slow");
+    flood(bench, &child);
     fs::remove_file(bench.path("slow")).unwrap();
     assert_flood_is_counted(bench, &child, collector, "the disk was too slow");
 }
