@@ -19,7 +19,9 @@ pub fn run() -> Result<()> {
         }
     }
     cargo().args(["fmt", "--all", "--check"]).run()?;
-    cargo().args(["fmt", "--check", "--manifest-path", "ebpf/Cargo.toml"]).run()?;
+    for outside in ["ebpf/Cargo.toml", "fuzz/Cargo.toml"] {
+        cargo().args(["fmt", "--check", "--manifest-path", outside]).run()?;
+    }
     for task in [&["check"][..], &["format", "--check"]] {
         let mut ruff = Command::new(setup::ruff()?);
         ruff.args(task).args(["--no-cache", "--line-length=120"]).arg(places::checkout().join("tests")).run()?;

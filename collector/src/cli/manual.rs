@@ -20,7 +20,8 @@ pub struct Folder {
 pub fn completions(&Shell { shell }: &Shell) -> Result<ExitCode> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "gpu-trace", &mut script);
-    terminal::print(&String::from_utf8(script)?)?;
+    // clap_complete spells the hyphen in our name in two ways for bash, and so would complete no option.
+    terminal::print(&String::from_utf8(script)?.replace("gpu__subcmd__trace", "gpu__trace"))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -308,7 +308,11 @@ impl Dump {
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        let load = || Self::parse(&std::fs::read(path)?);
+        const MAX_BYTES: u64 = 1 << 30;
+        let load = || {
+            ensure!(path.metadata()?.len() <= MAX_BYTES, "it has more than 1 GiB, which no saved dump has");
+            Self::parse(&std::fs::read(path)?)
+        };
         load().with_context(|| format!("cannot read {}", path.display()))
     }
 

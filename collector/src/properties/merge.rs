@@ -139,7 +139,8 @@ proptest! {
             prop_assert!(times <= told(Part::Launch(index)).min(told(Part::Finish(index))));
             let is_launched = rows.iter().any(|row| matches!(row, Row::Launch(it) if it.packet_index == index));
             let (is_recorded, by_agent) = (is_launched || times > 0, told(Part::Launch(index)) > 0);
-            prop_assert!(if is_recorded { by_agent || told(Part::Doorbell(index)) > 0 } else { !by_agent });
+            prop_assert!(is_recorded || !by_agent);
+            prop_assert!(!is_recorded || by_agent || told(Part::Doorbell(index)) > 0);
         }
     }
 }

@@ -13,6 +13,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(programs_from_the_deb_trace).on([Release::Rocm5]);
     suite.add(the_tarballs_programs_and_agent_run_on_an_old_glibc).without_device();
     suite.add(files_of_format_1_still_open).without_device();
+    suite.add(the_cluster_recipes_command_lines_are_accepted).without_device();
 }
 
 fn programs_from_a_git_url_trace(bench: &Bench) {
@@ -101,6 +102,20 @@ fn files_of_format_1_still_open(bench: &Bench) {
     assert!(has_line(["3.89ms", "inplace_add_one"]) && has_line(["node7", "eBPF and the agent"]), "{recording}");
     let dump = report(&places::checkout().join("collector/src/diagnose/fixtures/format-1.json")).exits_with(1);
     assert!(dump.stdout.contains("waits for signal"), "{dump}");
+}
+
+/// There is neither Kubernetes nor Slurm here. `--help` comes last, so the rest is parsed and nothing starts.
+fn the_cluster_recipes_command_lines_are_accepted(bench: &Bench) {
+    let line_of = |file: &str, start: &str| {
+        let text = fs::read_to_string(places::checkout().join("packaging").join(file)).unwrap();
+        text.lines().find_map(|line| line.trim().strip_prefix(start)).expect(start).trim_end_matches('&').to_owned()
+    };
+    let of_kubernetes: Vec<String> = serde_json::from_str(&line_of("daemonset.yaml", "args:")).unwrap();
+    let of_slurm = line_of("watched.sbatch", "gpu-trace ").split_whitespace().map(String::from).collect();
+    for arguments in [of_kubernetes, of_slurm] {
+        let run = bench.on_host(bench.gpu_trace()).args(arguments).arg("--help").run().success();
+        assert!(run.stdout.contains("gpu-trace watch"), "{run}");
+    }
 }
 
 /// Makes a repository of the files as they are now, committed or not.

@@ -1,0 +1,36 @@
+//! Whatever a process writes into its ring, through the merge and into the live table.
+#![no_main]
+
+use gpu_trace::{
+    event::{Event, Events, Source},
+    merge::Merge,
+    report::{Layout, Summary},
+    row::{Ending, ProcessInfo},
+};
+use gpu_trace_common::record::Kind;
+
+const PID: u32 = 7;
+
+// Each record is a kind, a length in units of 4 bytes, and its bytes. An unknown kind is the passing of a second.
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let (mut events, mut rest, mut time) = (Events::default(), bytes, 0);
+    events.push(Event::Started { info: ProcessInfo { pid: PID, ..Default::default() }, gpus: Vec::new() });
+    events.push(Event::Linked { pid: PID });
+    while let [kind, length, tail @ ..] = rest {
+        let body;
+        (body, rest) = tail.split_at(tail.len().min(4 * usize::from(length % 64)));
+        if let Some(kind) = Kind::from_byte(kind % 64) {
+            events.record_bytes(Source::Agent, PID, kind, body);
+        } else {
+            time += 1_000_000_000;
+            events.push(Event::Tick(time));
+        }
+    }
+    events.push(Event::Ended { pid: PID, time, ending: Ending::Gone });
+
+    let (mut merge, mut summary) = (Merge::new(true, 0), Summary::default());
+    for event in events.take() {
+        merge.add(event).for_each(|row| summary.add(&row));
+    }
+    summary.render(Layout { width: 80, max_rows: None });
+});
