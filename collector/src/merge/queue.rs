@@ -167,7 +167,7 @@ impl Queue {
     /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
     pub fn launched(&mut self, record: &record::Launch, (kernel, name): (KernelId, Arc<str>), output: &mut Output) {
         let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
-        self.last_by_agent = Some(index);
+        self.last_by_agent = self.last_by_agent.max(Some(index));
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
         let launch = self.waiting.entry(index).or_insert_with(new);
         let id = DispatchId(output.ids.dispatch.take());

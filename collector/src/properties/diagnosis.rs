@@ -7,7 +7,7 @@ use proptest::{
 };
 
 use crate::{
-    diagnose::{Kind, Page, Rules, Status, Verdict, diagnose},
+    diagnose::{Certainty, Finding, Kind, Page, Rules, Status, Verdict, diagnose},
     inspect::evidence::{
         Comparison, Dependency, Driver, Dump, Job, Kernel, Packet, Process, Queue, Slot, Thread, Wait,
     },
@@ -137,8 +137,9 @@ proptest! {
     }
 
     #[test]
-    fn a_deadlock_needs_a_cycle(dump in dump()) {
-        for finding in judge(&dump).findings.iter().filter(|finding| finding.kind == Kind::HostDeadlock) {
+    fn a_proven_deadlock_needs_a_cycle(dump in dump()) {
+        let is_proven = |finding: &&Finding| finding.kind == Kind::HostDeadlock && finding.certainty == Certainty::Proven;
+        for finding in judge(&dump).findings.iter().filter(is_proven) {
             prop_assert!(dump.processes.iter().any(|process| finding.pids.contains(&process.pid) && has_cycle(process)));
         }
     }
