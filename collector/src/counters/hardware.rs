@@ -73,6 +73,16 @@ impl Event {
         Self { block, number, accumulation: Accumulation::None }
     }
 
+    /// The same level at the other resolution. In one pass, aqlprofile would make the second sum the first's sums.
+    pub fn rival(self) -> Option<Self> {
+        let accumulation = match self.accumulation {
+            Accumulation::None => return None,
+            Accumulation::LowResolution => Accumulation::HighResolution,
+            Accumulation::HighResolution => Accumulation::LowResolution,
+        };
+        Some(Self { accumulation, ..self })
+    }
+
     /// One register follows a level, and its neighbour sums it.
     pub fn slots(self) -> usize {
         if self.accumulation == Accumulation::None { 1 } else { 2 }

@@ -200,13 +200,12 @@ fn require_known(Name { text, place }: &Name, definitions: &[Definitions], targe
 
 fn why_split(group: usize, counters: &[Arc<Counter>]) -> Option<String> {
     let events: Events = counters.iter().flat_map(|counter| &counter.events).copied().collect();
-    let block = BLOCKS.into_iter().find(|&block| slots(&events, block) > block.slots)?;
-    Some(format!(
-        "Group {} does not fit one pass, and is split into {}: it needs {} counters of {}, which has {}.",
-        group + 1,
-        passes_needed(&events),
-        slots(&events, block),
-        block.name,
-        block.slots
-    ))
+    let passes = Some(passes_needed(&events)).filter(|&passes| passes > 1)?;
+    let why = match BLOCKS.into_iter().find(|&block| slots(&events, block) > block.slots) {
+        Some(block) => {
+            format!("it needs {} counters of {}, which has {}", slots(&events, block), block.name, block.slots)
+        }
+        None => "it accumulates one level at both resolutions".into(),
+    };
+    Some(format!("Group {} does not fit one pass, and is split into {passes}: {why}.", group + 1))
 }

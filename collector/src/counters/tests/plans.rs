@@ -28,6 +28,14 @@ fn explicit_groups_are_kept_and_split_only_if_they_must_be() {
 }
 
 #[test]
+fn one_level_at_two_resolutions_takes_two_passes() {
+    assert_eq!(
+        passes("MeanOccupancyPerCU MeanOccupancyPerActiveCU").0,
+        ["MeanOccupancyPerCU", "MeanOccupancyPerActiveCU"]
+    );
+}
+
+#[test]
 fn each_architecture_gets_its_own_numbers_and_groups() {
     let plan = plan("SQ_INSTS_SALU | TCC_EA_RDREQ | VmemLatency | CU_NUM", &["gfx90a", "gfx942"]).unwrap();
     let mut settings = Settings::new_box_zeroed().unwrap();
