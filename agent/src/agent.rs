@@ -81,6 +81,7 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
     // Only catches kernels that nobody waited for. The others have been reported already.
     extern "C" fn at_exit() {
         with(|agent| agent.before_reporting_completion(None));
+        with(|agent| agent.sampling.end(agent));
     }
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| os::on_fork_and_exit(in_child, at_exit));

@@ -55,6 +55,7 @@ impl Kernels {
         let kernels = kernels.into_iter().map(|kernel| (kernel.record.kernel_object, (kernel, false))).collect();
         let mut code = lock(&self.code);
         if code.get(&record.load_base).is_none_or(|known| known.executable != executable) {
+            crate::sampling::send_image(&record, &uri, link);
             let sent = link.send(&record, &uri);
             code.insert(record.load_base, Code { executable, record, uri, sent, kernels });
             self.loads.fetch_add(1, Relaxed);

@@ -88,6 +88,7 @@ impl Session {
     pub fn runtime_closing(&mut self, agent: &Agent) {
         self.let_go(agent);
         self.tables = None;
+        agent.sampling.runtime_closed();
     }
 
     /// Returns what [`Self::runtime_may_have_closed`] needs to know.
@@ -97,10 +98,11 @@ impl Session {
         Some(self.tables.as_ref()?.current(SHUT_DOWN))
     }
 
-    pub fn runtime_may_have_closed(&mut self, entry: Option<usize>) {
+    pub fn runtime_may_have_closed(&mut self, agent: &Agent, entry: Option<usize>) {
         self.closing -= 1;
         if let Some(tables) = self.tables.as_mut().filter(|tables| Some(tables.current(SHUT_DOWN)) != entry) {
             tables.forget_hooks();
+            agent.sampling.runtime_closed();
         }
     }
 

@@ -45,6 +45,7 @@ pub enum Row {
     Dispatch(Dispatch),
     Call(Call),
     Finding(Finding),
+    Sampling(crate::sampling::rows::Sampling),
     /// Records that a source could not deliver. Counts add up.
     Lost {
         cause: &'static str,

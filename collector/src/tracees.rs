@@ -116,6 +116,14 @@ impl Tracees {
         self.live.get(&pid).is_some_and(|tracee| tracee.link.is_some())
     }
 
+    pub fn links(&self) -> impl Iterator<Item = (u32, &Link)> {
+        self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.link.as_ref()?)))
+    }
+
+    pub fn runs(&self, pid: u32) -> bool {
+        self.live.get(&pid).is_some_and(Tracee::is_running)
+    }
+
     pub fn has_links(&self) -> bool {
         self.live.values().any(|tracee| tracee.link.is_some())
     }

@@ -8,6 +8,8 @@ pub mod aql;
 pub mod counters;
 pub mod hsa;
 #[cfg(not(target_arch = "bpf"))]
+pub mod lease;
+#[cfg(not(target_arch = "bpf"))]
 pub mod link;
 pub mod probe;
 pub mod record;

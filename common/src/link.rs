@@ -87,7 +87,7 @@ pub struct Link<'a> {
     pub collector: &'a AtomicU64,
     pub queues: &'a [[AtomicU64; 2]],
     settings: &'a [AtomicU64],
-    /// Where the two settle who may sample or count on each GPU: see [`crate::sampling`].
+    /// Where the two settle who may sample or count on each GPU: see [`crate::lease`].
     pub leases: &'a [AtomicU64],
     pub ring: Ring<'a>,
 }

@@ -58,7 +58,7 @@ extern "C" fn shut_down() -> Status {
     let entry = agent::with(|agent| agent.session().runtime_may_close(agent));
     let status = SHUT_DOWN.original()();
     if let Some(entry) = entry {
-        agent::with(|agent| agent.session().runtime_may_have_closed(entry));
+        agent::with(|agent| agent.session().runtime_may_have_closed(agent, entry));
     }
     status
 }

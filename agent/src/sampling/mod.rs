@@ -1,14 +1,74 @@
-//! PC sampling.
+//! PC sampling, and the turns that keep it apart from counters.
+//!
+//! Each GPU in use has a [`Station`]: a state machine (`machine`), the thread that serves it (`worker`) and, if the
+//! recording has counters, a claim to the collector's lease. Samples go to the collector as they are, along with where
+//! each dispatch lay in its ring.
 
-use crate::{
-    agent::Agent,
-    hsa::{Gpu, Queue},
+mod image;
+mod machine;
+mod runtime;
+mod worker;
+
+pub use image::send_image;
+
+use self::{
+    machine::{Machine, Phase},
+    runtime::{Api, Handle},
 };
-use gpu_trace_common::{counters::Shortfall, sampling::Settings};
-use std::time::Instant;
+use crate::{
+    agent::{self, Agent},
+    hsa::{Gpu, Queue, SUCCESS, table::QUEUE_GET_INFO},
+    os,
+    sync::lock,
+};
+use gpu_trace_common::{
+    counters::Shortfall,
+    lease::{COUNTING, Claim, Leases, MAY_COUNT, WANTS_COUNTERS, WANTS_SAMPLES},
+    link::{HURRY, STOP},
+    sampling::{self, Published, Settings},
+};
+use rustc_hash::FxHashMap;
+use std::{
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+/// How long the runtime gets to switch sampling. The first time, it runs a kernel of its own.
+const SWITCHING: Duration = Duration::from_secs(5);
+/// How long a GPU's first queue waits for other processes to stop counting.
+const FIRST_LEASE: Duration = Duration::from_millis(500);
+const LEASE_PAUSE: Duration = Duration::from_millis(1);
+
+static IS_ON: AtomicBool = AtomicBool::new(false);
 
 #[derive(Default)]
-pub struct Sampling {}
+pub struct Sampling {
+    recording: Mutex<Option<Recording>>,
+    handles: Mutex<FxHashMap<Gpu, Handle>>,
+}
+
+struct Recording {
+    settings: Settings,
+    /// `None` if no samples are to be taken.
+    api: Option<Api>,
+    has_counters: bool,
+    stations: Vec<Arc<Station>>,
+}
+
+struct Station {
+    gpu: Gpu,
+    machine: Machine,
+    /// Whether a thread serves the machine.
+    samples: bool,
+    spares_replay: bool,
+    claim: Option<Claim<'static>>,
+    awaits_lease: AtomicBool,
+    has_been_refused: AtomicBool,
+}
 
 /// One run of a dispatch that the program published.
 #[derive(Clone, Copy)]
@@ -19,30 +79,140 @@ pub struct Run {
 }
 
 /// The sole right to measure on a GPU. Dropping it returns sampling to what the recording wants.
-pub struct Turn {}
+pub struct Turn {
+    station: Arc<Station>,
+}
 
 impl Sampling {
     /// May be called inside `hsa_init`, and again if the runtime is reopened.
-    pub fn begin(&self, _agent: &'static Agent, _settings: &Settings) {}
+    pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
+        let api = settings.is_on().then(Api::find).flatten();
+        if settings.is_on() && api.is_none() {
+            agent.link.report_inability("its HSA runtime has no PC sampling; use ROCm 7.0 or later");
+        }
+        let has_counters = agent.link.settings().is_some_and(|settings| settings.counters.event_count > 0);
+        Leases(agent.link.leases()).forget_claims();
+        *lock(&self.recording) = Some(Recording { settings: *settings, api, has_counters, stations: Vec::new() });
+        IS_ON.store(api.is_some(), Relaxed);
+    }
 
     /// Called before the queue's first packet is traced, on a thread that may block.
-    pub fn queue_adopted(&self, _agent: &'static Agent, _queue: Queue, _gpu: Gpu) {}
+    pub fn queue_adopted(&self, agent: &'static Agent, _queue: Queue, gpu: Gpu) {
+        let Some((station, true)) = IS_ON.load(Relaxed).then(|| self.station(agent, gpu)).flatten() else { return };
+        // So that even the first kernel is sampled.
+        let mut outcome = station.machine.settle(Instant::now() + SWITCHING);
+        let deadline = Instant::now() + FIRST_LEASE;
+        while outcome == Ok(Phase::Off) && station.awaits_lease.load(Relaxed) && Instant::now() < deadline {
+            sleep(LEASE_PAUSE);
+            outcome = station.machine.settle(deadline);
+        }
+    }
+
+    /// Also says whether it is new.
+    fn station(&self, agent: &'static Agent, gpu: Gpu) -> Option<(Arc<Station>, bool)> {
+        let mut recording = lock(&self.recording);
+        let Recording { settings, api, has_counters, stations } = recording.as_mut()?;
+        if let Some(station) = stations.iter().find(|station| station.gpu == gpu) {
+            return Some((station.clone(), false));
+        }
+        let station = Arc::new(Station {
+            gpu,
+            machine: Machine::default(),
+            samples: api.is_some(),
+            spares_replay: settings.spares_replay != 0,
+            claim: if *has_counters { Some(Leases(agent.link.leases()).add(gpu.address())?) } else { None },
+            awaits_lease: false.into(),
+            has_been_refused: false.into(),
+        });
+        if let Some(api) = *api {
+            let (station, settings) = (station.clone(), *settings);
+            let work = move || _ = agent::with(|agent| worker::run(agent, &station, api, &settings));
+            let explain =
+                |error: &_| agent.link.report_inability(&format!("it has no thread to sample with ({error})"));
+            os::spawn_deaf("gpu-trace-pcs", work).inspect_err(explain).ok()?;
+        }
+        stations.push(station.clone());
+        Some((station, true))
+    }
 
     /// The device is about to find `run` at `index` of `queue`. This is the launch path.
-    pub fn publishing(&self, _agent: &Agent, _queue: Queue, _index: u64, _run: Run) {}
+    pub fn publishing(&self, agent: &Agent, queue: Queue, index: u64, run: Run) {
+        const DOORBELL_ID: u32 = 1;
+        let Some(get_info) = IS_ON.load(Relaxed).then(|| QUEUE_GET_INFO.if_present()).flatten() else { return };
+        let mut doorbell = 0u64;
+        // SAFETY: the attribute is an address.
+        if unsafe { get_info(queue, DOORBELL_ID, (&raw mut doorbell).cast()) } == SUCCESS {
+            let place = sampling::place(doorbell, index % u64::from(queue.slots()));
+            let (is_replayed, Run { queue, index, pass }) = ((queue.id() != run.queue).into(), run);
+            agent.link.send(&Published { time: os::now(), place, queue, index, pass, is_replayed }, &[]);
+        }
+    }
 
     /// Called on the GPU's measuring thread, before the first pass of each measured dispatch.
-    pub fn take_turn(&self, _agent: &'static Agent, _gpu: Gpu, _deadline: Instant) -> Result<Turn, Shortfall> {
-        Ok(Turn {})
+    pub fn take_turn(&self, agent: &'static Agent, gpu: Gpu, deadline: Instant) -> Result<Turn, Shortfall> {
+        let (station, _) = self.station(agent, gpu).ok_or(Shortfall::Stopped)?;
+        if let Some(claim) = station.claim {
+            claim.set(WANTS_COUNTERS);
+            while !claim.begin(COUNTING, MAY_COUNT) {
+                let shortfall = if agent.link.request().wants(STOP | HURRY) || !agent.link.is_locked() {
+                    Shortfall::Stopped
+                } else if station.is_refused(agent) || Instant::now() >= deadline {
+                    Shortfall::NoLease
+                } else {
+                    sleep(LEASE_PAUSE);
+                    continue;
+                };
+                claim.clear(WANTS_COUNTERS);
+                return Err(shortfall);
+            }
+        }
+        Ok(Turn { station })
     }
 
     /// Called while the runtime still works, after the last measurement.
-    pub fn end(&self, _agent: &Agent) {}
+    pub fn end(&self, _agent: &Agent) {
+        IS_ON.store(false, Relaxed);
+        let (recording, deadline) = (lock(&self.recording).take(), Instant::now() + SWITCHING);
+        for station in recording.iter().flat_map(|recording| &recording.stations).filter(|station| station.samples) {
+            // A failure has been reported, and leaves the claim saying that it samples.
+            let _ = station.machine.end(deadline);
+            station.claim.inspect(|claim| claim.clear(WANTS_SAMPLES));
+        }
+    }
+
+    pub fn runtime_closed(&self) {
+        lock(&self.handles).clear();
+    }
+}
+
+impl Station {
+    /// Fails the recording, if the collector has found the GPU in use by a process that it cannot stop from sampling
+    /// or counting.
+    fn is_refused(&self, agent: &Agent) -> bool {
+        let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else { return false };
+        if !self.has_been_refused.swap(true, Relaxed) {
+            let (node, why) = (self.gpu.address().node, sampling::WHY_NOT_WITH_STRANGERS);
+            agent.link.report_inability(&format!("process {pid} has queues on the GPU of node {node} too. {why}"));
+        }
+        true
+    }
 }
 
 impl Turn {
     /// Comes before each pass. After an error, a pass with counters must not run.
-    pub fn prepare(&mut self, _wants_samples: bool) -> Result<(), Shortfall> {
-        Ok(())
+    pub fn prepare(&mut self, wants_samples: bool) -> Result<(), Shortfall> {
+        let Station { machine, samples: true, spares_replay, .. } = &*self.station else { return Ok(()) };
+        let is_suspended = !wants_samples || *spares_replay;
+        machine.suspend(is_suspended, Instant::now() + SWITCHING).map(drop).map_err(|_| Shortfall::SamplingStuck)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.station.claim.inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
+        if self.station.samples {
+            // The GPU's thread tries again by itself.
+            let _ = self.station.machine.suspend(false, Instant::now() + SWITCHING);
+        }
     }
 }

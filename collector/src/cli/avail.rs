@@ -44,6 +44,8 @@ struct Architecture {
     /// `None` for the built-in table.
     definitions: Option<String>,
     counters: Vec<Counter>,
+    /// Of its installed GPUs.
+    pc_sampling: crate::sampling::Offers,
 }
 
 #[derive(Serialize)]
@@ -96,6 +98,7 @@ impl Architecture {
             gpus: gpus.iter().filter(|gpu| gpu.info.target == name).map(|gpu| gpu.info.index).collect(),
             definitions: definitions.file.as_ref().map(|file| file.display().to_string()),
             counters: all.filter(|counter| matches(&counter.name) || matches(&counter.description)).collect(),
+            pc_sampling: crate::sampling::Offers::of(gpus.iter().filter(|gpu| gpu.info.target == name)),
             name,
         }
     }
@@ -111,6 +114,7 @@ impl Architecture {
             counted(metrics.len() as u64, "derived metric"),
             self.definitions.as_deref().unwrap_or("the built-in table"),
         )];
+        lines.extend(self.pc_sampling.lines());
         let widest = self.counters.iter().map(|counter| counter.name.len()).fold("COUNTER".len(), usize::max).min(64);
         let line = |name: &str, kind: &str, text: &str| fit(&format!(" {name:widest$}  {kind:6}  {text}"), width);
         for (header, kind, counters) in [("COUNTER", "BLOCK", raw), ("METRIC", "PASSES", metrics)] {

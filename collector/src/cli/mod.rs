@@ -11,6 +11,7 @@ mod output;
 mod record;
 pub mod report;
 mod run;
+mod sampling;
 pub mod terminal;
 mod watch;
 
@@ -54,6 +55,8 @@ enum Command {
     /// Write the man pages
     #[command(hide = true)]
     ManPages(manual::Folder),
+    #[command(hide = true, name = crate::disassemble::comgr::SUBCOMMAND)]
+    Disassemble(crate::disassemble::comgr::Options),
 }
 
 /// Bad usage, or a failure. clap uses the same.
@@ -78,6 +81,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),
         Some(Command::ManPages(folder)) => manual::pages(&folder),
+        Some(Command::Disassemble(options)) => crate::disassemble::comgr::run(&options),
         Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(*options),
         None => record::run(record::Options::parse_from(["record"])),

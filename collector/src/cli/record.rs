@@ -70,6 +70,8 @@ pub struct Options {
     selection: Selection,
     #[command(flatten)]
     counters: counters::Options,
+    #[command(flatten)]
+    sampling: super::sampling::Options,
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
@@ -77,6 +79,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let options = counters::with_flags(options, &jobs.flags)?;
     let mut settings = Settings::new_zeroed();
     let counters = options.counters.plan(jobs, &options.command, &mut settings.counters)?;
+    options.sampling.apply(&mut settings, !options.no_agent, &options.command)?;
     let plan = Plan {
         may_inject: options.inject || !(options.no_inject || options.selection.is_whole_node()),
         command: options.command,

@@ -131,6 +131,10 @@ impl Link {
         self.mapping.wake_agent();
     }
 
+    pub fn leases(&self) -> gpu_trace_common::lease::Leases<'_> {
+        gpu_trace_common::lease::Leases(self.mapping.link().leases)
+    }
+
     /// `None` until the agent has noticed us.
     pub fn state(&self) -> Option<State> {
         let answer = self.mapping.link().answer();

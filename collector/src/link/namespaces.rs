@@ -43,6 +43,10 @@ impl Namespaces {
             Kind::CallEnter => self.edit(bytes, |record: &mut CallEnter| (&mut record.tid, Some(&mut record.time))),
             Kind::CallExit => self.edit(bytes, |record: &mut CallExit| (&mut record.tid, Some(&mut record.time))),
             Kind::OverAdvance => self.edit(bytes, |record: &mut OverAdvance| (&mut record.tid, Some(&mut record.time))),
+            // It starts with its time.
+            Kind::Published => bytes.first_chunk_mut().into_iter().for_each(|time| {
+                *time = u64::from_ne_bytes(*time).saturating_sub_signed(self.clock_offset).to_ne_bytes();
+            }),
             _ => {}
         }
     }

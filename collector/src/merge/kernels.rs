@@ -59,11 +59,12 @@ impl Kernels {
         names.entry(offset).or_insert(kernel_name(symbol)).clone()
     }
 
-    pub fn loaded(&mut self, code: &record::CodeObject, uri: &[u8], gpu: GpuId, output: &mut Output) {
+    pub fn loaded(&mut self, code: &record::CodeObject, uri: &[u8], gpu: GpuId, output: &mut Output) -> CodeObjectId {
         let record::CodeObject { load_base, load_size, load_delta, .. } = *code;
         let info = CodeObjectInfo { uri: String::from_utf8_lossy(uri).into_owned(), load_base, load_size, load_delta };
         let id = self.add_code_object(Some(gpu), info, output);
         self.from_agent.insert(load_base, load_size, Described { id, gpu, kernels: FxHashMap::default() });
+        id
     }
 
     pub fn described(&mut self, kernel: &record::Kernel, symbol: &[u8], output: &mut Output) {

@@ -12,6 +12,8 @@ mod measurers;
 mod output;
 mod process;
 mod queue;
+mod runs;
+mod samples;
 #[cfg(test)]
 mod tests;
 

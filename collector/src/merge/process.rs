@@ -12,6 +12,7 @@ use super::{
     measurers::Measurers,
     output::Output,
     queue::Queue,
+    samples::Samples,
 };
 use crate::{
     event::Source::{self, Agent, Ebpf},
@@ -29,6 +30,7 @@ pub struct Process {
     pub findings: Findings,
     calls: Calls,
     measurers: Measurers,
+    samples: Samples,
     queues: FxHashMap<u64, Queue>,
     /// The driver's id for the GPU of each queue that has been created and not yet rung, by the queue's address.
     new_queues: FxHashMap<u64, u32>,
@@ -48,6 +50,7 @@ impl Process {
             findings: Findings::default(),
             calls: Calls::new(id),
             measurers: Measurers::default(),
+            samples: Samples::new(id, pid),
             queues: FxHashMap::default(),
             new_queues: FxHashMap::default(),
             has_rung: false,
@@ -89,7 +92,18 @@ impl Process {
             (Agent, Kind::CodeObject) => {
                 let (code, uri) = record::CodeObject::read_from_prefix(bytes).ok()?;
                 let gpu = self.gpu_at(code.gpu, output);
-                self.kernels.loaded(&code, uri, gpu, output);
+                let id = self.kernels.loaded(&code, uri, gpu, output);
+                self.samples.loaded(id, &code, uri, output.target(gpu));
+            }
+            (Agent, Kind::CodeImage) => self.samples.piece_of_code(bytes)?,
+            (Agent, Kind::Published) => {
+                let published: gpu_trace_common::sampling::Published = body(bytes)?;
+                let queue = self.queues.get_mut(&published.queue)?;
+                self.samples.published(&published, queue.gpu?, queue.launch(published.index)?, output)?;
+            }
+            (Agent, Kind::Samples | Kind::Flushed | Kind::Refused) => {
+                let gpu = self.gpu_at(GpuAddress::read_from_prefix(bytes).ok()?.0, output);
+                self.samples.record(kind, bytes, gpu, output)?;
             }
             (Agent, Kind::Kernel) => {
                 let (kernel, symbol) = record::Kernel::read_from_prefix(bytes).ok()?;
@@ -107,10 +121,12 @@ impl Process {
             (Agent, Kind::Finish) => {
                 let finish: record::Finish = body(bytes)?;
                 let end = End::of(Outcome::try_read_from_bytes(finish.outcome.as_bytes()).ok()?, &finish);
+                self.samples.finished(&finish, end);
                 self.queues.get_mut(&finish.queue)?.finished(finish.index, end, coverage, output);
             }
             (Agent, Kind::Clock) => {
                 let clock: record::Clock = body(bytes)?;
+                self.samples.convert(&clock);
                 self.queues.get_mut(&clock.queue)?.convert(&clock, coverage, output);
             }
             (Agent, Kind::UnknownPacket) => {
@@ -165,6 +181,7 @@ impl Process {
 
     pub fn tick(&mut self, output: &mut Output) {
         self.calls.tick(output);
+        self.samples.tick(output);
         self.queues.values_mut().for_each(|queue| queue.tick(self.coverage, output));
     }
 
@@ -180,6 +197,7 @@ impl Process {
         self.findings.end(time, finished_at, output);
         self.calls.end(time, ending, output);
         self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
+        self.samples.end(output);
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
     }
 }

@@ -36,7 +36,7 @@ pub struct Queue {
     process: ProcessId,
     hsa_id: u64,
     slots: u32,
-    gpu: Option<GpuId>,
+    pub gpu: Option<GpuId>,
     id: Option<QueueId>,
     /// Why a launch that only eBPF saw has no times, if the process has an agent.
     why_untimed: &'static str,
@@ -189,7 +189,7 @@ impl Queue {
         }
     }
 
-    fn launch(&mut self, index: u64) -> Option<&mut Launch> {
+    pub fn launch(&mut self, index: u64) -> Option<&mut Launch> {
         self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index))
     }
 

@@ -29,7 +29,7 @@ pub struct Loaded {
 }
 
 #[derive(Debug, PartialEq)]
-enum Place {
+pub enum Place {
     File { path: PathBuf, offset: u64 },
     Memory { address: u64 },
 }
@@ -91,7 +91,7 @@ impl Target {
 
 impl Place {
     /// `file://PATH#offset=N&size=N`, or `memory://PID#offset=ADDRESS&size=N`.
-    fn parse(uri: &str) -> Result<Self> {
+    pub fn parse(uri: &str) -> Result<Self> {
         let (location, parameters) = uri.split_once(['#', '?']).unwrap_or((uri, ""));
         let offset = parameters.split('&').find_map(|parameter| parameter.strip_prefix("offset=")).unwrap_or("0");
         let offset = offset.strip_prefix("0x").map_or_else(|| offset.parse(), |hex| u64::from_str_radix(hex, 16))?;

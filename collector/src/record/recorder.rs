@@ -61,9 +61,11 @@ fn write(
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
     let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
+    let mut disassembler = crate::disassemble::Disassembler::default();
     'parcels: for (events, _room) in received {
         for event in events {
-            for row in merge.add(event) {
+            for row in merge.add(event).chain(disassembler.take()) {
+                disassembler.add(&row);
                 if sink.add(&row).is_err() {
                     break 'parcels;
                 }
@@ -78,5 +80,6 @@ fn write(
             committed = Instant::now();
         }
     }
+    let _ = disassembler.finish().try_for_each(|row| sink.add(&row).map(|()| announcer.add(&row)));
     sink.finish()
 }

@@ -50,6 +50,7 @@ pub struct Sources {
     pub have_all_ended: bool,
     tracees: Tracees,
     findings: Findings,
+    leases: crate::sampling::Leases,
     events: Events,
 }
 
@@ -62,6 +63,7 @@ impl Sources {
     pub fn start(plan: &Plan, user: Option<&SudoUser>, signals: &Signals) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
         events.push(Event::Counting(plan.counters.clone()));
+        let leases = crate::sampling::Leases::new(&plan.settings)?;
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
         let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;
@@ -93,6 +95,7 @@ impl Sources {
             have_all_ended: false,
             tracees,
             findings: Findings::start(plan.monitor.clone())?,
+            leases,
             events,
         };
         if let Some(round) = round {
@@ -211,6 +214,7 @@ impl Sources {
         self.attacher
             .iter_mut()
             .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
+        self.leases.tend(&self.tracees);
         Ok(())
     }
 

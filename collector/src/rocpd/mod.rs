@@ -10,6 +10,7 @@ mod header;
 mod means;
 mod metadata;
 mod reader;
+mod samples;
 pub(crate) mod schema;
 mod sql;
 #[cfg(test)]
@@ -29,6 +30,7 @@ pub mod category {
     pub const DISPATCH: &str = "KERNEL_DISPATCH";
     pub const LAUNCH: &str = "GPU_TRACE_LAUNCH";
     pub const FINDING: &str = "GPU_TRACE_FINDING";
+    pub const PC_SAMPLES: &str = "GPU_TRACE_PC_SAMPLES";
     pub const HSA_CORE: &str = "HSA_CORE_API";
     pub const HSA_AMD_EXT: &str = "HSA_AMD_EXT_API";
     pub const KFD_IOCTL: &str = "KFD_IOCTL";

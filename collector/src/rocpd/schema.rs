@@ -250,6 +250,31 @@ const TABLES: &[Table] = &[
     },
 ];
 
+/// From schema 3.1.0.
+const SAMPLE_TABLES: &[Table] = &[
+    Table {
+        name: "gpu_pc_sample",
+        columns: &[
+            ("timestamp", REQUIRED_BIGINT),
+            OWNER,
+            ("tid agent_id", INTEGER),
+            ("event_id", REQUIRED_INTEGER),
+            ("dispatch_id correlation_id", INTEGER),
+            ("exec_mask", TEXT),
+            ("code_object_id", INTEGER),
+            ("code_object_offset", BIGINT),
+            ("wave_issued inst_type stall_reason wave_count", INTEGER),
+        ],
+        // A code object of 0 is none.
+        keys: "nid pid tid agent_id event_id",
+    },
+    Table {
+        name: "disassembly_data",
+        columns: &[OWNER, ("code_object_id", INTEGER), ("code_object_offset", BIGINT), ("instruction comment", TEXT)],
+        keys: "nid pid code_object_id",
+    },
+];
+
 /// What follows the name of each table in the set that has this `guid`.
 pub fn suffix(guid: Uuid) -> String {
     format!("_{guid}").replace('-', "_")
@@ -258,6 +283,12 @@ pub fn suffix(guid: Uuid) -> String {
 /// The statements that create a table set and all views.
 pub fn create(guid: Uuid) -> String {
     TABLES.iter().map(|table| table.create(guid)).chain([include_str!("views.sql").to_owned()]).collect()
+}
+
+/// The statements that make room for PC samples in the set that has this `suffix`.
+pub fn create_for_samples(suffix: &str) -> Result<String, uuid::Error> {
+    let guid = suffix.replace('_', "").parse()?;
+    Ok(SAMPLE_TABLES.iter().map(|table| table.create(guid)).chain([include_str!("samples.sql").to_owned()]).collect())
 }
 
 impl Table {

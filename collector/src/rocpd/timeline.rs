@@ -144,7 +144,7 @@ impl Timeline {
         Ok(())
     }
 
-    fn add_event(
+    pub fn add_event(
         &mut self,
         tables: Tables,
         category: i64,

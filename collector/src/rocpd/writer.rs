@@ -22,6 +22,7 @@ pub struct Writer {
     metadata: MetadataWriter,
     catalog: Catalog,
     timeline: Timeline,
+    samples: super::samples::SampleTables,
 }
 
 impl Writer {
@@ -48,7 +49,7 @@ impl Writer {
         let timeline = Timeline::create(tables, &mut catalog)?;
         // The log starts only now, so that even a copy made without it is a recording, marked incomplete.
         connection.execute_batch("COMMIT; PRAGMA journal_mode = WAL; BEGIN IMMEDIATE")?;
-        Ok(Self { path: file.to_owned(), connection, suffix, metadata, catalog, timeline })
+        Ok(Self { path: file.to_owned(), connection, suffix, metadata, catalog, timeline, samples: Default::default() })
     }
 
     pub fn write(&mut self, row: &Row) -> Result<()> {
@@ -104,6 +105,7 @@ impl Writer {
             }
             Row::Call(call) => timeline.add_call(tables, catalog, call),
             Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
+            Row::Sampling(row) => self.samples.add(tables, catalog, timeline, row),
             Row::Lost { cause, count } => {
                 metadata.lose(cause, *count);
                 Ok(())
@@ -115,6 +117,7 @@ impl Writer {
     fn flush(&mut self) -> Result<()> {
         let tables = Tables { connection: &self.connection, suffix: &self.suffix };
         self.timeline.flush(tables)?;
+        self.samples.flush(tables)?;
         self.metadata.flush(tables)
     }
 

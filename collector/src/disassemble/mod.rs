@@ -1,0 +1,165 @@
+//! Stores the instructions and source lines of each function that has samples, so that analysis needs only the file.
+//!
+//! It happens on a thread of its own while the recording goes on. That reads a code object (`image`), and leaves the
+//! decoding to comgr or LLVM in a child without privilege (`tools`).
+
+pub mod comgr;
+mod image;
+mod llvm;
+mod source;
+mod tools;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::{
+        Arc,
+        mpsc::{self, Receiver, Sender},
+    },
+    thread,
+};
+
+use anyhow::Result;
+use rangemap::RangeSet;
+use rustc_hash::FxHashSet;
+
+use self::tools::Tools;
+use crate::{
+    outside::Target,
+    row::{CodeObjectId, ProcessId, Row},
+    sampling::rows::{Code, Instruction, Samples, Sampling},
+};
+
+const MAX_REMEMBERED_OFFSETS: usize = 1 << 20;
+const MAX_CACHED_BYTES: usize = 256 << 20;
+
+#[derive(Default)]
+pub struct Disassembler {
+    /// Opened early, as that keeps a container's files in reach.
+    targets: HashMap<ProcessId, Arc<Target>>,
+    seen: FxHashSet<(CodeObjectId, u64)>,
+    thread: Option<(Sender<Request>, Receiver<Row>)>,
+}
+
+struct Request {
+    target: Option<Arc<Target>>,
+    code: Arc<Code>,
+    offsets: BTreeSet<u64>,
+}
+
+#[derive(Default)]
+struct Worker {
+    tools: Tools,
+    images: HashMap<CodeObjectId, Vec<u8>>,
+    done: HashMap<CodeObjectId, RangeSet<u64>>,
+    remarks: BTreeSet<String>,
+}
+
+impl Disassembler {
+    pub fn add(&mut self, row: &Row) {
+        match row {
+            &Row::Sampling(Sampling::Begun { process, pid }) => {
+                self.targets.extend(Target::open(pid).map(|target| (process, target.into())));
+            }
+            Row::Sampling(Sampling::Samples(Samples { process, code: Some(code), samples, .. })) => {
+                if self.seen.len() >= MAX_REMEMBERED_OFFSETS {
+                    self.seen.clear();
+                }
+                let offsets = samples.iter().map(|sample| sample.offset);
+                let offsets: BTreeSet<_> = offsets.filter(|&offset| self.seen.insert((code.id, offset))).collect();
+                if !offsets.is_empty() {
+                    let request = Request { target: self.targets.get(process).cloned(), code: code.clone(), offsets };
+                    let _ = self.thread.get_or_insert_with(start).0.send(request);
+                }
+            }
+            Row::ProcessEnd(end) => _ = self.targets.remove(&end.id),
+            _ => {}
+        }
+    }
+
+    /// The rows that are ready.
+    pub fn take(&self) -> Vec<Row> {
+        self.thread.iter().flat_map(|(_, rows)| rows.try_iter()).collect()
+    }
+
+    /// Waits for the rest. Each step of the work has a deadline.
+    pub fn finish(self) -> impl Iterator<Item = Row> {
+        self.thread.map(|(_, rows)| rows).into_iter().flatten()
+    }
+}
+
+fn start() -> (Sender<Request>, Receiver<Row>) {
+    let ((requests, asked), (results, rows)) = (mpsc::channel::<Request>(), mpsc::channel());
+    let work = move || {
+        let mut worker = Worker::default();
+        while let Ok(first) = asked.recv() {
+            // One child serves all that has come up for a code object meanwhile.
+            let mut merged: BTreeMap<CodeObjectId, Request> = BTreeMap::new();
+            for request in [first].into_iter().chain(asked.try_iter()) {
+                match merged.get_mut(&request.code.id) {
+                    Some(earlier) => earlier.offsets.extend(request.offsets),
+                    None => _ = merged.insert(request.code.id, request),
+                }
+            }
+            merged.values().flat_map(|request| worker.serve(request)).for_each(|row| _ = results.send(row));
+        }
+    };
+    if let Err(error) = thread::Builder::new().name("disassembler".into()).spawn(work) {
+        log::warn!("The samples go without instructions, for lack of a thread: {error}.");
+    }
+    (requests, rows)
+}
+
+impl Worker {
+    fn serve(&mut self, request: &Request) -> Vec<Row> {
+        let (code, mut remarks) = (&request.code, Vec::new());
+        let instructions = self.list(request, &mut remarks).unwrap_or_else(|error| {
+            self.done.entry(code.id).or_default().insert(0..u64::MAX);
+            remarks.push(format!("The samples in {} have no instructions or source lines: {error:#}.", code.info.uri));
+            Vec::new()
+        });
+        let news = remarks.into_iter().filter(|remark| self.remarks.insert(remark.clone()));
+        news.map(Row::Remark).chain([Row::Sampling(Sampling::Listing { code: code.id, instructions })]).collect()
+    }
+
+    fn list(
+        &mut self,
+        Request { target, code, offsets }: &Request,
+        remarks: &mut Vec<String>,
+    ) -> Result<Vec<Instruction>> {
+        let done = self.done.entry(code.id).or_default();
+        let offsets: BTreeSet<_> = offsets.iter().copied().filter(|offset| !done.contains(offset)).collect();
+        if offsets.is_empty() {
+            return Ok(Vec::new());
+        }
+        if !self.images.contains_key(&code.id) {
+            if self.images.values().map(Vec::len).sum::<usize>() > MAX_CACHED_BYTES {
+                self.images.clear();
+            }
+            self.images.insert(code.id, image::read(code, target.clone())?);
+        }
+        let elf = image::parse(&self.images[&code.id], code)?;
+        let functions = image::functions(&elf, &offsets, done);
+        let bytes: Vec<u8> = functions.iter().flat_map(|(_, bytes)| *bytes).copied().collect();
+        let texts = match self.tools.disassemble(&bytes, &code.target) {
+            Ok(texts) => texts,
+            Err(error) => {
+                remarks.push(format!("The samples have source lines and no instructions: {error:#}."));
+                // Any word may start an instruction.
+                (0..bytes.len()).step_by(4).map(|position| (position, String::new())).collect()
+            }
+        };
+        let (lines, mut start, mut instructions) = (source::Lines::of(&elf), 0, Vec::new());
+        for (address, bytes) in functions {
+            for (position, text) in texts.range(start..start + bytes.len()) {
+                let offset = address + (position - start) as u64;
+                instructions.push(Instruction {
+                    offset,
+                    text: text.clone(),
+                    source: lines.at(offset).unwrap_or_default(),
+                });
+            }
+            start += bytes.len();
+        }
+        Ok(instructions)
+    }
+}

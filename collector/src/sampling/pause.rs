@@ -1,0 +1,35 @@
+//! SIGUSR1 pauses sampling, and resumes it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
+
+pub struct Pause {
+    announced: bool,
+}
+
+impl Pause {
+    /// A command that we start gets the default action back.
+    pub fn catch(is_paused: bool) -> nix::Result<Self> {
+        extern "C" fn toggle(_: libc::c_int) {
+            IS_PAUSED.fetch_not(Relaxed);
+        }
+        IS_PAUSED.store(is_paused, Relaxed);
+        let action = SigAction::new(SigHandler::Handler(toggle), SaFlags::SA_RESTART, SigSet::empty());
+        // SAFETY: the handler only changes an atomic.
+        unsafe { sigaction(Signal::SIGUSR1, &action) }?;
+        Ok(Self { announced: false })
+    }
+
+    pub fn is_on(&mut self) -> bool {
+        let is_paused = IS_PAUSED.load(Relaxed);
+        match (std::mem::replace(&mut self.announced, is_paused), is_paused) {
+            (false, true) => log::info!("PC sampling is paused. `kill -USR1 {}` resumes it.", std::process::id()),
+            (true, false) => log::info!("PC sampling is resumed."),
+            _ => {}
+        }
+        is_paused
+    }
+}
