@@ -1,5 +1,6 @@
 //! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
 
+pub mod annotate;
 pub mod cli;
 pub mod counters;
 pub mod diagnose;

@@ -1,5 +1,6 @@
 //! The command line. Each command is a module with its `Options` and a `run`.
 
+mod annotate;
 mod avail;
 mod check;
 mod counters;
@@ -42,6 +43,8 @@ enum Command {
     Watch(watch::Options),
     /// Sum up recordings, or saved dumps
     Report(report::Options),
+    /// Show PC samples beside disassembly and source
+    Annotate(annotate::Options),
     /// Write recordings as a Perfetto trace, a web page, CSV files or a strict rocpd database
     Export(export::Options),
     /// Compare the kernels of two recordings
@@ -77,6 +80,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Report(options)) => report::run(&options),
         Some(Command::Export(options)) => export::run(&options),
         Some(Command::Diff(options)) => diff::run(&options),
+        Some(Command::Annotate(options)) => annotate::run(&options),
         Some(Command::Avail(options)) => avail::run(&options),
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),

@@ -8,7 +8,13 @@ use super::tools::Texts;
 
 pub fn command(program: &Path, target: &str) -> Command {
     let mut command = Command::new(program);
-    command.args(["--disassemble", "--disassemble-zeroes", &format!("--mcpu={target}"), "-"]);
+    command.args([
+        "--disassemble",
+        "--disassemble-zeroes",
+        "--triple=amdgcn-amd-amdhsa",
+        &format!("--mcpu={target}"),
+        "-",
+    ]);
     command
 }
 

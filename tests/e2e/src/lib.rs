@@ -8,6 +8,7 @@ mod child;
 mod command;
 pub mod expected;
 pub mod recording;
+pub mod samples;
 mod suite;
 mod truth;
 

@@ -1,6 +1,7 @@
 //! rocprofv3's CSV files, with its names and columns. A file that would have no row is left out, but for the kernels'.
 
 mod agents;
+mod samples;
 mod sheet;
 mod stats;
 
@@ -86,6 +87,7 @@ pub fn write(trace: &Trace, folder: &Path) -> Result<()> {
     }
     files.totals.write(folder, DOMAINS_FILE)?;
     files.counters.finish()?;
+    samples::write(trace, folder)?;
     agents.finish()
 }
 

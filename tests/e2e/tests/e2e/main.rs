@@ -20,6 +20,8 @@ mod record;
 mod record_calls;
 mod record_manners;
 mod results;
+mod sampling;
+mod sampling_replay;
 mod sim;
 mod sim_faults;
 mod sim_profile;
@@ -50,6 +52,8 @@ fn main() -> std::process::ExitCode {
     record_calls::add(&mut suite);
     record_manners::add(&mut suite);
     results::add(&mut suite);
+    sampling::add(&mut suite);
+    sampling_replay::add(&mut suite);
     sim::add(&mut suite);
     sim_faults::add(&mut suite);
     sim_profile::add(&mut suite);

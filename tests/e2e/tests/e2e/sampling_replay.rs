@@ -1,0 +1,148 @@
+//! PC sampling under replay, and beside counters. gpu-sim fails any run in which the two overlap.
+
+use gpu_trace_e2e::samples::{FILE, assert_on_its_loop, sample, two_ranks};
+use gpu_trace_e2e::{Bench, Recording, Release, Signal, Suite, Truth};
+use nix::sys::signal::kill;
+
+use crate::attach::{ready, touch};
+use crate::sampling::{parent_of, wait_for_a_run};
+
+const COUNT: &str = "--pmc SQ_WAVES --kernel-include-regex hot";
+
+pub fn add(suite: &mut Suite) {
+    let mut add = |name: &str, body: Box<dyn Fn(&Bench) + Send + Sync>| {
+        suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
+    };
+    // A letter for each pass: `s` has samples, `c` has counters, and `-` neither.
+    for (name, options, passes) in [
+        ("all passes", "--replay-passes 3", "sss"),
+        ("stopped from the start", "--replay-passes 3 --pc-sampling-passes none", "---"),
+        ("stopped after pass 0", "--replay-passes 4 --pc-sampling-passes 0", "s---"),
+        ("stopped then restarted", "--replay-passes 5 --pc-sampling-passes 0,3-4", "s--ss"),
+        ("counters then samples", "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", "ccs"),
+        ("samples then counters", "--pmc SQ_WAVES --pc-sampling-passes 0-1", "ssc-"),
+        ("samples on pass 0 alone", "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --pc-sampling-passes 0", "scc-"),
+    ] {
+        add(name, Box::new(move |bench| each_pass_has_what_was_asked(bench, options, passes)));
+    }
+    add("ranks take turns", Box::new(|bench| ranks_take_turns(bench, "--gpus 1", ["", ""])));
+    let partitions = ["ROCR_VISIBLE_DEVICES=0", "ROCR_VISIBLE_DEVICES=1"];
+    add("partitions take turns", Box::new(move |bench| ranks_take_turns(bench, "--gpus 2 --partitions 2", partitions)));
+    add("a stranger on the GPU is refused", Box::new(a_stranger_on_the_gpu_is_refused));
+    add("pausing races an open-ended replay", Box::new(pausing_races_an_open_ended_replay));
+    add("the lease dies with the collector", Box::new(the_lease_dies_with_the_collector));
+    for call in ["start", "stop", "flush"] {
+        add(&format!("a failed {call} is survived"), Box::new(move |bench| a_failure_is_survived(bench, call)));
+    }
+}
+
+fn letters(truth: &Truth) -> String {
+    let letter = |run: &&gpu_trace_e2e::Dispatch| match (run.samples, run.counted) {
+        (0, false) => '-',
+        (0, true) => 'c',
+        (_, false) => 's',
+        (_, true) => '!',
+    };
+    truth.runs("hot").iter().map(letter).collect()
+}
+
+fn each_pass_has_what_was_asked(bench: &Bench, options: &str, passes: &str) {
+    let options = format!("{options} --kernel-include-regex hot --pc-sampling-interval 16384");
+    let record = sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
+    let (truth, recording) = (record.run().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    recording.assert_sound();
+    assert_eq!(letters(&truth), passes.repeat(2));
+    recording.assert_samples_match(&truth, "hot", passes.len());
+    // Between replays, sampling is as the recording wants it.
+    assert!(recording.assert_samples_match(&truth, "waiting", 1)[0] > 0);
+    if passes.contains('s') {
+        assert_on_its_loop(bench, "hot");
+    }
+    let waves = recording.column::<f64>("select value from counters_collection where counter_name = 'SQ_WAVES'");
+    assert_eq!(waves, [1.0].repeat(if passes.contains('c') { 2 } else { 0 }));
+}
+
+fn ranks_take_turns(bench: &Bench, gpus: &str, variables: [&str; 2]) {
+    let program = two_ranks(sample(bench, COUNT, ""), bench, variables, "until=stop").sim(gpus.split(' ')).spawn();
+    program.wait_until("several hand-overs", || {
+        let truth = program.truth().unwrap();
+        truth.runs("hot").windows(2).filter(|runs| runs[0].pid != runs[1].pid).count() >= 6
+    });
+    touch(bench, "stop");
+    let (truth, recording) = (program.wait().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    assert_eq!(letters(&truth), "cs".repeat(recording.count("kernels where name = 'hot'")));
+    recording.assert_samples_match(&truth, "hot", 2);
+}
+
+/// One that is there first keeps the program from starting. One that comes later fails the recording.
+fn a_stranger_on_the_gpu_is_refused(bench: &Bench) {
+    let record = format!("\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT}");
+    let script = format!(
+        "{record} -o late.db -- \"$0\" hot=100 await=go hot=100 & first=$!
+         until [ -e stranger ]; do sleep 0.01; done
+         \"$0\" await=stop &
+         wait $first; echo late $?
+         {record} -o early.db -- touch ran; echo early $?
+         touch stop; wait"
+    );
+    let (program, _) =
+        ready(bench.on_device("sh").args(["-c", &script]).args([bench.app("sampled"), bench.gpu_trace()]));
+    touch(bench, "stranger");
+    program.wait_for_output("has queues on");
+    touch(bench, "go");
+    let run = program.wait().success();
+    assert!(
+        run.stdout.contains("late 2") && run.stdout.contains("early 2") && !bench.path("ran").exists(),
+        "{}",
+        run.stdout
+    );
+    assert_eq!((run.stdout.matches("OK").count(), letters(&run.truth.unwrap())), (2, "cs-".into()));
+}
+
+fn pausing_races_an_open_ended_replay(bench: &Bench) {
+    let options = format!("{COUNT} --replay-until-stable --pc-sampling-interval 64");
+    let (program, pid) = ready(sample(bench, &options, "sampled until=stop"));
+    program.wait_until("last passes with samples and without, in turn", || {
+        kill(parent_of(pid), Signal::SIGUSR1).unwrap();
+        let last_passes = letters(&program.truth().unwrap()).replace('c', "");
+        last_passes.matches("s-").count() >= 10
+    });
+    touch(bench, "stop");
+    let (truth, recording) = (program.wait().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    recording.assert_sound();
+    assert_eq!(letters(&truth).replace('s', "-"), "ccc-".repeat(recording.count("kernels where name = 'hot'")));
+    recording.assert_samples_match(&truth, "hot", 4);
+}
+
+fn the_lease_dies_with_the_collector(bench: &Bench) {
+    let ranks = "\"$0\" until=stop & \"$0\" until=stop && wait $! && touch done";
+    let record = format!(
+        "\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT} --replay-patience 1h -- sh -c '{ranks}' \"$0\""
+    );
+    let script = format!("{record}; until [ -e done ]; do sleep 0.01; done");
+    let (program, pid) =
+        ready(bench.on_device("sh").args(["-c", &script]).args([bench.app("sampled"), bench.gpu_trace()]));
+    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    wait_for_a_run(&program, true);
+    kill(parent_of(parent_of(pid).as_raw() as u32), Signal::SIGKILL).unwrap();
+    program.wait_until("plain runs", || letters(&program.truth().unwrap()).ends_with("------"));
+    touch(bench, "stop");
+    assert_eq!(program.wait().success().stdout.matches("OK").count(), 2);
+}
+
+/// The first dispatch meets the failure, and the second is measured in full.
+fn a_failure_is_survived(bench: &Bench, call: &str) {
+    let record = sample(bench, COUNT, "env");
+    // The agent tries the driver once before it lets the runtime start.
+    let (record, expected) = match call {
+        "start" => (record.sim(["--inject", "sampling-start,skip=2"]), "ccs"),
+        "stop" => (record.sim(["--inject", "sampling-stop,skip=1"]), "scs"),
+        _ => (record.arg(format!("LD_PRELOAD={}", bench.app("libfailing_flush.so").display())), "scs"),
+    };
+    let run = record.arg(bench.app("sampled")).args(["hot=3000"; 2]).run().success();
+    assert!(run.stderr.contains(&format!("failed to {call} PC sampling")), "{}", run.stderr);
+    let (truth, recording) = (run.truth.unwrap(), Recording::open(bench.path(FILE)));
+    assert_eq!(letters(&truth), expected);
+    let taken: u64 = truth.runs("hot").iter().map(|run| run.samples).sum();
+    assert_eq!(recording.count("pc_samples where kernel_name = 'hot'") as u64, taken);
+}
