@@ -4,12 +4,11 @@
 #[path = "../src/sampling/machine.rs"]
 pub mod machine;
 
-use gpu_trace_common::sampling::Call;
 use loom::{
     sync::{Condvar, Mutex, MutexGuard},
     thread,
 };
-use machine::{Device, Failure, Machine, Outcome, Phase};
+use machine::{Call, Device, Failure, Machine, Outcome, Phase};
 use std::{
     sync::Arc,
     time::{Duration, Instant},

@@ -25,7 +25,7 @@ kinds! {
     ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
     ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
     counters::Counted, counters::Measured, counters::Notice,
-    sampling::Published, sampling::Samples, sampling::Flushed, sampling::Refused,
+    sampling::Published, sampling::Samples, sampling::Flushed,
 }
 
 impl Kind {

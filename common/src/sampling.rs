@@ -38,15 +38,6 @@ pub enum Operation {
     Stop,
 }
 
-/// What the agent was doing when the runtime or the driver refused.
-#[repr(u32)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-pub enum Call {
-    Start,
-    Stop,
-    Flush,
-}
-
 layouts! {
     pub struct Settings: 24 {
         /// 0 leaves it to [`Settings::choose`].
@@ -109,7 +100,7 @@ layouts! {
         pub is_replayed: u32,
     }
 
-    /// Followed by [`Sample`]s. This and the next two start alike.
+    /// Followed by [`Sample`]s. This and the next start alike.
     pub struct Samples: 16 {
         pub gpu: GpuAddress,
         pub method: u32,
@@ -120,12 +111,6 @@ layouts! {
         pub gpu: GpuAddress,
         pub padding: u32,
         pub lost: u64,
-    }
-
-    /// The first failure of a [`Call`] on a GPU. The agent tries again.
-    pub struct Refused: 16 {
-        pub gpu: GpuAddress,
-        pub call: u32,
     }
 }
 

@@ -14,7 +14,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn is_sampling(&self) -> bool {
-        self.sampling.interval != 0
+        self.sampling.is_on()
     }
 
     /// Counters and samples need passes of their own.

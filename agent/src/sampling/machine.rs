@@ -18,7 +18,6 @@
 //! - Counters may run only after a suspension that returned `Ok`, which means `Off`.
 
 use super::{Condvar, Mutex, lock};
-use gpu_trace_common::sampling::Call;
 use std::{
     sync::PoisonError,
     time::{Duration, Instant},
@@ -44,6 +43,13 @@ pub enum Phase {
     Doubtful,
     /// With samples left on the device.
     Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Start,
+    Stop,
+    Flush,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

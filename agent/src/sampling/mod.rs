@@ -22,7 +22,7 @@ use crate::{
     sync::lock,
 };
 use gpu_trace_common::{
-    counters::Shortfall,
+    counters::{Shortfall, THREAD_NAME},
     lease::{COUNTING, Claim, Leases, MAY_COUNT, WANTS_COUNTERS, WANTS_SAMPLES},
     link::{HURRY, STOP},
     sampling::{self, Published, Settings},
@@ -129,7 +129,7 @@ impl Sampling {
             let work = move || _ = agent::with(|agent| worker::run(agent, &station, api, &settings));
             let explain =
                 |error: &_| agent.link.report_inability(&format!("it has no thread to sample with ({error})"));
-            os::spawn_deaf("gpu-trace-pcs", work).inspect_err(explain).ok()?;
+            os::spawn_deaf(THREAD_NAME, work).inspect_err(explain).ok()?;
         }
         stations.push(station.clone());
         Some((station, true))

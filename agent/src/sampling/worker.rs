@@ -2,15 +2,14 @@
 
 use super::{
     Station,
-    machine::Device,
+    machine::{Call, Device},
     runtime::{self, Api, Inbox, Sampler},
 };
-use crate::{agent::Agent, os, sync::lock};
+use crate::{agent::Agent, sync::lock};
 use gpu_trace_common::{
-    counters::OwnThread,
     lease::{COUNTING, Leases, MAY_SAMPLE, SAMPLING, WANTS_SAMPLES},
     record::GpuAddress,
-    sampling::{Call, Flushed, Refused, Samples, Settings},
+    sampling::{Flushed, Samples, Settings},
 };
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use zerocopy::IntoBytes;
@@ -32,7 +31,6 @@ struct Worker<'a> {
 }
 
 pub fn run(agent: &'static Agent, station: &Station, api: Api, settings: &Settings) {
-    agent.link.send(&OwnThread { tid: os::thread_id(), padding: 0 }, &[]);
     let (gpu, handles) = (station.gpu, &agent.sampling.handles);
     let (address, kept) = (gpu.address(), lock(handles).get(&gpu).copied());
     let sampler = match api.open(gpu, settings, kept) {
@@ -56,7 +54,8 @@ impl Worker<'_> {
         let is_done = self.sampler.as_mut().is_some_and(action);
         if !is_done && !self.reported.contains(&call) {
             self.reported.push(call);
-            self.agent.link.send(&Refused { gpu: self.address, call: call as u32 }, &[]);
+            let call = format!("{call:?}").to_lowercase();
+            self.agent.link.remark(&format!("failed to {call} PC sampling at least once; samples may be missing"));
         }
         is_done
     }

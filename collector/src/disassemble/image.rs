@@ -3,18 +3,26 @@
 use std::{collections::BTreeSet, os::unix::fs::FileExt, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
+use gpu_trace_common::hsa::KernelDescriptor;
 use object::{
-    LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind, elf::EM_AMDGPU, read::elf::ElfFile64,
+    LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind,
+    elf::{EM_AMDGPU, FileHeader64, PF_X},
+    read::elf::{ElfFile64, FileHeader},
 };
 use rangemap::RangeSet;
 
 use crate::{
     outside::{Target, code::Place, deadline},
     sampling::rows::Code,
+    symbols::{Layout, Symbols},
     tracees::PATIENCE,
 };
 
 const MAX_BYTES: u64 = 1 << 30;
+/// The CPU reads device memory slowly.
+const MAX_LOADED_BYTES: u64 = 4 << 20;
+/// Has room for the program headers.
+const HEAD_BYTES: u64 = 1024;
 
 pub type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
@@ -56,7 +64,7 @@ pub fn parse<'a>(bytes: &'a [u8], code: &Code) -> Result<Elf<'a>> {
 }
 
 /// The address and bytes of each function that has one of `offsets`, and is not `done` yet. They are from then on.
-pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet<u64>) -> Vec<(u64, &'a [u8])> {
+pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet<u64>) -> Vec<(u64, Vec<u8>)> {
     let symbols = || elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text);
     let starts: BTreeSet<_> = symbols().map(|symbol| symbol.address()).collect();
     let function = |symbol: object::read::elf::ElfSymbol64<'a, '_, LittleEndian>| {
@@ -70,7 +78,41 @@ pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet
         }
         let bytes = section.data_range(start, range.end - start).ok()??;
         done.insert(range);
-        Some((start, bytes))
+        Some((start, bytes.to_vec()))
     };
     symbols().filter_map(function).collect()
+}
+
+/// Like [`functions`], from the copy that the GPU runs. That has no DWARF, and says only where kernels begin.
+pub fn loaded_functions(
+    code: &Code,
+    target: Option<Arc<Target>>,
+    offsets: BTreeSet<u64>,
+    done: &mut RangeSet<u64>,
+) -> Result<Vec<(u64, Vec<u8>)>> {
+    let (delta, target) = (code.info.load_delta, target.context("its process has ended")?);
+    let read = move || {
+        let memory = target.memory()?;
+        let symbols = Symbols::read(Layout::Loaded, |at, bytes| memory.read_into(delta.wrapping_add(at), bytes))?;
+        let head = memory.bytes(delta, HEAD_BYTES)?;
+        let segments = FileHeader64::<LittleEndian>::parse(&*head)?.program_headers(LittleEndian, &*head)?;
+        let text = segments.iter().find(|it| it.p_flags.get(LittleEndian) & PF_X != 0).context("it has no code")?;
+        let (first, size) = (text.p_vaddr.get(LittleEndian), text.p_memsz.get(LittleEndian));
+        let entry = |&at: &u64| {
+            let descriptor: KernelDescriptor = memory.get(delta.wrapping_add(at)).ok()?;
+            Some(at.wrapping_add_signed(descriptor.entry_offset))
+        };
+        let bounds = symbols.kernels.keys().filter_map(entry).filter(|entry| entry.wrapping_sub(first) < size);
+        let bounds = Vec::from_iter(bounds.chain([first, first.saturating_add(size)]).collect::<BTreeSet<_>>());
+        let mut room = MAX_LOADED_BYTES;
+        let sampled = bounds.array_windows().filter(|&&[start, end]| offsets.range(start..end).next().is_some());
+        let function = |&[start, end]: &[u64; 2]| {
+            room = room.checked_sub(end - start).context("its kernels are too large")?;
+            anyhow::Ok((start, memory.bytes(delta.wrapping_add(start), end - start)?))
+        };
+        sampled.map(function).collect::<Result<Vec<_>>>()
+    };
+    let functions = deadline::within(PATIENCE, read)??;
+    done.extend(functions.iter().map(|(start, bytes)| *start..start + bytes.len() as u64));
+    Ok(functions)
 }

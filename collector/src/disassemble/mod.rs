@@ -18,7 +18,7 @@ use std::{
     thread,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use rangemap::RangeSet;
 use rustc_hash::FxHashSet;
 
@@ -49,7 +49,7 @@ struct Request {
 #[derive(Default)]
 struct Worker {
     tools: Tools,
-    images: HashMap<CodeObjectId, Vec<u8>>,
+    images: HashMap<CodeObjectId, Result<Vec<u8>>>,
     done: HashMap<CodeObjectId, RangeSet<u64>>,
     remarks: BTreeSet<String>,
 }
@@ -131,24 +131,30 @@ impl Worker {
         if offsets.is_empty() {
             return Ok(Vec::new());
         }
-        if !self.images.contains_key(&code.id) {
-            if self.images.values().map(Vec::len).sum::<usize>() > MAX_CACHED_BYTES {
-                self.images.clear();
-            }
-            self.images.insert(code.id, image::read(code, target.clone())?);
+        if self.images.values().flatten().map(Vec::len).sum::<usize>() > MAX_CACHED_BYTES {
+            self.images.clear();
         }
-        let elf = image::parse(&self.images[&code.id], code)?;
-        let functions = image::functions(&elf, &offsets, done);
-        let bytes: Vec<u8> = functions.iter().flat_map(|(_, bytes)| *bytes).copied().collect();
+        let image = self.images.entry(code.id).or_insert_with(|| image::read(code, target.clone()));
+        let elf = image.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(|image| image::parse(image, code));
+        let (functions, lines) = match elf {
+            Ok(elf) => (image::functions(&elf, &offsets, done), source::Lines::of(&elf)),
+            Err(error) => {
+                let remark = format!("The samples in {} have no source lines: {error}.", code.info.uri);
+                let functions = image::loaded_functions(code, target.clone(), offsets, done).or(Err(error))?;
+                remarks.push(remark);
+                (functions, source::Lines::default())
+            }
+        };
+        let bytes: Vec<u8> = functions.iter().flat_map(|(_, bytes)| bytes).copied().collect();
         let texts = match self.tools.disassemble(&bytes, &code.target) {
             Ok(texts) => texts,
             Err(error) => {
-                remarks.push(format!("The samples have source lines and no instructions: {error:#}."));
+                remarks.push(format!("The samples have no instructions: {error:#}."));
                 // Any word may start an instruction.
                 (0..bytes.len()).step_by(4).map(|position| (position, String::new())).collect()
             }
         };
-        let (lines, mut start, mut instructions) = (source::Lines::of(&elf), 0, Vec::new());
+        let (mut start, mut instructions) = (0, Vec::new());
         for (address, bytes) in functions {
             for (position, text) in texts.range(start..start + bytes.len()) {
                 let offset = address + (position - start) as u64;

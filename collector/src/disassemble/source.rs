@@ -12,6 +12,7 @@ use super::image::Elf;
 const COMPILERS_HEADERS: [&str; 3] = ["/include/hip/", "/lib/clang/", "/include/c++/"];
 const MAX_INLINED: usize = 256;
 
+#[derive(Default)]
 pub struct Lines<'a>(Option<Context<EndianSlice<'a, LittleEndian>>>);
 
 impl<'a> Lines<'a> {

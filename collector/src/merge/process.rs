@@ -101,7 +101,7 @@ impl Process {
                 let queue = self.queues.get_mut(&published.queue)?;
                 self.samples.published(&published, queue.gpu?, queue.launch(published.index)?, output)?;
             }
-            (Agent, Kind::Samples | Kind::Flushed | Kind::Refused) => {
+            (Agent, Kind::Samples | Kind::Flushed) => {
                 let gpu = self.gpu_at(GpuAddress::read_from_prefix(bytes).ok()?.0, output);
                 self.samples.record(kind, bytes, gpu, output)?;
             }

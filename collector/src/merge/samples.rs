@@ -4,7 +4,7 @@ use std::{collections::VecDeque, mem, sync::Arc};
 
 use gpu_trace_common::{
     record::{self, Clock, CodeImage, Finish, Kind, Outcome},
-    sampling::{self, Call, Flushed, Method, PLACE_BITS, Published, Refused},
+    sampling::{self, Flushed, Method, PLACE_BITS, Published},
 };
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
@@ -104,19 +104,7 @@ impl Samples {
                 }
                 Held::Flush(self.runs(gpu, output).flushed())
             }
-            _ => {
-                let call =
-                    match Call::try_read_from_bytes(Refused::read_from_bytes(bytes).ok()?.call.as_bytes()).ok()? {
-                        Call::Start => "start",
-                        Call::Stop => "stop",
-                        Call::Flush => "flush",
-                    };
-                let pid = self.pid;
-                let remark =
-                    format!("Process {pid} failed to {call} PC sampling at least once; samples may be missing.");
-                output.push(Row::Remark(remark));
-                return Some(());
-            }
+            _ => return None,
         };
         self.held.push_back((output.now, gpu, held));
         self.tick(output);

@@ -134,9 +134,8 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &Bench) {
         wait_for_a_run(&program, false);
         let recording = Recording::open(bench.path(FILE));
         recording.assert_sound();
-        assert!(
-            recording.count("pc_samples where source_line like '%sampled_kernels.hip:%' and instruction != ''") > 0
-        );
+        // The program has freed the code's file, so these come from the loaded copy.
+        assert!(recording.count("pc_samples where instruction like 's_cbranch%'") > 0);
         recording.samples_by_pass(pid, "hot", 1).concat().into_iter().max().unwrap()
     });
     assert!(per_run[1] > 3 * per_run[0] && per_run[0] > 3 * per_run[2], "{per_run:?}");
