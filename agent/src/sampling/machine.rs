@@ -19,6 +19,7 @@
 
 use super::{Condvar, Mutex, lock};
 use std::{
+    collections::BTreeMap,
     sync::PoisonError,
     time::{Duration, Instant},
 };
@@ -61,27 +62,22 @@ pub enum Failure {
 /// `On` or `Off`, if all went well.
 pub type Outcome = Result<Phase, Failure>;
 
+#[derive(Default)]
 pub struct Machine {
     state: Mutex<State>,
     changed: Condvar,
 }
 
+#[derive(Default)]
 struct State {
     is_suspended: bool,
     is_over: bool,
-    /// How many callers there have been, and how many of them came before the last round that has ended.
+    /// How many callers there have been, which is the last one's ticket.
     asked: u64,
-    answered: u64,
-    outcome: Outcome,
-    is_served: bool,
-}
-
-impl Default for Machine {
-    fn default() -> Self {
-        let outcome = Ok(Phase::Off);
-        let state = State { is_suspended: false, is_over: false, asked: 0, answered: 0, outcome, is_served: true };
-        Self { state: Mutex::new(state), changed: Condvar::new() }
-    }
+    /// By ticket, for those who still wait.
+    outcomes: BTreeMap<u64, Option<Outcome>>,
+    /// That of the very last round.
+    ending: Option<Outcome>,
 }
 
 impl Machine {
@@ -103,13 +99,13 @@ impl Machine {
         let mut state = lock(&self.state);
         change(&mut state);
         state.asked += 1;
-        let ticket = state.asked;
+        let (ticket, ending) = (state.asked, state.ending);
+        state.outcomes.insert(ticket, ending);
         self.changed.notify_all();
-        while state.answered < ticket && state.is_served {
-            let left = deadline.checked_duration_since(Instant::now()).ok_or(Failure::Overdue)?;
+        while let (None, Some(left)) = (state.outcomes[&ticket], deadline.checked_duration_since(Instant::now())) {
             state = self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
         }
-        state.outcome
+        state.outcomes.remove(&ticket).flatten().unwrap_or(Err(Failure::Overdue))
     }
 
     /// The GPU's thread. After a `pause` without a caller it does a round by itself. It returns after the round that
@@ -117,10 +113,10 @@ impl Machine {
     pub fn serve<D: Device>(&self, device: &mut D, pause: impl Fn(&D) -> Duration, last: impl FnOnce(&mut D)) {
         /// The runtime may go right after the last round, so that cannot be left to a later one.
         const LAST_TRIES: usize = 3;
-        let mut phase = Phase::Off;
+        let (mut phase, mut answered) = (Phase::Off, 0);
         loop {
             let mut state = lock(&self.state);
-            if state.answered == state.asked {
+            if answered == state.asked {
                 state = self.changed.wait_timeout(state, pause(device)).unwrap_or_else(PoisonError::into_inner).0;
             }
             let State { asked, is_suspended, is_over, .. } = *state;
@@ -129,16 +125,18 @@ impl Machine {
                 let mut tries = (0..LAST_TRIES).map(|_| round(&mut phase, false, device));
                 let outcome = tries.find(Result::is_ok).unwrap_or(Err(Failure::Refused(Call::Stop)));
                 last(device);
-                return self.answer(asked, outcome, false);
+                lock(&self.state).ending = Some(outcome);
+                return self.answer(u64::MAX, outcome);
             }
             let outcome = round(&mut phase, device.is_wanted() && !is_suspended, device);
-            self.answer(asked, outcome, true);
+            self.answer(asked, outcome);
+            answered = asked;
         }
     }
 
-    fn answer(&self, asked: u64, outcome: Outcome, is_served: bool) {
+    fn answer(&self, last_ticket: u64, outcome: Outcome) {
         let mut state = lock(&self.state);
-        (state.answered, state.outcome, state.is_served) = (asked, outcome, is_served);
+        state.outcomes.range_mut(..=last_ticket).for_each(|(_, waiting)| _ = waiting.get_or_insert(outcome));
         self.changed.notify_all();
     }
 }

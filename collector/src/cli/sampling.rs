@@ -31,8 +31,12 @@ pub struct Options {
     #[arg(long)]
     pc_sampling_paused: bool,
     /// Accept that a fault in PC sampling can hang a GPU until reboot
-    #[arg(long, visible_alias = "pc-sampling-beta-enabled")]
+    #[arg(long)]
     experimental: bool,
+    /// rocprofv3's name for --experimental
+    #[arg(long, num_args = 0..=1, value_name = "BOOL", default_missing_value = "true")]
+    #[arg(value_parser = clap::builder::BoolishValueParser::new(), hide_possible_values = true)]
+    pc_sampling_beta_enabled: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -45,11 +49,12 @@ enum Passes {
 impl Options {
     /// Comes after the counters have been settled. It refuses what is sure to fail.
     pub fn apply(&self, settings: &mut Settings, has_agent: bool, command: &[OsString]) -> Result<()> {
-        if *self == (Self { experimental: self.experimental, ..Self::default() }) {
+        let Self { experimental, pc_sampling_beta_enabled, .. } = *self;
+        if *self == (Self { experimental, pc_sampling_beta_enabled, ..Self::default() }) {
             return Ok(());
         }
         ensure!(
-            self.experimental,
+            experimental || pc_sampling_beta_enabled == Some(true),
             "PC sampling is experimental: a fault in it can hang a GPU until reboot. Add --experimental to accept that"
         );
         ensure!(has_agent, "PC sampling needs the agent; drop --no-agent");

@@ -17,7 +17,7 @@ use super::{
 use crate::{outside::Target, tracees::Tracees};
 
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
-/// How long a process that has just ended gets to leave the driver's list, and one of ours to get its agent.
+/// How long a process of the recording gets to have its agent, and one that we cannot see to leave the driver's list.
 const GRACE: Duration = Duration::from_secs(3);
 
 pub struct Leases {
@@ -32,8 +32,9 @@ struct Device {
     arbiter: Arbiter,
     /// When the driver was last asked who uses the GPU, and who had claims then.
     looked: Option<(Instant, Vec<Claimant>)>,
-    /// Those that we do not control, and since when.
-    strangers: BTreeMap<u32, Instant>,
+    /// Those that we do not control, and since when. One that had a claim has ended, and is waited for however long
+    /// the driver takes to let go of it.
+    strangers: BTreeMap<u32, Option<Instant>>,
 }
 
 impl Leases {
@@ -86,14 +87,16 @@ impl Device {
         // In a container with pids of its own, the driver's mean nothing to us, and only their number does.
         let has_other_pids = users.is_disjoint(ours) && !users.iter().copied().any(strangers::is_alive);
         let strangers = users.difference(ours).skip(if has_other_pids { ours.len() } else { 0 });
-        self.strangers = strangers.map(|&pid| (pid, self.strangers.get(&pid).copied().unwrap_or(now))).collect();
+        let had_claim = |pid| self.looked.iter().flat_map(|(_, before)| before).any(|&(other, _)| other == pid);
+        let since = |pid| self.strangers.get(&pid).copied().unwrap_or((!had_claim(pid)).then_some(now));
+        self.strangers = strangers.map(|&pid| (pid, since(pid))).collect();
         self.looked = Some((now, claimants));
     }
 
     /// If not, and that is not about to change, the agents are told to fail the recording.
     fn is_ours_alone(&self, claims: &[(Claimant, Claim)], tracees: &Tracees, now: Instant) -> bool {
-        let is_to_stay = |&(&pid, &since): &(&u32, &Instant)| {
-            now >= since + GRACE || (!tracees.runs(pid) && strangers::is_alive(pid))
+        let is_to_stay = |&(&pid, &since): &(&u32, &Option<Instant>)| {
+            since.is_some_and(|since| now >= since + GRACE || (!tracees.runs(pid) && strangers::is_alive(pid)))
         };
         if let Some((&pid, _)) = self.strangers.iter().find(is_to_stay) {
             claims.iter().for_each(|(_, claim)| claim.stranger.store(pid.into(), Relaxed));

@@ -28,8 +28,8 @@ pub fn add(suite: &mut Suite) {
     add("ranks take turns", Box::new(|bench| ranks_take_turns(bench, "--gpus 1", ["", ""])));
     let partitions = ["ROCR_VISIBLE_DEVICES=0", "ROCR_VISIBLE_DEVICES=1"];
     add("partitions take turns", Box::new(move |bench| ranks_take_turns(bench, "--gpus 2 --partitions 2", partitions)));
-    add("a stranger on the GPU is refused", Box::new(a_stranger_on_the_gpu_is_refused));
-    add("pausing races an open-ended replay", Box::new(pausing_races_an_open_ended_replay));
+    add("a stranger on the gpu is refused", Box::new(a_stranger_on_the_gpu_is_refused));
+    add("pausing races an open ended replay", Box::new(pausing_races_an_open_ended_replay));
     add("the lease dies with the collector", Box::new(the_lease_dies_with_the_collector));
     for call in ["start", "stop", "flush"] {
         add(&format!("a failed {call} is survived"), Box::new(move |bench| a_failure_is_survived(bench, call)));
@@ -78,7 +78,7 @@ fn ranks_take_turns(bench: &Bench, gpus: &str, variables: [&str; 2]) {
 fn a_stranger_on_the_gpu_is_refused(bench: &Bench) {
     let record = format!("\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT}");
     let script = format!(
-        "{record} -o late.db -- \"$0\" hot=100 await=go hot=100 & first=$!
+        "{record} -o late.db -- \"$0\" hot=3000 await=go hot=3000 & first=$!
          until [ -e stranger ]; do sleep 0.01; done
          \"$0\" await=stop &
          wait $first; echo late $?
