@@ -190,10 +190,8 @@ extern "C" fn allocate(address: &mut usize, bytes: u64, _: u32, &gpu: &Gpu) -> S
 }
 
 unsafe extern "C" fn free(address: usize, _: &Gpu) {
-    if address != 0 {
-        // SAFETY: the library gives back what `allocate` gave it.
-        unsafe { memory::free(address) };
-    }
+    // SAFETY: the library gives back what `allocate` gave it.
+    unsafe { memory::free(address) };
 }
 
 unsafe extern "C" fn copy(to: *mut u8, from: *const u8, bytes: usize, _: &Gpu) -> Status {

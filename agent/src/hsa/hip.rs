@@ -32,6 +32,8 @@ impl Hip {
         const NOT_FOUND: u32 = 500;
         let (mut base, mut bytes) = (0, 0);
         // SAFETY: the pointers are to locals, and the address is only looked up.
-        unsafe { self.0(&mut base, &mut bytes, address) == NOT_FOUND }
+        let status = unsafe { self.0(&mut base, &mut bytes, address) };
+        // For what only the runtime knows, it may answer with an object that spans all addresses.
+        status == NOT_FOUND || status == 0 && bytes == usize::MAX
     }
 }
