@@ -251,6 +251,7 @@ impl Traced {
             described: Described::new(),
             in_flight,
             gate: None,
+            is_special: queue.is_cooperative(),
             last_over_advance: 0,
             is_recording: false,
             doubt: None,

@@ -29,6 +29,8 @@ pub struct Tracer {
     pub in_flight: InFlight,
     /// While kernels are measured.
     pub gate: Option<Gate>,
+    /// Its kernels would run differently on any other queue.
+    pub is_special: bool,
     pub last_over_advance: u64,
     /// If not, it only looks out for the reuse of watched signals.
     pub is_recording: bool,

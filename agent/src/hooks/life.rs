@@ -4,7 +4,7 @@ use crate::{
     agent,
     hsa::{
         Gpu, Queue, SUCCESS, Status, Tables,
-        table::{QUEUE_CREATE, QUEUE_DESTROY, SHUT_DOWN},
+        table::{QUEUE_CREATE, QUEUE_DESTROY, SET_CU_MASK, SHUT_DOWN},
     },
 };
 use std::ffi::c_void;
@@ -16,6 +16,7 @@ pub fn watch_new_queues(tables: &mut Tables) {
 pub fn watch_queues(tables: &mut Tables) {
     watch_new_queues(tables);
     tables.replace_for_good(QUEUE_DESTROY, destroy);
+    tables.replace_for_good(SET_CU_MASK, set_cu_mask);
 }
 
 /// For an injected agent. The runtime tells only the tools that it has loaded itself.
@@ -41,6 +42,13 @@ unsafe extern "C" fn create(
         agent::with(|agent| agent.queue_created(queue, gpu));
     }
     status
+}
+
+/// The runtime does not remember a mask, so it cannot be asked later.
+unsafe extern "C" fn set_cu_mask(queue: Option<Queue>, bits: u32, mask: *mut c_void) -> Status {
+    agent::with(|agent| agent.queues.find(queue?)?.doorbell.with_device(|tracer| tracer.is_special = true));
+    // SAFETY: the program's own arguments.
+    unsafe { SET_CU_MASK.original()(queue, bits, mask) }
 }
 
 extern "C" fn destroy(queue: Option<Queue>) -> Status {

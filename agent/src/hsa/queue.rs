@@ -43,16 +43,9 @@ impl Queue {
         table::QUEUE_DESTROY.original()(Some(self));
     }
 
-    /// Whether a kernel would run on `plain` as it does here.
-    pub fn is_like(self, plain: Self) -> bool {
+    pub fn is_cooperative(self) -> bool {
         const COOPERATIVE: u32 = 2;
-        fixed!(self, kind) != COOPERATIVE && self.cu_mask() == plain.cu_mask()
-    }
-
-    fn cu_mask(self) -> Option<[u32; 32]> {
-        let mut mask = [0; 32];
-        // SAFETY: it is told how many bits there are.
-        (unsafe { table::GET_CU_MASK.if_present()?(self, 32 * 32, mask.as_mut_ptr()) } == SUCCESS).then_some(mask)
+        fixed!(self, kind) == COOPERATIVE
     }
 
     pub fn address(self) -> usize {

@@ -261,6 +261,7 @@ pub const SET_PROFILING: Entry<extern "C" fn(Queue, i32) -> Status> = Entry::new
 pub const CONVERT_TICK: Entry<unsafe extern "C" fn(Gpu, u64, *mut u64) -> Status> = Entry::new(AMD, 6);
 pub const ASYNC_HANDLER: Entry<unsafe extern "C" fn(Option<Signal>, u32, i64, Option<AsyncHandler>, Any) -> Status> =
     Entry::new(AMD, 7);
+pub const SET_CU_MASK: Entry<unsafe extern "C" fn(Option<Queue>, u32, Any) -> Status> = Entry::new(AMD, 10);
 pub type ManyWait = unsafe extern "C" fn(u32, Any, Any, Any, u64, u32, Any) -> u32;
 /// For any, then for all, which is a later addition.
 pub const SIGNAL_MANY_WAIT: [Entry<ManyWait>; 2] = [Entry::new(AMD, 9), Entry::new(AMD, 71).since(2)];
@@ -270,7 +271,5 @@ pub type EngineCopying =
     unsafe extern "C" fn(usize, Gpu, usize, Gpu, usize, u32, *const Signal, Option<Signal>, u32, bool) -> Status;
 /// A later addition.
 pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, ENGINE_ENTRIES);
-/// A later addition.
-pub const GET_CU_MASK: Entry<unsafe extern "C" fn(Queue, u32, *mut u32) -> Status> = Entry::new(AMD, 52);
 /// A later addition.
 pub const QUEUE_GET_INFO: Entry<GetInfo<Queue>> = Entry::new(AMD, 68).since(2);

@@ -74,10 +74,7 @@ impl<'a> Measurement<'a> {
         let (station, index) = (self.station, self.candidate.index);
         let (campaign, agent) = (&station.campaign, station.campaign.agent);
         let kit = kit.get_or_insert_with(|| Kit::new(station)).as_mut().map_err(|shortfall| *shortfall)?;
-        let queue = self.traced.doorbell.with_device(|tracer| tracer.queue).ok_or(Shortfall::Stopped)?;
-        if !queue.is_like(kit.lane.queue) {
-            return Err(Shortfall::SpecialQueue);
-        }
+        let queue = self.traced.doorbell.with_device(|tracer| tracer.queue.id()).ok_or(Shortfall::Stopped)?;
         let mut turn = agent.sampling.take_turn(agent, station.gpu, Instant::now() + campaign.patience())?;
 
         let mut schedule = Schedule::new(&campaign.settings, kit.counters.groups.len(), campaign.is_sampling);
@@ -96,13 +93,13 @@ impl<'a> Measurement<'a> {
 
         let withdrawn = self.traced.doorbell.with_device(|tracer| tracer.withdraw(index));
         let signal = withdrawn.flatten().ok_or(Shortfall::Stopped)?;
-        let run = Run { queue: queue.id(), index, pass: 0 };
+        let run = Run { queue, index, pass: 0 };
         let Some(ticks) = self.run_passes(kit, &mut turn, schedule, first, saved, run) else {
             return Ok(Shortfall::Stopped);
         };
 
         let shortfall = self.shortfall as u64;
-        let measured = Measured { queue: run.queue, index, shortfall, saved_on_device, saved_on_host };
+        let measured = Measured { queue, index, shortfall, saved_on_device, saved_on_host };
         agent.link.send(&measured, self.durations.as_bytes());
         drop(turn);
         self.traced.doorbell.with_device(|tracer| tracer.complete(signal, ticks));

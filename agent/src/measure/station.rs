@@ -200,6 +200,9 @@ impl<'a> Worker<'a> {
         if self.overran.contains(&kernel) {
             return Err(Shortfall::Overran);
         }
+        if traced.doorbell.with_device(|tracer| tracer.is_special) == Some(true) {
+            return Err(Shortfall::SpecialQueue);
+        }
         if traced.with_gate(|gate, _| gate.is_blind()) == Some(true) {
             return Err(Shortfall::LateAttach);
         }

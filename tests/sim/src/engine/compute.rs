@@ -250,9 +250,11 @@ impl ComputeQueue {
         }
         // The runtimes' own kernels load code and copy data, so they always run.
         let is_runtimes = !record.kernel.as_deref().is_some_and(is_programs);
-        let is_skipped = context.options.skip_kernels && !is_runtimes;
+        let copied = if record.kernel.is_none() { super::blit::copy(context, packet.kernarg)? } else { None };
+        let is_skipped = context.options.skip_kernels && !is_runtimes || copied.is_some();
         let (ring_slot, copier_arguments) = (self.index % self.ring.slots(), is_runtimes.then_some(packet.kernarg));
         let mut watch = Watch { ring_slot, copier_arguments, ..Watch::default() };
+        watch.observed.traffic = copied.unwrap_or_default();
         let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
         let kernel = kernel.transpose().map_err(|halt| stop_for(halt, &record))?;
         self.run_kernel(Box::new(Running { kernel, launch, record, watch }), context)

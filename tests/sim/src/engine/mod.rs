@@ -1,6 +1,7 @@
 //! The silicon: what reads a queue and does its work. Each queue advances a short step at a time, in turn.
 
 mod aql;
+mod blit;
 mod bus;
 mod compute;
 mod names;

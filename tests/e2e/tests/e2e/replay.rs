@@ -1,0 +1,212 @@
+//! The program sees each replayed kernel run once, and a kernel that cannot safely be replayed does run once.
+
+use gpu_trace_e2e::attach::{collector, wait_for_rows};
+use gpu_trace_e2e::{Bench, Command, Dispatch, Recording, Release, Signal, Suite, Truth};
+
+use crate::attach::{finish, ready, record_until, target};
+use crate::record::{FILE, record};
+
+/// Two passes with counters, and so one without.
+const COUNTERS: &str = "--pmc SQ_WAVES --pmc SQ_WAVES SQ_INSTS_VALU";
+const PASSES: usize = 3;
+/// Of `step` and its like, in every scenario.
+const LAUNCHES: usize = 3;
+const WAVES: f64 = 4.0;
+
+pub fn add(suite: &mut Suite) {
+    let mut add = |name: &str, test: Box<dyn Fn(&Bench) + Send + Sync>| {
+        suite.add_named(name, test).on([Release::Rocm7]).simulator_only();
+    };
+    // What `streams` and `uploads` write would be undone if they ran during a replay, or if HIP had the CPU write it.
+    // `dependents` would deadlock a replay that waited for all that has been submitted.
+    for scenario in
+        ["variables", "indirect", "pooled", "mapped", "scratch", "graph", "streams", "uploads", "dependents"]
+    {
+        add(&format!("{scenario} are replayed"), Box::new(move |bench| _ = is_replayed(bench, scenario, "")));
+    }
+    for scenario in ["graph", "streams", "uploads"] {
+        add(&format!("{scenario} on gfx942"), Box::new(move |bench| _ = is_replayed(bench, scenario, "--arch gfx942")));
+    }
+    for (scenario, device, reason) in [
+        ("host", "", "host memory that the GPU can reach changed"),
+        ("registered", "", "host memory that the GPU can reach changed"),
+        ("managed", "", "memory that the GPU can reach"),
+        ("exported", "", "shares GPU memory with another"),
+        ("peer", "--gpus 2", "shares memory between GPUs"),
+        ("collective", "", "it is a collective"),
+        ("masked", "", "has a CU mask"),
+    ] {
+        add(&format!("{scenario} runs once"), Box::new(move |bench| runs_once(bench, scenario, device, reason)));
+    }
+    add("without room a kernel runs once", Box::new(without_room_a_kernel_runs_once));
+    add("passes are not taken for launches", Box::new(passes_are_not_taken_for_launches));
+    add("events time one run", Box::new(events_time_one_run));
+    add("two gpus replay at once", Box::new(two_gpus_replay_at_once));
+    add("a snapshot goes where there is room", Box::new(a_snapshot_goes_where_there_is_room));
+    add("kernels that need each other still meet", Box::new(kernels_that_need_each_other_still_meet));
+    add("racing producers are replayed", Box::new(racing_producers_are_replayed));
+    add("an endless replay stops on ctrl-c", Box::new(an_endless_replay_stops_on_ctrl_c));
+    add("the collectors death ends a replay", Box::new(the_collectors_death_ends_a_replay));
+    add("a late attach counts and does not replay", Box::new(a_late_attach_counts_and_does_not_replay));
+    suite.add(an_old_runtime_replays_too).on([Release::Rocm5]).simulator_only();
+}
+
+fn replay<'a>(bench: &'a Bench, options: &str, scenario: &str) -> Command<'a> {
+    record(bench, &format!("--no-ebpf --kernel-include-regex step|meet {options}"), &format!("replay {scenario}"))
+}
+
+/// The program checks its own results.
+fn outcome(bench: &Bench, command: Command) -> (Recording, Truth) {
+    let truth = command.run().success().truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
+    recording.assert_sound();
+    (recording, truth)
+}
+
+fn steps(truth: &Truth) -> Vec<&Dispatch> {
+    truth.finished.iter().filter(|run| run.kernel.as_ref().is_some_and(|name| name.contains("step"))).collect()
+}
+
+fn duration(run: &Dispatch) -> u64 {
+    run.end_ns.unwrap() - run.start_ns
+}
+
+#[track_caller]
+fn assert_remarks_on(recording: &Recording, reason: &str) {
+    assert!(recording.remarks().iter().any(|remark| remark.contains(reason)), "{:?}", recording.remarks());
+}
+
+fn is_replayed(bench: &Bench, scenario: &str, device: &str) -> (Recording, Truth) {
+    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
+    let counted = Vec::from_iter(steps(&truth).iter().map(|run| run.counted));
+    assert_eq!(counted, [true, true, false].repeat(LAUNCHES), "{:?}", recording.remarks());
+    let waves: Vec<f64> = recording.column("select value from counters_collection where counter_name = 'SQ_WAVES'");
+    assert_eq!(waves, [WAVES; LAUNCHES]);
+    let durations: Vec<u64> = recording.column("select duration from kernels where name like 'step%' order by start");
+    for (recorded, passes) in durations.into_iter().zip(steps(&truth).chunks(PASSES)) {
+        assert!(recorded.abs_diff(duration(passes[PASSES - 1])) <= 2000 + recorded / 1000, "{recorded} {passes:?}");
+    }
+    (recording, truth)
+}
+
+fn runs_once(bench: &Bench, scenario: &str, device: &str, reason: &str) {
+    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
+    assert_eq!(steps(&truth).len(), LAUNCHES);
+    assert_eq!(recording.count("kernels where name like '%step%'"), LAUNCHES);
+    assert_remarks_on(&recording, reason);
+}
+
+/// The simulated device has far more memory than the machine, and gives it only as it is touched.
+fn without_room_a_kernel_runs_once(bench: &Bench) {
+    let command = replay(bench, COUNTERS, "large 700000").sim(["--memory", "1024G"]);
+    let (recording, truth) = outcome(bench, command);
+    assert_eq!(steps(&truth).len(), LAUNCHES);
+    assert_remarks_on(&recording, "no room");
+}
+
+fn passes_are_not_taken_for_launches(bench: &Bench) {
+    let (recording, truth) = outcome(bench, record(bench, COUNTERS, "replay large 2"));
+    assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
+    assert_eq!(recording.count("kernels where name = 'step'"), LAUNCHES);
+    assert_eq!(recording.count("samples where name = 'step'"), 0);
+    // The runtime copies the snapshot with kernels of its own.
+    assert!(truth.finished.iter().any(|run| run.kernel.is_none()));
+    assert_eq!(recording.count("samples where name = '(runtime internal)'"), 0);
+    assert_eq!(recording.findings().len(), 0);
+}
+
+fn events_time_one_run(bench: &Bench) {
+    let finished = replay(bench, COUNTERS, "events").run().success();
+    let printed = Vec::from_iter(finished.stdout.lines().filter_map(|line| line.parse::<u64>().ok()));
+    let ([around, carried], runs) = (printed[..].try_into().unwrap(), steps(finished.truth.as_ref().unwrap()));
+    let slack = 2000 + carried / 1000;
+    assert!(carried.abs_diff(duration(runs[8])) <= slack, "{carried} {runs:?}");
+    // Both events lie between the neighbouring launches.
+    let at_most = runs[6].start_ns - runs[2].end_ns.unwrap() - duration(runs[3]) - duration(runs[4]);
+    assert!((duration(runs[5]) - slack..at_most + slack).contains(&around), "{around} {runs:?}");
+}
+
+fn two_gpus_replay_at_once(bench: &Bench) {
+    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "gpus").sim(["--gpus", "2"]));
+    let (first, second): (Vec<_>, Vec<_>) = steps(&truth).into_iter().partition(|run| run.gpu == 0);
+    assert_eq!([first.len(), second.len()], [LAUNCHES * PASSES; 2], "{:?}", recording.remarks());
+    let overlap =
+        |one: &Dispatch, other: &Dispatch| Some(one.start_ns.max(other.start_ns)) < one.end_ns.min(other.end_ns);
+    assert!(first.iter().any(|one| second.iter().any(|other| one.counted && other.counted && overlap(one, other))));
+    let waves: Vec<f64> = recording.column("select value from counters_collection where counter_name = 'SQ_WAVES'");
+    assert_eq!(waves, [WAVES; 2 * LAUNCHES]);
+}
+
+fn a_snapshot_goes_where_there_is_room(bench: &Bench) {
+    const MEGABYTE: u64 = 1 << 20;
+    let to_host = |scenario| is_replayed(bench, scenario, "--memory 64M").1.bytes_to_host() / MEGABYTE;
+    assert_eq!(to_host("large 12"), 0);
+    assert_eq!(to_host("large 40"), 40 * LAUNCHES as u64);
+    assert_eq!(to_host("growing"), 0);
+}
+
+fn kernels_that_need_each_other_still_meet(bench: &Bench) {
+    let (recording, truth) = outcome(bench, replay(bench, &format!("{COUNTERS} --replay-patience 200ms"), "together"));
+    assert_eq!(truth.runs("meet").len(), 2);
+    assert_remarks_on(&recording, "it outlasted the time");
+    assert_eq!(recording.count("counters_collection"), 0);
+}
+
+/// Each kernel adds to a counter in host memory, so it gets one pass. They share a ring of 64 slots.
+fn racing_producers_are_replayed(bench: &Bench) {
+    let command = record(bench, &format!("--no-ebpf {COUNTERS}"), "soak_producers producers 8 20 4 1");
+    let (recording, truth) = outcome(bench, command.sim(["--strict-doorbell"]));
+    let runs = Vec::from_iter(truth.finished.iter().filter(|run| run.kernel.is_some()));
+    assert!(runs.len() >= 160 && runs.iter().all(|run| run.counted));
+    assert_eq!([recording.count("kernels"), recording.count("counters_collection where value = 1")], [runs.len(); 2]);
+}
+
+const ENDLESS: &str = "--replay-until-stable=0.000001";
+
+fn an_endless_replay_stops_on_ctrl_c(bench: &Bench) {
+    let collector = replay(bench, ENDLESS, "serving").spawn();
+    collector.wait_until("five passes", || steps(&collector.truth().unwrap()).len() >= 5);
+    collector.signal(Signal::SIGINT);
+    let truth = collector.wait().success().truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
+    recording.assert_sound();
+    assert_remarks_on(&recording, "told to stop");
+    let passes: Vec<usize> =
+        recording.column("select json_extract(extdata, '$.passes') from rocpd_event where extdata like '%passes%'");
+    assert_eq!(passes.iter().sum::<usize>(), steps(&truth).len());
+}
+
+fn the_collectors_death_ends_a_replay(bench: &Bench) {
+    let line = format!(r#""$0" record --no-ebpf {ENDLESS} -- "$1" serving & echo $! > collector; wait; sleep 100"#);
+    let mut shell = bench.on_device("sh").args(["-c", &line]).arg(bench.gpu_trace()).arg(bench.app("replay")).spawn();
+    let program = shell.wait_ready();
+    let signal = |pid: &str, signal| {
+        nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid.trim().parse().unwrap()), signal).unwrap()
+    };
+    let queues =
+        || std::collections::BTreeSet::from_iter(steps(&shell.truth().unwrap()).iter().map(|run| run.queue)).len();
+    shell.wait_until("a second pass", || steps(&shell.truth().unwrap()).len() >= 2);
+    signal(&std::fs::read_to_string(bench.path("collector")).unwrap(), Signal::SIGKILL);
+    shell.wait_until("a kernel on the program's own queue", || queues() == 2);
+    signal(&program.to_string(), Signal::SIGINT);
+    shell.wait_for_output("OK\n");
+}
+
+fn a_late_attach_counts_and_does_not_replay(bench: &Bench) {
+    let (program, pid) = ready(target(bench, "threads 2"));
+    let options = format!("--no-ebpf -p {pid} {COUNTERS}");
+    let recording = record_until(bench, "first.db", &options, "counters_collection");
+    assert_remarks_on(&recording, "the recording began after its process");
+    assert_eq!(recording.count("counters_collection where counter_name != 'SQ_WAVES' or value < 1"), 0);
+    let second = collector(bench, "second.db", &options).spawn();
+    wait_for_rows(bench, &second, "second.db", "counters_collection");
+    second.signal(Signal::SIGKILL);
+    gpu_trace_e2e::attach::assert_free(&program, pid);
+    finish(bench, &program, &[]);
+}
+
+fn an_old_runtime_replays_too(bench: &Bench) {
+    let (recording, truth) = outcome(bench, record(bench, "--no-ebpf --replay-passes 3", "inplace_update"));
+    let runs = truth.finished.iter().filter(|run| run.kernel.is_some() && !run.is_runtime_kernel()).count();
+    assert_eq!(runs, 3 * recording.count("kernels where name not like '__amd%'"), "{:?}", recording.remarks());
+}
