@@ -69,7 +69,7 @@ fn rocpd_has_one_averaged_row_for_each_counter(bench: &Bench) {
     // The same guid on another node, and a streamed counter.
     Foreign::new(bench, "b.db", "beta", 0).edit(
         "ALTER TABLE rocpd_pmc_event{set} ADD sample_id;
-         INSERT INTO rocpd_pmc_event{set} (event_id, value, sample_id) VALUES (1, 999, 1)",
+         INSERT INTO rocpd_pmc_event{set} (event_id, value, sample_id, extdata) VALUES (1, 999, 1, '{}')",
     );
     let export = run(bench, "export a.db b.db --format rocpd -o out.db").success();
     assert!(export.stderr.contains("no place for PC samples"), "{export}");
@@ -91,7 +91,7 @@ fn rocpd_has_one_averaged_row_for_each_counter(bench: &Bench) {
 fn each_older_schema_lacks_what_came_later(bench: &Bench) {
     Foreign::new(bench, "a.db", "alpha", 0);
     // Tables; columns of dispatches, of counter values and of counters; tables that allow a NIC.
-    let shapes = [[20, 23, 6, 21, 0], [20, 23, 6, 21, 2], [21, 25, 6, 21, 2], [21, 25, 10, 22, 2], [22, 25, 10, 22, 2]];
+    let shapes = [[20, 23, 6, 20, 0], [20, 23, 6, 20, 2], [21, 25, 6, 20, 2], [21, 25, 10, 21, 2], [22, 25, 10, 21, 2]];
     for (patch, expected) in shapes.into_iter().enumerate() {
         let version = format!("3.0.{patch}");
         run(bench, &format!("export a.db --format rocpd --schema {version} -o {version}")).success();
