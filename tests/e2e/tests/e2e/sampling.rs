@@ -4,7 +4,7 @@ use std::fs;
 
 use gpu_trace_e2e::attach::{assert_free, collector};
 use gpu_trace_e2e::samples::{FILE, annotate, assert_on_its_loop, sample, two_ranks};
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite, Truth};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -22,6 +22,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_refusal_by_the_driver_harms_no_program).on([Release::Rocm7]).simulator_only();
     suite.add(either_disassembler_will_do_and_none_is_no_failure).on([Release::Rocm7]).simulator_only();
     suite.add(one_process_is_sampled_by_one_recording_after_another).on([Release::Rocm7]).needs_root().simulator_only();
+    suite.add(the_runtime_can_close_and_open_while_it_is_sampled).on([Release::Rocm7]).simulator_only();
     suite.add(rocm_6_3_samples_within_its_faults).on([Release::Rocm6]).simulator_only();
     suite.add(a_runtime_without_sampling_is_refused_first).on([Release::Rocm5]).simulator_only();
 }
@@ -143,6 +144,20 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &Bench) {
     touch(bench, "stop");
     let truth = program.wait().success().truth.unwrap();
     assert_eq!(truth.events("sampling").filter(|event| event["action"] == "destroy").count(), 3);
+}
+
+/// The first runtime's handle means nothing to the second.
+fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &Bench) {
+    let (mut program, _) = ready(sample(bench, "--pc-sampling-interval 1", "").arg(bench.app("reopening")));
+    let taken = |truth: Truth| truth.runs("ring_warmup").iter().map(|run| run.samples).sum::<u64>();
+    program.wait_until("samples", || taken(program.truth().unwrap()) > 0);
+    touch(bench, "go");
+    program.wait_ready();
+    let before = taken(program.truth().unwrap());
+    program.wait_until("more samples", || taken(program.truth().unwrap()) > before);
+    touch(bench, "stop");
+    let taken = taken(program.wait().success().truth.unwrap());
+    assert_eq!(Recording::open(bench.path(FILE)).count("pc_samples where kernel_name = 'ring_warmup'") as u64, taken);
 }
 
 fn what_a_gpu_does_not_offer_is_refused_first(bench: &Bench) {
