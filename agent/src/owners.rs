@@ -1,34 +1,56 @@
-//! Which thread reserved each slot. The thread whose doorbell publishes a packet may be another.
+//! Which thread reserved each slot, and in which call. The thread whose doorbell publishes a packet may be another.
 
+use gpu_trace_common::timeline::Cause;
 use std::{
     ops::Range,
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
+use zerocopy::{FromZeros, transmute};
 
-/// An entry is needed only from its slot's reservation until it is published.
-const ENTRIES: u64 = 8192;
+/// An entry is needed only from its slot's reservation until it is published. That may be a ringful of HIP's later.
+const ENTRIES: usize = 16_384;
+/// Beside a thread's id, which is far smaller.
+const HAS_CAUSE: u32 = 1 << 31;
 
-/// Each entry has the low half of its index, and the thread. The packet's header orders it: see
-/// [`crate::hsa::Queue::is_written`].
-pub struct Owners(Box<[AtomicU64]>);
+/// The packet's header orders each entry: see [`crate::hsa::Queue::is_written`].
+pub struct Owners {
+    /// The low half of the index, and the thread.
+    threads: Box<[AtomicU64]>,
+    /// Its pages cost nothing unless calls or markers are traced.
+    causes: Box<[[AtomicU64; 3]]>,
+}
 
 impl Owners {
     pub fn new() -> Self {
-        Self((0..ENTRIES).map(|_| AtomicU64::new(0)).collect())
+        fn zeros<T: FromZeros>() -> Box<[T]> {
+            <[T]>::new_box_zeroed_with_elems(ENTRIES).expect("there is memory")
+        }
+        Self { threads: zeros(), causes: zeros() }
     }
 
-    pub fn claim(&self, slots: Range<u64>, tid: u32) {
-        for index in slots.take(ENTRIES as usize) {
-            self.entry(index).store(index << 32 | u64::from(tid), Relaxed);
+    pub fn claim(&self, slots: Range<u64>, tid: u32, cause: Cause) {
+        let (has_cause, words): (_, [u64; 3]) = (cause != Cause::default(), transmute!(cause));
+        let owner = if has_cause { tid | HAS_CAUSE } else { tid };
+        for index in slots.take(ENTRIES) {
+            let entry = index as usize % ENTRIES;
+            self.threads[entry].store(index << 32 | u64::from(owner), Relaxed);
+            if has_cause {
+                self.causes[entry].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+            }
         }
     }
 
     pub fn of(&self, index: u64) -> Option<u32> {
-        let entry = self.entry(index).load(Relaxed);
-        (entry >> 32 == index & 0xffff_ffff && entry as u32 != 0).then_some(entry as u32)
+        self.owner(index).map(|owner| owner & !HAS_CAUSE)
     }
 
-    fn entry(&self, index: u64) -> &AtomicU64 {
-        &self.0[(index % ENTRIES) as usize]
+    pub fn cause(&self, index: u64) -> Option<Cause> {
+        let words = || self.causes[index as usize % ENTRIES].each_ref().map(|word| word.load(Relaxed));
+        self.owner(index).filter(|owner| owner & HAS_CAUSE != 0).map(|_| transmute!(words()))
+    }
+
+    fn owner(&self, index: u64) -> Option<u32> {
+        let entry = self.threads[index as usize % ENTRIES].load(Relaxed);
+        (entry >> 32 == index & 0xffff_ffff && entry as u32 != 0).then_some(entry as u32)
     }
 }

@@ -17,7 +17,7 @@ use gpu_trace_common::{
     counters::Measured,
     record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket},
 };
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 pub struct Tracer {
     pub agent: &'static Agent,
@@ -66,7 +66,9 @@ impl Tracer {
                 depth: (index + 1).saturating_sub(self.read_index()) as u32,
                 dispatch,
             };
-            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, &[]) {
+            let cause = self.owners.cause(slot);
+            let cause = cause.as_slice().as_bytes();
+            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, cause) {
                 sampling.publishing(self.agent, self.queue, index, Run { queue: launch.queue, index, pass: 0 });
                 return self.in_flight.follow(index, signal);
             }

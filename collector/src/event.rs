@@ -93,6 +93,7 @@ impl Event {
 pub enum Loss {
     EbpfPacket,
     EbpfOther,
+    DriverEvent,
     AgentRingFull { pid: u32 },
     AgentRecordBroken { pid: u32 },
 }

@@ -3,9 +3,13 @@
 //! Times are nanoseconds of `CLOCK_BOOTTIME`. Ids count from 1 and are unique in a recording. A row
 //! never names an id that an earlier row has not introduced; a thread needs no introduction.
 
+mod activity;
+
 use std::{collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+
+pub use activity::{Activity, Allocation, Device, GraphLaunch, MemoryCopy, Origin, StreamId};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
@@ -24,7 +28,8 @@ ids! {
     KernelId,
     /// Given when the agent reports a launch, so that samples can name it before it ends.
     DispatchId,
-    /// Shared by a launch and the dispatch that it caused. Every call has one of its own.
+    /// Shared by a launch and the dispatch that it caused. Every call has one of its own, and a HIP call shares it
+    /// with all the work that it started.
     StackId
 }
 
@@ -44,6 +49,7 @@ pub enum Row {
     Launch(Launch),
     Dispatch(Dispatch),
     Call(Call),
+    Activity(Activity),
     Finding(Finding),
     Sampling(crate::sampling::rows::Sampling),
     /// Records that a source could not deliver. Counts add up.
@@ -198,7 +204,7 @@ pub struct Shape {
 /// A dispatch packet being handed to the device.
 ///
 /// There is one for every launch that eBPF saw, and for every launch that the agent saw and could not
-/// time. One that is written as unfinished comes again, with the same `stack_id`, if it ends after all:
+/// time. One that is written as unfinished comes again, with the same queue and index, if it ends after all:
 /// then the new row replaces the old one, or [`LaunchOutcome::Withdrawn`] removes it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
@@ -240,6 +246,7 @@ pub struct Dispatch {
     pub packet_index: u64,
     pub kernel: KernelId,
     pub shape: Shape,
+    pub origin: Origin,
     /// When the host published the packet.
     pub launched: u64,
     pub start: u64,
@@ -253,6 +260,13 @@ pub enum Category {
     HsaCore,
     HsaAmdExt,
     KfdIoctl,
+    Hip,
+    Marker,
+    PageFault,
+    PageMigration,
+    Eviction,
+    RestorePutOff,
+    Unmap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -262,9 +276,11 @@ pub enum Value {
     /// An address, handle or bit set, shown in hex.
     Hex(u64),
     Text(&'static str),
+    /// A `hipStream_t`.
+    Stream(u64, StreamId),
 }
 
-/// A call into the HSA runtime, or a KFD ioctl.
+/// A call into HIP or the HSA runtime, a KFD ioctl, a roctx range or mark, or something that the driver did.
 ///
 /// A call that lasts is first written as unfinished, so that it is on disk whatever happens next. It
 /// comes again with the same `stack_id`, to replace that row, when it returns or its process ends.
@@ -277,6 +293,8 @@ pub struct Call {
     pub category: Category,
     /// `hsa_signal_wait_scacquire`, `AMDKFD_IOC_CREATE_QUEUE` and so on.
     pub name: &'static str,
+    /// A marker's text.
+    pub message: Option<Arc<str>>,
     /// The thread waits for a signal. Such calls never nest.
     pub is_signal_wait: bool,
     pub start: u64,
@@ -288,9 +306,32 @@ pub struct Call {
 }
 
 impl Call {
-    /// Whether it is an ioctl that returned an error, which `result` gives as `Signed(-errno)`.
+    /// It ends when it starts, and has no arguments.
+    pub fn new(stack_id: StackId, thread: Thread, category: Category, name: &'static str, start: u64) -> Self {
+        let (parent, message, is_signal_wait, unfinished, arguments) = Default::default();
+        Self {
+            stack_id,
+            parent,
+            thread,
+            category,
+            name,
+            message,
+            is_signal_wait,
+            start,
+            end: start,
+            unfinished,
+            arguments,
+        }
+    }
+
+    /// Whether `result` is an error: `Signed(-errno)` of the driver, or a `hipError_t` but for "not ready".
     pub fn failed(&self) -> bool {
-        self.category == Category::KfdIoctl && matches!(self.arguments.last(), Some(("result", Value::Signed(..0))))
+        let Some(&("result", Value::Signed(result))) = self.arguments.last() else { return false };
+        match self.category {
+            Category::KfdIoctl | Category::PageMigration => result < 0,
+            Category::Hip => !matches!(result, 0 | 600),
+            _ => false,
+        }
     }
 }
 

@@ -26,6 +26,8 @@ kinds! {
     ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
     counters::Counted, counters::Measured, counters::Notice,
     sampling::Published, sampling::Samples, sampling::Flushed,
+    timeline::HipCall, timeline::Marker, timeline::Hooked, timeline::CopyBegun, timeline::CopyEnded,
+    timeline::Allocation, timeline::DriverEvent,
 }
 
 impl Kind {
@@ -218,6 +220,7 @@ layouts! {
         pub descriptor: KernelDescriptor,
     }
 
+    /// Followed by a [`Cause`](crate::timeline::Cause), if its thread was in a traced call or range.
     pub struct Launch: 72 {
         pub time: u64,
         pub queue: u64,

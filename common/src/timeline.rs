@@ -1,10 +1,155 @@
 //! Copies, allocations, HIP calls and markers: what the collector asks for, and what the agent reports.
 
-use crate::layouts;
+use crate::{layouts, record::GpuAddress};
+use zerocopy::TryFromBytes;
+
+pub const COPIES: u64 = 1;
+pub const ALLOCATIONS: u64 = 2;
+pub const HIP_CALLS: u64 = 4;
+pub const MARKERS: u64 = 8;
+// The collector hears these from the driver itself.
+pub const PAGE_FAULTS: u64 = 16;
+pub const MIGRATIONS: u64 = 32;
+pub const EVICTIONS: u64 = 64;
+
+/// Holds [`Settings::wanted`], for an agent that is preloaded so as to see what precedes `hsa_init`.
+pub const EARLY_VARIABLE: &str = "GPU_TRACE_EARLY";
+
+/// `hipStreamPerThread`. The handles below it mean the default stream.
+pub const PER_THREAD_STREAM: u64 = 2;
 
 layouts! {
     pub struct Settings: 8 {
         /// A bit for each kind of record that is wanted.
         pub wanted: u64,
     }
+
+    /// What a thread was in the middle of. Calls and markers take their numbers from one counter, and 0 is none.
+    #[derive(Default)]
+    pub struct Cause: 24 {
+        pub call: u32,
+        /// The thread's latest [`Marker`] that began or ended a range.
+        pub marker: u32,
+        /// The call's `hipStream_t`.
+        pub stream: u64,
+        /// The call's `hipGraphExec_t`.
+        pub graph: u64,
+    }
+
+    /// Sent when the call returns. One that may block is also sent when it begins, with an `end` of 0.
+    pub struct HipCall: 48 {
+        pub start: u64,
+        pub end: u64,
+        pub cause: Cause,
+        pub tid: u32,
+        /// A position in [`crate::hip::FUNCTIONS`].
+        pub function: u16,
+        /// A `hipError_t`, or 0 if unknown.
+        pub result: u16,
+    }
+
+    /// Followed by its text.
+    pub struct Marker: 32 {
+        pub time: u64,
+        /// How many ranges enclose one that is pushed or popped, or roctx's id of one that is started or stopped.
+        pub range: i64,
+        /// A [`Marking`].
+        pub marking: u64,
+        pub number: u32,
+        pub tid: u32,
+    }
+
+    /// The agent has met a library. Followed by the reason, if it cannot trace its calls.
+    pub struct Hooked: 8 {
+        /// [`HIP_CALLS`] or [`MARKERS`].
+        pub library: u64,
+    }
+
+    pub struct Device: 16 {
+        pub address: GpuAddress,
+        /// A [`DeviceKind`].
+        pub kind: u32,
+    }
+
+    pub struct CopyBegun: 88 {
+        pub from_address: u64,
+        pub to_address: u64,
+        pub bytes: u64,
+        pub from: Device,
+        pub to: Device,
+        pub cause: Cause,
+        pub number: u32,
+        pub tid: u32,
+    }
+
+    /// The times are the driver's. Without them, and with an outcome of `Timed`, the runtime has refused the copy.
+    pub struct CopyEnded: 32 {
+        pub start: u64,
+        pub end: u64,
+        /// An [`Outcome`](crate::record::Outcome).
+        pub outcome: u64,
+        pub number: u32,
+        pub padding: u32,
+    }
+
+    pub struct Allocation: 80 {
+        pub start: u64,
+        pub end: u64,
+        /// Or the handle of memory that has no address yet.
+        pub address: u64,
+        pub bytes: u64,
+        pub device: Device,
+        pub cause: Cause,
+        pub tid: u32,
+        pub is_free: u16,
+        pub is_virtual: u16,
+    }
+
+    /// A line of the driver's stream of events. No agent sends these.
+    #[derive(Default)]
+    pub struct DriverEvent: 40 {
+        pub time: u64,
+        pub address: u64,
+        pub bytes: u64,
+        /// The driver's ids of the GPU, or of a migration's two ends. 0 is the host.
+        pub gpu_ids: [u32; 2],
+        /// A migration's error code.
+        pub error: i32,
+        /// A [`Happening`].
+        pub happening: u16,
+        /// The number of a trigger, or a letter.
+        pub detail: u16,
+    }
+}
+
+/// As libroctx64 numbers them.
+#[repr(u64)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Marking {
+    Mark,
+    Push,
+    Pop,
+    Start,
+    Stop,
+}
+
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum DeviceKind {
+    Unknown,
+    Cpu,
+    Gpu,
+}
+
+/// As the driver numbers them (`kfd_ioctl.h`).
+#[repr(u16)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+pub enum Happening {
+    MigrationStart = 5,
+    MigrationEnd,
+    FaultStart,
+    FaultEnd,
+    Eviction,
+    Restore,
+    Unmap,
 }

@@ -3,10 +3,11 @@
 use crate::{
     agent,
     hsa::{
-        Gpu, Signal, Status, Tables,
+        Gpu, SUCCESS, Signal, Status, Tables,
         memory::{COPY_NOW, End},
         table::{AMD, ASYNC_COPY, ASYNC_COPY_ON_ENGINE, Entry},
     },
+    timeline::Transfer,
 };
 use gpu_trace_common::record::Outcome;
 
@@ -38,20 +39,13 @@ pub fn install(tables: &mut Tables) {
     tables.replace(FILL, fill);
 }
 
-/// What the program asks an engine to move.
-pub struct Transfer {
-    pub to: End,
-    pub from: End,
-    pub bytes: usize,
-}
-
 /// `start` is given the signals to wait for. It is called now or, while kernels are measured, once they have fired.
 ///
 /// # Safety
 ///
 /// `after` is null or points to `count` signals.
 unsafe fn submit(
-    _transfer: Transfer,
+    transfer: Transfer,
     (count, after): (u32, *const Signal),
     done: Option<Signal>,
     start: impl Fn(u32, *const Signal) -> Status + Copy + Send + 'static,
@@ -59,13 +53,18 @@ unsafe fn submit(
     let managed = agent::with(|agent| {
         let done = done.filter(|_| (count == 0) == after.is_null())?;
         agent.watches.settle(done, Some(Outcome::SharedSignal));
+        agent.timeline.copies.begin(agent, transfer, done);
         // SAFETY: the caller's promise.
         let after = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(after, count as usize) } };
         agent.measuring.copy(after, done, move |after| {
             start(after.len() as u32, if after.is_empty() { std::ptr::null() } else { after.as_ptr() })
         })
     });
-    managed.flatten().unwrap_or_else(|| start(count, after))
+    let status = managed.flatten().unwrap_or_else(|| start(count, after));
+    if let Some(done) = done.filter(|_| status != SUCCESS) {
+        agent::with(|agent| agent.timeline.copies.refused(&agent.link, done));
+    }
+    status
 }
 
 fn transfer(to: usize, to_agent: Gpu, from: usize, from_agent: Gpu, bytes: usize) -> Transfer {

@@ -7,6 +7,7 @@ use crate::{
         Queue, Tables,
         table::{ADD_WRITE_INDEX, CAS_WRITE_INDEX, LOAD_WRITE_INDEX, STORE_WRITE_INDEX},
     },
+    timeline::cause,
     tracer::Tracer,
 };
 
@@ -32,7 +33,7 @@ fn move_index(
         traced.doorbell.look_for_bypass(queue.read_index(), queue.write_index());
         let old = operation(&traced.doorbell);
         if let Some(new) = new(old) {
-            traced.owners.claim(old..new, tid);
+            traced.owners.claim(old..new, tid, cause::current());
         }
         Some(old)
     })?

@@ -8,6 +8,7 @@ use crate::{
         table::{AMD, Any, CORE, Entry},
     },
     measure::Inventory,
+    timeline::Level,
 };
 use std::slice;
 
@@ -30,6 +31,7 @@ const EXPORT_DMABUF: [Entry<unsafe extern "C" fn(usize, usize, Any, Any, u64) ->
     [Entry::new(AMD, 53).since(2), Entry::new(AMD, 73).since(2)];
 const HANDLE_CREATE: Entry<unsafe extern "C" fn(Pool, usize, u32, u64, *mut u64) -> Status> =
     Entry::new(AMD, 57).since(2);
+const HANDLE_RELEASE: Entry<extern "C" fn(u64) -> Status> = Entry::new(AMD, 58).since(2);
 const HANDLE_MAP: Entry<unsafe extern "C" fn(usize, usize, usize, u64, u64) -> Status> = Entry::new(AMD, 59).since(2);
 const HANDLE_UNMAP: Entry<unsafe extern "C" fn(usize, usize) -> Status> = Entry::new(AMD, 60).since(2);
 const SET_ACCESS: Entry<unsafe extern "C" fn(usize, usize, *const Access, usize) -> Status> =
@@ -61,6 +63,7 @@ pub fn install(tables: &mut Tables) {
     tables.replace(EXPORT_DMABUF[0], export_dmabuf::<0>);
     tables.replace(EXPORT_DMABUF[1], export_dmabuf::<1>);
     tables.replace(HANDLE_CREATE, create_handle);
+    tables.replace(HANDLE_RELEASE, release_handle);
     tables.replace(HANDLE_MAP, map_handle);
     tables.replace(HANDLE_UNMAP, unmap_handle);
     tables.replace(SET_ACCESS, set_access);
@@ -94,7 +97,10 @@ unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mu
     // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
     unsafe {
         let call = || with_room(|| POOL_ALLOCATE.original()(pool, bytes, flags, address));
-        noted(call, |inventory| inventory.allocated(*address, bytes, pool))
+        noted(
+            || Level::Real.allocate(pool, bytes, call, || *address as u64),
+            |inventory| inventory.allocated(*address, bytes, pool),
+        )
     }
 }
 
@@ -102,7 +108,10 @@ unsafe extern "C" fn allocate_in_region(pool: Pool, bytes: usize, address: *mut 
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || with_room(|| REGION_ALLOCATE.original()(pool, bytes, address));
-        noted(call, |inventory| inventory.allocated(*address, bytes, pool))
+        noted(
+            || Level::Real.allocate(pool, bytes, call, || *address as u64),
+            |inventory| inventory.allocated(*address, bytes, pool),
+        )
     }
 }
 
@@ -114,7 +123,8 @@ unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
         visit
     });
     // SAFETY: as in `allocate`.
-    unsafe { RELEASE[VARIANT].original()(address) }
+    let call = || unsafe { RELEASE[VARIANT].original()(address) };
+    if VARIANT < 2 { Level::Real.free(address as u64, call) } else { call() }
 }
 
 unsafe extern "C" fn allow_access(count: u32, agents: *const Gpu, flags: Any, address: usize) -> Status {
@@ -199,8 +209,15 @@ unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || with_room(|| HANDLE_CREATE.original()(pool, bytes, kind, flags, handle));
-        noted(call, |inventory| inventory.handle_created(*handle, pool))
+        noted(
+            || Level::Virtual.allocate(pool, bytes, call, || *handle),
+            |inventory| inventory.handle_created(*handle, pool),
+        )
     }
+}
+
+extern "C" fn release_handle(handle: u64) -> Status {
+    Level::Virtual.free(handle, || HANDLE_RELEASE.original()(handle))
 }
 
 unsafe extern "C" fn map_handle(address: usize, bytes: usize, offset: usize, handle: u64, flags: u64) -> Status {

@@ -21,6 +21,7 @@ extern "C" fn store<const VARIANT: usize>(signal: Signal, value: i64) {
         Some(queue) => agent.queues.find(queue).is_some_and(|traced| traced.doorbell.ring(value as u64)),
         None => {
             agent.watches.settle(signal, None);
+            agent.timeline.copies.settle(&agent.link, signal, None);
             agent.measuring.settle(signal, false);
             false
         }
@@ -34,6 +35,7 @@ extern "C" fn destroy(signal: Option<Signal>) -> Status {
     if let Some(signal) = signal {
         agent::with(|agent| {
             agent.watches.settle(signal, Some(Outcome::Abandoned));
+            agent.timeline.copies.settle(&agent.link, signal, Some(Outcome::Abandoned));
             agent.measuring.settle(signal, true);
         });
     }

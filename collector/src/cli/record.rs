@@ -13,7 +13,7 @@ use gpu_trace_common::settings::Settings;
 use nix::sys::{prctl, signal::SigSet};
 use zerocopy::FromZeros;
 
-use super::{FAILURE, check::NO_GPU, counters, terminal};
+use super::{FAILURE, check::NO_GPU, counters, domains::Domains, lacking::Lacking, terminal};
 use crate::{
     diagnose::Rules,
     inspect::MonitorOptions,
@@ -72,6 +72,10 @@ pub struct Options {
     counters: counters::Options,
     #[command(flatten)]
     sampling: super::sampling::Options,
+    #[command(flatten)]
+    pub(super) domains: Domains,
+    #[command(flatten)]
+    _lacking: Lacking,
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {
@@ -80,11 +84,12 @@ pub fn run(options: Options) -> Result<ExitCode> {
     let mut settings = Settings::new_zeroed();
     let counters = options.counters.plan(jobs, &options.command, &mut settings.counters)?;
     options.sampling.apply(&mut settings, !options.no_agent, &options.command)?;
+    settings.timeline = options.domains.settings(!options.no_agent)?;
     let plan = Plan {
         may_inject: options.inject || !(options.no_inject || options.selection.is_whole_node()),
         command: options.command,
         selection: options.selection,
-        file: options.output,
+        file: options.domains.file(options.output)?,
         replace: options.force,
         duration: options.duration,
         max_size: options.max_size,
@@ -97,7 +102,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
         counters: counters.into(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (is_written, status) = runtime.block_on(record(&plan))?;
+    let (is_written, status) = runtime.block_on(record(&plan, options.domains.wants_summary()))?;
     ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");
     Ok(match status {
         Some(status) if !status.success() => end_as(status),
@@ -106,7 +111,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
     })
 }
 
-async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
+async fn record(plan: &Plan, wants_summary: bool) -> Result<(bool, Option<ExitStatus>)> {
     // A command has the terminal to itself.
     let owns_terminal = plan.command.is_empty();
     // Selected processes may be in a container that has one.
@@ -125,7 +130,7 @@ async fn record(plan: &Plan) -> Result<(bool, Option<ExitStatus>)> {
 
     let (summary, aftermath) = recording.run().await;
     let outcome = summary.and_then(|summary| {
-        if owns_terminal {
+        if owns_terminal || wants_summary {
             terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
         }
         counters::conclude(&plan.counters, &summary, &file);

@@ -35,6 +35,7 @@ use std::{
 pub use compute::COARSE_STEP;
 pub use copy::CopyRing;
 pub use departures::Farewell;
+pub use driver::Paging;
 pub use glimpse::{agent_table, compute_queues, name_stack};
 pub use isolate::isolated;
 pub use memento::{LAST_LAUNCHES, launch_text};

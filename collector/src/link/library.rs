@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use gpu_trace_common::timeline::{EARLY_VARIABLE, HIP_CALLS, MARKERS};
 use nix::{
     sys::statvfs::{FsFlags, statvfs},
     unistd::geteuid,
@@ -67,6 +68,20 @@ pub fn lasting_folder() -> Result<PathBuf> {
             None => Ok(new_folder(LASTING_PREFIX, place)?.keep()),
         }
     })
+}
+
+/// Those that have it loaded from the start, if calls or markers are `wanted`. Some come before `hsa_init`.
+pub fn early(folder: &Path, wanted: u64) -> Vec<(&'static str, OsString)> {
+    if wanted & (HIP_CALLS | MARKERS) == 0 {
+        return Vec::new();
+    }
+    // Last, as a sanitizer's library must be first.
+    let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
+    libraries.extend([" ".as_ref(), folder.join(LIBRARY_NAME).as_os_str()]);
+    // A sanitizer that is linked in would refuse to start after us. We replace no function of its.
+    let mut sanitizer = OsString::from("verify_asan_link_order=0:");
+    sanitizer.push(env::var_os("ASAN_OPTIONS").unwrap_or_default());
+    vec![("LD_PRELOAD", libraries), ("ASAN_OPTIONS", sanitizer), (EARLY_VARIABLE, wanted.to_string().into())]
 }
 
 pub fn variables(folder: &Path) -> [(&'static str, OsString); 2] {

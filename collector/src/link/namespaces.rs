@@ -2,7 +2,10 @@
 
 use std::time::Instant;
 
-use gpu_trace_common::record::{CallEnter, CallExit, Kind, Launch, OverAdvance, ThreadName};
+use gpu_trace_common::{
+    record::{CallEnter, CallExit, Kind, Launch, OverAdvance, ThreadName},
+    timeline::{Allocation, CopyBegun, HipCall, Marker},
+};
 use procfs::process::Process;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
@@ -47,6 +50,12 @@ impl Namespaces {
             Kind::Published => bytes.first_chunk_mut().into_iter().for_each(|time| {
                 *time = u64::from_ne_bytes(*time).saturating_sub_signed(self.clock_offset).to_ne_bytes();
             }),
+            Kind::Marker => self.edit(bytes, |record: &mut Marker| (&mut record.tid, Some(&mut record.time))),
+            Kind::CopyBegun => self.edit(bytes, |record: &mut CopyBegun| (&mut record.tid, None)),
+            Kind::HipCall => self.edit_span(bytes, |it: &mut HipCall| (&mut it.tid, [&mut it.start, &mut it.end])),
+            Kind::Allocation => {
+                self.edit_span(bytes, |it: &mut Allocation| (&mut it.tid, [&mut it.start, &mut it.end]))
+            }
             _ => {}
         }
     }
@@ -61,6 +70,20 @@ impl Namespaces {
         *tid = self.tid(*tid);
         time.into_iter().for_each(|time| *time = time.saturating_sub_signed(self.clock_offset));
         let _ = record.write_to_prefix(bytes);
+    }
+
+    /// An end of 0 means that there is none yet.
+    fn edit_span<R: FromBytes + IntoBytes + zerocopy::Immutable>(
+        &mut self,
+        bytes: &mut [u8],
+        fields: impl FnOnce(&mut R) -> (&mut u32, [&mut u64; 2]),
+    ) {
+        let offset = self.clock_offset;
+        self.edit(bytes, |record| {
+            let (tid, [start, end]) = fields(record);
+            *end = if *end == 0 { 0 } else { end.saturating_sub_signed(offset) };
+            (tid, Some(start))
+        });
     }
 
     /// A thread that ended within a few milliseconds keeps the id that it knew.

@@ -58,9 +58,13 @@ impl Preload {
         })
     }
 
-    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+    /// `wanted` is that of the timeline's settings.
+    pub fn variables(&self, wanted: u64) -> impl Iterator<Item = (&'static str, OsString)> {
         let socket = (SOCKET_VARIABLE, self.folder.path().join(SOCKET_NAME).into());
-        library::variables(self.folder.path()).into_iter().chain([socket])
+        library::variables(self.folder.path())
+            .into_iter()
+            .chain([socket])
+            .chain(library::early(self.folder.path(), wanted))
     }
 
     /// Loses nothing if cancelled.

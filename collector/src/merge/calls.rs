@@ -4,7 +4,7 @@ use gpu_trace_common::record::{Arguments, CallEnter, CallExit, Function, IOCTL, 
 use rustc_hash::FxHashMap;
 use zerocopy::TryFromBytes;
 
-use super::{HOLD_NS, output::Output};
+use super::{HOLD_NS, nesting::Nesting, output::Output};
 use crate::{
     kfd,
     outside::task_name,
@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// How often the row of a call that goes on is brought up to date.
-const REFRESH_NS: u64 = 2_000_000_000;
+pub const REFRESH_NS: u64 = 2_000_000_000;
 /// A wait that times out, and is repeated within this, is one wait. HIP 7 waits in slices of 4 ms.
 const RETRY_NS: u64 = 20_000_000;
 /// Past this many, those that are in no call are forgotten.
@@ -22,7 +22,7 @@ const EINTR: i64 = -4;
 const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 
 pub struct Calls {
-    process: ProcessId,
+    pub nesting: Nesting,
     threads: FxHashMap<u32, ThreadCalls>,
     has_waited: bool,
     /// When a signal wait last returned with what it had waited for.
@@ -51,7 +51,7 @@ struct Open {
 
 impl Calls {
     pub fn new(process: ProcessId) -> Self {
-        Self { process, threads: FxHashMap::default(), has_waited: false, last_satisfied: 0 }
+        Self { nesting: Nesting::new(process), threads: FxHashMap::default(), has_waited: false, last_satisfied: 0 }
     }
 
     pub fn has_waited(&self) -> bool {
@@ -67,7 +67,10 @@ impl Calls {
         let thread = self.threads.entry(tid).or_default();
         if name != thread.name && name != TaskName::default() {
             thread.name = name;
-            output.push(Row::ThreadName { thread: Thread { process: self.process, tid }, name: task_name(&name) });
+            output.push(Row::ThreadName {
+                thread: Thread { process: self.nesting.process, tid },
+                name: task_name(&name),
+            });
         }
     }
 
@@ -75,7 +78,7 @@ impl Calls {
     pub fn enter(&mut self, enter: CallEnter, output: &mut Output) {
         self.name_thread(enter.tid, enter.thread_name, output);
         let thread = self.threads.entry(enter.tid).or_default();
-        thread.goes_on(self.process, output);
+        thread.goes_on(&mut self.nesting, output);
         if enter.call & IOCTL == 0
             && let Some(open) = thread.function.take_if(|open| open.interrupted.is_some())
         {
@@ -83,7 +86,7 @@ impl Calls {
                 thread.function = Some(Open { interrupted: None, retries: open.retries + 1, ..open });
                 return;
             }
-            open.accept_exit(self.process, output);
+            open.accept_exit(&mut self.nesting, output);
         }
         let (stack_id, due) = (StackId(output.ids.stack.take()), output.now + HOLD_NS);
         let open = Open { stack_id, parent: None, enter, due, interrupted: None, retries: 0 };
@@ -98,7 +101,7 @@ impl Calls {
 
     pub fn exit(&mut self, exit: CallExit, output: &mut Output) {
         let Some(thread) = self.threads.get_mut(&exit.tid) else { return };
-        thread.goes_on(self.process, output);
+        thread.goes_on(&mut self.nesting, output);
         let is_ioctl = exit.call & IOCTL != 0;
         let slot = if is_ioctl { &mut thread.ioctl } else { &mut thread.function };
         let Some(open) = slot.take_if(|open| open.enter.call == exit.call) else { return };
@@ -110,17 +113,18 @@ impl Calls {
             if function(exit.call).is_some_and(is_signal_wait) {
                 self.last_satisfied = self.last_satisfied.max(exit.time);
             }
-            open.write(self.process, exit.time, Some(&exit), output);
+            open.write(&mut self.nesting, exit.time, Some(&exit), output);
         }
     }
 
     pub fn tick(&mut self, output: &mut Output) {
-        let (process, now) = (self.process, output.now);
+        let now = output.now;
         self.close_timed_out_waits(now.saturating_sub(HOLD_NS), output);
-        for open in self.open_calls().filter(|open| open.due <= now) {
+        for open in open_calls(&mut self.threads).filter(|open| open.due <= now) {
             open.due = now + REFRESH_NS;
-            open.write(process, now, None, output);
+            open.write(&mut self.nesting, now, None, output);
         }
+        self.nesting.tick(output);
         if self.threads.len() > MAX_THREADS {
             self.threads.retain(|_, thread| thread.function.is_some() || thread.ioctl.is_some());
         }
@@ -129,26 +133,26 @@ impl Calls {
     fn close_timed_out_waits(&mut self, before: u64, output: &mut Output) {
         let is_over = |open: &mut Open| open.interrupted.is_some_and(|exit| exit.time < before);
         let waits = self.threads.values_mut().filter_map(|thread| thread.function.take_if(is_over));
-        waits.for_each(|open| open.accept_exit(self.process, output));
+        waits.for_each(|open| open.accept_exit(&mut self.nesting, output));
     }
 
     pub fn end(mut self, time: u64, ending: Ending, output: &mut Output) {
         // A program that gives up and exits was not going to try again.
         let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) { 0 } else { HOLD_NS };
         self.close_timed_out_waits(time.saturating_sub(patience), output);
-        let process = self.process;
-        self.open_calls().for_each(|open| open.write(process, time, None, output));
-    }
-
-    fn open_calls(&mut self) -> impl Iterator<Item = &mut Open> {
-        self.threads.values_mut().flat_map(|thread| thread.function.iter_mut().chain(&mut thread.ioctl))
+        open_calls(&mut self.threads).for_each(|open| open.write(&mut self.nesting, time, None, output));
+        self.nesting.end(output);
     }
 }
 
+fn open_calls(threads: &mut FxHashMap<u32, ThreadCalls>) -> impl Iterator<Item = &mut Open> {
+    threads.values_mut().flat_map(|thread| thread.function.iter_mut().chain(&mut thread.ioctl))
+}
+
 impl ThreadCalls {
-    fn goes_on(&mut self, process: ProcessId, output: &mut Output) {
+    fn goes_on(&mut self, nesting: &mut Nesting, output: &mut Output) {
         if let Some(open) = self.ioctl.take_if(|open| open.interrupted.is_some()) {
-            open.accept_exit(process, output);
+            open.accept_exit(nesting, output);
         }
     }
 }
@@ -171,11 +175,11 @@ impl Open {
             && self.interrupted.is_some_and(|exit| enter.time.saturating_sub(exit.time) <= RETRY_NS)
     }
 
-    fn accept_exit(self, process: ProcessId, output: &mut Output) {
-        self.interrupted.inspect(|exit| self.write(process, exit.time, Some(exit), output));
+    fn accept_exit(self, nesting: &mut Nesting, output: &mut Output) {
+        self.interrupted.inspect(|exit| self.write(nesting, exit.time, Some(exit), output));
     }
 
-    fn write(&self, process: ProcessId, end: u64, exit: Option<&CallExit>, output: &mut Output) {
+    fn write(&self, nesting: &mut Nesting, end: u64, exit: Option<&CallExit>, output: &mut Output) {
         let CallEnter { time: start, tid, call, arguments, .. } = self.enter;
         let (category, name, mut arguments) = match function(call) {
             Some(function @ (Function::SignalWaitAny | Function::SignalWaitAll)) => {
@@ -193,18 +197,20 @@ impl Open {
         let is_wide = call & IOCTL != 0 || waits_for_one(call);
         let result = exit.map(|exit| if is_wide { exit.result } else { (exit.result as i32).into() });
         arguments.extend(result.map(|result| ("result", Value::Signed(result))));
-        output.push(Row::Call(Call {
+        let row = Call {
             stack_id: self.stack_id,
             parent: self.parent,
-            thread: Thread { process, tid },
+            thread: Thread { process: nesting.process, tid },
             category,
             name,
+            message: None,
             is_signal_wait: function(call).is_some_and(is_signal_wait),
             start,
             end,
             unfinished: exit.is_none(),
             arguments,
-        }));
+        };
+        nesting.write(row, output);
     }
 }
 

@@ -9,7 +9,7 @@ use gpu_trace_common::{
 
 use super::output::Output;
 use crate::row::{
-    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, ProcessId, QueueId, Row, Shape, StackId, Thread,
+    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row, Shape, StackId, Thread,
 };
 
 /// Which sources watch a process.
@@ -35,6 +35,7 @@ pub struct Launch {
     pub is_doubtful: bool,
     /// From the agent.
     pub kernel: Option<(KernelId, DispatchId)>,
+    pub origin: Origin,
     pub end: End,
     pub written_unfinished: bool,
 }
@@ -97,6 +98,7 @@ impl Launch {
             rung: None,
             is_doubtful: false,
             kernel: None,
+            origin: Origin::default(),
             end,
             written_unfinished: false,
         }
@@ -119,7 +121,7 @@ impl Launch {
         let (thread, seen_by_ebpf) = (Thread { process: place.process, tid: self.tid }, self.rung.is_some());
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
             (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
-                let launched = time;
+                let (origin, launched) = (self.origin.clone(), time);
                 let dispatch = Dispatch {
                     id,
                     stack_id,
@@ -129,6 +131,7 @@ impl Launch {
                     packet_index,
                     kernel,
                     shape,
+                    origin,
                     launched,
                     start,
                     end,

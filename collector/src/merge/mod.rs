@@ -3,12 +3,14 @@
 //! A dispatch's correlation ID is its process, its queue's id and its packet's index. Each source derives that
 //! alone, and here it becomes one `stack_id`.
 
+mod activity;
 mod calls;
 mod counters;
 mod findings;
 mod kernels;
 mod launch;
 mod measurers;
+mod nesting;
 mod output;
 mod process;
 mod queue;

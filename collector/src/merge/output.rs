@@ -28,6 +28,8 @@ pub struct Ids {
     pub kernel: Counter,
     pub dispatch: Counter,
     pub stack: Counter,
+    pub stream: Counter,
+    pub graph: Counter,
 }
 
 #[derive(Default)]
@@ -35,8 +37,13 @@ pub struct Counter(u64);
 
 impl Counter {
     pub fn take(&mut self) -> u64 {
-        self.0 += 1;
-        self.0
+        self.take_many(1)
+    }
+
+    /// Returns the first.
+    pub fn take_many(&mut self, count: u64) -> u64 {
+        self.0 += count;
+        self.0 - count + 1
     }
 }
 
@@ -73,6 +80,7 @@ impl Output {
         }
         let cause = match loss {
             Loss::EbpfPacket | Loss::EbpfOther => "eBPF's ring was full",
+            Loss::DriverEvent => "the driver's events came too fast",
             Loss::AgentRingFull { .. } => "an agent's ring was full",
             Loss::AgentRecordBroken { .. } => "an agent's record was cut short or overwritten",
         };

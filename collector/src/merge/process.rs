@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 
 use super::{
+    activity::{Activities, Surroundings},
     calls::Calls,
     findings::Findings,
     kernels::Kernels,
@@ -31,6 +32,7 @@ pub struct Process {
     calls: Calls,
     measurers: Measurers,
     samples: Samples,
+    activities: Activities,
     queues: FxHashMap<u64, Queue>,
     /// The driver's id for the GPU of each queue that has been created and not yet rung, by the queue's address.
     new_queues: FxHashMap<u64, u32>,
@@ -51,6 +53,7 @@ impl Process {
             calls: Calls::new(id),
             measurers: Measurers::default(),
             samples: Samples::new(id, pid),
+            activities: Activities::new(id, pid),
             queues: FxHashMap::default(),
             new_queues: FxHashMap::default(),
             has_rung: false,
@@ -110,11 +113,13 @@ impl Process {
                 self.kernels.described(&kernel, symbol, output);
             }
             (Agent, Kind::Launch) => {
-                let launch: record::Launch = body(bytes)?;
+                let (launch, cause) = record::Launch::read_from_prefix(bytes).ok()?;
                 let queue = self.queues.get_mut(&launch.queue)?;
+                let (cause, place) = (body(cause).unwrap_or_default(), queue.place(launch.index, output));
+                let source = self.activities.trace_back(cause, launch.tid, Some(place), output);
                 let kernel = self.kernels.launched(launch.dispatch.kernel_object, output);
                 output.counters.launched(self.id, &launch, &kernel.1);
-                queue.launched(&launch, kernel, output);
+                queue.launched(&launch, kernel, source, output);
             }
             (Agent, Kind::Counted) => output.counters.counted(self.id, bytes).unwrap_or_else(|| unused(output)),
             (Agent, Kind::Measured) => output.counters.measured(self.id, bytes).unwrap_or_else(|| unused(output)),
@@ -137,7 +142,12 @@ impl Process {
                 let record::HandedBack { queue, doubt } = body(bytes)?;
                 self.handed_back(queue, Doubt::try_read_from_bytes(doubt.as_bytes()).ok()?, output);
             }
-            _ => return None,
+            (Agent, Kind::DriverEvent) => return None,
+            _ => {
+                let gpu_at = &|address, output: &mut _| gpu_at(&self.gpus, self.id, address, output);
+                let around = Surroundings { nesting: &mut self.calls.nesting, gpus: &self.gpus, gpu_at };
+                self.activities.record(kind, bytes, around, output)?;
+            }
         }
         Some(())
     }
@@ -158,14 +168,7 @@ impl Process {
     }
 
     fn gpu_at(&self, address: GpuAddress, output: &mut Output) -> GpuId {
-        let slot = |address: GpuAddress| (address.pci_domain, address.pci_location);
-        // The partitions of one GPU may share its slot.
-        let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);
-        let listed = self.gpus.iter().max_by_key(likeness).filter(|gpu| likeness(gpu) != (false, false));
-        let unlisted = GpuInfo { node: address.node, index: address.node, target: "unknown".into(), pci_device_id: 0 };
-        let id = output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), self.id);
-        listed.inspect(|gpu| output.counters.describe(id, &gpu.properties));
-        id
+        gpu_at(&self.gpus, self.id, address, output)
     }
 
     fn handed_back(&mut self, id: u64, doubt: Doubt, output: &mut Output) {
@@ -182,6 +185,7 @@ impl Process {
     pub fn tick(&mut self, output: &mut Output) {
         self.calls.tick(output);
         self.samples.tick(output);
+        self.activities.tick(output);
         self.queues.values_mut().for_each(|queue| queue.tick(self.coverage, output));
     }
 
@@ -196,6 +200,7 @@ impl Process {
         let finished_at = self.calls.all_satisfied_at().filter(|_| matches!(ending, Ending::Exited(_)));
         self.findings.end(time, finished_at, output);
         self.calls.end(time, ending, output);
+        self.activities.end(time, output);
         self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
         self.samples.end(output);
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
@@ -204,6 +209,17 @@ impl Process {
 
 fn unused(output: &mut Output) {
     output.push(Row::Lost { cause: "a record of counters made no sense, or too many were waiting", count: 1 });
+}
+
+fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Output) -> GpuId {
+    let slot = |address: GpuAddress| (address.pci_domain, address.pci_location);
+    // The partitions of one GPU may share its slot.
+    let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);
+    let listed = gpus.iter().max_by_key(likeness).filter(|gpu| likeness(gpu) != (false, false));
+    let unlisted = GpuInfo { node: address.node, index: address.node, target: "unknown".into(), pci_device_id: 0 };
+    let id = output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), user);
+    listed.inspect(|gpu| output.counters.describe(id, &gpu.properties));
+    id
 }
 
 fn body<T: FromBytes>(bytes: &[u8]) -> Option<T> {

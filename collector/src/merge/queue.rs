@@ -17,7 +17,7 @@ use super::{
 use crate::{
     event::{NOT_RUNG, Source},
     report::counted,
-    row::{self, DispatchId, GpuId, KernelId, ProcessId, QueueId, Row},
+    row::{self, DispatchId, GpuId, KernelId, Origin, ProcessId, QueueId, Row, StackId},
 };
 
 /// As many launches as either source's ring holds, so that one source can be that far ahead.
@@ -165,7 +165,13 @@ impl Queue {
     }
 
     /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
-    pub fn launched(&mut self, record: &record::Launch, (kernel, name): (KernelId, Arc<str>), output: &mut Output) {
+    pub fn launched(
+        &mut self,
+        record: &record::Launch,
+        (kernel, name): (KernelId, Arc<str>),
+        (call, origin): (Option<StackId>, Origin),
+        output: &mut Output,
+    ) {
         let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
         self.last_by_agent = self.last_by_agent.max(Some(index));
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
@@ -173,6 +179,7 @@ impl Queue {
         let id = DispatchId(output.ids.dispatch.take());
         (launch.kernel, launch.name, launch.dispatch) = (Some((kernel, id)), name, dispatch);
         (launch.tid, launch.time) = (tid, launch.time.min(time));
+        (launch.stack_id, launch.origin) = (call.unwrap_or(launch.stack_id), origin);
     }
 
     pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut Output) {
@@ -236,7 +243,7 @@ impl Queue {
     }
 
     /// Introduces the queue only when it is needed, by when either source may have named its GPU.
-    fn place(&mut self, index: u64, output: &mut Output) -> Place {
+    pub fn place(&mut self, index: u64, output: &mut Output) -> Place {
         let Self { process, gpu, hsa_id, slots, .. } = *self;
         let queue = *self.id.get_or_insert_with(|| {
             let id = QueueId(output.ids.queue.take());

@@ -275,3 +275,5 @@ fn a_doorbell_that_comes_after_its_slot_was_reused_still_claims_its_packet() {
     let launches = Script::observed().ring(20, 1, 0..=1).ebpf(late).launches();
     assert_eq!(Vec::from_iter(launches.iter().map(|it| (it.packet_index, it.thread.tid))), [(1, 20), (0, 10)]);
 }
+
+mod activity;

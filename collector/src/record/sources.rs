@@ -28,6 +28,7 @@ use super::{
 };
 use crate::{
     event::{Event, Events, now},
+    inspect::Paging,
     link::{Arrival, Link, Preload, library::LIBRARY_NAME},
     observe::Observer,
     rocpd,
@@ -51,6 +52,7 @@ pub struct Sources {
     tracees: Tracees,
     findings: Findings,
     leases: crate::sampling::Leases,
+    paging: Option<Paging>,
     events: Events,
 }
 
@@ -96,6 +98,7 @@ impl Sources {
             tracees,
             findings: Findings::start(plan.monitor.clone())?,
             leases,
+            paging: Paging::start(plan.settings.timeline.wanted, &mut events)?,
             events,
         };
         if let Some(round) = round {
@@ -162,7 +165,11 @@ impl Sources {
 
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let for_replay = self.settings.may_replay().then(|| (LARGE_BAR_VARIABLE, "0".into()));
-        self.preload.iter().flat_map(Preload::variables).chain(for_replay).collect()
+        self.preload
+            .iter()
+            .flat_map(|preload| preload.variables(self.settings.timeline.wanted))
+            .chain(for_replay)
+            .collect()
     }
 
     /// The user wants the command to end, and it may be waiting for a replay.
@@ -233,8 +240,9 @@ impl Sources {
     }
 
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
-        let Self { observer, tracees, findings, events, .. } = self;
+        let Self { observer, tracees, findings, paging, events, .. } = self;
         let time = now();
+        paging.iter().for_each(|paging| paging.drain(events));
         for _ in 0..DRAINS_PER_RING {
             let is_observer_empty = observer.as_mut().is_none_or(|observer| observer.drain(tracees, events));
             let is_empty = tracees.drain_links(events) && is_observer_empty;
@@ -242,7 +250,9 @@ impl Sources {
                 tracees.end_dead(time, events);
                 events.push(Event::Tick(time));
             }
-            recorder.send(findings.add_to(events.take())).await?;
+            let news = events.take();
+            paging.iter().for_each(|paging| news.iter().for_each(|event| paging.notice(event)));
+            recorder.send(findings.add_to(news)).await?;
             if is_empty {
                 break;
             }

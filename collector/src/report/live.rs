@@ -48,7 +48,7 @@ impl Live {
                 let extdata = extdata::Queue { hsa_id: Some(queue.hsa_id), slots: Some(queue.slots), gpu };
                 tally.queue(key(queue.process), queue.id.0, extdata);
             }
-            Row::CodeObject(_) | Row::Sampling(_) => {}
+            Row::CodeObject(_) | Row::Sampling(_) | Row::Activity(_) => {}
             Row::Kernel(kernel) => _ = self.process(kernel.process).kernel_names.insert(kernel.id, kernel.name.clone()),
             Row::Launch(launch) => {
                 let unfinished = &mut self.process(launch.thread.process).unfinished_launches;

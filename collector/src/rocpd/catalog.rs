@@ -1,7 +1,7 @@
 //! The rows that events refer to: the node, processes, threads, GPUs, queues, kernels, strings and tracks.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
 };
 
@@ -14,10 +14,13 @@ use super::{
     schema::{DEFAULT_STREAM_ID, NODE_ID},
     sql::{Tables, bits, bounded, span, time},
 };
-use crate::row::{CodeObject, Gpu, Kernel, Process, ProcessEnd, ProcessId, Queue, Thread};
+use crate::row::{CodeObject, Device, Gpu, Kernel, Process, ProcessEnd, ProcessId, Queue, StreamId, Thread};
 
 /// A process or thread has its OS id as its row id. If that is taken, it tries again this much higher.
 const REUSE_STEP: i64 = 1 << 32;
+
+/// A CPU's row id is this far above its node, out of the way of the GPUs.
+const FIRST_CPU_ID: i64 = 1 << 30;
 
 /// A cache that reaches its limit is emptied, and fills again from the file.
 pub const MAX_CACHED_IDS: usize = 1 << 16;
@@ -45,6 +48,7 @@ pub struct Catalog {
     tracks: HashMap<(i64, i64), i64>,
     strings: HashMap<Box<str>, i64>,
     string_bytes: usize,
+    cpus: HashSet<u32>,
 }
 
 impl Catalog {
@@ -197,6 +201,31 @@ impl Catalog {
                 info.pci_device_id,
                 bounded(&info.target),
             ),
+        )?)
+    }
+
+    /// The id of its row. A CPU gets one when it is first named. CPUs come first among the driver's nodes.
+    pub fn device(&mut self, tables: Tables, device: Device, user: Owner) -> Result<i64> {
+        let node = match device {
+            Device::Gpu(gpu) => return Ok(bits(gpu.0)),
+            Device::Cpu { node } => node.min(MAX_CACHED_IDS as u32),
+        };
+        let id = FIRST_CPU_ID + i64::from(node);
+        if self.cpus.insert(node) {
+            tables.execute(
+                "INSERT INTO rocpd_info_agent{set} (id, nid, pid, type, absolute_index, logical_index, type_index, uuid,
+                   name, model_name, vendor_name, product_name, user_name)
+                 VALUES (?1, ?2, ?3, 'CPU', ?4, ?4, ?4, 0, 'CPU', 'CPU', 'CPU', 'CPU', 'CPU')",
+                (id, NODE_ID, user.process, node),
+            )?;
+        }
+        Ok(id)
+    }
+
+    pub fn add_stream(&self, tables: Tables, id: StreamId, process: ProcessId) -> Result<()> {
+        Ok(tables.execute(
+            "INSERT INTO rocpd_info_stream{set} (id, nid, pid, name) VALUES (?1, ?2, ?3, 'Stream ' || ?1)",
+            (bits(id.0), NODE_ID, self.process(process)?.row),
         )?)
     }
 

@@ -77,8 +77,8 @@ pub struct Call {
     pub failed: bool,
     #[serde(skip_serializing_if = "Not::not")]
     pub unfinished: bool,
-    #[serde(skip_deserializing)]
-    message: &'static str,
+    /// A marker's text.
+    pub message: String,
 }
 
 impl From<&row::Call> for Call {
@@ -87,7 +87,7 @@ impl From<&row::Call> for Call {
             signal_wait: call.is_signal_wait,
             failed: call.failed(),
             unfinished: call.unfinished,
-            message: NO_MESSAGE,
+            message: call.message.as_deref().unwrap_or(NO_MESSAGE).into(),
         }
     }
 }

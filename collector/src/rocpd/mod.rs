@@ -1,5 +1,6 @@
 //! The recording: an SQLite file in AMD's rocpd schema. `docs/database.md` says what is where.
 
+mod activity;
 mod batch;
 mod catalog;
 mod counters;
@@ -34,4 +35,14 @@ pub mod category {
     pub const HSA_CORE: &str = "HSA_CORE_API";
     pub const HSA_AMD_EXT: &str = "HSA_AMD_EXT_API";
     pub const KFD_IOCTL: &str = "KFD_IOCTL";
+    pub const HIP: &str = "HIP_RUNTIME_API_EXT";
+    pub const MARKER: &str = "MARKER_CORE_RANGE_API";
+    pub const COPY: &str = "MEMORY_COPY";
+    pub const ALLOCATION: &str = "MEMORY_ALLOCATION";
+    pub const GRAPH_LAUNCH: &str = "HIP_GRAPH";
+    pub const PAGE_FAULT: &str = "KFD_PAGE_FAULT";
+    pub const PAGE_MIGRATION: &str = "KFD_PAGE_MIGRATE";
+    pub const EVICTION: &str = "KFD_QUEUE";
+    pub const QUEUE_EVENT: &str = "KFD_EVENT_QUEUE";
+    pub const UNMAP: &str = "KFD_EVENT_UNMAP_FROM_GPU";
 }

@@ -7,15 +7,19 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
+    activity::Activities,
     batch::Batch,
     catalog::Catalog,
     category,
     counters::Counters,
     extdata,
-    schema::{DEFAULT_STREAM_ID, NODE_ID},
+    schema::NODE_ID,
     sql::{Tables, bits, span, time},
 };
-use crate::row::{Call, Category, Dispatch, Finding, FindingState, Launch, LaunchOutcome, ProcessId, StackId, Value};
+use crate::row::{
+    Activity, Call, Category, Dispatch, Finding, FindingState, Launch, LaunchOutcome, ProcessId, QueueId, StackId,
+    Value,
+};
 
 pub struct Timeline {
     events: Batch,
@@ -24,9 +28,18 @@ pub struct Timeline {
     arguments: Batch,
     dispatches: Batch,
     counters: Counters,
+    activities: Activities,
+    no_marker: i64,
     launch_category: i64,
     dispatch_category: i64,
-    unfinished: HashMap<(ProcessId, StackId), Unfinished>,
+    unfinished: HashMap<(ProcessId, Key), Unfinished>,
+}
+
+/// The launches of one HIP call share its stack id.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Key {
+    Packet(QueueId, u64),
+    Call(StackId),
 }
 
 /// The ids of rows that a later row may replace.
@@ -43,15 +56,18 @@ impl Timeline {
             events: Batch::new("rocpd_event", "category_id stack_id parent_stack_id extdata", &[("correlation_id", 0)]),
             samples: Batch::new("rocpd_sample", "track_id timestamp event_id", &[]),
             regions: Batch::new("rocpd_region", "pid tid start end name_id event_id", &[("nid", NODE_ID)]),
-            arguments: Batch::new("rocpd_arg", "event_id position name type value", &[]),
+            arguments: Batch::new("rocpd_arg", "event_id position name type value extdata", &[]),
             dispatches: Batch::new(
                 "rocpd_kernel_dispatch",
                 "dispatch_id event_id pid tid start end agent_id kernel_id queue_id
                  private_segment_size group_segment_size grid_size_x grid_size_y grid_size_z
-                 workgroup_size_x workgroup_size_y workgroup_size_z",
-                &[("nid", NODE_ID), ("stream_id", DEFAULT_STREAM_ID), ("region_name_id", no_marker)],
+                 workgroup_size_x workgroup_size_y workgroup_size_z
+                 stream_id graph_exec_id graph_node_id region_name_id",
+                &[("nid", NODE_ID)],
             ),
             counters: Counters::default(),
+            activities: Activities::new(),
+            no_marker,
             launch_category: catalog.string(tables, category::LAUNCH)?,
             dispatch_category: catalog.string(tables, category::DISPATCH)?,
             unfinished: HashMap::new(),
@@ -59,7 +75,7 @@ impl Timeline {
     }
 
     pub fn add_launch(&mut self, tables: Tables, catalog: &mut Catalog, launch: &Launch) -> Result<()> {
-        let key = (launch.thread.process, launch.stack_id);
+        let key = (launch.thread.process, Key::Packet(launch.queue, launch.packet_index));
         self.remove_unfinished(tables, key)?;
         if launch.outcome == LaunchOutcome::Withdrawn {
             return Ok(());
@@ -75,7 +91,8 @@ impl Timeline {
     }
 
     pub fn add_dispatch(&mut self, tables: Tables, catalog: &mut Catalog, dispatch: &Dispatch) -> Result<()> {
-        let Dispatch { stack_id, shape, .. } = *dispatch;
+        let Dispatch { stack_id, shape, ref origin, .. } = *dispatch;
+        let region = origin.region.as_ref().map_or(Ok(self.no_marker), |text| catalog.string(tables, text))?;
         let owner = catalog.owner(tables, dispatch.thread)?;
         let passes = dispatch.measurement.as_deref().map(Into::into);
         let extdata =
@@ -92,45 +109,71 @@ impl Timeline {
             .integers([shape.scratch_bytes, shape.lds_bytes].map(i64::from))
             .integers(shape.grid.map(i64::from))
             .integers(shape.workgroup.map(i64::from))
+            .integers([bits(origin.stream.0), bits(origin.graph), bits(origin.node), region])
             .end_row(tables)?;
         Ok(())
     }
 
     pub fn add_call(&mut self, tables: Tables, catalog: &mut Catalog, call: &Call) -> Result<()> {
-        let key = (call.thread.process, call.stack_id);
+        let key = (call.thread.process, Key::Call(call.stack_id));
         self.remove_unfinished(tables, key)?;
-        let owner = catalog.owner(tables, call.thread)?;
-        let name = catalog.string(tables, call.name)?;
-        let category = match call.category {
-            Category::HsaCore => category::HSA_CORE,
-            Category::HsaAmdExt => category::HSA_AMD_EXT,
-            Category::KfdIoctl => category::KFD_IOCTL,
+        // What takes no time is a sample, and has a track. rocprofv3 names that of a mark after its category.
+        let (category, track) = match call.category {
+            Category::HsaCore => (category::HSA_CORE, None),
+            Category::HsaAmdExt => (category::HSA_AMD_EXT, None),
+            Category::KfdIoctl => (category::KFD_IOCTL, None),
+            Category::Hip => (category::HIP, None),
+            Category::Marker => (category::MARKER, (call.name == "roctxMarkA").then_some(category::MARKER)),
+            Category::PageFault => (category::PAGE_FAULT, None),
+            Category::PageMigration => (category::PAGE_MIGRATION, None),
+            Category::Eviction => (category::EVICTION, None),
+            Category::RestorePutOff => (category::QUEUE_EVENT, Some(call.name)),
+            Category::Unmap => (category::UNMAP, Some(call.name)),
         };
         let category = catalog.string(tables, category)?;
         let event = self.add_event(tables, category, call.stack_id, call.parent, &extdata::Call::from(call))?;
-        let (start, end) = span(call.start, call.end);
-        let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
-
-        let first_argument = self.arguments.next_id();
-        for (position, (name, value)) in (0..).zip(&call.arguments) {
-            let row = self.arguments.integers([event, position]).text(name);
-            match value {
-                Value::Signed(value) => row.text("int64_t").text(value),
-                Value::Unsigned(value) => row.text("uint64_t").text(value),
-                Value::Hex(value) => row.text("uint64_t").text(format_args!("{value:#x}")),
-                Value::Text(value) => row.text("const char*").text(value),
-            }
-            .end_row(tables)?;
+        let (arguments, (start, end)) = (self.add_arguments(tables, event, call)?, span(call.start, call.end));
+        if let Some(track) = track {
+            self.samples.integers([catalog.track(tables, call.thread, track)?, start, event]).end_row(tables)?;
+            return Ok(());
         }
+        let (owner, name) = (catalog.owner(tables, call.thread)?, catalog.string(tables, call.name)?);
+        let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
         if call.unfinished {
-            let arguments = first_argument..self.arguments.next_id();
             self.unfinished.insert(key, Unfinished::Call { event, region, arguments });
         }
         Ok(())
     }
 
+    /// Returns their ids.
+    fn add_arguments(&mut self, tables: Tables, event: i64, call: &Call) -> Result<Range<i64>> {
+        let first = self.arguments.next_id();
+        for (position, (name, value)) in (0..).zip(&call.arguments) {
+            let row = self.arguments.integers([event, position]).text(name);
+            match value {
+                Value::Signed(value) => row.text("int64_t").text(value).text("{}"),
+                Value::Unsigned(value) => row.text("uint64_t").text(value).text("{}"),
+                Value::Hex(value) => row.text("uint64_t").text(format_args!("{value:#x}")).text("{}"),
+                Value::Text(value) => row.text("const char*").text(value).text("{}"),
+                Value::Stream(handle, id) => row
+                    .text("ihipStream_t*")
+                    .text(format_args!("{handle:#x}"))
+                    .text(format_args!(r#"{{"stream_id":{}}}"#, id.0)),
+            }
+            .end_row(tables)?;
+        }
+        Ok(first..self.arguments.next_id())
+    }
+
+    pub fn add_activity(&mut self, tables: Tables, catalog: &mut Catalog, activity: &Activity) -> Result<()> {
+        // Like a dispatch, each is its own parent.
+        self.activities.add(tables, catalog, activity, &mut |category, StackId(id)| {
+            Ok(self.events.integers([category, bits(id), bits(id)]).text("{}").end_row(tables)?)
+        })
+    }
+
     pub fn add_finding(&mut self, tables: Tables, catalog: &mut Catalog, finding: &Finding) -> Result<()> {
-        let key = (finding.thread.process, finding.stack_id);
+        let key = (finding.thread.process, Key::Call(finding.stack_id));
         self.remove_unfinished(tables, key)?;
         let owner = catalog.owner(tables, finding.thread)?;
         let (name, category) =
@@ -156,7 +199,7 @@ impl Timeline {
         Ok(self.events.integers([category, bits(stack_id.0), parent]).json(extdata).end_row(tables)?)
     }
 
-    fn remove_unfinished(&mut self, tables: Tables, key: (ProcessId, StackId)) -> Result<()> {
+    fn remove_unfinished(&mut self, tables: Tables, key: (ProcessId, Key)) -> Result<()> {
         let event = match self.unfinished.remove(&key) {
             None => return Ok(()),
             Some(Unfinished::Launch { event, sample }) => {
@@ -179,6 +222,7 @@ impl Timeline {
 
     pub fn flush(&mut self, tables: Tables) -> Result<()> {
         self.counters.flush(tables)?;
+        self.activities.flush(tables)?;
         [&mut self.events, &mut self.samples, &mut self.regions, &mut self.arguments, &mut self.dispatches]
             .into_iter()
             .try_for_each(|batch| Ok(batch.flush(tables)?))

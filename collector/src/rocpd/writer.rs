@@ -104,6 +104,7 @@ impl Writer {
                 timeline.add_dispatch(tables, catalog, dispatch)
             }
             Row::Call(call) => timeline.add_call(tables, catalog, call),
+            Row::Activity(activity) => timeline.add_activity(tables, catalog, activity),
             Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
             Row::Sampling(row) => self.samples.add(tables, catalog, timeline, row),
             Row::Lost { cause, count } => {

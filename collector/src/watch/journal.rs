@@ -106,7 +106,7 @@ fn call_text(exit: &CallExit) -> String {
     let fields = fields.into_iter().map(|(name, value)| match value {
         Value::Signed(number) => format!("{name}={number}"),
         Value::Unsigned(number) => format!("{name}={number}"),
-        Value::Hex(number) => format!("{name}={number:#x}"),
+        Value::Hex(number) | Value::Stream(number, _) => format!("{name}={number:#x}"),
         Value::Text(text) => format!("{name}={text}"),
     });
     let failure = (exit.result < 0).then(|| format!(" failed, {}", Errno::from_raw(exit.result.unsigned_abs() as i32)));

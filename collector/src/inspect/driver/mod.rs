@@ -1,6 +1,7 @@
 //! The driver's own evidence about a process.
 
 mod log;
+mod paging;
 mod smi;
 
 use std::{
@@ -9,6 +10,8 @@ use std::{
     io::{self, Read},
     path::{Path, PathBuf},
 };
+
+pub use paging::Paging;
 
 use super::evidence::Driver;
 use crate::{

@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     fs::File,
-    io::{Read, Write},
+    io::{self, Read, Write},
     os::fd::{AsRawFd, FromRawFd},
     sync::mpsc::{self, Receiver},
     thread,
@@ -33,10 +33,17 @@ const MAX_BYTES_AT_ONCE: u64 = 64 << 10;
 /// Keeps the last events that concern one process.
 pub struct Listener {
     pid: u32,
-    opened: Receiver<(u32, File)>,
-    /// Each with its `gpu_id`, and the start of a line.
-    streams: Vec<(u32, File, Vec<u8>)>,
+    opened: Receiver<Stream>,
+    streams: Vec<Stream>,
     events: VecDeque<(Instant, u32, DriverEvent)>,
+}
+
+/// The events of one GPU.
+pub struct Stream {
+    pub file: File,
+    gpu_id: u32,
+    /// The start of a line.
+    text: Vec<u8>,
 }
 
 impl Listener {
@@ -44,10 +51,10 @@ impl Listener {
     pub fn start(pid: u32, gpu_ids: Vec<u32>) -> Self {
         let (found, opened) = mpsc::channel();
         let open = move || {
-            let open = |path: &str| File::options().read(true).write(true).open(path);
-            let Ok(driver) = open("/dev/kfd").or_else(|_| open(&format!("/proc/{pid}/root/dev/kfd"))) else { return };
+            let Ok(driver) = open_driver(pid) else { return };
             for gpu_id in gpu_ids {
-                let _ = subscribe(&driver, gpu_id).map(|stream| found.send((gpu_id, stream)));
+                let _ =
+                    Stream::open(&driver, gpu_id, &[VM_FAULT, PRE_RESET, EVICTION, RESTORE]).map(|it| found.send(it));
             }
         };
         let _ = thread::Builder::new().name("smi".into()).spawn(open);
@@ -56,15 +63,11 @@ impl Listener {
 
     /// Must be called often, as events are timed by it and the driver has room for few.
     pub fn drain(&mut self) {
-        self.streams.extend(self.opened.try_iter().map(|(gpu_id, stream)| (gpu_id, stream, Vec::new())));
-        for (gpu_id, stream, text) in &mut self.streams {
-            // It ends with EAGAIN, and keeps what was read.
-            let _ = stream.take(MAX_BYTES_AT_ONCE).read_to_end(text);
-            let whole = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
-            let lines = String::from_utf8_lossy(text.drain(..whole).as_slice()).into_owned();
-            self.events
-                .extend(lines.lines().filter_map(|line| Some((Instant::now(), *gpu_id, parse(line, self.pid)?))));
-            text.truncate(MAX_BYTES_AT_ONCE as usize);
+        self.streams.extend(self.opened.try_iter());
+        for stream in &mut self.streams {
+            let lines = stream.read_lines();
+            let event = |line| Some((Instant::now(), stream.gpu_id, parse(line, self.pid)?));
+            self.events.extend(lines.lines().filter_map(event));
         }
         self.events.drain(..self.events.len().saturating_sub(MAX_EVENTS));
     }
@@ -76,7 +79,29 @@ impl Listener {
     }
 }
 
-fn subscribe(driver: &File, gpu_id: u32) -> Result<File> {
+/// Ours, or else that of a process.
+pub fn open_driver(pid: u32) -> io::Result<File> {
+    let open = |path: &str| File::options().read(true).write(true).open(path);
+    open("/dev/kfd").or_else(|_| open(&format!("/proc/{pid}/root/dev/kfd")))
+}
+
+impl Stream {
+    pub fn open(driver: &File, gpu_id: u32, events: &[u8]) -> Result<Self> {
+        Ok(Self { file: subscribe(driver, gpu_id, events)?, gpu_id, text: Vec::new() })
+    }
+
+    /// The whole lines that have come.
+    pub fn read_lines(&mut self) -> String {
+        // It ends with EAGAIN, and keeps what was read.
+        let _ = (&self.file).take(MAX_BYTES_AT_ONCE).read_to_end(&mut self.text);
+        let whole = self.text.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+        let lines = String::from_utf8_lossy(self.text.drain(..whole).as_slice()).into_owned();
+        self.text.truncate(MAX_BYTES_AT_ONCE as usize);
+        lines
+    }
+}
+
+fn subscribe(driver: &File, gpu_id: u32, events: &[u8]) -> Result<File> {
     let mut argument = [gpu_id.cast_signed(), -1];
     // SAFETY: the request reads and writes the 8 bytes that its number states.
     let status = unsafe { libc::ioctl(driver.as_raw_fd(), SMI_EVENTS, argument.as_mut_ptr()) };
@@ -89,7 +114,7 @@ fn subscribe(driver: &File, gpu_id: u32) -> Result<File> {
     let mut stream = unsafe { File::from_raw_fd(descriptor) };
     fcntl(&stream, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     fcntl(&stream, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    let mask: u64 = [VM_FAULT, PRE_RESET, EVICTION, RESTORE, ALL_PROCESSES].iter().map(|event| 1 << (event - 1)).sum();
+    let mask: u64 = events.iter().chain(&[ALL_PROCESSES]).map(|event| 1 << (event - 1)).sum();
     stream.write_all(&mask.to_ne_bytes())?;
     Ok(stream)
 }

@@ -29,6 +29,7 @@ mod sim_profile;
 mod sim_protocol;
 mod sim_runtime;
 mod stall;
+mod timeline;
 mod watch;
 mod watch_metrics;
 
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
     sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
     stall::add(&mut suite);
+    timeline::add(&mut suite);
     watch::add(&mut suite);
     watch_metrics::add(&mut suite);
     suite.run()

@@ -1,0 +1,26 @@
+//! The HIP call and the range that each thread is in. Whatever it starts meanwhile is put down to them.
+
+use gpu_trace_common::timeline::Cause;
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+thread_local!(static CURRENT: Cell<Cause> = const { Cell::new(Cause { call: 0, marker: 0, stream: 0, graph: 0 }) });
+
+pub fn current() -> Cause {
+    CURRENT.get()
+}
+
+pub(super) fn set(cause: Cause) {
+    CURRENT.set(cause);
+}
+
+/// Never 0.
+pub(super) fn next_number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    match NEXT.fetch_add(1, Relaxed) {
+        0 => NEXT.fetch_add(1, Relaxed),
+        number => number,
+    }
+}

@@ -1,0 +1,83 @@
+//! HIP's calls. Each costs two readings of the clock and one record, and calls that HIP makes to itself cost nothing.
+
+mod callbacks;
+mod table;
+
+use super::{cause, libraries::Library, scout::Found, send, wants};
+use crate::os;
+use gpu_trace_common::{
+    hip::{COUNT, FUNCTIONS, Function},
+    timeline::{Cause, HIP_CALLS, HipCall, PER_THREAD_STREAM},
+};
+use std::sync::LazyLock;
+
+/// Made before the first hook is.
+static TRAITS: LazyLock<[Traits; COUNT]> = LazyLock::new(|| FUNCTIONS.each_ref().map(Traits::of));
+
+/// What a function's name says about it.
+#[derive(Clone, Copy)]
+struct Traits {
+    may_block: bool,
+    has_status: bool,
+    names_graph: bool,
+    /// Its first argument points to a launch's configuration, which has the stream.
+    has_configuration: bool,
+    /// No stream means the thread's own.
+    is_per_thread: bool,
+}
+
+impl Traits {
+    fn of(function @ &Function { name, .. }: &Function) -> Self {
+        let has_any = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
+        Self {
+            may_block: has_any(&["Synchronize", "hipMemcpy", "Free"]) && !has_any(&["Async", "Graph"]),
+            has_status: !has_any(&["ApiName", "hipGetError", "NameRef", "CreateChannelDesc", "GetStreamDeviceId"]),
+            names_graph: function.launches_graph() || function.destroys_graph(),
+            has_configuration: matches!(name, "hipLaunchKernelExC" | "hipDrvLaunchKernelEx"),
+            is_per_thread: name.ends_with("_spt"),
+        }
+    }
+}
+
+pub fn find(library: &Library) -> Found {
+    LazyLock::force(&TRAITS);
+    if library.address(c"hipRegisterApiCallback").is_some() { callbacks::find(library) } else { table::find(library) }
+}
+
+/// A call that has begun.
+#[derive(Clone, Copy)]
+struct Call(HipCall);
+
+impl Call {
+    /// `first` is its first argument. `None` if it is not to be recorded.
+    fn enter(function: usize, stream: Option<u64>, first: u64) -> Option<Self> {
+        let outer = cause::current();
+        if !wants(HIP_CALLS) || outer.call != 0 {
+            return None;
+        }
+        let traits = TRAITS[function];
+        let stream = match stream {
+            // SAFETY: HIP is about to read it too. Both kinds of configuration have the stream here.
+            None if traits.has_configuration && first != 0 => unsafe { (first as *const u64).add(4).read() },
+            stream => stream.unwrap_or(0),
+        };
+        let stream = if traits.is_per_thread && stream == 0 { PER_THREAD_STREAM } else { stream };
+        let graph = if traits.names_graph { first } else { 0 };
+        let cause = Cause { call: cause::next_number(), stream, graph, ..outer };
+        cause::set(cause);
+        let call = HipCall { start: os::now(), end: 0, cause, tid: 0, function: function as u16, result: 0 };
+        if traits.may_block {
+            send(|tid| HipCall { tid, ..call }, &[]);
+        }
+        Some(Self(call))
+    }
+
+    fn exit(self, result: u64) {
+        let (Self(call), end) = (self, os::now());
+        cause::set(Cause { marker: cause::current().marker, ..Cause::default() });
+        let result = if TRAITS[usize::from(call.function)].has_status { result as u16 } else { 0 };
+        if wants(HIP_CALLS) {
+            send(|tid| HipCall { end, tid, result, ..call }, &[]);
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Copies, allocations, streams and graph launches, and what ties them and kernels to the host's calls.
+
+use std::sync::Arc;
+
+use super::{GpuId, ProcessId, QueueId, StackId, Thread};
+
+/// 0 is the default stream, and all work whose stream is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamId(pub u64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Activity {
+    Stream { id: StreamId, process: ProcessId },
+    Copy(MemoryCopy),
+    Allocation(Allocation),
+    GraphLaunch(GraphLaunch),
+}
+
+/// Where in the program some work came from.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Origin {
+    pub stream: StreamId,
+    /// Counts executable graphs from 1. 0 is none.
+    pub graph: u64,
+    /// How many kernels and copies came before it, in that launch of the graph.
+    pub node: u64,
+    /// The text of the innermost roctx range.
+    pub region: Option<Arc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Device {
+    Cpu { node: u32 },
+    Gpu(GpuId),
+}
+
+/// With times measured by whatever made the copy.
+#[derive(Clone, Debug, PartialEq)]
+pub struct MemoryCopy {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub origin: Origin,
+    pub from: (Device, u64),
+    pub to: (Device, u64),
+    pub bytes: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+impl MemoryCopy {
+    /// rocprofv3's name for its direction.
+    pub fn name(&self) -> &'static str {
+        match (self.from.0, self.to.0) {
+            (Device::Cpu { .. }, Device::Cpu { .. }) => "MEMORY_COPY_HOST_TO_HOST",
+            (Device::Cpu { .. }, Device::Gpu(_)) => "MEMORY_COPY_HOST_TO_DEVICE",
+            (Device::Gpu(_), Device::Cpu { .. }) => "MEMORY_COPY_DEVICE_TO_HOST",
+            (Device::Gpu(_), Device::Gpu(_)) => "MEMORY_COPY_DEVICE_TO_DEVICE",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Allocation {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub stream: StreamId,
+    /// It then has neither a device nor a size.
+    pub is_free: bool,
+    /// Its address is then a handle.
+    pub is_virtual: bool,
+    pub device: Option<Device>,
+    pub address: u64,
+    pub bytes: u64,
+    pub start: u64,
+    pub end: u64,
+}
+
+/// The times are those of the call.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GraphLaunch {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub graph: u64,
+    /// Those of its first kernel.
+    pub gpu: Option<GpuId>,
+    pub queue: Option<QueueId>,
+    pub kernels: u64,
+    pub start: u64,
+    pub end: u64,
+}

@@ -1,0 +1,52 @@
+// Copies, allocations and streams, beside another profiler's callback. With `kill`, it dies after its last wait.
+#include "hip_workload.h"
+#include <csignal>
+#include <dlfcn.h>
+
+EMBED(code, "module_first.co");
+
+static const uint32_t STREAM_SYNCHRONIZE = 199;
+static int rival_calls;
+
+// As roctracer does it: with HIP's one callback or, in HIP 5.2, with two for each function.
+static void register_rival() {
+  using Register = int (*)(uint32_t, void *, void *);
+  if (auto set = (void (*)(int (*)(uint32_t, uint32_t, void *)))dlsym(RTLD_DEFAULT, "hipRegisterTracerCallback"))
+    return set([](uint32_t domain, uint32_t id, void *) {
+      rival_calls += domain == 3 && id == STREAM_SYNCHRONIZE;
+      return -1;
+    });
+  static uint32_t data[512];
+  void (*callback)(uint32_t, uint32_t) = [](uint32_t, uint32_t) { rival_calls += data[2] == 0; };
+  void *(*lender)() = []() -> void * { return data[2] = 0, data; };
+  ((Register)dlsym(RTLD_DEFAULT, "hipRegisterApiCallback"))(STREAM_SYNCHRONIZE, (void *)callback, nullptr);
+  ((Register)dlsym(RTLD_DEFAULT, "hipRegisterActivityCallback"))(STREAM_SYNCHRONIZE, (void *)lender, nullptr);
+}
+
+int main(int argc, char **) {
+  register_rival();
+  const size_t words = 1 << 18, bytes = 4 * words;
+  unsigned *device, *host = host_zeros(words);
+  CHECK(hipMalloc(&device, bytes));
+  hipModule_t module;
+  hipFunction_t kernel;
+  CHECK(hipModuleLoadData(&module, code));
+  CHECK(hipModuleGetFunction(&kernel, module, "first_kernel"));
+  void *arguments[] = {&device};
+
+  // Stream N, which may have the address of the one before, runs N kernels between two copies.
+  for (int number = 1; number <= 3; number++) {
+    hipStream_t stream = new_stream();
+    CHECK(hipMemcpyAsync(device, host, bytes, hipMemcpyHostToDevice, stream));
+    for (int i = 0; i < number; i++) CHECK(hipModuleLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, arguments, nullptr));
+    CHECK(hipMemcpyAsync(host, device, bytes / 2, hipMemcpyDeviceToHost, stream));
+    CHECK(hipStreamSynchronize(stream));
+    if (argc > 1 && number == 3) raise(SIGKILL);
+    CHECK(hipStreamDestroy(stream));
+  }
+  bool is_refused = hipSetDevice(99) == hipErrorInvalidDevice;
+  // It returns a structure, through a hidden argument.
+  bool is_intact = hipCreateChannelDesc(1, 2, 3, 4, hipChannelFormatKindFloat).w == 4;
+  CHECK(hipFree(device));
+  return verdict(*host == 6 && is_refused && is_intact && rival_calls == 3);
+}

@@ -1,0 +1,173 @@
+//! Copies, allocations, HIP calls, markers and the driver's events, and how they are tied together.
+
+use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+use serde_json::{Value, json};
+
+use crate::attach::{finish, ready, record_until, target};
+use crate::record::{end, exact, record, recording};
+
+pub fn add(suite: &mut Suite) {
+    suite.add(work_is_tied_to_its_call_and_stream).on(Release::ALL);
+    suite.add(copies_are_on_by_default_and_outlast_a_kill);
+    suite.add(graph_launches_number_their_kernels);
+    suite.add(a_hip_call_that_hangs_is_on_disk).on([Release::Rocm7]).may_wedge();
+    suite.add(hip_calls_are_traced_on_attach).on(Release::ALL).needs_root();
+    suite.add(kernels_are_in_their_ranges).on([Release::Rocm7]);
+    suite.add(ranges_are_traced_on_attach).on([Release::Rocm7]).needs_root();
+    suite.add(the_drivers_events_are_paired).on([Release::Rocm7]).needs_root().simulator_only();
+}
+
+const HIP: &str = "(select * from regions where category = 'HIP_RUNTIME_API_EXT')";
+const MIB: u64 = 1 << 20;
+
+/// Each row as an array.
+fn table(recording: &Recording, columns: &str, from: &str) -> Value {
+    recording.column::<Value>(&format!("select json_array({columns}) from {from}")).into()
+}
+
+/// Those of `timeline_hip`, each with the `extra` for its stream's number.
+fn three_round_trips(extra: impl Fn(u32) -> Value) -> Value {
+    let trip = |stream| {
+        [
+            json!(["MEMORY_COPY_HOST_TO_DEVICE", MIB, "CPU", "GPU", extra(stream)]),
+            json!(["MEMORY_COPY_DEVICE_TO_HOST", MIB / 2, "GPU", "CPU", extra(stream)]),
+        ]
+    };
+    (1..=3).flat_map(trip).collect()
+}
+
+fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
+    let run = record(bench, "--hip-trace --memory-allocation-trace --stats", "timeline_hip").run().success();
+    assert!(run.stdout.contains("first_kernel"), "the summary: {run}");
+    let recording = recording(bench);
+    recording.assert_sound();
+    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    let of_call = |view| format!("{view} w join {HIP} c using (stack_id, pid, tid)");
+
+    let kernels =
+        format!("{} where w.name = 'first_kernel' and c.start < w.start order by w.start", of_call("kernels"));
+    let expected = [1, 2, 2, 3, 3, 3].map(|stream| json!(["hipModuleLaunchKernel", format!("Stream {stream}")]));
+    assert_eq!(table(&recording, "c.name, stream", &kernels), json!(expected));
+    let copies = format!("{} order by w.start", of_call("memory_copies"));
+    assert_eq!(
+        table(&recording, "w.name, size, src_agent_type, dst_agent_type, json_array(c.name, stream_id)", &copies),
+        three_round_trips(|stream| json!(["hipMemcpyAsync", stream]))
+    );
+    let memory = format!(
+        "{} where c.start <= w.start and w.end <= c.end and address in (select src_address from memory_copies)
+         order by w.start",
+        of_call("memory_allocations")
+    );
+    assert_eq!(
+        table(&recording, "c.name, type, agent_type, size", &memory),
+        json!([
+            ["hipHostMalloc", "ALLOC", "CPU", MIB],
+            ["hipMalloc", "ALLOC", "GPU", MIB],
+            ["hipFree", "FREE", null, 0]
+        ])
+    );
+
+    let waits =
+        format!("{HIP} c join stream_args using (event_id) where c.name = 'hipStreamSynchronize' order by start");
+    assert_eq!(table(&recording, "stream_id", &waits), json!([[1], [2], [3]]));
+    // HIP 5.2 does not tell results.
+    let failed = if bench.release() == Release::Rocm5 { json!([]) } else { json!([["hipSetDevice"]]) };
+    assert_eq!(table(&recording, "name", &format!("{HIP} where extdata ->> 'failed'")), failed);
+    if recording.metadata("gpu_trace_sources").contains("ebpf") {
+        let inside = format!("regions r join {HIP} c on c.stack_id = r.parent_stack_id where c.name = 'hipMalloc'");
+        assert!(recording.count(&format!("{inside} and r.name = 'AMDKFD_IOC_ALLOC_MEMORY_OF_GPU'")) > 0);
+    }
+}
+
+fn copies_are_on_by_default_and_outlast_a_kill(bench: &Bench) {
+    let recording = exact(bench, &record(bench, "", "timeline_hip kill").run().exits_with(137));
+    assert_eq!(
+        table(&recording, "name, size, src_agent_type, dst_agent_type, stream_id", "memory_copies order by start"),
+        three_round_trips(|_| json!(0))
+    );
+    // Each stream does its work in order, and all times are the device's.
+    let work = "(select start, end, 'c' as kind from memory_copies where duration > 0
+                 union all select start, end, 'k' from kernels where name = 'first_kernel')";
+    assert_eq!(recording.column::<String>(&format!("select kind from {work} order by start")).concat(), "ckcckkcckkkc");
+    assert_eq!((recording.count(HIP), recording.count("memory_allocations")), (0, 0));
+}
+
+fn graph_launches_number_their_kernels(bench: &Bench) {
+    let run = record(bench, "--hip-trace", "graph_batch 255").run().success();
+    let recording = recording(bench);
+    recording.assert_sound();
+    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    let launches = format!(
+        "graph_launches g join {HIP} c using (stack_id) join kernels k using (stack_id, graph_exec_id) group by stack_id"
+    );
+    let columns = "c.name, graph_exec_id, kernel_dispatch_count, count(distinct graph_node_id), max(graph_node_id)";
+    assert_eq!(table(&recording, columns, &launches), json!([["hipGraphLaunch", 1, 255, 255, 254]]));
+}
+
+fn a_hip_call_that_hangs_is_on_disk(bench: &Bench) {
+    let mut child = record(bench, "--hip-trace", "spin_kernel").spawn();
+    let pid = child.wait_ready();
+    let stuck = format!("{HIP} where name like '%Synchronize' and extdata ->> 'unfinished'");
+    child.wait_until("the call in the growing file", || recording(bench).count(&stuck) > 0);
+    end(pid);
+    child.wait().exits_with(137);
+    let recording = recording(bench);
+    let launches = format!("samples s join {HIP} c using (stack_id) where s.extdata ->> 'unfinished'");
+    assert_eq!((recording.count(&stuck), recording.count(&launches)), (1, 21));
+}
+
+fn hip_calls_are_traced_on_attach(bench: &Bench) {
+    let (program, pid) = ready(target(bench, "threads 2"));
+    let linked =
+        format!("kernels k join {HIP} c using (stack_id, tid) where c.name = 'hipLaunchKernel' and stream_id > 0");
+    let traced = |file| record_until(bench, file, &format!("-p {pid} --no-ebpf --hip-trace"), &linked);
+    let (first, plain) = (traced("1.db"), record_until(bench, "2.db", &format!("-p {pid} --no-ebpf"), "kernels"));
+    let again = traced("3.db");
+    finish(bench, &program, &[&first, &plain, &again]);
+    assert_eq!((plain.count(HIP), plain.count("kernels where stream_id > 0")), (0, 0));
+}
+
+fn kernels_are_in_their_ranges(bench: &Bench) {
+    let recording = exact(bench, &record(bench, "--marker-trace", "timeline_markers").run().success());
+    let odd = "aten::add \"'<b>\u{fffd}";
+    let regions: Vec<String> =
+        recording.column("select region from kernels where name = 'first_kernel' order by start");
+    assert_eq!(regions, ["whole", odd, "whole", "", "request", ""]);
+
+    let markers = "regions_and_samples m left join regions outer_ on outer_.stack_id = m.parent_stack_id
+                   where m.category = 'MARKER_CORE_RANGE_API' order by m.start";
+    let columns = "m.name, substr(m.extdata ->> 'message', 1, 20), outer_.extdata ->> 'message', m.duration > 0,
+                   m.extdata ->> 'unfinished'";
+    let expected = json!([
+        ["roctxThreadRangeA", "whole", null, 1, null],
+        ["roctxThreadRangeA", odd, "whole", 1, null],
+        ["MARKER_CORE_RANGE_API", "here", odd, 0, null],
+        ["roctxProcessRangeA", "request", null, 1, null],
+        ["roctxThreadRangeA", "x".repeat(20), null, 1, 1],
+    ]);
+    assert_eq!(table(&recording, columns, markers), expected);
+}
+
+fn ranges_are_traced_on_attach(bench: &Bench) {
+    let (program, pid) = ready(bench.on_device(bench.app("timeline_markers")).arg("serve"));
+    let options = format!("-p {pid} --no-ebpf --marker-trace");
+    let recordings = ["1.db", "2.db"].map(|file| record_until(bench, file, &options, "kernels where region = 'step'"));
+    // The program checks that its own callback heard of every mark.
+    finish(bench, &program, &recordings.each_ref());
+}
+
+fn the_drivers_events_are_paired(bench: &Bench) {
+    let faults = ["page-fault", "migrate,skip=1", "unmap,skip=2", "evict,skip=3,for=50ms"];
+    record(bench, "--kfd-trace", "timeline_hip").sim(faults.iter().flat_map(|it| ["--inject", it])).run().success();
+    let size = "(select arg_value from events_args a where a.event_id = r.event_id and arg_name = 'size')";
+    let events = "regions_and_samples r where name like 'ROCPROFILER_KFD_%' order by start, id desc";
+    let expected = json!([
+        ["KFD_PAGE_FAULT", "PAGE_FAULT_WRITE_FAULT_UPDATED", null, 0],
+        ["KFD_PAGE_FAULT", "PAGE_FAULT_WRITE_FAULT_MIGRATED", null, 0],
+        ["KFD_PAGE_MIGRATE", "PAGE_MIGRATE_PAGEFAULT_GPU", "2097152", 0],
+        ["KFD_EVENT_UNMAP_FROM_GPU", "EVENT_UNMAP_FROM_GPU_MMU_NOTIFY", "2097152", 0],
+        ["KFD_QUEUE", "QUEUE_EVICT_USERPTR", null, 1],
+    ]);
+    let columns = format!("category, substr(name, 17), {size}, category = 'KFD_QUEUE' and duration > 0");
+    assert_eq!(table(&recording(bench), &columns, events), expected);
+}
