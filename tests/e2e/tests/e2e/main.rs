@@ -53,13 +53,10 @@ fn main() -> std::process::ExitCode {
     record::add(&mut suite);
     record_calls::add(&mut suite);
     record_manners::add(&mut suite);
+    replay::add(&mut suite);
     results::add(&mut suite);
-<<<<<<< HEAD
     sampling::add(&mut suite);
     sampling_replay::add(&mut suite);
-=======
-    replay::add(&mut suite);
->>>>>>> e1c77d1 (Test replay, and leave kernels on CU-masked queues alone)
     sim::add(&mut suite);
     sim_faults::add(&mut suite);
     sim_profile::add(&mut suite);
