@@ -29,6 +29,9 @@ extern "C" __global__ void step_slowly(unsigned *x, unsigned rounds) {
   for (unsigned i = 0; i < rounds; i++) asm volatile("s_nop 0");
   x[threadIdx.x] += 1;
 }
+extern "C" __global__ void step_aloud(unsigned *x) {
+  if (x[threadIdx.x]++, threadIdx.x == 0) printf("step %u\n", x[0]);
+}
 extern "C" __global__ void bystander(unsigned *x) { x[threadIdx.x] += 1; }
 extern "C" __global__ void ncclDevKernel_step(unsigned *x) { x[threadIdx.x] += 1; }
 // Each of two kernels raises its own flag, and waits for the other's.
@@ -247,6 +250,19 @@ static bool peer() {
   return stepped_thrice(x);
 }
 
+static bool printing() {
+  unsigned *x = device_zeros(COUNT);
+  for (int i = 0; i < 3; i++) step_aloud<<<1, COUNT>>>(x);
+  return ends_as(x, 3);
+}
+
+static bool cooperative() {
+  unsigned *x = device_zeros(COUNT);
+  void *arguments[] = {&x};
+  for (int i = 0; i < 3; i++) CHECK(hipLaunchCooperativeKernel((void *)step, 1, COUNT, arguments, 0, nullptr));
+  return ends_as(x, 3);
+}
+
 static bool collective() {
   unsigned *x = device_zeros(COUNT);
   for (int i = 0; i < 3; i++) ncclDevKernel_step<<<1, COUNT>>>(x);
@@ -285,7 +301,7 @@ int main(int argc, char **argv) {
       {"graph", graph}, {"streams", other_streams}, {"uploads", uploads}, {"dependents", dependents},
       {"events", events}, {"gpus", two_gpus}, {"growing", growing}, {"registered", registered}, {"managed", managed},
       {"exported", exported}, {"peer", peer}, {"collective", collective}, {"masked", masked}, {"together", together},
-      {"serving", serving},
+      {"serving", serving}, {"printing", printing}, {"cooperative", cooperative},
       {"large", [&] { return large(int_arg(argc, argv, 2, 0)); }},
       {"indirect", [] { return through_a_stored_pointer(device_zeros(COUNT)); }},
       {"host", [] { return through_a_stored_pointer(host_zeros(COUNT)); }},

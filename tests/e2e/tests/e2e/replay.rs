@@ -35,10 +35,12 @@ pub fn add(suite: &mut Suite) {
         ("peer", "--gpus 2", "shares memory between GPUs"),
         ("collective", "", "it is a collective"),
         ("masked", "", "has a CU mask"),
+        ("cooperative", "", "is cooperative"),
     ] {
         add(&format!("{scenario} runs once"), Box::new(move |bench| runs_once(bench, scenario, device, reason)));
     }
     add("without room a kernel runs once", Box::new(without_room_a_kernel_runs_once));
+    add("a kernel prints once", Box::new(a_kernel_prints_once));
     add("passes are not taken for launches", Box::new(passes_are_not_taken_for_launches));
     add("events time one run", Box::new(events_time_one_run));
     add("two gpus replay at once", Box::new(two_gpus_replay_at_once));
@@ -102,6 +104,11 @@ fn without_room_a_kernel_runs_once(bench: &Bench) {
     let (recording, truth) = outcome(bench, command);
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_remarks_on(&recording, "no room");
+}
+
+fn a_kernel_prints_once(bench: &Bench) {
+    let finished = replay(bench, COUNTERS, "printing").run().success();
+    assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
 }
 
 fn passes_are_not_taken_for_launches(bench: &Bench) {
