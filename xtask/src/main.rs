@@ -28,9 +28,11 @@ enum Task {
     Test(test::Options),
     /// Trace many racing programs, and count hangs and wrong recordings
     Soak(soak::Options),
-    /// Measure a figure that the docs state
-    #[command(subcommand)]
-    Bench(bench::Benchmark),
+    /// Measure the figures that the docs state
+    Bench {
+        /// All by default
+        benchmarks: Vec<bench::Benchmark>,
+    },
     /// Build the tarball and the Debian package
     Dist,
     /// Run rustfmt and clippy on every crate
@@ -48,7 +50,7 @@ enum Task {
     },
     /// Build the programs in tests/apps for each ROCm release
     Apps {
-        /// Programs, or folders of them; all by default
+        /// Programs, or folders of them; by default all but `bench`
         names: Vec<String>,
     },
     /// Install what the tests need
@@ -69,7 +71,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
         Task::Soak(options) => soak::run(&options),
-        Task::Bench(benchmark) => bench::run(&benchmark),
+        Task::Bench { benchmarks } => bench::run(&benchmarks),
         Task::Dist => dist::run(),
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),

@@ -15,7 +15,7 @@ use self::step::Step;
 use self::toolchain::Toolchain;
 use crate::shell;
 
-/// Builds the named programs and sets, or everything if there are no names.
+/// Builds the named programs and sets, or all that the tests need if there are no names.
 pub fn build(releases: &[Release], names: &[String]) -> Result<()> {
     let all = source::find_all()?;
     let chosen = choose(&all, names)?;
@@ -47,6 +47,8 @@ pub fn build(releases: &[Release], names: &[String]) -> Result<()> {
 }
 
 const ROCMINFO: &str = "rocminfo";
+/// The set that no test needs.
+const BENCHMARKS: &str = "bench";
 
 /// The sources that `names` mean, with the code objects and libraries that those use.
 fn choose<'a>(all: &'a [Source], names: &[String]) -> Result<Vec<&'a Source>> {
@@ -56,7 +58,8 @@ fn choose<'a>(all: &'a [Source], names: &[String]) -> Result<Vec<&'a Source>> {
         let known = name == ROCMINFO || all.iter().any(|source| means(name, source));
         ensure!(known, "tests/apps has no program or set called {name}");
     }
-    let is_named = |source: &Source| names.is_empty() || names.iter().any(|name| means(name, source));
+    let is_default = |source: &Source| names.is_empty() && !source.path.starts_with(source::folder().join(BENCHMARKS));
+    let is_named = |source: &Source| is_default(source) || names.iter().any(|name| means(name, source));
     let (mut chosen, mut rest): (Vec<_>, Vec<_>) = all.iter().partition(|source| is_named(source));
     while let Some(used) = rest.iter().position(|other| chosen.iter().any(|source| source.uses(other))) {
         chosen.push(rest.remove(used));

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use xtask::places;
 use xtask::release::Release;
 
+use super::table::Row;
 use crate::shell::{Run, cargo};
 use crate::{apps, setup};
 
@@ -18,12 +19,9 @@ pub fn run() -> Result<()> {
     let releases = setup::for_tests(&Release::BOTH)?.ready;
     cargo().args(["build", "--release"]).run()?;
     apps::build(&releases, &[PROGRAM.into()])?;
-    println!("Milliseconds from the command to its first recorded kernel: median and worst of {RUNS} runs");
     for release in releases {
-        let mut times = (0..RUNS).map(|_| measure(release)).collect::<Result<Vec<_>>>()?;
-        times.sort_unstable();
-        let [median, worst] = [RUNS / 2, RUNS - 1].map(|position| times[position].as_millis());
-        println!("{median:>4} {worst:>4}  ROCm {release}");
+        let times = (0..RUNS).map(|_| Ok(measure(release)?.as_secs_f64() * 1e3)).collect::<Result<_>>()?;
+        Row::new(&format!("`record -p` to its first kernel, ROCm {release}, ms"), &times).show();
     }
     Ok(())
 }

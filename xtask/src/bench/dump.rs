@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use xtask::places;
 use xtask::release::Release;
 
+use super::sample::Sample;
+use super::table::Row;
 use crate::shell::{Run, cargo};
 use crate::{apps, setup};
 
@@ -21,17 +23,14 @@ pub fn run() -> Result<()> {
     let releases = setup::for_tests(&Release::BOTH)?.ready;
     cargo().args(["build", "--release"]).run()?;
     apps::build(&releases, &[PROGRAM.into()])?;
-    println!("Seconds past the window, for {RANKS} processes: median and worst of {RUNS} runs");
     for (release, (scenario, label)) in releases.into_iter().flat_map(|it| SCENARIOS.map(|scenario| (it, scenario))) {
-        let mut times = measure(release, scenario)?;
-        times.sort_unstable();
-        let [median, worst] = [RUNS / 2, RUNS - 1].map(|position| times[position].as_secs_f32());
-        println!("{median:.2}  {worst:.2}  ROCm {release}, {label}");
+        let work = format!("`dump` past its window, {RANKS} processes, {label}, ROCm {release}, s");
+        Row::new(&work, &measure(release, scenario)?).show();
     }
     Ok(())
 }
 
-fn measure(release: Release, scenario: &str) -> Result<Vec<Duration>> {
+fn measure(release: Release, scenario: &str) -> Result<Sample> {
     let script =
         format!(r#"for rank in $(seq 0 {}); do RANK=$rank ROCR_VISIBLE_DEVICES=$rank "$@" & done; wait"#, RANKS - 1);
     let mut job = Command::new(places::program("gpu-sim"));
@@ -48,7 +47,7 @@ fn measure(release: Release, scenario: &str) -> Result<Vec<Duration>> {
         let is_whole =
             page.contains(&format!("ranks 0-{} are alike", RANKS - 1)) && page.contains("hipStreamSynchronize");
         ensure!(ready == RANKS && is_whole, "{ready} ranks started, and dump said:\n{page}");
-        Ok(start.elapsed().saturating_sub(WINDOW))
+        Ok(start.elapsed().saturating_sub(WINDOW).as_secs_f64())
     };
     let times = (0..RUNS).map(time).collect();
     job.kill()?;

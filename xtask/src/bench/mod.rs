@@ -2,10 +2,14 @@
 
 mod attach;
 mod dump;
+mod sample;
+mod stage;
+mod table;
 
 use anyhow::Result;
+use clap::ValueEnum;
 
-#[derive(clap::Subcommand)]
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Benchmark {
     /// How soon `gpu-trace record -p` records its first kernel
     Attach,
@@ -13,9 +17,12 @@ pub enum Benchmark {
     Dump,
 }
 
-pub fn run(benchmark: &Benchmark) -> Result<()> {
-    match benchmark {
+/// Runs them all if none is chosen. A missed target is a result, and no error.
+pub fn run(chosen: &[Benchmark]) -> Result<()> {
+    println!("{}", table::HEADER);
+    let chosen = if chosen.is_empty() { Benchmark::value_variants() } else { chosen };
+    chosen.iter().try_for_each(|benchmark| match benchmark {
         Benchmark::Attach => attach::run(),
         Benchmark::Dump => dump::run(),
-    }
+    })
 }
