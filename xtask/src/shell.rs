@@ -50,7 +50,7 @@ pub fn cargo_into(folder: &Path, subcommand: &str) -> Command {
     cargo
 }
 
-fn is_root() -> bool {
+pub fn is_root() -> bool {
     fs::metadata("/proc/self").is_ok_and(|process| process.uid() == 0)
 }
 

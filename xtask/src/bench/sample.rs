@@ -36,6 +36,10 @@ impl Sample {
         self.0.iter().copied().fold(f64::NEG_INFINITY, f64::max)
     }
 
+    pub fn share_above_zero(&self) -> f64 {
+        self.0.iter().filter(|&&value| value > 0.0).count() as f64 / self.0.len() as f64
+    }
+
     /// The difference in each round.
     pub fn minus(&self, other: &Self) -> Self {
         self.0.iter().zip(&other.0).map(|(ours, theirs)| ours - theirs).collect()

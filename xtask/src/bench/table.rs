@@ -26,6 +26,13 @@ impl<'a> Row<'a> {
         self.judge(&format!("ratio at most {limit}"), is_met);
     }
 
+    /// Prints the row with the target of being no more than the baseline. Noise alone seldom makes it more in three
+    /// rounds out of four.
+    pub fn within_noise(self) {
+        let is_met = self.baseline.is_some_and(|(_, baseline)| self.ours.minus(baseline).share_above_zero() < 0.75);
+        self.judge("no more, within noise", is_met);
+    }
+
     pub fn judge(self, target: &str, is_met: bool) {
         self.print(target, if is_met { "met" } else { "**MISSED**" });
     }

@@ -73,6 +73,10 @@ pub fn for_emulation() -> Result<()> {
     apt::install(&apt::missing(&["busybox-static", "qemu-system-x86"]))
 }
 
+pub fn bpftrace() -> Result<()> {
+    apt::install(&apt::missing(&["bpftrace"]))
+}
+
 pub fn for_demo() -> Result<()> {
     rocm5(&ROCM5_HIP)
 }

@@ -2,7 +2,7 @@
 //!
 //! The harness fails each of these if the simulator sees the queue protocol broken.
 
-use gpu_trace_e2e::{Bench, Suite};
+use gpu_trace_e2e::{Bench, Release, Suite};
 
 use crate::doorbell::RACE;
 use crate::record::{assert_threads, exact, record, recording, report};
@@ -17,6 +17,14 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_shared_signal_gives_no_wrong_times);
     suite.add(every_way_to_reserve_works);
     suite.add(a_producer_can_bypass_the_runtime).may_wedge();
+    suite.add(a_launch_does_not_allocate).on([Release::Rocm7]).may_wedge();
+}
+
+fn a_launch_does_not_allocate(bench: &Bench) {
+    let run = record(bench, "--no-ebpf", "allocations").run().success();
+    assert!(run.stdout.starts_with("first=0\nplain=0\nsignalled=0\nfaulty="), "{run}");
+    assert!(!run.stdout.contains("faulty=0"), "the agent's allocations are not counted: {run}");
+    assert_eq!(recording(bench).count("kernels"), 2001);
 }
 
 fn each_of_32_producers_keeps_its_packets(bench: &Bench) {

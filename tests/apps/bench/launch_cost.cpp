@@ -1,0 +1,119 @@
+// launch_cost [THREADS=32]: the CPU time of a launch on one thread, in the whole process and among many threads, and
+// then the time that the process takes to exit. It begins when its input ends.
+// It embeds hang_kernels.co.
+// build: link -rdynamic
+#include "launcher.h"
+#include "timing.h"
+#include <atomic>
+#include <linux/kfd_ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <thread>
+#include <utility>
+
+// Bursts are far shorter than a queue, so no launch waits for a slot.
+constexpr int batch = 100, batches_per_burst = 10, burst = batch * batches_per_burst;
+constexpr int lone_bursts = 30, crowd_bursts = 1, warm_up_bursts = 1;
+
+// The simulator's ioctls cost far more than a driver's, and would flatter a tracer that makes none. So their CPU time is
+// left out, and those that only wake another thread are put off until the end of the batch.
+static std::atomic<int64_t> driver_ns;
+static std::atomic<int> launched;
+static thread_local bool is_in_batch;
+static thread_local struct {
+  int file = -1;
+  kfd_ioctl_set_event_args event;
+} wake_up;
+
+static int call_driver(int file, unsigned long request, void *argument) {
+  int result;
+  driver_ns += time_ns(CLOCK_THREAD_CPUTIME_ID, 1, [&] { result = syscall(SYS_ioctl, file, request, argument); });
+  return result;
+}
+
+static void send_wake_up() {
+  if (wake_up.file >= 0) call_driver(std::exchange(wake_up.file, -1), AMDKFD_IOC_SET_EVENT, &wake_up.event);
+}
+
+extern "C" int ioctl(int file, unsigned long request, void *argument) {
+  auto *event = static_cast<kfd_ioctl_set_event_args *>(argument);
+  const bool can_wait = is_in_batch && request == AMDKFD_IOC_SET_EVENT;
+  if (!can_wait || event->event_id != wake_up.event.event_id) send_wake_up();
+  if (!can_wait) return call_driver(file, request, argument);
+  wake_up = {file, *event};
+  return 0;
+}
+
+struct Lane {
+  hipStream_t stream;
+  hipEvent_t done;
+  std::vector<double> batch_ns;
+
+  Lane() {
+    CHECK(hipStreamCreateWithFlags(&stream, hipStreamNonBlocking));
+    CHECK(hipEventCreateWithFlags(&done, hipEventDisableTiming));
+  }
+
+  void run_burst(Launcher &launcher) {
+    for (int number = 0; number < batches_per_burst; number++) {
+      is_in_batch = true;
+      batch_ns.push_back(time_ns(CLOCK_THREAD_CPUTIME_ID, batch, [&] { launcher.launch(stream); }));
+      is_in_batch = false;
+      send_wake_up();
+    }
+    launched += burst;
+    // A synchronization would spin for as long as the simulator takes.
+    CHECK(hipEventRecord(done, stream));
+    do usleep(2000);
+    while (hipEventQuery(done) == hipErrorNotReady);
+  }
+
+  void warm_up(Launcher &launcher) {
+    for (int number = 0; number < warm_up_bursts; number++) run_burst(launcher);
+    batch_ns.clear();
+  }
+};
+
+static void measure_alone(Launcher &launcher) {
+  Lane lane;
+  lane.warm_up(launcher);
+  std::vector<double> process_ns;
+  for (int number = 0; number < lone_bursts; number++) {
+    const int64_t driver_before = driver_ns;
+    const double all = time_ns(CLOCK_PROCESS_CPUTIME_ID, 1, [&] { lane.run_burst(launcher); });
+    process_ns.push_back((all - (driver_ns - driver_before)) / burst);
+  }
+  printf("thread_ns=%.1f process_ns=%.1f\n", median(lane.batch_ns), median(process_ns));
+}
+
+static void measure_crowd(Launcher &launcher, int count) {
+  std::vector<Lane> lanes(count);
+  std::vector<std::thread> threads;
+  for (Lane &lane : lanes)
+    threads.emplace_back([&] {
+      lane.warm_up(launcher);
+      for (int number = 0; number < crowd_bursts; number++) lane.run_burst(launcher);
+    });
+  for (auto &thread : threads) thread.join();
+  std::vector<double> all;
+  for (Lane &lane : lanes) all.insert(all.end(), lane.batch_ns.begin(), lane.batch_ns.end());
+  printf("crowd_ns=%.1f\n", all.empty() ? 0 : median(all));
+}
+
+int main(int argc, char **argv) {
+  auto *last_words = (int64_t *)mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (pid_t child = fork()) {
+    int status;
+    waitpid(child, &status, 0);
+    printf("exit_ms=%.3f\n", (now_ns(CLOCK_MONOTONIC) - *last_words) / 1e6);
+    return status != 0;
+  }
+  Launcher launcher;
+  ready();
+  while (getchar() != EOF) {}
+  measure_alone(launcher);
+  measure_crowd(launcher, int_arg(argc, argv, 1, 32));
+  printf("launched=%d\n", launched.load());
+  *last_words = now_ns(CLOCK_MONOTONIC);
+}

@@ -1,0 +1,64 @@
+//! A program that runs while a benchmark does something else.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::Run;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// It is killed when dropped.
+pub struct Background {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Background {
+    /// Both of its outputs go to `log`. Its input stays open until [`Self::finish`].
+    pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
+        let file = File::create(&log)?;
+        let child = command.stdin(Stdio::piped()).stdout(file.try_clone()?).stderr(file).spawn();
+        Ok(Self { child: child.with_context(|| format!("cannot start {command:?}"))?, log })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Returns the rest of the first line that has `text`.
+    pub fn wait_for(&mut self, text: &str) -> Result<String> {
+        let start = Instant::now();
+        loop {
+            let (is_running, output) = (self.child.try_wait()?.is_none(), fs::read_to_string(&self.log)?);
+            if let Some((rest, _)) = output.split_once(text).and_then(|(_, after)| after.split_once('\n')) {
+                return Ok(rest.to_owned());
+            }
+            ensure!(is_running && start.elapsed() < PATIENCE, "there is no {text:?} in this output:\n{output}");
+            sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Waits for it to succeed, and returns its output.
+    pub fn finish(mut self) -> Result<String> {
+        let (status, output) = (self.child.wait()?, fs::read_to_string(&self.log)?);
+        ensure!(status.success(), "a program failed ({status}) after this output:\n{output}");
+        Ok(output)
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// As Ctrl-C would.
+pub fn interrupt(pid: u32) -> Result<()> {
+    Command::new("sh").args(["-c", &format!("kill -INT {pid}")]).run()
+}

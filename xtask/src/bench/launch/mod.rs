@@ -1,0 +1,8 @@
+//! What the agent and the probes cost the traced program.
+
+pub mod agent;
+pub mod probes;
+pub mod replay;
+mod tool;
+
+const ROUNDS: usize = 11;

@@ -1,0 +1,80 @@
+//! eBPF beside bpftrace.
+
+use std::fs;
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::ROUNDS;
+use super::tool::{BPFTRACE_READY, EBPF, Tool, bpftrace, copy_with_runtime};
+use crate::bench::background::{Background, interrupt};
+use crate::bench::sample::interleave;
+use crate::bench::stage::{Stage, figures, gpu_trace};
+use crate::bench::table::Row;
+use crate::setup;
+
+const PROGRAMS: [&str; 3] = ["launch_cost", "probe_hits", "syscall_cost"];
+
+pub fn run() -> Result<()> {
+    setup::bpftrace()?;
+    let stage = Stage::new(&PROGRAMS)?;
+    copy_with_runtime(&stage, &PROGRAMS)?;
+    launches(&stage)?;
+    system_calls(&stage)?;
+    start_and_stop(&stage)
+}
+
+fn launches(stage: &Stage) -> Result<()> {
+    let time = |tool: &Tool| figures(&tool.run(stage, "launch_cost", &["0"])?, ["thread_ns"]);
+    let [[none], [ours], [theirs]] = interleave(ROUNDS, [Tool::None, EBPF, Tool::Bpftrace], time)?;
+    Row::new("eBPF: time added to a launch, ns", &ours.minus(&none))
+        .beside("bpftrace", &theirs.minus(&none))
+        .at_most_times(0.2);
+
+    let count = |tool: &Tool| figures(&tool.run(stage, "probe_hits", &[])?, ["hits", "stepped"]);
+    let [[hits, stepped], [their_hits, their_stepped]] = interleave(1, [EBPF, Tool::Bpftrace], count)?;
+    Row::new("eBPF: probe hits in a launch", &hits).beside("bpftrace", &their_hits).judge("1", hits.median() == 1.0);
+    Row::new("eBPF: those that the kernel cannot emulate", &stepped)
+        .beside("bpftrace", &their_stepped)
+        .judge("0", stepped.max() == 0.0);
+    Ok(())
+}
+
+fn system_calls(stage: &Stage) -> Result<()> {
+    let program = stage.file("syscall_cost");
+    let measure = |is_ours: &bool| {
+        let (mut traced, mut empty) = (gpu_trace(), Command::new(&program));
+        traced.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db")).arg("--").arg(&program);
+        let command = if *is_ours { &mut traced } else { empty.arg("empty") };
+        figures(&Background::start(command, stage.file("program"))?.finish()?, ["syscall_ns"])
+    };
+    let [[ours], [empty]] = interleave(ROUNDS, [true, false], measure)?;
+    Row::new("eBPF: an unrelated system call, ns", &ours).beside("empty programs", &empty).at_most_times(1.2);
+    Ok(())
+}
+
+/// Each has a PID namespace, so that the whole node's recording leaves the machine's other programs alone.
+fn start_and_stop(stage: &Stage) -> Result<()> {
+    let measure = |(tool, ready): &(Command, &str)| {
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--mount-proc", "--kill-child"]).arg(tool.get_program()).args(tool.get_args());
+        let start = Instant::now();
+        let mut tool = Background::start(&mut command, stage.file("tool"))?;
+        tool.wait_for(ready)?;
+        let started = start.elapsed();
+        let pid = fs::read_to_string(format!("/proc/{0}/task/{0}/children", tool.pid()))?.trim().parse()?;
+        let stop = Instant::now();
+        interrupt(pid)?;
+        tool.finish()?;
+        Ok([started, stop.elapsed()].map(|time| time.as_secs_f64() * 1e3))
+    };
+    let mut ours = gpu_trace();
+    ours.args(["record", "-a", "--force", "-o"]).arg(stage.file("t.db"));
+    let rivals = [(ours, "Recording the whole node"), (bpftrace(stage), BPFTRACE_READY)];
+    let [ours, theirs] = interleave(ROUNDS, rivals, measure)?;
+    for (work, (ours, theirs)) in ["Start", "Stop"].into_iter().zip(ours.iter().zip(&theirs)) {
+        Row::new(&format!("{work} of `sudo gpu-trace`, ms"), ours).beside("bpftrace", theirs).at_most_times(1.0);
+    }
+    Ok(())
+}
