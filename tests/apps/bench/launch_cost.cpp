@@ -5,7 +5,7 @@
 #include "launcher.h"
 #include "timing.h"
 #include <atomic>
-#include <linux/kfd_ioctl.h>
+#include <linux/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -16,6 +16,12 @@
 constexpr int batch = 100, batches_per_burst = 10, burst = batch * batches_per_burst;
 constexpr int lone_bursts = 30, crowd_bursts = 1, warm_up_bursts = 1;
 
+// AMDKFD_IOC_SET_EVENT.
+struct SetEvent {
+  uint32_t id, padding;
+};
+constexpr unsigned long set_event = _IOW('K', 0x0a, SetEvent);
+
 // The simulator's ioctls cost far more than a driver's, and would flatter a tracer that makes none. So their CPU time is
 // left out, and those that only wake another thread are put off until the end of the batch.
 static std::atomic<int64_t> driver_ns;
@@ -23,7 +29,7 @@ static std::atomic<int> launched;
 static thread_local bool is_in_batch;
 static thread_local struct {
   int file = -1;
-  kfd_ioctl_set_event_args event;
+  SetEvent event;
 } wake_up;
 
 static int call_driver(int file, unsigned long request, void *argument) {
@@ -33,13 +39,13 @@ static int call_driver(int file, unsigned long request, void *argument) {
 }
 
 static void send_wake_up() {
-  if (wake_up.file >= 0) call_driver(std::exchange(wake_up.file, -1), AMDKFD_IOC_SET_EVENT, &wake_up.event);
+  if (wake_up.file >= 0) call_driver(std::exchange(wake_up.file, -1), set_event, &wake_up.event);
 }
 
 extern "C" int ioctl(int file, unsigned long request, void *argument) {
-  auto *event = static_cast<kfd_ioctl_set_event_args *>(argument);
-  const bool can_wait = is_in_batch && request == AMDKFD_IOC_SET_EVENT;
-  if (!can_wait || event->event_id != wake_up.event.event_id) send_wake_up();
+  auto *event = static_cast<SetEvent *>(argument);
+  const bool can_wait = is_in_batch && request == set_event;
+  if (!can_wait || event->id != wake_up.event.id) send_wake_up();
   if (!can_wait) return call_driver(file, request, argument);
   wake_up = {file, *event};
   return 0;

@@ -2,6 +2,7 @@
 #pragma once
 #include "workload.h"
 #include <algorithm>
+#include <cstdint>
 #include <ctime>
 #include <vector>
 
