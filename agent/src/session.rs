@@ -70,19 +70,20 @@ impl Session {
     }
 
     /// Called in `hsa_init`, where there is no queue yet and so no need of a grace period.
-    pub fn runtime_opened(&mut self, agent: &'static Agent, mut tables: Tables) {
+    pub fn runtime_opened(&mut self, agent: &'static Agent, tables: Tables) {
         self.notice(agent, agent.link.request());
+        self.is_injected = false;
+        let tables = self.tables.insert(tables);
         if matches!(self.phase, Phase::Wanted) {
             // Tools that load later build on these hooks, so they stay.
-            hooks::install(&mut tables);
+            hooks::install(tables);
             tables.keep_hooks();
             agent.hooked_at_start(true);
             self.record(agent, true);
         } else {
             tables.save_originals();
-            hooks::watch_new_queues(&mut tables);
+            hooks::watch_new_queues(tables);
         }
-        (self.tables, self.is_injected) = (Some(tables), false);
     }
 
     pub fn runtime_closing(&mut self, agent: &Agent) {

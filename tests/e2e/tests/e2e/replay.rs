@@ -1,7 +1,7 @@
 //! The program sees each replayed kernel run once, and a kernel that cannot safely be replayed does run once.
 
 use gpu_trace_e2e::attach::{collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Command, Dispatch, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Bench, Command, Dispatch, Recording, Release, Signal, Suite, Test, Truth};
 
 use crate::attach::{finish, ready, record_until, target};
 use crate::record::{FILE, record};
@@ -14,18 +14,21 @@ const LAUNCHES: usize = 3;
 const WAVES: f64 = 4.0;
 
 pub fn add(suite: &mut Suite) {
-    let mut add = |name: &str, test: Box<dyn Fn(&Bench) + Send + Sync>| {
-        suite.add_named(name, test).on([Release::Rocm7]).simulator_only();
-    };
+    let simulated = |test: &mut Test| _ = test.on([Release::Rocm7]).simulator_only();
+    suite.add(the_program_sees_each_kernel_run_once).on([Release::Rocm7]);
     // What `streams` and `uploads` write would be undone if they ran during a replay, or if HIP had the CPU write it.
     // `dependents` would deadlock a replay that waited for all that has been submitted.
     for scenario in
         ["variables", "indirect", "pooled", "mapped", "scratch", "graph", "streams", "uploads", "dependents"]
     {
-        add(&format!("{scenario} are replayed"), Box::new(move |bench| _ = is_replayed(bench, scenario, "")));
+        simulated(
+            suite.add_named(format!("{scenario} are replayed"), move |bench| _ = is_replayed(bench, scenario, "")),
+        );
     }
     for scenario in ["graph", "streams", "uploads"] {
-        add(&format!("{scenario} on gfx942"), Box::new(move |bench| _ = is_replayed(bench, scenario, "--arch gfx942")));
+        simulated(suite.add_named(format!("{scenario} on gfx942"), move |bench| {
+            _ = is_replayed(bench, scenario, "--arch gfx942")
+        }));
     }
     for (scenario, device, reason) in [
         ("host", "", "host memory that the GPU can reach changed"),
@@ -37,19 +40,21 @@ pub fn add(suite: &mut Suite) {
         ("masked", "", "has a CU mask"),
         ("cooperative", "", "is cooperative"),
     ] {
-        add(&format!("{scenario} runs once"), Box::new(move |bench| runs_once(bench, scenario, device, reason)));
+        simulated(
+            suite.add_named(format!("{scenario} runs once"), move |bench| runs_once(bench, scenario, device, reason)),
+        );
     }
-    add("without room a kernel runs once", Box::new(without_room_a_kernel_runs_once));
-    add("a kernel prints once", Box::new(a_kernel_prints_once));
-    add("passes are not taken for launches", Box::new(passes_are_not_taken_for_launches));
-    add("events time one run", Box::new(events_time_one_run));
-    add("two gpus replay at once", Box::new(two_gpus_replay_at_once));
-    add("a snapshot goes where there is room", Box::new(a_snapshot_goes_where_there_is_room));
-    add("kernels that need each other still meet", Box::new(kernels_that_need_each_other_still_meet));
-    add("racing producers are replayed", Box::new(racing_producers_are_replayed));
-    add("an endless replay stops on ctrl-c", Box::new(an_endless_replay_stops_on_ctrl_c));
-    add("the collectors death ends a replay", Box::new(the_collectors_death_ends_a_replay));
-    add("a late attach counts and does not replay", Box::new(a_late_attach_counts_and_does_not_replay));
+    simulated(suite.add(without_room_a_kernel_runs_once));
+    simulated(suite.add(a_kernel_prints_once));
+    simulated(suite.add(passes_are_not_taken_for_launches));
+    simulated(suite.add(events_time_one_run));
+    simulated(suite.add(two_gpus_replay_at_once));
+    simulated(suite.add(a_snapshot_goes_where_there_is_room));
+    simulated(suite.add(kernels_that_need_each_other_still_meet));
+    simulated(suite.add(racing_producers_are_replayed));
+    simulated(suite.add(an_endless_replay_stops_on_ctrl_c));
+    simulated(suite.add(the_collectors_death_ends_a_replay));
+    simulated(suite.add(a_late_attach_counts_and_does_not_replay));
     suite.add(an_old_runtime_replays_too).on([Release::Rocm5]).simulator_only();
 }
 
@@ -78,6 +83,14 @@ fn assert_remarks_on(recording: &Recording, reason: &str) {
     assert!(recording.remarks().iter().any(|remark| remark.contains(reason)), "{:?}", recording.remarks());
 }
 
+/// It needs no truth log, and so runs on hardware too.
+fn the_program_sees_each_kernel_run_once(bench: &Bench) {
+    for scenario in ["uploads", "dependents"] {
+        replay(bench, COUNTERS, scenario).run().success();
+        assert_eq!(Recording::open(bench.path(FILE)).count("counters_collection"), 2 * LAUNCHES);
+    }
+}
+
 fn is_replayed(bench: &Bench, scenario: &str, device: &str) -> (Recording, Truth) {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
     let counted = Vec::from_iter(steps(&truth).iter().map(|run| run.counted));
@@ -100,7 +113,7 @@ fn runs_once(bench: &Bench, scenario: &str, device: &str, reason: &str) {
 
 /// The simulated device has far more memory than the machine, and gives it only as it is touched.
 fn without_room_a_kernel_runs_once(bench: &Bench) {
-    let command = replay(bench, COUNTERS, "large 700000").sim(["--memory", "1024G"]);
+    let command = replay(bench, COUNTERS, "large 400000").sim(["--memory", "512G"]);
     let (recording, truth) = outcome(bench, command);
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_remarks_on(&recording, "no room");
