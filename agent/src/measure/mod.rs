@@ -6,6 +6,7 @@
 mod clock;
 mod counting;
 mod gate;
+mod host;
 mod inventory;
 mod lane;
 mod replay;

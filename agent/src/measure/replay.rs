@@ -6,9 +6,10 @@
 use super::{
     counting::Counters,
     gate::Candidate,
+    host::{HostMemory, Sieve},
     lane::Lane,
     schedule::{Pass, Schedule},
-    snapshot::{HostMemory, Snapshot, Store},
+    snapshot::{Snapshot, Store},
     station::{Closed, Station},
 };
 use crate::{
@@ -26,6 +27,7 @@ pub struct Kit {
     lane: Lane,
     counters: Counters,
     copied: Signal,
+    sieve: Sieve,
 }
 
 impl Kit {
@@ -33,7 +35,7 @@ impl Kit {
         let link = &campaign.agent.link;
         let kit = Counters::new(campaign.library, *gpu, campaign.settings.events(), link).and_then(|counters| {
             let (lane, copied) = Lane::new(*gpu).zip(Signal::quiet(*gpu)).ok_or("its runtime has no queue to spare")?;
-            Ok(Self { lane, counters, copied })
+            Ok(Self { lane, counters, copied, sieve: Sieve::new() })
         });
         kit.inspect_err(|reason| link.report_inability(reason)).map_err(|_| Shortfall::RuntimeFailed)
     }
@@ -111,11 +113,12 @@ impl<'a> Measurement<'a> {
         let footprint = campaign.footprint(*gpu)?;
         self.station.leak().map_or(Ok(()), Err)?;
         let snapshot = Snapshot::prepare(*gpu, footprint.device, store)?;
+        let host = kit.sieve.sift(footprint.host);
         kit.lane.flush_caches();
         self.station.wait_for(|| kit.lane.has_flushed().then_some(())).ok_or(Shortfall::Stopped)?;
         let is_whole = snapshot.save(kit.copied);
         let is_saved = self.wait_for_copies(kit).ok_or(Shortfall::Stopped)? && is_whole;
-        is_saved.then(|| (snapshot, HostMemory::new(footprint.host))).ok_or(Shortfall::RuntimeFailed)
+        is_saved.then(|| (snapshot, host.finish())).ok_or(Shortfall::RuntimeFailed)
     }
 
     fn wait_for_copies(&self, kit: &Kit) -> Option<bool> {

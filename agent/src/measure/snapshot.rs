@@ -1,16 +1,11 @@
-//! Saves a GPU's memory and puts it back, and notices changes to the host's, which can never be put back.
+//! Saves a GPU's memory and puts it back.
 
-use super::inventory::Pinning;
-use crate::{
-    hsa::{
-        Gpu, Signal,
-        memory::{self, End, Pool},
-    },
-    os,
+use crate::hsa::{
+    Gpu, Signal,
+    memory::{self, End, Pool},
 };
 use gpu_trace_common::counters::Shortfall;
 use std::{fs, ops::Range};
-use xxhash_rust::xxh3::Xxh3;
 
 /// Copies are quickest between addresses that are aligned alike.
 const ALIGNMENT: usize = 256;
@@ -107,30 +102,4 @@ impl<'a> Snapshot<'a> {
 
 fn room_for(region: &Range<usize>) -> usize {
     region.len().next_multiple_of(ALIGNMENT)
-}
-
-/// The host memory that the program's kernels can reach.
-pub struct HostMemory(Vec<(Range<usize>, Pinning)>);
-
-impl HostMemory {
-    /// The runtime's regions must stay allocated for as long as it lives.
-    pub fn new(mut regions: Vec<(Range<usize>, Pinning)>) -> Self {
-        regions.retain(|(region, pinning)| !pinning.by.is_some_and(|hip| hip.keeps_to_itself(region.start)));
-        Self(regions)
-    }
-
-    pub fn fingerprint(&self) -> u128 {
-        const PIECE: usize = 1 << 20;
-        let mut hasher = Xxh3::new();
-        for (region, pinning) in &self.0 {
-            if pinning.locks > 0 {
-                // The program can unmap its own pages while they are locked.
-                region.clone().step_by(PIECE).for_each(|at| hasher.update(&os::peek(at, PIECE.min(region.end - at))));
-            } else {
-                // SAFETY: see `new`. A write at the same time only changes the hash.
-                hasher.update(unsafe { std::slice::from_raw_parts(region.start as *const u8, region.len()) });
-            }
-        }
-        hasher.digest128()
-    }
 }

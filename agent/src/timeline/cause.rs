@@ -16,6 +16,11 @@ pub(super) fn set(cause: Cause) {
     CURRENT.set(cause);
 }
 
+/// For a thread of the agent's. Its calls then look like those that HIP makes to itself, and go unrecorded.
+pub fn hide_thread() {
+    set(Cause { call: u32::MAX, ..Cause::default() });
+}
+
 /// Never 0.
 pub(super) fn next_number() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1);

@@ -283,6 +283,14 @@ static bool together() {
   return ends_as(x, 1) && ends_as(y, 1);
 }
 
+// HIP frees the memory under the lock that it also needs to say whose a buffer is.
+static bool resetting() {
+  device_zeros(COUNT);
+  step_variable<<<1, COUNT>>>();
+  CHECK(hipDeviceReset());
+  return plain();
+}
+
 // Steps until it is interrupted.
 static bool serving() {
   static volatile sig_atomic_t interrupted;
@@ -301,7 +309,7 @@ int main(int argc, char **argv) {
       {"graph", graph}, {"streams", other_streams}, {"uploads", uploads}, {"dependents", dependents},
       {"events", events}, {"gpus", two_gpus}, {"growing", growing}, {"registered", registered}, {"managed", managed},
       {"exported", exported}, {"peer", peer}, {"collective", collective}, {"masked", masked}, {"together", together},
-      {"serving", serving}, {"printing", printing}, {"cooperative", cooperative},
+      {"serving", serving}, {"printing", printing}, {"cooperative", cooperative}, {"resetting", resetting},
       {"large", [&] { return large(int_arg(argc, argv, 2, 0)); }},
       {"indirect", [] { return through_a_stored_pointer(device_zeros(COUNT)); }},
       {"host", [] { return through_a_stored_pointer(host_zeros(COUNT)); }},

@@ -46,6 +46,7 @@ pub fn add(suite: &mut Suite) {
     }
     simulated(suite.add(without_room_a_kernel_runs_once));
     simulated(suite.add(a_kernel_prints_once));
+    simulated(suite.add(a_reset_during_a_replay_goes_through));
     simulated(suite.add(passes_are_not_taken_for_launches));
     simulated(suite.add(events_time_one_run));
     simulated(suite.add(two_gpus_replay_at_once));
@@ -122,6 +123,12 @@ fn without_room_a_kernel_runs_once(bench: &Bench) {
 fn a_kernel_prints_once(bench: &Bench) {
     let finished = replay(bench, COUNTERS, "printing").run().success();
     assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
+}
+
+fn a_reset_during_a_replay_goes_through(bench: &Bench) {
+    let (recording, _) = outcome(bench, replay(bench, &format!("--hip-trace {COUNTERS}"), "resetting"));
+    assert_eq!(recording.count("regions where name = 'hipDeviceReset'"), 1);
+    assert_eq!(recording.count("regions where name = 'hipMemGetAddressRange'"), 0);
 }
 
 fn passes_are_not_taken_for_launches(bench: &Bench) {
