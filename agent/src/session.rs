@@ -217,7 +217,10 @@ impl Session {
         agent.queues.hand_back(None);
         agent.kernels.forget_all();
         // The runtime may be resetting them.
-        self.tables.iter_mut().filter(|_| self.closing == 0).for_each(Tables::restore);
+        if let Some(tables) = self.tables.as_mut().filter(|_| self.closing == 0) {
+            hooks::keep_for_held_signals(tables);
+            tables.restore();
+        }
         self.answer(agent, state);
     }
 

@@ -91,6 +91,10 @@ impl Library {
         })
     }
 
+    pub fn code(&self) -> impl Iterator<Item = Range<usize>> {
+        self.segments().filter(|(header, _)| header.p_flags & libc::PF_X != 0).map(|(_, addresses)| addresses)
+    }
+
     /// The words that stay writable.
     fn variables(&self) -> &'static [AtomicUsize] {
         let last = |kind| self.segments().filter(|(header, _)| header.p_type == kind).last();
@@ -118,7 +122,7 @@ impl Library {
     /// The entries of its dispatch table of such a `length`: a size in bytes, and then that many functions. HIP leaves
     /// a few of them null.
     pub fn dispatch_table(&self, length: RangeInclusive<usize>) -> Option<&'static [AtomicUsize]> {
-        let code: Vec<_> = self.segments().filter(|(it, _)| it.p_flags & libc::PF_X != 0).map(|it| it.1).collect();
+        let code: Vec<_> = self.code().collect();
         // The slower test is for the hooks of another tool.
         let is_function = |slot: &AtomicUsize| {
             let address = slot.load(Relaxed);

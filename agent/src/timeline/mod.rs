@@ -6,11 +6,13 @@ mod copies;
 mod early;
 mod hip;
 mod libraries;
+mod lookups;
 mod roctx;
 mod scout;
 
 pub use allocations::Level;
 pub use copies::Transfer;
+pub use hip::HeldSignal;
 
 use self::copies::Copies;
 use crate::{

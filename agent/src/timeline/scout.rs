@@ -14,6 +14,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
         mpsc::{self, RecvTimeoutError, Sender},
     },
     time::Duration,
@@ -22,6 +23,9 @@ use std::{
 const PAUSE: Duration = Duration::from_millis(20);
 /// How long the start of a recording waits for the first hooks.
 const PATIENCE: Duration = Duration::from_millis(250);
+
+/// What the libraries give that any [`Hooks`] has met.
+static MET: AtomicU64 = AtomicU64::new(0);
 
 /// A way to hear of one library's calls.
 pub trait Route {
@@ -51,6 +55,10 @@ pub struct Hooks {
 }
 
 impl Hooks {
+    pub fn ever_met() -> u64 {
+        MET.load(Relaxed)
+    }
+
     /// Tells `report` of each new library, and why it cannot be traced if so.
     pub fn look(&mut self, report: impl Fn(u64, &str)) {
         for path in self.loader.paths_if_changed() {
@@ -60,6 +68,8 @@ impl Hooks {
                 continue;
             };
             let Some(library) = Library::pin(&path).filter(|_| !self.met.contains(&path)) else { continue };
+            // First, as `find` looks functions up too.
+            MET.fetch_or(gives, Relaxed);
             match if route.is_some() { Err("it has a second copy of the library") } else { find(&library) } {
                 Ok(found) => {
                     route.insert(found).hook();

@@ -78,7 +78,7 @@ pub fn early(folder: &Path, wanted: u64) -> Vec<(&'static str, OsString)> {
     // Last, as a sanitizer's library must be first.
     let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
     libraries.extend([" ".as_ref(), folder.join(LIBRARY_NAME).as_os_str()]);
-    // A sanitizer that is linked in would refuse to start after us. We replace no function of its.
+    // A sanitizer that is linked in would refuse to start after us. We only pass `dlsym` on.
     let mut sanitizer = OsString::from("verify_asan_link_order=0:");
     sanitizer.push(env::var_os("ASAN_OPTIONS").unwrap_or_default());
     vec![("LD_PRELOAD", libraries), ("ASAN_OPTIONS", sanitizer), (EARLY_VARIABLE, wanted.to_string().into())]

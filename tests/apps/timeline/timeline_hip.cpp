@@ -34,6 +34,8 @@ int main(int argc, char **) {
   CHECK(hipModuleGetFunction(&kernel, module, "first_kernel"));
   void *arguments[] = {&device};
 
+  // On gfx90a the first engine only copies to the device, so HIP 7 would use a kernel for the stream that has it.
+  CHECK(hipMemcpy(device, host, bytes / 4, hipMemcpyHostToDevice));
   // Stream N, which may have the address of the one before, runs N kernels between two copies.
   for (int number = 1; number <= 3; number++) {
     hipStream_t stream = new_stream();

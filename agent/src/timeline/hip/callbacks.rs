@@ -1,7 +1,7 @@
 //! HIP 5.2 has two callbacks for each function: one lends it room for the arguments, and the other is then told of the
 //! entry and the exit. Where another tool has set them, we use its room and pass each call on.
 
-use super::Call;
+use super::{Call, HeldSignal};
 use crate::timeline::{
     libraries::Library,
     scout::{Found, Route},
@@ -50,7 +50,9 @@ struct Context {
 }
 
 pub fn find(library: &Library) -> Found {
-    Ok(Box::new(callbacks(library).ok_or("its HIP keeps its callbacks in an unknown way")?))
+    let callbacks = callbacks(library).ok_or("its HIP keeps its callbacks in an unknown way")?;
+    library.code().take(1).for_each(HeldSignal::expect_from);
+    Ok(Box::new(callbacks))
 }
 
 fn callbacks(library: &Library) -> Option<Callbacks> {

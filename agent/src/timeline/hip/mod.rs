@@ -1,7 +1,10 @@
 //! HIP's calls. Each costs two readings of the clock and one record, and calls that HIP makes to itself cost nothing.
 
 mod callbacks;
+mod held;
 mod table;
+
+pub use held::HeldSignal;
 
 use super::{cause, libraries::Library, scout::Found, send, wants};
 use crate::os;
@@ -41,7 +44,13 @@ impl Traits {
 
 pub fn find(library: &Library) -> Found {
     LazyLock::force(&TRAITS);
-    if library.address(c"hipRegisterApiCallback").is_some() { callbacks::find(library) } else { table::find(library) }
+    let find = if library.address(c"hipRegisterApiCallback").is_some() { callbacks::find } else { table::find };
+    // It calls HIP, which may be hooked already. Calls within a call are not recorded.
+    let outer = cause::current();
+    cause::set(Cause { call: u32::MAX, ..outer });
+    let found = find(library);
+    cause::set(outer);
+    found
 }
 
 /// A call that has begun.
