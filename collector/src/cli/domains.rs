@@ -12,7 +12,7 @@ use gpu_trace_common::timeline::{
 };
 use regex::{Captures, Regex};
 
-use crate::record::SudoUser;
+use crate::{export::Format, record::SudoUser};
 
 const FROM_THE_DRIVER: u64 = PAGE_FAULTS | MIGRATIONS | EVICTIONS;
 
@@ -63,7 +63,7 @@ options! {
     /// The same
     #[arg(short = 's')]
     sys_trace,
-    /// Print the summary when the command has ended
+    /// Print the report at the end
     stats,
     #[arg(short = 'S', hide = true)]
     summary,
@@ -76,8 +76,9 @@ options! {
     /// Write into this folder, which is made if need be; -o then gives a NAME
     #[arg(short = 'd', long, value_name = "FOLDER")]
     output_directory: Option<PathBuf>,
-    #[arg(short = 'f', long, hide = true, num_args = 1.., value_delimiter = ',', value_parser = format)]
-    output_format: Vec<()>,
+    /// At the end, also write csv, pftrace or html beside the database
+    #[arg(short = 'f', long, value_name = "FORMAT", num_args = 1.., value_delimiter = ',', value_parser = format)]
+    output_format: Vec<Format>,
 }
 
 pub fn boolean(text: &str) -> Result<bool, String> {
@@ -88,14 +89,14 @@ pub fn boolean(text: &str) -> Result<bool, String> {
     }
 }
 
-fn format(text: &str) -> Result<(), String> {
-    let nearest = match text.to_lowercase().as_str() {
-        "rocpd" => return Ok(()),
-        "csv" => "export FILE --format csv -o FOLDER",
-        "json" => "report FILE --json",
-        _ => "export FILE --format perfetto -o OUT",
-    };
-    Err(format!("a recording is always rocpd; afterwards, run `gpu-trace {nearest}`"))
+fn format(text: &str) -> Result<Format, &'static str> {
+    match text.to_lowercase().as_str() {
+        "pftrace" => Ok(Format::Perfetto),
+        "json" => Err("gpu-trace writes no JSON trace; afterwards, run `gpu-trace report FILE --json`"),
+        "otf2" => Err("gpu-trace writes no OTF2; the nearest is pftrace"),
+        other => clap::ValueEnum::from_str(other, false)
+            .map_err(|_| "give rocpd, csv, pftrace or html, or put -- before the command"),
+    }
 }
 
 impl Domains {
@@ -125,6 +126,11 @@ impl Domains {
 
     pub fn wants_summary(&self) -> bool {
         [self.stats, self.summary, self.summary_per_domain].contains(&Some(true))
+    }
+
+    /// Those to write beside the recording, which is rocpd already.
+    pub fn further_formats(&self) -> impl Iterator<Item = Format> {
+        [Format::Csv, Format::Perfetto, Format::Html].into_iter().filter(|format| self.output_format.contains(format))
     }
 
     /// The file to write, given `-o`. If it is named as rocprofv3 would, its folder is made too.
@@ -203,7 +209,7 @@ mod tests {
         for (line, parts) in [
             ("--rccl-trace -- app", ["--rccl-trace", "--hip-trace"]),
             ("-P 1:2:3 4:5:6 -- app", ["--collection-period", "--duration"]),
-            ("--output-format csv -- app", ["--output-format", "--format csv"]),
+            ("--output-format csv json -- app", ["--output-format", "report FILE --json"]),
             ("--hip-trace ./app", ["--hip-trace", "put -- before"]),
         ] {
             let error = parse(line).err().unwrap();

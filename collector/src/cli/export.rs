@@ -1,6 +1,9 @@
 //! `gpu-trace export`.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::{Context, Result};
 
@@ -47,4 +50,29 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         log::info!("Wrote {}.", path.display());
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// For `record --output-format`. As in rocprofv3, `NAME_results.db` gets `NAME_results.pftrace`, `NAME_kernel_trace.csv`
+/// and so on.
+pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
+    let (files, name) = (&[recording.to_owned()], recording.file_name().unwrap_or_default().to_string_lossy());
+    let stem = name.strip_suffix(".db").unwrap_or(&name);
+    let prefix = format!("{}_", stem.strip_suffix("_results").unwrap_or(stem));
+    let ending = if format == Format::Html { "html" } else { "pftrace" };
+    let tables = format.files().map(|names| names.iter().map(|name| format!("{prefix}{name}")).collect::<Vec<_>>());
+    let (path, shown) = match recording.parent().filter(|folder| *folder != Path::new("")) {
+        folder if tables.is_some() => (folder.unwrap_or(".".as_ref()).to_owned(), format!("{prefix}*.csv")),
+        _ => (recording.with_file_name(format!("{stem}.{ending}")), format!("{stem}.{ending}")),
+    };
+    let shown = recording.with_file_name(shown);
+    let write = || {
+        let output = Output::claim(&path, tables, files, replace)?;
+        let request = Request { files, format, schema: None, redact: false };
+        terminal::with_progress("Exporting", || export::write(&request, &output))?;
+        output.prefix_files(&prefix)?;
+        output.publish()
+    };
+    write().with_context(|| format!("{} was not written; `gpu-trace export` can still make it", shown.display()))?;
+    log::info!("Wrote {}.", shown.display());
+    Ok(())
 }

@@ -102,7 +102,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
         counters: counters.into(),
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (is_written, status) = runtime.block_on(record(&plan, options.domains.wants_summary()))?;
+    let (is_written, status) = runtime.block_on(record(&plan, &options.domains))?;
     ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");
     Ok(match status {
         Some(status) if !status.success() => end_as(status),
@@ -111,7 +111,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
     })
 }
 
-async fn record(plan: &Plan, wants_summary: bool) -> Result<(bool, Option<ExitStatus>)> {
+async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStatus>)> {
     // A command has the terminal to itself.
     let owns_terminal = plan.command.is_empty();
     // Selected processes may be in a container that has one.
@@ -130,12 +130,18 @@ async fn record(plan: &Plan, wants_summary: bool) -> Result<(bool, Option<ExitSt
 
     let (summary, aftermath) = recording.run().await;
     let outcome = summary.and_then(|summary| {
-        if owns_terminal || wants_summary {
+        if domains.wants_summary() {
+            terminal::print(
+                &terminal::with_progress("Reading", || Summary::load([&file]))?
+                    .render(Layout { width: terminal::width(), max_rows: None }),
+            )?;
+        } else if owns_terminal {
             terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
         }
         counters::conclude(&plan.counters, &summary, &file);
+        let exported = domains.further_formats().try_for_each(|it| super::export::beside(&file, it, plan.replace));
         log::info!("{}", closing_line(&file, &summary, plan, has_gpu));
-        Ok(())
+        exported
     });
     let is_written = outcome.inspect_err(|error| log::error!("{error:#}")).is_ok();
     Ok((is_written, aftermath.status().await))

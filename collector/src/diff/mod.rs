@@ -2,7 +2,7 @@
 
 mod sample;
 
-use std::{cmp::Reverse, collections::BTreeMap, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
@@ -34,6 +34,7 @@ pub struct Comparison {
 
 #[derive(Debug, Serialize)]
 struct Side {
+    /// Those of a run with several have spaces between them.
     file: String,
     kernels: u64,
     gpu_time_ns: u64,
@@ -62,7 +63,7 @@ enum Verdict {
 }
 
 impl Comparison {
-    pub fn of(before: &Path, after: &Path, fail_above_percent: Option<f64>) -> Result<Self> {
+    pub fn of(before: &[PathBuf], after: &[PathBuf], fail_above_percent: Option<f64>) -> Result<Self> {
         let mut notes = Vec::new();
         let (before, mut old) = load(before, &mut notes)?;
         let (after, new) = load(after, &mut notes)?;
@@ -140,10 +141,12 @@ impl Comparison {
     }
 }
 
-fn load(path: &Path, notes: &mut Vec<String>) -> Result<(Side, BTreeMap<String, Sample>)> {
-    let (file, mut times) = (path.display().to_string(), BTreeMap::<String, Histogram>::new());
-    Trace::open([path])?.for_each(|part| {
-        let metadata = part.set.metadata;
+fn load(paths: &[PathBuf], notes: &mut Vec<String>) -> Result<(Side, BTreeMap<String, Sample>)> {
+    let file = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(" ");
+    let (trace, mut times) = (Trace::open(paths)?, BTreeMap::<String, Histogram>::new());
+    notes.extend(trace.repeats.iter().cloned());
+    trace.for_each(|part| {
+        let (metadata, file) = (part.set.metadata, part.file.display());
         let lost = metadata.lost.values().copied().fold(0, u64::saturating_add);
         notes.extend(metadata.incomplete.then(|| format!("{file} is incomplete.")));
         notes.extend((lost > 0).then(|| format!("{file} lost {}.", counted(lost, "record"))));

@@ -93,6 +93,16 @@ impl Output {
         self.workshop.path().join(name)
     }
 
+    /// Renames what the draft holds, if that is a folder.
+    pub fn prefix_files(&self, prefix: &str) -> Result<()> {
+        let draft = self.draft();
+        let files = if self.is_folder { fs::read_dir(&draft)?.collect::<Result<_, _>>()? } else { Vec::new() };
+        for file in files {
+            fs::rename(file.path(), draft.join(format!("{prefix}{}", file.file_name().display())))?;
+        }
+        Ok(())
+    }
+
     /// Returns what it wrote, which for a folder is what it put in there.
     pub fn publish(self) -> Result<Vec<PathBuf>> {
         let (draft, owner) = (self.draft(), SudoUser::find()?);

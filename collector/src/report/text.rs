@@ -214,6 +214,11 @@ fn notes(report: &Report) -> Vec<String> {
         .map(|(reason, &launches)| format!("{} untimed: {reason}", counted(launches, "launch")));
     let truncated =
         report.truncated.iter().map(|list| format!("There are too many {list} to list; the later ones are left out."));
+    let copiers = report.kernels.iter().filter(|kernel| kernel.name.starts_with("__amd_rocclr_copy"));
+    let copiers: u64 = copiers.map(|kernel| kernel.counts.timed).sum();
+    let copiers = (copiers > 0).then(|| {
+        format!("HIP also copied with {} of its own, which the copies leave out.", counted(copiers, "kernel"))
+    });
     let mut origins: Vec<_> = report.recordings.iter().map(origin).collect();
     // A file that was merged from rocprofv3's has a table set for each process.
     origins.dedup();
@@ -221,6 +226,7 @@ fn notes(report: &Report) -> Vec<String> {
         .chain(lost)
         .chain(untimed)
         .chain(truncated)
+        .chain(copiers)
         .chain(report.remarks.iter().cloned())
         .chain(origins)
         .collect()

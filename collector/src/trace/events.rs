@@ -45,6 +45,8 @@ pub struct Dispatch {
     pub grid: [i64; 3],
     /// 0 is none.
     pub graph: i64,
+    /// The string of the range that it was launched in, which is empty if there was none.
+    pub region: i64,
     /// When the host published it, or else when the call began that did.
     pub launched: Option<u64>,
     /// Known only in a [`Scan::Timeline`].
@@ -135,7 +137,7 @@ impl Part<'_> {
         Ok(format!(
             "{SPAN}, x.dispatch_id, x.agent_id, x.queue_id, x.stream_id, x.kernel_id, x.group_segment_size,
              x.private_segment_size, x.workgroup_size_x, x.workgroup_size_y, x.workgroup_size_z,
-             x.grid_size_x, x.grid_size_y, x.grid_size_z, {graph}, e.extdata, {call_start}"
+             x.grid_size_x, x.grid_size_y, x.grid_size_z, {graph}, e.extdata, {call_start}, x.region_name_id"
         ))
     }
 
@@ -267,6 +269,7 @@ impl Dispatch {
             workgroup: [13, 14, 15].map(|column| integer(row, column)),
             grid: [16, 17, 18].map(|column| integer(row, column)),
             graph: integer(row, 19),
+            region: integer(row, 22),
             launched: published.or(call_start),
             has_call: call_start.is_some(),
         })

@@ -42,7 +42,8 @@ impl Cell {
     pub fn share(part: u64, whole: u64, color: usize) -> Self {
         let share = 100.0 * part as f64 / whole.max(1) as f64;
         let bar = format!(r#"<span class="bar"><i class="c{color}" style="width:{share:.1}%"></i></span>"#);
-        Self(format!(r#"<td data-value="{part}" class="share">{bar}<span>{share:.1}%</span></td>"#))
+        let figure = if part == 0 { String::new() } else { format!("{bar}<span>{share:.1}%</span>") };
+        Self(format!(r#"<td data-value="{part}" class="share">{figure}</td>"#))
     }
 
     /// Shortened, with the whole of it on hovering.

@@ -1,5 +1,6 @@
 //! One page that needs nothing else. It reads well without scripts; its only one sorts tables.
 
+mod disassembly;
 mod dump;
 mod markup;
 mod overview;
@@ -11,6 +12,7 @@ use anyhow::Result;
 
 use self::markup::Text;
 use crate::{
+    annotate::Annotation,
     diagnose::{Rules, diagnose},
     inspect::evidence::Dump,
     report::{Summary, counted, fit},
@@ -33,6 +35,7 @@ pub fn write(trace: &Trace, dumps: &[Dump], path: &Path) -> Result<()> {
             recording.file = recording.file.rsplit('/').next().unwrap_or_default().to_owned();
         }
         recording::summary(&mut body, &report)?;
+        disassembly::write(&mut body, &Annotation::load(trace)?)?;
         recording::tables(&mut body, &report)?;
     }
 

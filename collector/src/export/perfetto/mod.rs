@@ -14,9 +14,13 @@ use self::{
     tracks::{OsIds, Place, Tracks},
 };
 use crate::{
+    report::fit,
     rocpd::{category, extdata},
     trace::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span, Trace},
 };
+
+/// Unlike a name, the text of a range is repeated for each of its kernels.
+const MAX_RANGE_WIDTH: usize = 200;
 
 pub fn write(trace: &Trace, path: &Path) -> Result<()> {
     let (mut stream, mut ids) = (Stream::new(super::create(path)?)?, OsIds::default());
@@ -111,6 +115,8 @@ impl<W: Write> Tracks<'_, W> {
         ];
         details
             .extend(unless_zero.into_iter().filter(|it| it.1 != 0).map(|(name, value)| Detail::integer(name, value)));
+        let region = &self.part.catalog.strings[dispatch.region];
+        details.extend((!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))));
         let name = &self.part.catalog.kernels[dispatch.kernel].name;
         let event = Event { name, category: category::DISPATCH, flow, details };
         self.slice(span, Place::Queue { agent, queue }, Overlap::IsParallel, event)

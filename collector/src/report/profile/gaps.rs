@@ -62,9 +62,13 @@ fn is_telling(call: &Call, is_of_launcher: bool) -> bool {
 /// First those that fill most of the gap: the launching thread's, and of these the innermost.
 fn ranked(candidates: Candidates, gap: &IdleGap) -> impl Iterator<Item = ((i64, String, String), (u64, u64))> + use<> {
     let mut candidates: Vec<_> = candidates.into_iter().collect();
-    candidates.sort_by_key(|&((tid, ref category, _), (covered, shortest))| match covered > gap.duration_ns / 2 {
-        // An ioctl says less than the call that made it.
-        true => (Reverse(u64::MAX), tid != gap.tid, category == category::KFD_IOCTL, shortest),
+    let fills = |covered| covered > gap.duration_ns / 2;
+    let is_in_hip = (candidates.iter())
+        .any(|((tid, category, _), (covered, _))| *tid == gap.tid && category.starts_with("HIP_") && fills(*covered));
+    // What the runtime does says less than the call that asked for it.
+    let is_inner = |category: &str| category == category::KFD_IOCTL || is_in_hip && category.starts_with("HSA_");
+    candidates.sort_by_key(|&((tid, ref category, _), (covered, shortest))| match fills(covered) {
+        true => (Reverse(u64::MAX), tid != gap.tid, is_inner(category), shortest),
         false => (Reverse(covered), false, false, shortest),
     });
     candidates.into_iter()

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::{
     activity::Activity,
-    model::{Allocations, Copies, LaunchDelay, NamedCalls, Profile, Rank, Skew},
+    model::{Allocations, Copies, LaunchDelay, NamedCalls, Profile, Range, Rank, Skew},
 };
 use super::{
     histogram::Histogram,
@@ -34,6 +34,7 @@ pub struct Profiler {
     allocations: List<String, Allocations>,
     /// By category, then name.
     calls: List<String, List<String, Calls>>,
+    ranges: List<String, Range>,
     /// By table set and process.
     ranked: BTreeMap<(usize, i64), (usize, Rank)>,
     /// By table set and kernel.
@@ -45,6 +46,13 @@ impl Profiler {
         let span = dispatch.span;
         if let Some(launched) = dispatch.launched {
             self.delays.add(span.start.saturating_sub(launched));
+        }
+        let region = &*part.catalog.strings[dispatch.region];
+        if !region.is_empty() {
+            self.ranges.update(region, region.len(), |range| {
+                range.kernels += 1;
+                accumulate(&mut range.gpu_time_ns, span.duration());
+            });
         }
         let process = &part.catalog.processes[span.process];
         if let Some(rank) = process.rank {
@@ -86,7 +94,9 @@ impl Profiler {
 
     pub fn finish(self, trace: &Trace) -> Result<Profile> {
         let activity = self.activity.finish(trace)?;
-        let mut lacks_calls = self.calls.truncated;
+        let mut lacks_calls = self.calls.truncated || self.ranges.truncated;
+        let mut ranges: Vec<_> = self.ranges.sorted().into_iter().map(|(name, sums)| Range { name, ..sums }).collect();
+        ranges.sort_by_key(|range| Reverse(range.gpu_time_ns));
         let mut calls = Vec::new();
         for (category, names) in self.calls.sorted() {
             lacks_calls |= names.truncated;
@@ -106,6 +116,7 @@ impl Profiler {
             copies: copies.collect(),
             allocations: allocations.collect(),
             calls,
+            ranges,
             skew: skew(&ranks),
             ranks,
             overview: activity.overview,

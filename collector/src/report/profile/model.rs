@@ -15,7 +15,9 @@ pub struct Profile {
     pub allocations: Vec<Allocations>,
     /// API calls, markers and the driver's events.
     pub calls: Vec<NamedCalls>,
-    /// That list reached its limit.
+    /// Most GPU time first.
+    pub ranges: Vec<Range>,
+    /// One of those two lists reached its limit.
     #[serde(skip)]
     pub lacks_calls: bool,
     pub ranks: Vec<Rank>,
@@ -93,6 +95,14 @@ pub struct NamedCalls {
     pub name: String,
     #[serde(flatten)]
     pub calls: Calls,
+}
+
+/// The kernels whose innermost range had this text.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Range {
+    pub name: String,
+    pub kernels: u64,
+    pub gpu_time_ns: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize)]

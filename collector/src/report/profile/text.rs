@@ -26,8 +26,8 @@ pub fn blocks(profile: &Profile) -> Vec<Block> {
         let is_wanted = |named: &&NamedCalls| prefixes.iter().any(|prefix| named.category.starts_with(prefix));
         calls(title, header, profile.calls.iter().filter(is_wanted).collect())
     };
-    [gpus(profile, host), Block::notes(delay(profile)), ranks(profile, host), Block::notes(skew(profile))]
-        .into_iter()
+    (ranges(profile).into_iter())
+        .chain([gpus(profile, host), Block::notes(delay(profile)), ranks(profile, host), Block::notes(skew(profile))])
         .chain([gaps(profile, host), copies(profile), allocations(profile)])
         .chain(calls("API calls", &["TIME", "CALLS", "LONGEST", "UNFINISHED", "API CALL"], &API))
         .chain(calls("Markers", &["TIME", "CALLS", "LONGEST", "UNFINISHED", "MARKER"], &["MARKER_"]))
@@ -37,6 +37,14 @@ pub fn blocks(profile: &Profile) -> Vec<Block> {
 
 fn index(gpu: Option<u32>) -> String {
     gpu.map(|gpu| gpu.to_string()).unwrap_or_default()
+}
+
+fn ranges(profile: &Profile) -> [Block; 2] {
+    let whole = profile.gpus.iter().map(|gpu| gpu.gpu_time_ns).fold(0, u64::saturating_add);
+    let rows = (profile.ranges.iter().take(MAX_CALLS))
+        .map(|it| [percent(it.gpu_time_ns, whole), duration(it.gpu_time_ns), count(it.kernels), it.name.clone()]);
+    let table = Block::table("range", &["TIME%", "GPU TIME", "KERNELS", "RANGE"], rows).titled("GPU time by range");
+    [table, the_rest(profile.ranges.len())]
 }
 
 fn gpus(profile: &Profile, host: impl Fn(&Option<String>) -> String) -> Block {
@@ -118,7 +126,10 @@ fn calls(title: &'static str, header: &'static [&'static str; 5], all: Vec<&Name
         let name = name.strip_prefix("ROCPROFILER_").unwrap_or(name).to_owned();
         [total, count(calls.calls), longest, unless_zero(calls.unfinished, count), name]
     });
-    let rest = all.len().saturating_sub(MAX_CALLS) as u64;
-    let rest = (rest > 0).then(|| format!("`report --json` lists {} with less time.", counted(rest, "more name")));
-    [Block::table("call", header, rows).titled(title), Block::notes(rest)]
+    [Block::table("call", header, rows).titled(title), the_rest(all.len())]
+}
+
+fn the_rest(names: usize) -> Block {
+    let rest = names.saturating_sub(MAX_CALLS) as u64;
+    Block::notes((rest > 0).then(|| format!("`report --json` lists {} with less time.", counted(rest, "more name"))))
 }

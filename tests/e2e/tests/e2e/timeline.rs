@@ -1,10 +1,13 @@
 //! Copies, allocations, HIP calls, markers and the driver's events, and how they are tied together.
 
-use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+use std::fs;
+
+use gpu_trace_e2e::attach::{collector, wait_for_rows};
+use gpu_trace_e2e::{Bench, Recording, Release, Signal, Suite};
 use serde_json::{Value, json};
 
-use crate::attach::{finish, ready, record_until, target};
-use crate::record::{end, exact, record, recording};
+use crate::attach::{finish, ready, record_until, target, touch};
+use crate::record::{FILE, end, exact, record, recording};
 
 pub fn add(suite: &mut Suite) {
     suite.add(work_is_tied_to_its_call_and_stream).on(Release::ALL);
@@ -12,8 +15,12 @@ pub fn add(suite: &mut Suite) {
     suite.add(graph_launches_number_their_kernels);
     suite.add(a_hip_call_that_hangs_is_on_disk).on([Release::Rocm7]).may_wedge();
     suite.add(hip_calls_are_traced_on_attach).on(Release::ALL).needs_root();
+    suite.add(stream_callbacks_still_run);
+    suite.add(stream_callbacks_still_run_after_an_attach).on([Release::Rocm5]).needs_root();
     suite.add(kernels_are_in_their_ranges).on([Release::Rocm7]);
     suite.add(ranges_are_traced_on_attach).on([Release::Rocm7]).needs_root();
+    suite.add(libraries_that_are_opened_are_traced_from_their_first_call);
+    suite.add(a_command_line_of_rocprofv3_gives_its_files).on([Release::Rocm7]);
     suite.add(the_drivers_events_are_paired).on([Release::Rocm7]).needs_root().simulator_only();
 }
 
@@ -25,20 +32,21 @@ fn table(recording: &Recording, columns: &str, from: &str) -> Value {
     recording.column::<Value>(&format!("select json_array({columns}) from {from}")).into()
 }
 
-/// Those of `timeline_hip`, each with the `extra` for its stream's number.
-fn three_round_trips(extra: impl Fn(u32) -> Value) -> Value {
+/// Those of `timeline_hip`, each with the `extra` for its stream's number: one, and then three round trips.
+fn its_copies(extra: impl Fn(u32) -> Value) -> Value {
     let trip = |stream| {
         [
             json!(["MEMORY_COPY_HOST_TO_DEVICE", MIB, "CPU", "GPU", extra(stream)]),
             json!(["MEMORY_COPY_DEVICE_TO_HOST", MIB / 2, "GPU", "CPU", extra(stream)]),
         ]
     };
-    (1..=3).flat_map(trip).collect()
+    let first = json!(["MEMORY_COPY_HOST_TO_DEVICE", MIB / 4, "CPU", "GPU", extra(0)]);
+    [first].into_iter().chain((1..=3).flat_map(trip)).collect()
 }
 
 fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     let run = record(bench, "--hip-trace --memory-allocation-trace --stats", "timeline_hip").run().success();
-    assert!(run.stdout.contains("first_kernel"), "the summary: {run}");
+    assert!(["first_kernel", "hipMemcpyAsync", "host to device"].iter().all(|it| run.stdout.contains(it)), "{run}");
     let recording = recording(bench);
     recording.assert_sound();
     run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
@@ -51,7 +59,7 @@ fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     let copies = format!("{} order by w.start", of_call("memory_copies"));
     assert_eq!(
         table(&recording, "w.name, size, src_agent_type, dst_agent_type, json_array(c.name, stream_id)", &copies),
-        three_round_trips(|stream| json!(["hipMemcpyAsync", stream]))
+        its_copies(|stream| json!([if stream == 0 { "hipMemcpy" } else { "hipMemcpyAsync" }, stream]))
     );
     let memory = format!(
         "{} where c.start <= w.start and w.end <= c.end and address in (select src_address from memory_copies)
@@ -74,7 +82,7 @@ fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     let failed = if bench.release() == Release::Rocm5 { json!([]) } else { json!([["hipSetDevice"]]) };
     assert_eq!(table(&recording, "name", &format!("{HIP} where extdata ->> 'failed'")), failed);
     if recording.metadata("gpu_trace_sources").contains("ebpf") {
-        let inside = format!("regions r join {HIP} c on c.stack_id = r.parent_stack_id where c.name = 'hipMalloc'");
+        let inside = format!("regions r join {HIP} c on c.stack_id = r.parent_stack_id where c.name like '%Malloc'");
         assert!(recording.count(&format!("{inside} and r.name = 'AMDKFD_IOC_ALLOC_MEMORY_OF_GPU'")) > 0);
     }
 }
@@ -83,12 +91,15 @@ fn copies_are_on_by_default_and_outlast_a_kill(bench: &Bench) {
     let recording = exact(bench, &record(bench, "", "timeline_hip kill").run().exits_with(137));
     assert_eq!(
         table(&recording, "name, size, src_agent_type, dst_agent_type, stream_id", "memory_copies order by start"),
-        three_round_trips(|_| json!(0))
+        its_copies(|_| json!(0))
     );
     // Each stream does its work in order, and all times are the device's.
     let work = "(select start, end, 'c' as kind from memory_copies where duration > 0
                  union all select start, end, 'k' from kernels where name = 'first_kernel')";
-    assert_eq!(recording.column::<String>(&format!("select kind from {work} order by start")).concat(), "ckcckkcckkkc");
+    assert_eq!(
+        recording.column::<String>(&format!("select kind from {work} order by start")).concat(),
+        "cckcckkcckkkc"
+    );
     assert_eq!((recording.count(HIP), recording.count("memory_allocations")), (0, 0));
 }
 
@@ -127,6 +138,24 @@ fn hip_calls_are_traced_on_attach(bench: &Bench) {
     assert_eq!((plain.count(HIP), plain.count("kernels where stream_id > 0")), (0, 0));
 }
 
+fn stream_callbacks_still_run(bench: &Bench) {
+    record(bench, "--hip-trace --no-ebpf", "timeline_callback").run().success();
+    assert_eq!(recording(bench).count(&format!("{HIP} where name = 'hipStreamAddCallback'")), 3);
+}
+
+fn stream_callbacks_still_run_after_an_attach(bench: &Bench) {
+    let (program, pid) = ready(bench.on_device(bench.app("timeline_callback")).arg("later"));
+    let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf --hip-trace")).spawn();
+    let wait_for_call = |name| wait_for_rows(bench, &collector, FILE, &format!("{HIP} where name = '{name}'"));
+    wait_for_call("hipDeviceSynchronize");
+    touch(bench, "make");
+    wait_for_call("hipMemcpyAsync");
+    collector.signal(Signal::SIGINT);
+    collector.wait().success();
+    touch(bench, "stop");
+    program.wait().success();
+}
+
 fn kernels_are_in_their_ranges(bench: &Bench) {
     let recording = exact(bench, &record(bench, "--marker-trace", "timeline_markers").run().success());
     let odd = "aten::add \"'<b>\u{fffd}";
@@ -156,6 +185,40 @@ fn ranges_are_traced_on_attach(bench: &Bench) {
     finish(bench, &program, &recordings.each_ref());
 }
 
+fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &Bench) {
+    let hip = bench.release().libraries().join("libamdhip64.so");
+    // Debian 12 has no roctx.
+    let has_roctx = bench.release() != Release::Rocm5;
+    for (order, first) in [("", None), ("late", Some(json!(["hipInit", null])))] {
+        let program = format!("timeline_opened {} {order}", hip.display());
+        record(bench, "--hip-trace --marker-trace --no-ebpf", program.trim()).run().success();
+        let calls = format!("{HIP} c left join regions r on r.stack_id = c.parent_stack_id order by c.start");
+        let in_range = ["hipMalloc", "hipFree"].map(|name| json!([name, has_roctx.then_some("at once")]));
+        let expected: Value = first.into_iter().chain(in_range).collect();
+        assert_eq!(table(&recording(bench), "c.name, r.extdata ->> 'message'", &calls), expected);
+    }
+}
+
+fn a_command_line_of_rocprofv3_gives_its_files(bench: &Bench) {
+    let line = "record --kernel-trace --marker-trace --stats --output-format csv pftrace -d out -o run --no-ebpf --";
+    bench.on_device(bench.gpu_trace()).args(line.split(' ')).arg(bench.app("timeline_markers")).run().success();
+    let kernels = Recording::open(bench.path("out/run_results.db")).count("kernels");
+    let read = |name: &str| String::from_utf8_lossy(&fs::read(bench.path("out").join(name)).unwrap()).into_owned();
+    assert_eq!(read("run_kernel_trace.csv").lines().count(), 1 + kernels);
+    assert!(read("run_kernel_stats.csv").contains("\"first_kernel\",6,"));
+    assert!(
+        read("run_marker_api_trace.csv").contains("\"request\"") && read("run_results.pftrace").contains("request")
+    );
+
+    let report = bench.on_host(bench.gpu_trace()).args(["report", "--json", "out/run_results.db"]).run().success();
+    let report: Value = serde_json::from_str(&report.stdout).unwrap();
+    let ranges = "(select region, count(*) n, sum(duration) time from kernels where region != '' group by 1) order by time desc, 1";
+    let listed = report["ranges"].as_array().unwrap().iter();
+    let listed: Value = listed.map(|it| json!([it["name"], it["kernels"], it["gpu_time_ns"]])).collect();
+    assert_eq!(listed, table(&Recording::open(bench.path("out/run_results.db")), "region, n, time", ranges));
+    assert_eq!(listed.as_array().unwrap().len(), 3);
+}
+
 fn the_drivers_events_are_paired(bench: &Bench) {
     let faults = ["page-fault", "migrate,skip=1", "unmap,skip=2", "evict,skip=3,for=50ms"];
     record(bench, "--kfd-trace", "timeline_hip").sim(faults.iter().flat_map(|it| ["--inject", it])).run().success();
@@ -170,4 +233,12 @@ fn the_drivers_events_are_paired(bench: &Bench) {
     ]);
     let columns = format!("category, substr(name, 17), {size}, category = 'KFD_QUEUE' and duration > 0");
     assert_eq!(table(&recording(bench), &columns, events), expected);
+
+    let read = |line: &str| bench.on_host(bench.gpu_trace()).args(line.split(' ')).arg(FILE).run().success().stdout;
+    assert!(read("report").contains("KFD_QUEUE_EVICT_USERPTR"));
+    for (format, file) in [("csv", "out.csv/kfd_trace.csv"), ("perfetto", "out.perfetto"), ("html", "out.html")] {
+        read(&format!("export --format {format} -o out.{format}"));
+        let text = String::from_utf8_lossy(&fs::read(bench.path(file)).unwrap()).into_owned();
+        assert!(expected.as_array().unwrap().iter().all(|event| text.contains(event[1].as_str().unwrap())), "{file}");
+    }
 }

@@ -7,6 +7,7 @@ use super::{Foreign, assert_fails, json, run};
 
 pub fn add(suite: &mut Suite) {
     suite.add(a_change_is_told_from_noise).without_device();
+    suite.add(a_run_can_have_several_files).without_device();
     suite.add(an_empty_trace_never_passes).without_device();
 }
 
@@ -56,6 +57,18 @@ fn a_change_is_told_from_noise(bench: &Bench) {
     );
     run(bench, "diff a.db a.db --fail-above 0%").success();
     run(bench, "diff once once_and_slight --fail-above 5%").exits_with(1);
+}
+
+fn a_run_can_have_several_files(bench: &Bench) {
+    for (rank, file) in (0..).zip(["a0", "a1", "b0", "b1"]) {
+        let slowdown = if file == "b1" { 9000 } else { 0 };
+        Foreign::new(bench, file, "alpha", rank)
+            .edit(&format!("UPDATE rocpd_kernel_dispatch{{set}} SET end = end + {slowdown}"));
+    }
+    let result = json(&run(bench, "diff a0 a1 a0 --to b0 b1 --json").success());
+    assert_eq!(result["before"], json!({"file": "a0 a1 a0", "kernels": 8, "gpu_time_ns": 16_000}));
+    assert_eq!(result["after"], json!({"file": "b0 b1", "kernels": 8, "gpu_time_ns": 52_000}));
+    assert_fails(run(bench, "diff a0 a1 b0 b1"), "--to");
 }
 
 fn an_empty_trace_never_passes(bench: &Bench) {

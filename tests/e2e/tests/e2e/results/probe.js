@@ -18,6 +18,7 @@ const found = {
     Number(total.dataset.value),
   ]),
   sorted: [sortedBy("#kernels", "TOTAL"), sortedBy("#kernels", "TOTAL"), sortedBy("#api-calls", "TIME")],
+  instructions: all("#pc-samples tbody tr").map((row) => [...row.cells].map((cell) => cell.textContent)),
   lanes: texts(".timeline text:not(.time)"),
   painted: all(".timeline path:not(.tick)").filter((path) => box(path).height > 0).length,
   chain: texts(".chain g text:first-of-type"),

@@ -15,7 +15,12 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn busy_time_gaps_delays_and_copies_are_exact(bench: &Bench) {
-    Foreign::new(bench, "a.db", "alpha", 0);
+    // A wait inside hipMalloc.
+    Foreign::new(bench, "a.db", "alpha", 0).edit(
+        "INSERT INTO rocpd_string{set} VALUES (20, 'HSA_CORE_API'), (21, 'hsa_signal_wait_scacquire');
+         INSERT INTO rocpd_event{set} VALUES (30, 20, 30, '{}');
+         INSERT INTO rocpd_region{set} (event_id, name_id, start, end) VALUES (30, 21, 4500, 12500)",
+    );
     let report = json(&run(bench, "report a.db --json").success());
     let gpu = json!({"host": "alpha", "gpu": 0, "name": "gfx942", "kernels": 4, "gpu_time_ns": 8000, "busy_ns": 7000,
         "idle_ns": 10_500});

@@ -14,6 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(perfetto_has_tracks_flows_and_means).without_device();
     suite.add(perfetto_keeps_nodes_apart_and_names_whole).without_device();
     suite.add(the_page_sorts_and_shows_names_as_text).without_device();
+    suite.add(the_page_annotates_disassembly).without_device();
     suite.add(the_page_does_not_grow_with_the_trace).without_device();
     suite.add(the_page_draws_a_dumps_wait_chain).without_device();
     suite.add(every_format_agrees_on_a_tinygrad_matmul).on([Release::Rocm6]).simulator_only();
@@ -143,6 +144,25 @@ fn the_page_sorts_and_shows_names_as_text(bench: &Bench) {
     assert_eq!([&sorted[2][2], &sorted[2][3]], ["hipMemcpy", "hipLaunchKernel"]);
     assert_eq!(json!([page["lanes"], page["painted"]]), json!([["GPU 0", "Copies", "GPU 0", "Copies"], 6]));
     assert!(fs::metadata(bench.path("out.html")).unwrap().len() < 200_000);
+}
+
+fn the_page_annotates_disassembly(bench: &Bench) {
+    // Of 3,000 instructions, one has three samples and the last has one.
+    Foreign::new(bench, "a.db", "alpha", 0).edit(
+        "CREATE TABLE rocpd_disassembly_data{set} AS
+           WITH RECURSIVE each (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM each LIMIT 3000)
+           SELECT n AS id, 1 AS code_object_id, 4 * n AS code_object_offset, 'v_op <img> ' || n AS instruction,
+             '/secret/gemm.hip:' || n AS comment FROM each;
+         CREATE TABLE rocpd_gpu_pc_sample{set} (id INTEGER PRIMARY KEY, timestamp, pid DEFAULT 700, event_id,
+           dispatch_id DEFAULT 1, correlation_id, code_object_id DEFAULT 1, code_object_offset, exec_mask,
+           wave_issued DEFAULT 0, inst_type, stall_reason DEFAULT 3, wave_count);
+         INSERT INTO rocpd_gpu_pc_sample{set} (code_object_offset) VALUES (10000), (10000), (10000), (11996)",
+    );
+    let page = page(bench, "a.db --redact");
+    let rows = page["instructions"].as_array().unwrap();
+    assert_eq!(rows.len(), 5 + 3);
+    assert_eq!(rows[1], json!(["0x270c", "v_op <img> 2499", "", "", "gemm.hip:2499", ""]));
+    assert_eq!(rows[2], json!(["0x2710", "v_op <img> 2500", "75.0%", "3", "gemm.hip:2500", "WAITCNT"]));
 }
 
 fn the_page_does_not_grow_with_the_trace(bench: &Bench) {
