@@ -16,41 +16,38 @@ type Regions = Vec<(Range<usize>, Pinning)>;
 
 /// Takes HIP's own buffers out of a list. It asks HIP on a thread of its own, since the answer needs a lock that the
 /// program may hold while it waits for the replay, as in `hipDeviceReset`.
-pub struct Sieve(Sender<(Regions, Sender<Regions>)>);
-
-pub struct Sifting {
-    all: Regions,
-    answer: Receiver<Regions>,
+pub struct Sieve {
+    questions: Sender<Regions>,
+    answers: Receiver<Regions>,
+    /// The last question has yet to be answered.
+    is_overdue: bool,
 }
 
 pub struct HostMemory(Regions);
 
 impl Sieve {
     pub fn new() -> Self {
-        let (sender, requests) = mpsc::channel::<(Regions, Sender<Regions>)>();
-        // Without the thread, every request goes unanswered at once.
+        let ((questions, asked), (answered, answers)) = (mpsc::channel::<Regions>(), mpsc::channel());
+        // Without the thread, every question goes unanswered at once.
         let _ = os::spawn_deaf(THREAD_NAME, move || {
             cause::hide_thread();
-            for (mut regions, answer) in requests {
+            for mut regions in asked {
                 regions.retain(|(region, pinning)| !pinning.by.is_some_and(|hip| hip.keeps_to_itself(region.start)));
-                let _ = answer.send(regions);
+                let _ = answered.send(regions);
             }
         });
-        Self(sender)
+        Self { questions, answers, is_overdue: false }
     }
 
-    /// The runtime's regions must stay allocated for as long as the result lives.
-    pub fn sift(&self, all: Regions) -> Sifting {
-        let (sender, answer) = mpsc::channel();
-        let _ = self.0.send((all.clone(), sender));
-        Sifting { all, answer }
-    }
-}
-
-impl Sifting {
-    /// With no answer, all of it counts as the program's.
-    pub fn finish(self) -> HostMemory {
-        HostMemory(self.answer.recv_timeout(HIP_PATIENCE).unwrap_or(self.all))
+    /// The runtime's regions must stay allocated for as long as the result lives. With no answer, all are the program's.
+    pub fn sift(&mut self, all: Regions) -> HostMemory {
+        if self.is_overdue && self.answers.try_recv().is_err() {
+            return HostMemory(all);
+        }
+        let _ = self.questions.send(all.clone());
+        let answer = self.answers.recv_timeout(HIP_PATIENCE);
+        self.is_overdue = answer.is_err();
+        HostMemory(answer.unwrap_or(all))
     }
 }
 

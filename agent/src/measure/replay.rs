@@ -113,12 +113,12 @@ impl<'a> Measurement<'a> {
         let footprint = campaign.footprint(*gpu)?;
         self.station.leak().map_or(Ok(()), Err)?;
         let snapshot = Snapshot::prepare(*gpu, footprint.device, store)?;
-        let host = kit.sieve.sift(footprint.host);
         kit.lane.flush_caches();
+        let host = kit.sieve.sift(footprint.host);
         self.station.wait_for(|| kit.lane.has_flushed().then_some(())).ok_or(Shortfall::Stopped)?;
         let is_whole = snapshot.save(kit.copied);
         let is_saved = self.wait_for_copies(kit).ok_or(Shortfall::Stopped)? && is_whole;
-        is_saved.then(|| (snapshot, host.finish())).ok_or(Shortfall::RuntimeFailed)
+        is_saved.then_some((snapshot, host)).ok_or(Shortfall::RuntimeFailed)
     }
 
     fn wait_for_copies(&self, kit: &Kit) -> Option<bool> {

@@ -124,8 +124,20 @@ static unsigned beside_slow_steps(const std::function<void(unsigned)> &meanwhile
   return ends_as(x, 3) ? calls : 0;
 }
 
-// A new stream brings a new pool of kernel arguments, which the CPU writes to.
-static bool other_streams() {
+// Each launch has other arguments, which the CPU writes in the midst of a replay.
+static bool other_stream() {
+  constexpr unsigned PARTS = 4096;
+  unsigned *y = device_zeros(PARTS * COUNT);
+  hipStream_t stream = new_stream();
+  unsigned calls = beside_slow_steps([&](unsigned call) {
+    usleep(15000);
+    bystander<<<1, COUNT, 0, stream>>>(y + call * COUNT);
+    CHECK(hipStreamSynchronize(stream));
+  });
+  return calls && all_equal(y, calls * COUNT, 1);
+}
+
+static bool new_streams() {
   unsigned *y = device_zeros(COUNT);
   unsigned calls = beside_slow_steps([&](unsigned) {
     hipStream_t stream = new_stream();
@@ -136,21 +148,23 @@ static bool other_streams() {
   return calls && ends_as(y, calls);
 }
 
-// Small ones go through HIP's staging buffer and a kernel, and large ones through a copy engine.
+// The large one goes through a copy engine, and the small one through HIP's staging buffer. The kernel waits out the replay.
 static bool uploads() {
-  constexpr size_t MOST = 1 << 16;
-  unsigned *y = device_zeros(MOST);
+  constexpr size_t MOST = 1 << 18;
+  unsigned *large = device_zeros(MOST), *small = device_zeros(COUNT), *pinned = host_zeros(MOST);
   hipStream_t stream = new_stream();
   bool kept = true;
-  std::vector<unsigned> up, down;
   return beside_slow_steps([&](unsigned call) {
-    up.assign(call % 2 ? MOST : COUNT, call + 1), down.resize(up.size());
-    CHECK(hipMemcpyAsync(y, up.data(), up.size() * 4, hipMemcpyHostToDevice, stream));
+    std::vector<unsigned> pageable(COUNT, call + 1);
+    unsigned down[2];
+    usleep(15000);
+    CHECK(hipMemcpyAsync(large, pinned, MOST * 4, hipMemcpyHostToDevice, stream));
+    CHECK(hipMemcpyAsync(small, pageable.data(), BYTES, hipMemcpyHostToDevice, stream));
+    bystander<<<1, COUNT, 0, stream>>>(large);
+    CHECK(hipMemcpyAsync(down, large, 4, hipMemcpyDeviceToHost, stream));
+    CHECK(hipMemcpyAsync(down + 1, small, 4, hipMemcpyDeviceToHost, stream));
     CHECK(hipStreamSynchronize(stream));
-    usleep(5000);
-    CHECK(hipMemcpyAsync(down.data(), y, up.size() * 4, hipMemcpyDeviceToHost, stream));
-    CHECK(hipStreamSynchronize(stream));
-    kept &= up == down;
+    kept &= down[0] == 1 && down[1] == call + 1;
   }) && kept;
 }
 
@@ -285,8 +299,10 @@ static bool together() {
 
 // HIP frees the memory under the lock that it also needs to say whose a buffer is.
 static bool resetting() {
-  device_zeros(COUNT);
-  step_variable<<<1, COUNT>>>();
+  void *buffer;
+  for (int i = 0; i < 100; i++) CHECK(hipMalloc(&buffer, BYTES));
+  for (int i = 0; i < 30; i++) step_variable<<<1, COUNT>>>();
+  usleep(5000);
   CHECK(hipDeviceReset());
   return plain();
 }
@@ -306,7 +322,8 @@ static bool serving() {
 int main(int argc, char **argv) {
   std::map<std::string, std::function<bool()>> scenarios = {
       {"plain", plain}, {"variables", variables}, {"pooled", pooled}, {"mapped", mapped}, {"scratch", scratch},
-      {"graph", graph}, {"streams", other_streams}, {"uploads", uploads}, {"dependents", dependents},
+      {"graph", graph}, {"streams", other_stream}, {"newcomers", new_streams},
+      {"uploads", uploads}, {"dependents", dependents},
       {"events", events}, {"gpus", two_gpus}, {"growing", growing}, {"registered", registered}, {"managed", managed},
       {"exported", exported}, {"peer", peer}, {"collective", collective}, {"masked", masked}, {"together", together},
       {"serving", serving}, {"printing", printing}, {"cooperative", cooperative}, {"resetting", resetting},

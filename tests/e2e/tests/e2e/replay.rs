@@ -18,14 +18,13 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_program_sees_each_kernel_run_once).on([Release::Rocm7]);
     // What `streams` and `uploads` write would be undone if they ran during a replay, or if HIP had the CPU write it.
     // `dependents` would deadlock a replay that waited for all that has been submitted.
-    for scenario in
-        ["variables", "indirect", "pooled", "mapped", "scratch", "graph", "streams", "uploads", "dependents"]
-    {
+    let memory = ["variables", "indirect", "pooled", "mapped", "scratch"];
+    for scenario in memory.into_iter().chain(["graph", "streams", "uploads", "dependents"]) {
         simulated(
             suite.add_named(format!("{scenario} are replayed"), move |bench| _ = is_replayed(bench, scenario, "")),
         );
     }
-    for scenario in ["graph", "streams", "uploads"] {
+    for scenario in ["graph", "streams", "newcomers", "uploads"] {
         simulated(suite.add_named(format!("{scenario} on gfx942"), move |bench| {
             _ = is_replayed(bench, scenario, "--arch gfx942")
         }));
