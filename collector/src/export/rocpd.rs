@@ -5,7 +5,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, anyhow};
-use rusqlite::{Connection, types::ValueRef};
+use rusqlite::{Connection, Statement, types::ValueRef};
 use uuid::Uuid;
 
 use super::{Redactor, Schema, schema::Statements};
@@ -21,6 +21,7 @@ const OPTIONAL_TABLES: [(&str, &str); 3] =
     [("gpu_pc_sample", "PC samples"), ("graph_launch", "graph launches"), ("hip_event", "HIP events")];
 /// SQLite takes 500 terms in a union.
 const SETS_IN_A_UNION: usize = 256;
+const ROWS_PER_STATEMENT: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
@@ -147,27 +148,27 @@ impl Copier<'_> {
             return Ok(());
         }
         let list = columns.iter().map(|column| format!("\"{}\"", column.replace('"', "\"\""))).collect::<Vec<_>>();
-        let (list, values) = (list.join(", "), vec!["?"; columns.len()].join(", "));
-        let sql = format!("INSERT OR IGNORE INTO {target} ({list}) VALUES ({values})");
-        let mut insert = self.database.prepare(&sql).map_err(of_output)?;
-        let mut refused = 0;
+        let list = list.join(", ");
+        // A string may need a second try, so each goes alone.
+        let batch = if table == "string" { 1 } else { ROWS_PER_STATEMENT };
+        let mut insert = Insert::prepare(&self.database, &format!("{target} ({list})"), columns.len(), batch)?;
         part.set.for_each(&format!("SELECT {list} FROM {}", self.source(part, table, guid)?), |row| {
-            let mut last_changed = None;
+            let (refused_before, mut last_changed) = (insert.refused, None);
             for (position, column) in columns.iter().enumerate() {
                 let value = row.get_ref(position)?;
                 last_changed = self.changed(part.node, table, column, value);
-                let value = last_changed.as_deref().map_or(value, ValueRef::from);
-                insert.raw_bind_parameter(position + 1, value).map_err(of_output)?;
+                insert.push(last_changed.as_deref().map_or(value, ValueRef::from))?;
             }
-            let mut is_stored = insert.raw_execute().map_err(of_output)? > 0;
             // Strings must stay unique, and two can have been changed into the same.
-            if !is_stored && table == "string" {
+            if table == "string" && insert.refused > refused_before {
                 let (id, string): (i64, _) = (row.get(0)?, last_changed.map_or(text(row, 1)?, Into::into));
-                is_stored = insert.execute((id, format!("{string} #{id}"))).map_err(of_output)? > 0;
+                insert.refused = refused_before;
+                insert.push(ValueRef::Integer(id))?;
+                insert.push(format!("{string} #{id}").as_str().into())?;
             }
-            refused += u64::from(!is_stored);
             Ok(())
         })?;
+        let refused = insert.finish()?;
         if refused > 0 {
             *self.refused.entry(table.to_owned()).or_default() += refused;
         }
@@ -201,6 +202,48 @@ impl Copier<'_> {
             self.execute(&format!("CREATE VIEW rocpd_{table} AS {all}"))?;
         }
         self.execute(&self.statements.views)
+    }
+}
+
+/// Inserts rows in batches, as an `AUTOINCREMENT` table makes each statement cost more than a row.
+struct Insert<'a> {
+    statement: Statement<'a>,
+    width: usize,
+    capacity: usize,
+    bound: usize,
+    /// Rows that the table does not allow.
+    refused: u64,
+}
+
+impl<'a> Insert<'a> {
+    /// `target` is a table with a list of `width` columns.
+    fn prepare(database: &'a Connection, target: &str, width: usize, rows: usize) -> Result<Self> {
+        let values = vec![format!("({})", vec!["?"; width].join(",")); rows].join(",");
+        // The limit cuts the last batch short. Were it a bare parameter, each binding would compile the statement anew.
+        let sql = format!("INSERT OR IGNORE INTO {target} SELECT * FROM (VALUES {values}) LIMIT ? + 0");
+        let statement = database.prepare(&sql).map_err(of_output)?;
+        Ok(Self { statement, width, capacity: width * rows, bound: 0, refused: 0 })
+    }
+
+    fn push(&mut self, value: ValueRef) -> Result<()> {
+        self.bound += 1;
+        self.statement.raw_bind_parameter(self.bound, value).map_err(of_output)?;
+        if self.bound == self.capacity { self.flush() } else { Ok(()) }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let rows = std::mem::take(&mut self.bound) / self.width;
+        self.statement.raw_bind_parameter(self.capacity + 1, rows as i64).map_err(of_output)?;
+        self.refused += (rows - self.statement.raw_execute().map_err(of_output)?) as u64;
+        Ok(())
+    }
+
+    /// Returns how many rows were refused.
+    fn finish(mut self) -> Result<u64> {
+        if self.bound > 0 {
+            self.flush()?;
+        }
+        Ok(self.refused)
     }
 }
 

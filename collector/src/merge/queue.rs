@@ -40,10 +40,10 @@ pub struct Queue {
     id: Option<QueueId>,
     /// Why a launch that only eBPF saw has no times, if the process has an agent.
     why_untimed: &'static str,
-    /// Not yet written.
-    waiting: BTreeMap<u64, Launch>,
+    /// Not yet written. They are boxed, as a tree shifts its values at each removal.
+    waiting: BTreeMap<u64, Box<Launch>>,
     /// Written as unfinished.
-    unfinished: BTreeMap<u64, Launch>,
+    unfinished: BTreeMap<u64, Box<Launch>>,
     /// The launches that have ticks, and wait for a clock.
     unconverted: Vec<u64>,
     /// The packets that eBPF has reported. It may repeat some.
@@ -142,7 +142,8 @@ impl Queue {
         }
         if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
             let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
-            let new = || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output);
+            let new =
+                || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output).into();
             let launch =
                 self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
             (launch.rung, launch.time, launch.is_doubtful) = (Some(value), launch.time.min(time), is_doubtful);
@@ -174,7 +175,7 @@ impl Queue {
     ) {
         let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
         self.last_by_agent = self.last_by_agent.max(Some(index));
-        let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output);
+        let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output).into();
         let launch = self.waiting.entry(index).or_insert_with(new);
         let id = DispatchId(output.ids.dispatch.take());
         (launch.kernel, launch.name, launch.dispatch) = (Some((kernel, id)), name, dispatch);
@@ -197,7 +198,7 @@ impl Queue {
     }
 
     pub fn launch(&mut self, index: u64) -> Option<&mut Launch> {
-        self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index))
+        self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index)).map(Box::as_mut)
     }
 
     fn settle(&mut self, index: u64, coverage: Coverage, output: &mut Output) {
@@ -226,11 +227,11 @@ impl Queue {
         if self.unfinished.len() > MAX_UNFINISHED
             && let Some((index, launch)) = self.unfinished.pop_first()
         {
-            self.write(index, Launch { end: END_LOST, ..launch }, coverage, output);
+            self.write(index, Box::new(Launch { end: END_LOST, ..*launch }), coverage, output);
         }
     }
 
-    fn write(&mut self, index: u64, mut launch: Launch, coverage: Coverage, output: &mut Output) {
+    fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut Output) {
         if coverage.agent && launch.kernel.is_none() {
             let is_lost = self.why_untimed == NOT_TRACING && coverage.agent_lost_records;
             launch.end = End::Untimed(if is_lost { "the agent's record of it was lost" } else { self.why_untimed });

@@ -1,4 +1,6 @@
-//! The thread that merges events and writes the file, so that a slow disk does not hold up the sources.
+//! The threads that merge events and write the file, so that a slow disk does not hold up the sources.
+//!
+//! They are two, as SQLite sets the pace, and all else that its thread does slows the whole.
 
 use std::{
     sync::{Arc, mpsc},
@@ -10,7 +12,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{announcer::Announcer, lag::Lag, sink::Sink};
-use crate::{event::Event, merge::Merge, report::Summary, rocpd::Header};
+use crate::{event::Event, merge::Merge, report::Summary, rocpd::Header, row::Row};
 
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
 /// Beyond this, records wait in the sources' rings, which count what they drop.
@@ -20,14 +22,14 @@ const BYTES_IN_FLIGHT: usize = 16 << 20;
 pub type Watcher = Box<dyn FnMut(&Summary) + Send>;
 
 pub struct Recorder {
-    events: mpsc::Sender<Parcel>,
+    events: mpsc::Sender<Parcel<Event>>,
     room: Arc<Semaphore>,
     lag: Lag,
     thread: JoinHandle<Result<Summary>>,
 }
 
-/// Events, and the room that they take until they are written.
-type Parcel = (Vec<Event>, OwnedSemaphorePermit);
+/// Events or their rows, and the room that they take until they are written.
+type Parcel<T> = (Vec<T>, OwnedSemaphorePermit);
 
 /// The file takes no more. If that is a failure, [`Recorder::finish`] says why.
 pub struct Stopped;
@@ -35,8 +37,9 @@ pub struct Stopped;
 impl Recorder {
     pub fn start(sink: Sink, header: &Header, watcher: Option<Watcher>) -> Result<Self> {
         let merge = Merge::new(header.sources.ebpf, header.start);
-        let (events, received) = mpsc::channel();
-        let thread = thread::Builder::new().name("writer".into()).spawn(|| write(received, merge, sink, watcher))?;
+        let ((events, unmerged), (merged, rows)) = (mpsc::channel(), mpsc::channel());
+        let merger = thread::Builder::new().name("merger".into()).spawn(|| merge_all(unmerged, merge, merged))?;
+        let thread = thread::Builder::new().name("writer".into()).spawn(|| write(rows, merger, sink, watcher))?;
         Ok(Self { events, room: Semaphore::new(BYTES_IN_FLIGHT).into(), lag: Lag::new(Instant::now()), thread })
     }
 
@@ -50,27 +53,39 @@ impl Recorder {
 
     pub fn finish(self) -> Result<Summary> {
         drop(self.events);
-        self.thread.join().map_err(|_| anyhow!("the writer failed; the file holds what it had committed"))?
+        self.thread.join().map_err(|_| failure("writer"))?
+    }
+}
+
+fn failure(thread: &str) -> anyhow::Error {
+    anyhow!("the {thread} failed; the file holds what had been committed")
+}
+
+fn merge_all(received: mpsc::Receiver<Parcel<Event>>, mut merge: Merge, merged: mpsc::Sender<Parcel<Row>>) {
+    for (events, room) in received {
+        let mut rows = Vec::new();
+        events.into_iter().for_each(|event| rows.extend(merge.add(event)));
+        if merged.send((rows, room)).is_err() {
+            return;
+        }
     }
 }
 
 fn write(
-    received: mpsc::Receiver<Parcel>,
-    mut merge: Merge,
+    received: mpsc::Receiver<Parcel<Row>>,
+    merger: JoinHandle<()>,
     mut sink: Sink,
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
     let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
     let mut disassembler = crate::disassemble::Disassembler::default();
-    'parcels: for (events, _room) in received {
-        for event in events {
-            for row in merge.add(event).chain(disassembler.take()) {
-                disassembler.add(&row);
-                if sink.add(&row).is_err() {
-                    break 'parcels;
-                }
-                announcer.add(&row);
+    'parcels: for (rows, _room) in received {
+        for row in rows.into_iter().chain(disassembler.take()) {
+            disassembler.add(&row);
+            if sink.add(&row).is_err() {
+                break 'parcels;
             }
+            announcer.add(&row);
         }
         if committed.elapsed() >= COMMIT_PERIOD {
             if sink.commit().is_err() {
@@ -80,6 +95,8 @@ fn write(
             committed = Instant::now();
         }
     }
+    // A recording whose rows ended early must not be marked complete.
+    merger.join().map_err(|_| failure("merger"))?;
     let _ = disassembler.finish().try_for_each(|row| sink.add(&row).map(|()| announcer.add(&row)));
     sink.finish()
 }

@@ -1,8 +1,9 @@
 //! Counters and derived metrics, for each kernel.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::{format::count, model, page::Block, tally::MAX_ENTRIES};
@@ -29,7 +30,7 @@ pub type ByName = BTreeMap<String, Counter>;
 #[derive(Clone, Default)]
 pub struct Counters {
     /// With the sum in place of each mean.
-    by_kernel: HashMap<String, ByName>,
+    by_kernel: FxHashMap<String, ByName>,
     entries: usize,
     name_bytes: usize,
     pub truncated: bool,

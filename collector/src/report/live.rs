@@ -1,6 +1,8 @@
 //! Feeds the tally from rows, while they are recorded.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::{
     model,
@@ -13,17 +15,17 @@ use crate::{
 
 #[derive(Default)]
 pub struct Live {
-    gpu_indices: HashMap<GpuId, u32>,
-    processes: HashMap<ProcessId, LiveProcess>,
+    gpu_indices: FxHashMap<GpuId, u32>,
+    processes: FxHashMap<ProcessId, LiveProcess>,
 }
 
 #[derive(Default)]
 struct LiveProcess {
-    kernel_names: HashMap<KernelId, Arc<str>>,
+    kernel_names: FxHashMap<KernelId, Arc<str>>,
     /// These may yet be replaced, and a maximum cannot be taken back, so they stay out of the tally.
     /// Launches go by their packet, as those of a graph share a `stack_id`.
-    unfinished_launches: HashMap<(QueueId, u64), Launch>,
-    unfinished_calls: HashMap<StackId, Call>,
+    unfinished_launches: FxHashMap<(QueueId, u64), Launch>,
+    unfinished_calls: FxHashMap<StackId, Call>,
 }
 
 impl Live {

@@ -1,11 +1,8 @@
 //! The running sums. Rows and files both feed them through these methods, so the two agree.
 
-use std::{
-    borrow::Borrow,
-    cmp::Reverse,
-    collections::{BTreeMap, HashMap},
-    hash::Hash,
-};
+use std::{borrow::Borrow, cmp::Reverse, collections::BTreeMap, hash::Hash};
+
+use rustc_hash::FxHashMap;
 
 use super::{
     histogram::Histogram,
@@ -235,14 +232,14 @@ pub fn count_call(calls: &mut Calls, duration: u64, call: &extdata::Call) {
 /// A map that takes no new key once it is full.
 #[derive(Clone)]
 pub struct List<K, V> {
-    entries: HashMap<K, V>,
+    entries: FxHashMap<K, V>,
     bytes: usize,
     pub truncated: bool,
 }
 
 impl<K, V> Default for List<K, V> {
     fn default() -> Self {
-        Self { entries: HashMap::new(), bytes: 0, truncated: false }
+        Self { entries: FxHashMap::default(), bytes: 0, truncated: false }
     }
 }
 

@@ -107,13 +107,14 @@ impl Batch {
         let mut statement = tables.prepare(if full { &self.insert_many } else { &self.insert_one })?;
         for values in self.values.chunks(statement.parameter_count()) {
             for (position, value) in (1_usize..).zip(values) {
-                let value = match value {
-                    Value::Integer(integer) => ValueRef::Integer(*integer),
-                    Value::Null => ValueRef::Null,
-                    Value::Real(real) => ValueRef::Real(*real),
-                    Value::Text(range) => ValueRef::Text(&self.texts[range.clone()]),
-                };
-                statement.raw_bind_parameter(position, value)?;
+                match value {
+                    Value::Integer(integer) => statement.raw_bind_parameter(position, *integer),
+                    Value::Null => statement.raw_bind_parameter(position, ValueRef::Null),
+                    Value::Real(real) => statement.raw_bind_parameter(position, *real),
+                    Value::Text(range) => {
+                        statement.raw_bind_parameter(position, ValueRef::Text(&self.texts[range.clone()]))
+                    }
+                }?;
             }
             statement.raw_execute()?;
         }

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use rusqlite::params;
+use rustc_hash::FxHashMap;
 use serde_json::json;
 
 use super::{
@@ -42,11 +43,11 @@ struct LiveProcess {
 
 #[derive(Default)]
 pub struct Catalog {
-    processes: HashMap<ProcessId, LiveProcess>,
-    threads: HashMap<Thread, Owner>,
+    processes: FxHashMap<ProcessId, LiveProcess>,
+    threads: FxHashMap<Thread, Owner>,
     /// By the row ids of a thread and a name.
-    tracks: HashMap<(i64, i64), i64>,
-    strings: HashMap<Box<str>, i64>,
+    tracks: FxHashMap<(i64, i64), i64>,
+    strings: FxHashMap<Box<str>, i64>,
     string_bytes: usize,
     cpus: HashSet<u32>,
 }

@@ -1,9 +1,10 @@
 //! The rows that come at a high rate: launches, dispatches and calls. Findings are stored like calls.
 //! Each has a row in `rocpd_event` too.
 
-use std::{collections::HashMap, ops::Range};
+use std::ops::Range;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::{
@@ -32,7 +33,7 @@ pub struct Timeline {
     no_marker: i64,
     launch_category: i64,
     dispatch_category: i64,
-    unfinished: HashMap<(ProcessId, Key), Unfinished>,
+    unfinished: FxHashMap<(ProcessId, Key), Unfinished>,
 }
 
 /// The launches of one HIP call share its stack id.
@@ -70,7 +71,7 @@ impl Timeline {
             no_marker,
             launch_category: catalog.string(tables, category::LAUNCH)?,
             dispatch_category: catalog.string(tables, category::DISPATCH)?,
-            unfinished: HashMap::new(),
+            unfinished: FxHashMap::default(),
         })
     }
 

@@ -61,7 +61,7 @@ pub struct Call<'a> {
     pub name: &'a str,
     pub extdata: &'a str,
     pub is_sample: bool,
-    /// It caused a dispatch or a copy. Known only in a [`Scan::Timeline`].
+    /// It is a region, and caused a dispatch or a copy. Known only in a [`Scan::Timeline`].
     pub has_work: bool,
 }
 
@@ -101,9 +101,10 @@ const EVENT: &str = "LEFT JOIN rocpd_event{set} e ON e.id = x.event_id";
 const CALL: &str = "LEFT JOIN (SELECT e.stack_id, min(x.start) AS start
     FROM rocpd_region{set} x CROSS JOIN rocpd_event{set} e ON e.id = x.event_id
     WHERE e.stack_id != 0 GROUP BY e.stack_id) c ON c.stack_id = e.stack_id";
-const HAS_WORK: &str = "e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
+/// `iif` spares a sample the search.
+const HAS_WORK: &str = "iif(x.is_sample, 0, e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
     FROM (SELECT event_id FROM rocpd_kernel_dispatch{set} UNION ALL SELECT event_id FROM rocpd_memory_copy{set}) x
-    CROSS JOIN rocpd_event{set} e ON e.id = x.event_id)";
+    CROSS JOIN rocpd_event{set} e ON e.id = x.event_id))";
 
 impl Scan {
     fn order(self) -> &'static str {

@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 use gpu_trace_common::record::{self, CallExit, Doorbell, Kind};
+use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 use super::lookout::{Lookout, Order, Poll};
@@ -106,7 +107,7 @@ impl Feed {
     }
 
     fn examine(&mut self, batch: &Batch) -> Vec<FirstOverAdvance> {
-        let (mut highest, mut grown, mut over_advances) = (HashMap::new(), HashSet::new(), Vec::new());
+        let (mut highest, mut grown, mut over_advances) = (FxHashMap::default(), HashSet::new(), Vec::new());
         for (pid, kind, bytes) in batch.records() {
             if kind == Kind::Doorbell
                 && let Ok(Doorbell { queue_address, value, .. }) = FromBytes::read_from_bytes(bytes)

@@ -54,11 +54,20 @@ fn write_row<'a>(file: &mut impl Write, cells: impl IntoIterator<Item = Cell<'a>
         file.write_all(if position > 0 { b"," } else { b"" })?;
         match cell {
             Cell::Text(text) => write_text(file, text)?,
-            Cell::Integer(integer) => write!(file, "{integer}")?,
+            Cell::Integer(integer) => write_integer(file, integer)?,
+            // Most counters are whole numbers, and those are much quicker to print.
+            Cell::Real(real) if real.fract() == 0.0 && real.is_sign_positive() && real < u64::MAX as f64 => {
+                write_integer(file, real as u64)?;
+                file.write_all(b".000000")?;
+            }
             Cell::Real(real) => write!(file, "{real:.6}")?,
         }
     }
     Ok(file.write_all(b"\n")?)
+}
+
+fn write_integer(file: &mut impl Write, integer: impl itoa::Integer) -> std::io::Result<()> {
+    file.write_all(itoa::Buffer::new().format(integer).as_bytes())
 }
 
 /// A spreadsheet runs what starts like a formula, even in quotes, unless an apostrophe comes first.
@@ -110,3 +119,17 @@ macro_rules! cells {
     ($($value:expr),* $(,)?) => { [$($crate::export::csv::sheet::Cell::from($value)),*] };
 }
 pub(super) use cells;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_numbers_are_printed_like_any_real() {
+        for real in [0.0, -0.0, 1.0, -3.0, 17.5, 1e19, u64::MAX as f64, 1e30, f64::INFINITY, f64::NAN] {
+            let mut line = Vec::new();
+            write_row(&mut line, [Cell::Real(real)]).unwrap();
+            assert_eq!(String::from_utf8(line).unwrap(), format!("{real:.6}\n"));
+        }
+    }
+}

@@ -81,7 +81,7 @@ impl<W: Write> Tracks<'_, W> {
             }
             event.details.extend(launch.untimed.map(|reason| Detail::text("untimed", reason)));
         } else {
-            event.flow = (call.has_work && !call.is_sample).then(|| self.flow(span));
+            event.flow = call.has_work.then(|| self.flow(span));
         }
         if serde_json::from_str::<extdata::Call>(call.extdata).is_ok_and(|call| call.unfinished) {
             event.details.push(Detail::integer("unfinished", 1));
