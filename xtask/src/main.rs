@@ -32,6 +32,8 @@ enum Task {
     Bench {
         /// All by default
         benchmarks: Vec<bench::Benchmark>,
+        #[command(flatten)]
+        size: bench::Size,
     },
     /// Build the tarball and the Debian package
     Dist,
@@ -71,7 +73,7 @@ fn run(task: Task) -> Result<()> {
         Task::Demo => demo::run(),
         Task::Test(options) => test::run(&options),
         Task::Soak(options) => soak::run(&options),
-        Task::Bench { benchmarks } => bench::run(&benchmarks),
+        Task::Bench { benchmarks, size } => bench::run(&benchmarks, size),
         Task::Dist => dist::run(),
         Task::Lint => lint::run(),
         Task::Ebpf { check: true } => ebpf::check(),

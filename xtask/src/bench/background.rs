@@ -60,5 +60,9 @@ impl Drop for Background {
 
 /// As Ctrl-C would.
 pub fn interrupt(pid: u32) -> Result<()> {
-    Command::new("sh").args(["-c", &format!("kill -INT {pid}")]).run()
+    signal(pid, "INT")
+}
+
+pub fn signal(pid: u32, name: &str) -> Result<()> {
+    Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).run()
 }

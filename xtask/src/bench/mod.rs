@@ -7,9 +7,12 @@ mod launch;
 mod sample;
 mod stage;
 mod table;
+mod volume;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
+
+pub use self::volume::Size;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Benchmark {
@@ -23,10 +26,18 @@ pub enum Benchmark {
     Attach,
     /// How long after its window `gpu-trace dump` answers, for 8 processes
     Dump,
+    /// What `gpu-trace watch` takes, for 8 processes with 8 queues each
+    Watch,
+    /// The collector's rate, losses and memory, for up to 10 million dispatches
+    Collector,
+    /// How fast 3.2 million counter rows are read
+    Counters,
+    /// How `report`, `export` and `diff` grow from 1 to 10 million dispatches
+    Reading,
 }
 
 /// Runs them all if none is chosen. A missed target is a result, and no error.
-pub fn run(chosen: &[Benchmark]) -> Result<()> {
+pub fn run(chosen: &[Benchmark], size: Size) -> Result<()> {
     ensure!(crate::shell::is_root(), "the benchmarks need root; run `sudo -E env \"PATH=$PATH\" cargo xtask bench`");
     println!("{}", table::HEADER);
     let chosen = if chosen.is_empty() { Benchmark::value_variants() } else { chosen };
@@ -36,5 +47,9 @@ pub fn run(chosen: &[Benchmark]) -> Result<()> {
         Benchmark::Replay => launch::replay::run(),
         Benchmark::Attach => attach::run(),
         Benchmark::Dump => dump::run(),
+        Benchmark::Watch => volume::watch::run(size),
+        Benchmark::Collector => volume::collector::run(size),
+        Benchmark::Counters => volume::counters::run(size),
+        Benchmark::Reading => volume::reading::run(size),
     })
 }
