@@ -1,5 +1,6 @@
 // The usual design of a tracer, as a baseline: intercept queues, and a signal and an asynchronous handler for each
-// dispatch. It only keeps its records in memory, and prints how many it has. Load it with HSA_TOOLS_LIB.
+// dispatch. It only keeps its records in memory, and prints how many it has. HSA_TOOLS_LIB loads it
+// into launch_cost.
 // build: library
 // build: flags -DAMD_INTERNAL_BUILD
 #include "workload.h"
@@ -7,6 +8,8 @@
 #include <hsa/hsa_api_trace.h>
 #include <mutex>
 #include <vector>
+
+extern std::atomic<int> tracer_backlog; // of launch_cost.cpp
 
 namespace {
 
@@ -46,6 +49,7 @@ bool on_completion(hsa_signal_value_t, void *argument) {
   CHECK(amd.hsa_amd_profiling_get_dispatch_time_fn(dispatch->gpu, dispatch->signal, &record.time));
   if (record.packet.completion_signal.handle) core.hsa_signal_subtract_screlease_fn(record.packet.completion_signal, 1);
   core.hsa_signal_silent_store_relaxed_fn(dispatch->signal, 1);
+  tracer_backlog--;
   std::lock_guard<std::mutex> held(pool_lock);
   pool.push_back(dispatch);
   return false;
@@ -57,6 +61,7 @@ void on_packets(const void *packets, uint64_t count, uint64_t first, void *gpu,
     Packet packet = static_cast<const Packet *>(packets)[offset];
     if (uint8_t(packet.header) == HSA_PACKET_TYPE_KERNEL_DISPATCH) {
       Dispatch *dispatch = from_pool();
+      tracer_backlog++;
       dispatch->gpu = {reinterpret_cast<uint64_t>(gpu)};
       dispatch->record = {packet, first + offset, {}};
       packet.completion_signal = dispatch->signal;

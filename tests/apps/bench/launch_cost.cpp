@@ -13,8 +13,11 @@
 #include <utility>
 
 // Bursts are far shorter than a queue, so no launch waits for a slot.
-constexpr int batch = 100, batches_per_burst = 10, burst = batch * batches_per_burst;
-constexpr int lone_bursts = 30, crowd_bursts = 1, warm_up_bursts = 1;
+constexpr int batch = 100, batches_per_burst = 2, burst = batch * batches_per_burst;
+constexpr int lone_bursts = 60, crowd_bursts = 2, warm_up_bursts = 1;
+
+// A tracer that handles completions later counts here what it has yet to handle, so that its work is measured too.
+std::atomic<int> tracer_backlog;
 
 // AMDKFD_IOC_SET_EVENT.
 struct SetEvent {
@@ -71,8 +74,8 @@ struct Lane {
     launched += burst;
     // A synchronization would spin for as long as the simulator takes.
     CHECK(hipEventRecord(done, stream));
-    do usleep(2000);
-    while (hipEventQuery(done) == hipErrorNotReady);
+    do usleep(1000);
+    while (hipEventQuery(done) == hipErrorNotReady || tracer_backlog);
   }
 
   void warm_up(Launcher &launcher) {
