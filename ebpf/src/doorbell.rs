@@ -16,7 +16,7 @@ use gpu_trace_common::{
     probe::Loss,
     record::{Doorbell, Frame, OVER_ADVANCE_PAUSE_NS, OverAdvance, UNREAD},
 };
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 #[repr(C)]
 struct QueueKey {
@@ -38,6 +38,17 @@ struct Cursor {
 
 #[map]
 static CURSORS: LruHashMap<QueueKey, Cursor> = LruHashMap::with_max_entries(16384, 0);
+
+/// `amd_queue_t` up to its read index. Each read of the program's memory costs far more than its bytes do.
+#[repr(C)]
+#[derive(FromBytes, IntoBytes)]
+struct WholeQueue {
+    queue: Queue,
+    unused: [u64; 8],
+    read_index: u64,
+}
+
+const _: () = assert!(offset_of!(WholeQueue, read_index) as u64 == Queue::READ_INDEX_OFFSET);
 
 /// The code that wrote a doorbell.
 pub struct Ringer {
@@ -83,21 +94,19 @@ pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringe
 /// queues that only a tool reads, whose doorbell is an ordinary signal.
 #[inline(always)]
 pub fn hardware_queue(signal_field: u64) -> Option<u64> {
-    let signal: u64 = user(signal_field)?;
-    if user::<i64>(signal)? != hsa::DOORBELL {
-        return None;
-    }
-    user(signal.wrapping_add(offset_of!(Signal, queue) as u64))
+    let (address, mut queue) = (user(signal_field)?, 0);
+    apart(|| queue = user::<Signal>(address).filter(|it| it.kind == hsa::DOORBELL).map_or(0, |it| it.queue));
+    (queue != 0).then_some(queue)
 }
 
 impl Write {
     #[inline(always)]
     fn read_queue(&mut self) {
-        let mut queue = Queue::new_zeroed();
-        let Some(read_index) = user(self.address.wrapping_add(Queue::READ_INDEX_OFFSET)) else { return };
-        if user_bytes(self.address, queue.as_mut_bytes()) && queue.is_plausible() {
+        let mut whole = WholeQueue::new_zeroed();
+        if user_bytes(self.address, whole.as_mut_bytes()) && whole.queue.is_plausible() {
+            let WholeQueue { queue, read_index, .. } = &whole;
             (self.id, self.ring, self.slots) = (queue.id, queue.ring, queue.slots.into());
-            (self.read_index, self.write_index) = (read_index, queue.write_index);
+            (self.read_index, self.write_index) = (*read_index, queue.write_index);
         }
     }
 
@@ -148,10 +157,12 @@ impl Write {
         let mut index = start.min(self.value).max(intact);
         cursor.scanned = cursor.scanned.max(end);
         repeat(end.saturating_sub(index).min(slots) as u32, || {
-            let is_written = self.is_written(index);
             // The device may have consumed the ringer's own packet already, and not yet said so. Or it is unwritten.
-            if is_written || index == self.value {
-                self.report(index, true);
+            let is_own = index == self.value;
+            let mut is_written = !is_own && self.is_written(index);
+            if is_written || is_own {
+                let was_empty = self.report(index, true);
+                is_written |= !was_empty || index < self.read_index;
             }
             cursor.reported += u64::from(is_written && cursor.reported == index);
             index += 1;
@@ -166,15 +177,20 @@ impl Write {
         index < self.read_index || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
     }
 
+    /// Returns whether it found the slot empty.
     #[inline(always)]
-    fn report(&self, index: u64, is_intact: bool) {
+    fn report(&self, index: u64, is_intact: bool) -> bool {
         let Self { pid, tid, time, value, address: queue_address, id: queue, read_index, .. } = *self;
         let (slots, packet) = (self.slots as u32, FromZeros::new_zeroed);
         let record = || Doorbell { time, tid, slots, queue_address, queue, value, read_index, index, packet: packet() };
+        let mut is_empty = false;
         let read_packet = |record: &mut Doorbell| {
             record.packet.header = UNREAD;
-            !is_intact || user_bytes(self.slot_address(index), record.packet.as_mut_bytes())
+            let is_read = is_intact && user_bytes(self.slot_address(index), record.packet.as_mut_bytes());
+            is_empty = is_read && record.packet.header as u8 == aql::INVALID;
+            is_read || !is_intact
         };
         emit_completed(pid, Urgency::Routine, record, read_packet);
+        is_empty
     }
 }

@@ -64,6 +64,8 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     let mut flags = [r#"--cfg=bpf_target_arch="x86_64""#, "-Ctarget-cpu=v3", "-Cdebuginfo=2", "-Clink-arg=--btf"]
         .map(String::from)
         .to_vec();
+    // Otherwise a structure is zeroed by a call, one byte at a time.
+    flags.push("-Clink-arg=--disable-expand-memcpy-in-order".into());
 
     // BTF names source files. The last matching prefix wins.
     let mut remap = |from: &Path, to: &str| flags.push(format!("--remap-path-prefix={}={to}", from.display()));
