@@ -4,8 +4,8 @@ use crate::os;
 use gpu_trace_common::{
     counters::Notice,
     link::{
-        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, Request, SOCKET_VARIABLE,
-        TracedQueue, WORDS,
+        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, RING_WORDS, Request,
+        SOCKET_VARIABLE, TracedQueue, WORDS,
     },
     record::Record,
     settings::Settings,
@@ -47,6 +47,8 @@ pub struct Link {
     words: &'static [AtomicU64; WORDS],
     file: File,
     inode: u64,
+    /// The piece of the ring that [`Self::prepare_pages`] is to do next, counted over all laps.
+    next_piece: AtomicU64,
 }
 
 impl Link {
@@ -69,7 +71,7 @@ impl Link {
             madvise(address, BYTES.get(), MmapAdvise::MADV_DONTFORK)?;
             address.cast().as_ref()
         };
-        Ok(Self { memory: Memory::new(words), words, inode: file.metadata()?.ino(), file })
+        Ok(Self { memory: Memory::new(words), words, inode: file.metadata()?.ino(), file, next_piece: 0.into() })
     }
 
     /// Begins a session with the collector that started this command, if there is one.
@@ -127,11 +129,25 @@ impl Link {
 
     pub fn restart(&self) {
         self.memory.ring.restart();
+        self.next_piece.store(0, Relaxed);
     }
 
     /// Returns false if the ring is full.
     pub fn send(&self, record: &impl Record, tail: &[u8]) -> bool {
         self.memory.ring.push(record, tail)
+    }
+
+    /// Maps the pages that the next records will need, which spares every thirtieth launch a page fault.
+    pub fn prepare_pages(&self) {
+        const PIECE_WORDS: usize = 1 << 15;
+        const PIECES_AHEAD: u64 = 8;
+        let current = self.memory.ring.head() / PIECE_WORDS as u64;
+        for piece in self.next_piece.swap(current + PIECES_AHEAD, Relaxed).max(current)..current + PIECES_AHEAD {
+            let rest =
+                &self.words[RECORD_PAGES_OFFSET / 8 + piece as usize % (RING_WORDS / PIECE_WORDS) * PIECE_WORDS..];
+            // SAFETY: it changes no content. Before Linux 5.14 it fails, and the writers take the faults.
+            unsafe { libc::madvise(rest.as_ptr() as _, 8 * rest.len().min(PIECE_WORDS), libc::MADV_POPULATE_WRITE) };
+        }
     }
 
     /// Gives the ring's memory back to the system. Only when nobody reads it.

@@ -158,6 +158,7 @@ impl Session {
                 self.answer(agent, State::Settling);
             }
             Phase::Recording => {
+                agent.link.prepare_pages();
                 return Some(if agent.harvest() | agent.measuring.resume_copies() { BUSY_PAUSE } else { IDLE_PAUSE });
             }
             // A kernel that has left its queue must end before what lay behind it may go.

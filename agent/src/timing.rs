@@ -4,6 +4,7 @@
 //! its queue's pool. The program's signals are only watched, and settled before anything else can use them.
 
 use crate::{
+    agent,
     hsa::{Gpu, Signal},
     link::Link,
     sync::lock,
@@ -229,6 +230,9 @@ impl InFlight {
     pub fn close(mut self) {
         self.stop_watching();
         self.results.send_clock();
-        self.spare.into_iter().for_each(Signal::destroy);
+        // They would delay the exit by milliseconds for each queue.
+        if !agent::is_exiting() {
+            self.spare.into_iter().for_each(Signal::destroy);
+        }
     }
 }

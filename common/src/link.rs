@@ -27,7 +27,7 @@ pub const FORMAT: u64 = 3;
 
 const CONTROL_WORDS: usize = 8;
 /// 64 MiB: half a million dispatches. Pages cost nothing until they are first written.
-const RING_WORDS: usize = 1 << 23;
+pub const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
 const SETTINGS_WORDS: usize = size_of::<Settings>() / 8;
 pub const LEASE_WORDS: usize = 1024;

@@ -61,14 +61,29 @@ impl<'a> Ring<'a> {
             self.counters[DROPPED].fetch_add(1, Relaxed);
             return false;
         };
-        for (offset, chunk) in (1..).zip(body.chunks(8).chain(tail.chunks(8))) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.word(position + offset).store(u64::from_ne_bytes(word), Relaxed);
-        }
+        self.fill(position + 1, body);
+        self.fill(position + words_for(body.len()), tail);
         // Release: pairs with the load of the first word in `Reader::next`.
         self.word(position).store(stamp(position) | (R::KIND as u64) << 16 | bytes as u64, Release);
         true
+    }
+
+    /// Inlined, as the length of a record's body is a constant.
+    #[inline(always)]
+    fn fill(&self, start: u64, bytes: &[u8]) {
+        let (words, rest) = bytes.as_chunks();
+        for (position, word) in (start..).zip(words) {
+            self.word(position).store(u64::from_le_bytes(*word), Relaxed);
+        }
+        if !rest.is_empty() {
+            let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            self.word(start + words.len() as u64).store(last, Relaxed);
+        }
+    }
+
+    /// How many words have ever been claimed.
+    pub fn head(&self) -> u64 {
+        self.counters[HEAD].load(Relaxed)
     }
 
     fn claim(&self, words: u64) -> Option<u64> {
@@ -129,7 +144,7 @@ impl Reader {
             return Err(Corrupt);
         }
         for (offset, chunk) in (1..words_for(bytes)).zip(buffer.chunks_exact_mut(8)) {
-            chunk.copy_from_slice(&ring.word(self.position + offset).load(Relaxed).to_ne_bytes());
+            chunk.copy_from_slice(&ring.word(self.position + offset).load(Relaxed).to_le_bytes());
         }
         self.position += words_for(bytes);
         // Release: pairs with the load in `Ring::claim`.
