@@ -43,6 +43,22 @@ impl Background {
         }
     }
 
+    /// Like [`Self::finish`], after a Ctrl-C for `pid`. It is repeated, as bpftrace can miss one.
+    pub fn interrupt(mut self, pid: u32) -> Result<String> {
+        drop(self.child.stdin.take());
+        let (start, mut due) = (Instant::now(), Duration::ZERO);
+        while self.child.try_wait()?.is_none() {
+            ensure!(due < PATIENCE, "process {pid} does not stop");
+            if start.elapsed() >= due {
+                // It may have ended just now.
+                let _ = signal(pid, "INT");
+                due += Duration::from_secs(3);
+            }
+            sleep(Duration::from_millis(1));
+        }
+        self.finish()
+    }
+
     /// Waits for it to succeed, and returns its output.
     pub fn finish(mut self) -> Result<String> {
         let (status, output) = (self.child.wait()?, fs::read_to_string(&self.log)?);
@@ -56,11 +72,6 @@ impl Drop for Background {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-/// As Ctrl-C would.
-pub fn interrupt(pid: u32) -> Result<()> {
-    signal(pid, "INT")
 }
 
 pub fn signal(pid: u32, name: &str) -> Result<()> {

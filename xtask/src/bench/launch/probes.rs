@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::process::Command;
-use std::time::Instant;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::ROUNDS;
 use super::tool::{BPFTRACE_READY, EBPF, Tool, bpftrace, copy_with_runtime};
-use crate::bench::background::{Background, interrupt};
+use crate::bench::background::Background;
 use crate::bench::sample::interleave;
 use crate::bench::stage::{Stage, figures, gpu_trace};
 use crate::bench::table::Row;
@@ -27,10 +28,10 @@ pub fn run() -> Result<()> {
 
 fn launches(stage: &Stage) -> Result<()> {
     let time = |tool: &Tool| figures(&tool.run(stage, "launch_cost", &["0"])?, ["thread_ns"]);
-    let [[none], [ours], [theirs]] = interleave(ROUNDS, [Tool::None, EBPF, Tool::Bpftrace], time)?;
-    Row::new("eBPF: time added to a launch, ns", &ours.minus(&none))
-        .beside("bpftrace", &theirs.minus(&none))
-        .at_most_times(0.2);
+    let [[none], added @ ..] = interleave(ROUNDS, [Tool::None, EBPF, Tool::Bystander, Tool::Bpftrace], time)?;
+    let [ours, trap, theirs] = added.map(|[times]| times.minus(&none));
+    Row::new("eBPF: time added to a launch, ns", &ours).beside("bpftrace", &theirs).at_most_times(0.2);
+    Row::new("eBPF: the same for a process that is not traced, ns", &trap).beside("bpftrace", &theirs).show();
 
     let count = |tool: &Tool| figures(&tool.run(stage, "probe_hits", &[])?, ["hits", "stepped"]);
     let [[hits, stepped], [their_hits, their_stepped]] = interleave(1, [EBPF, Tool::Bpftrace], count)?;
@@ -64,9 +65,9 @@ fn start_and_stop(stage: &Stage) -> Result<()> {
         tool.wait_for(ready)?;
         let started = start.elapsed();
         let pid = fs::read_to_string(format!("/proc/{0}/task/{0}/children", tool.pid()))?.trim().parse()?;
+        sleep(Duration::from_millis(200));
         let stop = Instant::now();
-        interrupt(pid)?;
-        tool.finish()?;
+        tool.interrupt(pid)?;
         Ok([started, stop.elapsed()].map(|time| time.as_secs_f64() * 1e3))
     };
     let mut ours = gpu_trace();

@@ -6,13 +6,12 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use xtask::places;
 
-use crate::bench::background::{Background, interrupt};
+use crate::bench::background::Background;
 use crate::bench::stage::{Stage, figures, gpu_trace, on_simulator};
 
 const RUNTIME: &str = "libhsa-runtime64.so.1";
-/// What each prints once it traces.
+/// What the script prints once it traces.
 pub const BPFTRACE_READY: &str = "attached";
-const WATCH_READY: &str = "Watching";
 
 #[derive(Clone, Copy)]
 pub enum Tool {
@@ -21,6 +20,8 @@ pub enum Tool {
     Record(&'static [&'static str]),
     Dormant,
     Watch,
+    /// eBPF records another command, so its probe returns at once.
+    Bystander,
     Intercept,
     Bpftrace,
 }
@@ -52,24 +53,36 @@ impl Tool {
             }
             Self::Dormant => _ = command.arg(places::program("gpu-trace")).args(["run", "--"]),
             Self::Intercept => _ = command.env("HSA_TOOLS_LIB", stage.app("libintercept_tracer.so")),
-            Self::None | Self::Watch | Self::Bpftrace => {}
+            Self::None | Self::Watch | Self::Bystander | Self::Bpftrace => {}
         }
         let mut program = Background::start(command.arg(stage.file(program)).args(arguments), stage.file("program"))?;
         let pid = program.wait_for("READY ")?;
         let beside = self.start_beside(stage, &pid)?;
         let output = program.finish()?;
-        let printed = beside.map(|tool| interrupt(tool.pid()).and_then(|()| tool.finish())).transpose()?;
+        let printed = beside.map(|tool| (tool.pid(), tool)).map(|(pid, tool)| tool.interrupt(pid)).transpose()?;
         self.check(&output, &printed.unwrap_or_default())?;
         Ok(output)
     }
 
     fn start_beside(self, stage: &Stage, pid: &str) -> Result<Option<Background>> {
-        let mut watch = gpu_trace();
-        // It then polls four times as often as by default.
-        watch.args(["watch", "--stall", "2s", "-p", pid, "--dir"]).arg(stage.file(""));
-        let (mut command, ready) = match self {
-            Self::Watch => (watch, WATCH_READY),
-            Self::Bpftrace => (bpftrace(stage), BPFTRACE_READY),
+        let mut command = gpu_trace();
+        let ready = match self {
+            Self::Watch => {
+                // It then polls four times as often as by default.
+                command.args(["watch", "--stall", "2s", "-p", pid, "--dir"]).arg(stage.file(""));
+                "Watching"
+            }
+            Self::Bystander => {
+                command.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db"));
+                command
+                    .args(["--", "sh", "-c", "trap '' INT; echo probing; cat"])
+                    .env("LD_LIBRARY_PATH", stage.file(""));
+                "probing"
+            }
+            Self::Bpftrace => {
+                command = bpftrace(stage);
+                BPFTRACE_READY
+            }
             _ => return Ok(None),
         };
         let mut tool = Background::start(&mut command, stage.file("tool"))?;
@@ -85,7 +98,7 @@ impl Tool {
             Self::Intercept => figures(output, ["intercepted"])?[0] >= launched,
             // Its buffer overflows at this rate.
             Self::Bpftrace => printed_beside.contains("\nlaunch "),
-            Self::None | Self::Dormant | Self::Watch => true,
+            Self::None | Self::Dormant | Self::Watch | Self::Bystander => true,
         };
         ensure!(has_traced, "launches went untraced:\n{output}{printed_beside}");
         Ok(())
