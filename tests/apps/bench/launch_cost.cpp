@@ -110,19 +110,29 @@ static void measure_crowd(Launcher &launcher, int count) {
   printf("crowd_ns=%.1f\n", all.empty() ? 0 : median(all));
 }
 
+struct Times {
+  int64_t wall_ns, cpu_ns;
+};
+
+static int measure_exit(pid_t child, const Times &end_of_main) {
+  siginfo_t end;
+  clockid_t its_clock;
+  CHECK(clock_getcpuclockid(child, &its_clock));
+  CHECK(waitid(P_PID, child, &end, WEXITED | WNOWAIT));
+  printf("exit_ms=%.3f ", (now_ns(CLOCK_MONOTONIC) - end_of_main.wall_ns) / 1e6);
+  printf("exit_cpu_ms=%.3f\n", (now_ns(its_clock) - end_of_main.cpu_ns) / 1e6);
+  waitpid(child, nullptr, 0);
+  return end.si_status != 0;
+}
+
 int main(int argc, char **argv) {
-  auto *last_words = (int64_t *)mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-  if (pid_t child = fork()) {
-    int status;
-    waitpid(child, &status, 0);
-    printf("exit_ms=%.3f\n", (now_ns(CLOCK_MONOTONIC) - *last_words) / 1e6);
-    return status != 0;
-  }
+  auto *end_of_main = (Times *)mmap(nullptr, sizeof(Times), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (pid_t child = fork()) return measure_exit(child, *end_of_main);
   Launcher launcher;
   ready();
   while (getchar() != EOF) {}
   measure_alone(launcher);
   measure_crowd(launcher, int_arg(argc, argv, 1, 32));
   printf("launched=%d\n", launched.load());
-  *last_words = now_ns(CLOCK_MONOTONIC);
+  *end_of_main = {now_ns(CLOCK_MONOTONIC), now_ns(CLOCK_PROCESS_CPUTIME_ID)};
 }

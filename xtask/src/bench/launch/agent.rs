@@ -15,6 +15,7 @@ struct Costs {
     process: Sample,
     crowd: Sample,
     exit: Sample,
+    exit_cpu: Sample,
 }
 
 pub fn run() -> Result<()> {
@@ -22,10 +23,11 @@ pub fn run() -> Result<()> {
     copy_with_runtime(&stage, &[PROGRAM])?;
     let hip_trace = Tool::Record(&["--no-ebpf", "--hip-trace"]);
     let tools = [Tool::None, Tool::Intercept, AGENT, hip_trace, Tool::Record(&[]), Tool::Dormant, Tool::Watch];
-    let measure =
-        |tool: &Tool| figures(&tool.run(&stage, PROGRAM, &["32"])?, ["thread_ns", "process_ns", "crowd_ns", "exit_ms"]);
+    let measure = |tool: &Tool| {
+        figures(&tool.run(&stage, PROGRAM, &["32"])?, ["thread_ns", "process_ns", "crowd_ns", "exit_ms", "exit_cpu_ms"])
+    };
     let [none, intercept, agent, hip_trace, both, dormant, watch] = interleave(ROUNDS, tools, measure)?
-        .map(|[thread, process, crowd, exit]| Costs { thread, process, crowd, exit });
+        .map(|[thread, process, crowd, exit, exit_cpu]| Costs { thread, process, crowd, exit, exit_cpu });
 
     let added = |figure: fn(&Costs) -> &Sample| [&agent, &intercept].map(|it| figure(it).minus(figure(&none)));
     let [thread, crowd, process] = [added(|it| &it.thread), added(|it| &it.crowd), added(|it| &it.process)];
@@ -46,5 +48,6 @@ pub fn run() -> Result<()> {
         .at_most_times(0.1);
     Row::new("Agent and eBPF together: a launch, ns", &both.thread).beside("no tool", &none.thread).show();
     Row::new("The traced program's exit, ms", &both.exit).beside("no tool", &none.exit).within_noise();
+    Row::new("Its CPU time in that exit, ms", &both.exit_cpu).beside("no tool", &none.exit_cpu).show();
     Ok(())
 }
