@@ -11,6 +11,7 @@ use crate::{agent, hsa::Gpu, os, queues::Traced, sync::lock, timing::InFlight};
 use gpu_trace_common::counters::{Shortfall, THREAD_NAME};
 use rustc_hash::FxHashSet;
 use std::{
+    cell::Cell,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -147,9 +148,16 @@ impl Station {
 
 /// A short kernel is noticed at once, and a long one costs little.
 fn pause(since: Instant) {
-    match since.elapsed() {
-        waited if waited < Duration::from_micros(200) => thread::yield_now(),
-        waited => thread::park_timeout((waited / 16).min(Duration::from_millis(1))),
+    const SLOW: Duration = Duration::from_millis(1);
+    // On a crowded CPU a yield loses a whole time slice, while a sleeper is let back in at once.
+    thread_local!(static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
+    let (now, waited) = (Instant::now(), since.elapsed());
+    if waited >= Duration::from_micros(200) || CROWDED_UNTIL.get() > Some(now) {
+        return thread::park_timeout((waited / 16).clamp(Duration::from_micros(10), SLOW));
+    }
+    thread::yield_now();
+    if now.elapsed() >= SLOW {
+        CROWDED_UNTIL.set(Some(now + 100 * SLOW));
     }
 }
 
