@@ -6,9 +6,9 @@ mod copies;
 mod early;
 mod hip;
 mod libraries;
-mod lookups;
 mod roctx;
 mod scout;
+mod stand_ins;
 
 pub use allocations::Level;
 pub use copies::Transfer;

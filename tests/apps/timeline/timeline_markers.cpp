@@ -15,6 +15,7 @@ static void mark(const char *text) { marks++, roctxMarkA(text); }
 
 int main(int argc, char **) {
   // Before the runtime has started.
+  roctxRegisterTracerCallback([](uint32_t, uint32_t operation, void *) { return rival_marks += operation == 0; });
   roctxRangePushA("whole");
   unsigned *sum = host_zeros(1);
   hipModule_t module;
@@ -25,7 +26,6 @@ int main(int argc, char **) {
   auto launch = [&] { CHECK(hipModuleLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, arguments, nullptr)); };
 
   if (argc > 1) {
-    roctxRegisterTracerCallback([](uint32_t, uint32_t operation, void *) { return rival_marks += operation == 0; });
     for (ready(); access("stop", F_OK); usleep(2000)) {
       roctxRangePushA("step"), mark("tick"), launch(), roctxRangePop();
       CHECK(hipDeviceSynchronize());
@@ -45,5 +45,5 @@ int main(int argc, char **) {
   launch();
   roctxRangePushA(std::string(100000, 'x').c_str());
   CHECK(hipDeviceSynchronize());
-  return verdict(*sum == 6 && is_refused);
+  return verdict(*sum == 6 && is_refused && rival_marks == marks);
 }

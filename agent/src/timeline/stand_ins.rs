@@ -1,11 +1,14 @@
-//! A program that opens HIP or roctx itself calls it sooner than the scout can look. But first it must look a function
-//! up, so a preloaded agent stands in for `dlsym`.
+//! The functions that a preloaded agent stands in for, as the program goes on from them sooner than the scout can look.
+//!
+//! One that opens HIP or roctx itself must look a function up before it can call it. And a profiler that sets roctx's
+//! callback takes ours away.
 
-use super::{scout::Hooks, wants};
+use super::{libraries::Library, scout::Hooks, wants};
 use gpu_trace_common::timeline::{HIP_CALLS, MARKERS};
 use std::{
     arch::naked_asm,
     ffi::{CStr, c_char, c_void},
+    mem::transmute,
     panic::catch_unwind,
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
@@ -39,12 +42,29 @@ unsafe extern "C" fn before(name: *const c_char) -> usize {
     // SAFETY: the program's own argument, which `dlsym` is about to read.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     if TELLING.iter().any(|&(start, libraries)| name.starts_with(start) && wants(libraries & !Hooks::ever_met())) {
-        // The scout takes them over.
-        let _ = catch_unwind(|| Hooks::default().look(|_, _| {}));
+        hook_now();
     }
     if REAL.load(Relaxed) == 0 {
         // SAFETY: both texts end in a zero. Every glibc for x86-64 has this version.
         REAL.store(unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) } as _, Relaxed);
     }
     REAL.load(Relaxed)
+}
+
+#[unsafe(export_name = "roctxRegisterTracerCallback")]
+unsafe extern "C" fn set_roctx_callback(callback: usize) {
+    const NAME: &CStr = c"roctxRegisterTracerCallback";
+    // SAFETY: that is its type, and the program's own argument.
+    unsafe {
+        let next =
+            transmute::<*mut c_void, Option<unsafe extern "C" fn(usize)>>(libc::dlsym(libc::RTLD_NEXT, NAME.as_ptr()));
+        // The caller may be in a library that was opened locally, and roctx with it.
+        next.or_else(|| Library::pin(c"libroctx64.so.4")?.function(NAME)).inspect(|set| set(callback));
+    }
+    hook_now();
+}
+
+/// The scout takes the hooks over.
+fn hook_now() {
+    let _ = catch_unwind(|| Hooks::default().look(|_, _| {}));
 }
