@@ -117,7 +117,7 @@ impl FromArgMatches for Lacking {
         let is_given = |&Flag { id, is_switch, .. }: &Flag| {
             let values = matches.ids().any(|given| given == id).then(|| matches.try_get_many::<String>(id).ok());
             let is_off = |value: &String| is_switch && boolean(value) == Ok(false);
-            values.flatten().flatten().is_some_and(|values| !values.last().is_some_and(is_off))
+            values.flatten().flatten().is_some_and(|mut values| !values.next_back().is_some_and(is_off))
         };
         let refusal = |Flag { name, nearest, .. }| format!("gpu-trace has no --{name}: {nearest}");
         match flags().filter(is_given).map(refusal).collect::<Vec<_>>() {
