@@ -108,6 +108,7 @@ int main(int argc, char **argv) {
   else if (scenario == "fork") fork_workers();
   else if (scenario == "brief") Client().request(int_arg(argc, argv, 2, 1));
   else serve(scenario == "threads" ? int_arg(argc, argv, 2, 16) : 1);
+  release_keeper();
   for (std::thread &thread : bystanders) thread.join();
   return verdict(true);
 }

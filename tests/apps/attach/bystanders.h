@@ -54,6 +54,13 @@ inline std::vector<std::thread> start_bystanders() {
   return threads;
 }
 
+inline std::atomic<int> keeper_may_end;
+
+inline void release_keeper() {
+  keeper_may_end = 1;
+  syscall(SYS_futex, &keeper_may_end, FUTEX_WAKE_PRIVATE, 1);
+}
+
 // Waits as a condition variable does, with known values in its registers. A thread that it starts inherits its
 // priority, which shows that it was the one to be borrowed.
 inline void keep_registers() {
@@ -63,20 +70,18 @@ inline void keep_registers() {
   pthread_sigmask(SIG_BLOCK, nullptr, &mask_before);
   unsigned char before[16][32], after[16][32];
   for (size_t byte = 0; byte < sizeof before; byte++) before[byte / 32][byte % 32] = byte * 7 + 1;
-  for (int word = 0; !stopping();) {
-    timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    until.tv_sec++;
-    errno = 0;
+  timespec until;
+  clock_gettime(CLOCK_MONOTONIC, &until);
+  until.tv_sec += 3600;
+  errno = EDOM;
 #define EACH(instruction) ".irp n,0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15\n" instruction "\n.endr"
-    asm volatile(EACH("vmovdqu 32*\\n(%0), %%ymm\\n") : : "r"(before) : "memory");
-    syscall(SYS_futex, &word, FUTEX_WAIT_BITSET_PRIVATE, 0, &until, nullptr, FUTEX_BITSET_MATCH_ANY);
-    asm volatile(EACH("vmovdqu %%ymm\\n, 32*\\n(%0)") : : "r"(after) : "memory");
-    if (errno != ETIMEDOUT) fail("a wait interrupted");
-    if (memcmp(before, after, sizeof before)) fail("a vector register changed");
-    pthread_sigmask(SIG_BLOCK, nullptr, &mask_after);
-    if (memcmp(&mask_before, &mask_after, 8)) fail("the signal mask changed");
-  }
+  asm volatile(EACH("vmovdqu 32*\\n(%0), %%ymm\\n") : : "r"(before) : "memory");
+  syscall(SYS_futex, &keeper_may_end, FUTEX_WAIT_BITSET_PRIVATE, 0, &until, nullptr, FUTEX_BITSET_MATCH_ANY);
+  asm volatile(EACH("vmovdqu %%ymm\\n, 32*\\n(%0)") : : "r"(after) : "memory");
+  if (errno != EDOM || !keeper_may_end) fail("a wait interrupted");
+  if (memcmp(before, after, sizeof before)) fail("a vector register changed");
+  pthread_sigmask(SIG_BLOCK, nullptr, &mask_after);
+  if (memcmp(&mask_before, &mask_after, 8)) fail("the signal mask changed");
 #endif
 }
 

@@ -116,11 +116,14 @@ fn each_old_queue_is_on_its_gpu(bench: &Bench) {
 /// Without interrupts, no thread of the runtime's waits in the driver.
 fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &Bench) {
     let (program, pid) = ready(target(bench, "registers").env("HSA_ENABLE_INTERRUPT", "0"));
+    let has_nice_thread = |part: &str| {
+        let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        let mut stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+        stats.any(|stat| stat.contains(part) && stat.split(' ').nth(18) == Some("19"))
+    };
+    program.wait_until("the thread's wait", || has_nice_thread(") S "));
     let recording = record(bench, "1.db", &format!("-p {pid} --no-ebpf"));
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let mut stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
-    let agent = stats.find(|stat| stat.contains("(gpu-trace)")).unwrap();
-    assert_eq!(agent.split(' ').nth(18), Some("19"), "another thread was borrowed");
+    assert!(has_nice_thread("(gpu-trace)"), "another thread was borrowed");
     finish(bench, &program, &[&recording]);
 }
 
