@@ -18,7 +18,7 @@ use nix::time::{ClockId, clock_gettime};
 use zerocopy::FromBytes;
 
 use crate::{
-    outside::topology::Gpu,
+    outside::{Target, topology::Gpu},
     report::printable,
     row::{Diagnosis, Ending, ProcessInfo},
     symbols::Symbols,
@@ -36,6 +36,8 @@ pub enum Event {
         info: ProcessInfo,
         gpus: Vec<Gpu>,
     },
+    /// The way to its files and memory, which outlasts it.
+    Reached(Arc<Target>),
     /// The process has an agent from here on.
     Linked {
         pid: u32,

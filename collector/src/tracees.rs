@@ -80,6 +80,7 @@ impl Tracees {
             .unwrap_or_else(|_| (None, topology::of_this_host()));
         let info = info.map_or(glimpse, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
         events.push(Event::Started { info: ProcessInfo { whereabouts, ..info }, gpus });
+        self.live[&pid].target.iter().for_each(|target| events.push(Event::Reached(target.clone())));
     }
 
     /// Like [`Self::start`], for a process that is known to run now. It ends an earlier program with the same pid.

@@ -147,7 +147,7 @@ impl Shortfall {
             Self::GpuBusy => "other work on its GPU did not end in time",
             Self::Overran => "it outlasted the time for which other work may be held back",
             Self::Stopped => "the recording was told to stop",
-            Self::NoLease => "another process kept its GPU for sampling or counting",
+            Self::NoLease => "another process kept its GPU for sampling or counting, or gpu-trace was held up",
             Self::SamplingStuck => "PC sampling could not be switched for its pass",
             Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
         })

@@ -1,7 +1,10 @@
 //! Whatever a process writes into its ring, through the merge and into the live table.
 #![no_main]
 
+use std::sync::{Arc, LazyLock};
+
 use gpu_trace::{
+    counters::{Group, Library, Name, Plan, Request},
     event::{Event, Events, Source},
     merge::Merge,
     report::{Layout, Summary},
@@ -11,9 +14,15 @@ use gpu_trace_common::record::Kind;
 
 const PID: u32 = 7;
 
+static PLAN: LazyLock<Arc<Plan>> = LazyLock::new(|| {
+    let group = Group { names: Name::all_in("SQ_WAVES L2CacheHit FETCH_SIZE WRITE_SIZE", "--pmc"), ..Group::default() };
+    Plan::new(&Request { groups: vec![group] }, &Library::default(), &["gfx90a".into()]).unwrap().into()
+});
+
 // Each record is a kind, a length in units of 4 bytes, and its bytes. An unknown kind is the passing of a second.
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut events, mut rest, mut time) = (Events::default(), bytes, 0);
+    events.push(Event::Counting(PLAN.clone()));
     events.push(Event::Started { info: ProcessInfo { pid: PID, ..Default::default() }, gpus: Vec::new() });
     events.push(Event::Linked { pid: PID });
     while let [kind, length, tail @ ..] = rest {

@@ -152,12 +152,16 @@ impl Sampling {
     pub fn take_turn(&self, agent: &'static Agent, gpu: Gpu, deadline: Instant) -> Result<Turn, Shortfall> {
         let (station, _) = self.station(agent, gpu).ok_or(Shortfall::Stopped)?;
         if let Some(claim) = station.claim {
+            // The collector may be stopped. So after one wait in vain, the wish stands, and no kernel waits for it.
+            let is_waiting_already = claim.has(WANTS_COUNTERS);
             claim.set(WANTS_COUNTERS);
             while !claim.begin(COUNTING, MAY_COUNT) {
                 let shortfall = if agent.link.request().wants(STOP | HURRY) || !agent.link.is_locked() {
                     Shortfall::Stopped
-                } else if station.is_refused(agent) || Instant::now() >= deadline {
+                } else if station.is_refused(agent) {
                     Shortfall::NoLease
+                } else if is_waiting_already || Instant::now() >= deadline {
+                    return Err(Shortfall::NoLease);
                 } else {
                     sleep(LEASE_PAUSE);
                     continue;
@@ -173,10 +177,10 @@ impl Sampling {
     pub fn end(&self, _agent: &Agent) {
         IS_ON.store(false, Relaxed);
         let (recording, deadline) = (lock(&self.recording).take(), Instant::now() + SWITCHING);
-        for station in recording.iter().flat_map(|recording| &recording.stations).filter(|station| station.samples) {
+        for station in recording.iter().flat_map(|recording| &recording.stations) {
             // A failure has been reported, and leaves the claim saying that it samples.
-            let _ = station.machine.end(deadline);
-            station.claim.inspect(|claim| claim.clear(WANTS_SAMPLES));
+            let _ = station.samples.then(|| station.machine.end(deadline));
+            station.claim.inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
         }
     }
 

@@ -106,16 +106,21 @@ impl Kernel {
             counted(self.samples, "sample")
         );
         let sampled = || self.rows.iter().filter(|row| row.count > 0);
+        let is_listed = sampled().any(|row| !row.instruction.is_empty());
         let notes = [
             (self.samples < ENOUGH_SAMPLES, &*few),
             (
                 !self.is_stochastic(),
                 "Host-trap samples can land a little late, after the instruction that took the time.",
             ),
-            (sampled().all(|row| row.source_path.is_none()), "Source lines need a program that was built with -g."),
             (
-                sampled().all(|row| row.instruction.is_empty()),
-                "The recording has no instructions for some samples; `gpu-trace report` says why.",
+                is_listed && sampled().all(|row| row.source_path.is_none()),
+                "Source lines need a program that was built with -g.",
+            ),
+            (
+                !is_listed,
+                "The recording has no instructions for these samples. It was cut short before they were stored, or \
+                 `gpu-trace report` says why.",
             ),
         ];
         notes.into_iter().filter(|&(applies, _)| applies).map(|(_, note)| note.to_owned()).collect()

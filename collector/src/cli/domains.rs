@@ -2,7 +2,7 @@
 
 use std::{
     env, fs,
-    os::unix::fs::chown,
+    os::unix::fs::{MetadataExt, lchown},
     path::{Path, PathBuf},
 };
 
@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpu_trace_common::timeline::{
     ALLOCATIONS, COPIES, EVICTIONS, HIP_CALLS, MARKERS, MIGRATIONS, PAGE_FAULTS, Settings,
 };
+use nix::unistd::geteuid;
 use regex::{Captures, Regex};
 
 use crate::{export::Format, record::SudoUser};
@@ -169,13 +170,20 @@ fn fill_in(path: &str) -> Result<String> {
 
 fn make_folders_of(file: &Path) -> Result<()> {
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
-    let (missing, user): (Vec<_>, _) = (file.ancestors().skip(1).filter(is_missing).collect(), SudoUser::find()?);
+    let (missing, user): (Vec<_>, Option<SudoUser>) =
+        (file.ancestors().skip(1).filter(is_missing).collect(), SudoUser::find()?);
+    // The host's name, and so its folder's, is easy to guess.
+    let trusted = [0, user.as_ref().map_or_else(geteuid, SudoUser::uid).as_raw()];
+    let is_planted = |link: fs::Metadata| link.is_symlink() && !trusted.contains(&link.uid());
+    if let Some(folder) = file.ancestors().skip(1).find(|folder| folder.symlink_metadata().is_ok_and(is_planted)) {
+        ensure!(!geteuid().is_root(), "{} is another user's link; choose another folder", folder.display());
+    }
     for folder in missing.into_iter().rev() {
         // Another rank may be making it too.
         fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
         if let Some(user) = &user {
             // As with the file, it may have to stay root's.
-            let _ = chown(folder, Some(user.uid().into()), Some(user.gid().into()));
+            let _ = lchown(folder, Some(user.uid().into()), Some(user.gid().into()));
         }
     }
     Ok(())

@@ -31,7 +31,6 @@ const LACKING: &[(&str, &str, &str)] = &[
         "--pc-sampling and `gpu-trace annotate` show where a kernel spends its time",
     ),
     ("list-avail/L", "", "`gpu-trace avail` lists the counters"),
-    ("", "extra-counters/E", "--pmc takes the counters that `gpu-trace avail` lists"),
     ("", "summary-groups summary-output-file summary-units/u", "use --stats, or `gpu-trace report FILE` afterwards"),
     (
         "mangled-kernels/M truncate-kernels/T",

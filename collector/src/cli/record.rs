@@ -35,7 +35,7 @@ pub struct Options {
     #[arg(long, value_name = "TIME", value_parser = super::duration)]
     duration: Option<Duration>,
     /// Stop recording when the database is this large, such as 500MB; a command runs on
-    #[arg(long, value_name = "SIZE", value_parser = super::watch::size)]
+    #[arg(long, value_name = "SIZE", value_parser = size_of_recording)]
     max_size: Option<u64>,
     /// Load and wake no agent; there are then no GPU times
     #[arg(long, conflicts_with = "no_ebpf")]
@@ -76,6 +76,12 @@ pub struct Options {
     pub(super) domains: Domains,
     #[command(flatten)]
     _lacking: Lacking,
+}
+
+fn size_of_recording(text: &str) -> Result<u64> {
+    let bytes = super::watch::size(text).map_err(anyhow::Error::msg)?;
+    anyhow::ensure!(bytes >= 1_000_000, "an empty recording takes half a megabyte; give at least 1MB");
+    Ok(bytes)
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {

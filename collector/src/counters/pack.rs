@@ -98,6 +98,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::properties::seeded(256))]
+
         #[test]
         fn every_event_is_counted_within_the_limits_and_no_pass_could_be_saved(
             bundles in collection::vec(collection::btree_set(event(), 0..6), 0..14)

@@ -19,6 +19,8 @@ use crate::{
 };
 
 const MAX_BYTES: u64 = 1 << 30;
+/// Of one code object's functions, at a time.
+const MAX_LISTED_BYTES: usize = 16 << 20;
 /// The CPU reads device memory slowly.
 const MAX_LOADED_BYTES: u64 = 4 << 20;
 /// Has room for the program headers.
@@ -36,10 +38,9 @@ pub fn read(code: &Code, target: Option<Arc<Target>>) -> Result<Vec<u8>> {
         ensure!(size <= MAX_BYTES, "it has {size} bytes, which is too many");
         Ok(vec![0; size as usize])
     };
+    let target = target.context("its process has ended")?;
     let read = move || match place {
         Place::File { path, offset } => {
-            // A process that was gone too soon most likely had our files.
-            let target = target.map_or_else(|| Target::open(std::process::id()).map(Arc::new), Ok)?;
             let file = target.open_file(&path).context("cannot open it")?;
             let mut bytes = buffer(size.unwrap_or(file.metadata()?.len().saturating_sub(offset)))?;
             file.read_exact_at(&mut bytes, offset)?;
@@ -47,7 +48,7 @@ pub fn read(code: &Code, target: Option<Arc<Target>>) -> Result<Vec<u8>> {
         }
         Place::Memory { address } => {
             let mut bytes = buffer(size.context("its size is unknown")?)?;
-            target.context("its process has ended")?.memory()?.read_into(address, &mut bytes)?;
+            target.memory()?.read_into(address, &mut bytes)?;
             Ok(bytes)
         }
     };
@@ -67,6 +68,7 @@ pub fn parse<'a>(bytes: &'a [u8], code: &Code) -> Result<Elf<'a>> {
 pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet<u64>) -> Vec<(u64, Vec<u8>)> {
     let symbols = || elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text);
     let starts: BTreeSet<_> = symbols().map(|symbol| symbol.address()).collect();
+    let mut room = MAX_LISTED_BYTES;
     let function = |symbol: object::read::elf::ElfSymbol64<'a, '_, LittleEndian>| {
         let (start, section) = (symbol.address(), elf.section_by_index(symbol.section_index()?).ok()?);
         // Kernels that were written in assembly often state no size.
@@ -77,6 +79,7 @@ pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet
             return None;
         }
         let bytes = section.data_range(start, range.end - start).ok()??;
+        room = room.checked_sub(bytes.len())?;
         done.insert(range);
         Some((start, bytes.to_vec()))
     };

@@ -13,9 +13,10 @@ use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
     sync::{
         Arc,
-        mpsc::{self, Receiver, Sender},
+        mpsc::{self, Receiver, RecvTimeoutError, Sender},
     },
     thread,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Result, anyhow};
@@ -31,10 +32,10 @@ use crate::{
 
 const MAX_REMEMBERED_OFFSETS: usize = 1 << 20;
 const MAX_CACHED_BYTES: usize = 256 << 20;
+const FINISHING: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Disassembler {
-    /// Opened early, as that keeps a container's files in reach.
     targets: HashMap<ProcessId, Arc<Target>>,
     seen: FxHashSet<(CodeObjectId, u64)>,
     thread: Option<(Sender<Request>, Receiver<Row>)>,
@@ -57,9 +58,7 @@ struct Worker {
 impl Disassembler {
     pub fn add(&mut self, row: &Row) {
         match row {
-            &Row::Sampling(Sampling::Begun { process, pid }) => {
-                self.targets.extend(Target::open(pid).map(|target| (process, target.into())));
-            }
+            Row::Sampling(Sampling::Reached { process, target }) => _ = self.targets.insert(*process, target.clone()),
             Row::Sampling(Sampling::Samples(Samples { process, code: Some(code), samples, .. })) => {
                 if self.seen.len() >= MAX_REMEMBERED_OFFSETS {
                     self.seen.clear();
@@ -81,9 +80,19 @@ impl Disassembler {
         self.thread.iter().flat_map(|(_, rows)| rows.try_iter()).collect()
     }
 
-    /// Waits for the rest. Each step of the work has a deadline.
-    pub fn finish(self) -> impl Iterator<Item = Row> {
-        self.thread.map(|(_, rows)| rows).into_iter().flatten()
+    /// Waits for the rest.
+    pub fn finish(self) -> Vec<Row> {
+        let Some(rows) = self.thread.map(|(_, rows)| rows) else { return Vec::new() };
+        let (deadline, mut rest) = (Instant::now() + FINISHING, Vec::new());
+        loop {
+            match rows.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(row) => rest.push(row),
+                Err(RecvTimeoutError::Disconnected) => return rest,
+                Err(RecvTimeoutError::Timeout) => break,
+            }
+        }
+        rest.push(Row::Remark("Some samples have no instructions, as disassembling them took too long.".into()));
+        rest
     }
 }
 

@@ -11,10 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal, raise};
 use tempfile::TempDir;
 
-use crate::record::SudoUser;
-
-/// A database, and the files that SQLite keeps beside it.
-const ENDINGS: [&str; 4] = ["", "-wal", "-shm", "-journal"];
+use crate::{record::SudoUser, rocpd::files_of};
 
 pub struct Output {
     path: PathBuf,
@@ -36,11 +33,11 @@ impl Output {
         );
         let claimed = match files {
             Some(files) => files.iter().map(|file| path.join(file)).collect(),
-            None => with_endings(path).to_vec(),
+            None => files_of(path).to_vec(),
         };
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let inputs: Vec<_> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
-        let files = inputs.iter().flat_map(|input| with_endings(input));
+        let files = inputs.iter().flat_map(|input| files_of(input));
         let folders = inputs.iter().flat_map(|input| input.ancestors().filter(|_| is_folder).map(Path::to_owned));
         let inputs: Vec<_> = files.chain(folders).filter_map(|input| identity(&input)).collect();
         for old in claimed.iter().filter(|old| old.symlink_metadata().is_ok()) {
@@ -145,12 +142,4 @@ fn hand_over(path: &Path, owner: &SudoUser) {
 
 fn exists(path: &Path) -> String {
     format!("{} exists; choose another name with -o, or replace it with --force", path.display())
-}
-
-fn with_endings(path: &Path) -> [PathBuf; 4] {
-    ENDINGS.map(|ending| {
-        let mut name = path.as_os_str().to_owned();
-        name.push(ending);
-        name.into()
-    })
 }

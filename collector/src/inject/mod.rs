@@ -46,10 +46,11 @@ const NO_REPLY: u8 = 0xff;
 #[error("it has no HSA runtime that gpu-trace knows")]
 pub struct NoRuntime;
 
-/// Leaves the agent dormant in the process.
-pub fn inject(target: &Target) -> Result<()> {
+/// Leaves the agent dormant in the process. In one that `is_starting`, every thread may be busy for a while.
+pub fn inject(target: &Target, is_starting: bool) -> Result<()> {
     let earlier: Vec<_> = memfds(target, stub::MEMFD_NAME)?.iter().map(inode).collect();
-    start_loader(target).map_err(|error| if error.is::<Forbidden>() { why_forbidden(target) } else { error })?;
+    start_loader(target, if is_starting { LOADING } else { SEARCH })
+        .map_err(|error| if error.is::<Forbidden>() { why_forbidden(target) } else { error })?;
 
     let is_new = |memfd: &File| !earlier.contains(&inode(memfd));
     let memfd = wait_for(target, SEARCH * 3, || Ok(memfds(target, stub::MEMFD_NAME)?.into_iter().find(is_new)))?;
@@ -88,7 +89,7 @@ fn wait_for<T>(target: &Target, limit: Duration, mut look: impl FnMut() -> Resul
     }
 }
 
-fn start_loader(target: &Target) -> Result<()> {
+fn start_loader(target: &Target, search: Duration) -> Result<()> {
     let status = target.read("status")?;
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
     ensure!(!field("State:").starts_with('T'), "it is stopped; continue it with `kill -CONT`");
@@ -123,7 +124,7 @@ fn start_loader(target: &Target) -> Result<()> {
 
     let (start, mut obstacle) = (Instant::now(), anyhow!("each is busy, or waits in a call that a signal may end"));
     let mut is_checked = false;
-    let sent = wait_for(target, SEARCH, || {
+    let sent = wait_for(target, search, || {
         match (!is_checked).then(|| seccomp::check(target)).transpose() {
             Err(error) if error.is::<stop::Missed>() => return Ok(None),
             checked => is_checked = checked.map(|_| true)?,

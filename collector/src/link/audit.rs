@@ -9,17 +9,25 @@ const LIMITS: [(Kind, u32, &str); 3] = [
     (Kind::CodeObject, 1 << 20, "it has loaded more than 1,048,576 code objects"),
     (Kind::Kernel, 1 << 22, "it has more than 4,194,304 kernels"),
 ];
+const MAX_NOTICES: u32 = 50;
 const MAX_NAME_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub struct Audit {
     counts: [u32; LIMITS.len()],
     name_bytes: usize,
+    notices: u32,
     /// Why one of the process's queues has gone without GPU times.
     pub untimed_queue: Option<&'static str>,
 }
 
 impl Audit {
+    /// One process must not use up the recording's remarks.
+    pub fn admits_notice(&mut self) -> bool {
+        self.notices = self.notices.saturating_add(1);
+        self.notices <= MAX_NOTICES
+    }
+
     /// An error says which limit the process has passed.
     pub fn admit(&mut self, kind: Kind, bytes: &[u8]) -> Result<(), &'static str> {
         let is_unstamped = || Finish::read_from_bytes(bytes).is_ok_and(|it| it.outcome == Outcome::NotStamped as u64);

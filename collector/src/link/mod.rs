@@ -201,7 +201,8 @@ impl Link {
                 return Ok(Drained::Broken(excess));
             }
             match kind {
-                Kind::Notice => events.notice(pid, bytes),
+                Kind::Notice if self.audit.admits_notice() => events.notice(pid, bytes),
+                Kind::Notice => {}
                 _ => events.record_bytes(Source::Agent, pid, kind, bytes),
             }
         }

@@ -20,7 +20,7 @@ use crate::{
     row::{GpuId, KernelId, LaunchOutcome, ProcessId, QueueId, Row},
 };
 
-/// Of 8 bytes each. With this many held, a reading keeps only the sum of its instances. At twice that it is lost.
+/// Of 8 bytes each. With this many held for a process, a reading keeps only the sum of its instances. At twice that it is lost.
 const MAX_HELD_WORDS: usize = 4 << 20;
 /// Roughly what holding anything costs, besides its numbers.
 const OVERHEAD_WORDS: usize = 16;
@@ -33,7 +33,6 @@ pub struct Counters {
     events: Vec<(usize, usize, Event)>,
     gpus: FxHashMap<GpuId, Arc<Properties>>,
     processes: FxHashMap<ProcessId, Process>,
-    held_words: usize,
     /// By what each is about, and its reason.
     remarked: HashSet<(String, &'static str)>,
 }
@@ -45,6 +44,7 @@ struct Process {
     kernel_names: FxHashMap<KernelId, Arc<str>>,
     iterations: FxHashMap<Arc<str>, u64>,
     launches: FxHashMap<(QueueId, u64), Launch>,
+    held_words: usize,
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ impl Counters {
         let &(schedule, position, event) = self.events.get(event as usize)?;
         let counts = words(counts).map(|count| count as f64).collect();
         let counts = Values::new(xccs as usize, instances as usize, counts)?;
-        let (plan, is_tight) = (self.plan.clone(), self.held_words > MAX_HELD_WORDS);
+        let (plan, is_tight) = (self.plan.clone(), self.processes.get(&process)?.held_words > MAX_HELD_WORDS);
         let launch = self.hold(process, queue, index, weight(&counts))?;
         launch.schedule = schedule;
         let counted = launch.open.entry((pass, position)).or_default();
@@ -97,7 +97,8 @@ impl Counters {
             let before = launch.words;
             launch.close_pass(&plan, (pass, position), is_tight);
             let after = launch.words;
-            self.held_words = self.held_words + after - before;
+            let held_words = &mut self.processes.get_mut(&process)?.held_words;
+            *held_words = *held_words + after - before;
         }
         Some(())
     }
@@ -113,14 +114,14 @@ impl Counters {
     }
 
     fn hold(&mut self, process: ProcessId, queue: u64, index: u64, words: usize) -> Option<&mut Launch> {
-        let process = self.processes.get_mut(&process).filter(|_| self.held_words < 2 * MAX_HELD_WORDS)?;
+        let process = self.processes.get_mut(&process).filter(|process| process.held_words < 2 * MAX_HELD_WORDS)?;
         let &(queue, gpu) = process.queues.get(&queue)?;
         let gpu = gpu.and_then(|gpu| self.gpus.get(&gpu));
         let new = || Launch { gpu: gpu.cloned().unwrap_or_default(), ..Launch::default() };
         let launch = process.launches.entry((queue, index)).or_insert_with(new);
         let words = words + if launch.words == 0 { 2 * OVERHEAD_WORDS } else { 0 };
         launch.words += words;
-        self.held_words += words;
+        process.held_words += words;
         Some(launch)
     }
 
@@ -133,7 +134,9 @@ impl Counters {
             Row::Kernel(kernel) => {
                 self.processes.entry(kernel.process).or_default().kernel_names.insert(kernel.id, kernel.name.clone());
             }
-            Row::Dispatch(dispatch) if self.held_words > 0 => {
+            Row::Dispatch(dispatch)
+                if self.processes.get(&dispatch.thread.process).is_some_and(|it| it.held_words > 0) =>
+            {
                 let process = dispatch.thread.process;
                 let name = self.processes.get(&process).and_then(|it| it.kernel_names.get(&dispatch.kernel)).cloned();
                 let place = (dispatch.queue, dispatch.packet_index);
@@ -148,10 +151,7 @@ impl Counters {
                     self.remark(subject, why, format!("has no times, and so keeps no counters: {why}"), rows);
                 }
             }
-            Row::ProcessEnd(end) => {
-                let launches = self.processes.remove(&end.id).unwrap_or_default().launches;
-                self.held_words -= launches.values().map(|launch| launch.words).sum::<usize>();
-            }
+            Row::ProcessEnd(end) => _ = self.processes.remove(&end.id),
             _ => {}
         }
     }
@@ -163,8 +163,9 @@ impl Counters {
         name: &str,
         rows: &mut Vec<Row>,
     ) -> Option<Measurement> {
-        let mut launch = self.processes.get_mut(&process)?.launches.remove(&at)?;
-        self.held_words -= launch.words;
+        let process = self.processes.get_mut(&process)?;
+        let mut launch = process.launches.remove(&at)?;
+        process.held_words -= launch.words;
         launch.close(&self.plan);
         for (counter, why) in launch.failures {
             self.remark(format!("Counter {counter}"), "", format!("has no value: {why}"), rows);

@@ -25,6 +25,7 @@ use self::{output::Output, process::Process};
 use crate::{
     event::{Event, Loss},
     row::{Row, Thread},
+    sampling::rows::Sampling,
 };
 
 /// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
@@ -47,6 +48,11 @@ impl Merge {
         match event {
             Event::Started { info, gpus } => {
                 _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
+            }
+            Event::Reached(target) => {
+                if let Some(process) = processes.get(&target.pid()) {
+                    output.push(Row::Sampling(Sampling::Reached { process: process.id, target }));
+                }
             }
             Event::Linked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(true)),
             Event::Unlinked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(false)),

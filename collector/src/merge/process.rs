@@ -102,7 +102,7 @@ impl Process {
             (Agent, Kind::Published) => {
                 let published: gpu_trace_common::sampling::Published = body(bytes)?;
                 let queue = self.queues.get_mut(&published.queue)?;
-                self.samples.published(&published, queue.gpu?, queue.launch(published.index)?, output)?;
+                self.samples.published(&published, queue.gpu?, queue.launch(published.index)?)?;
             }
             (Agent, Kind::Samples | Kind::Flushed) => {
                 let gpu = self.gpu_at(GpuAddress::read_from_prefix(bytes).ok()?.0, output);
@@ -216,7 +216,9 @@ fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Outpu
     // The partitions of one GPU may share its slot.
     let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);
     let listed = gpus.iter().max_by_key(likeness).filter(|gpu| likeness(gpu) != (false, false));
-    let unlisted = GpuInfo { node: address.node, index: address.node, target: "unknown".into(), pci_device_id: 0 };
+    // Each stays for the whole recording, and a process can name any number of them.
+    let node = address.node.min(u8::MAX.into());
+    let unlisted = GpuInfo { node, index: node, target: "unknown".into(), pci_device_id: 0 };
     let id = output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), user);
     listed.inspect(|gpu| output.counters.describe(id, &gpu.properties));
     id

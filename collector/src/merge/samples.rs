@@ -73,11 +73,11 @@ impl Samples {
         self.code.insert(load_base, load_size, code.into());
     }
 
-    pub fn published(&mut self, record: &Published, gpu: GpuId, launch: &Launch, output: &mut Output) -> Option<()> {
+    pub fn published(&mut self, record: &Published, gpu: GpuId, launch: &Launch) -> Option<()> {
         let (kernel, dispatch) = launch.kernel?;
         let run = Run { dispatch, stack_id: launch.stack_id, kernel, pass: 0 };
         let code = self.code.get_mut(launch.dispatch.kernel_object).map(|(code, _)| code.clone());
-        self.runs(gpu, output).published(record, Origin { run, tid: launch.tid, code });
+        self.runs(gpu).published(record, Origin { run, tid: launch.tid, code });
         Some(())
     }
 
@@ -102,7 +102,7 @@ impl Samples {
                 if let count @ 1.. = Flushed::read_from_bytes(bytes).ok()?.lost {
                     output.push(Row::Lost { cause: rows::LOSS, count });
                 }
-                Held::Flush(self.runs(gpu, output).flushed())
+                Held::Flush(self.runs(gpu).flushed())
             }
             _ => return None,
         };
@@ -111,10 +111,7 @@ impl Samples {
         Some(())
     }
 
-    fn runs(&mut self, gpu: GpuId, output: &mut Output) -> &mut Runs<Origin> {
-        if self.gpus.is_empty() {
-            output.push(Row::Sampling(Sampling::Begun { process: self.process, pid: self.pid }));
-        }
+    fn runs(&mut self, gpu: GpuId) -> &mut Runs<Origin> {
         self.gpus.entry(gpu).or_default()
     }
 
@@ -137,7 +134,7 @@ impl Samples {
     fn release_oldest(&mut self, output: &mut Output) {
         match self.held.pop_front() {
             Some((_, gpu, Held::Samples(method, samples))) => self.place(gpu, method, &samples, output),
-            Some((_, gpu, Held::Flush(flush))) => self.runs(gpu, output).retire(flush),
+            Some((_, gpu, Held::Flush(flush))) => self.runs(gpu).retire(flush),
             None => {}
         }
     }

@@ -67,6 +67,18 @@ pub struct Target {
     _mounts: Option<File>,
 }
 
+impl std::fmt::Debug for Target {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "process {}", self.pid)
+    }
+}
+
+impl PartialEq for Target {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Target {
     pub fn open(pid: u32) -> Result<Self> {
         let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;

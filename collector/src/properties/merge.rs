@@ -6,6 +6,7 @@ use proptest::{collection::vec, prelude::*};
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::{
+    counters::{Group, Library, Name, Plan, Request},
     event::{Event, Events, Source},
     merge::Merge,
     report::Summary,
@@ -155,6 +156,9 @@ proptest! {
         parts in vec(any_part(), 0..40),
     ) {
         let mut events = Events::default();
+        let group = Group { names: Name::all_in("SQ_WAVES L2CacheHit", "--pmc"), ..Group::default() };
+        let plan = Plan::new(&Request { groups: vec![group] }, &Library::default(), &["gfx90a".into()]);
+        events.push(Event::Counting(plan.unwrap().into()));
         [PID, OTHER_PID].into_iter().for_each(|pid| start(&mut events, pid));
         for (kind, words) in forged {
             for length in (4..=size_of_val(&words)).step_by(4) {

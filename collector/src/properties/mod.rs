@@ -7,7 +7,7 @@ mod ring;
 
 use proptest::test_runner::{Config, RngSeed};
 
-fn seeded(cases: u32) -> Config {
+pub fn seeded(cases: u32) -> Config {
     let (given, is_given) = (Config::default(), |variable| std::env::var_os(variable).is_some());
     Config {
         cases: if is_given("PROPTEST_CASES") { given.cases } else { cases },

@@ -11,18 +11,21 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use gpu_trace_common::settings::Settings;
+use procfs::process::Process;
 
 use crate::{
     event::Events,
     inject::{NoRuntime, inject},
     link::{Link, library::LIBRARY_NAME},
     outside::Target,
-    tracees::{Instance, Tracees},
+    tracees::{Instance, Life, Tracees, life_of},
 };
 
 /// How long a recording's start waits for its first agents. Slower ones join later.
 const PATIENCE: Duration = Duration::from_secs(4);
 const WAKING: Duration = Duration::from_secs(2);
+/// A process may also live on without its main thread.
+const EXITING: Duration = Duration::from_secs(3);
 const WAY_OUT: &str = "start it with `gpu-trace run`, which needs no injection";
 
 #[derive(Clone, Copy)]
@@ -69,6 +72,9 @@ impl Attacher {
             let (settings, first_answer) = (self.settings.clone(), self.first_answer.clone());
             let attach = move || {
                 let mut link = reach(instance.pid, policy, is_late);
+                if link.is_err() {
+                    outwait_exit(instance.pid);
+                }
                 // This overlaps with loading eBPF. Once that runs, `merge` must hear of an agent before it records.
                 if let (Ok(Some(link)), false) = (&mut link, is_late) {
                     link.start(&settings, false);
@@ -122,6 +128,16 @@ impl Attacher {
     }
 }
 
+/// Nothing can be done with a process on its way out, and that is not worth a word.
+fn outwait_exit(pid: u32) {
+    const PF_EXITING: u32 = 4;
+    let (Ok(process), start) = (Process::new(pid as i32), Instant::now()) else { return };
+    let is_exiting = || process.stat().is_ok_and(|stat| stat.flags & PF_EXITING != 0);
+    while is_exiting() && life_of(&process) != Life::Over && start.elapsed() < EXITING {
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
 /// A process that `is_late` has only just begun to use the GPU.
 fn reach(pid: u32, policy: Policy, is_late: bool) -> Result<Option<Link>> {
     let target = Target::open(pid).map_err(|_| anyhow!("we may not look into it; use sudo"))?;
@@ -135,7 +151,7 @@ fn reach(pid: u32, policy: Policy, is_late: bool) -> Result<Option<Link>> {
     };
     match Link::find(&target, Duration::from_secs(seconds))? {
         Some(link) => Ok(Some(link)),
-        None if policy.may_inject => match inject(&target) {
+        None if policy.may_inject => match inject(&target, is_late) {
             Ok(()) => Link::find(&target, WAKING)?.context("its agent has not started").map(Some),
             Err(error) if error.is::<NoRuntime>() && !policy.expects_agents => Ok(None),
             Err(error) if error.is::<NoRuntime>() => Err(error),

@@ -12,9 +12,7 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
 use super::user::SudoUser;
-
-/// The database, and the files that SQLite keeps beside it.
-const SUFFIXES: [&str; 4] = ["", "-wal", "-shm", "-journal"];
+use crate::rocpd::files_of;
 
 /// A new, empty file. Unless it is kept, everything goes back to how it was.
 pub struct Claim {
@@ -83,12 +81,8 @@ impl Claim {
     }
 
     /// Each one's name while it is set aside, and its path.
-    fn files(&self) -> [(String, PathBuf); 4] {
-        SUFFIXES.map(|suffix| {
-            let mut path = self.path.clone().into_os_string();
-            path.push(suffix);
-            (format!("old{suffix}"), path.into())
-        })
+    fn files(&self) -> Vec<(PathBuf, PathBuf)> {
+        files_of(Path::new("old")).into_iter().zip(files_of(&self.path)).collect()
     }
 
     pub fn path(&self) -> &Path {

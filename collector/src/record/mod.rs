@@ -13,6 +13,7 @@ mod signals;
 mod sink;
 mod sources;
 mod user;
+mod weight;
 
 use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, sync::Arc, time::Duration};
 

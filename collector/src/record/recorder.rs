@@ -97,6 +97,6 @@ fn write(
     }
     // A recording whose rows ended early must not be marked complete.
     merger.join().map_err(|_| failure("merger"))?;
-    let _ = disassembler.finish().try_for_each(|row| sink.add(&row).map(|()| announcer.add(&row)));
+    let _ = disassembler.finish().iter().try_for_each(|row| sink.add(row).map(|()| announcer.add(row)));
     sink.finish()
 }

@@ -12,17 +12,19 @@ use nix::sys::{
     statvfs::statvfs,
 };
 
-use super::{Plan, recorder::Stopped};
+use super::{Plan, recorder::Stopped, weight};
 use crate::{
     event::now,
     report::{Summary, counted},
     rocpd::{self, Header, Writer},
-    row::Row,
+    row::{LaunchOutcome, Row},
+    sampling::rows::Sampling,
 };
 
-const ROWS_PER_SIZE_CHECK: u64 = 64;
-/// What the rows that the writer holds back, and the last ones, may add to the file.
+/// What the last rows may add to the file, as each table grows by whole pages.
 const LAST_BYTES: u64 = 160 << 10;
+/// Samples leave this part of `--max-size` for their instructions, which come later.
+const LISTINGS_PART: u64 = 16;
 /// Enough for one small transaction.
 const RESERVE_BYTES: usize = 96 << 10;
 
@@ -35,7 +37,9 @@ pub struct Sink {
     outlasts_the_file: bool,
     /// Keeps room on the disk, to say in the file what a full one has cost.
     reserve: Option<File>,
-    rows: u64,
+    /// The size of the file at the last commit, and the most that rows have added since.
+    bytes: u64,
+    has_reached_limit: bool,
     /// Of the rows so far, and of those that are committed.
     all: Count,
     safe: Count,
@@ -52,12 +56,13 @@ struct Count {
 
 impl Sink {
     pub fn create(file: &Path, header: &Header, plan: &Plan) -> Result<Self> {
-        let writer = Ok(Writer::create(file, header).map_err(|error| with_cause(error, file))?);
+        let writer = Writer::create(file, header).map_err(|error| with_cause(error, file))?;
+        let (bytes, writer) = (writer.bytes()?, Ok(writer));
         let reserve = tempfile::tempfile_in(folder_of(file)).ok();
         let reserve = reserve.filter(|mut reserve| reserve.write_all(&[0xff; RESERVE_BYTES]).is_ok());
-        let (summary, rows, all, safe) = Default::default();
+        let (summary, has_reached_limit, all, safe) = Default::default();
         let (path, max_size, outlasts_the_file) = (file.to_owned(), plan.max_size, !plan.command.is_empty());
-        Ok(Self { path, writer, summary, max_size, outlasts_the_file, reserve, rows, all, safe })
+        Ok(Self { path, writer, summary, max_size, outlasts_the_file, reserve, bytes, has_reached_limit, all, safe })
     }
 
     pub fn summary(&self) -> &Summary {
@@ -65,15 +70,12 @@ impl Sink {
     }
 
     pub fn add(&mut self, row: &Row) -> Result<(), Stopped> {
-        self.rows += 1;
-        // A launch belongs with the dispatch before it.
-        if self.rows >= ROWS_PER_SIZE_CHECK && !matches!(row, Row::Launch(_)) {
-            self.check_size()?;
+        if let Some(limit) = self.max_size.filter(|_| self.writer.is_ok()) {
+            self.make_room(row, limit)?;
         }
         match row {
             Row::Lost { count, .. } => self.all.lost = self.all.lost.saturating_add(*count),
-            Row::Dispatch(_) | Row::Launch(_) | Row::Remark(_) => {}
-            _ => self.all.others += 1,
+            _ => self.all.others += weight::records(row),
         }
         self.summary.add(row);
         self.write(|writer| writer.write(row))
@@ -81,21 +83,33 @@ impl Sink {
 
     pub fn commit(&mut self) -> Result<(), Stopped> {
         self.write(Writer::commit)?;
-        if self.writer.is_ok() {
-            self.safe = self.count();
+        if let Ok(writer) = &self.writer {
+            (self.safe, self.bytes) = (self.count(), writer.bytes().unwrap_or(self.bytes));
         }
-        self.check_size()
+        Ok(())
     }
 
     fn count(&self) -> Count {
         Count { kernels: self.summary.totals().kernels, ..self.all }
     }
 
-    fn check_size(&mut self) -> Result<(), Stopped> {
-        self.rows = 0;
-        let (Some(limit), Ok(writer)) = (self.max_size, &self.writer) else { return Ok(()) };
-        if writer.bytes().is_ok_and(|bytes| bytes + LAST_BYTES < limit) {
+    fn make_room(&mut self, row: &Row, limit: u64) -> Result<(), Stopped> {
+        let spared = if matches!(row, Row::Sampling(Sampling::Samples(_))) { limit / LISTINGS_PART } else { 0 };
+        let needed = weight::bytes(row);
+        // A launch belongs with the dispatch before it.
+        let fits = |bytes| {
+            bytes + needed + spared + LAST_BYTES < limit
+                || matches!(row, Row::Launch(it) if it.outcome == LaunchOutcome::Timed)
+        };
+        if !fits(self.bytes) {
+            self.commit()?;
+        }
+        if fits(self.bytes) {
+            self.bytes += needed;
             return Ok(());
+        }
+        if std::mem::replace(&mut self.has_reached_limit, true) {
+            return Err(Stopped);
         }
         let remark = format!("The recording has ended at its --max-size of {}.", counted(limit, "byte"));
         log::warn!("{remark}");

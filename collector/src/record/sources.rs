@@ -274,7 +274,8 @@ impl Sources {
         }
         self.tracees.end_all(now(), &mut self.events);
         let _ = recorder.send(self.findings.add_to(self.events.take())).await;
-        [self.tracees.refusal.take(), self.events.failure.take()]
+        let is_measuring = self.settings.counters.is_on() || self.settings.is_sampling();
+        [self.tracees.refusal.take(), self.events.failure.take().filter(|_| is_measuring)]
     }
 
     async fn wait_for_agents(&self, to_leave: &[State], deadline: Instant) {

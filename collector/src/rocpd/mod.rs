@@ -26,6 +26,15 @@ pub use reader::{Reader, TableSet};
 pub use sql::{span, text};
 pub use writer::Writer;
 
+/// A database, and the files that SQLite keeps beside it.
+pub fn files_of(database: &std::path::Path) -> [std::path::PathBuf; 4] {
+    ["", "-wal", "-shm", "-journal"].map(|ending| {
+        let mut name = database.as_os_str().to_owned();
+        name.push(ending);
+        name.into()
+    })
+}
+
 /// The `category` of each kind of event. AMD's `rocpd summary` needs an underscore in each.
 pub mod category {
     pub const DISPATCH: &str = "KERNEL_DISPATCH";

@@ -34,7 +34,7 @@ impl SampleTables {
         row: &Sampling,
     ) -> Result<()> {
         match row {
-            Sampling::Begun { .. } => Ok(()),
+            Sampling::Reached { .. } => Ok(()),
             Sampling::Samples(samples) => self.add_samples(tables, catalog, timeline, samples),
             Sampling::Listing { code, instructions } => add_listing(tables, *code, instructions),
         }

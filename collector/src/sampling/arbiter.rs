@@ -101,6 +101,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::properties::seeded(256))]
+
         #[test]
         fn nobody_else_is_at_work_while_one_counts(steps in prop::collection::vec((0..3usize, 0..8u8), 0..200)) {
             with_claims(3, |claims| {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::row::{CodeObjectId, CodeObjectInfo, DispatchId, GpuId, KernelId, ProcessId, StackId};
+use crate::{
+    outside::Target,
+    row::{CodeObjectId, CodeObjectInfo, DispatchId, GpuId, KernelId, ProcessId, StackId},
+};
 
 /// The cause under which lost samples are counted.
 pub const LOSS: &str = "PC samples came faster than they could be read";
@@ -42,10 +45,10 @@ pub const STALL_REASONS: [&str; 10] = [
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Sampling {
-    /// The process is about to be sampled.
-    Begun {
+    /// Where the process's code can be read, with its own rights.
+    Reached {
         process: ProcessId,
-        pid: u32,
+        target: Arc<Target>,
     },
     Samples(Samples),
     /// Whole functions that have samples. It may come after its process's end.

@@ -33,9 +33,6 @@ pub enum Ending {
 pub struct Kernel {
     /// Dispatches that start.
     pub count: Count,
-    /// Dispatches that are submitted and never start.
-    #[serde(default)]
-    pub queued: usize,
     pub grid: [u32; 3],
     pub workgroup: [u32; 3],
     pub waves: u32,

@@ -14,6 +14,8 @@ use crate::{
 
 /// How much is remembered of ranges that threads have left. A launch may be reported long after its call.
 const HISTORY_BYTES: usize = 16 << 20;
+/// Above what [`Lasting`] admits. Only forged numbers, which replace each other there, reach it.
+const MAX_OPEN_BYTES: usize = 32 << 20;
 const BYTES_PER_ENTRY: usize = 128;
 
 #[derive(Default)]
@@ -27,6 +29,7 @@ pub struct Markers {
     /// Those numbers, oldest first, and how much each takes.
     history: VecDeque<(u32, usize)>,
     history_bytes: usize,
+    open_bytes: usize,
 }
 
 struct Ranges {
@@ -65,6 +68,7 @@ impl Markers {
                 starter.map_or(Vec::new(), |tid| self.leave(tid, |range| !range.is_pushed && range.key == key))
             }
         };
+        self.open_bytes -= ended.iter().map(|range| BYTES_PER_ENTRY + range.text.len()).sum::<usize>();
         for call in ended.into_iter().filter_map(|range| lasting.take(range.stack_id)) {
             output.push(Row::Call(Call { end: time, ..call }));
         }
@@ -78,7 +82,10 @@ impl Markers {
             }
             Marking::Pop | Marking::Stop => {}
             Marking::Push | Marking::Start => {
-                if lasting.begin(call(if is_pushed { "roctxThreadRangeA" } else { "roctxProcessRangeA" }), output) {
+                if lasting.begin(call(if is_pushed { "roctxThreadRangeA" } else { "roctxProcessRangeA" }), output)
+                    && self.open_bytes < MAX_OPEN_BYTES
+                {
+                    self.open_bytes += BYTES_PER_ENTRY + text.len();
                     self.starters.extend((!is_pushed).then_some((key, tid)));
                     let ranges = self.threads.entry(tid).or_insert(Ranges { latest: number, open: Vec::new() });
                     ranges.open.push(Range { is_pushed, key, stack_id, text });
