@@ -85,10 +85,10 @@ impl Kernels {
         }
     }
 
-    pub fn symbol_of(&self, kernel_object: u64, link: &Link) -> Option<Vec<u8>> {
+    pub fn ask<R>(&self, kernel_object: u64, link: &Link, question: impl FnOnce(&LoadedKernel) -> R) -> Option<R> {
         self.find_old_code(kernel_object, link);
         let code = lock(&self.code);
-        Some(code.range(..=kernel_object).next_back()?.1.kernels.get(&kernel_object)?.0.symbol.clone())
+        Some(question(&code.range(..=kernel_object).next_back()?.1.kernels.get(&kernel_object)?.0))
     }
 
     /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.

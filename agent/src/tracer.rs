@@ -79,23 +79,31 @@ impl Tracer {
     }
 
     /// Records the dispatch that the gate holds at `index` as launched, and puts a barrier that does nothing in its slot.
-    /// Returns the signal that [`Self::complete`] must be given, or `None` if the dispatch is no longer held.
-    pub fn withdraw(&mut self, index: u64) -> Option<Option<Signal>> {
+    /// Returns the signals that [`Self::complete`] must be given, or `None` if the dispatch is no longer held.
+    pub fn withdraw(&mut self, index: u64) -> Option<[Option<Signal>; 2]> {
         let is_held = self.doubt.is_none() && self.gate.as_mut()?.withdraw(index);
         is_held.then(|| {
-            let signal = self.trace(&self.queue.packet(index), index, index);
-            if let Some((gate, own)) = self.gate.as_ref().zip(signal.filter(|&signal| !self.in_flight.owns(signal))) {
+            let mut packet = self.queue.packet(index);
+            // One that counts other work too cannot hold its times, so it borrows another for them.
+            let shared = Signal::completed_by(&packet).filter(|&it| !self.in_flight.owns(it) && it.value() != 1);
+            if let Some(shared) = shared {
+                self.agent.watches.settle(shared, Some(Outcome::SharedSignal));
+                packet.completion_signal = 0;
+            }
+            let signal = self.trace(&packet, index, index);
+            let own = shared.or(signal.filter(|&signal| !self.in_flight.owns(signal)));
+            if let Some((gate, own)) = self.gate.as_ref().zip(own) {
                 gate.will_complete(own);
             }
             self.queue.write(index, Packet { header: BARRIER_AND.into(), ..Packet::new_zeroed() }.isolated());
-            signal
+            [signal, shared]
         })
     }
 
     /// Ends a withdrawn dispatch, as the device would have.
-    pub fn complete(&mut self, signal: Option<Signal>, ticks: [u64; 2]) {
+    pub fn complete(&mut self, signals: [Option<Signal>; 2], ticks: [u64; 2]) {
         if self.gate.as_mut().is_some_and(|gate| std::mem::take(&mut gate.is_fenced)) {
-            signal.inspect(|signal| signal.complete(ticks));
+            signals.into_iter().flatten().for_each(|signal| signal.complete(ticks));
         }
     }
 }

@@ -39,7 +39,8 @@ pub fn install(tables: &mut Tables) {
     tables.replace(FILL, fill);
 }
 
-/// `start` is given the signals to wait for. It is called now or, while kernels are measured, once they have fired.
+/// `start` is given the signals to wait for. It is called now or, while kernels are measured, once they have fired. The
+/// program can then no longer hear of a refusal and try another way, as HIP does, so `otherwise` does that.
 ///
 /// # Safety
 ///
@@ -49,6 +50,7 @@ unsafe fn submit(
     (count, after): (u32, *const Signal),
     done: Option<Signal>,
     start: impl Fn(u32, *const Signal) -> Status + Copy + Send + 'static,
+    otherwise: impl FnOnce(u32, *const Signal) -> Option<Status> + Send + 'static,
 ) -> Status {
     let managed = agent::with(|agent| {
         let done = done.filter(|_| (count == 0) == after.is_null())?;
@@ -56,8 +58,19 @@ unsafe fn submit(
         agent.timeline.copies.begin(agent, transfer, done);
         // SAFETY: the caller's promise.
         let after = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(after, count as usize) } };
-        agent.measuring.copy(after, done, move |after| {
-            start(after.len() as u32, if after.is_empty() { std::ptr::null() } else { after.as_ptr() })
+        agent.measuring.copy(after, done, move |after, is_late| {
+            let (count, after) = (after.len() as u32, if after.is_empty() { std::ptr::null() } else { after.as_ptr() });
+            let status = start(count, after);
+            if status == SUCCESS || !is_late {
+                return status;
+            }
+            let status = otherwise(count, after).unwrap_or(status);
+            if status != SUCCESS {
+                agent
+                    .link
+                    .report_inability("its runtime refused a copy that had been put off, so it may hang or go wrong");
+            }
+            status
         })
     });
     let status = managed.flatten().unwrap_or_else(|| start(count, after));
@@ -83,9 +96,9 @@ unsafe extern "C" fn copy(
 ) -> Status {
     // SAFETY: the program's own arguments, which must stay valid until the copy ends.
     unsafe {
-        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, move |count, after| {
-            ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done)
-        })
+        let start =
+            move |count, after| ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done);
+        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, start, |_, _| None)
     }
 }
 
@@ -103,9 +116,13 @@ unsafe extern "C" fn copy_on_engine(
 ) -> Status {
     // SAFETY: as in `copy`.
     unsafe {
-        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, move |count, after| {
+        let start = move |count, after| {
             ASYNC_COPY_ON_ENGINE.original()(to, to_agent, from, from_agent, bytes, count, after, done, engine, force)
-        })
+        };
+        // gfx90a keeps its first engine for uploads, and HIP asks for a download on whichever its stream last used.
+        let on_any_engine =
+            move |count, after| Some(ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done));
+        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, start, on_any_engine)
     }
 }
 
@@ -135,12 +152,34 @@ unsafe extern "C" fn copy_rectangle(
         Transfer { to: end(to, direction == DEVICE_TO_HOST), from: end(from, direction == HOST_TO_DEVICE), bytes };
     // SAFETY: as in `copy`.
     unsafe {
-        submit(transfer, (count, after), done, move |count, after| {
+        let start = move |count, after| {
             let [to_offset, from_offset, extent] = extents.each_ref().map(Option::as_ref);
             let copy = COPY_RECTANGLE.original();
             copy(to.as_ref(), to_offset, from.as_ref(), from_offset, extent, gpu, direction, count, after, done)
-        })
+        };
+        // Only a copy engine takes rectangles, and those can be switched off.
+        let by_rows = move |count, _| {
+            let ([to_offset, from_offset, extent], done) = (extents, done.filter(|_| count == 0)?);
+            let status = copy_rows((to?, to_offset?), (from?, from_offset?), extent?);
+            (status == SUCCESS).then(|| done.decrement());
+            Some(status)
+        };
+        submit(transfer, (count, after), done, start, by_rows)
     }
+}
+
+/// # Safety
+///
+/// Both rectangles are memory of the program's, which it wants copied.
+unsafe fn copy_rows(to: (Pitched, Extent), from: (Pitched, Extent), [bytes, rows, slices]: Extent) -> Status {
+    let copy = |(y, z): (u32, u32)| {
+        let [to, from] = [to, from].map(|([address, row, slice], [left, top, front])| {
+            address + left as usize + (top + y) as usize * row + (front + z) as usize * slice
+        });
+        // SAFETY: the caller's promise.
+        unsafe { COPY_NOW.original()(to, from, bytes as usize) }
+    };
+    (0..slices).flat_map(|z| (0..rows).map(move |y| (y, z))).map(copy).find(|&it| it != SUCCESS).unwrap_or(SUCCESS)
 }
 
 unsafe extern "C" fn copy_now(to: usize, from: usize, bytes: usize) -> Status {

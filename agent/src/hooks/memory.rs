@@ -20,6 +20,7 @@ const MAP_GRAPHICS: Entry<unsafe extern "C" fn(u32, Any, i32, u32, Any, *mut usi
     Entry::new(AMD, 25);
 const IPC_CREATE: Entry<unsafe extern "C" fn(usize, usize, Any) -> Status> = Entry::new(AMD, 30);
 const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, usize, u32, Any, *mut usize) -> Status> = Entry::new(AMD, 31);
+const VALUE_POINTER: Entry<unsafe extern "C" fn(Any, *mut usize) -> Status> = Entry::new(AMD, 45);
 const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> = Entry::new(AMD, 46);
 /// The two frees, then unlocking, unmapping a graphics buffer, and detaching.
 const RELEASE: [Entry<Releasing>; 5] =
@@ -57,6 +58,7 @@ pub fn install(tables: &mut Tables) {
     tables.replace(MAP_GRAPHICS, map_graphics);
     tables.replace(IPC_CREATE, ipc_create);
     tables.replace(IPC_ATTACH, ipc_attach);
+    tables.replace(VALUE_POINTER, value_pointer);
     tables.replace(SVM_SET, svm_set);
     let releases = [release::<0>, release::<1>, release::<2>, release::<3>, release::<4>];
     RELEASE.into_iter().zip(releases).for_each(|(entry, hook)| tables.replace(entry, hook));
@@ -198,6 +200,11 @@ unsafe extern "C" fn export_dmabuf<const VARIANT: usize>(
     // SAFETY: as in `allocate`.
     let call = || unsafe { EXPORT_DMABUF[VARIANT].original()(address, bytes, file, offset, flags) };
     noted_between_replays(call, |inventory| inventory.exported(address))
+}
+
+unsafe extern "C" fn value_pointer(signal: Any, address: *mut usize) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe { noted(|| VALUE_POINTER.original()(signal, address), |inventory| inventory.exposed(*address)) }
 }
 
 unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, count: usize) -> Status {

@@ -40,7 +40,8 @@ impl Sieve {
     }
 
     /// The runtime's regions must stay allocated for as long as the result lives. With no answer, all are the program's.
-    pub fn sift(&mut self, all: Regions) -> HostMemory {
+    pub fn sift(&mut self, mut all: Regions, arguments: Range<usize>) -> HostMemory {
+        claim_those_named(&mut all, arguments);
         if self.is_overdue && self.answers.try_recv().is_err() {
             return HostMemory(all);
         }
@@ -49,6 +50,19 @@ impl Sieve {
         self.is_overdue = answer.is_err();
         HostMemory(answer.unwrap_or(all))
     }
+}
+
+/// HIP gives a kernel some buffers of its own, such as the one for a buffered `printf`.
+fn claim_those_named(regions: &mut Regions, arguments: Range<usize>) {
+    let holds_them = |region: &Range<usize>| region.start <= arguments.start && arguments.end <= region.end;
+    if !regions.iter().any(|(region, pinning)| pinning.locks == 0 && holds_them(region)) {
+        return;
+    }
+    // SAFETY: see `sift`. They stay as they are until their kernel has ended.
+    let bytes = unsafe { std::slice::from_raw_parts(arguments.start as *const u8, arguments.len()) };
+    let words = || bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes);
+    let named = regions.iter_mut().filter(|(region, _)| !holds_them(region) && words().any(|it| region.contains(&it)));
+    named.for_each(|(_, pinning)| pinning.by = None);
 }
 
 impl HostMemory {

@@ -85,6 +85,12 @@ impl Inventory {
         }
     }
 
+    /// A signal's value, which kernels can now write to as they do to any host memory.
+    pub fn exposed(&mut self, address: usize) {
+        let kind = Kind::Host(Pinning { locks: 0, by: None });
+        self.regions.insert(address, Region { bytes: size_of::<i64>(), kind, hazard: None });
+    }
+
     pub fn attached(&mut self, address: usize) {
         self.regions
             .insert(address, Region { bytes: 1, kind: Kind::Foreign, hazard: Some(Shortfall::SharedWithProcess) });

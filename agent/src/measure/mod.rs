@@ -30,17 +30,19 @@ use self::{
 };
 use crate::{
     agent::{self, Agent},
-    hsa::{self, Gpu, SUCCESS, Signal, Status, aqlprofile::Library},
+    hsa::{self, Gpu, LoadedKernel, SUCCESS, Signal, Status, aqlprofile::Library},
     os,
     sync::lock,
 };
 use gpu_trace_common::{
+    aql::Packet,
     counters::{LARGE_BAR_VARIABLE, Settings as CounterSettings, Shortfall},
     link::HURRY,
     settings::Settings,
 };
 use std::{
     env,
+    ops::Range,
     sync::{
         Arc, Mutex, Once,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -157,7 +159,7 @@ impl Measuring {
         &self,
         after: &[Signal],
         done: Signal,
-        start: impl FnOnce(&[Signal]) -> Status + Send + 'static,
+        start: impl FnOnce(&[Signal], bool) -> Status + Send + 'static,
     ) -> Option<Status> {
         let campaign = self.campaign()?;
         campaign.traffic.copy(after, done, start, &campaign.uses).or_else(|| {
@@ -173,6 +175,9 @@ impl Measuring {
             && destroys
         {
             campaign.uses.forget(signal);
+        }
+        if destroys {
+            self.note(|inventory| inventory.released(signal.value_address()));
         }
     }
 
@@ -224,8 +229,18 @@ impl Campaign {
     }
 
     fn choose(&self, kernel_object: u64) -> Choice {
-        let symbol = self.agent.kernels.symbol_of(kernel_object, &self.agent.link);
+        let symbol = self.agent.kernels.ask(kernel_object, &self.agent.link, |kernel| kernel.symbol.clone());
         lock(&self.selector).choose(symbol.unwrap_or_default())
+    }
+
+    /// Empty for HIP's own copies and fills, which are given its staging buffers.
+    fn arguments(&self, packet: &Packet) -> Range<usize> {
+        let bytes = |kernel: &LoadedKernel| match kernel.symbol.starts_with(b"__amd_rocclr_") {
+            true => 0,
+            false => kernel.record.descriptor.kernarg_bytes as usize,
+        };
+        let start = packet.kernarg_address as usize;
+        start..start + self.agent.kernels.ask(packet.kernel_object, &self.agent.link, bytes).unwrap_or(0)
     }
 
     fn footprint(&self, gpu: Gpu) -> Result<Footprint, Shortfall> {

@@ -94,7 +94,7 @@ impl<'a> Measurement<'a> {
         turn.prepare(first.wants_samples)?;
 
         let withdrawn = self.traced.doorbell.with_device(|tracer| tracer.withdraw(index));
-        let signal = withdrawn.flatten().ok_or(Shortfall::Stopped)?;
+        let signals = withdrawn.flatten().ok_or(Shortfall::Stopped)?;
         let run = Run { queue, index, pass: 0 };
         let Some(ticks) = self.run_passes(kit, &mut turn, schedule, first, saved, run) else {
             return Ok(Shortfall::Stopped);
@@ -104,7 +104,7 @@ impl<'a> Measurement<'a> {
         let measured = Measured { queue, index, shortfall, saved_on_device, saved_on_host };
         agent.link.send(&measured, self.durations.as_bytes());
         drop(turn);
-        self.traced.doorbell.with_device(|tracer| tracer.complete(signal, ticks));
+        self.traced.doorbell.with_device(|tracer| tracer.complete(signals, ticks));
         Ok(self.shortfall)
     }
 
@@ -114,7 +114,7 @@ impl<'a> Measurement<'a> {
         self.station.leak().map_or(Ok(()), Err)?;
         let snapshot = Snapshot::prepare(*gpu, footprint.device, store)?;
         kit.lane.flush_caches();
-        let host = kit.sieve.sift(footprint.host);
+        let host = kit.sieve.sift(footprint.host, campaign.arguments(&self.candidate.packet));
         self.station.wait_for(|| kit.lane.has_flushed().then_some(())).ok_or(Shortfall::Stopped)?;
         let is_whole = snapshot.save(kit.copied);
         let is_saved = self.wait_for_copies(kit).ok_or(Shortfall::Stopped)? && is_whole;

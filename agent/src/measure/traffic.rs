@@ -10,7 +10,8 @@ use crate::{
 };
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-type Start = Box<dyn FnOnce(&[Signal]) -> Status + Send>;
+/// Is given the signals to wait for, and whether it has been put off.
+type Start = Box<dyn FnOnce(&[Signal], bool) -> Status + Send>;
 
 #[derive(Default)]
 pub struct Traffic {
@@ -79,7 +80,7 @@ impl Traffic {
         self: &Arc<Self>,
         after: &[Signal],
         done: Signal,
-        start: impl FnOnce(&[Signal]) -> Status + Send + 'static,
+        start: impl FnOnce(&[Signal], bool) -> Status + Send + 'static,
         uses: &Uses,
     ) -> Option<Status> {
         let mut state = lock(&self.state);
@@ -89,7 +90,7 @@ impl Traffic {
         }
         state.visitors += 1;
         drop(state);
-        Some(Visit(self.clone()).start(done, || start(after), uses))
+        Some(Visit(self.clone()).start(done, || start(after, false), uses))
     }
 
     /// Starts the copies whose turn has come. Returns whether any is left.
@@ -102,7 +103,7 @@ impl Traffic {
             let Deferred { after, done, start } = state.deferred.remove(next);
             state.visitors += 1;
             drop(state);
-            if Visit(self.clone()).start(done, || start(&after), uses) != SUCCESS {
+            if Visit(self.clone()).start(done, || start(&after, true), uses) != SUCCESS {
                 // As the runtime reports a copy that fails after its call has returned.
                 done.set(-1);
             }

@@ -20,6 +20,7 @@ use crate::{
 pub struct Findings {
     feed: Feed,
     stall: Duration,
+    may_replay: bool,
     /// The process and cause of each of the monitor's open incidents.
     incidents: HashMap<u64, (u32, Cause)>,
     /// The ids of such queues, by pid.
@@ -27,9 +28,10 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn start(options: MonitorOptions) -> Result<Self> {
+    pub fn start(options: MonitorOptions, may_replay: bool) -> Result<Self> {
         Ok(Self {
             stall: options.stall,
+            may_replay,
             feed: Feed::start(options, true)?,
             incidents: HashMap::new(),
             over_advanced: HashMap::new(),
@@ -72,13 +74,23 @@ impl Findings {
         remarks
     }
 
+    /// The agent holds one queue back, while its own moves on.
+    fn is_replaying(&self, evidence::Process { queues, .. }: &evidence::Process) -> bool {
+        let is_held = |queue: &evidence::Queue| queue.published.is_some_and(|published| published < queue.write_index);
+        let moves = |queue: &evidence::Queue| Duration::from_millis(queue.still_ms) < self.stall / 2;
+        self.may_replay && queues.iter().any(is_held) && queues.iter().any(moves)
+    }
+
     fn incident(&mut self, news: inspect::Event) -> Option<Event> {
         match news {
             inspect::Event::Began(incident) => {
-                let Incident { id, verdict, .. } = *incident;
+                let Incident { id, verdict, evidence } = *incident;
                 let finding = verdict.findings.first()?;
                 let pid = *finding.pids.iter().find(|&&pid| self.feed.follows(pid))?;
                 let is_over_advance = finding.kind == diagnose::Kind::DoorbellOverAdvance;
+                if !is_over_advance && evidence.processes.iter().any(|process| self.is_replaying(process)) {
+                    return None;
+                }
                 let cause = if is_over_advance { Cause::OverAdvance } else { Cause::Stall(id) };
                 self.incidents.insert(id, (pid, cause));
                 let since = now().saturating_sub(self.stall.as_nanos() as u64);

@@ -96,7 +96,7 @@ impl Sources {
             rounds: scout.filter(|_| !whole_node).map(Scout::keep_looking).transpose()?,
             have_all_ended: false,
             tracees,
-            findings: Findings::start(plan.monitor.clone())?,
+            findings: Findings::start(plan.monitor.clone(), plan.settings.may_replay())?,
             leases,
             paging: Paging::start(plan.settings.timeline.wanted, &mut events)?,
             events,
@@ -221,7 +221,7 @@ impl Sources {
         self.attacher
             .iter_mut()
             .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
-        self.leases.tend(&self.tracees);
+        self.leases.tend(&self.tracees, &mut self.events);
         Ok(())
     }
 

@@ -184,6 +184,20 @@ static bool dependents() {
   return ends_as(x, 3) && ends_as(x + COUNT, 1) && host[0] == 3;
 }
 
+// Up, step and down on one stream. gfx90a refuses the engine that HIP first asks for to copy down.
+static bool pipeline() {
+  constexpr size_t ROW = 4096, ROWS = 16;
+  unsigned *x = device_zeros(ROW * ROWS), *host = host_zeros(ROW * ROWS);
+  hipStream_t stream = new_stream();
+  for (int i = 0; i < 3; i++) {
+    CHECK(hipMemcpyAsync(x, host, ROW * ROWS * 4, hipMemcpyHostToDevice, stream));
+    launch_step(x, stream);
+    if (i == 1) CHECK(hipMemcpy2DAsync(host, ROW * 4, x, ROW * 4, ROW * 2, ROWS, hipMemcpyDeviceToHost, stream));
+    else CHECK(hipMemcpyAsync(host, x, ROW * ROWS * 4, hipMemcpyDeviceToHost, stream));
+  }
+  return ends_as(x, 3) && host[0] == 3;
+}
+
 // Prints the nanoseconds between events around one launch, and between those that another carries itself.
 static bool events() {
   unsigned *x = device_zeros(COUNT);
@@ -241,6 +255,15 @@ static bool registered() {
   CHECK(hipHostRegister(x, 4096, hipHostRegisterMapped));
   CHECK(hipHostGetDevicePointer(&alias, x, 0));
   return stepped_thrice((unsigned *)alias);
+}
+
+static bool signalled() {
+  unsigned *value;
+  CHECK(hipExtMallocWithFlags((void **)&value, 8, hipMallocSignalMemory));
+  *value = 0;
+  for (int i = 0; i < 3; i++) step<<<1, 1>>>(value);
+  CHECK(hipDeviceSynchronize());
+  return *value == 3;
 }
 
 static bool managed() {
@@ -327,6 +350,7 @@ int main(int argc, char **argv) {
       {"events", events}, {"gpus", two_gpus}, {"growing", growing}, {"registered", registered}, {"managed", managed},
       {"exported", exported}, {"peer", peer}, {"collective", collective}, {"masked", masked}, {"together", together},
       {"serving", serving}, {"printing", printing}, {"cooperative", cooperative}, {"resetting", resetting},
+      {"pipeline", pipeline}, {"signalled", signalled},
       {"large", [&] { return large(int_arg(argc, argv, 2, 0)); }},
       {"indirect", [] { return through_a_stored_pointer(device_zeros(COUNT)); }},
       {"host", [] { return through_a_stored_pointer(host_zeros(COUNT)); }},

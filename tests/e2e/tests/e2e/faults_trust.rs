@@ -122,6 +122,10 @@ fn root_follows_no_planted_link(bench: &Bench) {
             fs::remove_file(bench.path(name)).unwrap();
         }
     }
+    fs::create_dir(bench.path("folder")).unwrap();
+    symlink("folder", bench.path("out")).unwrap();
+    lchown(bench.path("out"), Some(Command::NOBODY), None).unwrap();
+    assert!(gpu_trace("record --no-ebpf -d out -- true").exits_with(2).stderr.contains("another user's link"));
     let contents = ["precious", "empty", "absent"].map(|name| fs::read_to_string(bench.path(name)).ok());
     assert_eq!(contents, [Some("precious".into()), Some(String::new()), None]);
 }

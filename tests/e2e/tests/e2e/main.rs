@@ -9,6 +9,7 @@ mod dump;
 mod dump_cases;
 mod dump_stage;
 mod faults_hosts;
+mod faults_measuring;
 mod faults_storage;
 mod faults_trust;
 mod harness;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
     dump::add(&mut suite);
     dump_cases::add(&mut suite);
     faults_hosts::add(&mut suite);
+    faults_measuring::add(&mut suite);
     faults_storage::add(&mut suite);
     faults_trust::add(&mut suite);
     harness::add(&mut suite);

@@ -19,7 +19,7 @@ pub fn add(suite: &mut Suite) {
     // What `streams` and `uploads` write would be undone if they ran during a replay, or if HIP had the CPU write it.
     // `dependents` would deadlock a replay that waited for all that has been submitted.
     let memory = ["variables", "indirect", "pooled", "mapped", "scratch"];
-    for scenario in memory.into_iter().chain(["graph", "streams", "uploads", "dependents"]) {
+    for scenario in memory.into_iter().chain(["graph", "streams", "uploads", "dependents", "pipeline"]) {
         simulated(
             suite.add_named(format!("{scenario} are replayed"), move |bench| _ = is_replayed(bench, scenario, "")),
         );
@@ -32,6 +32,7 @@ pub fn add(suite: &mut Suite) {
     for (scenario, device, reason) in [
         ("host", "", "host memory that the GPU can reach changed"),
         ("registered", "", "host memory that the GPU can reach changed"),
+        ("signalled", "", "host memory that the GPU can reach changed"),
         ("managed", "", "memory that the GPU can reach"),
         ("exported", "", "shares GPU memory with another"),
         ("peer", "--gpus 2", "shares memory between GPUs"),
@@ -46,6 +47,10 @@ pub fn add(suite: &mut Suite) {
     simulated(suite.add(without_room_a_kernel_runs_once));
     simulated(suite.add(a_kernel_prints_once));
     simulated(suite.add(a_reset_during_a_replay_goes_through));
+    simulated(suite.add(copies_need_no_copy_engine));
+    simulated(suite.add(kernels_that_share_a_signal_keep_their_counters));
+    simulated(suite.add(a_long_replay_is_no_stall));
+    simulated(suite.add(ranks_with_filters_are_warned));
     simulated(suite.add(passes_are_not_taken_for_launches));
     simulated(suite.add(events_time_one_run));
     simulated(suite.add(two_gpus_replay_at_once));
@@ -122,6 +127,39 @@ fn without_room_a_kernel_runs_once(bench: &Bench) {
 fn a_kernel_prints_once(bench: &Bench) {
     let finished = replay(bench, COUNTERS, "printing").run().success();
     assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
+    let buffered = record(bench, &format!("--no-ebpf {COUNTERS}"), "buffered_printf").run().success();
+    assert_eq!(buffered.stdout, "said 7\n");
+}
+
+fn copies_need_no_copy_engine(bench: &Bench) {
+    let (_, truth) = outcome(bench, replay(bench, COUNTERS, "pipeline").env("HSA_ENABLE_SDMA", "0"));
+    assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
+}
+
+fn kernels_that_share_a_signal_keep_their_counters(bench: &Bench) {
+    let command = record(bench, "--no-ebpf --pmc SQ_WAVES", "doorbell_corners shared-signal");
+    let (recording, truth) = outcome(bench, command);
+    let runs = truth.finished.iter().filter(|run| run.kernel.is_some()).count();
+    assert!(runs > 1);
+    assert_eq!([recording.count("kernels"), recording.count("counters_collection")], [runs; 2]);
+}
+
+fn a_long_replay_is_no_stall(bench: &Bench) {
+    let collector = replay(bench, &format!("{ENDLESS} --stall 1s"), "serving").spawn();
+    let has_lasted = |runs: &[&Dispatch]| runs.iter().map(|run| duration(run)).sum::<u64>() > 2_500_000_000;
+    collector.wait_until("a long replay", || has_lasted(&steps(&collector.truth().unwrap())));
+    collector.signal(Signal::SIGINT);
+    let truth = collector.wait().success().truth.unwrap();
+    // A pass that a busy machine draws out does look like a stall.
+    let is_steady = steps(&truth).windows(2).all(|runs| runs[1].end_ns.unwrap() - runs[0].start_ns < 500_000_000);
+    assert!(!is_steady || Recording::open(bench.path(FILE)).findings().is_empty());
+}
+
+fn ranks_with_filters_are_warned(bench: &Bench) {
+    let record = bench.on_device(bench.gpu_trace()).args(["record", "--no-ebpf", "--pmc", "SQ_WAVES"]);
+    let ranks = ["--kernel-include-regex=step", "--", "sh", "-c", r#""$0" serving & "$0" serving"#];
+    let collector = record.args(ranks).arg(bench.app("replay")).spawn();
+    collector.wait_for_output("share a GPU, so counts may include");
 }
 
 fn a_reset_during_a_replay_goes_through(bench: &Bench) {
