@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fmt, ops::Range, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use cpp_demangle::DemangleOptions;
+use gpu_trace_common::names::WithSuffixes;
 use object::{
     LittleEndian as LE, Pod,
     elf::{self, Dyn64, FileHeader64, ProgramHeader64, Sym64},
@@ -107,7 +108,7 @@ pub fn demangle(mangled: &str, options: &DemangleOptions) -> Option<String> {
     // Without its prefix, a C name such as `f` would be taken for a type.
     let symbol = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok())??;
     let mut name = Bounded(String::new());
-    symbol.structured_demangle(&mut name, options).ok().map(|()| name.0)
+    symbol.structured_demangle(&mut name, options).ok().map(|()| WithSuffixes(&name.0).to_string())
 }
 
 /// Things at ranges of addresses. The runtime reuses the addresses of what it unloads, so the newest holds.

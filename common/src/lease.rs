@@ -64,7 +64,7 @@ impl<'a> Leases<'a> {
     }
 
     /// For one thread of the agent at a time.
-    pub fn add(self, address: GpuAddress) -> Option<Claim<'a>> {
+    pub fn claim(self, address: GpuAddress) -> Option<Claim<'a>> {
         let claim = self.all().find(|claim| claim.device() == 0)?;
         // Release: pairs with the load in `device`.
         claim.device.store(device_at(address), Release);
@@ -74,7 +74,7 @@ impl<'a> Leases<'a> {
 
 impl Claim<'_> {
     pub fn device(self) -> u64 {
-        // Acquire: pairs with the store in `add`.
+        // Acquire: pairs with the store in `claim`.
         self.device.load(Acquire)
     }
 

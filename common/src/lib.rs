@@ -13,6 +13,8 @@ pub mod hsa;
 pub mod lease;
 #[cfg(not(target_arch = "bpf"))]
 pub mod link;
+#[cfg(not(target_arch = "bpf"))]
+pub mod names;
 pub mod probe;
 pub mod record;
 #[cfg(not(target_arch = "bpf"))]

@@ -1,6 +1,9 @@
 //! Which dispatches the user wants measured.
 
-use gpu_trace_common::counters::{Settings, unpadded};
+use gpu_trace_common::{
+    counters::{Settings, unpadded},
+    names::WithSuffixes,
+};
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
@@ -51,7 +54,9 @@ impl Selector {
 fn demangled(symbol: &str) -> String {
     let mangled = symbol.strip_suffix(".kd").unwrap_or(symbol);
     let parsed = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok()).flatten();
-    parsed.and_then(|symbol| symbol.demangle().ok()).unwrap_or_else(|| mangled.into())
+    parsed
+        .and_then(|symbol| symbol.demangle().ok())
+        .map_or_else(|| mangled.into(), |name| WithSuffixes(&name).to_string())
 }
 
 #[cfg(test)]

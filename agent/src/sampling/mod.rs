@@ -120,7 +120,7 @@ impl Sampling {
             machine: Machine::default(),
             samples: api.is_some(),
             spares_replay: settings.spares_replay != 0,
-            claim: if *has_counters { Some(Leases(agent.link.leases()).add(gpu.address())?) } else { None },
+            claim: if *has_counters { Some(Leases(agent.link.leases()).claim(gpu.address())?) } else { None },
             awaits_lease: false.into(),
             has_been_refused: false.into(),
         });

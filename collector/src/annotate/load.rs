@@ -103,8 +103,8 @@ impl Group {
     fn kernel(self, name: &str, pid: i64, listings: &Listings) -> Kernel {
         let mut instructions = BTreeMap::new();
         for (&offset, counts) in &self.counts {
-            if !instructions.contains_key(&offset) {
-                instructions.insert(offset, None);
+            if let std::collections::btree_map::Entry::Vacant(unlisted) = instructions.entry(offset) {
+                unlisted.insert(None);
                 instructions
                     .extend(listings.function_at(counts.code, offset).into_iter().map(|it| (it.offset, Some(it))));
             }

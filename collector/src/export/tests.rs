@@ -8,7 +8,7 @@ use super::*;
 use crate::{report::Summary, rocpd::fixture::*};
 
 fn export(recording: &Recording, format: Format, redact: bool) -> PathBuf {
-    let files = &[recording.path.clone()];
+    let files = std::slice::from_ref(&recording.path);
     let path = recording.folder.path().join(format!("{format:?}-{redact}"));
     let output = Output::claim(&path, format.files(), files, false).unwrap();
     super::write(&Request { files, format, schema: None, redact }, &output).unwrap();

@@ -26,7 +26,7 @@ impl Rights {
         let status = process.status()?;
         Ok(match status.ruid {
             0 if status.capeff & DAC_OVERRIDE != 0 => Self::Ours,
-            uid => Self::User { uid, gid: status.rgid, groups: status.groups.iter().map(|&it| it as u32).collect() },
+            uid => Self::User { uid, gid: status.rgid, groups: status.groups },
         })
     }
 

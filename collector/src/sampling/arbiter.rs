@@ -70,7 +70,7 @@ mod tests {
     fn with_claims(count: usize, test: impl FnOnce(&[(Claimant, Claim)])) {
         let words: Vec<_> = (0..LEASE_WORDS).map(|_| AtomicU64::new(0)).collect();
         let address = GpuAddress { node: 1, pci_domain: 0, pci_location: 0 };
-        test(&(0..count).map(|index| ((7, index), Leases(&words).add(address).unwrap())).collect::<Vec<_>>());
+        test(&(0..count).map(|index| ((7, index), Leases(&words).claim(address).unwrap())).collect::<Vec<_>>());
     }
 
     #[test]
