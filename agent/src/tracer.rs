@@ -114,15 +114,15 @@ impl Device for Tracer {
     }
 
     fn read_index(&self) -> u64 {
-        self.queue.read_index()
+        self.queue.indices().read()
     }
 
     fn write_index(&self) -> u64 {
-        self.queue.write_index()
+        self.queue.indices().write()
     }
 
     fn set_write_index(&self, index: u64) {
-        self.queue.set_write_index(index);
+        self.queue.indices().set_write(index);
     }
 
     fn ring(&self, value: u64) {

@@ -30,7 +30,7 @@ fn move_index(
         // Nothing may fail after the operation, which would then be repeated.
         let tid = agent.thread_id();
         traced.reap_if_intercepted();
-        traced.doorbell.look_for_bypass(queue.read_index(), queue.write_index());
+        traced.doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         let old = operation(&traced.doorbell);
         if let Some(new) = new(old) {
             traced.owners.claim(old..new, tid, cause::current());
@@ -55,7 +55,7 @@ extern "C" fn cas_write_index(queue: Queue, expected: u64, new: u64) -> u64 {
 extern "C" fn load_write_index(queue: Queue) -> u64 {
     let real = || queue.write_index();
     let load = |doorbell: &Doorbell<Tracer>| {
-        doorbell.look_for_bypass(queue.read_index(), queue.write_index());
+        doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         doorbell.update(|_| None, real)
     };
     agent::with(|agent| Some(load(&agent.queues.find(queue)?.doorbell))).flatten().unwrap_or_else(real)

@@ -6,11 +6,12 @@ use gpu_trace_common::{
     hsa::Queue as Layout,
 };
 use std::{
+    mem::offset_of,
     num::NonZeroUsize,
     ptr,
     sync::atomic::{
-        AtomicU16,
-        Ordering::{Acquire, Release},
+        AtomicU16, AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
     },
 };
 
@@ -18,6 +19,36 @@ use std::{
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Queue(pub(super) NonZeroUsize);
+
+/// The words that the device shares, unless another tool has put itself between.
+#[derive(Clone, Copy)]
+pub struct HardwareIndices(Queue);
+
+impl HardwareIndices {
+    fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        // SAFETY: the queue is live, and every `hsa_queue_t` starts an `amd_queue_t`.
+        let word = || unsafe { AtomicU64::from_ptr((self.0.address() + offset) as *mut u64) };
+        table::ARE_INDICES_PLAIN.load(Relaxed).then(word)
+    }
+
+    pub fn read(self) -> u64 {
+        // Acquire: pairs with the device's write, after which it is done with those slots.
+        self.word(Layout::READ_INDEX_OFFSET as usize).map_or_else(|| self.0.read_index(), |word| word.load(Acquire))
+    }
+
+    pub fn write(self) -> u64 {
+        // Acquire: pairs with the store in `set_write`, and with the runtime's.
+        self.word(offset_of!(Layout, write_index)).map_or_else(|| self.0.write_index(), |word| word.load(Acquire))
+    }
+
+    pub fn set_write(self, index: u64) {
+        match self.word(offset_of!(Layout, write_index)) {
+            // Release: pairs with the device's read, and follows the packets.
+            Some(word) => word.store(index, Release),
+            None => self.0.set_write_index(index),
+        }
+    }
+}
 
 /// Reads one of the fields that never change.
 macro_rules! fixed {
@@ -104,6 +135,11 @@ impl Queue {
 
     pub fn set_write_index(self, index: u64) {
         table::STORE_WRITE_INDEX[0].original()(self, index);
+    }
+
+    /// For a hardware queue; of any other they are only a hint. The launch path uses its indices seven times, and a call costs many times as much as a load.
+    pub fn indices(self) -> HardwareIndices {
+        HardwareIndices(self)
     }
 
     pub fn ring(self, value: u64) {

@@ -9,7 +9,7 @@ use std::{
     mem::transmute_copy,
     ops::Range,
     sync::atomic::{
-        AtomicUsize,
+        AtomicBool, AtomicUsize,
         Ordering::{Relaxed, SeqCst},
     },
 };
@@ -43,6 +43,8 @@ const BEFORE_ENGINES_IN_ORDER: usize = 47;
 
 /// Written before the hooks that use them are put in the tables.
 static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] = [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
+/// No tool beneath us stands in for a queue's indices. It is set before any hook, as the originals are.
+pub(super) static ARE_INDICES_PLAIN: AtomicBool = AtomicBool::new(false);
 
 /// The live tables, and the hooks that calls through them reach.
 pub struct Tables {
@@ -128,6 +130,10 @@ impl Tables {
                 }
             }
         }
+        let has_tool = self.has_tool_beneath(LOAD_READ_INDEX)
+            || self.has_tool_beneath(LOAD_WRITE_INDEX[0])
+            || self.has_tool_beneath(STORE_WRITE_INDEX[0]);
+        ARE_INDICES_PLAIN.store(!has_tool, Relaxed);
     }
 
     /// Does nothing if this runtime lacks the entry, or if it has its hook already.

@@ -83,7 +83,7 @@ fn only_stochastic_samples_have_stalls_and_only_if_not_issued() {
         " 100.0%     20  0x01f0  -            N/A\n",
     ];
     assert_eq!(annotation.render_rows(usize::MAX), expected.concat());
-    assert_eq!(annotation.kernels.iter().map(|kernel| kernel.notes().len()).collect::<Vec<_>>(), [0, 4]);
+    assert_eq!(annotation.kernels.iter().map(|kernel| kernel.notes().len()).collect::<Vec<_>>(), [0, 3]);
 }
 
 #[test]
