@@ -82,6 +82,8 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
         .args([subcommand, "--release", "--target", TARGET, "-Zbuild-std=core"])
         .env("CARGO_TARGET_DIR", target_folder())
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        // `.ci/run` sets it, and the object must not change with it.
+        .env_remove("CARGO_PROFILE_RELEASE_OPT_LEVEL")
         .env("RUSTC_BOOTSTRAP", "1")
         .env("RUSTC_WRAPPER", env::current_exe()?)
         .env(WRAPPER_VARIABLE, "1")

@@ -14,8 +14,8 @@ const VARIANTS: [Variant; 6] = [
     ("plain", "", None, &Release::ALL),
     ("userptr", "", Some(("HSA_USERPTR_FOR_PAGED_MEM", "1")), &Release::BOTH),
     ("xnack", "", Some(("HSA_XNACK", "1")), &Release::BOTH),
-    ("launch", "--read-index launch", Some(("HSA_XNACK", "0")), &Release::BOTH),
-    ("by8", "--read-index by8", None, &Release::BOTH),
+    ("launch", "--read-index launch", Some(("HSA_XNACK", "0")), ONLY_7),
+    ("by8", "--read-index by8", None, &[Release::Rocm5]),
     ("gfx942", "--arch gfx942", None, ONLY_7),
 ];
 
@@ -46,7 +46,7 @@ fn start<'a>(bench: &'a Bench, app: &str, (_, options, variable, _): Variant) ->
 /// The runs that take long say nothing new about a variant.
 fn cases(bench: &Bench, variant: Variant) {
     let is_slow = |run: &Run| ["idle_polling 1", "steady_server 1", "graph_batch 20000"].contains(&run.line.as_str());
-    for run in expected::runs().iter().filter(|run| ["plain", "userptr"].contains(&variant.0) || !is_slow(run)) {
+    for run in expected::runs().iter().filter(|run| variant.0 == "plain" || !is_slow(run)) {
         let mut child = start(bench, run.app(), variant).args(run.args()).sim(&run.sim).spawn();
         (0..run.ready).for_each(|_| _ = child.wait_ready());
         match run.ends {

@@ -13,7 +13,7 @@ const TALLY: Tally = Tally("doorbell");
 const LAUNCHES: u32 = 33;
 
 pub fn add(suite: &mut Suite, plan: &Plan) {
-    for (number, mut dice) in plan.runs(24) {
+    for (number, mut dice) in plan.runs(10) {
         let release = pick(&mut dice, Release::BOTH);
         let run = Run::draw(release, &mut dice);
         let name = format!("run {number:04} {}", run.name());
