@@ -43,9 +43,13 @@ impl Background {
         }
     }
 
+    pub fn end_input(&mut self) {
+        drop(self.child.stdin.take());
+    }
+
     /// Like [`Self::finish`], after a Ctrl-C for `pid`. It is repeated, as bpftrace can miss one.
     pub fn interrupt(mut self, pid: u32) -> Result<String> {
-        drop(self.child.stdin.take());
+        self.end_input();
         let (start, mut due) = (Instant::now(), Duration::ZERO);
         while self.child.try_wait()?.is_none() {
             ensure!(due < PATIENCE, "process {pid} does not stop");
