@@ -27,13 +27,10 @@ pub fn assert_free(program: &Child, pid: u32) {
     };
     let is_free = |status: String| status.contains("TracerPid:\t0\n") && !status.to_lowercase().contains("state:\tt");
     program.wait_until("its threads' release", || statuses().all(is_free));
-    let finished = || program.truth().map(|truth| truth.finished.len());
-    if let Some(before) = finished() {
-        program.wait_until("further kernels", || {
-            // Reading the log takes far longer than the program does.
-            std::thread::sleep(std::time::Duration::from_millis(50));
-            finished() > Some(before + 4)
-        });
+    // The lines of some thirty kernels.
+    const FURTHER_BYTES: u64 = 16 << 10;
+    if let Some(before) = program.truth_bytes() {
+        program.wait_until("further kernels", || program.truth_bytes() > Some(before + FURTHER_BYTES));
     }
 }
 

@@ -76,6 +76,11 @@ impl Child {
         self.truth.as_deref().map(|log| Truth::parse(&read(log)))
     }
 
+    /// How long that log is. Unlike reading it, this takes no longer as a busy program makes it grow.
+    pub fn truth_bytes(&self) -> Option<u64> {
+        self.truth.as_deref().map(|log| log.metadata().map_or(0, |log| log.len()))
+    }
+
     pub fn is_running(&self) -> bool {
         self.ending().is_none()
     }

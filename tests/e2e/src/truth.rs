@@ -60,11 +60,10 @@ impl Truth {
     }
 
     fn add(&mut self, line: &str) -> serde_json::Result<()> {
-        let event: Value = serde_json::from_str(line)?;
-        match event["event"].as_str() {
-            Some("dispatch_start") => self.started.push(serde_json::from_value(event)?),
-            Some("dispatch") => self.finished.push(serde_json::from_value(event)?),
-            _ => self.other.push(event),
+        match line.split('"').nth(3) {
+            Some("dispatch_start") => self.started.push(serde_json::from_str(line)?),
+            Some("dispatch") => self.finished.push(serde_json::from_str(line)?),
+            _ => self.other.push(serde_json::from_str(line)?),
         }
         Ok(())
     }
