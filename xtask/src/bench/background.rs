@@ -43,13 +43,9 @@ impl Background {
         }
     }
 
-    pub fn end_input(&mut self) {
-        drop(self.child.stdin.take());
-    }
-
     /// Like [`Self::finish`], after a Ctrl-C for `pid`. It is repeated, as bpftrace can miss one.
     pub fn interrupt(mut self, pid: u32) -> Result<String> {
-        self.end_input();
+        drop(self.child.stdin.take());
         let (start, mut due) = (Instant::now(), Duration::ZERO);
         while self.child.try_wait()?.is_none() {
             ensure!(due < PATIENCE, "process {pid} does not stop");

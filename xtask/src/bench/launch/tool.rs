@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use xtask::places;
 
-use crate::bench::background::{Background, signal};
+use crate::bench::background::Background;
 use crate::bench::stage::{Stage, figures, gpu_trace, on_simulator};
 
 const RUNTIME: &str = "libhsa-runtime64.so.1";
@@ -42,11 +42,6 @@ pub fn bpftrace(stage: &Stage) -> Command {
     command
 }
 
-fn parent_of(pid: u32) -> Result<u32> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    Ok(status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap_or_default().trim().parse()?)
-}
-
 impl Tool {
     /// `program` is one of [`copy_with_runtime`]. It says that it is ready, and goes on when its input ends.
     pub fn run(self, stage: &Stage, program: &str, arguments: &[&str]) -> Result<String> {
@@ -63,14 +58,6 @@ impl Tool {
         let mut program = Background::start(command.arg(stage.file(program)).args(arguments), stage.file("program"))?;
         let pid = program.wait_for("READY ")?;
         let beside = self.start_beside(stage, &pid)?;
-        if matches!(self, Self::Record(options) if options.contains(&"--no-ebpf")) {
-            // The program has forked once. Its collector would share two cores with it, and the baseline has no such reader.
-            let collector = parent_of(parent_of(pid.parse()?)?)?;
-            signal(collector, "STOP")?;
-            program.end_input();
-            program.wait_for("launched=")?;
-            signal(collector, "CONT")?;
-        }
         let output = program.finish()?;
         let printed = beside.map(|tool| (tool.pid(), tool)).map(|(pid, tool)| tool.interrupt(pid)).transpose()?;
         self.check(&output, &printed.unwrap_or_default())?;
