@@ -209,7 +209,11 @@ fn only_probes_see_an_over_advance(bench: &Bench) {
     let watcher = job.watched("--json --probes --stall 60s");
     let saved = report(bench, &watcher.json(0));
     assert_eq!(saved.first("doorbell_over_advance")["certainty"], "proven");
-    saved.has("/findings/0/chain", &["with 7, while its write index was 4", "ring_from_here"]);
+    // Probes reach a runtime that nobody had loaded some milliseconds late, so the first seen is any of its twenty.
+    let summary = saved.first("doorbell_over_advance")["summary"].to_string();
+    let mut rings = (4..24).map(|index| format!("with {}, while its write index was {index}.", index + 3));
+    let ring = rings.find(|ring| summary.contains(ring)).expect(&summary);
+    saved.has("/findings/0/chain", &[ring.trim_end_matches('.'), "ring_from_here"]);
     watcher.line(1);
     without.end(Signal::SIGTERM, 0);
     assert_eq!(watcher.end(Signal::SIGTERM, 2).len(), 1);
