@@ -105,6 +105,7 @@ pub fn is_exiting() -> bool {
 }
 
 /// Runs `action`, if there is an agent. After `None`, a hook must do what the runtime would have done.
+#[inline(always)]
 pub fn with<R>(action: impl FnOnce(&'static Agent) -> R) -> Option<R> {
     // SAFETY: an agent is never freed. Acquire: pairs with the store in `start`.
     let agent = unsafe { AGENT.load(Acquire).as_ref() }?;
@@ -113,8 +114,7 @@ pub fn with<R>(action: impl FnOnce(&'static Agent) -> R) -> Option<R> {
     }
     let result = catch_unwind(AssertUnwindSafe(|| action(agent)));
     if result.is_err() {
-        agent.has_faulted.store(true, Relaxed);
-        let _ = catch_unwind(AssertUnwindSafe(|| agent.queues.hand_back(Some(Doubt::AgentFault))));
+        agent.give_up();
     }
     INSIDE.set(false);
     result.ok()
@@ -135,16 +135,25 @@ impl Agent {
         self.is_hooked_at_start.store(is_so, Relaxed);
     }
 
+    #[cold]
+    fn give_up(&self) {
+        self.has_faulted.store(true, Relaxed);
+        let _ = catch_unwind(AssertUnwindSafe(|| self.queues.hand_back(Some(Doubt::AgentFault))));
+    }
+
     pub fn has_faulted(&self) -> bool {
         self.has_faulted.load(Relaxed)
     }
 
     /// Makes system calls only the first time on each thread, in each recording.
+    #[inline(always)]
     pub fn thread_id(&self) -> u32 {
         let ((tid, named_in), session) = (THREAD.get(), self.session_number.load(Relaxed));
-        if tid != 0 && named_in == session {
-            return tid;
-        }
+        if tid != 0 && named_in == session { tid } else { self.introduce_thread(session) }
+    }
+
+    #[cold]
+    fn introduce_thread(&self, session: u16) -> u32 {
         let tid = os::thread_id();
         THREAD.set((tid, session));
         self.link.send(&ThreadName { tid, name: os::thread_name() }, &[]);

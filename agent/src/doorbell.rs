@@ -104,10 +104,11 @@ impl<D: Device> Doorbell<D> {
 
     /// Hands the queue back before a stale shadow gives out a slot that a producer has taken behind our back. The real
     /// indices must be loaded in this order.
+    #[inline(always)]
     pub fn look_for_bypass(&self, read_index: u64, write_index: u64) {
         let reserved = self.shadow.load(Acquire);
         if reserved & OFF == 0 && (write_index > reserved || read_index > write_index) {
-            self.in_force(&mut lock(&self.state));
+            self.is_in_force();
         }
     }
 
@@ -157,6 +158,7 @@ impl<D: Device> Doorbell<D> {
         state.publish(reserved.min(requested.max(state.overdue)), requested);
     }
 
+    #[inline(never)]
     pub fn is_in_force(&self) -> bool {
         self.in_force(&mut lock(&self.state)).is_some()
     }
@@ -172,6 +174,7 @@ impl<D: Device> Doorbell<D> {
     }
 
     /// The state and the shadow index, unless the queue has been handed back or now must be.
+    #[inline(always)]
     fn in_force<'a>(&self, state: &'a mut Option<State<D>>) -> Option<(&'a mut State<D>, u64)> {
         let reserved = self.shadow.load(Acquire);
         let state = state.as_mut().filter(|_| reserved & OFF == 0)?;
@@ -183,6 +186,7 @@ impl<D: Device> Doorbell<D> {
         Some((state, reserved))
     }
 
+    #[cold]
     fn switch_off(&self, state: &mut State<D>) -> bool {
         let reserved = self.shadow.fetch_or(OFF, AcqRel);
         if reserved & OFF != 0 {
@@ -198,6 +202,7 @@ impl<D: Device> Doorbell<D> {
 }
 
 impl<D: Device> State<D> {
+    #[inline(always)]
     fn publish(&mut self, end: u64, requested: u64) {
         // Until the device has consumed it, a slot still shows the valid header of the previous lap.
         let end = end.min(self.device.read_index().saturating_add(self.device.slots()));

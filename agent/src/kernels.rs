@@ -42,6 +42,11 @@ impl Described {
     pub fn new() -> Self {
         Self { loads: 0, kernel_objects: [0; _] }
     }
+
+    fn entry(&mut self, kernel_object: u64) -> &mut u64 {
+        // Descriptors are 64 bytes apart.
+        &mut self.kernel_objects[(kernel_object as usize >> 6) % 512]
+    }
 }
 
 impl Kernels {
@@ -92,23 +97,26 @@ impl Kernels {
     }
 
     /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.
+    #[inline(always)]
     pub fn describe(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
+        let is_known = described.loads == self.loads.load(Relaxed) && *described.entry(kernel_object) == kernel_object;
+        is_known || self.describe_anew(kernel_object, described, link)
+    }
+
+    #[cold]
+    fn describe_anew(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
         let loads = self.loads.load(Relaxed);
         if described.loads != loads {
             *described = Described { loads, ..Described::new() };
         }
-        // Descriptors are 64 bytes apart.
-        let remembered = &mut described.kernel_objects[(kernel_object as usize >> 6) % 512];
-        if *remembered != kernel_object {
-            self.find_old_code(kernel_object, link);
-            let mut code = lock(&self.code);
-            if code.range_mut(..=kernel_object).next_back().is_some_and(|(_, code)| !code.describe(kernel_object, link))
-            {
-                return false;
-            }
-            *remembered = kernel_object;
+        self.find_old_code(kernel_object, link);
+        let mut code = lock(&self.code);
+        let is_sent =
+            code.range_mut(..=kernel_object).next_back().is_none_or(|(_, code)| code.describe(kernel_object, link));
+        if is_sent {
+            *described.entry(kernel_object) = kernel_object;
         }
-        true
+        is_sent
     }
 }
 

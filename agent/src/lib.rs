@@ -16,6 +16,7 @@ mod queues;
 mod sampling;
 mod session;
 mod sync;
+mod time;
 mod timeline;
 mod timing;
 mod tracer;

@@ -134,6 +134,14 @@ impl Link {
 
     /// Returns false if the ring is full.
     pub fn send(&self, record: &impl Record, tail: &[u8]) -> bool {
+        self.send_inline(record, tail)
+    }
+
+    /// For the launch path.
+    #[inline(always)]
+    pub fn send_inline(&self, record: &impl Record, tail: &[u8]) -> bool {
+        // Another core has had those lines, and the queue's lock cannot be released until they have come.
+        self.memory.ring.upcoming().into_iter().for_each(os::prefetch);
         self.memory.ring.push(record, tail)
     }
 

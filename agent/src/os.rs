@@ -21,8 +21,21 @@ use std::{
     time::Duration,
 };
 
-pub fn now() -> u64 {
+/// Records take theirs from [`crate::time::now`].
+pub fn boot_time() -> u64 {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
+}
+
+pub fn cycles() -> u64 {
+    // SAFETY: it only reads a register, as the clock itself does.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+/// Starts to fetch a word that is soon to be written.
+#[inline(always)]
+pub fn prefetch(word: &AtomicU64) {
+    // SAFETY: it is only a hint.
+    unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) };
 }
 
 pub fn thread_id() -> u32 {

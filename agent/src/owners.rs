@@ -15,23 +15,24 @@ const HAS_CAUSE: u32 = 1 << 31;
 /// The packet's header orders each entry: see [`crate::hsa::Queue::is_written`].
 pub struct Owners {
     /// The low half of the index, and the thread.
-    threads: Box<[AtomicU64]>,
+    threads: Box<[AtomicU64; ENTRIES]>,
     /// Its pages cost nothing unless calls or markers are traced.
-    causes: Box<[[AtomicU64; 3]]>,
+    causes: Box<[[AtomicU64; 3]; ENTRIES]>,
 }
 
 impl Owners {
     pub fn new() -> Self {
-        fn zeros<T: FromZeros>() -> Box<[T]> {
-            <[T]>::new_box_zeroed_with_elems(ENTRIES).expect("there is memory")
+        fn zeros<T: FromZeros>() -> Box<T> {
+            T::new_box_zeroed().expect("there is memory")
         }
         Self { threads: zeros(), causes: zeros() }
     }
 
+    #[inline(always)]
     pub fn claim(&self, slots: Range<u64>, tid: u32, cause: Cause) {
-        let (has_cause, words): (_, [u64; 3]) = (cause != Cause::default(), transmute!(cause));
+        let (has_cause, words): (_, [u64; 3]) = (cause.call | cause.marker != 0, transmute!(cause));
         let owner = if has_cause { tid | HAS_CAUSE } else { tid };
-        for index in slots.take(ENTRIES) {
+        for index in slots.start..slots.end.min(slots.start.saturating_add(ENTRIES as u64)) {
             let entry = index as usize % ENTRIES;
             self.threads[entry].store(index << 32 | u64::from(owner), Relaxed);
             if has_cause {
@@ -40,17 +41,13 @@ impl Owners {
         }
     }
 
-    pub fn of(&self, index: u64) -> Option<u32> {
-        self.owner(index).map(|owner| owner & !HAS_CAUSE)
-    }
-
-    pub fn cause(&self, index: u64) -> Option<Cause> {
-        let words = || self.causes[index as usize % ENTRIES].each_ref().map(|word| word.load(Relaxed));
-        self.owner(index).filter(|owner| owner & HAS_CAUSE != 0).map(|_| transmute!(words()))
-    }
-
-    fn owner(&self, index: u64) -> Option<u32> {
-        let entry = self.threads[index as usize % ENTRIES].load(Relaxed);
-        (entry >> 32 == index & 0xffff_ffff && entry as u32 != 0).then_some(entry as u32)
+    /// The thread's id, and what it was in the middle of.
+    #[inline(always)]
+    pub fn of(&self, index: u64) -> Option<(u32, Option<Cause>)> {
+        let entry = index as usize % ENTRIES;
+        let word = self.threads[entry].load(Relaxed);
+        let (is_its, owner) = (word >> 32 == index & 0xffff_ffff, word as u32);
+        let cause = || transmute!(self.causes[entry].each_ref().map(|word| word.load(Relaxed)));
+        (is_its && owner != 0).then(|| (owner & !HAS_CAUSE, (owner & HAS_CAUSE != 0).then(cause)))
     }
 }

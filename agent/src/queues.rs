@@ -16,11 +16,14 @@ use gpu_trace_common::{
     link::{MAX_QUEUES as PLACES, TracedQueue},
     record::{Doubt, HandedBack, QueueCreated},
 };
-use std::sync::{
-    Arc, Mutex, OnceLock,
-    atomic::{
-        AtomicBool, AtomicU8, AtomicUsize,
-        Ordering::{Acquire, Relaxed, Release, SeqCst},
+use std::{
+    hint::cold_path,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{
+            AtomicBool, AtomicU8, AtomicUsize,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+        },
     },
 };
 
@@ -66,7 +69,7 @@ struct Live {
 
 pub struct Queues {
     /// A hash table by the queue's address.
-    places: Box<[Place]>,
+    places: Box<[Place; PLACES]>,
     /// Held throughout a harvest, so that no thread returns from its own while another still has results in hand.
     live: Mutex<Vec<Live>>,
     /// A [`Mode`]. It changes under the lock on `live`.
@@ -77,8 +80,9 @@ pub struct Queues {
 
 impl Queues {
     pub fn new() -> Self {
+        let places: Box<[_]> = (0..PLACES).map(|number| Place { number, ..Place::default() }).collect();
         Self {
-            places: (0..PLACES).map(|number| Place { number, ..Place::default() }).collect(),
+            places: places.try_into().ok().expect("there are so many"),
             live: Mutex::default(),
             mode: AtomicU8::new(Mode::Dormant as u8),
             has_overflowed: AtomicBool::new(false),
@@ -116,6 +120,7 @@ impl Queues {
     }
 
     /// Takes on a queue that the caller is using, or has just had `created_on` a GPU.
+    #[cold]
     pub fn adopt(
         &'static self,
         agent: &'static Agent,
@@ -266,8 +271,10 @@ impl Traced {
     }
 
     /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
+    #[inline(always)]
     pub fn reap_if_intercepted(&self) {
         if self.is_intercepted.load(Relaxed) {
+            cold_path();
             self.doorbell.with_device(|tracer| tracer.in_flight.reap(usize::MAX));
         }
     }

@@ -168,25 +168,40 @@ impl InFlight {
     }
 
     /// Follows a dispatch. Returns the signal that its packet should carry.
+    #[inline(always)]
     pub fn follow(&mut self, index: u64, own: Option<Signal>) -> Option<Signal> {
-        if self.dispatches.len() == self.pool.len() && self.reap(1) == 0 {
-            self.results.untimed(index, Outcome::TooManyInFlight);
+        if self.dispatches.len() == self.pool.len() && !self.make_room(index) {
             return own;
         }
         let signal = match own {
-            // A signal holds one pair of ticks, and any other value means that it counts other work too.
-            Some(signal) if signal.value() != 1 => {
-                self.results.untimed(index, Outcome::SharedSignal);
-                return own;
-            }
-            Some(signal) => {
-                self.watches.begin(signal, Watch { results: self.results.clone(), index, old_end: signal.ticks()[1] });
-                signal
-            }
+            Some(signal) if !self.watch(index, signal) => return own,
+            Some(signal) => signal,
             None => self.spare.pop()?,
         };
         self.dispatches.push_back(Pending { index, signal, borrowed: own.is_none() });
         Some(signal)
+    }
+
+    /// Returns false if the dispatch must go untimed, as does [`Self::watch`].
+    #[cold]
+    fn make_room(&mut self, index: u64) -> bool {
+        let has_room = self.reap(1) == 1;
+        if !has_room {
+            self.results.untimed(index, Outcome::TooManyInFlight);
+        }
+        has_room
+    }
+
+    #[inline(never)]
+    fn watch(&self, index: u64, signal: Signal) -> bool {
+        // A signal holds one pair of ticks, and any other value means that it counts other work too.
+        let is_alone = signal.value() == 1;
+        if is_alone {
+            self.watches.begin(signal, Watch { results: self.results.clone(), index, old_end: signal.ticks()[1] });
+        } else {
+            self.results.untimed(index, Outcome::SharedSignal);
+        }
+        is_alone
     }
 
     /// Reports up to `limit` dispatches that have ended, and says how many.

@@ -10,10 +10,11 @@ use crate::{
     os,
     owners::Owners,
     sampling::Run,
+    time,
     timing::InFlight,
 };
 use gpu_trace_common::{
-    aql::{BARRIER_AND, Packet},
+    aql::{BARRIER_AND, Dispatch, Packet},
     counters::Measured,
     record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket},
 };
@@ -39,6 +40,7 @@ pub struct Tracer {
 }
 
 impl Tracer {
+    #[cold]
     pub fn handed_back(&mut self, doubt: Doubt) {
         (self.is_recording, self.doubt) = (false, Some(doubt));
         self.in_flight.stop_watching();
@@ -47,6 +49,7 @@ impl Tracer {
 
     /// Records the packet that the program reserved as `slot`, and that the device will find at `index`. Returns the
     /// completion signal that it should carry.
+    #[inline(always)]
     pub fn trace(&mut self, packet: &Packet, slot: u64, index: u64) -> Option<Signal> {
         let Agent { link, kernels, watches, sampling, .. } = self.agent;
         // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
@@ -58,24 +61,29 @@ impl Tracer {
             return signal;
         }
         if let Some(dispatch) = packet.dispatch() {
-            let launch = Launch {
-                time: os::now(),
-                queue: self.queue.id(),
-                index,
-                tid: self.owners.of(slot).unwrap_or_else(|| self.agent.thread_id()),
-                depth: (index + 1).saturating_sub(self.read_index()) as u32,
-                dispatch,
-            };
-            let cause = self.owners.cause(slot);
-            let cause = cause.as_slice().as_bytes();
-            if kernels.describe(dispatch.kernel_object, &mut self.described, link) && link.send(&launch, cause) {
-                sampling.publishing(self.agent, self.queue, index, Run { queue: launch.queue, index, pass: 0 });
+            let time = time::now();
+            if kernels.describe(dispatch.kernel_object, &mut self.described, link)
+                && self.send_launch(time, dispatch, slot, index)
+            {
+                sampling.publishing(self.agent, self.queue, index, Run { queue: self.queue.id(), index, pass: 0 });
                 return self.in_flight.follow(index, signal);
             }
         } else if let Some(format) = packet.unknown_format() {
             link.send(&UnknownPacket { queue: self.queue.id(), format: format.into() }, &[]);
         }
         signal
+    }
+
+    #[inline(always)]
+    fn send_launch(&self, time: u64, dispatch: Dispatch, slot: u64, index: u64) -> bool {
+        let (tid, cause) = self.owners.of(slot).unwrap_or_else(|| (self.agent.thread_id(), None));
+        let depth = (index + 1).saturating_sub(self.read_index()) as u32;
+        let launch = Launch { time, queue: self.queue.id(), index, tid, depth, dispatch };
+        // Two calls, so that each has a constant length.
+        match cause {
+            Some(cause) => self.agent.link.send_inline(&launch, cause.as_bytes()),
+            None => self.agent.link.send_inline(&launch, &[]),
+        }
     }
 
     /// Records the dispatch that the gate holds at `index` as launched, and puts a barrier that does nothing in its slot.
@@ -98,6 +106,16 @@ impl Tracer {
             self.queue.write(index, Packet { header: BARRIER_AND.into(), ..Packet::new_zeroed() }.isolated());
             [signal, shared]
         })
+    }
+
+    #[inline(never)]
+    fn pass_gate(&mut self, index: u64, signal: Option<Signal>) {
+        let (packet, is_borrowed) =
+            (self.queue.packet(index), signal.is_some_and(|signal| self.in_flight.owns(signal)));
+        if let Some(shortfall) = self.gate.as_mut().and_then(|gate| gate.passed(&packet, signal, is_borrowed)) {
+            let (queue, shortfall) = (self.queue.id(), shortfall as u64);
+            self.agent.link.send(&Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host: 0 }, &[]);
+        }
     }
 
     /// Ends a withdrawn dispatch, as the device would have.
@@ -133,22 +151,20 @@ impl Device for Tracer {
         self.queue.is_written(index)
     }
 
+    #[inline(always)]
     fn admits(&mut self, index: u64) -> bool {
         self.gate.as_mut().is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
     }
 
+    #[inline(always)]
     fn prepare(&mut self, index: u64) {
         let packet = self.queue.packet(index);
         let signal = self.trace(&packet, index, index);
         if signal != Signal::completed_by(&packet) {
             self.queue.set_completion_signal(index, signal);
         }
-        if let Some(gate) = &mut self.gate
-            && let Some(shortfall) =
-                gate.passed(&packet, signal, signal.is_some_and(|signal| self.in_flight.owns(signal)))
-        {
-            let (queue, shortfall) = (self.queue.id(), shortfall as u64);
-            self.agent.link.send(&Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host: 0 }, &[]);
+        if self.gate.is_some() {
+            self.pass_gate(index, signal);
         }
     }
 
@@ -157,8 +173,9 @@ impl Device for Tracer {
     }
 
     /// Only a faulty program gets here, so this may allocate and call the kernel.
+    #[cold]
     fn over_advanced(&mut self, value: u64, write_index: u64) {
-        let time = os::now();
+        let time = time::now();
         if time >= self.last_over_advance + OVER_ADVANCE_PAUSE_NS {
             self.last_over_advance = time;
             let (tid, queue_address, (frame, stack)) =

@@ -81,6 +81,7 @@ impl Packet {
     ///
     /// The device erases only the type of a packet that it consumes, so an [`INVALID`] one is judged by its
     /// body. The caller must know that the slot was written.
+    #[inline(always)]
     pub fn dispatch(&self) -> Option<Dispatch> {
         // A plain dispatch of three dimensions has 3 in the same byte, and nothing in the next.
         let extended = self.setup as u8 == EXTENDED_DISPATCH && (self.kind() == VENDOR || self.setup > 0xff);

@@ -5,9 +5,12 @@
 //! record after one whose writer was killed.
 
 use crate::record::Record;
-use core::sync::atomic::{
-    AtomicU64,
-    Ordering::{Acquire, Relaxed, Release},
+use core::{
+    hint::cold_path,
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Relaxed, Release},
+    },
 };
 
 /// Longer tails are cut.
@@ -24,7 +27,7 @@ pub const COUNTER_WORDS: usize = 24;
 
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
-    counters: &'a [AtomicU64],
+    counters: &'a [AtomicU64; COUNTER_WORDS],
     words: &'a [AtomicU64],
 }
 
@@ -43,7 +46,7 @@ fn words_for(bytes: usize) -> u64 {
 impl<'a> Ring<'a> {
     /// `memory` starts zeroed, and has [`COUNTER_WORDS`] and then a power of two of words.
     pub fn new(memory: &'a [AtomicU64]) -> Option<Self> {
-        let (counters, words) = memory.split_at_checked(COUNTER_WORDS)?;
+        let (counters, words) = memory.split_first_chunk()?;
         words.len().is_power_of_two().then_some(Self { counters, words })
     }
 
@@ -52,12 +55,14 @@ impl<'a> Ring<'a> {
     }
 
     /// Returns false, and counts the record as dropped, if there is no room.
-    pub fn push<R: Record>(&self, record: &R, tail: &[u8]) -> bool {
+    #[inline(always)]
+    pub fn push<R: Record>(self, record: &R, tail: &[u8]) -> bool {
         let body = record.as_bytes();
         debug_assert!(tail.is_empty() || body.len().is_multiple_of(8));
         let tail = &tail[..tail.len().min(MAX_RECORD_BYTES - body.len())];
         let bytes = body.len() + tail.len();
         let Some(position) = self.claim(words_for(bytes)) else {
+            cold_path();
             self.counters[DROPPED].fetch_add(1, Relaxed);
             return false;
         };
@@ -70,10 +75,10 @@ impl<'a> Ring<'a> {
 
     /// Inlined, as the length of a record's body is a constant.
     #[inline(always)]
-    fn fill(&self, start: u64, bytes: &[u8]) {
+    fn fill(self, start: u64, bytes: &[u8]) {
         let (words, rest) = bytes.as_chunks();
-        for (position, word) in (start..).zip(words) {
-            self.word(position).store(u64::from_le_bytes(*word), Relaxed);
+        for (offset, word) in words.iter().enumerate() {
+            self.word(start + offset as u64).store(u64::from_le_bytes(*word), Relaxed);
         }
         if !rest.is_empty() {
             let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
@@ -81,11 +86,19 @@ impl<'a> Ring<'a> {
         }
     }
 
+    /// A word in each of two cache lines that will be written a few records from now.
+    #[inline(always)]
+    pub fn upcoming(&self) -> [&AtomicU64; 2] {
+        let head = self.head();
+        [self.word(head + 48), self.word(head + 56)]
+    }
+
     /// How many words have ever been claimed.
     pub fn head(&self) -> u64 {
         self.counters[HEAD].load(Relaxed)
     }
 
+    #[inline(always)]
     fn claim(&self, words: u64) -> Option<u64> {
         let has_room = |head: u64| {
             // Acquire: pairs with the store in `Reader::next`, after which the reader is done with those words.
@@ -111,6 +124,8 @@ impl<'a> Ring<'a> {
 #[derive(Default)]
 pub struct Reader {
     position: u64,
+    /// What the writers have been told of it.
+    freed: u64,
     /// Where `head` was when last looked at.
     end: u64,
 }
@@ -119,7 +134,7 @@ impl Reader {
     /// Starts where the ring was last [restarted](Ring::restart).
     pub fn new(ring: Ring) -> Self {
         let position = ring.counters[TAIL].load(Relaxed);
-        Self { position, end: position }
+        Self { position, freed: position, end: position }
     }
 
     /// Takes note of the records claimed so far. Only those are read, so that a drain ends.
@@ -147,8 +162,12 @@ impl Reader {
             chunk.copy_from_slice(&ring.word(self.position + offset).load(Relaxed).to_le_bytes());
         }
         self.position += words_for(bytes);
-        // Release: pairs with the load in `Ring::claim`.
-        ring.counters[TAIL].store(self.position, Release);
+        // Seldom, as each store costs a writer a cache miss.
+        if self.position == self.end || self.position - self.freed > ring.words.len() as u64 / 1024 {
+            self.freed = self.position;
+            // Release: pairs with the load in `Ring::claim`.
+            ring.counters[TAIL].store(self.freed, Release);
+        }
         Ok(Some(((first >> 16) as u8, &buffer[..bytes])))
     }
 

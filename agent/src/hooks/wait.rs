@@ -6,7 +6,7 @@ use crate::{
         SUCCESS, Signal, Status, Tables,
         table::{ASYNC_HANDLER, AsyncHandler, SIGNAL_GROUP_WAIT, SIGNAL_LOAD, SIGNAL_MANY_WAIT, SIGNAL_WAIT},
     },
-    os,
+    time,
     timeline::HeldSignal,
 };
 use gpu_trace_common::{
@@ -43,14 +43,14 @@ fn recorded<R: Copy + Into<i64>>(function: Function, [a, b, c, d, e]: [u64; 5], 
     let call = function as u32;
     let entered = agent::with(|agent| {
         let arguments = [a, b, c, d, e, 0, 0, 0];
-        let enter = || CallEnter { time: os::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
+        let enter = || CallEnter { time: time::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
         agent.link.request().wants(RECORD_WAITS) && agent.queues.is_recording() && agent.link.send(&enter(), &[])
     });
     let result = wait();
     if entered == Some(true) {
         agent::with(|agent| {
             let exit =
-                CallExit { time: os::now(), tid: agent.thread_id(), call, result: result.into(), arguments: [0; _] };
+                CallExit { time: time::now(), tid: agent.thread_id(), call, result: result.into(), arguments: [0; _] };
             agent.link.send(&exit, &[])
         });
     }

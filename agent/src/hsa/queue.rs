@@ -6,6 +6,7 @@ use gpu_trace_common::{
     hsa::Queue as Layout,
 };
 use std::{
+    hint::cold_path,
     mem::offset_of,
     num::NonZeroUsize,
     ptr,
@@ -25,10 +26,14 @@ pub struct Queue(pub(super) NonZeroUsize);
 pub struct HardwareIndices(Queue);
 
 impl HardwareIndices {
+    #[inline(always)]
     fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        if !table::ARE_INDICES_PLAIN.load(Relaxed) {
+            cold_path();
+            return None;
+        }
         // SAFETY: the queue is live, and every `hsa_queue_t` starts an `amd_queue_t`.
-        let word = || unsafe { AtomicU64::from_ptr((self.0.address() + offset) as *mut u64) };
-        table::ARE_INDICES_PLAIN.load(Relaxed).then(word)
+        Some(unsafe { AtomicU64::from_ptr((self.0.address() as *mut u64).byte_add(offset)) })
     }
 
     pub fn read(self) -> u64 {
@@ -137,7 +142,8 @@ impl Queue {
         table::STORE_WRITE_INDEX[0].original()(self, index);
     }
 
-    /// For a hardware queue; of any other they are only a hint. The launch path uses its indices seven times, and a call costs many times as much as a load.
+    /// For a hardware queue; of any other they are only a hint. The launch path uses its indices seven times, and a
+    /// call costs many times as much as a load.
     pub fn indices(self) -> HardwareIndices {
         HardwareIndices(self)
     }
@@ -162,7 +168,7 @@ impl Queue {
     /// A written packet.
     pub fn packet(self, index: u64) -> Packet {
         // SAFETY: the slot is in the ring, and any bytes are a packet.
-        unsafe { self.slot(index).read_volatile() }
+        unsafe { self.slot(index).read() }
     }
 
     /// For a slot that the device has not been told of.

@@ -53,6 +53,7 @@ impl Gate {
         Self { station, front: None, signals: Vec::new(), is_blind: false, is_fenced: false, is_fresh: true }
     }
 
+    #[inline(never)]
     pub fn admits(&mut self, index: u64, packet: &Packet, in_flight: &mut InFlight) -> bool {
         // Packets from before the recording may still be running.
         self.is_blind |= std::mem::take(&mut self.is_fresh) && index > 0;

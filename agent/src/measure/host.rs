@@ -30,9 +30,10 @@ impl Sieve {
         let ((questions, asked), (answered, answers)) = (mpsc::channel::<Regions>(), mpsc::channel());
         // Without the thread, every question goes unanswered at once.
         let _ = os::spawn_deaf(THREAD_NAME, move || {
-            cause::hide_thread();
             for mut regions in asked {
-                regions.retain(|(region, pinning)| !pinning.by.is_some_and(|hip| hip.keeps_to_itself(region.start)));
+                cause::unrecorded(|| {
+                    regions.retain(|(region, pinning)| !pinning.by.is_some_and(|hip| hip.keeps_to_itself(region.start)))
+                });
                 let _ = answered.send(regions);
             }
         });

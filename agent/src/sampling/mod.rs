@@ -20,6 +20,7 @@ use crate::{
     hsa::{Gpu, Queue, SUCCESS, table::QUEUE_GET_INFO},
     os,
     sync::lock,
+    time,
 };
 use gpu_trace_common::{
     counters::{Shortfall, THREAD_NAME},
@@ -136,15 +137,22 @@ impl Sampling {
     }
 
     /// The device is about to find `run` at `index` of `queue`. This is the launch path.
+    #[inline(always)]
     pub fn publishing(&self, agent: &Agent, queue: Queue, index: u64, run: Run) {
+        if IS_ON.load(Relaxed) {
+            Self::send_place(agent, queue, index, run);
+        }
+    }
+
+    fn send_place(agent: &Agent, queue: Queue, index: u64, run: Run) {
         const DOORBELL_ID: u32 = 1;
-        let Some(get_info) = IS_ON.load(Relaxed).then(|| QUEUE_GET_INFO.if_present()).flatten() else { return };
+        let Some(get_info) = QUEUE_GET_INFO.if_present() else { return };
         let mut doorbell = 0u64;
         // SAFETY: the attribute is an address.
         if unsafe { get_info(queue, DOORBELL_ID, (&raw mut doorbell).cast()) } == SUCCESS {
             let place = sampling::place(doorbell, index % u64::from(queue.slots()));
             let (is_replayed, Run { queue, index, pass }) = ((queue.id() != run.queue).into(), run);
-            agent.link.send(&Published { time: os::now(), place, queue, index, pass, is_replayed }, &[]);
+            agent.link.send(&Published { time: time::now(), place, queue, index, pass, is_replayed }, &[]);
         }
     }
 

@@ -4,7 +4,7 @@ use super::{cause, device, send, wants};
 use crate::{
     agent,
     hsa::{SUCCESS, Status, memory::Pool},
-    os,
+    time,
 };
 use gpu_trace_common::timeline::{ALLOCATIONS, Allocation, Device};
 use zerocopy::FromZeros;
@@ -39,11 +39,11 @@ impl Level {
         call: impl FnOnce() -> Status,
         address: impl FnOnce() -> u64,
     ) -> Status {
-        let (start, status) = (wants(ALLOCATIONS).then(os::now), call());
+        let (start, status) = (wants(ALLOCATIONS).then(time::now), call());
         if let Some(start) = start.filter(|_| status == SUCCESS)
             && let address @ 1.. = address()
         {
-            let (end, cause) = (os::now(), cause::current());
+            let (end, cause) = (time::now(), cause::current());
             let (is_free, is_virtual) = (pool.is_none().into(), (self == Self::Virtual).into());
             let device = agent::with(|_| pool?.owner().map(device)).flatten().unwrap_or_else(Device::new_zeroed);
             send(|tid| Allocation { start, end, address, bytes, device, cause, tid, is_free, is_virtual }, &[]);

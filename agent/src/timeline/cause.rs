@@ -16,9 +16,12 @@ pub(super) fn set(cause: Cause) {
     CURRENT.set(cause);
 }
 
-/// For a thread of the agent's. Its calls then look like those that HIP makes to itself, and go unrecorded.
-pub fn hide_thread() {
-    set(Cause { call: u32::MAX, ..Cause::default() });
+/// For the agent's own calls. They look like those that HIP makes to itself.
+pub fn unrecorded<R>(calls: impl FnOnce() -> R) -> R {
+    let outer = CURRENT.replace(Cause { call: u32::MAX, ..current() });
+    let result = calls();
+    set(outer);
+    result
 }
 
 /// Never 0.

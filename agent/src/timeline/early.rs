@@ -2,7 +2,7 @@
 //! the collector has the loader bring the agent in too. They wait here until the recording begins.
 
 use super::{WANTED, scout::Hooks};
-use crate::{link::Link, os, sync::lock};
+use crate::{link::Link, sync::lock};
 use gpu_trace_common::{record::Record, timeline::EARLY_VARIABLE};
 use std::{
     env, mem,
@@ -41,12 +41,18 @@ extern "C" fn on_preload() {
     });
 }
 
-/// Returns false if it is not early.
-pub fn keep<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) -> bool {
-    let Some(mut kept) = IS_EARLY.load(Relaxed).then(|| lock(&KEPT)).filter(|_| IS_EARLY.load(Relaxed)) else {
+pub fn may_be() -> bool {
+    IS_EARLY.load(Relaxed)
+}
+
+/// Only after [`may_be`]. Returns false if it is no longer early.
+#[cold]
+pub fn keep<R: Record + Send + 'static>(record: R, tail: &[u8]) -> bool {
+    let mut kept = lock(&KEPT);
+    if !may_be() {
         return false;
-    };
-    let (record, tail) = (make(os::thread_id()), tail.to_vec());
+    }
+    let tail = tail.to_vec();
     kept.push(Box::new(move |link| _ = link.send(&record, &tail)));
     if kept.len() >= MAX_KEPT {
         WANTED.store(0, Relaxed);
@@ -55,7 +61,7 @@ pub fn keep<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) ->
 }
 
 pub fn hand_over(link: &Link) {
-    if IS_EARLY.load(Relaxed) {
+    if may_be() {
         let mut kept = lock(&KEPT);
         mem::take(&mut *kept).into_iter().for_each(|send| send(link));
         IS_EARLY.store(false, Relaxed);

@@ -18,6 +18,7 @@ use self::copies::Copies;
 use crate::{
     agent::{self, Agent},
     hsa::Gpu,
+    os,
     sync::lock,
 };
 use gpu_trace_common::{
@@ -69,9 +70,13 @@ fn wants(any_of: u64) -> bool {
 }
 
 /// Sends the record that `make` gives for this thread's id.
+#[inline(always)]
 fn send<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) {
-    if !early::keep(&make, tail) {
-        agent::with(|agent| agent.link.send(&make(agent.thread_id()), tail));
+    if !(early::may_be() && early::keep(make(os::thread_id()), tail)) {
+        agent::with(
+            #[inline(always)]
+            |agent| agent.link.send_inline(&make(agent.thread_id()), tail),
+        );
     }
 }
 

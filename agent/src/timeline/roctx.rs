@@ -6,7 +6,7 @@ use super::{
     scout::{Found, Route},
     send, wants,
 };
-use crate::os;
+use crate::time;
 use gpu_trace_common::timeline::{Cause, MARKERS, Marker, Marking};
 use std::{
     cell::Cell,
@@ -33,7 +33,7 @@ unsafe fn note(marking: Marking, text: *const c_char, id: u64) {
     if !wants(MARKERS) {
         return;
     }
-    let (time, number) = (os::now(), cause::next_number());
+    let (time, number) = (time::now(), cause::next_number());
     if marking != Marking::Mark {
         cause::set(Cause { marker: number, ..cause::current() });
     }

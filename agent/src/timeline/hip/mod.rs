@@ -7,7 +7,7 @@ mod table;
 pub use held::HeldSignal;
 
 use super::{cause, libraries::Library, scout::Found, send, wants};
-use crate::os;
+use crate::time;
 use gpu_trace_common::{
     hip::{COUNT, FUNCTIONS, Function},
     timeline::{Cause, HIP_CALLS, HipCall, PER_THREAD_STREAM},
@@ -45,12 +45,8 @@ impl Traits {
 pub fn find(library: &Library) -> Found {
     LazyLock::force(&TRAITS);
     let find = if library.address(c"hipRegisterApiCallback").is_some() { callbacks::find } else { table::find };
-    // It calls HIP, which may be hooked already. Calls within a call are not recorded.
-    let outer = cause::current();
-    cause::set(Cause { call: u32::MAX, ..outer });
-    let found = find(library);
-    cause::set(outer);
-    found
+    // It calls HIP, which may be hooked already.
+    cause::unrecorded(|| find(library))
 }
 
 /// A call that has begun.
@@ -59,6 +55,7 @@ struct Call(HipCall);
 
 impl Call {
     /// `first` is its first argument. `None` if it is not to be recorded.
+    #[inline(always)]
     fn enter(function: usize, stream: Option<u64>, first: u64) -> Option<Self> {
         let outer = cause::current();
         if !wants(HIP_CALLS) || outer.call != 0 {
@@ -74,19 +71,25 @@ impl Call {
         let graph = if traits.names_graph { first } else { 0 };
         let cause = Cause { call: cause::next_number(), stream, graph, ..outer };
         cause::set(cause);
-        let call = HipCall { start: os::now(), end: 0, cause, tid: 0, function: function as u16, result: 0 };
+        let call = HipCall { start: time::now(), end: 0, cause, tid: 0, function: function as u16, result: 0 };
         if traits.may_block {
-            send(|tid| HipCall { tid, ..call }, &[]);
+            Self(call).announce();
         }
         Some(Self(call))
     }
 
+    #[inline(never)]
+    fn announce(self) {
+        send(|tid| HipCall { tid, ..self.0 }, &[]);
+    }
+
+    #[inline(always)]
     fn exit(self, result: u64) {
-        let (Self(call), end) = (self, os::now());
+        let (Self(call), end) = (self, time::now());
         cause::set(Cause { marker: cause::current().marker, ..Cause::default() });
         let result = if TRAITS[usize::from(call.function)].has_status { result as u16 } else { 0 };
         if wants(HIP_CALLS) {
-            send(|tid| HipCall { end, tid, result, ..call }, &[]);
+            send(move |tid| HipCall { end, tid, result, ..call }, &[]);
         }
     }
 }
