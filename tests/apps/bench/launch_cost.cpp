@@ -1,10 +1,13 @@
-// launch_cost [THREADS=32]: the CPU time of a launch on one thread, in the whole process and among many threads, and
-// then the time that the process takes to exit. It begins when its input ends.
+// Answers the line "alone BURSTS" with the CPU time of a launch on its thread and in the whole process, and "crowd BURSTS"
+// with that on each of 32 threads. "signals COUNT" makes it hold as many signals. When its input ends, it prints the
+// time that it takes to exit.
 // It embeds hang_kernels.co.
 // build: link -rdynamic
 #include "launcher.h"
 #include "timing.h"
 #include <atomic>
+#include <cstring>
+#include <hsa/hsa.h>
 #include <linux/ioctl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -14,7 +17,7 @@
 
 // Bursts are far shorter than a queue, so no launch waits for a slot.
 constexpr int batch = 100, batches_per_burst = 2, burst = batch * batches_per_burst;
-constexpr int lone_bursts = 60, crowd_bursts = 2, warm_up_bursts = 1;
+constexpr int crowd = 32;
 
 // A tracer that handles completions later counts here what it has yet to handle, so that its work is measured too.
 std::atomic<int> tracer_backlog;
@@ -79,16 +82,16 @@ struct Lane {
   }
 
   void warm_up(Launcher &launcher) {
-    for (int number = 0; number < warm_up_bursts; number++) run_burst(launcher);
+    run_burst(launcher);
     batch_ns.clear();
   }
 };
 
-static void measure_alone(Launcher &launcher) {
-  Lane lane;
+static void measure_alone(Launcher &launcher, int bursts) {
+  static Lane lane;
   lane.warm_up(launcher);
   std::vector<double> process_ns;
-  for (int number = 0; number < lone_bursts; number++) {
+  for (int number = 0; number < bursts; number++) {
     const int64_t driver_before = driver_ns;
     const double all = time_ns(CLOCK_PROCESS_CPUTIME_ID, 1, [&] { lane.run_burst(launcher); });
     process_ns.push_back((all - (driver_ns - driver_before)) / burst);
@@ -96,18 +99,28 @@ static void measure_alone(Launcher &launcher) {
   printf("thread_ns=%.1f process_ns=%.1f\n", median(lane.batch_ns), median(process_ns));
 }
 
-static void measure_crowd(Launcher &launcher, int count) {
-  std::vector<Lane> lanes(count);
+static void measure_crowd(Launcher &launcher, int bursts) {
+  static std::vector<Lane> lanes(crowd);
   std::vector<std::thread> threads;
   for (Lane &lane : lanes)
     threads.emplace_back([&] {
       lane.warm_up(launcher);
-      for (int number = 0; number < crowd_bursts; number++) lane.run_burst(launcher);
+      for (int number = 0; number < bursts; number++) lane.run_burst(launcher);
     });
   for (auto &thread : threads) thread.join();
   std::vector<double> all;
   for (Lane &lane : lanes) all.insert(all.end(), lane.batch_ns.begin(), lane.batch_ns.end());
-  printf("crowd_ns=%.1f\n", all.empty() ? 0 : median(all));
+  printf("thread_ns=%.1f\n", median(all));
+}
+
+// Like the agent's, they have no event.
+static void hold_signals(int count) {
+  hsa_agent_t gpu;
+  CHECK(hsa_iterate_agents([](hsa_agent_t agent, void *last) { return *(hsa_agent_t *)last = agent, HSA_STATUS_SUCCESS; },
+                           &gpu));
+  hsa_signal_t signal;
+  for (int number = 0; number < count; number++) CHECK(hsa_signal_create(1, 1, &gpu, &signal));
+  printf("signals=%d\n", count);
 }
 
 struct Times {
@@ -125,14 +138,17 @@ static int measure_exit(pid_t child, const Times &end_of_main) {
   return end.si_status != 0;
 }
 
-int main(int argc, char **argv) {
+int main() {
   auto *end_of_main = (Times *)mmap(nullptr, sizeof(Times), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (pid_t child = fork()) return measure_exit(child, *end_of_main);
   Launcher launcher;
   ready();
-  while (getchar() != EOF) {}
-  measure_alone(launcher);
-  measure_crowd(launcher, int_arg(argc, argv, 1, 32));
+  char request[8];
+  for (int count; scanf("%7s %d", request, &count) == 2; fflush(stdout)) {
+    if (!strcmp(request, "alone")) measure_alone(launcher, count);
+    else if (!strcmp(request, "crowd")) measure_crowd(launcher, count);
+    else hold_signals(count);
+  }
   printf("launched=%d\n", launched.load());
   *end_of_main = {now_ns(CLOCK_MONOTONIC), now_ns(CLOCK_PROCESS_CPUTIME_ID)};
 }

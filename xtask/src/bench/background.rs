@@ -1,8 +1,9 @@
 //! A program that runs while a benchmark does something else.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -16,14 +17,35 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Background {
     child: Child,
     log: PathBuf,
+    answers: Option<BufReader<ChildStdout>>,
 }
 
 impl Background {
     /// Both of its outputs go to `log`. Its input stays open until [`Self::finish`].
     pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let file = File::create(&log)?;
-        let child = command.stdin(Stdio::piped()).stdout(file.try_clone()?).stderr(file).spawn();
-        Ok(Self { child: child.with_context(|| format!("cannot start {command:?}"))?, log })
+        Self::spawn(command.stdout(file.try_clone()?).stderr(file), log)
+    }
+
+    /// Its standard output is for [`Self::hear`], which waits without waking up.
+    pub fn converse(command: &mut Command, log: PathBuf) -> Result<Self> {
+        Self::spawn(command.stdout(Stdio::piped()).stderr(File::create(&log)?), log)
+    }
+
+    fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?;
+        Ok(Self { answers: child.stdout.take().map(BufReader::new), child, log })
+    }
+
+    pub fn say(&mut self, line: &str) -> Result<()> {
+        Ok(writeln!(self.child.stdin.as_mut().context("its input has ended")?, "{line}")?)
+    }
+
+    pub fn hear(&mut self) -> Result<String> {
+        let mut line = String::new();
+        self.answers.as_mut().context("its output goes to a file")?.read_line(&mut line)?;
+        ensure!(!line.is_empty(), "a program has ended after this output:\n{}", fs::read_to_string(&self.log)?);
+        Ok(line)
     }
 
     pub fn pid(&self) -> u32 {
@@ -61,7 +83,8 @@ impl Background {
 
     /// Waits for it to succeed, and returns its output.
     pub fn finish(mut self) -> Result<String> {
-        let (status, output) = (self.child.wait()?, fs::read_to_string(&self.log)?);
+        let (status, mut output) = (self.child.wait()?, fs::read_to_string(&self.log)?);
+        self.answers.take().map(|mut rest| rest.read_to_string(&mut output)).transpose()?;
         ensure!(status.success(), "a program failed ({status}) after this output:\n{output}");
         Ok(output)
     }

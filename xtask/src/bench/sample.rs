@@ -16,12 +16,16 @@ pub fn interleave<Rival, const RIVALS: usize, const FIGURES: usize>(
 ) -> Result<[[Sample; FIGURES]; RIVALS]> {
     let mut samples: [[Sample; FIGURES]; RIVALS] = array::from_fn(|_| array::from_fn(|_| Sample::default()));
     for rival in (0..rounds).flat_map(|round| (0..RIVALS).map(move |turn| (round + turn) % RIVALS)) {
-        samples[rival].iter_mut().zip(measure(&rivals[rival])?).for_each(|(sample, value)| sample.0.push(value));
+        samples[rival].iter_mut().zip(measure(&rivals[rival])?).for_each(|(sample, value)| sample.push(value));
     }
     Ok(samples)
 }
 
 impl Sample {
+    pub fn push(&mut self, value: f64) {
+        self.0.push(value);
+    }
+
     pub fn median(&self) -> f64 {
         let mut sorted = self.0.clone();
         sorted.sort_by(f64::total_cmp);

@@ -4,5 +4,6 @@ pub mod agent;
 pub mod probes;
 pub mod replay;
 mod tool;
+mod turns;
 
 const ROUNDS: usize = 11;

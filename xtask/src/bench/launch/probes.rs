@@ -8,28 +8,29 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::ROUNDS;
-use super::tool::{BPFTRACE_READY, EBPF, Tool, bpftrace, copy_with_runtime};
+use super::tool::{BOTH, BPFTRACE_READY, EBPF, Tool, bpftrace};
+use super::turns::{self, costs};
 use crate::bench::background::Background;
 use crate::bench::sample::interleave;
 use crate::bench::stage::{Stage, figures, gpu_trace};
 use crate::bench::table::Row;
 use crate::setup;
 
-const PROGRAMS: [&str; 3] = ["launch_cost", "probe_hits", "syscall_cost"];
-
 pub fn run() -> Result<()> {
     setup::bpftrace()?;
-    let stage = Stage::new(&PROGRAMS)?;
-    copy_with_runtime(&stage, &PROGRAMS)?;
+    let stage = Stage::new(&[turns::PROGRAM, "probe_hits", "syscall_cost"])?;
     launches(&stage)?;
     system_calls(&stage)?;
     start_and_stop(&stage)
 }
 
 fn launches(stage: &Stage) -> Result<()> {
-    let time = |tool: &Tool| figures(&tool.run(stage, "launch_cost", &["0"])?, ["thread_ns"]);
-    let [[none], added @ ..] = interleave(ROUNDS, [Tool::None, EBPF, Tool::Bystander, Tool::Bpftrace], time)?;
-    let [ours, trap, theirs] = added.map(|[times]| times.minus(&none));
+    // All of them meet the others' hooks on system calls, of which a launch makes none.
+    let tools = [Tool::None, Tool::Watch, BOTH, EBPF, Tool::Bystander, Tool::Bpftrace];
+    let [none, watch, both, added @ ..] = costs(stage, tools, false)?.map(|costs| costs.thread);
+    let [ours, trap, theirs] = added.map(|times| times.minus(&none));
+    Row::new("`watch`: a launch, ns", &watch).beside("no tool", &none).within_noise();
+    Row::new("Agent and eBPF together: a launch, ns", &both).beside("no tool", &none).show();
     Row::new("eBPF: time added to a launch, ns", &ours).beside("bpftrace", &theirs).at_most_times(0.2);
     Row::new("eBPF: the same for a process that is not traced, ns", &trap).beside("bpftrace", &theirs).show();
 
@@ -43,7 +44,7 @@ fn launches(stage: &Stage) -> Result<()> {
 }
 
 fn system_calls(stage: &Stage) -> Result<()> {
-    let program = stage.file("syscall_cost");
+    let program = stage.app("syscall_cost");
     let measure = |is_ours: &bool| {
         let (mut traced, mut empty) = (gpu_trace(), Command::new(&program));
         traced.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db")).arg("--").arg(&program);
@@ -72,7 +73,7 @@ fn start_and_stop(stage: &Stage) -> Result<()> {
     };
     let mut ours = gpu_trace();
     ours.args(["record", "-a", "--force", "-o"]).arg(stage.file("t.db"));
-    let rivals = [(ours, "Recording the whole node"), (bpftrace(stage), BPFTRACE_READY)];
+    let rivals = [(ours, "Recording the whole node"), (bpftrace(stage)?, BPFTRACE_READY)];
     let [ours, theirs] = interleave(ROUNDS, rivals, measure)?;
     for (work, (ours, theirs)) in ["Start", "Stop"].into_iter().zip(ours.iter().zip(&theirs)) {
         Row::new(&format!("{work} of `sudo gpu-trace`, ms"), ours).beside("bpftrace", theirs).at_most_times(1.0);

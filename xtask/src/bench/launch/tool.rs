@@ -1,7 +1,10 @@
 //! Runs a program under gpu-trace in each of its modes, or under a baseline.
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
+use std::thread::sleep;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use xtask::places;
@@ -13,7 +16,7 @@ const RUNTIME: &str = "libhsa-runtime64.so.1";
 /// What the script prints once it traces.
 pub const BPFTRACE_READY: &str = "attached";
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub enum Tool {
     None,
     /// `gpu-trace record`, with these options.
@@ -28,64 +31,97 @@ pub enum Tool {
 
 pub const AGENT: Tool = Tool::Record(&["--no-ebpf"]);
 pub const EBPF: Tool = Tool::Record(&["--no-agent"]);
-
-/// Puts programs beside a copy of the runtime, which they then prefer. A uprobe holds for every user of a file.
-pub fn copy_with_runtime(stage: &Stage, programs: &[&str]) -> Result<()> {
-    fs::copy(stage.release.libraries().join(RUNTIME), stage.file(RUNTIME))?;
-    programs.iter().try_for_each(|name| Ok(fs::copy(stage.app(name), stage.file(name)).map(drop)?))
-}
+pub const BOTH: Tool = Tool::Record(&[]);
 
 /// The baseline for eBPF.
-pub fn bpftrace(stage: &Stage) -> Command {
-    let mut command = Command::new("bpftrace");
-    command.arg(places::checkout().join("tests/apps/bench/doorbells.bt")).arg(stage.file(RUNTIME));
-    command
+pub fn bpftrace(stage: &Stage) -> Result<Command> {
+    let (mut command, runtime) = (Command::new("bpftrace"), Tool::Bpftrace.folder(stage)?.join(RUNTIME));
+    command.arg(places::checkout().join("tests/apps/bench/doorbells.bt")).arg(runtime);
+    Ok(command)
+}
+
+/// A program under a tool.
+pub struct Traced {
+    tool: Tool,
+    program: Background,
+    beside: Option<Background>,
+}
+
+impl Traced {
+    /// Then rests for as long again, so that a collector is not still at work in a rival's turn.
+    pub fn ask(&mut self, request: &str) -> Result<String> {
+        let start = Instant::now();
+        self.program.say(request)?;
+        self.program.hear().inspect(|_| sleep(start.elapsed()))
+    }
+
+    /// Returns what it has printed after its answers.
+    pub fn finish(self) -> Result<String> {
+        let output = self.program.finish()?;
+        let printed = self.beside.map(|tool| (tool.pid(), tool)).map(|(pid, tool)| tool.interrupt(pid)).transpose()?;
+        self.tool.check(&output, &printed.unwrap_or_default())?;
+        Ok(output)
+    }
 }
 
 impl Tool {
-    /// `program` is one of [`copy_with_runtime`]. It says that it is ready, and goes on when its input ends.
-    pub fn run(self, stage: &Stage, program: &str, arguments: &[&str]) -> Result<String> {
-        let mut command = on_simulator(&[]);
+    /// Returns the answers to `requests`, and all that follows them.
+    pub fn run(self, stage: &Stage, program: &str, requests: &[&str]) -> Result<String> {
+        let mut traced = self.start(stage, program)?;
+        let answers = requests.iter().map(|request| traced.ask(request)).collect::<Result<String>>()?;
+        Ok(answers + &traced.finish()?)
+    }
+
+    /// Has a copy of the runtime, which a program beside it prefers. A uprobe holds for every user of a file.
+    pub fn folder(self, stage: &Stage) -> Result<PathBuf> {
+        let folder = stage.file(&format!("{self:?}").replace(|letter: char| !letter.is_alphabetic(), ""));
+        if !folder.exists() {
+            fs::create_dir(&folder)?;
+            fs::copy(stage.release.libraries().join(RUNTIME), folder.join(RUNTIME))?;
+        }
+        Ok(folder)
+    }
+
+    /// `program` says that it is ready, and ends when its input does.
+    pub fn start(self, stage: &Stage, program: &str) -> Result<Traced> {
+        let (mut command, folder) = (on_simulator(&[]), self.folder(stage)?);
+        fs::copy(stage.app(program), folder.join(program))?;
         match self {
             Self::Record(options) => {
-                command.arg(places::program("gpu-trace")).args(["record", "--force", "-o"]).arg(stage.file("t.db"));
+                command.arg(places::program("gpu-trace")).args(["record", "--force", "-o"]).arg(folder.join("t.db"));
                 command.args(options).arg("--");
             }
             Self::Dormant => _ = command.arg(places::program("gpu-trace")).args(["run", "--"]),
             Self::Intercept => _ = command.env("HSA_TOOLS_LIB", stage.app("libintercept_tracer.so")),
             Self::None | Self::Watch | Self::Bystander | Self::Bpftrace => {}
         }
-        let mut program = Background::start(command.arg(stage.file(program)).args(arguments), stage.file("program"))?;
-        let pid = program.wait_for("READY ")?;
-        let beside = self.start_beside(stage, &pid)?;
-        let output = program.finish()?;
-        let printed = beside.map(|tool| (tool.pid(), tool)).map(|(pid, tool)| tool.interrupt(pid)).transpose()?;
-        self.check(&output, &printed.unwrap_or_default())?;
-        Ok(output)
+        let mut program = Background::converse(command.arg(folder.join(program)), folder.join("program"))?;
+        let beside = self.start_beside(stage, program.hear()?.trim_start_matches("READY").trim())?;
+        Ok(Traced { tool: self, program, beside })
     }
 
     fn start_beside(self, stage: &Stage, pid: &str) -> Result<Option<Background>> {
-        let mut command = gpu_trace();
+        let (mut command, folder) = (gpu_trace(), self.folder(stage)?);
         let ready = match self {
             Self::Watch => {
                 // It then polls four times as often as by default.
-                command.args(["watch", "--stall", "2s", "-p", pid, "--dir"]).arg(stage.file(""));
+                command.args(["watch", "--stall", "2s", "-p", pid, "--dir"]).arg(&folder);
                 "Watching"
             }
             Self::Bystander => {
-                command.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db"));
+                command.args(["record", "--no-agent", "--force", "-o"]).arg(folder.join("t.db"));
                 command
                     .args(["--", "sh", "-c", "trap '' INT; echo probing; cat"])
-                    .env("LD_LIBRARY_PATH", stage.file(""));
+                    .env("LD_LIBRARY_PATH", &folder);
                 "probing"
             }
             Self::Bpftrace => {
-                command = bpftrace(stage);
+                command = bpftrace(stage)?;
                 BPFTRACE_READY
             }
             _ => return Ok(None),
         };
-        let mut tool = Background::start(&mut command, stage.file("tool"))?;
+        let mut tool = Background::start(&mut command, folder.join("tool"))?;
         tool.wait_for(ready)?;
         Ok(Some(tool))
     }
