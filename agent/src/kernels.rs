@@ -128,3 +128,34 @@ impl Code {
         *sent
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpu_trace_common::record::Kind;
+    use zerocopy::{FromZeros, transmute};
+
+    const KERNEL: u64 = 0x1040;
+
+    fn code() -> LoadedCode {
+        let record = record::Kernel { kernel_object: KERNEL, ..FromZeros::new_zeroed() };
+        let kernels = vec![LoadedKernel { record, symbol: b"step.kd".into() }];
+        let record = record::CodeObject { load_base: 0x1000, load_size: 0x1000, ..FromZeros::new_zeroed() };
+        LoadedCode { record, uri: Vec::new(), kernels }
+    }
+
+    /// Each queue has found the code unknown, and only then does either add it.
+    #[test]
+    fn old_code_that_two_queues_come_upon_is_announced_once() {
+        let (kernels, link) = (Kernels::default(), Link::new().unwrap());
+        for mut queue in [Described::new(), Described::new()] {
+            kernels.add(transmute!(1u64), code(), &link);
+            assert!(kernels.describe(KERNEL, &mut queue, &link));
+        }
+        assert_eq!(link.take_kinds(), [Kind::CodeObject, Kind::Kernel]);
+
+        kernels.add(transmute!(2u64), code(), &link);
+        assert!(kernels.describe(KERNEL, &mut Described::new(), &link));
+        assert_eq!(link.take_kinds(), [Kind::CodeObject, Kind::Kernel], "other code at that address is news");
+    }
+}

@@ -20,6 +20,7 @@ mod time;
 mod timeline;
 mod timing;
 mod tracer;
+mod watchlist;
 
 use crate::{
     hsa::{RootTable, Tables, table::Table},

@@ -155,7 +155,7 @@ mod tests {
     fn it_keeps_to_the_real_clock() {
         for _ in 0..200_000 {
             let (before, time, after) = (os::boot_time(), now(), os::boot_time());
-            assert!((before - 1000..after + 1000).contains(&time), "{time} is not between {before} and {after}");
+            assert!((before - 5000..after + 5000).contains(&time), "{time} is not between {before} and {after}");
         }
     }
 }

@@ -8,18 +8,12 @@ use crate::{
     hsa::{Gpu, Signal},
     link::Link,
     sync::lock,
+    watchlist::Watchlist,
 };
 use gpu_trace_common::record::{Clock, Finish, Outcome};
-use rustc_hash::FxHashMap;
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc, Mutex,
-        atomic::{
-            AtomicUsize,
-            Ordering::{Acquire, Relaxed, Release},
-        },
-    },
+    sync::{Arc, Mutex},
 };
 
 /// Reports how one queue's dispatches ended.
@@ -66,11 +60,7 @@ impl Results {
 
 /// The program's signals that a dispatch in flight will stamp.
 #[derive(Default)]
-pub struct Watches {
-    table: Mutex<FxHashMap<Signal, Watch>>,
-    /// The table's length, so that a program with no such dispatches never takes the lock.
-    count: AtomicUsize,
-}
+pub struct Watches(Watchlist<Watch>);
 
 struct Watch {
     results: Arc<Results>,
@@ -83,47 +73,42 @@ impl Watches {
     /// Reports the dispatch that is to stamp `signal`, if there is one and it has ended. If it has not, and
     /// there is a reason to `give_up`, it is reported as untimed.
     pub fn settle(&self, signal: Signal, give_up: Option<Outcome>) {
-        // Acquire: pairs with the store in `settle_if`, so that 0 means that every report has been sent.
-        if self.count.load(Acquire) != 0 {
-            self.settle_if(signal, give_up, |_| true);
-        }
+        self.settle_if(signal, give_up, |_| true);
     }
 
     /// Returns false if the watch goes on.
     fn settle_if(&self, signal: Signal, give_up: Option<Outcome>, is_meant: impl Fn(&Watch) -> bool) -> bool {
-        let mut table = lock(&self.table);
-        let Some(watch) = table.get(&signal).filter(|watch| is_meant(watch)) else { return true };
-        let (value, ticks) = (signal.value(), signal.ticks());
-        match give_up {
-            _ if ticks[1] != watch.old_end => watch.results.timed(watch.index, ticks),
-            _ if value <= 0 => watch.results.untimed(watch.index, Outcome::NotStamped),
-            Some(why) => watch.results.untimed(watch.index, why),
-            None => return false,
-        }
-        table.remove(&signal);
-        // Release: pairs with the load in `settle`.
-        self.count.store(table.len(), Release);
-        true
+        let is_over = self.0.change_if_any(|watches| {
+            let Some(watch) = watches.get(&signal).filter(|watch| is_meant(watch)) else { return true };
+            let (value, ticks) = (signal.value(), signal.ticks());
+            match give_up {
+                _ if ticks[1] != watch.old_end => watch.results.timed(watch.index, ticks),
+                _ if value <= 0 => watch.results.untimed(watch.index, Outcome::NotStamped),
+                Some(why) => watch.results.untimed(watch.index, why),
+                None => return false,
+            }
+            watches.remove(&signal);
+            true
+        });
+        is_over.unwrap_or(true)
     }
 
     fn begin(&self, signal: Signal, watch: Watch) {
-        let mut table = lock(&self.table);
-        if let Some(rival) = table.insert(signal, watch) {
-            rival.results.untimed(rival.index, Outcome::SharedSignal);
-        }
-        self.count.store(table.len(), Relaxed);
+        self.0.change(|watches| {
+            if let Some(rival) = watches.insert(signal, watch) {
+                rival.results.untimed(rival.index, Outcome::SharedSignal);
+            }
+        });
     }
 
     /// Leaves their dispatches unfinished.
     pub fn forget_all(&self) {
-        let mut table = lock(&self.table);
-        table.clear();
-        self.count.store(0, Relaxed);
+        self.0.change(|watches| watches.clear());
     }
 
     /// Grows the table ahead of time. While at most half full, it never allocates.
     pub fn make_room(&self, dispatches: usize) {
-        lock(&self.table).reserve(2 * dispatches);
+        self.0.change(|watches| watches.reserve(2 * dispatches));
     }
 }
 

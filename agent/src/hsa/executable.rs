@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros};
 
 /// `hsa_executable_t`. The runtime checks these handles itself.
 #[repr(transparent)]
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
 pub struct Executable(u64);
 
 pub struct LoadedCode {

@@ -9,20 +9,13 @@ use crate::{
         table::{AMD, Entry},
     },
     link::Link,
-    sync::lock,
+    watchlist::Watchlist,
 };
 use gpu_trace_common::{
     record::Outcome,
     timeline::{COPIES, CopyBegun, CopyEnded},
 };
-use rustc_hash::FxHashMap;
-use std::sync::{
-    Mutex,
-    atomic::{
-        AtomicU64, AtomicUsize,
-        Ordering::{Acquire, Relaxed, Release},
-    },
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const ENABLE_TIMES: Entry<extern "C" fn(bool) -> Status> = Entry::new(AMD, 3);
 const GET_TIMES: Entry<extern "C" fn(Signal, &mut [u64; 2]) -> Status> = Entry::new(AMD, 5);
@@ -37,12 +30,7 @@ pub struct Transfer {
 }
 
 #[derive(Default)]
-pub struct Copies {
-    /// Held until a report has been sent, so that no thread learns of a copy's end before that.
-    watches: Mutex<FxHashMap<Signal, Watch>>,
-    /// Their number, so that a program with no copy in flight never takes the lock.
-    count: AtomicUsize,
-}
+pub struct Copies(Watchlist<Watch>);
 
 struct Watch {
     number: u32,
@@ -93,22 +81,22 @@ impl Copies {
         if signal.value() != 1 {
             return report(link, number, Err(Outcome::SharedSignal));
         }
-        let mut watches = lock(&self.watches);
-        if let Some(rival) = watches.insert(signal, Watch { number, old_ticks: end_ticks(signal) }) {
-            report(link, rival.number, Err(Outcome::SharedSignal));
-        }
-        self.count.store(watches.len(), Relaxed);
+        self.0.change(|watches| {
+            if let Some(rival) = watches.insert(signal, Watch { number, old_ticks: end_ticks(signal) }) {
+                report(link, rival.number, Err(Outcome::SharedSignal));
+            }
+        });
     }
 
     /// The runtime has returned an error.
     pub fn refused(&self, link: &Link, signal: Signal) {
-        self.change(|watches| _ = watches.remove(&signal).map(|watch| report(link, watch.number, Ok([0; 2]))));
+        self.0.change(|watches| watches.remove(&signal).map(|watch| report(link, watch.number, Ok([0; 2]))));
     }
 
     /// Reports the copy that `signal` belongs to, if there is one and it has ended. If it has not, and there is a
     /// reason to `give_up`, it is reported as untimed.
     pub fn settle(&self, link: &Link, signal: Signal, give_up: Option<Outcome>) {
-        self.change(|watches| {
+        self.0.change_if_any(|watches| {
             let Some(watch) = watches.get(&signal) else { return };
             if let Some(result) = if signal.value() <= 0 { Some(watch.times(signal)) } else { give_up.map(Err) } {
                 report(link, watch.number, result);
@@ -119,28 +107,16 @@ impl Copies {
 
     /// Returns whether any was in flight.
     pub(super) fn harvest(&self, link: &Link) -> bool {
-        self.change(|watches| {
+        let harvested = self.0.change_if_any(|watches| {
             let ended = watches.extract_if(|signal, _| signal.value() <= 0);
             ended.for_each(|(signal, watch)| report(link, watch.number, watch.times(signal)));
-        })
+        });
+        harvested.is_some()
     }
 
     /// Leaves those that have not ended unfinished.
     pub(super) fn forget_all(&self, link: &Link) {
         self.harvest(link);
-        self.change(FxHashMap::clear);
-    }
-
-    /// Returns false, and does nothing, if there is no watch.
-    fn change(&self, change: impl FnOnce(&mut FxHashMap<Signal, Watch>)) -> bool {
-        // Acquire: pairs with the store below, so that 0 means that every report has been sent.
-        let has_any = self.count.load(Acquire) != 0;
-        if has_any {
-            let mut watches = lock(&self.watches);
-            change(&mut watches);
-            // Release: pairs with the load above.
-            self.count.store(watches.len(), Release);
-        }
-        has_any
+        self.0.change(|watches| watches.clear());
     }
 }
