@@ -128,7 +128,7 @@ fn listen(kinds: &[u8], requests: &Receiver<(u32, Vec<u32>)>, tell: &SyncSender<
 }
 
 /// The formats are those of `kfd_ioctl.h`. Older drivers leave out the last field of some.
-fn parse(line: &str) -> Option<(u32, DriverEvent)> {
+pub(super) fn parse(line: &str) -> Option<(u32, DriverEvent)> {
     let words: Vec<_> = line.split([' ', '@', '(', ')', ':']).filter(|word| !word.is_empty()).collect();
     let [kind, time, pid, rest @ ..] = &words[..] else { return None };
     let happening = u16::from_str_radix(kind, 16).ok()?;
@@ -147,7 +147,7 @@ fn parse(line: &str) -> Option<(u32, DriverEvent)> {
         (Happening::MigrationEnd, [at, size, ends, _, error @ ..]) => {
             (pages(at)?, pages(size)?, route(ends)?, 0, error.first().map_or(Ok(0), |error| error.parse()).ok()?)
         }
-        (Happening::Eviction, [id, trigger]) => (0, 0, gpu(id)?, trigger.parse().ok()?, 0),
+        (Happening::Eviction, [id, trigger, ..]) => (0, 0, gpu(id)?, trigger.parse().ok()?, 0),
         (Happening::Restore, [id, how @ ..]) => (0, 0, gpu(id)?, how.first().map_or(0, |how| letter(how)), 0),
         (Happening::Unmap, [at, size, id, trigger]) => (pages(at)?, pages(size)?, gpu(id)?, trigger.parse().ok()?, 0),
         _ => return None,

@@ -11,8 +11,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use gpu_trace_common::timeline::Happening;
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
+use super::paging;
 use crate::inspect::{
     clock::milliseconds,
     evidence::{DriverEvent, DriverEventKind},
@@ -22,8 +24,8 @@ use crate::inspect::{
 const SMI_EVENTS: libc::Ioctl = 0xc008_4b1f_u32 as _;
 const VM_FAULT: u8 = 1;
 const PRE_RESET: u8 = 3;
-const EVICTION: u8 = 9;
-const RESTORE: u8 = 10;
+const EVICTION: u8 = Happening::Eviction as u8;
+const RESTORE: u8 = Happening::Restore as u8;
 /// Needs root.
 const ALL_PROCESSES: u8 = 64;
 const TRIGGERS: [&str; 6] = ["SVM", "user memory", "TTM", "suspend", "CRIU checkpoint", "CRIU restore"];
@@ -121,20 +123,19 @@ fn subscribe(driver: &File, gpu_id: u32, events: &[u8]) -> Result<File> {
 
 fn parse(line: &str, pid: u32) -> Option<DriverEvent> {
     let words: Vec<_> = line.split_whitespace().collect();
-    let is_ours = |word: &str| word.strip_prefix('-').and_then(|word| word.parse().ok()) == Some(pid);
+    let detail = || paging::parse(line).filter(|&(process, _)| process == pid).map(|(_, event)| event.detail);
     let (kind, text) = match (u8::from_str_radix(words.first()?, 16).ok()?, &words[1..]) {
         (VM_FAULT, [task, ..]) if u32::from_str_radix(task.split(':').next()?, 16) == Ok(pid) => {
             (DriverEventKind::MemoryFault, "a VM fault".to_owned())
         }
         (PRE_RESET, [_, cause @ ..]) => (DriverEventKind::Reset, format!("a GPU reset {}", cause.join(" "))),
-        (EVICTION, [_, process, _, trigger, ..]) if is_ours(process) => {
-            let trigger = trigger.parse().ok().and_then(|number: usize| TRIGGERS.get(number)).unwrap_or(trigger);
+        (EVICTION, _) => {
+            let number = detail()?;
+            let trigger = TRIGGERS.get(usize::from(number)).map_or_else(|| number.to_string(), ToString::to_string);
             (DriverEventKind::Eviction, format!("a queue eviction, triggered by {trigger}"))
         }
         // R says that the restore has been put off.
-        (RESTORE, [_, process, _, rest @ ..]) if is_ours(process) && rest != ["R"] => {
-            (DriverEventKind::Restore, "a queue restore".into())
-        }
+        (RESTORE, _) if detail()? != u16::from(b'R') => (DriverEventKind::Restore, "a queue restore".into()),
         _ => return None,
     };
     Some(DriverEvent { kind, ago_ms: 0, names_process: kind != DriverEventKind::Reset, text: text.trim_end().into() })
