@@ -96,15 +96,19 @@ pub struct CounterValue<'a> {
 }
 
 const SPAN: &str = "x.event_id, x.pid, x.tid, x.start, x.end, e.stack_id";
+/// Of a [`Call`].
+const NAMING: &str = "e.category_id, x.name_id, e.extdata";
+/// With the columns of a region.
+const SAMPLES: &str = "(SELECT t.pid, t.tid, s.timestamp AS start, s.timestamp AS end, t.name_id, s.event_id
+    FROM rocpd_sample{set} s CROSS JOIN rocpd_track{set} t ON t.id = s.track_id)";
 const EVENT: &str = "LEFT JOIN rocpd_event{set} e ON e.id = x.event_id";
 /// The earliest call that has the same `stack_id`, as `c`.
 const CALL: &str = "LEFT JOIN (SELECT e.stack_id, min(x.start) AS start
     FROM rocpd_region{set} x CROSS JOIN rocpd_event{set} e ON e.id = x.event_id
     WHERE e.stack_id != 0 GROUP BY e.stack_id) c ON c.stack_id = e.stack_id";
-/// `iif` spares a sample the search.
-const HAS_WORK: &str = "iif(x.is_sample, 0, e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
+const HAS_WORK: &str = "e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
     FROM (SELECT event_id FROM rocpd_kernel_dispatch{set} UNION ALL SELECT event_id FROM rocpd_memory_copy{set}) x
-    CROSS JOIN rocpd_event{set} e ON e.id = x.event_id))";
+    CROSS JOIN rocpd_event{set} e ON e.id = x.event_id)";
 
 impl Scan {
     fn order(self) -> &'static str {
@@ -142,25 +146,19 @@ impl Part<'_> {
         ))
     }
 
-    pub fn calls(&self, scan: Scan, visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
+    /// Samples come last, and as they are stored. They cannot overlap, and there may be one for each dispatch.
+    pub fn calls(&self, scan: Scan, mut visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
         let (has_work, order) = (if scan == Scan::Timeline { HAS_WORK } else { "0" }, scan.order());
-        let sql = format!(
-            "SELECT {SPAN}, e.category_id, x.name_id, e.extdata, x.is_sample, {has_work}
-             FROM (SELECT pid, tid, start, end, name_id, event_id, 0 AS is_sample FROM rocpd_region{{set}}
-               UNION ALL SELECT t.pid, t.tid, s.timestamp, s.timestamp, t.name_id, s.event_id, 1
-               FROM rocpd_sample{{set}} s CROSS JOIN rocpd_track{{set}} t ON t.id = s.track_id) x {EVENT} {order}"
-        );
-        self.read_calls(&sql, visit)
+        let regions = format!("SELECT {SPAN}, {NAMING}, 0, {has_work} FROM rocpd_region{{set}} x {EVENT} {order}");
+        self.read_calls(&regions, &mut visit)?;
+        self.read_calls(&format!("SELECT {SPAN}, {NAMING}, 1, 0 FROM {SAMPLES} x {EVENT}"), visit)
     }
 
     /// The regions that overlap any of these starts and ends.
     pub fn calls_during(&self, times: &[(u64, u64)], visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
         let overlaps: String =
             times.iter().map(|(from, to)| format!(" OR x.start < {to} AND x.end > {from}")).collect();
-        let sql = format!(
-            "SELECT {SPAN}, e.category_id, x.name_id, e.extdata, 0, 0 FROM rocpd_region{{set}} x {EVENT}
-             WHERE 0{overlaps}"
-        );
+        let sql = format!("SELECT {SPAN}, {NAMING}, 0, 0 FROM rocpd_region{{set}} x {EVENT} WHERE 0{overlaps}");
         self.read_calls(&sql, visit)
     }
 
