@@ -42,6 +42,20 @@ static bool destroy_in_flight() {
   return device.count() == 11;
 }
 
+// Replaces its queues in a changing order and with changing sizes, so that the parts of each new queue lie where parts
+// of different old ones did.
+static bool churn() {
+  Device device;
+  std::vector<Queue> queues{Queue(device), Queue(device), Queue(device), Queue(device)};
+  for (unsigned round = 0; round < 20; round++) {
+    for (Queue &queue : queues) queue.run(device.dispatch("count"));
+    const size_t first = round % 4, second = (first + 1 + round % 3) % 4;
+    for (size_t at : {first, second}) CHECK(hsa_queue_destroy(queues[at].hsa));
+    for (size_t at : {first, second}) queues[at] = Queue(device, 64 << (round + at) % 4);
+  }
+  return device.count() == 80;
+}
+
 // Everyone who asks for a cooperative queue gets the same one, which lives until the last lets go.
 static bool cooperative() {
   Device device;
@@ -147,6 +161,7 @@ int main(int argc, char **argv) {
   std::string mode = argc > 1 ? argv[1] : "";
   if (mode == "collective") return verdict(collective(int_arg(argc, argv, 2, 1)));
   if (mode == "destroy-in-flight") return verdict(destroy_in_flight());
+  if (mode == "churn") return verdict(churn());
   if (mode == "cooperative") return verdict(cooperative());
   if (mode == "shared-signal") return verdict(shared_signal());
   if (mode == "other-reservations") return verdict(other_reservations());

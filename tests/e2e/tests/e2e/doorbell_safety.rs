@@ -13,6 +13,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(graphs_are_replayed_across_the_rings_end);
     suite.add(vendor_packets_are_understood_or_counted).simulator_only();
     suite.add(a_queue_can_be_destroyed_with_work_in_flight).may_wedge();
+    suite.add(a_new_queue_is_not_taken_for_an_old_one).needs_root();
     suite.add(a_cooperative_queue_lives_until_its_last_user);
     suite.add(a_shared_signal_gives_no_wrong_times);
     suite.add(every_way_to_reserve_works);
@@ -75,6 +76,11 @@ fn a_queue_can_be_destroyed_with_work_in_flight(bench: &Bench) {
     let cut_off =
         "samples where name in ('gate', 'count') and (extdata ->> 'unfinished' or extdata ->> 'untimed' not null)";
     assert_eq!((recording.count("kernels"), recording.count(cut_off)), (6, 30));
+}
+
+fn a_new_queue_is_not_taken_for_an_old_one(bench: &Bench) {
+    let run = record(bench, "", "doorbell_corners churn").run().success();
+    assert_eq!(exact(bench, &run).count("kernels"), 80);
 }
 
 fn a_cooperative_queue_lives_until_its_last_user(bench: &Bench) {

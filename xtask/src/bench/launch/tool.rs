@@ -110,9 +110,7 @@ impl Tool {
             }
             Self::Bystander => {
                 command.args(["record", "--no-agent", "--force", "-o"]).arg(folder.join("t.db"));
-                command
-                    .args(["--", "sh", "-c", "trap '' INT; echo probing; cat"])
-                    .env("LD_LIBRARY_PATH", &folder);
+                command.args(["--", "sh", "-c", "trap '' INT; echo probing; cat"]).env("LD_LIBRARY_PATH", &folder);
                 "probing"
             }
             Self::Bpftrace => {
