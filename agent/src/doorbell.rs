@@ -133,6 +133,7 @@ impl<D: Device> Doorbell<D> {
     }
 
     /// The program's doorbell. Returns false if the caller must ring the real one.
+    #[inline(always)]
     pub fn ring(&self, value: u64) -> bool {
         let mut state = lock(&self.state);
         let Some((state, reserved)) = self.in_force(&mut state) else { return false };

@@ -1,5 +1,6 @@
 //! Which thread reserved each slot, and in which call. The thread whose doorbell publishes a packet may be another.
 
+use crate::os;
 use gpu_trace_common::timeline::Cause;
 use std::{
     ops::Range,
@@ -34,8 +35,10 @@ impl Owners {
         let owner = if has_cause { tid | HAS_CAUSE } else { tid };
         for index in slots.start..slots.end.min(slots.start.saturating_add(ENTRIES as u64)) {
             let entry = index as usize % ENTRIES;
+            os::prefetch(&self.threads[(entry + 16) % ENTRIES]);
             self.threads[entry].store(index << 32 | u64::from(owner), Relaxed);
             if has_cause {
+                os::prefetch(&self.causes[(entry + 8) % ENTRIES][0]);
                 self.causes[entry].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
             }
         }

@@ -4,8 +4,8 @@
 use crate::os;
 use std::cell::Cell;
 
-/// The longest that a thread counts on: some 50 µs. That bounds the error even if the counter jumps.
-const SPAN_CYCLES: u64 = 1 << 17;
+/// The longest that a thread counts on: some 200 µs. That bounds the error even if the counter jumps.
+const SPAN_CYCLES: u64 = 1 << 19;
 /// A reading that took longer was interrupted, and does not say when it was made.
 const PROMPT_CYCLES: u64 = 512;
 const FRACTION_BITS: u32 = 32;
@@ -57,7 +57,7 @@ impl Stopwatch {
             let rate = (u128::from(time.wrapping_sub(self.time.get())) << FRACTION_BITS) / u128::from(elapsed);
             // No counter is slower than the clock. One that stood still while the machine slept would seem so.
             let rate = u32::try_from(rate).map_or(0, u64::from);
-            let is_steady = rate.abs_diff(self.rate.replace(rate)) < rate / 512;
+            let is_steady = rate.abs_diff(self.rate.replace(rate)) < rate / 2048;
             self.span.set(if is_steady { SPAN_CYCLES } else { 0 });
             self.cycles.set(after);
             self.time.set(time);
@@ -118,7 +118,7 @@ mod tests {
         let machine = Machine::warm();
         machine.readings.set(0);
         assert!(machine.worst_error(10_000) <= 32);
-        assert!((150..250).contains(&machine.readings.get()), "{}", machine.readings.get());
+        assert!((40..60).contains(&machine.readings.get()), "{}", machine.readings.get());
     }
 
     #[test]

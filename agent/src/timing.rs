@@ -196,6 +196,10 @@ impl InFlight {
             self.dispatches.pop_front();
             reaped += 1;
         }
+        if self.dispatches.is_empty() {
+            // It then starts again at the front of its memory, which is in the cache.
+            self.dispatches.clear();
+        }
         reaped
     }
 

@@ -27,6 +27,7 @@ fn move_index(
 ) -> Option<u64> {
     agent::with(|agent| {
         let traced = agent.queues.find(queue).or_else(|| agent.queues.adopt(agent, queue, None))?;
+        queue.indices().expect_write();
         // Nothing may fail after the operation, which would then be repeated.
         let tid = agent.thread_id();
         traced.reap_if_intercepted();

@@ -17,6 +17,14 @@ pub fn install(tables: &mut Tables) {
 }
 
 extern "C" fn store<const VARIANT: usize>(signal: Signal, value: i64) {
+    if !take_store(signal, value) {
+        SIGNAL_STORE[VARIANT].original()(signal, value);
+    }
+}
+
+/// Returns whether it has rung a doorbell in the caller's place.
+#[inline(never)]
+fn take_store(signal: Signal, value: i64) -> bool {
     let rung = agent::with(|agent| match signal.queue() {
         Some(queue) => agent.queues.find(queue).is_some_and(|traced| traced.doorbell.ring(value as u64)),
         None => {
@@ -26,9 +34,7 @@ extern "C" fn store<const VARIANT: usize>(signal: Signal, value: i64) {
             false
         }
     });
-    if rung != Some(true) {
-        SIGNAL_STORE[VARIANT].original()(signal, value);
-    }
+    rung == Some(true)
 }
 
 extern "C" fn destroy(signal: Option<Signal>) -> Status {

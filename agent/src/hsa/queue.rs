@@ -1,6 +1,7 @@
 //! A queue's indices, doorbell and ring.
 
 use super::{Gpu, SUCCESS, Signal, table};
+use crate::os;
 use gpu_trace_common::{
     aql::{self, Packet},
     hsa::Queue as Layout,
@@ -44,6 +45,11 @@ impl HardwareIndices {
     pub fn write(self) -> u64 {
         // Acquire: pairs with the store in `set_write`, and with the runtime's.
         self.word(offset_of!(Layout, write_index)).map_or_else(|| self.0.write_index(), |word| word.load(Acquire))
+    }
+
+    /// The device has had the line, which would otherwise be fetched once to read and again to write.
+    pub fn expect_write(self) {
+        self.word(offset_of!(Layout, write_index)).into_iter().for_each(os::prefetch);
     }
 
     pub fn set_write(self, index: u64) {

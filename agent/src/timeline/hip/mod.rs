@@ -79,13 +79,13 @@ impl Call {
     }
 
     #[inline(never)]
-    fn announce(self) {
+    fn announce(&self) {
         send(|tid| HipCall { tid, ..self.0 }, &[]);
     }
 
-    #[inline(always)]
-    fn exit(self, result: u64) {
-        let (Self(call), end) = (self, time::now());
+    #[inline(never)]
+    fn exit(&self, result: u64) {
+        let (&Self(call), end) = (self, time::now());
         cause::set(Cause { marker: cause::current().marker, ..Cause::default() });
         let result = if TRAITS[usize::from(call.function)].has_status { result as u16 } else { 0 };
         if wants(HIP_CALLS) {
