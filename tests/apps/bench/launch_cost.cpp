@@ -9,6 +9,7 @@
 #include <cstring>
 #include <hsa/hsa.h>
 #include <linux/ioctl.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -87,8 +88,24 @@ struct Lane {
   }
 };
 
+// Keeps this thread on its first core, as the cores of a shared machine differ in speed.
+struct Pin {
+  cpu_set_t allowed, first;
+
+  Pin() {
+    CHECK(sched_getaffinity(0, sizeof allowed, &allowed));
+    CPU_ZERO(&first);
+    for (int core = 0; !CPU_COUNT(&first); core++)
+      if (CPU_ISSET(core, &allowed)) CPU_SET(core, &first);
+    CHECK(sched_setaffinity(0, sizeof first, &first));
+  }
+
+  ~Pin() { CHECK(sched_setaffinity(0, sizeof allowed, &allowed)); }
+};
+
 static void measure_alone(Launcher &launcher, int bursts) {
   static Lane lane;
+  const Pin pin;
   lane.warm_up(launcher);
   std::vector<double> process_ns;
   for (int number = 0; number < bursts; number++) {

@@ -28,7 +28,7 @@ pub fn costs<const TOOLS: usize>(stage: &Stage, tools: [Tool; TOOLS], with_crowd
     let mut costs = array::from_fn(|_| Costs::default());
     for _ in 0..ROUNDS {
         let mut programs = tools.iter().map(|tool| tool.start(stage, PROGRAM)).collect::<Result<Vec<_>>>()?;
-        let alone: [_; TOOLS] = take_turns(&mut programs, 30, "alone 8", ["thread_ns", "process_ns"])?;
+        let alone: [_; TOOLS] = take_turns(&mut programs, 50, "alone 4", ["thread_ns", "process_ns"])?;
         for (costs, [thread, process]) in costs.iter_mut().zip(alone) {
             costs.thread.push(thread);
             costs.process.push(process);
