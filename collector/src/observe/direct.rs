@@ -56,12 +56,19 @@ impl Direct {
         Some(())
     }
 
-    /// For queues whose making was not seen. The runtime's own are the oldest.
+    /// For a queue that was made before `hsa_queue_create` had its probes, and so by either party.
+    pub fn watch_early(&mut self, address: u64, context: Context) {
+        let found = context.tracees.look(context.pid, move |target| Doorbell::of(&target.memory()?, address));
+        self.watch(found.map(|doorbell| Vec::from_iter(Some(doorbell).filter(may_be_programs))), context);
+    }
+
+    /// For queues that are older than the recording. The runtime's own are the oldest.
     pub fn watch_existing(&mut self, context: Context) {
         let found = context.tracees.look(context.pid, |target| {
             let memory = target.memory()?;
             let queues = inspect::compute_queues(target, &memory).into_iter();
-            let mut doorbells: Vec<_> = queues.filter_map(|queue| Doorbell::of(&memory, queue).ok()).collect();
+            let doorbells = queues.filter_map(|queue| Doorbell::of(&memory, queue).ok());
+            let mut doorbells: Vec<_> = doorbells.filter(may_be_programs).collect();
             doorbells.sort_by_key(|doorbell| Reverse(doorbell.queue));
             Ok(doorbells)
         });
@@ -79,4 +86,9 @@ impl Direct {
             }
         }
     }
+}
+
+/// The runtime makes a queue for itself before it makes the program's first.
+fn may_be_programs(doorbell: &Doorbell) -> bool {
+    doorbell.queue != 0
 }

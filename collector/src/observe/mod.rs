@@ -264,7 +264,7 @@ impl Lookups {
             }
         }
         if time < functions {
-            self.with_direct(pid, tracees, events, Direct::watch_existing);
+            self.with_direct(pid, tracees, events, |direct, context| direct.watch_early(address, context));
         }
     }
 

@@ -1,12 +1,15 @@
 //! A doorbell that runs ahead is found in anyone's code, and nothing legal is taken for one.
 
 use gpu_trace_e2e::recording::Finding;
-use gpu_trace_e2e::{Bench, Command, Finished, Suite};
+use gpu_trace_e2e::{Bench, Command, Finished, Signal, Suite};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::record::{WITH_AND_WITHOUT_AGENT, end, record, recording, report};
+use crate::record::{FILE, WITH_AND_WITHOUT_AGENT, end, record, recording, report};
 
 const OVER_ADVANCE: &str = "doorbell_over_advance";
+const NOT_COVERED: &str = "is not covered by --watch-doorbells";
 /// 32 threads on 64 slots, which ring out of order and past unwritten slots.
 pub const RACE: &str = "soak_producers producers 32 40 4 1";
 
@@ -25,6 +28,7 @@ pub fn add(suite: &mut Suite) {
         add("direct writers are found on all threads", direct_writers_are_found_on_all_threads);
         add("correct direct writers are not blamed", correct_direct_writers_are_not_blamed);
     }
+    suite.add(a_late_collector_watches_the_same_queues).needs_root().may_wedge();
     let agent_alone = |bench: &Bench| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
     suite.add_named("a programs own over advance is found by the agent alone", agent_alone).may_wedge();
 }
@@ -44,6 +48,12 @@ pub struct Ringer {
 }
 
 impl Ringer {
+    fn by_queue(stdout: &str) -> Vec<Self> {
+        let mut ringers = Self::all(stdout);
+        ringers.sort_by_key(|ringer| ringer.queue);
+        ringers
+    }
+
     fn all(stdout: &str) -> Vec<Self> {
         let lines = stdout.lines().filter_map(|line| line.strip_prefix("ringer "));
         let numbers = lines.map(|line| line.split(' ').map(|word| word.parse().unwrap()).collect::<Vec<_>>());
@@ -186,9 +196,7 @@ fn write_directly(
     child.wait_until("every thread", || Ringer::all(&child.stdout()).len() == queues);
     end(pid);
     let run = child.wait().exits_with(137);
-    let mut ringers = Ringer::all(&run.stdout);
-    ringers.sort_by_key(|ringer| ringer.queue);
-    (ringers, run)
+    (Ringer::by_queue(&run.stdout), run)
 }
 
 fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
@@ -200,10 +208,30 @@ fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
     }
 }
 
+/// It is stopped until all six queues exist, so no probe has seen who made them.
+fn a_late_collector_watches_the_same_queues(bench: &Bench) {
+    let command =
+        bench.on_device(bench.gpu_trace()).args(["record", "--watch-doorbells", "--no-agent", "-o", FILE, "--"]);
+    let script = r#"echo "collector $PPID"; kill -STOP $PPID; exec "$0" direct 6"#;
+    let mut child = command.args(["sh", "-c", script]).arg(bench.app("doorbell_faults")).expects_violation().spawn();
+    let pid = child.wait_ready();
+    child.wait_until("every thread", || Ringer::all(&child.stdout()).len() == 6);
+    let collector = child.stdout().split_whitespace().nth(1).unwrap().parse().unwrap();
+    kill(Pid::from_raw(collector), Signal::SIGCONT).unwrap();
+    child.wait_until("two remarks", || child.stderr().matches(NOT_COVERED).count() >= 2);
+    end(pid);
+    assert_last_two_are_not_covered(bench, &child.wait().exits_with(137));
+}
+
 fn correct_direct_writers_are_not_blamed(bench: &Bench, options: &str) {
-    let (ringers, run) = write_directly(bench, options, 6, None, "is not covered by --watch-doorbells");
-    let recording = recording(bench);
+    let (_, run) = write_directly(bench, options, 6, None, NOT_COVERED);
+    assert_last_two_are_not_covered(bench, &run);
+}
+
+fn assert_last_two_are_not_covered(bench: &Bench, run: &Finished) {
+    let (recording, ringers) = (recording(bench), Ringer::by_queue(&run.stdout));
     assert!(recording.findings().is_empty(), "{run}");
+    assert_eq!(run.stderr.matches(NOT_COVERED).count(), 2, "{run}");
 
     let is_reported = |Ringer { pid, queue, .. }: &Ringer| {
         let remark = format!("Queue {queue} of process {pid} is not covered");
