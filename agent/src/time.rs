@@ -4,7 +4,7 @@
 use crate::os;
 use std::cell::Cell;
 
-/// The longest that a thread counts on: some 200 µs. That bounds the error even if the counter jumps.
+/// The longest that a thread counts on: some 200 µs. No error outlasts that, even if the counter jumps.
 const SPAN_CYCLES: u64 = 1 << 19;
 /// A reading that took longer was interrupted, and does not say when it was made.
 const PROMPT_CYCLES: u64 = 512;
@@ -12,7 +12,8 @@ const FRACTION_BITS: u32 = 32;
 
 thread_local!(static WATCH: Stopwatch = const { Stopwatch::new() });
 
-/// It never goes back on one thread, and lags by some tens of nanoseconds.
+/// It never goes back on one thread. It is right to a few hundred nanoseconds, or to some microseconds at the moment that
+/// the clock's rate is changed.
 #[inline(always)]
 pub fn now() -> u64 {
     WATCH.with(|watch| watch.now(os::cycles, os::boot_time))
@@ -153,9 +154,13 @@ mod tests {
 
     #[test]
     fn it_keeps_to_the_real_clock() {
-        for _ in 0..200_000 {
+        let error = |_| {
             let (before, time, after) = (os::boot_time(), now(), os::boot_time());
-            assert!((before - 5000..after + 5000).contains(&time), "{time} is not between {before} and {after}");
-        }
+            time.abs_diff(time.clamp(before, after))
+        };
+        let mut errors: Vec<_> = (0..100_000).map(error).collect();
+        errors.sort_unstable();
+        // The rest leaves room for a daemon that steers the clock.
+        assert!(errors[90_000] < 500 && errors[99_999] < 50_000, "{:?}", [errors[90_000], errors[99_999]]);
     }
 }
