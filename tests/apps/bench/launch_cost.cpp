@@ -88,16 +88,19 @@ struct Lane {
   }
 };
 
-// Keeps this thread on its first core, as the cores of a shared machine differ in speed.
+// Keeps this thread on one core, and on the next one the next time. The cores of a shared machine differ in speed, and
+// rivals then have the same in each turn.
 struct Pin {
-  cpu_set_t allowed, first;
+  cpu_set_t allowed, chosen;
 
   Pin() {
     CHECK(sched_getaffinity(0, sizeof allowed, &allowed));
-    CPU_ZERO(&first);
-    for (int core = 0; !CPU_COUNT(&first); core++)
-      if (CPU_ISSET(core, &allowed)) CPU_SET(core, &first);
-    CHECK(sched_setaffinity(0, sizeof first, &first));
+    static int core = -1;
+    do core = (core + 1) % CPU_SETSIZE;
+    while (!CPU_ISSET(core, &allowed));
+    CPU_ZERO(&chosen);
+    CPU_SET(core, &chosen);
+    CHECK(sched_setaffinity(0, sizeof chosen, &chosen));
   }
 
   ~Pin() { CHECK(sched_setaffinity(0, sizeof allowed, &allowed)); }
@@ -140,23 +143,15 @@ static void hold_signals(int count) {
   printf("signals=%d\n", count);
 }
 
-struct Times {
-  int64_t wall_ns, cpu_ns;
-};
-
-static int measure_exit(pid_t child, const Times &end_of_main) {
-  siginfo_t end;
-  clockid_t its_clock;
-  CHECK(clock_getcpuclockid(child, &its_clock));
-  CHECK(waitid(P_PID, child, &end, WEXITED | WNOWAIT));
-  printf("exit_ms=%.3f ", (now_ns(CLOCK_MONOTONIC) - end_of_main.wall_ns) / 1e6);
-  printf("exit_cpu_ms=%.3f\n", (now_ns(its_clock) - end_of_main.cpu_ns) / 1e6);
-  waitpid(child, nullptr, 0);
-  return end.si_status != 0;
+static int measure_exit(pid_t child, const int64_t &end_of_main) {
+  int status;
+  waitpid(child, &status, 0);
+  printf("exit_ms=%.3f\n", (now_ns(CLOCK_MONOTONIC) - end_of_main) / 1e6);
+  return status != 0;
 }
 
 int main() {
-  auto *end_of_main = (Times *)mmap(nullptr, sizeof(Times), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  auto *end_of_main = (int64_t *)mmap(nullptr, 8, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (pid_t child = fork()) return measure_exit(child, *end_of_main);
   Launcher launcher;
   ready();
@@ -167,5 +162,5 @@ int main() {
     else hold_signals(count);
   }
   printf("launched=%d\n", launched.load());
-  *end_of_main = {now_ns(CLOCK_MONOTONIC), now_ns(CLOCK_PROCESS_CPUTIME_ID)};
+  *end_of_main = now_ns(CLOCK_MONOTONIC);
 }

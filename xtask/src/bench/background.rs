@@ -2,8 +2,10 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -17,24 +19,26 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Background {
     child: Child,
     log: PathBuf,
-    answers: Option<BufReader<ChildStdout>>,
+    answers: Option<BufReader<UnixStream>>,
 }
 
 impl Background {
     /// Both of its outputs go to `log`. Its input stays open until [`Self::finish`].
     pub fn start(command: &mut Command, log: PathBuf) -> Result<Self> {
         let file = File::create(&log)?;
-        Self::spawn(command.stdout(file.try_clone()?).stderr(file), log)
+        Self::spawn(command.stdout(file.try_clone()?).stderr(file), log, None)
     }
 
     /// Its standard output is for [`Self::hear`], which waits without waking up.
-    pub fn converse(command: &mut Command, log: PathBuf) -> Result<Self> {
-        Self::spawn(command.stdout(Stdio::piped()).stderr(File::create(&log)?), log)
+    pub fn converse(mut command: Command, log: PathBuf) -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        ours.set_read_timeout(Some(PATIENCE))?;
+        Self::spawn(command.stdout(OwnedFd::from(theirs)).stderr(File::create(&log)?), log, Some(ours))
     }
 
-    fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
-        let mut child = command.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?;
-        Ok(Self { answers: child.stdout.take().map(BufReader::new), child, log })
+    fn spawn(command: &mut Command, log: PathBuf, answers: Option<UnixStream>) -> Result<Self> {
+        let child = command.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?;
+        Ok(Self { answers: answers.map(BufReader::new), child, log })
     }
 
     pub fn say(&mut self, line: &str) -> Result<()> {
@@ -43,7 +47,8 @@ impl Background {
 
     pub fn hear(&mut self) -> Result<String> {
         let mut line = String::new();
-        self.answers.as_mut().context("its output goes to a file")?.read_line(&mut line)?;
+        let answers = self.answers.as_mut().context("its output goes to a file")?;
+        answers.read_line(&mut line).context("a program does not answer")?;
         ensure!(!line.is_empty(), "a program has ended after this output:\n{}", fs::read_to_string(&self.log)?);
         Ok(line)
     }

@@ -3,8 +3,6 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::thread::sleep;
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use xtask::places;
@@ -48,11 +46,9 @@ pub struct Traced {
 }
 
 impl Traced {
-    /// Then rests for as long again, so that a collector is not still at work in a rival's turn.
     pub fn ask(&mut self, request: &str) -> Result<String> {
-        let start = Instant::now();
         self.program.say(request)?;
-        self.program.hear().inspect(|_| sleep(start.elapsed()))
+        self.program.hear()
     }
 
     /// Returns what it has printed after its answers.
@@ -95,7 +91,8 @@ impl Tool {
             Self::Intercept => _ = command.env("HSA_TOOLS_LIB", stage.app("libintercept_tracer.so")),
             Self::None | Self::Watch | Self::Bystander | Self::Bpftrace => {}
         }
-        let mut program = Background::converse(command.arg(folder.join(program)), folder.join("program"))?;
+        command.arg(folder.join(program));
+        let mut program = Background::converse(command, folder.join("program"))?;
         let beside = self.start_beside(stage, program.hear()?.trim_start_matches("READY").trim())?;
         Ok(Traced { tool: self, program, beside })
     }

@@ -4,6 +4,8 @@
 //! take short turns. They start anew in each round, as the layout of a process's memory matters too.
 
 use std::array;
+use std::thread::sleep;
+use std::time::Instant;
 
 use anyhow::Result;
 
@@ -49,7 +51,12 @@ fn take_turns<const TOOLS: usize, const FIGURES: usize>(
     request: &str,
     names: [&str; FIGURES],
 ) -> Result<[[f64; FIGURES]; TOOLS]> {
-    let measure = |&rival: &usize| figures(&programs[rival].ask(request)?, names);
+    let measure = |&rival: &usize| {
+        let (start, answer) = (Instant::now(), programs[rival].ask(request)?);
+        // Otherwise a collector would still be at work in the next one's turn.
+        sleep(start.elapsed());
+        figures(&answer, names)
+    };
     let samples = interleave(turns, array::from_fn(|rival| rival), measure)?;
     let figure = |own: &Sample, first: &Sample| first.median() + own.minus(first).median();
     Ok(samples.each_ref().map(|own| array::from_fn(|which| figure(&own[which], &samples[0][which]))))
