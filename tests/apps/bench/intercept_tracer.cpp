@@ -79,12 +79,22 @@ hsa_status_t create_queue(hsa_agent_t gpu, uint32_t slots, hsa_queue_type32_t ty
   return amd.hsa_amd_queue_intercept_register_fn(*queue, on_packets, reinterpret_cast<void *>(gpu.handle));
 }
 
+// ROCr 7.2 overruns a buffer if more than 256 packets are pending across the ring's end, as they are behind a preempted
+// thread. So a lap begins only when the last one has been passed on.
+uint64_t reserve(const hsa_queue_t *queue, uint64_t count) {
+  const uint64_t index = core.hsa_queue_add_write_index_screlease_fn(queue, count);
+  if ((index & (queue->size - 1)) == 0)
+    while (core.hsa_queue_load_read_index_scacquire_fn(queue) < index) usleep(100);
+  return index;
+}
+
 } // namespace
 
 extern "C" bool OnLoad(HsaApiTable *tables, uint64_t, uint64_t, const char *const *) {
   core = *tables->core_;
   amd = *tables->amd_ext_;
   tables->core_->hsa_queue_create_fn = create_queue;
+  tables->core_->hsa_queue_add_write_index_screlease_fn = reserve;
   atexit([] { printf("intercepted=%zu\n", recorded.load()); });
   return true;
 }

@@ -146,7 +146,8 @@ static void hold_signals(int count) {
 static int measure_exit(pid_t child, const int64_t &end_of_main) {
   int status;
   waitpid(child, &status, 0);
-  printf("exit_ms=%.3f\n", (now_ns(CLOCK_MONOTONIC) - end_of_main) / 1e6);
+  if (status) fprintf(stderr, "The launching process ended with wait status %#x\n", status);
+  else printf("exit_ms=%.3f\n", (now_ns(CLOCK_MONOTONIC) - end_of_main) / 1e6);
   return status != 0;
 }
 

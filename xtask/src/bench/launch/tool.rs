@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use xtask::places;
 
 use crate::bench::background::Background;
@@ -48,7 +48,7 @@ pub struct Traced {
 impl Traced {
     pub fn ask(&mut self, request: &str) -> Result<String> {
         self.program.say(request)?;
-        self.program.hear()
+        self.program.hear().with_context(|| format!("{:?} gave no answer to {request:?}", self.tool))
     }
 
     /// Returns what it has printed after its answers.
