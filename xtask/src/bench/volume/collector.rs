@@ -21,7 +21,7 @@ const PACED_FLOOD: &str = "paced_flood";
 const BASELINE: &str = "bare_inserts";
 /// The rings hold a little more.
 const BACKLOG: u64 = 400_000;
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 11;
 const PER_SECOND: u64 = 100_000;
 /// For the collector to learn the kernels' names, and for a program to end.
 const SETTLING: Duration = Duration::from_millis(300);
