@@ -144,7 +144,7 @@ impl Machine {
 fn round(phase: &mut Phase, should_be_on: bool, device: &mut impl Device) -> Outcome {
     let check = |is_done: bool, call| if is_done { Ok(()) } else { Err(Failure::Refused(call)) };
     if *phase == Phase::On && should_be_on {
-        // The runtime's own reader is gone after a restart, and delivers only whole buffers before one.
+        // The runtime's own reader seldom survives a restart, and delivers only whole buffers.
         return check(device.flush(), Call::Flush).map(|()| Phase::On);
     }
     if matches!(*phase, Phase::On | Phase::Doubtful) {

@@ -2,14 +2,18 @@
 // build: only 7.2
 // build: link -lhsa-amd-aqlprofile64
 #include "hsa_workload.h"
+#include <algorithm>
 #include <aqlprofile-sdk/aql_profile_v2.h>
 #include <cerrno>
 #include <fcntl.h>
+#include <filesystem>
 #include <functional>
 #include <hsa/hsa_ext_amd.h>
 #include <hsa/hsa_ven_amd_pc_sampling.h>
 #include <map>
+#include <set>
 #include <sys/ioctl.h>
+#include <unistd.h>
 #include <vector>
 
 EMBED(code, "sim_kernels.co");
@@ -123,6 +127,15 @@ static void create_sampler(const char *setting) {
                                                 nullptr, &sampler));
 }
 
+// The runtime's new reader thread finds the last stop in its signal, and ends. If samples came first, it would stay.
+static void restart_without_reader(const char *) {
+  auto threads = [] { return std::set<std::filesystem::path>(std::filesystem::directory_iterator("/proc/self/task"), {}); };
+  const auto before = threads();
+  CHECK(hsa_ven_amd_pcs_start(sampler));
+  for (auto now = threads(); !std::includes(before.begin(), before.end(), now.begin(), now.end()); now = threads())
+    usleep(1000);
+}
+
 // Prints each sample's ring slot, its distance from the kernel's entry, its XCC and its snapshot.
 static void flush(const char *) {
   CHECK(hsa_ven_amd_pcs_flush(sampler));
@@ -148,6 +161,7 @@ int main(int argc, char **argv) {
       {"create", create_sampler},
       {"flush", flush},
       {"start", [](auto) { printf("start %#x\n", hsa_ven_amd_pcs_start(sampler)); }},
+      {"restart", restart_without_reader},
       {"stop", [](auto) { printf("stop %#x\n", hsa_ven_amd_pcs_stop(sampler)); }},
       {"destroy", [](auto) { CHECK(hsa_ven_amd_pcs_destroy(sampler)); }},
       {"run", [](auto) { submit(churn, HSA_PACKET_TYPE_KERNEL_DISPATCH); }},

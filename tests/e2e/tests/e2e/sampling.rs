@@ -103,7 +103,7 @@ pub fn wait_for_a_run(program: &Child, is_sampled: bool) {
     program.wait_until("another run", || program.truth().unwrap().runs("hot").iter().skip(before + 1).any(is_so));
 }
 
-/// After a restart the runtime's own reader is gone, so samples come only because the agent fetches them.
+/// The runtime's own reader seldom survives a restart, so samples come only because the agent fetches them.
 fn sigusr1_pauses_and_resumes(bench: &Bench) {
     let (program, pid) = ready(sample(bench, "--pc-sampling-paused --pc-sampling-interval 64", "sampled until=stop"));
     wait_for_a_run(&program, false);

@@ -103,7 +103,7 @@ fn every_sample_arrives_with_its_dispatch(bench: &Bench) {
 
 /// After a restart, the runtime drains nothing until it is told to.
 fn a_full_buffer_loses_samples(bench: &Bench) {
-    let run = profile(bench, "create=0:64:32768 start stop start run stop flush").run().success();
+    let run = profile(bench, "create=0:64:32768 start stop restart run stop flush").run().success();
     let ran = run.truth.as_ref().unwrap().runs("churn")[1];
     assert_eq!((printed(&run, "sample").len(), numbers(&run, "lost")), (256, vec![ran.lost_samples]));
     assert_eq!(ran.samples, 256 + ran.lost_samples);
