@@ -48,7 +48,7 @@ impl Process {
         let (pid, now) = (self.pid, now_ns());
         if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict)) {
             self.faults.evicted_since_ns = Some(strike.since_ns);
-            self.announce_eviction(machine, strike, now)?;
+            self.announce_eviction(machine, strike)?;
         }
         self.faults.strikes.retain(|strike| {
             let Fault::Paging(paging) = strike.fault else { return true };
@@ -71,14 +71,19 @@ impl Process {
     }
 
     /// Routine evictions are not logged. The one that is never undone is.
-    fn announce_eviction(&self, machine: &mut Machine, strike: Strike, now: u64) -> io::Result<()> {
+    fn announce_eviction(&self, machine: &mut Machine, strike: Strike) -> io::Result<()> {
         let (pid, trigger) = (self.pid, if strike.until_ns.is_some() { EVICTED_FOR_USERPTR } else { EVICTED_FOR_SVM });
         if trigger == EVICTED_FOR_SVM {
             let buffer = self.queues[&strike.kfd_queue].ring.base;
             machine.kmsg.print(WARNING, &format!("amdgpu: Freeing queue vital buffer {buffer:#x}, queue evicted"))?;
         }
         for &gpu in machine.gpus {
-            machine.smi.send(gpu, Some(pid), smi::EVICTION, &format!("{now} -{pid} {:x} {trigger}", gpu.id()));
+            machine.smi.send(
+                gpu,
+                Some(pid),
+                smi::EVICTION,
+                &format!("{} -{pid} {:x} {trigger}", strike.since_ns, gpu.id()),
+            );
         }
         Ok(())
     }
