@@ -57,7 +57,8 @@ impl Found {
             for (address, bytes) in std::mem::take(&mut level) {
                 let Ok(object) = memory.bytes(address, bytes) else { continue };
                 if depth > 0 {
-                    copy_rings(memory, &object).for_each(|ring| self.keep_likelier(memory, ring));
+                    let rings = copy_rings(&object, |address| memory.mapping(address));
+                    rings.for_each(|ring| self.keep_likelier(memory, ring));
                 }
                 for pointer in object.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
                     let is_aligned = pointer >= PAGE && pointer.is_multiple_of(16);
@@ -96,28 +97,30 @@ fn object_size(memory: &Memory, pointer: u64) -> u64 {
 
 /// An `HsaQueueResource` is a handle and pointers to the doorbell, the write index and the read index, packed to four
 /// bytes. A copy engine's indices lie right behind its handle.
-fn copy_rings<'a>(memory: &'a Memory, object: &'a [u8]) -> impl Iterator<Item = CopyRing> + 'a {
+fn copy_rings<'a>(object: &[u8], mapping: impl Fn(u64) -> Option<&'a MemoryMap>) -> impl Iterator<Item = CopyRing> {
     let word = |at: usize| Some(u64::from_le_bytes(*object.get(at..)?.first_chunk()?));
+    let mut last_resource = 0;
     (0..object.len()).step_by(4).filter_map(move |at| {
         let [handle, doorbell, write_pointer, read_pointer] =
             [word(at)?, word(at + 8)?, word(at + 16)?, word(at + 24)?];
         let is_beside_handle = |pointer: u64| (1..64).contains(&pointer.wrapping_sub(handle));
-        if !is_beside_handle(write_pointer) || !is_beside_handle(read_pointer) || !is_driver(memory.mapping(doorbell)?)
-        {
+        if !is_beside_handle(write_pointer) || !is_beside_handle(read_pointer) || !is_driver(mapping(doorbell)?) {
             return None;
         }
-        let before = (at.saturating_sub(RING_DISTANCE) / 8..at / 8).filter_map(|position| word(8 * position));
-        let (ring, bytes) = ring_among(before.filter_map(|pointer| Some((pointer, memory.mapping(pointer)?))))?;
+        // Engines can be neighbours, and what comes before one's resource is its own.
+        let from = at.saturating_sub(RING_DISTANCE).max(std::mem::replace(&mut last_resource, at));
+        let before = (from / 8..at / 8).filter_map(|position| word(8 * position));
+        let (ring, bytes) = ring_among(before.filter_map(|pointer| Some((pointer, mapping(pointer)?))))?;
         Some(CopyRing { ring, bytes, read_pointer, write_pointer })
     })
 }
 
 /// A ring nearly always has a mapping to itself. A pointer into the heap can begin a page by chance.
-fn likeness_to_ring(pointer: u64, map: &MemoryMap) -> (bool, u32) {
-    (pointer == map.address.0, pointer.trailing_zeros())
+fn likeness_to_ring(pointer: u64, map: &MemoryMap) -> u32 {
+    if pointer == map.address.0 { u32::MAX } else { pointer.trailing_zeros() }
 }
 
-/// The ring and its size.
+/// The ring and its size. Of equals it is the last, as the others may be a neighbour's.
 fn ring_among<'a>(pointers: impl Iterator<Item = (u64, &'a MemoryMap)>) -> Option<(u64, u64)> {
     let is_large = |map| may_be_shared_with_gpu(map) && size(map) > SMALL_MAPPING;
     let candidates = pointers.filter(|&(pointer, map)| pointer.is_multiple_of(PAGE) && is_large(map));
@@ -168,5 +171,26 @@ mod tests {
         for pointers in [[ring, vector], [vector, ring]] {
             assert_eq!(ring_among(pointers.into_iter()), Some((ring.0, 1 << 20)));
         }
+    }
+
+    #[test]
+    fn an_engine_does_not_take_its_neighbours_memory_for_its_ring() {
+        const DOORBELL: u64 = 0x1000;
+        let maps = "1000-3000 rw-s 00000000 00:3d 2 /dev/kfd
+7f0000400000-7f0000500000 rw-s 08060000 00:3d 1 /dev/dri/renderD128
+7f0000600000-7f0000700000 rw-s 08160000 00:3d 1 /dev/dri/renderD128
+7f0000800000-7f0000a00000 rw-p 00000000 00:00 0 \n";
+        let maps = MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
+        let mapping = |address| maps.iter().find(|map| (map.address.0..map.address.1).contains(&address));
+        let rings = |objects: [[u64; 8]; 2]| {
+            let bytes: Vec<_> = objects.as_flattened().iter().flat_map(|word| word.to_le_bytes()).collect();
+            copy_rings(&bytes, mapping).map(|found| found.ring).collect::<Vec<_>>()
+        };
+        let engine = |ring, handle| [ring, 0, 0, 0, handle, DOORBELL, handle + 16, handle + 24];
+        // Each has a mapping, or they share one.
+        for [first, second] in [[0x7f00_0040_0000, 0x7f00_0060_0000], [0x7f00_0080_0000, 0x7f00_0090_0000]] {
+            assert_eq!(rings([engine(first, 0x5000), engine(second, 0x6000)]), [first, second]);
+        }
+        assert_eq!(rings([[0x7f00_0040_0000; 8], engine(0x7f00_0060_0000, 0x6000)]), [0x7f00_0060_0000]);
     }
 }
