@@ -68,6 +68,8 @@ pub enum Event {
     Remark(String),
     /// What the agents have been asked to count. It comes first.
     Counting(Arc<crate::counters::Plan>),
+    /// The agents have been asked for HIP calls. eBPF may report what happens inside one before any agent is heard.
+    TracingHip,
     Found {
         pid: u32,
         tid: u32,

@@ -26,7 +26,7 @@ kinds! {
     ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
     counters::Counted, counters::Measured, counters::Notice,
     sampling::Published, sampling::Samples, sampling::Flushed,
-    timeline::HipCall, timeline::Marker, timeline::Hooked, timeline::CopyBegun, timeline::CopyEnded,
+    timeline::HipCall, timeline::Marker, timeline::NotHooked, timeline::CopyBegun, timeline::CopyEnded,
     timeline::Allocation, timeline::DriverEvent,
 }
 

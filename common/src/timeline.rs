@@ -59,8 +59,8 @@ layouts! {
         pub tid: u32,
     }
 
-    /// The agent has met a library. Followed by the reason, if it cannot trace its calls.
-    pub struct Hooked: 8 {
+    /// The agent has met a library whose calls it cannot trace. Followed by the reason.
+    pub struct NotHooked: 8 {
         /// [`HIP_CALLS`] or [`MARKERS`].
         pub library: u64,
     }

@@ -23,6 +23,7 @@ static PLAN: LazyLock<Arc<Plan>> = LazyLock::new(|| {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut events, mut rest, mut time) = (Events::default(), bytes, 0);
     events.push(Event::Counting(PLAN.clone()));
+    events.push(Event::TracingHip);
     events.push(Event::Started { info: ProcessInfo { pid: PID, ..Default::default() }, gpus: Vec::new() });
     events.push(Event::Linked { pid: PID });
     while let [kind, length, tail @ ..] = rest {

@@ -8,7 +8,7 @@ use super::{
     roctx, wants,
 };
 use crate::{agent, os, sync::lock};
-use gpu_trace_common::timeline::{HIP_CALLS, Hooked, MARKERS};
+use gpu_trace_common::timeline::{HIP_CALLS, MARKERS, NotHooked};
 use std::{
     ffi::CString,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -71,10 +71,7 @@ impl Hooks {
             // First, as `find` looks functions up too.
             MET.fetch_or(gives, Relaxed);
             match if route.is_some() { Err("it has a second copy of the library") } else { find(&library) } {
-                Ok(found) => {
-                    route.insert(found).hook();
-                    report(gives, "");
-                }
+                Ok(found) => route.insert(found).hook(),
                 Err(why) => report(gives, why),
             }
             self.met.push(path);
@@ -86,7 +83,7 @@ impl Hooks {
 /// The hooks last until the result is dropped.
 pub fn send_out(turn: &'static Mutex<()>) -> Sender<()> {
     let ((recall, recalled), (looked, has_looked)) = (mpsc::channel(), mpsc::channel::<()>());
-    let report = |library, why: &str| _ = agent::with(|agent| agent.link.send(&Hooked { library }, why.as_bytes()));
+    let report = |library, why: &str| _ = agent::with(|agent| agent.link.send(&NotHooked { library }, why.as_bytes()));
     let scout = move || {
         let (_turn, mut hooks) = (lock(turn), Hooks::default());
         hooks.look(report);

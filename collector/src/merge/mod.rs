@@ -77,6 +77,7 @@ impl Merge {
             }
             Event::Remark(remark) => output.push(Row::Remark(remark)),
             Event::Counting(plan) => output.counters.follow(plan),
+            Event::TracingHip => output.expects_hip_calls = true,
             Event::Found { pid, tid, cause, since, diagnosis } => {
                 if let Some(process) = processes.get_mut(&pid) {
                     process.findings.found(cause, Thread { process: process.id, tid }, since, diagnosis, output);

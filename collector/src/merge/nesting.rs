@@ -14,7 +14,6 @@ const MAX_SPANS: usize = 1 << 21;
 /// Rows pass through it on their way out.
 pub struct Nesting {
     pub process: ProcessId,
-    pub expects_hip_calls: bool,
     /// Each with the tick at which it came.
     held: VecDeque<(Call, u64)>,
     /// Each thread's recent HIP calls, in order.
@@ -30,7 +29,7 @@ struct Span {
 
 impl Nesting {
     pub fn new(process: ProcessId) -> Self {
-        Self { process, expects_hip_calls: false, held: VecDeque::new(), spans: FxHashMap::default(), span_count: 0 }
+        Self { process, held: VecDeque::new(), spans: FxHashMap::default(), span_count: 0 }
     }
 
     /// One that has not returned comes again when it does.
@@ -44,7 +43,7 @@ impl Nesting {
     }
 
     pub fn write(&mut self, call: Call, output: &mut Output) {
-        if call.unfinished || call.parent.is_some() || !self.expects_hip_calls || self.held.len() == MAX_HELD {
+        if call.unfinished || call.parent.is_some() || !output.expects_hip_calls || self.held.len() == MAX_HELD {
             self.release(call, output);
         } else {
             self.held.push_back((call, output.now));

@@ -14,6 +14,7 @@ pub struct Output {
     pub now: u64,
     pub ids: Ids,
     pub counters: Counters,
+    pub expects_hip_calls: bool,
     rows: Vec<Row>,
     gpus: HashMap<GpuInfo, GpuId>,
     /// Packets that eBPF says it dropped, and that have yet to show as gaps in a queue.

@@ -159,6 +159,7 @@ proptest! {
         let group = Group { names: Name::all_in("SQ_WAVES L2CacheHit", "--pmc"), ..Group::default() };
         let plan = Plan::new(&Request { groups: vec![group] }, &Library::default(), &["gfx90a".into()]);
         events.push(Event::Counting(plan.unwrap().into()));
+        events.push(Event::TracingHip);
         [PID, OTHER_PID].into_iter().for_each(|pid| start(&mut events, pid));
         for (kind, words) in forged {
             for length in (4..=size_of_val(&words)).step_by(4) {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use gpu_trace_common::{counters::LARGE_BAR_VARIABLE, link::State, settings::Settings};
+use gpu_trace_common::{counters::LARGE_BAR_VARIABLE, link::State, settings::Settings, timeline::HIP_CALLS};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::geteuid,
@@ -65,6 +65,9 @@ impl Sources {
     pub fn start(plan: &Plan, user: Option<&SudoUser>, signals: &Signals) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
         events.push(Event::Counting(plan.counters.clone()));
+        if plan.settings.timeline.wanted & HIP_CALLS != 0 {
+            events.push(Event::TracingHip);
+        }
         let leases = crate::sampling::Leases::new(&plan.settings)?;
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();

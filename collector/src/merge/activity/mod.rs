@@ -11,7 +11,7 @@ mod streams;
 use gpu_trace_common::{
     hip::FUNCTIONS,
     record::{GpuAddress, Kind},
-    timeline::{self, Cause, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Hooked, Marker},
+    timeline::{self, Cause, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
 };
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, try_transmute};
@@ -73,15 +73,11 @@ impl Activities {
                 let (stack_id, thread) = (self.stack_id(marker.number, output), self.thread(marker.tid));
                 self.markers.add(&marker, text, stack_id, thread, &mut self.lasting, output)
             }
-            Kind::Hooked => {
-                let (Hooked { library }, why) = Hooked::read_from_prefix(bytes).ok()?;
+            Kind::NotHooked => {
+                let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
                 let what = if library == HIP_CALLS { "HIP calls" } else { "markers" };
-                if !why.is_empty() {
-                    let (pid, why) = (self.pid, String::from_utf8_lossy(why));
-                    output.push(Row::Remark(format!("Process {pid} has {what} that are not recorded: {why}.")));
-                } else if library == HIP_CALLS {
-                    around.nesting.expects_hip_calls = true;
-                }
+                let (pid, why) = (self.pid, String::from_utf8_lossy(why));
+                output.push(Row::Remark(format!("Process {pid} has {what} that are not recorded: {why}.")));
                 Some(())
             }
             Kind::CopyBegun => self.copy(FromBytes::read_from_bytes(bytes).ok()?, &around, output),

@@ -1,6 +1,6 @@
 use gpu_trace_common::{
     hip::FUNCTIONS,
-    timeline::{Cause, CopyBegun, CopyEnded, Device, DeviceKind, HIP_CALLS, HipCall, Hooked, Marker, Marking},
+    timeline::{Cause, CopyBegun, CopyEnded, Device, DeviceKind, HipCall, Marker, Marking},
 };
 
 use super::*;
@@ -63,13 +63,9 @@ fn pops_without_pushes_and_lost_pops_disturb_no_other_range() {
 
 #[test]
 fn an_ioctl_is_inside_the_hip_call_that_spans_it_whichever_comes_first() {
-    let mut script = Script::with_agent();
-    script.agent(Hooked { library: HIP_CALLS });
-    script.enter(WAIT_EVENTS, 11).exit(WAIT_EVENTS, 12, 0).hip(
-        "hipMalloc",
-        Cause { call: 1, ..Cause::default() },
-        [10, 20],
-    );
+    let mut script = Script::observed();
+    script.event(Event::TracingHip).enter(WAIT_EVENTS, 11).exit(WAIT_EVENTS, 12, 0);
+    script.event(Event::Linked { pid: PID }).hip("hipMalloc", Cause { call: 1, ..Cause::default() }, [10, 20]);
     script.enter(WAIT_EVENTS, 13).exit(WAIT_EVENTS, 14, 0).enter(WAIT_EVENTS, 21).exit(WAIT_EVENTS, 22, 0);
     let calls = script.calls();
     let malloc = Some(calls[0].stack_id);

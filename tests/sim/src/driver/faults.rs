@@ -78,12 +78,8 @@ impl Process {
             machine.kmsg.print(WARNING, &format!("amdgpu: Freeing queue vital buffer {buffer:#x}, queue evicted"))?;
         }
         for &gpu in machine.gpus {
-            machine.smi.send(
-                gpu,
-                Some(pid),
-                smi::EVICTION,
-                &format!("{} -{pid} {:x} {trigger}", strike.since_ns, gpu.id()),
-            );
+            let text = format!("{} -{pid} {:x} {trigger}", strike.since_ns, gpu.id());
+            machine.smi.send(gpu, Some(pid), smi::EVICTION, &text);
         }
         Ok(())
     }
