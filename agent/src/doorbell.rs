@@ -72,7 +72,10 @@ impl<D> Default for Doorbell<D> {
 impl<D: Device> Doorbell<D> {
     /// The shadow stays off until [`Self::take_over`].
     pub fn attach(&self, device: D) {
-        *lock(&self.state) = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0, overdue: 0 });
+        let mut state = lock(&self.state);
+        *state = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0, overdue: 0 });
+        // It may have served another queue.
+        self.shadow.swap(OFF, AcqRel);
     }
 
     /// Puts the shadow in force. Every producer must by now reserve its slots through here.
@@ -124,7 +127,9 @@ impl<D: Device> Doorbell<D> {
     }
 
     fn on_index(&self, shadow: impl Fn() -> u64, real: impl FnOnce() -> u64) -> u64 {
-        let in_force = || Some(shadow()).filter(|index| index & OFF == 0);
+        let is_on = |index: &u64| index & OFF == 0;
+        // A shadow that is off must not run ahead of the real index: see `SHADOW_OFF`.
+        let in_force = || is_on(&self.shadow.load(Acquire)).then(&shadow).filter(is_on);
         in_force().unwrap_or_else(|| {
             // The bit changes only under the lock, together with the index that takes over.
             let _state = lock(&self.state);

@@ -6,6 +6,7 @@ pub mod doorbell;
 mod sync;
 
 use doorbell::{Device, Doorbell};
+use gpu_trace_common::link::SHADOW_OFF;
 use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
 
 const SLOTS: u64 = 4;
@@ -159,6 +160,19 @@ fn a_slot_that_was_taken_behind_our_back_is_not_given_out_again() {
     hardware.borrow_mut().write_index = 3;
     doorbell.look_for_bypass(1, 3);
     assert_eq!((doorbell.reserve(1, || REAL), hardware.borrow().write_index), (REAL, 3));
+}
+
+/// A watchpoint judges a doorbell by the higher of the shadow and the real index.
+#[test]
+fn a_shadow_that_is_off_stays_behind_the_real_index() {
+    // SAFETY: a `Doorbell` starts with its shadow index, and no other thread has this one.
+    let shadow = |doorbell: &Doorbell<Shared>| unsafe { *std::ptr::from_ref(doorbell).cast::<u64>() } & !SHADOW_OFF;
+    let (doorbell, _) = queue(3, &[]);
+    doorbell.hand_back();
+    assert_eq!((doorbell.reserve(1, || REAL), shadow(&doorbell)), (REAL, 3));
+    doorbell.detach();
+    doorbell.attach(Shared::default());
+    assert_eq!(shadow(&doorbell), 0, "it belongs to another queue now");
 }
 
 #[test]

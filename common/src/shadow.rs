@@ -5,7 +5,8 @@ use crate::layouts;
 /// Twice the driver's limit for a process.
 pub const MAX_QUEUES: usize = 2048;
 
-/// Set in [`Indices::shadow`] while producers use the real write index.
+/// Set in [`Indices::shadow`] while producers use the real write index. The other bits then stay as they were: they
+/// stand in for the real index until that has caught up.
 pub const SHADOW_OFF: u64 = 1 << 63;
 
 layouts! {

@@ -96,8 +96,8 @@ static bool over_advance() {
 }
 
 // Each queue has a thread that writes its doorbell word for ever. The first is older than the queues, and the rest
-// are younger. The `faulty` one, if there is such a number, rings four slots too far.
-static void direct(int count, int faulty) {
+// are younger. The `faulty` one, if there is such a number, rings four slots too far from slot `onset` on.
+static void direct(int count, int faulty, uint64_t onset) {
   std::promise<void> start;
   std::vector<Queue> queues;
   Packet packet;
@@ -107,7 +107,7 @@ static void direct(int count, int faulty) {
     for (announce_ringer(queue);; usleep(10000)) {
       uint64_t index = queue.reserve();
       queue.write(index, packet);
-      ring_from_here(queue, index + 4 * (which == faulty), true);
+      ring_from_here(queue, index + 4 * (which == faulty && index >= onset), true);
     }
   };
   std::thread(produce, 0).detach();
@@ -157,8 +157,9 @@ int main(int argc, char **argv) {
   if (mode == "over-advance") return verdict(over_advance());
   if (mode == "gated") return verdict(gated());
   if (mode == "steps") return verdict(steps());
-  if (mode == "direct") direct(int_arg(argc, argv, 2, 2), int_arg(argc, argv, 3, -1));
-  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps|direct [QUEUES] [FAULTY]\n",
+  if (mode == "direct") direct(int_arg(argc, argv, 2, 2), int_arg(argc, argv, 3, -1), int_arg(argc, argv, 4, 0));
+  fputs("usage: doorbell_faults lapped [MS]|fetched-early [MS]|over-advance|gated|steps\n"
+        "       doorbell_faults direct [QUEUES] [FAULTY] [ONSET]\n",
         stderr);
   return 2;
 }

@@ -180,14 +180,16 @@ fn a_programs_own_over_advance_is_found(bench: &Bench, options: &str) {
 }
 
 /// Runs one thread for each queue, until the collector has said `last_words` and every thread has written often.
+/// A `fault` is the queue that is rung too far, and the slot from which it is.
 fn write_directly(
     bench: &Bench,
     options: &str,
     queues: usize,
-    faulty: Option<usize>,
+    fault: Option<(usize, u64)>,
     last_words: &str,
 ) -> (Vec<Ringer>, Finished) {
-    let line = format!("doorbell_faults direct {queues} {}", faulty.unwrap_or(queues));
+    let (faulty, onset) = fault.unwrap_or((queues, 0));
+    let line = format!("doorbell_faults direct {queues} {faulty} {onset}");
     let mut child = record(bench, &format!("--watch-doorbells {options}"), &line).expects_violation().spawn();
     let pid = child.wait_ready();
     child.wait_for_output(last_words);
@@ -200,8 +202,9 @@ fn write_directly(
 }
 
 fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
-    for faulty in [0, 2] {
-        let (ringers, _) = write_directly(bench, options, 3, Some(faulty), OVER_ADVANCE);
+    // By slot 20, the agent has long handed the queue back.
+    for (faulty, onset) in [(0, 0), (2, 0), (1, 20)] {
+        let (ringers, _) = write_directly(bench, options, 3, Some((faulty, onset)), OVER_ADVANCE);
         let finding = only_finding(bench);
         let doorbell = finding.extdata["doorbell"].as_u64().unwrap();
         ringers[faulty].assert_blamed(&finding, doorbell, doorbell - 3);
