@@ -4,7 +4,7 @@ use std::fs;
 
 use gpu_trace_e2e::attach::{assert_free, collector};
 use gpu_trace_e2e::samples::{FILE, annotate, assert_on_its_loop, sample, two_ranks};
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Bench, Child, Dispatch, Recording, Release, Signal, Suite, Truth};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -99,7 +99,7 @@ pub fn parent_of(pid: u32) -> Pid {
 /// Until a run of `hot` that is yet to begin has samples, or has none.
 pub fn wait_for_a_run(program: &Child, is_sampled: bool) {
     let before = program.truth().unwrap().runs("hot").len();
-    let is_so = |run: &&gpu_trace_e2e::Dispatch| if is_sampled { run.samples > 0 } else { !run.sampled };
+    let is_so = |run: &&Dispatch| if is_sampled { run.samples > 0 } else { !run.sampled };
     program.wait_until("another run", || program.truth().unwrap().runs("hot").iter().skip(before + 1).any(is_so));
 }
 
@@ -207,18 +207,25 @@ fn either_disassembler_will_do_and_none_is_no_failure(bench: &Bench) {
 
 /// It overruns its buffer, so that must be tiny, and it would crash on stochastic samples.
 fn rocm_6_3_samples_within_its_faults(bench: &Bench) {
-    let program = bench.app("inplace_update");
-    let run = sample(bench, "--pc-sampling-interval 8", "").arg(&program).run().success();
+    let target = bench.app("attach_target");
+    let (program, pid) = ready(sample(bench, "--pc-sampling-interval 1", "").arg(&target));
+    let kept = |run: &Dispatch| run.samples - run.lost_samples;
+    // The runtime's own kernels fill the buffer, and any number of ours can run before it is next emptied.
+    program.wait_until("a run that overflows the buffer", || {
+        program.truth().unwrap().runs("add_request").iter().any(|run| kept(run) > 0 && run.lost_samples > 0)
+    });
+    touch(bench, "stop");
+    let truth = program.wait().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
-    let (taken, lost): (Vec<_>, Vec<_>) =
-        run.truth.unwrap().finished.iter().map(|it| (it.samples, it.lost_samples)).unzip();
-    let (taken, lost): (u64, u64) = (taken.iter().sum(), lost.iter().sum());
-    assert!(lost > 0 && recording.count("pc_samples where kernel_name = 'inplace_add_one'") > 0);
-    assert_eq!(recording.count("pc_samples") as u64, taken - lost);
+    let expected: Vec<_> = truth.runs("add_request").into_iter().map(kept).collect();
+    assert_eq!(recording.samples_by_pass(pid, "add_request", 1).concat(), expected);
+    let sum = |of: fn(&Dispatch) -> u64| truth.finished.iter().map(of).sum::<u64>();
+    let lost = sum(|run| run.lost_samples);
+    assert_eq!(recording.count("pc_samples") as u64, sum(kept));
     assert!((1..=lost).contains(&recording.metadata("gpu_trace_lost").parse().unwrap()));
 
     let refused =
-        sample(bench, "--force --pc-sampling-method stochastic", "").arg(&program).sim(GFX942).run().exits_with(2);
+        sample(bench, "--force --pc-sampling-method stochastic", "").arg(&target).sim(GFX942).run().exits_with(2);
     assert!(refused.stdout.is_empty() && refused.stderr.contains("stochastic sampling crashes"), "{}", refused.stderr);
 }
 
