@@ -219,7 +219,6 @@ impl Session {
         agent.kernels.forget_all();
         // The runtime may be resetting them.
         if let Some(tables) = self.tables.as_mut().filter(|_| self.closing == 0) {
-            hooks::keep_for_held_signals(tables);
             tables.restore();
         }
         self.answer(agent, state);

@@ -10,8 +10,6 @@ mod memory;
 mod signal;
 mod wait;
 
-pub use wait::keep_for_held_signals;
-
 pub use clock::install as correct_clock;
 pub use life::{watch_new_queues, watch_shut_down};
 

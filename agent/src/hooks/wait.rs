@@ -7,7 +7,6 @@ use crate::{
         table::{ASYNC_HANDLER, AsyncHandler, SIGNAL_GROUP_WAIT, SIGNAL_LOAD, SIGNAL_MANY_WAIT, SIGNAL_WAIT},
     },
     time,
-    timeline::HeldSignal,
 };
 use gpu_trace_common::{
     link::RECORD_WAITS,
@@ -27,15 +26,6 @@ pub fn install(tables: &mut Tables) {
     tables.replace(SIGNAL_MANY_WAIT[0], many_wait::<0>);
     tables.replace(SIGNAL_MANY_WAIT[1], many_wait::<1>);
     tables.replace(ASYNC_HANDLER, set_async_handler);
-}
-
-/// Makes the hooks last that a [`HeldSignal`] needs, if there can be any.
-pub fn keep_for_held_signals(tables: &mut Tables) {
-    if HeldSignal::is_expected() {
-        tables.replace_for_good(SIGNAL_LOAD[0], load::<0>);
-        tables.replace_for_good(SIGNAL_LOAD[1], load::<1>);
-        tables.replace_for_good(ASYNC_HANDLER, set_async_handler);
-    }
 }
 
 /// Runs a wait, and records it if no probe does.
@@ -64,7 +54,7 @@ extern "C" fn load<const VARIANT: usize>(signal: Signal) -> i64 {
     if LAST_SEEN.replace(Some((signal, value))) != Some((signal, value)) || value <= 0 {
         agent::with(|agent| agent.before_reporting_completion(Some(signal)));
     }
-    HeldSignal::as_told(signal, value)
+    value
 }
 
 extern "C" fn wait<const VARIANT: usize>(signal: Signal, condition: u32, wanted: i64, timeout: u64, hint: u32) -> i64 {
@@ -115,7 +105,6 @@ struct Handler {
     function: AsyncHandler,
     argument: Any,
     signal: Signal,
-    held: Option<HeldSignal>,
 }
 
 unsafe extern "C" fn set_async_handler(
@@ -130,8 +119,7 @@ unsafe extern "C" fn set_async_handler(
         // SAFETY: the program's own arguments, which the runtime will refuse.
         return unsafe { set(signal, condition, wanted, function, argument) };
     };
-    let held = HeldSignal::of_handler(watched, (condition, wanted), function as usize, argument as usize);
-    let handler = Box::into_raw(Box::new(Handler { function, argument, signal: watched, held }));
+    let handler = Box::into_raw(Box::new(Handler { function, argument, signal: watched }));
     // SAFETY: the box belongs to `run_handler` if the runtime accepts it, and is otherwise still ours.
     unsafe {
         let status = set(signal, condition, wanted, Some(run_handler), handler.cast());
@@ -145,9 +133,9 @@ unsafe extern "C" fn set_async_handler(
 unsafe extern "C" fn run_handler(value: i64, handler: Any) -> bool {
     // SAFETY: the box from `set_async_handler`, which is freed only once the runtime is told to forget it.
     unsafe {
-        let Handler { function, argument, signal, held } = handler.cast::<Handler>().read();
+        let Handler { function, argument, signal } = handler.cast::<Handler>().read();
         agent::with(|agent| agent.before_reporting_completion(Some(signal)));
-        let again = HeldSignal::during(held, || function(value, argument));
+        let again = function(value, argument);
         if !again {
             drop(Box::from_raw(handler.cast::<Handler>()));
         }

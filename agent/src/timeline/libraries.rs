@@ -91,7 +91,7 @@ impl Library {
         })
     }
 
-    pub fn code(&self) -> impl Iterator<Item = Range<usize>> {
+    fn code(&self) -> impl Iterator<Item = Range<usize>> {
         self.segments().filter(|(header, _)| header.p_flags & libc::PF_X != 0).map(|(_, addresses)| addresses)
     }
 

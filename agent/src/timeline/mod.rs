@@ -12,7 +12,6 @@ mod stand_ins;
 
 pub use allocations::Level;
 pub use copies::Transfer;
-pub use hip::HeldSignal;
 
 use self::copies::Copies;
 use crate::{

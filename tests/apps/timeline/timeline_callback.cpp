@@ -1,14 +1,9 @@
-// Runs a callback on a stream. With `later`, it makes the stream once the file `make` exists, and runs the callback once
-// `stop` does.
+// Runs three callbacks on a stream, each after a copy.
 #include "hip_workload.h"
 
-int main(int argc, char **) {
+int main() {
   unsigned *host = host_zeros(1 << 16), *device = device_zeros(1 << 16);
-  if (argc > 1)
-    for (ready(); access("make", F_OK); usleep(2000)) CHECK(hipDeviceSynchronize());
   hipStream_t stream = new_stream();
-  CHECK(hipMemcpyAsync(device, host, 1 << 18, hipMemcpyHostToDevice, stream));
-  while (argc > 1 && access("stop", F_OK)) usleep(2000);
   static int calls;
   for (int i = 0; i < 3; i++) {
     CHECK(hipMemcpyAsync(device, host, 1 << 18, hipMemcpyHostToDevice, stream));

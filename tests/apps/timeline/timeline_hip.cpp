@@ -8,23 +8,19 @@ EMBED(code, "module_first.co");
 static const uint32_t STREAM_SYNCHRONIZE = 199;
 static int rival_calls;
 
-// As roctracer does it: with HIP's one callback or, in HIP 5.2, with two for each function.
-static void register_rival() {
-  using Register = int (*)(uint32_t, void *, void *);
-  if (auto set = (void (*)(int (*)(uint32_t, uint32_t, void *)))dlsym(RTLD_DEFAULT, "hipRegisterTracerCallback"))
-    return set([](uint32_t domain, uint32_t id, void *) {
-      rival_calls += domain == 3 && id == STREAM_SYNCHRONIZE;
-      return -1;
-    });
-  static uint32_t data[512];
-  void (*callback)(uint32_t, uint32_t) = [](uint32_t, uint32_t) { rival_calls += data[2] == 0; };
-  void *(*lender)() = []() -> void * { return data[2] = 0, data; };
-  ((Register)dlsym(RTLD_DEFAULT, "hipRegisterApiCallback"))(STREAM_SYNCHRONIZE, (void *)callback, nullptr);
-  ((Register)dlsym(RTLD_DEFAULT, "hipRegisterActivityCallback"))(STREAM_SYNCHRONIZE, (void *)lender, nullptr);
+// As roctracer does it. Returns false in HIP 5.2, which has no such callback.
+static bool register_rival() {
+  auto set = (void (*)(int (*)(uint32_t, uint32_t, void *)))dlsym(RTLD_DEFAULT, "hipRegisterTracerCallback");
+  if (!set) return false;
+  set([](uint32_t domain, uint32_t id, void *) {
+    rival_calls += domain == 3 && id == STREAM_SYNCHRONIZE;
+    return -1;
+  });
+  return true;
 }
 
 int main(int argc, char **) {
-  register_rival();
+  bool has_rival = register_rival();
   const size_t words = 1 << 18, bytes = 4 * words;
   unsigned *device, *host = host_zeros(words);
   CHECK(hipMalloc(&device, bytes));
@@ -50,5 +46,5 @@ int main(int argc, char **) {
   // It returns a structure, through a hidden argument.
   bool is_intact = hipCreateChannelDesc(1, 2, 3, 4, hipChannelFormatKindFloat).w == 4;
   CHECK(hipFree(device));
-  return verdict(*host == 6 && is_refused && is_intact && rival_calls == 3);
+  return verdict(*host == 6 && is_refused && is_intact && (!has_rival || rival_calls == 3));
 }

@@ -1,10 +1,6 @@
 //! HIP's calls. Each costs two readings of the clock and one record, and calls that HIP makes to itself cost nothing.
 
-mod callbacks;
-mod held;
 mod table;
-
-pub use held::HeldSignal;
 
 use super::{cause, libraries::Library, scout::Found, send, wants};
 use crate::time;
@@ -44,9 +40,8 @@ impl Traits {
 
 pub fn find(library: &Library) -> Found {
     LazyLock::force(&TRAITS);
-    let find = if library.address(c"hipRegisterApiCallback").is_some() { callbacks::find } else { table::find };
     // It calls HIP, which may be hooked already.
-    cause::unrecorded(|| find(library))
+    cause::unrecorded(|| table::find(library))
 }
 
 /// A call that has begun.

@@ -2,28 +2,28 @@
 
 use std::fs;
 
-use gpu_trace_e2e::attach::{collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Bench, Recording, Release, Suite};
 use serde_json::{Value, json};
 
-use crate::attach::{finish, ready, record_until, target, touch};
+use crate::attach::{finish, ready, record_until, target};
 use crate::record::{FILE, end, exact, record, recording};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(work_is_tied_to_its_call_and_stream).on(Release::ALL);
+    suite.add(work_is_tied_to_its_call_and_stream).on(WITH_HIP_TABLE);
     suite.add(copies_are_on_by_default_and_outlast_a_kill);
-    suite.add(graph_launches_number_their_kernels);
+    suite.add(graph_launches_number_their_kernels).on([Release::Rocm7]);
     suite.add(a_hip_call_that_hangs_is_on_disk).on([Release::Rocm7]).may_wedge();
-    suite.add(hip_calls_are_traced_on_attach).on(Release::ALL).needs_root();
-    suite.add(stream_callbacks_still_run);
-    suite.add(stream_callbacks_still_run_after_an_attach).on([Release::Rocm5]).needs_root();
+    suite.add(hip_calls_are_traced_on_attach).on(WITH_HIP_TABLE).needs_root();
+    suite.add(stream_callbacks_still_run).on([Release::Rocm7]);
+    suite.add(hip_5_runs_as_it_would_and_gets_a_remark).on([Release::Rocm5]).simulator_only();
     suite.add(kernels_are_in_their_ranges).on([Release::Rocm7]);
     suite.add(ranges_are_traced_on_attach).on([Release::Rocm7]).needs_root();
-    suite.add(libraries_that_are_opened_are_traced_from_their_first_call);
+    suite.add(libraries_that_are_opened_are_traced_from_their_first_call).on([Release::Rocm7]);
     suite.add(a_command_line_of_rocprofv3_gives_its_files).on([Release::Rocm7]);
     suite.add(the_drivers_events_are_paired).on([Release::Rocm7]).needs_root().simulator_only();
 }
 
+const WITH_HIP_TABLE: [Release; 2] = [Release::Rocm7, Release::Rocm6];
 const HIP: &str = "(select * from regions where category = 'HIP_RUNTIME_API_EXT')";
 const MIB: u64 = 1 << 20;
 
@@ -78,9 +78,7 @@ fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     let waits =
         format!("{HIP} c join stream_args using (event_id) where c.name = 'hipStreamSynchronize' order by start");
     assert_eq!(table(&recording, "stream_id", &waits), json!([[1], [2], [3]]));
-    // HIP 5.2 does not tell results.
-    let failed = if bench.release() == Release::Rocm5 { json!([]) } else { json!([["hipSetDevice"]]) };
-    assert_eq!(table(&recording, "name", &format!("{HIP} where extdata ->> 'failed'")), failed);
+    assert_eq!(table(&recording, "name", &format!("{HIP} where extdata ->> 'failed'")), json!([["hipSetDevice"]]));
     if recording.metadata("gpu_trace_sources").contains("ebpf") {
         let inside = format!("regions r join {HIP} c on c.stack_id = r.parent_stack_id where c.name like '%Malloc'");
         assert!(recording.count(&format!("{inside} and r.name = 'AMDKFD_IOC_ALLOC_MEMORY_OF_GPU'")) > 0);
@@ -143,17 +141,12 @@ fn stream_callbacks_still_run(bench: &Bench) {
     assert_eq!(recording(bench).count(&format!("{HIP} where name = 'hipStreamAddCallback'")), 3);
 }
 
-fn stream_callbacks_still_run_after_an_attach(bench: &Bench) {
-    let (program, pid) = ready(bench.on_device(bench.app("timeline_callback")).arg("later"));
-    let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf --hip-trace")).spawn();
-    let wait_for_call = |name| wait_for_rows(bench, &collector, FILE, &format!("{HIP} where name = '{name}'"));
-    wait_for_call("hipDeviceSynchronize");
-    touch(bench, "make");
-    wait_for_call("hipMemcpyAsync");
-    collector.signal(Signal::SIGINT);
-    collector.wait().success();
-    touch(bench, "stop");
-    program.wait().success();
+fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &Bench) {
+    let run = record(bench, "--hip-trace --no-ebpf", "timeline_held").run().success();
+    assert!(run.stderr.contains("has HIP calls that are not recorded: its HIP has no dispatch table"), "{run}");
+    let recording = recording(bench);
+    assert_eq!(recording.count("kernels where name = 'queued_step'"), 100);
+    assert_eq!(recording.count(HIP), 0);
 }
 
 fn kernels_are_in_their_ranges(bench: &Bench) {
@@ -187,13 +180,11 @@ fn ranges_are_traced_on_attach(bench: &Bench) {
 
 fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &Bench) {
     let hip = bench.release().libraries().join("libamdhip64.so");
-    // Debian 12 has no roctx.
-    let has_roctx = bench.release() != Release::Rocm5;
     for (order, first) in [("", None), ("late", Some(json!(["hipInit", null])))] {
         let program = format!("timeline_opened {} {order}", hip.display());
         record(bench, "--hip-trace --marker-trace --no-ebpf", program.trim()).run().success();
         let calls = format!("{HIP} c left join regions r on r.stack_id = c.parent_stack_id order by c.start");
-        let in_range = ["hipMalloc", "hipFree"].map(|name| json!([name, has_roctx.then_some("at once")]));
+        let in_range = ["hipMalloc", "hipFree"].map(|name| json!([name, "at once"]));
         let expected: Value = first.into_iter().chain(in_range).collect();
         assert_eq!(table(&recording(bench), "c.name, r.extdata ->> 'message'", &calls), expected);
     }
