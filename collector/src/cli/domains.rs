@@ -1,19 +1,17 @@
 //! What `record` traces beside kernels, and where it writes, in rocprofv3's words.
 
 use std::{
-    env, fs,
-    os::unix::fs::{MetadataExt, lchown},
+    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use gpu_trace_common::timeline::{
     ALLOCATIONS, COPIES, EVICTIONS, HIP_CALLS, MARKERS, MIGRATIONS, PAGE_FAULTS, Settings,
 };
-use nix::unistd::geteuid;
-use regex::{Captures, Regex};
 
-use crate::{export::Format, record::SudoUser};
+use super::file_name::{fill_in, make_folders_of};
+use crate::export::Format;
 
 const FROM_THE_DRIVER: u64 = PAGE_FAULTS | MIGRATIONS | EVICTIONS;
 
@@ -64,14 +62,14 @@ options! {
     /// The same
     #[arg(short = 's')]
     sys_trace,
-    /// Print the report at the end
+    /// Print the report at the end, to stderr
     stats,
     #[arg(short = 'S', hide = true)]
     summary,
     #[arg(short = 'D', hide = true)]
     summary_per_domain,
     ;
-    /// Write NAME_results.db; %hostname%, %pid% and %env{VARIABLE}% are filled in
+    /// Write NAME_results.db, with the placeholders of -o
     #[arg(long, value_name = "NAME", conflicts_with = "output")]
     output_file: Option<PathBuf>,
     /// Write into this folder, which is made if need be; -o then gives a NAME
@@ -134,59 +132,24 @@ impl Domains {
         [Format::Csv, Format::Perfetto, Format::Html].into_iter().filter(|format| self.output_format.contains(format))
     }
 
-    /// The file to write, given `-o`. If it is named as rocprofv3 would, its folder is made too.
+    /// The file to write, given `-o`. Its folder is made too, if it is named as rocprofv3 would or has a placeholder.
     pub fn file(&self, output: Option<PathBuf>) -> Result<Option<PathBuf>> {
         if self.output_file.is_none() && self.output_directory.is_none() {
-            return Ok(output);
+            let Some(output) = output else { return Ok(None) };
+            let path = fill_in(&output)?;
+            if path.parent() != output.parent() {
+                make_folders_of(&path)?;
+            }
+            return Ok(Some(path));
         }
         let name = self.output_file.as_deref().or(output.as_deref()).unwrap_or(Path::new("%hostname%/%pid%"));
-        let path = self.output_directory.clone().unwrap_or_default().join(name);
-        let path = fill_in(path.to_str().with_context(|| format!("{} is not UTF-8; use -o alone", path.display()))?)?;
-        let path = PathBuf::from(if path.ends_with(".db") { path } else { path + "_results.db" });
+        let mut path = fill_in(&self.output_directory.clone().unwrap_or_default().join(name))?;
+        if !path.as_os_str().as_bytes().ends_with(b".db") {
+            path.as_mut_os_string().push("_results.db");
+        }
         make_folders_of(&path)?;
         Ok(Some(path))
     }
-}
-
-fn fill_in(path: &str) -> Result<String> {
-    let mut unknown = None;
-    let placeholder = Regex::new(r"%(?:env|ENV|q)\{(\w+)\}%?|%([a-z_]+)%")?;
-    let filled = placeholder.replace_all(path, |found: &Captures| {
-        let value = match (found.get(1), &found[0]) {
-            (Some(variable), _) => env::var(variable.as_str()).ok(),
-            (_, "%hostname%") => nix::unistd::gethostname().ok().map(|name| name.to_string_lossy().into_owned()),
-            (_, "%pid%") => Some(std::process::id().to_string()),
-            _ => None,
-        };
-        value.unwrap_or_else(|| unknown.insert(found[0].to_owned()).clone())
-    });
-    match unknown {
-        Some(it) => {
-            bail!("cannot fill in {it} in {path}; use %hostname%, %pid%, or %env{{NAME}}% of a variable that is set")
-        }
-        None => Ok(filled.into_owned()),
-    }
-}
-
-fn make_folders_of(file: &Path) -> Result<()> {
-    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
-    let (missing, user): (Vec<_>, Option<SudoUser>) =
-        (file.ancestors().skip(1).filter(is_missing).collect(), SudoUser::find()?);
-    // The host's name, and so its folder's, is easy to guess.
-    let trusted = [0, user.as_ref().map_or_else(geteuid, SudoUser::uid).as_raw()];
-    let is_planted = |link: fs::Metadata| link.is_symlink() && !trusted.contains(&link.uid());
-    if let Some(folder) = file.ancestors().skip(1).find(|folder| folder.symlink_metadata().is_ok_and(is_planted)) {
-        ensure!(!geteuid().is_root(), "{} is another user's link; choose another folder", folder.display());
-    }
-    for folder in missing.into_iter().rev() {
-        // Another rank may be making it too.
-        fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
-        if let Some(user) = &user {
-            // As with the file, it may have to stay root's.
-            let _ = lchown(folder, Some(user.uid().into()), Some(user.gid().into()));
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]

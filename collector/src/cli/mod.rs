@@ -8,6 +8,7 @@ mod diff;
 mod domains;
 mod dump;
 mod export;
+mod file_name;
 mod lacking;
 mod manual;
 mod output;
@@ -62,6 +63,8 @@ enum Command {
     ManPages(manual::Folder),
     #[command(hide = true, name = crate::disassemble::comgr::SUBCOMMAND)]
     Disassemble(crate::disassemble::comgr::Options),
+    #[command(hide = true, name = crate::record::witness::SUBCOMMAND)]
+    Witness(crate::record::witness::Options),
 }
 
 /// Bad usage, or a failure. clap uses the same.
@@ -88,6 +91,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Completions(shell)) => manual::completions(&shell),
         Some(Command::ManPages(folder)) => manual::pages(&folder),
         Some(Command::Disassemble(options)) => crate::disassemble::comgr::run(&options),
+        Some(Command::Witness(_)) => crate::record::witness::run(),
         Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(*options),
         None => record::run(record::Options::parse_from(["record"])),

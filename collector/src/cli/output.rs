@@ -7,11 +7,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tempfile::NamedTempFile;
 
-use crate::record::SudoUser;
+use crate::record::{SudoUser, folder_of, lock};
 
 /// An old file keeps its contents until there are new ones.
 pub struct Output {
@@ -39,10 +39,14 @@ impl Output {
         };
         let written = match self.place {
             Place::Device(file) => write(&file),
-            Place::Beside { file, replace } => write(file.as_file()).and_then(|()| {
-                let named = if replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) };
-                named.map(drop).map_err(|refusal| refusal.error)
-            }),
+            Place::Beside { file, replace } => {
+                // A recording may have begun meanwhile.
+                lock::refuse_if_recorded(&self.path)?;
+                write(file.as_file()).and_then(|()| {
+                    let named = if replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) };
+                    named.map(drop).map_err(|refusal| refusal.error)
+                })
+            }
         };
         written.with_context(|| format!("cannot write {}", self.path.display()))
     }
@@ -50,8 +54,14 @@ impl Output {
 
 impl Place {
     fn for_path(path: &Path, replace: bool) -> Result<Self> {
+        ensure!(!path.symlink_metadata().is_ok_and(|old| old.is_dir()), "it is a folder; give a file name");
+        // A link may be written through.
+        if let Ok(target) = path.canonicalize()
+            && target.is_file()
+        {
+            lock::refuse_if_recorded(&target)?;
+        }
         match path.symlink_metadata() {
-            Ok(old) if old.is_dir() => bail!("it is a folder; give a file name"),
             Ok(_) if !replace => bail!("it exists; give --force to replace it"),
             // Nobody else can have planted it.
             Ok(old) if !old.is_file() && [0, geteuid().as_raw()].contains(&old.uid()) => {
@@ -59,10 +69,9 @@ impl Place {
             }
             _ => {}
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
         // Its own error would name the temporary file.
-        let file =
-            NamedTempFile::with_prefix_in(".gpu-trace-", folder).map_err(|error| io::Error::from(error.kind()))?;
+        let file = NamedTempFile::with_prefix_in(".gpu-trace-", folder_of(path))
+            .map_err(|error| io::Error::from(error.kind()))?;
         if let Some(user) = SudoUser::find()? {
             let _ = fchown(file.as_file(), Some(user.uid().as_raw()), Some(user.gid().as_raw()));
         }

@@ -25,10 +25,10 @@ use crate::{
 
 #[derive(clap::Parser)]
 pub struct Options {
-    /// The database to write [default: gpu-trace-HOST-TIME.db]
+    /// The database to write; %hostname%, %pid%, %rank% and %env{NAME}% are filled in [default: gpu-trace-HOST-TIME.db]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Replace the file if it exists
+    /// Replace the file if it exists, unless it is being recorded
     #[arg(long)]
     force: bool,
     /// Stop recording after this long, such as 10s or 2m; a command runs on
@@ -87,6 +87,10 @@ fn size_of_recording(text: &str) -> Result<u64> {
 pub fn run(options: Options) -> Result<ExitCode> {
     let jobs = options.counters.jobs()?;
     let options = counters::with_flags(options, &jobs.flags)?;
+    if !options.command.is_empty() {
+        // From here on they are the command's, and wait for it.
+        SigSet::all().thread_block()?;
+    }
     let mut settings = Settings::new_zeroed();
     let counters = options.counters.plan(jobs, &options.command, &mut settings.counters)?;
     options.sampling.apply(&mut settings, !options.no_agent, &options.command)?;
@@ -128,7 +132,7 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
         log::warn!("{NO_GPU}{}", if waits { " Waiting all the same, as a container may have one." } else { "" });
     }
     let recording = recording?;
-    let file = recording.file.clone();
+    let file = recording.path().to_owned();
     if owns_terminal {
         let what = if plan.selection.is_whole_node() { " the whole node" } else { "" };
         log::info!("Recording{what} into {}. Ctrl-C ends it.", file.display());
@@ -137,10 +141,8 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
     let (summary, aftermath) = recording.run().await;
     let outcome = summary.and_then(|summary| {
         if domains.wants_summary() {
-            terminal::print(
-                &terminal::with_progress("Reading", || Summary::load([&file]))?
-                    .render(Layout { width: terminal::width(), max_rows: None }),
-            )?;
+            let report = terminal::with_progress("Reading", || Summary::load([&file]))?;
+            terminal::remark(&report.render(Layout { width: terminal::width_of_remarks(), max_rows: None }));
         } else if owns_terminal {
             terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
         }
@@ -189,10 +191,13 @@ fn end_as(status: ExitStatus) -> ExitCode {
     let Some(signal) = status.signal() else { return (status.code().unwrap_or_default() as u8).into() };
     // Our core would overwrite the command's.
     let _ = prctl::set_dumpable(false);
-    let _ = SigSet::all().thread_unblock();
-    // SAFETY: the default action has no handler, and the process ends here.
+    // SAFETY: the default action has no handler, the set is initialized, and the process ends here.
     unsafe {
         libc::signal(signal, libc::SIG_DFL);
+        // Any other signal that is pending came too late for the command, and stays blocked.
+        let mut only = *SigSet::empty().as_ref();
+        libc::sigaddset(&raw mut only, signal);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &raw const only, std::ptr::null_mut());
         libc::raise(signal);
     }
     (128 + signal as u8).into()

@@ -8,7 +8,10 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{link::library, record::SudoUser};
+use crate::{
+    link::library,
+    record::{SudoUser, inherited},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,6 +24,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     // First, so that the library is the user's own file.
     if let Some(user) = SudoUser::find()? {
+        user.announce();
         user.assume().context("cannot become the user who called sudo")?;
         for (name, value) in user.variables() {
             // SAFETY: there is no other thread.
@@ -28,6 +32,13 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         }
     }
     let variables = library::variables(&library::lasting_folder()?);
-    let error = Command::new(&options.command[0]).args(&options.command[1..]).envs(variables).exec();
+    let mut command = Command::new(&options.command[0]);
+    command.args(&options.command[1..]).envs(variables);
+    let prepare = || {
+        inherited::restore_streams();
+        inherited::restore_signals()
+    };
+    // SAFETY: it only makes system calls.
+    let error = unsafe { command.pre_exec(prepare) }.exec();
     Err(error).with_context(|| format!("cannot run {}", options.command[0].display()))
 }

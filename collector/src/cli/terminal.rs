@@ -54,6 +54,10 @@ pub fn width() -> usize {
     size().map_or(usize::MAX, |(columns, _)| columns)
 }
 
+pub fn width_of_remarks() -> usize {
+    terminal_size_of(io::stderr()).map_or(usize::MAX, |(Width(columns), _)| columns.into())
+}
+
 /// Shows `text` in place of the last one. It must fit the screen. Any other output removes it first.
 pub fn show_live(text: &str) {
     let mut lines = live_lines();

@@ -11,7 +11,10 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{SigSet, Signal, raise};
 use tempfile::TempDir;
 
-use crate::{record::SudoUser, rocpd::files_of};
+use crate::{
+    record::{SudoUser, lock},
+    rocpd::files_of,
+};
 
 pub struct Output {
     path: PathBuf,
@@ -42,6 +45,7 @@ impl Output {
         let inputs: Vec<_> = files.chain(folders).filter_map(|input| identity(&input)).collect();
         for old in claimed.iter().filter(|old| old.symlink_metadata().is_ok()) {
             let shown = old.display();
+            lock::refuse_if_recorded(old)?;
             let is_input = identity(old).is_some_and(|old| inputs.contains(&old));
             ensure!(!is_input, "{shown} is an input, and is never overwritten; choose another name with -o");
             ensure!(
@@ -120,6 +124,10 @@ impl Output {
         }
         if let Some(old) = self.claimed.iter().find(|old| !self.replace && old.symlink_metadata().is_ok()) {
             bail!(exists(old));
+        }
+        // A recording may have begun meanwhile.
+        for old in &self.claimed {
+            lock::refuse_if_recorded(old)?;
         }
         // What is left of an older export would pass for a part of this one.
         for old in &self.claimed {

@@ -24,7 +24,7 @@ use gpu_trace_common::{
 use nix::fcntl::{FcntlArg, fcntl};
 
 pub use find::memfds;
-pub use preload::{Arrival, Preload};
+pub use preload::{AgentFolder, Arrival, Preload};
 
 use self::{audit::Audit, mapping::Mapping, namespaces::Namespaces};
 use crate::{

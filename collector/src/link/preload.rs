@@ -10,6 +10,7 @@ use std::{
         fd::{AsRawFd, FromRawFd, RawFd},
         unix::fs::PermissionsExt,
     },
+    sync::Arc,
     time::Duration,
 };
 
@@ -33,10 +34,13 @@ const SOCKET_NAME: &str = "socket";
 pub struct Preload {
     listener: UnixListener,
     greetings: JoinSet<Option<Arrival>>,
-    folder: TempDir,
+    folder: Arc<AgentFolder>,
     /// The user that the command starts as.
     user: u32,
 }
+
+/// Holds the library and the socket. The command's variables name it, so it is kept for as long as the command runs.
+pub struct AgentFolder(TempDir);
 
 /// An agent that has called. Its program waits until this is dropped.
 pub struct Arrival {
@@ -54,17 +58,19 @@ impl Preload {
             let listener = UnixListener::bind(&socket)?;
             // The command may change its user, so `accept` decides who is heard.
             fs::set_permissions(socket, Permissions::from_mode(0o666))?;
-            Ok(Self { listener, greetings: JoinSet::new(), folder, user })
+            Ok(Self { listener, greetings: JoinSet::new(), folder: Arc::new(AgentFolder(folder)), user })
         })
     }
 
     /// `wanted` is that of the timeline's settings.
     pub fn variables(&self, wanted: u64) -> impl Iterator<Item = (&'static str, OsString)> {
-        let socket = (SOCKET_VARIABLE, self.folder.path().join(SOCKET_NAME).into());
-        library::variables(self.folder.path())
-            .into_iter()
-            .chain([socket])
-            .chain(library::early(self.folder.path(), wanted))
+        let folder = self.folder.0.path();
+        let socket = (SOCKET_VARIABLE, folder.join(SOCKET_NAME).into());
+        library::variables(folder).into_iter().chain([socket]).chain(library::early(folder, wanted))
+    }
+
+    pub fn folder(&self) -> Arc<AgentFolder> {
+        self.folder.clone()
     }
 
     /// Loses nothing if cancelled.
@@ -84,16 +90,14 @@ impl Preload {
     }
 }
 
-/// A process that outlives the recording still has our folder in its variables. If that were removed, another user could
-/// make one of the same name, and have their library loaded. So it stays, empty.
-impl Drop for Preload {
+/// A process that outlives the command still has the folder in its variables, so the library stays. Without it, the
+/// loader and the runtime would complain in each program that it starts, and another user could put their own there.
+impl Drop for AgentFolder {
     fn drop(&mut self) {
-        let folder = self.folder.path().to_string_lossy().into_owned();
+        let folder = self.0.path().to_string_lossy().into_owned();
         if deadline::within(Duration::from_secs(1), move || is_in_an_environment(&folder)) != Ok(false) {
-            self.folder.disable_cleanup(true);
-            [SOCKET_NAME, library::LIBRARY_NAME]
-                .iter()
-                .for_each(|name| _ = fs::remove_file(self.folder.path().join(name)));
+            self.0.disable_cleanup(true);
+            let _ = fs::remove_file(self.0.path().join(SOCKET_NAME));
         }
     }
 }

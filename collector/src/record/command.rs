@@ -1,58 +1,85 @@
 //! The command of `record -- CMD`. It should notice nothing but the agent.
 
-use std::{ffi::OsString, process::ExitStatus};
+use std::{
+    ffi::OsString,
+    os::unix::process::CommandExt,
+    process::{self, Child, ExitStatus},
+};
 
 use anyhow::{Context, Result};
-use nix::{sys::signal::kill, unistd::Pid};
-use tokio::process::Child;
 
 use super::{
-    signals::{Received, Signals},
+    inherited,
+    relay::{self, EndRequests, Gate},
     user::SudoUser,
 };
 
+/// A command that has yet to start. Its signals are being kept for it.
+pub struct Prepared {
+    words: Vec<OsString>,
+    gate: Gate,
+    end_requests: EndRequests,
+}
+
 pub struct Command {
     child: Child,
-    pid: u32,
+    end_requests: EndRequests,
     status: Option<ExitStatus>,
 }
 
-impl Command {
-    pub fn spawn(
-        words: &[OsString],
-        variables: Vec<(&'static str, OsString)>,
-        user: Option<SudoUser>,
-        signals: &Signals,
-    ) -> Result<Self> {
-        let mut command = tokio::process::Command::new(&words[0]);
-        command.args(&words[1..]).envs(variables).envs(user.iter().flat_map(SudoUser::variables));
-        let mask = signals.original_mask;
+#[derive(PartialEq)]
+pub enum News {
+    AskedToEnd,
+    Ended,
+}
+
+impl Prepared {
+    /// It must be called before any other thread starts.
+    pub fn new(words: &[OsString], is_sampling: bool) -> Result<Self> {
+        let (gate, end_requests) = relay::start(words, is_sampling)?;
+        Ok(Self { words: words.to_vec(), gate, end_requests })
+    }
+
+    pub fn spawn(self, variables: Vec<(&'static str, OsString)>, user: Option<SudoUser>) -> Result<Command> {
+        let Self { words, gate, end_requests } = self;
+        let mut command = process::Command::new(&words[0]);
+        command.args(&words[1..]).envs(variables);
+        if let Some(user) = &user {
+            user.announce();
+            command.envs(user.variables());
+        }
         let prepare = move || {
-            user.as_ref().map(SudoUser::assume).transpose()?;
-            Ok(mask.thread_set_mask()?)
+            gate.pass()?;
+            if let Some(user) = &user {
+                user.assume()?;
+            }
+            inherited::restore_streams();
+            inherited::restore_signals()
         };
         // SAFETY: it only makes system calls.
         unsafe { command.pre_exec(prepare) };
         let child = command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
-        Ok(Self { pid: child.id().unwrap_or_default(), child, status: None })
+        // The command runs, and a failure here only keeps its pipes open for longer.
+        let _ = inherited::release_descriptors(&[libc::STDERR_FILENO]);
+        Ok(Command { child, end_requests, status: None })
     }
+}
 
+impl Command {
     pub fn pid(&self) -> u32 {
-        self.pid
+        self.child.id()
     }
 
     pub fn status(&self) -> Option<ExitStatus> {
         self.status
     }
 
-    pub async fn wait(&mut self) {
-        self.status = self.child.wait().await.ok();
-    }
-
-    pub fn pass_on(&self, received: Received) {
-        // It has no id once it has been waited for.
-        if let Some(pid) = self.child.id().filter(|_| !received.from_keyboard) {
-            let _ = kill(Pid::from_raw(pid as i32), received.signal);
+    /// Loses nothing if cancelled.
+    pub async fn next(&mut self) -> News {
+        if self.end_requests.recv().await.is_some() {
+            return News::AskedToEnd;
         }
+        self.status = self.child.wait().ok();
+        News::Ended
     }
 }

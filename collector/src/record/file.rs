@@ -2,108 +2,138 @@
 
 use std::{
     fs::{self, File},
-    io::ErrorKind,
+    io::{self, ErrorKind},
     os::unix::fs::fchown,
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
-use anyhow::{Context, Result, bail};
-use tempfile::TempDir;
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::errno::Errno;
+use tempfile::{NamedTempFile, TempDir};
 
-use super::user::SudoUser;
+use super::{destination::Version, lock, user::SudoUser};
 use crate::rocpd::files_of;
+
+const HIDDEN_PREFIX: &str = ".gpu-trace-";
 
 /// A new, empty file. Unless it is kept, everything goes back to how it was.
 pub struct Claim {
+    /// It is dropped first, while the file is still marked.
+    undo: Undo,
+    file: RecordedFile,
+}
+
+/// No gpu-trace replaces the file until this is dropped, which must be after SQLite has closed it.
+pub struct RecordedFile {
     path: PathBuf,
-    /// Holds what it replaces.
+    marked: File,
+}
+
+struct Undo {
+    path: PathBuf,
+    /// Holds what the new file replaces.
     aside: Option<TempDir>,
     is_created: bool,
 }
 
-/// Fails early, before the slower steps of a start.
-pub fn check(path: Option<&Path>, replace: bool) -> Result<()> {
-    match path.and_then(|path| Some((path.display(), path.symlink_metadata().ok()?))) {
-        Some((path, old)) if !old.is_file() && !old.is_symlink() => bail!("{path} is not a file; give -o a file name"),
-        Some((path, _)) if !replace => bail!("{path} exists; choose another name with -o, or replace it with --force"),
-        _ => Ok(()),
+impl Claim {
+    /// `None` if the name is taken by any other file than `old`.
+    pub fn new(path: &Path, old: Option<Version>, owner: Option<&SudoUser>) -> Result<Option<Self>> {
+        let cannot_create = |error| anyhow!("cannot create {}: {error}; choose another place with -o", path.display());
+        // It is marked before it has its name, so that nobody finds it unmarked. Only its owner may read it.
+        let new = NamedTempFile::with_prefix_in(HIDDEN_PREFIX, folder_of(path));
+        let new = new.map_err(|error| cannot_create(io::Error::from(error.kind())))?;
+        lock::mark(new.as_file()).map_err(|error| cannot_create(error.into()))?;
+
+        let mut undo = Undo { path: path.to_owned(), aside: None, is_created: false };
+        if let Some(old) = old {
+            undo.set_aside(old).with_context(|| format!("cannot replace {}", path.display()))?;
+        }
+        let marked = match new.persist_noclobber(path) {
+            Ok(marked) => marked,
+            Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => {
+                // Another rank has come between, and the old file must not go back over theirs.
+                undo.aside = None;
+                return Ok(None);
+            }
+            Err(refusal) => return Err(cannot_create(refusal.error)),
+        };
+        undo.is_created = true;
+        // SQLite would write to these, and anyone may have put them there.
+        for beside in &files_of(path)[1..] {
+            if beside.symlink_metadata().is_ok() {
+                fs::remove_file(beside).map_err(cannot_create)?;
+            }
+        }
+        if let Some(owner) = owner
+            && let Err(error) = fchown(&marked, Some(owner.uid().into()), Some(owner.gid().into()))
+        {
+            log::warn!("{} will belong to root: {error}", path.display());
+        }
+        Ok(Some(Self { undo, file: RecordedFile { path: path.to_owned(), marked } }))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.file.path
+    }
+
+    pub fn keep(mut self) -> RecordedFile {
+        self.undo.aside = None;
+        self.undo.is_created = false;
+        self.file
     }
 }
 
-impl Claim {
-    pub fn new(path: Option<&Path>, replace: bool, owner: Option<&SudoUser>) -> Result<Self> {
-        let Some(path) = path else { return Self::with_default_name(owner) };
-        let mut claim = Self { path: path.to_owned(), aside: None, is_created: false };
-        if replace && path.symlink_metadata().is_ok() {
-            claim.set_aside().with_context(|| format!("cannot replace {}", path.display()))?;
-        }
-        claim.create(owner).map_err(|error| {
-            let message = format!("cannot create {}: {error}; choose another place with -o", path.display());
-            std::io::Error::new(error.kind(), message)
-        })?;
-        Ok(claim)
-    }
-
-    fn with_default_name(owner: Option<&SudoUser>) -> Result<Self> {
-        let host = nix::unistd::gethostname()?.to_string_lossy().replace('/', "_");
-        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
-        // A launcher may start one of us for each rank, all in the same second.
-        let mut suffixes = std::iter::once(String::new()).chain((2..).map(|number| format!("-{number}")));
-        loop {
-            let name = format!("gpu-trace-{host}-{time}{}.db", suffixes.next().unwrap_or_default());
-            match Self::new(Some(name.as_ref()), false, owner) {
-                Err(error) if error.downcast_ref().map(std::io::Error::kind) == Some(ErrorKind::AlreadyExists) => {}
-                result => return result,
-            }
-        }
-    }
-
-    fn set_aside(&mut self) -> std::io::Result<()> {
-        let aside = TempDir::with_prefix_in(".gpu-trace-", self.path.parent().unwrap_or(Path::new(".")))?;
-        let folder = self.aside.insert(aside).path().to_owned();
-        let mut present = self.files().into_iter().filter(|(_, path)| path.symlink_metadata().is_ok());
-        present.try_for_each(|(name, path)| fs::rename(path, folder.join(name)))
-    }
-
-    fn create(&mut self, owner: Option<&SudoUser>) -> std::io::Result<()> {
-        // This follows no link.
-        let file = File::create_new(&self.path)?;
-        self.is_created = true;
-        // SQLite would write to these, and anyone may have put them there.
-        for (_, beside) in &self.files()[1..] {
-            fs::remove_file(beside).or_else(|error| beside.symlink_metadata().map_or(Ok(()), |_| Err(error)))?;
-        }
-        if let Some(Err(error)) = owner.map(|owner| fchown(&file, Some(owner.uid().into()), Some(owner.gid().into()))) {
-            log::warn!("{} will belong to root: {error}", self.path.display());
-        }
-        Ok(())
-    }
-
-    /// Each one's name while it is set aside, and its path.
-    fn files(&self) -> Vec<(PathBuf, PathBuf)> {
-        files_of(Path::new("old")).into_iter().zip(files_of(&self.path)).collect()
-    }
-
+impl RecordedFile {
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    pub fn keep(mut self) -> PathBuf {
-        (self.aside, self.is_created) = (None, false);
-        self.path.clone()
+    pub fn check_name(&self) -> Result<()> {
+        ensure!(
+            lock::is_named(&self.marked, &self.path),
+            "{} was moved or removed by another program while it was being recorded",
+            self.path.display()
+        );
+        Ok(())
     }
 }
 
-impl Drop for Claim {
+impl Undo {
+    /// Does nothing if the file is no longer `old`, or another rank is about to replace it.
+    fn set_aside(&mut self, old: Version) -> io::Result<()> {
+        let opened = lock::open(&self.path, File::options().write(true));
+        let is_contested = opened.as_ref().is_some_and(|file| lock::mark(file) == Err(Errno::EAGAIN));
+        if is_contested || Version::of(&self.path) != Some(old) {
+            return Ok(());
+        }
+        let aside = TempDir::with_prefix_in(HIDDEN_PREFIX, folder_of(&self.path))?;
+        let folder = self.aside.insert(aside).path().to_owned();
+        for (name, path) in self.files() {
+            if path.symlink_metadata().is_ok() {
+                fs::rename(path, folder.join(name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each one's name while it is set aside, and its path. The database is last, as its name guards the others.
+    fn files(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> + use<> {
+        files_of(Path::new("old")).into_iter().zip(files_of(&self.path)).rev()
+    }
+}
+
+impl Drop for Undo {
     fn drop(&mut self) {
         for (name, path) in self.files() {
-            if self.is_created {
-                let _ = fs::remove_file(&path);
-            }
-            if let Some(aside) = &self.aside {
-                let _ = fs::rename(aside.path().join(name), path);
+            let is_back = self.aside.as_ref().is_some_and(|aside| fs::rename(aside.path().join(name), &path).is_ok());
+            if self.is_created && !is_back {
+                let _ = fs::remove_file(path);
             }
         }
     }
+}
+
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

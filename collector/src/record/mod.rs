@@ -3,11 +3,16 @@
 mod announcer;
 mod attach;
 mod command;
+mod destination;
 mod file;
 mod findings;
+pub mod inherited;
 mod lag;
 mod loading;
+pub mod lock;
+mod rank;
 mod recorder;
+mod relay;
 mod scout;
 mod signals;
 mod sink;
@@ -15,24 +20,36 @@ mod sources;
 mod user;
 mod weight;
 
-use std::{ffi::OsString, future::pending, path::PathBuf, process::ExitStatus, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::ExitStatus,
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Result, bail};
 use gpu_trace_common::settings::Settings;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
+pub use file::folder_of;
+pub use rank::Rank;
 pub use recorder::Watcher;
+pub use relay::witness;
 pub use signals::Signals;
 pub use user::SudoUser;
 
 use self::{
-    command::Command,
-    file::Claim,
+    command::{Command, News, Prepared},
+    destination::Destination,
+    file::RecordedFile,
     recorder::Recorder,
     sink::Sink,
     sources::{Sources, Woken},
 };
-use crate::{event::now, inspect::MonitorOptions, report::Summary, rocpd::Header, select::Selection};
+use crate::{
+    event::now, inspect::MonitorOptions, link::AgentFolder, report::Summary, rocpd::Header, select::Selection,
+};
 
 /// Far shorter than the time in which a program can fill a ring.
 const TICK: Duration = Duration::from_millis(10);
@@ -57,40 +74,59 @@ pub struct Plan {
 }
 
 pub struct Recording {
-    pub file: PathBuf,
-    signals: Signals,
+    subject: Subject,
     sources: Sources,
     recorder: Recorder,
-    command: Option<Command>,
+    file: RecordedFile,
     duration: Option<Duration>,
     is_exact: bool,
     /// A cgroup may be filled again.
     ends_with_targets: bool,
 }
 
-/// The command of a recording that has ended. It may still be running.
+/// Whose the signals are that gpu-trace gets.
+enum Subject<C = Command> {
+    Command(C),
+    /// They run by themselves, so a signal ends the recording.
+    Targets(Signals),
+}
+
+/// What is left of a recording that has ended. Its command may still be running.
 pub struct Aftermath {
-    signals: Signals,
-    command: Option<Command>,
+    subject: Subject,
+    /// Other ranks must not take the name while we read the file, or the command runs.
+    _file: RecordedFile,
+    _agent_folder: Option<Arc<AgentFolder>>,
 }
 
 impl Recording {
     /// If this fails, nothing has changed on disk. It must be called before any other thread starts.
     pub fn start(plan: &Plan, watcher: Option<Watcher>) -> Result<Self> {
+        let destination = Destination::choose(plan.file.as_deref(), plan.replace)?;
+        let subject = if plan.command.is_empty() {
+            Subject::Targets(Signals::catch()?)
+        } else {
+            Subject::Command(Prepared::new(&plan.command, plan.settings.is_sampling())?)
+        };
         let user = SudoUser::find()?;
-        file::check(plan.file.as_deref(), plan.replace)?;
-        let signals = Signals::catch()?;
         let start = now();
-        let mut sources = Sources::start(plan, user.as_ref(), &signals)?;
-        let claim = Claim::new(plan.file.as_deref(), plan.replace, user.as_ref())?;
+        let is_interrupted = || matches!(&subject, Subject::Targets(signals) if signals.is_pending());
+        let mut sources = Sources::start(plan, user.as_ref(), is_interrupted)?;
+        let claim = destination.claim(user.as_ref())?;
         let header = Header::for_this_host(start, sources.active())?;
         let recorder = Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
-        let spawn = || Command::spawn(&plan.command, sources.variables(), user, &signals);
-        let command = (!plan.command.is_empty()).then(spawn).transpose()?;
+        let subject = match subject {
+            Subject::Command(prepared) => Subject::Command(prepared.spawn(sources.variables(), user)?),
+            Subject::Targets(signals) => Subject::Targets(signals),
+        };
         sources.started();
         let &Plan { duration, is_exact, .. } = plan;
         let ends_with_targets = !plan.selection.is_whole_node() && plan.selection.cgroup.is_none();
-        Ok(Self { file: claim.keep(), signals, sources, recorder, command, duration, is_exact, ends_with_targets })
+        Ok(Self { subject, sources, recorder, file: claim.keep(), duration, is_exact, ends_with_targets })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.file.path()
     }
 
     /// Records until the command or the targets end, the time is up, or a signal asks to stop.
@@ -102,15 +138,13 @@ impl Recording {
             let woken = tokio::select! {
                 _ = ticks.tick() => Woken::Routine,
                 woken = self.sources.wake() => woken,
-                signal = self.signals.next() => match &self.command {
-                    Some(command) => {
+                news = self.subject.next() => match news {
+                    News::AskedToEnd => {
                         self.sources.hurry();
-                        command.pass_on(signal);
                         continue;
                     }
-                    None => break,
+                    News::Ended => break,
                 },
-                () = command_end(&mut self.command) => break,
                 () = &mut time_up => break,
             };
             if self.sources.collect(woken, &self.recorder).await.is_err()
@@ -120,35 +154,47 @@ impl Recording {
                 break;
             }
         }
-        let ended = self.command.as_ref().and_then(|command| Some((command.pid(), command.status()?)));
+        let ended = self.subject.ended_command();
+        let agent_folder = self.sources.agent_folder();
         let [refusal, failure] = self.sources.finish(ended, &self.recorder).await;
-        let summary = self.recorder.finish().and_then(|summary| match (refusal.filter(|_| self.is_exact), failure) {
-            (Some(refusal), _) => {
-                bail!("{refusal}. --exact has ended the recording; {} has what came before", self.file.display())
+        let path = self.file.path().display();
+        let summary = self.recorder.finish();
+        let summary = self.file.check_name().and(summary).and_then(|summary| {
+            match (refusal.filter(|_| self.is_exact), failure) {
+                (Some(refusal), _) => {
+                    bail!("{refusal}. --exact has ended the recording; {path} has what came before")
+                }
+                (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
+                _ => Ok(summary),
             }
-            (_, Some(failure)) => bail!("{failure}. {} has what could be recorded", self.file.display()),
-            _ => Ok(summary),
         });
-        (summary, Aftermath { signals: self.signals, command: self.command })
+        (summary, Aftermath { subject: self.subject, _file: self.file, _agent_folder: agent_folder })
     }
 }
 
-async fn command_end(command: &mut Option<Command>) {
-    match command {
-        Some(command) => command.wait().await,
-        None => pending().await,
+impl Subject {
+    /// Loses nothing if cancelled.
+    async fn next(&mut self) -> News {
+        match self {
+            Self::Command(command) => command.next().await,
+            Self::Targets(signals) => {
+                signals.next().await;
+                News::Ended
+            }
+        }
+    }
+
+    fn ended_command(&self) -> Option<(u32, ExitStatus)> {
+        let Self::Command(command) = self else { return None };
+        Some((command.pid(), command.status()?))
     }
 }
 
 impl Aftermath {
     /// How the command ends, if there is one.
     pub async fn status(mut self) -> Option<ExitStatus> {
-        let mut command = self.command?;
-        loop {
-            tokio::select! {
-                () = command.wait() => return command.status(),
-                signal = self.signals.next() => command.pass_on(signal),
-            }
-        }
+        let Subject::Command(command) = &mut self.subject else { return None };
+        while command.next().await != News::Ended {}
+        command.status()
     }
 }

@@ -23,13 +23,12 @@ use super::{
     loading::start_observer,
     recorder::{Recorder, Stopped},
     scout::{Round, Scout},
-    signals::Signals,
     user::SudoUser,
 };
 use crate::{
     event::{Event, Events, now},
     inspect::Paging,
-    link::{Arrival, Link, Preload, library::LIBRARY_NAME},
+    link::{AgentFolder, Arrival, Link, Preload, library::LIBRARY_NAME},
     observe::Observer,
     rocpd,
     select::Member,
@@ -62,7 +61,7 @@ pub enum Woken {
 }
 
 impl Sources {
-    pub fn start(plan: &Plan, user: Option<&SudoUser>, signals: &Signals) -> Result<Self> {
+    pub fn start(plan: &Plan, user: Option<&SudoUser>, is_interrupted: impl Fn() -> bool) -> Result<Self> {
         let (mut tracees, mut events) = (Tracees::default(), Events::default());
         events.push(Event::Counting(plan.counters.clone()));
         if plan.settings.timeline.wanted & HIP_CALLS != 0 {
@@ -85,7 +84,7 @@ impl Sources {
         let round = if whole_node { None } else { first_round(&mut attacher, &mut tracees, &mut events) };
         let is_over = || {
             let since = attacher.as_ref().and_then(Attacher::recording_since);
-            since.is_some_and(|since| signals.is_pending() || plan.duration.is_some_and(|it| since.elapsed() >= it))
+            since.is_some_and(|since| is_interrupted() || plan.duration.is_some_and(|it| since.elapsed() >= it))
         };
         let observer = start_observer(plan, whole_node, is_over, &mut events)?;
         let round = round.or_else(|| first_round(&mut attacher, &mut tracees, &mut events));
@@ -173,6 +172,10 @@ impl Sources {
             .flat_map(|preload| preload.variables(self.settings.timeline.wanted))
             .chain(for_replay)
             .collect()
+    }
+
+    pub fn agent_folder(&self) -> Option<Arc<AgentFolder>> {
+        self.preload.as_ref().map(Preload::folder)
     }
 
     /// The user wants the command to end, and it may be waiting for a replay.

@@ -11,7 +11,7 @@ pub struct Pause {
 }
 
 impl Pause {
-    /// A command that we start gets the default action back.
+    /// The signal is blocked until now, so one that came while gpu-trace started counts too.
     pub fn catch(is_paused: bool) -> nix::Result<Self> {
         extern "C" fn toggle(_: libc::c_int) {
             IS_PAUSED.fetch_not(Relaxed);
@@ -20,6 +20,7 @@ impl Pause {
         let action = SigAction::new(SigHandler::Handler(toggle), SaFlags::SA_RESTART, SigSet::empty());
         // SAFETY: the handler only changes an atomic.
         unsafe { sigaction(Signal::SIGUSR1, &action) }?;
+        SigSet::from(Signal::SIGUSR1).thread_unblock()?;
         Ok(Self { announced: false })
     }
 

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
-        signal::{SigSet, Signal, killpg},
+        signal::{Signal, killpg},
     },
     unistd::{Pid, setsid},
 };
@@ -22,7 +22,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::record::SudoUser;
+use crate::record::{SudoUser, inherited};
 
 /// What a hook has left once the watcher is told to end, and how long a killed one is waited for then.
 const GRACE: Duration = Duration::from_secs(2);
@@ -31,15 +31,13 @@ pub struct Hook {
     command: String,
     limit: Duration,
     user: Option<Arc<SudoUser>>,
-    /// The signal mask that we were started with.
-    mask: SigSet,
     running: JoinSet<bool>,
     ending: watch::Sender<()>,
 }
 
 impl Hook {
-    pub fn new(command: String, limit: Duration, user: Option<SudoUser>, mask: SigSet) -> Self {
-        Self { command, limit, user: user.map(Arc::new), mask, running: JoinSet::new(), ending: watch::Sender::new(()) }
+    pub fn new(command: String, limit: Duration, user: Option<SudoUser>) -> Self {
+        Self { command, limit, user: user.map(Arc::new), running: JoinSet::new(), ending: watch::Sender::new(()) }
     }
 
     pub fn run(&mut self, incident: u64, input: &str, variables: Vec<(&str, String)>) {
@@ -69,11 +67,11 @@ impl Hook {
         // Our stdout has the incidents' lines, and nothing else.
         command.args(["-c", &self.command]).stdin(stdin).stdout(io::stderr());
         command.envs(variables).envs(self.user.iter().flat_map(|user| user.variables()));
-        let (user, mask) = (self.user.clone(), self.mask);
+        let user = self.user.clone();
         let prepare = move || {
             setsid()?;
             user.as_deref().map(SudoUser::assume).transpose()?;
-            Ok(mask.thread_set_mask()?)
+            inherited::restore_signals()
         };
         // SAFETY: it only makes system calls.
         unsafe { command.pre_exec(prepare) };

@@ -115,7 +115,7 @@ impl Watch {
             archive.folder.display()
         );
         let tick = poll_period(plan.monitor.stall).min(if plan.probes { TICK_WITH_PROBES } else { TICK });
-        let hook = plan.hook.map(|command| Hook::new(command, plan.hook_limit, user, signals.original_mask));
+        let hook = plan.hook.map(|command| Hook::new(command, plan.hook_limit, user));
         Ok(Self { signals, tick, json: plan.json, host, scout, archive, hook, metrics, open: HashMap::new() })
     }
 
@@ -124,7 +124,7 @@ impl Watch {
         let (mut shrunk, mut goes_on) = (Instant::now(), true);
         while goes_on {
             goes_on = tokio::select! {
-                _ = self.signals.next() => false,
+                () = self.signals.next() => false,
                 () = sleep(self.tick) => has_reader(),
                 () = self.scout.urgent() => true,
             };

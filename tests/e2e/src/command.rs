@@ -107,7 +107,7 @@ impl<'a> Command<'a> {
         let mut command = process::Command::new(&words[0]);
         command.args(&words[1..]).current_dir(self.bench.path(""));
         // With these, gpu-trace would run its command as whoever started the tests through sudo.
-        command.env_remove("SUDO_UID").env_remove("SUDO_GID").env_remove("SUDO_USER");
+        command.env_remove("SUDO_UID").env_remove("SUDO_GID").env_remove("SUDO_USER").env_remove("SUDO_COMMAND");
         command.envs(self.variables);
         let mut child = Child::spawn(command, &log, truth, self.deadline);
         child.expects_violation = self.expects_violation;

@@ -139,5 +139,6 @@ fn the_agents_folder_is_not_given_up_while_in_use(bench: &Bench) {
     };
     let (done, outlived) = (folder_of("1.db", ""), folder_of("2.db", "(sleep 600; true) &"));
     assert!(done != outlived && !Path::new(&done).exists());
-    fs::remove_dir(outlived).expect("it is there, and empty");
+    fs::remove_file(Path::new(&outlived).join("libgpu-trace-agent.so")).expect("the library is there");
+    fs::remove_dir(outlived).expect("nothing else is");
 }

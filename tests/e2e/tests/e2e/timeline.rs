@@ -46,7 +46,7 @@ fn its_copies(extra: impl Fn(u32) -> Value) -> Value {
 
 fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     let run = record(bench, "--hip-trace --memory-allocation-trace --stats", "timeline_hip").run().success();
-    assert!(["first_kernel", "hipMemcpyAsync", "host to device"].iter().all(|it| run.stdout.contains(it)), "{run}");
+    assert!(["first_kernel", "hipMemcpyAsync", "host to device"].iter().all(|it| run.stderr.contains(it)), "{run}");
     let recording = recording(bench);
     recording.assert_sound();
     run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
