@@ -8,6 +8,9 @@ pub const MAX_EVENTS: usize = 4096;
 pub const MAX_PASSES: u32 = 10_000;
 pub const MAX_PATTERN_BYTES: usize = 4096;
 pub const MAX_RANGES: usize = 256;
+/// The block that counts waves, as aqlprofile numbers it, and how many events it counts at once.
+pub const SQ_BLOCK: u32 = 6;
+pub const SQ_SLOTS: usize = 8;
 /// The name of the agent's threads that measure. Their calls, and their passes, are not the program's.
 pub const THREAD_NAME: &str = "gpu-trace-pmc";
 /// Unless this is 0, HIP writes kernel arguments and small uploads straight into device memory, and a replay would undo that.
@@ -15,7 +18,7 @@ pub const LARGE_BAR_VARIABLE: &str = "ROC_ENABLE_LARGE_BAR";
 
 layouts! {
     /// A hardware event. The agent counts it in every instance of its block.
-    pub struct Event: 24 {
+    pub struct Event: 28 {
         /// The architecture that it is meant for, such as `gfx942`, padded with zeros.
         pub target: [u8; 8],
         /// The events of one group are counted in one pass. Each architecture's groups count from 0.
@@ -25,9 +28,11 @@ layouts! {
         pub number: u32,
         /// 1 or 2 to accumulate a level, at low or high resolution.
         pub flags: u32,
+        /// If not 0, a replay has no need of its group, whose events are in others too. Such groups come last.
+        pub is_spare: u32,
     }
 
-    pub struct Settings: 110632 {
+    pub struct Settings: 127024 {
         /// How long work may be held back for one step of a measurement.
         pub patience_ns: u64,
         /// Bit N is set if pass N takes PC samples. With none set, the last pass does what the recording does.
@@ -38,6 +43,8 @@ layouts! {
         pub passes: u32,
         pub event_count: u32,
         pub range_count: u64,
+        /// If not 0, the user vouches that no network card uses the GPU's memory.
+        pub has_no_rdma: u64,
         /// A kernel is measured if its demangled name has a match of `include` and none of `exclude`. They are padded
         /// with zeros, and an empty one does not apply.
         pub include: [u8; MAX_PATTERN_BYTES],
@@ -94,10 +101,12 @@ impl Settings {
     }
 
     pub fn may_replay(&self) -> bool {
-        self.passes > 1
-            || self.stable_within > 0.0
-            || self.sampled_passes != 0
-            || self.events().iter().any(|event| event.group > 0)
+        self.asks_for_passes() || self.events().iter().any(|event| event.group > 0)
+    }
+
+    /// Whether the user wants replay for its own sake, so that rotation is no substitute.
+    pub fn asks_for_passes(&self) -> bool {
+        self.passes > 1 || self.stable_within > 0.0 || self.sampled_passes != 0
     }
 }
 
@@ -127,6 +136,12 @@ pub enum Shortfall {
     NoLease,
     SamplingStuck,
     RuntimeFailed,
+    ReachesHost,
+    UnexplainedWrites,
+    Irregular,
+    NetworkLibrary,
+    TooLarge,
+    OtherWork,
 }
 
 impl Shortfall {
@@ -139,7 +154,7 @@ impl Shortfall {
             Self::SharedWithGpu => "its process shares memory between GPUs",
             Self::SharedWithCpu => "the CPU can write to the GPU's memory directly",
             Self::ManagedMemory => "its process has managed or pageable memory that the GPU can reach",
-            Self::NoRoom => "there was no room to save the GPU's memory",
+            Self::NoRoom => "there was no room to save the GPU's memory on the host",
             Self::LateAttach => "the recording began after its process, whose memory is therefore unknown",
             Self::Collective => "it is a collective, which must run together with its peers",
             Self::SpecialQueue => "its queue is cooperative or has a CU mask",
@@ -150,6 +165,12 @@ impl Shortfall {
             Self::NoLease => "another process kept its GPU for sampling or counting, or gpu-trace was held up",
             Self::SamplingStuck => "PC sampling could not be switched for its pass",
             Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
+            Self::ReachesHost => "it can reach host memory or a signal, whose changes cannot be undone",
+            Self::UnexplainedWrites => "the GPU's memory changed in a way that the kernels' arguments do not explain",
+            Self::Irregular => "its passes did not write to the same places",
+            Self::NetworkLibrary => "its process has a network library that can use the GPU's memory at any time",
+            Self::TooLarge => "its process holds too much memory to save for each launch",
+            Self::OtherWork => "its counts may have included other work on its GPU, and were dropped",
         })
     }
 }

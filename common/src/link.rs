@@ -21,9 +21,9 @@ pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
 pub const MEMFD_NAME: &str = "gpu-trace";
 
 /// Sent along with the memfd. Anything else says why the agent cannot trace this process.
-pub const GREETING: &[u8] = b"gpu-trace link 3";
+pub const GREETING: &[u8] = b"gpu-trace link 4";
 /// An agent outlives its collector and may meet a later one, so this must change whenever a record or this memory does.
-pub const FORMAT: u64 = 3;
+pub const FORMAT: u64 = 4;
 
 const CONTROL_WORDS: usize = 8;
 /// 64 MiB: half a million dispatches. Pages cost nothing until they are first written.

@@ -3,7 +3,7 @@
 use crate::{
     agent,
     hsa::{
-        Gpu, SUCCESS, Status, Tables,
+        Gpu, Hip, SUCCESS, Status, Tables,
         memory::{ALLOW_ACCESS, POOL_ALLOCATE, POOL_FREE, Pool},
         table::{AMD, Any, CORE, Entry},
     },
@@ -14,13 +14,14 @@ use std::slice;
 
 type Releasing = unsafe extern "C" fn(usize) -> Status;
 const REGION_ALLOCATE: Entry<unsafe extern "C" fn(Pool, usize, *mut usize) -> Status> = Entry::new(CORE, 33);
-const LOCK: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Any) -> Status> = Entry::new(AMD, 22);
-const LOCK_TO_POOL: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Pool, u32, Any) -> Status> = Entry::new(AMD, 42);
+const LOCK: Entry<unsafe extern "C" fn(usize, usize, Any, i32, *mut usize) -> Status> = Entry::new(AMD, 22);
+const LOCK_TO_POOL: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Pool, u32, *mut usize) -> Status> =
+    Entry::new(AMD, 42);
 const MAP_GRAPHICS: Entry<unsafe extern "C" fn(u32, Any, i32, u32, Any, *mut usize, Any, Any) -> Status> =
     Entry::new(AMD, 25);
 const IPC_CREATE: Entry<unsafe extern "C" fn(usize, usize, Any) -> Status> = Entry::new(AMD, 30);
 const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, usize, u32, Any, *mut usize) -> Status> = Entry::new(AMD, 31);
-const VALUE_POINTER: Entry<unsafe extern "C" fn(Any, *mut usize) -> Status> = Entry::new(AMD, 45);
+const POINTER_INFO: Entry<unsafe extern "C" fn(Any, Any, Any, Any, Any) -> Status> = Entry::new(AMD, 28);
 const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> = Entry::new(AMD, 46);
 /// The two frees, then unlocking, unmapping a graphics buffer, and detaching.
 const RELEASE: [Entry<Releasing>; 5] =
@@ -58,7 +59,7 @@ pub fn install(tables: &mut Tables) {
     tables.replace(MAP_GRAPHICS, map_graphics);
     tables.replace(IPC_CREATE, ipc_create);
     tables.replace(IPC_ATTACH, ipc_attach);
-    tables.replace(VALUE_POINTER, value_pointer);
+    tables.replace(POINTER_INFO, pointer_info);
     tables.replace(SVM_SET, svm_set);
     let releases = [release::<0>, release::<1>, release::<2>, release::<3>, release::<4>];
     RELEASE.into_iter().zip(releases).for_each(|(entry, hook)| tables.replace(entry, hook));
@@ -74,7 +75,7 @@ pub fn install(tables: &mut Tables) {
 }
 
 /// Makes a call, and if it succeeds, notes its effect.
-fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
+pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
     let status = call();
     if status == SUCCESS {
         agent::with(|agent| agent.measuring.note(note));
@@ -88,17 +89,10 @@ fn noted_between_replays(call: impl FnOnce() -> Status, note: impl FnOnce(&mut I
     noted(call, note)
 }
 
-/// The program's memory comes before that of a snapshot.
-fn with_room(allocate: impl Fn() -> Status) -> Status {
-    let status = allocate();
-    let room = (status != SUCCESS).then(|| agent::with(|agent| agent.measuring.make_room())).flatten().flatten();
-    if room.is_some() { allocate() } else { status }
-}
-
 unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mut usize) -> Status {
     // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
     unsafe {
-        let call = || with_room(|| POOL_ALLOCATE.original()(pool, bytes, flags, address));
+        let call = || POOL_ALLOCATE.original()(pool, bytes, flags, address);
         noted(
             || Level::Real.allocate(pool, bytes, call, || *address as u64),
             |inventory| inventory.allocated(*address, bytes, pool),
@@ -109,7 +103,7 @@ unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mu
 unsafe extern "C" fn allocate_in_region(pool: Pool, bytes: usize, address: *mut usize) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || with_room(|| REGION_ALLOCATE.original()(pool, bytes, address));
+        let call = || REGION_ALLOCATE.original()(pool, bytes, address);
         noted(
             || Level::Real.allocate(pool, bytes, call, || *address as u64),
             |inventory| inventory.allocated(*address, bytes, pool),
@@ -139,10 +133,12 @@ unsafe extern "C" fn allow_access(count: u32, agents: *const Gpu, flags: Any, ad
     }
 }
 
-unsafe extern "C" fn lock(address: usize, bytes: usize, agents: Any, count: i32, alias: Any) -> Status {
+unsafe extern "C" fn lock(address: usize, bytes: usize, agents: Any, count: i32, alias: *mut usize) -> Status {
     // SAFETY: as in `allocate`.
-    let call = || unsafe { LOCK.original()(address, bytes, agents, count, alias) };
-    noted(call, |inventory| inventory.locked(address, bytes))
+    unsafe {
+        let call = || LOCK.original()(address, bytes, agents, count, alias);
+        noted(call, |inventory| inventory.locked(address, bytes, *alias))
+    }
 }
 
 unsafe extern "C" fn lock_to_pool(
@@ -152,11 +148,13 @@ unsafe extern "C" fn lock_to_pool(
     count: i32,
     pool: Pool,
     flags: u32,
-    alias: Any,
+    alias: *mut usize,
 ) -> Status {
     // SAFETY: as in `allocate`.
-    let call = || unsafe { LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias) };
-    noted(call, |inventory| inventory.locked(address, bytes))
+    unsafe {
+        let call = || LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias);
+        noted(call, |inventory| inventory.locked(address, bytes, *alias))
+    }
 }
 
 unsafe extern "C" fn map_graphics(
@@ -202,9 +200,14 @@ unsafe extern "C" fn export_dmabuf<const VARIANT: usize>(
     noted_between_replays(call, |inventory| inventory.exported(address))
 }
 
-unsafe extern "C" fn value_pointer(signal: Any, address: *mut usize) -> Status {
+/// HIP answers for an address that only the runtime knows by making an object that spans all memory. A debug build of the
+/// runtime would warn of that object at exit. So when the question is ours, HIP is left with its zeros, which mean "unknown".
+unsafe extern "C" fn pointer_info(address: Any, info: Any, allocator: Any, count: Any, agents: Any) -> Status {
+    if Hip::is_answering_us() {
+        return SUCCESS;
+    }
     // SAFETY: as in `allocate`.
-    unsafe { noted(|| VALUE_POINTER.original()(signal, address), |inventory| inventory.exposed(*address)) }
+    unsafe { POINTER_INFO.original()(address, info, allocator, count, agents) }
 }
 
 unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, count: usize) -> Status {
@@ -215,7 +218,7 @@ unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, coun
 unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u64, handle: *mut u64) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || with_room(|| HANDLE_CREATE.original()(pool, bytes, kind, flags, handle));
+        let call = || HANDLE_CREATE.original()(pool, bytes, kind, flags, handle);
         noted(
             || Level::Virtual.allocate(pool, bytes, call, || *handle),
             |inventory| inventory.handle_created(*handle, pool),

@@ -8,6 +8,7 @@ pub mod intercept;
 mod life;
 mod memory;
 mod signal;
+mod signal_creation;
 mod wait;
 
 pub use clock::install as correct_clock;
@@ -24,5 +25,6 @@ pub fn install(tables: &mut Tables) {
     memory::install(tables);
     index::install(tables);
     signal::install(tables);
+    signal_creation::install(tables);
     wait::install(tables);
 }

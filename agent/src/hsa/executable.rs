@@ -1,13 +1,14 @@
 //! Lists an executable's code objects and kernels, through the loader extension (`hsa_ven_amd_loader.h`).
 
-use super::{Gpu, SUCCESS, Status, table};
+use super::{Gpu, HiddenArguments, SUCCESS, Status, metadata, table};
 use gpu_trace_common::{hsa::KernelDescriptor, record};
+use rustc_hash::FxHashMap;
 use std::{ffi::c_void, ops::Range, ptr};
 use zerocopy::{FromBytes, FromZeros};
 
 /// `hsa_executable_t`. The runtime checks these handles itself.
 #[repr(transparent)]
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes)]
 pub struct Executable(u64);
 
 pub struct LoadedCode {
@@ -96,18 +97,25 @@ impl Executable {
         Some(self.list(loader.iterate_code_objects?, loader.code_object_info?).iter().filter_map(describe).collect())
     }
 
-    /// The segments that kernels can write to. `None` if they cannot be told.
-    pub fn variables(self) -> Option<Vec<(Gpu, Range<usize>)>> {
-        let (loader, mut variables) = (Loader::get(), Vec::new());
+    /// `None` if it cannot be told.
+    pub fn data(self) -> Option<Data> {
+        let loader = Loader::get();
+        let mut data = Data::default();
         for code in self.list(loader.iterate_code_objects?, loader.code_object_info?) {
-            let (base, size, delta) =
-                (code.get(CODE_LOAD_BASE)?, code.get(CODE_LOAD_SIZE)?, code.get(CODE_LOAD_DELTA)?);
+            let base = code.get(CODE_LOAD_BASE)?;
+            let size = code.get(CODE_LOAD_SIZE)?;
             // SAFETY: the copy is that long, and lives as long as the executable.
             let image = unsafe { std::slice::from_raw_parts(loader.host_copy(base, size)?, size as usize) };
+            let segments = segments_of(image, code.get(CODE_LOAD_DELTA)?)?;
             let gpu = code.get(CODE_AGENT)?;
-            variables.extend(writable_segments(image, delta)?.map(|segment| (gpu, segment)));
+            data.segments.extend(data_among(&segments).map(|segment| (gpu, segment)));
+            for Segment { addresses, .. } in segments.iter().filter(|segment| segment.kind == NOTE) {
+                let notes =
+                    image.get(addresses.start.wrapping_sub(base as usize)..).and_then(|it| it.get(..addresses.len()));
+                data.hidden_arguments.extend(metadata::hidden_arguments(notes.unwrap_or_default()));
+            }
         }
-        Some(variables)
+        Some(data)
     }
 
     fn list(self, iterate: table::Iterate, get_info: GetInfo) -> Vec<Item> {
@@ -146,23 +154,61 @@ impl Loader {
     }
 }
 
-/// A loaded code object starts with its ELF header. What only the loader writes is a segment of its own, and left out.
-fn writable_segments(image: &[u8], load_delta: u64) -> Option<impl Iterator<Item = Range<usize>>> {
-    const LOAD: u64 = 1;
-    const READ_ONLY_AFTER_RELOCATION: u64 = 0x6474_e552;
-    const WRITABLE: u64 = 2 << 32;
+/// What a replay needs to know of an executable.
+#[derive(Default)]
+pub struct Data {
+    pub segments: Vec<(Gpu, DataSegment)>,
+    /// By the kernel's symbol.
+    pub hidden_arguments: FxHashMap<Vec<u8>, HiddenArguments>,
+}
+
+/// A part of a loaded code object that holds variables or constants.
+pub struct DataSegment {
+    pub addresses: Range<usize>,
+    /// By kernels. The program can set a `__constant__` too.
+    pub is_writable: bool,
+}
+
+/// An ELF program header, with the addresses where it is loaded.
+struct Segment {
+    kind: u32,
+    flags: u32,
+    addresses: Range<usize>,
+}
+
+const LOAD: u32 = 1;
+const NOTE: u32 = 4;
+const READ_ONLY_AFTER_RELOCATION: u32 = 0x6474_e552;
+
+/// A loaded code object starts with its ELF header.
+fn segments_of(image: &[u8], load_delta: u64) -> Option<Vec<Segment>> {
     let (header, _) = <[u64; 8]>::read_from_prefix(image).ok().filter(|_| image.starts_with(b"\x7fELF"))?;
-    let (segments, _) =
+    let (headers, _) =
         <[[u64; 7]]>::ref_from_prefix_with_elems(image.get(header[4] as usize..)?, header[7] as u16 as usize).ok()?;
-    let of_kind = move |wanted| {
-        let matching = segments.iter().filter(move |segment| segment[0] & 0xffff_ffff == wanted);
-        matching.map(move |&[kind, _, address, _, _, bytes, _]| (kind, (load_delta + address) as usize, bytes as usize))
+    let segment = |&[kind_and_flags, _, address, _, _, bytes, _]: &[u64; 7]| {
+        let start = (load_delta + address) as usize;
+        Segment {
+            kind: kind_and_flags as u32,
+            flags: (kind_and_flags >> 32) as u32,
+            addresses: start..start + bytes as usize,
+        }
     };
-    let is_fixed =
-        move |start, bytes| of_kind(READ_ONLY_AFTER_RELOCATION).any(|(_, at, length)| at == start && length >= bytes);
-    let writable =
-        of_kind(LOAD).filter(move |&(kind, start, bytes)| kind & WRITABLE != 0 && bytes > 0 && !is_fixed(start, bytes));
-    Some(writable.map(|(_, start, bytes)| start..start + bytes))
+    Some(headers.iter().map(segment).collect())
+}
+
+fn data_among(segments: &[Segment]) -> impl Iterator<Item = DataSegment> {
+    const EXECUTABLE: u32 = 1;
+    const WRITABLE: u32 = 2;
+    // What only the loader writes is a segment of its own.
+    let is_fixed = |addresses: &Range<usize>| {
+        let mut fixed = segments.iter().filter(|segment| segment.kind == READ_ONLY_AFTER_RELOCATION);
+        fixed.any(|fixed| fixed.addresses.start == addresses.start && fixed.addresses.end >= addresses.end)
+    };
+    let loaded = segments.iter().filter(|segment| segment.kind == LOAD && !segment.addresses.is_empty());
+    loaded.filter(|segment| segment.flags & (EXECUTABLE | WRITABLE) != EXECUTABLE).map(move |segment| DataSegment {
+        addresses: segment.addresses.clone(),
+        is_writable: segment.flags & WRITABLE != 0 && !is_fixed(&segment.addresses),
+    })
 }
 
 fn kernel_in(code: &record::CodeObject, image: Option<*const u8>, symbol: &Item) -> Option<LoadedKernel> {

@@ -2,9 +2,14 @@
 //! change all the time, and no kernel of the program's has a way to them.
 
 use crate::os;
-use std::ffi::{CStr, c_void};
+use std::{
+    cell::Cell,
+    ffi::{CStr, c_void},
+};
 
 type AddressRange = unsafe extern "C" fn(*mut usize, *mut usize, usize) -> u32;
+
+thread_local!(static IS_ASKING: Cell<bool> = const { Cell::new(false) });
 
 #[derive(Clone, Copy)]
 pub struct Hip(AddressRange);
@@ -31,9 +36,16 @@ impl Hip {
     pub fn keeps_to_itself(self, address: usize) -> bool {
         const NOT_FOUND: u32 = 500;
         let (mut base, mut bytes) = (0, 0);
+        IS_ASKING.set(true);
         // SAFETY: the pointers are to locals, and the address is only looked up.
         let status = unsafe { self.0(&mut base, &mut bytes, address) };
+        IS_ASKING.set(false);
         // For what only the runtime knows, it may answer with an object that spans all addresses.
         status == NOT_FOUND || status == 0 && bytes == usize::MAX
+    }
+
+    /// Whether this thread is inside [`Self::keeps_to_itself`].
+    pub fn is_answering_us() -> bool {
+        IS_ASKING.get()
     }
 }

@@ -4,6 +4,7 @@ pub mod aqlprofile;
 mod executable;
 mod hip;
 pub mod memory;
+mod metadata;
 mod private;
 mod queue;
 mod signal;
@@ -11,6 +12,7 @@ pub mod table;
 
 pub use executable::{Executable, LoadedCode, LoadedKernel};
 pub use hip::Hip;
+pub use metadata::HiddenArguments;
 pub use private::{Interception, LastHandler};
 pub use queue::Queue;
 pub use signal::Signal;
@@ -92,11 +94,6 @@ impl Gpu {
     pub fn xccs(self) -> u32 {
         const NUM_XCC: u32 = 0xa111;
         self.number(NUM_XCC).max(1)
-    }
-
-    pub fn free_memory(self) -> Option<usize> {
-        const MEMORY_AVAIL: u32 = 0xa015;
-        self.info(MEMORY_AVAIL)
     }
 
     /// For an attribute of 32 bits.

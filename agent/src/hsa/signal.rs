@@ -59,10 +59,6 @@ impl Signal {
         table::SIGNAL_DESTROY.original()(Some(self));
     }
 
-    pub fn value_address(self) -> usize {
-        self.0.get() + offset_of!(Layout, value)
-    }
-
     pub fn handle(self) -> u64 {
         self.0.get() as u64
     }

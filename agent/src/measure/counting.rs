@@ -1,5 +1,9 @@
-//! One GPU's groups of counters.
+//! One GPU's groups of counters, and the check that what they counted was one kernel's work.
+//!
+//! Where other work may have run, two witnesses must agree that none did. A probe just before the pass must count nothing,
+//! and the pass must count exactly the kernel's own waves.
 
+use super::{company::Company, driver::ProfilerLock};
 use crate::{
     hsa::{
         Gpu,
@@ -8,88 +12,160 @@ use crate::{
     link::Link,
     sampling::Run,
 };
-use gpu_trace_common::counters::{Counted, Event, unpadded};
-use nix::errno::Errno;
-use std::{fs::File, os::fd::AsRawFd};
+use gpu_trace_common::{
+    aql::Packet,
+    counters::{Counted, Event, SQ_BLOCK, SQ_SLOTS, unpadded},
+};
 use zerocopy::IntoBytes;
 
+const WAVES: Event = sq_event(4);
+const INSTRUCTIONS: Event = sq_event(25);
+
+const fn sq_event(number: u32) -> Event {
+    Event { target: [0; 8], group: 0, block: SQ_BLOCK, number, flags: 0, is_spare: 0 }
+}
+
+#[derive(Default)]
 pub struct Counters {
     pub groups: Vec<Group>,
-    _lock: Option<ProfilerLock>,
+    /// Counts waves and instructions, while nothing should run.
+    pub probe: Option<Packets>,
+    wave_size: u32,
+    lock: Option<ProfilerLock>,
 }
 
 pub struct Group {
     pub packets: Packets,
-    /// Where its events are in the settings.
-    positions: Vec<u32>,
+    /// The events that were asked for, each with its position in the settings.
+    events: Vec<(u32, Event)>,
+    /// Where the count of waves is among the values, unless there was no room for it.
+    witness: Option<usize>,
     xccs: u32,
+}
+
+/// What one pass counted.
+pub struct Counts {
+    /// Of each event that has been reported.
+    pub sums: Vec<u64>,
+    /// Whether all have.
+    pub is_whole: bool,
 }
 
 impl Counters {
     pub fn new(library: Option<Library>, gpu: Gpu, events: &[Event], link: &Link) -> Result<Self, String> {
-        let Some(library) = library else { return Ok(Self { groups: Vec::new(), _lock: None }) };
+        const WAVEFRONT_SIZE: u32 = 6;
+        let Some(library) = library else { return Ok(Self::default()) };
         let target = gpu.target();
-        let own: Vec<_> = (0..).zip(events).filter(|(_, event)| unpadded(&event.target) == target).collect();
-        let last = own
-            .iter()
-            .map(|(_, event)| event.group)
-            .max()
-            .ok_or(format!("no counters were planned for its {target}"))?;
-        let refusal = |what: String| format!("its aqlprofile library cannot count {what} on {target}");
-        let agent = library.register(gpu).ok_or_else(|| refusal("anything".into()))?;
-        let group = |number| {
-            let (positions, events) = own.iter().copied().filter(|(_, event)| event.group == number).unzip();
-            let packets = library.packets(gpu, agent, events).ok_or_else(|| refusal(format!("group {number}")))?;
-            Ok(Group { packets, positions, xccs: gpu.xccs() })
+        let own: Vec<_> = (0..).zip(events.iter().copied()).filter(|(_, it)| unpadded(&it.target) == target).collect();
+        let last = own.iter().map(|(_, event)| event.group).max();
+        let last = last.ok_or(format!("no counters were planned for its {target}"))?;
+        let refusal = |what: &str| format!("its aqlprofile library cannot count {what} on {target}");
+        let agent = library.register(gpu).ok_or_else(|| refusal("anything"))?;
+        let mut groups = Vec::new();
+        for number in 0..=last {
+            let events: Vec<_> = own.iter().copied().filter(|(_, event)| event.group == number).collect();
+            let mut counted = events.iter().map(|&(_, event)| event).collect();
+            let witness = add_witness(&mut counted);
+            let packets = library.packets(gpu, agent, counted).ok_or_else(|| refusal(&format!("group {number}")))?;
+            groups.push(Group { packets, events, witness, xccs: gpu.xccs() });
+        }
+        let probe = library.packets(gpu, agent, vec![WAVES, INSTRUCTIONS]).ok_or_else(|| refusal("waves"))?;
+        let wave_size = gpu.number(WAVEFRONT_SIZE).max(1);
+        Ok(Self { groups, probe: Some(probe), wave_size, lock: ProfilerLock::take(gpu, link) })
+    }
+
+    /// The groups that a replay counts, beginning with `first`.
+    pub fn order_from(&self, first: Option<usize>) -> Vec<usize> {
+        let is_needed = |&group: &usize| self.groups[group].events.iter().all(|(_, event)| event.is_spare == 0);
+        let others = (0..self.groups.len()).filter(|&group| Some(group) != first).filter(is_needed);
+        first.into_iter().chain(others).collect()
+    }
+
+    /// After the probe has been read.
+    pub fn was_idle(&self) -> bool {
+        let values = self.probe.as_ref().and_then(Packets::values);
+        values.is_some_and(|values| values.iter().all(|(_, counts)| sum(counts) == 0))
+    }
+
+    /// After a pass of `kernel`, sends those of the group's counts that can be nothing but the kernel's.
+    pub fn report(&self, group: usize, kernel: &Packet, company: Company, run: Run, link: &Link) -> Counts {
+        let group = &self.groups[group];
+        let Some(values) = group.packets.values() else { return Counts::none() };
+        let is_alone = group.witness.map(|witness| sum(&values[witness].1) == waves_of(kernel, self.wave_size));
+        let is_trusted = |event: &Event| match company {
+            Company::Nobody => true,
+            Company::HeldBack => is_alone != Some(false),
+            // Without the lock the SQ may be blind to other queues. Its own counts are then right, but vouch for no others.
+            Company::Unknown => is_alone == Some(true) && (self.lock.is_some() || event.block == SQ_BLOCK),
         };
-        let groups = (0..=last).map(group).collect::<Result<_, String>>()?;
-        Ok(Self { groups, _lock: ProfilerLock::take(gpu, link) })
+        let Run { queue, index, pass } = run;
+        let mut sums = Vec::new();
+        for ((position, event), (instances, counts)) in group.events.iter().zip(values) {
+            if is_trusted(event) {
+                let record = Counted { queue, index, pass, event: *position, xccs: group.xccs, instances };
+                link.send(&record, counts.as_bytes());
+                sums.push(sum(&counts));
+            }
+        }
+        Counts { is_whole: sums.len() == group.events.len(), sums }
     }
 }
 
-impl Group {
-    /// After its pass. Returns each event's sum.
-    pub fn report(&self, Run { queue, index, pass }: Run, link: &Link) -> Option<Vec<u64>> {
-        let report = |(&event, (instances, values)): (&u32, (u32, Vec<u64>))| {
-            link.send(&Counted { queue, index, pass, event, xccs: self.xccs, instances }, values.as_bytes());
-            values.into_iter().fold(0, u64::saturating_add)
+impl Counts {
+    pub fn none() -> Self {
+        Self { sums: Vec::new(), is_whole: false }
+    }
+}
+
+fn sum(counts: &[u64]) -> u64 {
+    counts.iter().copied().fold(0, u64::saturating_add)
+}
+
+/// Returns the position of the event that counts waves, which it adds if there is room.
+fn add_witness(events: &mut Vec<Event>) -> Option<usize> {
+    let is_witness = |event: &Event| (event.block, event.number, event.flags) == (SQ_BLOCK, WAVES.number, 0);
+    let slots = |event: &Event| if event.flags == 0 { 1 } else { 2 };
+    let used: usize = events.iter().filter(|event| event.block == SQ_BLOCK).map(slots).sum();
+    if used < SQ_SLOTS && !events.iter().any(is_witness) {
+        events.push(WAVES);
+    }
+    events.iter().position(is_witness)
+}
+
+/// The last workgroup along each axis may be a partial one.
+fn waves_of(kernel: &Packet, wave_size: u32) -> u64 {
+    // Each entry is a number of workgroups, and the work-items in each of them.
+    let mut kinds = vec![(1u64, 1u64)];
+    for (items, size) in kernel.grid.into_iter().zip(kernel.workgroup) {
+        let items = u64::from(items.max(1));
+        let size = u64::from(size.max(1));
+        let split = |&(count, inner): &(u64, u64)| {
+            [(count.saturating_mul(items / size), inner * size), (count, inner * (items % size))]
         };
-        Some(self.positions.iter().zip(self.packets.values()?).map(report).collect())
+        kinds = kinds.iter().flat_map(split).collect();
     }
+    let waves = kinds.into_iter().map(|(count, items)| count.saturating_mul(items.div_ceil(wave_size.into())));
+    waves.fold(0, u64::saturating_add)
 }
 
-/// Keeps other profilers from programming the counters.
-struct ProfilerLock {
-    driver: File,
-    gpu_id: u32,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use zerocopy::FromZeros;
 
-impl ProfilerLock {
-    fn take(gpu: Gpu, link: &Link) -> Option<Self> {
-        const DRIVER_UID: u32 = 0xa112;
-        let (driver, gpu_id) = (File::options().read(true).write(true).open("/dev/kfd").ok()?, gpu.number(DRIVER_UID));
-        let why = match set_lock(&driver, gpu_id, true) {
-            Ok(()) => return Some(Self { driver, gpu_id }),
-            Err(Errno::EBUSY) => "another process holds it",
-            Err(Errno::EPERM) => "that needs CAP_PERFMON",
-            // The driver has no such lock, or this process has it already.
-            Err(_) => return None,
-        };
-        link.remark(&format!("counts without the driver's profiler lock, as {why}; another profiler could disturb it"));
-        None
+    #[test]
+    fn a_partial_workgroup_has_fewer_waves() {
+        let waves = |grid, workgroup| waves_of(&Packet { grid, workgroup, ..Packet::new_zeroed() }, 64);
+        assert_eq!(waves([1, 1, 1], [1, 1, 1]), 1);
+        assert_eq!(waves([1024, 1, 1], [256, 1, 1]), 16);
+        assert_eq!(waves([300, 1, 1], [256, 1, 1]), 4 + 1);
+        assert_eq!(waves([32, 20, 2], [16, 16, 1]), 2 * 2 * (4 + 1));
     }
-}
 
-impl Drop for ProfilerLock {
-    fn drop(&mut self) {
-        let _ = set_lock(&self.driver, self.gpu_id, false);
+    #[test]
+    fn the_witness_takes_only_a_free_slot() {
+        assert_eq!(add_witness(&mut vec![INSTRUCTIONS, WAVES]), Some(1));
+        assert_eq!(add_witness(&mut vec![INSTRUCTIONS; 7]), Some(7));
+        assert_eq!(add_witness(&mut vec![Event { flags: 2, ..INSTRUCTIONS }; 4]), None);
     }
-}
-
-fn set_lock(driver: &File, gpu_id: u32, is_locked: bool) -> nix::Result<()> {
-    /// It takes the 40 bytes of `kfd_ioctl_profiler_args`: operation 0, padding, and `kfd_ioctl_pmc_settings`.
-    const PROFILER: libc::c_ulong = 0xc028_4b86;
-    let mut arguments: [u32; 10] = [0, 0, gpu_id, is_locked.into(), 0, 0, 0, 0, 0, 0];
-    // SAFETY: the driver reads and writes only those bytes.
-    Errno::result(unsafe { libc::ioctl(driver.as_raw_fd(), PROFILER, &mut arguments) }).map(drop)
 }

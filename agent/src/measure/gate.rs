@@ -45,6 +45,7 @@ enum Front {
 pub struct Candidate {
     pub index: u64,
     pub packet: Packet,
+    pub is_collective: bool,
     pub since: Instant,
 }
 
@@ -77,16 +78,16 @@ impl Gate {
             campaign.agent.measuring.note(|inventory| inventory.holds_arguments(packet.kernarg_address as usize));
             campaign.choose(dispatch.kernel_object)
         });
-        match choice {
-            Choice::Yes => Front::Selected(Candidate { index, packet: *packet, since: Instant::now() }),
-            Choice::Collective => Front::Plain { is_ordered, shortfall: Some(Shortfall::Collective) },
-            Choice::No => Front::Plain { is_ordered, shortfall: None },
+        if choice == Choice::No {
+            return Front::Plain { is_ordered, shortfall: None };
         }
+        let is_collective = choice == Choice::Collective;
+        Front::Selected(Candidate { index, packet: *packet, is_collective, since: Instant::now() })
     }
 
     fn is_front_free(&mut self, in_flight: &mut InFlight) -> bool {
         let (is_idle, is_stopping) = (self.is_idle(in_flight), self.station.campaign.is_stopping());
-        let (is_fenced, is_open) = (self.is_fenced, !self.station.is_closed());
+        let (is_fenced, is_open) = (self.is_fenced, self.station.is_open());
         match &mut self.front {
             Some(Front::Barrier { is_ordered: true, .. } | Front::Plain { is_ordered: true, .. }) if is_fenced => false,
             Some(Front::Barrier { conditions, .. }) if conditions.is_empty() || is_stopping && is_open => true,

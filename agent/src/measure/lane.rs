@@ -1,6 +1,6 @@
 //! The agent's own queue on one GPU. It has one producer, and is empty before each submission.
 
-use crate::hsa::{Gpu, Queue, Signal};
+use crate::hsa::{Gpu, Queue, Signal, aqlprofile::Packets};
 use gpu_trace_common::aql::{self, Packet};
 use zerocopy::FromZeros;
 
@@ -21,26 +21,51 @@ impl Lane {
 
     /// Makes what earlier kernels wrote visible to the copy engines and the CPU.
     pub fn flush_caches(&mut self) {
-        self.done.rearm();
-        let header = aql::BARRIER_AND.into();
-        self.submit(&[Packet { header, completion_signal: self.done.handle(), ..Packet::new_zeroed() }]);
+        self.submit_with_signal(vec![Packet { header: aql::BARRIER_AND.into(), ..Packet::new_zeroed() }]);
     }
 
-    /// Runs a kernel, between the packets that start, read and stop counters. `announce` gets the kernel's index first.
-    pub fn run(&mut self, kernel: &Packet, counting: Option<[Packet; 3]>, announce: impl FnOnce(u64)) {
+    /// Starts counters, and leaves them running.
+    pub fn start_probe(&mut self, probe: &Packets) {
+        self.submit_with_signal(vec![for_counters(probe.start)]);
+    }
+
+    /// For counters that were started on another queue, which is gone.
+    pub fn stop_counters(&mut self, counters: &Packets) {
+        self.submit_with_signal(vec![for_counters(counters.stop)]);
+    }
+
+    /// Reads and stops a probe, if one is running. Then runs a kernel, between the packets that start, read and stop
+    /// `counters`. `announce` gets the kernel's index first.
+    pub fn run(
+        &mut self,
+        kernel: &Packet,
+        probe: Option<&Packets>,
+        counters: Option<&Packets>,
+        announce: impl FnOnce(u64),
+    ) {
         self.timer.rearm();
-        self.done.rearm();
         let kernel = Packet { completion_signal: self.timer.handle(), ..*kernel };
-        announce(self.next + u64::from(counting.is_some()));
-        match counting.map(|packets| packets.map(|packet| Packet { header: aql::VENDOR.into(), ..packet })) {
-            Some([start, read, stop]) => {
-                self.submit(&[start, kernel, read, Packet { completion_signal: self.done.handle(), ..stop }]);
-            }
-            None => {
-                self.done.set(0);
-                self.submit(&[kernel]);
-            }
+        let Some(counters) = counters else {
+            announce(self.next);
+            self.done.set(0);
+            return self.submit(&[kernel]);
+        };
+        let mut packets = Vec::new();
+        if let Some(probe) = probe {
+            packets.extend([probe.read, probe.stop].map(for_counters));
         }
+        packets.push(for_counters(counters.start));
+        announce(self.next + packets.len() as u64);
+        packets.extend([kernel, for_counters(counters.read), for_counters(counters.stop)]);
+        self.submit_with_signal(packets);
+    }
+
+    fn submit_with_signal(&mut self, mut packets: Vec<Packet>) {
+        self.done.rearm();
+        if let Some(last) = packets.last_mut() {
+            last.completion_signal = self.done.handle();
+        }
+        self.submit(&packets);
     }
 
     fn submit(&mut self, packets: &[Packet]) {
@@ -52,7 +77,8 @@ impl Lane {
         self.queue.ring(self.next - 1);
     }
 
-    pub fn has_flushed(&self) -> bool {
+    /// Whether a flush, or a command to the counters, has ended.
+    pub fn is_done(&self) -> bool {
         self.done.value() <= 0
     }
 
@@ -62,6 +88,11 @@ impl Lane {
     }
 }
 
+fn for_counters(packet: Packet) -> Packet {
+    Packet { header: aql::VENDOR.into(), ..packet }
+}
+
+/// A kernel that is still running ends with its queue.
 impl Drop for Lane {
     fn drop(&mut self) {
         self.queue.destroy();

@@ -1,21 +1,31 @@
 //! Counters and kernel replay. `docs/counters.md` says what the program sees, and why.
 //!
-//! Each queue's [`Gate`] holds a selected dispatch back. Its GPU's `station` then closes the GPU to new work, waits for it
-//! to fall quiet, and runs the `replay` on a `lane` of its own. The dispatch's slot becomes a barrier that does nothing.
+//! Each queue's [`Gate`] holds a selected dispatch back. Its GPU's `worker` then closes the `station` to new work, waits for
+//! it to fall quiet, and runs the `replay` on a `lane` of its own. The dispatch's slot becomes a barrier that does nothing.
 
+mod changes;
 mod clock;
+mod company;
 mod counting;
+mod driver;
 mod gate;
 mod host;
 mod inventory;
 mod lane;
+mod pass;
+mod policy;
+mod reach;
 mod replay;
+mod rotation;
 mod schedule;
 mod select;
 mod snapshot;
 mod station;
 mod traffic;
+mod turns;
+mod undo;
 mod uses;
+mod worker;
 
 pub use gate::Gate;
 pub use inventory::Inventory;
@@ -26,6 +36,7 @@ use self::{
     select::{Choice, Selector},
     station::Station,
     traffic::{Traffic, Visit},
+    undo::Arguments,
     uses::Uses,
 };
 use crate::{
@@ -42,7 +53,6 @@ use gpu_trace_common::{
 };
 use std::{
     env,
-    ops::Range,
     sync::{
         Arc, Mutex, Once,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -67,6 +77,8 @@ pub struct Campaign {
     agent: &'static Agent,
     settings: Box<CounterSettings>,
     is_sampling: bool,
+    /// The process was at work before it began.
+    is_late: bool,
     /// Only for counters.
     library: Option<Library>,
     selector: Mutex<Selector>,
@@ -75,6 +87,7 @@ pub struct Campaign {
     traffic: Arc<Traffic>,
     uses: Uses,
     stations: Mutex<Vec<Arc<Station>>>,
+    has_loose_queue: AtomicBool,
     is_stopping: AtomicBool,
     /// The runtime is about to close, so the stations must not call it again.
     is_abandoned: AtomicBool,
@@ -106,12 +119,14 @@ impl Measuring {
             agent,
             settings: Box::new(all.counters),
             is_sampling: all.is_sampling(),
+            is_late: !is_new,
             library,
             selector: Selector::new(&all.counters).into(),
             inventory: all.may_replay().then(|| Inventory::with_hazard(hazard).into()),
             traffic: Arc::default(),
             uses: Uses::default(),
             stations: Mutex::default(),
+            has_loose_queue: false.into(),
             is_stopping: false.into(),
             is_abandoned: false.into(),
         }));
@@ -132,7 +147,9 @@ impl Measuring {
 
     /// Some queue, of unknown GPU, cannot be held back.
     pub fn lose_control(&self) {
-        self.note(Inventory::uncontrolled);
+        if let Some(campaign) = self.campaign() {
+            campaign.has_loose_queue.store(true, SeqCst);
+        }
     }
 
     pub fn note(&self, change: impl FnOnce(&mut Inventory)) {
@@ -143,15 +160,6 @@ impl Measuring {
 
     pub fn between_replays(&self) -> Option<Visit> {
         Some(self.campaign()?.traffic.visit())
-    }
-
-    /// Frees the memory that snapshots are kept in, if there is any. No new one is taken while the result lives.
-    pub fn make_room(&self) -> Option<Visit> {
-        let campaign = self.campaign()?;
-        let visit = campaign.traffic.visit();
-        // One that is locked belongs to a kernel that has overrun.
-        let stores = campaign.stations().into_iter().filter_map(|station| station.store.try_lock().ok()?.take());
-        (stores.count() > 0).then_some(visit)
     }
 
     /// `None` if it is for the caller to start the copy.
@@ -177,7 +185,7 @@ impl Measuring {
             campaign.uses.forget(signal);
         }
         if destroys {
-            self.note(|inventory| inventory.released(signal.value_address()));
+            self.note(|inventory| inventory.released(signal.handle() as usize));
         }
     }
 
@@ -233,18 +241,19 @@ impl Campaign {
         lock(&self.selector).choose(symbol.unwrap_or_default())
     }
 
-    /// Empty for HIP's own copies and fills, which are given its staging buffers.
-    fn arguments(&self, packet: &Packet) -> Range<usize> {
-        let bytes = |kernel: &LoadedKernel| match kernel.symbol.starts_with(b"__amd_rocclr_") {
-            true => 0,
-            false => kernel.record.descriptor.kernarg_bytes as usize,
-        };
-        let start = packet.kernarg_address as usize;
-        start..start + self.agent.kernels.ask(packet.kernel_object, &self.agent.link, bytes).unwrap_or(0)
+    /// `None` if they cannot be read.
+    fn arguments(&self, packet: &Packet) -> Option<Arguments> {
+        let describe = |kernel: &LoadedKernel| (kernel.record.descriptor.kernarg_bytes as usize, kernel.symbol.clone());
+        let (length, symbol) = self.agent.kernels.ask(packet.kernel_object, &self.agent.link, describe)?;
+        let mut bytes = os::peek(packet.kernarg_address as usize, length);
+        if let Some(hidden) = lock(self.inventory.as_ref()?).hidden_arguments(packet.kernel_object, &symbol) {
+            hidden.keep_pointers(&mut bytes);
+        }
+        (bytes.len() == length).then(|| Arguments { bytes, is_for_hip: symbol.starts_with(b"__amd_rocclr_") })
     }
 
-    fn footprint(&self, gpu: Gpu) -> Result<Footprint, Shortfall> {
-        lock(self.inventory.as_ref().ok_or(Shortfall::LateAttach)?).footprint(gpu)
+    fn footprint(&self, gpu: Gpu, kernel_object: u64) -> Result<Footprint, Shortfall> {
+        lock(self.inventory.as_ref().ok_or(Shortfall::LateAttach)?).footprint(gpu, kernel_object)
     }
 
     fn resume_copies(&self) -> bool {

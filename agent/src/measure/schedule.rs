@@ -16,7 +16,8 @@ pub struct Pass {
 
 #[derive(Clone)]
 pub struct Schedule {
-    groups: usize,
+    /// In the order in which they are counted.
+    groups: Vec<usize>,
     sampled: u64,
     /// Not counting a last one without counters.
     planned: u32,
@@ -28,18 +29,19 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(settings: &Settings, groups: usize, is_sampling: bool) -> Self {
+    pub fn new(settings: &Settings, groups: Vec<usize>, is_sampling: bool) -> Self {
         let &Settings { sampled_passes: sampled, stable_within, passes, .. } = settings;
-        let for_groups = (0..).filter(|&number| !has(sampled, number)).take(groups).last().map_or(0, |last| last + 1);
+        let for_groups =
+            (0..).filter(|&number| !has(sampled, number)).take(groups.len()).last().map_or(0, |last| last + 1);
         let planned = passes.max(for_groups).max(u64::BITS - sampled.leading_zeros()).clamp(1, MAX_PASSES);
-        let replays = planned > 1 || stable_within > 0.0 || groups > 0 && is_sampling;
+        let replays = planned > 1 || stable_within > 0.0 || !groups.is_empty() && is_sampling;
         Self { groups, sampled, planned, stable_within, replays, number: 0, results: Vec::new() }
     }
 
-    /// The most that can be had from a kernel that may run only once.
-    pub fn once(self) -> Self {
-        let sampled = if self.groups > 0 { 0 } else { self.sampled };
-        Self { planned: 1, stable_within: 0.0, replays: false, sampled, ..self }
+    /// For a kernel that may run only once. Without a group, it may be sampled.
+    pub fn once(group: Option<usize>) -> Self {
+        let groups = group.into_iter().collect();
+        Self { groups, sampled: 0, planned: 1, stable_within: 0.0, replays: false, number: 0, results: Vec::new() }
     }
 
     pub fn next(&self, must_end: bool) -> Pass {
@@ -48,7 +50,8 @@ impl Schedule {
         if self.replays && (must_end || number >= self.planned && !is_open_ended) {
             return Pass { number, group: None, wants_samples: self.sampled == 0, is_last: true };
         }
-        let group = (!is_sampled).then(|| self.results.len().checked_rem(self.groups)).flatten();
+        let turn = self.results.len().checked_rem(self.groups.len());
+        let group = turn.filter(|_| !is_sampled).map(|turn| self.groups[turn]);
         let is_last = !self.replays || number + 1 == self.planned && group.is_none() && self.stable_within == 0.0;
         Pass { number, group, wants_samples: is_sampled || self.sampled == 0 && group.is_none(), is_last }
     }
@@ -67,7 +70,7 @@ impl Schedule {
     }
 
     fn is_stable(&self) -> bool {
-        let round = self.groups.max(1);
+        let round = self.groups.len().max(1);
         let Some(start) = self.results.len().checked_sub(AGREEING * round) else { return false };
         let (recent, latest) = (&self.results[start..], &self.results[self.results.len() - round..]);
         let agree = |(&one, &other): (&u64, &u64)| one.abs_diff(other) as f64 <= self.stable_within * other as f64;
@@ -103,7 +106,7 @@ mod tests {
     fn schedule(groups: usize, passes: u32, sampled: u64, stable_within: f64, is_sampling: bool) -> Schedule {
         let mut settings = Settings::new_box_zeroed().unwrap();
         (settings.passes, settings.sampled_passes, settings.stable_within) = (passes, sampled, stable_within);
-        Schedule::new(&settings, groups, is_sampling)
+        Schedule::new(&settings, (0..groups).collect(), is_sampling)
     }
 
     #[test]
@@ -118,7 +121,8 @@ mod tests {
         assert_eq!(plan(2, 0, 0b1, true), "s01-");
         assert_eq!(plan(1, 0, 0b110, true), "0ss");
         assert_eq!(plan(0, 4, 0b101, true), "s-s-");
-        assert_eq!(passes(schedule(2, 9, 0b1, 0.1, true).once(), || 0), "0");
+        assert_eq!(passes(Schedule::once(Some(2)), || 0), "2");
+        assert_eq!(passes(Schedule::once(None), || 0), "s");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use gpu_trace_common::{
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
-/// Those of RCCL and MSCCL. Holding one back would hold back its peers, and repeating it would corrupt their memory.
+/// Those of RCCL and MSCCL. Repeating one would corrupt its peers' memory.
 const COLLECTIVES: [&str; 5] = ["ncclDevKernel", "ncclKernel", "rcclGenericKernel", "mscclKernel", "mscclpp"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,39 +1,49 @@
-//! Saves a GPU's memory and puts it back.
+//! Two copies, on the host, of the process's memory on one GPU: as it was before a replay, and as it was last read.
 
+use super::{changes::Runs, station::Station};
 use crate::hsa::{
     Gpu, Signal,
     memory::{self, End, Pool},
 };
 use gpu_trace_common::counters::Shortfall;
-use std::{fs, ops::Range};
+use std::{fs, ops::Range, slice};
 
 /// Copies are quickest between addresses that are aligned alike.
 const ALIGNMENT: usize = 256;
-/// The runtime allocates scratch memory by itself, so this part of a GPU's memory is left free.
-const SPARE_PART: usize = 16;
+const WORD: usize = size_of::<u32>();
+/// The job may yet need the host's free memory, so the copies together take no more than this part of it.
+const HOST_PART: usize = 4;
 
-/// Where snapshots are kept. It serves one after another.
+/// The pinned memory that snapshots are kept in. It serves one after another.
 pub struct Store {
     end: End,
     bytes: usize,
 }
 
+#[derive(Clone, Copy)]
+pub enum Image {
+    Saved,
+    Latest,
+}
+
 pub struct Snapshot<'a> {
-    gpu: Gpu,
-    regions: Vec<Range<usize>>,
-    store: &'a Store,
+    station: &'a Station,
+    /// The addresses of each region on the device, and its offset in an image.
+    regions: Vec<(Range<usize>, usize)>,
+    image_bytes: usize,
+    store: &'a mut Store,
+    /// Counts the copies under way.
+    copying: Signal,
 }
 
 impl Store {
     fn new(gpu: Gpu, bytes: usize) -> Option<Self> {
-        let allocate =
-            |owner, pool: Pool| Some(Self { end: End { address: pool.allocate(bytes, 0, gpu)?, owner }, bytes });
-        let has_room = |pool: &Pool| gpu.free_memory().is_none_or(|free| bytes + pool.bytes() / SPARE_PART <= free);
-        let on_device = Pool::find(gpu, Pool::COARSE_GRAINED).filter(has_room).and_then(|pool| allocate(gpu, pool));
-        on_device.or_else(|| {
-            let cpu = Some(gpu.nearest_cpu()).filter(|_| bytes <= free_host_memory() / 2)?;
-            allocate(cpu, Pool::find(cpu, Pool::COARSE_GRAINED).or_else(|| Pool::find(cpu, Pool::FINE_GRAINED))?)
-        })
+        if bytes > free_host_memory() / HOST_PART {
+            return None;
+        }
+        let owner = gpu.nearest_cpu();
+        let pool = Pool::find(owner, Pool::COARSE_GRAINED).or_else(|| Pool::find(owner, Pool::FINE_GRAINED))?;
+        Some(Self { end: End { address: pool.allocate(bytes, 0, gpu)?, owner }, bytes })
     }
 }
 
@@ -59,47 +69,115 @@ fn free_host_memory() -> usize {
 }
 
 impl<'a> Snapshot<'a> {
-    /// Finds room for one. The regions must stay allocated, and the GPU closed, for as long as it lives.
-    pub fn prepare(gpu: Gpu, regions: Vec<Range<usize>>, store: &'a mut Option<Store>) -> Result<Self, Shortfall> {
-        let bytes = regions.iter().map(room_for).sum::<usize>().max(ALIGNMENT);
-        if store.as_ref().is_none_or(|store| store.bytes < bytes) {
-            *store = None;
-            *store = Store::new(gpu, bytes);
+    /// Saves the regions. They must stay allocated, and the GPU closed, for as long as the result lives.
+    pub fn take(
+        station: &'a Station,
+        addresses: &[Range<usize>],
+        store: &'a mut Option<Store>,
+        copying: Signal,
+    ) -> Result<Self, Shortfall> {
+        let mut regions = Vec::new();
+        let mut image_bytes = 0;
+        for region in addresses {
+            regions.push((region.clone(), image_bytes));
+            image_bytes += region.len().next_multiple_of(ALIGNMENT);
         }
-        Ok(Self { gpu, regions, store: store.as_ref().ok_or(Shortfall::NoRoom)? })
+        let bytes = (2 * image_bytes).max(ALIGNMENT);
+        if store.as_ref().is_none_or(|store| store.bytes < bytes) {
+            // The old one goes first, to make room.
+            *store = None;
+            *store = Store::new(station.gpu, bytes);
+        }
+        let store = store.as_mut().ok_or(Shortfall::NoRoom)?;
+        let mut snapshot = Self { station, regions, image_bytes, store, copying };
+        for region in snapshot.all() {
+            // A region may end within a word, whose other bytes must be the same in both images.
+            let (saved, latest) = snapshot.images(region);
+            if let Some(word) = saved.last_mut() {
+                *word = 0;
+            }
+            if let Some(word) = latest.last_mut() {
+                *word = 0;
+            }
+        }
+        snapshot.read(Image::Saved, &snapshot.all())?;
+        Ok(snapshot)
     }
 
-    /// How many bytes it has on the device, and on the host.
-    pub fn size(&self) -> [u64; 2] {
-        let bytes = self.regions.iter().map(|region| region.len() as u64).sum();
-        if self.store.end.owner == self.gpu { [bytes, 0] } else { [0, bytes] }
+    pub fn all(&self) -> Vec<usize> {
+        (0..self.regions.len()).collect()
     }
 
-    /// `done` reaches 0 when the copies that were started have ended. Returns whether all were.
-    pub fn save(&self, done: Signal) -> bool {
-        self.copy(done, |live, saved| (saved, live))
+    pub fn bytes(&self) -> u64 {
+        self.regions.iter().map(|(addresses, _)| addresses.len() as u64).sum()
     }
 
-    pub fn restore(&self, done: Signal) -> bool {
-        self.copy(done, |live, saved| (live, saved))
+    /// Where a region's copy is, and how many words it has.
+    fn place(&self, image: Image, region: usize) -> (usize, usize) {
+        let (addresses, offset) = &self.regions[region];
+        (self.store.end.address + image as usize * self.image_bytes + offset, addresses.len().div_ceil(WORD))
     }
 
-    fn copy(&self, done: Signal, to_and_from: impl Fn(End, End) -> (End, End)) -> bool {
-        done.set(self.regions.len() as i64);
-        let (mut saved, mut is_whole) = (self.store.end, true);
-        for region in &self.regions {
-            let (to, from) = to_and_from(End { address: region.start, owner: self.gpu }, saved);
-            // SAFETY: the store has room for every region, and see `prepare`.
-            if !unsafe { memory::start_copy(to, from, region.len(), done) } {
-                done.decrement();
+    pub fn words(&self, image: Image, region: usize) -> &[u32] {
+        let (address, words) = self.place(image, region);
+        // SAFETY: the store has room for both images, and copies into it run only while `self` is borrowed mutably.
+        unsafe { slice::from_raw_parts(address as *const u32, words) }
+    }
+
+    /// The saved words of a region, and the latest.
+    pub fn images(&mut self, region: usize) -> (&mut [u32], &mut [u32]) {
+        let [saved, latest] = [Image::Saved, Image::Latest].map(|image| {
+            let (address, words) = self.place(image, region);
+            // SAFETY: as in `words`, and the two images do not overlap.
+            unsafe { slice::from_raw_parts_mut(address as *mut u32, words) }
+        });
+        (saved, latest)
+    }
+
+    /// Copies whole regions from the device.
+    pub fn read(&mut self, image: Image, regions: &[usize]) -> Result<(), Shortfall> {
+        let mut copies = Vec::new();
+        for &region in regions {
+            let (device, host, bytes) = self.ends(image, region, 0..self.place(image, region).1);
+            copies.push((host, device, bytes));
+        }
+        self.copy(&copies)
+    }
+
+    /// Copies some words of each of some regions to the device.
+    pub fn write(&mut self, image: Image, parts: &[(usize, Runs)]) -> Result<(), Shortfall> {
+        let mut copies = Vec::new();
+        for (region, runs) in parts {
+            copies.extend(runs.ranges.iter().map(|words| self.ends(image, *region, words.clone())));
+        }
+        self.copy(&copies)
+    }
+
+    /// Where these words are on the device and on the host, and how many bytes of the region they hold.
+    fn ends(&self, image: Image, region: usize, words: Range<usize>) -> (End, End, usize) {
+        let addresses = &self.regions[region].0;
+        let offset = WORD * words.start;
+        let device = End { address: addresses.start + offset, owner: self.station.gpu };
+        let host = End { address: self.place(image, region).0 + offset, ..self.store.end };
+        (device, host, addresses.len().min(WORD * words.end) - offset)
+    }
+
+    /// Each has its destination, its source and its length.
+    fn copy(&mut self, copies: &[(End, End, usize)]) -> Result<(), Shortfall> {
+        self.copying.set(copies.len() as i64);
+        let mut is_whole = true;
+        for &(to, from, bytes) in copies {
+            // SAFETY: both ends lie within a region and its image, and see `take`.
+            if !unsafe { memory::start_copy(to, from, bytes, self.copying) } {
+                self.copying.decrement();
                 is_whole = false;
             }
-            saved.address += room_for(region);
         }
-        is_whole
+        let left = self.station.wait_for(|| Some(self.copying.value()).filter(|&left| left <= 0));
+        match left {
+            None => Err(Shortfall::Stopped),
+            Some(0) if is_whole => Ok(()),
+            Some(_) => Err(Shortfall::RuntimeFailed),
+        }
     }
-}
-
-fn room_for(region: &Range<usize>) -> usize {
-    region.len().next_multiple_of(ALIGNMENT)
 }

@@ -1,15 +1,14 @@
-//! The thread that measures one GPU's selected dispatches, one at a time, and moves its held queues on.
+//! What the gates of one GPU's queues share with the thread that measures there: whether kernels may start.
 
 use super::{
     Campaign,
     gate::{Candidate, Gate},
-    replay::{Kit, Measurement},
-    snapshot::Store,
     traffic::Closure,
+    turns::Turns,
+    worker::Worker,
 };
 use crate::{agent, hsa::Gpu, os, queues::Traced, sync::lock, timing::InFlight};
 use gpu_trace_common::counters::{Shortfall, THREAD_NAME};
-use rustc_hash::FxHashSet;
 use std::{
     cell::Cell,
     sync::{
@@ -20,17 +19,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-const IDLE_PAUSE: Duration = Duration::from_millis(20);
-/// For a kernel that has waited in vain before. It would otherwise cost the full patience at every launch.
-const SHORT_PATIENCE: Duration = Duration::from_millis(20);
-
 pub struct Station {
     pub campaign: Arc<Campaign>,
     pub gpu: Gpu,
-    pub store: Mutex<Option<Store>>,
     thread: OnceLock<Thread>,
-    /// A gate reads it under its queue's lock, which the thread takes after setting it.
+    /// Only the thread uses it.
+    turns: Mutex<Turns>,
+    /// A gate reads these two under its queue's lock, which the thread takes after changing either.
     is_closed: AtomicBool,
+    has_turn: AtomicBool,
     has_ended: AtomicBool,
 }
 
@@ -42,15 +39,23 @@ pub struct Closed<'a> {
 
 impl Drop for Closed<'_> {
     fn drop(&mut self) {
+        self.station.with_turns(Turns::share_again);
         self.station.is_closed.store(false, SeqCst);
     }
 }
 
 impl Station {
     pub fn start(campaign: Arc<Campaign>, gpu: Gpu) -> Option<Arc<Self>> {
-        let [is_closed, has_ended] = Default::default();
-        let (store, thread) = Default::default();
-        let station = Arc::new(Self { campaign, gpu, store, thread, is_closed, has_ended });
+        let turns = Turns::new(gpu, campaign.library.is_some(), campaign.patience());
+        let station = Arc::new(Self {
+            campaign,
+            gpu,
+            thread: OnceLock::new(),
+            turns: turns.into(),
+            is_closed: false.into(),
+            has_turn: false.into(),
+            has_ended: false.into(),
+        });
         let own = station.clone();
         let work = move || {
             let _ = own.thread.set(thread::current());
@@ -64,8 +69,28 @@ impl Station {
         self.thread.get().inspect(|thread| thread.unpark());
     }
 
-    pub fn is_closed(&self) -> bool {
-        self.is_closed.load(SeqCst)
+    /// Whether a kernel that is not measured may start.
+    pub fn is_open(&self) -> bool {
+        !self.is_closed.load(SeqCst) && self.has_turn.load(SeqCst)
+    }
+
+    pub fn with_turns<R>(&self, action: impl FnOnce(&mut Turns) -> R) -> R {
+        let mut turns = lock(&self.turns);
+        let result = action(&mut turns);
+        self.has_turn.store(turns.may_start_kernels(), SeqCst);
+        result
+    }
+
+    /// Lets another process have the GPU, or takes it back. Returns whether that is under way.
+    pub fn hand_over(&self) -> bool {
+        self.with_turns(|turns| {
+            turns.advance(|| self.any_gate(|gate, _| gate.is_keeping_work()), || self.is_idle());
+            turns.is_handing_over()
+        })
+    }
+
+    fn is_idle(&self) -> bool {
+        !self.any_gate(|gate, in_flight| !gate.is_idle(in_flight))
     }
 
     pub fn has_ended(&self) -> bool {
@@ -92,7 +117,7 @@ impl Station {
     }
 
     /// The one that has waited longest.
-    fn candidate(&self) -> Option<(&'static Traced, Candidate)> {
+    pub fn candidate(&self) -> Option<(&'static Traced, Candidate)> {
         let candidate = |traced: &'static Traced| Some((traced, traced.with_gate(Gate::candidate)??));
         self.queues().into_iter().filter_map(candidate).min_by_key(|(_, candidate)| candidate.since)
     }
@@ -117,7 +142,8 @@ impl Station {
         None
     }
 
-    fn close(&self, deadline: Instant) -> Result<Closed<'_>, Shortfall> {
+    /// Waits for the process's work on the GPU to end, and then lets other processes have it.
+    pub fn close(&self, deadline: Instant) -> Result<Closed<'_>, Shortfall> {
         let Campaign { traffic, uses, .. } = &*self.campaign;
         let or_give_up = |is_done: bool| match is_done {
             _ if self.campaign.is_stopping() => Some(Err(Shortfall::Stopped)),
@@ -133,21 +159,51 @@ impl Station {
         self.wait_for(&mut try_to_close).unwrap_or(Err(Shortfall::Stopped))?;
         let closed = Closed { station: self, _traffic: closure.ok_or(Shortfall::Stopped)? };
         self.is_closed.store(true, SeqCst);
-        let is_quiet = || !self.any_gate(|gate, in_flight| !gate.is_idle(in_flight)) && traffic.is_quiet(uses);
+        let is_quiet = || self.is_idle() && traffic.is_quiet(uses);
         self.wait_for(|| or_give_up(is_quiet())).unwrap_or(Err(Shortfall::Stopped))?;
+        self.with_turns(Turns::leave);
         Ok(closed)
+    }
+
+    /// Keeps other processes off the closed GPU, until it is opened.
+    pub fn exclude_others(&self, _: &Closed) -> Result<(), Shortfall> {
+        let deadline = Instant::now() + self.with_turns(|turns| turns.patience());
+        let outcome = self.wait_for(|| {
+            if self.with_turns(Turns::try_to_be_alone) {
+                Some(Ok(()))
+            } else if self.campaign.is_hurried() {
+                Some(Err(Shortfall::Stopped))
+            } else {
+                (Instant::now() >= deadline).then_some(Err(Shortfall::NoLease))
+            }
+        });
+        outcome.unwrap_or(Err(Shortfall::Stopped)).inspect_err(|_| {
+            self.with_turns(|turns| {
+                turns.waited_in_vain();
+                turns.leave();
+            });
+        })
+    }
+
+    /// Whether the process could start work here while the GPU is closed.
+    pub fn has_loose_queue(&self) -> bool {
+        let is_unguarded = |traced: &Traced| traced.with_gate(|_, _| ()).is_none() || !traced.doorbell.is_in_force();
+        self.campaign.has_loose_queue.load(SeqCst) || self.queues().into_iter().any(is_unguarded)
+    }
+
+    /// Whether some queue has been given work whose end nothing will show.
+    pub fn has_blind_queue(&self) -> bool {
+        self.any_gate(|gate, _| gate.is_blind())
     }
 
     /// Why other work could run in the midst of a replay.
     pub fn leak(&self) -> Option<Shortfall> {
-        let is_unguarded = |traced: &Traced| traced.with_gate(|_, _| ()).is_none() || !traced.doorbell.is_in_force();
-        (self.queues().into_iter().any(is_unguarded) || self.any_gate(|gate, _| gate.is_blind()))
-            .then_some(Shortfall::UncontrolledQueue)
+        (self.has_loose_queue() || self.has_blind_queue()).then_some(Shortfall::UncontrolledQueue)
     }
 }
 
 /// A short kernel is noticed at once, and a long one costs little.
-fn pause(since: Instant) {
+pub fn pause(since: Instant) {
     const SLOW: Duration = Duration::from_millis(1);
     // On a crowded CPU a yield loses a whole time slice, while a sleeper is let back in at once.
     thread_local!(static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
@@ -158,72 +214,5 @@ fn pause(since: Instant) {
     thread::yield_now();
     if now.elapsed() >= SLOW {
         CROWDED_UNTIL.set(Some(now + 100 * SLOW));
-    }
-}
-
-struct Worker<'a> {
-    station: &'a Station,
-    /// Made for the first selected dispatch.
-    kit: Option<Result<Kit, Shortfall>>,
-    /// Kernels, by address, that found the GPU busy, and those that kept others waiting.
-    thwarted: FxHashSet<u64>,
-    overran: FxHashSet<u64>,
-    was_busy: bool,
-}
-
-impl<'a> Worker<'a> {
-    fn new(station: &'a Station) -> Self {
-        Self { station, kit: None, thwarted: FxHashSet::default(), overran: FxHashSet::default(), was_busy: false }
-    }
-
-    fn run(mut self) {
-        let station = self.station;
-        let campaign = &station.campaign;
-        let mut active = Instant::now();
-        while !campaign.is_stopping() {
-            let is_holding = station.resume();
-            if let Some((traced, candidate)) = station.candidate() {
-                if let Err(shortfall) = self.measure(traced, candidate) {
-                    traced.with_gate(|gate, _| gate.release(shortfall));
-                }
-                active = Instant::now();
-            } else if is_holding {
-                pause(active);
-            } else {
-                thread::park_timeout(IDLE_PAUSE);
-                active = Instant::now();
-            }
-        }
-        station.resume();
-        let store = lock(&station.store).take();
-        if campaign.is_abandoned() {
-            // The device may still be using them.
-            std::mem::forget((self.kit, store));
-        }
-    }
-
-    /// After an error the dispatch has not run.
-    fn measure(&mut self, traced: &'static Traced, candidate: Candidate) -> Result<(), Shortfall> {
-        let (station, kernel) = (self.station, candidate.packet.kernel_object);
-        if self.overran.contains(&kernel) {
-            return Err(Shortfall::Overran);
-        }
-        if traced.doorbell.with_device(|tracer| tracer.is_special) == Some(true) {
-            return Err(Shortfall::SpecialQueue);
-        }
-        if traced.with_gate(|gate, _| gate.is_blind()) == Some(true) {
-            return Err(Shortfall::LateAttach);
-        }
-        let patience = station.campaign.patience();
-        let is_hopeful = !self.was_busy && !self.thwarted.contains(&kernel);
-        let closed = station.close(Instant::now() + if is_hopeful { patience } else { patience.min(SHORT_PATIENCE) });
-        self.was_busy = closed.is_err();
-        if self.was_busy {
-            self.thwarted.insert(kernel);
-        }
-        if Measurement::begin(station, closed?, traced, candidate).run(&mut self.kit)? == Shortfall::Overran {
-            self.overran.insert(kernel);
-        }
-        Ok(())
     }
 }

@@ -19,8 +19,10 @@ use crate::{
         pattern,
     },
     outside::topology,
-    report::Summary,
+    report::{Summary, counted, fit_kernel},
 };
+
+const MAX_NAME_WIDTH: usize = 80;
 
 #[derive(clap::Args)]
 #[group(id = "counters")]
@@ -60,12 +62,16 @@ pub struct Options {
     /// How long other work may be held back for one step of a measurement
     #[arg(long, value_name = "TIME", value_parser = super::duration, default_value = "5s")]
     replay_patience: Duration,
+    /// Replay in a process with MPI, UCX, libfabric or libibverbs too, as none of them is given GPU memory
+    #[arg(long, conflicts_with = "no_agent")]
+    replay_assume_no_rdma: bool,
 }
 
 impl Options {
     /// Fills in `settings`, and tells the user of the plan.
     pub fn plan(&self, jobs: Jobs, command: &[OsString], settings: &mut Settings) -> Result<Plan> {
         settings.patience_ns = self.replay_patience.as_nanos() as u64;
+        settings.has_no_rdma = self.replay_assume_no_rdma.into();
         settings.passes = self.replay_passes.unwrap_or_default();
         settings.stable_within = self.replay_until_stable.unwrap_or_default();
 
@@ -82,6 +88,7 @@ impl Options {
             if !settings.is_on() && (filter != Filter::default() || self.replay_mode.is_some()) {
                 log::warn!("No counter is asked for with --pmc, so every kernel is traced and none is counted.");
             }
+            state_assumption(settings);
             return Ok(Plan::default());
         }
 
@@ -91,6 +98,7 @@ impl Options {
         plan.configure(settings)?;
         plan.remarks.iter().for_each(|remark| log::warn!("{remark}"));
         plan.describe().iter().for_each(|paragraph| log::info!("{paragraph}"));
+        state_assumption(settings);
         Ok(plan)
     }
 
@@ -107,8 +115,30 @@ impl Options {
     }
 }
 
+fn state_assumption(settings: &Settings) {
+    if settings.may_replay() {
+        log::info!(
+            "Replay assumes that pointers are stored as plain addresses, and that the CPU does not read a buffer on the \
+             GPU directly while a kernel has it. A kernel that can reach host memory runs once."
+        );
+    }
+}
+
 /// What there is to say once the recording is written.
 pub fn conclude(plan: &Plan, summary: &Summary, file: &Path) {
+    // With several architectures, or a filter for each group, a kernel is not meant to have every counter.
+    if let ([schedule], []) = (&plan.schedules[..], &plan.filters[..]) {
+        let names = schedule.names();
+        let lacking = summary.rotated_kernels_without(&names);
+        if let Some((kernel, missing)) = lacking.first() {
+            log::warn!(
+                "{} had too few launches to rotate through all the counters. {} has no {}.",
+                counted(lacking.len() as u64, "kernel"),
+                fit_kernel(kernel, MAX_NAME_WIDTH),
+                missing.join(", ")
+            );
+        }
+    }
     if summary.has_replayed_counters() {
         log::info!(
             "AMD's older tools add up the passes of a counter. Give them the result of: \

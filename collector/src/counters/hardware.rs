@@ -1,5 +1,7 @@
 //! The blocks of a GPU that count, and how much each can count at once.
 
+use gpu_trace_common::counters::{SQ_BLOCK, SQ_SLOTS};
+
 use super::suggestion;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -16,7 +18,7 @@ const fn block(name: &'static str, number: u32, slots: usize) -> Block {
 }
 
 pub const GRBM: Block = block("GRBM", 3, 2);
-pub const SQ: Block = block("SQ", 6, 8);
+pub const SQ: Block = block("SQ", SQ_BLOCK, SQ_SLOTS);
 
 pub const BLOCKS: [Block; 20] = [
     block("CPC", 0, 2),

@@ -14,6 +14,9 @@ pub struct Measurement {
     /// Why it had fewer passes than were asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub shortfall: Option<&'static str>,
+    /// It had one of several groups, and its kernel's other launches have the others.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rotated: bool,
     /// The bytes of its snapshot in each place.
     pub saved_on_device: u64,
     pub saved_on_host: u64,

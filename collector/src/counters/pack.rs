@@ -30,8 +30,8 @@ pub fn passes_needed(events: &Events) -> usize {
 pub fn pack(bundles: &[&Events]) -> Vec<Events> {
     let mut seen = Events::new();
     let mut left: Vec<_> = bundles.iter().copied().flatten().copied().filter(|&event| seen.insert(event)).collect();
-    // Pairs of slots go first, with rivals side by side. The rest keep the order asked for, so that a kernel that
-    // runs only once has the first counters.
+    // Pairs of slots go first, with rivals side by side. The rest keep the order asked for, so that a kernel with
+    // one launch and one pass has the first counters.
     left.sort_by_key(|event| Reverse((event.slots() > 1).then_some(*event)));
     let mut passes = vec![Events::new(); passes_needed(&seen)];
 

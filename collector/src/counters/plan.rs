@@ -51,7 +51,7 @@ pub struct Plan {
 pub struct Schedule {
     pub target: String,
     pub passes: Vec<Pass>,
-    /// Metrics whose events are in several passes, each with its group. They follow from each event's mean.
+    /// Metrics whose events are in several passes, each with its group. In a replay, they follow from each event's mean.
     pub spread: Vec<(usize, Arc<Counter>)>,
 }
 
@@ -62,6 +62,8 @@ pub struct Pass {
     pub events: Events,
     /// Those that this pass gives a value.
     pub counters: Vec<Arc<Counter>>,
+    /// It brings together the events of metrics that are spread, for launches that get only one pass.
+    pub is_spare: bool,
 }
 
 impl Plan {
@@ -101,6 +103,7 @@ impl Plan {
         if !missing.is_empty() {
             self.remarks.push(format!("{target} has no {}.", Vec::from_iter(missing).join(", ")));
         }
+        schedule.add_spare_passes();
         self.schedules.extend(Some(schedule).filter(|schedule| !schedule.passes.is_empty()));
         Ok(())
     }
@@ -118,7 +121,8 @@ impl Plan {
         ensure!(count <= MAX_EVENTS, "the passes have {count} events in all; ask for at most {MAX_EVENTS}");
         for (slot, (schedule, pass, event)) in settings.events.iter_mut().zip(self.events()) {
             let (block, number, flags) = (event.block.number, event.number, event.accumulation as u32);
-            *slot = wire::Event { target: [0; 8], group: pass as u32, block, number, flags };
+            let is_spare = self.schedules[schedule].passes[pass].is_spare.into();
+            *slot = wire::Event { target: [0; 8], group: pass as u32, block, number, flags, is_spare };
             slot.target.iter_mut().zip(self.schedules[schedule].target.bytes()).for_each(|(to, from)| *to = from);
         }
         settings.event_count = count as u32;
@@ -146,7 +150,7 @@ impl Schedule {
         }
         let packed = pack(&counters.iter().map(|counter| &counter.events).collect::<Vec<_>>());
         let mut passes: Vec<_> =
-            packed.into_iter().map(|events| Pass { group, events, counters: Vec::new() }).collect();
+            packed.into_iter().map(|events| Pass { group, events, counters: Vec::new(), is_spare: false }).collect();
         for counter in counters {
             match passes.iter_mut().find(|pass| counter.events.is_subset(&pass.events)) {
                 Some(pass) => pass.counters.push(counter),
@@ -158,10 +162,33 @@ impl Schedule {
         self.passes.extend(passes);
     }
 
+    /// The events of different launches do not belong together, so rotation needs a pass that has all of a metric's.
+    fn add_spare_passes(&mut self) {
+        for (group, metric) in self.spread.iter().filter(|(_, metric)| metric.passes() == 1) {
+            let has_room = |pass: &&mut Pass| {
+                pass.is_spare && pass.group == *group && passes_needed(&(&pass.events | &metric.events)) == 1
+            };
+            if let Some(pass) = self.passes.iter_mut().find(has_room) {
+                pass.events.extend(&metric.events);
+                pass.counters.push(metric.clone());
+            } else {
+                let events = metric.events.clone();
+                self.passes.push(Pass { group: *group, events, counters: vec![metric.clone()], is_spare: true });
+            }
+        }
+    }
+
+    /// The names of all its counters and metrics.
+    pub fn names(&self) -> BTreeSet<&str> {
+        let whole = self.passes.iter().flat_map(|pass| &pass.counters);
+        whole.chain(self.spread.iter().map(|(_, metric)| metric)).map(|counter| counter.name.as_str()).collect()
+    }
+
     fn describe(&self) -> String {
-        let mut text = crate::report::counted(self.passes.len() as u64, "pass");
-        text += if self.passes.len() > 1 { ", by replaying each kernel:" } else { ":" };
-        for (index, pass) in self.passes.iter().enumerate() {
+        let replayed: Vec<_> = self.passes.iter().filter(|pass| !pass.is_spare).collect();
+        let mut text = crate::report::counted(replayed.len() as u64, "pass");
+        text += if replayed.len() > 1 { ", by replaying each kernel:" } else { ":" };
+        for (index, pass) in replayed.into_iter().enumerate() {
             let whole = pass.counters.iter().map(|counter| counter.name.clone());
             let parts =
                 self.spread.iter().filter(|(group, it)| *group == pass.group && !it.events.is_disjoint(&pass.events));

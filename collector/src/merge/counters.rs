@@ -53,6 +53,7 @@ struct Launch {
     schedule: usize,
     /// Which groups want it, if their filters differ.
     wanted_by: Vec<bool>,
+    has_counts: bool,
     /// The passes whose events are still coming, by their number and their position in the schedule.
     open: BTreeMap<(u32, usize), BTreeMap<Event, Values>>,
     /// For the metrics that span passes: each event's total, and in how many passes it was counted.
@@ -91,6 +92,7 @@ impl Counters {
         let (plan, is_tight) = (self.plan.clone(), self.processes.get(&process)?.held_words > MAX_HELD_WORDS);
         let launch = self.hold(process, queue, index, weight(&counts))?;
         launch.schedule = schedule;
+        launch.has_counts = true;
         let counted = launch.open.entry((pass, position)).or_default();
         counted.insert(event, counts);
         if counted.len() == plan.schedules[schedule].passes[position].events.len() {
@@ -171,8 +173,14 @@ impl Counters {
             self.remark(format!("Counter {counter}"), "", format!("has no value: {why}"), rows);
         }
         if let Some(why) = launch.measurement.shortfall {
-            let once = if launch.measurement.pass_durations.len() <= 1 { "ran once, and " } else { "" };
-            self.remark(kernel(name), why, format!("{once}was not measured in full, because {why}"), rows);
+            let text = if launch.measurement.rotated {
+                format!("is not replayed, because {why}. The groups of counters rotate over its launches")
+            } else if launch.measurement.pass_durations.len() <= 1 {
+                format!("ran once, and was not measured in full, because {why}")
+            } else {
+                format!("was not measured in full, because {why}")
+            };
+            self.remark(kernel(name), why, text, rows);
         }
         Some(launch.measurement).filter(|measurement| *measurement != Measurement::default())
     }
@@ -210,11 +218,15 @@ impl Launch {
         while let Some((&key, _)) = self.open.first_key_value() {
             self.close_pass(plan, key, false);
         }
-        let Some(schedule) = plan.schedules.get(self.schedule).filter(|_| !self.totals.is_empty()) else { return };
+        let Some(schedule) = plan.schedules.get(self.schedule).filter(|_| self.has_counts) else { return };
+        self.measurement.rotated = schedule.passes.len() > 1 && self.measurement.pass_durations.len() == 1;
         let mean = |(total, passes): &(Values, f64)| total.combine(&Values::one(*passes), |a, b| a / b);
         let means = self.totals.iter().filter_map(|(&event, total)| Some((event, mean(total)?))).collect();
         for (group, metric) in &schedule.spread {
-            if !self.measurement.readings.iter().any(|reading| reading.counter.name == metric.name) {
+            if self.measurement.rotated && metric.passes() > 1 {
+                let why = "its events need several passes of one launch, which a kernel that is not replayed lacks";
+                self.failures.insert(metric.name.clone(), why.into());
+            } else if !self.measurement.readings.iter().any(|reading| reading.counter.name == metric.name) {
                 self.read(metric, *group, 0, &means, false);
             }
         }

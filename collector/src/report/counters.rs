@@ -1,6 +1,6 @@
 //! Counters and derived metrics, for each kernel.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use rustc_hash::FxHashMap;
@@ -20,6 +20,8 @@ pub struct Counter {
     pub derived: bool,
     /// Those that have a value, which is the mean of their passes.
     pub dispatches: u64,
+    /// Those of them that were not replayed, and so have only some of the kernel's counters.
+    pub rotated: u64,
     pub mean: f64,
     pub min: f64,
     pub max: f64,
@@ -40,11 +42,15 @@ pub struct Counters {
 
 impl Counters {
     pub fn load(&mut self, set: &TableSet) -> Result<()> {
-        let dispatches = "SELECT d.event_id, k.display_name FROM rocpd_kernel_dispatch{set} d
-            LEFT JOIN rocpd_info_kernel_symbol{set} k ON k.id = d.kernel_id";
+        let dispatches = r#"SELECT d.event_id, k.display_name, instr(e.extdata, '"rotated":true') FROM rocpd_kernel_dispatch{set} d
+            LEFT JOIN rocpd_info_kernel_symbol{set} k ON k.id = d.kernel_id
+            LEFT JOIN rocpd_event{set} e ON e.id = d.event_id"#;
         set.for_each_counted(dispatches, |row, means| {
             let kernel = text(row, 1)?;
-            means.iter().for_each(|mean| self.add(&kernel, &mean.name, mean.is_derived, mean.value));
+            let is_rotated = row.get(2).unwrap_or(false);
+            for mean in means {
+                self.add(&kernel, &mean.name, mean.is_derived, is_rotated, mean.value);
+            }
             Ok(())
         })
     }
@@ -52,20 +58,23 @@ impl Counters {
     pub fn measured(&mut self, kernel: &str, measurement: &Measurement) {
         self.has_tagged_rows |= measurement.readings.iter().any(|reading| reading.pass > 0);
         for (counter, value) in measurement.means() {
-            self.add(kernel, &counter.name, counter.expression.is_some(), value);
+            self.add(kernel, &counter.name, counter.expression.is_some(), measurement.rotated, value);
         }
     }
 
-    fn add(&mut self, kernel: &str, name: &str, derived: bool, value: f64) {
+    fn add(&mut self, kernel: &str, name: &str, derived: bool, is_rotated: bool, value: f64) {
+        let rotated = u64::from(is_rotated);
         if let Some(counter) = self.by_kernel.get_mut(kernel).and_then(|counters| counters.get_mut(name)) {
             counter.dispatches += 1;
+            counter.rotated += rotated;
             counter.mean += value;
             (counter.min, counter.max) = (counter.min.min(value), counter.max.max(value));
         } else if self.entries < 10 * MAX_ENTRIES && self.name_bytes < MAX_NAME_BYTES {
             let counters = self.by_kernel.entry(kernel.into()).or_default();
             self.entries += 1;
             self.name_bytes += name.len() + if counters.is_empty() { kernel.len() } else { 0 };
-            counters.insert(name.into(), Counter { derived, dispatches: 1, mean: value, min: value, max: value });
+            counters
+                .insert(name.into(), Counter { derived, dispatches: 1, rotated, mean: value, min: value, max: value });
         } else {
             self.truncated = true;
         }
@@ -73,6 +82,19 @@ impl Counters {
 
     pub fn is_empty(&self) -> bool {
         self.entries == 0
+    }
+
+    /// The kernels that were measured by rotation and lack some of `names`, in order, each with what it lacks.
+    pub fn rotated_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
+        let mut lacking = Vec::new();
+        for (kernel, counters) in &self.by_kernel {
+            let missing: Vec<_> = names.iter().copied().filter(|&name| !counters.contains_key(name)).collect();
+            if !missing.is_empty() && counters.values().any(|counter| counter.rotated > 0) {
+                lacking.push((kernel.as_str(), missing));
+            }
+        }
+        lacking.sort();
+        lacking
     }
 
     pub fn of(&self, kernel: &str) -> ByName {
@@ -87,7 +109,8 @@ pub fn block(kernels: &[model::Kernel]) -> Block {
     let rows = kernels.iter().flat_map(|kernel| {
         kernel.counters.iter().map(|(name, counter)| {
             let [mean, min, max] = [counter.mean, counter.min, counter.max].map(figure);
-            [name.clone(), mean, min, max, count(counter.dispatches), kernel.name.clone()]
+            let mark = if counter.rotated > 0 { " (rotated)" } else { "" };
+            [name.clone(), mean, min, max, count(counter.dispatches) + mark, kernel.name.clone()]
         })
     });
     Block::table("counter", &["COUNTER", "MEAN", "MIN", "MAX", "CALLS", "KERNEL"], rows)

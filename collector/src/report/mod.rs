@@ -17,7 +17,7 @@ mod tally;
 mod tests;
 mod text;
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
 use serde::{Serialize, Serializer};
@@ -69,6 +69,11 @@ impl Summary {
 
     pub fn has_counters(&self) -> bool {
         !self.tally.counters.is_empty()
+    }
+
+    /// The kernels that were measured by rotation and lack some of `names`, each with what it lacks.
+    pub fn rotated_kernels_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
+        self.tally.counters.rotated_without(names)
     }
 
     /// Whether the rows so far have a counter in a pass after the first.

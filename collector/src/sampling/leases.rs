@@ -24,8 +24,6 @@ pub struct Leases {
     /// `None` if the recording takes no samples.
     pause: Option<Pause>,
     has_counters: bool,
-    /// Filters let some kernels run without a turn, and the user has yet to be told what that does to a shared GPU.
-    owes_warning: bool,
     devices: BTreeMap<u64, Device>,
 }
 
@@ -43,12 +41,10 @@ impl Leases {
     pub fn new(settings: &Settings) -> Result<Self> {
         let pause = settings.sampling.is_on().then(|| Pause::catch(settings.sampling.starts_paused != 0));
         let pause = pause.transpose().context("cannot catch SIGUSR1")?;
-        let counters = &settings.counters;
-        let owes_warning = counters.include[0] != 0 || counters.exclude[0] != 0 || !counters.ranges().is_empty();
-        Ok(Self { pause, has_counters: counters.event_count > 0, owes_warning, devices: BTreeMap::new() })
+        Ok(Self { pause, has_counters: settings.counters.event_count > 0, devices: BTreeMap::new() })
     }
 
-    pub fn tend(&mut self, tracees: &Tracees, events: &mut Events) {
+    pub fn tend(&mut self, tracees: &Tracees, _: &mut Events) {
         if let Some(is_paused) = self.pause.as_mut().map(Pause::is_on) {
             tracees.links().for_each(|(_, link)| link.leases().set_paused(is_paused));
         }
@@ -67,15 +63,6 @@ impl Leases {
         self.devices.retain(|device, _| claims.contains_key(device));
         let (now, ours) = (Instant::now(), links.keys().copied().collect());
         for (&id, claims) in &claims {
-            if let [((one, _), _), .., ((other, _), _)] = claims[..]
-                && one != other
-                && std::mem::take(&mut self.owes_warning)
-            {
-                events.remark(format!(
-                    "Processes {one} and {other} share a GPU, so counts may include kernels of the other that the \
-                     filters leave out. Without filters, all kernels take turns."
-                ));
-            }
             let device = self.devices.entry(id).or_default();
             if self.pause.is_some() {
                 device.look(id, claims, &ours, now);

@@ -1,0 +1,56 @@
+//! Finds out who else could run a kernel on a GPU that is closed for a measurement.
+
+use super::{driver, station::Station};
+use std::time::{Duration, Instant};
+
+/// How long the first pass after an attach waits for older kernels to end.
+const SETTLING: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Company {
+    Nobody,
+    /// Only queues that are held back meanwhile. Their runtime may still copy with kernels of its own.
+    HeldBack,
+    Unknown,
+}
+
+/// What has been found out about one GPU.
+#[derive(Default)]
+pub struct Lookout {
+    /// The GPU has been seen idle, so no kernel from before the recording is left.
+    is_settled: bool,
+    settling_ends: Option<Instant>,
+    has_remarked: bool,
+}
+
+impl Lookout {
+    pub fn company(&mut self, station: &Station) -> Company {
+        let peers = station.with_turns(|turns| turns.peers());
+        if driver::users(station.gpu) > peers + 1 {
+            if !std::mem::replace(&mut self.has_remarked, true) {
+                station.campaign.agent.link.remark(
+                    "shares its GPU with a process that does not take turns with it, so it keeps only the counts that \
+                     are shown to be its own",
+                );
+            }
+            return Company::Unknown;
+        }
+        let may_have_old_work = station.campaign.is_late || station.has_blind_queue();
+        if station.has_loose_queue() || may_have_old_work && !self.has_settled(station) {
+            Company::Unknown
+        } else if peers > 0 || may_have_old_work {
+            Company::HeldBack
+        } else {
+            Company::Nobody
+        }
+    }
+
+    fn has_settled(&mut self, station: &Station) -> bool {
+        let end = *self.settling_ends.get_or_insert_with(|| Instant::now() + SETTLING);
+        station.wait_for(|| {
+            self.is_settled = self.is_settled || !driver::is_occupied(station.gpu);
+            (self.is_settled || Instant::now() >= end).then_some(())
+        });
+        self.is_settled
+    }
+}

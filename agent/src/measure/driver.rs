@@ -1,0 +1,83 @@
+//! What measuring needs of the driver itself: its profiler lock, and its list of the processes that use a GPU.
+
+use crate::{hsa::Gpu, link::Link};
+use nix::errno::Errno;
+use std::{
+    fs::{self, File},
+    os::fd::AsRawFd,
+    path::{Path, PathBuf},
+};
+
+const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
+
+pub fn open() -> Option<File> {
+    File::options().read(true).write(true).open("/dev/kfd").ok()
+}
+
+/// The driver's `gpu_id`.
+pub fn id_of(gpu: Gpu) -> u32 {
+    const DRIVER_UID: u32 = 0xa112;
+    gpu.number(DRIVER_UID)
+}
+
+/// How many processes have a queue on the GPU. This one is among them.
+pub fn users(gpu: Gpu) -> usize {
+    let processes = entries(Path::new(PROCESSES));
+    if processes.len() <= 1 {
+        return 1;
+    }
+    let id = id_of(gpu);
+    let is_on_gpu = |queue: &PathBuf| number_in(&queue.join("gpuid")) == Some(id);
+    processes.iter().filter(|process| entries(&process.join("queues")).iter().any(is_on_gpu)).count()
+}
+
+/// Whether any process has a wave on the GPU.
+pub fn is_occupied(gpu: Gpu) -> bool {
+    let file = format!("stats_{}/cu_occupancy", id_of(gpu));
+    entries(Path::new(PROCESSES)).iter().any(|process| number_in(&process.join(&file)) > Some(0))
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+fn number_in(file: &Path) -> Option<u32> {
+    fs::read_to_string(file).ok()?.trim().parse().ok()
+}
+
+/// Keeps other profilers from programming the counters, and makes the SQ count the waves of every queue on the GPU.
+pub struct ProfilerLock {
+    driver: File,
+    gpu_id: u32,
+}
+
+impl ProfilerLock {
+    pub fn take(gpu: Gpu, link: &Link) -> Option<Self> {
+        let driver = open()?;
+        let gpu_id = id_of(gpu);
+        let why = match set_lock(&driver, gpu_id, true) {
+            Ok(()) => return Some(Self { driver, gpu_id }),
+            Err(Errno::EBUSY) => "another process holds it",
+            Err(Errno::EPERM) => "that needs CAP_PERFMON",
+            // The driver has no such lock, or this process has it already.
+            Err(_) => return None,
+        };
+        link.remark(&format!("counts without the driver's profiler lock, as {why}; another profiler could disturb it"));
+        None
+    }
+}
+
+impl Drop for ProfilerLock {
+    fn drop(&mut self) {
+        let _ = set_lock(&self.driver, self.gpu_id, false);
+    }
+}
+
+fn set_lock(driver: &File, gpu_id: u32, is_locked: bool) -> nix::Result<()> {
+    /// It takes the 40 bytes of `kfd_ioctl_profiler_args`: operation 0, padding, and `kfd_ioctl_pmc_settings`, which has
+    /// the GPU, whether to lock it, and whether all its queues are to be counted.
+    const PROFILER: libc::c_ulong = 0xc028_4b86;
+    let mut arguments: [u32; 10] = [0, 0, gpu_id, is_locked.into(), is_locked.into(), 0, 0, 0, 0, 0];
+    // SAFETY: the driver reads and writes only those bytes.
+    Errno::result(unsafe { libc::ioctl(driver.as_raw_fd(), PROFILER, &mut arguments) }).map(drop)
+}
