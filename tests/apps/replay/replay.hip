@@ -231,21 +231,11 @@ static bool two_gpus() {
   return right == 2;
 }
 
-// The snapshot does not fit beside `megabytes` of the program's.
+// The program holds `megabytes` that it does not use.
 static bool large(size_t megabytes) {
   void *ballast;
   CHECK(hipMalloc(&ballast, megabytes << 20));
   return plain();
-}
-
-// The program then needs the room that the snapshot has taken.
-static bool growing() {
-  void *ballast;
-  size_t free, total;
-  bool right = large(12);
-  CHECK(hipMemGetInfo(&free, &total));
-  CHECK(hipMalloc(&ballast, free + (4 << 20)));
-  return right;
 }
 
 static bool registered() {
@@ -347,7 +337,7 @@ int main(int argc, char **argv) {
       {"plain", plain}, {"variables", variables}, {"pooled", pooled}, {"mapped", mapped}, {"scratch", scratch},
       {"graph", graph}, {"streams", other_stream}, {"newcomers", new_streams},
       {"uploads", uploads}, {"dependents", dependents},
-      {"events", events}, {"gpus", two_gpus}, {"growing", growing}, {"registered", registered}, {"managed", managed},
+      {"events", events}, {"gpus", two_gpus}, {"registered", registered}, {"managed", managed},
       {"exported", exported}, {"peer", peer}, {"collective", collective}, {"masked", masked}, {"together", together},
       {"serving", serving}, {"printing", printing}, {"cooperative", cooperative}, {"resetting", resetting},
       {"pipeline", pipeline}, {"signalled", signalled},

@@ -30,19 +30,22 @@ pub fn add(suite: &mut Suite) {
         }));
     }
     for (scenario, device, reason) in [
-        ("host", "", "host memory that the GPU can reach changed"),
-        ("registered", "", "host memory that the GPU can reach changed"),
-        ("signalled", "", "host memory that the GPU can reach changed"),
-        ("managed", "", "memory that the GPU can reach"),
+        ("host", "", "it can reach host memory"),
+        ("registered", "", "it can reach host memory"),
+        ("signalled", "", "it can reach host memory or a signal"),
+        ("managed", "", "it can reach host memory"),
         ("exported", "", "shares GPU memory with another"),
         ("peer", "--gpus 2", "shares memory between GPUs"),
         ("collective", "", "it is a collective"),
-        ("masked", "", "has a CU mask"),
-        ("cooperative", "", "is cooperative"),
     ] {
-        simulated(
-            suite.add_named(format!("{scenario} runs once"), move |bench| runs_once(bench, scenario, device, reason)),
-        );
+        simulated(suite.add_named(format!("{scenario} runs once"), move |bench| {
+            assert_has_every_counter(&runs_once(bench, scenario, device, reason));
+        }));
+    }
+    for (scenario, reason) in [("masked", "has a CU mask"), ("cooperative", "is cooperative")] {
+        simulated(suite.add_named(format!("{scenario} runs once"), move |bench| {
+            assert_eq!(runs_once(bench, scenario, "", reason).count("counters_collection"), 0);
+        }));
     }
     simulated(suite.add(without_room_a_kernel_runs_once));
     simulated(suite.add(a_kernel_prints_once));
@@ -50,11 +53,11 @@ pub fn add(suite: &mut Suite) {
     simulated(suite.add(copies_need_no_copy_engine));
     simulated(suite.add(kernels_that_share_a_signal_keep_their_counters));
     simulated(suite.add(a_long_replay_is_no_stall));
-    simulated(suite.add(ranks_with_filters_are_warned));
     simulated(suite.add(passes_are_not_taken_for_launches));
     simulated(suite.add(events_time_one_run));
     simulated(suite.add(two_gpus_replay_at_once));
-    simulated(suite.add(a_snapshot_goes_where_there_is_room));
+    simulated(suite.add(a_pool_is_not_copied_to_the_host));
+    simulated(suite.add(a_large_process_has_only_each_first_launch_replayed));
     simulated(suite.add(kernels_that_need_each_other_still_meet));
     simulated(suite.add(racing_producers_are_replayed));
     simulated(suite.add(an_endless_replay_stops_on_ctrl_c));
@@ -75,7 +78,7 @@ fn outcome(bench: &Bench, command: Command) -> (Recording, Truth) {
     (recording, truth)
 }
 
-fn steps(truth: &Truth) -> Vec<&Dispatch> {
+pub fn steps(truth: &Truth) -> Vec<&Dispatch> {
     truth.finished.iter().filter(|run| run.kernel.as_ref().is_some_and(|name| name.contains("step"))).collect()
 }
 
@@ -84,7 +87,7 @@ fn duration(run: &Dispatch) -> u64 {
 }
 
 #[track_caller]
-fn assert_remarks_on(recording: &Recording, reason: &str) {
+pub fn assert_remarks_on(recording: &Recording, reason: &str) {
     assert!(recording.remarks().iter().any(|remark| remark.contains(reason)), "{:?}", recording.remarks());
 }
 
@@ -109,16 +112,23 @@ fn is_replayed(bench: &Bench, scenario: &str, device: &str) -> (Recording, Truth
     (recording, truth)
 }
 
-fn runs_once(bench: &Bench, scenario: &str, device: &str, reason: &str) {
+fn runs_once(bench: &Bench, scenario: &str, device: &str, reason: &str) -> Recording {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_eq!(recording.count("kernels where name like '%step%'"), LAUNCHES);
     assert_remarks_on(&recording, reason);
+    recording
+}
+
+#[track_caller]
+fn assert_has_every_counter(recording: &Recording) {
+    let names: Vec<String> = recording.column("select distinct counter_name from counters_collection order by 1");
+    assert_eq!(names, ["SQ_INSTS_VALU", "SQ_WAVES"]);
 }
 
 /// The simulated device has far more memory than the machine, and gives it only as it is touched.
 fn without_room_a_kernel_runs_once(bench: &Bench) {
-    let command = replay(bench, COUNTERS, "large 400000").sim(["--memory", "512G"]);
+    let command = replay(bench, COUNTERS, "large 200000").sim(["--memory", "512G"]);
     let (recording, truth) = outcome(bench, command);
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_remarks_on(&recording, "no room");
@@ -155,13 +165,6 @@ fn a_long_replay_is_no_stall(bench: &Bench) {
     assert!(!is_steady || Recording::open(bench.path(FILE)).findings().is_empty());
 }
 
-fn ranks_with_filters_are_warned(bench: &Bench) {
-    let record = bench.on_device(bench.gpu_trace()).args(["record", "--no-ebpf", "--pmc", "SQ_WAVES"]);
-    let ranks = ["--kernel-include-regex=step", "--", "sh", "-c", r#""$0" serving & "$0" serving"#];
-    let collector = record.args(ranks).arg(bench.app("replay")).spawn();
-    collector.wait_for_output("share a GPU, so counts may include");
-}
-
 fn a_reset_during_a_replay_goes_through(bench: &Bench) {
     let (recording, _) = outcome(bench, replay(bench, &format!("--hip-trace {COUNTERS}"), "resetting"));
     assert_eq!(recording.count("regions where name = 'hipDeviceReset'"), 1);
@@ -169,11 +172,11 @@ fn a_reset_during_a_replay_goes_through(bench: &Bench) {
 }
 
 fn passes_are_not_taken_for_launches(bench: &Bench) {
-    let (recording, truth) = outcome(bench, record(bench, COUNTERS, "replay large 2"));
+    let (recording, truth) = outcome(bench, record(bench, COUNTERS, "replay large 2").env("HSA_ENABLE_SDMA", "0"));
     assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
     assert_eq!(recording.count("kernels where name = 'step'"), LAUNCHES);
     assert_eq!(recording.count("samples where name = 'step'"), 0);
-    // The runtime copies the snapshot with kernels of its own.
+    // With no copy engine, the runtime copies the snapshot with kernels of its own.
     assert!(truth.finished.iter().any(|run| run.kernel.is_none()));
     assert_eq!(recording.count("samples where name = '(runtime internal)'"), 0);
     assert_eq!(recording.findings().len(), 0);
@@ -201,12 +204,17 @@ fn two_gpus_replay_at_once(bench: &Bench) {
     assert_eq!(waves, [WAVES; 2 * LAUNCHES]);
 }
 
-fn a_snapshot_goes_where_there_is_room(bench: &Bench) {
-    const MEGABYTE: u64 = 1 << 20;
-    let to_host = |scenario| is_replayed(bench, scenario, "--memory 64M").1.bytes_to_host() / MEGABYTE;
-    assert_eq!(to_host("large 12"), 0);
-    assert_eq!(to_host("large 40"), 40 * LAUNCHES as u64);
-    assert_eq!(to_host("growing"), 0);
+fn a_pool_is_not_copied_to_the_host(bench: &Bench) {
+    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "large 40").sim(["--memory", "64M"]));
+    assert_eq!(truth.bytes_to_host() >> 20, 0);
+    assert_remarks_on(&recording, "too much memory");
+    assert_has_every_counter(&recording);
+}
+
+fn a_large_process_has_only_each_first_launch_replayed(bench: &Bench) {
+    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "large 513"));
+    assert_eq!(steps(&truth).len(), PASSES + LAUNCHES - 1);
+    assert_remarks_on(&recording, "too much memory");
 }
 
 fn kernels_that_need_each_other_still_meet(bench: &Bench) {
@@ -222,7 +230,8 @@ fn racing_producers_are_replayed(bench: &Bench) {
     let (recording, truth) = outcome(bench, command.sim(["--strict-doorbell"]));
     let runs = Vec::from_iter(truth.finished.iter().filter(|run| run.kernel.is_some()));
     assert!(runs.len() >= 160 && runs.iter().all(|run| run.counted));
-    assert_eq!([recording.count("kernels"), recording.count("counters_collection where value = 1")], [runs.len(); 2]);
+    let counted = recording.count("counters_collection where counter_name = 'SQ_WAVES' and value = 1");
+    assert_eq!([recording.count("kernels"), counted], [runs.len(); 2]);
 }
 
 const ENDLESS: &str = "--replay-until-stable=0.000001";
@@ -259,9 +268,10 @@ fn the_collectors_death_ends_a_replay(bench: &Bench) {
 fn a_late_attach_counts_and_does_not_replay(bench: &Bench) {
     let (program, pid) = ready(target(bench, "threads 2"));
     let options = format!("--no-ebpf -p {pid} {COUNTERS}");
-    let recording = record_until(bench, "first.db", &options, "counters_collection");
+    let recording = record_until(bench, "first.db", &options, "counters_collection where counter_name != 'SQ_WAVES'");
     assert_remarks_on(&recording, "the recording began after its process");
-    assert_eq!(recording.count("counters_collection where counter_name != 'SQ_WAVES' or value < 1"), 0);
+    assert_has_every_counter(&recording);
+    assert_eq!(recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"), 0);
     let second = collector(bench, "second.db", &options).spawn();
     wait_for_rows(bench, &second, "second.db", "counters_collection");
     second.signal(Signal::SIGKILL);

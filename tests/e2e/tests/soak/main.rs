@@ -4,6 +4,7 @@
 mod attach;
 mod doorbell;
 mod plan;
+mod replay;
 mod tally;
 
 use plan::Plan;
@@ -12,6 +13,7 @@ fn main() -> std::process::ExitCode {
     let (mut suite, plan) = (gpu_trace_e2e::Suite::default(), Plan::from_environment());
     attach::add(&mut suite, &plan);
     doorbell::add(&mut suite, &plan);
+    replay::add(&mut suite, &plan);
     let code = suite.run();
     tally::print(plan.seed);
     code

@@ -1,0 +1,81 @@
+//! Replay never changes a result, whatever the CPU does with the same memory. Each program checks its own.
+
+use gpu_trace_e2e::{Bench, Recording, Release, Suite, Truth};
+
+use crate::record::{record, recording};
+use crate::replay::{assert_remarks_on, steps};
+
+/// They take two passes, so a replay has three.
+const COUNTERS: [&str; 4] = ["SQ_WAVES", "FETCH_SIZE", "WRITE_SIZE", "L2CacheHit"];
+const PASSES: usize = 3;
+const LAUNCHES: usize = 4;
+
+pub fn add(suite: &mut Suite) {
+    let mut add = |name: &str, body: Box<dyn Fn(&Bench) + Send + Sync>| {
+        suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
+    };
+    let mailboxes = ["argument", "from-one", "memory", "packed", "variable", "constant"];
+    let mailboxes = mailboxes.map(|way| format!("mailbox {way}"));
+    for scenario in mailboxes.into_iter().chain(["registered".into(), "signal".into()]) {
+        let name = format!("{scenario} runs once");
+        add(&name, Box::new(move |bench| is_rotated(bench, &scenario, "it can reach host memory or a signal")));
+    }
+    for (scenario, reason) in [("masked-host", "changed during its first pass"), ("masked-device", "do not explain")] {
+        add(&format!("{scenario} runs once"), Box::new(move |bench| is_rotated(bench, scenario, reason)));
+    }
+    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling"] {
+        add(&format!("{scenario} loses nothing"), Box::new(move |bench| no_store_is_lost(bench, scenario)));
+    }
+    for scenario in ["asserting", "timed"] {
+        add(&format!("{scenario} is replayed"), Box::new(move |bench| is_replayed(bench, "", scenario)));
+    }
+    add("racing threads are not taken for the cpu", Box::new(racing_threads_are_not_taken_for_the_cpu));
+    add("a network library stops replay", Box::new(a_network_library_stops_replay));
+}
+
+fn run(bench: &Bench, options: &str, scenario: &str) -> (Recording, Truth) {
+    let options = format!("--no-ebpf {options} --kernel-include-regex step --pmc {}", COUNTERS.join(" "));
+    let finished = record(bench, &options, &format!("shared_with_cpu {scenario}")).run().success();
+    assert!(!finished.stderr.contains("allocation map"), "{}", finished.stderr);
+    let recording = recording(bench);
+    recording.assert_sound();
+    assert_eq!(recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"), 0);
+    (recording, finished.truth.unwrap())
+}
+
+/// How many launches have each counter.
+fn launches_with_each(recording: &Recording) -> [usize; 4] {
+    COUNTERS.map(|name| recording.count(&format!("counters_collection where counter_name = '{name}'")))
+}
+
+fn is_rotated(bench: &Bench, scenario: &str, reason: &str) {
+    let (recording, truth) = run(bench, "", scenario);
+    assert_eq!(steps(&truth).len(), LAUNCHES);
+    assert_eq!(launches_with_each(&recording), [LAUNCHES / 2; 4]);
+    assert_remarks_on(&recording, reason);
+}
+
+fn is_replayed(bench: &Bench, options: &str, scenario: &str) {
+    let (recording, truth) = run(bench, options, scenario);
+    assert_eq!(steps(&truth).len(), LAUNCHES * PASSES, "{:?}", recording.remarks());
+    assert_eq!(launches_with_each(&recording), [LAUNCHES; 4]);
+}
+
+fn no_store_is_lost(bench: &Bench, scenario: &str) {
+    let (recording, _) = run(bench, "--replay-patience 1s", scenario);
+    assert!(launches_with_each(&recording).iter().all(|&launches| launches > 0));
+}
+
+fn racing_threads_are_not_taken_for_the_cpu(bench: &Bench) {
+    let (recording, _) = run(bench, "", "racing");
+    assert_remarks_on(&recording, "did not write to the same places");
+    assert!(launches_with_each(&recording).iter().all(|&launches| launches > 1));
+}
+
+fn a_network_library_stops_replay(bench: &Bench) {
+    let library = bench.path("libfabric.so.1");
+    std::fs::copy(bench.app("libfailing_flush.so"), &library).unwrap();
+    let scenario = format!("loading {}", library.display());
+    is_rotated(bench, &scenario, "has a network library");
+    is_replayed(bench, "--replay-assume-no-rdma", &scenario);
+}

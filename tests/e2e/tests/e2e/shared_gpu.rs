@@ -1,0 +1,97 @@
+//! Counters belong to a whole GPU. What another process runs there is never reported as a kernel's own.
+
+use gpu_trace_e2e::{Bench, Child, Recording, Release, Suite};
+
+use crate::attach::touch;
+use crate::replay::assert_remarks_on;
+
+/// In each script, `$0` is the program `sampled`, whose kernels have one wave each.
+const RECORD: &str = r#""$1" record --no-ebpf"#;
+const HOT: &str = "hot=3000 hot=3000 hot=3000 hot=3000 hot=3000 hot=3000";
+const LAUNCHES: usize = 6;
+
+pub fn add(suite: &mut Suite) {
+    suite.add(kernels_that_the_filters_leave_out_wait).on([Release::Rocm7]).simulator_only();
+    suite.add(ranks_with_a_collector_each_take_turns).on([Release::Rocm7]).simulator_only();
+    suite.add(a_busy_stranger_is_never_counted).on([Release::Rocm7]).simulator_only();
+    suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root().simulator_only();
+}
+
+fn start(bench: &Bench, script: &str) -> Child {
+    bench.on_device("sh").args(["-c", script]).args([bench.app("sampled"), bench.gpu_trace()]).spawn()
+}
+
+/// Each dispatch's waves and instructions.
+fn counts(bench: &Bench, file: &str) -> Vec<Vec<f64>> {
+    let recording = Recording::open(bench.path(file));
+    let values =
+        |name| recording.column(&format!("select value from counters_collection where counter_name = '{name}'"));
+    vec![values("SQ_WAVES"), values("SQ_INSTS_VALU")]
+}
+
+/// Of one launch of `hot`, on a GPU of its own.
+fn counts_alone(bench: &Bench) -> [f64; 2] {
+    let script =
+        format!(r#"{RECORD} -o alone.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU -- "$0" hot=3000"#);
+    start(bench, &script).wait().success();
+    let counts = counts(bench, "alone.db");
+    assert_eq!(counts[0], [1.0]);
+    [counts[0][0], counts[1][0]]
+}
+
+fn kernels_that_the_filters_leave_out_wait(bench: &Bench) {
+    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
+    let noise = ["waiting=300"; 300].join(" ");
+    let ranks = format!(r#""$0" await=go {HOT} & "$0" await=go {noise} await=stop && wait $!"#);
+    let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
+    let program = start(bench, &format!(r#"{RECORD} {options} -- sh -c '{ranks}' "$0""#));
+    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    touch(bench, "go");
+    program.wait_until("the first rank's end", || program.stdout().contains("OK"));
+    touch(bench, "stop");
+    program.wait().success();
+    assert_eq!(counts(bench, "t.db"), expected);
+}
+
+fn ranks_with_a_collector_each_take_turns(bench: &Bench) {
+    let expected = counts_alone(bench).map(|value| vec![value; 5 * LAUNCHES]);
+    let launches = [HOT; 5].join(" ");
+    let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
+    let rank = |file| format!(r#"{RECORD} -o {file} {options} -- "$0" await=go {launches} await=stop"#);
+    let program = start(bench, &format!("{} & {} && wait $!", rank("0.db"), rank("1.db")));
+    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    touch(bench, "go");
+    program.wait_until("their last kernels", || program.stdout().matches("READY").count() == 4);
+    touch(bench, "stop");
+    program.wait().success();
+    assert_eq!([counts(bench, "0.db"), counts(bench, "1.db")], [expected.clone(), expected]);
+}
+
+/// Records `hot` once `stranger`, which nothing traces, has said that it is ready.
+fn beside(bench: &Bench, stranger: &str) -> Recording {
+    let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
+    let counted = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
+    let mut program = start(bench, &format!("{stranger} & {counted}; status=$?; touch stop; wait; exit $status"));
+    program.wait_ready();
+    touch(bench, "go");
+    program.wait().success();
+    let recording = Recording::open(bench.path("t.db"));
+    assert_remarks_on(&recording, "shares its GPU with a process that does not take turns");
+    recording
+}
+
+fn a_busy_stranger_is_never_counted(bench: &Bench) {
+    let expected = counts_alone(bench);
+    let recording = beside(bench, r#""$0" until=stop"#);
+    assert_remarks_on(&recording, "may have included other work");
+    for (values, expected) in counts(bench, "t.db").into_iter().zip(expected) {
+        assert!(values.iter().all(|&value| value == expected), "{values:?}");
+    }
+}
+
+fn an_idle_stranger_costs_no_counts(bench: &Bench) {
+    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
+    let recording = beside(bench, r#""$0" hot=10 await=stop"#);
+    assert_eq!(counts(bench, "t.db"), expected);
+    assert_eq!(recording.count("counters_collection where counter_name = 'FETCH_SIZE'"), LAUNCHES);
+}
