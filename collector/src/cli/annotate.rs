@@ -63,7 +63,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         (false, Some(_)) => terminal::print(&annotation.render_rows(terminal::width()))?,
         (false, None) => terminal::print(&annotation.render_kernels(terminal::width()))?,
     }
-    trace.repeats.iter().chain(&notes).for_each(|note| log::warn!("{note}"));
+    trace.notes.iter().chain(&notes).for_each(|note| log::warn!("{note}"));
     Ok(ExitCode::SUCCESS)
 }
 

@@ -5,10 +5,13 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::terminal;
-use crate::export::{self, Format, Output, Request, Schema};
+use crate::{
+    export::{self, Format, Output, Request, Schema},
+    record::Room,
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -66,6 +69,10 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
     };
     let shown = recording.with_file_name(shown);
     let write = || {
+        // The job may still be running, if the recording has ended for its sake.
+        let room = Room::beside(recording);
+        let bytes = recording.metadata()?.len();
+        ensure!(room.free_bytes() >= room.spared_bytes(bytes) + bytes, "it would take the disk's last room");
         let output = Output::claim(&path, tables, files, replace)?;
         let request = Request { files, format, schema: None, redact: false };
         terminal::with_progress("Exporting", || export::write(&request, &output))?;

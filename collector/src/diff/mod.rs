@@ -144,7 +144,7 @@ impl Comparison {
 fn load(paths: &[PathBuf], notes: &mut Vec<String>) -> Result<(Side, BTreeMap<String, Sample>)> {
     let file = paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(" ");
     let (trace, mut times) = (Trace::open(paths)?, BTreeMap::<String, Histogram>::new());
-    notes.extend(trace.repeats.iter().cloned());
+    notes.extend(trace.notes.iter().cloned());
     trace.for_each(|part| {
         let (metadata, file) = (part.set.metadata, part.file.display());
         let lost = metadata.lost.values().copied().fold(0, u64::saturating_add);

@@ -59,7 +59,9 @@ pub fn write(request: &Request, output: &Output) -> Result<()> {
         Ok(dump)
     };
     let mut dumps = dumps.into_iter().map(load).collect::<Result<Vec<_>>>()?;
-    trace.repeats.iter().for_each(|repeat| log::warn!("{repeat}"));
+    for note in &trace.notes {
+        log::warn!("{note}");
+    }
     let redactor = redact.then(|| Redactor::of(&trace, &dumps)).transpose()?;
     if let Some(redactor) = &redactor {
         dumps = dumps.iter().map(|dump| redactor.dump(dump)).collect::<Result<_>>()?;

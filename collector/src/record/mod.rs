@@ -13,6 +13,7 @@ pub mod lock;
 mod rank;
 mod recorder;
 mod relay;
+mod room;
 mod scout;
 mod signals;
 mod sink;
@@ -36,6 +37,7 @@ pub use file::folder_of;
 pub use rank::Rank;
 pub use recorder::Watcher;
 pub use relay::witness;
+pub use room::Room;
 pub use signals::Signals;
 pub use user::SudoUser;
 

@@ -79,7 +79,13 @@ fn write(
 ) -> Result<Summary> {
     let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
     let mut disassembler = crate::disassemble::Disassembler::default();
-    'parcels: for (rows, _room) in received {
+    'parcels: loop {
+        // The rows so far must reach the file even while a hung process holds up the sources.
+        let (rows, _room) = match received.recv_timeout(COMMIT_PERIOD) {
+            Ok((rows, room)) => (rows, Some(room)),
+            Err(mpsc::RecvTimeoutError::Timeout) => (Vec::new(), None),
+            Err(mpsc::RecvTimeoutError::Disconnected) => break,
+        };
         for row in rows.into_iter().chain(disassembler.take()) {
             disassembler.add(&row);
             if sink.add(&row).is_err() {
@@ -88,13 +94,16 @@ fn write(
             announcer.add(&row);
         }
         if committed.elapsed() >= COMMIT_PERIOD {
-            if sink.commit().is_err() {
+            if sink.tick().is_err() {
                 break;
             }
             watcher.iter_mut().for_each(|watcher| watcher(sink.summary()));
             committed = Instant::now();
         }
     }
+    drop(received);
+    // Disassembling can take a minute, and a job's time limit may not wait for it. `finish` reports a failure.
+    let _ = sink.checkpoint();
     // A recording whose rows ended early must not be marked complete.
     merger.join().map_err(|_| failure("merger"))?;
     let _ = disassembler.finish().iter().try_for_each(|row| sink.add(row).map(|()| announcer.add(row)));

@@ -2,21 +2,20 @@
 
 use std::{
     fs::File,
-    io::Write,
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Error, Result, anyhow};
-use nix::sys::{
-    resource::{Resource, getrlimit},
-    statvfs::statvfs,
-};
+use nix::sys::resource::{Resource, getrlimit};
+use rusqlite::ErrorCode;
 
-use super::{Plan, recorder::Stopped, weight};
+use super::{Plan, folder_of, recorder::Stopped, room::Room, weight};
 use crate::{
     event::now,
     report::{Summary, counted},
-    rocpd::{self, Header, Writer},
+    rocpd::{self, Checkpoint, Header, Writer},
     row::{LaunchOutcome, Row},
     sampling::rows::Sampling,
 };
@@ -26,23 +25,41 @@ const LAST_BYTES: u64 = 160 << 10;
 /// Samples leave this part of `--max-size` for their instructions, which come later.
 const LISTINGS_PART: u64 = 16;
 /// Enough for one small transaction.
-const RESERVE_BYTES: usize = 96 << 10;
+const NOTE_BYTES: u64 = 96 << 10;
+/// The last rows go into the log and into the file.
+const RESERVE_BYTES: usize = (2 * LAST_BYTES + NOTE_BYTES) as usize;
+/// How far the file may be behind its log. Each checkpoint waits for the disk twice.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(1);
+/// The user is told of a reader that has blocked so many checkpoints in a row.
+const BLOCKED_CHECKPOINTS_TOLD: u64 = 5;
 
 pub struct Sink {
     path: PathBuf,
     writer: Result<Writer, Error>,
     summary: Summary,
     max_size: Option<u64>,
+    room: Room,
     /// We wait for a command anyway, so what it does without a file can be counted.
     outlasts_the_file: bool,
-    /// Keeps room on the disk, to say in the file what a full one has cost.
+    /// Keeps room on a disk that others may fill: to finish the file, or else to say in it what was lost.
     reserve: Option<File>,
     /// The size of the file at the last commit, and the most that rows have added since.
     bytes: u64,
+    /// The most that rows have added since the last checkpoint.
+    logged_bytes: u64,
+    last_checkpoint: Instant,
+    blocked_checkpoints: u64,
     has_reached_limit: bool,
     /// Of the rows so far, and of those that are committed.
     all: Count,
     safe: Count,
+}
+
+/// What ends a recording early, and yet as a complete one.
+#[derive(Clone, Copy)]
+enum Limit {
+    MaxSize(u64),
+    Disk { free_bytes: u64 },
 }
 
 #[derive(Clone, Copy, Default)]
@@ -56,13 +73,25 @@ struct Count {
 
 impl Sink {
     pub fn create(file: &Path, header: &Header, plan: &Plan) -> Result<Self> {
-        let writer = Writer::create(file, header).map_err(|error| with_cause(error, file))?;
-        let (bytes, writer) = (writer.bytes()?, Ok(writer));
+        let room = Room::beside(file);
+        let writer = Writer::create(file, header).map_err(|error| with_cause(error, file, &room))?;
         let reserve = tempfile::tempfile_in(folder_of(file)).ok();
-        let reserve = reserve.filter(|mut reserve| reserve.write_all(&[0xff; RESERVE_BYTES]).is_ok());
-        let (summary, has_reached_limit, all, safe) = Default::default();
-        let (path, max_size, outlasts_the_file) = (file.to_owned(), plan.max_size, !plan.command.is_empty());
-        Ok(Self { path, writer, summary, max_size, outlasts_the_file, reserve, bytes, has_reached_limit, all, safe })
+        Ok(Self {
+            path: file.to_owned(),
+            bytes: writer.bytes()?,
+            writer: Ok(writer),
+            summary: Summary::default(),
+            max_size: plan.max_size,
+            room,
+            outlasts_the_file: !plan.command.is_empty(),
+            reserve: reserve.filter(|mut reserve| reserve.write_all(&vec![0xff; RESERVE_BYTES]).is_ok()),
+            logged_bytes: 0,
+            last_checkpoint: Instant::now(),
+            blocked_checkpoints: 0,
+            has_reached_limit: false,
+            all: Count::default(),
+            safe: Count::default(),
+        })
     }
 
     pub fn summary(&self) -> &Summary {
@@ -70,8 +99,8 @@ impl Sink {
     }
 
     pub fn add(&mut self, row: &Row) -> Result<(), Stopped> {
-        if let Some(limit) = self.max_size.filter(|_| self.writer.is_ok()) {
-            self.make_room(row, limit)?;
+        if self.writer.is_ok() {
+            self.make_room(row)?;
         }
         match row {
             Row::Lost { count, .. } => self.all.lost = self.all.lost.saturating_add(*count),
@@ -81,10 +110,31 @@ impl Sink {
         self.write(|writer| writer.write(row))
     }
 
-    pub fn commit(&mut self) -> Result<(), Stopped> {
+    /// Must be called often, also when no rows come: others may fill the disk meanwhile.
+    pub fn tick(&mut self) -> Result<(), Stopped> {
+        self.check_disk(self.room.spared_bytes(self.bytes), 0)?;
+        if self.last_checkpoint.elapsed() >= CHECKPOINT_PERIOD { self.checkpoint() } else { self.commit() }
+    }
+
+    fn commit(&mut self) -> Result<(), Stopped> {
         self.write(Writer::commit)?;
         if let Ok(writer) = &self.writer {
-            (self.safe, self.bytes) = (self.count(), writer.bytes().unwrap_or(self.bytes));
+            self.safe = self.count();
+            self.bytes = writer.bytes().unwrap_or(self.bytes);
+        }
+        Ok(())
+    }
+
+    pub fn checkpoint(&mut self) -> Result<(), Stopped> {
+        // The commit comes apart, as its rows are safe even if the checkpoint fails.
+        self.commit()?;
+        let mut checkpoint = Checkpoint::Done;
+        self.write(|writer| writer.checkpoint().map(|result| checkpoint = result))?;
+        self.logged_bytes = 0;
+        self.last_checkpoint = Instant::now();
+        self.blocked_checkpoints = if checkpoint == Checkpoint::Done { 0 } else { self.blocked_checkpoints + 1 };
+        if self.blocked_checkpoints == BLOCKED_CHECKPOINTS_TOLD {
+            log::warn!("While another program reads {0}, new rows are only in {0}-wal.", self.path.display());
         }
         Ok(())
     }
@@ -93,25 +143,59 @@ impl Sink {
         Count { kernels: self.summary.totals().kernels, ..self.all }
     }
 
-    fn make_room(&mut self, row: &Row, limit: u64) -> Result<(), Stopped> {
-        let spared = if matches!(row, Row::Sampling(Sampling::Samples(_))) { limit / LISTINGS_PART } else { 0 };
+    fn make_room(&mut self, row: &Row) -> Result<(), Stopped> {
         let needed = weight::bytes(row);
         // A launch belongs with the dispatch before it.
-        let fits = |bytes| {
-            bytes + needed + spared + LAST_BYTES < limit
-                || matches!(row, Row::Launch(it) if it.outcome == LaunchOutcome::Timed)
-        };
+        if !matches!(row, Row::Launch(launch) if launch.outcome == LaunchOutcome::Timed) {
+            self.check_max_size(row, needed)?;
+            if self.logged_bytes + needed > self.room.step() {
+                self.checkpoint()?;
+                let spared = self.room.spared_bytes(self.bytes);
+                // Samples are of no use without their instructions, which come last.
+                let is_listing = matches!(row, Row::Sampling(Sampling::Listing { .. }));
+                self.check_disk(if is_listing { spared / 2 } else { spared }, needed)?;
+            }
+        }
+        self.bytes += needed;
+        self.logged_bytes += needed;
+        Ok(())
+    }
+
+    fn check_max_size(&mut self, row: &Row, needed: u64) -> Result<(), Stopped> {
+        let Some(limit) = self.max_size else { return Ok(()) };
+        let spared = if matches!(row, Row::Sampling(Sampling::Samples(_))) { limit / LISTINGS_PART } else { 0 };
+        let fits = |bytes| bytes + needed + spared + LAST_BYTES < limit;
         if !fits(self.bytes) {
             self.commit()?;
         }
-        if fits(self.bytes) {
-            self.bytes += needed;
-            return Ok(());
-        }
+        if fits(self.bytes) { Ok(()) } else { self.stop(Limit::MaxSize(limit)) }
+    }
+
+    /// There must be room for the rows until the next checkpoint and for the last ones, in the log and in the file.
+    fn check_disk(&mut self, spared: u64, needed: u64) -> Result<(), Stopped> {
+        let coming = 2 * (self.room.step().max(needed) + LAST_BYTES);
+        let free_bytes = self.room.free_bytes();
+        if self.writer.is_ok() && free_bytes < spared + coming { self.stop(Limit::Disk { free_bytes }) } else { Ok(()) }
+    }
+
+    fn stop(&mut self, limit: Limit) -> Result<(), Stopped> {
         if std::mem::replace(&mut self.has_reached_limit, true) {
             return Err(Stopped);
         }
-        let remark = format!("The recording has ended at its --max-size of {}.", counted(limit, "byte"));
+        if let Some(reserve) = &self.reserve {
+            // If this fails, so may the last commit, which is then reported.
+            let _ = reserve.set_len(NOTE_BYTES);
+        }
+        let remark = match limit {
+            Limit::MaxSize(bytes) => {
+                format!("The recording has ended at its --max-size of {}.", counted(bytes, "byte"))
+            }
+            Limit::Disk { free_bytes } => format!(
+                "The recording has ended early, to leave the disk's last {} to the job. For a longer one, choose \
+                 another place with -o.",
+                counted(free_bytes, "byte")
+            ),
+        };
         log::warn!("{remark}");
         let remark = Row::Remark(remark);
         self.summary.add(&remark);
@@ -122,7 +206,7 @@ impl Sink {
         if let Ok(writer) = &mut self.writer
             && let Err(error) = work(writer)
         {
-            let error = with_cause(error, &self.path);
+            let error = with_cause(error, &self.path, &self.room);
             if self.outlasts_the_file {
                 log::warn!("The command runs on, and its records are only counted: {error:#}.");
             }
@@ -137,7 +221,8 @@ impl Sink {
         let all = self.count();
         let safe = if self.writer.is_ok() { all } else { self.safe };
         let reserve = self.reserve.filter(|_| self.writer.is_err());
-        let finished = self.writer.and_then(|writer| writer.finish(now()).map_err(|it| with_cause(it, &self.path)));
+        let finished =
+            self.writer.and_then(|writer| writer.finish(now()).map_err(|it| with_cause(it, &self.path, &self.room)));
         let Err(error) = finished else { return Ok(self.summary) };
 
         drop(reserve);
@@ -157,20 +242,18 @@ impl Sink {
     }
 }
 
-fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 /// SQLite calls most of these an I/O error.
-fn with_cause(error: Error, file: &Path) -> Error {
+fn with_cause(error: Error, file: &Path, room: &Room) -> Error {
     const A_FEW_PAGES: u64 = 64 << 10;
-    let code = error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code);
-    let is_full =
-        statvfs(folder_of(file)).is_ok_and(|disk| disk.blocks_available() * disk.fragment_size() < A_FEW_PAGES);
+    let code = match error.downcast_ref().map(io::Error::kind) {
+        Some(ErrorKind::StorageFull) => Some(ErrorCode::DiskFull),
+        Some(ErrorKind::FileTooLarge) => Some(ErrorCode::SystemIoFailure),
+        _ => error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code),
+    };
     let cause = match (code, getrlimit(Resource::RLIMIT_FSIZE)) {
         (None, _) => return error,
-        (Some(code), _) if is_full || code == rusqlite::ErrorCode::DiskFull => "the disk is full".into(),
-        (Some(rusqlite::ErrorCode::SystemIoFailure), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
+        (Some(code), _) if code == ErrorCode::DiskFull || room.free_bytes() < A_FEW_PAGES => "the disk is full".into(),
+        (Some(ErrorCode::SystemIoFailure), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
             format!("files may have only {} here (`ulimit -f`)", counted(limit, "byte"))
         }
         _ => return error,

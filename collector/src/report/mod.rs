@@ -47,7 +47,9 @@ impl Summary {
 
     pub fn of(trace: &Trace) -> Result<Self> {
         let (mut tally, mut profiler) = (tally::Tally::default(), profile::Profiler::default());
-        trace.repeats.iter().for_each(|repeat| tally.remark(repeat));
+        for note in &trace.notes {
+            tally.remark(note);
+        }
         trace.for_each(|part| {
             load::Loader { tally: &mut tally, profiler: &mut profiler, part }.load(&trace.nodes[part.node].host)
         })?;

@@ -174,6 +174,7 @@ fn a_killed_recording_is_read_as_it_lies() {
         let summary = renamed(load(&killed));
         assert_eq!(summary.totals().kernels, kernels);
         assert!(summary.render(PAGE).contains("trace1.db is incomplete"));
+        assert_eq!(summary.report().remarks.concat().contains(".db-wal"), kernels == 0);
         assert!((killed.files(), fs::read(&killed.path).unwrap()) == before, "without {missing:?}");
     }
 }

@@ -54,7 +54,9 @@ fn findings(report: &Report, layout: Layout) -> Vec<String> {
 
 fn why_no_kernels(report: &Report, layout: Layout) -> Option<String> {
     let live = layout.max_rows.is_some() && report.recordings.is_empty();
+    let is_incomplete = report.recordings.iter().any(|recording| !recording.complete);
     let text = match (report.totals.kernels, report.totals.processes, live) {
+        (0, ..) if is_incomplete => "The trace is incomplete, and has no kernel as far as it goes.",
         (0, 0, true) => "Waiting for a process to use a GPU.",
         (0, 0, false) => "The trace is empty: no process was seen to use a GPU.",
         (0, _, true) => "No kernel has been launched yet.",

@@ -6,10 +6,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use rusqlite::Connection;
 use uuid::Uuid;
 
 use super::{
-    Header, schema,
+    Header,
+    checkpoint::Checkpointer,
+    schema,
     sql::{Tables, bounded, text},
     writer::connect,
 };
@@ -108,7 +111,17 @@ pub fn note_failure(file: &Path, losses: &[(&str, u64)], remark: &str) -> Result
     lost.extend(losses.iter().filter(|(_, count)| *count > 0).map(|&(cause, count)| (cause.to_owned(), count)));
     write_losses(tables, &lost)?;
     insert(tables, REMARK, remark)?;
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    // If there is still no room, the log stays.
+    let _ = fold_log(connection, file);
+    Ok(())
+}
+
+fn fold_log(mut connection: Connection, file: &Path) -> Result<()> {
+    let mut checkpointer = Checkpointer::open(file)?;
+    checkpointer.run(&mut connection)?;
+    // This removes the log, unless another program has the file open.
+    Ok(connection.execute_batch("PRAGMA journal_mode = MEMORY")?)
 }
 
 fn write_losses(tables: Tables, lost: &BTreeMap<impl serde::Serialize + Ord, u64>) -> Result<()> {

@@ -3,6 +3,7 @@
 mod activity;
 mod batch;
 mod catalog;
+mod checkpoint;
 mod counters;
 pub mod extdata;
 #[cfg(test)]
@@ -19,10 +20,11 @@ mod tests;
 mod timeline;
 mod writer;
 
+pub use checkpoint::Checkpoint;
 pub use header::{Header, Node, Sources};
 pub use means::Mean;
 pub use metadata::{MAX_REMARKS, Metadata, note_failure};
-pub use reader::{Reader, TableSet};
+pub use reader::{Reader, TableSet, where_the_rest_is};
 pub use sql::{span, text};
 pub use writer::Writer;
 

@@ -4,9 +4,9 @@ use std::{fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
 
 use anyhow::{Result, bail, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
-use rusqlite::{Connection, OpenFlags, Row, config::DbConfig};
+use rusqlite::{Connection, ErrorCode, OpenFlags, Row, config::DbConfig};
 
-use super::{Metadata, sql::Tables};
+use super::{Metadata, files_of, sql::Tables};
 
 const MAGIC: &[u8] = b"SQLite format 3\0";
 /// Where the file's header says which journal it uses, and the value that means a write-ahead log.
@@ -19,6 +19,7 @@ const ADVICE: &str = "give a file that `gpu-trace record` or rocprofv3 wrote";
 pub struct Reader {
     connection: Connection,
     sets: Vec<(String, Metadata)>,
+    lacks_log: bool,
 }
 
 /// The tables of one recording, or of one process that rocprofv3 traced. Ids mean nothing outside their set.
@@ -30,7 +31,19 @@ pub struct TableSet<'a> {
 impl Reader {
     /// Errors leave it to the caller to name the file.
     pub fn open(path: &Path) -> Result<Self> {
-        let connection = connect(path)?;
+        let path = path.canonicalize()?;
+        let uses_log = uses_log(&path)?;
+        let [_, log, ..] = files_of(&path);
+        // A program that looks into such a file leaves an empty log.
+        let lacks_log = uses_log && !log.metadata().is_ok_and(|log| log.len() > 0);
+        let reader = Self::read(connect(&path, uses_log)?, lacks_log);
+        reader.map_err(|error| match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
+            Some(ErrorCode::DatabaseCorrupt) if lacks_log => error.context(where_the_rest_is(&path)),
+            _ => error,
+        })
+    }
+
+    fn read(connection: Connection, lacks_log: bool) -> Result<Self> {
         // A stranger's view could do anything, for ever. Only tables are read.
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_VIEW, false)?;
         connection.execute_batch("PRAGMA trusted_schema = OFF; BEGIN")?;
@@ -47,7 +60,12 @@ impl Reader {
             let metadata = Metadata::read(Tables { connection: &connection, suffix: &suffix })?;
             sets.push((suffix, metadata));
         }
-        Ok(Self { connection, sets })
+        Ok(Self { connection, sets, lacks_log })
+    }
+
+    /// Whether it is an unfinished recording whose write-ahead log is not beside it.
+    pub fn lacks_log(&self) -> bool {
+        self.lacks_log && self.sets.iter().any(|(_, metadata)| metadata.incomplete)
     }
 
     pub fn sets(&self) -> impl Iterator<Item = TableSet<'_>> {
@@ -82,31 +100,36 @@ impl TableSet<'_> {
     }
 }
 
-fn connect(path: &Path) -> Result<Connection> {
-    let path = path.canonicalize()?;
+/// For a file that lacks its log.
+pub fn where_the_rest_is(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().display();
+    format!("if it was copied or moved, its last rows are in the original's log; put that beside it as {name}-wal")
+}
+
+/// Fails unless the file is an SQLite database.
+fn uses_log(path: &Path) -> Result<bool> {
     ensure!(!path.is_dir(), "it is a folder; name the .db files in it");
     ensure!(path.is_file(), "it is not a regular file; {ADVICE}");
     let mut header = Vec::new();
-    File::open(&path)?.take(JOURNAL_OFFSET as u64 + 1).read_to_end(&mut header)?;
+    File::open(path)?.take(JOURNAL_OFFSET as u64 + 1).read_to_end(&mut header)?;
     if header.is_empty() {
         bail!("it is empty; {ADVICE}");
     }
     ensure!(header.starts_with(MAGIC), "it is not an SQLite database; {ADVICE}");
+    Ok(header.get(JOURNAL_OFFSET) == Some(&WRITE_AHEAD_LOG))
+}
 
-    let beside = |ending: &str| {
-        let mut name = path.clone().into_os_string();
-        name.push(ending);
-        Path::new(&name).exists()
-    };
+fn connect(path: &Path, uses_log: bool) -> Result<Connection> {
+    let [_, log, log_index, _] = files_of(path);
     let open = |options: &str| {
         let uri = format!("file:{}?{options}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
         let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         Connection::open_with_flags(uri, flags)
     };
     // Even a read-only connection creates a missing log or log index. A live writer has both.
-    if header.get(JOURNAL_OFFSET) != Some(&WRITE_AHEAD_LOG) || (beside("-wal") && beside("-shm")) {
+    if !uses_log || (log.exists() && log_index.exists()) {
         Ok(open("mode=ro")?)
-    } else if beside("-wal") {
+    } else if log.exists() {
         // With no locks, and the file to itself, SQLite keeps the index in memory.
         let connection = open("vfs=unix-none")?;
         connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;

@@ -137,6 +137,43 @@ fn a_reader_holds_up_neither_a_commit_nor_the_end() {
     assert_eq!(recording.tag("gpu_trace_complete"), "1");
 }
 
+fn grow(writer: &mut Writer, ids: std::ops::RangeInclusive<u64>) {
+    write(writer, &Vec::from_iter(ids.map(|id| TRAINER.dispatch(id, 1, id))));
+}
+
+fn kernels_without_log(recording: &Recording) -> String {
+    let alone = recording.copy_without(&["-wal", "-shm"]);
+    alone.assert_sound();
+    alone.query("SELECT count(*) FROM kernels").concat()
+}
+
+#[test]
+fn a_checkpoint_copies_all_rows_or_none() {
+    let (recording, mut writer) = Recording::unfinished(&TRAINER.start("app"));
+    write(&mut writer, &[TRAINER.kernel(1, "step")]);
+    grow(&mut writer, 1..=1000);
+    assert_eq!(writer.checkpoint().unwrap(), Checkpoint::Done);
+    assert_eq!(kernels_without_log(&recording), "1000");
+
+    // This reader needs a state between the file's and the newest.
+    grow(&mut writer, 1001..=3000);
+    writer.commit().unwrap();
+    let reader = Connection::open(&recording.path).unwrap();
+    let seen = || reader.query_row("SELECT count(*) FROM kernels", (), |row| row.get::<_, i64>(0)).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    assert_eq!(seen(), 3000);
+    grow(&mut writer, 3001..=5000);
+    assert_eq!(writer.checkpoint().unwrap(), Checkpoint::BlockedByReader);
+    assert_eq!(kernels_without_log(&recording), "1000");
+    reader.execute_batch("PRAGMA shrink_memory").unwrap();
+    assert_eq!(seen(), 3000);
+
+    // A program that merely has the file open blocks nothing.
+    reader.execute_batch("COMMIT").unwrap();
+    assert_eq!(writer.checkpoint().unwrap(), Checkpoint::Done);
+    assert_eq!(kernels_without_log(&recording), "5000");
+}
+
 #[test]
 fn a_full_disk_leaves_the_last_commit() {
     let (recording, mut writer) = Recording::unfinished(&replacements());

@@ -7,10 +7,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use uuid::Uuid;
 
-use super::{Header, catalog::Catalog, metadata::MetadataWriter, schema, sql::Tables, timeline::Timeline};
+use super::{
+    Header,
+    catalog::Catalog,
+    checkpoint::{Checkpoint, Checkpointer, PAGE_BYTES},
+    metadata::MetadataWriter,
+    schema,
+    sql::Tables,
+    timeline::Timeline,
+};
 use crate::row::{Ending, ProcessEnd, Row};
 
 /// A transaction is always open. While the file grows it has a write-ahead log, so that a reader never
@@ -18,6 +26,8 @@ use crate::row::{Ending, ProcessEnd, Row};
 pub struct Writer {
     path: PathBuf,
     connection: Connection,
+    /// It is dropped after the connection.
+    checkpointer: Checkpointer,
     suffix: String,
     metadata: MetadataWriter,
     catalog: Catalog,
@@ -37,8 +47,8 @@ impl Writer {
         connection.set_prepared_statement_cache_capacity(64);
         // Rows name only ids that came before them, so looking each one up would be wasted.
         connection.execute_batch("PRAGMA foreign_keys = OFF")?;
-        // Large pages save system calls. `NORMAL` syncs rarely, yet the file survives the reset of a hung node.
-        connection.execute_batch("PRAGMA page_size = 16384; PRAGMA synchronous = NORMAL; BEGIN")?;
+        // `NORMAL` syncs only at checkpoints, yet the file survives the reset of a hung node.
+        connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = NORMAL; BEGIN"))?;
 
         let guid = Uuid::now_v7();
         let suffix = schema::suffix(guid);
@@ -48,8 +58,19 @@ impl Writer {
         let mut catalog = Catalog::create(tables, &header.node)?;
         let timeline = Timeline::create(tables, &mut catalog)?;
         // The log starts only now, so that even a copy made without it is a recording, marked incomplete.
-        connection.execute_batch("COMMIT; PRAGMA journal_mode = WAL; BEGIN IMMEDIATE")?;
-        Ok(Self { path: file.to_owned(), connection, suffix, metadata, catalog, timeline, samples: Default::default() })
+        connection
+            .execute_batch("COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; BEGIN IMMEDIATE")?;
+        let checkpointer = Checkpointer::open(file)?;
+        Ok(Self {
+            path: file.to_owned(),
+            connection,
+            checkpointer,
+            suffix,
+            metadata,
+            catalog,
+            timeline,
+            samples: Default::default(),
+        })
     }
 
     pub fn write(&mut self, row: &Row) -> Result<()> {
@@ -61,6 +82,17 @@ impl Writer {
         self.guarded(|writer| {
             writer.flush()?;
             Ok(writer.connection.execute_batch("COMMIT; BEGIN IMMEDIATE")?)
+        })
+    }
+
+    /// Commits, and puts all rows so far into the file itself, where they need no log.
+    pub fn checkpoint(&mut self) -> Result<Checkpoint> {
+        self.guarded(|writer| {
+            writer.flush()?;
+            writer.connection.execute_batch("COMMIT")?;
+            let checkpoint = writer.checkpointer.run(&mut writer.connection)?;
+            writer.connection.execute_batch("BEGIN IMMEDIATE")?;
+            Ok(checkpoint)
         })
     }
 
@@ -124,7 +156,7 @@ impl Writer {
 
     /// After an error from SQLite, such as a full disk, the ids in memory no longer match the file. So the
     /// file goes back to its last commit, and stays there.
-    fn guarded(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+    fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         ensure!(!self.connection.is_autocommit(), "cannot write {} after an earlier error", self.path.display());
         work(self).map_err(|error| {
             if error.is::<rusqlite::Error>() {
@@ -136,7 +168,8 @@ impl Writer {
     }
 
     /// That needs the file to ourselves, so a passing reader gets two seconds to leave.
-    fn remove_log(&self) -> Result<()> {
+    fn remove_log(&mut self) -> Result<()> {
+        self.checkpointer.run(&mut self.connection)?;
         self.connection.busy_timeout(Duration::ZERO)?;
         for _ in 0..40 {
             // Two bytes change. A journal for that, left by a kill, would keep read-only programs out.
@@ -147,9 +180,12 @@ impl Writer {
                 result => return Ok(result?),
             }
         }
-        self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?;
-        log::warn!("{0} is open in another program; if you move it, take {0}-wal along", self.path.display());
-        Ok(())
+        if self.checkpointer.run(&mut self.connection)? == Checkpoint::BlockedByReader {
+            log::warn!("Another program is reading {0}, so its last rows stay in {0}-wal.", self.path.display());
+            return Ok(());
+        }
+        self.connection.busy_timeout(Duration::ZERO)?;
+        Ok(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }
 
@@ -159,7 +195,10 @@ pub(super) fn connect(file: &Path) -> Result<Connection> {
     let file = path::absolute(file)?;
     let (folder, name) = file.parent().zip(file.file_name()).context("it is no file")?;
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_NOFOLLOW;
-    Ok(Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?)
+    let connection = Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?;
+    // On a full disk, that checkpoint would stop halfway, and leave a file that is unsound without its log.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(connection)
 }
 
 #[cfg(test)]

@@ -16,7 +16,7 @@ use rusqlite::ErrorCode;
 pub use catalog::{Agent, Catalog, rank};
 pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span};
 
-use crate::rocpd::{Reader, TableSet, text};
+use crate::rocpd::{Reader, TableSet, text, where_the_rest_is};
 
 pub const NO_ROOM: &str = "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
 const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
@@ -26,8 +26,8 @@ const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
 pub struct Trace {
     files: Vec<File>,
     pub nodes: Vec<Node>,
-    /// A sentence for each table set that was given before, and is left out.
-    pub repeats: Vec<String>,
+    /// A sentence for each file that lacks its log, and for each table set that was given before and is left out.
+    pub notes: Vec<String>,
 }
 
 struct File {
@@ -74,20 +74,23 @@ impl Trace {
             let path = path.display();
             log::warn!("warning: {path} has rocpd schema {version}, which is newer than {known}; parts may be missed");
         }
+        if reader.lacks_log() {
+            self.notes.push(format!("{} was cut short: {}.", path.display(), where_the_rest_is(path)));
+        }
         let mut nodes = Vec::new();
         for set in reader.sets() {
             let node = self.add_node(&set).with_context(|| damaged(&set))?;
             let guid = &set.metadata.guid;
             if let Some(twin) = seen.get(&(node, guid.clone())).filter(|_| !guid.is_empty()) {
                 let (path, twin) = (path.display(), twin.display());
-                self.repeats.push(format!("{path} repeats a recording in {twin}, which counts once."));
+                self.notes.push(format!("{path} repeats a recording in {twin}, which counts once."));
                 nodes.push(None);
             } else {
                 seen.insert((node, guid.clone()), path.to_owned());
                 nodes.push(Some(node));
             }
         }
-        self.repeats.dedup();
+        self.notes.dedup();
         self.files.push(File { path: path.to_owned(), nodes });
         Ok(())
     }
@@ -118,7 +121,7 @@ impl Trace {
             let reader = Reader::open(path).with_context(|| cannot_read(path))?;
             for (set, node) in reader.sets().zip(nodes) {
                 let Some(node) = *node else { continue };
-                let reason = damaged(&set);
+                let reason = if reader.lacks_log() { where_the_rest_is(path) } else { damaged(&set) };
                 let catalog = Catalog::read(&set);
                 (catalog.and_then(|catalog| visit(&Part { number, node, file: path, set, catalog })))
                     .map_err(|error| blame(error, path, reason))?;

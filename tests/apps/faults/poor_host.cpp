@@ -4,6 +4,8 @@
 //   slow-ebpf    loading eBPF takes for ever
 //   slow-disk    writing takes as long as the file `slow` is there
 //   kill N       gpu-trace is killed at its Nth change to a recording, counting from when its log appears
+//   kill-growing gpu-trace is killed as the recording itself, and not its log, grows past a megabyte
+//   no-statvfs   the folder `disk` does not tell its free space
 // build: library
 // build: only 5.2.3
 #include <atomic>
@@ -14,6 +16,8 @@
 #include <dlfcn.h>
 #include <linux/bpf.h>
 #include <string>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -54,7 +58,15 @@ static void before_change() {
 
 extern "C" ssize_t pwrite64(int file, const void *bytes, size_t size, off64_t offset) {
   static auto real = REAL(pwrite64);
+  struct stat written, recording;
+  if (fault == "kill-growing" && offset > 1000000 && !fstat(file, &written) && !stat("trace.db", &recording) &&
+      written.st_ino == recording.st_ino)
+    raise(SIGKILL);
   return before_change(), real(file, bytes, size, offset);
+}
+
+extern "C" int statvfs(const char *path, struct statvfs *disk) noexcept {
+  return fault == "no-statvfs" && std::string(path) == "disk" ? refuse(ENOSYS) : REAL(statvfs)(path, disk);
 }
 
 extern "C" int unlink(const char *path) noexcept { return before_change(), REAL(unlink)(path); }

@@ -31,11 +31,11 @@ fn max_size_holds_for_samples_and_counters(bench: &Bench) {
 
 fn a_full_disk_loses_samples_one_by_one(bench: &Bench) {
     let script = format!(
-        r#"mkdir small; mount -t tmpfs -o size=1100k tmpfs small
-        "$0" record --no-ebpf --experimental {OFTEN} -o small/{FILE} -- "$1" hot=200000; cp small/* ."#
+        r#"mkdir disk; mount -t tmpfs -o size=1400k tmpfs disk; POOR_HOST=no-statvfs LD_PRELOAD="$2" \
+        "$0" record --no-ebpf --experimental {OFTEN} -o disk/{FILE} -- "$1" hot=200000; cp disk/* ."#
     );
     let shell = bench.on_device("sh").args(["-c", &script]).arg(bench.gpu_trace()).arg(bench.app("sampled"));
-    let run = shell.run().success();
+    let run = shell.arg(bench.app_for(Release::Rocm5, "libpoor_host.so")).run().success();
     let recording = Recording::open(bench.path(FILE));
     let has_samples = recording.count("sqlite_schema where name = 'pc_samples'") > 0;
     let kept = if has_samples { recording.count("pc_samples") as u64 } else { 0 };

@@ -2,12 +2,12 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Child, Command, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Bench, Child, Command, Finished, Recording, Release, Signal, Suite};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 use crate::attach::{ready, touch};
-use crate::record::{FILE, recording, report};
+use crate::record::{FILE, end, recording, report};
 
 /// Each takes 200 bytes of a ring of 64 MiB, so half of them fit. The writer's backlog has 16 MiB more.
 const WAITS: u64 = 520_000;
@@ -15,6 +15,10 @@ const KERNELS: u64 = 6000;
 
 pub fn add(suite: &mut Suite) {
     suite.add(a_collector_can_be_killed_at_any_write).on([Release::Rocm5]);
+    suite.add(a_killed_recording_needs_no_log).on([Release::Rocm5]);
+    suite.add(a_kill_during_a_checkpoint_leaves_the_file_sound).on([Release::Rocm5]);
+    suite.add(a_recording_leaves_the_job_room).on([Release::Rocm5]).needs_root();
+    suite.add(a_recording_ends_when_the_job_fills_the_disk).on([Release::Rocm5]).needs_root();
     suite.add(a_full_disk_is_named_and_its_cost_counted).on([Release::Rocm5]).needs_root();
     suite.add(a_limit_on_files_is_named).on([Release::Rocm5]);
     suite.add(a_stopped_collector_counts_what_it_lost).on([Release::Rocm5]);
@@ -66,14 +70,91 @@ fn lost_by(recording: &Recording, cause: &str) -> u64 {
         .value(&format!("select value ->> '$.\"{cause}\"' from rocpd_metadata where tag = 'gpu_trace_lost_by_cause'"))
 }
 
-/// The disk is mounted in gpu-sim's namespace, or in one of its own.
+/// Copies the recording without its log, and returns what `report` says of that.
+fn report_alone(bench: &Bench) -> Finished {
+    fs::copy(bench.path(FILE), bench.path("alone.db")).unwrap();
+    bench.on_host(bench.gpu_trace()).args(["report", "alone.db"]).run()
+}
+
+fn a_killed_recording_needs_no_log(bench: &Bench) {
+    let record = format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
+    let (mut child, collector) = ready(script(bench, &record));
+    child.wait_ready();
+    let other_program = recording(bench);
+    assert_eq!(other_program.metadata("gpu_trace_complete"), "0");
+    touch(bench, "go");
+    child.wait_for_output("DONE");
+    child.wait_until("the file to have every kernel", || report_alone(bench).stdout.contains(" 6,002 "));
+    end(collector);
+    touch(bench, "stop");
+    child.wait();
+
+    let report = report_alone(bench).success();
+    assert!(report.stdout.contains(" 6,002 ") && report.stdout.contains("alone.db-wal"), "{report}");
+    for line in ["diff alone.db alone.db", "export alone.db -f csv -o out"] {
+        let run = bench.on_host(bench.gpu_trace()).args(line.split(' ')).run().success();
+        assert!(format!("{}{}", run.stdout, run.stderr).contains("alone.db-wal"), "{run}");
+    }
+    Recording::open(bench.path("alone.db")).assert_consistent();
+}
+
+fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &Bench) {
+    let record =
+        format!(r#"POOR_HOST=kill-growing LD_PRELOAD="$2" "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
+    to_the_end(bench);
+    script(bench, &format!("{record}; exit")).run().exits_with(137);
+    report_alone(bench).success();
+    assert_eq!(Recording::open(bench.path("alone.db")).value::<String>("pragma integrity_check"), "ok");
+}
+
+/// Runs `record` with a file system of this size at `disk`, and then copies the recording out of it.
+fn on_small_disk<'a>(bench: &'a Bench, size: &str, record: &str) -> Command<'a> {
+    let inner =
+        format!("mount -t tmpfs -o size={size} tmpfs disk; {record}; status=$?; cp disk/{FILE}* .; exit $status");
+    script(bench, r#"mkdir disk; exec unshare --mount sh -c "$3" "$0" "$1" "$2""#).arg(inner)
+}
+
+#[track_caller]
+fn assert_ended_early(bench: &Bench, run: &Finished) {
+    assert!(run.stdout.contains("OK\n") && run.stderr.contains("has ended early"), "{run}");
+    recording(bench).assert_sound();
+    assert!(report(bench).contains("has ended early") && files_beside(bench).is_empty());
+}
+
+fn a_recording_leaves_the_job_room(bench: &Bench) {
+    let job = r#"'"$0" kernels 20000 && head -c 2500000 /dev/zero >disk/checkpoint' "$1""#;
+    to_the_end(bench);
+    let run = on_small_disk(bench, "6m", &format!(r#""$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#)).run();
+    assert_ended_early(bench, &run.success());
+    assert!((1000..20_000).contains(&recording(bench).count("kernels")));
+}
+
+/// The recording is quiet when the job takes all that is left.
+fn a_recording_ends_when_the_job_fills_the_disk(bench: &Bench) {
+    let job = r#"'"$0" kernels 9; until [ -e fill ]; do sleep 0.01; done
+        cat /dev/zero >disk/output; until [ -e end ]; do sleep 0.01; done' "$1""#;
+    to_the_end(bench);
+    let record = format!(r#"ln -s /proc/$$/cwd/disk mounted; "$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#);
+    let child = on_small_disk(bench, "16m", &record).spawn();
+    child.wait_for_output("OK");
+    child.wait_until("the recording to have the job's end", || {
+        let _ = fs::copy(bench.path("mounted").join(FILE), bench.path("alone.db"));
+        bench.on_host(bench.gpu_trace()).args(["report", "alone.db"]).run().stdout.contains(" ended ")
+    });
+    touch(bench, "fill");
+    child.wait_for_output("Wrote disk/trace.db");
+    touch(bench, "end");
+    assert_ended_early(bench, &child.wait().success());
+    assert_eq!(recording(bench).count("kernels"), 11);
+}
+
+/// Like a quota, this disk gives no warning.
 fn a_full_disk_is_named_and_its_cost_counted(bench: &Bench) {
     let record = format!(
-        r#"mkdir disk; exec unshare --mount sh -c 'mount -t tmpfs -o size=1500k tmpfs disk
-           "$0" record --no-ebpf -o disk/{FILE} -- "$1" kernels {KERNELS}; status=$?; cp disk/* .; exit $status' "$0" "$1""#
+        r#"POOR_HOST=no-statvfs LD_PRELOAD="$2" "$0" record --no-ebpf -o disk/{FILE} -- "$1" kernels {KERNELS}"#
     );
     to_the_end(bench);
-    let run = script(bench, &record).run().exits_with(2);
+    let run = on_small_disk(bench, "1800k", &record).run().exits_with(2);
     assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("the disk is full"), "{run}");
     let recording = recording(bench);
     recording.assert_consistent();
