@@ -7,7 +7,7 @@ use std::{cmp::Reverse, collections::BTreeMap, path::PathBuf};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use self::sample::Sample;
+use self::sample::{Measure, Sample};
 use crate::{
     report::{Block, Histogram, Layout, count, counted, duration, fit_kernel, render},
     trace::{Scan, Trace},
@@ -45,6 +45,8 @@ struct Kernel {
     name: String,
     verdict: Verdict,
     fails: bool,
+    /// What the change and the noise are of.
+    measure: Measure,
     change_percent: Option<f64>,
     noise_percent: Option<f64>,
     before: Option<Sample>,
@@ -91,13 +93,16 @@ impl Comparison {
                 counted(single, "kernel")
             )
         }));
+        notes.extend(kernels.iter().filter_map(|kernel| kernel.note(fail_above_percent)));
         let failed = kernels.iter().any(|kernel| kernel.fails);
         Ok(Self { schema: 1, failed, fail_above_percent, before, after, kernels, notes })
     }
 
     pub fn render(&self, width: usize) -> String {
         let rows = self.kernels.iter().map(|kernel| {
-            let time = |it: Option<Sample>| it.map(|it| duration(it.typical_ns.round() as u64)).unwrap_or_default();
+            let time = |it: Option<Sample>| {
+                it.map(|it| duration(it.mean(kernel.measure).ns.round() as u64)).unwrap_or_default()
+            };
             let calls = match [kernel.before, kernel.after].map(|it| it.map_or(0, |it| it.calls)) {
                 [before, after] if before == after => count(after),
                 [before, after] => format!("{} > {}", count(before), count(after)),
@@ -123,7 +128,15 @@ impl Comparison {
         let failing: Vec<_> = self.kernels.iter().filter(|kernel| kernel.fails).collect();
         let number = |verdict| self.kernels.iter().filter(|kernel| kernel.verdict == verdict).count();
         match (self.fail_above_percent, &failing[..]) {
-            (Some(limit), []) => format!("PASS: no kernel is slower by more than {limit}% and the noise."),
+            (Some(limit), []) => {
+                let pass = format!("PASS: no kernel is slower by more than {limit}% and the noise");
+                let growth = 100.0 * (self.after.gpu_time_ns as f64 / self.before.gpu_time_ns.max(1) as f64 - 1.0);
+                if growth > limit {
+                    format!("{pass}, but the total GPU time has grown by {growth:.1}%.")
+                } else {
+                    format!("{pass}.")
+                }
+            }
             (Some(limit), [only]) => {
                 let (name, change) =
                     (fit_kernel(&only.name, NAME_IN_A_SENTENCE), only.change_percent.unwrap_or_default());
@@ -138,6 +151,21 @@ impl Comparison {
                 )
             }
         }
+    }
+}
+
+impl Kernel {
+    /// What its row does not show.
+    fn note(&self, limit: Option<f64>) -> Option<String> {
+        let name = fit_kernel(&self.name, NAME_IN_A_SENTENCE);
+        if self.measure == Measure::Mean {
+            return Some(format!("{name} is judged by the mean of all its calls, as its slowest make the change."));
+        }
+        let change = self.before?.mean(Measure::Mean).change_to(&self.after?.mean(Measure::Mean));
+        if self.fails || change <= limit? || self.change_percent > limit {
+            return None;
+        }
+        Some(format!("{name} takes {change:.1}% longer on average, from too few slow calls to tell that from noise."))
     }
 }
 
@@ -168,9 +196,25 @@ fn load(paths: &[PathBuf], notes: &mut Vec<String>) -> Result<(Side, BTreeMap<St
     Ok((Side { file, kernels, gpu_time_ns }, samples))
 }
 
+/// The trimmed mean decides, unless the plain one shows a slowdown that it does not.
 fn judge(name: String, before: Option<Sample>, after: Option<Sample>, limit: Option<f64>, baseline: &Side) -> Kernel {
-    let change_percent = before.zip(after).map(|(before, after)| before.change_to(&after));
-    let noise_percent = before.zip(after).and_then(|(before, after)| before.noise_with(&after));
+    let trimmed = judge_by(Measure::TrimmedMean, name.clone(), before, after, limit, baseline);
+    let plain = judge_by(Measure::Mean, name, before, after, limit, baseline);
+    let severity = |kernel: &Kernel| (kernel.fails, kernel.verdict == Verdict::Slower);
+    if severity(&plain) > severity(&trimmed) { plain } else { trimmed }
+}
+
+fn judge_by(
+    measure: Measure,
+    name: String,
+    before: Option<Sample>,
+    after: Option<Sample>,
+    limit: Option<f64>,
+    baseline: &Side,
+) -> Kernel {
+    let means = before.zip(after).map(|(before, after)| (before.mean(measure), after.mean(measure)));
+    let change_percent = means.map(|(before, after)| before.change_to(&after));
+    let noise_percent = means.and_then(|(before, after)| before.noise_with(&after));
     let without_noise = (100.0 / FACTOR_FOR_ONE_CALL - 100.0, 100.0 * FACTOR_FOR_ONE_CALL - 100.0);
     let (lowest, highest) = noise_percent.map_or(without_noise, |noise| (-noise, noise));
     let verdict = match change_percent {
@@ -183,5 +227,5 @@ fn judge(name: String, before: Option<Sample>, after: Option<Sample>, limit: Opt
     let is_weighty = before.is_some_and(|it| it.total_ns >= baseline.gpu_time_ns / 100 * PERCENT_FOR_ONE_CALL);
     let is_sure = noise_percent.is_some() || is_weighty;
     let fails = verdict == Verdict::Slower && is_sure && limit.is_some() && change_percent > limit;
-    Kernel { name, verdict, fails, change_percent, noise_percent, before, after }
+    Kernel { name, verdict, fails, measure, change_percent, noise_percent, before, after }
 }

@@ -1,6 +1,7 @@
 //! Tells a change in a kernel's time from noise, by Yuen's test: Welch's t-test on trimmed means.
 //!
-//! Trimming keeps a slow first call, or an interrupted one, from either faking a change or hiding one.
+//! Trimming keeps a slow first call, or an interrupted one, from either faking a change or hiding one. It also hides
+//! slow calls that are rare but keep coming, so the plain mean is tested too.
 
 use serde::Serialize;
 
@@ -16,11 +17,25 @@ pub struct Sample {
     pub calls: u64,
     pub total_ns: u64,
     /// The trimmed mean.
-    pub typical_ns: f64,
+    typical_ns: f64,
+    #[serde(skip)]
+    trimmed: Mean,
+    #[serde(skip)]
+    plain: Mean,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Measure {
+    TrimmedMean,
+    Mean,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mean {
+    pub ns: f64,
     /// Its squared standard error.
-    #[serde(skip)]
     error: f64,
-    #[serde(skip)]
     kept: u64,
 }
 
@@ -29,7 +44,23 @@ impl Sample {
     pub fn of(durations: &[(f64, u64)], total_ns: u64) -> Option<Self> {
         let calls: u64 = durations.iter().map(|(_, count)| count).sum();
         let trimmed = if calls < MIN_CALLS_TO_TRIM { 0 } else { (calls as f64 * TRIMMED).ceil() as u64 };
-        let (kept, mut seen) = (calls - 2 * trimmed, 0);
+        let trimmed = Mean::of(durations, calls, trimmed)?;
+        Some(Self { calls, total_ns, typical_ns: trimmed.ns, trimmed, plain: Mean::of(durations, calls, 0)? })
+    }
+
+    pub fn mean(self, measure: Measure) -> Mean {
+        match measure {
+            Measure::TrimmedMean => self.trimmed,
+            Measure::Mean => self.plain,
+        }
+    }
+}
+
+impl Mean {
+    /// Sets `trimmed` calls aside at each end.
+    fn of(durations: &[(f64, u64)], calls: u64, trimmed: u64) -> Option<Self> {
+        let kept = calls - 2 * trimmed;
+        let mut seen = 0;
         let mut middle: Vec<_> = (durations.iter())
             .filter_map(|&(duration, count)| {
                 let before = seen;
@@ -41,18 +72,18 @@ impl Sample {
         let sum = |items: &[(f64, u64)], of: &dyn Fn(f64) -> f64| -> f64 {
             items.iter().map(|&(duration, count)| of(duration) * count as f64).sum()
         };
-        let typical_ns = sum(&middle, &|duration| duration) / kept as f64;
+        let ns = sum(&middle, &|duration| duration) / kept as f64;
         // For the spread, each call that was set aside counts as the nearest that was kept.
         middle.first_mut()?.1 += trimmed;
         middle.last_mut()?.1 += trimmed;
         let mean = sum(&middle, &|duration| duration) / calls as f64;
         let error = sum(&middle, &|duration| (duration - mean).powi(2)) / (kept * (kept - 1)).max(1) as f64;
-        Some(Self { calls, total_ns, typical_ns, error, kept })
+        Some(Self { ns, error, kept })
     }
 
     /// In percent.
     pub fn change_to(&self, after: &Self) -> f64 {
-        100.0 * (after.typical_ns - self.typical_ns) / self.typical_ns.max(1.0)
+        100.0 * (after.ns - self.ns) / self.ns.max(1.0)
     }
 
     /// The change, in percent, that noise exceeds once in a hundred times. A single call shows no noise.
@@ -60,7 +91,7 @@ impl Sample {
         let share = |sample: &Self| Some(sample.error.powi(2) / sample.kept.checked_sub(1).filter(|&n| n > 0)? as f64);
         let error = self.error + after.error;
         let degrees_of_freedom = error.powi(2) / (share(self)? + share(after)?);
-        Some((100.0 * critical_t(degrees_of_freedom) * error.sqrt() / self.typical_ns.max(1.0)).max(RESOLUTION))
+        Some((100.0 * critical_t(degrees_of_freedom) * error.sqrt() / self.ns.max(1.0)).max(RESOLUTION))
     }
 }
 
@@ -87,11 +118,11 @@ mod tests {
     #[test]
     fn the_mean_and_its_error_are_yuens() {
         // Kept are 2, 4 and 6. Winsorized they are 2, 2, 4, 6, 6, with squared distances that sum to 16.
-        let sample = Sample::of(&[(1.0, 1), (2.0, 1), (4.0, 1), (6.0, 1), (900.0, 1)], 913).unwrap();
-        assert_eq!((sample.typical_ns, sample.error), (4.0, 16.0 / 6.0));
+        let sample = Sample::of(&[(1.0, 1), (2.0, 1), (4.0, 1), (6.0, 1), (900.0, 1)], 913).unwrap().trimmed;
+        assert_eq!((sample.ns, sample.error), (4.0, 16.0 / 6.0));
         let noise = sample.noise_with(&sample).unwrap();
         assert!((noise - 100.0 * 4.61 * (32.0_f64 / 6.0).sqrt() / 4.0).abs() < 1e-9, "{noise}");
         assert!(Sample::of(&[], 0).is_none());
-        assert!(Sample::of(&[(5.0, 1)], 5).unwrap().noise_with(&sample).is_none());
+        assert!(Sample::of(&[(5.0, 1)], 5).unwrap().trimmed.noise_with(&sample).is_none());
     }
 }

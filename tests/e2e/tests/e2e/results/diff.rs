@@ -33,6 +33,7 @@ fn a_change_is_told_from_noise(bench: &Bench) {
         ("one_stall", (1, 200, "iif(n, 100000 + n * 37 % 100 * 100, 90000000)"), "same", 0),
         ("slower_behind_a_stall", (1, 20, "iif(n, 120000 + n * 37 % 100 * 100, 90000000)"), "slower", 1),
         ("a_slow_fifth", (1, 200, "iif(n % 5, 100000 + n * 37 % 100 * 100, 400000)"), "slower", 1),
+        ("a_slow_tail", (1, 5000, "iif(n % 25, 100000 + n * 37 % 100 * 100, 100000000)"), "slower", 1),
         ("noisy", (2, 8, "1900 + n * 1000"), "same", 0),
         ("once", (3, 1, "1500"), "same", 0),
         ("once_and_slight", (3, 1, "5000"), "slower", 0),
@@ -50,6 +51,9 @@ fn a_change_is_told_from_noise(bench: &Bench) {
     }
     let failed = run(bench, "diff a.db slower --fail-above 5%").exits_with(1);
     assert!(failed.stdout.starts_with("FAIL: gemm is 10.0% slower; the limit is 5%.\n"), "{failed}");
+    let stalled = run(bench, "diff a.db one_stall --fail-above 5%").success();
+    assert!(stalled.stdout.contains("the noise, but the total GPU time has grown by 42"), "{stalled}");
+    assert!(stalled.stdout.contains("% longer on average"), "{stalled}");
     let unlimited = run(bench, "diff faster a.db").success();
     assert!(
         unlimited.stdout.starts_with("Kernels: 1 slower, 0 faster, 0 the same within noise, 2 new, 0 gone."),
