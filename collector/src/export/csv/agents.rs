@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::sheet::{Cell, Sheet};
+use super::{
+    ids,
+    sheet::{Cell, Sheet},
+};
 use crate::{rocpd::text, trace::Part};
 
 pub const FILE: &str = "agent_info";
@@ -49,6 +52,11 @@ impl Agents {
             let mut agent = Value::Object(serde_json::from_str(&text(row, COLUMNS.len())?).unwrap_or_default());
             for (position, (key, _)) in COLUMNS.into_iter().enumerate() {
                 agent[key] = row.get::<_, i64>(position).map_or(json!(text(row, position)?), Value::from);
+            }
+            for key in ["node_id", "logical_node_id"] {
+                if let Some(index) = agent[key].as_i64() {
+                    agent[key] = ids::agent(part, index).into();
+                }
             }
             self.sheet.row(HEADER.split_whitespace().map(|column| cell(&agent, &column.to_lowercase())))
         })

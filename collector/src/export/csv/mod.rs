@@ -1,6 +1,7 @@
 //! rocprofv3's CSV files, with its names and columns. A file that would have no row is left out, but for the kernels'.
 
 mod agents;
+mod ids;
 mod samples;
 mod sheet;
 mod stats;
@@ -114,9 +115,10 @@ impl Files {
     fn kernel(&mut self, part: &Part, dispatch: &Dispatch) -> Result<()> {
         let &Dispatch { span, id, queue, stream, lds_bytes, scratch_bytes, workgroup, grid, .. } = dispatch;
         let (kernel, agent) = (&part.catalog.kernels[dispatch.kernel], agent(part, dispatch.agent));
-        let tid = part.catalog.threads[span.thread].tid;
-        let who = cells![category::DISPATCH, &agent, queue, stream, tid, id, dispatch.kernel, &kernel.name];
-        let run = cells![span.stack_id, span.start, span.end, lds_bytes, scratch_bytes];
+        let tid = ids::thread(part, span.thread);
+        let [queue, stream, id, kernel_id] = [queue, stream, id, dispatch.kernel].map(|id| ids::row(part, id));
+        let who = cells![category::DISPATCH, &agent, queue, stream, tid, id, kernel_id, &kernel.name];
+        let run = cells![ids::row(part, span.stack_id), span.start, span.end, lds_bytes, scratch_bytes];
         let sizes = [kernel.registers, workgroup, grid].into_iter().flatten().map(Cell::from);
         self.add(category::DISPATCH, &kernel.name, span, who.into_iter().chain(run).chain(sizes))
     }
@@ -124,10 +126,12 @@ impl Files {
     fn counter(&mut self, part: &Part, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
         let &Dispatch { span, id, queue, lds_bytes, scratch_bytes, .. } = dispatch;
         let (kernel, agent) = (&part.catalog.kernels[dispatch.kernel], agent(part, dispatch.agent));
-        let (pid, tid) = (part.catalog.processes[span.process].pid, part.catalog.threads[span.thread].tid);
+        let pid = ids::process(part, span.process);
+        let tid = ids::thread(part, span.thread);
+        let [id, queue, kernel_id] = [id, queue, dispatch.kernel].map(|id| ids::row(part, id));
         let [grid, workgroup] =
             [dispatch.grid, dispatch.workgroup].map(|size| size.into_iter().fold(1, i64::saturating_mul));
-        let who = cells![span.stack_id, id, &agent, queue, pid, tid, grid, dispatch.kernel, &kernel.name];
+        let who = cells![ids::row(part, span.stack_id), id, &agent, queue, pid, tid, grid, kernel_id, &kernel.name];
         let sizes = [[workgroup, lds_bytes, scratch_bytes], kernel.registers].into_iter().flatten().map(Cell::from);
         self.counters.row(who.into_iter().chain(sizes).chain(cells![name, mean, span.start, span.end]))
     }
@@ -136,7 +140,8 @@ impl Files {
         part.copies(Scan::Plain, |copy| {
             let (kind, span) = ("MEMORY_COPY", copy.span);
             let [from, to] = [copy.source_agent, copy.destination_agent].map(|id| agent(part, id));
-            let row = cells![kind, copy.name, copy.stream, &from, &to, span.stack_id, span.start, span.end];
+            let [stream, correlation] = [copy.stream, span.stack_id].map(|id| ids::row(part, id));
+            let row = cells![kind, copy.name, stream, &from, &to, correlation, span.start, span.end];
             self.add(kind, copy.name, span, row)
         })
     }
@@ -145,9 +150,10 @@ impl Files {
         part.allocations(Scan::Plain, |it| {
             let (span, agent) = (it.span, it.agent.map(|id| agent(part, id)).unwrap_or_default());
             if it.level == "SCRATCH" {
-                let (kind, tid) = ("SCRATCH_MEMORY", part.catalog.threads[span.thread].tid);
+                let (kind, tid) = ("SCRATCH_MEMORY", ids::thread(part, span.thread));
                 let name = format!("{kind}_{}", it.operation.replace("RECLAIM", "ASYNC_RECLAIM"));
-                let row = cells![kind, &name, &agent, it.queue, tid, 0_u64, span.start, span.end, it.bytes];
+                let row =
+                    cells![kind, &name, &agent, ids::row(part, it.queue), tid, 0_u64, span.start, span.end, it.bytes];
                 return self.add(kind, &name, span, row);
             }
             let (kind, level) = ("MEMORY_ALLOCATION", if it.level == "VIRTUAL" { "VMEM_" } else { "" });
@@ -157,7 +163,7 @@ impl Files {
                 kind,
                 &name,
                 span,
-                cells![kind, &name, &agent, it.bytes, &address, span.stack_id, span.start, span.end],
+                cells![kind, &name, &agent, it.bytes, &address, ids::row(part, span.stack_id), span.start, span.end],
             )
         })
     }
@@ -165,8 +171,9 @@ impl Files {
     fn calls(&mut self, part: &Part) -> Result<()> {
         part.calls(Scan::Plain, |call| {
             let span = call.span;
-            let (pid, tid) = (part.catalog.processes[span.process].pid, part.catalog.threads[span.thread].tid);
-            let row = cells![call.category, call.name, pid, tid, span.stack_id, span.start, span.end];
+            let pid = ids::process(part, span.process);
+            let tid = ids::thread(part, span.thread);
+            let row = cells![call.category, call.name, pid, tid, ids::row(part, span.stack_id), span.start, span.end];
             let has_these_columns = DOMAINS.iter().any(|it| it.2 == CALLS && call.category.starts_with(it.1));
             if has_these_columns { self.add(call.category, call.name, span, row) } else { Ok(()) }
         })
@@ -174,5 +181,5 @@ impl Files {
 }
 
 fn agent(part: &Part, id: i64) -> String {
-    format!("Agent {}", part.catalog.agents[id].logical_index)
+    format!("Agent {}", ids::agent(part, part.catalog.agents[id].logical_index))
 }

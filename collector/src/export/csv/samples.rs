@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::Result;
 
 use super::{
-    SAMPLE_FILES,
+    SAMPLE_FILES, ids,
     sheet::{Cell, Sheet, cells},
 };
 use crate::{
@@ -29,7 +29,11 @@ pub fn write(trace: &Trace, folder: &Path) -> Result<()> {
     let mut sheets = [Sheet::new(folder, SAMPLE_FILES[0], HOST_TRAP), Sheet::new(folder, SAMPLE_FILES[1], STOCHASTIC)];
     trace.for_each(|part| {
         let listings = Listings::read(&part.set)?;
-        annotate::samples(&part.set, |sample| write_sample(&mut sheets, &sample, &listings))
+        annotate::samples(&part.set, |mut sample| {
+            sample.dispatch = ids::row(part, sample.dispatch);
+            sample.correlation = ids::row(part, sample.correlation);
+            write_sample(&mut sheets, &sample, &listings)
+        })
     })?;
     sheets.into_iter().try_for_each(Sheet::finish)?;
     let (kernels, folder) = (Annotation::load(trace)?.kernels, folder.join(FOLDER));
