@@ -18,6 +18,7 @@ pub mod outside;
 #[cfg(test)]
 mod properties;
 pub mod record;
+pub mod redact;
 pub mod report;
 pub mod rocpd;
 pub mod row;

@@ -367,8 +367,17 @@ pub struct Diagnosis {
     pub summary: String,
     /// Lines of text, indented as a tree.
     pub chain: Vec<String>,
+    /// What `--redact` puts in the place of those two.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redacted: Option<Wording>,
     #[serde(flatten)]
     pub over_advance: Option<OverAdvance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wording {
+    pub summary: String,
+    pub chain: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use super::terminal;
 use crate::{
     export::{self, Format, Output, Request, Schema},
     record::Room,
+    redact::Redactor,
 };
 
 #[derive(clap::Args)]
@@ -27,9 +28,12 @@ pub struct Options {
     /// The version of rocpd to write, for older readers: 3.0.0 to 3.0.4 [default: 3.0.4]
     #[arg(long, value_name = "VERSION")]
     schema: Option<Schema>,
-    /// Remove host names, command lines and paths
+    /// Keep only figures and the names of kernels, functions and API calls: no host, command line, path or GPU id
     #[arg(long)]
     redact: bool,
+    /// With --redact, also keep the text of roctx ranges and marks, whatever the program has put into them
+    #[arg(long, requires = "redact")]
+    keep_markers: bool,
     /// Replace OUT if it exists
     #[arg(long)]
     force: bool,
@@ -39,13 +43,14 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let &Options { ref files, format, output: ref path, schema, redact, force, json } = options;
+    let &Options { ref files, format, output: ref path, schema, redact, keep_markers, force, json } = options;
+    let redactor = Redactor::new(keep_markers);
+    let request = Request { files, format, schema, redactor: redact.then_some(&redactor) };
     let output = Output::claim(path, format.files(), files, force)?;
     output.discard_on_signal()?;
-    let written =
-        terminal::with_progress("Exporting", || export::write(&Request { files, format, schema, redact }, &output))
-            .and_then(|()| output.publish())
-            .with_context(|| format!("{} was not written", path.display()))?;
+    let written = terminal::with_progress("Exporting", || export::write(&request, &output))
+        .and_then(|()| output.publish())
+        .with_context(|| format!("{} was not written", path.display()))?;
     if json {
         let files: Vec<_> = written.iter().map(|file| file.to_string_lossy()).collect();
         terminal::print_json(&serde_json::json!({"schema": 1, "files": files}))?;
@@ -74,7 +79,7 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
         let bytes = recording.metadata()?.len();
         ensure!(room.free_bytes() >= room.spared_bytes(bytes) + bytes, "it would take the disk's last room");
         let output = Output::claim(&path, tables, files, replace)?;
-        let request = Request { files, format, schema: None, redact: false };
+        let request = Request { files, format, schema: None, redactor: None };
         terminal::with_progress("Exporting", || export::write(&request, &output))?;
         output.prefix_files(&prefix)?;
         output.publish()

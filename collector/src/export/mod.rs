@@ -6,19 +6,22 @@ mod csv;
 mod html;
 mod output;
 mod perfetto;
-mod redact;
 mod rocpd;
 mod schema;
 #[cfg(test)]
 mod tests;
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
 
+use self::rocpd::Form;
 pub use self::{output::Output, schema::Schema};
-use self::{redact::Redactor, rocpd::Form};
-use crate::{inspect::evidence::Dump, trace::Trace};
+use crate::{inspect::evidence::Dump, redact::Redactor, trace::Trace};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -36,7 +39,7 @@ pub struct Request<'a> {
     pub files: &'a [PathBuf],
     pub format: Format,
     pub schema: Option<Schema>,
-    pub redact: bool,
+    pub redactor: Option<&'a Redactor>,
 }
 
 impl Format {
@@ -48,7 +51,7 @@ impl Format {
 
 /// Writes to the output's draft, and leaves it to the caller to publish that.
 pub fn write(request: &Request, output: &Output) -> Result<()> {
-    let &Request { files, format, schema, redact } = request;
+    let &Request { files, format, schema, redactor } = request;
     ensure!(schema.is_none() || format == Format::Rocpd, "--schema is only for --format rocpd");
     let draft = &output.draft();
     let (dumps, recordings): (Vec<_>, Vec<_>) = files.iter().partition(|path| Dump::is_in(path));
@@ -62,23 +65,52 @@ pub fn write(request: &Request, output: &Output) -> Result<()> {
     for note in &trace.notes {
         log::warn!("{note}");
     }
-    let redactor = redact.then(|| Redactor::of(&trace, &dumps)).transpose()?;
-    if let Some(redactor) = &redactor {
-        dumps = dumps.iter().map(|dump| redactor.dump(dump)).collect::<Result<_>>()?;
-    }
-    if redactor.is_some() && format != Format::Rocpd && !trace.nodes.is_empty() {
-        let copy = output.scratch("redacted.db");
-        rocpd::write(&trace, Form::WithSamples, redactor.as_ref(), &copy)?;
-        trace = Trace::open([copy])?;
+    if let Some(redactor) = redactor {
+        dumps = redact_dumps(redactor, &dumps, &trace);
+        if format != Format::Rocpd && !trace.nodes.is_empty() {
+            let copy = output.scratch("redacted.db");
+            rocpd::write(&trace, Form::WithSamples, Some(redactor), &copy)?;
+            trace = Trace::open([copy])?;
+        }
     }
     match format {
-        Format::Perfetto => perfetto::write(&trace, draft),
-        Format::Html => html::write(&trace, &dumps, draft),
-        Format::Csv => csv::write(&trace, draft),
-        Format::Rocpd => rocpd::write(&trace, Form::Strict(schema.unwrap_or_default()), redactor.as_ref(), draft),
+        Format::Perfetto => perfetto::write(&trace, draft)?,
+        Format::Html => html::write(&trace, &dumps, draft)?,
+        Format::Csv => csv::write(&trace, draft)?,
+        Format::Rocpd => rocpd::write(&trace, Form::Strict(schema.unwrap_or_default()), redactor, draft)?,
     }
+    // The CSV files have no command lines.
+    if redactor.is_none() && format != Format::Csv {
+        keep_as_private_as(files, draft)?;
+    }
+    Ok(())
 }
 
-fn create(path: &Path) -> Result<std::io::BufWriter<std::fs::File>> {
-    Ok(std::io::BufWriter::with_capacity(1 << 16, std::fs::File::create_new(path)?))
+/// A host has the same alias in its recordings and in its dumps.
+fn redact_dumps(redactor: &Redactor, dumps: &[Dump], trace: &Trace) -> Vec<Dump> {
+    let mut hosts: Vec<_> = trace.nodes.iter().map(|node| node.host.as_ref()).collect();
+    let mut redacted = Vec::new();
+    for dump in dumps {
+        let node = hosts.iter().position(|&host| host == Some(&dump.host)).unwrap_or(hosts.len());
+        if node == hosts.len() {
+            hosts.push(Some(&dump.host));
+        }
+        redacted.push(redactor.dump(dump, node));
+    }
+    redacted
+}
+
+fn keep_as_private_as(inputs: &[PathBuf], output: &Path) -> Result<()> {
+    const OWNER: u32 = 0o700;
+    let mut mode = output.metadata()?.permissions().mode();
+    for input in inputs {
+        mode &= input.metadata()?.permissions().mode() | OWNER;
+    }
+    // Not every file system has modes.
+    let _ = fs::set_permissions(output, Permissions::from_mode(mode));
+    Ok(())
+}
+
+fn create(path: &Path) -> Result<std::io::BufWriter<fs::File>> {
+    Ok(std::io::BufWriter::with_capacity(1 << 16, fs::File::create_new(path)?))
 }

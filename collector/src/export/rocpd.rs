@@ -5,11 +5,15 @@
 use std::{collections::BTreeMap, path::Path};
 
 use anyhow::{Result, anyhow};
-use rusqlite::{Connection, Statement, types::ValueRef};
+use rusqlite::{
+    Connection, Statement,
+    types::{Value, ValueRef},
+};
 use uuid::Uuid;
 
-use super::{Redactor, Schema, schema::Statements};
+use super::{Schema, schema::Statements};
 use crate::{
+    redact::{Redactor, SetRedactor},
     report::counted,
     rocpd::{schema::suffix, text},
     trace::{Part, Trace},
@@ -91,8 +95,9 @@ impl Copier<'_> {
                 tables.push(table.to_owned());
             }
         }
+        let redactor = self.redactor.map(|redactor| SetRedactor::new(redactor, part)).transpose()?;
         for table in &tables {
-            self.copy_rows(part, table, guid)?;
+            self.copy_rows(part, table, guid, redactor.as_ref())?;
         }
         self.add_means(part, guid)
     }
@@ -139,7 +144,7 @@ impl Copier<'_> {
     }
 
     /// Copies the columns that both sides have. The others, and the guid, take their defaults.
-    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid) -> Result<()> {
+    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid, redactor: Option<&SetRedactor>) -> Result<()> {
         let target = format!("rocpd_{table}{}", suffix(guid));
         let has =
             |column: &str| column != "guid" && self.database.column_exists(None, &*target, column).unwrap_or(false);
@@ -156,12 +161,20 @@ impl Copier<'_> {
             let (refused_before, mut last_changed) = (insert.refused, None);
             for (position, column) in columns.iter().enumerate() {
                 let value = row.get_ref(position)?;
-                last_changed = self.changed(part.node, table, column, value);
-                insert.push(last_changed.as_deref().map_or(value, ValueRef::from))?;
+                last_changed = match redactor {
+                    Some(redactor) => redactor.cell(table, column, value, row),
+                    None => repaired(value),
+                };
+                insert.push(last_changed.as_ref().map_or(value, ValueRef::from))?;
             }
             // Strings must stay unique, and two can have been changed into the same.
             if table == "string" && insert.refused > refused_before {
-                let (id, string): (i64, _) = (row.get(0)?, last_changed.map_or(text(row, 1)?, Into::into));
+                let id: i64 = row.get(0)?;
+                let string = match last_changed {
+                    Some(Value::Text(changed)) => changed,
+                    _ if redactor.is_some() => String::new(),
+                    _ => text(row, 1)?.into_owned(),
+                };
                 insert.refused = refused_before;
                 insert.push(ValueRef::Integer(id))?;
                 insert.push(format!("{string} #{id}").as_str().into())?;
@@ -173,20 +186,6 @@ impl Copier<'_> {
             *self.refused.entry(table.to_owned()).or_default() += refused;
         }
         Ok(())
-    }
-
-    fn changed(&self, node: usize, table: &str, column: &str, value: ValueRef) -> Option<String> {
-        let redacted = |text: &str| self.redactor?.cell(node, table, column, text);
-        match value {
-            ValueRef::Text(bytes) => match str::from_utf8(bytes) {
-                Ok(text) => redacted(text),
-                // Python's sqlite3, and so AMD's readers, fail on such text.
-                Err(_) => redacted(&String::from_utf8_lossy(bytes)).or(Some(String::from_utf8_lossy(bytes).into())),
-            },
-            ValueRef::Blob(bytes) => redacted(&String::from_utf8_lossy(bytes)),
-            _ if table == "info_node" => redacted(""),
-            _ => None,
-        }
     }
 
     fn create_views(&self) -> Result<()> {
@@ -244,6 +243,16 @@ impl<'a> Insert<'a> {
             self.flush()?;
         }
         Ok(self.refused)
+    }
+}
+
+/// Python's sqlite3, and so AMD's readers, fail on text that is not UTF-8.
+fn repaired(value: ValueRef) -> Option<Value> {
+    match value {
+        ValueRef::Text(bytes) if str::from_utf8(bytes).is_err() => {
+            Some(Value::Text(String::from_utf8_lossy(bytes).into()))
+        }
+        _ => None,
     }
 }
 

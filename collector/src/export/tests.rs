@@ -11,7 +11,8 @@ fn export(recording: &Recording, format: Format, redact: bool) -> PathBuf {
     let files = std::slice::from_ref(&recording.path);
     let path = recording.folder.path().join(format!("{format:?}-{redact}"));
     let output = Output::claim(&path, format.files(), files, false).unwrap();
-    super::write(&Request { files, format, schema: None, redact }, &output).unwrap();
+    let redactor = Redactor::default();
+    super::write(&Request { files, format, schema: None, redactor: redact.then_some(&redactor) }, &output).unwrap();
     output.publish().unwrap().remove(0)
 }
 
@@ -29,12 +30,26 @@ fn any_recording_goes_into_every_format() {
 }
 
 #[test]
-fn names_that_become_the_same_keep_their_rows() {
+fn redaction_keeps_every_figure() {
+    let recording = Recording::of(&mixed());
+    let files = [recording.path.clone(), export(&recording, Format::Rocpd, true)];
+    let [before, after] = files.map(|file| serde_json::to_value(Summary::load([file]).unwrap()).unwrap());
+    for part in ["totals", "kernels", "calls", "ioctls", "launch_delay", "untimed_by_reason", "lost_by_cause"] {
+        assert!(!before[part].is_null() && before[part] == after[part], "{part}: {}", after[part]);
+    }
+    for part in ["queues", "ending", "launches"] {
+        assert_eq!(before["processes"][0][part], after["processes"][0][part]);
+    }
+}
+
+#[test]
+fn redacted_names_stay_apart() {
     let mut rows = TRAINER.start("app");
     let unknown = crate::row::LaunchOutcome::Unknown;
-    rows.extend([(1, "k /a/b"), (2, "k /c/d")].map(|(id, name)| TRAINER.launch(id, name, 1, unknown)));
+    rows.extend([(1, "k /a/b"), (2, "k /c/d"), (3, "k /a/b")].map(|(id, name)| TRAINER.launch(id, name, 1, unknown)));
     let recording = Recording::of(&rows);
     let redacted = Recording { path: export(&recording, Format::Rocpd, true), ..recording };
     redacted.assert_sound();
-    assert_eq!(redacted.query("SELECT substr(name, 1, 14) FROM samples"), ["k [redacted]", "k [redacted] #"]);
+    let launches = "SELECT substr(name, 1, 5), count(*) FROM samples GROUP BY name ORDER BY 2";
+    assert_eq!(redacted.query(launches), ["name-|1", "name-|2"]);
 }

@@ -13,13 +13,15 @@ use crate::{
     diagnose::{self, Rules, diagnose},
     event::{Cause, Event, now},
     inspect::{self, Incident, MonitorOptions, evidence},
-    row::{Diagnosis, OverAdvance},
+    redact::Redactor,
+    row::{Diagnosis, OverAdvance, Wording},
     watch::{Feed, FirstOverAdvance},
 };
 
 pub struct Findings {
     feed: Feed,
     stall: Duration,
+    rules: Rules,
     may_replay: bool,
     /// The process and cause of each of the monitor's open incidents.
     incidents: HashMap<u64, (u32, Cause)>,
@@ -31,6 +33,7 @@ impl Findings {
     pub fn start(options: MonitorOptions, may_replay: bool) -> Result<Self> {
         Ok(Self {
             stall: options.stall,
+            rules: options.rules.clone(),
             may_replay,
             feed: Feed::start(options, true)?,
             incidents: HashMap::new(),
@@ -81,6 +84,14 @@ impl Findings {
         self.may_replay && queues.iter().any(is_held) && queues.iter().any(moves)
     }
 
+    /// A recording does not keep the evidence, and sentences cannot be redacted once they are made.
+    fn redacted_wording(&self, pid: u32, finding: &diagnose::Finding, evidence: &evidence::Dump) -> Option<Wording> {
+        let verdict = diagnose(&[Redactor::default().dump(evidence, 0)], &self.rules);
+        let same = verdict.findings.iter().find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
+        let Diagnosis { summary, chain, .. } = summarize(pid, same);
+        Some(Wording { summary, chain })
+    }
+
     fn incident(&mut self, news: inspect::Event) -> Option<Event> {
         match news {
             inspect::Event::Began(incident) => {
@@ -94,7 +105,9 @@ impl Findings {
                 let cause = if is_over_advance { Cause::OverAdvance } else { Cause::Stall(id) };
                 self.incidents.insert(id, (pid, cause));
                 let since = now().saturating_sub(self.stall.as_nanos() as u64);
-                Some(Event::Found { pid, tid: pid, cause, since, diagnosis: summarize(pid, finding).into() })
+                let mut diagnosis = summarize(pid, finding);
+                diagnosis.redacted = self.redacted_wording(pid, finding, &evidence);
+                Some(Event::Found { pid, tid: pid, cause, since, diagnosis: diagnosis.into() })
             }
             inspect::Event::Ended { id, how, .. } => {
                 let (pid, cause) = self.incidents.remove(&id).filter(|_| how == inspect::Ending::Recovered)?;
@@ -133,6 +146,7 @@ fn summarize(pid: u32, finding: &diagnose::Finding) -> Diagnosis {
         // Whoever shows it names the process.
         summary: finding.summary.trim_start_matches(&format!("pid {pid}: ")).into(),
         chain: lines.collect(),
+        redacted: None,
         over_advance: None,
     }
 }

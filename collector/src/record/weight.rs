@@ -34,7 +34,7 @@ pub fn bytes(row: &Row) -> u64 {
         Row::Call(call) => (call.arguments.len(), length(&call.message)),
         Row::Process(process) => (0, process.info.command.len()),
         Row::CodeObject(code) => (0, code.info.uri.len()),
-        Row::Finding(finding) => (0, finding.diagnosis.chain.iter().map(String::len).sum()),
+        Row::Finding(finding) => (0, 2 * finding.diagnosis.chain.iter().map(String::len).sum::<usize>()),
         Row::Remark(remark) => (0, remark.len()),
         _ => (0, 0),
     };

@@ -1,7 +1,7 @@
 //! The CSV and rocpd exports, and the manners of all.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use gpu_trace_e2e::{Bench, Recording, Suite};
 use serde_json::json;
@@ -13,7 +13,8 @@ pub fn add(suite: &mut Suite) {
     suite.add(rocpd_has_one_averaged_row_for_each_counter).without_device();
     suite.add(each_older_schema_lacks_what_came_later).without_device();
     suite.add(names_stay_text_in_csv_and_sql).without_device();
-    suite.add(redaction_leaves_no_host_command_or_path).without_device();
+    suite.add(csv_keeps_the_ids_of_inputs_apart).without_device();
+    suite.add(an_export_is_as_private_as_its_input).without_device();
     suite.add(nothing_is_overwritten_unasked).without_device();
     suite.add(a_failed_export_leaves_nothing).without_device();
 }
@@ -131,19 +132,30 @@ fn names_stay_text_in_csv_and_sql(bench: &Bench) {
     assert_eq!(files_in(bench, "out").iter().map(cells).sum::<usize>(), 12);
 }
 
-fn redaction_leaves_no_host_command_or_path(bench: &Bench) {
-    Foreign::new(bench, "secret-0.db", "secret-host.lab", 0);
-    Foreign::new(bench, "secret-1.db", "other-secret", 1);
-    for (format, file) in [("perfetto", ""), ("html", ""), ("rocpd", ""), ("csv", "/marker_api_trace.csv")] {
-        for (out, flag) in [("plain", "--force"), ("redacted", "--redact")] {
-            run(bench, &format!("export secret-0.db secret-1.db --format {format} -o {out}.{format} {flag}")).success();
-            let bytes = fs::read(bench.path(format!("{out}.{format}{file}"))).unwrap();
-            let text = String::from_utf8_lossy(&bytes);
-            assert_eq!([text.contains("secret"), text.contains("step")], [out == "plain", true], "{out}.{format}");
-        }
+fn csv_keeps_the_ids_of_inputs_apart(bench: &Bench) {
+    Foreign::new(bench, "a.db", "alpha", 0);
+    Foreign::new(bench, "b.db", "beta", 0);
+    run(bench, "export a.db b.db --format csv -o out").success();
+    let has = |file: &str, start: &str| lines(bench, &format!("out/{file}.csv")).iter().any(|it| it.starts_with(start));
+    assert!(has("kernel_trace", r#""KERNEL_DISPATCH","Agent 1",1,0,700,1,1,"gemm",1,1000,"#));
+    let one = 1_000_000_000_001_i64;
+    assert!(has(
+        "kernel_trace",
+        &format!(r#""KERNEL_DISPATCH","Agent 1001",{one},0,10000700,{one},{one},"gemm",{one},"#)
+    ));
+    assert!(has("counter_collection", &format!(r#"{one},{one},"Agent 1001",{one},10000700,10000700,12288,{one},"#)));
+    assert!(has("hip_api_trace", &format!(r#""HIP_RUNTIME_API_EXT","hipLaunchKernel",10000700,10000700,{one},"#)));
+    assert!(has("agent_info", r#"1002,1001,"GPU","#));
+}
+
+fn an_export_is_as_private_as_its_input(bench: &Bench) {
+    Foreign::new(bench, "a.db", "alpha", 0);
+    fs::set_permissions(bench.path("a.db"), fs::Permissions::from_mode(0o600)).unwrap();
+    for (flag, mode) in [("", 0o600), ("--redact", 0o644)] {
+        let line = format!(r#"umask 022; "$0" export a.db --format html --force -o out {flag}"#);
+        bench.on_host("sh").args(["-c", &line]).arg(bench.gpu_trace()).run().success();
+        assert_eq!(fs::metadata(bench.path("out")).unwrap().permissions().mode() & 0o777, mode);
     }
-    let report = json(&run(bench, "report --json redacted.rocpd"));
-    assert_eq!(json!([report["ranks"][1]["host"], report["totals"]["gpu_time_ns"]]), json!(["host-2", 16_000]));
 }
 
 fn nothing_is_overwritten_unasked(bench: &Bench) {

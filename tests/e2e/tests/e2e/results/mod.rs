@@ -2,6 +2,7 @@
 
 mod diff;
 mod export;
+mod redact;
 mod report;
 mod viewers;
 
@@ -14,6 +15,7 @@ use serde_json::Value;
 pub fn add(suite: &mut Suite) {
     diff::add(suite);
     export::add(suite);
+    redact::add(suite);
     report::add(suite);
     viewers::add(suite);
 }

@@ -198,9 +198,6 @@ fn the_page_draws_a_dumps_wait_chain(bench: &Bench) {
     assert!(page["arrows"].as_u64() > Some(3) && page["spills"] == false);
     assert!(page["text"].as_str().unwrap().contains(findings[0]["summary"].as_str().unwrap()));
 
-    run(bench, "export dump.json --format html --redact -o redacted.html").success();
-    let redacted = fs::read_to_string(bench.path("redacted.html")).unwrap();
-    assert!(redacted.contains("hipStreamSynchronize") && !redacted.contains("secret"));
     assert_fails(run(bench, "export dump.json --format csv -o out"), "only --format html");
 }
 
