@@ -45,8 +45,6 @@ pub struct Agent {
 
 /// Null until the agent starts, and in a forked child, which has none of the GPU's memory.
 static AGENT: AtomicPtr<Agent> = AtomicPtr::new(ptr::null_mut());
-/// It orders nothing.
-static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     /// The agent may call another tool's hook, and that tool the runtime, while the agent holds a lock.
@@ -82,7 +80,6 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
     }
     // Only catches kernels that nobody waited for. The others have been reported already.
     extern "C" fn at_exit() {
-        IS_EXITING.store(true, Relaxed);
         with(|agent| agent.before_reporting_completion(None));
         with(|agent| agent.sampling.end(agent));
     }
@@ -98,10 +95,6 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
     agent.link.advertise();
     let _ = prepared.send(());
     Ok(())
-}
-
-pub fn is_exiting() -> bool {
-    IS_EXITING.load(Relaxed)
 }
 
 /// Runs `action`, if there is an agent. After `None`, a hook must do what the runtime would have done.

@@ -10,11 +10,25 @@
 //! last published packet. Nothing here waits for the device, and no index is subtracted from another.
 //!
 //! While the shadow is off, producers use the real index under the queue's lock, so it can be switched on and off
-//! in the midst of their work. `tests/model.rs` checks this file with loom.
+//! in the midst of their work.
+//!
+//! A program may also write the real doorbell itself, and behind a shadow it would ring past the real write index. So
+//! the shadow can wait for the queue's first doorbell to come here. The slots that were reserved by then are *exposed*:
+//! the real write index covers them already. The device has nearly always yet to hear of them, and they are published
+//! like any others. Those that it took first are reported as unseen.
+//!
+//! `tests/model.rs` checks this file with loom.
 
 use crate::sync::{AtomicU64, Mutex, lock};
 use gpu_trace_common::link::{Indices, SHADOW_OFF as OFF};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::{
+    ops::Range,
+    sync::atomic::Ordering::{AcqRel, Acquire, Relaxed},
+};
+
+/// How many nudges a slot may hold up a doorbell before it is left to the device. A producer that is merely slow takes
+/// far less, and would only lose its packet's record.
+pub const PATIENCE: u32 = 20;
 
 /// The real queue.
 pub trait Device {
@@ -24,12 +38,18 @@ pub trait Device {
     fn set_write_index(&self, index: u64);
     fn ring(&self, value: u64);
     fn is_written(&self, index: u64) -> bool;
+    /// Whether the slot has ever held a packet. One that the device has consumed looks unwritten, and keeps its body.
+    fn has_body(&self, index: u64) -> bool;
     /// Whether a written packet may be published now. If not, it and all behind it wait for [`Doorbell::resume`].
     fn admits(&mut self, _index: u64) -> bool {
         true
     }
     /// Called once for every packet, just before it is published.
     fn prepare(&mut self, index: u64);
+    /// Called when the shadow comes into force. The device may take the slots below `end` while they are prepared.
+    fn exposed(&mut self, _end: u64) {}
+    /// These packets go to the device unprepared. A later call with the same start takes this one's place.
+    fn unseen(&mut self, packets: Range<u64>);
     /// Called when a producer turns out to go around the runtime. The queue has been handed back.
     fn bypassed(&mut self);
     /// Called when the program rings for a slot that it has not reserved. The device is not told.
@@ -49,18 +69,36 @@ pub struct Doorbell<D> {
 
 const _: () = assert!(std::mem::offset_of!(Doorbell<()>, requested) == std::mem::offset_of!(Indices, requested));
 
+/// What becomes of a queue's packets while its shadow is off.
+#[derive(Clone, Copy, PartialEq)]
+enum Passing {
+    /// They are no part of a recording.
+    Uncounted,
+    /// They count as unseen, unless the first doorbell comes here in time.
+    UntilDoorbell,
+    /// They count as unseen.
+    ForGood,
+}
+
 struct State<D> {
     device: D,
+    passing: Passing,
+    /// Whether a doorbell has ever come here.
+    has_rung: bool,
     /// Slots below this belong to the device.
     published: u64,
-    /// Slots below this were reserved before the shadow came into force. Nothing waits for them.
+    /// Slots below this were reserved before the agent looked at the queue. Nothing waits for them.
     first: u64,
+    /// The real write index when the shadow came into force.
+    exposed: u64,
     /// One more than the highest real doorbell.
     rung: u64,
     /// The shadow index at the last [`Doorbell::nudge`].
     reserved_earlier: u64,
-    /// And at the one before. Slots below this go without a doorbell.
+    /// The shadow index at the nudge before the last. Slots below this go without a doorbell.
     overdue: u64,
+    /// The slot that last held up a doorbell, and at how many nudges it has.
+    obstacle: (u64, u32),
 }
 
 impl<D> Default for Doorbell<D> {
@@ -70,35 +108,75 @@ impl<D> Default for Doorbell<D> {
 }
 
 impl<D: Device> Doorbell<D> {
-    /// The shadow stays off until [`Self::take_over`].
+    /// The shadow stays off until the queue is taken over.
     pub fn attach(&self, device: D) {
         let mut state = lock(&self.state);
-        *state = Some(State { device, published: 0, first: 0, rung: 0, reserved_earlier: 0, overdue: 0 });
+        *state = Some(State {
+            device,
+            passing: Passing::Uncounted,
+            has_rung: false,
+            published: 0,
+            first: 0,
+            exposed: 0,
+            rung: 0,
+            reserved_earlier: 0,
+            overdue: 0,
+            obstacle: (0, 0),
+        });
         // It may have served another queue.
         self.shadow.swap(OFF, AcqRel);
     }
 
-    /// Puts the shadow in force. Every producer must by now reserve its slots through here.
+    /// Puts the shadow in force, so that no later slot is exposed. Every producer must by now reserve its slots
+    /// through here.
     pub fn take_over(&self) {
-        let mut state = lock(&self.state);
-        let Some(state) = state.as_mut().filter(|_| self.shadow.load(Acquire) & OFF != 0) else { return };
-        let first = state.device.write_index();
-        (state.published, state.first, state.rung, state.reserved_earlier, state.overdue) = (first, first, 0, 0, 0);
-        self.requested.store(0, Relaxed);
-        // A swap, as loom does not order a plain store among the producers' additions.
-        self.shadow.swap(first, AcqRel);
+        self.while_off(|state| {
+            state.begin(Passing::Uncounted);
+            self.switch_on(state, state.first);
+        });
+    }
+
+    /// Like [`Self::take_over`], once the program has shown that it rings through here.
+    pub fn take_over_at_doorbell(&self) {
+        self.while_off(|state| {
+            state.begin(Passing::UntilDoorbell);
+            if state.has_rung {
+                self.switch_on(state, state.first);
+            }
+        });
+    }
+
+    /// Only counts the queue's packets from here on.
+    pub fn pass_through(&self) {
+        self.while_off(|state| state.begin(Passing::ForGood));
+    }
+
+    /// Tells the device of the packets that have passed through so far.
+    pub fn count_unseen(&self) {
+        // Every wait of the program's comes here, and nearly always need not take the lock.
+        if self.shadow.load(Acquire) & OFF != 0 {
+            self.while_off(State::count_unseen);
+        }
+    }
+
+    fn while_off(&self, action: impl FnOnce(&mut State<D>)) {
+        if let Some(state) = lock(&self.state).as_mut()
+            && self.shadow.load(Acquire) & OFF != 0
+        {
+            action(state);
+        }
     }
 
     /// Hands the queue back, and lets go of it.
     pub fn detach(&self) -> Option<D> {
         let mut state = lock(&self.state);
-        self.switch_off(state.as_mut()?);
+        self.let_go(state.as_mut()?);
         state.take().map(|state| state.device)
     }
 
     /// Lets producers use the real write index and doorbell again. Returns false if they already do.
     pub fn hand_back(&self) -> bool {
-        lock(&self.state).as_mut().is_some_and(|state| self.switch_off(state))
+        lock(&self.state).as_mut().is_some_and(|state| self.let_go(state))
     }
 
     pub fn with_device<R>(&self, action: impl FnOnce(&mut D) -> R) -> Option<R> {
@@ -141,6 +219,9 @@ impl<D: Device> Doorbell<D> {
     #[inline(always)]
     pub fn ring(&self, value: u64) -> bool {
         let mut state = lock(&self.state);
+        if let Some(state) = state.as_mut().filter(|state| !state.has_rung) {
+            self.first_doorbell(state);
+        }
         let Some((state, reserved)) = self.in_force(&mut state) else { return false };
         if value.wrapping_add(1) > reserved {
             state.device.over_advanced(value, reserved);
@@ -154,6 +235,16 @@ impl<D: Device> Doorbell<D> {
             state.device.ring(rung.saturating_sub(1));
         }
         true
+    }
+
+    #[cold]
+    fn first_doorbell(&self, state: &mut State<D>) {
+        state.has_rung = true;
+        if state.passing == Passing::UntilDoorbell {
+            // The packets that were counted meanwhile may yet be seen.
+            state.device.unseen(state.first..state.first);
+            self.switch_on(state, state.device.write_index());
+        }
     }
 
     /// Publishes what the device would not admit when it was rung for.
@@ -175,6 +266,7 @@ impl<D: Device> Doorbell<D> {
         if let Some((state, reserved)) = self.in_force(&mut lock(&self.state)) {
             // A slot reserved only just now may have its header already, and not yet its body.
             state.overdue = std::mem::replace(&mut state.reserved_earlier, reserved);
+            state.pass_obstacle(self.requested.load(Relaxed).min(state.overdue));
         }
         self.resume();
     }
@@ -184,12 +276,30 @@ impl<D: Device> Doorbell<D> {
     fn in_force<'a>(&self, state: &'a mut Option<State<D>>) -> Option<(&'a mut State<D>, u64)> {
         let reserved = self.shadow.load(Acquire);
         let state = state.as_mut().filter(|_| reserved & OFF == 0)?;
-        if state.device.write_index() != state.published || state.device.read_index() > state.published {
+        let write_index = state.published.max(state.exposed);
+        if state.device.write_index() != write_index || state.device.read_index() > write_index {
             self.switch_off(state);
+            state.passing = Passing::ForGood;
             state.device.bypassed();
             return None;
         }
         Some((state, reserved))
+    }
+
+    fn switch_on(&self, state: &mut State<D>, write_index: u64) {
+        state.passing = Passing::Uncounted;
+        state.exposed = write_index;
+        state.device.exposed(if write_index > state.first { write_index } else { 0 });
+        self.requested.store(0, Relaxed);
+        // A swap, as loom does not order a plain store among the producers' additions.
+        self.shadow.swap(write_index, AcqRel);
+    }
+
+    /// Ends the queue's part in a recording. Returns whether the shadow was in force.
+    fn let_go(&self, state: &mut State<D>) -> bool {
+        state.count_unseen();
+        state.passing = Passing::Uncounted;
+        self.switch_off(state)
     }
 
     #[cold]
@@ -208,18 +318,82 @@ impl<D: Device> Doorbell<D> {
 }
 
 impl<D: Device> State<D> {
+    /// Starts to account for the queue's packets, from its next slot.
+    fn begin(&mut self, passing: Passing) {
+        self.passing = passing;
+        self.first = self.device.write_index();
+        self.published = self.first;
+        self.rung = 0;
+        self.reserved_earlier = 0;
+        self.overdue = 0;
+        self.obstacle = (0, 0);
+    }
+
+    fn count_unseen(&mut self) {
+        if self.passing != Passing::Uncounted {
+            self.device.unseen(self.published..self.device.write_index());
+        }
+    }
+
+    /// If the device has begun on the exposed slots, it has heard of them in some other way. All that come before the
+    /// program's own doorbell may be running. Returns whether it has skipped any.
+    #[cold]
+    fn skip_taken(&mut self, requested: u64) -> bool {
+        let read_index = self.device.read_index();
+        let has_begun = read_index > self.published;
+        if has_begun {
+            self.skip_to(read_index.max(requested.saturating_sub(1)).min(self.exposed));
+        }
+        has_begun
+    }
+
+    /// A read index may stay some packets behind for good. A packet that the device was told of directly, and has
+    /// consumed, then looks unwritten for ever. So such a slot below `end` is in the end left to the device, which
+    /// knows whether it is to wait for it.
+    fn pass_obstacle(&mut self, end: u64) {
+        let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
+        let may_be_consumed = |index: &u64| !self.device.is_written(*index) && self.device.has_body(*index);
+        let Some(last) = (self.published..end).take_while(may_be_consumed).last() else { return };
+        let (slot, nudges) = self.obstacle;
+        self.obstacle = (self.published, if slot == self.published { nudges + 1 } else { 1 });
+        if self.obstacle.1 >= PATIENCE {
+            self.skip_to(last + 1);
+            self.update_write_index();
+        }
+    }
+
+    fn skip_to(&mut self, end: u64) {
+        self.device.unseen(self.published..end);
+        self.published = end;
+    }
+
+    #[inline(always)]
+    fn update_write_index(&mut self) {
+        if self.published > self.exposed {
+            self.device.set_write_index(self.published);
+        }
+    }
+
     #[inline(always)]
     fn publish(&mut self, end: u64, requested: u64) {
         // Until the device has consumed it, a slot still shows the valid header of the previous lap.
         let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
         let start = self.published;
-        while self.published < end && self.device.is_written(self.published) && self.device.admits(self.published) {
+        while self.published < end {
+            // The header comes first, so that the read index shows whether a slot that looks unwritten was consumed.
+            let is_written = self.device.is_written(self.published);
+            if self.published < self.exposed && self.skip_taken(requested) {
+                continue;
+            }
+            if !is_written || !self.device.admits(self.published) {
+                break;
+            }
             self.device.prepare(self.published);
             self.published += 1;
         }
         if self.published > start {
             // First, as the runtime's scratch handler searches the ring up to this index.
-            self.device.set_write_index(self.published);
+            self.update_write_index();
         }
         self.ring_up_to(requested.min(self.published));
     }

@@ -26,6 +26,7 @@ use std::{
         },
     },
 };
+use zerocopy::FromZeros;
 
 const NEVER_USED: usize = 0;
 const VACATED: usize = 1;
@@ -174,7 +175,9 @@ impl Queues {
     /// Goes dormant, and keeps nothing of the runtime's.
     pub fn release_all(&self, agent: &Agent) {
         let mut live = lock(&self.live);
-        live.drain(..).filter_map(|live| live.detach(agent)).for_each(InFlight::close);
+        for in_flight in live.drain(..).filter_map(|live| live.detach(agent)) {
+            in_flight.close(true);
+        }
         self.mode.store(Mode::Dormant as u8, SeqCst);
     }
 
@@ -184,9 +187,11 @@ impl Queues {
         for Live { traced, timing, .. } in lock(&self.live).iter() {
             let mut reap = |tracer: &mut Tracer| {
                 active |= !tracer.in_flight.is_empty();
+                tracer.abandon_missed_loan();
                 tracer.in_flight.reap(REAP_BATCH)
             };
             while traced.doorbell.with_device(&mut reap) == Some(REAP_BATCH) {}
+            traced.doorbell.count_unseen();
             timing.iter().for_each(|(_, results)| results.send_clock());
         }
         active
@@ -260,6 +265,8 @@ impl Traced {
             last_over_advance: 0,
             is_recording: false,
             doubt: None,
+            exposed: 0,
+            last_unseen: FromZeros::new_zeroed(),
         });
         self.is_intercepted.store(interception.is_some(), Relaxed);
         interception.inspect(|interception| intercept::join(interception, self));
@@ -293,6 +300,9 @@ impl Live {
         if let Some(doubt) = doubt {
             agent.measuring.lose_control();
             link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+            if doubt == Doubt::Bypassed {
+                doorbell.pass_through();
+            }
             return;
         }
         if let Some((queue, gpu)) = doorbell.with_device(|tracer| (tracer.queue, tracer.gpu)) {
@@ -306,7 +316,12 @@ impl Live {
             let (address, indices) = (self.queue.address() as u64, std::ptr::from_ref(doorbell) as u64);
             link.list_queue(self.place.number, TracedQueue { address, indices });
             doorbell.with_device(|tracer| tracer.gate = agent.measuring.gate(tracer.gpu));
-            doorbell.take_over();
+            if self.traced.with_gate(|_, _| ()).is_some() {
+                // A gate must not hold an exposed kernel: the device could run it as well as the agent.
+                doorbell.take_over();
+            } else {
+                doorbell.take_over_at_doorbell();
+            }
         } else if agent.measuring.is_on() {
             link.remark(&format!(
                 "has a queue, {}, that another tool intercepts, so its kernels go unmeasured",

@@ -4,7 +4,6 @@
 //! its queue's pool. The program's signals are only watched, and settled before anything else can use them.
 
 use crate::{
-    agent,
     hsa::{Gpu, Signal},
     link::Link,
     sync::lock,
@@ -207,6 +206,19 @@ impl InFlight {
         self.dispatches.is_empty()
     }
 
+    pub fn oldest(&self) -> Option<u64> {
+        self.dispatches.front().map(|oldest| oldest.index)
+    }
+
+    /// For a dispatch that has ended, whatever its signal says.
+    pub fn abandon_oldest(&mut self) {
+        if let Some(oldest) = self.dispatches.pop_front()
+            && !self.report(oldest, Some(Outcome::Abandoned))
+        {
+            self.results.untimed(oldest.index, Outcome::Abandoned);
+        }
+    }
+
     /// Returns false if the dispatch is still being followed.
     fn report(&mut self, Pending { index, signal, borrowed }: Pending, give_up: Option<Outcome>) -> bool {
         if !borrowed {
@@ -230,13 +242,13 @@ impl InFlight {
         self.dispatches = dispatches;
     }
 
-    /// Reports what has ended, and frees the pool. The signals of dispatches that may yet end are left alone.
-    pub fn close(mut self) {
+    /// Reports what has ended, and frees the pool, also at exit: some runtimes warn of each signal that is left. If the
+    /// queue `may_run_on`, the signals that it may yet complete are left alone.
+    pub fn close(mut self, may_run_on: bool) {
         self.stop_watching();
         self.results.send_clock();
-        // They would delay the exit by milliseconds for each queue.
-        if !agent::is_exiting() {
-            self.spare.into_iter().for_each(Signal::destroy);
+        for signal in if may_run_on { self.spare } else { self.pool } {
+            signal.destroy();
         }
     }
 }

@@ -16,8 +16,9 @@ use crate::{
 use gpu_trace_common::{
     aql::{BARRIER_AND, Dispatch, Packet},
     counters::Measured,
-    record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket},
+    record::{Doubt, HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket, Unseen},
 };
+use std::ops::Range;
 use zerocopy::{FromZeros, IntoBytes};
 
 pub struct Tracer {
@@ -37,6 +38,10 @@ pub struct Tracer {
     pub is_recording: bool,
     /// Why the queue is never to be taken over again.
     pub doubt: Option<Doubt>,
+    /// The device may have taken a packet below this index before it was lent a signal.
+    pub exposed: u64,
+    /// The last such record that the collector was sent.
+    pub last_unseen: Unseen,
 }
 
 impl Tracer {
@@ -45,6 +50,15 @@ impl Tracer {
         (self.is_recording, self.doubt) = (false, Some(doubt));
         self.in_flight.stop_watching();
         self.agent.link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+    }
+
+    /// Stops waiting for an exposed dispatch that has ended without its signal, as it would hold up all later ones.
+    pub fn abandon_missed_loan(&mut self) {
+        let Some(oldest) = self.in_flight.oldest().filter(|&index| index < self.exposed) else { return };
+        let last_begun = self.read_index().saturating_sub(1);
+        if last_begun > oldest && self.queue.packet(last_begun).is_ordered() {
+            self.in_flight.abandon_oldest();
+        }
     }
 
     /// Records the packet that the program reserved as `slot`, and that the device will find at `index`. Returns the
@@ -151,6 +165,10 @@ impl Device for Tracer {
         self.queue.is_written(index)
     }
 
+    fn has_body(&self, index: u64) -> bool {
+        self.queue.packet(index).as_bytes()[1..].iter().any(|&byte| byte != 0)
+    }
+
     #[inline(always)]
     fn admits(&mut self, index: u64) -> bool {
         self.gate.as_mut().is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
@@ -165,6 +183,26 @@ impl Device for Tracer {
         }
         if self.gate.is_some() {
             self.pass_gate(index, signal);
+        }
+    }
+
+    fn exposed(&mut self, end: u64) {
+        self.exposed = end;
+    }
+
+    fn unseen(&mut self, Range { start, end }: Range<u64>) {
+        let last = self.last_unseen;
+        let has_run = u64::from(start < end && self.read_index() > start);
+        let is_news = if start == last.start { (end, has_run) != (last.end, last.has_run) } else { start < end };
+        if !is_news {
+            return;
+        }
+        if self.gate.is_some() {
+            self.agent.measuring.lose_control();
+        }
+        let unseen = Unseen { queue: self.queue.id(), start, end, has_run };
+        if self.agent.link.send(&unseen, &[]) {
+            self.last_unseen = unseen;
         }
     }
 

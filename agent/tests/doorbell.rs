@@ -5,9 +5,9 @@ pub mod doorbell;
 #[path = "../src/sync.rs"]
 mod sync;
 
-use doorbell::{Device, Doorbell};
+use doorbell::{Device, Doorbell, PATIENCE};
 use gpu_trace_common::link::SHADOW_OFF;
-use std::{cell::RefCell, collections::BTreeSet, rc::Rc};
+use std::{cell::RefCell, collections::BTreeSet, ops::Range, rc::Rc};
 
 const SLOTS: u64 = 4;
 /// Stands for whatever the real index gives.
@@ -19,7 +19,10 @@ struct Hardware {
     write_index: u64,
     /// Slots with a valid header, from whichever lap.
     valid: BTreeSet<u64>,
+    /// Slots that have ever held a packet.
+    used: BTreeSet<u64>,
     prepared: Vec<u64>,
+    unseen: BTreeSet<u64>,
     rung: Vec<u64>,
     bypassed: bool,
     over_advances: Vec<(u64, u64)>,
@@ -55,6 +58,16 @@ impl Device for Shared {
 
     fn prepare(&mut self, index: u64) {
         self.borrow_mut().prepared.push(index);
+    }
+
+    fn has_body(&self, index: u64) -> bool {
+        self.borrow().used.contains(&(index % SLOTS))
+    }
+
+    fn unseen(&mut self, packets: Range<u64>) {
+        let unseen = &mut self.borrow_mut().unseen;
+        unseen.split_off(&packets.start);
+        unseen.extend(packets);
     }
 
     fn bypassed(&mut self) {
@@ -186,4 +199,100 @@ fn a_producer_that_goes_around_the_runtime_gets_the_queue_back() {
         assert!(hardware.borrow().bypassed);
         assert_eq!(doorbell.reserve(1, || REAL), REAL);
     }
+}
+
+/// A queue that awaits its first doorbell, with `reserved` slots taken from the real index.
+fn passing_queue(reserved: u64, written: &[u64]) -> (Doorbell<Shared>, Shared) {
+    let doorbell = Doorbell::default();
+    let hardware = Shared::default();
+    doorbell.attach(hardware.clone());
+    doorbell.take_over_at_doorbell();
+    assert_eq!(doorbell.reserve(reserved, || REAL), REAL);
+    hardware.borrow_mut().write_index = reserved;
+    hardware.borrow_mut().valid.extend(written);
+    (doorbell, hardware)
+}
+
+fn unseen(hardware: &Shared) -> Vec<u64> {
+    hardware.borrow().unseen.iter().copied().collect()
+}
+
+#[test]
+fn a_queue_that_is_never_rung_through_here_is_only_counted() {
+    let (doorbell, hardware) = passing_queue(3, &[0, 1, 2]);
+    for _ in 0..2 * PATIENCE {
+        doorbell.nudge();
+    }
+    doorbell.hand_back();
+    hardware.borrow_mut().write_index = 4;
+    doorbell.count_unseen();
+    assert_eq!(seen(&hardware), (vec![], 4, vec![]));
+    assert_eq!(unseen(&hardware), [0, 1, 2]);
+}
+
+#[test]
+fn the_first_doorbell_takes_the_queue_over_with_the_slots_before_it() {
+    let (doorbell, hardware) = passing_queue(3, &[0, 2]);
+    doorbell.count_unseen();
+    assert!(doorbell.ring(2));
+    assert_eq!(seen(&hardware), (vec![0], 3, vec![0]));
+    assert_eq!(doorbell.reserve(1, || REAL), 3);
+    hardware.borrow_mut().valid.extend([1, 3]);
+    doorbell.ring(3);
+    assert_eq!(seen(&hardware), (vec![0, 1, 2, 3], 4, vec![0, 3]));
+    assert_eq!(unseen(&hardware), []);
+}
+
+#[test]
+fn packets_that_the_device_may_be_running_are_left_alone() {
+    let (doorbell, hardware) = passing_queue(4, &[1, 2, 3]);
+    hardware.borrow_mut().read_index = 1;
+    doorbell.ring(3);
+    assert_eq!(seen(&hardware), (vec![3], 4, vec![3]));
+    assert_eq!(unseen(&hardware), [0, 1, 2]);
+}
+
+#[test]
+fn a_queue_that_was_rung_through_here_before_is_taken_over_at_once() {
+    let (doorbell, _) = passing_queue(1, &[0]);
+    doorbell.ring(0);
+    doorbell.hand_back();
+    doorbell.take_over_at_doorbell();
+    assert_eq!(doorbell.reserve(1, || REAL), 1);
+}
+
+#[test]
+fn all_that_follows_a_bypass_is_counted() {
+    let (doorbell, hardware) = queue(2, &[0]);
+    doorbell.ring(0);
+    hardware.borrow_mut().read_index = 2;
+    doorbell.nudge();
+    hardware.borrow_mut().write_index = 4;
+    assert!(!doorbell.ring(3));
+    doorbell.count_unseen();
+    assert_eq!(unseen(&hardware), [1, 2, 3]);
+}
+
+#[test]
+fn consumed_slots_that_the_read_index_does_not_show_are_passed_in_the_end() {
+    let (doorbell, hardware) = queue(3, &[2]);
+    hardware.borrow_mut().used.extend([0, 1, 2]);
+    doorbell.ring(2);
+    for _ in 0..PATIENCE {
+        doorbell.nudge();
+    }
+    assert_eq!(seen(&hardware), (vec![], 0, vec![]));
+    doorbell.nudge();
+    assert_eq!(seen(&hardware), (vec![2], 3, vec![2]));
+    assert_eq!(unseen(&hardware), [0, 1]);
+}
+
+#[test]
+fn a_slot_that_was_never_written_is_never_passed() {
+    let (doorbell, hardware) = queue(2, &[1]);
+    doorbell.ring(1);
+    for _ in 0..2 * PATIENCE {
+        doorbell.nudge();
+    }
+    assert_eq!(seen(&hardware), (vec![], 0, vec![]));
 }

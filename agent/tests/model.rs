@@ -17,7 +17,7 @@ mod sync {
 
 use doorbell::{Device, Doorbell};
 use loom::{sync::Condvar, thread};
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 use sync::{Mutex, lock};
 
 const SLOTS: u64 = 2;
@@ -30,7 +30,11 @@ struct Hardware {
     told: u64,
     /// The index of each valid packet.
     ring: [Option<u64>; SLOTS as usize],
+    /// The device was told of slots below this by a reload of its write index, or directly.
+    overheard: u64,
+    exposed: u64,
     prepared: Vec<u64>,
+    unseen: Vec<u64>,
     is_bypassed: bool,
 }
 
@@ -48,7 +52,7 @@ impl Real {
     fn change<T>(&self, change: impl FnOnce(&mut Hardware) -> T) -> T {
         let hardware = &mut *lock(&self.0.hardware);
         let result = change(hardware);
-        while hardware.read_index < hardware.told
+        while hardware.read_index < hardware.told.max(hardware.overheard)
             && let Some(packet) = hardware.ring[(hardware.read_index % SLOTS) as usize].take()
         {
             assert_eq!(packet, hardware.read_index, "the device ran another slot's packet");
@@ -109,9 +113,27 @@ impl Device for Real {
 
     fn prepare(&mut self, index: u64) {
         let mut hardware = lock(&self.0.hardware);
-        assert_eq!(hardware.ring[(index % SLOTS) as usize], Some(index), "prepared another lap's packet");
-        assert!(index >= hardware.told.max(hardware.write_index), "prepared {index}, which the device may have");
+        let is_exposed = index < hardware.exposed;
+        let packet = hardware.ring[(index % SLOTS) as usize];
+        let is_just_taken = is_exposed && packet.is_none() && index < hardware.overheard;
+        assert!(packet == Some(index) || is_just_taken, "prepared another lap's packet");
+        assert!(index >= hardware.told, "prepared {index} after its doorbell");
+        assert!(is_exposed || index >= hardware.write_index, "prepared {index}, which the device may have");
         hardware.prepared.push(index);
+    }
+
+    fn has_body(&self, _index: u64) -> bool {
+        true
+    }
+
+    fn exposed(&mut self, end: u64) {
+        lock(&self.0.hardware).exposed = end;
+    }
+
+    fn unseen(&mut self, packets: Range<u64>) {
+        let unseen = &mut lock(&self.0.hardware).unseen;
+        unseen.retain(|&index| index < packets.start);
+        unseen.extend(packets);
     }
 
     fn bypassed(&mut self) {
@@ -135,7 +157,7 @@ impl Queue {
         self.submit(first..first + packets);
     }
 
-    fn submit(&self, slots: std::ops::Range<u64>) {
+    fn submit(&self, slots: Range<u64>) {
         slots.clone().for_each(|index| self.real.write(index));
         if !self.doorbell.ring(slots.end - 1) {
             self.real.ring(slots.end - 1);
@@ -166,6 +188,7 @@ fn model(setup: Step, threads: &'static [Step], check: fn(&Hardware)) {
 }
 
 const ON: Step = |queue| queue.doorbell.take_over();
+const AT_DOORBELL: Step = |queue| queue.doorbell.take_over_at_doorbell();
 const OFF: Step = |queue| _ = queue.doorbell.hand_back();
 const ONE: Step = |queue| queue.launch(1);
 const TWO: Step = |queue| queue.launch(2);
@@ -179,6 +202,15 @@ fn ran<const PACKETS: u64>(hardware: &Hardware) {
 fn traced<const PACKETS: u64>(hardware: &Hardware) {
     ran::<PACKETS>(hardware);
     assert_eq!(hardware.prepared.len() as u64, PACKETS);
+    assert_eq!(hardware.unseen, []);
+}
+
+/// All ran, and each was either seen or counted.
+fn accounted<const PACKETS: u64>(hardware: &Hardware) {
+    assert_eq!((hardware.read_index, hardware.write_index, hardware.is_bypassed), (PACKETS, PACKETS, false));
+    let mut known = [&hardware.prepared[..], &hardware.unseen].concat();
+    known.sort_unstable();
+    assert_eq!(known, Vec::from_iter(0..PACKETS));
 }
 
 #[test]
@@ -199,6 +231,34 @@ fn a_nudge_changes_nothing_for_correct_producers() {
 #[test]
 fn switching_on_amid_producers() {
     model(|_| {}, &[ON, ONE, TWO], ran::<3>);
+}
+
+#[test]
+fn the_first_doorbell_switches_on_amid_producers_and_misses_nothing() {
+    model(AT_DOORBELL, &[ONE, TWO], traced::<3>);
+    model(AT_DOORBELL, &[|queue| queue.doorbell.count_unseen(), TWO], traced::<2>);
+}
+
+#[test]
+fn switching_off_around_the_first_doorbell() {
+    model(AT_DOORBELL, &[OFF, ONE, ONE], ran::<2>);
+}
+
+#[test]
+fn a_reload_of_the_write_index_may_come_before_the_first_doorbell() {
+    const RELOAD: Step = |queue| queue.real.change(|hardware| hardware.overheard = hardware.write_index);
+    model(AT_DOORBELL, &[RELOAD, ONE, ONE], accounted::<2>);
+}
+
+#[test]
+fn producers_that_ring_the_device_themselves_never_pass_the_write_index() {
+    const DIRECTLY: Step = |queue| {
+        let index = queue.doorbell.reserve(1, || queue.real.add(1));
+        queue.real.write(index);
+        queue.real.ring(index);
+        queue.doorbell.count_unseen();
+    };
+    model(AT_DOORBELL, &[|queue| queue.doorbell.nudge(), DIRECTLY, DIRECTLY], accounted::<2>);
 }
 
 #[test]

@@ -23,7 +23,7 @@ macro_rules! kinds {
 
 kinds! {
     ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
-    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket;
+    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket, Unseen;
     counters::Counted, counters::Measured, counters::Notice,
     sampling::Published, sampling::Samples, sampling::Flushed,
     timeline::HipCall, timeline::Marker, timeline::NotHooked, timeline::CopyBegun, timeline::CopyEnded,
@@ -251,6 +251,16 @@ layouts! {
         pub queue: u64,
         /// Its [`aql::Packet::unknown_format`].
         pub format: u64,
+    }
+
+    /// The packets from `start` up to `end` passed the agent by. It takes the place of all that was said of the queue's
+    /// packets from `start` on.
+    pub struct Unseen: 32 {
+        pub queue: u64,
+        pub start: u64,
+        pub end: u64,
+        /// Not 0 if the device has begun on them. Until then the agent may yet see them.
+        pub has_run: u64,
     }
 
     /// The agent does not trace this queue, or no longer does.

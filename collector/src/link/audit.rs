@@ -1,6 +1,6 @@
 //! Looks at an agent's records as they pass, for what the recording as a whole must know.
 
-use gpu_trace_common::record::{Finish, Kind, Outcome};
+use gpu_trace_common::record::{Finish, Kind, Outcome, Unseen};
 use zerocopy::FromBytes;
 
 /// `merge` remembers each of these until its process ends.
@@ -33,6 +33,9 @@ impl Audit {
         let is_unstamped = || Finish::read_from_bytes(bytes).is_ok_and(|it| it.outcome == Outcome::NotStamped as u64);
         match kind {
             Kind::HandedBack => self.untimed_queue = Some("its agent had to hand it back"),
+            Kind::Unseen if Unseen::read_from_bytes(bytes).is_ok_and(|unseen| unseen.has_run != 0) => {
+                self.untimed_queue = Some("it ran packets without a doorbell through the runtime");
+            }
             Kind::Finish if is_unstamped() => {
                 self.untimed_queue = Some("it first ran without profiling; start the program with `gpu-trace run`");
             }

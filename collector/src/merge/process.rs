@@ -138,6 +138,10 @@ impl Process {
                 let record::UnknownPacket { queue, format } = body(bytes)?;
                 self.queues.get_mut(&queue)?.unknown.add(Agent, format as u8);
             }
+            (Agent, Kind::Unseen) => {
+                let record::Unseen { queue, start, end, .. } = body(bytes)?;
+                self.queues.get_mut(&queue)?.passed_agent_by(start..end);
+            }
             (Agent, Kind::HandedBack) => {
                 let record::HandedBack { queue, doubt } = body(bytes)?;
                 self.handed_back(queue, Doubt::try_read_from_bytes(doubt.as_bytes()).ok()?, output);

@@ -1,6 +1,6 @@
 //! Joins the two sources' records of one queue by packet index, in bounded memory.
 
-use std::{collections::BTreeMap, mem, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
 use gpu_trace_common::{
     aql,
@@ -49,7 +49,9 @@ pub struct Queue {
     /// The packets that eBPF has reported. It may repeat some.
     seen: RangeSet<u64>,
     /// From where on eBPF should have reported every packet, up to the last read index that it saw.
-    expected: std::ops::Range<u64>,
+    expected: Range<u64>,
+    /// The packets that went to the device without passing the agent.
+    unseen: RangeSet<u64>,
     pub is_observed: bool,
     found_late: u64,
     last_by_agent: Option<u64>,
@@ -80,6 +82,7 @@ impl Queue {
             unconverted: Vec::new(),
             seen: RangeSet::new(),
             expected: 0..0,
+            unseen: RangeSet::new(),
             is_observed: false,
             found_late: 0,
             last_by_agent: None,
@@ -96,6 +99,16 @@ impl Queue {
 
     pub fn handed_back(&mut self) {
         self.why_untimed = "the agent had handed its queue back";
+    }
+
+    /// Takes the place of all that the agent has said from the start of `packets` on.
+    pub fn passed_agent_by(&mut self, packets: Range<u64>) {
+        if packets.start < u64::MAX {
+            self.unseen.remove(packets.start..u64::MAX);
+        }
+        if !packets.is_empty() && self.unseen.len() < MAX_GAPS {
+            self.unseen.insert(packets);
+        }
     }
 
     /// eBPF traces it.
@@ -233,8 +246,11 @@ impl Queue {
 
     fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut Output) {
         if coverage.agent && launch.kernel.is_none() {
-            let is_lost = self.why_untimed == NOT_TRACING && coverage.agent_lost_records;
-            launch.end = End::Untimed(if is_lost { "the agent's record of it was lost" } else { self.why_untimed });
+            launch.end = End::Untimed(match self.why_untimed {
+                NOT_TRACING if self.unseen.contains(&index) => "it reached the device without passing the agent",
+                NOT_TRACING if coverage.agent_lost_records => "the agent's record of it was lost",
+                why => why,
+            });
         }
         self.found_late += u64::from(launch.rung == Some(NOT_RUNG) && launch.kernel.is_none());
         launch.write(self.place(index, output), output);
@@ -254,10 +270,27 @@ impl Queue {
         Place { process, queue, gpu, index }
     }
 
+    /// Returns how many packets passed the agent by. Those that eBPF did not see either are lost.
+    fn count_unseen(&mut self, output: &mut Output) -> u64 {
+        let mut unseen = 0;
+        let mut lost = 0;
+        for packets in self.unseen.iter() {
+            unseen += packets.end - packets.start;
+            lost += self.seen.gaps(packets).map(|gap| gap.end - gap.start).sum::<u64>();
+            // They must not count again, as gaps in what eBPF saw.
+            self.seen.insert(packets.clone());
+        }
+        if lost > 0 {
+            output.push(Row::Lost { cause: "packets reached the device without passing the agent", count: lost });
+        }
+        unseen
+    }
+
     pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut Output) {
         // The agent stops a moment before eBPF does. What comes between is after the recording's end.
         if let Some(last) = self.last_by_agent.filter(|_| coverage.agent && !coverage.agent_lost_records) {
-            self.waiting.retain(|&index, _| index <= last || self.why_untimed != NOT_TRACING);
+            self.waiting
+                .retain(|&index, _| index <= last || self.why_untimed != NOT_TRACING || self.unseen.contains(&index));
         }
         for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
             launch.end = match launch.end {
@@ -268,8 +301,15 @@ impl Queue {
             };
             self.write(index, launch, coverage, output);
         }
+        let unseen = self.count_unseen(output);
         output.miss_packets(self.seen.gaps(&self.expected).map(|gap| gap.end - gap.start).sum());
         let mut remark = |text| output.push(Row::Remark(format!("Queue {} of process {pid} {text}.", self.hsa_id)));
+        if unseen > 0 {
+            let packets = counted(unseen, "packet");
+            remark(format!(
+                "had {packets} that the agent did not see, as when a program writes the doorbell without calling the runtime"
+            ));
+        }
         if self.found_late > 0 {
             let kernels = counted(self.found_late, "kernel");
             remark(format!("ran {kernels} before it was watched, with launch times and threads that are guesses"));

@@ -191,6 +191,15 @@ fn unseen_packets_count_as_lost_once() {
 }
 
 #[test]
+fn packets_that_pass_the_agent_by_are_lost_unless_it_or_ebpf_sees_them_after_all() {
+    let unseen = |start, end| record::Unseen { queue: QUEUE, start, end, has_run: 0 };
+    assert_eq!(Script::with_agent().agent(unseen(0, 3)).agent(unseen(0, 20)).lost(), 20);
+    assert_eq!(Script::with_agent().agent(unseen(0, 3)).agent(unseen(0, 0)).lost(), 0);
+    assert_eq!(Script::with_agent().agent(unseen(0, 3)).agent(unseen(10, 12)).lost(), 5);
+    assert_eq!(Script::with_agent().agent(unseen(0, 20)).ring(8, 9, 5..=9).lost(), 15);
+}
+
+#[test]
 fn an_ioctl_nests_in_its_wait_and_a_repeated_record_changes_nothing() {
     let mut script = Script::observed();
     script

@@ -90,21 +90,39 @@ static bool shared_signal() {
   return device.count() == 100 && hsa_signal_load_scacquire(done) == 0;
 }
 
-// Ten launches through the runtime, five that go around it for the index, the doorbell or both, and ten more.
-static bool bypass(const std::string &what) {
+// `before` launches through the runtime, five that go around it for the index, the doorbell or both, and `after` more.
+// Another queue has three launches through the runtime.
+static bool bypass(const std::string &what, unsigned before, unsigned after) {
   Device device;
-  Queue queue(device);
+  Queue queue(device), other(device);
   Packet packet = device.dispatch("count");
-  for (int i = 0; i < 10; i++) queue.run(packet);
+  for (int i = 0; i < 3; i++) other.run(packet);
+  for (unsigned i = 0; i < before; i++) queue.run(packet);
   for (int i = 0; i < 5; i++) {
     uint64_t index =
         what == "doorbell" ? queue.reserve() : __atomic_fetch_add(&queue.real().write_dispatch_id, 1, __ATOMIC_ACQ_REL);
     queue.write(index, packet);
     what == "index" ? queue.ring(index) : queue.ring_directly(index);
-    device.await_count(index + 1);
+    device.await_count(3 + index + 1);
   }
-  for (int i = 0; i < 10; i++) queue.run(packet);
-  return device.count() == 25;
+  for (unsigned i = 0; i < after; i++) queue.run(packet);
+  return device.count() == 3 + before + 5 + after;
+}
+
+// Closes the runtime in an exit handler, as HIP does, after it has destroyed a queue on which a kernel still runs.
+static bool shut_down_at_exit() {
+  static hsa_queue_t *busy;
+  atexit([] {
+    CHECK(hsa_queue_destroy(busy));
+    CHECK(hsa_shut_down());
+  });
+  Device device;
+  Queue queue(device);
+  busy = queue.hsa;
+  queue.run(device.dispatch("count"));
+  queue.submit(device.dispatch("gate"));
+  device.await_count(2);
+  return true;
 }
 
 // Reserves with compare-and-swap from eight threads, or by load and store as a queue's only producer may.
@@ -165,9 +183,10 @@ int main(int argc, char **argv) {
   if (mode == "cooperative") return verdict(cooperative());
   if (mode == "shared-signal") return verdict(shared_signal());
   if (mode == "other-reservations") return verdict(other_reservations());
-  if (mode == "bypass" && argc == 3) return verdict(bypass(argv[2]));
+  if (mode == "bypass" && argc > 2) return verdict(bypass(argv[2], int_arg(argc, argv, 3, 10), int_arg(argc, argv, 4, 10)));
+  if (mode == "shut-down-at-exit") return verdict(shut_down_at_exit());
   if (mode == "slow") slow(int_arg(argc, argv, 2, 10), int_arg(argc, argv, 3, 50));
   fputs("usage: doorbell_corners collective [QUEUES]|destroy-in-flight|cooperative|shared-signal|other-reservations|"
-        "bypass index|doorbell|both|slow [ROUNDS] [MS]\n", stderr);
+        "bypass index|doorbell|both [BEFORE] [AFTER]|shut-down-at-exit|slow [ROUNDS] [MS]\n", stderr);
   return 2;
 }

@@ -2,7 +2,7 @@
 //!
 //! The harness fails each of these if the simulator sees the queue protocol broken.
 
-use gpu_trace_e2e::{Bench, Release, Suite};
+use gpu_trace_e2e::{Bench, Command, Release, Suite};
 
 use crate::doorbell::RACE;
 use crate::record::{assert_threads, exact, record, recording, report};
@@ -18,6 +18,9 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_shared_signal_gives_no_wrong_times);
     suite.add(every_way_to_reserve_works);
     suite.add(a_producer_can_bypass_the_runtime).may_wedge();
+    suite.add(a_queue_that_is_rung_directly_is_passed_through_and_counted);
+    suite.add(a_queue_is_traced_from_its_first_doorbell_through_the_runtime).on([Release::Rocm7]);
+    suite.add(a_read_index_that_hides_a_direct_doorbell_hangs_nothing).on([Release::Rocm7]).simulator_only();
     suite.add(a_launch_does_not_allocate).on([Release::Rocm7]).may_wedge();
 }
 
@@ -103,16 +106,46 @@ fn every_way_to_reserve_works(bench: &Bench) {
     assert_eq!(exact(bench, &run).count("kernels"), 402);
 }
 
+/// Records `doorbell_corners bypass` with the agent alone. Returns how many kernels were timed, and how many lost.
+fn timed_and_lost(bench: &Bench, command: Command) -> (usize, usize) {
+    let run = command.run().success();
+    assert!(run.stderr.contains("without calling the runtime"), "{run}");
+    let recording = recording(bench);
+    recording.assert_consistent();
+    assert!(recording.findings().is_empty(), "{run}");
+    if let Some(truth) = &run.truth {
+        recording.assert_kernels_within(truth);
+    }
+    (recording.count("kernels"), recording.metadata("gpu_trace_lost").parse().unwrap())
+}
+
+/// Its device learns of packets only from doorbells, so that none can start before the program has rung.
+fn bypass<'a>(bench: &'a Bench, options: &str, arguments: &str) -> Command<'a> {
+    record(bench, options, &format!("doorbell_corners bypass {arguments}")).sim(["--strict-doorbell"])
+}
+
 fn a_producer_can_bypass_the_runtime(bench: &Bench) {
     for what in ["index", "both", "doorbell"] {
-        let command = record(bench, "", &format!("doorbell_corners bypass {what}"));
+        let command = bypass(bench, "--no-ebpf", what);
         // The first direct doorbell is for a slot that only the agent's index covers, which nothing can prevent.
         let command = if what == "doorbell" { command.expects_violation() } else { command };
-        let run = command.run().success();
-        assert!(run.stderr.contains("without calling the runtime"), "{run}");
-        let recording = recording(bench);
-        recording.assert_consistent();
-        assert!(recording.findings().is_empty() && recording.count("kernels") >= 10, "{run}");
-        run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+        assert_eq!(timed_and_lost(bench, command), (13, 15), "{what}");
     }
+}
+
+fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &Bench) {
+    for (options, what) in [("", "doorbell"), ("--no-ebpf", "both")] {
+        assert_eq!(timed_and_lost(bench, bypass(bench, options, &format!("{what} 0 0"))), (3, 5), "{what}");
+    }
+}
+
+fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &Bench) {
+    let command = bypass(bench, "", "doorbell 0 10").sim(["--read-index", "launch"]);
+    assert_eq!(timed_and_lost(bench, command), (13, 5));
+}
+
+fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(bench: &Bench) {
+    let command = bypass(bench, "--no-ebpf", "doorbell 10 10").sim(["--read-index", "by8"]).expects_violation();
+    let (timed, lost) = timed_and_lost(bench, command);
+    assert!(timed >= 13 && timed + lost == 28, "{timed} timed, {lost} lost");
 }
