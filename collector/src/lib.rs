@@ -15,6 +15,7 @@ pub mod link;
 pub mod merge;
 pub mod observe;
 pub mod outside;
+mod perf_event;
 #[cfg(test)]
 mod properties;
 pub mod record;

@@ -1,18 +1,16 @@
 //! Chooses a thread that holds none of the C library's locks, and sends it through the stub.
 
-use std::{fs::File, os::unix::fs::FileExt};
+use std::{cell::OnceCell, fs::File, os::unix::fs::FileExt, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use libc::user_regs_struct as Registers;
-use nix::sys::ptrace;
 use procfs::process::MMapPath;
 
 use super::{
     glibc::Glibc,
-    stop::Stopped,
     stub::{RED_ZONE, STACK_BYTES},
 };
-use crate::outside::{Memory, Runtime, Target};
+use crate::outside::{Memory, Runtime, Spinners, StopError, Stopped, Target};
 
 /// `AMDKFD_IOC_WAIT_EVENTS`, without its size.
 const WAIT_EVENTS: u64 = 0x4b0c;
@@ -42,6 +40,11 @@ impl Place {
         }
     }
 
+    /// Where the thread is now. Looking does not disturb it.
+    pub fn of_thread(target: &Target, tid: u32) -> Option<Self> {
+        Self::of_line(&target.read(&format!("task/{tid}/syscall")).ok()?)
+    }
+
     /// From `/proc/PID/task/TID/syscall`.
     fn of_line(line: &str) -> Option<Self> {
         let mut words = line.split_whitespace();
@@ -52,14 +55,25 @@ impl Place {
     }
 }
 
-/// The threads that seem to be in a safe place, the best first. Looking disturbs none of them.
+/// The threads that seem to be in a safe place, the best first.
 pub fn candidates(target: &Target) -> Result<Vec<(Place, u32)>> {
     let tids = target.process().tasks()?.flatten().map(|task| task.tid as u32);
-    let place = |tid| Some((Place::of_line(&target.read(&format!("task/{tid}/syscall")).ok()?)?, tid));
+    let place = |tid| Some((Place::of_thread(target, tid)?, tid));
     let mut found: Vec<_> = tids.filter_map(place).collect();
     // While the main thread is traced, even the signals that the process ignores wake its threads.
     found.sort_by_key(|&(place, tid)| (tid == target.pid(), place, tid));
     Ok(found)
+}
+
+/// Stops a candidate, unless it has left its place since, or runs between system calls that a stop could disturb.
+/// `spinners` is filled in for the first that runs.
+pub fn stop_at(target: &Target, place: Place, tid: u32, spinners: &OnceCell<Spinners>) -> Result<Stopped, StopError> {
+    let is_busy = place == Place::Runs && !spinners.get_or_init(|| Spinners::find(target)).include(target, tid);
+    if is_busy || Place::of_thread(target, tid) != Some(place) {
+        return Err(StopError::Busy);
+    }
+    // There is no limit, as the thread must not go on while its stack is written to.
+    Stopped::new(tid, Duration::MAX)
 }
 
 pub struct Errand<'a> {
@@ -80,7 +94,7 @@ impl Errand<'_> {
         let rsp = resumption.rsp - RED_ZONE - 8;
         self.writable.write_all_at(self.stub, self.stub_address).context("its code cannot be written to")?;
         self.writable.write_all_at(&resumption.rip.to_ne_bytes(), rsp).context("a stack cannot be written to")?;
-        Ok(ptrace::setregs(thread.tid, Registers { rip: self.stub_address, rsp, ..resumption })?)
+        Ok(thread.set_registers(Registers { rip: self.stub_address, rsp, ..resumption })?)
     }
 
     fn check(&self, &Registers { orig_rax, rsi, rip, rsp, fs_base, .. }: &Registers) -> Result<()> {

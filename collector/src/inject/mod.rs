@@ -5,10 +5,10 @@
 mod borrow;
 mod glibc;
 mod seccomp;
-mod stop;
 mod stub;
 
 use std::{
+    cell::OnceCell,
     fs::File,
     os::unix::fs::{FileExt, MetadataExt},
     thread::sleep,
@@ -23,13 +23,12 @@ use procfs::process::LimitValue;
 use self::{
     borrow::{Errand, Place},
     glibc::Glibc,
-    stop::{Forbidden, stopped},
     stub::{Parameters, REPLY_BYTES},
 };
 use crate::{
     link::{library::LIBRARY, memfds},
     observe,
-    outside::{Memory, Runtime, Target, path_of},
+    outside::{Memory, Runtime, StopError, Target, path_of},
 };
 
 /// How long a safe thread is looked for.
@@ -49,8 +48,9 @@ pub struct NoRuntime;
 /// Leaves the agent dormant in the process. In one that `is_starting`, every thread may be busy for a while.
 pub fn inject(target: &Target, is_starting: bool) -> Result<()> {
     let earlier: Vec<_> = memfds(target, stub::MEMFD_NAME)?.iter().map(inode).collect();
-    start_loader(target, if is_starting { LOADING } else { SEARCH })
-        .map_err(|error| if error.is::<Forbidden>() { why_forbidden(target) } else { error })?;
+    start_loader(target, if is_starting { LOADING } else { SEARCH }).map_err(|error| {
+        if error.downcast_ref() == Some(&StopError::Forbidden) { why_forbidden(target) } else { error }
+    })?;
 
     let is_new = |memfd: &File| !earlier.contains(&inode(memfd));
     let memfd = wait_for(target, SEARCH * 3, || Ok(memfds(target, stub::MEMFD_NAME)?.into_iter().find(is_new)))?;
@@ -105,7 +105,7 @@ fn start_loader(target: &Target, search: Duration) -> Result<()> {
         );
     }
 
-    let memory = target.memory().map_err(|_| Forbidden)?;
+    let memory = target.memory().map_err(|_| StopError::Forbidden)?;
     let runtime = runtime_in_use(target, &memory)?;
     let glibc = Glibc::of(target, &memory)?;
     let stub = stub::with(&Parameters {
@@ -126,15 +126,20 @@ fn start_loader(target: &Target, search: Duration) -> Result<()> {
     let mut is_checked = false;
     let sent = wait_for(target, search, || {
         match (!is_checked).then(|| seccomp::check(target)).transpose() {
-            Err(error) if error.is::<stop::Missed>() => return Ok(None),
+            Err(error) if error.downcast_ref().is_some_and(|&why: &StopError| why != StopError::Forbidden) => {
+                obstacle = error;
+                return Ok(None);
+            }
             checked => is_checked = checked.map(|_| true)?,
         }
         let memory = &target.memory()?;
         let errand =
             Errand { memory, glibc: &glibc, runtime: &runtime, writable: &writable, stub: &stub, stub_address };
         let worst = if start.elapsed() < SEARCH_AMONG_SLEEPERS { Place::Sleeps } else { Place::Runs };
-        for (_, tid) in borrow::candidates(target)?.into_iter().filter(|&(place, _)| place <= worst) {
-            match stopped(tid, |thread| errand.send(thread)) {
+        let spinners = OnceCell::new();
+        for (place, tid) in borrow::candidates(target)?.into_iter().filter(|&(place, _)| place <= worst) {
+            let thread = borrow::stop_at(target, place, tid, &spinners);
+            match thread.map_err(anyhow::Error::new).and_then(|thread| errand.send(&thread)) {
                 Ok(()) => return Ok(Some(())),
                 Err(error) => obstacle = error,
             }

@@ -1,13 +1,17 @@
 //! Whether a process's seccomp filters let the agent live. Nearly every container has one, so they are read and tried
 //! on each system call that loading and running the agent makes.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, HashSet},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use libc::sock_filter as Instruction;
 
-use super::stop::{Stopped, stopped};
-use crate::outside::Target;
+use super::borrow;
+use crate::outside::{StopError, Stopped, Target};
 
 macro_rules! calls {
     ($($name:ident)*) => { &[$((stringify!($name), libc::$name)),*] };
@@ -23,15 +27,25 @@ const TRIED: &[(&str, i64)] = calls! {
     SYS_fstat SYS_newfstatat SYS_statx SYS_lseek SYS_prctl SYS_getpid SYS_getrandom SYS_sched_getaffinity
     SYS_sched_yield SYS_clock_gettime SYS_restart_syscall SYS_process_vm_readv
 };
+/// Waits that have nothing to lose by one stop, beside those of a thread that can be borrowed.
+const PLAIN_WAITS: &[(&str, i64)] = calls! {
+    SYS_futex SYS_poll SYS_ppoll SYS_select SYS_pselect6 SYS_epoll_wait SYS_epoll_pwait SYS_epoll_pwait2 SYS_pause
+    SYS_rt_sigsuspend SYS_rt_sigtimedwait SYS_wait4 SYS_waitid SYS_accept SYS_accept4 SYS_read SYS_restart_syscall
+};
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 /// Filters belong to threads, and the agent's hooks run on all of them.
 pub fn check(target: &Target) -> Result<()> {
     let status = |tid: i32| target.read(&format!("task/{tid}/status")).ok();
-    let tids = target.process().tasks()?.flatten().map(|task| task.tid);
-    let filtered: BTreeMap<_, _> = tids.filter_map(|tid| Some((filter_count(&status(tid)?)?, tid as u32))).collect();
-    for (count, tid) in filtered {
-        match stopped(tid, |thread| Ok(read_filters(thread)))? {
+    let mut filtered: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+    for task in target.process().tasks()?.flatten() {
+        if let Some(count) = status(task.tid).and_then(|status| filter_count(&status)) {
+            filtered.entry(count).or_default().push(task.tid.cast_unsigned());
+        }
+    }
+    for (count, tids) in filtered {
+        let filters = read_filters(&stop_one_of(target, &tids)?);
+        match filters {
             Ok(filters) => judge(&filters)?,
             // No process with a filter may read one. In our own container, the same number means the same ones.
             Err(_)
@@ -42,6 +56,23 @@ pub fn check(target: &Target) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Only a stopped thread shows its filters. This takes the one that a stop disturbs least.
+fn stop_one_of(target: &Target, tids: &[u32]) -> Result<Stopped> {
+    let spinners = OnceCell::new();
+    for (place, tid) in borrow::candidates(target)?.into_iter().filter(|(_, tid)| tids.contains(tid)) {
+        match borrow::stop_at(target, place, tid, &spinners) {
+            Err(StopError::Busy) => {}
+            stopped => return Ok(stopped?),
+        }
+    }
+    let is_in_plain_wait = |tid: &&u32| {
+        let call = target.read(&format!("task/{tid}/syscall")).unwrap_or_default();
+        PLAIN_WAITS.iter().any(|(_, number)| call.starts_with(&format!("{number} ")))
+    };
+    let &tid = tids.iter().find(is_in_plain_wait).ok_or(StopError::Busy)?;
+    Ok(Stopped::new(tid, Duration::MAX)?)
 }
 
 /// `None` without seccomp, and 0 if the kernel does not say.

@@ -6,17 +6,18 @@ use anyhow::Result;
 
 use super::{
     evidence::{Frame, Layer, Thread, Wait},
-    pause::paused,
-    python, signals,
+    python,
+    runner::{Runners, Snapshot},
+    signals,
     sleep::{Sleep, Tids},
     stack::{Registers, Stack, Unwinder},
 };
 use crate::outside::{Memory, Target};
 
-/// How often a thread is given the chance to fall asleep, before it is paused.
+/// How often a thread is given the chance to fall asleep, before it counts as running.
 const SLEEP_LOOKS: usize = 3;
 /// A spinning thread is not always where its signal is at hand.
-const PAUSES: usize = 3;
+const RUNNER_LOOKS: usize = 3;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
 
@@ -35,12 +36,13 @@ impl Looker<'_> {
     /// Returns what could not be seen.
     pub fn look(&mut self, threads: &mut [Thread]) -> BTreeSet<String> {
         let mut not_seen = BTreeSet::new();
+        let mut runners = Runners::new(self.target, self.memory);
         for thread in &mut *threads {
             if let Some(sleep) = self.sleep_of(thread.tid) {
                 self.look_at_sleeper(thread, &sleep);
             } else if let Some(why) = self.no_pause {
                 not_seen.insert(format!("the stacks of running threads ({why})"));
-            } else if let Err(error) = self.look_at_runner(thread) {
+            } else if let Err(error) = self.look_at_runner(thread, &mut runners) {
                 not_seen.insert(format!("the stack of a running thread ({error})"));
             }
         }
@@ -85,12 +87,17 @@ impl Looker<'_> {
         Some(Wait::Signal { handle, asleep: true })
     }
 
-    fn look_at_runner(&mut self, thread: &mut Thread) -> Result<()> {
-        for _ in 0..PAUSES {
-            let (r, stack) = paused(thread.tid, |registers| (*registers, Stack::copy(self.memory, registers.rsp)))?;
-            let frames =
-                self.unwinder.frames(Registers { pc: r.rip, sp: r.rsp, bp: Some(r.rbp), bx: Some(r.rbx) }, &stack);
-            let held = vec![r.rbx, r.rbp, r.r12, r.r13, r.r14, r.r15, r.rax, r.rcx, r.rdx, r.rsi, r.rdi];
+    fn look_at_runner(&mut self, thread: &mut Thread, runners: &mut Runners) -> Result<()> {
+        for _ in 0..RUNNER_LOOKS {
+            let (r, stack) = match runners.snapshot(thread.tid)? {
+                Snapshot::Running(registers, stack) => (registers, stack),
+                Snapshot::Asleep(sleep) => {
+                    self.look_at_sleeper(thread, &sleep);
+                    break;
+                }
+            };
+            let frames = self.unwinder.frames(Registers { pc: r.ip, sp: r.sp, bp: Some(r.bp), bx: Some(r.bx) }, &stack);
+            let held = [&[r.bx, r.bp][..], &r.r12_to_r15, &[r.ax, r.cx, r.dx, r.si, r.di]].concat();
             let is_in_runtime = innermost(&frames).is_some_and(Layer::is_runtime);
             // Outside a wait, a register or a stack may hold any signal from long ago.
             let words = if is_in_runtime { [held, runtime_words(&frames, &stack)].concat() } else { vec![] };

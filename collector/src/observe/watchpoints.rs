@@ -3,16 +3,16 @@
 use std::{
     collections::{BTreeMap, HashSet},
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
 use anyhow::{Context, Result, ensure};
 use gpu_trace_common::hsa::{DOORBELL, Queue, Signal};
-use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use perf_event_open_sys::{bindings as perf, ioctls};
 use procfs::process::Process;
 
 use super::programs::Programs;
-use crate::{inspect, outside::Memory};
+use crate::{inspect, outside::Memory, perf_event};
 
 /// The debug registers of an x86 thread.
 const LIMIT: usize = 4;
@@ -99,7 +99,6 @@ fn watch_threads(pid: u32, address: u64, program: BorrowedFd) -> Result<Vec<Owne
 fn watch_thread(tid: i32, address: u64, program: BorrowedFd) -> io::Result<OwnedFd> {
     let mut attributes = perf::perf_event_attr {
         type_: perf::PERF_TYPE_BREAKPOINT,
-        size: size_of::<perf::perf_event_attr>() as u32,
         bp_type: perf::HW_BREAKPOINT_W,
         ..Default::default()
     };
@@ -110,12 +109,7 @@ fn watch_thread(tid: i32, address: u64, program: BorrowedFd) -> io::Result<Owned
     attributes.set_inherit(1);
     attributes.set_inherit_thread(1);
     attributes.set_remove_on_exec(1);
-    // SAFETY: the attributes state their own size.
-    let event = match unsafe { perf_event_open(&mut attributes, tid, -1, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) } {
-        ..0 => return Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new.
-        descriptor => unsafe { OwnedFd::from_raw_fd(descriptor) },
-    };
+    let event = perf_event::open(attributes, tid)?;
     // SAFETY: the argument is a number.
     match unsafe { ioctls::SET_BPF(event.as_raw_fd(), program.as_raw_fd() as u32) } {
         ..0 => Err(io::Error::last_os_error()),

@@ -7,6 +7,8 @@ pub mod deadline;
 mod memory;
 mod rights;
 mod runtime;
+mod spinners;
+mod stop;
 pub mod topology;
 
 use std::{
@@ -27,6 +29,8 @@ use procfs::process::{FDTarget, Process};
 
 pub use memory::{Memory, is_driver};
 pub use runtime::Runtime;
+pub use spinners::Spinners;
+pub use stop::{StopError, Stopped};
 
 use self::rights::Rights;
 use crate::row::ProcessInfo;

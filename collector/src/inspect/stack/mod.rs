@@ -11,7 +11,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use self::module::{Module, Shared};
 use self::unwind::Step;
-pub use self::unwind::{Registers, Stack};
+pub use self::unwind::{COPIED_BYTES, Registers, Stack};
 use super::{
     discover::file_name,
     evidence::{Frame, Layer},

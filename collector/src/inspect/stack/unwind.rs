@@ -5,7 +5,7 @@ use gimli::{CfaRule, Register, RegisterRule, UnwindContext, X86_64};
 use super::module::Module;
 use crate::outside::Memory;
 
-const COPIED_BYTES: u64 = 32 << 10;
+pub const COPIED_BYTES: u64 = 32 << 10;
 /// A leaf function may keep what it saved below the stack pointer.
 const RED_ZONE: u64 = 128;
 
@@ -23,6 +23,11 @@ impl<'a> Stack<'a> {
         let start = sp.saturating_sub(RED_ZONE).max(low);
         let copy = memory.bytes(start, (high - start).min(COPIED_BYTES)).unwrap_or_default();
         Self { memory: Some(memory), start, copy }
+    }
+
+    /// For a copy that starts at the stack pointer.
+    pub fn with_copy(memory: &'a Memory, sp: u64, copy: Vec<u8>) -> Self {
+        Self { memory: Some(memory), start: sp, copy }
     }
 
     pub fn from_earlier(start: u64, copy: Vec<u8>) -> Self {
@@ -79,6 +84,8 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
     };
     let sp = base.wrapping_add_signed(offset);
     let restore = |register: Register, unchanged| match row.register(register) {
+        // An epilogue has popped it already, and the copy does not reach below the stack pointer.
+        Some(RegisterRule::Offset(offset)) if sp.wrapping_add_signed(offset) < stack.start => unchanged,
         Some(RegisterRule::Offset(offset)) => stack.word(sp.wrapping_add_signed(offset)),
         None | Some(RegisterRule::SameValue) => unchanged,
         Some(_) => None,

@@ -328,7 +328,10 @@ fn no_pause_stops_no_thread(bench: &Bench) {
     assert_eq!(stops(), before);
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
     answer.has("/not_seen", &["running threads"]);
-    stage.dump(&[]);
+    // Where it may not be sampled, it is stopped.
+    let unsampled = bench.on_host(bench.app("busy_calls")).arg("unsampled").arg(bench.gpu_trace());
+    let answer = Answer::of(unsampled.args(["dump", "--window", "300ms", "-p", &stage.pids[0].to_string()]));
+    answer.has(CHAIN, &["waits for signal"]);
     assert_ne!(stops(), before);
 }
 

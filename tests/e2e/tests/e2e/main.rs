@@ -36,6 +36,7 @@ mod sim_protocol;
 mod sim_runtime;
 mod stall;
 mod timeline;
+mod undisturbed;
 mod watch;
 mod watch_metrics;
 
@@ -76,6 +77,7 @@ fn main() -> std::process::ExitCode {
     sim_runtime::add(&mut suite);
     stall::add(&mut suite);
     timeline::add(&mut suite);
+    undisturbed::add(&mut suite);
     watch::add(&mut suite);
     watch_metrics::add(&mut suite);
     suite.run()

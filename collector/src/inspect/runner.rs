@@ -1,0 +1,88 @@
+//! Gets the registers and stack of a running thread, which `/proc` does not show.
+//!
+//! It is sampled where the host allows that. Elsewhere it is stopped for a moment, but only if it just spins.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+
+use super::{
+    sampler::{GeneralRegisters, Sampler},
+    sleep::Sleep,
+    stack::Stack,
+};
+use crate::outside::{Memory, Spinners, Stopped, Target};
+
+/// A sample comes only when the thread gets a CPU.
+const SAMPLE_PATIENCE: Duration = Duration::from_millis(500);
+/// How long a thread that must not be stopped has, to be found asleep.
+const SLEEP_PATIENCE: Duration = Duration::from_millis(20);
+/// A stopped thread goes on after this long, even if reading its stack blocks.
+const LONGEST_STOP: Duration = Duration::from_millis(5);
+const POLL: Duration = Duration::from_micros(200);
+
+pub enum Snapshot<'a> {
+    Running(GeneralRegisters, Stack<'a>),
+    /// It has fallen asleep since.
+    Asleep(Sleep),
+}
+
+/// The running threads of one process.
+pub struct Runners<'a> {
+    target: &'a Target,
+    memory: &'a Memory,
+    /// They are looked for when the first thread cannot be sampled.
+    spinners: Option<Spinners>,
+    /// Its own stop has made this thread look like one that sleeps.
+    last_stopped: Option<u32>,
+}
+
+impl<'a> Runners<'a> {
+    pub fn new(target: &'a Target, memory: &'a Memory) -> Self {
+        Self { target, memory, spinners: None, last_stopped: None }
+    }
+
+    pub fn snapshot(&mut self, tid: u32) -> Result<Snapshot<'a>> {
+        let Ok(sampler) = Sampler::start(tid) else { return self.snapshot_by_stop(tid) };
+        let look = || match sampler.sample() {
+            Some(sample) => {
+                let stack = Stack::with_copy(self.memory, sample.registers.sp, sample.stack);
+                Some(Snapshot::Running(sample.registers, stack))
+            }
+            None => self.asleep(tid),
+        };
+        poll(SAMPLE_PATIENCE, look).context("it got no CPU, or stayed in the kernel")
+    }
+
+    fn snapshot_by_stop(&mut self, tid: u32) -> Result<Snapshot<'a>> {
+        let spinners = self.spinners.get_or_insert_with(|| Spinners::find(self.target));
+        if self.last_stopped != Some(tid) && !spinners.include(self.target, tid) {
+            return poll(SLEEP_PATIENCE, || self.asleep(tid))
+                .context("a stop could disturb its system calls, and this host lets only root sample it");
+        }
+        if let Some(asleep) = self.asleep(tid) {
+            return Ok(asleep);
+        }
+        let thread = Stopped::new(tid, LONGEST_STOP)?;
+        self.last_stopped = Some(tid);
+        Ok(Snapshot::Running(thread.registers.into(), Stack::copy(self.memory, thread.registers.rsp)))
+    }
+
+    fn asleep(&self, tid: u32) -> Option<Snapshot<'a>> {
+        Sleep::of(self.target, tid).map(Snapshot::Asleep)
+    }
+}
+
+fn poll<T>(limit: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+    let deadline = Instant::now() + limit;
+    loop {
+        thread::sleep(POLL);
+        let found = look();
+        if found.is_some() || Instant::now() >= deadline {
+            return found;
+        }
+    }
+}
