@@ -26,7 +26,7 @@ pub struct Options {
     /// The longest that it may take after that, if a process cannot be read
     #[arg(long, default_value = "10s", value_parser = super::duration, value_name = "TIME")]
     timeout: Duration,
-    /// Stop no thread, not even for a millisecond; running threads then show no stack
+    /// Neither sample nor stop any thread; running threads then show no stack
     #[arg(long)]
     no_pause: bool,
     /// Also save the evidence, for `gpu-trace report`

@@ -61,7 +61,7 @@ impl<'a> Runners<'a> {
         let spinners = self.spinners.get_or_insert_with(|| Spinners::find(self.target));
         if self.last_stopped != Some(tid) && !spinners.include(self.target, tid) {
             return poll(SLEEP_PATIENCE, || self.asleep(tid))
-                .context("a stop could disturb its system calls, and this host lets only root sample it");
+                .context("a stop could disturb its system calls, and it may not be sampled here");
         }
         if let Some(asleep) = self.asleep(tid) {
             return Ok(asleep);
