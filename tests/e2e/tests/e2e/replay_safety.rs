@@ -23,24 +23,25 @@ pub fn add(suite: &mut Suite) {
     for (scenario, reason) in [("masked-host", "changed during its first pass"), ("masked-device", "do not explain")] {
         add(&format!("{scenario} runs once"), Box::new(move |bench| is_rotated(bench, scenario, reason)));
     }
-    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling"] {
-        add(&format!("{scenario} loses nothing"), Box::new(move |bench| no_store_is_lost(bench, scenario)));
-    }
     for scenario in ["asserting", "timed"] {
         add(&format!("{scenario} is replayed"), Box::new(move |bench| is_replayed(bench, "", scenario)));
     }
     add("racing threads are not taken for the cpu", Box::new(racing_threads_are_not_taken_for_the_cpu));
     add("a network library stops replay", Box::new(a_network_library_stops_replay));
+    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling"] {
+        let test = suite.add_named(format!("{scenario} loses nothing"), move |bench| no_store_is_lost(bench, scenario));
+        test.on([Release::Rocm7]).may_wedge();
+    }
 }
 
-fn run(bench: &Bench, options: &str, scenario: &str) -> (Recording, Truth) {
+fn run(bench: &Bench, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
     let options = format!("--no-ebpf {options} --kernel-include-regex step --pmc {}", COUNTERS.join(" "));
     let finished = record(bench, &options, &format!("shared_with_cpu {scenario}")).run().success();
     assert!(!finished.stderr.contains("allocation map"), "{}", finished.stderr);
     let recording = recording(bench);
     recording.assert_sound();
     assert_eq!(recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"), 0);
-    (recording, finished.truth.unwrap())
+    (recording, finished.truth)
 }
 
 /// How many launches have each counter.
@@ -50,14 +51,14 @@ fn launches_with_each(recording: &Recording) -> [usize; 4] {
 
 fn is_rotated(bench: &Bench, scenario: &str, reason: &str) {
     let (recording, truth) = run(bench, "", scenario);
-    assert_eq!(steps(&truth).len(), LAUNCHES);
+    assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES);
     assert_eq!(launches_with_each(&recording), [LAUNCHES / 2; 4]);
     assert_remarks_on(&recording, reason);
 }
 
 fn is_replayed(bench: &Bench, options: &str, scenario: &str) {
     let (recording, truth) = run(bench, options, scenario);
-    assert_eq!(steps(&truth).len(), LAUNCHES * PASSES, "{:?}", recording.remarks());
+    assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES * PASSES, "{:?}", recording.remarks());
     assert_eq!(launches_with_each(&recording), [LAUNCHES; 4]);
 }
 

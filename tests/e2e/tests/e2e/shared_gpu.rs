@@ -11,10 +11,11 @@ const HOT: &str = "hot=3000 hot=3000 hot=3000 hot=3000 hot=3000 hot=3000";
 const LAUNCHES: usize = 6;
 
 pub fn add(suite: &mut Suite) {
-    suite.add(kernels_that_the_filters_leave_out_wait).on([Release::Rocm7]).simulator_only();
-    suite.add(ranks_with_a_collector_each_take_turns).on([Release::Rocm7]).simulator_only();
-    suite.add(a_busy_stranger_is_never_counted).on([Release::Rocm7]).simulator_only();
-    suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root().simulator_only();
+    suite.add(kernels_that_the_filters_leave_out_wait).on([Release::Rocm7]);
+    suite.add(ranks_with_a_collector_each_take_turns).on([Release::Rocm7]);
+    suite.add(a_busy_stranger_is_never_counted).on([Release::Rocm7]);
+    suite.add(a_strangers_endless_kernel_leaves_no_counts).on([Release::Rocm7]).may_wedge();
+    suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root();
 }
 
 fn start(bench: &Bench, script: &str) -> Child {
@@ -71,7 +72,7 @@ fn ranks_with_a_collector_each_take_turns(bench: &Bench) {
 fn beside(bench: &Bench, stranger: &str) -> Recording {
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
     let counted = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
-    let mut program = start(bench, &format!("{stranger} & {counted}; status=$?; touch stop; wait; exit $status"));
+    let mut program = start(bench, &format!("{stranger} & {counted}; status=$?; kill $!; wait; exit $status"));
     program.wait_ready();
     touch(bench, "go");
     program.wait().success();
@@ -82,16 +83,21 @@ fn beside(bench: &Bench, stranger: &str) -> Recording {
 
 fn a_busy_stranger_is_never_counted(bench: &Bench) {
     let expected = counts_alone(bench);
-    let recording = beside(bench, r#""$0" until=stop"#);
-    assert_remarks_on(&recording, "may have included other work");
+    beside(bench, r#""$0" until=never"#);
     for (values, expected) in counts(bench, "t.db").into_iter().zip(expected) {
         assert!(values.iter().all(|&value| value == expected), "{values:?}");
     }
 }
 
+fn a_strangers_endless_kernel_leaves_no_counts(bench: &Bench) {
+    let recording = beside(bench, &format!("'{}'", bench.app("spin_kernel").display()));
+    assert_remarks_on(&recording, "may have included other work");
+    assert_eq!(recording.count("counters_collection"), 0);
+}
+
 fn an_idle_stranger_costs_no_counts(bench: &Bench) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
-    let recording = beside(bench, r#""$0" hot=10 await=stop"#);
+    let recording = beside(bench, r#""$0" hot=10 await=never"#);
     assert_eq!(counts(bench, "t.db"), expected);
     assert_eq!(recording.count("counters_collection where counter_name = 'FETCH_SIZE'"), LAUNCHES);
 }
