@@ -9,7 +9,7 @@ use nix::sys::statvfs::statvfs;
 
 use super::folder_of;
 
-/// Where less than twice this is free at the start, the margin is half of that.
+/// Where less than four times this is free at the start, the margin is a quarter of that.
 const MARGIN_BYTES: u64 = 1_000_000_000;
 /// The free space is measured again whenever this part of the margin may have been written.
 const STEPS_IN_MARGIN: u64 = 16;
@@ -40,7 +40,7 @@ impl Room {
 }
 
 fn margin(free_bytes: u64) -> u64 {
-    MARGIN_BYTES.min(free_bytes / 2)
+    MARGIN_BYTES.min(free_bytes / 4)
 }
 
 /// A file system that gives no size, as ramfs does, sets no limit.
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn what_is_spared_follows_the_disk_and_the_recording() {
         const GB: u64 = 1_000_000_000;
-        for (free, file, spared) in [(GB, 0, GB / 2), (500 * GB, 0, GB), (500 * GB, 40 * GB, 40 * GB)] {
+        for (free, file, spared) in [(GB, 0, GB / 4), (500 * GB, 0, GB), (500 * GB, 40 * GB, 40 * GB)] {
             assert_eq!(Room { folder: PathBuf::new(), margin: margin(free) }.spared_bytes(file), spared);
         }
     }

@@ -32,9 +32,7 @@ const LOG_HEADER_BYTES: u64 = 32;
 const FRAME_HEADER_BYTES: usize = 24;
 const FRAME_BYTES: usize = FRAME_HEADER_BYTES + PAGE_BYTES;
 
-/// A checkpoint waits this many milliseconds for readers. Records pile up meanwhile.
-const READER_TIMEOUT_MS: i32 = 100;
-/// What any other statement waits for a lock.
+/// What any statement but a checkpoint waits for a lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +48,8 @@ pub struct Checkpointer {
     log: File,
     /// The frames that have been searched for new pages since the last checkpoint.
     searched_frames: u32,
+    /// How many checkpoints in a row were blocked.
+    blocked: u64,
 }
 
 impl Checkpointer {
@@ -58,7 +58,7 @@ impl Checkpointer {
         let [file, log, ..] = files_of(path);
         let mut options = File::options();
         options.read(true).write(true).custom_flags(libc::O_NOFOLLOW);
-        Ok(Self { file: options.open(file)?, log: options.open(log)?, searched_frames: 0 })
+        Ok(Self { file: options.open(file)?, log: options.open(log)?, searched_frames: 0, blocked: 0 })
     }
 
     /// No transaction may be open.
@@ -68,12 +68,24 @@ impl Checkpointer {
         if copied_frames < frames {
             self.append_new_pages(copied_frames.max(self.searched_frames)..frames)?;
             self.searched_frames = frames;
-            if copy_all_or_nothing(connection)? == Checkpoint::BlockedByReader {
+            if copy_all_or_nothing(connection, self.reader_timeout_ms())? == Checkpoint::BlockedByReader {
+                self.blocked += 1;
                 return Ok(Checkpoint::BlockedByReader);
             }
         }
         self.searched_frames = 0;
+        self.blocked = 0;
         Ok(Checkpoint::Done)
+    }
+
+    /// Queries that follow one another block every checkpoint that does not wait for one to end. But records pile up
+    /// during a wait, so a reader that stays is waited for ever more rarely.
+    fn reader_timeout_ms(&self) -> i32 {
+        match self.blocked {
+            0 => 100,
+            blocked if blocked.is_power_of_two() => 1000,
+            _ => 0,
+        }
     }
 
     fn append_new_pages(&self, frames: std::ops::Range<u32>) -> io::Result<()> {
@@ -94,10 +106,10 @@ impl Checkpointer {
 }
 
 /// SQLite waits for readers before it copies a page, and looks for an interrupt before each.
-fn copy_all_or_nothing(connection: &mut Connection) -> Result<Checkpoint> {
+fn copy_all_or_nothing(connection: &mut Connection, timeout_ms: i32) -> Result<Checkpoint> {
     let interrupter = connection.get_interrupt_handle();
     connection.busy_handler(Some(move |attempts| {
-        if attempts >= READER_TIMEOUT_MS {
+        if attempts >= timeout_ms {
             interrupter.interrupt();
             return false;
         }

@@ -1,6 +1,7 @@
 //! Whatever happens to the collector or its disk, the program goes on, and the file says what it lacks.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use gpu_trace_e2e::{Bench, Child, Command, Finished, Recording, Release, Signal, Suite};
 use nix::sys::signal::kill;
@@ -80,6 +81,9 @@ fn a_killed_recording_needs_no_log(bench: &Bench) {
     let record = format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
     let (mut child, collector) = ready(script(bench, &record));
     child.wait_ready();
+    for file in [FILE, "trace.db-wal"] {
+        assert_eq!(fs::metadata(bench.path(file)).unwrap().mode() & 0o777, 0o600, "{file} has command lines");
+    }
     let other_program = recording(bench);
     assert_eq!(other_program.metadata("gpu_trace_complete"), "0");
     touch(bench, "go");
