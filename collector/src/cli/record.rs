@@ -132,13 +132,13 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
         log::warn!("{NO_GPU}{}", if waits { " Waiting all the same, as a container may have one." } else { "" });
     }
     let recording = recording?;
-    let file = recording.path().to_owned();
     if owns_terminal {
         let what = if plan.selection.is_whole_node() { " the whole node" } else { "" };
-        log::info!("Recording{what} into {}. Ctrl-C ends it.", file.display());
+        log::info!("Recording{what} into {}. Ctrl-C ends it.", recording.path().display());
     }
 
     let (summary, aftermath) = recording.run().await;
+    let file = aftermath.path().to_owned();
     let outcome = summary.and_then(|summary| {
         if domains.wants_summary() {
             let report = terminal::with_progress("Reading", || Summary::load([&file]))?;

@@ -7,12 +7,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use nix::errno::Errno;
 use tempfile::{NamedTempFile, TempDir};
 
 use super::{destination::Version, lock, user::SudoUser};
-use crate::rocpd::files_of;
+use crate::{outside::path_of, rocpd::files_of};
 
 const HIDDEN_PREFIX: &str = ".gpu-trace-";
 
@@ -89,12 +89,14 @@ impl RecordedFile {
         &self.path
     }
 
-    pub fn check_name(&self) -> Result<()> {
-        ensure!(
-            lock::is_named(&self.marked, &self.path),
-            "{} was moved or removed by another program while it was being recorded",
-            self.path.display()
-        );
+    /// A job may rename the folder that it runs in. The recording then ends under its new name.
+    pub fn follow_move(&mut self) -> Result<()> {
+        if lock::is_named(&self.marked, &self.path) {
+            return Ok(());
+        }
+        let moved = fs::read_link(path_of(&self.marked)).ok().filter(|path| lock::is_named(&self.marked, path));
+        let removed = || format!("{} was removed by another program while it was being recorded", self.path.display());
+        self.path = moved.with_context(removed)?;
         Ok(())
     }
 }

@@ -97,7 +97,7 @@ enum Subject<C = Command> {
 pub struct Aftermath {
     subject: Subject,
     /// Other ranks must not take the name while we read the file, or the command runs.
-    _file: RecordedFile,
+    file: RecordedFile,
     _agent_folder: Option<Arc<AgentFolder>>,
 }
 
@@ -159,18 +159,17 @@ impl Recording {
         let ended = self.subject.ended_command();
         let agent_folder = self.sources.agent_folder();
         let [refusal, failure] = self.sources.finish(ended, &self.recorder).await;
-        let path = self.file.path().display();
         let summary = self.recorder.finish();
-        let summary = self.file.check_name().and(summary).and_then(|summary| {
-            match (refusal.filter(|_| self.is_exact), failure) {
-                (Some(refusal), _) => {
-                    bail!("{refusal}. --exact has ended the recording; {path} has what came before")
-                }
-                (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
-                _ => Ok(summary),
+        let found = self.file.follow_move();
+        let path = self.file.path().display();
+        let summary = found.and(summary).and_then(|summary| match (refusal.filter(|_| self.is_exact), failure) {
+            (Some(refusal), _) => {
+                bail!("{refusal}. --exact has ended the recording; {path} has what came before")
             }
+            (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
+            _ => Ok(summary),
         });
-        (summary, Aftermath { subject: self.subject, _file: self.file, _agent_folder: agent_folder })
+        (summary, Aftermath { subject: self.subject, file: self.file, _agent_folder: agent_folder })
     }
 }
 
@@ -193,6 +192,10 @@ impl Subject {
 }
 
 impl Aftermath {
+    pub fn path(&self) -> &Path {
+        self.file.path()
+    }
+
     /// How the command ends, if there is one.
     pub async fn status(mut self) -> Option<ExitStatus> {
         let Subject::Command(command) = &mut self.subject else { return None };

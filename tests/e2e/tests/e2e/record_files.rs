@@ -14,7 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_late_rank_spares_a_finished_one).on([Release::Rocm5]);
     suite.add(placeholders_are_filled_in).without_device();
     suite.add(no_command_replaces_a_growing_recording).without_device();
-    suite.add(a_recording_that_was_taken_away_is_not_called_written).without_device();
+    suite.add(the_last_line_says_where_the_file_has_gone).without_device();
 }
 
 fn gpu_trace<'a>(bench: &'a Bench, line: &str) -> Command<'a> {
@@ -107,7 +107,11 @@ fn no_command_replaces_a_growing_recording(bench: &Bench) {
     Recording::open(bench.path("t.db")).assert_sound();
 }
 
-fn a_recording_that_was_taken_away_is_not_called_written(bench: &Bench) {
+fn the_last_line_says_where_the_file_has_gone(bench: &Bench) {
     let run = gpu_trace(bench, "record --no-ebpf -o t.db -- rm t.db").run().exits_with(2);
-    assert!(run.stderr.contains("t.db was moved or removed") && !run.stderr.contains("Wrote"), "{run}");
+    assert!(run.stderr.contains("t.db was removed") && !run.stderr.contains("Wrote"), "{run}");
+
+    let run = gpu_trace(bench, "record --no-ebpf -d out -o t.db -- mv out kept").run().success();
+    assert!(run.stderr.contains("/kept/t.db: 0 processes"), "{run}");
+    Recording::open(bench.path("kept/t.db")).assert_sound();
 }
