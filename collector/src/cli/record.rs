@@ -57,7 +57,7 @@ pub struct Options {
     stall: Duration,
     #[command(flatten)]
     rules: Rules,
-    /// Never stop a thread of a stalled process for its stack
+    /// Neither sample nor stop a thread of a stalled process for its stack
     #[arg(long)]
     no_pause: bool,
     /// Also see doorbells that a program writes itself, with hardware watchpoints

@@ -44,7 +44,7 @@ pub struct Options {
     /// Use no eBPF; processes are then found by polling
     #[arg(long)]
     no_ebpf: bool,
-    /// Never stop a thread of a stalled process for its stack
+    /// Neither sample nor stop a thread of a stalled process for its stack
     #[arg(long)]
     no_pause: bool,
     /// Print each line as JSON
