@@ -1,31 +1,14 @@
-//! The collector behind the `gpu-trace` command. `docs/architecture.md` has the picture.
+//! The `gpu-trace` command: its command line, and the loops that record and watch. `CONTRIBUTING.md` lists the crates
+//! that it is made of.
 
-pub mod annotate;
 pub mod cli;
-pub mod counters;
-pub mod diagnose;
-pub mod diff;
-pub mod disassemble;
-pub mod event;
-pub mod export;
-pub mod inject;
-pub mod inspect;
-pub mod kfd;
-pub mod link;
-pub mod merge;
-pub mod observe;
-pub mod outside;
-mod perf_event;
-#[cfg(test)]
-mod properties;
-pub mod record;
-pub mod redact;
-pub mod report;
-pub mod rocpd;
-pub mod row;
-pub mod sampling;
-pub mod select;
-pub mod symbols;
-pub mod trace;
-pub mod tracees;
-pub mod watch;
+mod export_output;
+mod inherited;
+mod installation;
+mod lock;
+mod monitor;
+mod record;
+mod signals;
+mod terminal;
+mod user;
+mod watch;

@@ -3,14 +3,15 @@
 
 use std::sync::{Arc, LazyLock};
 
-use gpu_trace::{
-    counters::{Group, Library, Name, Plan, Request},
+use gpu_trace_analyze::report::Summary;
+use gpu_trace_capture::{
     event::{Event, Events, Source},
     merge::Merge,
-    report::{Layout, Summary},
-    row::{Ending, ProcessInfo},
 };
 use gpu_trace_common::record::Kind;
+use gpu_trace_counters::{Group, Library, Name, Plan, Request};
+use gpu_trace_model::row::{Ending, ProcessInfo};
+use gpu_trace_text::Layout;
 
 const PID: u32 = 7;
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 use anyhow::Context;
-use gpu_trace::symbols::{Layout, Symbols, kernel_name};
+use gpu_trace_model::symbols::{Layout, Symbols, kernel_name};
 
 libfuzzer_sys::fuzz_target!(|image: &[u8]| {
     let read = |at: u64, bytes: &mut [u8]| {

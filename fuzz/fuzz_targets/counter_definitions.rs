@@ -1,7 +1,7 @@
 //! A file of extra counters, and the formulas in it.
 #![no_main]
 
-use gpu_trace::counters::Library;
+use gpu_trace_counters::Library;
 
 libfuzzer_sys::fuzz_target!(|text: &[u8]| {
     let mut library = Library::default();

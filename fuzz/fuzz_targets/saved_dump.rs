@@ -1,10 +1,8 @@
 //! A saved dump, through the diagnosis to its page and its JSON.
 #![no_main]
 
-use gpu_trace::{
-    diagnose::{Page, Rules, diagnose},
-    inspect::evidence::Dump,
-};
+use gpu_trace_diagnose::{Page, Rules, diagnose};
+use gpu_trace_model::evidence::Dump;
 
 libfuzzer_sys::fuzz_target!(|json: &[u8]| {
     if let Ok(dump) = Dump::parse(json) {

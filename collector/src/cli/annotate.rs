@@ -3,13 +3,11 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
+use gpu_trace_analyze::annotate::{Annotation, Kernel, Order};
+use gpu_trace_rocpd::trace::Trace;
+use gpu_trace_text::counted;
 
-use super::terminal;
-use crate::{
-    annotate::{Annotation, Kernel, Order},
-    report::counted,
-    trace::Trace,
-};
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -3,15 +3,13 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
+use gpu_trace_counters::{BUILT_IN_TARGETS, Definitions, Library};
+use gpu_trace_process::outside::topology::{self, Gpu};
+use gpu_trace_text::{counted, fit, printable};
 use regex::{Regex, RegexBuilder};
 use serde::Serialize;
 
-use super::terminal;
-use crate::{
-    counters::{BUILT_IN_TARGETS, Definitions, Library, installation},
-    outside::topology::{self, Gpu},
-    report::{counted, fit, printable},
-};
+use crate::{installation, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,7 +43,7 @@ struct Architecture {
     definitions: Option<String>,
     counters: Vec<Counter>,
     /// Of its installed GPUs.
-    pc_sampling: crate::sampling::Offers,
+    pc_sampling: gpu_trace_capture::sampling::Offers,
 }
 
 #[derive(Serialize)]
@@ -98,7 +96,7 @@ impl Architecture {
             gpus: gpus.iter().filter(|gpu| gpu.info.target == name).map(|gpu| gpu.info.index).collect(),
             definitions: definitions.file.as_ref().map(|file| file.display().to_string()),
             counters: all.filter(|counter| matches(&counter.name) || matches(&counter.description)).collect(),
-            pc_sampling: crate::sampling::Offers::of(gpus.iter().filter(|gpu| gpu.info.target == name)),
+            pc_sampling: gpu_trace_capture::sampling::Offers::of(gpus.iter().filter(|gpu| gpu.info.target == name)),
             name,
         }
     }

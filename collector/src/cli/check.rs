@@ -8,12 +8,14 @@ use std::{
 };
 
 use anyhow::Result;
+use gpu_trace_capture::{link::Preload, observe};
+use gpu_trace_process::outside::topology;
+use gpu_trace_text::counted;
 use nix::unistd::{Gid, Group, geteuid};
 use procfs::process::Process;
 use serde::Serialize;
 
-use super::terminal;
-use crate::{link::Preload, observe, outside::topology, report::counted};
+use crate::terminal;
 
 pub const NO_GPU: &str =
     "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";

@@ -9,18 +9,18 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Parser, parser::ValueSource};
+use gpu_trace_analyze::report::Summary;
 use gpu_trace_common::counters::{MAX_PASSES, Settings};
+use gpu_trace_counters::{
+    BUILT_IN_TARGETS, Filter, Group, Iterations, Name, Plan, Request,
+    job::{self, Flag, Jobs},
+    pattern,
+};
+use gpu_trace_process::outside::topology;
+use gpu_trace_text::{counted, fit_kernel};
 use regex_lite::Regex;
 
-use crate::{
-    counters::{
-        BUILT_IN_TARGETS, Filter, Group, Iterations, Name, Plan, Request, installation,
-        job::{self, Flag, Jobs},
-        pattern,
-    },
-    outside::topology,
-    report::{Summary, counted, fit_kernel},
-};
+use crate::installation;
 
 const MAX_NAME_WIDTH: usize = 80;
 

@@ -3,9 +3,9 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, bail};
+use gpu_trace_analyze::diff::Comparison;
 
-use super::terminal;
-use crate::diff::Comparison;
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(

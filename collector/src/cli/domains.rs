@@ -6,12 +6,12 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use gpu_trace_analyze::export::Format;
 use gpu_trace_common::timeline::{
     ALLOCATIONS, COPIES, EVICTIONS, HIP_CALLS, MARKERS, MIGRATIONS, PAGE_FAULTS, Settings,
 };
 
 use super::file_name::{fill_in, make_folders_of};
-use crate::export::Format;
 
 const FROM_THE_DRIVER: u64 = PAGE_FAULTS | MIGRATIONS | EVICTIONS;
 

@@ -3,17 +3,16 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
-
-use super::{output::Output, terminal};
-use crate::{
-    diagnose::{Page, Rules, diagnose},
-    inspect::{
-        self, DumpOptions,
-        evidence::{Dump, Process},
-    },
-    report::counted,
+use gpu_trace_diagnose::{Page, Rules, diagnose};
+use gpu_trace_model::evidence::{Dump, Process};
+use gpu_trace_process::{
+    inspect::{self, DumpOptions},
     select::{Member, Selection},
 };
+use gpu_trace_text::counted;
+
+use super::output::Output;
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[command(

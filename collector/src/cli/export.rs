@@ -6,13 +6,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-
-use super::terminal;
-use crate::{
-    export::{self, Format, Output, Request, Schema},
-    record::Room,
+use gpu_trace_analyze::{
+    export::{self, Format, Request, Schema},
     redact::Redactor,
 };
+
+use crate::{export_output::Output, record::Room, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -48,9 +47,11 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let request = Request { files, format, schema, redactor: redact.then_some(&redactor) };
     let output = Output::claim(path, format.files(), files, force)?;
     output.discard_on_signal()?;
-    let written = terminal::with_progress("Exporting", || export::write(&request, &output))
-        .and_then(|()| output.publish())
-        .with_context(|| format!("{} was not written", path.display()))?;
+    let written = terminal::with_progress("Exporting", || {
+        export::write(&request, &output.draft(), &output.scratch("redacted.db"))
+    })
+    .and_then(|()| output.publish())
+    .with_context(|| format!("{} was not written", path.display()))?;
     if json {
         let files: Vec<_> = written.iter().map(|file| file.to_string_lossy()).collect();
         terminal::print_json(&serde_json::json!({"schema": 1, "files": files}))?;
@@ -80,7 +81,9 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
         ensure!(room.free_bytes() >= room.spared_bytes(bytes) + bytes, "it would take the disk's last room");
         let output = Output::claim(&path, tables, files, replace)?;
         let request = Request { files, format, schema: None, redactor: None };
-        terminal::with_progress("Exporting", || export::write(&request, &output))?;
+        terminal::with_progress("Exporting", || {
+            export::write(&request, &output.draft(), &output.scratch("redacted.db"))
+        })?;
         output.prefix_files(&prefix)?;
         output.publish()
     };

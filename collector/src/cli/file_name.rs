@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{geteuid, gethostname};
 use regex::bytes::{Captures, Regex};
 
-use crate::record::{Rank, SudoUser};
+use crate::{record::Rank, user::SudoUser};
 
 pub fn fill_in(path: &Path) -> Result<PathBuf> {
     let mut unknown = None;

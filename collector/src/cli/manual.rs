@@ -5,7 +5,8 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::{Context, Result};
 use clap::CommandFactory;
 
-use super::{Arguments, terminal};
+use super::Arguments;
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct Shell {

@@ -16,13 +16,14 @@ mod record;
 pub mod report;
 mod run;
 mod sampling;
-pub mod terminal;
 mod watch;
 
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+
+use crate::terminal;
 
 /// A tracer and hang diagnoser for AMD ROCm.
 ///
@@ -61,8 +62,8 @@ enum Command {
     /// Write the man pages
     #[command(hide = true)]
     ManPages(manual::Folder),
-    #[command(hide = true, name = crate::disassemble::comgr::SUBCOMMAND)]
-    Disassemble(crate::disassemble::comgr::Options),
+    #[command(hide = true, name = gpu_trace_capture::disassemble::comgr::SUBCOMMAND)]
+    Disassemble(gpu_trace_capture::disassemble::comgr::Options),
     #[command(hide = true, name = crate::record::witness::SUBCOMMAND)]
     Witness(crate::record::witness::Options),
 }
@@ -90,7 +91,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::Check(options)) => check::run(&options),
         Some(Command::Completions(shell)) => manual::completions(&shell),
         Some(Command::ManPages(folder)) => manual::pages(&folder),
-        Some(Command::Disassemble(options)) => crate::disassemble::comgr::run(&options),
+        Some(Command::Disassemble(options)) => gpu_trace_capture::disassemble::comgr::run(&options),
         Some(Command::Witness(_)) => crate::record::witness::run(),
         Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(*options),

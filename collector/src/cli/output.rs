@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tempfile::NamedTempFile;
 
-use crate::record::{SudoUser, folder_of, lock};
+use crate::{lock, record::folder_of, user::SudoUser};
 
 /// An old file keeps its contents until there are new ones.
 pub struct Output {

@@ -9,18 +9,19 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use gpu_trace_analyze::report::Summary;
 use gpu_trace_common::settings::Settings;
+use gpu_trace_diagnose::Rules;
+use gpu_trace_process::{outside::topology, select::Selection};
+use gpu_trace_text::{Layout, count, counted};
 use nix::sys::{prctl, signal::SigSet};
 use zerocopy::FromZeros;
 
-use super::{FAILURE, check::NO_GPU, counters, domains::Domains, lacking::Lacking, terminal};
+use super::{FAILURE, check::NO_GPU, counters, domains::Domains, lacking::Lacking};
 use crate::{
-    diagnose::Rules,
-    inspect::MonitorOptions,
-    outside::topology,
+    monitor::MonitorOptions,
     record::{Plan, Recording, Watcher},
-    report::{Layout, Summary, count, counted},
-    select::Selection,
+    terminal,
 };
 
 #[derive(clap::Parser)]

@@ -3,12 +3,12 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, bail};
+use gpu_trace_analyze::report::Summary;
+use gpu_trace_model::evidence::Dump;
+use gpu_trace_text::Layout;
 
-use super::{dump::View, terminal};
-use crate::{
-    inspect::evidence::Dump,
-    report::{Layout, Summary},
-};
+use super::dump::View;
+use crate::terminal;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -7,11 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use gpu_trace_capture::link::library;
 
-use crate::{
-    link::library,
-    record::{SudoUser, inherited},
-};
+use crate::{inherited, user::SudoUser};
 
 #[derive(clap::Args)]
 pub struct Options {

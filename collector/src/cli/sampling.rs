@@ -68,7 +68,7 @@ impl Options {
         if let Some(Passes::Only(mask)) = self.pc_sampling_passes {
             settings.counters.sampled_passes = mask;
         }
-        crate::sampling::check(settings, command)
+        gpu_trace_capture::sampling::check(settings, command)
     }
 }
 

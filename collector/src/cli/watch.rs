@@ -3,13 +3,12 @@
 use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use anyhow::Result;
+use gpu_trace_diagnose::Rules;
+use gpu_trace_process::{outside::topology, select::Selection};
 
 use super::check::NO_GPU;
 use crate::{
-    diagnose::Rules,
-    inspect::MonitorOptions,
-    outside::topology,
-    select::Selection,
+    monitor::MonitorOptions,
     watch::{Plan, Watch},
 };
 

@@ -2,10 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::{
-    report::duration,
-    row::{Finding, FindingState, ProcessId, Row},
-};
+use gpu_trace_model::row::{Finding, FindingState, ProcessId, Row};
+use gpu_trace_text::duration;
 
 /// The file keeps more.
 const MAX_REMARKS: usize = 20;

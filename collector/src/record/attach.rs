@@ -10,16 +10,18 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use gpu_trace_common::settings::Settings;
-use procfs::process::Process;
-
-use crate::{
+use gpu_trace_capture::{
     event::Events,
     inject::{NoRuntime, inject},
     link::{Link, library::LIBRARY_NAME},
-    outside::Target,
-    tracees::{Instance, Life, Tracees, life_of},
+    tracees::{Instance, Tracees},
 };
+use gpu_trace_common::settings::Settings;
+use gpu_trace_process::{
+    life::{Life, life_of},
+    outside::Target,
+};
+use procfs::process::Process;
 
 /// How long a recording's start waits for its first agents. Slower ones join later.
 const PATIENCE: Duration = Duration::from_secs(4);

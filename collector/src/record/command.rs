@@ -8,11 +8,8 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::{
-    inherited,
-    relay::{self, EndRequests, Gate},
-    user::SudoUser,
-};
+use super::relay::{self, EndRequests, Gate};
+use crate::{inherited, user::SudoUser};
 
 /// A command that has yet to start. Its signals are being kept for it.
 pub struct Prepared {

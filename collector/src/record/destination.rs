@@ -13,10 +13,9 @@ use anyhow::{Result, bail, ensure};
 
 use super::{
     file::Claim,
-    lock,
     rank::{Author, Rank},
-    user::SudoUser,
 };
+use crate::{lock, user::SudoUser};
 
 pub struct Destination {
     wanted: PathBuf,

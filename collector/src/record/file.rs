@@ -8,11 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
+use gpu_trace_process::outside::path_of;
+use gpu_trace_rocpd::files_of;
 use nix::errno::Errno;
 use tempfile::{NamedTempFile, TempDir};
 
-use super::{destination::Version, lock, user::SudoUser};
-use crate::{outside::path_of, rocpd::files_of};
+use super::destination::Version;
+use crate::{lock, user::SudoUser};
 
 const HIDDEN_PREFIX: &str = ".gpu-trace-";
 

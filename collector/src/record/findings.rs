@@ -1,4 +1,4 @@
-//! Turns over-advances and stalls into findings, through the same `diagnose` as `dump`.
+//! Turns over-advances and stalls into findings, through the same `gpu_trace_diagnose` as `dump`.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -6,16 +6,20 @@ use std::{
 };
 
 use anyhow::Result;
+use gpu_trace_analyze::redact::Redactor;
+use gpu_trace_capture::event::{Cause, Event};
 use gpu_trace_common::{record, shadow::MAX_QUEUES};
+use gpu_trace_diagnose::{self, Rules, diagnose};
+use gpu_trace_model::{
+    evidence,
+    row::{Diagnosis, OverAdvance, Wording},
+};
+use gpu_trace_process::clock::now;
 use zerocopy::FromBytes;
 
-use crate::{
-    diagnose::{self, Rules, diagnose},
-    event::{Cause, Event, now},
-    inspect::{self, Incident, MonitorOptions, evidence},
-    redact::Redactor,
-    row::{Diagnosis, OverAdvance, Wording},
-    watch::{Feed, FirstOverAdvance},
+use crate::monitor::{
+    self, Incident, MonitorOptions,
+    feed::{Feed, FirstOverAdvance},
 };
 
 pub struct Findings {
@@ -85,20 +89,25 @@ impl Findings {
     }
 
     /// A recording does not keep the evidence, and sentences cannot be redacted once they are made.
-    fn redacted_wording(&self, pid: u32, finding: &diagnose::Finding, evidence: &evidence::Dump) -> Option<Wording> {
+    fn redacted_wording(
+        &self,
+        pid: u32,
+        finding: &gpu_trace_diagnose::Finding,
+        evidence: &evidence::Dump,
+    ) -> Option<Wording> {
         let verdict = diagnose(&[Redactor::default().dump(evidence, 0)], &self.rules);
         let same = verdict.findings.iter().find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
         let Diagnosis { summary, chain, .. } = summarize(pid, same);
         Some(Wording { summary, chain })
     }
 
-    fn incident(&mut self, news: inspect::Event) -> Option<Event> {
+    fn incident(&mut self, news: monitor::Event) -> Option<Event> {
         match news {
-            inspect::Event::Began(incident) => {
+            monitor::Event::Began(incident) => {
                 let Incident { id, verdict, evidence } = *incident;
                 let finding = verdict.findings.first()?;
                 let pid = *finding.pids.iter().find(|&&pid| self.feed.follows(pid))?;
-                let is_over_advance = finding.kind == diagnose::Kind::DoorbellOverAdvance;
+                let is_over_advance = finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance;
                 if !is_over_advance && evidence.processes.iter().any(|process| self.is_replaying(process)) {
                     return None;
                 }
@@ -109,8 +118,8 @@ impl Findings {
                 diagnosis.redacted = self.redacted_wording(pid, finding, &evidence);
                 Some(Event::Found { pid, tid: pid, cause, since, diagnosis: diagnosis.into() })
             }
-            inspect::Event::Ended { id, how, .. } => {
-                let (pid, cause) = self.incidents.remove(&id).filter(|_| how == inspect::Ending::Recovered)?;
+            monitor::Event::Ended { id, how, .. } => {
+                let (pid, cause) = self.incidents.remove(&id).filter(|_| how == monitor::Ending::Recovered)?;
                 self.feed.follows(pid).then(|| Event::Recovered { pid, cause, time: now() })
             }
         }
@@ -131,7 +140,7 @@ fn over_advance(FirstOverAdvance { pid, record, evidence: seen }: FirstOverAdvan
     Some(Event::Found { pid, tid, cause: Cause::OverAdvance, since: time, diagnosis: diagnosis.into() })
 }
 
-fn summarize(pid: u32, finding: &diagnose::Finding) -> Diagnosis {
+fn summarize(pid: u32, finding: &gpu_trace_diagnose::Finding) -> Diagnosis {
     let lines = finding.chain.iter().flat_map(|link| {
         let indent = "  ".repeat(link.depth);
         let details = link.details.iter().map(|detail| format!("{indent}    {detail}")).collect::<Vec<_>>();
@@ -139,7 +148,8 @@ fn summarize(pid: u32, finding: &diagnose::Finding) -> Diagnosis {
     });
     Diagnosis {
         kind: finding.kind.name().into(),
-        certainty: if finding.certainty == diagnose::Certainty::Proven { "proven" } else { "suspected" }.into(),
+        certainty: if finding.certainty == gpu_trace_diagnose::Certainty::Proven { "proven" } else { "suspected" }
+            .into(),
         alternatives: finding.alternatives.iter().map(|kind| kind.name().into()).collect(),
         pids: finding.pids.clone(),
         kernels: finding.kernels.clone(),

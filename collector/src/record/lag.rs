@@ -5,10 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    event::{Event, Loss},
-    report::duration,
-};
+use gpu_trace_capture::event::{Event, Loss};
+use gpu_trace_text::duration;
 
 /// Many ticks, and less than a program needs to fill a ring.
 const NOTABLE: Duration = Duration::from_millis(50);

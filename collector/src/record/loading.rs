@@ -7,10 +7,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use gpu_trace_capture::{event::Events, observe::Observer};
 use tokio::runtime::Handle;
 
 use super::Plan;
-use crate::{event::Events, observe::Observer};
 
 /// Loading takes a good part of a second. It is given up if the recording `is_over` meanwhile.
 pub fn start_observer(

@@ -6,19 +6,15 @@ mod command;
 mod destination;
 mod file;
 mod findings;
-pub mod inherited;
 mod lag;
 mod loading;
-pub mod lock;
 mod rank;
 mod recorder;
 mod relay;
 mod room;
 mod scout;
-mod signals;
 mod sink;
 mod sources;
-mod user;
 mod weight;
 
 use std::{
@@ -30,7 +26,11 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+use gpu_trace_analyze::report::Summary;
+use gpu_trace_capture::link::AgentFolder;
 use gpu_trace_common::settings::Settings;
+use gpu_trace_process::{clock::now, select::Selection};
+use gpu_trace_rocpd::Header;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use file::folder_of;
@@ -38,8 +38,6 @@ pub use rank::Rank;
 pub use recorder::Watcher;
 pub use relay::witness;
 pub use room::Room;
-pub use signals::Signals;
-pub use user::SudoUser;
 
 use self::{
     command::{Command, News, Prepared},
@@ -49,9 +47,7 @@ use self::{
     sink::Sink,
     sources::{Sources, Woken},
 };
-use crate::{
-    event::now, inspect::MonitorOptions, link::AgentFolder, report::Summary, rocpd::Header, select::Selection,
-};
+use crate::{monitor::MonitorOptions, signals::Signals, user::SudoUser};
 
 /// Far shorter than the time in which a program can fill a ring.
 const TICK: Duration = Duration::from_millis(10);
@@ -72,7 +68,7 @@ pub struct Plan {
     pub watch_doorbells: bool,
     pub monitor: MonitorOptions,
     pub settings: Arc<Settings>,
-    pub counters: Arc<crate::counters::Plan>,
+    pub counters: Arc<gpu_trace_counters::Plan>,
 }
 
 pub struct Recording {

@@ -3,8 +3,8 @@
 use std::{collections::HashMap, env, path::Path};
 
 use anyhow::Result;
-
-use crate::{outside::RANK_VARIABLES, rocpd::Reader};
+use gpu_trace_model::row::RANK_VARIABLES;
+use gpu_trace_rocpd::Reader;
 
 #[derive(Clone, Copy)]
 pub struct Rank {

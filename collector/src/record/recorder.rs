@@ -9,10 +9,16 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
+use gpu_trace_analyze::report::Summary;
+use gpu_trace_capture::{
+    event::Event,
+    merge::{Merge, Reached},
+};
+use gpu_trace_model::row::Row;
+use gpu_trace_rocpd::Header;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{announcer::Announcer, lag::Lag, sink::Sink};
-use crate::{event::Event, merge::Merge, report::Summary, rocpd::Header, row::Row};
 
 const COMMIT_PERIOD: Duration = Duration::from_millis(250);
 /// Beyond this, records wait in the sources' rings, which count what they drop.
@@ -22,14 +28,21 @@ const BYTES_IN_FLIGHT: usize = 16 << 20;
 pub type Watcher = Box<dyn FnMut(&Summary) + Send>;
 
 pub struct Recorder {
-    events: mpsc::Sender<Parcel<Event>>,
+    events: mpsc::Sender<Parcel<Vec<Event>>>,
     room: Arc<Semaphore>,
     lag: Lag,
     thread: JoinHandle<Result<Summary>>,
 }
 
 /// Events or their rows, and the room that they take until they are written.
-type Parcel<T> = (Vec<T>, OwnedSemaphorePermit);
+type Parcel<T> = (T, OwnedSemaphorePermit);
+
+/// What the merger makes of some events.
+#[derive(Default)]
+struct Merged {
+    reached: Vec<Reached>,
+    rows: Vec<Row>,
+}
 
 /// The file takes no more. If that is a failure, [`Recorder::finish`] says why.
 pub struct Stopped;
@@ -61,31 +74,34 @@ fn failure(thread: &str) -> anyhow::Error {
     anyhow!("the {thread} failed; the file holds what had been committed")
 }
 
-fn merge_all(received: mpsc::Receiver<Parcel<Event>>, mut merge: Merge, merged: mpsc::Sender<Parcel<Row>>) {
+fn merge_all(received: mpsc::Receiver<Parcel<Vec<Event>>>, mut merge: Merge, merged: mpsc::Sender<Parcel<Merged>>) {
     for (events, room) in received {
         let mut rows = Vec::new();
         events.into_iter().for_each(|event| rows.extend(merge.add(event)));
-        if merged.send((rows, room)).is_err() {
+        if merged.send((Merged { reached: merge.take_reached(), rows }, room)).is_err() {
             return;
         }
     }
 }
 
 fn write(
-    received: mpsc::Receiver<Parcel<Row>>,
+    received: mpsc::Receiver<Parcel<Merged>>,
     merger: JoinHandle<()>,
     mut sink: Sink,
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
     let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
-    let mut disassembler = crate::disassemble::Disassembler::default();
+    let mut disassembler = gpu_trace_capture::disassemble::Disassembler::default();
     'parcels: loop {
         // The rows so far must reach the file even while a hung process holds up the sources.
-        let (rows, _room) = match received.recv_timeout(COMMIT_PERIOD) {
-            Ok((rows, room)) => (rows, Some(room)),
-            Err(mpsc::RecvTimeoutError::Timeout) => (Vec::new(), None),
+        let (Merged { reached, rows }, _room) = match received.recv_timeout(COMMIT_PERIOD) {
+            Ok((merged, room)) => (merged, Some(room)),
+            Err(mpsc::RecvTimeoutError::Timeout) => (Merged::default(), None),
             Err(mpsc::RecvTimeoutError::Disconnected) => break,
         };
+        for (process, target) in reached {
+            disassembler.reach(process, target);
+        }
         for row in rows.into_iter().chain(disassembler.take()) {
             disassembler.add(&row);
             if sink.add(&row).is_err() {

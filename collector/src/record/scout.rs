@@ -8,13 +8,12 @@ use std::{
 };
 
 use anyhow::Result;
-use procfs::process::Process;
-
-use crate::{
+use gpu_trace_process::{
+    life::{Life, life_of},
     outside::{Target, deadline},
     select::{Member, Selector},
-    tracees::{Life, life_of},
 };
+use procfs::process::Process;
 
 const PERIOD: Duration = Duration::from_millis(50);
 /// On a node with many processes, it rests this many times as long as a round takes.

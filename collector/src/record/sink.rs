@@ -8,17 +8,18 @@ use std::{
 };
 
 use anyhow::{Error, Result, anyhow};
+use gpu_trace_analyze::report::Summary;
+use gpu_trace_model::{
+    row::{LaunchOutcome, Row},
+    samples::Sampling,
+};
+use gpu_trace_process::clock::now;
+use gpu_trace_rocpd::{self, Checkpoint, Header, Writer};
+use gpu_trace_text::counted;
 use nix::sys::resource::{Resource, getrlimit};
 use rusqlite::ErrorCode;
 
 use super::{Plan, folder_of, recorder::Stopped, room::Room, weight};
-use crate::{
-    event::now,
-    report::{Summary, counted},
-    rocpd::{self, Checkpoint, Header, Writer},
-    row::{LaunchOutcome, Row},
-    sampling::rows::Sampling,
-};
 
 /// What the last rows may add to the file, as each table grows by whole pages.
 const LAST_BYTES: u64 = 160 << 10;
@@ -229,7 +230,8 @@ impl Sink {
         let kernels = all.kernels.saturating_sub(safe.kernels);
         let others = (all.others - safe.others).saturating_add(all.lost - safe.lost);
         let losses = [("kernels could not be written", kernels), ("other records could not be written", others)];
-        let is_noted = rocpd::note_failure(&self.path, &losses, &format!("The recording failed: {error:#}.")).is_ok();
+        let is_noted =
+            gpu_trace_rocpd::note_failure(&self.path, &losses, &format!("The recording failed: {error:#}.")).is_ok();
         let (path, held) = (self.path.display(), counted(safe.kernels, "kernel"));
         let log = format!("{path}-wal");
         Err(anyhow!(

@@ -9,7 +9,19 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
+use gpu_trace_capture::{
+    event::{Event, Events},
+    link::{AgentFolder, Arrival, Link, Preload, library::LIBRARY_NAME},
+    observe::Observer,
+    paging::Paging,
+    tracees::{Instance, Tracees},
+};
 use gpu_trace_common::{counters::LARGE_BAR_VARIABLE, link::State, settings::Settings, timeline::HIP_CALLS};
+use gpu_trace_process::{
+    clock::now,
+    life::{Life, life_of},
+    select::Member,
+};
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::geteuid,
@@ -23,17 +35,8 @@ use super::{
     loading::start_observer,
     recorder::{Recorder, Stopped},
     scout::{Round, Scout},
-    user::SudoUser,
 };
-use crate::{
-    event::{Event, Events, now},
-    inspect::Paging,
-    link::{AgentFolder, Arrival, Link, Preload, library::LIBRARY_NAME},
-    observe::Observer,
-    rocpd,
-    select::Member,
-    tracees::{Instance, Life, Tracees, life_of},
-};
+use crate::user::SudoUser;
 
 /// A ring is empty after this many drains, unless it is being filled again.
 const DRAINS_PER_RING: usize = 64;
@@ -50,7 +53,7 @@ pub struct Sources {
     pub have_all_ended: bool,
     tracees: Tracees,
     findings: Findings,
-    leases: crate::sampling::Leases,
+    leases: gpu_trace_capture::sampling::Leases,
     paging: Option<Paging>,
     events: Events,
 }
@@ -67,7 +70,7 @@ impl Sources {
         if plan.settings.timeline.wanted & HIP_CALLS != 0 {
             events.push(Event::TracingHip);
         }
-        let leases = crate::sampling::Leases::new(&plan.settings)?;
+        let leases = gpu_trace_capture::sampling::Leases::new(&plan.settings)?;
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
         let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;
@@ -154,10 +157,10 @@ impl Sources {
         duration.unwrap_or(Duration::MAX).saturating_sub(since.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
-    pub fn active(&self) -> rocpd::Sources {
+    pub fn active(&self) -> gpu_trace_rocpd::Sources {
         let awaits_agents = self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
         let agent = self.preload.is_some() || self.tracees.has_links() || awaits_agents;
-        rocpd::Sources { ebpf: self.observer.is_some(), agent }
+        gpu_trace_rocpd::Sources { ebpf: self.observer.is_some(), agent }
     }
 
     /// The first process or queue that went without GPU times, and why.

@@ -1,6 +1,6 @@
 //! What a row amounts to: in records, if it is lost, and at most in bytes of the file.
 
-use crate::{row::Row, sampling::rows::Sampling};
+use gpu_trace_model::{row::Row, samples::Sampling};
 
 const ROW_BYTES: usize = 1024;
 const VALUE_BYTES: usize = 256;

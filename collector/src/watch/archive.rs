@@ -8,10 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use gpu_trace_model::evidence::Dump;
 use regex::Regex;
 use tempfile::NamedTempFile;
-
-use crate::inspect::evidence::Dump;
 
 const SIGNATURE: &[u8] = b"{\"gpu_trace_dump\":";
 

@@ -22,7 +22,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::record::{SudoUser, inherited};
+use crate::{inherited, user::SudoUser};
 
 /// What a hook has left once the watcher is told to end, and how long a killed one is waited for then.
 const GRACE: Duration = Duration::from_secs(2);

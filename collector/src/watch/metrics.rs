@@ -6,8 +6,10 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
+use gpu_trace_diagnose::Kind;
+
 use super::notice::Outcome;
-use crate::{diagnose::Kind, inspect::Census};
+use crate::monitor::Census;
 
 #[derive(Clone, Default)]
 pub struct Metrics {

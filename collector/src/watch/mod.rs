@@ -5,11 +5,8 @@
 //! a place in the `metrics`.
 
 mod archive;
-mod feed;
 mod footprint;
 mod hook;
-mod journal;
-mod lookout;
 mod metrics;
 mod notice;
 mod scout;
@@ -24,27 +21,28 @@ use std::{
 };
 
 use anyhow::Result;
+use gpu_trace_diagnose::Kind;
+use gpu_trace_process::select::Selection;
+use gpu_trace_text::counted;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use tokio::{sync::watch::Sender, time::sleep};
 
-pub use feed::{Feed, FirstOverAdvance};
-
 use self::{
     archive::Archive,
     hook::Hook,
-    lookout::{Poll, poll_period},
     metrics::Metrics,
     notice::{Began, Ended, Outcome},
     scout::Scout,
 };
 use crate::{
-    cli::terminal,
-    diagnose::Kind,
-    inspect::{Ending, Event, Incident, MonitorOptions},
-    record::{Signals, SudoUser},
-    report::counted,
-    select::Selection,
+    monitor::{
+        Ending, Event, Incident, MonitorOptions,
+        lookout::{Poll, poll_period},
+    },
+    signals::Signals,
+    terminal,
+    user::SudoUser,
 };
 
 /// Far shorter than the time in which a program can fill eBPF's ring, with the doorbell probes and without.

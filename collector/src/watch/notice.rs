@@ -5,13 +5,11 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use gpu_trace_diagnose::{Certainty, Finding, Kind, Verdict};
+use gpu_trace_text::{duration, printable};
 use serde::Serialize;
 
-use crate::{
-    diagnose::{Certainty, Finding, Kind, Verdict},
-    inspect::Incident,
-    report::{duration, printable},
-};
+use crate::monitor::Incident;
 
 const SCHEMA: u32 = 1;
 

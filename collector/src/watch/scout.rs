@@ -7,20 +7,23 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use gpu_trace_capture::{
+    event::{Event, Events},
+    observe::{Detail, Observer},
+    tracees::Tracees,
+};
+use gpu_trace_model::row::Ending;
+use gpu_trace_process::{
+    clock::now,
+    outside::thread_cpu_time,
+    select::{Member, Selector},
+};
 
-use super::{
-    Plan,
+use super::Plan;
+use crate::monitor::{
     feed::Feed,
     journal::Journal,
     lookout::{Order, Poll, poll_period},
-};
-use crate::{
-    event::{Event, Events, now},
-    observe::{Detail, Observer},
-    outside::thread_cpu_time,
-    row::Ending,
-    select::{Member, Selector},
-    tracees::Tracees,
 };
 
 /// A search is followed by a rest that is so many times as long.

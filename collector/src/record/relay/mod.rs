@@ -36,7 +36,7 @@ use self::{
     system::Change,
     witness::{Group, Witness},
 };
-use super::{inherited, signals};
+use crate::{inherited, signals};
 
 /// How often to look for what no signal announces, such as a change of the command's process group.
 const POLL_PERIOD: Duration = Duration::from_millis(50);

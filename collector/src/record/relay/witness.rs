@@ -32,7 +32,7 @@ use super::{
     POLL_PERIOD,
     system::{self, Change},
 };
-use crate::record::inherited;
+use crate::inherited;
 
 pub const SUBCOMMAND: &str = "signal-witness";
 const NAME: &CStr = c"signal-witness";

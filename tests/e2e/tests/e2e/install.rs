@@ -100,7 +100,7 @@ fn files_of_format_1_still_open(bench: &Bench) {
     let recording = report(&bench.path("old.db")).success();
     let has_line = |parts: [&str; 2]| recording.stdout.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(has_line(["3.89ms", "inplace_add_one"]) && has_line(["node7", "eBPF and the agent"]), "{recording}");
-    let dump = report(&places::checkout().join("collector/src/diagnose/fixtures/format-1.json")).exits_with(1);
+    let dump = report(&places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).exits_with(1);
     assert!(dump.stdout.contains("waits for signal"), "{dump}");
 }
 

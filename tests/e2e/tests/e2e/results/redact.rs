@@ -135,7 +135,7 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &Bench) {
 }
 
 fn a_dump_loses_every_secret(bench: &Bench) {
-    let saved = fs::read(places::checkout().join("collector/src/diagnose/fixtures/format-1.json")).unwrap();
+    let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
     dump["blind"] = json!("secret");

@@ -179,7 +179,7 @@ fn the_page_does_not_grow_with_the_trace(bench: &Bench) {
 }
 
 fn the_page_draws_a_dumps_wait_chain(bench: &Bench) {
-    let saved = fs::read(places::checkout().join("collector/src/diagnose/fixtures/format-1.json")).unwrap();
+    let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
     dump["processes"]

@@ -1,0 +1,87 @@
+//! PC samples: rocprofv3's file for each method, and each kernel's disassembly with its counts.
+
+use std::{fs, path::Path};
+
+use anyhow::Result;
+use gpu_trace_model::samples::{INSTRUCTION_TYPES, STALL_REASONS};
+use gpu_trace_rocpd::trace::Trace;
+
+use super::{
+    SAMPLE_FILES, ids,
+    sheet::{Cell, Sheet, cells},
+};
+use crate::annotate::{self, Annotation, Kernel, Listings, Sample};
+
+const FOLDER: &str = "per_kernel_pc_sampling";
+
+const HOST_TRAP: &str = "Sample_Timestamp Exec_Mask Dispatch_Id Instruction Instruction_Comment Correlation_Id";
+const STOCHASTIC: &str = "Sample_Timestamp Exec_Mask Dispatch_Id Instruction Instruction_Comment Correlation_Id
+    Wave_Issued_Instruction Instruction_Type Stall_Reason Wave_Count";
+const LINES: &str = "pid Kernel_Name offset source_line instruction count active_thread_percent";
+const LINES_WITH_STALLS: &str = "pid Kernel_Name offset source_line instruction count active_thread_percent count_issued count_stalled stall_reason";
+const MAX_NAME_IN_FILE_NAME: usize = 60;
+/// The name is in every row.
+const MAX_NAME_IN_ROW: usize = 1000;
+
+pub fn write(trace: &Trace, folder: &Path) -> Result<()> {
+    let mut sheets = [Sheet::new(folder, SAMPLE_FILES[0], HOST_TRAP), Sheet::new(folder, SAMPLE_FILES[1], STOCHASTIC)];
+    trace.for_each(|part| {
+        let listings = Listings::read(&part.set)?;
+        annotate::samples(&part.set, |mut sample| {
+            sample.dispatch = ids::row(part, sample.dispatch);
+            sample.correlation = ids::row(part, sample.correlation);
+            write_sample(&mut sheets, &sample, &listings)
+        })
+    })?;
+    sheets.into_iter().try_for_each(Sheet::finish)?;
+    let (kernels, folder) = (Annotation::load(trace)?.kernels, folder.join(FOLDER));
+    if !kernels.is_empty() {
+        fs::create_dir(&folder)?;
+    }
+    (1..).zip(&kernels).try_for_each(|(rank, kernel)| write_kernel(&folder, rank, kernel))
+}
+
+fn write_sample([host_trap, stochastic]: &mut [Sheet; 2], sample: &Sample, listings: &Listings) -> Result<()> {
+    let unknown;
+    let (text, comment) = match listings.at(sample.code, sample.offset) {
+        Some(instruction) => (&*instruction.text, &*instruction.source),
+        None if sample.code == 0 => {
+            unknown = format!("In no known code object, at address {:#x}", sample.offset);
+            ("", &*unknown)
+        }
+        None => ("", ""),
+    };
+    let common = cells![sample.time, sample.exec_mask, sample.dispatch, text, comment, sample.correlation];
+    let Some(snapshot) = sample.snapshot else { return host_trap.row(common) };
+    let name = |kind: &str, names: &[&str], number: u8| {
+        format!("ROCPROFILER_PC_SAMPLING_INSTRUCTION_{kind}_{}", names.get(usize::from(number)).unwrap_or(&names[0]))
+    };
+    let kind = name("TYPE", &INSTRUCTION_TYPES, snapshot.instruction_type);
+    let reason = name("NOT_ISSUED_REASON", &STALL_REASONS, snapshot.stall_reason);
+    stochastic.row(common.into_iter().chain(cells![
+        u64::from(snapshot.is_issued),
+        &kind,
+        &reason,
+        u64::from(snapshot.waves)
+    ]))
+}
+
+/// `rank` keeps the names of the files apart.
+fn write_kernel(folder: &Path, rank: usize, kernel: &Kernel) -> Result<()> {
+    let bare = kernel.name.trim_start_matches("void ").chars().take_while(|&letter| letter != '(');
+    let safe = bare.map(|letter| if letter.is_ascii_alphanumeric() { letter } else { '_' });
+    let file = format!("{rank}_{}_pid{}", safe.take(MAX_NAME_IN_FILE_NAME).collect::<String>(), kernel.pid);
+    let mut sheet = Sheet::new(folder, &file, if kernel.is_stochastic() { LINES_WITH_STALLS } else { LINES });
+    let name = gpu_trace_text::fit_kernel(&kernel.name, MAX_NAME_IN_ROW);
+    for line in &kernel.rows {
+        let (offset, source) = (format!("{:#x}", line.offset), line.source_path.as_ref().unwrap_or(&line.source_line));
+        let active = line.active_thread_percent.map_or(Cell::Text(""), Cell::Real);
+        let reasons = line.stalls.iter().flat_map(|stalls| &stalls.stall_reasons);
+        let reasons = reasons.map(|(reason, count)| format!("{reason}:{count}")).collect::<Vec<_>>().join(",");
+        let stalls = line.stalls.iter().flat_map(|it| cells![it.count_issued, it.count_stalled, &reasons]);
+        sheet.row(
+            cells![kernel.pid, &name, &offset, source, &line.instruction, line.count, active].into_iter().chain(stalls),
+        )?;
+    }
+    sheet.finish()
+}

@@ -1,0 +1,155 @@
+//! A trace in Perfetto's own protobuf format. Perfetto sorts it by time, so it is written one table after another.
+
+mod proto;
+mod stream;
+mod tracks;
+
+use std::{io::Write, path::Path};
+
+use anyhow::Result;
+use gpu_trace_rocpd::{
+    category, extdata,
+    trace::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span, Trace},
+};
+use gpu_trace_text::fit;
+
+use self::{
+    proto::DebugAnnotation as Detail,
+    stream::{Event, Overlap, Stream},
+    tracks::{OsIds, Place, Tracks},
+};
+
+/// Unlike a name, the text of a range is repeated for each of its kernels.
+const MAX_RANGE_WIDTH: usize = 200;
+
+pub fn write(trace: &Trace, path: &Path) -> Result<()> {
+    let (mut stream, mut ids) = (Stream::new(super::create(path)?)?, OsIds::default());
+    let has_many_nodes = trace.nodes.len() > 1;
+    if has_many_nodes {
+        log::info!("each node has a clock of its own; their recordings are shown as if they began together");
+    }
+    trace.for_each(|part| {
+        let node = &trace.nodes[part.node];
+        stream.shift =
+            trace.nodes[0].start.zip(node.start).map_or(0, |(first, own)| first.wrapping_sub(own).cast_signed());
+        let mut tracks = Tracks::new(&mut stream, part, node.host.as_deref().filter(|_| has_many_nodes), &mut ids);
+        part.calls(Scan::Timeline, |call| tracks.call(call))?;
+        part.dispatches(Scan::Timeline, |dispatch| tracks.kernel(dispatch))?;
+        part.counters(|value| tracks.counter(value))?;
+        part.copies(Scan::Timeline, |copy| tracks.copy(copy))?;
+        part.allocations(Scan::Timeline, |allocation| tracks.allocation(allocation))?;
+        Ok(tracks.close()?)
+    })?;
+    Ok(stream.finish()?)
+}
+
+impl<W: Write> Tracks<'_, W> {
+    /// The arrow from a call to its work.
+    fn flow(&self, span: Span) -> u64 {
+        span.stack_id.cast_unsigned() ^ (self.part.number as u64) << 44
+    }
+
+    fn slice(&mut self, span: Span, place: Place, overlap: Overlap, event: Event) -> Result<()> {
+        let (stream, track) = self.get(span.process, place)?;
+        Ok(stream.slice(track, (span.start, span.end), overlap, event)?)
+    }
+
+    fn instant(&mut self, span: Span, place: Place, event: Event) -> Result<()> {
+        let (stream, track) = self.get(span.process, place)?;
+        Ok(stream.instant(track.uuid, span.start, event)?)
+    }
+
+    fn call(&mut self, call: &Call) -> Result<()> {
+        let &Call { span, category, name, .. } = call;
+        let mut event = Event { name, category, ..Event::default() };
+        if category == category::FINDING {
+            let finding: extdata::Finding = serde_json::from_str(call.extdata)?;
+            let diagnosis = finding.diagnosis;
+            event.details = vec![
+                Detail::text("summary", diagnosis.summary),
+                Detail::text("certainty", diagnosis.certainty),
+                Detail::text("chain", diagnosis.chain.join("\n")),
+                Detail::integer("recovered", finding.recovered.into()),
+            ];
+            return self.slice(span, Place::Named("Findings".into()), Overlap::IsParallel, event);
+        }
+        if category == category::LAUNCH {
+            let launch: extdata::Launch = serde_json::from_str(call.extdata)?;
+            // Its dispatch says all of it.
+            if !launch.unfinished && launch.untimed.is_none() && launch.seen_by != extdata::SeenBy::Ebpf {
+                return Ok(());
+            }
+            event.details.extend(launch.untimed.map(|reason| Detail::text("untimed", reason)));
+        } else {
+            event.flow = call.has_work.then(|| self.flow(span));
+        }
+        if serde_json::from_str::<extdata::Call>(call.extdata).is_ok_and(|call| call.unfinished) {
+            event.details.push(Detail::integer("unfinished", 1));
+        }
+        let (place, overlap) = match category.starts_with("KFD_") && category != category::KFD_IOCTL {
+            true => (Place::Named("Driver events".into()), Overlap::IsParallel),
+            false => (Place::Thread(span.thread), Overlap::Nests),
+        };
+        if call.is_sample { self.instant(span, place, event) } else { self.slice(span, place, overlap, event) }
+    }
+
+    fn kernel(&mut self, dispatch: &Dispatch) -> Result<()> {
+        let &Dispatch { span, agent, queue, .. } = dispatch;
+        let flow = (dispatch.has_call || dispatch.launched.is_some()).then(|| self.flow(span));
+        // With no API call in the trace, the arrow starts where the packet was published.
+        if let Some(start) = dispatch.launched.filter(|_| !dispatch.has_call) {
+            let launch = Event { name: "launch", category: category::LAUNCH, flow, details: Vec::new() };
+            self.instant(Span { start, ..span }, Place::Thread(span.thread), launch)?;
+        }
+        let size = |[x, y, z]: [i64; 3]| format!("{x}x{y}x{z}");
+        let mut details = vec![
+            Detail::integer("dispatch_id", dispatch.id),
+            Detail::text("grid", size(dispatch.grid)),
+            Detail::text("workgroup", size(dispatch.workgroup)),
+        ];
+        let unless_zero = [
+            ("stream", dispatch.stream),
+            ("graph", dispatch.graph),
+            ("lds_bytes", dispatch.lds_bytes),
+            ("scratch_bytes", dispatch.scratch_bytes),
+        ];
+        details
+            .extend(unless_zero.into_iter().filter(|it| it.1 != 0).map(|(name, value)| Detail::integer(name, value)));
+        let region = &self.part.catalog.strings[dispatch.region];
+        details.extend((!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))));
+        let name = &self.part.catalog.kernels[dispatch.kernel].name;
+        let event = Event { name, category: category::DISPATCH, flow, details };
+        self.slice(span, Place::Queue { agent, queue }, Overlap::IsParallel, event)
+    }
+
+    /// A counter has its value for as long as its kernel runs.
+    fn counter(&mut self, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
+        let (stream, track) =
+            self.get(dispatch.span.process, Place::Counter { agent: dispatch.agent, name: name.into() })?;
+        stream.counter(track.uuid, dispatch.span.start, mean)?;
+        Ok(stream.counter(track.uuid, dispatch.span.end, 0.0)?)
+    }
+
+    fn copy(&mut self, copy: &MemoryCopy) -> Result<()> {
+        let agents = &self.part.catalog.agents;
+        let details = vec![
+            Detail::integer("bytes", copy.bytes.cast_signed()),
+            Detail::text("from", agents[copy.source_agent].label()),
+            Detail::text("to", agents[copy.destination_agent].label()),
+            Detail::integer("stream", copy.stream),
+        ];
+        let flow = copy.has_call.then(|| self.flow(copy.span));
+        let event = Event { name: copy.name, category: "MEMORY_COPY", flow, details };
+        self.slice(copy.span, Place::Named(format!("Copies, {}", copy.direction())), Overlap::IsParallel, event)
+    }
+
+    fn allocation(&mut self, allocation: &Allocation) -> Result<()> {
+        let mut details = vec![
+            Detail::integer("bytes", allocation.bytes.cast_signed()),
+            Detail::text("address", format!("{:#x}", allocation.address)),
+        ];
+        details.extend(allocation.agent.map(|agent| Detail::text("on", self.part.catalog.agents[agent].label())));
+        let event = Event { name: &allocation.label(), category: "MEMORY_ALLOCATION", flow: None, details };
+        self.slice(allocation.span, Place::Named("Allocations".into()), Overlap::IsParallel, event)
+    }
+}

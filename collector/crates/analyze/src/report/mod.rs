@@ -1,0 +1,96 @@
+//! Sums up a recording, for the live table and for `gpu-trace report`.
+//!
+//! Rows (`live`) or a file (`load`) fill one `tally`. That gives a `model`, which is the JSON, and from which
+//! `text` makes the page. What needs the whole of a file is in the `profile`.
+
+mod counters;
+mod histogram;
+mod live;
+mod load;
+pub mod model;
+pub mod profile;
+mod tally;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::Result;
+use gpu_trace_model::row::Row;
+use gpu_trace_rocpd::trace::Trace;
+use gpu_trace_text::Layout;
+use serde::{Serialize, Serializer};
+
+pub use histogram::Histogram;
+pub use model::Totals;
+pub use text::details;
+
+/// Serializes as the JSON of `gpu-trace report --json`.
+#[derive(Default)]
+pub struct Summary {
+    tally: tally::Tally,
+    live: live::Live,
+    profile: Option<profile::model::Profile>,
+}
+
+impl Summary {
+    /// Reads recordings, or rocprofv3's databases, and changes nothing on disk.
+    pub fn load(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        Self::of(&Trace::open(paths)?)
+    }
+
+    pub fn of(trace: &Trace) -> Result<Self> {
+        let (mut tally, mut profiler) = (tally::Tally::default(), profile::Profiler::default());
+        for note in &trace.notes {
+            tally.remark(note);
+        }
+        trace.for_each(|part| {
+            load::Loader { tally: &mut tally, profiler: &mut profiler, part }.load(&trace.nodes[part.node].host)
+        })?;
+        Ok(Self { tally, profile: Some(profiler.finish(trace)?), ..Self::default() })
+    }
+
+    pub fn add(&mut self, row: &Row) {
+        self.live.add(&mut self.tally, row);
+    }
+
+    pub fn totals(&self) -> Totals {
+        self.live.with_unfinished(&self.tally).totals
+    }
+
+    /// How many of the kernels have GPU times.
+    pub fn timed_kernels(&self) -> u64 {
+        self.report().kernels.iter().map(|kernel| kernel.counts.timed).sum()
+    }
+
+    pub fn has_counters(&self) -> bool {
+        !self.tally.counters.is_empty()
+    }
+
+    /// The kernels that were measured by rotation and lack some of `names`, each with what it lacks.
+    pub fn rotated_kernels_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
+        self.tally.counters.rotated_without(names)
+    }
+
+    /// Whether the rows so far have a counter in a pass after the first.
+    pub fn has_replayed_counters(&self) -> bool {
+        self.tally.counters.has_tagged_rows
+    }
+
+    pub fn render(&self, layout: Layout) -> String {
+        text::render(&self.report(), layout)
+    }
+
+    pub fn report(&self) -> model::Report {
+        let mut report = self.live.with_unfinished(&self.tally).into_report();
+        report.truncated.extend(self.profile.as_ref().filter(|profile| profile.lacks_calls).map(|_| "calls"));
+        model::Report { profile: self.profile.clone(), ..report }
+    }
+}
+
+impl Serialize for Summary {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.report().serialize(serializer)
+    }
+}

@@ -1,0 +1,155 @@
+//! The report as data. This is the JSON of `gpu-trace report --json`: add fields, but never change one.
+
+use std::collections::BTreeMap;
+
+use gpu_trace_model::row::Diagnosis;
+use gpu_trace_rocpd::extdata::Ending;
+use serde::Serialize;
+
+pub const SCHEMA: u32 = 1;
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    pub schema: u32,
+    pub totals: Totals,
+    /// Oldest first.
+    pub findings: Vec<Finding>,
+    pub kernels: Vec<Kernel>,
+    pub processes: Vec<Process>,
+    pub ioctls: Vec<Ioctl>,
+    pub untimed_by_reason: BTreeMap<String, u64>,
+    pub lost_by_cause: BTreeMap<String, u64>,
+    pub remarks: Vec<String>,
+    /// The lists that reached their limit. What they leave out still counts in `totals`.
+    pub truncated: Vec<&'static str>,
+    pub recordings: Vec<Recording>,
+    /// The live table has none.
+    #[serde(flatten)]
+    pub profile: Option<super::profile::model::Profile>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Totals {
+    pub processes: u64,
+    /// Kernels launched, each once, whichever sources saw it.
+    pub kernels: u64,
+    pub gpu_time_ns: u64,
+    pub lost: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Finding {
+    pub host: Option<String>,
+    pub pid: u32,
+    pub tid: u32,
+    pub start_ns: u64,
+    pub duration_ns: u64,
+    pub recovered: bool,
+    #[serde(flatten)]
+    pub diagnosis: Diagnosis,
+}
+
+impl Finding {
+    pub fn outcome(&self) -> String {
+        if self.recovered {
+            format!("recovered after {}", gpu_trace_text::duration(self.duration_ns))
+        } else {
+            "no recovery seen".into()
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Kernel {
+    pub name: String,
+    #[serde(flatten)]
+    pub counts: KernelCounts,
+    pub gpu_time: Option<GpuTime>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub counters: super::counters::ByName,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct KernelCounts {
+    /// The sum of the other four.
+    pub launches: u64,
+    pub timed: u64,
+    pub ebpf_only: u64,
+    pub untimed: u64,
+    pub unfinished: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct GpuTime {
+    pub total_ns: u64,
+    pub min_ns: u64,
+    pub p50_ns: u64,
+    pub p99_ns: u64,
+    pub max_ns: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Process {
+    pub host: Option<String>,
+    pub pid: u32,
+    #[serde(flatten)]
+    pub whereabouts: gpu_trace_model::row::Whereabouts,
+    pub command: String,
+    pub start_ns: u64,
+    #[serde(flatten)]
+    pub ending: Option<Ending>,
+    pub launches: u64,
+    pub gpu_time_ns: u64,
+    pub queues: Vec<Queue>,
+    /// Those that waited for a signal.
+    pub threads: Vec<Thread>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Queue {
+    pub id: u64,
+    pub hsa_id: Option<u64>,
+    pub gpu: Option<u32>,
+    pub slots: Option<u32>,
+    pub launches: u64,
+    pub mean_depth: Option<f64>,
+    pub max_depth: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Thread {
+    pub tid: u32,
+    pub name: Option<String>,
+    pub signal_waits: Calls,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Ioctl {
+    pub name: String,
+    pub failures: u64,
+    #[serde(flatten)]
+    pub calls: Calls,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Calls {
+    /// With the unfinished ones, as are the times.
+    pub calls: u64,
+    pub unfinished: u64,
+    pub total_ns: u64,
+    pub max_ns: u64,
+}
+
+/// One table set of one file.
+#[derive(Clone, Debug, Serialize)]
+pub struct Recording {
+    pub file: String,
+    pub guid: String,
+    pub host: Option<String>,
+    pub schema_version: String,
+    /// `None` if another tool wrote it.
+    pub gpu_trace_version: Option<String>,
+    pub sources: Vec<String>,
+    pub complete: bool,
+    pub duration_ns: Option<u64>,
+}

@@ -1,0 +1,186 @@
+//! What the sources tell `merge`. Times are nanoseconds of the host's `CLOCK_BOOTTIME`.
+//!
+//! A pid means the process of its last [`Event::Started`]. Each source's records keep their order, but one
+//! source may run ahead of the other between two ticks.
+
+use std::{mem, sync::Arc};
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use gpu_trace_common::{
+    counters::Notice,
+    record::{Kind, Record},
+};
+use gpu_trace_model::{
+    row::{Diagnosis, Ending, ProcessInfo},
+    symbols::Symbols,
+};
+use gpu_trace_process::outside::{Target, topology::Gpu};
+use gpu_trace_text::printable;
+use zerocopy::FromBytes;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Ebpf,
+    Agent,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Started {
+        info: ProcessInfo,
+        gpus: Vec<Gpu>,
+    },
+    /// The way to its files and memory, which outlasts it.
+    Reached(Arc<Target>),
+    /// The process has an agent from here on.
+    Linked {
+        pid: u32,
+    },
+    /// And no longer has one.
+    Unlinked {
+        pid: u32,
+    },
+    /// A code object, as read from outside. `None` if it could not be.
+    Code {
+        pid: u32,
+        load_delta: u64,
+        symbols: Option<Arc<Symbols>>,
+    },
+    Records {
+        source: Source,
+        batch: Batch,
+    },
+    Ended {
+        pid: u32,
+        time: u64,
+        ending: Ending,
+    },
+    Lost {
+        cause: Loss,
+        count: u64,
+    },
+    Remark(String),
+    /// What the agents have been asked to count. It comes first.
+    Counting(Arc<gpu_trace_counters::Plan>),
+    /// The agents have been asked for HIP calls. eBPF may report what happens inside one before any agent is heard.
+    TracingHip,
+    Found {
+        pid: u32,
+        tid: u32,
+        cause: Cause,
+        since: u64,
+        diagnosis: Box<Diagnosis>,
+    },
+    Recovered {
+        pid: u32,
+        cause: Cause,
+        time: u64,
+    },
+    /// Every source has been drained since this time.
+    Tick(u64),
+}
+
+impl Event {
+    /// Roughly how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + if let Self::Records { batch, .. } = self { batch.0.len() } else { 0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    EbpfPacket,
+    EbpfOther,
+    DriverEvent,
+    AgentRingFull { pid: u32 },
+    AgentRecordBroken { pid: u32 },
+}
+
+/// Tells a process's incidents apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Cause {
+    /// With the stall that may come of it.
+    OverAdvance,
+    Stall(u64),
+}
+
+/// The doorbell value of a packet that was found in its ring later, and not seen being rung for.
+pub const NOT_RUNG: u64 = u64::MAX;
+
+/// Records, each as a pid, a kind, a length and its bytes.
+#[derive(Debug)]
+pub struct Batch(Bytes);
+
+impl Batch {
+    pub fn records(&self) -> impl Iterator<Item = (u32, Kind, &[u8])> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (pid, kind, length) = (rest.try_get_u32_ne().ok()?, rest.get_u8(), rest.get_u32_ne());
+            Some((pid, Kind::from_byte(kind)?, rest.split_off(..length as usize)?))
+        })
+    }
+}
+
+/// Events on their way to `merge`. Records that follow one another share a batch.
+#[derive(Default)]
+pub struct Events {
+    list: Vec<Event>,
+    open: Option<Source>,
+    records: BytesMut,
+    /// The first thing that the user asked for, and that an agent could not do.
+    pub failure: Option<String>,
+}
+
+impl Events {
+    pub fn push(&mut self, event: Event) {
+        self.close_batch();
+        self.list.push(event);
+    }
+
+    pub fn remark(&mut self, remark: String) {
+        self.push(Event::Remark(remark));
+    }
+
+    /// Takes up an agent's [`Notice`].
+    pub fn notice(&mut self, pid: u32, bytes: &[u8]) {
+        let Ok((Notice { is_failure }, text)) = Notice::read_from_prefix(bytes) else { return };
+        let text = String::from_utf8_lossy(text);
+        let predicate = if is_failure == 0 { text } else { format!("cannot be measured as asked: {text}").into() };
+        if is_failure != 0 {
+            self.failure.get_or_insert_with(|| format!("process {pid} {}", printable(&predicate)));
+        }
+        self.remark(format!("Process {pid} {predicate}."));
+    }
+
+    pub fn lose(&mut self, cause: Loss, count: u64) {
+        if count > 0 {
+            self.push(Event::Lost { cause, count });
+        }
+    }
+
+    pub fn record<R: Record>(&mut self, source: Source, pid: u32, record: &R) {
+        self.record_bytes(source, pid, R::KIND, record.as_bytes());
+    }
+
+    pub fn record_bytes(&mut self, source: Source, pid: u32, kind: Kind, bytes: &[u8]) {
+        if self.open != Some(source) {
+            self.close_batch();
+            self.open = Some(source);
+        }
+        self.records.put_u32_ne(pid);
+        self.records.put_u8(kind as u8);
+        self.records.put_u32_ne(bytes.len() as u32);
+        self.records.put_slice(bytes);
+    }
+
+    pub fn take(&mut self) -> Vec<Event> {
+        self.close_batch();
+        mem::take(&mut self.list)
+    }
+
+    fn close_batch(&mut self) {
+        if let Some(source) = self.open.take() {
+            self.list.push(Event::Records { source, batch: Batch(self.records.split().freeze()) });
+        }
+    }
+}

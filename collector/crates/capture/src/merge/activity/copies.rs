@@ -1,0 +1,55 @@
+//! Pairs the beginnings and ends of copies. Those without times are only counted, as a row would need some.
+
+use std::collections::BTreeMap;
+
+use gpu_trace_common::{record::Outcome, timeline::CopyEnded};
+use gpu_trace_model::row::{Activity, MemoryCopy, Row};
+use gpu_trace_text::{count, counted};
+use zerocopy::try_transmute;
+
+use crate::merge::output::Output;
+
+const MAX_IN_FLIGHT: usize = 1 << 16;
+const UNFINISHED: &str = "no end was seen";
+
+#[derive(Default)]
+pub struct Copies {
+    in_flight: BTreeMap<u32, MemoryCopy>,
+    /// How many, and their bytes, for each reason.
+    untimed: BTreeMap<&'static str, [u64; 2]>,
+}
+
+impl Copies {
+    pub fn begin(&mut self, number: u32, copy: MemoryCopy) {
+        if self.in_flight.len() == MAX_IN_FLIGHT {
+            self.in_flight.pop_first().inspect(|(_, oldest)| self.leave_out(oldest, UNFINISHED));
+        }
+        self.in_flight.insert(number, copy);
+    }
+
+    pub fn end(&mut self, CopyEnded { start, end, outcome, number, .. }: CopyEnded, output: &mut Output) -> Option<()> {
+        let copy = self.in_flight.remove(&number)?;
+        match try_transmute!(outcome).ok()? {
+            Outcome::Timed if end == 0 => {}
+            Outcome::Timed => output.push(Row::Activity(Activity::Copy(MemoryCopy { start, end, ..copy }))),
+            Outcome::SharedSignal => self.leave_out(&copy, "a completion signal counted other work too"),
+            Outcome::NotStamped => self.leave_out(&copy, "the device wrote none"),
+            _ => self.leave_out(&copy, UNFINISHED),
+        }
+        Some(())
+    }
+
+    fn leave_out(&mut self, copy: &MemoryCopy, why: &'static str) {
+        let [copies, bytes] = self.untimed.entry(why).or_default();
+        (*copies, *bytes) = (*copies + 1, bytes.saturating_add(copy.bytes));
+    }
+
+    pub fn sum_up(mut self, pid: u32, output: &mut Output) {
+        std::mem::take(&mut self.in_flight).values().for_each(|copy| self.leave_out(copy, UNFINISHED));
+        for (why, [copies, bytes]) in self.untimed {
+            let (copies, noun, bytes) =
+                (count(copies), if copies == 1 { "copy" } else { "copies" }, counted(bytes, "byte"));
+            output.push(Row::Remark(format!("Process {pid} has no times for {copies} {noun} of {bytes}: {why}.")));
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! What one process does beside launching kernels: HIP calls, markers, copies, allocations, and what the driver does
+//! to it.
+
+mod copies;
+mod driver;
+mod graphs;
+mod lasting;
+mod markers;
+mod streams;
+
+use gpu_trace_common::{
+    hip::FUNCTIONS,
+    record::{GpuAddress, Kind},
+    timeline::{self, Cause, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
+};
+use gpu_trace_model::row::{
+    Activity, Allocation, Call, Category, Device, GpuId, MemoryCopy, Origin, ProcessId, Row, StackId, Thread, Value,
+};
+use gpu_trace_process::outside::topology::Gpu;
+use rustc_hash::FxHashMap;
+use zerocopy::{FromBytes, try_transmute};
+
+use self::{copies::Copies, driver::Driver, graphs::Graphs, lasting::Lasting, markers::Markers, streams::Streams};
+use super::{launch::Place, nesting::Nesting, output::Output};
+
+/// How many of an agent's numbers get their stack ids at once.
+const BLOCK: u32 = 4096;
+
+pub struct Activities {
+    process: ProcessId,
+    pid: u32,
+    /// The first stack id of each block. So a call's id is the same to all that name it, in whatever order they come.
+    blocks: FxHashMap<u32, u64>,
+    lasting: Lasting,
+    markers: Markers,
+    streams: Streams,
+    graphs: Graphs,
+    copies: Copies,
+    driver: Driver,
+}
+
+/// What [`Activities`] needs of the rest of its process.
+pub struct Surroundings<'a> {
+    pub nesting: &'a mut Nesting,
+    pub gpus: &'a [Gpu],
+    pub gpu_at: &'a dyn Fn(GpuAddress, &mut Output) -> GpuId,
+}
+
+impl Surroundings<'_> {
+    fn device(&self, timeline::Device { address, kind }: timeline::Device, output: &mut Output) -> Option<Device> {
+        match try_transmute!(kind).ok()? {
+            DeviceKind::Unknown => None,
+            DeviceKind::Cpu => Some(Device::Cpu { node: address.node }),
+            DeviceKind::Gpu => Some(Device::Gpu((self.gpu_at)(address, output))),
+        }
+    }
+}
+
+impl Activities {
+    pub fn new(process: ProcessId, pid: u32) -> Self {
+        let (blocks, lasting, markers, streams, graphs, copies, driver) = Default::default();
+        Self { process, pid, blocks, lasting, markers, streams, graphs, copies, driver }
+    }
+
+    /// `None` for a record that makes no sense.
+    pub fn record(&mut self, kind: Kind, bytes: &[u8], around: Surroundings, output: &mut Output) -> Option<()> {
+        match kind {
+            Kind::HipCall => self.hip_call(FromBytes::read_from_bytes(bytes).ok()?, around.nesting, output),
+            Kind::Marker => {
+                let (marker, text) = Marker::read_from_prefix(bytes).ok()?;
+                let (stack_id, thread) = (self.stack_id(marker.number, output), self.thread(marker.tid));
+                self.markers.add(&marker, text, stack_id, thread, &mut self.lasting, output)
+            }
+            Kind::NotHooked => {
+                let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
+                let what = if library == HIP_CALLS { "HIP calls" } else { "markers" };
+                let (pid, why) = (self.pid, String::from_utf8_lossy(why));
+                output.push(Row::Remark(format!("Process {pid} has {what} that are not recorded: {why}.")));
+                Some(())
+            }
+            Kind::CopyBegun => self.copy(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
+            Kind::CopyEnded => self.copies.end(FromBytes::read_from_bytes(bytes).ok()?, output),
+            Kind::Allocation => self.allocation(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
+            Kind::DriverEvent => {
+                let (event, thread) = (FromBytes::read_from_bytes(bytes).ok()?, self.thread(self.pid));
+                self.driver.add(&event, thread, around.gpus, &mut self.lasting, output)
+            }
+            _ => None,
+        }
+    }
+
+    /// The call that some work belongs to, and its origin. A kernel has a `place`.
+    pub fn trace_back(
+        &mut self,
+        cause: Cause,
+        tid: u32,
+        place: Option<Place>,
+        output: &mut Output,
+    ) -> (Option<StackId>, Origin) {
+        let call = (cause.call != 0).then(|| self.stack_id(cause.call, output));
+        let stream = self.streams.id(cause.stream, self.thread(tid), output);
+        let in_graph = call.filter(|_| cause.graph != 0);
+        let (graph, node) = in_graph.map_or((0, 0), |call| self.graphs.next_node(call, cause.graph, place, output));
+        (call, Origin { stream, graph, node, region: self.markers.region(tid, cause.marker) })
+    }
+
+    fn hip_call(&mut self, record: HipCall, nesting: &mut Nesting, output: &mut Output) -> Option<()> {
+        let HipCall { start, end, cause, tid, result, .. } = record;
+        let function = FUNCTIONS.get(usize::from(record.function))?;
+        let (stack_id, thread) = (self.stack_id(cause.call, output), self.thread(tid));
+        let mut call = Call::new(stack_id, thread, Category::Hip, function.name, start);
+        call.parent = self.markers.innermost(tid);
+        if function.stream.is_some() || cause.stream != 0 {
+            call.arguments.push(("stream", Value::Stream(cause.stream, self.streams.id(cause.stream, thread, output))));
+        }
+        call.arguments.extend((result != 0).then_some(("result", Value::Signed(result.into()))));
+        nesting.hip_call(&call, (end != 0).then_some(end));
+        if end == 0 {
+            self.lasting.begin(call, output);
+            return Some(());
+        }
+        call.end = end;
+        if result == 0 && function.launches_graph() {
+            self.graphs.launched(&call, cause.graph, output);
+        } else if result == 0 && function.destroys_graph() {
+            self.graphs.destroyed(cause.graph);
+        } else if result == 0 && function.name == "hipStreamDestroy" {
+            self.streams.destroyed(cause.stream);
+        }
+        self.lasting.take(stack_id);
+        output.push(Row::Call(call));
+        Some(())
+    }
+
+    fn copy(&mut self, record: CopyBegun, around: &Surroundings, output: &mut Output) -> Option<()> {
+        let CopyBegun { from_address, to_address, bytes, cause, number, tid, .. } = record;
+        let (from, to) = (around.device(record.from, output)?, around.device(record.to, output)?);
+        let (call, origin) = self.trace_back(cause, tid, None, output);
+        let (stack_id, thread) = (call.unwrap_or_else(|| self.stack_id(number, output)), self.thread(tid));
+        let (from, to) = ((from, from_address), (to, to_address));
+        self.copies.begin(number, MemoryCopy { stack_id, thread, origin, from, to, bytes, start: 0, end: 0 });
+        Some(())
+    }
+
+    fn allocation(&mut self, record: timeline::Allocation, around: &Surroundings, output: &mut Output) -> Option<()> {
+        let timeline::Allocation { start, end, address, bytes, cause, tid, .. } = record;
+        let (call, Origin { stream, .. }) = self.trace_back(Cause { graph: 0, ..cause }, tid, None, output);
+        let (stack_id, thread) = (call.unwrap_or_else(|| StackId(output.ids.stack.take())), self.thread(tid));
+        let (is_free, is_virtual) = (record.is_free != 0, record.is_virtual != 0);
+        let device = around.device(record.device, output);
+        let row = Allocation { stack_id, thread, stream, is_free, is_virtual, device, address, bytes, start, end };
+        output.push(Row::Activity(Activity::Allocation(row)));
+        Some(())
+    }
+
+    fn stack_id(&mut self, number: u32, output: &mut Output) -> StackId {
+        let first = self.blocks.entry(number / BLOCK).or_insert_with(|| output.ids.stack.take_many(BLOCK.into()));
+        StackId(*first + u64::from(number % BLOCK))
+    }
+
+    fn thread(&self, tid: u32) -> Thread {
+        Thread { process: self.process, tid }
+    }
+
+    pub fn tick(&mut self, output: &mut Output) {
+        self.lasting.tick(output);
+        self.graphs.tick(output);
+    }
+
+    pub fn end(self, time: u64, output: &mut Output) {
+        self.lasting.end(time, output);
+        self.graphs.end(output);
+        self.copies.sum_up(self.pid, output);
+    }
+}

@@ -1,0 +1,166 @@
+//! One dispatch packet, as its parts arrive from either source, and the rows that it ends as.
+
+use std::sync::Arc;
+
+use gpu_trace_common::{
+    aql,
+    record::{Clock, Finish, Outcome},
+};
+use gpu_trace_model::row::{
+    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row, Shape, StackId, Thread,
+};
+
+use super::output::Output;
+
+/// Which sources watch a process.
+#[derive(Clone, Copy)]
+pub struct Coverage {
+    pub ebpf: bool,
+    pub agent: bool,
+    pub agent_lost_records: bool,
+}
+
+pub struct Launch {
+    pub stack_id: StackId,
+    /// The tick at which it was first heard of.
+    pub since: u64,
+    pub time: u64,
+    pub tid: u32,
+    pub depth: u32,
+    pub dispatch: aql::Dispatch,
+    pub name: Arc<str>,
+    /// From eBPF: the lowest doorbell value that covered it.
+    pub rung: Option<u64>,
+    /// eBPF found its slot invalid, and may yet report another packet there.
+    pub is_doubtful: bool,
+    /// From the agent.
+    pub kernel: Option<(KernelId, DispatchId)>,
+    pub origin: Origin,
+    pub end: End,
+    pub written_unfinished: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    Open,
+    Ticks([u64; 2]),
+    Timed([u64; 2]),
+    Untimed(&'static str),
+}
+
+/// Where a launch happened.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub process: ProcessId,
+    pub queue: QueueId,
+    pub gpu: Option<GpuId>,
+    pub index: u64,
+}
+
+impl End {
+    pub fn of(outcome: Outcome, finish: &Finish) -> Self {
+        Self::Untimed(match outcome {
+            Outcome::Timed => return Self::Ticks([finish.start_tick, finish.end_tick]),
+            Outcome::SharedSignal => "its completion signal counts other work too",
+            Outcome::NotStamped => "the device wrote no times for it, as on a queue that first ran without profiling",
+            Outcome::TooManyInFlight => "too many kernels were in flight",
+            Outcome::Abandoned => "its signal or queue was given up before it ended",
+        })
+    }
+
+    /// Converts ticks that lie between those of `clock`.
+    pub fn convert(&mut self, Clock { ticks: [low, high], times: [early, late], .. }: &Clock) {
+        if let Self::Ticks(ticks) = *self
+            && ticks.iter().all(|tick| (low..=high).contains(&tick))
+        {
+            let (span, duration) = (u128::from(high - low).max(1), u128::from(late.saturating_sub(*early)));
+            *self =
+                Self::Timed(ticks.map(|tick| early + ((u128::from(tick - low) * duration + span / 2) / span) as u64));
+        }
+    }
+
+    pub fn is_known(self) -> bool {
+        matches!(self, Self::Timed(_) | Self::Untimed(_))
+    }
+}
+
+impl Launch {
+    pub fn new(time: u64, tid: u32, depth: u32, dispatch: aql::Dispatch, name: Arc<str>, output: &mut Output) -> Self {
+        let (stack_id, since, end) = (StackId(output.ids.stack.take()), output.now, End::Open);
+        Self {
+            stack_id,
+            since,
+            time,
+            tid,
+            depth,
+            dispatch,
+            name,
+            rung: None,
+            is_doubtful: false,
+            kernel: None,
+            origin: Origin::default(),
+            end,
+            written_unfinished: false,
+        }
+    }
+
+    /// Whether nothing more can be learned of it.
+    pub fn is_complete(&self, index: u64, coverage: Coverage) -> bool {
+        match self.kernel {
+            Some(_) => self.end.is_known() && (self.rung.is_some() || !coverage.ebpf || self.written_unfinished),
+            // No lower doorbell can come to claim it.
+            None => !coverage.agent && self.rung == Some(index) && !self.is_doubtful,
+        }
+    }
+
+    pub fn write(&mut self, place: Place, output: &mut Output) {
+        let Self { stack_id, time, .. } = *self;
+        let Place { queue, index: packet_index, .. } = place;
+        let aql::Dispatch { grid, workgroup, lds_bytes, scratch_bytes, .. } = self.dispatch;
+        let shape = Shape { grid, workgroup, lds_bytes, scratch_bytes };
+        let (thread, seen_by_ebpf) = (Thread { process: place.process, tid: self.tid }, self.rung.is_some());
+        let outcome = match (self.end, self.kernel.zip(place.gpu)) {
+            (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
+                let (origin, launched) = (self.origin.clone(), time);
+                let dispatch = Dispatch {
+                    id,
+                    stack_id,
+                    thread,
+                    gpu,
+                    queue,
+                    packet_index,
+                    kernel,
+                    shape,
+                    origin,
+                    launched,
+                    start,
+                    end,
+                    measurement: None,
+                };
+                output.push(Row::Dispatch(dispatch));
+                match (seen_by_ebpf, self.written_unfinished) {
+                    (true, _) => LaunchOutcome::Timed,
+                    (false, true) => LaunchOutcome::Withdrawn,
+                    (false, false) => return,
+                }
+            }
+            (End::Untimed(why), _) => LaunchOutcome::Untimed(why),
+            (_, Some(_)) => LaunchOutcome::Unfinished,
+            (_, None) => LaunchOutcome::Unknown,
+        };
+        self.written_unfinished = outcome == LaunchOutcome::Unfinished;
+        output.push(Row::Launch(row::Launch {
+            stack_id,
+            thread,
+            queue,
+            packet_index,
+            time,
+            kernel_name: self.name.clone(),
+            shape,
+            queue_depth: self.depth.into(),
+            seen_by_ebpf,
+            seen_by_agent: self.kernel.is_some(),
+            outcome,
+        }));
+    }
+}

@@ -1,0 +1,105 @@
+//! Joins what eBPF and the agents saw into one stream of rows. It makes no system call.
+//!
+//! A dispatch's correlation ID is its process, its queue's id and its packet's index. Each source derives that
+//! alone, and here it becomes one `stack_id`.
+
+mod activity;
+mod calls;
+mod counters;
+mod findings;
+mod kernels;
+mod launch;
+mod measurers;
+mod nesting;
+mod output;
+mod process;
+mod queue;
+mod runs;
+mod samples;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use gpu_trace_model::row::{ProcessId, Row, Thread};
+use gpu_trace_process::outside::Target;
+use rustc_hash::FxHashMap;
+
+use self::{output::Output, process::Process};
+use crate::event::{Event, Loss};
+
+/// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
+const HOLD_NS: u64 = 500_000_000;
+
+/// A process, and the way to read its code with its own rights.
+pub type Reached = (ProcessId, Arc<Target>);
+
+pub struct Merge {
+    has_ebpf: bool,
+    processes: FxHashMap<u32, Process>,
+    reached: Vec<Reached>,
+    output: Output,
+}
+
+impl Merge {
+    pub fn new(has_ebpf: bool, start: u64) -> Self {
+        Self { has_ebpf, processes: FxHashMap::default(), reached: Vec::new(), output: Output::new(start) }
+    }
+
+    /// Gives the rows that `event` settles. The end of a process settles all that is left of it.
+    pub fn add(&mut self, event: Event) -> impl Iterator<Item = Row> {
+        let Self { has_ebpf, processes, reached, output } = self;
+        match event {
+            Event::Started { info, gpus } => {
+                _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
+            }
+            Event::Reached(target) => {
+                if let Some(process) = processes.get(&target.pid()) {
+                    reached.push((process.id, target));
+                }
+            }
+            Event::Linked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(true)),
+            Event::Unlinked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(false)),
+            Event::Code { pid, load_delta, symbols } => {
+                processes.entry(pid).and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
+            }
+            Event::Records { source, batch } => {
+                for (pid, kind, bytes) in batch.records() {
+                    processes.get_mut(&pid).and_then(|process| process.record(source, kind, bytes, output));
+                }
+            }
+            Event::Ended { pid, time, ending } => {
+                if let Some(process) = processes.remove(&pid) {
+                    process.end(time, ending, output);
+                }
+            }
+            Event::Lost { cause, count } => {
+                if let Loss::AgentRingFull { pid } | Loss::AgentRecordBroken { pid } = cause {
+                    processes.entry(pid).and_modify(Process::lost_agent_records);
+                }
+                output.lose(cause, count);
+            }
+            Event::Remark(remark) => output.push(Row::Remark(remark)),
+            Event::Counting(plan) => output.counters.follow(plan),
+            Event::TracingHip => output.expects_hip_calls = true,
+            Event::Found { pid, tid, cause, since, diagnosis } => {
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.findings.found(cause, Thread { process: process.id, tid }, since, diagnosis, output);
+                }
+            }
+            Event::Recovered { pid, cause, time } => {
+                processes.entry(pid).and_modify(|process| process.findings.recovered(cause, time, output));
+            }
+            Event::Tick(time) => {
+                output.now = time;
+                processes.values_mut().for_each(|process| process.tick(output));
+            }
+        }
+        output.take()
+    }
+
+    /// The processes that have been reached since the last call. A live handle is no row, so it travels beside them.
+    pub fn take_reached(&mut self) -> Vec<Reached> {
+        std::mem::take(&mut self.reached)
+    }
+}

@@ -1,0 +1,78 @@
+//! Finds the HIP call that each wait or ioctl was made in. Only the times tell, and either may be reported first.
+
+use std::collections::VecDeque;
+
+use gpu_trace_model::row::{Call, ProcessId, Row, StackId};
+use rustc_hash::FxHashMap;
+
+use super::{HOLD_NS, output::Output};
+
+const MAX_HELD: usize = 1 << 16;
+/// For all threads together.
+const MAX_SPANS: usize = 1 << 21;
+
+/// Rows pass through it on their way out.
+pub struct Nesting {
+    pub process: ProcessId,
+    /// Each with the tick at which it came.
+    held: VecDeque<(Call, u64)>,
+    /// Each thread's recent HIP calls, in order.
+    spans: FxHashMap<u32, VecDeque<Span>>,
+    span_count: usize,
+}
+
+struct Span {
+    start: u64,
+    end: u64,
+    stack_id: StackId,
+}
+
+impl Nesting {
+    pub fn new(process: ProcessId) -> Self {
+        Self { process, held: VecDeque::new(), spans: FxHashMap::default(), span_count: 0 }
+    }
+
+    /// One that has not returned comes again when it does.
+    pub fn hip_call(&mut self, &Call { stack_id, thread, start, .. }: &Call, end: Option<u64>) {
+        if self.span_count == MAX_SPANS {
+            (self.spans, self.span_count) = Default::default();
+        }
+        let spans = self.spans.entry(thread.tid).or_default();
+        self.span_count += usize::from(spans.pop_back_if(|last| last.end == u64::MAX).is_none());
+        spans.push_back(Span { start, end: end.unwrap_or(u64::MAX), stack_id });
+    }
+
+    pub fn write(&mut self, call: Call, output: &mut Output) {
+        if call.unfinished || call.parent.is_some() || !output.expects_hip_calls || self.held.len() == MAX_HELD {
+            self.release(call, output);
+        } else {
+            self.held.push_back((call, output.now));
+        }
+    }
+
+    fn release(&self, call: Call, output: &mut Output) {
+        let enclosing = self.spans.get(&call.thread.tid).and_then(|spans| {
+            let span = &spans[spans.partition_point(|span| span.start <= call.start).checked_sub(1)?];
+            (call.start <= span.end).then_some(span.stack_id)
+        });
+        output.push(Row::Call(Call { parent: call.parent.or(enclosing), ..call }));
+    }
+
+    pub fn tick(&mut self, output: &mut Output) {
+        let now = output.now;
+        while let Some((call, _)) = self.held.pop_front_if(|(_, since)| *since + HOLD_NS <= now) {
+            self.release(call, output);
+        }
+        // A wait that timed out has been held once before it comes here.
+        self.spans.retain(|_, spans| {
+            while spans.pop_front_if(|span| span.end < now.saturating_sub(3 * HOLD_NS)).is_some() {
+                self.span_count -= 1;
+            }
+            !spans.is_empty()
+        });
+    }
+
+    pub fn end(mut self, output: &mut Output) {
+        std::mem::take(&mut self.held).into_iter().for_each(|(call, _)| self.release(call, output));
+    }
+}

@@ -1,0 +1,98 @@
+//! What all processes share: the rows on their way out, their ids, the GPUs and the time.
+
+use std::collections::HashMap;
+
+use gpu_trace_model::row::{Gpu, GpuId, GpuInfo, ProcessId, Row};
+
+use super::counters::Counters;
+use crate::event::Loss;
+
+#[derive(Default)]
+pub struct Output {
+    /// The time of the last tick.
+    pub now: u64,
+    pub ids: Ids,
+    pub counters: Counters,
+    pub expects_hip_calls: bool,
+    rows: Vec<Row>,
+    gpus: HashMap<GpuInfo, GpuId>,
+    /// Packets that eBPF says it dropped, and that have yet to show as gaps in a queue.
+    dropped_packets: u64,
+}
+
+#[derive(Default)]
+pub struct Ids {
+    pub process: Counter,
+    pub queue: Counter,
+    pub code_object: Counter,
+    pub kernel: Counter,
+    pub dispatch: Counter,
+    pub stack: Counter,
+    pub stream: Counter,
+    pub graph: Counter,
+}
+
+#[derive(Default)]
+pub struct Counter(u64);
+
+impl Counter {
+    pub fn take(&mut self) -> u64 {
+        self.take_many(1)
+    }
+
+    /// Returns the first.
+    pub fn take_many(&mut self, count: u64) -> u64 {
+        self.0 += count;
+        self.0 - count + 1
+    }
+}
+
+impl Output {
+    pub fn new(now: u64) -> Self {
+        Self { now, ..Self::default() }
+    }
+
+    pub fn push(&mut self, mut row: Row) {
+        self.counters.complete(&mut row, &mut self.rows);
+        self.rows.push(row);
+    }
+
+    pub fn take(&mut self) -> impl Iterator<Item = Row> {
+        self.rows.drain(..)
+    }
+
+    pub fn gpu(&mut self, info: &GpuInfo, user: ProcessId) -> GpuId {
+        let id = GpuId(self.gpus.len() as u64 + 1);
+        *self.gpus.entry(info.clone()).or_insert_with(|| {
+            self.rows.push(Row::Gpu(Gpu { id, first_user: user, info: info.clone() }));
+            id
+        })
+    }
+
+    /// Such as `gfx942`.
+    pub fn target(&self, gpu: GpuId) -> &str {
+        self.gpus.iter().find(|&(_, &id)| id == gpu).map_or("", |(info, _)| &info.target)
+    }
+
+    pub fn lose(&mut self, loss: Loss, count: u64) {
+        if loss == Loss::EbpfPacket {
+            self.dropped_packets = self.dropped_packets.saturating_add(count);
+        }
+        let cause = match loss {
+            Loss::EbpfPacket | Loss::EbpfOther => "eBPF's ring was full",
+            Loss::DriverEvent => "the driver's events came too fast",
+            Loss::AgentRingFull { .. } => "an agent's ring was full",
+            Loss::AgentRecordBroken { .. } => "an agent's record was cut short or overwritten",
+        };
+        self.push(Row::Lost { cause, count });
+    }
+
+    /// Counts packets that the device has passed and eBPF never reported, unless they are counted already.
+    pub fn miss_packets(&mut self, missed: u64) {
+        let count = missed.saturating_sub(self.dropped_packets);
+        self.dropped_packets = self.dropped_packets.saturating_sub(missed);
+        if count > 0 {
+            self.push(Row::Lost { cause: "packets left their queue before eBPF saw them", count });
+        }
+    }
+}

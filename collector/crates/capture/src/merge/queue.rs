@@ -1,0 +1,320 @@
+//! Joins the two sources' records of one queue by packet index, in bounded memory.
+
+use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
+
+use gpu_trace_common::{
+    aql,
+    record::{self, Clock, Doorbell},
+};
+use gpu_trace_model::row::{self, DispatchId, GpuId, KernelId, Origin, ProcessId, QueueId, Row, StackId};
+use gpu_trace_text::counted;
+use rangemap::RangeSet;
+
+use super::{
+    HOLD_NS,
+    kernels::Kernels,
+    launch::{Coverage, End, Launch, Place},
+    output::Output,
+};
+use crate::event::{NOT_RUNG, Source};
+
+/// As many launches as either source's ring holds, so that one source can be that far ahead.
+const MAX_WAITING: usize = 1 << 19;
+/// Twice the largest queue.
+const MAX_UNFINISHED: usize = 1 << 18;
+const MAX_GAPS: usize = 4096;
+
+const NOT_TRACING: &str = "the agent had not yet begun, or had already stopped";
+/// In place of a doorbell value, where any real one is better.
+const UNCOVERED: u64 = NOT_RUNG - 1;
+
+const END_LOST: End = End::Untimed("the agent's record of its end was lost");
+
+pub struct Queue {
+    process: ProcessId,
+    hsa_id: u64,
+    slots: u32,
+    pub gpu: Option<GpuId>,
+    id: Option<QueueId>,
+    /// Why a launch that only eBPF saw has no times, if the process has an agent.
+    why_untimed: &'static str,
+    /// Not yet written. They are boxed, as a tree shifts its values at each removal.
+    waiting: BTreeMap<u64, Box<Launch>>,
+    /// Written as unfinished.
+    unfinished: BTreeMap<u64, Box<Launch>>,
+    /// The launches that have ticks, and wait for a clock.
+    unconverted: Vec<u64>,
+    /// The packets that eBPF has reported. It may repeat some.
+    seen: RangeSet<u64>,
+    /// From where on eBPF should have reported every packet, up to the last read index that it saw.
+    expected: Range<u64>,
+    /// The packets that went to the device without passing the agent.
+    unseen: RangeSet<u64>,
+    pub is_observed: bool,
+    found_late: u64,
+    last_by_agent: Option<u64>,
+    pub unknown: UnknownPackets,
+}
+
+/// How many vendor packets of each unknown format eBPF and the agent saw.
+#[derive(Default)]
+pub struct UnknownPackets(BTreeMap<u8, [u64; 2]>);
+
+impl UnknownPackets {
+    pub fn add(&mut self, source: Source, format: u8) {
+        self.0.entry(format).or_default()[source as usize] += 1;
+    }
+}
+
+impl Queue {
+    pub fn new(process: ProcessId, hsa_id: u64, slots: u32) -> Self {
+        Self {
+            process,
+            hsa_id,
+            slots,
+            gpu: None,
+            id: None,
+            why_untimed: "it ran on a queue that the runtime keeps for itself",
+            waiting: BTreeMap::new(),
+            unfinished: BTreeMap::new(),
+            unconverted: Vec::new(),
+            seen: RangeSet::new(),
+            expected: 0..0,
+            unseen: RangeSet::new(),
+            is_observed: false,
+            found_late: 0,
+            last_by_agent: None,
+            unknown: UnknownPackets::default(),
+        }
+    }
+
+    /// The agent traces it.
+    pub fn adopted(&mut self, gpu: GpuId, output: &mut Output) {
+        self.gpu = Some(gpu);
+        self.why_untimed = NOT_TRACING;
+        self.place(0, output);
+    }
+
+    pub fn handed_back(&mut self) {
+        self.why_untimed = "the agent had handed its queue back";
+    }
+
+    /// Takes the place of all that the agent has said from the start of `packets` on.
+    pub fn passed_agent_by(&mut self, packets: Range<u64>) {
+        if packets.start < u64::MAX {
+            self.unseen.remove(packets.start..u64::MAX);
+        }
+        if !packets.is_empty() && self.unseen.len() < MAX_GAPS {
+            self.unseen.insert(packets);
+        }
+    }
+
+    /// eBPF traces it.
+    pub fn observed(&mut self, gpu: Option<GpuId>, first_index: u64) {
+        self.gpu = self.gpu.or(gpu);
+        (self.is_observed, self.expected) = (true, first_index..first_index);
+    }
+
+    pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut Output) {
+        // The ring of a slot that was holding others up reports those too, and does not cover them.
+        let doorbell =
+            &Doorbell { value: if doorbell.index > doorbell.value { UNCOVERED } else { doorbell.value }, ..*doorbell };
+        let Doorbell { tid, value, index, read_index, .. } = *doorbell;
+        self.expected.end = self.expected.end.max(read_index);
+        self.add_packet(doorbell, kernels, output);
+        // A thread's own doorbell claims its packets from a neighbour who rang past them first.
+        let claimed = if index == value { 0..=index } else { index..=index };
+        for (&covered, launch) in self.waiting.range_mut(claimed).rev() {
+            if launch.rung.is_some_and(|rung| rung > value) {
+                launch.rung = Some(value);
+                launch.tid = if launch.kernel.is_some() { launch.tid } else { tid };
+            } else if covered != index {
+                break;
+            }
+        }
+        self.settle(index, coverage, output);
+    }
+
+    fn add_packet(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, output: &mut Output) {
+        let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
+        // Such a slot has just been consumed, or else is unwritten and still has the body of the lap before.
+        let is_doubtful = doorbell.packet.kind() == aql::INVALID && index >= read_index;
+        if doorbell.packet.header == record::UNREAD || is_doubtful && doorbell.packet.dispatch().is_none() {
+            return;
+        }
+        if !is_doubtful && self.waiting.get(&index).is_some_and(|launch| launch.is_doubtful && launch.kernel.is_none())
+        {
+            self.waiting.remove(&index);
+            self.seen.remove(index..index + 1);
+        }
+        let packet = self.note_seen(index, output).then_some(&doorbell.packet);
+        if let Some(format) = packet.and_then(|packet| packet.unknown_format()) {
+            self.unknown.add(Source::Ebpf, format);
+        }
+        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
+            let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
+            let new =
+                || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output).into();
+            let launch =
+                self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
+            (launch.rung, launch.time, launch.is_doubtful) = (Some(value), launch.time.min(time), is_doubtful);
+        }
+    }
+
+    /// Returns whether the packet is news.
+    fn note_seen(&mut self, index: u64, output: &mut Output) -> bool {
+        if index == u64::MAX || self.seen.contains(&index) {
+            return false;
+        }
+        self.seen.insert(index..index + 1);
+        if self.seen.len() > MAX_GAPS
+            && let Some(gap) = self.seen.gaps(&(self.expected.start..u64::MAX)).next()
+        {
+            output.miss_packets(gap.end - gap.start);
+            self.seen.insert(gap);
+        }
+        true
+    }
+
+    /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
+    pub fn launched(
+        &mut self,
+        record: &record::Launch,
+        (kernel, name): (KernelId, Arc<str>),
+        (call, origin): (Option<StackId>, Origin),
+        output: &mut Output,
+    ) {
+        let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
+        self.last_by_agent = self.last_by_agent.max(Some(index));
+        let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output).into();
+        let launch = self.waiting.entry(index).or_insert_with(new);
+        let id = DispatchId(output.ids.dispatch.take());
+        (launch.kernel, launch.name, launch.dispatch) = (Some((kernel, id)), name, dispatch);
+        (launch.tid, launch.time) = (tid, launch.time.min(time));
+        (launch.stack_id, launch.origin) = (call.unwrap_or(launch.stack_id), origin);
+    }
+
+    pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut Output) {
+        let Some(launch) = self.launch(index).filter(|launch| launch.end == End::Open) else { return };
+        launch.end = end;
+        if end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+    }
+
+    pub fn convert(&mut self, clock: &Clock, coverage: Coverage, output: &mut Output) {
+        for index in mem::take(&mut self.unconverted) {
+            let Some(launch) = self.launch(index) else { continue };
+            launch.end.convert(clock);
+            if launch.end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+        }
+    }
+
+    pub fn launch(&mut self, index: u64) -> Option<&mut Launch> {
+        self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index)).map(Box::as_mut)
+    }
+
+    fn settle(&mut self, index: u64, coverage: Coverage, output: &mut Output) {
+        if self.launch(index).is_some_and(|launch| launch.is_complete(index, coverage))
+            && let Some(launch) = self.waiting.remove(&index).or_else(|| self.unfinished.remove(&index))
+        {
+            self.write(index, launch, coverage, output);
+        }
+        if self.waiting.len() > MAX_WAITING {
+            self.stop_waiting_for_oldest(coverage, output);
+        }
+    }
+
+    pub fn tick(&mut self, coverage: Coverage, output: &mut Output) {
+        while let Some((_, oldest)) = self.waiting.first_key_value()
+            && (oldest.since + HOLD_NS <= output.now || self.waiting.len() > MAX_WAITING)
+        {
+            self.stop_waiting_for_oldest(coverage, output);
+        }
+    }
+
+    fn stop_waiting_for_oldest(&mut self, coverage: Coverage, output: &mut Output) {
+        if let Some((index, launch)) = self.waiting.pop_first() {
+            self.write(index, launch, coverage, output);
+        }
+        if self.unfinished.len() > MAX_UNFINISHED
+            && let Some((index, launch)) = self.unfinished.pop_first()
+        {
+            self.write(index, Box::new(Launch { end: END_LOST, ..*launch }), coverage, output);
+        }
+    }
+
+    fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut Output) {
+        if coverage.agent && launch.kernel.is_none() {
+            launch.end = End::Untimed(match self.why_untimed {
+                NOT_TRACING if self.unseen.contains(&index) => "it reached the device without passing the agent",
+                NOT_TRACING if coverage.agent_lost_records => "the agent's record of it was lost",
+                why => why,
+            });
+        }
+        self.found_late += u64::from(launch.rung == Some(NOT_RUNG) && launch.kernel.is_none());
+        launch.write(self.place(index, output), output);
+        if launch.written_unfinished {
+            self.unfinished.insert(index, launch);
+        }
+    }
+
+    /// Introduces the queue only when it is needed, by when either source may have named its GPU.
+    pub fn place(&mut self, index: u64, output: &mut Output) -> Place {
+        let Self { process, gpu, hsa_id, slots, .. } = *self;
+        let queue = *self.id.get_or_insert_with(|| {
+            let id = QueueId(output.ids.queue.take());
+            output.push(Row::Queue(row::Queue { id, process, gpu, hsa_id, slots }));
+            id
+        });
+        Place { process, queue, gpu, index }
+    }
+
+    /// Returns how many packets passed the agent by. Those that eBPF did not see either are lost.
+    fn count_unseen(&mut self, output: &mut Output) -> u64 {
+        let mut unseen = 0;
+        let mut lost = 0;
+        for packets in self.unseen.iter() {
+            unseen += packets.end - packets.start;
+            lost += self.seen.gaps(packets).map(|gap| gap.end - gap.start).sum::<u64>();
+            // They must not count again, as gaps in what eBPF saw.
+            self.seen.insert(packets.clone());
+        }
+        if lost > 0 {
+            output.push(Row::Lost { cause: "packets reached the device without passing the agent", count: lost });
+        }
+        unseen
+    }
+
+    pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut Output) {
+        // The agent stops a moment before eBPF does. What comes between is after the recording's end.
+        if let Some(last) = self.last_by_agent.filter(|_| coverage.agent && !coverage.agent_lost_records) {
+            self.waiting
+                .retain(|&index, _| index <= last || self.why_untimed != NOT_TRACING || self.unseen.contains(&index));
+        }
+        for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
+            launch.end = match launch.end {
+                End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,
+                End::Open if launch.written_unfinished => continue,
+                End::Ticks(_) => End::Untimed("tracing ended before its ticks were converted"),
+                end => end,
+            };
+            self.write(index, launch, coverage, output);
+        }
+        let unseen = self.count_unseen(output);
+        output.miss_packets(self.seen.gaps(&self.expected).map(|gap| gap.end - gap.start).sum());
+        let mut remark = |text| output.push(Row::Remark(format!("Queue {} of process {pid} {text}.", self.hsa_id)));
+        if unseen > 0 {
+            let packets = counted(unseen, "packet");
+            remark(format!(
+                "had {packets} that the agent did not see, as when a program writes the doorbell without calling the runtime"
+            ));
+        }
+        if self.found_late > 0 {
+            let kernels = counted(self.found_late, "kernel");
+            remark(format!("ran {kernels} before it was watched, with launch times and threads that are guesses"));
+        }
+        for (format, [by_ebpf, by_agent]) in self.unknown.0 {
+            let packets = counted(by_ebpf.max(by_agent), "unknown vendor packet");
+            remark(format!("had {packets} (format {format:#x}), passed on unchanged; no kernel in them is recorded"));
+        }
+    }
+}

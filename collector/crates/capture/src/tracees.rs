@@ -1,0 +1,228 @@
+//! The processes in a recording, whichever source found each. It sees to it that a process starts once, and
+//! ends after its last record.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use gpu_trace_common::link::State;
+use gpu_trace_model::row::{Ending, ProcessInfo, Whereabouts};
+use gpu_trace_process::{
+    clock::{now, on_host_clock},
+    life::{Life, life_of},
+    outside::{Target, deadline, topology},
+    select::container_of,
+};
+use procfs::process::Process;
+
+use crate::{
+    event::{Event, Events},
+    link::{Drained, Link},
+};
+
+/// Every other process's records wait meanwhile.
+pub const PATIENCE: Duration = Duration::from_secs(5);
+const DEATH_CHECK_PERIOD_NS: u64 = 250_000_000;
+
+#[derive(Default)]
+pub struct Tracees {
+    live: HashMap<u32, Tracee>,
+    started: u64,
+    last_death_check: u64,
+    /// The first process or queue that went without GPU times, and why.
+    pub refusal: Option<String>,
+}
+
+struct Tracee {
+    number: u64,
+    /// `None` if it was gone too soon, or has once kept us waiting.
+    target: Option<Arc<Target>>,
+    /// Stays even then.
+    process: Option<Process>,
+    life: Life,
+    link: Option<Link>,
+    is_newcomer: bool,
+    found_ended: Option<(u64, Ending)>,
+}
+
+/// One program, of all that have had its pid.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Instance {
+    pub pid: u32,
+    number: u64,
+}
+
+impl Tracees {
+    /// Does nothing for a known process. `glimpse` stands in for what `/proc` can no longer tell.
+    pub fn start(&mut self, glimpse: ProcessInfo, events: &mut Events) {
+        let pid = glimpse.pid;
+        if self.live.contains_key(&pid) {
+            return;
+        }
+        let (target, process) = (Target::open(pid).ok().map(Arc::new), Process::new(pid as i32).ok());
+        let pids = process.as_ref().and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
+        let namespace_pid = pids.iter().skip(1).next_back().map(|&pid| pid as u32);
+        let whereabouts = Whereabouts { namespace_pid, container: container_of(pid) };
+        self.started += 1;
+        let (number, life) = (self.started, process.as_ref().map_or(Life::Over, life_of));
+        self.live
+            .insert(pid, Tracee { number, target, process, life, link: None, is_newcomer: true, found_ended: None });
+        let (info, gpus) = self
+            .look(pid, |target| Ok((target.info().ok(), target.gpus())))
+            .unwrap_or_else(|_| (None, topology::of_this_host()));
+        let info = info.map_or(glimpse, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
+        events.push(Event::Started { info: ProcessInfo { whereabouts, ..info }, gpus });
+        self.live[&pid].target.iter().for_each(|target| events.push(Event::Reached(target.clone())));
+    }
+
+    /// Like [`Self::start`], for a process that is known to run now. It ends an earlier program with the same pid.
+    pub fn start_running(&mut self, pid: u32, events: &mut Events) {
+        if let Some(ending) = self.live.get(&pid).and_then(Tracee::ending) {
+            self.end(pid, now(), ending, events);
+        }
+        self.start(ProcessInfo { pid, start: now(), ..Default::default() }, events);
+    }
+
+    /// Those that have started since the last call.
+    pub fn take_newcomers(&mut self) -> Vec<Instance> {
+        let take = |(&pid, tracee): (&u32, &mut Tracee)| {
+            std::mem::take(&mut tracee.is_newcomer).then_some(Instance { pid, number: tracee.number })
+        };
+        self.live.iter_mut().filter_map(take).collect()
+    }
+
+    pub fn has(&self, Instance { pid, number }: Instance) -> bool {
+        self.live.get(&pid).is_some_and(|tracee| tracee.number == number)
+    }
+
+    pub fn is_running(&self, instance: Instance) -> bool {
+        self.has(instance) && self.live[&instance.pid].is_running()
+    }
+
+    pub fn refuse(&mut self, pid: u32, why: &str, events: &mut Events) {
+        let remark = format!("Process {pid} gets no GPU times: {why}.");
+        self.refusal.get_or_insert_with(|| format!("process {pid} gets no GPU times: {why}"));
+        events.remark(remark);
+    }
+
+    pub fn has_link(&self, pid: u32) -> bool {
+        self.live.get(&pid).is_some_and(|tracee| tracee.link.is_some())
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = (u32, &Link)> {
+        self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.link.as_ref()?)))
+    }
+
+    pub fn runs(&self, pid: u32) -> bool {
+        self.live.get(&pid).is_some_and(Tracee::is_running)
+    }
+
+    pub fn has_links(&self) -> bool {
+        self.live.values().any(|tracee| tracee.link.is_some())
+    }
+
+    pub fn unanswered(&self) -> impl Iterator<Item = u32> {
+        let is_silent = |tracee: &Tracee| tracee.link.as_ref().is_some_and(|link| !link.has_answered());
+        self.live.iter().filter(move |(_, tracee)| is_silent(tracee)).map(|(&pid, _)| pid)
+    }
+
+    pub fn hurry_agents(&self) {
+        self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::hurry);
+    }
+
+    pub fn stop_agents(&self) {
+        self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::stop);
+    }
+
+    pub fn has_agent_in(&self, states: &[State]) -> bool {
+        let is_in = |tracee: &Tracee| tracee.link.as_ref().and_then(Link::state).is_some_and(|it| states.contains(&it));
+        self.live.values().any(|tracee| is_in(tracee) && tracee.is_running())
+    }
+
+    /// Looks into a process, with a deadline.
+    pub fn look<T: Send + 'static>(
+        &mut self,
+        pid: u32,
+        look: impl FnOnce(&Target) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let tracee = self.live.get_mut(&pid).context("it has ended")?;
+        let target = tracee.target.clone().context("it has ended, or cannot be read")?;
+        deadline::within(PATIENCE, move || look(&target)).inspect_err(|_| tracee.target = None)?
+    }
+
+    pub fn add_link(&mut self, pid: u32, link: Link, events: &mut Events) {
+        // An agent connects once, so this is another program's.
+        if let Some(earlier) = self.live.get(&pid).filter(|tracee| tracee.link.is_some()) {
+            self.end(pid, now(), earlier.ending().unwrap_or(Ending::Exec), events);
+        }
+        self.start(ProcessInfo { pid, start: now(), ..Default::default() }, events);
+        events.push(Event::Linked { pid });
+        self.live.entry(pid).and_modify(|tracee| tracee.link = Some(link));
+    }
+
+    /// Returns false if there is more.
+    pub fn drain_links(&mut self, events: &mut Events) -> bool {
+        let (mut is_empty, mut broken) = (true, Vec::new());
+        for (&pid, tracee) in &mut self.live {
+            let Some(link) = &mut tracee.link else { continue };
+            match link.drain(pid, events) {
+                Drained::Partly => is_empty = false,
+                Drained::Broken(why) => broken.push((pid, why)),
+                Drained::Fully => {}
+            }
+            if let Some(why) = link.audit.untimed_queue {
+                self.refusal.get_or_insert_with(|| format!("a queue of process {pid} gets no GPU times: {why}"));
+            }
+        }
+        for (pid, why) in broken {
+            self.live.entry(pid).and_modify(|tracee| tracee.link = None);
+            events.push(Event::Unlinked { pid });
+            self.refuse(pid, why, events);
+        }
+        is_empty
+    }
+
+    pub fn end(&mut self, pid: u32, time: u64, ending: Ending, events: &mut Events) {
+        let Some(tracee) = self.live.remove(&pid) else { return };
+        if let Some(link) = tracee.link {
+            link.close(pid, events);
+        }
+        events.push(Event::Ended { pid, time, ending });
+    }
+
+    /// Ends the processes whose end no source has reported. They get until the next check to do so.
+    pub fn end_dead(&mut self, time: u64, events: &mut Events) {
+        if time < self.last_death_check + DEATH_CHECK_PERIOD_NS {
+            return;
+        }
+        self.last_death_check = time;
+        let ended: Vec<_> = self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.found_ended?))).collect();
+        ended.into_iter().for_each(|(pid, (time, ending))| self.end(pid, time, ending, events));
+        self.live.values_mut().for_each(|tracee| tracee.found_ended = tracee.ending().map(|ending| (time, ending)));
+    }
+
+    pub fn end_all(&mut self, time: u64, events: &mut Events) {
+        let ending = |tracee: &Tracee| match tracee.is_running() {
+            true => Ending::StillRunning,
+            false => tracee.ending().unwrap_or(Ending::Gone),
+        };
+        let endings: Vec<_> = self.live.iter().map(|(&pid, tracee)| (pid, ending(tracee))).collect();
+        endings.into_iter().for_each(|(pid, ending)| self.end(pid, time, ending, events));
+    }
+}
+
+impl Tracee {
+    /// A zombie has none yet, which gives its parent time to tell us how it ended.
+    fn ending(&self) -> Option<Ending> {
+        let Some(process) = self.process.as_ref().filter(|process| process.open_relative("comm").is_ok()) else {
+            return Some(Ending::Gone);
+        };
+        match (self.life, life_of(process)) {
+            (Life::Running(old @ 1..), Life::Running(new @ 1..)) if old != new => Some(Ending::Exec),
+            _ => None,
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| life_of(process) != Life::Over) && self.ending().is_none()
+    }
+}

@@ -1,0 +1,45 @@
+//! What counting and replay found out about one dispatch.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::{Counter, Values};
+
+/// Serializes as its part of the dispatch's `extdata`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Measurement {
+    /// In nanoseconds.
+    pub pass_durations: Vec<u64>,
+    /// Why it had fewer passes than were asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shortfall: Option<&'static str>,
+    /// It had one of several groups, and its kernel's other launches have the others.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub rotated: bool,
+    /// The bytes of its snapshot in each place.
+    pub saved_on_device: u64,
+    pub saved_on_host: u64,
+    #[serde(skip)]
+    pub readings: Vec<Reading>,
+}
+
+/// One counter in one pass.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Reading {
+    pub counter: Arc<Counter>,
+    pub pass: u32,
+    pub values: Values,
+}
+
+impl Measurement {
+    /// For each counter, the mean of its passes' sums. That is never their total.
+    pub fn means(&self) -> impl Iterator<Item = (&Counter, f64)> {
+        let mut sums = std::collections::BTreeMap::new();
+        for Reading { counter, values, .. } in &self.readings {
+            let (_, sum, passes) = sums.entry(&counter.name).or_insert((&**counter, 0.0, 0.0));
+            (*sum, *passes) = (*sum + values.sum(), *passes + 1.0);
+        }
+        sums.into_values().map(|(counter, sum, passes)| (counter, sum / passes))
+    }
+}

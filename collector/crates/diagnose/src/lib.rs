@@ -1,0 +1,114 @@
+//! From evidence to a verdict. Nothing here makes a system call, so a saved dump gives the same verdict anywhere.
+//!
+//! In each process, `ring` reads what the queues say, `trail` follows waits to where they end, and `causes` names
+//! those ends. `peers` then compares the processes of a job, and `share` groups them.
+//! `verdict` is the JSON, and `text` the page.
+
+#![forbid(unsafe_code)]
+
+mod causes;
+mod departed;
+mod peers;
+#[cfg(test)]
+mod properties;
+mod ring;
+mod scene;
+mod share;
+mod stacks;
+#[cfg(test)]
+mod tests;
+mod text;
+mod trail;
+mod verdict;
+mod words;
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use gpu_trace_model::evidence::{Dump, Process};
+use regex::Regex;
+
+pub use scene::is_collective;
+pub use text::Page;
+pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};
+
+use self::{peers::Peer, scene::Scene};
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Rules {
+    /// Kernels that are meant to run for ever; can be repeated
+    #[arg(long = "persistent", value_name = "REGEX")]
+    pub persistent_kernels: Vec<Regex>,
+}
+
+/// One verdict on the dumps of one or many nodes.
+pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
+    let has_many_hosts = dumps.iter().any(|dump| dump.host != dumps[0].host);
+    let mut newest_first: Vec<_> = dumps.iter().collect();
+    newest_first.sort_by_key(|dump| Reverse(&dump.time));
+    // Of a process that is in several dumps, the last word counts.
+    let mut seen = BTreeSet::new();
+    let scenes: Vec<_> = newest_first
+        .into_iter()
+        .flat_map(|dump| dump.processes.iter().map(move |process| (dump, process)))
+        .filter(|(dump, process)| seen.insert((&dump.host, process.pid, process.job.rank)))
+        .map(|(dump, process)| Scene::new(dump, process, rules, has_many_hosts))
+        .collect();
+    let (mut findings, mut notes, mut processes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut not_seen: BTreeSet<_> = dumps.iter().flat_map(|dump| dump.not_seen.iter().cloned()).collect();
+    let mut is_unsure = dumps.iter().any(|dump| dump.blind.is_some());
+    notes.extend(dumps.iter().filter_map(|dump| dump.blind.clone()));
+
+    let are_peers = |a: &Scene, b: &Scene| a.process.job.is_peer_of(&b.process.job, a.dump.host == b.dump.host);
+    for mut job in groups(&scenes, are_peers) {
+        job.sort_by_key(|scene| (scene.process.job.rank, scene.process.pid));
+        let mut job: Vec<_> = job.into_iter().map(Peer::new).collect();
+        let judged = peers::judge(&mut job);
+        findings.extend(judged.findings);
+        notes.extend(judged.notes);
+        not_seen.extend(judged.not_seen);
+        for peer in &job {
+            let doubt = causes::doubt(peer.scene).filter(|_| peer.causes.is_empty());
+            is_unsure |= doubt.is_some();
+            let remarks = doubt.into_iter().chain(causes::remarks(peer.scene));
+            notes.extend(remarks.map(|remark| format!("{}: {remark}", words::who(&[peer.scene]))));
+            not_seen.extend(peer.scene.process.not_seen.iter().cloned());
+            processes.push(verdict::describe(peer.scene, !peer.causes.is_empty()));
+        }
+    }
+    findings.sort_by_key(Finding::precedence);
+    let status = match (findings.is_empty(), is_unsure) {
+        (false, _) => Status::Stuck,
+        (true, true) => Status::Unknown,
+        (true, false) => Status::Ok,
+    };
+    let always = (!processes.is_empty()).then(|| "wave positions".to_owned());
+    Verdict {
+        schema: verdict::SCHEMA,
+        status,
+        findings,
+        processes,
+        notes,
+        window_ms: dumps.iter().map(|dump| dump.window_ms).min().unwrap_or(0),
+        not_seen: always.into_iter().chain(not_seen).collect(),
+    }
+}
+
+/// The processes of a node, divided into those that work together.
+pub fn jobs(dump: &Dump) -> Vec<Vec<&Process>> {
+    groups(&dump.processes, |a, b| a.job.is_peer_of(&b.job, true))
+}
+
+/// Items that are related, directly or through others. Both keep the order of the items.
+fn groups<T>(items: &[T], are_related: impl Fn(&T, &T) -> bool) -> Vec<Vec<&T>> {
+    let (mut left, mut groups): (Vec<_>, _) = ((0..items.len()).collect(), Vec::new());
+    while !left.is_empty() {
+        let (mut group, mut done) = (vec![left.remove(0)], 0);
+        while let Some(&member) = group.get(done) {
+            group.extend(left.extract_if(.., |other| are_related(&items[member], &items[*other])));
+            done += 1;
+        }
+        group.sort_unstable();
+        groups.push(group.into_iter().map(|position| &items[position]).collect());
+    }
+    groups
+}

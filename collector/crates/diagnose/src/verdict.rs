@@ -1,0 +1,351 @@
+//! The verdict, which is also the JSON of `gpu-trace dump --json`. Scripts rely on its names.
+
+use gpu_trace_model::evidence::{CopyCommand, Packet, Slot, Subject, Thread, Wait};
+use serde::Serialize;
+
+use crate::{
+    scene::{Scene, pending_copies},
+    share, stacks,
+    trail::Step,
+};
+
+pub const SCHEMA: u32 = 1;
+const RECENT_KERNELS: usize = 16;
+
+#[derive(Debug, Serialize)]
+pub struct Verdict {
+    pub schema: u32,
+    pub status: Status,
+    /// The most probable cause first.
+    pub findings: Vec<Finding>,
+    pub processes: Vec<Process>,
+    pub notes: Vec<String>,
+    pub window_ms: u64,
+    pub not_seen: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Ok,
+    Stuck,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Certainty {
+    Proven,
+    Suspected,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Idle,
+    Running,
+    Stuck,
+    Stopped,
+    Unreadable,
+}
+
+/// A kind comes before those that it can bring about.
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[serde(into = "&str")]
+pub enum Kind {
+    DoorbellOverAdvance,
+    MemoryFault,
+    GpuReset,
+    QueueEvicted,
+    HostDeadlock,
+    BlockedInKernel,
+    DoorbellShort,
+    SlotNeverPublished,
+    CallbackBlocked,
+    QueueNotFetching,
+    CopyStuck,
+    WakeupLost,
+    CollectiveOrder,
+    PeerAbsent,
+    LockHeldAcrossWait,
+    StuckExiting,
+    KernelNotFinishing,
+    BarrierUnsatisfied,
+    SignalStuck,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Finding {
+    pub kind: Kind,
+    pub certainty: Certainty,
+    pub alternatives: Vec<Kind>,
+    /// All that are involved, the odd ones first.
+    pub pids: Vec<u32>,
+    pub suspect_pids: Vec<u32>,
+    pub kernels: Vec<String>,
+    pub summary: String,
+    pub chain: Vec<Link>,
+    /// Each with its pid.
+    #[serde(skip)]
+    pub subjects: Vec<(u32, Subject)>,
+    /// Another finding explains it.
+    #[serde(skip)]
+    pub(super) is_consequence: bool,
+}
+
+/// A line of a chain. Depth 0 names a process, and each further depth is what the line before it waits for.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Link {
+    pub pid: u32,
+    pub depth: usize,
+    pub text: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub details: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Process {
+    pub pid: u32,
+    pub state: State,
+    pub host: String,
+    pub inner_pid: Option<u32>,
+    pub container: Option<String>,
+    pub container_id: Option<String>,
+    pub rank: Option<u32>,
+    pub command: String,
+    pub gpus: Vec<u32>,
+    pub evicted_ms: Option<u64>,
+    pub queues: Vec<Queue>,
+    pub threads: Vec<ThreadState>,
+    /// What is shown of it when no finding is.
+    #[serde(skip)]
+    pub(super) outline: Vec<Link>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Queue {
+    /// `compute`, or `copy`, whose indices count bytes.
+    pub kind: &'static str,
+    pub id: u64,
+    pub read_index: u64,
+    pub write_index: u64,
+    pub still_ms: u64,
+    pub pending: Vec<Entry>,
+    /// The last kernels that were launched, oldest first. The newest may still be running.
+    pub recent: Vec<Entry>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Entry {
+    pub index: u64,
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    pub kernel: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grid: Option<[u32; 3]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub waits_for: Vec<Signal>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<Signal>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Signal {
+    pub handle: String,
+    pub value: Option<i64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ThreadState {
+    pub tid: u32,
+    pub name: String,
+    pub state: char,
+    /// The runtime started it.
+    pub runtime: bool,
+    pub frames: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub kernel_frames: Vec<String>,
+    pub waits_for_signal: Option<Signal>,
+    /// The owner of its lock or of the GIL, or the thread that it joins.
+    pub waits_for_thread: Option<u32>,
+}
+
+impl Status {
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Self::Ok => 0,
+            Self::Stuck => 1,
+            Self::Unknown => 3,
+        }
+    }
+}
+
+impl From<Kind> for &'static str {
+    fn from(kind: Kind) -> Self {
+        kind.name()
+    }
+}
+
+impl Kind {
+    pub const ALL: [Self; 19] = [
+        Self::DoorbellOverAdvance,
+        Self::MemoryFault,
+        Self::GpuReset,
+        Self::QueueEvicted,
+        Self::HostDeadlock,
+        Self::BlockedInKernel,
+        Self::DoorbellShort,
+        Self::SlotNeverPublished,
+        Self::CallbackBlocked,
+        Self::QueueNotFetching,
+        Self::CopyStuck,
+        Self::WakeupLost,
+        Self::CollectiveOrder,
+        Self::PeerAbsent,
+        Self::LockHeldAcrossWait,
+        Self::StuckExiting,
+        Self::KernelNotFinishing,
+        Self::BarrierUnsatisfied,
+        Self::SignalStuck,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DoorbellOverAdvance => "doorbell_over_advance",
+            Self::MemoryFault => "memory_fault",
+            Self::GpuReset => "gpu_reset",
+            Self::QueueEvicted => "queue_evicted",
+            Self::HostDeadlock => "host_deadlock",
+            Self::BlockedInKernel => "blocked_in_kernel",
+            Self::DoorbellShort => "doorbell_short",
+            Self::SlotNeverPublished => "slot_never_published",
+            Self::CallbackBlocked => "callback_blocked",
+            Self::QueueNotFetching => "queue_not_fetching",
+            Self::CopyStuck => "copy_stuck",
+            Self::WakeupLost => "wakeup_lost",
+            Self::CollectiveOrder => "collective_order",
+            Self::PeerAbsent => "peer_absent",
+            Self::LockHeldAcrossWait => "lock_held_across_wait",
+            Self::StuckExiting => "stuck_exiting",
+            Self::KernelNotFinishing => "kernel_not_finishing",
+            Self::BarrierUnsatisfied => "barrier_unsatisfied",
+            Self::SignalStuck => "signal_stuck",
+        }
+    }
+}
+
+impl Finding {
+    pub(super) fn precedence(&self) -> impl Ord + use<> {
+        (self.is_consequence, self.certainty != Certainty::Proven, self.kind)
+    }
+}
+
+pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
+    let process = scene.process;
+    let state = match () {
+        () if process.stopped.is_some() => State::Stopped,
+        () if is_stuck => State::Stuck,
+        () if process.unreadable.is_some() => State::Unreadable,
+        () if scene.is_moving() || scene.has_work() => State::Running,
+        () => State::Idle,
+    };
+    let compute = scene.rings.iter().map(|ring| {
+        let launched: Vec<_> = ring.consumed.iter().filter(|slot| slot.kernel_object().is_some()).collect();
+        let recent = launched[launched.len().saturating_sub(RECENT_KERNELS)..].iter();
+        Queue {
+            kind: "compute",
+            id: ring.queue.id,
+            read_index: ring.queue.read_index,
+            write_index: ring.queue.write_index,
+            still_ms: ring.queue.still_ms,
+            pending: ring.pending.iter().map(|slot| packet(scene, slot, slot.valid)).collect(),
+            recent: recent.map(|slot| Entry { signal: None, ..packet(scene, slot, true) }).collect(),
+        }
+    });
+    let copy = process.copy_queues.iter().zip(0..).map(|(queue, id)| {
+        let pending = &queue.commands[queue.commands.len() - pending_copies(queue).count()..];
+        Queue {
+            kind: "copy",
+            id,
+            read_index: queue.read_index,
+            write_index: queue.write_index,
+            still_ms: queue.still_ms,
+            pending: pending.iter().map(|&(index, it)| Entry { index, ..command(scene, it) }).collect(),
+            recent: Vec::new(),
+        }
+    });
+    let outline: Vec<_> = match state {
+        State::Unreadable => process.threads.first().map(Step::in_kernel).into_iter().map(|it| vec![it]).collect(),
+        _ => share::host_side(scene).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
+    };
+    Process {
+        pid: process.pid,
+        state,
+        host: scene.dump.host.clone(),
+        inner_pid: process.inner_pid,
+        container: process.container.as_ref().map(ToString::to_string),
+        container_id: process.container.as_ref().map(|container| container.id.clone()),
+        rank: process.job.rank,
+        command: process.command.clone(),
+        gpus: process.driver.gpus.clone(),
+        evicted_ms: process.driver.evicted_ms,
+        queues: compute.chain(copy).collect(),
+        threads: process.threads.iter().map(|it| thread(scene, it)).collect(),
+        outline: share::links(&[scene], outline),
+    }
+}
+
+fn signal(scene: &Scene, handle: u64) -> Signal {
+    Signal { handle: format!("{handle:#x}"), value: scene.process.signals.get(&handle).copied() }
+}
+
+fn packet(scene: &Scene, slot: &Slot, is_written: bool) -> Entry {
+    let entry = Entry { index: slot.index, signal: slot.signal.map(|it| signal(scene, it)), ..Entry::default() };
+    match &slot.packet {
+        _ if !is_written => Entry { kind: "unpublished", signal: None, ..entry },
+        Packet::Dispatch { grid, .. } => {
+            Entry { kind: "dispatch", kernel: Some(scene.name(slot)), grid: Some(*grid), ..entry }
+        }
+        Packet::Barrier { dependencies, .. } => Entry {
+            kind: "barrier",
+            waits_for: dependencies.iter().map(|it| signal(scene, it.signal)).collect(),
+            ..entry
+        },
+        Packet::Other | Packet::Blank => Entry { kind: "other", ..entry },
+    }
+}
+
+fn command(scene: &Scene, command: CopyCommand) -> Entry {
+    let entry = Entry::default();
+    match command {
+        CopyCommand::Copy { bytes } => Entry { kind: "copy", bytes: Some(bytes), ..entry },
+        CopyCommand::Fill { bytes } => Entry { kind: "fill", bytes: Some(bytes), ..entry },
+        CopyCommand::Await { signal: handle } => {
+            Entry { kind: "barrier", waits_for: vec![signal(scene, handle)], ..entry }
+        }
+        CopyCommand::Complete { signal: handle } => {
+            Entry { kind: "signal", signal: Some(signal(scene, handle)), ..entry }
+        }
+    }
+}
+
+fn thread(scene: &Scene, thread: &Thread) -> ThreadState {
+    let (waits_for_signal, waits_for_thread) = match thread.wait {
+        Some(Wait::Signal { handle, .. }) => (Some(signal(scene, handle)), None),
+        Some(Wait::Lock { owner, .. }) => (None, owner),
+        Some(Wait::Gil { owner: tid } | Wait::Join { tid, .. }) => (None, Some(tid)),
+        None => (None, None),
+    };
+    ThreadState {
+        tid: thread.tid,
+        name: thread.name.clone(),
+        state: thread.state,
+        runtime: scene.runtime_of(thread).is_some(),
+        frames: stacks::all(thread),
+        kernel_frames: thread.kernel_stack.clone(),
+        waits_for_signal,
+        waits_for_thread,
+    }
+}

@@ -1,0 +1,382 @@
+//! What was seen, with no judgement. This is also the file that `dump -o` saves.
+//!
+//! Every later release must open such a file, so fields and variants are only ever added, each with a default.
+
+use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::container::Container;
+
+pub const FORMAT: u32 = 1;
+
+/// Declares structures that are saved, and whose missing fields take their defaults.
+macro_rules! saved {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+        #[serde(default)]
+        $item
+    )*};
+}
+
+saved! {
+    /// One node.
+    pub struct Dump {
+        #[serde(rename = "gpu_trace_dump")]
+        pub format: u32,
+        pub host: String,
+        /// RFC 3339.
+        pub time: String,
+        /// What has not moved for this long has made no progress.
+        pub window_ms: u64,
+        pub processes: Vec<Process>,
+        /// Their peers that a watcher saw end, in the order in which they did.
+        pub departed: Vec<Departed>,
+        /// Why nothing can be said, if there are no processes and yet there might be.
+        pub blind: Option<String>,
+        pub not_seen: Vec<String>,
+    }
+
+    pub struct Process {
+        pub pid: u32,
+        /// Its pid in its own namespace, if that differs.
+        pub inner_pid: Option<u32>,
+        pub container: Option<Container>,
+        pub command: String,
+        pub job: Job,
+        /// The processes beside it that have a rank or have died, and that were not inspected.
+        pub siblings: Vec<Sibling>,
+        /// By what it is stopped.
+        pub stopped: Option<String>,
+        /// Why its memory could not be read.
+        pub unreadable: Option<String>,
+        /// It has its parent's runtime, without the threads and queues.
+        pub forked: bool,
+        pub lacks_runtime: bool,
+        pub queues: Vec<Queue>,
+        pub copy_queues: Vec<CopyQueue>,
+        /// The value of each signal that is named elsewhere, by its handle.
+        pub signals: BTreeMap<u64, i64>,
+        /// By `kernel_object`.
+        pub kernels: BTreeMap<u64, Kernel>,
+        pub threads: Vec<Thread>,
+        pub driver: Driver,
+        /// The first doorbell that was seen to go past the published packets.
+        pub over_advance: Option<OverAdvance>,
+        pub not_seen: Vec<String>,
+    }
+
+    /// What ties a process to its peers.
+    pub struct Job {
+        pub rank: Option<u32>,
+        pub world_size: Option<u32>,
+        /// How many of the ranks are on this node.
+        pub local_size: Option<u32>,
+        /// A digest of the variables in which the launcher names the job.
+        pub id: Option<u64>,
+        /// The inode of its program.
+        pub program: u64,
+        /// The device and inode of memory that it may share with other processes.
+        pub shared_memory: Vec<(u64, u64)>,
+    }
+
+    pub struct Departed {
+        pub pid: u32,
+        pub command: String,
+        pub job: Job,
+        pub ago_ms: u64,
+        /// Its signal or exit status, if that was seen.
+        pub ending: Option<String>,
+        /// The last that were seen, oldest first, like its calls to the driver.
+        pub launches: Vec<String>,
+        pub calls: Vec<String>,
+    }
+
+    pub struct Sibling {
+        pub pid: u32,
+        pub rank: Option<u32>,
+        pub uses_gpu: bool,
+        /// It has ended, and its parent has not noticed.
+        pub dead: bool,
+    }
+
+    /// An AQL queue.
+    pub struct Queue {
+        pub address: u64,
+        pub id: u64,
+        pub size: u64,
+        pub read_index: u64,
+        /// As the program sees it.
+        pub write_index: u64,
+        /// How far our agent has passed packets on to the device.
+        pub published: Option<u64>,
+        /// One more than the program's highest doorbell.
+        pub announced: Option<u64>,
+        /// What the device has asked of the runtime, such as scratch memory, without an answer. 0 is nothing.
+        pub request: i64,
+        pub still_ms: u64,
+        /// The last that were consumed and the first that are pending, in order. Of the others, those with signals.
+        pub slots: Vec<Slot>,
+    }
+
+    pub struct Slot {
+        pub index: u64,
+        /// Otherwise the packet has been consumed, or is unfinished, or is left from the lap before.
+        pub valid: bool,
+        /// It need not wait for the packets before it.
+        pub overlaps: bool,
+        pub packet: Packet,
+        pub signal: Option<u64>,
+    }
+
+    pub struct Kernel {
+        pub name: String,
+        /// False if its machine code has neither a backward branch nor a call. Known only where it matters.
+        pub can_loop: Option<bool>,
+    }
+
+    /// An SDMA queue. Its indices count bytes.
+    pub struct CopyQueue {
+        pub address: u64,
+        pub read_index: u64,
+        pub write_index: u64,
+        pub still_ms: u64,
+        /// The last that were done and the first that are pending, each with its index.
+        pub commands: Vec<(u64, CopyCommand)>,
+    }
+
+    pub struct Thread {
+        pub tid: u32,
+        pub name: String,
+        /// The kernel's letter.
+        pub state: char,
+        /// For how long it has not run.
+        pub still_ms: u64,
+        /// For how long it was running at every look.
+        pub busy_ms: u64,
+        pub wait: Option<Wait>,
+        /// Innermost first, like the next two.
+        pub frames: Vec<Frame>,
+        pub python: Vec<PythonFrame>,
+        pub kernel_stack: Vec<String>,
+    }
+
+    pub struct Frame {
+        pub function: Option<String>,
+        pub module: String,
+        /// The address in the module's file.
+        pub address: u64,
+        pub layer: Layer,
+    }
+
+    pub struct PythonFrame {
+        pub function: String,
+        pub file: String,
+        pub line: u32,
+    }
+
+    pub struct Driver {
+        /// The GPUs on which it has queues, by their place in the node.
+        pub gpus: Vec<u32>,
+        /// How many compute units its waves occupy, on all GPUs.
+        pub occupancy: Option<u64>,
+        pub evicted_ms: Option<u64>,
+        /// Oldest first.
+        pub events: Vec<DriverEvent>,
+    }
+
+    pub struct OverAdvance {
+        /// The address of the `amd_queue_t`.
+        pub queue: u64,
+        pub doorbell: u64,
+        pub write_index: u64,
+        pub tid: Option<u32>,
+        /// The stack that rang, innermost first.
+        pub frames: Vec<String>,
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Packet {
+    /// As the runtime made the ring.
+    #[default]
+    Blank,
+    Dispatch {
+        kernel_object: u64,
+        grid: [u32; 3],
+    },
+    /// Waits for all, or for `any`, of its dependencies.
+    Barrier {
+        dependencies: Vec<Dependency>,
+        any: bool,
+    },
+    /// A command buffer, or a format that we do not know.
+    Other,
+}
+
+/// Holds when the signal's value, masked, compares so with `value`.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+pub struct Dependency {
+    pub signal: u64,
+    pub comparison: Comparison,
+    pub value: i64,
+    pub mask: i64,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Comparison {
+    Equal,
+    NotEqual,
+    Less,
+    AtLeast,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CopyCommand {
+    Copy { bytes: u64 },
+    Fill { bytes: u64 },
+    Await { signal: u64 },
+    Complete { signal: u64 },
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wait {
+    Signal {
+        handle: u64,
+        /// In the driver, rather than spinning.
+        asleep: bool,
+    },
+    Lock {
+        address: u64,
+        /// None if that thread does not exist.
+        owner: Option<u32>,
+        /// The wait will give up by itself.
+        timed: bool,
+    },
+    Gil {
+        owner: u32,
+    },
+    Join {
+        tid: u32,
+        timed: bool,
+    },
+}
+
+/// Whose code a frame is in.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Layer {
+    #[default]
+    Program,
+    Python,
+    Hip,
+    Hsa,
+    /// Ours, or any other tool that the HSA runtime has loaded.
+    Agent,
+    System,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+pub struct DriverEvent {
+    pub kind: DriverEventKind,
+    pub ago_ms: u64,
+    /// Otherwise it only fits the process in time and place.
+    pub names_process: bool,
+    pub text: String,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DriverEventKind {
+    Eviction,
+    Restore,
+    MemoryFault,
+    Reset,
+}
+
+impl Dump {
+    /// Whether a file begins as a saved dump does, rather than as a recording.
+    pub fn is_in(path: &Path) -> bool {
+        let mut start = Vec::new();
+        let read = path.is_file() && File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok();
+        read && start.trim_ascii_start().starts_with(b"{")
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        const MAX_BYTES: u64 = 1 << 30;
+        let load = || {
+            ensure!(path.metadata()?.len() <= MAX_BYTES, "it has more than 1 GiB, which no saved dump has");
+            Self::parse(&std::fs::read(path)?)
+        };
+        load().with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            gpu_trace_dump: Option<u32>,
+        }
+        let version: Version = serde_json::from_slice(json).context("it is damaged or cut short")?;
+        let format = version.gpu_trace_dump.context("it is not a saved dump; `gpu-trace dump -o FILE` makes one")?;
+        ensure!(format <= FORMAT, "it has format {format}, and this gpu-trace knows up to {FORMAT}; use a newer one");
+        serde_json::from_slice(json).context("it is damaged")
+    }
+}
+
+impl Job {
+    /// Whether two processes work on one job. Without ranks, that shows only on one node.
+    pub fn is_peer_of(&self, other: &Self, same_node: bool) -> bool {
+        if self.rank.is_some() && other.rank.is_some() && self.rank != other.rank {
+            return self.id == other.id && self.world_size == other.world_size;
+        }
+        let shares_memory = self.shared_memory.iter().any(|memory| other.shared_memory.contains(memory));
+        same_node && self.program == other.program && shares_memory
+    }
+}
+
+impl Layer {
+    pub fn is_runtime(self) -> bool {
+        matches!(self, Self::Hip | Self::Hsa | Self::Agent)
+    }
+}
+
+impl Slot {
+    pub fn dependencies(&self) -> &[Dependency] {
+        if let Packet::Barrier { dependencies, .. } = &self.packet { dependencies } else { &[] }
+    }
+
+    pub fn kernel_object(&self) -> Option<u64> {
+        if let Packet::Dispatch { kernel_object, .. } = self.packet { Some(kernel_object) } else { None }
+    }
+}
+
+impl CopyCommand {
+    pub fn signal(self) -> Option<u64> {
+        if let Self::Await { signal } | Self::Complete { signal } = self { Some(signal) } else { None }
+    }
+}
+
+/// The coarsest read index known moves by this many packets at a time.
+pub const COARSE_STEP: u64 = 8;
+
+/// Something that has not moved, and whose moving would be the end of a finding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Subject {
+    Queue(u64),
+    Signal(u64),
+    Thread(u32),
+    /// Those of a kernel that only the driver's occupancy count shows.
+    Waves,
+}
+
+impl Frame {
+    /// Its function, or else its place in its library.
+    pub fn name(&self) -> String {
+        self.function.clone().unwrap_or_else(|| format!("{}+{:#x}", self.module, self.address))
+    }
+}

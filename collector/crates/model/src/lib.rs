@@ -1,0 +1,9 @@
+//! The data that the collector's parts hand to one another: the rows of a recording, and the evidence of a dump.
+
+#![forbid(unsafe_code)]
+
+pub mod container;
+pub mod evidence;
+pub mod row;
+pub mod samples;
+pub mod symbols;

@@ -1,0 +1,408 @@
+//! What `merge` concludes, and what `rocpd` stores and `report` sums up.
+//!
+//! Times are nanoseconds of `CLOCK_BOOTTIME`. Ids count from 1 and are unique in a recording. A row
+//! never names an id that an earlier row has not introduced; a thread needs no introduction.
+
+mod activity;
+
+use std::{collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+
+pub use activity::{Activity, Allocation, Device, GraphLaunch, MemoryCopy, Origin, StreamId};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident),*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+    )*};
+}
+
+ids! {
+    /// One run of one program. A pid gets a new one at `exec`, and when it is reused.
+    ProcessId,
+    GpuId,
+    QueueId,
+    CodeObjectId,
+    KernelId,
+    /// Given when the agent reports a launch, so that samples can name it before it ends.
+    DispatchId,
+    /// Shared by a launch and the dispatch that it caused. Every call has one of its own, and a HIP call shares it
+    /// with all the work that it started.
+    StackId
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Row {
+    Process(Process),
+    ProcessEnd(ProcessEnd),
+    /// May come late or more than once; the last one holds.
+    ThreadName {
+        thread: Thread,
+        name: String,
+    },
+    Gpu(Gpu),
+    Queue(Queue),
+    CodeObject(CodeObject),
+    Kernel(Kernel),
+    Launch(Launch),
+    Dispatch(Dispatch),
+    Call(Call),
+    Activity(Activity),
+    Finding(Finding),
+    Sampling(crate::samples::Sampling),
+    /// Records that a source could not deliver. Counts add up.
+    Lost {
+        cause: &'static str,
+        count: u64,
+    },
+    /// Something that was not seen, and why. One sentence, which `report` repeats.
+    Remark(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub ppid: u32,
+    pub command: String,
+    /// Only the variables that give a rank or select devices. Others may hold secrets.
+    pub environment: BTreeMap<String, String>,
+    pub start: u64,
+    pub whereabouts: Whereabouts,
+}
+
+/// What sets apart a process that is not simply one of the host's.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+pub struct Whereabouts {
+    /// The pid that it knows itself by.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_pid: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<crate::container::Container>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Process {
+    pub id: ProcessId,
+    pub info: ProcessInfo,
+}
+
+/// The last row of every process.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ProcessEnd {
+    pub id: ProcessId,
+    pub time: u64,
+    pub ending: Ending,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Exited(i32),
+    Killed {
+        signal: i32,
+    },
+    Exec,
+    /// It ended, and no source saw how.
+    Gone,
+    /// The recording ended first.
+    StillRunning,
+}
+
+impl From<ExitStatus> for Ending {
+    fn from(status: ExitStatus) -> Self {
+        status.code().map(Self::Exited).or(status.signal().map(|signal| Self::Killed { signal })).unwrap_or(Self::Gone)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Thread {
+    pub process: ProcessId,
+    pub tid: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct GpuInfo {
+    /// The KFD topology node, which counts CPUs too.
+    pub node: u32,
+    /// Position among the node's GPUs.
+    pub index: u32,
+    /// Such as `gfx942`.
+    pub target: String,
+    pub pci_device_id: u32,
+}
+
+/// All processes that use a GPU share one row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gpu {
+    pub id: GpuId,
+    pub first_user: ProcessId,
+    pub info: GpuInfo,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Queue {
+    pub id: QueueId,
+    pub process: ProcessId,
+    /// Unknown for a queue that is older than the recording.
+    pub gpu: Option<GpuId>,
+    /// `hsa_queue_t.id`, which is unique within the process.
+    pub hsa_id: u64,
+    pub slots: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct CodeObjectInfo {
+    pub uri: String,
+    pub load_base: u64,
+    pub load_size: u64,
+    pub load_delta: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct CodeObject {
+    pub id: CodeObjectId,
+    pub process: ProcessId,
+    pub gpu: Option<GpuId>,
+    pub info: CodeObjectInfo,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct KernelResources {
+    pub kernarg_bytes: u32,
+    pub lds_bytes: u32,
+    pub scratch_bytes: u32,
+    pub sgprs: u32,
+    pub arch_vgprs: u32,
+    pub accum_vgprs: u32,
+}
+
+/// Introduced at its first launch.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    pub id: KernelId,
+    pub process: ProcessId,
+    pub code_object: CodeObjectId,
+    /// The ELF symbol of its descriptor: mangled, and ending in `.kd`.
+    pub symbol: String,
+    /// Demangled, without `.kd`.
+    pub name: Arc<str>,
+    pub kernel_object: u64,
+    pub resources: KernelResources,
+}
+
+/// What a dispatch packet asks for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    /// In work-items.
+    pub grid: [u32; 3],
+    pub workgroup: [u16; 3],
+    pub lds_bytes: u32,
+    pub scratch_bytes: u32,
+}
+
+/// A dispatch packet being handed to the device.
+///
+/// There is one for every launch that eBPF saw, and for every launch that the agent saw and could not
+/// time. One that is written as unfinished comes again, with the same queue and index, if it ends after all:
+/// then the new row replaces the old one, or [`LaunchOutcome::Withdrawn`] removes it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Launch {
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub queue: QueueId,
+    pub packet_index: u64,
+    pub time: u64,
+    pub kernel_name: Arc<str>,
+    pub shape: Shape,
+    /// Packets in the queue that the device had not yet passed, this one included.
+    pub queue_depth: u64,
+    pub seen_by_ebpf: bool,
+    pub seen_by_agent: bool,
+    pub outcome: LaunchOutcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaunchOutcome {
+    /// The agent did not see it, and eBPF cannot see a kernel end.
+    Unknown,
+    /// A [`Dispatch`] has its times.
+    Timed,
+    /// It has no GPU times, for this reason.
+    Untimed(&'static str),
+    Unfinished,
+    /// It was timed after all, and only the agent saw it: the [`Dispatch`] says everything.
+    Withdrawn,
+}
+
+/// A kernel's run, with times measured on the GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dispatch {
+    pub id: DispatchId,
+    pub stack_id: StackId,
+    pub thread: Thread,
+    pub gpu: GpuId,
+    pub queue: QueueId,
+    pub packet_index: u64,
+    pub kernel: KernelId,
+    pub shape: Shape,
+    pub origin: Origin,
+    /// When the host published the packet.
+    pub launched: u64,
+    pub start: u64,
+    pub end: u64,
+    /// If it was selected for counters or replay.
+    pub measurement: Option<Box<gpu_trace_counters::Measurement>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Category {
+    HsaCore,
+    HsaAmdExt,
+    KfdIoctl,
+    Hip,
+    Marker,
+    PageFault,
+    PageMigration,
+    Eviction,
+    RestorePutOff,
+    Unmap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Value {
+    Signed(i64),
+    Unsigned(u64),
+    /// An address, handle or bit set, shown in hex.
+    Hex(u64),
+    Text(&'static str),
+    /// A `hipStream_t`.
+    Stream(u64, StreamId),
+}
+
+/// A call into HIP or the HSA runtime, a KFD ioctl, a roctx range or mark, or something that the driver did.
+///
+/// A call that lasts is first written as unfinished, so that it is on disk whatever happens next. It
+/// comes again with the same `stack_id`, to replace that row, when it returns or its process ends.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    pub stack_id: StackId,
+    /// The call on the same thread that this one is inside of.
+    pub parent: Option<StackId>,
+    pub thread: Thread,
+    pub category: Category,
+    /// `hsa_signal_wait_scacquire`, `AMDKFD_IOC_CREATE_QUEUE` and so on.
+    pub name: &'static str,
+    /// A marker's text.
+    pub message: Option<Arc<str>>,
+    /// The thread waits for a signal. Such calls never nest.
+    pub is_signal_wait: bool,
+    pub start: u64,
+    /// If unfinished, the last moment at which it was known not to have returned.
+    pub end: u64,
+    pub unfinished: bool,
+    /// Decoded arguments and, last, `result` if it returned.
+    pub arguments: Vec<(&'static str, Value)>,
+}
+
+impl Call {
+    /// It ends when it starts, and has no arguments.
+    pub fn new(stack_id: StackId, thread: Thread, category: Category, name: &'static str, start: u64) -> Self {
+        let (parent, message, is_signal_wait, unfinished, arguments) = Default::default();
+        Self {
+            stack_id,
+            parent,
+            thread,
+            category,
+            name,
+            message,
+            is_signal_wait,
+            start,
+            end: start,
+            unfinished,
+            arguments,
+        }
+    }
+
+    /// Whether `result` is an error: `Signed(-errno)` of the driver, or a `hipError_t` but for "not ready".
+    pub fn failed(&self) -> bool {
+        let Some(&("result", Value::Signed(result))) = self.arguments.last() else { return false };
+        match self.category {
+            Category::KfdIoctl | Category::PageMigration => result < 0,
+            Category::Hip => !matches!(result, 0 | 600),
+            _ => false,
+        }
+    }
+}
+
+/// One incident. It is written while open, and comes again with the same `stack_id` to replace that row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Finding {
+    pub stack_id: StackId,
+    /// The one at fault, or else the main one.
+    pub thread: Thread,
+    pub start: u64,
+    pub end: u64,
+    pub state: FindingState,
+    pub diagnosis: Box<Diagnosis>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FindingState {
+    Open,
+    Recovered,
+    /// Its process, or the recording, ended first.
+    Unresolved,
+}
+
+/// Stored as JSON, and part of `report --json`: add fields, but never change one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub kind: String,
+    pub certainty: String,
+    pub alternatives: Vec<String>,
+    pub pids: Vec<u32>,
+    pub kernels: Vec<String>,
+    pub summary: String,
+    /// Lines of text, indented as a tree.
+    pub chain: Vec<String>,
+    /// What `--redact` puts in the place of those two.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub redacted: Option<Wording>,
+    #[serde(flatten)]
+    pub over_advance: Option<OverAdvance>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Wording {
+    pub summary: String,
+    pub chain: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OverAdvance {
+    /// `hsa_queue_t.id`.
+    pub queue: u64,
+    pub doorbell: u64,
+    pub write_index: u64,
+    /// Innermost first.
+    pub stack: Vec<String>,
+}
+
+/// The variables that give a process's rank in its job, the most specific launcher first. A rank on the node will do
+/// where there is no other.
+pub const RANK_VARIABLES: [&str; 9] = [
+    "RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "SLURM_PROCID",
+    "LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "SLURM_LOCALID",
+];
+
+/// How many remarks a recording keeps.
+pub const MAX_REMARKS: usize = 1000;

@@ -1,0 +1,183 @@
+//! Reads AQL queues.
+
+use std::ops::Range;
+
+use gpu_trace_common::{aql, hsa};
+use gpu_trace_model::evidence::{COARSE_STEP, Comparison, Dependency, Packet, Queue, Slot};
+use zerocopy::{FromZeros, IntoBytes, transmute};
+
+use super::{agent::Shadow, signals};
+use crate::outside::Memory;
+
+const BARRIER_AND: u8 = 3;
+const BARRIER_OR: u8 = 5;
+const VENDOR_BARRIER_VALUE: u16 = 2;
+const BARRIER_BIT: u16 = 1 << 8;
+const LEGACY_DOORBELL: i64 = -2;
+const INACTIVE_SIGNAL_OFFSET: u64 = 192;
+const HISTORY_SLOTS: u64 = 128;
+const PENDING_SLOTS: u64 = 1024;
+/// The runtime allows no larger ring.
+const MAX_SLOTS_READ: u64 = 1 << 17;
+
+#[derive(Clone, Copy)]
+pub struct Ring {
+    pub address: u64,
+    header: hsa::Queue,
+}
+
+/// How far a queue has come. It has made progress if either number has changed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Position {
+    pub read_index: u64,
+    /// The first packet that is still valid. A coarse read index lags behind it.
+    pub frontier: u64,
+}
+
+impl Ring {
+    /// The queue at `address`, if one is there: its doorbell must point back to it.
+    pub fn at(memory: &Memory, address: u64) -> Option<Self> {
+        let header = memory.get::<hsa::Queue>(address).ok()?;
+        let fits = header.is_plausible() && header.ring != 0 && header.doorbell.is_multiple_of(64);
+        let doorbell = fits.then(|| memory.get::<hsa::Signal>(header.doorbell).ok())??;
+        let is_doorbell = [hsa::DOORBELL, LEGACY_DOORBELL].contains(&doorbell.kind);
+        (is_doorbell && doorbell.queue == address).then_some(Self { address, header })
+    }
+
+    /// The read index and the real write index, unless the queue is gone.
+    fn indices(&self, memory: &Memory) -> Option<(u64, u64)> {
+        // In this order, the read index is never seen past the write index unless it really is.
+        let read_index = memory.get(self.address + hsa::Queue::READ_INDEX_OFFSET).ok()?;
+        let now = memory.get::<hsa::Queue>(self.address).ok()?;
+        let is_same = hsa::Queue { write_index: self.header.write_index, ..now } == self.header;
+        is_same.then_some((read_index, now.write_index))
+    }
+
+    /// The position, and whether anything may be outstanding. Three small reads at most.
+    pub fn pulse(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<(Position, bool)> {
+        let (read_index, published) = self.indices(memory)?;
+        let write_index = published.max(shadow.map_or(0, |shadow| shadow.reserved));
+        let near = self.slots(memory, read_index..write_index.min(read_index.saturating_add(COARSE_STEP)));
+        let consumed = near.iter().take_while(|slot| !slot.valid && slot.packet != Packet::Blank).count() as u64;
+        let frontier = read_index.saturating_add(consumed).min(published.max(read_index));
+        let is_drained = frontier == write_index && (consumed == 0 || read_index.is_multiple_of(COARSE_STEP));
+        Some((Position { read_index, frontier }, !is_drained))
+    }
+
+    pub fn id(&self) -> u64 {
+        self.header.id
+    }
+
+    /// Of the packets from index `from` on, the last `count` that have been written, and the index after them.
+    pub fn written_since(&self, memory: &Memory, from: u64, count: u64) -> Option<(u64, Vec<Slot>)> {
+        let (read_index, write_index) = self.indices(memory)?;
+        let size = u64::from(self.header.slots);
+        let end = write_index.min(read_index.saturating_add(size));
+        let mut slots = self.slots(memory, from.max(end.saturating_sub(count.min(size)))..end);
+        // A slot that is only reserved still holds the packet of the lap before.
+        let is_first_lap = |slot: &Slot| slot.index < size && slot.packet != Packet::Blank;
+        let is_written = |slot: &Slot| slot.valid || slot.index < read_index || is_first_lap(slot);
+        slots.truncate(slots.iter().rposition(is_written).map_or(0, |last| last + 1));
+        Some((slots.last().map_or(from.min(end), |last| last.index + 1), slots))
+    }
+
+    /// The completion signal of the last consumed packet that has one.
+    pub fn last_signal(&self, memory: &Memory, Position { frontier, .. }: Position) -> Option<u64> {
+        self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier).iter().rev().find_map(|slot| slot.signal)
+    }
+
+    pub fn read(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<Queue> {
+        let (read_index, published) = self.indices(memory)?;
+        let write_index = published.max(shadow.map_or(0, |shadow| shadow.reserved));
+        let size = u64::from(self.header.slots);
+        // Producers may have reserved more than fits, and wait for room.
+        let end = write_index.min(read_index.saturating_add(size.min(MAX_SLOTS_READ))).max(read_index);
+        let pending = self.slots(memory, read_index..end);
+        // A slot that is only reserved still holds the packet of the lap before, which may be the one that runs.
+        let last_valid = pending.iter().rfind(|slot| slot.valid).map_or(0, |slot| slot.index + 1);
+        let written = last_valid.max(end.min(read_index.saturating_add(COARSE_STEP)));
+        let oldest = read_index.saturating_sub(HISTORY_SLOTS).max(written.saturating_sub(size));
+        let mut slots = [self.slots(memory, oldest..read_index), pending].concat();
+        slots.retain(|slot| slot.index < read_index.saturating_add(PENDING_SLOTS) || slot.signal.is_some());
+        let announced = shadow.and_then(|shadow| shadow.announced);
+        let request = memory.get(self.address + INACTIVE_SIGNAL_OFFSET).ok();
+        Some(Queue {
+            address: self.address,
+            id: self.header.id,
+            size,
+            read_index,
+            write_index,
+            published: announced.map(|_| published),
+            announced,
+            request: request.and_then(|handle| signals::read(memory, handle)).map_or(0, |signal| signal.value),
+            still_ms: 0,
+            slots,
+        })
+    }
+
+    /// Ends early where the ring cannot be read.
+    fn slots(&self, memory: &Memory, indices: Range<u64>) -> Vec<Slot> {
+        let (size, mut slots, mut index) = (u64::from(self.header.slots), Vec::new(), indices.start);
+        while index < indices.end {
+            let count = (indices.end - index).min(size - index % size);
+            let mut packets = vec![aql::Packet::new_zeroed(); count as usize];
+            if memory.read_into(self.header.slot_address(index), packets.as_mut_bytes()).is_err() {
+                break;
+            }
+            slots.extend(packets.iter().zip(index..index + count).map(|(packet, index)| decode(index, packet)));
+            index += count;
+        }
+        slots
+    }
+}
+
+fn decode(index: u64, raw: &aql::Packet) -> Slot {
+    let words: [u64; 8] = transmute!(*raw);
+    let barrier = |any| {
+        let zero = |&signal| Dependency { signal, comparison: Comparison::Equal, value: 0, mask: -1 };
+        Packet::Barrier { dependencies: words[1..6].iter().filter(|&&signal| signal != 0).map(zero).collect(), any }
+    };
+    let packet = match (raw.dispatch(), raw.kind()) {
+        (Some(dispatch), _) => Packet::Dispatch { kernel_object: dispatch.kernel_object, grid: dispatch.grid },
+        (_, aql::INVALID) if words == [aql::INVALID.into(), 0, 0, 0, 0, 0, 0, 0] => Packet::Blank,
+        (_, BARRIER_OR) => barrier(true),
+        (_, BARRIER_AND) => barrier(false),
+        (_, aql::INVALID) if raw.setup == 0 => barrier(false),
+        (_, aql::VENDOR | aql::INVALID) if raw.setup & 0xff == VENDOR_BARRIER_VALUE => {
+            let comparisons = [Comparison::Equal, Comparison::NotEqual, Comparison::Less, Comparison::AtLeast];
+            let (signal, value, mask) = (words[1], words[2].cast_signed(), words[3].cast_signed());
+            let dependency = Dependency { signal, comparison: comparisons[words[4] as usize % 4], value, mask };
+            Packet::Barrier { dependencies: (signal != 0).then_some(dependency).into_iter().collect(), any: false }
+        }
+        _ => Packet::Other,
+    };
+    // A device may erase the whole header, and most packets have the barrier bit.
+    let overlaps = raw.header & BARRIER_BIT == 0 && raw.header != u16::from(aql::INVALID);
+    let signal = Some(raw.completion_signal).filter(|&signal| signal != 0);
+    Slot { index, valid: raw.kind() != aql::INVALID, overlaps, packet, signal }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn packet(words: [u64; 8]) -> Packet {
+        decode(0, &transmute!(words)).packet
+    }
+
+    #[test]
+    fn packets_are_decoded_before_and_after_they_are_consumed() {
+        let zero = |signal| Dependency { signal, comparison: Comparison::Equal, value: 0, mask: -1 };
+        let both = |any| Packet::Barrier { dependencies: vec![zero(64), zero(128)], any };
+        assert_eq!(packet([0x103, 64, 0, 128, 0, 0, 0, 0]), both(false));
+        assert_eq!(packet([0x101, 64, 0, 128, 0, 0, 0, 0]), both(false));
+        assert_eq!(packet([0x105, 64, 0, 128, 0, 0, 0, 0]), both(true));
+        let at_least = Dependency { signal: 64, comparison: Comparison::AtLeast, value: 5, mask: 0xff };
+        assert_eq!(
+            packet([0x2_0100, 64, 5, 0xff, 3, 0, 0, 0]),
+            Packet::Barrier { dependencies: vec![at_least], any: false }
+        );
+        assert_eq!(packet([1, 0, 0, 0, 0, 0, 0, 0]), Packet::Blank);
+        assert_eq!(packet([0x77_0100, 1, 2, 3, 4, 5, 6, 0]), Packet::Other);
+    }
+}

@@ -1,0 +1,358 @@
+//! Everything that needs a process's memory, and so may block.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use gpu_trace_model::evidence::{Layer, Process, Queue, Subject, Thread, Wait};
+use procfs::process::StatFlags;
+
+use super::{
+    Hint, agent,
+    clock::milliseconds,
+    compute::{Position, Ring},
+    copy::CopyRing,
+    discover, driver, job, kernels,
+    memento::Memento,
+    signals,
+    sleep::{Sleep, Tids},
+    stack::Unwinder,
+    threads::Looker,
+};
+use crate::outside::{Memory, Runtime, Target, has_driver_open};
+
+/// A queue is announced before the runtime has filled it in.
+const PROBES_PER_HINT: u8 = 20;
+/// For this long, an address space of the same size is taken to have the same queues.
+const SEARCH_LASTS: Duration = Duration::from_secs(10);
+
+pub struct Reader {
+    target: Target,
+    memory: Memory,
+    runtimes: Vec<Runtime>,
+    driver: driver::Witness,
+    /// Where the agent's table is.
+    agent: Option<u64>,
+    compute: BTreeMap<u64, (Ring, Progress)>,
+    copy: BTreeMap<u64, (CopyRing, Progress)>,
+    /// Addresses at which a queue may appear, and how often they will still be tried.
+    hinted: BTreeMap<u64, u8>,
+    /// One more than each queue's highest real doorbell.
+    announced: BTreeMap<u64, u64>,
+    pub memento: Memento,
+    /// When it was last searched for queues, and how large its address space was.
+    searched: (Instant, u64),
+    /// Since when its queues have been followed.
+    pub since: Instant,
+}
+
+#[derive(Clone, Copy)]
+struct Progress {
+    position: Position,
+    outstanding: bool,
+    since: Instant,
+}
+
+/// How a full look is to be taken.
+#[derive(Clone)]
+pub struct Look {
+    pub may_pause: bool,
+    pub window: Duration,
+    /// All the processes that are being looked at.
+    pub pids: Vec<u32>,
+}
+
+impl Progress {
+    fn new() -> Self {
+        Self { position: Position { read_index: 0, frontier: 0 }, outstanding: false, since: Instant::now() }
+    }
+
+    /// More work behind a packet that does not retire is no progress.
+    fn advance(&mut self, position: Position, outstanding: bool) {
+        let is_still = position == self.position && (self.outstanding || !outstanding);
+        *self = Self { position, outstanding, since: if is_still { self.since } else { Instant::now() } };
+    }
+}
+
+impl Reader {
+    pub fn open(pid: u32, listens: bool) -> Result<Self> {
+        let target = Target::open(pid)?;
+        let (memory, driver, now) = (target.memory()?, driver::Witness::new(&target, listens), Instant::now());
+        let (agent, compute, copy, hinted, announced) = Default::default();
+        let (runtimes, memento, searched) = (Vec::new(), Memento::default(), (now, 0));
+        let mut reader = Self {
+            target,
+            memory,
+            runtimes,
+            driver,
+            agent,
+            compute,
+            copy,
+            hinted,
+            announced,
+            memento,
+            searched,
+            since: now,
+        };
+        reader.search()?;
+        reader.pulse();
+        reader.since = Instant::now();
+        Ok(reader)
+    }
+
+    fn address_space(&self) -> u64 {
+        self.target.process().statm().map_or(0, |statm| statm.size)
+    }
+
+    fn search(&mut self) -> Result<()> {
+        self.searched = (Instant::now(), self.address_space());
+        self.memory = self.target.memory()?;
+        self.runtimes = self.target.runtimes(&self.memory);
+        self.agent = agent::Table::find(&self.memory);
+        let found = discover::queues(&self.memory, &self.runtimes);
+        for (address, ring) in found.compute {
+            self.compute.entry(address).or_insert((ring, Progress::new()));
+        }
+        for ring in found.copy.into_values() {
+            self.copy.entry(ring.ring).or_insert((ring, Progress::new()));
+        }
+        Ok(())
+    }
+
+    /// Searches again if it may have made a queue, and its known ones have been quiet for `quiet`. A process that
+    /// keeps busy is searched only after `busy`.
+    pub fn search_if_due(&mut self, quiet: Duration, busy: Duration) {
+        let (when, address_space) = self.searched;
+        let is_quiet = self.progress().all(|(_, progress)| progress.since.elapsed() >= quiet);
+        if when.elapsed() >= if is_quiet { quiet } else { busy } && address_space != self.address_space() {
+            let _ = self.search();
+        }
+    }
+
+    pub fn take(&mut self, hints: Vec<Hint>) {
+        let mut is_new = false;
+        for hint in hints {
+            match hint {
+                Hint::ComputeQueue { address } => {
+                    self.announced.remove(&address);
+                    self.hinted.insert(address, PROBES_PER_HINT);
+                }
+                Hint::CopyQueue(ring) => is_new |= self.copy.insert(ring.ring, (ring, Progress::new())).is_none(),
+                Hint::Doorbell { queue, value } => {
+                    let announced = self.announced.entry(queue).or_insert_with(|| {
+                        self.hinted.insert(queue, PROBES_PER_HINT);
+                        0
+                    });
+                    *announced = value.saturating_add(1).max(*announced);
+                }
+                // The monitor keeps these, as they hold even if the process cannot be read.
+                Hint::OverAdvance(_) => {}
+            }
+        }
+        self.hinted.retain(|address, _| !self.compute.contains_key(address));
+        if is_new && let Ok(memory) = self.target.memory() {
+            self.memory = memory;
+        }
+    }
+
+    /// A few reads for each queue.
+    pub fn pulse(&mut self) {
+        self.driver.listen();
+        let traced = agent::Table::read(&self.memory, self.agent);
+        self.hinted
+            .extend(traced.queues().filter(|address| !self.compute.contains_key(address)).map(|address| (address, 1)));
+        if !self.hinted.is_empty()
+            && let Ok(memory) = self.target.memory()
+        {
+            self.memory = memory;
+        }
+        let memory = &self.memory;
+        self.hinted.retain(|&address, probes| {
+            let ring = Ring::at(memory, address);
+            self.compute.extend(ring.map(|ring| (address, (ring, Progress::new()))));
+            *probes -= 1;
+            ring.is_none() && *probes > 0
+        });
+        self.compute.retain(|&address, (ring, progress)| {
+            let pulse = ring.pulse(memory, traced.shadow(memory, address));
+            match pulse {
+                Some((position, outstanding)) => progress.advance(position, outstanding),
+                // Another may have taken its place.
+                None => drop(self.hinted.insert(address, 1)),
+            }
+            pulse.is_some()
+        });
+        self.copy.retain(|_, (ring, progress)| {
+            let advance = |(read_index, write_index)| {
+                progress.advance(Position { read_index, frontier: read_index }, read_index < write_index);
+            };
+            ring.indices(memory).map(advance).is_some()
+        });
+    }
+
+    pub fn update_memento(&mut self) {
+        self.memento.update(&self.target, &self.memory, &self.runtimes, self.compute.values().map(|(ring, _)| ring));
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.compute.len() + self.copy.len()
+    }
+
+    fn progress(&self) -> impl Iterator<Item = (u64, Progress)> {
+        let compute = self.compute.iter().map(|(address, (_, progress))| (*address, *progress));
+        compute.chain(self.copy.iter().map(|(address, (_, progress))| (*address, *progress)))
+    }
+
+    /// The queues that have work outstanding, and since when they have not moved.
+    pub fn stalls(&self) -> Vec<(Subject, Instant)> {
+        let outstanding = self.progress().filter(|(_, progress)| progress.outstanding);
+        outstanding.map(|(address, progress)| (Subject::Queue(address), progress.since)).collect()
+    }
+
+    /// What may be stuck although the rings are empty, and since when. `threads` have slept or run since the given time.
+    pub fn hidden_stalls(
+        &self,
+        threads: &[(u32, bool, Instant)],
+        tids: &Tids,
+        quiet: Duration,
+    ) -> Vec<(Subject, Instant)> {
+        let is_quiet = |progress: &Progress| !progress.outstanding && progress.since.elapsed() >= quiet;
+        let compute = self.compute.values().filter(|(_, progress)| is_quiet(progress));
+        let compute =
+            compute.map(|(ring, progress)| (ring.last_signal(&self.memory, progress.position), progress.since));
+        let copy = self.copy.values().filter(|(_, progress)| is_quiet(progress));
+        let copy =
+            copy.map(|(ring, progress)| (ring.last_signal(&self.memory, progress.position.read_index), progress.since));
+        let last_signals: Vec<_> = compute
+            .chain(copy)
+            .filter_map(|(handle, since)| Some((handle?, signals::read(&self.memory, handle?)?, since)))
+            .collect();
+
+        let mut stalls = Vec::new();
+        for &(tid, is_running, since) in threads.iter().filter(|(.., since)| since.elapsed() >= quiet) {
+            let sleep = if is_running { None } else { Sleep::of(&self.target, tid) };
+            let events = sleep.as_ref().map(|sleep| sleep.events(&self.memory)).unwrap_or_default();
+            let awaited = last_signals
+                .iter()
+                .filter(|(_, signal, _)| is_running && signal.value > 0 || events == [signal.event_id]);
+            stalls.extend(awaited.map(|&(handle, _, retired)| (Subject::Signal(handle), retired.max(since))));
+            if let Some(Wait::Lock { owner: Some(_), .. }) = sleep.and_then(|sleep| sleep.lock(&self.memory, tids)) {
+                stalls.push((Subject::Thread(tid), since));
+            }
+        }
+        if let Some(since) = self.progress().map(|(_, progress)| progress.since).max()
+            && self.progress().all(|(_, progress)| is_quiet(&progress))
+            && self.driver.occupancy(&self.target) > Some(0)
+        {
+            stalls.push((Subject::Waves, since));
+        }
+        stalls
+    }
+
+    /// A number that changes when the subject moves. None if it is gone, or is a thread.
+    pub fn position(&self, subject: Subject) -> Option<u64> {
+        match subject {
+            Subject::Queue(wanted) => {
+                let (_, Progress { position, .. }) = self.progress().find(|&(address, _)| address == wanted)?;
+                Some(position.read_index.wrapping_add(position.frontier))
+            }
+            Subject::Signal(handle) => signals::read(&self.memory, handle).map(|signal| signal.value.cast_unsigned()),
+            Subject::Waves => self.driver.occupancy(&self.target).map(|units| units.min(1)),
+            Subject::Thread(_) => None,
+        }
+    }
+
+    /// Completes `process`, which has its threads. Each stage is passed to `keep`, as the next may never end.
+    pub fn look(&mut self, mut process: Process, tids: &Tids, look: &Look, keep: impl Fn(&Process)) -> Result<()> {
+        if self.searched.0.elapsed() < SEARCH_LASTS && self.searched.1 == self.address_space() {
+            self.memory = self.target.memory()?;
+        } else {
+            self.search()?;
+        }
+        let uses_gpu = self.memory.maps_the_driver();
+        ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
+        process.lacks_runtime = self.runtimes.is_empty();
+        process.command = self.target.info()?.command;
+        (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
+        self.read_queues(&mut process);
+        let known_signals: BTreeSet<_> = process.signals.keys().copied().collect();
+
+        let mut unwinder = Unwinder::new(&self.target, &self.memory);
+        process.job = job::describe(&self.target, &self.memory, &mut unwinder);
+        process.kernels = kernels::describe(&self.target, &self.memory, &self.runtimes, &process.queues);
+        keep(&Process {
+            not_seen: [&process.not_seen[..], &["stacks (no answer in time)".into()]].concat(),
+            ..process.clone()
+        });
+
+        let is_stalled = self.stalls().iter().any(|(_, since)| since.elapsed() >= look.window);
+        let is_moving = !is_stalled && self.progress().any(|(_, progress)| progress.since.elapsed() < look.window);
+        let no_pause =
+            (!look.may_pause).then_some("pausing is forbidden").or(is_moving.then_some("the process is moving"));
+        let (target, memory) = (&self.target, &self.memory);
+        let mut looker = Looker { target, memory, unwinder, tids, known_signals: &known_signals, no_pause };
+        process.not_seen.extend(looker.look(&mut process.threads));
+        for thread in &process.threads {
+            if let Some(Wait::Signal { handle, .. }) = thread.wait {
+                process.signals.extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
+            }
+        }
+        process.forked = self.is_forked(&process);
+        self.time_queues(&mut process);
+        keep(&process);
+
+        if process.job.rank.is_some() || !process.job.shared_memory.is_empty() {
+            process.siblings = job::siblings(&self.target, &look.pids);
+            keep(&process);
+        }
+        Ok(())
+    }
+
+    /// A runtime that has been started has a thread, which a fork leaves behind.
+    fn is_forked(&self, process: &Process) -> bool {
+        let is_runtimes =
+            |thread: &Thread| thread.tid != process.pid && thread.frames.iter().any(|it| it.layer == Layer::Hsa);
+        let own = self.target.process();
+        process.queues.is_empty()
+            && !process.threads.iter().any(is_runtimes)
+            && own.stat().is_ok_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+            && has_driver_open(own).unwrap_or(false)
+    }
+
+    fn read_queues(&mut self, process: &mut Process) {
+        self.pulse();
+        let memory = &self.memory;
+        let with_doorbell = |queue: Queue| Queue {
+            announced: queue.announced.or(self.announced.get(&queue.address).copied()),
+            ..queue
+        };
+        let traced = agent::Table::read(memory, self.agent);
+        process.queues = self
+            .compute
+            .values()
+            .filter_map(|(ring, _)| ring.read(memory, traced.shadow(memory, ring.address)))
+            .map(with_doorbell)
+            .collect();
+        process.queues.sort_by_key(|queue| queue.id);
+        process.copy_queues = self.copy.values().filter_map(|(ring, _)| ring.read(memory)).collect();
+        let slots = process.queues.iter().flat_map(|queue| &queue.slots);
+        let in_slots = slots.flat_map(|slot| slot.dependencies().iter().map(|it| it.signal).chain(slot.signal));
+        let in_copies = process.copy_queues.iter().flat_map(|queue| &queue.commands).filter_map(|(_, it)| it.signal());
+        let handles: BTreeSet<_> = in_slots.chain(in_copies).collect();
+        process.signals =
+            handles.into_iter().filter_map(|handle| Some((handle, signals::read(memory, handle)?.value))).collect();
+        self.time_queues(process);
+    }
+
+    /// A queue that has not moved until now was as it was read.
+    fn time_queues(&mut self, process: &mut Process) {
+        self.pulse();
+        let still: BTreeMap<_, _> =
+            self.progress().map(|(address, progress)| (address, progress.since.elapsed())).collect();
+        let still_ms = |address| still.get(&address).copied().map_or(0, milliseconds);
+        process.queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
+        process.copy_queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
+    }
+}

@@ -1,0 +1,204 @@
+//! Native stacks, through stripped libraries without frame pointers.
+
+mod module;
+mod unwind;
+
+use std::{collections::HashMap, sync::Arc};
+
+use cpp_demangle::DemangleOptions;
+use gpu_trace_model::evidence::{Frame, Layer};
+use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
+
+pub use self::unwind::{COPIED_BYTES, Registers, Stack};
+use self::{
+    module::{Module, Shared},
+    unwind::Step,
+};
+use super::discover::file_name;
+use crate::outside::{Memory, Target};
+
+const MAX_FRAMES: usize = 256;
+const MAX_FRAME_BYTES: u64 = 64 << 10;
+const MAX_FUNCTION_BYTES: u64 = 16 << 10;
+const LIBC: [&str; 2] = ["libc.so", "libc-"];
+const OTHER_SYSTEM_LIBRARIES: [&str; 7] =
+    ["libc++", "libstdc++", "libpthread", "libgcc_s", "libdrm", "ld-linux", "[vdso]"];
+
+/// Unwinds the stacks of one process.
+pub struct Unwinder<'a> {
+    target: &'a Target,
+    memory: &'a Memory,
+    /// By the start of their mapping.
+    modules: HashMap<u64, Option<Shared>>,
+}
+
+/// An address of code in a module.
+struct Place {
+    module: Shared,
+    name: String,
+    /// In the module's file.
+    address: u64,
+    load_delta: u64,
+}
+
+/// What the instruction before a return address calls.
+enum Callee {
+    /// At this address in the caller's file.
+    Local(u64),
+    Import(String),
+    Unknown,
+}
+
+impl Place {
+    fn module(&self) -> &Module {
+        self.module.get_or_init(Module::default)
+    }
+}
+
+impl<'a> Unwinder<'a> {
+    pub fn new(target: &'a Target, memory: &'a Memory) -> Self {
+        Self { target, memory, modules: HashMap::new() }
+    }
+
+    /// Innermost first, each with its stack pointer.
+    pub fn frames(&mut self, mut registers: Registers, stack: &Stack) -> Vec<(Frame, u64)> {
+        let mut frames: Vec<(Frame, u64)> = Vec::new();
+        // A return address may already belong to the next function.
+        let mut has_called = false;
+        while frames.len() < MAX_FRAMES {
+            let Some(place) = self.place(registers.pc.wrapping_sub(has_called.into())) else { break };
+            let frame = self.describe(&place);
+            if has_called
+                && let Some((callee, _)) = frames.last_mut().filter(|(callee, _)| callee.module != frame.module)
+            {
+                self.name_entry_point(callee, &place);
+            }
+            frames.push((frame, registers.sp));
+            let step = |registers| match place.module().unwinding(place.address) {
+                Some(_) => unwind::step(place.module(), place.address, registers, stack),
+                None => unwind::by_frame_pointer(registers, stack),
+            };
+            let step = match step(registers) {
+                Some(Step::NeedsFramePointer(function)) => {
+                    let bp = self.find_frame_pointer(&place, function, registers.sp, stack);
+                    step(Registers { bp, ..registers })
+                }
+                step => step,
+            };
+            (registers, has_called) = match step {
+                Some(Step::Caller(caller)) if caller.sp > registers.sp => (caller, true),
+                Some(Step::Interrupted(earlier)) => (earlier, false),
+                _ => break,
+            };
+        }
+        frames
+    }
+
+    /// Whether any stack so far went through the interpreter.
+    pub fn has_python(&self) -> bool {
+        self.modules.values().flatten().filter_map(|module| module.get()).any(|module| module.layer == Layer::Python)
+    }
+
+    /// The address of one of the C library's variables, which may have been moved into the program.
+    pub fn libc_variable(&mut self, name: &str) -> Option<u64> {
+        let is_libc = |map: &&MemoryMap| file_name(map).is_some_and(|name| LIBC.iter().any(|it| name.starts_with(it)));
+        let libc = self.memory.maps().iter().filter(is_libc).find_map(|map| self.place(map.address.0))?;
+        self.memory.get(libc.module().slot_of(name)?.wrapping_add(libc.load_delta)).ok()
+    }
+
+    fn place(&mut self, pc: u64) -> Option<Place> {
+        let (target, memory) = (self.target, self.memory);
+        let map = memory.mapping(pc).filter(|map| map.perms.contains(MMPermissions::EXECUTE))?;
+        let (start, end) = map.address;
+        let name = match &map.pathname {
+            MMapPath::Path(path) => path.file_name()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned(),
+            MMapPath::Vdso => "[vdso]".into(),
+            _ => "[generated code]".into(),
+        };
+        let load = || match map.pathname {
+            MMapPath::Vdso => Some(Arc::new(Module::parse(&*memory.bytes(start, end - start).ok()?).ok()?.into())),
+            _ => Module::of_file(target.open_mapped(map).ok()?).ok(),
+        };
+        let module = self.modules.entry(start).or_insert_with(load).clone().unwrap_or_default();
+        let offset = (pc - start).wrapping_add(map.offset);
+        let address = module.get().and_then(|module| module.address_of(offset)).unwrap_or(offset);
+        Some(Place { module, name, address, load_delta: pc.wrapping_sub(address) })
+    }
+
+    fn describe(&self, place: &Place) -> Frame {
+        let is_system = LIBC.iter().chain(&OTHER_SYSTEM_LIBRARIES).any(|start| place.name.starts_with(start));
+        let layer = if is_system { Layer::System } else { place.module().layer };
+        let function = place.module().function_at(place.address).map(demangle);
+        let function = function.or_else(|| (layer == Layer::Hip).then(|| self.name_in_log(place))?);
+        Frame { function, module: place.name.clone(), address: place.address, layer }
+    }
+
+    /// An export that ends in a jump leaves no frame, but the call to it still names it.
+    fn name_entry_point(&self, callee: &mut Frame, caller: &Place) {
+        if (callee.function.is_none() || callee.layer.is_runtime())
+            && let Some(Callee::Import(name)) = self.callee(caller)
+        {
+            callee.function = Some(demangle(&name));
+        }
+    }
+
+    /// Each of HIP's entry points has its own name at hand, for the log. That names it even when it was called
+    /// through a pointer, as Python does.
+    fn name_in_log(&self, place: &Place) -> Option<String> {
+        let (entry, ..) = place.module().unwinding(place.address)?;
+        let start = entry.initial_address().wrapping_add(place.load_delta);
+        let code = self.memory.bytes(start, entry.len().min(MAX_FUNCTION_BYTES)).ok()?;
+        let mut decoder = Decoder::with_ip(64, &code, start, DecoderOptions::NONE);
+        let constants =
+            decoder.iter().filter(|load| load.mnemonic() == Mnemonic::Lea && load.is_ip_rel_memory_operand());
+        constants
+            .filter_map(|load| String::from_utf8(self.memory.string(load.ip_rel_memory_address(), 64).ok()?).ok())
+            .find(|name| name.starts_with("hip") && place.module().has_function(name))
+    }
+
+    /// `caller` is the last byte of an instruction. None if that is no call.
+    fn callee(&self, caller: &Place) -> Option<Callee> {
+        let next = caller.address.wrapping_add(1);
+        let read = |address: u64| self.memory.get::<[u8; 16]>(address.wrapping_add(caller.load_delta)).ok();
+        let code = read(next.wrapping_sub(16))?;
+        let decode = |code: &[u8], address| Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode();
+        let call = [5, 6, 2, 3, 4, 7].into_iter().find_map(|length| {
+            let call = decode(&code[16 - length..], next.wrapping_sub(length as u64));
+            (call.mnemonic() == Mnemonic::Call && call.len() == length).then_some(call)
+        })?;
+        let import = |through: iced_x86::Instruction| {
+            let slot = through.is_ip_rel_memory_operand().then(|| through.ip_rel_memory_address())?;
+            caller.module().import_at(slot).map(|name| Callee::Import(name.into()))
+        };
+        if !call.is_call_near() {
+            return Some(import(call).unwrap_or(Callee::Unknown));
+        }
+        let target = call.near_branch_target();
+        let stub = read(target)?;
+        let mut decoder = Decoder::with_ip(64, &stub, target, DecoderOptions::NONE);
+        let first = decoder.iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+        Some(first.filter(|jump| jump.mnemonic() == Mnemonic::Jmp).and_then(import).unwrap_or(Callee::Local(target)))
+    }
+
+    /// A frame pointer points at the word below the function's return address, so this looks for the first address
+    /// on the stack that follows a call which may have led to the function.
+    fn find_frame_pointer(&mut self, place: &Place, function: u64, sp: u64, stack: &Stack) -> Option<u64> {
+        let words = (sp..sp.saturating_add(MAX_FRAME_BYTES)).step_by(8).map_while(|bp| Some((bp, stack.word(bp + 8)?)));
+        let mut calls = words.filter(|&(_, word)| {
+            let Some(caller) = self.place(word.wrapping_sub(1)) else { return false };
+            match self.callee(&caller) {
+                Some(Callee::Local(address)) => caller.name == place.name && address == function,
+                Some(Callee::Import(name)) => caller.name != place.name && place.module().has_function(&name),
+                Some(Callee::Unknown) => true,
+                None => false,
+            }
+        });
+        calls.next().map(|(bp, _)| bp)
+    }
+}
+
+fn demangle(symbol: &str) -> String {
+    let options = DemangleOptions::new().no_params().no_return_type();
+    gpu_trace_model::symbols::demangle(symbol, &options).unwrap_or_else(|| symbol.into())
+}

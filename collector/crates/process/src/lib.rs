@@ -1,0 +1,10 @@
+//! Finds live processes and reads them from outside, without putting anything into them.
+
+pub mod clock;
+pub mod inspect;
+pub mod kfd;
+pub mod life;
+pub mod outside;
+pub mod perf_event;
+pub mod rocm_paths;
+pub mod select;

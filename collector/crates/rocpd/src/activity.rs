@@ -1,0 +1,98 @@
+//! Stores streams, copies, allocations and graph launches.
+
+use anyhow::Result;
+use gpu_trace_model::row::{Activity, Allocation, GraphLaunch, MemoryCopy, StackId};
+
+use crate::{
+    batch::Batch,
+    catalog::Catalog,
+    category,
+    schema::NODE_ID,
+    sql::{Tables, bits, span},
+};
+
+/// Adds a row to `rocpd_event`, for a category and a stack id, and returns its id.
+pub type AddEvent<'a> = &'a mut dyn FnMut(i64, StackId) -> Result<i64>;
+
+pub struct Activities {
+    copies: Batch,
+}
+
+impl Activities {
+    pub fn new() -> Self {
+        let columns = "pid tid start end name_id dst_agent_id dst_address src_agent_id src_address size
+                       stream_id graph_exec_id graph_node_id region_name_id event_id";
+        Self { copies: Batch::new("rocpd_memory_copy", columns, &[("nid", NODE_ID)]) }
+    }
+
+    pub fn add(&mut self, tables: Tables, catalog: &mut Catalog, activity: &Activity, event: AddEvent) -> Result<()> {
+        match activity {
+            &Activity::Stream { id, process } => catalog.add_stream(tables, id, process),
+            Activity::Copy(copy) => self.add_copy(tables, catalog, copy, event),
+            Activity::Allocation(allocation) => add_allocation(tables, catalog, allocation, event),
+            Activity::GraphLaunch(launch) => add_graph_launch(tables, catalog, launch, event),
+        }
+    }
+
+    fn add_copy(&mut self, tables: Tables, catalog: &mut Catalog, copy: &MemoryCopy, event: AddEvent) -> Result<()> {
+        let MemoryCopy { stack_id, thread, ref origin, from, to, bytes, .. } = *copy;
+        let (owner, (start, end)) = (catalog.owner(tables, thread)?, span(copy.start, copy.end));
+        let event = event(catalog.string(tables, category::COPY)?, stack_id)?;
+        self.copies
+            .integers([owner.process, owner.thread, start, end, catalog.string(tables, copy.name())?])
+            .integers([catalog.device(tables, to.0, owner)?, bits(to.1)])
+            .integers([catalog.device(tables, from.0, owner)?, bits(from.1)])
+            .integers([bytes, origin.stream.0, origin.graph, origin.node].map(bits))
+            .integers([catalog.string(tables, origin.region.as_deref().unwrap_or_default())?, event])
+            .end_row(tables)?;
+        Ok(())
+    }
+
+    pub fn flush(&mut self, tables: Tables) -> Result<()> {
+        Ok(self.copies.flush(tables)?)
+    }
+}
+
+fn add_allocation(tables: Tables, catalog: &mut Catalog, allocation: &Allocation, event: AddEvent) -> Result<()> {
+    let (owner, (start, end)) = (catalog.owner(tables, allocation.thread)?, span(allocation.start, allocation.end));
+    Ok(tables.execute(
+        "INSERT INTO rocpd_memory_allocate{set}
+           (nid, pid, tid, agent_id, type, level, start, end, address, size, stream_id, event_id)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            NODE_ID,
+            owner.process,
+            owner.thread,
+            allocation.device.map(|device| catalog.device(tables, device, owner)).transpose()?,
+            if allocation.is_free { "FREE" } else { "ALLOC" },
+            if allocation.is_virtual { "VIRTUAL" } else { "REAL" },
+            start,
+            end,
+            bits(allocation.address),
+            bits(allocation.bytes),
+            bits(allocation.stream.0),
+            event(catalog.string(tables, category::ALLOCATION)?, allocation.stack_id)?,
+        ),
+    )?)
+}
+
+fn add_graph_launch(tables: Tables, catalog: &mut Catalog, launch: &GraphLaunch, event: AddEvent) -> Result<()> {
+    let (owner, (start, end)) = (catalog.owner(tables, launch.thread)?, span(launch.start, launch.end));
+    Ok(tables.execute(
+        "INSERT INTO rocpd_graph_launch{set}
+           (nid, pid, tid, agent_id, queue_id, start, end, graph_exec_id, kernel_dispatch_count, event_id)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            NODE_ID,
+            owner.process,
+            owner.thread,
+            launch.gpu.map(|gpu| bits(gpu.0)),
+            launch.queue.map(|queue| bits(queue.0)),
+            start,
+            end,
+            bits(launch.graph),
+            bits(launch.kernels),
+            event(catalog.string(tables, category::GRAPH_LAUNCH)?, launch.stack_id)?,
+        ),
+    )?)
+}

@@ -1,0 +1,140 @@
+//! The JSON in `extdata` columns, which holds what rocpd has no column for.
+
+use std::{borrow::Cow, ops::Not};
+
+use gpu_trace_model::row::{self, LaunchOutcome};
+use serde::{Deserialize, Serialize};
+
+/// AMD's converters throw on the `extdata` of a region or sample unless it is `{}` or has a `message`.
+/// They show a message in place of the name, unless it is empty.
+const NO_MESSAGE: &str = "";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launch<'a> {
+    pub packet_index: u64,
+    /// The id of a row in `rocpd_info_queue`.
+    pub queue: u64,
+    pub queue_depth: u64,
+    pub grid: [u32; 3],
+    pub workgroup: [u16; 3],
+    pub seen_by: SeenBy,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub unfinished: bool,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    pub untimed: Option<Cow<'a, str>>,
+    #[serde(skip_deserializing)]
+    message: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SeenBy {
+    #[serde(rename = "ebpf")]
+    Ebpf,
+    #[serde(rename = "agent")]
+    Agent,
+    #[serde(rename = "ebpf+agent")]
+    Both,
+}
+
+impl From<&row::Launch> for Launch<'static> {
+    fn from(launch: &row::Launch) -> Self {
+        Self {
+            packet_index: launch.packet_index,
+            queue: launch.queue.0,
+            queue_depth: launch.queue_depth,
+            grid: launch.shape.grid,
+            workgroup: launch.shape.workgroup,
+            seen_by: match (launch.seen_by_ebpf, launch.seen_by_agent) {
+                (true, true) => SeenBy::Both,
+                (true, false) => SeenBy::Ebpf,
+                (false, _) => SeenBy::Agent,
+            },
+            unfinished: launch.outcome == LaunchOutcome::Unfinished,
+            untimed: match launch.outcome {
+                LaunchOutcome::Untimed(reason) => Some(reason.into()),
+                _ => None,
+            },
+            message: NO_MESSAGE,
+        }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Dispatch<'a> {
+    pub packet_index: u64,
+    pub launched: i64,
+    #[serde(flatten)]
+    pub passes: Option<crate::counters::Passes<'a>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Call {
+    #[serde(skip_serializing_if = "Not::not")]
+    pub signal_wait: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub failed: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    pub unfinished: bool,
+    /// A marker's text.
+    pub message: String,
+}
+
+impl From<&row::Call> for Call {
+    fn from(call: &row::Call) -> Self {
+        Self {
+            signal_wait: call.is_signal_wait,
+            failed: call.failed(),
+            unfinished: call.unfinished,
+            message: call.message.as_deref().unwrap_or(NO_MESSAGE).into(),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub diagnosis: row::Diagnosis,
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub recovered: bool,
+    #[serde(skip_deserializing)]
+    message: &'static str,
+}
+
+impl From<&row::Finding> for Finding {
+    fn from(finding: &row::Finding) -> Self {
+        let recovered = finding.state == row::FindingState::Recovered;
+        Self { diagnosis: (*finding.diagnosis).clone(), recovered, message: NO_MESSAGE }
+    }
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Queue {
+    pub hsa_id: Option<u64>,
+    pub slots: Option<u32>,
+    /// Position among the node's GPUs.
+    pub gpu: Option<u32>,
+}
+
+/// The `extdata` of a process that has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "ending", rename_all = "snake_case")]
+pub enum Ending {
+    Exited { exit_code: i32 },
+    Killed { signal: i32 },
+    Exec,
+    Gone,
+    StillRunning,
+}
+
+impl From<row::Ending> for Ending {
+    fn from(ending: row::Ending) -> Self {
+        match ending {
+            row::Ending::Exited(exit_code) => Self::Exited { exit_code },
+            row::Ending::Killed { signal } => Self::Killed { signal },
+            row::Ending::Exec => Self::Exec,
+            row::Ending::Gone => Self::Gone,
+            row::Ending::StillRunning => Self::StillRunning,
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! `rocpd_metadata`: the tags that rocpd requires, and ours.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    path::Path,
+};
+
+use anyhow::{Result, ensure};
+use gpu_trace_model::row::MAX_REMARKS;
+use rusqlite::Connection;
+use uuid::Uuid;
+
+use crate::{
+    Header,
+    checkpoint::Checkpointer,
+    schema,
+    sql::{Tables, bounded, text},
+    writer::connect,
+};
+
+/// Raised when a reader of the previous format would misread the file.
+const CURRENT_FORMAT: u32 = 1;
+
+const FORMAT: &str = "gpu_trace_format";
+const VERSION: &str = "gpu_trace_version";
+const SOURCES: &str = "gpu_trace_sources";
+const START: &str = "gpu_trace_start";
+const END: &str = "gpu_trace_end";
+const COMPLETE: &str = "gpu_trace_complete";
+const LOST: &str = "gpu_trace_lost";
+const LOST_BY_CAUSE: &str = "gpu_trace_lost_by_cause";
+const REMARK: &str = "gpu_trace_remark";
+
+/// Keeps the tags of a growing recording current.
+#[derive(Default)]
+pub struct MetadataWriter {
+    lost: BTreeMap<&'static str, u64>,
+    lost_changed: bool,
+    lacks_agent: bool,
+    remarks: HashSet<String>,
+}
+
+impl MetadataWriter {
+    pub fn create(tables: Tables, guid: Uuid, header: &Header) -> Result<Self> {
+        let [major, minor, patch] = schema::VERSION;
+        let now: String = tables.connection.query_row("SELECT CURRENT_TIMESTAMP", (), |row| row.get(0))?;
+        for (tag, value) in [
+            ("schema_version", schema::VERSION.join(".").as_str()),
+            ("schema_version_major", major),
+            ("schema_version_minor", minor),
+            ("schema_version_patch", patch),
+            ("schema_creation_time", &now),
+            ("uuid", tables.suffix),
+            ("guid", &guid.to_string()),
+            (FORMAT, &CURRENT_FORMAT.to_string()),
+            (VERSION, env!("CARGO_PKG_VERSION")),
+            (SOURCES, &header.sources.names().join(",")),
+            (START, &header.start.to_string()),
+            (COMPLETE, "0"),
+            (LOST, "0"),
+            (LOST_BY_CAUSE, "{}"),
+        ] {
+            insert(tables, tag, value)?;
+        }
+        Ok(Self { lacks_agent: !header.sources.agent, ..Self::default() })
+    }
+
+    /// An agent may join a recording that began with eBPF alone.
+    pub fn saw_agent(&mut self, tables: Tables) -> Result<()> {
+        if std::mem::take(&mut self.lacks_agent) {
+            tables.execute("UPDATE rocpd_metadata{set} SET value = 'ebpf,agent' WHERE tag = ?", [SOURCES])?;
+        }
+        Ok(())
+    }
+
+    pub fn lose(&mut self, cause: &'static str, count: u64) {
+        let lost = self.lost.entry(cause).or_default();
+        *lost = lost.saturating_add(count);
+        self.lost_changed = true;
+    }
+
+    pub fn remark(&mut self, tables: Tables, remark: &str) -> Result<()> {
+        let remark = bounded(remark);
+        if self.remarks.len() < MAX_REMARKS && self.remarks.insert(remark.to_owned()) {
+            insert(tables, REMARK, remark)?;
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self, tables: Tables) -> Result<()> {
+        if std::mem::take(&mut self.lost_changed) {
+            write_losses(tables, &self.lost)?;
+        }
+        Ok(())
+    }
+
+    pub fn mark_complete(&self, tables: Tables, end: u64) -> Result<()> {
+        insert(tables, END, &end.to_string())?;
+        update(tables, COMPLETE, "1")
+    }
+}
+
+/// Adds losses and their reason to a recording whose writer has failed, and has been dropped.
+pub fn note_failure(file: &Path, losses: &[(&str, u64)], remark: &str) -> Result<()> {
+    let mut connection = connect(file)?;
+    let transaction = connection.transaction()?;
+    let find = "SELECT value FROM rocpd_metadata WHERE tag = 'uuid'";
+    let suffix: String = transaction.query_row(find, (), |row| row.get(0))?;
+    let tables = Tables { connection: &transaction, suffix: &suffix };
+    let mut lost = Metadata::read(tables)?.lost;
+    lost.extend(losses.iter().filter(|(_, count)| *count > 0).map(|&(cause, count)| (cause.to_owned(), count)));
+    write_losses(tables, &lost)?;
+    insert(tables, REMARK, remark)?;
+    transaction.commit()?;
+    // If there is still no room, the log stays.
+    let _ = fold_log(connection, file);
+    Ok(())
+}
+
+fn fold_log(mut connection: Connection, file: &Path) -> Result<()> {
+    let mut checkpointer = Checkpointer::open(file)?;
+    checkpointer.run(&mut connection)?;
+    // This removes the log, unless another program has the file open.
+    Ok(connection.execute_batch("PRAGMA journal_mode = MEMORY")?)
+}
+
+fn write_losses(tables: Tables, lost: &BTreeMap<impl serde::Serialize + Ord, u64>) -> Result<()> {
+    update(tables, LOST, &lost.values().copied().fold(0, u64::saturating_add).to_string())?;
+    update(tables, LOST_BY_CAUSE, &serde_json::to_string(lost)?)
+}
+
+fn insert(tables: Tables, tag: &str, value: &str) -> Result<()> {
+    Ok(tables.execute("INSERT INTO rocpd_metadata{set} (tag, value) VALUES (?, ?)", (tag, value))?)
+}
+
+fn update(tables: Tables, tag: &str, value: &str) -> Result<()> {
+    Ok(tables.execute("UPDATE rocpd_metadata{set} SET value = ? WHERE tag = ?", (value, tag))?)
+}
+
+/// The tags of a table set. Another tool's has none of ours.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Metadata {
+    pub guid: String,
+    pub schema_version: String,
+    pub gpu_trace_version: Option<String>,
+    pub sources: Vec<String>,
+    pub start: Option<u64>,
+    pub end: Option<u64>,
+    /// It is still being written, or its writer died.
+    pub incomplete: bool,
+    pub lost: BTreeMap<String, u64>,
+    pub remarks: Vec<String>,
+}
+
+impl Metadata {
+    pub(super) fn read(tables: Tables) -> Result<Self> {
+        let mut metadata = Self::default();
+        let mut statement = tables.prepare("SELECT tag, value FROM rocpd_metadata{set} ORDER BY id")?;
+        let mut rows = statement.query(())?;
+        while let Some(row) = rows.next()? {
+            let value = text(row, 1)?.into_owned();
+            match &*text(row, 0)? {
+                "guid" => metadata.guid = value,
+                "schema_version" => metadata.schema_version = value,
+                FORMAT => ensure!(
+                    value.parse().is_ok_and(|format: u32| format <= CURRENT_FORMAT),
+                    "it is in format {value:?}, and this gpu-trace reads formats up to {CURRENT_FORMAT}; \
+                     use a newer gpu-trace"
+                ),
+                VERSION => metadata.gpu_trace_version = Some(value),
+                SOURCES => metadata.sources = value.split_terminator(',').map(str::to_owned).collect(),
+                START => metadata.start = value.parse().ok(),
+                END => metadata.end = value.parse().ok(),
+                COMPLETE => metadata.incomplete = value != "1",
+                LOST_BY_CAUSE => metadata.lost = serde_json::from_str(&value)?,
+                REMARK if metadata.remarks.len() < MAX_REMARKS => metadata.remarks.push(value),
+                _ => {}
+            }
+        }
+        Ok(metadata)
+    }
+}

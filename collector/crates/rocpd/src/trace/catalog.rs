@@ -1,0 +1,130 @@
+//! The rows of a table set that its events refer to.
+
+use anyhow::Result;
+use gpu_trace_model::row::RANK_VARIABLES;
+use rusqlite::Row;
+use rustc_hash::FxHashMap;
+use serde_json::Value;
+
+use super::integer;
+use crate::{TableSet, extdata, text};
+
+pub struct Catalog {
+    pub processes: Table<Process>,
+    pub threads: Table<Thread>,
+    pub agents: Table<Agent>,
+    /// The number that each queue goes by: the runtime's own, where that is known.
+    pub queues: Table<Option<u64>>,
+    pub kernels: Table<Kernel>,
+    pub strings: Table<String>,
+}
+
+/// Rows by id. An id that names no row gives a blank one, so that no event is dropped.
+pub struct Table<T> {
+    rows: FxHashMap<i64, T>,
+    blank: T,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub pid: i64,
+    pub command: String,
+    pub rank: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Thread {
+    pub tid: i64,
+    pub name: String,
+}
+
+#[derive(Default)]
+pub struct Agent {
+    /// `CPU`, `GPU` or `NIC`.
+    pub kind: String,
+    /// Its node in the driver's topology, which is the same in every process.
+    pub absolute_index: i64,
+    pub logical_index: i64,
+    /// Its position among those of its kind.
+    pub index: Option<u32>,
+    pub name: String,
+}
+
+#[derive(Default)]
+pub struct Kernel {
+    pub name: String,
+    /// Architectural and accumulation VGPRs, and SGPRs.
+    pub registers: [i64; 3],
+}
+
+impl Catalog {
+    pub(super) fn read(set: &TableSet) -> Result<Self> {
+        let string = |row: &Row, column| anyhow::Ok(text(row, column)?.into_owned());
+        let agent_columns = "type, absolute_index, logical_index, type_index, name";
+        let kernel_columns =
+            "coalesce(nullif(display_name, ''), kernel_name), arch_vgpr_count, accum_vgpr_count, sgpr_count";
+        Ok(Self {
+            processes: Table::read(set, "info_process", "pid, command, environment", |row| {
+                Ok(Process { pid: integer(row, 1), command: string(row, 2)?, rank: rank(&text(row, 3)?) })
+            })?,
+            threads: Table::read(set, "info_thread", "tid, name", |row| {
+                Ok(Thread { tid: integer(row, 1), name: string(row, 2)? })
+            })?,
+            agents: Table::read(set, "info_agent", agent_columns, |row| {
+                Ok(Agent {
+                    kind: string(row, 1)?,
+                    absolute_index: integer(row, 2),
+                    logical_index: integer(row, 3),
+                    index: row.get(4).ok(),
+                    name: string(row, 5)?,
+                })
+            })?,
+            queues: Table::read(set, "info_queue", "extdata", |row| {
+                Ok(serde_json::from_str::<extdata::Queue>(&text(row, 1)?).unwrap_or_default().hsa_id)
+            })?,
+            kernels: Table::read(set, "info_kernel_symbol", kernel_columns, |row| {
+                Ok(Kernel { name: string(row, 1)?, registers: [2, 3, 4].map(|column| integer(row, column)) })
+            })?,
+            strings: Table::read(set, "string", "string", |row| string(row, 1))?,
+        })
+    }
+}
+
+impl<T: Default> Table<T> {
+    fn read(set: &TableSet, table: &str, columns: &str, parse: impl Fn(&Row) -> Result<T>) -> Result<Self> {
+        let mut rows = FxHashMap::default();
+        set.for_each(&format!("SELECT id, {columns} FROM rocpd_{table}{{set}}"), |row| {
+            rows.insert(integer(row, 0), parse(row)?);
+            Ok(())
+        })?;
+        Ok(Self { rows, blank: T::default() })
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.rows.values()
+    }
+}
+
+impl<T> std::ops::Index<i64> for Table<T> {
+    type Output = T;
+
+    fn index(&self, id: i64) -> &T {
+        self.rows.get(&id).unwrap_or(&self.blank)
+    }
+}
+
+impl Agent {
+    /// `GPU 3`
+    pub fn label(&self) -> String {
+        self.index.map_or_else(|| "unknown device".to_owned(), |index| format!("{} {index}", self.kind))
+    }
+}
+
+/// From a process's environment, as a JSON object.
+pub fn rank(environment: &str) -> Option<u32> {
+    let environment: Value = serde_json::from_str(environment).ok()?;
+    RANK_VARIABLES.iter().find_map(|&name| match &environment[name] {
+        Value::String(rank) => rank.trim().parse().ok(),
+        other => other.as_u64()?.try_into().ok(),
+    })
+}

@@ -1,0 +1,294 @@
+//! Streams what happened in a table set.
+//!
+//! Memory does not grow with the file: where a query sorts or needs an index, SQLite keeps that in temporary files.
+//! A field that is named after a table of the catalog holds an id in it.
+
+use std::borrow::Cow;
+
+use anyhow::Result;
+use rusqlite::Row;
+use serde::Deserialize;
+
+use super::{Part, integer};
+use crate::text;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scan {
+    /// As the rows are stored, which is quickest.
+    Plain,
+    /// By start, the outer of two nested spans first, and with the links between calls and their work.
+    Timeline,
+}
+
+/// Where and when something happened.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub process: i64,
+    pub thread: i64,
+    pub start: u64,
+    /// Never before `start`.
+    pub end: u64,
+    /// Shared by a call and the work that it caused. 0 is none.
+    pub stack_id: i64,
+}
+
+pub struct Dispatch {
+    pub span: Span,
+    pub id: i64,
+    pub agent: i64,
+    pub queue: i64,
+    pub stream: i64,
+    pub kernel: i64,
+    pub lds_bytes: i64,
+    pub scratch_bytes: i64,
+    pub workgroup: [i64; 3],
+    pub grid: [i64; 3],
+    /// 0 is none.
+    pub graph: i64,
+    /// The string of the range that it was launched in, which is empty if there was none.
+    pub region: i64,
+    /// When the host published it, or else when the call began that did.
+    pub launched: Option<u64>,
+    /// Known only in a [`Scan::Timeline`].
+    pub has_call: bool,
+}
+
+/// A region, or a sample: a call, a marker, a launch, a finding or an event of the driver.
+pub struct Call<'a> {
+    pub span: Span,
+    pub category: &'a str,
+    /// A marker goes by its text.
+    pub name: &'a str,
+    pub extdata: &'a str,
+    pub is_sample: bool,
+    /// It is a region, and caused a dispatch or a copy. Known only in a [`Scan::Timeline`].
+    pub has_work: bool,
+}
+
+pub struct MemoryCopy<'a> {
+    pub span: Span,
+    /// Such as `MEMORY_COPY_HOST_TO_DEVICE`.
+    pub name: &'a str,
+    pub source_agent: i64,
+    pub destination_agent: i64,
+    pub stream: i64,
+    pub bytes: u64,
+    /// Known only in a [`Scan::Timeline`].
+    pub has_call: bool,
+}
+
+pub struct Allocation<'a> {
+    pub span: Span,
+    /// `ALLOC`, `FREE`, `REALLOC` or `RECLAIM`.
+    pub operation: &'a str,
+    /// `REAL`, `VIRTUAL` or `SCRATCH`.
+    pub level: &'a str,
+    pub agent: Option<i64>,
+    pub queue: i64,
+    pub address: u64,
+    pub bytes: u64,
+}
+
+pub struct CounterValue<'a> {
+    pub dispatch: &'a Dispatch,
+    pub name: &'a str,
+    pub mean: f64,
+}
+
+const SPAN: &str = "x.event_id, x.pid, x.tid, x.start, x.end, e.stack_id";
+/// Of a [`Call`].
+const NAMING: &str = "e.category_id, x.name_id, e.extdata";
+/// With the columns of a region.
+const SAMPLES: &str = "(SELECT t.pid, t.tid, s.timestamp AS start, s.timestamp AS end, t.name_id, s.event_id
+    FROM rocpd_sample{set} s CROSS JOIN rocpd_track{set} t ON t.id = s.track_id)";
+const EVENT: &str = "LEFT JOIN rocpd_event{set} e ON e.id = x.event_id";
+/// The earliest call that has the same `stack_id`, as `c`.
+const CALL: &str = "LEFT JOIN (SELECT e.stack_id, min(x.start) AS start
+    FROM rocpd_region{set} x CROSS JOIN rocpd_event{set} e ON e.id = x.event_id
+    WHERE e.stack_id != 0 GROUP BY e.stack_id) c ON c.stack_id = e.stack_id";
+const HAS_WORK: &str = "e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
+    FROM (SELECT event_id FROM rocpd_kernel_dispatch{set} UNION ALL SELECT event_id FROM rocpd_memory_copy{set}) x
+    CROSS JOIN rocpd_event{set} e ON e.id = x.event_id)";
+
+impl Scan {
+    fn order(self) -> &'static str {
+        if self == Self::Timeline { "ORDER BY 4, 5 DESC" } else { "" }
+    }
+}
+
+/// The column for the start of the call that caused a row, and the join that it needs.
+fn call_start(is_wanted: bool) -> (&'static str, &'static str) {
+    if is_wanted { ("c.start", CALL) } else { ("NULL", "") }
+}
+
+impl Part<'_> {
+    pub fn dispatches(&self, scan: Scan, mut visit: impl FnMut(&Dispatch) -> Result<()>) -> Result<()> {
+        let (call_start, call) = call_start(scan == Scan::Timeline || !self.is_ours());
+        let (columns, order) = (self.dispatch_columns(call_start)?, scan.order());
+        let sql = format!("SELECT {columns} FROM rocpd_kernel_dispatch{{set}} x {EVENT} {call} {order}");
+        self.set.for_each(&sql, |row| visit(&Dispatch::read(row)?))
+    }
+
+    pub fn counters(&self, mut visit: impl FnMut(&CounterValue) -> Result<()>) -> Result<()> {
+        let sql = format!("SELECT {} FROM rocpd_kernel_dispatch{{set}} x {EVENT}", self.dispatch_columns("NULL")?);
+        self.set.for_each_counted(&sql, |row, means| {
+            let dispatch = &Dispatch::read(row)?;
+            means.iter().try_for_each(|mean| visit(&CounterValue { dispatch, name: &mean.name, mean: mean.value }))
+        })
+    }
+
+    fn dispatch_columns(&self, call_start: &str) -> Result<String> {
+        let graph = if self.set.has_column("kernel_dispatch", "graph_exec_id")? { "x.graph_exec_id" } else { "0" };
+        Ok(format!(
+            "{SPAN}, x.dispatch_id, x.agent_id, x.queue_id, x.stream_id, x.kernel_id, x.group_segment_size,
+             x.private_segment_size, x.workgroup_size_x, x.workgroup_size_y, x.workgroup_size_z,
+             x.grid_size_x, x.grid_size_y, x.grid_size_z, {graph}, e.extdata, {call_start}, x.region_name_id"
+        ))
+    }
+
+    /// Samples come last, and as they are stored. They cannot overlap, and there may be one for each dispatch.
+    pub fn calls(&self, scan: Scan, mut visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
+        let (has_work, order) = (if scan == Scan::Timeline { HAS_WORK } else { "0" }, scan.order());
+        let regions = format!("SELECT {SPAN}, {NAMING}, 0, {has_work} FROM rocpd_region{{set}} x {EVENT} {order}");
+        self.read_calls(&regions, &mut visit)?;
+        self.read_calls(&format!("SELECT {SPAN}, {NAMING}, 1, 0 FROM {SAMPLES} x {EVENT}"), visit)
+    }
+
+    /// The regions that overlap any of these starts and ends.
+    pub fn calls_during(&self, times: &[(u64, u64)], visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
+        let overlaps: String =
+            times.iter().map(|(from, to)| format!(" OR x.start < {to} AND x.end > {from}")).collect();
+        let sql = format!("SELECT {SPAN}, {NAMING}, 0, 0 FROM rocpd_region{{set}} x {EVENT} WHERE 0{overlaps}");
+        self.read_calls(&sql, visit)
+    }
+
+    fn read_calls(&self, sql: &str, mut visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Marker<'a> {
+            #[serde(borrow)]
+            message: Cow<'a, str>,
+        }
+        self.set.for_each(sql, |row| {
+            let [category, name] = [6, 7].map(|column| &*self.catalog.strings[integer(row, column)]);
+            let extdata = &*text(row, 8)?;
+            let marker = category.starts_with("MARKER").then(|| serde_json::from_str::<Marker>(extdata).ok()).flatten();
+            let name = marker.as_ref().map(|marker| &*marker.message).filter(|text| !text.is_empty()).unwrap_or(name);
+            let [is_sample, has_work] = [9, 10].map(|column| integer(row, column) != 0);
+            visit(&Call { span: Span::read(row), category, name, extdata, is_sample, has_work })
+        })
+    }
+
+    pub fn copies(&self, scan: Scan, mut visit: impl FnMut(&MemoryCopy) -> Result<()>) -> Result<()> {
+        let ((call_start, call), order) = (call_start(scan == Scan::Timeline), scan.order());
+        let sql = format!(
+            "SELECT {SPAN}, x.name_id, x.src_agent_id, x.dst_agent_id, x.stream_id, x.size, {call_start} NOT NULL
+             FROM rocpd_memory_copy{{set}} x {EVENT} {call} {order}"
+        );
+        self.set.for_each(&sql, |row| {
+            // Agent 0 is rocprofv3's first CPU, so it cannot stand for none.
+            let [source_agent, destination_agent] = [7, 8].map(|column| row.get(column).unwrap_or(-1));
+            visit(&MemoryCopy {
+                span: Span::read(row),
+                name: &self.catalog.strings[integer(row, 6)],
+                source_agent,
+                destination_agent,
+                stream: integer(row, 9),
+                bytes: unsigned(row, 10),
+                has_call: integer(row, 11) != 0,
+            })
+        })
+    }
+
+    pub fn allocations(&self, scan: Scan, mut visit: impl FnMut(&Allocation) -> Result<()>) -> Result<()> {
+        let sql = format!(
+            "SELECT {SPAN}, x.type, x.level, x.agent_id, x.queue_id, x.address, x.size
+             FROM rocpd_memory_allocate{{set}} x {EVENT} {}",
+            scan.order()
+        );
+        self.set.for_each(&sql, |row| {
+            visit(&Allocation {
+                span: Span::read(row),
+                operation: &text(row, 6)?,
+                level: &text(row, 7)?,
+                agent: row.get(8).ok(),
+                queue: integer(row, 9),
+                address: integer(row, 10).cast_unsigned(),
+                bytes: unsigned(row, 11),
+            })
+        })
+    }
+
+    /// `table` is without `rocpd_`, and need not exist.
+    pub fn has_rows(&self, table: &str) -> Result<bool> {
+        let mut found = false;
+        if self.set.has_column(table, "id")? {
+            self.set.for_each(&format!("SELECT 1 FROM rocpd_{table}{{set}} LIMIT 1"), |_| {
+                found = true;
+                Ok(())
+            })?;
+        }
+        Ok(found)
+    }
+}
+
+impl Span {
+    fn read(row: &Row) -> Self {
+        let (start, end) = (unsigned(row, 3), unsigned(row, 4));
+        Self {
+            process: integer(row, 1),
+            thread: integer(row, 2),
+            start,
+            end: end.max(start),
+            stack_id: integer(row, 5),
+        }
+    }
+
+    pub fn duration(self) -> u64 {
+        self.end - self.start
+    }
+}
+
+impl Dispatch {
+    fn read(row: &Row) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Extdata {
+            launched: Option<u64>,
+        }
+        let published = serde_json::from_str::<Extdata>(&text(row, 20)?).ok().and_then(|extdata| extdata.launched);
+        let call_start = row.get_ref(21)?.as_i64().ok().map(|start| start.max(0).cast_unsigned());
+        Ok(Self {
+            span: Span::read(row),
+            id: integer(row, 6),
+            agent: integer(row, 7),
+            queue: integer(row, 8),
+            stream: integer(row, 9),
+            kernel: integer(row, 10),
+            lds_bytes: integer(row, 11),
+            scratch_bytes: integer(row, 12),
+            workgroup: [13, 14, 15].map(|column| integer(row, column)),
+            grid: [16, 17, 18].map(|column| integer(row, column)),
+            graph: integer(row, 19),
+            region: integer(row, 22),
+            launched: published.or(call_start),
+            has_call: call_start.is_some(),
+        })
+    }
+}
+
+impl MemoryCopy<'_> {
+    /// `host to device`
+    pub fn direction(&self) -> String {
+        self.name.trim_start_matches("MEMORY_COPY_").to_lowercase().replace('_', " ")
+    }
+}
+
+impl Allocation<'_> {
+    /// `alloc`, `scratch free`
+    pub fn label(&self) -> String {
+        format!("{} {}", self.level, self.operation).trim_start_matches("REAL ").trim().to_lowercase()
+    }
+}
+
+fn unsigned(row: &Row, column: usize) -> u64 {
+    integer(row, column).max(0).cast_unsigned()
+}

@@ -1,0 +1,176 @@
+//! Any number of rocpd files, read as one trace. `report`, `export` and `diff` all read through here.
+//!
+//! What a table set names (`catalog`) is held in memory, and what happened in it (`events`) is streamed.
+
+mod catalog;
+mod events;
+
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use rusqlite::ErrorCode;
+
+pub use catalog::{Agent, Catalog, rank};
+pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span};
+
+use crate::{Reader, TableSet, text, where_the_rest_is};
+
+pub const NO_ROOM: &str = "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
+const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
+
+/// Only one file is open at a time, so there can be thousands.
+#[derive(Default)]
+pub struct Trace {
+    files: Vec<File>,
+    pub nodes: Vec<Node>,
+    /// A sentence for each file that lacks its log, and for each table set that was given before and is left out.
+    pub notes: Vec<String>,
+}
+
+struct File {
+    path: PathBuf,
+    /// The node of each table set, or `None` for a repeat.
+    nodes: Vec<Option<usize>>,
+}
+
+/// Each has a clock of its own.
+#[derive(Clone, Default)]
+pub struct Node {
+    pub host: Option<String>,
+    pub machine_id: String,
+    /// When its first recording began, if that is known.
+    pub start: Option<u64>,
+}
+
+/// One table set.
+pub struct Part<'a> {
+    /// Its position among those of the trace.
+    pub number: usize,
+    /// A position in [`Trace::nodes`].
+    pub node: usize,
+    pub file: &'a Path,
+    pub set: TableSet<'a>,
+    pub catalog: Catalog,
+}
+
+impl Trace {
+    pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let (mut trace, mut seen) = (Self::default(), HashMap::new());
+        for path in paths {
+            let path = path.as_ref();
+            trace.add(path, &mut seen).with_context(|| cannot_read(path))?;
+        }
+        Ok(trace)
+    }
+
+    /// `seen` has the first file of each recording, by node and guid.
+    fn add(&mut self, path: &Path, seen: &mut HashMap<(usize, String), PathBuf>) -> Result<()> {
+        let reader = Reader::open(path)?;
+        if let Some(version) = reader.sets().map(|set| &set.metadata.schema_version).find(|it| is_newer(it)) {
+            let known = NEWEST_SCHEMA.map(|part| part.to_string()).join(".");
+            let path = path.display();
+            log::warn!("warning: {path} has rocpd schema {version}, which is newer than {known}; parts may be missed");
+        }
+        if reader.lacks_log() {
+            self.notes.push(format!("{} was cut short: {}.", path.display(), where_the_rest_is(path)));
+        }
+        let mut nodes = Vec::new();
+        for set in reader.sets() {
+            let node = self.add_node(&set).with_context(|| damaged(&set))?;
+            let guid = &set.metadata.guid;
+            if let Some(twin) = seen.get(&(node, guid.clone())).filter(|_| !guid.is_empty()) {
+                let (path, twin) = (path.display(), twin.display());
+                self.notes.push(format!("{path} repeats a recording in {twin}, which counts once."));
+                nodes.push(None);
+            } else {
+                seen.insert((node, guid.clone()), path.to_owned());
+                nodes.push(Some(node));
+            }
+        }
+        self.notes.dedup();
+        self.files.push(File { path: path.to_owned(), nodes });
+        Ok(())
+    }
+
+    fn add_node(&mut self, set: &TableSet) -> Result<usize> {
+        let mut node = Node { start: set.metadata.start, ..Node::default() };
+        let sql = "SELECT hostname, machine_id, (SELECT min(start) FROM rocpd_info_process{set} WHERE start > 0)
+            FROM rocpd_info_node{set} LIMIT 1";
+        set.for_each(sql, |row| {
+            (node.host, node.machine_id) = (Some(text(row, 0)?.into_owned()), text(row, 1)?.into_owned());
+            node.start = node.start.or(row.get::<_, i64>(2).ok().map(i64::cast_unsigned));
+            Ok(())
+        })?;
+        let is_same = |known: &Node| (&known.host, &known.machine_id) == (&node.host, &node.machine_id);
+        let Some(position) = self.nodes.iter().position(is_same) else {
+            self.nodes.push(node);
+            return Ok(self.nodes.len() - 1);
+        };
+        let known = &mut self.nodes[position];
+        known.start = known.start.into_iter().chain(node.start).min();
+        Ok(position)
+    }
+
+    /// An error from SQLite is put down to the file that was being read.
+    pub fn for_each(&self, mut visit: impl FnMut(&Part) -> Result<()>) -> Result<()> {
+        let mut number = 0;
+        for File { path, nodes } in &self.files {
+            let reader = Reader::open(path).with_context(|| cannot_read(path))?;
+            for (set, node) in reader.sets().zip(nodes) {
+                let Some(node) = *node else { continue };
+                let reason = if reader.lacks_log() { where_the_rest_is(path) } else { damaged(&set) };
+                let catalog = Catalog::read(&set);
+                (catalog.and_then(|catalog| visit(&Part { number, node, file: path, set, catalog })))
+                    .map_err(|error| blame(error, path, reason))?;
+                number += 1;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Part<'_> {
+    pub fn is_ours(&self) -> bool {
+        self.set.metadata.gpu_trace_version.is_some()
+    }
+}
+
+fn is_newer(version: &str) -> bool {
+    let parts: Vec<u32> = version.split('.').map_while(|part| part.trim().parse().ok()).take(3).collect();
+    parts[..] > NEWEST_SCHEMA[..]
+}
+
+fn blame(error: anyhow::Error, path: &Path, damaged: String) -> anyhow::Error {
+    match error.downcast_ref().map(rusqlite::Error::sqlite_error_code) {
+        // An input is open already, and is never written.
+        Some(Some(ErrorCode::DiskFull | ErrorCode::CannotOpen)) => error.context(NO_ROOM),
+        None if !error.is::<serde_json::Error>() => error,
+        _ => error.context(damaged).context(cannot_read(path)),
+    }
+}
+
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
+fn damaged(set: &TableSet) -> String {
+    let version = set.metadata.schema_version.escape_debug();
+    format!("it is damaged, or its rocpd schema ({version}) is one that gpu-trace does not know")
+}
+
+/// A number in a file that anything may have written. What is none counts as 0.
+fn integer(row: &rusqlite::Row, column: usize) -> i64 {
+    row.get_ref_unwrap(column).as_i64().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn versions_compare_by_number() {
+        assert_eq!(["3", "3.0.6", "", "x"].map(super::is_newer), [false; 4]);
+        assert_eq!(["3.0.10", "3.1.0", "4", "10.0.0"].map(super::is_newer), [true; 4]);
+    }
+}

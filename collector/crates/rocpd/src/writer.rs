@@ -1,0 +1,210 @@
+//! Writes a recording as it happens.
+
+use std::{
+    path::{self, Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use gpu_trace_model::row::{Ending, ProcessEnd, Row};
+use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
+use uuid::Uuid;
+
+use crate::{
+    Header,
+    catalog::Catalog,
+    checkpoint::{Checkpoint, Checkpointer, PAGE_BYTES},
+    metadata::MetadataWriter,
+    schema,
+    sql::Tables,
+    timeline::Timeline,
+};
+
+/// A transaction is always open. While the file grows it has a write-ahead log, so that a reader never
+/// holds the writer up, and so that a killed recording can be read without being repaired first.
+pub struct Writer {
+    path: PathBuf,
+    connection: Connection,
+    /// It is dropped after the connection.
+    checkpointer: Checkpointer,
+    suffix: String,
+    metadata: MetadataWriter,
+    catalog: Catalog,
+    timeline: Timeline,
+    samples: crate::samples::SampleTables,
+}
+
+impl Writer {
+    /// `file` must exist and be empty.
+    pub fn create(file: &Path, header: &Header) -> Result<Self> {
+        Self::initialize(file, header).with_context(|| format!("cannot start a recording in {}", file.display()))
+    }
+
+    fn initialize(file: &Path, header: &Header) -> Result<Self> {
+        ensure!(file.metadata()?.len() == 0, "the file is not empty");
+        let connection = connect(file)?;
+        connection.set_prepared_statement_cache_capacity(64);
+        // Rows name only ids that came before them, so looking each one up would be wasted.
+        connection.execute_batch("PRAGMA foreign_keys = OFF")?;
+        // `NORMAL` syncs only at checkpoints, yet the file survives the reset of a hung node.
+        connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = NORMAL; BEGIN"))?;
+
+        let guid = Uuid::now_v7();
+        let suffix = schema::suffix(guid);
+        connection.execute_batch(&schema::create(guid))?;
+        let tables = Tables { connection: &connection, suffix: &suffix };
+        let metadata = MetadataWriter::create(tables, guid, header)?;
+        let mut catalog = Catalog::create(tables, &header.node)?;
+        let timeline = Timeline::create(tables, &mut catalog)?;
+        // The log starts only now, so that even a copy made without it is a recording, marked incomplete.
+        connection
+            .execute_batch("COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; BEGIN IMMEDIATE")?;
+        let checkpointer = Checkpointer::open(file)?;
+        Ok(Self {
+            path: file.to_owned(),
+            connection,
+            checkpointer,
+            suffix,
+            metadata,
+            catalog,
+            timeline,
+            samples: Default::default(),
+        })
+    }
+
+    pub fn write(&mut self, row: &Row) -> Result<()> {
+        self.guarded(|writer| writer.add(row))
+    }
+
+    /// Makes all rows so far visible to readers, and safe from the death of this process.
+    pub fn commit(&mut self) -> Result<()> {
+        self.guarded(|writer| {
+            writer.flush()?;
+            Ok(writer.connection.execute_batch("COMMIT; BEGIN IMMEDIATE")?)
+        })
+    }
+
+    /// Commits, and puts all rows so far into the file itself, where they need no log.
+    pub fn checkpoint(&mut self) -> Result<Checkpoint> {
+        self.guarded(|writer| {
+            writer.flush()?;
+            writer.connection.execute_batch("COMMIT")?;
+            let checkpoint = writer.checkpointer.run(&mut writer.connection)?;
+            writer.connection.execute_batch("BEGIN IMMEDIATE")?;
+            Ok(checkpoint)
+        })
+    }
+
+    /// The size that the finished file would have, but for the rows that are held back.
+    pub fn bytes(&self) -> Result<u64> {
+        let pragma = |name| self.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map(u64::from);
+        Ok(pragma("page_count")? * pragma("page_size")?)
+    }
+
+    /// Marks the recording complete, and leaves it as one file.
+    pub fn finish(mut self, end_time: u64) -> Result<()> {
+        self.guarded(|writer| {
+            for id in writer.catalog.live_processes() {
+                writer.add(&Row::ProcessEnd(ProcessEnd { id, time: end_time, ending: Ending::StillRunning }))?;
+            }
+            writer.flush()?;
+            let tables = Tables { connection: &writer.connection, suffix: &writer.suffix };
+            writer.metadata.mark_complete(tables, end_time)?;
+            writer.connection.execute_batch("COMMIT")?;
+            writer.remove_log()
+        })
+    }
+
+    fn add(&mut self, row: &Row) -> Result<()> {
+        let Self { connection, suffix, metadata, catalog, timeline, .. } = self;
+        let tables = Tables { connection, suffix };
+        match row {
+            Row::Process(process) => catalog.add_process(tables, process),
+            Row::ProcessEnd(end) => {
+                timeline.forget(end.id);
+                catalog.end_process(tables, end)
+            }
+            Row::ThreadName { thread, name } => catalog.name_thread(tables, *thread, name),
+            Row::Gpu(gpu) => catalog.add_gpu(tables, gpu),
+            Row::Queue(queue) => catalog.add_queue(tables, queue),
+            Row::CodeObject(code_object) => catalog.add_code_object(tables, code_object),
+            Row::Kernel(kernel) => catalog.add_kernel(tables, kernel),
+            Row::Launch(launch) => timeline.add_launch(tables, catalog, launch),
+            Row::Dispatch(dispatch) => {
+                metadata.saw_agent(tables)?;
+                timeline.add_dispatch(tables, catalog, dispatch)
+            }
+            Row::Call(call) => timeline.add_call(tables, catalog, call),
+            Row::Activity(activity) => timeline.add_activity(tables, catalog, activity),
+            Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
+            Row::Sampling(row) => self.samples.add(tables, catalog, timeline, row),
+            Row::Lost { cause, count } => {
+                metadata.lose(cause, *count);
+                Ok(())
+            }
+            Row::Remark(remark) => metadata.remark(tables, remark),
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let tables = Tables { connection: &self.connection, suffix: &self.suffix };
+        self.timeline.flush(tables)?;
+        self.samples.flush(tables)?;
+        self.metadata.flush(tables)
+    }
+
+    /// After an error from SQLite, such as a full disk, the ids in memory no longer match the file. So the
+    /// file goes back to its last commit, and stays there.
+    fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        ensure!(!self.connection.is_autocommit(), "cannot write {} after an earlier error", self.path.display());
+        work(self).map_err(|error| {
+            if error.is::<rusqlite::Error>() {
+                // This fails if SQLite has rolled back already.
+                let _ = self.connection.execute_batch("ROLLBACK");
+            }
+            error.context(format!("cannot write {}", self.path.display()))
+        })
+    }
+
+    /// That needs the file to ourselves, so a passing reader gets two seconds to leave.
+    fn remove_log(&mut self) -> Result<()> {
+        self.checkpointer.run(&mut self.connection)?;
+        self.connection.busy_timeout(Duration::ZERO)?;
+        for _ in 0..40 {
+            // Two bytes change. A journal for that, left by a kill, would keep read-only programs out.
+            match self.connection.execute_batch("PRAGMA journal_mode = MEMORY") {
+                Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
+                    thread::sleep(Duration::from_millis(50));
+                }
+                result => return Ok(result?),
+            }
+        }
+        if self.checkpointer.run(&mut self.connection)? == Checkpoint::BlockedByReader {
+            log::warn!("Another program is reading {0}, so its last rows stay in {0}-wal.", self.path.display());
+            return Ok(());
+        }
+        self.connection.busy_timeout(Duration::ZERO)?;
+        Ok(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+    }
+}
+
+/// Follows no link that has taken the file's place.
+pub(super) fn connect(file: &Path) -> Result<Connection> {
+    // SQLite gives a meaning to relative names such as `file:x` and `:memory:`.
+    let file = path::absolute(file)?;
+    let (folder, name) = file.parent().zip(file.file_name()).context("it is no file")?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_NOFOLLOW;
+    let connection = Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?;
+    // On a full disk, that checkpoint would stop halfway, and leave a file that is unsound without its log.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
+    Ok(connection)
+}
+
+#[cfg(test)]
+impl Writer {
+    /// As if the disk were full.
+    pub(super) fn stop_growing(&self) {
+        self.connection.execute_batch("PRAGMA max_page_count = 1").unwrap();
+    }
+}

@@ -1,0 +1,138 @@
+//! The last things that eBPF saw each process do, in case it dies.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+};
+
+use gpu_trace_capture::event::Event;
+use gpu_trace_common::record::{CallExit, Doorbell, IOCTL, Kind};
+use gpu_trace_model::{
+    row::{Ending, Value},
+    symbols::{Symbols, kernel_name},
+};
+use gpu_trace_process::{
+    inspect::{Farewell, LAST_LAUNCHES, launch_text},
+    kfd,
+};
+use nix::{errno::Errno, sys::signal::Signal};
+use zerocopy::FromBytes;
+
+const LAST_CALLS: usize = 16;
+/// A program that compiles kernels as it goes can load any number.
+const MAX_CODE_OBJECTS: usize = 4096;
+
+#[derive(Default)]
+pub struct Journal(HashMap<u32, Page>);
+
+#[derive(Default)]
+struct Page {
+    calls: VecDeque<CallExit>,
+    launches: VecDeque<Doorbell>,
+    /// By load delta.
+    code: BTreeMap<u64, Arc<Symbols>>,
+}
+
+impl Journal {
+    /// Returns the last events of a process that this event ends.
+    pub fn take(&mut self, event: &Event) -> Option<(u32, Farewell)> {
+        match event {
+            Event::Started { info, .. } => _ = self.0.insert(info.pid, Page::default()),
+            Event::Code { pid, load_delta, symbols: Some(symbols) } => {
+                let code = &mut self.0.get_mut(pid)?.code;
+                if code.len() == MAX_CODE_OBJECTS {
+                    code.pop_last();
+                }
+                code.insert(*load_delta, Arc::clone(symbols));
+            }
+            Event::Records { batch, .. } => {
+                batch.records().for_each(|(pid, kind, bytes)| _ = self.note(pid, kind, bytes));
+            }
+            Event::Ended { pid, ending, .. } => {
+                let page = self.0.remove(pid).filter(|_| *ending != Ending::Exec)?;
+                return Some((*pid, page.farewell(*ending)));
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn note(&mut self, pid: u32, kind: Kind, bytes: &[u8]) -> Option<()> {
+        let page = self.0.get_mut(&pid)?;
+        if kind == Kind::CallExit {
+            let call = CallExit::read_from_bytes(bytes).ok().filter(|exit| exit.call & IOCTL != 0)?;
+            push(&mut page.calls, call, LAST_CALLS);
+        } else if kind == Kind::Doorbell {
+            let launch = Doorbell::read_from_bytes(bytes).ok().filter(|it| it.packet.dispatch().is_some())?;
+            push(&mut page.launches, launch, LAST_LAUNCHES);
+        }
+        Some(())
+    }
+}
+
+fn push<T>(last: &mut VecDeque<T>, item: T, limit: usize) {
+    if last.len() == limit {
+        last.pop_front();
+    }
+    last.push_back(item);
+}
+
+impl Page {
+    fn farewell(self, ending: Ending) -> Farewell {
+        let ending = match ending {
+            Ending::Exited(status) => Some(format!("exit status {status}")),
+            Ending::Killed { signal } => {
+                Some(format!("killed by {}", Signal::try_from(signal).map_or("a real-time signal", Signal::as_str)))
+            }
+            _ => None,
+        };
+        let launch = |launch: &Doorbell| launch_text(self.kernel(launch).as_deref(), launch.queue, launch.index);
+        Farewell {
+            ending,
+            launches: self.launches.iter().map(launch).collect(),
+            calls: self.calls.iter().map(call_text).collect(),
+        }
+    }
+
+    fn kernel(&self, launch: &Doorbell) -> Option<Arc<str>> {
+        let address = launch.packet.dispatch()?.kernel_object;
+        let (start, symbols) = self.code.range(..=address).next_back()?;
+        Some(kernel_name(symbols.kernels.get(&(address - start))?))
+    }
+}
+
+/// `AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x12)`, and the error if it failed.
+fn call_text(exit: &CallExit) -> String {
+    let (name, fields) = kfd::decode(exit.call as u8, &exit.arguments);
+    let fields = fields.into_iter().map(|(name, value)| match value {
+        Value::Signed(number) => format!("{name}={number}"),
+        Value::Unsigned(number) => format!("{name}={number}"),
+        Value::Hex(number) | Value::Stream(number, _) => format!("{name}={number:#x}"),
+        Value::Text(text) => format!("{name}={text}"),
+    });
+    let failure = (exit.result < 0).then(|| format!(" failed, {}", Errno::from_raw(exit.result.unsigned_abs() as i32)));
+    format!("{name}({}){}", fields.collect::<Vec<_>>().join(", "), failure.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpu_trace_capture::event::{Events, Source};
+    use gpu_trace_model::row::ProcessInfo;
+
+    #[test]
+    fn only_the_last_calls_are_kept_and_only_until_the_end() {
+        let (mut events, mut journal) = (Events::default(), Journal::default());
+        events.push(Event::Started { info: ProcessInfo { pid: 7, ..Default::default() }, gpus: Vec::new() });
+        for handle in 0..100 {
+            let (arguments, result) = ([handle, 0, 0, 0, 0, 0, 0, 0], if handle == 99 { -22 } else { 0 });
+            events.record(Source::Ebpf, 7, &CallExit { time: 0, tid: 7, call: IOCTL | 0x17, result, arguments });
+        }
+        events.push(Event::Ended { pid: 7, time: 0, ending: Ending::Killed { signal: 9 } });
+        let (_, farewell) = events.take().iter().find_map(|event| journal.take(event)).unwrap();
+        assert_eq!((farewell.ending.as_deref(), farewell.calls.len()), (Some("killed by SIGKILL"), LAST_CALLS));
+        let last = "AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x63) failed, EINVAL: Invalid argument";
+        assert_eq!(farewell.calls.last().unwrap(), last);
+        assert!(journal.0.is_empty());
+    }
+}
