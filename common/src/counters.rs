@@ -7,6 +7,7 @@ use zerocopy::TryFromBytes;
 pub const MAX_EVENTS: usize = 4096;
 pub const MAX_PASSES: u32 = 10_000;
 pub const MAX_PATTERN_BYTES: usize = 4096;
+pub const MAX_JOBS: usize = 32;
 pub const MAX_RANGES: usize = 256;
 /// The block that counts waves, as aqlprofile numbers it, and how many events it counts at once.
 pub const SQ_BLOCK: u32 = 6;
@@ -18,7 +19,7 @@ pub const LARGE_BAR_VARIABLE: &str = "ROC_ENABLE_LARGE_BAR";
 
 layouts! {
     /// A hardware event. The agent counts it in every instance of its block.
-    pub struct Event: 28 {
+    pub struct Event: 32 {
         /// The architecture that it is meant for, such as `gfx942`, padded with zeros.
         pub target: [u8; 8],
         /// The events of one group are counted in one pass. Each architecture's groups count from 0.
@@ -30,9 +31,19 @@ layouts! {
         pub flags: u32,
         /// If not 0, a replay has no need of its group, whose events are in others too. Such groups come last.
         pub is_spare: u32,
+        /// Which of [`Settings::jobs`] wants it, counted from 1. With 0, every measured launch does.
+        pub job: u32,
     }
 
-    pub struct Settings: 127024 {
+    /// The launches that one job wants, where the jobs differ in that. The fields are like those of [`Settings`].
+    pub struct JobFilter: 768 {
+        pub include: [u8; 256],
+        pub exclude: [u8; 256],
+        /// Those that are not used are zeros.
+        pub ranges: [[u64; 2]; 16],
+    }
+
+    pub struct Settings: 167984 {
         /// How long work may be held back for one step of a measurement.
         pub patience_ns: u64,
         /// Bit N is set if pass N takes PC samples. With none set, the last pass does what the recording does.
@@ -52,6 +63,7 @@ layouts! {
         /// Which launches of each kernel are measured, counted from 1: the first and the last of each range. With no
         /// range, all are.
         pub ranges: [[u64; 2]; MAX_RANGES],
+        pub jobs: [JobFilter; MAX_JOBS],
         pub events: [Event; MAX_EVENTS],
     }
 
@@ -142,6 +154,7 @@ pub enum Shortfall {
     NetworkLibrary,
     TooLarge,
     OtherWork,
+    Scattered,
 }
 
 impl Shortfall {
@@ -149,7 +162,7 @@ impl Shortfall {
     pub fn reason(self) -> Option<&'static str> {
         Some(match self {
             Self::None => return None,
-            Self::HostMemoryChanged => "host memory that the GPU can reach changed during its first pass",
+            Self::HostMemoryChanged => "host memory that the GPU can reach changed during its pass",
             Self::SharedWithProcess => "its process shares GPU memory with another",
             Self::SharedWithGpu => "its process shares memory between GPUs",
             Self::SharedWithCpu => "the CPU can write to the GPU's memory directly",
@@ -167,7 +180,8 @@ impl Shortfall {
             Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
             Self::ReachesHost => "it can reach host memory or a signal, whose changes cannot be undone",
             Self::UnexplainedWrites => "the GPU's memory changed in a way that the kernels' arguments do not explain",
-            Self::Irregular => "its passes did not write to the same places",
+            Self::Irregular => "its passes did not have the same effect",
+            Self::Scattered => "it writes to too many places to undo one by one",
             Self::NetworkLibrary => "its process has a network library that can use the GPU's memory at any time",
             Self::TooLarge => "its process holds too much memory to save for each launch",
             Self::OtherWork => "its counts may have included other work on its GPU, and were dropped",

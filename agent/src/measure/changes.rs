@@ -1,53 +1,60 @@
-//! Compares what the passes of one dispatch changed in a region, to tell the kernel's writes from anyone else's.
+//! Compares what the passes of one dispatch changed, to tell the kernel's writes from anyone else's.
 //!
-//! Every pass starts from the same bytes, so a kernel changes the same words in each. A word that only some passes
-//! changed was written by the CPU or, less often, by a kernel whose threads race.
+//! Every pass starts from the same bytes, so most kernels have the same effect in each. If one pass differs from the others,
+//! the CPU may have stored something during it, or the kernel's threads race. Either way, that pass's whole outcome is a
+//! right one. Outcomes are never mixed without proof that there is another writer.
 
 use std::{collections::BTreeMap, ops::Range};
 
 const PAGE_WORDS: usize = 1024;
-/// Each run of words costs a copy.
-const MAX_RUNS: usize = 256;
+/// Each takes as much memory as its pass wrote.
+const MAX_OUTCOMES: usize = 3;
+/// Each run of words costs a copy. Above this many, runs are joined across gaps that are shorter than a cache line.
+const MAX_EXACT_RUNS: usize = 2048;
+const LINE_WORDS: usize = 32;
 
-/// What the passes so far have written to a region.
+/// The words that one pass changed.
+#[derive(Default, PartialEq)]
+pub struct Outcome {
+    /// By region and first word. Each word is the exclusive or of its saved value and its new one.
+    pages: BTreeMap<(usize, usize), Vec<u32>>,
+}
+
+/// The outcomes of the passes so far.
 #[derive(Default)]
 pub struct History {
-    /// Only those that some pass has changed, by their first word.
-    pages: BTreeMap<usize, Page>,
-    is_started: bool,
+    /// The first few that differ, in order, each with how many passes had it.
+    outcomes: Vec<(Outcome, usize)>,
+    passes: usize,
+    /// How many passes changed just the words that the first did.
+    like_first: usize,
 }
 
-struct Page {
-    /// The last value that differed from the saved one, or else that.
-    written: Vec<u32>,
-    /// Whether two passes have left different values.
-    varies: Vec<bool>,
-}
-
-/// How one pass compares with those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Difference {
-    /// It changed a word that none of them did.
-    pub has_new: bool,
-    /// It left a word alone that one of them changed.
-    pub has_missing: bool,
-    /// It changed a word on which the passes do not all agree.
-    pub has_disputed: bool,
-}
-
+/// How a pass compares with those before it, by which words it changed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
-    /// It wrote to the same words, if not always the same values.
+pub enum Places {
     Same,
-    /// It wrote to more, so nothing has been lost so far, and nothing more may be undone.
+    /// Those that all others did, and more. So nothing has been lost so far, and nothing more should be undone.
     More,
-    /// It wrote just what all passes did. That is the kernel's effect, and the rest was someone else's.
-    Less,
-    /// Another pass may tell.
-    Unclear,
+    Different,
 }
 
-/// Ranges of words, in order. If there are too many, the closest are joined.
+/// Whose outcome is to stay.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Vote {
+    /// The passes agree, or differ only as sums of floats in any order do.
+    Any,
+    /// Two passes differ, and a third would tell which is the odd one.
+    Undecided,
+    /// This outcome alone has other values.
+    OddValues(usize),
+    /// This outcome alone changed other words.
+    OddPlaces(usize),
+    /// They write to different words, and none stands out.
+    Irregular,
+}
+
+/// Ranges of words, in order.
 #[derive(Debug, Default)]
 pub struct Runs {
     pub ranges: Vec<Range<usize>>,
@@ -55,68 +62,119 @@ pub struct Runs {
     gap: usize,
 }
 
-impl History {
-    /// Takes in the region as a pass has left it. Returns the words that differ from `saved`.
-    pub fn add(&mut self, saved: &[u32], now: &[u32], difference: &mut Difference) -> Runs {
-        let is_first = !std::mem::replace(&mut self.is_started, true);
+impl Outcome {
+    /// Takes in a region as the pass has left it. Returns the words that differ from `saved`.
+    pub fn add(&mut self, region: usize, saved: &[u32], now: &[u32]) -> Runs {
         let mut changed = Runs::default();
         for (number, (saved, now)) in saved.chunks(PAGE_WORDS).zip(now.chunks(PAGE_WORDS)).enumerate() {
-            let start = number * PAGE_WORDS;
-            if saved == now && !self.pages.contains_key(&start) {
-                continue;
-            }
-            let untouched = || Page { written: saved.into(), varies: vec![false; saved.len()] };
-            let page = self.pages.entry(start).or_insert_with(untouched);
-            for word in 0..saved.len() {
-                let is_changed = now[word] != saved[word];
-                if !is_first {
-                    let was_changed = page.written[word] != saved[word];
-                    page.varies[word] |= now[word] != page.written[word];
-                    difference.has_new |= is_changed && !was_changed;
-                    difference.has_missing |= was_changed && !is_changed;
-                    difference.has_disputed |= is_changed && page.varies[word];
+            if saved != now {
+                let start = number * PAGE_WORDS;
+                let page: Vec<_> = saved.iter().zip(now).map(|(saved, now)| saved ^ now).collect();
+                for (word, _) in (start..).zip(&page).filter(|&(_, &change)| change != 0) {
+                    changed.push(word);
                 }
-                if is_changed {
-                    page.written[word] = now[word];
-                    changed.push(start + word);
-                }
+                self.pages.insert((region, start), page);
             }
         }
         changed
     }
 
-    /// Gives each word of `now` that has its saved value what an earlier pass left there. Returns those words.
-    pub fn put_back_missing(&self, saved: &[u32], now: &mut [u32]) -> Runs {
-        self.put_back(saved, now, |saved, now| saved == now)
+    /// Makes `now` what this pass left. Returns the words that it had to change.
+    pub fn impose(&self, region: usize, saved: &[u32], now: &mut [u32]) -> Runs {
+        edit(now, |word, _| saved[word] ^ self.change_at(region, word))
     }
 
-    /// Gives each word of `now` that an earlier pass changed what that pass left there. Returns those words.
-    pub fn put_back_all(&self, saved: &[u32], now: &mut [u32]) -> Runs {
-        self.put_back(saved, now, |_, _| true)
+    fn change_at(&self, region: usize, word: usize) -> u32 {
+        let within = word % PAGE_WORDS;
+        self.pages.get(&(region, word - within)).map_or(0, |page| page[within])
     }
 
-    fn put_back(&self, saved: &[u32], now: &mut [u32], is_wanted: impl Fn(u32, u32) -> bool) -> Runs {
-        let mut mended = Runs::default();
-        for (&start, page) in &self.pages {
-            for (word, &written) in (start..).zip(&page.written) {
-                if written != saved[word] && is_wanted(saved[word], now[word]) {
-                    now[word] = written;
-                    mended.push(word);
-                }
-            }
-        }
-        mended
+    /// Whether it changed every word that `other` did.
+    fn covers(&self, other: &Self) -> bool {
+        other.pages.iter().all(|(place, theirs)| {
+            let Some(ours) = self.pages.get(place) else { return false };
+            ours.iter().zip(theirs).all(|(&ours, &theirs)| ours != 0 || theirs == 0)
+        })
+    }
+
+    fn has_places_of(&self, other: &Self) -> bool {
+        self.covers(other) && other.covers(self)
     }
 }
 
-impl Difference {
-    pub fn verdict(self) -> Verdict {
-        match self {
-            Self { has_missing: false, has_new: false, .. } => Verdict::Same,
-            Self { has_missing: false, has_new: true, .. } => Verdict::More,
-            Self { has_missing: true, has_disputed: false, .. } => Verdict::Less,
-            Self { has_missing: true, has_disputed: true, .. } => Verdict::Unclear,
+/// Gives each word the value that `wanted` returns for its position and its present value.
+fn edit(now: &mut [u32], wanted: impl Fn(usize, u32) -> u32) -> Runs {
+    let mut edited = Runs::default();
+    for (word, value) in now.iter_mut().enumerate() {
+        let new = wanted(word, *value);
+        if new != *value {
+            *value = new;
+            edited.push(word);
         }
+    }
+    edited
+}
+
+impl History {
+    pub fn add(&mut self, outcome: Outcome) -> Places {
+        let first = self.outcomes.first().map_or(&outcome, |(first, _)| first);
+        let is_like_first = outcome.has_places_of(first);
+        let places = if self.like_first < self.passes {
+            Places::Different
+        } else if is_like_first {
+            Places::Same
+        } else if outcome.covers(first) {
+            Places::More
+        } else {
+            Places::Different
+        };
+        self.passes += 1;
+        self.like_first += usize::from(is_like_first);
+        if let Some((_, passes)) = self.outcomes.iter_mut().find(|(known, _)| *known == outcome) {
+            *passes += 1;
+        } else if self.outcomes.len() < MAX_OUTCOMES {
+            self.outcomes.push((outcome, 1));
+        }
+        places
+    }
+
+    pub fn vote(&self) -> Vote {
+        let is_alone = |&(_, passes): &(Outcome, usize)| passes == 1;
+        let others = self.passes.saturating_sub(1);
+        if self.outcomes.len() <= 1 {
+            return Vote::Any;
+        }
+        if self.passes == 2 {
+            return Vote::Undecided;
+        }
+        if self.like_first == self.passes {
+            let do_others_agree = self.outcomes.iter().any(|&(_, passes)| passes == others);
+            let odd = self.outcomes.iter().position(is_alone).filter(|_| do_others_agree);
+            return odd.map_or(Vote::Any, Vote::OddValues);
+        }
+        let passes_like = |one: &Outcome| -> usize {
+            self.outcomes.iter().filter(|(other, _)| other.has_places_of(one)).map(|(_, passes)| passes).sum()
+        };
+        let counts: Vec<_> = self.outcomes.iter().map(|(outcome, _)| passes_like(outcome)).collect();
+        let do_others_agree = counts.iter().filter(|&&count| count == 1).count() == 1;
+        let odd = counts.iter().position(|&count| count == 1).filter(|_| do_others_agree);
+        odd.map_or(Vote::Irregular, Vote::OddPlaces)
+    }
+
+    pub fn outcome(&self, position: usize) -> &Outcome {
+        &self.outcomes[position].0
+    }
+
+    /// Once another writer has been seen at work: gives each word that has its saved value the last that any pass left
+    /// there. Returns those words.
+    pub fn put_back_missing(&self, region: usize, saved: &[u32], now: &mut [u32]) -> Runs {
+        edit(now, |word, value| {
+            if value != saved[word] {
+                return value;
+            }
+            let mut changes = self.outcomes.iter().rev().map(|(outcome, _)| outcome.change_at(region, word));
+            value ^ changes.find(|&change| change != 0).unwrap_or(0)
+        })
     }
 }
 
@@ -126,8 +184,8 @@ impl Runs {
             Some(last) if word - last.end <= self.gap => last.end = word + 1,
             _ => self.ranges.push(word..word + 1),
         }
-        while self.ranges.len() > MAX_RUNS {
-            self.gap = 2 * self.gap + 1;
+        if self.gap == 0 && self.ranges.len() > MAX_EXACT_RUNS {
+            self.gap = LINE_WORDS - 1;
             self.ranges.dedup_by(|next, last| {
                 let is_close = next.start - last.end <= self.gap;
                 if is_close {
@@ -141,61 +199,71 @@ impl Runs {
 
 #[cfg(test)]
 mod tests {
-    use super::{Verdict::*, *};
+    use super::{Places::*, Vote::*, *};
 
-    const SAVED: [u32; 4] = [0; 4];
+    const SAVED: [u32; 4] = [0, 0, 0, 3];
 
-    fn after(passes: &[[u32; 4]]) -> (History, Vec<Verdict>) {
+    fn after(passes: &[[u32; 4]]) -> (History, Vec<Places>) {
         let mut history = History::default();
-        let mut verdicts = Vec::new();
+        let mut places = Vec::new();
         for now in passes {
-            let mut difference = Difference::default();
-            history.add(&SAVED, now, &mut difference);
-            verdicts.push(difference.verdict());
+            let mut outcome = Outcome::default();
+            outcome.add(0, &SAVED, now);
+            places.push(history.add(outcome));
         }
-        (history, verdicts)
+        (history, places)
+    }
+
+    fn vote(passes: &[[u32; 4]]) -> Vote {
+        after(passes).0.vote()
     }
 
     #[test]
     fn sums_that_differ_in_their_last_bits_are_the_kernels_own() {
-        assert_eq!(after(&[[100, 7, 0, 0], [101, 7, 0, 0], [99, 7, 0, 0]]).1, [Same; 3]);
+        let (history, places) = after(&[[100, 7, 0, 3], [101, 7, 0, 3], [99, 7, 0, 3], [98, 7, 0, 3]]);
+        assert_eq!((places, history.vote()), (vec![Same; 4], Any));
     }
 
     #[test]
     fn a_store_during_a_later_pass_is_not_to_be_undone() {
-        assert_eq!(after(&[[1, 0, 0, 0], [1, 0, 5, 0]]).1, [Same, More]);
+        assert_eq!(after(&[[1, 0, 0, 3], [2, 0, 0, 3], [3, 0, 5, 3]]).1, [Same, Same, More]);
     }
 
     #[test]
-    fn stores_that_were_undone_are_put_back_once_a_pass_has_none() {
-        let (history, verdicts) = after(&[[1, 5, 8, 0], [1, 0, 9, 6], [1, 0, 0, 0]]);
-        assert_eq!(verdicts, [Same, Unclear, Less]);
-        let mut now = [1, 0, 0, 0];
-        let mended = history.put_back_missing(&SAVED, &mut now).ranges;
-        assert_eq!((now, &mended[..]), ([1, 5, 9, 6], &[Range { start: 1, end: 4 }][..]));
+    fn the_pass_that_saw_a_store_is_the_odd_one() {
+        assert_eq!(vote(&[[1, 5, 0, 3], [1, 0, 0, 3]]), Undecided);
+        assert_eq!(vote(&[[1, 5, 0, 3], [1, 0, 0, 3], [1, 0, 0, 3]]), OddPlaces(0));
+        // The kernel also writes the time.
+        assert_eq!(vote(&[[1, 5, 0, 3], [2, 0, 0, 3], [4, 0, 0, 3]]), OddPlaces(0));
+        // The kernel has added the store to a total, and cleared it.
+        assert_eq!(vote(&[[10, 0, 0, 3], [17, 0, 0, 3], [10, 0, 0, 3]]), OddValues(1));
     }
 
     #[test]
-    fn threads_that_race_for_places_are_never_taken_for_the_cpu() {
-        assert_eq!(
-            after(&[[1, 3, 0, 0], [1, 0, 3, 0], [1, 3, 0, 0], [1, 0, 3, 0]]).1,
-            [Same, Unclear, Unclear, Unclear]
-        );
+    fn threads_that_race_for_places_have_no_odd_pass() {
+        assert_eq!(vote(&[[1, 0, 0, 3], [0, 1, 0, 3], [0, 0, 0, 3]]), Irregular);
     }
 
     #[test]
-    fn a_pass_that_was_cut_off_gives_way_to_the_one_before() {
-        let mut now = [40, 0, 0, 2];
-        after(&[[9, 1, 0, 0]]).0.put_back_all(&SAVED, &mut now);
-        assert_eq!(now, [9, 1, 0, 2]);
+    fn an_outcome_is_imposed_whole() {
+        let mut now = [40, 0, 6, 3];
+        let edited = after(&[[9, 1, 0, 3]]).0.outcome(0).impose(0, &SAVED, &mut now);
+        assert_eq!((now, edited.ranges.len()), ([9, 1, 0, 3], 1));
     }
 
     #[test]
-    fn many_changes_take_few_runs_that_spare_the_wide_gaps() {
-        let saved = vec![0; 50_000];
-        let is_changed = |word: usize| word.is_multiple_of(3) && !(20_000..20_100).contains(&word);
-        let now = Vec::from_iter((0..saved.len()).map(|word| u32::from(is_changed(word))));
-        let runs = History::default().add(&saved, &now, &mut Difference::default());
-        assert_eq!(runs.ranges, [0..19_999, 20_100..49_999]);
+    fn the_stores_of_a_known_writer_are_put_back() {
+        let mut now = [1, 0, 0, 8];
+        after(&[[1, 5, 8, 3], [1, 0, 9, 3]]).0.put_back_missing(0, &SAVED, &mut now);
+        assert_eq!(now, [1, 5, 9, 8]);
+    }
+
+    #[test]
+    fn runs_are_joined_only_if_they_are_many_and_within_a_cache_line() {
+        let runs = |words: usize, stride: usize| {
+            let now = Vec::from_iter((0..words).map(|word| u32::from(word.is_multiple_of(stride))));
+            Outcome::default().add(0, &vec![0; words], &now).ranges.len()
+        };
+        assert_eq!([runs(6000, 3), runs(9000, 3), runs(3000 * 33, 33)], [2000, 1, 3000]);
     }
 }

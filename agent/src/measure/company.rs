@@ -29,14 +29,15 @@ impl Lookout {
         if driver::users(station.gpu) > peers + 1 {
             if !std::mem::replace(&mut self.has_remarked, true) {
                 station.campaign.agent.link.remark(
-                    "shares its GPU with a process that does not take turns with it, so it keeps only the counts that \
-                     are shown to be its own",
+                    "shared its GPU with a process that was not taking turns, so it kept only the counts that \
+                     were shown to be its own",
                 );
             }
             return Company::Unknown;
         }
         let may_have_old_work = station.campaign.is_late || station.has_blind_queue();
-        if station.has_loose_queue() || may_have_old_work && !self.has_settled(station) {
+        let is_crowded = station.with_turns(|turns| turns.is_crowded());
+        if is_crowded || station.has_loose_queue() || may_have_old_work && !self.has_settled(station) {
             Company::Unknown
         } else if peers > 0 || may_have_old_work {
             Company::HeldBack

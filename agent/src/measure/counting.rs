@@ -3,12 +3,9 @@
 //! Where other work may have run, two witnesses must agree that none did. A probe just before the pass must count nothing,
 //! and the pass must count exactly the kernel's own waves.
 
-use super::{company::Company, driver::ProfilerLock};
+use super::{Campaign, company::Company, driver::ProfilerLock};
 use crate::{
-    hsa::{
-        Gpu,
-        aqlprofile::{Library, Packets},
-    },
+    hsa::{Gpu, aqlprofile::Packets},
     link::Link,
     sampling::Run,
 };
@@ -19,10 +16,13 @@ use gpu_trace_common::{
 use zerocopy::IntoBytes;
 
 const WAVES: Event = sq_event(4);
+/// `SPI_CSN_WAVE`: the same count, from the block that launches them, which counts six events at once.
+const LAUNCHED_WAVES: Event = Event { block: 5, ..sq_event(52) };
+const SPI_SLOTS: usize = 6;
 const INSTRUCTIONS: Event = sq_event(25);
 
 const fn sq_event(number: u32) -> Event {
-    Event { target: [0; 8], group: 0, block: SQ_BLOCK, number, flags: 0, is_spare: 0 }
+    Event { target: [0; 8], group: 0, block: SQ_BLOCK, number, flags: 0, is_spare: 0, job: 0 }
 }
 
 #[derive(Default)]
@@ -52,9 +52,10 @@ pub struct Counts {
 }
 
 impl Counters {
-    pub fn new(library: Option<Library>, gpu: Gpu, events: &[Event], link: &Link) -> Result<Self, String> {
+    pub fn new(campaign: &Campaign, gpu: Gpu) -> Result<Self, String> {
         const WAVEFRONT_SIZE: u32 = 6;
-        let Some(library) = library else { return Ok(Self::default()) };
+        let Some(library) = campaign.library else { return Ok(Self::default()) };
+        let events = campaign.settings.events();
         let target = gpu.target();
         let own: Vec<_> = (0..).zip(events.iter().copied()).filter(|(_, it)| unpadded(&it.target) == target).collect();
         let last = own.iter().map(|(_, event)| event.group).max();
@@ -71,7 +72,17 @@ impl Counters {
         }
         let probe = library.packets(gpu, agent, vec![WAVES, INSTRUCTIONS]).ok_or_else(|| refusal("waves"))?;
         let wave_size = gpu.number(WAVEFRONT_SIZE).max(1);
-        Ok(Self { groups, probe: Some(probe), wave_size, lock: ProfilerLock::take(gpu, link) })
+        let lock = campaign.driver.clone().and_then(|driver| ProfilerLock::take(driver, gpu, &campaign.agent.link));
+        Ok(Self { groups, probe: Some(probe), wave_size, lock })
+    }
+
+    /// The groups that a launch is to get, given the jobs that want it. All, if those cannot be told.
+    pub fn groups_for(&self, jobs: u32) -> Vec<usize> {
+        let is_wanted = |event: &Event| event.job.checked_sub(1).is_none_or(|job| jobs >> job & 1 != 0);
+        let all = 0..self.groups.len();
+        let wanted: Vec<_> =
+            all.clone().filter(|&it| self.groups[it].events.iter().any(|(_, it)| is_wanted(it))).collect();
+        if wanted.is_empty() { all.collect() } else { wanted }
     }
 
     /// The groups that a replay counts, beginning with `first`.
@@ -91,12 +102,14 @@ impl Counters {
     pub fn report(&self, group: usize, kernel: &Packet, company: Company, run: Run, link: &Link) -> Counts {
         let group = &self.groups[group];
         let Some(values) = group.packets.values() else { return Counts::none() };
-        let is_alone = group.witness.map(|witness| sum(&values[witness].1) == waves_of(kernel, self.wave_size));
+        let own = waves_of(kernel, self.wave_size);
+        let counted = group.witness.map(|witness| sum(&values[witness].1));
         let is_trusted = |event: &Event| match company {
-            Company::Nobody => true,
-            Company::HeldBack => is_alone != Some(false),
+            // A process may have come and gone within the pass.
+            Company::Nobody => counted.is_none_or(|waves| waves <= own),
+            Company::HeldBack => counted == Some(own),
             // Without the lock the SQ may be blind to other queues. Its own counts are then right, but vouch for no others.
-            Company::Unknown => is_alone == Some(true) && (self.lock.is_some() || event.block == SQ_BLOCK),
+            Company::Unknown => counted == Some(own) && (self.lock.is_some() || event.block == SQ_BLOCK),
         };
         let Run { queue, index, pass } = run;
         let mut sums = Vec::new();
@@ -121,15 +134,20 @@ fn sum(counts: &[u64]) -> u64 {
     counts.iter().copied().fold(0, u64::saturating_add)
 }
 
-/// Returns the position of the event that counts waves, which it adds if there is room.
+/// Returns the position of an event that counts waves, which it adds if there is room.
 fn add_witness(events: &mut Vec<Event>) -> Option<usize> {
-    let is_witness = |event: &Event| (event.block, event.number, event.flags) == (SQ_BLOCK, WAVES.number, 0);
-    let slots = |event: &Event| if event.flags == 0 { 1 } else { 2 };
-    let used: usize = events.iter().filter(|event| event.block == SQ_BLOCK).map(slots).sum();
-    if used < SQ_SLOTS && !events.iter().any(is_witness) {
-        events.push(WAVES);
+    for (witness, slots) in [(WAVES, SQ_SLOTS), (LAUNCHED_WAVES, SPI_SLOTS)] {
+        let is_witness = |event: &Event| (event.block, event.number, event.flags) == (witness.block, witness.number, 0);
+        if let Some(position) = events.iter().position(is_witness) {
+            return Some(position);
+        }
+        let in_block = events.iter().filter(|event| event.block == witness.block);
+        if in_block.map(|event| if event.flags == 0 { 1 } else { 2 }).sum::<usize>() < slots {
+            events.push(witness);
+            return Some(events.len() - 1);
+        }
     }
-    events.iter().position(is_witness)
+    None
 }
 
 /// The last workgroup along each axis may be a partial one.
@@ -166,6 +184,9 @@ mod tests {
     fn the_witness_takes_only_a_free_slot() {
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS, WAVES]), Some(1));
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS; 7]), Some(7));
-        assert_eq!(add_witness(&mut vec![Event { flags: 2, ..INSTRUCTIONS }; 4]), None);
+        let mut full = vec![Event { flags: 2, ..INSTRUCTIONS }; 4];
+        assert_eq!((add_witness(&mut full), full[4].block), (Some(4), LAUNCHED_WAVES.block));
+        full.splice(4.., [Event { number: 1, ..LAUNCHED_WAVES }; SPI_SLOTS]);
+        assert_eq!(add_witness(&mut full), None);
     }
 }

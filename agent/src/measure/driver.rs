@@ -6,6 +6,7 @@ use std::{
     fs::{self, File},
     os::fd::AsRawFd,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
@@ -47,13 +48,12 @@ fn number_in(file: &Path) -> Option<u32> {
 
 /// Keeps other profilers from programming the counters, and makes the SQ count the waves of every queue on the GPU.
 pub struct ProfilerLock {
-    driver: File,
+    driver: Arc<File>,
     gpu_id: u32,
 }
 
 impl ProfilerLock {
-    pub fn take(gpu: Gpu, link: &Link) -> Option<Self> {
-        let driver = open()?;
+    pub fn take(driver: Arc<File>, gpu: Gpu, link: &Link) -> Option<Self> {
         let gpu_id = id_of(gpu);
         let why = match set_lock(&driver, gpu_id, true) {
             Ok(()) => return Some(Self { driver, gpu_id }),

@@ -46,6 +46,8 @@ pub struct Candidate {
     pub index: u64,
     pub packet: Packet,
     pub is_collective: bool,
+    /// See [`Choice`].
+    pub jobs: u32,
     pub since: Instant,
 }
 
@@ -74,15 +76,12 @@ impl Gate {
         if let Some((any, conditions)) = packet.conditions() {
             return Front::Barrier { any, conditions: conditions.into_iter().flatten().collect(), is_ordered };
         }
-        let choice = packet.dispatch().filter(|_| !campaign.is_stopping()).map_or(Choice::No, |dispatch| {
+        let choice = packet.dispatch().filter(|_| !campaign.is_stopping()).and_then(|dispatch| {
             campaign.agent.measuring.note(|inventory| inventory.holds_arguments(packet.kernarg_address as usize));
             campaign.choose(dispatch.kernel_object)
         });
-        if choice == Choice::No {
-            return Front::Plain { is_ordered, shortfall: None };
-        }
-        let is_collective = choice == Choice::Collective;
-        Front::Selected(Candidate { index, packet: *packet, is_collective, since: Instant::now() })
+        let Some(Choice { is_collective, jobs }) = choice else { return Front::Plain { is_ordered, shortfall: None } };
+        Front::Selected(Candidate { index, packet: *packet, is_collective, jobs, since: Instant::now() })
     }
 
     fn is_front_free(&mut self, in_flight: &mut InFlight) -> bool {

@@ -29,9 +29,9 @@ pub struct Sieve {
 enum Role {
     /// The program's, for all we know.
     Program,
-    /// HIP's staging buffers and pools of arguments, which change all the time.
-    Hip,
-    /// One of HIP's that the kernel can reach, such as that for a buffered `printf`.
+    /// HIP's staging buffers and pools of arguments, which change all the time. After the first pass, the program's too.
+    Ignored,
+    /// One of HIP's that the kernel can reach, such as those for `printf`.
     LentToKernel,
 }
 
@@ -45,7 +45,7 @@ impl Sieve {
         let (questions, asked) = mpsc::channel::<Vec<HostRegion>>();
         let (answered, answers) = mpsc::channel();
         let role_of = |region: &HostRegion| match region.pinned_by {
-            Some(hip) if hip.keeps_to_itself(region.addresses.start) => Role::Hip,
+            Some(hip) if hip.keeps_to_itself(region.addresses.start) => Role::Ignored,
             _ => Role::Program,
         };
         // Without the thread, every question goes unanswered at once.
@@ -85,6 +85,7 @@ impl HostMemory {
                     if !is_for_host_calls(&self.regions[region], all) {
                         return Err(Shortfall::ReachesHost);
                     }
+                    self.roles[region] = Role::LentToKernel;
                 }
                 // Nobody looks at what one of HIP's copies has written until it has completed.
                 Target::Host(_) if is_for_hip => {}
@@ -94,11 +95,17 @@ impl HostMemory {
         Ok(())
     }
 
-    /// Of all but HIP's private buffers. It shows the writes of a kernel whose pointer the search could not recognize.
+    pub fn keep_only_reached(&mut self) {
+        for role in self.roles.iter_mut().filter(|role| **role == Role::Program) {
+            *role = Role::Ignored;
+        }
+    }
+
+    /// Of all that is not ignored. It shows the writes of a kernel whose pointer the search could not recognize.
     pub fn fingerprint(&self) -> u128 {
         const PIECE: usize = 1 << 20;
         let mut hasher = Xxh3::new();
-        for (region, _) in self.regions.iter().zip(&self.roles).filter(|&(_, &role)| role != Role::Hip) {
+        for (region, _) in self.regions.iter().zip(&self.roles).filter(|&(_, &role)| role != Role::Ignored) {
             let addresses = &region.addresses;
             if region.locks > 0 {
                 // The program can unmap its own pages while they are locked.

@@ -53,6 +53,7 @@ use gpu_trace_common::{
 };
 use std::{
     env,
+    fs::File,
     sync::{
         Arc, Mutex, Once,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -81,6 +82,8 @@ pub struct Campaign {
     is_late: bool,
     /// Only for counters.
     library: Option<Library>,
+    /// Only for counters. Closing any descriptor of it would take all of the process's turns away, so there is just this one.
+    driver: Option<Arc<File>>,
     selector: Mutex<Selector>,
     /// Only for replay.
     inventory: Option<Mutex<Inventory>>,
@@ -121,6 +124,7 @@ impl Measuring {
             is_sampling: all.is_sampling(),
             is_late: !is_new,
             library,
+            driver: library.and_then(|_| driver::open()).map(Arc::new),
             selector: Selector::new(&all.counters).into(),
             inventory: all.may_replay().then(|| Inventory::with_hazard(hazard).into()),
             traffic: Arc::default(),
@@ -236,7 +240,7 @@ impl Campaign {
         lock(&self.stations).clone()
     }
 
-    fn choose(&self, kernel_object: u64) -> Choice {
+    fn choose(&self, kernel_object: u64) -> Option<Choice> {
         let symbol = self.agent.kernels.ask(kernel_object, &self.agent.link, |kernel| kernel.symbol.clone());
         lock(&self.selector).choose(symbol.unwrap_or_default())
     }

@@ -27,8 +27,7 @@ pub struct Counting {
 
 impl Runner {
     pub fn new(station: &Station) -> Result<Self, String> {
-        let campaign = &station.campaign;
-        let counters = Counters::new(campaign.library, station.gpu, campaign.settings.events(), &campaign.agent.link)?;
+        let counters = Counters::new(&station.campaign, station.gpu)?;
         let lane = Lane::new(station.gpu).ok_or("its runtime has no queue to spare")?;
         Ok(Self { lane, counters, lookout: Lookout::default() })
     }

@@ -1,9 +1,13 @@
 //! Which launches are not replayed, for what is known of their process and their kernel before any memory is read.
 
-use super::{gate::Candidate, inventory::Footprint, station::Station};
+use super::{
+    gate::Candidate,
+    inventory::{Footprint, Inventory},
+    station::Station,
+};
 use crate::hsa::memory::Pool;
 use gpu_trace_common::counters::Shortfall;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ffi::{CStr, c_int, c_void};
 
 /// Each replay reads all of it several times. Above this, only a kernel's first launch is worth that.
@@ -16,7 +20,8 @@ const NETWORK_LIBRARIES: [&str; 8] =
 #[derive(Default)]
 pub struct Policy {
     replayed: FxHashSet<u64>,
-    irregular: FxHashSet<u64>,
+    /// Each with the reason.
+    declined: FxHashMap<u64, Shortfall>,
 }
 
 impl Policy {
@@ -27,8 +32,8 @@ impl Policy {
         if candidate.is_collective {
             return Err(Shortfall::Collective);
         }
-        if self.irregular.contains(&kernel) {
-            return Err(Shortfall::Irregular);
+        if let Some(&reason) = self.declined.get(&kernel) {
+            return Err(reason);
         }
         let footprint = station.campaign.footprint(station.gpu, kernel)?;
         station.leak().map_or(Ok(()), Err)?;
@@ -47,11 +52,13 @@ impl Policy {
         Ok(footprint)
     }
 
-    /// After a launch whose memory was saved.
-    pub fn replayed(&mut self, kernel: u64, shortfall: Shortfall) {
+    /// After a launch whose memory was saved, with what that has shown.
+    pub fn replayed(&mut self, station: &Station, kernel: u64, lesson: Shortfall) {
         self.replayed.insert(kernel);
-        if shortfall == Shortfall::Irregular {
-            self.irregular.insert(kernel);
+        match lesson {
+            Shortfall::Irregular | Shortfall::Scattered => _ = self.declined.insert(kernel, lesson),
+            Shortfall::UnexplainedWrites => station.campaign.agent.measuring.note(Inventory::written_by_others),
+            _ => {}
         }
     }
 }

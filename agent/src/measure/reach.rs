@@ -59,6 +59,37 @@ impl AddressMap {
         targets
     }
 
+    /// What a kernel can reach outside the device by adding one of its arguments, as a number of elements, to another.
+    pub fn host_targets_by_offset(&self, arguments: &[u8]) -> BTreeSet<Target> {
+        let words: Vec<_> = arguments.as_chunks().0.iter().copied().map(usize::from_le_bytes).collect();
+        let bases: Vec<_> = words.iter().filter_map(|&word| Some((word, self.containing(word)?))).collect();
+        let longest = bases.iter().map(|(_, entry)| entry.addresses.len()).max().unwrap_or(0);
+        let mut targets = BTreeSet::new();
+        for distance in
+            words.iter().flat_map(|&word| [1, 2, 4, 8].map(|size| (word as isize).checked_mul(size))).flatten()
+        {
+            // A length or a count can end up anywhere. So the distance must be longer than any buffer, and if it could be a
+            // count, it must lead to the very start.
+            if distance.unsigned_abs() <= longest {
+                continue;
+            }
+            for address in bases.iter().map(|&(base, _)| base.wrapping_add_signed(distance)) {
+                if let Some(entry) = self.containing(address)
+                    && !matches!(entry.target, Target::Device(_))
+                    && (distance < 0 || address == entry.addresses.start)
+                {
+                    targets.insert(entry.target);
+                }
+            }
+        }
+        targets
+    }
+
+    fn containing(&self, address: usize) -> Option<&Entry> {
+        let below = &self.entries[..self.entries.partition_point(|entry| entry.addresses.start <= address)];
+        below.last().filter(|entry| address < entry.addresses.end)
+    }
+
     fn look_up(&self, address: usize, targets: &mut BTreeSet<Target>) {
         let (below, above) = self.entries.split_at(self.entries.partition_point(|it| it.addresses.start <= address));
         let mut is_inside = false;
@@ -127,6 +158,18 @@ mod tests {
         assert_eq!(targets_of(&map(), start(1) - 8), [Device(1)]);
         assert_eq!(targets_of(&map(), start(1) + 4096), [Device(1)]);
         assert_eq!(targets_of(&map(), start(1) + 6000), []);
+    }
+
+    #[test]
+    fn an_offset_from_a_pointer_is_followed_and_a_count_is_not() {
+        let by_offset = |base: usize, offset: isize| {
+            Vec::from_iter(map().host_targets_by_offset([base, offset as usize].map(usize::to_le_bytes).as_flattened()))
+        };
+        assert_eq!(by_offset(start(0), 3 * 8192 / 4), [Host(0)]);
+        assert_eq!(by_offset(start(0), 3 * 8192 / 4 + 1), []);
+        let below = AddressMap::new(vec![(start(0)..start(1), Host(0)), (start(9)..start(10), Device(0))]);
+        let arguments = [start(9), (-9 * 8192 + 40isize) as usize].map(usize::to_le_bytes);
+        assert_eq!(below.host_targets_by_offset(arguments.as_flattened()), [Host(0)].into());
     }
 
     #[test]

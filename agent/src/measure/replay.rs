@@ -6,14 +6,13 @@
 use super::{
     gate::Candidate,
     host::Sieve,
-    inventory::Inventory,
     pass::Runner,
     policy::Policy,
     rotation::Rotation,
     schedule::{Pass, Schedule},
     snapshot::Store,
     station::{Closed, Station},
-    undo::{Review, Undo},
+    undo::Undo,
 };
 use crate::{
     hsa::{self, Signal},
@@ -24,8 +23,6 @@ use gpu_trace_common::counters::{Measured, Shortfall};
 use std::time::{Duration, Instant};
 use zerocopy::IntoBytes;
 
-/// How many further passes may be spent to tell a kernel whose threads race from stores by the CPU.
-const DECIDING_PASSES: u32 = 4;
 /// A pass that takes this many times as long as the first, and the patience besides, is waiting for what was undone.
 const STUCK_FACTOR: u32 = 10;
 
@@ -65,8 +62,10 @@ pub struct Measurement<'a> {
     candidate: Candidate,
     shortfall: Shortfall,
     durations: Vec<u64>,
-    /// The numbers of the passes whose counts were not all kept.
-    spoiled: Vec<u32>,
+    /// What the replay has shown, that may keep later launches from having one.
+    lesson: Shortfall,
+    /// Some pass's counts were not all kept.
+    is_spoiled: bool,
 }
 
 /// How a pass ended.
@@ -85,7 +84,8 @@ impl<'a> Measurement<'a> {
             candidate,
             shortfall: Shortfall::None,
             durations: Vec::new(),
-            spoiled: Vec::new(),
+            lesson: Shortfall::None,
+            is_spoiled: false,
         };
         measurement.pause_clock(hsa::timestamp());
         measurement
@@ -104,7 +104,11 @@ impl<'a> Measurement<'a> {
 
         // Any launch may end after its first pass, so that pass has the group whose turn it is. Samples get a turn too.
         let groups = kit.runner.counters.groups.len();
-        let rotated = kit.rotation.next(&packet, groups + usize::from(campaign.is_sampling));
+        let mut turns = kit.runner.counters.groups_for(self.candidate.jobs);
+        if campaign.is_sampling {
+            turns.push(groups);
+        }
+        let rotated = kit.rotation.next(&packet, &turns);
         let group = Some(rotated).filter(|&group| group < groups);
         let mut schedule =
             Schedule::new(&campaign.settings, kit.runner.counters.order_from(group), campaign.is_sampling);
@@ -131,12 +135,12 @@ impl<'a> Measurement<'a> {
         self.count_as_the_run(ticks);
 
         if undo.is_some() {
-            kit.policy.replayed(packet.kernel_object, self.shortfall);
+            kit.policy.replayed(station, packet.kernel_object, self.lesson);
         }
-        if self.shortfall != Shortfall::None && !self.spoiled.contains(&0) {
+        if self.shortfall != Shortfall::None {
             kit.rotation.had(&packet, rotated);
         }
-        let is_spoiled = !self.spoiled.is_empty() && self.closed.is_some();
+        let is_spoiled = self.is_spoiled && self.closed.is_some();
         let shortfall = if is_spoiled { Shortfall::OtherWork } else { self.shortfall } as u64;
         let measured = Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host };
         agent.link.send(&measured, self.durations.as_bytes());
@@ -175,75 +179,73 @@ impl<'a> Measurement<'a> {
         let campaign = &self.station.campaign;
         let mut pass = schedule.next(false);
         let mut ticks = [0; 2];
-        let mut deciding_passes = 0;
         loop {
             let ending = self.run_pass(runner, pass, Run { pass: pass.number, ..run })?;
             let Ending::Ran(latest, results) = ending else {
-                self.note_others_writes();
-                self.shortfall = Shortfall::UnexplainedWrites;
-                self.must_succeed(undo?.redo())?;
+                self.fall_short(Shortfall::UnexplainedWrites);
+                self.must_succeed(undo?.redo_first())?;
                 return Some(ticks);
             };
             ticks = latest;
             let Some(undo) = undo.as_deref_mut().filter(|_| self.closed.is_some()) else { return Some(ticks) };
-            match undo.review() {
-                Ok(Review::Clean) if pass.is_last => return Some(ticks),
-                Ok(Review::Unclear) if pass.is_last && deciding_passes == DECIDING_PASSES => {
-                    self.shortfall = Shortfall::Irregular;
-                    return Some(ticks);
+            if let Ok(Some(reason)) | Err(reason) = undo.review() {
+                self.lesson = reason;
+                if !pass.is_last {
+                    self.shortfall = reason;
                 }
-                Ok(Review::Unclear) if pass.is_last => {
-                    deciding_passes += 1;
-                    pass = Pass { number: pass.number + 1, wants_samples: false, ..pass };
-                }
-                Ok(Review::Clean | Review::Unclear) => {
-                    schedule.ran(results);
-                    let must_end = campaign.is_hurried();
-                    pass = schedule.next(must_end);
-                    if must_end && !schedule.is_complete() {
-                        self.shortfall = Shortfall::Stopped;
-                    }
-                }
-                Ok(Review::Final(shortfall)) => {
-                    if shortfall == Shortfall::UnexplainedWrites {
-                        self.note_others_writes();
-                    }
-                    if !pass.is_last {
-                        self.shortfall = shortfall;
-                    }
-                    return Some(ticks);
-                }
-                Err(shortfall) => {
-                    self.shortfall = shortfall;
-                    return Some(ticks).filter(|_| !campaign.is_abandoned());
-                }
+                return Some(ticks).filter(|_| !campaign.is_abandoned());
             }
-            if let Some(obstacle) = self.station.leak().or_else(|| turn.prepare(pass.wants_samples).err()) {
-                self.shortfall = obstacle;
+
+            let next = if pass.is_last {
+                undo.is_undecided().then_some(Pass { number: pass.number + 1, wants_samples: false, ..pass })
+            } else {
+                schedule.ran(results);
+                let must_end = campaign.is_hurried();
+                if must_end && !schedule.is_complete() {
+                    self.shortfall = Shortfall::Stopped;
+                }
+                Some(schedule.next(must_end))
+            };
+            let Some(next) = next.filter(|next| self.may_go_on(undo, turn, next)) else {
+                let lesson = self.must_succeed(undo.conclude())?;
+                if let Some(lesson) = lesson.filter(|&lesson| lesson != Shortfall::None) {
+                    self.lesson = lesson;
+                }
                 return Some(ticks);
-            }
+            };
+            pass = next;
             self.must_succeed(undo.undo())?;
         }
     }
 
-    fn note_others_writes(&self) {
-        self.station.campaign.agent.measuring.note(Inventory::written_by_others);
+    fn may_go_on(&mut self, undo: &Undo, turn: &mut Turn, next: &Pass) -> bool {
+        let obstacle = if undo.is_scattered() { Some(Shortfall::Scattered) } else { self.station.leak() };
+        let obstacle = obstacle.or_else(|| turn.prepare(next.wants_samples).err());
+        if let Some(obstacle) = obstacle {
+            self.fall_short(obstacle);
+        }
+        obstacle.is_none()
+    }
+
+    fn fall_short(&mut self, reason: Shortfall) {
+        self.shortfall = reason;
+        self.lesson = reason;
     }
 
     /// For a write to the program's memory. `None` if the runtime is about to close.
-    fn must_succeed(&mut self, result: Result<(), Shortfall>) -> Option<()> {
+    fn must_succeed<T>(&mut self, result: Result<T, Shortfall>) -> Option<Option<T>> {
         let campaign = &self.station.campaign;
         match result {
-            Ok(()) => {}
-            Err(Shortfall::Stopped) => return None,
+            Ok(value) => Some(Some(value)),
+            Err(Shortfall::Stopped) => None,
             Err(shortfall) => {
                 let complaint = "its runtime refused to restore memory, so its results may be wrong";
                 campaign.agent.link.report_inability(complaint);
                 self.shortfall = shortfall;
                 campaign.stop();
+                Some(None)
             }
         }
-        Some(())
     }
 
     /// `None` if the runtime is about to close.
@@ -269,9 +271,7 @@ impl<'a> Measurement<'a> {
         let Some(counting) = counting else { return Some(Ending::Ran(ticks, vec![duration])) };
         // Once the GPU is open, they count other work too.
         let counts = self.closed.as_ref().map(|_| runner.report(station, &kernel, counting, run));
-        if !counts.as_ref().is_some_and(|counts| counts.is_whole) {
-            self.spoiled.push(pass.number);
-        }
+        self.is_spoiled |= !counts.as_ref().is_some_and(|counts| counts.is_whole);
         Some(Ending::Ran(ticks, counts.map(|counts| counts.sums).unwrap_or_default()))
     }
 

@@ -20,14 +20,14 @@ fn shape_of(packet: &Packet) -> Shape {
 }
 
 impl Rotation {
-    /// The turn that this shape has had least often, and among those the one that the kernel has.
-    pub fn next(&self, packet: &Packet, turns: usize) -> usize {
+    /// Of `turns`, the one that this shape has had least often, and among those the one that the kernel has.
+    pub fn next(&self, packet: &Packet, turns: &[usize]) -> usize {
         let count = |counts: Option<&Vec<u64>>, turn| counts.and_then(|it| it.get(turn)).copied().unwrap_or(0);
         let of_shape = self.shapes.get(&shape_of(packet));
         let of_kernel = self.kernels.get(&packet.kernel_object);
         // Each round starts one further on. Otherwise launches that alternate between two inputs would each keep one group.
-        let round = (0..turns).map(|turn| count(of_shape, turn)).min().unwrap_or(0) as usize;
-        let order = (0..turns).map(|step| (round + step) % turns);
+        let round = turns.iter().map(|&turn| count(of_shape, turn)).min().unwrap_or(0) as usize;
+        let order = (0..turns.len()).map(|step| turns[(round + step) % turns.len()]);
         order.min_by_key(|&turn| (count(of_shape, turn), count(of_kernel, turn))).unwrap_or(0)
     }
 
@@ -54,7 +54,7 @@ mod tests {
         let mut rotation = Rotation::default();
         let launch = |&grid: &u32| {
             let packet = Packet { grid: [grid, 1, 1], ..Packet::new_zeroed() };
-            let turn = rotation.next(&packet, turns);
+            let turn = rotation.next(&packet, &Vec::from_iter(0..turns));
             rotation.had(&packet, turn);
             turn
         };

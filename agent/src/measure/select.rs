@@ -10,44 +10,71 @@ use rustc_hash::FxHashMap;
 /// Those of RCCL and MSCCL. Repeating one would corrupt its peers' memory.
 const COLLECTIVES: [&str; 5] = ["ncclDevKernel", "ncclKernel", "rcclGenericKernel", "mscclKernel", "mscclpp"];
 
+/// HIP waits for a value and writes one with these. Holding either back would keep the other waiting.
+const STREAM_OPERATIONS: [&str; 2] = ["__amd_rocclr_streamOps", "__amd_rocclr_batchMemOp"];
+
+/// A launch that is to be measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Choice {
-    Yes,
-    No,
-    Collective,
+pub struct Choice {
+    pub is_collective: bool,
+    /// Bit N is set if job N wants it.
+    pub jobs: u32,
 }
 
 pub struct Selector {
+    filter: Filter,
+    jobs: Vec<Filter>,
+    /// By symbol: what its name allows, and how often it has been launched.
+    kernels: FxHashMap<Vec<u8>, (Option<Choice>, u64)>,
+}
+
+struct Filter {
     include: Option<Regex>,
     exclude: Option<Regex>,
     ranges: Vec<[u64; 2]>,
-    /// By symbol, each with how often it has been launched.
-    kernels: FxHashMap<Vec<u8>, (Choice, u64)>,
+}
+
+impl Filter {
+    fn new(include: &[u8], exclude: &[u8], ranges: &[[u64; 2]]) -> Self {
+        let pattern = |field| Some(unpadded(field)).filter(|text| !text.is_empty()).and_then(|it| Regex::new(it).ok());
+        let ranges = ranges.iter().copied().filter(|&range| range != [0, 0]).collect();
+        Self { include: pattern(include), exclude: pattern(exclude), ranges }
+    }
+
+    fn has_name(&self, name: &str) -> bool {
+        let is_match = |pattern: &Regex| pattern.is_match(name);
+        self.include.as_ref().is_none_or(is_match) && !self.exclude.as_ref().is_some_and(is_match)
+    }
+
+    fn has_launch(&self, launch: u64) -> bool {
+        self.ranges.is_empty() || self.ranges.iter().any(|&[first, last]| (first..=last).contains(&launch))
+    }
 }
 
 impl Selector {
     pub fn new(settings: &Settings) -> Self {
-        let pattern =
-            |field: &[u8]| Some(unpadded(field)).filter(|text| !text.is_empty()).and_then(|text| Regex::new(text).ok());
-        let (include, exclude) = (pattern(&settings.include), pattern(&settings.exclude));
-        Self { include, exclude, ranges: settings.ranges().into(), kernels: FxHashMap::default() }
+        let filter = Filter::new(&settings.include, &settings.exclude, settings.ranges());
+        let jobs = settings.jobs.iter().map(|job| Filter::new(&job.include, &job.exclude, &job.ranges)).collect();
+        Self { filter, jobs, kernels: FxHashMap::default() }
     }
 
-    pub fn choose(&mut self, symbol: Vec<u8>) -> Choice {
-        let Self { include, exclude, ranges, kernels } = self;
-        let (choice, launches) = kernels.entry(symbol).or_insert_with_key(|symbol| {
+    pub fn choose(&mut self, symbol: Vec<u8>) -> Option<Choice> {
+        let Self { filter, jobs, kernels } = self;
+        let (by_name, launches) = kernels.entry(symbol).or_insert_with_key(|symbol| {
             let name = demangled(&String::from_utf8_lossy(symbol));
-            let is_match = |pattern: &Regex| pattern.is_match(&name);
-            match include.as_ref().is_none_or(is_match) && !exclude.as_ref().is_some_and(is_match) {
-                true if COLLECTIVES.iter().any(|collective| name.contains(collective)) => (Choice::Collective, 0),
-                true => (Choice::Yes, 0),
-                false => (Choice::No, 0),
-            }
+            let is_among = |names: &[&str]| names.iter().any(|known| name.contains(known));
+            let choice = Choice { is_collective: is_among(&COLLECTIVES), jobs: bits(jobs, |job| job.has_name(&name)) };
+            ((filter.has_name(&name) && !is_among(&STREAM_OPERATIONS)).then_some(choice), 0)
         });
         *launches += 1;
-        let is_in_range = ranges.is_empty() || ranges.iter().any(|&[first, last]| (first..=last).contains(launches));
-        if is_in_range { *choice } else { Choice::No }
+        let choice = by_name.filter(|_| filter.has_launch(*launches))?;
+        Some(Choice { jobs: choice.jobs & bits(jobs, |job| job.has_launch(*launches)), ..choice })
     }
+}
+
+/// A bit for each job that passes the test.
+fn bits(jobs: &[Filter], test: impl Fn(&Filter) -> bool) -> u32 {
+    jobs.iter().enumerate().filter(|(_, job)| test(job)).map(|(position, _)| 1 << position).sum()
 }
 
 /// As the recording has it.
@@ -61,7 +88,7 @@ fn demangled(symbol: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::{Choice::*, *};
+    use super::*;
     use zerocopy::FromZeros;
 
     #[test]
@@ -71,11 +98,19 @@ mod tests {
         settings.exclude[..2].copy_from_slice(b"^c");
         (settings.ranges[0], settings.range_count) = ([2, 3], 1);
         let mut selector = Selector::new(&settings);
-        let mut round =
-            || ["_Z1ai.kd", "_Z1bf.kd", "_Z1ci.kd", "ncclDevKernel_Generic.kd"].map(|it| selector.choose(it.into()));
-        assert_eq!(
-            [round(), round(), round(), round()],
-            [[No; 4], [Yes, No, No, Collective], [Yes, No, No, Collective], [No; 4]]
-        );
+        let symbols = ["_Z1ai.kd", "_Z1bf.kd", "_Z1ci.kd", "ncclDevKernel_Generic.kd"];
+        let mut round = || symbols.map(|symbol| selector.choose(symbol.into()).map(|choice| choice.is_collective));
+        let chosen = [Some(false), None, None, Some(true)];
+        assert_eq!([round(), round(), round(), round()], [[None; 4], chosen, chosen, [None; 4]]);
+    }
+
+    #[test]
+    fn each_job_has_its_own_kernels_and_launches() {
+        let mut settings = Settings::new_box_zeroed().unwrap();
+        settings.jobs[0].include[0] = b'a';
+        settings.jobs[1].ranges[0] = [2, 2];
+        let mut selector = Selector::new(&settings);
+        let jobs = ["a", "b", "a", "b"].map(|symbol| selector.choose(symbol.into()).unwrap().jobs & 0b11);
+        assert_eq!(jobs, [0b01, 0b00, 0b11, 0b10]);
     }
 }

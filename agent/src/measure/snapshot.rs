@@ -11,8 +11,9 @@ use std::{fs, ops::Range, slice};
 /// Copies are quickest between addresses that are aligned alike.
 const ALIGNMENT: usize = 256;
 const WORD: usize = size_of::<u32>();
-/// The job may yet need the host's free memory, so the copies together take no more than this part of it.
-const HOST_PART: usize = 4;
+/// The job may yet need the host's free memory, so the copies take no more than this part of it. The outcomes of the
+/// passes may take twice as much again.
+const HOST_PART: usize = 8;
 
 /// The pinned memory that snapshots are kept in. It serves one after another.
 pub struct Store {

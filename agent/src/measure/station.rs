@@ -7,7 +7,7 @@ use super::{
     turns::Turns,
     worker::Worker,
 };
-use crate::{agent, hsa::Gpu, os, queues::Traced, sync::lock, timing::InFlight};
+use crate::{agent, doorbell::Device, hsa::Gpu, os, queues::Traced, sync::lock, timing::InFlight};
 use gpu_trace_common::counters::{Shortfall, THREAD_NAME};
 use std::{
     cell::Cell,
@@ -46,7 +46,7 @@ impl Drop for Closed<'_> {
 
 impl Station {
     pub fn start(campaign: Arc<Campaign>, gpu: Gpu) -> Option<Arc<Self>> {
-        let turns = Turns::new(gpu, campaign.library.is_some(), campaign.patience());
+        let turns = Turns::new(gpu, campaign.driver.clone(), campaign.patience());
         let station = Arc::new(Self {
             campaign,
             gpu,
@@ -82,11 +82,17 @@ impl Station {
     }
 
     /// Lets another process have the GPU, or takes it back. Returns whether that is under way.
-    pub fn hand_over(&self) -> bool {
+    pub fn hand_over(&self, is_resting: bool) -> bool {
         self.with_turns(|turns| {
-            turns.advance(|| self.any_gate(|gate, _| gate.is_keeping_work()), || self.is_idle());
+            turns.advance(is_resting, || self.any_gate(|gate, _| gate.is_keeping_work()), || self.is_idle());
             turns.is_handing_over()
         })
+    }
+
+    /// Grows with every packet that the process publishes here. `None` while any may be running.
+    pub fn progress_when_idle(&self) -> Option<u64> {
+        let published = |traced: &Traced| traced.doorbell.with_device(|tracer| tracer.write_index());
+        self.is_idle().then(|| self.queues().into_iter().filter_map(published).sum())
     }
 
     fn is_idle(&self) -> bool {
@@ -172,17 +178,17 @@ impl Station {
             if self.with_turns(Turns::try_to_be_alone) {
                 Some(Ok(()))
             } else if self.campaign.is_hurried() {
+                self.with_turns(Turns::leave);
                 Some(Err(Shortfall::Stopped))
+            } else if Instant::now() < deadline {
+                None
+            } else if self.with_turns(Turns::stop_waiting) {
+                Some(Ok(()))
             } else {
-                (Instant::now() >= deadline).then_some(Err(Shortfall::NoLease))
+                Some(Err(Shortfall::NoLease))
             }
         });
-        outcome.unwrap_or(Err(Shortfall::Stopped)).inspect_err(|_| {
-            self.with_turns(|turns| {
-                turns.waited_in_vain();
-                turns.leave();
-            });
-        })
+        outcome.unwrap_or(Err(Shortfall::Stopped))
     }
 
     /// Whether the process could start work here while the GPU is closed.

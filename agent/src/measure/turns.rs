@@ -17,6 +17,7 @@ use nix::{
 use std::{
     fs::File,
     ops::Range,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -26,11 +27,11 @@ const INSIDE: Range<i64> = 1..2;
 const SEATS: Range<i64> = 2..1 << 24;
 /// After a wait in vain, waits are short for this many times as long. So a job loses little time to them.
 const WARY_FACTOR: u32 = 30;
-const SHORT_PATIENCE: Duration = Duration::from_millis(50);
+const SHORT_PATIENCE: Duration = Duration::from_millis(10);
 
 pub struct Turns {
     /// `None` if nothing is counted, or the driver cannot be opened. Every lock is then free.
-    driver: Option<File>,
+    driver: Option<Arc<File>>,
     first_byte: i64,
     patience: Duration,
     wary_until: Instant,
@@ -46,13 +47,14 @@ enum State {
     /// It starts no more kernels, and leaves when the others have ended.
     Leaving,
     Alone,
+    /// It counts beside a process that would not leave. It keeps the entrance, so nobody else counts.
+    Crowded,
     /// It runs kernels without the lock, and so has no seat.
     Unseated,
 }
 
 impl Turns {
-    pub fn new(gpu: Gpu, counts: bool, patience: Duration) -> Self {
-        let driver = counts.then(super::driver::open).flatten();
+    pub fn new(gpu: Gpu, driver: Option<Arc<File>>, patience: Duration) -> Self {
         let first_byte = i64::from(super::driver::id_of(gpu)) * SEATS.end;
         let turns = Self { driver, first_byte, patience, wary_until: Instant::now(), state: State::Outside };
         turns.take_seat();
@@ -68,20 +70,20 @@ impl Turns {
         matches!(self.state, State::Entering(_) | State::Leaving)
     }
 
-    /// Takes one step, between measurements. `is_idle` is asked only after a step that stopped new kernels.
-    pub fn advance(&mut self, has_work: impl Fn() -> bool, is_idle: impl Fn() -> bool) {
+    /// Takes one step, between measurements. `is_idle` is asked only after a step that stopped new kernels. A process that
+    /// `is_resting` leaves unasked, so that it is in nobody's way if it is stopped.
+    pub fn advance(&mut self, is_resting: bool, has_work: impl Fn() -> bool, is_idle: impl Fn() -> bool) {
         let is_wanted = || self.holder_in(ENTRANCE).is_some();
         self.state = match self.state {
-            State::Sharing if is_wanted() => State::Leaving,
-            State::Leaving if !is_wanted() => State::Sharing,
+            State::Sharing if is_wanted() || is_resting => State::Leaving,
             State::Leaving if is_idle() => return self.leave(),
+            State::Leaving if !is_wanted() => State::Sharing,
             State::Outside if !has_work() => State::Outside,
             State::Outside | State::Entering(_) | State::Unseated if self.try_enter(libc::F_RDLCK) => State::Sharing,
             State::Outside => State::Entering(Instant::now()),
             State::Entering(since) if since.elapsed() >= self.patience() => {
                 self.waited_in_vain();
-                self.set(libc::F_UNLCK, 0..SEATS.end);
-                State::Unseated
+                return self.end();
             }
             state => state,
         };
@@ -102,10 +104,26 @@ impl Turns {
         is_alone
     }
 
+    /// After trying to be alone for too long. Returns whether it may count all the same, as nobody else does.
+    pub fn stop_waiting(&mut self) -> bool {
+        self.waited_in_vain();
+        if self.set(libc::F_WRLCK, ENTRANCE) && self.set(libc::F_RDLCK, INSIDE) {
+            self.state = State::Crowded;
+        } else {
+            self.end();
+        }
+        self.is_crowded()
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.state == State::Crowded
+    }
+
     /// After a measurement, or an attempt at one.
     pub fn share_again(&mut self) {
-        if self.state == State::Alone {
+        if matches!(self.state, State::Alone | State::Crowded) {
             self.set(libc::F_RDLCK, INSIDE);
+            self.set(libc::F_UNLCK, ENTRANCE);
             self.state = State::Sharing;
         }
     }
@@ -115,7 +133,7 @@ impl Turns {
         if Instant::now() < self.wary_until { self.patience.min(SHORT_PATIENCE) } else { self.patience }
     }
 
-    pub fn waited_in_vain(&mut self) {
+    fn waited_in_vain(&mut self) {
         if Instant::now() >= self.wary_until {
             self.wary_until = Instant::now() + WARY_FACTOR * self.patience;
         }

@@ -9,7 +9,7 @@
 //! The invariant: whenever the replay ends, memory holds the effect of one pass, and all that others have written.
 
 use super::{
-    changes::{Difference, History, Runs, Verdict},
+    changes::{History, Outcome, Places, Runs, Vote},
     host::{HostMemory, Sieve},
     inventory::Footprint,
     reach::Target,
@@ -26,6 +26,7 @@ use xxhash_rust::xxh3::Xxh3;
 use zerocopy::IntoBytes;
 
 const LONGEST_WATCH: Duration = Duration::from_millis(250);
+const MAX_COPIES: usize = 1 << 15;
 
 /// What a launch gives its kernel.
 pub struct Arguments {
@@ -37,26 +38,16 @@ pub struct Arguments {
 pub struct Undo<'a> {
     station: &'a Station,
     snapshot: Snapshot<'a>,
-    /// The regions that the kernel can reach, and what its passes have written to each.
+    /// The regions that the kernel can reach.
     reachable: Vec<usize>,
-    histories: Vec<History>,
-    /// With its fingerprint, until the first pass has been reviewed.
-    host: Option<(HostMemory, u128)>,
+    host: HostMemory,
+    /// Of the host memory that is to stay as it is during the next pass.
+    host_fingerprint: u128,
+    history: History,
+    is_first: bool,
     /// What the last pass changed.
     changed: Vec<(usize, Runs)>,
-    /// When memory last had its saved contents.
-    since: Instant,
-}
-
-/// What is to become of a pass.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Review {
-    /// It may be undone, or kept.
-    Clean,
-    /// It may be undone. If it is kept, a store by the CPU may be lost.
-    Unclear,
-    /// It must be kept.
-    Final(Shortfall),
+    began: Instant,
 }
 
 impl<'a> Undo<'a> {
@@ -72,13 +63,14 @@ impl<'a> Undo<'a> {
         let map = footprint.address_map();
         let mut host = sieve.sift(footprint.host.clone());
         let mut roots = map.targets_in(&arguments.bytes);
+        roots.extend(map.host_targets_by_offset(&arguments.bytes));
         // Asking now spares most of the kernels that are declined the cost of a snapshot.
         host.admit(&roots, footprint, arguments.is_for_hip)?;
         if !arguments.is_for_hip {
             roots.extend(footprint.kernels_own.iter().copied().map(Target::Device));
         }
 
-        let since = Instant::now();
+        let began = Instant::now();
         let snapshot = Snapshot::take(station, &footprint.device, store, copying)?;
         let reached: BTreeSet<_> = match arguments.is_for_hip {
             // A copy moves pointers, and does not follow them.
@@ -89,54 +81,96 @@ impl<'a> Undo<'a> {
 
         let mut reachable = snapshot.all();
         reachable.retain(|&region| reached.contains(&Target::Device(region)));
-        let histories = reachable.iter().map(|_| History::default()).collect();
-        let fingerprint = host.fingerprint();
-        let host = Some((host, fingerprint));
-        Ok(Self { station, snapshot, reachable, histories, host, changed: Vec::new(), since })
+        let host_fingerprint = host.fingerprint();
+        let history = History::default();
+        Ok(Self {
+            station,
+            snapshot,
+            reachable,
+            host,
+            host_fingerprint,
+            history,
+            is_first: true,
+            changed: Vec::new(),
+            began,
+        })
     }
 
     pub fn saved_bytes(&self) -> u64 {
         self.snapshot.bytes()
     }
 
-    /// After each pass. An error means that the runtime failed, or is closing.
-    pub fn review(&mut self) -> Result<Review, Shortfall> {
-        let is_first = self.host.is_some();
-        if let Some((host, fingerprint)) = self.host.take() {
-            if host.fingerprint() != fingerprint {
-                return Ok(Review::Final(Shortfall::HostMemoryChanged));
-            }
+    /// After each pass. Returns why the pass must stay, if it must. An error means that the runtime failed, or is closing.
+    pub fn review(&mut self) -> Result<Option<Shortfall>, Shortfall> {
+        if self.host.fingerprint() != self.host_fingerprint {
+            return Ok(Some(Shortfall::HostMemoryChanged));
+        }
+        let is_first = std::mem::take(&mut self.is_first);
+        if is_first {
+            // The kernel has left the rest alone, so from now on the CPU is free to use that.
+            self.host.keep_only_reached();
+            self.host_fingerprint = self.host.fingerprint();
             self.snapshot.read(Image::Latest, &self.snapshot.all())?;
             if self.has_unreachable_changed() {
-                return Ok(Review::Final(Shortfall::UnexplainedWrites));
+                return Ok(Some(Shortfall::UnexplainedWrites));
             }
         } else {
             self.snapshot.read(Image::Latest, &self.reachable)?;
         }
 
-        let verdict = self.compare();
-        let has_other_writer = match verdict {
-            Verdict::More | Verdict::Less => true,
-            Verdict::Same => is_first && self.changes_by_itself()?,
-            Verdict::Unclear => self.changes_by_itself()?,
+        let watch = match self.compare() {
+            Places::More => return Ok(Some(Shortfall::UnexplainedWrites)),
+            // Whoever wrote during the pass is likely to do so again within as long a time.
+            Places::Same if is_first => self.began.elapsed().min(LONGEST_WATCH),
+            Places::Same => return Ok(None),
+            Places::Different => LONGEST_WATCH,
         };
-        if has_other_writer {
-            self.put_back(History::put_back_missing)?;
-            return Ok(Review::Final(Shortfall::UnexplainedWrites));
+        if !self.changes_by_itself(watch)? {
+            return Ok(None);
         }
-        Ok(if verdict == Verdict::Same { Review::Clean } else { Review::Unclear })
+        if !is_first {
+            self.edit(History::put_back_missing)?;
+        }
+        Ok(Some(Shortfall::UnexplainedWrites))
+    }
+
+    /// Whether the last pass would take too many copies to undo.
+    pub fn is_scattered(&self) -> bool {
+        self.changed.iter().map(|(_, runs)| runs.ranges.len()).sum::<usize>() > MAX_COPIES
     }
 
     /// Takes back the pass that was last reviewed.
     pub fn undo(&mut self) -> Result<(), Shortfall> {
-        self.since = Instant::now();
         self.snapshot.write(Image::Saved, &self.changed)
     }
 
-    /// After a pass that was cut off, brings back the effect of the one before.
-    pub fn redo(&mut self) -> Result<(), Shortfall> {
+    /// Whether one more pass is needed to tell whose outcome is to stay.
+    pub fn is_undecided(&self) -> bool {
+        self.history.vote() == Vote::Undecided
+    }
+
+    /// After the last pass has been reviewed, leaves the outcome that is to stay. Returns why the kernel is not to be
+    /// replayed again, if it is not.
+    pub fn conclude(&mut self) -> Result<Shortfall, Shortfall> {
+        let (position, lesson) = match self.history.vote() {
+            Vote::Any => return Ok(Shortfall::None),
+            Vote::Irregular => return Ok(Shortfall::Irregular),
+            Vote::Undecided => (0, Shortfall::Irregular),
+            Vote::OddValues(position) => (position, Shortfall::Irregular),
+            Vote::OddPlaces(position) => (position, Shortfall::UnexplainedWrites),
+        };
+        self.impose(position)?;
+        Ok(lesson)
+    }
+
+    /// After a pass that was cut off, brings back the outcome of the first.
+    pub fn redo_first(&mut self) -> Result<(), Shortfall> {
         self.snapshot.read(Image::Latest, &self.reachable)?;
-        self.put_back(History::put_back_all)
+        self.impose(0)
+    }
+
+    fn impose(&mut self, position: usize) -> Result<(), Shortfall> {
+        self.edit(|history, region, saved, latest| history.outcome(position).impose(region, saved, latest))
     }
 
     fn has_unreachable_changed(&self) -> bool {
@@ -144,19 +178,19 @@ impl<'a> Undo<'a> {
         others.any(|region| self.snapshot.words(Image::Saved, region) != self.snapshot.words(Image::Latest, region))
     }
 
-    fn compare(&mut self) -> Verdict {
-        let mut difference = Difference::default();
+    fn compare(&mut self) -> Places {
+        let mut outcome = Outcome::default();
         self.changed.clear();
-        for (&region, history) in self.reachable.iter().zip(&mut self.histories) {
+        for &region in &self.reachable {
             let (saved, latest) = self.snapshot.images(region);
-            self.changed.push((region, history.add(saved, latest, &mut difference)));
+            self.changed.push((region, outcome.add(region, saved, latest)));
         }
-        difference.verdict()
+        self.history.add(outcome)
     }
 
-    /// Watches the idle GPU for as long as the pass took, so that whoever wrote during the pass may do so again.
-    fn changes_by_itself(&mut self) -> Result<bool, Shortfall> {
-        let end = Instant::now() + self.since.elapsed().min(LONGEST_WATCH);
+    /// Watches the memory of the idle GPU for a while.
+    fn changes_by_itself(&mut self, time: Duration) -> Result<bool, Shortfall> {
+        let end = Instant::now() + time;
         let before = self.latest_fingerprint();
         self.station.wait_for(|| (Instant::now() >= end).then_some(())).ok_or(Shortfall::Stopped)?;
         self.snapshot.read(Image::Latest, &self.reachable)?;
@@ -171,12 +205,13 @@ impl<'a> Undo<'a> {
         hasher.digest128()
     }
 
-    fn put_back(&mut self, mend: fn(&History, &[u32], &mut [u32]) -> Runs) -> Result<(), Shortfall> {
-        let mut mended = Vec::new();
-        for (&region, history) in self.reachable.iter().zip(&self.histories) {
+    /// Lets `change` edit the latest words of each region, given the saved ones, and copies its edits to the device.
+    fn edit(&mut self, change: impl Fn(&History, usize, &[u32], &mut [u32]) -> Runs) -> Result<(), Shortfall> {
+        let mut edited = Vec::new();
+        for &region in &self.reachable {
             let (saved, latest) = self.snapshot.images(region);
-            mended.push((region, mend(history, saved, latest)));
+            edited.push((region, change(&self.history, region, saved, latest)));
         }
-        self.snapshot.write(Image::Latest, &mended)
+        self.snapshot.write(Image::Latest, &edited)
     }
 }

@@ -42,9 +42,11 @@ impl<'a> Worker<'a> {
         let campaign = &station.campaign;
         let mut active = Instant::now();
         let mut alert_until = Instant::now();
+        let mut is_resting = false;
         while !campaign.is_stopping() {
-            let is_handing_over = station.hand_over();
-            if is_handing_over {
+            let was_resting = std::mem::take(&mut is_resting);
+            let is_handing_over = station.hand_over(was_resting);
+            if is_handing_over && !was_resting {
                 alert_until = Instant::now() + ALERT_TIME;
             }
             let is_holding = station.resume();
@@ -58,7 +60,9 @@ impl<'a> Worker<'a> {
             } else if is_holding || is_handing_over {
                 pause(active);
             } else {
+                let before = station.progress_when_idle();
                 thread::park_timeout(if Instant::now() < alert_until { ALERT_PAUSE } else { IDLE_PAUSE });
+                is_resting = before.is_some() && before == station.progress_when_idle();
                 active = Instant::now();
             }
         }

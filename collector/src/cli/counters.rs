@@ -118,7 +118,7 @@ impl Options {
 fn state_assumption(settings: &Settings) {
     if settings.may_replay() {
         log::info!(
-            "Replay assumes that pointers are stored as plain addresses, and that the CPU does not read a buffer on the \
+            "Replay assumes that pointers are stored as plain addresses, and that the CPU does not use a buffer on the \
              GPU directly while a kernel has it. A kernel that can reach host memory runs once."
         );
     }

@@ -2,6 +2,7 @@
 // build: only 7.2
 // build: link -lhsa-runtime64
 #include "hip_workload.h"
+#include <array>
 #include <atomic>
 #include <cassert>
 #include <cstring>
@@ -34,6 +35,7 @@ __device__ void post(unsigned *box) {
 
 extern "C" __global__ void step(unsigned *box) { post(box); }
 extern "C" __global__ void step_from_one(unsigned *boxes) { post(boxes + 1); }
+extern "C" __global__ void step_at(unsigned *base, ptrdiff_t offset) { post(base + offset); }
 extern "C" __global__ void step_through(unsigned ***table) { post(**table); }
 extern "C" __global__ void step_packed(Packed *packed) { post(packed->box); }
 extern "C" __global__ void step_variable() { post(box_variable); }
@@ -48,6 +50,17 @@ extern "C" __global__ void step_when_told(unsigned *x) {
   while (__hip_atomic_load(x + 1, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM) != *x) {}
   x[2] += 1;
 }
+// Adds whatever the CPU has left in the inbox to a total.
+extern "C" __global__ void step_consuming(unsigned *x) {
+  post(x);
+  x[2] += 1 + atomicExch(x + 1, 0);
+}
+extern "C" __global__ void step_slowly_with_time(unsigned *x) {
+  post(x);
+  x[32] = __builtin_amdgcn_s_memrealtime();
+}
+// Each run clears one of three words, or none.
+extern "C" __global__ void step_picking(unsigned *x) { x[(unsigned)(__builtin_amdgcn_s_memrealtime() % 5)] = 0; }
 // As where threads race for places, each run writes somewhere else.
 extern "C" __global__ void step_anywhere(unsigned *x, unsigned count) {
   x[(unsigned)(__builtin_amdgcn_s_memrealtime() % count)] += 1;
@@ -91,6 +104,10 @@ static bool mailbox(const std::string &way) {
   Packed *packed = on_device(Packed{'p', box});
   if (way == "argument") return delivered_once(box, [&] { step<<<1, 1>>>(box); });
   if (way == "from-one") return delivered_once(box, [&] { step_from_one<<<1, 1>>>(box - 1); });
+  if (way == "offset") {
+    unsigned *base = device_zeros(1);
+    return delivered_once(box, [&] { step_at<<<1, 1>>>(base, box - base); });
+  }
   if (way == "memory") return delivered_once(box, [&] { step_through<<<1, 1>>>(table); });
   if (way == "packed") return delivered_once(box, [&] { step_packed<<<1, 1>>>(packed); });
   if (way == "variable") {
@@ -124,21 +141,41 @@ static bool masked(unsigned *x) {
 }
 
 // Launches a step on `x`, and returns once it has begun.
-static void begin_step(unsigned *x, unsigned launch) {
-  step<<<1, 1>>>(x);
+static void begin_step(void (*kernel)(unsigned *), unsigned *x, unsigned launch) {
+  kernel<<<1, 1>>>(x);
   while (*(volatile unsigned *)x != launch) usleep(100);
 }
 
 // The CPU stores straight into the GPU's memory, as UCX does with short messages.
-static bool stores(bool is_same_buffer) {
+static bool stores(void (*kernel)(unsigned *), bool is_same_buffer) {
   unsigned *x = device_zeros(64);
   unsigned *target = is_same_buffer ? x + 1 : device_zeros(64);
   for (unsigned launch = 1; launch <= LAUNCHES; launch++) {
-    begin_step(x, launch);
+    begin_step(kernel, x, launch);
     ((volatile unsigned *)target)[launch] = 7;
     CHECK(hipDeviceSynchronize());
   }
   return all_equal(x, 1, LAUNCHES) && all_equal(target + 1, LAUNCHES, 7);
+}
+
+static bool consumed() {
+  unsigned *x = device_zeros(3);
+  begin_step(step_consuming, x, 1);
+  ((volatile unsigned *)x)[1] = 7;
+  CHECK(hipDeviceSynchronize());
+  for (unsigned launch = 1; launch < LAUNCHES; launch++) step_consuming<<<1, 1>>>(x);
+  return all_equal(x + 2, 1, LAUNCHES + 7);
+}
+
+static bool picking() {
+  bool is_right = true;
+  for (unsigned launch = 0; launch < LAUNCHES; launch++) {
+    auto x = (unsigned *)on_device(std::array<unsigned, 5>{1, 1, 1, 0, 0});
+    step_picking<<<1, 1>>>(x);
+    const std::vector<unsigned> left = fetch(x, 5);
+    is_right &= std::count(left.begin(), left.end(), 1) >= 2;
+  }
+  return is_right;
 }
 
 // The CPU reads what it has stored, so not even a store that is undone for a moment would go unnoticed.
@@ -194,8 +231,11 @@ int main(int argc, char **argv) {
       {"signal", signal_by_handle},
       {"masked-host", [] { return masked(host_zeros(1)); }},
       {"masked-device", [] { return masked(device_zeros(1)); }},
-      {"stores-elsewhere", [] { return stores(false); }},
-      {"stores-beside", [] { return stores(true); }},
+      {"stores-elsewhere", [] { return stores(step, false); }},
+      {"stores-beside", [] { return stores(step, true); }},
+      {"stores-amid-time", [] { return stores(step_slowly_with_time, true); }},
+      {"consumed", consumed},
+      {"picking", picking},
       {"counting", counting},
       {"telling", telling},
       {"racing", racing},

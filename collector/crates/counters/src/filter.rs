@@ -3,7 +3,7 @@
 use std::{ops::RangeInclusive, str::FromStr};
 
 use anyhow::{Result, ensure};
-use gpu_trace_common::counters::{MAX_PATTERN_BYTES, MAX_RANGES, Settings};
+use gpu_trace_common::counters::{JobFilter, MAX_PATTERN_BYTES, MAX_RANGES, Settings};
 use rangemap::RangeInclusiveSet;
 use regex_lite::Regex;
 
@@ -45,8 +45,7 @@ impl Filter {
         for (field, pattern) in [(&mut settings.include, &self.include), (&mut settings.exclude, &self.exclude)] {
             field[..text(pattern).len()].copy_from_slice(text(pattern).as_bytes());
         }
-        let ranges: Vec<_> =
-            self.iterations.iter().flat_map(|it| it.0.iter()).map(|it| [*it.start(), *it.end()]).collect();
+        let ranges = self.ranges();
         ensure!(
             ranges.len() <= MAX_RANGES,
             "there are {} separate ranges of iterations; give at most {MAX_RANGES}",
@@ -55,6 +54,24 @@ impl Filter {
         settings.ranges[..ranges.len()].copy_from_slice(&ranges);
         settings.range_count = ranges.len() as u64;
         Ok(())
+    }
+
+    /// Leaves out a part that does not fit. The agent then takes the job to want more launches than it does, which costs
+    /// only turns of a rotation.
+    pub fn configure_job(&self, job: &mut JobFilter) {
+        for (field, pattern) in [(&mut job.include, &self.include), (&mut job.exclude, &self.exclude)] {
+            if let Some(room) = field.get_mut(..text(pattern).len()) {
+                room.copy_from_slice(text(pattern).as_bytes());
+            }
+        }
+        let ranges = self.ranges();
+        if let Some(room) = job.ranges.get_mut(..ranges.len()) {
+            room.copy_from_slice(&ranges);
+        }
+    }
+
+    fn ranges(&self) -> Vec<[u64; 2]> {
+        self.iterations.iter().flat_map(|it| it.0.iter()).map(|it| [*it.start(), *it.end()]).collect()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_trace_common::counters::{self as wire, MAX_EVENTS, Settings};
+use gpu_trace_common::counters::{self as wire, MAX_EVENTS, MAX_JOBS, Settings};
 
 use crate::{
     Counter, Definitions, Event, Filter, Library,
@@ -121,9 +121,21 @@ impl Plan {
         ensure!(count <= MAX_EVENTS, "the passes have {count} events in all; ask for at most {MAX_EVENTS}");
         for (slot, (schedule, pass, event)) in settings.events.iter_mut().zip(self.events()) {
             let (block, number, flags) = (event.block.number, event.number, event.accumulation as u32);
-            let is_spare = self.schedules[schedule].passes[pass].is_spare.into();
-            *slot = wire::Event { target: [0; 8], group: pass as u32, block, number, flags, is_spare };
+            let Pass { group, is_spare, .. } = self.schedules[schedule].passes[pass];
+            let job = if group < self.filters.len().min(MAX_JOBS) { group as u32 + 1 } else { 0 };
+            *slot = wire::Event {
+                target: [0; 8],
+                group: pass as u32,
+                block,
+                number,
+                flags,
+                is_spare: is_spare.into(),
+                job,
+            };
             slot.target.iter_mut().zip(self.schedules[schedule].target.bytes()).for_each(|(to, from)| *to = from);
+        }
+        for (job, filter) in settings.jobs.iter_mut().zip(&self.filters) {
+            filter.configure_job(job);
         }
         settings.event_count = count as u32;
         Ok(())

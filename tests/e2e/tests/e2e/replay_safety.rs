@@ -14,21 +14,22 @@ pub fn add(suite: &mut Suite) {
     let mut add = |name: &str, body: Box<dyn Fn(&Bench) + Send + Sync>| {
         suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
     };
-    let mailboxes = ["argument", "from-one", "memory", "packed", "variable", "constant"];
+    let mailboxes = ["argument", "from-one", "offset", "memory", "packed", "variable", "constant"];
     let mailboxes = mailboxes.map(|way| format!("mailbox {way}"));
     for scenario in mailboxes.into_iter().chain(["registered".into(), "signal".into()]) {
         let name = format!("{scenario} runs once");
         add(&name, Box::new(move |bench| is_rotated(bench, &scenario, "it can reach host memory or a signal")));
     }
-    for (scenario, reason) in [("masked-host", "changed during its first pass"), ("masked-device", "do not explain")] {
+    for (scenario, reason) in [("masked-host", "changed during its pass"), ("masked-device", "do not explain")] {
         add(&format!("{scenario} runs once"), Box::new(move |bench| is_rotated(bench, scenario, reason)));
     }
     for scenario in ["asserting", "timed"] {
         add(&format!("{scenario} is replayed"), Box::new(move |bench| is_replayed(bench, "", scenario)));
     }
     add("racing threads are not taken for the cpu", Box::new(racing_threads_are_not_taken_for_the_cpu));
+    add("outcomes are never mixed", Box::new(|bench| _ = run(bench, "", "picking")));
     add("a network library stops replay", Box::new(a_network_library_stops_replay));
-    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling"] {
+    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling", "consumed", "stores-amid-time"] {
         let test = suite.add_named(format!("{scenario} loses nothing"), move |bench| no_store_is_lost(bench, scenario));
         test.on([Release::Rocm7]).may_wedge();
     }
@@ -69,7 +70,7 @@ fn no_store_is_lost(bench: &Bench, scenario: &str) {
 
 fn racing_threads_are_not_taken_for_the_cpu(bench: &Bench) {
     let (recording, _) = run(bench, "", "racing");
-    assert_remarks_on(&recording, "did not write to the same places");
+    assert_remarks_on(&recording, "did not have the same effect");
     assert!(launches_with_each(&recording).iter().all(|&launches| launches > 1));
 }
 

@@ -22,6 +22,7 @@ rocprofiler-sdk:
 pub fn add(suite: &mut Suite) {
     suite.add(the_report_says_which_kernels_rotated).on([Release::Rocm7]).simulator_only();
     suite.add(a_metric_comes_from_one_launch_or_none).on([Release::Rocm7]).simulator_only();
+    suite.add(a_launch_gets_the_group_of_the_job_that_wants_it).on([Release::Rocm7]).simulator_only();
     suite.add(too_few_launches_are_told).on([Release::Rocm7]).simulator_only();
 }
 
@@ -61,6 +62,17 @@ fn a_metric_comes_from_one_launch_or_none(bench: &Bench) {
     let rotated = count(bench, counters, "exported");
     assert_eq!([values("FEW"), values("PAIR"), values("MANY")], [vec![expected[0]], vec![expected[1]], vec![]]);
     assert!(rotated.stderr.contains("Counter MANY has no value: its events need several passes"), "{}", rotated.stderr);
+}
+
+fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &Bench) {
+    let jobs = "jobs:
+  - {pmc: [SQ_WAVES], kernel_iteration_range: '[3]'}
+  - {pmc: [SQ_INSTS_VALU], kernel_iteration_range: '[1-2]'}
+";
+    std::fs::write(bench.path("jobs.yaml"), jobs).unwrap();
+    count(bench, "-i jobs.yaml", "host");
+    let names: Vec<String> = recording(bench).column("select counter_name from counters_collection order by start");
+    assert_eq!(names, ["SQ_INSTS_VALU", "SQ_INSTS_VALU", "SQ_WAVES"]);
 }
 
 fn too_few_launches_are_told(bench: &Bench) {

@@ -1,6 +1,7 @@
 //! Counters belong to a whole GPU. What another process runs there is never reported as a kernel's own.
 
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Suite};
+use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+use nix::{sys::signal::kill, unistd::Pid};
 
 use crate::attach::touch;
 use crate::replay::assert_remarks_on;
@@ -13,6 +14,7 @@ const LAUNCHES: usize = 6;
 pub fn add(suite: &mut Suite) {
     suite.add(kernels_that_the_filters_leave_out_wait).on([Release::Rocm7]);
     suite.add(ranks_with_a_collector_each_take_turns).on([Release::Rocm7]);
+    suite.add(a_stopped_rank_costs_no_counts).on([Release::Rocm7]).needs_root();
     suite.add(a_busy_stranger_is_never_counted).on([Release::Rocm7]);
     suite.add(a_strangers_endless_kernel_leaves_no_counts).on([Release::Rocm7]).may_wedge();
     suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root();
@@ -68,6 +70,19 @@ fn ranks_with_a_collector_each_take_turns(bench: &Bench) {
     assert_eq!([counts(bench, "0.db"), counts(bench, "1.db")], [expected.clone(), expected]);
 }
 
+fn a_stopped_rank_costs_no_counts(bench: &Bench) {
+    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
+    let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU --replay-patience 200ms";
+    let second = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} -o t.db {options} -- "$0" {HOT}"#);
+    let mut program = start(bench, &format!(r#"{RECORD} -o 0.db {options} -- "$0" waiting=10 await=never & {second}"#));
+    let first = Pid::from_raw(program.wait_ready().cast_signed());
+    kill(first, Signal::SIGSTOP).unwrap();
+    touch(bench, "go");
+    program.wait_for_output("Wrote t.db");
+    kill(first, Signal::SIGKILL).unwrap();
+    assert_eq!(counts(bench, "t.db"), expected);
+}
+
 /// Records `hot` once `stranger`, which nothing traces, has said that it is ready.
 fn beside(bench: &Bench, stranger: &str) -> Recording {
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
@@ -77,7 +92,7 @@ fn beside(bench: &Bench, stranger: &str) -> Recording {
     touch(bench, "go");
     program.wait().success();
     let recording = Recording::open(bench.path("t.db"));
-    assert_remarks_on(&recording, "shares its GPU with a process that does not take turns");
+    assert_remarks_on(&recording, "with a process that was not taking turns");
     recording
 }
 
