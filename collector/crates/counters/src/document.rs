@@ -19,14 +19,8 @@ pub fn read_text(file: &Path) -> Result<String> {
     (File::open(file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)))
         .with_context(|| format!("cannot read {}", file.display()))?;
     ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is too large to be about counters", file.display());
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(&bytes).into_owned(),
-    };
+    // A byte order mark makes it read UTF-16 too.
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!text.contains('\0'), "{} is not text; save it as UTF-8", file.display());
     Ok(text.replace(['\u{feff}', '\u{1a}'], "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "))
 }
