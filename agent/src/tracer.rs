@@ -128,7 +128,7 @@ impl Tracer {
             (self.queue.packet(index), signal.is_some_and(|signal| self.in_flight.owns(signal)));
         if let Some(shortfall) = self.gate.as_mut().and_then(|gate| gate.passed(&packet, signal, is_borrowed)) {
             let (queue, shortfall) = (self.queue.id(), shortfall as u64);
-            self.agent.link.send(&Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host: 0 }, &[]);
+            self.agent.link.send(&Measured { queue, index, shortfall, saved_bytes: 0 }, &[]);
         }
     }
 

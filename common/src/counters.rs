@@ -81,14 +81,13 @@ layouts! {
 
     /// How a selected dispatch ran. Followed by a `u64` for each pass: its duration in nanoseconds. It comes after the
     /// dispatch's last [`Counted`], and before its [`Finish`](crate::record::Finish).
-    pub struct Measured: 40 {
+    pub struct Measured: 32 {
         pub queue: u64,
         pub index: u64,
         /// A [`Shortfall`].
         pub shortfall: u64,
-        /// The size of the snapshot that was kept in each place.
-        pub saved_on_device: u64,
-        pub saved_on_host: u64,
+        /// The size of the snapshot.
+        pub saved_bytes: u64,
     }
 
     /// Followed by a text for the user.

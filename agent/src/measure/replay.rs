@@ -123,7 +123,7 @@ impl<'a> Measurement<'a> {
                 }
             }
         }
-        let saved_on_host = undo.as_ref().map_or(0, Undo::saved_bytes);
+        let saved_bytes = undo.as_ref().map_or(0, Undo::saved_bytes);
         turn.prepare(schedule.next(false).wants_samples)?;
 
         let withdrawn = self.traced.doorbell.with_device(|tracer| tracer.withdraw(index));
@@ -142,7 +142,7 @@ impl<'a> Measurement<'a> {
         }
         let is_spoiled = self.is_spoiled && self.closed.is_some();
         let shortfall = if is_spoiled { Shortfall::OtherWork } else { self.shortfall } as u64;
-        let measured = Measured { queue, index, shortfall, saved_on_device: 0, saved_on_host };
+        let measured = Measured { queue, index, shortfall, saved_bytes };
         agent.link.send(&measured, self.durations.as_bytes());
         drop(turn);
         self.traced.doorbell.with_device(|tracer| tracer.complete(signals, ticks));

@@ -230,7 +230,7 @@ impl Sources {
         self.attacher
             .iter_mut()
             .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
-        self.leases.tend(&self.tracees, &mut self.events);
+        self.leases.tend(&self.tracees);
         Ok(())
     }
 

@@ -17,8 +17,9 @@ pub struct Measurement {
     /// It had one of several groups, and its kernel's other launches have the others.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub rotated: bool,
-    /// The bytes of its snapshot in each place.
+    /// Always 0, as snapshots are kept on the host. The format has the field.
     pub saved_on_device: u64,
+    /// The bytes of its snapshot.
     pub saved_on_host: u64,
     #[serde(skip)]
     pub readings: Vec<Reading>,

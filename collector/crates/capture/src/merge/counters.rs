@@ -106,7 +106,7 @@ impl Counters {
         let durations: Vec<_> = words(durations).take(2 * MAX_PASSES as usize).collect();
         let measurement = &mut self.hold(process, record.queue, record.index, durations.len())?.measurement;
         (measurement.pass_durations, measurement.shortfall) = (durations, shortfall.reason());
-        (measurement.saved_on_device, measurement.saved_on_host) = (record.saved_on_device, record.saved_on_host);
+        measurement.saved_on_host = record.saved_bytes;
         Some(())
     }
 

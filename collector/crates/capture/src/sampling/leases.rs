@@ -15,7 +15,7 @@ use super::{
     pause::Pause,
     strangers,
 };
-use crate::{event::Events, tracees::Tracees};
+use crate::tracees::Tracees;
 
 const LOOK_PERIOD: Duration = Duration::from_millis(100);
 /// How long a process of the recording gets to have its agent, and one that we cannot see to leave the driver's list.
@@ -45,7 +45,7 @@ impl Leases {
         Ok(Self { pause, has_counters: settings.counters.event_count > 0, devices: BTreeMap::new() })
     }
 
-    pub fn tend(&mut self, tracees: &Tracees, _: &mut Events) {
+    pub fn tend(&mut self, tracees: &Tracees) {
         if let Some(is_paused) = self.pause.as_mut().map(Pause::is_on) {
             tracees.links().for_each(|(_, link)| link.leases().set_paused(is_paused));
         }

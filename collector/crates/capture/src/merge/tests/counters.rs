@@ -73,7 +73,7 @@ impl Agent {
             }
         }
         let durations: Vec<_> = (100..).take(passes.len()).collect::<Vec<u64>>();
-        let measured = Measured { queue, index, shortfall: shortfall as u64, saved_on_device: 64, saved_on_host: 0 };
+        let measured = Measured { queue, index, shortfall: shortfall as u64, saved_bytes: 64 };
         self.send(measured, durations.as_bytes());
         self.send(record::Finish { queue, index, start_tick: 20, end_tick: 40, outcome: Outcome::Timed as u64 }, &[]);
         self.send(record::Clock { queue, ticks: [10, 50], times: [1000, 1400] }, &[]);
@@ -134,7 +134,10 @@ fn passes_of_16_18_and_20_give_18_and_carry_their_tags() {
     assert_eq!(by_pass, ["0|16", "1|18", "2|20"]);
     assert_eq!(recording.query("SELECT count(*), sum(duration) FROM kernels"), ["1|200"]);
     let extdata = recording.query("SELECT extdata FROM counters_collection").concat();
-    assert!(extdata.contains(r#""passes":4,"pass_durations":[100,101,102,103],"saved_on_device":64"#), "{extdata}");
+    assert!(
+        extdata.contains(r#""passes":4,"pass_durations":[100,101,102,103],"saved_on_device":0,"saved_on_host":64"#),
+        "{extdata}"
+    );
     assert_eq!(
         recording.query("SELECT name, block, event_code, is_derived, agent_id FROM rocpd_info_pmc"),
         ["SQ_WAVES|SQ|4|0|1"]
