@@ -173,6 +173,7 @@ fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> S
         timed => format!(" ({} timed)", count(timed)),
     };
     let why_empty = match (totals.processes, totals.kernels) {
+        _ if summary.has_ended_early => "",
         (0, _) if !has_gpu => " It is empty because this host has no AMD GPU.",
         (0, _) if !plan.selection.is_whole_node() => " It is empty because no selected process used a GPU.",
         (0, _) if plan.command.is_empty() => " It is empty because no process used a GPU.",

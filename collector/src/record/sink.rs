@@ -200,6 +200,7 @@ impl Sink {
         log::warn!("{remark}");
         let remark = Row::Remark(remark);
         self.summary.add(&remark);
+        self.summary.has_ended_early = true;
         self.write(|writer| writer.write(&remark)).and(Err(Stopped))
     }
 

@@ -31,6 +31,8 @@ pub use text::details;
 pub struct Summary {
     tally: tally::Tally,
     live: live::Live,
+    /// The recording met a limit, so what it lacks says nothing of the job.
+    pub has_ended_early: bool,
     profile: Option<profile::model::Profile>,
 }
 

@@ -266,7 +266,7 @@ fn the_report_has_the_means_live_and_from_the_file() {
     rows.iter().for_each(|row| live.add(row));
     assert!(live.has_replayed_counters());
     for summary in [live, Summary::load([&Recording::of(&rows).path]).unwrap()] {
-        let expected = serde_json::json!({"derived": false, "dispatches": 2, "mean": 19.5, "min": 18.0, "max": 21.0});
+        let expected = serde_json::json!({"derived": false, "dispatches": 2, "rotated": 0, "mean": 19.5, "min": 18.0, "max": 21.0});
         assert_eq!(serde_json::json!(summary)["kernels"][0]["counters"]["SQ_WAVES"], expected);
         let text = summary.render(Layout { width: 80, max_rows: None });
         assert!(
