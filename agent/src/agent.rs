@@ -1,19 +1,18 @@
 //! The agent's life in a process, and the one guarded way in to it.
 
 use crate::{
+    api_trace::Timeline,
     hsa::{Gpu, Queue, Signal},
     kernels::Kernels,
     link::Link,
-    measure::Measuring,
     os,
-    queues::Queues,
+    queue::{Queues, completion::Watches},
+    replay::Measuring,
     sampling::Sampling,
     session::{self, Session},
     sync::lock,
-    timeline::Timeline,
-    timing::Watches,
 };
-use gpu_trace_common::record::{Doubt, ThreadName};
+use gpu_trace_common::record::{ThreadName, UntracedReason};
 use std::{
     cell::Cell,
     io,
@@ -88,7 +87,9 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
 
     // Without its thread the agent could never hand a queue back, so that comes first.
     let (prepared, is_prepared) = std::sync::mpsc::channel();
-    os::spawn_deaf("gpu-trace", move || is_prepared.recv().into_iter().for_each(|()| session::look_after()))?;
+    os::spawn_with_signals_blocked("gpu-trace", move || {
+        is_prepared.recv().into_iter().for_each(|()| session::run_thread())
+    })?;
     // Release: pairs with the load in `with`.
     AGENT.store(ptr::from_ref(agent).cast_mut(), Release);
     with(prepare);
@@ -131,7 +132,7 @@ impl Agent {
     #[cold]
     fn give_up(&self) {
         self.has_faulted.store(true, Relaxed);
-        let _ = catch_unwind(AssertUnwindSafe(|| self.queues.hand_back(Some(Doubt::AgentFault))));
+        let _ = catch_unwind(AssertUnwindSafe(|| self.queues.hand_back(Some(UntracedReason::AgentFault))));
     }
 
     pub fn has_faulted(&self) -> bool {
@@ -170,11 +171,11 @@ impl Agent {
         if let Some(signal) = signal {
             self.watches.settle(signal, None);
         }
-        self.harvest();
+        self.poll_completions();
     }
 
     /// Reports all work that has ended. Returns whether any had, or any is left.
-    pub fn harvest(&self) -> bool {
-        self.queues.harvest() | self.timeline.harvest(self)
+    pub fn poll_completions(&self) -> bool {
+        self.queues.poll_completions() | self.timeline.poll_completions(self)
     }
 }

@@ -3,24 +3,19 @@
 //! It must never be the reason that a program hangs or fails. `docs/architecture.md` has the rules.
 
 mod agent;
-mod doorbell;
-mod grace;
+mod api_trace;
+mod clock;
+mod grace_period;
 mod hooks;
 mod hsa;
 mod kernels;
 mod link;
-mod measure;
 mod os;
-mod owners;
-mod queues;
+mod queue;
+mod replay;
 mod sampling;
 mod session;
 mod sync;
-mod time;
-mod timeline;
-mod timing;
-mod tracer;
-mod watchlist;
 
 use crate::{
     hsa::{RootTable, Tables, table::Table},

@@ -37,7 +37,7 @@ use std::{
 use zerocopy::FromZeros;
 
 /// How long start-up waits for the collector to put its probes in place.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<[AtomicU64; WORDS]>()).unwrap();
 /// Out of the way of the numbers that the program would have got.
 const HIGH_DESCRIPTOR: RawFd = 512;
@@ -107,7 +107,7 @@ impl Link {
     }
 
     /// Fails the recording.
-    pub fn report_inability(&self, reason: &str) {
+    pub fn report_failure(&self, reason: &str) {
         self.send(&Notice { is_failure: 1 }, reason.as_bytes());
     }
 
@@ -188,7 +188,7 @@ pub fn decline(reason: &str) -> io::Result<()> {
 
 fn send(message: &[u8], files: &[RawFd]) -> io::Result<UnixStream> {
     let socket = UnixStream::connect(env::var_os(SOCKET_VARIABLE).ok_or(ErrorKind::NotFound)?)?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     let rights = [ControlMessage::ScmRights(files)];
     sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(message)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
     Ok(socket)

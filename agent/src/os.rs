@@ -21,7 +21,7 @@ use std::{
     time::Duration,
 };
 
-/// Records take theirs from [`crate::time::now`].
+/// Records take theirs from [`crate::clock::now`].
 pub fn boot_time() -> u64 {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
@@ -107,7 +107,7 @@ pub fn is_first_copy() -> bool {
 }
 
 /// Starts a thread to which none of the program's signals can be delivered.
-pub fn spawn_deaf(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub fn spawn_with_signals_blocked(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let spawned = thread::Builder::new().name(name.into()).spawn(run);
     mask.thread_set_mask()?;

@@ -5,7 +5,7 @@
 
 use crate::{
     agent::{self, Agent},
-    grace::Grace,
+    grace_period::Grace,
     hooks,
     hsa::{
         Tables,
@@ -51,7 +51,7 @@ enum Phase {
 }
 
 /// The agent's thread.
-pub fn look_after() {
+pub fn run_thread() {
     while let Some(link) = agent::with(|agent| &agent.link) {
         let request = link.request();
         let pause = agent::with(|agent| agent.session().step(agent, request));
@@ -159,11 +159,15 @@ impl Session {
             }
             Phase::Recording => {
                 agent.link.prepare_pages();
-                return Some(if agent.harvest() | agent.measuring.resume_copies() { BUSY_PAUSE } else { IDLE_PAUSE });
+                return Some(if agent.poll_completions() | agent.measuring.resume_copies() {
+                    BUSY_PAUSE
+                } else {
+                    IDLE_PAUSE
+                });
             }
             // A kernel that has left its queue must end before what lay behind it may go.
             Phase::Settling { .. } if !agent.measuring.try_end() => return Some(BUSY_PAUSE),
-            Phase::Settling { until } if agent.harvest() && Instant::now() < *until => {
+            Phase::Settling { until } if agent.poll_completions() && Instant::now() < *until => {
                 return Some(SWITCHING_PAUSE);
             }
             Phase::Settling { .. } => self.end(agent, State::Dormant),

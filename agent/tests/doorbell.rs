@@ -1,11 +1,11 @@
 //! The doorbell protocol, one step at a time.
 
-#[path = "../src/doorbell.rs"]
+#[path = "../src/queue/doorbell.rs"]
 pub mod doorbell;
 #[path = "../src/sync.rs"]
 mod sync;
 
-use doorbell::{Device, Doorbell, PATIENCE};
+use doorbell::{Device, Doorbell, MAX_NUDGES};
 use gpu_trace_common::link::SHADOW_OFF;
 use std::{cell::RefCell, collections::BTreeSet, ops::Range, rc::Rc};
 
@@ -220,7 +220,7 @@ fn unseen(hardware: &Shared) -> Vec<u64> {
 #[test]
 fn a_queue_that_is_never_rung_through_here_is_only_counted() {
     let (doorbell, hardware) = passing_queue(3, &[0, 1, 2]);
-    for _ in 0..2 * PATIENCE {
+    for _ in 0..2 * MAX_NUDGES {
         doorbell.nudge();
     }
     doorbell.hand_back();
@@ -278,7 +278,7 @@ fn consumed_slots_that_the_read_index_does_not_show_are_passed_in_the_end() {
     let (doorbell, hardware) = queue(3, &[2]);
     hardware.borrow_mut().used.extend([0, 1, 2]);
     doorbell.ring(2);
-    for _ in 0..PATIENCE {
+    for _ in 0..MAX_NUDGES {
         doorbell.nudge();
     }
     assert_eq!(seen(&hardware), (vec![], 0, vec![]));
@@ -291,7 +291,7 @@ fn consumed_slots_that_the_read_index_does_not_show_are_passed_in_the_end() {
 fn a_slot_that_was_never_written_is_never_passed() {
     let (doorbell, hardware) = queue(2, &[1]);
     doorbell.ring(1);
-    for _ in 0..2 * PATIENCE {
+    for _ in 0..2 * MAX_NUDGES {
         doorbell.nudge();
     }
     assert_eq!(seen(&hardware), (vec![], 0, vec![]));

@@ -4,7 +4,7 @@
 //! run twice, skipped or taken from another lap shows. loom fails a run that cannot end, which is how a lost doorbell
 //! shows.
 
-#[path = "../src/doorbell.rs"]
+#[path = "../src/queue/doorbell.rs"]
 pub mod doorbell;
 
 mod sync {

@@ -56,7 +56,7 @@ impl Gpu {
 
     fn want(&self, is_wanted: bool) -> Outcome {
         self.hardware().is_wanted = is_wanted;
-        self.0.1.settle(never())
+        self.0.1.follow_recording(never())
     }
 
     fn suspend(&self, is_suspended: bool) -> Outcome {

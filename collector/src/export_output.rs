@@ -14,7 +14,7 @@ use tempfile::TempDir;
 
 use crate::{lock, user::SudoUser};
 
-pub struct Output {
+pub struct ExportOutput {
     path: PathBuf,
     is_folder: bool,
     /// The files that it stands in place of. Those that exist may be replaced.
@@ -23,7 +23,7 @@ pub struct Output {
     workshop: TempDir,
 }
 
-impl Output {
+impl ExportOutput {
     /// With `files`, it is a folder. Whatever that holds besides them is left alone.
     /// A name without an extension is a folder in it.
     pub fn claim(path: &Path, files: Option<Vec<String>>, inputs: &[PathBuf], replace: bool) -> Result<Self> {

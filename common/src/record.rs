@@ -220,7 +220,7 @@ layouts! {
         pub descriptor: KernelDescriptor,
     }
 
-    /// Followed by a [`Cause`](crate::timeline::Cause), if its thread was in a traced call or range.
+    /// Followed by a [`CallContext`](crate::timeline::CallContext), if its thread was in a traced call or range.
     pub struct Launch: 72 {
         pub time: u64,
         pub queue: u64,
@@ -266,7 +266,7 @@ layouts! {
     /// The agent does not trace this queue, or no longer does.
     pub struct HandedBack: 16 {
         pub queue: u64,
-        /// A [`Doubt`].
+        /// A [`UntracedReason`].
         pub doubt: u64,
     }
 }
@@ -287,7 +287,7 @@ pub enum Outcome {
 
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-pub enum Doubt {
+pub enum UntracedReason {
     /// Its doorbell is not the hardware's: another tool intercepts it.
     NotHardware,
     /// Something moved its write index, or rang its doorbell, without calling the runtime.

@@ -26,7 +26,7 @@ layouts! {
 
     /// What a thread was in the middle of. Calls and markers take their numbers from one counter, and 0 is none.
     #[derive(Default)]
-    pub struct Cause: 24 {
+    pub struct CallContext: 24 {
         pub call: u32,
         /// The thread's latest [`Marker`] that began or ended a range.
         pub marker: u32,
@@ -40,7 +40,7 @@ layouts! {
     pub struct HipCall: 48 {
         pub start: u64,
         pub end: u64,
-        pub cause: Cause,
+        pub cause: CallContext,
         pub tid: u32,
         /// A position in [`crate::hip::FUNCTIONS`].
         pub function: u16,
@@ -77,7 +77,7 @@ layouts! {
         pub bytes: u64,
         pub from: Device,
         pub to: Device,
-        pub cause: Cause,
+        pub cause: CallContext,
         pub number: u32,
         pub tid: u32,
     }
@@ -99,7 +99,7 @@ layouts! {
         pub address: u64,
         pub bytes: u64,
         pub device: Device,
-        pub cause: Cause,
+        pub cause: CallContext,
         pub tid: u32,
         pub is_free: u16,
         pub is_virtual: u16,
@@ -115,7 +115,7 @@ layouts! {
         pub gpu_ids: [u32; 2],
         /// A migration's error code.
         pub error: i32,
-        /// A [`Happening`].
+        /// A [`SmiEventKind`].
         pub happening: u16,
         /// The number of a trigger, or a letter.
         pub detail: u16,
@@ -144,7 +144,7 @@ pub enum DeviceKind {
 /// As the driver numbers them (`kfd_ioctl.h`).
 #[repr(u16)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-pub enum Happening {
+pub enum SmiEventKind {
     MigrationStart = 5,
     MigrationEnd,
     FaultStart,

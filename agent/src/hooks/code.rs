@@ -19,7 +19,7 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
     let status = unsafe { EXECUTABLE_FREEZE.original()(executable, options) };
     if status == SUCCESS {
         agent::with(|agent| {
-            agent.measuring.note(|inventory| inventory.loaded(executable));
+            agent.measuring.note(|tracker| tracker.loaded(executable));
             agent.queues.is_recording().then(|| agent.kernels.loaded(executable, &agent.link))
         });
     }
@@ -27,11 +27,11 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
 }
 
 extern "C" fn destroy(executable: Executable) -> Status {
-    let _visit = agent::with(|agent| {
-        let visit = agent.measuring.between_replays();
-        agent.measuring.note(|inventory| inventory.unloading(executable));
+    let _guard = agent::with(|agent| {
+        let guard = agent.measuring.between_replays();
+        agent.measuring.note(|tracker| tracker.unloading(executable));
         agent.kernels.unloading(executable);
-        visit
+        guard
     });
     EXECUTABLE_DESTROY.original()(executable)
 }

@@ -2,12 +2,12 @@
 
 use crate::{
     agent,
+    api_trace::Transfer,
     hsa::{
         Gpu, SUCCESS, Signal, Status, Tables,
         memory::{COPY_NOW, End},
         table::{AMD, ASYNC_COPY, ASYNC_COPY_ON_ENGINE, Entry},
     },
-    timeline::Transfer,
 };
 use gpu_trace_common::record::Outcome;
 
@@ -68,7 +68,7 @@ unsafe fn submit(
             if status != SUCCESS {
                 agent
                     .link
-                    .report_inability("its runtime refused a copy that had been put off, so it may hang or go wrong");
+                    .report_failure("its runtime refused a copy that had been put off, so it may hang or go wrong");
             }
             status
         })
@@ -183,13 +183,13 @@ unsafe fn copy_rows(to: (Pitched, Extent), from: (Pitched, Extent), [bytes, rows
 }
 
 unsafe extern "C" fn copy_now(to: usize, from: usize, bytes: usize) -> Status {
-    let _visit = agent::with(|agent| agent.measuring.between_replays());
+    let _guard = agent::with(|agent| agent.measuring.between_replays());
     // SAFETY: the program's own arguments.
     unsafe { COPY_NOW.original()(to, from, bytes) }
 }
 
 unsafe extern "C" fn fill(address: usize, value: u32, count: usize) -> Status {
-    let _visit = agent::with(|agent| agent.measuring.between_replays());
+    let _guard = agent::with(|agent| agent.measuring.between_replays());
     // SAFETY: the program's own arguments.
     unsafe { FILL.original()(address, value, count) }
 }

@@ -2,13 +2,12 @@
 
 use crate::{
     agent,
-    doorbell::Doorbell,
+    api_trace::call_context,
     hsa::{
         Queue, Tables,
         table::{ADD_WRITE_INDEX, CAS_WRITE_INDEX, LOAD_WRITE_INDEX, STORE_WRITE_INDEX},
     },
-    timeline::cause,
-    tracer::Tracer,
+    queue::{doorbell::Doorbell, launch::Tracer},
 };
 
 pub fn install(tables: &mut Tables) {
@@ -34,7 +33,7 @@ fn move_index(
         traced.doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         let old = operation(&traced.doorbell);
         if let Some(new) = new(old) {
-            traced.owners.claim(old..new, tid, cause::current());
+            traced.owners.claim(old..new, tid, call_context::current());
         }
         Some(old)
     })?

@@ -6,7 +6,7 @@
 use crate::{
     agent,
     hsa::{Interception, LastHandler, Signal},
-    queues::Traced,
+    queue::Traced,
     sync::lock,
 };
 use gpu_trace_common::aql::Packet;

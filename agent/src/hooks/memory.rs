@@ -2,13 +2,13 @@
 
 use crate::{
     agent,
+    api_trace::Level,
     hsa::{
         Gpu, Hip, SUCCESS, Status, Tables,
         memory::{ALLOW_ACCESS, POOL_ALLOCATE, POOL_FREE, Pool},
         table::{AMD, Any, CORE, Entry},
     },
-    measure::Inventory,
-    timeline::Level,
+    replay::AllocationTracker,
 };
 use std::slice;
 
@@ -75,7 +75,7 @@ pub fn install(tables: &mut Tables) {
 }
 
 /// Makes a call, and if it succeeds, notes its effect.
-pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
+pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut AllocationTracker)) -> Status {
     let status = call();
     if status == SUCCESS {
         agent::with(|agent| agent.measuring.note(note));
@@ -84,8 +84,8 @@ pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Invent
 }
 
 /// For a call that would pull memory from under a replay, or let others change it meanwhile.
-fn noted_between_replays(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Inventory)) -> Status {
-    let _visit = agent::with(|agent| agent.measuring.between_replays());
+fn noted_between_replays(call: impl FnOnce() -> Status, note: impl FnOnce(&mut AllocationTracker)) -> Status {
+    let _guard = agent::with(|agent| agent.measuring.between_replays());
     noted(call, note)
 }
 
@@ -95,7 +95,7 @@ unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mu
         let call = || POOL_ALLOCATE.original()(pool, bytes, flags, address);
         noted(
             || Level::Real.allocate(pool, bytes, call, || *address as u64),
-            |inventory| inventory.allocated(*address, bytes, pool),
+            |tracker| tracker.allocated(*address, bytes, pool),
         )
     }
 }
@@ -106,17 +106,17 @@ unsafe extern "C" fn allocate_in_region(pool: Pool, bytes: usize, address: *mut 
         let call = || REGION_ALLOCATE.original()(pool, bytes, address);
         noted(
             || Level::Real.allocate(pool, bytes, call, || *address as u64),
-            |inventory| inventory.allocated(*address, bytes, pool),
+            |tracker| tracker.allocated(*address, bytes, pool),
         )
     }
 }
 
 unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
-    let _visit = agent::with(|agent| {
-        let visit = agent.measuring.between_replays();
+    let _guard = agent::with(|agent| {
+        let guard = agent.measuring.between_replays();
         // First, as another thread may be given the same address at once.
-        agent.measuring.note(|inventory| inventory.released(address));
-        visit
+        agent.measuring.note(|tracker| tracker.released(address));
+        guard
     });
     // SAFETY: as in `allocate`.
     let call = || unsafe { RELEASE[VARIANT].original()(address) };
@@ -127,9 +127,7 @@ unsafe extern "C" fn allow_access(count: u32, agents: *const Gpu, flags: Any, ad
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || ALLOW_ACCESS.original()(count, agents, flags, address);
-        noted_between_replays(call, |inventory| {
-            inventory.opened(address, slice::from_raw_parts(agents, count as usize))
-        })
+        noted_between_replays(call, |tracker| tracker.opened(address, slice::from_raw_parts(agents, count as usize)))
     }
 }
 
@@ -137,7 +135,7 @@ unsafe extern "C" fn lock(address: usize, bytes: usize, agents: Any, count: i32,
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || LOCK.original()(address, bytes, agents, count, alias);
-        noted(call, |inventory| inventory.locked(address, bytes, *alias))
+        noted(call, |tracker| tracker.locked(address, bytes, *alias))
     }
 }
 
@@ -153,7 +151,7 @@ unsafe extern "C" fn lock_to_pool(
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias);
-        noted(call, |inventory| inventory.locked(address, bytes, *alias))
+        noted(call, |tracker| tracker.locked(address, bytes, *alias))
     }
 }
 
@@ -170,21 +168,21 @@ unsafe extern "C" fn map_graphics(
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || MAP_GRAPHICS.original()(count, agents, file, flags, bytes, address, metadata_bytes, metadata);
-        noted(call, |inventory| inventory.attached(*address))
+        noted(call, |tracker| tracker.attached(*address))
     }
 }
 
 unsafe extern "C" fn ipc_create(address: usize, bytes: usize, handle: Any) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { IPC_CREATE.original()(address, bytes, handle) };
-    noted_between_replays(call, |inventory| inventory.exported(address))
+    noted_between_replays(call, |tracker| tracker.exported(address))
 }
 
 unsafe extern "C" fn ipc_attach(handle: Any, bytes: usize, count: u32, agents: Any, address: *mut usize) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || IPC_ATTACH.original()(handle, bytes, count, agents, address);
-        noted(call, |inventory| inventory.attached(*address))
+        noted(call, |tracker| tracker.attached(*address))
     }
 }
 
@@ -197,7 +195,7 @@ unsafe extern "C" fn export_dmabuf<const VARIANT: usize>(
 ) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { EXPORT_DMABUF[VARIANT].original()(address, bytes, file, offset, flags) };
-    noted_between_replays(call, |inventory| inventory.exported(address))
+    noted_between_replays(call, |tracker| tracker.exported(address))
 }
 
 /// HIP answers for an address that only the runtime knows by making an object that spans all memory. A debug build of the
@@ -212,7 +210,7 @@ unsafe extern "C" fn pointer_info(address: Any, info: Any, allocator: Any, count
 
 unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, count: usize) -> Status {
     // SAFETY: as in `allocate`.
-    noted(|| unsafe { SVM_SET.original()(address, bytes, attributes, count) }, Inventory::managed)
+    noted(|| unsafe { SVM_SET.original()(address, bytes, attributes, count) }, AllocationTracker::managed)
 }
 
 unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u64, handle: *mut u64) -> Status {
@@ -221,7 +219,7 @@ unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u
         let call = || HANDLE_CREATE.original()(pool, bytes, kind, flags, handle);
         noted(
             || Level::Virtual.allocate(pool, bytes, call, || *handle),
-            |inventory| inventory.handle_created(*handle, pool),
+            |tracker| tracker.handle_created(*handle, pool),
         )
     }
 }
@@ -233,13 +231,13 @@ extern "C" fn release_handle(handle: u64) -> Status {
 unsafe extern "C" fn map_handle(address: usize, bytes: usize, offset: usize, handle: u64, flags: u64) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_MAP.original()(address, bytes, offset, handle, flags) };
-    noted(call, |inventory| inventory.mapped(address, bytes, handle))
+    noted(call, |tracker| tracker.mapped(address, bytes, handle))
 }
 
 unsafe extern "C" fn unmap_handle(address: usize, bytes: usize) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_UNMAP.original()(address, bytes) };
-    noted_between_replays(call, |inventory| inventory.unmapped(address..address + bytes))
+    noted_between_replays(call, |tracker| tracker.unmapped(address..address + bytes))
 }
 
 unsafe extern "C" fn set_access(address: usize, bytes: usize, accesses: *const Access, count: usize) -> Status {
@@ -247,9 +245,9 @@ unsafe extern "C" fn set_access(address: usize, bytes: usize, accesses: *const A
     unsafe {
         noted_between_replays(
             || SET_ACCESS.original()(address, bytes, accesses, count),
-            |inventory| {
+            |tracker| {
                 for &Access { permissions, agent } in slice::from_raw_parts(accesses, count) {
-                    inventory.access_set(address..address + bytes, agent, permissions);
+                    tracker.access_set(address..address + bytes, agent, permissions);
                 }
             },
         )
@@ -259,10 +257,10 @@ unsafe extern "C" fn set_access(address: usize, bytes: usize, accesses: *const A
 unsafe extern "C" fn export_handle(file: Any, handle: u64, flags: u64) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_EXPORT.original()(file, handle, flags) };
-    noted_between_replays(call, |inventory| inventory.handle_shared(handle))
+    noted_between_replays(call, |tracker| tracker.handle_shared(handle))
 }
 
 unsafe extern "C" fn import_handle(file: i32, handle: *mut u64) -> Status {
     // SAFETY: as in `allocate`.
-    unsafe { noted(|| HANDLE_IMPORT.original()(file, handle), |inventory| inventory.handle_shared(*handle)) }
+    unsafe { noted(|| HANDLE_IMPORT.original()(file, handle), |tracker| tracker.handle_shared(*handle)) }
 }

@@ -6,7 +6,7 @@ use crate::{
         Gpu, Signal, Status, Tables,
         table::{AMD, Any, Entry, SIGNAL_CREATE},
     },
-    measure::Inventory,
+    replay::AllocationTracker,
 };
 
 type Created = *mut Option<Signal>;
@@ -21,9 +21,9 @@ pub fn install(tables: &mut Tables) {
     tables.replace(VALUE_POINTER, value_pointer);
 }
 
-fn note_created(inventory: &mut Inventory, signal: Option<Signal>) {
+fn note_created(tracker: &mut AllocationTracker, signal: Option<Signal>) {
     if let Some(signal) = signal {
-        inventory.signal_created(signal);
+        tracker.signal_created(signal);
     }
 }
 
@@ -31,7 +31,7 @@ unsafe extern "C" fn create(value: i64, count: u32, consumers: *const Gpu, signa
     // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
     unsafe {
         let call = || SIGNAL_CREATE.original()(value, count, consumers, signal);
-        noted(call, |inventory| note_created(inventory, *signal))
+        noted(call, |tracker| note_created(tracker, *signal))
     }
 }
 
@@ -45,21 +45,21 @@ unsafe extern "C" fn create_with_attributes(
     // SAFETY: as in `create`.
     unsafe {
         let call = || AMD_CREATE.original()(value, count, consumers, attributes, signal);
-        noted(call, |inventory| note_created(inventory, *signal))
+        noted(call, |tracker| note_created(tracker, *signal))
     }
 }
 
 unsafe extern "C" fn attach(handle: Any, signal: Created) -> Status {
     // SAFETY: as in `create`.
-    unsafe { noted(|| IPC_ATTACH.original()(handle, signal), |inventory| note_created(inventory, *signal)) }
+    unsafe { noted(|| IPC_ATTACH.original()(handle, signal), |tracker| note_created(tracker, *signal)) }
 }
 
 unsafe extern "C" fn value_pointer(signal: Option<Signal>, address: *mut usize) -> Status {
     // SAFETY: as in `create`.
     unsafe {
-        let note = |inventory: &mut Inventory| {
+        let note = |tracker: &mut AllocationTracker| {
             if let Some(signal) = signal {
-                inventory.signal_exposed(signal, *address);
+                tracker.signal_exposed(signal, *address);
             }
         };
         noted(|| VALUE_POINTER.original()(signal, address), note)

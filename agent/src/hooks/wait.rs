@@ -1,12 +1,11 @@
-//! The ways in which a program learns that work has completed. Each harvests first.
+//! The ways in which a program learns that work has completed. Each polls for completions first.
 
 use crate::{
-    agent,
+    agent, clock,
     hsa::{
         SUCCESS, Signal, Status, Tables,
         table::{ASYNC_HANDLER, AsyncHandler, SIGNAL_GROUP_WAIT, SIGNAL_LOAD, SIGNAL_MANY_WAIT, SIGNAL_WAIT},
     },
-    time,
 };
 use gpu_trace_common::{
     link::RECORD_WAITS,
@@ -33,14 +32,14 @@ fn recorded<R: Copy + Into<i64>>(function: Function, [a, b, c, d, e]: [u64; 5], 
     let call = function as u32;
     let entered = agent::with(|agent| {
         let arguments = [a, b, c, d, e, 0, 0, 0];
-        let enter = || CallEnter { time: time::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
+        let enter = || CallEnter { time: clock::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
         agent.link.request().wants(RECORD_WAITS) && agent.queues.is_recording() && agent.link.send(&enter(), &[])
     });
     let result = wait();
     if entered == Some(true) {
         agent::with(|agent| {
             let exit =
-                CallExit { time: time::now(), tid: agent.thread_id(), call, result: result.into(), arguments: [0; _] };
+                CallExit { time: clock::now(), tid: agent.thread_id(), call, result: result.into(), arguments: [0; _] };
             agent.link.send(&exit, &[])
         });
     }

@@ -87,7 +87,7 @@ impl Machine {
     }
 
     /// Follows a change in what the recording wants.
-    pub fn settle(&self, deadline: Instant) -> Outcome {
+    pub fn follow_recording(&self, deadline: Instant) -> Outcome {
         self.ask(deadline, |_| {})
     }
 

@@ -1,6 +1,6 @@
 //! PC sampling, and the turns that keep it apart from counters.
 //!
-//! Each GPU in use has a [`Station`]: a state machine (`machine`), the thread that serves it (`worker`) and, if the
+//! Each GPU in use has a [`GpuSampler`]: a state machine (`machine`), the thread that serves it (`worker`) and, if the
 //! recording has counters, a claim to the collector's lease. Samples go to the collector as they are, along with where
 //! each dispatch lay in its ring.
 
@@ -17,10 +17,10 @@ use self::{
 };
 use crate::{
     agent::{self, Agent},
+    clock,
     hsa::{Gpu, Queue, SUCCESS, table::QUEUE_GET_INFO},
     os,
     sync::lock,
-    time,
 };
 use gpu_trace_common::{
     counters::{Shortfall, THREAD_NAME},
@@ -57,10 +57,10 @@ struct Recording {
     /// `None` if no samples are to be taken.
     api: Option<Api>,
     has_counters: bool,
-    stations: Vec<Arc<Station>>,
+    gpu_samplers: Vec<Arc<GpuSampler>>,
 }
 
-struct Station {
+struct GpuSampler {
     gpu: Gpu,
     machine: Machine,
     /// Whether a thread serves the machine.
@@ -81,7 +81,7 @@ pub struct Run {
 
 /// The sole right to measure on a GPU. Dropping it returns sampling to what the recording wants.
 pub struct Turn {
-    station: Arc<Station>,
+    gpu_sampler: Arc<GpuSampler>,
 }
 
 impl Sampling {
@@ -89,34 +89,36 @@ impl Sampling {
     pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
         let api = settings.is_on().then(Api::find).flatten();
         if settings.is_on() && api.is_none() {
-            agent.link.report_inability("its HSA runtime has no PC sampling; use ROCm 7.0 or later");
+            agent.link.report_failure("its HSA runtime has no PC sampling; use ROCm 7.0 or later");
         }
         let has_counters = agent.link.settings().is_some_and(|settings| settings.counters.event_count > 0);
         Leases(agent.link.leases()).forget_claims();
-        *lock(&self.recording) = Some(Recording { settings: *settings, api, has_counters, stations: Vec::new() });
+        *lock(&self.recording) = Some(Recording { settings: *settings, api, has_counters, gpu_samplers: Vec::new() });
         IS_ON.store(api.is_some(), Relaxed);
     }
 
     /// Called before the queue's first packet is traced, on a thread that may block.
     pub fn queue_adopted(&self, agent: &'static Agent, _queue: Queue, gpu: Gpu) {
-        let Some((station, true)) = IS_ON.load(Relaxed).then(|| self.station(agent, gpu)).flatten() else { return };
+        let Some((gpu_sampler, true)) = IS_ON.load(Relaxed).then(|| self.gpu_sampler(agent, gpu)).flatten() else {
+            return;
+        };
         // So that even the first kernel is sampled.
-        let mut outcome = station.machine.settle(Instant::now() + SWITCHING);
+        let mut outcome = gpu_sampler.machine.follow_recording(Instant::now() + SWITCHING);
         let deadline = Instant::now() + FIRST_LEASE;
-        while outcome == Ok(Phase::Off) && station.awaits_lease.load(Relaxed) && Instant::now() < deadline {
+        while outcome == Ok(Phase::Off) && gpu_sampler.awaits_lease.load(Relaxed) && Instant::now() < deadline {
             sleep(LEASE_PAUSE);
-            outcome = station.machine.settle(deadline);
+            outcome = gpu_sampler.machine.follow_recording(deadline);
         }
     }
 
     /// Also says whether it is new.
-    fn station(&self, agent: &'static Agent, gpu: Gpu) -> Option<(Arc<Station>, bool)> {
+    fn gpu_sampler(&self, agent: &'static Agent, gpu: Gpu) -> Option<(Arc<GpuSampler>, bool)> {
         let mut recording = lock(&self.recording);
-        let Recording { settings, api, has_counters, stations } = recording.as_mut()?;
-        if let Some(station) = stations.iter().find(|station| station.gpu == gpu) {
-            return Some((station.clone(), false));
+        let Recording { settings, api, has_counters, gpu_samplers } = recording.as_mut()?;
+        if let Some(gpu_sampler) = gpu_samplers.iter().find(|gpu_sampler| gpu_sampler.gpu == gpu) {
+            return Some((gpu_sampler.clone(), false));
         }
-        let station = Arc::new(Station {
+        let gpu_sampler = Arc::new(GpuSampler {
             gpu,
             machine: Machine::default(),
             samples: api.is_some(),
@@ -126,14 +128,13 @@ impl Sampling {
             has_been_refused: false.into(),
         });
         if let Some(api) = *api {
-            let (station, settings) = (station.clone(), *settings);
-            let work = move || _ = agent::with(|agent| worker::run(agent, &station, api, &settings));
-            let explain =
-                |error: &_| agent.link.report_inability(&format!("it has no thread to sample with ({error})"));
-            os::spawn_deaf(THREAD_NAME, work).inspect_err(explain).ok()?;
+            let (gpu_sampler, settings) = (gpu_sampler.clone(), *settings);
+            let work = move || _ = agent::with(|agent| worker::run(agent, &gpu_sampler, api, &settings));
+            let explain = |error: &_| agent.link.report_failure(&format!("it has no thread to sample with ({error})"));
+            os::spawn_with_signals_blocked(THREAD_NAME, work).inspect_err(explain).ok()?;
         }
-        stations.push(station.clone());
-        Some((station, true))
+        gpu_samplers.push(gpu_sampler.clone());
+        Some((gpu_sampler, true))
     }
 
     /// The device is about to find `run` at `index` of `queue`. This is the launch path.
@@ -152,21 +153,21 @@ impl Sampling {
         if unsafe { get_info(queue, DOORBELL_ID, (&raw mut doorbell).cast()) } == SUCCESS {
             let place = sampling::place(doorbell, index % u64::from(queue.slots()));
             let (is_replayed, Run { queue, index, pass }) = ((queue.id() != run.queue).into(), run);
-            agent.link.send(&Published { time: time::now(), place, queue, index, pass, is_replayed }, &[]);
+            agent.link.send(&Published { time: clock::now(), place, queue, index, pass, is_replayed }, &[]);
         }
     }
 
     /// Called on the GPU's measuring thread, before the first pass of each measured dispatch.
     pub fn take_turn(&self, agent: &'static Agent, gpu: Gpu, deadline: Instant) -> Result<Turn, Shortfall> {
-        let (station, _) = self.station(agent, gpu).ok_or(Shortfall::Stopped)?;
-        if let Some(claim) = station.claim {
+        let (gpu_sampler, _) = self.gpu_sampler(agent, gpu).ok_or(Shortfall::Stopped)?;
+        if let Some(claim) = gpu_sampler.claim {
             // The collector may be stopped. So after one wait in vain, the wish stands, and no kernel waits for it.
             let is_waiting_already = claim.has(WANTS_COUNTERS);
             claim.set(WANTS_COUNTERS);
             while !claim.begin(COUNTING, MAY_COUNT) {
                 let shortfall = if agent.link.request().wants(STOP | HURRY) || !agent.link.is_locked() {
                     Shortfall::Stopped
-                } else if station.is_refused(agent) {
+                } else if gpu_sampler.is_refused(agent) {
                     Shortfall::NoLease
                 } else if is_waiting_already || Instant::now() >= deadline {
                     return Err(Shortfall::NoLease);
@@ -178,17 +179,17 @@ impl Sampling {
                 return Err(shortfall);
             }
         }
-        Ok(Turn { station })
+        Ok(Turn { gpu_sampler })
     }
 
     /// Called while the runtime still works, after the last measurement.
     pub fn end(&self, _agent: &Agent) {
         IS_ON.store(false, Relaxed);
         let (recording, deadline) = (lock(&self.recording).take(), Instant::now() + SWITCHING);
-        for station in recording.iter().flat_map(|recording| &recording.stations) {
+        for gpu_sampler in recording.iter().flat_map(|recording| &recording.gpu_samplers) {
             // A failure has been reported, and leaves the claim saying that it samples.
-            let _ = station.samples.then(|| station.machine.end(deadline));
-            station.claim.inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
+            let _ = gpu_sampler.samples.then(|| gpu_sampler.machine.end(deadline));
+            gpu_sampler.claim.inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
         }
     }
 
@@ -197,14 +198,14 @@ impl Sampling {
     }
 }
 
-impl Station {
+impl GpuSampler {
     /// Fails the recording, if the collector has found the GPU in use by a process that it cannot stop from sampling
     /// or counting.
     fn is_refused(&self, agent: &Agent) -> bool {
         let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else { return false };
         if !self.has_been_refused.swap(true, Relaxed) {
             let (node, why) = (self.gpu.address().node, sampling::WHY_NOT_WITH_STRANGERS);
-            agent.link.report_inability(&format!("process {pid} has queues on the GPU of node {node} too. {why}"));
+            agent.link.report_failure(&format!("process {pid} has queues on the GPU of node {node} too. {why}"));
         }
         true
     }
@@ -213,7 +214,7 @@ impl Station {
 impl Turn {
     /// Comes before each pass. After an error, a pass with counters must not run.
     pub fn prepare(&mut self, wants_samples: bool) -> Result<(), Shortfall> {
-        let Station { machine, samples: true, spares_replay, .. } = &*self.station else { return Ok(()) };
+        let GpuSampler { machine, samples: true, spares_replay, .. } = &*self.gpu_sampler else { return Ok(()) };
         let is_suspended = !wants_samples || *spares_replay;
         machine.suspend(is_suspended, Instant::now() + SWITCHING).map(drop).map_err(|_| Shortfall::SamplingStuck)
     }
@@ -221,10 +222,10 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.station.claim.inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
-        if self.station.samples {
+        self.gpu_sampler.claim.inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
+        if self.gpu_sampler.samples {
             // The GPU's thread tries again by itself.
-            let _ = self.station.machine.suspend(false, Instant::now() + SWITCHING);
+            let _ = self.gpu_sampler.machine.suspend(false, Instant::now() + SWITCHING);
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The thread that samples one GPU: it works the runtime for the state machine, within the lease, and sends what comes.
 
 use super::{
-    Station,
+    GpuSampler,
     machine::{Call, Device},
     runtime::{self, Api, Inbox, Sampler},
 };
@@ -21,7 +21,7 @@ const SAMPLES_PER_RECORD: usize = 1000;
 
 struct Worker<'a> {
     agent: &'static Agent,
-    station: &'a Station,
+    gpu_sampler: &'a GpuSampler,
     address: GpuAddress,
     /// `None` if the GPU cannot be sampled, and after the last round.
     sampler: Option<Sampler>,
@@ -30,8 +30,8 @@ struct Worker<'a> {
     reported: Vec<Call>,
 }
 
-pub fn run(agent: &'static Agent, station: &Station, api: Api, settings: &Settings) {
-    let (gpu, handles) = (station.gpu, &agent.sampling.handles);
+pub fn run(agent: &'static Agent, gpu_sampler: &GpuSampler, api: Api, settings: &Settings) {
+    let (gpu, handles) = (gpu_sampler.gpu, &agent.sampling.handles);
     let (address, kept) = (gpu.address(), lock(handles).get(&gpu).copied());
     let sampler = match api.open(gpu, settings, kept) {
         Ok(sampler) => {
@@ -39,14 +39,14 @@ pub fn run(agent: &'static Agent, station: &Station, api: Api, settings: &Settin
             Some(sampler)
         }
         Err(why) => {
-            agent.link.report_inability(&format!("the GPU of node {} {why}", address.node));
+            agent.link.report_failure(&format!("the GPU of node {} {why}", address.node));
             None
         }
     };
-    let mut worker = Worker { agent, station, address, sampler, is_drained: true, lost: 0, reported: Vec::new() };
+    let mut worker = Worker { agent, gpu_sampler, address, sampler, is_drained: true, lost: 0, reported: Vec::new() };
     let pause =
         |worker: &Worker| if runtime::has_small_buffer() && !worker.is_drained { SMALL_BUFFER_PAUSE } else { PAUSE };
-    station.machine.serve(&mut worker, pause, |worker| worker.sampler = None);
+    gpu_sampler.machine.serve(&mut worker, pause, |worker| worker.sampler = None);
 }
 
 impl Worker<'_> {
@@ -85,17 +85,17 @@ impl Device for Worker<'_> {
         if self.is_drained {
             self.send_mark();
         }
-        let (claim, is_paused) = (self.station.claim, Leases(self.agent.link.leases()).is_paused());
-        self.station.is_refused(self.agent);
+        let (claim, is_paused) = (self.gpu_sampler.claim, Leases(self.agent.link.leases()).is_paused());
+        self.gpu_sampler.is_refused(self.agent);
         if is_paused || self.sampler.is_none() {
             claim.inspect(|claim| claim.clear(WANTS_SAMPLES));
-            self.station.awaits_lease.store(false, Relaxed);
+            self.gpu_sampler.awaits_lease.store(false, Relaxed);
             return false;
         }
         claim.inspect(|claim| claim.set(WANTS_SAMPLES));
         // The claim says that it samples from here on, so that the lease cannot go before the start.
         let may_sample = claim.is_none_or(|claim| claim.begin(SAMPLING, MAY_SAMPLE | COUNTING));
-        self.station.awaits_lease.store(!may_sample, Relaxed);
+        self.gpu_sampler.awaits_lease.store(!may_sample, Relaxed);
         may_sample
     }
 
@@ -119,6 +119,6 @@ impl Device for Worker<'_> {
 
     fn rest(&mut self) {
         self.is_drained = true;
-        self.station.claim.inspect(|claim| claim.clear(SAMPLING));
+        self.gpu_sampler.claim.inspect(|claim| claim.clear(SAMPLING));
     }
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpu_trace_capture::{link::Preload, observe};
+use gpu_trace_capture::{ebpf, link::Preload};
 use gpu_trace_process::outside::topology;
 use gpu_trace_text::counted;
 use nix::unistd::{Gid, Group, geteuid};
@@ -46,7 +46,7 @@ type Finding = (String, Option<String>);
 
 /// Having reported is success, whatever the report says.
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let loaded = observe::try_loading();
+    let loaded = ebpf::try_loading();
     let mut findings = vec![("gpu", gpus()), ("driver", driver()), ("runtime", runtimes()), ("agent", agent()?)];
     findings.push(("ebpf", ebpf(&loaded)));
     findings.extend(loaded.ok().map(|are_quick| ("probes", probes(are_quick))));
@@ -121,7 +121,7 @@ fn probes(are_quick: bool) -> Finding {
 
 /// The versions of a runtime's tables show only in a process, where `record` reports them.
 fn runtimes() -> Finding {
-    let installed = observe::installed_runtimes();
+    let installed = ebpf::installed_runtimes();
     match installed.iter().find(|&(_, is_known)| !is_known) {
         Some((path, _)) => (
             format!("{} is an unknown HSA runtime, whose launches eBPF cannot see", path.display()),

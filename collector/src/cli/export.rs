@@ -11,7 +11,7 @@ use gpu_trace_analyze::{
     redact::Redactor,
 };
 
-use crate::{export_output::Output, record::Room, terminal};
+use crate::{export_output::ExportOutput, record::Room, terminal};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -45,7 +45,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let &Options { ref files, format, output: ref path, schema, redact, keep_markers, force, json } = options;
     let redactor = Redactor::new(keep_markers);
     let request = Request { files, format, schema, redactor: redact.then_some(&redactor) };
-    let output = Output::claim(path, format.files(), files, force)?;
+    let output = ExportOutput::claim(path, format.files(), files, force)?;
     output.discard_on_signal()?;
     let written = terminal::with_progress("Exporting", || {
         export::write(&request, &output.draft(), &output.scratch("redacted.db"))
@@ -79,7 +79,7 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
         let room = Room::beside(recording);
         let bytes = recording.metadata()?.len();
         ensure!(room.free_bytes() >= room.spared_bytes(bytes) + bytes, "it would take the disk's last room");
-        let output = Output::claim(&path, tables, files, replace)?;
+        let output = ExportOutput::claim(&path, tables, files, replace)?;
         let request = Request { files, format, schema: None, redactor: None };
         terminal::with_progress("Exporting", || {
             export::write(&request, &output.draft(), &output.scratch("redacted.db"))

@@ -9,13 +9,13 @@ mod domains;
 mod dump;
 mod export;
 mod file_name;
-mod lacking;
 mod manual;
 mod output;
 mod record;
 pub mod report;
 mod run;
 mod sampling;
+mod unsupported_flags;
 mod watch;
 
 use std::{process::ExitCode, time::Duration};

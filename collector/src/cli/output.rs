@@ -16,10 +16,10 @@ use crate::{lock, record::folder_of, user::SudoUser};
 /// An old file keeps its contents until there are new ones.
 pub struct Output {
     path: PathBuf,
-    place: Place,
+    place: Destination,
 }
 
-enum Place {
+enum Destination {
     /// Takes the name of whatever is there, so no link is followed. Only its owner may read it.
     Beside { file: NamedTempFile, replace: bool },
     /// Such as `/dev/stdout`.
@@ -28,7 +28,7 @@ enum Place {
 
 impl Output {
     pub fn create(path: &Path, replace: bool) -> Result<Self> {
-        let place = Place::for_path(path, replace).with_context(|| format!("cannot write {}", path.display()))?;
+        let place = Destination::for_path(path, replace).with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self { path: path.to_owned(), place })
     }
 
@@ -38,8 +38,8 @@ impl Output {
             fill(&mut writer).and_then(|()| writer.flush())
         };
         let written = match self.place {
-            Place::Device(file) => write(&file),
-            Place::Beside { file, replace } => {
+            Destination::Device(file) => write(&file),
+            Destination::Beside { file, replace } => {
                 // A recording may have begun meanwhile.
                 lock::refuse_if_recorded(&self.path)?;
                 write(file.as_file()).and_then(|()| {
@@ -52,7 +52,7 @@ impl Output {
     }
 }
 
-impl Place {
+impl Destination {
     fn for_path(path: &Path, replace: bool) -> Result<Self> {
         ensure!(!path.symlink_metadata().is_ok_and(|old| old.is_dir()), "it is a folder; give a file name");
         // A link may be written through.

@@ -17,7 +17,7 @@ use gpu_trace_text::{Layout, count, counted};
 use nix::sys::{prctl, signal::SigSet};
 use zerocopy::FromZeros;
 
-use super::{FAILURE, check::NO_GPU, counters, domains::Domains, lacking::Lacking};
+use super::{FAILURE, check::NO_GPU, counters, domains::Domains, unsupported_flags::Lacking};
 use crate::{
     monitor::MonitorOptions,
     record::{Plan, Recording, Watcher},
@@ -138,8 +138,8 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
         log::info!("Recording{what} into {}. Ctrl-C ends it.", recording.path().display());
     }
 
-    let (summary, aftermath) = recording.run().await;
-    let file = aftermath.path().to_owned();
+    let (summary, running_command) = recording.run().await;
+    let file = running_command.path().to_owned();
     let outcome = summary.and_then(|summary| {
         if domains.wants_summary() {
             let report = terminal::with_progress("Reading", || Summary::load([&file]))?;
@@ -153,7 +153,7 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
         exported
     });
     let is_written = outcome.inspect_err(|error| log::error!("{error:#}")).is_ok();
-    Ok((is_written, aftermath.status().await))
+    Ok((is_written, running_command.status().await))
 }
 
 fn live_table() -> Watcher {

@@ -12,7 +12,7 @@ use gpu_trace_model::{
     symbols::{Symbols, kernel_name},
 };
 use gpu_trace_process::{
-    inspect::{Farewell, LAST_LAUNCHES, launch_text},
+    inspect::{ExitInfo, LAST_LAUNCHES, launch_text},
     kfd,
 };
 use nix::{errno::Errno, sys::signal::Signal};
@@ -35,7 +35,7 @@ struct Page {
 
 impl Journal {
     /// Returns the last events of a process that this event ends.
-    pub fn take(&mut self, event: &Event) -> Option<(u32, Farewell)> {
+    pub fn take(&mut self, event: &Event) -> Option<(u32, ExitInfo)> {
         match event {
             Event::Started { info, .. } => _ = self.0.insert(info.pid, Page::default()),
             Event::Code { pid, load_delta, symbols: Some(symbols) } => {
@@ -50,7 +50,7 @@ impl Journal {
             }
             Event::Ended { pid, ending, .. } => {
                 let page = self.0.remove(pid).filter(|_| *ending != Ending::Exec)?;
-                return Some((*pid, page.farewell(*ending)));
+                return Some((*pid, page.exit_info(*ending)));
             }
             _ => {}
         }
@@ -78,7 +78,7 @@ fn push<T>(last: &mut VecDeque<T>, item: T, limit: usize) {
 }
 
 impl Page {
-    fn farewell(self, ending: Ending) -> Farewell {
+    fn exit_info(self, ending: Ending) -> ExitInfo {
         let ending = match ending {
             Ending::Exited(status) => Some(format!("exit status {status}")),
             Ending::Killed { signal } => {
@@ -87,7 +87,7 @@ impl Page {
             _ => None,
         };
         let launch = |launch: &Doorbell| launch_text(self.kernel(launch).as_deref(), launch.queue, launch.index);
-        Farewell {
+        ExitInfo {
             ending,
             launches: self.launches.iter().map(launch).collect(),
             calls: self.calls.iter().map(call_text).collect(),
@@ -129,10 +129,10 @@ mod tests {
             events.record(Source::Ebpf, 7, &CallExit { time: 0, tid: 7, call: IOCTL | 0x17, result, arguments });
         }
         events.push(Event::Ended { pid: 7, time: 0, ending: Ending::Killed { signal: 9 } });
-        let (_, farewell) = events.take().iter().find_map(|event| journal.take(event)).unwrap();
-        assert_eq!((farewell.ending.as_deref(), farewell.calls.len()), (Some("killed by SIGKILL"), LAST_CALLS));
+        let (_, exit_info) = events.take().iter().find_map(|event| journal.take(event)).unwrap();
+        assert_eq!((exit_info.ending.as_deref(), exit_info.calls.len()), (Some("killed by SIGKILL"), LAST_CALLS));
         let last = "AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x63) failed, EINVAL: Invalid argument";
-        assert_eq!(farewell.calls.last().unwrap(), last);
+        assert_eq!(exit_info.calls.last().unwrap(), last);
         assert!(journal.0.is_empty());
     }
 }

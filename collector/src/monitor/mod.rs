@@ -1,8 +1,8 @@
 //! Watches processes for stalls, for as long as it is polled.
 
-pub mod feed;
+pub mod hints;
 pub mod journal;
-pub mod lookout;
+pub mod polling_thread;
 #[cfg(test)]
 mod tests;
 mod watched;
@@ -17,8 +17,8 @@ use gpu_trace_model::evidence::{Departed, Dump, Process, Subject};
 use gpu_trace_process::{
     inspect::{
         Hint,
-        departures::{Departures, Farewell},
-        observer,
+        exited::{ExitInfo, ExitedProcesses},
+        inspector,
     },
     select::Member,
 };
@@ -26,8 +26,8 @@ use gpu_trace_process::{
 use self::watched::Watched;
 
 /// How long a poll waits for the processes. One that takes longer is heard at a later poll.
-const PULSE_PATIENCE: Duration = Duration::from_millis(100);
-const LOOK_PATIENCE: Duration = Duration::from_secs(10);
+const POLL_TIMEOUT: Duration = Duration::from_millis(100);
+const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Hints wait while a process blocks.
 const MAX_HINTS: usize = 1 << 16;
 /// A process that has not answered so many polls in a row counts as unreadable.
@@ -69,7 +69,7 @@ pub enum Ending {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Census {
+pub struct ProcessCounts {
     pub processes: usize,
     pub unreadable: usize,
     pub queues: usize,
@@ -78,7 +78,7 @@ pub struct Census {
 pub struct Monitor {
     options: MonitorOptions,
     watched: BTreeMap<u32, Watched>,
-    departures: Departures,
+    exited: ExitedProcesses,
     open: Vec<Open>,
     incidents: u64,
 }
@@ -95,28 +95,32 @@ struct Open {
 
 impl Monitor {
     pub fn new(options: MonitorOptions) -> Self {
-        Self { options, watched: BTreeMap::new(), departures: Departures::default(), open: Vec::new(), incidents: 0 }
+        Self { options, watched: BTreeMap::new(), exited: ExitedProcesses::default(), open: Vec::new(), incidents: 0 }
     }
 
     /// Watches a process. It is dropped when it ends.
     pub fn add(&mut self, member: Member) {
-        if self.watched.get(&member.pid).is_none_or(|watched| watched.observer.member != member) {
+        if self.watched.get(&member.pid).is_none_or(|watched| watched.inspector.member != member) {
             let earlier = self.watched.insert(member.pid, Watched::new(member));
             earlier.into_iter().for_each(|watched| self.bury(watched));
         }
     }
 
     /// Says how a process has ended, before or after a poll has missed it.
-    pub fn farewell(&mut self, pid: u32, farewell: Farewell) {
+    pub fn exit_info(&mut self, pid: u32, exit_info: ExitInfo) {
         match self.watched.get_mut(&pid) {
-            Some(watched) => watched.farewell = farewell,
-            None => self.departures.farewell(pid, farewell),
+            Some(watched) => watched.exit_info = exit_info,
+            None => self.exited.exit_info(pid, exit_info),
         }
     }
 
-    pub fn census(&self) -> Census {
+    pub fn process_counts(&self) -> ProcessCounts {
         let unreadable = self.watched.values().filter(|watched| watched.silent_polls >= SILENT_POLLS).count();
-        Census { processes: self.watched.len(), unreadable, queues: self.watched.values().map(|it| it.queues).sum() }
+        ProcessCounts {
+            processes: self.watched.len(),
+            unreadable,
+            queues: self.watched.values().map(|it| it.queues).sum(),
+        }
     }
 
     /// Takes effect at the next poll. A hint about a process that is not watched is dropped.
@@ -125,8 +129,8 @@ impl Monitor {
             (Some(watched), Hint::OverAdvance(seen)) => {
                 watched.over_advance.get_or_insert((seen, Instant::now(), false)).1 = Instant::now();
             }
-            (None, Hint::OverAdvance(seen)) => self.departures.over_advanced(pid, seen),
-            (Some(watched), hint) if watched.observer.hints.len() < MAX_HINTS => watched.observer.hints.push(hint),
+            (None, Hint::OverAdvance(seen)) => self.exited.over_advanced(pid, seen),
+            (Some(watched), hint) if watched.inspector.hints.len() < MAX_HINTS => watched.inspector.hints.push(hint),
             _ => {}
         }
     }
@@ -136,14 +140,14 @@ impl Monitor {
     pub fn poll(&mut self) -> Vec<Event> {
         let stall = self.options.stall;
         self.watched.values_mut().for_each(|watched| watched.start_pulse(stall));
-        let deadline = Instant::now() + PULSE_PATIENCE;
+        let deadline = Instant::now() + POLL_TIMEOUT;
         self.watched.values_mut().for_each(|watched| watched.finish_pulse(deadline));
         self.bury_the_dead();
 
         let mut events = self.over_advances_of_the_dead();
         events.extend(self.end_incidents());
         let is_in_incident = |member: &Member| self.open.iter().any(|open| open.job.contains(member));
-        let due = self.watched.values().filter(|watched| watched.is_due(stall)).map(|watched| watched.observer.member);
+        let due = self.watched.values().filter(|watched| watched.is_due(stall)).map(|watched| watched.inspector.member);
         let due: Vec<_> = due.filter(|member| !is_in_incident(member)).map(|member| member.pid).collect();
         if !due.is_empty() {
             events.extend(self.begin_incidents(&due));
@@ -159,20 +163,21 @@ impl Monitor {
     fn bury(&mut self, mut watched: Watched) {
         // A wait that was found harmless may have been for this one.
         self.watched.values_mut().for_each(|other| other.looked = None);
-        let member @ Member { pid, .. } = watched.observer.member;
-        let noted = watched.observer.finish(Instant::now() + PULSE_PATIENCE, |reader| reader.memento.departed(pid));
+        let member @ Member { pid, .. } = watched.inspector.member;
+        let noted =
+            watched.inspector.finish(Instant::now() + POLL_TIMEOUT, |reader| reader.launch_history.departed(pid));
         let mut process = noted.unwrap_or(Departed { pid, ..Departed::default() });
-        watched.farewell.complete(&mut process);
+        watched.exit_info.complete(&mut process);
         let is_in_incident = self.open.iter().any(|open| open.job.contains(&member));
-        self.departures.add(process, watched.over_advance.map(|(first, ..)| first), is_in_incident);
+        self.exited.add(process, watched.over_advance.map(|(first, ..)| first), is_in_incident);
     }
 
     fn over_advances_of_the_dead(&mut self) -> Vec<Event> {
-        let incidents = self.departures.take_over_advances().into_iter().filter_map(|(departed, seen)| {
+        let incidents = self.exited.take_over_advances().into_iter().filter_map(|(departed, seen)| {
             let Departed { pid, command, job, .. } = departed;
             let not_seen = vec!["its queues and threads (it has ended)".into()];
             let process = Process { pid, command, job, over_advance: Some(seen), not_seen, ..Process::default() };
-            let empty = observer::look(&mut [], self.options.stall / 2, false, Instant::now());
+            let empty = inspector::snapshot(&mut [], self.options.stall / 2, false, Instant::now());
             self.judge(Dump { processes: vec![process], ..empty })
         });
         incidents.map(|incident| Event::Began(Box::new(incident))).collect()
@@ -180,11 +185,12 @@ impl Monitor {
 
     fn begin_incidents(&mut self, due: &[u32]) -> Vec<Event> {
         let is_free =
-            |watched: &&mut Watched| !self.open.iter().any(|open| open.job.contains(&watched.observer.member));
-        let mut observers: Vec<_> = self.watched.values_mut().filter(is_free).map(|it| &mut it.observer).collect();
+            |watched: &&mut Watched| !self.open.iter().any(|open| open.job.contains(&watched.inspector.member));
+        let mut inspectors: Vec<_> = self.watched.values_mut().filter(is_free).map(|it| &mut it.inspector).collect();
         // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
         let window = self.options.stall / 2;
-        let mut node = observer::look(&mut observers, window, self.options.may_pause, Instant::now() + LOOK_PATIENCE);
+        let mut node =
+            inspector::snapshot(&mut inspectors, window, self.options.may_pause, Instant::now() + SNAPSHOT_TIMEOUT);
         // One that has ended meanwhile may be what the others wait for.
         self.bury_the_dead();
         node.processes.retain(|process| self.watched.contains_key(&process.pid));
@@ -193,13 +199,13 @@ impl Monitor {
         }
         let mut events = Vec::new();
         for job in jobs(&node).into_iter().filter(|job| job.iter().any(|process| due.contains(&process.pid))) {
-            let living: Vec<_> = job.iter().map(|it| (self.watched[&it.pid].observer.member, &it.job)).collect();
-            let departed = self.departures.peers_of(&living, self.options.stall);
+            let living: Vec<_> = job.iter().map(|it| (self.watched[&it.pid].inspector.member, &it.job)).collect();
+            let departed = self.exited.peers_of(&living, self.options.stall);
             let mut evidence = Dump { processes: job.into_iter().cloned().collect(), departed, ..node.clone() };
             self.recall_over_advances(&mut evidence);
             events.extend(self.judge(evidence).map(|incident| Event::Began(Box::new(incident))));
         }
-        for watched in self.watched.values_mut().filter(|watched| due.contains(&watched.observer.member.pid)) {
+        for watched in self.watched.values_mut().filter(|watched| due.contains(&watched.inspector.member.pid)) {
             watched.looked = Some(Instant::now());
             watched.over_advance.iter_mut().for_each(|(.., is_reported)| *is_reported = true);
         }
@@ -223,7 +229,7 @@ impl Monitor {
         if !verdict.findings.iter().any(|finding| self.is_ripe(finding)) {
             return None;
         }
-        let member = |pid: &u32| self.watched.get(pid).map(|watched| watched.observer.member);
+        let member = |pid: &u32| self.watched.get(pid).map(|watched| watched.inspector.member);
         let job = evidence.processes.iter().filter_map(|process| member(&process.pid)).collect();
         // An absent rank has nothing that could move, and its peers' moving is what ends the incident.
         let can_move = |pid: &&u32| first.subjects.is_empty() || first.subjects.iter().any(|(owner, _)| owner == *pid);
@@ -254,7 +260,7 @@ impl Monitor {
         let (stall, mut events) = (self.options.stall, Vec::new());
         self.open.retain(|open| {
             let left = open.stuck.iter().filter_map(|member| {
-                self.watched.get(&member.pid).filter(|watched| watched.observer.member == *member)
+                self.watched.get(&member.pid).filter(|watched| watched.inspector.member == *member)
             });
             let is_well =
                 |watched: &Watched| if open.is_over_advance { watched.is_calm(stall) } else { watched.has_recovered() };
@@ -264,7 +270,7 @@ impl Monitor {
             !has_ended
         });
         for watched in self.watched.values_mut() {
-            if !self.open.iter().any(|open| open.stuck.contains(&watched.observer.member)) {
+            if !self.open.iter().any(|open| open.stuck.contains(&watched.inspector.member)) {
                 watched.stuck.clear();
                 let past =
                     watched.over_advance.take_if(|(_, last, is_reported)| *is_reported && last.elapsed() >= stall);

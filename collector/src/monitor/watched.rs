@@ -7,7 +7,7 @@ use std::{
 
 use gpu_trace_model::evidence::{OverAdvance, Process, Subject};
 use gpu_trace_process::{
-    inspect::{departures::Farewell, observer::Observer},
+    inspect::{exited::ExitInfo, inspector::ProcessInspector},
     life::{Life, life_of},
     select::Member,
 };
@@ -20,16 +20,16 @@ const GLANCES: u32 = 4;
 const BUSY_SEARCH: u32 = 6;
 
 pub struct Watched {
-    pub observer: Observer,
+    pub inspector: ProcessInspector,
     glanced: Option<Instant>,
-    /// From the last pulse, and from the last glance.
+    /// From the last poll, and from the last glance.
     stalls: Vec<(Subject, Instant)>,
     hidden_stalls: Vec<(Subject, Instant)>,
     /// The first doorbell that went too far, when the last did, and whether that has been reported.
     pub over_advance: Option<(OverAdvance, Instant, bool)>,
     /// One that seemed to have done no harm. The hang that it leads to can come at any time.
     pub earlier_over_advance: Option<OverAdvance>,
-    pub farewell: Farewell,
+    pub exit_info: ExitInfo,
     pub queues: usize,
     pub silent_polls: u32,
     pub looked: Option<Instant>,
@@ -39,7 +39,7 @@ pub struct Watched {
     reports: (mpsc::Sender<Report>, mpsc::Receiver<Report>),
 }
 
-/// What a pulse finds.
+/// What a poll finds.
 struct Report {
     stalls: Vec<(Subject, Instant)>,
     hidden_stalls: Option<Vec<(Subject, Instant)>>,
@@ -50,13 +50,13 @@ struct Report {
 impl Watched {
     pub fn new(member: Member) -> Self {
         Self {
-            observer: Observer::new(member),
+            inspector: ProcessInspector::new(member),
             glanced: None,
             stalls: Vec::new(),
             hidden_stalls: Vec::new(),
             over_advance: None,
             earlier_over_advance: None,
-            farewell: Farewell::default(),
+            exit_info: ExitInfo::default(),
             queues: 0,
             silent_polls: 0,
             looked: None,
@@ -67,7 +67,7 @@ impl Watched {
     }
 
     pub fn is_alive(&self) -> bool {
-        let Member { pid, start } = self.observer.member;
+        let Member { pid, start } = self.inspector.member;
         procfs::process::Process::new(pid.cast_signed()).is_ok_and(|process| {
             process.stat().is_ok_and(|stat| stat.starttime == start) && life_of(&process) != Life::Over
         })
@@ -75,7 +75,7 @@ impl Watched {
 
     /// The queues of a dying process vanish some time before it does, which is no recovery.
     pub fn has_recovered(&self) -> bool {
-        let statm = || procfs::process::Process::new(self.observer.member.pid.cast_signed())?.statm();
+        let statm = || procfs::process::Process::new(self.inspector.member.pid.cast_signed())?.statm();
         self.has_moved && statm().is_ok_and(|statm| statm.size > 0)
     }
 
@@ -83,13 +83,14 @@ impl Watched {
         let quiet = stall / GLANCES;
         let glances = self.glanced.is_none_or(|when| when.elapsed() >= quiet) || !self.hidden_stalls.is_empty();
         if glances || !self.stuck.is_empty() {
-            self.observer.clock.tick();
+            self.inspector.thread_states.tick();
             self.glanced = Some(Instant::now());
         }
-        let marks = self.observer.clock.marks.iter().map(|(&tid, mark)| (tid, mark.is_running(), mark.since));
-        let threads = glances.then(|| (marks.collect::<Vec<_>>(), self.observer.tids()));
+        let states =
+            self.inspector.thread_states.states.iter().map(|(&tid, mark)| (tid, mark.is_running(), mark.since));
+        let threads = glances.then(|| (states.collect::<Vec<_>>(), self.inspector.tids()));
         let (subjects, reports) = (self.stuck.clone(), self.reports.0.clone());
-        self.observer.start(move |reader| {
+        self.inspector.start(move |reader| {
             reader.search_if_due(quiet, stall.saturating_mul(BUSY_SEARCH));
             let _ = reports.send(Report {
                 stalls: reader.stalls(),
@@ -102,7 +103,7 @@ impl Watched {
     }
 
     pub fn finish_pulse(&mut self, deadline: Instant) {
-        self.observer.finish(deadline, |_| ());
+        self.inspector.finish(deadline, |_| ());
         self.silent_polls = self.silent_polls.saturating_add(1);
         for report in self.reports.1.try_iter() {
             self.stalls = report.stalls;
@@ -117,7 +118,7 @@ impl Watched {
     }
 
     fn switches(&self, tid: u32) -> Option<u64> {
-        self.observer.clock.marks.get(&tid).map(|mark| mark.switches)
+        self.inspector.thread_states.states.get(&tid).map(|mark| mark.switches)
     }
 
     /// The positions come from the evidence, so that nothing is missed that moved while it was judged.
@@ -129,7 +130,7 @@ impl Watched {
             Subject::Queue(_) => None,
         };
         let mut stuck: Vec<_> = subjects.into_iter().map(|subject| (subject, position(subject))).collect();
-        self.observer.finish(Instant::now(), |reader| {
+        self.inspector.finish(Instant::now(), |reader| {
             let queues = stuck.iter_mut().filter(|(subject, _)| matches!(subject, Subject::Queue(_)));
             queues.for_each(|(subject, position)| *position = reader.position(*subject));
         });
@@ -138,7 +139,7 @@ impl Watched {
 
     /// Since when each thing that may be stuck has not moved.
     pub fn halts(&self) -> impl Iterator<Item = (Subject, Instant)> {
-        let blocked = self.observer.clock.marks.iter().filter(|(_, mark)| mark.state == 'D');
+        let blocked = self.inspector.thread_states.states.iter().filter(|(_, mark)| mark.state == 'D');
         self.stalls
             .iter()
             .chain(&self.hidden_stalls)

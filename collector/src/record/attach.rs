@@ -19,12 +19,12 @@ use gpu_trace_capture::{
 use gpu_trace_common::settings::Settings;
 use gpu_trace_process::{
     life::{Life, life_of},
-    outside::Target,
+    outside::ProcessHandle,
 };
 use procfs::process::Process;
 
 /// How long a recording's start waits for its first agents. Slower ones join later.
-const PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_AGENTS_TIMEOUT: Duration = Duration::from_secs(4);
 const WAKING: Duration = Duration::from_secs(2);
 /// A process may also live on without its main thread.
 const EXITING: Duration = Duration::from_secs(3);
@@ -94,7 +94,7 @@ impl Attacher {
 
     /// Waits for the processes so far. Returns those that have kept it waiting.
     pub fn finish_start(&mut self, record_waits: bool, tracees: &mut Tracees, events: &mut Events) -> Vec<u32> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + FIRST_AGENTS_TIMEOUT;
         while !self.pending.is_empty()
             && let Ok(result) = self.results.recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
@@ -142,7 +142,7 @@ fn outwait_exit(pid: u32) {
 
 /// A process that `is_late` has only just begun to use the GPU.
 fn reach(pid: u32, policy: Policy, is_late: bool) -> Result<Option<Link>> {
-    let target = Target::open(pid).map_err(|_| anyhow!("we may not look into it; use sudo"))?;
+    let target = ProcessHandle::open(pid).map_err(|_| anyhow!("we may not look into it; use sudo"))?;
     // The runtime loads its tools at the end of its start. A program may have written over its variables.
     let is_preloaded = target.read("environ").is_ok_and(|variables| variables.contains(LIBRARY_NAME));
     let seconds = match (is_preloaded, is_late, policy.may_inject) {

@@ -19,11 +19,11 @@ use zerocopy::FromBytes;
 
 use crate::monitor::{
     self, Incident, MonitorOptions,
-    feed::{Feed, FirstOverAdvance},
+    hints::{FirstOverAdvance, HintSource},
 };
 
 pub struct Findings {
-    feed: Feed,
+    hint_source: HintSource,
     stall: Duration,
     rules: Rules,
     may_replay: bool,
@@ -39,7 +39,7 @@ impl Findings {
             stall: options.stall,
             rules: options.rules.clone(),
             may_replay,
-            feed: Feed::start(options, true)?,
+            hint_source: HintSource::start(options, true)?,
             incidents: HashMap::new(),
             over_advanced: HashMap::new(),
         })
@@ -47,10 +47,10 @@ impl Findings {
 
     /// Passes the events on, with findings in their places among them.
     pub fn add_to(&mut self, events: Vec<Event>) -> Vec<Event> {
-        let news = self.feed.polls().into_iter().flat_map(|poll| poll.events);
+        let news = self.hint_source.polls().into_iter().flat_map(|poll| poll.events);
         let mut all: Vec<_> = news.filter_map(|news| self.incident(news)).collect();
         for event in events {
-            let over_advances = self.feed.take(&event);
+            let over_advances = self.hint_source.take(&event);
             let others = self.other_queues(&event);
             all.push(event);
             all.extend(over_advances.into_iter().filter_map(over_advance).chain(others));
@@ -106,7 +106,7 @@ impl Findings {
             monitor::Event::Began(incident) => {
                 let Incident { id, verdict, evidence } = *incident;
                 let finding = verdict.findings.first()?;
-                let pid = *finding.pids.iter().find(|&&pid| self.feed.follows(pid))?;
+                let pid = *finding.pids.iter().find(|&&pid| self.hint_source.follows(pid))?;
                 let is_over_advance = finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance;
                 if !is_over_advance && evidence.processes.iter().any(|process| self.is_replaying(process)) {
                     return None;
@@ -120,7 +120,7 @@ impl Findings {
             }
             monitor::Event::Ended { id, how, .. } => {
                 let (pid, cause) = self.incidents.remove(&id).filter(|_| how == monitor::Ending::Recovered)?;
-                self.feed.follows(pid).then(|| Event::Recovered { pid, cause, time: now() })
+                self.hint_source.follows(pid).then(|| Event::Recovered { pid, cause, time: now() })
             }
         }
     }

@@ -7,25 +7,25 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_trace_capture::{event::Events, observe::Observer};
+use gpu_trace_capture::{ebpf::EbpfSource, event::Events};
 use tokio::runtime::Handle;
 
 use super::Plan;
 
 /// Loading takes a good part of a second. It is given up if the recording `is_over` meanwhile.
-pub fn start_observer(
+pub fn start_ebpf(
     plan: &Plan,
     whole_node: bool,
     is_over: impl Fn() -> bool,
     events: &mut Events,
-) -> Result<Option<Observer>> {
+) -> Result<Option<EbpfSource>> {
     let has_agent = plan.use_agent && !whole_node;
     if !plan.use_ebpf {
         ensure!(has_agent, "nothing is left to record with; drop --no-ebpf");
         return Ok(None);
     }
-    let mut observer = match load(whole_node, plan.watch_doorbells, is_over) {
-        Ok(Some(observer)) => observer,
+    let mut ebpf_source = match load(whole_node, plan.watch_doorbells, is_over) {
+        Ok(Some(ebpf_source)) => ebpf_source,
         Ok(None) => {
             events.remark("Recorded with the agent alone, as the end came before eBPF had loaded.".into());
             return Ok(None);
@@ -39,28 +39,28 @@ pub fn start_observer(
         Err(error) => return Err(error.context("cannot trace without the agent")),
     };
     if plan.selection.is_whole_node() {
-        observer.anticipate(&plan.command);
+        ebpf_source.anticipate(&plan.command);
         if !whole_node {
-            observer.add_target(std::process::id())?;
+            ebpf_source.add_target(std::process::id())?;
         }
     }
-    Ok(Some(observer))
+    Ok(Some(ebpf_source))
 }
 
-fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> Result<Option<Observer>> {
+fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> Result<Option<EbpfSource>> {
     if watch_doorbells {
         // Its first watchpoint belongs to the thread that sets it, which must live on.
-        return Observer::start(whole_node, true).map(Some);
+        return EbpfSource::start(whole_node, true).map(Some);
     }
     let ((sender, loaded), runtime) = (mpsc::channel(), Handle::current());
     let load = move || {
         let _context = runtime.enter();
-        let _ = sender.send(Observer::start(whole_node, false));
+        let _ = sender.send(EbpfSource::start(whole_node, false));
     };
     thread::Builder::new().name("loader".into()).spawn(load).context("no thread could be started")?;
     loop {
         match loaded.recv_timeout(Duration::from_millis(2)) {
-            Ok(observer) => return observer.map(Some),
+            Ok(ebpf_source) => return ebpf_source.map(Some),
             Err(RecvTimeoutError::Timeout) if is_over() => return Ok(None),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => bail!("loading eBPF met a fault of our own"),

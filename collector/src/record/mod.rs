@@ -8,14 +8,14 @@ mod file;
 mod findings;
 mod lag;
 mod loading;
+mod process_scan;
 mod rank;
 mod recorder;
 mod relay;
 mod room;
-mod scout;
+mod row_size;
 mod sink;
 mod sources;
-mod weight;
 
 use std::{
     ffi::OsString,
@@ -90,7 +90,7 @@ enum Subject<C = Command> {
 }
 
 /// What is left of a recording that has ended. Its command may still be running.
-pub struct Aftermath {
+pub struct RunningCommand {
     subject: Subject,
     /// Other ranks must not take the name while we read the file, or the command runs.
     file: RecordedFile,
@@ -128,7 +128,7 @@ impl Recording {
     }
 
     /// Records until the command or the targets end, the time is up, or a signal asks to stop.
-    pub async fn run(mut self) -> (Result<Summary>, Aftermath) {
+    pub async fn run(mut self) -> (Result<Summary>, RunningCommand) {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut time_up = std::pin::pin!(sleep(self.sources.time_left(self.duration)));
@@ -165,7 +165,7 @@ impl Recording {
             (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
             _ => Ok(summary),
         });
-        (summary, Aftermath { subject: self.subject, file: self.file, _agent_folder: agent_folder })
+        (summary, RunningCommand { subject: self.subject, file: self.file, _agent_folder: agent_folder })
     }
 }
 
@@ -187,7 +187,7 @@ impl Subject {
     }
 }
 
-impl Aftermath {
+impl RunningCommand {
     pub fn path(&self) -> &Path {
         self.file.path()
     }

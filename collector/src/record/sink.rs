@@ -19,7 +19,7 @@ use gpu_trace_text::counted;
 use nix::sys::resource::{Resource, getrlimit};
 use rusqlite::ErrorCode;
 
-use super::{Plan, folder_of, recorder::Stopped, room::Room, weight};
+use super::{Plan, folder_of, recorder::Stopped, room::Room, row_size};
 
 /// What the last rows may add to the file, as each table grows by whole pages.
 const LAST_BYTES: u64 = 160 << 10;
@@ -105,7 +105,7 @@ impl Sink {
         }
         match row {
             Row::Lost { count, .. } => self.all.lost = self.all.lost.saturating_add(*count),
-            _ => self.all.others += weight::records(row),
+            _ => self.all.others += row_size::records(row),
         }
         self.summary.add(row);
         self.write(|writer| writer.write(row))
@@ -145,7 +145,7 @@ impl Sink {
     }
 
     fn make_room(&mut self, row: &Row) -> Result<(), Stopped> {
-        let needed = weight::bytes(row);
+        let needed = row_size::bytes(row);
         // A launch belongs with the dispatch before it.
         if !matches!(row, Row::Launch(launch) if launch.outcome == LaunchOutcome::Timed) {
             self.check_max_size(row, needed)?;

@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use gpu_trace_capture::{
+    ebpf::EbpfSource,
     event::{Event, Events},
     link::{AgentFolder, Arrival, Link, Preload, library::LIBRARY_NAME},
-    observe::Observer,
     paging::Paging,
     tracees::{Instance, Tracees},
 };
@@ -32,9 +32,9 @@ use super::{
     Plan,
     attach::{Attacher, Policy},
     findings::Findings,
-    loading::start_observer,
+    loading::start_ebpf,
+    process_scan::{ProcessScan, Round},
     recorder::{Recorder, Stopped},
-    scout::{Round, Scout},
 };
 use crate::user::SudoUser;
 
@@ -45,7 +45,7 @@ const STOPPING: Duration = Duration::from_millis(700);
 
 pub struct Sources {
     settings: Arc<Settings>,
-    observer: Option<Observer>,
+    ebpf_source: Option<EbpfSource>,
     preload: Option<Preload>,
     attacher: Option<Attacher>,
     /// For a selection. eBPF itself sees to the whole node, and to a command.
@@ -73,12 +73,12 @@ impl Sources {
         let leases = gpu_trace_capture::sampling::Leases::new(&plan.settings)?;
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
-        let mut scout = (!has_command).then(|| plan.selection.resolve().map(Scout::new)).transpose()?;
+        let mut process_scan = (!has_command).then(|| plan.selection.resolve().map(ProcessScan::new)).transpose()?;
         let policy =
             Policy { may_inject: plan.may_inject, expects_agents: !whole_node || plan.may_inject || plan.is_exact };
         let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
         let mut first_round = |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
-            let round = scout.as_mut().map(Scout::round)?;
+            let round = process_scan.as_mut().map(ProcessScan::round)?;
             round.gpu_users.iter().for_each(|user| tracees.start_running(user.pid, events));
             attacher.iter_mut().for_each(|attacher| attacher.approach(tracees));
             Some(round)
@@ -89,16 +89,16 @@ impl Sources {
             let since = attacher.as_ref().and_then(Attacher::recording_since);
             since.is_some_and(|since| is_interrupted() || plan.duration.is_some_and(|it| since.elapsed() >= it))
         };
-        let observer = start_observer(plan, whole_node, is_over, &mut events)?;
+        let ebpf_source = start_ebpf(plan, whole_node, is_over, &mut events)?;
         let round = round.or_else(|| first_round(&mut attacher, &mut tracees, &mut events));
 
         let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
         let mut sources = Self {
             settings: plan.settings.clone(),
-            observer,
+            ebpf_source,
             preload: (plan.use_agent && has_command).then(|| Preload::new(user)).transpose()?,
             attacher,
-            rounds: scout.filter(|_| !whole_node).map(Scout::keep_looking).transpose()?,
+            rounds: process_scan.filter(|_| !whole_node).map(ProcessScan::keep_looking).transpose()?,
             have_all_ended: false,
             tracees,
             findings: Findings::start(plan.monitor.clone(), plan.settings.may_replay())?,
@@ -117,15 +117,15 @@ impl Sources {
     }
 
     fn await_first_agents(&mut self, plan: &Plan) -> Result<()> {
-        let Self { observer, attacher: Some(attacher), tracees, events, .. } = self else { return Ok(()) };
-        for pid in attacher.finish_start(observer.is_none(), tracees, events) {
+        let Self { ebpf_source, attacher: Some(attacher), tracees, events, .. } = self else { return Ok(()) };
+        for pid in attacher.finish_start(ebpf_source.is_none(), tracees, events) {
             let why = "it does not answer, and may be stopped or stuck in the kernel";
             ensure!(!plan.is_exact, "process {pid} gets no GPU times: {why}");
             events.remark(format!("Process {pid} gets no GPU times for now: {why}."));
         }
         match &tracees.refusal {
             Some(refusal) if plan.is_exact => bail!("{refusal}. Without --exact, eBPF would record its launches"),
-            Some(refusal) if observer.is_none() && !tracees.has_links() => {
+            Some(refusal) if ebpf_source.is_none() && !tracees.has_links() => {
                 bail!("{refusal}. Without eBPF, which needs root, nothing is left to record")
             }
             _ => Ok(()),
@@ -133,9 +133,9 @@ impl Sources {
     }
 
     fn take_on(&mut self, Round { members, gpu_users, have_all_ended }: Round) {
-        let Self { observer, tracees, events, .. } = self;
+        let Self { ebpf_source, tracees, events, .. } = self;
         for pid in members {
-            if let Some(Err(error)) = observer.as_mut().map(|observer| observer.add_target(pid)) {
+            if let Some(Err(error)) = ebpf_source.as_mut().map(|ebpf_source| ebpf_source.add_target(pid)) {
                 events.remark(format!("eBPF cannot follow process {pid}: {error:#}."));
             }
         }
@@ -146,7 +146,7 @@ impl Sources {
         };
         for Member { pid, .. } in gpu_users.into_iter().filter(is_running) {
             tracees.start_running(pid, events);
-            observer.iter_mut().for_each(|observer| observer.adopt(pid, tracees, events));
+            ebpf_source.iter_mut().for_each(|ebpf_source| ebpf_source.adopt(pid, tracees, events));
         }
         self.have_all_ended = have_all_ended;
     }
@@ -160,7 +160,7 @@ impl Sources {
     pub fn active(&self) -> gpu_trace_rocpd::Sources {
         let awaits_agents = self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
         let agent = self.preload.is_some() || self.tracees.has_links() || awaits_agents;
-        gpu_trace_rocpd::Sources { ebpf: self.observer.is_some(), agent }
+        gpu_trace_rocpd::Sources { ebpf: self.ebpf_source.is_some(), agent }
     }
 
     /// The first process or queue that went without GPU times, and why.
@@ -199,9 +199,9 @@ impl Sources {
 
     /// Waits for something that should not wait for the next tick.
     pub async fn wake(&mut self) -> Woken {
-        let Self { observer, preload, .. } = self;
+        let Self { ebpf_source, preload, .. } = self;
         tokio::select! {
-            Some(()) = async { observer.as_mut()?.urgent().await; Some(()) } => Woken::Routine,
+            Some(()) = async { ebpf_source.as_mut()?.urgent().await; Some(()) } => Woken::Routine,
             Some(arrival) = async { Some(preload.as_mut()?.accept().await) } => Woken::Agent(arrival),
             else => pending().await,
         }
@@ -210,7 +210,7 @@ impl Sources {
     pub async fn collect(&mut self, woken: Woken, recorder: &Recorder) -> Result<(), Stopped> {
         // First, so that a calling agent's process has its probes, and its pid's last holder has ended.
         self.drain(recorder).await?;
-        let record_waits = self.observer.is_none();
+        let record_waits = self.ebpf_source.is_none();
         if let Woken::Agent(Arrival { pid, memory, .. }) = &woken {
             let memory = memory.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"));
             match memory.and_then(|memory| Link::accept(*pid, memory)) {
@@ -249,11 +249,11 @@ impl Sources {
     }
 
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
-        let Self { observer, tracees, findings, paging, events, .. } = self;
+        let Self { ebpf_source, tracees, findings, paging, events, .. } = self;
         let time = now();
         paging.iter().for_each(|paging| paging.drain(events));
         for _ in 0..DRAINS_PER_RING {
-            let is_observer_empty = observer.as_mut().is_none_or(|observer| observer.drain(tracees, events));
+            let is_observer_empty = ebpf_source.as_mut().is_none_or(|ebpf_source| ebpf_source.drain(tracees, events));
             let is_empty = tracees.drain_links(events) && is_observer_empty;
             if is_empty {
                 tracees.end_dead(time, events);

@@ -9,12 +9,12 @@ use std::{
 use gpu_trace_diagnose::Kind;
 
 use super::notice::Outcome;
-use crate::monitor::Census;
+use crate::monitor::ProcessCounts;
 
 #[derive(Clone, Default)]
 pub struct Metrics {
     pub has_ebpf: bool,
-    pub census: Census,
+    pub process_counts: ProcessCounts,
     pub last_poll: Option<SystemTime>,
     pub incidents: BTreeMap<Kind, u64>,
     pub open_incidents: BTreeMap<Kind, u64>,
@@ -42,7 +42,7 @@ impl Display for Metrics {
         family("incidents_total", "Incidents that have begun, by their first finding.", &by_kind(&self.incidents))?;
         family("incidents_closed_total", "Incidents that are over, by how they ended.", &outcomes)?;
 
-        let Census { processes, unreadable, queues } = self.census;
+        let ProcessCounts { processes, unreadable, queues } = self.process_counts;
         let last_poll = self.last_poll.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
         let plain = [
             ("processes", "Watched processes.", processes as u64),

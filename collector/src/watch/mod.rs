@@ -1,15 +1,15 @@
 //! Stays on, and reports incidents.
 //!
-//! The `scout` finds processes, and the `feed`, which `record` shares, passes what eBPF sees of them to the monitor on
-//! the `lookout` thread. Each incident that comes back gets a file in the `archive`, a `notice`, a run of the `hook` and
+//! The `event_source` finds processes, and the `hint_source`, which `record` shares, passes what eBPF sees of them to the monitor on
+//! the `polling_thread` thread. Each incident that comes back gets a file in the `archive`, a `notice`, a run of the `hook` and
 //! a place in the `metrics`.
 
 mod archive;
+mod event_source;
 mod footprint;
 mod hook;
 mod metrics;
 mod notice;
-mod scout;
 mod server;
 
 use std::{
@@ -30,15 +30,15 @@ use tokio::{sync::watch::Sender, time::sleep};
 
 use self::{
     archive::Archive,
+    event_source::EventSource,
     hook::Hook,
     metrics::Metrics,
     notice::{Began, Ended, Outcome},
-    scout::Scout,
 };
 use crate::{
     monitor::{
         Ending, Event, Incident, MonitorOptions,
-        lookout::{Poll, poll_period},
+        polling_thread::{Poll, poll_period},
     },
     signals::Signals,
     terminal,
@@ -69,7 +69,7 @@ pub struct Watch {
     tick: Duration,
     json: bool,
     host: String,
-    scout: Scout,
+    event_source: EventSource,
     archive: Archive,
     hook: Option<Hook>,
     metrics: Sender<Metrics>,
@@ -85,8 +85,8 @@ impl Watch {
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let owner = user.as_ref().map(|user| (user.uid().as_raw(), user.gid().as_raw()));
         let archive = Archive::new(plan.folder.as_deref().unwrap_or(".".as_ref()), plan.folder_limit, &host, owner)?;
-        let scout = Scout::start(&plan)?;
-        let (has_ebpf, last_poll) = (scout.without_ebpf.is_none(), Some(SystemTime::now()));
+        let event_source = EventSource::start(&plan)?;
+        let (has_ebpf, last_poll) = (event_source.without_ebpf.is_none(), Some(SystemTime::now()));
         let metrics = Sender::new(Metrics { has_ebpf, last_poll, ..Metrics::default() });
         let served =
             plan.metrics_address.as_ref().map(|address| server::serve(address, metrics.subscribe())).transpose()?;
@@ -96,13 +96,13 @@ impl Watch {
         }
         footprint::shrink();
 
-        if let Some(reason) = &scout.without_ebpf {
+        if let Some(reason) = &event_source.without_ebpf {
             log::warn!("Without eBPF, so processes are found by polling: {reason}.");
         }
-        if scout.hidden > 0 {
+        if event_source.hidden > 0 {
             log::warn!(
                 "Only your own processes are watched; {} cannot be seen.",
-                counted(scout.hidden as u64, "other")
+                counted(event_source.hidden as u64, "other")
             );
         }
         served.inspect(|address| log::info!("Serving metrics at http://{address}/metrics"));
@@ -114,7 +114,7 @@ impl Watch {
         );
         let tick = poll_period(plan.monitor.stall).min(if plan.probes { TICK_WITH_PROBES } else { TICK });
         let hook = plan.hook.map(|command| Hook::new(command, plan.hook_limit, user));
-        Ok(Self { signals, tick, json: plan.json, host, scout, archive, hook, metrics, open: HashMap::new() })
+        Ok(Self { signals, tick, json: plan.json, host, event_source, archive, hook, metrics, open: HashMap::new() })
     }
 
     /// Until a signal asks it to end, or nobody is left to read its lines.
@@ -124,13 +124,13 @@ impl Watch {
             goes_on = tokio::select! {
                 () = self.signals.next() => false,
                 () = sleep(self.tick) => has_reader(),
-                () = self.scout.urgent() => true,
+                () = self.event_source.urgent() => true,
             };
-            let polls = self.scout.step();
+            let polls = self.event_source.step();
             let has_news = polls.iter().any(|poll| !poll.events.is_empty());
             polls.into_iter().for_each(|poll| self.take(poll));
             self.metrics.send_modify(|metrics| {
-                metrics.lost_records = self.scout.lost_records;
+                metrics.lost_records = self.event_source.lost_records;
                 metrics.hook_failures += self.hook.as_mut().map_or(0, Hook::new_failures);
             });
             if has_news || shrunk.elapsed() >= SHRINK_PERIOD {
@@ -143,12 +143,14 @@ impl Watch {
         }
     }
 
-    fn take(&mut self, Poll { events, census }: Poll) {
-        if census.unreadable > self.metrics.borrow().census.unreadable {
-            let count = counted(census.unreadable as u64, "process");
+    fn take(&mut self, Poll { events, process_counts }: Poll) {
+        if process_counts.unreadable > self.metrics.borrow().process_counts.unreadable {
+            let count = counted(process_counts.unreadable as u64, "process");
             log::warn!("The queues of {count} cannot be read; `gpu-trace dump` says why.");
         }
-        self.metrics.send_modify(|metrics| (metrics.census, metrics.last_poll) = (census, Some(SystemTime::now())));
+        self.metrics.send_modify(|metrics| {
+            (metrics.process_counts, metrics.last_poll) = (process_counts, Some(SystemTime::now()))
+        });
         for event in events {
             match event {
                 Event::Began(incident) => self.begin(&incident),
@@ -177,7 +179,7 @@ impl Watch {
     fn end(&mut self, id: u64, how: Ending, lasted: Duration) {
         let Some((kind, pids)) = self.open.remove(&id) else { return };
         // A program can finish between two polls.
-        let is_well = how == Ending::Recovered || pids.iter().all(|&pid| self.scout.has_exited_cleanly(pid));
+        let is_well = how == Ending::Recovered || pids.iter().all(|&pid| self.event_source.has_exited_cleanly(pid));
         let outcome = if is_well { Outcome::Recovered } else { Outcome::Ended };
         self.metrics.send_modify(|metrics| {
             metrics.open_incidents.entry(kind).and_modify(|open| *open -= 1);

@@ -20,7 +20,7 @@ use super::metrics::Metrics;
 
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
-const PATIENCE: Duration = Duration::from_secs(10);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// After a failure to accept, such as for want of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -54,7 +54,7 @@ async fn accept(listener: TcpListener, metrics: Receiver<Metrics>) {
             oldest.abort();
             let _ = oldest.await;
         }
-        clients.push_back(tokio::spawn(timeout(PATIENCE, answer(stream, metrics.clone()))));
+        clients.push_back(tokio::spawn(timeout(CLIENT_TIMEOUT, answer(stream, metrics.clone()))));
     }
 }
 

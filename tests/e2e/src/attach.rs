@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use crate::{Bench, Child, Command, Recording, Truth};
+use crate::{Child, Command, Recording, TestEnv, Truth};
 
 /// `gpu-trace record`, outside the simulator, with `options` and the output `file`.
-pub fn collector<'a>(bench: &'a Bench, file: &str, options: &str) -> Command<'a> {
+pub fn collector<'a>(bench: &'a TestEnv, file: &str, options: &str) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(["record", "--stall", "1h", "-o", file]).args(options.split_whitespace())
 }
 
 /// Waits until a growing recording has something in `from_where`.
 #[track_caller]
-pub fn wait_for_rows(bench: &Bench, collector: &Child, file: &str, from_where: &str) {
+pub fn wait_for_rows(bench: &TestEnv, collector: &Child, file: &str, from_where: &str) {
     collector.wait_for_output("Ctrl-C ends it");
     let recording = Recording::open(bench.path(file));
     collector.wait_until(from_where, || recording.count(from_where) > 0);

@@ -12,7 +12,7 @@ use xtask::release::Release;
 
 use crate::Command;
 
-pub struct Bench {
+pub struct TestEnv {
     release: Option<Release>,
     scratch: TempDir,
     commands: AtomicU32,
@@ -26,7 +26,7 @@ pub fn skip(reason: impl Into<String>) -> ! {
     std::panic::resume_unwind(Box::new(Skipped(reason.into())))
 }
 
-impl Bench {
+impl TestEnv {
     pub(crate) fn new(release: Option<Release>) -> Self {
         let scratch = TempDir::with_prefix("gpu-trace-test-").expect("a scratch folder");
         Self { release, scratch, commands: AtomicU32::new(0) }

@@ -9,14 +9,14 @@ use std::{fs, process};
 use nix::unistd::Uid;
 use xtask::places;
 
-use crate::{Bench, Child, Finished};
+use crate::{Child, Finished, TestEnv};
 
 /// Only ends a hang, so it is far more than any command needs on a busy machine.
 const DEADLINE: Duration = Duration::from_secs(180);
 
 #[must_use]
 pub struct Command<'a> {
-    bench: &'a Bench,
+    bench: &'a TestEnv,
     words: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     simulator: Option<PathBuf>,
@@ -30,7 +30,7 @@ impl<'a> Command<'a> {
     /// The user and group that [`Self::unprivileged`] gives, when the tests run as root.
     pub const NOBODY: u32 = 65534;
 
-    pub(crate) fn new(bench: &'a Bench, program: &OsStr, simulator: Option<PathBuf>) -> Self {
+    pub(crate) fn new(bench: &'a TestEnv, program: &OsStr, simulator: Option<PathBuf>) -> Self {
         let (words, variables, simulator_options) = (vec![program.into()], Vec::new(), Vec::new());
         let (unprivileged, expects_violation, deadline) = (false, false, DEADLINE);
         Self { bench, words, variables, simulator, simulator_options, unprivileged, expects_violation, deadline }

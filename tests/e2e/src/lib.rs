@@ -12,7 +12,7 @@ pub mod samples;
 mod suite;
 mod truth;
 
-pub use bench::{Bench, skip};
+pub use bench::{TestEnv, skip};
 pub use child::{Child, Finished};
 pub use command::Command;
 pub use nix::sys::signal::Signal;

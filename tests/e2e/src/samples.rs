@@ -5,24 +5,24 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::{Bench, Command, Recording, Truth, places};
+use crate::{Command, Recording, TestEnv, Truth, places};
 
 pub const FILE: &str = "samples.db";
 
 /// Records `program` with PC sampling. Both are words with spaces between them, of which `sampled` is that test program.
-pub fn sample<'a>(bench: &'a Bench, options: &str, program: &str) -> Command<'a> {
+pub fn sample<'a>(bench: &'a TestEnv, options: &str, program: &str) -> Command<'a> {
     let record = bench.on_device(bench.gpu_trace()).args(["record", "--pc-sampling", "--experimental", "--no-ebpf"]);
     let word = |word: &str| if word == "sampled" { bench.app(word) } else { word.into() };
     record.args(["-o", FILE]).args(options.split_whitespace()).arg("--").args(program.split_whitespace().map(word))
 }
 
 /// Runs `sampled STEPS` twice at once, each time after one of `variables`.
-pub fn two_ranks<'a>(record: Command<'a>, bench: &Bench, variables: [&str; 2], steps: &str) -> Command<'a> {
+pub fn two_ranks<'a>(record: Command<'a>, bench: &TestEnv, variables: [&str; 2], steps: &str) -> Command<'a> {
     let [one, other] = variables.map(|variables| format!("{variables} \"$0\" {steps}"));
     record.args(["sh", "-c", &format!("{one} & {other} && wait $!")]).arg(bench.app("sampled"))
 }
 
-pub fn annotate(bench: &Bench, options: &str) -> Vec<Value> {
+pub fn annotate(bench: &TestEnv, options: &str) -> Vec<Value> {
     let command = bench.on_host(bench.gpu_trace()).args(["annotate", FILE, "--json"]).args(options.split_whitespace());
     let mut json: Value = serde_json::from_str(&command.run().success().stdout).unwrap();
     serde_json::from_value(json["kernels"].take()).unwrap()
@@ -30,7 +30,7 @@ pub fn annotate(bench: &Bench, options: &str) -> Vec<Value> {
 
 /// Fails unless at least 90% of the kernel's samples are on the line of its loop.
 #[track_caller]
-pub fn assert_on_its_loop(bench: &Bench, kernel: &str) {
+pub fn assert_on_its_loop(bench: &TestEnv, kernel: &str) {
     let source =
         fs::read_to_string(places::checkout().join("tests/apps/sampling/kernels/sampled_kernels.hip")).unwrap();
     let line = 1 + source.lines().position(|line| line.ends_with(&format!("the loop of {kernel}"))).unwrap();

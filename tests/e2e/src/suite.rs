@@ -13,7 +13,7 @@ use nix::unistd::Uid;
 use xtask::release::{Release, require_gpu};
 use xtask::test_run::{self, Skip};
 
-use crate::bench::{Bench, Skipped, skip};
+use crate::bench::{Skipped, TestEnv, skip};
 
 #[derive(Default)]
 pub struct Suite {
@@ -23,7 +23,7 @@ pub struct Suite {
 /// A test function and what it needs. By default it runs on the device, once for each of [`Release::BOTH`].
 pub struct Test {
     name: String,
-    body: Box<dyn Fn(&Bench) + Send + Sync>,
+    body: Box<dyn Fn(&TestEnv) + Send + Sync>,
     releases: Vec<Release>,
     root: bool,
     simulator_only: bool,
@@ -33,17 +33,17 @@ pub struct Test {
 
 impl Suite {
     /// Adds a function, as the test `MODULE::FUNCTION`.
-    pub fn add<F: Fn(&Bench) + Send + Sync + 'static>(&mut self, body: F) -> &mut Test {
+    pub fn add<F: Fn(&TestEnv) + Send + Sync + 'static>(&mut self, body: F) -> &mut Test {
         self.push(path_in_crate::<F>().to_owned(), Box::new(body))
     }
 
     /// Adds a closure, as the test `MODULE::NAME`.
-    pub fn add_named<F: Fn(&Bench) + Send + Sync + 'static>(&mut self, name: impl AsRef<str>, body: F) -> &mut Test {
+    pub fn add_named<F: Fn(&TestEnv) + Send + Sync + 'static>(&mut self, name: impl AsRef<str>, body: F) -> &mut Test {
         let module = path_in_crate::<F>().split("::").next().unwrap_or_default();
         self.push(format!("{module}::{}", name.as_ref().replace(' ', "_")), Box::new(body))
     }
 
-    fn push(&mut self, name: String, body: Box<dyn Fn(&Bench) + Send + Sync>) -> &mut Test {
+    fn push(&mut self, name: String, body: Box<dyn Fn(&TestEnv) + Send + Sync>) -> &mut Test {
         let releases = Release::BOTH.to_vec();
         let test = Test { name, body, releases, root: false, simulator_only: false, may_wedge: false, alone: false };
         self.tests.push_mut(test)
@@ -138,7 +138,7 @@ impl Test {
         let _alone = self.alone.then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!self.alone).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
 
-        let bench = Bench::new(release);
+        let bench = TestEnv::new(release);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             self.skip_unless_able(release);
             (self.body)(&bench);
@@ -174,7 +174,7 @@ impl Test {
 mod tests {
     use super::*;
 
-    fn passes(_: &Bench) {}
+    fn passes(_: &TestEnv) {}
 
     const HARDWARE: Device = Device::Hardware { rebootable: false };
     const REBOOTABLE: Device = Device::Hardware { rebootable: true };

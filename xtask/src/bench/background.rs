@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::Run;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// It is killed when dropped.
 pub struct Background {
@@ -32,7 +32,7 @@ impl Background {
     /// Its standard output is for [`Self::hear`], which waits without waking up.
     pub fn converse(mut command: Command, log: PathBuf) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(WAIT_TIMEOUT))?;
         Self::spawn(command.stdout(OwnedFd::from(theirs)).stderr(File::create(&log)?), log, Some(ours))
     }
 
@@ -65,7 +65,7 @@ impl Background {
             if let Some((rest, _)) = output.split_once(text).and_then(|(_, after)| after.split_once('\n')) {
                 return Ok(rest.to_owned());
             }
-            ensure!(is_running && start.elapsed() < PATIENCE, "there is no {text:?} in this output:\n{output}");
+            ensure!(is_running && start.elapsed() < WAIT_TIMEOUT, "there is no {text:?} in this output:\n{output}");
             sleep(Duration::from_millis(1));
         }
     }
@@ -75,7 +75,7 @@ impl Background {
         drop(self.child.stdin.take());
         let (start, mut due) = (Instant::now(), Duration::ZERO);
         while self.child.try_wait()?.is_none() {
-            ensure!(due < PATIENCE, "process {pid} does not stop");
+            ensure!(due < WAIT_TIMEOUT, "process {pid} does not stop");
             if start.elapsed() >= due {
                 // It may have ended just now.
                 let _ = signal(pid, "INT");

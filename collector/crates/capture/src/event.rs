@@ -14,7 +14,7 @@ use gpu_trace_model::{
     row::{Diagnosis, Ending, ProcessInfo},
     symbols::Symbols,
 };
-use gpu_trace_process::outside::{Target, topology::Gpu};
+use gpu_trace_process::outside::{ProcessHandle, topology::Gpu};
 use gpu_trace_text::printable;
 use zerocopy::FromBytes;
 
@@ -31,7 +31,7 @@ pub enum Event {
         gpus: Vec<Gpu>,
     },
     /// The way to its files and memory, which outlasts it.
-    Reached(Arc<Target>),
+    Reached(Arc<ProcessHandle>),
     /// The process has an agent from here on.
     Linked {
         pid: u32,

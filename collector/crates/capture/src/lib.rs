@@ -1,11 +1,11 @@
 //! Captures what processes do, through eBPF and the agent, and merges that into rows.
 
 pub mod disassemble;
+pub mod ebpf;
 pub mod event;
 pub mod inject;
 pub mod link;
 pub mod merge;
-pub mod observe;
 pub mod paging;
 pub mod sampling;
 pub mod tracees;

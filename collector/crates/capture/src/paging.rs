@@ -13,7 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpu_trace_common::timeline::{DriverEvent, EVICTIONS, Happening, MIGRATIONS, PAGE_FAULTS};
+use gpu_trace_common::timeline::{DriverEvent, EVICTIONS, MIGRATIONS, PAGE_FAULTS, SmiEventKind};
 use gpu_trace_process::{
     inspect::driver::{
         smi::{Stream, open_driver},
@@ -28,10 +28,10 @@ use nix::{
 
 use crate::event::{Event, Events, Loss, Source};
 
-const KINDS: [(u64, &[Happening]); 3] = [
-    (PAGE_FAULTS, &[Happening::FaultStart, Happening::FaultEnd, Happening::Unmap]),
-    (MIGRATIONS, &[Happening::MigrationStart, Happening::MigrationEnd]),
-    (EVICTIONS, &[Happening::Eviction, Happening::Restore]),
+const KINDS: [(u64, &[SmiEventKind]); 3] = [
+    (PAGE_FAULTS, &[SmiEventKind::FaultStart, SmiEventKind::FaultEnd, SmiEventKind::Unmap]),
+    (MIGRATIONS, &[SmiEventKind::MigrationStart, SmiEventKind::MigrationEnd]),
+    (EVICTIONS, &[SmiEventKind::Eviction, SmiEventKind::Restore]),
 ];
 const MAX_WAITING: usize = 1 << 16;
 

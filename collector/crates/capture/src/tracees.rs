@@ -5,11 +5,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
 use gpu_trace_common::link::State;
-use gpu_trace_model::row::{Ending, ProcessInfo, Whereabouts};
+use gpu_trace_model::row::{Ending, NamespaceInfo, ProcessInfo};
 use gpu_trace_process::{
     clock::{now, on_host_clock},
     life::{Life, life_of},
-    outside::{Target, deadline, topology},
+    outside::{ProcessHandle, deadline, topology},
     select::container_of,
 };
 use procfs::process::Process;
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Every other process's records wait meanwhile.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const DEATH_CHECK_PERIOD_NS: u64 = 250_000_000;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub struct Tracees {
 struct Tracee {
     number: u64,
     /// `None` if it was gone too soon, or has once kept us waiting.
-    target: Option<Arc<Target>>,
+    target: Option<Arc<ProcessHandle>>,
     /// Stays even then.
     process: Option<Process>,
     life: Life,
@@ -52,16 +52,16 @@ pub struct Instance {
 }
 
 impl Tracees {
-    /// Does nothing for a known process. `glimpse` stands in for what `/proc` can no longer tell.
-    pub fn start(&mut self, glimpse: ProcessInfo, events: &mut Events) {
-        let pid = glimpse.pid;
+    /// Does nothing for a known process. `fallback` stands in for what `/proc` can no longer tell.
+    pub fn start(&mut self, fallback: ProcessInfo, events: &mut Events) {
+        let pid = fallback.pid;
         if self.live.contains_key(&pid) {
             return;
         }
-        let (target, process) = (Target::open(pid).ok().map(Arc::new), Process::new(pid as i32).ok());
+        let (target, process) = (ProcessHandle::open(pid).ok().map(Arc::new), Process::new(pid as i32).ok());
         let pids = process.as_ref().and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
         let namespace_pid = pids.iter().skip(1).next_back().map(|&pid| pid as u32);
-        let whereabouts = Whereabouts { namespace_pid, container: container_of(pid) };
+        let namespace_info = NamespaceInfo { namespace_pid, container: container_of(pid) };
         self.started += 1;
         let (number, life) = (self.started, process.as_ref().map_or(Life::Over, life_of));
         self.live
@@ -69,8 +69,8 @@ impl Tracees {
         let (info, gpus) = self
             .look(pid, |target| Ok((target.info().ok(), target.gpus())))
             .unwrap_or_else(|_| (None, topology::of_this_host()));
-        let info = info.map_or(glimpse, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
-        events.push(Event::Started { info: ProcessInfo { whereabouts, ..info }, gpus });
+        let info = info.map_or(fallback, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
+        events.push(Event::Started { info: ProcessInfo { namespace_info, ..info }, gpus });
         self.live[&pid].target.iter().for_each(|target| events.push(Event::Reached(target.clone())));
     }
 
@@ -142,11 +142,11 @@ impl Tracees {
     pub fn look<T: Send + 'static>(
         &mut self,
         pid: u32,
-        look: impl FnOnce(&Target) -> Result<T> + Send + 'static,
+        look: impl FnOnce(&ProcessHandle) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let tracee = self.live.get_mut(&pid).context("it has ended")?;
         let target = tracee.target.clone().context("it has ended, or cannot be read")?;
-        deadline::within(PATIENCE, move || look(&target)).inspect_err(|_| tracee.target = None)?
+        deadline::within(READ_TIMEOUT, move || look(&target)).inspect_err(|_| tracee.target = None)?
     }
 
     pub fn add_link(&mut self, pid: u32, link: Link, events: &mut Events) {

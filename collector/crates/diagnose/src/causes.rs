@@ -6,12 +6,11 @@ use gpu_trace_model::evidence::{CopyCommand, DriverEvent, DriverEventKind, Layer
 use gpu_trace_text::counted;
 
 use crate::{
-    Kind,
+    Kind, phrases,
+    process_view::ProcessView,
     ring::may_loop,
-    scene::Scene,
     stacks,
-    trail::{End, Node, Root, Step, Trail},
-    words,
+    wait_chain::{End, Node, Root, Step, WaitChain},
 };
 
 pub struct Cause {
@@ -27,83 +26,83 @@ impl Cause {
     }
 }
 
-pub fn find(scene: &Scene) -> Vec<Cause> {
-    if scene.process.stopped.is_some() {
+pub fn find(view: &ProcessView) -> Vec<Cause> {
+    if view.process.stopped.is_some() {
         return Vec::new();
     }
-    let mut causes = along_trails(scene);
+    let mut causes = along_trails(view);
     let has_stall = !causes.is_empty();
-    let reported = from_driver(scene, &causes);
+    let reported = from_driver(view, &causes);
     // Why nothing is fetched is then no longer unknown.
     let is_explained = reported.iter().any(|cause| cause.root.alternatives.is_empty());
     causes.retain(|cause| !is_explained || cause.root.kind != Kind::QueueNotFetching);
     causes.extend(reported);
-    causes.extend(over_advance(scene, has_stall));
-    causes.extend(in_kernel(scene));
+    causes.extend(over_advance(view, has_stall));
+    causes.extend(in_kernel(view));
     causes
 }
 
-fn along_trails(scene: &Scene) -> Vec<Cause> {
-    let threads = scene.program_threads().into_iter().map(|thread| Node::Thread(thread.tid));
-    let with_work = |position: &usize| !scene.rings[*position].pending.is_empty();
-    let queues = (0..scene.rings.len()).filter(with_work).map(Node::Queue);
-    let copies = (0..scene.process.copy_queues.len()).map(Node::Copy);
-    // Of the trails that lead to one place, the first is shown: that of the main thread, if it is among them.
+fn along_trails(view: &ProcessView) -> Vec<Cause> {
+    let threads = view.program_threads().into_iter().map(|thread| Node::Thread(thread.tid));
+    let with_work = |position: &usize| !view.rings[*position].pending.is_empty();
+    let queues = (0..view.rings.len()).filter(with_work).map(Node::Queue);
+    let copies = (0..view.process.copy_queues.len()).map(Node::Copy);
+    // Of the chains that lead to one place, the first is shown: that of the main thread, if it is among them.
     let mut found = BTreeMap::new();
     let mut follow = |start| {
-        let (trail, end) = Trail::follow(scene, start);
+        let (chain, end) = WaitChain::follow(view, start);
         let place = match end {
-            End::Cycle(position) => trail.nodes[position..].iter().min(),
-            _ => trail.nodes.last(),
+            End::Cycle(position) => chain.nodes[position..].iter().min(),
+            _ => chain.nodes.last(),
         };
         let place =
             place.map(|&node| if let Node::Signal(handle, _) = node { Node::Signal(handle, None) } else { node });
-        for cause in name(scene, &trail, end) {
+        for cause in name(view, &chain, end) {
             let order = found.len();
             found.entry((cause.root.kind, place)).or_insert((order, cause));
         }
     };
     threads.chain(queues).chain(copies).for_each(&mut follow);
     // A kernel that was the last packet, and that nobody waits for, shows only in the occupancy count.
-    if scene.has_waves() && !scene.is_moving() && scene.rings.iter().all(|ring| ring.pending.is_empty()) {
+    if view.has_waves() && !view.is_moving() && view.rings.iter().all(|ring| ring.pending.is_empty()) {
         let can_run = |position: &usize| {
-            let mut launched = scene.rings[*position].launched.iter().filter(|slot| may_loop(scene.process, slot));
-            launched.any(|slot| scene.kernel(slot).is_some())
+            let mut launched = view.rings[*position].launched.iter().filter(|slot| may_loop(view.process, slot));
+            launched.any(|slot| view.kernel(slot).is_some())
         };
-        (0..scene.rings.len()).filter(can_run).map(Node::Queue).for_each(follow);
+        (0..view.rings.len()).filter(can_run).map(Node::Queue).for_each(follow);
     }
     let mut causes: Vec<_> = found.into_values().collect();
     causes.sort_by_key(|(order, _)| *order);
     causes.into_iter().map(|(_, cause)| cause).collect()
 }
 
-/// What a trail amounts to.
-fn name(scene: &Scene, trail: &Trail, end: End) -> Vec<Cause> {
-    let first = if let Some(Node::Thread(tid)) = trail.nodes.first() { scene.thread(*tid) } else { None };
+/// What a chain amounts to.
+fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
+    let first = if let Some(Node::Thread(tid)) = chain.nodes.first() { view.thread(*tid) } else { None };
     let exiting = first.filter(|thread| stacks::is_exiting(thread));
     let root = match end {
         End::Fine => return Vec::new(),
         End::Root(root) => root,
-        End::Cycle(position) => cycle(scene, trail, &trail.nodes[position..]),
-        End::Host => match (trail.callback, exiting) {
-            (Some(tid), _) => blocked_callback(scene, trail, tid, "has not returned".into()),
-            (None, Some(thread)) if is_held_in_runtime(scene, thread) || orphaned_lock(scene, thread).is_some() => {
-                let why = if scene.process.forked { "; it was forked after GPU start-up" } else { "" };
+        End::Cycle(position) => cycle(view, chain, &chain.nodes[position..]),
+        End::Host => match (chain.callback, exiting) {
+            (Some(tid), _) => blocked_callback(view, chain, tid, "has not returned".into()),
+            (None, Some(thread)) if is_held_in_runtime(view, thread) || orphaned_lock(view, thread).is_some() => {
+                let why = if view.process.forked { "; it was forked after GPU start-up" } else { "" };
                 let what = format!("stuck while exiting, with {}{why}", stacks::headline(thread));
-                Root::new(Kind::StuckExiting, what, subjects(scene, &trail.nodes))
+                Root::new(Kind::StuckExiting, what, subjects(view, &chain.nodes))
             }
             _ => return Vec::new(),
         },
     };
-    let cause = Cause::new(root.clone(), trail.steps.clone());
+    let cause = Cause::new(root.clone(), chain.steps.clone());
     // The host can be what keeps these from ending. For the rest, waiting threads are only victims.
     let may_await_host = matches!(root.kind, Kind::KernelNotFinishing | Kind::BarrierUnsatisfied | Kind::SignalStuck);
     let over = |kind, what: String| {
         let (what, alternatives) = (format!("{what}; {}", root.what), vec![root.kind]);
         let root = Root { kind, what, alternatives, is_proven: false, ..root.clone() };
-        Cause { root, steps: trail.steps.clone(), awaits_kernel: cause.awaits_kernel }
+        Cause { root, steps: chain.steps.clone(), awaits_kernel: cause.awaits_kernel }
     };
-    let lock = trail.lock.map(|(waiter, owner)| {
+    let lock = chain.lock.map(|(waiter, owner)| {
         over(
             Kind::LockHeldAcrossWait,
             format!("thread {waiter} needs a lock that thread {owner} holds while it waits for the GPU"),
@@ -113,62 +112,62 @@ fn name(scene: &Scene, trail: &Trail, end: End) -> Vec<Cause> {
     lock.into_iter().chain(exit).filter(|_| may_await_host).chain([cause]).collect()
 }
 
-fn is_held_in_runtime(scene: &Scene, thread: &Thread) -> bool {
+fn is_held_in_runtime(view: &ProcessView, thread: &Thread) -> bool {
     let is_in_runtime = stacks::is_in(thread, Layer::Hip) || stacks::is_in(thread, Layer::Hsa);
-    is_in_runtime && scene.is_held(thread) && !scene.is_moving()
+    is_in_runtime && view.is_held(thread) && !view.is_moving()
 }
 
 /// A lock that nobody is left to release, as happens after a fork.
-fn orphaned_lock(scene: &Scene, thread: &Thread) -> Option<u64> {
+fn orphaned_lock(view: &ProcessView, thread: &Thread) -> Option<u64> {
     let Some(Wait::Lock { address, owner: None, timed: false }) = thread.wait else { return None };
-    scene.is_asleep(thread).then_some(address)
+    view.is_asleep(thread).then_some(address)
 }
 
-fn subjects(scene: &Scene, nodes: &[Node]) -> Vec<Subject> {
+fn subjects(view: &ProcessView, nodes: &[Node]) -> Vec<Subject> {
     // Any signal wakes a thread for a moment, so it counts only where there is nothing better.
     let has_queue = nodes.iter().any(|node| matches!(node, Node::Queue(_)));
     let subject = |node: &Node| match *node {
-        Node::Queue(position) => Some(Subject::Queue(scene.rings[position].queue.address)),
-        Node::Copy(position) => Some(Subject::Queue(scene.process.copy_queues[position].address)),
+        Node::Queue(position) => Some(Subject::Queue(view.rings[position].queue.address)),
+        Node::Copy(position) => Some(Subject::Queue(view.process.copy_queues[position].address)),
         Node::Signal(handle, _) => Some(Subject::Signal(handle)),
         Node::Thread(tid) => {
-            scene.thread(tid).filter(|it| !has_queue && scene.is_asleep(it)).map(|_| Subject::Thread(tid))
+            view.thread(tid).filter(|it| !has_queue && view.is_asleep(it)).map(|_| Subject::Thread(tid))
         }
     };
     nodes.iter().filter_map(subject).collect()
 }
 
-fn blocked_callback(scene: &Scene, trail: &Trail, tid: u32, state: String) -> Root {
-    let function = scene.thread(tid).and_then(stacks::entry_point);
+fn blocked_callback(view: &ProcessView, chain: &WaitChain, tid: u32, state: String) -> Root {
+    let function = view.thread(tid).and_then(stacks::entry_point);
     let callback = function.map_or("a host callback".into(), |name| format!("the host callback {name}"));
     Root::new(
         Kind::CallbackBlocked,
         format!("a queue waits for {callback}, which {state}"),
-        subjects(scene, &trail.nodes),
+        subjects(view, &chain.nodes),
     )
 }
 
-fn cycle(scene: &Scene, trail: &Trail, nodes: &[Node]) -> Root {
-    let thread = |node: &Node| if let Node::Thread(tid) = node { scene.thread(*tid) } else { None };
+fn cycle(view: &ProcessView, chain: &WaitChain, nodes: &[Node]) -> Root {
+    let thread = |node: &Node| if let Node::Thread(tid) = node { view.thread(*tid) } else { None };
     let threads: Vec<_> = nodes.iter().filter_map(thread).collect();
     let awaits_thread =
         |thread: &&Thread| matches!(thread.wait, Some(Wait::Lock { .. } | Wait::Gil { .. } | Wait::Join { .. }));
-    let subjects = subjects(scene, nodes);
+    let subjects = subjects(view, nodes);
     if threads.is_empty() {
         // Not proven, as the host could still set it.
         let what = "a barrier waits for a signal that only work behind it will set".into();
         return Root::new(Kind::BarrierUnsatisfied, what, subjects);
     }
-    let root = match trail.callback.filter(|_| !threads.iter().all(awaits_thread)) {
+    let root = match chain.callback.filter(|_| !threads.iter().all(awaits_thread)) {
         Some(tid) => {
-            let state = match scene.thread(tid).and_then(|thread| thread.wait) {
+            let state = match view.thread(tid).and_then(|thread| thread.wait) {
                 Some(Wait::Gil { owner }) => format!("needs the GIL that thread {owner} holds while it waits"),
                 Some(Wait::Lock { owner: Some(owner), .. }) => {
                     format!("needs a lock that thread {owner} holds while it waits")
                 }
                 _ => "itself waits for that queue".into(),
             };
-            blocked_callback(scene, trail, tid, state)
+            blocked_callback(view, chain, tid, state)
         }
         None => {
             let tids: Vec<_> = threads.iter().map(|thread| thread.tid.to_string()).collect();
@@ -176,17 +175,16 @@ fn cycle(scene: &Scene, trail: &Trail, nodes: &[Node]) -> Root {
                 [only] => format!("thread {only} waits for itself"),
                 _ => format!("threads {} wait for one another", tids.join(" and ")),
             };
-            let name = if trail.is_uncertain { "" } else { ": a host deadlock" };
+            let name = if chain.is_uncertain { "" } else { ": a host deadlock" };
             Root::new(Kind::HostDeadlock, format!("{cycle}{name}, GPU not involved"), subjects)
         }
     };
-    Root { is_proven: !trail.is_uncertain, ..root }
+    Root { is_proven: !chain.is_uncertain, ..root }
 }
 
-fn from_driver(scene: &Scene, stalls: &[Cause]) -> Vec<Cause> {
+fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
     use DriverEventKind::*;
-    let last =
-        |kinds: &[DriverEventKind]| scene.process.driver.events.iter().rfind(|event| kinds.contains(&event.kind));
+    let last = |kinds: &[DriverEventKind]| view.process.driver.events.iter().rfind(|event| kinds.contains(&event.kind));
     let on_gpu = |cause: &&Cause| !matches!(cause.root.kind, Kind::HostDeadlock | Kind::CallbackBlocked);
     let stall = stalls.iter().find(on_gpu);
     // Only a fault is final. A process can outlive the other two, and then stall for another reason.
@@ -195,16 +193,16 @@ fn from_driver(scene: &Scene, stalls: &[Cause]) -> Vec<Cause> {
         last(&[Reset]).filter(|_| stall.is_some()).map(|event| (event, Kind::GpuReset, "its GPU was reset", ""));
     let is_unfetched = stall.is_some_and(|cause| {
         matches!(cause.root.kind, Kind::QueueNotFetching | Kind::KernelNotFinishing | Kind::CopyStuck)
-            && !scene.has_waves()
+            && !view.has_waves()
     });
     let eviction = last(&[Eviction, Restore]).filter(|event| event.kind == Eviction && is_unfetched);
     let eviction = eviction.map(|event| match event.names_process {
         true => (event, Kind::QueueEvicted, "its queues were evicted", ", and not restored"),
         false => (event, Kind::QueueEvicted, "it stands still, and the driver evicted some process's queues", ""),
     });
-    let events = [fault, reset, eviction].into_iter().flatten().filter(|_| !scene.is_moving());
+    let events = [fault, reset, eviction].into_iter().flatten().filter(|_| !view.is_moving());
     let cause = |(event, kind, happened, since): (&DriverEvent, Kind, &str, &str)| {
-        let what = format!("{happened} {} ago{since}", words::seconds(event.ago_ms));
+        let what = format!("{happened} {} ago{since}", phrases::seconds(event.ago_ms));
         let mut root = Root::new(kind, what, []);
         root.is_proven = kind != Kind::QueueEvicted;
         let mut steps = Vec::new();
@@ -214,8 +212,8 @@ fn from_driver(scene: &Scene, stalls: &[Cause]) -> Vec<Cause> {
             root.alternatives.extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
         }
         if root.kernels.is_empty() {
-            let launched = scene.rings.iter().flat_map(|ring| scene.candidates(ring));
-            root.kernels = launched.filter_map(|slot| scene.kernel(slot)).map(|kernel| kernel.name.clone()).collect();
+            let launched = view.rings.iter().flat_map(|ring| view.candidates(ring));
+            root.kernels = launched.filter_map(|slot| view.kernel(slot)).map(|kernel| kernel.name.clone()).collect();
         }
         steps.push(Step { text: "the driver reported".into(), details: vec![event.text.clone()] });
         Cause::new(root, steps)
@@ -224,65 +222,65 @@ fn from_driver(scene: &Scene, stalls: &[Cause]) -> Vec<Cause> {
 }
 
 /// A doorbell that went too far. One that only our agent knows of has done no harm, unless something is stuck.
-fn over_advance(scene: &Scene, has_stall: bool) -> Option<Cause> {
+fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
     let kept_back = || {
         let queue =
-            scene.process.queues.iter().find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
+            view.process.queues.iter().find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
         let (doorbell, write_index) = (queue.announced? - 1, queue.write_index);
         Some(OverAdvance { queue: queue.address, doorbell, write_index, ..OverAdvance::default() })
             .filter(|_| has_stall)
     };
-    let Some(seen) = scene.process.over_advance.clone().or_else(kept_back) else {
-        let ring = scene.rings.iter().find(|ring| ring.is_overrun() && scene.is_whole_window(ring.queue.still_ms))?;
-        let what = format!("the device has gone past the last packet of {}", words::queue(ring));
+    let Some(seen) = view.process.over_advance.clone().or_else(kept_back) else {
+        let ring = view.rings.iter().find(|ring| ring.is_overrun() && view.is_whole_window(ring.queue.still_ms))?;
+        let what = format!("the device has gone past the last packet of {}", phrases::queue(ring));
         let root = Root::new(Kind::DoorbellOverAdvance, what, [Subject::Queue(ring.queue.address)]);
         let steps = vec![Step {
-            text: format!("{} has its read index past its write index", words::queue(ring)),
+            text: format!("{} has its read index past its write index", phrases::queue(ring)),
             details: vec![],
         }];
         return Some(Cause::new(Root { is_proven: true, ..root }, steps));
     };
-    let ring = scene.rings.iter().find(|ring| ring.queue.address == seen.queue);
+    let ring = view.rings.iter().find(|ring| ring.queue.address == seen.queue);
     let queue = ring.map_or(format!("the queue at {:#x}", seen.queue), |ring| format!("queue {}", ring.queue.id));
     let ringer = seen.tid.map_or("the program".into(), |tid| format!("thread {tid}"));
     let what = format!("{ringer} rang {queue} with {}, while its write index was {}", seen.doorbell, seen.write_index);
     let mut steps = vec![Step { text: what.clone(), details: seen.frames }];
-    steps.extend(ring.map(|ring| Step { text: format!("now {}", words::queue(ring)), details: vec![] }));
+    steps.extend(ring.map(|ring| Step { text: format!("now {}", phrases::queue(ring)), details: vec![] }));
     Some(Cause::new(
         Root { is_proven: true, ..Root::new(Kind::DoorbellOverAdvance, what, [Subject::Queue(seen.queue)]) },
         steps,
     ))
 }
 
-fn in_kernel(scene: &Scene) -> impl Iterator<Item = Cause> {
-    let blocked = scene.process.threads.iter().filter(|it| it.state == 'D' && scene.is_whole_window(it.still_ms));
+fn in_kernel(view: &ProcessView) -> impl Iterator<Item = Cause> {
+    let blocked = view.process.threads.iter().filter(|it| it.state == 'D' && view.is_whole_window(it.still_ms));
     blocked.map(|thread| {
         let place = thread.kernel_stack.first().map(|function| format!(", in {function}")).unwrap_or_default();
         let what =
-            format!("thread {} has slept uninterruptibly for {}{place}", thread.tid, words::seconds(thread.still_ms));
+            format!("thread {} has slept uninterruptibly for {}{place}", thread.tid, phrases::seconds(thread.still_ms));
         let steps = vec![Step::thread(thread), Step::in_kernel(thread)];
         Cause::new(Root::new(Kind::BlockedInKernel, what, [Subject::Thread(thread.tid)]), steps)
     })
 }
 
 /// Why a process in which no cause was found cannot be called well.
-pub fn doubt(scene: &Scene) -> Option<String> {
-    let process = scene.process;
+pub fn doubt(view: &ProcessView) -> Option<String> {
+    let process = view.process;
     if process.stopped.is_some() {
         return None;
     }
     if let Some(why) = &process.unreadable {
         return Some(format!("cannot be read: {why}"));
     }
-    if let Some((tid, lock)) = process.threads.iter().find_map(|it| Some((it.tid, orphaned_lock(scene, it)?))) {
+    if let Some((tid, lock)) = process.threads.iter().find_map(|it| Some((it.tid, orphaned_lock(view, it)?))) {
         return Some(format!("thread {tid} waits for lock {lock:#x}, whose owner no longer exists"));
     }
-    if scene.is_moving() || scene.has_work() {
+    if view.is_moving() || view.has_work() {
         return None;
     }
-    let threads = scene.program_threads();
+    let threads = view.program_threads();
     let is_held = |thread: &&&Thread| {
-        stacks::is_synchronizing(thread) && stacks::is_in(thread, Layer::Hip) && is_held_in_runtime(scene, thread)
+        stacks::is_synchronizing(thread) && stacks::is_in(thread, Layer::Hip) && is_held_in_runtime(view, thread)
     };
     if let Some(thread) = threads.iter().find(is_held) {
         return Some(format!(
@@ -290,7 +288,7 @@ pub fn doubt(scene: &Scene) -> Option<String> {
             stacks::headline(thread)
         ));
     }
-    let in_rings = scene.rings.iter().filter_map(|ring| ring.consumed.last()?.signal);
+    let in_rings = view.rings.iter().filter_map(|ring| ring.consumed.last()?.signal);
     let in_copies = process.copy_queues.iter().filter_map(|queue| {
         queue
             .commands
@@ -300,7 +298,7 @@ pub fn doubt(scene: &Scene) -> Option<String> {
     });
     let unfired =
         in_rings.chain(in_copies).find(|handle| process.signals.get(handle).is_some_and(|&value| value > 0))?;
-    let unseen = threads.iter().find(|thread| thread.frames.is_empty() && scene.is_spinning(thread))?;
+    let unseen = threads.iter().find(|thread| thread.frames.is_empty() && view.is_spinning(thread))?;
     Some(format!(
         "thread {} spins where it could not be seen, perhaps for signal {unfired:#x}, which is not set",
         unseen.tid
@@ -308,32 +306,32 @@ pub fn doubt(scene: &Scene) -> Option<String> {
 }
 
 /// What is worth knowing, and is no finding.
-pub fn remarks(scene: &Scene) -> Vec<String> {
-    let process = scene.process;
+pub fn remarks(view: &ProcessView) -> Vec<String> {
+    let process = view.process;
     let mut remarks = Vec::new();
     remarks.extend(process.stopped.as_ref().map(|by| format!("stopped by {by}, so it is not judged")));
     remarks.extend(process.forked.then(|| "forked after GPU start-up, so it cannot use the GPU".into()));
-    let late = scene.stillness().filter(|&(still_ms, has_work)| has_work && !scene.is_whole_window(still_ms));
-    if let Some(still_ms) = late.map(|(still_ms, _)| still_ms).max().filter(|&it| it >= scene.dump.window_ms / 4) {
+    let late = view.stillness().filter(|&(still_ms, has_work)| has_work && !view.is_whole_window(still_ms));
+    if let Some(still_ms) = late.map(|(still_ms, _)| still_ms).max().filter(|&it| it >= view.dump.window_ms / 4) {
         remarks.push(format!(
             "slow, still progressing: a queue moved during the window, last {} ago",
-            words::seconds(still_ms)
+            phrases::seconds(still_ms)
         ));
     }
-    for ring in scene.rings.iter().filter(|ring| scene.is_whole_window(ring.queue.still_ms)) {
-        let persistent = scene.candidates(ring).into_iter().find(|slot| scene.is_persistent(slot));
-        remarks.extend(persistent.map(|slot| format!("{} is exempt as persistent", scene.name(slot))));
+    for ring in view.rings.iter().filter(|ring| view.is_whole_window(ring.queue.still_ms)) {
+        let persistent = view.candidates(ring).into_iter().find(|slot| view.is_persistent(slot));
+        remarks.extend(persistent.map(|slot| format!("{} is exempt as persistent", view.name(slot))));
     }
     for thread in &process.threads {
-        if scene.runtime_of(thread).is_some() && scene.is_spinning(thread) && !scene.has_work() && !scene.is_moving() {
+        if view.runtime_of(thread).is_some() && view.is_spinning(thread) && !view.has_work() && !view.is_moving() {
             remarks.push(format!("thread {} of the runtime uses a CPU to poll, with nothing outstanding", thread.tid));
         }
     }
     let events = process.driver.events.iter();
     let evictions =
         events.filter(|event| event.kind == DriverEventKind::Eviction && event.names_process).count() as u64;
-    remarks.extend((evictions > 0 && scene.is_moving()).then(|| format!("{} seen", counted(evictions, "eviction"))));
+    remarks.extend((evictions > 0 && view.is_moving()).then(|| format!("{} seen", counted(evictions, "eviction"))));
     let evicted = process.driver.evicted_ms.filter(|&time| time > 0);
-    remarks.extend(evicted.map(|time| format!("its queues have been evicted for {} in all", words::seconds(time))));
+    remarks.extend(evicted.map(|time| format!("its queues have been evicted for {} in all", phrases::seconds(time))));
     remarks
 }

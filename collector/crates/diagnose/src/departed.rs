@@ -2,7 +2,7 @@
 
 use gpu_trace_model::evidence::Departed;
 
-use crate::{Link, peers::Peer, words};
+use crate::{Link, peers::Peer, phrases};
 
 /// Of the launches, and of the calls. The saved dump has more.
 const EVENTS_SHOWN: usize = 4;
@@ -10,17 +10,17 @@ const EVENTS_SHOWN: usize = 4;
 /// Those of a job whose place nobody has taken, the first to end first.
 pub fn of<'a>(job: &[Peer<'a>]) -> Vec<&'a Departed> {
     let mut found: Vec<&Departed> = Vec::new();
-    let holds = |peer: &Peer, rank| peer.scene.process.job.rank == rank && !peer.scene.process.forked;
+    let holds = |peer: &Peer, rank| peer.view.process.job.rank == rank && !peer.view.process.forked;
     for peer in job {
         // A rank's helpers have its number, and launch nothing.
         let (workers, helpers): (Vec<_>, _) =
-            peer.scene.dump.departed.iter().rev().partition(|departed| !departed.launches.is_empty());
+            peer.view.dump.departed.iter().rev().partition(|departed| !departed.launches.is_empty());
         for departed in workers.into_iter().chain::<Vec<_>>(helpers) {
             let rank = departed.job.rank;
             let is_replaced = rank.is_some() && job.iter().any(|peer| holds(peer, rank));
             let is_known = found.iter().any(|it| it.job.rank == rank && (rank.is_some() || it.pid == departed.pid));
             let is_rank = rank.is_some() || !departed.launches.is_empty();
-            if is_rank && !is_replaced && !is_known && peer.scene.process.job.is_peer_of(&departed.job, true) {
+            if is_rank && !is_replaced && !is_known && peer.view.process.job.is_peer_of(&departed.job, true) {
                 found.push(departed);
             }
         }
@@ -40,7 +40,7 @@ pub fn phrase(departed: &Departed) -> String {
 pub fn links(departed: &Departed) -> Vec<Link> {
     let link = |depth, text: String, details| Link { pid: departed.pid, depth, text, details };
     let rank = departed.job.rank.map(|rank| format!("rank {rank}  ")).unwrap_or_default();
-    let ago = words::seconds(departed.ago_ms);
+    let ago = phrases::seconds(departed.ago_ms);
     let head = link(0, format!("{rank}pid {}  ended {ago} earlier  {}", departed.pid, departed.command), Vec::new());
     let lists = [("last launches seen", &departed.launches), ("last calls to the driver", &departed.calls)];
     let lists = lists.into_iter().filter(|(_, events)| !events.is_empty());

@@ -1,37 +1,37 @@
 //! From evidence to a verdict. Nothing here makes a system call, so a saved dump gives the same verdict anywhere.
 //!
-//! In each process, `ring` reads what the queues say, `trail` follows waits to where they end, and `causes` names
-//! those ends. `peers` then compares the processes of a job, and `share` groups them.
+//! In each process, `ring` reads what the queues say, `wait_chain` follows waits to where they end, and `causes` names
+//! those ends. `peers` then compares the processes of a job, and `grouping` groups them.
 //! `verdict` is the JSON, and `text` the page.
 
 #![forbid(unsafe_code)]
 
 mod causes;
 mod departed;
+mod grouping;
 mod peers;
+mod phrases;
+mod process_view;
 #[cfg(test)]
 mod properties;
 mod ring;
-mod scene;
-mod share;
 mod stacks;
 #[cfg(test)]
 mod tests;
 mod text;
-mod trail;
 mod verdict;
-mod words;
+mod wait_chain;
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use gpu_trace_model::evidence::{Dump, Process};
 use regex::Regex;
 
-pub use scene::is_collective;
+pub use process_view::is_collective;
 pub use text::Page;
 pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};
 
-use self::{peers::Peer, scene::Scene};
+use self::{peers::Peer, process_view::ProcessView};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct Rules {
@@ -47,32 +47,33 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     newest_first.sort_by_key(|dump| Reverse(&dump.time));
     // Of a process that is in several dumps, the last word counts.
     let mut seen = BTreeSet::new();
-    let scenes: Vec<_> = newest_first
+    let views: Vec<_> = newest_first
         .into_iter()
         .flat_map(|dump| dump.processes.iter().map(move |process| (dump, process)))
         .filter(|(dump, process)| seen.insert((&dump.host, process.pid, process.job.rank)))
-        .map(|(dump, process)| Scene::new(dump, process, rules, has_many_hosts))
+        .map(|(dump, process)| ProcessView::new(dump, process, rules, has_many_hosts))
         .collect();
     let (mut findings, mut notes, mut processes) = (Vec::new(), Vec::new(), Vec::new());
     let mut not_seen: BTreeSet<_> = dumps.iter().flat_map(|dump| dump.not_seen.iter().cloned()).collect();
     let mut is_unsure = dumps.iter().any(|dump| dump.blind.is_some());
     notes.extend(dumps.iter().filter_map(|dump| dump.blind.clone()));
 
-    let are_peers = |a: &Scene, b: &Scene| a.process.job.is_peer_of(&b.process.job, a.dump.host == b.dump.host);
-    for mut job in groups(&scenes, are_peers) {
-        job.sort_by_key(|scene| (scene.process.job.rank, scene.process.pid));
+    let are_peers =
+        |a: &ProcessView, b: &ProcessView| a.process.job.is_peer_of(&b.process.job, a.dump.host == b.dump.host);
+    for mut job in groups(&views, are_peers) {
+        job.sort_by_key(|view| (view.process.job.rank, view.process.pid));
         let mut job: Vec<_> = job.into_iter().map(Peer::new).collect();
         let judged = peers::judge(&mut job);
         findings.extend(judged.findings);
         notes.extend(judged.notes);
         not_seen.extend(judged.not_seen);
         for peer in &job {
-            let doubt = causes::doubt(peer.scene).filter(|_| peer.causes.is_empty());
+            let doubt = causes::doubt(peer.view).filter(|_| peer.causes.is_empty());
             is_unsure |= doubt.is_some();
-            let remarks = doubt.into_iter().chain(causes::remarks(peer.scene));
-            notes.extend(remarks.map(|remark| format!("{}: {remark}", words::who(&[peer.scene]))));
-            not_seen.extend(peer.scene.process.not_seen.iter().cloned());
-            processes.push(verdict::describe(peer.scene, !peer.causes.is_empty()));
+            let remarks = doubt.into_iter().chain(causes::remarks(peer.view));
+            notes.extend(remarks.map(|remark| format!("{}: {remark}", phrases::who(&[peer.view]))));
+            not_seen.extend(peer.view.process.not_seen.iter().cloned());
+            processes.push(verdict::describe(peer.view, !peer.causes.is_empty()));
         }
     }
     findings.sort_by_key(Finding::precedence);

@@ -7,14 +7,14 @@ use gpu_trace_model::evidence::Departed;
 use crate::{
     Finding, Kind,
     causes::{self, Cause},
-    departed, groups,
-    scene::Scene,
-    share::{Share, distinct, host_side, kernel_names, links, merge, who},
-    words,
+    departed,
+    grouping::{Share, distinct, host_side, kernel_names, links, merge, who},
+    groups, phrases,
+    process_view::ProcessView,
 };
 
 pub struct Peer<'a> {
-    pub scene: &'a Scene<'a>,
+    pub view: &'a ProcessView<'a>,
     pub causes: Vec<Cause>,
 }
 
@@ -27,7 +27,7 @@ pub struct Judged {
 
 /// Those that the waiting ranks may be waiting for.
 struct Absent<'a> {
-    inspected: Vec<&'a Scene<'a>>,
+    inspected: Vec<&'a ProcessView<'a>>,
     /// What to say of the others, and their pids if they have any.
     others: Vec<(String, Option<u32>)>,
     /// Those of the others that were seen to end.
@@ -35,14 +35,14 @@ struct Absent<'a> {
 }
 
 impl<'a> Peer<'a> {
-    pub fn new(scene: &'a Scene<'a>) -> Self {
-        Self { scene, causes: causes::find(scene) }
+    pub fn new(view: &'a ProcessView<'a>) -> Self {
+        Self { view, causes: causes::find(view) }
     }
 }
 
 fn shares<'a>(job: &'a [Peer<'a>], is_wanted: impl Fn(&Cause) -> bool) -> Vec<Share<'a>> {
     let share =
-        |peer: &'a Peer| Share { scene: peer.scene, causes: peer.causes.iter().filter(|it| is_wanted(it)).collect() };
+        |peer: &'a Peer| Share { view: peer.view, causes: peer.causes.iter().filter(|it| is_wanted(it)).collect() };
     job.iter().map(share).filter(|share| !share.causes.is_empty()).collect()
 }
 
@@ -66,9 +66,8 @@ pub fn judge(job: &mut [Peer]) -> Judged {
     if !waiting.is_empty() {
         judged.findings.extend(across_ranks(job, waiting));
     }
-    judged.not_seen = (!missing_ranks(job).is_empty()
-        || job.iter().any(|peer| !peer.scene.process.siblings.is_empty()))
-    .then(|| "ranks on other nodes or outside the target".into());
+    judged.not_seen = (!missing_ranks(job).is_empty() || job.iter().any(|peer| !peer.view.process.siblings.is_empty()))
+        .then(|| "ranks on other nodes or outside the target".into());
     judged
 }
 
@@ -76,13 +75,13 @@ pub fn judge(job: &mut [Peer]) -> Judged {
 fn not_waiting<'a>(job: &'a [Peer<'a>]) -> Vec<&'a Peer<'a>> {
     let (waiting, others): (Vec<_>, Vec<_>) = job.iter().partition(|peer| peer.causes.iter().any(is_kernel));
     // A launcher that started one process has given all its workers the same rank.
-    let has_one_rank = job.iter().all(|peer| peer.scene.process.job.rank == job[0].scene.process.job.rank);
+    let has_one_rank = job.iter().all(|peer| peer.view.process.job.rank == job[0].view.process.job.rank);
     let is_rank = |peer: &&Peer| {
-        let rank = peer.scene.process.job.rank;
+        let rank = peer.view.process.job.rank;
         let is_distinct =
-            waiting.iter().all(|it| it.scene.process.job.rank.is_none_or(|taken| rank.is_some_and(|it| it != taken)));
-        let is_known = peer.scene.process.unreadable.is_none() || !peer.causes.is_empty();
-        (is_distinct || has_one_rank) && is_known && !peer.scene.process.forked
+            waiting.iter().all(|it| it.view.process.job.rank.is_none_or(|taken| rank.is_some_and(|it| it != taken)));
+        let is_known = peer.view.process.unreadable.is_none() || !peer.causes.is_empty();
+        (is_distinct || has_one_rank) && is_known && !peer.view.process.forked
     };
     others.into_iter().filter(is_rank).collect()
 }
@@ -93,7 +92,7 @@ fn await_peers(waiting: &[Share], others: usize) -> bool {
 }
 
 fn is_late(peer: &Peer) -> bool {
-    peer.scene.is_moving() && peer.causes.is_empty() && peer.scene.process.stopped.is_none()
+    peer.view.is_moving() && peer.causes.is_empty() && peer.view.process.stopped.is_none()
 }
 
 /// A note, if the ranks that wait do so only for some that are still at work.
@@ -103,30 +102,30 @@ fn late_ranks(job: &[Peer]) -> Option<String> {
     let is_alike = waiting.iter().all(|share| !first.is_out_of_order_with(share));
     let is_harmless = is_alike && others.iter().all(|peer| is_late(peer)) && await_peers(&waiting, others.len());
     (is_harmless && absent(job).others.is_empty()).then(|| {
-        let late = words::who(&others.iter().map(|peer| peer.scene).collect::<Vec<_>>());
+        let late = phrases::who(&others.iter().map(|peer| peer.view).collect::<Vec<_>>());
         format!("{}: waiting in {}, presumably for {late}, still at work", who(&waiting), kernel_names(&waiting))
     })
 }
 
 fn seen_ranks(job: &[Peer]) -> BTreeSet<u32> {
-    let processes = job.iter().map(|peer| peer.scene.process);
+    let processes = job.iter().map(|peer| peer.view.process);
     processes.flat_map(|it| it.siblings.iter().map(|sibling| sibling.rank).chain([it.job.rank])).flatten().collect()
 }
 
 fn missing_ranks(job: &[Peer]) -> Vec<u32> {
     const MAX_WORLD: u32 = 1 << 20;
-    let (world, seen) = (job.iter().find_map(|peer| peer.scene.process.job.world_size), seen_ranks(job));
+    let (world, seen) = (job.iter().find_map(|peer| peer.view.process.job.world_size), seen_ranks(job));
     (0..world.unwrap_or(0).min(MAX_WORLD)).filter(|rank| !seen.contains(rank)).collect()
 }
 
 fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
-    let inspected = not_waiting(job).into_iter().filter(|peer| !is_late(peer)).map(|peer| peer.scene).collect();
-    let mut siblings: Vec<_> = job.iter().flat_map(|peer| &peer.scene.process.siblings).collect();
+    let inspected = not_waiting(job).into_iter().filter(|peer| !is_late(peer)).map(|peer| peer.view).collect();
+    let mut siblings: Vec<_> = job.iter().flat_map(|peer| &peer.view.process.siblings).collect();
     siblings.sort_by_key(|sibling| sibling.pid);
     siblings.dedup();
     let departed = departed::of(job);
     siblings.retain(|sibling| departed.iter().all(|it| it.pid != sibling.pid));
-    let is_inspected = |rank| job.iter().any(|peer| peer.scene.process.job.rank == Some(rank));
+    let is_inspected = |rank| job.iter().any(|peer| peer.view.process.job.rank == Some(rank));
     let without_gpu = siblings.iter().filter(|sibling| !sibling.uses_gpu).filter_map(|sibling| {
         let rank = sibling.rank.filter(|&rank| !is_inspected(rank))?;
         Some((format!("rank {rank} (pid {}) has not opened the GPU", sibling.pid), Some(sibling.pid)))
@@ -134,17 +133,17 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
     let mut others: Vec<_> = without_gpu.collect();
 
     let (missing, seen) = (missing_ranks(job), seen_ranks(job).len());
-    let has_world = job.iter().any(|peer| peer.scene.process.job.world_size.is_some());
+    let has_world = job.iter().any(|peer| peer.view.process.job.world_size.is_some());
     let dead = siblings.iter().filter(|sibling| sibling.dead && (!missing.is_empty() || !has_world));
     let rank = if let [only] = missing[..] { format!("rank {only}, ") } else { String::new() };
     let dead: Vec<_> =
         dead.map(|sibling| (format!("{rank}pid {}, has died", sibling.pid), Some(sibling.pid))).collect();
     // Whole nodes' worth of ranks are more likely to be elsewhere than dead.
-    let local_size = job.iter().find_map(|peer| peer.scene.process.job.local_size).filter(|&size| size > 0);
+    let local_size = job.iter().find_map(|peer| peer.view.process.job.local_size).filter(|&size| size > 0);
     let is_gap =
         local_size.map_or(missing.len() < seen, |size| missing.len() <= seen && missing.len() % size as usize != 0);
     if dead.is_empty() && departed.is_empty() && !missing.is_empty() && is_gap {
-        let ranks = format!("rank{} {}", if missing.len() == 1 { "" } else { "s" }, words::ranges(missing));
+        let ranks = format!("rank{} {}", if missing.len() == 1 { "" } else { "s" }, phrases::ranges(missing));
         others.push((format!("{ranks} cannot be found: dead, or not among those inspected"), None));
     }
     others.extend(dead);
@@ -157,7 +156,7 @@ fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
     let is_mixed = waiting.iter().any(Share::is_in_collective) && !waiting.iter().all(Share::is_in_collective);
     if is_mixed {
         let own: Vec<_> = waiting.extract_if(.., |share| !share.is_in_collective()).collect();
-        absent.inspected.extend(own.iter().map(|share| share.scene));
+        absent.inspected.extend(own.iter().map(|share| share.view));
         findings.push(Finding { alternatives: vec![Kind::CollectiveOrder], ..merge(&own) });
     }
     let mut finding = merge(&waiting);
@@ -185,7 +184,7 @@ fn out_of_order(waiting: &[Share], merged: Finding) -> Finding {
     sides.sort_by_key(Vec::len);
     let side = |side: &Vec<&Share>| format!("{} in {}", who(side.iter().copied()), kernel_names(side.iter().copied()));
     let pids = |fewest: usize| {
-        sides.iter().filter(|side| side.len() <= fewest).flatten().map(|it| it.scene.process.pid).collect()
+        sides.iter().filter(|side| side.len() <= fewest).flatten().map(|it| it.view.process.pid).collect()
     };
     let odd_first = sides.iter().flatten().flat_map(|share| share.kernels()).map(String::from);
     Finding {
@@ -200,8 +199,9 @@ fn out_of_order(waiting: &[Share], merged: Finding) -> Finding {
 }
 
 fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> Finding {
-    let has_cause = |scene: &Scene| job.iter().any(|peer| std::ptr::eq(peer.scene, scene) && !peer.causes.is_empty());
-    let state = |scene: &Scene| match (&scene.process.stopped, has_cause(scene)) {
+    let has_cause =
+        |view: &ProcessView| job.iter().any(|peer| std::ptr::eq(peer.view, view) && !peer.causes.is_empty());
+    let state = |view: &ProcessView| match (&view.process.stopped, has_cause(view)) {
         (Some(by), _) => format!("is stopped by {by}"),
         (None, true) => "is held up elsewhere".into(),
         (None, false) => "has submitted nothing".into(),
@@ -211,12 +211,12 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
         let alike: Vec<_> = alike.into_iter().copied().collect();
         let verb = state(alike[0]);
         let verb = if alike.len() > 1 { verb.replacen("is ", "are ", 1).replacen("has ", "have ", 1) } else { verb };
-        phrases.push(format!("{} {verb}", words::who(&alike)));
+        phrases.push(format!("{} {verb}", phrases::who(&alike)));
         chain.extend(links(&alike, host_side(alike[0])));
     }
     chain.extend(absent.departed.iter().flat_map(|it| departed::links(it)));
     phrases.extend(absent.others.iter().map(|(phrase, _)| phrase.clone()));
-    let inspected = absent.inspected.iter().map(|scene| scene.process.pid);
+    let inspected = absent.inspected.iter().map(|view| view.process.pid);
     let suspect_pids: Vec<_> = inspected.clone().chain(absent.others.iter().filter_map(|(_, pid)| *pid)).collect();
     let verb = if waiting.len() == 1 { "waits" } else { "wait" };
     Finding {
@@ -226,7 +226,7 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
         suspect_pids,
         summary: format!("{} {verb} in {}; {}.", who(waiting), kernel_names(waiting), phrases.join("; ")),
         chain: chain.into_iter().chain(merged.chain).collect(),
-        is_consequence: absent.others.is_empty() && absent.inspected.iter().all(|scene| has_cause(scene)),
+        is_consequence: absent.others.is_empty() && absent.inspected.iter().all(|view| has_cause(view)),
         ..merged
     }
 }

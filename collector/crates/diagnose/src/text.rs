@@ -3,9 +3,8 @@
 use gpu_trace_text::{counted, fit, printable};
 
 use crate::{
-    Certainty, Finding, Link, State, Status, Verdict,
+    Certainty, Finding, Link, State, Status, Verdict, phrases,
     verdict::{Entry, Process},
-    words,
 };
 
 /// Later findings and other processes are shown while the page is shorter than this.
@@ -78,7 +77,7 @@ impl Verdict {
         if !self.processes.is_empty() {
             remarks.push(format!(
                 "Watched for {}. Not seen: {}.",
-                words::seconds(self.window_ms),
+                phrases::seconds(self.window_ms),
                 printable(&self.not_seen.join(", "))
             ));
         }

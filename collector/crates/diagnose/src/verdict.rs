@@ -4,9 +4,10 @@ use gpu_trace_model::evidence::{CopyCommand, Packet, Slot, Subject, Thread, Wait
 use serde::Serialize;
 
 use crate::{
-    scene::{Scene, pending_copies},
-    share, stacks,
-    trail::Step,
+    grouping,
+    process_view::{ProcessView, pending_copies},
+    stacks,
+    wait_chain::Step,
 };
 
 pub const SCHEMA: u32 = 1;
@@ -242,16 +243,16 @@ impl Finding {
     }
 }
 
-pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
-    let process = scene.process;
+pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
+    let process = view.process;
     let state = match () {
         () if process.stopped.is_some() => State::Stopped,
         () if is_stuck => State::Stuck,
         () if process.unreadable.is_some() => State::Unreadable,
-        () if scene.is_moving() || scene.has_work() => State::Running,
+        () if view.is_moving() || view.has_work() => State::Running,
         () => State::Idle,
     };
-    let compute = scene.rings.iter().map(|ring| {
+    let compute = view.rings.iter().map(|ring| {
         let launched: Vec<_> = ring.consumed.iter().filter(|slot| slot.kernel_object().is_some()).collect();
         let recent = launched[launched.len().saturating_sub(RECENT_KERNELS)..].iter();
         Queue {
@@ -260,8 +261,8 @@ pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
             read_index: ring.queue.read_index,
             write_index: ring.queue.write_index,
             still_ms: ring.queue.still_ms,
-            pending: ring.pending.iter().map(|slot| packet(scene, slot, slot.valid)).collect(),
-            recent: recent.map(|slot| Entry { signal: None, ..packet(scene, slot, true) }).collect(),
+            pending: ring.pending.iter().map(|slot| packet(view, slot, slot.valid)).collect(),
+            recent: recent.map(|slot| Entry { signal: None, ..packet(view, slot, true) }).collect(),
         }
     });
     let copy = process.copy_queues.iter().zip(0..).map(|(queue, id)| {
@@ -272,18 +273,18 @@ pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
             read_index: queue.read_index,
             write_index: queue.write_index,
             still_ms: queue.still_ms,
-            pending: pending.iter().map(|&(index, it)| Entry { index, ..command(scene, it) }).collect(),
+            pending: pending.iter().map(|&(index, it)| Entry { index, ..command(view, it) }).collect(),
             recent: Vec::new(),
         }
     });
     let outline: Vec<_> = match state {
         State::Unreadable => process.threads.first().map(Step::in_kernel).into_iter().map(|it| vec![it]).collect(),
-        _ => share::host_side(scene).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
+        _ => grouping::host_side(view).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
     };
     Process {
         pid: process.pid,
         state,
-        host: scene.dump.host.clone(),
+        host: view.dump.host.clone(),
         inner_pid: process.inner_pid,
         container: process.container.as_ref().map(ToString::to_string),
         container_id: process.container.as_ref().map(|container| container.id.clone()),
@@ -292,48 +293,48 @@ pub(super) fn describe(scene: &Scene, is_stuck: bool) -> Process {
         gpus: process.driver.gpus.clone(),
         evicted_ms: process.driver.evicted_ms,
         queues: compute.chain(copy).collect(),
-        threads: process.threads.iter().map(|it| thread(scene, it)).collect(),
-        outline: share::links(&[scene], outline),
+        threads: process.threads.iter().map(|it| thread(view, it)).collect(),
+        outline: grouping::links(&[view], outline),
     }
 }
 
-fn signal(scene: &Scene, handle: u64) -> Signal {
-    Signal { handle: format!("{handle:#x}"), value: scene.process.signals.get(&handle).copied() }
+fn signal(view: &ProcessView, handle: u64) -> Signal {
+    Signal { handle: format!("{handle:#x}"), value: view.process.signals.get(&handle).copied() }
 }
 
-fn packet(scene: &Scene, slot: &Slot, is_written: bool) -> Entry {
-    let entry = Entry { index: slot.index, signal: slot.signal.map(|it| signal(scene, it)), ..Entry::default() };
+fn packet(view: &ProcessView, slot: &Slot, is_written: bool) -> Entry {
+    let entry = Entry { index: slot.index, signal: slot.signal.map(|it| signal(view, it)), ..Entry::default() };
     match &slot.packet {
         _ if !is_written => Entry { kind: "unpublished", signal: None, ..entry },
         Packet::Dispatch { grid, .. } => {
-            Entry { kind: "dispatch", kernel: Some(scene.name(slot)), grid: Some(*grid), ..entry }
+            Entry { kind: "dispatch", kernel: Some(view.name(slot)), grid: Some(*grid), ..entry }
         }
         Packet::Barrier { dependencies, .. } => Entry {
             kind: "barrier",
-            waits_for: dependencies.iter().map(|it| signal(scene, it.signal)).collect(),
+            waits_for: dependencies.iter().map(|it| signal(view, it.signal)).collect(),
             ..entry
         },
         Packet::Other | Packet::Blank => Entry { kind: "other", ..entry },
     }
 }
 
-fn command(scene: &Scene, command: CopyCommand) -> Entry {
+fn command(view: &ProcessView, command: CopyCommand) -> Entry {
     let entry = Entry::default();
     match command {
         CopyCommand::Copy { bytes } => Entry { kind: "copy", bytes: Some(bytes), ..entry },
         CopyCommand::Fill { bytes } => Entry { kind: "fill", bytes: Some(bytes), ..entry },
         CopyCommand::Await { signal: handle } => {
-            Entry { kind: "barrier", waits_for: vec![signal(scene, handle)], ..entry }
+            Entry { kind: "barrier", waits_for: vec![signal(view, handle)], ..entry }
         }
         CopyCommand::Complete { signal: handle } => {
-            Entry { kind: "signal", signal: Some(signal(scene, handle)), ..entry }
+            Entry { kind: "signal", signal: Some(signal(view, handle)), ..entry }
         }
     }
 }
 
-fn thread(scene: &Scene, thread: &Thread) -> ThreadState {
+fn thread(view: &ProcessView, thread: &Thread) -> ThreadState {
     let (waits_for_signal, waits_for_thread) = match thread.wait {
-        Some(Wait::Signal { handle, .. }) => (Some(signal(scene, handle)), None),
+        Some(Wait::Signal { handle, .. }) => (Some(signal(view, handle)), None),
         Some(Wait::Lock { owner, .. }) => (None, owner),
         Some(Wait::Gil { owner: tid } | Wait::Join { tid, .. }) => (None, Some(tid)),
         None => (None, None),
@@ -342,7 +343,7 @@ fn thread(scene: &Scene, thread: &Thread) -> ThreadState {
         tid: thread.tid,
         name: thread.name.clone(),
         state: thread.state,
-        runtime: scene.runtime_of(thread).is_some(),
+        runtime: view.runtime_of(thread).is_some(),
         frames: stacks::all(thread),
         kernel_frames: thread.kernel_stack.clone(),
         waits_for_signal,

@@ -69,12 +69,12 @@ pub struct ProcessInfo {
     /// Only the variables that give a rank or select devices. Others may hold secrets.
     pub environment: BTreeMap<String, String>,
     pub start: u64,
-    pub whereabouts: Whereabouts,
+    pub namespace_info: NamespaceInfo,
 }
 
 /// What sets apart a process that is not simply one of the host's.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
-pub struct Whereabouts {
+pub struct NamespaceInfo {
     /// The pid that it knows itself by.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_pid: Option<u32>,

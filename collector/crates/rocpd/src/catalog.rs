@@ -91,7 +91,7 @@ impl Catalog {
                 time(info.start),
                 bounded(&info.command),
                 json!(environment).to_string(),
-                json!(info.whereabouts).to_string(),
+                json!(info.namespace_info).to_string(),
             ),
         )?;
         // A stream needs an owner, so the first process brings it.

@@ -43,7 +43,7 @@ const REPORT: i32 = 0;
 /// Each other byte from the witness is the number of a signal.
 const END_OF_REPORT: u8 = 0;
 /// For how many poll periods a report is waited for.
-const PATIENCE: u32 = 40;
+const MAX_POLLS: u32 = 40;
 
 pub struct Witness {
     process: Child,
@@ -87,7 +87,7 @@ impl Witness {
         self.unanswered += 1;
         let mut signals = Vec::new();
         let mut timeouts = 0;
-        while self.unanswered > 0 && timeouts < PATIENCE {
+        while self.unanswered > 0 && timeouts < MAX_POLLS {
             let mut byte = [0];
             match self.socket.read_exact(&mut byte) {
                 Ok(()) if byte == [END_OF_REPORT] => self.unanswered -= 1,

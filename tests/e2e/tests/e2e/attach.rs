@@ -3,7 +3,7 @@
 use std::fs;
 
 use gpu_trace_e2e::attach::{assert_free, assert_unbroken, collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Child, Command, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Child, Command, Recording, Release, Signal, Suite, TestEnv, Truth};
 use nix::libc;
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
@@ -28,11 +28,11 @@ pub fn add(suite: &mut Suite) {
     }
 }
 
-pub fn target<'a>(bench: &'a Bench, line: &str) -> Command<'a> {
+pub fn target<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
     bench.on_device(bench.app("attach_target")).args(line.split_whitespace())
 }
 
-fn dormant<'a>(bench: &'a Bench, before: &[&str]) -> Command<'a> {
+fn dormant<'a>(bench: &'a TestEnv, before: &[&str]) -> Command<'a> {
     bench.on_device(bench.gpu_trace()).args(["run", "--"]).args(before).arg(bench.app("attach_target"))
 }
 
@@ -42,12 +42,12 @@ pub fn ready(command: Command) -> (Child, u32) {
     (program, pid)
 }
 
-pub fn touch(bench: &Bench, file: &str) {
+pub fn touch(bench: &TestEnv, file: &str) {
     fs::write(bench.path(file), "").unwrap();
 }
 
 /// Records until there is something in `from_where`, and ends as Ctrl-C does.
-pub fn record_until(bench: &Bench, file: &str, options: &str, from_where: &str) -> Recording {
+pub fn record_until(bench: &TestEnv, file: &str, options: &str, from_where: &str) -> Recording {
     let collector = collector(bench, file, options).spawn();
     wait_for_rows(bench, &collector, file, from_where);
     collector.signal(Signal::SIGINT);
@@ -55,12 +55,12 @@ pub fn record_until(bench: &Bench, file: &str, options: &str, from_where: &str) 
     Recording::open(bench.path(file))
 }
 
-pub fn record(bench: &Bench, file: &str, options: &str) -> Recording {
+pub fn record(bench: &TestEnv, file: &str, options: &str) -> Recording {
     record_until(bench, file, options, "kernels")
 }
 
 /// Ends the program, which must have been right throughout, and checks the recordings.
-pub fn finish(bench: &Bench, program: &Child, recordings: &[&Recording]) -> Option<Truth> {
+pub fn finish(bench: &TestEnv, program: &Child, recordings: &[&Recording]) -> Option<Truth> {
     touch(bench, "stop");
     let truth = program.wait().success().truth;
     for recording in recordings {
@@ -87,7 +87,7 @@ fn wait_until_dormant(program: &Child, pid: u32) {
     });
 }
 
-fn an_unprepared_process_is_timed_again_and_again(bench: &Bench) {
+fn an_unprepared_process_is_timed_again_and_again(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 16"));
     let first = record(bench, "1.db", &format!("-p {pid} --exact"));
     wait_until_dormant(&program, pid);
@@ -107,14 +107,14 @@ fn an_unprepared_process_is_timed_again_and_again(bench: &Bench) {
     assert!(first.kernels().last().unwrap().end < second.kernels()[0].start);
 }
 
-fn each_old_queue_is_on_its_gpu(bench: &Bench) {
+fn each_old_queue_is_on_its_gpu(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 3").sim(["--gpus", "3", "--strict-doorbell"]));
     let all_three = "(select count(distinct agent_type_index) as gpus from kernels) where gpus = 3";
     finish(bench, &program, &[&record_until(bench, "1.db", &format!("-p {pid} --no-ebpf"), all_three)]);
 }
 
 /// Without interrupts, no thread of the runtime's waits in the driver.
-fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &Bench) {
+fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "registers").env("HSA_ENABLE_INTERRUPT", "0"));
     let has_nice_thread = |part: &str| {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
@@ -127,7 +127,7 @@ fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &Bench) {
     finish(bench, &program, &[&recording]);
 }
 
-fn bystanders_notice_nothing(bench: &Bench) {
+fn bystanders_notice_nothing(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "bystanders"));
     let collector = collector(bench, "1.db", &format!("-p {pid}")).spawn();
     collector.wait_until("its start", || {
@@ -144,7 +144,7 @@ fn bystanders_notice_nothing(bench: &Bench) {
     assert_eq!(recording.count("rocpd_info_process where extdata ->> 'exit_code' = 0"), 1);
 }
 
-fn a_killed_collector_gives_way_to_the_next(bench: &Bench) {
+fn a_killed_collector_gives_way_to_the_next(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 4").sim(["--strict-doorbell"]));
     let options = format!("-p {pid} --no-ebpf");
     let first = collector(bench, "1.db", &options).spawn();
@@ -159,7 +159,7 @@ fn a_killed_collector_gives_way_to_the_next(bench: &Bench) {
     finish(bench, &program, &[&record(bench, "3.db", &options)]);
 }
 
-fn the_collector_can_die_at_each_step_of_an_injection(bench: &Bench) {
+fn the_collector_can_die_at_each_step_of_an_injection(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "bystanders"));
     let in_ptrace = [libc::PTRACE_INTERRUPT, libc::PTRACE_GETREGS, libc::PTRACE_SETREGS, libc::PTRACE_DETACH];
     let in_ptrace = in_ptrace.map(|request| [libc::SYS_ptrace, 0, request.into()]);
@@ -174,7 +174,7 @@ fn the_collector_can_die_at_each_step_of_an_injection(bench: &Bench) {
 }
 
 /// The command closes its descriptors and execs, and then has a tracer, which keeps any other away.
-fn a_dormant_agent_needs_no_ptrace(bench: &Bench) {
+fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
     let (program, pid) = ready(dormant(bench, &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#]));
     wait_until_dormant(&program, pid);
     // A thread of its own is the debugger, as only its end lets the program be reaped.
@@ -191,7 +191,7 @@ fn a_dormant_agent_needs_no_ptrace(bench: &Bench) {
     program.truth().iter().for_each(|truth| assert_unbroken(&recording, truth));
 }
 
-fn the_whole_node_wakes_only_dormant_agents(bench: &Bench) {
+fn the_whole_node_wakes_only_dormant_agents(bench: &TestEnv) {
     let ((early, early_pid), (bare, bare_pid)) = (ready(dormant(bench, &[])), ready(target(bench, "")));
     let collector = collector(bench, "1.db", "-a").spawn();
     wait_for_rows(bench, &collector, "1.db", &format!("kernels where pid = {early_pid}"));
@@ -205,7 +205,7 @@ fn the_whole_node_wakes_only_dormant_agents(bench: &Bench) {
     }
 }
 
-fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &Bench) {
+fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &TestEnv) {
     let script = r#""$0" late & until [ -e go ]; do sleep 0.01; done; "$0"; wait"#;
     for (file, source) in [("1.db", ""), ("2.db", "--no-ebpf")] {
         let (program, _) = ready(bench.on_device("sh").args(["-c", script]).arg(bench.app("attach_target")));
@@ -221,7 +221,7 @@ fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &Bench) {
 }
 
 /// Its first queue has run without profiling, and the device looks at that only once.
-fn the_runtime_can_close_and_open_under_an_injected_agent(bench: &Bench) {
+fn the_runtime_can_close_and_open_under_an_injected_agent(bench: &TestEnv) {
     let (mut program, pid) = ready(bench.on_device(bench.app("reopening")));
     let collector = collector(bench, "1.db", &format!("-p {pid} --no-ebpf")).spawn();
     wait_for_rows(bench, &collector, "1.db", "(select stack_id from samples union select stack_id from kernels)");
@@ -232,12 +232,12 @@ fn the_runtime_can_close_and_open_under_an_injected_agent(bench: &Bench) {
     collector.wait().success();
 }
 
-fn a_harmless_seccomp_filter_is_no_obstacle(bench: &Bench) {
+fn a_harmless_seccomp_filter_is_no_obstacle(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "seccomp mount"));
     finish(bench, &program, &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))]);
 }
 
-fn a_refusal_says_why_and_leaves_ebpf(bench: &Bench) {
+fn a_refusal_says_why_and_leaves_ebpf(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "seccomp memfd_create"));
     for (options, why) in [("", "seccomp filter forbids memfd_create"), ("--no-inject", "none is to be injected")] {
         let exact = collector(bench, "exact.db", &format!("-p {pid} --exact {options}")).run().exits_with(2);
@@ -250,7 +250,7 @@ fn a_refusal_says_why_and_leaves_ebpf(bench: &Bench) {
     finish(bench, &program, &[&recording]);
 }
 
-fn a_stopped_process_stays_stopped(bench: &Bench) {
+fn a_stopped_process_stays_stopped(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
     let send = |signal| kill(Pid::from_raw(pid as i32), signal).unwrap();
     let is_stopped = || fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT");
@@ -262,7 +262,7 @@ fn a_stopped_process_stays_stopped(bench: &Bench) {
     finish(bench, &program, &[]);
 }
 
-fn another_users_process_is_out_of_reach(bench: &Bench) {
+fn another_users_process_is_out_of_reach(bench: &TestEnv) {
     let (program, pid) = ready(dormant(bench, &[]));
     let refused = collector(bench, "1.db", &format!("-p {pid}")).unprivileged().run().exits_with(2);
     assert!(refused.stderr.contains("use sudo"), "{refused}");
@@ -270,7 +270,7 @@ fn another_users_process_is_out_of_reach(bench: &Bench) {
 }
 
 /// The agent lies above the tool if it comes later, and beneath it if it starts the program.
-fn it_works_beside(bench: &Bench, library: &str) {
+fn it_works_beside(bench: &TestEnv, library: &str) {
     fn with_tool<'a>(command: Command<'a>, tool: &std::path::Path) -> Command<'a> {
         command.env("HSA_TOOLS_LIB", tool).env("INTERPOSER_FAULT", "0").sim(["--strict-doorbell"])
     }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use gpu_trace_e2e::{Bench, Release, Suite, skip};
+use gpu_trace_e2e::{Release, Suite, TestEnv, skip};
 
 use crate::attach::{finish, ready, record};
 
@@ -32,7 +32,7 @@ impl Drop for Cgroup {
     }
 }
 
-fn a_container_is_recorded_in_the_hosts_terms(bench: &Bench) {
+fn a_container_is_recorded_in_the_hosts_terms(bench: &TestEnv) {
     let id = format!("{:08x}", std::process::id()).repeat(8);
     let cgroup = Cgroup::new(&id);
     let script = include_str!("../../../apps/attach/container.sh");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Command, Recording, Release, Suite};
+use gpu_trace_e2e::{Command, Recording, Release, Suite, TestEnv};
 use serde_json::{Value, json};
 
 use crate::record::{FILE, record, recording, report};
@@ -38,7 +38,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(bad_requests_fail_before_the_program_starts).without_device().simulator_only();
 }
 
-fn gpu_trace<'a>(bench: &'a Bench, line: &str) -> Command<'a> {
+fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(line.split_whitespace())
 }
 
@@ -56,7 +56,7 @@ fn launches(recording: &Recording, counter: &str) -> Vec<u64> {
     recording.column(&format!("select dispatch_id - {first} + 1 from {OURS} and counter_name = '{counter}' order by 1"))
 }
 
-fn three_groups(bench: &Bench, arch: &str) {
+fn three_groups(bench: &TestEnv, arch: &str) {
     let options = "--pmc SQ_WAVES GRBM_COUNT --pmc SQ_WAVES,SQ_INSTS_VALU --pmc sq_waves VALUInsts \
                    --replay-mode kernel --kernel-replay-beta-enabled";
     let run = record(bench, options, PROGRAM).sim(["--arch", arch]).run().success();
@@ -88,7 +88,7 @@ fn three_groups(bench: &Bench, arch: &str) {
     assert_eq!(strict.count("rocpd_pmc_event where extdata like '%replay_pass%'"), 0);
 }
 
-fn one_set_is_packed_and_filtered(bench: &Bench) {
+fn one_set_is_packed_and_filtered(bench: &TestEnv) {
     fs::write(bench.path("extra.yaml"), DEFINITIONS).unwrap();
     let options = "--pmc ITEMS FETCH_SIZE WRITE_SIZE L2CacheHit MeanOccupancyPerCU TOTAL_32_OPS -E extra.yaml \
                    --kernel-include-regex add_one --kernel-iteration-range [2,[4-9]]";
@@ -99,7 +99,7 @@ fn one_set_is_packed_and_filtered(bench: &Bench) {
     assert_eq!(recording.count("counters_collection"), 3 * 6, "{run}");
 }
 
-fn a_job_file_picks_counters_and_launches(bench: &Bench) {
+fn a_job_file_picks_counters_and_launches(bench: &TestEnv) {
     let jobs = "\u{feff}# Saved on Windows\r\njobs:\r\n  - pmc: [sq_waves]\r\n    kernel_iteration_range: \"[1-2]\"\r\n\
                 \r\n  - PMC: [Wavefronts]\r\n    kernel_iteration_range: [2, 5]\r\n    replay_passes: 4\r\n    \
                 output_format: [csv]\r\n";
@@ -112,13 +112,13 @@ fn a_job_file_picks_counters_and_launches(bench: &Bench) {
     assert_eq!(recording.value::<u32>("select max(replay_pass) from pmc_events"), 3);
 }
 
-fn a_rocm_without_the_library_is_refused(bench: &Bench) {
+fn a_rocm_without_the_library_is_refused(bench: &TestEnv) {
     let run = record(bench, "--pmc SQ_WAVES", PROGRAM).run().exits_with(2);
     assert!(run.stderr.contains("counters need libhsa-amd-aqlprofile64.so") && run.stdout.is_empty(), "{run}");
     assert!(!bench.path(FILE).exists());
 }
 
-fn avail_lists_the_installed_gpus(bench: &Bench) {
+fn avail_lists_the_installed_gpus(bench: &TestEnv) {
     let avail = || bench.on_device(bench.gpu_trace()).sim(["--arch", "gfx942", "--gpus", "2"]).arg("avail");
     let listing = json(avail().args(["--json", "^sq_insts_salu$"]));
     let [architecture] = &listing["architectures"].as_array().unwrap()[..] else { panic!("{listing}") };
@@ -129,7 +129,7 @@ fn avail_lists_the_installed_gpus(bench: &Bench) {
     assert!(["gfx942 (GPU 0, 1)", "\n SQ_WAVES ", "\n FETCH_SIZE "].iter().all(|part| text.contains(part)), "{text}");
 }
 
-fn definitions_come_from_the_rocm(bench: &Bench) {
+fn definitions_come_from_the_rocm(bench: &TestEnv) {
     let folder = bench.path("rocm/share/rocprofiler-sdk");
     fs::create_dir_all(&folder).unwrap();
     fs::create_dir(bench.path("rocm/lib")).unwrap();
@@ -150,7 +150,7 @@ fn definitions_come_from_the_rocm(bench: &Bench) {
     assert!(run.stderr.contains("ROCPROFILER_METRICS_PATH is rocm, which has no counter_defs.yaml"), "{run}");
 }
 
-fn bad_requests_fail_before_the_program_starts(bench: &Bench) {
+fn bad_requests_fail_before_the_program_starts(bench: &TestEnv) {
     fs::write(bench.path("typo.txt"), "# two groups\npmc: SQ_WAVES\npmc: GRBM_CUONT\n").unwrap();
     fs::write(bench.path("flag.json"), "{\"jobs\": [{\n\"replay_passes\": 0}]}").unwrap();
     for (options, complaint) in [

@@ -1,7 +1,7 @@
 //! A doorbell that runs ahead is found in anyone's code, and nothing legal is taken for one.
 
 use gpu_trace_e2e::recording::Finding;
-use gpu_trace_e2e::{Bench, Command, Finished, Signal, Suite};
+use gpu_trace_e2e::{Command, Finished, Signal, Suite, TestEnv};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use serde_json::json;
@@ -18,7 +18,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_faulty_interposer_leaves_a_signal_at_1).needs_root().may_wedge();
     suite.add(the_agent_keeps_the_interposers_fault_from_the_device).may_wedge();
     for (name, options) in WITH_AND_WITHOUT_AGENT {
-        let mut add = |title: &str, test: fn(&Bench, &str)| {
+        let mut add = |title: &str, test: fn(&TestEnv, &str)| {
             suite.add_named(format!("{title} {name}"), move |bench| test(bench, options)).needs_root().may_wedge();
         };
         add("a correct interposer is not blamed", a_correct_interposer_is_not_blamed);
@@ -29,11 +29,11 @@ pub fn add(suite: &mut Suite) {
         add("correct direct writers are not blamed", correct_direct_writers_are_not_blamed);
     }
     suite.add(a_late_collector_watches_the_same_queues).needs_root().may_wedge();
-    let agent_alone = |bench: &Bench| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
+    let agent_alone = |bench: &TestEnv| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
     suite.add_named("a programs own over advance is found by the agent alone", agent_alone).may_wedge();
 }
 
-pub fn interposed<'a>(bench: &Bench, command: Command<'a>, has_fault: bool) -> Command<'a> {
+pub fn interposed<'a>(bench: &TestEnv, command: Command<'a>, has_fault: bool) -> Command<'a> {
     command
         .env("HSA_TOOLS_LIB", bench.app("libinterposer.so"))
         .env("INTERPOSER_FAULT", if has_fault { "1" } else { "0" })
@@ -85,7 +85,7 @@ impl Ringer {
 }
 
 #[track_caller]
-pub fn only_finding(bench: &Bench) -> Finding {
+pub fn only_finding(bench: &TestEnv) -> Finding {
     let recording = recording(bench);
     recording.assert_consistent();
     let [only] = recording.findings().try_into().unwrap_or_else(|all| panic!("expected one finding: {all:#?}"));
@@ -93,7 +93,7 @@ pub fn only_finding(bench: &Bench) -> Finding {
 }
 
 /// Returns the finding, once the program has been stuck for many times the stall time.
-fn hang_under_the_faulty_interposer(bench: &Bench, mode: &str) -> (Finished, Finding) {
+fn hang_under_the_faulty_interposer(bench: &TestEnv, mode: &str) -> (Finished, Finding) {
     let command = record(bench, "--no-agent --stall 200ms", &format!("doorbell_faults {mode} 60000"));
     let mut child = interposed(bench, command, true).expects_violation().spawn();
     let pid = child.wait_ready();
@@ -108,19 +108,19 @@ fn hang_under_the_faulty_interposer(bench: &Bench, mode: &str) -> (Finished, Fin
     (run, finding)
 }
 
-fn the_faulty_interposer_deadlocks_its_producers(bench: &Bench) {
+fn the_faulty_interposer_deadlocks_its_producers(bench: &TestEnv) {
     let (run, finding) = hang_under_the_faulty_interposer(bench, "lapped");
     assert!(run.stdout.contains("read index 64, write index 0\n"), "{run}");
     Ringer::only(&run.stdout).assert_blamed(&finding, 1, 0);
 }
 
-fn the_faulty_interposer_leaves_a_signal_at_1(bench: &Bench) {
+fn the_faulty_interposer_leaves_a_signal_at_1(bench: &TestEnv) {
     let (run, finding) = hang_under_the_faulty_interposer(bench, "fetched-early");
     assert!(run.stdout.contains("all ran, and the signal is 1\n"), "{run}");
     Ringer::only(&run.stdout).assert_blamed(&finding, 2, 0);
 }
 
-fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &Bench) {
+fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &TestEnv) {
     for (mode, doorbell) in [("lapped", 1), ("fetched-early", 2)] {
         let run = interposed(bench, record(bench, "", &format!("doorbell_faults {mode}")), true).run().success();
         Ringer::only(&run.stdout).assert_blamed(&only_finding(bench), doorbell, 0);
@@ -129,7 +129,7 @@ fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &Bench) {
 
 /// The interposer's signals can hide a kernel's times, so this asks only that each launch is there.
 #[track_caller]
-fn assert_blameless(bench: &Bench, run: &Finished) {
+fn assert_blameless(bench: &TestEnv, run: &Finished) {
     let recording = recording(bench);
     assert!(recording.findings().is_empty() && !run.stderr.contains(OVER_ADVANCE), "{run}");
     recording.assert_sound();
@@ -139,13 +139,13 @@ fn assert_blameless(bench: &Bench, run: &Finished) {
     }
 }
 
-fn a_correct_interposer_is_not_blamed(bench: &Bench, options: &str) {
+fn a_correct_interposer_is_not_blamed(bench: &TestEnv, options: &str) {
     for line in ["doorbell_faults lapped", "doorbell_faults fetched-early", RACE, "soak_streams transpose 16 40 4"] {
         assert_blameless(bench, &interposed(bench, record(bench, options, line), false).run().success());
     }
 }
 
-fn intercept_queues_are_not_blamed(bench: &Bench, options: &str) {
+fn intercept_queues_are_not_blamed(bench: &TestEnv, options: &str) {
     for line in [RACE, "soak_streams transpose 16 40 4"] {
         let command = record(bench, options, line).env("HSA_TOOLS_LIB", bench.app("libintercepting_tool.so"));
         // ROCr 5.2.3 aborts if an intercept queue fills up.
@@ -155,7 +155,7 @@ fn intercept_queues_are_not_blamed(bench: &Bench, options: &str) {
     }
 }
 
-fn racing_producers_are_not_blamed(bench: &Bench, options: &str) {
+fn racing_producers_are_not_blamed(bench: &TestEnv, options: &str) {
     for read_index in ["launch", "completion", "by8"] {
         let run = record(bench, options, RACE).sim(["--read-index", read_index]).run().success();
         let recording = recording(bench);
@@ -167,7 +167,7 @@ fn racing_producers_are_not_blamed(bench: &Bench, options: &str) {
     }
 }
 
-fn a_programs_own_over_advance_is_found(bench: &Bench, options: &str) {
+fn a_programs_own_over_advance_is_found(bench: &TestEnv, options: &str) {
     let run = record(bench, options, "doorbell_faults over-advance").expects_violation().run().success();
     let ringer = Ringer::only(&run.stdout);
     ringer.assert_blamed(&only_finding(bench), 7, 4);
@@ -182,7 +182,7 @@ fn a_programs_own_over_advance_is_found(bench: &Bench, options: &str) {
 /// Runs one thread for each queue, until the collector has said `last_words` and every thread has written often.
 /// A `fault` is the queue that is rung too far, and the slot from which it is.
 fn write_directly(
-    bench: &Bench,
+    bench: &TestEnv,
     options: &str,
     queues: usize,
     fault: Option<(usize, u64)>,
@@ -201,7 +201,7 @@ fn write_directly(
     (Ringer::by_queue(&run.stdout), run)
 }
 
-fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
+fn direct_writers_are_found_on_all_threads(bench: &TestEnv, options: &str) {
     // By slot 20, the agent has long handed the queue back.
     for (faulty, onset) in [(0, 0), (2, 0), (1, 20)] {
         let (ringers, _) = write_directly(bench, options, 3, Some((faulty, onset)), OVER_ADVANCE);
@@ -212,7 +212,7 @@ fn direct_writers_are_found_on_all_threads(bench: &Bench, options: &str) {
 }
 
 /// It is stopped until all six queues exist, so no probe has seen who made them.
-fn a_late_collector_watches_the_same_queues(bench: &Bench) {
+fn a_late_collector_watches_the_same_queues(bench: &TestEnv) {
     let command =
         bench.on_device(bench.gpu_trace()).args(["record", "--watch-doorbells", "--no-agent", "-o", FILE, "--"]);
     let script = r#"echo "collector $PPID"; kill -STOP $PPID; exec "$0" direct 6"#;
@@ -226,12 +226,12 @@ fn a_late_collector_watches_the_same_queues(bench: &Bench) {
     assert_last_two_are_not_covered(bench, &child.wait().exits_with(137));
 }
 
-fn correct_direct_writers_are_not_blamed(bench: &Bench, options: &str) {
+fn correct_direct_writers_are_not_blamed(bench: &TestEnv, options: &str) {
     let (_, run) = write_directly(bench, options, 6, None, NOT_COVERED);
     assert_last_two_are_not_covered(bench, &run);
 }
 
-fn assert_last_two_are_not_covered(bench: &Bench, run: &Finished) {
+fn assert_last_two_are_not_covered(bench: &TestEnv, run: &Finished) {
     let (recording, ringers) = (recording(bench), Ringer::by_queue(&run.stdout));
     assert!(recording.findings().is_empty(), "{run}");
     assert_eq!(run.stderr.matches(NOT_COVERED).count(), 2, "{run}");

@@ -2,7 +2,7 @@
 //!
 //! The harness fails each of these if the simulator sees the queue protocol broken.
 
-use gpu_trace_e2e::{Bench, Command, Release, Suite};
+use gpu_trace_e2e::{Command, Release, Suite, TestEnv};
 
 use crate::doorbell::RACE;
 use crate::record::{assert_threads, exact, record, recording, report};
@@ -24,20 +24,20 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_launch_does_not_allocate).on([Release::Rocm7]).may_wedge();
 }
 
-fn a_launch_does_not_allocate(bench: &Bench) {
+fn a_launch_does_not_allocate(bench: &TestEnv) {
     let run = record(bench, "--no-ebpf", "allocations").run().success();
     assert!(run.stdout.starts_with("first=0\nplain=0\nsignalled=0\nfaulty="), "{run}");
     assert!(!run.stdout.contains("faulty=0"), "the agent's allocations are not counted: {run}");
     assert_eq!(recording(bench).count("kernels"), 2001);
 }
 
-fn each_of_32_producers_keeps_its_packets(bench: &Bench) {
+fn each_of_32_producers_keeps_its_packets(bench: &TestEnv) {
     // With the agent, even a device that never reloads its write index is told of every packet.
     let run = record(bench, "", RACE).sim(["--strict-doorbell"]).run().success();
     assert_threads(&exact(bench, &run), &run, "count", 40);
 }
 
-fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &Bench) {
+fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &TestEnv) {
     for queues in [1, 8] {
         let run =
             record(bench, "", &format!("doorbell_corners collective {queues}")).sim(["--gpus", "8"]).run().success();
@@ -45,7 +45,7 @@ fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &Bench) {
     }
 }
 
-fn graphs_are_replayed_across_the_rings_end(bench: &Bench) {
+fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {
     for (slots, sizes) in [("64", &[255, 257][..]), ("1024", &[255, 257, 3000]), ("16384", &[6000])] {
         let line = sizes.iter().fold("trace_hip graphs".to_owned(), |line, size| format!("{line} {size}"));
         let run = record(bench, "", &line).env("ROC_AQL_QUEUE_SIZE", slots).run().success();
@@ -57,7 +57,7 @@ fn graphs_are_replayed_across_the_rings_end(bench: &Bench) {
     }
 }
 
-fn vendor_packets_are_understood_or_counted(bench: &Bench) {
+fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
     let root = nix::unistd::Uid::effective().is_root();
     for options in ["--no-ebpf", "", "--no-agent"].into_iter().take(if root { 3 } else { 1 }) {
         let run = record(bench, options, "sim_queues vendor").run().success();
@@ -74,24 +74,24 @@ fn vendor_packets_are_understood_or_counted(bench: &Bench) {
     }
 }
 
-fn a_queue_can_be_destroyed_with_work_in_flight(bench: &Bench) {
+fn a_queue_can_be_destroyed_with_work_in_flight(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "doorbell_corners destroy-in-flight").run().success());
     let cut_off =
         "samples where name in ('gate', 'count') and (extdata ->> 'unfinished' or extdata ->> 'untimed' not null)";
     assert_eq!((recording.count("kernels"), recording.count(cut_off)), (6, 30));
 }
 
-fn a_new_queue_is_not_taken_for_an_old_one(bench: &Bench) {
+fn a_new_queue_is_not_taken_for_an_old_one(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners churn").run().success();
     assert_eq!(exact(bench, &run).count("kernels"), 80);
 }
 
-fn a_cooperative_queue_lives_until_its_last_user(bench: &Bench) {
+fn a_cooperative_queue_lives_until_its_last_user(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners cooperative").run().success();
     assert_eq!(exact(bench, &run).count("kernels"), 6);
 }
 
-fn a_shared_signal_gives_no_wrong_times(bench: &Bench) {
+fn a_shared_signal_gives_no_wrong_times(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners shared-signal").run().success();
     let recording = recording(bench);
     recording.assert_sound();
@@ -101,13 +101,13 @@ fn a_shared_signal_gives_no_wrong_times(bench: &Bench) {
     assert_eq!(recording.count("kernels") + untimed, 100);
 }
 
-fn every_way_to_reserve_works(bench: &Bench) {
+fn every_way_to_reserve_works(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners other-reservations").run().success();
     assert_eq!(exact(bench, &run).count("kernels"), 402);
 }
 
 /// Records `doorbell_corners bypass` with the agent alone. Returns how many kernels were timed, and how many lost.
-fn timed_and_lost(bench: &Bench, command: Command) -> (usize, usize) {
+fn timed_and_lost(bench: &TestEnv, command: Command) -> (usize, usize) {
     let run = command.run().success();
     assert!(run.stderr.contains("without calling the runtime"), "{run}");
     let recording = recording(bench);
@@ -120,11 +120,11 @@ fn timed_and_lost(bench: &Bench, command: Command) -> (usize, usize) {
 }
 
 /// Its device learns of packets only from doorbells, so that none can start before the program has rung.
-fn bypass<'a>(bench: &'a Bench, options: &str, arguments: &str) -> Command<'a> {
+fn bypass<'a>(bench: &'a TestEnv, options: &str, arguments: &str) -> Command<'a> {
     record(bench, options, &format!("doorbell_corners bypass {arguments}")).sim(["--strict-doorbell"])
 }
 
-fn a_producer_can_bypass_the_runtime(bench: &Bench) {
+fn a_producer_can_bypass_the_runtime(bench: &TestEnv) {
     for what in ["index", "both", "doorbell"] {
         let command = bypass(bench, "--no-ebpf", what);
         // The first direct doorbell is for a slot that only the agent's index covers, which nothing can prevent.
@@ -133,18 +133,18 @@ fn a_producer_can_bypass_the_runtime(bench: &Bench) {
     }
 }
 
-fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &Bench) {
+fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &TestEnv) {
     for (options, what) in [("", "doorbell"), ("--no-ebpf", "both")] {
         assert_eq!(timed_and_lost(bench, bypass(bench, options, &format!("{what} 0 0"))), (3, 5), "{what}");
     }
 }
 
-fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &Bench) {
+fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &TestEnv) {
     let command = bypass(bench, "", "doorbell 0 10").sim(["--read-index", "launch"]);
     assert_eq!(timed_and_lost(bench, command), (13, 5));
 }
 
-fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(bench: &Bench) {
+fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(bench: &TestEnv) {
     let command = bypass(bench, "--no-ebpf", "doorbell 10 10").sim(["--read-index", "by8"]).expects_violation();
     let (timed, lost) = timed_and_lost(bench, command);
     assert!(timed >= 13 && timed + lost == 28, "{timed} timed, {lost} lost");

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gpu_trace_e2e::{Bench, Command, Release, Signal, Suite, skip};
+use gpu_trace_e2e::{Command, Release, Signal, Suite, TestEnv, skip};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use serde_json::json;
 
-use crate::dump_stage::{Answer, CHAIN, LONG_WINDOW, Setting, Stage};
+use crate::dump_stage::{Answer, CHAIN, HungJob, LONG_WINDOW, Setting};
 
 const COLD: Setting = Setting { sim: &[], agent: false };
 
@@ -47,7 +47,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(bad_input_is_refused).without_device();
 }
 
-fn gpu_trace<'a>(bench: &'a Bench, arguments: &[&str]) -> Command<'a> {
+fn gpu_trace<'a>(bench: &'a TestEnv, arguments: &[&str]) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(arguments)
 }
 
@@ -55,14 +55,14 @@ fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.cast_signed()), signal).unwrap();
 }
 
-fn wait_for_state(stage: &Stage, pid: u32, state: &str) {
+fn wait_for_state(stage: &HungJob, pid: u32, state: &str) {
     let is_reached =
         |task: fs::DirEntry| fs::read_to_string(task.path().join("status")).is_ok_and(|it| it.contains(state));
     stage.job.wait_until(state, || fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(is_reached));
 }
 
-fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
+fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
     let page = stage.dump_command(&["-o", "saved.json"]).run().exits_with(1);
     let headline = format!("NO PROGRESS: pid {}: gate has not finished", stage.pids[0]);
     assert!(page.stdout.starts_with(&headline) && page.stdout.lines().count() <= 24, "{page}");
@@ -76,79 +76,80 @@ fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(bench: &Bench)
     assert_eq!(Answer::of(gpu_trace(bench, &["report", "second.json"])).json, fresh.json);
 }
 
-fn a_wait_is_followed_through_an_event_to_another_queue(bench: &Bench) {
-    let answer = Stage::new(bench, COLD, &["hip_hang event_behind_gate"]).reached("gate", 1).dump(&[]);
+fn a_wait_is_followed_through_an_event_to_another_queue(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang event_behind_gate"]).reached("gate", 1).dump(&[]);
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
     answer.has(CHAIN, &["hipStreamSynchronize", "a barrier on signal", ": gate"]);
     assert!(answer.json["findings"][1].is_null(), "{answer}");
 }
 
-fn a_cycle_through_a_join_and_a_rwlock_is_proven(bench: &Bench) {
-    let answer = Stage::new(bench, COLD, &["hip_hang join_cycle"]).dump(&[]);
+fn a_cycle_through_a_join_and_a_rwlock_is_proven(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang join_cycle"]).dump(&[]);
     assert_eq!(answer.first("host_deadlock")["certainty"], "proven");
     answer.has(CHAIN, &["waits for the end of", "read_unoptimized", "waits for lock"]);
 }
 
-fn a_callback_that_only_sleeps_is_suspected(bench: &Bench) {
-    let answer = Stage::new(bench, COLD, &["hip_hang slow_callback"]).reached("step", 3).dump(&[]);
+fn a_callback_that_only_sleeps_is_suspected(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang slow_callback"]).reached("step", 3).dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "suspected");
     answer.has("/findings/0/summary", &["upload_metrics"]);
 }
 
-fn a_callback_that_waits_for_the_device_is_blocked(bench: &Bench) {
-    Stage::new(bench, COLD, &["hip_hang callback_waits"]).reached("step", 3).dump(&[]).first("callback_blocked");
+fn a_callback_that_waits_for_the_device_is_blocked(bench: &TestEnv) {
+    HungJob::new(bench, COLD, &["hip_hang callback_waits"]).reached("step", 3).dump(&[]).first("callback_blocked");
 }
 
-fn a_wait_without_interrupts_is_followed(bench: &Bench) {
+fn a_wait_without_interrupts_is_followed(bench: &TestEnv) {
     let command = bench.on_device(bench.app("callback_lock")).env("HSA_ENABLE_INTERRUPT", "0");
-    let answer = Stage::of(bench, command, 1).reached("before_callback", 1).dump(&[]);
+    let answer = HungJob::of(bench, command, 1).reached("before_callback", 1).dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
 }
 
-fn a_process_without_its_main_thread_is_seen(bench: &Bench) {
-    let answer = Stage::new(bench, COLD, &["hip_hang main_thread_ends"]).reached("gate", 1).dump(&[]);
+fn a_process_without_its_main_thread_is_seen(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang main_thread_ends"]).reached("gate", 1).dump(&[]);
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
 }
 
-fn a_forked_child_is_stuck_exiting(bench: &Bench) {
-    let answer = Stage::new(bench, COLD, &["hip_hang fork_and_exit"]).dump(&[]);
+fn a_forked_child_is_stuck_exiting(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang fork_and_exit"]).dump(&[]);
     answer.first("stuck_exiting");
     answer.has("/findings/0/summary", &["forked after GPU start-up"]);
 }
 
-fn a_read_index_past_the_write_index_is_an_over_advance(bench: &Bench) {
+fn a_read_index_past_the_write_index_is_an_over_advance(bench: &TestEnv) {
     for agent in [false, true] {
-        let command = Stage::command(bench, Setting { sim: &[], agent }).arg(bench.app("hsa_hang")).arg("over_advance");
+        let command =
+            HungJob::command(bench, Setting { sim: &[], agent }).arg(bench.app("hsa_hang")).arg("over_advance");
         let command = if agent { command } else { command.expects_violation() };
-        let answer = Stage::of(bench, command, 1).reached("step", usize::from(!agent)).dump(&[]);
+        let answer = HungJob::of(bench, command, 1).reached("step", usize::from(!agent)).dump(&[]);
         assert_eq!(answer.first("doorbell_over_advance")["certainty"], "proven");
     }
 }
 
-fn with_fault<'a>(bench: &'a Bench, fault: &str, line: &str) -> Stage<'a> {
-    Stage::new(bench, Setting { sim: &["--inject", fault], agent: false }, &[line])
+fn with_fault<'a>(bench: &'a TestEnv, fault: &str, line: &str) -> HungJob<'a> {
+    HungJob::new(bench, Setting { sim: &["--inject", fault], agent: false }, &[line])
 }
 
-fn a_memory_fault_is_named(bench: &Bench) {
+fn a_memory_fault_is_named(bench: &TestEnv) {
     let answer = with_fault(bench, "memory-fault=gate", "hip_hang persistent").reached("memory_fault", 1).dump(&[]);
     assert_eq!(answer.first("memory_fault")["certainty"], "proven");
     answer.has(CHAIN, &["page fault"]);
 }
 
-fn a_reset_is_named(bench: &Bench) {
+fn a_reset_is_named(bench: &TestEnv) {
     let answer = with_fault(bench, "gpu-reset=gate", "hip_hang gate").reached("gpu_reset", 1).dump(&[]);
     assert_eq!(answer.first("gpu_reset")["kernels"][0], "gate");
 }
 
 /// Evictions that end are in no log.
-fn an_eviction_in_the_window_is_heard(bench: &Bench) {
+fn an_eviction_in_the_window_is_heard(bench: &TestEnv) {
     let stage = with_fault(bench, "evict=step,skip=2,times=all,for=50ms", "hip_hang busy");
     stage.dump(&["--window", LONG_WINDOW]).is_ok(&["running"]).has("/notes", &["evictions seen"]);
 }
 
-fn a_busy_loop_is_running_despite_old_log_lines(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hip_hang busy"]);
-    let idle = Stage::new(bench, COLD, &["hsa_hang parked_worker"]);
+fn a_busy_loop_is_running_despite_old_log_lines(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hip_hang busy"]);
+    let idle = HungJob::new(bench, COLD, &["hsa_hang parked_worker"]);
     for pid in [stage.pids[0], idle.pids[0]] {
         let fault = "amdgpu 0000:03:00.0: amdgpu: [gfxhub0] no-retry page fault (for process a pid";
         let lines = format!("3,1,1,-;{fault} {pid} )\n3,2,{},-;{fault} 1 )\n", u64::MAX / 2);
@@ -158,15 +159,15 @@ fn a_busy_loop_is_running_despite_old_log_lines(bench: &Bench) {
     idle.dump(&[]).is_ok(&["idle"]);
 }
 
-fn a_persistent_kernel_can_be_exempted(bench: &Bench) {
+fn a_persistent_kernel_can_be_exempted(bench: &TestEnv) {
     let setting = Setting { sim: &["--read-index", "launch"], agent: false };
-    let stage = Stage::new(bench, setting, &["hip_hang persistent"]).reached("gate", 1);
+    let stage = HungJob::new(bench, setting, &["hip_hang persistent"]).reached("gate", 1);
     assert_eq!(stage.dump(&[]).first("kernel_not_finishing")["certainty"], "suspected");
     stage.dump(&["--persistent", "^ga"]).is_ok(&["running"]).has("/notes", &["gate is exempt"]);
 }
 
-fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hip_hang all_reduce", "hip_hang all_reduce", "hip_hang busy"]);
+fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hip_hang all_reduce", "hip_hang all_reduce", "hip_hang busy"]);
     let stage = stage.reached("all_reduce", 2);
     stage.dump(&["--window", LONG_WINDOW]).is_ok(&["running"; 3]).has("/notes", &["ranks 0-1", "for rank 2"]);
 
@@ -183,8 +184,8 @@ fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(bench: &Bench) {
     answer.has("/findings/0/summary", &["rank 2 cannot be found"]);
 }
 
-fn a_stopped_process_is_not_judged(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
+fn a_stopped_process_is_not_judged(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
     signal(stage.pids[0], Signal::SIGSTOP);
     wait_for_state(&stage, stage.pids[0], "(stopped)");
     stage.dump(&[]).is_ok(&["stopped"]);
@@ -192,11 +193,11 @@ fn a_stopped_process_is_not_judged(bench: &Bench) {
 }
 
 /// Each release has a Python that can load it.
-fn python<'a>(bench: &'a Bench, scenario: &str) -> (Stage<'a>, String) {
+fn python<'a>(bench: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
     let release = bench.release();
     let (libraries, script) = (release.libraries(), gpu_trace_e2e::places::checkout().join("tests/apps/hangs/hang.py"));
     let mut interpreter = PathBuf::from("/usr/bin/python3");
-    let mut command = Stage::command(bench, COLD);
+    let mut command = HungJob::command(bench, COLD);
     if release == Release::Rocm7 {
         interpreter = bench.path("python3");
         let loader = libraries.join("ld-linux-x86-64.so.2");
@@ -208,24 +209,24 @@ fn python<'a>(bench: &'a Bench, scenario: &str) -> (Stage<'a>, String) {
     let command = command.arg(interpreter).arg(&script).arg(scenario).arg(libraries.join("libamdhip64.so"));
     let source = fs::read_to_string(script).unwrap();
     let line = source.lines().position(|line| line.ends_with(&format!("# {scenario} waits here"))).unwrap() + 1;
-    (Stage::of(bench, command.arg(bench.app("hang_kernels.co")), 1).reached("gate", 1), format!("(hang.py:{line})"))
+    (HungJob::of(bench, command.arg(bench.app("hang_kernels.co")), 1).reached("gate", 1), format!("(hang.py:{line})"))
 }
 
-fn python_shows_its_line(bench: &Bench) {
+fn python_shows_its_line(bench: &TestEnv) {
     let (stage, line) = python(bench, "gate");
     let answer = stage.dump(&[]);
     answer.first("kernel_not_finishing");
     answer.has(CHAIN, &["train_step", &line]).has("/processes/0/threads/0/frames", &["hipStreamSynchronize", &line]);
 }
 
-fn a_callback_that_needs_the_gil_is_proven(bench: &Bench) {
+fn a_callback_that_needs_the_gil_is_proven(bench: &TestEnv) {
     let (stage, line) = python(bench, "callback");
     let answer = stage.dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
     answer.has(CHAIN, &[&line, "a host callback", &format!("the GIL, held by thread {}", stage.pids[0])]);
 }
 
-fn mpirun_shows_its_ranks(bench: &Bench) {
+fn mpirun_shows_its_ranks(bench: &TestEnv) {
     if gpu_trace_e2e::places::on_path("mpirun.openmpi").is_none() {
         skip("mpirun is not installed; run `cargo xtask setup`");
     }
@@ -237,29 +238,29 @@ fn mpirun_shows_its_ranks(bench: &Bench) {
         bench.on_device("mpirun.openmpi").arg("--allow-run-as-root").args(local).env("TMPDIR", bench.path(""));
     let command =
         command.args(["-n", "2"]).arg(&app).args(["all_reduce", ":", "-n", "1"]).arg(&app).arg("never_opens_gpu");
-    let answer = Stage::of(bench, command, 3).reached("all_reduce", 2).dump(&[]);
+    let answer = HungJob::of(bench, command, 3).reached("all_reduce", 2).dump(&[]);
     answer.first("peer_absent");
     answer.has("/findings/0/summary", &["ranks 0-1 wait in all_reduce", "rank 2", "has not opened the GPU"]);
     assert_eq!([0, 1].map(|rank| &answer.json["processes"][rank]["rank"]), [0, 1]);
 }
 
-fn forked_ranks_are_known_by_their_shared_memory(bench: &Bench) {
+fn forked_ranks_are_known_by_their_shared_memory(bench: &TestEnv) {
     let command = bench.on_device(bench.app("hip_hang")).arg("forked_ranks");
-    let answer = Stage::of(bench, command, 3).reached("all_reduce", 2).dump(&[]);
+    let answer = HungJob::of(bench, command, 3).reached("all_reduce", 2).dump(&[]);
     let suspect = answer.first("peer_absent")["suspect_pids"][0].as_u64().unwrap();
     assert_eq!(answer.process(suspect as u32)["state"], "idle");
 }
 
-fn a_rank_that_is_set_late_is_seen(bench: &Bench) {
+fn a_rank_that_is_set_late_is_seen(bench: &TestEnv) {
     let command = bench.on_device(bench.app("hip_hang")).arg("ranks_set_late");
-    let answer = Stage::of(bench, command, 2).reached("all_reduce", 1).dump(&[]);
+    let answer = HungJob::of(bench, command, 2).reached("all_reduce", 1).dump(&[]);
     answer.has("/findings/0/summary", &["rank 0 waits in all_reduce; rank 1 has submitted nothing"]);
 }
 
-fn the_dumps_of_two_nodes_give_one_verdict(bench: &Bench) {
+fn the_dumps_of_two_nodes_give_one_verdict(bench: &TestEnv) {
     for (rank, scenario, kernels) in [("0", "all_reduce", 1), ("1", "stale_lock_file", 0)] {
         let command = bench.on_device(bench.app("hip_hang")).arg(scenario).env("RANK", rank).env("WORLD_SIZE", "2");
-        let alone = Stage::of(bench, command, 1).reached(scenario, kernels).dump(&["-o", &format!("{rank}.json")]);
+        let alone = HungJob::of(bench, command, 1).reached(scenario, kernels).dump(&["-o", &format!("{rank}.json")]);
         assert_ne!(alone.json["findings"][0]["kind"], "peer_absent");
         alone.has("/not_seen", &["ranks on other nodes"]);
     }
@@ -291,7 +292,7 @@ impl Drop for Cgroup {
     }
 }
 
-fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &Bench) {
+fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &TestEnv) {
     let id = format!("{:08x}", std::process::id()).repeat(8);
     let cgroup = Cgroup::new(&format!("docker-{id}.scope"));
     let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", cgroup.0.display());
@@ -309,15 +310,15 @@ fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &Bench) {
     dump(&["--cgroup", cgroup.0.to_str().unwrap()]).is_ok(&["stopped"]).has("/notes", &["freezer"]);
 }
 
-fn the_whole_node_is_the_default(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
+fn the_whole_node_is_the_default(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
     // The node may have others' processes, which are not to be paused.
     let answer = Answer::of(gpu_trace(bench, &["dump", "--window", "300ms", "--no-pause"]));
     assert_eq!(answer.process(stage.pids[0])["state"], "stuck");
 }
 
-fn no_pause_stops_no_thread(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
+fn no_pause_stops_no_thread(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
     // A thread that spins gives up its CPU only for a stop.
     let stops = || {
         let status = fs::read_to_string(format!("/proc/{}/status", stage.pids[0])).unwrap();
@@ -335,16 +336,16 @@ fn no_pause_stops_no_thread(bench: &Bench) {
     assert_ne!(stops(), before);
 }
 
-fn another_users_process_is_unreadable(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["hsa_hang parked_worker"]);
+fn another_users_process_is_unreadable(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hsa_hang parked_worker"]);
     let pid = stage.pids[0].to_string();
     let answer = Answer::of(gpu_trace(bench, &["dump", "--window", "10ms", "-p", &pid]).unprivileged());
     assert_eq!((answer.run.code, &answer.json["processes"][0]["state"]), (3, &json!("unreadable")));
     answer.has("/notes", &["sudo"]);
 }
 
-fn a_read_that_blocks_for_ever_ends_at_the_deadline(bench: &Bench) {
-    let stage = Stage::new(bench, COLD, &["unreadable", "hsa_hang parked_worker"]);
+fn a_read_that_blocks_for_ever_ends_at_the_deadline(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["unreadable", "hsa_hang parked_worker"]);
     let answer = stage.dump(&["--timeout", "4s"]);
     let [blocked, other] = [0, 1].map(|rank| answer.process(stage.pids[rank]));
     assert_eq!((answer.run.code, &blocked["state"], &other["state"]), (3, &json!("unreadable"), &json!("idle")));
@@ -352,7 +353,7 @@ fn a_read_that_blocks_for_ever_ends_at_the_deadline(bench: &Bench) {
     answer.has("/notes", &["has blocked"]);
 }
 
-fn bad_input_is_refused(bench: &Bench) {
+fn bad_input_is_refused(bench: &TestEnv) {
     let sleeper = bench.on_host("sleep").arg("600").spawn();
     let pid = sleeper.pid().to_string();
     fs::write(bench.path("old.json"), "{\"gpu_trace_dump\": 1, \"proc").unwrap();

@@ -1,9 +1,9 @@
 //! Every kind of hang gets its finding: on both releases, with and without the agent, however the read index moves.
 
-use gpu_trace_e2e::{Bench, Release, Suite};
+use gpu_trace_e2e::{Release, Suite, TestEnv};
 use serde_json::json;
 
-use crate::dump_stage::{Answer, CHAIN, LONG_WINDOW, Setting, Stage};
+use crate::dump_stage::{Answer, CHAIN, HungJob, LONG_WINDOW, Setting};
 
 /// With this variable set, each case runs in every read-index mode. Otherwise its four runs share the three modes.
 const EVERY_MODE: &str = "GPU_TRACE_EVERY_MODE";
@@ -16,7 +16,7 @@ struct Case {
     /// A kernel or an event of the truth log, and how often it comes before the hang is complete.
     reaches: (&'static str, usize),
     window: &'static [&'static str],
-    check: fn(&Answer, &Stage),
+    check: fn(&Answer, &HungJob),
 }
 
 const CASE: Case = Case { name: "", ranks: &[], sim: &[], reaches: ("", 0), window: &[], check: |_, _| {} };
@@ -37,9 +37,9 @@ pub fn add(suite: &mut Suite) {
     }
 }
 
-fn run(bench: &Bench, case: &Case, mode: &str, agent: bool) {
+fn run(bench: &TestEnv, case: &Case, mode: &str, agent: bool) {
     let sim = [case.sim, &["--read-index", mode]].concat();
-    let stage = Stage::new(bench, Setting { sim: &sim, agent }, case.ranks).reached(case.reaches.0, case.reaches.1);
+    let stage = HungJob::new(bench, Setting { sim: &sim, agent }, case.ranks).reached(case.reaches.0, case.reaches.1);
     let answer = stage.dump(case.window);
     (case.check)(&answer, &stage);
     // Every queue was found, and no other.
@@ -51,7 +51,7 @@ fn run(bench: &Bench, case: &Case, mode: &str, agent: bool) {
     }
 }
 
-fn is_traced(stage: &Stage) -> bool {
+fn is_traced(stage: &HungJob) -> bool {
     std::fs::read_to_string(format!("/proc/{}/maps", stage.pids[0])).unwrap().contains("memfd:gpu-trace")
 }
 

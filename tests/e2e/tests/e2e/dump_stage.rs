@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::{fmt, fs};
 
-use gpu_trace_e2e::{Bench, Child, Command, Finished};
+use gpu_trace_e2e::{Child, Command, Finished, TestEnv};
 use serde_json::Value;
 
 pub const CHAIN: &str = "/findings/0/chain";
@@ -14,8 +14,8 @@ const WINDOW: &str = "300ms";
 pub const LONG_WINDOW: &str = "2s";
 
 /// Processes on one simulated device, each of which has printed READY.
-pub struct Stage<'a> {
-    bench: &'a Bench,
+pub struct HungJob<'a> {
+    bench: &'a TestEnv,
     pub job: Child,
     /// In the order of the commands.
     pub pids: Vec<u32>,
@@ -33,9 +33,9 @@ pub struct Setting<'a> {
     pub agent: bool,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> HungJob<'a> {
     /// Each line is a test program and its arguments. Several lines are the ranks of one job.
-    pub fn new(bench: &'a Bench, setting: Setting, lines: &[&str]) -> Self {
+    pub fn new(bench: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {
         let start = |(rank, line): (usize, &&str)| {
             let (app, arguments) = line.split_once(' ').unwrap_or((line, ""));
             let variables = if lines.len() > 1 { format!("RANK={rank} WORLD_SIZE={}", lines.len()) } else { "".into() };
@@ -52,7 +52,7 @@ impl<'a> Stage<'a> {
     }
 
     /// A command that lacks its program.
-    pub fn command(bench: &'a Bench, setting: Setting) -> Command<'a> {
+    pub fn command(bench: &'a TestEnv, setting: Setting) -> Command<'a> {
         let command = match setting.agent {
             true => bench.on_device(bench.gpu_trace()).args(["record", "--no-ebpf", "-o", "trace.db", "--force", "--"]),
             false => bench.on_device("env"),
@@ -60,7 +60,7 @@ impl<'a> Stage<'a> {
         command.sim(setting.sim)
     }
 
-    pub fn of(bench: &'a Bench, command: Command, processes: usize) -> Self {
+    pub fn of(bench: &'a TestEnv, command: Command, processes: usize) -> Self {
         let mut job = command.spawn();
         let pids: Vec<_> = (0..processes).map(|_| job.wait_ready()).collect();
         pids.iter().for_each(|&pid| settle(&job, pid));

@@ -1,7 +1,7 @@
 //! A host or a process that lacks something loses a feature and not the run, and `check` says what would fix it.
 
 use gpu_trace_e2e::attach::collector;
-use gpu_trace_e2e::{Bench, Command, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Command, Recording, Release, Signal, Suite, TestEnv};
 use serde_json::Value;
 
 use crate::attach::{finish, ready, record_until, target, touch};
@@ -27,17 +27,17 @@ fn complaint(check: Command, name: &str) -> String {
     format!("{} {}", found["detail"], found["fix"])
 }
 
-fn on_poor_host<'a>(bench: &Bench, fault: &str, command: Command<'a>) -> Command<'a> {
+fn on_poor_host<'a>(bench: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
     command.env("POOR_HOST", fault).env("LD_PRELOAD", bench.app("libpoor_host.so"))
 }
 
 /// Runs gpu-trace with an empty `folder`, in which `prepare` has run.
-fn with_hidden<'a>(bench: &'a Bench, folder: &str, prepare: &str, line: &str) -> Command<'a> {
+fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
     let inner = format!(r#"mount -t tmpfs tmpfs {folder} && (cd {folder} && {prepare}) && exec "$0" {line}"#);
     script(bench, &format!(r#"exec unshare --mount sh -c '{inner}' "$0" "$1""#))
 }
 
-fn without_btf_the_agent_records(bench: &Bench) {
+fn without_btf_the_agent_records(bench: &TestEnv) {
     ["go", "stop"].iter().for_each(|file| touch(bench, file));
     let without_btf = |line: &str| with_hidden(bench, "/sys/kernel/btf", "true", line);
     let run = without_btf(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
@@ -46,7 +46,7 @@ fn without_btf_the_agent_records(bench: &Bench) {
     assert!(complaint(without_btf("check --json"), "ebpf").contains("CONFIG_DEBUG_INFO_BTF"));
 }
 
-fn without_uprobe_multi_nothing_is_missed(bench: &Bench) {
+fn without_uprobe_multi_nothing_is_missed(bench: &TestEnv) {
     ["go", "stop"].iter().for_each(|file| touch(bench, file));
     let old = |line: &str| script(bench, &format!(r#"POOR_HOST=old-kernel LD_PRELOAD="$2" exec "$0" {line}"#));
     let run = old(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
@@ -54,7 +54,7 @@ fn without_uprobe_multi_nothing_is_missed(bench: &Bench) {
     assert!(complaint(old("check --json"), "probes").contains("Linux 6.6"));
 }
 
-fn without_ptrace_ebpf_records(bench: &Bench) {
+fn without_ptrace_ebpf_records(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
     let collector = on_poor_host(bench, "no-ptrace", collector(bench, FILE, &format!("-p {pid}"))).spawn();
     gpu_trace_e2e::attach::wait_for_rows(bench, &collector, FILE, "samples where name = 'add_request'");
@@ -70,7 +70,7 @@ fn without_ptrace_ebpf_records(bench: &Bench) {
 }
 
 /// The tool changes the table before the agent sees it.
-fn an_unknown_table_leaves_ebpf(bench: &Bench) {
+fn an_unknown_table_leaves_ebpf(bench: &TestEnv) {
     for (future, why) in [("version", "unknown core table: version 99"), ("size", ", 20 entries")] {
         let record = bench.on_device(bench.gpu_trace()).args(["record", "--force", "-o", FILE, "--", "sh", "-c"]);
         let record = record.arg(r#"HSA_TOOLS_LIB="$1 $HSA_TOOLS_LIB" exec "$0" steps"#).env("FUTURE", future);
@@ -81,13 +81,13 @@ fn an_unknown_table_leaves_ebpf(bench: &Bench) {
     }
 }
 
-fn check_names_an_unknown_runtime(bench: &Bench) {
+fn check_names_an_unknown_runtime(bench: &TestEnv) {
     bench.on_host("cp").args(["/bin/true", "libhsa-runtime64.so.1"]).run().success();
     let check = bench.on_host(bench.gpu_trace()).args(["check", "--json"]).env("LD_LIBRARY_PATH", bench.path(""));
     assert!(complaint(check, "runtime").contains("libhsa-runtime64.so.1 is an unknown HSA runtime"));
 }
 
-fn slow_ebpf_does_not_prolong_a_recording(bench: &Bench) {
+fn slow_ebpf_does_not_prolong_a_recording(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
     let slow = |file, options| on_poor_host(bench, "slow-ebpf", collector(bench, file, &format!("-p {pid} {options}")));
     let interrupted = slow("1.db", "").spawn();
@@ -100,7 +100,7 @@ fn slow_ebpf_does_not_prolong_a_recording(bench: &Bench) {
     finish(bench, &program, &["1.db", "2.db"].map(|file| Recording::open(bench.path(file))).each_ref());
 }
 
-fn a_limit_on_files_is_why_injection_fails(bench: &Bench) {
+fn a_limit_on_files_is_why_injection_fails(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
     let limit = |value| bench.on_host("prlimit").args([format!("--fsize={value}:"), format!("--pid={pid}")]).run();
     limit("4096").success();
@@ -110,7 +110,7 @@ fn a_limit_on_files_is_why_injection_fails(bench: &Bench) {
     finish(bench, &program, &[&record_until(bench, FILE, &format!("-p {pid} --no-ebpf"), "kernels")]);
 }
 
-fn exact_fails_on_a_queue_without_profiling(bench: &Bench) {
+fn exact_fails_on_a_queue_without_profiling(bench: &TestEnv) {
     let (program, pid) = ready(bench.on_device(bench.app("reopening")));
     program.wait_until("a kernel", || program.truth().is_some_and(|truth| truth.finished.len() > 5));
     let run = collector(bench, FILE, &format!("-p {pid} --no-ebpf --exact")).run().exits_with(2);

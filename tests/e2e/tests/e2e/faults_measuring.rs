@@ -3,7 +3,7 @@
 use std::fs;
 
 use gpu_trace_e2e::samples::{FILE, sample};
-use gpu_trace_e2e::{Bench, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Recording, Release, Signal, Suite, TestEnv};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite) {
 
 const OFTEN: &str = "--pc-sampling-method host_trap --pc-sampling-interval 64";
 
-fn max_size_holds_for_samples_and_counters(bench: &Bench) {
+fn max_size_holds_for_samples_and_counters(bench: &TestEnv) {
     let counters = "--pmc SQ_WAVES TCC_HIT TCC_MISS --replay-passes 20 --pc-sampling-passes none";
     for (options, program) in [(OFTEN, "sampled hot=200000"), (counters, "sampled mixed=10")] {
         let options = format!("--force --max-size 1MB {options}");
@@ -29,7 +29,7 @@ fn max_size_holds_for_samples_and_counters(bench: &Bench) {
     assert!(refused.stderr.contains("at least 1MB"), "{refused}");
 }
 
-fn a_full_disk_loses_samples_one_by_one(bench: &Bench) {
+fn a_full_disk_loses_samples_one_by_one(bench: &TestEnv) {
     let script = format!(
         r#"mkdir disk; mount -t tmpfs -o size=1400k tmpfs disk; POOR_HOST=no-statvfs LD_PRELOAD="$2" \
         "$0" record --no-ebpf --experimental {OFTEN} -o disk/{FILE} -- "$1" hot=200000; cp disk/* ."#
@@ -45,7 +45,7 @@ fn a_full_disk_loses_samples_one_by_one(bench: &Bench) {
 }
 
 /// One of the two ranks lacks the lease. With a wait for each of its 1,000 kernels, it would miss the deadline.
-fn a_stopped_collector_is_waited_for_once(bench: &Bench) {
+fn a_stopped_collector_is_waited_for_once(bench: &TestEnv) {
     let script = r#""$0" record --no-ebpf --pmc SQ_WAVES --replay-patience 1s -- sh -c '"$0" end & "$0" end' "$1" &
         echo $! >collector; wait"#;
     let shell = bench.on_device("sh").args(["-c", script]).arg(bench.gpu_trace()).arg(bench.app("attach_target"));

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use gpu_trace_e2e::{Bench, Child, Command, Finished, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Command, Finished, Recording, Release, Signal, Suite, TestEnv};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -28,16 +28,16 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// `$0` is gpu-trace, `$1` the program `unruly`, and `$2` the library `poor_host`.
-pub fn script<'a>(bench: &'a Bench, script: &str) -> Command<'a> {
+pub fn script<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
     let command = bench.on_device("sh").args(["-c", script]).arg(bench.gpu_trace());
     command.args(["unruly", "libpoor_host.so"].map(|file| bench.app(file)))
 }
 
-fn to_the_end(bench: &Bench) {
+fn to_the_end(bench: &TestEnv) {
     ["go", "stop"].iter().for_each(|file| touch(bench, file));
 }
 
-fn files_beside(bench: &Bench) -> Vec<String> {
+fn files_beside(bench: &TestEnv) -> Vec<String> {
     ["-wal", "-shm", "-journal"]
         .map(|end| FILE.to_owned() + end)
         .into_iter()
@@ -46,7 +46,7 @@ fn files_beside(bench: &Bench) -> Vec<String> {
 }
 
 /// From the first commit, through the copying of the log into the file, to the log's removal.
-fn a_collector_can_be_killed_at_any_write(bench: &Bench) {
+fn a_collector_can_be_killed_at_any_write(bench: &TestEnv) {
     let mut endings = Vec::new();
     for change in 1.. {
         let record = bench.on_host(bench.gpu_trace()).env("LD_PRELOAD", bench.app("libpoor_host.so"));
@@ -72,12 +72,12 @@ fn lost_by(recording: &Recording, cause: &str) -> u64 {
 }
 
 /// Copies the recording without its log, and returns what `report` says of that.
-fn report_alone(bench: &Bench) -> Finished {
+fn report_alone(bench: &TestEnv) -> Finished {
     fs::copy(bench.path(FILE), bench.path("alone.db")).unwrap();
     bench.on_host(bench.gpu_trace()).args(["report", "alone.db"]).run()
 }
 
-fn a_killed_recording_needs_no_log(bench: &Bench) {
+fn a_killed_recording_needs_no_log(bench: &TestEnv) {
     let record = format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
     let (mut child, collector) = ready(script(bench, &record));
     child.wait_ready();
@@ -102,7 +102,7 @@ fn a_killed_recording_needs_no_log(bench: &Bench) {
     Recording::open(bench.path("alone.db")).assert_consistent();
 }
 
-fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &Bench) {
+fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &TestEnv) {
     let record =
         format!(r#"POOR_HOST=kill-growing LD_PRELOAD="$2" "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
     to_the_end(bench);
@@ -112,20 +112,20 @@ fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &Bench) {
 }
 
 /// Runs `record` with a file system of this size at `disk`, and then copies the recording out of it.
-fn on_small_disk<'a>(bench: &'a Bench, size: &str, record: &str) -> Command<'a> {
+fn on_small_disk<'a>(bench: &'a TestEnv, size: &str, record: &str) -> Command<'a> {
     let inner =
         format!("mount -t tmpfs -o size={size} tmpfs disk; {record}; status=$?; cp disk/{FILE}* .; exit $status");
     script(bench, r#"mkdir disk; exec unshare --mount sh -c "$3" "$0" "$1" "$2""#).arg(inner)
 }
 
 #[track_caller]
-fn assert_ended_early(bench: &Bench, run: &Finished) {
+fn assert_ended_early(bench: &TestEnv, run: &Finished) {
     assert!(run.stdout.contains("OK\n") && run.stderr.contains("has ended early"), "{run}");
     recording(bench).assert_sound();
     assert!(report(bench).contains("has ended early") && files_beside(bench).is_empty());
 }
 
-fn a_recording_leaves_the_job_room(bench: &Bench) {
+fn a_recording_leaves_the_job_room(bench: &TestEnv) {
     let job = r#"'"$0" kernels 20000 && head -c 2500000 /dev/zero >disk/checkpoint' "$1""#;
     to_the_end(bench);
     let run = on_small_disk(bench, "6m", &format!(r#""$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#)).run();
@@ -134,7 +134,7 @@ fn a_recording_leaves_the_job_room(bench: &Bench) {
 }
 
 /// The recording is quiet when the job takes all that is left.
-fn a_recording_ends_when_the_job_fills_the_disk(bench: &Bench) {
+fn a_recording_ends_when_the_job_fills_the_disk(bench: &TestEnv) {
     let job = r#"'"$0" kernels 9; until [ -e fill ]; do sleep 0.01; done
         cat /dev/zero >disk/output; until [ -e end ]; do sleep 0.01; done' "$1""#;
     to_the_end(bench);
@@ -153,7 +153,7 @@ fn a_recording_ends_when_the_job_fills_the_disk(bench: &Bench) {
 }
 
 /// Like a quota, this disk gives no warning.
-fn a_full_disk_is_named_and_its_cost_counted(bench: &Bench) {
+fn a_full_disk_is_named_and_its_cost_counted(bench: &TestEnv) {
     let record = format!(
         r#"POOR_HOST=no-statvfs LD_PRELOAD="$2" "$0" record --no-ebpf -o disk/{FILE} -- "$1" kernels {KERNELS}"#
     );
@@ -168,7 +168,7 @@ fn a_full_disk_is_named_and_its_cost_counted(bench: &Bench) {
 }
 
 /// Without a command, there is nothing to stay for.
-fn a_limit_on_files_is_named(bench: &Bench) {
+fn a_limit_on_files_is_named(bench: &TestEnv) {
     let record = format!(
         r#""$0" run -- "$1" code & until grep -q memfd:gpu-trace /proc/$!/maps; do sleep 0.01; done
            prlimit --fsize=700000 "$0" record --no-ebpf -o {FILE} -p $!; status=$?; touch go stop; wait; exit $status"#
@@ -179,7 +179,7 @@ fn a_limit_on_files_is_named(bench: &Bench) {
 }
 
 /// Returns the collector's pid too.
-fn start_flood(bench: &Bench) -> (Child, Pid) {
+fn start_flood(bench: &TestEnv) -> (Child, Pid) {
     let record = format!(
         r#"echo READY $$; POOR_HOST=slow-disk LD_PRELOAD="$2" exec "$0" record --no-ebpf -o {FILE} -- "$1" waits {WAITS}"#
     );
@@ -189,7 +189,7 @@ fn start_flood(bench: &Bench) -> (Child, Pid) {
 }
 
 /// The program gets to its end while the fault lasts.
-fn flood(bench: &Bench, child: &Child) {
+fn flood(bench: &TestEnv, child: &Child) {
     touch(bench, "go");
     child.wait_for_output("HALF");
     // Only a fault that lasts a while is blamed.
@@ -199,7 +199,7 @@ fn flood(bench: &Bench, child: &Child) {
 }
 
 /// A wait whose start finds the ring full sends no end, so each wait that is missing is one record lost.
-fn assert_flood_is_counted(bench: &Bench, child: &Child, collector: Pid, cause: &str) {
+fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause: &str) {
     child.wait_for_output(cause);
     let status = fs::read_to_string(format!("/proc/{collector}/status")).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
@@ -216,7 +216,7 @@ fn assert_flood_is_counted(bench: &Bench, child: &Child, collector: Pid, cause: 
     assert!(recording.remarks().concat().contains(cause));
 }
 
-fn a_stopped_collector_counts_what_it_lost(bench: &Bench) {
+fn a_stopped_collector_counts_what_it_lost(bench: &TestEnv) {
     let (child, collector) = start_flood(bench);
     kill(collector, Signal::SIGSTOP).unwrap();
     flood(bench, &child);
@@ -224,7 +224,7 @@ fn a_stopped_collector_counts_what_it_lost(bench: &Bench) {
     assert_flood_is_counted(bench, &child, collector, "gpu-trace was stopped");
 }
 
-fn a_slow_disk_is_blamed_for_what_it_cost(bench: &Bench) {
+fn a_slow_disk_is_blamed_for_what_it_cost(bench: &TestEnv) {
     let (child, collector) = start_flood(bench);
     touch(bench, "slow");
     flood(bench, &child);
@@ -232,7 +232,7 @@ fn a_slow_disk_is_blamed_for_what_it_cost(bench: &Bench) {
     assert_flood_is_counted(bench, &child, collector, "the disk was too slow");
 }
 
-fn max_size_ends_a_recording_cleanly(bench: &Bench) {
+fn max_size_ends_a_recording_cleanly(bench: &TestEnv) {
     touch(bench, "go");
     let child =
         script(bench, &format!(r#"exec "$0" record --max-size 1.5MB -o {FILE} -- "$1" kernels {KERNELS}"#)).spawn();

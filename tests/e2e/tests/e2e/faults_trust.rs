@@ -5,7 +5,7 @@ use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::Path;
 
 use gpu_trace_e2e::attach::collector;
-use gpu_trace_e2e::{Bench, Command, Release, Suite};
+use gpu_trace_e2e::{Command, Release, Suite, TestEnv};
 use serde_json::Value;
 
 use crate::attach::{ready, record_until, touch};
@@ -19,7 +19,7 @@ pub fn add(suite: &mut Suite) {
         ("queue-records", "more than 65,536 queues"),
         ("truncate", ""),
     ] {
-        let test = move |bench: &Bench| a_neighbour_is_unharmed(bench, mode, remark);
+        let test = move |bench: &TestEnv| a_neighbour_is_unharmed(bench, mode, remark);
         suite.add_named(format!("a neighbour is unharmed by {mode}"), test).on([Release::Rocm5]);
     }
     suite.add(only_code_that_the_process_may_read_is_read).on([Release::Rocm5]).needs_root();
@@ -29,7 +29,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_agents_folder_is_not_given_up_while_in_use).without_device();
 }
 
-fn a_neighbour_is_unharmed(bench: &Bench, mode: &str, remark: &str) {
+fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
     touch(bench, "go");
     let both = format!(
         r#"exec "$0" record --no-ebpf -o {FILE} -- sh -c '"$0" {mode} >&2 & echo READY $$; exec "$0" kernels 300' "$1""#
@@ -48,7 +48,7 @@ fn a_neighbour_is_unharmed(bench: &Bench, mode: &str, remark: &str) {
 }
 
 /// Each file claims the place of the program's own code, and the last that can be read names its kernel.
-fn only_code_that_the_process_may_read_is_read(bench: &Bench) {
+fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
     let code = fs::read(bench.app("doorbell_kernels.co")).unwrap();
     let secret = bench.path("secret.co");
     let mut renamed = code.clone();
@@ -73,7 +73,7 @@ fn only_code_that_the_process_may_read_is_read(bench: &Bench) {
     program.wait().success();
 }
 
-fn forged_queues_do_not_upset_a_dump(bench: &Bench) {
+fn forged_queues_do_not_upset_a_dump(bench: &TestEnv) {
     let (_program, pid) = ready(bench.on_device(bench.app("unruly")).arg("queues"));
     let dump =
         bench.on_host(bench.gpu_trace()).args(["dump", "--json", "--window=200ms", &format!("--pid={pid}")]).run();
@@ -82,7 +82,7 @@ fn forged_queues_do_not_upset_a_dump(bench: &Bench) {
 }
 
 /// The stranger has the very variables that the owner's command got.
-fn two_users_are_kept_apart(bench: &Bench) {
+fn two_users_are_kept_apart(bench: &TestEnv) {
     const STRANGER: [&str; 4] = ["--reuid=65533", "--regid=65533", "--clear-groups", "--pdeathsig=keep"];
     bench.on_host("cp").args([bench.gpu_trace(), bench.app("unruly")]).arg(".").run().success();
     let command = ["./gpu-trace", "record", "-o", FILE, "--", "sh", "-c", "export -p >variables; exec ./unruly"];
@@ -102,7 +102,7 @@ fn two_users_are_kept_apart(bench: &Bench) {
 }
 
 /// The folder is not sticky, so the kernel's own protection does not apply.
-fn root_follows_no_planted_link(bench: &Bench) {
+fn root_follows_no_planted_link(bench: &TestEnv) {
     fs::write(bench.path("precious"), "precious").unwrap();
     fs::write(bench.path("empty"), "").unwrap();
     let gpu_trace = |line: &str| bench.on_host(bench.gpu_trace()).args(line.split(' ')).run();
@@ -131,7 +131,7 @@ fn root_follows_no_planted_link(bench: &Bench) {
 }
 
 /// Otherwise another user could make it anew, and the command's next HSA program would load their library.
-fn the_agents_folder_is_not_given_up_while_in_use(bench: &Bench) {
+fn the_agents_folder_is_not_given_up_while_in_use(bench: &TestEnv) {
     let folder_of = |file, rest: &str| {
         let script = format!(r#"dirname "$GPU_TRACE_SOCKET"; {rest}"#);
         let child = collector(bench, file, "--no-ebpf -- sh -c").arg(script).spawn();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Signal, Suite};
+use gpu_trace_e2e::{Signal, Suite, TestEnv};
 
 pub fn add(suite: &mut Suite) {
     suite.add(output_and_status_are_captured).without_device();
@@ -11,20 +11,20 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_unprivileged_command_can_write_to_the_scratch_folder).without_device();
 }
 
-fn output_and_status_are_captured(bench: &Bench) {
+fn output_and_status_are_captured(bench: &TestEnv) {
     let script = "echo $WORD; echo err >&2; exit 3";
     let run = bench.on_host("sh").args(["-c", script]).env("WORD", "out").run();
     assert_eq!((run.code, run.stdout.as_str(), run.stderr.as_str()), (3, "out\n", "err\n"));
 }
 
-fn ready_lines_come_one_by_one(bench: &Bench) {
+fn ready_lines_come_one_by_one(bench: &TestEnv) {
     let mut child = bench.on_host("sh").args(["-c", "echo READY 1; echo other; echo READY 2; exec sleep 600"]).spawn();
     assert_eq!([child.wait_ready(), child.wait_ready()], [1, 2]);
     child.signal(Signal::SIGTERM);
     assert_eq!(child.wait().exits_with(143).signal, Some(Signal::SIGTERM));
 }
 
-fn dropping_a_child_kills_its_children(bench: &Bench) {
+fn dropping_a_child_kills_its_children(bench: &TestEnv) {
     let mut child = bench.on_host("sh").args(["-c", "sleep 600 & echo READY $!; wait"]).spawn();
     let status = format!("/proc/{}/status", child.wait_ready());
     let is_alive = || fs::read_to_string(&status).is_ok_and(|status| !status.contains("zombie"));
@@ -34,7 +34,7 @@ fn dropping_a_child_kills_its_children(bench: &Bench) {
     timer.wait_until("the end of the grandchild", || !is_alive());
 }
 
-fn an_unprivileged_command_can_write_to_the_scratch_folder(bench: &Bench) {
+fn an_unprivileged_command_can_write_to_the_scratch_folder(bench: &TestEnv) {
     let script = "grep CapEff /proc/self/status >capabilities; id -u";
     let run = bench.on_host("sh").args(["-c", script]).unprivileged().run().success();
     assert_ne!(run.stdout, "0\n");

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
-use gpu_trace_e2e::{Bench, Release, Suite, places, skip};
+use gpu_trace_e2e::{Release, Suite, TestEnv, places, skip};
 use xtask::package::{self, GLIBC};
 
 pub fn add(suite: &mut Suite) {
@@ -16,14 +16,14 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_cluster_recipes_command_lines_are_accepted).without_device();
 }
 
-fn programs_from_a_git_url_trace(bench: &Bench) {
+fn programs_from_a_git_url_trace(bench: &TestEnv) {
     // Skips the test, before it compiles anything, where nothing has been built.
     bench.gpu_trace();
     bench.app("inplace_update");
     assert_traces(bench, &install(bench, &commit_working_tree(bench)));
 }
 
-fn assert_traces(bench: &Bench, bin: &Path) {
+fn assert_traces(bench: &TestEnv, bin: &Path) {
     bench.on_host("cp").arg(bench.app("inplace_update")).arg("app").run().success();
     let record = bench.on_device(bin.join("gpu-trace")).simulated_by(bin.join("gpu-sim"));
     let recorded = record.args(["record", "-o", "x.db", "--", "./app", "7"]).run().success();
@@ -44,12 +44,12 @@ fn built(package: PathBuf) -> PathBuf {
     package
 }
 
-fn shell(bench: &Bench, script: &str, argument: &Path) -> String {
+fn shell(bench: &TestEnv, script: &str, argument: &Path) -> String {
     bench.on_host("bash").args(["-ec", script]).arg(argument).run().success().stdout
 }
 
 /// dpkg gets a root of its own, and this machine's list of packages to check the dependencies against.
-fn programs_from_the_deb_trace(bench: &Bench) {
+fn programs_from_the_deb_trace(bench: &TestEnv) {
     let install = r#"mkdir -p root dpkg/{info,updates}; cp /var/lib/dpkg/status dpkg; cp /var/lib/dpkg/info/format dpkg/info
         dpkg --instdir=root --admindir=dpkg --log=dpkg/log --force-not-root,bad-path --install "$0""#;
     shell(bench, install, &built(package::deb()));
@@ -76,7 +76,7 @@ fn programs_from_the_deb_trace(bench: &Bench) {
 }
 
 /// The old loader refuses a program that asks for a later version, and is made to resolve every symbol at once.
-fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &Bench) {
+fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &TestEnv) {
     shell(bench, r#"tar --extract --strip-components=1 --file "$0""#, &built(package::tarball()));
     let old = |program: &str| {
         let loader = bench.on_host(package::sysroot().join("lib64/ld-linux-x86-64.so.2")).env("LD_BIND_NOW", "1");
@@ -94,7 +94,7 @@ fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &Bench) {
 }
 
 /// Neither file may ever be made anew: they stand for those that users have kept.
-fn files_of_format_1_still_open(bench: &Bench) {
+fn files_of_format_1_still_open(bench: &TestEnv) {
     shell(bench, r#"zcat "$0"/tests/e2e/fixtures/format-1.db.gz >old.db"#, places::checkout());
     let report = |file: &Path| bench.on_host(bench.gpu_trace()).arg("report").arg(file).run();
     let recording = report(&bench.path("old.db")).success();
@@ -105,7 +105,7 @@ fn files_of_format_1_still_open(bench: &Bench) {
 }
 
 /// There is neither Kubernetes nor Slurm here. `--help` comes last, so the rest is parsed and nothing starts.
-fn the_cluster_recipes_command_lines_are_accepted(bench: &Bench) {
+fn the_cluster_recipes_command_lines_are_accepted(bench: &TestEnv) {
     let line_of = |file: &str, start: &str| {
         let text = fs::read_to_string(places::checkout().join("packaging").join(file)).unwrap();
         text.lines().find_map(|line| line.trim().strip_prefix(start)).expect(start).trim_end_matches('&').to_owned()
@@ -119,7 +119,7 @@ fn the_cluster_recipes_command_lines_are_accepted(bench: &Bench) {
 }
 
 /// Makes a repository of the files as they are now, committed or not.
-fn commit_working_tree(bench: &Bench) -> PathBuf {
+fn commit_working_tree(bench: &TestEnv) -> PathBuf {
     // Always the same URL, so that cargo replaces what it built from it last time.
     let repository = places::target().join("install-test.git");
     fs::remove_dir_all(&repository).ok();
@@ -135,7 +135,7 @@ fn commit_working_tree(bench: &Bench) -> PathBuf {
 }
 
 /// Returns the folder of the installed programs.
-fn install(bench: &Bench, repository: &Path) -> PathBuf {
+fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
     // The real bpf-linker and rust-src may sit beside cargo, so they are shadowed instead of removed.
     let (shadows, nowhere) = (bench.path("shadows"), bench.path("nowhere"));
     fs::create_dir(&shadows).unwrap();

@@ -1,6 +1,6 @@
 //! Kernels from both compilers give the right results on both architectures.
 
-use gpu_trace_e2e::{Bench, Finished, Release, Suite};
+use gpu_trace_e2e::{Finished, Release, Suite, TestEnv};
 
 /// Runs one of the programs in tests/apps/isa.
 type Run<'a> = &'a dyn Fn(&str, &[&str]) -> Finished;
@@ -19,7 +19,7 @@ pub fn add(suite: &mut Suite) {
     ];
     for (name, check) in checks {
         for (arch, releases) in [("gfx90a", &Release::BOTH[..]), ("gfx942", &[Release::Rocm7])] {
-            let test = move |bench: &Bench| {
+            let test = move |bench: &TestEnv| {
                 check(&|program, arguments| {
                     bench.on_device(bench.app(program)).args(arguments).sim(["--arch", arch, "--gpus", "2"]).run()
                 })
@@ -49,6 +49,6 @@ fn an_unsupported_instruction_is_fatal(run: Run) {
     assert!(stderr.contains("VOP3P opcode 0x42") && stderr.contains("multiply_matrices"), "{stderr}");
 }
 
-fn rocrand_and_rocsparse_give_right_answers(bench: &Bench) {
+fn rocrand_and_rocsparse_give_right_answers(bench: &TestEnv) {
     passes(bench.on_device(bench.app("isa_libraries")).run());
 }

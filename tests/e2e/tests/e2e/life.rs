@@ -1,7 +1,7 @@
 //! The ways in which a traced process lives and dies.
 
 use gpu_trace_e2e::attach::{assert_unbroken, collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Command, Finished, Recording, Release, Suite};
+use gpu_trace_e2e::{Command, Finished, Recording, Release, Suite, TestEnv};
 use serde_json::{Value, json};
 
 use crate::attach::{finish, ready, target, touch};
@@ -32,16 +32,16 @@ pub fn add(suite: &mut Suite) {
     suite.add(run_becomes_its_command_as_the_sudo_user).without_device().needs_root();
 }
 
-fn record<'a>(bench: &'a Bench, options: &str) -> Command<'a> {
+fn record<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
     bench.on_device(bench.gpu_trace()).args(["record", "-o", FILE]).args(options.split_whitespace()).arg("--")
 }
 
 /// `$0` in the script is the test program.
-fn record_script<'a>(bench: &'a Bench, options: &str, script: &str) -> Command<'a> {
+fn record_script<'a>(bench: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
     record(bench, options).args(["sh", "-c", script]).arg(bench.app("attach_target"))
 }
 
-fn exact_recording(bench: &Bench, run: &Finished) -> Recording {
+fn exact_recording(bench: &TestEnv, run: &Finished) -> Recording {
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
     run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
@@ -52,7 +52,7 @@ fn unfinished(recording: &Recording) -> Vec<String> {
     recording.launches().into_iter().filter(|it| it.unfinished == Some(true)).map(|it| it.name).collect()
 }
 
-fn it_ends(bench: &Bench, how: &str, (code, ending): &(i32, Value)) {
+fn it_ends(bench: &TestEnv, how: &str, (code, ending): &(i32, Value)) {
     touch(bench, "go");
     let run = record_script(bench, "", &format!(r#"ulimit -c 0; exec "$0" end {how}"#)).run().exits_with(*code);
     let recording = exact_recording(bench, &run);
@@ -61,7 +61,7 @@ fn it_ends(bench: &Bench, how: &str, (code, ending): &(i32, Value)) {
     assert_eq!(recording.value::<Value>("select extdata from rocpd_info_process"), *ending);
 }
 
-fn an_injected_agent_loses_nothing_at_sigkill(bench: &Bench) {
+fn an_injected_agent_loses_nothing_at_sigkill(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "end SIGKILL"));
     let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf")).spawn();
     wait_for_rows(bench, &collector, FILE, "kernels");
@@ -76,13 +76,13 @@ fn an_injected_agent_loses_nothing_at_sigkill(bench: &Bench) {
     }
 }
 
-fn forked_workers_leave_their_parent_alone(bench: &Bench) {
+fn forked_workers_leave_their_parent_alone(bench: &TestEnv) {
     let run = record(bench, "").arg(bench.app("attach_target")).arg("fork").run().success();
     assert_eq!(exact_recording(bench, &run).count("processes"), 1);
 }
 
 /// The launcher uses no GPU. One rank is late, and one launches a single kernel.
-fn all_ranks_land_in_one_database(bench: &Bench) {
+fn all_ranks_land_in_one_database(bench: &TestEnv) {
     let script = r#"for rank in 1 2 3; do RANK=$rank "$0" brief $rank & done; wait; RANK=4 "$0" brief 4"#;
     for options in ["", "--no-ebpf --force"] {
         let recording = exact_recording(bench, &record_script(bench, options, script).run().success());
@@ -93,7 +93,7 @@ fn all_ranks_land_in_one_database(bench: &Bench) {
 }
 
 /// The collector shares the pid namespace, whose next pid can be chosen.
-fn reused_pids_stay_distinct(bench: &Bench) {
+fn reused_pids_stay_distinct(bench: &TestEnv) {
     let script = r#"for n in 2 3; do echo 999 >/proc/sys/kernel/ns_last_pid; "$0" brief $n; done"#;
     for options in ["--force", "--no-ebpf"] {
         let nested = bench.on_device("unshare").args(["--pid", "--fork", "--mount-proc"]).arg(bench.gpu_trace());
@@ -109,7 +109,7 @@ fn reused_pids_stay_distinct(bench: &Bench) {
     }
 }
 
-fn a_child_may_outlive_the_command(bench: &Bench) {
+fn a_child_may_outlive_the_command(bench: &TestEnv) {
     let inner = r#""$0" & until [ -e go ]; do sleep 0.01; done"#;
     let outer = format!(
         r#""$0" record -o {FILE} -- sh -c '{inner}' "$1"; echo RECORDED $?; until [ -e end ]; do sleep 0.01; done"#
@@ -127,7 +127,7 @@ fn a_child_may_outlive_the_command(bench: &Bench) {
 }
 
 /// First the program's clock is a day ahead of the host's, and then the collector's too.
-fn a_time_namespace_moves_no_time(bench: &Bench) {
+fn a_time_namespace_moves_no_time(bench: &TestEnv) {
     let ahead = ["unshare", "--time", "--boottime", "86400", "--fork"];
     let gpu_trace = bench.gpu_trace().display().to_string();
     let record = [&gpu_trace, "record", "--no-ebpf", "--force", "-o", FILE, "--"];
@@ -141,7 +141,7 @@ fn a_time_namespace_moves_no_time(bench: &Bench) {
     }
 }
 
-fn run_becomes_its_command_as_the_sudo_user(bench: &Bench) {
+fn run_becomes_its_command_as_the_sudo_user(bench: &TestEnv) {
     let user = Command::NOBODY.to_string();
     let run = || {
         let script = r#"echo $$ $(id -u) $(stat -c %u "$HSA_TOOLS_LIB") $HSA_TOOLS_LIB; exit 5"#;

@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Recording, Release, Signal, Suite, TestEnv};
 
 use crate::doorbell::{Ringer, interposed};
 use crate::record::{FILE, end, recording};
@@ -19,13 +19,13 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_bare_command_shows_a_live_table).on([Release::Rocm5]).needs_root().alone();
 }
 
-fn start(bench: &Bench) -> Child {
+fn start(bench: &TestEnv) -> Child {
     let collector = bench.on_host(bench.gpu_trace()).args(["record", "-a", "--stall", "1h", "-o", FILE]).spawn();
     collector.wait_for_output("Recording the whole node");
     collector
 }
 
-fn stop(bench: &Bench, collector: &Child) -> Recording {
+fn stop(bench: &TestEnv, collector: &Child) -> Recording {
     collector.signal_group(Signal::SIGINT);
     collector.wait().success();
     let recording = recording(bench);
@@ -34,7 +34,7 @@ fn stop(bench: &Bench, collector: &Child) -> Recording {
     recording
 }
 
-fn later_programs_on_two_releases_are_recorded(bench: &Bench) {
+fn later_programs_on_two_releases_are_recorded(bench: &TestEnv) {
     let collector = start(bench);
     let programs = [
         bench.on_device(bench.app_for(Release::Rocm7, "threads_launch")).args(["4", "250"]).spawn(),
@@ -62,7 +62,7 @@ fn later_programs_on_two_releases_are_recorded(bench: &Bench) {
     }
 }
 
-fn a_program_that_already_runs_is_recorded(bench: &Bench) {
+fn a_program_that_already_runs_is_recorded(bench: &TestEnv) {
     let mut program = bench.on_device(bench.app("doorbell_faults")).arg("gated").spawn();
     let pid = program.wait_ready();
     let collector = start(bench);
@@ -80,7 +80,7 @@ fn a_program_that_already_runs_is_recorded(bench: &Bench) {
     program.wait().success();
 }
 
-fn an_interposers_over_advance_is_found(bench: &Bench) {
+fn an_interposers_over_advance_is_found(bench: &TestEnv) {
     let collector = start(bench);
     let program = bench.on_device(bench.app("doorbell_faults")).args(["lapped", "60000"]);
     let mut program = interposed(bench, program, true).expects_violation().spawn();
@@ -93,7 +93,7 @@ fn an_interposers_over_advance_is_found(bench: &Bench) {
     Ringer::only(&program.stdout()).assert_blamed(&findings[0], 1, 0);
 }
 
-fn it_waits_without_a_gpu_until_its_time_is_up(bench: &Bench) {
+fn it_waits_without_a_gpu_until_its_time_is_up(bench: &TestEnv) {
     let run =
         bench.on_host(bench.gpu_trace()).args(["record", "-a", "--duration", "300ms", "-o", FILE]).run().success();
     assert!(run.stderr.contains("cargo xtask demo") && run.stderr.contains("Waiting all the same"), "{run}");
@@ -101,7 +101,7 @@ fn it_waits_without_a_gpu_until_its_time_is_up(bench: &Bench) {
     assert!(time("gpu_trace_end") - time("gpu_trace_start") >= 300_000_000);
 }
 
-fn the_bare_command_shows_a_live_table(bench: &Bench) {
+fn the_bare_command_shows_a_live_table(bench: &TestEnv) {
     let inside = r#"stty rows 50 cols 120; echo $$ >pid; exec "$GPU_TRACE""#;
     let terminal = bench.on_host("script").args(["--quiet", "--return", "--flush", "--command", inside, "/dev/null"]);
     let terminal = terminal.env("GPU_TRACE", bench.gpu_trace()).env("TERM", "xterm").env("SHELL", "/bin/sh").spawn();

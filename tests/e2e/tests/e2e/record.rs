@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpu_trace_e2e::expected::{self, Ending};
 use gpu_trace_e2e::recording::Kernel;
-use gpu_trace_e2e::{Bench, Command, Dispatch, Finished, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Command, Dispatch, Finished, Recording, Release, Signal, Suite, TestEnv, Truth};
 use nix::sys::signal::kill;
 use nix::unistd::{Pid, Uid};
 
@@ -24,7 +24,7 @@ pub fn add(suite: &mut Suite) {
     }
     suite.add_named("smoke", |bench| a_case_is_exact(bench, "threads_launch 8 500", &[])).on([Release::Rocm6]);
     for (name, options) in WITH_AND_WITHOUT_AGENT {
-        let mut add = |title: &str, test: fn(&Bench, &str)| {
+        let mut add = |title: &str, test: fn(&TestEnv, &str)| {
             suite.add_named(format!("{title} {name}"), move |bench| test(bench, options)).needs_root();
         };
         add("each launch names its thread", each_launch_names_its_thread);
@@ -42,18 +42,18 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Records a test program into [`FILE`]. `options` and `line`, the program and its arguments, are split at spaces.
-pub fn record<'a>(bench: &'a Bench, options: &str, line: &str) -> Command<'a> {
+pub fn record<'a>(bench: &'a TestEnv, options: &str, line: &str) -> Command<'a> {
     let mut words = line.split(' ');
     let command = bench.on_device(bench.gpu_trace()).args(["record", "--force", "-o", FILE]);
     let command = command.deadline(Duration::from_secs(60));
     command.args(options.split_whitespace()).arg("--").arg(bench.app(words.next().unwrap())).args(words)
 }
 
-pub fn recording(bench: &Bench) -> Recording {
+pub fn recording(bench: &TestEnv) -> Recording {
     Recording::open(bench.path(FILE))
 }
 
-pub fn report(bench: &Bench) -> String {
+pub fn report(bench: &TestEnv) -> String {
     bench.on_host(bench.gpu_trace()).args(["report", FILE]).run().success().stdout
 }
 
@@ -64,7 +64,7 @@ pub fn end(pid: u32) {
 
 /// Opens the recording, which must have no finding and say, through every source that was on, what `run` did.
 #[track_caller]
-pub fn exact(bench: &Bench, run: &Finished) -> Recording {
+pub fn exact(bench: &TestEnv, run: &Finished) -> Recording {
     let recording = recording(bench);
     recording.assert_sound();
     assert!(recording.findings().is_empty(), "{run}");
@@ -98,7 +98,7 @@ pub fn assert_threads(recording: &Recording, run: &Finished, kernel: &str, launc
     assert_eq!(found, expected, "launches by (the thread's number, the recorded tid)");
 }
 
-fn a_case_is_exact(bench: &Bench, line: &str, variables: &[(&str, &str)]) {
+fn a_case_is_exact(bench: &TestEnv, line: &str, variables: &[(&str, &str)]) {
     let case = expected::run(line);
     let Ending::Code(code) = case.ends else { panic!("{line} hangs") };
     let command = variables.iter().fold(record(bench, "", line), |command, (name, value)| command.env(name, value));
@@ -117,7 +117,7 @@ fn a_case_is_exact(bench: &Bench, line: &str, variables: &[(&str, &str)]) {
     }
 }
 
-fn each_launch_names_its_thread(bench: &Bench, options: &str) {
+fn each_launch_names_its_thread(bench: &TestEnv, options: &str) {
     let run = record(bench, options, "trace_hip threads").run().success();
     assert_threads(&exact(bench, &run), &run, "tick", 100);
 }
@@ -128,7 +128,7 @@ fn launched_names(recording: &Recording) -> Vec<String> {
     names.filter(|name| !name.starts_with("__amd_rocclr_") && name != "(runtime internal)").collect()
 }
 
-fn templates_are_named(bench: &Bench, options: &str) {
+fn templates_are_named(bench: &TestEnv, options: &str) {
     let recording = exact(bench, &record(bench, options, "trace_hip templates").run().success());
     let names = [
         "void shapes::scale<float, 2>(unsigned int*, shapes::Box<float>)",
@@ -142,7 +142,7 @@ fn templates_are_named(bench: &Bench, options: &str) {
     }
 }
 
-fn a_reused_address_gets_its_new_name(bench: &Bench, options: &str) {
+fn a_reused_address_gets_its_new_name(bench: &TestEnv, options: &str) {
     let run = record(bench, options, "trace_dlopen 10").run().success();
     assert_eq!(launched_names(&exact(bench, &run)), ["first_kernel", "other_kernel"].repeat(10));
     if let Some(truth) = &run.truth {
@@ -153,22 +153,22 @@ fn a_reused_address_gets_its_new_name(bench: &Bench, options: &str) {
     }
 }
 
-fn a_runtime_opened_locally_is_traced(bench: &Bench) {
+fn a_runtime_opened_locally_is_traced(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "--no-ebpf", "trace_dlopen").run().success());
     assert_eq!(recording.count("kernels where name in ('first_kernel', 'other_kernel')"), 2);
 }
 
-fn a_restarted_runtime_is_traced(bench: &Bench) {
+fn a_restarted_runtime_is_traced(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "sim_queues restart").run().success());
     assert_eq!((recording.count("kernels where name = 'count'"), recording.count("processes")), (3, 1));
 }
 
-fn the_programs_own_events_still_work(bench: &Bench) {
+fn the_programs_own_events_still_work(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "trace_hip events").run().success());
     assert_eq!(recording.count("kernels where name = 'endless' and duration > 19e6"), 1);
 }
 
-fn rocminfo_is_undisturbed(bench: &Bench) {
+fn rocminfo_is_undisturbed(bench: &TestEnv) {
     let (alone, traced) = (bench.on_device(bench.app("rocminfo")).run().success(), record(bench, "", "rocminfo").run());
     assert!(alone.stdout.contains("gfx"), "{alone}");
     let traced = traced.success();
@@ -177,14 +177,14 @@ fn rocminfo_is_undisturbed(bench: &Bench) {
     recording(bench).assert_sound();
 }
 
-fn rocrand_and_rocsparse_are_traced(bench: &Bench) {
+fn rocrand_and_rocsparse_are_traced(bench: &TestEnv) {
     let kernels = exact(bench, &record(bench, "", "isa_libraries").run().success()).kernels();
     for part in ["generate_kernel<", "axpyi_kernel<"] {
         assert_eq!(kernels.iter().filter(|kernel| kernel.name.contains(part)).count(), 1, "{part} in {kernels:#?}");
     }
 }
 
-fn gfx942_is_traced(bench: &Bench) {
+fn gfx942_is_traced(bench: &TestEnv) {
     for line in ["threads_launch 4 100", "graph_batch 300"] {
         let recording = exact(bench, &record(bench, "", line).sim(["--arch", "gfx942"]).run().success());
         assert_eq!(recording.column::<String>("select name from rocpd_info_agent where type = 'GPU'"), ["gfx942"]);
@@ -192,7 +192,7 @@ fn gfx942_is_traced(bench: &Bench) {
 }
 
 /// Each GPU has a clock of its own, so the times are only right if the GPU is.
-fn each_dispatch_names_its_gpu(bench: &Bench) {
+fn each_dispatch_names_its_gpu(bench: &TestEnv) {
     for (variable, visible, gpus) in
         [("UNUSED", "", &[0, 1, 2][..]), ("ROCR_VISIBLE_DEVICES", "2,0", &[2, 0]), ("HIP_VISIBLE_DEVICES", "1", &[1])]
     {
@@ -203,7 +203,7 @@ fn each_dispatch_names_its_gpu(bench: &Bench) {
     }
 }
 
-fn the_comparison_notices_each_difference(bench: &Bench) {
+fn the_comparison_notices_each_difference(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_faults steps").run().success();
     let (recording, ran) = (exact(bench, &run), run.truth.unwrap().finished);
     let changes: [fn(&mut Vec<Dispatch>); 6] = [

@@ -1,6 +1,6 @@
 //! What a recording holds beside kernels: ioctls, waits, queues and the life of processes.
 
-use gpu_trace_e2e::{Bench, Release, Suite};
+use gpu_trace_e2e::{Release, Suite, TestEnv};
 use serde_json::{Value, json};
 
 use crate::record::{FILE, WITH_AND_WITHOUT_AGENT, end, exact, record, recording, report};
@@ -8,7 +8,7 @@ use crate::record::{FILE, WITH_AND_WITHOUT_AGENT, end, exact, record, recording,
 pub fn add(suite: &mut Suite) {
     suite.add(ioctls_are_decoded).needs_root();
     for (name, options) in WITH_AND_WITHOUT_AGENT {
-        let test = move |bench: &Bench| a_wait_that_never_returns_is_unfinished(bench, options);
+        let test = move |bench: &TestEnv| a_wait_that_never_returns_is_unfinished(bench, options);
         suite.add_named(format!("a wait that never returns is unfinished {name}"), test).needs_root().may_wedge();
     }
     for (how, code, ending) in [
@@ -17,7 +17,7 @@ pub fn add(suite: &mut Suite) {
         ("kill", 137, json!({"ending": "killed", "signal": 9})),
         ("exec", 0, json!({"ending": "exec"})),
     ] {
-        let test = move |bench: &Bench| a_sudden_end_loses_nothing(bench, how, code, &ending);
+        let test = move |bench: &TestEnv| a_sudden_end_loses_nothing(bench, how, code, &ending);
         suite.add_named(format!("{how} loses nothing"), test).may_wedge();
     }
     suite.add(forked_children_are_not_gpu_users);
@@ -26,7 +26,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(every_view_answers_in_the_sqlite3_shell).on([Release::Rocm5]).needs_root();
 }
 
-fn ioctls_are_decoded(bench: &Bench) {
+fn ioctls_are_decoded(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners destroy-in-flight").run().success();
     let recording = recording(bench);
     let calls = |name: &str| -> Vec<Value> {
@@ -56,7 +56,7 @@ fn ioctls_are_decoded(bench: &Bench) {
     assert_eq!(recording.count(nested), 5);
 }
 
-fn a_wait_that_never_returns_is_unfinished(bench: &Bench, options: &str) {
+fn a_wait_that_never_returns_is_unfinished(bench: &TestEnv, options: &str) {
     let mut child = record(bench, options, "spin_kernel").spawn();
     let pid = child.wait_ready();
     let waits = format!("regions where tid = {pid} and extdata ->> 'signal_wait' and extdata ->> 'unfinished'");
@@ -79,7 +79,7 @@ fn a_wait_that_never_returns_is_unfinished(bench: &Bench, options: &str) {
     assert!(report(bench).contains("UNFINISHED"));
 }
 
-fn a_sudden_end_loses_nothing(bench: &Bench, how: &str, code: i32, ending: &Value) {
+fn a_sudden_end_loses_nothing(bench: &TestEnv, how: &str, code: i32, ending: &Value) {
     let run = record(bench, "", &format!("trace_hip leave {how}")).run().exits_with(code);
     let recording = exact(bench, &run);
     assert_eq!(recording.count("kernels where name = 'tick'"), 100);
@@ -90,12 +90,12 @@ fn a_sudden_end_loses_nothing(bench: &Bench, how: &str, code: i32, ending: &Valu
     assert_eq!(endings, [ending.clone()].into_iter().chain(after_exec).collect::<Vec<_>>());
 }
 
-fn forked_children_are_not_gpu_users(bench: &Bench) {
+fn forked_children_are_not_gpu_users(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "trace_hip forks").run().success());
     assert_eq!((recording.count("processes"), recording.count("kernels where name = 'tick'")), (1, 500));
 }
 
-fn each_descendant_is_a_process_of_its_own(bench: &Bench) {
+fn each_descendant_is_a_process_of_its_own(bench: &TestEnv) {
     // Closing the inherited descriptors is what launchers do.
     let script = r#"for n in 1 2; do "$0" $n & done; wait; sh -c 'exec 3>&- 4>&- 5>&- 6>&-; "$0" 3; true' "$0""#;
     let command = bench.on_device(bench.gpu_trace()).args(["record", "-o", FILE, "--", "sh", "-c", script]);
@@ -109,7 +109,7 @@ fn each_descendant_is_a_process_of_its_own(bench: &Bench) {
     assert_eq!(recording.count("processes"), 3, "the shells use no GPU");
 }
 
-fn a_neighbour_stays_out_of_a_commands_recording(bench: &Bench) {
+fn a_neighbour_stays_out_of_a_commands_recording(bench: &TestEnv) {
     let mut child = record(bench, "", "doorbell_corners slow 1 1").spawn();
     let pid = child.wait_ready();
     bench.on_device(bench.app("inplace_update")).run().success();
@@ -118,7 +118,7 @@ fn a_neighbour_stays_out_of_a_commands_recording(bench: &Bench) {
     assert_eq!(recording.column::<u32>("select pid from processes"), [pid]);
 }
 
-fn every_view_answers_in_the_sqlite3_shell(bench: &Bench) {
+fn every_view_answers_in_the_sqlite3_shell(bench: &TestEnv) {
     exact(bench, &record(bench, "", "inplace_update 7").run().success());
     assert!(!bench.path(format!("{FILE}-wal")).exists(), "a finished recording is one file");
     let ask = |query: &str| bench.on_host("sqlite3").args(["-readonly", "-bail", FILE, query]).run().success().stdout;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Child, Command, Recording, Release, Suite};
+use gpu_trace_e2e::{Child, Command, Recording, Release, Suite, TestEnv};
 
 use crate::attach::{ready, touch};
 
@@ -17,18 +17,18 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_last_line_says_where_the_file_has_gone).without_device();
 }
 
-fn gpu_trace<'a>(bench: &'a Bench, line: &str) -> Command<'a> {
+fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(line.split_whitespace())
 }
 
-fn files_in(bench: &Bench, folder: &str) -> Vec<String> {
+fn files_in(bench: &TestEnv, folder: &str) -> Vec<String> {
     let entries = fs::read_dir(bench.path(folder)).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
 
-fn ranks_that_start_together_each_get_a_file(bench: &Bench) {
+fn ranks_that_start_together_each_get_a_file(bench: &TestEnv) {
     for (folder, force) in [("new", ""), ("old", "--force")] {
         fs::create_dir(bench.path(folder)).unwrap();
         if !force.is_empty() {
@@ -52,7 +52,7 @@ fn ranks_that_start_together_each_get_a_file(bench: &Bench) {
 }
 
 /// A second run of the job needs `--force`, and then each rank replaces its own file.
-fn a_late_rank_spares_a_finished_one(bench: &Bench) {
+fn a_late_rank_spares_a_finished_one(bench: &TestEnv) {
     let rank = |rank: &str, force: &str, kernels: &str| {
         let line = format!("record --no-ebpf {force} -d out -o run --");
         let command = bench.on_device(bench.gpu_trace()).args(line.split_whitespace()).env("SLURM_PROCID", rank);
@@ -73,7 +73,7 @@ fn a_late_rank_spares_a_finished_one(bench: &Bench) {
     assert_eq!(kernels(), [4, 3]);
 }
 
-fn placeholders_are_filled_in(bench: &Bench) {
+fn placeholders_are_filled_in(bench: &TestEnv) {
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let record = |options: &str| {
         gpu_trace(bench, &format!("record --no-ebpf {options} -- true")).env("PMI_RANK", "3").env("STEP", "warm").run()
@@ -85,7 +85,7 @@ fn placeholders_are_filled_in(bench: &Bench) {
     assert!(record("-o %rnak%.db").exits_with(2).stderr.contains("cannot fill in %rnak%"));
 }
 
-fn no_command_replaces_a_growing_recording(bench: &Bench) {
+fn no_command_replaces_a_growing_recording(bench: &TestEnv) {
     gpu_trace(bench, "record --no-ebpf -o done.db -- true").run().success();
     let (growing, pid) = ready(gpu_trace(bench, "record --no-ebpf -o t.db").args(WAITING));
     std::os::unix::fs::symlink("t.db", bench.path("link")).unwrap();
@@ -107,7 +107,7 @@ fn no_command_replaces_a_growing_recording(bench: &Bench) {
     Recording::open(bench.path("t.db")).assert_sound();
 }
 
-fn the_last_line_says_where_the_file_has_gone(bench: &Bench) {
+fn the_last_line_says_where_the_file_has_gone(bench: &TestEnv) {
     let run = gpu_trace(bench, "record --no-ebpf -o t.db -- rm t.db").run().exits_with(2);
     assert!(run.stderr.contains("t.db was removed") && !run.stderr.contains("Wrote"), "{run}");
 

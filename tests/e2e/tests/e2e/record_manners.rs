@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use gpu_trace_e2e::{Bench, Command, Release, Signal, Suite};
+use gpu_trace_e2e::{Command, Release, Signal, Suite, TestEnv};
 use serde_json::Value;
 
 use crate::record::{FILE, end, exact, record, recording, report};
@@ -25,11 +25,11 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_host_without_a_gpu_says_so).without_device().simulator_only();
 }
 
-fn gpu_trace<'a>(bench: &'a Bench, line: &str) -> Command<'a> {
+fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(line.split_whitespace())
 }
 
-fn an_ordinary_user_records_with_the_agent_alone(bench: &Bench) {
+fn an_ordinary_user_records_with_the_agent_alone(bench: &TestEnv) {
     let run = record(bench, "", "inplace_update").unprivileged().run().success();
     assert!(run.stderr.contains("agent alone"), "{run}");
     let recording = exact(bench, &run);
@@ -37,14 +37,14 @@ fn an_ordinary_user_records_with_the_agent_alone(bench: &Bench) {
     assert_eq!(recording.count("kernels where name = 'inplace_add_one'"), 5);
 }
 
-fn the_agent_alone_gives_times_and_no_ioctls(bench: &Bench) {
+fn the_agent_alone_gives_times_and_no_ioctls(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "--no-ebpf", "killed_midway").run().exits_with(137));
     assert_eq!(recording.count("kernels where name = 'doomed_step'"), 1000);
     assert_eq!(recording.count("regions where category = 'KFD_IOCTL'"), 0);
     assert!(report(bench).contains("with the agent alone"));
 }
 
-fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &Bench) {
+fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "--no-agent", "graph_batch 3000").run().success());
     assert_eq!((recording.count("kernels"), recording.count("samples where name = 'graph_link'")), (0, 3000));
     let report = report(bench);
@@ -55,17 +55,17 @@ fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &Bench) {
 }
 
 /// Starts a program that waits for its first kernels until the test lets it go on, in a shell that keeps the device.
-fn gated<'a>(bench: &'a Bench, options: &str) -> Command<'a> {
+fn gated<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
     let script =
         format!(r#""$0" record -o {FILE} {options} -- "$1" gated & echo READY $!; wait $!; echo ENDED $?; sleep 600"#);
     bench.on_device("sh").args(["-c", &script]).arg(bench.gpu_trace()).arg(bench.app("doorbell_faults"))
 }
 
-fn open_gates(bench: &Bench) {
+fn open_gates(bench: &TestEnv) {
     ["open", "open-again"].into_iter().for_each(|gate| fs::write(bench.path(gate), "").unwrap());
 }
 
-fn a_command_outlives_the_duration(bench: &Bench) {
+fn a_command_outlives_the_duration(bench: &TestEnv) {
     let child = gated(bench, "--duration 1s").spawn();
     child.wait_for_output("Wrote trace.db");
     recording(bench).assert_sound();
@@ -75,7 +75,7 @@ fn a_command_outlives_the_duration(bench: &Bench) {
     assert_eq!(recording(bench).count("kernels where name = 'gate'"), 0);
 }
 
-fn a_command_outlives_a_killed_collector(bench: &Bench) {
+fn a_command_outlives_a_killed_collector(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
     let (collector, _) = (child.wait_ready(), child.wait_ready());
     child.wait_until("the first commit", || recording(bench).count("kernels") == 5);
@@ -89,7 +89,7 @@ fn a_command_outlives_a_killed_collector(bench: &Bench) {
     assert!(report(bench).contains("trace.db is incomplete"));
 }
 
-fn a_signal_reaches_the_command(bench: &Bench) {
+fn a_signal_reaches_the_command(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
     let (collector, _) = (child.wait_ready(), child.wait_ready());
     bench.on_host("sh").args(["-c", &format!("kill -TERM {collector}")]).run().success();
@@ -98,7 +98,7 @@ fn a_signal_reaches_the_command(bench: &Bench) {
     assert_eq!(recording(bench).value::<u32>("select extdata ->> 'signal' from rocpd_info_process"), 15);
 }
 
-fn under_sudo_the_caller_runs_and_owns(bench: &Bench) {
+fn under_sudo_the_caller_runs_and_owns(bench: &TestEnv) {
     bench.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
     let command = gpu_trace(bench, "record -o trace.db -- id -u").env("SUDO_UID", &nobody).env("SUDO_GID", &nobody);
@@ -106,7 +106,7 @@ fn under_sudo_the_caller_runs_and_owns(bench: &Bench) {
     assert_eq!(fs::metadata(bench.path(FILE)).unwrap().uid(), Command::NOBODY);
 }
 
-fn the_closing_line_counts(bench: &Bench) {
+fn the_closing_line_counts(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_faults steps").run().success();
     assert_eq!(run.stderr.lines().last(), Some("gpu-trace: Wrote trace.db: 1 process, 10 kernels, 0 records lost."));
 
@@ -116,7 +116,7 @@ fn the_closing_line_counts(bench: &Bench) {
     assert!(idle.stdout.is_empty() && idle.stderr.contains("the command was not seen to use a GPU"), "{idle}");
 }
 
-fn a_closed_pipe_is_no_error(bench: &Bench) {
+fn a_closed_pipe_is_no_error(bench: &TestEnv) {
     record(bench, "", "doorbell_faults steps").run().success();
     for line in ["report trace.db", "report --json trace.db", "check", "check --json", "--help"] {
         // The reader has gone before the first byte, which is the worst that `| head` can do.
@@ -129,7 +129,7 @@ fn a_closed_pipe_is_no_error(bench: &Bench) {
     assert!(!report(bench).contains('\x1b'), "a file gets no colours");
 }
 
-fn check_lists_what_works(bench: &Bench) {
+fn check_lists_what_works(bench: &TestEnv) {
     let failing = |command: Command| -> Vec<String> {
         let output: Value = serde_json::from_str(&command.args(["check", "--json"]).run().success().stdout).unwrap();
         let checks = output["checks"].as_array().unwrap();
@@ -143,7 +143,7 @@ fn check_lists_what_works(bench: &Bench) {
     }
 }
 
-fn an_existing_file_is_kept(bench: &Bench) {
+fn an_existing_file_is_kept(bench: &TestEnv) {
     fs::write(bench.path(FILE), "precious").unwrap();
     let refused = gpu_trace(bench, "record -o trace.db -- touch ran").run().exits_with(2);
     assert!(refused.stderr.contains(FILE) && refused.stderr.contains("--force"), "{refused}");
@@ -157,7 +157,7 @@ fn an_existing_file_is_kept(bench: &Bench) {
     recording(bench).assert_sound();
 }
 
-fn record_ends_as_its_command(bench: &Bench) {
+fn record_ends_as_its_command(bench: &TestEnv) {
     let shell = |script| gpu_trace(bench, "record --force -o trace.db -- sh -c").arg(script).run();
     let run = shell("echo out; echo err >&2; exit 42").exits_with(42);
     assert!(run.stdout == "out\n" && run.stderr.lines().any(|line| line == "err"), "{run}");
@@ -166,7 +166,7 @@ fn record_ends_as_its_command(bench: &Bench) {
     recording(bench).assert_sound();
 }
 
-fn bad_usage_exits_2_and_leaves_nothing(bench: &Bench) {
+fn bad_usage_exits_2_and_leaves_nothing(bench: &TestEnv) {
     fs::write(bench.path("text"), "no database").unwrap();
     for (line, named) in [
         ("record --duration 10 -- true", "unit"),
@@ -190,7 +190,7 @@ fn bad_usage_exits_2_and_leaves_nothing(bench: &Bench) {
     assert_eq!(fs::read_dir(bench.path("")).unwrap().count(), 2, "only text and logs");
 }
 
-fn a_host_without_a_gpu_says_so(bench: &Bench) {
+fn a_host_without_a_gpu_says_so(bench: &TestEnv) {
     let run = gpu_trace(bench, "record -o trace.db -- true").run().success();
     assert!(
         run.stderr.contains("cargo xtask demo") && run.stderr.contains("empty because this host has no AMD GPU"),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite, places};
+use gpu_trace_e2e::{Child, Command, Release, Signal, Suite, TestEnv, places};
 
 use crate::attach::{ready, touch};
 use crate::record::{FILE, record, recording};
@@ -20,7 +20,7 @@ pub fn add(suite: &mut Suite) {
         [("our pid", Receivers::GpuTrace), ("the group", Receivers::Group), ("each process", Receivers::Each)]
     {
         for mode in ["same-group", "own-group"] {
-            let test = move |bench: &Bench| each_signal_arrives_once(bench, receivers, mode);
+            let test = move |bench: &TestEnv| each_signal_arrives_once(bench, receivers, mode);
             suite.add_named(format!("a signal to {name} arrives once in the {mode}"), test).without_device();
         }
     }
@@ -48,11 +48,11 @@ fn script(name: &str) -> String {
     places::checkout().join("tests/apps/signals").join(name).display().to_string()
 }
 
-fn recorded<'a>(bench: &'a Bench) -> Command<'a> {
+fn recorded<'a>(bench: &'a TestEnv) -> Command<'a> {
     bench.on_host(bench.gpu_trace()).args(RECORD)
 }
 
-fn send(bench: &Bench, signal: i32, receivers: &str) {
+fn send(bench: &TestEnv, signal: i32, receivers: &str) {
     bench.on_host("bash").args(["-c", &format!("kill -n {signal} -- {receivers}")]).run().success();
 }
 
@@ -70,14 +70,14 @@ fn signals_logged(output: &str) -> Vec<i32> {
     output.lines().filter_map(|line| line.strip_prefix("GOT ")?.parse().ok()).collect()
 }
 
-fn end_log(bench: &Bench, child: &Child) -> Vec<i32> {
+fn end_log(bench: &TestEnv, child: &Child) -> Vec<i32> {
     send(bench, LAST_SIGNAL, &child.pid().to_string());
     let run = child.wait().success();
     recording(bench).assert_sound();
     signals_logged(&run.stdout)
 }
 
-fn each_signal_arrives_once(bench: &Bench, receivers: Receivers, mode: &str) {
+fn each_signal_arrives_once(bench: &TestEnv, receivers: Receivers, mode: &str) {
     let (child, _) = ready(recorded(bench).args(["python3", &script("signal_log.py"), mode]));
     let pid = child.pid();
     // Once one has been passed on, gpu-trace has seen which group the command is in.
@@ -102,20 +102,20 @@ fn each_signal_arrives_once(bench: &Bench, receivers: Receivers, mode: &str) {
 }
 
 /// It is pending and blocked from the start, so the command need not be quick to catch it.
-fn a_signal_during_the_start_waits_for_the_command(bench: &Bench) {
+fn a_signal_during_the_start_waits_for_the_command(bench: &TestEnv) {
     let starter = bench.on_host("env").args(["--block-signal=USR1", "bash", "-c", r#"kill -USR1 0; exec "$@""#, "sh"]);
     let command = starter.arg(bench.gpu_trace()).args(RECORD).args(["python3", &script("signal_log.py")]);
     let (child, _) = ready(command);
     assert_eq!(end_log(bench, &child), [Signal::SIGUSR1 as i32]);
 }
 
-fn a_signal_to_the_parent_does_not_come_back(bench: &Bench) {
+fn a_signal_to_the_parent_does_not_come_back(bench: &TestEnv) {
     let line = format!("kill -TERM $PPID; exec python3 '{}'", script("signal_log.py"));
     let (child, _) = ready(recorded(bench).args(["env", "--block-signal=TERM", "bash", "-c", &line]));
     assert_eq!(end_log(bench, &child), [0; 0]);
 }
 
-fn we_stop_and_go_on_with_the_command(bench: &Bench) {
+fn we_stop_and_go_on_with_the_command(bench: &TestEnv) {
     let (child, command) = ready(recorded(bench).args(["sh", "-c", "echo READY $$; exec sleep 600"]));
     for (stopped, continued) in [(child.pid(), child.pid()), (command, command), (child.pid(), command)] {
         send(bench, Signal::SIGTSTP as i32, &stopped.to_string());
@@ -128,11 +128,11 @@ fn we_stop_and_go_on_with_the_command(bench: &Bench) {
     recording(bench).assert_sound();
 }
 
-fn a_terminals_job_control_works(bench: &Bench) {
+fn a_terminals_job_control_works(bench: &TestEnv) {
     bench.on_host("python3").arg(script("job_control.py")).arg(bench.gpu_trace()).args(RECORD).run().success();
 }
 
-fn the_command_starts_as_we_were_started(bench: &Bench) {
+fn the_command_starts_as_we_were_started(bench: &TestEnv) {
     let signals = ["--ignore-signal=PIPE,CHLD,HUP,USR1,40", "--block-signal=TERM,USR2,41"];
     let probes = [
         &["sed", "-n", "/^Sig[BI]/p", "/proc/self/status"][..],
@@ -153,12 +153,12 @@ fn the_command_starts_as_we_were_started(bench: &Bench) {
     }
 }
 
-fn a_pipe_ends_when_the_command_closes_it(bench: &Bench) {
+fn a_pipe_ends_when_the_command_closes_it(bench: &TestEnv) {
     let line = r#""$@" sh -c 'exec >&- 7>&-; until [ -e ended ]; do sleep 0.01; done' 7>&1 | { cat; touch ended; }"#;
     bench.on_host("sh").args(["-c", line, "sh"]).arg(bench.gpu_trace()).args(RECORD).run().success();
 }
 
-fn a_root_shells_command_stays_roots(bench: &Bench) {
+fn a_root_shells_command_stays_roots(bench: &TestEnv) {
     bench.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
     let ours = format!("{} record -- id -u", bench.gpu_trace().display());
@@ -173,7 +173,7 @@ fn a_root_shells_command_stays_roots(bench: &Bench) {
     }
 }
 
-fn a_schedulers_notice_does_not_end_a_watch(bench: &Bench) {
+fn a_schedulers_notice_does_not_end_a_watch(bench: &TestEnv) {
     let target = bench.on_host("sleep").arg("600").spawn();
     let watch = bench.on_host(bench.gpu_trace()).args(["watch", "--no-ebpf", "-p", &target.pid().to_string()]).spawn();
     watch.wait_for_output("Watching");
@@ -184,7 +184,7 @@ fn a_schedulers_notice_does_not_end_a_watch(bench: &Bench) {
 }
 
 /// One starts after the recording has ended, and one after gpu-trace has.
-fn later_programs_get_no_warning_from_the_loader(bench: &Bench) {
+fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
     let wait_for = |file| format!("until [ -e {file} ]; do sleep 0.01; done");
     let inner = format!(
         r#"{}; "$0" brief 1; {{ {}; "$0" brief 1; rm -r "${{GPU_TRACE_SOCKET%/socket}}"; : >done; }} &"#,
@@ -202,7 +202,7 @@ fn later_programs_get_no_warning_from_the_loader(bench: &Bench) {
     assert!(!run.stderr.contains("libgpu-trace-agent"), "{run}");
 }
 
-fn stats_stay_out_of_the_commands_output(bench: &Bench) {
+fn stats_stay_out_of_the_commands_output(bench: &TestEnv) {
     let run = record(bench, "--no-ebpf --stats", "attach_target brief 1").run().success();
     assert!(!run.stdout.contains("add_request") && run.stderr.contains("add_request"), "{run}");
 }

@@ -1,7 +1,7 @@
 //! The program sees each replayed kernel run once, and a kernel that cannot safely be replayed does run once.
 
 use gpu_trace_e2e::attach::{collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Command, Dispatch, Recording, Release, Signal, Suite, Test, Truth};
+use gpu_trace_e2e::{Command, Dispatch, Recording, Release, Signal, Suite, Test, TestEnv, Truth};
 
 use crate::attach::{finish, ready, record_until, target};
 use crate::record::{FILE, record};
@@ -66,12 +66,12 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_old_runtime_replays_too).on([Release::Rocm5]).simulator_only();
 }
 
-fn replay<'a>(bench: &'a Bench, options: &str, scenario: &str) -> Command<'a> {
+fn replay<'a>(bench: &'a TestEnv, options: &str, scenario: &str) -> Command<'a> {
     record(bench, &format!("--no-ebpf --kernel-include-regex step|meet {options}"), &format!("replay {scenario}"))
 }
 
 /// The program checks its own results.
-fn outcome(bench: &Bench, command: Command) -> (Recording, Truth) {
+fn outcome(bench: &TestEnv, command: Command) -> (Recording, Truth) {
     let truth = command.run().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
@@ -92,14 +92,14 @@ pub fn assert_remarks_on(recording: &Recording, reason: &str) {
 }
 
 /// It needs no truth log, and so runs on hardware too.
-fn the_program_sees_each_kernel_run_once(bench: &Bench) {
+fn the_program_sees_each_kernel_run_once(bench: &TestEnv) {
     for scenario in ["uploads", "dependents"] {
         replay(bench, COUNTERS, scenario).run().success();
         assert_eq!(Recording::open(bench.path(FILE)).count("counters_collection"), 2 * LAUNCHES);
     }
 }
 
-fn is_replayed(bench: &Bench, scenario: &str, device: &str) -> (Recording, Truth) {
+fn is_replayed(bench: &TestEnv, scenario: &str, device: &str) -> (Recording, Truth) {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
     let counted = Vec::from_iter(steps(&truth).iter().map(|run| run.counted));
     assert_eq!(counted, [true, true, false].repeat(LAUNCHES), "{:?}", recording.remarks());
@@ -112,7 +112,7 @@ fn is_replayed(bench: &Bench, scenario: &str, device: &str) -> (Recording, Truth
     (recording, truth)
 }
 
-fn runs_once(bench: &Bench, scenario: &str, device: &str, reason: &str) -> Recording {
+fn runs_once(bench: &TestEnv, scenario: &str, device: &str, reason: &str) -> Recording {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, scenario).sim(device.split_whitespace()));
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_eq!(recording.count("kernels where name like '%step%'"), LAUNCHES);
@@ -127,26 +127,26 @@ fn assert_has_every_counter(recording: &Recording) {
 }
 
 /// The simulated device has far more memory than the machine, and gives it only as it is touched.
-fn without_room_a_kernel_runs_once(bench: &Bench) {
+fn without_room_a_kernel_runs_once(bench: &TestEnv) {
     let command = replay(bench, COUNTERS, "large 200000").sim(["--memory", "512G"]);
     let (recording, truth) = outcome(bench, command);
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_remarks_on(&recording, "no room");
 }
 
-fn a_kernel_prints_once(bench: &Bench) {
+fn a_kernel_prints_once(bench: &TestEnv) {
     let finished = replay(bench, COUNTERS, "printing").run().success();
     assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
     let buffered = record(bench, &format!("--no-ebpf {COUNTERS}"), "buffered_printf").run().success();
     assert_eq!(buffered.stdout, "said 7\n");
 }
 
-fn copies_need_no_copy_engine(bench: &Bench) {
+fn copies_need_no_copy_engine(bench: &TestEnv) {
     let (_, truth) = outcome(bench, replay(bench, COUNTERS, "pipeline").env("HSA_ENABLE_SDMA", "0"));
     assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
 }
 
-fn kernels_that_share_a_signal_keep_their_counters(bench: &Bench) {
+fn kernels_that_share_a_signal_keep_their_counters(bench: &TestEnv) {
     let command = record(bench, "--no-ebpf --pmc SQ_WAVES", "doorbell_corners shared-signal");
     let (recording, truth) = outcome(bench, command);
     let runs = truth.finished.iter().filter(|run| run.kernel.is_some()).count();
@@ -154,7 +154,7 @@ fn kernels_that_share_a_signal_keep_their_counters(bench: &Bench) {
     assert_eq!([recording.count("kernels"), recording.count("counters_collection")], [runs; 2]);
 }
 
-fn a_long_replay_is_no_stall(bench: &Bench) {
+fn a_long_replay_is_no_stall(bench: &TestEnv) {
     let collector = replay(bench, &format!("{ENDLESS} --stall 1s"), "serving").spawn();
     let has_lasted = |runs: &[&Dispatch]| runs.iter().map(|run| duration(run)).sum::<u64>() > 2_500_000_000;
     collector.wait_until("a long replay", || has_lasted(&steps(&collector.truth().unwrap())));
@@ -165,13 +165,13 @@ fn a_long_replay_is_no_stall(bench: &Bench) {
     assert!(!is_steady || Recording::open(bench.path(FILE)).findings().is_empty());
 }
 
-fn a_reset_during_a_replay_goes_through(bench: &Bench) {
+fn a_reset_during_a_replay_goes_through(bench: &TestEnv) {
     let (recording, _) = outcome(bench, replay(bench, &format!("--hip-trace {COUNTERS}"), "resetting"));
     assert_eq!(recording.count("regions where name = 'hipDeviceReset'"), 1);
     assert_eq!(recording.count("regions where name = 'hipMemGetAddressRange'"), 0);
 }
 
-fn passes_are_not_taken_for_launches(bench: &Bench) {
+fn passes_are_not_taken_for_launches(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, record(bench, COUNTERS, "replay large 2").env("HSA_ENABLE_SDMA", "0"));
     assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
     assert_eq!(recording.count("kernels where name = 'step'"), LAUNCHES);
@@ -182,7 +182,7 @@ fn passes_are_not_taken_for_launches(bench: &Bench) {
     assert_eq!(recording.findings().len(), 0);
 }
 
-fn events_time_one_run(bench: &Bench) {
+fn events_time_one_run(bench: &TestEnv) {
     let finished = replay(bench, COUNTERS, "events").run().success();
     let printed = Vec::from_iter(finished.stdout.lines().filter_map(|line| line.parse::<u64>().ok()));
     let ([around, carried], runs) = (printed[..].try_into().unwrap(), steps(finished.truth.as_ref().unwrap()));
@@ -193,7 +193,7 @@ fn events_time_one_run(bench: &Bench) {
     assert!((duration(runs[5]) - slack..at_most + slack).contains(&around), "{around} {runs:?}");
 }
 
-fn two_gpus_replay_at_once(bench: &Bench) {
+fn two_gpus_replay_at_once(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "gpus").sim(["--gpus", "2"]));
     let (first, second): (Vec<_>, Vec<_>) = steps(&truth).into_iter().partition(|run| run.gpu == 0);
     assert_eq!([first.len(), second.len()], [LAUNCHES * PASSES; 2], "{:?}", recording.remarks());
@@ -204,20 +204,20 @@ fn two_gpus_replay_at_once(bench: &Bench) {
     assert_eq!(waves, [WAVES; 2 * LAUNCHES]);
 }
 
-fn a_pool_is_not_copied_to_the_host(bench: &Bench) {
+fn a_pool_is_not_copied_to_the_host(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "large 40").sim(["--memory", "64M"]));
     assert_eq!(truth.bytes_to_host() >> 20, 0);
     assert_remarks_on(&recording, "too much memory");
     assert_has_every_counter(&recording);
 }
 
-fn a_large_process_has_only_each_first_launch_replayed(bench: &Bench) {
+fn a_large_process_has_only_each_first_launch_replayed(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "large 513"));
     assert_eq!(steps(&truth).len(), PASSES + LAUNCHES - 1);
     assert_remarks_on(&recording, "too much memory");
 }
 
-fn kernels_that_need_each_other_still_meet(bench: &Bench) {
+fn kernels_that_need_each_other_still_meet(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, replay(bench, &format!("{COUNTERS} --replay-patience 200ms"), "together"));
     assert_eq!(truth.runs("meet").len(), 2);
     assert_remarks_on(&recording, "it outlasted the time");
@@ -225,7 +225,7 @@ fn kernels_that_need_each_other_still_meet(bench: &Bench) {
 }
 
 /// Each kernel adds to a counter in host memory, so it gets one pass. They share a ring of 64 slots.
-fn racing_producers_are_replayed(bench: &Bench) {
+fn racing_producers_are_replayed(bench: &TestEnv) {
     let command = record(bench, &format!("--no-ebpf {COUNTERS}"), "soak_producers producers 8 20 4 1");
     let (recording, truth) = outcome(bench, command.sim(["--strict-doorbell"]));
     let runs = Vec::from_iter(truth.finished.iter().filter(|run| run.kernel.is_some()));
@@ -236,7 +236,7 @@ fn racing_producers_are_replayed(bench: &Bench) {
 
 const ENDLESS: &str = "--replay-until-stable=0.000001";
 
-fn an_endless_replay_stops_on_ctrl_c(bench: &Bench) {
+fn an_endless_replay_stops_on_ctrl_c(bench: &TestEnv) {
     let collector = replay(bench, ENDLESS, "serving").spawn();
     collector.wait_until("five passes", || steps(&collector.truth().unwrap()).len() >= 5);
     collector.signal(Signal::SIGINT);
@@ -249,7 +249,7 @@ fn an_endless_replay_stops_on_ctrl_c(bench: &Bench) {
     assert_eq!(passes.iter().sum::<usize>(), steps(&truth).len());
 }
 
-fn the_collectors_death_ends_a_replay(bench: &Bench) {
+fn the_collectors_death_ends_a_replay(bench: &TestEnv) {
     let line = format!(r#""$0" record --no-ebpf {ENDLESS} -- "$1" serving & echo $! > collector; wait; sleep 100"#);
     let mut shell = bench.on_device("sh").args(["-c", &line]).arg(bench.gpu_trace()).arg(bench.app("replay")).spawn();
     let program = shell.wait_ready();
@@ -265,7 +265,7 @@ fn the_collectors_death_ends_a_replay(bench: &Bench) {
     shell.wait_for_output("OK\n");
 }
 
-fn a_late_attach_counts_and_does_not_replay(bench: &Bench) {
+fn a_late_attach_counts_and_does_not_replay(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 2"));
     let options = format!("--no-ebpf -p {pid} {COUNTERS}");
     let recording = record_until(bench, "first.db", &options, "counters_collection where counter_name != 'SQ_WAVES'");
@@ -279,7 +279,7 @@ fn a_late_attach_counts_and_does_not_replay(bench: &Bench) {
     finish(bench, &program, &[]);
 }
 
-fn an_old_runtime_replays_too(bench: &Bench) {
+fn an_old_runtime_replays_too(bench: &TestEnv) {
     let (recording, truth) = outcome(bench, record(bench, "--no-ebpf --replay-passes 3", "inplace_update"));
     let runs = truth.finished.iter().filter(|run| run.kernel.is_some() && !run.is_runtime_kernel()).count();
     assert_eq!(runs, 3 * recording.count("kernels where name not like '__amd%'"), "{:?}", recording.remarks());

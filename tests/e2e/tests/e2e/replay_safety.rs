@@ -1,6 +1,6 @@
 //! Replay never changes a result, whatever the CPU does with the same memory. Each program checks its own.
 
-use gpu_trace_e2e::{Bench, Recording, Release, Suite, Truth};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv, Truth};
 
 use crate::record::{record, recording};
 use crate::replay::{assert_remarks_on, steps};
@@ -11,7 +11,7 @@ const PASSES: usize = 3;
 const LAUNCHES: usize = 4;
 
 pub fn add(suite: &mut Suite) {
-    let mut add = |name: &str, body: Box<dyn Fn(&Bench) + Send + Sync>| {
+    let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
         suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
     };
     let mailboxes = ["argument", "from-one", "offset", "memory", "packed", "variable", "constant"];
@@ -35,7 +35,7 @@ pub fn add(suite: &mut Suite) {
     }
 }
 
-fn run(bench: &Bench, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
+fn run(bench: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
     let options = format!("--no-ebpf {options} --kernel-include-regex step --pmc {}", COUNTERS.join(" "));
     let finished = record(bench, &options, &format!("shared_with_cpu {scenario}")).run().success();
     assert!(!finished.stderr.contains("allocation map"), "{}", finished.stderr);
@@ -50,31 +50,31 @@ fn launches_with_each(recording: &Recording) -> [usize; 4] {
     COUNTERS.map(|name| recording.count(&format!("counters_collection where counter_name = '{name}'")))
 }
 
-fn is_rotated(bench: &Bench, scenario: &str, reason: &str) {
+fn is_rotated(bench: &TestEnv, scenario: &str, reason: &str) {
     let (recording, truth) = run(bench, "", scenario);
     assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES);
     assert_eq!(launches_with_each(&recording), [LAUNCHES / 2; 4]);
     assert_remarks_on(&recording, reason);
 }
 
-fn is_replayed(bench: &Bench, options: &str, scenario: &str) {
+fn is_replayed(bench: &TestEnv, options: &str, scenario: &str) {
     let (recording, truth) = run(bench, options, scenario);
     assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES * PASSES, "{:?}", recording.remarks());
     assert_eq!(launches_with_each(&recording), [LAUNCHES; 4]);
 }
 
-fn no_store_is_lost(bench: &Bench, scenario: &str) {
+fn no_store_is_lost(bench: &TestEnv, scenario: &str) {
     let (recording, _) = run(bench, "--replay-patience 1s", scenario);
     assert!(launches_with_each(&recording).iter().all(|&launches| launches > 0));
 }
 
-fn racing_threads_are_not_taken_for_the_cpu(bench: &Bench) {
+fn racing_threads_are_not_taken_for_the_cpu(bench: &TestEnv) {
     let (recording, _) = run(bench, "", "racing");
     assert_remarks_on(&recording, "did not have the same effect");
     assert!(launches_with_each(&recording).iter().all(|&launches| launches > 1));
 }
 
-fn a_network_library_stops_replay(bench: &Bench) {
+fn a_network_library_stops_replay(bench: &TestEnv) {
     let library = bench.path("libfabric.so.1");
     std::fs::copy(bench.app("libfailing_flush.so"), &library).unwrap();
     let scenario = format!("loading {}", library.display());

@@ -1,6 +1,6 @@
 //! A kernel that is not replayed gets its counters over its launches, and the user is told so.
 
-use gpu_trace_e2e::{Bench, Finished, Release, Suite};
+use gpu_trace_e2e::{Finished, Release, Suite, TestEnv};
 use serde_json::Value;
 
 use crate::record::{FILE, record, recording, report};
@@ -27,12 +27,12 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// The scenario has three launches.
-fn count(bench: &Bench, counters: &str, scenario: &str) -> Finished {
+fn count(bench: &TestEnv, counters: &str, scenario: &str) -> Finished {
     let options = format!("--no-ebpf --kernel-include-regex step {counters}");
     record(bench, &options, &format!("replay {scenario}")).sim(["--arch", "gfx90a"]).run().success()
 }
 
-fn the_report_says_which_kernels_rotated(bench: &Bench) {
+fn the_report_says_which_kernels_rotated(bench: &TestEnv) {
     for (scenario, expected) in [("host", [(1, 1), (2, 2)]), ("plain", [(3, 0), (3, 0)])] {
         let finished = count(bench, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", scenario);
         let json = bench.on_host(bench.gpu_trace()).args(["report", "--json", FILE]).run().success().stdout;
@@ -48,7 +48,7 @@ fn the_report_says_which_kernels_rotated(bench: &Bench) {
     }
 }
 
-fn a_metric_comes_from_one_launch_or_none(bench: &Bench) {
+fn a_metric_comes_from_one_launch_or_none(bench: &TestEnv) {
     std::fs::write(bench.path("extra.yaml"), DEFINITIONS).unwrap();
     let values = |name| -> Vec<f64> {
         recording(bench).column(&format!("select value from counters_collection where counter_name = '{name}'"))
@@ -64,7 +64,7 @@ fn a_metric_comes_from_one_launch_or_none(bench: &Bench) {
     assert!(rotated.stderr.contains("Counter MANY has no value: its events need several passes"), "{}", rotated.stderr);
 }
 
-fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &Bench) {
+fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &TestEnv) {
     let jobs = "jobs:
   - {pmc: [SQ_WAVES], kernel_iteration_range: '[3]'}
   - {pmc: [SQ_INSTS_VALU], kernel_iteration_range: '[1-2]'}
@@ -75,7 +75,7 @@ fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &Bench) {
     assert_eq!(names, ["SQ_INSTS_VALU", "SQ_INSTS_VALU", "SQ_WAVES"]);
 }
 
-fn too_few_launches_are_told(bench: &Bench) {
+fn too_few_launches_are_told(bench: &TestEnv) {
     let finished = count(bench, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range 2", "host");
     assert!(finished.stderr.contains("step_through has no SQ_INSTS_VALU."), "{}", finished.stderr);
 }

@@ -4,7 +4,7 @@ use std::fs;
 
 use gpu_trace_e2e::attach::{assert_free, collector};
 use gpu_trace_e2e::samples::{FILE, annotate, assert_on_its_loop, sample, two_ranks};
-use gpu_trace_e2e::{Bench, Child, Dispatch, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Child, Dispatch, Recording, Release, Signal, Suite, TestEnv, Truth};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
@@ -27,7 +27,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_runtime_without_sampling_is_refused_first).on([Release::Rocm5]).simulator_only();
 }
 
-fn host_traps_find_the_loop(bench: &Bench) {
+fn host_traps_find_the_loop(bench: &TestEnv) {
     let run = sample(bench, "--pc-sampling-method host_trap", "sampled hot=60000 waiting=100").run().success();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
@@ -48,12 +48,12 @@ fn host_traps_find_the_loop(bench: &Bench) {
     assert_eq!(csv.lines().count() - 1, recording.count("rocpd_gpu_pc_sample"));
 }
 
-fn export(bench: &Bench, file: &str) -> String {
+fn export(bench: &TestEnv, file: &str) -> String {
     bench.on_host(bench.gpu_trace()).args(["export", FILE, "--format", "csv", "-o", "csv", "--force"]).run().success();
     fs::read_to_string(bench.path("csv").join(file)).unwrap()
 }
 
-fn stochastic_samples_say_what_the_loop_waits_for(bench: &Bench) {
+fn stochastic_samples_say_what_the_loop_waits_for(bench: &TestEnv) {
     let run = sample(bench, "", "sampled waiting=6000 hot=2000").sim(GFX942).run().success();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
@@ -71,7 +71,7 @@ fn stochastic_samples_say_what_the_loop_waits_for(bench: &Bench) {
 }
 
 /// The device frees each slot as it begins the packet, and the program fills it again at once.
-fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &Bench) {
+fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &TestEnv) {
     let record = sample(bench, "--pc-sampling-interval 64", "sampled mixed=160").env("ROC_AQL_QUEUE_SIZE", "64");
     let truth = record.sim(["--read-index", "launch"]).run().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
@@ -82,7 +82,7 @@ fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &Bench) {
     }
 }
 
-fn ranks_on_one_gpu_are_kept_apart(bench: &Bench) {
+fn ranks_on_one_gpu_are_kept_apart(bench: &TestEnv) {
     let truth = two_ranks(sample(bench, "", ""), bench, ["", ""], "hot=60000").run().success().truth.unwrap();
     Recording::open(bench.path(FILE)).assert_samples_match(&truth, "hot", 1);
     let kernels = annotate(bench, "-k hot");
@@ -104,7 +104,7 @@ pub fn wait_for_a_run(program: &Child, is_sampled: bool) {
 }
 
 /// The runtime's own reader seldom survives a restart, so samples come only because the agent fetches them.
-fn sigusr1_pauses_and_resumes(bench: &Bench) {
+fn sigusr1_pauses_and_resumes(bench: &TestEnv) {
     let (program, pid) = ready(sample(bench, "--pc-sampling-paused --pc-sampling-interval 64", "sampled until=stop"));
     wait_for_a_run(&program, false);
     assert_eq!(program.truth().unwrap().events("sampling").filter(|event| event["action"] == "start").count(), 0);
@@ -124,7 +124,7 @@ fn sigusr1_pauses_and_resumes(bench: &Bench) {
 }
 
 /// A second handle would hang the runtime's flush, and the first knows only the first interval.
-fn one_process_is_sampled_by_one_recording_after_another(bench: &Bench) {
+fn one_process_is_sampled_by_one_recording_after_another(bench: &TestEnv) {
     let (program, pid) = ready(bench.on_device(bench.app("sampled")).arg("until=stop"));
     let per_run = [64, 16, 256].map(|interval| {
         let options = format!("--force --no-ebpf --experimental --pc-sampling-interval {interval} -p {pid}");
@@ -147,7 +147,7 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &Bench) {
 }
 
 /// The first runtime's handle means nothing to the second.
-fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &Bench) {
+fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &TestEnv) {
     let (mut program, _) = ready(sample(bench, "--pc-sampling-interval 1", "").arg(bench.app("reopening")));
     let taken = |truth: Truth| truth.runs("ring_warmup").iter().map(|run| run.samples).sum::<u64>();
     program.wait_until("samples", || taken(program.truth().unwrap()) > 0);
@@ -160,7 +160,7 @@ fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &Bench) {
     assert_eq!(Recording::open(bench.path(FILE)).count("pc_samples where kernel_name = 'ring_warmup'") as u64, taken);
 }
 
-fn what_a_gpu_does_not_offer_is_refused_first(bench: &Bench) {
+fn what_a_gpu_does_not_offer_is_refused_first(bench: &TestEnv) {
     let unasked = bench.on_device(bench.gpu_trace()).args(["record", "--pc-sampling", "--", "touch", "ran"]);
     for (command, message) in [
         (unasked, "hang a GPU until reboot"),
@@ -178,7 +178,7 @@ fn what_a_gpu_does_not_offer_is_refused_first(bench: &Bench) {
 }
 
 /// The runtime would wait for ever after a first start that the driver refuses.
-fn a_refusal_by_the_driver_harms_no_program(bench: &Bench) {
+fn a_refusal_by_the_driver_harms_no_program(bench: &TestEnv) {
     let refused = sample(bench, "", "sampled hot=100").sim(["--inject", "sampling-create"]).run().exits_with(2);
     assert!(refused.stdout.contains("OK") && refused.stderr.contains("refused for PC sampling"), "{}", refused.stderr);
 
@@ -191,7 +191,7 @@ fn a_refusal_by_the_driver_harms_no_program(bench: &Bench) {
 }
 
 /// This program's code is in its own file.
-fn either_disassembler_will_do_and_none_is_no_failure(bench: &Bench) {
+fn either_disassembler_will_do_and_none_is_no_failure(bench: &TestEnv) {
     let [comgr, llvm, none] = ["libamd_comgr.so.2", "/usr/bin/llvm-objdump-15", "/missing"].map(|tool| {
         let record = sample(bench, "--force --pc-sampling-interval 1", "").arg(bench.app("inplace_update"));
         let run = record.env("GPU_TRACE_DISASSEMBLER", tool).run().success();
@@ -206,7 +206,7 @@ fn either_disassembler_will_do_and_none_is_no_failure(bench: &Bench) {
 }
 
 /// It overruns its buffer, so that must be tiny, and it would crash on stochastic samples.
-fn rocm_6_3_samples_within_its_faults(bench: &Bench) {
+fn rocm_6_3_samples_within_its_faults(bench: &TestEnv) {
     let target = bench.app("attach_target");
     let (program, pid) = ready(sample(bench, "--pc-sampling-interval 1", "").arg(&target));
     let kept = |run: &Dispatch| run.samples - run.lost_samples;
@@ -229,7 +229,7 @@ fn rocm_6_3_samples_within_its_faults(bench: &Bench) {
     assert!(refused.stdout.is_empty() && refused.stderr.contains("stochastic sampling crashes"), "{}", refused.stderr);
 }
 
-fn a_runtime_without_sampling_is_refused_first(bench: &Bench) {
+fn a_runtime_without_sampling_is_refused_first(bench: &TestEnv) {
     let program = bench.app("inplace_update");
     let refused = sample(bench, "", "").arg(&program).run().exits_with(2);
     assert!(refused.stdout.is_empty() && refused.stderr.contains("has no PC sampling"), "{}", refused.stderr);

@@ -1,7 +1,7 @@
 //! PC sampling under replay, and beside counters. gpu-sim fails any run in which the two overlap.
 
 use gpu_trace_e2e::samples::{FILE, assert_on_its_loop, sample, two_ranks};
-use gpu_trace_e2e::{Bench, Recording, Release, Signal, Suite, Truth};
+use gpu_trace_e2e::{Recording, Release, Signal, Suite, TestEnv, Truth};
 use nix::sys::signal::kill;
 
 use crate::attach::{ready, touch};
@@ -10,7 +10,7 @@ use crate::sampling::{parent_of, wait_for_a_run};
 const COUNT: &str = "--pmc SQ_WAVES --kernel-include-regex hot";
 
 pub fn add(suite: &mut Suite) {
-    let mut add = |name: &str, body: Box<dyn Fn(&Bench) + Send + Sync>| {
+    let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
         suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
     };
     // A letter for each pass: `s` has samples, `c` has counters, and `-` neither.
@@ -46,7 +46,7 @@ fn letters(truth: &Truth) -> String {
     truth.runs("hot").iter().map(letter).collect()
 }
 
-fn each_pass_has_what_was_asked(bench: &Bench, options: &str, passes: &str) {
+fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
     let options = format!("{options} --kernel-include-regex hot --pc-sampling-interval 16384");
     let record = sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
     let (truth, recording) = (record.run().success().truth.unwrap(), Recording::open(bench.path(FILE)));
@@ -62,7 +62,7 @@ fn each_pass_has_what_was_asked(bench: &Bench, options: &str, passes: &str) {
     assert_eq!(waves, [1.0].repeat(if passes.contains('c') { 2 } else { 0 }));
 }
 
-fn ranks_take_turns(bench: &Bench, gpus: &str, variables: [&str; 2]) {
+fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
     let program = two_ranks(sample(bench, COUNT, ""), bench, variables, "until=stop").sim(gpus.split(' ')).spawn();
     program.wait_until("several hand-overs", || {
         let truth = program.truth().unwrap();
@@ -75,7 +75,7 @@ fn ranks_take_turns(bench: &Bench, gpus: &str, variables: [&str; 2]) {
 }
 
 /// One that is there first keeps the program from starting. One that comes later fails the recording.
-fn a_stranger_on_the_gpu_is_refused(bench: &Bench) {
+fn a_stranger_on_the_gpu_is_refused(bench: &TestEnv) {
     let record = format!("\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT}");
     let script = format!(
         "{record} -o late.db -- \"$0\" hot=3000 await=go hot=3000 & first=$!
@@ -99,7 +99,7 @@ fn a_stranger_on_the_gpu_is_refused(bench: &Bench) {
     assert_eq!((run.stdout.matches("OK").count(), letters(&run.truth.unwrap())), (2, "cs-".into()));
 }
 
-fn pausing_races_an_open_ended_replay(bench: &Bench) {
+fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
     let options = format!("{COUNT} --replay-until-stable --pc-sampling-interval 64");
     let (program, pid) = ready(sample(bench, &options, "sampled until=stop"));
     program.wait_until("last passes with samples and without, in turn", || {
@@ -114,7 +114,7 @@ fn pausing_races_an_open_ended_replay(bench: &Bench) {
     recording.assert_samples_match(&truth, "hot", 4);
 }
 
-fn the_lease_dies_with_the_collector(bench: &Bench) {
+fn the_lease_dies_with_the_collector(bench: &TestEnv) {
     let ranks = "\"$0\" until=stop & \"$0\" until=stop && wait $! && touch done";
     let record = format!(
         "\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT} --replay-patience 1h -- sh -c '{ranks}' \"$0\""
@@ -131,7 +131,7 @@ fn the_lease_dies_with_the_collector(bench: &Bench) {
 }
 
 /// The first dispatch meets the failure, and the second is measured in full.
-fn a_failure_is_survived(bench: &Bench, call: &str) {
+fn a_failure_is_survived(bench: &TestEnv, call: &str) {
     let record = sample(bench, COUNT, "env");
     // The agent tries the driver once before it lets the runtime start.
     let (record, expected) = match call {

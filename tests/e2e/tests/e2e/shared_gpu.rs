@@ -1,6 +1,6 @@
 //! Counters belong to a whole GPU. What another process runs there is never reported as a kernel's own.
 
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Recording, Release, Signal, Suite, TestEnv};
 use nix::{sys::signal::kill, unistd::Pid};
 
 use crate::attach::touch;
@@ -20,12 +20,12 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root();
 }
 
-fn start(bench: &Bench, script: &str) -> Child {
+fn start(bench: &TestEnv, script: &str) -> Child {
     bench.on_device("sh").args(["-c", script]).args([bench.app("sampled"), bench.gpu_trace()]).spawn()
 }
 
 /// Each dispatch's waves and instructions.
-fn counts(bench: &Bench, file: &str) -> Vec<Vec<f64>> {
+fn counts(bench: &TestEnv, file: &str) -> Vec<Vec<f64>> {
     let recording = Recording::open(bench.path(file));
     let values =
         |name| recording.column(&format!("select value from counters_collection where counter_name = '{name}'"));
@@ -33,7 +33,7 @@ fn counts(bench: &Bench, file: &str) -> Vec<Vec<f64>> {
 }
 
 /// Of one launch of `hot`, on a GPU of its own.
-fn counts_alone(bench: &Bench) -> [f64; 2] {
+fn counts_alone(bench: &TestEnv) -> [f64; 2] {
     let script =
         format!(r#"{RECORD} -o alone.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU -- "$0" hot=3000"#);
     start(bench, &script).wait().success();
@@ -42,7 +42,7 @@ fn counts_alone(bench: &Bench) -> [f64; 2] {
     [counts[0][0], counts[1][0]]
 }
 
-fn kernels_that_the_filters_leave_out_wait(bench: &Bench) {
+fn kernels_that_the_filters_leave_out_wait(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
     let noise = ["waiting=300"; 300].join(" ");
     let ranks = format!(r#""$0" await=go {HOT} & "$0" await=go {noise} await=stop && wait $!"#);
@@ -56,7 +56,7 @@ fn kernels_that_the_filters_leave_out_wait(bench: &Bench) {
     assert_eq!(counts(bench, "t.db"), expected);
 }
 
-fn ranks_with_a_collector_each_take_turns(bench: &Bench) {
+fn ranks_with_a_collector_each_take_turns(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; 5 * LAUNCHES]);
     let launches = [HOT; 5].join(" ");
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
@@ -70,7 +70,7 @@ fn ranks_with_a_collector_each_take_turns(bench: &Bench) {
     assert_eq!([counts(bench, "0.db"), counts(bench, "1.db")], [expected.clone(), expected]);
 }
 
-fn a_stopped_rank_costs_no_counts(bench: &Bench) {
+fn a_stopped_rank_costs_no_counts(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU --replay-patience 200ms";
     let second = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} -o t.db {options} -- "$0" {HOT}"#);
@@ -84,7 +84,7 @@ fn a_stopped_rank_costs_no_counts(bench: &Bench) {
 }
 
 /// Records `hot` once `stranger`, which nothing traces, has said that it is ready.
-fn beside(bench: &Bench, stranger: &str) -> Recording {
+fn beside(bench: &TestEnv, stranger: &str) -> Recording {
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
     let counted = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
     let mut program = start(bench, &format!("{stranger} & {counted}; status=$?; kill $!; wait; exit $status"));
@@ -96,7 +96,7 @@ fn beside(bench: &Bench, stranger: &str) -> Recording {
     recording
 }
 
-fn a_busy_stranger_is_never_counted(bench: &Bench) {
+fn a_busy_stranger_is_never_counted(bench: &TestEnv) {
     let expected = counts_alone(bench);
     beside(bench, r#""$0" until=never"#);
     for (values, expected) in counts(bench, "t.db").into_iter().zip(expected) {
@@ -104,13 +104,13 @@ fn a_busy_stranger_is_never_counted(bench: &Bench) {
     }
 }
 
-fn a_strangers_endless_kernel_leaves_no_counts(bench: &Bench) {
+fn a_strangers_endless_kernel_leaves_no_counts(bench: &TestEnv) {
     let recording = beside(bench, &format!("'{}'", bench.app("spin_kernel").display()));
     assert_remarks_on(&recording, "may have included other work");
     assert_eq!(recording.count("counters_collection"), 0);
 }
 
-fn an_idle_stranger_costs_no_counts(bench: &Bench) {
+fn an_idle_stranger_costs_no_counts(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
     let recording = beside(bench, r#""$0" hot=10 await=never"#);
     assert_eq!(counts(bench, "t.db"), expected);

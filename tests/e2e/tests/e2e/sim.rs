@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Command, Release, Signal, Suite, TestEnv};
 
 pub fn add(suite: &mut Suite) {
     // These need /dev/fuse and no runtime, so one release will do.
@@ -19,11 +19,11 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_command_can_become_another_user).simulator_only();
 }
 
-fn shell<'a>(bench: &'a Bench, script: &str) -> Command<'a> {
+fn shell<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
     bench.on_device("sh").args(["-c", script])
 }
 
-fn it_ends_as_its_command_did(bench: &Bench) {
+fn it_ends_as_its_command_did(bench: &TestEnv) {
     let run = shell(bench, "echo out; echo err >&2; exit 7").run().exits_with(7);
     assert_eq!((run.stdout.as_str(), run.stderr.as_str()), ("out\n", "err\n"));
     assert_eq!(shell(bench, "kill -USR1 $$").run().signal, Some(Signal::SIGUSR1));
@@ -32,7 +32,7 @@ fn it_ends_as_its_command_did(bench: &Bench) {
     bench.on_device("/etc/passwd").run().exits_with(126);
 }
 
-fn signals_reach_the_command(bench: &Bench) {
+fn signals_reach_the_command(bench: &TestEnv) {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         let script = format!("trap 'exit 9' {}; sleep 600 & echo READY $$; wait", signal as i32);
         // A shell cannot trap what its caller ignored.
@@ -43,7 +43,7 @@ fn signals_reach_the_command(bench: &Bench) {
     }
 }
 
-fn bad_usage_is_explained(bench: &Bench) {
+fn bad_usage_is_explained(bench: &TestEnv) {
     for (options, status, hint) in [
         ("--gpus 0 -- true", 2, "1..=8"),
         ("--gpus 9 -- true", 2, "1..=8"),
@@ -59,7 +59,7 @@ fn bad_usage_is_explained(bench: &Bench) {
     }
 }
 
-fn its_files_are_private_and_hide_none_of_the_hosts(bench: &Bench) {
+fn its_files_are_private_and_hide_none_of_the_hosts(bench: &TestEnv) {
     let folders = ["/dev", "/sys/class", "/sys/module", "/sys/devices/virtual"];
     let list = |root: &str| -> Vec<String> {
         let entries = folders.iter().flat_map(|folder| fs::read_dir(format!("{root}{folder}")).unwrap());
@@ -85,7 +85,7 @@ fn residents(namespace: &Path) -> Vec<u32> {
 }
 
 /// Waits for the READY line, calls `end`, and waits until all of the simulator's processes have gone.
-pub fn nothing_outlives(bench: &Bench, mut child: Child, end: impl FnOnce(&Child)) {
+pub fn nothing_outlives(bench: &TestEnv, mut child: Child, end: impl FnOnce(&Child)) {
     let pid = child.wait_ready();
     let link = format!("/proc/{pid}/ns/mnt");
     // Held open, so that no new namespace can take its number.
@@ -97,7 +97,7 @@ pub fn nothing_outlives(bench: &Bench, mut child: Child, end: impl FnOnce(&Child
     timer.wait_until("the end of all its processes", || residents(&namespace).is_empty());
 }
 
-fn strays_end_with_the_command(bench: &Bench) {
+fn strays_end_with_the_command(bench: &TestEnv) {
     let child = shell(bench, "(setsid sleep 600 &); echo READY $$; until [ -e done ]; do sleep 0.01; done").spawn();
     nothing_outlives(bench, child, |_| fs::write(bench.path("done"), "").unwrap());
 }
@@ -105,7 +105,7 @@ fn strays_end_with_the_command(bench: &Bench) {
 /// The program is no child of the command, and is in a session of its own.
 const DETACHED: &str = r#"(setsid "$0" &); sleep 600"#;
 
-fn sigkill_leaves_nothing_behind(bench: &Bench) {
+fn sigkill_leaves_nothing_behind(bench: &TestEnv) {
     for kill in [Child::signal, Child::signal_group] {
         let child = shell(bench, DETACHED).arg(bench.app("spin_kernel")).spawn();
         nothing_outlives(bench, child, |child| kill(child, Signal::SIGKILL));
@@ -114,7 +114,7 @@ fn sigkill_leaves_nothing_behind(bench: &Bench) {
 
 /// Runs gpu-sim itself without privilege, in a namespace whose /dev/fuse is open to all, as most systems have it.
 /// `app` is there as `./app`.
-pub fn as_ordinary_user<'a>(bench: &'a Bench, app: &str) -> Command<'a> {
+pub fn as_ordinary_user<'a>(bench: &'a TestEnv, app: &str) -> Command<'a> {
     let script = format!(
         r#"set -e; chmod 755 .; mkdir -p home; mount -t tmpfs home home; cd home
            mknod -m 666 fuse c 10 229; mount --bind fuse /dev/fuse; cp "$0" gpu-sim; cp "$1" app; shift
@@ -124,19 +124,19 @@ pub fn as_ordinary_user<'a>(bench: &'a Bench, app: &str) -> Command<'a> {
     bench.on_host("unshare").args(["--mount", "sh", "-c", &script]).arg(bench.gpu_sim()).arg(bench.app(app))
 }
 
-fn an_ordinary_user_can_run_it(bench: &Bench) {
+fn an_ordinary_user_can_run_it(bench: &TestEnv) {
     let script = "id -u; ./app copies events concurrency peers";
     let run = as_ordinary_user(bench, "sim_features").args(["--gpus", "2", "--", "sh", "-c", script]).run().success();
     assert_eq!(run.stdout, format!("{}\ncopies\nevents\nconcurrency\npeers\n", Command::NOBODY));
 }
 
-fn an_ordinary_users_sigkill_leaves_nothing_behind(bench: &Bench) {
+fn an_ordinary_users_sigkill_leaves_nothing_behind(bench: &TestEnv) {
     for kill in [Child::signal, Child::signal_group] {
         let child = as_ordinary_user(bench, "spin_kernel").args(["--", "sh", "-c", DETACHED, "./app"]).spawn();
         nothing_outlives(bench, child, |child| kill(child, Signal::SIGKILL));
     }
 }
 
-fn the_command_can_become_another_user(bench: &Bench) {
+fn the_command_can_become_another_user(bench: &TestEnv) {
     assert_eq!(bench.on_device(bench.app("inplace_update")).unprivileged().run().success().stdout, "OK\n");
 }

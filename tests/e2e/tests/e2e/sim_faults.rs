@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Command, Release, Signal, Suite, TestEnv};
 
 use crate::sim::{as_ordinary_user, nothing_outlives};
 
@@ -28,12 +28,12 @@ pub fn add(suite: &mut Suite) {
     suite.add(kernels_can_be_skipped).simulator_only();
 }
 
-fn victim<'a>(bench: &'a Bench, fault: &str) -> Command<'a> {
+fn victim<'a>(bench: &'a TestEnv, fault: &str) -> Command<'a> {
     bench.on_device(bench.app("sim_victim")).sim(["--inject", fault])
 }
 
 /// Runs a command beside a listener for SMI events, which stays on.
-fn with_listener<'a>(bench: &'a Bench, mask: u64) -> Command<'a> {
+fn with_listener<'a>(bench: &'a TestEnv, mask: u64) -> Command<'a> {
     bench.on_device(bench.app("sim_smi")).args([GPU_ID, &mask.to_string()])
 }
 
@@ -70,7 +70,7 @@ fn kernel_log(child: &Child) -> Vec<String> {
     records.skip(1).map(|(_, text)| text.to_owned()).collect()
 }
 
-fn a_timed_fault_delays_the_program_until_it_ends(bench: &Bench) {
+fn a_timed_fault_delays_the_program_until_it_ends(bench: &TestEnv) {
     for (fault, delayed) in [
         ("freeze", "kernel-signalled"),
         ("stuck-kernel", "kernel-signalled"),
@@ -92,7 +92,7 @@ fn a_timed_fault_delays_the_program_until_it_ends(bench: &Bench) {
     }
 }
 
-fn hip_survives_every_timed_fault(bench: &Bench) {
+fn hip_survives_every_timed_fault(bench: &TestEnv) {
     let faults = "freeze stuck-kernel lost-signal lost-interrupt evict blocked-ioctl stuck-copy lost-copy-signal";
     let options = faults.split(' ').map(|fault| format!("--inject={fault},for=20ms,times=all"));
     let run = bench.on_device(bench.app("sim_features")).args(["copies", "scratch", "events"]).sim(options).run();
@@ -100,7 +100,7 @@ fn hip_survives_every_timed_fault(bench: &Bench) {
     assert!(faults.split(' ').all(|fault| truth.events("fault_start").any(|event| event["fault"] == fault)));
 }
 
-fn a_lost_interrupt_leaves_the_waiter_asleep(bench: &Bench) {
+fn a_lost_interrupt_leaves_the_waiter_asleep(bench: &TestEnv) {
     for (fault, work) in [("lost-interrupt", "kernel"), ("lost-copy-interrupt=1048576", "copy")] {
         let mut child = victim(bench, fault).spawn();
         let pid = child.wait_ready();
@@ -111,7 +111,7 @@ fn a_lost_interrupt_leaves_the_waiter_asleep(bench: &Bench) {
     }
 }
 
-fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &Bench) {
+fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &TestEnv) {
     // The kernel has 64 waves, which take two compute units.
     let script = r#""$0" & echo READY $!; until [ -e go ]; do sleep 0.01; done; "$0" & echo READY $!; wait"#;
     let faults = ["--inject", "freeze,skip=2", "--inject", "stuck-kernel,skip=3"];
@@ -130,7 +130,7 @@ fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &Bench) {
     assert_eq!((pids(&truth.started), pids(&truth.finished)), (vec![frozen, frozen, stuck], vec![frozen, frozen]));
 }
 
-fn sysfs_follows_queues_and_processes(bench: &Bench) {
+fn sysfs_follows_queues_and_processes(bench: &TestEnv) {
     let command = with_listener(bench, 0).arg(bench.app("sim_victim"));
     let mut child = command.sim(["--inject", "stuck-copy=1048576"]).spawn();
     let pid = child.wait_ready();
@@ -148,11 +148,11 @@ fn sysfs_follows_queues_and_processes(bench: &Bench) {
     child.wait_until("the end of its folder", || !fs::exists(&folder).unwrap());
 }
 
-fn kill(bench: &Bench, pid: u32) {
+fn kill(bench: &TestEnv, pid: u32) {
     bench.on_host("sh").args(["-c", &format!("kill -KILL {pid}")]).run().success();
 }
 
-fn a_short_eviction_is_counted(bench: &Bench) {
+fn a_short_eviction_is_counted(bench: &TestEnv) {
     let faults = ["--inject", "evict,for=100ms", "--inject", "stuck-copy=1048576"];
     let mut child = with_listener(bench, EVERY_EVENT).arg(bench.app("sim_victim")).sim(faults).spawn();
     let pid = child.wait_ready();
@@ -163,7 +163,7 @@ fn a_short_eviction_is_counted(bench: &Bench) {
     assert_eq!(kernel_log(&child), [""; 0]);
 }
 
-fn an_endless_eviction_is_logged(bench: &Bench) {
+fn an_endless_eviction_is_logged(bench: &TestEnv) {
     let mut child = with_listener(bench, EVERY_EVENT).arg(bench.app("sim_victim")).sim(["--inject", "evict"]).spawn();
     let pid = child.wait_ready();
     assert!(matches!(&smi_lines(&child, 1)[..], [line] if line.ends_with(&format!(" -{pid} 1092 0"))));
@@ -173,7 +173,7 @@ fn an_endless_eviction_is_logged(bench: &Bench) {
     assert!(!child.truth().unwrap().started.iter().any(|dispatch| dispatch.is("count")));
 }
 
-fn paging_is_announced(bench: &Bench) {
+fn paging_is_announced(bench: &TestEnv) {
     let faults = ["migrate", "page-fault", "unmap", "stuck-copy=1048576"].map(|fault| ["--inject", fault]).concat();
     let mut child = with_listener(bench, EVERY_EVENT).arg(bench.app("sim_victim")).sim(faults).spawn();
     let range = format!(" -{} @7f0000000", child.wait_ready());
@@ -184,7 +184,7 @@ fn paging_is_announced(bench: &Bench) {
 }
 
 /// An eviction comes before each reset here, and is for its own process to hear.
-fn smi_events_go_only_to_those_entitled(bench: &Bench) {
+fn smi_events_go_only_to_those_entitled(bench: &TestEnv) {
     for (mask, unprivileged, first) in [(EVERY_EVENT, true, "3"), (EVERY_EVENT >> 1, false, "3"), (1 << 3, false, "4")]
     {
         let command = with_listener(bench, mask).arg(bench.app("sim_victim"));
@@ -194,7 +194,7 @@ fn smi_events_go_only_to_those_entitled(bench: &Bench) {
     }
 }
 
-fn a_memory_fault_is_reported_everywhere(bench: &Bench) {
+fn a_memory_fault_is_reported_everywhere(bench: &TestEnv) {
     for (app, options, page) in
         [("sim_victim", "--inject=memory-fault", 0xdead_0000), ("sim_features", "--gpus=1", 0x1_2345_6000u64)]
     {
@@ -212,7 +212,7 @@ fn a_memory_fault_is_reported_everywhere(bench: &Bench) {
     }
 }
 
-fn a_reset_stops_every_user_of_the_gpu(bench: &Bench) {
+fn a_reset_stops_every_user_of_the_gpu(bench: &TestEnv) {
     let script = r#"{ "$0" & } | { read ready; echo "$ready"; until [ -e go ]; do sleep 0.01; done; "$1"; }"#;
     let apps = [bench.app_for(Release::Rocm5, "spin_kernel"), bench.app("sim_victim")];
     let command = with_listener(bench, EVERY_EVENT).args(["sh", "-c", script]).args(apps);
@@ -229,7 +229,7 @@ fn a_reset_stops_every_user_of_the_gpu(bench: &Bench) {
     }
 }
 
-fn a_wave_trap_is_a_queue_error(bench: &Bench) {
+fn a_wave_trap_is_a_queue_error(bench: &TestEnv) {
     let run = victim(bench, "wave-trap").run();
     assert!(run.code != 0 && run.stderr.contains("HSA_STATUS_ERROR_EXCEPTION"), "{run}");
     assert_eq!(run.truth.unwrap().events("queue_error").next().unwrap()["error"], "wave_abort");
@@ -247,7 +247,7 @@ fn await_state_d(child: &Child) -> u32 {
     pid
 }
 
-fn a_blocked_ioctl_ends_with_the_simulator(bench: &Bench) {
+fn a_blocked_ioctl_ends_with_the_simulator(bench: &TestEnv) {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
         nothing_outlives(bench, victim(bench, "blocked-ioctl").spawn(), |child| {
             let pid = await_state_d(child);
@@ -267,7 +267,7 @@ fn a_blocked_ioctl_ends_with_the_simulator(bench: &Bench) {
     });
 }
 
-fn an_ordinary_users_blocked_ioctl_ends_too(bench: &Bench) {
+fn an_ordinary_users_blocked_ioctl_ends_too(bench: &TestEnv) {
     let child = as_ordinary_user(bench, "sim_victim").args(["--inject", "blocked-ioctl", "--", "./app"]).spawn();
     nothing_outlives(bench, child, |child| {
         await_state_d(child);
@@ -275,7 +275,7 @@ fn an_ordinary_users_blocked_ioctl_ends_too(bench: &Bench) {
     });
 }
 
-fn kernels_can_be_skipped(bench: &Bench) {
+fn kernels_can_be_skipped(bench: &TestEnv) {
     let run = bench.on_device(bench.app("inplace_update")).sim(["--skip-kernels"]).run().exits_with(1);
     assert_eq!(run.stdout, "WRONG\n");
     assert_eq!(run.truth.unwrap().finished.iter().filter(|dispatch| dispatch.is("inplace_add_one")).count(), 5);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpu_trace_e2e::{Bench, Command, Finished, Release, Suite};
+use gpu_trace_e2e::{Command, Finished, Release, Suite, TestEnv};
 
 /// Each `run` of `sim_profile` has this many waves, and each wave loops over 200 vector instructions.
 const WAVES: u64 = 360;
@@ -21,12 +21,12 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_overlap_fails_the_run).on(on).simulator_only();
 }
 
-fn profile<'a>(bench: &'a Bench, steps: &str) -> Command<'a> {
+fn profile<'a>(bench: &'a TestEnv, steps: &str) -> Command<'a> {
     bench.on_device(bench.app("sim_profile")).args(steps.split(' '))
 }
 
 /// The step that runs a second process on `gpu`.
-fn other(bench: &Bench, gpu: u8, steps: &str) -> String {
+fn other(bench: &TestEnv, gpu: u8, steps: &str) -> String {
     format!("shell=ROCR_VISIBLE_DEVICES={gpu} {} {steps}", bench.app("sim_profile").display())
 }
 
@@ -39,7 +39,7 @@ fn numbers(run: &Finished, label: &str) -> Vec<u64> {
     printed(run, label).into_iter().flat_map(|line| line.split(' ')).map(|word| word.parse().unwrap()).collect()
 }
 
-fn counters(bench: &Bench, arch: &str) {
+fn counters(bench: &TestEnv, arch: &str) {
     let (xccs, engines, channels, wave_cycles) = if arch == "gfx90a" { (1, 8, 32, 74) } else { (8, 32, 16, 79) };
     let sq = format!("6:4:1:0,6:26:1:0,6:{wave_cycles}:1:0,6:5:1:2");
     let others = format!("3:0:1:0,3:2:1:0,5:49:1:0,12:3:{channels}:0,12:17:{channels}:0,12:19:{channels}:0,13:60:14:0");
@@ -65,7 +65,7 @@ fn counters(bench: &Bench, arch: &str) {
     assert_eq!(runs.collect::<Vec<_>>(), [(1, false), (WAVES, false), (WAVES, true), (WAVES, false)]);
 }
 
-fn other_processes_are_counted_and_locked_out(bench: &Bench) {
+fn other_processes_are_counted_and_locked_out(bench: &TestEnv) {
     let command = profile(bench, &format!("lock=4242 lock=4242 {COUNT_WAVES}"));
     let command = command.args([&other(bench, 0, "lock=4242 run"), &other(bench, 1, "lock=5353 run"), "read"]);
     let run = command.sim(["--gpus", "2"]).run().success();
@@ -78,7 +78,7 @@ fn other_processes_are_counted_and_locked_out(bench: &Bench) {
     assert!(errors == [None, Some("EALREADY"), Some("EBUSY"), None] || errors == [Some("EPERM"); 4], "{errors:?}");
 }
 
-fn every_sample_arrives_with_its_dispatch(bench: &Bench) {
+fn every_sample_arrives_with_its_dispatch(bench: &TestEnv) {
     for (arch, create) in [("gfx90a", HOST_TRAP), ("gfx942", HOST_TRAP), ("gfx942", "create=1:1048576:4194304")] {
         let steps = format!("{create} start run stop flush run start run stop flush destroy");
         let run = profile(bench, &steps).sim(["--arch", arch]).run().success();
@@ -102,14 +102,14 @@ fn every_sample_arrives_with_its_dispatch(bench: &Bench) {
 }
 
 /// After a restart, the runtime drains nothing until it is told to.
-fn a_full_buffer_loses_samples(bench: &Bench) {
+fn a_full_buffer_loses_samples(bench: &TestEnv) {
     let run = profile(bench, "create=0:64:32768 start stop restart run stop flush").run().success();
     let ran = run.truth.as_ref().unwrap().runs("churn")[1];
     assert_eq!((printed(&run, "sample").len(), numbers(&run, "lost")), (256, vec![ran.lost_samples]));
     assert_eq!(ran.samples, 256 + ran.lost_samples);
 }
 
-fn the_driver_refuses_what_it_cannot_do(bench: &Bench) {
+fn the_driver_refuses_what_it_cannot_do(bench: &TestEnv) {
     let restart = format!("{HOST_TRAP} start stop start start stop");
     let rival = other(bench, 0, "create=0:100:4194304");
     for (options, steps, last, refused) in [
@@ -127,7 +127,7 @@ fn the_driver_refuses_what_it_cannot_do(bench: &Bench) {
     assert_eq!(profile(bench, "list").sim(["--inject", "no-sampling"]).run().success().stdout, "list 0x1000\n");
 }
 
-fn an_overlap_fails_the_run(bench: &Bench) {
+fn an_overlap_fails_the_run(bench: &TestEnv) {
     let sample = format!("{HOST_TRAP} start");
     let beside = |first: &str, gpu, second: &str, partitions| {
         profile(bench, first).arg(other(bench, gpu, second)).sim(["--gpus", "2", "--partitions", partitions]).run()

@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use gpu_trace_e2e::{Bench, Command, Release, Suite};
+use gpu_trace_e2e::{Command, Release, Suite, TestEnv};
 use serde_json::json;
 
 pub fn add(suite: &mut Suite) {
@@ -13,11 +13,11 @@ pub fn add(suite: &mut Suite) {
     suite.add(vendor_packets_run).simulator_only();
 }
 
-fn queues<'a>(bench: &'a Bench, mode: &str) -> Command<'a> {
+fn queues<'a>(bench: &'a TestEnv, mode: &str) -> Command<'a> {
     bench.on_device(bench.app("sim_queues")).arg(mode)
 }
 
-fn racing_producers_break_no_rule(bench: &Bench) {
+fn racing_producers_break_no_rule(bench: &TestEnv) {
     for (mode, userptr) in [("launch", "0"), ("completion", "0"), ("by8", "0"), ("completion", "1")] {
         let command = queues(bench, "race").sim(["--read-index", mode]).env("HSA_USERPTR_FOR_PAGED_MEM", userptr);
         let truth = command.run().success().truth.unwrap();
@@ -25,7 +25,7 @@ fn racing_producers_break_no_rule(bench: &Bench) {
     }
 }
 
-fn each_breach_is_named(bench: &Bench) {
+fn each_breach_is_named(bench: &TestEnv) {
     for (how, expected) in [
         ("edit-running", json!({"rule": "packet_changed", "index": 0})),
         ("edit-waiting", json!({"rule": "packet_changed", "index": 1})),
@@ -39,7 +39,7 @@ fn each_breach_is_named(bench: &Bench) {
     }
 }
 
-fn an_over_advanced_doorbell_has_both_symptoms(bench: &Bench) {
+fn an_over_advanced_doorbell_has_both_symptoms(bench: &TestEnv) {
     let run = queues(bench, "over-advance").sim(["--strict-doorbell"]).expects_violation().run().success();
     assert_eq!(run.stdout, "read index 1, write index 0\nsignal 1\n");
     let truth = run.truth.unwrap();
@@ -48,12 +48,12 @@ fn an_over_advanced_doorbell_has_both_symptoms(bench: &Bench) {
     assert_eq!(found, [json!(["doorbell_past_write_index", 0, 0])]);
 }
 
-fn an_unexpected_violation_fails_its_test(bench: &Bench) {
+fn an_unexpected_violation_fails_its_test(bench: &TestEnv) {
     let panic = catch_unwind(AssertUnwindSafe(|| drop(queues(bench, "over-advance").run()))).unwrap_err();
     assert!(panic.downcast_ref::<String>().unwrap().contains("doorbell_past_write_index"));
 }
 
-fn vendor_packets_run(bench: &Bench) {
+fn vendor_packets_run(bench: &TestEnv) {
     let truth = queues(bench, "vendor").run().success().truth.unwrap();
     let kernels = truth.finished.iter().filter(|dispatch| dispatch.is("count"));
     let shapes: Vec<_> = kernels.map(|dispatch| (dispatch.index, dispatch.grid, dispatch.workgroup)).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use gpu_trace_e2e::expected::{self, Ending, Run};
-use gpu_trace_e2e::{Bench, Command, Release, Suite, Truth};
+use gpu_trace_e2e::{Command, Release, Suite, TestEnv, Truth};
 
 const ONLY_7: &[Release] = &[Release::Rocm7];
 
@@ -38,13 +38,13 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_unknown_packet_is_fatal_and_named).simulator_only();
 }
 
-fn start<'a>(bench: &'a Bench, app: &str, (_, options, variable, _): Variant) -> Command<'a> {
+fn start<'a>(bench: &'a TestEnv, app: &str, (_, options, variable, _): Variant) -> Command<'a> {
     let command = bench.on_device(bench.app(app)).sim(options.split_whitespace());
     variable.into_iter().fold(command, |command, (name, value)| command.env(name, value))
 }
 
 /// The runs that take long say nothing new about a variant.
-fn cases(bench: &Bench, variant: Variant) {
+fn cases(bench: &TestEnv, variant: Variant) {
     let is_slow = |run: &Run| ["idle_polling 1", "steady_server 1", "graph_batch 20000"].contains(&run.line.as_str());
     for run in expected::runs().iter().filter(|run| variant.0 == "plain" || !is_slow(run)) {
         let mut child = start(bench, run.app(), variant).args(run.args()).sim(&run.sim).spawn();
@@ -72,7 +72,7 @@ fn started(truth: &Truth, kernel: &str) -> usize {
     truth.started.iter().filter(|dispatch| dispatch.is(kernel)).count()
 }
 
-fn features(bench: &Bench, variant: Variant) {
+fn features(bench: &TestEnv, variant: Variant) {
     let mut parts =
         "copies windows events concurrency registered managed capacity cooperative cu_mask scratch scratch_on_streams"
             .to_owned();
@@ -97,7 +97,7 @@ fn features(bench: &Bench, variant: Variant) {
     assert_eq!(truth.events("queue_create").count(), truth.events("queue_destroy").count());
 }
 
-fn rocminfo_lists_every_gpu(bench: &Bench) {
+fn rocminfo_lists_every_gpu(bench: &TestEnv) {
     let newest = if bench.release() == Release::Rocm5 { "gfx90a" } else { "gfx942" };
     for (gpus, arch) in [(1, "gfx90a"), (3, "gfx90a"), (8, newest)] {
         let run = bench.on_device(bench.app("rocminfo")).sim(["--gpus", &gpus.to_string(), "--arch", arch]).run();
@@ -107,14 +107,14 @@ fn rocminfo_lists_every_gpu(bench: &Bench) {
     }
 }
 
-fn eight_gpus_reach_one_another(bench: &Bench) {
+fn eight_gpus_reach_one_another(bench: &TestEnv) {
     let run = bench.on_device(bench.app("sim_features")).arg("peers").sim(["--gpus", "8"]).run().success();
     let kernels = run.truth.unwrap().finished.into_iter().filter(|dispatch| dispatch.is("add_one"));
     assert_eq!(kernels.map(|dispatch| dispatch.gpu).collect::<Vec<_>>(), [1, 2, 3, 4, 5, 6, 7, 0]);
 }
 
 /// While one program's kernel never ends, others come and go, on both releases.
-fn processes_share_the_device(bench: &Bench) {
+fn processes_share_the_device(bench: &TestEnv) {
     let script = r#"{ "$0" & } | { read ready; "$1" & "$2" & ROCR_VISIBLE_DEVICES=1 "$1" & wait; }"#;
     let others = Release::BOTH.map(|release| bench.app_for(release, "inplace_update"));
     let command = bench.on_device("sh").args(["-c", script]).arg(bench.app("spin_kernel")).args(others);
@@ -127,7 +127,7 @@ fn processes_share_the_device(bench: &Bench) {
     assert_eq!(started(&truth, "spin_on_flag"), 1);
 }
 
-fn processes_share_a_buffer(bench: &Bench) {
+fn processes_share_a_buffer(bench: &TestEnv) {
     let run = bench.on_device(bench.app("sim_features")).arg("share").run().success();
     assert_eq!(run.stdout, "borrow\nshare\n");
     let truth = run.truth.unwrap();
@@ -135,7 +135,7 @@ fn processes_share_a_buffer(bench: &Bench) {
 }
 
 /// Without copy engines, kernels make the same copies.
-fn memory_runs_out_and_copies_are_counted(bench: &Bench) {
+fn memory_runs_out_and_copies_are_counted(bench: &TestEnv) {
     for engines in ["1", "0"] {
         let command = bench.on_device(bench.app("sim_features")).arg("tight").env("HSA_ENABLE_SDMA", engines);
         let truth = command.sim(["--memory", "90M"]).run().success().truth.unwrap();
@@ -143,16 +143,16 @@ fn memory_runs_out_and_copies_are_counted(bench: &Bench) {
     }
 }
 
-fn fork_and_exec_leave_the_device_usable(bench: &Bench) {
+fn fork_and_exec_leave_the_device_usable(bench: &TestEnv) {
     let run = bench.on_device(bench.app("sim_features")).args(["children", "exec"]).run().success();
     assert_eq!(run.stdout, "registered\nchildren\nregistered\n");
 }
 
-fn the_runtime_can_start_again(bench: &Bench) {
+fn the_runtime_can_start_again(bench: &TestEnv) {
     assert_eq!(bench.on_device(bench.app("sim_queues")).arg("restart").run().success().stdout, "OK\n");
 }
 
-fn signals_carry_the_logged_times(bench: &Bench) {
+fn signals_carry_the_logged_times(bench: &TestEnv) {
     let run = bench.on_device(bench.app("sim_queues")).arg("times").run().success();
     let printed: Vec<u64> = run.stdout.split_whitespace().map(|number| number.parse().unwrap()).collect();
     let [pid, queue, start_ticks, end_ticks, start_ns] = printed[..] else { panic!("{run}") };
@@ -162,20 +162,20 @@ fn signals_carry_the_logged_times(bench: &Bench) {
     assert!(dispatch.start_ns.abs_diff(start_ns) <= 10, "{dispatch:?} began at {start_ns}");
 }
 
-fn each_mode_moves_the_read_index_in_its_own_way(bench: &Bench) {
+fn each_mode_moves_the_read_index_in_its_own_way(bench: &TestEnv) {
     for (mode, read_index) in [("launch", "11\n"), ("completion", "10\n"), ("by8", "8\n")] {
         let run = bench.on_device(bench.app("sim_queues")).arg("read-index").sim(["--read-index", mode]).run();
         assert_eq!(run.success().stdout, read_index, "{mode}");
     }
 }
 
-fn a_short_doorbell_is_forgiven_by_default(bench: &Bench) {
+fn a_short_doorbell_is_forgiven_by_default(bench: &TestEnv) {
     // The program takes it for a failure that its wait returns.
     let run = bench.on_device(bench.app("doorbell_short")).run().exits_with(1);
     assert_eq!(started(&run.truth.unwrap(), "ring_batch_item"), 8);
 }
 
-fn an_unknown_packet_is_fatal_and_named(bench: &Bench) {
+fn an_unknown_packet_is_fatal_and_named(bench: &TestEnv) {
     for (first_word, name) in [("0x9", "AQL packet of type 9"), ("0x630000", "AQL vendor packet of format 99")] {
         let run = bench.on_device(bench.app("sim_queues")).args(["submit", first_word]).run().exits_with(125);
         assert!(run.stderr.contains(name), "{run}");

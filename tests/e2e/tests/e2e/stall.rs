@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fs, thread};
 
-use gpu_trace_e2e::{Bench, Suite};
+use gpu_trace_e2e::{Suite, TestEnv};
 use serde_json::json;
 
 use crate::doorbell::only_finding;
@@ -31,18 +31,18 @@ const HANGS: [Hang; 6] = [
 pub fn add(suite: &mut Suite) {
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         for hang in HANGS {
-            let test = move |bench: &Bench| a_hang_is_one_finding(bench, options, hang);
+            let test = move |bench: &TestEnv| a_hang_is_one_finding(bench, options, hang);
             suite.add_named(format!("{} {name}", hang.kind), test).needs_root().simulator_only();
         }
-        let test = move |bench: &Bench| each_incident_has_its_recovery(bench, options);
+        let test = move |bench: &TestEnv| each_incident_has_its_recovery(bench, options);
         suite.add_named(format!("each incident has its recovery {name}"), test).needs_root().may_wedge();
     }
-    let test = |bench: &Bench| a_hang_is_one_finding(bench, "--no-ebpf", HANGS[2]);
+    let test = |bench: &TestEnv| a_hang_is_one_finding(bench, "--no-ebpf", HANGS[2]);
     suite.add_named("doorbell_short with the agent alone", test).simulator_only();
     suite.add(slow_work_and_idling_are_no_stall).simulator_only();
 }
 
-fn a_hang_is_one_finding(bench: &Bench, options: &str, Hang { kind, line, sim, kernel }: Hang) {
+fn a_hang_is_one_finding(bench: &TestEnv, options: &str, Hang { kind, line, sim, kernel }: Hang) {
     let mut child = record(bench, &format!("--stall 500ms {options}"), line).sim(sim).spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
@@ -61,7 +61,7 @@ fn a_hang_is_one_finding(bench: &Bench, options: &str, Hang { kind, line, sim, k
     assert!(run.stderr.matches(&announcement).count() == 1 && report(bench).contains(&announcement), "{run}");
 }
 
-fn each_incident_has_its_recovery(bench: &Bench, options: &str) {
+fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
     let mut child = record(bench, &format!("--stall 500ms {options}"), "doorbell_faults gated").spawn();
     let pid = child.wait_ready();
     let said = |text: &str, times| child.wait_until(text, || child.stderr().matches(text).count() == times);
@@ -80,7 +80,7 @@ fn each_incident_has_its_recovery(bench: &Bench, options: &str) {
 }
 
 /// Work is outstanding for longer than the stall time, but moves. Then the read index stays short of the write index.
-fn slow_work_and_idling_are_no_stall(bench: &Bench) {
+fn slow_work_and_idling_are_no_stall(bench: &TestEnv) {
     let mut child = record(bench, "--stall 2s", "doorbell_corners slow 43 25").sim(["--read-index", "by8"]).spawn();
     let pid = child.wait_ready();
     thread::sleep(Duration::from_millis(2600));

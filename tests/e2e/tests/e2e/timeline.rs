@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv};
 use serde_json::{Value, json};
 
 use crate::attach::{finish, ready, record_until, target};
@@ -44,7 +44,7 @@ fn its_copies(extra: impl Fn(u32) -> Value) -> Value {
     [first].into_iter().chain((1..=3).flat_map(trip)).collect()
 }
 
-fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
+fn work_is_tied_to_its_call_and_stream(bench: &TestEnv) {
     let run = record(bench, "--hip-trace --memory-allocation-trace --stats", "timeline_hip").run().success();
     assert!(["first_kernel", "hipMemcpyAsync", "host to device"].iter().all(|it| run.stderr.contains(it)), "{run}");
     let recording = recording(bench);
@@ -85,7 +85,7 @@ fn work_is_tied_to_its_call_and_stream(bench: &Bench) {
     }
 }
 
-fn copies_are_on_by_default_and_outlast_a_kill(bench: &Bench) {
+fn copies_are_on_by_default_and_outlast_a_kill(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "timeline_hip kill").run().exits_with(137));
     assert_eq!(
         table(&recording, "name, size, src_agent_type, dst_agent_type, stream_id", "memory_copies order by start"),
@@ -101,7 +101,7 @@ fn copies_are_on_by_default_and_outlast_a_kill(bench: &Bench) {
     assert_eq!((recording.count(HIP), recording.count("memory_allocations")), (0, 0));
 }
 
-fn graph_launches_number_their_kernels(bench: &Bench) {
+fn graph_launches_number_their_kernels(bench: &TestEnv) {
     let run = record(bench, "--hip-trace", "graph_batch 255").run().success();
     let recording = recording(bench);
     recording.assert_sound();
@@ -113,7 +113,7 @@ fn graph_launches_number_their_kernels(bench: &Bench) {
     assert_eq!(table(&recording, columns, &launches), json!([["hipGraphLaunch", 1, 255, 255, 254]]));
 }
 
-fn a_hip_call_that_hangs_is_on_disk(bench: &Bench) {
+fn a_hip_call_that_hangs_is_on_disk(bench: &TestEnv) {
     let mut child = record(bench, "--hip-trace", "spin_kernel").spawn();
     let pid = child.wait_ready();
     let stuck = format!("{HIP} where name like '%Synchronize' and extdata ->> 'unfinished'");
@@ -125,7 +125,7 @@ fn a_hip_call_that_hangs_is_on_disk(bench: &Bench) {
     assert_eq!((recording.count(&stuck), recording.count(&launches)), (1, 21));
 }
 
-fn hip_calls_are_traced_on_attach(bench: &Bench) {
+fn hip_calls_are_traced_on_attach(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 2"));
     let linked =
         format!("kernels k join {HIP} c using (stack_id, tid) where c.name = 'hipLaunchKernel' and stream_id > 0");
@@ -136,12 +136,12 @@ fn hip_calls_are_traced_on_attach(bench: &Bench) {
     assert_eq!((plain.count(HIP), plain.count("kernels where stream_id > 0")), (0, 0));
 }
 
-fn stream_callbacks_still_run(bench: &Bench) {
+fn stream_callbacks_still_run(bench: &TestEnv) {
     record(bench, "--hip-trace --no-ebpf", "timeline_callback").run().success();
     assert_eq!(recording(bench).count(&format!("{HIP} where name = 'hipStreamAddCallback'")), 3);
 }
 
-fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &Bench) {
+fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &TestEnv) {
     let run = record(bench, "--hip-trace --no-ebpf", "timeline_held").run().success();
     assert!(run.stderr.contains("has HIP calls that are not recorded: its HIP has no dispatch table"), "{run}");
     let recording = recording(bench);
@@ -149,7 +149,7 @@ fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &Bench) {
     assert_eq!(recording.count(HIP), 0);
 }
 
-fn kernels_are_in_their_ranges(bench: &Bench) {
+fn kernels_are_in_their_ranges(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "--marker-trace", "timeline_markers").run().success());
     let odd = "aten::add \"'<b>\u{fffd}";
     let regions: Vec<String> =
@@ -170,7 +170,7 @@ fn kernels_are_in_their_ranges(bench: &Bench) {
     assert_eq!(table(&recording, columns, markers), expected);
 }
 
-fn ranges_are_traced_on_attach(bench: &Bench) {
+fn ranges_are_traced_on_attach(bench: &TestEnv) {
     let (program, pid) = ready(bench.on_device(bench.app("timeline_markers")).arg("serve"));
     let options = format!("-p {pid} --no-ebpf --marker-trace");
     let recordings = ["1.db", "2.db"].map(|file| record_until(bench, file, &options, "kernels where region = 'step'"));
@@ -178,7 +178,7 @@ fn ranges_are_traced_on_attach(bench: &Bench) {
     finish(bench, &program, &recordings.each_ref());
 }
 
-fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &Bench) {
+fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &TestEnv) {
     let hip = bench.release().libraries().join("libamdhip64.so");
     for (order, first) in [("", None), ("late", Some(json!(["hipInit", null])))] {
         let program = format!("timeline_opened {} {order}", hip.display());
@@ -190,7 +190,7 @@ fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &Bench) {
     }
 }
 
-fn a_command_line_of_rocprofv3_gives_its_files(bench: &Bench) {
+fn a_command_line_of_rocprofv3_gives_its_files(bench: &TestEnv) {
     let line = "record --kernel-trace --marker-trace --stats --output-format csv pftrace -d out -o run --no-ebpf --";
     bench.on_device(bench.gpu_trace()).args(line.split(' ')).arg(bench.app("timeline_markers")).run().success();
     let kernels = Recording::open(bench.path("out/run_results.db")).count("kernels");
@@ -210,7 +210,7 @@ fn a_command_line_of_rocprofv3_gives_its_files(bench: &Bench) {
     assert_eq!(listed.as_array().unwrap().len(), 3);
 }
 
-fn the_drivers_events_are_paired(bench: &Bench) {
+fn the_drivers_events_are_paired(bench: &TestEnv) {
     let faults = ["page-fault", "migrate,skip=1", "unmap,skip=2", "evict,skip=3,for=50ms"];
     record(bench, "--kfd-trace", "timeline_hip").sim(faults.iter().flat_map(|it| ["--inject", it])).run().success();
     let size = "(select arg_value from events_args a where a.event_id = r.event_id and arg_name = 'size')";

@@ -1,7 +1,7 @@
 //! A program cannot tell that it is recorded or looked at.
 
 use gpu_trace_e2e::attach::{collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Command, Finished, Release, Suite};
+use gpu_trace_e2e::{Command, Finished, Release, Suite, TestEnv};
 
 use crate::attach::{ready, target, touch};
 use crate::dump_stage::Answer;
@@ -15,7 +15,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Dumps `busy_calls` again and again, which must then say that all its calls went right.
-fn dump_busy_calls<'a>(bench: &'a Bench, arguments: &[&str], gpu_trace: impl Fn() -> Command<'a>) {
+fn dump_busy_calls<'a>(bench: &'a TestEnv, arguments: &[&str], gpu_trace: impl Fn() -> Command<'a>) {
     let (program, pid) = ready(bench.on_host(bench.app("busy_calls")).args(arguments));
     let mut stacks = String::new();
     for _ in 0..12 {
@@ -27,11 +27,11 @@ fn dump_busy_calls<'a>(bench: &'a Bench, arguments: &[&str], gpu_trace: impl Fn(
     assert!(stacks.contains("spin_for_ever"), "{stacks}");
 }
 
-fn sampled_threads_notice_nothing(bench: &Bench) {
+fn sampled_threads_notice_nothing(bench: &TestEnv) {
     dump_busy_calls(bench, &["in-kernel"], || bench.on_host(bench.gpu_trace()));
 }
 
-fn without_sampling_only_spinning_threads_are_stopped(bench: &Bench) {
+fn without_sampling_only_spinning_threads_are_stopped(bench: &TestEnv) {
     dump_busy_calls(bench, &[], || bench.on_host(bench.app("busy_calls")).arg("unsampled").arg(bench.gpu_trace()));
 }
 
@@ -40,7 +40,7 @@ fn foreign_lines(run: &Finished) -> Vec<&str> {
     run.stderr.lines().filter(|line| !line.starts_with("gpu-trace")).collect()
 }
 
-fn a_recording_adds_no_line_of_the_runtimes(bench: &Bench) {
+fn a_recording_adds_no_line_of_the_runtimes(bench: &TestEnv) {
     for line in ["timeline_hip", "doorbell_corners shut-down-at-exit"] {
         let mut words = line.split(' ');
         let untraced = bench.on_device(bench.app(words.next().unwrap())).args(words).run().success();
@@ -49,7 +49,7 @@ fn a_recording_adds_no_line_of_the_runtimes(bench: &Bench) {
     }
 }
 
-fn an_attach_adds_no_line_of_the_runtimes(bench: &Bench) {
+fn an_attach_adds_no_line_of_the_runtimes(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "threads 1"));
     let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf")).spawn();
     wait_for_rows(bench, &collector, FILE, "kernels");

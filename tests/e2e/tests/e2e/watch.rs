@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::Duration;
 
-use gpu_trace_e2e::{Bench, Child, Command, Release, Signal, Suite, Test};
+use gpu_trace_e2e::{Child, Command, Release, Signal, Suite, Test, TestEnv};
 use nix::sys::signal::kill;
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ const SOURCES: [(&str, &str, Release); 3] = [
 
 pub fn add(suite: &mut Suite) {
     for (name, options, release) in SOURCES {
-        let mut add = |title: &str, test: fn(&Bench, &str)| {
+        let mut add = |title: &str, test: fn(&TestEnv, &str)| {
             let test = suite.add_named(format!("{title} {name}"), move |bench| test(bench, options));
             test.on([release]).needs_root().simulator_only();
         };
@@ -48,18 +48,18 @@ pub fn add(suite: &mut Suite) {
 
 /// Test programs on one device, which start only once they are watched.
 pub struct Job<'a> {
-    bench: &'a Bench,
+    bench: &'a TestEnv,
     pub child: Child,
 }
 
 pub struct Watcher<'a> {
-    bench: &'a Bench,
+    bench: &'a TestEnv,
     pub child: Child,
 }
 
 impl<'a> Job<'a> {
     /// `script` finds the test programs on its `PATH`.
-    pub fn new(bench: &'a Bench, script: &str) -> Self {
+    pub fn new(bench: &'a TestEnv, script: &str) -> Self {
         let folder = bench.app("hip_hang").with_file_name("");
         let script = format!("PATH={}:$PATH; until [ -e go ]; do sleep 0.02; done; {script}", folder.display());
         Self { bench, child: bench.on_device("sh").args(["-c", &script]).expects_violation().spawn() }
@@ -81,13 +81,13 @@ impl<'a> Job<'a> {
     }
 }
 
-fn watch<'a>(bench: &'a Bench, pid: u32, options: &str) -> Command<'a> {
+fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
     let stall = if options.contains("--stall") { "" } else { "--stall 500ms" };
     bench.on_host(bench.gpu_trace()).args(format!("watch -p {pid} --dir dumps {stall} {options}").split_whitespace())
 }
 
 impl<'a> Watcher<'a> {
-    fn start(bench: &'a Bench, command: Command) -> Self {
+    fn start(bench: &'a TestEnv, command: Command) -> Self {
         let child = command.spawn();
         child.wait_for_output("Watching");
         Self { bench, child }
@@ -121,11 +121,11 @@ pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.cast_signed()), signal).expect("the program is still there");
 }
 
-fn report(bench: &Bench, notice: &Value) -> Answer {
+fn report(bench: &TestEnv, notice: &Value) -> Answer {
     Answer::of(bench.on_host(bench.gpu_trace()).args(["report", notice["dump"].as_str().unwrap()]))
 }
 
-fn each_incident_is_told_once(bench: &Bench, options: &str) {
+fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     let mut job = Job::new(bench, "doorbell_faults gated");
     let hook = ["--on-stall", "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP"];
     let watcher = job.watched_by(job.command(&format!("--json {options}")).args(hook));
@@ -152,7 +152,7 @@ fn each_incident_is_told_once(bench: &Bench, options: &str) {
 }
 
 /// The rank is reaped at once, and its peer comes to the collective only afterwards.
-fn a_dead_rank_is_named(bench: &Bench, options: &str) {
+fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     let script = "export WORLD_SIZE=2; (until [ -e late ]; do sleep 0.02; done; RANK=0 exec hip_hang all_reduce) &
                   RANK=1 hip_hang busy; wait";
     let mut job = Job::new(bench, script);
@@ -178,7 +178,7 @@ fn a_dead_rank_is_named(bench: &Bench, options: &str) {
 }
 
 /// The absent rank stays as it is.
-fn a_late_rank_ends_the_incident(bench: &Bench) {
+fn a_late_rank_ends_the_incident(bench: &TestEnv) {
     let script = "export WORLD_SIZE=2; RANK=1 hip_hang stale_lock_file & RANK=0 hip_hang all_reduce; wait";
     let job = Job::new(bench, script);
     let watcher = job.watched("--json --stall 2s");
@@ -189,7 +189,7 @@ fn a_late_rank_ends_the_incident(bench: &Bench) {
     watcher.end(Signal::SIGTERM, 2);
 }
 
-fn a_program_that_finishes_has_recovered(bench: &Bench) {
+fn a_program_that_finishes_has_recovered(bench: &TestEnv) {
     let mut job = Job::new(bench, "hip_hang gate");
     let watcher = job.watched("");
     let (pid, line) = (job.child.wait_ready(), watcher.line(0));
@@ -203,7 +203,7 @@ fn a_program_that_finishes_has_recovered(bench: &Bench) {
 }
 
 /// The program is over long before the stall time.
-fn only_probes_see_an_over_advance(bench: &Bench) {
+fn only_probes_see_an_over_advance(bench: &TestEnv) {
     let job = Job::new(bench, "doorbell_faults over-advance");
     let without = Watcher::start(bench, job.command("--stall 60s"));
     let watcher = job.watched("--json --probes --stall 60s");
@@ -220,7 +220,7 @@ fn only_probes_see_an_over_advance(bench: &Bench) {
 }
 
 /// A second watcher, which is not told of the persistent kernel, shows that there was time enough.
-fn persistent_and_busy_programs_are_left_alone(bench: &Bench) {
+fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
     let mut job = Job::new(bench, "many_queues 3 & hip_hang persistent");
     let untold = Watcher::start(bench, job.command("--json --stall 2s"));
     let watcher = job.watched("--persistent ^gate$ --stall 2s --metrics 0");
@@ -233,7 +233,7 @@ fn persistent_and_busy_programs_are_left_alone(bench: &Bench) {
 }
 
 /// The first run hangs without reading its input, and the second signals its whole group.
-fn a_bad_hook_does_no_harm(bench: &Bench) {
+fn a_bad_hook_does_no_harm(bench: &TestEnv) {
     let job = Job::new(bench, "doorbell_faults gated");
     let hook = "if [ -e hook ]; then kill 0; else sleep 600 & echo $$ $! > hook; wait; fi";
     let watcher =
@@ -253,7 +253,7 @@ fn a_bad_hook_does_no_harm(bench: &Bench) {
     assert!(watcher.line(2).ends_with(newest.to_str().unwrap()));
 }
 
-fn files_and_the_hook_are_the_callers(bench: &Bench) {
+fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
     let (job, nobody) = (Job::new(bench, "hip_hang gate"), Command::NOBODY);
     let command = job.command("").env("SUDO_UID", nobody.to_string()).env("SUDO_GID", nobody.to_string());
     let watcher = job.watched_by(command.args(["--on-stall", "echo I am $(id -u):$(id -G)."]));
@@ -264,7 +264,7 @@ fn files_and_the_hook_are_the_callers(bench: &Bench) {
 }
 
 /// In a pid namespace, where there are no other tests' programs.
-fn a_later_program_is_found(bench: &Bench, target: &str) {
+fn a_later_program_is_found(bench: &TestEnv, target: &str) {
     let script = format!(
         r#""$0" watch --stall 500ms {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
     );
@@ -277,7 +277,7 @@ fn a_later_program_is_found(bench: &Bench, target: &str) {
 }
 
 /// The program hangs before the watcher starts.
-fn an_ordinary_user_can_watch(bench: &Bench) {
+fn an_ordinary_user_can_watch(bench: &TestEnv) {
     let mut job = bench.on_device(bench.app("spin_kernel")).unprivileged().spawn();
     let pid = job.wait_ready();
     let watcher = Watcher::start(bench, watch(bench, pid, "--json").unprivileged());
@@ -288,7 +288,7 @@ fn an_ordinary_user_can_watch(bench: &Bench) {
     assert!(refused.stderr.contains("cannot use --probes: eBPF needs root"), "{refused}");
 }
 
-fn bad_usage_is_explained(bench: &Bench) {
+fn bad_usage_is_explained(bench: &TestEnv) {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
     fs::write(bench.path("file"), "").unwrap();
@@ -306,7 +306,7 @@ fn bad_usage_is_explained(bench: &Bench) {
     }
 }
 
-fn it_ends_with_its_reader(bench: &Bench) {
+fn it_ends_with_its_reader(bench: &TestEnv) {
     let script = r#"{ "$0" watch --no-ebpf -p $$; echo "status $?" >&2; } | true"#;
     let run = bench.on_host("sh").args(["-c", script]).arg(bench.gpu_trace()).run();
     assert!(run.stderr.ends_with("status 0\n"), "{run}");

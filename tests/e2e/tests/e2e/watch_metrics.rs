@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpu_trace_e2e::{Bench, Release, Signal, Suite, places, skip};
+use gpu_trace_e2e::{Release, Signal, Suite, TestEnv, places, skip};
 
 use crate::watch::{Job, Watcher, signal};
 
@@ -44,7 +44,7 @@ pub fn scrape(watcher: &Watcher) -> String {
     get(&address(watcher), "/metrics").unwrap_or_else(|| panic!("no metrics from {}", watcher.child))
 }
 
-fn prometheus_alerts_while_a_job_stalls(bench: &Bench) {
+fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
     let mut job = Job::new(bench, "hip_hang gate");
     let watcher = job.watched("--metrics 127.0.0.1:0");
     let series = |text: &str| Vec::from_iter(text.lines().map(|line| line.rsplit_once(' ').unwrap().0.to_owned()));
@@ -78,12 +78,12 @@ fn prometheus_alerts_while_a_job_stalls(bench: &Bench) {
     watcher.end(Signal::SIGTERM, 2);
 }
 
-fn the_rules_pass_their_test(bench: &Bench) {
+fn the_rules_pass_their_test(bench: &TestEnv) {
     bench.on_host(tool("promtool")).args(["test", "rules"]).arg(packaged("alerts.test.yml")).run().success();
 }
 
 /// It gets as far as the target, which does not exist.
-fn the_units_command_line_is_accepted(bench: &Bench) {
+fn the_units_command_line_is_accepted(bench: &TestEnv) {
     let unit = fs::read_to_string(packaged("gpu-trace-watch.service")).unwrap();
     let value = |key| unit.lines().find_map(|line| line.strip_prefix(key)).unwrap().trim_end_matches('"');
     let line = value("ExecStart=").replace("$OPTIONS", value("Environment=\"OPTIONS="));

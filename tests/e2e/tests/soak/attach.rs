@@ -5,7 +5,7 @@ use std::{fs, thread};
 
 use fastrand::Rng;
 use gpu_trace_e2e::attach::{assert_free, assert_unbroken, collector, wait_for_rows};
-use gpu_trace_e2e::{Bench, Child, Recording, Release, Signal, Suite};
+use gpu_trace_e2e::{Child, Recording, Release, Signal, Suite, TestEnv};
 
 use crate::plan::{Plan, pick};
 use crate::tally::Tally;
@@ -21,16 +21,16 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
     for (number, mut dice) in plan.runs(1).filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0) {
         for (release, program) in Release::BOTH.into_iter().flat_map(|release| PROGRAMS.map(|it| (release, it))) {
             let (seed, name) = (dice.u64(..), program.split(' ').next().unwrap());
-            let cycles = move |bench: &Bench| cycles(bench, program, Rng::with_seed(seed));
+            let cycles = move |bench: &TestEnv| cycles(bench, program, Rng::with_seed(seed));
             suite.add_named(format!("cycles {number:04} {name}"), cycles).on([release]).needs_root().simulator_only();
         }
         let seed = dice.u64(..);
-        let kills = move |bench: &Bench| kills(bench, Rng::with_seed(seed));
+        let kills = move |bench: &TestEnv| kills(bench, Rng::with_seed(seed));
         suite.add_named(format!("kills {number:04}"), kills).needs_root().simulator_only();
     }
 }
 
-fn start(bench: &Bench, line: &str, dice: &mut Rng) -> (Child, u32) {
+fn start(bench: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
     let (name, arguments) = line.split_once(' ').unwrap();
     let mut program = (bench.on_device(bench.app(name)).args(arguments.split(' ')))
         .sim(["--strict-doorbell", "--read-index", pick(dice, ["launch", "completion", "by8"])])
@@ -42,7 +42,7 @@ fn start(bench: &Bench, line: &str, dice: &mut Rng) -> (Child, u32) {
 }
 
 /// Checks the program, and then the recordings.
-fn finish(bench: &Bench, tally: Tally, program: Child, pid: u32, files: &[String]) {
+fn finish(bench: &TestEnv, tally: Tally, program: Child, pid: u32, files: &[String]) {
     tally.check("programs that hung, crashed or went wrong", || assert_free(&program, pid));
     let truth = program.truth().unwrap();
     tally.check("programs with protocol violations", || drop(program));
@@ -55,7 +55,7 @@ fn finish(bench: &Bench, tally: Tally, program: Child, pid: u32, files: &[String
     }
 }
 
-fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
+fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
     let (program, pid) = start(bench, line, &mut dice);
     // Removing eBPF's probes takes ten times as long as the rest of a cycle.
     let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
@@ -73,7 +73,7 @@ fn cycles(bench: &Bench, line: &str, mut dice: Rng) {
 }
 
 /// Each kill comes a random time after the collector reaches a stage: injecting, waking the agent, or recording.
-fn kills(bench: &Bench, mut dice: Rng) {
+fn kills(bench: &TestEnv, mut dice: Rng) {
     let (program, pid) = start(bench, pick(&mut dice, PROGRAMS), &mut dice);
     let has_mapped = |name| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(name);
     let options = format!("-p {pid} --no-ebpf --force");

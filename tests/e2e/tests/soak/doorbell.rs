@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv};
 
 use crate::plan::{Plan, pick};
 use crate::tally::Tally;
@@ -56,7 +56,7 @@ impl Run {
         format!("{workload} threads{threads} gpus{gpus} slots{slots} xnack{xnack} {read_index} sync{sync_every}")
     }
 
-    fn check(&self, bench: &Bench) {
+    fn check(&self, bench: &TestEnv) {
         // Only the agent rings the producers' queues, so there a doorbell that it loses can be made to hang.
         let (program, strictness) = match self.workload {
             "producers" => ("soak_producers", Some("--strict-doorbell")),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use gpu_trace_e2e::{Bench, Recording, Release, Suite};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv};
 
 use crate::plan::{Plan, pick};
 use crate::tally::Tally;
@@ -40,7 +40,7 @@ impl Run {
         }
     }
 
-    fn check(&self, bench: &Bench) {
+    fn check(&self, bench: &TestEnv) {
         let script = if self.ranks == 1 { r#"exec "$0" "$@""# } else { r#""$0" "$@" & "$0" "$@" && wait $!"# };
         let child = bench
             .on_device(bench.gpu_trace())

@@ -31,10 +31,10 @@ impl Live {
         match row {
             Row::Process(process) => {
                 let (pid, command) = (process.info.pid, process.info.command.clone());
-                let whereabouts = process.info.whereabouts.clone();
+                let namespace_info = process.info.namespace_info.clone();
                 tally.process(
                     key(process.id),
-                    model::Process { pid, whereabouts, command, start_ns: process.info.start, ..Default::default() },
+                    model::Process { pid, namespace_info, command, start_ns: process.info.start, ..Default::default() },
                 );
             }
             Row::ProcessEnd(end) => {

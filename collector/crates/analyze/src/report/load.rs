@@ -69,7 +69,7 @@ impl Loader<'_> {
                 command: text(row, 2)?.into_owned(),
                 start_ns: row.get::<_, Option<i64>>(3)?.unwrap_or_default().cast_unsigned(),
                 ending: serde_json::from_str(&text(row, 4)?).ok(),
-                whereabouts: serde_json::from_str(&text(row, 4)?).unwrap_or_default(),
+                namespace_info: serde_json::from_str(&text(row, 4)?).unwrap_or_default(),
                 ..Process::default()
             };
             tally.process(key, process);

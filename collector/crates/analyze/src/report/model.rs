@@ -93,7 +93,7 @@ pub struct Process {
     pub host: Option<String>,
     pub pid: u32,
     #[serde(flatten)]
-    pub whereabouts: gpu_trace_model::row::Whereabouts,
+    pub namespace_info: gpu_trace_model::row::NamespaceInfo,
     pub command: String,
     pub start_ns: u64,
     #[serde(flatten)]

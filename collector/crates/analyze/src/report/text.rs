@@ -126,7 +126,7 @@ fn processes(report: &Report, pids: Pids) -> Block {
             None => String::new(),
         };
         let gpu_time = unless_zero(process.gpu_time_ns, duration);
-        let place = match (&process.whereabouts.container, process.whereabouts.namespace_pid) {
+        let place = match (&process.namespace_info.container, process.namespace_info.namespace_pid) {
             (Some(container), Some(pid)) => format!("[pid {pid} in {container}] "),
             (Some(container), None) => format!("[in {container}] "),
             (None, Some(pid)) => format!("[pid {pid} in its namespace] "),

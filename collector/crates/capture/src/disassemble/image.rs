@@ -8,7 +8,7 @@ use gpu_trace_model::{
     samples::Code,
     symbols::{Layout, Symbols},
 };
-use gpu_trace_process::outside::{Target, code::Place, deadline};
+use gpu_trace_process::outside::{ProcessHandle, code::CodeSource, deadline};
 use object::{
     LittleEndian, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind,
     elf::{EM_AMDGPU, FileHeader64, PF_X},
@@ -16,7 +16,7 @@ use object::{
 };
 use rangemap::RangeSet;
 
-use crate::tracees::PATIENCE;
+use crate::tracees::READ_TIMEOUT;
 
 const MAX_BYTES: u64 = 1 << 30;
 /// Of one code object's functions, at a time.
@@ -28,8 +28,8 @@ const HEAD_BYTES: u64 = 1024;
 
 pub type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
-pub fn read(code: &Code, target: Option<Arc<Target>>) -> Result<Vec<u8>> {
-    let (uri, place) = (&code.info.uri, Place::parse(&code.info.uri)?);
+pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> {
+    let (uri, place) = (&code.info.uri, CodeSource::parse(&code.info.uri)?);
     let size: Option<u64> = uri.rsplit_once("&size=").and_then(|(_, size)| size.parse().ok());
     if size == Some(code.image.len() as u64) {
         return Ok(code.image.clone());
@@ -40,19 +40,19 @@ pub fn read(code: &Code, target: Option<Arc<Target>>) -> Result<Vec<u8>> {
     };
     let target = target.context("its process has ended")?;
     let read = move || match place {
-        Place::File { path, offset } => {
+        CodeSource::File { path, offset } => {
             let file = target.open_file(&path).context("cannot open it")?;
             let mut bytes = buffer(size.unwrap_or(file.metadata()?.len().saturating_sub(offset)))?;
             file.read_exact_at(&mut bytes, offset)?;
             Ok(bytes)
         }
-        Place::Memory { address } => {
+        CodeSource::Memory { address } => {
             let mut bytes = buffer(size.context("its size is unknown")?)?;
             target.memory()?.read_into(address, &mut bytes)?;
             Ok(bytes)
         }
     };
-    deadline::within(4 * PATIENCE, read)?
+    deadline::within(4 * READ_TIMEOUT, read)?
 }
 
 /// The file may have been rebuilt, or the memory reused.
@@ -89,7 +89,7 @@ pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet
 /// Like [`functions`], from the copy that the GPU runs. That has no DWARF, and says only where kernels begin.
 pub fn loaded_functions(
     code: &Code,
-    target: Option<Arc<Target>>,
+    target: Option<Arc<ProcessHandle>>,
     offsets: BTreeSet<u64>,
     done: &mut RangeSet<u64>,
 ) -> Result<Vec<(u64, Vec<u8>)>> {
@@ -115,7 +115,7 @@ pub fn loaded_functions(
         };
         sampled.map(function).collect::<Result<Vec<_>>>()
     };
-    let functions = deadline::within(PATIENCE, read)??;
+    let functions = deadline::within(READ_TIMEOUT, read)??;
     done.extend(functions.iter().map(|(start, bytes)| *start..start + bytes.len() as u64));
     Ok(functions)
 }

@@ -24,7 +24,7 @@ use gpu_trace_model::{
     row::{CodeObjectId, ProcessId, Row},
     samples::{Code, Instruction, Samples, Sampling},
 };
-use gpu_trace_process::outside::Target;
+use gpu_trace_process::outside::ProcessHandle;
 use rangemap::RangeSet;
 use rustc_hash::FxHashSet;
 
@@ -36,13 +36,13 @@ const FINISHING: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Disassembler {
-    targets: HashMap<ProcessId, Arc<Target>>,
+    targets: HashMap<ProcessId, Arc<ProcessHandle>>,
     seen: FxHashSet<(CodeObjectId, u64)>,
     thread: Option<(Sender<Request>, Receiver<Row>)>,
 }
 
 struct Request {
-    target: Option<Arc<Target>>,
+    target: Option<Arc<ProcessHandle>>,
     code: Arc<Code>,
     offsets: BTreeSet<u64>,
 }
@@ -57,7 +57,7 @@ struct Worker {
 
 impl Disassembler {
     /// Comes before the process's samples.
-    pub fn reach(&mut self, process: ProcessId, target: Arc<Target>) {
+    pub fn reach(&mut self, process: ProcessId, target: Arc<ProcessHandle>) {
         self.targets.insert(process, target);
     }
 

@@ -24,7 +24,7 @@ use nix::{
 use super::{comgr, llvm};
 
 const NOBODY: u32 = 65534;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TOOL_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_OUTPUT_BYTES: u64 = 1 << 30;
 /// Chooses the one disassembler to use: the path of a comgr library, or of an `llvm-objdump`.
 const VARIABLE: &str = "GPU_TRACE_DISASSEMBLER";
@@ -106,7 +106,7 @@ fn output(mut command: Command, input: &[u8]) -> Result<String> {
     };
     // SAFETY: it only makes system calls.
     let (mut child, start) = (unsafe { command.pre_exec(drop_the_rest) }.spawn()?, Instant::now());
-    while child.try_wait()?.is_none() && start.elapsed() < PATIENCE {
+    while child.try_wait()?.is_none() && start.elapsed() < TOOL_TIMEOUT {
         sleep(Duration::from_millis(2));
     }
     child.kill()?;

@@ -3,7 +3,7 @@
 use std::{cell::OnceCell, fs::File, os::unix::fs::FileExt, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use gpu_trace_process::outside::{Memory, Runtime, Spinners, StopError, Stopped, Target};
+use gpu_trace_process::outside::{Memory, ProcessHandle, Runtime, Spinners, StopError, Stopped};
 use libc::user_regs_struct as Registers;
 use procfs::process::MMapPath;
 
@@ -20,7 +20,7 @@ const MAX_STACK_SEARCHED: u64 = 256 << 10;
 
 /// Where a thread may be borrowed, the best first. None of them waits for a signal to interrupt it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum SafePoint {
     /// The runtime's own thread is almost always there.
     WaitsForGpu,
     /// For a condition or a semaphore. A mutex waits in another way, and may be one of `malloc`'s.
@@ -30,7 +30,7 @@ pub enum Place {
     Runs,
 }
 
-impl Place {
+impl SafePoint {
     fn of_call(number: i64, second_argument: u64) -> Option<Self> {
         match number {
             libc::SYS_ioctl if second_argument & 0xffff == WAIT_EVENTS => Some(Self::WaitsForGpu),
@@ -41,7 +41,7 @@ impl Place {
     }
 
     /// Where the thread is now. Looking does not disturb it.
-    pub fn of_thread(target: &Target, tid: u32) -> Option<Self> {
+    pub fn of_thread(target: &ProcessHandle, tid: u32) -> Option<Self> {
         Self::of_line(&target.read(&format!("task/{tid}/syscall")).ok()?)
     }
 
@@ -56,9 +56,9 @@ impl Place {
 }
 
 /// The threads that seem to be in a safe place, the best first.
-pub fn candidates(target: &Target) -> Result<Vec<(Place, u32)>> {
+pub fn candidates(target: &ProcessHandle) -> Result<Vec<(SafePoint, u32)>> {
     let tids = target.process().tasks()?.flatten().map(|task| task.tid as u32);
-    let place = |tid| Some((Place::of_thread(target, tid)?, tid));
+    let place = |tid| Some((SafePoint::of_thread(target, tid)?, tid));
     let mut found: Vec<_> = tids.filter_map(place).collect();
     // While the main thread is traced, even the signals that the process ignores wake its threads.
     found.sort_by_key(|&(place, tid)| (tid == target.pid(), place, tid));
@@ -67,16 +67,21 @@ pub fn candidates(target: &Target) -> Result<Vec<(Place, u32)>> {
 
 /// Stops a candidate, unless it has left its place since, or runs between system calls that a stop could disturb.
 /// `spinners` is filled in for the first that runs.
-pub fn stop_at(target: &Target, place: Place, tid: u32, spinners: &OnceCell<Spinners>) -> Result<Stopped, StopError> {
-    let is_busy = place == Place::Runs && !spinners.get_or_init(|| Spinners::find(target)).include(target, tid);
-    if is_busy || Place::of_thread(target, tid) != Some(place) {
+pub fn stop_at(
+    target: &ProcessHandle,
+    place: SafePoint,
+    tid: u32,
+    spinners: &OnceCell<Spinners>,
+) -> Result<Stopped, StopError> {
+    let is_busy = place == SafePoint::Runs && !spinners.get_or_init(|| Spinners::find(target)).include(target, tid);
+    if is_busy || SafePoint::of_thread(target, tid) != Some(place) {
         return Err(StopError::Busy);
     }
     // There is no limit, as the thread must not go on while its stack is written to.
     Stopped::new(tid, Duration::MAX)
 }
 
-pub struct Errand<'a> {
+pub struct Injection<'a> {
     pub memory: &'a Memory,
     pub glibc: &'a Glibc,
     pub runtime: &'a Runtime,
@@ -86,7 +91,7 @@ pub struct Errand<'a> {
     pub stub_address: u64,
 }
 
-impl Errand<'_> {
+impl Injection<'_> {
     /// Until the last step the thread is as it was. After it, the thread restores itself.
     pub fn send(&self, thread: &Stopped) -> Result<()> {
         self.check(&thread.registers)?;
@@ -101,8 +106,8 @@ impl Errand<'_> {
         let is_in_runtime =
             self.memory.mapping(rip).is_some_and(|map| map.pathname == MMapPath::Path(self.runtime.path.clone()));
         let place = match orig_rax.cast_signed() {
-            ..0 => is_in_runtime.then_some(Place::Runs),
-            number => Place::of_call(number, rsi).filter(|_| self.glibc.contains(rip)),
+            ..0 => is_in_runtime.then_some(SafePoint::Runs),
+            number => SafePoint::of_call(number, rsi).filter(|_| self.glibc.contains(rip)),
         };
         let place = place.context("each had moved on")?;
 
@@ -114,7 +119,7 @@ impl Errand<'_> {
         ensure!(has_room, "their stacks are too small");
 
         // A signal handler may have interrupted anything. None can call the runtime.
-        if place != Place::WaitsForGpu {
+        if place != SafePoint::WaitsForGpu {
             let stack = self.memory.bytes(rsp & !7, (top - (rsp & !7)).min(MAX_STACK_SEARCHED))?;
             let mut returns =
                 stack.as_chunks().0.iter().copied().map(u64::from_ne_bytes).filter(|&word| self.glibc.contains(word));
@@ -130,11 +135,11 @@ mod tests {
 
     #[test]
     fn only_known_waits_are_safe() {
-        let place = |call| Place::of_line(&format!("{call} 0x0 0x0 0x0 0x0 0x7ffc 0x7f00\n"));
-        assert_eq!(place("16 0x3 0xc0184b0c"), Some(Place::WaitsForGpu));
-        assert_eq!(place("202 0x5500 0x189"), Some(Place::WaitsForThread));
-        assert_eq!(place("230 0x0 0x0"), Some(Place::Sleeps));
-        assert_eq!(Place::of_line("running\n"), Some(Place::Runs));
+        let place = |call| SafePoint::of_line(&format!("{call} 0x0 0x0 0x0 0x0 0x7ffc 0x7f00\n"));
+        assert_eq!(place("16 0x3 0xc0184b0c"), Some(SafePoint::WaitsForGpu));
+        assert_eq!(place("202 0x5500 0x189"), Some(SafePoint::WaitsForThread));
+        assert_eq!(place("230 0x0 0x0"), Some(SafePoint::Sleeps));
+        assert_eq!(SafePoint::of_line("running\n"), Some(SafePoint::Runs));
         // Another ioctl, a mutex, read, epoll_wait, pause, and a page fault.
         for call in
             ["16 0x3 0xc0284b16", "202 0x5500 0x80", "0 0x0 0x10", "232 0x4 0x10", "34 0x0 0x0", "-1 0x7ffc 0x1"]

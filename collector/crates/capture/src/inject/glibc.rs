@@ -3,7 +3,7 @@
 use std::{collections::HashMap, ops::Range};
 
 use anyhow::{Context, Result, ensure};
-use gpu_trace_process::outside::{Memory, Target};
+use gpu_trace_process::outside::{Memory, ProcessHandle};
 use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
@@ -31,7 +31,7 @@ fn code_of<'a>(memory: &'a Memory, names: &'a [&str]) -> impl Iterator<Item = &'
 
 /// Calls `read` with the library behind `map`, its load delta, and the end of its code in the process.
 fn with_library<T>(
-    target: &Target,
+    target: &ProcessHandle,
     map: &MemoryMap,
     read: impl FnOnce(&ElfFile64<LittleEndian, &ReadCache<std::fs::File>>, u64, u64) -> T,
 ) -> Result<T> {
@@ -47,7 +47,7 @@ fn with_library<T>(
 }
 
 impl Glibc {
-    pub fn of(target: &Target, memory: &Memory) -> Result<Self> {
+    pub fn of(target: &ProcessHandle, memory: &Memory) -> Result<Self> {
         let mut glibc = Self { functions: HashMap::new(), code: Vec::new() };
         let mut copies = Vec::new();
         for map in code_of(memory, &PARTS) {
@@ -79,7 +79,7 @@ impl Glibc {
 }
 
 /// Room for `bytes` of code, in the unused rest of a library's last page of code.
-pub fn spare_room(target: &Target, memory: &Memory, bytes: u64) -> Result<u64> {
+pub fn spare_room(target: &ProcessHandle, memory: &Memory, bytes: u64) -> Result<u64> {
     let room_in = |map: &MemoryMap| {
         let (code_end, room) = (with_library(target, map, |_, _, end| end).ok()?, (map.address.1 - bytes) & !15);
         (code_end <= room && map.address.1 - code_end < PAGE).then_some(room)

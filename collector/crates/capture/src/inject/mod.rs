@@ -17,18 +17,18 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpu_trace_common::link;
-use gpu_trace_process::outside::{Memory, Runtime, StopError, Target, path_of};
+use gpu_trace_process::outside::{Memory, ProcessHandle, Runtime, StopError, path_of};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use procfs::process::LimitValue;
 
 use self::{
-    borrow::{Errand, Place},
+    borrow::{Injection, SafePoint},
     glibc::Glibc,
     stub::{Parameters, REPLY_BYTES},
 };
 use crate::{
+    ebpf,
     link::{library::LIBRARY, memfds},
-    observe,
 };
 
 /// How long a safe thread is looked for.
@@ -46,7 +46,7 @@ const NO_REPLY: u8 = 0xff;
 pub struct NoRuntime;
 
 /// Leaves the agent dormant in the process. In one that `is_starting`, every thread may be busy for a while.
-pub fn inject(target: &Target, is_starting: bool) -> Result<()> {
+pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
     let earlier: Vec<_> = memfds(target, stub::MEMFD_NAME)?.iter().map(inode).collect();
     start_loader(target, if is_starting { LOADING } else { SEARCH }).map_err(|error| {
         if error.downcast_ref() == Some(&StopError::Forbidden) { why_forbidden(target) } else { error }
@@ -77,7 +77,11 @@ fn inode(file: &File) -> u64 {
     file.metadata().map_or(0, |metadata| metadata.ino())
 }
 
-fn wait_for<T>(target: &Target, limit: Duration, mut look: impl FnMut() -> Result<Option<T>>) -> Result<Option<T>> {
+fn wait_for<T>(
+    target: &ProcessHandle,
+    limit: Duration,
+    mut look: impl FnMut() -> Result<Option<T>>,
+) -> Result<Option<T>> {
     let deadline = Instant::now() + limit;
     loop {
         let found = look()?;
@@ -89,7 +93,7 @@ fn wait_for<T>(target: &Target, limit: Duration, mut look: impl FnMut() -> Resul
     }
 }
 
-fn start_loader(target: &Target, search: Duration) -> Result<()> {
+fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
     let status = target.read("status")?;
     let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
     ensure!(!field("State:").starts_with('T'), "it is stopped; continue it with `kill -CONT`");
@@ -115,7 +119,7 @@ fn start_loader(target: &Target, search: Duration) -> Result<()> {
         dlopen: glibc.function("dlopen")?,
         dlsym: glibc.function("dlsym")?,
         dlerror: glibc.function("dlerror")?,
-        tables: observe::tables(&runtime, &memory).context("its runtime's tables cannot be found")?,
+        tables: ebpf::tables(&runtime, &memory).context("its runtime's tables cannot be found")?,
         library_bytes: LIBRARY.len() as u64,
     });
     let stub_address = glibc::spare_room(target, &memory, stub.len() as u64)?;
@@ -133,13 +137,13 @@ fn start_loader(target: &Target, search: Duration) -> Result<()> {
             checked => is_checked = checked.map(|_| true)?,
         }
         let memory = &target.memory()?;
-        let errand =
-            Errand { memory, glibc: &glibc, runtime: &runtime, writable: &writable, stub: &stub, stub_address };
-        let worst = if start.elapsed() < SEARCH_AMONG_SLEEPERS { Place::Sleeps } else { Place::Runs };
+        let injection =
+            Injection { memory, glibc: &glibc, runtime: &runtime, writable: &writable, stub: &stub, stub_address };
+        let worst = if start.elapsed() < SEARCH_AMONG_SLEEPERS { SafePoint::Sleeps } else { SafePoint::Runs };
         let spinners = OnceCell::new();
         for (place, tid) in borrow::candidates(target)?.into_iter().filter(|&(place, _)| place <= worst) {
             let thread = borrow::stop_at(target, place, tid, &spinners);
-            match thread.map_err(anyhow::Error::new).and_then(|thread| errand.send(&thread)) {
+            match thread.map_err(anyhow::Error::new).and_then(|thread| injection.send(&thread)) {
                 Ok(()) => return Ok(Some(())),
                 Err(error) => obstacle = error,
             }
@@ -152,7 +156,7 @@ fn start_loader(target: &Target, search: Duration) -> Result<()> {
 }
 
 /// A Python wheel may bring a second copy, which is then the only one to have been opened.
-fn runtime_in_use(target: &Target, memory: &Memory) -> Result<Runtime> {
+fn runtime_in_use(target: &ProcessHandle, memory: &Memory) -> Result<Runtime> {
     let mut runtimes = target.runtimes(memory);
     if runtimes.len() > 1 {
         let has_code =
@@ -164,7 +168,7 @@ fn runtime_in_use(target: &Target, memory: &Memory) -> Result<Runtime> {
     Ok(runtimes.pop().ok_or(NoRuntime)?)
 }
 
-fn why_forbidden(target: &Target) -> anyhow::Error {
+fn why_forbidden(target: &ProcessHandle) -> anyhow::Error {
     let tasks = target.process().tasks().into_iter().flatten().flatten();
     let tracer = tasks.filter_map(|task| task.status().ok()).map(|status| status.tracerpid).find(|&pid| pid != 0);
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

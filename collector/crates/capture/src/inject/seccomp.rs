@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use gpu_trace_process::outside::{StopError, Stopped, Target};
+use gpu_trace_process::outside::{ProcessHandle, StopError, Stopped};
 use libc::sock_filter as Instruction;
 
 use super::borrow;
@@ -35,7 +35,7 @@ const PLAIN_WAITS: &[(&str, i64)] = calls! {
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 
 /// Filters belong to threads, and the agent's hooks run on all of them.
-pub fn check(target: &Target) -> Result<()> {
+pub fn check(target: &ProcessHandle) -> Result<()> {
     let status = |tid: i32| target.read(&format!("task/{tid}/status")).ok();
     let mut filtered: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
     for task in target.process().tasks()?.flatten() {
@@ -59,7 +59,7 @@ pub fn check(target: &Target) -> Result<()> {
 }
 
 /// Only a stopped thread shows its filters. This takes the one that a stop disturbs least.
-fn stop_one_of(target: &Target, tids: &[u32]) -> Result<Stopped> {
+fn stop_one_of(target: &ProcessHandle, tids: &[u32]) -> Result<Stopped> {
     let spinners = OnceCell::new();
     for (place, tid) in borrow::candidates(target)?.into_iter().filter(|(_, tid)| tids.contains(tid)) {
         match borrow::stop_at(target, place, tid, &spinners) {
@@ -81,7 +81,7 @@ fn filter_count(status: &str) -> Option<u32> {
     field("Seccomp:").filter(|&mode| mode != 0).map(|_| field("Seccomp_filters:").unwrap_or(0))
 }
 
-fn shares_pids(target: &Target) -> bool {
+fn shares_pids(target: &ProcessHandle) -> bool {
     target.process().status().is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() == 1))
 }
 

@@ -9,11 +9,11 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpu_trace_common::link::MEMFD_NAME;
-use gpu_trace_process::outside::{Target, path_of};
+use gpu_trace_process::outside::{ProcessHandle, path_of};
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 
 /// The process's open memfds of this name, for reading and writing.
-pub fn memfds(target: &Target, name: &str) -> Result<Vec<File>> {
+pub fn memfds(target: &ProcessHandle, name: &str) -> Result<Vec<File>> {
     let folder = target.process().open_relative("fd").context("its open files may not be listed; use sudo")?;
     let wanted = format!("/memfd:{name} (deleted)");
     let paths = fs::read_dir(path_of(&folder))?.flatten().map(|entry| entry.path());
@@ -32,7 +32,7 @@ fn open_memfd(path: &Path) -> std::io::Result<File> {
 }
 
 /// A forked child has its parent's descriptor, though not the mapping.
-pub fn agent_memory(target: &Target) -> Result<Option<File>> {
+pub fn agent_memory(target: &ProcessHandle) -> Result<Option<File>> {
     let maps = target.read("maps").context("its memory map may not be read; use sudo")?;
     let name = format!("/memfd:{MEMFD_NAME} (deleted)");
     let Some(line) = maps.lines().find(|line| line.ends_with(&name)) else { return Ok(None) };

@@ -21,7 +21,7 @@ use gpu_trace_common::{
     ring::{Corrupt, MAX_RECORD_BYTES, Reader},
     settings::Settings,
 };
-use gpu_trace_process::outside::{Target, path_of};
+use gpu_trace_process::outside::{ProcessHandle, path_of};
 use nix::fcntl::{FcntlArg, fcntl};
 
 pub use find::memfds;
@@ -62,7 +62,7 @@ impl Link {
     }
 
     /// Takes charge of the agent that a process has, or gets within `patience`.
-    pub fn find(target: &Target, patience: Duration) -> Result<Option<Self>> {
+    pub fn find(target: &ProcessHandle, patience: Duration) -> Result<Option<Self>> {
         let (start, mut patience) = (Instant::now(), patience);
         loop {
             if let Some(memory) = find::agent_memory(target)? {

@@ -16,7 +16,7 @@ use std::{
 
 use anyhow::Result;
 use gpu_trace_common::link::{GREETING, SOCKET_VARIABLE};
-use gpu_trace_process::outside::{Target, deadline};
+use gpu_trace_process::outside::{ProcessHandle, deadline};
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use procfs::process::Process;
 use tempfile::TempDir;
@@ -107,7 +107,9 @@ fn is_in_an_environment(text: &str) -> bool {
     let our_start = Process::myself().map_or(0, |process| start(&process));
     let processes = procfs::process::all_processes().into_iter().flatten().flatten();
     let mut younger = processes.filter(|process| start(process) >= our_start).map(|process| process.pid as u32);
-    younger.any(|pid| Target::open(pid).and_then(|target| target.read("environ")).is_ok_and(|all| all.contains(text)))
+    younger.any(|pid| {
+        ProcessHandle::open(pid).and_then(|target| target.read("environ")).is_ok_and(|all| all.contains(text))
+    })
 }
 
 async fn greeting(connection: UnixStream, user: u32) -> Option<Arrival> {

@@ -6,7 +6,7 @@ use gpu_trace_process::{kfd, outside::task_name};
 use rustc_hash::FxHashMap;
 use zerocopy::TryFromBytes;
 
-use super::{HOLD_NS, nesting::Nesting, output::Output};
+use super::{HOLD_NS, nesting::Nesting, output::MergeOutput};
 
 /// How often the row of a call that goes on is brought up to date.
 pub const REFRESH_NS: u64 = 2_000_000_000;
@@ -60,7 +60,7 @@ impl Calls {
         self.threads.values().all(|thread| thread.function.is_none()).then_some(self.last_satisfied)
     }
 
-    pub fn name_thread(&mut self, tid: u32, name: TaskName, output: &mut Output) {
+    pub fn name_thread(&mut self, tid: u32, name: TaskName, output: &mut MergeOutput) {
         let thread = self.threads.entry(tid).or_default();
         if name != thread.name && name != TaskName::default() {
             thread.name = name;
@@ -72,7 +72,7 @@ impl Calls {
     }
 
     /// An open call in the way has lost its exit, or has been reported twice.
-    pub fn enter(&mut self, enter: CallEnter, output: &mut Output) {
+    pub fn enter(&mut self, enter: CallEnter, output: &mut MergeOutput) {
         self.name_thread(enter.tid, enter.thread_name, output);
         let thread = self.threads.entry(enter.tid).or_default();
         thread.goes_on(&mut self.nesting, output);
@@ -96,7 +96,7 @@ impl Calls {
         }
     }
 
-    pub fn exit(&mut self, exit: CallExit, output: &mut Output) {
+    pub fn exit(&mut self, exit: CallExit, output: &mut MergeOutput) {
         let Some(thread) = self.threads.get_mut(&exit.tid) else { return };
         thread.goes_on(&mut self.nesting, output);
         let is_ioctl = exit.call & IOCTL != 0;
@@ -114,7 +114,7 @@ impl Calls {
         }
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         let now = output.now;
         self.close_timed_out_waits(now.saturating_sub(HOLD_NS), output);
         for open in open_calls(&mut self.threads).filter(|open| open.due <= now) {
@@ -127,13 +127,13 @@ impl Calls {
         }
     }
 
-    fn close_timed_out_waits(&mut self, before: u64, output: &mut Output) {
+    fn close_timed_out_waits(&mut self, before: u64, output: &mut MergeOutput) {
         let is_over = |open: &mut Open| open.interrupted.is_some_and(|exit| exit.time < before);
         let waits = self.threads.values_mut().filter_map(|thread| thread.function.take_if(is_over));
         waits.for_each(|open| open.accept_exit(&mut self.nesting, output));
     }
 
-    pub fn end(mut self, time: u64, ending: Ending, output: &mut Output) {
+    pub fn end(mut self, time: u64, ending: Ending, output: &mut MergeOutput) {
         // A program that gives up and exits was not going to try again.
         let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) { 0 } else { HOLD_NS };
         self.close_timed_out_waits(time.saturating_sub(patience), output);
@@ -147,7 +147,7 @@ fn open_calls(threads: &mut FxHashMap<u32, ThreadCalls>) -> impl Iterator<Item =
 }
 
 impl ThreadCalls {
-    fn goes_on(&mut self, nesting: &mut Nesting, output: &mut Output) {
+    fn goes_on(&mut self, nesting: &mut Nesting, output: &mut MergeOutput) {
         if let Some(open) = self.ioctl.take_if(|open| open.interrupted.is_some()) {
             open.accept_exit(nesting, output);
         }
@@ -172,11 +172,11 @@ impl Open {
             && self.interrupted.is_some_and(|exit| enter.time.saturating_sub(exit.time) <= RETRY_NS)
     }
 
-    fn accept_exit(self, nesting: &mut Nesting, output: &mut Output) {
+    fn accept_exit(self, nesting: &mut Nesting, output: &mut MergeOutput) {
         self.interrupted.inspect(|exit| self.write(nesting, exit.time, Some(exit), output));
     }
 
-    fn write(&self, nesting: &mut Nesting, end: u64, exit: Option<&CallExit>, output: &mut Output) {
+    fn write(&self, nesting: &mut Nesting, end: u64, exit: Option<&CallExit>, output: &mut MergeOutput) {
         let CallEnter { time: start, tid, call, arguments, .. } = self.enter;
         let (category, name, mut arguments) = match function(call) {
             Some(function @ (Function::SignalWaitAny | Function::SignalWaitAll)) => {

@@ -9,7 +9,7 @@ use gpu_trace_model::{
 };
 use rustc_hash::FxHashMap;
 
-use super::output::Output;
+use super::output::MergeOutput;
 
 /// The runtime's own copy and fill kernels are in no code object.
 const INTERNAL: &str = "(runtime internal)";
@@ -59,7 +59,13 @@ impl Kernels {
         names.entry(offset).or_insert(kernel_name(symbol)).clone()
     }
 
-    pub fn loaded(&mut self, code: &record::CodeObject, uri: &[u8], gpu: GpuId, output: &mut Output) -> CodeObjectId {
+    pub fn loaded(
+        &mut self,
+        code: &record::CodeObject,
+        uri: &[u8],
+        gpu: GpuId,
+        output: &mut MergeOutput,
+    ) -> CodeObjectId {
         let record::CodeObject { load_base, load_size, load_delta, .. } = *code;
         let info = CodeObjectInfo { uri: String::from_utf8_lossy(uri).into_owned(), load_base, load_size, load_delta };
         let id = self.add_code_object(Some(gpu), info, output);
@@ -67,7 +73,7 @@ impl Kernels {
         id
     }
 
-    pub fn described(&mut self, kernel: &record::Kernel, symbol: &[u8], output: &mut Output) {
+    pub fn described(&mut self, kernel: &record::Kernel, symbol: &[u8], output: &mut MergeOutput) {
         let record::Kernel { kernel_object, descriptor } = *kernel;
         let Some((code, _)) = self.from_agent.get_mut(kernel_object) else { return };
         let symbol = String::from_utf8_lossy(symbol).into_owned();
@@ -78,13 +84,13 @@ impl Kernels {
         output.push(Row::Kernel(Kernel { id, process, code_object, symbol, name, kernel_object, resources }));
     }
 
-    pub fn launched(&mut self, kernel_object: u64, output: &mut Output) -> (KernelId, Arc<str>) {
+    pub fn launched(&mut self, kernel_object: u64, output: &mut MergeOutput) -> (KernelId, Arc<str>) {
         let known = self.from_agent.get_mut(kernel_object).and_then(|(code, _)| code.kernels.get(&kernel_object));
         known.cloned().unwrap_or_else(|| (self.unknown(output), UNKNOWN.into()))
     }
 
     /// Readers of rocpd drop a dispatch that names no kernel, or whose kernel names no code object.
-    fn unknown(&mut self, output: &mut Output) -> KernelId {
+    fn unknown(&mut self, output: &mut MergeOutput) -> KernelId {
         if let Some(id) = self.unknown {
             return id;
         }
@@ -95,7 +101,7 @@ impl Kernels {
         *self.unknown.insert(id)
     }
 
-    fn add_code_object(&self, gpu: Option<GpuId>, info: CodeObjectInfo, output: &mut Output) -> CodeObjectId {
+    fn add_code_object(&self, gpu: Option<GpuId>, info: CodeObjectInfo, output: &mut MergeOutput) -> CodeObjectId {
         let id = CodeObjectId(output.ids.code_object.take());
         output.push(Row::CodeObject(CodeObject { id, process: self.process, gpu, info }));
         id

@@ -10,7 +10,7 @@ use gpu_trace_model::row::{
     self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row, Shape, StackId, Thread,
 };
 
-use super::output::Output;
+use super::output::MergeOutput;
 
 /// Which sources watch a process.
 #[derive(Clone, Copy)]
@@ -50,7 +50,7 @@ pub enum End {
 
 /// Where a launch happened.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct LaunchSite {
     pub process: ProcessId,
     pub queue: QueueId,
     pub gpu: Option<GpuId>,
@@ -85,7 +85,14 @@ impl End {
 }
 
 impl Launch {
-    pub fn new(time: u64, tid: u32, depth: u32, dispatch: aql::Dispatch, name: Arc<str>, output: &mut Output) -> Self {
+    pub fn new(
+        time: u64,
+        tid: u32,
+        depth: u32,
+        dispatch: aql::Dispatch,
+        name: Arc<str>,
+        output: &mut MergeOutput,
+    ) -> Self {
         let (stack_id, since, end) = (StackId(output.ids.stack.take()), output.now, End::Open);
         Self {
             stack_id,
@@ -113,9 +120,9 @@ impl Launch {
         }
     }
 
-    pub fn write(&mut self, place: Place, output: &mut Output) {
+    pub fn write(&mut self, place: LaunchSite, output: &mut MergeOutput) {
         let Self { stack_id, time, .. } = *self;
-        let Place { queue, index: packet_index, .. } = place;
+        let LaunchSite { queue, index: packet_index, .. } = place;
         let aql::Dispatch { grid, workgroup, lds_bytes, scratch_bytes, .. } = self.dispatch;
         let shape = Shape { grid, workgroup, lds_bytes, scratch_bytes };
         let (thread, seen_by_ebpf) = (Thread { process: place.process, tid: self.tid }, self.rung.is_some());

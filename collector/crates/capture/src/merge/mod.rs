@@ -9,12 +9,12 @@ mod counters;
 mod findings;
 mod kernels;
 mod launch;
-mod measurers;
 mod nesting;
 mod output;
 mod process;
 mod queue;
-mod runs;
+mod replay_threads;
+mod sample_attribution;
 mod samples;
 #[cfg(test)]
 mod tests;
@@ -22,28 +22,28 @@ mod tests;
 use std::sync::Arc;
 
 use gpu_trace_model::row::{ProcessId, Row, Thread};
-use gpu_trace_process::outside::Target;
+use gpu_trace_process::outside::ProcessHandle;
 use rustc_hash::FxHashMap;
 
-use self::{output::Output, process::Process};
+use self::{output::MergeOutput, process::Process};
 use crate::event::{Event, Loss};
 
 /// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
 const HOLD_NS: u64 = 500_000_000;
 
 /// A process, and the way to read its code with its own rights.
-pub type Reached = (ProcessId, Arc<Target>);
+pub type Reached = (ProcessId, Arc<ProcessHandle>);
 
 pub struct Merge {
     has_ebpf: bool,
     processes: FxHashMap<u32, Process>,
     reached: Vec<Reached>,
-    output: Output,
+    output: MergeOutput,
 }
 
 impl Merge {
     pub fn new(has_ebpf: bool, start: u64) -> Self {
-        Self { has_ebpf, processes: FxHashMap::default(), reached: Vec::new(), output: Output::new(start) }
+        Self { has_ebpf, processes: FxHashMap::default(), reached: Vec::new(), output: MergeOutput::new(start) }
     }
 
     /// Gives the rows that `event` settles. The end of a process settles all that is left of it.

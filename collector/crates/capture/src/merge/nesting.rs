@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use gpu_trace_model::row::{Call, ProcessId, Row, StackId};
 use rustc_hash::FxHashMap;
 
-use super::{HOLD_NS, output::Output};
+use super::{HOLD_NS, output::MergeOutput};
 
 const MAX_HELD: usize = 1 << 16;
 /// For all threads together.
@@ -42,7 +42,7 @@ impl Nesting {
         spans.push_back(Span { start, end: end.unwrap_or(u64::MAX), stack_id });
     }
 
-    pub fn write(&mut self, call: Call, output: &mut Output) {
+    pub fn write(&mut self, call: Call, output: &mut MergeOutput) {
         if call.unfinished || call.parent.is_some() || !output.expects_hip_calls || self.held.len() == MAX_HELD {
             self.release(call, output);
         } else {
@@ -50,7 +50,7 @@ impl Nesting {
         }
     }
 
-    fn release(&self, call: Call, output: &mut Output) {
+    fn release(&self, call: Call, output: &mut MergeOutput) {
         let enclosing = self.spans.get(&call.thread.tid).and_then(|spans| {
             let span = &spans[spans.partition_point(|span| span.start <= call.start).checked_sub(1)?];
             (call.start <= span.end).then_some(span.stack_id)
@@ -58,7 +58,7 @@ impl Nesting {
         output.push(Row::Call(Call { parent: call.parent.or(enclosing), ..call }));
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         let now = output.now;
         while let Some((call, _)) = self.held.pop_front_if(|(_, since)| *since + HOLD_NS <= now) {
             self.release(call, output);
@@ -72,7 +72,7 @@ impl Nesting {
         });
     }
 
-    pub fn end(mut self, output: &mut Output) {
+    pub fn end(mut self, output: &mut MergeOutput) {
         std::mem::take(&mut self.held).into_iter().for_each(|(call, _)| self.release(call, output));
     }
 }

@@ -8,7 +8,7 @@ use super::counters::Counters;
 use crate::event::Loss;
 
 #[derive(Default)]
-pub struct Output {
+pub struct MergeOutput {
     /// The time of the last tick.
     pub now: u64,
     pub ids: Ids,
@@ -47,7 +47,7 @@ impl Counter {
     }
 }
 
-impl Output {
+impl MergeOutput {
     pub fn new(now: u64) -> Self {
         Self { now, ..Self::default() }
     }

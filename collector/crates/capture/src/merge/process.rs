@@ -1,6 +1,6 @@
 //! One process: hands each of its records to the part that it concerns.
 
-use gpu_trace_common::record::{self, Doubt, GpuAddress, Kind, Outcome};
+use gpu_trace_common::record::{self, GpuAddress, Kind, Outcome, UntracedReason};
 use gpu_trace_model::row::{self, Ending, GpuId, GpuInfo, ProcessEnd, ProcessId, ProcessInfo, Row};
 use gpu_trace_process::{kfd::NewQueue, outside::topology::Gpu};
 use rustc_hash::FxHashMap;
@@ -12,9 +12,9 @@ use super::{
     findings::Findings,
     kernels::Kernels,
     launch::{Coverage, End},
-    measurers::Measurers,
-    output::Output,
+    output::MergeOutput,
     queue::Queue,
+    replay_threads::Measurers,
     samples::Samples,
 };
 use crate::event::Source::{self, Agent, Ebpf};
@@ -37,7 +37,7 @@ pub struct Process {
 }
 
 impl Process {
-    pub fn new(info: ProcessInfo, gpus: Vec<Gpu>, has_ebpf: bool, output: &mut Output) -> Self {
+    pub fn new(info: ProcessInfo, gpus: Vec<Gpu>, has_ebpf: bool, output: &mut MergeOutput) -> Self {
         let (id, pid) = (ProcessId(output.ids.process.take()), info.pid);
         output.push(Row::Process(row::Process { id, info }));
         Self {
@@ -66,7 +66,7 @@ impl Process {
     }
 
     /// `None` for a record that makes no sense, which is then ignored.
-    pub fn record(&mut self, source: Source, kind: Kind, bytes: &[u8], output: &mut Output) -> Option<()> {
+    pub fn record(&mut self, source: Source, kind: Kind, bytes: &[u8], output: &mut MergeOutput) -> Option<()> {
         let coverage = self.coverage;
         match (source, kind) {
             (_, Kind::CallEnter) => {
@@ -141,7 +141,7 @@ impl Process {
             }
             (Agent, Kind::HandedBack) => {
                 let record::HandedBack { queue, doubt } = body(bytes)?;
-                self.handed_back(queue, Doubt::try_read_from_bytes(doubt.as_bytes()).ok()?, output);
+                self.handed_back(queue, UntracedReason::try_read_from_bytes(doubt.as_bytes()).ok()?, output);
             }
             (Agent, Kind::DriverEvent) => return None,
             _ => {
@@ -153,7 +153,7 @@ impl Process {
         Some(())
     }
 
-    fn doorbell(&mut self, doorbell: &record::Doorbell, output: &mut Output) {
+    fn doorbell(&mut self, doorbell: &record::Doorbell, output: &mut MergeOutput) {
         self.has_rung = true;
         let id = doorbell.queue;
         let queue = self.queues.entry(id).or_insert_with(|| Queue::new(self.id, id, doorbell.slots));
@@ -168,29 +168,29 @@ impl Process {
         queue.rung(doorbell, &mut self.kernels, self.coverage, output);
     }
 
-    fn gpu_at(&self, address: GpuAddress, output: &mut Output) -> GpuId {
+    fn gpu_at(&self, address: GpuAddress, output: &mut MergeOutput) -> GpuId {
         gpu_at(&self.gpus, self.id, address, output)
     }
 
-    fn handed_back(&mut self, id: u64, doubt: Doubt, output: &mut Output) {
+    fn handed_back(&mut self, id: u64, doubt: UntracedReason, output: &mut MergeOutput) {
         let why = match doubt {
-            Doubt::NotHardware => "another tool intercepts it, in a way that the agent cannot follow",
-            Doubt::Bypassed => "a producer uses it without calling the runtime",
-            Doubt::NoResources => "the agent could not get the memory or signals for it",
-            Doubt::AgentFault => "the agent met a fault of its own",
+            UntracedReason::NotHardware => "another tool intercepts it, in a way that the agent cannot follow",
+            UntracedReason::Bypassed => "a producer uses it without calling the runtime",
+            UntracedReason::NoResources => "the agent could not get the memory or signals for it",
+            UntracedReason::AgentFault => "the agent met a fault of its own",
         };
         output.push(Row::Remark(format!("Queue {id} of process {} gets no GPU times: {why}.", self.pid)));
         self.queues.entry(id).and_modify(Queue::handed_back);
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         self.calls.tick(output);
         self.samples.tick(output);
         self.activities.tick(output);
         self.queues.values_mut().for_each(|queue| queue.tick(self.coverage, output));
     }
 
-    pub fn end(self, time: u64, ending: Ending, output: &mut Output) {
+    pub fn end(self, time: u64, ending: Ending, output: &mut MergeOutput) {
         if !self.has_rung && !self.new_queues.is_empty() && self.calls.has_waited() {
             output.push(Row::Remark(format!(
                 "Process {} made queues and waited for signals, yet eBPF saw it ring no doorbell. \
@@ -208,11 +208,11 @@ impl Process {
     }
 }
 
-fn unused(output: &mut Output) {
+fn unused(output: &mut MergeOutput) {
     output.push(Row::Lost { cause: "a record of counters made no sense, or too many were waiting", count: 1 });
 }
 
-fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Output) -> GpuId {
+fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut MergeOutput) -> GpuId {
     let slot = |address: GpuAddress| (address.pci_domain, address.pci_location);
     // The partitions of one GPU may share its slot.
     let likeness = |gpu: &&Gpu| (slot(gpu.address) == slot(address), gpu.address.node == address.node);

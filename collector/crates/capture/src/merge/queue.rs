@@ -13,8 +13,8 @@ use rangemap::RangeSet;
 use super::{
     HOLD_NS,
     kernels::Kernels,
-    launch::{Coverage, End, Launch, Place},
-    output::Output,
+    launch::{Coverage, End, Launch, LaunchSite},
+    output::MergeOutput,
 };
 use crate::event::{NOT_RUNG, Source};
 
@@ -89,7 +89,7 @@ impl Queue {
     }
 
     /// The agent traces it.
-    pub fn adopted(&mut self, gpu: GpuId, output: &mut Output) {
+    pub fn adopted(&mut self, gpu: GpuId, output: &mut MergeOutput) {
         self.gpu = Some(gpu);
         self.why_untimed = NOT_TRACING;
         self.place(0, output);
@@ -115,7 +115,7 @@ impl Queue {
         (self.is_observed, self.expected) = (true, first_index..first_index);
     }
 
-    pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut Output) {
+    pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut MergeOutput) {
         // The ring of a slot that was holding others up reports those too, and does not cover them.
         let doorbell =
             &Doorbell { value: if doorbell.index > doorbell.value { UNCOVERED } else { doorbell.value }, ..*doorbell };
@@ -132,10 +132,10 @@ impl Queue {
                 break;
             }
         }
-        self.settle(index, coverage, output);
+        self.write_launch(index, coverage, output);
     }
 
-    fn add_packet(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, output: &mut Output) {
+    fn add_packet(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, output: &mut MergeOutput) {
         let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
         // Such a slot has just been consumed, or else is unwritten and still has the body of the lap before.
         let is_doubtful = doorbell.packet.kind() == aql::INVALID && index >= read_index;
@@ -162,7 +162,7 @@ impl Queue {
     }
 
     /// Returns whether the packet is news.
-    fn note_seen(&mut self, index: u64, output: &mut Output) -> bool {
+    fn note_seen(&mut self, index: u64, output: &mut MergeOutput) -> bool {
         if index == u64::MAX || self.seen.contains(&index) {
             return false;
         }
@@ -182,7 +182,7 @@ impl Queue {
         record: &record::Launch,
         (kernel, name): (KernelId, Arc<str>),
         (call, origin): (Option<StackId>, Origin),
-        output: &mut Output,
+        output: &mut MergeOutput,
     ) {
         let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
         self.last_by_agent = self.last_by_agent.max(Some(index));
@@ -194,17 +194,21 @@ impl Queue {
         (launch.stack_id, launch.origin) = (call.unwrap_or(launch.stack_id), origin);
     }
 
-    pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut Output) {
+    pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut MergeOutput) {
         let Some(launch) = self.launch(index).filter(|launch| launch.end == End::Open) else { return };
         launch.end = end;
-        if end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+        if end.is_known() { self.write_launch(index, coverage, output) } else { self.unconverted.push(index) }
     }
 
-    pub fn convert(&mut self, clock: &Clock, coverage: Coverage, output: &mut Output) {
+    pub fn convert(&mut self, clock: &Clock, coverage: Coverage, output: &mut MergeOutput) {
         for index in mem::take(&mut self.unconverted) {
             let Some(launch) = self.launch(index) else { continue };
             launch.end.convert(clock);
-            if launch.end.is_known() { self.settle(index, coverage, output) } else { self.unconverted.push(index) }
+            if launch.end.is_known() {
+                self.write_launch(index, coverage, output)
+            } else {
+                self.unconverted.push(index)
+            }
         }
     }
 
@@ -212,7 +216,7 @@ impl Queue {
         self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index)).map(Box::as_mut)
     }
 
-    fn settle(&mut self, index: u64, coverage: Coverage, output: &mut Output) {
+    fn write_launch(&mut self, index: u64, coverage: Coverage, output: &mut MergeOutput) {
         if self.launch(index).is_some_and(|launch| launch.is_complete(index, coverage))
             && let Some(launch) = self.waiting.remove(&index).or_else(|| self.unfinished.remove(&index))
         {
@@ -223,7 +227,7 @@ impl Queue {
         }
     }
 
-    pub fn tick(&mut self, coverage: Coverage, output: &mut Output) {
+    pub fn tick(&mut self, coverage: Coverage, output: &mut MergeOutput) {
         while let Some((_, oldest)) = self.waiting.first_key_value()
             && (oldest.since + HOLD_NS <= output.now || self.waiting.len() > MAX_WAITING)
         {
@@ -231,7 +235,7 @@ impl Queue {
         }
     }
 
-    fn stop_waiting_for_oldest(&mut self, coverage: Coverage, output: &mut Output) {
+    fn stop_waiting_for_oldest(&mut self, coverage: Coverage, output: &mut MergeOutput) {
         if let Some((index, launch)) = self.waiting.pop_first() {
             self.write(index, launch, coverage, output);
         }
@@ -242,7 +246,7 @@ impl Queue {
         }
     }
 
-    fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut Output) {
+    fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut MergeOutput) {
         if coverage.agent && launch.kernel.is_none() {
             launch.end = End::Untimed(match self.why_untimed {
                 NOT_TRACING if self.unseen.contains(&index) => "it reached the device without passing the agent",
@@ -258,18 +262,18 @@ impl Queue {
     }
 
     /// Introduces the queue only when it is needed, by when either source may have named its GPU.
-    pub fn place(&mut self, index: u64, output: &mut Output) -> Place {
+    pub fn place(&mut self, index: u64, output: &mut MergeOutput) -> LaunchSite {
         let Self { process, gpu, hsa_id, slots, .. } = *self;
         let queue = *self.id.get_or_insert_with(|| {
             let id = QueueId(output.ids.queue.take());
             output.push(Row::Queue(row::Queue { id, process, gpu, hsa_id, slots }));
             id
         });
-        Place { process, queue, gpu, index }
+        LaunchSite { process, queue, gpu, index }
     }
 
     /// Returns how many packets passed the agent by. Those that eBPF did not see either are lost.
-    fn count_unseen(&mut self, output: &mut Output) -> u64 {
+    fn count_unseen(&mut self, output: &mut MergeOutput) -> u64 {
         let mut unseen = 0;
         let mut lost = 0;
         for packets in self.unseen.iter() {
@@ -284,7 +288,7 @@ impl Queue {
         unseen
     }
 
-    pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut Output) {
+    pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut MergeOutput) {
         // The agent stops a moment before eBPF does. What comes between is after the recording's end.
         if let Some(last) = self.last_by_agent.filter(|_| coverage.agent && !coverage.agent_lost_records) {
             self.waiting

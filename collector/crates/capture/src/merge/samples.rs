@@ -18,8 +18,8 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 use super::{
     HOLD_NS,
     launch::{End, Launch},
-    output::Output,
-    runs::Runs,
+    output::MergeOutput,
+    sample_attribution::Runs,
 };
 
 /// Each has up to a thousand samples.
@@ -91,7 +91,7 @@ impl Samples {
     }
 
     /// A record of the thread that samples `gpu`.
-    pub fn record(&mut self, kind: Kind, bytes: &[u8], gpu: GpuId, output: &mut Output) -> Option<()> {
+    pub fn record(&mut self, kind: Kind, bytes: &[u8], gpu: GpuId, output: &mut MergeOutput) -> Option<()> {
         let held = match kind {
             Kind::Samples => {
                 let (record, samples) = sampling::Samples::read_from_prefix(bytes).ok()?;
@@ -115,13 +115,13 @@ impl Samples {
         self.gpus.entry(gpu).or_default()
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         while self.held.front().is_some_and(|(since, ..)| since + HOLD_NS <= output.now) || self.held.len() > MAX_HELD {
             self.release_oldest(output);
         }
     }
 
-    pub fn end(mut self, output: &mut Output) {
+    pub fn end(mut self, output: &mut MergeOutput) {
         while !self.held.is_empty() {
             self.release_oldest(output);
         }
@@ -131,7 +131,7 @@ impl Samples {
         }
     }
 
-    fn release_oldest(&mut self, output: &mut Output) {
+    fn release_oldest(&mut self, output: &mut MergeOutput) {
         match self.held.pop_front() {
             Some((_, gpu, Held::Samples(method, samples))) => self.place(gpu, method, &samples, output),
             Some((_, gpu, Held::Flush(flush))) => self.runs(gpu).retire(flush),
@@ -139,7 +139,7 @@ impl Samples {
         }
     }
 
-    fn place(&mut self, gpu: GpuId, method: Method, samples: &[sampling::Sample], output: &mut Output) {
+    fn place(&mut self, gpu: GpuId, method: Method, samples: &[sampling::Sample], output: &mut MergeOutput) {
         let mut groups: Vec<samples::Samples> = Vec::new();
         let may_be_past = method == Method::Stochastic && output.target(gpu) == "gfx950";
         for &sampling::Sample { pc, exec_mask, snapshot: words, time, place, .. } in samples {

@@ -11,14 +11,14 @@ use gpu_trace_common::{
 };
 use gpu_trace_process::{
     outside::{
-        Target,
+        ProcessHandle,
         topology::{self, Gpu},
     },
     rocm_paths,
 };
 use object::{LittleEndian, Object, ObjectSymbol, ReadCache, elf::DT_NEEDED, read::elf::ElfFile64};
 
-use super::{modes, strangers};
+use super::{gpu_users, modes};
 
 pub fn check(settings: &Settings, command: &[OsString]) -> Result<()> {
     // The program may be given only some of them. With none here, it may be in a container that has some.
@@ -49,8 +49,8 @@ fn check_gpu(gpu: &Gpu, settings: &Settings, command: &[OsString]) -> Result<()>
     let offered = modes(gpu).map_err(|error| anyhow!("cannot sample {name}: {error:#}"))?;
     settings.sampling.choose(&offered).map_err(|mismatch| anyhow!("{name} {mismatch}"))?;
     if settings.counters.event_count > 0 && !command.is_empty() {
-        let users = strangers::users(&Target::open(std::process::id())?, device_at(gpu.address));
-        if let Some(pid) = users.into_iter().find(|&pid| strangers::is_alive(pid)) {
+        let users = gpu_users::users(&ProcessHandle::open(std::process::id())?, device_at(gpu.address));
+        if let Some(pid) = users.into_iter().find(|&pid| gpu_users::is_alive(pid)) {
             bail!("process {pid} has queues on {name}. {WHY_NOT_WITH_STRANGERS}");
         }
     }

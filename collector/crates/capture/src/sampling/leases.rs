@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use gpu_trace_common::{lease::Claim, settings::Settings};
-use gpu_trace_process::outside::Target;
+use gpu_trace_process::outside::ProcessHandle;
 
 use super::{
     arbiter::{Arbiter, Claimant},
+    gpu_users,
     pause::Pause,
-    strangers,
 };
 use crate::tracees::Tracees;
 
@@ -83,10 +83,10 @@ impl Device {
         if self.looked.as_ref().is_some_and(|(time, before)| now < *time + LOOK_PERIOD && *before == claimants) {
             return;
         }
-        let Some(viewer) = claimants.iter().find_map(|&(pid, _)| Target::open(pid).ok()) else { return };
-        let users = strangers::users(&viewer, id);
+        let Some(viewer) = claimants.iter().find_map(|&(pid, _)| ProcessHandle::open(pid).ok()) else { return };
+        let users = gpu_users::users(&viewer, id);
         // In a container with pids of its own, the driver's mean nothing to us, and only their number does.
-        let has_other_pids = users.is_disjoint(ours) && !users.iter().copied().any(strangers::is_alive);
+        let has_other_pids = users.is_disjoint(ours) && !users.iter().copied().any(gpu_users::is_alive);
         let strangers = users.difference(ours).skip(if has_other_pids { ours.len() } else { 0 });
         let had_claim = |pid| self.looked.iter().flat_map(|(_, before)| before).any(|&(other, _)| other == pid);
         let since = |pid| self.strangers.get(&pid).copied().unwrap_or((!had_claim(pid)).then_some(now));
@@ -97,7 +97,7 @@ impl Device {
     /// If not, and that is not about to change, the agents are told to fail the recording.
     fn is_ours_alone(&self, claims: &[(Claimant, Claim)], tracees: &Tracees, now: Instant) -> bool {
         let is_to_stay = |&(&pid, &since): &(&u32, &Option<Instant>)| {
-            since.is_some_and(|since| now >= since + GRACE || (!tracees.runs(pid) && strangers::is_alive(pid)))
+            since.is_some_and(|since| now >= since + GRACE || (!tracees.runs(pid) && gpu_users::is_alive(pid)))
         };
         if let Some((&pid, _)) = self.strangers.iter().find(is_to_stay) {
             claims.iter().for_each(|(_, claim)| claim.stranger.store(pid.into(), Relaxed));

@@ -2,9 +2,9 @@
 
 mod arbiter;
 mod check;
+mod gpu_users;
 mod leases;
 mod pause;
-mod strangers;
 
 use std::{fs::File, os::fd::AsRawFd};
 

@@ -54,7 +54,7 @@ impl Ring {
     }
 
     /// The position, and whether anything may be outstanding. Three small reads at most.
-    pub fn pulse(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<(Position, bool)> {
+    pub fn poll(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<(Position, bool)> {
         let (read_index, published) = self.indices(memory)?;
         let write_index = published.max(shadow.map_or(0, |shadow| shadow.reserved));
         let near = self.slots(memory, read_index..write_index.min(read_index.saturating_add(COARSE_STEP)));

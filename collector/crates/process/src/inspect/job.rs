@@ -12,7 +12,7 @@ use super::{
     discover::{file_name, is_gpu_buffer, is_writable},
     stack::Unwinder,
 };
-use crate::outside::{Memory, Target, has_driver_open, is_driver};
+use crate::outside::{Memory, ProcessHandle, has_driver_open, is_driver};
 
 /// By launcher, in the order of [`RANK_VARIABLES`], as are the next two.
 const WORLD_SIZES: [&str; 5] =
@@ -29,7 +29,7 @@ const MAX_SIBLINGS: usize = 256;
 
 type Environment = BTreeMap<String, String>;
 
-pub fn describe(target: &Target, memory: &Memory, unwinder: &mut Unwinder) -> Job {
+pub fn describe(target: &ProcessHandle, memory: &Memory, unwinder: &mut Unwinder) -> Job {
     let mut environment = initial_environment(target);
     environment.extend(current_environment(memory, unwinder));
     let names: Vec<_> = JOB_NAMES.iter().filter_map(|name| environment.get(*name)).collect();
@@ -49,12 +49,13 @@ pub fn describe(target: &Target, memory: &Memory, unwinder: &mut Unwinder) -> Jo
 }
 
 /// Its parent's other children, where a rank would be that was not asked for, has no GPU yet, or has died.
-pub fn siblings(target: &Target, inspected: &[u32]) -> Vec<Sibling> {
+pub fn siblings(target: &ProcessHandle, inspected: &[u32]) -> Vec<Sibling> {
     let Ok(own) = target.process().stat() else { return Vec::new() };
     let sibling = |process: procfs::process::Process| {
         let stat = process.stat().ok().filter(|stat| stat.ppid == own.ppid)?;
         let pid = Some(stat.pid as u32).filter(|pid| !inspected.contains(pid))?;
-        let rank = Target::open(pid).ok().and_then(|other| number(&initial_environment(&other), &RANK_VARIABLES));
+        let rank =
+            ProcessHandle::open(pid).ok().and_then(|other| number(&initial_environment(&other), &RANK_VARIABLES));
         let dead = stat.state == 'Z' && stat.comm == own.comm;
         (dead || rank.is_some()).then(|| Sibling {
             pid,
@@ -74,7 +75,7 @@ fn split(variable: &str) -> Option<(String, String)> {
     variable.split_once('=').map(|(name, value)| (name.into(), value.into()))
 }
 
-fn initial_environment(target: &Target) -> Environment {
+fn initial_environment(target: &ProcessHandle) -> Environment {
     target.read("environ").unwrap_or_default().split('\0').filter_map(split).collect()
 }
 

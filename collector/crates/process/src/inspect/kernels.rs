@@ -8,14 +8,19 @@ use gpu_trace_model::{
     symbols::kernel_name,
 };
 
-use crate::outside::{Memory, Runtime, Target};
+use crate::outside::{Memory, ProcessHandle, Runtime};
 
 /// Device memory is slow to read, and a longer kernel is almost sure to have a loop.
 const MAX_CODE_BYTES: u64 = 4 << 10;
 /// Further from its code object's start, an address is not worth reading that object for.
 const MAX_CODE_OBJECT_BYTES: u64 = 4 << 30;
 
-pub fn describe(target: &Target, memory: &Memory, runtimes: &[Runtime], queues: &[Queue]) -> BTreeMap<u64, Kernel> {
+pub fn describe(
+    target: &ProcessHandle,
+    memory: &Memory,
+    runtimes: &[Runtime],
+    queues: &[Queue],
+) -> BTreeMap<u64, Kernel> {
     let loaded = runtimes.iter().flat_map(|runtime| runtime.code_objects(memory));
     let code: BTreeMap<_, _> = loaded.map(|code| (code.load_delta, code)).collect();
     let mut symbols = BTreeMap::new();

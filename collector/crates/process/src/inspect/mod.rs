@@ -1,29 +1,29 @@
 //! Reads the present state of processes into [`evidence`]. Nothing is put into them, and nothing is judged here.
 //!
-//! [`dump`] does that once. A [`Monitor`] stays on, and does it when something has stalled. Both keep an `observer` for
-//! each process, which times its threads with a `clock` and sends a `reader` on errands into its memory.
+//! [`dump`] does that once. A [`Monitor`] stays on, and does it when something has stalled. Both keep an `inspector` for
+//! each process, which keeps its `thread_states`, and has a `reader` go through its memory on a worker thread.
 
 mod agent;
-mod clock;
+mod blocking_worker;
 mod compute;
 mod copy;
-pub mod departures;
 mod discover;
 pub mod driver;
-mod errand;
-mod glimpse;
-mod isolate;
+pub mod exited;
+pub mod inspector;
 mod job;
 mod kernels;
-mod memento;
-pub mod observer;
+mod launch_history;
 mod python;
+mod queries;
 mod reader;
 mod runner;
 mod sampler;
 mod signals;
 mod sleep;
 mod stack;
+mod subprocess;
+mod thread_states;
 mod threads;
 
 use std::{
@@ -32,14 +32,14 @@ use std::{
 };
 
 pub use copy::CopyRing;
-pub use departures::Farewell;
-pub use glimpse::{agent_table, compute_queues, name_stack};
-pub use isolate::isolated;
-pub use memento::{LAST_LAUNCHES, launch_text};
+pub use exited::ExitInfo;
+pub use launch_history::{LAST_LAUNCHES, launch_text};
+pub use queries::{agent_table, compute_queues, name_stack};
+pub use subprocess::isolated;
 
 use gpu_trace_model::evidence::{Dump, OverAdvance};
 
-use self::observer::Observer;
+use self::inspector::ProcessInspector;
 use crate::select::Member;
 
 const TICK: Duration = Duration::from_millis(50);
@@ -71,33 +71,33 @@ pub struct DumpOptions {
 }
 
 pub fn dump(members: &[Member], options: &DumpOptions) -> Dump {
-    let mut observers: Vec<_> = members.iter().copied().map(Observer::new).collect();
+    let mut inspectors: Vec<_> = members.iter().copied().map(ProcessInspector::new).collect();
     let (start, window) = (Instant::now(), options.window);
     // Half of the time is kept for those that do answer.
     let is_late = || start.elapsed() >= window.saturating_add(options.timeout / 2);
     loop {
         let next = Instant::now() + TICK;
-        for observer in &mut observers {
-            observer.clock.tick();
-            observer.start(|reader| reader.search_if_due(TICK, GRACE / 3));
+        for inspector in &mut inspectors {
+            inspector.thread_states.tick();
+            inspector.start(|reader| reader.search_if_due(TICK, GRACE / 3));
         }
-        let unfinished = observers.iter_mut().map(|observer| needs_more_time(observer, start, window, next));
+        let unfinished = inspectors.iter_mut().map(|inspector| needs_more_time(inspector, start, window, next));
         if unfinished.filter(|&it| it).count() == 0 || is_late() {
             break;
         }
         thread::sleep(next.saturating_duration_since(Instant::now()));
     }
     let deadline = Instant::now() + options.timeout / 2;
-    observer::look(&mut Vec::from_iter(&mut observers), window, options.may_pause, deadline)
+    inspector::snapshot(&mut Vec::from_iter(&mut inspectors), window, options.may_pause, deadline)
 }
 
-fn needs_more_time(observer: &mut Observer, start: Instant, window: Duration, deadline: Instant) -> bool {
-    let known = observer.finish(deadline, |reader| (reader.since, reader.stalls()));
-    let Some((start, stalls)) = known.or_else(|| observer.blocked_since().is_none().then(|| (start, Vec::new())))
+fn needs_more_time(inspector: &mut ProcessInspector, start: Instant, window: Duration, deadline: Instant) -> bool {
+    let known = inspector.finish(deadline, |reader| (reader.since, reader.stalls()));
+    let Some((start, stalls)) = known.or_else(|| inspector.blocked_since().is_none().then(|| (start, Vec::new())))
     else {
         return true;
     };
-    let blocked = observer.clock.marks.values().filter(|mark| mark.state == 'D').map(|mark| mark.since);
+    let blocked = inspector.thread_states.states.values().filter(|mark| mark.state == 'D').map(|mark| mark.since);
     let halts =
         stalls.into_iter().map(|(_, since)| since).chain(blocked).filter(|&since| since <= start + GRACE.min(window));
     halts.chain([start]).any(|since| since.elapsed() < window)

@@ -11,17 +11,17 @@ use procfs::process::StatFlags;
 
 use super::{
     Hint, agent,
-    clock::milliseconds,
     compute::{Position, Ring},
     copy::CopyRing,
     discover, driver, job, kernels,
-    memento::Memento,
+    launch_history::LaunchHistory,
     signals,
     sleep::{Sleep, Tids},
     stack::Unwinder,
-    threads::Looker,
+    thread_states::milliseconds,
+    threads::ThreadInspector,
 };
-use crate::outside::{Memory, Runtime, Target, has_driver_open};
+use crate::outside::{Memory, ProcessHandle, Runtime, has_driver_open};
 
 /// A queue is announced before the runtime has filled it in.
 const PROBES_PER_HINT: u8 = 20;
@@ -29,10 +29,10 @@ const PROBES_PER_HINT: u8 = 20;
 const SEARCH_LASTS: Duration = Duration::from_secs(10);
 
 pub struct Reader {
-    target: Target,
+    target: ProcessHandle,
     memory: Memory,
     runtimes: Vec<Runtime>,
-    driver: driver::Witness,
+    driver: driver::DriverState,
     /// Where the agent's table is.
     agent: Option<u64>,
     compute: BTreeMap<u64, (Ring, Progress)>,
@@ -41,7 +41,7 @@ pub struct Reader {
     hinted: BTreeMap<u64, u8>,
     /// One more than each queue's highest real doorbell.
     announced: BTreeMap<u64, u64>,
-    pub memento: Memento,
+    pub launch_history: LaunchHistory,
     /// When it was last searched for queues, and how large its address space was.
     searched: (Instant, u64),
     /// Since when its queues have been followed.
@@ -57,7 +57,7 @@ struct Progress {
 
 /// How a full look is to be taken.
 #[derive(Clone)]
-pub struct Look {
+pub struct SnapshotRequest {
     pub may_pause: bool,
     pub window: Duration,
     /// All the processes that are being looked at.
@@ -78,10 +78,10 @@ impl Progress {
 
 impl Reader {
     pub fn open(pid: u32, listens: bool) -> Result<Self> {
-        let target = Target::open(pid)?;
-        let (memory, driver, now) = (target.memory()?, driver::Witness::new(&target, listens), Instant::now());
+        let target = ProcessHandle::open(pid)?;
+        let (memory, driver, now) = (target.memory()?, driver::DriverState::new(&target, listens), Instant::now());
         let (agent, compute, copy, hinted, announced) = Default::default();
-        let (runtimes, memento, searched) = (Vec::new(), Memento::default(), (now, 0));
+        let (runtimes, launch_history, searched) = (Vec::new(), LaunchHistory::default(), (now, 0));
         let mut reader = Self {
             target,
             memory,
@@ -92,12 +92,12 @@ impl Reader {
             copy,
             hinted,
             announced,
-            memento,
+            launch_history,
             searched,
             since: now,
         };
         reader.search()?;
-        reader.pulse();
+        reader.poll();
         reader.since = Instant::now();
         Ok(reader)
     }
@@ -158,7 +158,7 @@ impl Reader {
     }
 
     /// A few reads for each queue.
-    pub fn pulse(&mut self) {
+    pub fn poll(&mut self) {
         self.driver.listen();
         let traced = agent::Table::read(&self.memory, self.agent);
         self.hinted
@@ -176,13 +176,13 @@ impl Reader {
             ring.is_none() && *probes > 0
         });
         self.compute.retain(|&address, (ring, progress)| {
-            let pulse = ring.pulse(memory, traced.shadow(memory, address));
-            match pulse {
+            let poll = ring.poll(memory, traced.shadow(memory, address));
+            match poll {
                 Some((position, outstanding)) => progress.advance(position, outstanding),
                 // Another may have taken its place.
                 None => drop(self.hinted.insert(address, 1)),
             }
-            pulse.is_some()
+            poll.is_some()
         });
         self.copy.retain(|_, (ring, progress)| {
             let advance = |(read_index, write_index)| {
@@ -193,7 +193,12 @@ impl Reader {
     }
 
     pub fn update_memento(&mut self) {
-        self.memento.update(&self.target, &self.memory, &self.runtimes, self.compute.values().map(|(ring, _)| ring));
+        self.launch_history.update(
+            &self.target,
+            &self.memory,
+            &self.runtimes,
+            self.compute.values().map(|(ring, _)| ring),
+        );
     }
 
     pub fn queue_count(&self) -> usize {
@@ -265,7 +270,13 @@ impl Reader {
     }
 
     /// Completes `process`, which has its threads. Each stage is passed to `keep`, as the next may never end.
-    pub fn look(&mut self, mut process: Process, tids: &Tids, look: &Look, keep: impl Fn(&Process)) -> Result<()> {
+    pub fn snapshot(
+        &mut self,
+        mut process: Process,
+        tids: &Tids,
+        snapshot: &SnapshotRequest,
+        keep: impl Fn(&Process),
+    ) -> Result<()> {
         if self.searched.0.elapsed() < SEARCH_LASTS && self.searched.1 == self.address_space() {
             self.memory = self.target.memory()?;
         } else {
@@ -287,13 +298,14 @@ impl Reader {
             ..process.clone()
         });
 
-        let is_stalled = self.stalls().iter().any(|(_, since)| since.elapsed() >= look.window);
-        let is_moving = !is_stalled && self.progress().any(|(_, progress)| progress.since.elapsed() < look.window);
+        let is_stalled = self.stalls().iter().any(|(_, since)| since.elapsed() >= snapshot.window);
+        let is_moving = !is_stalled && self.progress().any(|(_, progress)| progress.since.elapsed() < snapshot.window);
         let no_pause =
-            (!look.may_pause).then_some("pausing is forbidden").or(is_moving.then_some("the process is moving"));
+            (!snapshot.may_pause).then_some("pausing is forbidden").or(is_moving.then_some("the process is moving"));
         let (target, memory) = (&self.target, &self.memory);
-        let mut looker = Looker { target, memory, unwinder, tids, known_signals: &known_signals, no_pause };
-        process.not_seen.extend(looker.look(&mut process.threads));
+        let mut thread_inspector =
+            ThreadInspector { target, memory, unwinder, tids, known_signals: &known_signals, no_pause };
+        process.not_seen.extend(thread_inspector.snapshot(&mut process.threads));
         for thread in &process.threads {
             if let Some(Wait::Signal { handle, .. }) = thread.wait {
                 process.signals.extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
@@ -304,7 +316,7 @@ impl Reader {
         keep(&process);
 
         if process.job.rank.is_some() || !process.job.shared_memory.is_empty() {
-            process.siblings = job::siblings(&self.target, &look.pids);
+            process.siblings = job::siblings(&self.target, &snapshot.pids);
             keep(&process);
         }
         Ok(())
@@ -322,7 +334,7 @@ impl Reader {
     }
 
     fn read_queues(&mut self, process: &mut Process) {
-        self.pulse();
+        self.poll();
         let memory = &self.memory;
         let with_doorbell = |queue: Queue| Queue {
             announced: queue.announced.or(self.announced.get(&queue.address).copied()),
@@ -348,7 +360,7 @@ impl Reader {
 
     /// A queue that has not moved until now was as it was read.
     fn time_queues(&mut self, process: &mut Process) {
-        self.pulse();
+        self.poll();
         let still: BTreeMap<_, _> =
             self.progress().map(|(address, progress)| (address, progress.since.elapsed())).collect();
         let still_ms = |address| still.get(&address).copied().map_or(0, milliseconds);

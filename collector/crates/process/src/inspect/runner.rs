@@ -14,12 +14,12 @@ use super::{
     sleep::Sleep,
     stack::Stack,
 };
-use crate::outside::{Memory, Spinners, Stopped, Target};
+use crate::outside::{Memory, ProcessHandle, Spinners, Stopped};
 
 /// A sample comes only when the thread gets a CPU.
-const SAMPLE_PATIENCE: Duration = Duration::from_millis(500);
+const SAMPLE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a thread that must not be stopped has, to be found asleep.
-const SLEEP_PATIENCE: Duration = Duration::from_millis(20);
+const SLEEP_TIMEOUT: Duration = Duration::from_millis(20);
 /// A stopped thread goes on after this long, even if reading its stack blocks.
 const LONGEST_STOP: Duration = Duration::from_millis(5);
 const POLL: Duration = Duration::from_micros(200);
@@ -32,7 +32,7 @@ pub enum Snapshot<'a> {
 
 /// The running threads of one process.
 pub struct Runners<'a> {
-    target: &'a Target,
+    target: &'a ProcessHandle,
     memory: &'a Memory,
     /// They are looked for when the first thread cannot be sampled.
     spinners: Option<Spinners>,
@@ -41,7 +41,7 @@ pub struct Runners<'a> {
 }
 
 impl<'a> Runners<'a> {
-    pub fn new(target: &'a Target, memory: &'a Memory) -> Self {
+    pub fn new(target: &'a ProcessHandle, memory: &'a Memory) -> Self {
         Self { target, memory, spinners: None, last_stopped: None }
     }
 
@@ -54,13 +54,13 @@ impl<'a> Runners<'a> {
             }
             None => self.asleep(tid),
         };
-        poll(SAMPLE_PATIENCE, look).context("it got no CPU, or stayed in the kernel")
+        poll(SAMPLE_TIMEOUT, look).context("it got no CPU, or stayed in the kernel")
     }
 
     fn snapshot_by_stop(&mut self, tid: u32) -> Result<Snapshot<'a>> {
         let spinners = self.spinners.get_or_insert_with(|| Spinners::find(self.target));
         if self.last_stopped != Some(tid) && !spinners.include(self.target, tid) {
-            return poll(SLEEP_PATIENCE, || self.asleep(tid))
+            return poll(SLEEP_TIMEOUT, || self.asleep(tid))
                 .context("a stop could disturb its system calls, and it may not be sampled here");
         }
         if let Some(asleep) = self.asleep(tid) {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use gpu_trace_model::evidence::Wait;
 
-use crate::outside::{Memory, Target};
+use crate::outside::{Memory, ProcessHandle};
 
 /// `AMDKFD_IOC_WAIT_EVENTS`, without the size and direction.
 const WAIT_EVENTS: u64 = 0x4b0c;
@@ -31,7 +31,7 @@ pub struct Sleep {
 
 impl Sleep {
     /// None while the thread runs.
-    pub fn of(target: &Target, tid: u32) -> Option<Self> {
+    pub fn of(target: &ProcessHandle, tid: u32) -> Option<Self> {
         let line = target.read(&format!("task/{tid}/syscall")).ok()?;
         let mut words = line.split_whitespace();
         let number = words.next()?.parse().ok()?;

@@ -12,7 +12,7 @@ use super::{
     sleep::{Sleep, Tids},
     stack::{Registers, Stack, Unwinder},
 };
-use crate::outside::{Memory, Target};
+use crate::outside::{Memory, ProcessHandle};
 
 /// How often a thread is given the chance to fall asleep, before it counts as running.
 const SLEEP_LOOKS: usize = 3;
@@ -21,8 +21,8 @@ const RUNNER_LOOKS: usize = 3;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
 
-pub struct Looker<'a> {
-    pub target: &'a Target,
+pub struct ThreadInspector<'a> {
+    pub target: &'a ProcessHandle,
     pub memory: &'a Memory,
     pub unwinder: Unwinder<'a>,
     pub tids: &'a Tids,
@@ -32,9 +32,9 @@ pub struct Looker<'a> {
     pub no_pause: Option<&'static str>,
 }
 
-impl Looker<'_> {
+impl ThreadInspector<'_> {
     /// Returns what could not be seen.
-    pub fn look(&mut self, threads: &mut [Thread]) -> BTreeSet<String> {
+    pub fn snapshot(&mut self, threads: &mut [Thread]) -> BTreeSet<String> {
         let mut not_seen = BTreeSet::new();
         let mut runners = Runners::new(self.target, self.memory);
         for thread in &mut *threads {

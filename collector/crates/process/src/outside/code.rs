@@ -16,7 +16,7 @@ use gpu_trace_common::hsa::{DebugHead, LinkMap};
 use gpu_trace_model::symbols::{Layout, Symbols};
 use percent_encoding::percent_decode_str;
 
-use super::{Memory, Runtime, Target};
+use super::{Memory, ProcessHandle, Runtime};
 
 const MAX_CODE_OBJECTS: usize = 1 << 16;
 const MAX_URI_BYTES: usize = 16 << 10;
@@ -29,7 +29,7 @@ pub struct Loaded {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Place {
+pub enum CodeSource {
     File { path: PathBuf, offset: u64 },
     Memory { address: u64 },
 }
@@ -50,17 +50,17 @@ impl Runtime {
     }
 }
 
-impl Target {
+impl ProcessHandle {
     /// The kernels in a code object. One that came from a file can be read even after the process has ended.
     pub fn symbols(&self, code: &Loaded) -> Result<Arc<Symbols>> {
         let in_memory = |address: u64, layout| {
             let memory = self.memory()?;
             Symbols::read(layout, |at, bytes| memory.read_into(address.wrapping_add(at), bytes)).map(Arc::new)
         };
-        let from_source = match Place::parse(&code.uri) {
-            Ok(Place::File { path, offset }) => self.symbols_in_file(&path, offset),
+        let from_source = match CodeSource::parse(&code.uri) {
+            Ok(CodeSource::File { path, offset }) => self.symbols_in_file(&path, offset),
             // Its owner is free to reuse this memory, perhaps for another image, so the loaded copy is better.
-            Ok(Place::Memory { address }) => {
+            Ok(CodeSource::Memory { address }) => {
                 return in_memory(code.load_delta, Layout::Loaded).or_else(|_| in_memory(address, Layout::File));
             }
             Err(error) => Err(error),
@@ -89,7 +89,7 @@ impl Target {
     }
 }
 
-impl Place {
+impl CodeSource {
     /// `file://PATH#offset=N&size=N`, or `memory://PID#offset=ADDRESS&size=N`.
     pub fn parse(uri: &str) -> Result<Self> {
         let (location, parameters) = uri.split_once(['#', '?']).unwrap_or((uri, ""));
@@ -112,10 +112,13 @@ mod tests {
 
     #[test]
     fn both_kinds_of_uri_are_understood() {
-        let file = |path: &str, offset| Place::File { path: path.into(), offset };
-        assert_eq!(Place::parse("file:///a%20b/c%23#offset=8192&size=4").unwrap(), file("/a b/c#", 8192));
-        assert_eq!(Place::parse("file:///kernels.co").unwrap(), file("/kernels.co", 0));
-        assert_eq!(Place::parse("memory://7#offset=0x7f00&size=4").unwrap(), Place::Memory { address: 0x7f00 });
-        assert!(Place::parse("").is_err() && Place::parse("file:///a#offset=x").is_err());
+        let file = |path: &str, offset| CodeSource::File { path: path.into(), offset };
+        assert_eq!(CodeSource::parse("file:///a%20b/c%23#offset=8192&size=4").unwrap(), file("/a b/c#", 8192));
+        assert_eq!(CodeSource::parse("file:///kernels.co").unwrap(), file("/kernels.co", 0));
+        assert_eq!(
+            CodeSource::parse("memory://7#offset=0x7f00&size=4").unwrap(),
+            CodeSource::Memory { address: 0x7f00 }
+        );
+        assert!(CodeSource::parse("").is_err() && CodeSource::parse("file:///a#offset=x").is_err());
     }
 }

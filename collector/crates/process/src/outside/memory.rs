@@ -9,7 +9,7 @@ use procfs::{
 };
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::{Target, is_kfd};
+use super::{ProcessHandle, is_kfd};
 
 /// No table or ring that we read comes near this.
 const MAX_READ_BYTES: u64 = 256 << 20;
@@ -20,7 +20,7 @@ pub struct Memory {
     maps: Vec<MemoryMap>,
 }
 
-impl Target {
+impl ProcessHandle {
     /// The memory that is mapped now. Ask again to reach later mappings.
     pub fn memory(&self) -> Result<Memory> {
         let open = || {
@@ -95,7 +95,7 @@ mod tests {
     use super::*;
 
     fn own_memory() -> Memory {
-        Target::open(std::process::id()).unwrap().memory().unwrap()
+        ProcessHandle::open(std::process::id()).unwrap().memory().unwrap()
     }
 
     #[test]

@@ -48,7 +48,7 @@ const OTHER_KEPT_VARIABLES: [&str; 8] = [
 const MAX_OPEN_TRIES: usize = 1000;
 const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
 
-pub struct Target {
+pub struct ProcessHandle {
     pid: u32,
     /// Holds its folder in `/proc` open, so it never comes to mean another process with the same pid.
     process: Process,
@@ -58,19 +58,19 @@ pub struct Target {
     _mounts: Option<File>,
 }
 
-impl std::fmt::Debug for Target {
+impl std::fmt::Debug for ProcessHandle {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "process {}", self.pid)
     }
 }
 
-impl PartialEq for Target {
+impl PartialEq for ProcessHandle {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
     }
 }
 
-impl Target {
+impl ProcessHandle {
     pub fn open(pid: u32) -> Result<Self> {
         let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
         let process = surviving_thread(&process).unwrap_or(process);
@@ -186,7 +186,7 @@ mod tests {
         command.args(["-c", "echo; read line"]).env_clear().env("RANK", "3").env("TOKEN", "secret");
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
-        let info = Target::open(child.id()).unwrap().info().unwrap();
+        let info = ProcessHandle::open(child.id()).unwrap().info().unwrap();
         child.wait().unwrap();
         assert_eq!((&*info.command, info.ppid), ("sh -c echo; read line", std::process::id()));
         assert_eq!(info.environment, [("RANK".into(), "3".into())].into());
@@ -198,7 +198,7 @@ mod tests {
         let [inner, file, one, other] = ["inner", "file", "one", "other"].map(|name| folder.path().join(name));
         [&inner, &one].into_iter().for_each(|path| std::fs::create_dir(path).unwrap());
         std::fs::write(file, "").unwrap();
-        let target = Target::open(std::process::id()).unwrap();
+        let target = ProcessHandle::open(std::process::id()).unwrap();
         std::thread::scope(|scope| {
             let swap = || std::fs::rename(&one, &other).and_then(|()| std::fs::rename(&other, &one)).unwrap();
             let renamer = scope.spawn(move || (0..2000).for_each(|_| swap()));
@@ -214,7 +214,7 @@ mod tests {
         let (fifo, file) = (folder.path().join("fifo"), folder.path().join("file"));
         mkfifo(&fifo, Mode::S_IRWXU).unwrap();
         std::fs::write(&file, "text").unwrap();
-        let target = Target::open(std::process::id()).unwrap();
+        let target = ProcessHandle::open(std::process::id()).unwrap();
         assert_eq!(io::read_to_string(target.open_file(&file).unwrap()).unwrap(), "text");
         assert_eq!(target.open_file(&fifo).unwrap_err().kind(), ErrorKind::InvalidInput);
     }

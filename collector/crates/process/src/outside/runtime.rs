@@ -10,7 +10,7 @@ use nix::{
 use object::{Object, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
-use super::{Memory, Target, open_regular};
+use super::{Memory, ProcessHandle, open_regular};
 
 pub struct Runtime {
     /// As the process's maps show it.
@@ -23,7 +23,7 @@ pub struct Runtime {
     pub debug_head: u64,
 }
 
-impl Target {
+impl ProcessHandle {
     /// Every copy of the runtime that the process has loaded: almost always one.
     pub fn runtimes(&self, memory: &Memory) -> Vec<Runtime> {
         let libraries = memory.maps().iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE));

@@ -9,7 +9,7 @@ use std::{
 
 use procfs::process::Task;
 
-use super::Target;
+use super::ProcessHandle;
 
 /// A thread must run for this many ticks of CPU time, which is at least 10 ms.
 const TICKS: u64 = 2;
@@ -37,7 +37,7 @@ impl Calls {
 
 impl Spinners {
     /// Watches the threads that are running now, for some 20 ms.
-    pub fn find(target: &Target) -> Self {
+    pub fn find(target: &ProcessHandle) -> Self {
         let mut calls = BTreeMap::new();
         let mut watched = Vec::new();
         for task in target.process().tasks().into_iter().flatten().flatten() {
@@ -58,7 +58,7 @@ impl Spinners {
     }
 
     /// Whether the thread has done nothing but run, up to now. A stop counts as a sleep.
-    pub fn include(&self, target: &Target, tid: u32) -> bool {
+    pub fn include(&self, target: &ProcessHandle, tid: u32) -> bool {
         let task = target.process().task_from_tid(tid.cast_signed());
         task.is_ok_and(|task| self.0.get(&tid) == Some(&Calls::of(&task)))
     }

@@ -16,7 +16,7 @@ use nix::{errno::Errno, sys::ptrace, unistd::Pid};
 use procfs::process::Process;
 
 /// A thread stops only when it gets a CPU, and not at all while it is stuck in the kernel.
-const PATIENCE: Duration = Duration::from_millis(500);
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
 const SHORTEST_POLL: Duration = Duration::from_micros(50);
 const LONGEST_POLL: Duration = Duration::from_millis(5);
 
@@ -65,7 +65,7 @@ impl Stopped {
         let work = move || trace(Pid::from_raw(tid.cast_signed()), limit, &report, &requested);
         let tracer = thread::Builder::new().name("tracer".into()).spawn(work).map_err(|_| StopError::NoTracer)?;
         // If we give up, the tracer stays until the thread stops, as it has to restart the thread's call.
-        match reports.recv_timeout(PATIENCE).map_err(|_| StopError::Unresponsive)? {
+        match reports.recv_timeout(STOP_TIMEOUT).map_err(|_| StopError::Unresponsive)? {
             Ok(registers) => Ok(Self { registers, tracer: Some((requests, tracer)) }),
             Err(error) => {
                 let _ = tracer.join();

@@ -12,7 +12,7 @@ use gpu_trace_common::record::GpuAddress;
 use gpu_trace_counters::Properties;
 use gpu_trace_model::row::GpuInfo;
 
-use super::Target;
+use super::ProcessHandle;
 
 const NODES: &str = "/sys/devices/virtual/kfd/kfd/topology/nodes";
 const MAX_NODES: u32 = 1024;
@@ -35,7 +35,7 @@ pub fn of_this_host() -> Vec<Gpu> {
     read(|path| File::open(path))
 }
 
-impl Target {
+impl ProcessHandle {
     /// A container may have a view of its own.
     pub fn gpus(&self) -> Vec<Gpu> {
         Some(read(|path| self.open_system_file(path))).filter(|gpus| !gpus.is_empty()).unwrap_or_else(of_this_host)

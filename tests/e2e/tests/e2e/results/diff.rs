@@ -1,6 +1,6 @@
 //! `diff` fails on a change, and not on noise.
 
-use gpu_trace_e2e::{Bench, Suite};
+use gpu_trace_e2e::{Suite, TestEnv};
 use serde_json::json;
 
 use super::{Foreign, assert_fails, json, run};
@@ -12,7 +12,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Each kernel has an id, a number of calls, and the duration of call `n` in SQL.
-fn recording(bench: &Bench, file: &str, kernels: &[(u32, u32, &str)]) {
+fn recording(bench: &TestEnv, file: &str, kernels: &[(u32, u32, &str)]) {
     let insert = |(kernel, calls, duration): &(u32, u32, &str)| {
         format!(
             "; WITH RECURSIVE calls (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM calls LIMIT {calls})
@@ -23,7 +23,7 @@ fn recording(bench: &Bench, file: &str, kernels: &[(u32, u32, &str)]) {
     Foreign::new(bench, file, "alpha", 0).edit(&format!("DELETE FROM rocpd_kernel_dispatch{{set}}{inserts}"));
 }
 
-fn a_change_is_told_from_noise(bench: &Bench) {
+fn a_change_is_told_from_noise(bench: &TestEnv) {
     recording(bench, "a.db", &[(1, 200, "100000 + n * 37 % 100 * 100"), (2, 8, "1000 + n * 1000"), (3, 1, "1000")]);
     let cases = [
         ("slower", (1, 200, "110500 + n * 37 % 100 * 100"), "slower", 1),
@@ -63,7 +63,7 @@ fn a_change_is_told_from_noise(bench: &Bench) {
     run(bench, "diff once once_and_slight --fail-above 5%").exits_with(1);
 }
 
-fn a_run_can_have_several_files(bench: &Bench) {
+fn a_run_can_have_several_files(bench: &TestEnv) {
     for (rank, file) in (0..).zip(["a0", "a1", "b0", "b1"]) {
         let slowdown = if file == "b1" { 9000 } else { 0 };
         Foreign::new(bench, file, "alpha", rank)
@@ -75,7 +75,7 @@ fn a_run_can_have_several_files(bench: &Bench) {
     assert_fails(run(bench, "diff a0 a1 b0 b1"), "--to");
 }
 
-fn an_empty_trace_never_passes(bench: &Bench) {
+fn an_empty_trace_never_passes(bench: &TestEnv) {
     recording(bench, "a.db", &[(1, 9, "1000")]);
     recording(bench, "other.db", &[(2, 9, "1000")]);
     recording(bench, "empty.db", &[]);

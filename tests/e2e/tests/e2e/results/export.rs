@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use gpu_trace_e2e::{Bench, Recording, Suite};
+use gpu_trace_e2e::{Recording, Suite, TestEnv};
 use serde_json::json;
 
 use super::{Foreign, assert_fails, files_in, hostile_name, json, run};
@@ -19,11 +19,11 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_failed_export_leaves_nothing).without_device();
 }
 
-fn lines(bench: &Bench, file: &str) -> Vec<String> {
+fn lines(bench: &TestEnv, file: &str) -> Vec<String> {
     fs::read_to_string(bench.path(file)).unwrap().lines().map(str::to_owned).collect()
 }
 
-fn csv_has_rocprofv3s_files_and_columns(bench: &Bench) {
+fn csv_has_rocprofv3s_files_and_columns(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     let written = json(&run(bench, "export a.db --format csv -o out --json").success());
     let expected = [
@@ -65,7 +65,7 @@ fn csv_has_rocprofv3s_files_and_columns(bench: &Bench) {
     );
 }
 
-fn rocpd_has_one_averaged_row_for_each_counter(bench: &Bench) {
+fn rocpd_has_one_averaged_row_for_each_counter(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0).edit("CREATE TABLE rocpd_gpu_pc_sample{set} AS SELECT 1 AS id");
     // The same guid on another node, and a streamed counter.
     Foreign::new(bench, "b.db", "beta", 0).edit(
@@ -89,7 +89,7 @@ fn rocpd_has_one_averaged_row_for_each_counter(bench: &Bench) {
     assert_eq!(of_export, of_inputs);
 }
 
-fn each_older_schema_lacks_what_came_later(bench: &Bench) {
+fn each_older_schema_lacks_what_came_later(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     // Tables; columns of dispatches, of counter values and of counters; tables that allow a NIC.
     let shapes = [[20, 23, 6, 20, 0], [20, 23, 6, 20, 2], [21, 25, 6, 20, 2], [21, 25, 10, 21, 2], [22, 25, 10, 21, 2]];
@@ -115,7 +115,7 @@ fn each_older_schema_lacks_what_came_later(bench: &Bench) {
     assert_fails(run(bench, "export a.db --format csv --schema 3.0.0 -o x"), "only for --format rocpd");
 }
 
-fn names_stay_text_in_csv_and_sql(bench: &Bench) {
+fn names_stay_text_in_csv_and_sql(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
     let name = String::from_utf8_lossy(&hostile_name()).into_owned();
     run(bench, "export a.db --format rocpd -o out.db").success();
@@ -132,7 +132,7 @@ fn names_stay_text_in_csv_and_sql(bench: &Bench) {
     assert_eq!(files_in(bench, "out").iter().map(cells).sum::<usize>(), 12);
 }
 
-fn csv_keeps_the_ids_of_inputs_apart(bench: &Bench) {
+fn csv_keeps_the_ids_of_inputs_apart(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     Foreign::new(bench, "b.db", "beta", 0);
     run(bench, "export a.db b.db --format csv -o out").success();
@@ -148,7 +148,7 @@ fn csv_keeps_the_ids_of_inputs_apart(bench: &Bench) {
     assert!(has("agent_info", r#"1002,1001,"GPU","#));
 }
 
-fn an_export_is_as_private_as_its_input(bench: &Bench) {
+fn an_export_is_as_private_as_its_input(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     fs::set_permissions(bench.path("a.db"), fs::Permissions::from_mode(0o600)).unwrap();
     for (flag, mode) in [("", 0o600), ("--redact", 0o644)] {
@@ -158,7 +158,7 @@ fn an_export_is_as_private_as_its_input(bench: &Bench) {
     }
 }
 
-fn nothing_is_overwritten_unasked(bench: &Bench) {
+fn nothing_is_overwritten_unasked(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     let input = fs::read(bench.path("a.db")).unwrap();
     symlink("a.db", bench.path("link")).unwrap();
@@ -185,7 +185,7 @@ fn nothing_is_overwritten_unasked(bench: &Bench) {
     assert_eq!(["mine.csv", "kernel_trace.csv", "counter_collection.csv"].map(has), [true, true, false]);
 }
 
-fn a_failed_export_leaves_nothing(bench: &Bench) {
+fn a_failed_export_leaves_nothing(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
     Foreign::new(bench, "damaged.db", "beta", 1).edit("DROP TABLE rocpd_string{set}");
     fs::write(bench.path("old"), "old").unwrap();

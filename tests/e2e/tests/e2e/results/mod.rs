@@ -8,7 +8,7 @@ mod viewers;
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Finished, Suite};
+use gpu_trace_e2e::{Finished, Suite, TestEnv};
 use rusqlite::Connection;
 use serde_json::Value;
 
@@ -28,7 +28,7 @@ struct Foreign {
 
 impl Foreign {
     /// Adds to the file if that exists. The pid is 700 plus the rank.
-    fn new(bench: &Bench, file: &str, host: &str, rank: u32) -> Self {
+    fn new(bench: &TestEnv, file: &str, host: &str, rank: u32) -> Self {
         let guid = format!("{rank:08x}-565d-765d-bc41-19a2073d19ee");
         let set = format!("_{}", guid.replace('-', "_"));
         let foreign = Self { database: Connection::open(bench.path(file)).unwrap(), set };
@@ -66,7 +66,7 @@ fn hostile_name() -> Vec<u8> {
 }
 
 /// `line` is split at spaces.
-fn run(bench: &Bench, line: &str) -> Finished {
+fn run(bench: &TestEnv, line: &str) -> Finished {
     bench.on_host(bench.gpu_trace()).args(line.split(' ')).run()
 }
 
@@ -80,7 +80,7 @@ fn assert_fails(run: Finished, reason: &str) {
 }
 
 /// Hidden ones too, but not the test's own logs.
-fn files_in(bench: &Bench, folder: &str) -> Vec<String> {
+fn files_in(bench: &TestEnv, folder: &str) -> Vec<String> {
     let names =
         fs::read_dir(bench.path(folder)).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<_> = names.filter(|name| name != "logs").collect();

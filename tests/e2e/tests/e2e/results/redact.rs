@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Recording, Release, Suite, places};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv, places};
 use rusqlite::Connection;
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// All that was written into `out.FORMAT`, as text.
-fn export(bench: &Bench, arguments: &str, format: &str) -> String {
+fn export(bench: &TestEnv, arguments: &str, format: &str) -> String {
     let written =
         json(&run(bench, &format!("export {arguments} -f {format} -o out.{format} --force --json")).success());
     let mut bytes = Vec::new();
@@ -40,7 +40,7 @@ fn assert_lacks(output: &str, secret: &str, format: &str) {
     }
 }
 
-fn rocprofv3s_databases_lose_every_secret(bench: &Bench) {
+fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
     Foreign::new(bench, "secret-0.db", "secret-host.lab", 0);
     let planted = r#"
         INSERT INTO rocpd_metadata{set} (tag, value) VALUES ('secret tag', 'secret value');
@@ -89,7 +89,7 @@ fn rocprofv3s_databases_lose_every_secret(bench: &Bench) {
     assert_eq!(out.count("rocpd_arg where value = '2048'"), 1);
 }
 
-fn markers_are_kept_on_request(bench: &Bench) {
+fn markers_are_kept_on_request(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     for format in FORMATS {
         let output = export(bench, "a.db --redact --keep-markers", format);
@@ -99,7 +99,7 @@ fn markers_are_kept_on_request(bench: &Bench) {
     assert_fails(run(bench, "export a.db -f html -o page --keep-markers"), "--redact");
 }
 
-fn a_recording_with_a_finding_loses_every_secret(bench: &Bench) {
+fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
     let record = format!(
         r#"echo secret-host >/proc/sys/kernel/hostname; echo secret-domain >/proc/sys/kernel/domainname
            mkdir 'my secret'; cp "$1" 'my secret'/secret-app
@@ -134,7 +134,7 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &Bench) {
     assert_redacted("kernel spin_on_flag");
 }
 
-fn a_dump_loses_every_secret(bench: &Bench) {
+fn a_dump_loses_every_secret(bench: &TestEnv) {
     let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Bench, Suite};
+use gpu_trace_e2e::{Suite, TestEnv};
 use serde_json::json;
 
 use super::{Foreign, assert_fails, files_in, hostile_name, json, run};
@@ -14,7 +14,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(names_cannot_steer_the_terminal).without_device();
 }
 
-fn busy_time_gaps_delays_and_copies_are_exact(bench: &Bench) {
+fn busy_time_gaps_delays_and_copies_are_exact(bench: &TestEnv) {
     // A wait inside hipMalloc.
     Foreign::new(bench, "a.db", "alpha", 0).edit(
         "INSERT INTO rocpd_string{set} VALUES (20, 'HSA_CORE_API'), (21, 'hsa_signal_wait_scacquire');
@@ -52,7 +52,7 @@ fn busy_time_gaps_delays_and_copies_are_exact(bench: &Bench) {
     }
 }
 
-fn ranks_share_a_gpu_only_on_one_node(bench: &Bench) {
+fn ranks_share_a_gpu_only_on_one_node(bench: &TestEnv) {
     Foreign::new(bench, "merged.db", "alpha", 0);
     // It fills the first 3 us of the long gap.
     Foreign::new(bench, "merged.db", "alpha", 1)
@@ -70,7 +70,7 @@ fn ranks_share_a_gpu_only_on_one_node(bench: &Bench) {
     assert_eq!(report["skew"], json!({"slowest_rank": 1, "fastest_rank": 3, "median_ns": 7000, "spread_ns": 5000}));
 }
 
-fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &Bench) {
+fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv) {
     for (file, version) in [("known.db", "3.0.6"), ("newer.db", "3.1.0")] {
         Foreign::new(bench, file, "alpha", 0)
             .edit(&format!("UPDATE rocpd_metadata{{set}} SET value = '{version}' WHERE tag = 'schema_version'"));
@@ -91,7 +91,7 @@ fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &Bench) 
     );
 }
 
-fn names_cannot_steer_the_terminal(bench: &Bench) {
+fn names_cannot_steer_the_terminal(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
     Foreign::new(bench, "b.db", "beta", 1);
     for line in ["report a.db b.db", "diff a.db b.db"] {

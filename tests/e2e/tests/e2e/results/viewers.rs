@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
-use gpu_trace_e2e::{Bench, Recording, Release, Suite, places, skip};
+use gpu_trace_e2e::{Recording, Release, Suite, TestEnv, places, skip};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -39,7 +39,7 @@ fn python_packages() -> PathBuf {
     places::cache().join("python")
 }
 
-fn perfetto(bench: &Bench, inputs: &str) -> Vec<Event> {
+fn perfetto(bench: &TestEnv, inputs: &str) -> Vec<Event> {
     run(bench, &format!("export {inputs} --format perfetto -o out.pftrace")).success();
     let decoder = bench.on_host("python3").env("PYTHONPATH", python_packages());
     let decoded = decoder.args(["-c", include_str!("decode_perfetto.py"), "out.pftrace"]).run().success();
@@ -47,7 +47,7 @@ fn perfetto(bench: &Bench, inputs: &str) -> Vec<Event> {
 }
 
 /// What `probe.js` finds.
-fn page(bench: &Bench, inputs: &str) -> Value {
+fn page(bench: &TestEnv, inputs: &str) -> Value {
     let chromium =
         places::on_path("chromium").unwrap_or_else(|| skip("chromium is not installed; run `cargo xtask setup`"));
     run(bench, &format!("export {inputs} --format html -o out.html")).success();
@@ -66,7 +66,7 @@ fn page(bench: &Bench, inputs: &str) -> Value {
     found
 }
 
-fn perfetto_has_tracks_flows_and_means(bench: &Bench) {
+fn perfetto_has_tracks_flows_and_means(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     let events = perfetto(bench, "a.db");
     let line = |event: &Event| {
@@ -99,7 +99,7 @@ fn perfetto_has_tracks_flows_and_means(bench: &Bench) {
     assert_eq!(events[6].details["grid"], "1024x4x3");
 }
 
-fn perfetto_keeps_nodes_apart_and_names_whole(bench: &Bench) {
+fn perfetto_keeps_nodes_apart_and_names_whole(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name()).edit(
         r#"INSERT INTO rocpd_string{set} VALUES (20, 'GPU_TRACE_FINDING'), (21, 'doorbell_short');
            INSERT INTO rocpd_event{set} VALUES (30, 20, 30, '{"kind": "doorbell_short", "summary": "It is short."}');
@@ -123,7 +123,7 @@ fn perfetto_keeps_nodes_apart_and_names_whole(bench: &Bench) {
     assert_eq!(finding.details["summary"], "It is short.");
 }
 
-fn the_page_sorts_and_shows_names_as_text(bench: &Bench) {
+fn the_page_sorts_and_shows_names_as_text(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     Foreign::new(bench, "b.db", "", 1)
         .name_all(&hostile_name())
@@ -146,7 +146,7 @@ fn the_page_sorts_and_shows_names_as_text(bench: &Bench) {
     assert!(fs::metadata(bench.path("out.html")).unwrap().len() < 200_000);
 }
 
-fn the_page_annotates_disassembly(bench: &Bench) {
+fn the_page_annotates_disassembly(bench: &TestEnv) {
     // Of 3,000 instructions, one has three samples and the last has one.
     Foreign::new(bench, "a.db", "alpha", 0).edit(
         "CREATE TABLE rocpd_disassembly_data{set} AS
@@ -165,7 +165,7 @@ fn the_page_annotates_disassembly(bench: &Bench) {
     assert_eq!(rows[2], json!(["0x2710", "v_op <img> 2500", "75.0%", "3", "gemm.hip:2500", "WAITCNT"]));
 }
 
-fn the_page_does_not_grow_with_the_trace(bench: &Bench) {
+fn the_page_does_not_grow_with_the_trace(bench: &TestEnv) {
     let [small, large] = [2000, 40_000].map(|kernels| {
         Foreign::new(bench, &kernels.to_string(), "alpha", 0).edit(&format!(
             "WITH RECURSIVE more (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM more LIMIT {kernels})
@@ -178,7 +178,7 @@ fn the_page_does_not_grow_with_the_trace(bench: &Bench) {
     assert!(large < small + small / 10, "{small} bytes, and then {large}");
 }
 
-fn the_page_draws_a_dumps_wait_chain(bench: &Bench) {
+fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
     let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
@@ -201,7 +201,7 @@ fn the_page_draws_a_dumps_wait_chain(bench: &Bench) {
     assert_fails(run(bench, "export dump.json --format csv -o out"), "only --format html");
 }
 
-fn every_format_agrees_on_a_tinygrad_matmul(bench: &Bench) {
+fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
     let program = "from tinygrad import Tensor\n\
                    a = Tensor([[float(i + j) for j in range(16)] for i in range(16)])\n\
                    for _ in range(3): print((a @ a).tolist()[1][2], (a + a).tolist()[1][2])";

@@ -16,7 +16,7 @@ use gpu_trace_text::fit;
 use self::{
     proto::DebugAnnotation as Detail,
     stream::{Event, Overlap, Stream},
-    tracks::{OsIds, Place, Tracks},
+    tracks::{OsIds, TrackKey, Tracks},
 };
 
 /// Unlike a name, the text of a range is repeated for each of its kernels.
@@ -49,12 +49,12 @@ impl<W: Write> Tracks<'_, W> {
         span.stack_id.cast_unsigned() ^ (self.part.number as u64) << 44
     }
 
-    fn slice(&mut self, span: Span, place: Place, overlap: Overlap, event: Event) -> Result<()> {
+    fn slice(&mut self, span: Span, place: TrackKey, overlap: Overlap, event: Event) -> Result<()> {
         let (stream, track) = self.get(span.process, place)?;
         Ok(stream.slice(track, (span.start, span.end), overlap, event)?)
     }
 
-    fn instant(&mut self, span: Span, place: Place, event: Event) -> Result<()> {
+    fn instant(&mut self, span: Span, place: TrackKey, event: Event) -> Result<()> {
         let (stream, track) = self.get(span.process, place)?;
         Ok(stream.instant(track.uuid, span.start, event)?)
     }
@@ -71,7 +71,7 @@ impl<W: Write> Tracks<'_, W> {
                 Detail::text("chain", diagnosis.chain.join("\n")),
                 Detail::integer("recovered", finding.recovered.into()),
             ];
-            return self.slice(span, Place::Named("Findings".into()), Overlap::IsParallel, event);
+            return self.slice(span, TrackKey::Named("Findings".into()), Overlap::IsParallel, event);
         }
         if category == category::LAUNCH {
             let launch: extdata::Launch = serde_json::from_str(call.extdata)?;
@@ -87,8 +87,8 @@ impl<W: Write> Tracks<'_, W> {
             event.details.push(Detail::integer("unfinished", 1));
         }
         let (place, overlap) = match category.starts_with("KFD_") && category != category::KFD_IOCTL {
-            true => (Place::Named("Driver events".into()), Overlap::IsParallel),
-            false => (Place::Thread(span.thread), Overlap::Nests),
+            true => (TrackKey::Named("Driver events".into()), Overlap::IsParallel),
+            false => (TrackKey::Thread(span.thread), Overlap::Nests),
         };
         if call.is_sample { self.instant(span, place, event) } else { self.slice(span, place, overlap, event) }
     }
@@ -99,7 +99,7 @@ impl<W: Write> Tracks<'_, W> {
         // With no API call in the trace, the arrow starts where the packet was published.
         if let Some(start) = dispatch.launched.filter(|_| !dispatch.has_call) {
             let launch = Event { name: "launch", category: category::LAUNCH, flow, details: Vec::new() };
-            self.instant(Span { start, ..span }, Place::Thread(span.thread), launch)?;
+            self.instant(Span { start, ..span }, TrackKey::Thread(span.thread), launch)?;
         }
         let size = |[x, y, z]: [i64; 3]| format!("{x}x{y}x{z}");
         let mut details = vec![
@@ -119,13 +119,13 @@ impl<W: Write> Tracks<'_, W> {
         details.extend((!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))));
         let name = &self.part.catalog.kernels[dispatch.kernel].name;
         let event = Event { name, category: category::DISPATCH, flow, details };
-        self.slice(span, Place::Queue { agent, queue }, Overlap::IsParallel, event)
+        self.slice(span, TrackKey::Queue { agent, queue }, Overlap::IsParallel, event)
     }
 
     /// A counter has its value for as long as its kernel runs.
     fn counter(&mut self, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
         let (stream, track) =
-            self.get(dispatch.span.process, Place::Counter { agent: dispatch.agent, name: name.into() })?;
+            self.get(dispatch.span.process, TrackKey::Counter { agent: dispatch.agent, name: name.into() })?;
         stream.counter(track.uuid, dispatch.span.start, mean)?;
         Ok(stream.counter(track.uuid, dispatch.span.end, 0.0)?)
     }
@@ -140,7 +140,7 @@ impl<W: Write> Tracks<'_, W> {
         ];
         let flow = copy.has_call.then(|| self.flow(copy.span));
         let event = Event { name: copy.name, category: "MEMORY_COPY", flow, details };
-        self.slice(copy.span, Place::Named(format!("Copies, {}", copy.direction())), Overlap::IsParallel, event)
+        self.slice(copy.span, TrackKey::Named(format!("Copies, {}", copy.direction())), Overlap::IsParallel, event)
     }
 
     fn allocation(&mut self, allocation: &Allocation) -> Result<()> {
@@ -150,6 +150,6 @@ impl<W: Write> Tracks<'_, W> {
         ];
         details.extend(allocation.agent.map(|agent| Detail::text("on", self.part.catalog.agents[agent].label())));
         let event = Event { name: &allocation.label(), category: "MEMORY_ALLOCATION", flow: None, details };
-        self.slice(allocation.span, Place::Named("Allocations".into()), Overlap::IsParallel, event)
+        self.slice(allocation.span, TrackKey::Named("Allocations".into()), Overlap::IsParallel, event)
     }
 }

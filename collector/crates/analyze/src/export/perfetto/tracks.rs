@@ -19,7 +19,7 @@ const REUSE_STEP: i32 = 1 << 22;
 
 /// A track below a process. The numbers are row ids.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Place {
+pub enum TrackKey {
     Process,
     Thread(i64),
     Gpu(i64),
@@ -43,7 +43,7 @@ pub struct Tracks<'a, W> {
     ids: &'a mut OsIds,
     /// By the row id of a process.
     pids: BTreeMap<i64, i32>,
-    tracks: BTreeMap<(i64, Place), Track>,
+    tracks: BTreeMap<(i64, TrackKey), Track>,
 }
 
 impl<'a, W: Write> Tracks<'a, W> {
@@ -52,7 +52,7 @@ impl<'a, W: Write> Tracks<'a, W> {
         Self { stream, part, prefix, ids, pids: BTreeMap::new(), tracks: BTreeMap::new() }
     }
 
-    pub fn get(&mut self, process: i64, place: Place) -> Result<(&mut Stream<W>, &mut Track)> {
+    pub fn get(&mut self, process: i64, place: TrackKey) -> Result<(&mut Stream<W>, &mut Track)> {
         let key = (process, place);
         if !self.tracks.contains_key(&key) {
             let descriptor = self.describe(process, &key.1)?;
@@ -65,17 +65,19 @@ impl<'a, W: Write> Tracks<'a, W> {
         self.tracks.into_values().try_for_each(|track| self.stream.close(track))
     }
 
-    fn describe(&mut self, process: i64, place: &Place) -> Result<TrackDescriptor> {
+    fn describe(&mut self, process: i64, place: &TrackKey) -> Result<TrackDescriptor> {
         let catalog = &self.part.catalog;
         let parent_uuid = match *place {
-            Place::Process => 0,
-            Place::Queue { agent, .. } | Place::Counter { agent, .. } => self.get(process, Place::Gpu(agent))?.1.uuid,
-            _ => self.get(process, Place::Process)?.1.uuid,
+            TrackKey::Process => 0,
+            TrackKey::Queue { agent, .. } | TrackKey::Counter { agent, .. } => {
+                self.get(process, TrackKey::Gpu(agent))?.1.uuid
+            }
+            _ => self.get(process, TrackKey::Process)?.1.uuid,
         };
         let mut track = TrackDescriptor { parent_uuid, ..Default::default() };
         let short = |name: &str| fit(&printable(name), MAX_TRACK_NAME_WIDTH);
         match place {
-            Place::Process => {
+            TrackKey::Process => {
                 let info = &catalog.processes[process];
                 let rank = info.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
                 let pid = unused(&mut self.ids.pids, info.pid);
@@ -85,7 +87,7 @@ impl<'a, W: Write> Tracks<'a, W> {
                 let process_name = short(&format!("{}{rank}{}", self.prefix, info.command));
                 track.process = Some(ProcessDescriptor { pid, process_name });
             }
-            &Place::Thread(thread) => {
+            &TrackKey::Thread(thread) => {
                 let (thread, pid) = (&catalog.threads[thread], self.pids[&process]);
                 let is_main = thread.tid == catalog.processes[process].pid;
                 let tid = if is_main { pid } else { unused(&mut self.ids.tids, thread.tid) };
@@ -93,15 +95,15 @@ impl<'a, W: Write> Tracks<'a, W> {
                 let thread_name = if thread.name.is_empty() { "Thread".to_owned() } else { short(&thread.name) };
                 track.thread = Some(ThreadDescriptor { pid, tid, thread_name });
             }
-            &Place::Gpu(agent) => {
+            &TrackKey::Gpu(agent) => {
                 let agent = &catalog.agents[agent];
                 track.name = short(format!("{} {}", agent.label(), agent.name).trim_end());
             }
-            &Place::Queue { queue, .. } => {
+            &TrackKey::Queue { queue, .. } => {
                 track.name = format!("Queue {}", catalog.queues[queue].unwrap_or(queue.cast_unsigned()));
             }
-            Place::Counter { name, .. } => (track.name, track.counter) = (short(name), Some(CounterDescriptor {})),
-            Place::Named(name) => track.name = short(name),
+            TrackKey::Counter { name, .. } => (track.name, track.counter) = (short(name), Some(CounterDescriptor {})),
+            TrackKey::Named(name) => track.name = short(name),
         }
         Ok(track)
     }

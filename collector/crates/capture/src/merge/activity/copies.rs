@@ -7,7 +7,7 @@ use gpu_trace_model::row::{Activity, MemoryCopy, Row};
 use gpu_trace_text::{count, counted};
 use zerocopy::try_transmute;
 
-use crate::merge::output::Output;
+use crate::merge::output::MergeOutput;
 
 const MAX_IN_FLIGHT: usize = 1 << 16;
 const UNFINISHED: &str = "no end was seen";
@@ -27,7 +27,11 @@ impl Copies {
         self.in_flight.insert(number, copy);
     }
 
-    pub fn end(&mut self, CopyEnded { start, end, outcome, number, .. }: CopyEnded, output: &mut Output) -> Option<()> {
+    pub fn end(
+        &mut self,
+        CopyEnded { start, end, outcome, number, .. }: CopyEnded,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
         let copy = self.in_flight.remove(&number)?;
         match try_transmute!(outcome).ok()? {
             Outcome::Timed if end == 0 => {}
@@ -44,7 +48,7 @@ impl Copies {
         (*copies, *bytes) = (*copies + 1, bytes.saturating_add(copy.bytes));
     }
 
-    pub fn sum_up(mut self, pid: u32, output: &mut Output) {
+    pub fn sum_up(mut self, pid: u32, output: &mut MergeOutput) {
         std::mem::take(&mut self.in_flight).values().for_each(|copy| self.leave_out(copy, UNFINISHED));
         for (why, [copies, bytes]) in self.untimed {
             let (copies, noun, bytes) =

@@ -1,13 +1,13 @@
 //! Pairs the driver's events into page faults, migrations and evictions, with rocprofv3's names.
 
-use gpu_trace_common::timeline::{DriverEvent, Happening};
+use gpu_trace_common::timeline::{DriverEvent, SmiEventKind};
 use gpu_trace_model::row::{Call, Category, Row, StackId, Thread, Value};
 use gpu_trace_process::outside::topology::Gpu;
 use rustc_hash::FxHashMap;
 use zerocopy::try_transmute;
 
-use super::lasting::Lasting;
-use crate::merge::output::Output;
+use super::open_calls::Lasting;
+use crate::merge::output::MergeOutput;
 
 macro_rules! names {
     ($prefix:literal: $($name:literal)*) => { &[$(concat!("ROCPROFILER_KFD_", $prefix, $name)),*] };
@@ -36,23 +36,23 @@ impl Driver {
         thread: Thread,
         gpus: &[Gpu],
         lasting: &mut Lasting,
-        output: &mut Output,
+        output: &mut MergeOutput,
     ) -> Option<()> {
         let (trigger, is) = (
             |names: &[&'static str]| names[usize::from(detail).min(names.len() - 1)],
             |letter: u8| detail == u16::from(letter),
         );
         let (category, beginning) = match try_transmute!(event.happening).ok()? {
-            Happening::MigrationStart => (Category::PageMigration, Some(trigger(MIGRATIONS))),
-            Happening::MigrationEnd => (Category::PageMigration, None),
-            Happening::FaultStart => (Category::PageFault, Some(FAULTS[usize::from(is(b'W'))][0])),
-            Happening::FaultEnd => (Category::PageFault, None),
-            Happening::Eviction => (Category::Eviction, Some(trigger(EVICTIONS))),
-            Happening::Restore if is(b'R') => {
+            SmiEventKind::MigrationStart => (Category::PageMigration, Some(trigger(MIGRATIONS))),
+            SmiEventKind::MigrationEnd => (Category::PageMigration, None),
+            SmiEventKind::FaultStart => (Category::PageFault, Some(FAULTS[usize::from(is(b'W'))][0])),
+            SmiEventKind::FaultEnd => (Category::PageFault, None),
+            SmiEventKind::Eviction => (Category::Eviction, Some(trigger(EVICTIONS))),
+            SmiEventKind::Restore if is(b'R') => {
                 (Category::RestorePutOff, Some("ROCPROFILER_KFD_EVENT_QUEUE_RESTORE_RESCHEDULED"))
             }
-            Happening::Restore => (Category::Eviction, None),
-            Happening::Unmap => (Category::Unmap, Some(trigger(UNMAPS))),
+            SmiEventKind::Restore => (Category::Eviction, None),
+            SmiEventKind::Unmap => (Category::Unmap, Some(trigger(UNMAPS))),
         };
         let key = (category, address, gpu_ids);
         let Some(name) = beginning else {

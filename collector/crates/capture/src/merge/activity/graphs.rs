@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpu_trace_model::row::{Activity, Call, GraphLaunch, Row, StackId, Thread};
 use rustc_hash::FxHashMap;
 
-use crate::merge::{HOLD_NS, launch::Place, output::Output};
+use crate::merge::{HOLD_NS, launch::LaunchSite, output::MergeOutput};
 
 const MAX_REMEMBERED: usize = 1 << 16;
 
@@ -23,14 +23,20 @@ struct Launch {
     graph: u64,
     nodes: u64,
     kernels: u64,
-    first: Option<Place>,
+    first: Option<LaunchSite>,
     /// Its thread and times, and the tick at which it was reported.
     call: Option<(Thread, [u64; 2], u64)>,
 }
 
 impl Graphs {
     /// The graph's id, and the position of a kernel at `place`, or of a copy.
-    pub fn next_node(&mut self, call: StackId, handle: u64, place: Option<Place>, output: &mut Output) -> (u64, u64) {
+    pub fn next_node(
+        &mut self,
+        call: StackId,
+        handle: u64,
+        place: Option<LaunchSite>,
+        output: &mut MergeOutput,
+    ) -> (u64, u64) {
         let launch = self.launch(call, handle, output);
         let (node, is_late) = ((launch.graph, launch.nodes), launch.call.is_some());
         launch.nodes += 1;
@@ -42,7 +48,7 @@ impl Graphs {
         node
     }
 
-    pub fn launched(&mut self, call: &Call, handle: u64, output: &mut Output) {
+    pub fn launched(&mut self, call: &Call, handle: u64, output: &mut MergeOutput) {
         self.launch(call.stack_id, handle, output).call = Some((call.thread, [call.start, call.end], output.now));
     }
 
@@ -51,7 +57,7 @@ impl Graphs {
         self.ids.remove(&handle);
     }
 
-    fn launch(&mut self, call: StackId, handle: u64, output: &mut Output) -> &mut Launch {
+    fn launch(&mut self, call: StackId, handle: u64, output: &mut MergeOutput) -> &mut Launch {
         if self.ids.len() > MAX_REMEMBERED {
             self.ids.clear();
         }
@@ -64,18 +70,18 @@ impl Graphs {
         })
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         let (now, straggled) = (output.now, self.straggled);
         let is_over = |launch: &Launch| launch.call.is_some_and(|(.., since)| since.max(straggled) + HOLD_NS <= now);
         self.launches.extract_if(.., |_, launch| is_over(launch)).for_each(|launch| write(launch, output));
     }
 
-    pub fn end(self, output: &mut Output) {
+    pub fn end(self, output: &mut MergeOutput) {
         self.launches.into_iter().for_each(|launch| write(launch, output));
     }
 }
 
-fn write((stack_id, Launch { graph, kernels, first, call, .. }): (StackId, Launch), output: &mut Output) {
+fn write((stack_id, Launch { graph, kernels, first, call, .. }): (StackId, Launch), output: &mut MergeOutput) {
     let Some((thread, [start, end], _)) = call else { return };
     let (gpu, queue) = (first.and_then(|place| place.gpu), first.map(|place| place.queue));
     let row = GraphLaunch { stack_id, thread, graph, gpu, queue, kernels, start, end };

@@ -7,8 +7,8 @@ use gpu_trace_model::row::{Call, Category, Row, StackId, Thread};
 use rustc_hash::FxHashMap;
 use zerocopy::try_transmute;
 
-use super::lasting::Lasting;
-use crate::merge::output::Output;
+use super::open_calls::Lasting;
+use crate::merge::output::MergeOutput;
 
 /// How much is remembered of ranges that threads have left. A launch may be reported long after its call.
 const HISTORY_BYTES: usize = 16 << 20;
@@ -52,7 +52,7 @@ impl Markers {
         stack_id: StackId,
         thread: Thread,
         lasting: &mut Lasting,
-        output: &mut Output,
+        output: &mut MergeOutput,
     ) -> Option<()> {
         let (marking, text): (Marking, Arc<str>) =
             (try_transmute!(marking).ok()?, String::from_utf8_lossy(text).into());

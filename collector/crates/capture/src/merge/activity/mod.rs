@@ -4,14 +4,14 @@
 mod copies;
 mod driver;
 mod graphs;
-mod lasting;
 mod markers;
+mod open_calls;
 mod streams;
 
 use gpu_trace_common::{
     hip::FUNCTIONS,
     record::{GpuAddress, Kind},
-    timeline::{self, Cause, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
+    timeline::{self, CallContext, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
 };
 use gpu_trace_model::row::{
     Activity, Allocation, Call, Category, Device, GpuId, MemoryCopy, Origin, ProcessId, Row, StackId, Thread, Value,
@@ -20,8 +20,8 @@ use gpu_trace_process::outside::topology::Gpu;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, try_transmute};
 
-use self::{copies::Copies, driver::Driver, graphs::Graphs, lasting::Lasting, markers::Markers, streams::Streams};
-use super::{launch::Place, nesting::Nesting, output::Output};
+use self::{copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::Lasting, streams::Streams};
+use super::{launch::LaunchSite, nesting::Nesting, output::MergeOutput};
 
 /// How many of an agent's numbers get their stack ids at once.
 const BLOCK: u32 = 4096;
@@ -43,11 +43,11 @@ pub struct Activities {
 pub struct Surroundings<'a> {
     pub nesting: &'a mut Nesting,
     pub gpus: &'a [Gpu],
-    pub gpu_at: &'a dyn Fn(GpuAddress, &mut Output) -> GpuId,
+    pub gpu_at: &'a dyn Fn(GpuAddress, &mut MergeOutput) -> GpuId,
 }
 
 impl Surroundings<'_> {
-    fn device(&self, timeline::Device { address, kind }: timeline::Device, output: &mut Output) -> Option<Device> {
+    fn device(&self, timeline::Device { address, kind }: timeline::Device, output: &mut MergeOutput) -> Option<Device> {
         match try_transmute!(kind).ok()? {
             DeviceKind::Unknown => None,
             DeviceKind::Cpu => Some(Device::Cpu { node: address.node }),
@@ -63,7 +63,7 @@ impl Activities {
     }
 
     /// `None` for a record that makes no sense.
-    pub fn record(&mut self, kind: Kind, bytes: &[u8], around: Surroundings, output: &mut Output) -> Option<()> {
+    pub fn record(&mut self, kind: Kind, bytes: &[u8], around: Surroundings, output: &mut MergeOutput) -> Option<()> {
         match kind {
             Kind::HipCall => self.hip_call(FromBytes::read_from_bytes(bytes).ok()?, around.nesting, output),
             Kind::Marker => {
@@ -92,10 +92,10 @@ impl Activities {
     /// The call that some work belongs to, and its origin. A kernel has a `place`.
     pub fn trace_back(
         &mut self,
-        cause: Cause,
+        cause: CallContext,
         tid: u32,
-        place: Option<Place>,
-        output: &mut Output,
+        place: Option<LaunchSite>,
+        output: &mut MergeOutput,
     ) -> (Option<StackId>, Origin) {
         let call = (cause.call != 0).then(|| self.stack_id(cause.call, output));
         let stream = self.streams.id(cause.stream, self.thread(tid), output);
@@ -104,7 +104,7 @@ impl Activities {
         (call, Origin { stream, graph, node, region: self.markers.region(tid, cause.marker) })
     }
 
-    fn hip_call(&mut self, record: HipCall, nesting: &mut Nesting, output: &mut Output) -> Option<()> {
+    fn hip_call(&mut self, record: HipCall, nesting: &mut Nesting, output: &mut MergeOutput) -> Option<()> {
         let HipCall { start, end, cause, tid, result, .. } = record;
         let function = FUNCTIONS.get(usize::from(record.function))?;
         let (stack_id, thread) = (self.stack_id(cause.call, output), self.thread(tid));
@@ -132,7 +132,7 @@ impl Activities {
         Some(())
     }
 
-    fn copy(&mut self, record: CopyBegun, around: &Surroundings, output: &mut Output) -> Option<()> {
+    fn copy(&mut self, record: CopyBegun, around: &Surroundings, output: &mut MergeOutput) -> Option<()> {
         let CopyBegun { from_address, to_address, bytes, cause, number, tid, .. } = record;
         let (from, to) = (around.device(record.from, output)?, around.device(record.to, output)?);
         let (call, origin) = self.trace_back(cause, tid, None, output);
@@ -142,9 +142,14 @@ impl Activities {
         Some(())
     }
 
-    fn allocation(&mut self, record: timeline::Allocation, around: &Surroundings, output: &mut Output) -> Option<()> {
+    fn allocation(
+        &mut self,
+        record: timeline::Allocation,
+        around: &Surroundings,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
         let timeline::Allocation { start, end, address, bytes, cause, tid, .. } = record;
-        let (call, Origin { stream, .. }) = self.trace_back(Cause { graph: 0, ..cause }, tid, None, output);
+        let (call, Origin { stream, .. }) = self.trace_back(CallContext { graph: 0, ..cause }, tid, None, output);
         let (stack_id, thread) = (call.unwrap_or_else(|| StackId(output.ids.stack.take())), self.thread(tid));
         let (is_free, is_virtual) = (record.is_free != 0, record.is_virtual != 0);
         let device = around.device(record.device, output);
@@ -153,7 +158,7 @@ impl Activities {
         Some(())
     }
 
-    fn stack_id(&mut self, number: u32, output: &mut Output) -> StackId {
+    fn stack_id(&mut self, number: u32, output: &mut MergeOutput) -> StackId {
         let first = self.blocks.entry(number / BLOCK).or_insert_with(|| output.ids.stack.take_many(BLOCK.into()));
         StackId(*first + u64::from(number % BLOCK))
     }
@@ -162,12 +167,12 @@ impl Activities {
         Thread { process: self.process, tid }
     }
 
-    pub fn tick(&mut self, output: &mut Output) {
+    pub fn tick(&mut self, output: &mut MergeOutput) {
         self.lasting.tick(output);
         self.graphs.tick(output);
     }
 
-    pub fn end(self, time: u64, output: &mut Output) {
+    pub fn end(self, time: u64, output: &mut MergeOutput) {
         self.lasting.end(time, output);
         self.graphs.end(output);
         self.copies.sum_up(self.pid, output);

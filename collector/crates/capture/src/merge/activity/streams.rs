@@ -4,7 +4,7 @@ use gpu_trace_common::timeline::PER_THREAD_STREAM;
 use gpu_trace_model::row::{Activity, Row, StreamId, Thread};
 use rustc_hash::FxHashMap;
 
-use crate::merge::output::Output;
+use crate::merge::output::MergeOutput;
 
 /// Past this many, all get new numbers.
 const MAX_STREAMS: usize = 1 << 16;
@@ -14,7 +14,7 @@ const MAX_STREAMS: usize = 1 << 16;
 pub struct Streams(FxHashMap<(u64, u32), StreamId>);
 
 impl Streams {
-    pub fn id(&mut self, handle: u64, Thread { process, tid }: Thread, output: &mut Output) -> StreamId {
+    pub fn id(&mut self, handle: u64, Thread { process, tid }: Thread, output: &mut MergeOutput) -> StreamId {
         if handle < PER_THREAD_STREAM {
             return StreamId::default();
         }

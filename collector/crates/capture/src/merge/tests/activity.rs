@@ -1,6 +1,6 @@
 use gpu_trace_common::{
     hip::FUNCTIONS,
-    timeline::{Cause, CopyBegun, CopyEnded, Device, DeviceKind, HipCall, Marker, Marking},
+    timeline::{CallContext, CopyBegun, CopyEnded, Device, DeviceKind, HipCall, Marker, Marking},
 };
 use gpu_trace_model::row::Activity;
 
@@ -9,7 +9,7 @@ use super::*;
 const TID: u32 = PID;
 
 impl Script {
-    fn hip(&mut self, name: &str, cause: Cause, [start, end]: [u64; 2]) -> &mut Self {
+    fn hip(&mut self, name: &str, cause: CallContext, [start, end]: [u64; 2]) -> &mut Self {
         let function = FUNCTIONS.iter().position(|function| function.name == name).unwrap() as u16;
         self.agent(HipCall { start, end, cause, tid: TID, function, result: 0 })
     }
@@ -27,7 +27,7 @@ impl Script {
         )
     }
 
-    fn kernel_of(&mut self, index: u64, cause: Cause) -> &mut Self {
+    fn kernel_of(&mut self, index: u64, cause: CallContext) -> &mut Self {
         let dispatch = packet().dispatch().unwrap();
         let launch = record::Launch { time: 8, queue: QUEUE, index, tid: TID, depth: 1, dispatch };
         self.with_tail(launch, cause.as_bytes()).finish(index)
@@ -36,7 +36,7 @@ impl Script {
 
 #[test]
 fn a_kernel_that_is_published_late_keeps_its_call_graph_and_range() {
-    let cause = Cause { call: 2, marker: 1, stream: 0x5000, graph: 0x6000 };
+    let cause = CallContext { call: 2, marker: 1, stream: 0x5000, graph: 0x6000 };
     let mut script = Script::with_agent();
     script.marker(1, Marking::Push, 0, "first").kernel_of(0, cause).hip("hipGraphLaunch", cause, [5, 6]);
     script.marker(3, Marking::Pop, 0, "").marker(4, Marking::Push, 0, "second").kernel_of(1, cause);
@@ -65,7 +65,11 @@ fn pops_without_pushes_and_lost_pops_disturb_no_other_range() {
 fn an_ioctl_is_inside_the_hip_call_that_spans_it_whichever_comes_first() {
     let mut script = Script::observed();
     script.event(Event::TracingHip).enter(WAIT_EVENTS, 11).exit(WAIT_EVENTS, 12, 0);
-    script.event(Event::Linked { pid: PID }).hip("hipMalloc", Cause { call: 1, ..Cause::default() }, [10, 20]);
+    script.event(Event::Linked { pid: PID }).hip(
+        "hipMalloc",
+        CallContext { call: 1, ..CallContext::default() },
+        [10, 20],
+    );
     script.enter(WAIT_EVENTS, 13).exit(WAIT_EVENTS, 14, 0).enter(WAIT_EVENTS, 21).exit(WAIT_EVENTS, 22, 0);
     let calls = script.calls();
     let malloc = Some(calls[0].stack_id);

@@ -15,8 +15,8 @@ use nix::time::{ClockId, clock_gettime};
 use regex::Regex;
 
 use crate::{
-    inspect::clock::milliseconds,
-    outside::{Memory, Target, topology::Gpu},
+    inspect::thread_states::milliseconds,
+    outside::{Memory, ProcessHandle, topology::Gpu},
 };
 
 const LOG: &str = "/dev/kmsg";
@@ -32,7 +32,7 @@ struct Subject {
     devices: Vec<String>,
 }
 
-pub fn events(target: &Target, memory: &Memory, gpus: &[&Gpu]) -> Result<Vec<DriverEvent>> {
+pub fn events(target: &ProcessHandle, memory: &Memory, gpus: &[&Gpu]) -> Result<Vec<DriverEvent>> {
     let own = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(LOG);
     let log = read(target.open_system_file(Path::new(LOG)).or_else(|_| own())?);
     let [now, since_boot] =

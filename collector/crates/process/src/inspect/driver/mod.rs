@@ -14,21 +14,21 @@ use std::{
 use gpu_trace_model::evidence::Driver;
 
 use crate::{
-    outside::{Memory, Target, topology::Gpu},
+    outside::{Memory, ProcessHandle, topology::Gpu},
     select::DRIVER_PROCESSES,
 };
 
 const MAX_QUEUES: usize = 4096;
 
-pub struct Witness {
+pub struct DriverState {
     /// The process's folder in sysfs.
     folder: PathBuf,
     gpus: Vec<Gpu>,
     listener: Option<smi::Listener>,
 }
 
-impl Witness {
-    pub fn new(target: &Target, listens: bool) -> Self {
+impl DriverState {
+    pub fn new(target: &ProcessHandle, listens: bool) -> Self {
         let (pid, gpus) = (target.pid(), target.gpus());
         let listener = listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
         Self { folder: Path::new(DRIVER_PROCESSES).join(pid.to_string()), gpus, listener }
@@ -39,14 +39,14 @@ impl Witness {
     }
 
     /// A container may have a view of its own, or none.
-    fn number(&self, target: &Target, name: &str) -> Option<u64> {
+    fn number(&self, target: &ProcessHandle, name: &str) -> Option<u64> {
         let path = self.folder.join(name);
         let file = target.open_system_file(&path).or_else(|_| File::open(&path)).ok()?;
         io::read_to_string(file.take(64)).ok()?.trim().parse().ok()
     }
 
     /// The GPUs on which it has queues.
-    fn used(&self, target: &Target) -> Vec<&Gpu> {
+    fn used(&self, target: &ProcessHandle) -> Vec<&Gpu> {
         let inside = format!("/proc/{}/root{}/queues", target.pid(), self.folder.display());
         let queues = fs::read_dir(inside).or_else(|_| fs::read_dir(self.folder.join("queues")));
         let gpu_of =
@@ -56,17 +56,17 @@ impl Witness {
     }
 
     /// Unknown unless every GPU has the number.
-    fn total(&self, target: &Target, gpus: &[&Gpu], name: &str) -> Option<u64> {
+    fn total(&self, target: &ProcessHandle, gpus: &[&Gpu], name: &str) -> Option<u64> {
         let each = gpus.iter().map(|gpu| self.number(target, &format!("stats_{}/{name}", gpu.gpu_id)));
         each.reduce(|sum, next| Some(sum?.saturating_add(next?)))?
     }
 
-    pub fn occupancy(&self, target: &Target) -> Option<u64> {
+    pub fn occupancy(&self, target: &ProcessHandle) -> Option<u64> {
         self.total(target, &self.used(target), "cu_occupancy")
     }
 
     /// Also returns what could not be seen.
-    pub fn read(&self, target: &Target, memory: &Memory) -> (Driver, Vec<String>) {
+    pub fn read(&self, target: &ProcessHandle, memory: &Memory) -> (Driver, Vec<String>) {
         let used = self.used(target);
         let (occupancy, evicted_ms) =
             (self.total(target, &used, "cu_occupancy"), self.total(target, &used, "evicted_ms"));

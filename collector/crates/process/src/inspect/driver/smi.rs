@@ -11,19 +11,19 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use gpu_trace_common::timeline::Happening;
+use gpu_trace_common::timeline::SmiEventKind;
 use gpu_trace_model::evidence::{DriverEvent, DriverEventKind};
 use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
 use super::smi_line;
-use crate::inspect::clock::milliseconds;
+use crate::inspect::thread_states::milliseconds;
 
 /// `AMDKFD_IOC_SMI_EVENTS`, whose argument is a `gpu_id` and room for a descriptor.
 const SMI_EVENTS: libc::Ioctl = 0xc008_4b1f_u32 as _;
 const VM_FAULT: u8 = 1;
 const PRE_RESET: u8 = 3;
-const EVICTION: u8 = Happening::Eviction as u8;
-const RESTORE: u8 = Happening::Restore as u8;
+const EVICTION: u8 = SmiEventKind::Eviction as u8;
+const RESTORE: u8 = SmiEventKind::Restore as u8;
 /// Needs root.
 const ALL_PROCESSES: u8 = 64;
 const TRIGGERS: [&str; 6] = ["SVM", "user memory", "TTM", "suspend", "CRIU checkpoint", "CRIU restore"];

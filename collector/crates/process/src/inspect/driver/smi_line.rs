@@ -1,6 +1,6 @@
 //! Reads one line of the driver's stream of events.
 
-use gpu_trace_common::timeline::{DriverEvent, Happening};
+use gpu_trace_common::timeline::{DriverEvent, SmiEventKind};
 use zerocopy::try_transmute;
 
 const PAGE_BYTES: u64 = 4096;
@@ -18,16 +18,18 @@ pub fn parse(line: &str) -> Option<(u32, DriverEvent)> {
     };
     let letter = |word: &str| word.bytes().next().map_or(0, u16::from);
     let (address, bytes, gpu_ids, detail, error) = match (try_transmute!(happening).ok()?, rest) {
-        (Happening::FaultStart | Happening::FaultEnd, [at, id, how]) => (pages(at)?, 0, gpu(id)?, letter(how), 0),
-        (Happening::MigrationStart, [at, size, ends, _, _, trigger]) => {
+        (SmiEventKind::FaultStart | SmiEventKind::FaultEnd, [at, id, how]) => (pages(at)?, 0, gpu(id)?, letter(how), 0),
+        (SmiEventKind::MigrationStart, [at, size, ends, _, _, trigger]) => {
             (pages(at)?, pages(size)?, route(ends)?, trigger.parse().ok()?, 0)
         }
-        (Happening::MigrationEnd, [at, size, ends, _, error @ ..]) => {
+        (SmiEventKind::MigrationEnd, [at, size, ends, _, error @ ..]) => {
             (pages(at)?, pages(size)?, route(ends)?, 0, error.first().map_or(Ok(0), |error| error.parse()).ok()?)
         }
-        (Happening::Eviction, [id, trigger, ..]) => (0, 0, gpu(id)?, trigger.parse().ok()?, 0),
-        (Happening::Restore, [id, how @ ..]) => (0, 0, gpu(id)?, how.first().map_or(0, |how| letter(how)), 0),
-        (Happening::Unmap, [at, size, id, trigger]) => (pages(at)?, pages(size)?, gpu(id)?, trigger.parse().ok()?, 0),
+        (SmiEventKind::Eviction, [id, trigger, ..]) => (0, 0, gpu(id)?, trigger.parse().ok()?, 0),
+        (SmiEventKind::Restore, [id, how @ ..]) => (0, 0, gpu(id)?, how.first().map_or(0, |how| letter(how)), 0),
+        (SmiEventKind::Unmap, [at, size, id, trigger]) => {
+            (pages(at)?, pages(size)?, gpu(id)?, trigger.parse().ok()?, 0)
+        }
         _ => return None,
     };
     let event = DriverEvent { time: time.parse().ok()?, address, bytes, gpu_ids, error, happening, detail };

@@ -16,7 +16,7 @@ use self::{
     unwind::Step,
 };
 use super::discover::file_name;
-use crate::outside::{Memory, Target};
+use crate::outside::{Memory, ProcessHandle};
 
 const MAX_FRAMES: usize = 256;
 const MAX_FRAME_BYTES: u64 = 64 << 10;
@@ -27,14 +27,14 @@ const OTHER_SYSTEM_LIBRARIES: [&str; 7] =
 
 /// Unwinds the stacks of one process.
 pub struct Unwinder<'a> {
-    target: &'a Target,
+    target: &'a ProcessHandle,
     memory: &'a Memory,
     /// By the start of their mapping.
     modules: HashMap<u64, Option<Shared>>,
 }
 
 /// An address of code in a module.
-struct Place {
+struct CodeAddress {
     module: Shared,
     name: String,
     /// In the module's file.
@@ -50,14 +50,14 @@ enum Callee {
     Unknown,
 }
 
-impl Place {
+impl CodeAddress {
     fn module(&self) -> &Module {
         self.module.get_or_init(Module::default)
     }
 }
 
 impl<'a> Unwinder<'a> {
-    pub fn new(target: &'a Target, memory: &'a Memory) -> Self {
+    pub fn new(target: &'a ProcessHandle, memory: &'a Memory) -> Self {
         Self { target, memory, modules: HashMap::new() }
     }
 
@@ -107,7 +107,7 @@ impl<'a> Unwinder<'a> {
         self.memory.get(libc.module().slot_of(name)?.wrapping_add(libc.load_delta)).ok()
     }
 
-    fn place(&mut self, pc: u64) -> Option<Place> {
+    fn place(&mut self, pc: u64) -> Option<CodeAddress> {
         let (target, memory) = (self.target, self.memory);
         let map = memory.mapping(pc).filter(|map| map.perms.contains(MMPermissions::EXECUTE))?;
         let (start, end) = map.address;
@@ -123,10 +123,10 @@ impl<'a> Unwinder<'a> {
         let module = self.modules.entry(start).or_insert_with(load).clone().unwrap_or_default();
         let offset = (pc - start).wrapping_add(map.offset);
         let address = module.get().and_then(|module| module.address_of(offset)).unwrap_or(offset);
-        Some(Place { module, name, address, load_delta: pc.wrapping_sub(address) })
+        Some(CodeAddress { module, name, address, load_delta: pc.wrapping_sub(address) })
     }
 
-    fn describe(&self, place: &Place) -> Frame {
+    fn describe(&self, place: &CodeAddress) -> Frame {
         let is_system = LIBC.iter().chain(&OTHER_SYSTEM_LIBRARIES).any(|start| place.name.starts_with(start));
         let layer = if is_system { Layer::System } else { place.module().layer };
         let function = place.module().function_at(place.address).map(demangle);
@@ -135,7 +135,7 @@ impl<'a> Unwinder<'a> {
     }
 
     /// An export that ends in a jump leaves no frame, but the call to it still names it.
-    fn name_entry_point(&self, callee: &mut Frame, caller: &Place) {
+    fn name_entry_point(&self, callee: &mut Frame, caller: &CodeAddress) {
         if (callee.function.is_none() || callee.layer.is_runtime())
             && let Some(Callee::Import(name)) = self.callee(caller)
         {
@@ -145,7 +145,7 @@ impl<'a> Unwinder<'a> {
 
     /// Each of HIP's entry points has its own name at hand, for the log. That names it even when it was called
     /// through a pointer, as Python does.
-    fn name_in_log(&self, place: &Place) -> Option<String> {
+    fn name_in_log(&self, place: &CodeAddress) -> Option<String> {
         let (entry, ..) = place.module().unwinding(place.address)?;
         let start = entry.initial_address().wrapping_add(place.load_delta);
         let code = self.memory.bytes(start, entry.len().min(MAX_FUNCTION_BYTES)).ok()?;
@@ -158,7 +158,7 @@ impl<'a> Unwinder<'a> {
     }
 
     /// `caller` is the last byte of an instruction. None if that is no call.
-    fn callee(&self, caller: &Place) -> Option<Callee> {
+    fn callee(&self, caller: &CodeAddress) -> Option<Callee> {
         let next = caller.address.wrapping_add(1);
         let read = |address: u64| self.memory.get::<[u8; 16]>(address.wrapping_add(caller.load_delta)).ok();
         let code = read(next.wrapping_sub(16))?;
@@ -183,7 +183,7 @@ impl<'a> Unwinder<'a> {
 
     /// A frame pointer points at the word below the function's return address, so this looks for the first address
     /// on the stack that follows a call which may have led to the function.
-    fn find_frame_pointer(&mut self, place: &Place, function: u64, sp: u64, stack: &Stack) -> Option<u64> {
+    fn find_frame_pointer(&mut self, place: &CodeAddress, function: u64, sp: u64, stack: &Stack) -> Option<u64> {
         let words = (sp..sp.saturating_add(MAX_FRAME_BYTES)).step_by(8).map_while(|bp| Some((bp, stack.word(bp + 8)?)));
         let mut calls = words.filter(|&(_, word)| {
             let Some(caller) = self.place(word.wrapping_sub(1)) else { return false };

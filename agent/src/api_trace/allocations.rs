@@ -1,0 +1,52 @@
+//! The memory that the program gets from the HSA runtime, and gives back.
+
+use super::{call_context, device, send, wants};
+use crate::{
+    agent, clock,
+    hsa::{SUCCESS, Status, memory::Pool},
+};
+use gpu_trace_common::timeline::{ALLOCATIONS, Allocation, Device};
+use zerocopy::FromZeros;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Level {
+    Real,
+    /// It has a handle in place of an address.
+    Virtual,
+}
+
+impl Level {
+    /// Makes a call. `address` is asked only if that succeeds.
+    pub fn allocate(
+        self,
+        pool: Pool,
+        bytes: usize,
+        call: impl FnOnce() -> Status,
+        address: impl FnOnce() -> u64,
+    ) -> Status {
+        self.record(Some(pool), bytes as u64, call, address)
+    }
+
+    pub fn free(self, address: u64, call: impl FnOnce() -> Status) -> Status {
+        self.record(None, 0, call, || address)
+    }
+
+    fn record(
+        self,
+        pool: Option<Pool>,
+        bytes: u64,
+        call: impl FnOnce() -> Status,
+        address: impl FnOnce() -> u64,
+    ) -> Status {
+        let (start, status) = (wants(ALLOCATIONS).then(clock::now), call());
+        if let Some(start) = start.filter(|_| status == SUCCESS)
+            && let address @ 1.. = address()
+        {
+            let (end, cause) = (clock::now(), call_context::current());
+            let (is_free, is_virtual) = (pool.is_none().into(), (self == Self::Virtual).into());
+            let device = agent::with(|_| pool?.owner().map(device)).flatten().unwrap_or_else(Device::new_zeroed);
+            send(|tid| Allocation { start, end, address, bytes, device, cause, tid, is_free, is_virtual }, &[]);
+        }
+        status
+    }
+}

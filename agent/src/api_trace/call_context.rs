@@ -1,0 +1,34 @@
+//! The HIP call and the range that each thread is in. Whatever it starts meanwhile is put down to them.
+
+use gpu_trace_common::timeline::CallContext;
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+thread_local!(static CURRENT: Cell<CallContext> = const { Cell::new(CallContext { call: 0, marker: 0, stream: 0, graph: 0 }) });
+
+pub fn current() -> CallContext {
+    CURRENT.get()
+}
+
+pub(super) fn set(cause: CallContext) {
+    CURRENT.set(cause);
+}
+
+/// For the agent's own calls. They look like those that HIP makes to itself.
+pub fn unrecorded<R>(calls: impl FnOnce() -> R) -> R {
+    let outer = CURRENT.replace(CallContext { call: u32::MAX, ..current() });
+    let result = calls();
+    set(outer);
+    result
+}
+
+/// Never 0.
+pub(super) fn next_number() -> u32 {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    match NEXT.fetch_add(1, Relaxed) {
+        0 => NEXT.fetch_add(1, Relaxed),
+        number => number,
+    }
+}

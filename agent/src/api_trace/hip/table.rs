@@ -1,0 +1,106 @@
+//! From HIP 6, every export jumps through a dispatch table. Hooking that leaves the one tracer callback to others.
+
+use super::Call;
+use crate::{
+    api_trace::{
+        libraries::{Library, Original},
+        library_watcher::{Found, Route},
+    },
+    os,
+};
+use gpu_trace_common::hip::{COUNT, FUNCTIONS};
+use std::{
+    arch::naked_asm,
+    ffi::{CStr, c_char},
+    mem::transmute,
+    sync::atomic::AtomicUsize,
+};
+
+/// A table of HIP 6.0 is longer, and the compiler's table far shorter.
+const FEWEST_ENTRIES: usize = 400;
+const STUB_BYTES: usize = 16;
+
+static ORIGINALS: [Original; COUNT] = [const { Original::new() }; COUNT];
+
+/// As many words as any function takes on the stack.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Stacked([u64; 8]);
+
+/// Takes whatever any of HIP's functions takes.
+type AnyFunction = unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stacked) -> u64;
+
+struct Table(&'static [AtomicUsize]);
+
+pub fn find(library: &Library) -> Found {
+    // SAFETY: that is its type. The first call of any function fills the table in.
+    unsafe { library.function::<extern "C" fn(u32) -> *const c_char>(c"hipApiName") }.map(|name_of| name_of(0));
+    let table = library.dispatch_table(FEWEST_ENTRIES..=4 * COUNT).ok_or("its HIP has no dispatch table")?;
+    let uses_its_slot = |name: &CStr| {
+        let slot = FUNCTIONS.iter().position(|function| function.name.as_bytes() == name.to_bytes());
+        library.address(name).zip(slot).is_some_and(|(code, slot)| {
+            os::peek(code, 512).array_windows().any(|bytes| u32::from_le_bytes(*bytes) as usize == 8 + 8 * slot)
+        })
+    };
+    match [c"hipGraphLaunch", c"hipLaunchKernel", c"hipStreamSynchronize"].into_iter().all(uses_its_slot) {
+        true => Ok(Box::new(Table(table))),
+        false => Err("its HIP has a dispatch table in an unknown order"),
+    }
+}
+
+impl Table {
+    fn each(&self, change: fn(&Original, &AtomicUsize, usize)) {
+        let stubs = (stubs as *const () as usize..).step_by(STUB_BYTES);
+        ORIGINALS.iter().zip(self.0).zip(stubs).for_each(|((original, slot), stub)| change(original, slot, stub));
+    }
+}
+
+impl Route for Table {
+    fn hook(&self) {
+        self.each(Original::hook);
+    }
+
+    fn unhook(&self) {
+        self.each(Original::unhook);
+    }
+}
+
+/// One for each function. Each leaves the arguments alone, and adds an address inside itself as a third float.
+#[unsafe(naked)]
+extern "C" fn stubs() {
+    naked_asm!(
+        ".rept {count}",
+        "endbr64",
+        "lea r11, [rip]",
+        // A jump that the assembler cannot shorten.
+        ".byte 0xe9",
+        ".long 2f - . - 4",
+        ".endr",
+        "2:",
+        "movq xmm2, r11",
+        "jmp {hook}",
+        count = const COUNT,
+        hook = sym hook,
+    )
+}
+
+unsafe extern "C-unwind" fn hook(
+    a: u64,
+    b: u64,
+    c: u64,
+    d: u64,
+    e: u64,
+    f: u64,
+    x: f64,
+    y: f64,
+    stub: f64,
+    stacked: Stacked,
+) -> u64 {
+    let function = (stub.to_bits() as usize - stubs as *const () as usize) / STUB_BYTES;
+    let word = |at: usize| [a, b, c, d, e, f].get(at).copied().unwrap_or_else(|| stacked.0[at - 6]);
+    let call = Call::enter(function, FUNCTIONS[function].stream.map(word), a);
+    // SAFETY: it gets every register and word that it can have been given, and ignores those that it does not take.
+    let result = unsafe { transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked) };
+    call.inspect(|call| call.exit(result));
+    result
+}

@@ -1,0 +1,87 @@
+//! Copies, allocations, HIP calls and markers.
+
+mod allocations;
+pub mod call_context;
+mod copies;
+mod early;
+mod hip;
+mod interpose;
+mod libraries;
+mod library_watcher;
+mod roctx;
+
+pub use allocations::Level;
+pub use copies::Transfer;
+
+use self::copies::Copies;
+use crate::{
+    agent::{self, Agent},
+    hsa::Gpu,
+    os,
+    sync::lock,
+};
+use gpu_trace_common::{
+    record::Record,
+    timeline::{Device, DeviceKind, HIP_CALLS, MARKERS, Settings},
+};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicU64, Ordering::Relaxed},
+    mpsc::Sender,
+};
+
+/// [`Settings::wanted`], or 0 between recordings. It orders nothing: a record too many or too few does no harm.
+static WANTED: AtomicU64 = AtomicU64::new(0);
+
+#[derive(Default)]
+pub struct Timeline {
+    pub copies: Copies,
+    /// Dropping it sends the library watcher home.
+    library_watcher: Mutex<Option<Sender<()>>>,
+    /// Held by a library watcher for all its life, so that the next one finds the libraries as they were.
+    scouting: Mutex<()>,
+}
+
+impl Timeline {
+    /// May be called inside `hsa_init`, and again if the runtime is reopened.
+    pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
+        early::hand_over(&agent.link);
+        WANTED.store(settings.wanted, Relaxed);
+        if wants(HIP_CALLS | MARKERS) {
+            *lock(&self.library_watcher) = Some(library_watcher::start_thread(&agent.timeline.scouting));
+        }
+    }
+
+    /// Reports what has ended. Returns whether anything had, or is left.
+    pub fn poll_completions(&self, agent: &Agent) -> bool {
+        self.copies.poll_completions(&agent.link)
+    }
+
+    pub fn end(&self, agent: &Agent) {
+        WANTED.store(0, Relaxed);
+        lock(&self.library_watcher).take();
+        self.copies.forget_all(&agent.link);
+    }
+}
+
+fn wants(any_of: u64) -> bool {
+    WANTED.load(Relaxed) & any_of != 0
+}
+
+/// Sends the record that `make` gives for this thread's id.
+#[inline(always)]
+fn send<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) {
+    if !(early::may_be() && early::keep(make(os::thread_id()), tail)) {
+        agent::with(
+            #[inline(always)]
+            |agent| agent.link.send_inline(&make(agent.thread_id()), tail),
+        );
+    }
+}
+
+/// `agent` may be a CPU too.
+fn device(agent: Gpu) -> Device {
+    const DEVICE: u32 = 17;
+    let kind = if agent.number(DEVICE) == 0 { DeviceKind::Cpu } else { DeviceKind::Gpu };
+    Device { address: agent.address(), kind: kind as u32 }
+}

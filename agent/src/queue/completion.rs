@@ -1,0 +1,254 @@
+//! GPU times, without ever standing between the device and the program's own signals.
+//!
+//! The device writes a dispatch's ticks into its completion signal. A packet that has none borrows one from
+//! its queue's pool. The program's signals are only watched, and settled before anything else can use them.
+
+use crate::{
+    hsa::{Gpu, Signal},
+    link::Link,
+    queue::watchlist::Watchlist,
+    sync::lock,
+};
+use gpu_trace_common::record::{Clock, Finish, Outcome};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+};
+
+/// Reports how one queue's dispatches ended.
+pub struct Results {
+    queue: u64,
+    pub gpu: Gpu,
+    link: &'static Link,
+    /// The lowest and highest tick reported since the last [`Clock`].
+    unconverted: Mutex<Option<[u64; 2]>>,
+}
+
+impl Results {
+    pub fn new(queue: u64, gpu: Gpu, link: &'static Link) -> Self {
+        Self { queue, gpu, link, unconverted: Mutex::new(None) }
+    }
+
+    fn timed(&self, index: u64, ticks @ [start_tick, end_tick]: [u64; 2]) {
+        if start_tick == 0 || end_tick < start_tick {
+            return self.untimed(index, Outcome::NotStamped);
+        }
+        self.link.send(&Finish { queue: self.queue, index, start_tick, end_tick, outcome: Outcome::Timed as u64 }, &[]);
+        self.cover(ticks);
+    }
+
+    fn untimed(&self, index: u64, why: Outcome) {
+        self.link.send(&Finish { queue: self.queue, index, start_tick: 0, end_tick: 0, outcome: why as u64 }, &[]);
+    }
+
+    fn cover(&self, [start, end]: [u64; 2]) {
+        let mut unconverted = lock(&self.unconverted);
+        *unconverted = Some(unconverted.map_or([start, end], |[low, high]| [low.min(start), high.max(end)]));
+    }
+
+    /// Lets the collector convert the ticks reported so far. May make a system call, so not while launching.
+    pub fn send_clock(&self) {
+        let Some(ticks @ [low, high]) = lock(&self.unconverted).take() else { return };
+        // The later tick first: it may make the runtime recalibrate, which must not come between the two.
+        let times = self.gpu.time_of(high).and_then(|high| Some([self.gpu.time_of(low)?, high]));
+        if !times.is_some_and(|times| self.link.send(&Clock { queue: self.queue, ticks, times }, &[])) {
+            self.cover(ticks);
+        }
+    }
+}
+
+/// The program's signals that a dispatch in flight will stamp.
+#[derive(Default)]
+pub struct Watches(Watchlist<Watch>);
+
+struct Watch {
+    results: Arc<Results>,
+    index: u64,
+    /// Completion shows as this changing. A program can reset the value in many ways, but not the ticks.
+    old_end: u64,
+}
+
+impl Watches {
+    /// Reports the dispatch that is to stamp `signal`, if there is one and it has ended. If it has not, and
+    /// there is a reason to `give_up`, it is reported as untimed.
+    pub fn settle(&self, signal: Signal, give_up: Option<Outcome>) {
+        self.settle_if(signal, give_up, |_| true);
+    }
+
+    /// Returns false if the watch goes on.
+    fn settle_if(&self, signal: Signal, give_up: Option<Outcome>, is_meant: impl Fn(&Watch) -> bool) -> bool {
+        let is_over = self.0.change_if_any(|watches| {
+            let Some(watch) = watches.get(&signal).filter(|watch| is_meant(watch)) else { return true };
+            let (value, ticks) = (signal.value(), signal.ticks());
+            match give_up {
+                _ if ticks[1] != watch.old_end => watch.results.timed(watch.index, ticks),
+                _ if value <= 0 => watch.results.untimed(watch.index, Outcome::NotStamped),
+                Some(why) => watch.results.untimed(watch.index, why),
+                None => return false,
+            }
+            watches.remove(&signal);
+            true
+        });
+        is_over.unwrap_or(true)
+    }
+
+    fn begin(&self, signal: Signal, watch: Watch) {
+        self.0.change(|watches| {
+            if let Some(rival) = watches.insert(signal, watch) {
+                rival.results.untimed(rival.index, Outcome::SharedSignal);
+            }
+        });
+    }
+
+    /// Leaves their dispatches unfinished.
+    pub fn forget_all(&self) {
+        self.0.change(|watches| watches.clear());
+    }
+
+    /// Grows the table ahead of time. While at most half full, it never allocates.
+    pub fn make_room(&self, dispatches: usize) {
+        self.0.change(|watches| watches.reserve(2 * dispatches));
+    }
+}
+
+/// One queue's dispatches that have been published and not yet reported, oldest first.
+pub struct InFlight {
+    dispatches: VecDeque<Pending>,
+    /// Every signal of the pool, in order.
+    pool: Vec<Signal>,
+    spare: Vec<Signal>,
+    results: Arc<Results>,
+    watches: &'static Watches,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    index: u64,
+    signal: Signal,
+    borrowed: bool,
+}
+
+impl InFlight {
+    /// How many dispatches a queue can have in flight: a ringful, and those that the device has begun.
+    pub fn capacity(slots: u32) -> usize {
+        slots as usize + 256
+    }
+
+    /// The pool is made whole now. A burst would outrun one that grew in the background, and go untimed.
+    pub fn new(slots: u32, results: Arc<Results>, watches: &'static Watches) -> Option<Self> {
+        let mut pool: Vec<_> = (0..Self::capacity(slots)).map_while(|_| Signal::quiet(results.gpu)).collect();
+        pool.sort_unstable();
+        let dispatches = VecDeque::with_capacity(pool.len());
+        (!pool.is_empty()).then(|| Self { dispatches, spare: pool.clone(), pool, results, watches })
+    }
+
+    /// While nobody looked, the device may have used a loan that was left in the ring.
+    pub fn rearm(&self) {
+        self.spare.iter().copied().for_each(Signal::rearm);
+    }
+
+    pub fn owns(&self, signal: Signal) -> bool {
+        self.pool.binary_search(&signal).is_ok()
+    }
+
+    /// Follows a dispatch. Returns the signal that its packet should carry.
+    #[inline(always)]
+    pub fn follow(&mut self, index: u64, own: Option<Signal>) -> Option<Signal> {
+        if self.dispatches.len() == self.pool.len() && !self.make_room(index) {
+            return own;
+        }
+        let signal = match own {
+            Some(signal) if !self.watch(index, signal) => return own,
+            Some(signal) => signal,
+            None => self.spare.pop()?,
+        };
+        self.dispatches.push_back(Pending { index, signal, borrowed: own.is_none() });
+        Some(signal)
+    }
+
+    /// Returns false if the dispatch must go untimed, as does [`Self::watch`].
+    #[cold]
+    fn make_room(&mut self, index: u64) -> bool {
+        let has_room = self.reap(1) == 1;
+        if !has_room {
+            self.results.untimed(index, Outcome::TooManyInFlight);
+        }
+        has_room
+    }
+
+    #[inline(never)]
+    fn watch(&self, index: u64, signal: Signal) -> bool {
+        // A signal holds one pair of ticks, and any other value means that it counts other work too.
+        let is_alone = signal.value() == 1;
+        if is_alone {
+            self.watches.begin(signal, Watch { results: self.results.clone(), index, old_end: signal.ticks()[1] });
+        } else {
+            self.results.untimed(index, Outcome::SharedSignal);
+        }
+        is_alone
+    }
+
+    /// Reports up to `limit` dispatches that have ended, and says how many.
+    pub fn reap(&mut self, limit: usize) -> usize {
+        let mut reaped = 0;
+        while reaped < limit && self.dispatches.front().copied().is_some_and(|oldest| self.report(oldest, None)) {
+            self.dispatches.pop_front();
+            reaped += 1;
+        }
+        if self.dispatches.is_empty() {
+            // It then starts again at the front of its memory, which is in the cache.
+            self.dispatches.clear();
+        }
+        reaped
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.dispatches.is_empty()
+    }
+
+    pub fn oldest(&self) -> Option<u64> {
+        self.dispatches.front().map(|oldest| oldest.index)
+    }
+
+    /// For a dispatch that has ended, whatever its signal says.
+    pub fn abandon_oldest(&mut self) {
+        if let Some(oldest) = self.dispatches.pop_front()
+            && !self.report(oldest, Some(Outcome::Abandoned))
+        {
+            self.results.untimed(oldest.index, Outcome::Abandoned);
+        }
+    }
+
+    /// Returns false if the dispatch is still being followed.
+    fn report(&mut self, Pending { index, signal, borrowed }: Pending, give_up: Option<Outcome>) -> bool {
+        if !borrowed {
+            return self.watches.settle_if(signal, give_up, |watch| {
+                watch.index == index && Arc::ptr_eq(&watch.results, &self.results)
+            });
+        }
+        let ended = signal.value() <= 0;
+        if ended {
+            self.results.timed(index, signal.ticks());
+            signal.rearm();
+            self.spare.push(signal);
+        }
+        ended
+    }
+
+    /// For a queue whose packets are no longer seen, so that a signal's reuse would go unnoticed.
+    pub fn stop_watching(&mut self) {
+        let mut dispatches = std::mem::take(&mut self.dispatches);
+        dispatches.retain(|&pending| !self.report(pending, Some(Outcome::Abandoned)));
+        self.dispatches = dispatches;
+    }
+
+    /// Reports what has ended, and frees the pool, also at exit: some runtimes warn of each signal that is left. If the
+    /// queue `may_run_on`, the signals that it may yet complete are left alone.
+    pub fn close(mut self, may_run_on: bool) {
+        self.stop_watching();
+        self.results.send_clock();
+        for signal in if may_run_on { self.spare } else { self.pool } {
+            signal.destroy();
+        }
+    }
+}

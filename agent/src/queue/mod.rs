@@ -1,0 +1,351 @@
+//! The queues that the agent has met: finding one without a lock, their beginnings and ends, and switching them.
+
+pub mod completion;
+pub mod doorbell;
+pub mod launch;
+pub mod owners;
+pub mod watchlist;
+
+use crate::{
+    agent::Agent,
+    hooks::intercept,
+    hsa::{Gpu, Queue},
+    kernels::Described,
+    queue::{
+        completion::{InFlight, Results},
+        doorbell::Doorbell,
+        launch::Tracer,
+        owners::Owners,
+    },
+    replay::Gate,
+    sync::lock,
+};
+use gpu_trace_common::{
+    link::{MAX_QUEUES as PLACES, TracedQueue},
+    record::{HandedBack, QueueCreated, UntracedReason},
+};
+use std::{
+    hint::cold_path,
+    sync::{
+        Arc, Mutex, OnceLock,
+        atomic::{
+            AtomicBool, AtomicU8, AtomicUsize,
+            Ordering::{Acquire, Relaxed, Release, SeqCst},
+        },
+    },
+};
+use zerocopy::FromZeros;
+
+const NEVER_USED: usize = 0;
+const VACATED: usize = 1;
+/// How many dispatches are reaped in one turn of a queue's lock, which its producers may be waiting for.
+const REAP_BATCH: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// A producer on an unknown queue takes no lock, so only a grace period makes it safe to take one over.
+    Dormant,
+    /// Queues are adopted, and not yet taken over.
+    Arming,
+    Recording,
+    /// Packets are still looked at, until the dispatches in flight have ended.
+    Settling,
+}
+
+/// Never freed, only reused, so that a producer that is late out of its hook still finds valid memory.
+pub struct Traced {
+    pub doorbell: Doorbell<Tracer>,
+    pub owners: Owners,
+    is_intercepted: AtomicBool,
+}
+
+#[derive(Default)]
+struct TableEntry {
+    number: usize,
+    address: AtomicUsize,
+    traced: OnceLock<Box<Traced>>,
+}
+
+struct Live {
+    queue: Queue,
+    place: &'static TableEntry,
+    traced: &'static Traced,
+    /// Or why it is not traced, if that is worth saying.
+    timing: Result<(QueueCreated, Arc<Results>), Option<UntracedReason>>,
+    /// Everyone who asks a GPU for a cooperative queue gets the same one.
+    references: u32,
+}
+
+pub struct Queues {
+    /// A hash table by the queue's address.
+    places: Box<[TableEntry; PLACES]>,
+    /// Held throughout a poll, so that no thread returns from its own while another still has results in hand.
+    live: Mutex<Vec<Live>>,
+    /// A [`Mode`]. It changes under the lock on `live`.
+    mode: AtomicU8,
+    /// Some queue's producers go without a lock, so no further queue can be adopted.
+    has_overflowed: AtomicBool,
+}
+
+impl Queues {
+    pub fn new() -> Self {
+        let places: Box<[_]> = (0..PLACES).map(|number| TableEntry { number, ..TableEntry::default() }).collect();
+        Self {
+            places: places.try_into().ok().expect("there are so many"),
+            live: Mutex::default(),
+            mode: AtomicU8::new(Mode::Dormant as u8),
+            has_overflowed: AtomicBool::new(false),
+        }
+    }
+
+    fn is(&self, mode: Mode) -> bool {
+        // SeqCst: pairs with the store in `enter`.
+        self.mode.load(SeqCst) == mode as u8
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.is(Mode::Recording)
+    }
+
+    pub fn is_dormant(&self) -> bool {
+        self.is(Mode::Dormant)
+    }
+
+    /// Each queue has a page or more to itself.
+    fn places_for(&self, queue: Queue) -> impl Iterator<Item = &TableEntry> {
+        (0..PLACES).map(move |step| &self.places[((queue.address() >> 12) + step) % PLACES])
+    }
+
+    pub fn find(&self, queue: Queue) -> Option<&Traced> {
+        for place in self.places_for(queue) {
+            // Acquire: pairs with the store in `adopt`.
+            match place.address.load(Acquire) {
+                NEVER_USED => break,
+                address if address == queue.address() => return place.traced.get().map(Box::as_ref),
+                _ => {}
+            }
+        }
+        None
+    }
+
+    /// Takes on a queue that the caller is using, or has just had `created_on` a GPU.
+    #[cold]
+    pub fn adopt(
+        &'static self,
+        agent: &'static Agent,
+        queue: Queue,
+        created_on: Option<Gpu>,
+    ) -> Option<&'static Traced> {
+        if self.is_dormant() && created_on.is_none() {
+            return None;
+        }
+        let mut live = lock(&self.live);
+        if let Some(known) = live.iter_mut().find(|live| live.queue == queue) {
+            known.references += u32::from(created_on.is_some());
+            return Some(known.traced);
+        }
+        if !(self.is(Mode::Arming) || self.is_recording()) || self.has_overflowed.load(Relaxed) {
+            return None;
+        }
+        let Some(place) = self.places_for(queue).find(|place| place.address.load(Relaxed) <= VACATED) else {
+            self.has_overflowed.store(true, Relaxed);
+            agent.measuring.lose_control();
+            agent.link.send(&HandedBack { queue: queue.id(), doubt: UntracedReason::NoResources as u64 }, &[]);
+            return None;
+        };
+        let new = || Traced { doorbell: Doorbell::default(), owners: Owners::new(), is_intercepted: false.into() };
+        let traced = &**place.traced.get_or_init(|| Box::new(new()));
+        let timing =
+            if queue.runs_kernels() { traced.equip(agent, queue, created_on).map_err(Some) } else { Err(None) };
+        let adopted = Live { queue, place, traced, timing, references: 1 };
+        let capacity = |live: &Live| live.timing.as_ref().map_or(0, |(created, _)| InFlight::capacity(created.slots));
+        agent.watches.make_room(live.iter().chain([&adopted]).map(capacity).sum());
+        if self.is_recording() {
+            adopted.start(agent);
+        }
+        // Release: pairs with the load in `find`.
+        place.address.store(queue.address(), Release);
+        live.push(adopted);
+        Some(traced)
+    }
+
+    /// Lets go of a queue that is about to be destroyed. What is left must be closed once it has been.
+    pub fn release(&self, agent: &Agent, queue: Queue) -> Option<InFlight> {
+        let mut live = lock(&self.live);
+        let position = live.iter().position(|live| live.queue == queue)?;
+        live[position].references -= 1;
+        if live[position].references > 0 {
+            return None;
+        }
+        live.swap_remove(position).detach(agent)
+    }
+
+    /// Goes dormant, and keeps nothing of the runtime's.
+    pub fn release_all(&self, agent: &Agent) {
+        let mut live = lock(&self.live);
+        for in_flight in live.drain(..).filter_map(|live| live.detach(agent)) {
+            in_flight.close(true);
+        }
+        self.mode.store(Mode::Dormant as u8, SeqCst);
+    }
+
+    /// Reports every dispatch that has ended. Returns whether any had, or any is left.
+    pub fn poll_completions(&self) -> bool {
+        let mut active = false;
+        for Live { traced, timing, .. } in lock(&self.live).iter() {
+            let mut reap = |tracer: &mut Tracer| {
+                active |= !tracer.in_flight.is_empty();
+                tracer.abandon_missed_loan();
+                tracer.in_flight.reap(REAP_BATCH)
+            };
+            while traced.doorbell.with_device(&mut reap) == Some(REAP_BATCH) {}
+            traced.doorbell.count_unseen();
+            timing.iter().for_each(|(_, results)| results.send_clock());
+        }
+        active
+    }
+
+    /// Those of a GPU that can be timed.
+    pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
+        let is_its = |live: &&Live| live.timing.as_ref().is_ok_and(|(_, results)| results.gpu == gpu);
+        lock(&self.live).iter().filter(is_its).map(|live| live.traced).collect()
+    }
+
+    pub fn nudge(&self) {
+        lock(&self.live).iter().for_each(|live| live.traced.doorbell.nudge());
+    }
+
+    pub fn arm(&self) {
+        self.enter(Mode::Arming, |_| {});
+    }
+
+    /// Only after a grace period since [`Self::arm`], or before there is any queue.
+    pub fn record(&self, agent: &'static Agent) {
+        self.enter(Mode::Recording, |live| live.start(agent));
+    }
+
+    pub fn settle(&self) {
+        self.enter(Mode::Settling, |live| _ = live.traced.doorbell.with_device(|tracer| tracer.is_recording = false));
+    }
+
+    /// With a `doubt`, for good.
+    pub fn hand_back(&self, doubt: Option<UntracedReason>) {
+        self.enter(Mode::Dormant, |Live { traced, .. }| {
+            traced.doorbell.hand_back();
+            traced.doorbell.with_device(|tracer| {
+                tracer.gate = None;
+                doubt.map(|doubt| tracer.handed_back(doubt))
+            });
+        });
+    }
+
+    fn enter(&self, mode: Mode, switch: impl Fn(&Live)) {
+        let live = lock(&self.live);
+        live.iter().for_each(switch);
+        // SeqCst: pairs with the load in `is`, and comes before the grace period begins.
+        self.mode.store(mode as u8, SeqCst);
+    }
+}
+
+impl Traced {
+    /// Gives the doorbell all that it needs to time a queue.
+    fn equip(
+        &'static self,
+        agent: &'static Agent,
+        queue: Queue,
+        gpu: Option<Gpu>,
+    ) -> Result<(QueueCreated, Arc<Results>), UntracedReason> {
+        let interception =
+            (!queue.is_hardware()).then(|| queue.interception().ok_or(UntracedReason::NotHardware)).transpose()?;
+        let queue = interception.as_ref().map_or(queue, |interception| interception.hardware);
+        let gpu =
+            gpu.or_else(|| queue.gpu()).filter(|_| queue.enable_profiling()).ok_or(UntracedReason::NoResources)?;
+        let results = Arc::new(Results::new(queue.id(), gpu, &agent.link));
+        let in_flight =
+            InFlight::new(queue.slots(), results.clone(), &agent.watches).ok_or(UntracedReason::NoResources)?;
+        self.doorbell.attach(Tracer {
+            agent,
+            queue,
+            gpu,
+            owners: &self.owners,
+            described: Described::new(),
+            in_flight,
+            gate: None,
+            is_special: queue.is_cooperative(),
+            last_over_advance: 0,
+            is_recording: false,
+            doubt: None,
+            exposed: 0,
+            last_unseen: FromZeros::new_zeroed(),
+        });
+        self.is_intercepted.store(interception.is_some(), Relaxed);
+        interception.inspect(|interception| intercept::join(interception, self));
+        Ok((QueueCreated { queue: queue.id(), slots: queue.slots(), gpu: gpu.address() }, results))
+    }
+
+    pub fn with_gate<R>(&self, action: impl FnOnce(&mut Gate, &mut InFlight) -> R) -> Option<R> {
+        self.doorbell.with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
+    }
+
+    /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
+    #[inline(always)]
+    pub fn reap_if_intercepted(&self) {
+        if self.is_intercepted.load(Relaxed) {
+            cold_path();
+            self.doorbell.with_device(|tracer| tracer.in_flight.reap(usize::MAX));
+        }
+    }
+}
+
+impl Live {
+    /// Introduces the queue to a new recording, and takes it over.
+    fn start(&self, agent: &'static Agent) {
+        let (link, doorbell) = (&agent.link, &self.traced.doorbell);
+        let doubt = match &self.timing {
+            Ok((created, _)) if link.send(created, &[]) => doorbell.with_device(|tracer| tracer.doubt).flatten(),
+            Ok(_) => Some(UntracedReason::NoResources),
+            Err(None) => return,
+            Err(doubt) => *doubt,
+        };
+        if let Some(doubt) = doubt {
+            agent.measuring.lose_control();
+            link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+            if doubt == UntracedReason::Bypassed {
+                doorbell.pass_through();
+            }
+            return;
+        }
+        if let Some((queue, gpu)) = doorbell.with_device(|tracer| (tracer.queue, tracer.gpu)) {
+            agent.sampling.queue_adopted(agent, queue, gpu);
+        }
+        doorbell.with_device(|tracer| {
+            tracer.in_flight.rearm();
+            tracer.is_recording = true;
+        });
+        if !self.traced.is_intercepted.load(Relaxed) {
+            let (address, indices) = (self.queue.address() as u64, std::ptr::from_ref(doorbell) as u64);
+            link.list_queue(self.place.number, TracedQueue { address, indices });
+            doorbell.with_device(|tracer| tracer.gate = agent.measuring.gate(tracer.gpu));
+            if self.traced.with_gate(|_, _| ()).is_some() {
+                // A gate must not hold an exposed kernel: the device could run it as well as the agent.
+                doorbell.take_over();
+            } else {
+                doorbell.take_over_at_doorbell();
+            }
+        } else if agent.measuring.is_on() {
+            link.remark(&format!(
+                "has a queue, {}, that another tool intercepts, so its kernels go unmeasured",
+                self.queue.id()
+            ));
+        }
+    }
+
+    fn detach(self, agent: &Agent) -> Option<InFlight> {
+        intercept::leave(self.traced);
+        let tracer = self.traced.doorbell.detach();
+        // Release: pairs with the load in `find`, whose caller goes on to the real write index.
+        self.place.address.store(VACATED, Release);
+        agent.link.list_queue(self.place.number, TracedQueue { address: 0, indices: 0 });
+        Some(tracer?.in_flight)
+    }
+}

@@ -1,0 +1,172 @@
+//! Decides, for one queue, whether its next packet may be published.
+//!
+//! A selected dispatch waits for its GPU's [`GpuGate`]. Any other goes at once, unless the GPU is closed. A barrier is
+//! published only when its signals have fired. So whatever the device has been given will run without further ado, and
+//! once it has ended, nothing can start in the midst of a replay.
+
+use super::{gpu_gate::GpuGate, select::Choice};
+use crate::{hsa::Signal, queue::completion::InFlight};
+use gpu_trace_common::{
+    aql::{Condition, Packet},
+    counters::Shortfall,
+};
+use std::{sync::Arc, time::Instant};
+
+pub struct Gate {
+    gpu_gate: Arc<GpuGate>,
+    /// The packet at the front, once it has been looked at.
+    front: Option<Front>,
+    /// The program's signals on dispatches that may not have ended.
+    signals: Vec<Signal>,
+    /// The device has work whose end nothing will show, until a later dispatch has waited for it.
+    is_blind: bool,
+    /// A dispatch that has left this queue is still running on the GPU gate's.
+    pub is_fenced: bool,
+    is_fresh: bool,
+}
+
+enum Front {
+    /// With the conditions that have yet to be seen met.
+    Barrier {
+        any: bool,
+        conditions: Vec<Condition>,
+        is_ordered: bool,
+    },
+    Selected(Candidate),
+    /// With the reason, if it was selected.
+    Plain {
+        is_ordered: bool,
+        shortfall: Option<Shortfall>,
+    },
+    Withdrawn,
+}
+
+#[derive(Clone, Copy)]
+pub struct Candidate {
+    pub index: u64,
+    pub packet: Packet,
+    pub is_collective: bool,
+    /// See [`Choice`].
+    pub jobs: u32,
+    pub since: Instant,
+}
+
+impl Gate {
+    pub fn new(gpu_gate: Arc<GpuGate>) -> Self {
+        Self { gpu_gate, front: None, signals: Vec::new(), is_blind: false, is_fenced: false, is_fresh: true }
+    }
+
+    #[inline(never)]
+    pub fn admits(&mut self, index: u64, packet: &Packet, in_flight: &mut InFlight) -> bool {
+        // Packets from before the recording may still be running.
+        self.is_blind |= std::mem::take(&mut self.is_fresh) && index > 0;
+        let is_new = self.front.is_none();
+        if is_new {
+            self.front = Some(self.judge(index, packet));
+        }
+        let is_admitted = self.is_front_free(in_flight);
+        if is_new && !is_admitted {
+            self.gpu_gate.wake();
+        }
+        is_admitted
+    }
+
+    fn judge(&self, index: u64, packet: &Packet) -> Front {
+        let (session, is_ordered) = (&self.gpu_gate.session, packet.is_ordered());
+        if let Some((any, conditions)) = packet.conditions() {
+            return Front::Barrier { any, conditions: conditions.into_iter().flatten().collect(), is_ordered };
+        }
+        let choice = packet.dispatch().filter(|_| !session.is_stopping()).and_then(|dispatch| {
+            session.agent.measuring.note(|tracker| tracker.holds_arguments(packet.kernarg_address as usize));
+            session.choose(dispatch.kernel_object)
+        });
+        let Some(Choice { is_collective, jobs }) = choice else { return Front::Plain { is_ordered, shortfall: None } };
+        Front::Selected(Candidate { index, packet: *packet, is_collective, jobs, since: Instant::now() })
+    }
+
+    fn is_front_free(&mut self, in_flight: &mut InFlight) -> bool {
+        let (is_idle, is_stopping) = (self.is_idle(in_flight), self.gpu_gate.session.is_stopping());
+        let (is_fenced, is_open) = (self.is_fenced, self.gpu_gate.is_open());
+        match &mut self.front {
+            Some(Front::Barrier { is_ordered: true, .. } | Front::Plain { is_ordered: true, .. }) if is_fenced => false,
+            Some(Front::Barrier { conditions, .. }) if conditions.is_empty() || is_stopping && is_open => true,
+            // Earlier kernels may yet change its signals.
+            Some(Front::Barrier { is_ordered: true, .. }) if !is_idle => false,
+            Some(Front::Barrier { any, conditions, .. }) => {
+                let before = conditions.len();
+                conditions.retain(|condition| !Signal::meets(condition));
+                conditions.is_empty() || *any && conditions.len() < before
+            }
+            Some(Front::Selected(candidate)) => is_stopping && is_open && !(is_fenced && candidate.packet.is_ordered()),
+            Some(Front::Plain { .. }) => is_open,
+            Some(Front::Withdrawn) | None => true,
+        }
+    }
+
+    /// Notes the packet at the front as published, with the signal that it carries. Returns why it goes unmeasured, if it
+    /// was selected.
+    pub fn passed(&mut self, packet: &Packet, signal: Option<Signal>, is_borrowed: bool) -> Option<Shortfall> {
+        let front = self.front.take();
+        let own = signal.filter(|_| !is_borrowed);
+        own.inspect(|&own| self.will_complete(own));
+        match front? {
+            Front::Barrier { .. } | Front::Withdrawn => None,
+            front => {
+                self.signals.extend(own.filter(|own| !self.signals.contains(own)));
+                self.is_blind = signal.is_none() || self.is_blind && !packet.is_ordered();
+                if let Front::Plain { shortfall, .. } = front { shortfall } else { Some(Shortfall::Stopped) }
+            }
+        }
+    }
+
+    /// Whether all that has been published, and can be followed, has ended.
+    pub fn is_idle(&mut self, in_flight: &mut InFlight) -> bool {
+        self.signals.retain(|&signal| !self.gpu_gate.session.signal_users.have_ended(signal));
+        in_flight.reap(usize::MAX);
+        self.signals.is_empty() && in_flight.is_empty() && !self.is_fenced
+    }
+
+    pub fn is_blind(&self) -> bool {
+        self.is_blind
+    }
+
+    pub fn is_holding(&self) -> bool {
+        self.front.is_some()
+    }
+
+    /// Whether it holds a dispatch that the device would otherwise have begun.
+    pub fn is_keeping_work(&self) -> bool {
+        let is_ordered = match &self.front {
+            Some(Front::Selected(candidate)) => candidate.packet.is_ordered(),
+            Some(Front::Plain { is_ordered, .. }) => *is_ordered,
+            _ => return false,
+        };
+        !(self.is_fenced && is_ordered)
+    }
+
+    /// The selected dispatch at the front, once the device would have begun it.
+    pub fn candidate(&mut self, in_flight: &mut InFlight) -> Option<Candidate> {
+        let Some(Front::Selected(candidate)) = self.front else { return None };
+        (!candidate.packet.is_ordered() || self.is_idle(in_flight)).then_some(candidate)
+    }
+
+    /// Lets the candidate run once, where it is.
+    pub fn release(&mut self, shortfall: Shortfall) {
+        if let Some(Front::Selected(candidate)) = self.front {
+            self.front = Some(Front::Plain { is_ordered: candidate.packet.is_ordered(), shortfall: Some(shortfall) });
+        }
+    }
+
+    /// Returns false unless the candidate is still held. Its slot must then get a packet that does nothing.
+    pub fn withdraw(&mut self, index: u64) -> bool {
+        let is_held = matches!(&self.front, Some(Front::Selected(candidate)) if candidate.index == index);
+        if is_held {
+            (self.front, self.is_fenced) = (Some(Front::Withdrawn), true);
+        }
+        is_held
+    }
+
+    pub fn will_complete(&self, own: Signal) {
+        self.gpu_gate.session.signal_users.add(own);
+    }
+}

@@ -1,0 +1,312 @@
+//! The eBPF source. It reads what the kernel programs report, and looks up what they cannot.
+
+mod btf;
+mod catch_up;
+mod detail;
+mod doorbell_watch;
+mod probe_sites;
+mod programs;
+mod runtimes;
+mod uprobe_multi;
+mod watchpoints;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ffi::OsString,
+    mem,
+    os::{fd::OwnedFd, unix::process::ExitStatusExt},
+    path::PathBuf,
+    process::ExitStatus,
+    sync::Arc,
+    time::Instant,
+};
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, RingBuf};
+use gpu_trace_common::{
+    probe,
+    record::{CallExit, CodeImage, CodeLoaded, Envelope, Kind, ProcessExec, ProcessExit, ProcessStart},
+};
+use gpu_trace_model::{
+    row::{Ending, ProcessInfo},
+    symbols::{Layout, Symbols},
+};
+use gpu_trace_process::{
+    clock::now,
+    kfd::NewQueue,
+    outside::{code::Loaded, path_of, task_name},
+    rocm_paths,
+};
+use tokio::io::{Interest, unix::AsyncFd};
+use zerocopy::FromBytes;
+
+pub use detail::Detail;
+pub use probe_sites::tables;
+
+use self::{
+    doorbell_watch::Direct,
+    programs::Programs,
+    runtimes::{Runtimes, Since},
+};
+use crate::{
+    event::{Event, Events, Loss, Source},
+    tracees::{READ_TIMEOUT, Tracees},
+};
+
+/// Bounds one drain, and with it a batch.
+const MAX_RECORDS_PER_DRAIN: usize = 1 << 14;
+
+pub struct EbpfSource {
+    ring: AsyncFd<RingBuf<MapData>>,
+    lookups: Lookups,
+    dropped: [u64; 2],
+}
+
+struct Lookups {
+    programs: Programs,
+    runtimes: Runtimes,
+    processes: HashMap<u32, Observed>,
+    /// Our own, if doorbells are watched.
+    watchpoint: Option<OwnedFd>,
+}
+
+#[derive(Default)]
+struct Observed {
+    /// `None` while its runtime has no probes.
+    probed_since: Option<Since>,
+    has_remark: bool,
+    direct: Direct,
+    /// The pieces so far of code objects that exist only in memory, by load delta.
+    images: HashMap<u64, Vec<u8>>,
+}
+
+/// Whether eBPF works here, and if so whether its probes are quick to remove.
+pub fn try_loading() -> Result<bool> {
+    Ok(Programs::load(false, Detail::Everything)?.0.has_quick_probes())
+}
+
+/// Each HSA runtime that is installed in a usual place, and whether its launches can be seen.
+pub fn installed_runtimes() -> BTreeMap<PathBuf, bool> {
+    let examine = |file| {
+        let has_doorbell = probe_sites::doorbells(&file).is_ok_and(|probes| !probes.is_empty());
+        Some((path_of(&file).read_link().ok()?, has_doorbell))
+    };
+    rocm_paths::runtimes(&[]).into_iter().filter_map(examine).collect()
+}
+
+impl EbpfSource {
+    /// Unless `whole_node`, it observes only the [targets](Self::add_target) and their descendants.
+    pub fn start(whole_node: bool, watch_doorbells: bool) -> Result<Self> {
+        Self::with_detail(Detail::Everything, whole_node, watch_doorbells)
+    }
+
+    pub fn with_detail(detail: Detail, whole_node: bool, watch_doorbells: bool) -> Result<Self> {
+        let (mut programs, ring) = Programs::load(whole_node, detail)?;
+        let watchpoint = watch_doorbells.then(|| watchpoints::warm_up(&mut programs)).transpose()?;
+        // SAFETY: the ring owns its descriptor, and never changes it.
+        let ring =
+            unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?;
+        let lookups = Lookups { programs, runtimes: Runtimes::default(), processes: HashMap::new(), watchpoint };
+        Ok(Self { ring, lookups, dropped: [0; 2] })
+    }
+
+    /// Gets ahead of the runtime that `command` is likely to load or, without one, of all that are installed.
+    pub fn anticipate(&mut self, command: &[OsString]) {
+        for file in rocm_paths::runtimes(command) {
+            // If it matters, it will fail again and be reported.
+            let _ = self.lookups.runtimes.anticipate(&file, &mut self.lookups.programs);
+        }
+    }
+
+    pub fn add_target(&mut self, pid: u32) -> Result<()> {
+        self.lookups.programs.add_target(pid)
+    }
+
+    /// Takes on a process that was using the GPU before we started.
+    pub fn adopt(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
+        self.lookups.programs.add_process(pid, now());
+        self.lookups.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+        self.lookups.insist_on_probes(pid, tracees, events);
+        self.lookups.with_direct(pid, tracees, events, Direct::watch_existing);
+    }
+
+    /// Waits for a record that should not wait for the next tick.
+    pub async fn urgent(&mut self) {
+        if let Ok(mut ready) = self.ring.readable().await {
+            ready.clear_ready();
+        }
+    }
+
+    /// Returns false if there is more.
+    pub fn drain(&mut self, tracees: &mut Tracees, events: &mut Events) -> bool {
+        self.lookups.programs.flush_log();
+        let losses = [(probe::Loss::Packet, Loss::EbpfPacket), (probe::Loss::Other, Loss::EbpfOther)];
+        for (counter, cause) in losses {
+            let dropped = self.lookups.programs.dropped(counter);
+            events.lose(cause, dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)));
+        }
+        for _ in 0..MAX_RECORDS_PER_DRAIN {
+            let Some(item) = self.ring.get_mut().next() else { return true };
+            if let Ok((Envelope { pid, kind, .. }, body)) = Envelope::read_from_prefix(&item)
+                && let Some(kind) = Kind::from_byte(kind)
+            {
+                self.lookups.handle(pid, kind, body, tracees, events);
+            }
+        }
+        false
+    }
+}
+
+impl Lookups {
+    fn handle(&mut self, pid: u32, kind: Kind, body: &[u8], tracees: &mut Tracees, events: &mut Events) -> Option<()> {
+        if kind == Kind::ProcessStart {
+            let ProcessStart { time: start, name, ppid, .. } = FromBytes::read_from_bytes(body).ok()?;
+            self.start(
+                ProcessInfo { pid, ppid, start, command: task_name(&name), ..Default::default() },
+                tracees,
+                events,
+            );
+            return Some(());
+        }
+        // Another thread's record can overtake the start, which can also have been dropped.
+        if !self.processes.contains_key(&pid) {
+            self.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+        }
+        match kind {
+            Kind::ProcessExec => {
+                self.processes.remove(&pid);
+                tracees.end(pid, ProcessExec::read_from_bytes(body).ok()?.time, Ending::Exec, events);
+            }
+            Kind::ProcessExit => {
+                let ProcessExit { time, wait_status, .. } = FromBytes::read_from_bytes(body).ok()?;
+                self.processes.remove(&pid);
+                tracees.end(pid, time, ExitStatus::from_raw(wait_status).into(), events);
+            }
+            Kind::CodeImage => {
+                let (CodeImage { load_delta, offset }, piece) = FromBytes::read_from_prefix(body).ok()?;
+                let image = self.processes.get_mut(&pid)?.images.entry(load_delta).or_default();
+                image.truncate(offset as usize);
+                // After a missing piece, the image stays short.
+                if image.len() as u64 == offset {
+                    image.extend_from_slice(piece);
+                }
+            }
+            Kind::CodeLoaded => {
+                let (CodeLoaded { load_delta }, uri) = FromBytes::read_from_prefix(body).ok()?;
+                let image = self.processes.get_mut(&pid)?.images.remove(&load_delta);
+                let code = Loaded { load_delta, uri: String::from_utf8_lossy(uri).into_owned() };
+                name_kernels(pid, code, image, tracees, events);
+            }
+            _ => {
+                events.record_bytes(Source::Ebpf, pid, kind, body);
+                self.with_direct(pid, tracees, events, |direct, context| _ = direct.record(kind, body, context));
+                let exit = (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
+                self.queue_created(pid, NewQueue::of(&exit)?.address, exit.time, tracees, events);
+            }
+        }
+        Some(())
+    }
+
+    fn start(&mut self, fallback: ProcessInfo, tracees: &mut Tracees, events: &mut Events) {
+        let pid = fallback.pid;
+        let is_new = self.processes.entry(pid).or_default().probed_since.is_none();
+        // First, as the probes are racing the process. Monitoring tools use the driver without the runtime, so a failure
+        // matters only once there is a queue.
+        let is_probed = is_new && self.probe(pid, events).is_ok();
+        tracees.start(fallback, events);
+        if is_probed {
+            self.name_loaded_kernels(pid, tracees, events);
+        }
+    }
+
+    fn probe(&mut self, pid: u32, events: &mut Events) -> Result<Since> {
+        let since = match self.programs.detail {
+            Detail::Queues => Since::default(),
+            _ => self.runtimes.probe(pid, &mut self.programs, events)?,
+        };
+        self.processes.entry(pid).or_default().probed_since = Some(since);
+        Ok(since)
+    }
+
+    /// After the probes, so that each code object is either in this list or will be reported.
+    fn name_loaded_kernels(&self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
+        if self.programs.detail == Detail::Queues {
+            return;
+        }
+        let loaded = tracees.look(pid, |target| {
+            let memory = target.memory()?;
+            Ok(Vec::from_iter(target.runtimes(&memory).iter().flat_map(|runtime| runtime.code_objects(&memory))))
+        });
+        let start = Instant::now();
+        for code in loaded.unwrap_or_default() {
+            if start.elapsed() > READ_TIMEOUT {
+                events.remark(format!("Process {pid} has more code objects than eBPF has the time to read."));
+                return events.push(Event::Code { pid, load_delta: 0, symbols: None });
+            }
+            name_kernels(pid, code, None, tracees, events);
+        }
+    }
+
+    fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<Since> {
+        let process = self.processes.get_mut(&pid)?;
+        if process.probed_since.is_some() || mem::replace(&mut process.has_remark, true) {
+            return process.probed_since;
+        }
+        let since = self.probe(pid, events).inspect_err(|error| events.remark(missed_launches(pid, error))).ok();
+        match since {
+            Some(_) => self.name_loaded_kernels(pid, tracees, events),
+            None => events.push(Event::Code { pid, load_delta: 0, symbols: None }),
+        }
+        since
+    }
+
+    fn queue_created(&mut self, pid: u32, address: u64, time: u64, tracees: &mut Tracees, events: &mut Events) {
+        let Some(Since { doorbells, functions }) = self.insist_on_probes(pid, tracees, events) else { return };
+        if time < doorbells {
+            match tracees.look(pid, move |target| catch_up::packets(target, address, doorbells)) {
+                Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
+                Err(error) => events.remark(missed_launches(pid, &error)),
+            }
+        }
+        if time < functions {
+            self.with_direct(pid, tracees, events, |direct, context| direct.watch_early(address, context));
+        }
+    }
+
+    fn with_direct(
+        &mut self,
+        pid: u32,
+        tracees: &mut Tracees,
+        events: &mut Events,
+        act: impl FnOnce(&mut Direct, doorbell_watch::Context),
+    ) {
+        if self.watchpoint.is_some()
+            && let Some(process) = self.processes.get_mut(&pid)
+        {
+            act(&mut process.direct, doorbell_watch::Context { pid, tracees, programs: &mut self.programs, events });
+        }
+    }
+}
+
+fn missed_launches(pid: u32, error: &anyhow::Error) -> String {
+    format!("eBPF may have missed launches of process {pid}: {error:#}.")
+}
+
+/// `image` is a copy from the moment of loading, which holds even if the process has moved on since.
+fn name_kernels(pid: u32, code: Loaded, image: Option<Vec<u8>>, tracees: &mut Tracees, events: &mut Events) {
+    let copied = image.and_then(|image| {
+        let read = |at: u64, bytes: &mut [u8]| {
+            bytes.copy_from_slice(
+                image.get(at as usize..).and_then(|rest| rest.get(..bytes.len())).context("cut short")?,
+            );
+            Ok(())
+        };
+        Symbols::read(Layout::File, read).ok().map(Arc::new)
+    });
+    let (load_delta, uri) = (code.load_delta, code.uri.clone());
+    let symbols = copied.map_or_else(|| tracees.look(pid, move |target| target.symbols(&code)), Ok);
+    if let Err(error) = &symbols {
+        events.remark(format!("eBPF cannot name the kernels that process {pid} loaded from {uri}: {error:#}."));
+    }
+    events.push(Event::Code { pid, load_delta, symbols: symbols.ok() });
+}

@@ -1,0 +1,205 @@
+//! Follows a wait from thread to lock, signal, packet and queue, until it ends or comes round.
+
+mod queue;
+mod signal;
+
+use gpu_trace_model::evidence::{Layer, Subject, Thread, Wait};
+
+use crate::{Kind, phrases, process_view::ProcessView, ring::Ring, stacks};
+
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
+pub enum Node {
+    Thread(u32),
+    /// By its position in the view, like the next.
+    Queue(usize),
+    Copy(usize),
+    /// With the thread that waits for it, unless a packet does.
+    Signal(u64, Option<u32>),
+}
+
+/// A line of the chain that is shown, and the lines under it.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub text: String,
+    pub details: Vec<String>,
+}
+
+/// The first thing that is stuck.
+#[derive(Clone)]
+pub struct Root {
+    pub kind: Kind,
+    pub is_proven: bool,
+    pub alternatives: Vec<Kind>,
+    pub kernels: Vec<String>,
+    pub what: String,
+    pub subjects: Vec<Subject>,
+}
+
+pub enum End {
+    Root(Root),
+    /// The nodes from this position on wait for one another.
+    Cycle(usize),
+    /// A thread that waits for nothing we know.
+    Host,
+    /// Something that moves, or need not.
+    Fine,
+}
+
+enum Next {
+    Node(Node),
+    End(End),
+}
+
+pub struct WaitChain<'a> {
+    view: &'a ProcessView<'a>,
+    pub nodes: Vec<Node>,
+    pub steps: Vec<Step>,
+    /// Some link is inferred, or is a wait that will time out.
+    pub is_uncertain: bool,
+    /// The thread of a callback that the GPU's work waits for.
+    pub callback: Option<u32>,
+    /// The first thread that waits for a lock, and that lock's owner.
+    pub lock: Option<(u32, u32)>,
+}
+
+impl Root {
+    pub fn new(kind: Kind, what: String, subjects: impl Into<Vec<Subject>>) -> Self {
+        let (alternatives, kernels) = Default::default();
+        Self { kind, is_proven: false, alternatives, kernels, what, subjects: subjects.into() }
+    }
+
+    fn or(mut self, kind: Kind, is_possible: bool) -> Self {
+        self.alternatives.extend(is_possible.then_some(kind));
+        self
+    }
+}
+
+impl From<Root> for Next {
+    fn from(root: Root) -> Self {
+        Self::End(End::Root(root))
+    }
+}
+
+impl Step {
+    pub fn thread(thread: &Thread) -> Self {
+        Self { text: stacks::headline(thread), details: stacks::brief(thread) }
+    }
+
+    pub fn in_kernel(thread: &Thread) -> Self {
+        let details = thread.kernel_stack.iter().take(KERNEL_FRAMES).cloned().collect();
+        Self { text: format!("thread {} is in state {}", thread.tid, thread.state), details }
+    }
+}
+
+const KERNEL_FRAMES: usize = 8;
+const FINE: Next = Next::End(End::Fine);
+
+impl<'a> WaitChain<'a> {
+    pub fn follow(view: &'a ProcessView<'a>, start: Node) -> (Self, End) {
+        let mut chain = Self { view, nodes: vec![], steps: vec![], is_uncertain: false, callback: None, lock: None };
+        match start {
+            Node::Thread(tid) => chain.steps.extend(view.thread(tid).map(Step::thread)),
+            Node::Queue(position) => chain.say(phrases::queue(&view.rings[position])),
+            Node::Copy(position) => chain.say(phrases::copy_queue(position, &view.process.copy_queues[position])),
+            Node::Signal(..) => {}
+        }
+        let mut node = start;
+        loop {
+            if let Some(position) = chain.nodes.iter().position(|&earlier| earlier == node) {
+                if let Some(last) = chain.steps.last_mut() {
+                    *last = Step { text: format!("{}, which closes the cycle", last.text), details: Vec::new() };
+                }
+                return (chain, End::Cycle(position));
+            }
+            chain.nodes.push(node);
+            let next = match node {
+                Node::Thread(tid) => view.thread(tid).map_or(FINE, |thread| chain.past_thread(thread)),
+                Node::Queue(position) => chain.past_queue(&view.rings[position]),
+                Node::Copy(position) => chain.past_copy(position),
+                Node::Signal(handle, waiter) => chain.past_signal(handle, waiter.and_then(|tid| view.thread(tid))),
+            };
+            match next {
+                Next::Node(next) => node = next,
+                Next::End(end) => return (chain, end),
+            }
+        }
+    }
+
+    fn say(&mut self, text: String) {
+        self.tell(text, []);
+    }
+
+    fn tell(&mut self, text: String, details: impl IntoIterator<Item = Option<String>>) {
+        self.steps.push(Step { text, details: details.into_iter().flatten().collect() });
+    }
+
+    fn go_to_thread(&mut self, lead: String, tid: u32) -> Next {
+        let Some(Step { text, details }) = self.view.thread(tid).map(Step::thread) else { return FINE };
+        self.steps.push(Step { text: format!("{lead} {text}"), details });
+        Next::Node(Node::Thread(tid))
+    }
+
+    fn go_to_callback(&mut self, lead: &str) -> Option<Next> {
+        let tid = self.view.callback_thread()?.tid;
+        // A callback that itself waits for the GPU is not what it waits for.
+        let is_own_wait =
+            matches!(self.nodes[..], [.., Node::Thread(last)] | [.., Node::Signal(_, Some(last))] if last == tid);
+        (!is_own_wait).then(|| {
+            self.callback = Some(tid);
+            self.go_to_thread(format!("{lead} a host callback, on"), tid)
+        })
+    }
+
+    fn value(&self, handle: u64) -> String {
+        self.view.process.signals.get(&handle).map_or("unreadable".into(), |value| format!("value {value}"))
+    }
+
+    fn past_thread(&mut self, thread: &Thread) -> Next {
+        let view = self.view;
+        let is_asleep = view.is_asleep(thread);
+        match thread.wait {
+            Some(Wait::Lock { address, owner: Some(owner), timed }) if is_asleep => {
+                self.is_uncertain |= timed;
+                self.lock = self.lock.or(Some((thread.tid, owner)));
+                self.go_to_thread(format!("waits for lock {address:#x}, held by"), owner)
+            }
+            Some(Wait::Gil { owner }) => {
+                self.lock = self.lock.or(Some((thread.tid, owner)));
+                self.go_to_thread("waits for the GIL, held by".into(), owner)
+            }
+            Some(Wait::Join { tid, timed }) if is_asleep => {
+                self.is_uncertain |= timed;
+                self.go_to_thread("waits for the end of".into(), tid)
+            }
+            Some(Wait::Signal { handle, .. }) => {
+                self.say(format!("waits for signal {handle:#x} ({})", self.value(handle)));
+                Next::Node(Node::Signal(handle, Some(thread.tid)))
+            }
+            None if stacks::is_synchronizing(thread) && view.is_held(thread) => {
+                // Only the whole device is sure to include the stream of the callback.
+                self.is_uncertain |= stacks::call(thread) != Some("hipDeviceSynchronize");
+                let is_stalled = |ring: &Ring| !ring.pending.is_empty() && view.is_whole_window(ring.queue.still_ms);
+                let Some(position) = view.rings.iter().position(is_stalled) else {
+                    return self.go_to_callback("waits for").unwrap_or(Next::End(End::Host));
+                };
+                self.say(format!("presumably waits for {}", phrases::queue(&view.rings[position])));
+                Next::Node(Node::Queue(position))
+            }
+            // Older releases of HIP have locks of their own, which do not show their owner.
+            None if is_asleep && stacks::is_in(thread, Layer::Hip) && !stacks::is_in(thread, Layer::Hsa) => {
+                let waits_in_hip = |other: &&&Thread| {
+                    matches!(other.wait, Some(Wait::Signal { .. })) && stacks::is_in(other, Layer::Hip)
+                };
+                let threads = view.program_threads();
+                let is_programs = threads.iter().any(|other| other.tid == thread.tid);
+                let Some(owner) = threads.iter().find(waits_in_hip).filter(|_| is_programs) else {
+                    return Next::End(End::Host);
+                };
+                self.is_uncertain = true;
+                self.lock = self.lock.or(Some((thread.tid, owner.tid)));
+                self.go_to_thread("presumably waits for a lock of the runtime, held by".into(), owner.tid)
+            }
+            _ => Next::End(End::Host),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! A stalled process emits nothing, so a monitor polls each one. It gets from here what only a source can see.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use gpu_trace_common::record::{self, CallExit, Doorbell, Kind};
+
+use gpu_trace_capture::event::{Batch, Event, NOT_RUNG};
+use gpu_trace_model::evidence;
+use gpu_trace_process::{
+    inspect::{self, Hint},
+    kfd::{self, NewQueue},
+    outside::{Memory, ProcessHandle, deadline},
+    select::Member,
+};
+use rustc_hash::FxHashMap;
+use zerocopy::FromBytes;
+
+use super::polling_thread::{Poll, PollingThread, Request};
+use crate::monitor::{self, Ending, MonitorOptions};
+
+const READ_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct HintSource {
+    pub polling_thread: PollingThread,
+    sees_doorbells: bool,
+    processes: HashMap<u32, Followed>,
+    /// The processes of each open incident that began with a doorbell.
+    over_advancing: HashMap<u64, Vec<u32>>,
+}
+
+#[derive(Default)]
+struct Followed {
+    /// With its libraries as they were at its last new queue, so that a stack can be named even after it has ended.
+    view: Option<Arc<(ProcessHandle, Memory)>>,
+    has_over_advanced: bool,
+    /// The queues whose doorbells the monitor has been told of.
+    rung: HashSet<u64>,
+}
+
+/// The first of a process, or the first since it recovered.
+pub struct FirstOverAdvance {
+    pub pid: u32,
+    pub record: record::OverAdvance,
+    pub evidence: evidence::OverAdvance,
+}
+
+impl HintSource {
+    pub fn start(options: MonitorOptions, sees_doorbells: bool) -> Result<Self> {
+        let (processes, over_advancing) = Default::default();
+        Ok(Self { polling_thread: PollingThread::start(options)?, sees_doorbells, processes, over_advancing })
+    }
+
+    pub fn follows(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
+    }
+
+    pub fn take(&mut self, event: &Event) -> Vec<FirstOverAdvance> {
+        match event {
+            Event::Started { info, .. } => {
+                let view = self.sees_doorbells.then(|| view(info.pid)).flatten();
+                self.processes.insert(info.pid, Followed { view, ..Followed::default() });
+                Member::of(info.pid).into_iter().for_each(|member| self.polling_thread.request(Request::Add(member)));
+            }
+            Event::Ended { pid, .. } => _ = self.processes.remove(pid),
+            Event::Records { batch, .. } => return self.examine(batch),
+            _ => {}
+        }
+        Vec::new()
+    }
+
+    /// What the monitor has made of it all.
+    pub fn polls(&mut self) -> Vec<Poll> {
+        let polls = self.polling_thread.polls();
+        for event in polls.iter().flat_map(|poll| &poll.events) {
+            match event {
+                monitor::Event::Began(incident) => {
+                    let first = incident.verdict.findings.first();
+                    let first = first.filter(|finding| finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance);
+                    self.over_advancing.extend(first.map(|finding| (incident.id, finding.pids.clone())));
+                }
+                monitor::Event::Ended { id, how, .. } => {
+                    for pid in self.over_advancing.remove(id).filter(|_| *how == Ending::Recovered).unwrap_or_default()
+                    {
+                        self.processes.entry(pid).and_modify(|process| process.has_over_advanced = false);
+                    }
+                }
+            }
+        }
+        polls
+    }
+
+    /// For when records were lost: the last doorbell that was seen would pass for one that fell short.
+    pub fn forget_doorbells(&mut self) {
+        for (&pid, process) in &mut self.processes {
+            process
+                .rung
+                .drain()
+                .for_each(|address| self.polling_thread.request(Request::Hint(pid, Hint::ComputeQueue { address })));
+        }
+    }
+
+    fn hint(&self, pid: u32, hint: Hint) {
+        self.polling_thread.request(Request::Hint(pid, hint));
+    }
+
+    fn examine(&mut self, batch: &Batch) -> Vec<FirstOverAdvance> {
+        let (mut highest, mut grown, mut over_advances) = (FxHashMap::default(), HashSet::new(), Vec::new());
+        for (pid, kind, bytes) in batch.records() {
+            if kind == Kind::Doorbell
+                && let Ok(Doorbell { queue_address, value, .. }) = FromBytes::read_from_bytes(bytes)
+                && value != NOT_RUNG
+            {
+                highest.entry((pid, queue_address)).and_modify(|old| *old = value.max(*old)).or_insert(value);
+            } else if kind == Kind::CallExit
+                && let Ok(exit) = CallExit::read_from_bytes(bytes)
+            {
+                if let Some(NewQueue { address, .. }) = NewQueue::of(&exit) {
+                    highest.remove(&(pid, address));
+                    self.hint(pid, Hint::ComputeQueue { address });
+                    grown.insert(pid);
+                } else if let Some(ring) = kfd::new_copy_ring(&exit) {
+                    self.hint(pid, Hint::CopyQueue(ring));
+                }
+            } else if kind == Kind::QueueCreated {
+                grown.insert(pid);
+            } else if kind == Kind::OverAdvance {
+                over_advances.extend(record::OverAdvance::read_from_prefix(bytes).map(|seen| (pid, seen)));
+            }
+        }
+        for ((pid, queue), value) in highest {
+            self.processes.entry(pid).and_modify(|process| _ = process.rung.insert(queue));
+            self.hint(pid, Hint::Doorbell { queue, value });
+        }
+        for pid in grown {
+            // One that has kept us waiting is not asked again.
+            let process = self.processes.get_mut(&pid).filter(|process| process.view.is_some());
+            process.into_iter().for_each(|process| process.view = view(pid).or(process.view.take()));
+        }
+        over_advances.into_iter().filter_map(|(pid, (seen, stack))| self.over_advance(pid, seen, stack)).collect()
+    }
+
+    fn over_advance(&mut self, pid: u32, record: record::OverAdvance, stack: &[u8]) -> Option<FirstOverAdvance> {
+        let process = self.processes.get_mut(&pid)?;
+        let record::OverAdvance { tid, queue_address: queue, value: doorbell, write_index, frame, .. } = record;
+        let is_first = !std::mem::replace(&mut process.has_over_advanced, true);
+        let stack = stack.to_vec();
+        let unwind = move |target: &ProcessHandle, memory: &Memory| inspect::name_stack(target, memory, frame, stack);
+        let frames = is_first.then(|| process.look(unwind)).flatten().unwrap_or_default();
+        let evidence = evidence::OverAdvance { queue, doorbell, write_index, tid: Some(tid), frames };
+        self.hint(pid, Hint::OverAdvance(evidence.clone()));
+        is_first.then_some(FirstOverAdvance { pid, record, evidence })
+    }
+}
+
+impl Followed {
+    fn look<T: Send + 'static>(
+        &mut self,
+        look: impl FnOnce(&ProcessHandle, &Memory) -> T + Send + 'static,
+    ) -> Option<T> {
+        let view = self.view.clone()?;
+        deadline::within(READ_TIMEOUT, move || look(&view.0, &view.1)).inspect_err(|_| self.view = None).ok()
+    }
+}
+
+fn view(pid: u32) -> Option<Arc<(ProcessHandle, Memory)>> {
+    let open = move || {
+        let target = ProcessHandle::open(pid).ok()?;
+        let memory = target.memory().ok().filter(|memory| !memory.maps().is_empty())?;
+        Some(Arc::new((target, memory)))
+    };
+    deadline::within(READ_TIMEOUT, open).ok()?
+}
