@@ -142,7 +142,8 @@ impl Agent {
     /// Makes system calls only the first time on each thread, in each recording.
     #[inline(always)]
     pub fn thread_id(&self) -> u32 {
-        let ((tid, named_in), session) = (THREAD.get(), self.session_number.load(Relaxed));
+        let (tid, named_in) = THREAD.get();
+        let session = self.session_number.load(Relaxed);
         if tid != 0 && named_in == session { tid } else { self.introduce_thread(session) }
     }
 

@@ -83,7 +83,9 @@ mod tests {
 
     impl Machine {
         fn warm() -> Self {
-            let (time, cycles, watch) = (5_000_000_000.into(), 77_000_000_000.into(), Stopwatch::new());
+            let time = 5_000_000_000.into();
+            let cycles = 77_000_000_000.into();
+            let watch = Stopwatch::new();
             let machine = Self { time, cycles, readings: 0.into(), interruption: 0.into(), watch };
             machine.worst_error(1000);
             machine
@@ -155,7 +157,9 @@ mod tests {
     #[test]
     fn it_keeps_to_the_real_clock() {
         let error = |_| {
-            let (before, time, after) = (os::boot_time(), now(), os::boot_time());
+            let before = os::boot_time();
+            let time = now();
+            let after = os::boot_time();
             time.abs_diff(time.clamp(before, after))
         };
         let mut errors: Vec<_> = (0..100_000).map(error).collect();

@@ -51,7 +51,9 @@ impl Described {
 
 impl Kernels {
     pub fn loaded(&self, executable: Executable, link: &Link) {
-        executable.code_objects().into_iter().flatten().for_each(|code| self.add(executable, code, link));
+        for code in executable.code_objects().into_iter().flatten() {
+            self.add(executable, code, link);
+        }
     }
 
     /// Two queues may both come upon old code. The collector must hear of it once, as it forgets the kernels of
@@ -147,7 +149,8 @@ mod tests {
     /// Each queue has found the code unknown, and only then does either add it.
     #[test]
     fn old_code_that_two_queues_come_upon_is_announced_once() {
-        let (kernels, link) = (Kernels::default(), Link::new().unwrap());
+        let kernels = Kernels::default();
+        let link = Link::new().unwrap();
         for mut queue in [Described::new(), Described::new()] {
             kernels.add(transmute!(1u64), code(), &link);
             assert!(kernels.describe(KERNEL, &mut queue, &link));

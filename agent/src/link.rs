@@ -199,7 +199,8 @@ impl Link {
     /// Reads the ring as a collector would.
     pub fn take_kinds(&self) -> Vec<gpu_trace_common::record::Kind> {
         use gpu_trace_common::{record::Kind, ring::Reader};
-        let (ring, mut buffer) = (self.memory.ring, [0; _]);
+        let ring = self.memory.ring;
+        let mut buffer = [0; _];
         let mut reader = Reader::new(ring);
         reader.catch_up(ring).unwrap();
         std::iter::from_fn(|| Kind::from_byte(reader.next(ring, &mut buffer).unwrap()?.0)).collect()

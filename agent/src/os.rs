@@ -60,7 +60,8 @@ pub fn stack() -> (Frame, Vec<u8>) {
 
 /// As many of the bytes at `address` as are mapped. The kernel stops where a copy of our own would fault.
 pub fn peek(address: usize, length: usize) -> Vec<u8> {
-    let (mut bytes, from) = (vec![0; length], [RemoteIoVec { base: address, len: length }]);
+    let mut bytes = vec![0; length];
+    let from = [RemoteIoVec { base: address, len: length }];
     let copied = process_vm_readv(nix::unistd::gettid(), &mut [IoSliceMut::new(&mut bytes)], &from);
     bytes.truncate(copied.unwrap_or(0));
     bytes

@@ -61,12 +61,14 @@ pub fn run_thread() {
 
 impl Session {
     pub fn new() -> Self {
-        let (phase, checked) = (Phase::Dormant, Instant::now());
+        let phase = Phase::Dormant;
+        let checked = Instant::now();
         Self { number: 0, phase, tables: None, is_injected: false, closing: 0, checked, is_contested: false }
     }
 
     pub fn injected(&mut self, tables: Tables) {
-        (self.tables, self.is_injected) = (Some(tables), true);
+        self.tables = Some(tables);
+        self.is_injected = true;
     }
 
     /// Called in `hsa_init`, where there is no queue yet and so no need of a grace period.
@@ -178,7 +180,8 @@ impl Session {
     /// Takes up a new session, unless the last is still going on.
     fn notice(&mut self, agent: &Agent, request: Request) {
         if request.session != self.number && matches!(self.phase, Phase::Dormant | Phase::Over) {
-            (self.number, self.phase) = (request.session, Phase::Wanted);
+            self.number = request.session;
+            self.phase = Phase::Wanted;
             agent.begin_session(self.number);
             self.answer(agent, State::Waking);
         }

@@ -81,7 +81,8 @@ impl Device for Shared {
 
 /// A queue with `reserved` slots taken, of which those in `written` are ready.
 fn queue(reserved: u64, written: &[u64]) -> (Doorbell<Shared>, Shared) {
-    let (doorbell, hardware) = (Doorbell::default(), Shared::default());
+    let doorbell = Doorbell::default();
+    let hardware = Shared::default();
     doorbell.attach(hardware.clone());
     doorbell.take_over();
     assert_eq!(doorbell.reserve(reserved, || REAL), 0);

@@ -158,7 +158,9 @@ impl Queue {
     }
 
     fn submit(&self, slots: Range<u64>) {
-        slots.clone().for_each(|index| self.real.write(index));
+        for index in slots.clone() {
+            self.real.write(index);
+        }
         if !self.doorbell.ring(slots.end - 1) {
             self.real.ring(slots.end - 1);
         }
@@ -182,7 +184,9 @@ fn model(setup: Step, threads: &'static [Step], check: fn(&Hardware)) {
         };
         let others: Vec<_> = threads[1..].iter().map(spawn).collect();
         threads[0](&queue);
-        others.into_iter().for_each(|thread| thread.join().unwrap());
+        for thread in others {
+            thread.join().unwrap();
+        }
         check(&lock(&queue.real.0.hardware));
     });
 }

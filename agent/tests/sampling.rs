@@ -104,7 +104,8 @@ fn model(scenario: impl Fn(&Gpu) + Send + Sync + 'static) {
     builder.preemption_bound = Some(2);
     builder.check(move || {
         let gpu = Gpu::default();
-        let (mut device, served) = (gpu.clone(), gpu.clone());
+        let mut device = gpu.clone();
+        let served = gpu.clone();
         let worker = thread::spawn(move || served.0.1.serve(&mut device, |_| Duration::MAX, |_| {}));
         scenario(&gpu);
         assert_eq!(gpu.0.1.end(never()), Ok(Phase::Off));

@@ -52,9 +52,12 @@ fn copy(from: &Connection, to: &Connection, table: &str, columns: &str, spent: &
         let values = vec![format!("({})", vec!["?"; width].join(",")); rows].join(",");
         to.prepare(&format!("INSERT OR FAIL INTO {table} ({columns}) VALUES {values}"))
     };
-    let (mut insert_many, mut insert_one) = (insert(ROWS_PER_STATEMENT)?, insert(1)?);
+    let mut insert_many = insert(ROWS_PER_STATEMENT)?;
+    let mut insert_one = insert(1)?;
 
-    let (mut rows, mut values, mut inserted) = (select.query(())?, Vec::<Value>::new(), 0);
+    let mut rows = select.query(())?;
+    let mut values = Vec::<Value>::new();
+    let mut inserted = 0;
     loop {
         values.clear();
         while values.len() < ROWS_READ_AHEAD * width
@@ -87,7 +90,8 @@ struct Spent {
 impl Spent {
     fn on(&mut self, work: impl FnOnce() -> rusqlite::Result<()>) -> Result<()> {
         let cpu_time = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from);
-        let (start, cpu_start) = (Instant::now(), cpu_time()?);
+        let start = Instant::now();
+        let cpu_start = cpu_time()?;
         work()?;
         self.time += start.elapsed();
         self.cpu_time += cpu_time()? - cpu_start;

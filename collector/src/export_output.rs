@@ -27,7 +27,8 @@ impl ExportOutput {
     /// With `files`, it is a folder. Whatever that holds besides them is left alone.
     /// A name without an extension is a folder in it.
     pub fn claim(path: &Path, files: Option<Vec<String>>, inputs: &[PathBuf], replace: bool) -> Result<Self> {
-        let (is_folder, shown) = (files.is_some(), path.display());
+        let is_folder = files.is_some();
+        let shown = path.display();
         ensure!(
             !is_folder || !path.exists() || path.is_dir(),
             "{shown} is not a folder; give -o a folder for the files"
@@ -104,7 +105,8 @@ impl ExportOutput {
 
     /// Returns what it wrote, which for a folder is what it put in there.
     pub fn publish(self) -> Result<Vec<PathBuf>> {
-        let (draft, owner) = (self.draft(), SudoUser::find()?);
+        let draft = self.draft();
+        let owner = SudoUser::find()?;
         let mut moves = vec![(draft.clone(), self.path.clone())];
         if self.is_folder {
             for file in fs::read_dir(&draft)? {
@@ -114,7 +116,9 @@ impl ExportOutput {
         }
         let mut written: Vec<_> = moves[usize::from(self.is_folder)..].iter().map(|(_, path)| path.clone()).collect();
         written.sort();
-        owner.iter().for_each(|owner| hand_over(&draft, owner));
+        for owner in owner.iter() {
+            hand_over(&draft, owner);
+        }
         if self.is_folder && self.path.is_dir() {
             moves.remove(0);
         } else {
@@ -141,7 +145,9 @@ impl ExportOutput {
 }
 
 fn hand_over(path: &Path, owner: &SudoUser) {
-    fs::read_dir(path).into_iter().flatten().flatten().for_each(|entry| hand_over(&entry.path(), owner));
+    for entry in fs::read_dir(path).into_iter().flatten().flatten() {
+        hand_over(&entry.path(), owner);
+    }
     // Not every file system has owners.
     let _ = lchown(path, Some(owner.uid().into()), Some(owner.gid().into()));
 }

@@ -92,7 +92,8 @@ pub fn with_progress<T>(doing: &str, work: impl FnOnce() -> T) -> T {
     let (done, finished) = mpsc::channel::<()>();
     thread::scope(|scope| {
         scope.spawn(move || {
-            let (start, mut shown) = (Instant::now(), 0);
+            let start = Instant::now();
+            let mut shown = 0;
             while finished.recv_timeout(Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
                 let line = format!("\r{doing}... {}s", start.elapsed().as_secs());
                 shown = line.len();

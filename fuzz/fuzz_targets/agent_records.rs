@@ -22,7 +22,9 @@ static PLAN: LazyLock<Arc<Plan>> = LazyLock::new(|| {
 
 // Each record is a kind, a length in units of 4 bytes, and its bytes. An unknown kind is the passing of a second.
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let (mut events, mut rest, mut time) = (Events::default(), bytes, 0);
+let mut events = Events::default();
+let mut rest = bytes;
+let mut time = 0;
     events.push(Event::Counting(PLAN.clone()));
     events.push(Event::TracingHip);
     events.push(Event::Started { info: ProcessInfo { pid: PID, ..Default::default() }, gpus: Vec::new() });
@@ -39,9 +41,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     events.push(Event::Ended { pid: PID, time, ending: Ending::Gone });
 
-    let (mut merge, mut summary) = (Merge::new(true, 0), Summary::default());
+let mut merge = Merge::new(true, 0);
+let mut summary = Summary::default();
     for event in events.take() {
-        merge.add(event).for_each(|row| summary.add(&row));
+        for row in merge.add(event) { summary.add(&row); }
     }
     summary.render(Layout { width: 80, max_rows: None });
 });

@@ -10,6 +10,6 @@ libfuzzer_sys::fuzz_target!(|image: &[u8]| {
         found.map(|found| bytes.copy_from_slice(found)).context("cut short")
     };
     for symbols in [Layout::File, Layout::Loaded].into_iter().filter_map(|layout| Symbols::read(layout, read).ok()) {
-        symbols.kernels.values().for_each(|symbol| _ = kernel_name(symbol));
+        for symbol in symbols.kernels.values() { let _ = kernel_name(symbol); }
     }
 });

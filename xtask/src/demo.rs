@@ -16,7 +16,8 @@ pub fn run() -> Result<()> {
     cargo().args(["build", "--release"]).run()?;
     apps::build(&[Release::Rocm5], &[PROGRAM.into()])?;
 
-    let (gpu_trace, file) = (places::program("gpu-trace"), places::target().join("demo.db"));
+    let gpu_trace = places::program("gpu-trace");
+    let file = places::target().join("demo.db");
     eprintln!("\nTracing tests/apps/demo/{PROGRAM}.hip, with ROCm {} on a simulated GPU", Release::Rocm5);
     let mut record = Command::new(places::program("gpu-sim"));
     record.arg("--").arg(&gpu_trace).args(["record", "--force", "-o"]).arg(&file);

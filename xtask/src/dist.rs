@@ -62,8 +62,9 @@ fn link(program: &str) -> Result<PathBuf> {
 
 /// Fills `tree` with what belongs under `prefix`. Only the folder of zsh's completions depends on that.
 fn lay_out(tree: &Path, programs: &[PathBuf], prefix: &str, zsh_folder: &str) -> Result<()> {
-    let (checkout, manual, documents) =
-        (places::checkout(), tree.join("share/man/man1"), tree.join("share/doc/gpu-trace"));
+    let checkout = places::checkout();
+    let manual = tree.join("share/man/man1");
+    let documents = tree.join("share/doc/gpu-trace");
     [&tree.join("bin"), &manual, &documents].into_iter().try_for_each(fs::create_dir_all)?;
     Command::new("cp").args(programs).arg(tree.join("bin")).run()?;
     Command::new("cp").args(["-r", "README.md", "docs", "packaging"]).arg(&documents).current_dir(checkout).run()?;

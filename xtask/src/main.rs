@@ -89,7 +89,9 @@ fn run(task: Task) -> Result<()> {
 /// Returns the releases that could be had.
 fn set_up() -> Result<Vec<Release>> {
     let setup = setup::for_tests(&Release::ALL)?;
-    setup.missing.iter().for_each(|missing| eprintln!("{missing}"));
+    for missing in setup.missing.iter() {
+        eprintln!("{missing}");
+    }
     ensure!(!setup.ready.is_empty(), "no ROCm release could be installed");
     Ok(setup.ready)
 }

@@ -38,12 +38,15 @@ impl Level {
         call: impl FnOnce() -> Status,
         address: impl FnOnce() -> u64,
     ) -> Status {
-        let (start, status) = (wants(ALLOCATIONS).then(clock::now), call());
+        let start = wants(ALLOCATIONS).then(clock::now);
+        let status = call();
         if let Some(start) = start.filter(|_| status == SUCCESS)
             && let address @ 1.. = address()
         {
-            let (end, cause) = (clock::now(), call_context::current());
-            let (is_free, is_virtual) = (pool.is_none().into(), (self == Self::Virtual).into());
+            let end = clock::now();
+            let cause = call_context::current();
+            let is_free = pool.is_none().into();
+            let is_virtual = (self == Self::Virtual).into();
             let device = agent::with(|_| pool?.owner().map(device)).flatten().unwrap_or_else(Device::new_zeroed);
             send(|tid| Allocation { start, end, address, bytes, device, cause, tid, is_free, is_virtual }, &[]);
         }

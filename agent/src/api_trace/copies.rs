@@ -46,7 +46,8 @@ fn end_ticks(signal: Signal) -> [u64; 2] {
 }
 
 fn report(link: &Link, number: u32, result: Result<[u64; 2], Outcome>) {
-    let ([start, end], outcome) = (result.unwrap_or_default(), result.err().unwrap_or(Outcome::Timed) as u64);
+    let [start, end] = result.unwrap_or_default();
+    let outcome = result.err().unwrap_or(Outcome::Timed) as u64;
     link.send(&CopyEnded { start, end, outcome, number, padding: 0 }, &[]);
 }
 
@@ -71,9 +72,13 @@ impl Copies {
         }
         // Each time, as HIP switches it off after its own use, and it does not reach engines that are made later.
         ENABLE_TIMES.original()(true);
-        let (number, tid, cause) = (call_context::next_number(), agent.thread_id(), call_context::current());
-        let (from_address, to_address, from, to) =
-            (from.address as u64, to.address as u64, device(from.owner), device(to.owner));
+        let number = call_context::next_number();
+        let tid = agent.thread_id();
+        let cause = call_context::current();
+        let from_address = from.address as u64;
+        let to_address = to.address as u64;
+        let from = device(from.owner);
+        let to = device(to.owner);
         let bytes = bytes as u64;
         if !link.send(&CopyBegun { from_address, to_address, bytes, from, to, cause, number, tid }, &[]) {
             return;
@@ -109,7 +114,9 @@ impl Copies {
     pub(super) fn poll_completions(&self, link: &Link) -> bool {
         let polled = self.0.change_if_any(|watches| {
             let ended = watches.extract_if(|signal, _| signal.value() <= 0);
-            ended.for_each(|(signal, watch)| report(link, watch.number, watch.times(signal)));
+            for (signal, watch) in ended {
+                report(link, watch.number, watch.times(signal));
+            }
         });
         polled.is_some()
     }

@@ -63,7 +63,9 @@ pub fn keep<R: Record + Send + 'static>(record: R, tail: &[u8]) -> bool {
 pub fn hand_over(link: &Link) {
     if may_be() {
         let mut kept = lock(&KEPT);
-        mem::take(&mut *kept).into_iter().for_each(|send| send(link));
+        for send in mem::take(&mut *kept) {
+            send(link);
+        }
         IS_EARLY.store(false, Relaxed);
     }
 }

@@ -109,7 +109,8 @@ impl Library {
     /// Its variables from the one that an instruction near the start of `function` names. `opcode` is the bytes that
     /// come before the instruction's displacement, which ends it.
     pub fn variables_named_by(&self, function: &CStr, opcode: fn([u8; 3]) -> bool) -> Option<&'static [AtomicUsize]> {
-        let (start, variables) = (self.address(function)?, self.variables());
+        let start = self.address(function)?;
+        let variables = self.variables();
         os::peek(start, 64).array_windows::<7>().zip(start + 7..).find_map(
             |(&[a, b, c, ref displacement @ ..], end)| {
                 let address = end.wrapping_add_signed(i32::from_le_bytes(*displacement) as isize);

@@ -76,13 +76,16 @@ impl Hooks {
             }
             self.met.push(path);
         }
-        self.routes.iter().flatten().for_each(|route| route.renew());
+        for route in self.routes.iter().flatten() {
+            route.renew();
+        }
     }
 }
 
 /// The hooks last until the result is dropped.
 pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
-    let ((recall, recalled), (looked, has_looked)) = (mpsc::channel(), mpsc::channel::<()>());
+    let (recall, recalled) = mpsc::channel();
+    let (looked, has_looked) = mpsc::channel::<()>();
     let report = |library, why: &str| _ = agent::with(|agent| agent.link.send(&NotHooked { library }, why.as_bytes()));
     let library_watcher = move || {
         let (_turn, mut hooks) = (lock(turn), Hooks::default());
@@ -91,7 +94,9 @@ pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
         while recalled.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
             hooks.look(report);
         }
-        hooks.routes.iter().flatten().for_each(|route| route.unhook());
+        for route in hooks.routes.iter().flatten() {
+            route.unhook();
+        }
     };
     if os::spawn_with_signals_blocked("gpu-trace-scout", || _ = catch_unwind(AssertUnwindSafe(library_watcher))).is_ok()
     {

@@ -33,7 +33,8 @@ unsafe fn note(marking: Marking, text: *const c_char, id: u64) {
     if !wants(MARKERS) {
         return;
     }
-    let (time, number) = (clock::now(), call_context::next_number());
+    let time = clock::now();
+    let number = call_context::next_number();
     if marking != Marking::Mark {
         call_context::set(CallContext { marker: number, ..call_context::current() });
     }
@@ -109,7 +110,9 @@ pub fn find_table(library: &Library) -> Found {
 
 impl Table {
     fn each(&self, change: fn(&Original, &AtomicUsize, usize)) {
-        ORIGINALS.iter().zip(self.0).zip(HOOKS).for_each(|((old, slot), hook)| change(old, slot, hook as usize));
+        for ((old, slot), hook) in ORIGINALS.iter().zip(self.0).zip(HOOKS) {
+            change(old, slot, hook as usize);
+        }
     }
 }
 

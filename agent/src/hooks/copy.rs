@@ -59,7 +59,8 @@ unsafe fn submit(
         // SAFETY: the caller's promise.
         let after = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(after, count as usize) } };
         agent.measuring.copy(after, done, move |after, is_late| {
-            let (count, after) = (after.len() as u32, if after.is_empty() { std::ptr::null() } else { after.as_ptr() });
+            let count = after.len() as u32;
+            let after = if after.is_empty() { std::ptr::null() } else { after.as_ptr() };
             let status = start(count, after);
             if status == SUCCESS || !is_late {
                 return status;
@@ -141,8 +142,8 @@ unsafe extern "C" fn copy_rectangle(
     const HOST_TO_DEVICE: u32 = 1;
     const DEVICE_TO_HOST: u32 = 2;
     // The copy may start after this call has returned.
-    let ([to, from], extents) =
-        ([to, from].map(Option::<&_>::copied), [to_offset, from_offset, extent].map(Option::<&_>::copied));
+    let [to, from] = [to, from].map(Option::<&_>::copied);
+    let extents = [to_offset, from_offset, extent].map(Option::<&_>::copied);
     let end = |pitched: Option<Pitched>, is_host| End {
         address: pitched.unwrap_or_default()[0],
         owner: if is_host { gpu.nearest_cpu() } else { gpu },
@@ -159,7 +160,8 @@ unsafe extern "C" fn copy_rectangle(
         };
         // Only a copy engine takes rectangles, and those can be switched off.
         let by_rows = move |count, _| {
-            let ([to_offset, from_offset, extent], done) = (extents, done.filter(|_| count == 0)?);
+            let [to_offset, from_offset, extent] = extents;
+            let done = done.filter(|_| count == 0)?;
             let status = copy_rows((to?, to_offset?), (from?, from_offset?), extent?);
             (status == SUCCESS).then(|| done.decrement());
             Some(status)

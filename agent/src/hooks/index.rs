@@ -11,10 +11,18 @@ use crate::{
 };
 
 pub fn install(tables: &mut Tables) {
-    ADD_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, add_write_index));
-    CAS_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, cas_write_index));
-    LOAD_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, load_write_index));
-    STORE_WRITE_INDEX.into_iter().for_each(|entry| tables.replace(entry, store_write_index));
+    for entry in ADD_WRITE_INDEX {
+        tables.replace(entry, add_write_index);
+    }
+    for entry in CAS_WRITE_INDEX {
+        tables.replace(entry, cas_write_index);
+    }
+    for entry in LOAD_WRITE_INDEX {
+        tables.replace(entry, load_write_index);
+    }
+    for entry in STORE_WRITE_INDEX {
+        tables.replace(entry, store_write_index);
+    }
 }
 
 /// Applies `operation` to the queue's index, and notes the caller as the owner of the slots from the index's old

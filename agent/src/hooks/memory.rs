@@ -62,7 +62,9 @@ pub fn install(tables: &mut Tables) {
     tables.replace(POINTER_INFO, pointer_info);
     tables.replace(SVM_SET, svm_set);
     let releases = [release::<0>, release::<1>, release::<2>, release::<3>, release::<4>];
-    RELEASE.into_iter().zip(releases).for_each(|(entry, hook)| tables.replace(entry, hook));
+    for (entry, hook) in RELEASE.into_iter().zip(releases) {
+        tables.replace(entry, hook);
+    }
     tables.replace(EXPORT_DMABUF[0], export_dmabuf::<0>);
     tables.replace(EXPORT_DMABUF[1], export_dmabuf::<1>);
     tables.replace(HANDLE_CREATE, create_handle);

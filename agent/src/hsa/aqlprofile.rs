@@ -106,7 +106,8 @@ impl Library {
         const ARRAYS_PER_ENGINE: u32 = 0xa00d;
         let [compute_units, engines, arrays_per_engine] =
             [COMPUTE_UNITS, ENGINES, ARRAYS_PER_ENGINE].map(|it| gpu.number(it));
-        let (target, mut agent) = (CString::new(gpu.target()).ok()?, 0);
+        let target = CString::new(gpu.target()).ok()?;
+        let mut agent = 0;
         let info = AgentInfo { target: target.as_ptr(), xccs: gpu.xccs(), engines, compute_units, arrays_per_engine };
         // SAFETY: it copies the name.
         (unsafe { (self.register)(&mut agent, &info) } == SUCCESS).then_some(agent)
@@ -123,11 +124,14 @@ impl Library {
             (0..MAX_INSTANCES).map(|instance| Event { instance, number, flags, block }).take_while(is_valid).collect()
         };
         let expanded: Vec<_> = events.iter().map(expand).collect();
-        let (instances, all) = (Vec::from_iter(expanded.iter().map(|each| each.len() as u32)), expanded.concat());
+        let instances = Vec::from_iter(expanded.iter().map(|each| each.len() as u32));
+        let all = expanded.concat();
         if instances.contains(&0) {
             return None;
         }
-        let (gpu, mut handle, mut packets) = (Box::new(gpu), 0, <[Packet; 3]>::new_zeroed());
+        let gpu = Box::new(gpu);
+        let mut handle = 0;
+        let mut packets = <[Packet; 3]>::new_zeroed();
         let profile = Profile { agent, events: all.as_ptr(), count: all.len() as u32 };
         // SAFETY: it copies the events, and the GPU's handle outlives the packets.
         let status = unsafe { (self.create)(&mut handle, &mut packets, profile, allocate, free, copy, &*gpu) };

@@ -149,7 +149,8 @@ impl Loader {
             // SAFETY: the pointer is to a local.
             (unsafe { query(address, &mut host) } == SUCCESS).then_some(host)
         };
-        let (first, last) = (host_address(base)?, size.checked_sub(1)?);
+        let first = host_address(base)?;
+        let last = size.checked_sub(1)?;
         (host_address(base + last)? == first.wrapping_add(last as usize)).then_some(first)
     }
 }

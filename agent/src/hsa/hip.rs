@@ -35,7 +35,8 @@ impl Hip {
 
     pub fn keeps_to_itself(self, address: usize) -> bool {
         const NOT_FOUND: u32 = 500;
-        let (mut base, mut bytes) = (0, 0);
+        let mut base = 0;
+        let mut bytes = 0;
         IS_ASKING.set(true);
         // SAFETY: the pointers are to locals, and the address is only looked up.
         let status = unsafe { self.0(&mut base, &mut bytes, address) };

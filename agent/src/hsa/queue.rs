@@ -74,7 +74,8 @@ impl Queue {
     pub fn create(gpu: Gpu) -> Option<Self> {
         const SLOTS: u32 = 64;
         const MULTI_PRODUCER: u32 = 0;
-        let (mut queue, none) = (None::<Self>, ptr::null_mut());
+        let mut queue = None::<Self>;
+        let none = ptr::null_mut();
         let create = table::QUEUE_CREATE.original();
         // SAFETY: the pointer is to a local, of the same layout.
         unsafe { create(gpu, SLOTS, MULTI_PRODUCER, none, none, u32::MAX, u32::MAX, (&raw mut queue).cast()) };

@@ -152,12 +152,16 @@ impl Tables {
     pub fn replace_for_good<F: Copy>(&mut self, entry: Entry<F>, hook: F) {
         self.replace(entry, hook);
         let same = self.hooks.iter_mut().filter(|hook| (hook.table, hook.index) == (entry.table, entry.index));
-        same.for_each(|hook| hook.lasts = true);
+        for hook in same {
+            hook.lasts = true;
+        }
     }
 
     /// Exempts the hooks so far from [`Self::restore`].
     pub fn keep_hooks(&mut self) {
-        self.hooks.iter_mut().for_each(|hook| hook.lasts = true);
+        for hook in self.hooks.iter_mut() {
+            hook.lasts = true;
+        }
     }
 
     /// Removes the hooks, but for those that another tool now calls.

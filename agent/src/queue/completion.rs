@@ -79,7 +79,8 @@ impl Watches {
     fn settle_if(&self, signal: Signal, give_up: Option<Outcome>, is_meant: impl Fn(&Watch) -> bool) -> bool {
         let is_over = self.0.change_if_any(|watches| {
             let Some(watch) = watches.get(&signal).filter(|watch| is_meant(watch)) else { return true };
-            let (value, ticks) = (signal.value(), signal.ticks());
+            let value = signal.value();
+            let ticks = signal.ticks();
             match give_up {
                 _ if ticks[1] != watch.old_end => watch.results.timed(watch.index, ticks),
                 _ if value <= 0 => watch.results.untimed(watch.index, Outcome::NotStamped),

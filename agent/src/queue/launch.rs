@@ -45,7 +45,8 @@ pub struct Tracer {
 impl Tracer {
     #[cold]
     pub fn handed_back(&mut self, doubt: UntracedReason) {
-        (self.is_recording, self.doubt) = (false, Some(doubt));
+        self.is_recording = false;
+        self.doubt = Some(doubt);
         self.in_flight.stop_watching();
         self.agent.link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
     }
@@ -122,10 +123,11 @@ impl Tracer {
 
     #[inline(never)]
     fn pass_gate(&mut self, index: u64, signal: Option<Signal>) {
-        let (packet, is_borrowed) =
-            (self.queue.packet(index), signal.is_some_and(|signal| self.in_flight.owns(signal)));
+        let packet = self.queue.packet(index);
+        let is_borrowed = signal.is_some_and(|signal| self.in_flight.owns(signal));
         if let Some(shortfall) = self.gate.as_mut().and_then(|gate| gate.passed(&packet, signal, is_borrowed)) {
-            let (queue, shortfall) = (self.queue.id(), shortfall as u64);
+            let queue = self.queue.id();
+            let shortfall = shortfall as u64;
             self.agent.link.send(&Measured { queue, index, shortfall, saved_bytes: 0 }, &[]);
         }
     }
@@ -133,7 +135,9 @@ impl Tracer {
     /// Ends a withdrawn dispatch, as the device would have.
     pub fn complete(&mut self, signals: [Option<Signal>; 2], ticks: [u64; 2]) {
         if self.gate.as_mut().is_some_and(|gate| std::mem::take(&mut gate.is_fenced)) {
-            signals.into_iter().flatten().for_each(|signal| signal.complete(ticks));
+            for signal in signals.into_iter().flatten() {
+                signal.complete(ticks);
+            }
         }
     }
 }
@@ -214,8 +218,9 @@ impl Device for Tracer {
         let time = clock::now();
         if time >= self.last_over_advance + OVER_ADVANCE_PAUSE_NS {
             self.last_over_advance = time;
-            let (tid, queue_address, (frame, stack)) =
-                (self.agent.thread_id(), self.queue.address() as u64, os::stack());
+            let tid = self.agent.thread_id();
+            let queue_address = self.queue.address() as u64;
+            let (frame, stack) = os::stack();
             self.agent.link.send(
                 &OverAdvance {
                     time,

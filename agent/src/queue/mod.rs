@@ -200,7 +200,9 @@ impl Queues {
             };
             while traced.doorbell.with_device(&mut reap) == Some(REAP_BATCH) {}
             traced.doorbell.count_unseen();
-            timing.iter().for_each(|(_, results)| results.send_clock());
+            for (_, results) in timing.iter() {
+                results.send_clock();
+            }
         }
         active
     }
@@ -300,7 +302,8 @@ impl Traced {
 impl Live {
     /// Introduces the queue to a new recording, and takes it over.
     fn start(&self, agent: &'static Agent) {
-        let (link, doorbell) = (&agent.link, &self.traced.doorbell);
+        let link = &agent.link;
+        let doorbell = &self.traced.doorbell;
         let doubt = match &self.timing {
             Ok((created, _)) if link.send(created, &[]) => doorbell.with_device(|tracer| tracer.doubt).flatten(),
             Ok(_) => Some(UntracedReason::NoResources),
@@ -323,7 +326,8 @@ impl Live {
             tracer.is_recording = true;
         });
         if !self.traced.is_intercepted.load(Relaxed) {
-            let (address, indices) = (self.queue.address() as u64, std::ptr::from_ref(doorbell) as u64);
+            let address = self.queue.address() as u64;
+            let indices = std::ptr::from_ref(doorbell) as u64;
             link.list_queue(self.place.number, TracedQueue { address, indices });
             doorbell.with_device(|tracer| tracer.gate = agent.measuring.gate(tracer.gpu));
             if self.traced.with_gate(|_, _| ()).is_some() {

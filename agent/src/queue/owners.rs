@@ -39,7 +39,9 @@ impl Owners {
             self.threads[entry].store(index << 32 | u64::from(owner), Relaxed);
             if has_cause {
                 os::prefetch(&self.causes[(entry + 8) % ENTRIES][0]);
-                self.causes[entry].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+                for (place, word) in self.causes[entry].iter().zip(words) {
+                    place.store(word, Relaxed);
+                }
             }
         }
     }
@@ -49,7 +51,8 @@ impl Owners {
     pub fn of(&self, index: u64) -> Option<(u32, Option<CallContext>)> {
         let entry = index as usize % ENTRIES;
         let word = self.threads[entry].load(Relaxed);
-        let (is_its, owner) = (word >> 32 == index & 0xffff_ffff, word as u32);
+        let is_its = word >> 32 == index & 0xffff_ffff;
+        let owner = word as u32;
         let cause = || transmute!(self.causes[entry].each_ref().map(|word| word.load(Relaxed)));
         (is_its && owner != 0).then(|| (owner & !HAS_CAUSE, (owner & HAS_CAUSE != 0).then(cause)))
     }

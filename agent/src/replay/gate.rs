@@ -72,7 +72,8 @@ impl Gate {
     }
 
     fn judge(&self, index: u64, packet: &Packet) -> Front {
-        let (session, is_ordered) = (&self.gpu_gate.session, packet.is_ordered());
+        let session = &self.gpu_gate.session;
+        let is_ordered = packet.is_ordered();
         if let Some((any, conditions)) = packet.conditions() {
             return Front::Barrier { any, conditions: conditions.into_iter().flatten().collect(), is_ordered };
         }
@@ -85,8 +86,10 @@ impl Gate {
     }
 
     fn is_front_free(&mut self, in_flight: &mut InFlight) -> bool {
-        let (is_idle, is_stopping) = (self.is_idle(in_flight), self.gpu_gate.session.is_stopping());
-        let (is_fenced, is_open) = (self.is_fenced, self.gpu_gate.is_open());
+        let is_idle = self.is_idle(in_flight);
+        let is_stopping = self.gpu_gate.session.is_stopping();
+        let is_fenced = self.is_fenced;
+        let is_open = self.gpu_gate.is_open();
         match &mut self.front {
             Some(Front::Barrier { is_ordered: true, .. } | Front::Plain { is_ordered: true, .. }) if is_fenced => false,
             Some(Front::Barrier { conditions, .. }) if conditions.is_empty() || is_stopping && is_open => true,
@@ -161,7 +164,8 @@ impl Gate {
     pub fn withdraw(&mut self, index: u64) -> bool {
         let is_held = matches!(&self.front, Some(Front::Selected(candidate)) if candidate.index == index);
         if is_held {
-            (self.front, self.is_fenced) = (Some(Front::Withdrawn), true);
+            self.front = Some(Front::Withdrawn);
+            self.is_fenced = true;
         }
         is_held
     }

@@ -124,7 +124,9 @@ impl GpuGate {
 
     /// Publishes and starts what may go. Returns whether anything is still held.
     pub fn resume(&self) -> bool {
-        self.queues().into_iter().for_each(|traced| traced.doorbell.resume());
+        for traced in self.queues() {
+            traced.doorbell.resume();
+        }
         self.session.resume_copies() | self.any_gate(|gate, _| gate.is_holding())
     }
 
@@ -219,7 +221,8 @@ pub fn pause(since: Instant) {
     const SLOW: Duration = Duration::from_millis(1);
     // On a crowded CPU a yield loses a whole time slice, while a sleeper is let back in at once.
     thread_local!(static CROWDED_UNTIL: Cell<Option<Instant>> = const { Cell::new(None) });
-    let (now, waited) = (Instant::now(), since.elapsed());
+    let now = Instant::now();
+    let waited = since.elapsed();
     if waited >= Duration::from_micros(200) || CROWDED_UNTIL.get() > Some(now) {
         return thread::park_timeout((waited / 16).clamp(Duration::from_micros(10), SLOW));
     }

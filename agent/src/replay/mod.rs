@@ -271,7 +271,9 @@ impl ReplaySession {
     fn stop(&self) {
         self.is_stopping.store(true, SeqCst);
         self.copy_gate.end();
-        self.gpu_gates().iter().for_each(|gpu_gate| gpu_gate.wake());
+        for gpu_gate in self.gpu_gates().iter() {
+            gpu_gate.wake();
+        }
     }
 
     fn is_stopping(&self) -> bool {

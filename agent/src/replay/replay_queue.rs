@@ -15,7 +15,8 @@ pub struct ReplayQueue {
 
 impl ReplayQueue {
     pub fn new(gpu: Gpu) -> Option<Self> {
-        let (timer, done) = (Signal::quiet(gpu)?, Signal::quiet(gpu)?);
+        let timer = Signal::quiet(gpu)?;
+        let done = Signal::quiet(gpu)?;
         Some(Self { queue: Queue::create(gpu)?, next: 0, timer, done })
     }
 

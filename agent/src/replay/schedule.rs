@@ -45,7 +45,8 @@ impl Schedule {
     }
 
     pub fn next(&self, must_end: bool) -> Pass {
-        let (number, is_sampled) = (self.number, has(self.sampled, self.number));
+        let number = self.number;
+        let is_sampled = has(self.sampled, self.number);
         let is_open_ended = self.stable_within > 0.0 && number < MAX_PASSES && !self.is_stable();
         if self.replays && (must_end || number >= self.planned && !is_open_ended) {
             return Pass { number, group: None, wants_samples: self.sampled == 0, is_last: true };
@@ -72,7 +73,8 @@ impl Schedule {
     fn is_stable(&self) -> bool {
         let round = self.groups.len().max(1);
         let Some(start) = self.results.len().checked_sub(AGREEING * round) else { return false };
-        let (recent, latest) = (&self.results[start..], &self.results[self.results.len() - round..]);
+        let recent = &self.results[start..];
+        let latest = &self.results[self.results.len() - round..];
         let agree = |(&one, &other): (&u64, &u64)| one.abs_diff(other) as f64 <= self.stable_within * other as f64;
         recent.iter().zip(latest.iter().cycle()).all(|(earlier, latest)| earlier.iter().zip(latest).all(agree))
     }
@@ -105,7 +107,9 @@ mod tests {
 
     fn schedule(groups: usize, passes: u32, sampled: u64, stable_within: f64, is_sampling: bool) -> Schedule {
         let mut settings = Settings::new_box_zeroed().unwrap();
-        (settings.passes, settings.sampled_passes, settings.stable_within) = (passes, sampled, stable_within);
+        settings.passes = passes;
+        settings.sampled_passes = sampled;
+        settings.stable_within = stable_within;
         Schedule::new(&settings, (0..groups).collect(), is_sampling)
     }
 

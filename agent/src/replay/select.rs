@@ -96,7 +96,8 @@ mod tests {
         let mut settings = Settings::new_box_zeroed().unwrap();
         settings.include[..11].copy_from_slice(br"\(int\)|ccl");
         settings.exclude[..2].copy_from_slice(b"^c");
-        (settings.ranges[0], settings.range_count) = ([2, 3], 1);
+        settings.ranges[0] = [2, 3];
+        settings.range_count = 1;
         let mut selector = Selector::new(&settings);
         let symbols = ["_Z1ai.kd", "_Z1bf.kd", "_Z1ci.kd", "ncclDevKernel_Generic.kd"];
         let mut round = || symbols.map(|symbol| selector.choose(symbol.into()).map(|choice| choice.is_collective));

@@ -58,7 +58,8 @@ impl Drop for Store {
 /// Asking for more would not fail, but bring the out-of-memory killer.
 fn free_host_memory() -> usize {
     let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
-    let (machine, groups) = (fs::read_to_string("/proc/meminfo"), fs::read_to_string("/proc/self/cgroup"));
+    let machine = fs::read_to_string("/proc/meminfo");
+    let groups = fs::read_to_string("/proc/self/cgroup");
     let available = machine.ok().and_then(|text| number(text.split_once("MemAvailable:")?.1)).unwrap_or(0) * 1024;
     let groups = groups.unwrap_or_default();
     let group = std::path::Path::new(groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/"));

@@ -99,7 +99,8 @@ impl Machine {
         let mut state = lock(&self.state);
         change(&mut state);
         state.asked += 1;
-        let (ticket, ending) = (state.asked, state.ending);
+        let ticket = state.asked;
+        let ending = state.ending;
         state.outcomes.insert(ticket, ending);
         self.changed.notify_all();
         while let (None, Some(left)) = (state.outcomes[&ticket], deadline.checked_duration_since(Instant::now())) {
@@ -113,7 +114,8 @@ impl Machine {
     pub fn serve<D: Device>(&self, device: &mut D, pause: impl Fn(&D) -> Duration, last: impl FnOnce(&mut D)) {
         /// The runtime may go right after the last round, so that cannot be left to a later one.
         const LAST_TRIES: usize = 3;
-        let (mut phase, mut answered) = (Phase::Off, 0);
+        let mut phase = Phase::Off;
+        let mut answered = 0;
         loop {
             let mut state = lock(&self.state);
             if answered == state.asked {
@@ -136,7 +138,9 @@ impl Machine {
 
     fn answer(&self, last_ticket: u64, outcome: Outcome) {
         let mut state = lock(&self.state);
-        state.outcomes.range_mut(..=last_ticket).for_each(|(_, waiting)| _ = waiting.get_or_insert(outcome));
+        for (_, waiting) in state.outcomes.range_mut(..=last_ticket) {
+            let _ = waiting.get_or_insert(outcome);
+        }
         self.changed.notify_all();
     }
 }

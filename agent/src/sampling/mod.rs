@@ -128,7 +128,8 @@ impl Sampling {
             has_been_refused: false.into(),
         });
         if let Some(api) = *api {
-            let (gpu_sampler, settings) = (gpu_sampler.clone(), *settings);
+            let gpu_sampler = gpu_sampler.clone();
+            let settings = *settings;
             let work = move || _ = agent::with(|agent| worker::run(agent, &gpu_sampler, api, &settings));
             let explain = |error: &_| agent.link.report_failure(&format!("it has no thread to sample with ({error})"));
             os::spawn_with_signals_blocked(THREAD_NAME, work).inspect_err(explain).ok()?;
@@ -152,7 +153,8 @@ impl Sampling {
         // SAFETY: the attribute is an address.
         if unsafe { get_info(queue, DOORBELL_ID, (&raw mut doorbell).cast()) } == SUCCESS {
             let place = sampling::place(doorbell, index % u64::from(queue.slots()));
-            let (is_replayed, Run { queue, index, pass }) = ((queue.id() != run.queue).into(), run);
+            let is_replayed = (queue.id() != run.queue).into();
+            let Run { queue, index, pass } = run;
             agent.link.send(&Published { time: clock::now(), place, queue, index, pass, is_replayed }, &[]);
         }
     }
@@ -204,7 +206,8 @@ impl GpuSampler {
     fn is_refused(&self, agent: &Agent) -> bool {
         let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else { return false };
         if !self.has_been_refused.swap(true, Relaxed) {
-            let (node, why) = (self.gpu.address().node, sampling::WHY_NOT_WITH_STRANGERS);
+            let node = self.gpu.address().node;
+            let why = sampling::WHY_NOT_WITH_STRANGERS;
             agent.link.report_failure(&format!("process {pid} has queues on the GPU of node {node} too. {why}"));
         }
         true

@@ -147,9 +147,11 @@ impl Api {
 
     fn create(self, gpu: Gpu, mode: &Mode, trace_id: u32) -> Result<Handle, String> {
         let method = Method::from_number(mode.method).ok_or("offers an unknown method")?;
-        let (inbox, mut number) = (&*Box::leak(Box::default()), 0);
+        let inbox = &*Box::leak(Box::default());
+        let mut number = 0;
         let bytes = if has_small_buffer() { SMALL_BUFFER_BYTES } else { BUFFER_BYTES };
-        let (kind, interval) = (mode.method - 1, mode.interval as usize);
+        let kind = mode.method - 1;
+        let interval = mode.interval as usize;
         match (self.create_from_id)(
             trace_id,
             gpu,

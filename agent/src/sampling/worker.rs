@@ -31,7 +31,8 @@ struct Worker<'a> {
 }
 
 pub fn run(agent: &'static Agent, gpu_sampler: &GpuSampler, api: Api, settings: &Settings) {
-    let (gpu, handles) = (gpu_sampler.gpu, &agent.sampling.handles);
+    let gpu = gpu_sampler.gpu;
+    let handles = &agent.sampling.handles;
     let (address, kept) = (gpu.address(), lock(handles).get(&gpu).copied());
     let sampler = match api.open(gpu, settings, kept) {
         Ok(sampler) => {
@@ -85,7 +86,8 @@ impl Device for Worker<'_> {
         if self.is_drained {
             self.send_mark();
         }
-        let (claim, is_paused) = (self.gpu_sampler.claim, Leases(self.agent.link.leases()).is_paused());
+        let claim = self.gpu_sampler.claim;
+        let is_paused = Leases(self.agent.link.leases()).is_paused();
         self.gpu_sampler.is_refused(self.agent);
         if is_paused || self.sampler.is_none() {
             claim.inspect(|claim| claim.clear(WANTS_SAMPLES));

@@ -13,7 +13,8 @@ fn main() {
         println!("cargo::rerun-if-changed=../../../{input}");
     }
     let variable = |name| env::var_os(name).unwrap_or_else(|| panic!("cargo sets {name}"));
-    let (folder, target) = (PathBuf::from(variable("OUT_DIR")), variable("TARGET"));
+    let folder = PathBuf::from(variable("OUT_DIR"));
+    let target = variable("TARGET");
     let portable = folder.join("libgpu-trace-agent.so");
     // Clippy runs this script apart from any build, and checks the agent as a member of the workspace.
     let library = if cfg!(clippy) { Vec::new() } else { build(&folder, &target) };
@@ -47,7 +48,8 @@ fn forget_versions(elf: &mut [u8]) {
     let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, &byte| number << 8 | usize::from(byte));
     let mut headers = elf[number(&elf[32..40])..].chunks(56).take(number(&elf[56..58]));
     let header = headers.find(|header| number(&header[..4]) == PT_DYNAMIC).expect("a library has a dynamic section");
-    let (offset, size) = (number(&header[8..16]), number(&header[32..40]));
+    let offset = number(&header[8..16]);
+    let size = number(&header[32..40]);
     let entries = &mut elf[offset..][..size];
     let mut kept: Vec<u8> =
         entries.chunks(16).filter(|it| !VERSION_TAGS.contains(&number(&it[..8]))).flatten().copied().collect();

@@ -61,7 +61,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         (false, Some(_)) => terminal::print(&annotation.render_rows(terminal::width()))?,
         (false, None) => terminal::print(&annotation.render_kernels(terminal::width()))?,
     }
-    trace.notes.iter().chain(&notes).for_each(|note| log::warn!("{note}"));
+    for note in trace.notes.iter().chain(&notes) {
+        log::warn!("{note}");
+    }
     Ok(ExitCode::SUCCESS)
 }
 

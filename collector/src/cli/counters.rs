@@ -76,7 +76,9 @@ impl Options {
         settings.stable_within = self.replay_until_stable.unwrap_or_default();
 
         let Jobs { mut groups, filter, remarks, .. } = jobs;
-        remarks.iter().for_each(|remark| log::warn!("{remark}"));
+        for remark in remarks.iter() {
+            log::warn!("{remark}");
+        }
         for words in &self.pmc.0 {
             let names = Name::all_in(&words.join(" "), "--pmc");
             ensure!(!names.is_empty(), "--pmc names no counter; `gpu-trace avail` lists them");
@@ -96,8 +98,12 @@ impl Options {
         let plan = Plan::new(&Request { groups }, &library, &targets())?;
         installation::require_aqlprofile(command)?;
         plan.configure(settings)?;
-        plan.remarks.iter().for_each(|remark| log::warn!("{remark}"));
-        plan.describe().iter().for_each(|paragraph| log::info!("{paragraph}"));
+        for remark in plan.remarks.iter() {
+            log::warn!("{remark}");
+        }
+        for paragraph in plan.describe().iter() {
+            log::info!("{paragraph}");
+        }
         state_assumption(settings);
         Ok(plan)
     }

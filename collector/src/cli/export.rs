@@ -64,7 +64,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 /// For `record --output-format`. As in rocprofv3, `NAME_results.db` gets `NAME_results.pftrace`, `NAME_kernel_trace.csv`
 /// and so on.
 pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
-    let (files, name) = (&[recording.to_owned()], recording.file_name().unwrap_or_default().to_string_lossy());
+    let files = &[recording.to_owned()];
+    let name = recording.file_name().unwrap_or_default().to_string_lossy();
     let stem = name.strip_suffix(".db").unwrap_or(&name);
     let prefix = format!("{}_", stem.strip_suffix("_results").unwrap_or(stem));
     let ending = if format == Format::Html { "html" } else { "pftrace" };

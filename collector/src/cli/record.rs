@@ -167,7 +167,8 @@ fn screen() -> Option<Layout> {
 
 fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> String {
     let totals = summary.totals();
-    let (processes, kernels) = (counted(totals.processes, "process"), counted(totals.kernels, "kernel"));
+    let processes = counted(totals.processes, "process");
+    let kernels = counted(totals.kernels, "kernel");
     let timed = match summary.timed_kernels() {
         timed if timed == 0 || timed == totals.kernels => String::new(),
         timed => format!(" ({} timed)", count(timed)),

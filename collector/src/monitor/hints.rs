@@ -64,7 +64,9 @@ impl HintSource {
             Event::Started { info, .. } => {
                 let view = self.sees_doorbells.then(|| view(info.pid)).flatten();
                 self.processes.insert(info.pid, Followed { view, ..Followed::default() });
-                Member::of(info.pid).into_iter().for_each(|member| self.polling_thread.request(Request::Add(member)));
+                if let Ok(member) = Member::of(info.pid) {
+                    self.polling_thread.request(Request::Add(member));
+                }
             }
             Event::Ended { pid, .. } => _ = self.processes.remove(pid),
             Event::Records { batch, .. } => return self.examine(batch),
@@ -97,10 +99,9 @@ impl HintSource {
     /// For when records were lost: the last doorbell that was seen would pass for one that fell short.
     pub fn forget_doorbells(&mut self) {
         for (&pid, process) in &mut self.processes {
-            process
-                .rung
-                .drain()
-                .for_each(|address| self.polling_thread.request(Request::Hint(pid, Hint::ComputeQueue { address })));
+            for address in process.rung.drain() {
+                self.polling_thread.request(Request::Hint(pid, Hint::ComputeQueue { address }));
+            }
         }
     }
 
@@ -109,7 +110,9 @@ impl HintSource {
     }
 
     fn examine(&mut self, batch: &Batch) -> Vec<FirstOverAdvance> {
-        let (mut highest, mut grown, mut over_advances) = (FxHashMap::default(), HashSet::new(), Vec::new());
+        let mut highest = FxHashMap::default();
+        let mut grown = HashSet::new();
+        let mut over_advances = Vec::new();
         for (pid, kind, bytes) in batch.records() {
             if kind == Kind::Doorbell
                 && let Ok(Doorbell { queue_address, value, .. }) = FromBytes::read_from_bytes(bytes)
@@ -139,7 +142,9 @@ impl HintSource {
         for pid in grown {
             // One that has kept us waiting is not asked again.
             let process = self.processes.get_mut(&pid).filter(|process| process.view.is_some());
-            process.into_iter().for_each(|process| process.view = view(pid).or(process.view.take()));
+            if let Some(process) = process {
+                process.view = view(pid).or(process.view.take());
+            }
         }
         over_advances.into_iter().filter_map(|(pid, (seen, stack))| self.over_advance(pid, seen, stack)).collect()
     }

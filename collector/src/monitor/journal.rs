@@ -46,7 +46,9 @@ impl Journal {
                 code.insert(*load_delta, Arc::clone(symbols));
             }
             Event::Records { batch, .. } => {
-                batch.records().for_each(|(pid, kind, bytes)| _ = self.note(pid, kind, bytes));
+                for (pid, kind, bytes) in batch.records() {
+                    let _ = self.note(pid, kind, bytes);
+                }
             }
             Event::Ended { pid, ending, .. } => {
                 let page = self.0.remove(pid).filter(|_| *ending != Ending::Exec)?;
@@ -122,10 +124,12 @@ mod tests {
 
     #[test]
     fn only_the_last_calls_are_kept_and_only_until_the_end() {
-        let (mut events, mut journal) = (Events::default(), Journal::default());
+        let mut events = Events::default();
+        let mut journal = Journal::default();
         events.push(Event::Started { info: ProcessInfo { pid: 7, ..Default::default() }, gpus: Vec::new() });
         for handle in 0..100 {
-            let (arguments, result) = ([handle, 0, 0, 0, 0, 0, 0, 0], if handle == 99 { -22 } else { 0 });
+            let arguments = [handle, 0, 0, 0, 0, 0, 0, 0];
+            let result = if handle == 99 { -22 } else { 0 };
             events.record(Source::Ebpf, 7, &CallExit { time: 0, tid: 7, call: IOCTL | 0x17, result, arguments });
         }
         events.push(Event::Ended { pid: 7, time: 0, ending: Ending::Killed { signal: 9 } });

@@ -102,7 +102,9 @@ impl Monitor {
     pub fn add(&mut self, member: Member) {
         if self.watched.get(&member.pid).is_none_or(|watched| watched.inspector.member != member) {
             let earlier = self.watched.insert(member.pid, Watched::new(member));
-            earlier.into_iter().for_each(|watched| self.bury(watched));
+            if let Some(watched) = earlier {
+                self.bury(watched);
+            }
         }
     }
 
@@ -139,9 +141,13 @@ impl Monitor {
     /// most while all is well, and for seconds when it takes evidence.
     pub fn poll(&mut self) -> Vec<Event> {
         let stall = self.options.stall;
-        self.watched.values_mut().for_each(|watched| watched.start_pulse(stall));
+        for watched in self.watched.values_mut() {
+            watched.start_pulse(stall);
+        }
         let deadline = Instant::now() + POLL_TIMEOUT;
-        self.watched.values_mut().for_each(|watched| watched.finish_pulse(deadline));
+        for watched in self.watched.values_mut() {
+            watched.finish_pulse(deadline);
+        }
         self.bury_the_dead();
 
         let mut events = self.over_advances_of_the_dead();
@@ -157,12 +163,16 @@ impl Monitor {
 
     fn bury_the_dead(&mut self) {
         let dead: Vec<_> = self.watched.extract_if(.., |_, watched| !watched.is_alive()).collect();
-        dead.into_iter().for_each(|(_, watched)| self.bury(watched));
+        for (_, watched) in dead {
+            self.bury(watched);
+        }
     }
 
     fn bury(&mut self, mut watched: Watched) {
         // A wait that was found harmless may have been for this one.
-        self.watched.values_mut().for_each(|other| other.looked = None);
+        for other in self.watched.values_mut() {
+            other.looked = None;
+        }
         let member @ Member { pid, .. } = watched.inspector.member;
         let noted =
             watched.inspector.finish(Instant::now() + POLL_TIMEOUT, |reader| reader.launch_history.departed(pid));
@@ -207,7 +217,9 @@ impl Monitor {
         }
         for watched in self.watched.values_mut().filter(|watched| due.contains(&watched.inspector.member.pid)) {
             watched.looked = Some(Instant::now());
-            watched.over_advance.iter_mut().for_each(|(.., is_reported)| *is_reported = true);
+            for (.., is_reported) in watched.over_advance.iter_mut() {
+                *is_reported = true;
+            }
         }
         events
     }
@@ -257,7 +269,8 @@ impl Monitor {
     }
 
     fn end_incidents(&mut self) -> Vec<Event> {
-        let (stall, mut events) = (self.options.stall, Vec::new());
+        let stall = self.options.stall;
+        let mut events = Vec::new();
         self.open.retain(|open| {
             let left = open.stuck.iter().filter_map(|member| {
                 self.watched.get(&member.pid).filter(|watched| watched.inspector.member == *member)

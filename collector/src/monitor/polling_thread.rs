@@ -40,7 +40,8 @@ pub fn poll_period(stall: Duration) -> Duration {
 impl PollingThread {
     /// Nobody waits for the thread, which a sick process may be holding up.
     pub fn start(options: MonitorOptions) -> Result<Self> {
-        let ((requests, received), (sender, polls)) = (mpsc::channel(), mpsc::channel());
+        let (requests, received) = mpsc::channel();
+        let (sender, polls) = mpsc::channel();
         thread::Builder::new().name("lookout".into()).spawn(move || keep_watch(options, &received, &sender))?;
         Ok(Self { requests, polls })
     }

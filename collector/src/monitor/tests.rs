@@ -37,7 +37,9 @@ impl Rig {
         let mut rig = Self { words, monitor: Monitor::new(options) };
         let header = [(QUEUE + 1, rig.address(RING)), (QUEUE + 2, rig.address(DOORBELL)), (QUEUE + 3, SLOTS)];
         let doorbell = [(DOORBELL, u64::MAX), (DOORBELL + 6, rig.address(QUEUE))];
-        header.into_iter().chain(doorbell).for_each(|(word, value)| rig.set(word, value));
+        for (word, value) in header.into_iter().chain(doorbell) {
+            rig.set(word, value);
+        }
         rig.monitor.add(Member::of(std::process::id()).unwrap());
         rig.hint(Hint::ComputeQueue { address: rig.address(QUEUE) });
         rig
@@ -116,7 +118,9 @@ fn each_stall_begins_once_and_ends_once() {
 fn a_doorbell_that_was_seen_proves_that_it_fell_short() {
     let mut rig = Rig::new();
     rig.set(READ_INDEX, 1);
-    (0..3).for_each(|index| rig.submit(index));
+    for index in 0..3 {
+        rig.submit(index);
+    }
     rig.hint(Hint::Doorbell { queue: rig.address(QUEUE), value: 0 });
     let finding = &rig.begins().verdict.findings[0];
     assert_eq!((finding.kind, finding.certainty), (Kind::DoorbellShort, Certainty::Proven));

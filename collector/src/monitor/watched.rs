@@ -89,7 +89,8 @@ impl Watched {
         let states =
             self.inspector.thread_states.states.iter().map(|(&tid, mark)| (tid, mark.is_running(), mark.since));
         let threads = glances.then(|| (states.collect::<Vec<_>>(), self.inspector.tids()));
-        let (subjects, reports) = (self.stuck.clone(), self.reports.0.clone());
+        let subjects = self.stuck.clone();
+        let reports = self.reports.0.clone();
         self.inspector.start(move |reader| {
             reader.search_if_due(quiet, stall.saturating_mul(BUSY_SEARCH));
             let _ = reports.send(Report {
@@ -108,7 +109,8 @@ impl Watched {
         for report in self.reports.1.try_iter() {
             self.stalls = report.stalls;
             self.hidden_stalls = report.hidden_stalls.unwrap_or(std::mem::take(&mut self.hidden_stalls));
-            (self.queues, self.silent_polls) = (report.queues, 0);
+            self.queues = report.queues;
+            self.silent_polls = 0;
             let mut in_memory = report.positions.iter().filter(|(subject, _)| !matches!(subject, Subject::Thread(_)));
             self.has_moved |= in_memory.any(|now| self.stuck.iter().any(|then| then.0 == now.0 && then.1 != now.1));
         }
@@ -132,9 +134,12 @@ impl Watched {
         let mut stuck: Vec<_> = subjects.into_iter().map(|subject| (subject, position(subject))).collect();
         self.inspector.finish(Instant::now(), |reader| {
             let queues = stuck.iter_mut().filter(|(subject, _)| matches!(subject, Subject::Queue(_)));
-            queues.for_each(|(subject, position)| *position = reader.position(*subject));
+            for (subject, position) in queues {
+                *position = reader.position(*subject);
+            }
         });
-        (self.stuck, self.has_moved) = (stuck, false);
+        self.stuck = stuck;
+        self.has_moved = false;
     }
 
     /// Since when each thing that may be stuck has not moved.

@@ -33,7 +33,8 @@ impl Announcer {
     }
 
     fn finding(&self, Finding { thread, start, end, state, diagnosis, .. }: &Finding) {
-        let (kind, pid) = (&diagnosis.kind, self.pids.get(&thread.process).unwrap_or(&0));
+        let kind = &diagnosis.kind;
+        let pid = self.pids.get(&thread.process).unwrap_or(&0);
         match state {
             FindingState::Open => {
                 let chain: String = diagnosis.chain.iter().flat_map(|line| ["\n  ", line]).collect();

@@ -70,8 +70,11 @@ impl Attacher {
     /// Goes after the processes that are new to `tracees`.
     pub fn approach(&mut self, tracees: &mut Tracees) {
         for instance in tracees.take_newcomers() {
-            let (sender, policy, is_late) = (self.sender.clone(), self.policy, self.has_started);
-            let (settings, first_answer) = (self.settings.clone(), self.first_answer.clone());
+            let sender = self.sender.clone();
+            let policy = self.policy;
+            let is_late = self.has_started;
+            let settings = self.settings.clone();
+            let first_answer = self.first_answer.clone();
             let attach = move || {
                 let mut link = reach(instance.pid, policy, is_late);
                 if link.is_err() {

@@ -52,7 +52,8 @@ impl Lag {
         if !events.iter().any(is_overflow) {
             return None;
         }
-        let (waited, absent) = (self.waited.get(), self.absent.get());
+        let waited = self.waited.get();
+        let absent = self.absent.get();
         let time = duration(waited.max(absent).as_nanos() as u64);
         let (cause, why) = match () {
             () if waited > absent => (0, format!("the disk was too slow, and held gpu-trace up for {time}")),

@@ -52,7 +52,8 @@ fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> 
         // Its first watchpoint belongs to the thread that sets it, which must live on.
         return EbpfSource::start(whole_node, true).map(Some);
     }
-    let ((sender, loaded), runtime) = (mpsc::channel(), Handle::current());
+    let (sender, loaded) = mpsc::channel();
+    let runtime = Handle::current();
     let load = move || {
         let _context = runtime.enter();
         let _ = sender.send(EbpfSource::start(whole_node, false));

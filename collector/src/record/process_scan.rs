@@ -52,7 +52,9 @@ impl ProcessScan {
         let have_all_ended = all.iter().all(|&member| life(member) == Life::Over);
         self.members = all.into_iter().collect();
 
-        let (mut earlier, mut gpu_users, now) = (std::mem::take(&mut self.holders), Vec::new(), Instant::now());
+        let mut earlier = std::mem::take(&mut self.holders);
+        let mut gpu_users = Vec::new();
+        let now = Instant::now();
         for member in self.selector.list().gpu_users {
             let key = (member, life(member));
             let doubt = match earlier.remove(&key).unwrap_or(Some(Doubt { since: now, next_look: now })) {

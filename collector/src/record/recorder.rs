@@ -50,14 +50,16 @@ pub struct Stopped;
 impl Recorder {
     pub fn start(sink: Sink, header: &Header, watcher: Option<Watcher>) -> Result<Self> {
         let merge = Merge::new(header.sources.ebpf, header.start);
-        let ((events, unmerged), (merged, rows)) = (mpsc::channel(), mpsc::channel());
+        let (events, unmerged) = mpsc::channel();
+        let (merged, rows) = mpsc::channel();
         let merger = thread::Builder::new().name("merger".into()).spawn(|| merge_all(unmerged, merge, merged))?;
         let thread = thread::Builder::new().name("writer".into()).spawn(|| write(rows, merger, sink, watcher))?;
         Ok(Self { events, room: Semaphore::new(BYTES_IN_FLIGHT).into(), lag: Lag::new(Instant::now()), thread })
     }
 
     pub async fn send(&self, mut events: Vec<Event>) -> Result<(), Stopped> {
-        let (bytes, asked) = (events.iter().map(Event::bytes).sum::<usize>().min(BYTES_IN_FLIGHT), Instant::now());
+        let bytes = events.iter().map(Event::bytes).sum::<usize>().min(BYTES_IN_FLIGHT);
+        let asked = Instant::now();
         let room = self.room.clone().acquire_many_owned(bytes as u32).await.map_err(|_| Stopped)?;
         self.lag.note(asked, Instant::now());
         events.extend(self.lag.explain(&events).map(Event::Remark));
@@ -77,7 +79,9 @@ fn failure(thread: &str) -> anyhow::Error {
 fn merge_all(received: mpsc::Receiver<Parcel<Vec<Event>>>, mut merge: Merge, merged: mpsc::Sender<Parcel<Merged>>) {
     for (events, room) in received {
         let mut rows = Vec::new();
-        events.into_iter().for_each(|event| rows.extend(merge.add(event)));
+        for event in events {
+            rows.extend(merge.add(event));
+        }
         if merged.send((Merged { reached: merge.take_reached(), rows }, room)).is_err() {
             return;
         }
@@ -90,7 +94,8 @@ fn write(
     mut sink: Sink,
     mut watcher: Option<Watcher>,
 ) -> Result<Summary> {
-    let (mut committed, mut announcer) = (Instant::now(), Announcer::default());
+    let mut committed = Instant::now();
+    let mut announcer = Announcer::default();
     let mut disassembler = gpu_trace_capture::disassemble::Disassembler::default();
     'parcels: loop {
         // The rows so far must reach the file even while a hung process holds up the sources.
@@ -113,7 +118,9 @@ fn write(
             if sink.tick().is_err() {
                 break;
             }
-            watcher.iter_mut().for_each(|watcher| watcher(sink.summary()));
+            for watcher in watcher.iter_mut() {
+                watcher(sink.summary());
+            }
             committed = Instant::now();
         }
     }

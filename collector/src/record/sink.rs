@@ -233,7 +233,8 @@ impl Sink {
         let losses = [("kernels could not be written", kernels), ("other records could not be written", others)];
         let is_noted =
             gpu_trace_rocpd::note_failure(&self.path, &losses, &format!("The recording failed: {error:#}.")).is_ok();
-        let (path, held) = (self.path.display(), counted(safe.kernels, "kernel"));
+        let path = self.path.display();
+        let held = counted(safe.kernels, "kernel");
         let log = format!("{path}-wal");
         Err(anyhow!(
             "{error:#}. It holds the first {held}{}. {} and {} were lost{}",

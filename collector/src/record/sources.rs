@@ -65,7 +65,8 @@ pub enum Woken {
 
 impl Sources {
     pub fn start(plan: &Plan, user: Option<&SudoUser>, is_interrupted: impl Fn() -> bool) -> Result<Self> {
-        let (mut tracees, mut events) = (Tracees::default(), Events::default());
+        let mut tracees = Tracees::default();
+        let mut events = Events::default();
         events.push(Event::Counting(plan.counters.clone()));
         if plan.settings.timeline.wanted & HIP_CALLS != 0 {
             events.push(Event::TracingHip);
@@ -79,8 +80,12 @@ impl Sources {
         let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
         let mut first_round = |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
             let round = process_scan.as_mut().map(ProcessScan::round)?;
-            round.gpu_users.iter().for_each(|user| tracees.start_running(user.pid, events));
-            attacher.iter_mut().for_each(|attacher| attacher.approach(tracees));
+            for user in round.gpu_users.iter() {
+                tracees.start_running(user.pid, events);
+            }
+            for attacher in attacher.iter_mut() {
+                attacher.approach(tracees);
+            }
             Some(round)
         };
         // Agents get under way while eBPF loads. The whole node is listed only once eBPF sees who comes later.
@@ -146,7 +151,9 @@ impl Sources {
         };
         for Member { pid, .. } in gpu_users.into_iter().filter(is_running) {
             tracees.start_running(pid, events);
-            ebpf_source.iter_mut().for_each(|ebpf_source| ebpf_source.adopt(pid, tracees, events));
+            for ebpf_source in ebpf_source.iter_mut() {
+                ebpf_source.adopt(pid, tracees, events);
+            }
         }
         self.have_all_ended = have_all_ended;
     }
@@ -227,9 +234,9 @@ impl Sources {
         while let Some(round) = self.rounds.as_ref().and_then(|rounds| rounds.try_recv().ok()) {
             self.take_on(round);
         }
-        self.attacher
-            .iter_mut()
-            .for_each(|attacher| attacher.collect(record_waits, &mut self.tracees, &mut self.events));
+        for attacher in self.attacher.iter_mut() {
+            attacher.collect(record_waits, &mut self.tracees, &mut self.events);
+        }
         self.leases.tend(&self.tracees);
         Ok(())
     }
@@ -251,7 +258,9 @@ impl Sources {
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
         let Self { ebpf_source, tracees, findings, paging, events, .. } = self;
         let time = now();
-        paging.iter().for_each(|paging| paging.drain(events));
+        for paging in paging.iter() {
+            paging.drain(events);
+        }
         for _ in 0..DRAINS_PER_RING {
             let is_observer_empty = ebpf_source.as_mut().is_none_or(|ebpf_source| ebpf_source.drain(tracees, events));
             let is_empty = tracees.drain_links(events) && is_observer_empty;
@@ -260,7 +269,9 @@ impl Sources {
                 events.push(Event::Tick(time));
             }
             let news = events.take();
-            paging.iter().for_each(|paging| news.iter().for_each(|event| paging.notice(event)));
+            for paging in paging.iter() {
+                news.iter().for_each(|event| paging.notice(event));
+            }
             recorder.send(findings.add_to(news)).await?;
             if is_empty {
                 break;

@@ -64,7 +64,9 @@ impl Archive {
         let missing: Vec<_> = self.folder.ancestors().take_while(|folder| !folder.exists()).collect();
         fs::create_dir_all(&self.folder)?;
         // Some file systems have no owners, and the dump matters more.
-        missing.into_iter().for_each(|folder| _ = lchown(folder, user, group));
+        for folder in missing {
+            let _ = lchown(folder, user, group);
+        }
         let file = NamedTempFile::with_prefix_in(".gpu-trace-", &self.folder)?;
         let _ = fchown(file.as_file(), user, group);
         Ok(file)
@@ -111,8 +113,10 @@ mod tests {
     fn only_our_own_files_are_removed_and_the_oldest_first() {
         let scratch = tempfile::tempdir().unwrap();
         let archive = |host, limit| Archive::new(&scratch.path().join("a/b"), limit, host, None).unwrap();
-        let (other_hosts, overwritten) = (save(&archive("node-2", 0), 1), save(&archive("node", 0), 2));
-        let (renamed, bytes) = (overwritten.with_extension("keep.json"), fs::metadata(&overwritten).unwrap().len());
+        let other_hosts = save(&archive("node-2", 0), 1);
+        let overwritten = save(&archive("node", 0), 2);
+        let renamed = overwritten.with_extension("keep.json");
+        let bytes = fs::metadata(&overwritten).unwrap().len();
         fs::copy(&overwritten, &renamed).unwrap();
         fs::write(&overwritten, "someone's notes, under one of our names").unwrap();
 

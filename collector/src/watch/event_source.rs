@@ -82,10 +82,9 @@ impl EventSource {
         };
         event_source.search();
         if let Some(ebpf_source) = &mut event_source.ebpf_source {
-            event_source
-                .found
-                .iter()
-                .for_each(|member| ebpf_source.adopt(member.pid, &mut event_source.tracees, &mut event_source.events));
+            for member in event_source.found.iter() {
+                ebpf_source.adopt(member.pid, &mut event_source.tracees, &mut event_source.events);
+            }
         }
         Ok(event_source)
     }
@@ -117,9 +116,13 @@ impl EventSource {
         let start = thread_cpu_time();
         let listing = self.selector.list();
         let new = listing.gpu_users.iter().filter(|member| !self.found.contains(member));
-        new.for_each(|&member| self.hint_source.polling_thread.request(Request::Add(member)));
-        (self.found, self.hidden) = (listing.gpu_users.into_iter().collect(), listing.hidden);
-        let (rest, period) = ((thread_cpu_time() - start) * SEARCH_REST, poll_period(self.stall));
+        for &member in new {
+            self.hint_source.polling_thread.request(Request::Add(member));
+        }
+        self.found = listing.gpu_users.into_iter().collect();
+        self.hidden = listing.hidden;
+        let rest = (thread_cpu_time() - start) * SEARCH_REST;
+        let period = poll_period(self.stall);
         self.next_search = Instant::now()
             + match self.ebpf_source {
                 Some(_) => (4 * rest).max(self.stall / 2),
@@ -131,12 +134,15 @@ impl EventSource {
         let lost_before = self.lost_records;
         for _ in 0..DRAINS_PER_STEP {
             let Some(ebpf_source) = &mut self.ebpf_source else { return };
-            let (time, is_empty) = (now(), ebpf_source.drain(&mut self.tracees, &mut self.events));
+            let time = now();
+            let is_empty = ebpf_source.drain(&mut self.tracees, &mut self.events);
             // An exit may have been among the lost.
             if is_empty && self.lost_records > 0 {
                 self.tracees.end_dead(time, &mut self.events);
             }
-            self.events.take().into_iter().for_each(|event| self.take(&event));
+            for event in self.events.take() {
+                self.take(&event);
+            }
             if is_empty {
                 break;
             }

@@ -41,7 +41,9 @@ impl Hook {
     }
 
     pub fn run(&mut self, incident: u64, input: &str, variables: Vec<(&str, String)>) {
-        let (child, limit, ending) = (self.spawn(input, variables), self.limit, self.ending.subscribe());
+        let child = self.spawn(input, variables);
+        let limit = self.limit;
+        let ending = self.ending.subscribe();
         self.running.spawn(async move {
             let outcome = async { supervise(child.context("it could not be started")?, limit, ending).await }.await;
             outcome.inspect_err(|error| log::warn!("--on-stall failed for incident {incident}: {error:#}.")).is_ok()

@@ -81,12 +81,14 @@ impl Watch {
     /// It must be called before any other thread starts.
     pub fn start(plan: Plan) -> Result<Self> {
         footprint::prepare();
-        let (signals, user) = (Signals::catch()?, SudoUser::find()?);
+        let signals = Signals::catch()?;
+        let user = SudoUser::find()?;
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
         let owner = user.as_ref().map(|user| (user.uid().as_raw(), user.gid().as_raw()));
         let archive = Archive::new(plan.folder.as_deref().unwrap_or(".".as_ref()), plan.folder_limit, &host, owner)?;
         let event_source = EventSource::start(&plan)?;
-        let (has_ebpf, last_poll) = (event_source.without_ebpf.is_none(), Some(SystemTime::now()));
+        let has_ebpf = event_source.without_ebpf.is_none();
+        let last_poll = Some(SystemTime::now());
         let metrics = Sender::new(Metrics { has_ebpf, last_poll, ..Metrics::default() });
         let served =
             plan.metrics_address.as_ref().map(|address| server::serve(address, metrics.subscribe())).transpose()?;
@@ -119,7 +121,8 @@ impl Watch {
 
     /// Until a signal asks it to end, or nobody is left to read its lines.
     pub async fn run(mut self) {
-        let (mut shrunk, mut goes_on) = (Instant::now(), true);
+        let mut shrunk = Instant::now();
+        let mut goes_on = true;
         while goes_on {
             goes_on = tokio::select! {
                 () = self.signals.next() => false,
@@ -128,7 +131,9 @@ impl Watch {
             };
             let polls = self.event_source.step();
             let has_news = polls.iter().any(|poll| !poll.events.is_empty());
-            polls.into_iter().for_each(|poll| self.take(poll));
+            for poll in polls {
+                self.take(poll);
+            }
             self.metrics.send_modify(|metrics| {
                 metrics.lost_records = self.event_source.lost_records;
                 metrics.hook_failures += self.hook.as_mut().map_or(0, Hook::new_failures);

@@ -110,12 +110,14 @@ impl<'a> Began<'a> {
 
 impl<'a> Ended<'a> {
     pub fn new(incident: u64, host: &'a str, pids: &'a [u32], outcome: Outcome, lasted: Duration) -> Self {
-        let (time, lasted_ms) = (humantime::format_rfc3339_seconds(SystemTime::now()).to_string(), lasted.as_millis());
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let lasted_ms = lasted.as_millis();
         Self { schema: SCHEMA, event: outcome.name(), incident, time, host, pids, lasted_ms: lasted_ms as u64, outcome }
     }
 
     pub fn line(&self) -> String {
-        let (who, lasted) = (who(self.pids), duration(self.lasted_ms.saturating_mul(1_000_000)));
+        let who = who(self.pids);
+        let lasted = duration(self.lasted_ms.saturating_mul(1_000_000));
         let what = match self.outcome {
             Outcome::Recovered => format!("RECOVERED: {who} recovered after {lasted}."),
             Outcome::Ended => format!("ENDED: {who} went away after {lasted}, and no recovery was seen."),

@@ -29,8 +29,8 @@ pub fn serve(address: &str, metrics: Receiver<Metrics>) -> Result<SocketAddr> {
     let listener = std::net::TcpListener::bind(address)
         .with_context(|| format!("cannot serve metrics on {address}; give --metrics a free HOST:PORT of this host"))?;
     listener.set_nonblocking(true)?;
-    let (address, runtime) =
-        (listener.local_addr()?, tokio::runtime::Builder::new_current_thread().enable_all().build()?);
+    let address = listener.local_addr()?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let listener = {
         let _inside = runtime.enter();
         TcpListener::from_std(listener)?
@@ -61,7 +61,8 @@ async fn accept(listener: TcpListener, metrics: Receiver<Metrics>) {
 async fn answer(stream: TcpStream, metrics: Receiver<Metrics>) -> io::Result<()> {
     let request = read_request(&stream).await?;
     let mut words = request.split(' ');
-    let (method, path) = (words.next(), words.next().and_then(|target| target.split('?').next()));
+    let method = words.next();
+    let path = words.next().and_then(|target| target.split('?').next());
     let (status, body) = match (method, path) {
         (Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", Metrics::clone(&metrics.borrow()).to_string()),
         (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
@@ -83,7 +84,8 @@ async fn answer(stream: TcpStream, metrics: Receiver<Metrics>) -> io::Result<()>
 
 /// Up to the empty line that ends its headers.
 async fn read_request(stream: &TcpStream) -> io::Result<String> {
-    let (mut request, mut length) = (vec![0; MAX_REQUEST_BYTES], 0);
+    let mut request = vec![0; MAX_REQUEST_BYTES];
+    let mut length = 0;
     loop {
         stream.readable().await?;
         let unsearched = usize::saturating_sub(length, 2);
@@ -118,7 +120,8 @@ mod tests {
         let (_sender, metrics) = tokio::sync::watch::channel(Metrics { lost_records: 7, ..Metrics::default() });
         let address = serve("127.0.0.1:0", metrics).unwrap();
         let ask = |request: &[u8]| {
-            let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+            let mut stream = TcpStream::connect(address).unwrap();
+            let mut response = String::new();
             stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
             // We may be cut off before we have finished.
             let _ = stream.write_all(request).and_then(|()| stream.read_to_string(&mut response));

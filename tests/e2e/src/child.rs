@@ -46,14 +46,16 @@ impl Child {
     #[track_caller]
     pub(crate) fn spawn(mut command: process::Command, log: &Path, truth: Option<PathBuf>, limit: Duration) -> Self {
         // Files, as a pipe would fill up, or be held open by a process that stays behind.
-        let (stdout, stderr) = (log.with_extension("stdout"), log.with_extension("stderr"));
+        let stdout = log.with_extension("stdout");
+        let stderr = log.with_extension("stderr");
         let create = |path| File::create(path).expect("a file for a command's output");
         command.stdin(Stdio::null()).stdout(create(&stdout)).stderr(create(&stderr)).process_group(0);
         // Ctrl-C does not reach a group of its own, so the command dies with the thread that started it.
         // SAFETY: prctl is a bare system call, which is allowed between fork and exec.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         let process = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
-        let (command, deadline) = (format!("{command:?}"), Instant::now() + limit);
+        let command = format!("{command:?}");
+        let deadline = Instant::now() + limit;
         Self { process, command, stdout, stderr, truth, deadline, ready_lines_seen: 0, expects_violation: false }
     }
 
@@ -139,7 +141,9 @@ impl Child {
     #[track_caller]
     pub fn wait(&self) -> Finished {
         let (code, signal) = self.wait_for("its end", || self.ending());
-        let (stdout, stderr, truth) = (self.stdout(), self.stderr(), self.truth());
+        let stdout = self.stdout();
+        let stderr = self.stderr();
+        let truth = self.truth();
         Finished { pid: self.pid(), code, signal, stdout, stderr, truth, command: self.command.clone() }
     }
 

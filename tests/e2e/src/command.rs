@@ -31,8 +31,12 @@ impl<'a> Command<'a> {
     pub const NOBODY: u32 = 65534;
 
     pub(crate) fn new(bench: &'a TestEnv, program: &OsStr, simulator: Option<PathBuf>) -> Self {
-        let (words, variables, simulator_options) = (vec![program.into()], Vec::new(), Vec::new());
-        let (unprivileged, expects_violation, deadline) = (false, false, DEADLINE);
+        let words = vec![program.into()];
+        let variables = Vec::new();
+        let simulator_options = Vec::new();
+        let unprivileged = false;
+        let expects_violation = false;
+        let deadline = DEADLINE;
         Self { bench, words, variables, simulator, simulator_options, unprivileged, expects_violation, deadline }
     }
 

@@ -64,7 +64,8 @@ impl Recording {
     /// Every run of the kernel has exactly the samples that the device took from it. Returns how many that is for each.
     #[track_caller]
     pub fn assert_samples_match(&self, truth: &Truth, kernel: &str, passes: usize) -> Vec<u64> {
-        let (runs, mut all) = (truth.runs(kernel), Vec::new());
+        let runs = truth.runs(kernel);
+        let mut all = Vec::new();
         for pid in self.column::<u32>("select pid from processes") {
             let taken: Vec<_> = runs.iter().filter(|run| run.pid == pid).map(|run| run.samples).collect();
             assert_eq!(self.samples_by_pass(pid, kernel, passes).concat(), taken, "{kernel} in process {pid}");

@@ -4,7 +4,8 @@
 use proptest::test_runner::{Config, RngSeed};
 
 pub fn seeded(cases: u32) -> Config {
-    let (given, is_given) = (Config::default(), |variable| std::env::var_os(variable).is_some());
+    let given = Config::default();
+    let is_given = |variable| std::env::var_os(variable).is_some();
     Config {
         cases: if is_given("PROPTEST_CASES") { given.cases } else { cases },
         rng_seed: if is_given("PROPTEST_RNG_SEED") { given.rng_seed } else { RngSeed::Fixed(1) },

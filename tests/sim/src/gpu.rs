@@ -115,7 +115,9 @@ mod tests {
     #[test]
     fn clocks_differ_and_convert_back_to_boot_time() {
         let [first, second] = [0, 1].map(|index| Gpu { index, ..crate::memory::tests::GPU });
-        let (before, ticks, after) = (now_ns(), second.ticks(), now_ns());
+        let before = now_ns();
+        let ticks = second.ticks();
+        let after = now_ns();
         assert!((before - TICK_NS..=after).contains(&second.ticks_to_ns(ticks)));
         assert!(first.ticks_to_ns(ticks) > after + 3600 * 1_000_000_000);
     }

@@ -21,7 +21,9 @@ pub fn build(releases: &[Release], names: &[String]) -> Result<()> {
     let chosen = choose(&all, names)?;
     let _lock = shell::lock(&places::target().join("apps/lock"))?;
 
-    let (mut code_objects, mut objects, mut products) = (Vec::new(), Vec::new(), Vec::new());
+    let mut code_objects = Vec::new();
+    let mut objects = Vec::new();
+    let mut products = Vec::new();
     for &release in releases {
         let toolchain = Toolchain::new(release)?;
         for source in chosen.iter().filter(|source| source.is_for(release)) {

@@ -56,7 +56,9 @@ impl Source {
     fn parse(path: &Path, text: String) -> Result<Self> {
         let in_kernels = path.parent().is_some_and(|folder| folder.ends_with("kernels"));
         let mut kind = if in_kernels { Kind::CodeObject } else { Kind::Program };
-        let (mut compile_flags, mut link_flags, mut only) = (Vec::new(), Vec::new(), Vec::new());
+        let mut compile_flags = Vec::new();
+        let mut link_flags = Vec::new();
+        let mut only = Vec::new();
         for request in text.lines().filter_map(|line| line.strip_prefix("// build:")) {
             let mut words = request.split_whitespace();
             match words.next() {

@@ -21,7 +21,8 @@ pub struct Step {
 
 /// Runs the steps, one per core, and returns the outputs that are needed and could not be made.
 pub fn run_all(steps: Vec<Step>) -> Vec<PathBuf> {
-    let (pending, failed) = (Mutex::new(steps.into_iter()), Mutex::new(Vec::new()));
+    let pending = Mutex::new(steps.into_iter());
+    let failed = Mutex::new(Vec::new());
     let next = || pending.lock().unwrap().next();
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().map_or(2, usize::from) {
@@ -42,7 +43,8 @@ pub fn run_all(steps: Vec<Step>) -> Vec<PathBuf> {
 
 impl Step {
     fn run(&mut self) -> Result<()> {
-        let (fingerprint, stamp) = (self.fingerprint()?, self.hidden_file("stamp"));
+        let fingerprint = self.fingerprint()?;
+        let stamp = self.hidden_file("stamp");
         if self.output.exists() && fs::read_to_string(&stamp).is_ok_and(|old| old == fingerprint) {
             return Ok(());
         }

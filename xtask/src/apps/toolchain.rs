@@ -72,7 +72,8 @@ impl Toolchain {
     }
 
     pub fn link(&self, source: &Source) -> Step {
-        let (object, libraries) = (self.object_path(source), self.release.libraries());
+        let object = self.object_path(source);
+        let libraries = self.release.libraries();
         let mut command = self.tool("g++");
         command.arg(&object).args(["-pthread", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]);
         // An RPATH, unlike a RUNPATH, also serves the libraries' own dependencies.

@@ -61,7 +61,8 @@ impl Background {
     pub fn wait_for(&mut self, text: &str) -> Result<String> {
         let start = Instant::now();
         loop {
-            let (is_running, output) = (self.child.try_wait()?.is_none(), fs::read_to_string(&self.log)?);
+            let is_running = self.child.try_wait()?.is_none();
+            let output = fs::read_to_string(&self.log)?;
             if let Some((rest, _)) = output.split_once(text).and_then(|(_, after)| after.split_once('\n')) {
                 return Ok(rest.to_owned());
             }
@@ -73,7 +74,8 @@ impl Background {
     /// Like [`Self::finish`], after a Ctrl-C for `pid`. It is repeated, as bpftrace can miss one.
     pub fn interrupt(mut self, pid: u32) -> Result<String> {
         drop(self.child.stdin.take());
-        let (start, mut due) = (Instant::now(), Duration::ZERO);
+        let start = Instant::now();
+        let mut due = Duration::ZERO;
         while self.child.try_wait()?.is_none() {
             ensure!(due < WAIT_TIMEOUT, "process {pid} does not stop");
             if start.elapsed() >= due {
@@ -88,7 +90,8 @@ impl Background {
 
     /// Waits for it to succeed, and returns its output.
     pub fn finish(mut self) -> Result<String> {
-        let (status, mut output) = (self.child.wait()?, fs::read_to_string(&self.log)?);
+        let status = self.child.wait()?;
+        let mut output = fs::read_to_string(&self.log)?;
         self.answers.take().map(|mut rest| rest.read_to_string(&mut output)).transpose()?;
         ensure!(status.success(), "a program failed ({status}) after this output:\n{output}");
         Ok(output)

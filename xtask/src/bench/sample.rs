@@ -16,7 +16,9 @@ pub fn interleave<Rival, const RIVALS: usize, const FIGURES: usize>(
 ) -> Result<[[Sample; FIGURES]; RIVALS]> {
     let mut samples: [[Sample; FIGURES]; RIVALS] = array::from_fn(|_| array::from_fn(|_| Sample::default()));
     for rival in (0..rounds).flat_map(|round| (0..RIVALS).map(move |turn| (round + turn) % RIVALS)) {
-        samples[rival].iter_mut().zip(measure(&rivals[rival])?).for_each(|(sample, value)| sample.push(value));
+        for (sample, value) in samples[rival].iter_mut().zip(measure(&rivals[rival])?) {
+            sample.push(value);
+        }
     }
     Ok(samples)
 }
@@ -59,7 +61,9 @@ impl FromIterator<f64> for Sample {
 /// The median, and the range unless all values are equal.
 impl fmt::Display for Sample {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let (median, min, max) = (self.median(), self.min(), self.max());
+        let median = self.median();
+        let min = self.min();
+        let max = self.max();
         let is_whole = self.0.iter().all(|value| value.fract() == 0.0);
         let decimals = if is_whole { 0 } else { [100.0, 10.0].iter().filter(|&&limit| median.abs() < limit).count() };
         write!(formatter, "{median:.decimals$}")?;

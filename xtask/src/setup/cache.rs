@@ -14,7 +14,8 @@ const ELSEWHERE: &str = "cannot write to the cache; set GPU_TRACE_CACHE to a fol
 /// Returns the folder of a part of the cache. `install` first creates it if it is missing, half finished, or holds
 /// something other than `what`.
 pub fn cached(part: &str, what: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let (folder, receipt) = (places::cache().join(part), places::receipt(part));
+    let folder = places::cache().join(part);
+    let receipt = places::receipt(part);
     let is_done = || folder.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == what);
     if is_done() {
         return Ok(folder);

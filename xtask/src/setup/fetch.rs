@@ -31,7 +31,9 @@ impl Fetch for Command {
             return Ok(());
         }
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        log.lines().skip(log.lines().count().saturating_sub(40)).for_each(|line| eprintln!("  {line}"));
+        for line in log.lines().skip(log.lines().count().saturating_sub(40)) {
+            eprintln!("  {line}");
+        }
         Err(unavailable(&log).map_or_else(|| anyhow!("{self:?} failed ({})", output.status), Into::into))
     }
 }

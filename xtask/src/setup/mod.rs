@@ -86,7 +86,8 @@ pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     apt::install(&TOOLS.into_iter().filter(|tool| places::on_path(tool).is_none()).collect::<Vec<_>>())?;
     cached("prometheus", "Debian's prometheus", |folder| apt::unpack("prometheus", folder))?;
     viewers::install()?;
-    let (mut ready, mut missing) = (Vec::new(), Vec::new());
+    let mut ready = Vec::new();
+    let mut missing = Vec::new();
     for &release in releases {
         match install(release, &ready) {
             Ok(()) => ready.push(release),

@@ -80,7 +80,8 @@ impl Call {
 
     #[inline(never)]
     fn exit(&self, result: u64) {
-        let (&Self(call), end) = (self, clock::now());
+        let &Self(call) = self;
+        let end = clock::now();
         call_context::set(CallContext { marker: call_context::current().marker, ..CallContext::default() });
         let result = if TRAITS[usize::from(call.function)].has_status { result as u16 } else { 0 };
         if wants(HIP_CALLS) {

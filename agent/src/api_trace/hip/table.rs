@@ -51,7 +51,9 @@ pub fn find(library: &Library) -> Found {
 impl Table {
     fn each(&self, change: fn(&Original, &AtomicUsize, usize)) {
         let stubs = (stubs as *const () as usize..).step_by(STUB_BYTES);
-        ORIGINALS.iter().zip(self.0).zip(stubs).for_each(|((original, slot), stub)| change(original, slot, stub));
+        for ((original, slot), stub) in ORIGINALS.iter().zip(self.0).zip(stubs) {
+            change(original, slot, stub);
+        }
     }
 }
 

@@ -115,7 +115,9 @@ impl Batch {
     pub fn records(&self) -> impl Iterator<Item = (u32, Kind, &[u8])> {
         let mut rest = &self.0[..];
         std::iter::from_fn(move || {
-            let (pid, kind, length) = (rest.try_get_u32_ne().ok()?, rest.get_u8(), rest.get_u32_ne());
+            let pid = rest.try_get_u32_ne().ok()?;
+            let kind = rest.get_u8();
+            let length = rest.get_u32_ne();
             Some((pid, Kind::from_byte(kind)?, rest.split_off(..length as usize)?))
         })
     }

@@ -59,7 +59,8 @@ impl Paging {
         if kinds.is_empty() || !geteuid().is_root() {
             return Ok(None);
         }
-        let ((requests, requested), (tell, news)) = (mpsc::channel(), mpsc::sync_channel(MAX_WAITING));
+        let (requests, requested) = mpsc::channel();
+        let (tell, news) = mpsc::sync_channel(MAX_WAITING);
         let paging = Self { requests, news, dropped: Arc::default() };
         let dropped = paging.dropped.clone();
         paging.listen_to(std::process::id(), &topology::of_this_host());
@@ -92,7 +93,8 @@ impl Paging {
 }
 
 fn listen(kinds: &[u8], requests: &Receiver<(u32, Vec<u32>)>, tell: &SyncSender<News>, dropped: &AtomicU64) {
-    let (mut streams, mut tried) = (Vec::<Stream>::new(), HashSet::new());
+    let mut streams = Vec::<Stream>::new();
+    let mut tried = HashSet::new();
     loop {
         match requests.try_recv() {
             Ok((pid, gpu_ids)) => {

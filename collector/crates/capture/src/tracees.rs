@@ -58,12 +58,14 @@ impl Tracees {
         if self.live.contains_key(&pid) {
             return;
         }
-        let (target, process) = (ProcessHandle::open(pid).ok().map(Arc::new), Process::new(pid as i32).ok());
+        let target = ProcessHandle::open(pid).ok().map(Arc::new);
+        let process = Process::new(pid as i32).ok();
         let pids = process.as_ref().and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
         let namespace_pid = pids.iter().skip(1).next_back().map(|&pid| pid as u32);
         let namespace_info = NamespaceInfo { namespace_pid, container: container_of(pid) };
         self.started += 1;
-        let (number, life) = (self.started, process.as_ref().map_or(Life::Over, life_of));
+        let number = self.started;
+        let life = process.as_ref().map_or(Life::Over, life_of);
         self.live
             .insert(pid, Tracee { number, target, process, life, link: None, is_newcomer: true, found_ended: None });
         let (info, gpus) = self
@@ -71,7 +73,9 @@ impl Tracees {
             .unwrap_or_else(|_| (None, topology::of_this_host()));
         let info = info.map_or(fallback, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
         events.push(Event::Started { info: ProcessInfo { namespace_info, ..info }, gpus });
-        self.live[&pid].target.iter().for_each(|target| events.push(Event::Reached(target.clone())));
+        for target in self.live[&pid].target.iter() {
+            events.push(Event::Reached(target.clone()));
+        }
     }
 
     /// Like [`Self::start`], for a process that is known to run now. It ends an earlier program with the same pid.
@@ -161,7 +165,8 @@ impl Tracees {
 
     /// Returns false if there is more.
     pub fn drain_links(&mut self, events: &mut Events) -> bool {
-        let (mut is_empty, mut broken) = (true, Vec::new());
+        let mut is_empty = true;
+        let mut broken = Vec::new();
         for (&pid, tracee) in &mut self.live {
             let Some(link) = &mut tracee.link else { continue };
             match link.drain(pid, events) {
@@ -196,8 +201,12 @@ impl Tracees {
         }
         self.last_death_check = time;
         let ended: Vec<_> = self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.found_ended?))).collect();
-        ended.into_iter().for_each(|(pid, (time, ending))| self.end(pid, time, ending, events));
-        self.live.values_mut().for_each(|tracee| tracee.found_ended = tracee.ending().map(|ending| (time, ending)));
+        for (pid, (time, ending)) in ended {
+            self.end(pid, time, ending, events);
+        }
+        for tracee in self.live.values_mut() {
+            tracee.found_ended = tracee.ending().map(|ending| (time, ending));
+        }
     }
 
     pub fn end_all(&mut self, time: u64, events: &mut Events) {
@@ -206,7 +215,9 @@ impl Tracees {
             false => tracee.ending().unwrap_or(Ending::Gone),
         };
         let endings: Vec<_> = self.live.iter().map(|(&pid, tracee)| (pid, ending(tracee))).collect();
-        endings.into_iter().for_each(|(pid, ending)| self.end(pid, time, ending, events));
+        for (pid, ending) in endings {
+            self.end(pid, time, ending, events);
+        }
     }
 }
 

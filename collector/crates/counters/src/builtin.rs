@@ -18,7 +18,8 @@ pub fn definitions(target: &str) -> Vec<Definition> {
 
     for line in lines(include_str!("events.txt")) {
         let words: Vec<_> = line.split_whitespace().collect();
-        let (name, description) = (words[0], words[1 + TARGETS.len()..].join(" "));
+        let name = words[0];
+        let description = words[1 + TARGETS.len()..].join(" ");
         let Ok(number) = words[1 + column].parse() else { continue };
         let block = name.split('_').next().unwrap_or_default().replace("SQC", "SQ");
         if SUMMED_BLOCKS.contains(&&*block) || name == "SQ_WAVES" {
@@ -28,7 +29,8 @@ pub fn definitions(target: &str) -> Vec<Definition> {
         define(name, Meaning::Event { block, number }, &description);
     }
 
-    let (mut metrics, mut applies) = (lines(include_str!("metrics.txt")), true);
+    let mut metrics = lines(include_str!("metrics.txt"));
+    let mut applies = true;
     while let Some(line) = metrics.next() {
         match line.split_once(" = ") {
             None => applies = line.contains(target),

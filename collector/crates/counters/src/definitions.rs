@@ -114,7 +114,8 @@ impl Definitions {
             [one, other, ..] => bail!("{name} could be {} or {}; spell it as one of them", one.name, other.name),
         };
         let Definition { name, description, meaning, .. } = definition.clone();
-        let (formula, mut events) = (self.formula(definition, &mut Budget::default())?, BTreeSet::new());
+        let formula = self.formula(definition, &mut Budget::default())?;
+        let mut events = BTreeSet::new();
         formula.add_events_to(&mut events);
         let expression = if let Meaning::Expression(text) = meaning { Some(text) } else { None };
         Ok(Some(Counter { name, description, expression, events, formula }))

@@ -120,7 +120,8 @@ impl<'a> Reader<'a, '_> {
                 Ok((Event::StreamStart | Event::DocumentStart | Event::DocumentEnd, _)) => {}
                 Ok((event, marker)) => break (event, marker.line()),
                 Err(error) => {
-                    let (line, what) = (error.marker().line(), error.info());
+                    let line = error.marker().line();
+                    let what = error.info();
                     let advice = if what.contains("tab") {
                         "indent with spaces"
                     } else {
@@ -135,7 +136,9 @@ impl<'a> Reader<'a, '_> {
         let mut extent = (1, 1);
         let mut children = || -> Result<Vec<_>> {
             let children: Vec<_> = std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Result<_>>()?;
-            children.iter().for_each(|it| extent = (extent.0 + it.extent.0, extent.1.max(it.extent.1 + 1)));
+            for it in children.iter() {
+                extent = (extent.0 + it.extent.0, extent.1.max(it.extent.1 + 1));
+            }
             Ok(children)
         };
         let (content, anchor) = match event {

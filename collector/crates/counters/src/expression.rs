@@ -31,7 +31,9 @@ impl Formula {
             Self::Event(event) => _ = events.insert(*event),
             Self::Chain(first, rest) => {
                 first.add_events_to(events);
-                rest.iter().for_each(|(_, operand)| operand.add_events_to(events));
+                for (_, operand) in rest.iter() {
+                    operand.add_events_to(events);
+                }
             }
             Self::Reduce(inner, ..) | Self::Select(inner, _) => inner.add_events_to(events),
         }
@@ -48,7 +50,8 @@ impl Formula {
                 rest.iter().try_fold(first.evaluate(counts, gpu)?, |left, (operator, right)| {
                     let right = right.evaluate(counts, gpu)?;
                     left.combine(&right, |a, b| apply(*operator, a, b)).with_context(|| {
-                        let (left, right) = (left.numbers().len(), right.numbers().len());
+                        let left = left.numbers().len();
+                        let right = right.numbers().len();
                         format!(
                             "`{operator}` has {left} values on its left and {right} on its right; reduce() them first"
                         )
@@ -108,7 +111,8 @@ impl<'a> Parser<'a> {
     }
 
     fn chain(&mut self, operators: [Operator; 2], operand: fn(&mut Self) -> Result<Formula>) -> Result<Formula> {
-        let (first, mut rest) = (operand(self)?, Vec::new());
+        let first = operand(self)?;
+        let mut rest = Vec::new();
         while let Some(operator) = operators.into_iter().find(|&operator| self.take(operator)) {
             rest.push((operator, operand(self)?));
         }

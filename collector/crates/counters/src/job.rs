@@ -122,7 +122,8 @@ impl Jobs {
             job.get(&key.key())?;
             self.add_setting(key, value)?;
         }
-        let (filter, before) = (filter(job, given)?, self.groups.len());
+        let filter = filter(job, given)?;
+        let before = self.groups.len();
         for key in ["pmc", "pmc_groups"] {
             let Some(value) = job.get(key)? else { continue };
             let is_list = |node: &Node| matches!(*node.content, Content::List(_));
@@ -143,7 +144,8 @@ impl Jobs {
     }
 
     fn add_setting(&mut self, key: &Node, value: &Node) -> Result<()> {
-        let (name, place) = (key.key(), key.place());
+        let name = key.key();
+        let place = key.place();
         let is_off = value.is_nothing() || ["false", "no", "off"].contains(&&*value.key());
         if is_among(FLAG_KEYS, &name) || name.ends_with("_trace") && !is_among(NEEDLESS_KEYS, &name) {
             let is_on = ["true", "yes", "on"].contains(&&*value.key());

@@ -39,7 +39,8 @@ impl Measurement {
         let mut sums = std::collections::BTreeMap::new();
         for Reading { counter, values, .. } in &self.readings {
             let (_, sum, passes) = sums.entry(&counter.name).or_insert((&**counter, 0.0, 0.0));
-            (*sum, *passes) = (*sum + values.sum(), *passes + 1.0);
+            *sum += values.sum();
+            *passes += 1.0;
         }
         sums.into_values().map(|(counter, sum, passes)| (counter, sum / passes))
     }

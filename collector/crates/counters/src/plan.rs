@@ -120,7 +120,9 @@ impl Plan {
         let count = self.events().count();
         ensure!(count <= MAX_EVENTS, "the passes have {count} events in all; ask for at most {MAX_EVENTS}");
         for (slot, (schedule, pass, event)) in settings.events.iter_mut().zip(self.events()) {
-            let (block, number, flags) = (event.block.number, event.number, event.accumulation as u32);
+            let block = event.block.number;
+            let number = event.number;
+            let flags = event.accumulation as u32;
             let Pass { group, is_spare, .. } = self.schedules[schedule].passes[pass];
             let job = if group < self.filters.len().min(MAX_JOBS) { group as u32 + 1 } else { 0 };
             *slot = wire::Event {
@@ -132,7 +134,9 @@ impl Plan {
                 is_spare: is_spare.into(),
                 job,
             };
-            slot.target.iter_mut().zip(self.schedules[schedule].target.bytes()).for_each(|(to, from)| *to = from);
+            for (to, from) in slot.target.iter_mut().zip(self.schedules[schedule].target.bytes()) {
+                *to = from;
+            }
         }
         for (job, filter) in settings.jobs.iter_mut().zip(&self.filters) {
             filter.configure_job(job);
@@ -170,7 +174,9 @@ impl Schedule {
             }
         }
         // The agent has no pass without an event, and constants such as CU_NUM need none.
-        passes.iter_mut().filter(|pass| pass.events.is_empty()).for_each(|pass| _ = pass.events.insert(Event::CYCLES));
+        for pass in passes.iter_mut().filter(|pass| pass.events.is_empty()) {
+            pass.events.insert(Event::CYCLES);
+        }
         self.passes.extend(passes);
     }
 

@@ -86,7 +86,9 @@ impl Values {
         }
         if reduction == Reduction::Mean {
             let folded = (self.numbers.len() / numbers.len()) as f64;
-            numbers.iter_mut().for_each(|number| *number /= folded);
+            for number in numbers.iter_mut() {
+                *number /= folded;
+            }
         }
         Self { shape, numbers }
     }
@@ -97,7 +99,8 @@ impl Values {
         if axis == Axis::Undivided {
             return is_kept(0).then(|| self.clone());
         }
-        let (axis, mut shape) = (axis as usize, self.shape);
+        let axis = axis as usize;
+        let mut shape = self.shape;
         shape[axis] = (0..shape[axis]).filter(|&index| is_kept(index)).count();
         let numbers = self.iter().filter(|(position, _)| is_kept(position[axis])).map(|(_, number)| number);
         Self::new(shape[0], shape[1], numbers.collect())

@@ -98,7 +98,8 @@ fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
     // The host can be what keeps these from ending. For the rest, waiting threads are only victims.
     let may_await_host = matches!(root.kind, Kind::KernelNotFinishing | Kind::BarrierUnsatisfied | Kind::SignalStuck);
     let over = |kind, what: String| {
-        let (what, alternatives) = (format!("{what}; {}", root.what), vec![root.kind]);
+        let what = format!("{what}; {}", root.what);
+        let alternatives = vec![root.kind];
         let root = Root { kind, what, alternatives, is_proven: false, ..root.clone() };
         Cause { root, steps: chain.steps.clone(), awaits_kernel: cause.awaits_kernel }
     };
@@ -207,8 +208,9 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
         root.is_proven = kind != Kind::QueueEvicted;
         let mut steps = Vec::new();
         if let Some(stall) = stall {
-            (root.kernels, root.subjects, steps) =
-                (stall.root.kernels.clone(), stall.root.subjects.clone(), stall.steps.clone());
+            root.kernels = stall.root.kernels.clone();
+            root.subjects = stall.root.subjects.clone();
+            steps = stall.steps.clone();
             root.alternatives.extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
         }
         if root.kernels.is_empty() {
@@ -226,7 +228,8 @@ fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
     let kept_back = || {
         let queue =
             view.process.queues.iter().find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
-        let (doorbell, write_index) = (queue.announced? - 1, queue.write_index);
+        let doorbell = queue.announced? - 1;
+        let write_index = queue.write_index;
         Some(OverAdvance { queue: queue.address, doorbell, write_index, ..OverAdvance::default() })
             .filter(|_| has_stall)
     };

@@ -122,7 +122,8 @@ pub fn merge(shares: &[Share]) -> Finding {
 
 /// The heading of some processes that are alike, and the chains of the first.
 pub fn links(alike: &[&ProcessView], chains: impl IntoIterator<Item = Vec<Step>>) -> Vec<Link> {
-    let (pid, identity) = (alike[0].process.pid, phrases::identity(alike[0]));
+    let pid = alike[0].process.pid;
+    let identity = phrases::identity(alike[0]);
     let text =
         if alike.len() == 1 { identity } else { format!("{} are alike; shown is {identity}", phrases::who(alike)) };
     let steps = chains.into_iter().flat_map(|chain| chain.into_iter().zip(1..));

@@ -53,7 +53,9 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         .filter(|(dump, process)| seen.insert((&dump.host, process.pid, process.job.rank)))
         .map(|(dump, process)| ProcessView::new(dump, process, rules, has_many_hosts))
         .collect();
-    let (mut findings, mut notes, mut processes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut findings = Vec::new();
+    let mut notes = Vec::new();
+    let mut processes = Vec::new();
     let mut not_seen: BTreeSet<_> = dumps.iter().flat_map(|dump| dump.not_seen.iter().cloned()).collect();
     let mut is_unsure = dumps.iter().any(|dump| dump.blind.is_some());
     notes.extend(dumps.iter().filter_map(|dump| dump.blind.clone()));
@@ -103,7 +105,8 @@ pub fn jobs(dump: &Dump) -> Vec<Vec<&Process>> {
 fn groups<T>(items: &[T], are_related: impl Fn(&T, &T) -> bool) -> Vec<Vec<&T>> {
     let (mut left, mut groups): (Vec<_>, _) = ((0..items.len()).collect(), Vec::new());
     while !left.is_empty() {
-        let (mut group, mut done) = (vec![left.remove(0)], 0);
+        let mut group = vec![left.remove(0)];
+        let mut done = 0;
         while let Some(&member) = group.get(done) {
             group.extend(left.extract_if(.., |other| are_related(&items[member], &items[*other])));
             done += 1;

@@ -56,7 +56,9 @@ pub fn judge(job: &mut [Peer]) -> Judged {
     let late = late_ranks(job);
     if let Some(note) = late {
         judged.notes.push(note);
-        job.iter_mut().for_each(|peer| peer.causes.retain(|cause| !cause.awaits_kernel));
+        for peer in job.iter_mut() {
+            peer.causes.retain(|cause| !cause.awaits_kernel);
+        }
     }
     let kinds = job.iter().flat_map(|peer| &peer.causes).filter(|cause| !is_kernel(cause));
     for key in kinds.map(|cause| (cause.root.kind, cause.root.is_proven)).collect::<BTreeSet<_>>() {
@@ -97,7 +99,8 @@ fn is_late(peer: &Peer) -> bool {
 
 /// A note, if the ranks that wait do so only for some that are still at work.
 fn late_ranks(job: &[Peer]) -> Option<String> {
-    let (waiting, others) = (shares(job, is_kernel), not_waiting(job));
+    let waiting = shares(job, is_kernel);
+    let others = not_waiting(job);
     let first = waiting.first()?;
     let is_alike = waiting.iter().all(|share| !first.is_out_of_order_with(share));
     let is_harmless = is_alike && others.iter().all(|peer| is_late(peer)) && await_peers(&waiting, others.len());
@@ -114,7 +117,8 @@ fn seen_ranks(job: &[Peer]) -> BTreeSet<u32> {
 
 fn missing_ranks(job: &[Peer]) -> Vec<u32> {
     const MAX_WORLD: u32 = 1 << 20;
-    let (world, seen) = (job.iter().find_map(|peer| peer.view.process.job.world_size), seen_ranks(job));
+    let world = job.iter().find_map(|peer| peer.view.process.job.world_size);
+    let seen = seen_ranks(job);
     (0..world.unwrap_or(0).min(MAX_WORLD)).filter(|rank| !seen.contains(rank)).collect()
 }
 
@@ -132,7 +136,8 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
     });
     let mut others: Vec<_> = without_gpu.collect();
 
-    let (missing, seen) = (missing_ranks(job), seen_ranks(job).len());
+    let missing = missing_ranks(job);
+    let seen = seen_ranks(job).len();
     let has_world = job.iter().any(|peer| peer.view.process.job.world_size.is_some());
     let dead = siblings.iter().filter(|sibling| sibling.dead && (!missing.is_empty() || !has_world));
     let rank = if let [only] = missing[..] { format!("rank {only}, ") } else { String::new() };
@@ -140,8 +145,8 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
         dead.map(|sibling| (format!("{rank}pid {}, has died", sibling.pid), Some(sibling.pid))).collect();
     // Whole nodes' worth of ranks are more likely to be elsewhere than dead.
     let local_size = job.iter().find_map(|peer| peer.view.process.job.local_size).filter(|&size| size > 0);
-    let is_gap =
-        local_size.map_or(missing.len() < seen, |size| missing.len() <= seen && missing.len() % size as usize != 0);
+    let is_gap = local_size
+        .map_or(missing.len() < seen, |size| missing.len() <= seen && !missing.len().is_multiple_of(size as usize));
     if dead.is_empty() && departed.is_empty() && !missing.is_empty() && is_gap {
         let ranks = format!("rank{} {}", if missing.len() == 1 { "" } else { "s" }, phrases::ranges(missing));
         others.push((format!("{ranks} cannot be found: dead, or not among those inspected"), None));
@@ -152,7 +157,8 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
 }
 
 fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
-    let (mut findings, mut absent) = (Vec::new(), absent(job));
+    let mut findings = Vec::new();
+    let mut absent = absent(job);
     let is_mixed = waiting.iter().any(Share::is_in_collective) && !waiting.iter().all(Share::is_in_collective);
     if is_mixed {
         let own: Vec<_> = waiting.extract_if(.., |share| !share.is_in_collective()).collect();
@@ -206,7 +212,8 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
         (None, true) => "is held up elsewhere".into(),
         (None, false) => "has submitted nothing".into(),
     };
-    let (mut chain, mut phrases) = (Vec::new(), Vec::new());
+    let mut chain = Vec::new();
+    let mut phrases = Vec::new();
     for alike in groups(&absent.inspected, |a, b| state(a) == state(b)) {
         let alike: Vec<_> = alike.into_iter().copied().collect();
         let verb = state(alike[0]);

@@ -54,7 +54,8 @@ pub fn identity(view: &ProcessView) -> String {
 
 /// `4 compute and 2 copy queues, all empty`
 pub fn queues(view: &ProcessView) -> String {
-    let (compute, copy) = (view.rings.len(), view.process.copy_queues.len());
+    let compute = view.rings.len();
+    let copy = view.process.copy_queues.len();
     let state = match view.stillness().filter(|&(_, has_work)| has_work).count() {
         _ if compute + copy == 0 => return "no GPU work pending: it has no queues".into(),
         0 if view.is_moving() => "moving".into(),
@@ -76,7 +77,8 @@ pub fn copy_queue(position: usize, queue: &CopyQueue) -> String {
 
 /// `a copy of 1,048,576 bytes`
 pub fn transfer(commands: impl Iterator<Item = CopyCommand>) -> String {
-    let (mut noun, mut total) = (None, 0u64);
+    let mut noun = None;
+    let mut total = 0u64;
     for command in commands.take_while(|command| !matches!(command, CopyCommand::Complete { .. })) {
         if let CopyCommand::Copy { bytes } | CopyCommand::Fill { bytes } = command {
             noun = Some(if matches!(command, CopyCommand::Copy { .. }) { "copy" } else { "fill" });

@@ -41,7 +41,8 @@ fn queue() -> impl Strategy<Value = Queue> {
     (prop_oneof![Just(0), Just(61u64)], slots, 0..8u64, stillness()).prop_map(|(first, slots, consumed, still_ms)| {
         let slot = |(index, (valid, packet, signal))| Slot { index, valid, packet, signal, ..Slot::default() };
         let slots: Vec<_> = (first..).zip(slots).map(slot).collect();
-        let (read_index, write_index) = (first + consumed.min(slots.len() as u64), first + slots.len() as u64);
+        let read_index = first + consumed.min(slots.len() as u64);
+        let write_index = first + slots.len() as u64;
         Queue { size: 64, read_index, write_index, still_ms, slots, ..Queue::default() }
     })
 }
@@ -55,9 +56,12 @@ fn wait() -> impl Strategy<Value = Wait> {
 }
 
 fn process() -> impl Strategy<Value = Process> {
-    let (threads, signals) = (vec((option::of(wait()), stillness()), 0..5), btree_map(signal(), -1..2i64, 0..4));
+    let threads = vec((option::of(wait()), stillness()), 0..5);
+    let signals = btree_map(signal(), -1..2i64, 0..4);
     (vec(queue(), 0..3), threads, signals, option::of(0..2u64)).prop_map(|(mut queues, threads, signals, occupancy)| {
-        (0..).zip(&mut queues).for_each(|(id, queue)| (queue.id, queue.address) = (id, 4096 * (id + 1)));
+        for (id, queue) in (0..).zip(&mut queues) {
+            (queue.id, queue.address) = (id, 4096 * (id + 1));
+        }
         let thread = |(tid, (wait, still_ms))| Thread { tid, state: 'S', wait, still_ms, ..Thread::default() };
         let kernel =
             |(address, name): (u64, &str)| (address, Kernel { name: name.into(), can_loop: Some(address > 0) });
@@ -76,8 +80,8 @@ fn dump() -> impl Strategy<Value = Dump> {
     (vec(process(), 1..4), any::<bool>()).prop_map(|(mut processes, are_ranks)| {
         let world_size = are_ranks.then_some(processes.len() as u32);
         for (rank, process) in (0..).zip(&mut processes) {
-            (process.pid, process.job) =
-                (100 + rank, Job { rank: are_ranks.then_some(rank), world_size, ..Job::default() });
+            process.pid = 100 + rank;
+            process.job = Job { rank: are_ranks.then_some(rank), world_size, ..Job::default() };
         }
         Dump { window_ms: WINDOW_MS, processes, ..Dump::default() }
     })
@@ -128,8 +132,8 @@ proptest! {
     #[test]
     fn what_moves_is_not_stuck(mut dump in dump()) {
         for process in &mut dump.processes {
-            process.queues.iter_mut().for_each(|queue| queue.still_ms = 0);
-            process.threads.iter_mut().for_each(|thread| thread.still_ms = 0);
+            for queue in process.queues.iter_mut() { queue.still_ms = 0; }
+            for thread in process.threads.iter_mut() { thread.still_ms = 0; }
         }
         prop_assert_ne!(judge(&dump).status, Status::Stuck);
     }

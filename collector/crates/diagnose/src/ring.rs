@@ -89,7 +89,8 @@ pub fn may_loop(process: &Process, slot: &Slot) -> bool {
 pub fn shut_dependencies<'a>(process: &Process, slot: &'a Slot) -> Vec<&'a Dependency> {
     let is_shut = |dependency: &&Dependency| {
         process.signals.get(&dependency.signal).is_none_or(|value| {
-            let (value, wanted) = (value & dependency.mask, dependency.value);
+            let value = value & dependency.mask;
+            let wanted = dependency.value;
             match dependency.comparison {
                 Comparison::Equal => value != wanted,
                 Comparison::NotEqual => value == wanted,

@@ -151,7 +151,8 @@ fn the_same_kernels_in_another_order_are_a_mismatch() {
 #[test]
 fn ranks_that_run_opposite_halves_of_the_same_work_are_no_mismatch() {
     let with_both = |number, held: &str, running: &str| {
-        let (mut both, other) = (rank(number, 2, held), process(0, 0, 1, &format!("[{running}]")));
+        let mut both = rank(number, 2, held);
+        let other = process(0, 0, 1, &format!("[{running}]"));
         both.queues.extend(other.queues.into_iter().map(|queue| Queue { address: 64, ..queue }));
         both.kernels.extend(other.kernels);
         with_waves(1, both)

@@ -127,7 +127,8 @@ impl Snapshot {
             kind @ ..14 => kind + 2,
             _ => 0,
         };
-        let (stall_reason, waves) = ((data >> 7 & 7) as u8 + 1, (more & 0x3f) as u8);
+        let stall_reason = (data >> 7 & 7) as u8 + 1;
+        let waves = (more & 0x3f) as u8;
         let snapshot = Self { is_issued: data & 2 != 0, instruction_type, stall_reason, waves };
         (data & (VALID | ERROR) == VALID).then_some(snapshot)
     }

@@ -53,7 +53,8 @@ impl Symbols {
         let find = |tag| dynamic.iter().find(|entry| entry.d_tag.get(LE) == tag).map(|entry| entry.d_val.get(LE));
         let [symbols, strings, string_bytes] =
             [elf::DT_SYMTAB, elf::DT_STRTAB, elf::DT_STRSZ].map(|tag| find(tag).context("it has no symbols"));
-        let (symbols, strings) = (symbols?, table::<u8>(&read, position(strings?)?, string_bytes?)?);
+        let symbols = symbols?;
+        let strings = table::<u8>(&read, position(strings?)?, string_bytes?)?;
         // Nothing states the symbol table's length, but linkers put one of these right behind it.
         let followers = [elf::DT_HASH, elf::DT_GNU_HASH, elf::DT_VERSYM, elf::DT_STRTAB].into_iter().filter_map(find);
         let end = followers.filter(|&start| start > symbols).min().context("its symbol table has no end")?;
@@ -162,7 +163,9 @@ mod tests {
     #[test]
     fn a_new_range_evicts_all_that_it_touches() {
         let mut map = AddressMap::default();
-        [(0, 'a'), (10, 'b'), (20, 'c'), (30, 'd')].into_iter().for_each(|(start, name)| map.insert(start, 10, name));
+        for (start, name) in [(0, 'a'), (10, 'b'), (20, 'c'), (30, 'd')] {
+            map.insert(start, 10, name);
+        }
         map.insert(15, 10, 'e');
         let found = [9, 10, 15, 24, 25, 30, 40].map(|at| map.get_mut(at).map(|(name, offset)| (*name, offset)));
         assert_eq!(found, [Some(('a', 9)), None, Some(('e', 0)), Some(('e', 9)), None, Some(('d', 0)), None]);

@@ -36,7 +36,8 @@ impl Activities {
 
     fn add_copy(&mut self, tables: Tables, catalog: &mut Catalog, copy: &MemoryCopy, event: AddEvent) -> Result<()> {
         let MemoryCopy { stack_id, thread, ref origin, from, to, bytes, .. } = *copy;
-        let (owner, (start, end)) = (catalog.owner(tables, thread)?, span(copy.start, copy.end));
+        let owner = catalog.owner(tables, thread)?;
+        let (start, end) = span(copy.start, copy.end);
         let event = event(catalog.string(tables, category::COPY)?, stack_id)?;
         self.copies
             .integers([owner.process, owner.thread, start, end, catalog.string(tables, copy.name())?])
@@ -54,7 +55,8 @@ impl Activities {
 }
 
 fn add_allocation(tables: Tables, catalog: &mut Catalog, allocation: &Allocation, event: AddEvent) -> Result<()> {
-    let (owner, (start, end)) = (catalog.owner(tables, allocation.thread)?, span(allocation.start, allocation.end));
+    let owner = catalog.owner(tables, allocation.thread)?;
+    let (start, end) = span(allocation.start, allocation.end);
     Ok(tables.execute(
         "INSERT INTO rocpd_memory_allocate{set}
            (nid, pid, tid, agent_id, type, level, start, end, address, size, stream_id, event_id)
@@ -77,7 +79,8 @@ fn add_allocation(tables: Tables, catalog: &mut Catalog, allocation: &Allocation
 }
 
 fn add_graph_launch(tables: Tables, catalog: &mut Catalog, launch: &GraphLaunch, event: AddEvent) -> Result<()> {
-    let (owner, (start, end)) = (catalog.owner(tables, launch.thread)?, span(launch.start, launch.end));
+    let owner = catalog.owner(tables, launch.thread)?;
+    let (start, end) = span(launch.start, launch.end);
     Ok(tables.execute(
         "INSERT INTO rocpd_graph_launch{set}
            (nid, pid, tid, agent_id, queue_id, start, end, graph_exec_id, kernel_dispatch_count, event_id)

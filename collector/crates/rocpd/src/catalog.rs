@@ -265,7 +265,8 @@ impl Catalog {
     }
 
     pub fn add_kernel(&self, tables: Tables, kernel: &Kernel) -> Result<()> {
-        let (name, resources) = (bounded(&kernel.name), kernel.resources);
+        let name = bounded(&kernel.name);
+        let resources = kernel.resources;
         let extdata = json!({"kernel_id": kernel.id.0, "formatted_kernel_name": name, "demangled_kernel_name": name});
         Ok(tables.execute(
             "INSERT INTO rocpd_info_kernel_symbol{set} (id, nid, pid, code_object_id, kernel_name, display_name,

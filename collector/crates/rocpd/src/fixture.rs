@@ -95,7 +95,9 @@ pub fn files_in(folder: &Path) -> Vec<String> {
 }
 
 pub fn write(writer: &mut Writer, rows: &[Row]) {
-    rows.iter().for_each(|row| writer.write(row).unwrap());
+    for row in rows.iter() {
+        writer.write(row).unwrap();
+    }
 }
 
 /// A thread of a process that has one queue and one code object, both with the id of the process.
@@ -295,7 +297,8 @@ pub fn hostile_name() -> String {
 
 /// The worst that a traced process can claim.
 pub fn hostile() -> Vec<Row> {
-    let (actor, name) = (Actor::new(1, u32::MAX), hostile_name());
+    let actor = Actor::new(1, u32::MAX);
+    let name = hostile_name();
     let mut rows = actor.start(&name);
     rows.extend([
         actor.named(&name),

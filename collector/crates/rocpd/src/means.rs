@@ -57,7 +57,8 @@ impl TableSet<'_> {
         let sql = "SELECT id, name, is_derived FROM rocpd_info_pmc{set}";
         if self.tables.prepare(sql).is_ok() {
             self.for_each(sql, |row| {
-                let (pmc_id, is_derived) = (row.get(0)?, row.get(2).unwrap_or(false));
+                let pmc_id = row.get(0)?;
+                let is_derived = row.get(2).unwrap_or(false);
                 counters.insert(pmc_id, Mean { name: text(row, 1)?.into(), pmc_id, is_derived, value: 0.0 });
                 Ok(())
             })?;
@@ -67,7 +68,8 @@ impl TableSet<'_> {
 
     /// How far an event's id can be below an earlier row's. `None` if that is too far.
     fn disorder(&self) -> Result<Option<i64>> {
-        let (mut highest, mut disorder) = (i64::MIN, 0);
+        let mut highest = i64::MIN;
+        let mut disorder = 0;
         let mut statement = self.tables.prepare("SELECT event_id FROM rocpd_pmc_event{set} ORDER BY rowid")?;
         let mut rows = statement.query(())?;
         while let Some(row) = rows.next()?.filter(|_| disorder <= MAX_DISORDER) {
@@ -130,7 +132,8 @@ impl Scan<'_> {
             let (ValueRef::Integer(event), ValueRef::Integer(pmc_id)) = (row.get_ref(0)?, row.get_ref(1)?) else {
                 continue;
             };
-            let (value, tag) = (row.get(2).unwrap_or(0.0), row.get_ref(3)?.as_bytes().unwrap_or_default());
+            let value = row.get(2).unwrap_or(0.0);
+            let tag = row.get_ref(3)?.as_bytes().unwrap_or_default();
             match &mut self.run {
                 Some(run) if (run.event, run.pmc_id) == (event, pmc_id) && run.tag == tag => run.sum += value,
                 _ => next = Some(Run { event, pmc_id, tag: tag.into(), sum: value }),

@@ -61,7 +61,8 @@ impl SampleTables {
             let category = catalog.string(tables, category::PC_SAMPLES)?;
             self.events.insert(run, timeline.add_event(tables, category, stack_id, Some(stack_id), &extdata)?);
         }
-        let (owner, event) = (catalog.owner(tables, Thread { process, tid })?, self.events[&run]);
+        let owner = catalog.owner(tables, Thread { process, tid })?;
+        let event = self.events[&run];
         let code = code.as_ref().map_or(0, |code| code.id.0);
         for &Sample { time: taken, exec_mask, offset, snapshot } in samples {
             batch.integers([time(taken), owner.process, owner.thread, bits(gpu.0), event]);

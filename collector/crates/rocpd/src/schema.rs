@@ -293,7 +293,8 @@ pub fn create_for_samples(suffix: &str) -> Result<String, uuid::Error> {
 
 impl Table {
     fn create(&self, guid: Uuid) -> String {
-        let (name, suffix) = (self.name, suffix(guid));
+        let name = self.name;
+        let suffix = suffix(guid);
         let mut lines = vec![r#""id" INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT"#.to_owned()];
         if name != "metadata" {
             lines.push(format!(r#""guid" TEXT NOT NULL DEFAULT "{guid}""#));

@@ -213,7 +213,8 @@ fn later_rows_replace_unfinished_ones() {
 
 #[test]
 fn a_reused_pid_or_tid_gets_rows_of_its_own() {
-    let (execed, reused) = (Actor::new(2, 4100), Actor::new(3, 4101));
+    let execed = Actor::new(2, 4100);
+    let reused = Actor::new(3, 4101);
     let mut rows = Vec::new();
     for (id, actor, command) in [(1, TRAINER, "first"), (2, execed, "second"), (3, reused, "third")] {
         rows.extend(actor.start(command));

@@ -133,12 +133,14 @@ impl Timeline {
         };
         let category = catalog.string(tables, category)?;
         let event = self.add_event(tables, category, call.stack_id, call.parent, &extdata::Call::from(call))?;
-        let (arguments, (start, end)) = (self.add_arguments(tables, event, call)?, span(call.start, call.end));
+        let arguments = self.add_arguments(tables, event, call)?;
+        let (start, end) = span(call.start, call.end);
         if let Some(track) = track {
             self.samples.integers([catalog.track(tables, call.thread, track)?, start, event]).end_row(tables)?;
             return Ok(());
         }
-        let (owner, name) = (catalog.owner(tables, call.thread)?, catalog.string(tables, call.name)?);
+        let owner = catalog.owner(tables, call.thread)?;
+        let name = catalog.string(tables, call.name)?;
         let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
         if call.unfinished {
             self.unfinished.insert(key, Unfinished::Call { event, region, arguments });
@@ -177,8 +179,8 @@ impl Timeline {
         let key = (finding.thread.process, Key::Call(finding.stack_id));
         self.remove_unfinished(tables, key)?;
         let owner = catalog.owner(tables, finding.thread)?;
-        let (name, category) =
-            (catalog.string(tables, &finding.diagnosis.kind)?, catalog.string(tables, category::FINDING)?);
+        let name = catalog.string(tables, &finding.diagnosis.kind)?;
+        let category = catalog.string(tables, category::FINDING)?;
         let event = self.add_event(tables, category, finding.stack_id, None, &extdata::Finding::from(finding))?;
         let (start, end) = span(finding.start, finding.end);
         let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;

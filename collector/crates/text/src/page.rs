@@ -40,7 +40,9 @@ impl Block {
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
         let bounded = |mut row: [String; N]| {
-            row[..N - 1].iter_mut().for_each(|cell| *cell = fit(cell, MAX_FIGURE_WIDTH));
+            for cell in row[..N - 1].iter_mut() {
+                *cell = fit(cell, MAX_FIGURE_WIDTH);
+            }
             Vec::from(row)
         };
         Self { title: "", noun, header, rows: rows.into_iter().map(bounded).collect() }

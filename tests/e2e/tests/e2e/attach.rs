@@ -65,7 +65,9 @@ pub fn finish(bench: &TestEnv, program: &Child, recordings: &[&Recording]) -> Op
     let truth = program.wait().success().truth;
     for recording in recordings {
         recording.assert_sound();
-        truth.iter().for_each(|truth| assert_unbroken(recording, truth));
+        for truth in truth.iter() {
+            assert_unbroken(recording, truth);
+        }
     }
     truth
 }
@@ -140,7 +142,9 @@ fn bystanders_notice_nothing(bench: &TestEnv) {
     collector.wait().success();
     let recording = Recording::open(bench.path("1.db"));
     recording.assert_sound();
-    truth.iter().for_each(|truth| assert_unbroken(&recording, truth));
+    for truth in truth.iter() {
+        assert_unbroken(&recording, truth);
+    }
     assert_eq!(recording.count("rocpd_info_process where extdata ->> 'exit_code' = 0"), 1);
 }
 
@@ -188,11 +192,14 @@ fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
     };
     let recording = std::thread::scope(|scope| scope.spawn(under_a_debugger).join().unwrap());
     recording.assert_sound();
-    program.truth().iter().for_each(|truth| assert_unbroken(&recording, truth));
+    for truth in program.truth().iter() {
+        assert_unbroken(&recording, truth);
+    }
 }
 
 fn the_whole_node_wakes_only_dormant_agents(bench: &TestEnv) {
-    let ((early, early_pid), (bare, bare_pid)) = (ready(dormant(bench, &[])), ready(target(bench, "")));
+    let (early, early_pid) = ready(dormant(bench, &[]));
+    let (bare, bare_pid) = ready(target(bench, ""));
     let collector = collector(bench, "1.db", "-a").spawn();
     wait_for_rows(bench, &collector, "1.db", &format!("kernels where pid = {early_pid}"));
     let (late, late_pid) = ready(dormant(bench, &[]));
@@ -215,8 +222,12 @@ fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &TestEnv) {
         wait_for_rows(bench, &collector, file, "(select count(distinct pid) as pids from kernels) where pids = 2");
         let truth = finish(bench, &program, &[]);
         collector.wait().success();
-        truth.iter().for_each(|truth| assert_unbroken(&Recording::open(bench.path(file)), truth));
-        ["go", "stop"].iter().for_each(|file| fs::remove_file(bench.path(file)).unwrap());
+        for truth in truth.iter() {
+            assert_unbroken(&Recording::open(bench.path(file)), truth);
+        }
+        for file in ["go", "stop"].iter() {
+            fs::remove_file(bench.path(file)).unwrap();
+        }
     }
 }
 
@@ -287,5 +298,7 @@ fn it_works_beside(bench: &TestEnv, library: &str) {
     let run = with_tool(started.arg(bench.app("attach_target")).args(["brief", "500"]), &tool).run().success();
     let recording = Recording::open(bench.path("started.db"));
     recording.assert_each_kernel_has_its_launch();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_match(truth);
+    }
 }

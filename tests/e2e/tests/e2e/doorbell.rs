@@ -232,7 +232,8 @@ fn correct_direct_writers_are_not_blamed(bench: &TestEnv, options: &str) {
 }
 
 fn assert_last_two_are_not_covered(bench: &TestEnv, run: &Finished) {
-    let (recording, ringers) = (recording(bench), Ringer::by_queue(&run.stdout));
+    let recording = recording(bench);
+    let ringers = Ringer::by_queue(&run.stdout);
     assert!(recording.findings().is_empty(), "{run}");
     assert_eq!(run.stderr.matches(NOT_COVERED).count(), 2, "{run}");
 

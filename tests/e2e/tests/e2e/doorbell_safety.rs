@@ -95,7 +95,9 @@ fn a_shared_signal_gives_no_wrong_times(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_corners shared-signal").run().success();
     let recording = recording(bench);
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_within(truth);
+    }
     assert_eq!(recording.count("kernels where workgroup_x = 2"), 50, "a signal that serves one at a time gives times");
     let untimed = recording.count("samples where name = 'count' and extdata ->> 'untimed' like '%signal%'");
     assert_eq!(recording.count("kernels") + untimed, 100);

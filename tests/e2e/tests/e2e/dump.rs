@@ -13,7 +13,8 @@ use crate::dump_stage::{Answer, CHAIN, HungJob, LONG_WINDOW, Setting};
 const COLD: Setting = Setting { sim: &[], agent: false };
 
 pub fn add(suite: &mut Suite) {
-    let (old, new) = ([Release::Rocm5], [Release::Rocm7]);
+    let old = [Release::Rocm5];
+    let new = [Release::Rocm7];
     suite.add(the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same).on(Release::ALL).may_wedge();
     suite.add(a_wait_is_followed_through_an_event_to_another_queue).may_wedge();
     suite.add(a_cycle_through_a_join_and_a_rwlock_is_proven);
@@ -195,7 +196,8 @@ fn a_stopped_process_is_not_judged(bench: &TestEnv) {
 /// Each release has a Python that can load it.
 fn python<'a>(bench: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
     let release = bench.release();
-    let (libraries, script) = (release.libraries(), gpu_trace_e2e::places::checkout().join("tests/apps/hangs/hang.py"));
+    let libraries = release.libraries();
+    let script = gpu_trace_e2e::places::checkout().join("tests/apps/hangs/hang.py");
     let mut interpreter = PathBuf::from("/usr/bin/python3");
     let mut command = HungJob::command(bench, COLD);
     if release == Release::Rocm7 {

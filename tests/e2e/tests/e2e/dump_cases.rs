@@ -61,7 +61,8 @@ const CASES: &[Case] = &[
         ranks: &["hip_hang all_to_all", "hip_hang copy_behind_all_reduce", "hip_hang all_to_all"],
         reaches: ("all_to_all", 2),
         check: |answer, stage| {
-            let (finding, pids) = (answer.first("collective_order"), &stage.pids);
+            let finding = answer.first("collective_order");
+            let pids = &stage.pids;
             assert_eq!(finding["pids"], json!([pids[1], pids[0], pids[2]]));
             assert_eq!(finding["suspect_pids"], json!([pids[1]]));
             answer.has(

@@ -63,7 +63,9 @@ impl<'a> HungJob<'a> {
     pub fn of(bench: &'a TestEnv, command: Command, processes: usize) -> Self {
         let mut job = command.spawn();
         let pids: Vec<_> = (0..processes).map(|_| job.wait_ready()).collect();
-        pids.iter().for_each(|&pid| settle(&job, pid));
+        for &pid in pids.iter() {
+            settle(&job, pid);
+        }
         Self { bench, job, pids }
     }
 
@@ -105,7 +107,8 @@ fn settle(job: &Child, pid: u32) {
     };
     let first = OnceCell::new();
     job.wait_until("its threads to settle", || {
-        let (now, first) = (threads(), first.get_or_init(threads));
+        let now = threads();
+        let first = first.get_or_init(threads);
         now.iter().all(|(tid, &(runs, ticks))| !runs || ticks >= first.get(tid).map_or(0, |it| it.1) + SPIN_TICKS)
     });
 }

@@ -38,7 +38,9 @@ fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) 
 }
 
 fn without_btf_the_agent_records(bench: &TestEnv) {
-    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+    for file in ["go", "stop"].iter() {
+        touch(bench, file);
+    }
     let without_btf = |line: &str| with_hidden(bench, "/sys/kernel/btf", "true", line);
     let run = without_btf(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
     assert!(run.stderr.contains("agent alone") && run.stderr.contains("CONFIG_DEBUG_INFO_BTF"), "{run}");
@@ -47,7 +49,9 @@ fn without_btf_the_agent_records(bench: &TestEnv) {
 }
 
 fn without_uprobe_multi_nothing_is_missed(bench: &TestEnv) {
-    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+    for file in ["go", "stop"].iter() {
+        touch(bench, file);
+    }
     let old = |line: &str| script(bench, &format!(r#"POOR_HOST=old-kernel LD_PRELOAD="$2" exec "$0" {line}"#));
     let run = old(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
     assert_eq!(exact(bench, &run).count("samples where name = 'count'"), 7);

@@ -34,7 +34,9 @@ pub fn script<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
 }
 
 fn to_the_end(bench: &TestEnv) {
-    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+    for file in ["go", "stop"].iter() {
+        touch(bench, file);
+    }
 }
 
 fn files_beside(bench: &TestEnv) -> Vec<String> {
@@ -244,5 +246,7 @@ fn max_size_ends_a_recording_cleanly(bench: &TestEnv) {
     assert!((1_200_000..=1_500_000).contains(&bytes) && files_beside(bench).is_empty(), "{bytes}");
     let recording = recording(bench);
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_within(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_within(truth);
+    }
 }

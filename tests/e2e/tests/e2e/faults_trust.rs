@@ -69,7 +69,9 @@ fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
     }
     let dump = bench.on_host(bench.gpu_trace()).args(["dump", "--window=200ms", &format!("--pid={pid}")]).run();
     assert!(dump.code < 2, "{dump}");
-    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+    for file in ["go", "stop"].iter() {
+        touch(bench, file);
+    }
     program.wait().success();
 }
 
@@ -95,7 +97,9 @@ fn two_users_are_kept_apart(bench: &TestEnv) {
         "grep TRACE_SOCKET variables >&2 && eval \"$(grep -E 'HSA_TOOLS|GPU_TRACE' variables)\" && exec ./unruly";
     let (stranger, _) = ready(bench.on_device("setpriv").args(STRANGER).args(["sh", "-c", join]));
 
-    ["go", "stop"].iter().for_each(|file| touch(bench, file));
+    for file in ["go", "stop"].iter() {
+        touch(bench, file);
+    }
     stranger.wait().success();
     owner.wait().success();
     assert_eq!(recording(bench).column::<u32>("select distinct pid from processes"), [pid]);
@@ -137,7 +141,8 @@ fn the_agents_folder_is_not_given_up_while_in_use(bench: &TestEnv) {
         let child = collector(bench, file, "--no-ebpf -- sh -c").arg(script).spawn();
         child.wait().success().stdout.trim().to_owned()
     };
-    let (done, outlived) = (folder_of("1.db", ""), folder_of("2.db", "(sleep 600; true) &"));
+    let done = folder_of("1.db", "");
+    let outlived = folder_of("2.db", "(sleep 600; true) &");
     assert!(done != outlived && !Path::new(&done).exists());
     fs::remove_file(Path::new(&outlived).join("libgpu-trace-agent.so")).expect("the library is there");
     fs::remove_dir(outlived).expect("nothing else is");

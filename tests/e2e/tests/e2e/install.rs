@@ -137,7 +137,8 @@ fn commit_working_tree(bench: &TestEnv) -> PathBuf {
 /// Returns the folder of the installed programs.
 fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
     // The real bpf-linker and rust-src may sit beside cargo, so they are shadowed instead of removed.
-    let (shadows, nowhere) = (bench.path("shadows"), bench.path("nowhere"));
+    let shadows = bench.path("shadows");
+    let nowhere = bench.path("nowhere");
     fs::create_dir(&shadows).unwrap();
     symlink("/bin/false", shadows.join("bpf-linker")).unwrap();
     let path = env::join_paths([shadows].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap()))).unwrap();

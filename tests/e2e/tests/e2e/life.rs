@@ -44,7 +44,9 @@ fn record_script<'a>(bench: &'a TestEnv, options: &str, script: &str) -> Command
 fn exact_recording(bench: &TestEnv, run: &Finished) -> Recording {
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_match(truth);
+    }
     recording
 }
 

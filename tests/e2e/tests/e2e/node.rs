@@ -44,7 +44,9 @@ fn later_programs_on_two_releases_are_recorded(bench: &TestEnv) {
     let recording = stop(bench, &collector);
     assert!(collector.stdout().contains("thread_tick") && collector.stdout().contains("For GPU times"), "{collector}");
 
-    runs.iter().flat_map(|run| &run.truth).for_each(|truth| recording.assert_launches_match(truth));
+    for truth in runs.iter().flat_map(|run| &run.truth) {
+        recording.assert_launches_match(truth);
+    }
     for (program, kernel, launches) in
         [("threads_launch 4 250", "thread_tick", 1000), ("graph_batch 300", "graph_link", 300)]
     {

@@ -69,7 +69,8 @@ pub fn exact(bench: &TestEnv, run: &Finished) -> Recording {
     recording.assert_sound();
     assert!(recording.findings().is_empty(), "{run}");
     let sources = recording.metadata("gpu_trace_sources");
-    let (has_ebpf, has_agent) = (sources.contains("ebpf"), sources.contains("agent"));
+    let has_ebpf = sources.contains("ebpf");
+    let has_agent = sources.contains("agent");
     if let Some(truth) = &run.truth {
         if has_agent {
             recording.assert_kernels_match(truth);
@@ -169,7 +170,8 @@ fn the_programs_own_events_still_work(bench: &TestEnv) {
 }
 
 fn rocminfo_is_undisturbed(bench: &TestEnv) {
-    let (alone, traced) = (bench.on_device(bench.app("rocminfo")).run().success(), record(bench, "", "rocminfo").run());
+    let alone = bench.on_device(bench.app("rocminfo")).run().success();
+    let traced = record(bench, "", "rocminfo").run();
     assert!(alone.stdout.contains("gfx"), "{alone}");
     let traced = traced.success();
     assert_eq!(traced.stdout, alone.stdout);
@@ -205,7 +207,8 @@ fn each_dispatch_names_its_gpu(bench: &TestEnv) {
 
 fn the_comparison_notices_each_difference(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_faults steps").run().success();
-    let (recording, ran) = (exact(bench, &run), run.truth.unwrap().finished);
+    let recording = exact(bench, &run);
+    let ran = run.truth.unwrap().finished;
     let changes: [fn(&mut Vec<Dispatch>); 6] = [
         |ran| drop(ran.pop()),
         |ran| ran.push(Dispatch { index: 99, ..ran[0].clone() }),

@@ -36,7 +36,8 @@ fn ioctls_are_decoded(bench: &TestEnv) {
              group by id order by start"
         ))
     };
-    let (created, destroyed) = (calls("CREATE_QUEUE"), calls("DESTROY_QUEUE"));
+    let created = calls("CREATE_QUEUE");
+    let destroyed = calls("DESTROY_QUEUE");
     let is_ours = |call: &&Value| call["queue_type"] == "COMPUTE_AQL" && call["result"] == "0";
     assert!(created.iter().filter(is_ours).count() >= 6 && destroyed.len() >= 5, "{created:?} {destroyed:?}");
     assert!(calls("ALLOC_MEMORY_OF_GPU").iter().any(|call| call["size"] == "4096" && call["result"] == "0"));

@@ -62,7 +62,9 @@ fn gated<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
 }
 
 fn open_gates(bench: &TestEnv) {
-    ["open", "open-again"].into_iter().for_each(|gate| fs::write(bench.path(gate), "").unwrap());
+    for gate in ["open", "open-again"] {
+        fs::write(bench.path(gate), "").unwrap();
+    }
 }
 
 fn a_command_outlives_the_duration(bench: &TestEnv) {
@@ -77,7 +79,8 @@ fn a_command_outlives_the_duration(bench: &TestEnv) {
 
 fn a_command_outlives_a_killed_collector(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
-    let (collector, _) = (child.wait_ready(), child.wait_ready());
+    let collector = child.wait_ready();
+    let _ = child.wait_ready();
     child.wait_until("the first commit", || recording(bench).count("kernels") == 5);
     end(collector);
     child.wait_for_output("ENDED 137");
@@ -91,7 +94,8 @@ fn a_command_outlives_a_killed_collector(bench: &TestEnv) {
 
 fn a_signal_reaches_the_command(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
-    let (collector, _) = (child.wait_ready(), child.wait_ready());
+    let collector = child.wait_ready();
+    let _ = child.wait_ready();
     bench.on_host("sh").args(["-c", &format!("kill -TERM {collector}")]).run().success();
     child.wait_for_output("ENDED 143");
     recording(bench).assert_sound();

@@ -185,7 +185,8 @@ fn passes_are_not_taken_for_launches(bench: &TestEnv) {
 fn events_time_one_run(bench: &TestEnv) {
     let finished = replay(bench, COUNTERS, "events").run().success();
     let printed = Vec::from_iter(finished.stdout.lines().filter_map(|line| line.parse::<u64>().ok()));
-    let ([around, carried], runs) = (printed[..].try_into().unwrap(), steps(finished.truth.as_ref().unwrap()));
+    let [around, carried] = printed[..].try_into().unwrap();
+    let runs = steps(finished.truth.as_ref().unwrap());
     let slack = 2000 + carried / 1000;
     assert!(carried.abs_diff(duration(runs[8])) <= slack, "{carried} {runs:?}");
     // Both events lie between the neighbouring launches.

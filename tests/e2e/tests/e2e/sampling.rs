@@ -31,7 +31,9 @@ fn host_traps_find_the_loop(bench: &TestEnv) {
     let run = sample(bench, "--pc-sampling-method host_trap", "sampled hot=60000 waiting=100").run().success();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| _ = recording.assert_samples_match(truth, "hot", 1));
+    for truth in run.truth.iter() {
+        let _ = recording.assert_samples_match(truth, "hot", 1);
+    }
     assert_on_its_loop(bench, "hot");
     assert_eq!(recording.count("rocpd_gpu_pc_sample where wave_issued is not null"), 0);
     let outside =
@@ -112,7 +114,8 @@ fn sigusr1_pauses_and_resumes(bench: &TestEnv) {
         kill(parent_of(pid), Signal::SIGUSR1).unwrap();
         wait_for_a_run(&program, is_sampled);
     }
-    let (recording, runs) = (Recording::open(bench.path(FILE)), program.truth().unwrap().runs("hot").len());
+    let recording = Recording::open(bench.path(FILE));
+    let runs = program.truth().unwrap().runs("hot").len();
     program.wait_until("samples since the restart", || {
         recording.samples_by_pass(pid, "hot", 1).iter().skip(runs).any(|samples| samples[0] > 0)
     });
@@ -129,7 +132,9 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &TestEnv) {
     let per_run = [64, 16, 256].map(|interval| {
         let options = format!("--force --no-ebpf --experimental --pc-sampling-interval {interval} -p {pid}");
         let collector = collector(bench, FILE, &options).spawn();
-        (0..4).for_each(|_| wait_for_a_run(&program, true));
+        for _ in 0..4 {
+            wait_for_a_run(&program, true);
+        }
         collector.signal(Signal::SIGINT);
         collector.wait().success();
         wait_for_a_run(&program, false);

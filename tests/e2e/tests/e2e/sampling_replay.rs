@@ -49,7 +49,8 @@ fn letters(truth: &Truth) -> String {
 fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
     let options = format!("{options} --kernel-include-regex hot --pc-sampling-interval 16384");
     let record = sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
-    let (truth, recording) = (record.run().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    let truth = record.run().success().truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
     assert_eq!(letters(&truth), passes.repeat(2));
     recording.assert_samples_match(&truth, "hot", passes.len());
@@ -69,7 +70,8 @@ fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
         truth.runs("hot").windows(2).filter(|runs| runs[0].pid != runs[1].pid).count() >= 6
     });
     touch(bench, "stop");
-    let (truth, recording) = (program.wait().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    let truth = program.wait().success().truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
     assert_eq!(letters(&truth), "cs".repeat(recording.count("kernels where name = 'hot'")));
     recording.assert_samples_match(&truth, "hot", 2);
 }
@@ -108,7 +110,8 @@ fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
         last_passes.matches("s-").count() >= 10
     });
     touch(bench, "stop");
-    let (truth, recording) = (program.wait().success().truth.unwrap(), Recording::open(bench.path(FILE)));
+    let truth = program.wait().success().truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
     assert_eq!(letters(&truth).replace('s', "-"), "ccc-".repeat(recording.count("kernels where name = 'hot'")));
     recording.assert_samples_match(&truth, "hot", 4);
@@ -141,7 +144,8 @@ fn a_failure_is_survived(bench: &TestEnv, call: &str) {
     };
     let run = record.arg(bench.app("sampled")).args(["hot=3000"; 2]).run().success();
     assert!(run.stderr.contains(&format!("failed to {call} PC sampling")), "{}", run.stderr);
-    let (truth, recording) = (run.truth.unwrap(), Recording::open(bench.path(FILE)));
+    let truth = run.truth.unwrap();
+    let recording = Recording::open(bench.path(FILE));
     assert_eq!(letters(&truth), expected);
     let taken: u64 = truth.runs("hot").iter().map(|run| run.samples).sum();
     assert_eq!(recording.count("pc_samples where kernel_name = 'hot'") as u64, taken);

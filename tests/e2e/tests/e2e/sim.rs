@@ -89,7 +89,8 @@ pub fn nothing_outlives(bench: &TestEnv, mut child: Child, end: impl FnOnce(&Chi
     let pid = child.wait_ready();
     let link = format!("/proc/{pid}/ns/mnt");
     // Held open, so that no new namespace can take its number.
-    let (_held, namespace) = (fs::File::open(&link).unwrap(), fs::read_link(&link).unwrap());
+    let _held = fs::File::open(&link).unwrap();
+    let namespace = fs::read_link(&link).unwrap();
     assert!([pid, child.pid()].iter().all(|pid| residents(&namespace).contains(pid)));
     end(&child);
     child.wait();

@@ -48,7 +48,9 @@ fn cases(bench: &TestEnv, variant: Variant) {
     let is_slow = |run: &Run| ["idle_polling 1", "steady_server 1", "graph_batch 20000"].contains(&run.line.as_str());
     for run in expected::runs().iter().filter(|run| variant.0 == "plain" || !is_slow(run)) {
         let mut child = start(bench, run.app(), variant).args(run.args()).sim(&run.sim).spawn();
-        (0..run.ready).for_each(|_| _ = child.wait_ready());
+        for _ in 0..run.ready {
+            let _ = child.wait_ready();
+        }
         match run.ends {
             Ending::Code(code) => drop(child.wait().exits_with(code)),
             Ending::Hang => child.wait_until("its last kernel", || {
@@ -56,7 +58,8 @@ fn cases(bench: &TestEnv, variant: Variant) {
                 run.kernels.iter().all(|(name, kernel)| started(&truth, name) >= kernel.count.given(""))
             }),
         }
-        let (truth, stdout) = (child.truth().unwrap(), child.stdout());
+        let truth = child.truth().unwrap();
+        let stdout = child.stdout();
         for (name, kernel) in &run.kernels {
             assert_eq!(started(&truth, name), kernel.count.given(&stdout), "{name} in {child}");
         }

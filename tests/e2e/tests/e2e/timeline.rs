@@ -49,7 +49,9 @@ fn work_is_tied_to_its_call_and_stream(bench: &TestEnv) {
     assert!(["first_kernel", "hipMemcpyAsync", "host to device"].iter().all(|it| run.stderr.contains(it)), "{run}");
     let recording = recording(bench);
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_match(truth);
+    }
     let of_call = |view| format!("{view} w join {HIP} c using (stack_id, pid, tid)");
 
     let kernels =
@@ -105,7 +107,9 @@ fn graph_launches_number_their_kernels(bench: &TestEnv) {
     let run = record(bench, "--hip-trace", "graph_batch 255").run().success();
     let recording = recording(bench);
     recording.assert_sound();
-    run.truth.iter().for_each(|truth| recording.assert_kernels_match(truth));
+    for truth in run.truth.iter() {
+        recording.assert_kernels_match(truth);
+    }
     let launches = format!(
         "graph_launches g join {HIP} c using (stack_id) join kernels k using (stack_id, graph_exec_id) group by stack_id"
     );
@@ -130,7 +134,8 @@ fn hip_calls_are_traced_on_attach(bench: &TestEnv) {
     let linked =
         format!("kernels k join {HIP} c using (stack_id, tid) where c.name = 'hipLaunchKernel' and stream_id > 0");
     let traced = |file| record_until(bench, file, &format!("-p {pid} --no-ebpf --hip-trace"), &linked);
-    let (first, plain) = (traced("1.db"), record_until(bench, "2.db", &format!("-p {pid} --no-ebpf"), "kernels"));
+    let first = traced("1.db");
+    let plain = record_until(bench, "2.db", &format!("-p {pid} --no-ebpf"), "kernels");
     let again = traced("3.db");
     finish(bench, &program, &[&first, &plain, &again]);
     assert_eq!((plain.count(HIP), plain.count("kernels where stream_id > 0")), (0, 0));

@@ -129,7 +129,8 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     let mut job = Job::new(bench, "doorbell_faults gated");
     let hook = ["--on-stall", "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP"];
     let watcher = job.watched_by(job.command(&format!("--json {options}")).args(hook));
-    let (pid, first) = (job.child.wait_ready(), watcher.json(0));
+    let pid = job.child.wait_ready();
+    let first = watcher.json(0);
     sleep(ECHO);
     fs::write(bench.path("open"), "").unwrap();
     let second = watcher.json(2);
@@ -139,11 +140,13 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     assert_eq!(Vec::from_iter(told), expected.map(|(event, incident)| json!([event, incident, [pid]])));
     assert_eq!(watcher.end(Signal::SIGTERM, 4).len(), 2);
 
-    let (input, stderr) = (fs::read_to_string(bench.path("input")).unwrap(), watcher.child.stderr());
+    let input = fs::read_to_string(bench.path("input")).unwrap();
+    let stderr = watcher.child.stderr();
     assert_eq!(input.lines().count(), 2, "{stderr}");
     assert_eq!(stderr.contains("found by polling"), options == "--no-ebpf", "{stderr}");
     for (notice, input) in [first, second].iter().zip(input.lines()) {
-        let (saved, input) = (report(bench, notice), serde_json::from_str::<Value>(input).unwrap());
+        let saved = report(bench, notice);
+        let input = serde_json::from_str::<Value>(input).unwrap();
         assert_eq!(saved.first("kernel_not_finishing")["kernels"][0], "gate");
         assert_eq!([&saved.json["findings"], &input["findings"]], [&notice["findings"]; 2]);
         assert_eq!((&input["processes"], &input["incident"]), (&saved.json["processes"], &notice["incident"]));
@@ -165,7 +168,8 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     watcher.metric("gpu_trace_processes 0");
     fs::write(bench.path("late"), "").unwrap();
 
-    let (waiter, notice) = (job.child.wait_ready(), watcher.json(0));
+    let waiter = job.child.wait_ready();
+    let notice = watcher.json(0);
     let saved = report(bench, &notice);
     let finding = saved.first("peer_absent");
     assert_eq!([&finding["pids"], &finding["suspect_pids"]], [&json!([waiter]), &json!([victim])]);
@@ -192,7 +196,8 @@ fn a_late_rank_ends_the_incident(bench: &TestEnv) {
 fn a_program_that_finishes_has_recovered(bench: &TestEnv) {
     let mut job = Job::new(bench, "hip_hang gate");
     let watcher = job.watched("");
-    let (pid, line) = (job.child.wait_ready(), watcher.line(0));
+    let pid = job.child.wait_ready();
+    let line = watcher.line(0);
     signal(pid, Signal::SIGUSR1);
     assert!(watcher.line(1).contains(&format!("incident 1 RECOVERED: pid {pid} ")), "{}", watcher.child);
     let dump = watcher.end(Signal::SIGINT, 2)[0].display().to_string();
@@ -254,7 +259,8 @@ fn a_bad_hook_does_no_harm(bench: &TestEnv) {
 }
 
 fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
-    let (job, nobody) = (Job::new(bench, "hip_hang gate"), Command::NOBODY);
+    let job = Job::new(bench, "hip_hang gate");
+    let nobody = Command::NOBODY;
     let command = job.command("").env("SUDO_UID", nobody.to_string()).env("SUDO_GID", nobody.to_string());
     let watcher = job.watched_by(command.args(["--on-stall", "echo I am $(id -u):$(id -G)."]));
     watcher.child.wait_for_output(&format!("I am {nobody}:{nobody}."));

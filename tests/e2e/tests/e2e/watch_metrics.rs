@@ -29,7 +29,8 @@ fn packaged(name: &str) -> PathBuf {
 
 /// The body of the answer.
 fn get(address: &str, path: &str) -> Option<String> {
-    let (mut stream, mut response) = (TcpStream::connect(address).ok()?, String::new());
+    let mut stream = TcpStream::connect(address).ok()?;
+    let mut response = String::new();
     stream.set_read_timeout(Some(Duration::from_secs(60))).ok()?;
     write!(stream, "GET {path} HTTP/1.0\r\n\r\n").and_then(|()| stream.read_to_string(&mut response)).ok()?;
     Some(response.split_once("\r\n\r\n")?.1.into())

@@ -20,7 +20,8 @@ const PROGRAMS: [&str; 2] = ["steady_server 120 5000", "attach_target threads 16
 pub fn add(suite: &mut Suite, plan: &Plan) {
     for (number, mut dice) in plan.runs(1).filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0) {
         for (release, program) in Release::BOTH.into_iter().flat_map(|release| PROGRAMS.map(|it| (release, it))) {
-            let (seed, name) = (dice.u64(..), program.split(' ').next().unwrap());
+            let seed = dice.u64(..);
+            let name = program.split(' ').next().unwrap();
             let cycles = move |bench: &TestEnv| cycles(bench, program, Rng::with_seed(seed));
             suite.add_named(format!("cycles {number:04} {name}"), cycles).on([release]).needs_root().simulator_only();
         }
@@ -60,7 +61,8 @@ fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
     // Removing eBPF's probes takes ten times as long as the rest of a cycle.
     let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
     let cycle = |number| {
-        let (file, source) = (format!("{number}.db"), if number == with_ebpf { "" } else { "--no-ebpf" });
+        let file = format!("{number}.db");
+        let source = if number == with_ebpf { "" } else { "--no-ebpf" };
         // A recording that ends while eBPF loads does without it.
         let milliseconds = dice.u32(1..20) + if number == with_ebpf { 1000 } else { 0 };
         let options = format!("-p {pid} --exact --duration {milliseconds}ms {source}");

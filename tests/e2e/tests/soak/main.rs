@@ -10,7 +10,8 @@ mod tally;
 use plan::Plan;
 
 fn main() -> std::process::ExitCode {
-    let (mut suite, plan) = (gpu_trace_e2e::Suite::default(), Plan::from_environment());
+    let mut suite = gpu_trace_e2e::Suite::default();
+    let plan = Plan::from_environment();
     attach::add(&mut suite, &plan);
     doorbell::add(&mut suite, &plan);
     replay::add(&mut suite, &plan);

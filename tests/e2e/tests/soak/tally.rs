@@ -32,6 +32,8 @@ pub fn print(seed: u64) {
     totals.sort_by_key(|total| total.0);
     for campaign in totals.chunk_by(|a, b| a.0 == b.0) {
         println!("The {} campaign, with seed {seed}", campaign[0].0);
-        campaign.iter().for_each(|(_, what, count)| println!("{count:>12}  {what}"));
+        for (_, what, count) in campaign.iter() {
+            println!("{count:>12}  {what}");
+        }
     }
 }

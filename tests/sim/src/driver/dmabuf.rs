@@ -41,7 +41,8 @@ impl Exports {
 
 /// Handles EXPORT_DMABUF, reply included.
 pub fn export(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Ioctl) -> Result<()> {
-    let (tid, fd_address) = (call.tid, call.argument_address + offset_of!(ExportDmabuf, fd) as u64);
+    let tid = call.tid;
+    let fd_address = call.argument_address + offset_of!(ExportDmabuf, fd) as u64;
     let prepared = with(&mut call.argument, |args: &mut ExportDmabuf| {
         let Some(Backing::Shared(extent)) = process.buffers.get(&args.handle).map(|buffer| &buffer.backing) else {
             return Err(Errno::EINVAL);

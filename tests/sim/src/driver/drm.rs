@@ -152,7 +152,8 @@ fn change_mapping(process: &mut Process, args: &GemVa) -> Result<(), Errno> {
     let extent = Rc::clone(process.gem.get(args.handle)?);
     match args.operation {
         VA_MAP if offset.saturating_add(size) <= extent.size() && address.checked_add(size).is_some() => {
-            let (backing, writable) = (Backing::Shared(extent), args.flags & PAGE_WRITABLE != 0);
+            let backing = Backing::Shared(extent);
+            let writable = args.flags & PAGE_WRITABLE != 0;
             process.space.mappings.insert(address, Mapping { backing, offset, size, writable, gpus: u8::MAX });
             *process.gem.map_counts.entry(address).or_default() += 1;
         }

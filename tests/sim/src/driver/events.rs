@@ -69,7 +69,9 @@ impl Events {
 
     /// A kernel's interrupt carries only part of the number. A needless wake-up does no harm.
     pub fn interrupt_by_low_byte(&mut self, low_byte: u8) {
-        (u32::from(low_byte)..SIGNAL_LIMIT).step_by(256).for_each(|id| self.interrupt(id));
+        for id in (u32::from(low_byte)..SIGNAL_LIMIT).step_by(256) {
+            self.interrupt(id);
+        }
     }
 
     /// Sets every event of `kind`.

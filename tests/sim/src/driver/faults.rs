@@ -45,7 +45,8 @@ impl Process {
         if self.faults.strikes.is_empty() {
             return Ok(());
         }
-        let (pid, now) = (self.pid, now_ns());
+        let pid = self.pid;
+        let now = now_ns();
         if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict)) {
             self.faults.evicted_since_ns = Some(strike.since_ns);
             self.announce_eviction(machine, strike)?;
@@ -72,7 +73,8 @@ impl Process {
 
     /// Routine evictions are not logged. The one that is never undone is.
     fn announce_eviction(&self, machine: &mut Machine, strike: Strike) -> io::Result<()> {
-        let (pid, trigger) = (self.pid, if strike.until_ns.is_some() { EVICTED_FOR_USERPTR } else { EVICTED_FOR_SVM });
+        let pid = self.pid;
+        let trigger = if strike.until_ns.is_some() { EVICTED_FOR_USERPTR } else { EVICTED_FOR_SVM };
         if trigger == EVICTED_FOR_SVM {
             let buffer = self.queues[&strike.kfd_queue].ring.base;
             machine.kmsg.print(WARNING, &format!("amdgpu: Freeing queue vital buffer {buffer:#x}, queue evicted"))?;
@@ -112,16 +114,20 @@ impl Process {
     }
 
     fn halt_queues(&mut self, gpu: Gpu) {
-        self.queues.values_mut().for_each(|queue| queue.halted |= queue.gpu == gpu);
+        for queue in self.queues.values_mut() {
+            queue.halted |= queue.gpu == gpu;
+        }
     }
 
     fn report_fault(&mut self, machine: &mut Machine, gpu: Gpu, kfd_queue: u32, fault: MemoryFault) -> io::Result<()> {
-        let (MemoryFault { address, write }, pid) = (fault, self.pid);
+        let MemoryFault { address, write } = fault;
+        let pid = self.pid;
         machine.truth.log(pid, gpu, Event::MemoryFault { kfd_queue, address, write, time_ns: now_ns() });
         self.halt_queues(gpu);
 
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
-        let (name, page) = (String::from_utf8_lossy(name.trim_ascii_end()), address & !0xfff);
+        let name = String::from_utf8_lossy(name.trim_ascii_end());
+        let page = address & !0xfff;
         for text in [
             format!("[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:{})", self.pasid()),
             format!(" for process {name} pid {pid} thread {name} pid {pid})"),
@@ -132,7 +138,8 @@ impl Process {
         machine.smi.send(gpu, None, smi::VM_FAULT, &format!("{pid:x}:{name}"));
 
         let read_only = write && self.space.seen_by(gpu).read::<u8>(address).is_ok();
-        let (not_present, read_only) = ((!read_only).into(), read_only.into());
+        let not_present = (!read_only).into();
+        let read_only = read_only.into();
         let exception =
             MemoryException { not_present, read_only, address: page, gpu_id: gpu.id(), ..Default::default() };
         self.events.raise(KIND_MEMORY, transmute!(exception));
@@ -159,7 +166,8 @@ impl Process {
 pub fn reset<'a>(machine: &mut Machine, processes: impl Iterator<Item = &'a mut Process>, gpu: Gpu) -> io::Result<()> {
     let count = &mut machine.resets[usize::from(gpu.index)];
     *count += 1;
-    let (details, kmsg) = (format!("{count:x} HWS hang"), &mut machine.kmsg);
+    let details = format!("{count:x} HWS hang");
+    let kmsg = &mut machine.kmsg;
     kmsg.print_for(gpu, ERROR, "qcm fence wait loop timeout expired")?;
     kmsg.print_for(gpu, ERROR, "The cp might be in an unrecoverable state due to an unsuccessful queues preemption")?;
     kmsg.print_for(gpu, INFO, "GPU reset begin!")?;

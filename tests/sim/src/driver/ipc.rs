@@ -31,15 +31,19 @@ pub fn export(process: &Process, machine: &mut Machine, args: &mut IpcExport) ->
 pub fn import(process: &mut Process, machine: &Machine, args: &mut IpcImport) -> Result<(), Errno> {
     let (extent, flags) = machine.shares.0.get(args.share[0].wrapping_sub(1) as usize).ok_or(Errno::EINVAL)?;
     let extent = extent.upgrade().ok_or(Errno::EINVAL)?;
-    (args.mmap_offset, args.flags) = (extent.file_offset(), *flags);
+    args.mmap_offset = extent.file_offset();
+    args.flags = *flags;
     adopt(process, machine, args.gpu_id, extent, args.address).map(|handle| args.handle = handle)
 }
 
 pub fn describe_dmabuf(process: &Process, machine: &Machine, args: &mut DmabufInfo) -> Result<(), Errno> {
     let extent = machine.exports.find(process.pid, args.fd)?;
     let (gpu, kind) = extent.device.get().map_or((machine.gpus[0], GTT), |gpu| (gpu, VRAM));
-    let (metadata, room) = (extent.metadata.borrow(), args.metadata_bytes);
-    (args.size, args.gpu_id, args.flags) = (extent.size(), gpu.id(), kind | WRITABLE);
+    let metadata = extent.metadata.borrow();
+    let room = args.metadata_bytes;
+    args.size = extent.size();
+    args.gpu_id = gpu.id();
+    args.flags = kind | WRITABLE;
     args.metadata_bytes = metadata.len() as u32;
     if room < args.metadata_bytes { Err(Errno::EINVAL) } else { process.copy_out(args.metadata, &metadata) }
 }
@@ -56,7 +60,8 @@ fn adopt(
     extent: Rc<Extent>,
     address: u64,
 ) -> Result<u64, Errno> {
-    let (gpu, bytes) = (machine.gpu(gpu_id)?, extent.size());
+    let gpu = machine.gpu(gpu_id)?;
+    let bytes = extent.size();
     address.checked_add(bytes).ok_or(Errno::EINVAL)?;
     machine.truth.log(process.pid, gpu, Event::IpcImport { address, bytes, time_ns: now_ns() });
     Ok(process.add_buffer(gpu, Backing::Shared(extent), address, bytes, true))

@@ -98,7 +98,8 @@ fn clock_counters(machine: &Machine, args: &mut ClockCounters) -> Result<(), Err
 
 fn create_event(events: &mut Events, args: &mut CreateEvent) -> Result<(), Errno> {
     let id = events.create(args.kind, args.auto_reset != 0)?;
-    (args.event_id, args.trigger_data) = (id, id);
+    args.event_id = id;
+    args.trigger_data = id;
     (args.page_offset, args.slot) = if Events::has_mailbox(args.kind) { (EVENT_PAGE_OFFSET, id) } else { (0, 0) };
     Ok(())
 }

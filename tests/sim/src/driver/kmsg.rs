@@ -24,7 +24,8 @@ impl KernelLog {
     }
 
     pub fn print(&mut self, level: u8, text: &str) -> io::Result<()> {
-        let (sequence, time) = (self.records, Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?));
+        let sequence = self.records;
+        let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
         self.records += 1;
         self.file.write_all(format!("{level},{sequence},{},-;{text}\n", time.as_micros()).as_bytes())
     }

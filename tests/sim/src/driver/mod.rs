@@ -149,7 +149,9 @@ impl<'a> Driver<'a> {
                 Some(Request::Open { unique, tid }) => self.node(interface).reply_open(unique, pid_of(tid).into())?,
                 Some(Request::Ioctl(call)) => self.ioctl(interface, call)?,
                 Some(Request::Interrupt { unique }) if interface == Interface::Kfd => {
-                    self.processes.values_mut().for_each(|process| process.interrupt(unique));
+                    for process in self.processes.values_mut() {
+                        process.interrupt(unique);
+                    }
                 }
                 Some(Request::Release) => self.sweep(),
                 Some(Request::Interrupt { .. }) | None => {}
@@ -276,8 +278,11 @@ impl<'a> Driver<'a> {
     }
 
     fn wake(&mut self) -> Result<()> {
-        let (now, mut replies) = (now_ns(), Vec::new());
-        self.processes.values_mut().for_each(|process| process.wake(now, &mut replies));
+        let now = now_ns();
+        let mut replies = Vec::new();
+        for process in self.processes.values_mut() {
+            process.wake(now, &mut replies);
+        }
         Ok(replies.into_iter().try_for_each(|reply| reply.send(&self.kfd))?)
     }
 
@@ -289,7 +294,9 @@ impl<'a> Driver<'a> {
 
 impl Drop for Driver<'_> {
     fn drop(&mut self) {
-        self.processes.values_mut().for_each(|process| process.destroy_queues(&self.machine.truth));
+        for process in self.processes.values_mut() {
+            process.destroy_queues(&self.machine.truth);
+        }
     }
 }
 

@@ -107,7 +107,9 @@ impl Process {
     }
 
     pub fn interrupt(&mut self, unique: u64) {
-        self.sleepers.iter_mut().for_each(|sleeper| sleeper.interrupted |= sleeper.call.unique == unique);
+        for sleeper in self.sleepers.iter_mut() {
+            sleeper.interrupted |= sleeper.call.unique == unique;
+        }
     }
 
     pub fn next_deadline_ns(&self) -> Option<u64> {

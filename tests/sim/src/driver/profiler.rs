@@ -50,7 +50,8 @@ pub fn profiler(process: &Process, machine: &mut Machine, argument: &mut [u8]) -
 
 /// The lock keeps out nobody but another who asks for it.
 fn lock(pid: u32, machine: &mut Machine, args: &PmcSettings) -> Result<(), Errno> {
-    let (gpu, lock) = (machine.gpu(args.gpu_id)?, args.lock != 0);
+    let gpu = machine.gpu(args.gpu_id)?;
+    let lock = args.lock != 0;
     let locks = &mut machine.profilers.locks;
     let result = match (lock, locks.get(&gpu.physical()).map(|&owner| owner == pid)) {
         _ if !may_monitor(pid) || machine.injector.refuses(gpu, Call::ProfilerLock) => Err(Errno::EPERM),
@@ -60,7 +61,8 @@ fn lock(pid: u32, machine: &mut Machine, args: &PmcSettings) -> Result<(), Errno
         (false, Some(true)) => Ok(locks.remove(&gpu.physical())),
         (false, _) => Err(Errno::EINVAL),
     };
-    let (all_queues, error) = (args.all_queues != 0, error_name(result));
+    let all_queues = args.all_queues != 0;
+    let error = error_name(result);
     machine.truth.log(pid, gpu, Event::ProfilerLock { lock, all_queues, error, time_ns: now_ns() });
     result.map(drop)
 }
@@ -70,7 +72,8 @@ fn error_name<T>(result: Result<T, Errno>) -> Option<String> {
 }
 
 pub fn pc_sample(process: &Process, machine: &mut Machine, args: &mut PcSample) -> Result<(), Errno> {
-    let (pid, gpu) = (process.pid, machine.gpu(args.gpu_id)?);
+    let pid = process.pid;
+    let gpu = machine.gpu(args.gpu_id)?;
     args.version = SAMPLING_VERSION;
     if machine.injector.refuses(gpu, Call::Sampling) {
         return Err(Errno::EOPNOTSUPP);
@@ -83,7 +86,8 @@ pub fn pc_sample(process: &Process, machine: &mut Machine, args: &mut PcSample) 
         STOP => ("stop", switch(pid, machine, gpu, args.trace_id, false)),
         _ => return Err(Errno::EINVAL),
     };
-    let ((method, interval), error) = (result.ok().unzip(), error_name(result));
+    let (method, interval) = result.ok().unzip();
+    let error = error_name(result);
     machine.truth.log(pid, gpu, Event::Sampling { action, method, interval, error, time_ns: now_ns() });
     if args.operation == START && result.is_ok() {
         machine.profilers.expect_no_counting(&machine.truth, pid, gpu);
@@ -114,7 +118,8 @@ fn create(process: &Process, machine: &mut Machine, gpu: Gpu, args: &mut PcSampl
     let [wanted] = process.copy_in::<SamplingMode>(args.modes, args.count)?[..] else { return Err(Errno::EINVAL) };
     let mut offered = methods(gpu).iter().map(|&method| (method, MODES[method as usize]));
     let found = offered.find(|(_, mode)| (mode.method, mode.unit) == (wanted.method, wanted.unit));
-    let ((method, mode), interval) = (found.ok_or(Errno::EOPNOTSUPP)?, wanted.interval);
+    let (method, mode) = found.ok_or(Errno::EOPNOTSUPP)?;
+    let interval = wanted.interval;
     if !(mode.least..=mode.most).contains(&interval) || mode.flags & POWER_OF_TWO != 0 && !interval.is_power_of_two() {
         return Err(Errno::EINVAL);
     } else if setting_in_force(machine, gpu).is_some_and(|setting| setting != (method, interval)) {

@@ -84,7 +84,8 @@ impl Process {
         let id = (0..MAX_QUEUES).find(|id| !self.queues.contains_key(id)).ok_or(Errno::ENOMEM)?;
         let doorbells = self.doorbell_page(machine, gpu)?;
         doorbells.write(doorbell_offset(id), SILENT.as_bytes());
-        (args.queue_id, args.doorbell_offset) = (id, doorbells.file_offset() + doorbell_offset(id));
+        args.queue_id = id;
+        args.doorbell_offset = doorbells.file_offset() + doorbell_offset(id);
         let save_area = args.save_area;
         let queue = Queue { gpu, ring, sysfs_type, save_area, halted: false, suspended: false, engine, doorbells };
         self.queues.insert(id, queue);
@@ -131,7 +132,8 @@ impl Process {
 
     /// Gives each queue one step. Fails if one needs what the simulator lacks.
     pub fn run_queues(&mut self, machine: &mut Machine) -> anyhow::Result<Activity> {
-        let (mut activity, mut next) = (Activity::Waiting, 0);
+        let mut activity = Activity::Waiting;
+        let mut next = 0;
         while !self.is_evicted()
             && let Some((&id, _)) = self.queues.range(next..).find(|(_, queue)| queue.is_active())
         {

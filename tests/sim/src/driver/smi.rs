@@ -93,7 +93,8 @@ impl Listener {
 
 /// Handles SMI_EVENTS, reply included. The caller is made to create a pair of sockets, and to give one up.
 pub fn listen(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Ioctl) -> Result<()> {
-    let (tid, address) = (call.tid, call.argument_address);
+    let tid = call.tid;
+    let address = call.argument_address;
     let prepared =
         with(&mut call.argument, |args: &mut SmiEvents| Ok((machine.gpu(args.gpu_id)?, Caller::seize(tid)?)));
     Reply::new(call, prepared.as_ref().map(drop).map_err(|&error| error)).send(kfd)?;

@@ -115,7 +115,8 @@ impl Barrier {
     pub fn is_open(&self, memory: &Memory) -> Result<bool, MemoryFault> {
         match *self {
             Self::And(handles) | Self::Or(handles) => {
-                let (mut pending, mut done) = (false, false);
+                let mut pending = false;
+                let mut done = false;
                 for signal in handles.into_iter().filter_map(Signal::from_handle) {
                     if signal.value(memory)? == 0 { done = true } else { pending = true }
                 }

@@ -16,7 +16,8 @@ pub fn copy(context: &Context, arguments: u64) -> Result<Option<Traffic>, Memory
     if !keeps_in_step || !phases.is_sorted() || from % 4 != to % 4 || from_end - from < PIECE {
         return Ok(None);
     }
-    let (bytes, mut buffer) = (from_end - from, Vec::new());
+    let bytes = from_end - from;
+    let mut buffer = Vec::new();
     for done in (0..bytes).step_by(PIECE as usize) {
         buffer.resize(PIECE.min(bytes - done) as usize, 0);
         context.memory.read_bytes(from + done, &mut buffer)?;

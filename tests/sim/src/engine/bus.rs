@@ -31,7 +31,9 @@ pub struct KernelBus<'a, 'b> {
 
 impl<'a, 'b> KernelBus<'a, 'b> {
     pub fn new(context: &'a mut Context<'b>, launch: &'a Launch, watch: &'a mut Watch) -> Self {
-        let (pid, gpu, profilers) = (context.pid, context.gpu, &context.profilers);
+        let pid = context.pid;
+        let gpu = context.gpu;
+        let profilers = &context.profilers;
         let is_counted = profilers.counters[usize::from(gpu.index)].user().is_some();
         let is_sampled = profilers.sessions.iter().any(|session| session.samples(pid, gpu));
         watch.observed.counted |= is_counted;

@@ -95,7 +95,8 @@ impl ComputeQueue {
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {
         let result = self.advance(context);
         if let Err(Stop::Error(error)) = result {
-            let (queue, index) = (self.id.unwrap_or_default(), self.index);
+            let queue = self.id.unwrap_or_default();
+            let index = self.index;
             context.log(Event::QueueError { queue, index, error: error.name, time_ns: context.now_ns() });
         }
         result
@@ -153,7 +154,8 @@ impl ComputeQueue {
     /// has stood for a while.
     fn is_announced(&mut self, context: &Context) -> Result<bool, MemoryFault> {
         if self.index >= self.limit && !context.options.strict_doorbell {
-            let (now, (earlier_index, due)) = (now_ns(), self.reload);
+            let now = now_ns();
+            let (earlier_index, due) = self.reload;
             if now >= due {
                 let write_index = context.memory.read(self.ring.field(WRITE_INDEX))?;
                 self.limit = self.limit.max(earlier_index.min(write_index));
@@ -172,7 +174,8 @@ impl ComputeQueue {
             return Ok(Activity::Waiting);
         };
         let queue = self.read_id(context)?;
-        let (index, signal) = (self.index, words[7]);
+        let index = self.index;
+        let signal = words[7];
         let start_ns = context.gpu.ticks_to_ns(*self.start_ticks.get_or_insert_with(|| context.gpu.ticks()));
         match Packet::decode(words)? {
             Packet::Dispatch { packet, dependency } => {
@@ -252,7 +255,8 @@ impl ComputeQueue {
         let is_runtimes = !record.kernel.as_deref().is_some_and(is_programs);
         let copied = if record.kernel.is_none() { super::blit::copy(context, packet.kernarg)? } else { None };
         let is_skipped = context.options.skip_kernels && !is_runtimes || copied.is_some();
-        let (ring_slot, copier_arguments) = (self.index % self.ring.slots(), is_runtimes.then_some(packet.kernarg));
+        let ring_slot = self.index % self.ring.slots();
+        let copier_arguments = is_runtimes.then_some(packet.kernarg);
         let mut watch = Watch { ring_slot, copier_arguments, ..Watch::default() };
         watch.observed.traffic = copied.unwrap_or_default();
         let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
@@ -336,7 +340,8 @@ impl ComputeQueue {
         if self.read_index <= self.index {
             self.release_slot(context)?;
         }
-        (self.index, self.was_exposed) = (self.index + 1, false);
+        self.index += 1;
+        self.was_exposed = false;
         let Some(signal) = Signal::from_handle(signal) else { return Ok(()) };
         self.completions.send(context, signal, profiling.then_some([start, end]))
     }

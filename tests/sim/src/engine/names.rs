@@ -48,7 +48,8 @@ fn name_in_image(memory: &Memory, base: u64, value: u64) -> Option<String> {
         let entries = (0..dynamic.size / 16).map_while(|index| memory.read(at(dynamic.address, index, 16)).ok());
         entries.into_iter().find_map(|[tag, offset]: [u64; 2]| (tag == wanted).then_some(offset))
     };
-    let (symbols, strings) = (table(DT_SYMTAB)?, table(DT_STRTAB)?);
+    let symbols = table(DT_SYMTAB)?;
+    let strings = table(DT_STRTAB)?;
     let [_buckets, count]: [u32; 2] = memory.read(at(table(DT_HASH)?, 0, 0)).ok()?;
     (0..count.into())
         .map_while(|index| memory.read::<Symbol>(at(symbols, index, size_of::<Symbol>())).ok())

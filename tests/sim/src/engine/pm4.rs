@@ -57,7 +57,8 @@ impl Pm4 {
 
     /// What is done to memory is done once, however many XCCs run the command.
     fn execute(&mut self, context: &mut Context, header: u32, body: &[u32]) -> Result<bool, Stop> {
-        let (opcode, memory) = ((header >> 8) as u8, &context.memory);
+        let opcode = (header >> 8) as u8;
+        let memory = &context.memory;
         let unsupported = || Stop::Unsupported(format!("PM4 opcode {opcode:#04x} (header {header:#010x})"));
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let xccs = if self.position < self.predicate.1 { self.predicate.0 } else { u8::MAX };
@@ -69,7 +70,9 @@ impl Pm4 {
             (PRED_EXEC, &[word]) => self.predicate = ((word >> 24) as u8, self.position + 2 + (word & 0x3fff) as usize),
             (SET_UCONFIG_REG, [offset, values @ ..]) => {
                 let registers = UCONFIG_BASE + (offset & 0xffff)..;
-                registers.zip(values).for_each(|(register, &value)| write_register(context, xccs, register, value));
+                for (register, &value) in registers.zip(values) {
+                    write_register(context, xccs, register, value);
+                }
             }
             (COPY_DATA, &[control, from, from_high, to, to_high]) => {
                 let value = match control & 0xf {
@@ -106,7 +109,8 @@ impl Pm4 {
 }
 
 fn write_register(context: &mut Context, xccs: u8, register: u32, value: u32) {
-    let (pid, kfd_queue) = (context.pid, context.kfd_queue);
+    let pid = context.pid;
+    let kfd_queue = context.kfd_queue;
     if let Some(action) = context.counters().write(pid, xccs, register, value) {
         context.log(Event::Counters { kfd_queue, action, time_ns: context.now_ns() });
         context.profilers.expect_no_sampling(context.truth, pid, context.gpu);

@@ -112,7 +112,9 @@ mod tests {
     impl Queue {
         fn reserved(write_index: u64) -> Self {
             let queue = Self(space(&[0x1000], 0x1000), Checker::new(RING));
-            (0..4).for_each(|index| queue.write(index, INVALID));
+            for index in 0..4 {
+                queue.write(index, INVALID);
+            }
             queue.set_write_index(write_index);
             queue
         }
@@ -147,19 +149,27 @@ mod tests {
             // A batch: its later packets look valid while they are still being written.
             queue.write(lap + 1, barrier(0));
             assert_eq!(queue.ring(lap + 3), []);
-            [1, 2, 0].iter().for_each(|slot| queue.write(lap + slot, barrier(7)));
+            for slot in [1, 2, 0].iter() {
+                queue.write(lap + slot, barrier(7));
+            }
             assert_eq!(queue.ring(lap + 2), []);
             assert_eq!(queue.1.packets.len(), 4);
-            (0..4).for_each(|_| assert_eq!(queue.consume(), []));
+            for _ in 0..4 {
+                assert_eq!(queue.consume(), []);
+            }
         }
     }
 
     #[test]
     fn a_packet_may_be_edited_until_it_is_rung_for() {
         let mut queue = Queue::reserved(2);
-        (0..2).for_each(|index| queue.write(index, barrier(0)));
+        for index in 0..2 {
+            queue.write(index, barrier(0));
+        }
         assert_eq!(queue.ring(0), []);
-        (0..2).for_each(|index| queue.write(index, barrier(9)));
+        for index in 0..2 {
+            queue.write(index, barrier(9));
+        }
         assert_eq!(queue.ring(1), []);
         assert_eq!(queue.consume(), [Violation::PacketChanged { index: 0, published: barrier(0), found: barrier(9) }]);
         assert_eq!(queue.consume(), []);

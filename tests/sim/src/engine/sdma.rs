@@ -144,7 +144,8 @@ impl CopyQueue {
         let pause = bytes.min(done + SLICE_BYTES);
         let mut buffer = Vec::new();
         while done < pause {
-            let (row, column) = (done / transfer.row_bytes, done % transfer.row_bytes);
+            let row = done / transfer.row_bytes;
+            let column = done % transfer.row_bytes;
             let at = |side: &Window| {
                 let offset = row / transfer.rows * side.slice_pitch + row % transfer.rows * side.row_pitch + column;
                 side.address.wrapping_add(offset)
@@ -158,7 +159,9 @@ impl CopyQueue {
         if done < bytes {
             return Ok(false);
         }
-        let (kfd_queue, from, to) = (context.kfd_queue, transfer.from.address, transfer.to.address);
+        let kfd_queue = context.kfd_queue;
+        let from = transfer.from.address;
+        let to = transfer.to.address;
         let mut traffic = Traffic::default();
         traffic.add(context.memory.is_on_device(from), context.memory.is_on_device(to), bytes);
         context.log(Event::Copy { kfd_queue, from, to, bytes, traffic, start_ns, end_ns: context.now_ns() });
@@ -167,7 +170,9 @@ impl CopyQueue {
 }
 
 fn fill(context: &Context, words: &Words) -> Result<(), MemoryFault> {
-    let (to, dwords, start_ns) = (words.pair(1), words.bits(4, 0, 22) / 4 + 1, context.now_ns());
+    let to = words.pair(1);
+    let dwords = words.bits(4, 0, 22) / 4 + 1;
+    let start_ns = context.now_ns();
     context.memory.write_bytes(to, &words.0[3].to_le_bytes().repeat(dwords as usize))?;
     context.log(Event::Fill {
         kfd_queue: context.kfd_queue,
@@ -185,7 +190,8 @@ fn is_satisfied(context: &Context, words: &Words) -> Result<Option<bool>, Memory
     if words.bits(0, 31, 1) == 0 {
         return Ok(Some(true));
     }
-    let (seen, wanted) = (context.memory.read::<u32>(words.pair(1))? & words.0[4], words.0[3]);
+    let seen = context.memory.read::<u32>(words.pair(1))? & words.0[4];
+    let wanted = words.0[3];
     let outcomes = [true, seen < wanted, seen <= wanted, seen == wanted, seen != wanted, seen >= wanted, seen > wanted];
     Ok(outcomes.get(words.bits(0, 28, 3) as usize).copied())
 }

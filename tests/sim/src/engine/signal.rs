@@ -89,7 +89,9 @@ impl Completions {
             self.interrupts.extend(signal.change(&context.memory, &|value| value.wrapping_sub(1))?);
         }
         if !context.suffers(Fault::LostInterrupt) {
-            self.interrupts.drain(..).for_each(|event| context.events.interrupt(event));
+            for event in self.interrupts.drain(..) {
+                context.events.interrupt(event);
+            }
         }
         Ok(())
     }

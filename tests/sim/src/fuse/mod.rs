@@ -65,12 +65,15 @@ impl Node {
         let device = File::options().read(true).write(true).open("/dev/fuse").context(
             "cannot open /dev/fuse; run as root, or give this user access to it (in a container: --device /dev/fuse)",
         )?;
-        let (fd, uid, gid) = (device.as_raw_fd(), geteuid(), getegid());
+        let fd = device.as_raw_fd();
+        let uid = geteuid();
+        let gid = getegid();
         let options = format!("fd={fd},rootmode=100000,user_id={uid},group_id={gid},allow_other");
         mount(Some("gpu-sim"), path, Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
             .with_context(|| format!("cannot mount FUSE on {}; try as root", path.display()))?;
 
-        let (mut channel, mut buffer) = (Channel(device), vec![0; MAX_MESSAGE]);
+        let mut channel = Channel(device);
+        let mut buffer = vec![0; MAX_MESSAGE];
         channel.handshake(&mut buffer)?;
         let contents = Store::sparse_file("gpu-sim")?;
         // SAFETY: the kernel only reads the structure, which outlives the call.
@@ -96,13 +99,15 @@ impl Node {
     /// The next request, if one is waiting.
     pub fn receive(&mut self) -> io::Result<Option<Request>> {
         while let Some((header, body)) = self.channel.receive(&mut self.buffer)? {
-            let (unique, tid) = (header.unique, header.tid);
+            let unique = header.unique;
+            let tid = header.tid;
             return Ok(Some(match header.opcode {
                 OPEN => Request::Open { unique, tid },
                 INTERRUPT => Request::Interrupt { unique: parse(body)?.0 },
                 IOCTL => {
                     let (call, input) = parse::<IoctlIn>(body)?;
-                    let (mut argument, out_size) = (input.to_vec(), call.out_size as usize);
+                    let mut argument = input.to_vec();
+                    let out_size = call.out_size as usize;
                     argument.resize(input.len().max(out_size), 0);
                     let IoctlIn { handle, command, argument: argument_address, .. } = call;
                     Request::Ioctl(Ioctl { unique, tid, handle, command, argument, argument_address, out_size })

@@ -23,7 +23,8 @@ use crate::host::process::fork;
 /// Hands `kernel` to a new process, and returns the channel that takes its place.
 pub fn start(kernel: Channel, contents: &File) -> Result<Channel> {
     let (near, far) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
-    let (near, far) = (Channel(near.into()), Channel(far.into()));
+    let near = Channel(near.into());
+    let far = Channel(far.into());
     let simulator_pid = std::process::id();
     if fork("sim-relay")?.is_some() {
         return Ok(near);

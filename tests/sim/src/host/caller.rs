@@ -29,7 +29,8 @@ pub struct Stopped<'a> {
 impl Stopped<'_> {
     /// Makes it run a system call.
     pub fn call(&mut self, number: i64, [rdi, rsi, rdx, r10]: [u64; 4]) -> Result<u32, Errno> {
-        let (tid, rip) = (self.caller.tid, self.registers.rip - SYSCALL_INSTRUCTION_BYTES);
+        let tid = self.caller.tid;
+        let rip = self.registers.rip - SYSCALL_INSTRUCTION_BYTES;
         ptrace::setregs(tid, libc::user_regs_struct { rax: number as u64, rdi, rsi, rdx, r10, rip, ..self.registers })?;
         let mut entry_and_exit = 2;
         while entry_and_exit > 0 {
@@ -92,7 +93,8 @@ impl Caller {
     }
 
     fn swap_signal_mask(&self, new: u64) -> Result<u64, Errno> {
-        let (tid, mut old) = (self.tid.as_raw(), 0u64);
+        let tid = self.tid.as_raw();
+        let mut old = 0u64;
         // SAFETY: each request reads or writes the 8 bytes that it is pointed to.
         unsafe {
             Errno::result(libc::ptrace(libc::PTRACE_GETSIGMASK, tid, size_of::<u64>(), &raw mut old))?;

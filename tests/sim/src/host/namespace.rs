@@ -39,7 +39,8 @@ pub fn enter() -> Result<()> {
         "/proc does not show this pid namespace; mount one that does (unshare --mount-proc)"
     );
     if unshare(CloneFlags::CLONE_NEWNS).is_err() {
-        let (uid, gid) = (geteuid(), getegid());
+        let uid = geteuid();
+        let gid = getegid();
         let advice = "cannot make a mount namespace; run as root, or allow unprivileged user namespaces";
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS).context(advice)?;
         fs::write("/proc/self/setgroups", "deny").context(advice)?;

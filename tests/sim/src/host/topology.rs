@@ -16,7 +16,9 @@ pub fn files(gpus: &[Gpu], cpus: u64) -> Vec<(String, String)> {
     let mut tree = Tree(vec![("generation_id".into(), "1\n".into())]);
     tree.properties("system_properties".into(), &[("platform_oem", 0), ("platform_id", 0), ("platform_rev", 0)]);
     tree.cpu(gpus, cpus);
-    gpus.iter().for_each(|&gpu| tree.gpu(gpu, gpus));
+    for &gpu in gpus.iter() {
+        tree.gpu(gpu, gpus);
+    }
     tree.0
 }
 
@@ -64,7 +66,8 @@ impl Tree {
     }
 
     fn gpu(&mut self, gpu: Gpu, gpus: &[Gpu]) {
-        let (model, node) = (gpu.model(), gpu.node());
+        let model = gpu.model();
+        let node = gpu.node();
         let peers = gpus.iter().filter(|&&peer| peer != gpu).map(|peer| (LINK_XGMI, peer.node()));
         let links: Vec<_> = [(LINK_PCIE, 0)].into_iter().chain(peers).collect();
         let first_simd = 0x8000_0000 + 0x1000 * node;

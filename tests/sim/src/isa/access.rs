@@ -100,7 +100,8 @@ fn global_lanes(exec: u64, places: &Places) -> impl Iterator<Item = (usize, u64)
 }
 
 pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Format, target: u32) -> Step {
-    let (exec, size) = (wave.exec(), format.size);
+    let exec = wave.exec();
+    let size = format.size;
     let mut values = [[0; MAX_ACCESS]; LANES];
     for lane in lanes_of(exec) {
         if let Some(bytes) = local(wave, shared.lds, lane, places[lane], size, false)? {
@@ -140,7 +141,8 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
 }
 
 pub fn store(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Format, source: u32) -> Step {
-    let (exec, size) = (wave.exec(), format.size);
+    let exec = wave.exec();
+    let size = format.size;
     let shift = if format.part == Part::High { 16 } else { 0 };
     let mut values = [[0; MAX_ACCESS]; LANES];
     for (index, register) in (source..).take(size.div_ceil(4)).enumerate() {

@@ -42,8 +42,10 @@ impl Plan {
         let packet = |offset, size| field(&launch.packet, offset, size);
         let group_size = [4, 6, 8].map(|offset| packet(offset, 2) as u32);
         let grid = [12, 16, 20].map(|offset| packet(offset, 4) as u32);
-        let (private_size, lds_size) = (packet(24, 4) as u32, packet(28, 4) as u32);
-        let (kernel_object, arguments) = (packet(32, 8), packet(40, 8));
+        let private_size = packet(24, 4) as u32;
+        let lds_size = packet(28, 4) as u32;
+        let kernel_object = packet(32, 8);
+        let arguments = packet(40, 8);
         if !(1..=MAX_WORKGROUP_SIZE).contains(&group_size.map(u64::from).iter().product()) || lds_size > MAX_LDS {
             return Err(Halt::Unsupported(format!("a workgroup of {group_size:?} with {lds_size} bytes of LDS")));
         }
@@ -107,13 +109,18 @@ impl Plan {
         let id_mask = ones(10 + 10 * bits(rsrc2, 11, 2)) as u32;
         let mut item_ids = (0..z).flat_map(|k| (0..y).flat_map(move |j| (0..x).map(move |i| k << 20 | j << 10 | i)));
         let mode = bits(rsrc1, 12, 8) | bits(rsrc1, 21, 1) << 8 | bits(rsrc1, 23, 1) << 9;
-        let (vector_registers, first_accumulator) = (8 * (bits(rsrc1, 0, 6) + 1), 4 * (bits(rsrc3, 0, 6) + 1));
+        let vector_registers = 8 * (bits(rsrc1, 0, 6) + 1);
+        let first_accumulator = 4 * (bits(rsrc3, 0, 6) + 1);
 
         let waves = (0..x * y * z).step_by(LANES).map(|first_item| {
             let mut vectors = vec![[0; LANES]; vector_registers as usize];
-            vectors[0].iter_mut().zip(&mut item_ids).for_each(|(lane, id)| *lane = id & id_mask);
+            for (lane, id) in vectors[0].iter_mut().zip(&mut item_ids) {
+                *lane = id & id_mask;
+            }
             let mut wave = Wave::new(self.entry, mode, vectors, first_accumulator);
-            (0..).zip(scalars.clone()).for_each(|(register, value)| wave.set_scalar(register, value));
+            for (register, value) in (0..).zip(scalars.clone()) {
+                wave.set_scalar(register, value);
+            }
             wave.set_pair(EXEC, ones(x * y * z - first_item));
             wave.origin = Origin { workgroup: id, workgroup_number: number, wave: first_item / LANES as u32 };
             wave
@@ -207,7 +214,8 @@ impl Kernel {
             if wave.state == State::Running && wave.activity.is_polling() {
                 self.polling_waves += 1;
             } else {
-                (self.polling_waves, self.polling_workgroups) = (0, 0);
+                self.polling_waves = 0;
+                self.polling_workgroups = 0;
             }
 
             group.pass_turn();
@@ -232,7 +240,8 @@ impl Kernel {
 
     /// A new workgroup goes first if there is room, as it may be the one that the others wait for.
     fn switch_workgroup(&mut self) {
-        (self.tenure, self.polling_waves) = (0, 0);
+        self.tenure = 0;
+        self.polling_waves = 0;
         if let Some(id) = self.next_id
             && self.resident.len() * self.plan.waves_per_workgroup() < MAX_RESIDENT_WAVES
         {
@@ -254,7 +263,8 @@ fn run_turn<const IS_OBSERVED: bool>(
     wave.activity.begin_turn();
     let mut is_waves_first = !std::mem::replace(&mut wave.has_run, true);
     while wave.state == State::Running && wave.activity.cost < TURN {
-        let (pc, exec) = (wave.pc, wave.exec());
+        let pc = wave.pc;
+        let exec = wave.exec();
         let instruction = code.fetch(pc, shared.bus).map_err(Halt::Fault)?;
         wave.execute(&instruction, shared).map_err(|stop| match stop {
             Stop::Fault(fault) => Halt::Fault(fault),
@@ -263,7 +273,8 @@ fn run_turn<const IS_OBSERVED: bool>(
         })?;
         if IS_OBSERVED {
             let class = Class::of(&instruction, wave.pc != pc.wrapping_add(instruction.size()));
-            let (origin, stall_cycles) = (wave.origin, wave.pipeline.issue(class));
+            let origin = wave.origin;
+            let stall_cycles = wave.pipeline.issue(class);
             let executed = Executed { origin, is_waves_first, live_waves, pc, exec, class, stall_cycles };
             shared.bus.observe(&executed).map_err(Halt::Fault)?;
             is_waves_first = false;

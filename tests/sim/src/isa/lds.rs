@@ -9,7 +9,8 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, shared: &mut Shared) 
     if instruction.flag(16) {
         return global_wave_sync(wave, instruction, shared.grid_barrier);
     }
-    let (opcode, offset) = (instruction.opcode, instruction.field(0, 16));
+    let opcode = instruction.opcode;
+    let offset = instruction.field(0, 16);
     let bank = if instruction.flag(25) { wave.first_accumulator } else { 0 };
     let [data, data2, target] = [40, 48, 56].map(|low| bank + instruction.field(low, 8));
     let addresses = *wave.row(instruction.field(32, 8))?;
@@ -104,13 +105,17 @@ fn swizzle(pattern: u32, lane: usize) -> usize {
 
 /// Each lane reads another's register, or zero if that lane is off.
 fn gather(wave: &mut Wave, source: u32, target: u32, from: impl Fn(usize) -> usize) -> Step {
-    let (exec, values) = (wave.exec(), *wave.row(source)?);
+    let exec = wave.exec();
+    let values = *wave.row(source)?;
     wave.update_row(target, exec, |lane, _| if exec >> from(lane) & 1 == 1 { values[from(lane)] } else { 0 })
 }
 
 fn scatter(wave: &mut Wave, source: u32, target: u32, to: impl Fn(usize) -> usize) -> Step {
-    let (values, mut received) = (wave.row(source)?, [0; LANES]);
-    lanes_of(wave.exec()).for_each(|lane| received[to(lane)] = values[lane]);
+    let values = wave.row(source)?;
+    let mut received = [0; LANES];
+    for lane in lanes_of(wave.exec()) {
+        received[to(lane)] = values[lane];
+    }
     wave.update_row(target, wave.exec(), |lane, _| received[lane])
 }
 

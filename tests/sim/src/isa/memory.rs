@@ -113,7 +113,8 @@ pub fn flat(wave: &mut Wave, instruction: &Instruction, shared: &mut Shared) -> 
     let scalar = Some(instruction.field(48, 7)).filter(|&register| register != 0x7f);
     let offset = sign_extend(instruction.field(0, 13).into(), 13);
     let pointers = |offset: i64| -> Step<[u64; LANES]> {
-        let (low, high) = (wave.row(vector)?, wave.row(vector + 1)?);
+        let low = wave.row(vector)?;
+        let high = wave.row(vector + 1)?;
         Ok(from_fn(|lane| (u64::from(low[lane]) | u64::from(high[lane]) << 32).wrapping_add_signed(offset)))
     };
     let places = match (instruction.field(14, 2), scalar) {

@@ -32,7 +32,9 @@ pub fn sop2(wave: &mut Wave, instruction: &Instruction) -> Step {
     };
     let a = read(wave, instruction.field(0, 8), ty, instruction)?;
     let b = read(wave, instruction.field(8, 8), second_type, instruction)?;
-    let (scc, shift, width) = (wave.scc, b as u32 % ty.bits(), bits(b as u32, 16, 7));
+    let scc = wave.scc;
+    let shift = b as u32 % ty.bits();
+    let width = bits(b as u32, 16, 7);
     // Each gives the result and the new SCC.
     let overflow = |result| (result, ty.saturate(result) != result);
     let nonzero = |result: i64| (result, result as u64 & ones(ty.bits()) != 0);
@@ -74,7 +76,9 @@ pub fn sop2(wave: &mut Wave, instruction: &Instruction) -> Step {
 }
 
 pub fn sop1(wave: &mut Wave, instruction: &Instruction) -> Step {
-    let (opcode, source, target) = (instruction.opcode, instruction.field(0, 8), instruction.field(16, 7));
+    let opcode = instruction.opcode;
+    let source = instruction.field(0, 8);
+    let target = instruction.field(16, 7);
     let (input, output) = match opcode {
         0..=9 | 42..=45 => (paired_type(opcode), paired_type(opcode)),
         10..=19 => (paired_type(opcode), U32),
@@ -84,8 +88,11 @@ pub fn sop1(wave: &mut Wave, instruction: &Instruction) -> Step {
         _ => (U64, U64),
     };
     let a = read(wave, source, input, instruction)?;
-    let (old, exec, m0) = (wave.pair(target) as i64, wave.exec() as i64, wave.scalar(M0));
-    let (width, spare) = (input.bits(), 64 - input.bits());
+    let old = wave.pair(target) as i64;
+    let exec = wave.exec() as i64;
+    let m0 = wave.scalar(M0);
+    let width = input.bits();
+    let spare = 64 - input.bits();
     let mut set_exec = |mask: i64| {
         wave.set_pair(EXEC, mask as u64);
         wave.scc = mask != 0;
@@ -169,8 +176,11 @@ pub fn sopc(wave: &mut Wave, instruction: &Instruction) -> Step {
 }
 
 pub fn sopk(wave: &mut Wave, instruction: &Instruction) -> Step {
-    let (opcode, register, constant) = (instruction.opcode, instruction.field(16, 7), instruction.field(0, 16));
-    let (value, signed) = (wave.scalar(register), i32::from(constant as i16));
+    let opcode = instruction.opcode;
+    let register = instruction.field(16, 7);
+    let constant = instruction.field(0, 16);
+    let value = wave.scalar(register);
+    let signed = i32::from(constant as i16);
     match opcode {
         0 => wave.set_scalar(register, signed as u32), // s_movk_i32
         1 => wave.set_scalar(register, if wave.scc { signed as u32 } else { value }), // s_cmovk_i32

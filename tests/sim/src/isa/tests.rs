@@ -111,7 +111,8 @@ fn neighbouring_lanes_share_one_access_for_each_page() {
 #[test]
 fn only_a_loop_that_loads_the_same_place_is_polling() {
     let back_to_start = 0xbf82_fffc; // s_branch -4
-    let (s_nop, advance) = (0xbf80_0000, 0x8000_8400); // s_add_u32 s0, s0, 4
+    let s_nop = 0xbf80_0000;
+    let advance = 0x8000_8400; // s_add_u32 s0, s0, 4
     for (step, access, expected) in
         [(s_nop, LOAD, Progress::Polling), (advance, LOAD, Progress::Busy), (s_nop, STORE, Progress::Busy)]
     {
@@ -132,12 +133,15 @@ fn no_instruction_words_cause_a_panic() {
         [0, u32::MAX, 1 << 31, word & word.rotate_left(11), word, word, word, word][(seed >> 29) as usize % 8]
     };
     let mut memory = Memory::with_kernel(&[]);
-    let (mut lds, mut grid_barrier) = (vec![0; 1024], lds::GridBarrier::default());
+    let mut lds = vec![0; 1024];
+    let mut grid_barrier = lds::GridBarrier::default();
     let mut completed = 0;
     for arch in [Arch::Gfx90a, Arch::Gfx942].repeat(50) {
         let vectors = (0..512).map(|_| std::array::from_fn(|_| random())).collect();
         let mut wave = wave::Wave::new(0, random(), vectors, 256);
-        (0..128).for_each(|register| wave.set_scalar(register, random()));
+        for register in 0..128 {
+            wave.set_scalar(register, random());
+        }
         for _ in 0..2000 {
             let instruction = decode::Instruction::decode(random(), || Ok::<_, ()>(random())).unwrap();
             let mut shared = wave::Shared { arch, bus: &mut memory, lds: &mut lds, grid_barrier: &mut grid_barrier };

@@ -108,7 +108,8 @@ impl<'a> Memory<'a> {
                 Place::Shared(extent, offset) => extent.read(offset, part),
                 Place::Host(at) => self.space.host.read(at, part).map_err(|_| MemoryFault { address, write: false })?,
             }
-            (address, bytes) = (address + length as u64, rest);
+            address += length as u64;
+            bytes = rest;
         }
         Ok(())
     }
@@ -121,7 +122,8 @@ impl<'a> Memory<'a> {
                 Place::Shared(extent, offset) => extent.write(offset, part),
                 Place::Host(at) => self.space.host.write(at, part).map_err(|_| MemoryFault { address, write: true })?,
             }
-            (address, bytes) = (address + length as u64, rest);
+            address += length as u64;
+            bytes = rest;
         }
         Ok(())
     }

@@ -37,7 +37,8 @@ impl Store {
     /// Maps `file`, which has [`STORE_BYTES`]. Extents start at multiples of `alignment`, and never at 0.
     pub fn map(file: &File, alignment: u64) -> io::Result<Rc<Self>> {
         const LENGTH: NonZeroUsize = NonZeroUsize::new(STORE_BYTES as usize).unwrap();
-        let (protection, flags) = (ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED);
+        let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        let flags = MapFlags::MAP_SHARED;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
         let base = unsafe { mmap(None, LENGTH, protection, flags | MapFlags::MAP_NORESERVE, file, 0) }?;
         // SAFETY: this is the mapping just made, and the advice changes no contents.

@@ -147,7 +147,8 @@ impl Xcc {
     }
 
     fn control(&mut self, gpu: Gpu, value: u32) {
-        let (state, model) = (value & 0xf, gpu.model());
+        let state = value & 0xf;
+        let model = gpu.model();
         if state == RESET || self.live.units.is_empty() {
             let units = vec![[0; QUANTITIES]; (model.shader_arrays / model.xccs) as usize * UNITS_PER_ENGINE];
             self.live = Counts { units, channels: vec![[0; QUANTITIES]; model.cache_channels] };
@@ -164,7 +165,8 @@ impl Xcc {
     fn addressed(&self, block: Block) -> &[Tally] {
         let Counts { units, channels } = &self.latched;
         let engine = if self.index & ALL_ENGINES == 0 { usize::from((self.index >> 16) as u8) } else { 0 };
-        let (of_engine, instance) = (units.chunks(UNITS_PER_ENGINE).nth(engine), self.instance().unwrap_or(0).into());
+        let of_engine = units.chunks(UNITS_PER_ENGINE).nth(engine);
+        let instance = self.instance().unwrap_or(0).into();
         let found = match block {
             Block::Grbm => Some(&units[..]),
             Block::Spi | Block::Sq => of_engine,
@@ -175,7 +177,8 @@ impl Xcc {
     }
 
     fn count(&mut self, unit: usize, executed: &Executed, touches: &[Touch]) {
-        let (tally, lanes) = (&mut self.live.units[unit], executed.exec.count_ones());
+        let tally = &mut self.live.units[unit];
+        let lanes = executed.exec.count_ones();
         let mut add = |quantity: Quantity, amount: u32| tally[quantity as usize] += u64::from(amount);
         if executed.is_waves_first {
             add(Workgroups, (executed.origin.wave == 0).into());
@@ -202,13 +205,16 @@ impl Xcc {
         }
         if let Class::Flat(access) | Class::Buffer(access) = executed.class {
             add([LanesRead, LanesWritten, LanesUpdated][access as usize], lanes);
-            touches.iter().for_each(|&touch| self.request_lines(unit, access, touch));
+            for &touch in touches.iter() {
+                self.request_lines(unit, access, touch);
+            }
         }
     }
 
     /// There is no L1 cache, and every write goes through to memory.
     fn request_lines(&mut self, unit: usize, access: Access, (start, length): Touch) {
-        let (requests, end) = ([LinesRead, LinesWritten, LinesUpdated][access as usize] as usize, start + length);
+        let requests = [LinesRead, LinesWritten, LinesUpdated][access as usize] as usize;
+        let end = start + length;
         for line in start / LINE_BYTES..end.div_ceil(LINE_BYTES) {
             let is_hit = self.cache.insert(line % CACHE_LINES, line) == Some(line);
             let channel = line as usize % self.live.channels.len();

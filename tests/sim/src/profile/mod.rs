@@ -83,7 +83,8 @@ struct Seat {
 
 impl Seat {
     fn of(origin: Origin, gpu: Gpu) -> Self {
-        let (model, number) = (gpu.model(), u64::from(origin.workgroup_number));
+        let model = gpu.model();
+        let number = u64::from(origin.workgroup_number);
         let scattered = number.wrapping_mul(0x9e37_79b9) >> 16;
         Self {
             xcc: deal(number, model.xccs),
@@ -95,9 +96,11 @@ impl Seat {
 
 /// Deals 0; 0, 1; 0, 1, 2 and so on. The shares are never all equal, so that one taken for all stands out.
 fn deal(number: u64, hands: u64) -> usize {
-    let (mut rest, mut round) = (number % (hands * (hands + 1) / 2), 1);
+    let mut rest = number % (hands * (hands + 1) / 2);
+    let mut round = 1;
     while rest >= round {
-        (rest, round) = (rest - round, round + 1);
+        rest -= round;
+        round += 1;
     }
     rest as usize
 }

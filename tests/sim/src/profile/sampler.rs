@@ -103,8 +103,10 @@ impl Method {
         if header == 0 {
             return Ok(None);
         }
-        let (origin, seat) = (executed.origin, Seat::of(executed.origin, context.gpu));
-        let (simd, slot) = (origin.wave % 4, origin.wave / 4);
+        let origin = executed.origin;
+        let seat = Seat::of(executed.origin, context.gpu);
+        let simd = origin.wave % 4;
+        let slot = origin.wave / 4;
         let sample = Sample {
             pc: executed.pc,
             exec: executed.exec,
@@ -126,7 +128,8 @@ impl Method {
 fn store(context: &mut Context, header: u64, sample: Sample) -> Result<Outcome, MemoryFault> {
     let memory = &context.memory;
     let ticket = memory.update(header, 8, &|ticket| ticket.wrapping_add(1))?;
-    let (buffer, place) = (ticket >> 63, ticket & u64::MAX >> 1);
+    let buffer = ticket >> 63;
+    let place = ticket & u64::MAX >> 1;
     let capacity = u64::from(memory.read::<u32>(header + CAPACITY)?);
     if place >= capacity {
         return Ok(Outcome::Lost);

@@ -46,7 +46,8 @@ fn launches(stage: &Stage) -> Result<()> {
 fn system_calls(stage: &Stage) -> Result<()> {
     let program = stage.app("syscall_cost");
     let measure = |is_ours: &bool| {
-        let (mut traced, mut empty) = (gpu_trace(), Command::new(&program));
+        let mut traced = gpu_trace();
+        let mut empty = Command::new(&program);
         traced.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db")).arg("--").arg(&program);
         let command = if *is_ours { &mut traced } else { empty.arg("empty") };
         figures(&Background::start(command, stage.file("program"))?.finish()?, ["syscall_ns"])

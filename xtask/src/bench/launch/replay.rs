@@ -47,7 +47,8 @@ pub fn run() -> Result<()> {
 
 /// Runs the program, with counters if each kernel is expected to get so many `passes`.
 fn round_trips(stage: &Stage, device: &[&str], passes: Option<u32>, arguments: [&str; 2]) -> Result<String> {
-    let (mut command, file) = (on_simulator(device), stage.file("t.db"));
+    let mut command = on_simulator(device);
+    let file = stage.file("t.db");
     if passes.is_some() {
         command.arg(places::program("gpu-trace")).args(["record", "--no-ebpf", "--force", "-o"]).arg(&file);
         command.args(COUNTERS).arg("--");

@@ -33,7 +33,8 @@ pub const BOTH: Tool = Tool::Record(&[]);
 
 /// The baseline for eBPF.
 pub fn bpftrace(stage: &Stage) -> Result<Command> {
-    let (mut command, runtime) = (Command::new("bpftrace"), Tool::Bpftrace.folder(stage)?.join(RUNTIME));
+    let mut command = Command::new("bpftrace");
+    let runtime = Tool::Bpftrace.folder(stage)?.join(RUNTIME);
     command.arg(places::checkout().join("tests/apps/bench/doorbells.bt")).arg(runtime);
     Ok(command)
 }
@@ -80,7 +81,8 @@ impl Tool {
 
     /// `program` says that it is ready, and ends when its input does.
     pub fn start(self, stage: &Stage, program: &str) -> Result<Traced> {
-        let (mut command, folder) = (on_simulator(&[]), self.folder(stage)?);
+        let mut command = on_simulator(&[]);
+        let folder = self.folder(stage)?;
         fs::copy(stage.app(program), folder.join(program))?;
         match self {
             Self::Record(options) => {
@@ -98,7 +100,8 @@ impl Tool {
     }
 
     fn start_beside(self, stage: &Stage, pid: &str) -> Result<Option<Background>> {
-        let (mut command, folder) = (gpu_trace(), self.folder(stage)?);
+        let mut command = gpu_trace();
+        let folder = self.folder(stage)?;
         let ready = match self {
             Self::Watch => {
                 // It then polls four times as often as by default.

@@ -37,7 +37,9 @@ pub fn costs<const TOOLS: usize>(stage: &Stage, tools: [Tool; TOOLS], with_crowd
         }
         if with_crowd {
             let crowd: [_; TOOLS] = take_turns(&mut programs, 15, "crowd 1", ["thread_ns"])?;
-            costs.iter_mut().zip(crowd).for_each(|(costs, [thread])| costs.crowd.push(thread));
+            for (costs, [thread]) in costs.iter_mut().zip(crowd) {
+                costs.crowd.push(thread);
+            }
         }
         programs.into_iter().try_for_each(|program| program.finish().map(drop))?;
     }
@@ -52,7 +54,8 @@ fn take_turns<const TOOLS: usize, const FIGURES: usize>(
     names: [&str; FIGURES],
 ) -> Result<[[f64; FIGURES]; TOOLS]> {
     let measure = |&rival: &usize| {
-        let (start, answer) = (Instant::now(), programs[rival].ask(request)?);
+        let start = Instant::now();
+        let answer = programs[rival].ask(request)?;
         // Otherwise a collector would still be at work in the next one's turn.
         sleep(start.elapsed());
         figures(&answer, names)

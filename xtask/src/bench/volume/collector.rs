@@ -35,7 +35,8 @@ pub fn run(size: Size) -> Result<()> {
     let [few, many] = DISPATCHES.map(|full| size.of(full));
     let burst = flood(&stage, few, None)?;
     Row::new("The collector's peak memory in that, MB", &once(burst)).judge("under 150", burst < MAX_MB);
-    let (short, long) = (flood(&stage, few, Some(PER_SECOND))?, flood(&stage, many, Some(PER_SECOND))?);
+    let short = flood(&stage, few, Some(PER_SECOND))?;
+    let long = flood(&stage, many, Some(PER_SECOND))?;
     // The backlog between its threads comes and goes.
     let is_met = long < MAX_MB && long < short + 16.0;
     Row::new("The collector's peak memory in that, MB", &once(long))
@@ -87,7 +88,8 @@ fn flood(stage: &Stage, dispatches: u64, per_second: Option<u64>) -> Result<f64>
         Some(per_second) => record(stage, &file, &[], PACED_FLOOD, &[dispatches, per_second]),
         None => record(stage, &file, &[], FLOOD, &[dispatches]),
     })?;
-    let ([reached], lost) = (figures(&usage.printed, ["per_second"])?, lost(&file, dispatches)?);
+    let [reached] = figures(&usage.printed, ["per_second"])?;
+    let lost = lost(&file, dispatches)?;
     let pace = per_second.map_or("HIP's full rate".into(), |rate| format!("{rate} a second"));
     let has_kept_pace = per_second.is_none_or(|rate| reached >= 0.99 * rate as f64);
     Row::new(&format!("Lost of {dispatches} dispatches at {reached} a second"), &once(lost as f64))

@@ -43,7 +43,8 @@ fn fresh(stage: &Stage, name: &str) -> PathBuf {
 
 /// The simulator is inside, so that the process that starts is the collector.
 fn record(stage: &Stage, file: &Path, options: &[&str], program: &str, arguments: &[u64]) -> Command {
-    let (mut command, simulator) = (gpu_trace(), on_simulator(&[]));
+    let mut command = gpu_trace();
+    let simulator = on_simulator(&[]);
     command.arg("record").args(options).arg("-o").arg(file);
     command.arg("--").arg(simulator.get_program()).args(simulator.get_args()).arg(stage.app(program));
     command.args(arguments.iter().map(u64::to_string)).stdout(Stdio::piped());

@@ -18,7 +18,8 @@ const MAX_GROWTH: f64 = 1.25;
 
 pub fn run(size: Size) -> Result<()> {
     let stage = Stage::new(&[FLOOD])?;
-    let (short, [few, many]) = (stage.file("short.db"), DISPATCHES.map(|full| size.of(full)));
+    let short = stage.file("short.db");
+    let [few, many] = DISPATCHES.map(|full| size.of(full));
     let file = |dispatches: u64| stage.file(&format!("{dispatches}.db"));
     Usage::of(&mut record(&stage, &short, &[], FLOOD, &[RECORDED]))?;
     for dispatches in [few, many] {
@@ -31,9 +32,12 @@ pub fn run(size: Size) -> Result<()> {
             anyhow::Ok([usage.cpu_seconds * 1e6 / dispatches as f64, usage.peak_mb])
         };
         // The machine's speed drifts, so the short run comes both before and after the long one.
-        let (before, [time, memory], after) = (measure(few)?, measure(many)?.map(once), measure(few)?);
+        let before = measure(few)?;
+        let [time, memory] = measure(many)?.map(once);
+        let after = measure(few)?;
         let [few_time, few_memory] = [0, 1].map(|figure| Sample::from_iter([before[figure], after[figure]]));
-        let (work, baseline) = (format!("`{reader}` of {many} dispatches, CPU µs for each"), format!("of {few}"));
+        let work = format!("`{reader}` of {many} dispatches, CPU µs for each");
+        let baseline = format!("of {few}");
         Row::new(&work, &time).beside(&baseline, &few_time).at_most_times(MAX_GROWTH);
         Row::new("Its peak memory, MB", &memory).beside(&baseline, &few_memory).at_most_times(MAX_GROWTH);
     }

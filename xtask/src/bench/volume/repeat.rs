@@ -13,11 +13,13 @@ const TABLES: [&str; 5] = ["event", "kernel_dispatch", "sample", "region", "pmc_
 pub fn repeat(file: &Path, times: u64) -> Result<()> {
     let set = query(file, "select value from rocpd_metadata where tag = 'uuid'")?;
     let last_id = |table: &str| query(file, &format!("select ifnull(max(id), 0) from rocpd_{table}"));
-    let (events, stacks) = (last_id("event")?, query(file, "select max(stack_id) from rocpd_event")?);
+    let events = last_id("event")?;
+    let stacks = query(file, "select max(stack_id) from rocpd_event")?;
     let duration = query(file, "select max(end) - min(start) from rocpd_kernel_dispatch")?;
     let mut script = "pragma journal_mode = off; pragma synchronous = off; begin;".to_owned();
     for table in TABLES {
-        let (rows, table) = (last_id(table)?, format!("rocpd_{table}{set}"));
+        let rows = last_id(table)?;
+        let table = format!("rocpd_{table}{set}");
         let shifted = |column: &str| match column {
             "id" => format!("x.id + lap.value * {rows}"),
             "event_id" | "dispatch_id" => format!("x.{column} + lap.value * {events}"),

@@ -32,7 +32,9 @@ impl Usage {
     /// Times count from now on.
     pub fn until_end(child: Child) -> Result<Self> {
         let process = Process(child.id());
-        let (start, cpu_before, mut usage) = (Instant::now(), process.cpu_seconds()?, Self::default());
+        let start = Instant::now();
+        let cpu_before = process.cpu_seconds()?;
+        let mut usage = Self::default();
         while !process.has_ended()? {
             usage.peak_mb = usage.peak_mb.max(process.megabytes("VmHWM"));
             usage.peak_anonymous_mb = usage.peak_anonymous_mb.max(process.megabytes("RssAnon"));

@@ -29,7 +29,8 @@ pub fn run(size: Size) -> Result<()> {
     watch.wait_for("Watching")?;
 
     sleep(START);
-    let (process, seconds) = (Process(watch.pid()), size.of(SECONDS));
+    let process = Process(watch.pid());
+    let seconds = size.of(SECONDS);
     let before = process.cpu_seconds()?;
     sleep(Duration::from_secs(seconds));
     let percent = 100.0 * (process.cpu_seconds()? - before) / seconds as f64;

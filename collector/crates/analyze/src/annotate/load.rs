@@ -51,7 +51,8 @@ impl Annotation {
         if !set.has_column("gpu_pc_sample", "id")? {
             return Ok(());
         }
-        let (by_event, by_dispatch) = (pairs(set, KERNELS_BY_EVENT)?, pairs(set, KERNELS_BY_DISPATCH)?);
+        let by_event = pairs(set, KERNELS_BY_EVENT)?;
+        let by_dispatch = pairs(set, KERNELS_BY_DISPATCH)?;
         let mut uris = FxHashMap::default();
         set.for_each("SELECT id, uri FROM rocpd_info_code_object{set}", |row| {
             uris.insert(row.get::<_, i64>(0)?, text(row, 1)?.into_owned());

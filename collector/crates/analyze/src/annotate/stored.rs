@@ -43,7 +43,9 @@ pub fn samples(set: &TableSet, mut visit: impl FnMut(Sample) -> Result<()>) -> R
         let [time, process, event, dispatch, correlation, code, offset] = std::array::from_fn(|at| number(row, at));
         let [instruction_type, stall_reason, waves] = [9, 10, 11].map(|at| row.get(at).unwrap_or_default());
         let snapshot = row.get(8).ok().map(|is_issued| Snapshot { is_issued, instruction_type, stall_reason, waves });
-        let (time, offset, exec_mask) = (time as u64, offset as u64, text(row, 7)?.parse().unwrap_or(0));
+        let time = time as u64;
+        let offset = offset as u64;
+        let exec_mask = text(row, 7)?.parse().unwrap_or(0);
         visit(Sample { time, process, event, dispatch, correlation, code, offset, exec_mask, snapshot })
     })
 }
@@ -54,7 +56,8 @@ impl Listings {
         let mut listings = Self::default();
         if set.has_column("disassembly_data", "id")? {
             set.for_each(sql, |row| {
-                let (offset, source) = (number(row, 1) as u64, text(row, 3)?.into_owned());
+                let offset = number(row, 1) as u64;
+                let source = text(row, 3)?.into_owned();
                 let instruction = Instruction { offset, text: text(row, 2)?.into_owned(), source };
                 listings.0.entry(number(row, 0)).or_default().insert(offset, instruction);
                 Ok(())

@@ -34,7 +34,8 @@ fn samples(Actor(thread): Actor, kernel: u64, offset: u64, count: usize, state: 
 }
 
 fn annotation() -> Annotation {
-    let (first, second) = (Actor::new(1, 100), Actor::new(2, 200));
+    let first = Actor::new(1, 100);
+    let second = Actor::new(2, 200);
     let listing = [(0x1f0, "s_waitcnt vmcnt(0)", 7), (0x1f4, "v_add_u32 v0, v1, v2", 8), (0x1fc, "s_endpgm", 9)];
     let instructions = (listing.into_iter().chain([(0x200, "s_nop 0", 20)])).map(|(offset, text, line)| Instruction {
         offset,

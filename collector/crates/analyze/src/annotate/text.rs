@@ -31,7 +31,8 @@ impl Kernel {
             let place = [format!("{:#06x}", line.offset), line.instruction.clone(), line.source_line.clone()];
             figures.into_iter().chain(line.stalls.iter().flat_map(Stalls::cells)).chain(place).collect()
         };
-        let (samples, dispatches) = (counted(self.samples, "sample"), counted(self.dispatches, "dispatch"));
+        let samples = counted(self.samples, "sample");
+        let dispatches = counted(self.dispatches, "dispatch");
         let title = fit_kernel(&printable(&self.name), width);
         // A source line is never cut short.
         let table = table(&header, self.rows.iter().map(row), usize::MAX);

@@ -137,8 +137,8 @@ impl Comparison {
                 }
             }
             (Some(limit), [only]) => {
-                let (name, change) =
-                    (fit_kernel(&only.name, NAME_IN_A_SENTENCE), only.change_percent.unwrap_or_default());
+                let name = fit_kernel(&only.name, NAME_IN_A_SENTENCE);
+                let change = only.change_percent.unwrap_or_default();
                 format!("FAIL: {name} is {change:.1}% slower; the limit is {limit}%.")
             }
             (Some(limit), many) => format!("FAIL: {} kernels are slower by more than {limit}%.", many.len()),
@@ -173,7 +173,8 @@ fn load(paths: &[PathBuf], notes: &mut Vec<String>) -> Result<(Side, BTreeMap<St
     let (trace, mut times) = (Trace::open(paths)?, BTreeMap::<String, Histogram>::new());
     notes.extend(trace.notes.iter().cloned());
     trace.for_each(|part| {
-        let (metadata, file) = (part.set.metadata, part.file.display());
+        let metadata = part.set.metadata;
+        let file = part.file.display();
         let lost = metadata.lost.values().copied().fold(0, u64::saturating_add);
         notes.extend(metadata.incomplete.then(|| format!("{file} is incomplete.")));
         notes.extend((lost > 0).then(|| format!("{file} lost {}.", counted(lost, "record"))));

@@ -46,7 +46,8 @@ struct Copier<'a> {
 }
 
 pub fn write(trace: &Trace, form: Form, redactor: Option<&Redactor>, path: &Path) -> Result<()> {
-    let (database, statements) = (Connection::open(path).map_err(of_output)?, form.schema().statements()?);
+    let database = Connection::open(path).map_err(of_output)?;
+    let statements = form.schema().statements()?;
     let mut copier = Copier { database, form, statements, redactor, guids: Vec::new(), refused: BTreeMap::new() };
     // A draft that fails is thrown away, so it needs no journal.
     copier.execute("PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA foreign_keys = OFF; BEGIN")?;
@@ -105,7 +106,8 @@ impl Copier<'_> {
 
     /// The rows of a table that are copied, as what follows `FROM`.
     fn source(&self, part: &Part, table: &str, guid: Uuid) -> Result<String> {
-        let (schema, whole) = (self.form.schema(), format!("rocpd_{table}{{set}}"));
+        let schema = self.form.schema();
+        let whole = format!("rocpd_{table}{{set}}");
         Ok(match table {
             "metadata" => format!(
                 "(SELECT NULL AS id, column1 AS tag, column2 AS value FROM (VALUES ('schema_version', '{schema}'),
@@ -159,7 +161,8 @@ impl Copier<'_> {
         let batch = if table == "string" { 1 } else { ROWS_PER_STATEMENT };
         let mut insert = Insert::prepare(&self.database, &format!("{target} ({list})"), columns.len(), batch)?;
         part.set.for_each(&format!("SELECT {list} FROM {}", self.source(part, table, guid)?), |row| {
-            let (refused_before, mut last_changed) = (insert.refused, None);
+            let refused_before = insert.refused;
+            let mut last_changed = None;
             for (position, column) in columns.iter().enumerate() {
                 let value = row.get_ref(position)?;
                 last_changed = match redactor {

@@ -67,7 +67,8 @@ impl Counters {
             counter.dispatches += 1;
             counter.rotated += rotated;
             counter.mean += value;
-            (counter.min, counter.max) = (counter.min.min(value), counter.max.max(value));
+            counter.min = counter.min.min(value);
+            counter.max = counter.max.max(value);
         } else if self.entries < 10 * MAX_ENTRIES && self.name_bytes < MAX_NAME_BYTES {
             let counters = self.by_kernel.entry(kernel.into()).or_default();
             self.entries += 1;
@@ -98,7 +99,9 @@ impl Counters {
 
     pub fn of(&self, kernel: &str) -> ByName {
         let mut counters = self.by_kernel.get(kernel).cloned().unwrap_or_default();
-        counters.values_mut().for_each(|counter| counter.mean /= counter.dispatches as f64);
+        for counter in counters.values_mut() {
+            counter.mean /= counter.dispatches as f64;
+        }
         counters
     }
 }
@@ -117,7 +120,8 @@ pub fn block(kernels: &[model::Kernel]) -> Block {
 
 /// `16,384`, `17.5`, `0.00312`
 fn figure(value: f64) -> String {
-    let (size, sign) = (value.abs(), if value < 0.0 { "-" } else { "" });
+    let size = value.abs();
+    let sign = if value < 0.0 { "-" } else { "" };
     let decimals = match size {
         0.0 => return "0".into(),
         1e-6..1.0 => (2.0 - size.log10().floor()) as usize,

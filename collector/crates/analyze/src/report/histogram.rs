@@ -79,7 +79,9 @@ mod tests {
 
     fn of(durations: impl IntoIterator<Item = u64>) -> Histogram {
         let mut histogram = Histogram::default();
-        durations.into_iter().for_each(|duration| histogram.add(duration));
+        for duration in durations {
+            histogram.add(duration);
+        }
         histogram
     }
 

@@ -30,7 +30,8 @@ impl Live {
     pub fn add(&mut self, tally: &mut Tally, row: &Row) {
         match row {
             Row::Process(process) => {
-                let (pid, command) = (process.info.pid, process.info.command.clone());
+                let pid = process.info.pid;
+                let command = process.info.command.clone();
                 let namespace_info = process.info.namespace_info.clone();
                 tally.process(
                     key(process.id),
@@ -64,7 +65,9 @@ impl Live {
                 let process = dispatch.thread.process;
                 let gpu = self.gpu_indices.get(&dispatch.gpu).copied();
                 let name = self.process(process).kernel_names.get(&dispatch.kernel).map_or("", |name| name);
-                dispatch.measurement.iter().for_each(|measurement| tally.counters.measured(name, measurement));
+                for measurement in dispatch.measurement.iter() {
+                    tally.counters.measured(name, measurement);
+                }
                 tally.dispatch(key(process), dispatch.queue.0, gpu, name, duration(dispatch.start, dispatch.end));
             }
             Row::Call(call) => {
@@ -77,7 +80,8 @@ impl Live {
                 }
             }
             Row::Finding(finding) => {
-                let (thread, span) = (finding.thread, span(finding.start, finding.end));
+                let thread = finding.thread;
+                let span = span(finding.start, finding.end);
                 tally.finding(key(thread.process), finding.stack_id.0, thread.tid, span, finding.into());
             }
             Row::Lost { cause, count } => tally.lose(cause, *count),
@@ -88,7 +92,9 @@ impl Live {
     /// The tally as it would be if the recording ended now.
     pub fn with_unfinished(&self, tally: &Tally) -> Tally {
         let mut tally = tally.clone();
-        self.processes.values().for_each(|process| process.count_unfinished(&mut tally));
+        for process in self.processes.values() {
+            process.count_unfinished(&mut tally);
+        }
         tally
     }
 
@@ -99,8 +105,12 @@ impl Live {
 
 impl LiveProcess {
     fn count_unfinished(&self, tally: &mut Tally) {
-        self.unfinished_launches.values().for_each(|launch| count_launch(tally, launch));
-        self.unfinished_calls.values().for_each(|call| count_call(tally, call));
+        for launch in self.unfinished_launches.values() {
+            count_launch(tally, launch);
+        }
+        for call in self.unfinished_calls.values() {
+            count_call(tally, call);
+        }
     }
 }
 

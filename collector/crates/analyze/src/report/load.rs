@@ -24,8 +24,10 @@ impl Loader<'_> {
         let part = self.part;
         self.processes(host)?;
         part.dispatches(Scan::Plain, |dispatch| {
-            let (gpu, kernel) = (part.catalog.agents[dispatch.agent].index, &part.catalog.kernels[dispatch.kernel]);
-            let (process, queue) = (self.key(dispatch.span.process), dispatch.queue.cast_unsigned());
+            let gpu = part.catalog.agents[dispatch.agent].index;
+            let kernel = &part.catalog.kernels[dispatch.kernel];
+            let process = self.key(dispatch.span.process);
+            let queue = dispatch.queue.cast_unsigned();
             self.tally.dispatch(process, queue, gpu, &kernel.name, dispatch.span.duration());
             self.profiler.dispatch(part, dispatch)
         })?;
@@ -34,8 +36,12 @@ impl Loader<'_> {
         self.profiler.memory(part)?;
 
         let metadata = part.set.metadata;
-        metadata.lost.iter().for_each(|(cause, &count)| self.tally.lose(cause, count));
-        metadata.remarks.iter().for_each(|remark| self.tally.remark(remark));
+        for (cause, &count) in metadata.lost.iter() {
+            self.tally.lose(cause, count);
+        }
+        for remark in metadata.remarks.iter() {
+            self.tally.remark(remark);
+        }
         self.tally.recordings.push(Recording {
             file: part.file.display().to_string(),
             guid: metadata.guid.clone(),
@@ -91,15 +97,18 @@ impl Loader<'_> {
 
     fn call(&mut self, call: &Call) -> Result<()> {
         let &Call { span: at, category, name, extdata, .. } = call;
-        let (process, tid) = (self.key(at.process), self.part.catalog.threads[at.thread].tid as u32);
+        let process = self.key(at.process);
+        let tid = self.part.catalog.threads[at.thread].tid as u32;
         match category {
             category::LAUNCH => self.tally.launch(process, name, &serde_json::from_str(extdata)?),
             category::FINDING => {
-                let (stack_id, span) = (at.stack_id.cast_unsigned(), span(at.start, at.end));
+                let stack_id = at.stack_id.cast_unsigned();
+                let span = span(at.start, at.end);
                 self.tally.finding(process, stack_id, tid, span, serde_json::from_str(extdata)?);
             }
             _ => {
-                let (ours, duration) = (self.part.is_ours(), at.duration());
+                let ours = self.part.is_ours();
+                let duration = at.duration();
                 let extdata: extdata::Call = serde_json::from_str(extdata).unwrap_or_default();
                 if extdata.signal_wait || (!ours && category.starts_with("HSA_") && name.contains("_signal_wait_")) {
                     self.tally.signal_wait(process, tid, duration, &extdata);

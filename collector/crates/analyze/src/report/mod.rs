@@ -43,7 +43,8 @@ impl Summary {
     }
 
     pub fn of(trace: &Trace) -> Result<Self> {
-        let (mut tally, mut profiler) = (tally::Tally::default(), profile::Profiler::default());
+        let mut tally = tally::Tally::default();
+        let mut profiler = profile::Profiler::default();
         for note in &trace.notes {
             tally.remark(note);
         }

@@ -138,7 +138,8 @@ impl Tally {
     ) {
         let extdata::Finding { diagnosis, recovered, .. } = seen;
         let bytes = diagnosis.chain.iter().map(String::len).sum();
-        let (start_ns, duration_ns) = (start.cast_unsigned(), end.abs_diff(start));
+        let start_ns = start.cast_unsigned();
+        let duration_ns = end.abs_diff(start);
         let finding = Finding { tid, start_ns, duration_ns, recovered, diagnosis, ..Finding::default() };
         self.findings.update(&(process, stack_id), bytes, |entry| *entry = finding);
     }

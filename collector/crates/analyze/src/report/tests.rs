@@ -13,7 +13,9 @@ const SCREEN: Layout = Layout { width: 80, max_rows: Some(24) };
 
 fn live(rows: &[Row]) -> Summary {
     let mut summary = Summary::default();
-    rows.iter().for_each(|row| summary.add(row));
+    for row in rows.iter() {
+        summary.add(row);
+    }
     summary
 }
 
@@ -24,7 +26,8 @@ fn load(recording: &Recording) -> Summary {
 /// With a file name that is the same in every run.
 fn renamed(mut summary: Summary) -> Summary {
     for (number, recording) in (1..).zip(&mut summary.tally.recordings) {
-        (recording.file, recording.guid) = (format!("trace{number}.db"), "GUID".into());
+        recording.file = format!("trace{number}.db");
+        recording.guid = "GUID".into();
         recording.gpu_trace_version = recording.gpu_trace_version.take().map(|_| "VERSION".into());
     }
     summary
@@ -34,7 +37,9 @@ fn renamed(mut summary: Summary) -> Summary {
 fn figures(summary: &Summary) -> Value {
     let mut figures = json!(model::Report { profile: None, ..summary.report() });
     figures["recordings"].take();
-    figures["processes"].as_array_mut().unwrap().iter_mut().for_each(|process| _ = process["host"].take());
+    for process in figures["processes"].as_array_mut().unwrap().iter_mut() {
+        let _ = process["host"].take();
+    }
     figures
 }
 
@@ -156,7 +161,9 @@ fn names_cannot_steer_or_flood_the_terminal() {
 fn totals_stay_exact_past_the_limit_of_a_list() {
     let launches = tally::MAX_ENTRIES as u64 + 7;
     let mut summary = live(&TRAINER.start("jit"));
-    (0..launches).for_each(|id| summary.add(&TRAINER.launch(id, &id.to_string(), 1, LaunchOutcome::Unknown)));
+    for id in 0..launches {
+        summary.add(&TRAINER.launch(id, &id.to_string(), 1, LaunchOutcome::Unknown));
+    }
     let report = summary.report();
     assert_eq!((report.totals.kernels, report.kernels.len()), (launches, tally::MAX_ENTRIES));
     assert_eq!(report.truncated, ["kernels"]);

@@ -46,8 +46,8 @@ pub(super) fn parse(output: &str) -> Texts {
 /// Prints the position and text of each instruction on stdin.
 pub fn run(Options { library, target }: &Options) -> Result<ExitCode> {
     ensure!(!nix::unistd::geteuid().is_root(), "root does not load comgr");
-    let (name, isa) =
-        (CString::new(library.as_os_str().as_bytes())?, CString::new(format!("amdgcn-amd-amdhsa--{target}"))?);
+    let name = CString::new(library.as_os_str().as_bytes())?;
+    let isa = CString::new(format!("amdgcn-amd-amdhsa--{target}"))?;
     // SAFETY: the names end in a zero, and the types are those of `amd_comgr.h`.
     let (create, disassemble) = unsafe {
         let library = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY);
@@ -56,14 +56,17 @@ pub fn run(Options { library, target }: &Options) -> Result<ExitCode> {
         ensure!(![library, create, disassemble].contains(&std::ptr::null_mut()), "cannot load {name:?}");
         (transmute::<*mut c_void, Create>(create), transmute::<*mut c_void, Disassemble>(disassemble))
     };
-    let (mut work, mut handle) = (Work { code: Vec::new(), text: String::new() }, 0);
+    let mut work = Work { code: Vec::new(), text: String::new() };
+    let mut handle = 0;
     ensure!(create(isa.as_ptr(), read_memory, print, ignore_address, &mut handle) == 0, "it does not know {target}");
     io::stdin().read_to_end(&mut work.code)?;
-    let (mut position, mut output) = (0, String::new());
+    let mut position = 0;
+    let mut output = String::new();
     while position < work.code.len() as u64 {
         let mut size = 0;
         if disassemble(handle, position, &mut work, &mut size) != 0 || size == 0 {
-            (work.text, size) = ("(unknown)".into(), 4);
+            work.text = "(unknown)".into();
+            size = 4;
         }
         output += &format!("{position} {}\n", work.text.trim());
         position += size;

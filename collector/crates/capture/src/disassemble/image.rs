@@ -29,7 +29,8 @@ const HEAD_BYTES: u64 = 1024;
 pub type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
 pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> {
-    let (uri, place) = (&code.info.uri, CodeSource::parse(&code.info.uri)?);
+    let uri = &code.info.uri;
+    let place = CodeSource::parse(&code.info.uri)?;
     let size: Option<u64> = uri.rsplit_once("&size=").and_then(|(_, size)| size.parse().ok());
     if size == Some(code.image.len() as u64) {
         return Ok(code.image.clone());
@@ -70,7 +71,8 @@ pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet
     let starts: BTreeSet<_> = symbols().map(|symbol| symbol.address()).collect();
     let mut room = MAX_LISTED_BYTES;
     let function = |symbol: object::read::elf::ElfSymbol64<'a, '_, LittleEndian>| {
-        let (start, section) = (symbol.address(), elf.section_by_index(symbol.section_index()?).ok()?);
+        let start = symbol.address();
+        let section = elf.section_by_index(symbol.section_index()?).ok()?;
         // Kernels that were written in assembly often state no size.
         let next = || starts.range(start.checked_add(1)?..).next().copied();
         let end = if symbol.size() > 0 { start.checked_add(symbol.size()) } else { next() };
@@ -93,14 +95,16 @@ pub fn loaded_functions(
     offsets: BTreeSet<u64>,
     done: &mut RangeSet<u64>,
 ) -> Result<Vec<(u64, Vec<u8>)>> {
-    let (delta, target) = (code.info.load_delta, target.context("its process has ended")?);
+    let delta = code.info.load_delta;
+    let target = target.context("its process has ended")?;
     let read = move || {
         let memory = target.memory()?;
         let symbols = Symbols::read(Layout::Loaded, |at, bytes| memory.read_into(delta.wrapping_add(at), bytes))?;
         let head = memory.bytes(delta, HEAD_BYTES)?;
         let segments = FileHeader64::<LittleEndian>::parse(&*head)?.program_headers(LittleEndian, &*head)?;
         let text = segments.iter().find(|it| it.p_flags.get(LittleEndian) & PF_X != 0).context("it has no code")?;
-        let (first, size) = (text.p_vaddr.get(LittleEndian), text.p_memsz.get(LittleEndian));
+        let first = text.p_vaddr.get(LittleEndian);
+        let size = text.p_memsz.get(LittleEndian);
         let entry = |&at: &u64| {
             let descriptor: KernelDescriptor = memory.get(delta.wrapping_add(at)).ok()?;
             Some(at.wrapping_add_signed(descriptor.entry_offset))

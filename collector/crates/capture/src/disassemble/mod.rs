@@ -87,7 +87,8 @@ impl Disassembler {
     /// Waits for the rest.
     pub fn finish(self) -> Vec<Row> {
         let Some(rows) = self.thread.map(|(_, rows)| rows) else { return Vec::new() };
-        let (deadline, mut rest) = (Instant::now() + FINISHING, Vec::new());
+        let deadline = Instant::now() + FINISHING;
+        let mut rest = Vec::new();
         loop {
             match rows.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(row) => rest.push(row),
@@ -101,7 +102,8 @@ impl Disassembler {
 }
 
 fn start() -> (Sender<Request>, Receiver<Row>) {
-    let ((requests, asked), (results, rows)) = (mpsc::channel::<Request>(), mpsc::channel());
+    let (requests, asked) = mpsc::channel::<Request>();
+    let (results, rows) = mpsc::channel();
     let work = move || {
         let mut worker = Worker::default();
         while let Ok(first) = asked.recv() {
@@ -113,7 +115,9 @@ fn start() -> (Sender<Request>, Receiver<Row>) {
                     None => _ = merged.insert(request.code.id, request),
                 }
             }
-            merged.values().flat_map(|request| worker.serve(request)).for_each(|row| _ = results.send(row));
+            for row in merged.values().flat_map(|request| worker.serve(request)) {
+                let _ = results.send(row);
+            }
         }
     };
     if let Err(error) = thread::Builder::new().name("disassembler".into()).spawn(work) {
@@ -124,7 +128,8 @@ fn start() -> (Sender<Request>, Receiver<Row>) {
 
 impl Worker {
     fn serve(&mut self, request: &Request) -> Vec<Row> {
-        let (code, mut remarks) = (&request.code, Vec::new());
+        let code = &request.code;
+        let mut remarks = Vec::new();
         let instructions = self.list(request, &mut remarks).unwrap_or_else(|error| {
             self.done.entry(code.id).or_default().insert(0..u64::MAX);
             remarks.push(format!("The samples in {} have no instructions or source lines: {error:#}.", code.info.uri));
@@ -167,7 +172,8 @@ impl Worker {
                 (0..bytes.len()).step_by(4).map(|position| (position, String::new())).collect()
             }
         };
-        let (mut start, mut instructions) = (0, Vec::new());
+        let mut start = 0;
+        let mut instructions = Vec::new();
         for (address, bytes) in functions {
             for (position, text) in texts.range(start..start + bytes.len()) {
                 let offset = address + (position - start) as u64;

@@ -87,7 +87,8 @@ fn run(tool: &std::path::Path, target: &str, bytes: &[u8]) -> Result<Texts> {
 /// Files and not pipes, so that neither side can block the other.
 fn output(mut command: Command, input: &[u8]) -> Result<String> {
     let file = || memfd_create("disassembly", MFdFlags::MFD_CLOEXEC).map(File::from);
-    let (mut given, mut written) = (file()?, file()?);
+    let mut given = file()?;
+    let mut written = file()?;
     given.write_all(input)?;
     given.rewind()?;
     command.stdin(given).stdout(written.try_clone()?).stderr(Stdio::null()).current_dir("/");

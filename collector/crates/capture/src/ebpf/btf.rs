@@ -86,7 +86,8 @@ impl<'a> Structures<'a> {
         let mut structures = Self { strings: section(header.strings)?, members: HashMap::new(), ids: HashMap::new() };
         for id in 1.. {
             let Ok((entry, rest)) = Type::ref_from_prefix(types) else { break };
-            let (kind, count) = (entry.info.get() >> 24 & 0x1f, entry.info.get() as u16 as usize);
+            let kind = entry.info.get() >> 24 & 0x1f;
+            let count = entry.info.get() as u16 as usize;
             let body;
             (body, types) = rest.split_at_checked(body_bytes(kind, count)?).context("it is cut short")?;
             if let (STRUCT | UNION, Ok(members)) = (kind, <[Member]>::ref_from_bytes(body)) {

@@ -21,7 +21,9 @@ pub fn packets(target: &ProcessHandle, address: u64, time: u64) -> Result<Vec<Do
     for index in queue.write_index.saturating_sub(slots)..queue.write_index.min(read_index.saturating_add(slots)) {
         let packet: Packet = memory.get(queue.slot_address(index))?;
         if index < read_index || packet.kind() != aql::INVALID {
-            let (tid, value, queue_address) = (target.pid(), NOT_RUNG, address);
+            let tid = target.pid();
+            let value = NOT_RUNG;
+            let queue_address = address;
             let Queue { id: queue, slots, .. } = queue;
             packets.push(Doorbell { time, tid, slots, queue_address, queue, value, read_index, index, packet });
         }

@@ -50,7 +50,9 @@ impl Direct {
             self.watch(found, Context { pid, tracees, programs, events });
             // The program has had the queue for a moment already.
             let packets = tracees.look(pid, move |target| catch_up::packets(target, address, now())).ok()?;
-            packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet));
+            for packet in packets.iter() {
+                events.record(Source::Ebpf, pid, packet);
+            }
         }
         Some(())
     }

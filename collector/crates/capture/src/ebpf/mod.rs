@@ -303,7 +303,8 @@ fn name_kernels(pid: u32, code: Loaded, image: Option<Vec<u8>>, tracees: &mut Tr
         };
         Symbols::read(Layout::File, read).ok().map(Arc::new)
     });
-    let (load_delta, uri) = (code.load_delta, code.uri.clone());
+    let load_delta = code.load_delta;
+    let uri = code.uri.clone();
     let symbols = copied.map_or_else(|| tracees.look(pid, move |target| target.symbols(&code)), Ok);
     if let Err(error) = &symbols {
         events.remark(format!("eBPF cannot name the kernels that process {pid} loaded from {uri}: {error:#}."));

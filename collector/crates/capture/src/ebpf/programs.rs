@@ -103,7 +103,8 @@ impl Programs {
 
     /// Probes a library in every process that has it mapped, now or later.
     pub fn attach(&mut self, library: &File, probes: &[Probe]) -> Result<()> {
-        let (path, probes) = (path_of(library), &self.detail.choose(probes));
+        let path = path_of(library);
+        let probes = &self.detail.choose(probes);
         if let Some(multi) = self.multi.as_ref().filter(|_| !probes.is_empty()) {
             self.links.push(multi.attach(&path, probes)?);
             return Ok(());

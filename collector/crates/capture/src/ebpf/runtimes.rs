@@ -57,7 +57,8 @@ impl Runtimes {
     }
 
     pub fn probe(&mut self, pid: u32, programs: &mut Programs, events: &mut Events) -> Result<Since> {
-        let (probed, mut latest) = (self.0.clone(), Since::default());
+        let probed = self.0.clone();
+        let mut latest = Since::default();
         let found = deadline::within(READ_TIMEOUT, move || find(&ProcessHandle::open(pid)?, &probed))??;
         for Found { runtime, mut known, plan } in found {
             if let Some(Plan { doorbells, functions, gaps }) = plan {
@@ -68,7 +69,9 @@ impl Runtimes {
                 };
                 let position = *known.insert(attached.with_context(|| format!("cannot probe {path}"))?);
                 self.0[position].functions_since = Some(now());
-                gaps.iter().for_each(|gap| events.remark(format!("In {path}, eBPF cannot see {gap}.")));
+                for gap in gaps.iter() {
+                    events.remark(format!("In {path}, eBPF cannot see {gap}."));
+                }
             }
             if let Some(probed) = known.map(|position| &self.0[position]) {
                 latest.doorbells = latest.doorbells.max(probed.doorbells_since);

@@ -39,7 +39,8 @@ impl Doorbell {
         let signal: Signal = memory.get(queue.doorbell)?;
         ensure!(signal.kind == DOORBELL && signal.queue == queue_address, "there is no queue at {queue_address:#x}");
         // A doorbell signal has the register's address in place of a value.
-        let (address, agent_table) = (signal.value as u64, inspect::agent_table(memory).unwrap_or(0));
+        let address = signal.value as u64;
+        let agent_table = inspect::agent_table(memory).unwrap_or(0);
         Ok(Self { queue_address, queue: queue.id, address, agent_table })
     }
 }
@@ -80,7 +81,8 @@ pub fn warm_up(programs: &mut Programs) -> Result<OwnedFd> {
 
 /// A thread that starts later inherits its creator's. One that starts meanwhile is caught by the second round.
 fn watch_threads(pid: u32, address: u64, program: BorrowedFd) -> Result<Vec<OwnedFd>> {
-    let (mut events, mut done) = (Vec::new(), HashSet::new());
+    let mut events = Vec::new();
+    let mut done = HashSet::new();
     for is_first_round in [true, false] {
         for thread in Process::new(pid as i32)?.tasks()?.flatten().filter(|thread| done.insert(thread.tid)) {
             match watch_thread(thread.tid, address, program) {

@@ -54,8 +54,8 @@ impl Glibc {
             glibc.code.push(map.address.0..map.address.1);
             let read = with_library(target, map, |elf, load_delta, _| {
                 for symbol in elf.dynamic_symbols().filter(ObjectSymbol::is_definition) {
-                    let (name, address) =
-                        (symbol.name_bytes().unwrap_or_default(), symbol.address().wrapping_add(load_delta));
+                    let name = symbol.name_bytes().unwrap_or_default();
+                    let address = symbol.address().wrapping_add(load_delta);
                     copies.extend((name == b"gnu_get_libc_version").then_some(address));
                     glibc.functions.entry(name.to_vec()).or_insert(address);
                 }
@@ -81,7 +81,8 @@ impl Glibc {
 /// Room for `bytes` of code, in the unused rest of a library's last page of code.
 pub fn spare_room(target: &ProcessHandle, memory: &Memory, bytes: u64) -> Result<u64> {
     let room_in = |map: &MemoryMap| {
-        let (code_end, room) = (with_library(target, map, |_, _, end| end).ok()?, (map.address.1 - bytes) & !15);
+        let code_end = with_library(target, map, |_, _, end| end).ok()?;
+        let room = (map.address.1 - bytes) & !15;
         (code_end <= room && map.address.1 - code_end < PAGE).then_some(room)
     };
     let mut libraries = LASTING.iter().flat_map(|name| code_of(memory, std::slice::from_ref(name)));

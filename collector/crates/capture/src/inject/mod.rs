@@ -102,7 +102,8 @@ fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
 
     // The agent's memory counts as a file. The stub could not even write its reply.
     if let Ok(LimitValue::Value(limit)) = target.process().limits().map(|limits| limits.max_file_size.soft_limit) {
-        let (pid, needed) = (target.pid(), 8 * link::WORDS as u64);
+        let pid = target.pid();
+        let needed = 8 * link::WORDS as u64;
         ensure!(
             limit >= needed,
             "its limit on the size of files is below 65 MiB (`prlimit --fsize=unlimited: -p {pid}`)"
@@ -126,7 +127,8 @@ fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
     // Like `memory`, it never comes to mean the program that an `exec` brings.
     let writable = File::options().write(true).open(path_of(&target.process().mem()?))?;
 
-    let (start, mut obstacle) = (Instant::now(), anyhow!("each is busy, or waits in a call that a signal may end"));
+    let start = Instant::now();
+    let mut obstacle = anyhow!("each is busy, or waits in a call that a signal may end");
     let mut is_checked = false;
     let sent = wait_for(target, search, || {
         match (!is_checked).then(|| seccomp::check(target)).transpose() {

@@ -113,7 +113,9 @@ fn actions(filter: &[Instruction], number: i64) -> HashSet<u32> {
     const AND: u16 = 0x54;
     const JUMP: u16 = 0x05;
     const RETURN: u16 = 0x06;
-    let (mut actions, mut seen, mut ways) = (HashSet::new(), HashSet::new(), vec![(0, None)]);
+    let mut actions = HashSet::new();
+    let mut seen = HashSet::new();
+    let mut ways = vec![(0, None)];
     while let Some(way @ (at, value)) = ways.pop() {
         let Some(&Instruction { code, jt, jf, k }) = filter.get(at).filter(|_| seen.insert(way)) else { continue };
         let mut go = |skip: u32, value: Option<u32>| ways.push((at + 1 + skip as usize, value));
@@ -134,10 +136,9 @@ fn actions(filter: &[Instruction], number: i64) -> HashSet<u32> {
                     0x45 => Some(value & k != 0),
                     _ => None,
                 });
-                [(true, jt), (false, jf)]
-                    .iter()
-                    .filter(|(way, _)| holds != Some(!way))
-                    .for_each(|&(_, skip)| go(skip.into(), value));
+                for &(_, skip) in [(true, jt), (false, jf)].iter().filter(|(way, _)| holds != Some(!way)) {
+                    go(skip.into(), value);
+                }
             }
             _ => go(0, None),
         }

@@ -228,7 +228,8 @@ unsafe extern "C" {
 
 /// It can run at any address, from its first byte.
 pub fn with(parameters: &Parameters) -> Vec<u8> {
-    let (start, end) = (&raw const gpu_trace_stub, &raw const gpu_trace_stub_end);
+    let start = &raw const gpu_trace_stub;
+    let end = &raw const gpu_trace_stub_end;
     // SAFETY: the labels enclose constant bytes.
     [unsafe { slice::from_raw_parts(start, end.addr() - start.addr()) }, parameters.as_bytes()].concat()
 }

@@ -46,7 +46,8 @@ impl Audit {
             return Err("the names of its kernels take more than 1 GiB");
         }
         let Some(position) = LIMITS.iter().position(|&(limited, ..)| limited == kind) else { return Ok(()) };
-        let (count, (_, limit, refusal)) = (&mut self.counts[position], LIMITS[position]);
+        let count = &mut self.counts[position];
+        let (_, limit, refusal) = LIMITS[position];
         *count = count.saturating_add(1);
         if *count > limit { Err(refusal) } else { Ok(()) }
     }

@@ -57,7 +57,8 @@ pub fn lasting_folder() -> Result<PathBuf> {
         if geteuid().is_root() { Some("/var/cache".into()) } else { env::home_dir().map(|home| home.join(".cache")) };
     in_some_place(cache.filter(|cache| is_ours(cache)), |place| {
         let is_reusable = |entry: &fs::DirEntry| {
-            let (folder, library) = (entry.path(), entry.path().join(LIBRARY_NAME));
+            let folder = entry.path();
+            let library = entry.path().join(LIBRARY_NAME);
             entry.file_name().to_string_lossy().starts_with(LASTING_PREFIX)
                 && is_ours(&folder)
                 && is_ours(&library)
@@ -90,7 +91,9 @@ pub fn variables(folder: &Path) -> [(&'static str, OsString); 2] {
     let others = others.split(' ').filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
     // Loaded first, the agent is nearest to the device, and sees what other tools do to a queue.
     let mut tools = folder.join(LIBRARY_NAME).into_os_string();
-    others.flat_map(|tool| [" ", tool]).for_each(|text| tools.push(text));
+    for text in others.flat_map(|tool| [" ", tool]) {
+        tools.push(text);
+    }
     // Without the second, the runtime ignores that list in a program that links AMD's profiler, as PyTorch does.
     [(TOOLS_VARIABLE, tools), ("HSA_TOOLS_ROCPROFILER_V1_TOOLS", "1".into())]
 }

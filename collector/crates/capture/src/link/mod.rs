@@ -63,7 +63,8 @@ impl Link {
 
     /// Takes charge of the agent that a process has, or gets within `patience`.
     pub fn find(target: &ProcessHandle, patience: Duration) -> Result<Option<Self>> {
-        let (start, mut patience) = (Instant::now(), patience);
+        let start = Instant::now();
+        let mut patience = patience;
         loop {
             if let Some(memory) = find::agent_memory(target)? {
                 let mapping = Mapping::new(&memory)?;
@@ -192,9 +193,12 @@ impl Link {
         let (ring, Some(reader)) = (self.mapping.link().ring, &mut self.reader) else { return Ok(Drained::Fully) };
         for _ in 0..limit {
             let Some((kind, bytes)) = reader.next(ring, &mut self.buffer)? else { return Ok(Drained::Fully) };
-            let (kind, length) = (Kind::from_byte(kind).ok_or(Corrupt)?, bytes.len());
+            let kind = Kind::from_byte(kind).ok_or(Corrupt)?;
+            let length = bytes.len();
             let bytes = &mut self.buffer[..length];
-            self.namespaces.iter_mut().for_each(|namespaces| namespaces.translate(kind, bytes));
+            for namespaces in self.namespaces.iter_mut() {
+                namespaces.translate(kind, bytes);
+            }
             if let Err(excess) = self.audit.admit(kind, bytes) {
                 return Ok(Drained::Broken(excess));
             }

@@ -31,7 +31,8 @@ impl Namespaces {
     pub fn of(pid: u32) -> Option<Self> {
         let is_nested =
             |process: &Process| process.status().is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() > 1));
-        let (process, clock_offset) = (Process::new(pid as i32).ok().filter(is_nested), clock_offset(pid));
+        let process = Process::new(pid as i32).ok().filter(is_nested);
+        let clock_offset = clock_offset(pid);
         let mut namespaces =
             Self { process, tids: FxHashMap::default(), clock_offset, misses: 0, resting_until: Instant::now() };
         namespaces.list_threads();
@@ -67,7 +68,9 @@ impl Namespaces {
         let Ok((mut record, _)) = R::read_from_prefix(bytes) else { return };
         let (tid, time) = fields(&mut record);
         *tid = self.tid(*tid);
-        time.into_iter().for_each(|time| *time = time.saturating_sub_signed(self.clock_offset));
+        if let Some(time) = time {
+            *time = time.saturating_sub_signed(self.clock_offset);
+        }
         let _ = record.write_to_prefix(bytes);
     }
 

@@ -128,7 +128,8 @@ fn is_our_descendant(pid: i32) -> bool {
 
 fn receive(socket: RawFd) -> io::Result<(Vec<u8>, Option<File>)> {
     // With room for all that one message can carry, no descriptor arrives unnoticed.
-    let (mut text, mut control) = (vec![0; 512], nix::cmsg_space!([RawFd; 253]));
+    let mut text = vec![0; 512];
+    let mut control = nix::cmsg_space!([RawFd; 253]);
     let mut buffers = [IoSliceMut::new(&mut text)];
     let message = recvmsg::<()>(socket, &mut buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
     let mut files = Vec::new();

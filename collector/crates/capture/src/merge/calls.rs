@@ -85,7 +85,8 @@ impl Calls {
             }
             open.accept_exit(&mut self.nesting, output);
         }
-        let (stack_id, due) = (StackId(output.ids.stack.take()), output.now + HOLD_NS);
+        let stack_id = StackId(output.ids.stack.take());
+        let due = output.now + HOLD_NS;
         let open = Open { stack_id, parent: None, enter, due, interrupted: None, retries: 0 };
         if enter.call & IOCTL == 0 {
             self.has_waited |= function(enter.call).is_some_and(is_signal_wait);
@@ -130,14 +131,18 @@ impl Calls {
     fn close_timed_out_waits(&mut self, before: u64, output: &mut MergeOutput) {
         let is_over = |open: &mut Open| open.interrupted.is_some_and(|exit| exit.time < before);
         let waits = self.threads.values_mut().filter_map(|thread| thread.function.take_if(is_over));
-        waits.for_each(|open| open.accept_exit(&mut self.nesting, output));
+        for open in waits {
+            open.accept_exit(&mut self.nesting, output);
+        }
     }
 
     pub fn end(mut self, time: u64, ending: Ending, output: &mut MergeOutput) {
         // A program that gives up and exits was not going to try again.
         let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) { 0 } else { HOLD_NS };
         self.close_timed_out_waits(time.saturating_sub(patience), output);
-        open_calls(&mut self.threads).for_each(|open| open.write(&mut self.nesting, time, None, output));
+        for open in open_calls(&mut self.threads) {
+            open.write(&mut self.nesting, time, None, output);
+        }
         self.nesting.end(output);
     }
 }

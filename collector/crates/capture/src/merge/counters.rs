@@ -60,7 +60,8 @@ struct Launch {
 
 impl Counters {
     pub fn follow(&mut self, plan: Arc<Plan>) {
-        (self.events, self.plan) = (plan.events().collect(), plan);
+        self.events = plan.events().collect();
+        self.plan = plan;
     }
 
     pub fn describe(&mut self, gpu: GpuId, properties: &Arc<Properties>) {
@@ -84,7 +85,8 @@ impl Counters {
         let &(schedule, position, event) = self.events.get(event as usize)?;
         let counts = words(counts).map(|count| count as f64).collect();
         let counts = Values::new(xccs as usize, instances as usize, counts)?;
-        let (plan, is_tight) = (self.plan.clone(), self.processes.get(&process)?.held_words > MAX_HELD_WORDS);
+        let plan = self.plan.clone();
+        let is_tight = self.processes.get(&process)?.held_words > MAX_HELD_WORDS;
         let launch = self.hold(process, queue, index, weight(&counts))?;
         launch.schedule = schedule;
         launch.has_counts = true;
@@ -105,7 +107,8 @@ impl Counters {
         let shortfall = Shortfall::try_read_from_bytes(record.shortfall.as_bytes()).ok()?;
         let durations: Vec<_> = words(durations).take(2 * MAX_PASSES as usize).collect();
         let measurement = &mut self.hold(process, record.queue, record.index, durations.len())?.measurement;
-        (measurement.pass_durations, measurement.shortfall) = (durations, shortfall.reason());
+        measurement.pass_durations = durations;
+        measurement.shortfall = shortfall.reason();
         measurement.saved_on_host = record.saved_bytes;
         Some(())
     }
@@ -203,7 +206,8 @@ impl Launch {
                 (Values::one(0.0), 0.0)
             });
             if let Some(sum) = counts.combine(total, |a, b| a + b) {
-                (*total, *passes) = (sum, *passes + 1.0);
+                *total = sum;
+                *passes += 1.0;
             }
         }
     }

@@ -21,7 +21,8 @@ impl Findings {
         output: &mut MergeOutput,
     ) {
         self.0.entry(cause).or_insert_with(|| {
-            let (stack_id, end) = (StackId(output.ids.stack.take()), output.now.max(start));
+            let stack_id = StackId(output.ids.stack.take());
+            let end = output.now.max(start);
             let finding = Finding { stack_id, thread, start, end, state: FindingState::Open, diagnosis };
             output.push(Row::Finding(finding.clone()));
             finding

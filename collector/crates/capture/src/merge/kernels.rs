@@ -77,10 +77,12 @@ impl Kernels {
         let record::Kernel { kernel_object, descriptor } = *kernel;
         let Some((code, _)) = self.from_agent.get_mut(kernel_object) else { return };
         let symbol = String::from_utf8_lossy(symbol).into_owned();
-        let (id, name) = (KernelId(output.ids.kernel.take()), kernel_name(&symbol));
+        let id = KernelId(output.ids.kernel.take());
+        let name = kernel_name(&symbol);
         code.kernels.insert(kernel_object, (id, name.clone()));
-        let (process, code_object, resources) =
-            (self.process, code.id, resources(&descriptor, output.target(code.gpu)));
+        let process = self.process;
+        let code_object = code.id;
+        let resources = resources(&descriptor, output.target(code.gpu));
         output.push(Row::Kernel(Kernel { id, process, code_object, symbol, name, kernel_object, resources }));
     }
 
@@ -96,7 +98,10 @@ impl Kernels {
         }
         let id = KernelId(output.ids.kernel.take());
         let code_object = self.add_code_object(None, CodeObjectInfo::default(), output);
-        let (process, symbol, name, resources) = (self.process, UNKNOWN.into(), UNKNOWN.into(), Default::default());
+        let process = self.process;
+        let symbol = UNKNOWN.into();
+        let name = UNKNOWN.into();
+        let resources = Default::default();
         output.push(Row::Kernel(Kernel { id, process, code_object, symbol, name, kernel_object: 0, resources }));
         *self.unknown.insert(id)
     }
@@ -112,7 +117,8 @@ impl Kernels {
 fn resources(descriptor: &KernelDescriptor, target: &str) -> KernelResources {
     const WAVE32: u16 = 1 << 10;
     let KernelDescriptor { kernarg_bytes, lds_bytes, scratch_bytes, rsrc1, rsrc3, properties, .. } = *descriptor;
-    let (vector_granules, scalar_granules) = ((rsrc1 & 0x3f) + 1, rsrc1 >> 6 & 0xf);
+    let vector_granules = (rsrc1 & 0x3f) + 1;
+    let scalar_granules = rsrc1 >> 6 & 0xf;
     let (arch_vgprs, accum_vgprs) = if target == "gfx90a" || target.starts_with("gfx94") || target.starts_with("gfx95")
     {
         let arch = 4 * ((rsrc3 & 0x3f) + 1);

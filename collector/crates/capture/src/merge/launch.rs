@@ -73,7 +73,8 @@ impl End {
         if let Self::Ticks(ticks) = *self
             && ticks.iter().all(|tick| (low..=high).contains(&tick))
         {
-            let (span, duration) = (u128::from(high - low).max(1), u128::from(late.saturating_sub(*early)));
+            let span = u128::from(high - low).max(1);
+            let duration = u128::from(late.saturating_sub(*early));
             *self =
                 Self::Timed(ticks.map(|tick| early + ((u128::from(tick - low) * duration + span / 2) / span) as u64));
         }
@@ -93,7 +94,9 @@ impl Launch {
         name: Arc<str>,
         output: &mut MergeOutput,
     ) -> Self {
-        let (stack_id, since, end) = (StackId(output.ids.stack.take()), output.now, End::Open);
+        let stack_id = StackId(output.ids.stack.take());
+        let since = output.now;
+        let end = End::Open;
         Self {
             stack_id,
             since,
@@ -125,10 +128,12 @@ impl Launch {
         let LaunchSite { queue, index: packet_index, .. } = place;
         let aql::Dispatch { grid, workgroup, lds_bytes, scratch_bytes, .. } = self.dispatch;
         let shape = Shape { grid, workgroup, lds_bytes, scratch_bytes };
-        let (thread, seen_by_ebpf) = (Thread { process: place.process, tid: self.tid }, self.rung.is_some());
+        let thread = Thread { process: place.process, tid: self.tid };
+        let seen_by_ebpf = self.rung.is_some();
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
             (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
-                let (origin, launched) = (self.origin.clone(), time);
+                let origin = self.origin.clone();
+                let launched = time;
                 let dispatch = Dispatch {
                     id,
                     stack_id,

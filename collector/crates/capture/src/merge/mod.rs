@@ -92,7 +92,9 @@ impl Merge {
             }
             Event::Tick(time) => {
                 output.now = time;
-                processes.values_mut().for_each(|process| process.tick(output));
+                for process in processes.values_mut() {
+                    process.tick(output);
+                }
             }
         }
         output.take()

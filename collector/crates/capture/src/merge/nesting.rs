@@ -73,6 +73,8 @@ impl Nesting {
     }
 
     pub fn end(mut self, output: &mut MergeOutput) {
-        std::mem::take(&mut self.held).into_iter().for_each(|(call, _)| self.release(call, output));
+        for (call, _) in std::mem::take(&mut self.held) {
+            self.release(call, output);
+        }
     }
 }

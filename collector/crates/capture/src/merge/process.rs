@@ -38,7 +38,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(info: ProcessInfo, gpus: Vec<Gpu>, has_ebpf: bool, output: &mut MergeOutput) -> Self {
-        let (id, pid) = (ProcessId(output.ids.process.take()), info.pid);
+        let id = ProcessId(output.ids.process.take());
+        let pid = info.pid;
         output.push(Row::Process(row::Process { id, info }));
         Self {
             id,
@@ -112,7 +113,8 @@ impl Process {
             (Agent, Kind::Launch) => {
                 let (launch, cause) = record::Launch::read_from_prefix(bytes).ok()?;
                 let queue = self.queues.get_mut(&launch.queue)?;
-                let (cause, place) = (body(cause).unwrap_or_default(), queue.place(launch.index, output));
+                let cause = body(cause).unwrap_or_default();
+                let place = queue.place(launch.index, output);
                 let source = self.activities.trace_back(cause, launch.tid, Some(place), output);
                 let kernel = self.kernels.launched(launch.dispatch.kernel_object, output);
                 output.counters.launched(self.id, &launch, &kernel.1);
@@ -187,7 +189,9 @@ impl Process {
         self.calls.tick(output);
         self.samples.tick(output);
         self.activities.tick(output);
-        self.queues.values_mut().for_each(|queue| queue.tick(self.coverage, output));
+        for queue in self.queues.values_mut() {
+            queue.tick(self.coverage, output);
+        }
     }
 
     pub fn end(self, time: u64, ending: Ending, output: &mut MergeOutput) {
@@ -202,7 +206,9 @@ impl Process {
         self.findings.end(time, finished_at, output);
         self.calls.end(time, ending, output);
         self.activities.end(time, output);
-        self.queues.into_values().for_each(|queue| queue.end(self.pid, self.coverage, output));
+        for queue in self.queues.into_values() {
+            queue.end(self.pid, self.coverage, output);
+        }
         self.samples.end(output);
         output.push(Row::ProcessEnd(ProcessEnd { id: self.id, time, ending }));
     }

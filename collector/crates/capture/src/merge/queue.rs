@@ -112,7 +112,8 @@ impl Queue {
     /// eBPF traces it.
     pub fn observed(&mut self, gpu: Option<GpuId>, first_index: u64) {
         self.gpu = self.gpu.or(gpu);
-        (self.is_observed, self.expected) = (true, first_index..first_index);
+        self.is_observed = true;
+        self.expected = first_index..first_index;
     }
 
     pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut MergeOutput) {
@@ -157,7 +158,9 @@ impl Queue {
                 || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output).into();
             let launch =
                 self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
-            (launch.rung, launch.time, launch.is_doubtful) = (Some(value), launch.time.min(time), is_doubtful);
+            launch.rung = Some(value);
+            launch.time = launch.time.min(time);
+            launch.is_doubtful = is_doubtful;
         }
     }
 
@@ -189,9 +192,13 @@ impl Queue {
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output).into();
         let launch = self.waiting.entry(index).or_insert_with(new);
         let id = DispatchId(output.ids.dispatch.take());
-        (launch.kernel, launch.name, launch.dispatch) = (Some((kernel, id)), name, dispatch);
-        (launch.tid, launch.time) = (tid, launch.time.min(time));
-        (launch.stack_id, launch.origin) = (call.unwrap_or(launch.stack_id), origin);
+        launch.kernel = Some((kernel, id));
+        launch.name = name;
+        launch.dispatch = dispatch;
+        launch.tid = tid;
+        launch.time = launch.time.min(time);
+        launch.stack_id = call.unwrap_or(launch.stack_id);
+        launch.origin = origin;
     }
 
     pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut MergeOutput) {

@@ -61,7 +61,8 @@ impl<T> Runs<T> {
         if self.visits.max(self.dispatches.len()).max(self.ended.len()) >= MAX_VISITS {
             *self = Self { flushes: self.flushes, ..Self::default() };
         }
-        let (key, slot) = ((queue, index), self.slots.entry(place).or_default());
+        let key = (queue, index);
+        let slot = self.slots.entry(place).or_default();
         let is_adrift = |visit: &&Visit| self.dispatches.get(&visit.key).is_some_and(|dispatch| dispatch.is_adrift);
         self.ended.extend(slot.back().filter(is_adrift).map(|visit| (self.flushes, visit.key)));
         slot.push_back(Visit { key, pass, published: time, is_replayed: is_replayed != 0 });
@@ -72,7 +73,8 @@ impl<T> Runs<T> {
 
     pub fn finished(&mut self, key: Key, outcome: Outcome, end: End) {
         let Some(dispatch) = self.dispatches.get_mut(&key).filter(|dispatch| dispatch.end == End::Open) else { return };
-        (dispatch.end, dispatch.is_adrift) = (end, !matches!(outcome, Outcome::Timed | Outcome::NotStamped));
+        dispatch.end = end;
+        dispatch.is_adrift = !matches!(outcome, Outcome::Timed | Outcome::NotStamped);
         if !dispatch.is_adrift {
             self.ended.push_back((self.flushes, key));
             self.unconverted.push(key);
@@ -103,9 +105,9 @@ impl<T> Runs<T> {
                 let Some(slot) = self.slots.get_mut(&place) else { continue };
                 let Some(last) = slot.iter().position(|visit| visit.key == key) else { continue };
                 // Earlier laps have ended too, even if the record of that was lost.
-                slot.drain(..=last)
-                    .filter(|visit| !visit.is_replayed)
-                    .for_each(|visit| _ = self.dispatches.remove(&visit.key));
+                for visit in slot.drain(..=last).filter(|visit| !visit.is_replayed) {
+                    self.dispatches.remove(&visit.key);
+                }
                 self.visits -= last + 1;
                 if slot.is_empty() {
                     self.slots.remove(&place);
@@ -189,7 +191,9 @@ mod tests {
     fn a_dispatch_outlives_the_flush_that_may_have_begun_before_its_end() {
         let mut runs = Runs::default();
         publish(&mut runs, 5, 1, None);
-        (0..3).for_each(|_| flush(&mut runs));
+        for _ in 0..3 {
+            flush(&mut runs);
+        }
         finish(&mut runs, 5, [2, 3]);
         flush(&mut runs);
         assert_eq!(at(&runs, 2), Some((5, 0)));
@@ -205,7 +209,9 @@ mod tests {
             runs.finished((1, index), Outcome::SharedSignal, End::Untimed(""));
             flush(&mut runs);
         }
-        (0..2).for_each(|_| flush(&mut runs));
+        for _ in 0..2 {
+            flush(&mut runs);
+        }
         assert_eq!((at(&runs, 995), runs.dispatches.len()), (Some((99, 0)), 1));
     }
 }

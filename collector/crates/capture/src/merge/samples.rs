@@ -83,11 +83,15 @@ impl Samples {
 
     pub fn finished(&mut self, finish: &Finish, end: End) {
         let Ok(outcome) = Outcome::try_read_from_bytes(finish.outcome.as_bytes()) else { return };
-        self.gpus.values_mut().for_each(|runs| runs.finished((finish.queue, finish.index), outcome, end));
+        for runs in self.gpus.values_mut() {
+            runs.finished((finish.queue, finish.index), outcome, end);
+        }
     }
 
     pub fn convert(&mut self, clock: &Clock) {
-        self.gpus.values_mut().for_each(|runs| runs.convert(clock));
+        for runs in self.gpus.values_mut() {
+            runs.convert(clock);
+        }
     }
 
     /// A record of the thread that samples `gpu`.
@@ -126,7 +130,8 @@ impl Samples {
             self.release_oldest(output);
         }
         if self.invalid > 0 {
-            let (samples, pid) = (counted(self.invalid, "PC sample"), self.pid);
+            let samples = counted(self.invalid, "PC sample");
+            let pid = self.pid;
             output.push(Row::Remark(format!("Left out: {samples} of process {pid} that the GPU marked as invalid.")));
         }
     }
@@ -159,7 +164,8 @@ impl Samples {
             match groups.iter_mut().rfind(|group| group.run == run && group.code.as_ref() == code) {
                 Some(group) => group.samples.push(sample),
                 None => {
-                    let (process, tid) = (self.process, origin.map_or(self.pid, |(origin, _)| origin.tid));
+                    let process = self.process;
+                    let tid = origin.map_or(self.pid, |(origin, _)| origin.tid);
                     groups.push(samples::Samples {
                         process,
                         tid,
@@ -171,6 +177,8 @@ impl Samples {
                 }
             }
         }
-        groups.into_iter().for_each(|group| output.push(Row::Sampling(Sampling::Samples(group))));
+        for group in groups {
+            output.push(Row::Sampling(Sampling::Samples(group)));
+        }
     }
 }

@@ -66,7 +66,10 @@ impl Script {
 
     fn ring(&mut self, tid: u32, value: u64, indices: impl IntoIterator<Item = u64>) -> &mut Self {
         for index in indices {
-            let (queue_address, queue, read_index, packet) = (QUEUE_ADDRESS, QUEUE, index, packet());
+            let queue_address = QUEUE_ADDRESS;
+            let queue = QUEUE;
+            let read_index = index;
+            let packet = packet();
             self.ebpf(record::Doorbell {
                 time: 9,
                 tid,
@@ -128,7 +131,8 @@ impl Script {
 }
 
 fn packet() -> Packet {
-    let (header, kernel_object) = (aql::DISPATCH.into(), KERNEL);
+    let header = aql::DISPATCH.into();
+    let kernel_object = KERNEL;
     Packet { header, setup: 1, workgroup: [64, 1, 1], grid: [64, 1, 1], kernel_object, ..FromZeros::new_zeroed() }
 }
 

@@ -22,9 +22,13 @@ impl Arbiter {
     pub fn decide(&mut self, claims: &[(Claimant, Claim)], now: Instant) {
         let Some((chosen, claim)) = self.choose(claims, now) else {
             self.granted = None;
-            claims.iter().for_each(|(_, claim)| claim.clear(MAY_COUNT));
+            for (_, claim) in claims.iter() {
+                claim.clear(MAY_COUNT);
+            }
             if !claims.iter().any(|(_, claim)| claim.has(COUNTING)) {
-                claims.iter().for_each(|(_, claim)| claim.set(MAY_SAMPLE));
+                for (_, claim) in claims.iter() {
+                    claim.set(MAY_SAMPLE);
+                }
             }
             return;
         };
@@ -32,7 +36,9 @@ impl Arbiter {
             self.granted = None;
         }
         let mut others = claims.iter().filter(|(claimant, _)| *claimant != chosen).map(|(_, claim)| claim);
-        others.clone().for_each(|claim| claim.clear(MAY_COUNT | MAY_SAMPLE));
+        for claim in others.clone() {
+            claim.clear(MAY_COUNT | MAY_SAMPLE);
+        }
         if !others.any(|claim| claim.has(COUNTING | SAMPLING)) {
             claim.set(MAY_COUNT | MAY_SAMPLE);
             self.granted.get_or_insert(now);
@@ -41,7 +47,9 @@ impl Arbiter {
 
     pub fn withhold(&mut self, claims: &[(Claimant, Claim)]) {
         self.granted = None;
-        claims.iter().for_each(|(_, claim)| claim.clear(MAY_COUNT | MAY_SAMPLE));
+        for (_, claim) in claims.iter() {
+            claim.clear(MAY_COUNT | MAY_SAMPLE);
+        }
     }
 
     /// Counters hold a program up, and samples do not, so those who want counters take turns first.
@@ -76,7 +84,9 @@ mod tests {
     #[test]
     fn a_lone_process_keeps_its_grant() {
         with_claims(1, |claims| {
-            let (mut arbiter, start, claim) = (Arbiter::default(), Instant::now(), claims[0].1);
+            let mut arbiter = Arbiter::default();
+            let start = Instant::now();
+            let claim = claims[0].1;
             claim.set(WANTS_COUNTERS);
             arbiter.decide(claims, start);
             claim.clear(WANTS_COUNTERS);
@@ -88,40 +98,46 @@ mod tests {
     #[test]
     fn counters_go_round_and_then_all_sample() {
         with_claims(3, |claims| {
-            let (mut arbiter, start) = (Arbiter::default(), Instant::now());
+            let mut arbiter = Arbiter::default();
+            let start = Instant::now();
             let mut holders = |step, right| {
                 arbiter.decide(claims, start + step * SLICE);
                 claims.iter().filter(|(_, claim)| claim.has(right)).map(|((_, index), _)| *index).collect::<Vec<_>>()
             };
-            claims.iter().for_each(|(_, claim)| claim.set(WANTS_COUNTERS | WANTS_SAMPLES));
+            for (_, claim) in claims.iter() {
+                claim.set(WANTS_COUNTERS | WANTS_SAMPLES);
+            }
             assert_eq!([0, 1, 2, 3].map(|step| holders(step, MAY_COUNT)), [[0], [1], [2], [0]]);
-            claims.iter().for_each(|(_, claim)| claim.clear(WANTS_COUNTERS));
+            for (_, claim) in claims.iter() {
+                claim.clear(WANTS_COUNTERS);
+            }
             assert_eq!(holders(4, MAY_SAMPLE), [0, 1, 2]);
         });
     }
 
     proptest! {
-        #![proptest_config(gpu_trace_seeded::seeded(256))]
+            #![proptest_config(gpu_trace_seeded::seeded(256))]
 
-        #[test]
-        fn nobody_else_is_at_work_while_one_counts(steps in prop::collection::vec((0..3usize, 0..8u8), 0..200)) {
-            with_claims(3, |claims| {
-                let (mut arbiter, mut now) = (Arbiter::default(), Instant::now());
-                for (index, step) in steps {
-                    let claim = claims[index].1;
-                    match step {
-                        0 => claim.set(WANTS_COUNTERS | WANTS_SAMPLES),
-                        1 => _ = claim.begin(COUNTING, MAY_COUNT),
-                        2 => _ = claim.begin(SAMPLING, MAY_SAMPLE | COUNTING),
-                        3 => claim.clear(COUNTING | WANTS_COUNTERS),
-                        4 => claim.clear(SAMPLING),
-                        5 => now += SLICE,
-                        _ => arbiter.decide(claims, now),
+            #[test]
+            fn nobody_else_is_at_work_while_one_counts(steps in prop::collection::vec((0..3usize, 0..8u8), 0..200)) {
+                with_claims(3, |claims| {
+    let mut arbiter = Arbiter::default();
+    let mut now = Instant::now();
+                    for (index, step) in steps {
+                        let claim = claims[index].1;
+                        match step {
+                            0 => claim.set(WANTS_COUNTERS | WANTS_SAMPLES),
+                            1 => _ = claim.begin(COUNTING, MAY_COUNT),
+                            2 => _ = claim.begin(SAMPLING, MAY_SAMPLE | COUNTING),
+                            3 => claim.clear(COUNTING | WANTS_COUNTERS),
+                            4 => claim.clear(SAMPLING),
+                            5 => now += SLICE,
+                            _ => arbiter.decide(claims, now),
+                        }
+                        let count = |bits| claims.iter().filter(|(_, claim)| claim.has(bits)).count();
+                        assert!(count(COUNTING) == 0 || count(COUNTING | SAMPLING) == 1);
                     }
-                    let count = |bits| claims.iter().filter(|(_, claim)| claim.has(bits)).count();
-                    assert!(count(COUNTING) == 0 || count(COUNTING | SAMPLING) == 1);
-                }
-            });
+                });
+            }
         }
-    }
 }

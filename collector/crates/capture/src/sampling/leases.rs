@@ -47,7 +47,9 @@ impl Leases {
 
     pub fn tend(&mut self, tracees: &Tracees) {
         if let Some(is_paused) = self.pause.as_mut().map(Pause::is_on) {
-            tracees.links().for_each(|(_, link)| link.leases().set_paused(is_paused));
+            for (_, link) in tracees.links() {
+                link.leases().set_paused(is_paused);
+            }
         }
         if !self.has_counters {
             return;
@@ -62,7 +64,8 @@ impl Leases {
             }
         }
         self.devices.retain(|device, _| claims.contains_key(device));
-        let (now, ours) = (Instant::now(), links.keys().copied().collect());
+        let now = Instant::now();
+        let ours = links.keys().copied().collect();
         for (&id, claims) in &claims {
             let device = self.devices.entry(id).or_default();
             if self.pause.is_some() {
@@ -100,7 +103,9 @@ impl Device {
             since.is_some_and(|since| now >= since + GRACE || (!tracees.runs(pid) && gpu_users::is_alive(pid)))
         };
         if let Some((&pid, _)) = self.strangers.iter().find(is_to_stay) {
-            claims.iter().for_each(|(_, claim)| claim.stranger.store(pid.into(), Relaxed));
+            for (_, claim) in claims.iter() {
+                claim.stranger.store(pid.into(), Relaxed);
+            }
         }
         self.strangers.is_empty() && claims.iter().all(|(_, claim)| claim.stranger.load(Relaxed) == 0)
     }

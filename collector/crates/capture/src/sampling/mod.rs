@@ -72,7 +72,8 @@ impl Offers {
 
 impl Serialize for Offer {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (mode, kind) = (&self.0, self.0.kind());
+        let mode = &self.0;
+        let kind = self.0.kind();
         serde_json::json!({
             "method": kind.map(|(method, _)| method.name()),
             "unit": kind.map(|(_, unit)| unit.flag()),

@@ -29,13 +29,15 @@ impl<'a> WaitChain<'a> {
     }
 
     pub(super) fn past_queue(&mut self, ring: &'a Ring<'a>) -> Next {
-        let (view, queue) = (self.view, ring.queue);
+        let view = self.view;
+        let queue = ring.queue;
         if !view.is_whole_window(queue.still_ms) || ring.is_overrun() {
             return FINE;
         }
         let subject = Subject::Queue(queue.address);
         let Some(head) = ring.pending.first() else { return self.running_kernel(ring) };
-        let (index, behind) = (head.index, phrases::behind(view, ring, 1));
+        let index = head.index;
+        let behind = phrases::behind(view, ring, 1);
         if !head.valid {
             self.tell(format!("held up by slot {index}, which was reserved and never published"), [behind]);
             let packets = counted(ring.pending_count().saturating_sub(1), "packet");
@@ -98,15 +100,18 @@ impl<'a> WaitChain<'a> {
 
     /// Nothing in the ring explains why it stands still, so a kernel is running, or the device does not fetch.
     fn running_kernel(&mut self, ring: &'a Ring<'a>) -> Next {
-        let (view, queue) = (self.view, ring.queue);
-        let (candidates, head) = (view.candidates(ring), ring.pending.first());
+        let view = self.view;
+        let queue = ring.queue;
+        let candidates = view.candidates(ring);
+        let head = ring.pending.first();
         let Some(likeliest) = candidates.first().copied().or(head) else { return FINE };
         let is_running = !view.has_no_waves() && !candidates.is_empty();
         if is_running && candidates.iter().any(|slot| view.is_persistent(slot) && may_loop(view.process, slot)) {
             return FINE;
         }
         let shown = if is_running { likeliest } else { head.unwrap_or(likeliest) };
-        let (name, time) = (view.name(shown), phrases::seconds(queue.still_ms));
+        let name = view.name(shown);
+        let time = phrases::seconds(queue.still_ms);
         let is_rival = |slot: &&&Slot| {
             slot.index != shown.index && (may_loop(view.process, slot) || !may_loop(view.process, shown))
         };

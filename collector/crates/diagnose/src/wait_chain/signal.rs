@@ -44,7 +44,8 @@ impl WaitChain<'_> {
     }
 
     pub(super) fn past_signal(&mut self, handle: u64, waiter: Option<&Thread>) -> Next {
-        let (view, value) = (self.view, self.value(handle));
+        let view = self.view;
+        let value = self.value(handle);
         let has_fired = waiter.is_some() && view.process.signals.get(&handle).is_none_or(|&value| value <= 0);
         if !has_fired && let Some((node, text)) = self.producer(handle) {
             self.say(text);
@@ -77,7 +78,8 @@ impl WaitChain<'_> {
     }
 
     fn without_producer(&mut self, handle: u64, waiter: Option<&Thread>) -> Next {
-        let (view, value) = (self.view, self.value(handle));
+        let view = self.view;
+        let value = self.value(handle);
         self.say("which no packet in any ring will set".into());
         let Some(thread) = waiter else {
             let what = format!("a barrier waits for signal {handle:#x} ({value}), which no packet will set");

@@ -23,7 +23,8 @@ impl<T: Send + 'static> BlockingWorker<T> {
         if self.finish(Instant::now()).is_none() {
             return false;
         }
-        let (value, (done, closed)) = (Arc::clone(&self.value), mpsc::channel());
+        let value = Arc::clone(&self.value);
+        let (done, closed) = mpsc::channel();
         self.away = Some((Instant::now(), closed));
         let run = move || {
             let _done = done;

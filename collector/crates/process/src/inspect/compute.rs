@@ -117,7 +117,9 @@ impl Ring {
 
     /// Ends early where the ring cannot be read.
     fn slots(&self, memory: &Memory, indices: Range<u64>) -> Vec<Slot> {
-        let (size, mut slots, mut index) = (u64::from(self.header.slots), Vec::new(), indices.start);
+        let size = u64::from(self.header.slots);
+        let mut slots = Vec::new();
+        let mut index = indices.start;
         while index < indices.end {
             let count = (indices.end - index).min(size - index % size);
             let mut packets = vec![aql::Packet::new_zeroed(); count as usize];
@@ -145,7 +147,9 @@ fn decode(index: u64, raw: &aql::Packet) -> Slot {
         (_, aql::INVALID) if raw.setup == 0 => barrier(false),
         (_, aql::VENDOR | aql::INVALID) if raw.setup & 0xff == VENDOR_BARRIER_VALUE => {
             let comparisons = [Comparison::Equal, Comparison::NotEqual, Comparison::Less, Comparison::AtLeast];
-            let (signal, value, mask) = (words[1], words[2].cast_signed(), words[3].cast_signed());
+            let signal = words[1];
+            let value = words[2].cast_signed();
+            let mask = words[3].cast_signed();
             let dependency = Dependency { signal, comparison: comparisons[words[4] as usize % 4], value, mask };
             Packet::Barrier { dependencies: (signal != 0).then_some(dependency).into_iter().collect(), any: false }
         }

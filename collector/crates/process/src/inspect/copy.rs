@@ -50,7 +50,8 @@ impl CopyRing {
     }
 
     fn words(&self, memory: &Memory, index: u64, bytes: u64) -> Vec<u32> {
-        let (offset, bytes) = (index % self.bytes, bytes.min(self.bytes));
+        let offset = index % self.bytes;
+        let bytes = bytes.min(self.bytes);
         let before_wrap = bytes.min(self.bytes - offset);
         let read = || {
             let first = memory.bytes(self.ring.wrapping_add(offset), before_wrap)?;
@@ -78,7 +79,8 @@ fn decode(mut words: &[u32], mut index: u64) -> (Vec<(u64, CopyCommand)>, bool) 
         };
         let Some((packet, rest)) = words.split_at_checked(length) else { break };
         commands.extend(command(packet).map(|command| (index, command)));
-        (words, index) = (rest, index.wrapping_add(4 * length as u64));
+        words = rest;
+        index = index.wrapping_add(4 * length as u64);
     }
     (commands, words.is_empty())
 }
@@ -120,7 +122,8 @@ mod tests {
     #[test]
     fn a_copy_is_decoded_up_to_an_unknown_packet() {
         let poll = [0xb000_0008, 0x100c, 0, 0, !0, 0];
-        let (copy, atomic) = ([1, 4095, 0, 0, 0, 0, 0], [47 << 25 | 0xa, 0x2008, 0, !0, !0, 0, 0, 0]);
+        let copy = [1, 4095, 0, 0, 0, 0, 0];
+        let atomic = [47 << 25 | 0xa, 0x2008, 0, !0, !0, 0, 0, 0];
         let words = [&poll[..], &[0], &copy, &atomic, &[6, 0]].concat();
         let commands = vec![
             (100, CopyCommand::Await { signal: 0x1000 }),

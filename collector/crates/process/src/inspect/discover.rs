@@ -32,8 +32,12 @@ pub fn queues(memory: &Memory, runtimes: &[Runtime]) -> Found {
     let mut found = Found::default();
     let small = memory.maps().iter().filter(|map| may_be_shared_with_gpu(map) && size(map) <= SMALL_MAPPING);
     let pages = small.flat_map(|map| (map.address.0..map.address.1).step_by(PAGE as usize));
-    pages.take(MAX_PAGES_PROBED).for_each(|page| found.probe(memory, page));
-    runtimes.iter().for_each(|runtime| found.walk(memory, runtime));
+    for page in pages.take(MAX_PAGES_PROBED) {
+        found.probe(memory, page);
+    }
+    for runtime in runtimes.iter() {
+        found.walk(memory, runtime);
+    }
     found
 }
 
@@ -52,13 +56,16 @@ impl Found {
     /// Follows pointers from the runtime's globals. That is the only way to its copy engines, and it also finds a
     /// compute queue whose mapping has merged with its neighbours.
     fn walk(&mut self, memory: &Memory, runtime: &Runtime) {
-        let (mut level, mut seen) = (globals(memory, runtime), FxHashSet::default());
+        let mut level = globals(memory, runtime);
+        let mut seen = FxHashSet::default();
         for depth in 0..WALK_DEPTH {
             for (address, bytes) in std::mem::take(&mut level) {
                 let Ok(object) = memory.bytes(address, bytes) else { continue };
                 if depth > 0 {
                     let rings = copy_rings(&object, |address| memory.mapping(address));
-                    rings.for_each(|ring| self.keep_likelier(memory, ring));
+                    for ring in rings {
+                        self.keep_likelier(memory, ring);
+                    }
                 }
                 for pointer in object.as_chunks().0.iter().copied().map(u64::from_le_bytes) {
                     let is_aligned = pointer >= PAGE && pointer.is_multiple_of(16);
@@ -167,7 +174,8 @@ mod tests {
         let maps = "55af5bb61000-55af5c5b7000 rw-p 00000000 00:00 0 [heap]
 7fbd21400000-7fbd21500000 rw-s 08060000 00:3d 1 /dev/dri/renderD128\n";
         let maps = MemoryMaps::from_buf_read(maps.as_bytes()).unwrap().0;
-        let (ring, vector) = ((0x7fbd_2140_0000, &maps[1]), (0x55af_5bdc_f000, &maps[0]));
+        let ring = (0x7fbd_2140_0000, &maps[1]);
+        let vector = (0x55af_5bdc_f000, &maps[0]);
         for pointers in [[ring, vector], [vector, ring]] {
             assert_eq!(ring_among(pointers.into_iter()), Some((ring.0, 1 << 20)));
         }

@@ -33,7 +33,8 @@ struct ExitedProcess {
 
 impl ExitInfo {
     pub fn complete(self, process: &mut Departed) {
-        (process.ending, process.calls) = (self.ending, self.calls);
+        process.ending = self.ending;
+        process.calls = self.calls;
         if !self.launches.is_empty() {
             process.launches = self.launches;
         }
@@ -107,7 +108,9 @@ mod tests {
     fn a_rank_outlasts_other_departures_and_is_no_peer_of_a_later_run() {
         let mut exited = ExitedProcesses::default();
         exited.add(Departed { pid: 7, job: rank(1), ..Departed::default() }, None, false);
-        (0..3 * MAX_KEPT).for_each(|_| exited.add(Departed::default(), None, false));
+        for _ in 0..3 * MAX_KEPT {
+            exited.add(Departed::default(), None, false);
+        }
         assert_eq!(exited.0.len(), MAX_KEPT);
         let peers = |start| exited.peers_of(&[(Member { pid: 6, start }, &rank(0))], Duration::ZERO);
         assert_eq!(Vec::from_iter(peers(0).iter().map(|peer| peer.pid)), [7]);

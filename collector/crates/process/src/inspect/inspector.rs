@@ -49,7 +49,8 @@ impl ProcessInspector {
         if self.reader.finish(Instant::now()).is_none() {
             return false;
         }
-        let (pid, hints) = (self.member.pid, std::mem::take(&mut self.hints));
+        let pid = self.member.pid;
+        let hints = std::mem::take(&mut self.hints);
         // A driver that holds its thread could hold ours too, and then we could not even exit.
         let listens = self.thread_states.states.values().all(|mark| mark.state != 'D');
         self.reader.start(move |reader| {
@@ -78,7 +79,8 @@ impl ProcessInspector {
 
     /// What can be seen of any process.
     fn outline(&self) -> Process {
-        let (pid, threads) = (self.member.pid, self.thread_states.threads());
+        let pid = self.member.pid;
+        let threads = self.thread_states.threads();
         let main = self.thread_states.states.get(&pid);
         Process {
             pid,
@@ -95,8 +97,10 @@ impl ProcessInspector {
     fn start_look(&mut self, snapshot: &SnapshotRequest, deadline: Instant) -> (Receiver<Result<Process>>, Instant) {
         self.finish(self.blocked_since().map_or(deadline, |since| deadline.min(since + SLOWEST_PULSE)), |_| ());
         self.thread_states.tick();
-        let (mut process, tids, snapshot, (stages, received)) =
-            (self.outline(), self.tids(), snapshot.clone(), mpsc::channel());
+        let mut process = self.outline();
+        let tids = self.tids();
+        let snapshot = snapshot.clone();
+        let (stages, received) = mpsc::channel();
         let has_started = self.start(move |reader| {
             let keep = |process: &Process| drop(stages.send(Ok(process.clone())));
             let is_too_new = reader.since.elapsed() < snapshot.window;
@@ -145,13 +149,16 @@ fn explain(error: &anyhow::Error) -> String {
 /// Of threads in state D, and of all if nothing else could be read.
 fn add_kernel_stacks(process: &mut Process) {
     let wanted = process.threads.iter().filter(|thread| thread.state == 'D' || process.unreadable.is_some());
-    let (pid, tids) = (process.pid, wanted.map(|thread| thread.tid).collect::<Vec<_>>());
+    let pid = process.pid;
+    let tids = wanted.map(|thread| thread.tid).collect::<Vec<_>>();
     if tids.is_empty() {
         return;
     }
     let read = move || tids.into_iter().map(|tid| (tid, kernel_stack(pid, tid))).collect();
     let mut stacks: HashMap<_, _> = within(KERNEL_STACK_TIMEOUT, read).unwrap_or_default();
-    process.threads.iter_mut().for_each(|thread| thread.kernel_stack = stacks.remove(&thread.tid).unwrap_or_default());
+    for thread in process.threads.iter_mut() {
+        thread.kernel_stack = stacks.remove(&thread.tid).unwrap_or_default();
+    }
 }
 
 /// Takes the full evidence of all at once.

@@ -74,7 +74,11 @@ mod tests {
 
     #[test]
     fn a_loop_is_seen_behind_an_early_end_but_not_in_the_next_kernel() {
-        let (nop, end, skip_one, back, call) = (0xbf80_0000, 0xbf81_0000, 0xbf88_0001, 0xbf85_fffe, 0xbe9e_1e04);
+        let nop = 0xbf80_0000;
+        let end = 0xbf81_0000;
+        let skip_one = 0xbf88_0001;
+        let back = 0xbf85_fffe;
+        let call = 0xbe9e_1e04;
         assert_eq!(can_loop([nop, skip_one, nop, end, back].into_iter()), Some(false));
         assert_eq!(can_loop([skip_one, end, nop, back].into_iter()), Some(true));
         assert_eq!(can_loop([call, end].into_iter()), Some(true));

@@ -72,7 +72,8 @@ pub struct DumpOptions {
 
 pub fn dump(members: &[Member], options: &DumpOptions) -> Dump {
     let mut inspectors: Vec<_> = members.iter().copied().map(ProcessInspector::new).collect();
-    let (start, window) = (Instant::now(), options.window);
+    let start = Instant::now();
+    let window = options.window;
     // Half of the time is kept for those that do answer.
     let is_late = || start.elapsed() >= window.saturating_add(options.timeout / 2);
     loop {

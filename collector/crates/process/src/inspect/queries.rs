@@ -11,7 +11,8 @@ use crate::outside::{Memory, ProcessHandle};
 
 /// Unwinds a copy of a stack, which starts at `frame.sp`. The process need not be alive.
 pub fn name_stack(target: &ProcessHandle, memory: &Memory, Frame { pc, sp, bp }: Frame, bytes: Vec<u8>) -> Vec<String> {
-    let (registers, stack) = (Registers { pc, sp, bp: Some(bp), bx: None }, Stack::from_earlier(sp, bytes));
+    let registers = Registers { pc, sp, bp: Some(bp), bx: None };
+    let stack = Stack::from_earlier(sp, bytes);
     let names = Unwinder::new(target, memory).frames(registers, &stack).into_iter().map(|(frame, _)| frame.name());
     // Our agent's own frames tell nothing of the program.
     names.skip_while(|name| name.contains("gpu_trace_agent")).collect()

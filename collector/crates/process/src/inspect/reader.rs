@@ -79,9 +79,13 @@ impl Progress {
 impl Reader {
     pub fn open(pid: u32, listens: bool) -> Result<Self> {
         let target = ProcessHandle::open(pid)?;
-        let (memory, driver, now) = (target.memory()?, driver::DriverState::new(&target, listens), Instant::now());
+        let memory = target.memory()?;
+        let driver = driver::DriverState::new(&target, listens);
+        let now = Instant::now();
         let (agent, compute, copy, hinted, announced) = Default::default();
-        let (runtimes, launch_history, searched) = (Vec::new(), LaunchHistory::default(), (now, 0));
+        let runtimes = Vec::new();
+        let launch_history = LaunchHistory::default();
+        let searched = (now, 0);
         let mut reader = Self {
             target,
             memory,
@@ -302,7 +306,8 @@ impl Reader {
         let is_moving = !is_stalled && self.progress().any(|(_, progress)| progress.since.elapsed() < snapshot.window);
         let no_pause =
             (!snapshot.may_pause).then_some("pausing is forbidden").or(is_moving.then_some("the process is moving"));
-        let (target, memory) = (&self.target, &self.memory);
+        let target = &self.target;
+        let memory = &self.memory;
         let mut thread_inspector =
             ThreadInspector { target, memory, unwinder, tids, known_signals: &known_signals, no_pause };
         process.not_seen.extend(thread_inspector.snapshot(&mut process.threads));
@@ -364,7 +369,11 @@ impl Reader {
         let still: BTreeMap<_, _> =
             self.progress().map(|(address, progress)| (address, progress.since.elapsed())).collect();
         let still_ms = |address| still.get(&address).copied().map_or(0, milliseconds);
-        process.queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
-        process.copy_queues.iter_mut().for_each(|queue| queue.still_ms = still_ms(queue.address));
+        for queue in process.queues.iter_mut() {
+            queue.still_ms = still_ms(queue.address);
+        }
+        for queue in process.copy_queues.iter_mut() {
+            queue.still_ms = still_ms(queue.address);
+        }
     }
 }

@@ -59,7 +59,8 @@ impl Sleep {
     /// The lock or the thread that it waits for, by glibc's layouts. Other futexes do not say who will wake them.
     pub fn lock(&self, memory: &Memory, tids: &Tids) -> Option<Wait> {
         let [address, operation, expected, timeout, ..] = self.arguments;
-        let (expected, timed) = (expected as u32, timeout != 0);
+        let expected = expected as u32;
+        let timed = timeout != 0;
         let is_private = operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0;
         let held_by = |address, owner: u32| {
             let found = tids.get(&owner).copied();

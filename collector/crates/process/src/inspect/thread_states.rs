@@ -72,7 +72,8 @@ impl ThreadStates {
     pub fn threads(&self) -> Vec<Thread> {
         let thread = |(&tid, mark): (&u32, &ThreadState)| {
             let time = |counts: bool| if counts { milliseconds(mark.since.elapsed()) } else { 0 };
-            let (still_ms, busy_ms) = (time(!mark.is_running()), time(mark.is_running()));
+            let still_ms = time(!mark.is_running());
+            let busy_ms = time(mark.is_running());
             Thread { tid, name: mark.name.clone(), state: mark.state, still_ms, busy_ms, ..Thread::default() }
         };
         self.states.iter().map(thread).collect()

@@ -38,7 +38,8 @@ impl Runtime {
     /// Oldest first. A list that changes meanwhile may be cut short, and one that runs in a circle ends there.
     pub fn code_objects(&self, memory: &Memory) -> Vec<Loaded> {
         let mut next = memory.get::<DebugHead>(self.debug_head).map_or(0, |head| head.first);
-        let (mut seen, mut room) = (HashSet::new(), MAX_BYTES_OF_ALL_URIS);
+        let mut seen = HashSet::new();
+        let mut room = MAX_BYTES_OF_ALL_URIS;
         let entries = std::iter::from_fn(|| {
             let link: LinkMap = seen.insert(next).then(|| memory.get(next).ok())??;
             next = link.next;

@@ -101,7 +101,8 @@ mod tests {
     #[test]
     fn values_and_strings_are_read_within_bounds() {
         let text = [vec![b'x'; 700], vec![0]].concat();
-        let (memory, address) = (own_memory(), text.as_ptr() as u64);
+        let memory = own_memory();
+        let address = text.as_ptr() as u64;
         assert_eq!(memory.get::<[u8; 2]>(address + 699).unwrap(), *b"x\0");
         assert_eq!(memory.string(address, 4096).unwrap().len(), 700);
         assert_eq!(memory.string(address, 10).unwrap().len(), 10);
@@ -112,9 +113,12 @@ mod tests {
     #[test]
     fn the_drivers_mappings_are_refused() {
         let value = Box::new(7u64);
-        let (mut memory, address) = (own_memory(), &raw const *value as u64);
+        let mut memory = own_memory();
+        let address = &raw const *value as u64;
         assert_eq!(memory.get::<u64>(address).unwrap(), 7);
-        memory.maps.iter_mut().for_each(|map| map.pathname = MMapPath::Path("/dev/kfd".into()));
+        for map in memory.maps.iter_mut() {
+            map.pathname = MMapPath::Path("/dev/kfd".into());
+        }
         assert!(memory.get::<u64>(address).unwrap_err().to_string().contains("device register"));
     }
 }

@@ -196,7 +196,9 @@ mod tests {
     fn a_rename_elsewhere_does_not_fail_an_open() {
         let folder = tempfile::tempdir().unwrap();
         let [inner, file, one, other] = ["inner", "file", "one", "other"].map(|name| folder.path().join(name));
-        [&inner, &one].into_iter().for_each(|path| std::fs::create_dir(path).unwrap());
+        for path in [&inner, &one] {
+            std::fs::create_dir(path).unwrap();
+        }
         std::fs::write(file, "").unwrap();
         let target = ProcessHandle::open(std::process::id()).unwrap();
         std::thread::scope(|scope| {
@@ -211,7 +213,8 @@ mod tests {
     #[test]
     fn only_regular_files_are_opened() {
         let folder = tempfile::tempdir().unwrap();
-        let (fifo, file) = (folder.path().join("fifo"), folder.path().join("file"));
+        let fifo = folder.path().join("fifo");
+        let file = folder.path().join("file");
         mkfifo(&fifo, Mode::S_IRWXU).unwrap();
         std::fs::write(&file, "text").unwrap();
         let target = ProcessHandle::open(std::process::id()).unwrap();

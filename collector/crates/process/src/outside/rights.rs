@@ -43,7 +43,8 @@ impl Rights {
 /// For this thread alone, and for good. The C library's functions would change every thread.
 fn assume(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
-    let (mut header, no_capabilities) = ([CAPABILITY_VERSION_3, 0], [0u32; 6]);
+    let mut header = [CAPABILITY_VERSION_3, 0];
+    let no_capabilities = [0u32; 6];
     // SAFETY: the kernel reads the list, the header and two sets of three words, and writes only to the header.
     unsafe {
         Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;

@@ -44,7 +44,8 @@ impl ProcessHandle {
         let MMapPath::Path(path) = &map.pathname else { bail!("{:#x} is not mapped from a file", map.address.0) };
         // This needs privilege, but reaches files that have been replaced or deleted.
         let through_proc = || {
-            let (folder, (start, end)) = (self.process.open_relative("map_files")?, map.address);
+            let folder = self.process.open_relative("map_files")?;
+            let (start, end) = map.address;
             let handle =
                 openat(folder, &*format!("{start:x}-{end:x}"), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
             anyhow::Ok(open_regular(&handle.into())?)

@@ -44,7 +44,8 @@ impl ProcessHandle {
 
 fn read(open: impl Fn(&Path) -> io::Result<File>) -> Vec<Gpu> {
     let text = |node, name| io::read_to_string(open(&PathBuf::from(format!("{NODES}/{node}/{name}")))?.take(1 << 16));
-    let (mut gpus, mut index) = (Vec::new(), 0);
+    let mut gpus = Vec::new();
+    let mut index = 0;
     for node in 0..MAX_NODES {
         match text(node, "gpu_id").and_then(|id| Ok((id, text(node, "properties")?))) {
             Err(error) if error.kind() == ErrorKind::NotFound => break,

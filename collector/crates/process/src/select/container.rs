@@ -83,7 +83,8 @@ fn names(root: &Path, id: &str) -> Vec<String> {
         fs::read_dir(root.join("var/log/containers")).ok()?.flatten().find_map(|entry| {
             let file = entry.file_name().into_string().ok()?;
             let mut parts = file.strip_suffix(&format!("-{id}.log"))?.splitn(3, '_');
-            let (pod, container) = (parts.next()?, parts.nth(1)?);
+            let pod = parts.next()?;
+            let container = parts.nth(1)?;
             Some(vec![format!("{pod}/{container}"), pod.to_owned(), container.to_owned()])
         })
     };

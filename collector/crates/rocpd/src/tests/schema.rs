@@ -10,7 +10,8 @@ fn entries(list: &str) -> Vec<String> {
 #[test]
 fn the_tables_are_those_of_rocpd() {
     let recording = Recording::of(&[]);
-    let (suffix, guid) = (recording.tag("uuid"), recording.tag("guid"));
+    let suffix = recording.tag("uuid");
+    let guid = recording.tag("guid");
     let describe = |table: &String| {
         let columns = recording.query(&format!(
             "SELECT name || ' ' || type || iif(\"notnull\", '!', '') || ifnull('=' || dflt_value, '')

@@ -124,7 +124,8 @@ fn call_start(is_wanted: bool) -> (&'static str, &'static str) {
 impl Part<'_> {
     pub fn dispatches(&self, scan: Scan, mut visit: impl FnMut(&Dispatch) -> Result<()>) -> Result<()> {
         let (call_start, call) = call_start(scan == Scan::Timeline || !self.is_ours());
-        let (columns, order) = (self.dispatch_columns(call_start)?, scan.order());
+        let columns = self.dispatch_columns(call_start)?;
+        let order = scan.order();
         let sql = format!("SELECT {columns} FROM rocpd_kernel_dispatch{{set}} x {EVENT} {call} {order}");
         self.set.for_each(&sql, |row| visit(&Dispatch::read(row)?))
     }
@@ -148,7 +149,8 @@ impl Part<'_> {
 
     /// Samples come last, and as they are stored. They cannot overlap, and there may be one for each dispatch.
     pub fn calls(&self, scan: Scan, mut visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
-        let (has_work, order) = (if scan == Scan::Timeline { HAS_WORK } else { "0" }, scan.order());
+        let has_work = if scan == Scan::Timeline { HAS_WORK } else { "0" };
+        let order = scan.order();
         let regions = format!("SELECT {SPAN}, {NAMING}, 0, {has_work} FROM rocpd_region{{set}} x {EVENT} {order}");
         self.read_calls(&regions, &mut visit)?;
         self.read_calls(&format!("SELECT {SPAN}, {NAMING}, 1, 0 FROM {SAMPLES} x {EVENT}"), visit)
@@ -179,7 +181,8 @@ impl Part<'_> {
     }
 
     pub fn copies(&self, scan: Scan, mut visit: impl FnMut(&MemoryCopy) -> Result<()>) -> Result<()> {
-        let ((call_start, call), order) = (call_start(scan == Scan::Timeline), scan.order());
+        let (call_start, call) = call_start(scan == Scan::Timeline);
+        let order = scan.order();
         let sql = format!(
             "SELECT {SPAN}, x.name_id, x.src_agent_id, x.dst_agent_id, x.stream_id, x.size, {call_start} NOT NULL
              FROM rocpd_memory_copy{{set}} x {EVENT} {call} {order}"
@@ -233,7 +236,8 @@ impl Part<'_> {
 
 impl Span {
     fn read(row: &Row) -> Self {
-        let (start, end) = (unsigned(row, 3), unsigned(row, 4));
+        let start = unsigned(row, 3);
+        let end = unsigned(row, 4);
         Self {
             process: integer(row, 1),
             thread: integer(row, 2),

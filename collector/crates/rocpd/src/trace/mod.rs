@@ -58,7 +58,8 @@ pub struct Part<'a> {
 
 impl Trace {
     pub fn open(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
-        let (mut trace, mut seen) = (Self::default(), HashMap::new());
+        let mut trace = Self::default();
+        let mut seen = HashMap::new();
         for path in paths {
             let path = path.as_ref();
             trace.add(path, &mut seen).with_context(|| cannot_read(path))?;
@@ -82,7 +83,8 @@ impl Trace {
             let node = self.add_node(&set).with_context(|| damaged(&set))?;
             let guid = &set.metadata.guid;
             if let Some(twin) = seen.get(&(node, guid.clone())).filter(|_| !guid.is_empty()) {
-                let (path, twin) = (path.display(), twin.display());
+                let path = path.display();
+                let twin = twin.display();
                 self.notes.push(format!("{path} repeats a recording in {twin}, which counts once."));
                 nodes.push(None);
             } else {

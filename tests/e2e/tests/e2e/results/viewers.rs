@@ -113,7 +113,8 @@ fn perfetto_keeps_nodes_apart_and_names_whole(bench: &TestEnv) {
     );
     let events = perfetto(bench, "a.db b.db");
     let find = |name: &str| events.iter().find(|event| event.name == name).unwrap();
-    let (here, there) = (find(&String::from_utf8_lossy(&hostile_name())), find("gemm"));
+    let here = find(&String::from_utf8_lossy(&hostile_name()));
+    let there = find("gemm");
     assert!(here.track.starts_with("/pid 700/") && !there.track.starts_with("/pid 700/"), "{}", there.track);
     assert_eq!((there.start, there.end), (500, Some(2500)));
     assert_eq!(events.iter().filter(|event| event.flows == there.flows).count(), 2);
@@ -182,11 +183,9 @@ fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
     let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
-    dump["processes"]
-        .as_array_mut()
-        .unwrap()
-        .iter_mut()
-        .for_each(|it| it["command"] = json!("<img src=x> /secret/app"));
+    for it in dump["processes"].as_array_mut().unwrap().iter_mut() {
+        it["command"] = json!("<img src=x> /secret/app");
+    }
     fs::write(bench.path("dump.json"), dump.to_string()).unwrap();
     let verdict = json(&run(bench, "report dump.json --json"));
     let findings = verdict["findings"].as_array().unwrap();

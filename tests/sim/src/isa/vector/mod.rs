@@ -16,7 +16,9 @@ const V_MOV_B32: u32 = 0x141;
 
 pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
     let operands = &mut Operands::decode(instruction, wave)?;
-    let (opcode, target, exec) = (operands.opcode, operands.target, wave.exec());
+    let opcode = operands.opcode;
+    let target = operands.target;
+    let exec = wave.exec();
     let [first, second, _] = operands.sources.map(|source| source.code);
     let uniform = |code| wave.uniform(code, U32, operands.literal).map(|value| value as u32);
     let first_in = |lane: u32| match first.checked_sub(VECTOR) {
@@ -37,12 +39,14 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
         0x289 => wave.set_scalar(target, first_in(uniform(second)?)?),      // v_readlane_b32
         0x28a => {
             // v_writelane_b32
-            let (value, lane) = (uniform(first)?, uniform(second)?);
+            let value = uniform(first)?;
+            let lane = uniform(second)?;
             wave.row_mut(target)?[lane as usize % LANES] = value;
         }
         0x191 => {
             // v_swap_b32
-            let (a, b) = (*wave.row(first % VECTOR)?, *wave.row(target)?);
+            let a = *wave.row(first % VECTOR)?;
+            let b = *wave.row(target)?;
             wave.update_row(target, exec, |lane, _| a[lane])?;
             wave.update_row(first % VECTOR, exec, |lane, _| b[lane])?;
         }

@@ -142,7 +142,8 @@ impl Operands {
         }
         // The older 16-bit instructions clear the high half of their target, but these keep the other half.
         if matches!(self.opcode, 0x1f4..=0x1fc | 0x203..=0x207 | 0x29e | 0x29f) {
-            (self.target_slice, self.fill) = (Slice::word(instruction.flag(14)), Fill::Keep);
+            self.target_slice = Slice::word(instruction.flag(14));
+            self.fill = Fill::Keep;
         }
     }
 
@@ -160,7 +161,8 @@ impl Operands {
         if instruction.encoding != Encoding::Vopc {
             self.target_slice = Slice::sdwa(instruction.field(40, 3));
             self.fill = [Fill::Zero, Fill::Sign, Fill::Keep, Fill::Keep][instruction.field(43, 2) as usize];
-            (self.clamp, self.scale) = (instruction.flag(45), instruction.field(46, 2));
+            self.clamp = instruction.flag(45);
+            self.scale = instruction.field(46, 2);
         } else if instruction.flag(47) {
             self.flag_target = instruction.field(40, 7);
         }
@@ -169,9 +171,11 @@ impl Operands {
     fn decode_dpp(&mut self, instruction: &Instruction) -> Step {
         self.sources[0].code = VECTOR + instruction.field(32, 8);
         for (source, low) in self.sources.iter_mut().zip([52, 54]) {
-            (source.negate, source.absolute) = (instruction.flag(low), instruction.flag(low + 1));
+            source.negate = instruction.flag(low);
+            source.absolute = instruction.flag(low + 1);
         }
-        let (exec, zero_if_missing) = (self.active, instruction.flag(51));
+        let exec = self.active;
+        let zero_if_missing = instruction.flag(51);
         let mut shuffle = [None; LANES];
         for (lane, from) in (0..).zip(&mut shuffle) {
             *from =
@@ -201,7 +205,9 @@ impl Operands {
             *lanes = if ty == Type::Mask { from_fn(|lane| value[0] >> lane & 1) } else { [value[0]; LANES] };
             return Ok(());
         };
-        lanes.iter_mut().zip(wave.row(register)?).for_each(|(lane, &low)| *lane = low.into());
+        for (lane, &low) in lanes.iter_mut().zip(wave.row(register)?) {
+            *lane = low.into();
+        }
         match ty {
             Type::Mask => return Err(Stop::Unsupported("operand")),
             _ if ty.bits() < 64 => {}
@@ -285,7 +291,9 @@ impl Source {
 }
 
 fn each(lanes: &mut [i64], change: impl Fn(i64) -> i64) {
-    lanes.iter_mut().for_each(|lane| *lane = change(*lane));
+    for lane in lanes.iter_mut() {
+        *lane = change(*lane);
+    }
 }
 
 fn each_float(lanes: &mut [i64], change: impl Fn(f64) -> f64) {
@@ -294,7 +302,9 @@ fn each_float(lanes: &mut [i64], change: impl Fn(f64) -> f64) {
 
 /// The lane that `lane` reads under a DPP control, if there is one.
 fn dpp_source(control: u32, lane: u32) -> Step<Option<u32>> {
-    let (row, column, amount) = (lane & !15, lane % 16, control % 16);
+    let row = lane & !15;
+    let column = lane % 16;
+    let amount = control % 16;
     Ok(match control {
         0x000..=0x0ff => Some(lane & !3 | bits(control, lane % 4 * 2, 2)), // quad_perm
         0x101..=0x10f => (column + amount < 16).then_some(lane + amount),  // row_shl

@@ -116,12 +116,14 @@ fn mixed_fma(wave: &mut Wave, operands: &mut Operands, [first, second]: [Half; 2
     for ((index, source), ty) in (0..).zip(&mut operands.sources).zip(&mut types) {
         source.absolute = bits(second.negates, index, 1) == 1;
         if bits(second.reads_high, index, 1) == 1 {
-            (*ty, source.slice) = (F16, Slice::word(bits(first.reads_high, index, 1) == 1));
+            *ty = F16;
+            source.slice = Slice::word(bits(first.reads_high, index, 1) == 1);
         }
     }
     let result = if operands.opcode == 0x3a0 { F32 } else { F16 };
     if result == F16 {
-        (operands.target_slice, operands.fill) = (Slice::word(operands.opcode == 0x3a2), Fill::Keep);
+        operands.target_slice = Slice::word(operands.opcode == 0x3a2);
+        operands.fill = Fill::Keep;
     }
     let output = Alu { wave, operands }.mixed(types, result, |inputs| as_lane(fma_f32(inputs.map(as_float))))?;
     operands.write(wave, &output.lanes, output.width)

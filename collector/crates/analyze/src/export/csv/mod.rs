@@ -114,7 +114,8 @@ impl Files {
 
     fn kernel(&mut self, part: &Part, dispatch: &Dispatch) -> Result<()> {
         let &Dispatch { span, id, queue, stream, lds_bytes, scratch_bytes, workgroup, grid, .. } = dispatch;
-        let (kernel, agent) = (&part.catalog.kernels[dispatch.kernel], agent(part, dispatch.agent));
+        let kernel = &part.catalog.kernels[dispatch.kernel];
+        let agent = agent(part, dispatch.agent);
         let tid = ids::thread(part, span.thread);
         let [queue, stream, id, kernel_id] = [queue, stream, id, dispatch.kernel].map(|id| ids::row(part, id));
         let who = cells![category::DISPATCH, &agent, queue, stream, tid, id, kernel_id, &kernel.name];
@@ -125,7 +126,8 @@ impl Files {
 
     fn counter(&mut self, part: &Part, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
         let &Dispatch { span, id, queue, lds_bytes, scratch_bytes, .. } = dispatch;
-        let (kernel, agent) = (&part.catalog.kernels[dispatch.kernel], agent(part, dispatch.agent));
+        let kernel = &part.catalog.kernels[dispatch.kernel];
+        let agent = agent(part, dispatch.agent);
         let pid = ids::process(part, span.process);
         let tid = ids::thread(part, span.thread);
         let [id, queue, kernel_id] = [id, queue, dispatch.kernel].map(|id| ids::row(part, id));
@@ -138,7 +140,8 @@ impl Files {
 
     fn copies(&mut self, part: &Part) -> Result<()> {
         part.copies(Scan::Plain, |copy| {
-            let (kind, span) = ("MEMORY_COPY", copy.span);
+            let kind = "MEMORY_COPY";
+            let span = copy.span;
             let [from, to] = [copy.source_agent, copy.destination_agent].map(|id| agent(part, id));
             let [stream, correlation] = [copy.stream, span.stack_id].map(|id| ids::row(part, id));
             let row = cells![kind, copy.name, stream, &from, &to, correlation, span.start, span.end];
@@ -148,15 +151,18 @@ impl Files {
 
     fn allocations(&mut self, part: &Part) -> Result<()> {
         part.allocations(Scan::Plain, |it| {
-            let (span, agent) = (it.span, it.agent.map(|id| agent(part, id)).unwrap_or_default());
+            let span = it.span;
+            let agent = it.agent.map(|id| agent(part, id)).unwrap_or_default();
             if it.level == "SCRATCH" {
-                let (kind, tid) = ("SCRATCH_MEMORY", ids::thread(part, span.thread));
+                let kind = "SCRATCH_MEMORY";
+                let tid = ids::thread(part, span.thread);
                 let name = format!("{kind}_{}", it.operation.replace("RECLAIM", "ASYNC_RECLAIM"));
                 let row =
                     cells![kind, &name, &agent, ids::row(part, it.queue), tid, 0_u64, span.start, span.end, it.bytes];
                 return self.add(kind, &name, span, row);
             }
-            let (kind, level) = ("MEMORY_ALLOCATION", if it.level == "VIRTUAL" { "VMEM_" } else { "" });
+            let kind = "MEMORY_ALLOCATION";
+            let level = if it.level == "VIRTUAL" { "VMEM_" } else { "" };
             let name = format!("{kind}_{level}{}", it.operation.replace("ALLOC", "ALLOCATE"));
             let address = format!("{:#018x}", it.address);
             self.add(

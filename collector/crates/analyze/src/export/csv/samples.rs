@@ -34,7 +34,8 @@ pub fn write(trace: &Trace, folder: &Path) -> Result<()> {
         })
     })?;
     sheets.into_iter().try_for_each(Sheet::finish)?;
-    let (kernels, folder) = (Annotation::load(trace)?.kernels, folder.join(FOLDER));
+    let kernels = Annotation::load(trace)?.kernels;
+    let folder = folder.join(FOLDER);
     if !kernels.is_empty() {
         fs::create_dir(&folder)?;
     }
@@ -74,7 +75,8 @@ fn write_kernel(folder: &Path, rank: usize, kernel: &Kernel) -> Result<()> {
     let mut sheet = Sheet::new(folder, &file, if kernel.is_stochastic() { LINES_WITH_STALLS } else { LINES });
     let name = gpu_trace_text::fit_kernel(&kernel.name, MAX_NAME_IN_ROW);
     for line in &kernel.rows {
-        let (offset, source) = (format!("{:#x}", line.offset), line.source_path.as_ref().unwrap_or(&line.source_line));
+        let offset = format!("{:#x}", line.offset);
+        let source = line.source_path.as_ref().unwrap_or(&line.source_line);
         let active = line.active_thread_percent.map_or(Cell::Text(""), Cell::Real);
         let reasons = line.stalls.iter().flat_map(|stalls| &stalls.stall_reasons);
         let reasons = reasons.map(|(reason, count)| format!("{reason}:{count}")).collect::<Vec<_>>().join(",");

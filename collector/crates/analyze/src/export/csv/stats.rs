@@ -46,7 +46,8 @@ impl Stats {
         let whole: f64 = rows.iter().map(|(_, moments)| moments.total as f64).sum();
         let mut sheet = Sheet::new(folder, file, HEADER);
         for (name, &Moments { calls, total, min, max, spread, .. }) in rows {
-            let (mean, share) = (total as f64 / calls as f64, 100.0 * total as f64 / whole.max(1.0));
+            let mean = total as f64 / calls as f64;
+            let share = 100.0 * total as f64 / whole.max(1.0);
             let deviation = (spread / (calls - 1).max(1) as f64).sqrt();
             sheet.row(cells![name, calls, total, mean, share, min, max, deviation])?;
         }

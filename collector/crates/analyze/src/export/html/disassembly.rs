@@ -30,8 +30,11 @@ pub fn write(page: &mut String, Annotation { kernels, .. }: &Annotation) -> Resu
 }
 
 fn kernel(page: &mut String, kernel: &Kernel, is_open: bool) -> Result {
-    let (name, samples) = (fit_kernel(&kernel.name, NAME_WIDTH), counted(kernel.samples, "sample"));
-    let (open, pid, method) = (if is_open { " open" } else { "" }, kernel.pid, kernel.method);
+    let name = fit_kernel(&kernel.name, NAME_WIDTH);
+    let samples = counted(kernel.samples, "sample");
+    let open = if is_open { " open" } else { "" };
+    let pid = kernel.pid;
+    let method = kernel.method;
     write!(page, "<details{open}><summary>{} <span>pid {pid}, {samples} ({method})</span></summary>", Text(&name))?;
     let shown = telling(&kernel.rows);
     let rows = shown.iter().map(|line| {

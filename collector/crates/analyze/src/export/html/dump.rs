@@ -53,7 +53,9 @@ fn word(variant: impl std::fmt::Debug) -> String {
 
 /// A box for each link, and an arrow to it from what waits for it. The end of each chain stands out.
 fn draw_chain(page: &mut String, links: &[Link]) -> Result {
-    let (mut shapes, mut top, mut width) = (String::new(), 1, 0);
+    let mut shapes = String::new();
+    let mut top = 1;
+    let mut width = 0;
     // The depth and the lower edge of each box that a later one may hang from.
     let mut ancestors: Vec<(usize, usize)> = Vec::new();
     for (position, link) in links.iter().enumerate() {
@@ -62,13 +64,16 @@ fn draw_chain(page: &mut String, links: &[Link]) -> Result {
             link.details.iter().take(MAX_DETAILS).map(|detail| ("detail", format!("  {}", printable(detail))));
         let lines: Vec<_> = text.chain(details).map(|(class, line)| (class, fit(&line, COLUMNS))).collect();
         let widest = lines.iter().map(|(_, line)| line.width()).max().unwrap_or_default();
-        let (box_width, height) = (widest * CHARACTER_WIDTH + 2 * PADDING, lines.len() * LINE_HEIGHT + 2 * PADDING - 4);
+        let box_width = widest * CHARACTER_WIDTH + 2 * PADDING;
+        let height = lines.len() * LINE_HEIGHT + 2 * PADDING - 4;
         let left = 1 + link.depth * INDENT;
         top += if link.depth == 0 && position > 0 { GAP } else { 0 };
 
         ancestors.retain(|&(depth, _)| depth < link.depth);
         if let Some(&(depth, bottom)) = ancestors.last() {
-            let (x, y, tip) = (1 + depth * INDENT + INDENT / 2 - 2, top + PADDING + LINE_HEIGHT / 2 - 2, left - 1);
+            let x = 1 + depth * INDENT + INDENT / 2 - 2;
+            let y = top + PADDING + LINE_HEIGHT / 2 - 2;
+            let tip = left - 1;
             write!(shapes, r#"<path class="edge" d="M{x} {bottom}V{y}H{tip}"/>"#)?;
             // A process has its threads, and does not wait for them.
             if depth > 0 {
@@ -86,12 +91,14 @@ fn draw_chain(page: &mut String, links: &[Link]) -> Result {
             r#"<g class="{class}"><rect x="{left}" y="{top}" width="{box_width}" height="{height}" rx="6"/>"#
         )?;
         for (number, (class, line)) in lines.iter().enumerate() {
-            let (x, y) = (left + PADDING, top + PADDING + 11 + number * LINE_HEIGHT);
+            let x = left + PADDING;
+            let y = top + PADDING + 11 + number * LINE_HEIGHT;
             write!(shapes, r#"<text class="{class}" x="{x}" y="{y}">{}</text>"#, Text(line))?;
         }
         shapes.push_str("</g>\n");
         ancestors.push((link.depth, top + height));
-        (top, width) = (top + height + GAP, width.max(left + box_width + 1));
+        top = top + height + GAP;
+        width = width.max(left + box_width + 1);
     }
     let size = format!(r#"width="{width}" height="{}""#, top.saturating_sub(GAP - 2));
     write!(

@@ -84,7 +84,8 @@ pub fn section(
     is_wide: bool,
     body: impl FnOnce(&mut String) -> fmt::Result,
 ) -> fmt::Result {
-    let (id, class) = (title.to_lowercase().replace(' ', "-"), if is_wide { "wide" } else { "half" });
+    let id = title.to_lowercase().replace(' ', "-");
+    let class = if is_wide { "wide" } else { "half" };
     write!(page, r#"<section id="{}" class="{class}"><h2>{}</h2>"#, Text(&id), Text(title))?;
     body(page)?;
     writeln!(page, "</section>")

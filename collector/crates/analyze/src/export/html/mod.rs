@@ -37,8 +37,11 @@ pub fn write(trace: &Trace, dumps: &[Dump], path: &Path) -> Result<()> {
         recording::tables(&mut body, &report)?;
     }
 
-    let (mut page, subject) = (String::new(), subject(trace, dumps));
-    let (subject, style, script) = (Text(&subject), include_str!("page.css"), include_str!("page.js"));
+    let mut page = String::new();
+    let subject = subject(trace, dumps);
+    let subject = Text(&subject);
+    let style = include_str!("page.css");
+    let script = include_str!("page.js");
     write!(
         page,
         r#"<!DOCTYPE html>

@@ -43,7 +43,8 @@ fn draw_node<'a>(page: &mut String, node: &Overview, findings: impl Iterator<Ite
     let lanes = &node.lanes[..node.lanes.len().min(MAX_LANES)];
     let lane_height = if lanes.len() > 5 { 22 } else { 40 };
     let plot_height = lanes.len() * (lane_height + LANE_GAP);
-    let (width, height) = (LABEL_WIDTH + PLOT_WIDTH, plot_height + AXIS_HEIGHT);
+    let width = LABEL_WIDTH + PLOT_WIDTH;
+    let height = plot_height + AXIS_HEIGHT;
     write!(page, r#"<svg class="timeline" viewBox="0 0 {width} {height}" role="img" aria-label="GPU activity">"#)?;
     for (position, lane) in lanes.iter().enumerate() {
         draw_lane(page, lane, node.slice_ns, position * (lane_height + LANE_GAP), lane_height)?;
@@ -52,8 +53,10 @@ fn draw_node<'a>(page: &mut String, node: &Overview, findings: impl Iterator<Ite
     let x = |time: u64| LABEL_WIDTH as f64 + PLOT_WIDTH as f64 * time.min(length) as f64 / length as f64;
     for finding in findings.take(MAX_FINDINGS) {
         let start = finding.start_ns.saturating_sub(node.start_ns);
-        let (left, right) = (x(start).min(width as f64 - 3.0), x(start.saturating_add(finding.duration_ns)));
-        let (width, kind) = ((right - left).max(3.0), Text(&finding.diagnosis.kind));
+        let left = x(start).min(width as f64 - 3.0);
+        let right = x(start.saturating_add(finding.duration_ns));
+        let width = (right - left).max(3.0);
+        let kind = Text(&finding.diagnosis.kind);
         let height = plot_height - LANE_GAP;
         write!(
             page,
@@ -61,8 +64,10 @@ fn draw_node<'a>(page: &mut String, node: &Overview, findings: impl Iterator<Ite
         )?;
     }
     for time in (0..length - length / 25).step_by(tick(length) as usize) {
-        let (x, label) = (x(time), if time == 0 { "0".to_owned() } else { duration(time) });
-        let (top, baseline) = (plot_height - LANE_GAP, height - 4);
+        let x = x(time);
+        let label = if time == 0 { "0".to_owned() } else { duration(time) };
+        let top = plot_height - LANE_GAP;
+        let baseline = height - 4;
         write!(
             page,
             r#"<path class="tick" d="M{x:.1} {top}v7"/><text class="time" x="{x:.1}" y="{baseline}">{label}</text>"#

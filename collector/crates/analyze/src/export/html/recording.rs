@@ -66,7 +66,8 @@ fn kernels(page: &mut String, report: &Report, profile: &Profile) -> Result {
         note(page, "No kernel has GPU times in this trace.")?;
     }
     let rows = report.kernels.iter().filter_map(|kernel| {
-        let (time, calls) = (kernel.gpu_time?, kernel.counts.timed);
+        let time = kernel.gpu_time?;
+        let calls = kernel.counts.timed;
         let color = profile.named_kernels.iter().position(|name| *name == kernel.name);
         let share = Cell::share(time.total_ns, report.totals.gpu_time_ns, color.unwrap_or(Overview::NAMED_KERNELS));
         let times = [time.total_ns, time.min_ns, time.p50_ns, time.p99_ns, time.max_ns];

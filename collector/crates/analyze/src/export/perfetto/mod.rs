@@ -23,7 +23,8 @@ use self::{
 const MAX_RANGE_WIDTH: usize = 200;
 
 pub fn write(trace: &Trace, path: &Path) -> Result<()> {
-    let (mut stream, mut ids) = (Stream::new(super::create(path)?)?, OsIds::default());
+    let mut stream = Stream::new(super::create(path)?)?;
+    let mut ids = OsIds::default();
     let has_many_nodes = trace.nodes.len() > 1;
     if has_many_nodes {
         log::info!("each node has a clock of its own; their recordings are shown as if they began together");

@@ -62,7 +62,9 @@ impl<W: Write> Stream<W> {
 
     pub fn track(&mut self, mut descriptor: TrackDescriptor) -> Result<Track> {
         self.last_id += 1;
-        let (uuid, name, parent) = (self.last_id, descriptor.name.clone(), descriptor.parent_uuid);
+        let uuid = self.last_id;
+        let name = descriptor.name.clone();
+        let parent = descriptor.parent_uuid;
         descriptor.uuid = uuid;
         self.write(TracePacket { track_descriptor: Some(descriptor), ..Default::default() })?;
         Ok(Track { uuid, name, parent, lanes: vec![(uuid, Vec::new())] })
@@ -125,7 +127,8 @@ impl<W: Write> Stream<W> {
     fn named(&mut self, track_uuid: u64, time: u64, kind: i32, event: Event) -> Result<()> {
         let Event { name, category, flow: flow_id, details: debug_annotations } = event;
         let (name_iid, interned) = self.intern(name);
-        let (category, double_counter_value) = (category.to_owned(), None);
+        let category = category.to_owned();
+        let double_counter_value = None;
         let event =
             TrackEvent { debug_annotations, kind, name_iid, track_uuid, category, double_counter_value, flow_id };
         self.event(time, event, interned)

@@ -88,7 +88,8 @@ impl<'a, W: Write> Tracks<'a, W> {
                 track.process = Some(ProcessDescriptor { pid, process_name });
             }
             &TrackKey::Thread(thread) => {
-                let (thread, pid) = (&catalog.threads[thread], self.pids[&process]);
+                let thread = &catalog.threads[thread];
+                let pid = self.pids[&process];
                 let is_main = thread.tid == catalog.processes[process].pid;
                 let tid = if is_main { pid } else { unused(&mut self.ids.tids, thread.tid) };
                 track.name = format!("Thread {}", thread.tid);

@@ -69,7 +69,8 @@ impl Activity {
         let engine = self.engines.number(Engine { node: part.node, gpu: Some(agent.absolute_index) });
         let gpu = &mut self.engines.entries[engine].1;
         if gpu.kernels == 0 {
-            (gpu.gpu, gpu.name) = (agent.index, agent.name.clone());
+            gpu.gpu = agent.index;
+            gpu.name = agent.name.clone();
         }
         gpu.kernels += 1;
         gpu.gpu_time_ns = gpu.gpu_time_ns.saturating_add(dispatch.span.duration());
@@ -86,7 +87,8 @@ impl Activity {
     }
 
     fn add(&mut self, part: &Part, engine: usize, span: Span, kernel: usize) -> Result<()> {
-        let (pid, tid) = (part.catalog.processes[span.process].pid, part.catalog.threads[span.thread].tid);
+        let pid = part.catalog.processes[span.process].pid;
+        let tid = part.catalog.threads[span.thread].tid;
         let launcher = self.launchers.number(Launcher { part: part.number, process: span.process, pid, tid });
         let watched_until = self.watched_until.entry((part.number, engine)).or_default();
         *watched_until = span.end.max(*watched_until);
@@ -96,7 +98,8 @@ impl Activity {
     }
 
     pub fn finish(mut self, trace: &Trace) -> Result<Outcome> {
-        let (named, host) = (self.weightiest_kernels(), |node: usize| trace.nodes[node].host.clone());
+        let named = self.weightiest_kernels();
+        let host = |node: usize| trace.nodes[node].host.clone();
         let mut overview: BTreeMap<_, _> = (self.extents.iter().take(MAX_NODES_SHOWN))
             .map(|(&node, &(start_ns, end))| {
                 let slice_ns = (end - start_ns).div_ceil(Overview::SLICES as u64).max(1);
@@ -104,9 +107,11 @@ impl Activity {
             })
             .collect();
         let mut lanes = vec![Lane::default(); self.engines.entries.len()];
-        let (mut sweep, mut gaps) = (Sweep::default(), Vec::<(u64, Sweep, Launcher, usize)>::new());
+        let mut sweep = Sweep::default();
+        let mut gaps = Vec::<(u64, Sweep, Launcher, usize)>::new();
         let drained = self.work.drain(|[engine, start, end, who]| {
-            let (engine, kernel) = (engine as usize, who as u32 as usize);
+            let engine = engine as usize;
+            let kernel = who as u32 as usize;
             let launcher = self.launchers.entries[(who >> 32) as usize].0;
             let (key, gpu) = &mut self.engines.entries[engine];
             if sweep.engine != Some(engine) {
@@ -126,7 +131,8 @@ impl Activity {
                     let color = named.iter().position(|&named| named == kernel).unwrap_or(Overview::NAMED_KERNELS);
                     paint(&mut lanes[engine], overview, from, end, key.gpu.map_or(Overview::COLORS - 1, |_| color));
                 }
-                (sweep.busy_until, sweep.last_kernel) = (end, kernel);
+                sweep.busy_until = end;
+                sweep.last_kernel = kernel;
             }
             sweep.watched_until = sweep.watched_until.max(self.watched_until[&(launcher.part, engine)]);
         });
@@ -136,8 +142,11 @@ impl Activity {
             let (engine, gpu) = &self.engines.entries[before.engine.unwrap_or_default()];
             let [previous_kernel, next_kernel] =
                 [before.last_kernel, next].map(|it| self.kernels.entries[it].0.clone());
-            let (Launcher { pid, tid, .. }, start_ns, host_calls) = (launcher, before.busy_until, Vec::new());
-            let (host, gpu) = (host(engine.node), gpu.gpu);
+            let Launcher { pid, tid, .. } = launcher;
+            let start_ns = before.busy_until;
+            let host_calls = Vec::new();
+            let host = host(engine.node);
+            let gpu = gpu.gpu;
             (launcher, IdleGap { host, gpu, start_ns, duration_ns, pid, tid, previous_kernel, next_kernel, host_calls })
         });
         let named_kernels = named.into_iter().map(|kernel| self.kernels.entries[kernel].0.clone()).collect();
@@ -166,7 +175,8 @@ impl Activity {
 
 fn paint(lane: &mut Lane, overview: &Overview, from: u64, to: u64, color: usize) {
     lane.slices.resize(Overview::SLICES, [0; Overview::COLORS]);
-    let (mut from, to) = (from - overview.start_ns, to - overview.start_ns);
+    let mut from = from - overview.start_ns;
+    let to = to - overview.start_ns;
     while from < to {
         let slice = from / overview.slice_ns;
         let next = to.min((slice + 1) * overview.slice_ns);

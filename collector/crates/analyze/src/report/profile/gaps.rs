@@ -29,7 +29,8 @@ pub fn explain(trace: &Trace, gaps: Vec<(Launcher, IdleGap)>) -> Result<Vec<Idle
         let mut here: Vec<_> = gaps.iter_mut().filter(|(launcher, ..)| launcher.part == part.number).collect();
         let times: Vec<_> = here.iter().map(|(_, gap, _)| time(gap)).collect();
         part.calls_during(&times, |call| {
-            let (span, tid) = (call.span, part.catalog.threads[call.span.thread].tid);
+            let span = call.span;
+            let tid = part.catalog.threads[call.span.thread].tid;
             for (_, gap, candidates) in here.iter_mut().filter(|(launcher, ..)| launcher.process == span.process) {
                 let overlap = span.end.min(time(gap).1).saturating_sub(span.start.max(gap.start_ns));
                 if overlap == 0 || !is_telling(call, tid == gap.tid) {
@@ -37,7 +38,8 @@ pub fn explain(trace: &Trace, gaps: Vec<(Launcher, IdleGap)>) -> Result<Vec<Idle
                 }
                 let (covered, shortest) =
                     candidates.entry((tid, call.category.into(), call.name.into())).or_insert((0, u64::MAX));
-                (*covered, *shortest) = ((*covered + overlap).min(gap.duration_ns), span.duration().min(*shortest));
+                *covered = (*covered + overlap).min(gap.duration_ns);
+                *shortest = span.duration().min(*shortest);
                 if candidates.len() > 2 * MAX_CANDIDATES {
                     *candidates = ranked(std::mem::take(candidates), gap).take(MAX_CANDIDATES).collect();
                 }

@@ -82,8 +82,11 @@ mod tests {
     fn any_number_of_runs_comes_out_in_order() {
         for count in [0, 1, 699, 700, 701, 5000] {
             let mut records: Vec<Record> = (0..count).map(|n| [n % 3, n * 7919 % 1000, n, 0]).collect();
-            let (mut sorter, mut sorted) = (Sorter { run_length: 700, ..Sorter::default() }, Vec::new());
-            records.iter().for_each(|&record| sorter.add(record).unwrap());
+            let mut sorter = Sorter { run_length: 700, ..Sorter::default() };
+            let mut sorted = Vec::new();
+            for &record in records.iter() {
+                sorter.add(record).unwrap();
+            }
             assert_eq!(sorter.spilled.len() as u64, count / 700);
             sorter.drain(|record| sorted.push(record)).unwrap();
             records.sort_unstable();

@@ -83,7 +83,8 @@ fn ranks(profile: &Profile, host: impl Fn(&Option<String>) -> String) -> Block {
         let median = profile.skew?.median_ns as f64;
         let skew =
             if median > 0.0 { format!("{:+.1}", 100.0 * (rank.compute_ns as f64 / median - 1.0)) } else { "".into() };
-        let (compute, collective) = (duration(rank.compute_ns), unless_zero(rank.collective_ns, duration));
+        let compute = duration(rank.compute_ns);
+        let collective = unless_zero(rank.collective_ns, duration);
         Some([
             host(&rank.host),
             rank.pid.to_string(),
@@ -99,7 +100,9 @@ fn ranks(profile: &Profile, host: impl Fn(&Option<String>) -> String) -> Block {
 
 fn skew(profile: &Profile) -> Option<String> {
     let skew = profile.skew.filter(|skew| skew.spread_ns > 0)?;
-    let (slowest, fastest, spread) = (skew.slowest_rank, skew.fastest_rank, duration(skew.spread_ns));
+    let slowest = skew.slowest_rank;
+    let fastest = skew.fastest_rank;
+    let spread = duration(skew.spread_ns);
     Some(format!("Skew: rank {slowest} computes the longest, {spread} more than rank {fastest}."))
 }
 

@@ -25,7 +25,8 @@ pub fn sites(library: &Library) -> Vec<(u64, Site)> {
     let (base, words) = library.pointer_constants().unwrap_or_default();
     let is_code = |position: usize| words.get(position).is_some_and(|word| library.code.contains(word));
     let address = |position: usize| Value::Address(base + 8 * position as u64);
-    let (mut sites, mut primary) = (Vec::new(), None);
+    let mut sites = Vec::new();
+    let mut primary = None;
     for first in (HEADER_WORDS..words.len()).filter(|&first| is_code(first) && !is_code(first - 1)) {
         let to_top = words[first - HEADER_WORDS] as i64;
         // A class's other vtables follow its primary one.

@@ -32,7 +32,8 @@ impl<'a> Library<'a> {
         let elf = ElfFile64::parse(bytes)?;
         let text = elf.section_by_name(".text").context("it has no code")?;
         let (code_offset, _) = text.file_range().context("it has no code")?;
-        let (start, code_bytes) = (text.address(), text.data()?);
+        let start = text.address();
+        let code_bytes = text.data()?;
         Ok(Self { code: start..start.saturating_add(code_bytes.len() as u64), code_bytes, code_offset, elf })
     }
 
@@ -55,7 +56,8 @@ impl<'a> Library<'a> {
     /// The library may be stripped, but it cannot do without its unwind tables.
     pub fn function_end(&self, address: u64) -> Result<u64> {
         let section = |name| self.elf.section_by_name(name).context("it has no unwind tables");
-        let (index, frames) = (section(".eh_frame_hdr")?, section(".eh_frame")?);
+        let index = section(".eh_frame_hdr")?;
+        let frames = section(".eh_frame")?;
         let bases = BaseAddresses::default().set_eh_frame_hdr(index.address()).set_eh_frame(frames.address());
         let frames = EhFrame::new(frames.data()?, gimli::LittleEndian);
         let entry = EhFrameHdr::new(index.data()?, gimli::LittleEndian)

@@ -59,12 +59,15 @@ pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
     let library = Library::parse(&bytes)?;
     let debug_head = runtime.debug_head.wrapping_sub(runtime.load_delta);
     ensure!(debug_head.max(library.code.end) < 1 << ADDRESS_BITS, "it is too large");
-    let (debug_head, code_end) = (debug_head as u32, library.code.end as u32);
+    let debug_head = debug_head as u32;
+    let code_end = library.code.end as u32;
 
-    let (doorbells, mut sites) = (probes(&library, doorbell::sites(&library)), Vec::new());
+    let doorbells = probes(&library, doorbell::sites(&library));
+    let mut sites = Vec::new();
     let mut gaps = Vec::from_iter(doorbells.is_empty().then(|| "launches, as its doorbell was not found".to_owned()));
     let calls = Function::ALL.map(|function| {
-        let (name, function) = (function.name(), function as u8);
+        let name = function.name();
+        let function = function as u8;
         (name, Site::Enter { function, code_end }, Site::Return { function, code_end })
     });
     let loads = [("hsa_executable_freeze", Site::Freezing { debug_head }, Site::Frozen { debug_head })];

@@ -32,7 +32,8 @@ pub fn to_probe_site(
     suits: impl Fn(&Spot) -> bool,
 ) -> Option<Spot> {
     let registers = std::array::from_fn(|number| Value::Given(Register::RAX + number as u32, 0));
-    let (mut spot, mut best) = (Spot { address: start, function: start, registers }, None);
+    let mut spot = Spot { address: start, function: start, registers };
+    let mut best = None;
     for _ in 0..MAX_STEPS {
         let Some(instruction) = decode(spot.address) else { break };
         let is_emulated = instruction.is_jcc_short_or_near()
@@ -69,7 +70,8 @@ impl Spot {
         let result = match instruction.mnemonic() {
             Mnemonic::Jmp => {
                 let Value::Address(target) = operand(0) else { return None };
-                (self.address, self.function) = (target, target);
+                self.address = target;
+                self.function = target;
                 return Some(());
             }
             _ if instruction.flow_control() != FlowControl::Next => return None,

@@ -45,11 +45,14 @@ impl Copies {
 
     fn leave_out(&mut self, copy: &MemoryCopy, why: &'static str) {
         let [copies, bytes] = self.untimed.entry(why).or_default();
-        (*copies, *bytes) = (*copies + 1, bytes.saturating_add(copy.bytes));
+        *copies += 1;
+        *bytes = bytes.saturating_add(copy.bytes);
     }
 
     pub fn sum_up(mut self, pid: u32, output: &mut MergeOutput) {
-        std::mem::take(&mut self.in_flight).values().for_each(|copy| self.leave_out(copy, UNFINISHED));
+        for copy in std::mem::take(&mut self.in_flight).values() {
+            self.leave_out(copy, UNFINISHED);
+        }
         for (why, [copies, bytes]) in self.untimed {
             let (copies, noun, bytes) =
                 (count(copies), if copies == 1 { "copy" } else { "copies" }, counted(bytes, "byte"));

@@ -38,10 +38,8 @@ impl Driver {
         lasting: &mut Lasting,
         output: &mut MergeOutput,
     ) -> Option<()> {
-        let (trigger, is) = (
-            |names: &[&'static str]| names[usize::from(detail).min(names.len() - 1)],
-            |letter: u8| detail == u16::from(letter),
-        );
+        let trigger = |names: &[&'static str]| names[usize::from(detail).min(names.len() - 1)];
+        let is = |letter: u8| detail == u16::from(letter);
         let (category, beginning) = match try_transmute!(event.happening).ok()? {
             SmiEventKind::MigrationStart => (Category::PageMigration, Some(trigger(MIGRATIONS))),
             SmiEventKind::MigrationEnd => (Category::PageMigration, None),
@@ -82,7 +80,8 @@ fn arguments(category: Category, event: &DriverEvent, gpus: &[Gpu]) -> Vec<(&'st
         Some(gpu) => Value::Unsigned(gpu.info.index.into()),
         None => Value::Text(if gpu_id == 0 { "host" } else { "unknown" }),
     });
-    let (address, size) = (("address", Value::Hex(event.address)), ("size", Value::Unsigned(event.bytes)));
+    let address = ("address", Value::Hex(event.address));
+    let size = ("size", Value::Unsigned(event.bytes));
     match category {
         Category::PageMigration => vec![address, size, ("from_gpu", first), ("to_gpu", second)],
         Category::Unmap => vec![address, size, ("gpu", first)],

@@ -38,7 +38,8 @@ impl Graphs {
         output: &mut MergeOutput,
     ) -> (u64, u64) {
         let launch = self.launch(call, handle, output);
-        let (node, is_late) = ((launch.graph, launch.nodes), launch.call.is_some());
+        let node = (launch.graph, launch.nodes);
+        let is_late = launch.call.is_some();
         launch.nodes += 1;
         launch.kernels += u64::from(place.is_some());
         launch.first = launch.first.or(place);
@@ -62,7 +63,9 @@ impl Graphs {
             self.ids.clear();
         }
         if self.launches.len() > MAX_REMEMBERED {
-            self.launches.pop_first().into_iter().for_each(|oldest| write(oldest, output));
+            if let Some(oldest) = self.launches.pop_first() {
+                write(oldest, output);
+            }
         }
         self.launches.entry(call).or_insert_with(|| {
             let graph = *self.ids.entry(handle).or_insert_with(|| output.ids.graph.take());
@@ -71,19 +74,25 @@ impl Graphs {
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
-        let (now, straggled) = (output.now, self.straggled);
+        let now = output.now;
+        let straggled = self.straggled;
         let is_over = |launch: &Launch| launch.call.is_some_and(|(.., since)| since.max(straggled) + HOLD_NS <= now);
-        self.launches.extract_if(.., |_, launch| is_over(launch)).for_each(|launch| write(launch, output));
+        for launch in self.launches.extract_if(.., |_, launch| is_over(launch)) {
+            write(launch, output);
+        }
     }
 
     pub fn end(self, output: &mut MergeOutput) {
-        self.launches.into_iter().for_each(|launch| write(launch, output));
+        for launch in self.launches {
+            write(launch, output);
+        }
     }
 }
 
 fn write((stack_id, Launch { graph, kernels, first, call, .. }): (StackId, Launch), output: &mut MergeOutput) {
     let Some((thread, [start, end], _)) = call else { return };
-    let (gpu, queue) = (first.and_then(|place| place.gpu), first.map(|place| place.queue));
+    let gpu = first.and_then(|place| place.gpu);
+    let queue = first.map(|place| place.queue);
     let row = GraphLaunch { stack_id, thread, graph, gpu, queue, kernels, start, end };
     output.push(Row::Activity(Activity::GraphLaunch(row)));
 }

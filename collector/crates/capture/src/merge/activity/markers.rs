@@ -71,7 +71,8 @@ impl Markers {
             output.push(Row::Call(Call { end: time, ..call }));
         }
 
-        let (parent, message) = (self.innermost(tid), Some(text.clone()));
+        let parent = self.innermost(tid);
+        let message = Some(text.clone());
         let call = |name| Call { parent, message, ..Call::new(stack_id, thread, Category::Marker, name, time) };
         match marking {
             Marking::Mark => {

@@ -68,13 +68,15 @@ impl Activities {
             Kind::HipCall => self.hip_call(FromBytes::read_from_bytes(bytes).ok()?, around.nesting, output),
             Kind::Marker => {
                 let (marker, text) = Marker::read_from_prefix(bytes).ok()?;
-                let (stack_id, thread) = (self.stack_id(marker.number, output), self.thread(marker.tid));
+                let stack_id = self.stack_id(marker.number, output);
+                let thread = self.thread(marker.tid);
                 self.markers.add(&marker, text, stack_id, thread, &mut self.lasting, output)
             }
             Kind::NotHooked => {
                 let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
                 let what = if library == HIP_CALLS { "HIP calls" } else { "markers" };
-                let (pid, why) = (self.pid, String::from_utf8_lossy(why));
+                let pid = self.pid;
+                let why = String::from_utf8_lossy(why);
                 output.push(Row::Remark(format!("Process {pid} has {what} that are not recorded: {why}.")));
                 Some(())
             }
@@ -82,7 +84,8 @@ impl Activities {
             Kind::CopyEnded => self.copies.end(FromBytes::read_from_bytes(bytes).ok()?, output),
             Kind::Allocation => self.allocation(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
             Kind::DriverEvent => {
-                let (event, thread) = (FromBytes::read_from_bytes(bytes).ok()?, self.thread(self.pid));
+                let event = FromBytes::read_from_bytes(bytes).ok()?;
+                let thread = self.thread(self.pid);
                 self.driver.add(&event, thread, around.gpus, &mut self.lasting, output)
             }
             _ => None,
@@ -107,7 +110,8 @@ impl Activities {
     fn hip_call(&mut self, record: HipCall, nesting: &mut Nesting, output: &mut MergeOutput) -> Option<()> {
         let HipCall { start, end, cause, tid, result, .. } = record;
         let function = FUNCTIONS.get(usize::from(record.function))?;
-        let (stack_id, thread) = (self.stack_id(cause.call, output), self.thread(tid));
+        let stack_id = self.stack_id(cause.call, output);
+        let thread = self.thread(tid);
         let mut call = Call::new(stack_id, thread, Category::Hip, function.name, start);
         call.parent = self.markers.innermost(tid);
         if function.stream.is_some() || cause.stream != 0 {
@@ -134,10 +138,13 @@ impl Activities {
 
     fn copy(&mut self, record: CopyBegun, around: &Surroundings, output: &mut MergeOutput) -> Option<()> {
         let CopyBegun { from_address, to_address, bytes, cause, number, tid, .. } = record;
-        let (from, to) = (around.device(record.from, output)?, around.device(record.to, output)?);
+        let from = around.device(record.from, output)?;
+        let to = around.device(record.to, output)?;
         let (call, origin) = self.trace_back(cause, tid, None, output);
-        let (stack_id, thread) = (call.unwrap_or_else(|| self.stack_id(number, output)), self.thread(tid));
-        let (from, to) = ((from, from_address), (to, to_address));
+        let stack_id = call.unwrap_or_else(|| self.stack_id(number, output));
+        let thread = self.thread(tid);
+        let from = (from, from_address);
+        let to = (to, to_address);
         self.copies.begin(number, MemoryCopy { stack_id, thread, origin, from, to, bytes, start: 0, end: 0 });
         Some(())
     }
@@ -150,8 +157,10 @@ impl Activities {
     ) -> Option<()> {
         let timeline::Allocation { start, end, address, bytes, cause, tid, .. } = record;
         let (call, Origin { stream, .. }) = self.trace_back(CallContext { graph: 0, ..cause }, tid, None, output);
-        let (stack_id, thread) = (call.unwrap_or_else(|| StackId(output.ids.stack.take())), self.thread(tid));
-        let (is_free, is_virtual) = (record.is_free != 0, record.is_virtual != 0);
+        let stack_id = call.unwrap_or_else(|| StackId(output.ids.stack.take()));
+        let thread = self.thread(tid);
+        let is_free = record.is_free != 0;
+        let is_virtual = record.is_virtual != 0;
         let device = around.device(record.device, output);
         let row = Allocation { stack_id, thread, stream, is_free, is_virtual, device, address, bytes, start, end };
         output.push(Row::Activity(Activity::Allocation(row)));

@@ -48,6 +48,8 @@ impl Lasting {
     }
 
     pub fn end(self, end: u64, output: &mut MergeOutput) {
-        self.open.into_values().for_each(|(call, _)| output.push(Row::Call(Call { end, unfinished: true, ..call })));
+        for (call, _) in self.open.into_values() {
+            output.push(Row::Call(Call { end, unfinished: true, ..call }));
+        }
     }
 }

@@ -62,7 +62,9 @@ impl Agent {
 
     /// Each pass has the counts of each of its group's events. Pass N lasts 100 + N nanoseconds.
     fn launch(mut self, passes: &[&[&[u64]]], shortfall: Shortfall) -> Self {
-        let (queue, index, groups) = (QUEUE, self.index, self.groups.clone());
+        let queue = QUEUE;
+        let index = self.index;
+        let groups = self.groups.clone();
         let mut launch = record::Launch { queue, index, tid: PID, ..FromZeros::new_zeroed() };
         launch.dispatch.kernel_object = KERNEL;
         self.send(launch, &[]);
@@ -106,7 +108,8 @@ fn means(recording: &Recording) -> Vec<String> {
 }
 
 fn read_means(recording: &Recording) -> Vec<String> {
-    let (reader, mut lines) = (Reader::open(&recording.path).unwrap(), Vec::new());
+    let reader = Reader::open(&recording.path).unwrap();
+    let mut lines = Vec::new();
     let set = reader.sets().next().unwrap();
     set.for_each_counted("SELECT event_id, dispatch_id FROM rocpd_kernel_dispatch{set}", |row, means| {
         let dispatch: i64 = row.get(1)?;
@@ -125,7 +128,8 @@ fn three_passes() -> Agent {
 fn passes_of_16_18_and_20_give_18_and_carry_their_tags() {
     let recording = three_passes().recording();
     assert_eq!(means(&recording), ["1|SQ_WAVES|18"]);
-    let (one, two) = (r#"{"replay_pass":1}"#, r#"{"replay_pass":2}"#);
+    let one = r#"{"replay_pass":1}"#;
+    let two = r#"{"replay_pass":2}"#;
     assert_eq!(
         recording.query("SELECT value, shader_engine, extdata FROM rocpd_pmc_event").join(" "),
         format!("7|0|{{}} 9|1|{{}} 8|0|{one} 10|1|{one} 9|0|{two} 11|1|{two}")
@@ -263,7 +267,9 @@ fn a_schema_without_streamed_counters_is_read() {
 fn the_report_has_the_means_live_and_from_the_file() {
     let rows = three_passes().replay(&[&[&[20]], &[&[21]], &[&[22]], &[]]).rows();
     let mut live = Summary::default();
-    rows.iter().for_each(|row| live.add(row));
+    for row in rows.iter() {
+        live.add(row);
+    }
     assert!(live.has_replayed_counters());
     for summary in [live, Summary::load([&Recording::of(&rows).path]).unwrap()] {
         let expected = serde_json::json!({"derived": false, "dispatches": 2, "rotated": 0, "mean": 19.5, "min": 18.0, "max": 21.0});

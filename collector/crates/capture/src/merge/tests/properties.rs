@@ -43,12 +43,15 @@ fn tell(events: &mut Events, parts: &[Part]) {
     let header = aql::DISPATCH.into();
     let packet =
         Packet { header, setup: 1, workgroup: [1; 3], grid: [1; 3], kernel_object: 64, ..FromZeros::new_zeroed() };
-    let (dispatch, outcome, mut time) = (packet.dispatch().unwrap(), Outcome::Timed as u64, 0);
+    let dispatch = packet.dispatch().unwrap();
+    let outcome = Outcome::Timed as u64;
+    let mut time = 0;
     for &part in parts {
         match part {
             Part::Launch(index) => agent(events, record::Launch { index, dispatch, ..FromZeros::new_zeroed() }),
             Part::Finish(index) => {
-                let (start_tick, end_tick) = (100 * index, 100 * index + 10);
+                let start_tick = 100 * index;
+                let end_tick = 100 * index + 10;
                 agent(events, record::Finish { index, start_tick, end_tick, outcome, ..FromZeros::new_zeroed() });
             }
             Part::Clock => {
@@ -116,7 +119,7 @@ proptest! {
     fn each_kernel_is_joined_once_however_the_sources_interleave(places in vec(vec(any::<usize>(), 1..3), PACKETS as usize)) {
         let mut parts = in_order();
         for (index, places) in (0..).zip(places) {
-            places.into_iter().for_each(|place| parts.insert(place % (parts.len() + 1), Part::Doorbell(index)));
+            for place in places { parts.insert(place % (parts.len() + 1), Part::Doorbell(index)); }
         }
         let rows = rows_of(&parts);
         let mut timed: Vec<_> = dispatches(&rows).iter().map(|it| (it.packet_index, it.stack_id, has_true_times(it))).collect();
@@ -133,13 +136,15 @@ proptest! {
     #[test]
     fn no_order_loss_or_repetition_invents_or_hides_a_kernel(parts in vec(any_part(), 0..60)) {
         let rows = rows_of(&parts);
-        let (timed, told) = (dispatches(&rows), |part| parts.iter().filter(|&&it| it == part).count());
+let timed = dispatches(&rows);
+let told = |part| parts.iter().filter(|&&it| it == part).count();
         prop_assert!(timed.iter().all(|dispatch| has_true_times(dispatch)));
         for index in 0..PACKETS {
             let times = timed.iter().filter(|it| it.packet_index == index).count();
             prop_assert!(times <= told(Part::Launch(index)).min(told(Part::Finish(index))));
             let is_launched = rows.iter().any(|row| matches!(row, Row::Launch(it) if it.packet_index == index));
-            let (is_recorded, by_agent) = (is_launched || times > 0, told(Part::Launch(index)) > 0);
+let is_recorded = is_launched || times > 0;
+let by_agent = told(Part::Launch(index)) > 0;
             prop_assert!(is_recorded || !by_agent);
             prop_assert!(!is_recorded || by_agent || told(Part::Doorbell(index)) > 0);
         }
@@ -160,7 +165,7 @@ proptest! {
         let plan = Plan::new(&Request { groups: vec![group] }, &Library::default(), &["gfx90a".into()]);
         events.push(Event::Counting(plan.unwrap().into()));
         events.push(Event::TracingHip);
-        [PID, OTHER_PID].into_iter().for_each(|pid| start(&mut events, pid));
+        for pid in [PID, OTHER_PID] { start(&mut events, pid); }
         for (kind, words) in forged {
             for length in (4..=size_of_val(&words)).step_by(4) {
                 events.record_bytes(Source::Agent, OTHER_PID, Kind::from_byte(kind).unwrap(), &words.as_bytes()[..length]);
@@ -170,7 +175,7 @@ proptest! {
         let rows = merged(events);
         Recording::of(&rows).assert_sound();
         let mut summary = Summary::default();
-        rows.iter().for_each(|row| summary.add(row));
+        for row in rows.iter() { summary.add(row); }
 
         let alone = rows_of(&parts);
         let of_the_first = |rows| {

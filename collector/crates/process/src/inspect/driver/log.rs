@@ -40,7 +40,8 @@ pub fn events(target: &ProcessHandle, memory: &Memory, gpus: &[&Gpu]) -> Result<
     let started = Duration::from_secs(target.process().stat()?.starttime) / procfs::ticks_per_second() as u32;
     let lifetime = (now?.saturating_sub(since_boot?.saturating_sub(started)), now?);
     let device = |gpu: &&Gpu| {
-        let (domain, place) = (gpu.address.pci_domain, gpu.address.pci_location);
+        let domain = gpu.address.pci_domain;
+        let place = gpu.address.pci_location;
         format!("{domain:04x}:{:02x}:{:02x}.", place >> 8, place >> 3 & 0x1f)
     };
     let mut events =
@@ -56,7 +57,8 @@ pub fn events(target: &ProcessHandle, memory: &Memory, gpus: &[&Gpu]) -> Result<
 
 /// The device gives a record for each read, and EPIPE where some were overwritten.
 fn read(mut file: File) -> String {
-    let (mut log, mut record) = (Vec::new(), [0; 8192]);
+    let mut log = Vec::new();
+    let mut record = [0; 8192];
     while log.len() < MAX_LOG_BYTES {
         match file.read(&mut record) {
             Ok(length @ 1..) => log.extend(&record[..length]),

@@ -29,7 +29,8 @@ pub struct DriverState {
 
 impl DriverState {
     pub fn new(target: &ProcessHandle, listens: bool) -> Self {
-        let (pid, gpus) = (target.pid(), target.gpus());
+        let pid = target.pid();
+        let gpus = target.gpus();
         let listener = listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
         Self { folder: Path::new(DRIVER_PROCESSES).join(pid.to_string()), gpus, listener }
     }
@@ -68,8 +69,8 @@ impl DriverState {
     /// Also returns what could not be seen.
     pub fn read(&self, target: &ProcessHandle, memory: &Memory) -> (Driver, Vec<String>) {
         let used = self.used(target);
-        let (occupancy, evicted_ms) =
-            (self.total(target, &used, "cu_occupancy"), self.total(target, &used, "evicted_ms"));
+        let occupancy = self.total(target, &used, "cu_occupancy");
+        let evicted_ms = self.total(target, &used, "evicted_ms");
         let maybe_used = if used.is_empty() { self.gpus.iter().collect() } else { used.clone() };
         let events = log::events(target, memory, &maybe_used);
         let not_seen = [

@@ -108,7 +108,8 @@ impl<'a> Unwinder<'a> {
     }
 
     fn place(&mut self, pc: u64) -> Option<CodeAddress> {
-        let (target, memory) = (self.target, self.memory);
+        let target = self.target;
+        let memory = self.memory;
         let map = memory.mapping(pc).filter(|map| map.perms.contains(MMPermissions::EXECUTE))?;
         let (start, end) = map.address;
         let name = match &map.pathname {

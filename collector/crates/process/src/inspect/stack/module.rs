@@ -87,7 +87,8 @@ impl Module {
         };
         for kind in [elf::SHT_SYMTAB, elf::SHT_DYNSYM] {
             let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else { continue };
-            let (symbols, base) = (items::<Sym64<LE>>(bytes(table)?)?, module.strings.len());
+            let symbols = items::<Sym64<LE>>(bytes(table)?)?;
+            let base = module.strings.len();
             module.strings.extend(bytes(sections.section(table.link(LE))?)?);
             let name = |symbol: &Sym64<LE>| base + symbol.st_name(LE) as usize;
             for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(LE)) {

@@ -69,7 +69,8 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
     let (entry, frames, bases) = module.unwinding(address)?;
     if entry.is_signal_trampoline() {
         let saved = |offset| stack.word(now.sp.wrapping_add(offset));
-        let (pc, sp) = (saved(SAVED_PC)?, saved(SAVED_SP)?);
+        let pc = saved(SAVED_PC)?;
+        let sp = saved(SAVED_SP)?;
         return Some(Step::Interrupted(Registers { pc, sp, bp: saved(SAVED_BP), bx: saved(SAVED_BX) }));
     }
     let mut context = UnwindContext::new();
@@ -90,7 +91,8 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
         None | Some(RegisterRule::SameValue) => unchanged,
         Some(_) => None,
     };
-    let (bp, bx) = (restore(X86_64::RBP, now.bp), restore(X86_64::RBX, now.bx));
+    let bp = restore(X86_64::RBP, now.bp);
+    let bx = restore(X86_64::RBX, now.bx);
     Some(Step::Caller(Registers { pc: restore(X86_64::RA, None)?, sp, bp, bx }))
 }
 
