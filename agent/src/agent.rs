@@ -53,7 +53,10 @@ thread_local! {
 }
 
 /// Starts the agent, unless this process has one already. `prepare` comes before any collector can wake it.
-pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'static Agent)) -> io::Result<()> {
+pub fn start(
+    connect: impl FnOnce() -> io::Result<Link>,
+    prepare: impl FnOnce(&'static Agent),
+) -> io::Result<()> {
     if !AGENT.load(Relaxed).is_null() {
         with(prepare);
         return Ok(());
@@ -88,7 +91,10 @@ pub fn start(connect: impl FnOnce() -> io::Result<Link>, prepare: impl FnOnce(&'
     // Without its thread the agent could never hand a queue back, so that comes first.
     let (prepared, is_prepared) = std::sync::mpsc::channel();
     os::spawn_with_signals_blocked("gpu-trace", move || {
-        is_prepared.recv().into_iter().for_each(|()| session::run_thread())
+        is_prepared
+            .recv()
+            .into_iter()
+            .for_each(|()| session::run_thread())
     })?;
     // Release: pairs with the load in `with`.
     AGENT.store(ptr::from_ref(agent).cast_mut(), Release);
@@ -132,7 +138,9 @@ impl Agent {
     #[cold]
     fn give_up(&self) {
         self.has_faulted.store(true, Relaxed);
-        let _ = catch_unwind(AssertUnwindSafe(|| self.queues.hand_back(Some(UntracedReason::AgentFault))));
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            self.queues.hand_back(Some(UntracedReason::AgentFault))
+        }));
     }
 
     pub fn has_faulted(&self) -> bool {
@@ -144,14 +152,24 @@ impl Agent {
     pub fn thread_id(&self) -> u32 {
         let (tid, named_in) = THREAD.get();
         let session = self.session_number.load(Relaxed);
-        if tid != 0 && named_in == session { tid } else { self.introduce_thread(session) }
+        if tid != 0 && named_in == session {
+            tid
+        } else {
+            self.introduce_thread(session)
+        }
     }
 
     #[cold]
     fn introduce_thread(&self, session: u16) -> u32 {
         let tid = os::thread_id();
         THREAD.set((tid, session));
-        self.link.send(&ThreadName { tid, name: os::thread_name() }, &[]);
+        self.link.send(
+            &ThreadName {
+                tid,
+                name: os::thread_name(),
+            },
+            &[],
+        );
         tid
     }
 

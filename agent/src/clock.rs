@@ -35,7 +35,13 @@ impl Stopwatch {
         const fn zero() -> Cell<u64> {
             Cell::new(0)
         }
-        Self { cycles: zero(), time: zero(), rate: zero(), span: zero(), last_told: zero() }
+        Self {
+            cycles: zero(),
+            time: zero(),
+            rate: zero(),
+            span: zero(),
+            last_told: zero(),
+        }
     }
 
     #[inline(always)]
@@ -55,7 +61,8 @@ impl Stopwatch {
         let (before, time, after) = (cycles(), clock(), cycles());
         let elapsed = after.wrapping_sub(self.cycles.get());
         if after.wrapping_sub(before) <= PROMPT_CYCLES && elapsed >= SPAN_CYCLES {
-            let rate = (u128::from(time.wrapping_sub(self.time.get())) << FRACTION_BITS) / u128::from(elapsed);
+            let rate = (u128::from(time.wrapping_sub(self.time.get())) << FRACTION_BITS)
+                / u128::from(elapsed);
             // No counter is slower than the clock. One that stood still while the machine slept would seem so.
             let rate = u32::try_from(rate).map_or(0, u64::from);
             let is_steady = rate.abs_diff(self.rate.replace(rate)) < rate / 2048;
@@ -86,7 +93,13 @@ mod tests {
             let time = 5_000_000_000.into();
             let cycles = 77_000_000_000.into();
             let watch = Stopwatch::new();
-            let machine = Self { time, cycles, readings: 0.into(), interruption: 0.into(), watch };
+            let machine = Self {
+                time,
+                cycles,
+                readings: 0.into(),
+                interruption: 0.into(),
+                watch,
+            };
             machine.worst_error(1000);
             machine
         }
@@ -121,7 +134,11 @@ mod tests {
         let machine = Machine::warm();
         machine.readings.set(0);
         assert!(machine.worst_error(10_000) <= 32);
-        assert!((40..60).contains(&machine.readings.get()), "{}", machine.readings.get());
+        assert!(
+            (40..60).contains(&machine.readings.get()),
+            "{}",
+            machine.readings.get()
+        );
     }
 
     #[test]
@@ -165,6 +182,10 @@ mod tests {
         let mut errors: Vec<_> = (0..100_000).map(error).collect();
         errors.sort_unstable();
         // The rest leaves room for a daemon that steers the clock.
-        assert!(errors[90_000] < 500 && errors[99_999] < 50_000, "{:?}", [errors[90_000], errors[99_999]]);
+        assert!(
+            errors[90_000] < 500 && errors[99_999] < 50_000,
+            "{:?}",
+            [errors[90_000], errors[99_999]]
+        );
     }
 }

@@ -41,12 +41,20 @@ enum Thread {
 impl Grace {
     pub fn begin(may_wait_for_lock: bool) -> io::Result<Self> {
         let own = fs::read_link("/proc/thread-self")?;
-        let mut grace = Self { suspects: Vec::new(), may_wait_for_lock, stirred: Instant::now() };
+        let mut grace = Self {
+            suspects: Vec::new(),
+            may_wait_for_lock,
+            stirred: Instant::now(),
+        };
         for entry in fs::read_dir("/proc/self/task")? {
             let folder = entry?.path();
             let (thread, used) = look_at(&folder, may_wait_for_lock)?;
             if folder.file_name() != own.file_name() && !matches!(thread, Thread::Past) {
-                grace.suspects.push(Suspect { folder, used, counted: None });
+                grace.suspects.push(Suspect {
+                    folder,
+                    used,
+                    counted: None,
+                });
             }
         }
         Ok(grace)
@@ -54,7 +62,8 @@ impl Grace {
 
     pub fn is_over(&mut self) -> bool {
         self.suspects.retain_mut(|suspect| {
-            let (thread, used) = look_at(&suspect.folder, self.may_wait_for_lock).unwrap_or((Thread::Awake, 0));
+            let (thread, used) =
+                look_at(&suspect.folder, self.may_wait_for_lock).unwrap_or((Thread::Awake, 0));
             match thread {
                 Thread::Past => return false,
                 Thread::WaitsForLock => {}
@@ -69,20 +78,39 @@ impl Grace {
 /// A thread's state, and its CPU time.
 fn look_at(folder: &Path, may_wait_for_lock: bool) -> io::Result<(Thread, u64)> {
     let stat = match fs::read(folder.join("stat")) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => return Ok((Thread::Past, 0)),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => {
+            return Ok((Thread::Past, 0));
+        }
         stat => stat?,
     };
     let stat = String::from_utf8_lossy(&stat);
-    let fields: Vec<_> = stat.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+    let fields: Vec<_> = stat
+        .rsplit(')')
+        .next()
+        .unwrap_or_default()
+        .split_whitespace()
+        .collect();
     let thread = match fields.first() {
-        Some(&"S") if may_wait_for_lock => sleeper(&fs::read_to_string(folder.join("syscall")).unwrap_or_default()),
+        Some(&"S") if may_wait_for_lock => {
+            sleeper(&fs::read_to_string(folder.join("syscall")).unwrap_or_default())
+        }
         Some(&("S" | "Z" | "X")) => return Ok((Thread::Past, 0)),
         _ => Thread::Awake,
     };
     let number = |text: &str| text.parse::<u64>().ok();
-    let exact = fs::read_to_string(folder.join("schedstat")).ok().and_then(|text| number(text.split(' ').next()?));
-    let ticks: u64 = fields.iter().skip(11).take(2).filter_map(|field| number(field)).sum();
-    Ok((thread, exact.filter(|&exact| exact > 0).unwrap_or(ticks * TICK_NS)))
+    let exact = fs::read_to_string(folder.join("schedstat"))
+        .ok()
+        .and_then(|text| number(text.split(' ').next()?));
+    let ticks: u64 = fields
+        .iter()
+        .skip(11)
+        .take(2)
+        .filter_map(|field| number(field))
+        .sum();
+    Ok((
+        thread,
+        exact.filter(|&exact| exact > 0).unwrap_or(ticks * TICK_NS),
+    ))
 }
 
 /// Judges a thread by its system call, as `/proc` shows it. Locks differ too much to tell them from other futex waits.

@@ -40,7 +40,10 @@ pub struct Described {
 
 impl Described {
     pub fn new() -> Self {
-        Self { loads: 0, kernel_objects: [0; _] }
+        Self {
+            loads: 0,
+            kernel_objects: [0; _],
+        }
     }
 
     fn entry(&mut self, kernel_object: u64) -> &mut u64 {
@@ -58,13 +61,37 @@ impl Kernels {
 
     /// Two queues may both come upon old code. The collector must hear of it once, as it forgets the kernels of
     /// whatever was at that address before.
-    fn add(&self, executable: Executable, LoadedCode { record, uri, kernels }: LoadedCode, link: &Link) {
-        let kernels = kernels.into_iter().map(|kernel| (kernel.record.kernel_object, (kernel, false))).collect();
+    fn add(
+        &self,
+        executable: Executable,
+        LoadedCode {
+            record,
+            uri,
+            kernels,
+        }: LoadedCode,
+        link: &Link,
+    ) {
+        let kernels = kernels
+            .into_iter()
+            .map(|kernel| (kernel.record.kernel_object, (kernel, false)))
+            .collect();
         let mut code = lock(&self.code);
-        if code.get(&record.load_base).is_none_or(|known| known.executable != executable) {
+        if code
+            .get(&record.load_base)
+            .is_none_or(|known| known.executable != executable)
+        {
             crate::sampling::send_image(&record, &uri, link);
             let sent = link.send(&record, &uri);
-            code.insert(record.load_base, Code { executable, record, uri, sent, kernels });
+            code.insert(
+                record.load_base,
+                Code {
+                    executable,
+                    record,
+                    uri,
+                    sent,
+                    kernels,
+                },
+            );
             self.loads.fetch_add(1, Relaxed);
         }
     }
@@ -80,7 +107,9 @@ impl Kernels {
 
     fn knows(&self, address: u64) -> bool {
         let code = lock(&self.code);
-        code.range(..=address).next_back().is_some_and(|(base, code)| address - base < code.record.load_size)
+        code.range(..=address)
+            .next_back()
+            .is_some_and(|(base, code)| address - base < code.record.load_size)
     }
 
     /// For a kernel that is being launched, which keeps its code from being unloaded meanwhile.
@@ -92,16 +121,30 @@ impl Kernels {
         }
     }
 
-    pub fn ask<R>(&self, kernel_object: u64, link: &Link, question: impl FnOnce(&LoadedKernel) -> R) -> Option<R> {
+    pub fn ask<R>(
+        &self,
+        kernel_object: u64,
+        link: &Link,
+        question: impl FnOnce(&LoadedKernel) -> R,
+    ) -> Option<R> {
         self.find_old_code(kernel_object, link);
         let code = lock(&self.code);
-        Some(question(&code.range(..=kernel_object).next_back()?.1.kernels.get(&kernel_object)?.0))
+        Some(question(
+            &code
+                .range(..=kernel_object)
+                .next_back()?
+                .1
+                .kernels
+                .get(&kernel_object)?
+                .0,
+        ))
     }
 
     /// Makes sure that the collector has heard all there is to know of a kernel. False if the ring is full.
     #[inline(always)]
     pub fn describe(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
-        let is_known = described.loads == self.loads.load(Relaxed) && *described.entry(kernel_object) == kernel_object;
+        let is_known = described.loads == self.loads.load(Relaxed)
+            && *described.entry(kernel_object) == kernel_object;
         is_known || self.describe_anew(kernel_object, described, link)
     }
 
@@ -109,12 +152,17 @@ impl Kernels {
     fn describe_anew(&self, kernel_object: u64, described: &mut Described, link: &Link) -> bool {
         let loads = self.loads.load(Relaxed);
         if described.loads != loads {
-            *described = Described { loads, ..Described::new() };
+            *described = Described {
+                loads,
+                ..Described::new()
+            };
         }
         self.find_old_code(kernel_object, link);
         let mut code = lock(&self.code);
-        let is_sent =
-            code.range_mut(..=kernel_object).next_back().is_none_or(|(_, code)| code.describe(kernel_object, link));
+        let is_sent = code
+            .range_mut(..=kernel_object)
+            .next_back()
+            .is_none_or(|(_, code)| code.describe(kernel_object, link));
         if is_sent {
             *described.entry(kernel_object) = kernel_object;
         }
@@ -124,7 +172,9 @@ impl Kernels {
 
 impl Code {
     fn describe(&mut self, kernel_object: u64, link: &Link) -> bool {
-        let Some((kernel, sent)) = self.kernels.get_mut(&kernel_object) else { return true };
+        let Some((kernel, sent)) = self.kernels.get_mut(&kernel_object) else {
+            return true;
+        };
         self.sent = self.sent || link.send(&self.record, &self.uri);
         *sent = *sent || (self.sent && link.send(&kernel.record, &kernel.symbol));
         *sent
@@ -140,10 +190,24 @@ mod tests {
     const KERNEL: u64 = 0x1040;
 
     fn code() -> LoadedCode {
-        let record = record::Kernel { kernel_object: KERNEL, ..FromZeros::new_zeroed() };
-        let kernels = vec![LoadedKernel { record, symbol: b"step.kd".into() }];
-        let record = record::CodeObject { load_base: 0x1000, load_size: 0x1000, ..FromZeros::new_zeroed() };
-        LoadedCode { record, uri: Vec::new(), kernels }
+        let record = record::Kernel {
+            kernel_object: KERNEL,
+            ..FromZeros::new_zeroed()
+        };
+        let kernels = vec![LoadedKernel {
+            record,
+            symbol: b"step.kd".into(),
+        }];
+        let record = record::CodeObject {
+            load_base: 0x1000,
+            load_size: 0x1000,
+            ..FromZeros::new_zeroed()
+        };
+        LoadedCode {
+            record,
+            uri: Vec::new(),
+            kernels,
+        }
     }
 
     /// Each queue has found the code unknown, and only then does either add it.
@@ -159,6 +223,10 @@ mod tests {
 
         kernels.add(transmute!(2u64), code(), &link);
         assert!(kernels.describe(KERNEL, &mut Described::new(), &link));
-        assert_eq!(link.take_kinds(), [Kind::CodeObject, Kind::Kernel], "other code at that address is news");
+        assert_eq!(
+            link.take_kinds(),
+            [Kind::CodeObject, Kind::Kernel],
+            "other code at that address is news"
+        );
     }
 }

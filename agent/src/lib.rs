@@ -41,9 +41,17 @@ pub unsafe extern "C" fn on_load(root: *const RootTable) -> bool {
         // SAFETY: the caller's promise. The runtime calls `OnUnload` before it goes.
         let tables = unsafe { Tables::from_root(root) }?;
         let connect = || Link::new().map(Link::call_collector);
-        agent::start(connect, |agent| agent.session().runtime_opened(agent, tables)).map_err(|error| error.to_string())
+        agent::start(connect, |agent| {
+            agent.session().runtime_opened(agent, tables)
+        })
+        .map_err(|error| error.to_string())
     };
-    catch_unwind(|| load().inspect_err(|reason| _ = link::decline(reason)).is_ok()).unwrap_or(false)
+    catch_unwind(|| {
+        load()
+            .inspect_err(|reason| _ = link::decline(reason))
+            .is_ok()
+    })
+    .unwrap_or(false)
 }
 
 /// Called in `hsa_shut_down`, while the runtime still works. It restores its tables itself.
@@ -67,8 +75,12 @@ pub unsafe extern "C" fn gpu_trace_injected(core: *mut Table, amd: *mut Table) -
         os::pin_library(core as usize);
         // SAFETY: the caller's promise, and the runtime can no longer be unloaded.
         let tables = unsafe { Tables::new([core, amd]) }?;
-        agent::start(Link::new, |agent| agent.session().injected(tables)).map_err(|error| error.to_string())
+        agent::start(Link::new, |agent| agent.session().injected(tables))
+            .map_err(|error| error.to_string())
     };
     let started = catch_unwind(start).unwrap_or_else(|_| Err("it met a fault of its own".into()));
-    started.err().and_then(|reason| CString::new(reason).ok()).map_or(ptr::null(), |reason| reason.into_raw())
+    started
+        .err()
+        .and_then(|reason| CString::new(reason).ok())
+        .map_or(ptr::null(), |reason| reason.into_raw())
 }

@@ -4,8 +4,8 @@ use crate::os;
 use gpu_trace_common::{
     counters::Notice,
     link::{
-        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET, RING_WORDS, Request,
-        SOCKET_VARIABLE, TracedQueue, WORDS,
+        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET,
+        RING_WORDS, Request, SOCKET_VARIABLE, TracedQueue, WORDS,
     },
     record::Record,
     settings::Settings,
@@ -53,34 +53,67 @@ pub struct Link {
 
 impl Link {
     pub fn new() -> io::Result<Self> {
-        let mut file = File::from(memfd_create(MEMFD_NAME, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        let mut file = File::from(memfd_create(
+            MEMFD_NAME,
+            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+        )?);
         if let Ok(high) = fcntl(&file, FcntlArg::F_DUPFD_CLOEXEC(HIGH_DESCRIPTOR)) {
             // SAFETY: the kernel has just made it for us.
             file = unsafe { File::from_raw_fd(high) };
         }
         // Growing a file past the limit raises a signal that ends the program.
-        if nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_FSIZE)?.0 < BYTES.get() as u64 {
-            return Err(io::Error::other("its limit on the size of files is below 65 MiB"));
+        if nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_FSIZE)?.0
+            < BYTES.get() as u64
+        {
+            return Err(io::Error::other(
+                "its limit on the size of files is below 65 MiB",
+            ));
         }
         file.set_len(BYTES.get() as u64)?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL))?;
+        fcntl(
+            &file,
+            FcntlArg::F_ADD_SEALS(
+                SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL,
+            ),
+        )?;
         // SAFETY: a new mapping of a file that cannot shrink. It is never unmapped, and any bytes are atomics.
         let words = unsafe {
-            let address =
-                mmap(None, BYTES, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE, MapFlags::MAP_SHARED, &file, 0)?;
+            let address = mmap(
+                None,
+                BYTES,
+                ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
+                MapFlags::MAP_SHARED,
+                &file,
+                0,
+            )?;
             madvise(address, BYTES.get(), MmapAdvise::MADV_DONTFORK)?;
             address.cast().as_ref()
         };
-        Ok(Self { memory: Memory::new(words), words, inode: file.metadata()?.ino(), file, next_piece: 0.into() })
+        Ok(Self {
+            memory: Memory::new(words),
+            words,
+            inode: file.metadata()?.ino(),
+            file,
+            next_piece: 0.into(),
+        })
     }
 
     /// Begins a session with the collector that started this command, if there is one.
     pub fn call_collector(self) -> Self {
-        self.memory.set_request(Request { session: 1, wishes: 0 });
-        let reply = send(GREETING, &[self.file.as_raw_fd()]).and_then(|mut socket| socket.read_to_end(&mut Vec::new()));
+        self.memory.set_request(Request {
+            session: 1,
+            wishes: 0,
+        });
+        let reply = send(GREETING, &[self.file.as_raw_fd()])
+            .and_then(|mut socket| socket.read_to_end(&mut Vec::new()));
         // A collector that is merely slow will still find the memory, even if this process is gone by then.
-        if !reply.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) && !self.request().wants(RECORD) {
-            self.memory.set_request(Request { session: 0, wishes: 0 });
+        if !reply.is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+            && !self.request().wants(RECORD)
+        {
+            self.memory.set_request(Request {
+                session: 0,
+                wishes: 0,
+            });
         }
         self
     }
@@ -141,7 +174,11 @@ impl Link {
     #[inline(always)]
     pub fn send_inline(&self, record: &impl Record, tail: &[u8]) -> bool {
         // Another core has had those lines, and the queue's lock cannot be released until they have come.
-        self.memory.ring.upcoming().into_iter().for_each(os::prefetch);
+        self.memory
+            .ring
+            .upcoming()
+            .into_iter()
+            .for_each(os::prefetch);
         self.memory.ring.push(record, tail)
     }
 
@@ -150,11 +187,21 @@ impl Link {
         const PIECE_WORDS: usize = 1 << 15;
         const PIECES_AHEAD: u64 = 8;
         let current = self.memory.ring.head() / PIECE_WORDS as u64;
-        for piece in self.next_piece.swap(current + PIECES_AHEAD, Relaxed).max(current)..current + PIECES_AHEAD {
-            let rest =
-                &self.words[RECORD_PAGES_OFFSET / 8 + piece as usize % (RING_WORDS / PIECE_WORDS) * PIECE_WORDS..];
+        for piece in self
+            .next_piece
+            .swap(current + PIECES_AHEAD, Relaxed)
+            .max(current)..current + PIECES_AHEAD
+        {
+            let rest = &self.words[RECORD_PAGES_OFFSET / 8
+                + piece as usize % (RING_WORDS / PIECE_WORDS) * PIECE_WORDS..];
             // SAFETY: it changes no content. Before Linux 5.14 it fails, and the writers take the faults.
-            unsafe { libc::madvise(rest.as_ptr() as _, 8 * rest.len().min(PIECE_WORDS), libc::MADV_POPULATE_WRITE) };
+            unsafe {
+                libc::madvise(
+                    rest.as_ptr() as _,
+                    8 * rest.len().min(PIECE_WORDS),
+                    libc::MADV_POPULATE_WRITE,
+                )
+            };
         }
     }
 
@@ -162,7 +209,13 @@ impl Link {
     pub fn free_pages(&self) {
         let records = &self.words[RECORD_PAGES_OFFSET / 8..];
         // SAFETY: these atomics become 0, as they may at any time.
-        let _ = unsafe { madvise(NonNull::from(records).cast(), size_of_val(records), MmapAdvise::MADV_REMOVE) };
+        let _ = unsafe {
+            madvise(
+                NonNull::from(records).cast(),
+                size_of_val(records),
+                MmapAdvise::MADV_REMOVE,
+            )
+        };
     }
 
     /// Fills in an entry of the table of queues. Its reader copes with one that is half written.
@@ -173,7 +226,13 @@ impl Link {
 
     /// Whether a collector may still be there.
     pub fn is_locked(&self) -> bool {
-        let mut lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        let mut lock = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: 0,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
         fcntl(&self.file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err()
             || lock.l_type != libc::F_UNLCK as _
             // The program may have closed the descriptor, and opened something else in its place.
@@ -190,7 +249,13 @@ fn send(message: &[u8], files: &[RawFd]) -> io::Result<UnixStream> {
     let socket = UnixStream::connect(env::var_os(SOCKET_VARIABLE).ok_or(ErrorKind::NotFound)?)?;
     socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     let rights = [ControlMessage::ScmRights(files)];
-    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(message)], &rights, MsgFlags::MSG_NOSIGNAL, None)?;
+    sendmsg::<()>(
+        socket.as_raw_fd(),
+        &[IoSlice::new(message)],
+        &rights,
+        MsgFlags::MSG_NOSIGNAL,
+        None,
+    )?;
     Ok(socket)
 }
 

@@ -54,15 +54,24 @@ pub fn thread_name() -> TaskName {
 pub fn stack() -> (Frame, Vec<u8>) {
     let (pc, sp, bp): (u64, u64, u64);
     // SAFETY: only reads registers.
-    unsafe { asm!("mov rdx, rbp", "mov rcx, rsp", "lea rax, [rip]", out("rax") pc, out("rcx") sp, out("rdx") bp) };
+    unsafe {
+        asm!("mov rdx, rbp", "mov rcx, rsp", "lea rax, [rip]", out("rax") pc, out("rcx") sp, out("rdx") bp)
+    };
     (Frame { pc, sp, bp }, peek(sp as usize, STACK_BYTES))
 }
 
 /// As many of the bytes at `address` as are mapped. The kernel stops where a copy of our own would fault.
 pub fn peek(address: usize, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
-    let from = [RemoteIoVec { base: address, len: length }];
-    let copied = process_vm_readv(nix::unistd::gettid(), &mut [IoSliceMut::new(&mut bytes)], &from);
+    let from = [RemoteIoVec {
+        base: address,
+        len: length,
+    }];
+    let copied = process_vm_readv(
+        nix::unistd::gettid(),
+        &mut [IoSliceMut::new(&mut bytes)],
+        &from,
+    );
     bytes.truncate(copied.unwrap_or(0));
     bytes
 }
@@ -70,16 +79,28 @@ pub fn peek(address: usize, length: usize) -> Vec<u8> {
 /// Sleeps while the low half of `word`, which another process may change, is `seen`.
 pub fn sleep_on(word: &AtomicU64, seen: u32, limit: Option<Duration>) {
     let limit = limit.map(nix::sys::time::TimeSpec::from);
-    let limit = limit.as_ref().map_or(ptr::null(), |limit| ptr::from_ref::<libc::timespec>(limit.as_ref()));
+    let limit = limit.as_ref().map_or(ptr::null(), |limit| {
+        ptr::from_ref::<libc::timespec>(limit.as_ref())
+    });
     // SAFETY: the kernel only reads the word and the limit.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen, limit) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_futex,
+            word.as_ptr(),
+            libc::FUTEX_WAIT,
+            seen,
+            limit,
+        )
+    };
 }
 
 /// The library that `address` lies in.
 pub fn library_of(address: usize) -> Option<libc::Dl_info> {
     let mut info = MaybeUninit::uninit();
     // SAFETY: the address is only compared, and success fills in `info`.
-    unsafe { (libc::dladdr(address as *const c_void, info.as_mut_ptr()) != 0).then(|| info.assume_init()) }
+    unsafe {
+        (libc::dladdr(address as *const c_void, info.as_mut_ptr()) != 0).then(|| info.assume_init())
+    }
 }
 
 pub fn path_of_library(address: usize) -> Option<PathBuf> {
@@ -92,7 +113,12 @@ pub fn path_of_library(address: usize) -> Option<PathBuf> {
 pub fn pin_library(address: usize) {
     if let Some(library) = library_of(address) {
         // SAFETY: the name is the loader's own, and nothing is loaded.
-        unsafe { libc::dlopen(library.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+        unsafe {
+            libc::dlopen(
+                library.dli_fname,
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+            )
+        };
     }
 }
 
@@ -100,15 +126,25 @@ pub fn pin_library(address: usize) {
 pub fn is_first_copy() -> bool {
     // SAFETY: nothing is loaded, and the names end in a zero.
     let entry = unsafe {
-        let first = libc::dlopen(c"libgpu-trace-agent.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if first.is_null() { first } else { libc::dlsym(first, c"OnUnload".as_ptr()) }
+        let first = libc::dlopen(
+            c"libgpu-trace-agent.so".as_ptr(),
+            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+        );
+        if first.is_null() {
+            first
+        } else {
+            libc::dlsym(first, c"OnUnload".as_ptr())
+        }
     };
     let base = |address| library_of(address).map(|library| library.dli_fbase);
     entry.is_null() || base(entry as usize) == base(is_first_copy as *const () as usize)
 }
 
 /// Starts a thread to which none of the program's signals can be delivered.
-pub fn spawn_with_signals_blocked(name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<()> {
+pub fn spawn_with_signals_blocked(
+    name: &str,
+    run: impl FnOnce() + Send + 'static,
+) -> io::Result<()> {
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
     let spawned = thread::Builder::new().name(name.into()).spawn(run);
     mask.thread_set_mask()?;

@@ -63,7 +63,15 @@ impl Session {
     pub fn new() -> Self {
         let phase = Phase::Dormant;
         let checked = Instant::now();
-        Self { number: 0, phase, tables: None, is_injected: false, closing: 0, checked, is_contested: false }
+        Self {
+            number: 0,
+            phase,
+            tables: None,
+            is_injected: false,
+            closing: 0,
+            checked,
+            is_contested: false,
+        }
     }
 
     pub fn injected(&mut self, tables: Tables) {
@@ -103,7 +111,11 @@ impl Session {
 
     pub fn runtime_may_have_closed(&mut self, agent: &Agent, entry: Option<usize>) {
         self.closing -= 1;
-        if let Some(tables) = self.tables.as_mut().filter(|tables| Some(tables.current(SHUT_DOWN)) != entry) {
+        if let Some(tables) = self
+            .tables
+            .as_mut()
+            .filter(|tables| Some(tables.current(SHUT_DOWN)) != entry)
+        {
             tables.forget_hooks();
             agent.sampling.runtime_closed();
         }
@@ -131,7 +143,9 @@ impl Session {
         let is_abandoned = is_due && request.wants(RECORD) && !agent.link.is_locked();
         let is_unwanted = is_abandoned || request.wants(STOP) || request.session != self.number;
         match &mut self.phase {
-            Phase::Dormant | Phase::Over if request.session != self.number => self.notice(agent, request),
+            Phase::Dormant | Phase::Over if request.session != self.number => {
+                self.notice(agent, request)
+            }
             Phase::Dormant => return None,
             Phase::Over if is_abandoned => {
                 agent.link.free_pages();
@@ -144,7 +158,11 @@ impl Session {
             Phase::Wanted => self.arm(agent),
             Phase::Arming { grace, entries } => match grace.is_over() {
                 false => return Some(SWITCHING_PAUSE),
-                true if self.tables.as_ref().is_some_and(|tables| tables.snapshot() == *entries) => {
+                true if self
+                    .tables
+                    .as_ref()
+                    .is_some_and(|tables| tables.snapshot() == *entries) =>
+                {
                     self.record(agent, false)
                 }
                 true => {
@@ -156,16 +174,20 @@ impl Session {
             Phase::Recording if is_unwanted => {
                 agent.measuring.stop();
                 agent.queues.settle();
-                self.phase = Phase::Settling { until: Instant::now() + SETTLING };
+                self.phase = Phase::Settling {
+                    until: Instant::now() + SETTLING,
+                };
                 self.answer(agent, State::Settling);
             }
             Phase::Recording => {
                 agent.link.prepare_pages();
-                return Some(if agent.poll_completions() | agent.measuring.resume_copies() {
-                    BUSY_PAUSE
-                } else {
-                    IDLE_PAUSE
-                });
+                return Some(
+                    if agent.poll_completions() | agent.measuring.resume_copies() {
+                        BUSY_PAUSE
+                    } else {
+                        IDLE_PAUSE
+                    },
+                );
             }
             // A kernel that has left its queue must end before what lay behind it may go.
             Phase::Settling { .. } if !agent.measuring.try_end() => return Some(BUSY_PAUSE),
@@ -209,7 +231,10 @@ impl Session {
             agent.timeline.begin(agent, &settings.timeline);
             agent.sampling.begin(agent, &settings.sampling);
             agent.measuring.begin(agent, &settings, is_runtime_new);
-            self.tables.iter_mut().filter(|_| settings.counters.is_on()).for_each(hooks::correct_clock);
+            self.tables
+                .iter_mut()
+                .filter(|_| settings.counters.is_on())
+                .for_each(hooks::correct_clock);
         }
         agent.queues.record(agent);
         self.phase = Phase::Recording;
@@ -232,6 +257,9 @@ impl Session {
     }
 
     fn answer(&self, agent: &Agent, state: State) {
-        agent.link.answer(Answer { session: self.number, state });
+        agent.link.answer(Answer {
+            session: self.number,
+            state,
+        });
     }
 }

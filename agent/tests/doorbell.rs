@@ -48,7 +48,10 @@ impl Device for Shared {
     }
 
     fn ring(&self, value: u64) {
-        assert!(value < self.write_index(), "rang {value} past the write index");
+        assert!(
+            value < self.write_index(),
+            "rang {value} past the write index"
+        );
         self.borrow_mut().rung.push(value);
     }
 
@@ -93,7 +96,11 @@ fn queue(reserved: u64, written: &[u64]) -> (Doorbell<Shared>, Shared) {
 /// What was prepared, the real write index, and the real doorbell's values.
 fn seen(hardware: &Shared) -> (Vec<u64>, u64, Vec<u64>) {
     let hardware = hardware.borrow();
-    (hardware.prepared.clone(), hardware.write_index, hardware.rung.clone())
+    (
+        hardware.prepared.clone(),
+        hardware.write_index,
+        hardware.rung.clone(),
+    )
 }
 
 #[test]
@@ -148,7 +155,14 @@ fn handing_back_rings_for_a_producer_behind_an_unwritten_slot() {
     doorbell.ring(1);
     assert!(doorbell.hand_back());
     assert_eq!(seen(&hardware), (vec![], 3, vec![1]));
-    assert_eq!((doorbell.reserve(1, || REAL), doorbell.update(Some, || REAL), doorbell.ring(2)), (REAL, REAL, false));
+    assert_eq!(
+        (
+            doorbell.reserve(1, || REAL),
+            doorbell.update(Some, || REAL),
+            doorbell.ring(2)
+        ),
+        (REAL, REAL, false)
+    );
     assert!(!doorbell.hand_back());
 }
 
@@ -173,7 +187,10 @@ fn a_slot_that_was_taken_behind_our_back_is_not_given_out_again() {
     assert!(!hardware.borrow().bypassed);
     hardware.borrow_mut().write_index = 3;
     doorbell.look_for_bypass(1, 3);
-    assert_eq!((doorbell.reserve(1, || REAL), hardware.borrow().write_index), (REAL, 3));
+    assert_eq!(
+        (doorbell.reserve(1, || REAL), hardware.borrow().write_index),
+        (REAL, 3)
+    );
 }
 
 /// A watchpoint judges a doorbell by the higher of the shadow and the real index.
@@ -191,9 +208,10 @@ fn a_shadow_that_is_off_stays_behind_the_real_index() {
 
 #[test]
 fn a_producer_that_goes_around_the_runtime_gets_the_queue_back() {
-    for meddle in
-        [|hardware: &mut Hardware| hardware.write_index = 2, |hardware: &mut Hardware| hardware.read_index = 2]
-    {
+    for meddle in [
+        |hardware: &mut Hardware| hardware.write_index = 2,
+        |hardware: &mut Hardware| hardware.read_index = 2,
+    ] {
         let (doorbell, hardware) = queue(1, &[0]);
         meddle(&mut hardware.borrow_mut());
         assert!(!doorbell.ring(0));

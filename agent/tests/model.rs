@@ -55,7 +55,10 @@ impl Real {
         while hardware.read_index < hardware.told.max(hardware.overheard)
             && let Some(packet) = hardware.ring[(hardware.read_index % SLOTS) as usize].take()
         {
-            assert_eq!(packet, hardware.read_index, "the device ran another slot's packet");
+            assert_eq!(
+                packet, hardware.read_index,
+                "the device ran another slot's packet"
+            );
             hardware.read_index += 1;
         }
         self.0.changed.notify_all();
@@ -96,13 +99,22 @@ impl Device for Real {
 
     fn set_write_index(&self, index: u64) {
         let old = self.change(|hardware| std::mem::replace(&mut hardware.write_index, index));
-        assert!(old <= index, "the write index went back from {old} to {index}");
+        assert!(
+            old <= index,
+            "the write index went back from {old} to {index}"
+        );
     }
 
     fn ring(&self, value: u64) {
         self.change(|hardware| {
-            assert!(value < hardware.write_index, "rang {value} past the write index");
-            assert!(value < hardware.read_index + SLOTS, "rang {value} over an unread packet");
+            assert!(
+                value < hardware.write_index,
+                "rang {value} past the write index"
+            );
+            assert!(
+                value < hardware.read_index + SLOTS,
+                "rang {value} over an unread packet"
+            );
             hardware.told = hardware.told.max(value + 1);
         });
     }
@@ -116,9 +128,18 @@ impl Device for Real {
         let is_exposed = index < hardware.exposed;
         let packet = hardware.ring[(index % SLOTS) as usize];
         let is_just_taken = is_exposed && packet.is_none() && index < hardware.overheard;
-        assert!(packet == Some(index) || is_just_taken, "prepared another lap's packet");
-        assert!(index >= hardware.told, "prepared {index} after its doorbell");
-        assert!(is_exposed || index >= hardware.write_index, "prepared {index}, which the device may have");
+        assert!(
+            packet == Some(index) || is_just_taken,
+            "prepared another lap's packet"
+        );
+        assert!(
+            index >= hardware.told,
+            "prepared {index} after its doorbell"
+        );
+        assert!(
+            is_exposed || index >= hardware.write_index,
+            "prepared {index}, which the device may have"
+        );
         hardware.prepared.push(index);
     }
 
@@ -175,7 +196,10 @@ fn model(setup: Step, threads: &'static [Step], check: fn(&Hardware)) {
     // LOOM_MAX_PREEMPTIONS raises this.
     builder.preemption_bound.get_or_insert(3);
     builder.check(move || {
-        let queue = Arc::new(Queue { doorbell: Doorbell::default(), real: Real::default() });
+        let queue = Arc::new(Queue {
+            doorbell: Doorbell::default(),
+            real: Real::default(),
+        });
         queue.doorbell.attach(queue.real.clone());
         setup(&queue);
         let spawn = |step: &'static Step| {
@@ -199,8 +223,19 @@ const TWO: Step = |queue| queue.launch(2);
 
 /// All ran, and those that the agent saw are one unbroken run.
 fn ran<const PACKETS: u64>(hardware: &Hardware) {
-    assert_eq!((hardware.read_index, hardware.write_index, hardware.is_bypassed), (PACKETS, PACKETS, false));
-    assert!(hardware.prepared.array_windows().all(|&[a, b]| a + 1 == b), "{:?}", hardware.prepared);
+    assert_eq!(
+        (
+            hardware.read_index,
+            hardware.write_index,
+            hardware.is_bypassed
+        ),
+        (PACKETS, PACKETS, false)
+    );
+    assert!(
+        hardware.prepared.array_windows().all(|&[a, b]| a + 1 == b),
+        "{:?}",
+        hardware.prepared
+    );
 }
 
 fn traced<const PACKETS: u64>(hardware: &Hardware) {
@@ -211,7 +246,14 @@ fn traced<const PACKETS: u64>(hardware: &Hardware) {
 
 /// All ran, and each was either seen or counted.
 fn accounted<const PACKETS: u64>(hardware: &Hardware) {
-    assert_eq!((hardware.read_index, hardware.write_index, hardware.is_bypassed), (PACKETS, PACKETS, false));
+    assert_eq!(
+        (
+            hardware.read_index,
+            hardware.write_index,
+            hardware.is_bypassed
+        ),
+        (PACKETS, PACKETS, false)
+    );
     let mut known = [&hardware.prepared[..], &hardware.unseen].concat();
     known.sort_unstable();
     assert_eq!(known, Vec::from_iter(0..PACKETS));
@@ -224,12 +266,24 @@ fn three_producers_fill_the_ring_and_wrap() {
 
 #[test]
 fn batches_cross_the_rings_end() {
-    model(|queue| [ON, ONE].iter().for_each(|step| step(queue)), &[TWO, TWO], traced::<5>);
+    model(
+        |queue| [ON, ONE].iter().for_each(|step| step(queue)),
+        &[TWO, TWO],
+        traced::<5>,
+    );
 }
 
 #[test]
 fn a_nudge_changes_nothing_for_correct_producers() {
-    model(ON, &[|queue| (0..2).for_each(|_| queue.doorbell.nudge()), ONE, TWO], traced::<3>);
+    model(
+        ON,
+        &[
+            |queue| (0..2).for_each(|_| queue.doorbell.nudge()),
+            ONE,
+            TWO,
+        ],
+        traced::<3>,
+    );
 }
 
 #[test]
@@ -240,7 +294,11 @@ fn switching_on_amid_producers() {
 #[test]
 fn the_first_doorbell_switches_on_amid_producers_and_misses_nothing() {
     model(AT_DOORBELL, &[ONE, TWO], traced::<3>);
-    model(AT_DOORBELL, &[|queue| queue.doorbell.count_unseen(), TWO], traced::<2>);
+    model(
+        AT_DOORBELL,
+        &[|queue| queue.doorbell.count_unseen(), TWO],
+        traced::<2>,
+    );
 }
 
 #[test]
@@ -250,7 +308,11 @@ fn switching_off_around_the_first_doorbell() {
 
 #[test]
 fn a_reload_of_the_write_index_may_come_before_the_first_doorbell() {
-    const RELOAD: Step = |queue| queue.real.change(|hardware| hardware.overheard = hardware.write_index);
+    const RELOAD: Step = |queue| {
+        queue
+            .real
+            .change(|hardware| hardware.overheard = hardware.write_index)
+    };
     model(AT_DOORBELL, &[RELOAD, ONE, ONE], accounted::<2>);
 }
 
@@ -262,7 +324,11 @@ fn producers_that_ring_the_device_themselves_never_pass_the_write_index() {
         queue.real.ring(index);
         queue.doorbell.count_unseen();
     };
-    model(AT_DOORBELL, &[|queue| queue.doorbell.nudge(), DIRECTLY, DIRECTLY], accounted::<2>);
+    model(
+        AT_DOORBELL,
+        &[|queue| queue.doorbell.nudge(), DIRECTLY, DIRECTLY],
+        accounted::<2>,
+    );
 }
 
 #[test]
@@ -273,7 +339,15 @@ fn switching_off_amid_producers() {
 
 #[test]
 fn switching_off_and_on_again_amid_producers() {
-    model(ON, &[|queue| [OFF, ON].iter().for_each(|step| step(queue)), ONE, ONE], ran::<2>);
+    model(
+        ON,
+        &[
+            |queue| [OFF, ON].iter().for_each(|step| step(queue)),
+            ONE,
+            ONE,
+        ],
+        ran::<2>,
+    );
 }
 
 #[test]
@@ -286,19 +360,42 @@ fn compare_and_swap_reserves_across_a_switch() {
                 hardware.write_index += u64::from(old == index);
                 old
             };
-            match queue.doorbell.update(|old| (old == index).then_some(index + 1), || queue.real.change(swap)) {
+            match queue.doorbell.update(
+                |old| (old == index).then_some(index + 1),
+                || queue.real.change(swap),
+            ) {
                 old if old == index => return queue.submit(index..index + 1),
                 old => index = old,
             }
         }
     };
-    model(|_| {}, &[|queue| [ON, OFF].iter().for_each(|step| step(queue)), BY_SWAP, ONE], ran::<2>);
+    model(
+        |_| {},
+        &[
+            |queue| [ON, OFF].iter().for_each(|step| step(queue)),
+            BY_SWAP,
+            ONE,
+        ],
+        ran::<2>,
+    );
 }
 
 #[test]
 fn looking_for_a_bypass_finds_none_among_correct_producers() {
-    const LOOK: Step = |queue| queue.doorbell.look_for_bypass(queue.real.read_index(), queue.real.write_index());
-    model(|_| {}, &[|queue| [ON, LOOK].iter().for_each(|step| step(queue)), ONE, ONE], ran::<2>);
+    const LOOK: Step = |queue| {
+        queue
+            .doorbell
+            .look_for_bypass(queue.real.read_index(), queue.real.write_index())
+    };
+    model(
+        |_| {},
+        &[
+            |queue| [ON, LOOK].iter().for_each(|step| step(queue)),
+            ONE,
+            ONE,
+        ],
+        ran::<2>,
+    );
 }
 
 /// The state in which AMD's tracer subtracted one index from the other, and spun for ever.
@@ -309,8 +406,23 @@ fn a_read_index_past_the_published_one_hands_the_queue_back() {
         queue.real.write(index);
         queue.real.change(|hardware| hardware.told = index + 1);
     };
-    let setup = |queue: &Queue| [ON, RINGS_THE_DEVICE_ITSELF].iter().for_each(|step| step(queue));
-    model(setup, &[|queue| queue.doorbell.nudge(), ONE, ONE], |hardware| {
-        assert_eq!((hardware.read_index, hardware.write_index, hardware.is_bypassed), (3, 3, true));
-    });
+    let setup = |queue: &Queue| {
+        [ON, RINGS_THE_DEVICE_ITSELF]
+            .iter()
+            .for_each(|step| step(queue))
+    };
+    model(
+        setup,
+        &[|queue| queue.doorbell.nudge(), ONE, ONE],
+        |hardware| {
+            assert_eq!(
+                (
+                    hardware.read_index,
+                    hardware.write_index,
+                    hardware.is_bypassed
+                ),
+                (3, 3, true)
+            );
+        },
+    );
 }

@@ -45,12 +45,18 @@ impl Gpu {
     fn call(&self, call: Call, effect: impl FnOnce(&mut Hardware)) -> bool {
         let hardware = &mut *self.hardware();
         hardware.calls.push(call);
-        let fails = hardware.failing.take_if(|failing| *failing == call).is_some();
+        let fails = hardware
+            .failing
+            .take_if(|failing| *failing == call)
+            .is_some();
         // The worst case of a start that fails is that it has worked.
         if !fails || call == Call::Start {
             effect(hardware);
         }
-        assert!(!(hardware.is_sampling && hardware.is_counting), "sampling began during a counter pass");
+        assert!(
+            !(hardware.is_sampling && hardware.is_counting),
+            "sampling began during a counter pass"
+        );
         !fails
     }
 
@@ -70,7 +76,10 @@ impl Gpu {
         }
         for is_counting in [true, false] {
             let mut hardware = self.hardware();
-            assert!(!hardware.is_sampling && !hardware.has_samples, "a counter pass met sampling");
+            assert!(
+                !hardware.is_sampling && !hardware.has_samples,
+                "a counter pass met sampling"
+            );
             hardware.is_counting = is_counting;
         }
         true
@@ -83,7 +92,9 @@ impl Device for Gpu {
     }
 
     fn start(&mut self) -> bool {
-        self.call(Call::Start, |hardware| (hardware.is_sampling, hardware.has_samples) = (true, true))
+        self.call(Call::Start, |hardware| {
+            (hardware.is_sampling, hardware.has_samples) = (true, true)
+        })
     }
 
     fn stop(&mut self) -> bool {
@@ -91,11 +102,16 @@ impl Device for Gpu {
     }
 
     fn flush(&mut self) -> bool {
-        self.call(Call::Flush, |hardware| hardware.has_samples = hardware.is_sampling)
+        self.call(Call::Flush, |hardware| {
+            hardware.has_samples = hardware.is_sampling
+        })
     }
 
     fn rest(&mut self) {
-        assert!(!self.hardware().is_sampling, "the lease was given up while sampling");
+        assert!(
+            !self.hardware().is_sampling,
+            "the lease was given up while sampling"
+        );
     }
 }
 
@@ -106,7 +122,8 @@ fn model(scenario: impl Fn(&Gpu) + Send + Sync + 'static) {
         let gpu = Gpu::default();
         let mut device = gpu.clone();
         let served = gpu.clone();
-        let worker = thread::spawn(move || served.0.1.serve(&mut device, |_| Duration::MAX, |_| {}));
+        let worker =
+            thread::spawn(move || served.0.1.serve(&mut device, |_| Duration::MAX, |_| {}));
         scenario(&gpu);
         assert_eq!(gpu.0.1.end(never()), Ok(Phase::Off));
         worker.join().unwrap();
@@ -167,7 +184,10 @@ fn a_counter_pass_may_meet_the_end() {
 fn each_failure_is_returned_and_a_retry_works() {
     model(|gpu| {
         gpu.hardware().failing = Some(Call::Start);
-        assert_eq!([gpu.want(true), gpu.want(true)], [Err(Failure::Refused(Call::Start)), Ok(Phase::On)]);
+        assert_eq!(
+            [gpu.want(true), gpu.want(true)],
+            [Err(Failure::Refused(Call::Start)), Ok(Phase::On)]
+        );
         for call in [Call::Stop, Call::Flush] {
             gpu.hardware().failing = Some(call);
             assert_eq!(gpu.suspend(true), Err(Failure::Refused(call)));
@@ -183,6 +203,9 @@ fn a_stop_holds_until_a_restart() {
         assert_eq!(gpu.want(true), Ok(Phase::On));
         assert!(gpu.counter_pass() && gpu.counter_pass());
         assert_eq!(gpu.suspend(false), Ok(Phase::On));
-        assert_eq!(gpu.hardware().calls, [Call::Start, Call::Stop, Call::Flush, Call::Start]);
+        assert_eq!(
+            gpu.hardware().calls,
+            [Call::Start, Call::Stop, Call::Flush, Call::Start]
+        );
     });
 }

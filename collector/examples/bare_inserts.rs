@@ -36,13 +36,25 @@ fn main() -> Result<()> {
         "PRAGMA foreign_keys = OFF; PRAGMA page_size = 16384; PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL",
     )?;
     let mut spent = Spent::default();
-    TABLES.iter().try_for_each(|(table, columns)| copy(&from, &to, table, columns, &mut spent))?;
+    TABLES
+        .iter()
+        .try_for_each(|(table, columns)| copy(&from, &to, table, columns, &mut spent))?;
     spent.on(|| to.close().map_err(|(_, error)| error))?;
-    println!("seconds={} cpu_seconds={}", spent.time.as_secs_f64(), spent.cpu_time.as_secs_f64());
+    println!(
+        "seconds={} cpu_seconds={}",
+        spent.time.as_secs_f64(),
+        spent.cpu_time.as_secs_f64()
+    );
     Ok(())
 }
 
-fn copy(from: &Connection, to: &Connection, table: &str, columns: &str, spent: &mut Spent) -> Result<()> {
+fn copy(
+    from: &Connection,
+    to: &Connection,
+    table: &str,
+    columns: &str,
+    spent: &mut Spent,
+) -> Result<()> {
     let find = "SELECT name, sql FROM sqlite_schema WHERE type = 'table' AND name GLOB 'rocpd_' || ? || '_*'";
     let (table, create): (String, String) = from.query_row(find, [table], |row| row.try_into())?;
     to.execute_batch(&format!("{create}; BEGIN"))?;
@@ -50,7 +62,9 @@ fn copy(from: &Connection, to: &Connection, table: &str, columns: &str, spent: &
     let width = select.column_count();
     let insert = |rows| {
         let values = vec![format!("({})", vec!["?"; width].join(",")); rows].join(",");
-        to.prepare(&format!("INSERT OR FAIL INTO {table} ({columns}) VALUES {values}"))
+        to.prepare(&format!(
+            "INSERT OR FAIL INTO {table} ({columns}) VALUES {values}"
+        ))
     };
     let mut insert_many = insert(ROWS_PER_STATEMENT)?;
     let mut insert_one = insert(1)?;
@@ -76,7 +90,11 @@ fn copy(from: &Connection, to: &Connection, table: &str, columns: &str, spent: &
                 .remainder()
                 .chunks(width)
                 .try_for_each(|row| insert_one.execute(params_from_iter(row)).map(drop))?;
-            if inserted.is_multiple_of(ROWS_PER_COMMIT) { to.execute_batch("COMMIT; BEGIN") } else { Ok(()) }
+            if inserted.is_multiple_of(ROWS_PER_COMMIT) {
+                to.execute_batch("COMMIT; BEGIN")
+            } else {
+                Ok(())
+            }
         })?;
     }
 }

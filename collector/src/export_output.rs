@@ -26,7 +26,12 @@ pub struct ExportOutput {
 impl ExportOutput {
     /// With `files`, it is a folder. Whatever that holds besides them is left alone.
     /// A name without an extension is a folder in it.
-    pub fn claim(path: &Path, files: Option<Vec<String>>, inputs: &[PathBuf], replace: bool) -> Result<Self> {
+    pub fn claim(
+        path: &Path,
+        files: Option<Vec<String>>,
+        inputs: &[PathBuf],
+        replace: bool,
+    ) -> Result<Self> {
         let is_folder = files.is_some();
         let shown = path.display();
         ensure!(
@@ -38,15 +43,26 @@ impl ExportOutput {
             None => files_of(path).to_vec(),
         };
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let inputs: Vec<_> = inputs.iter().filter_map(|input| input.canonicalize().ok()).collect();
+        let inputs: Vec<_> = inputs
+            .iter()
+            .filter_map(|input| input.canonicalize().ok())
+            .collect();
         let files = inputs.iter().flat_map(|input| files_of(input));
-        let folders = inputs.iter().flat_map(|input| input.ancestors().filter(|_| is_folder).map(Path::to_owned));
-        let inputs: Vec<_> = files.chain(folders).filter_map(|input| identity(&input)).collect();
+        let folders = inputs
+            .iter()
+            .flat_map(|input| input.ancestors().filter(|_| is_folder).map(Path::to_owned));
+        let inputs: Vec<_> = files
+            .chain(folders)
+            .filter_map(|input| identity(&input))
+            .collect();
         for old in claimed.iter().filter(|old| old.symlink_metadata().is_ok()) {
             let shown = old.display();
             lock::refuse_if_recorded(old)?;
             let is_input = identity(old).is_some_and(|old| inputs.contains(&old));
-            ensure!(!is_input, "{shown} is an input, and is never overwritten; choose another name with -o");
+            ensure!(
+                !is_input,
+                "{shown} is an input, and is never overwritten; choose another name with -o"
+            );
             ensure!(
                 old.is_file() || !old.exists() || is_folder && old.extension().is_none(),
                 "{shown} is not a file; give -o a file name"
@@ -54,13 +70,25 @@ impl ExportOutput {
             ensure!(replace, "{}", exists(old));
         }
         let absolute = path::absolute(path)?;
-        let place = if path.is_dir() { &absolute } else { absolute.parent().unwrap_or(&absolute) };
+        let place = if path.is_dir() {
+            &absolute
+        } else {
+            absolute.parent().unwrap_or(&absolute)
+        };
         // The system's own words, without the name of the hidden folder.
-        let workshop = (tempfile::Builder::new().prefix(".gpu-trace-").permissions(Permissions::from_mode(0o700)))
-            .tempdir_in(place)
-            .map_err(|error| std::io::Error::from(error.kind()))
-            .with_context(|| format!("cannot create {shown}; choose another place with -o"))?;
-        let output = Self { path: path.to_owned(), is_folder, claimed, replace, workshop };
+        let workshop = (tempfile::Builder::new()
+            .prefix(".gpu-trace-")
+            .permissions(Permissions::from_mode(0o700)))
+        .tempdir_in(place)
+        .map_err(|error| std::io::Error::from(error.kind()))
+        .with_context(|| format!("cannot create {shown}; choose another place with -o"))?;
+        let output = Self {
+            path: path.to_owned(),
+            is_folder,
+            claimed,
+            replace,
+            workshop,
+        };
         if is_folder {
             fs::create_dir(output.draft())?;
         }
@@ -69,9 +97,13 @@ impl ExportOutput {
 
     /// Has the draft removed if the program is told to end. Must come before any other thread is started.
     pub fn discard_on_signal(&self) -> Result<()> {
-        let ignored = procfs::process::Process::myself().and_then(|it| it.status()).map_or(0, |it| it.sigign);
+        let ignored = procfs::process::Process::myself()
+            .and_then(|it| it.status())
+            .map_or(0, |it| it.sigign);
         let ends = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP].into_iter();
-        let ends: SigSet = ends.filter(|&signal| ignored & 1 << (signal as i32 - 1) == 0).collect();
+        let ends: SigSet = ends
+            .filter(|&signal| ignored & 1 << (signal as i32 - 1) == 0)
+            .collect();
         // A file that outgrows its limit then gives an error, like a full disk.
         (ends | Signal::SIGXFSZ).thread_block()?;
         let workshop = self.workshop.path().to_owned();
@@ -96,9 +128,16 @@ impl ExportOutput {
     /// Renames what the draft holds, if that is a folder.
     pub fn prefix_files(&self, prefix: &str) -> Result<()> {
         let draft = self.draft();
-        let files = if self.is_folder { fs::read_dir(&draft)?.collect::<Result<_, _>>()? } else { Vec::new() };
+        let files = if self.is_folder {
+            fs::read_dir(&draft)?.collect::<Result<_, _>>()?
+        } else {
+            Vec::new()
+        };
         for file in files {
-            fs::rename(file.path(), draft.join(format!("{prefix}{}", file.file_name().display())))?;
+            fs::rename(
+                file.path(),
+                draft.join(format!("{prefix}{}", file.file_name().display())),
+            )?;
         }
         Ok(())
     }
@@ -114,7 +153,10 @@ impl ExportOutput {
                 moves.push((draft.join(&name), self.path.join(name)));
             }
         }
-        let mut written: Vec<_> = moves[usize::from(self.is_folder)..].iter().map(|(_, path)| path.clone()).collect();
+        let mut written: Vec<_> = moves[usize::from(self.is_folder)..]
+            .iter()
+            .map(|(_, path)| path.clone())
+            .collect();
         written.sort();
         for owner in owner.iter() {
             hand_over(&draft, owner);
@@ -124,7 +166,11 @@ impl ExportOutput {
         } else {
             moves.truncate(1);
         }
-        if let Some(old) = self.claimed.iter().find(|old| !self.replace && old.symlink_metadata().is_ok()) {
+        if let Some(old) = self
+            .claimed
+            .iter()
+            .find(|old| !self.replace && old.symlink_metadata().is_ok())
+        {
             bail!(exists(old));
         }
         // A recording may have begun meanwhile.
@@ -139,7 +185,9 @@ impl ExportOutput {
                 _ => {}
             }
         }
-        moves.into_iter().try_for_each(|(new, target)| fs::rename(new, target))?;
+        moves
+            .into_iter()
+            .try_for_each(|(new, target)| fs::rename(new, target))?;
         Ok(written)
     }
 }
@@ -153,5 +201,8 @@ fn hand_over(path: &Path, owner: &SudoUser) {
 }
 
 fn exists(path: &Path) -> String {
-    format!("{} exists; choose another name with -o, or replace it with --force", path.display())
+    format!(
+        "{} exists; choose another name with -o, or replace it with --force",
+        path.display()
+    )
 }

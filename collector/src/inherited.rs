@@ -35,13 +35,22 @@ extern "C" fn read_before_main() {
 
 impl Inherited {
     fn read() -> Self {
-        let entries = fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+        let entries = fs::read_dir("/proc/self/fd")
+            .into_iter()
+            .flatten()
+            .flatten();
         let open = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         Self {
             blocked: SigSet::thread_get_mask().unwrap_or(SigSet::empty()),
-            ignored: (1..=LAST_SIGNAL).filter(|&signal| swap_action(signal, None).handler == libc::SIG_IGN).collect(),
-            descriptors: open.filter(|&descriptor| survives_exec(descriptor)).collect(),
-            closed_streams: (0..=libc::STDERR_FILENO).filter(|&stream| !survives_exec(stream)).collect(),
+            ignored: (1..=LAST_SIGNAL)
+                .filter(|&signal| swap_action(signal, None).handler == libc::SIG_IGN)
+                .collect(),
+            descriptors: open
+                .filter(|&descriptor| survives_exec(descriptor))
+                .collect(),
+            closed_streams: (0..=libc::STDERR_FILENO)
+                .filter(|&stream| !survives_exec(stream))
+                .collect(),
         }
     }
 }
@@ -53,10 +62,20 @@ pub fn was_ignored(signal: Signal) -> bool {
 /// Puts the signals back as they were. It only makes system calls, so it is safe between `fork` and `exec`.
 pub fn restore_signals() -> io::Result<()> {
     for signal in 1..=LAST_SIGNAL {
-        let handler = if INHERITED.ignored.contains(&signal) { libc::SIG_IGN } else { libc::SIG_DFL };
+        let handler = if INHERITED.ignored.contains(&signal) {
+            libc::SIG_IGN
+        } else {
+            libc::SIG_DFL
+        };
         // Setting an action can discard a signal that is pending.
         if swap_action(signal, None).handler != handler {
-            swap_action(signal, Some(&Action { handler, ..Action::default() }));
+            swap_action(
+                signal,
+                Some(&Action {
+                    handler,
+                    ..Action::default()
+                }),
+            );
         }
     }
     Ok(INHERITED.blocked.thread_set_mask()?)
@@ -73,7 +92,11 @@ pub fn restore_streams() {
 /// Lets go of the inherited descriptors, but for `kept`. A pipe then ends when the command closes it.
 pub fn release_descriptors(kept: &[RawFd]) -> io::Result<()> {
     let null = File::options().read(true).write(true).open("/dev/null")?;
-    for descriptor in INHERITED.descriptors.iter().filter(|descriptor| !kept.contains(descriptor)) {
+    for descriptor in INHERITED
+        .descriptors
+        .iter()
+        .filter(|descriptor| !kept.contains(descriptor))
+    {
         // SAFETY: it takes no pointer, and the number stays open for whatever may refer to it.
         unsafe { libc::dup2(null.as_raw_fd(), *descriptor) };
     }
@@ -107,6 +130,14 @@ fn swap_action(signal: i32, new: Option<&Action>) -> Action {
     let mut old = Action::default();
     let new = new.map_or(ptr::null(), ptr::from_ref);
     // SAFETY: both point to the kernel's layout, and no caller gives a function as the handler.
-    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, &raw mut old, size_of::<u64>()) };
+    unsafe {
+        libc::syscall(
+            libc::SYS_rt_sigaction,
+            signal,
+            new,
+            &raw mut old,
+            size_of::<u64>(),
+        )
+    };
     old
 }

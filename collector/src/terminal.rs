@@ -44,7 +44,9 @@ pub fn size() -> Option<(usize, usize)> {
         return None;
     }
     Some(
-        terminal_size_of(io::stdout()).map_or((80, 24), |(Width(columns), Height(rows))| (columns.into(), rows.into())),
+        terminal_size_of(io::stdout()).map_or((80, 24), |(Width(columns), Height(rows))| {
+            (columns.into(), rows.into())
+        }),
     )
 }
 
@@ -75,7 +77,11 @@ fn live_lines() -> MutexGuard<'static, usize> {
 }
 
 fn erase(lines: usize) -> String {
-    if lines == 0 { String::new() } else { format!("\r\x1b[{lines}A\x1b[J") }
+    if lines == 0 {
+        String::new()
+    } else {
+        format!("\r\x1b[{lines}A\x1b[J")
+    }
 }
 
 fn write_out(text: &str) -> io::Result<()> {
@@ -119,7 +125,11 @@ pub fn log_to_stderr() {
 
         fn log(&self, record: &log::Record) {
             if self.enabled(record.metadata()) {
-                let label = if record.level() == Level::Error { "error: " } else { "" };
+                let label = if record.level() == Level::Error {
+                    "error: "
+                } else {
+                    ""
+                };
                 let lines: Vec<_> = record.args().to_string().lines().map(printable).collect();
                 remark(&format!("gpu-trace: {label}{}\n", lines.join("\n")));
             }

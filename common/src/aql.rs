@@ -84,7 +84,8 @@ impl Packet {
     #[inline(always)]
     pub fn dispatch(&self) -> Option<Dispatch> {
         // A plain dispatch of three dimensions has 3 in the same byte, and nothing in the next.
-        let extended = self.setup as u8 == EXTENDED_DISPATCH && (self.kind() == VENDOR || self.setup > 0xff);
+        let extended =
+            self.setup as u8 == EXTENDED_DISPATCH && (self.kind() == VENDOR || self.setup > 0xff);
         let grid = match self.kind() {
             DISPATCH => self.grid,
             VENDOR if extended => self.clustered_grid(),
@@ -92,8 +93,21 @@ impl Packet {
             INVALID if self.has_workgroup() => self.grid,
             _ => return None,
         };
-        let Self { kernel_object, scratch_bytes, lds_bytes, workgroup, .. } = *self;
-        Some(Dispatch { kernel_object, grid, scratch_bytes, lds_bytes, workgroup, padding: [0; 3] })
+        let Self {
+            kernel_object,
+            scratch_bytes,
+            lds_bytes,
+            workgroup,
+            ..
+        } = *self;
+        Some(Dispatch {
+            kernel_object,
+            grid,
+            scratch_bytes,
+            lds_bytes,
+            workgroup,
+            padding: [0; 3],
+        })
     }
 
     /// Whether it waits for all earlier packets of its queue to end.
@@ -103,19 +117,37 @@ impl Packet {
 
     /// The same packet, made to wait for earlier ones, and to see and leave all memory up to date.
     pub fn isolated(&self) -> Self {
-        Self { header: u16::from(self.kind()) | BARRIER_BIT | SYSTEM_FENCES, ..*self }
+        Self {
+            header: u16::from(self.kind()) | BARRIER_BIT | SYSTEM_FENCES,
+            ..*self
+        }
     }
 
     /// For a barrier: whether any one of its conditions is enough, and those conditions.
     pub fn conditions(&self) -> Option<(bool, [Option<Condition>; 5])> {
         let [_, words @ .., _, _]: [u64; 8] = zerocopy::transmute!(*self);
-        let has_fired = |signal| (signal != 0).then_some(Condition { signal, mask: -1, relation: 0, value: 0 });
+        let has_fired = |signal| {
+            (signal != 0).then_some(Condition {
+                signal,
+                mask: -1,
+                relation: 0,
+                value: 0,
+            })
+        };
         match self.kind() {
             BARRIER_AND | BARRIER_OR => Some((self.kind() == BARRIER_OR, words.map(has_fired))),
             VENDOR if self.setup as u8 == BARRIER_VALUE => {
                 let [signal, value, mask, relation, _] = words;
-                let condition = Condition { signal, mask: mask as i64, relation: relation as u32, value: value as i64 };
-                Some((false, [(signal != 0).then_some(condition), None, None, None, None]))
+                let condition = Condition {
+                    signal,
+                    mask: mask as i64,
+                    relation: relation as u32,
+                    value: value as i64,
+                };
+                Some((
+                    false,
+                    [(signal != 0).then_some(condition), None, None, None, None],
+                ))
             }
             _ => None,
         }
@@ -124,23 +156,33 @@ impl Packet {
     /// The format of a vendor packet that we do not understand.
     pub fn unknown_format(&self) -> Option<u8> {
         let format = self.setup as u8;
-        let is_known = matches!(format, PM4 | BARRIER_VALUE | EXTENDED_DISPATCH | INTERCEPT_MARKER);
+        let is_known = matches!(
+            format,
+            PM4 | BARRIER_VALUE | EXTENDED_DISPATCH | INTERCEPT_MARKER
+        );
         (self.kind() == VENDOR && !is_known).then_some(format)
     }
 
     /// Barriers have zeros where a dispatch has its workgroup size, and PM4 packets a command word.
     fn has_workgroup(&self) -> bool {
         let [x, y, z] = self.workgroup;
-        (1..=MAX_WORKGROUP_ITEMS).contains(&(u64::from(x) * u64::from(y) * u64::from(z))) && self.kernel_object != 0
+        (1..=MAX_WORKGROUP_ITEMS).contains(&(u64::from(x) * u64::from(y) * u64::from(z)))
+            && self.kernel_object != 0
     }
 
     /// The extended packet has cluster counts (32, 16 and 16 bits) and cluster sizes (a byte each) for a grid.
     fn clustered_grid(&self) -> [u32; 3] {
         let [count_x, counts_yz, sizes] = self.grid;
         let items = |count: u32, axis: usize| {
-            count.wrapping_mul(sizes >> (8 * axis) & 0xff).wrapping_mul(self.workgroup[axis].into())
+            count
+                .wrapping_mul(sizes >> (8 * axis) & 0xff)
+                .wrapping_mul(self.workgroup[axis].into())
         };
-        [items(count_x, 0), items(counts_yz & 0xffff, 1), items(counts_yz >> 16, 2)]
+        [
+            items(count_x, 0),
+            items(counts_yz & 0xffff, 1),
+            items(counts_yz >> 16, 2),
+        ]
     }
 }
 
@@ -164,14 +206,20 @@ mod tests {
     fn a_consumed_dispatch_is_recognised_by_its_body() {
         let fresh = packet(DISPATCH, 3, [16, 8, 2], [64, 16, 4]).dispatch();
         assert_eq!(fresh.unwrap().grid, [64, 16, 4]);
-        assert_eq!(packet(INVALID, 3, [16, 8, 2], [64, 16, 4]).dispatch(), fresh);
+        assert_eq!(
+            packet(INVALID, 3, [16, 8, 2], [64, 16, 4]).dispatch(),
+            fresh
+        );
     }
 
     #[test]
     fn barriers_and_pm4_are_not_dispatches() {
         for kind in [VENDOR, INVALID, 3, 5] {
             assert_eq!(packet(kind, 0, [0; 3], [7; 3]).dispatch(), None);
-            assert_eq!(packet(kind, 1, [0x3f00, 0xc002, 0x1000], [7; 3]).dispatch(), None);
+            assert_eq!(
+                packet(kind, 1, [0x3f00, 0xc002, 0x1000], [7; 3]).dispatch(),
+                None
+            );
         }
     }
 
@@ -179,7 +227,10 @@ mod tests {
     fn an_extended_dispatch_multiplies_out_its_clusters() {
         for kind in [VENDOR, INVALID] {
             let extended = packet(kind, 0x0303, [64, 2, 1], [10, 5 << 16 | 3, 0x01_04_02]);
-            assert_eq!(extended.dispatch().unwrap().grid, [10 * 2 * 64, 3 * 4 * 2, 5]);
+            assert_eq!(
+                extended.dispatch().unwrap().grid,
+                [10 * 2 * 64, 3 * 4 * 2, 5]
+            );
         }
     }
 }

@@ -165,25 +165,39 @@ impl Shortfall {
             Self::SharedWithProcess => "its process shares GPU memory with another",
             Self::SharedWithGpu => "its process shares memory between GPUs",
             Self::SharedWithCpu => "the CPU can write to the GPU's memory directly",
-            Self::ManagedMemory => "its process has managed or pageable memory that the GPU can reach",
+            Self::ManagedMemory => {
+                "its process has managed or pageable memory that the GPU can reach"
+            }
             Self::NoRoom => "there was no room to save the GPU's memory on the host",
-            Self::LateAttach => "the recording began after its process, whose memory is therefore unknown",
+            Self::LateAttach => {
+                "the recording began after its process, whose memory is therefore unknown"
+            }
             Self::Collective => "it is a collective, which must run together with its peers",
             Self::SpecialQueue => "its queue is cooperative or has a CU mask",
             Self::UncontrolledQueue => "its GPU has a queue that the agent cannot hold back",
             Self::GpuBusy => "other work on its GPU did not end in time",
             Self::Overran => "it outlasted the time for which other work may be held back",
             Self::Stopped => "the recording was told to stop",
-            Self::NoLease => "another process kept its GPU for sampling or counting, or gpu-trace was held up",
+            Self::NoLease => {
+                "another process kept its GPU for sampling or counting, or gpu-trace was held up"
+            }
             Self::SamplingStuck => "PC sampling could not be switched for its pass",
             Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
-            Self::ReachesHost => "it can reach host memory or a signal, whose changes cannot be undone",
-            Self::UnexplainedWrites => "the GPU's memory changed in a way that the kernels' arguments do not explain",
+            Self::ReachesHost => {
+                "it can reach host memory or a signal, whose changes cannot be undone"
+            }
+            Self::UnexplainedWrites => {
+                "the GPU's memory changed in a way that the kernels' arguments do not explain"
+            }
             Self::Irregular => "its passes did not have the same effect",
             Self::Scattered => "it writes to too many places to undo one by one",
-            Self::NetworkLibrary => "its process has a network library that can use the GPU's memory at any time",
+            Self::NetworkLibrary => {
+                "its process has a network library that can use the GPU's memory at any time"
+            }
             Self::TooLarge => "its process holds too much memory to save for each launch",
-            Self::OtherWork => "its counts may have included other work on its GPU, and were dropped",
+            Self::OtherWork => {
+                "its counts may have included other work on its GPU, and were dropped"
+            }
         })
     }
 }

@@ -86,6 +86,9 @@ impl Queue {
     }
 
     pub fn slot_address(&self, index: u64) -> u64 {
-        self.ring.wrapping_add((index & u64::from(self.slots.wrapping_sub(1))) * size_of::<crate::aql::Packet>() as u64)
+        self.ring.wrapping_add(
+            (index & u64::from(self.slots.wrapping_sub(1)))
+                * size_of::<crate::aql::Packet>() as u64,
+        )
     }
 }

@@ -51,7 +51,11 @@ impl<'a> Leases<'a> {
 
     fn all(self) -> impl Iterator<Item = Claim<'a>> {
         let claims = self.0[1..LEASE_WORDS].as_chunks::<CLAIM_WORDS>().0.iter();
-        claims.map(|[device, state, stranger]| Claim { device, state, stranger })
+        claims.map(|[device, state, stranger]| Claim {
+            device,
+            state,
+            stranger,
+        })
     }
 
     pub fn claims(self) -> impl Iterator<Item = Claim<'a>> {
@@ -96,6 +100,10 @@ impl Claim<'_> {
     /// Sets `activity`, if one of the bits that allow it is set.
     pub fn begin(self, activity: u64, allowed_by: u64) -> bool {
         // AcqRel: pairs with the exchanges in `set` and `clear`.
-        self.state.fetch_update(AcqRel, Acquire, |state| (state & allowed_by != 0).then_some(state | activity)).is_ok()
+        self.state
+            .fetch_update(AcqRel, Acquire, |state| {
+                (state & allowed_by != 0).then_some(state | activity)
+            })
+            .is_ok()
     }
 }

@@ -31,7 +31,8 @@ pub const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
 const SETTINGS_WORDS: usize = size_of::<Settings>() / 8;
 pub const LEASE_WORDS: usize = 1024;
-pub const WORDS: usize = CONTROL_WORDS + QUEUE_WORDS + SETTINGS_WORDS + LEASE_WORDS + COUNTER_WORDS + RING_WORDS;
+pub const WORDS: usize =
+    CONTROL_WORDS + QUEUE_WORDS + SETTINGS_WORDS + LEASE_WORDS + COUNTER_WORDS + RING_WORDS;
 /// In bytes: from this page on there are only records.
 pub const RECORD_PAGES_OFFSET: usize = (8 * (WORDS - RING_WORDS)).next_multiple_of(4096);
 
@@ -109,7 +110,16 @@ impl<'a> Link<'a> {
         let (leases, ring) = rest.split_at(LEASE_WORDS);
         let ring = Ring::new(ring).expect("the size is a power of two");
         let [request, answer, format, collector, ..] = memory;
-        Self { request, answer, format, collector, queues: queues.as_chunks().0, settings, leases, ring }
+        Self {
+            request,
+            answer,
+            format,
+            collector,
+            queues: queues.as_chunks().0,
+            settings,
+            leases,
+            ring,
+        }
     }
 
     /// The request that follows publishes them.
@@ -120,7 +130,11 @@ impl<'a> Link<'a> {
     }
 
     pub fn read_settings(&self, settings: &mut Settings) {
-        for (word, bytes) in self.settings.iter().zip(settings.as_mut_bytes().as_chunks_mut().0) {
+        for (word, bytes) in self
+            .settings
+            .iter()
+            .zip(settings.as_mut_bytes().as_chunks_mut().0)
+        {
             *bytes = word.load(Relaxed).to_ne_bytes();
         }
     }
@@ -128,7 +142,10 @@ impl<'a> Link<'a> {
     pub fn request(&self) -> Request {
         // Acquire: pairs with the store in `set_request`, which follows the taking of the lock.
         let word = self.request.load(Acquire);
-        Request { session: (word >> 8) as u16, wishes: word as u8 }
+        Request {
+            session: (word >> 8) as u16,
+            wishes: word as u8,
+        }
     }
 
     pub fn set_request(&self, request: Request) {
@@ -139,11 +156,15 @@ impl<'a> Link<'a> {
     pub fn answer(&self) -> Answer {
         // Acquire: pairs with the store in `set_answer`, which follows the ring's restart, or the last record.
         let word = self.answer.load(Acquire);
-        Answer { session: (word >> 8) as u16, state: zerocopy::try_transmute!(word as u8).unwrap_or(State::Faulted) }
+        Answer {
+            session: (word >> 8) as u16,
+            state: zerocopy::try_transmute!(word as u8).unwrap_or(State::Faulted),
+        }
     }
 
     pub fn set_answer(&self, Answer { session, state }: Answer) {
         // Release: pairs with the load in `answer`.
-        self.answer.store(u64::from(session) << 8 | state as u64, Release);
+        self.answer
+            .store(u64::from(session) << 8 | state as u64, Release);
     }
 }

@@ -17,7 +17,8 @@ impl fmt::Display for WithSuffixes<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let mut rest = self.0;
         while let Some(at) = rest.find('(') {
-            let ((number, suffix), after) = literal(&rest[at..]).unwrap_or((("(", ""), &rest[at + 1..]));
+            let ((number, suffix), after) =
+                literal(&rest[at..]).unwrap_or((("(", ""), &rest[at + 1..]));
             write!(formatter, "{}{number}{suffix}", &rest[..at])?;
             rest = after;
         }
@@ -27,10 +28,16 @@ impl fmt::Display for WithSuffixes<'_> {
 
 /// The number and suffix that `text` starts with, and what follows.
 fn literal(text: &str) -> Option<((&str, &str), &str)> {
-    let (text, suffix) = SUFFIXES.iter().find_map(|&(cast, suffix)| Some((text.strip_prefix(cast)?, suffix)))?;
-    let after = text.trim_start_matches('-').trim_start_matches(|it: char| it.is_ascii_digit());
+    let (text, suffix) = SUFFIXES
+        .iter()
+        .find_map(|&(cast, suffix)| Some((text.strip_prefix(cast)?, suffix)))?;
+    let after = text
+        .trim_start_matches('-')
+        .trim_start_matches(|it: char| it.is_ascii_digit());
     let number = &text[..text.len() - after.len()];
-    number.ends_with(|it: char| it.is_ascii_digit()).then_some(((number, suffix), after))
+    number
+        .ends_with(|it: char| it.is_ascii_digit())
+        .then_some(((number, suffix), after))
 }
 
 #[cfg(test)]
@@ -39,7 +46,11 @@ mod tests {
 
     #[test]
     fn numbers_get_suffixes_and_parameters_stay() {
-        let name = "void f<(unsigned int)5, (long)-2, (short)1, g<(unsigned long)64> >(unsigned int)";
-        assert_eq!(WithSuffixes(name).to_string(), "void f<5u, -2l, (short)1, g<64ul> >(unsigned int)");
+        let name =
+            "void f<(unsigned int)5, (long)-2, (short)1, g<(unsigned long)64> >(unsigned int)";
+        assert_eq!(
+            WithSuffixes(name).to_string(),
+            "void f<5u, -2l, (short)1, g<64ul> >(unsigned int)"
+        );
     }
 }

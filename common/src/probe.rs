@@ -87,14 +87,28 @@ impl Site {
     }
 
     pub fn from_cookie(cookie: u64) -> (Self, u32) {
-        let field = |position: u32| (cookie >> (position * ADDRESS_BITS)) as u32 & ((1 << ADDRESS_BITS) - 1);
+        let field = |position: u32| {
+            (cookie >> (position * ADDRESS_BITS)) as u32 & ((1 << ADDRESS_BITS) - 1)
+        };
         let (operand, tag) = (field(1), field(2) as u8);
         let site = match tag {
-            0 => Self::Doorbell { signal_offset: operand },
-            1 => Self::Freezing { debug_head: operand },
-            2 => Self::Frozen { debug_head: operand },
-            3..0x80 => Self::Enter { function: tag & 0x3f, code_end: operand },
-            _ => Self::Return { function: tag & 0x3f, code_end: operand },
+            0 => Self::Doorbell {
+                signal_offset: operand,
+            },
+            1 => Self::Freezing {
+                debug_head: operand,
+            },
+            2 => Self::Frozen {
+                debug_head: operand,
+            },
+            3..0x80 => Self::Enter {
+                function: tag & 0x3f,
+                code_end: operand,
+            },
+            _ => Self::Return {
+                function: tag & 0x3f,
+                code_end: operand,
+            },
         };
         (site, field(0))
     }
@@ -109,10 +123,18 @@ mod tests {
         let top = (1 << ADDRESS_BITS) - 1;
         for site in [
             Site::Doorbell { signal_offset: 80 },
-            Site::Enter { function: 0, code_end: top },
-            Site::Return { function: 7, code_end: 1 },
+            Site::Enter {
+                function: 0,
+                code_end: top,
+            },
+            Site::Return {
+                function: 7,
+                code_end: 1,
+            },
             Site::Freezing { debug_head: top },
-            Site::Frozen { debug_head: 0x42ddc0 },
+            Site::Frozen {
+                debug_head: 0x42ddc0,
+            },
         ] {
             assert_eq!(Site::from_cookie(site.to_cookie(top - 1)), (site, top - 1));
         }

@@ -47,7 +47,10 @@ impl<'a> Ring<'a> {
     /// `memory` starts zeroed, and has [`COUNTER_WORDS`] and then a power of two of words.
     pub fn new(memory: &'a [AtomicU64]) -> Option<Self> {
         let (counters, words) = memory.split_first_chunk()?;
-        words.len().is_power_of_two().then_some(Self { counters, words })
+        words
+            .len()
+            .is_power_of_two()
+            .then_some(Self { counters, words })
     }
 
     fn word(&self, position: u64) -> &AtomicU64 {
@@ -69,7 +72,10 @@ impl<'a> Ring<'a> {
         self.fill(position + 1, body);
         self.fill(position + words_for(body.len()), tail);
         // Release: pairs with the load of the first word in `Reader::next`.
-        self.word(position).store(stamp(position) | (R::KIND as u64) << 16 | bytes as u64, Release);
+        self.word(position).store(
+            stamp(position) | (R::KIND as u64) << 16 | bytes as u64,
+            Release,
+        );
         true
     }
 
@@ -78,10 +84,14 @@ impl<'a> Ring<'a> {
     fn fill(self, start: u64, bytes: &[u8]) {
         let (words, rest) = bytes.as_chunks();
         for (offset, word) in words.iter().enumerate() {
-            self.word(start + offset as u64).store(u64::from_le_bytes(*word), Relaxed);
+            self.word(start + offset as u64)
+                .store(u64::from_le_bytes(*word), Relaxed);
         }
         if !rest.is_empty() {
-            let last = rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
+            let last = rest
+                .iter()
+                .rev()
+                .fold(0, |word, &byte| word << 8 | u64::from(byte));
             self.word(start + words.len() as u64).store(last, Relaxed);
         }
     }
@@ -106,7 +116,9 @@ impl<'a> Ring<'a> {
             // A stale `head` may be behind the tail. Then the exchange fails, and we look again.
             ((head + words).saturating_sub(tail) <= self.words.len() as u64).then_some(head + words)
         };
-        self.counters[HEAD].fetch_update(Relaxed, Relaxed, has_room).ok()
+        self.counters[HEAD]
+            .fetch_update(Relaxed, Relaxed, has_room)
+            .ok()
     }
 
     /// Gives up what an earlier reader has left unread. Only while there is no reader.
@@ -134,7 +146,11 @@ impl Reader {
     /// Starts where the ring was last [restarted](Ring::restart).
     pub fn new(ring: Ring) -> Self {
         let position = ring.counters[TAIL].load(Relaxed);
-        Self { position, freed: position, end: position }
+        Self {
+            position,
+            freed: position,
+            end: position,
+        }
     }
 
     /// Takes note of the records claimed so far. Only those are read, so that a drain ends.
@@ -153,17 +169,25 @@ impl Reader {
         ring: Ring,
         buffer: &'b mut [u8; MAX_RECORD_BYTES + 1],
     ) -> Result<Option<(u8, &'b [u8])>, Corrupt> {
-        let Some(first) = self.first_word(ring) else { return Ok(None) };
+        let Some(first) = self.first_word(ring) else {
+            return Ok(None);
+        };
         let bytes = usize::from(first as u16);
         if words_for(bytes) > self.end - self.position {
             return Err(Corrupt);
         }
         for (offset, chunk) in (1..words_for(bytes)).zip(buffer.chunks_exact_mut(8)) {
-            chunk.copy_from_slice(&ring.word(self.position + offset).load(Relaxed).to_le_bytes());
+            chunk.copy_from_slice(
+                &ring
+                    .word(self.position + offset)
+                    .load(Relaxed)
+                    .to_le_bytes(),
+            );
         }
         self.position += words_for(bytes);
         // Seldom, as each store costs a writer a cache miss.
-        if self.position == self.end || self.position - self.freed > ring.words.len() as u64 / 1024 {
+        if self.position == self.end || self.position - self.freed > ring.words.len() as u64 / 1024
+        {
             self.freed = self.position;
             // Release: pairs with the load in `Ring::claim`.
             ring.counters[TAIL].store(self.freed, Release);
@@ -193,7 +217,9 @@ mod tests {
     use crate::record::{CodeLoaded, Kind};
 
     fn memory(words: usize) -> Vec<AtomicU64> {
-        (0..COUNTER_WORDS + words).map(|_| AtomicU64::new(0)).collect()
+        (0..COUNTER_WORDS + words)
+            .map(|_| AtomicU64::new(0))
+            .collect()
     }
 
     fn push(ring: Ring, number: u64, tail: &[u8]) -> bool {
@@ -205,7 +231,10 @@ mod tests {
         reader.catch_up(ring).unwrap();
         while let Some((kind, bytes)) = reader.next(ring, &mut buffer).unwrap() {
             assert_eq!(Kind::from_byte(kind), Some(Kind::CodeLoaded));
-            records.push((u64::from_ne_bytes(bytes[..8].try_into().unwrap()), bytes[8..].to_vec()));
+            records.push((
+                u64::from_ne_bytes(bytes[..8].try_into().unwrap()),
+                bytes[8..].to_vec(),
+            ));
         }
         records
     }
@@ -228,7 +257,10 @@ mod tests {
         let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
         assert_eq!((0..11).filter(|&number| push(ring, number, &[])).count(), 8);
         assert_eq!(ring.dropped(), 3);
-        assert_eq!(drain(&mut reader, ring), (0..8).map(|number| (number, vec![])).collect::<Vec<_>>());
+        assert_eq!(
+            drain(&mut reader, ring),
+            (0..8).map(|number| (number, vec![])).collect::<Vec<_>>()
+        );
         assert!(push(ring, 11, &[]));
     }
 
@@ -239,7 +271,10 @@ mod tests {
         (0..11).for_each(|number| _ = push(ring, number, &[]));
         ring.restart();
         assert!(push(ring, 11, &[]));
-        assert_eq!((drain(&mut Reader::new(ring), ring), ring.dropped()), (vec![(11, vec![])], 0));
+        assert_eq!(
+            (drain(&mut Reader::new(ring), ring), ring.dropped()),
+            (vec![(11, vec![])], 0)
+        );
     }
 
     #[test]
@@ -262,7 +297,10 @@ mod tests {
         push(ring, 1, &[]);
         ring.word(0).fetch_or(0xffff, Relaxed);
         reader.catch_up(ring).unwrap();
-        assert_eq!(reader.next(ring, &mut [0; MAX_RECORD_BYTES + 1]), Err(Corrupt));
+        assert_eq!(
+            reader.next(ring, &mut [0; MAX_RECORD_BYTES + 1]),
+            Err(Corrupt)
+        );
         memory[HEAD].store(17, Relaxed);
         assert_eq!(reader.catch_up(ring), Err(Corrupt));
     }

@@ -139,7 +139,11 @@ impl Method {
 impl Unit {
     /// As rocprofv3 spells it.
     pub fn flag(self) -> &'static str {
-        if self == Self::Microseconds { "time" } else { self.name() }
+        if self == Self::Microseconds {
+            "time"
+        } else {
+            self.name()
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -176,26 +180,45 @@ impl Mode {
     }
 
     fn accepts(&self, interval: u64) -> bool {
-        (self.min.max(1)..=self.max).contains(&interval) && (interval.is_power_of_two() || !self.needs_power_of_two())
+        (self.min.max(1)..=self.max).contains(&interval)
+            && (interval.is_power_of_two() || !self.needs_power_of_two())
     }
 
     /// rocprof-compute's, or the nearest that the device accepts.
     pub fn usual_interval(&self) -> u64 {
-        let usual = if self.unit == Unit::Microseconds as u32 { 512 } else { 1 << 20 };
+        let usual = if self.unit == Unit::Microseconds as u32 {
+            512
+        } else {
+            1 << 20
+        };
         let within = usual.min(self.max).max(self.min).max(1);
-        let rounded = [Some(within), Some(1 << within.ilog2()), within.checked_next_power_of_two()];
-        rounded.into_iter().flatten().find(|&interval| self.accepts(interval)).unwrap_or(within)
+        let rounded = [
+            Some(within),
+            Some(1 << within.ilog2()),
+            within.checked_next_power_of_two(),
+        ];
+        rounded
+            .into_iter()
+            .flatten()
+            .find(|&interval| self.accepts(interval))
+            .unwrap_or(within)
     }
 }
 
 impl fmt::Display for Mode {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let (method, unit) = self.kind().map_or(("unknown", "units"), |(method, unit)| (method.name(), unit.name()));
+        let (method, unit) = self.kind().map_or(("unknown", "units"), |(method, unit)| {
+            (method.name(), unit.name())
+        });
         match self.max {
             u64::MAX => write!(out, "{method}, every {} or more {unit}", self.min)?,
             max => write!(out, "{method}, every {} to {max} {unit}", self.min)?,
         }
-        out.write_str(if self.needs_power_of_two() { " (a power of two)" } else { "" })
+        out.write_str(if self.needs_power_of_two() {
+            " (a power of two)"
+        } else {
+            ""
+        })
     }
 }
 
@@ -214,13 +237,24 @@ impl Settings {
 
     /// The mode to ask the driver for, with its interval. Stochastic sampling says more, so it comes first.
     pub fn choose<'a>(&self, offered: &'a [Mode]) -> Result<Mode, Mismatch<'a>> {
-        let will_do =
-            |mode: &&Mode| mode.kind().is_some() && (self.methods >> mode.method) & (self.units >> mode.unit) & 1 != 0;
-        let mode =
-            *offered.iter().filter(will_do).max_by_key(|mode| mode.method).ok_or(Mismatch::Method { offered })?;
+        let will_do = |mode: &&Mode| {
+            mode.kind().is_some()
+                && (self.methods >> mode.method) & (self.units >> mode.unit) & 1 != 0
+        };
+        let mode = *offered
+            .iter()
+            .filter(will_do)
+            .max_by_key(|mode| mode.method)
+            .ok_or(Mismatch::Method { offered })?;
         match (self.interval, mode.interval) {
-            (0, 0) => Ok(Mode { interval: mode.usual_interval(), ..mode }),
-            (asked, 0) if mode.accepts(asked) => Ok(Mode { interval: asked, ..mode }),
+            (0, 0) => Ok(Mode {
+                interval: mode.usual_interval(),
+                ..mode
+            }),
+            (asked, 0) if mode.accepts(asked) => Ok(Mode {
+                interval: asked,
+                ..mode
+            }),
             (asked, 0) => Err(Mismatch::Interval { asked, mode }),
             (asked, taken) if asked == 0 || asked == taken => Ok(mode),
             _ => Err(Mismatch::Taken { mode }),
@@ -235,13 +269,22 @@ impl fmt::Display for Mismatch<'_> {
             Self::Method { offered } => {
                 out.write_str("does not offer that method and unit of PC sampling; choose ")?;
                 let mut modes = offered.iter().enumerate();
-                modes.try_for_each(|(position, mode)| write!(out, "{}{mode}", if position > 0 { ", or " } else { "" }))
+                modes.try_for_each(|(position, mode)| {
+                    write!(out, "{}{mode}", if position > 0 { ", or " } else { "" })
+                })
             }
             Self::Interval { asked, mode } => {
-                write!(out, "does not accept a PC sampling interval of {asked}; it offers {mode}")
+                write!(
+                    out,
+                    "does not accept a PC sampling interval of {asked}; it offers {mode}"
+                )
             }
             Self::Taken { mode } => {
-                write!(out, "is being sampled at an interval of {}, and allows no other meanwhile", mode.interval)
+                write!(
+                    out,
+                    "is being sampled at an interval of {}, and allows no other meanwhile",
+                    mode.interval
+                )
             }
         }
     }
@@ -251,37 +294,115 @@ impl fmt::Display for Mismatch<'_> {
 mod tests {
     use super::*;
 
-    const TRAP: Mode = Mode { interval: 0, min: 1, max: u64::MAX, flags: 0, method: 1, unit: 0 };
-    const STOCHASTIC: Mode = Mode { interval: 0, min: 256, max: 1 << 31, flags: 1, method: 2, unit: 1 };
-    const ANY: Settings = Settings { interval: 0, methods: !0, units: !0, spares_replay: 0, starts_paused: 0 };
+    const TRAP: Mode = Mode {
+        interval: 0,
+        min: 1,
+        max: u64::MAX,
+        flags: 0,
+        method: 1,
+        unit: 0,
+    };
+    const STOCHASTIC: Mode = Mode {
+        interval: 0,
+        min: 256,
+        max: 1 << 31,
+        flags: 1,
+        method: 2,
+        unit: 1,
+    };
+    const ANY: Settings = Settings {
+        interval: 0,
+        methods: !0,
+        units: !0,
+        spares_replay: 0,
+        starts_paused: 0,
+    };
 
     fn chosen(settings: Settings, offered: &[Mode]) -> Result<(u32, u64), String> {
-        settings.choose(offered).map(|mode| (mode.method, mode.interval)).map_err(|mismatch| mismatch.to_string())
+        settings
+            .choose(offered)
+            .map(|mode| (mode.method, mode.interval))
+            .map_err(|mismatch| mismatch.to_string())
     }
 
     #[test]
     fn stochastic_comes_first_unless_ruled_out() {
         assert_eq!(chosen(ANY, &[TRAP, STOCHASTIC]), Ok((2, 1 << 20)));
         assert_eq!(chosen(ANY, &[TRAP]), Ok((1, 512)));
-        assert_eq!(chosen(Settings { units: 1, interval: 7, ..ANY }, &[TRAP, STOCHASTIC]), Ok((1, 7)));
-        let refusal = chosen(Settings { methods: 1 << 2, ..ANY }, &[TRAP]).unwrap_err();
-        assert!(refusal.ends_with("choose host_trap, every 1 or more microseconds"), "{refusal}");
+        assert_eq!(
+            chosen(
+                Settings {
+                    units: 1,
+                    interval: 7,
+                    ..ANY
+                },
+                &[TRAP, STOCHASTIC]
+            ),
+            Ok((1, 7))
+        );
+        let refusal = chosen(
+            Settings {
+                methods: 1 << 2,
+                ..ANY
+            },
+            &[TRAP],
+        )
+        .unwrap_err();
+        assert!(
+            refusal.ends_with("choose host_trap, every 1 or more microseconds"),
+            "{refusal}"
+        );
     }
 
     #[test]
     fn the_interval_is_in_the_devices_range() {
-        assert_eq!(chosen(ANY, &[Mode { max: 5000, ..STOCHASTIC }]), Ok((2, 4096)));
-        assert_eq!(chosen(ANY, &[Mode { min: 3 << 20, ..STOCHASTIC }]), Ok((2, 4 << 20)));
+        assert_eq!(
+            chosen(
+                ANY,
+                &[Mode {
+                    max: 5000,
+                    ..STOCHASTIC
+                }]
+            ),
+            Ok((2, 4096))
+        );
+        assert_eq!(
+            chosen(
+                ANY,
+                &[Mode {
+                    min: 3 << 20,
+                    ..STOCHASTIC
+                }]
+            ),
+            Ok((2, 4 << 20))
+        );
         for interval in [128, 1000, 1 << 32] {
-            assert!(chosen(Settings { interval, ..ANY }, &[STOCHASTIC]).unwrap_err().contains("256 to 2147483648"));
+            assert!(
+                chosen(Settings { interval, ..ANY }, &[STOCHASTIC])
+                    .unwrap_err()
+                    .contains("256 to 2147483648")
+            );
         }
     }
 
     #[test]
     fn a_gpu_that_is_being_sampled_sets_the_interval() {
-        let busy = [Mode { interval: 100, ..TRAP }];
+        let busy = [Mode {
+            interval: 100,
+            ..TRAP
+        }];
         assert_eq!(chosen(ANY, &busy), Ok((1, 100)));
-        assert!(chosen(Settings { interval: 200, ..ANY }, &busy).unwrap_err().contains("interval of 100"));
+        assert!(
+            chosen(
+                Settings {
+                    interval: 200,
+                    ..ANY
+                },
+                &busy
+            )
+            .unwrap_err()
+            .contains("interval of 100")
+        );
     }
 
     #[test]

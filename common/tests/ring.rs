@@ -20,11 +20,19 @@ enum Step {
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
-    vec(prop_oneof![vec(any::<u8>(), 0..300).prop_map(Step::Push), Just(Step::Read)], 0..80)
+    vec(
+        prop_oneof![
+            vec(any::<u8>(), 0..300).prop_map(Step::Push),
+            Just(Step::Read)
+        ],
+        0..80,
+    )
 }
 
 fn memory() -> Vec<AtomicU64> {
-    (0..COUNTER_WORDS + WORDS).map(|_| AtomicU64::new(0)).collect()
+    (0..COUNTER_WORDS + WORDS)
+        .map(|_| AtomicU64::new(0))
+        .collect()
 }
 
 proptest! {

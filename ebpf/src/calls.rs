@@ -13,7 +13,8 @@ use zerocopy::IntoBytes;
 /// At a function's first and last instruction, the return address is on top of the stack.
 #[inline(always)]
 pub fn is_from_outside(registers: &pt_regs, load_delta: u64, code_end: u32) -> bool {
-    user::<u64>(registers.rsp).is_some_and(|caller| caller.wrapping_sub(load_delta) >= code_end.into())
+    user::<u64>(registers.rsp)
+        .is_some_and(|caller| caller.wrapping_sub(load_delta) >= code_end.into())
 }
 
 #[inline(always)]
@@ -21,7 +22,16 @@ pub fn function_entered(caller: &Caller, function: u8, registers: &pt_regs) {
     entered(
         caller,
         function.into(),
-        [registers.rdi, registers.rsi, registers.rdx, registers.rcx, registers.r8, 0, 0, 0],
+        [
+            registers.rdi,
+            registers.rsi,
+            registers.rdx,
+            registers.rcx,
+            registers.r8,
+            0,
+            0,
+            0,
+        ],
     );
 }
 
@@ -61,20 +71,39 @@ fn kfd_ioctl(registers: &pt_regs) -> Option<(Caller, u32, Arguments)> {
     // Structures grow between releases, so only the number identifies a call.
     let size = (request >> 16 & 0x3fff) as usize;
     let mut arguments = [0; 8];
-    user_bytes(registers.rdx, &mut arguments.as_mut_bytes()[..size.min(size_of::<Arguments>())]);
+    user_bytes(
+        registers.rdx,
+        &mut arguments.as_mut_bytes()[..size.min(size_of::<Arguments>())],
+    );
     Some((caller, IOCTL | u32::from(number), arguments))
 }
 
 #[inline(always)]
 fn entered(caller: &Caller, call: u32, arguments: Arguments) {
     let tid = caller.tid;
-    emit(caller.pid, Urgency::Routine, || CallEnter { time: now(), tid, call, thread_name: thread_name(), arguments });
+    emit(caller.pid, Urgency::Routine, || CallEnter {
+        time: now(),
+        tid,
+        call,
+        thread_name: thread_name(),
+        arguments,
+    });
 }
 
 #[inline(always)]
 fn returned(caller: &Caller, call: u32, result: i64, arguments: Arguments) {
     let tid = caller.tid;
     // A new queue may need a watchpoint before its first doorbell.
-    let urgency = if call == Function::QueueCreate as u32 { Urgency::Urgent } else { Urgency::Routine };
-    emit(caller.pid, urgency, || CallExit { time: now(), tid, call, result, arguments });
+    let urgency = if call == Function::QueueCreate as u32 {
+        Urgency::Urgent
+    } else {
+        Urgency::Routine
+    };
+    emit(caller.pid, urgency, || CallExit {
+        time: now(),
+        tid,
+        call,
+        result,
+        arguments,
+    });
 }

@@ -56,12 +56,16 @@ pub fn freezing(caller: &Caller, debug_head: u64) {
 
 #[inline(always)]
 pub fn frozen(caller: &Caller, debug_head: u64) {
-    let Some(load) = load_of(caller) else { return count_dropped(Loss::Other) };
+    let Some(load) = load_of(caller) else {
+        return count_dropped(Loss::Other);
+    };
     let first = user::<DebugHead>(debug_head).map_or(0, |head| head.first);
     // If the old last entry has been unloaded meanwhile, the whole list is reported again.
     let (mut entry, mut first_new) = (first, first);
     repeat(MAX_CODE_OBJECTS, || {
-        let Some(LinkMap { next, .. }) = user(entry) else { return Break(()) };
+        let Some(LinkMap { next, .. }) = user(entry) else {
+            return Break(());
+        };
         if entry == load.last_entry {
             first_new = next;
         }
@@ -69,7 +73,9 @@ pub fn frozen(caller: &Caller, debug_head: u64) {
         Continue(())
     });
     repeat(MAX_CODE_OBJECTS, || {
-        let Some(link) = user::<LinkMap>(first_new) else { return Break(()) };
+        let Some(link) = user::<LinkMap>(first_new) else {
+            return Break(());
+        };
         report(caller.pid, &link, &mut load.scratch);
         first_new = link.next;
         Continue(())
@@ -80,10 +86,14 @@ pub fn frozen(caller: &Caller, debug_head: u64) {
 #[inline(always)]
 fn load_of(caller: &Caller) -> Option<&'static mut Load> {
     if LOADS.get_ptr(caller.tid).is_none() {
-        LOADS.insert(caller.tid, BLANK_LOAD.get(0)?, BPF_ANY.into()).ok()?;
+        LOADS
+            .insert(caller.tid, BLANK_LOAD.get(0)?, BPF_ANY.into())
+            .ok()?;
     }
     // SAFETY: only this thread uses its entry.
-    LOADS.get_ptr_mut(caller.tid).map(|load| unsafe { &mut *load })
+    LOADS
+        .get_ptr_mut(caller.tid)
+        .map(|load| unsafe { &mut *load })
 }
 
 #[inline(always)]
@@ -94,14 +104,22 @@ fn report(pid: u32, link: &LinkMap, scratch: &mut Scratch) {
     if size <= MAX_IMAGE_BYTES {
         repeat(size.div_ceil(PIECE_BYTES as u64) as u32, || {
             let length = size.wrapping_sub(offset).min(PIECE_BYTES as u64) as usize;
-            let fill =
-                |tail: &mut [u8]| user_bytes(address.wrapping_add(offset), &mut tail[..length]).then_some(length);
-            scratch.emit(pid, CodeImage { load_delta, offset }, Urgency::Routine, fill);
+            let fill = |tail: &mut [u8]| {
+                user_bytes(address.wrapping_add(offset), &mut tail[..length]).then_some(length)
+            };
+            scratch.emit(
+                pid,
+                CodeImage { load_delta, offset },
+                Urgency::Routine,
+                fill,
+            );
             offset += PIECE_BYTES as u64;
             Continue(())
         });
     }
-    scratch.emit(pid, CodeLoaded { load_delta }, Urgency::Urgent, |tail| user_string(link.uri, tail));
+    scratch.emit(pid, CodeLoaded { load_delta }, Urgency::Urgent, |tail| {
+        user_string(link.uri, tail)
+    });
 }
 
 /// The address and size in `memory://PID#offset=0xADDRESS&size=SIZE`, or zeros for any other URI.
@@ -115,7 +133,9 @@ fn memory_range(uri: u64) -> (u64, u64) {
                 (b'=' | b'&', _) => equals_signs += 1,
                 (digit @ b'0'..=b'9', 1) => address = address << 4 | u64::from(digit - b'0'),
                 (digit @ b'a'..=b'f', 1) => address = address << 4 | u64::from(digit - b'a' + 10),
-                (digit @ b'0'..=b'9', 3) => size = size.wrapping_mul(10).wrapping_add((digit - b'0').into()),
+                (digit @ b'0'..=b'9', 3) => {
+                    size = size.wrapping_mul(10).wrapping_add((digit - b'0').into())
+                }
                 _ => {}
             }
             at += 1;
@@ -138,7 +158,12 @@ impl Scratch {
         let header = size_of::<Addressed<R>>();
         const { assert!(size_of::<Addressed<R>>() + PIECE_BYTES <= size_of::<Self>()) };
         // SAFETY: the space is aligned, and large enough as just asserted.
-        unsafe { self.0.as_mut_ptr().cast::<Addressed<R>>().write(Addressed::new(pid, record)) };
+        unsafe {
+            self.0
+                .as_mut_ptr()
+                .cast::<Addressed<R>>()
+                .write(Addressed::new(pid, record))
+        };
         if let Some(length) = fill(&mut self.0[header..header + PIECE_BYTES]) {
             emit_bytes(&self.0[..header + length.min(PIECE_BYTES)], urgency);
         }

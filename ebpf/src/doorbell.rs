@@ -76,7 +76,13 @@ struct Write {
 /// `address` is the queue's. A write of an unknown `value` is taken to be for all that has been reserved.
 #[inline(always)]
 pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringer) {
-    let mut write = Write { pid: caller.pid, tid: caller.tid, time: now(), address, ..Write::default() };
+    let mut write = Write {
+        pid: caller.pid,
+        tid: caller.tid,
+        time: now(),
+        address,
+        ..Write::default()
+    };
     apart(|| write.read_queue());
     if write.slots == 0 {
         return;
@@ -84,9 +90,13 @@ pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringe
     write.write_index = write.write_index.max(ringer.reserved);
     write.value = value.unwrap_or(write.write_index.wrapping_sub(1));
     apart(|| {
-        let Some(shared) = write.cursor(caller) else { return count_dropped(Loss::Packet) };
+        let Some(shared) = write.cursor(caller) else {
+            return count_dropped(Loss::Packet);
+        };
         // SAFETY: a map entry outlives a running program, and racing writers store whole words.
-        unsafe { shared.write_volatile(write.scan(write.judge(shared.read_volatile(), &ringer.frame))) };
+        unsafe {
+            shared.write_volatile(write.scan(write.judge(shared.read_volatile(), &ringer.frame)))
+        };
     });
 }
 
@@ -95,7 +105,11 @@ pub fn written(caller: &Caller, address: u64, value: Option<u64>, ringer: &Ringe
 #[inline(always)]
 pub fn hardware_queue(signal_field: u64) -> Option<u64> {
     let (address, mut queue) = (user(signal_field)?, 0);
-    apart(|| queue = user::<Signal>(address).filter(|it| it.kind == hsa::DOORBELL).map_or(0, |it| it.queue));
+    apart(|| {
+        queue = user::<Signal>(address)
+            .filter(|it| it.kind == hsa::DOORBELL)
+            .map_or(0, |it| it.queue)
+    });
     (queue != 0).then_some(queue)
 }
 
@@ -104,7 +118,9 @@ impl Write {
     fn read_queue(&mut self) {
         let mut whole = WholeQueue::new_zeroed();
         if user_bytes(self.address, whole.as_mut_bytes()) && whole.queue.is_plausible() {
-            let WholeQueue { queue, read_index, .. } = &whole;
+            let WholeQueue {
+                queue, read_index, ..
+            } = &whole;
             (self.id, self.ring, self.slots) = (queue.id, queue.ring, queue.slots.into());
             (self.read_index, self.write_index) = (*read_index, queue.write_index);
         }
@@ -112,10 +128,19 @@ impl Write {
 
     #[inline(always)]
     fn cursor(&self, caller: &Caller) -> Option<*mut Cursor> {
-        let key = QueueKey { pid: self.pid.into(), first_seen: caller.first_seen, address: self.address, id: self.id };
+        let key = QueueKey {
+            pid: self.pid.into(),
+            first_seen: caller.first_seen,
+            address: self.address,
+            id: self.id,
+        };
         CURSORS.get_ptr_mut(&key).or_else(|| {
             // Of a queue that is older than the probe, the packets still waiting are worth knowing.
-            let cursor = Cursor { reported: self.read_index, scanned: self.read_index, last_over_advance: 0 };
+            let cursor = Cursor {
+                reported: self.read_index,
+                scanned: self.read_index,
+                last_over_advance: 0,
+            };
             let _ = CURSORS.insert(&key, cursor, BPF_NOEXIST.into());
             CURSORS.get_ptr_mut(&key)
         })
@@ -123,17 +148,37 @@ impl Write {
 
     #[inline(always)]
     fn slot_address(&self, index: u64) -> u64 {
-        self.ring.wrapping_add((index & (self.slots - 1)) * size_of::<aql::Packet>() as u64)
+        self.ring
+            .wrapping_add((index & (self.slots - 1)) * size_of::<aql::Packet>() as u64)
     }
 
     /// The write index only grows, and was read after the value was chosen, so no legal order of producers is blamed.
     #[inline(always)]
     fn judge(&self, mut cursor: Cursor, frame: &Frame) -> Cursor {
-        let Self { pid, tid, time, value, address: queue_address, id: queue, write_index, .. } = *self;
-        if value.wrapping_add(1) > write_index && time >= cursor.last_over_advance + OVER_ADVANCE_PAUSE_NS {
+        let Self {
+            pid,
+            tid,
+            time,
+            value,
+            address: queue_address,
+            id: queue,
+            write_index,
+            ..
+        } = *self;
+        if value.wrapping_add(1) > write_index
+            && time >= cursor.last_over_advance + OVER_ADVANCE_PAUSE_NS
+        {
             cursor.last_over_advance = time;
-            let record =
-                || OverAdvance { time, tid, padding: 0, queue, queue_address, value, write_index, frame: *frame };
+            let record = || OverAdvance {
+                time,
+                tid,
+                padding: 0,
+                queue,
+                queue_address,
+                value,
+                write_index,
+                frame: *frame,
+            };
             emit_with_stack(pid, frame.sp, record);
         }
         cursor
@@ -143,7 +188,11 @@ impl Write {
     fn scan(&self, mut cursor: Cursor) -> Cursor {
         let slots = self.slots;
         // Later slots hold nothing yet, or the previous lap's packets, whatever the doorbell says.
-        let end = self.value.wrapping_add(1).min(self.write_index).min(self.read_index.wrapping_add(slots));
+        let end = self
+            .value
+            .wrapping_add(1)
+            .min(self.write_index)
+            .min(self.read_index.wrapping_add(slots));
         // Producers may already be filling earlier slots again. The collector counts what it never hears of.
         let intact = self.write_index.saturating_sub(slots).min(self.read_index);
         cursor.reported = cursor.reported.max(intact);
@@ -153,7 +202,11 @@ impl Write {
         }
 
         let still_empty = cursor.reported < cursor.scanned && !self.is_written(cursor.reported);
-        let (start, end) = if still_empty { (cursor.scanned, end) } else { (cursor.reported, end.max(cursor.scanned)) };
+        let (start, end) = if still_empty {
+            (cursor.scanned, end)
+        } else {
+            (cursor.reported, end.max(cursor.scanned))
+        };
         let mut index = start.min(self.value).max(intact);
         cursor.scanned = cursor.scanned.max(end);
         repeat(end.saturating_sub(index).min(slots) as u32, || {
@@ -174,19 +227,40 @@ impl Write {
     /// A neighbour's doorbell can let the device consume a packet before its producer rings.
     #[inline(always)]
     fn is_written(&self, index: u64) -> bool {
-        index < self.read_index || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
+        index < self.read_index
+            || user::<u8>(self.slot_address(index)).is_some_and(|kind| kind != aql::INVALID)
     }
 
     /// Returns whether it found the slot empty.
     #[inline(always)]
     fn report(&self, index: u64, is_intact: bool) -> bool {
-        let Self { pid, tid, time, value, address: queue_address, id: queue, read_index, .. } = *self;
+        let Self {
+            pid,
+            tid,
+            time,
+            value,
+            address: queue_address,
+            id: queue,
+            read_index,
+            ..
+        } = *self;
         let (slots, packet) = (self.slots as u32, FromZeros::new_zeroed);
-        let record = || Doorbell { time, tid, slots, queue_address, queue, value, read_index, index, packet: packet() };
+        let record = || Doorbell {
+            time,
+            tid,
+            slots,
+            queue_address,
+            queue,
+            value,
+            read_index,
+            index,
+            packet: packet(),
+        };
         let mut is_empty = false;
         let read_packet = |record: &mut Doorbell| {
             record.packet.header = UNREAD;
-            let is_read = is_intact && user_bytes(self.slot_address(index), record.packet.as_mut_bytes());
+            let is_read =
+                is_intact && user_bytes(self.slot_address(index), record.packet.as_mut_bytes());
             is_empty = is_read && record.packet.header as u8 == aql::INVALID;
             is_read || !is_intact
         };

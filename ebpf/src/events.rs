@@ -35,7 +35,14 @@ pub struct Addressed<R> {
 impl<R: Record> Addressed<R> {
     #[inline(always)]
     pub fn new(pid: u32, record: R) -> Self {
-        Self { envelope: Envelope { pid, kind: R::KIND as u8, padding: [0; 3] }, record }
+        Self {
+            envelope: Envelope {
+                pid,
+                kind: R::KIND as u8,
+                padding: [0; 3],
+            },
+            record,
+        }
     }
 }
 
@@ -58,7 +65,11 @@ pub fn emit_completed<R: Record + 'static>(
         }
         entry.discard(Urgency::Routine as u64);
     }
-    count_dropped(if R::KIND == Kind::Doorbell { Loss::Packet } else { Loss::Other });
+    count_dropped(if R::KIND == Kind::Doorbell {
+        Loss::Packet
+    } else {
+        Loss::Other
+    });
 }
 
 /// Sends a record, and after it the stack from `sp` up.
@@ -69,7 +80,9 @@ pub fn emit_with_stack<R: Record + 'static>(pid: u32, sp: u64, record: impl FnOn
     #[repr(C)]
     struct WithStack<R>(Addressed<R>, [[u8; PIECE_BYTES]; STACK_BYTES / PIECE_BYTES]);
 
-    let Some(mut entry) = EVENTS.reserve::<WithStack<R>>(0) else { return count_dropped(Loss::Other) };
+    let Some(mut entry) = EVENTS.reserve::<WithStack<R>>(0) else {
+        return count_dropped(Loss::Other);
+    };
     // SAFETY: the space is ours, and any bytes will do until each is written.
     let WithStack(head, pieces) = unsafe { entry.assume_init_mut() };
     *head = Addressed::new(pid, record());
@@ -82,7 +95,10 @@ pub fn emit_with_stack<R: Record + 'static>(pid: u32, sp: u64, record: impl FnOn
 /// Sends a record whose length varies, which has to be put together elsewhere first.
 #[inline(always)]
 pub fn emit_bytes(bytes: &(impl IntoBytes + Immutable + ?Sized), urgency: Urgency) {
-    if EVENTS.output::<[u8]>(bytes.as_bytes(), urgency as u64).is_err() {
+    if EVENTS
+        .output::<[u8]>(bytes.as_bytes(), urgency as u64)
+        .is_err()
+    {
         count_dropped(Loss::Other);
     }
 }

@@ -50,7 +50,9 @@ pub fn user_bytes(address: u64, bytes: &mut [u8]) -> bool {
 #[inline(always)]
 pub fn user_string(address: u64, bytes: &mut [u8]) -> Option<usize> {
     // SAFETY: the helper checks the address.
-    unsafe { helpers::bpf_probe_read_user_str_bytes(address as *const u8, bytes) }.ok().map(<[u8]>::len)
+    unsafe { helpers::bpf_probe_read_user_str_bytes(address as *const u8, bytes) }
+        .ok()
+        .map(<[u8]>::len)
 }
 
 /// Runs `work` in a stack frame of its own. Older kernels give a whole chain of calls 512 bytes.

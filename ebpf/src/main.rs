@@ -27,27 +27,48 @@ const SYS_IOCTL: u64 = 16;
 /// Every probe on the HSA runtime. One program needs only one link, which is quick to attach.
 #[uprobe]
 fn runtime(context: ProbeContext) -> u32 {
-    let Some(caller) = Caller::current() else { return 0 };
+    let Some(caller) = Caller::current() else {
+        return 0;
+    };
     // SAFETY: the kernel passes a uprobe the thread's registers.
     let registers = unsafe { &*context.regs };
     let (site, address) = Site::from_cookie(helpers::cookie(&context));
     let load_delta = registers.rip.wrapping_sub(address.into());
     match site {
         Site::Doorbell { signal_offset } => {
-            if let Some(queue) = doorbell::hardware_queue(registers.rdi.wrapping_add(signal_offset.into())) {
-                let frame = Frame { pc: registers.rip, sp: registers.rsp, bp: registers.rbp };
-                doorbell::written(&caller, queue, Some(registers.rsi), &doorbell::Ringer { frame, reserved: 0 });
+            if let Some(queue) =
+                doorbell::hardware_queue(registers.rdi.wrapping_add(signal_offset.into()))
+            {
+                let frame = Frame {
+                    pc: registers.rip,
+                    sp: registers.rsp,
+                    bp: registers.rbp,
+                };
+                doorbell::written(
+                    &caller,
+                    queue,
+                    Some(registers.rsi),
+                    &doorbell::Ringer { frame, reserved: 0 },
+                );
             }
         }
-        Site::Enter { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {
+        Site::Enter { function, code_end }
+            if calls::is_from_outside(registers, load_delta, code_end) =>
+        {
             apart(|| calls::function_entered(&caller, function, registers))
         }
-        Site::Return { function, code_end } if calls::is_from_outside(registers, load_delta, code_end) => {
+        Site::Return { function, code_end }
+            if calls::is_from_outside(registers, load_delta, code_end) =>
+        {
             apart(|| calls::function_returned(&caller, function, registers))
         }
         Site::Enter { .. } | Site::Return { .. } => {}
-        Site::Freezing { debug_head } => apart(|| code::freezing(&caller, load_delta.wrapping_add(debug_head.into()))),
-        Site::Frozen { debug_head } => apart(|| code::frozen(&caller, load_delta.wrapping_add(debug_head.into()))),
+        Site::Freezing { debug_head } => {
+            apart(|| code::freezing(&caller, load_delta.wrapping_add(debug_head.into())))
+        }
+        Site::Frozen { debug_head } => {
+            apart(|| code::frozen(&caller, load_delta.wrapping_add(debug_head.into())))
+        }
     }
     0
 }
@@ -83,7 +104,10 @@ fn sys_exit(context: BtfTracePointContext) -> u32 {
 #[raw_tracepoint]
 fn sched_process_fork(context: RawTracePointContext) -> u32 {
     if process::forked(Task(context.arg(1))).is_err() {
-        aya_log_ebpf::warn!(&context, "the command has too many processes at once; a new one is not traced");
+        aya_log_ebpf::warn!(
+            &context,
+            "the command has too many processes at once; a new one is not traced"
+        );
     }
     0
 }

@@ -45,7 +45,11 @@ impl Caller {
             Some(first_seen) => unsafe { *first_seen },
             None => announce(pid),
         };
-        (first_seen != 0).then_some(Self { pid, tid, first_seen })
+        (first_seen != 0).then_some(Self {
+            pid,
+            tid,
+            first_seen,
+        })
     }
 }
 
@@ -60,7 +64,12 @@ fn announce(pid: u32) -> u64 {
     match PROCESSES.insert(pid, time, BPF_NOEXIST.into()) {
         Ok(()) => {
             let ppid = Task::current().parent().pid();
-            emit(pid, Urgency::Urgent, || ProcessStart { time, name: thread_name(), ppid, padding: 0 });
+            emit(pid, Urgency::Urgent, || ProcessStart {
+                time,
+                name: thread_name(),
+                ppid,
+                padding: 0,
+            });
         }
         Err(EEXIST) => {}
         Err(_) => {
@@ -89,11 +98,17 @@ pub fn executed() {
 
 #[inline(always)]
 pub fn thread_exited() {
-    let Some(wait_status) = Task::current().exit_status() else { return };
+    let Some(wait_status) = Task::current().exit_status() else {
+        return;
+    };
     let (pid, _) = current_ids();
     let _ = TARGETS.remove(pid);
     // Several threads may each think that they are the last. Only one can remove the entry.
     if PROCESSES.remove(pid).is_ok() {
-        emit(pid, Urgency::Routine, || ProcessExit { time: now(), wait_status, padding: 0 });
+        emit(pid, Urgency::Routine, || ProcessExit {
+            time: now(),
+            wait_status,
+            padding: 0,
+        });
     }
 }

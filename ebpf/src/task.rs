@@ -5,9 +5,14 @@ use aya_ebpf::{Global, helpers::bpf_get_current_pid_tgid};
 use gpu_trace_common::probe::{KernelOffsets, Settings};
 
 #[unsafe(no_mangle)]
-static OFFSETS: Global<KernelOffsets> = Global::new(zerocopy::transmute!([0u8; size_of::<KernelOffsets>()]));
+static OFFSETS: Global<KernelOffsets> =
+    Global::new(zerocopy::transmute!([0u8; size_of::<KernelOffsets>()]));
 #[unsafe(no_mangle)]
-pub static SETTINGS: Global<Settings> = Global::new(Settings { pid_namespace: 0, whole_node: 0, ignored_ioctls: 0 });
+pub static SETTINGS: Global<Settings> = Global::new(Settings {
+    pid_namespace: 0,
+    whole_node: 0,
+    ignored_ioctls: 0,
+});
 
 /// The kernel's limit, `MAX_PID_NS_LEVEL`.
 const MAX_NAMESPACE_DEPTH: u32 = 32;
@@ -88,10 +93,16 @@ impl Task {
         if fd >= kernel(table, offsets.fdtable_max_fds)? {
             return None;
         }
-        let file = kernel(kernel::<u64>(table, offsets.fdtable_fd)?.wrapping_add(u64::from(fd) * 8), 0)?;
+        let file = kernel(
+            kernel::<u64>(table, offsets.fdtable_fd)?.wrapping_add(u64::from(fd) * 8),
+            0,
+        )?;
         let [mount, mut dentry]: [u64; 2] = kernel(file, offsets.file_path)?;
         if kernel(dentry, offsets.dentry_parent) == Some(dentry) {
-            dentry = kernel(mount.wrapping_sub(offsets.mount_mnt.into()), offsets.mount_mountpoint)?;
+            dentry = kernel(
+                mount.wrapping_sub(offsets.mount_mnt.into()),
+                offsets.mount_mountpoint,
+            )?;
         }
         kernel(kernel(dentry, offsets.dentry_name + offsets.qstr_name)?, 0)
     }

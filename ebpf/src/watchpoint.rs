@@ -23,14 +23,27 @@ static WATCHED: LruHashMap<[u64; 2], [u64; 2]> = LruHashMap::with_max_entries(16
 
 #[inline(always)]
 pub fn hit(caller: &Caller, event: &bpf_perf_event_data) {
-    let Some(watched) = WATCHED.get_ptr([caller.pid.into(), event.addr]) else { return };
+    let Some(watched) = WATCHED.get_ptr([caller.pid.into(), event.addr]) else {
+        return;
+    };
     // SAFETY: a map entry outlives a running program.
     let [queue, table] = unsafe { *watched };
     let pt_regs { rip, rsp, rbp, .. } = event.regs;
-    let ringer = Ringer { frame: Frame { pc: rip, sp: rsp, bp: rbp }, reserved: shadow_index(table, queue) };
+    let ringer = Ringer {
+        frame: Frame {
+            pc: rip,
+            sp: rsp,
+            bp: rbp,
+        },
+        reserved: shadow_index(table, queue),
+    };
     let mut stored = None;
     // Assigning a `None` would copy whatever lay in its payload, and the verifier refuses that if it is an address.
-    apart(|| value(event).into_iter().for_each(|value| stored = Some(value)));
+    apart(|| {
+        value(event)
+            .into_iter()
+            .for_each(|value| stored = Some(value))
+    });
     doorbell::written(caller, queue, stored, &ringer);
 }
 
@@ -58,7 +71,32 @@ fn shadow_index(table: u64, queue: u64) -> u64 {
 
 #[inline(always)]
 fn value(event: &bpf_perf_event_data) -> Option<u64> {
-    let pt_regs { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, rip, .. } = event.regs;
-    let registers = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
-    stored_value(&user(rip.wrapping_sub(CODE_BYTES as u64))?, &registers, event.addr)
+    let pt_regs {
+        rax,
+        rcx,
+        rdx,
+        rbx,
+        rsp,
+        rbp,
+        rsi,
+        rdi,
+        r8,
+        r9,
+        r10,
+        r11,
+        r12,
+        r13,
+        r14,
+        r15,
+        rip,
+        ..
+    } = event.regs;
+    let registers = [
+        rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15,
+    ];
+    stored_value(
+        &user(rip.wrapping_sub(CODE_BYTES as u64))?,
+        &registers,
+        event.addr,
+    )
 }

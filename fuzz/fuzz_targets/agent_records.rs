@@ -16,18 +16,35 @@ use gpu_trace_text::Layout;
 const PID: u32 = 7;
 
 static PLAN: LazyLock<Arc<Plan>> = LazyLock::new(|| {
-    let group = Group { names: Name::all_in("SQ_WAVES L2CacheHit FETCH_SIZE WRITE_SIZE", "--pmc"), ..Group::default() };
-    Plan::new(&Request { groups: vec![group] }, &Library::default(), &["gfx90a".into()]).unwrap().into()
+    let group = Group {
+        names: Name::all_in("SQ_WAVES L2CacheHit FETCH_SIZE WRITE_SIZE", "--pmc"),
+        ..Group::default()
+    };
+    Plan::new(
+        &Request {
+            groups: vec![group],
+        },
+        &Library::default(),
+        &["gfx90a".into()],
+    )
+    .unwrap()
+    .into()
 });
 
 // Each record is a kind, a length in units of 4 bytes, and its bytes. An unknown kind is the passing of a second.
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-let mut events = Events::default();
-let mut rest = bytes;
-let mut time = 0;
+    let mut events = Events::default();
+    let mut rest = bytes;
+    let mut time = 0;
     events.push(Event::Counting(PLAN.clone()));
     events.push(Event::TracingHip);
-    events.push(Event::Started { info: ProcessInfo { pid: PID, ..Default::default() }, gpus: Vec::new() });
+    events.push(Event::Started {
+        info: ProcessInfo {
+            pid: PID,
+            ..Default::default()
+        },
+        gpus: Vec::new(),
+    });
     events.push(Event::Linked { pid: PID });
     while let [kind, length, tail @ ..] = rest {
         let body;
@@ -39,12 +56,21 @@ let mut time = 0;
             events.push(Event::Tick(time));
         }
     }
-    events.push(Event::Ended { pid: PID, time, ending: Ending::Gone });
+    events.push(Event::Ended {
+        pid: PID,
+        time,
+        ending: Ending::Gone,
+    });
 
-let mut merge = Merge::new(true, 0);
-let mut summary = Summary::default();
+    let mut merge = Merge::new(true, 0);
+    let mut summary = Summary::default();
     for event in events.take() {
-        for row in merge.add(event) { summary.add(&row); }
+        for row in merge.add(event) {
+            summary.add(&row);
+        }
     }
-    summary.render(Layout { width: 80, max_rows: None });
+    summary.render(Layout {
+        width: 80,
+        max_rows: None,
+    });
 });

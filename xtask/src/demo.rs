@@ -18,12 +18,25 @@ pub fn run() -> Result<()> {
 
     let gpu_trace = places::program("gpu-trace");
     let file = places::target().join("demo.db");
-    eprintln!("\nTracing tests/apps/demo/{PROGRAM}.hip, with ROCm {} on a simulated GPU", Release::Rocm5);
+    eprintln!(
+        "\nTracing tests/apps/demo/{PROGRAM}.hip, with ROCm {} on a simulated GPU",
+        Release::Rocm5
+    );
     let mut record = Command::new(places::program("gpu-sim"));
-    record.arg("--").arg(&gpu_trace).args(["record", "--force", "-o"]).arg(&file);
-    record.arg("--").arg(Release::Rocm5.apps().join(PROGRAM)).run()?;
+    record
+        .arg("--")
+        .arg(&gpu_trace)
+        .args(["record", "--force", "-o"])
+        .arg(&file);
+    record
+        .arg("--")
+        .arg(Release::Rocm5.apps().join(PROGRAM))
+        .run()?;
     eprintln!();
     Command::new(&gpu_trace).arg("report").arg(&file).run()?;
-    eprintln!("\nThe times are the simulator's. The recording is {}", file.display());
+    eprintln!(
+        "\nThe times are the simulator's. The recording is {}",
+        file.display()
+    );
     Ok(())
 }

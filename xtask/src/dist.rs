@@ -19,7 +19,11 @@ const UNIT: &str = "gpu-trace-watch.service";
 
 pub fn run() -> Result<()> {
     build()?;
-    println!("{}\n{}", package::tarball().display(), package::deb().display());
+    println!(
+        "{}\n{}",
+        package::tarball().display(),
+        package::deb().display()
+    );
     Ok(())
 }
 
@@ -36,22 +40,48 @@ pub fn build() -> Result<()> {
     let tree = package::folder().join(package::name());
     lay_out(&tree, &programs, "/usr/local", "site-functions")?;
     let mut tar = Command::new("tar");
-    tar.args(["--create", "--gzip", "--sort=name", "--owner=0", "--group=0", "--file"]).arg(package::tarball());
-    tar.arg("--directory").arg(package::folder()).arg(package::name()).run()?;
+    tar.args([
+        "--create",
+        "--gzip",
+        "--sort=name",
+        "--owner=0",
+        "--group=0",
+        "--file",
+    ])
+    .arg(package::tarball());
+    tar.arg("--directory")
+        .arg(package::folder())
+        .arg(package::name())
+        .run()?;
     fs::remove_dir_all(&tree)?;
 
     lay_out(&tree.join("usr"), &programs, "/usr", "vendor-completions")?;
     write(&tree.join("DEBIAN/control"), &control())?;
     open_to_all(&tree)?;
-    Command::new("dpkg-deb").args(["--root-owner-group", "-Zgzip", "--build"]).arg(&tree).arg(package::deb()).read()?;
+    Command::new("dpkg-deb")
+        .args(["--root-owner-group", "-Zgzip", "--build"])
+        .arg(&tree)
+        .arg(package::deb())
+        .read()?;
     Ok(fs::remove_dir_all(tree)?)
 }
 
 fn link(program: &str) -> Result<PathBuf> {
     let folder = places::target().join("portable");
     let mut cargo = cargo_into(&folder, "rustc");
-    cargo.args(["--release", "--locked", "--package", program, "--bin", program, "--"]);
-    cargo.arg(format!("-Clink-arg=--sysroot={}", package::sysroot().display()));
+    cargo.args([
+        "--release",
+        "--locked",
+        "--package",
+        program,
+        "--bin",
+        program,
+        "--",
+    ]);
+    cargo.arg(format!(
+        "-Clink-arg=--sysroot={}",
+        package::sysroot().display()
+    ));
     // The compiler driver would try this machine's own start files and libraries first.
     for folder in package::library_folders() {
         cargo.args(["-B", "-L"].map(|option| format!("-Clink-arg={option}{}", folder.display())));
@@ -65,13 +95,25 @@ fn lay_out(tree: &Path, programs: &[PathBuf], prefix: &str, zsh_folder: &str) ->
     let checkout = places::checkout();
     let manual = tree.join("share/man/man1");
     let documents = tree.join("share/doc/gpu-trace");
-    [&tree.join("bin"), &manual, &documents].into_iter().try_for_each(fs::create_dir_all)?;
-    Command::new("cp").args(programs).arg(tree.join("bin")).run()?;
-    Command::new("cp").args(["-r", "README.md", "docs", "packaging"]).arg(&documents).current_dir(checkout).run()?;
+    [&tree.join("bin"), &manual, &documents]
+        .into_iter()
+        .try_for_each(fs::create_dir_all)?;
+    Command::new("cp")
+        .args(programs)
+        .arg(tree.join("bin"))
+        .run()?;
+    Command::new("cp")
+        .args(["-r", "README.md", "docs", "packaging"])
+        .arg(&documents)
+        .current_dir(checkout)
+        .run()?;
     fs::copy(checkout.join("LICENSE"), documents.join("copyright"))?;
 
     let unit = fs::read_to_string(checkout.join("packaging").join(UNIT))?;
-    write(&tree.join("lib/systemd/system").join(UNIT), &unit.replace("/usr/local", prefix))?;
+    write(
+        &tree.join("lib/systemd/system").join(UNIT),
+        &unit.replace("/usr/local", prefix),
+    )?;
 
     let [gpu_trace, gpu_sim] = PROGRAMS.map(|program| tree.join("bin").join(program));
     for (shell, file) in [
@@ -79,17 +121,37 @@ fn lay_out(tree: &Path, programs: &[PathBuf], prefix: &str, zsh_folder: &str) ->
         ("fish", "fish/vendor_completions.d/gpu-trace.fish"),
         ("zsh", &format!("zsh/{zsh_folder}/_gpu-trace")),
     ] {
-        write(&tree.join("share").join(file), &(Command::new(&gpu_trace).args(["completions", shell]).read()? + "\n"))?;
+        write(
+            &tree.join("share").join(file),
+            &(Command::new(&gpu_trace)
+                .args(["completions", shell])
+                .read()?
+                + "\n"),
+        )?;
     }
-    Command::new(&gpu_trace).arg("man-pages").arg(&manual).run()?;
-    write(&manual.join("gpu-sim.1"), &page_from_help(&Command::new(gpu_sim).arg("--help").read()?))?;
-    Command::new("gzip").args(["--best", "--no-name", "--recursive"]).arg(manual).run()?;
+    Command::new(&gpu_trace)
+        .arg("man-pages")
+        .arg(&manual)
+        .run()?;
+    write(
+        &manual.join("gpu-sim.1"),
+        &page_from_help(&Command::new(gpu_sim).arg("--help").read()?),
+    )?;
+    Command::new("gzip")
+        .args(["--best", "--no-name", "--recursive"])
+        .arg(manual)
+        .run()?;
     open_to_all(tree)
 }
 
 fn page_from_help(help: &str) -> String {
-    let lines: String = help.lines().map(|line| format!("\\&{}\n", line.replace('\\', "\\e"))).collect();
-    format!(".TH gpu-sim 1\n.SH NAME\ngpu-sim \\- a simulated AMD GPU\n.SH DESCRIPTION\n.nf\n{lines}.fi\n")
+    let lines: String = help
+        .lines()
+        .map(|line| format!("\\&{}\n", line.replace('\\', "\\e")))
+        .collect();
+    format!(
+        ".TH gpu-sim 1\n.SH NAME\ngpu-sim \\- a simulated AMD GPU\n.SH DESCRIPTION\n.nf\n{lines}.fi\n"
+    )
 }
 
 fn control() -> String {
@@ -112,10 +174,14 @@ Description: tracer and hang diagnoser for AMD ROCm
 
 /// Whatever the umask.
 fn open_to_all(tree: &Path) -> Result<()> {
-    Command::new("chmod").args(["-R", "u=rwX,go=rX,a-s"]).arg(tree).run()
+    Command::new("chmod")
+        .args(["-R", "u=rwX,go=rX,a-s"])
+        .arg(tree)
+        .run()
 }
 
 fn write(path: &Path, text: &str) -> Result<()> {
-    let write = || fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, text));
+    let write =
+        || fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::write(path, text));
     write().with_context(|| format!("cannot write {}", path.display()))
 }

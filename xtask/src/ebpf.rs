@@ -28,10 +28,17 @@ pub fn rebuild() -> Result<()> {
 }
 
 pub fn check() -> Result<()> {
-    shell::cargo().current_dir(places::checkout().join("ebpf")).args(["fetch", "--locked"]).run()?;
+    shell::cargo()
+        .current_dir(places::checkout().join("ebpf"))
+        .args(["fetch", "--locked"])
+        .run()?;
     let object = build()?;
-    let fresh = fs::read(places::checkout().join(OBJECT)).is_ok_and(|committed| committed == object);
-    ensure!(fresh, "{OBJECT} is stale; run `cargo xtask ebpf` and commit the result");
+    let fresh =
+        fs::read(places::checkout().join(OBJECT)).is_ok_and(|committed| committed == object);
+    ensure!(
+        fresh,
+        "{OBJECT} is stale; run `cargo xtask ebpf` and commit the result"
+    );
     Ok(())
 }
 
@@ -39,7 +46,9 @@ fn build() -> Result<Vec<u8>> {
     bpf_tools::check_rustc()?;
     let linker = bpf_tools::linker()?;
     let _lock = shell::lock(&target_folder().join("lock"))?;
-    cargo("build")?.env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker).run()?;
+    cargo("build")?
+        .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", linker)
+        .run()?;
 
     // DWARF goes, BTF stays.
     let libraries = PathBuf::from(Command::new("rustc").arg("--print=target-libdir").read()?);
@@ -61,14 +70,20 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     let library = bpf_tools::rust_library()?;
     let folder = places::checkout().join("ebpf");
     // Version 3 of the instruction set has the atomics that return a value.
-    let mut flags = [r#"--cfg=bpf_target_arch="x86_64""#, "-Ctarget-cpu=v3", "-Cdebuginfo=2", "-Clink-arg=--btf"]
-        .map(String::from)
-        .to_vec();
+    let mut flags = [
+        r#"--cfg=bpf_target_arch="x86_64""#,
+        "-Ctarget-cpu=v3",
+        "-Cdebuginfo=2",
+        "-Clink-arg=--btf",
+    ]
+    .map(String::from)
+    .to_vec();
     // Otherwise a structure is zeroed by a call, one byte at a time.
     flags.push("-Clink-arg=--disable-expand-memcpy-in-order".into());
 
     // BTF names source files. The last matching prefix wins.
-    let mut remap = |from: &Path, to: &str| flags.push(format!("--remap-path-prefix={}={to}", from.display()));
+    let mut remap =
+        |from: &Path, to: &str| flags.push(format!("--remap-path-prefix={}={to}", from.display()));
     remap(places::checkout(), "");
     remap(&library, "library");
     shell::cargo().current_dir(&folder).arg("fetch").run()?;
@@ -79,7 +94,13 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
     let mut cargo = shell::cargo();
     cargo
         .current_dir(folder)
-        .args([subcommand, "--release", "--target", TARGET, "-Zbuild-std=core"])
+        .args([
+            subcommand,
+            "--release",
+            "--target",
+            TARGET,
+            "-Zbuild-std=core",
+        ])
         .env("CARGO_TARGET_DIR", target_folder())
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         // `.ci/run` sets it, and the object must not change with it.
@@ -94,9 +115,12 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
 
 /// The folders of downloaded crates, whose names depend on the configured registry.
 fn unpacked_registries() -> Result<Vec<PathBuf>> {
-    let home = env::var_os("CARGO_HOME").context("CARGO_HOME is not set; run this as `cargo xtask`")?;
+    let home =
+        env::var_os("CARGO_HOME").context("CARGO_HOME is not set; run this as `cargo xtask`")?;
     let entries = fs::read_dir(Path::new(&home).join("registry/src"))?;
-    let mut registries = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut registries = entries
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>>>()?;
     registries.sort();
     Ok(registries)
 }
@@ -105,10 +129,18 @@ fn unpacked_registries() -> Result<Vec<PathBuf>> {
 pub fn wrap_rustc() -> anyhow::Error {
     let mut arguments: Vec<OsString> = env::args_os().skip(1).collect();
     if arguments.iter().any(|argument| argument == TARGET)
-        && let Some(metadata) =
-            arguments.iter_mut().find(|argument| argument.as_encoded_bytes().starts_with(b"metadata="))
+        && let Some(metadata) = arguments
+            .iter_mut()
+            .find(|argument| argument.as_encoded_bytes().starts_with(b"metadata="))
     {
-        *metadata = format!("metadata={}", env::var("CARGO_PKG_VERSION").unwrap_or_default()).into();
+        *metadata = format!(
+            "metadata={}",
+            env::var("CARGO_PKG_VERSION").unwrap_or_default()
+        )
+        .into();
     }
-    Command::new(&arguments[0]).args(&arguments[1..]).exec().into()
+    Command::new(&arguments[0])
+        .args(&arguments[1..])
+        .exec()
+        .into()
 }

@@ -14,7 +14,11 @@ use crate::shell::{Run, cargo};
 const LOADED: &str = "Every program was loaded.";
 
 pub fn run(image: &Path) -> Result<()> {
-    ensure!(image.is_file(), "{} is not a file; give a kernel image, such as Debian's vmlinuz", image.display());
+    ensure!(
+        image.is_file(),
+        "{} is not a file; give a kernel image, such as Debian's vmlinuz",
+        image.display()
+    );
     setup::for_emulation()?;
     cargo().args(["build", "--release"]).run()?;
     let folder = places::target().join("kernel");
@@ -26,11 +30,25 @@ pub fn run(image: &Path) -> Result<()> {
         .run()?;
 
     let mut qemu = Command::new("timeout");
-    qemu.args("300 qemu-system-x86_64 -accel tcg -cpu max -m 1G -nic none -nographic -no-reboot".split(' '));
-    qemu.arg("-kernel").arg(image).arg("-initrd").arg(folder.join("initrd"));
-    let console = qemu.args(["-append", "console=ttyS0 quiet panic=1"]).stdin(Stdio::null()).read()?;
+    qemu.args(
+        "300 qemu-system-x86_64 -accel tcg -cpu max -m 1G -nic none -nographic -no-reboot"
+            .split(' '),
+    );
+    qemu.arg("-kernel")
+        .arg(image)
+        .arg("-initrd")
+        .arg(folder.join("initrd"));
+    let console = qemu
+        .args(["-append", "console=ttyS0 quiet panic=1"])
+        .stdin(Stdio::null())
+        .read()?;
     // What comes before is the firmware's, and would clear the screen.
-    println!("{}", console.rfind("Linux ").map_or(&*console, |start| &console[start..]));
+    println!(
+        "{}",
+        console
+            .rfind("Linux ")
+            .map_or(&*console, |start| &console[start..])
+    );
     ensure!(console.contains(LOADED), "that kernel refuses gpu-trace");
     Ok(())
 }
@@ -38,7 +56,11 @@ pub fn run(image: &Path) -> Result<()> {
 fn fill(root: &Path) -> Result<()> {
     let program = places::program("gpu-trace");
     let libraries = Command::new("ldd").arg(&program).read()?;
-    for file in libraries.split_whitespace().filter_map(|word| word.strip_prefix('/')).chain(["bin/busybox"]) {
+    for file in libraries
+        .split_whitespace()
+        .filter_map(|word| word.strip_prefix('/'))
+        .chain(["bin/busybox"])
+    {
         fs::create_dir_all(root.join(file).parent().unwrap_or(root))?;
         fs::copy(Path::new("/").join(file), root.join(file))?;
     }
@@ -50,5 +72,8 @@ fn fill(root: &Path) -> Result<()> {
          poweroff -f\n"
     );
     fs::write(root.join("init"), script)?;
-    Ok(fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?)
+    Ok(fs::set_permissions(
+        root.join("init"),
+        fs::Permissions::from_mode(0o755),
+    )?)
 }

@@ -61,7 +61,11 @@ enum Task {
 
 fn main() -> ExitCode {
     let is_wrapper = std::env::var_os(ebpf::WRAPPER_VARIABLE).is_some();
-    let Err(error) = (if is_wrapper { Err(ebpf::wrap_rustc()) } else { run(Task::parse()) }) else {
+    let Err(error) = (if is_wrapper {
+        Err(ebpf::wrap_rustc())
+    } else {
+        run(Task::parse())
+    }) else {
         return ExitCode::SUCCESS;
     };
     eprintln!("error: {error:#}");
@@ -80,9 +84,11 @@ fn run(task: Task) -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Kernel { image } => kernel::run(&image),
         Task::Apps { names } => apps::build(&set_up()?, &names),
-        Task::Setup => {
-            set_up().map(|releases| releases.iter().for_each(|release| eprintln!("ROCm {release} is ready")))
-        }
+        Task::Setup => set_up().map(|releases| {
+            releases
+                .iter()
+                .for_each(|release| eprintln!("ROCm {release} is ready"))
+        }),
     }
 }
 
@@ -92,6 +98,9 @@ fn set_up() -> Result<Vec<Release>> {
     for missing in setup.missing.iter() {
         eprintln!("{missing}");
     }
-    ensure!(!setup.ready.is_empty(), "no ROCm release could be installed");
+    ensure!(
+        !setup.ready.is_empty(),
+        "no ROCm release could be installed"
+    );
     Ok(setup.ready)
 }

@@ -27,10 +27,16 @@ pub fn deb() -> PathBuf {
 }
 
 pub fn sysroot() -> PathBuf {
-    places::cache().join(CACHE_PART).join("x86_64-conda-linux-gnu/sysroot")
+    places::cache()
+        .join(CACHE_PART)
+        .join("x86_64-conda-linux-gnu/sysroot")
 }
 
 /// The last has a libgcc that works with the others.
 pub fn library_folders() -> [PathBuf; 3] {
-    [sysroot().join("lib64"), sysroot().join("usr/lib64"), places::cache().join(CACHE_PART).join("lib")]
+    [
+        sysroot().join("lib64"),
+        sysroot().join("usr/lib64"),
+        places::cache().join(CACHE_PART).join("lib"),
+    ]
 }

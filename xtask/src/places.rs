@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 
 /// The root of the checkout.
 pub fn checkout() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is a folder of the checkout")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is a folder of the checkout")
 }
 
 /// Cargo's target folder.
@@ -30,7 +32,9 @@ pub fn receipt(part: &str) -> PathBuf {
 
 /// Looks a program up as a shell would.
 pub fn on_path(program: &str) -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file())
 }
 
 /// The optimized build of one of the workspace's programs.

@@ -43,7 +43,8 @@ impl Release {
 
     /// The folder that it is installed under.
     pub fn root(self) -> PathBuf {
-        self.cache_part().map_or("/".into(), |part| places::cache().join(part))
+        self.cache_part()
+            .map_or("/".into(), |part| places::cache().join(part))
     }
 
     /// The folder of its libraries.
@@ -59,7 +60,10 @@ impl Release {
         let is_cached = self.cache_part().is_some_and(places::is_installed);
         match self {
             Self::Rocm7 => is_cached,
-            Self::Rocm5 => self.libraries().join("libamdhip64.so.5").exists() && Path::new("/usr/bin/hipcc").exists(),
+            Self::Rocm5 => {
+                self.libraries().join("libamdhip64.so.5").exists()
+                    && Path::new("/usr/bin/hipcc").exists()
+            }
             Self::Rocm6 => is_cached && Self::Rocm5.is_installed(),
             Self::Hardware => local_rocm().join("bin/hipcc").exists(),
         }
@@ -79,14 +83,28 @@ impl fmt::Display for Release {
 
 /// The prefix of the machine's own ROCm.
 pub fn local_rocm() -> PathBuf {
-    let of_hipcc = || Some(places::on_path("hipcc")?.canonicalize().ok()?.parent()?.parent()?.to_owned());
-    std::env::var_os("ROCM_PATH").map(PathBuf::from).or_else(of_hipcc).unwrap_or("/opt/rocm".into())
+    let of_hipcc = || {
+        Some(
+            places::on_path("hipcc")?
+                .canonicalize()
+                .ok()?
+                .parent()?
+                .parent()?
+                .to_owned(),
+        )
+    };
+    std::env::var_os("ROCM_PATH")
+        .map(PathBuf::from)
+        .or_else(of_hipcc)
+        .unwrap_or("/opt/rocm".into())
 }
 
 /// Why there is no GPU to test on, if there is none.
 pub fn require_gpu() -> Result<(), &'static str> {
     if !Path::new("/dev/kfd").exists() {
-        return Err("--hardware needs an AMD GPU, and there is no /dev/kfd; leave the flag out to test on gpu-sim");
+        return Err(
+            "--hardware needs an AMD GPU, and there is no /dev/kfd; leave the flag out to test on gpu-sim",
+        );
     }
     if !Release::Hardware.is_installed() {
         return Err("--hardware needs ROCm's hipcc; put it on PATH or set ROCM_PATH");

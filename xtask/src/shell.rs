@@ -20,14 +20,23 @@ pub trait Run {
 
 impl Run for Command {
     fn run(&mut self) -> Result<()> {
-        let status = self.status().with_context(|| format!("cannot start {self:?}"))?;
+        let status = self
+            .status()
+            .with_context(|| format!("cannot start {self:?}"))?;
         ensure!(status.success(), "{self:?} failed ({status})");
         Ok(())
     }
 
     fn read(&mut self) -> Result<String> {
-        let output = self.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start {self:?}"))?;
-        ensure!(output.status.success(), "{self:?} failed ({})", output.status);
+        let output = self
+            .stderr(Stdio::inherit())
+            .output()
+            .with_context(|| format!("cannot start {self:?}"))?;
+        ensure!(
+            output.status.success(),
+            "{self:?} failed ({})",
+            output.status
+        );
         Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 
@@ -46,7 +55,11 @@ pub fn cargo() -> Command {
 /// A cargo command that shares all that is compiled with other builds, but leaves their programs in place.
 pub fn cargo_into(folder: &Path, subcommand: &str) -> Command {
     let mut cargo = cargo();
-    cargo.arg(subcommand).arg("--target-dir").arg(folder).env("CARGO_BUILD_BUILD_DIR", places::target());
+    cargo
+        .arg(subcommand)
+        .arg("--target-dir")
+        .arg(folder)
+        .env("CARGO_BUILD_BUILD_DIR", places::target());
     cargo
 }
 

@@ -28,19 +28,32 @@ pub fn run(options: &Options) -> Result<()> {
     if let Some(missing) = setup.missing.first() {
         bail!("{missing}");
     }
-    cargo().arg("build").args(EVERYTHING).args(["--bins", "--test", "soak"]).run()?;
+    cargo()
+        .arg("build")
+        .args(EVERYTHING)
+        .args(["--bins", "--test", "soak"])
+        .run()?;
     apps::build(&setup.ready, &[])?;
 
     let log = places::target().join(format!("skips-{}", process::id()));
     fs::write(&log, "")?;
     let mut soak = cargo();
-    soak.arg("test").args(EVERYTHING).args(["--test", "soak"]).args(&options.filter).env(test_run::SKIP_LOG, &log);
-    soak.env(test_run::SOAK_RUNS, options.runs.to_string()).env(test_run::SOAK_SEED, options.seed.to_string());
+    soak.arg("test")
+        .args(EVERYTHING)
+        .args(["--test", "soak"])
+        .args(&options.filter)
+        .env(test_run::SKIP_LOG, &log);
+    soak.env(test_run::SOAK_RUNS, options.runs.to_string())
+        .env(test_run::SOAK_SEED, options.seed.to_string());
     let passed = soak.status()?.success();
     let skips = Skip::read_all(&log)?;
     fs::remove_file(log)?;
 
-    ensure!(passed, "some runs failed; repeat one with `cargo xtask soak --seed {} NAME`", options.seed);
+    ensure!(
+        passed,
+        "some runs failed; repeat one with `cargo xtask soak --seed {} NAME`",
+        options.seed
+    );
     if let Some(skip) = skips.first() {
         bail!("{} runs were skipped: {}", skips.len(), skip.reason);
     }

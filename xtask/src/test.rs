@@ -35,19 +35,31 @@ pub fn run(options: &Options) -> Result<()> {
     if options.hardware {
         require_gpu().map_err(|reason| anyhow!(reason))?;
     }
-    let Setup { ready, mut missing } =
-        setup::for_tests(if options.hardware { &[Release::Hardware] } else { &Release::ALL })?;
+    let Setup { ready, mut missing } = setup::for_tests(if options.hardware {
+        &[Release::Hardware]
+    } else {
+        &Release::ALL
+    })?;
     cargo().args(["build", "--release"]).run()?;
     if let Err(error) = dist::build() {
-        missing.push(Missing { name: "glibc", version: package::GLIBC, reason: error.downcast::<Unavailable>()?.0 });
+        missing.push(Missing {
+            name: "glibc",
+            version: package::GLIBC,
+            reason: error.downcast::<Unavailable>()?.0,
+        });
     }
     apps::build(&ready, &[])?;
 
     let log = places::target().join(format!("skips-{}", process::id()));
     fs::write(&log, "")?;
     let mut test = cargo_into(&places::target().join("unoptimized"), "test");
-    test.arg("--config").arg(places::unoptimized()).args(EVERYTHING).args(TARGETS);
-    test.arg("--no-fail-fast").args(&options.filter).env(test_run::SKIP_LOG, &log);
+    test.arg("--config")
+        .arg(places::unoptimized())
+        .args(EVERYTHING)
+        .args(TARGETS);
+    test.arg("--no-fail-fast")
+        .args(&options.filter)
+        .env(test_run::SKIP_LOG, &log);
     test.envs(options.hardware.then_some((test_run::HARDWARE, "1")));
     test.envs(options.rebootable.then_some((test_run::REBOOTABLE, "1")));
     let passed = test.status()?.success();
@@ -57,12 +69,19 @@ pub fn run(options: &Options) -> Result<()> {
     print!("{}", summary(&skips, &missing));
     ensure!(passed, "some tests failed; they are listed above");
     let unexcused = unexcused(&skips, &missing);
-    ensure!(!options.ci || unexcused == 0, "a skip is a failure in CI, and {unexcused} of them have no excuse");
+    ensure!(
+        !options.ci || unexcused == 0,
+        "a skip is a failure in CI, and {unexcused} of them have no excuse"
+    );
     Ok(())
 }
 
 fn unexcused(skips: &[Skip], missing: &[Missing]) -> usize {
-    let is_excused = |skip: &Skip| missing.iter().any(|missing| skip.reason.contains(missing.version));
+    let is_excused = |skip: &Skip| {
+        missing
+            .iter()
+            .any(|missing| skip.reason.contains(missing.version))
+    };
     skips.iter().filter(|skip| !is_excused(skip)).count()
 }
 
@@ -85,13 +104,23 @@ mod tests {
     use super::*;
 
     fn example() -> ([Skip; 3], [Missing; 1]) {
-        let skip = |test: &str, reason: String| Skip { test: test.into(), reason };
+        let skip = |test: &str, reason: String| Skip {
+            test: test.into(),
+            reason,
+        };
         let skips = [
             skip("b::7.2", "needs root".into()),
             skip("a::6.3.3", test_run::not_installed(Release::Rocm6)),
             skip("a::7.2", "needs root".into()),
         ];
-        (skips, [Missing { name: "ROCm", version: Release::Rocm6.name(), reason: "micromamba is not on PATH".into() }])
+        (
+            skips,
+            [Missing {
+                name: "ROCm",
+                version: Release::Rocm6.name(),
+                reason: "micromamba is not on PATH".into(),
+            }],
+        )
     }
 
     #[test]

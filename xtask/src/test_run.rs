@@ -26,13 +26,22 @@ impl Skip {
     pub fn append_to(&self, log: &Path) -> io::Result<()> {
         // One write, as tests run in parallel.
         let line = format!("{}\t{}\n", self.test, self.reason);
-        File::options().create(true).append(true).open(log)?.write_all(line.as_bytes())
+        File::options()
+            .create(true)
+            .append(true)
+            .open(log)?
+            .write_all(line.as_bytes())
     }
 
     pub fn read_all(log: &Path) -> io::Result<Vec<Self>> {
         let text = fs::read_to_string(log)?;
         let fields = text.lines().filter_map(|line| line.split_once('\t'));
-        Ok(fields.map(|(test, reason)| Self { test: test.into(), reason: reason.into() }).collect())
+        Ok(fields
+            .map(|(test, reason)| Self {
+                test: test.into(),
+                reason: reason.into(),
+            })
+            .collect())
     }
 }
 

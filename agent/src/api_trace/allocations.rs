@@ -47,8 +47,23 @@ impl Level {
             let cause = call_context::current();
             let is_free = pool.is_none().into();
             let is_virtual = (self == Self::Virtual).into();
-            let device = agent::with(|_| pool?.owner().map(device)).flatten().unwrap_or_else(Device::new_zeroed);
-            send(|tid| Allocation { start, end, address, bytes, device, cause, tid, is_free, is_virtual }, &[]);
+            let device = agent::with(|_| pool?.owner().map(device))
+                .flatten()
+                .unwrap_or_else(Device::new_zeroed);
+            send(
+                |tid| Allocation {
+                    start,
+                    end,
+                    address,
+                    bytes,
+                    device,
+                    cause,
+                    tid,
+                    is_free,
+                    is_virtual,
+                },
+                &[],
+            );
         }
         status
     }

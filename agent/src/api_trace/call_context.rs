@@ -18,7 +18,10 @@ pub(super) fn set(cause: CallContext) {
 
 /// For the agent's own calls. They look like those that HIP makes to itself.
 pub fn unrecorded<R>(calls: impl FnOnce() -> R) -> R {
-    let outer = CURRENT.replace(CallContext { call: u32::MAX, ..current() });
+    let outer = CURRENT.replace(CallContext {
+        call: u32::MAX,
+        ..current()
+    });
     let result = calls();
     set(outer);
     result

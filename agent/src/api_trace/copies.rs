@@ -41,23 +41,41 @@ struct Watch {
 /// runtime would convert stale ones, and complain of zeros.
 fn end_ticks(signal: Signal) -> [u64; 2] {
     // SAFETY: a live signal has 128 bytes.
-    let by_engine = unsafe { AtomicU64::from_ptr((signal.handle() + ENGINE_TICK_OFFSET) as *mut u64) };
+    let by_engine =
+        unsafe { AtomicU64::from_ptr((signal.handle() + ENGINE_TICK_OFFSET) as *mut u64) };
     [by_engine.load(Relaxed), signal.ticks()[1]]
 }
 
 fn report(link: &Link, number: u32, result: Result<[u64; 2], Outcome>) {
     let [start, end] = result.unwrap_or_default();
     let outcome = result.err().unwrap_or(Outcome::Timed) as u64;
-    link.send(&CopyEnded { start, end, outcome, number, padding: 0 }, &[]);
+    link.send(
+        &CopyEnded {
+            start,
+            end,
+            outcome,
+            number,
+            padding: 0,
+        },
+        &[],
+    );
 }
 
 impl Watch {
     /// For a copy that has ended.
     fn times(&self, signal: Signal) -> Result<[u64; 2], Outcome> {
-        let is_stamped = end_ticks(signal).into_iter().zip(self.old_ticks).any(|(new, old)| new != 0 && new != old);
+        let is_stamped = end_ticks(signal)
+            .into_iter()
+            .zip(self.old_ticks)
+            .any(|(new, old)| new != 0 && new != old);
         let mut times = [0; 2];
-        let is_timed = is_stamped && GET_TIMES.original()(signal, &mut times) == SUCCESS && times.is_sorted();
-        if is_timed { Ok(times) } else { Err(Outcome::NotStamped) }
+        let is_timed =
+            is_stamped && GET_TIMES.original()(signal, &mut times) == SUCCESS && times.is_sorted();
+        if is_timed {
+            Ok(times)
+        } else {
+            Err(Outcome::NotStamped)
+        }
     }
 }
 
@@ -80,14 +98,32 @@ impl Copies {
         let from = device(from.owner);
         let to = device(to.owner);
         let bytes = bytes as u64;
-        if !link.send(&CopyBegun { from_address, to_address, bytes, from, to, cause, number, tid }, &[]) {
+        if !link.send(
+            &CopyBegun {
+                from_address,
+                to_address,
+                bytes,
+                from,
+                to,
+                cause,
+                number,
+                tid,
+            },
+            &[],
+        ) {
             return;
         }
         if signal.value() != 1 {
             return report(link, number, Err(Outcome::SharedSignal));
         }
         self.0.change(|watches| {
-            if let Some(rival) = watches.insert(signal, Watch { number, old_ticks: end_ticks(signal) }) {
+            if let Some(rival) = watches.insert(
+                signal,
+                Watch {
+                    number,
+                    old_ticks: end_ticks(signal),
+                },
+            ) {
                 report(link, rival.number, Err(Outcome::SharedSignal));
             }
         });
@@ -95,15 +131,25 @@ impl Copies {
 
     /// The runtime has returned an error.
     pub fn refused(&self, link: &Link, signal: Signal) {
-        self.0.change(|watches| watches.remove(&signal).map(|watch| report(link, watch.number, Ok([0; 2]))));
+        self.0.change(|watches| {
+            watches
+                .remove(&signal)
+                .map(|watch| report(link, watch.number, Ok([0; 2])))
+        });
     }
 
     /// Reports the copy that `signal` belongs to, if there is one and it has ended. If it has not, and there is a
     /// reason to `give_up`, it is reported as untimed.
     pub fn settle(&self, link: &Link, signal: Signal, give_up: Option<Outcome>) {
         self.0.change_if_any(|watches| {
-            let Some(watch) = watches.get(&signal) else { return };
-            if let Some(result) = if signal.value() <= 0 { Some(watch.times(signal)) } else { give_up.map(Err) } {
+            let Some(watch) = watches.get(&signal) else {
+                return;
+            };
+            if let Some(result) = if signal.value() <= 0 {
+                Some(watch.times(signal))
+            } else {
+                give_up.map(Err)
+            } {
                 report(link, watch.number, result);
                 watches.remove(&signal);
             }

@@ -31,7 +31,12 @@ extern "C" fn on_preload() {
         IS_EARLY.store(false, Relaxed);
     }
     let _ = catch_unwind(|| {
-        let Some(wanted) = env::var(EARLY_VARIABLE).ok().and_then(|wanted| wanted.parse().ok()) else { return };
+        let Some(wanted) = env::var(EARLY_VARIABLE)
+            .ok()
+            .and_then(|wanted| wanted.parse().ok())
+        else {
+            return;
+        };
         WANTED.store(wanted, Relaxed);
         IS_EARLY.store(true, Relaxed);
         // SAFETY: the library is never unloaded, so the function stays valid.

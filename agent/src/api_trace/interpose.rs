@@ -15,7 +15,11 @@ use std::{
 
 /// How a name starts, and the libraries that may have come with it. Other lookups can be made in the middle of a
 /// library's own start, when it is not safe to call it.
-const TELLING: [(&[u8], u64); 3] = [(b"hip", HIP_CALLS), (b"roctx", MARKERS), (b"PyInit_", HIP_CALLS | MARKERS)];
+const TELLING: [(&[u8], u64); 3] = [
+    (b"hip", HIP_CALLS),
+    (b"roctx", MARKERS),
+    (b"PyInit_", HIP_CALLS | MARKERS),
+];
 
 /// It jumps to the real one, which tells from its return address who is asking.
 #[unsafe(naked)]
@@ -41,12 +45,19 @@ unsafe extern "C" fn before(name: *const c_char) -> usize {
     static REAL: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: the program's own argument, which `dlsym` is about to read.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
-    if TELLING.iter().any(|&(start, libraries)| name.starts_with(start) && wants(libraries & !Hooks::ever_met())) {
+    if TELLING
+        .iter()
+        .any(|&(start, libraries)| name.starts_with(start) && wants(libraries & !Hooks::ever_met()))
+    {
         hook_now();
     }
     if REAL.load(Relaxed) == 0 {
         // SAFETY: both texts end in a zero. Every glibc for x86-64 has this version.
-        REAL.store(unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) } as _, Relaxed);
+        REAL.store(
+            unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), c"GLIBC_2.2.5".as_ptr()) }
+                as _,
+            Relaxed,
+        );
     }
     REAL.load(Relaxed)
 }
@@ -56,10 +67,13 @@ unsafe extern "C" fn set_roctx_callback(callback: usize) {
     const NAME: &CStr = c"roctxRegisterTracerCallback";
     // SAFETY: that is its type, and the program's own argument.
     unsafe {
-        let next =
-            transmute::<*mut c_void, Option<unsafe extern "C" fn(usize)>>(libc::dlsym(libc::RTLD_NEXT, NAME.as_ptr()));
+        let next = transmute::<*mut c_void, Option<unsafe extern "C" fn(usize)>>(libc::dlsym(
+            libc::RTLD_NEXT,
+            NAME.as_ptr(),
+        ));
         // The caller may be in a library that was opened locally, and roctx with it.
-        next.or_else(|| Library::pin(c"libroctx64.so.4")?.function(NAME)).inspect(|set| set(callback));
+        next.or_else(|| Library::pin(c"libroctx64.so.4")?.function(NAME))
+            .inspect(|set| set(callback));
     }
     hook_now();
 }

@@ -36,16 +36,35 @@ pub struct Loader {
 impl Loader {
     /// The path of every library, or of none if the list ends as it did the last time.
     pub fn paths_if_changed(&mut self) -> Vec<CString> {
-        let read = |address| Some((address, Entry::read_from_bytes(&os::peek(address, size_of::<Entry>())).ok()?));
-        if self.last.is_some_and(|(address, _)| read(address) == self.last) {
+        let read = |address| {
+            Some((
+                address,
+                Entry::read_from_bytes(&os::peek(address, size_of::<Entry>())).ok()?,
+            ))
+        };
+        if self
+            .last
+            .is_some_and(|(address, _)| read(address) == self.last)
+        {
             return Vec::new();
         }
         // SAFETY: nothing is loaded. The program's handle is its entry, the first.
         let first = unsafe { libc::dlopen(ptr::null(), libc::RTLD_LAZY) } as usize;
-        let entries: Vec<_> = std::iter::successors(read(first), |(_, it)| read(it.next)).take(MAX_LIBRARIES).collect();
+        let entries: Vec<_> = std::iter::successors(read(first), |(_, it)| read(it.next))
+            .take(MAX_LIBRARIES)
+            .collect();
         self.last = entries.last().copied();
-        let path = |address| Some(CStr::from_bytes_until_nul(&os::peek(address, 4096)).ok()?.to_owned());
-        entries.into_iter().filter_map(|(_, entry)| path(entry.path)).collect()
+        let path = |address| {
+            Some(
+                CStr::from_bytes_until_nul(&os::peek(address, 4096))
+                    .ok()?
+                    .to_owned(),
+            )
+        };
+        entries
+            .into_iter()
+            .filter_map(|(_, entry)| path(entry.path))
+            .collect()
     }
 }
 
@@ -56,7 +75,12 @@ impl Library {
     /// Waits for any thread that is loading something.
     pub fn pin(path: &CStr) -> Option<Self> {
         // SAFETY: nothing is loaded.
-        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE) };
+        let handle = unsafe {
+            libc::dlopen(
+                path.as_ptr(),
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
+            )
+        };
         (!handle.is_null()).then_some(Self(handle))
     }
 
@@ -70,7 +94,8 @@ impl Library {
     /// `F` is the function's type.
     pub unsafe fn function<F>(&self, name: &CStr) -> Option<F> {
         // SAFETY: the caller's promise.
-        self.address(name).map(|address| unsafe { transmute_copy(&address) })
+        self.address(name)
+            .map(|address| unsafe { transmute_copy(&address) })
     }
 
     /// Its segments, with the addresses that they have now.
@@ -78,9 +103,12 @@ impl Library {
         // SAFETY: a handle is an entry, and a library's first segment starts with its ELF header.
         let (bias, headers) = unsafe {
             let Entry { bias, dynamic, .. } = self.0.cast::<Entry>().read();
-            let file = os::library_of(dynamic).and_then(|it| it.dli_fbase.cast::<libc::Elf64_Ehdr>().as_ref());
+            let file = os::library_of(dynamic)
+                .and_then(|it| it.dli_fbase.cast::<libc::Elf64_Ehdr>().as_ref());
             let headers = file.map(|file| {
-                let first = ptr::from_ref(file).byte_add(file.e_phoff as usize).cast::<libc::Elf64_Phdr>();
+                let first = ptr::from_ref(file)
+                    .byte_add(file.e_phoff as usize)
+                    .cast::<libc::Elf64_Phdr>();
                 slice::from_raw_parts(first, file.e_phnum.into())
             });
             (bias, headers.unwrap_or_default())
@@ -92,32 +120,57 @@ impl Library {
     }
 
     fn code(&self) -> impl Iterator<Item = Range<usize>> {
-        self.segments().filter(|(header, _)| header.p_flags & libc::PF_X != 0).map(|(_, addresses)| addresses)
+        self.segments()
+            .filter(|(header, _)| header.p_flags & libc::PF_X != 0)
+            .map(|(_, addresses)| addresses)
     }
 
     /// The words that stay writable.
     fn variables(&self) -> &'static [AtomicUsize] {
-        let last = |kind| self.segments().filter(|(header, _)| header.p_type == kind).last();
-        let Some((_, data)) = last(libc::PT_LOAD).filter(|(header, _)| header.p_flags & libc::PF_W != 0) else {
+        let last = |kind| {
+            self.segments()
+                .filter(|(header, _)| header.p_type == kind)
+                .last()
+        };
+        let Some((_, data)) =
+            last(libc::PT_LOAD).filter(|(header, _)| header.p_flags & libc::PF_W != 0)
+        else {
             return &[];
         };
-        let start = last(libc::PT_GNU_RELRO).map_or(0, |(_, sealed)| sealed.end).max(data.start).next_multiple_of(8);
+        let start = last(libc::PT_GNU_RELRO)
+            .map_or(0, |(_, sealed)| sealed.end)
+            .max(data.start)
+            .next_multiple_of(8);
         // SAFETY: the segment stays mapped, and any bytes are atomics.
-        unsafe { slice::from_raw_parts(start as *const AtomicUsize, data.end.saturating_sub(start) / 8) }
+        unsafe {
+            slice::from_raw_parts(
+                start as *const AtomicUsize,
+                data.end.saturating_sub(start) / 8,
+            )
+        }
     }
 
     /// Its variables from the one that an instruction near the start of `function` names. `opcode` is the bytes that
     /// come before the instruction's displacement, which ends it.
-    pub fn variables_named_by(&self, function: &CStr, opcode: fn([u8; 3]) -> bool) -> Option<&'static [AtomicUsize]> {
+    pub fn variables_named_by(
+        &self,
+        function: &CStr,
+        opcode: fn([u8; 3]) -> bool,
+    ) -> Option<&'static [AtomicUsize]> {
         let start = self.address(function)?;
         let variables = self.variables();
-        os::peek(start, 64).array_windows::<7>().zip(start + 7..).find_map(
-            |(&[a, b, c, ref displacement @ ..], end)| {
+        os::peek(start, 64)
+            .array_windows::<7>()
+            .zip(start + 7..)
+            .find_map(|(&[a, b, c, ref displacement @ ..], end)| {
                 let address = end.wrapping_add_signed(i32::from_le_bytes(*displacement) as isize);
-                let offset = address.checked_sub(variables.as_ptr() as usize).filter(|offset| offset % 8 == 0)?;
-                variables.get(offset / 8..).filter(|rest| opcode([a, b, c]) && !rest.is_empty())
-            },
-        )
+                let offset = address
+                    .checked_sub(variables.as_ptr() as usize)
+                    .filter(|offset| offset % 8 == 0)?;
+                variables
+                    .get(offset / 8..)
+                    .filter(|rest| opcode([a, b, c]) && !rest.is_empty())
+            })
     }
 
     /// The entries of its dispatch table of such a `length`: a size in bytes, and then that many functions. HIP leaves
@@ -130,12 +183,19 @@ impl Library {
             code.iter().any(|code| code.contains(&address)) || os::library_of(address).is_some()
         };
         let variables = self.variables();
-        let is_table =
-            |table: &&[AtomicUsize]| table.iter().filter(|slot| !is_function(slot)).nth(table.len() / 16).is_none();
+        let is_table = |table: &&[AtomicUsize]| {
+            table
+                .iter()
+                .filter(|slot| !is_function(slot))
+                .nth(table.len() / 16)
+                .is_none()
+        };
         // From the end, as a table is filled in at run time, and megabytes of device code may come before it.
         variables.iter().enumerate().rev().find_map(|(at, size)| {
             let size = size.load(Relaxed);
-            let entries = (size / 8).checked_sub(1).filter(|entries| size % 8 == 0 && length.contains(entries))?;
+            let entries = (size / 8)
+                .checked_sub(1)
+                .filter(|entries| size % 8 == 0 && length.contains(entries))?;
             variables[at + 1..].get(..entries).filter(is_table)
         })
     }
@@ -150,7 +210,10 @@ pub struct Original {
 
 impl Original {
     pub const fn new() -> Self {
-        Self { function: AtomicUsize::new(0), is_in_chain: AtomicBool::new(false) }
+        Self {
+            function: AtomicUsize::new(0),
+            is_in_chain: AtomicBool::new(false),
+        }
     }
 
     pub fn get(&self) -> usize {
@@ -158,15 +221,22 @@ impl Original {
     }
 
     pub fn hook(&self, slot: &AtomicUsize, hook: usize) {
-        let is_hooked = |function| function == hook || self.is_in_chain.load(Relaxed) && function != self.get();
+        let is_hooked =
+            |function| function == hook || self.is_in_chain.load(Relaxed) && function != self.get();
         // Release: the library reads the slot plainly, which on x86 is enough for the hook to find the original.
         let _ = slot.fetch_update(Release, Relaxed, |function| {
-            (function != 0 && !is_hooked(function)).then(|| self.function.store(function, Relaxed)).map(|()| hook)
+            (function != 0 && !is_hooked(function))
+                .then(|| self.function.store(function, Relaxed))
+                .map(|()| hook)
         });
         self.is_in_chain.store(true, Relaxed);
     }
 
     pub fn unhook(&self, slot: &AtomicUsize, hook: usize) {
-        self.is_in_chain.store(slot.compare_exchange(hook, self.get(), Relaxed, Relaxed).is_err(), Relaxed);
+        self.is_in_chain.store(
+            slot.compare_exchange(hook, self.get(), Relaxed, Relaxed)
+                .is_err(),
+            Relaxed,
+        );
     }
 }

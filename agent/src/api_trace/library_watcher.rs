@@ -62,15 +62,28 @@ impl Hooks {
     /// Tells `report` of each new library, and why it cannot be traced if so.
     pub fn look(&mut self, report: impl Fn(u64, &str)) {
         for path in self.loader.paths_if_changed() {
-            let file = path.to_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-            let is_wanted = |(known, _): &(Known, _)| file.starts_with(known.0.as_bytes()) && wants(known.1);
-            let Some(((_, gives, find), route)) = KNOWN.into_iter().zip(&mut self.routes).find(is_wanted) else {
+            let file = path
+                .to_bytes()
+                .rsplit(|&byte| byte == b'/')
+                .next()
+                .unwrap_or_default();
+            let is_wanted =
+                |(known, _): &(Known, _)| file.starts_with(known.0.as_bytes()) && wants(known.1);
+            let Some(((_, gives, find), route)) =
+                KNOWN.into_iter().zip(&mut self.routes).find(is_wanted)
+            else {
                 continue;
             };
-            let Some(library) = Library::pin(&path).filter(|_| !self.met.contains(&path)) else { continue };
+            let Some(library) = Library::pin(&path).filter(|_| !self.met.contains(&path)) else {
+                continue;
+            };
             // First, as `find` looks functions up too.
             MET.fetch_or(gives, Relaxed);
-            match if route.is_some() { Err("it has a second copy of the library") } else { find(&library) } {
+            match if route.is_some() {
+                Err("it has a second copy of the library")
+            } else {
+                find(&library)
+            } {
                 Ok(found) => route.insert(found).hook(),
                 Err(why) => report(gives, why),
             }
@@ -86,7 +99,9 @@ impl Hooks {
 pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
     let (recall, recalled) = mpsc::channel();
     let (looked, has_looked) = mpsc::channel::<()>();
-    let report = |library, why: &str| _ = agent::with(|agent| agent.link.send(&NotHooked { library }, why.as_bytes()));
+    let report = |library, why: &str| {
+        _ = agent::with(|agent| agent.link.send(&NotHooked { library }, why.as_bytes()))
+    };
     let library_watcher = move || {
         let (_turn, mut hooks) = (lock(turn), Hooks::default());
         hooks.look(report);
@@ -98,7 +113,10 @@ pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
             route.unhook();
         }
     };
-    if os::spawn_with_signals_blocked("gpu-trace-scout", || _ = catch_unwind(AssertUnwindSafe(library_watcher))).is_ok()
+    if os::spawn_with_signals_blocked("gpu-trace-scout", || {
+        _ = catch_unwind(AssertUnwindSafe(library_watcher))
+    })
+    .is_ok()
     {
         let _ = has_looked.recv_timeout(FIRST_HOOKS_TIMEOUT);
     }

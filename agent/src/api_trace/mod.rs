@@ -48,7 +48,8 @@ impl Timeline {
         early::hand_over(&agent.link);
         WANTED.store(settings.wanted, Relaxed);
         if wants(HIP_CALLS | MARKERS) {
-            *lock(&self.library_watcher) = Some(library_watcher::start_thread(&agent.timeline.scouting));
+            *lock(&self.library_watcher) =
+                Some(library_watcher::start_thread(&agent.timeline.scouting));
         }
     }
 
@@ -82,6 +83,13 @@ fn send<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) {
 /// `agent` may be a CPU too.
 fn device(agent: Gpu) -> Device {
     const DEVICE: u32 = 17;
-    let kind = if agent.number(DEVICE) == 0 { DeviceKind::Cpu } else { DeviceKind::Gpu };
-    Device { address: agent.address(), kind: kind as u32 }
+    let kind = if agent.number(DEVICE) == 0 {
+        DeviceKind::Cpu
+    } else {
+        DeviceKind::Gpu
+    };
+    Device {
+        address: agent.address(),
+        kind: kind as u32,
+    }
 }

@@ -36,12 +36,28 @@ unsafe fn note(marking: Marking, text: *const c_char, id: u64) {
     let time = clock::now();
     let number = call_context::next_number();
     if marking != Marking::Mark {
-        call_context::set(CallContext { marker: number, ..call_context::current() });
+        call_context::set(CallContext {
+            marker: number,
+            ..call_context::current()
+        });
     }
     let has_text = !text.is_null() && !matches!(marking, Marking::Pop | Marking::Stop);
     // SAFETY: the caller's promise.
-    let text = if has_text { unsafe { CStr::from_ptr(text) }.to_bytes() } else { &[] };
-    send(|tid| Marker { time, range, marking: marking as u64, number, tid }, text);
+    let text = if has_text {
+        unsafe { CStr::from_ptr(text) }.to_bytes()
+    } else {
+        &[]
+    };
+    send(
+        |tid| Marker {
+            time,
+            range,
+            marking: marking as u64,
+            number,
+            tid,
+        },
+        text,
+    );
 }
 
 /// libroctx64 has room for one callback. We take it, and pass each call on to whoever had it.
@@ -60,7 +76,9 @@ const _: () = assert!(size_of::<Data>() == 16);
 
 pub fn find_callback(library: &Library) -> Found {
     // There is no getter, and the setter is one store of its argument.
-    match library.variables_named_by(c"roctxRegisterTracerCallback", |opcode| opcode == [0x48, 0x89, 0x3d]) {
+    match library.variables_named_by(c"roctxRegisterTracerCallback", |opcode| {
+        opcode == [0x48, 0x89, 0x3d]
+    }) {
         Some([slot, ..]) => Ok(Box::new(Callback(slot))),
         _ => Err("its libroctx64 keeps its callback in an unknown way"),
     }
@@ -71,7 +89,9 @@ impl Route for Callback {
         let ours = callback as *const () as usize;
         // Release: the library reads it relaxed, which on x86 is enough for our callback to find the other.
         let _ = self.0.fetch_update(Release, Relaxed, |other| {
-            (other != ours).then(|| EVICTED.store(other, Relaxed)).map(|()| ours)
+            (other != ours)
+                .then(|| EVICTED.store(other, Relaxed))
+                .map(|()| ours)
         });
     }
 
@@ -80,7 +100,12 @@ impl Route for Callback {
     }
 
     fn unhook(&self) {
-        let _ = self.0.compare_exchange(callback as *const () as usize, EVICTED.load(Relaxed), Relaxed, Relaxed);
+        let _ = self.0.compare_exchange(
+            callback as *const () as usize,
+            EVICTED.load(Relaxed),
+            Relaxed,
+            Relaxed,
+        );
     }
 }
 
@@ -90,7 +115,9 @@ unsafe extern "C" fn callback(domain: u32, operation: u32, data: &Data) -> i32 {
         if let Ok(marking) = try_transmute!(u64::from(operation)) {
             note(marking, data.text, data.id);
         }
-        let other = transmute::<usize, Option<unsafe extern "C" fn(u32, u32, &Data) -> i32>>(EVICTED.load(Relaxed));
+        let other = transmute::<usize, Option<unsafe extern "C" fn(u32, u32, &Data) -> i32>>(
+            EVICTED.load(Relaxed),
+        );
         other.map_or(0, |other| other(domain, operation, data))
     }
 }
@@ -99,12 +126,16 @@ unsafe extern "C" fn callback(domain: u32, operation: u32, data: &Data) -> i32 {
 struct Table(&'static [AtomicUsize]);
 
 static ORIGINALS: [Original; 5] = [const { Original::new() }; 5];
-const HOOKS: [unsafe extern "C" fn(u64) -> u64; 5] = [hook::<0>, hook::<1>, hook::<2>, hook::<3>, hook::<4>];
+const HOOKS: [unsafe extern "C" fn(u64) -> u64; 5] =
+    [hook::<0>, hook::<1>, hook::<2>, hook::<3>, hook::<4>];
 
 pub fn find_table(library: &Library) -> Found {
     // SAFETY: that is its type. The first call of any function fills the table in.
-    unsafe { library.function::<extern "C" fn(&mut u64) -> i32>(c"roctxGetThreadId") }.map(|get| get(&mut 0));
-    let table = library.dispatch_table(6..=6).ok_or("its roctx library has an unknown dispatch table")?;
+    unsafe { library.function::<extern "C" fn(&mut u64) -> i32>(c"roctxGetThreadId") }
+        .map(|get| get(&mut 0));
+    let table = library
+        .dispatch_table(6..=6)
+        .ok_or("its roctx library has an unknown dispatch table")?;
     Ok(Box::new(Table(table)))
 }
 
@@ -129,9 +160,19 @@ impl Route for Table {
 unsafe extern "C" fn hook<const MARKING: usize>(argument: u64) -> u64 {
     // SAFETY: each of the functions takes a text, an id or nothing, and returns a number or nothing.
     unsafe {
-        let result = transmute::<usize, unsafe extern "C" fn(u64) -> u64>(ORIGINALS[MARKING].get())(argument);
+        let result = transmute::<usize, unsafe extern "C" fn(u64) -> u64>(ORIGINALS[MARKING].get())(
+            argument,
+        );
         if let Ok(marking) = try_transmute!(MARKING as u64) {
-            note(marking, argument as *const c_char, if marking == Marking::Start { result } else { argument });
+            note(
+                marking,
+                argument as *const c_char,
+                if marking == Marking::Start {
+                    result
+                } else {
+                    argument
+                },
+            );
         }
         result
     }

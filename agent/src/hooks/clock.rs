@@ -16,11 +16,17 @@ pub fn install(tables: &mut Tables) {
     tables.replace_for_good(DISPATCH_TIME, dispatch_time);
 }
 
-extern "C" fn dispatch_time(gpu: Gpu, signal: Option<Signal>, mut times: Option<&mut [u64; 2]>) -> Status {
+extern "C" fn dispatch_time(
+    gpu: Gpu,
+    signal: Option<Signal>,
+    mut times: Option<&mut [u64; 2]>,
+) -> Status {
     let status = DISPATCH_TIME.original()(gpu, signal, times.as_deref_mut());
     if let Some(times) = times.filter(|_| status == SUCCESS) {
         agent::with(|agent| {
-            agent.measuring.clocks.with(gpu, |clock| *times = times.map(|time| clock.reading_at(time)))
+            agent.measuring.clocks.with(gpu, |clock| {
+                *times = times.map(|time| clock.reading_at(time))
+            })
         });
     }
     status

@@ -20,7 +20,10 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
     if status == SUCCESS {
         agent::with(|agent| {
             agent.measuring.note(|tracker| tracker.loaded(executable));
-            agent.queues.is_recording().then(|| agent.kernels.loaded(executable, &agent.link))
+            agent
+                .queues
+                .is_recording()
+                .then(|| agent.kernels.loaded(executable, &agent.link))
         });
     }
     status
@@ -29,7 +32,9 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
 extern "C" fn destroy(executable: Executable) -> Status {
     let _guard = agent::with(|agent| {
         let guard = agent.measuring.between_replays();
-        agent.measuring.note(|tracker| tracker.unloading(executable));
+        agent
+            .measuring
+            .note(|tracker| tracker.unloading(executable));
         agent.kernels.unloading(executable);
         guard
     });

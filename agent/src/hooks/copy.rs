@@ -57,19 +57,27 @@ unsafe fn submit(
         agent.watches.settle(done, Some(Outcome::SharedSignal));
         agent.timeline.copies.begin(agent, transfer, done);
         // SAFETY: the caller's promise.
-        let after = if count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(after, count as usize) } };
+        let after = if count == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(after, count as usize) }
+        };
         agent.measuring.copy(after, done, move |after, is_late| {
             let count = after.len() as u32;
-            let after = if after.is_empty() { std::ptr::null() } else { after.as_ptr() };
+            let after = if after.is_empty() {
+                std::ptr::null()
+            } else {
+                after.as_ptr()
+            };
             let status = start(count, after);
             if status == SUCCESS || !is_late {
                 return status;
             }
             let status = otherwise(count, after).unwrap_or(status);
             if status != SUCCESS {
-                agent
-                    .link
-                    .report_failure("its runtime refused a copy that had been put off, so it may hang or go wrong");
+                agent.link.report_failure(
+                    "its runtime refused a copy that had been put off, so it may hang or go wrong",
+                );
             }
             status
         })
@@ -82,7 +90,17 @@ unsafe fn submit(
 }
 
 fn transfer(to: usize, to_agent: Gpu, from: usize, from_agent: Gpu, bytes: usize) -> Transfer {
-    Transfer { to: End { address: to, owner: to_agent }, from: End { address: from, owner: from_agent }, bytes }
+    Transfer {
+        to: End {
+            address: to,
+            owner: to_agent,
+        },
+        from: End {
+            address: from,
+            owner: from_agent,
+        },
+        bytes,
+    }
 }
 
 unsafe extern "C" fn copy(
@@ -97,9 +115,16 @@ unsafe extern "C" fn copy(
 ) -> Status {
     // SAFETY: the program's own arguments, which must stay valid until the copy ends.
     unsafe {
-        let start =
-            move |count, after| ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done);
-        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, start, |_, _| None)
+        let start = move |count, after| {
+            ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done)
+        };
+        submit(
+            transfer(to, to_agent, from, from_agent, bytes),
+            (count, after),
+            done,
+            start,
+            |_, _| None,
+        )
     }
 }
 
@@ -118,12 +143,23 @@ unsafe extern "C" fn copy_on_engine(
     // SAFETY: as in `copy`.
     unsafe {
         let start = move |count, after| {
-            ASYNC_COPY_ON_ENGINE.original()(to, to_agent, from, from_agent, bytes, count, after, done, engine, force)
+            ASYNC_COPY_ON_ENGINE.original()(
+                to, to_agent, from, from_agent, bytes, count, after, done, engine, force,
+            )
         };
         // gfx90a keeps its first engine for uploads, and HIP asks for a download on whichever its stream last used.
-        let on_any_engine =
-            move |count, after| Some(ASYNC_COPY.original()(to, to_agent, from, from_agent, bytes, count, after, done));
-        submit(transfer(to, to_agent, from, from_agent, bytes), (count, after), done, start, on_any_engine)
+        let on_any_engine = move |count, after| {
+            Some(ASYNC_COPY.original()(
+                to, to_agent, from, from_agent, bytes, count, after, done,
+            ))
+        };
+        submit(
+            transfer(to, to_agent, from, from_agent, bytes),
+            (count, after),
+            done,
+            start,
+            on_any_engine,
+        )
     }
 }
 
@@ -148,15 +184,34 @@ unsafe extern "C" fn copy_rectangle(
         address: pitched.unwrap_or_default()[0],
         owner: if is_host { gpu.nearest_cpu() } else { gpu },
     };
-    let bytes = extent.into_iter().flatten().fold(1, |bytes: usize, &length| bytes.saturating_mul(length as usize));
-    let transfer =
-        Transfer { to: end(to, direction == DEVICE_TO_HOST), from: end(from, direction == HOST_TO_DEVICE), bytes };
+    let bytes = extent
+        .into_iter()
+        .flatten()
+        .fold(1, |bytes: usize, &length| {
+            bytes.saturating_mul(length as usize)
+        });
+    let transfer = Transfer {
+        to: end(to, direction == DEVICE_TO_HOST),
+        from: end(from, direction == HOST_TO_DEVICE),
+        bytes,
+    };
     // SAFETY: as in `copy`.
     unsafe {
         let start = move |count, after| {
             let [to_offset, from_offset, extent] = extents.each_ref().map(Option::as_ref);
             let copy = COPY_RECTANGLE.original();
-            copy(to.as_ref(), to_offset, from.as_ref(), from_offset, extent, gpu, direction, count, after, done)
+            copy(
+                to.as_ref(),
+                to_offset,
+                from.as_ref(),
+                from_offset,
+                extent,
+                gpu,
+                direction,
+                count,
+                after,
+                done,
+            )
         };
         // Only a copy engine takes rectangles, and those can be switched off.
         let by_rows = move |count, _| {
@@ -173,7 +228,11 @@ unsafe extern "C" fn copy_rectangle(
 /// # Safety
 ///
 /// Both rectangles are memory of the program's, which it wants copied.
-unsafe fn copy_rows(to: (Pitched, Extent), from: (Pitched, Extent), [bytes, rows, slices]: Extent) -> Status {
+unsafe fn copy_rows(
+    to: (Pitched, Extent),
+    from: (Pitched, Extent),
+    [bytes, rows, slices]: Extent,
+) -> Status {
     let copy = |(y, z): (u32, u32)| {
         let [to, from] = [to, from].map(|([address, row, slice], [left, top, front])| {
             address + left as usize + (top + y) as usize * row + (front + z) as usize * slice
@@ -181,7 +240,11 @@ unsafe fn copy_rows(to: (Pitched, Extent), from: (Pitched, Extent), [bytes, rows
         // SAFETY: the caller's promise.
         unsafe { COPY_NOW.original()(to, from, bytes as usize) }
     };
-    (0..slices).flat_map(|z| (0..rows).map(move |y| (y, z))).map(copy).find(|&it| it != SUCCESS).unwrap_or(SUCCESS)
+    (0..slices)
+        .flat_map(|z| (0..rows).map(move |y| (y, z)))
+        .map(copy)
+        .find(|&it| it != SUCCESS)
+        .unwrap_or(SUCCESS)
 }
 
 unsafe extern "C" fn copy_now(to: usize, from: usize, bytes: usize) -> Status {

@@ -33,12 +33,17 @@ fn move_index(
     new: impl FnOnce(u64) -> Option<u64>,
 ) -> Option<u64> {
     agent::with(|agent| {
-        let traced = agent.queues.find(queue).or_else(|| agent.queues.adopt(agent, queue, None))?;
+        let traced = agent
+            .queues
+            .find(queue)
+            .or_else(|| agent.queues.adopt(agent, queue, None))?;
         queue.indices().expect_write();
         // Nothing may fail after the operation, which would then be repeated.
         let tid = agent.thread_id();
         traced.reap_if_intercepted();
-        traced.doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
+        traced
+            .doorbell
+            .look_for_bypass(queue.indices().read(), queue.indices().write());
         let old = operation(&traced.doorbell);
         if let Some(new) = new(old) {
             traced.owners.claim(old..new, tid, call_context::current());
@@ -53,11 +58,20 @@ fn update(queue: Queue, change: impl Fn(u64) -> Option<u64>, real: impl Fn() -> 
 
 extern "C" fn add_write_index(queue: Queue, slots: u64) -> u64 {
     let real = || ADD_WRITE_INDEX[0].original()(queue, slots);
-    move_index(queue, |doorbell| doorbell.reserve(slots, real), |old| old.checked_add(slots)).unwrap_or_else(real)
+    move_index(
+        queue,
+        |doorbell| doorbell.reserve(slots, real),
+        |old| old.checked_add(slots),
+    )
+    .unwrap_or_else(real)
 }
 
 extern "C" fn cas_write_index(queue: Queue, expected: u64, new: u64) -> u64 {
-    update(queue, |old| (old == expected).then_some(new), || CAS_WRITE_INDEX[0].original()(queue, expected, new))
+    update(
+        queue,
+        |old| (old == expected).then_some(new),
+        || CAS_WRITE_INDEX[0].original()(queue, expected, new),
+    )
 }
 
 extern "C" fn load_write_index(queue: Queue) -> u64 {
@@ -66,7 +80,9 @@ extern "C" fn load_write_index(queue: Queue) -> u64 {
         doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         doorbell.update(|_| None, real)
     };
-    agent::with(|agent| Some(load(&agent.queues.find(queue)?.doorbell))).flatten().unwrap_or_else(real)
+    agent::with(|agent| Some(load(&agent.queues.find(queue)?.doorbell)))
+        .flatten()
+        .unwrap_or_else(real)
 }
 
 extern "C" fn store_write_index(queue: Queue, new: u64) {

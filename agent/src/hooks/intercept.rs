@@ -24,7 +24,11 @@ struct Intercepted {
 }
 
 pub fn join(interception: &Interception, traced: &'static Traced) {
-    lock(&QUEUES).push(Intercepted { object: interception.object, traced, next_index: 0 });
+    lock(&QUEUES).push(Intercepted {
+        object: interception.object,
+        traced,
+        next_index: 0,
+    });
     // It is ours already if the queue was adopted before.
     SUBMIT.get_or_init(|| interception.handler());
     interception.set_handler(submit);
@@ -36,7 +40,13 @@ pub fn leave(traced: &Traced) {
 }
 
 /// The runtime holds the queue's lock meanwhile.
-unsafe extern "C" fn submit(packets: *const Packet, count: u64, slot: u64, object: usize, writer: usize) {
+unsafe extern "C" fn submit(
+    packets: *const Packet,
+    count: u64,
+    slot: u64,
+    object: usize,
+    writer: usize,
+) {
     // SAFETY: the tool's own arguments.
     let given = (count > 0).then(|| unsafe { std::slice::from_raw_parts(packets, count as usize) });
     let traced = agent::with(|_| trace(given?, slot, object)).flatten();
@@ -59,7 +69,10 @@ fn trace(packets: &[Packet], slot: u64, object: usize) -> Option<Vec<Packet>> {
             }
             let signal = tracer.trace(packet, slot, queue.next_index);
             queue.next_index += 1;
-            Packet { completion_signal: signal.map_or(0, Signal::handle), ..*packet }
+            Packet {
+                completion_signal: signal.map_or(0, Signal::handle),
+                ..*packet
+            }
         };
         packets.iter().map(trace).collect()
     })

@@ -35,7 +35,18 @@ unsafe extern "C" fn create(
     queue: *mut Queue,
 ) -> Status {
     // SAFETY: the program's own arguments.
-    let status = unsafe { QUEUE_CREATE.original()(gpu, slots, kind, on_error, data, scratch_bytes, lds_bytes, queue) };
+    let status = unsafe {
+        QUEUE_CREATE.original()(
+            gpu,
+            slots,
+            kind,
+            on_error,
+            data,
+            scratch_bytes,
+            lds_bytes,
+            queue,
+        )
+    };
     if status == SUCCESS {
         // SAFETY: the runtime has just written it.
         let queue = unsafe { queue.read() };
@@ -46,7 +57,13 @@ unsafe extern "C" fn create(
 
 /// The runtime does not remember a mask, so it cannot be asked later.
 unsafe extern "C" fn set_cu_mask(queue: Option<Queue>, bits: u32, mask: *mut c_void) -> Status {
-    agent::with(|agent| agent.queues.find(queue?)?.doorbell.with_device(|tracer| tracer.is_special = true));
+    agent::with(|agent| {
+        agent
+            .queues
+            .find(queue?)?
+            .doorbell
+            .with_device(|tracer| tracer.is_special = true)
+    });
     // SAFETY: the program's own arguments.
     unsafe { SET_CU_MASK.original()(queue, bits, mask) }
 }

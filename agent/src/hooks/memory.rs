@@ -13,19 +13,31 @@ use crate::{
 use std::slice;
 
 type Releasing = unsafe extern "C" fn(usize) -> Status;
-const REGION_ALLOCATE: Entry<unsafe extern "C" fn(Pool, usize, *mut usize) -> Status> = Entry::new(CORE, 33);
-const LOCK: Entry<unsafe extern "C" fn(usize, usize, Any, i32, *mut usize) -> Status> = Entry::new(AMD, 22);
-const LOCK_TO_POOL: Entry<unsafe extern "C" fn(usize, usize, Any, i32, Pool, u32, *mut usize) -> Status> =
-    Entry::new(AMD, 42);
-const MAP_GRAPHICS: Entry<unsafe extern "C" fn(u32, Any, i32, u32, Any, *mut usize, Any, Any) -> Status> =
-    Entry::new(AMD, 25);
+const REGION_ALLOCATE: Entry<unsafe extern "C" fn(Pool, usize, *mut usize) -> Status> =
+    Entry::new(CORE, 33);
+const LOCK: Entry<unsafe extern "C" fn(usize, usize, Any, i32, *mut usize) -> Status> =
+    Entry::new(AMD, 22);
+const LOCK_TO_POOL: Entry<
+    unsafe extern "C" fn(usize, usize, Any, i32, Pool, u32, *mut usize) -> Status,
+> = Entry::new(AMD, 42);
+const MAP_GRAPHICS: Entry<
+    unsafe extern "C" fn(u32, Any, i32, u32, Any, *mut usize, Any, Any) -> Status,
+> = Entry::new(AMD, 25);
 const IPC_CREATE: Entry<unsafe extern "C" fn(usize, usize, Any) -> Status> = Entry::new(AMD, 30);
-const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, usize, u32, Any, *mut usize) -> Status> = Entry::new(AMD, 31);
-const POINTER_INFO: Entry<unsafe extern "C" fn(Any, Any, Any, Any, Any) -> Status> = Entry::new(AMD, 28);
-const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> = Entry::new(AMD, 46);
+const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, usize, u32, Any, *mut usize) -> Status> =
+    Entry::new(AMD, 31);
+const POINTER_INFO: Entry<unsafe extern "C" fn(Any, Any, Any, Any, Any) -> Status> =
+    Entry::new(AMD, 28);
+const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> =
+    Entry::new(AMD, 46);
 /// The two frees, then unlocking, unmapping a graphics buffer, and detaching.
-const RELEASE: [Entry<Releasing>; 5] =
-    [POOL_FREE, Entry::new(CORE, 34), Entry::new(AMD, 23), Entry::new(AMD, 26), Entry::new(AMD, 32)];
+const RELEASE: [Entry<Releasing>; 5] = [
+    POOL_FREE,
+    Entry::new(CORE, 34),
+    Entry::new(AMD, 23),
+    Entry::new(AMD, 26),
+    Entry::new(AMD, 32),
+];
 
 // Later additions.
 /// The second has a further argument, which the first ignores.
@@ -34,12 +46,16 @@ const EXPORT_DMABUF: [Entry<unsafe extern "C" fn(usize, usize, Any, Any, u64) ->
 const HANDLE_CREATE: Entry<unsafe extern "C" fn(Pool, usize, u32, u64, *mut u64) -> Status> =
     Entry::new(AMD, 57).since(2);
 const HANDLE_RELEASE: Entry<extern "C" fn(u64) -> Status> = Entry::new(AMD, 58).since(2);
-const HANDLE_MAP: Entry<unsafe extern "C" fn(usize, usize, usize, u64, u64) -> Status> = Entry::new(AMD, 59).since(2);
-const HANDLE_UNMAP: Entry<unsafe extern "C" fn(usize, usize) -> Status> = Entry::new(AMD, 60).since(2);
+const HANDLE_MAP: Entry<unsafe extern "C" fn(usize, usize, usize, u64, u64) -> Status> =
+    Entry::new(AMD, 59).since(2);
+const HANDLE_UNMAP: Entry<unsafe extern "C" fn(usize, usize) -> Status> =
+    Entry::new(AMD, 60).since(2);
 const SET_ACCESS: Entry<unsafe extern "C" fn(usize, usize, *const Access, usize) -> Status> =
     Entry::new(AMD, 61).since(2);
-const HANDLE_EXPORT: Entry<unsafe extern "C" fn(Any, u64, u64) -> Status> = Entry::new(AMD, 63).since(2);
-const HANDLE_IMPORT: Entry<unsafe extern "C" fn(i32, *mut u64) -> Status> = Entry::new(AMD, 64).since(2);
+const HANDLE_EXPORT: Entry<unsafe extern "C" fn(Any, u64, u64) -> Status> =
+    Entry::new(AMD, 63).since(2);
+const HANDLE_IMPORT: Entry<unsafe extern "C" fn(i32, *mut u64) -> Status> =
+    Entry::new(AMD, 64).since(2);
 
 /// `hsa_amd_memory_access_desc_t`.
 #[repr(C)]
@@ -61,7 +77,13 @@ pub fn install(tables: &mut Tables) {
     tables.replace(IPC_ATTACH, ipc_attach);
     tables.replace(POINTER_INFO, pointer_info);
     tables.replace(SVM_SET, svm_set);
-    let releases = [release::<0>, release::<1>, release::<2>, release::<3>, release::<4>];
+    let releases = [
+        release::<0>,
+        release::<1>,
+        release::<2>,
+        release::<3>,
+        release::<4>,
+    ];
     for (entry, hook) in RELEASE.into_iter().zip(releases) {
         tables.replace(entry, hook);
     }
@@ -77,7 +99,10 @@ pub fn install(tables: &mut Tables) {
 }
 
 /// Makes a call, and if it succeeds, notes its effect.
-pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut AllocationTracker)) -> Status {
+pub(super) fn noted(
+    call: impl FnOnce() -> Status,
+    note: impl FnOnce(&mut AllocationTracker),
+) -> Status {
     let status = call();
     if status == SUCCESS {
         agent::with(|agent| agent.measuring.note(note));
@@ -86,7 +111,10 @@ pub(super) fn noted(call: impl FnOnce() -> Status, note: impl FnOnce(&mut Alloca
 }
 
 /// For a call that would pull memory from under a replay, or let others change it meanwhile.
-fn noted_between_replays(call: impl FnOnce() -> Status, note: impl FnOnce(&mut AllocationTracker)) -> Status {
+fn noted_between_replays(
+    call: impl FnOnce() -> Status,
+    note: impl FnOnce(&mut AllocationTracker),
+) -> Status {
     let _guard = agent::with(|agent| agent.measuring.between_replays());
     noted(call, note)
 }
@@ -122,18 +150,35 @@ unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
     });
     // SAFETY: as in `allocate`.
     let call = || unsafe { RELEASE[VARIANT].original()(address) };
-    if VARIANT < 2 { Level::Real.free(address as u64, call) } else { call() }
-}
-
-unsafe extern "C" fn allow_access(count: u32, agents: *const Gpu, flags: Any, address: usize) -> Status {
-    // SAFETY: as in `allocate`.
-    unsafe {
-        let call = || ALLOW_ACCESS.original()(count, agents, flags, address);
-        noted_between_replays(call, |tracker| tracker.opened(address, slice::from_raw_parts(agents, count as usize)))
+    if VARIANT < 2 {
+        Level::Real.free(address as u64, call)
+    } else {
+        call()
     }
 }
 
-unsafe extern "C" fn lock(address: usize, bytes: usize, agents: Any, count: i32, alias: *mut usize) -> Status {
+unsafe extern "C" fn allow_access(
+    count: u32,
+    agents: *const Gpu,
+    flags: Any,
+    address: usize,
+) -> Status {
+    // SAFETY: as in `allocate`.
+    unsafe {
+        let call = || ALLOW_ACCESS.original()(count, agents, flags, address);
+        noted_between_replays(call, |tracker| {
+            tracker.opened(address, slice::from_raw_parts(agents, count as usize))
+        })
+    }
+}
+
+unsafe extern "C" fn lock(
+    address: usize,
+    bytes: usize,
+    agents: Any,
+    count: i32,
+    alias: *mut usize,
+) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || LOCK.original()(address, bytes, agents, count, alias);
@@ -169,7 +214,18 @@ unsafe extern "C" fn map_graphics(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || MAP_GRAPHICS.original()(count, agents, file, flags, bytes, address, metadata_bytes, metadata);
+        let call = || {
+            MAP_GRAPHICS.original()(
+                count,
+                agents,
+                file,
+                flags,
+                bytes,
+                address,
+                metadata_bytes,
+                metadata,
+            )
+        };
         noted(call, |tracker| tracker.attached(*address))
     }
 }
@@ -180,7 +236,13 @@ unsafe extern "C" fn ipc_create(address: usize, bytes: usize, handle: Any) -> St
     noted_between_replays(call, |tracker| tracker.exported(address))
 }
 
-unsafe extern "C" fn ipc_attach(handle: Any, bytes: usize, count: u32, agents: Any, address: *mut usize) -> Status {
+unsafe extern "C" fn ipc_attach(
+    handle: Any,
+    bytes: usize,
+    count: u32,
+    agents: Any,
+    address: *mut usize,
+) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || IPC_ATTACH.original()(handle, bytes, count, agents, address);
@@ -202,7 +264,13 @@ unsafe extern "C" fn export_dmabuf<const VARIANT: usize>(
 
 /// HIP answers for an address that only the runtime knows by making an object that spans all memory. A debug build of the
 /// runtime would warn of that object at exit. So when the question is ours, HIP is left with its zeros, which mean "unknown".
-unsafe extern "C" fn pointer_info(address: Any, info: Any, allocator: Any, count: Any, agents: Any) -> Status {
+unsafe extern "C" fn pointer_info(
+    address: Any,
+    info: Any,
+    allocator: Any,
+    count: Any,
+    agents: Any,
+) -> Status {
     if Hip::is_answering_us() {
         return SUCCESS;
     }
@@ -210,12 +278,26 @@ unsafe extern "C" fn pointer_info(address: Any, info: Any, allocator: Any, count
     unsafe { POINTER_INFO.original()(address, info, allocator, count, agents) }
 }
 
-unsafe extern "C" fn svm_set(address: usize, bytes: usize, attributes: Any, count: usize) -> Status {
+unsafe extern "C" fn svm_set(
+    address: usize,
+    bytes: usize,
+    attributes: Any,
+    count: usize,
+) -> Status {
     // SAFETY: as in `allocate`.
-    noted(|| unsafe { SVM_SET.original()(address, bytes, attributes, count) }, AllocationTracker::managed)
+    noted(
+        || unsafe { SVM_SET.original()(address, bytes, attributes, count) },
+        AllocationTracker::managed,
+    )
 }
 
-unsafe extern "C" fn create_handle(pool: Pool, bytes: usize, kind: u32, flags: u64, handle: *mut u64) -> Status {
+unsafe extern "C" fn create_handle(
+    pool: Pool,
+    bytes: usize,
+    kind: u32,
+    flags: u64,
+    handle: *mut u64,
+) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
         let call = || HANDLE_CREATE.original()(pool, bytes, kind, flags, handle);
@@ -230,7 +312,13 @@ extern "C" fn release_handle(handle: u64) -> Status {
     Level::Virtual.free(handle, || HANDLE_RELEASE.original()(handle))
 }
 
-unsafe extern "C" fn map_handle(address: usize, bytes: usize, offset: usize, handle: u64, flags: u64) -> Status {
+unsafe extern "C" fn map_handle(
+    address: usize,
+    bytes: usize,
+    offset: usize,
+    handle: u64,
+    flags: u64,
+) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_MAP.original()(address, bytes, offset, handle, flags) };
     noted(call, |tracker| tracker.mapped(address, bytes, handle))
@@ -242,7 +330,12 @@ unsafe extern "C" fn unmap_handle(address: usize, bytes: usize) -> Status {
     noted_between_replays(call, |tracker| tracker.unmapped(address..address + bytes))
 }
 
-unsafe extern "C" fn set_access(address: usize, bytes: usize, accesses: *const Access, count: usize) -> Status {
+unsafe extern "C" fn set_access(
+    address: usize,
+    bytes: usize,
+    accesses: *const Access,
+    count: usize,
+) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
         noted_between_replays(
@@ -264,5 +357,10 @@ unsafe extern "C" fn export_handle(file: Any, handle: u64, flags: u64) -> Status
 
 unsafe extern "C" fn import_handle(file: i32, handle: *mut u64) -> Status {
     // SAFETY: as in `allocate`.
-    unsafe { noted(|| HANDLE_IMPORT.original()(file, handle), |tracker| tracker.handle_shared(*handle)) }
+    unsafe {
+        noted(
+            || HANDLE_IMPORT.original()(file, handle),
+            |tracker| tracker.handle_shared(*handle),
+        )
+    }
 }

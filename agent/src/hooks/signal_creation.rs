@@ -10,9 +10,11 @@ use crate::{
 };
 
 type Created = *mut Option<Signal>;
-const AMD_CREATE: Entry<unsafe extern "C" fn(i64, u32, Any, u64, Created) -> Status> = Entry::new(AMD, 33);
+const AMD_CREATE: Entry<unsafe extern "C" fn(i64, u32, Any, u64, Created) -> Status> =
+    Entry::new(AMD, 33);
 const IPC_ATTACH: Entry<unsafe extern "C" fn(Any, Created) -> Status> = Entry::new(AMD, 35);
-const VALUE_POINTER: Entry<unsafe extern "C" fn(Option<Signal>, *mut usize) -> Status> = Entry::new(AMD, 45);
+const VALUE_POINTER: Entry<unsafe extern "C" fn(Option<Signal>, *mut usize) -> Status> =
+    Entry::new(AMD, 45);
 
 pub fn install(tables: &mut Tables) {
     tables.replace(SIGNAL_CREATE, create);
@@ -27,7 +29,12 @@ fn note_created(tracker: &mut AllocationTracker, signal: Option<Signal>) {
     }
 }
 
-unsafe extern "C" fn create(value: i64, count: u32, consumers: *const Gpu, signal: Created) -> Status {
+unsafe extern "C" fn create(
+    value: i64,
+    count: u32,
+    consumers: *const Gpu,
+    signal: Created,
+) -> Status {
     // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
     unsafe {
         let call = || SIGNAL_CREATE.original()(value, count, consumers, signal);
@@ -51,7 +58,12 @@ unsafe extern "C" fn create_with_attributes(
 
 unsafe extern "C" fn attach(handle: Any, signal: Created) -> Status {
     // SAFETY: as in `create`.
-    unsafe { noted(|| IPC_ATTACH.original()(handle, signal), |tracker| note_created(tracker, *signal)) }
+    unsafe {
+        noted(
+            || IPC_ATTACH.original()(handle, signal),
+            |tracker| note_created(tracker, *signal),
+        )
+    }
 }
 
 unsafe extern "C" fn value_pointer(signal: Option<Signal>, address: *mut usize) -> Status {

@@ -4,7 +4,10 @@ use crate::{
     agent, clock,
     hsa::{
         SUCCESS, Signal, Status, Tables,
-        table::{ASYNC_HANDLER, AsyncHandler, SIGNAL_GROUP_WAIT, SIGNAL_LOAD, SIGNAL_MANY_WAIT, SIGNAL_WAIT},
+        table::{
+            ASYNC_HANDLER, AsyncHandler, SIGNAL_GROUP_WAIT, SIGNAL_LOAD, SIGNAL_MANY_WAIT,
+            SIGNAL_WAIT,
+        },
     },
 };
 use gpu_trace_common::{
@@ -28,18 +31,35 @@ pub fn install(tables: &mut Tables) {
 }
 
 /// Runs a wait, and records it if no probe does.
-fn recorded<R: Copy + Into<i64>>(function: Function, [a, b, c, d, e]: [u64; 5], wait: impl FnOnce() -> R) -> R {
+fn recorded<R: Copy + Into<i64>>(
+    function: Function,
+    [a, b, c, d, e]: [u64; 5],
+    wait: impl FnOnce() -> R,
+) -> R {
     let call = function as u32;
     let entered = agent::with(|agent| {
         let arguments = [a, b, c, d, e, 0, 0, 0];
-        let enter = || CallEnter { time: clock::now(), tid: agent.thread_id(), call, thread_name: [0; _], arguments };
-        agent.link.request().wants(RECORD_WAITS) && agent.queues.is_recording() && agent.link.send(&enter(), &[])
+        let enter = || CallEnter {
+            time: clock::now(),
+            tid: agent.thread_id(),
+            call,
+            thread_name: [0; _],
+            arguments,
+        };
+        agent.link.request().wants(RECORD_WAITS)
+            && agent.queues.is_recording()
+            && agent.link.send(&enter(), &[])
     });
     let result = wait();
     if entered == Some(true) {
         agent::with(|agent| {
-            let exit =
-                CallExit { time: clock::now(), tid: agent.thread_id(), call, result: result.into(), arguments: [0; _] };
+            let exit = CallExit {
+                time: clock::now(),
+                tid: agent.thread_id(),
+                call,
+                result: result.into(),
+                arguments: [0; _],
+            };
             agent.link.send(&exit, &[])
         });
     }
@@ -56,11 +76,24 @@ extern "C" fn load<const VARIANT: usize>(signal: Signal) -> i64 {
     value
 }
 
-extern "C" fn wait<const VARIANT: usize>(signal: Signal, condition: u32, wanted: i64, timeout: u64, hint: u32) -> i64 {
+extern "C" fn wait<const VARIANT: usize>(
+    signal: Signal,
+    condition: u32,
+    wanted: i64,
+    timeout: u64,
+    hint: u32,
+) -> i64 {
     let function = [Function::SignalWaitAcquire, Function::SignalWaitRelaxed][VARIANT];
-    let arguments = [signal.handle(), condition.into(), wanted as u64, timeout, hint.into()];
-    let value =
-        recorded(function, arguments, || SIGNAL_WAIT[VARIANT].original()(signal, condition, wanted, timeout, hint));
+    let arguments = [
+        signal.handle(),
+        condition.into(),
+        wanted as u64,
+        timeout,
+        hint.into(),
+    ];
+    let value = recorded(function, arguments, || {
+        SIGNAL_WAIT[VARIANT].original()(signal, condition, wanted, timeout, hint)
+    });
     agent::with(|agent| agent.before_reporting_completion(Some(signal)));
     value
 }
@@ -73,9 +106,14 @@ unsafe extern "C" fn group_wait<const VARIANT: usize>(
     signal: Any,
     value: Any,
 ) -> Status {
-    let function = [Function::SignalGroupWaitAcquire, Function::SignalGroupWaitRelaxed][VARIANT];
+    let function = [
+        Function::SignalGroupWaitAcquire,
+        Function::SignalGroupWaitRelaxed,
+    ][VARIANT];
     // SAFETY: the program's own arguments.
-    let wait = || unsafe { SIGNAL_GROUP_WAIT[VARIANT].original()(group, conditions, wanted, hint, signal, value) };
+    let wait = || unsafe {
+        SIGNAL_GROUP_WAIT[VARIANT].original()(group, conditions, wanted, hint, signal, value)
+    };
     let status = recorded(function, [group, 0, 0, hint.into(), 0], wait);
     agent::with(|agent| agent.before_reporting_completion(None));
     status
@@ -92,8 +130,11 @@ unsafe extern "C" fn many_wait<const VARIANT: usize>(
 ) -> u32 {
     let function = [Function::SignalWaitAny, Function::SignalWaitAll][VARIANT];
     // SAFETY: the program's own arguments.
-    let wait =
-        || unsafe { SIGNAL_MANY_WAIT[VARIANT].original()(count, signals, conditions, wanted, timeout, hint, values) };
+    let wait = || unsafe {
+        SIGNAL_MANY_WAIT[VARIANT].original()(
+            count, signals, conditions, wanted, timeout, hint, values,
+        )
+    };
     let result = recorded(function, [count.into(), 0, 0, 0, timeout], wait);
     agent::with(|agent| agent.before_reporting_completion(None));
     result
@@ -118,7 +159,11 @@ unsafe extern "C" fn set_async_handler(
         // SAFETY: the program's own arguments, which the runtime will refuse.
         return unsafe { set(signal, condition, wanted, function, argument) };
     };
-    let handler = Box::into_raw(Box::new(Handler { function, argument, signal: watched }));
+    let handler = Box::into_raw(Box::new(Handler {
+        function,
+        argument,
+        signal: watched,
+    }));
     // SAFETY: the box belongs to `run_handler` if the runtime accepts it, and is otherwise still ours.
     unsafe {
         let status = set(signal, condition, wanted, Some(run_handler), handler.cast());
@@ -132,7 +177,11 @@ unsafe extern "C" fn set_async_handler(
 unsafe extern "C" fn run_handler(value: i64, handler: Any) -> bool {
     // SAFETY: the box from `set_async_handler`, which is freed only once the runtime is told to forget it.
     unsafe {
-        let Handler { function, argument, signal } = handler.cast::<Handler>().read();
+        let Handler {
+            function,
+            argument,
+            signal,
+        } = handler.cast::<Handler>().read();
         agent::with(|agent| agent.before_reporting_completion(Some(signal)));
         let again = function(value, argument);
         if !again {

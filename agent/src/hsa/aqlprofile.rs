@@ -45,7 +45,8 @@ struct Profile {
     count: u32,
 }
 
-const _: () = assert!(size_of::<AgentInfo>() == 24 && size_of::<Event>() == 16 && size_of::<Profile>() == 24);
+const _: () =
+    assert!(size_of::<AgentInfo>() == 24 && size_of::<Event>() == 16 && size_of::<Profile>() == 24);
 
 type Allocate = extern "C" fn(&mut usize, u64, u32, &Gpu) -> Status;
 type Free = unsafe extern "C" fn(usize, &Gpu);
@@ -56,7 +57,15 @@ type EachValue = extern "C" fn(Event, u64, u64, &mut Vec<(Event, u64, u64)>) -> 
 pub struct Library {
     register: unsafe extern "C" fn(&mut u64, &AgentInfo) -> Status,
     validate: extern "C" fn(u64, &Event, &mut bool) -> Status,
-    create: unsafe extern "C" fn(&mut u64, &mut [Packet; 3], Profile, Allocate, Free, Move, *const Gpu) -> Status,
+    create: unsafe extern "C" fn(
+        &mut u64,
+        &mut [Packet; 3],
+        Profile,
+        Allocate,
+        Free,
+        Move,
+        *const Gpu,
+    ) -> Status,
     iterate: extern "C" fn(u64, EachValue, &mut Vec<(Event, u64, u64)>) -> Status,
     delete: extern "C" fn(u64),
 }
@@ -80,12 +89,20 @@ impl Library {
     pub fn open() -> Result<Self, String> {
         let runtime = os::path_of_library(ITERATE_AGENTS.original() as usize).unwrap_or_default();
         let beside = NAMES.map(|name| runtime.with_file_name(name));
-        let library = (beside.iter().map(|path| &**path).chain(NAMES.map(Path::new)))
-            .filter_map(|path| CString::new(path.as_os_str().as_encoded_bytes()).ok())
-            // SAFETY: it is part of the ROCm that the program runs on, and is never unloaded.
-            .map(|path| unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) })
-            .find(|library| !library.is_null())
-            .ok_or_else(|| format!("its ROCm has no {} that can be loaded; install hsa-amd-aqlprofile", NAMES[0]))?;
+        let library = (beside
+            .iter()
+            .map(|path| &**path)
+            .chain(NAMES.map(Path::new)))
+        .filter_map(|path| CString::new(path.as_os_str().as_encoded_bytes()).ok())
+        // SAFETY: it is part of the ROCm that the program runs on, and is never unloaded.
+        .map(|path| unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW) })
+        .find(|library| !library.is_null())
+        .ok_or_else(|| {
+            format!(
+                "its ROCm has no {} that can be loaded; install hsa-amd-aqlprofile",
+                NAMES[0]
+            )
+        })?;
         // SAFETY: each field has the type of the function that it is given.
         let found = || unsafe {
             Some(Self {
@@ -108,7 +125,13 @@ impl Library {
             [COMPUTE_UNITS, ENGINES, ARRAYS_PER_ENGINE].map(|it| gpu.number(it));
         let target = CString::new(gpu.target()).ok()?;
         let mut agent = 0;
-        let info = AgentInfo { target: target.as_ptr(), xccs: gpu.xccs(), engines, compute_units, arrays_per_engine };
+        let info = AgentInfo {
+            target: target.as_ptr(),
+            xccs: gpu.xccs(),
+            engines,
+            compute_units,
+            arrays_per_engine,
+        };
         // SAFETY: it copies the name.
         (unsafe { (self.register)(&mut agent, &info) } == SUCCESS).then_some(agent)
     }
@@ -120,8 +143,22 @@ impl Library {
             let mut is_valid = false;
             (self.validate)(agent, event, &mut is_valid) == SUCCESS && is_valid
         };
-        let expand = |&counters::Event { block, number, flags, .. }: &_| -> Vec<_> {
-            (0..MAX_INSTANCES).map(|instance| Event { instance, number, flags, block }).take_while(is_valid).collect()
+        let expand = |&counters::Event {
+                          block,
+                          number,
+                          flags,
+                          ..
+                      }: &_|
+         -> Vec<_> {
+            (0..MAX_INSTANCES)
+                .map(|instance| Event {
+                    instance,
+                    number,
+                    flags,
+                    block,
+                })
+                .take_while(is_valid)
+                .collect()
         };
         let expanded: Vec<_> = events.iter().map(expand).collect();
         let instances = Vec::from_iter(expanded.iter().map(|each| each.len() as u32));
@@ -132,23 +169,51 @@ impl Library {
         let gpu = Box::new(gpu);
         let mut handle = 0;
         let mut packets = <[Packet; 3]>::new_zeroed();
-        let profile = Profile { agent, events: all.as_ptr(), count: all.len() as u32 };
+        let profile = Profile {
+            agent,
+            events: all.as_ptr(),
+            count: all.len() as u32,
+        };
         // SAFETY: it copies the events, and the GPU's handle outlives the packets.
-        let status = unsafe { (self.create)(&mut handle, &mut packets, profile, allocate, free, copy, &*gpu) };
+        let status = unsafe {
+            (self.create)(
+                &mut handle,
+                &mut packets,
+                profile,
+                allocate,
+                free,
+                copy,
+                &*gpu,
+            )
+        };
         let [start, stop, read] = packets;
         if status != SUCCESS {
             // The library keeps what it had allocated by then, and may free it at any time.
             Box::leak(gpu);
             return None;
         }
-        Some(Packets { start, read, stop, library: self, handle, _gpu: gpu, instances, events })
+        Some(Packets {
+            start,
+            read,
+            stop,
+            library: self,
+            handle,
+            _gpu: gpu,
+            instances,
+            events,
+        })
     }
 }
 
 impl Packets {
     /// After `read` has ended. For each event: its number of instances, and its values by XCC, instance and engine.
     pub fn values(&self) -> Option<Vec<(u32, Vec<u64>)>> {
-        extern "C" fn collect(event: Event, id: u64, value: u64, all: &mut Vec<(Event, u64, u64)>) -> Status {
+        extern "C" fn collect(
+            event: Event,
+            id: u64,
+            value: u64,
+            all: &mut Vec<(Event, u64, u64)>,
+        ) -> Status {
             all.push((event, id, value));
             SUCCESS
         }
@@ -157,11 +222,22 @@ impl Packets {
         all.sort_by_key(|&(_, id, _)| id);
         // An accumulated event makes the library reorder them.
         let values_of = |wanted: &counters::Event| {
-            let is_it =
-                |event: &Event| (event.block, event.number, event.flags) == (wanted.block, wanted.number, wanted.flags);
-            all.iter().filter(|(event, ..)| is_it(event)).map(|&(.., value)| value).collect()
+            let is_it = |event: &Event| {
+                (event.block, event.number, event.flags)
+                    == (wanted.block, wanted.number, wanted.flags)
+            };
+            all.iter()
+                .filter(|(event, ..)| is_it(event))
+                .map(|&(.., value)| value)
+                .collect()
         };
-        Some(self.instances.iter().copied().zip(self.events.iter().map(values_of)).collect())
+        Some(
+            self.instances
+                .iter()
+                .copied()
+                .zip(self.events.iter().map(values_of))
+                .collect(),
+        )
     }
 }
 
@@ -176,7 +252,11 @@ impl Drop for Packets {
 /// `library` is from `dlopen`, and `F` is the function's type.
 unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
     // SAFETY: the caller's promise.
-    unsafe { Some(libc::dlsym(library, name.as_ptr())).filter(|it| !it.is_null()).map(|it| transmute_copy(&it)) }
+    unsafe {
+        Some(libc::dlsym(library, name.as_ptr()))
+            .filter(|it| !it.is_null())
+            .map(|it| transmute_copy(&it))
+    }
 }
 
 /// As AMD's tools do: zeroed, executable host memory.
@@ -184,7 +264,8 @@ extern "C" fn allocate(address: &mut usize, bytes: u64, _: u32, &gpu: &Gpu) -> S
     const EXECUTABLE: u32 = 4;
     const OUT_OF_RESOURCES: Status = 0x1008;
     let pool = Pool::find(gpu.nearest_cpu(), Pool::KERNARG);
-    let Some(memory) = pool.and_then(|pool| pool.allocate(bytes.max(1) as usize, EXECUTABLE, gpu)) else {
+    let Some(memory) = pool.and_then(|pool| pool.allocate(bytes.max(1) as usize, EXECUTABLE, gpu))
+    else {
         return OUT_OF_RESOURCES;
     };
     // SAFETY: it is that long, and ours.

@@ -75,13 +75,17 @@ impl Executable {
     pub fn containing(device_address: u64) -> Option<Self> {
         let mut executable = Self(0);
         // SAFETY: the pointer is to a local.
-        (unsafe { Loader::get().query_executable?(device_address, &mut executable) } == SUCCESS).then_some(executable)
+        (unsafe { Loader::get().query_executable?(device_address, &mut executable) } == SUCCESS)
+            .then_some(executable)
     }
 
     /// For a frozen executable.
     pub fn code_objects(self) -> Option<Vec<LoadedCode>> {
         let loader = Loader::get();
-        let symbols = self.list(table::ITERATE_SYMBOLS.original(), table::SYMBOL_GET_INFO.original());
+        let symbols = self.list(
+            table::ITERATE_SYMBOLS.original(),
+            table::SYMBOL_GET_INFO.original(),
+        );
         let describe = |code: &Item| {
             let record = record::CodeObject {
                 load_base: code.get(CODE_LOAD_BASE)?,
@@ -91,10 +95,22 @@ impl Executable {
                 padding: 0,
             };
             let image = loader.host_copy(record.load_base, record.load_size);
-            let kernels = symbols.iter().filter_map(|symbol| kernel_in(&record, image, symbol)).collect();
-            Some(LoadedCode { record, uri: code.text(CODE_URI_LENGTH).unwrap_or_default(), kernels })
+            let kernels = symbols
+                .iter()
+                .filter_map(|symbol| kernel_in(&record, image, symbol))
+                .collect();
+            Some(LoadedCode {
+                record,
+                uri: code.text(CODE_URI_LENGTH).unwrap_or_default(),
+                kernels,
+            })
         };
-        Some(self.list(loader.iterate_code_objects?, loader.code_object_info?).iter().filter_map(describe).collect())
+        Some(
+            self.list(loader.iterate_code_objects?, loader.code_object_info?)
+                .iter()
+                .filter_map(describe)
+                .collect(),
+        )
     }
 
     /// `None` if it cannot be told.
@@ -105,14 +121,19 @@ impl Executable {
             let base = code.get(CODE_LOAD_BASE)?;
             let size = code.get(CODE_LOAD_SIZE)?;
             // SAFETY: the copy is that long, and lives as long as the executable.
-            let image = unsafe { std::slice::from_raw_parts(loader.host_copy(base, size)?, size as usize) };
+            let image =
+                unsafe { std::slice::from_raw_parts(loader.host_copy(base, size)?, size as usize) };
             let segments = segments_of(image, code.get(CODE_LOAD_DELTA)?)?;
             let gpu = code.get(CODE_AGENT)?;
-            data.segments.extend(data_among(&segments).map(|segment| (gpu, segment)));
-            for Segment { addresses, .. } in segments.iter().filter(|segment| segment.kind == NOTE) {
-                let notes =
-                    image.get(addresses.start.wrapping_sub(base as usize)..).and_then(|it| it.get(..addresses.len()));
-                data.hidden_arguments.extend(metadata::hidden_arguments(notes.unwrap_or_default()));
+            data.segments
+                .extend(data_among(&segments).map(|segment| (gpu, segment)));
+            for Segment { addresses, .. } in segments.iter().filter(|segment| segment.kind == NOTE)
+            {
+                let notes = image
+                    .get(addresses.start.wrapping_sub(base as usize)..)
+                    .and_then(|it| it.get(..addresses.len()));
+                data.hidden_arguments
+                    .extend(metadata::hidden_arguments(notes.unwrap_or_default()));
             }
         }
         Some(data)
@@ -126,7 +147,10 @@ impl Executable {
         let mut handles: Vec<u64> = Vec::new();
         // SAFETY: the last argument is what `collect` expects.
         unsafe { iterate(self, collect, (&raw mut handles).cast()) };
-        handles.into_iter().map(|handle| Item(get_info, handle)).collect()
+        handles
+            .into_iter()
+            .map(|handle| Item(get_info, handle))
+            .collect()
     }
 }
 
@@ -136,7 +160,12 @@ impl Loader {
         let mut loader = Self::default();
         // SAFETY: the runtime fills at most as many bytes as it is told there are.
         unsafe {
-            table::GET_EXTENSION_TABLE.original()(LOADER_EXTENSION, 1, size_of::<Self>(), (&raw mut loader).cast())
+            table::GET_EXTENSION_TABLE.original()(
+                LOADER_EXTENSION,
+                1,
+                size_of::<Self>(),
+                (&raw mut loader).cast(),
+            )
         };
         loader
     }
@@ -183,9 +212,14 @@ const READ_ONLY_AFTER_RELOCATION: u32 = 0x6474_e552;
 
 /// A loaded code object starts with its ELF header.
 fn segments_of(image: &[u8], load_delta: u64) -> Option<Vec<Segment>> {
-    let (header, _) = <[u64; 8]>::read_from_prefix(image).ok().filter(|_| image.starts_with(b"\x7fELF"))?;
-    let (headers, _) =
-        <[[u64; 7]]>::ref_from_prefix_with_elems(image.get(header[4] as usize..)?, header[7] as u16 as usize).ok()?;
+    let (header, _) = <[u64; 8]>::read_from_prefix(image)
+        .ok()
+        .filter(|_| image.starts_with(b"\x7fELF"))?;
+    let (headers, _) = <[[u64; 7]]>::ref_from_prefix_with_elems(
+        image.get(header[4] as usize..)?,
+        header[7] as u16 as usize,
+    )
+    .ok()?;
     let segment = |&[kind_and_flags, _, address, _, _, bytes, _]: &[u64; 7]| {
         let start = (load_delta + address) as usize;
         Segment {
@@ -202,18 +236,32 @@ fn data_among(segments: &[Segment]) -> impl Iterator<Item = DataSegment> {
     const WRITABLE: u32 = 2;
     // What only the loader writes is a segment of its own.
     let is_fixed = |addresses: &Range<usize>| {
-        let mut fixed = segments.iter().filter(|segment| segment.kind == READ_ONLY_AFTER_RELOCATION);
-        fixed.any(|fixed| fixed.addresses.start == addresses.start && fixed.addresses.end >= addresses.end)
+        let mut fixed = segments
+            .iter()
+            .filter(|segment| segment.kind == READ_ONLY_AFTER_RELOCATION);
+        fixed.any(|fixed| {
+            fixed.addresses.start == addresses.start && fixed.addresses.end >= addresses.end
+        })
     };
-    let loaded = segments.iter().filter(|segment| segment.kind == LOAD && !segment.addresses.is_empty());
-    loaded.filter(|segment| segment.flags & (EXECUTABLE | WRITABLE) != EXECUTABLE).map(move |segment| DataSegment {
-        addresses: segment.addresses.clone(),
-        is_writable: segment.flags & WRITABLE != 0 && !is_fixed(&segment.addresses),
-    })
+    let loaded = segments
+        .iter()
+        .filter(|segment| segment.kind == LOAD && !segment.addresses.is_empty());
+    loaded
+        .filter(|segment| segment.flags & (EXECUTABLE | WRITABLE) != EXECUTABLE)
+        .map(move |segment| DataSegment {
+            addresses: segment.addresses.clone(),
+            is_writable: segment.flags & WRITABLE != 0 && !is_fixed(&segment.addresses),
+        })
 }
 
-fn kernel_in(code: &record::CodeObject, image: Option<*const u8>, symbol: &Item) -> Option<LoadedKernel> {
-    symbol.get(SYMBOL_TYPE).filter(|&kind| kind == KERNEL_SYMBOL)?;
+fn kernel_in(
+    code: &record::CodeObject,
+    image: Option<*const u8>,
+    symbol: &Item,
+) -> Option<LoadedKernel> {
+    symbol
+        .get(SYMBOL_TYPE)
+        .filter(|&kind| kind == KERNEL_SYMBOL)?;
     let kernel_object = symbol.get(SYMBOL_KERNEL_OBJECT)?;
     let offset = kernel_object.checked_sub(code.load_base)?;
     if offset + size_of::<KernelDescriptor>() as u64 > code.load_size {
@@ -221,11 +269,19 @@ fn kernel_in(code: &record::CodeObject, image: Option<*const u8>, symbol: &Item)
     }
     let descriptor = match image {
         // SAFETY: the descriptor is within the copy, which lives as long as the executable.
-        Some(image) => unsafe { image.add(offset as usize).cast::<KernelDescriptor>().read_unaligned() },
+        Some(image) => unsafe {
+            image
+                .add(offset as usize)
+                .cast::<KernelDescriptor>()
+                .read_unaligned()
+        },
         None => KernelDescriptor::new_zeroed(),
     };
     Some(LoadedKernel {
-        record: record::Kernel { kernel_object, descriptor },
+        record: record::Kernel {
+            kernel_object,
+            descriptor,
+        },
         symbol: symbol.text(SYMBOL_NAME_LENGTH)?,
     })
 }

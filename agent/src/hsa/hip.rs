@@ -21,14 +21,23 @@ impl Hip {
         let mut frames = [std::ptr::null_mut(); 24];
         // SAFETY: it is told how much room there is.
         let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) } as usize;
-        let mut libraries = frames[..count].iter().map(|&frame| os::library_of(frame as usize));
-        let caller = libraries.find(|library| library.is_none_or(|library| library.dli_fbase != own))??;
+        let mut libraries = frames[..count]
+            .iter()
+            .map(|&frame| os::library_of(frame as usize));
+        let caller =
+            libraries.find(|library| library.is_none_or(|library| library.dli_fbase != own))??;
         // SAFETY: the loader's own name for a library that is running, and so stays loaded. Nothing is loaded.
         unsafe {
-            CStr::from_ptr(caller.dli_fname).to_string_lossy().contains("libamdhip64").then_some(())?;
+            CStr::from_ptr(caller.dli_fname)
+                .to_string_lossy()
+                .contains("libamdhip64")
+                .then_some(())?;
             let library = libc::dlopen(caller.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-            let function =
-                if library.is_null() { library } else { libc::dlsym(library, c"hipMemGetAddressRange".as_ptr()) };
+            let function = if library.is_null() {
+                library
+            } else {
+                libc::dlsym(library, c"hipMemGetAddressRange".as_ptr())
+            };
             std::mem::transmute::<*mut c_void, Option<AddressRange>>(function).map(Self)
         }
     }

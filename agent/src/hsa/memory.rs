@@ -11,10 +11,12 @@ pub const POOL_ALLOCATE: Entry<Allocating> = Entry::new(AMD, 13);
 pub const POOL_FREE: Entry<unsafe extern "C" fn(usize) -> Status> = Entry::new(AMD, 14);
 pub type Allowing = unsafe extern "C" fn(u32, *const Gpu, Any, usize) -> Status;
 pub const ALLOW_ACCESS: Entry<Allowing> = Entry::new(AMD, 19);
-pub const COPY_NOW: Entry<unsafe extern "C" fn(usize, usize, usize) -> Status> = Entry::new(CORE, 35);
+pub const COPY_NOW: Entry<unsafe extern "C" fn(usize, usize, usize) -> Status> =
+    Entry::new(CORE, 35);
 const POOL_GET_INFO: Entry<GetInfo<Pool>> = Entry::new(AMD, 11);
 type EachPool = extern "C" fn(Pool, &mut Vec<Pool>) -> Status;
-const ITERATE_POOLS: Entry<extern "C" fn(Gpu, EachPool, &mut Vec<Pool>) -> Status> = Entry::new(AMD, 12);
+const ITERATE_POOLS: Entry<extern "C" fn(Gpu, EachPool, &mut Vec<Pool>) -> Status> =
+    Entry::new(AMD, 12);
 
 /// `hsa_amd_memory_pool_t`. A region has the same handle as its pool.
 #[repr(transparent)]
@@ -43,7 +45,9 @@ impl Pool {
 
     /// A GPU or a CPU.
     pub fn owner(self) -> Option<Gpu> {
-        Gpu::agents().into_iter().find(|&agent| Self::of(agent).contains(&self))
+        Gpu::agents()
+            .into_iter()
+            .find(|&agent| Self::of(agent).contains(&self))
     }
 
     pub fn has(self, flag: u64) -> bool {
@@ -101,5 +105,16 @@ pub struct End {
 pub unsafe fn start_copy(to: End, from: End, bytes: usize, done: Signal) -> bool {
     let copy = table::ASYNC_COPY.original();
     // SAFETY: the caller's promise.
-    unsafe { copy(to.address, to.owner, from.address, from.owner, bytes, 0, ptr::null(), Some(done)) == SUCCESS }
+    unsafe {
+        copy(
+            to.address,
+            to.owner,
+            from.address,
+            from.owner,
+            bytes,
+            0,
+            ptr::null(),
+            Some(done),
+        ) == SUCCESS
+    }
 }

@@ -8,7 +8,11 @@ use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
 /// Their `.value_kind`, as in LLVM's `AMDGPUUsage`.
-const POINTERS: [&str; 3] = ["hidden_hostcall_buffer", "hidden_printf_buffer", "hidden_heap_v1"];
+const POINTERS: [&str; 3] = [
+    "hidden_hostcall_buffer",
+    "hidden_printf_buffer",
+    "hidden_heap_v1",
+];
 
 #[derive(Debug, PartialEq)]
 pub struct HiddenArguments {
@@ -21,7 +25,11 @@ impl HiddenArguments {
     /// Zeroes all hidden arguments but the pointers.
     pub fn keep_pointers(&self, arguments: &mut [u8]) {
         for (offset, byte) in arguments.iter_mut().enumerate().skip(self.start) {
-            if !self.pointers.iter().any(|&start| (start..start + size_of::<usize>()).contains(&offset)) {
+            if !self
+                .pointers
+                .iter()
+                .any(|&start| (start..start + size_of::<usize>()).contains(&offset))
+            {
                 *byte = 0;
             }
         }
@@ -30,9 +38,16 @@ impl HiddenArguments {
 
 /// By the symbol of each kernel that has any. `notes` is the code object's segment of notes.
 pub fn hidden_arguments(notes: &[u8]) -> FxHashMap<Vec<u8>, HiddenArguments> {
-    let metadata = metadata_note(notes).and_then(|mut bytes| rmpv::decode::read_value_ref(&mut bytes).ok());
-    let kernels = metadata.as_ref().and_then(|metadata| field(metadata, "amdhsa.kernels")?.as_array());
-    kernels.into_iter().flatten().filter_map(of_kernel).collect()
+    let metadata =
+        metadata_note(notes).and_then(|mut bytes| rmpv::decode::read_value_ref(&mut bytes).ok());
+    let kernels = metadata
+        .as_ref()
+        .and_then(|metadata| field(metadata, "amdhsa.kernels")?.as_array());
+    kernels
+        .into_iter()
+        .flatten()
+        .filter_map(of_kernel)
+        .collect()
 }
 
 fn of_kernel(kernel: &ValueRef) -> Option<(Vec<u8>, HiddenArguments)> {
@@ -51,16 +66,29 @@ fn of_kernel(kernel: &ValueRef) -> Option<(Vec<u8>, HiddenArguments)> {
             pointers.push(offset);
         }
     }
-    Some((text(field(kernel, ".symbol")?)?.into(), HiddenArguments { start: start?, pointers }))
+    Some((
+        text(field(kernel, ".symbol")?)?.into(),
+        HiddenArguments {
+            start: start?,
+            pointers,
+        },
+    ))
 }
 
 fn field<'a>(map: &'a ValueRef<'a>, name: &str) -> Option<&'a ValueRef<'a>> {
-    let ValueRef::Map(entries) = map else { return None };
-    entries.iter().find(|(key, _)| text(key) == Some(name)).map(|(_, value)| value)
+    let ValueRef::Map(entries) = map else {
+        return None;
+    };
+    entries
+        .iter()
+        .find(|(key, _)| text(key) == Some(name))
+        .map(|(_, value)| value)
 }
 
 fn text<'a>(value: &'a ValueRef) -> Option<&'a str> {
-    let ValueRef::String(string) = value else { return None };
+    let ValueRef::String(string) = value else {
+        return None;
+    };
     string.as_str()
 }
 
@@ -86,17 +114,34 @@ mod tests {
     #[test]
     fn only_the_hidden_arguments_that_point_somewhere_are_kept() {
         let argument = |(kind, offset): (&str, u64)| {
-            Value::Map(vec![(".value_kind".into(), kind.into()), (".offset".into(), offset.into())])
+            Value::Map(vec![
+                (".value_kind".into(), kind.into()),
+                (".offset".into(), offset.into()),
+            ])
         };
-        let arguments = [("global_buffer", 0), ("hidden_block_count_x", 8), ("hidden_hostcall_buffer", 16)];
-        let kernel =
-            vec![(".symbol".into(), "k.kd".into()), (".args".into(), Value::Array(arguments.map(argument).into()))];
+        let arguments = [
+            ("global_buffer", 0),
+            ("hidden_block_count_x", 8),
+            ("hidden_hostcall_buffer", 16),
+        ];
+        let kernel = vec![
+            (".symbol".into(), "k.kd".into()),
+            (".args".into(), Value::Array(arguments.map(argument).into())),
+        ];
         let mut metadata = Vec::new();
-        let kernels = Value::Map(vec![("amdhsa.kernels".into(), Value::Array(vec![Value::Map(kernel)]))]);
+        let kernels = Value::Map(vec![(
+            "amdhsa.kernels".into(),
+            Value::Array(vec![Value::Map(kernel)]),
+        )]);
         rmpv::encode::write_value(&mut metadata, &kernels).unwrap();
         let other_note = [1u32, 2, 3, 0, 0];
-        let notes =
-            [other_note.as_bytes(), [7, metadata.len() as u32, 32].as_bytes(), b"AMDGPU\0\0", &metadata].concat();
+        let notes = [
+            other_note.as_bytes(),
+            [7, metadata.len() as u32, 32].as_bytes(),
+            b"AMDGPU\0\0",
+            &metadata,
+        ]
+        .concat();
 
         let mut words = [1u64, 2, 3, 4];
         hidden_arguments(&notes)[&b"k.kd"[..]].keep_pointers(words.as_mut_bytes());

@@ -62,7 +62,10 @@ impl Gpu {
     }
 
     pub fn all() -> Vec<Self> {
-        Self::agents().into_iter().filter(|agent| agent.is_gpu()).collect()
+        Self::agents()
+            .into_iter()
+            .filter(|agent| agent.is_gpu())
+            .collect()
     }
 
     pub fn is_gpu(self) -> bool {
@@ -75,14 +78,18 @@ impl Gpu {
     fn info<T: FromBytes>(self, attribute: u32) -> Option<T> {
         let mut value = T::new_zeroed();
         // SAFETY: there is room for the attribute.
-        let status = unsafe { table::AGENT_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };
+        let status =
+            unsafe { table::AGENT_GET_INFO.original()(self, attribute, (&raw mut value).cast()) };
         (status == SUCCESS).then_some(value)
     }
 
     pub fn nearest_cpu(self) -> Self {
         const NEAREST_CPU: u32 = 0xa113;
         let first = || Self::agents().into_iter().find(|agent| !agent.is_gpu());
-        self.info(NEAREST_CPU).map(Self).or_else(first).unwrap_or_default()
+        self.info(NEAREST_CPU)
+            .map(Self)
+            .or_else(first)
+            .unwrap_or_default()
     }
 
     /// Such as `gfx942`.
@@ -105,14 +112,20 @@ impl Gpu {
         const DRIVER_NODE_ID: u32 = 0xa004;
         const BDFID: u32 = 0xa006;
         const DOMAIN: u32 = 0xa00f;
-        let [node, pci_location, pci_domain] = [DRIVER_NODE_ID, BDFID, DOMAIN].map(|attribute| self.number(attribute));
-        GpuAddress { node, pci_domain, pci_location }
+        let [node, pci_location, pci_domain] =
+            [DRIVER_NODE_ID, BDFID, DOMAIN].map(|attribute| self.number(attribute));
+        GpuAddress {
+            node,
+            pci_domain,
+            pci_location,
+        }
     }
 
     /// In the driver's system clock, `CLOCK_BOOTTIME`. May make a system call.
     pub fn time_of(self, tick: u64) -> Option<u64> {
         let mut time = 0;
         // SAFETY: the pointer is to a local.
-        (unsafe { table::CONVERT_TICK.original()(self, tick, &mut time) } == SUCCESS).then_some(time)
+        (unsafe { table::CONVERT_TICK.original()(self, tick, &mut time) } == SUCCESS)
+            .then_some(time)
     }
 }

@@ -36,8 +36,18 @@ pub struct Interception {
 
 fn words(address: usize, bytes: usize) -> Vec<usize> {
     let is_pointer = address >= 1 << 16 && address.is_multiple_of(8);
-    let bytes = if is_pointer { os::peek(address, bytes) } else { Vec::new() };
-    bytes.as_chunks().0.iter().copied().map(usize::from_ne_bytes).collect()
+    let bytes = if is_pointer {
+        os::peek(address, bytes)
+    } else {
+        Vec::new()
+    };
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .copied()
+        .map(usize::from_ne_bytes)
+        .collect()
 }
 
 fn read<T: FromBytes>(address: usize) -> Option<T> {
@@ -52,7 +62,9 @@ impl Queue {
     /// For runtimes that cannot be asked. A GPU's handle is the address of its object.
     pub(super) fn gpu_among(self, gpus: &[Gpu]) -> Option<Gpu> {
         let members = words(self.doorbell_object()?, OBJECT_BYTES);
-        members.into_iter().find_map(|member| gpus.iter().copied().find(|gpu| gpu.0 == member as u64))
+        members
+            .into_iter()
+            .find_map(|member| gpus.iter().copied().find(|gpu| gpu.0 == member as u64))
     }
 
     pub fn interception(self) -> Option<Interception> {
@@ -60,23 +72,36 @@ impl Queue {
         let members = words(doorbell, OBJECT_BYTES);
         // A vector of functions and their arguments. That which runs last is the first, and takes the queue's object.
         members.array_windows().find_map(|&[start, end, capacity]| {
-            let is_vector = start < end && end <= capacity && capacity - start <= 1024 && (end - start) % 16 == 0;
+            let is_vector = start < end
+                && end <= capacity
+                && capacity - start <= 1024
+                && (end - start) % 16 == 0;
             let &[_, object] = is_vector.then(|| words(start, 16))?.first_chunk()?;
-            let head = (doorbell.checked_sub(object)? <= OBJECT_BYTES).then(|| words(object, HEAD_BYTES))?;
+            let head = (doorbell.checked_sub(object)? <= OBJECT_BYTES)
+                .then(|| words(object, HEAD_BYTES))?;
             head.contains(&self.address()).then_some(())?;
-            let wrapped = head.into_iter().flat_map(|member| words(member, HEAD_BYTES));
-            let hardware =
-                wrapped.filter(|address| address.is_multiple_of(4096)).find_map(|address| self.twin(address))?;
-            Some(Interception { hardware, object, place: start })
+            let wrapped = head
+                .into_iter()
+                .flat_map(|member| words(member, HEAD_BYTES));
+            let hardware = wrapped
+                .filter(|address| address.is_multiple_of(4096))
+                .find_map(|address| self.twin(address))?;
+            Some(Interception {
+                hardware,
+                object,
+                place: start,
+            })
         })
     }
 
     /// The hardware queue at `address`, if it is the one whose id this one has copied.
     fn twin(self, address: usize) -> Option<Self> {
-        let queue =
-            read::<QueueLayout>(address).filter(|queue| queue.id == self.id() && queue.slots == self.slots())?;
+        let queue = read::<QueueLayout>(address)
+            .filter(|queue| queue.id == self.id() && queue.slots == self.slots())?;
         let doorbell: SignalLayout = read(queue.doorbell as usize)?;
-        (doorbell.kind == DOORBELL && doorbell.queue == address as u64).then(|| NonZeroUsize::new(address))?.map(Self)
+        (doorbell.kind == DOORBELL && doorbell.queue == address as u64)
+            .then(|| NonZeroUsize::new(address))?
+            .map(Self)
     }
 }
 

@@ -39,17 +39,21 @@ impl HardwareIndices {
 
     pub fn read(self) -> u64 {
         // Acquire: pairs with the device's write, after which it is done with those slots.
-        self.word(Layout::READ_INDEX_OFFSET as usize).map_or_else(|| self.0.read_index(), |word| word.load(Acquire))
+        self.word(Layout::READ_INDEX_OFFSET as usize)
+            .map_or_else(|| self.0.read_index(), |word| word.load(Acquire))
     }
 
     pub fn write(self) -> u64 {
         // Acquire: pairs with the store in `set_write`, and with the runtime's.
-        self.word(offset_of!(Layout, write_index)).map_or_else(|| self.0.write_index(), |word| word.load(Acquire))
+        self.word(offset_of!(Layout, write_index))
+            .map_or_else(|| self.0.write_index(), |word| word.load(Acquire))
     }
 
     /// The device has had the line, which would otherwise be fetched once to read and again to write.
     pub fn expect_write(self) {
-        self.word(offset_of!(Layout, write_index)).into_iter().for_each(os::prefetch);
+        self.word(offset_of!(Layout, write_index))
+            .into_iter()
+            .for_each(os::prefetch);
     }
 
     pub fn set_write(self, index: u64) {
@@ -78,7 +82,18 @@ impl Queue {
         let none = ptr::null_mut();
         let create = table::QUEUE_CREATE.original();
         // SAFETY: the pointer is to a local, of the same layout.
-        unsafe { create(gpu, SLOTS, MULTI_PRODUCER, none, none, u32::MAX, u32::MAX, (&raw mut queue).cast()) };
+        unsafe {
+            create(
+                gpu,
+                SLOTS,
+                MULTI_PRODUCER,
+                none,
+                none,
+                u32::MAX,
+                u32::MAX,
+                (&raw mut queue).cast(),
+            )
+        };
         queue.filter(|queue| queue.is_hardware() && queue.enable_profiling())
     }
 
@@ -162,7 +177,8 @@ impl Queue {
     }
 
     fn slot(self, index: u64) -> *mut Packet {
-        (fixed!(self, ring) as *mut Packet).wrapping_add((index & u64::from(self.slots() - 1)) as usize)
+        (fixed!(self, ring) as *mut Packet)
+            .wrapping_add((index & u64::from(self.slots() - 1)) as usize)
     }
 
     pub fn is_written(self, index: u64) -> bool {
@@ -182,7 +198,10 @@ impl Queue {
     pub fn write(self, index: u64, packet: Packet) {
         // SAFETY: the slot is in the ring, and starts with its header.
         unsafe {
-            self.slot(index).write_volatile(Packet { header: aql::INVALID.into(), ..packet });
+            self.slot(index).write_volatile(Packet {
+                header: aql::INVALID.into(),
+                ..packet
+            });
             // Release: pairs with the device's read of the header.
             AtomicU16::from_ptr(self.slot(index).cast()).store(packet.header, Release);
         }
@@ -191,6 +210,9 @@ impl Queue {
     /// For a written packet that the device has not been told of.
     pub fn set_completion_signal(self, index: u64, signal: Option<Signal>) {
         // SAFETY: the slot is in the ring.
-        unsafe { (&raw mut (*self.slot(index)).completion_signal).write_volatile(signal.map_or(0, Signal::handle)) };
+        unsafe {
+            (&raw mut (*self.slot(index)).completion_signal)
+                .write_volatile(signal.map_or(0, Signal::handle))
+        };
     }
 }

@@ -36,7 +36,8 @@ impl Signal {
 
     /// For a barrier that is on its way to the device.
     pub fn meets(condition: &Condition) -> bool {
-        NonZeroUsize::new(condition.signal as usize).is_none_or(|handle| condition.is_met_by(Self(handle).value()))
+        NonZeroUsize::new(condition.signal as usize)
+            .is_none_or(|handle| condition.is_met_by(Self(handle).value()))
     }
 
     pub fn set(self, value: i64) {
@@ -49,7 +50,8 @@ impl Signal {
 
     /// Does what the device does at the end of a packet.
     pub fn complete(self, [start, end]: [u64; 2]) {
-        self.field(offset_of!(Layout, start_tick)).store(start, Relaxed);
+        self.field(offset_of!(Layout, start_tick))
+            .store(start, Relaxed);
         // Release: pairs with the load in `ticks`.
         self.field(offset_of!(Layout, end_tick)).store(end, Release);
         self.decrement();
@@ -71,7 +73,11 @@ impl Signal {
     /// The hardware queue whose doorbell this is.
     pub fn queue(self) -> Option<Queue> {
         let is_doorbell = self.field(offset_of!(Layout, kind)).load(Relaxed) as i64 == DOORBELL;
-        is_doorbell.then(|| NonZeroUsize::new(self.field(offset_of!(Layout, queue)).load(Relaxed) as usize))?.map(Queue)
+        is_doorbell
+            .then(|| {
+                NonZeroUsize::new(self.field(offset_of!(Layout, queue)).load(Relaxed) as usize)
+            })?
+            .map(Queue)
     }
 
     /// Not for a doorbell.
@@ -84,7 +90,10 @@ impl Signal {
     pub fn ticks(self) -> [u64; 2] {
         // Acquire: pairs with the device's write of the end, which follows that of the start.
         let end = self.field(offset_of!(Layout, end_tick)).load(Acquire);
-        [self.field(offset_of!(Layout, start_tick)).load(Relaxed), end]
+        [
+            self.field(offset_of!(Layout, start_tick)).load(Relaxed),
+            end,
+        ]
     }
 
     /// Readies one of the agent's own signals for another packet. The doorbell's release publishes this.

@@ -42,7 +42,8 @@ const ENGINE_ENTRIES: usize = 16;
 const BEFORE_ENGINES_IN_ORDER: usize = 47;
 
 /// Written before the hooks that use them are put in the tables.
-static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] = [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
+static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] =
+    [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
 /// No tool beneath us stands in for a queue's indices. It is set before any hook, as the originals are.
 pub(super) static ARE_INDICES_PLAIN: AtomicBool = AtomicBool::new(false);
 
@@ -85,7 +86,10 @@ impl Tables {
         // SAFETY: the caller's promise. Every version of the root starts with this much.
         let RootTable { version, tables } = unsafe { root.read() };
         if version.major > NEWEST[0] {
-            return Err(format!("its HSA runtime has version {} of the root table, which is too new", version.major));
+            return Err(format!(
+                "its HSA runtime has version {} of the root table, which is too new",
+                version.major
+            ));
         }
         // SAFETY: the caller's promise.
         unsafe { Self::new(tables) }
@@ -99,17 +103,26 @@ impl Tables {
     pub unsafe fn new(tables: [*mut Table; 2]) -> Result<Self, String> {
         let end = tables[CORE] as usize;
         let runtime = os::library_of(end).map_or(end, |library| library.dli_fbase as usize)..end;
-        let mut found =
-            Self { slots: Default::default(), majors: [0; 2], runtime, hooks: Vec::new(), removed: Vec::new() };
+        let mut found = Self {
+            slots: Default::default(),
+            majors: [0; 2],
+            runtime,
+            hooks: Vec::new(),
+            removed: Vec::new(),
+        };
         for (table, name) in [(CORE, "core"), (AMD, "AMD")] {
             // SAFETY: every table starts with its version.
             let TableVersion { major, bytes, .. } = unsafe { (*tables[table]).version };
             let length = (bytes as usize).saturating_sub(size_of::<Table>()) / size_of::<usize>();
             if major > NEWEST[table + 1] || length < REQUIRED[table] {
-                return Err(format!("its HSA runtime has an unknown {name} table: version {major}, {length} entries"));
+                return Err(format!(
+                    "its HSA runtime has an unknown {name} table: version {major}, {length} entries"
+                ));
             }
             // SAFETY: the table says that it is this long.
-            let slots = unsafe { std::slice::from_raw_parts(tables[table].add(1).cast(), length.min(MAX_ENTRIES)) };
+            let slots = unsafe {
+                std::slice::from_raw_parts(tables[table].add(1).cast(), length.min(MAX_ENTRIES))
+            };
             found.slots[table] = slots.iter().map(Some).collect();
             if table == AMD && major == 1 && length < WITH_ENGINES {
                 found.slots[table].truncate(BEFORE_ENGINES_IN_ORDER);
@@ -123,7 +136,11 @@ impl Tables {
     /// Notes what the entries without a hook hold now. A hook may call any of them, so this comes first.
     pub fn save_originals(&self) {
         for (table, slots) in self.slots.iter().enumerate() {
-            for (index, slot) in slots.iter().enumerate().filter(|&(index, _)| !self.is_hooked(table, index)) {
+            for (index, slot) in slots
+                .iter()
+                .enumerate()
+                .filter(|&(index, _)| !self.is_hooked(table, index))
+            {
                 let function = slot.map_or(0, |slot| slot.load(Relaxed));
                 if !self.removed.contains(&function) {
                     ORIGINALS[table][index].store(function, Relaxed);
@@ -137,21 +154,41 @@ impl Tables {
     }
 
     /// Does nothing if this runtime lacks the entry, or if it has its hook already.
-    pub fn replace<F: Copy>(&mut self, Entry { table, index, since_major, .. }: Entry<F>, hook: F) {
-        let slot = self.slot(table, index).filter(|_| self.majors[table] >= since_major);
+    pub fn replace<F: Copy>(
+        &mut self,
+        Entry {
+            table,
+            index,
+            since_major,
+            ..
+        }: Entry<F>,
+        hook: F,
+    ) {
+        let slot = self
+            .slot(table, index)
+            .filter(|_| self.majors[table] >= since_major);
         if let Some(slot) = slot.filter(|_| !self.is_hooked(table, index)) {
             // SAFETY: `F` is a function pointer.
             let function = unsafe { transmute_copy(&hook) };
             // The runtime reads it plainly. SeqCst: the grace period that follows must not begin sooner.
             slot.store(function, SeqCst);
-            self.hooks.push(Hook { table, index, slot, function, lasts: false });
+            self.hooks.push(Hook {
+                table,
+                index,
+                slot,
+                function,
+                lasts: false,
+            });
         }
     }
 
     /// Like [`Self::replace`], for a hook that is never removed.
     pub fn replace_for_good<F: Copy>(&mut self, entry: Entry<F>, hook: F) {
         self.replace(entry, hook);
-        let same = self.hooks.iter_mut().filter(|hook| (hook.table, hook.index) == (entry.table, entry.index));
+        let same = self
+            .hooks
+            .iter_mut()
+            .filter(|hook| (hook.table, hook.index) == (entry.table, entry.index));
         for hook in same {
             hook.lasts = true;
         }
@@ -167,10 +204,21 @@ impl Tables {
     /// Removes the hooks, but for those that another tool now calls.
     pub fn restore(&mut self) {
         self.removed = self.hooks.iter().map(|hook| hook.function).collect();
-        self.hooks.retain(|&Hook { table, index, slot, function, lasts }| {
-            let original = ORIGINALS[table][index].load(Relaxed);
-            lasts || slot.compare_exchange(function, original, Relaxed, Relaxed).is_err()
-        });
+        self.hooks.retain(
+            |&Hook {
+                 table,
+                 index,
+                 slot,
+                 function,
+                 lasts,
+             }| {
+                let original = ORIGINALS[table][index].load(Relaxed);
+                lasts
+                    || slot
+                        .compare_exchange(function, original, Relaxed, Relaxed)
+                        .is_err()
+            },
+        );
     }
 
     /// For when the runtime has reset its tables.
@@ -180,17 +228,23 @@ impl Tables {
 
     /// What calls to the hooked entries reach first.
     pub fn snapshot(&self) -> Vec<usize> {
-        self.hooks.iter().map(|hook| hook.slot.load(Relaxed)).collect()
+        self.hooks
+            .iter()
+            .map(|hook| hook.slot.load(Relaxed))
+            .collect()
     }
 
     /// What the entry holds now, whoever put it there.
     pub fn current<F: Copy>(&self, entry: Entry<F>) -> usize {
-        self.slot(entry.table, entry.index).map_or(0, |slot| slot.load(Relaxed))
+        self.slot(entry.table, entry.index)
+            .map_or(0, |slot| slot.load(Relaxed))
     }
 
     /// Whether calls to the entry go on from our hook to another tool's.
     pub fn has_tool_beneath<F: Copy>(&self, entry: Entry<F>) -> bool {
-        !self.runtime.contains(&ORIGINALS[entry.table][entry.index].load(Relaxed))
+        !self
+            .runtime
+            .contains(&ORIGINALS[entry.table][entry.index].load(Relaxed))
     }
 
     fn slot(&self, table: usize, index: usize) -> Option<&'static AtomicUsize> {
@@ -198,17 +252,27 @@ impl Tables {
     }
 
     fn is_hooked(&self, table: usize, index: usize) -> bool {
-        self.hooks.iter().any(|hook| (hook.table, hook.index) == (table, index))
+        self.hooks
+            .iter()
+            .any(|hook| (hook.table, hook.index) == (table, index))
     }
 }
 
 impl<F: Copy> Entry<F> {
     pub const fn new(table: usize, index: usize) -> Self {
-        Self { table, index, since_major: 1, signature: PhantomData }
+        Self {
+            table,
+            index,
+            since_major: 1,
+            signature: PhantomData,
+        }
     }
 
     pub const fn since(self, since_major: u32) -> Self {
-        Self { since_major, ..self }
+        Self {
+            since_major,
+            ..self
+        }
     }
 
     /// What the entry held before the agent came: the runtime's function, or another tool's.
@@ -231,28 +295,46 @@ pub type AsyncHandler = unsafe extern "C" fn(i64, Any) -> bool;
 pub const SHUT_DOWN: Entry<extern "C" fn() -> Status> = Entry::new(CORE, 1);
 pub const SYSTEM_GET_INFO: Entry<unsafe extern "C" fn(u32, Any) -> Status> = Entry::new(CORE, 2);
 type EachAgent = extern "C" fn(Gpu, &mut Vec<Gpu>) -> Status;
-pub const ITERATE_AGENTS: Entry<extern "C" fn(EachAgent, &mut Vec<Gpu>) -> Status> = Entry::new(CORE, 5);
+pub const ITERATE_AGENTS: Entry<extern "C" fn(EachAgent, &mut Vec<Gpu>) -> Status> =
+    Entry::new(CORE, 5);
 pub const AGENT_GET_INFO: Entry<GetInfo<Gpu>> = Entry::new(CORE, 6);
-pub const QUEUE_CREATE: Entry<unsafe extern "C" fn(Gpu, u32, u32, Any, Any, u32, u32, *mut Queue) -> Status> =
-    Entry::new(CORE, 7);
+pub const QUEUE_CREATE: Entry<
+    unsafe extern "C" fn(Gpu, u32, u32, Any, Any, u32, u32, *mut Queue) -> Status,
+> = Entry::new(CORE, 7);
 pub const QUEUE_DESTROY: Entry<extern "C" fn(Option<Queue>) -> Status> = Entry::new(CORE, 9);
 
 // Where several entries differ only in memory order, the strongest comes first.
 pub const LOAD_READ_INDEX: Entry<extern "C" fn(Queue) -> u64> = Entry::new(CORE, 11);
-pub const LOAD_WRITE_INDEX: [Entry<extern "C" fn(Queue) -> u64>; 2] = [Entry::new(CORE, 13), Entry::new(CORE, 14)];
-pub const STORE_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64)>; 2] = [Entry::new(CORE, 16), Entry::new(CORE, 15)];
-pub const CAS_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64, u64) -> u64>; 4] =
-    [Entry::new(CORE, 17), Entry::new(CORE, 18), Entry::new(CORE, 19), Entry::new(CORE, 20)];
-pub const ADD_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64) -> u64>; 4] =
-    [Entry::new(CORE, 21), Entry::new(CORE, 22), Entry::new(CORE, 23), Entry::new(CORE, 24)];
+pub const LOAD_WRITE_INDEX: [Entry<extern "C" fn(Queue) -> u64>; 2] =
+    [Entry::new(CORE, 13), Entry::new(CORE, 14)];
+pub const STORE_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64)>; 2] =
+    [Entry::new(CORE, 16), Entry::new(CORE, 15)];
+pub const CAS_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64, u64) -> u64>; 4] = [
+    Entry::new(CORE, 17),
+    Entry::new(CORE, 18),
+    Entry::new(CORE, 19),
+    Entry::new(CORE, 20),
+];
+pub const ADD_WRITE_INDEX: [Entry<extern "C" fn(Queue, u64) -> u64>; 4] = [
+    Entry::new(CORE, 21),
+    Entry::new(CORE, 22),
+    Entry::new(CORE, 23),
+    Entry::new(CORE, 24),
+];
 
-pub const SIGNAL_CREATE: Entry<unsafe extern "C" fn(i64, u32, *const Gpu, *mut Option<Signal>) -> Status> =
-    Entry::new(CORE, 37);
+pub const SIGNAL_CREATE: Entry<
+    unsafe extern "C" fn(i64, u32, *const Gpu, *mut Option<Signal>) -> Status,
+> = Entry::new(CORE, 37);
 pub const SIGNAL_DESTROY: Entry<extern "C" fn(Option<Signal>) -> Status> = Entry::new(CORE, 38);
-pub const SIGNAL_LOAD: [Entry<extern "C" fn(Signal) -> i64>; 2] = [Entry::new(CORE, 40), Entry::new(CORE, 39)];
+pub const SIGNAL_LOAD: [Entry<extern "C" fn(Signal) -> i64>; 2] =
+    [Entry::new(CORE, 40), Entry::new(CORE, 39)];
 /// The last two are the silent stores.
-pub const SIGNAL_STORE: [Entry<extern "C" fn(Signal, i64)>; 4] =
-    [Entry::new(CORE, 42), Entry::new(CORE, 41), Entry::new(CORE, 103), Entry::new(CORE, 102)];
+pub const SIGNAL_STORE: [Entry<extern "C" fn(Signal, i64)>; 4] = [
+    Entry::new(CORE, 42),
+    Entry::new(CORE, 41),
+    Entry::new(CORE, 103),
+    Entry::new(CORE, 102),
+];
 pub const SIGNAL_WAIT: [Entry<extern "C" fn(Signal, u32, i64, u64, u32) -> i64>; 2] =
     [Entry::new(CORE, 44), Entry::new(CORE, 43)];
 pub const SIGNAL_SUBTRACT: Entry<extern "C" fn(Signal, i64)> = Entry::new(CORE, 67);
@@ -260,25 +342,53 @@ pub type GroupWait = unsafe extern "C" fn(u64, Any, Any, u32, Any, Any) -> Statu
 pub const SIGNAL_GROUP_WAIT: [Entry<GroupWait>; 2] = [Entry::new(CORE, 106), Entry::new(CORE, 107)];
 
 pub const EXECUTABLE_DESTROY: Entry<extern "C" fn(Executable) -> Status> = Entry::new(CORE, 84);
-pub const EXECUTABLE_FREEZE: Entry<unsafe extern "C" fn(Executable, *const c_char) -> Status> = Entry::new(CORE, 86);
+pub const EXECUTABLE_FREEZE: Entry<unsafe extern "C" fn(Executable, *const c_char) -> Status> =
+    Entry::new(CORE, 86);
 pub const SYMBOL_GET_INFO: Entry<GetInfo<u64>> = Entry::new(CORE, 93);
-pub type Iterate =
-    unsafe extern "C" fn(Executable, extern "C" fn(Executable, u64, &mut Vec<u64>) -> Status, Any) -> Status;
+pub type Iterate = unsafe extern "C" fn(
+    Executable,
+    extern "C" fn(Executable, u64, &mut Vec<u64>) -> Status,
+    Any,
+) -> Status;
 pub const ITERATE_SYMBOLS: Entry<Iterate> = Entry::new(CORE, 94);
-pub const GET_EXTENSION_TABLE: Entry<unsafe extern "C" fn(u16, u16, usize, Any) -> Status> = Entry::new(CORE, 98);
+pub const GET_EXTENSION_TABLE: Entry<unsafe extern "C" fn(u16, u16, usize, Any) -> Status> =
+    Entry::new(CORE, 98);
 
 pub const SET_PROFILING: Entry<extern "C" fn(Queue, i32) -> Status> = Entry::new(AMD, 2);
-pub const CONVERT_TICK: Entry<unsafe extern "C" fn(Gpu, u64, *mut u64) -> Status> = Entry::new(AMD, 6);
-pub const ASYNC_HANDLER: Entry<unsafe extern "C" fn(Option<Signal>, u32, i64, Option<AsyncHandler>, Any) -> Status> =
-    Entry::new(AMD, 7);
-pub const SET_CU_MASK: Entry<unsafe extern "C" fn(Option<Queue>, u32, Any) -> Status> = Entry::new(AMD, 10);
+pub const CONVERT_TICK: Entry<unsafe extern "C" fn(Gpu, u64, *mut u64) -> Status> =
+    Entry::new(AMD, 6);
+pub const ASYNC_HANDLER: Entry<
+    unsafe extern "C" fn(Option<Signal>, u32, i64, Option<AsyncHandler>, Any) -> Status,
+> = Entry::new(AMD, 7);
+pub const SET_CU_MASK: Entry<unsafe extern "C" fn(Option<Queue>, u32, Any) -> Status> =
+    Entry::new(AMD, 10);
 pub type ManyWait = unsafe extern "C" fn(u32, Any, Any, Any, u64, u32, Any) -> u32;
 /// For any, then for all, which is a later addition.
-pub const SIGNAL_MANY_WAIT: [Entry<ManyWait>; 2] = [Entry::new(AMD, 9), Entry::new(AMD, 71).since(2)];
-pub type Copying = unsafe extern "C" fn(usize, Gpu, usize, Gpu, usize, u32, *const Signal, Option<Signal>) -> Status;
+pub const SIGNAL_MANY_WAIT: [Entry<ManyWait>; 2] =
+    [Entry::new(AMD, 9), Entry::new(AMD, 71).since(2)];
+pub type Copying = unsafe extern "C" fn(
+    usize,
+    Gpu,
+    usize,
+    Gpu,
+    usize,
+    u32,
+    *const Signal,
+    Option<Signal>,
+) -> Status;
 pub const ASYNC_COPY: Entry<Copying> = Entry::new(AMD, 15);
-pub type EngineCopying =
-    unsafe extern "C" fn(usize, Gpu, usize, Gpu, usize, u32, *const Signal, Option<Signal>, u32, bool) -> Status;
+pub type EngineCopying = unsafe extern "C" fn(
+    usize,
+    Gpu,
+    usize,
+    Gpu,
+    usize,
+    u32,
+    *const Signal,
+    Option<Signal>,
+    u32,
+    bool,
+) -> Status;
 /// A later addition.
 pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, ENGINE_ENTRIES);
 /// A later addition.

@@ -26,32 +26,70 @@ pub struct Results {
 
 impl Results {
     pub fn new(queue: u64, gpu: Gpu, link: &'static Link) -> Self {
-        Self { queue, gpu, link, unconverted: Mutex::new(None) }
+        Self {
+            queue,
+            gpu,
+            link,
+            unconverted: Mutex::new(None),
+        }
     }
 
     fn timed(&self, index: u64, ticks @ [start_tick, end_tick]: [u64; 2]) {
         if start_tick == 0 || end_tick < start_tick {
             return self.untimed(index, Outcome::NotStamped);
         }
-        self.link.send(&Finish { queue: self.queue, index, start_tick, end_tick, outcome: Outcome::Timed as u64 }, &[]);
+        self.link.send(
+            &Finish {
+                queue: self.queue,
+                index,
+                start_tick,
+                end_tick,
+                outcome: Outcome::Timed as u64,
+            },
+            &[],
+        );
         self.cover(ticks);
     }
 
     fn untimed(&self, index: u64, why: Outcome) {
-        self.link.send(&Finish { queue: self.queue, index, start_tick: 0, end_tick: 0, outcome: why as u64 }, &[]);
+        self.link.send(
+            &Finish {
+                queue: self.queue,
+                index,
+                start_tick: 0,
+                end_tick: 0,
+                outcome: why as u64,
+            },
+            &[],
+        );
     }
 
     fn cover(&self, [start, end]: [u64; 2]) {
         let mut unconverted = lock(&self.unconverted);
-        *unconverted = Some(unconverted.map_or([start, end], |[low, high]| [low.min(start), high.max(end)]));
+        *unconverted =
+            Some(unconverted.map_or([start, end], |[low, high]| [low.min(start), high.max(end)]));
     }
 
     /// Lets the collector convert the ticks reported so far. May make a system call, so not while launching.
     pub fn send_clock(&self) {
-        let Some(ticks @ [low, high]) = lock(&self.unconverted).take() else { return };
+        let Some(ticks @ [low, high]) = lock(&self.unconverted).take() else {
+            return;
+        };
         // The later tick first: it may make the runtime recalibrate, which must not come between the two.
-        let times = self.gpu.time_of(high).and_then(|high| Some([self.gpu.time_of(low)?, high]));
-        if !times.is_some_and(|times| self.link.send(&Clock { queue: self.queue, ticks, times }, &[])) {
+        let times = self
+            .gpu
+            .time_of(high)
+            .and_then(|high| Some([self.gpu.time_of(low)?, high]));
+        if !times.is_some_and(|times| {
+            self.link.send(
+                &Clock {
+                    queue: self.queue,
+                    ticks,
+                    times,
+                },
+                &[],
+            )
+        }) {
             self.cover(ticks);
         }
     }
@@ -76,9 +114,16 @@ impl Watches {
     }
 
     /// Returns false if the watch goes on.
-    fn settle_if(&self, signal: Signal, give_up: Option<Outcome>, is_meant: impl Fn(&Watch) -> bool) -> bool {
+    fn settle_if(
+        &self,
+        signal: Signal,
+        give_up: Option<Outcome>,
+        is_meant: impl Fn(&Watch) -> bool,
+    ) -> bool {
         let is_over = self.0.change_if_any(|watches| {
-            let Some(watch) = watches.get(&signal).filter(|watch| is_meant(watch)) else { return true };
+            let Some(watch) = watches.get(&signal).filter(|watch| is_meant(watch)) else {
+                return true;
+            };
             let value = signal.value();
             let ticks = signal.ticks();
             match give_up {
@@ -137,10 +182,18 @@ impl InFlight {
 
     /// The pool is made whole now. A burst would outrun one that grew in the background, and go untimed.
     pub fn new(slots: u32, results: Arc<Results>, watches: &'static Watches) -> Option<Self> {
-        let mut pool: Vec<_> = (0..Self::capacity(slots)).map_while(|_| Signal::quiet(results.gpu)).collect();
+        let mut pool: Vec<_> = (0..Self::capacity(slots))
+            .map_while(|_| Signal::quiet(results.gpu))
+            .collect();
         pool.sort_unstable();
         let dispatches = VecDeque::with_capacity(pool.len());
-        (!pool.is_empty()).then(|| Self { dispatches, spare: pool.clone(), pool, results, watches })
+        (!pool.is_empty()).then(|| Self {
+            dispatches,
+            spare: pool.clone(),
+            pool,
+            results,
+            watches,
+        })
     }
 
     /// While nobody looked, the device may have used a loan that was left in the ring.
@@ -163,7 +216,11 @@ impl InFlight {
             Some(signal) => signal,
             None => self.spare.pop()?,
         };
-        self.dispatches.push_back(Pending { index, signal, borrowed: own.is_none() });
+        self.dispatches.push_back(Pending {
+            index,
+            signal,
+            borrowed: own.is_none(),
+        });
         Some(signal)
     }
 
@@ -182,7 +239,14 @@ impl InFlight {
         // A signal holds one pair of ticks, and any other value means that it counts other work too.
         let is_alone = signal.value() == 1;
         if is_alone {
-            self.watches.begin(signal, Watch { results: self.results.clone(), index, old_end: signal.ticks()[1] });
+            self.watches.begin(
+                signal,
+                Watch {
+                    results: self.results.clone(),
+                    index,
+                    old_end: signal.ticks()[1],
+                },
+            );
         } else {
             self.results.untimed(index, Outcome::SharedSignal);
         }
@@ -192,7 +256,13 @@ impl InFlight {
     /// Reports up to `limit` dispatches that have ended, and says how many.
     pub fn reap(&mut self, limit: usize) -> usize {
         let mut reaped = 0;
-        while reaped < limit && self.dispatches.front().copied().is_some_and(|oldest| self.report(oldest, None)) {
+        while reaped < limit
+            && self
+                .dispatches
+                .front()
+                .copied()
+                .is_some_and(|oldest| self.report(oldest, None))
+        {
             self.dispatches.pop_front();
             reaped += 1;
         }
@@ -221,7 +291,15 @@ impl InFlight {
     }
 
     /// Returns false if the dispatch is still being followed.
-    fn report(&mut self, Pending { index, signal, borrowed }: Pending, give_up: Option<Outcome>) -> bool {
+    fn report(
+        &mut self,
+        Pending {
+            index,
+            signal,
+            borrowed,
+        }: Pending,
+        give_up: Option<Outcome>,
+    ) -> bool {
         if !borrowed {
             return self.watches.settle_if(signal, give_up, |watch| {
                 watch.index == index && Arc::ptr_eq(&watch.results, &self.results)

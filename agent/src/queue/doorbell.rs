@@ -67,7 +67,9 @@ pub struct Doorbell<D> {
     state: Mutex<Option<State<D>>>,
 }
 
-const _: () = assert!(std::mem::offset_of!(Doorbell<()>, requested) == std::mem::offset_of!(Indices, requested));
+const _: () = assert!(
+    std::mem::offset_of!(Doorbell<()>, requested) == std::mem::offset_of!(Indices, requested)
+);
 
 /// What becomes of a queue's packets while its shadow is off.
 #[derive(Clone, Copy, PartialEq)]
@@ -103,7 +105,11 @@ struct State<D> {
 
 impl<D> Default for Doorbell<D> {
     fn default() -> Self {
-        Self { shadow: AtomicU64::new(OFF), requested: AtomicU64::new(0), state: Mutex::new(None) }
+        Self {
+            shadow: AtomicU64::new(OFF),
+            requested: AtomicU64::new(0),
+            state: Mutex::new(None),
+        }
     }
 }
 
@@ -176,11 +182,15 @@ impl<D: Device> Doorbell<D> {
 
     /// Lets producers use the real write index and doorbell again. Returns false if they already do.
     pub fn hand_back(&self) -> bool {
-        lock(&self.state).as_mut().is_some_and(|state| self.let_go(state))
+        lock(&self.state)
+            .as_mut()
+            .is_some_and(|state| self.let_go(state))
     }
 
     pub fn with_device<R>(&self, action: impl FnOnce(&mut D) -> R) -> Option<R> {
-        lock(&self.state).as_mut().map(|state| action(&mut state.device))
+        lock(&self.state)
+            .as_mut()
+            .map(|state| action(&mut state.device))
     }
 
     /// Hands the queue back before a stale shadow gives out a slot that a producer has taken behind our back. The real
@@ -200,14 +210,31 @@ impl<D: Device> Doorbell<D> {
 
     /// Like [`Self::reserve`], for any other operation on the index.
     pub fn update(&self, change: impl Fn(u64) -> Option<u64>, real: impl FnOnce() -> u64) -> u64 {
-        let change = |index| if index & OFF == 0 { change(index).map(|index| index & !OFF) } else { None };
-        self.on_index(|| self.shadow.fetch_update(AcqRel, Acquire, change).unwrap_or_else(|index| index), real)
+        let change = |index| {
+            if index & OFF == 0 {
+                change(index).map(|index| index & !OFF)
+            } else {
+                None
+            }
+        };
+        self.on_index(
+            || {
+                self.shadow
+                    .fetch_update(AcqRel, Acquire, change)
+                    .unwrap_or_else(|index| index)
+            },
+            real,
+        )
     }
 
     fn on_index(&self, shadow: impl Fn() -> u64, real: impl FnOnce() -> u64) -> u64 {
         let is_on = |index: &u64| index & OFF == 0;
         // A shadow that is off must not run ahead of the real index: see `SHADOW_OFF`.
-        let in_force = || is_on(&self.shadow.load(Acquire)).then(&shadow).filter(is_on);
+        let in_force = || {
+            is_on(&self.shadow.load(Acquire))
+                .then(&shadow)
+                .filter(is_on)
+        };
         in_force().unwrap_or_else(|| {
             // The bit changes only under the lock, together with the index that takes over.
             let _state = lock(&self.state);
@@ -222,7 +249,9 @@ impl<D: Device> Doorbell<D> {
         if let Some(state) = state.as_mut().filter(|state| !state.has_rung) {
             self.first_doorbell(state);
         }
-        let Some((state, reserved)) = self.in_force(&mut state) else { return false };
+        let Some((state, reserved)) = self.in_force(&mut state) else {
+            return false;
+        };
         if value.wrapping_add(1) > reserved {
             state.device.over_advanced(value, reserved);
         }
@@ -250,7 +279,9 @@ impl<D: Device> Doorbell<D> {
     /// Publishes what the device would not admit when it was rung for.
     pub fn resume(&self) {
         let mut state = lock(&self.state);
-        let Some((state, reserved)) = self.in_force(&mut state) else { return };
+        let Some((state, reserved)) = self.in_force(&mut state) else {
+            return;
+        };
         let requested = self.requested.load(Relaxed);
         state.publish(reserved.min(requested.max(state.overdue)), requested);
     }
@@ -289,7 +320,11 @@ impl<D: Device> Doorbell<D> {
     fn switch_on(&self, state: &mut State<D>, write_index: u64) {
         state.passing = Passing::Uncounted;
         state.exposed = write_index;
-        state.device.exposed(if write_index > state.first { write_index } else { 0 });
+        state.device.exposed(if write_index > state.first {
+            write_index
+        } else {
+            0
+        });
         self.requested.store(0, Relaxed);
         // A swap, as loom does not order a plain store among the producers' additions.
         self.shadow.swap(write_index, AcqRel);
@@ -331,7 +366,8 @@ impl<D: Device> State<D> {
 
     fn count_unseen(&mut self) {
         if self.passing != Passing::Uncounted {
-            self.device.unseen(self.published..self.device.write_index());
+            self.device
+                .unseen(self.published..self.device.write_index());
         }
     }
 
@@ -342,7 +378,11 @@ impl<D: Device> State<D> {
         let read_index = self.device.read_index();
         let has_begun = read_index > self.published;
         if has_begun {
-            self.skip_to(read_index.max(requested.saturating_sub(1)).min(self.exposed));
+            self.skip_to(
+                read_index
+                    .max(requested.saturating_sub(1))
+                    .min(self.exposed),
+            );
         }
         has_begun
     }
@@ -352,10 +392,20 @@ impl<D: Device> State<D> {
     /// knows whether it is to wait for it.
     fn pass_obstacle(&mut self, end: u64) {
         let end = end.min(self.device.read_index().saturating_add(self.device.slots()));
-        let may_be_consumed = |index: &u64| !self.device.is_written(*index) && self.device.has_body(*index);
-        let Some(last) = (self.published..end).take_while(may_be_consumed).last() else { return };
+        let may_be_consumed =
+            |index: &u64| !self.device.is_written(*index) && self.device.has_body(*index);
+        let Some(last) = (self.published..end).take_while(may_be_consumed).last() else {
+            return;
+        };
         let (slot, nudges) = self.obstacle;
-        self.obstacle = (self.published, if slot == self.published { nudges + 1 } else { 1 });
+        self.obstacle = (
+            self.published,
+            if slot == self.published {
+                nudges + 1
+            } else {
+                1
+            },
+        );
         if self.obstacle.1 >= MAX_NUDGES {
             self.skip_to(last + 1);
             self.update_write_index();

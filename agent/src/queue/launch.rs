@@ -14,7 +14,10 @@ use crate::{
 use gpu_trace_common::{
     aql::{BARRIER_AND, Dispatch, Packet},
     counters::Measured,
-    record::{HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket, Unseen, UntracedReason},
+    record::{
+        HandedBack, Launch, OVER_ADVANCE_PAUSE_NS, Outcome, OverAdvance, UnknownPacket, Unseen,
+        UntracedReason,
+    },
 };
 use std::ops::Range;
 use zerocopy::{FromZeros, IntoBytes};
@@ -48,12 +51,24 @@ impl Tracer {
         self.is_recording = false;
         self.doubt = Some(doubt);
         self.in_flight.stop_watching();
-        self.agent.link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+        self.agent.link.send(
+            &HandedBack {
+                queue: self.queue.id(),
+                doubt: doubt as u64,
+            },
+            &[],
+        );
     }
 
     /// Stops waiting for an exposed dispatch that has ended without its signal, as it would hold up all later ones.
     pub fn abandon_missed_loan(&mut self) {
-        let Some(oldest) = self.in_flight.oldest().filter(|&index| index < self.exposed) else { return };
+        let Some(oldest) = self
+            .in_flight
+            .oldest()
+            .filter(|&index| index < self.exposed)
+        else {
+            return;
+        };
         let last_begun = self.read_index().saturating_sub(1);
         if last_begun > oldest && self.queue.packet(last_begun).is_ordered() {
             self.in_flight.abandon_oldest();
@@ -64,7 +79,13 @@ impl Tracer {
     /// completion signal that it should carry.
     #[inline(always)]
     pub fn trace(&mut self, packet: &Packet, slot: u64, index: u64) -> Option<Signal> {
-        let Agent { link, kernels, watches, sampling, .. } = self.agent;
+        let Agent {
+            link,
+            kernels,
+            watches,
+            sampling,
+            ..
+        } = self.agent;
         // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
         let signal = Signal::completed_by(packet).filter(|&signal| !self.in_flight.owns(signal));
         if let Some(signal) = signal {
@@ -78,20 +99,45 @@ impl Tracer {
             if kernels.describe(dispatch.kernel_object, &mut self.described, link)
                 && self.send_launch(time, dispatch, slot, index)
             {
-                sampling.publishing(self.agent, self.queue, index, Run { queue: self.queue.id(), index, pass: 0 });
+                sampling.publishing(
+                    self.agent,
+                    self.queue,
+                    index,
+                    Run {
+                        queue: self.queue.id(),
+                        index,
+                        pass: 0,
+                    },
+                );
                 return self.in_flight.follow(index, signal);
             }
         } else if let Some(format) = packet.unknown_format() {
-            link.send(&UnknownPacket { queue: self.queue.id(), format: format.into() }, &[]);
+            link.send(
+                &UnknownPacket {
+                    queue: self.queue.id(),
+                    format: format.into(),
+                },
+                &[],
+            );
         }
         signal
     }
 
     #[inline(always)]
     fn send_launch(&self, time: u64, dispatch: Dispatch, slot: u64, index: u64) -> bool {
-        let (tid, cause) = self.owners.of(slot).unwrap_or_else(|| (self.agent.thread_id(), None));
+        let (tid, cause) = self
+            .owners
+            .of(slot)
+            .unwrap_or_else(|| (self.agent.thread_id(), None));
         let depth = (index + 1).saturating_sub(self.read_index()) as u32;
-        let launch = Launch { time, queue: self.queue.id(), index, tid, depth, dispatch };
+        let launch = Launch {
+            time,
+            queue: self.queue.id(),
+            index,
+            tid,
+            depth,
+            dispatch,
+        };
         // Two calls, so that each has a constant length.
         match cause {
             Some(cause) => self.agent.link.send_inline(&launch, cause.as_bytes()),
@@ -106,9 +152,12 @@ impl Tracer {
         is_held.then(|| {
             let mut packet = self.queue.packet(index);
             // One that counts other work too cannot hold its times, so it borrows another for them.
-            let shared = Signal::completed_by(&packet).filter(|&it| !self.in_flight.owns(it) && it.value() != 1);
+            let shared = Signal::completed_by(&packet)
+                .filter(|&it| !self.in_flight.owns(it) && it.value() != 1);
             if let Some(shared) = shared {
-                self.agent.watches.settle(shared, Some(Outcome::SharedSignal));
+                self.agent
+                    .watches
+                    .settle(shared, Some(Outcome::SharedSignal));
                 packet.completion_signal = 0;
             }
             let signal = self.trace(&packet, index, index);
@@ -116,7 +165,14 @@ impl Tracer {
             if let Some((gate, own)) = self.gate.as_ref().zip(own) {
                 gate.will_complete(own);
             }
-            self.queue.write(index, Packet { header: BARRIER_AND.into(), ..Packet::new_zeroed() }.isolated());
+            self.queue.write(
+                index,
+                Packet {
+                    header: BARRIER_AND.into(),
+                    ..Packet::new_zeroed()
+                }
+                .isolated(),
+            );
             [signal, shared]
         })
     }
@@ -125,16 +181,32 @@ impl Tracer {
     fn pass_gate(&mut self, index: u64, signal: Option<Signal>) {
         let packet = self.queue.packet(index);
         let is_borrowed = signal.is_some_and(|signal| self.in_flight.owns(signal));
-        if let Some(shortfall) = self.gate.as_mut().and_then(|gate| gate.passed(&packet, signal, is_borrowed)) {
+        if let Some(shortfall) = self
+            .gate
+            .as_mut()
+            .and_then(|gate| gate.passed(&packet, signal, is_borrowed))
+        {
             let queue = self.queue.id();
             let shortfall = shortfall as u64;
-            self.agent.link.send(&Measured { queue, index, shortfall, saved_bytes: 0 }, &[]);
+            self.agent.link.send(
+                &Measured {
+                    queue,
+                    index,
+                    shortfall,
+                    saved_bytes: 0,
+                },
+                &[],
+            );
         }
     }
 
     /// Ends a withdrawn dispatch, as the device would have.
     pub fn complete(&mut self, signals: [Option<Signal>; 2], ticks: [u64; 2]) {
-        if self.gate.as_mut().is_some_and(|gate| std::mem::take(&mut gate.is_fenced)) {
+        if self
+            .gate
+            .as_mut()
+            .is_some_and(|gate| std::mem::take(&mut gate.is_fenced))
+        {
             for signal in signals.into_iter().flatten() {
                 signal.complete(ticks);
             }
@@ -168,12 +240,16 @@ impl Device for Tracer {
     }
 
     fn has_body(&self, index: u64) -> bool {
-        self.queue.packet(index).as_bytes()[1..].iter().any(|&byte| byte != 0)
+        self.queue.packet(index).as_bytes()[1..]
+            .iter()
+            .any(|&byte| byte != 0)
     }
 
     #[inline(always)]
     fn admits(&mut self, index: u64) -> bool {
-        self.gate.as_mut().is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
+        self.gate
+            .as_mut()
+            .is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
     }
 
     #[inline(always)]
@@ -195,14 +271,23 @@ impl Device for Tracer {
     fn unseen(&mut self, Range { start, end }: Range<u64>) {
         let last = self.last_unseen;
         let has_run = u64::from(start < end && self.read_index() > start);
-        let is_news = if start == last.start { (end, has_run) != (last.end, last.has_run) } else { start < end };
+        let is_news = if start == last.start {
+            (end, has_run) != (last.end, last.has_run)
+        } else {
+            start < end
+        };
         if !is_news {
             return;
         }
         if self.gate.is_some() {
             self.agent.measuring.lose_control();
         }
-        let unseen = Unseen { queue: self.queue.id(), start, end, has_run };
+        let unseen = Unseen {
+            queue: self.queue.id(),
+            start,
+            end,
+            has_run,
+        };
         if self.agent.link.send(&unseen, &[]) {
             self.last_unseen = unseen;
         }

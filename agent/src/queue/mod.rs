@@ -89,7 +89,12 @@ pub struct Queues {
 
 impl Queues {
     pub fn new() -> Self {
-        let places: Box<[_]> = (0..PLACES).map(|number| TableEntry { number, ..TableEntry::default() }).collect();
+        let places: Box<[_]> = (0..PLACES)
+            .map(|number| TableEntry {
+                number,
+                ..TableEntry::default()
+            })
+            .collect();
         Self {
             places: places.try_into().ok().expect("there are so many"),
             live: Mutex::default(),
@@ -121,7 +126,9 @@ impl Queues {
             // Acquire: pairs with the store in `adopt`.
             match place.address.load(Acquire) {
                 NEVER_USED => break,
-                address if address == queue.address() => return place.traced.get().map(Box::as_ref),
+                address if address == queue.address() => {
+                    return place.traced.get().map(Box::as_ref);
+                }
                 _ => {}
             }
         }
@@ -147,19 +154,47 @@ impl Queues {
         if !(self.is(Mode::Arming) || self.is_recording()) || self.has_overflowed.load(Relaxed) {
             return None;
         }
-        let Some(place) = self.places_for(queue).find(|place| place.address.load(Relaxed) <= VACATED) else {
+        let Some(place) = self
+            .places_for(queue)
+            .find(|place| place.address.load(Relaxed) <= VACATED)
+        else {
             self.has_overflowed.store(true, Relaxed);
             agent.measuring.lose_control();
-            agent.link.send(&HandedBack { queue: queue.id(), doubt: UntracedReason::NoResources as u64 }, &[]);
+            agent.link.send(
+                &HandedBack {
+                    queue: queue.id(),
+                    doubt: UntracedReason::NoResources as u64,
+                },
+                &[],
+            );
             return None;
         };
-        let new = || Traced { doorbell: Doorbell::default(), owners: Owners::new(), is_intercepted: false.into() };
+        let new = || Traced {
+            doorbell: Doorbell::default(),
+            owners: Owners::new(),
+            is_intercepted: false.into(),
+        };
         let traced = &**place.traced.get_or_init(|| Box::new(new()));
-        let timing =
-            if queue.runs_kernels() { traced.equip(agent, queue, created_on).map_err(Some) } else { Err(None) };
-        let adopted = Live { queue, place, traced, timing, references: 1 };
-        let capacity = |live: &Live| live.timing.as_ref().map_or(0, |(created, _)| InFlight::capacity(created.slots));
-        agent.watches.make_room(live.iter().chain([&adopted]).map(capacity).sum());
+        let timing = if queue.runs_kernels() {
+            traced.equip(agent, queue, created_on).map_err(Some)
+        } else {
+            Err(None)
+        };
+        let adopted = Live {
+            queue,
+            place,
+            traced,
+            timing,
+            references: 1,
+        };
+        let capacity = |live: &Live| {
+            live.timing
+                .as_ref()
+                .map_or(0, |(created, _)| InFlight::capacity(created.slots))
+        };
+        agent
+            .watches
+            .make_room(live.iter().chain([&adopted]).map(capacity).sum());
         if self.is_recording() {
             adopted.start(agent);
         }
@@ -209,12 +244,22 @@ impl Queues {
 
     /// Those of a GPU that can be timed.
     pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
-        let is_its = |live: &&Live| live.timing.as_ref().is_ok_and(|(_, results)| results.gpu == gpu);
-        lock(&self.live).iter().filter(is_its).map(|live| live.traced).collect()
+        let is_its = |live: &&Live| {
+            live.timing
+                .as_ref()
+                .is_ok_and(|(_, results)| results.gpu == gpu)
+        };
+        lock(&self.live)
+            .iter()
+            .filter(is_its)
+            .map(|live| live.traced)
+            .collect()
     }
 
     pub fn nudge(&self) {
-        lock(&self.live).iter().for_each(|live| live.traced.doorbell.nudge());
+        lock(&self.live)
+            .iter()
+            .for_each(|live| live.traced.doorbell.nudge());
     }
 
     pub fn arm(&self) {
@@ -227,7 +272,12 @@ impl Queues {
     }
 
     pub fn settle(&self) {
-        self.enter(Mode::Settling, |live| _ = live.traced.doorbell.with_device(|tracer| tracer.is_recording = false));
+        self.enter(Mode::Settling, |live| {
+            _ = live
+                .traced
+                .doorbell
+                .with_device(|tracer| tracer.is_recording = false)
+        });
     }
 
     /// With a `doubt`, for good.
@@ -257,14 +307,19 @@ impl Traced {
         queue: Queue,
         gpu: Option<Gpu>,
     ) -> Result<(QueueCreated, Arc<Results>), UntracedReason> {
-        let interception =
-            (!queue.is_hardware()).then(|| queue.interception().ok_or(UntracedReason::NotHardware)).transpose()?;
-        let queue = interception.as_ref().map_or(queue, |interception| interception.hardware);
-        let gpu =
-            gpu.or_else(|| queue.gpu()).filter(|_| queue.enable_profiling()).ok_or(UntracedReason::NoResources)?;
+        let interception = (!queue.is_hardware())
+            .then(|| queue.interception().ok_or(UntracedReason::NotHardware))
+            .transpose()?;
+        let queue = interception
+            .as_ref()
+            .map_or(queue, |interception| interception.hardware);
+        let gpu = gpu
+            .or_else(|| queue.gpu())
+            .filter(|_| queue.enable_profiling())
+            .ok_or(UntracedReason::NoResources)?;
         let results = Arc::new(Results::new(queue.id(), gpu, &agent.link));
-        let in_flight =
-            InFlight::new(queue.slots(), results.clone(), &agent.watches).ok_or(UntracedReason::NoResources)?;
+        let in_flight = InFlight::new(queue.slots(), results.clone(), &agent.watches)
+            .ok_or(UntracedReason::NoResources)?;
         self.doorbell.attach(Tracer {
             agent,
             queue,
@@ -282,11 +337,19 @@ impl Traced {
         });
         self.is_intercepted.store(interception.is_some(), Relaxed);
         interception.inspect(|interception| intercept::join(interception, self));
-        Ok((QueueCreated { queue: queue.id(), slots: queue.slots(), gpu: gpu.address() }, results))
+        Ok((
+            QueueCreated {
+                queue: queue.id(),
+                slots: queue.slots(),
+                gpu: gpu.address(),
+            },
+            results,
+        ))
     }
 
     pub fn with_gate<R>(&self, action: impl FnOnce(&mut Gate, &mut InFlight) -> R) -> Option<R> {
-        self.doorbell.with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
+        self.doorbell
+            .with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
     }
 
     /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
@@ -294,7 +357,8 @@ impl Traced {
     pub fn reap_if_intercepted(&self) {
         if self.is_intercepted.load(Relaxed) {
             cold_path();
-            self.doorbell.with_device(|tracer| tracer.in_flight.reap(usize::MAX));
+            self.doorbell
+                .with_device(|tracer| tracer.in_flight.reap(usize::MAX));
         }
     }
 }
@@ -305,14 +369,22 @@ impl Live {
         let link = &agent.link;
         let doorbell = &self.traced.doorbell;
         let doubt = match &self.timing {
-            Ok((created, _)) if link.send(created, &[]) => doorbell.with_device(|tracer| tracer.doubt).flatten(),
+            Ok((created, _)) if link.send(created, &[]) => {
+                doorbell.with_device(|tracer| tracer.doubt).flatten()
+            }
             Ok(_) => Some(UntracedReason::NoResources),
             Err(None) => return,
             Err(doubt) => *doubt,
         };
         if let Some(doubt) = doubt {
             agent.measuring.lose_control();
-            link.send(&HandedBack { queue: self.queue.id(), doubt: doubt as u64 }, &[]);
+            link.send(
+                &HandedBack {
+                    queue: self.queue.id(),
+                    doubt: doubt as u64,
+                },
+                &[],
+            );
             if doubt == UntracedReason::Bypassed {
                 doorbell.pass_through();
             }
@@ -349,7 +421,13 @@ impl Live {
         let tracer = self.traced.doorbell.detach();
         // Release: pairs with the load in `find`, whose caller goes on to the real write index.
         self.place.address.store(VACATED, Release);
-        agent.link.list_queue(self.place.number, TracedQueue { address: 0, indices: 0 });
+        agent.link.list_queue(
+            self.place.number,
+            TracedQueue {
+                address: 0,
+                indices: 0,
+            },
+        );
         Some(tracer?.in_flight)
     }
 }

@@ -26,7 +26,10 @@ impl Owners {
         fn zeros<T: FromZeros>() -> Box<T> {
             T::new_box_zeroed().expect("there is memory")
         }
-        Self { threads: zeros(), causes: zeros() }
+        Self {
+            threads: zeros(),
+            causes: zeros(),
+        }
     }
 
     #[inline(always)]

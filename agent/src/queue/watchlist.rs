@@ -19,7 +19,10 @@ pub struct Watchlist<W> {
 
 impl<W> Default for Watchlist<W> {
     fn default() -> Self {
-        Self { watches: Mutex::default(), count: AtomicUsize::new(0) }
+        Self {
+            watches: Mutex::default(),
+            count: AtomicUsize::new(0),
+        }
     }
 }
 
@@ -32,7 +35,10 @@ impl<W> Watchlist<W> {
         result
     }
 
-    pub fn change_if_any<R>(&self, change: impl FnOnce(&mut FxHashMap<Signal, W>) -> R) -> Option<R> {
+    pub fn change_if_any<R>(
+        &self,
+        change: impl FnOnce(&mut FxHashMap<Signal, W>) -> R,
+    ) -> Option<R> {
         // Acquire: pairs with the store in `change`, so that 0 means that every report has been sent.
         (self.count.load(Acquire) != 0).then(|| self.change(change))
     }

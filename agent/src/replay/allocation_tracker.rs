@@ -74,9 +74,16 @@ impl Footprint {
             regions.push((addresses.clone(), Target::Device(position)));
         }
         for (position, region) in self.host.iter().enumerate() {
-            regions.push((region.alias..region.alias + region.addresses.len(), Target::Host(position)));
+            regions.push((
+                region.alias..region.alias + region.addresses.len(),
+                Target::Host(position),
+            ));
         }
-        regions.extend(self.signals.iter().map(|addresses| (addresses.clone(), Target::Signal)));
+        regions.extend(
+            self.signals
+                .iter()
+                .map(|addresses| (addresses.clone(), Target::Signal)),
+        );
         AddressMap::new(regions)
     }
 
@@ -99,28 +106,62 @@ fn place_of(pool: Pool) -> Result<Option<Gpu>, Shortfall> {
 }
 
 fn sharing(owner: Gpu, user: Gpu) -> Option<Shortfall> {
-    (user != owner).then(|| if user.is_gpu() { Shortfall::SharedWithGpu } else { Shortfall::SharedWithCpu })
+    (user != owner).then(|| {
+        if user.is_gpu() {
+            Shortfall::SharedWithGpu
+        } else {
+            Shortfall::SharedWithCpu
+        }
+    })
 }
 
 impl AllocationTracker {
     pub fn with_hazard(hazard: Option<Shortfall>) -> Self {
-        Self { hazard, ..Self::default() }
+        Self {
+            hazard,
+            ..Self::default()
+        }
     }
 
     pub fn allocated(&mut self, address: usize, bytes: usize, pool: Pool) {
         let (kind, hazard) = match place_of(pool) {
             Ok(Some(gpu)) => (Kind::Device(gpu), None),
-            Ok(None) => (Kind::Host { alias: address, locks: 0, pinned_by: Hip::calling() }, None),
+            Ok(None) => (
+                Kind::Host {
+                    alias: address,
+                    locks: 0,
+                    pinned_by: Hip::calling(),
+                },
+                None,
+            ),
             Err(hazard) => (Kind::Foreign, Some(hazard)),
         };
-        self.regions.insert(address, Region { bytes, kind, hazard });
+        self.regions.insert(
+            address,
+            Region {
+                bytes,
+                kind,
+                hazard,
+            },
+        );
     }
 
     pub fn locked(&mut self, address: usize, bytes: usize, alias: usize) {
         let caller = Hip::calling();
-        let new = Region { bytes, kind: Kind::Host { alias, locks: 0, pinned_by: caller }, hazard: None };
+        let new = Region {
+            bytes,
+            kind: Kind::Host {
+                alias,
+                locks: 0,
+                pinned_by: caller,
+            },
+            hazard: None,
+        };
         let region = self.regions.entry(address).or_insert(new);
-        if let Kind::Host { locks, pinned_by, .. } = &mut region.kind {
+        if let Kind::Host {
+            locks, pinned_by, ..
+        } = &mut region.kind
+        {
             region.bytes = region.bytes.max(bytes);
             *locks += 1;
             *pinned_by = caller.and(*pinned_by);
@@ -137,18 +178,33 @@ impl AllocationTracker {
     }
 
     fn add_signal(&mut self, signal: Signal, value_address: Option<usize>) {
-        let region = Region { bytes: size_of::<SignalLayout>(), kind: Kind::Signal(value_address), hazard: None };
+        let region = Region {
+            bytes: size_of::<SignalLayout>(),
+            kind: Kind::Signal(value_address),
+            hazard: None,
+        };
         self.regions.insert(signal.handle() as usize, region);
     }
 
     pub fn attached(&mut self, address: usize) {
-        self.regions
-            .insert(address, Region { bytes: 1, kind: Kind::Foreign, hazard: Some(Shortfall::SharedWithProcess) });
+        self.regions.insert(
+            address,
+            Region {
+                bytes: 1,
+                kind: Kind::Foreign,
+                hazard: Some(Shortfall::SharedWithProcess),
+            },
+        );
     }
 
     pub fn released(&mut self, address: usize) {
         match self.regions.get_mut(&address) {
-            Some(Region { kind: Kind::Host { locks: locks @ 2.., .. }, .. }) => *locks -= 1,
+            Some(Region {
+                kind: Kind::Host {
+                    locks: locks @ 2.., ..
+                },
+                ..
+            }) => *locks -= 1,
             _ => _ = self.regions.remove(&address),
         }
     }
@@ -157,7 +213,9 @@ impl AllocationTracker {
         if let Some(region) = self.at(address)
             && let Kind::Device(owner) = region.kind
         {
-            region.hazard = region.hazard.or(users.iter().find_map(|&user| sharing(owner, user)));
+            region.hazard = region
+                .hazard
+                .or(users.iter().find_map(|&user| sharing(owner, user)));
         }
     }
 
@@ -179,31 +237,51 @@ impl AllocationTracker {
 
     /// The CPU writes a launch's arguments at any time.
     pub fn holds_arguments(&mut self, address: usize) {
-        if let Some(region) = self.at(address).filter(|region| !matches!(region.kind, Kind::Host { .. })) {
+        if let Some(region) = self
+            .at(address)
+            .filter(|region| !matches!(region.kind, Kind::Host { .. }))
+        {
             region.hazard = Some(Shortfall::SharedWithCpu);
         }
     }
 
     pub fn handle_created(&mut self, handle: u64, pool: Pool) {
-        self.handles.insert(handle, place_of(pool).and_then(|gpu| gpu.ok_or(Shortfall::ManagedMemory)));
+        self.handles.insert(
+            handle,
+            place_of(pool).and_then(|gpu| gpu.ok_or(Shortfall::ManagedMemory)),
+        );
     }
 
     pub fn handle_shared(&mut self, handle: u64) {
-        self.handles.insert(handle, Err(Shortfall::SharedWithProcess));
+        self.handles
+            .insert(handle, Err(Shortfall::SharedWithProcess));
     }
 
     pub fn mapped(&mut self, address: usize, bytes: usize, handle: u64) {
-        self.regions
-            .insert(address, Region { bytes, kind: Kind::Mapping { handle, is_accessible: false }, hazard: None });
+        self.regions.insert(
+            address,
+            Region {
+                bytes,
+                kind: Kind::Mapping {
+                    handle,
+                    is_accessible: false,
+                },
+                hazard: None,
+            },
+        );
     }
 
     pub fn unmapped(&mut self, addresses: Range<usize>) {
-        self.regions.retain(|address, _| !addresses.contains(address));
+        self.regions
+            .retain(|address, _| !addresses.contains(address));
     }
 
     pub fn access_set(&mut self, addresses: Range<usize>, user: Gpu, permissions: u32) {
         for (_, region) in self.regions.range_mut(addresses) {
-            if let Kind::Mapping { handle, is_accessible } = &mut region.kind
+            if let Kind::Mapping {
+                handle,
+                is_accessible,
+            } = &mut region.kind
                 && let Some(&Ok(owner)) = self.handles.get(handle)
             {
                 match sharing(owner, user) {
@@ -216,11 +294,25 @@ impl AllocationTracker {
     }
 
     pub fn loaded(&mut self, executable: Executable) {
-        let Some(data) = executable.data() else { return self.hazard = Some(Shortfall::RuntimeFailed) };
-        self.hidden_arguments.insert(executable, data.hidden_arguments);
+        let Some(data) = executable.data() else {
+            return self.hazard = Some(Shortfall::RuntimeFailed);
+        };
+        self.hidden_arguments
+            .insert(executable, data.hidden_arguments);
         for (gpu, segment) in data.segments {
-            let kind = Kind::Data { gpu, executable, is_writable: segment.is_writable };
-            self.regions.insert(segment.addresses.start, Region { bytes: segment.addresses.len(), kind, hazard: None });
+            let kind = Kind::Data {
+                gpu,
+                executable,
+                is_writable: segment.is_writable,
+            };
+            self.regions.insert(
+                segment.addresses.start,
+                Region {
+                    bytes: segment.addresses.len(),
+                    kind,
+                    hazard: None,
+                },
+            );
         }
     }
 
@@ -233,32 +325,65 @@ impl AllocationTracker {
     /// A hazard anywhere counts for every GPU.
     pub fn footprint(&mut self, on: Gpu, kernel_object: u64) -> Result<Footprint, Shortfall> {
         self.hazard.map_or(Ok(()), Err)?;
-        let own = self.executable_of(kernel_object).ok_or(Shortfall::RuntimeFailed)?;
+        let own = self
+            .executable_of(kernel_object)
+            .ok_or(Shortfall::RuntimeFailed)?;
         let mut footprint = Footprint::default();
-        for (&address, &Region { bytes, kind, hazard }) in &self.regions {
+        for (
+            &address,
+            &Region {
+                bytes,
+                kind,
+                hazard,
+            },
+        ) in &self.regions
+        {
             hazard.map_or(Ok(()), Err)?;
             let addresses = address..address + bytes;
             match kind {
                 Kind::Device(gpu) if gpu == on => footprint.device.push(addresses),
-                Kind::Data { gpu, executable, .. } if gpu == on && executable == own => {
+                Kind::Data {
+                    gpu, executable, ..
+                } if gpu == on && executable == own => {
                     footprint.kernels_own.push(footprint.device.len());
                     footprint.device.push(addresses);
                 }
-                Kind::Data { gpu, is_writable: true, .. } if gpu == on => footprint.device.push(addresses),
-                Kind::Mapping { handle, is_accessible } => {
+                Kind::Data {
+                    gpu,
+                    is_writable: true,
+                    ..
+                } if gpu == on => footprint.device.push(addresses),
+                Kind::Mapping {
+                    handle,
+                    is_accessible,
+                } => {
                     let gpu = (*self.handles.get(&handle).ok_or(Shortfall::RuntimeFailed)?)?;
                     if gpu == on && is_accessible {
                         footprint.device.push(addresses);
                     }
                 }
-                Kind::Host { alias, locks, pinned_by } => {
-                    footprint.host.push(HostRegion { addresses, alias, locks, pinned_by });
+                Kind::Host {
+                    alias,
+                    locks,
+                    pinned_by,
+                } => {
+                    footprint.host.push(HostRegion {
+                        addresses,
+                        alias,
+                        locks,
+                        pinned_by,
+                    });
                 }
                 Kind::Signal(value_address) => {
                     footprint.signals.push(addresses);
                     if let Some(alias) = value_address {
                         let addresses = alias..alias + size_of::<i64>();
-                        footprint.host.push(HostRegion { addresses, alias, locks: 0, pinned_by: None });
+                        footprint.host.push(HostRegion {
+                            addresses,
+                            alias,
+                            locks: 0,
+                            pinned_by: None,
+                        });
                     }
                 }
                 Kind::Device(_) | Kind::Data { .. } | Kind::Foreign => {}
@@ -267,13 +392,19 @@ impl AllocationTracker {
         Ok(footprint)
     }
 
-    pub fn hidden_arguments(&mut self, kernel_object: u64, symbol: &[u8]) -> Option<&HiddenArguments> {
+    pub fn hidden_arguments(
+        &mut self,
+        kernel_object: u64,
+        symbol: &[u8],
+    ) -> Option<&HiddenArguments> {
         let executable = self.executable_of(kernel_object)?;
         self.hidden_arguments.get(&executable)?.get(symbol)
     }
 
     fn executable_of(&mut self, kernel_object: u64) -> Option<Executable> {
-        let Kind::Data { executable, .. } = self.at(kernel_object as usize)?.kind else { return None };
+        let Kind::Data { executable, .. } = self.at(kernel_object as usize)?.kind else {
+            return None;
+        };
         Some(executable)
     }
 

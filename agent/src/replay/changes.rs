@@ -66,10 +66,18 @@ impl Outcome {
     /// Takes in a region as the pass has left it. Returns the words that differ from `saved`.
     pub fn add(&mut self, region: usize, saved: &[u32], now: &[u32]) -> Runs {
         let mut changed = Runs::default();
-        for (number, (saved, now)) in saved.chunks(PAGE_WORDS).zip(now.chunks(PAGE_WORDS)).enumerate() {
+        for (number, (saved, now)) in saved
+            .chunks(PAGE_WORDS)
+            .zip(now.chunks(PAGE_WORDS))
+            .enumerate()
+        {
             if saved != now {
                 let start = number * PAGE_WORDS;
-                let page: Vec<_> = saved.iter().zip(now).map(|(saved, now)| saved ^ now).collect();
+                let page: Vec<_> = saved
+                    .iter()
+                    .zip(now)
+                    .map(|(saved, now)| saved ^ now)
+                    .collect();
                 for (word, _) in (start..).zip(&page).filter(|&(_, &change)| change != 0) {
                     changed.push(word);
                 }
@@ -86,14 +94,20 @@ impl Outcome {
 
     fn change_at(&self, region: usize, word: usize) -> u32 {
         let within = word % PAGE_WORDS;
-        self.pages.get(&(region, word - within)).map_or(0, |page| page[within])
+        self.pages
+            .get(&(region, word - within))
+            .map_or(0, |page| page[within])
     }
 
     /// Whether it changed every word that `other` did.
     fn covers(&self, other: &Self) -> bool {
         other.pages.iter().all(|(place, theirs)| {
-            let Some(ours) = self.pages.get(place) else { return false };
-            ours.iter().zip(theirs).all(|(&ours, &theirs)| ours != 0 || theirs == 0)
+            let Some(ours) = self.pages.get(place) else {
+                return false;
+            };
+            ours.iter()
+                .zip(theirs)
+                .all(|(&ours, &theirs)| ours != 0 || theirs == 0)
         })
     }
 
@@ -130,7 +144,11 @@ impl History {
         };
         self.passes += 1;
         self.like_first += usize::from(is_like_first);
-        if let Some((_, passes)) = self.outcomes.iter_mut().find(|(known, _)| *known == outcome) {
+        if let Some((_, passes)) = self
+            .outcomes
+            .iter_mut()
+            .find(|(known, _)| *known == outcome)
+        {
             *passes += 1;
         } else if self.outcomes.len() < MAX_OUTCOMES {
             self.outcomes.push((outcome, 1));
@@ -149,15 +167,30 @@ impl History {
         }
         if self.like_first == self.passes {
             let do_others_agree = self.outcomes.iter().any(|&(_, passes)| passes == others);
-            let odd = self.outcomes.iter().position(is_alone).filter(|_| do_others_agree);
+            let odd = self
+                .outcomes
+                .iter()
+                .position(is_alone)
+                .filter(|_| do_others_agree);
             return odd.map_or(Vote::Any, Vote::OddValues);
         }
         let passes_like = |one: &Outcome| -> usize {
-            self.outcomes.iter().filter(|(other, _)| other.has_places_of(one)).map(|(_, passes)| passes).sum()
+            self.outcomes
+                .iter()
+                .filter(|(other, _)| other.has_places_of(one))
+                .map(|(_, passes)| passes)
+                .sum()
         };
-        let counts: Vec<_> = self.outcomes.iter().map(|(outcome, _)| passes_like(outcome)).collect();
+        let counts: Vec<_> = self
+            .outcomes
+            .iter()
+            .map(|(outcome, _)| passes_like(outcome))
+            .collect();
         let do_others_agree = counts.iter().filter(|&&count| count == 1).count() == 1;
-        let odd = counts.iter().position(|&count| count == 1).filter(|_| do_others_agree);
+        let odd = counts
+            .iter()
+            .position(|&count| count == 1)
+            .filter(|_| do_others_agree);
         odd.map_or(Vote::Irregular, Vote::OddPlaces)
     }
 
@@ -172,7 +205,11 @@ impl History {
             if value != saved[word] {
                 return value;
             }
-            let mut changes = self.outcomes.iter().rev().map(|(outcome, _)| outcome.change_at(region, word));
+            let mut changes = self
+                .outcomes
+                .iter()
+                .rev()
+                .map(|(outcome, _)| outcome.change_at(region, word));
             value ^ changes.find(|&change| change != 0).unwrap_or(0)
         })
     }
@@ -220,23 +257,36 @@ mod tests {
 
     #[test]
     fn sums_that_differ_in_their_last_bits_are_the_kernels_own() {
-        let (history, places) = after(&[[100, 7, 0, 3], [101, 7, 0, 3], [99, 7, 0, 3], [98, 7, 0, 3]]);
+        let (history, places) =
+            after(&[[100, 7, 0, 3], [101, 7, 0, 3], [99, 7, 0, 3], [98, 7, 0, 3]]);
         assert_eq!((places, history.vote()), (vec![Same; 4], Any));
     }
 
     #[test]
     fn a_store_during_a_later_pass_is_not_to_be_undone() {
-        assert_eq!(after(&[[1, 0, 0, 3], [2, 0, 0, 3], [3, 0, 5, 3]]).1, [Same, Same, More]);
+        assert_eq!(
+            after(&[[1, 0, 0, 3], [2, 0, 0, 3], [3, 0, 5, 3]]).1,
+            [Same, Same, More]
+        );
     }
 
     #[test]
     fn the_pass_that_saw_a_store_is_the_odd_one() {
         assert_eq!(vote(&[[1, 5, 0, 3], [1, 0, 0, 3]]), Undecided);
-        assert_eq!(vote(&[[1, 5, 0, 3], [1, 0, 0, 3], [1, 0, 0, 3]]), OddPlaces(0));
+        assert_eq!(
+            vote(&[[1, 5, 0, 3], [1, 0, 0, 3], [1, 0, 0, 3]]),
+            OddPlaces(0)
+        );
         // The kernel also writes the time.
-        assert_eq!(vote(&[[1, 5, 0, 3], [2, 0, 0, 3], [4, 0, 0, 3]]), OddPlaces(0));
+        assert_eq!(
+            vote(&[[1, 5, 0, 3], [2, 0, 0, 3], [4, 0, 0, 3]]),
+            OddPlaces(0)
+        );
         // The kernel has added the store to a total, and cleared it.
-        assert_eq!(vote(&[[10, 0, 0, 3], [17, 0, 0, 3], [10, 0, 0, 3]]), OddValues(1));
+        assert_eq!(
+            vote(&[[10, 0, 0, 3], [17, 0, 0, 3], [10, 0, 0, 3]]),
+            OddValues(1)
+        );
     }
 
     #[test]
@@ -247,14 +297,19 @@ mod tests {
     #[test]
     fn an_outcome_is_imposed_whole() {
         let mut now = [40, 0, 6, 3];
-        let edited = after(&[[9, 1, 0, 3]]).0.outcome(0).impose(0, &SAVED, &mut now);
+        let edited = after(&[[9, 1, 0, 3]])
+            .0
+            .outcome(0)
+            .impose(0, &SAVED, &mut now);
         assert_eq!((now, edited.ranges.len()), ([9, 1, 0, 3], 1));
     }
 
     #[test]
     fn the_stores_of_a_known_writer_are_put_back() {
         let mut now = [1, 0, 0, 8];
-        after(&[[1, 5, 8, 3], [1, 0, 9, 3]]).0.put_back_missing(0, &SAVED, &mut now);
+        after(&[[1, 5, 8, 3], [1, 0, 9, 3]])
+            .0
+            .put_back_missing(0, &SAVED, &mut now);
         assert_eq!(now, [1, 5, 9, 8]);
     }
 
@@ -262,8 +317,14 @@ mod tests {
     fn runs_are_joined_only_if_they_are_many_and_within_a_cache_line() {
         let runs = |words: usize, stride: usize| {
             let now = Vec::from_iter((0..words).map(|word| u32::from(word.is_multiple_of(stride))));
-            Outcome::default().add(0, &vec![0; words], &now).ranges.len()
+            Outcome::default()
+                .add(0, &vec![0; words], &now)
+                .ranges
+                .len()
         };
-        assert_eq!([runs(6000, 3), runs(9000, 3), runs(3000 * 33, 33)], [2000, 1, 3000]);
+        assert_eq!(
+            [runs(6000, 3), runs(9000, 3), runs(3000 * 33, 33)],
+            [2000, 1, 3000]
+        );
     }
 }

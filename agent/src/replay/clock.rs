@@ -31,12 +31,17 @@ impl Clocks {
 
 impl Clock {
     pub fn pause(&mut self, time: u64) {
-        let (from, lag) =
-            self.pauses.back().map_or((time, 0), |last| (time.max(last.to), last.lag + (last.to - last.from)));
+        let (from, lag) = self.pauses.back().map_or((time, 0), |last| {
+            (time.max(last.to), last.lag + (last.to - last.from))
+        });
         if self.pauses.len() == MAX_PAUSES {
             self.pauses.pop_front();
         }
-        self.pauses.push_back(Pause { from, to: u64::MAX, lag });
+        self.pauses.push_back(Pause {
+            from,
+            to: u64::MAX,
+            lag,
+        });
     }
 
     pub fn resume(&mut self, time: u64) {
@@ -47,7 +52,9 @@ impl Clock {
 
     pub fn reading_at(&self, time: u64) -> u64 {
         let begun = self.pauses.partition_point(|pause| pause.from <= time);
-        let Some(&Pause { from, to, lag }) = self.pauses.get(begun.saturating_sub(1)) else { return time };
+        let Some(&Pause { from, to, lag }) = self.pauses.get(begun.saturating_sub(1)) else {
+            return time;
+        };
         time.saturating_sub(lag + (time.clamp(from, to) - from))
     }
 }
@@ -62,7 +69,10 @@ mod tests {
         clock.pause(100);
         clock.resume(150);
         clock.pause(160);
-        assert_eq!([90, 100, 120, 150, 155, 170].map(|time| clock.reading_at(time)), [90, 100, 100, 100, 105, 110]);
+        assert_eq!(
+            [90, 100, 120, 150, 155, 170].map(|time| clock.reading_at(time)),
+            [90, 100, 100, 100, 105, 110]
+        );
         clock.resume(200);
         assert_eq!([170, 230].map(|time| clock.reading_at(time)), [110, 140]);
     }

@@ -37,7 +37,10 @@ impl CompanyCheck {
         }
         let may_have_old_work = gpu_gate.session.is_late || gpu_gate.has_blind_queue();
         let is_crowded = gpu_gate.with_turns(|turns| turns.is_crowded());
-        if is_crowded || gpu_gate.has_loose_queue() || may_have_old_work && !self.has_settled(gpu_gate) {
+        if is_crowded
+            || gpu_gate.has_loose_queue()
+            || may_have_old_work && !self.has_settled(gpu_gate)
+        {
             Company::Unknown
         } else if peers > 0 || may_have_old_work {
             Company::HeldBack
@@ -47,7 +50,9 @@ impl CompanyCheck {
     }
 
     fn has_settled(&mut self, gpu_gate: &GpuGate) -> bool {
-        let end = *self.settling_ends.get_or_insert_with(|| Instant::now() + SETTLING);
+        let end = *self
+            .settling_ends
+            .get_or_insert_with(|| Instant::now() + SETTLING);
         gpu_gate.wait_for(|| {
             self.is_settled = self.is_settled || !driver::is_occupied(gpu_gate.gpu);
             (self.is_settled || Instant::now() >= end).then_some(())

@@ -73,7 +73,9 @@ impl CopyGate {
 
     pub fn is_quiet(&self, signal_users: &SignalUsers) -> bool {
         let mut state = lock(&self.state);
-        state.started.retain(|&signal| !signal_users.have_ended(signal));
+        state
+            .started
+            .retain(|&signal| !signal_users.have_ended(signal));
         state.sharers == 0 && state.started.is_empty()
     }
 
@@ -86,8 +88,14 @@ impl CopyGate {
         signal_users: &SignalUsers,
     ) -> Option<Status> {
         let mut state = lock(&self.state);
-        if state.exclusive_holders > 0 || !state.is_over && after.iter().any(|signal| signal.value() != 0) {
-            state.deferred.push(Deferred { after: after.into(), done, start: Box::new(start) });
+        if state.exclusive_holders > 0
+            || !state.is_over && after.iter().any(|signal| signal.value() != 0)
+        {
+            state.deferred.push(Deferred {
+                after: after.into(),
+                done,
+                start: Box::new(start),
+            });
             return None;
         }
         state.sharers += 1;
@@ -100,12 +108,19 @@ impl CopyGate {
         loop {
             let mut state = lock(&self.state);
             let is_over = state.is_over;
-            let next = state.deferred.iter_mut().position(|copy| copy.is_ready() || is_over);
-            let Some(next) = next.filter(|_| state.exclusive_holders == 0) else { return !state.deferred.is_empty() };
+            let next = state
+                .deferred
+                .iter_mut()
+                .position(|copy| copy.is_ready() || is_over);
+            let Some(next) = next.filter(|_| state.exclusive_holders == 0) else {
+                return !state.deferred.is_empty();
+            };
             let Deferred { after, done, start } = state.deferred.remove(next);
             state.sharers += 1;
             drop(state);
-            if SharedGuard(self.clone()).start(done, || start(&after, true), signal_users) != SUCCESS {
+            if SharedGuard(self.clone()).start(done, || start(&after, true), signal_users)
+                != SUCCESS
+            {
                 // As the runtime reports a copy that fails after its call has returned.
                 done.set(-1);
             }
@@ -132,11 +147,18 @@ impl Deferred {
 }
 
 impl SharedGuard {
-    fn start(self, done: Signal, start: impl FnOnce() -> Status, signal_users: &SignalUsers) -> Status {
+    fn start(
+        self,
+        done: Signal,
+        start: impl FnOnce() -> Status,
+        signal_users: &SignalUsers,
+    ) -> Status {
         signal_users.add(done);
         let status = start();
         let mut state = lock(&self.0.state);
-        state.started.retain(|&signal| signal != done && !signal_users.have_ended(signal));
+        state
+            .started
+            .retain(|&signal| signal != done && !signal_users.have_ended(signal));
         if status == SUCCESS {
             state.started.push(done)
         } else {

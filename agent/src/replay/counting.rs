@@ -17,12 +17,23 @@ use zerocopy::IntoBytes;
 
 const WAVES: Event = sq_event(4);
 /// `SPI_CSN_WAVE`: the same count, from the block that launches them, which counts six events at once.
-const LAUNCHED_WAVES: Event = Event { block: 5, ..sq_event(52) };
+const LAUNCHED_WAVES: Event = Event {
+    block: 5,
+    ..sq_event(52)
+};
 const SPI_SLOTS: usize = 6;
 const INSTRUCTIONS: Event = sq_event(25);
 
 const fn sq_event(number: u32) -> Event {
-    Event { target: [0; 8], group: 0, block: SQ_BLOCK, number, flags: 0, is_spare: 0, job: 0 }
+    Event {
+        target: [0; 8],
+        group: 0,
+        block: SQ_BLOCK,
+        number,
+        flags: 0,
+        is_spare: 0,
+        job: 0,
+    }
 }
 
 #[derive(Default)]
@@ -54,41 +65,86 @@ pub struct Counts {
 impl Counters {
     pub fn new(session: &ReplaySession, gpu: Gpu) -> Result<Self, String> {
         const WAVEFRONT_SIZE: u32 = 6;
-        let Some(library) = session.library else { return Ok(Self::default()) };
+        let Some(library) = session.library else {
+            return Ok(Self::default());
+        };
         let events = session.settings.events();
         let target = gpu.target();
-        let own: Vec<_> = (0..).zip(events.iter().copied()).filter(|(_, it)| unpadded(&it.target) == target).collect();
+        let own: Vec<_> = (0..)
+            .zip(events.iter().copied())
+            .filter(|(_, it)| unpadded(&it.target) == target)
+            .collect();
         let last = own.iter().map(|(_, event)| event.group).max();
         let last = last.ok_or(format!("no counters were planned for its {target}"))?;
-        let refusal = |what: &str| format!("its aqlprofile library cannot count {what} on {target}");
+        let refusal =
+            |what: &str| format!("its aqlprofile library cannot count {what} on {target}");
         let agent = library.register(gpu).ok_or_else(|| refusal("anything"))?;
         let mut groups = Vec::new();
         for number in 0..=last {
-            let events: Vec<_> = own.iter().copied().filter(|(_, event)| event.group == number).collect();
+            let events: Vec<_> = own
+                .iter()
+                .copied()
+                .filter(|(_, event)| event.group == number)
+                .collect();
             let mut counted = events.iter().map(|&(_, event)| event).collect();
             let witness = add_witness(&mut counted);
-            let packets = library.packets(gpu, agent, counted).ok_or_else(|| refusal(&format!("group {number}")))?;
-            groups.push(Group { packets, events, witness, xccs: gpu.xccs() });
+            let packets = library
+                .packets(gpu, agent, counted)
+                .ok_or_else(|| refusal(&format!("group {number}")))?;
+            groups.push(Group {
+                packets,
+                events,
+                witness,
+                xccs: gpu.xccs(),
+            });
         }
-        let probe = library.packets(gpu, agent, vec![WAVES, INSTRUCTIONS]).ok_or_else(|| refusal("waves"))?;
+        let probe = library
+            .packets(gpu, agent, vec![WAVES, INSTRUCTIONS])
+            .ok_or_else(|| refusal("waves"))?;
         let wave_size = gpu.number(WAVEFRONT_SIZE).max(1);
-        let lock = session.driver.clone().and_then(|driver| ProfilerLock::take(driver, gpu, &session.agent.link));
-        Ok(Self { groups, probe: Some(probe), wave_size, lock })
+        let lock = session
+            .driver
+            .clone()
+            .and_then(|driver| ProfilerLock::take(driver, gpu, &session.agent.link));
+        Ok(Self {
+            groups,
+            probe: Some(probe),
+            wave_size,
+            lock,
+        })
     }
 
     /// The groups that a launch is to get, given the jobs that want it. All, if those cannot be told.
     pub fn groups_for(&self, jobs: u32) -> Vec<usize> {
-        let is_wanted = |event: &Event| event.job.checked_sub(1).is_none_or(|job| jobs >> job & 1 != 0);
+        let is_wanted = |event: &Event| {
+            event
+                .job
+                .checked_sub(1)
+                .is_none_or(|job| jobs >> job & 1 != 0)
+        };
         let all = 0..self.groups.len();
-        let wanted: Vec<_> =
-            all.clone().filter(|&it| self.groups[it].events.iter().any(|(_, it)| is_wanted(it))).collect();
-        if wanted.is_empty() { all.collect() } else { wanted }
+        let wanted: Vec<_> = all
+            .clone()
+            .filter(|&it| self.groups[it].events.iter().any(|(_, it)| is_wanted(it)))
+            .collect();
+        if wanted.is_empty() {
+            all.collect()
+        } else {
+            wanted
+        }
     }
 
     /// The groups that a replay counts, beginning with `first`.
     pub fn order_from(&self, first: Option<usize>) -> Vec<usize> {
-        let is_needed = |&group: &usize| self.groups[group].events.iter().all(|(_, event)| event.is_spare == 0);
-        let others = (0..self.groups.len()).filter(|&group| Some(group) != first).filter(is_needed);
+        let is_needed = |&group: &usize| {
+            self.groups[group]
+                .events
+                .iter()
+                .all(|(_, event)| event.is_spare == 0)
+        };
+        let others = (0..self.groups.len())
+            .filter(|&group| Some(group) != first)
+            .filter(is_needed);
         first.into_iter().chain(others).collect()
     }
 
@@ -99,9 +155,18 @@ impl Counters {
     }
 
     /// After a pass of `kernel`, sends those of the group's counts that can be nothing but the kernel's.
-    pub fn report(&self, group: usize, kernel: &Packet, company: Company, run: Run, link: &Link) -> Counts {
+    pub fn report(
+        &self,
+        group: usize,
+        kernel: &Packet,
+        company: Company,
+        run: Run,
+        link: &Link,
+    ) -> Counts {
         let group = &self.groups[group];
-        let Some(values) = group.packets.values() else { return Counts::none() };
+        let Some(values) = group.packets.values() else {
+            return Counts::none();
+        };
         let own = waves_of(kernel, self.wave_size);
         let counted = group.witness.map(|witness| sum(&values[witness].1));
         let is_trusted = |event: &Event| match company {
@@ -109,24 +174,39 @@ impl Counters {
             Company::Nobody => counted.is_none_or(|waves| waves <= own),
             Company::HeldBack => counted == Some(own),
             // Without the lock the SQ may be blind to other queues. Its own counts are then right, but vouch for no others.
-            Company::Unknown => counted == Some(own) && (self.lock.is_some() || event.block == SQ_BLOCK),
+            Company::Unknown => {
+                counted == Some(own) && (self.lock.is_some() || event.block == SQ_BLOCK)
+            }
         };
         let Run { queue, index, pass } = run;
         let mut sums = Vec::new();
         for ((position, event), (instances, counts)) in group.events.iter().zip(values) {
             if is_trusted(event) {
-                let record = Counted { queue, index, pass, event: *position, xccs: group.xccs, instances };
+                let record = Counted {
+                    queue,
+                    index,
+                    pass,
+                    event: *position,
+                    xccs: group.xccs,
+                    instances,
+                };
                 link.send(&record, counts.as_bytes());
                 sums.push(sum(&counts));
             }
         }
-        Counts { is_whole: sums.len() == group.events.len(), sums }
+        Counts {
+            is_whole: sums.len() == group.events.len(),
+            sums,
+        }
     }
 }
 
 impl Counts {
     pub fn none() -> Self {
-        Self { sums: Vec::new(), is_whole: false }
+        Self {
+            sums: Vec::new(),
+            is_whole: false,
+        }
     }
 }
 
@@ -137,12 +217,18 @@ fn sum(counts: &[u64]) -> u64 {
 /// Returns the position of an event that counts waves, which it adds if there is room.
 fn add_witness(events: &mut Vec<Event>) -> Option<usize> {
     for (witness, slots) in [(WAVES, SQ_SLOTS), (LAUNCHED_WAVES, SPI_SLOTS)] {
-        let is_witness = |event: &Event| (event.block, event.number, event.flags) == (witness.block, witness.number, 0);
+        let is_witness = |event: &Event| {
+            (event.block, event.number, event.flags) == (witness.block, witness.number, 0)
+        };
         if let Some(position) = events.iter().position(is_witness) {
             return Some(position);
         }
         let in_block = events.iter().filter(|event| event.block == witness.block);
-        if in_block.map(|event| if event.flags == 0 { 1 } else { 2 }).sum::<usize>() < slots {
+        if in_block
+            .map(|event| if event.flags == 0 { 1 } else { 2 })
+            .sum::<usize>()
+            < slots
+        {
             events.push(witness);
             return Some(events.len() - 1);
         }
@@ -158,11 +244,16 @@ fn waves_of(kernel: &Packet, wave_size: u32) -> u64 {
         let items = u64::from(items.max(1));
         let size = u64::from(size.max(1));
         let split = |&(count, inner): &(u64, u64)| {
-            [(count.saturating_mul(items / size), inner * size), (count, inner * (items % size))]
+            [
+                (count.saturating_mul(items / size), inner * size),
+                (count, inner * (items % size)),
+            ]
         };
         kinds = kinds.iter().flat_map(split).collect();
     }
-    let waves = kinds.into_iter().map(|(count, items)| count.saturating_mul(items.div_ceil(wave_size.into())));
+    let waves = kinds
+        .into_iter()
+        .map(|(count, items)| count.saturating_mul(items.div_ceil(wave_size.into())));
     waves.fold(0, u64::saturating_add)
 }
 
@@ -173,7 +264,16 @@ mod tests {
 
     #[test]
     fn a_partial_workgroup_has_fewer_waves() {
-        let waves = |grid, workgroup| waves_of(&Packet { grid, workgroup, ..Packet::new_zeroed() }, 64);
+        let waves = |grid, workgroup| {
+            waves_of(
+                &Packet {
+                    grid,
+                    workgroup,
+                    ..Packet::new_zeroed()
+                },
+                64,
+            )
+        };
         assert_eq!(waves([1, 1, 1], [1, 1, 1]), 1);
         assert_eq!(waves([1024, 1, 1], [256, 1, 1]), 16);
         assert_eq!(waves([300, 1, 1], [256, 1, 1]), 4 + 1);
@@ -184,9 +284,24 @@ mod tests {
     fn the_witness_takes_only_a_free_slot() {
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS, WAVES]), Some(1));
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS; 7]), Some(7));
-        let mut full = vec![Event { flags: 2, ..INSTRUCTIONS }; 4];
-        assert_eq!((add_witness(&mut full), full[4].block), (Some(4), LAUNCHED_WAVES.block));
-        full.splice(4.., [Event { number: 1, ..LAUNCHED_WAVES }; SPI_SLOTS]);
+        let mut full = vec![
+            Event {
+                flags: 2,
+                ..INSTRUCTIONS
+            };
+            4
+        ];
+        assert_eq!(
+            (add_witness(&mut full), full[4].block),
+            (Some(4), LAUNCHED_WAVES.block)
+        );
+        full.splice(
+            4..,
+            [Event {
+                number: 1,
+                ..LAUNCHED_WAVES
+            }; SPI_SLOTS],
+        );
         assert_eq!(add_witness(&mut full), None);
     }
 }

@@ -29,17 +29,27 @@ pub fn users(gpu: Gpu) -> usize {
     }
     let id = id_of(gpu);
     let is_on_gpu = |queue: &PathBuf| number_in(&queue.join("gpuid")) == Some(id);
-    processes.iter().filter(|process| entries(&process.join("queues")).iter().any(is_on_gpu)).count()
+    processes
+        .iter()
+        .filter(|process| entries(&process.join("queues")).iter().any(is_on_gpu))
+        .count()
 }
 
 /// Whether any process has a wave on the GPU.
 pub fn is_occupied(gpu: Gpu) -> bool {
     let file = format!("stats_{}/cu_occupancy", id_of(gpu));
-    entries(Path::new(PROCESSES)).iter().any(|process| number_in(&process.join(&file)) > Some(0))
+    entries(Path::new(PROCESSES))
+        .iter()
+        .any(|process| number_in(&process.join(&file)) > Some(0))
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
+        .collect()
 }
 
 fn number_in(file: &Path) -> Option<u32> {
@@ -62,7 +72,9 @@ impl ProfilerLock {
             // The driver has no such lock, or this process has it already.
             Err(_) => return None,
         };
-        link.remark(&format!("counts without the driver's profiler lock, as {why}; another profiler could disturb it"));
+        link.remark(&format!(
+            "counts without the driver's profiler lock, as {why}; another profiler could disturb it"
+        ));
         None
     }
 }
@@ -77,7 +89,18 @@ fn set_lock(driver: &File, gpu_id: u32, is_locked: bool) -> nix::Result<()> {
     /// It takes the 40 bytes of `kfd_ioctl_profiler_args`: operation 0, padding, and `kfd_ioctl_pmc_settings`, which has
     /// the GPU, whether to lock it, and whether all its queues are to be counted.
     const PROFILER: libc::c_ulong = 0xc028_4b86;
-    let mut arguments: [u32; 10] = [0, 0, gpu_id, is_locked.into(), is_locked.into(), 0, 0, 0, 0, 0];
+    let mut arguments: [u32; 10] = [
+        0,
+        0,
+        gpu_id,
+        is_locked.into(),
+        is_locked.into(),
+        0,
+        0,
+        0,
+        0,
+        0,
+    ];
     // SAFETY: the driver reads and writes only those bytes.
     Errno::result(unsafe { libc::ioctl(driver.as_raw_fd(), PROFILER, &mut arguments) }).map(drop)
 }

@@ -53,7 +53,14 @@ pub struct Candidate {
 
 impl Gate {
     pub fn new(gpu_gate: Arc<GpuGate>) -> Self {
-        Self { gpu_gate, front: None, signals: Vec::new(), is_blind: false, is_fenced: false, is_fresh: true }
+        Self {
+            gpu_gate,
+            front: None,
+            signals: Vec::new(),
+            is_blind: false,
+            is_fenced: false,
+            is_fresh: true,
+        }
     }
 
     #[inline(never)]
@@ -75,14 +82,39 @@ impl Gate {
         let session = &self.gpu_gate.session;
         let is_ordered = packet.is_ordered();
         if let Some((any, conditions)) = packet.conditions() {
-            return Front::Barrier { any, conditions: conditions.into_iter().flatten().collect(), is_ordered };
+            return Front::Barrier {
+                any,
+                conditions: conditions.into_iter().flatten().collect(),
+                is_ordered,
+            };
         }
-        let choice = packet.dispatch().filter(|_| !session.is_stopping()).and_then(|dispatch| {
-            session.agent.measuring.note(|tracker| tracker.holds_arguments(packet.kernarg_address as usize));
-            session.choose(dispatch.kernel_object)
-        });
-        let Some(Choice { is_collective, jobs }) = choice else { return Front::Plain { is_ordered, shortfall: None } };
-        Front::Selected(Candidate { index, packet: *packet, is_collective, jobs, since: Instant::now() })
+        let choice = packet
+            .dispatch()
+            .filter(|_| !session.is_stopping())
+            .and_then(|dispatch| {
+                session
+                    .agent
+                    .measuring
+                    .note(|tracker| tracker.holds_arguments(packet.kernarg_address as usize));
+                session.choose(dispatch.kernel_object)
+            });
+        let Some(Choice {
+            is_collective,
+            jobs,
+        }) = choice
+        else {
+            return Front::Plain {
+                is_ordered,
+                shortfall: None,
+            };
+        };
+        Front::Selected(Candidate {
+            index,
+            packet: *packet,
+            is_collective,
+            jobs,
+            since: Instant::now(),
+        })
     }
 
     fn is_front_free(&mut self, in_flight: &mut InFlight) -> bool {
@@ -91,16 +123,33 @@ impl Gate {
         let is_fenced = self.is_fenced;
         let is_open = self.gpu_gate.is_open();
         match &mut self.front {
-            Some(Front::Barrier { is_ordered: true, .. } | Front::Plain { is_ordered: true, .. }) if is_fenced => false,
-            Some(Front::Barrier { conditions, .. }) if conditions.is_empty() || is_stopping && is_open => true,
+            Some(
+                Front::Barrier {
+                    is_ordered: true, ..
+                }
+                | Front::Plain {
+                    is_ordered: true, ..
+                },
+            ) if is_fenced => false,
+            Some(Front::Barrier { conditions, .. })
+                if conditions.is_empty() || is_stopping && is_open =>
+            {
+                true
+            }
             // Earlier kernels may yet change its signals.
-            Some(Front::Barrier { is_ordered: true, .. }) if !is_idle => false,
-            Some(Front::Barrier { any, conditions, .. }) => {
+            Some(Front::Barrier {
+                is_ordered: true, ..
+            }) if !is_idle => false,
+            Some(Front::Barrier {
+                any, conditions, ..
+            }) => {
                 let before = conditions.len();
                 conditions.retain(|condition| !Signal::meets(condition));
                 conditions.is_empty() || *any && conditions.len() < before
             }
-            Some(Front::Selected(candidate)) => is_stopping && is_open && !(is_fenced && candidate.packet.is_ordered()),
+            Some(Front::Selected(candidate)) => {
+                is_stopping && is_open && !(is_fenced && candidate.packet.is_ordered())
+            }
             Some(Front::Plain { .. }) => is_open,
             Some(Front::Withdrawn) | None => true,
         }
@@ -108,23 +157,34 @@ impl Gate {
 
     /// Notes the packet at the front as published, with the signal that it carries. Returns why it goes unmeasured, if it
     /// was selected.
-    pub fn passed(&mut self, packet: &Packet, signal: Option<Signal>, is_borrowed: bool) -> Option<Shortfall> {
+    pub fn passed(
+        &mut self,
+        packet: &Packet,
+        signal: Option<Signal>,
+        is_borrowed: bool,
+    ) -> Option<Shortfall> {
         let front = self.front.take();
         let own = signal.filter(|_| !is_borrowed);
         own.inspect(|&own| self.will_complete(own));
         match front? {
             Front::Barrier { .. } | Front::Withdrawn => None,
             front => {
-                self.signals.extend(own.filter(|own| !self.signals.contains(own)));
+                self.signals
+                    .extend(own.filter(|own| !self.signals.contains(own)));
                 self.is_blind = signal.is_none() || self.is_blind && !packet.is_ordered();
-                if let Front::Plain { shortfall, .. } = front { shortfall } else { Some(Shortfall::Stopped) }
+                if let Front::Plain { shortfall, .. } = front {
+                    shortfall
+                } else {
+                    Some(Shortfall::Stopped)
+                }
             }
         }
     }
 
     /// Whether all that has been published, and can be followed, has ended.
     pub fn is_idle(&mut self, in_flight: &mut InFlight) -> bool {
-        self.signals.retain(|&signal| !self.gpu_gate.session.signal_users.have_ended(signal));
+        self.signals
+            .retain(|&signal| !self.gpu_gate.session.signal_users.have_ended(signal));
         in_flight.reap(usize::MAX);
         self.signals.is_empty() && in_flight.is_empty() && !self.is_fenced
     }
@@ -149,20 +209,26 @@ impl Gate {
 
     /// The selected dispatch at the front, once the device would have begun it.
     pub fn candidate(&mut self, in_flight: &mut InFlight) -> Option<Candidate> {
-        let Some(Front::Selected(candidate)) = self.front else { return None };
+        let Some(Front::Selected(candidate)) = self.front else {
+            return None;
+        };
         (!candidate.packet.is_ordered() || self.is_idle(in_flight)).then_some(candidate)
     }
 
     /// Lets the candidate run once, where it is.
     pub fn release(&mut self, shortfall: Shortfall) {
         if let Some(Front::Selected(candidate)) = self.front {
-            self.front = Some(Front::Plain { is_ordered: candidate.packet.is_ordered(), shortfall: Some(shortfall) });
+            self.front = Some(Front::Plain {
+                is_ordered: candidate.packet.is_ordered(),
+                shortfall: Some(shortfall),
+            });
         }
     }
 
     /// Returns false unless the candidate is still held. Its slot must then get a packet that does nothing.
     pub fn withdraw(&mut self, index: u64) -> bool {
-        let is_held = matches!(&self.front, Some(Front::Selected(candidate)) if candidate.index == index);
+        let is_held =
+            matches!(&self.front, Some(Front::Selected(candidate)) if candidate.index == index);
         if is_held {
             self.front = Some(Front::Withdrawn);
             self.is_fenced = true;

@@ -68,7 +68,9 @@ impl GpuGate {
             agent::with(|_| ReplayWorker::new(&own).run());
             own.has_ended.store(true, SeqCst);
         };
-        os::spawn_with_signals_blocked(THREAD_NAME, work).ok().map(|()| gpu_gate)
+        os::spawn_with_signals_blocked(THREAD_NAME, work)
+            .ok()
+            .map(|()| gpu_gate)
     }
 
     pub fn wake(&self) {
@@ -90,15 +92,21 @@ impl GpuGate {
     /// Lets another process have the GPU, or takes it back. Returns whether that is under way.
     pub fn hand_over(&self, is_resting: bool) -> bool {
         self.with_turns(|turns| {
-            turns.advance(is_resting, || self.any_gate(|gate, _| gate.is_keeping_work()), || self.is_idle());
+            turns.advance(
+                is_resting,
+                || self.any_gate(|gate, _| gate.is_keeping_work()),
+                || self.is_idle(),
+            );
             turns.is_handing_over()
         })
     }
 
     /// Grows with every packet that the process publishes here. `None` while any may be running.
     pub fn progress_when_idle(&self) -> Option<u64> {
-        let published = |traced: &Traced| traced.doorbell.with_device(|tracer| tracer.write_index());
-        self.is_idle().then(|| self.queues().into_iter().filter_map(published).sum())
+        let published =
+            |traced: &Traced| traced.doorbell.with_device(|tracer| tracer.write_index());
+        self.is_idle()
+            .then(|| self.queues().into_iter().filter_map(published).sum())
     }
 
     fn is_idle(&self) -> bool {
@@ -114,12 +122,15 @@ impl GpuGate {
     }
 
     fn any_gate(&self, test: impl Fn(&mut Gate, &mut InFlight) -> bool) -> bool {
-        self.queues().into_iter().any(|traced| traced.with_gate(&test) == Some(true))
+        self.queues()
+            .into_iter()
+            .any(|traced| traced.with_gate(&test) == Some(true))
     }
 
     /// Whether any of the program's work waits for nothing but us.
     pub fn is_keeping_work(&self) -> bool {
-        self.any_gate(|gate, _| gate.is_keeping_work()) || self.session.copy_gate.is_keeping_anyone()
+        self.any_gate(|gate, _| gate.is_keeping_work())
+            || self.session.copy_gate.is_keeping_anyone()
     }
 
     /// Publishes and starts what may go. Returns whether anything is still held.
@@ -132,8 +143,12 @@ impl GpuGate {
 
     /// The one that has waited longest.
     pub fn candidate(&self) -> Option<(&'static Traced, Candidate)> {
-        let candidate = |traced: &'static Traced| Some((traced, traced.with_gate(Gate::candidate)??));
-        self.queues().into_iter().filter_map(candidate).min_by_key(|(_, candidate)| candidate.since)
+        let candidate =
+            |traced: &'static Traced| Some((traced, traced.with_gate(Gate::candidate)??));
+        self.queues()
+            .into_iter()
+            .filter_map(candidate)
+            .min_by_key(|(_, candidate)| candidate.since)
     }
 
     /// For while the GPU is taken up by a kernel that has overrun.
@@ -158,7 +173,11 @@ impl GpuGate {
 
     /// Waits for the process's work on the GPU to end, and then lets other processes have it.
     pub fn close(&self, deadline: Instant) -> Result<Closed<'_>, Shortfall> {
-        let ReplaySession { copy_gate, signal_users, .. } = &*self.session;
+        let ReplaySession {
+            copy_gate,
+            signal_users,
+            ..
+        } = &*self.session;
         let or_give_up = |is_done: bool| match is_done {
             _ if self.session.is_stopping() => Some(Err(Shortfall::Stopped)),
             true => Some(Ok(())),
@@ -170,11 +189,16 @@ impl GpuGate {
             exclusive = copy_gate.close();
             or_give_up(exclusive.is_some())
         };
-        self.wait_for(&mut try_to_close).unwrap_or(Err(Shortfall::Stopped))?;
-        let closed = Closed { gpu_gate: self, _copies: exclusive.ok_or(Shortfall::Stopped)? };
+        self.wait_for(&mut try_to_close)
+            .unwrap_or(Err(Shortfall::Stopped))?;
+        let closed = Closed {
+            gpu_gate: self,
+            _copies: exclusive.ok_or(Shortfall::Stopped)?,
+        };
         self.is_closed.store(true, SeqCst);
         let is_quiet = || self.is_idle() && copy_gate.is_quiet(signal_users);
-        self.wait_for(|| or_give_up(is_quiet())).unwrap_or(Err(Shortfall::Stopped))?;
+        self.wait_for(|| or_give_up(is_quiet()))
+            .unwrap_or(Err(Shortfall::Stopped))?;
         self.with_turns(Turns::leave);
         Ok(closed)
     }
@@ -201,7 +225,9 @@ impl GpuGate {
 
     /// Whether the process could start work here while the GPU is closed.
     pub fn has_loose_queue(&self) -> bool {
-        let is_unguarded = |traced: &Traced| traced.with_gate(|_, _| ()).is_none() || !traced.doorbell.is_in_force();
+        let is_unguarded = |traced: &Traced| {
+            traced.with_gate(|_, _| ()).is_none() || !traced.doorbell.is_in_force()
+        };
         self.session.has_loose_queue.load(SeqCst) || self.queues().into_iter().any(is_unguarded)
     }
 

@@ -51,15 +51,23 @@ impl HipBufferFilter {
         // Without the thread, every question goes unanswered at once.
         let _ = os::spawn_with_signals_blocked(THREAD_NAME, move || {
             for regions in asked {
-                let _ = answered.send(call_context::unrecorded(|| regions.iter().map(role_of).collect()));
+                let _ = answered.send(call_context::unrecorded(|| {
+                    regions.iter().map(role_of).collect()
+                }));
             }
         });
-        Self { questions, answers, is_overdue: false }
+        Self {
+            questions,
+            answers,
+            is_overdue: false,
+        }
     }
 
     /// The runtime's regions must stay allocated for as long as the result lives.
     pub fn sift(&mut self, regions: Vec<HostRegion>) -> HostMemory {
-        let roles = self.ask(&regions).unwrap_or_else(|| vec![Role::Program; regions.len()]);
+        let roles = self
+            .ask(&regions)
+            .unwrap_or_else(|| vec![Role::Program; regions.len()]);
         HostMemory { regions, roles }
     }
 
@@ -76,7 +84,12 @@ impl HipBufferFilter {
 
 impl HostMemory {
     /// Fails unless each write that a kernel could make to what it has `reached` is harmless to repeat, or sure to show.
-    pub fn admit(&mut self, reached: &BTreeSet<Target>, all: &Footprint, is_for_hip: bool) -> Result<(), Shortfall> {
+    pub fn admit(
+        &mut self,
+        reached: &BTreeSet<Target>,
+        all: &Footprint,
+        is_for_hip: bool,
+    ) -> Result<(), Shortfall> {
         for &target in reached {
             match target {
                 Target::Device(_) => {}
@@ -105,7 +118,12 @@ impl HostMemory {
     pub fn fingerprint(&self) -> u128 {
         const PIECE: usize = 1 << 20;
         let mut hasher = Xxh3::new();
-        for (region, _) in self.regions.iter().zip(&self.roles).filter(|&(_, &role)| role != Role::Ignored) {
+        for (region, _) in self
+            .regions
+            .iter()
+            .zip(&self.roles)
+            .filter(|&(_, &role)| role != Role::Ignored)
+        {
             let addresses = &region.addresses;
             if region.locks > 0 {
                 // The program can unmap its own pages while they are locked.
@@ -114,7 +132,9 @@ impl HostMemory {
                 }
             } else {
                 // SAFETY: see `sift`. A write at the same time only changes the hash.
-                hasher.update(unsafe { std::slice::from_raw_parts(addresses.start as *const u8, addresses.len()) });
+                hasher.update(unsafe {
+                    std::slice::from_raw_parts(addresses.start as *const u8, addresses.len())
+                });
             }
         }
         hasher.digest128()
@@ -126,7 +146,9 @@ impl HostMemory {
 /// payloads, and the handle of its signal (`HostcallBuffer` in CLR's `devhostcall.hpp`).
 fn is_for_host_calls(region: &HostRegion, all: &Footprint) -> bool {
     let start = os::peek(region.addresses.start, size_of::<[usize; 3]>());
-    let Ok([headers, payloads, signal]) = <[usize; 3]>::read_from_bytes(&start) else { return false };
+    let Ok([headers, payloads, signal]) = <[usize; 3]>::read_from_bytes(&start) else {
+        return false;
+    };
     region.pinned_by.is_some()
         && region.addresses.contains(&headers)
         && region.addresses.contains(&payloads)

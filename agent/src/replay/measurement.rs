@@ -39,7 +39,8 @@ pub struct ReplayResources {
 impl ReplayResources {
     fn new(gpu_gate: &GpuGate) -> Result<Self, Shortfall> {
         let resources = Runner::new(gpu_gate).and_then(|runner| {
-            let copying = Signal::quiet(gpu_gate.gpu).ok_or("its runtime has no signal to spare")?;
+            let copying =
+                Signal::quiet(gpu_gate.gpu).ok_or("its runtime has no signal to spare")?;
             let hip_filter = HipBufferFilter::new();
             Ok(Self {
                 runner,
@@ -84,7 +85,12 @@ enum Ending {
 }
 
 impl<'a> Measurement<'a> {
-    pub fn begin(gpu_gate: &'a GpuGate, closed: Closed<'a>, traced: &'static Traced, candidate: Candidate) -> Self {
+    pub fn begin(
+        gpu_gate: &'a GpuGate,
+        closed: Closed<'a>,
+        traced: &'static Traced,
+        candidate: Candidate,
+    ) -> Self {
         let measurement = Self {
             gpu_gate,
             closed: Some(closed),
@@ -100,15 +106,27 @@ impl<'a> Measurement<'a> {
     }
 
     /// After an error the dispatch has not run, and is still in its queue.
-    pub fn run(mut self, resources: &mut Option<Result<ReplayResources, Shortfall>>) -> Result<Shortfall, Shortfall> {
+    pub fn run(
+        mut self,
+        resources: &mut Option<Result<ReplayResources, Shortfall>>,
+    ) -> Result<Shortfall, Shortfall> {
         let gpu_gate = self.gpu_gate;
         let session = &gpu_gate.session;
         let agent = session.agent;
         let Candidate { index, packet, .. } = self.candidate;
-        let resources =
-            resources.get_or_insert_with(|| ReplayResources::new(gpu_gate)).as_mut().map_err(|shortfall| *shortfall)?;
-        let queue = self.traced.doorbell.with_device(|tracer| tracer.queue.id()).ok_or(Shortfall::Stopped)?;
-        let mut turn = agent.sampling.take_turn(agent, gpu_gate.gpu, Instant::now() + session.patience())?;
+        let resources = resources
+            .get_or_insert_with(|| ReplayResources::new(gpu_gate))
+            .as_mut()
+            .map_err(|shortfall| *shortfall)?;
+        let queue = self
+            .traced
+            .doorbell
+            .with_device(|tracer| tracer.queue.id())
+            .ok_or(Shortfall::Stopped)?;
+        let mut turn =
+            agent
+                .sampling
+                .take_turn(agent, gpu_gate.gpu, Instant::now() + session.patience())?;
         gpu_gate.exclude_others(self.closed.as_ref().ok_or(Shortfall::Stopped)?)?;
 
         // Any launch may end after its first pass, so that pass has the group whose turn it is. Samples get a turn too.
@@ -119,8 +137,11 @@ impl<'a> Measurement<'a> {
         }
         let rotated = resources.rotation.next(&packet, &turns);
         let group = Some(rotated).filter(|&group| group < groups);
-        let mut schedule =
-            Schedule::new(&session.settings, resources.runner.counters.order_from(group), session.is_sampling);
+        let mut schedule = Schedule::new(
+            &session.settings,
+            resources.runner.counters.order_from(group),
+            session.is_sampling,
+        );
         let mut undo = None;
         if schedule.replays {
             match self.save(
@@ -141,26 +162,52 @@ impl<'a> Measurement<'a> {
         let saved_bytes = undo.as_ref().map_or(0, Undo::saved_bytes);
         turn.prepare(schedule.next(false).wants_samples)?;
 
-        let withdrawn = self.traced.doorbell.with_device(|tracer| tracer.withdraw(index));
+        let withdrawn = self
+            .traced
+            .doorbell
+            .with_device(|tracer| tracer.withdraw(index));
         let signals = withdrawn.flatten().ok_or(Shortfall::Stopped)?;
-        let run = Run { queue, index, pass: 0 };
-        let Some(ticks) = self.run_passes(&mut resources.runner, &mut turn, schedule, undo.as_mut(), run) else {
+        let run = Run {
+            queue,
+            index,
+            pass: 0,
+        };
+        let Some(ticks) = self.run_passes(
+            &mut resources.runner,
+            &mut turn,
+            schedule,
+            undo.as_mut(),
+            run,
+        ) else {
             return Ok(Shortfall::Stopped);
         };
         self.count_as_the_run(ticks);
 
         if undo.is_some() {
-            resources.policy.replayed(gpu_gate, packet.kernel_object, self.lesson);
+            resources
+                .policy
+                .replayed(gpu_gate, packet.kernel_object, self.lesson);
         }
         if self.shortfall != Shortfall::None {
             resources.rotation.had(&packet, rotated);
         }
         let is_spoiled = self.is_spoiled && self.closed.is_some();
-        let shortfall = if is_spoiled { Shortfall::OtherWork } else { self.shortfall } as u64;
-        let measured = Measured { queue, index, shortfall, saved_bytes };
+        let shortfall = if is_spoiled {
+            Shortfall::OtherWork
+        } else {
+            self.shortfall
+        } as u64;
+        let measured = Measured {
+            queue,
+            index,
+            shortfall,
+            saved_bytes,
+        };
         agent.link.send(&measured, self.durations.as_bytes());
         drop(turn);
-        self.traced.doorbell.with_device(|tracer| tracer.complete(signals, ticks));
+        self.traced
+            .doorbell
+            .with_device(|tracer| tracer.complete(signals, ticks));
         Ok(self.shortfall)
     }
 
@@ -176,10 +223,21 @@ impl<'a> Measurement<'a> {
         'a: 's,
     {
         let footprint = policy.footprint(self.gpu_gate, &self.candidate)?;
-        let arguments = self.gpu_gate.session.arguments(&self.candidate.packet).ok_or(Shortfall::SharedWithCpu)?;
+        let arguments = self
+            .gpu_gate
+            .session
+            .arguments(&self.candidate.packet)
+            .ok_or(Shortfall::SharedWithCpu)?;
         runner.replay_queue.flush_caches();
         runner.wait(self.gpu_gate).ok_or(Shortfall::Stopped)?;
-        Undo::prepare(self.gpu_gate, &footprint, &arguments, hip_filter, store, copying)
+        Undo::prepare(
+            self.gpu_gate,
+            &footprint,
+            &arguments,
+            hip_filter,
+            store,
+            copying,
+        )
     }
 
     /// Returns the ticks of the pass whose changes stay, unless the runtime is about to close.
@@ -195,14 +253,23 @@ impl<'a> Measurement<'a> {
         let mut pass = schedule.next(false);
         let mut ticks = [0; 2];
         loop {
-            let ending = self.run_pass(runner, pass, Run { pass: pass.number, ..run })?;
+            let ending = self.run_pass(
+                runner,
+                pass,
+                Run {
+                    pass: pass.number,
+                    ..run
+                },
+            )?;
             let Ending::Ran(latest, results) = ending else {
                 self.fall_short(Shortfall::UnexplainedWrites);
                 self.must_succeed(undo?.redo_first())?;
                 return Some(ticks);
             };
             ticks = latest;
-            let Some(undo) = undo.as_deref_mut().filter(|_| self.closed.is_some()) else { return Some(ticks) };
+            let Some(undo) = undo.as_deref_mut().filter(|_| self.closed.is_some()) else {
+                return Some(ticks);
+            };
             if let Ok(Some(reason)) | Err(reason) = undo.review() {
                 self.lesson = reason;
                 if !pass.is_last {
@@ -212,7 +279,11 @@ impl<'a> Measurement<'a> {
             }
 
             let next = if pass.is_last {
-                undo.is_undecided().then_some(Pass { number: pass.number + 1, wants_samples: false, ..pass })
+                undo.is_undecided().then_some(Pass {
+                    number: pass.number + 1,
+                    wants_samples: false,
+                    ..pass
+                })
             } else {
                 schedule.ran(results);
                 let must_end = session.is_hurried();
@@ -234,7 +305,11 @@ impl<'a> Measurement<'a> {
     }
 
     fn may_go_on(&mut self, undo: &Undo, turn: &mut Turn, next: &Pass) -> bool {
-        let obstacle = if undo.is_scattered() { Some(Shortfall::Scattered) } else { self.gpu_gate.leak() };
+        let obstacle = if undo.is_scattered() {
+            Some(Shortfall::Scattered)
+        } else {
+            self.gpu_gate.leak()
+        };
         let obstacle = obstacle.or_else(|| turn.prepare(next.wants_samples).err());
         if let Some(obstacle) = obstacle {
             self.fall_short(obstacle);
@@ -254,7 +329,8 @@ impl<'a> Measurement<'a> {
             Ok(value) => Some(Some(value)),
             Err(Shortfall::Stopped) => None,
             Err(shortfall) => {
-                let complaint = "its runtime refused to restore memory, so its results may be wrong";
+                let complaint =
+                    "its runtime refused to restore memory, so its results may be wrong";
                 session.agent.link.report_failure(complaint);
                 self.shortfall = shortfall;
                 session.stop();
@@ -271,12 +347,16 @@ impl<'a> Measurement<'a> {
         let ticks = match self.durations.first() {
             None => self.wait_for_first_pass(runner)?,
             Some(&first) => {
-                let limit = gpu_gate.session.patience() + STUCK_FACTOR * Duration::from_nanos(first);
+                let limit =
+                    gpu_gate.session.patience() + STUCK_FACTOR * Duration::from_nanos(first);
                 let deadline = Instant::now() + limit;
                 gpu_gate.wait_for(|| {
-                    (runner.replay_queue.result().is_some() || Instant::now() >= deadline).then_some(())
+                    (runner.replay_queue.result().is_some() || Instant::now() >= deadline)
+                        .then_some(())
                 })?;
-                if runner.replay_queue.result().is_none() && runner.cut_off(gpu_gate, counting).is_some() {
+                if runner.replay_queue.result().is_none()
+                    && runner.cut_off(gpu_gate, counting).is_some()
+                {
                     return Some(Ending::CutOff);
                 }
                 gpu_gate.wait_for(|| runner.replay_queue.result())?
@@ -285,11 +365,19 @@ impl<'a> Measurement<'a> {
         let [start, end] = self.times_of(ticks);
         let duration = end.saturating_sub(start);
         self.durations.push(duration);
-        let Some(counting) = counting else { return Some(Ending::Ran(ticks, vec![duration])) };
+        let Some(counting) = counting else {
+            return Some(Ending::Ran(ticks, vec![duration]));
+        };
         // Once the GPU is open, they count other work too.
-        let counts = self.closed.as_ref().map(|_| runner.report(gpu_gate, &kernel, counting, run));
+        let counts = self
+            .closed
+            .as_ref()
+            .map(|_| runner.report(gpu_gate, &kernel, counting, run));
         self.is_spoiled |= !counts.as_ref().is_some_and(|counts| counts.is_whole);
-        Some(Ending::Ran(ticks, counts.map(|counts| counts.sums).unwrap_or_default()))
+        Some(Ending::Ran(
+            ticks,
+            counts.map(|counts| counts.sums).unwrap_or_default(),
+        ))
     }
 
     fn wait_for_first_pass(&mut self, runner: &Runner) -> Option<[u64; 2]> {
@@ -304,7 +392,11 @@ impl<'a> Measurement<'a> {
                 None if is_due() && gpu_gate.is_keeping_work() => {
                     self.resume_clock(hsa::timestamp());
                     self.closed = None;
-                    self.shortfall = if session.is_stopping() { Shortfall::Stopped } else { Shortfall::Overran };
+                    self.shortfall = if session.is_stopping() {
+                        Shortfall::Stopped
+                    } else {
+                        Shortfall::Overran
+                    };
                 }
                 result => return result,
             }
@@ -328,11 +420,21 @@ impl<'a> Measurement<'a> {
     }
 
     fn pause_clock(&self, time: u64) {
-        self.gpu_gate.session.agent.measuring.clocks.with(self.gpu_gate.gpu, |clock| clock.pause(time));
+        self.gpu_gate
+            .session
+            .agent
+            .measuring
+            .clocks
+            .with(self.gpu_gate.gpu, |clock| clock.pause(time));
     }
 
     fn resume_clock(&self, time: u64) {
-        self.gpu_gate.session.agent.measuring.clocks.with(self.gpu_gate.gpu, |clock| clock.resume(time));
+        self.gpu_gate
+            .session
+            .agent
+            .measuring
+            .clocks
+            .with(self.gpu_gate.gpu, |clock| clock.resume(time));
     }
 }
 

@@ -102,7 +102,10 @@ impl Measuring {
         if !all.counters.is_on() {
             return;
         }
-        let library = match (!all.counters.events().is_empty()).then(Library::open).transpose() {
+        let library = match (!all.counters.events().is_empty())
+            .then(Library::open)
+            .transpose()
+        {
             Ok(library) => library,
             Err(reason) => return agent.link.report_failure(&reason),
         };
@@ -115,7 +118,9 @@ impl Measuring {
 
         let hazard = match is_new {
             false => Some(Shortfall::LateAttach),
-            true if env::var_os(LARGE_BAR_VARIABLE).is_none_or(|value| value != "0") => Some(Shortfall::SharedWithCpu),
+            true if env::var_os(LARGE_BAR_VARIABLE).is_none_or(|value| value != "0") => {
+                Some(Shortfall::SharedWithCpu)
+            }
             true => hsa::gpus_reach_pageable_memory().then_some(Shortfall::ManagedMemory),
         };
         *lock(&self.session) = Some(Arc::new(ReplaySession {
@@ -126,7 +131,9 @@ impl Measuring {
             library,
             driver: library.and_then(|_| driver::open()).map(Arc::new),
             selector: Selector::new(&all.counters).into(),
-            tracker: all.may_replay().then(|| AllocationTracker::with_hazard(hazard).into()),
+            tracker: all
+                .may_replay()
+                .then(|| AllocationTracker::with_hazard(hazard).into()),
             copy_gate: Arc::default(),
             signal_users: SignalUsers::default(),
             gpu_gates: Mutex::default(),
@@ -157,7 +164,11 @@ impl Measuring {
     }
 
     pub fn note(&self, change: impl FnOnce(&mut AllocationTracker)) {
-        if let Some(tracker) = self.session().as_ref().and_then(|session| session.tracker.as_ref()) {
+        if let Some(tracker) = self
+            .session()
+            .as_ref()
+            .and_then(|session| session.tracker.as_ref())
+        {
             change(&mut lock(tracker));
         }
     }
@@ -174,10 +185,16 @@ impl Measuring {
         start: impl FnOnce(&[Signal], bool) -> Status + Send + 'static,
     ) -> Option<Status> {
         let session = self.session()?;
-        session.copy_gate.copy(after, done, start, &session.signal_users).or_else(|| {
-            session.gpu_gates().first().inspect(|gpu_gate| gpu_gate.wake());
-            Some(SUCCESS)
-        })
+        session
+            .copy_gate
+            .copy(after, done, start, &session.signal_users)
+            .or_else(|| {
+                session
+                    .gpu_gates()
+                    .first()
+                    .inspect(|gpu_gate| gpu_gate.wake());
+                Some(SUCCESS)
+            })
     }
 
     /// Before the program changes a signal's value, or `destroys` it.
@@ -195,7 +212,8 @@ impl Measuring {
 
     /// For copies that were put off before any GPU had a GPU gate. Returns whether any is left.
     pub fn resume_copies(&self) -> bool {
-        self.session().is_some_and(|session| session.resume_copies())
+        self.session()
+            .is_some_and(|session| session.resume_copies())
     }
 
     /// Opens every gate. A pass under way runs to its end.
@@ -205,8 +223,14 @@ impl Measuring {
 
     /// After [`Self::stop`]. Returns false while a GPU gate is still at work.
     pub fn try_end(&self) -> bool {
-        let Some(session) = self.session() else { return true };
-        let has_ended = session.gpu_gates().iter().all(|gpu_gate| gpu_gate.has_ended()) && !session.resume_copies();
+        let Some(session) = self.session() else {
+            return true;
+        };
+        let has_ended = session
+            .gpu_gates()
+            .iter()
+            .all(|gpu_gate| gpu_gate.has_ended())
+            && !session.resume_copies();
         if has_ended {
             self.is_on.store(false, SeqCst);
             lock(&self.session).take();
@@ -217,11 +241,15 @@ impl Measuring {
 
     /// Ends now, as the runtime or the program is about to.
     pub fn wind_up(&self) {
-        let Some(session) = self.session() else { return };
+        let Some(session) = self.session() else {
+            return;
+        };
         session.stop();
         let start = Instant::now();
         while !self.try_end() && start.elapsed() < 2 * WINDING_UP {
-            session.is_abandoned.store(start.elapsed() >= WINDING_UP, SeqCst);
+            session
+                .is_abandoned
+                .store(start.elapsed() >= WINDING_UP, SeqCst);
             thread::sleep(Duration::from_micros(200));
         }
     }
@@ -233,7 +261,10 @@ impl ReplaySession {
         if !self.is_stopping() && gpu_gates.iter().all(|gpu_gate| gpu_gate.gpu != gpu) {
             gpu_gates.extend(GpuGate::start(self.clone(), gpu));
         }
-        gpu_gates.iter().find(|gpu_gate| gpu_gate.gpu == gpu).cloned()
+        gpu_gates
+            .iter()
+            .find(|gpu_gate| gpu_gate.gpu == gpu)
+            .cloned()
     }
 
     fn gpu_gates(&self) -> Vec<Arc<GpuGate>> {
@@ -241,19 +272,37 @@ impl ReplaySession {
     }
 
     fn choose(&self, kernel_object: u64) -> Option<Choice> {
-        let symbol = self.agent.kernels.ask(kernel_object, &self.agent.link, |kernel| kernel.symbol.clone());
+        let symbol = self
+            .agent
+            .kernels
+            .ask(kernel_object, &self.agent.link, |kernel| {
+                kernel.symbol.clone()
+            });
         lock(&self.selector).choose(symbol.unwrap_or_default())
     }
 
     /// `None` if they cannot be read.
     fn arguments(&self, packet: &Packet) -> Option<Arguments> {
-        let describe = |kernel: &LoadedKernel| (kernel.record.descriptor.kernarg_bytes as usize, kernel.symbol.clone());
-        let (length, symbol) = self.agent.kernels.ask(packet.kernel_object, &self.agent.link, describe)?;
+        let describe = |kernel: &LoadedKernel| {
+            (
+                kernel.record.descriptor.kernarg_bytes as usize,
+                kernel.symbol.clone(),
+            )
+        };
+        let (length, symbol) =
+            self.agent
+                .kernels
+                .ask(packet.kernel_object, &self.agent.link, describe)?;
         let mut bytes = os::peek(packet.kernarg_address as usize, length);
-        if let Some(hidden) = lock(self.tracker.as_ref()?).hidden_arguments(packet.kernel_object, &symbol) {
+        if let Some(hidden) =
+            lock(self.tracker.as_ref()?).hidden_arguments(packet.kernel_object, &symbol)
+        {
             hidden.keep_pointers(&mut bytes);
         }
-        (bytes.len() == length).then(|| Arguments { bytes, is_for_hip: symbol.starts_with(b"__amd_rocclr_") })
+        (bytes.len() == length).then(|| Arguments {
+            bytes,
+            is_for_hip: symbol.starts_with(b"__amd_rocclr_"),
+        })
     }
 
     fn footprint(&self, gpu: Gpu, kernel_object: u64) -> Result<Footprint, Shortfall> {

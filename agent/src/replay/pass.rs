@@ -28,8 +28,13 @@ pub struct Counting {
 impl Runner {
     pub fn new(gpu_gate: &GpuGate) -> Result<Self, String> {
         let counters = Counters::new(&gpu_gate.session, gpu_gate.gpu)?;
-        let replay_queue = ReplayQueue::new(gpu_gate.gpu).ok_or("its runtime has no queue to spare")?;
-        Ok(Self { replay_queue, counters, company_check: CompanyCheck::default() })
+        let replay_queue =
+            ReplayQueue::new(gpu_gate.gpu).ok_or("its runtime has no queue to spare")?;
+        Ok(Self {
+            replay_queue,
+            counters,
+            company_check: CompanyCheck::default(),
+        })
     }
 
     /// For a command other than a kernel. `None` if the runtime is about to close.
@@ -45,7 +50,10 @@ impl Runner {
         group: Option<usize>,
         run: Run,
     ) -> Option<Option<Counting>> {
-        let counting = group.map(|group| Counting { group, company: self.company_check.company(gpu_gate) });
+        let counting = group.map(|group| Counting {
+            group,
+            company: self.company_check.company(gpu_gate),
+        });
         let has_company = counting.is_some_and(|counting| counting.company != Company::Nobody);
         let probe = self.counters.probe.as_ref().filter(|_| has_company);
         if let Some(probe) = probe {
@@ -55,24 +63,39 @@ impl Runner {
         let agent = gpu_gate.session.agent;
         let queue = self.replay_queue.queue;
         let packets = group.map(|group| &self.counters.groups[group].packets);
-        self.replay_queue.run(kernel, probe, packets, |index| agent.sampling.publishing(agent, queue, index, run));
+        self.replay_queue.run(kernel, probe, packets, |index| {
+            agent.sampling.publishing(agent, queue, index, run)
+        });
         Some(counting)
     }
 
     /// After the kernel has ended with the GPU still closed.
-    pub fn report(&mut self, gpu_gate: &GpuGate, kernel: &Packet, counting: Counting, run: Run) -> Counts {
+    pub fn report(
+        &mut self,
+        gpu_gate: &GpuGate,
+        kernel: &Packet,
+        counting: Counting,
+        run: Run,
+    ) -> Counts {
         if counting.company != Company::Nobody && !self.counters.was_idle() {
             return Counts::none();
         }
         let company = counting.company.max(self.company_check.company(gpu_gate));
-        self.counters.report(counting.group, kernel, company, run, &gpu_gate.session.agent.link)
+        self.counters.report(
+            counting.group,
+            kernel,
+            company,
+            run,
+            &gpu_gate.session.agent.link,
+        )
     }
 
     /// Ends the kernel wherever it is. `None` if that cannot be done.
     pub fn cut_off(&mut self, gpu_gate: &GpuGate, counting: Option<Counting>) -> Option<()> {
         self.replay_queue = ReplayQueue::new(gpu_gate.gpu)?;
         if let Some(Counting { group, .. }) = counting {
-            self.replay_queue.stop_counters(&self.counters.groups[group].packets);
+            self.replay_queue
+                .stop_counters(&self.counters.groups[group].packets);
             self.wait(gpu_gate)?;
         }
         self.replay_queue.flush_caches();

@@ -13,8 +13,16 @@ use std::ffi::{CStr, c_int, c_void};
 /// Each replay reads all of it several times. Above this, only a kernel's first launch is worth that.
 const MANY_BYTES: usize = 512 << 20;
 /// These let a network card, or another rank, read and write a GPU's memory with no call that the agent sees.
-const NETWORK_LIBRARIES: [&str; 8] =
-    ["libucp", "libuct", "libfabric", "libibverbs", "libmpi", "libmpich", "libmpicxx", "librocshmem"];
+const NETWORK_LIBRARIES: [&str; 8] = [
+    "libucp",
+    "libuct",
+    "libfabric",
+    "libibverbs",
+    "libmpi",
+    "libmpich",
+    "libmpicxx",
+    "librocshmem",
+];
 
 /// What earlier launches on one GPU have shown. Kernels go by their addresses.
 #[derive(Default)]
@@ -26,7 +34,11 @@ pub struct Policy {
 
 impl Policy {
     /// The memory to look after, or why the launch must run only once.
-    pub fn footprint(&self, gpu_gate: &GpuGate, candidate: &Candidate) -> Result<Footprint, Shortfall> {
+    pub fn footprint(
+        &self,
+        gpu_gate: &GpuGate,
+        candidate: &Candidate,
+    ) -> Result<Footprint, Shortfall> {
         let settings = &gpu_gate.session.settings;
         let kernel = candidate.packet.kernel_object;
         if candidate.is_collective {
@@ -45,7 +57,9 @@ impl Policy {
             // That is a framework's pool, of which the kernel can reach all, and uses little.
             let is_pool = footprint.device_bytes() > capacity / 2;
             let is_large = footprint.device_bytes() + footprint.host_bytes() > MANY_BYTES;
-            if is_pool || is_large && settings.ranges().is_empty() && self.replayed.contains(&kernel) {
+            if is_pool
+                || is_large && settings.ranges().is_empty() && self.replayed.contains(&kernel)
+            {
                 return Err(Shortfall::TooLarge);
             }
         }
@@ -57,14 +71,22 @@ impl Policy {
         self.replayed.insert(kernel);
         match lesson {
             Shortfall::Irregular | Shortfall::Scattered => _ = self.declined.insert(kernel, lesson),
-            Shortfall::UnexplainedWrites => gpu_gate.session.agent.measuring.note(AllocationTracker::written_by_others),
+            Shortfall::UnexplainedWrites => gpu_gate
+                .session
+                .agent
+                .measuring
+                .note(AllocationTracker::written_by_others),
             _ => {}
         }
     }
 }
 
 fn has_network_library() -> bool {
-    unsafe extern "C" fn check(library: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+    unsafe extern "C" fn check(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        _: *mut c_void,
+    ) -> c_int {
         // SAFETY: the loader describes a library, whose name is a string.
         let path = unsafe { CStr::from_ptr((*library).dlpi_name) };
         is_network_library(&path.to_string_lossy()).into()
@@ -75,7 +97,9 @@ fn has_network_library() -> bool {
 
 fn is_network_library(path: &str) -> bool {
     let file = path.rsplit('/').next().unwrap_or_default();
-    file.split(['.', '-', '_']).next().is_some_and(|name| NETWORK_LIBRARIES.contains(&name))
+    file.split(['.', '-', '_'])
+        .next()
+        .is_some_and(|name| NETWORK_LIBRARIES.contains(&name))
 }
 
 #[cfg(test)]
@@ -84,7 +108,11 @@ mod tests {
 
     #[test]
     fn network_libraries_are_known_under_the_names_of_vendors_and_wheels() {
-        for path in ["/usr/lib/libucp.so.0", "libmpi_cray.so.12", "/site/torch.libs/libibverbs-1a2b3c4d.so.1.14"] {
+        for path in [
+            "/usr/lib/libucp.so.0",
+            "libmpi_cray.so.12",
+            "/site/torch.libs/libibverbs-1a2b3c4d.so.1.14",
+        ] {
             assert!(is_network_library(path), "{path}");
         }
         for path in ["", "/usr/lib/libmpir.so", "/opt/libmpi.d/libm.so.6"] {

@@ -35,13 +35,21 @@ struct Entry {
 impl AddressMap {
     pub fn new(mut regions: Vec<(Range<usize>, Target)>) -> Self {
         regions.sort_by_key(|(addresses, _)| addresses.start);
-        let mut map = Self { entries: Vec::new(), top_bytes: BTreeSet::new() };
+        let mut map = Self {
+            entries: Vec::new(),
+            top_bytes: BTreeSet::new(),
+        };
         let mut highest_end = 0;
         for (addresses, target) in regions {
             let first = addresses.start.saturating_sub(MARGIN);
-            map.top_bytes.extend(first.to_le_bytes()[TOP_BYTE]..=addresses.end.to_le_bytes()[TOP_BYTE]);
+            map.top_bytes
+                .extend(first.to_le_bytes()[TOP_BYTE]..=addresses.end.to_le_bytes()[TOP_BYTE]);
             highest_end = highest_end.max(addresses.end);
-            map.entries.push(Entry { addresses, target, highest_end });
+            map.entries.push(Entry {
+                addresses,
+                target,
+                highest_end,
+            });
         }
         map
     }
@@ -61,19 +69,37 @@ impl AddressMap {
 
     /// What a kernel can reach outside the device by adding one of its arguments, as a number of elements, to another.
     pub fn host_targets_by_offset(&self, arguments: &[u8]) -> BTreeSet<Target> {
-        let words: Vec<_> = arguments.as_chunks().0.iter().copied().map(usize::from_le_bytes).collect();
-        let bases: Vec<_> = words.iter().filter_map(|&word| Some((word, self.containing(word)?))).collect();
-        let longest = bases.iter().map(|(_, entry)| entry.addresses.len()).max().unwrap_or(0);
+        let words: Vec<_> = arguments
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(usize::from_le_bytes)
+            .collect();
+        let bases: Vec<_> = words
+            .iter()
+            .filter_map(|&word| Some((word, self.containing(word)?)))
+            .collect();
+        let longest = bases
+            .iter()
+            .map(|(_, entry)| entry.addresses.len())
+            .max()
+            .unwrap_or(0);
         let mut targets = BTreeSet::new();
-        for distance in
-            words.iter().flat_map(|&word| [1, 2, 4, 8].map(|size| (word as isize).checked_mul(size))).flatten()
+        for distance in words
+            .iter()
+            .flat_map(|&word| [1, 2, 4, 8].map(|size| (word as isize).checked_mul(size)))
+            .flatten()
         {
             // A length or a count can end up anywhere. So the distance must be longer than any buffer, and if it could be a
             // count, it must lead to the very start.
             if distance.unsigned_abs() <= longest {
                 continue;
             }
-            for address in bases.iter().map(|&(base, _)| base.wrapping_add_signed(distance)) {
+            for address in bases
+                .iter()
+                .map(|&(base, _)| base.wrapping_add_signed(distance))
+            {
                 if let Some(entry) = self.containing(address)
                     && !matches!(entry.target, Target::Device(_))
                     && (distance < 0 || address == entry.addresses.start)
@@ -86,15 +112,24 @@ impl AddressMap {
     }
 
     fn containing(&self, address: usize) -> Option<&Entry> {
-        let below = &self.entries[..self.entries.partition_point(|entry| entry.addresses.start <= address)];
+        let below = &self.entries[..self
+            .entries
+            .partition_point(|entry| entry.addresses.start <= address)];
         below.last().filter(|entry| address < entry.addresses.end)
     }
 
     fn look_up(&self, address: usize, targets: &mut BTreeSet<Target>) {
-        let (below, above) = self.entries.split_at(self.entries.partition_point(|it| it.addresses.start <= address));
+        let (below, above) = self.entries.split_at(
+            self.entries
+                .partition_point(|it| it.addresses.start <= address),
+        );
         let mut is_inside = false;
         // A pointer just past an array's end belongs to that array, and perhaps to the next one too.
-        for entry in below.iter().rev().take_while(|entry| entry.highest_end >= address) {
+        for entry in below
+            .iter()
+            .rev()
+            .take_while(|entry| entry.highest_end >= address)
+        {
             if address <= entry.addresses.end {
                 targets.insert(entry.target);
                 is_inside |= address < entry.addresses.end;
@@ -109,7 +144,11 @@ impl AddressMap {
     }
 
     /// All that can be reached from `roots`, given the `contents` of each region of the device.
-    pub fn reachable<'a>(&self, roots: BTreeSet<Target>, contents: impl Fn(usize) -> &'a [u8]) -> BTreeSet<Target> {
+    pub fn reachable<'a>(
+        &self,
+        roots: BTreeSet<Target>,
+        contents: impl Fn(usize) -> &'a [u8],
+    ) -> BTreeSet<Target> {
         let mut unsearched = Vec::from_iter(roots);
         let mut reached = BTreeSet::new();
         while let Some(target) = unsearched.pop() {
@@ -131,8 +170,14 @@ mod tests {
 
     /// Three regions of the device and one of the host, each of a page, with a free page after each.
     fn map() -> AddressMap {
-        let targets = [Device(0), Device(1), Device(2), Host(0)].into_iter().enumerate();
-        AddressMap::new(targets.map(|(index, target)| (start(index)..start(index) + 4096, target)).collect())
+        let targets = [Device(0), Device(1), Device(2), Host(0)]
+            .into_iter()
+            .enumerate();
+        AddressMap::new(
+            targets
+                .map(|(index, target)| (start(index)..start(index) + 4096, target))
+                .collect(),
+        )
     }
 
     fn start(index: usize) -> usize {
@@ -163,26 +208,43 @@ mod tests {
     #[test]
     fn an_offset_from_a_pointer_is_followed_and_a_count_is_not() {
         let by_offset = |base: usize, offset: isize| {
-            Vec::from_iter(map().host_targets_by_offset([base, offset as usize].map(usize::to_le_bytes).as_flattened()))
+            Vec::from_iter(
+                map().host_targets_by_offset(
+                    [base, offset as usize]
+                        .map(usize::to_le_bytes)
+                        .as_flattened(),
+                ),
+            )
         };
         assert_eq!(by_offset(start(0), 3 * 8192 / 4), [Host(0)]);
         assert_eq!(by_offset(start(0), 3 * 8192 / 4 + 1), []);
-        let below = AddressMap::new(vec![(start(0)..start(1), Host(0)), (start(9)..start(10), Device(0))]);
+        let below = AddressMap::new(vec![
+            (start(0)..start(1), Host(0)),
+            (start(9)..start(10), Device(0)),
+        ]);
         let arguments = [start(9), (-9 * 8192 + 40isize) as usize].map(usize::to_le_bytes);
-        assert_eq!(below.host_targets_by_offset(arguments.as_flattened()), [Host(0)].into());
+        assert_eq!(
+            below.host_targets_by_offset(arguments.as_flattened()),
+            [Host(0)].into()
+        );
     }
 
     #[test]
     fn a_region_within_another_does_not_hide_it() {
-        let map = AddressMap::new(vec![(BASE..BASE + 9000, Host(0)), (BASE + 10..BASE + 20, Host(1))]);
+        let map = AddressMap::new(vec![
+            (BASE..BASE + 9000, Host(0)),
+            (BASE + 10..BASE + 20, Host(1)),
+        ]);
         assert_eq!(targets_of(&map, BASE + 15), [Host(0), Host(1)]);
         assert_eq!(targets_of(&map, BASE + 5000), [Host(0)]);
     }
 
     #[test]
     fn the_search_follows_pointers_through_the_device_and_ends_at_a_cycle() {
-        let contents = [[start(1), 0], [start(0), start(3)], [0, 0]].map(|words| words.map(usize::to_le_bytes));
-        let reachable = |root| Vec::from_iter(map().reachable([root].into(), |it| contents[it].as_flattened()));
+        let contents = [[start(1), 0], [start(0), start(3)], [0, 0]]
+            .map(|words| words.map(usize::to_le_bytes));
+        let reachable =
+            |root| Vec::from_iter(map().reachable([root].into(), |it| contents[it].as_flattened()));
         assert_eq!(reachable(Device(0)), [Device(0), Device(1), Host(0)]);
         assert_eq!(reachable(Device(2)), [Device(2)]);
     }

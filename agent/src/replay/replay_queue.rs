@@ -17,12 +17,20 @@ impl ReplayQueue {
     pub fn new(gpu: Gpu) -> Option<Self> {
         let timer = Signal::quiet(gpu)?;
         let done = Signal::quiet(gpu)?;
-        Some(Self { queue: Queue::create(gpu)?, next: 0, timer, done })
+        Some(Self {
+            queue: Queue::create(gpu)?,
+            next: 0,
+            timer,
+            done,
+        })
     }
 
     /// Makes what earlier kernels wrote visible to the copy engines and the CPU.
     pub fn flush_caches(&mut self) {
-        self.submit_with_signal(vec![Packet { header: aql::BARRIER_AND.into(), ..Packet::new_zeroed() }]);
+        self.submit_with_signal(vec![Packet {
+            header: aql::BARRIER_AND.into(),
+            ..Packet::new_zeroed()
+        }]);
     }
 
     /// Starts counters, and leaves them running.
@@ -45,7 +53,10 @@ impl ReplayQueue {
         announce: impl FnOnce(u64),
     ) {
         self.timer.rearm();
-        let kernel = Packet { completion_signal: self.timer.handle(), ..*kernel };
+        let kernel = Packet {
+            completion_signal: self.timer.handle(),
+            ..*kernel
+        };
         let Some(counters) = counters else {
             announce(self.next);
             self.done.set(0);
@@ -57,7 +68,11 @@ impl ReplayQueue {
         }
         packets.push(for_counters(counters.start));
         announce(self.next + packets.len() as u64);
-        packets.extend([kernel, for_counters(counters.read), for_counters(counters.stop)]);
+        packets.extend([
+            kernel,
+            for_counters(counters.read),
+            for_counters(counters.stop),
+        ]);
         self.submit_with_signal(packets);
     }
 
@@ -90,7 +105,10 @@ impl ReplayQueue {
 }
 
 fn for_counters(packet: Packet) -> Packet {
-    Packet { header: aql::VENDOR.into(), ..packet }
+    Packet {
+        header: aql::VENDOR.into(),
+        ..packet
+    }
 }
 
 /// A kernel that is still running ends with its queue.

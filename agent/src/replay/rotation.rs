@@ -22,13 +22,21 @@ fn shape_of(packet: &Packet) -> Shape {
 impl Rotation {
     /// Of `turns`, the one that this shape has had least often, and among those the one that the kernel has.
     pub fn next(&self, packet: &Packet, turns: &[usize]) -> usize {
-        let count = |counts: Option<&Vec<u64>>, turn| counts.and_then(|it| it.get(turn)).copied().unwrap_or(0);
+        let count = |counts: Option<&Vec<u64>>, turn| {
+            counts.and_then(|it| it.get(turn)).copied().unwrap_or(0)
+        };
         let of_shape = self.shapes.get(&shape_of(packet));
         let of_kernel = self.kernels.get(&packet.kernel_object);
         // Each round starts one further on. Otherwise launches that alternate between two inputs would each keep one group.
-        let round = turns.iter().map(|&turn| count(of_shape, turn)).min().unwrap_or(0) as usize;
+        let round = turns
+            .iter()
+            .map(|&turn| count(of_shape, turn))
+            .min()
+            .unwrap_or(0) as usize;
         let order = (0..turns.len()).map(|step| turns[(round + step) % turns.len()]);
-        order.min_by_key(|&turn| (count(of_shape, turn), count(of_kernel, turn))).unwrap_or(0)
+        order
+            .min_by_key(|&turn| (count(of_shape, turn), count(of_kernel, turn)))
+            .unwrap_or(0)
     }
 
     /// Notes a launch that got `turn`, and not all of the others.
@@ -37,7 +45,10 @@ impl Rotation {
             self.shapes.clear();
         }
         let of_shape = self.shapes.entry(shape_of(packet)).or_default();
-        for counts in [of_shape, self.kernels.entry(packet.kernel_object).or_default()] {
+        for counts in [
+            of_shape,
+            self.kernels.entry(packet.kernel_object).or_default(),
+        ] {
             counts.resize(counts.len().max(turn + 1), 0);
             counts[turn] += 1;
         }
@@ -53,7 +64,10 @@ mod tests {
     fn turns_of(grids: &[u32], turns: usize) -> Vec<usize> {
         let mut rotation = Rotation::default();
         let launch = |&grid: &u32| {
-            let packet = Packet { grid: [grid, 1, 1], ..Packet::new_zeroed() };
+            let packet = Packet {
+                grid: [grid, 1, 1],
+                ..Packet::new_zeroed()
+            };
             let turn = rotation.next(&packet, &Vec::from_iter(0..turns));
             rotation.had(&packet, turn);
             turn

@@ -30,18 +30,45 @@ pub struct Schedule {
 
 impl Schedule {
     pub fn new(settings: &Settings, groups: Vec<usize>, is_sampling: bool) -> Self {
-        let &Settings { sampled_passes: sampled, stable_within, passes, .. } = settings;
-        let for_groups =
-            (0..).filter(|&number| !has(sampled, number)).take(groups.len()).last().map_or(0, |last| last + 1);
-        let planned = passes.max(for_groups).max(u64::BITS - sampled.leading_zeros()).clamp(1, MAX_PASSES);
+        let &Settings {
+            sampled_passes: sampled,
+            stable_within,
+            passes,
+            ..
+        } = settings;
+        let for_groups = (0..)
+            .filter(|&number| !has(sampled, number))
+            .take(groups.len())
+            .last()
+            .map_or(0, |last| last + 1);
+        let planned = passes
+            .max(for_groups)
+            .max(u64::BITS - sampled.leading_zeros())
+            .clamp(1, MAX_PASSES);
         let replays = planned > 1 || stable_within > 0.0 || !groups.is_empty() && is_sampling;
-        Self { groups, sampled, planned, stable_within, replays, number: 0, results: Vec::new() }
+        Self {
+            groups,
+            sampled,
+            planned,
+            stable_within,
+            replays,
+            number: 0,
+            results: Vec::new(),
+        }
     }
 
     /// For a kernel that may run only once. Without a group, it may be sampled.
     pub fn once(group: Option<usize>) -> Self {
         let groups = group.into_iter().collect();
-        Self { groups, sampled: 0, planned: 1, stable_within: 0.0, replays: false, number: 0, results: Vec::new() }
+        Self {
+            groups,
+            sampled: 0,
+            planned: 1,
+            stable_within: 0.0,
+            replays: false,
+            number: 0,
+            results: Vec::new(),
+        }
     }
 
     pub fn next(&self, must_end: bool) -> Pass {
@@ -49,12 +76,23 @@ impl Schedule {
         let is_sampled = has(self.sampled, self.number);
         let is_open_ended = self.stable_within > 0.0 && number < MAX_PASSES && !self.is_stable();
         if self.replays && (must_end || number >= self.planned && !is_open_ended) {
-            return Pass { number, group: None, wants_samples: self.sampled == 0, is_last: true };
+            return Pass {
+                number,
+                group: None,
+                wants_samples: self.sampled == 0,
+                is_last: true,
+            };
         }
         let turn = self.results.len().checked_rem(self.groups.len());
         let group = turn.filter(|_| !is_sampled).map(|turn| self.groups[turn]);
-        let is_last = !self.replays || number + 1 == self.planned && group.is_none() && self.stable_within == 0.0;
-        Pass { number, group, wants_samples: is_sampled || self.sampled == 0 && group.is_none(), is_last }
+        let is_last = !self.replays
+            || number + 1 == self.planned && group.is_none() && self.stable_within == 0.0;
+        Pass {
+            number,
+            group,
+            wants_samples: is_sampled || self.sampled == 0 && group.is_none(),
+            is_last,
+        }
     }
 
     /// `results` are the sums of the pass's counters, or else its duration.
@@ -72,11 +110,18 @@ impl Schedule {
 
     fn is_stable(&self) -> bool {
         let round = self.groups.len().max(1);
-        let Some(start) = self.results.len().checked_sub(AGREEING * round) else { return false };
+        let Some(start) = self.results.len().checked_sub(AGREEING * round) else {
+            return false;
+        };
         let recent = &self.results[start..];
         let latest = &self.results[self.results.len() - round..];
-        let agree = |(&one, &other): (&u64, &u64)| one.abs_diff(other) as f64 <= self.stable_within * other as f64;
-        recent.iter().zip(latest.iter().cycle()).all(|(earlier, latest)| earlier.iter().zip(latest).all(agree))
+        let agree = |(&one, &other): (&u64, &u64)| {
+            one.abs_diff(other) as f64 <= self.stable_within * other as f64
+        };
+        recent
+            .iter()
+            .zip(latest.iter().cycle())
+            .all(|(earlier, latest)| earlier.iter().zip(latest).all(agree))
     }
 }
 
@@ -96,7 +141,10 @@ mod tests {
             let pass = schedule.next(false);
             assert!(pass.group.is_none() || !pass.wants_samples);
             text.push(
-                pass.group.map_or(if pass.wants_samples { 's' } else { '-' }, |group| (b'0' + group as u8).into()),
+                pass.group
+                    .map_or(if pass.wants_samples { 's' } else { '-' }, |group| {
+                        (b'0' + group as u8).into()
+                    }),
             );
             if pass.is_last {
                 return text;
@@ -105,7 +153,13 @@ mod tests {
         }
     }
 
-    fn schedule(groups: usize, passes: u32, sampled: u64, stable_within: f64, is_sampling: bool) -> Schedule {
+    fn schedule(
+        groups: usize,
+        passes: u32,
+        sampled: u64,
+        stable_within: f64,
+        is_sampling: bool,
+    ) -> Schedule {
         let mut settings = Settings::new_box_zeroed().unwrap();
         settings.passes = passes;
         settings.sampled_passes = sampled;
@@ -115,8 +169,9 @@ mod tests {
 
     #[test]
     fn a_replay_ends_with_a_pass_without_counters() {
-        let plan =
-            |groups, least, sampled, is_sampling| passes(schedule(groups, least, sampled, 0.0, is_sampling), || 0);
+        let plan = |groups, least, sampled, is_sampling| {
+            passes(schedule(groups, least, sampled, 0.0, is_sampling), || 0)
+        };
         assert_eq!(plan(1, 0, 0, false), "0");
         assert_eq!(plan(3, 0, 0, false), "012s");
         assert_eq!(plan(2, 5, 0, false), "01010s");
@@ -132,11 +187,20 @@ mod tests {
     #[test]
     fn an_open_ended_replay_goes_on_until_three_rounds_agree() {
         let mut durations = [900, 300, 100, 104, 98].into_iter();
-        assert_eq!(passes(schedule(0, 0, 0, 0.07, false), || durations.next().unwrap()), "ssssss");
+        assert_eq!(
+            passes(schedule(0, 0, 0, 0.07, false), || durations.next().unwrap()),
+            "ssssss"
+        );
         let mut sums = [7, 500].into_iter().cycle();
-        assert_eq!(passes(schedule(2, 0, 0, 0.05, false), || sums.next().unwrap()), "010101s");
+        assert_eq!(
+            passes(schedule(2, 0, 0, 0.05, false), || sums.next().unwrap()),
+            "010101s"
+        );
         let mut restless = [1, 2].into_iter().cycle();
-        assert_eq!(passes(schedule(0, 0, 0, 0.05, false), || restless.next().unwrap()).len(), MAX_PASSES as usize + 1);
+        assert_eq!(
+            passes(schedule(0, 0, 0, 0.05, false), || restless.next().unwrap()).len(),
+            MAX_PASSES as usize + 1
+        );
         assert!(schedule(1, 0, 0, 0.05, false).next(true).is_last);
     }
 }

@@ -8,7 +8,13 @@ use regex_lite::Regex;
 use rustc_hash::FxHashMap;
 
 /// Those of RCCL and MSCCL. Repeating one would corrupt its peers' memory.
-const COLLECTIVES: [&str; 5] = ["ncclDevKernel", "ncclKernel", "rcclGenericKernel", "mscclKernel", "mscclpp"];
+const COLLECTIVES: [&str; 5] = [
+    "ncclDevKernel",
+    "ncclKernel",
+    "rcclGenericKernel",
+    "mscclKernel",
+    "mscclpp",
+];
 
 /// HIP waits for a value and writes one with these. Holding either back would keep the other waiting.
 const STREAM_OPERATIONS: [&str; 2] = ["__amd_rocclr_streamOps", "__amd_rocclr_batchMemOp"];
@@ -36,9 +42,21 @@ struct Filter {
 
 impl Filter {
     fn new(include: &[u8], exclude: &[u8], ranges: &[[u64; 2]]) -> Self {
-        let pattern = |field| Some(unpadded(field)).filter(|text| !text.is_empty()).and_then(|it| Regex::new(it).ok());
-        let ranges = ranges.iter().copied().filter(|&range| range != [0, 0]).collect();
-        Self { include: pattern(include), exclude: pattern(exclude), ranges }
+        let pattern = |field| {
+            Some(unpadded(field))
+                .filter(|text| !text.is_empty())
+                .and_then(|it| Regex::new(it).ok())
+        };
+        let ranges = ranges
+            .iter()
+            .copied()
+            .filter(|&range| range != [0, 0])
+            .collect();
+        Self {
+            include: pattern(include),
+            exclude: pattern(exclude),
+            ranges,
+        }
     }
 
     fn has_name(&self, name: &str) -> bool {
@@ -47,40 +65,72 @@ impl Filter {
     }
 
     fn has_launch(&self, launch: u64) -> bool {
-        self.ranges.is_empty() || self.ranges.iter().any(|&[first, last]| (first..=last).contains(&launch))
+        self.ranges.is_empty()
+            || self
+                .ranges
+                .iter()
+                .any(|&[first, last]| (first..=last).contains(&launch))
     }
 }
 
 impl Selector {
     pub fn new(settings: &Settings) -> Self {
         let filter = Filter::new(&settings.include, &settings.exclude, settings.ranges());
-        let jobs = settings.jobs.iter().map(|job| Filter::new(&job.include, &job.exclude, &job.ranges)).collect();
-        Self { filter, jobs, kernels: FxHashMap::default() }
+        let jobs = settings
+            .jobs
+            .iter()
+            .map(|job| Filter::new(&job.include, &job.exclude, &job.ranges))
+            .collect();
+        Self {
+            filter,
+            jobs,
+            kernels: FxHashMap::default(),
+        }
     }
 
     pub fn choose(&mut self, symbol: Vec<u8>) -> Option<Choice> {
-        let Self { filter, jobs, kernels } = self;
+        let Self {
+            filter,
+            jobs,
+            kernels,
+        } = self;
         let (by_name, launches) = kernels.entry(symbol).or_insert_with_key(|symbol| {
             let name = demangled(&String::from_utf8_lossy(symbol));
             let is_among = |names: &[&str]| names.iter().any(|known| name.contains(known));
-            let choice = Choice { is_collective: is_among(&COLLECTIVES), jobs: bits(jobs, |job| job.has_name(&name)) };
-            ((filter.has_name(&name) && !is_among(&STREAM_OPERATIONS)).then_some(choice), 0)
+            let choice = Choice {
+                is_collective: is_among(&COLLECTIVES),
+                jobs: bits(jobs, |job| job.has_name(&name)),
+            };
+            (
+                (filter.has_name(&name) && !is_among(&STREAM_OPERATIONS)).then_some(choice),
+                0,
+            )
         });
         *launches += 1;
         let choice = by_name.filter(|_| filter.has_launch(*launches))?;
-        Some(Choice { jobs: choice.jobs & bits(jobs, |job| job.has_launch(*launches)), ..choice })
+        Some(Choice {
+            jobs: choice.jobs & bits(jobs, |job| job.has_launch(*launches)),
+            ..choice
+        })
     }
 }
 
 /// A bit for each job that passes the test.
 fn bits(jobs: &[Filter], test: impl Fn(&Filter) -> bool) -> u32 {
-    jobs.iter().enumerate().filter(|(_, job)| test(job)).map(|(position, _)| 1 << position).sum()
+    jobs.iter()
+        .enumerate()
+        .filter(|(_, job)| test(job))
+        .map(|(position, _)| 1 << position)
+        .sum()
 }
 
 /// As the recording has it.
 fn demangled(symbol: &str) -> String {
     let mangled = symbol.strip_suffix(".kd").unwrap_or(symbol);
-    let parsed = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok()).flatten();
+    let parsed = mangled
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(mangled).ok())
+        .flatten();
     parsed
         .and_then(|symbol| symbol.demangle().ok())
         .map_or_else(|| mangled.into(), |name| WithSuffixes(&name).to_string())
@@ -99,10 +149,24 @@ mod tests {
         settings.ranges[0] = [2, 3];
         settings.range_count = 1;
         let mut selector = Selector::new(&settings);
-        let symbols = ["_Z1ai.kd", "_Z1bf.kd", "_Z1ci.kd", "ncclDevKernel_Generic.kd"];
-        let mut round = || symbols.map(|symbol| selector.choose(symbol.into()).map(|choice| choice.is_collective));
+        let symbols = [
+            "_Z1ai.kd",
+            "_Z1bf.kd",
+            "_Z1ci.kd",
+            "ncclDevKernel_Generic.kd",
+        ];
+        let mut round = || {
+            symbols.map(|symbol| {
+                selector
+                    .choose(symbol.into())
+                    .map(|choice| choice.is_collective)
+            })
+        };
         let chosen = [Some(false), None, None, Some(true)];
-        assert_eq!([round(), round(), round(), round()], [[None; 4], chosen, chosen, [None; 4]]);
+        assert_eq!(
+            [round(), round(), round(), round()],
+            [[None; 4], chosen, chosen, [None; 4]]
+        );
     }
 
     #[test]
@@ -111,7 +175,8 @@ mod tests {
         settings.jobs[0].include[0] = b'a';
         settings.jobs[1].ranges[0] = [2, 2];
         let mut selector = Selector::new(&settings);
-        let jobs = ["a", "b", "a", "b"].map(|symbol| selector.choose(symbol.into()).unwrap().jobs & 0b11);
+        let jobs =
+            ["a", "b", "a", "b"].map(|symbol| selector.choose(symbol.into()).unwrap().jobs & 0b11);
         assert_eq!(jobs, [0b01, 0b00, 0b11, 0b10]);
     }
 }

@@ -28,14 +28,29 @@ impl SignalUsers {
     /// Before the device can see the work.
     pub fn add(&self, signal: Signal) {
         let mut signal_users = lock(&self.0);
-        let earlier = signal_users.get(&signal).copied().filter(|earlier| !earlier.has_ended(signal));
-        let first = || Use { first_value: signal.value(), count: 1, old_end: signal.ticks()[1] };
-        signal_users.insert(signal, earlier.map_or_else(first, |earlier| Use { count: earlier.count + 1, ..earlier }));
+        let earlier = signal_users
+            .get(&signal)
+            .copied()
+            .filter(|earlier| !earlier.has_ended(signal));
+        let first = || Use {
+            first_value: signal.value(),
+            count: 1,
+            old_end: signal.ticks()[1],
+        };
+        signal_users.insert(
+            signal,
+            earlier.map_or_else(first, |earlier| Use {
+                count: earlier.count + 1,
+                ..earlier
+            }),
+        );
     }
 
     pub fn have_ended(&self, signal: Signal) -> bool {
         let mut signal_users = lock(&self.0);
-        let have_ended = signal_users.get(&signal).is_none_or(|its| its.has_ended(signal));
+        let have_ended = signal_users
+            .get(&signal)
+            .is_none_or(|its| its.has_ended(signal));
         if have_ended {
             signal_users.remove(&signal);
         }

@@ -43,8 +43,15 @@ impl Store {
             return None;
         }
         let owner = gpu.nearest_cpu();
-        let pool = Pool::find(owner, Pool::COARSE_GRAINED).or_else(|| Pool::find(owner, Pool::FINE_GRAINED))?;
-        Some(Self { end: End { address: pool.allocate(bytes, 0, gpu)?, owner }, bytes })
+        let pool = Pool::find(owner, Pool::COARSE_GRAINED)
+            .or_else(|| Pool::find(owner, Pool::FINE_GRAINED))?;
+        Some(Self {
+            end: End {
+                address: pool.allocate(bytes, 0, gpu)?,
+                owner,
+            },
+            bytes,
+        })
     }
 }
 
@@ -60,11 +67,22 @@ fn free_host_memory() -> usize {
     let number = |text: &str| text.split_whitespace().next()?.parse::<usize>().ok();
     let machine = fs::read_to_string("/proc/meminfo");
     let groups = fs::read_to_string("/proc/self/cgroup");
-    let available = machine.ok().and_then(|text| number(text.split_once("MemAvailable:")?.1)).unwrap_or(0) * 1024;
+    let available = machine
+        .ok()
+        .and_then(|text| number(text.split_once("MemAvailable:")?.1))
+        .unwrap_or(0)
+        * 1024;
     let groups = groups.unwrap_or_default();
-    let group = std::path::Path::new(groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/"));
+    let group = std::path::Path::new(
+        groups
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"))
+            .unwrap_or("/"),
+    );
     let left = group.ancestors().filter_map(|group| {
-        let read = |name| number(&fs::read_to_string(format!("/sys/fs/cgroup{}/{name}", group.display())).ok()?);
+        let read = |name| {
+            number(&fs::read_to_string(format!("/sys/fs/cgroup{}/{name}", group.display())).ok()?)
+        };
         Some(read("memory.max")?.saturating_sub(read("memory.current")?))
     });
     left.fold(available, usize::min)
@@ -91,7 +109,13 @@ impl<'a> Snapshot<'a> {
             *store = Store::new(gpu_gate.gpu, bytes);
         }
         let store = store.as_mut().ok_or(Shortfall::NoRoom)?;
-        let mut snapshot = Self { gpu_gate, regions, image_bytes, store, copying };
+        let mut snapshot = Self {
+            gpu_gate,
+            regions,
+            image_bytes,
+            store,
+            copying,
+        };
         for region in snapshot.all() {
             // A region may end within a word, whose other bytes must be the same in both images.
             let (saved, latest) = snapshot.images(region);
@@ -111,13 +135,19 @@ impl<'a> Snapshot<'a> {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.regions.iter().map(|(addresses, _)| addresses.len() as u64).sum()
+        self.regions
+            .iter()
+            .map(|(addresses, _)| addresses.len() as u64)
+            .sum()
     }
 
     /// Where a region's copy is, and how many words it has.
     fn place(&self, image: Image, region: usize) -> (usize, usize) {
         let (addresses, offset) = &self.regions[region];
-        (self.store.end.address + image as usize * self.image_bytes + offset, addresses.len().div_ceil(WORD))
+        (
+            self.store.end.address + image as usize * self.image_bytes + offset,
+            addresses.len().div_ceil(WORD),
+        )
     }
 
     pub fn words(&self, image: Image, region: usize) -> &[u32] {
@@ -150,7 +180,11 @@ impl<'a> Snapshot<'a> {
     pub fn write(&mut self, image: Image, parts: &[(usize, Runs)]) -> Result<(), Shortfall> {
         let mut copies = Vec::new();
         for (region, runs) in parts {
-            copies.extend(runs.ranges.iter().map(|words| self.ends(image, *region, words.clone())));
+            copies.extend(
+                runs.ranges
+                    .iter()
+                    .map(|words| self.ends(image, *region, words.clone())),
+            );
         }
         self.copy(&copies)
     }
@@ -159,8 +193,14 @@ impl<'a> Snapshot<'a> {
     fn ends(&self, image: Image, region: usize, words: Range<usize>) -> (End, End, usize) {
         let addresses = &self.regions[region].0;
         let offset = WORD * words.start;
-        let device = End { address: addresses.start + offset, owner: self.gpu_gate.gpu };
-        let host = End { address: self.place(image, region).0 + offset, ..self.store.end };
+        let device = End {
+            address: addresses.start + offset,
+            owner: self.gpu_gate.gpu,
+        };
+        let host = End {
+            address: self.place(image, region).0 + offset,
+            ..self.store.end
+        };
         (device, host, addresses.len().min(WORD * words.end) - offset)
     }
 
@@ -175,7 +215,9 @@ impl<'a> Snapshot<'a> {
                 is_whole = false;
             }
         }
-        let left = self.gpu_gate.wait_for(|| Some(self.copying.value()).filter(|&left| left <= 0));
+        let left = self
+            .gpu_gate
+            .wait_for(|| Some(self.copying.value()).filter(|&left| left <= 0));
         match left {
             None => Err(Shortfall::Stopped),
             Some(0) if is_whole => Ok(()),

@@ -56,7 +56,13 @@ enum State {
 impl Turns {
     pub fn new(gpu: Gpu, driver: Option<Arc<File>>, patience: Duration) -> Self {
         let first_byte = i64::from(super::driver::id_of(gpu)) * SEATS.end;
-        let turns = Self { driver, first_byte, patience, wary_until: Instant::now(), state: State::Outside };
+        let turns = Self {
+            driver,
+            first_byte,
+            patience,
+            wary_until: Instant::now(),
+            state: State::Outside,
+        };
         turns.take_seat();
         turns
     }
@@ -72,14 +78,23 @@ impl Turns {
 
     /// Takes one step, between measurements. `is_idle` is asked only after a step that stopped new kernels. A process that
     /// `is_resting` leaves unasked, so that it is in nobody's way if it is stopped.
-    pub fn advance(&mut self, is_resting: bool, has_work: impl Fn() -> bool, is_idle: impl Fn() -> bool) {
+    pub fn advance(
+        &mut self,
+        is_resting: bool,
+        has_work: impl Fn() -> bool,
+        is_idle: impl Fn() -> bool,
+    ) {
         let is_wanted = || self.holder_in(ENTRANCE).is_some();
         self.state = match self.state {
             State::Sharing if is_wanted() || is_resting => State::Leaving,
             State::Leaving if is_idle() => return self.leave(),
             State::Leaving if !is_wanted() => State::Sharing,
             State::Outside if !has_work() => State::Outside,
-            State::Outside | State::Entering(_) | State::Unseated if self.try_enter(libc::F_RDLCK) => State::Sharing,
+            State::Outside | State::Entering(_) | State::Unseated
+                if self.try_enter(libc::F_RDLCK) =>
+            {
+                State::Sharing
+            }
             State::Outside => State::Entering(Instant::now()),
             State::Entering(since) if since.elapsed() >= self.patience() => {
                 self.waited_in_vain();
@@ -130,7 +145,11 @@ impl Turns {
 
     /// How long to wait for the lock.
     pub fn patience(&self) -> Duration {
-        if Instant::now() < self.wary_until { self.patience.min(SHORT_TIMEOUT) } else { self.patience }
+        if Instant::now() < self.wary_until {
+            self.patience.min(SHORT_TIMEOUT)
+        } else {
+            self.patience
+        }
     }
 
     fn waited_in_vain(&mut self) {
@@ -176,7 +195,9 @@ impl Turns {
 
     /// Returns false if another process is in the way.
     fn set(&self, kind: i32, bytes: Range<i64>) -> bool {
-        let Some(driver) = &self.driver else { return true };
+        let Some(driver) = &self.driver else {
+            return true;
+        };
         let result = fcntl(driver, FcntlArg::F_SETLK(&self.request(kind, bytes)));
         !matches!(result, Err(Errno::EAGAIN | Errno::EACCES))
     }
@@ -190,7 +211,11 @@ impl Turns {
         fcntl(self.driver.as_ref()?, FcntlArg::F_GETLK(&mut lock)).ok()?;
         let start = lock.l_start - self.first_byte;
         // A length of 0 stands for all the rest of the file.
-        let end = if lock.l_len == 0 { bytes.end } else { start + lock.l_len };
+        let end = if lock.l_len == 0 {
+            bytes.end
+        } else {
+            start + lock.l_len
+        };
         (i32::from(lock.l_type) != libc::F_UNLCK).then_some(start..end)
     }
 

@@ -75,7 +75,9 @@ impl<'a> Undo<'a> {
         let reached: BTreeSet<_> = match arguments.is_for_hip {
             // A copy moves pointers, and does not follow them.
             true => roots,
-            false => map.reachable(roots, |region| snapshot.words(Image::Saved, region).as_bytes()),
+            false => map.reachable(roots, |region| {
+                snapshot.words(Image::Saved, region).as_bytes()
+            }),
         };
         host.admit(&reached, footprint, arguments.is_for_hip)?;
 
@@ -136,7 +138,11 @@ impl<'a> Undo<'a> {
 
     /// Whether the last pass would take too many copies to undo.
     pub fn is_scattered(&self) -> bool {
-        self.changed.iter().map(|(_, runs)| runs.ranges.len()).sum::<usize>() > MAX_COPIES
+        self.changed
+            .iter()
+            .map(|(_, runs)| runs.ranges.len())
+            .sum::<usize>()
+            > MAX_COPIES
     }
 
     /// Takes back the pass that was last reviewed.
@@ -170,12 +176,20 @@ impl<'a> Undo<'a> {
     }
 
     fn impose(&mut self, position: usize) -> Result<(), Shortfall> {
-        self.edit(|history, region, saved, latest| history.outcome(position).impose(region, saved, latest))
+        self.edit(|history, region, saved, latest| {
+            history.outcome(position).impose(region, saved, latest)
+        })
     }
 
     fn has_unreachable_changed(&self) -> bool {
-        let mut others = self.snapshot.all().into_iter().filter(|it| self.reachable.binary_search(it).is_err());
-        others.any(|region| self.snapshot.words(Image::Saved, region) != self.snapshot.words(Image::Latest, region))
+        let mut others = self
+            .snapshot
+            .all()
+            .into_iter()
+            .filter(|it| self.reachable.binary_search(it).is_err());
+        others.any(|region| {
+            self.snapshot.words(Image::Saved, region) != self.snapshot.words(Image::Latest, region)
+        })
     }
 
     fn compare(&mut self) -> Places {
@@ -183,7 +197,8 @@ impl<'a> Undo<'a> {
         self.changed.clear();
         for &region in &self.reachable {
             let (saved, latest) = self.snapshot.images(region);
-            self.changed.push((region, outcome.add(region, saved, latest)));
+            self.changed
+                .push((region, outcome.add(region, saved, latest)));
         }
         self.history.add(outcome)
     }
@@ -192,7 +207,9 @@ impl<'a> Undo<'a> {
     fn changes_by_itself(&mut self, time: Duration) -> Result<bool, Shortfall> {
         let end = Instant::now() + time;
         let before = self.latest_fingerprint();
-        self.gpu_gate.wait_for(|| (Instant::now() >= end).then_some(())).ok_or(Shortfall::Stopped)?;
+        self.gpu_gate
+            .wait_for(|| (Instant::now() >= end).then_some(()))
+            .ok_or(Shortfall::Stopped)?;
         self.snapshot.read(Image::Latest, &self.reachable)?;
         Ok(self.latest_fingerprint() != before)
     }
@@ -206,7 +223,10 @@ impl<'a> Undo<'a> {
     }
 
     /// Lets `change` edit the latest words of each region, given the saved ones, and copies its edits to the device.
-    fn edit(&mut self, change: impl Fn(&History, usize, &[u32], &mut [u32]) -> Runs) -> Result<(), Shortfall> {
+    fn edit(
+        &mut self,
+        change: impl Fn(&History, usize, &[u32], &mut [u32]) -> Runs,
+    ) -> Result<(), Shortfall> {
         let mut edited = Vec::new();
         for &region in &self.reachable {
             let (saved, latest) = self.snapshot.images(region);

@@ -67,7 +67,11 @@ impl<'a> ReplayWorker<'a> {
                 pause(active);
             } else {
                 let before = gpu_gate.progress_when_idle();
-                thread::park_timeout(if Instant::now() < alert_until { ALERT_PAUSE } else { IDLE_PAUSE });
+                thread::park_timeout(if Instant::now() < alert_until {
+                    ALERT_PAUSE
+                } else {
+                    IDLE_PAUSE
+                });
                 is_resting = before.is_some() && before == gpu_gate.progress_when_idle();
                 active = Instant::now();
             }
@@ -99,12 +103,21 @@ impl<'a> ReplayWorker<'a> {
         }
         let patience = gpu_gate.session.patience();
         let is_hopeful = !self.was_busy && !self.thwarted.contains(&kernel);
-        let closed = gpu_gate.close(Instant::now() + if is_hopeful { patience } else { patience.min(SHORT_TIMEOUT) });
+        let closed = gpu_gate.close(
+            Instant::now()
+                + if is_hopeful {
+                    patience
+                } else {
+                    patience.min(SHORT_TIMEOUT)
+                },
+        );
         self.was_busy = closed.is_err();
         if self.was_busy {
             self.thwarted.insert(kernel);
         }
-        if Measurement::begin(gpu_gate, closed?, traced, candidate).run(&mut self.resources)? == Shortfall::Overran {
+        if Measurement::begin(gpu_gate, closed?, traced, candidate).run(&mut self.resources)?
+            == Shortfall::Overran
+        {
             self.overran.insert(kernel);
         }
         Ok(())

@@ -11,19 +11,33 @@ const PIECE_BYTES: usize = 32 << 10;
 
 /// Comes right before the code object's own record.
 pub fn send_image(code: &CodeObject, uri: &[u8], link: &Link) {
-    let Some((address, size @ ..=MAX_BYTES)) = super::IS_ON.load(Relaxed).then(|| place_in_memory(uri)).flatten()
+    let Some((address, size @ ..=MAX_BYTES)) = super::IS_ON
+        .load(Relaxed)
+        .then(|| place_in_memory(uri))
+        .flatten()
     else {
         return;
     };
     for offset in (0..size).step_by(PIECE_BYTES) {
         let piece = os::peek(address.wrapping_add(offset), PIECE_BYTES.min(size - offset));
-        link.send(&CodeImage { load_delta: code.load_delta, offset: offset as u64 }, &piece);
+        link.send(
+            &CodeImage {
+                load_delta: code.load_delta,
+                offset: offset as u64,
+            },
+            &piece,
+        );
     }
 }
 
 /// `memory://PID#offset=0xADDRESS&size=N`
 fn place_in_memory(uri: &[u8]) -> Option<(usize, usize)> {
-    let (_, place) = str::from_utf8(uri).ok()?.strip_prefix("memory://")?.split_once("#offset=0x")?;
+    let (_, place) = str::from_utf8(uri)
+        .ok()?
+        .strip_prefix("memory://")?
+        .split_once("#offset=0x")?;
     let (address, size) = place.split_once("&size=")?;
-    usize::from_str_radix(address, 16).ok().zip(size.parse().ok())
+    usize::from_str_radix(address, 16)
+        .ok()
+        .zip(size.parse().ok())
 }

@@ -103,15 +103,31 @@ impl Machine {
         let ending = state.ending;
         state.outcomes.insert(ticket, ending);
         self.changed.notify_all();
-        while let (None, Some(left)) = (state.outcomes[&ticket], deadline.checked_duration_since(Instant::now())) {
-            state = self.changed.wait_timeout(state, left).unwrap_or_else(PoisonError::into_inner).0;
+        while let (None, Some(left)) = (
+            state.outcomes[&ticket],
+            deadline.checked_duration_since(Instant::now()),
+        ) {
+            state = self
+                .changed
+                .wait_timeout(state, left)
+                .unwrap_or_else(PoisonError::into_inner)
+                .0;
         }
-        state.outcomes.remove(&ticket).flatten().unwrap_or(Err(Failure::Overdue))
+        state
+            .outcomes
+            .remove(&ticket)
+            .flatten()
+            .unwrap_or(Err(Failure::Overdue))
     }
 
     /// The GPU's thread. After a `pause` without a caller it does a round by itself. It returns after the round that
     /// finds sampling to be over, having called `last`.
-    pub fn serve<D: Device>(&self, device: &mut D, pause: impl Fn(&D) -> Duration, last: impl FnOnce(&mut D)) {
+    pub fn serve<D: Device>(
+        &self,
+        device: &mut D,
+        pause: impl Fn(&D) -> Duration,
+        last: impl FnOnce(&mut D),
+    ) {
         /// The runtime may go right after the last round, so that cannot be left to a later one.
         const LAST_TRIES: usize = 3;
         let mut phase = Phase::Off;
@@ -119,13 +135,24 @@ impl Machine {
         loop {
             let mut state = lock(&self.state);
             if answered == state.asked {
-                state = self.changed.wait_timeout(state, pause(device)).unwrap_or_else(PoisonError::into_inner).0;
+                state = self
+                    .changed
+                    .wait_timeout(state, pause(device))
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .0;
             }
-            let State { asked, is_suspended, is_over, .. } = *state;
+            let State {
+                asked,
+                is_suspended,
+                is_over,
+                ..
+            } = *state;
             drop(state);
             if is_over {
                 let mut tries = (0..LAST_TRIES).map(|_| round(&mut phase, false, device));
-                let outcome = tries.find(Result::is_ok).unwrap_or(Err(Failure::Refused(Call::Stop)));
+                let outcome = tries
+                    .find(Result::is_ok)
+                    .unwrap_or(Err(Failure::Refused(Call::Stop)));
                 last(device);
                 lock(&self.state).ending = Some(outcome);
                 return self.answer(u64::MAX, outcome);
@@ -146,7 +173,13 @@ impl Machine {
 }
 
 fn round(phase: &mut Phase, should_be_on: bool, device: &mut impl Device) -> Outcome {
-    let check = |is_done: bool, call| if is_done { Ok(()) } else { Err(Failure::Refused(call)) };
+    let check = |is_done: bool, call| {
+        if is_done {
+            Ok(())
+        } else {
+            Err(Failure::Refused(call))
+        }
+    };
     if *phase == Phase::On && should_be_on {
         // The runtime's own reader seldom survives a restart, and delivers only whole buffers.
         return check(device.flush(), Call::Flush).map(|()| Phase::On);

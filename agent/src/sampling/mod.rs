@@ -89,23 +89,42 @@ impl Sampling {
     pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
         let api = settings.is_on().then(Api::find).flatten();
         if settings.is_on() && api.is_none() {
-            agent.link.report_failure("its HSA runtime has no PC sampling; use ROCm 7.0 or later");
+            agent
+                .link
+                .report_failure("its HSA runtime has no PC sampling; use ROCm 7.0 or later");
         }
-        let has_counters = agent.link.settings().is_some_and(|settings| settings.counters.event_count > 0);
+        let has_counters = agent
+            .link
+            .settings()
+            .is_some_and(|settings| settings.counters.event_count > 0);
         Leases(agent.link.leases()).forget_claims();
-        *lock(&self.recording) = Some(Recording { settings: *settings, api, has_counters, gpu_samplers: Vec::new() });
+        *lock(&self.recording) = Some(Recording {
+            settings: *settings,
+            api,
+            has_counters,
+            gpu_samplers: Vec::new(),
+        });
         IS_ON.store(api.is_some(), Relaxed);
     }
 
     /// Called before the queue's first packet is traced, on a thread that may block.
     pub fn queue_adopted(&self, agent: &'static Agent, _queue: Queue, gpu: Gpu) {
-        let Some((gpu_sampler, true)) = IS_ON.load(Relaxed).then(|| self.gpu_sampler(agent, gpu)).flatten() else {
+        let Some((gpu_sampler, true)) = IS_ON
+            .load(Relaxed)
+            .then(|| self.gpu_sampler(agent, gpu))
+            .flatten()
+        else {
             return;
         };
         // So that even the first kernel is sampled.
-        let mut outcome = gpu_sampler.machine.follow_recording(Instant::now() + SWITCHING);
+        let mut outcome = gpu_sampler
+            .machine
+            .follow_recording(Instant::now() + SWITCHING);
         let deadline = Instant::now() + FIRST_LEASE;
-        while outcome == Ok(Phase::Off) && gpu_sampler.awaits_lease.load(Relaxed) && Instant::now() < deadline {
+        while outcome == Ok(Phase::Off)
+            && gpu_sampler.awaits_lease.load(Relaxed)
+            && Instant::now() < deadline
+        {
             sleep(LEASE_PAUSE);
             outcome = gpu_sampler.machine.follow_recording(deadline);
         }
@@ -114,8 +133,16 @@ impl Sampling {
     /// Also says whether it is new.
     fn gpu_sampler(&self, agent: &'static Agent, gpu: Gpu) -> Option<(Arc<GpuSampler>, bool)> {
         let mut recording = lock(&self.recording);
-        let Recording { settings, api, has_counters, gpu_samplers } = recording.as_mut()?;
-        if let Some(gpu_sampler) = gpu_samplers.iter().find(|gpu_sampler| gpu_sampler.gpu == gpu) {
+        let Recording {
+            settings,
+            api,
+            has_counters,
+            gpu_samplers,
+        } = recording.as_mut()?;
+        if let Some(gpu_sampler) = gpu_samplers
+            .iter()
+            .find(|gpu_sampler| gpu_sampler.gpu == gpu)
+        {
             return Some((gpu_sampler.clone(), false));
         }
         let gpu_sampler = Arc::new(GpuSampler {
@@ -123,16 +150,27 @@ impl Sampling {
             machine: Machine::default(),
             samples: api.is_some(),
             spares_replay: settings.spares_replay != 0,
-            claim: if *has_counters { Some(Leases(agent.link.leases()).claim(gpu.address())?) } else { None },
+            claim: if *has_counters {
+                Some(Leases(agent.link.leases()).claim(gpu.address())?)
+            } else {
+                None
+            },
             awaits_lease: false.into(),
             has_been_refused: false.into(),
         });
         if let Some(api) = *api {
             let gpu_sampler = gpu_sampler.clone();
             let settings = *settings;
-            let work = move || _ = agent::with(|agent| worker::run(agent, &gpu_sampler, api, &settings));
-            let explain = |error: &_| agent.link.report_failure(&format!("it has no thread to sample with ({error})"));
-            os::spawn_with_signals_blocked(THREAD_NAME, work).inspect_err(explain).ok()?;
+            let work =
+                move || _ = agent::with(|agent| worker::run(agent, &gpu_sampler, api, &settings));
+            let explain = |error: &_| {
+                agent
+                    .link
+                    .report_failure(&format!("it has no thread to sample with ({error})"))
+            };
+            os::spawn_with_signals_blocked(THREAD_NAME, work)
+                .inspect_err(explain)
+                .ok()?;
         }
         gpu_samplers.push(gpu_sampler.clone());
         Some((gpu_sampler, true))
@@ -148,35 +186,53 @@ impl Sampling {
 
     fn send_place(agent: &Agent, queue: Queue, index: u64, run: Run) {
         const DOORBELL_ID: u32 = 1;
-        let Some(get_info) = QUEUE_GET_INFO.if_present() else { return };
+        let Some(get_info) = QUEUE_GET_INFO.if_present() else {
+            return;
+        };
         let mut doorbell = 0u64;
         // SAFETY: the attribute is an address.
         if unsafe { get_info(queue, DOORBELL_ID, (&raw mut doorbell).cast()) } == SUCCESS {
             let place = sampling::place(doorbell, index % u64::from(queue.slots()));
             let is_replayed = (queue.id() != run.queue).into();
             let Run { queue, index, pass } = run;
-            agent.link.send(&Published { time: clock::now(), place, queue, index, pass, is_replayed }, &[]);
+            agent.link.send(
+                &Published {
+                    time: clock::now(),
+                    place,
+                    queue,
+                    index,
+                    pass,
+                    is_replayed,
+                },
+                &[],
+            );
         }
     }
 
     /// Called on the GPU's measuring thread, before the first pass of each measured dispatch.
-    pub fn take_turn(&self, agent: &'static Agent, gpu: Gpu, deadline: Instant) -> Result<Turn, Shortfall> {
+    pub fn take_turn(
+        &self,
+        agent: &'static Agent,
+        gpu: Gpu,
+        deadline: Instant,
+    ) -> Result<Turn, Shortfall> {
         let (gpu_sampler, _) = self.gpu_sampler(agent, gpu).ok_or(Shortfall::Stopped)?;
         if let Some(claim) = gpu_sampler.claim {
             // The collector may be stopped. So after one wait in vain, the wish stands, and no kernel waits for it.
             let is_waiting_already = claim.has(WANTS_COUNTERS);
             claim.set(WANTS_COUNTERS);
             while !claim.begin(COUNTING, MAY_COUNT) {
-                let shortfall = if agent.link.request().wants(STOP | HURRY) || !agent.link.is_locked() {
-                    Shortfall::Stopped
-                } else if gpu_sampler.is_refused(agent) {
-                    Shortfall::NoLease
-                } else if is_waiting_already || Instant::now() >= deadline {
-                    return Err(Shortfall::NoLease);
-                } else {
-                    sleep(LEASE_PAUSE);
-                    continue;
-                };
+                let shortfall =
+                    if agent.link.request().wants(STOP | HURRY) || !agent.link.is_locked() {
+                        Shortfall::Stopped
+                    } else if gpu_sampler.is_refused(agent) {
+                        Shortfall::NoLease
+                    } else if is_waiting_already || Instant::now() >= deadline {
+                        return Err(Shortfall::NoLease);
+                    } else {
+                        sleep(LEASE_PAUSE);
+                        continue;
+                    };
                 claim.clear(WANTS_COUNTERS);
                 return Err(shortfall);
             }
@@ -188,10 +244,17 @@ impl Sampling {
     pub fn end(&self, _agent: &Agent) {
         IS_ON.store(false, Relaxed);
         let (recording, deadline) = (lock(&self.recording).take(), Instant::now() + SWITCHING);
-        for gpu_sampler in recording.iter().flat_map(|recording| &recording.gpu_samplers) {
+        for gpu_sampler in recording
+            .iter()
+            .flat_map(|recording| &recording.gpu_samplers)
+        {
             // A failure has been reported, and leaves the claim saying that it samples.
-            let _ = gpu_sampler.samples.then(|| gpu_sampler.machine.end(deadline));
-            gpu_sampler.claim.inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
+            let _ = gpu_sampler
+                .samples
+                .then(|| gpu_sampler.machine.end(deadline));
+            gpu_sampler
+                .claim
+                .inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
         }
     }
 
@@ -204,11 +267,15 @@ impl GpuSampler {
     /// Fails the recording, if the collector has found the GPU in use by a process that it cannot stop from sampling
     /// or counting.
     fn is_refused(&self, agent: &Agent) -> bool {
-        let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else { return false };
+        let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else {
+            return false;
+        };
         if !self.has_been_refused.swap(true, Relaxed) {
             let node = self.gpu.address().node;
             let why = sampling::WHY_NOT_WITH_STRANGERS;
-            agent.link.report_failure(&format!("process {pid} has queues on the GPU of node {node} too. {why}"));
+            agent.link.report_failure(&format!(
+                "process {pid} has queues on the GPU of node {node} too. {why}"
+            ));
         }
         true
     }
@@ -217,18 +284,34 @@ impl GpuSampler {
 impl Turn {
     /// Comes before each pass. After an error, a pass with counters must not run.
     pub fn prepare(&mut self, wants_samples: bool) -> Result<(), Shortfall> {
-        let GpuSampler { machine, samples: true, spares_replay, .. } = &*self.gpu_sampler else { return Ok(()) };
+        let GpuSampler {
+            machine,
+            samples: true,
+            spares_replay,
+            ..
+        } = &*self.gpu_sampler
+        else {
+            return Ok(());
+        };
         let is_suspended = !wants_samples || *spares_replay;
-        machine.suspend(is_suspended, Instant::now() + SWITCHING).map(drop).map_err(|_| Shortfall::SamplingStuck)
+        machine
+            .suspend(is_suspended, Instant::now() + SWITCHING)
+            .map(drop)
+            .map_err(|_| Shortfall::SamplingStuck)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.gpu_sampler.claim.inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
+        self.gpu_sampler
+            .claim
+            .inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
         if self.gpu_sampler.samples {
             // The GPU's thread tries again by itself.
-            let _ = self.gpu_sampler.machine.suspend(false, Instant::now() + SWITCHING);
+            let _ = self
+                .gpu_sampler
+                .machine
+                .suspend(false, Instant::now() + SWITCHING);
         }
     }
 }

@@ -28,7 +28,18 @@ const LATENCY_US: usize = 1000;
 
 type Fetch = unsafe extern "C" fn(Any, usize, *mut Sample) -> Status;
 type Ready = unsafe extern "C" fn(&Mutex<Inbox>, usize, usize, Fetch, Any);
-type Create = extern "C" fn(u32, Gpu, u32, u32, usize, usize, usize, Ready, &'static Mutex<Inbox>, &mut u64) -> Status;
+type Create = extern "C" fn(
+    u32,
+    Gpu,
+    u32,
+    u32,
+    usize,
+    usize,
+    usize,
+    Ready,
+    &'static Mutex<Inbox>,
+    &mut u64,
+) -> Status;
 
 #[derive(Clone, Copy)]
 pub struct Api {
@@ -93,10 +104,16 @@ impl Api {
                 // SAFETY: the caller names a function of type `F`.
                 unsafe { transmute_copy::<Any, Option<F>>(&libc::dlsym(library, name.as_ptr())) }
             }
-            let library = libc::dlopen(c"libhsa-runtime64.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+            let library = libc::dlopen(
+                c"libhsa-runtime64.so.1".as_ptr(),
+                libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+            );
             let all = || {
                 Some(Self {
-                    iterate_configuration: function(library, c"hsa_ven_amd_pcs_iterate_configuration")?,
+                    iterate_configuration: function(
+                        library,
+                        c"hsa_ven_amd_pcs_iterate_configuration",
+                    )?,
                     create_from_id: function(library, c"hsa_ven_amd_pcs_create_from_id")?,
                     start: function(library, c"hsa_ven_amd_pcs_start")?,
                     stop: function(library, c"hsa_ven_amd_pcs_stop")?,
@@ -112,44 +129,85 @@ impl Api {
     }
 
     /// `kept` is the GPU's handle from an earlier recording. An error completes "The GPU".
-    pub fn open(self, gpu: Gpu, settings: &Settings, kept: Option<Handle>) -> Result<Sampler, String> {
+    pub fn open(
+        self,
+        gpu: Gpu,
+        settings: &Settings,
+        kept: Option<Handle>,
+    ) -> Result<Sampler, String> {
         extern "C" fn ignore(_: Any, _: Any) -> Status {
             SUCCESS
         }
         const DRIVER_UID: u32 = 0xa112;
         let driver = File::options().read(true).write(true).open("/dev/kfd");
-        let driver = driver.map_err(|error| format!("cannot be reached through /dev/kfd ({error})"))?;
-        let mut reservation = Reservation { driver, gpu_id: gpu.number(DRIVER_UID), trace_id: 0 };
-        let offered = reservation.modes(gpu).map_err(|error| format!("offers no PC sampling here ({error})"))?;
+        let driver =
+            driver.map_err(|error| format!("cannot be reached through /dev/kfd ({error})"))?;
+        let mut reservation = Reservation {
+            driver,
+            gpu_id: gpu.number(DRIVER_UID),
+            trace_id: 0,
+        };
+        let offered = reservation
+            .modes(gpu)
+            .map_err(|error| format!("offers no PC sampling here ({error})"))?;
         // If this fails, `create` would abort the program.
         if (self.iterate_configuration)(gpu, ignore, std::ptr::null_mut()) != SUCCESS {
-            return Err("has firmware or a driver with which the runtime cannot sample; update amdgpu".into());
+            return Err(
+                "has firmware or a driver with which the runtime cannot sample; update amdgpu"
+                    .into(),
+            );
         }
         let only = |method: Method, why: &str| {
-            let narrowed = Settings { methods: settings.methods & 1 << method as u32, ..*settings };
-            narrowed.choose(&offered).map_err(|_| format!("can only be sampled by {}, as {why}", method.name()))
+            let narrowed = Settings {
+                methods: settings.methods & 1 << method as u32,
+                ..*settings
+            };
+            narrowed
+                .choose(&offered)
+                .map_err(|_| format!("can only be sampled by {}, as {why}", method.name()))
         };
-        let mut mode = settings.choose(&offered).map_err(|mismatch| mismatch.to_string())?;
+        let mut mode = settings
+            .choose(&offered)
+            .map_err(|mismatch| mismatch.to_string())?;
         if let Some(kept) = kept {
-            mode = only(kept.method, "an earlier recording of this process chose that")?;
+            mode = only(
+                kept.method,
+                "an earlier recording of this process chose that",
+            )?;
         } else if has_small_buffer() {
-            mode = only(Method::HostTrap, "stochastic sampling crashes this ROCm; 7.0 and later have it")?;
+            mode = only(
+                Method::HostTrap,
+                "stochastic sampling crashes this ROCm; 7.0 and later have it",
+            )?;
         }
-        reservation.trace_id = (reservation.call(Operation::Create, std::slice::from_mut(&mut mode)))
-            .map_err(|error| format!("was refused for PC sampling by the driver ({error})"))?
-            .trace_id;
+        reservation.trace_id = (reservation
+            .call(Operation::Create, std::slice::from_mut(&mut mode)))
+        .map_err(|error| format!("was refused for PC sampling by the driver ({error})"))?
+        .trace_id;
         let (handle, control) = match kept {
             Some(handle) => (handle, Control::Outdated),
-            None => (self.create(gpu, &mode, reservation.trace_id)?, Control::Fragile),
+            None => (
+                self.create(gpu, &mode, reservation.trace_id)?,
+                Control::Fragile,
+            ),
         };
-        Ok(Sampler { api: self, handle, reservation, control })
+        Ok(Sampler {
+            api: self,
+            handle,
+            reservation,
+            control,
+        })
     }
 
     fn create(self, gpu: Gpu, mode: &Mode, trace_id: u32) -> Result<Handle, String> {
         let method = Method::from_number(mode.method).ok_or("offers an unknown method")?;
         let inbox = &*Box::leak(Box::default());
         let mut number = 0;
-        let bytes = if has_small_buffer() { SMALL_BUFFER_BYTES } else { BUFFER_BYTES };
+        let bytes = if has_small_buffer() {
+            SMALL_BUFFER_BYTES
+        } else {
+            BUFFER_BYTES
+        };
         let kind = mode.method - 1;
         let interval = mode.interval as usize;
         match (self.create_from_id)(
@@ -164,19 +222,33 @@ impl Api {
             inbox,
             &mut number,
         ) {
-            SUCCESS => Ok(Handle { number, method, inbox }),
-            status => Err(format!("was refused for PC sampling by the runtime (status {status:#x})")),
+            SUCCESS => Ok(Handle {
+                number,
+                method,
+                inbox,
+            }),
+            status => Err(format!(
+                "was refused for PC sampling by the runtime (status {status:#x})"
+            )),
         }
     }
 }
 
 /// The runtime copies all that is ready, or nothing.
-unsafe extern "C" fn ready(inbox: &Mutex<Inbox>, bytes: usize, lost: usize, fetch: Fetch, context: Any) {
+unsafe extern "C" fn ready(
+    inbox: &Mutex<Inbox>,
+    bytes: usize,
+    lost: usize,
+    fetch: Fetch,
+    context: Any,
+) {
     let (inbox, count) = (&mut *lock(inbox), bytes.div_ceil(size_of::<Sample>()));
     let before = inbox.samples.len();
     let has_room = Sample::extend_vec_zeroed(&mut inbox.samples, count).is_ok();
     // SAFETY: the runtime's own function and context, and there is room for that many bytes.
-    if !has_room || unsafe { fetch(context, bytes, inbox.samples[before..].as_mut_ptr()) } != SUCCESS {
+    if !has_room
+        || unsafe { fetch(context, bytes, inbox.samples[before..].as_mut_ptr()) } != SUCCESS
+    {
         inbox.samples.truncate(before);
         inbox.lost += count as u64;
     }
@@ -189,7 +261,9 @@ impl Sampler {
         match self.control {
             Control::Outdated => return driver(Operation::Start),
             // Better that the driver refuses us than the runtime.
-            Control::Fragile if !(driver(Operation::Start) && driver(Operation::Stop)) => return false,
+            Control::Fragile if !(driver(Operation::Start) && driver(Operation::Stop)) => {
+                return false;
+            }
             _ => {}
         }
         let has_started = (self.api.start)(self.handle.number) == SUCCESS;
@@ -202,10 +276,17 @@ impl Sampler {
     /// After a stop that failed, the runtime takes sampling to be off, and a second one succeeds without doing anything.
     pub fn stop(&mut self) -> bool {
         if self.control != Control::Started {
-            return matches!(self.reservation.call(Operation::Stop, &mut []), Ok(_) | Err(Errno::EALREADY));
+            return matches!(
+                self.reservation.call(Operation::Stop, &mut []),
+                Ok(_) | Err(Errno::EALREADY)
+            );
         }
         let has_stopped = (self.api.stop)(self.handle.number) == SUCCESS;
-        self.control = if has_stopped { Control::Stopped } else { Control::Fragile };
+        self.control = if has_stopped {
+            Control::Stopped
+        } else {
+            Control::Fragile
+        };
         has_stopped
     }
 
@@ -222,7 +303,11 @@ impl Reservation {
         unsafe { AGENT_GET_INFO.original()(gpu, NAME, target.as_mut_ptr().cast()) };
         let mut modes = [Mode::new_zeroed(); MAX_MODES];
         let DriverCall { count, version, .. } = self.call(Operation::Query, &mut modes)?;
-        Ok(modes.into_iter().take(count as usize).filter(|mode| mode.is_safe(unpadded(&target), version)).collect())
+        Ok(modes
+            .into_iter()
+            .take(count as usize)
+            .filter(|mode| mode.is_safe(unpadded(&target), version))
+            .collect())
     }
 
     fn call(&self, operation: Operation, modes: &mut [Mode]) -> Result<DriverCall, Errno> {
@@ -235,7 +320,8 @@ impl Reservation {
             ..DriverCall::new_zeroed()
         };
         // SAFETY: the driver writes only to the structure, and to as many modes as that says there are.
-        Errno::result(unsafe { libc::ioctl(self.driver.as_raw_fd(), IOCTL as _, &raw mut call) }).map(|_| call)
+        Errno::result(unsafe { libc::ioctl(self.driver.as_raw_fd(), IOCTL as _, &raw mut call) })
+            .map(|_| call)
     }
 }
 

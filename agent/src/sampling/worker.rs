@@ -40,14 +40,31 @@ pub fn run(agent: &'static Agent, gpu_sampler: &GpuSampler, api: Api, settings: 
             Some(sampler)
         }
         Err(why) => {
-            agent.link.report_failure(&format!("the GPU of node {} {why}", address.node));
+            agent
+                .link
+                .report_failure(&format!("the GPU of node {} {why}", address.node));
             None
         }
     };
-    let mut worker = Worker { agent, gpu_sampler, address, sampler, is_drained: true, lost: 0, reported: Vec::new() };
-    let pause =
-        |worker: &Worker| if runtime::has_small_buffer() && !worker.is_drained { SMALL_BUFFER_PAUSE } else { PAUSE };
-    gpu_sampler.machine.serve(&mut worker, pause, |worker| worker.sampler = None);
+    let mut worker = Worker {
+        agent,
+        gpu_sampler,
+        address,
+        sampler,
+        is_drained: true,
+        lost: 0,
+        reported: Vec::new(),
+    };
+    let pause = |worker: &Worker| {
+        if runtime::has_small_buffer() && !worker.is_drained {
+            SMALL_BUFFER_PAUSE
+        } else {
+            PAUSE
+        }
+    };
+    gpu_sampler
+        .machine
+        .serve(&mut worker, pause, |worker| worker.sampler = None);
 }
 
 impl Worker<'_> {
@@ -56,16 +73,23 @@ impl Worker<'_> {
         if !is_done && !self.reported.contains(&call) {
             self.reported.push(call);
             let call = format!("{call:?}").to_lowercase();
-            self.agent.link.remark(&format!("failed to {call} PC sampling at least once; samples may be missing"));
+            self.agent.link.remark(&format!(
+                "failed to {call} PC sampling at least once; samples may be missing"
+            ));
         }
         is_done
     }
 
     fn send(&mut self) {
-        let Some(Sampler { handle, .. }) = &self.sampler else { return };
+        let Some(Sampler { handle, .. }) = &self.sampler else {
+            return;
+        };
         let Inbox { samples, lost } = std::mem::take(&mut *lock(handle.inbox));
         self.lost += lost;
-        let record = Samples { gpu: self.address, method: handle.method as u32 };
+        let record = Samples {
+            gpu: self.address,
+            method: handle.method as u32,
+        };
         for samples in samples.chunks(SAMPLES_PER_RECORD) {
             if !self.agent.link.send(&record, samples.as_bytes()) {
                 self.lost += samples.len() as u64;
@@ -74,7 +98,14 @@ impl Worker<'_> {
     }
 
     fn send_mark(&mut self) {
-        if self.agent.link.send(&Flushed { lost: self.lost, gpu: self.address, padding: 0 }, &[]) {
+        if self.agent.link.send(
+            &Flushed {
+                lost: self.lost,
+                gpu: self.address,
+                padding: 0,
+            },
+            &[],
+        ) {
             self.lost = 0;
         }
     }
@@ -121,6 +152,8 @@ impl Device for Worker<'_> {
 
     fn rest(&mut self) {
         self.is_drained = true;
-        self.gpu_sampler.claim.inspect(|claim| claim.clear(SAMPLING));
+        self.gpu_sampler
+            .claim
+            .inspect(|claim| claim.clear(SAMPLING));
     }
 }

@@ -21,10 +21,20 @@ pub struct Options {
     #[arg(short, long)]
     pid: Option<i64>,
     /// The order of the instructions
-    #[arg(long, visible_alias = "pc-sampling-sorting-type", value_enum, default_value = "count")]
+    #[arg(
+        long,
+        visible_alias = "pc-sampling-sorting-type",
+        value_enum,
+        default_value = "count"
+    )]
     sort: Order,
     /// How many instructions of each kernel to show; 0 shows all that have samples
-    #[arg(long, visible_alias = "pc-sampling-rows", value_name = "N", default_value = "10")]
+    #[arg(
+        long,
+        visible_alias = "pc-sampling-rows",
+        value_name = "N",
+        default_value = "10"
+    )]
     rows: usize,
     /// Print JSON
     #[arg(long)]
@@ -34,7 +44,12 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let trace = Trace::open(&options.files)?;
     let mut annotation = terminal::with_progress("Reading", || Annotation::load(&trace))?;
-    let files = options.files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" ");
+    let files = options
+        .files
+        .iter()
+        .map(|file| file.display().to_string())
+        .collect::<Vec<_>>()
+        .join(" ");
     ensure!(
         !annotation.kernels.is_empty() || annotation.unattributed_samples > 0,
         "there are no PC samples in {files}. Record with --pc-sampling --experimental; if you did, the kernels were too \
@@ -70,13 +85,21 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 /// A list has notes only on its first kernel, as it nearly always ends with some that have few samples.
 fn notes(annotation: &Annotation, shows_rows: bool) -> Vec<String> {
     let mut notes = Vec::new();
-    for note in annotation.kernels.iter().take(if shows_rows { usize::MAX } else { 1 }).flat_map(Kernel::notes) {
+    for note in annotation
+        .kernels
+        .iter()
+        .take(if shows_rows { usize::MAX } else { 1 })
+        .flat_map(Kernel::notes)
+    {
         if !notes.contains(&note) {
             notes.push(note);
         }
     }
     if annotation.lost_samples > 0 {
-        notes.push(format!("Lost: {}. A longer interval loses fewer.", counted(annotation.lost_samples, "sample")));
+        notes.push(format!(
+            "Lost: {}. A longer interval loses fewer.",
+            counted(annotation.lost_samples, "sample")
+        ));
     }
     if annotation.unattributed_samples > 0 && !shows_rows {
         let samples = counted(annotation.unattributed_samples, "sample");

@@ -60,13 +60,19 @@ struct Counter {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let gpus = topology::of_this_host();
-    let mut targets: Vec<_> = options.arch.iter().map(|name| name.to_lowercase()).collect();
+    let mut targets: Vec<_> = options
+        .arch
+        .iter()
+        .map(|name| name.to_lowercase())
+        .collect();
     if targets.is_empty() {
         targets = topology::targets(&gpus);
     }
     let known = BUILT_IN_TARGETS.join(", ");
     if targets.is_empty() {
-        log::warn!("This host has no AMD GPU. --arch lists the counters of an architecture, such as {known}.");
+        log::warn!(
+            "This host has no AMD GPU. --arch lists the counters of an architecture, such as {known}."
+        );
     }
     let library = installation::library(&[], &options.extra_counters)?;
     for target in &targets[..options.arch.len()] {
@@ -76,13 +82,26 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             "no counters are defined for {target}. Built in are {known}; ROCM_PATH names a ROCm with more"
         );
     }
-    let architectures = targets.into_iter().map(|name| Architecture::new(name, &gpus, &library, options)).collect();
-    let listing = Listing { schema: 1, architectures };
+    let architectures = targets
+        .into_iter()
+        .map(|name| Architecture::new(name, &gpus, &library, options))
+        .collect();
+    let listing = Listing {
+        schema: 1,
+        architectures,
+    };
     if options.json {
         terminal::print_json(&listing)?;
     } else {
         let width = terminal::size().map_or(usize::MAX, |(width, _)| width);
-        terminal::print(&listing.architectures.iter().map(|it| it.text(width)).collect::<Vec<_>>().join("\n"))?;
+        terminal::print(
+            &listing
+                .architectures
+                .iter()
+                .map(|it| it.text(width))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        )?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -90,47 +109,93 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 impl Architecture {
     fn new(name: String, gpus: &[Gpu], library: &Library, options: &Options) -> Self {
         let definitions = library.definitions(&name);
-        let matches = |text: &str| options.pattern.as_ref().is_none_or(|pattern| pattern.is_match(text));
-        let all = definitions.names().filter_map(|name| Counter::new(name, &definitions));
+        let matches = |text: &str| {
+            options
+                .pattern
+                .as_ref()
+                .is_none_or(|pattern| pattern.is_match(text))
+        };
+        let all = definitions
+            .names()
+            .filter_map(|name| Counter::new(name, &definitions));
         Self {
-            gpus: gpus.iter().filter(|gpu| gpu.info.target == name).map(|gpu| gpu.info.index).collect(),
-            definitions: definitions.file.as_ref().map(|file| file.display().to_string()),
-            counters: all.filter(|counter| matches(&counter.name) || matches(&counter.description)).collect(),
-            pc_sampling: gpu_trace_capture::sampling::Offers::of(gpus.iter().filter(|gpu| gpu.info.target == name)),
+            gpus: gpus
+                .iter()
+                .filter(|gpu| gpu.info.target == name)
+                .map(|gpu| gpu.info.index)
+                .collect(),
+            definitions: definitions
+                .file
+                .as_ref()
+                .map(|file| file.display().to_string()),
+            counters: all
+                .filter(|counter| matches(&counter.name) || matches(&counter.description))
+                .collect(),
+            pc_sampling: gpu_trace_capture::sampling::Offers::of(
+                gpus.iter().filter(|gpu| gpu.info.target == name),
+            ),
             name,
         }
     }
 
     fn text(&self, width: usize) -> String {
-        let (metrics, raw): (Vec<_>, Vec<_>) = self.counters.iter().partition(|counter| counter.derived);
+        let (metrics, raw): (Vec<_>, Vec<_>) =
+            self.counters.iter().partition(|counter| counter.derived);
         let gpus: Vec<_> = self.gpus.iter().map(u32::to_string).collect();
         let mut lines = vec![format!(
             "{}{}: {} and {}, from {}",
             self.name,
-            if gpus.is_empty() { String::new() } else { format!(" (GPU {})", gpus.join(", ")) },
+            if gpus.is_empty() {
+                String::new()
+            } else {
+                format!(" (GPU {})", gpus.join(", "))
+            },
             counted(raw.len() as u64, "counter"),
             counted(metrics.len() as u64, "derived metric"),
             self.definitions.as_deref().unwrap_or("the built-in table"),
         )];
         lines.extend(self.pc_sampling.lines());
-        let widest = self.counters.iter().map(|counter| counter.name.len()).fold("COUNTER".len(), usize::max).min(64);
-        let line = |name: &str, kind: &str, text: &str| fit(&format!(" {name:widest$}  {kind:6}  {text}"), width);
+        let widest = self
+            .counters
+            .iter()
+            .map(|counter| counter.name.len())
+            .fold("COUNTER".len(), usize::max)
+            .min(64);
+        let line = |name: &str, kind: &str, text: &str| {
+            fit(&format!(" {name:widest$}  {kind:6}  {text}"), width)
+        };
         for (header, kind, counters) in [("COUNTER", "BLOCK", raw), ("METRIC", "PASSES", metrics)] {
             if !counters.is_empty() {
                 lines.extend([String::new(), line(header, kind, "DESCRIPTION")]);
             }
-            for Counter { name, block, passes, description, .. } in counters {
-                lines.push(line(name, &block.map_or(passes.to_string(), String::from), description));
+            for Counter {
+                name,
+                block,
+                passes,
+                description,
+                ..
+            } in counters
+            {
+                lines.push(line(
+                    name,
+                    &block.map_or(passes.to_string(), String::from),
+                    description,
+                ));
             }
         }
-        lines.iter().map(|line| printable(line.trim_end()) + "\n").collect()
+        lines
+            .iter()
+            .map(|line| printable(line.trim_end()) + "\n")
+            .collect()
     }
 }
 
 impl Counter {
     fn new(name: &str, definitions: &Definitions) -> Option<Self> {
-        let counter =
-            definitions.find(name).inspect_err(|error| log::warn!("{name} is left out: {error:#}")).ok()??;
+        let counter = definitions
+            .find(name)
+            .inspect_err(|error| log::warn!("{name} is left out: {error:#}"))
+            .ok()??;
         Some(Self {
             derived: counter.expression.is_some(),
             block: counter.event().map(|event| event.block.name),

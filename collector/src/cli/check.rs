@@ -17,8 +17,7 @@ use serde::Serialize;
 
 use crate::terminal;
 
-pub const NO_GPU: &str =
-    "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";
+pub const NO_GPU: &str = "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -47,11 +46,21 @@ type Finding = (String, Option<String>);
 /// Having reported is success, whatever the report says.
 pub fn run(options: &Options) -> Result<ExitCode> {
     let loaded = ebpf::try_loading();
-    let mut findings = vec![("gpu", gpus()), ("driver", driver()), ("runtime", runtimes()), ("agent", agent()?)];
+    let mut findings = vec![
+        ("gpu", gpus()),
+        ("driver", driver()),
+        ("runtime", runtimes()),
+        ("agent", agent()?),
+    ];
     findings.push(("ebpf", ebpf(&loaded)));
     findings.extend(loaded.ok().map(|are_quick| ("probes", probes(are_quick))));
     findings.push(("ptrace", ptrace()));
-    let check = |(name, (detail, fix)): (_, Finding)| Check { name, ok: fix.is_none(), detail, fix };
+    let check = |(name, (detail, fix)): (_, Finding)| Check {
+        name,
+        ok: fix.is_none(),
+        detail,
+        fix,
+    };
     let checks: Vec<_> = findings.into_iter().map(check).collect();
     if options.json {
         terminal::print_json(&Checks { schema: 1, checks })?;
@@ -63,15 +72,29 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 impl Check {
     fn lines(&self) -> String {
-        let fix = self.fix.as_ref().map_or(String::new(), |fix| format!("{:13}Fix: {fix}\n", ""));
-        format!("{:4} {:7} {}\n{fix}", if self.ok { "ok" } else { "NO" }, self.name, self.detail)
+        let fix = self
+            .fix
+            .as_ref()
+            .map_or(String::new(), |fix| format!("{:13}Fix: {fix}\n", ""));
+        format!(
+            "{:4} {:7} {}\n{fix}",
+            if self.ok { "ok" } else { "NO" },
+            self.name,
+            self.detail
+        )
     }
 }
 
 fn gpus() -> Finding {
-    let mut targets: Vec<_> = topology::of_this_host().into_iter().map(|gpu| gpu.info.target).collect();
+    let mut targets: Vec<_> = topology::of_this_host()
+        .into_iter()
+        .map(|gpu| gpu.info.target)
+        .collect();
     if targets.is_empty() {
-        return (NO_GPU.into(), Some("if it does have one, load its driver: sudo modprobe amdgpu".into()));
+        return (
+            NO_GPU.into(),
+            Some("if it does have one, load its driver: sudo modprobe amdgpu".into()),
+        );
     }
     let gpus = counted(targets.len() as u64, "AMD GPU");
     targets.dedup();
@@ -86,7 +109,10 @@ fn driver() -> Finding {
     let fix = match (error.kind(), fs::metadata(KFD)) {
         (ErrorKind::PermissionDenied, Ok(node)) if node.gid() != 0 => {
             let group = Group::from_gid(Gid::from_raw(node.gid())).ok().flatten();
-            format!("sudo usermod -aG {} $USER, then log in again", group.map_or("render".into(), |group| group.name))
+            format!(
+                "sudo usermod -aG {} $USER, then log in again",
+                group.map_or("render".into(), |group| group.name)
+            )
         }
         _ => format!("sudo modprobe amdgpu; a container needs --device {KFD} --device /dev/dri"),
     };
@@ -94,10 +120,15 @@ fn driver() -> Finding {
 }
 
 fn agent() -> Result<Finding> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build()?;
     let _context = runtime.enter();
     Ok(match Preload::new(geteuid().as_raw()) {
-        Ok(_) => ("`record -- COMMAND` can load the agent, for GPU times".into(), None),
+        Ok(_) => (
+            "`record -- COMMAND` can load the agent, for GPU times".into(),
+            None,
+        ),
         Err(error) => split_advice("there are no GPU times", &error),
     })
 }
@@ -111,7 +142,10 @@ fn ebpf(loaded: &Result<bool>) -> Finding {
 
 fn probes(are_quick: bool) -> Finding {
     match are_quick {
-        true => ("the kernel has uprobe_multi, so recordings end at once".into(), None),
+        true => (
+            "the kernel has uprobe_multi, so recordings end at once".into(),
+            None,
+        ),
         false => (
             "the kernel has no uprobe_multi, so recordings take seconds to end".into(),
             Some("use Linux 6.6 or later".into()),
@@ -124,12 +158,21 @@ fn runtimes() -> Finding {
     let installed = ebpf::installed_runtimes();
     match installed.iter().find(|&(_, is_known)| !is_known) {
         Some((path, _)) => (
-            format!("{} is an unknown HSA runtime, whose launches eBPF cannot see", path.display()),
+            format!(
+                "{} is an unknown HSA runtime, whose launches eBPF cannot see",
+                path.display()
+            ),
             Some("use a newer gpu-trace; until then, the agent may still give GPU times".into()),
         ),
-        None if installed.is_empty() => ("no HSA runtime is installed; a job may bring its own".into(), None),
+        None if installed.is_empty() => (
+            "no HSA runtime is installed; a job may bring its own".into(),
+            None,
+        ),
         None => {
-            let paths: Vec<_> = installed.keys().map(|path| path.to_string_lossy()).collect();
+            let paths: Vec<_> = installed
+                .keys()
+                .map(|path| path.to_string_lossy())
+                .collect();
             (format!("gpu-trace knows {}", paths.join(", ")), None)
         }
     }
@@ -138,15 +181,23 @@ fn runtimes() -> Finding {
 fn ptrace() -> Finding {
     const SYS_PTRACE: u64 = 1 << 19;
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    let held = Process::myself().and_then(|process| process.status()).map_or(0, |status| status.capeff);
+    let held = Process::myself()
+        .and_then(|process| process.status())
+        .map_or(0, |status| status.capeff);
     match (scope.trim(), held & SYS_PTRACE != 0) {
-        ("3", _) => ("no process may read another".into(), Some("reboot with kernel.yama.ptrace_scope below 3".into())),
+        ("3", _) => (
+            "no process may read another".into(),
+            Some("reboot with kernel.yama.ptrace_scope below 3".into()),
+        ),
         (_, true) => ("gpu-trace can read every process".into(), None),
         _ if geteuid().is_root() => (
             "without CAP_SYS_PTRACE, gpu-trace cannot read other users' processes".into(),
             Some("give the container that capability, or run gpu-trace outside it".into()),
         ),
-        ("1" | "2", _) => ("gpu-trace cannot read running processes".into(), Some("run gpu-trace with sudo".into())),
+        ("1" | "2", _) => (
+            "gpu-trace cannot read running processes".into(),
+            Some("run gpu-trace with sudo".into()),
+        ),
         _ => ("gpu-trace can read your own processes".into(), None),
     }
 }
@@ -155,6 +206,9 @@ fn ptrace() -> Finding {
 fn split_advice(consequence: &str, error: &anyhow::Error) -> Finding {
     match error.to_string().split_once("; ") {
         Some((problem, advice)) => (format!("{consequence}: {problem}"), Some(advice.into())),
-        None => (format!("{consequence}: {error:#}"), Some("use Linux 5.17 or later, without lockdown".into())),
+        None => (
+            format!("{consequence}: {error:#}"),
+            Some("use Linux 5.17 or later, without lockdown".into()),
+        ),
     }
 }

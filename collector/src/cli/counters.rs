@@ -75,20 +75,36 @@ impl Options {
         settings.passes = self.replay_passes.unwrap_or_default();
         settings.stable_within = self.replay_until_stable.unwrap_or_default();
 
-        let Jobs { mut groups, filter, remarks, .. } = jobs;
+        let Jobs {
+            mut groups,
+            filter,
+            remarks,
+            ..
+        } = jobs;
         for remark in remarks.iter() {
             log::warn!("{remark}");
         }
         for words in &self.pmc.0 {
             let names = Name::all_in(&words.join(" "), "--pmc");
-            ensure!(!names.is_empty(), "--pmc names no counter; `gpu-trace avail` lists them");
-            groups.push(Group { names, filter: filter.clone() });
+            ensure!(
+                !names.is_empty(),
+                "--pmc names no counter; `gpu-trace avail` lists them"
+            );
+            groups.push(Group {
+                names,
+                filter: filter.clone(),
+            });
         }
-        let widest = groups.iter().map(|group| group.filter.clone()).reduce(|all, next| all.or(&next));
+        let widest = groups
+            .iter()
+            .map(|group| group.filter.clone())
+            .reduce(|all, next| all.or(&next));
         widest.as_ref().unwrap_or(&filter).configure(settings)?;
         if groups.is_empty() {
             if !settings.is_on() && (filter != Filter::default() || self.replay_mode.is_some()) {
-                log::warn!("No counter is asked for with --pmc, so every kernel is traced and none is counted.");
+                log::warn!(
+                    "No counter is asked for with --pmc, so every kernel is traced and none is counted."
+                );
             }
             state_assumption(settings);
             return Ok(Plan::default());
@@ -116,7 +132,10 @@ impl Options {
         };
         match &self.input {
             Some(file) => job::read(file, &filter),
-            None => Ok(Jobs { filter, ..Jobs::default() }),
+            None => Ok(Jobs {
+                filter,
+                ..Jobs::default()
+            }),
         }
     }
 }
@@ -151,15 +170,22 @@ pub fn conclude(plan: &Plan, summary: &Summary, file: &Path) {
              gpu-trace export {} --format rocpd -o OUT.db",
             file.display()
         );
-    } else if !plan.schedules.is_empty() && !summary.has_counters() && summary.totals().kernels > 0 {
-        log::warn!("No kernel was counted. Unless a remark above says why, the filters selected none.");
+    } else if !plan.schedules.is_empty() && !summary.has_counters() && summary.totals().kernels > 0
+    {
+        log::warn!(
+            "No kernel was counted. Unless a remark above says why, the filters selected none."
+        );
     }
 }
 
 /// A container may have GPUs that this host's listing lacks, so without any the plan is for the usual ones.
 fn targets() -> Vec<String> {
     let installed = topology::targets(&topology::of_this_host());
-    if installed.is_empty() { BUILT_IN_TARGETS.map(String::from).into() } else { installed }
+    if installed.is_empty() {
+        BUILT_IN_TARGETS.map(String::from).into()
+    } else {
+        installed
+    }
 }
 
 /// Parses the command line again, with the flags that a job file adds. The command line's own come first.
@@ -170,23 +196,39 @@ pub fn with_flags<P: Parser>(mut options: P, flags: &[Flag]) -> Result<P> {
     let mut added = Vec::new();
     for Flag { name, value, place } in flags {
         let is_named = |flag: &&Arg| {
-            flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default()).any(|it| it == name)
+            flag.get_long()
+                .into_iter()
+                .chain(flag.get_all_aliases().unwrap_or_default())
+                .any(|it| it == name)
         };
         match command.get_arguments().find(is_named) {
-            Some(flag) if parse(&arguments)?.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine) => {
-            }
-            Some(_) => added.push(value.as_ref().map_or(format!("--{name}"), |value| format!("--{name}={value}"))),
+            Some(flag)
+                if parse(&arguments)?.value_source(flag.get_id().as_str())
+                    == Some(ValueSource::CommandLine) => {}
+            Some(_) => added.push(
+                value
+                    .as_ref()
+                    .map_or(format!("--{name}"), |value| format!("--{name}={value}")),
+            ),
             None => log::warn!("{place}: gpu-trace has no --{name}, so that is ignored."),
         }
     }
     if let Some(Flag { place, .. }) = flags.first() {
         arguments.splice(1..1, added.into_iter().map(OsString::from));
-        options = parse(&arguments).and_then(|matches| P::from_arg_matches(&matches)).map_err(|error| {
-            let text = error.to_string();
-            let complaint = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            let culprit = flags.iter().find(|flag| complaint.contains(&format!("--{}", flag.name)));
-            anyhow!("{}: {complaint}", culprit.map_or(place, |flag| &flag.place))
-        })?;
+        options = parse(&arguments)
+            .and_then(|matches| P::from_arg_matches(&matches))
+            .map_err(|error| {
+                let text = error.to_string();
+                let complaint = text
+                    .split("\n\n")
+                    .next()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ");
+                let culprit = flags
+                    .iter()
+                    .find(|flag| complaint.contains(&format!("--{}", flag.name)));
+                anyhow!("{}: {complaint}", culprit.map_or(place, |flag| &flag.place))
+            })?;
     }
     Ok(options)
 }
@@ -196,9 +238,12 @@ struct Groups(Vec<Vec<String>>);
 
 impl clap::Args for Groups {
     fn augment_args(command: clap::Command) -> clap::Command {
-        let help =
-            "Count these, in as few passes as the hardware allows; repeat the flag to choose the groups yourself";
-        let flag = Arg::new("pmc").long("pmc").value_name("COUNTER").help(help).conflicts_with("no_agent");
+        let help = "Count these, in as few passes as the hardware allows; repeat the flag to choose the groups yourself";
+        let flag = Arg::new("pmc")
+            .long("pmc")
+            .value_name("COUNTER")
+            .help(help)
+            .conflicts_with("no_agent");
         command.arg(flag.num_args(1..).action(ArgAction::Append))
     }
 
@@ -209,7 +254,14 @@ impl clap::Args for Groups {
 
 impl FromArgMatches for Groups {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(matches.get_occurrences("pmc").into_iter().flatten().map(|words| words.cloned().collect()).collect()))
+        Ok(Self(
+            matches
+                .get_occurrences("pmc")
+                .into_iter()
+                .flatten()
+                .map(|words| words.cloned().collect())
+                .collect(),
+        ))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -220,13 +272,21 @@ impl FromArgMatches for Groups {
 fn replay_mode(text: &str) -> Result<(), &'static str> {
     match &*text.to_lowercase() {
         "kernel" => Ok(()),
-        "application" => Err("gpu-trace never runs a program twice. Leave the flag out to replay each kernel, or \
-                              record once for each --pmc group and give `gpu-trace report` all the files"),
+        "application" => Err(
+            "gpu-trace never runs a program twice. Leave the flag out to replay each kernel, or \
+                              record once for each --pmc group and give `gpu-trace report` all the files",
+        ),
         _ => Err("the only mode is `kernel`"),
     }
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
-    let percent = text.trim_end_matches('%').parse().ok().filter(|&percent: &f64| percent > 0.0 && percent <= 100.0);
-    percent.map(|percent| percent / 100.0).ok_or("give a percentage above 0 and up to 100, such as 2%")
+    let percent = text
+        .trim_end_matches('%')
+        .parse()
+        .ok()
+        .filter(|&percent: &f64| percent > 0.0 && percent <= 100.0);
+    percent
+        .map(|percent| percent / 100.0)
+        .ok_or("give a percentage above 0 and up to 100, such as 2%")
 }

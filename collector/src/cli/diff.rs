@@ -30,7 +30,9 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let (before, after) = match (&options.files[..], &options.to[..]) {
         (files @ [_, _], []) => files.split_at(1),
-        (_, []) => bail!("give two recordings, as in `diff A.db B.db`, or several with `diff old/*.db --to new/*.db`"),
+        (_, []) => bail!(
+            "give two recordings, as in `diff A.db B.db`, or several with `diff old/*.db --to new/*.db`"
+        ),
         runs => runs,
     };
     let compare = || Comparison::of(before, after, options.fail_above);
@@ -45,6 +47,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 
 /// Without its sign, 0.05 could mean 5%.
 fn percent(text: &str) -> Result<f64, &'static str> {
-    let number = text.strip_suffix('%').and_then(|number| number.trim().parse().ok());
-    number.filter(|number: &f64| number.is_finite() && *number >= 0.0).ok_or("give a percentage, such as 5%")
+    let number = text
+        .strip_suffix('%')
+        .and_then(|number| number.trim().parse().ok());
+    number
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or("give a percentage, such as 5%")
 }

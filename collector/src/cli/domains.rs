@@ -91,7 +91,9 @@ pub fn boolean(text: &str) -> Result<bool, String> {
 fn format(text: &str) -> Result<Format, &'static str> {
     match text.to_lowercase().as_str() {
         "pftrace" => Ok(Format::Perfetto),
-        "json" => Err("gpu-trace writes no JSON trace; afterwards, run `gpu-trace report FILE --json`"),
+        "json" => {
+            Err("gpu-trace writes no JSON trace; afterwards, run `gpu-trace report FILE --json`")
+        }
         "otf2" => Err("gpu-trace writes no OTF2; the nearest is pftrace"),
         other => clap::ValueEnum::from_str(other, false)
             .map_err(|_| "give rocpd, csv, pftrace or html, or put -- before the command"),
@@ -102,7 +104,10 @@ impl Domains {
     pub fn settings(&self, use_agent: bool) -> Result<Settings> {
         let all = self.runtime_trace == Some(true) || self.sys_trace == Some(true);
         let kfd = self.kfd_trace.unwrap_or(all);
-        let hip = self.hip_runtime_trace.or(self.hip_trace).or(self.hip_graph_trace.filter(|&is_on| is_on));
+        let hip = self
+            .hip_runtime_trace
+            .or(self.hip_trace)
+            .or(self.hip_graph_trace.filter(|&is_on| is_on));
         let switches = [
             (COPIES, self.memory_copy_trace.unwrap_or(use_agent)),
             (ALLOCATIONS, self.memory_allocation_trace.unwrap_or(all)),
@@ -112,7 +117,11 @@ impl Domains {
             (MIGRATIONS, self.kfd_page_migration_trace.unwrap_or(kfd)),
             (EVICTIONS, self.kfd_queue_trace.unwrap_or(kfd)),
         ];
-        let wanted = switches.into_iter().filter(|&(_, is_on)| is_on).map(|(bit, _)| bit).sum::<u64>();
+        let wanted = switches
+            .into_iter()
+            .filter(|&(_, is_on)| is_on)
+            .map(|(bit, _)| bit)
+            .sum::<u64>();
         ensure!(
             use_agent || wanted & !FROM_THE_DRIVER == 0,
             "only the agent sees HIP calls, markers, copies and allocations; drop --no-agent"
@@ -129,20 +138,28 @@ impl Domains {
 
     /// Those to write beside the recording, which is rocpd already.
     pub fn further_formats(&self) -> impl Iterator<Item = Format> {
-        [Format::Csv, Format::Perfetto, Format::Html].into_iter().filter(|format| self.output_format.contains(format))
+        [Format::Csv, Format::Perfetto, Format::Html]
+            .into_iter()
+            .filter(|format| self.output_format.contains(format))
     }
 
     /// The file to write, given `-o`. Its folder is made too, if it is named as rocprofv3 would or has a placeholder.
     pub fn file(&self, output: Option<PathBuf>) -> Result<Option<PathBuf>> {
         if self.output_file.is_none() && self.output_directory.is_none() {
-            let Some(output) = output else { return Ok(None) };
+            let Some(output) = output else {
+                return Ok(None);
+            };
             let path = fill_in(&output)?;
             if path.parent() != output.parent() {
                 make_folders_of(&path)?;
             }
             return Ok(Some(path));
         }
-        let name = self.output_file.as_deref().or(output.as_deref()).unwrap_or(Path::new("%hostname%/%pid%"));
+        let name = self
+            .output_file
+            .as_deref()
+            .or(output.as_deref())
+            .unwrap_or(Path::new("%hostname%/%pid%"));
         let mut path = fill_in(&self.output_directory.clone().unwrap_or_default().join(name))?;
         if !path.as_os_str().as_bytes().ends_with(b".db") {
             path.as_mut_os_string().push("_results.db");
@@ -160,18 +177,40 @@ mod tests {
     use crate::cli::record::Options;
 
     fn parse(line: &str) -> Result<Domains, String> {
-        let options = Options::try_parse_from(["record"].into_iter().chain(line.split_whitespace()));
-        options.map(|options| options.domains).map_err(|error| error.to_string())
+        let options =
+            Options::try_parse_from(["record"].into_iter().chain(line.split_whitespace()));
+        options
+            .map(|options| options.domains)
+            .map_err(|error| error.to_string())
     }
 
     #[test]
     fn switches_add_up_and_the_narrower_one_wins() {
         let wanted = |line| parse(line).unwrap().settings(true).unwrap().wanted;
-        assert_eq!(wanted("--kernel-trace --stats -f rocpd -- app --hip-trace"), COPIES);
-        assert_eq!(wanted("--hip-runtime-trace True --memory-copy-trace=0 -- app"), HIP_CALLS);
-        assert_eq!(wanted("-s --kfd-trace off --hip-trace no -p 1"), COPIES | ALLOCATIONS | MARKERS);
-        assert_eq!(wanted("--kfd-trace --kfd-queue-trace false --hsa-trace false"), COPIES | PAGE_FAULTS | MIGRATIONS);
-        assert_eq!(parse("--kfd-queue-trace").unwrap().settings(false).unwrap().wanted, EVICTIONS);
+        assert_eq!(
+            wanted("--kernel-trace --stats -f rocpd -- app --hip-trace"),
+            COPIES
+        );
+        assert_eq!(
+            wanted("--hip-runtime-trace True --memory-copy-trace=0 -- app"),
+            HIP_CALLS
+        );
+        assert_eq!(
+            wanted("-s --kfd-trace off --hip-trace no -p 1"),
+            COPIES | ALLOCATIONS | MARKERS
+        );
+        assert_eq!(
+            wanted("--kfd-trace --kfd-queue-trace false --hsa-trace false"),
+            COPIES | PAGE_FAULTS | MIGRATIONS
+        );
+        assert_eq!(
+            parse("--kfd-queue-trace")
+                .unwrap()
+                .settings(false)
+                .unwrap()
+                .wanted,
+            EVICTIONS
+        );
         assert!(parse("--marker-trace").unwrap().settings(false).is_err());
     }
 
@@ -179,8 +218,14 @@ mod tests {
     fn what_we_lack_is_named_with_the_nearest_thing() {
         for (line, parts) in [
             ("--rccl-trace -- app", ["--rccl-trace", "--hip-trace"]),
-            ("-P 1:2:3 4:5:6 -- app", ["--collection-period", "--duration"]),
-            ("--output-format csv json -- app", ["--output-format", "report FILE --json"]),
+            (
+                "-P 1:2:3 4:5:6 -- app",
+                ["--collection-period", "--duration"],
+            ),
+            (
+                "--output-format csv json -- app",
+                ["--output-format", "report FILE --json"],
+            ),
             ("--hip-trace ./app", ["--hip-trace", "put -- before"]),
         ] {
             let error = parse(line).err().unwrap();
@@ -192,12 +237,27 @@ mod tests {
     fn files_are_named_as_rocprofv3_names_them() {
         let folder = tempfile::tempdir().unwrap();
         let file = |line: &str, output: Option<&str>| {
-            parse(&format!("-d {}/new {line}", folder.path().display())).unwrap().file(output.map(PathBuf::from))
+            parse(&format!("-d {}/new {line}", folder.path().display()))
+                .unwrap()
+                .file(output.map(PathBuf::from))
         };
-        let expected = folder.path().join(format!("new/run-{}_results.db", std::process::id()));
-        assert_eq!(file("--output-file run-%pid%", None).unwrap(), Some(expected));
-        assert_eq!(file("", Some("t.db")).unwrap(), Some(folder.path().join("new/t.db")));
+        let expected = folder
+            .path()
+            .join(format!("new/run-{}_results.db", std::process::id()));
+        assert_eq!(
+            file("--output-file run-%pid%", None).unwrap(),
+            Some(expected)
+        );
+        assert_eq!(
+            file("", Some("t.db")).unwrap(),
+            Some(folder.path().join("new/t.db"))
+        );
         assert!(file("", None).unwrap().unwrap().parent().unwrap().is_dir());
-        assert!(file("", Some("%env{NOT_SET_ANYWHERE}%")).unwrap_err().to_string().contains("NOT_SET_ANYWHERE"));
+        assert!(
+            file("", Some("%env{NOT_SET_ANYWHERE}%"))
+                .unwrap_err()
+                .to_string()
+                .contains("NOT_SET_ANYWHERE")
+        );
     }
 }

@@ -55,31 +55,65 @@ pub struct View {
 
 pub fn run(options: &Options) -> Result<ExitCode> {
     let listing = options.target.resolve()?.list();
-    let output = options.output.as_deref().map(|path| Output::create(path, options.force)).transpose()?;
+    let output = options
+        .output
+        .as_deref()
+        .map(|path| Output::create(path, options.force))
+        .transpose()?;
     // A process can also hang before it gets as far as the GPU.
-    let named = || options.target.pids.iter().filter_map(|&pid| Member::of(pid).ok()).collect();
-    let members = if listing.gpu_users.is_empty() { named() } else { listing.gpu_users.clone() };
-    let how = DumpOptions { window: options.window, timeout: options.timeout, may_pause: !options.no_pause };
+    let named = || {
+        options
+            .target
+            .pids
+            .iter()
+            .filter_map(|&pid| Member::of(pid).ok())
+            .collect()
+    };
+    let members = if listing.gpu_users.is_empty() {
+        named()
+    } else {
+        listing.gpu_users.clone()
+    };
+    let how = DumpOptions {
+        window: options.window,
+        timeout: options.timeout,
+        may_pause: !options.no_pause,
+    };
     let evidence = inspect::isolated(|| inspect::dump(&members, &how))?;
     let mut dump = terminal::with_progress("Watching", evidence)?;
 
-    let hidden = (listing.hidden > 0)
-        .then(|| format!("{} of other users (needs root)", counted(listing.hidden as u64, "process")));
+    let hidden = (listing.hidden > 0).then(|| {
+        format!(
+            "{} of other users (needs root)",
+            counted(listing.hidden as u64, "process")
+        )
+    });
     dump.blind = match () {
         () if !listing.gpu_users.is_empty() => None,
-        () if !options.target.is_whole_node() => Some("no process of the target has the GPU driver open".into()),
-        () => hidden.as_ref().map(|hidden| format!("{hidden} could not be looked into")),
+        () if !options.target.is_whole_node() => {
+            Some("no process of the target has the GPU driver open".into())
+        }
+        () => hidden
+            .as_ref()
+            .map(|hidden| format!("{hidden} could not be looked into")),
     };
     let ended = members.len().saturating_sub(dump.processes.len()) as u64;
-    dump.not_seen.extend((ended > 0).then(|| format!("{} that ended meanwhile", counted(ended, "process"))));
+    dump.not_seen
+        .extend((ended > 0).then(|| format!("{} that ended meanwhile", counted(ended, "process"))));
     dump.not_seen.extend(hidden);
     // Monitoring tools open the driver too, and matter only if it holds them.
     let is_held = |process: &Process| process.threads.iter().any(|thread| thread.state == 'D');
-    dump.processes.retain(|process| !process.lacks_runtime || is_held(process) || listing.gpu_users.is_empty());
+    dump.processes.retain(|process| {
+        !process.lacks_runtime || is_held(process) || listing.gpu_users.is_empty()
+    });
 
     // The answer is not lost with the file.
     let saved = output.map(|output| {
-        output.write(|file| serde_json::to_writer(&mut *file, &dump).map_err(Into::into).and_then(|()| writeln!(file)))
+        output.write(|file| {
+            serde_json::to_writer(&mut *file, &dump)
+                .map_err(Into::into)
+                .and_then(|()| writeln!(file))
+        })
     });
     let status = options.view.show(&[dump], options.json)?;
     saved.transpose()?;
@@ -92,7 +126,10 @@ impl View {
         if json {
             terminal::print_json(&verdict)?;
         } else {
-            terminal::print(&verdict.render(Page { width: terminal::width(), verbose: self.verbose }))?;
+            terminal::print(&verdict.render(Page {
+                width: terminal::width(),
+                verbose: self.verbose,
+            }))?;
         }
         Ok(verdict.status.exit_code().into())
     }

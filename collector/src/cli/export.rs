@@ -42,9 +42,23 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let &Options { ref files, format, output: ref path, schema, redact, keep_markers, force, json } = options;
+    let &Options {
+        ref files,
+        format,
+        output: ref path,
+        schema,
+        redact,
+        keep_markers,
+        force,
+        json,
+    } = options;
     let redactor = Redactor::new(keep_markers);
-    let request = Request { files, format, schema, redactor: redact.then_some(&redactor) };
+    let request = Request {
+        files,
+        format,
+        schema,
+        redactor: redact.then_some(&redactor),
+    };
     let output = ExportOutput::claim(path, format.files(), files, force)?;
     output.discard_on_signal()?;
     let written = terminal::with_progress("Exporting", || {
@@ -68,27 +82,55 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
     let name = recording.file_name().unwrap_or_default().to_string_lossy();
     let stem = name.strip_suffix(".db").unwrap_or(&name);
     let prefix = format!("{}_", stem.strip_suffix("_results").unwrap_or(stem));
-    let ending = if format == Format::Html { "html" } else { "pftrace" };
-    let tables = format.files().map(|names| names.iter().map(|name| format!("{prefix}{name}")).collect::<Vec<_>>());
+    let ending = if format == Format::Html {
+        "html"
+    } else {
+        "pftrace"
+    };
+    let tables = format.files().map(|names| {
+        names
+            .iter()
+            .map(|name| format!("{prefix}{name}"))
+            .collect::<Vec<_>>()
+    });
     let (path, shown) = match recording.parent().filter(|folder| *folder != Path::new("")) {
-        folder if tables.is_some() => (folder.unwrap_or(".".as_ref()).to_owned(), format!("{prefix}*.csv")),
-        _ => (recording.with_file_name(format!("{stem}.{ending}")), format!("{stem}.{ending}")),
+        folder if tables.is_some() => (
+            folder.unwrap_or(".".as_ref()).to_owned(),
+            format!("{prefix}*.csv"),
+        ),
+        _ => (
+            recording.with_file_name(format!("{stem}.{ending}")),
+            format!("{stem}.{ending}"),
+        ),
     };
     let shown = recording.with_file_name(shown);
     let write = || {
         // The job may still be running, if the recording has ended for its sake.
         let room = Room::beside(recording);
         let bytes = recording.metadata()?.len();
-        ensure!(room.free_bytes() >= room.spared_bytes(bytes) + bytes, "it would take the disk's last room");
+        ensure!(
+            room.free_bytes() >= room.spared_bytes(bytes) + bytes,
+            "it would take the disk's last room"
+        );
         let output = ExportOutput::claim(&path, tables, files, replace)?;
-        let request = Request { files, format, schema: None, redactor: None };
+        let request = Request {
+            files,
+            format,
+            schema: None,
+            redactor: None,
+        };
         terminal::with_progress("Exporting", || {
             export::write(&request, &output.draft(), &output.scratch("redacted.db"))
         })?;
         output.prefix_files(&prefix)?;
         output.publish()
     };
-    write().with_context(|| format!("{} was not written; `gpu-trace export` can still make it", shown.display()))?;
+    write().with_context(|| {
+        format!(
+            "{} was not written; `gpu-trace export` can still make it",
+            shown.display()
+        )
+    })?;
     log::info!("Wrote {}.", shown.display());
     Ok(())
 }

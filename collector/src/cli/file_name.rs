@@ -26,7 +26,12 @@ pub fn fill_in(path: &Path) -> Result<PathBuf> {
             (_, b"%hostname%") => gethostname().ok(),
             (_, b"%pid%") => Some(std::process::id().to_string().into()),
             // A program that no launcher has started is its job's only rank.
-            (_, b"%rank%") => Some(Rank::find().map_or(0, |rank| rank.number).to_string().into()),
+            (_, b"%rank%") => Some(
+                Rank::find()
+                    .map_or(0, |rank| rank.number)
+                    .to_string()
+                    .into(),
+            ),
             _ => None,
         };
         if value.is_none() {
@@ -45,17 +50,31 @@ pub fn fill_in(path: &Path) -> Result<PathBuf> {
 
 pub fn make_folders_of(file: &Path) -> Result<()> {
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
-    let (missing, user): (Vec<_>, Option<SudoUser>) =
-        (file.ancestors().skip(1).filter(is_missing).collect(), SudoUser::find()?);
+    let (missing, user): (Vec<_>, Option<SudoUser>) = (
+        file.ancestors().skip(1).filter(is_missing).collect(),
+        SudoUser::find()?,
+    );
     // The host's name, and so its folder's, is easy to guess.
-    let trusted = [0, user.as_ref().map_or_else(geteuid, SudoUser::uid).as_raw()];
+    let trusted = [
+        0,
+        user.as_ref().map_or_else(geteuid, SudoUser::uid).as_raw(),
+    ];
     let is_planted = |link: fs::Metadata| link.is_symlink() && !trusted.contains(&link.uid());
-    if let Some(folder) = file.ancestors().skip(1).find(|folder| folder.symlink_metadata().is_ok_and(is_planted)) {
-        ensure!(!geteuid().is_root(), "{} is another user's link; choose another folder", folder.display());
+    if let Some(folder) = file
+        .ancestors()
+        .skip(1)
+        .find(|folder| folder.symlink_metadata().is_ok_and(is_planted))
+    {
+        ensure!(
+            !geteuid().is_root(),
+            "{} is another user's link; choose another folder",
+            folder.display()
+        );
     }
     for folder in missing.into_iter().rev() {
         // Another rank may be making it too.
-        fs::create_dir_all(folder).with_context(|| format!("cannot make the folder {}", folder.display()))?;
+        fs::create_dir_all(folder)
+            .with_context(|| format!("cannot make the folder {}", folder.display()))?;
         if let Some(user) = &user {
             // As with the file, it may have to stay root's.
             let _ = lchown(folder, Some(user.uid().into()), Some(user.gid().into()));

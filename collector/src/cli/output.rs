@@ -28,8 +28,12 @@ enum Destination {
 
 impl Output {
     pub fn create(path: &Path, replace: bool) -> Result<Self> {
-        let place = Destination::for_path(path, replace).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path: path.to_owned(), place })
+        let place = Destination::for_path(path, replace)
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self {
+            path: path.to_owned(),
+            place,
+        })
     }
 
     pub fn write(self, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -43,7 +47,11 @@ impl Output {
                 // A recording may have begun meanwhile.
                 lock::refuse_if_recorded(&self.path)?;
                 write(file.as_file()).and_then(|()| {
-                    let named = if replace { file.persist(&self.path) } else { file.persist_noclobber(&self.path) };
+                    let named = if replace {
+                        file.persist(&self.path)
+                    } else {
+                        file.persist_noclobber(&self.path)
+                    };
                     named.map(drop).map_err(|refusal| refusal.error)
                 })
             }
@@ -54,7 +62,10 @@ impl Output {
 
 impl Destination {
     fn for_path(path: &Path, replace: bool) -> Result<Self> {
-        ensure!(!path.symlink_metadata().is_ok_and(|old| old.is_dir()), "it is a folder; give a file name");
+        ensure!(
+            !path.symlink_metadata().is_ok_and(|old| old.is_dir()),
+            "it is a folder; give a file name"
+        );
         // A link may be written through.
         if let Ok(target) = path.canonicalize()
             && target.is_file()
@@ -73,7 +84,11 @@ impl Destination {
         let file = NamedTempFile::with_prefix_in(".gpu-trace-", folder_of(path))
             .map_err(|error| io::Error::from(error.kind()))?;
         if let Some(user) = SudoUser::find()? {
-            let _ = fchown(file.as_file(), Some(user.uid().as_raw()), Some(user.gid().as_raw()));
+            let _ = fchown(
+                file.as_file(),
+                Some(user.uid().as_raw()),
+                Some(user.gid().as_raw()),
+            );
         }
         Ok(Self::Beside { file, replace })
     }

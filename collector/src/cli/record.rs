@@ -81,7 +81,10 @@ pub struct Options {
 
 fn size_of_recording(text: &str) -> Result<u64> {
     let bytes = super::watch::size(text).map_err(anyhow::Error::msg)?;
-    anyhow::ensure!(bytes >= 1_000_000, "an empty recording takes half a megabyte; give at least 1MB");
+    anyhow::ensure!(
+        bytes >= 1_000_000,
+        "an empty recording takes half a megabyte; give at least 1MB"
+    );
     Ok(bytes)
 }
 
@@ -93,8 +96,12 @@ pub fn run(options: Options) -> Result<ExitCode> {
         SigSet::all().thread_block()?;
     }
     let mut settings = Settings::new_zeroed();
-    let counters = options.counters.plan(jobs, &options.command, &mut settings.counters)?;
-    options.sampling.apply(&mut settings, !options.no_agent, &options.command)?;
+    let counters = options
+        .counters
+        .plan(jobs, &options.command, &mut settings.counters)?;
+    options
+        .sampling
+        .apply(&mut settings, !options.no_agent, &options.command)?;
     settings.timeline = options.domains.settings(!options.no_agent)?;
     let plan = Plan {
         may_inject: options.inject || !(options.no_inject || options.selection.is_whole_node()),
@@ -108,13 +115,22 @@ pub fn run(options: Options) -> Result<ExitCode> {
         use_agent: !options.no_agent,
         is_exact: options.exact,
         watch_doorbells: options.watch_doorbells,
-        monitor: MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules },
+        monitor: MonitorOptions {
+            stall: options.stall,
+            may_pause: !options.no_pause,
+            rules: options.rules,
+        },
         settings: settings.into(),
         counters: counters.into(),
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let (is_written, status) = runtime.block_on(record(&plan, &options.domains))?;
-    ensure!(plan.command.is_empty() || status.is_some(), "cannot tell how the command ended");
+    ensure!(
+        plan.command.is_empty() || status.is_some(),
+        "cannot tell how the command ended"
+    );
     Ok(match status {
         Some(status) if !status.success() => end_as(status),
         _ if is_written => ExitCode::SUCCESS,
@@ -127,15 +143,32 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
     let owns_terminal = plan.command.is_empty();
     // Selected processes may be in a container that has one.
     let has_gpu = !plan.selection.is_whole_node() || !topology::of_this_host().is_empty();
-    let recording = Recording::start(plan, (owns_terminal && terminal::size().is_some()).then(live_table));
+    let recording = Recording::start(
+        plan,
+        (owns_terminal && terminal::size().is_some()).then(live_table),
+    );
     if !has_gpu {
         let waits = owns_terminal && recording.is_ok();
-        log::warn!("{NO_GPU}{}", if waits { " Waiting all the same, as a container may have one." } else { "" });
+        log::warn!(
+            "{NO_GPU}{}",
+            if waits {
+                " Waiting all the same, as a container may have one."
+            } else {
+                ""
+            }
+        );
     }
     let recording = recording?;
     if owns_terminal {
-        let what = if plan.selection.is_whole_node() { " the whole node" } else { "" };
-        log::info!("Recording{what} into {}. Ctrl-C ends it.", recording.path().display());
+        let what = if plan.selection.is_whole_node() {
+            " the whole node"
+        } else {
+            ""
+        };
+        log::info!(
+            "Recording{what} into {}. Ctrl-C ends it.",
+            recording.path().display()
+        );
     }
 
     let (summary, running_command) = recording.run().await;
@@ -143,26 +176,43 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
     let outcome = summary.and_then(|summary| {
         if domains.wants_summary() {
             let report = terminal::with_progress("Reading", || Summary::load([&file]))?;
-            terminal::remark(&report.render(Layout { width: terminal::width_of_remarks(), max_rows: None }));
+            terminal::remark(&report.render(Layout {
+                width: terminal::width_of_remarks(),
+                max_rows: None,
+            }));
         } else if owns_terminal {
-            terminal::print(&summary.render(screen().unwrap_or(Layout { width: usize::MAX, max_rows: None })))?;
+            terminal::print(&summary.render(screen().unwrap_or(Layout {
+                width: usize::MAX,
+                max_rows: None,
+            })))?;
         }
         counters::conclude(&plan.counters, &summary, &file);
-        let exported = domains.further_formats().try_for_each(|it| super::export::beside(&file, it, plan.replace));
+        let exported = domains
+            .further_formats()
+            .try_for_each(|it| super::export::beside(&file, it, plan.replace));
         log::info!("{}", closing_line(&file, &summary, plan, has_gpu));
         exported
     });
-    let is_written = outcome.inspect_err(|error| log::error!("{error:#}")).is_ok();
+    let is_written = outcome
+        .inspect_err(|error| log::error!("{error:#}"))
+        .is_ok();
     Ok((is_written, running_command.status().await))
 }
 
 fn live_table() -> Watcher {
-    Box::new(|summary| screen().into_iter().for_each(|layout| terminal::show_live(&summary.render(layout))))
+    Box::new(|summary| {
+        screen()
+            .into_iter()
+            .for_each(|layout| terminal::show_live(&summary.render(layout)))
+    })
 }
 
 /// Leaves room for our own lines, and for the cursor.
 fn screen() -> Option<Layout> {
-    terminal::size().map(|(width, rows)| Layout { width, max_rows: Some(rows.saturating_sub(3).max(1)) })
+    terminal::size().map(|(width, rows)| Layout {
+        width,
+        max_rows: Some(rows.saturating_sub(3).max(1)),
+    })
 }
 
 fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> String {
@@ -176,7 +226,9 @@ fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> S
     let why_empty = match (totals.processes, totals.kernels) {
         _ if summary.has_ended_early => "",
         (0, _) if !has_gpu => " It is empty because this host has no AMD GPU.",
-        (0, _) if !plan.selection.is_whole_node() => " It is empty because no selected process used a GPU.",
+        (0, _) if !plan.selection.is_whole_node() => {
+            " It is empty because no selected process used a GPU."
+        }
         (0, _) if plan.command.is_empty() => " It is empty because no process used a GPU.",
         (0, _) => " It is empty because the command was not seen to use a GPU.",
         (_, 0) => " No kernel launch was seen.",
@@ -191,7 +243,9 @@ fn closing_line(file: &Path, summary: &Summary, plan: &Plan, has_gpu: bool) -> S
 
 /// A shell stops a loop or a script only if its child really died of Ctrl-C.
 fn end_as(status: ExitStatus) -> ExitCode {
-    let Some(signal) = status.signal() else { return (status.code().unwrap_or_default() as u8).into() };
+    let Some(signal) = status.signal() else {
+        return (status.code().unwrap_or_default() as u8).into();
+    };
     // Our core would overwrite the command's.
     let _ = prctl::set_dumpable(false);
     // SAFETY: the default action has no handler, the set is initialized, and the process ends here.

@@ -23,19 +23,30 @@ pub struct Options {
 }
 
 pub fn run(options: &Options) -> Result<ExitCode> {
-    let (dumps, recordings): (Vec<_>, Vec<_>) = options.files.iter().partition(|path| Dump::is_in(path));
+    let (dumps, recordings): (Vec<_>, Vec<_>) =
+        options.files.iter().partition(|path| Dump::is_in(path));
     if let ([dump, ..], [other, ..]) = (&dumps[..], &recordings[..]) {
-        bail!("{} is a saved dump and {} is not; report on one kind at a time", dump.display(), other.display());
+        bail!(
+            "{} is a saved dump and {} is not; report on one kind at a time",
+            dump.display(),
+            other.display()
+        );
     }
     if !dumps.is_empty() {
-        let dumps = dumps.into_iter().map(|path| Dump::load(path)).collect::<Result<Vec<_>>>()?;
+        let dumps = dumps
+            .into_iter()
+            .map(|path| Dump::load(path))
+            .collect::<Result<Vec<_>>>()?;
         return options.view.show(&dumps, options.json);
     }
     let summary = terminal::with_progress("Reading", || Summary::load(&options.files))?;
     if options.json {
         terminal::print_json(&summary)?;
     } else {
-        terminal::print(&summary.render(Layout { width: terminal::width(), max_rows: None }))?;
+        terminal::print(&summary.render(Layout {
+            width: terminal::width(),
+            max_rows: None,
+        }))?;
     }
     Ok(ExitCode::SUCCESS)
 }

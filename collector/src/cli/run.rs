@@ -23,7 +23,8 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     // First, so that the library is the user's own file.
     if let Some(user) = SudoUser::find()? {
         user.announce();
-        user.assume().context("cannot become the user who called sudo")?;
+        user.assume()
+            .context("cannot become the user who called sudo")?;
         for (name, value) in user.variables() {
             // SAFETY: there is no other thread.
             unsafe { std::env::set_var(name, value) };

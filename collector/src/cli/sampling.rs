@@ -48,9 +48,24 @@ enum Passes {
 
 impl Options {
     /// Comes after the counters have been settled. It refuses what is sure to fail.
-    pub fn apply(&self, settings: &mut Settings, has_agent: bool, command: &[OsString]) -> Result<()> {
-        let Self { experimental, pc_sampling_beta_enabled, .. } = *self;
-        if *self == (Self { experimental, pc_sampling_beta_enabled, ..Self::default() }) {
+    pub fn apply(
+        &self,
+        settings: &mut Settings,
+        has_agent: bool,
+        command: &[OsString],
+    ) -> Result<()> {
+        let Self {
+            experimental,
+            pc_sampling_beta_enabled,
+            ..
+        } = *self;
+        if *self
+            == (Self {
+                experimental,
+                pc_sampling_beta_enabled,
+                ..Self::default()
+            })
+        {
             return Ok(());
         }
         ensure!(
@@ -60,7 +75,9 @@ impl Options {
         ensure!(has_agent, "PC sampling needs the agent; drop --no-agent");
         settings.sampling = sampling::Settings {
             interval: self.pc_sampling_interval.unwrap_or(0),
-            methods: self.pc_sampling_method.map_or(!0, |method| 1 << method as u32),
+            methods: self
+                .pc_sampling_method
+                .map_or(!0, |method| 1 << method as u32),
             units: self.pc_sampling_unit.map_or(!0, |unit| 1 << unit as u32),
             spares_replay: (self.pc_sampling_passes == Some(Passes::Only(0))).into(),
             starts_paused: self.pc_sampling_paused.into(),
@@ -74,25 +91,37 @@ impl Options {
 
 fn method(text: &str) -> Result<Method, &'static str> {
     let mut methods = [Method::Stochastic, Method::HostTrap].into_iter();
-    methods.find(|method| method.name() == text.to_lowercase().replace('-', "_")).ok_or("give stochastic or host_trap")
+    methods
+        .find(|method| method.name() == text.to_lowercase().replace('-', "_"))
+        .ok_or("give stochastic or host_trap")
 }
 
 fn unit(text: &str) -> Result<Unit, &'static str> {
     let mut units = [Unit::Microseconds, Unit::Cycles, Unit::Instructions].into_iter();
-    units.find(|unit| unit.flag().eq_ignore_ascii_case(text)).ok_or("give time, cycles or instructions")
+    units
+        .find(|unit| unit.flag().eq_ignore_ascii_case(text))
+        .ok_or("give time, cycles or instructions")
 }
 
 fn passes(text: &str) -> Result<Passes, &'static str> {
     let mask = |part: &str| {
         let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let [first, last] =
-            [first, last].map(|number| number.trim().parse::<u32>().ok().filter(|&pass| pass < u64::BITS));
+        let [first, last] = [first, last].map(|number| {
+            number
+                .trim()
+                .parse::<u32>()
+                .ok()
+                .filter(|&pass| pass < u64::BITS)
+        });
         (first? <= last?).then_some(u64::MAX << first? & u64::MAX >> (63 - last?))
     };
     match text {
         "all" => Some(Passes::All),
         "none" => Some(Passes::Only(0)),
-        _ => text.split(',').try_fold(0, |all, part| Some(all | mask(part)?)).map(Passes::Only),
+        _ => text
+            .split(',')
+            .try_fold(0, |all, part| Some(all | mask(part)?))
+            .map(Passes::Only),
     }
     .ok_or("give passes from 0 to 63, such as 0,2-3, or all, or none")
 }
@@ -107,6 +136,10 @@ mod tests {
             ["0", "0,2-3", "63", "none"].map(passes),
             [1, 0b1101, 1 << 63, 0].map(|mask| Ok(Passes::Only(mask)))
         );
-        assert!(["", "64", "2-1", "1,", "-1", "x"].into_iter().all(|text| passes(text).is_err()));
+        assert!(
+            ["", "64", "2-1", "1,", "-1", "x"]
+                .into_iter()
+                .all(|text| passes(text).is_err())
+        );
     }
 }

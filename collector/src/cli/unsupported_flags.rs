@@ -11,7 +11,11 @@ const LACKING: &[(&str, &str, &str)] = &[
         "",
         "signal waits and queue creation are always recorded, and --memory-allocation-trace adds allocations",
     ),
-    ("hip-compiler-trace hip-event-trace", "", "--hip-trace records the calls of HIP's runtime"),
+    (
+        "hip-compiler-trace hip-event-trace",
+        "",
+        "--hip-trace records the calls of HIP's runtime",
+    ),
     (
         "rccl-trace ompt-trace kokkos-trace rocdecode-trace rocjpeg-trace rocshmem-trace hipfile-trace",
         "",
@@ -22,8 +26,16 @@ const LACKING: &[(&str, &str, &str)] = &[
         "",
         "each kernel has its scratch_size, and --memory-allocation-trace has the other memory",
     ),
-    ("kfd-dropped-events-trace", "", "--kfd-trace records the driver's other events"),
-    ("spm spm-beta-enabled", "spm-sample-interval spm-sample-interval-unit", "--pmc counts for each kernel"),
+    (
+        "kfd-dropped-events-trace",
+        "",
+        "--kfd-trace records the driver's other events",
+    ),
+    (
+        "spm spm-beta-enabled",
+        "spm-sample-interval spm-sample-interval-unit",
+        "--pmc counts for each kernel",
+    ),
     (
         "att advanced-thread-trace att-serialize-all",
         "att-library-path att-target-cu att-simd-select att-buffer-size att-shader-engine-mask att-gpu-index \
@@ -31,27 +43,47 @@ const LACKING: &[(&str, &str, &str)] = &[
         "--pc-sampling and `gpu-trace annotate` show where a kernel spends its time",
     ),
     ("list-avail/L", "", "`gpu-trace avail` lists the counters"),
-    ("", "summary-groups summary-output-file summary-units/u", "use --stats, or `gpu-trace report FILE` afterwards"),
+    (
+        "",
+        "summary-groups summary-output-file summary-units/u",
+        "use --stats, or `gpu-trace report FILE` afterwards",
+    ),
     (
         "mangled-kernels/M truncate-kernels/T",
         "",
         "the view kernel_symbols has each name both mangled and not, and `gpu-trace report` shortens them",
     ),
-    ("kernel-rename", "", "with --marker-trace, each kernel's region is the text of its range"),
+    (
+        "kernel-rename",
+        "",
+        "with --marker-trace, each kernel's region is the text of its range",
+    ),
     (
         "selected-regions selected-regions-ref-count",
         "collection-period/P collection-period-unit",
         "--duration ends a recording, and -p PID begins one at any time",
     ),
     ("", "attach", "-p PID attaches"),
-    ("", "attach-duration-msec", "use --duration, such as --duration 500ms"),
-    ("attach-children attach-sync-output", "", "-p PID always takes the descendants, and writes before it ends"),
+    (
+        "",
+        "attach-duration-msec",
+        "use --duration, such as --duration 500ms",
+    ),
+    (
+        "attach-children attach-sync-output",
+        "",
+        "-p PID always takes the descendants, and writes before it ends",
+    ),
     (
         "",
         "profile-mpi-ranks mpi-world-rank-variable mpi-world-size-variable",
         "all ranks are recorded, or with -p PID only those named",
     ),
-    ("", "agent-index/A", "the view kernels has all three indices"),
+    (
+        "",
+        "agent-index/A",
+        "the view kernels has all three indices",
+    ),
     (
         "group-by-queue",
         "perfetto-backend perfetto-buffer-size perfetto-buffer-fill-policy perfetto-shmem-size-hint",
@@ -67,7 +99,11 @@ const LACKING: &[(&str, &str, &str)] = &[
         "minimum-output-data",
         "leave it out, as no signal handler is installed, and all processes go into one file as they run",
     ),
-    ("doctor output-config echo", "log-level benchmark-mode", "`gpu-trace check` says what works on this host"),
+    (
+        "doctor output-config echo",
+        "log-level benchmark-mode",
+        "`gpu-trace check` says what works on this host",
+    ),
     ("version/v", "", "use `gpu-trace --version`"),
 ];
 
@@ -89,7 +125,13 @@ fn flags() -> impl Iterator<Item = Flag> {
         all.flat_map(move |(list, is_switch)| {
             list.split_whitespace().map(move |id| {
                 let (name, short) = id.split_once('/').unwrap_or((id, ""));
-                Flag { name, short: short.chars().next(), is_switch, nearest, id }
+                Flag {
+                    name,
+                    short: short.chars().next(),
+                    is_switch,
+                    nearest,
+                    id,
+                }
             })
         })
     })
@@ -97,13 +139,33 @@ fn flags() -> impl Iterator<Item = Flag> {
 
 impl Args for Lacking {
     fn augment_args(command: Command) -> Command {
-        flags().fold(command, |command, Flag { name, short, id, .. }| {
-            if command.get_arguments().any(|known| known.get_long() == Some(name)) {
-                return command;
-            }
-            let short = short.filter(|&short| command.get_arguments().all(|known| known.get_short() != Some(short)));
-            command.arg(Arg::new(id).long(name).short(short).hide(true).num_args(0..).action(ArgAction::Append))
-        })
+        flags().fold(
+            command,
+            |command,
+             Flag {
+                 name, short, id, ..
+             }| {
+                if command
+                    .get_arguments()
+                    .any(|known| known.get_long() == Some(name))
+                {
+                    return command;
+                }
+                let short = short.filter(|&short| {
+                    command
+                        .get_arguments()
+                        .all(|known| known.get_short() != Some(short))
+                });
+                command.arg(
+                    Arg::new(id)
+                        .long(name)
+                        .short(short)
+                        .hide(true)
+                        .num_args(0..)
+                        .action(ArgAction::Append),
+                )
+            },
+        )
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -114,14 +176,23 @@ impl Args for Lacking {
 impl FromArgMatches for Lacking {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, Error> {
         let is_given = |&Flag { id, is_switch, .. }: &Flag| {
-            let values = matches.ids().any(|given| given == id).then(|| matches.try_get_many::<String>(id).ok());
+            let values = matches
+                .ids()
+                .any(|given| given == id)
+                .then(|| matches.try_get_many::<String>(id).ok());
             let is_off = |value: &String| is_switch && boolean(value) == Ok(false);
-            values.flatten().flatten().is_some_and(|mut values| !values.next_back().is_some_and(is_off))
+            values
+                .flatten()
+                .flatten()
+                .is_some_and(|mut values| !values.next_back().is_some_and(is_off))
         };
         let refusal = |Flag { name, nearest, .. }| format!("gpu-trace has no --{name}: {nearest}");
         match flags().filter(is_given).map(refusal).collect::<Vec<_>>() {
             refusals if refusals.is_empty() => Ok(Self),
-            refusals => Err(Error::raw(ErrorKind::UnknownArgument, refusals.join("\n       "))),
+            refusals => Err(Error::raw(
+                ErrorKind::UnknownArgument,
+                refusals.join("\n       "),
+            )),
         }
     }
 

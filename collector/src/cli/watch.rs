@@ -56,7 +56,11 @@ pub struct Options {
 pub fn run(options: Options) -> Result<ExitCode> {
     let plan = Plan {
         target: options.target,
-        monitor: MonitorOptions { stall: options.stall, may_pause: !options.no_pause, rules: options.rules },
+        monitor: MonitorOptions {
+            stall: options.stall,
+            may_pause: !options.no_pause,
+            rules: options.rules,
+        },
         use_ebpf: !options.no_ebpf,
         probes: options.probes,
         json: options.json,
@@ -67,30 +71,51 @@ pub fn run(options: Options) -> Result<ExitCode> {
         metrics_address: options.metrics,
     };
     let may_be_in_vain = plan.target.is_whole_node() && topology::of_this_host().is_empty();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let watch = Watch::start(plan)?;
-        if may_be_in_vain {
-            log::warn!("{NO_GPU} Waiting all the same, as a container may have one.");
-        }
-        watch.run().await;
-        Ok(ExitCode::SUCCESS)
-    })
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(async {
+            let watch = Watch::start(plan)?;
+            if may_be_in_vain {
+                log::warn!("{NO_GPU} Waiting all the same, as a container may have one.");
+            }
+            watch.run().await;
+            Ok(ExitCode::SUCCESS)
+        })
 }
 
 fn address(text: &str) -> Result<String, &'static str> {
     let (host, port) = text.rsplit_once(':').unwrap_or(("127.0.0.1", text));
-    let port: u16 = port.parse().map_err(|_| "give HOST:PORT, such as 127.0.0.1:9464")?;
-    Ok(format!("{}:{port}", if host.is_empty() { "0.0.0.0" } else { host }))
+    let port: u16 = port
+        .parse()
+        .map_err(|_| "give HOST:PORT, such as 127.0.0.1:9464")?;
+    Ok(format!(
+        "{}:{port}",
+        if host.is_empty() { "0.0.0.0" } else { host }
+    ))
 }
 
 pub fn size(text: &str) -> Result<u64, &'static str> {
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let (number, unit) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let unit = unit.strip_suffix('B').unwrap_or(&unit);
-    let (prefix, base) = unit.strip_suffix('I').map_or((unit, 1000f64), |prefix| (prefix, 1024f64));
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == prefix);
-    let bytes = number.trim().parse::<f64>().ok().zip(power).map(|(number, power)| number * base.powi(power as i32));
-    bytes.filter(|&bytes| bytes >= 1.0).map(|bytes| bytes as u64).ok_or("give a size above 0, such as 500kB or 2GiB")
+    let (prefix, base) = unit
+        .strip_suffix('I')
+        .map_or((unit, 1000f64), |prefix| (prefix, 1024f64));
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|known| *known == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("give a size above 0, such as 500kB or 2GiB")
 }
 
 #[cfg(test)]
@@ -99,8 +124,16 @@ mod tests {
 
     #[test]
     fn sizes_take_units() {
-        assert_eq!(["7", "7B", "1.5k", "256MB", "2 GiB"].map(size), [7, 7, 1500, 256_000_000, 2 << 30].map(Ok));
-        assert!(["", "0", "-1MB", "MB", "1XB", "nan"].map(size).iter().all(Result::is_err));
+        assert_eq!(
+            ["7", "7B", "1.5k", "256MB", "2 GiB"].map(size),
+            [7, 7, 1500, 256_000_000, 2 << 30].map(Ok)
+        );
+        assert!(
+            ["", "0", "-1MB", "MB", "1XB", "nan"]
+                .map(size)
+                .iter()
+                .all(Result::is_err)
+        );
     }
 
     #[test]

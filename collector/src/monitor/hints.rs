@@ -52,7 +52,12 @@ pub struct FirstOverAdvance {
 impl HintSource {
     pub fn start(options: MonitorOptions, sees_doorbells: bool) -> Result<Self> {
         let (processes, over_advancing) = Default::default();
-        Ok(Self { polling_thread: PollingThread::start(options)?, sees_doorbells, processes, over_advancing })
+        Ok(Self {
+            polling_thread: PollingThread::start(options)?,
+            sees_doorbells,
+            processes,
+            over_advancing,
+        })
     }
 
     pub fn follows(&self, pid: u32) -> bool {
@@ -63,7 +68,13 @@ impl HintSource {
         match event {
             Event::Started { info, .. } => {
                 let view = self.sees_doorbells.then(|| view(info.pid)).flatten();
-                self.processes.insert(info.pid, Followed { view, ..Followed::default() });
+                self.processes.insert(
+                    info.pid,
+                    Followed {
+                        view,
+                        ..Followed::default()
+                    },
+                );
                 if let Ok(member) = Member::of(info.pid) {
                     self.polling_thread.request(Request::Add(member));
                 }
@@ -82,13 +93,22 @@ impl HintSource {
             match event {
                 monitor::Event::Began(incident) => {
                     let first = incident.verdict.findings.first();
-                    let first = first.filter(|finding| finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance);
-                    self.over_advancing.extend(first.map(|finding| (incident.id, finding.pids.clone())));
+                    let first = first.filter(|finding| {
+                        finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance
+                    });
+                    self.over_advancing
+                        .extend(first.map(|finding| (incident.id, finding.pids.clone())));
                 }
                 monitor::Event::Ended { id, how, .. } => {
-                    for pid in self.over_advancing.remove(id).filter(|_| *how == Ending::Recovered).unwrap_or_default()
+                    for pid in self
+                        .over_advancing
+                        .remove(id)
+                        .filter(|_| *how == Ending::Recovered)
+                        .unwrap_or_default()
                     {
-                        self.processes.entry(pid).and_modify(|process| process.has_over_advanced = false);
+                        self.processes
+                            .entry(pid)
+                            .and_modify(|process| process.has_over_advanced = false);
                     }
                 }
             }
@@ -100,7 +120,8 @@ impl HintSource {
     pub fn forget_doorbells(&mut self) {
         for (&pid, process) in &mut self.processes {
             for address in process.rung.drain() {
-                self.polling_thread.request(Request::Hint(pid, Hint::ComputeQueue { address }));
+                self.polling_thread
+                    .request(Request::Hint(pid, Hint::ComputeQueue { address }));
             }
         }
     }
@@ -115,10 +136,17 @@ impl HintSource {
         let mut over_advances = Vec::new();
         for (pid, kind, bytes) in batch.records() {
             if kind == Kind::Doorbell
-                && let Ok(Doorbell { queue_address, value, .. }) = FromBytes::read_from_bytes(bytes)
+                && let Ok(Doorbell {
+                    queue_address,
+                    value,
+                    ..
+                }) = FromBytes::read_from_bytes(bytes)
                 && value != NOT_RUNG
             {
-                highest.entry((pid, queue_address)).and_modify(|old| *old = value.max(*old)).or_insert(value);
+                highest
+                    .entry((pid, queue_address))
+                    .and_modify(|old| *old = value.max(*old))
+                    .or_insert(value);
             } else if kind == Kind::CallExit
                 && let Ok(exit) = CallExit::read_from_bytes(bytes)
             {
@@ -132,33 +160,69 @@ impl HintSource {
             } else if kind == Kind::QueueCreated {
                 grown.insert(pid);
             } else if kind == Kind::OverAdvance {
-                over_advances.extend(record::OverAdvance::read_from_prefix(bytes).map(|seen| (pid, seen)));
+                over_advances
+                    .extend(record::OverAdvance::read_from_prefix(bytes).map(|seen| (pid, seen)));
             }
         }
         for ((pid, queue), value) in highest {
-            self.processes.entry(pid).and_modify(|process| _ = process.rung.insert(queue));
+            self.processes
+                .entry(pid)
+                .and_modify(|process| _ = process.rung.insert(queue));
             self.hint(pid, Hint::Doorbell { queue, value });
         }
         for pid in grown {
             // One that has kept us waiting is not asked again.
-            let process = self.processes.get_mut(&pid).filter(|process| process.view.is_some());
+            let process = self
+                .processes
+                .get_mut(&pid)
+                .filter(|process| process.view.is_some());
             if let Some(process) = process {
                 process.view = view(pid).or(process.view.take());
             }
         }
-        over_advances.into_iter().filter_map(|(pid, (seen, stack))| self.over_advance(pid, seen, stack)).collect()
+        over_advances
+            .into_iter()
+            .filter_map(|(pid, (seen, stack))| self.over_advance(pid, seen, stack))
+            .collect()
     }
 
-    fn over_advance(&mut self, pid: u32, record: record::OverAdvance, stack: &[u8]) -> Option<FirstOverAdvance> {
+    fn over_advance(
+        &mut self,
+        pid: u32,
+        record: record::OverAdvance,
+        stack: &[u8],
+    ) -> Option<FirstOverAdvance> {
         let process = self.processes.get_mut(&pid)?;
-        let record::OverAdvance { tid, queue_address: queue, value: doorbell, write_index, frame, .. } = record;
+        let record::OverAdvance {
+            tid,
+            queue_address: queue,
+            value: doorbell,
+            write_index,
+            frame,
+            ..
+        } = record;
         let is_first = !std::mem::replace(&mut process.has_over_advanced, true);
         let stack = stack.to_vec();
-        let unwind = move |target: &ProcessHandle, memory: &Memory| inspect::name_stack(target, memory, frame, stack);
-        let frames = is_first.then(|| process.look(unwind)).flatten().unwrap_or_default();
-        let evidence = evidence::OverAdvance { queue, doorbell, write_index, tid: Some(tid), frames };
+        let unwind = move |target: &ProcessHandle, memory: &Memory| {
+            inspect::name_stack(target, memory, frame, stack)
+        };
+        let frames = is_first
+            .then(|| process.look(unwind))
+            .flatten()
+            .unwrap_or_default();
+        let evidence = evidence::OverAdvance {
+            queue,
+            doorbell,
+            write_index,
+            tid: Some(tid),
+            frames,
+        };
         self.hint(pid, Hint::OverAdvance(evidence.clone()));
-        is_first.then_some(FirstOverAdvance { pid, record, evidence })
+        is_first.then_some(FirstOverAdvance {
+            pid,
+            record,
+            evidence,
+        })
     }
 }
 
@@ -168,14 +232,19 @@ impl Followed {
         look: impl FnOnce(&ProcessHandle, &Memory) -> T + Send + 'static,
     ) -> Option<T> {
         let view = self.view.clone()?;
-        deadline::within(READ_TIMEOUT, move || look(&view.0, &view.1)).inspect_err(|_| self.view = None).ok()
+        deadline::within(READ_TIMEOUT, move || look(&view.0, &view.1))
+            .inspect_err(|_| self.view = None)
+            .ok()
     }
 }
 
 fn view(pid: u32) -> Option<Arc<(ProcessHandle, Memory)>> {
     let open = move || {
         let target = ProcessHandle::open(pid).ok()?;
-        let memory = target.memory().ok().filter(|memory| !memory.maps().is_empty())?;
+        let memory = target
+            .memory()
+            .ok()
+            .filter(|memory| !memory.maps().is_empty())?;
         Some(Arc::new((target, memory)))
     };
     deadline::within(READ_TIMEOUT, open).ok()?

@@ -38,7 +38,11 @@ impl Journal {
     pub fn take(&mut self, event: &Event) -> Option<(u32, ExitInfo)> {
         match event {
             Event::Started { info, .. } => _ = self.0.insert(info.pid, Page::default()),
-            Event::Code { pid, load_delta, symbols: Some(symbols) } => {
+            Event::Code {
+                pid,
+                load_delta,
+                symbols: Some(symbols),
+            } => {
                 let code = &mut self.0.get_mut(pid)?.code;
                 if code.len() == MAX_CODE_OBJECTS {
                     code.pop_last();
@@ -62,10 +66,14 @@ impl Journal {
     fn note(&mut self, pid: u32, kind: Kind, bytes: &[u8]) -> Option<()> {
         let page = self.0.get_mut(&pid)?;
         if kind == Kind::CallExit {
-            let call = CallExit::read_from_bytes(bytes).ok().filter(|exit| exit.call & IOCTL != 0)?;
+            let call = CallExit::read_from_bytes(bytes)
+                .ok()
+                .filter(|exit| exit.call & IOCTL != 0)?;
             push(&mut page.calls, call, LAST_CALLS);
         } else if kind == Kind::Doorbell {
-            let launch = Doorbell::read_from_bytes(bytes).ok().filter(|it| it.packet.dispatch().is_some())?;
+            let launch = Doorbell::read_from_bytes(bytes)
+                .ok()
+                .filter(|it| it.packet.dispatch().is_some())?;
             push(&mut page.launches, launch, LAST_LAUNCHES);
         }
         Some(())
@@ -83,12 +91,15 @@ impl Page {
     fn exit_info(self, ending: Ending) -> ExitInfo {
         let ending = match ending {
             Ending::Exited(status) => Some(format!("exit status {status}")),
-            Ending::Killed { signal } => {
-                Some(format!("killed by {}", Signal::try_from(signal).map_or("a real-time signal", Signal::as_str)))
-            }
+            Ending::Killed { signal } => Some(format!(
+                "killed by {}",
+                Signal::try_from(signal).map_or("a real-time signal", Signal::as_str)
+            )),
             _ => None,
         };
-        let launch = |launch: &Doorbell| launch_text(self.kernel(launch).as_deref(), launch.queue, launch.index);
+        let launch = |launch: &Doorbell| {
+            launch_text(self.kernel(launch).as_deref(), launch.queue, launch.index)
+        };
         ExitInfo {
             ending,
             launches: self.launches.iter().map(launch).collect(),
@@ -112,8 +123,17 @@ fn call_text(exit: &CallExit) -> String {
         Value::Hex(number) | Value::Stream(number, _) => format!("{name}={number:#x}"),
         Value::Text(text) => format!("{name}={text}"),
     });
-    let failure = (exit.result < 0).then(|| format!(" failed, {}", Errno::from_raw(exit.result.unsigned_abs() as i32)));
-    format!("{name}({}){}", fields.collect::<Vec<_>>().join(", "), failure.unwrap_or_default())
+    let failure = (exit.result < 0).then(|| {
+        format!(
+            " failed, {}",
+            Errno::from_raw(exit.result.unsigned_abs() as i32)
+        )
+    });
+    format!(
+        "{name}({}){}",
+        fields.collect::<Vec<_>>().join(", "),
+        failure.unwrap_or_default()
+    )
 }
 
 #[cfg(test)]
@@ -126,15 +146,42 @@ mod tests {
     fn only_the_last_calls_are_kept_and_only_until_the_end() {
         let mut events = Events::default();
         let mut journal = Journal::default();
-        events.push(Event::Started { info: ProcessInfo { pid: 7, ..Default::default() }, gpus: Vec::new() });
+        events.push(Event::Started {
+            info: ProcessInfo {
+                pid: 7,
+                ..Default::default()
+            },
+            gpus: Vec::new(),
+        });
         for handle in 0..100 {
             let arguments = [handle, 0, 0, 0, 0, 0, 0, 0];
             let result = if handle == 99 { -22 } else { 0 };
-            events.record(Source::Ebpf, 7, &CallExit { time: 0, tid: 7, call: IOCTL | 0x17, result, arguments });
+            events.record(
+                Source::Ebpf,
+                7,
+                &CallExit {
+                    time: 0,
+                    tid: 7,
+                    call: IOCTL | 0x17,
+                    result,
+                    arguments,
+                },
+            );
         }
-        events.push(Event::Ended { pid: 7, time: 0, ending: Ending::Killed { signal: 9 } });
-        let (_, exit_info) = events.take().iter().find_map(|event| journal.take(event)).unwrap();
-        assert_eq!((exit_info.ending.as_deref(), exit_info.calls.len()), (Some("killed by SIGKILL"), LAST_CALLS));
+        events.push(Event::Ended {
+            pid: 7,
+            time: 0,
+            ending: Ending::Killed { signal: 9 },
+        });
+        let (_, exit_info) = events
+            .take()
+            .iter()
+            .find_map(|event| journal.take(event))
+            .unwrap();
+        assert_eq!(
+            (exit_info.ending.as_deref(), exit_info.calls.len()),
+            (Some("killed by SIGKILL"), LAST_CALLS)
+        );
         let last = "AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x63) failed, EINVAL: Invalid argument";
         assert_eq!(exit_info.calls.last().unwrap(), last);
         assert!(journal.0.is_empty());

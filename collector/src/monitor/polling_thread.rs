@@ -42,7 +42,9 @@ impl PollingThread {
     pub fn start(options: MonitorOptions) -> Result<Self> {
         let (requests, received) = mpsc::channel();
         let (sender, polls) = mpsc::channel();
-        thread::Builder::new().name("lookout".into()).spawn(move || keep_watch(options, &received, &sender))?;
+        thread::Builder::new()
+            .name("lookout".into())
+            .spawn(move || keep_watch(options, &received, &sender))?;
         Ok(Self { requests, polls })
     }
 
@@ -73,6 +75,9 @@ fn keep_watch(options: MonitorOptions, requests: &Receiver<Request>, polls: &Sen
                 Err(RecvTimeoutError::Disconnected) => return,
             }
         }
-        let _ = polls.send(Poll { events: monitor.poll(), process_counts: monitor.process_counts() });
+        let _ = polls.send(Poll {
+            events: monitor.poll(),
+            process_counts: monitor.process_counts(),
+        });
     }
 }

@@ -32,16 +32,29 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let options = MonitorOptions { stall: STALL, may_pause: false, rules: Rules::default() };
+        let options = MonitorOptions {
+            stall: STALL,
+            may_pause: false,
+            rules: Rules::default(),
+        };
         let words = Box::new(Words([const { AtomicU64::new(0) }; 512]));
-        let mut rig = Self { words, monitor: Monitor::new(options) };
-        let header = [(QUEUE + 1, rig.address(RING)), (QUEUE + 2, rig.address(DOORBELL)), (QUEUE + 3, SLOTS)];
+        let mut rig = Self {
+            words,
+            monitor: Monitor::new(options),
+        };
+        let header = [
+            (QUEUE + 1, rig.address(RING)),
+            (QUEUE + 2, rig.address(DOORBELL)),
+            (QUEUE + 3, SLOTS),
+        ];
         let doorbell = [(DOORBELL, u64::MAX), (DOORBELL + 6, rig.address(QUEUE))];
         for (word, value) in header.into_iter().chain(doorbell) {
             rig.set(word, value);
         }
         rig.monitor.add(Member::of(std::process::id()).unwrap());
-        rig.hint(Hint::ComputeQueue { address: rig.address(QUEUE) });
+        rig.hint(Hint::ComputeQueue {
+            address: rig.address(QUEUE),
+        });
         rig
     }
 
@@ -77,12 +90,16 @@ impl Rig {
     }
 
     fn begins(&mut self) -> Incident {
-        let Event::Began(incident) = self.next() else { panic!("an incident ended instead") };
+        let Event::Began(incident) = self.next() else {
+            panic!("an incident ended instead")
+        };
         *incident
     }
 
     fn ends(&mut self) -> (u64, Ending) {
-        let Event::Ended { id, how, .. } = self.next() else { panic!("an incident began instead") };
+        let Event::Ended { id, how, .. } = self.next() else {
+            panic!("an incident began instead")
+        };
         (id, how)
     }
 
@@ -100,7 +117,10 @@ fn each_stall_begins_once_and_ends_once() {
     rig.stays_silent();
     rig.submit(0);
     let incident = rig.begins();
-    assert_eq!((incident.id, incident.verdict.findings[0].kind), (1, Kind::KernelNotFinishing));
+    assert_eq!(
+        (incident.id, incident.verdict.findings[0].kind),
+        (1, Kind::KernelNotFinishing)
+    );
     // More work behind it is no recovery.
     rig.submit(1);
     rig.stays_silent();
@@ -121,18 +141,32 @@ fn a_doorbell_that_was_seen_proves_that_it_fell_short() {
     for index in 0..3 {
         rig.submit(index);
     }
-    rig.hint(Hint::Doorbell { queue: rig.address(QUEUE), value: 0 });
+    rig.hint(Hint::Doorbell {
+        queue: rig.address(QUEUE),
+        value: 0,
+    });
     let finding = &rig.begins().verdict.findings[0];
-    assert_eq!((finding.kind, finding.certainty), (Kind::DoorbellShort, Certainty::Proven));
+    assert_eq!(
+        (finding.kind, finding.certainty),
+        (Kind::DoorbellShort, Certainty::Proven)
+    );
 }
 
 #[test]
 fn an_over_advance_and_the_stall_that_follows_are_one_incident() {
     let mut rig = Rig::new();
     rig.submit(0);
-    let seen = OverAdvance { queue: rig.address(QUEUE), doorbell: 5, write_index: 1, ..OverAdvance::default() };
+    let seen = OverAdvance {
+        queue: rig.address(QUEUE),
+        doorbell: 5,
+        write_index: 1,
+        ..OverAdvance::default()
+    };
     rig.hint(Hint::OverAdvance(seen.clone()));
-    assert_eq!(rig.begins().verdict.findings[0].kind, Kind::DoorbellOverAdvance);
+    assert_eq!(
+        rig.begins().verdict.findings[0].kind,
+        Kind::DoorbellOverAdvance
+    );
     rig.hint(Hint::OverAdvance(seen));
     rig.stays_silent();
     rig.set(READ_INDEX, 1);
@@ -143,11 +177,21 @@ fn an_over_advance_and_the_stall_that_follows_are_one_incident() {
 #[test]
 fn a_symptom_is_blamed_on_an_over_advance_that_had_seemed_harmless() {
     let mut rig = Rig::new();
-    rig.hint(Hint::OverAdvance(OverAdvance { queue: rig.address(QUEUE), doorbell: 5, ..OverAdvance::default() }));
+    rig.hint(Hint::OverAdvance(OverAdvance {
+        queue: rig.address(QUEUE),
+        doorbell: 5,
+        ..OverAdvance::default()
+    }));
     rig.begins();
     assert_eq!(rig.ends(), (1, Ending::Recovered));
     rig.set(RING, aql::INVALID.into());
     rig.submit(1);
-    let kinds: Vec<_> = rig.begins().verdict.findings.iter().map(|finding| finding.kind).collect();
+    let kinds: Vec<_> = rig
+        .begins()
+        .verdict
+        .findings
+        .iter()
+        .map(|finding| finding.kind)
+        .collect();
     assert_eq!(kinds, [Kind::DoorbellOverAdvance, Kind::SlotNeverPublished]);
 }

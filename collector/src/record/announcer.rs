@@ -32,16 +32,37 @@ impl Announcer {
         }
     }
 
-    fn finding(&self, Finding { thread, start, end, state, diagnosis, .. }: &Finding) {
+    fn finding(
+        &self,
+        Finding {
+            thread,
+            start,
+            end,
+            state,
+            diagnosis,
+            ..
+        }: &Finding,
+    ) {
         let kind = &diagnosis.kind;
         let pid = self.pids.get(&thread.process).unwrap_or(&0);
         match state {
             FindingState::Open => {
-                let chain: String = diagnosis.chain.iter().flat_map(|line| ["\n  ", line]).collect();
-                log::warn!("{kind} in process {pid} ({}): {}{chain}", diagnosis.certainty, diagnosis.summary);
+                let chain: String = diagnosis
+                    .chain
+                    .iter()
+                    .flat_map(|line| ["\n  ", line])
+                    .collect();
+                log::warn!(
+                    "{kind} in process {pid} ({}): {}{chain}",
+                    diagnosis.certainty,
+                    diagnosis.summary
+                );
             }
             FindingState::Recovered => {
-                log::warn!("Process {pid} has recovered, after {}.", duration(end.saturating_sub(*start)));
+                log::warn!(
+                    "Process {pid} has recovered, after {}.",
+                    duration(end.saturating_sub(*start))
+                );
             }
             FindingState::Unresolved => {}
         }

@@ -96,15 +96,26 @@ impl Attacher {
     }
 
     /// Waits for the processes so far. Returns those that have kept it waiting.
-    pub fn finish_start(&mut self, record_waits: bool, tracees: &mut Tracees, events: &mut Events) -> Vec<u32> {
+    pub fn finish_start(
+        &mut self,
+        record_waits: bool,
+        tracees: &mut Tracees,
+        events: &mut Events,
+    ) -> Vec<u32> {
         let deadline = Instant::now() + FIRST_AGENTS_TIMEOUT;
         while !self.pending.is_empty()
-            && let Ok(result) = self.results.recv_timeout(deadline.saturating_duration_since(Instant::now()))
+            && let Ok(result) = self
+                .results
+                .recv_timeout(deadline.saturating_duration_since(Instant::now()))
         {
             self.take(result, record_waits, tracees, events);
         }
         self.has_started = true;
-        self.pending.iter().map(|instance| instance.pid).chain(tracees.unanswered()).collect()
+        self.pending
+            .iter()
+            .map(|instance| instance.pid)
+            .chain(tracees.unanswered())
+            .collect()
     }
 
     pub fn collect(&mut self, record_waits: bool, tracees: &mut Tracees, events: &mut Events) {
@@ -127,7 +138,9 @@ impl Attacher {
                 link.start(&self.settings, record_waits);
                 tracees.add_link(instance.pid, link, events);
             }
-            Err(error) if tracees.is_running(instance) => tracees.refuse(instance.pid, &format!("{error:#}"), events),
+            Err(error) if tracees.is_running(instance) => {
+                tracees.refuse(instance.pid, &format!("{error:#}"), events)
+            }
             _ => {}
         }
     }
@@ -136,8 +149,14 @@ impl Attacher {
 /// Nothing can be done with a process on its way out, and that is not worth a word.
 fn outwait_exit(pid: u32) {
     const PF_EXITING: u32 = 4;
-    let (Ok(process), start) = (Process::new(pid as i32), Instant::now()) else { return };
-    let is_exiting = || process.stat().is_ok_and(|stat| stat.flags & PF_EXITING != 0);
+    let (Ok(process), start) = (Process::new(pid as i32), Instant::now()) else {
+        return;
+    };
+    let is_exiting = || {
+        process
+            .stat()
+            .is_ok_and(|stat| stat.flags & PF_EXITING != 0)
+    };
     while is_exiting() && life_of(&process) != Life::Over && start.elapsed() < EXITING {
         thread::sleep(Duration::from_millis(5));
     }
@@ -145,9 +164,12 @@ fn outwait_exit(pid: u32) {
 
 /// A process that `is_late` has only just begun to use the GPU.
 fn reach(pid: u32, policy: Policy, is_late: bool) -> Result<Option<Link>> {
-    let target = ProcessHandle::open(pid).map_err(|_| anyhow!("we may not look into it; use sudo"))?;
+    let target =
+        ProcessHandle::open(pid).map_err(|_| anyhow!("we may not look into it; use sudo"))?;
     // The runtime loads its tools at the end of its start. A program may have written over its variables.
-    let is_preloaded = target.read("environ").is_ok_and(|variables| variables.contains(LIBRARY_NAME));
+    let is_preloaded = target
+        .read("environ")
+        .is_ok_and(|variables| variables.contains(LIBRARY_NAME));
     let seconds = match (is_preloaded, is_late, policy.may_inject) {
         (true, true, false) => 60,
         (true, true, true) | (false, true, false) => 3,
@@ -157,12 +179,16 @@ fn reach(pid: u32, policy: Policy, is_late: bool) -> Result<Option<Link>> {
     match Link::find(&target, Duration::from_secs(seconds))? {
         Some(link) => Ok(Some(link)),
         None if policy.may_inject => match inject(&target, is_late) {
-            Ok(()) => Link::find(&target, WAKING)?.context("its agent has not started").map(Some),
+            Ok(()) => Link::find(&target, WAKING)?
+                .context("its agent has not started")
+                .map(Some),
             Err(error) if error.is::<NoRuntime>() && !policy.expects_agents => Ok(None),
             Err(error) if error.is::<NoRuntime>() => Err(error),
             Err(error) => bail!("the agent cannot be injected, as {error:#}; {WAY_OUT}"),
         },
-        None if policy.expects_agents => bail!("it has no agent, and none is to be injected; {WAY_OUT}"),
+        None if policy.expects_agents => {
+            bail!("it has no agent, and none is to be injected; {WAY_OUT}")
+        }
         None => Ok(None),
     }
 }

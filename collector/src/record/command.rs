@@ -34,11 +34,23 @@ impl Prepared {
     /// It must be called before any other thread starts.
     pub fn new(words: &[OsString], is_sampling: bool) -> Result<Self> {
         let (gate, end_requests) = relay::start(words, is_sampling)?;
-        Ok(Self { words: words.to_vec(), gate, end_requests })
+        Ok(Self {
+            words: words.to_vec(),
+            gate,
+            end_requests,
+        })
     }
 
-    pub fn spawn(self, variables: Vec<(&'static str, OsString)>, user: Option<SudoUser>) -> Result<Command> {
-        let Self { words, gate, end_requests } = self;
+    pub fn spawn(
+        self,
+        variables: Vec<(&'static str, OsString)>,
+        user: Option<SudoUser>,
+    ) -> Result<Command> {
+        let Self {
+            words,
+            gate,
+            end_requests,
+        } = self;
         let mut command = process::Command::new(&words[0]);
         command.args(&words[1..]).envs(variables);
         if let Some(user) = &user {
@@ -55,10 +67,16 @@ impl Prepared {
         };
         // SAFETY: it only makes system calls.
         unsafe { command.pre_exec(prepare) };
-        let child = command.spawn().with_context(|| format!("cannot run {}", words[0].display()))?;
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run {}", words[0].display()))?;
         // The command runs, and a failure here only keeps its pipes open for longer.
         let _ = inherited::release_descriptors(&[libc::STDERR_FILENO]);
-        Ok(Command { child, end_requests, status: None })
+        Ok(Command {
+            child,
+            end_requests,
+            status: None,
+        })
     }
 }
 

@@ -34,7 +34,10 @@ pub struct Version {
 impl Version {
     pub fn of(path: &Path) -> Option<Self> {
         let file = path.symlink_metadata().ok()?;
-        Some(Self { inode: file.ino(), modified: file.modified().ok() })
+        Some(Self {
+            inode: file.ino(),
+            modified: file.modified().ok(),
+        })
     }
 }
 
@@ -43,7 +46,11 @@ impl Destination {
     pub fn choose(given: Option<&Path>, replace: bool) -> Result<Self> {
         let Some(wanted) = given else {
             let wanted = default_name()?;
-            return Ok(Self { names: vec![(wanted.clone(), None)], wanted, is_given: false });
+            return Ok(Self {
+                names: vec![(wanted.clone(), None)],
+                wanted,
+                is_given: false,
+            });
         };
         let rank = Rank::find();
         let with_rank = rank.map(|rank| with_suffix(wanted, &format!("-rank{}", rank.number)));
@@ -57,11 +64,18 @@ impl Destination {
                 if !names.is_empty() {
                     break;
                 }
-                bail!("{} exists; choose another name with -o, or replace it with --force", name.display());
+                bail!(
+                    "{} exists; choose another name with -o, or replace it with --force",
+                    name.display()
+                );
             }
             names.push((name, old));
         }
-        Ok(Self { wanted: wanted.to_owned(), names, is_given: true })
+        Ok(Self {
+            wanted: wanted.to_owned(),
+            names,
+            is_given: true,
+        })
     }
 
     pub fn claim(self, owner: Option<&SudoUser>) -> Result<Claim> {
@@ -72,9 +86,15 @@ impl Destination {
                 number += 1;
                 (with_suffix(&self.wanted, &format!("-{number}")), None)
             });
-            let Some(claim) = Claim::new(&name, old, owner)? else { continue };
+            let Some(claim) = Claim::new(&name, old, owner)? else {
+                continue;
+            };
             if self.is_given && name != self.wanted {
-                log::info!("{} is another recording's, so this one is {}.", self.wanted.display(), name.display());
+                log::info!(
+                    "{} is another recording's, so this one is {}.",
+                    self.wanted.display(),
+                    name.display()
+                );
             }
             return Ok(claim);
         }
@@ -83,8 +103,14 @@ impl Destination {
 
 /// Whether the file belongs to a recording beside ours, and not to an earlier run.
 fn is_anothers(path: &Path, rank: Option<Rank>, replace: bool) -> Result<bool> {
-    let is_other_kind = path.symlink_metadata().is_ok_and(|old| !old.is_file() && !old.is_symlink());
-    ensure!(!is_other_kind, "{} is not a file; give -o a file name", path.display());
+    let is_other_kind = path
+        .symlink_metadata()
+        .is_ok_and(|old| !old.is_file() && !old.is_symlink());
+    ensure!(
+        !is_other_kind,
+        "{} is not a file; give -o a file name",
+        path.display()
+    );
     if lock::is_recorded(path) {
         return Ok(true);
     }
@@ -97,15 +123,22 @@ fn is_anothers(path: &Path, rank: Option<Rank>, replace: bool) -> Result<bool> {
 }
 
 fn default_name() -> Result<PathBuf> {
-    let host = nix::unistd::gethostname()?.to_string_lossy().replace('/', "_");
-    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string().replace(['-', ':'], "");
+    let host = nix::unistd::gethostname()?
+        .to_string_lossy()
+        .replace('/', "_");
+    let time = humantime::format_rfc3339_seconds(SystemTime::now())
+        .to_string()
+        .replace(['-', ':'], "");
     Ok(format!("gpu-trace-{host}-{time}.db").into())
 }
 
 /// The ending stays last, so that a pattern such as `*_results.db` finds every rank's file.
 fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let name = path.as_os_str().as_bytes();
-    let stem = name.strip_suffix(b"_results.db").or(name.strip_suffix(b".db")).unwrap_or(name);
+    let stem = name
+        .strip_suffix(b"_results.db")
+        .or(name.strip_suffix(b".db"))
+        .unwrap_or(name);
     OsStr::from_bytes(&[stem, suffix.as_bytes(), &name[stem.len()..]].concat()).into()
 }
 
@@ -117,8 +150,12 @@ mod tests {
 
     #[test]
     fn a_suffix_goes_before_the_ending() {
-        let names = ["t.db", "out/run_results.db", "a.b/plain"].map(|name| with_suffix(name.as_ref(), "-2"));
-        assert_eq!(names, ["t-2.db", "out/run-2_results.db", "a.b/plain-2"].map(PathBuf::from));
+        let names = ["t.db", "out/run_results.db", "a.b/plain"]
+            .map(|name| with_suffix(name.as_ref(), "-2"));
+        assert_eq!(
+            names,
+            ["t-2.db", "out/run-2_results.db", "a.b/plain-2"].map(PathBuf::from)
+        );
     }
 
     #[test]

@@ -40,16 +40,30 @@ struct Undo {
 
 impl Claim {
     /// `None` if the name is taken by any other file than `old`.
-    pub fn new(path: &Path, old: Option<Version>, owner: Option<&SudoUser>) -> Result<Option<Self>> {
-        let cannot_create = |error| anyhow!("cannot create {}: {error}; choose another place with -o", path.display());
+    pub fn new(
+        path: &Path,
+        old: Option<Version>,
+        owner: Option<&SudoUser>,
+    ) -> Result<Option<Self>> {
+        let cannot_create = |error| {
+            anyhow!(
+                "cannot create {}: {error}; choose another place with -o",
+                path.display()
+            )
+        };
         // It is marked before it has its name, so that nobody finds it unmarked. Only its owner may read it.
         let new = NamedTempFile::with_prefix_in(HIDDEN_PREFIX, folder_of(path));
         let new = new.map_err(|error| cannot_create(io::Error::from(error.kind())))?;
         lock::mark(new.as_file()).map_err(|error| cannot_create(error.into()))?;
 
-        let mut undo = Undo { path: path.to_owned(), aside: None, is_created: false };
+        let mut undo = Undo {
+            path: path.to_owned(),
+            aside: None,
+            is_created: false,
+        };
         if let Some(old) = old {
-            undo.set_aside(old).with_context(|| format!("cannot replace {}", path.display()))?;
+            undo.set_aside(old)
+                .with_context(|| format!("cannot replace {}", path.display()))?;
         }
         let marked = match new.persist_noclobber(path) {
             Ok(marked) => marked,
@@ -72,7 +86,13 @@ impl Claim {
         {
             log::warn!("{} will belong to root: {error}", path.display());
         }
-        Ok(Some(Self { undo, file: RecordedFile { path: path.to_owned(), marked } }))
+        Ok(Some(Self {
+            undo,
+            file: RecordedFile {
+                path: path.to_owned(),
+                marked,
+            },
+        }))
     }
 
     pub fn path(&self) -> &Path {
@@ -96,8 +116,15 @@ impl RecordedFile {
         if lock::is_named(&self.marked, &self.path) {
             return Ok(());
         }
-        let moved = fs::read_link(path_of(&self.marked)).ok().filter(|path| lock::is_named(&self.marked, path));
-        let removed = || format!("{} was removed by another program while it was being recorded", self.path.display());
+        let moved = fs::read_link(path_of(&self.marked))
+            .ok()
+            .filter(|path| lock::is_named(&self.marked, path));
+        let removed = || {
+            format!(
+                "{} was removed by another program while it was being recorded",
+                self.path.display()
+            )
+        };
         self.path = moved.with_context(removed)?;
         Ok(())
     }
@@ -107,7 +134,9 @@ impl Undo {
     /// Does nothing if the file is no longer `old`, or another rank is about to replace it.
     fn set_aside(&mut self, old: Version) -> io::Result<()> {
         let opened = lock::open(&self.path, File::options().write(true));
-        let is_contested = opened.as_ref().is_some_and(|file| lock::mark(file) == Err(Errno::EAGAIN));
+        let is_contested = opened
+            .as_ref()
+            .is_some_and(|file| lock::mark(file) == Err(Errno::EAGAIN));
         if is_contested || Version::of(&self.path) != Some(old) {
             return Ok(());
         }
@@ -123,14 +152,20 @@ impl Undo {
 
     /// Each one's name while it is set aside, and its path. The database is last, as its name guards the others.
     fn files(&self) -> impl Iterator<Item = (PathBuf, PathBuf)> + use<> {
-        files_of(Path::new("old")).into_iter().zip(files_of(&self.path)).rev()
+        files_of(Path::new("old"))
+            .into_iter()
+            .zip(files_of(&self.path))
+            .rev()
     }
 }
 
 impl Drop for Undo {
     fn drop(&mut self) {
         for (name, path) in self.files() {
-            let is_back = self.aside.as_ref().is_some_and(|aside| fs::rename(aside.path().join(name), &path).is_ok());
+            let is_back = self
+                .aside
+                .as_ref()
+                .is_some_and(|aside| fs::rename(aside.path().join(name), &path).is_ok());
             if self.is_created && !is_back {
                 let _ = fs::remove_file(path);
             }
@@ -139,5 +174,7 @@ impl Drop for Undo {
 }
 
 pub fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    path.parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
 }

@@ -47,13 +47,22 @@ impl Findings {
 
     /// Passes the events on, with findings in their places among them.
     pub fn add_to(&mut self, events: Vec<Event>) -> Vec<Event> {
-        let news = self.hint_source.polls().into_iter().flat_map(|poll| poll.events);
+        let news = self
+            .hint_source
+            .polls()
+            .into_iter()
+            .flat_map(|poll| poll.events);
         let mut all: Vec<_> = news.filter_map(|news| self.incident(news)).collect();
         for event in events {
             let over_advances = self.hint_source.take(&event);
             let others = self.other_queues(&event);
             all.push(event);
-            all.extend(over_advances.into_iter().filter_map(over_advance).chain(others));
+            all.extend(
+                over_advances
+                    .into_iter()
+                    .filter_map(over_advance)
+                    .chain(others),
+            );
         }
         all
     }
@@ -64,11 +73,19 @@ impl Findings {
         if let Event::Ended { pid, .. } = event {
             self.over_advanced.remove(pid);
         } else if let Event::Records { batch, .. } = event {
-            let records = batch.records().filter(|&(_, kind, _)| kind == record::Kind::OverAdvance);
-            for (pid, seen) in
-                records.filter_map(|(pid, _, bytes)| Some((pid, FromBytes::read_from_prefix(bytes).ok()?.0)))
-            {
-                let record::OverAdvance { tid, queue, value, write_index, .. } = seen;
+            let records = batch
+                .records()
+                .filter(|&(_, kind, _)| kind == record::Kind::OverAdvance);
+            for (pid, seen) in records.filter_map(|(pid, _, bytes)| {
+                Some((pid, FromBytes::read_from_prefix(bytes).ok()?.0))
+            }) {
+                let record::OverAdvance {
+                    tid,
+                    queue,
+                    value,
+                    write_index,
+                    ..
+                } = seen;
                 let queues = self.over_advanced.entry(pid).or_default();
                 if queues.len() < MAX_QUEUES && queues.insert(queue) && queues.len() > 1 {
                     remarks.push(Event::Remark(format!(
@@ -83,8 +100,13 @@ impl Findings {
 
     /// The agent holds one queue back, while its own moves on.
     fn is_replaying(&self, evidence::Process { queues, .. }: &evidence::Process) -> bool {
-        let is_held = |queue: &evidence::Queue| queue.published.is_some_and(|published| published < queue.write_index);
-        let moves = |queue: &evidence::Queue| Duration::from_millis(queue.still_ms) < self.stall / 2;
+        let is_held = |queue: &evidence::Queue| {
+            queue
+                .published
+                .is_some_and(|published| published < queue.write_index)
+        };
+        let moves =
+            |queue: &evidence::Queue| Duration::from_millis(queue.still_ms) < self.stall / 2;
         self.may_replay && queues.iter().any(is_held) && queues.iter().any(moves)
     }
 
@@ -96,7 +118,10 @@ impl Findings {
         evidence: &evidence::Dump,
     ) -> Option<Wording> {
         let verdict = diagnose(&[Redactor::default().dump(evidence, 0)], &self.rules);
-        let same = verdict.findings.iter().find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
+        let same = verdict
+            .findings
+            .iter()
+            .find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
         let Diagnosis { summary, chain, .. } = summarize(pid, same);
         Some(Wording { summary, chain })
     }
@@ -104,57 +129,142 @@ impl Findings {
     fn incident(&mut self, news: monitor::Event) -> Option<Event> {
         match news {
             monitor::Event::Began(incident) => {
-                let Incident { id, verdict, evidence } = *incident;
+                let Incident {
+                    id,
+                    verdict,
+                    evidence,
+                } = *incident;
                 let finding = verdict.findings.first()?;
-                let pid = *finding.pids.iter().find(|&&pid| self.hint_source.follows(pid))?;
+                let pid = *finding
+                    .pids
+                    .iter()
+                    .find(|&&pid| self.hint_source.follows(pid))?;
                 let is_over_advance = finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance;
-                if !is_over_advance && evidence.processes.iter().any(|process| self.is_replaying(process)) {
+                if !is_over_advance
+                    && evidence
+                        .processes
+                        .iter()
+                        .any(|process| self.is_replaying(process))
+                {
                     return None;
                 }
-                let cause = if is_over_advance { Cause::OverAdvance } else { Cause::Stall(id) };
+                let cause = if is_over_advance {
+                    Cause::OverAdvance
+                } else {
+                    Cause::Stall(id)
+                };
                 self.incidents.insert(id, (pid, cause));
                 let since = now().saturating_sub(self.stall.as_nanos() as u64);
                 let mut diagnosis = summarize(pid, finding);
                 diagnosis.redacted = self.redacted_wording(pid, finding, &evidence);
-                Some(Event::Found { pid, tid: pid, cause, since, diagnosis: diagnosis.into() })
+                Some(Event::Found {
+                    pid,
+                    tid: pid,
+                    cause,
+                    since,
+                    diagnosis: diagnosis.into(),
+                })
             }
             monitor::Event::Ended { id, how, .. } => {
-                let (pid, cause) = self.incidents.remove(&id).filter(|_| how == monitor::Ending::Recovered)?;
-                self.hint_source.follows(pid).then(|| Event::Recovered { pid, cause, time: now() })
+                let (pid, cause) = self
+                    .incidents
+                    .remove(&id)
+                    .filter(|_| how == monitor::Ending::Recovered)?;
+                self.hint_source.follows(pid).then(|| Event::Recovered {
+                    pid,
+                    cause,
+                    time: now(),
+                })
             }
         }
     }
 }
 
 /// This needs no waiting, and its process may be gone before the monitor has had a look.
-fn over_advance(FirstOverAdvance { pid, record, evidence: seen }: FirstOverAdvance) -> Option<Event> {
-    let record::OverAdvance { time, tid, queue, queue_address, value: doorbell, write_index, .. } = record;
+fn over_advance(
+    FirstOverAdvance {
+        pid,
+        record,
+        evidence: seen,
+    }: FirstOverAdvance,
+) -> Option<Event> {
+    let record::OverAdvance {
+        time,
+        tid,
+        queue,
+        queue_address,
+        value: doorbell,
+        write_index,
+        ..
+    } = record;
     let stack = seen.frames.clone();
-    let queues = vec![evidence::Queue { address: queue_address, id: queue, write_index, ..Default::default() }];
-    let processes = vec![evidence::Process { pid, queues, over_advance: Some(seen), ..Default::default() }];
-    let verdict = diagnose(&[evidence::Dump { processes, ..Default::default() }], &Rules::default());
+    let queues = vec![evidence::Queue {
+        address: queue_address,
+        id: queue,
+        write_index,
+        ..Default::default()
+    }];
+    let processes = vec![evidence::Process {
+        pid,
+        queues,
+        over_advance: Some(seen),
+        ..Default::default()
+    }];
+    let verdict = diagnose(
+        &[evidence::Dump {
+            processes,
+            ..Default::default()
+        }],
+        &Rules::default(),
+    );
     let mut diagnosis = summarize(pid, verdict.findings.first()?);
     // The rest of the chain would tell of the queue's state now, which was not looked at.
     diagnosis.chain = stack.iter().map(|frame| format!("  {frame}")).collect();
-    diagnosis.over_advance = Some(OverAdvance { queue, doorbell, write_index, stack });
-    Some(Event::Found { pid, tid, cause: Cause::OverAdvance, since: time, diagnosis: diagnosis.into() })
+    diagnosis.over_advance = Some(OverAdvance {
+        queue,
+        doorbell,
+        write_index,
+        stack,
+    });
+    Some(Event::Found {
+        pid,
+        tid,
+        cause: Cause::OverAdvance,
+        since: time,
+        diagnosis: diagnosis.into(),
+    })
 }
 
 fn summarize(pid: u32, finding: &gpu_trace_diagnose::Finding) -> Diagnosis {
     let lines = finding.chain.iter().flat_map(|link| {
         let indent = "  ".repeat(link.depth);
-        let details = link.details.iter().map(|detail| format!("{indent}    {detail}")).collect::<Vec<_>>();
+        let details = link
+            .details
+            .iter()
+            .map(|detail| format!("{indent}    {detail}"))
+            .collect::<Vec<_>>();
         std::iter::once(format!("{indent}{}", link.text)).chain(details)
     });
     Diagnosis {
         kind: finding.kind.name().into(),
-        certainty: if finding.certainty == gpu_trace_diagnose::Certainty::Proven { "proven" } else { "suspected" }
-            .into(),
-        alternatives: finding.alternatives.iter().map(|kind| kind.name().into()).collect(),
+        certainty: if finding.certainty == gpu_trace_diagnose::Certainty::Proven {
+            "proven"
+        } else {
+            "suspected"
+        }
+        .into(),
+        alternatives: finding
+            .alternatives
+            .iter()
+            .map(|kind| kind.name().into())
+            .collect(),
         pids: finding.pids.clone(),
         kernels: finding.kernels.clone(),
         // Whoever shows it names the process.
-        summary: finding.summary.trim_start_matches(&format!("pid {pid}: ")).into(),
+        summary: finding
+            .summary
+            .trim_start_matches(&format!("pid {pid}: "))
+            .into(),
         chain: lines.collect(),
         redacted: None,
         over_advance: None,

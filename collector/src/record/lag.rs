@@ -24,7 +24,13 @@ pub struct Lag {
 impl Lag {
     pub fn new(now: Instant) -> Self {
         let (waited, absent, has_explained) = Default::default();
-        Self { last_sent: now.into(), waited, absent, last_late: now.into(), has_explained }
+        Self {
+            last_sent: now.into(),
+            waited,
+            absent,
+            last_late: now.into(),
+            has_explained,
+        }
     }
 
     /// A batch was ready at `asked`, and the writer had room for it at `sent`.
@@ -36,7 +42,10 @@ impl Lag {
             self.waited.take();
             self.absent.take();
         }
-        for (total, delay) in [(&self.absent, asked - previous), (&self.waited, sent - asked)] {
+        for (total, delay) in [
+            (&self.absent, asked - previous),
+            (&self.waited, sent - asked),
+        ] {
             if delay > NOTABLE {
                 total.set(total.get() + delay);
                 self.last_late.set(sent);
@@ -47,7 +56,13 @@ impl Lag {
     /// A remark, if there is an overflow and its cause is news.
     pub fn explain(&self, events: &[Event]) -> Option<String> {
         let is_overflow = |event: &Event| {
-            matches!(event, Event::Lost { cause: Loss::EbpfPacket | Loss::EbpfOther | Loss::AgentRingFull { .. }, .. })
+            matches!(
+                event,
+                Event::Lost {
+                    cause: Loss::EbpfPacket | Loss::EbpfOther | Loss::AgentRingFull { .. },
+                    ..
+                }
+            )
         };
         if !events.iter().any(is_overflow) {
             return None;
@@ -56,11 +71,18 @@ impl Lag {
         let absent = self.absent.get();
         let time = duration(waited.max(absent).as_nanos() as u64);
         let (cause, why) = match () {
-            () if waited > absent => (0, format!("the disk was too slow, and held gpu-trace up for {time}")),
-            () if !absent.is_zero() => (1, format!("gpu-trace was stopped, or busy elsewhere, for {time}")),
+            () if waited > absent => (
+                0,
+                format!("the disk was too slow, and held gpu-trace up for {time}"),
+            ),
+            () if !absent.is_zero() => (
+                1,
+                format!("gpu-trace was stopped, or busy elsewhere, for {time}"),
+            ),
             () => (2, "they came faster than gpu-trace could read them".into()),
         };
-        (!self.has_explained[cause].replace(true)).then(|| format!("A ring was full and records were lost, as {why}."))
+        (!self.has_explained[cause].replace(true))
+            .then(|| format!("A ring was full and records were lost, as {why}."))
     }
 }
 
@@ -77,7 +99,10 @@ mod tests {
             now = asked + Duration::from_millis(waited);
             lag.note(asked, now);
         }
-        let loss = [Event::Lost { cause: Loss::EbpfOther, count: 1 }];
+        let loss = [Event::Lost {
+            cause: Loss::EbpfOther,
+            count: 1,
+        }];
         assert_eq!(lag.explain(&[Event::Tick(0)]), None);
         let first = lag.explain(&loss).unwrap();
         assert_eq!(lag.explain(&loss), None);
@@ -86,8 +111,12 @@ mod tests {
 
     #[test]
     fn the_longer_recent_delay_is_blamed() {
-        assert!(explanation(&[(3000, 0), (10, 100)]).contains("stopped, or busy elsewhere, for 3.00s"));
+        assert!(
+            explanation(&[(3000, 0), (10, 100)]).contains("stopped, or busy elsewhere, for 3.00s")
+        );
         assert!(explanation(&[(100, 900), (10, 900)]).contains("disk was too slow"));
-        assert!(explanation(&[vec![(10, 5000)], vec![(10, 0); 300]].concat()).contains("came faster"));
+        assert!(
+            explanation(&[vec![(10, 5000)], vec![(10, 0); 300]].concat()).contains("came faster")
+        );
     }
 }

@@ -27,12 +27,16 @@ pub fn start_ebpf(
     let mut ebpf_source = match load(whole_node, plan.watch_doorbells, is_over) {
         Ok(Some(ebpf_source)) => ebpf_source,
         Ok(None) => {
-            events.remark("Recorded with the agent alone, as the end came before eBPF had loaded.".into());
+            events.remark(
+                "Recorded with the agent alone, as the end came before eBPF had loaded.".into(),
+            );
             return Ok(None);
         }
         Err(error) if plan.watch_doorbells => return Err(error.context("cannot watch doorbells")),
         Err(error) if has_agent => {
-            events.remark(format!("Recording with the agent alone, so without ioctls, as {error:#}."));
+            events.remark(format!(
+                "Recording with the agent alone, so without ioctls, as {error:#}."
+            ));
             return Ok(None);
         }
         Err(error) if whole_node => return Err(error.context("cannot trace the whole node")),
@@ -47,7 +51,11 @@ pub fn start_ebpf(
     Ok(Some(ebpf_source))
 }
 
-fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> Result<Option<EbpfSource>> {
+fn load(
+    whole_node: bool,
+    watch_doorbells: bool,
+    is_over: impl Fn() -> bool,
+) -> Result<Option<EbpfSource>> {
     if watch_doorbells {
         // Its first watchpoint belongs to the thread that sets it, which must live on.
         return EbpfSource::start(whole_node, true).map(Some);
@@ -58,7 +66,10 @@ fn load(whole_node: bool, watch_doorbells: bool, is_over: impl Fn() -> bool) -> 
         let _context = runtime.enter();
         let _ = sender.send(EbpfSource::start(whole_node, false));
     };
-    thread::Builder::new().name("loader".into()).spawn(load).context("no thread could be started")?;
+    thread::Builder::new()
+        .name("loader".into())
+        .spawn(load)
+        .context("no thread could be started")?;
     loop {
         match loaded.recv_timeout(Duration::from_millis(2)) {
             Ok(ebpf_source) => return ebpf_source.map(Some),

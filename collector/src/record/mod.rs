@@ -108,19 +108,33 @@ impl Recording {
         };
         let user = SudoUser::find()?;
         let start = now();
-        let is_interrupted = || matches!(&subject, Subject::Targets(signals) if signals.is_pending());
+        let is_interrupted =
+            || matches!(&subject, Subject::Targets(signals) if signals.is_pending());
         let mut sources = Sources::start(plan, user.as_ref(), is_interrupted)?;
         let claim = destination.claim(user.as_ref())?;
         let header = Header::for_this_host(start, sources.active())?;
-        let recorder = Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
+        let recorder =
+            Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
         let subject = match subject {
-            Subject::Command(prepared) => Subject::Command(prepared.spawn(sources.variables(), user)?),
+            Subject::Command(prepared) => {
+                Subject::Command(prepared.spawn(sources.variables(), user)?)
+            }
             Subject::Targets(signals) => Subject::Targets(signals),
         };
         sources.started();
-        let &Plan { duration, is_exact, .. } = plan;
+        let &Plan {
+            duration, is_exact, ..
+        } = plan;
         let ends_with_targets = !plan.selection.is_whole_node() && plan.selection.cgroup.is_none();
-        Ok(Self { subject, sources, recorder, file: claim.keep(), duration, is_exact, ends_with_targets })
+        Ok(Self {
+            subject,
+            sources,
+            recorder,
+            file: claim.keep(),
+            duration,
+            is_exact,
+            ends_with_targets,
+        })
     }
 
     pub fn path(&self) -> &Path {
@@ -158,14 +172,23 @@ impl Recording {
         let summary = self.recorder.finish();
         let found = self.file.follow_move();
         let path = self.file.path().display();
-        let summary = found.and(summary).and_then(|summary| match (refusal.filter(|_| self.is_exact), failure) {
-            (Some(refusal), _) => {
-                bail!("{refusal}. --exact has ended the recording; {path} has what came before")
+        let summary = found.and(summary).and_then(|summary| {
+            match (refusal.filter(|_| self.is_exact), failure) {
+                (Some(refusal), _) => {
+                    bail!("{refusal}. --exact has ended the recording; {path} has what came before")
+                }
+                (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
+                _ => Ok(summary),
             }
-            (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),
-            _ => Ok(summary),
         });
-        (summary, RunningCommand { subject: self.subject, file: self.file, _agent_folder: agent_folder })
+        (
+            summary,
+            RunningCommand {
+                subject: self.subject,
+                file: self.file,
+                _agent_folder: agent_folder,
+            },
+        )
     }
 }
 
@@ -182,7 +205,9 @@ impl Subject {
     }
 
     fn ended_command(&self) -> Option<(u32, ExitStatus)> {
-        let Self::Command(command) = self else { return None };
+        let Self::Command(command) = self else {
+            return None;
+        };
         Some((command.pid(), command.status()?))
     }
 }
@@ -194,7 +219,9 @@ impl RunningCommand {
 
     /// How the command ends, if there is one.
     pub async fn status(mut self) -> Option<ExitStatus> {
-        let Subject::Command(command) = &mut self.subject else { return None };
+        let Subject::Command(command) = &mut self.subject else {
+            return None;
+        };
         while command.next().await != News::Ended {}
         command.status()
     }

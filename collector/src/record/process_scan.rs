@@ -42,13 +42,23 @@ pub struct Round {
 
 impl ProcessScan {
     pub fn new(selector: Selector) -> Self {
-        Self { selector, members: HashSet::new(), holders: HashMap::new() }
+        Self {
+            selector,
+            members: HashSet::new(),
+            holders: HashMap::new(),
+        }
     }
 
     pub fn round(&mut self) -> Round {
-        let life = |member: Member| Process::new(member.pid as i32).map_or(Life::Over, |process| life_of(&process));
+        let life = |member: Member| {
+            Process::new(member.pid as i32).map_or(Life::Over, |process| life_of(&process))
+        };
         let all = self.selector.members();
-        let members = all.iter().filter(|member| !self.members.contains(member)).map(|member| member.pid).collect();
+        let members = all
+            .iter()
+            .filter(|member| !self.members.contains(member))
+            .map(|member| member.pid)
+            .collect();
         let have_all_ended = all.iter().all(|&member| life(member) == Life::Over);
         self.members = all.into_iter().collect();
 
@@ -57,11 +67,15 @@ impl ProcessScan {
         let now = Instant::now();
         for member in self.selector.list().gpu_users {
             let key = (member, life(member));
-            let doubt = match earlier.remove(&key).unwrap_or(Some(Doubt { since: now, next_look: now })) {
+            let doubt = match earlier.remove(&key).unwrap_or(Some(Doubt {
+                since: now,
+                next_look: now,
+            })) {
                 Some(doubt) if doubt.next_look > now => Some(doubt),
-                Some(Doubt { since, .. }) if !maps_the_driver(member.pid) => {
-                    Some(Doubt { since, next_look: now + (now - since).min(LONGEST_PAUSE) })
-                }
+                Some(Doubt { since, .. }) if !maps_the_driver(member.pid) => Some(Doubt {
+                    since,
+                    next_look: now + (now - since).min(LONGEST_PAUSE),
+                }),
                 Some(_) => {
                     gpu_users.push(member);
                     None
@@ -70,7 +84,11 @@ impl ProcessScan {
             };
             self.holders.insert(key, doubt);
         }
-        Round { members, gpu_users, have_all_ended }
+        Round {
+            members,
+            gpu_users,
+            have_all_ended,
+        }
     }
 
     /// Goes on until the result is dropped.

@@ -24,15 +24,25 @@ pub enum Author {
 
 impl Rank {
     pub fn find() -> Option<Self> {
-        let read = |variable| Some(Self { variable, number: env::var(variable).ok()?.parse().ok()? });
+        let read = |variable| {
+            Some(Self {
+                variable,
+                number: env::var(variable).ok()?.parse().ok()?,
+            })
+        };
         RANK_VARIABLES.into_iter().find_map(read)
     }
 
     pub fn author_of(self, recording: &Path) -> Author {
-        let Ok(ranks) = self.ranks_in(recording) else { return Author::EarlierRun };
+        let Ok(ranks) = self.ranks_in(recording) else {
+            return Author::EarlierRun;
+        };
         if ranks.is_empty() {
             Author::Unknown
-        } else if ranks.iter().all(|rank| rank.is_some_and(|number| number != self.number)) {
+        } else if ranks
+            .iter()
+            .all(|rank| rank.is_some_and(|number| number != self.number))
+        {
             Author::AnotherRank
         } else {
             Author::EarlierRun
@@ -44,8 +54,13 @@ impl Rank {
         let mut ranks = Vec::new();
         for set in Reader::open(recording)?.sets() {
             set.for_each("SELECT environment FROM rocpd_info_process{set}", |row| {
-                let variables: HashMap<String, String> = serde_json::from_str(&row.get::<_, String>(0)?)?;
-                ranks.push(variables.get(self.variable).and_then(|value| value.parse().ok()));
+                let variables: HashMap<String, String> =
+                    serde_json::from_str(&row.get::<_, String>(0)?)?;
+                ranks.push(
+                    variables
+                        .get(self.variable)
+                        .and_then(|value| value.parse().ok()),
+                );
                 Ok(())
             })?;
         }

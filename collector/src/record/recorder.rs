@@ -52,15 +52,33 @@ impl Recorder {
         let merge = Merge::new(header.sources.ebpf, header.start);
         let (events, unmerged) = mpsc::channel();
         let (merged, rows) = mpsc::channel();
-        let merger = thread::Builder::new().name("merger".into()).spawn(|| merge_all(unmerged, merge, merged))?;
-        let thread = thread::Builder::new().name("writer".into()).spawn(|| write(rows, merger, sink, watcher))?;
-        Ok(Self { events, room: Semaphore::new(BYTES_IN_FLIGHT).into(), lag: Lag::new(Instant::now()), thread })
+        let merger = thread::Builder::new()
+            .name("merger".into())
+            .spawn(|| merge_all(unmerged, merge, merged))?;
+        let thread = thread::Builder::new()
+            .name("writer".into())
+            .spawn(|| write(rows, merger, sink, watcher))?;
+        Ok(Self {
+            events,
+            room: Semaphore::new(BYTES_IN_FLIGHT).into(),
+            lag: Lag::new(Instant::now()),
+            thread,
+        })
     }
 
     pub async fn send(&self, mut events: Vec<Event>) -> Result<(), Stopped> {
-        let bytes = events.iter().map(Event::bytes).sum::<usize>().min(BYTES_IN_FLIGHT);
+        let bytes = events
+            .iter()
+            .map(Event::bytes)
+            .sum::<usize>()
+            .min(BYTES_IN_FLIGHT);
         let asked = Instant::now();
-        let room = self.room.clone().acquire_many_owned(bytes as u32).await.map_err(|_| Stopped)?;
+        let room = self
+            .room
+            .clone()
+            .acquire_many_owned(bytes as u32)
+            .await
+            .map_err(|_| Stopped)?;
         self.lag.note(asked, Instant::now());
         events.extend(self.lag.explain(&events).map(Event::Remark));
         self.events.send((events, room)).map_err(|_| Stopped)
@@ -76,13 +94,26 @@ fn failure(thread: &str) -> anyhow::Error {
     anyhow!("the {thread} failed; the file holds what had been committed")
 }
 
-fn merge_all(received: mpsc::Receiver<Parcel<Vec<Event>>>, mut merge: Merge, merged: mpsc::Sender<Parcel<Merged>>) {
+fn merge_all(
+    received: mpsc::Receiver<Parcel<Vec<Event>>>,
+    mut merge: Merge,
+    merged: mpsc::Sender<Parcel<Merged>>,
+) {
     for (events, room) in received {
         let mut rows = Vec::new();
         for event in events {
             rows.extend(merge.add(event));
         }
-        if merged.send((Merged { reached: merge.take_reached(), rows }, room)).is_err() {
+        if merged
+            .send((
+                Merged {
+                    reached: merge.take_reached(),
+                    rows,
+                },
+                room,
+            ))
+            .is_err()
+        {
             return;
         }
     }
@@ -129,6 +160,9 @@ fn write(
     let _ = sink.checkpoint();
     // A recording whose rows ended early must not be marked complete.
     merger.join().map_err(|_| failure("merger"))?;
-    let _ = disassembler.finish().iter().try_for_each(|row| sink.add(row).map(|()| announcer.add(row)));
+    let _ = disassembler
+        .finish()
+        .iter()
+        .try_for_each(|row| sink.add(row).map(|()| announcer.add(row)));
     sink.finish()
 }

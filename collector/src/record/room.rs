@@ -21,7 +21,10 @@ pub struct Room {
 
 impl Room {
     pub fn beside(file: &Path) -> Self {
-        Self { folder: folder_of(file).to_owned(), margin: margin(free_bytes(folder_of(file))) }
+        Self {
+            folder: folder_of(file).to_owned(),
+            margin: margin(free_bytes(folder_of(file))),
+        }
     }
 
     /// How much may be written between two measurements.
@@ -46,7 +49,9 @@ fn margin(free_bytes: u64) -> u64 {
 /// A file system that gives no size, as ramfs does, sets no limit.
 fn free_bytes(folder: &Path) -> u64 {
     match statvfs(folder) {
-        Ok(disk) if disk.blocks() > 0 => disk.blocks_available().saturating_mul(disk.fragment_size()),
+        Ok(disk) if disk.blocks() > 0 => {
+            disk.blocks_available().saturating_mul(disk.fragment_size())
+        }
         _ => u64::MAX,
     }
 }
@@ -58,13 +63,27 @@ mod tests {
     #[test]
     fn what_is_spared_follows_the_disk_and_the_recording() {
         const GB: u64 = 1_000_000_000;
-        for (free, file, spared) in [(GB, 0, GB / 4), (500 * GB, 0, GB), (500 * GB, 40 * GB, 40 * GB)] {
-            assert_eq!(Room { folder: PathBuf::new(), margin: margin(free) }.spared_bytes(file), spared);
+        for (free, file, spared) in [
+            (GB, 0, GB / 4),
+            (500 * GB, 0, GB),
+            (500 * GB, 40 * GB, 40 * GB),
+        ] {
+            assert_eq!(
+                Room {
+                    folder: PathBuf::new(),
+                    margin: margin(free)
+                }
+                .spared_bytes(file),
+                spared
+            );
         }
     }
 
     #[test]
     fn a_file_system_without_a_size_sets_no_limit() {
-        assert_eq!(Room::beside(Path::new("/proc/trace.db")).free_bytes(), u64::MAX);
+        assert_eq!(
+            Room::beside(Path::new("/proc/trace.db")).free_bytes(),
+            u64::MAX
+        );
     }
 }

@@ -11,7 +11,11 @@ pub fn records(row: &Row) -> u64 {
         Row::Sampling(Sampling::Samples(group)) => group.samples.len() as u64,
         // It comes again.
         Row::Call(call) if call.unfinished => 0,
-        Row::Dispatch(_) | Row::Launch(_) | Row::Remark(_) | Row::Lost { .. } | Row::Sampling(_) => 0,
+        Row::Dispatch(_)
+        | Row::Launch(_)
+        | Row::Remark(_)
+        | Row::Lost { .. }
+        | Row::Sampling(_) => 0,
         _ => 1,
     }
 }
@@ -20,13 +24,25 @@ pub fn bytes(row: &Row) -> u64 {
     let length = |text: &Option<std::sync::Arc<str>>| text.as_deref().map_or(0, str::len);
     let (values, text) = match row {
         Row::Sampling(Sampling::Samples(group)) => (group.samples.len(), 0),
-        Row::Sampling(Sampling::Listing { instructions, .. }) => {
-            (0, instructions.iter().map(|it| 16 + it.text.len() + it.source.len()).sum())
-        }
+        Row::Sampling(Sampling::Listing { instructions, .. }) => (
+            0,
+            instructions
+                .iter()
+                .map(|it| 16 + it.text.len() + it.source.len())
+                .sum(),
+        ),
         Row::Dispatch(dispatch) => {
-            let readings = dispatch.measurement.iter().flat_map(|measurement| &measurement.readings);
-            let values = readings.map(|reading| reading.values.numbers().len() + 2).sum::<usize>();
-            let passes = dispatch.measurement.as_ref().map_or(0, |measurement| measurement.pass_durations.len());
+            let readings = dispatch
+                .measurement
+                .iter()
+                .flat_map(|measurement| &measurement.readings);
+            let values = readings
+                .map(|reading| reading.values.numbers().len() + 2)
+                .sum::<usize>();
+            let passes = dispatch
+                .measurement
+                .as_ref()
+                .map_or(0, |measurement| measurement.pass_durations.len());
             (values + passes, length(&dispatch.origin.region))
         }
         Row::Kernel(kernel) => (0, kernel.symbol.len() + kernel.name.len()),
@@ -34,7 +50,15 @@ pub fn bytes(row: &Row) -> u64 {
         Row::Call(call) => (call.arguments.len(), length(&call.message)),
         Row::Process(process) => (0, process.info.command.len()),
         Row::CodeObject(code) => (0, code.info.uri.len()),
-        Row::Finding(finding) => (0, 2 * finding.diagnosis.chain.iter().map(String::len).sum::<usize>()),
+        Row::Finding(finding) => (
+            0,
+            2 * finding
+                .diagnosis
+                .chain
+                .iter()
+                .map(String::len)
+                .sum::<usize>(),
+        ),
         Row::Remark(remark) => (0, remark.len()),
         _ => (0, 0),
     };

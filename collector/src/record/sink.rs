@@ -75,7 +75,8 @@ struct Count {
 impl Sink {
     pub fn create(file: &Path, header: &Header, plan: &Plan) -> Result<Self> {
         let room = Room::beside(file);
-        let writer = Writer::create(file, header).map_err(|error| with_cause(error, file, &room))?;
+        let writer =
+            Writer::create(file, header).map_err(|error| with_cause(error, file, &room))?;
         let reserve = tempfile::tempfile_in(folder_of(file)).ok();
         Ok(Self {
             path: file.to_owned(),
@@ -85,7 +86,8 @@ impl Sink {
             max_size: plan.max_size,
             room,
             outlasts_the_file: !plan.command.is_empty(),
-            reserve: reserve.filter(|mut reserve| reserve.write_all(&vec![0xff; RESERVE_BYTES]).is_ok()),
+            reserve: reserve
+                .filter(|mut reserve| reserve.write_all(&vec![0xff; RESERVE_BYTES]).is_ok()),
             logged_bytes: 0,
             last_checkpoint: Instant::now(),
             blocked_checkpoints: 0,
@@ -114,7 +116,11 @@ impl Sink {
     /// Must be called often, also when no rows come: others may fill the disk meanwhile.
     pub fn tick(&mut self) -> Result<(), Stopped> {
         self.check_disk(self.room.spared_bytes(self.bytes), 0)?;
-        if self.last_checkpoint.elapsed() >= CHECKPOINT_PERIOD { self.checkpoint() } else { self.commit() }
+        if self.last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
+            self.checkpoint()
+        } else {
+            self.commit()
+        }
     }
 
     fn commit(&mut self) -> Result<(), Stopped> {
@@ -133,15 +139,25 @@ impl Sink {
         self.write(|writer| writer.checkpoint().map(|result| checkpoint = result))?;
         self.logged_bytes = 0;
         self.last_checkpoint = Instant::now();
-        self.blocked_checkpoints = if checkpoint == Checkpoint::Done { 0 } else { self.blocked_checkpoints + 1 };
+        self.blocked_checkpoints = if checkpoint == Checkpoint::Done {
+            0
+        } else {
+            self.blocked_checkpoints + 1
+        };
         if self.blocked_checkpoints == BLOCKED_CHECKPOINTS_TOLD {
-            log::warn!("While another program reads {0}, new rows are only in {0}-wal.", self.path.display());
+            log::warn!(
+                "While another program reads {0}, new rows are only in {0}-wal.",
+                self.path.display()
+            );
         }
         Ok(())
     }
 
     fn count(&self) -> Count {
-        Count { kernels: self.summary.totals().kernels, ..self.all }
+        Count {
+            kernels: self.summary.totals().kernels,
+            ..self.all
+        }
     }
 
     fn make_room(&mut self, row: &Row) -> Result<(), Stopped> {
@@ -163,20 +179,34 @@ impl Sink {
     }
 
     fn check_max_size(&mut self, row: &Row, needed: u64) -> Result<(), Stopped> {
-        let Some(limit) = self.max_size else { return Ok(()) };
-        let spared = if matches!(row, Row::Sampling(Sampling::Samples(_))) { limit / LISTINGS_PART } else { 0 };
+        let Some(limit) = self.max_size else {
+            return Ok(());
+        };
+        let spared = if matches!(row, Row::Sampling(Sampling::Samples(_))) {
+            limit / LISTINGS_PART
+        } else {
+            0
+        };
         let fits = |bytes| bytes + needed + spared + LAST_BYTES < limit;
         if !fits(self.bytes) {
             self.commit()?;
         }
-        if fits(self.bytes) { Ok(()) } else { self.stop(Limit::MaxSize(limit)) }
+        if fits(self.bytes) {
+            Ok(())
+        } else {
+            self.stop(Limit::MaxSize(limit))
+        }
     }
 
     /// There must be room for the rows until the next checkpoint and for the last ones, in the log and in the file.
     fn check_disk(&mut self, spared: u64, needed: u64) -> Result<(), Stopped> {
         let coming = 2 * (self.room.step().max(needed) + LAST_BYTES);
         let free_bytes = self.room.free_bytes();
-        if self.writer.is_ok() && free_bytes < spared + coming { self.stop(Limit::Disk { free_bytes }) } else { Ok(()) }
+        if self.writer.is_ok() && free_bytes < spared + coming {
+            self.stop(Limit::Disk { free_bytes })
+        } else {
+            Ok(())
+        }
     }
 
     fn stop(&mut self, limit: Limit) -> Result<(), Stopped> {
@@ -189,7 +219,10 @@ impl Sink {
         }
         let remark = match limit {
             Limit::MaxSize(bytes) => {
-                format!("The recording has ended at its --max-size of {}.", counted(bytes, "byte"))
+                format!(
+                    "The recording has ended at its --max-size of {}.",
+                    counted(bytes, "byte")
+                )
             }
             Limit::Disk { free_bytes } => format!(
                 "The recording has ended early, to leave the disk's last {} to the job. For a longer one, choose \
@@ -214,7 +247,11 @@ impl Sink {
             }
             self.writer = Err(error);
         }
-        if self.writer.is_ok() || self.outlasts_the_file { Ok(()) } else { Err(Stopped) }
+        if self.writer.is_ok() || self.outlasts_the_file {
+            Ok(())
+        } else {
+            Err(Stopped)
+        }
     }
 
     pub fn finish(mut self) -> Result<Summary> {
@@ -223,25 +260,45 @@ impl Sink {
         let all = self.count();
         let safe = if self.writer.is_ok() { all } else { self.safe };
         let reserve = self.reserve.filter(|_| self.writer.is_err());
-        let finished =
-            self.writer.and_then(|writer| writer.finish(now()).map_err(|it| with_cause(it, &self.path, &self.room)));
-        let Err(error) = finished else { return Ok(self.summary) };
+        let finished = self.writer.and_then(|writer| {
+            writer
+                .finish(now())
+                .map_err(|it| with_cause(it, &self.path, &self.room))
+        });
+        let Err(error) = finished else {
+            return Ok(self.summary);
+        };
 
         drop(reserve);
         let kernels = all.kernels.saturating_sub(safe.kernels);
         let others = (all.others - safe.others).saturating_add(all.lost - safe.lost);
-        let losses = [("kernels could not be written", kernels), ("other records could not be written", others)];
-        let is_noted =
-            gpu_trace_rocpd::note_failure(&self.path, &losses, &format!("The recording failed: {error:#}.")).is_ok();
+        let losses = [
+            ("kernels could not be written", kernels),
+            ("other records could not be written", others),
+        ];
+        let is_noted = gpu_trace_rocpd::note_failure(
+            &self.path,
+            &losses,
+            &format!("The recording failed: {error:#}."),
+        )
+        .is_ok();
         let path = self.path.display();
         let held = counted(safe.kernels, "kernel");
         let log = format!("{path}-wal");
         Err(anyhow!(
             "{error:#}. It holds the first {held}{}. {} and {} were lost{}",
-            if Path::new(&log).exists() { format!(", together with {log}") } else { String::new() },
+            if Path::new(&log).exists() {
+                format!(", together with {log}")
+            } else {
+                String::new()
+            },
             counted(kernels, "kernel"),
             counted(others, "other record"),
-            if is_noted { "" } else { ", which the file could not be made to say" },
+            if is_noted {
+                ""
+            } else {
+                ", which the file could not be made to say"
+            },
         ))
     }
 }
@@ -252,15 +309,25 @@ fn with_cause(error: Error, file: &Path, room: &Room) -> Error {
     let code = match error.downcast_ref().map(io::Error::kind) {
         Some(ErrorKind::StorageFull) => Some(ErrorCode::DiskFull),
         Some(ErrorKind::FileTooLarge) => Some(ErrorCode::SystemIoFailure),
-        _ => error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code),
+        _ => error
+            .downcast_ref()
+            .and_then(rusqlite::Error::sqlite_error_code),
     };
     let cause = match (code, getrlimit(Resource::RLIMIT_FSIZE)) {
         (None, _) => return error,
-        (Some(code), _) if code == ErrorCode::DiskFull || room.free_bytes() < A_FEW_PAGES => "the disk is full".into(),
+        (Some(code), _) if code == ErrorCode::DiskFull || room.free_bytes() < A_FEW_PAGES => {
+            "the disk is full".into()
+        }
         (Some(ErrorCode::SystemIoFailure), Ok((limit, _))) if limit != libc::RLIM_INFINITY => {
-            format!("files may have only {} here (`ulimit -f`)", counted(limit, "byte"))
+            format!(
+                "files may have only {} here (`ulimit -f`)",
+                counted(limit, "byte")
+            )
         }
         _ => return error,
     };
-    anyhow!("cannot write {}: {cause}; choose another place with -o, or give --max-size", file.display())
+    anyhow!(
+        "cannot write {}: {cause}; choose another place with -o, or give --max-size",
+        file.display()
+    )
 }

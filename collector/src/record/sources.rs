@@ -16,7 +16,9 @@ use gpu_trace_capture::{
     paging::Paging,
     tracees::{Instance, Tracees},
 };
-use gpu_trace_common::{counters::LARGE_BAR_VARIABLE, link::State, settings::Settings, timeline::HIP_CALLS};
+use gpu_trace_common::{
+    counters::LARGE_BAR_VARIABLE, link::State, settings::Settings, timeline::HIP_CALLS,
+};
 use gpu_trace_process::{
     clock::now,
     life::{Life, life_of},
@@ -64,7 +66,11 @@ pub enum Woken {
 }
 
 impl Sources {
-    pub fn start(plan: &Plan, user: Option<&SudoUser>, is_interrupted: impl Fn() -> bool) -> Result<Self> {
+    pub fn start(
+        plan: &Plan,
+        user: Option<&SudoUser>,
+        is_interrupted: impl Fn() -> bool,
+    ) -> Result<Self> {
         let mut tracees = Tracees::default();
         let mut events = Events::default();
         events.push(Event::Counting(plan.counters.clone()));
@@ -74,25 +80,37 @@ impl Sources {
         let leases = gpu_trace_capture::sampling::Leases::new(&plan.settings)?;
         let has_command = !plan.command.is_empty();
         let whole_node = !has_command && plan.selection.is_whole_node();
-        let mut process_scan = (!has_command).then(|| plan.selection.resolve().map(ProcessScan::new)).transpose()?;
-        let policy =
-            Policy { may_inject: plan.may_inject, expects_agents: !whole_node || plan.may_inject || plan.is_exact };
-        let mut attacher = (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
-        let mut first_round = |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
-            let round = process_scan.as_mut().map(ProcessScan::round)?;
-            for user in round.gpu_users.iter() {
-                tracees.start_running(user.pid, events);
-            }
-            for attacher in attacher.iter_mut() {
-                attacher.approach(tracees);
-            }
-            Some(round)
+        let mut process_scan = (!has_command)
+            .then(|| plan.selection.resolve().map(ProcessScan::new))
+            .transpose()?;
+        let policy = Policy {
+            may_inject: plan.may_inject,
+            expects_agents: !whole_node || plan.may_inject || plan.is_exact,
         };
+        let mut attacher =
+            (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
+        let mut first_round =
+            |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
+                let round = process_scan.as_mut().map(ProcessScan::round)?;
+                for user in round.gpu_users.iter() {
+                    tracees.start_running(user.pid, events);
+                }
+                for attacher in attacher.iter_mut() {
+                    attacher.approach(tracees);
+                }
+                Some(round)
+            };
         // Agents get under way while eBPF loads. The whole node is listed only once eBPF sees who comes later.
-        let round = if whole_node { None } else { first_round(&mut attacher, &mut tracees, &mut events) };
+        let round = if whole_node {
+            None
+        } else {
+            first_round(&mut attacher, &mut tracees, &mut events)
+        };
         let is_over = || {
             let since = attacher.as_ref().and_then(Attacher::recording_since);
-            since.is_some_and(|since| is_interrupted() || plan.duration.is_some_and(|it| since.elapsed() >= it))
+            since.is_some_and(|since| {
+                is_interrupted() || plan.duration.is_some_and(|it| since.elapsed() >= it)
+            })
         };
         let ebpf_source = start_ebpf(plan, whole_node, is_over, &mut events)?;
         let round = round.or_else(|| first_round(&mut attacher, &mut tracees, &mut events));
@@ -101,9 +119,14 @@ impl Sources {
         let mut sources = Self {
             settings: plan.settings.clone(),
             ebpf_source,
-            preload: (plan.use_agent && has_command).then(|| Preload::new(user)).transpose()?,
+            preload: (plan.use_agent && has_command)
+                .then(|| Preload::new(user))
+                .transpose()?,
             attacher,
-            rounds: process_scan.filter(|_| !whole_node).map(ProcessScan::keep_looking).transpose()?,
+            rounds: process_scan
+                .filter(|_| !whole_node)
+                .map(ProcessScan::keep_looking)
+                .transpose()?,
             have_all_ended: false,
             tracees,
             findings: Findings::start(plan.monitor.clone(), plan.settings.may_replay())?,
@@ -115,21 +138,39 @@ impl Sources {
             if round.gpu_users.is_empty() && !whole_node {
                 log::info!("None of the selected processes uses a GPU yet.");
             }
-            sources.take_on(Round { members: if whole_node { Vec::new() } else { round.members }, ..round });
+            sources.take_on(Round {
+                members: if whole_node {
+                    Vec::new()
+                } else {
+                    round.members
+                },
+                ..round
+            });
         }
         sources.await_first_agents(plan)?;
         Ok(sources)
     }
 
     fn await_first_agents(&mut self, plan: &Plan) -> Result<()> {
-        let Self { ebpf_source, attacher: Some(attacher), tracees, events, .. } = self else { return Ok(()) };
+        let Self {
+            ebpf_source,
+            attacher: Some(attacher),
+            tracees,
+            events,
+            ..
+        } = self
+        else {
+            return Ok(());
+        };
         for pid in attacher.finish_start(ebpf_source.is_none(), tracees, events) {
             let why = "it does not answer, and may be stopped or stuck in the kernel";
             ensure!(!plan.is_exact, "process {pid} gets no GPU times: {why}");
             events.remark(format!("Process {pid} gets no GPU times for now: {why}."));
         }
         match &tracees.refusal {
-            Some(refusal) if plan.is_exact => bail!("{refusal}. Without --exact, eBPF would record its launches"),
+            Some(refusal) if plan.is_exact => {
+                bail!("{refusal}. Without --exact, eBPF would record its launches")
+            }
             Some(refusal) if ebpf_source.is_none() && !tracees.has_links() => {
                 bail!("{refusal}. Without eBPF, which needs root, nothing is left to record")
             }
@@ -137,17 +178,33 @@ impl Sources {
         }
     }
 
-    fn take_on(&mut self, Round { members, gpu_users, have_all_ended }: Round) {
-        let Self { ebpf_source, tracees, events, .. } = self;
+    fn take_on(
+        &mut self,
+        Round {
+            members,
+            gpu_users,
+            have_all_ended,
+        }: Round,
+    ) {
+        let Self {
+            ebpf_source,
+            tracees,
+            events,
+            ..
+        } = self;
         for pid in members {
-            if let Some(Err(error)) = ebpf_source.as_mut().map(|ebpf_source| ebpf_source.add_target(pid)) {
+            if let Some(Err(error)) = ebpf_source
+                .as_mut()
+                .map(|ebpf_source| ebpf_source.add_target(pid))
+            {
                 events.remark(format!("eBPF cannot follow process {pid}: {error:#}."));
             }
         }
         // The round may be older than the process's end.
         let is_running = |user: &Member| {
             Member::of(user.pid).is_ok_and(|now| now == *user)
-                && Process::new(user.pid as i32).is_ok_and(|process| life_of(&process) != Life::Over)
+                && Process::new(user.pid as i32)
+                    .is_ok_and(|process| life_of(&process) != Life::Over)
         };
         for Member { pid, .. } in gpu_users.into_iter().filter(is_running) {
             tracees.start_running(pid, events);
@@ -160,14 +217,24 @@ impl Sources {
 
     /// The agents of a selection have a head start on eBPF.
     pub fn time_left(&self, duration: Option<Duration>) -> Duration {
-        let since = self.attacher.as_ref().filter(|_| self.rounds.is_some()).and_then(Attacher::recording_since);
-        duration.unwrap_or(Duration::MAX).saturating_sub(since.map_or(Duration::ZERO, |since| since.elapsed()))
+        let since = self
+            .attacher
+            .as_ref()
+            .filter(|_| self.rounds.is_some())
+            .and_then(Attacher::recording_since);
+        duration
+            .unwrap_or(Duration::MAX)
+            .saturating_sub(since.map_or(Duration::ZERO, |since| since.elapsed()))
     }
 
     pub fn active(&self) -> gpu_trace_rocpd::Sources {
-        let awaits_agents = self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
+        let awaits_agents =
+            self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
         let agent = self.preload.is_some() || self.tracees.has_links() || awaits_agents;
-        gpu_trace_rocpd::Sources { ebpf: self.ebpf_source.is_some(), agent }
+        gpu_trace_rocpd::Sources {
+            ebpf: self.ebpf_source.is_some(),
+            agent,
+        }
     }
 
     /// The first process or queue that went without GPU times, and why.
@@ -176,7 +243,10 @@ impl Sources {
     }
 
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
-        let for_replay = self.settings.may_replay().then(|| (LARGE_BAR_VARIABLE, "0".into()));
+        let for_replay = self
+            .settings
+            .may_replay()
+            .then(|| (LARGE_BAR_VARIABLE, "0".into()));
         self.preload
             .iter()
             .flat_map(|preload| preload.variables(self.settings.timeline.wanted))
@@ -206,7 +276,11 @@ impl Sources {
 
     /// Waits for something that should not wait for the next tick.
     pub async fn wake(&mut self) -> Woken {
-        let Self { ebpf_source, preload, .. } = self;
+        let Self {
+            ebpf_source,
+            preload,
+            ..
+        } = self;
         tokio::select! {
             Some(()) = async { ebpf_source.as_mut()?.urgent().await; Some(()) } => Woken::Routine,
             Some(arrival) = async { Some(preload.as_mut()?.accept().await) } => Woken::Agent(arrival),
@@ -219,19 +293,27 @@ impl Sources {
         self.drain(recorder).await?;
         let record_waits = self.ebpf_source.is_none();
         if let Woken::Agent(Arrival { pid, memory, .. }) = &woken {
-            let memory = memory.as_ref().map_err(|reason| anyhow::anyhow!("{reason}"));
+            let memory = memory
+                .as_ref()
+                .map_err(|reason| anyhow::anyhow!("{reason}"));
             match memory.and_then(|memory| Link::accept(*pid, memory)) {
                 Ok(link) => {
                     link.start(&self.settings, record_waits);
                     self.tracees.add_link(*pid, link, &mut self.events);
                 }
-                Err(error) => self.tracees.refuse(*pid, &format!("{error:#}"), &mut self.events),
+                Err(error) => self
+                    .tracees
+                    .refuse(*pid, &format!("{error:#}"), &mut self.events),
             }
         }
         if self.preload.is_some() {
             self.explain_missing_agents();
         }
-        while let Some(round) = self.rounds.as_ref().and_then(|rounds| rounds.try_recv().ok()) {
+        while let Some(round) = self
+            .rounds
+            .as_ref()
+            .and_then(|rounds| rounds.try_recv().ok())
+        {
             self.take_on(round);
         }
         for attacher in self.attacher.iter_mut() {
@@ -242,8 +324,7 @@ impl Sources {
     }
 
     fn explain_missing_agents(&mut self) {
-        const WHY: &str =
-            "it was started without our entry in HSA_TOOLS_LIB; add other tools after \"$HSA_TOOLS_LIB \"";
+        const WHY: &str = "it was started without our entry in HSA_TOOLS_LIB; add other tools after \"$HSA_TOOLS_LIB \"";
         for Instance { pid, .. } in self.tracees.take_newcomers() {
             // A program that sets its title has written over its variables, and then has none that look like one.
             let variables = self.tracees.look(pid, |target| target.read("environ")).ok();
@@ -256,13 +337,22 @@ impl Sources {
     }
 
     async fn drain(&mut self, recorder: &Recorder) -> Result<(), Stopped> {
-        let Self { ebpf_source, tracees, findings, paging, events, .. } = self;
+        let Self {
+            ebpf_source,
+            tracees,
+            findings,
+            paging,
+            events,
+            ..
+        } = self;
         let time = now();
         for paging in paging.iter() {
             paging.drain(events);
         }
         for _ in 0..DRAINS_PER_RING {
-            let is_observer_empty = ebpf_source.as_mut().is_none_or(|ebpf_source| ebpf_source.drain(tracees, events));
+            let is_observer_empty = ebpf_source
+                .as_mut()
+                .is_none_or(|ebpf_source| ebpf_source.drain(tracees, events));
             let is_empty = tracees.drain_links(events) && is_observer_empty;
             if is_empty {
                 tracees.end_dead(time, events);
@@ -282,20 +372,31 @@ impl Sources {
 
     /// `ended` is the command's pid and status, which nobody else can tell us without eBPF. Returns the
     /// [refusal](Self::refusal), and what else an agent failed to do.
-    pub async fn finish(mut self, ended: Option<(u32, ExitStatus)>, recorder: &Recorder) -> [Option<String>; 2] {
+    pub async fn finish(
+        mut self,
+        ended: Option<(u32, ExitStatus)>,
+        recorder: &Recorder,
+    ) -> [Option<String>; 2] {
         // eBPF reports until the agents record no more launches, and no longer, so that both tell of the same ones.
         let deadline = Instant::now() + STOPPING;
         self.tracees.stop_agents();
         self.wait_for_agents(&[State::Recording], deadline).await;
         let _ = self.drain(recorder).await;
-        self.wait_for_agents(&[State::Recording, State::Settling], deadline).await;
+        self.wait_for_agents(&[State::Recording, State::Settling], deadline)
+            .await;
         if let Some((pid, status)) = ended {
-            self.tracees.end(pid, now(), status.into(), &mut self.events);
+            self.tracees
+                .end(pid, now(), status.into(), &mut self.events);
         }
         self.tracees.end_all(now(), &mut self.events);
-        let _ = recorder.send(self.findings.add_to(self.events.take())).await;
+        let _ = recorder
+            .send(self.findings.add_to(self.events.take()))
+            .await;
         let is_measuring = self.settings.counters.is_on() || self.settings.is_sampling();
-        [self.tracees.refusal.take(), self.events.failure.take().filter(|_| is_measuring)]
+        [
+            self.tracees.refusal.take(),
+            self.events.failure.take().filter(|_| is_measuring),
+        ]
     }
 
     async fn wait_for_agents(&self, to_leave: &[State], deadline: Instant) {

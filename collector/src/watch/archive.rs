@@ -26,21 +26,40 @@ pub struct Archive {
 
 impl Archive {
     pub fn new(folder: &Path, limit: u64, host: &str, owner: Option<(u32, u32)>) -> Result<Self> {
-        let prefix = format!("gpu-trace-incident-{}-", host.replace(|c: char| !c.is_ascii_graphic() || c == '/', "_"));
-        let own_name = Regex::new(&format!("^{}[0-9]{{8}}T[0-9]{{6}}Z-[0-9]+-[0-9]+\\.json$", regex::escape(&prefix)))?;
-        let folder = std::path::absolute(folder).with_context(|| format!("cannot find {}", folder.display()))?;
-        Ok(Self { folder, limit, owner, prefix, own_name })
+        let prefix = format!(
+            "gpu-trace-incident-{}-",
+            host.replace(|c: char| !c.is_ascii_graphic() || c == '/', "_")
+        );
+        let own_name = Regex::new(&format!(
+            "^{}[0-9]{{8}}T[0-9]{{6}}Z-[0-9]+-[0-9]+\\.json$",
+            regex::escape(&prefix)
+        ))?;
+        let folder = std::path::absolute(folder)
+            .with_context(|| format!("cannot find {}", folder.display()))?;
+        Ok(Self {
+            folder,
+            limit,
+            owner,
+            prefix,
+            own_name,
+        })
     }
 
     /// Makes the folder, and finds out now whether it can be written to.
     pub fn check(&self) -> Result<()> {
-        self.new_file().map(drop).with_context(|| self.cannot_write())
+        self.new_file()
+            .map(drop)
+            .with_context(|| self.cannot_write())
     }
 
     /// The file appears whole or not at all. Only its owner may read it, as it has stacks and command lines.
     pub fn save(&self, incident: u64, dump: &Dump) -> Result<PathBuf> {
         let time = dump.time.replace(['-', ':'], "");
-        let path = self.folder.join(format!("{}{time}-{}-{incident}.json", self.prefix, std::process::id()));
+        let path = self.folder.join(format!(
+            "{}{time}-{}-{incident}.json",
+            self.prefix,
+            std::process::id()
+        ));
         let write = || {
             let mut writer = BufWriter::new(self.new_file()?);
             serde_json::to_writer(&mut writer, dump)?;
@@ -49,19 +68,29 @@ impl Archive {
         };
         write().with_context(|| self.cannot_write())?;
         if let Err(error) = self.trim(&path) {
-            log::warn!("Cannot remove old dumps from {}: {error:#}.", self.folder.display());
+            log::warn!(
+                "Cannot remove old dumps from {}: {error:#}.",
+                self.folder.display()
+            );
         }
         Ok(path)
     }
 
     fn cannot_write(&self) -> String {
-        format!("cannot save dumps in {} (--dir names another folder)", self.folder.display())
+        format!(
+            "cannot save dumps in {} (--dir names another folder)",
+            self.folder.display()
+        )
     }
 
     /// The folder may have been removed since the last incident.
     fn new_file(&self) -> Result<NamedTempFile> {
         let (user, group) = self.owner.unzip();
-        let missing: Vec<_> = self.folder.ancestors().take_while(|folder| !folder.exists()).collect();
+        let missing: Vec<_> = self
+            .folder
+            .ancestors()
+            .take_while(|folder| !folder.exists())
+            .collect();
         fs::create_dir_all(&self.folder)?;
         // Some file systems have no owners, and the dump matters more.
         for folder in missing {
@@ -75,8 +104,12 @@ impl Archive {
     /// Removes the oldest of our files until the rest fit. The newest stays even if it alone is too large.
     fn trim(&self, newest: &Path) -> Result<()> {
         let own = fs::read_dir(&self.folder)?.flatten().filter_map(|entry| {
-            let metadata = entry.metadata().ok().filter(|metadata| metadata.is_file())?;
-            let is_own = self.own_name.is_match(entry.file_name().to_str()?) && is_dump(&entry.path());
+            let metadata = entry
+                .metadata()
+                .ok()
+                .filter(|metadata| metadata.is_file())?;
+            let is_own =
+                self.own_name.is_match(entry.file_name().to_str()?) && is_dump(&entry.path());
             is_own.then_some((metadata.modified().ok()?, entry.path(), metadata.len()))
         });
         let mut own: Vec<_> = own.collect();
@@ -94,7 +127,10 @@ impl Archive {
 
 fn is_dump(path: &Path) -> bool {
     let mut start = [0; SIGNATURE.len()];
-    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok() && start == SIGNATURE
+    File::open(path)
+        .and_then(|mut file| file.read_exact(&mut start))
+        .is_ok()
+        && start == SIGNATURE
 }
 
 #[cfg(test)]
@@ -104,15 +140,27 @@ mod tests {
     use super::*;
 
     fn save(archive: &Archive, incident: u64) -> PathBuf {
-        let path = archive.save(incident, &Dump { time: "2026-01-02T03:04:05Z".into(), ..Dump::default() }).unwrap();
-        File::open(&path).unwrap().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(incident)).unwrap();
+        let path = archive
+            .save(
+                incident,
+                &Dump {
+                    time: "2026-01-02T03:04:05Z".into(),
+                    ..Dump::default()
+                },
+            )
+            .unwrap();
+        File::open(&path)
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(incident))
+            .unwrap();
         path
     }
 
     #[test]
     fn only_our_own_files_are_removed_and_the_oldest_first() {
         let scratch = tempfile::tempdir().unwrap();
-        let archive = |host, limit| Archive::new(&scratch.path().join("a/b"), limit, host, None).unwrap();
+        let archive =
+            |host, limit| Archive::new(&scratch.path().join("a/b"), limit, host, None).unwrap();
         let other_hosts = save(&archive("node-2", 0), 1);
         let overwritten = save(&archive("node", 0), 2);
         let renamed = overwritten.with_extension("keep.json");
@@ -121,9 +169,16 @@ mod tests {
         fs::write(&overwritten, "someone's notes, under one of our names").unwrap();
 
         let own = [8, 9, 10, 11].map(|incident| save(&archive("node", 2 * bytes), incident));
-        assert_eq!(own.each_ref().map(|path| path.exists()), [false, false, true, true]);
+        assert_eq!(
+            own.each_ref().map(|path| path.exists()),
+            [false, false, true, true]
+        );
         let newest = save(&archive("node", 1), 12);
-        assert!([newest, other_hosts, overwritten, renamed].iter().all(|path| path.exists()));
+        assert!(
+            [newest, other_hosts, overwritten, renamed]
+                .iter()
+                .all(|path| path.exists())
+        );
         assert_eq!(fs::read_dir(scratch.path().join("a/b")).unwrap().count(), 4);
     }
 }

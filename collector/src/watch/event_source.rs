@@ -57,7 +57,10 @@ impl EventSource {
         let mut selector = plan.target.resolve()?;
         let sifts = plan.target.container.is_some() || plan.target.cgroup.is_some();
         let is_family = !sifts && !plan.target.is_whole_node();
-        let (ebpf_source, without_ebpf) = match plan.use_ebpf.then(|| observe(plan, is_family, &mut selector)) {
+        let (ebpf_source, without_ebpf) = match plan
+            .use_ebpf
+            .then(|| observe(plan, is_family, &mut selector))
+        {
             Some(Ok(ebpf_source)) => (Some(ebpf_source), None),
             Some(Err(error)) if plan.probes => return Err(error).context("cannot use --probes"),
             Some(Err(error)) => (None, Some(format!("{error:#}"))),
@@ -83,7 +86,11 @@ impl EventSource {
         event_source.search();
         if let Some(ebpf_source) = &mut event_source.ebpf_source {
             for member in event_source.found.iter() {
-                ebpf_source.adopt(member.pid, &mut event_source.tracees, &mut event_source.events);
+                ebpf_source.adopt(
+                    member.pid,
+                    &mut event_source.tracees,
+                    &mut event_source.events,
+                );
             }
         }
         Ok(event_source)
@@ -115,9 +122,14 @@ impl EventSource {
     fn search(&mut self) {
         let start = thread_cpu_time();
         let listing = self.selector.list();
-        let new = listing.gpu_users.iter().filter(|member| !self.found.contains(member));
+        let new = listing
+            .gpu_users
+            .iter()
+            .filter(|member| !self.found.contains(member));
         for &member in new {
-            self.hint_source.polling_thread.request(Request::Add(member));
+            self.hint_source
+                .polling_thread
+                .request(Request::Add(member));
         }
         self.found = listing.gpu_users.into_iter().collect();
         self.hidden = listing.hidden;
@@ -133,7 +145,9 @@ impl EventSource {
     fn drain(&mut self) {
         let lost_before = self.lost_records;
         for _ in 0..DRAINS_PER_STEP {
-            let Some(ebpf_source) = &mut self.ebpf_source else { return };
+            let Some(ebpf_source) = &mut self.ebpf_source else {
+                return;
+            };
             let time = now();
             let is_empty = ebpf_source.drain(&mut self.tracees, &mut self.events);
             // An exit may have been among the lost.
@@ -155,12 +169,22 @@ impl EventSource {
     fn take(&mut self, event: &Event) {
         match event {
             Event::Started { info, .. } => {
-                if self.sifts && self.selector.members().iter().all(|member| member.pid != info.pid) {
+                if self.sifts
+                    && self
+                        .selector
+                        .members()
+                        .iter()
+                        .all(|member| member.pid != info.pid)
+                {
                     return;
                 }
                 self.clean_exits.retain(|&pid| pid != info.pid);
             }
-            Event::Ended { pid, ending: Ending::Exited(0), .. } => {
+            Event::Ended {
+                pid,
+                ending: Ending::Exited(0),
+                ..
+            } => {
                 self.clean_exits.truncate(CLEAN_EXITS_KEPT);
                 self.clean_exits.push_front(*pid);
             }
@@ -170,17 +194,26 @@ impl EventSource {
         }
         self.hint_source.take(event);
         if let Some((pid, exit_info)) = self.journal.take(event) {
-            self.hint_source.polling_thread.request(Request::ExitInfo(pid, exit_info));
+            self.hint_source
+                .polling_thread
+                .request(Request::ExitInfo(pid, exit_info));
         }
     }
 }
 
 /// The kernel follows a family through its forks, so even an orphan stays in it.
 fn observe(plan: &Plan, is_family: bool, selector: &mut Selector) -> Result<EbpfSource> {
-    let detail = if plan.probes { Detail::Doorbells } else { Detail::Queues };
+    let detail = if plan.probes {
+        Detail::Doorbells
+    } else {
+        Detail::Queues
+    };
     let mut ebpf_source = EbpfSource::with_detail(detail, !is_family, false)?;
     if is_family {
-        selector.members().iter().try_for_each(|member| ebpf_source.add_target(member.pid))?;
+        selector
+            .members()
+            .iter()
+            .try_for_each(|member| ebpf_source.add_target(member.pid))?;
     }
     if plan.probes {
         ebpf_source.anticipate(&[]);

@@ -37,7 +37,13 @@ pub struct Hook {
 
 impl Hook {
     pub fn new(command: String, limit: Duration, user: Option<SudoUser>) -> Self {
-        Self { command, limit, user: user.map(Arc::new), running: JoinSet::new(), ending: watch::Sender::new(()) }
+        Self {
+            command,
+            limit,
+            user: user.map(Arc::new),
+            running: JoinSet::new(),
+            ending: watch::Sender::new(()),
+        }
     }
 
     pub fn run(&mut self, incident: u64, input: &str, variables: Vec<(&str, String)>) {
@@ -45,14 +51,22 @@ impl Hook {
         let limit = self.limit;
         let ending = self.ending.subscribe();
         self.running.spawn(async move {
-            let outcome = async { supervise(child.context("it could not be started")?, limit, ending).await }.await;
-            outcome.inspect_err(|error| log::warn!("--on-stall failed for incident {incident}: {error:#}.")).is_ok()
+            let outcome =
+                async { supervise(child.context("it could not be started")?, limit, ending).await }
+                    .await;
+            outcome
+                .inspect_err(|error| {
+                    log::warn!("--on-stall failed for incident {incident}: {error:#}.")
+                })
+                .is_ok()
         });
     }
 
     /// How many runs have failed since this was last asked.
     pub fn new_failures(&mut self) -> u64 {
-        std::iter::from_fn(|| self.running.try_join_next()).filter(|run| !matches!(run, Ok(true))).count() as u64
+        std::iter::from_fn(|| self.running.try_join_next())
+            .filter(|run| !matches!(run, Ok(true)))
+            .count() as u64
     }
 
     pub async fn finish(self) {
@@ -67,8 +81,13 @@ impl Hook {
         stdin.rewind()?;
         let mut command = Command::new("/bin/sh");
         // Our stdout has the incidents' lines, and nothing else.
-        command.args(["-c", &self.command]).stdin(stdin).stdout(io::stderr());
-        command.envs(variables).envs(self.user.iter().flat_map(|user| user.variables()));
+        command
+            .args(["-c", &self.command])
+            .stdin(stdin)
+            .stdout(io::stderr());
+        command
+            .envs(variables)
+            .envs(self.user.iter().flat_map(|user| user.variables()));
         let user = self.user.clone();
         let prepare = move || {
             setsid()?;
@@ -81,7 +100,11 @@ impl Hook {
     }
 }
 
-async fn supervise(mut child: Child, limit: Duration, mut ending: watch::Receiver<()>) -> Result<()> {
+async fn supervise(
+    mut child: Child,
+    limit: Duration,
+    mut ending: watch::Receiver<()>,
+) -> Result<()> {
     let group = Pid::from_raw(child.id().context("it has no pid")?.cast_signed());
     let last_call = async {
         let _ = ending.changed().await;

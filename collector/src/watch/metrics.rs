@@ -28,32 +28,96 @@ pub struct Metrics {
 impl Display for Metrics {
     fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
         let mut family = |name: &str, help: &str, series: &[(String, u64)]| {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            writeln!(formatter, "# HELP gpu_trace_{name} {help}\n# TYPE gpu_trace_{name} {kind}")?;
-            series.iter().try_for_each(|(labels, value)| writeln!(formatter, "gpu_trace_{name}{labels} {value}"))
+            let kind = if name.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            };
+            writeln!(
+                formatter,
+                "# HELP gpu_trace_{name} {help}\n# TYPE gpu_trace_{name} {kind}"
+            )?;
+            series.iter().try_for_each(|(labels, value)| {
+                writeln!(formatter, "gpu_trace_{name}{labels} {value}")
+            })
         };
         let label = |name: &str, value: &str| format!("{{{name}=\"{value}\"}}");
         let by_kind = |counts: &BTreeMap<Kind, u64>| {
-            Kind::ALL.map(|kind| (label("kind", kind.name()), counts.get(&kind).copied().unwrap_or(0)))
+            Kind::ALL.map(|kind| {
+                (
+                    label("kind", kind.name()),
+                    counts.get(&kind).copied().unwrap_or(0),
+                )
+            })
         };
-        let outcomes = Outcome::ALL.map(|it| (label("outcome", it.name()), self.outcomes[it as usize]));
-        family("build_info", "The version of gpu-trace.", &[(label("version", env!("CARGO_PKG_VERSION")), 1)])?;
-        family("open_incidents", "Incidents that go on, by their first finding.", &by_kind(&self.open_incidents))?;
-        family("incidents_total", "Incidents that have begun, by their first finding.", &by_kind(&self.incidents))?;
-        family("incidents_closed_total", "Incidents that are over, by how they ended.", &outcomes)?;
+        let outcomes =
+            Outcome::ALL.map(|it| (label("outcome", it.name()), self.outcomes[it as usize]));
+        family(
+            "build_info",
+            "The version of gpu-trace.",
+            &[(label("version", env!("CARGO_PKG_VERSION")), 1)],
+        )?;
+        family(
+            "open_incidents",
+            "Incidents that go on, by their first finding.",
+            &by_kind(&self.open_incidents),
+        )?;
+        family(
+            "incidents_total",
+            "Incidents that have begun, by their first finding.",
+            &by_kind(&self.incidents),
+        )?;
+        family(
+            "incidents_closed_total",
+            "Incidents that are over, by how they ended.",
+            &outcomes,
+        )?;
 
-        let ProcessCounts { processes, unreadable, queues } = self.process_counts;
-        let last_poll = self.last_poll.and_then(|time| time.duration_since(UNIX_EPOCH).ok()).unwrap_or_default();
+        let ProcessCounts {
+            processes,
+            unreadable,
+            queues,
+        } = self.process_counts;
+        let last_poll = self
+            .last_poll
+            .and_then(|time| time.duration_since(UNIX_EPOCH).ok())
+            .unwrap_or_default();
         let plain = [
             ("processes", "Watched processes.", processes as u64),
-            ("unreadable_processes", "Watched processes whose memory cannot be read.", unreadable as u64),
+            (
+                "unreadable_processes",
+                "Watched processes whose memory cannot be read.",
+                unreadable as u64,
+            ),
             ("queues", "Watched compute and copy queues.", queues as u64),
-            ("last_poll_timestamp_seconds", "When the queues were last polled.", last_poll.as_secs()),
-            ("ebpf", "1 if eBPF finds the processes, 0 if polling does.", self.has_ebpf.into()),
-            ("lost_records_total", "Records that eBPF had to drop.", self.lost_records),
-            ("unsaved_dumps_total", "Dumps that could not be saved.", self.unsaved_dumps),
-            ("hook_failures_total", "Runs of --on-stall that failed or ran out of time.", self.hook_failures),
+            (
+                "last_poll_timestamp_seconds",
+                "When the queues were last polled.",
+                last_poll.as_secs(),
+            ),
+            (
+                "ebpf",
+                "1 if eBPF finds the processes, 0 if polling does.",
+                self.has_ebpf.into(),
+            ),
+            (
+                "lost_records_total",
+                "Records that eBPF had to drop.",
+                self.lost_records,
+            ),
+            (
+                "unsaved_dumps_total",
+                "Dumps that could not be saved.",
+                self.unsaved_dumps,
+            ),
+            (
+                "hook_failures_total",
+                "Runs of --on-stall that failed or ran out of time.",
+                self.hook_failures,
+            ),
         ];
-        plain.into_iter().try_for_each(|(name, help, value)| family(name, help, &[(String::new(), value)]))
+        plain
+            .into_iter()
+            .try_for_each(|(name, help, value)| family(name, help, &[(String::new(), value)]))
     }
 }

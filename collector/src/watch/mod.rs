@@ -84,14 +84,28 @@ impl Watch {
         let signals = Signals::catch()?;
         let user = SudoUser::find()?;
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-        let owner = user.as_ref().map(|user| (user.uid().as_raw(), user.gid().as_raw()));
-        let archive = Archive::new(plan.folder.as_deref().unwrap_or(".".as_ref()), plan.folder_limit, &host, owner)?;
+        let owner = user
+            .as_ref()
+            .map(|user| (user.uid().as_raw(), user.gid().as_raw()));
+        let archive = Archive::new(
+            plan.folder.as_deref().unwrap_or(".".as_ref()),
+            plan.folder_limit,
+            &host,
+            owner,
+        )?;
         let event_source = EventSource::start(&plan)?;
         let has_ebpf = event_source.without_ebpf.is_none();
         let last_poll = Some(SystemTime::now());
-        let metrics = Sender::new(Metrics { has_ebpf, last_poll, ..Metrics::default() });
-        let served =
-            plan.metrics_address.as_ref().map(|address| server::serve(address, metrics.subscribe())).transpose()?;
+        let metrics = Sender::new(Metrics {
+            has_ebpf,
+            last_poll,
+            ..Metrics::default()
+        });
+        let served = plan
+            .metrics_address
+            .as_ref()
+            .map(|address| server::serve(address, metrics.subscribe()))
+            .transpose()?;
         match archive.check() {
             Err(error) if plan.folder.is_none() => log::warn!("Going on, though it {error:#}."),
             checked => checked?,
@@ -110,13 +124,30 @@ impl Watch {
         served.inspect(|address| log::info!("Serving metrics at http://{address}/metrics"));
         log::info!(
             "Watching {} for work that stands still for {}. Dumps go to {}. Ctrl-C ends it.",
-            if plan.target.is_whole_node() { "the whole node" } else { "the target" },
+            if plan.target.is_whole_node() {
+                "the whole node"
+            } else {
+                "the target"
+            },
             humantime::format_duration(plan.monitor.stall),
             archive.folder.display()
         );
-        let tick = poll_period(plan.monitor.stall).min(if plan.probes { TICK_WITH_PROBES } else { TICK });
-        let hook = plan.hook.map(|command| Hook::new(command, plan.hook_limit, user));
-        Ok(Self { signals, tick, json: plan.json, host, event_source, archive, hook, metrics, open: HashMap::new() })
+        let tick =
+            poll_period(plan.monitor.stall).min(if plan.probes { TICK_WITH_PROBES } else { TICK });
+        let hook = plan
+            .hook
+            .map(|command| Hook::new(command, plan.hook_limit, user));
+        Ok(Self {
+            signals,
+            tick,
+            json: plan.json,
+            host,
+            event_source,
+            archive,
+            hook,
+            metrics,
+            open: HashMap::new(),
+        })
     }
 
     /// Until a signal asks it to end, or nobody is left to read its lines.
@@ -148,7 +179,13 @@ impl Watch {
         }
     }
 
-    fn take(&mut self, Poll { events, process_counts }: Poll) {
+    fn take(
+        &mut self,
+        Poll {
+            events,
+            process_counts,
+        }: Poll,
+    ) {
         if process_counts.unreadable > self.metrics.borrow().process_counts.unreadable {
             let count = counted(process_counts.unreadable as u64, "process");
             log::warn!("The queues of {count} cannot be read; `gpu-trace dump` says why.");
@@ -167,8 +204,12 @@ impl Watch {
     /// Whoever sees the line will find the file and the numbers.
     fn begin(&mut self, incident: &Incident) {
         let first = &incident.verdict.findings[0];
-        self.open.insert(incident.id, (first.kind, first.pids.clone()));
-        let saved = self.archive.save(incident.id, &incident.evidence).inspect_err(|error| log::error!("{error:#}"));
+        self.open
+            .insert(incident.id, (first.kind, first.pids.clone()));
+        let saved = self
+            .archive
+            .save(incident.id, &incident.evidence)
+            .inspect_err(|error| log::error!("{error:#}"));
         self.metrics.send_modify(|metrics| {
             *metrics.incidents.entry(first.kind).or_default() += 1;
             *metrics.open_incidents.entry(first.kind).or_default() += 1;
@@ -177,17 +218,33 @@ impl Watch {
         let notice = Began::new(incident, saved.as_deref().ok());
         self.say(&notice, notice.line());
         if let Some(hook) = &mut self.hook {
-            hook.run(incident.id, &notice.with_verdict(&incident.verdict).unwrap_or_default(), notice.variables());
+            hook.run(
+                incident.id,
+                &notice.with_verdict(&incident.verdict).unwrap_or_default(),
+                notice.variables(),
+            );
         }
     }
 
     fn end(&mut self, id: u64, how: Ending, lasted: Duration) {
-        let Some((kind, pids)) = self.open.remove(&id) else { return };
+        let Some((kind, pids)) = self.open.remove(&id) else {
+            return;
+        };
         // A program can finish between two polls.
-        let is_well = how == Ending::Recovered || pids.iter().all(|&pid| self.event_source.has_exited_cleanly(pid));
-        let outcome = if is_well { Outcome::Recovered } else { Outcome::Ended };
+        let is_well = how == Ending::Recovered
+            || pids
+                .iter()
+                .all(|&pid| self.event_source.has_exited_cleanly(pid));
+        let outcome = if is_well {
+            Outcome::Recovered
+        } else {
+            Outcome::Ended
+        };
         self.metrics.send_modify(|metrics| {
-            metrics.open_incidents.entry(kind).and_modify(|open| *open -= 1);
+            metrics
+                .open_incidents
+                .entry(kind)
+                .and_modify(|open| *open -= 1);
             metrics.outcomes[outcome as usize] += 1;
         });
         let notice = Ended::new(id, &self.host, &pids, outcome, lasted);
@@ -196,7 +253,11 @@ impl Watch {
 
     /// A log that cannot be written to is no reason to stop watching.
     fn say(&self, notice: &impl Serialize, text: String) {
-        let line = if self.json { serde_json::to_string(notice).unwrap_or(text) } else { text };
+        let line = if self.json {
+            serde_json::to_string(notice).unwrap_or(text)
+        } else {
+            text
+        };
         terminal::print(&(line + "\n")).unwrap_or_else(|error| log::error!("{error:#}"));
     }
 }
@@ -205,5 +266,8 @@ impl Watch {
 fn has_reader() -> bool {
     let stdout = io::stdout();
     let mut asked = [PollFd::new(stdout.as_fd(), PollFlags::empty())];
-    poll(&mut asked, PollTimeout::ZERO).is_err() || asked[0].revents().is_none_or(|it| !it.contains(PollFlags::POLLERR))
+    poll(&mut asked, PollTimeout::ZERO).is_err()
+        || asked[0]
+            .revents()
+            .is_none_or(|it| !it.contains(PollFlags::POLLERR))
 }

@@ -56,13 +56,24 @@ impl Outcome {
     pub const ALL: [Self; 2] = [Self::Recovered, Self::Ended];
 
     pub fn name(self) -> &'static str {
-        if self == Self::Recovered { "recovered" } else { "ended" }
+        if self == Self::Recovered {
+            "recovered"
+        } else {
+            "ended"
+        }
     }
 }
 
 impl<'a> Began<'a> {
     pub fn new(incident: &'a Incident, dump: Option<&Path>) -> Self {
-        let Finding { kind, certainty, pids, suspect_pids, summary, .. } = &incident.verdict.findings[0];
+        let Finding {
+            kind,
+            certainty,
+            pids,
+            suspect_pids,
+            summary,
+            ..
+        } = &incident.verdict.findings[0];
         Self {
             schema: SCHEMA,
             event: "stall",
@@ -80,8 +91,18 @@ impl<'a> Began<'a> {
     }
 
     pub fn line(&self) -> String {
-        let Self { time, incident, kind, pids, findings, .. } = self;
-        let saved = self.dump.as_ref().map_or("Not saved.".into(), |path| format!("Saved {path}"));
+        let Self {
+            time,
+            incident,
+            kind,
+            pids,
+            findings,
+            ..
+        } = self;
+        let saved = self
+            .dump
+            .as_ref()
+            .map_or("Not saved.".into(), |path| format!("Saved {path}"));
         printable(&format!(
             "{time} incident {incident} {} [{}; {}] {saved}",
             findings[0].headline(),
@@ -109,10 +130,25 @@ impl<'a> Began<'a> {
 }
 
 impl<'a> Ended<'a> {
-    pub fn new(incident: u64, host: &'a str, pids: &'a [u32], outcome: Outcome, lasted: Duration) -> Self {
+    pub fn new(
+        incident: u64,
+        host: &'a str,
+        pids: &'a [u32],
+        outcome: Outcome,
+        lasted: Duration,
+    ) -> Self {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let lasted_ms = lasted.as_millis();
-        Self { schema: SCHEMA, event: outcome.name(), incident, time, host, pids, lasted_ms: lasted_ms as u64, outcome }
+        Self {
+            schema: SCHEMA,
+            event: outcome.name(),
+            incident,
+            time,
+            host,
+            pids,
+            lasted_ms: lasted_ms as u64,
+            outcome,
+        }
     }
 
     pub fn line(&self) -> String {
@@ -120,16 +156,25 @@ impl<'a> Ended<'a> {
         let lasted = duration(self.lasted_ms.saturating_mul(1_000_000));
         let what = match self.outcome {
             Outcome::Recovered => format!("RECOVERED: {who} recovered after {lasted}."),
-            Outcome::Ended => format!("ENDED: {who} went away after {lasted}, and no recovery was seen."),
+            Outcome::Ended => {
+                format!("ENDED: {who} went away after {lasted}, and no recovery was seen.")
+            }
         };
         format!("{} incident {} {what}", self.time, self.incident)
     }
 }
 
 fn who(pids: &[u32]) -> String {
-    format!("pid{} {}", if pids.len() == 1 { "" } else { "s" }, list(pids, ","))
+    format!(
+        "pid{} {}",
+        if pids.len() == 1 { "" } else { "s" },
+        list(pids, ",")
+    )
 }
 
 fn list(pids: &[u32], separator: &str) -> String {
-    pids.iter().map(u32::to_string).collect::<Vec<_>>().join(separator)
+    pids.iter()
+        .map(u32::to_string)
+        .collect::<Vec<_>>()
+        .join(separator)
 }

@@ -26,16 +26,21 @@ const PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns the address, with the port that the kernel has chosen if `address` leaves that to it.
 pub fn serve(address: &str, metrics: Receiver<Metrics>) -> Result<SocketAddr> {
-    let listener = std::net::TcpListener::bind(address)
-        .with_context(|| format!("cannot serve metrics on {address}; give --metrics a free HOST:PORT of this host"))?;
+    let listener = std::net::TcpListener::bind(address).with_context(|| {
+        format!("cannot serve metrics on {address}; give --metrics a free HOST:PORT of this host")
+    })?;
     listener.set_nonblocking(true)?;
     let address = listener.local_addr()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let listener = {
         let _inside = runtime.enter();
         TcpListener::from_std(listener)?
     };
-    thread::Builder::new().name("metrics".into()).spawn(move || runtime.block_on(accept(listener, metrics)))?;
+    thread::Builder::new()
+        .name("metrics".into())
+        .spawn(move || runtime.block_on(accept(listener, metrics)))?;
     Ok(address)
 }
 
@@ -54,7 +59,10 @@ async fn accept(listener: TcpListener, metrics: Receiver<Metrics>) {
             oldest.abort();
             let _ = oldest.await;
         }
-        clients.push_back(tokio::spawn(timeout(CLIENT_TIMEOUT, answer(stream, metrics.clone()))));
+        clients.push_back(tokio::spawn(timeout(
+            CLIENT_TIMEOUT,
+            answer(stream, metrics.clone()),
+        )));
     }
 }
 
@@ -64,7 +72,9 @@ async fn answer(stream: TcpStream, metrics: Receiver<Metrics>) -> io::Result<()>
     let method = words.next();
     let path = words.next().and_then(|target| target.split('?').next());
     let (status, body) = match (method, path) {
-        (Some("GET" | "HEAD"), Some("/metrics")) => ("200 OK", Metrics::clone(&metrics.borrow()).to_string()),
+        (Some("GET" | "HEAD"), Some("/metrics")) => {
+            ("200 OK", Metrics::clone(&metrics.borrow()).to_string())
+        }
         (Some("GET" | "HEAD"), _) => ("404 Not Found", "The metrics are at /metrics.\n".into()),
         _ => ("405 Method Not Allowed", "Use GET.\n".into()),
     };
@@ -90,7 +100,11 @@ async fn read_request(stream: &TcpStream) -> io::Result<String> {
         stream.readable().await?;
         let unsearched = usize::saturating_sub(length, 2);
         length += transferred(stream.try_read(&mut request[length..]))?;
-        let has = |end: &[u8]| request[unsearched..length].windows(end.len()).any(|window| window == end);
+        let has = |end: &[u8]| {
+            request[unsearched..length]
+                .windows(end.len())
+                .any(|window| window == end)
+        };
         if has(b"\n\r\n") || has(b"\n\n") {
             return Ok(String::from_utf8_lossy(&request[..length]).into_owned());
         }
@@ -117,23 +131,39 @@ mod tests {
 
     #[test]
     fn idle_and_endless_clients_keep_nobody_out() {
-        let (_sender, metrics) = tokio::sync::watch::channel(Metrics { lost_records: 7, ..Metrics::default() });
+        let (_sender, metrics) = tokio::sync::watch::channel(Metrics {
+            lost_records: 7,
+            ..Metrics::default()
+        });
         let address = serve("127.0.0.1:0", metrics).unwrap();
         let ask = |request: &[u8]| {
             let mut stream = TcpStream::connect(address).unwrap();
             let mut response = String::new();
-            stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+            stream
+                .set_read_timeout(Some(Duration::from_secs(60)))
+                .unwrap();
             // We may be cut off before we have finished.
-            let _ = stream.write_all(request).and_then(|()| stream.read_to_string(&mut response));
+            let _ = stream
+                .write_all(request)
+                .and_then(|()| stream.read_to_string(&mut response));
             response
         };
-        let mut idle: Vec<_> = (0..MAX_CLIENTS + 8).map(|_| TcpStream::connect(address).unwrap()).collect();
+        let mut idle: Vec<_> = (0..MAX_CLIENTS + 8)
+            .map(|_| TcpStream::connect(address).unwrap())
+            .collect();
         assert_eq!(ask(&[b'x'; 2 * MAX_REQUEST_BYTES]), "");
-        assert!(ask(b"GET /metrics?a=b HTTP/1.1\r\nHost: a\r\n\r\n").contains("\ngpu_trace_lost_records_total 7\n"));
+        assert!(
+            ask(b"GET /metrics?a=b HTTP/1.1\r\nHost: a\r\n\r\n")
+                .contains("\ngpu_trace_lost_records_total 7\n")
+        );
         assert!(ask(b"HEAD /metrics HTTP/1.0\n\n").ends_with("\r\n\r\n"));
         assert!(ask(b"GET /other HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
         assert!(ask(b"\xff\xfe\r\n\r\n").starts_with("HTTP/1.1 405"));
         idle[0].set_nonblocking(true).unwrap();
-        assert_eq!(idle[0].read(&mut [0]).unwrap(), 0, "the oldest has been dropped");
+        assert_eq!(
+            idle[0].read(&mut [0]).unwrap(),
+            0,
+            "the oldest has been dropped"
+        );
     }
 }

@@ -7,7 +7,10 @@ use crate::{Child, Command, Recording, TestEnv, Truth};
 
 /// `gpu-trace record`, outside the simulator, with `options` and the output `file`.
 pub fn collector<'a>(bench: &'a TestEnv, file: &str, options: &str) -> Command<'a> {
-    bench.on_host(bench.gpu_trace()).args(["record", "--stall", "1h", "-o", file]).args(options.split_whitespace())
+    bench
+        .on_host(bench.gpu_trace())
+        .args(["record", "--stall", "1h", "-o", file])
+        .args(options.split_whitespace())
 }
 
 /// Waits until a growing recording has something in `from_where`.
@@ -22,15 +25,22 @@ pub fn wait_for_rows(bench: &TestEnv, collector: &Child, file: &str, from_where:
 #[track_caller]
 pub fn assert_free(program: &Child, pid: u32) {
     let statuses = || {
-        let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let threads = fs::read_dir(format!("/proc/{pid}/task"))
+            .into_iter()
+            .flatten()
+            .flatten();
         threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok())
     };
-    let is_free = |status: String| status.contains("TracerPid:\t0\n") && !status.to_lowercase().contains("state:\tt");
+    let is_free = |status: String| {
+        status.contains("TracerPid:\t0\n") && !status.to_lowercase().contains("state:\tt")
+    };
     program.wait_until("its threads' release", || statuses().all(is_free));
     // The lines of some thirty kernels.
     const FURTHER_BYTES: u64 = 16 << 10;
     if let Some(before) = program.truth_bytes() {
-        program.wait_until("further kernels", || program.truth_bytes() > Some(before + FURTHER_BYTES));
+        program.wait_until("further kernels", || {
+            program.truth_bytes() > Some(before + FURTHER_BYTES)
+        });
     }
 }
 
@@ -40,11 +50,19 @@ pub fn assert_unbroken(recording: &Recording, truth: &Truth) {
     recording.assert_kernels_within(truth);
     let mut recorded: BTreeMap<_, BTreeSet<u64>> = BTreeMap::new();
     for kernel in recording.kernels() {
-        recorded.entry((kernel.pid, kernel.queue)).or_default().insert(kernel.index);
+        recorded
+            .entry((kernel.pid, kernel.queue))
+            .or_default()
+            .insert(kernel.index);
     }
     for ran in truth.finished.iter().filter(|ran| ran.kernel.is_some()) {
-        let Some(indices) = recorded.get(&(ran.pid, ran.queue)) else { continue };
+        let Some(indices) = recorded.get(&(ran.pid, ran.queue)) else {
+            continue;
+        };
         let is_between = indices.first() < Some(&ran.index) && Some(&ran.index) < indices.last();
-        assert!(!is_between || indices.contains(&ran.index), "missing from the middle of the recording: {ran:?}");
+        assert!(
+            !is_between || indices.contains(&ran.index),
+            "missing from the middle of the recording: {ran:?}"
+        );
     }
 }

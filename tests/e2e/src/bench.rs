@@ -29,11 +29,16 @@ pub fn skip(reason: impl Into<String>) -> ! {
 impl TestEnv {
     pub(crate) fn new(release: Option<Release>) -> Self {
         let scratch = TempDir::with_prefix("gpu-trace-test-").expect("a scratch folder");
-        Self { release, scratch, commands: AtomicU32::new(0) }
+        Self {
+            release,
+            scratch,
+            commands: AtomicU32::new(0),
+        }
     }
 
     pub fn release(&self) -> Release {
-        self.release.expect("a test without a device has no release")
+        self.release
+            .expect("a test without a device has no release")
     }
 
     pub fn on_hardware(&self) -> bool {
@@ -41,11 +46,19 @@ impl TestEnv {
     }
 
     pub fn gpu_trace(&self) -> PathBuf {
-        built(places::program("gpu-trace"), "gpu-trace", "cargo build --release")
+        built(
+            places::program("gpu-trace"),
+            "gpu-trace",
+            "cargo build --release",
+        )
     }
 
     pub fn gpu_sim(&self) -> PathBuf {
-        built(places::program("gpu-sim"), "gpu-sim", "cargo build --release")
+        built(
+            places::program("gpu-sim"),
+            "gpu-sim",
+            "cargo build --release",
+        )
     }
 
     /// What tests/apps builds for this release: `NAME`, `libNAME.so`, `NAME.co` or `rocminfo`.
@@ -55,11 +68,19 @@ impl TestEnv {
 
     /// Like [`Self::app`], for a test that mixes releases. Hardware has only its own.
     pub fn app_for(&self, release: Release, file: &str) -> PathBuf {
-        let release = if self.on_hardware() { Release::Hardware } else { release };
+        let release = if self.on_hardware() {
+            Release::Hardware
+        } else {
+            release
+        };
         if !release.is_installed() {
             skip(xtask::test_run::not_installed(release));
         }
-        built(release.apps().join(file), &format!("{file} for {release}"), "cargo xtask apps")
+        built(
+            release.apps().join(file),
+            &format!("{file} for {release}"),
+            "cargo xtask apps",
+        )
     }
 
     /// A path in the scratch folder, which is also where commands start. It is removed unless the test fails.
@@ -69,7 +90,11 @@ impl TestEnv {
 
     /// A command that has the GPU: under a gpu-sim of its own, or directly on hardware.
     pub fn on_device(&self, program: impl AsRef<OsStr>) -> Command<'_> {
-        Command::new(self, program.as_ref(), (!self.on_hardware()).then(|| self.gpu_sim()))
+        Command::new(
+            self,
+            program.as_ref(),
+            (!self.on_hardware()).then(|| self.gpu_sim()),
+        )
     }
 
     /// A command outside any simulator.
@@ -81,12 +106,14 @@ impl TestEnv {
     pub(crate) fn next_log(&self) -> PathBuf {
         fs::create_dir_all(self.path("logs")).expect("a folder for logs");
         // Relaxed: the number only has to be unique.
-        self.path("logs").join(self.commands.fetch_add(1, Ordering::Relaxed).to_string())
+        self.path("logs")
+            .join(self.commands.fetch_add(1, Ordering::Relaxed).to_string())
     }
 
     /// Lets any user write to the scratch folder.
     pub(crate) fn share(&self) {
-        fs::set_permissions(self.scratch.path(), Permissions::from_mode(0o1777)).expect("a shared scratch folder");
+        fs::set_permissions(self.scratch.path(), Permissions::from_mode(0o1777))
+            .expect("a shared scratch folder");
     }
 
     pub(crate) fn keep(self) -> PathBuf {

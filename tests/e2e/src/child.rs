@@ -44,19 +44,39 @@ pub struct Finished {
 
 impl Child {
     #[track_caller]
-    pub(crate) fn spawn(mut command: process::Command, log: &Path, truth: Option<PathBuf>, limit: Duration) -> Self {
+    pub(crate) fn spawn(
+        mut command: process::Command,
+        log: &Path,
+        truth: Option<PathBuf>,
+        limit: Duration,
+    ) -> Self {
         // Files, as a pipe would fill up, or be held open by a process that stays behind.
         let stdout = log.with_extension("stdout");
         let stderr = log.with_extension("stderr");
         let create = |path| File::create(path).expect("a file for a command's output");
-        command.stdin(Stdio::null()).stdout(create(&stdout)).stderr(create(&stderr)).process_group(0);
+        command
+            .stdin(Stdio::null())
+            .stdout(create(&stdout))
+            .stderr(create(&stderr))
+            .process_group(0);
         // Ctrl-C does not reach a group of its own, so the command dies with the thread that started it.
         // SAFETY: prctl is a bare system call, which is allowed between fork and exec.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
-        let process = command.spawn().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        let process = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         let command = format!("{command:?}");
         let deadline = Instant::now() + limit;
-        Self { process, command, stdout, stderr, truth, deadline, ready_lines_seen: 0, expects_violation: false }
+        Self {
+            process,
+            command,
+            stdout,
+            stderr,
+            truth,
+            deadline,
+            ready_lines_seen: 0,
+            expects_violation: false,
+        }
     }
 
     /// For a command on the simulated device, this is gpu-sim's.
@@ -80,7 +100,9 @@ impl Child {
 
     /// How long that log is. Unlike reading it, this takes no longer as a busy program makes it grow.
     pub fn truth_bytes(&self) -> Option<u64> {
-        self.truth.as_deref().map(|log| log.metadata().map_or(0, |log| log.len()))
+        self.truth
+            .as_deref()
+            .map(|log| log.metadata().map_or(0, |log| log.len()))
     }
 
     pub fn is_running(&self) -> bool {
@@ -101,8 +123,12 @@ impl Child {
     pub fn wait_ready(&mut self) -> u32 {
         let pid = self.wait_for("a READY line", || {
             let stdout = self.stdout();
-            let lines = stdout.split_inclusive('\n').filter_map(|line| line.strip_prefix("READY ")?.strip_suffix('\n'));
-            lines.filter_map(|pid| pid.parse().ok()).nth(self.ready_lines_seen)
+            let lines = stdout
+                .split_inclusive('\n')
+                .filter_map(|line| line.strip_prefix("READY ")?.strip_suffix('\n'));
+            lines
+                .filter_map(|pid| pid.parse().ok())
+                .nth(self.ready_lines_seen)
         });
         self.ready_lines_seen += 1;
         pid
@@ -111,7 +137,9 @@ impl Child {
     /// Waits until `text` is on its standard output or standard error.
     #[track_caller]
     pub fn wait_for_output(&self, text: &str) {
-        self.wait_until(&format!("{text:?}"), || self.stdout().contains(text) || self.stderr().contains(text));
+        self.wait_until(&format!("{text:?}"), || {
+            self.stdout().contains(text) || self.stderr().contains(text)
+        });
     }
 
     /// Waits until `condition` holds. The test fails if the command ends first.
@@ -132,7 +160,10 @@ impl Child {
             if let Some((code, _)) = ending {
                 panic!("ended with status {code} before {what}: {self}");
             }
-            assert!(Instant::now() < self.deadline, "the deadline passed while waiting for {what}: {self}");
+            assert!(
+                Instant::now() < self.deadline,
+                "the deadline passed while waiting for {what}: {self}"
+            );
             thread::sleep(POLL_INTERVAL);
         }
     }
@@ -144,7 +175,15 @@ impl Child {
         let stdout = self.stdout();
         let stderr = self.stderr();
         let truth = self.truth();
-        Finished { pid: self.pid(), code, signal, stdout, stderr, truth, command: self.command.clone() }
+        Finished {
+            pid: self.pid(),
+            code,
+            signal,
+            stdout,
+            stderr,
+            truth,
+            command: self.command.clone(),
+        }
     }
 
     fn id(&self) -> Pid {
@@ -171,10 +210,17 @@ impl Drop for Child {
         while matches!(self.process.try_wait(), Ok(None)) && Instant::now() < deadline {
             thread::sleep(POLL_INTERVAL);
         }
-        if let Some(log) = self.truth.as_deref().filter(|_| !self.expects_violation && !thread::panicking()).map(read)
+        if let Some(log) = self
+            .truth
+            .as_deref()
+            .filter(|_| !self.expects_violation && !thread::panicking())
+            .map(read)
             && let violations @ [first, ..] = &Truth::violations_in(&log)[..]
         {
-            panic!("the queue protocol was broken {} times, first with {first}, by {self}", violations.len());
+            panic!(
+                "the queue protocol was broken {} times, first with {first}, by {self}",
+                violations.len()
+            );
         }
     }
 }
@@ -206,13 +252,20 @@ impl fmt::Display for Finished {
     }
 }
 
-fn describe(formatter: &mut fmt::Formatter, command: &str, stdout: &str, stderr: &str) -> fmt::Result {
+fn describe(
+    formatter: &mut fmt::Formatter,
+    command: &str,
+    stdout: &str,
+    stderr: &str,
+) -> fmt::Result {
     const LAST_LINES: usize = 60;
     writeln!(formatter, "{command}")?;
     for (name, text) in [("stdout", stdout), ("stderr", stderr)] {
         let left_out = text.lines().count().saturating_sub(LAST_LINES);
         writeln!(formatter, "--- {name}, from line {}", left_out + 1)?;
-        text.lines().skip(left_out).try_for_each(|line| writeln!(formatter, "{line}"))?;
+        text.lines()
+            .skip(left_out)
+            .try_for_each(|line| writeln!(formatter, "{line}"))?;
     }
     Ok(())
 }

@@ -37,7 +37,16 @@ impl<'a> Command<'a> {
         let unprivileged = false;
         let expects_violation = false;
         let deadline = DEADLINE;
-        Self { bench, words, variables, simulator, simulator_options, unprivileged, expects_violation, deadline }
+        Self {
+            bench,
+            words,
+            variables,
+            simulator,
+            simulator_options,
+            unprivileged,
+            expects_violation,
+            deadline,
+        }
     }
 
     pub fn arg(self, argument: impl AsRef<OsStr>) -> Self {
@@ -45,19 +54,25 @@ impl<'a> Command<'a> {
     }
 
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.words.extend(arguments.into_iter().map(|argument| argument.as_ref().into()));
+        self.words.extend(
+            arguments
+                .into_iter()
+                .map(|argument| argument.as_ref().into()),
+        );
         self
     }
 
     /// Sets a variable. On the device, gpu-sim has it too.
     pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
-        self.variables.push((name.as_ref().into(), value.as_ref().into()));
+        self.variables
+            .push((name.as_ref().into(), value.as_ref().into()));
         self
     }
 
     /// Adds options of gpu-sim, such as `["--arch", "gfx942"]`. Hardware ignores them.
     pub fn sim(mut self, options: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.simulator_options.extend(options.into_iter().map(|option| option.as_ref().into()));
+        self.simulator_options
+            .extend(options.into_iter().map(|option| option.as_ref().into()));
         self
     }
 
@@ -94,7 +109,10 @@ impl<'a> Command<'a> {
     #[track_caller]
     pub fn spawn(self) -> Child {
         let log = self.bench.next_log();
-        let truth = self.simulator.is_some().then(|| log.with_extension("truth"));
+        let truth = self
+            .simulator
+            .is_some()
+            .then(|| log.with_extension("truth"));
         let mut words: Vec<OsString> = Vec::new();
         if let (Some(simulator), Some(truth)) = (&self.simulator, &truth) {
             words.extend([simulator.into(), "--truth".into(), truth.into()]);
@@ -111,7 +129,11 @@ impl<'a> Command<'a> {
         let mut command = process::Command::new(&words[0]);
         command.args(&words[1..]).current_dir(self.bench.path(""));
         // With these, gpu-trace would run its command as whoever started the tests through sudo.
-        command.env_remove("SUDO_UID").env_remove("SUDO_GID").env_remove("SUDO_USER").env_remove("SUDO_COMMAND");
+        command
+            .env_remove("SUDO_UID")
+            .env_remove("SUDO_GID")
+            .env_remove("SUDO_USER")
+            .env_remove("SUDO_COMMAND");
         command.envs(self.variables);
         let mut child = Child::spawn(command, &log, truth, self.deadline);
         child.expects_violation = self.expects_violation;
@@ -119,23 +141,36 @@ impl<'a> Command<'a> {
     }
 
     fn drop_privileges(&self) -> Vec<OsString> {
-        let gpu_group = fs::metadata("/dev/kfd").ok().filter(|_| self.bench.on_hardware()).map(|node| node.gid());
+        let gpu_group = fs::metadata("/dev/kfd")
+            .ok()
+            .filter(|_| self.bench.on_hardware())
+            .map(|node| node.gid());
         let groups = gpu_group.map_or("--clear-groups".into(), |group| format!("--groups={group}"));
-        let line = format!("setpriv --reuid={0} --regid={0} {groups} --pdeathsig=keep --", Self::NOBODY);
+        let line = format!(
+            "setpriv --reuid={0} --regid={0} {groups} --pdeathsig=keep --",
+            Self::NOBODY
+        );
         line.split(' ').map(OsString::from).collect()
     }
 
     /// Replaces the path of a built file with that of a copy, as the checkout may be closed to other users.
     fn within_reach(&self, word: &OsStr, log: &Path) -> OsString {
         let path = Path::new(word);
-        let Some(name) = path.file_name().filter(|_| path.starts_with(places::target()) && path.is_file()) else {
+        let Some(name) = path
+            .file_name()
+            .filter(|_| path.starts_with(places::target()) && path.is_file())
+        else {
             return word.into();
         };
         let folder = log.with_extension("bin");
         fs::create_dir_all(&folder).expect("a folder for copies");
         // Not `fs::copy`: a process that another thread forks would inherit the open file, and make it "busy".
         let copied = process::Command::new("cp").arg(path).arg(&folder).status();
-        assert!(copied.is_ok_and(|status| status.success()), "cannot copy {}", path.display());
+        assert!(
+            copied.is_ok_and(|status| status.success()),
+            "cannot copy {}",
+            path.display()
+        );
         folder.join(name).into()
     }
 }

@@ -51,13 +51,20 @@ pub fn runs() -> Vec<Run> {
     struct File {
         runs: BTreeMap<String, Run>,
     }
-    let file: File = serde_json::from_str(include_str!("../../apps/cases/expected.json")).expect("expected.json");
-    file.runs.into_iter().map(|(line, run)| Run { line, ..run }).collect()
+    let file: File = serde_json::from_str(include_str!("../../apps/cases/expected.json"))
+        .expect("expected.json");
+    file.runs
+        .into_iter()
+        .map(|(line, run)| Run { line, ..run })
+        .collect()
 }
 
 /// The run with this command line.
 pub fn run(line: &str) -> Run {
-    runs().into_iter().find(|run| run.line == line).unwrap_or_else(|| panic!("expected.json has no run {line:?}"))
+    runs()
+        .into_iter()
+        .find(|run| run.line == line)
+        .unwrap_or_else(|| panic!("expected.json has no run {line:?}"))
 }
 
 impl Run {
@@ -76,8 +83,13 @@ impl Count {
         match self {
             Self::Fixed(count) => *count,
             Self::Printed(label) => {
-                let number = stdout.split_whitespace().skip_while(|word| word != label).nth(1);
-                number.and_then(|number| number.parse().ok()).unwrap_or_else(|| panic!("no {label} in {stdout:?}"))
+                let number = stdout
+                    .split_whitespace()
+                    .skip_while(|word| word != label)
+                    .nth(1);
+                number
+                    .and_then(|number| number.parse().ok())
+                    .unwrap_or_else(|| panic!("no {label} in {stdout:?}"))
             }
         }
     }
@@ -91,7 +103,15 @@ mod tests {
     fn every_form_of_ending_and_count_is_read() {
         assert_eq!(run("killed_midway").ends, Ending::Code(137));
         assert_eq!(run("doorbell_short").ends, Ending::Hang);
-        assert_eq!(run("graph_batch 255").kernels["graph_link"].count.given(""), 255);
-        assert_eq!(run("steady_server 1").kernels["serve_request"].count.given("READY 5\nLAUNCHED 42\nOK\n"), 42);
+        assert_eq!(
+            run("graph_batch 255").kernels["graph_link"].count.given(""),
+            255
+        );
+        assert_eq!(
+            run("steady_server 1").kernels["serve_request"]
+                .count
+                .given("READY 5\nLAUNCHED 42\nOK\n"),
+            42
+        );
     }
 }

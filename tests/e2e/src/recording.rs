@@ -72,7 +72,10 @@ impl Recording {
     pub fn open(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref();
         let database = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY);
-        Self { database: database.unwrap_or_else(|error| panic!("cannot open {}: {error}", path.display())) }
+        Self {
+            database: database
+                .unwrap_or_else(|error| panic!("cannot open {}: {error}", path.display())),
+        }
     }
 
     /// Each row as a `T`, whose fields are named after the columns. Text that is a JSON array or object is parsed.
@@ -90,7 +93,10 @@ impl Recording {
     /// The answer to a query of one column and one row.
     #[track_caller]
     pub fn value<T: DeserializeOwned + Debug>(&self, query: &str) -> T {
-        let [value] = self.column(query).try_into().unwrap_or_else(|all| panic!("{query} gives {all:?}"));
+        let [value] = self
+            .column(query)
+            .try_into()
+            .unwrap_or_else(|all| panic!("{query} gives {all:?}"));
         value
     }
 
@@ -100,23 +106,34 @@ impl Recording {
     }
 
     #[track_caller]
-    fn read<T: DeserializeOwned>(&self, query: &str, shape: fn(Map<String, Value>) -> Value) -> Vec<T> {
+    fn read<T: DeserializeOwned>(
+        &self,
+        query: &str,
+        shape: fn(Map<String, Value>) -> Value,
+    ) -> Vec<T> {
         let read = || -> Result<Vec<T>, Box<dyn std::error::Error>> {
             let mut statement = self.database.prepare(query)?;
             let names: Vec<String> = statement.column_names().map(String::from).collect();
             let rows = statement.query_map([], |row| {
-                names.iter().enumerate().map(|(at, name)| Ok((name.clone(), json(row.get_ref(at)?)))).collect()
+                names
+                    .iter()
+                    .enumerate()
+                    .map(|(at, name)| Ok((name.clone(), json(row.get_ref(at)?))))
+                    .collect()
             })?;
-            rows.map(|row| Ok(serde_json::from_value(shape(row?))?)).collect()
+            rows.map(|row| Ok(serde_json::from_value(shape(row?))?))
+                .collect()
         };
         read().unwrap_or_else(|error| panic!("{error}, from: {query}"))
     }
 
     #[track_caller]
     pub fn metadata(&self, tag: &str) -> String {
-        self.value::<Value>(&format!("select value from rocpd_metadata where tag = '{tag}'"))
-            .to_string()
-            .replace('"', "")
+        self.value::<Value>(&format!(
+            "select value from rocpd_metadata where tag = '{tag}'"
+        ))
+        .to_string()
+        .replace('"', "")
     }
 
     pub fn remarks(&self) -> Vec<String> {
@@ -164,21 +181,38 @@ impl Recording {
     #[track_caller]
     pub fn assert_sound(&self) {
         assert_eq!(self.metadata("gpu_trace_complete"), "1");
-        assert_eq!(self.metadata("gpu_trace_lost"), "0", "lost: {}", self.metadata("gpu_trace_lost_by_cause"));
+        assert_eq!(
+            self.metadata("gpu_trace_lost"),
+            "0",
+            "lost: {}",
+            self.metadata("gpu_trace_lost_by_cause")
+        );
         self.assert_consistent();
     }
 
     /// The part of [`Self::assert_sound`] that holds for any recording, however it ended.
     #[track_caller]
     pub fn assert_consistent(&self) {
-        assert_eq!(self.rows::<Value>("pragma foreign_key_check"), [] as [Value; 0]);
+        assert_eq!(
+            self.rows::<Value>("pragma foreign_key_check"),
+            [] as [Value; 0]
+        );
         assert_eq!(self.value::<String>("pragma integrity_check"), "ok");
-        for (view, table) in
-            [("kernels", "rocpd_kernel_dispatch"), ("regions", "rocpd_region"), ("samples", "rocpd_sample")]
-        {
-            assert_eq!(self.count(view), self.count(table), "the view {view} drops rows");
+        for (view, table) in [
+            ("kernels", "rocpd_kernel_dispatch"),
+            ("regions", "rocpd_region"),
+            ("samples", "rocpd_sample"),
+        ] {
+            assert_eq!(
+                self.count(view),
+                self.count(table),
+                "the view {view} drops rows"
+            );
         }
-        assert_eq!(self.count("(select distinct dispatch_id from kernels)"), self.count("kernels"));
+        assert_eq!(
+            self.count("(select distinct dispatch_id from kernels)"),
+            self.count("kernels")
+        );
     }
 
     /// The timed kernels are exactly those that the device finished, but for ROCr's own nameless ones.
@@ -197,8 +231,12 @@ impl Recording {
     #[track_caller]
     fn without_kernels<'a>(&self, truth: &'a Truth) -> ByPacket<&'a Dispatch> {
         let mut missing = named(&truth.finished);
-        for (packet, kernel) in by_packet(self.kernels(), |kernel| (kernel.pid, kernel.queue, kernel.index)) {
-            let Some(ran) = missing.remove(&packet) else { panic!("never ran, or was recorded twice: {kernel:?}") };
+        for (packet, kernel) in by_packet(self.kernels(), |kernel| {
+            (kernel.pid, kernel.queue, kernel.index)
+        }) {
+            let Some(ran) = missing.remove(&packet) else {
+                panic!("never ran, or was recorded twice: {kernel:?}")
+            };
             kernel.assert_is(ran);
         }
         missing
@@ -210,13 +248,20 @@ impl Recording {
     pub fn assert_launches_match(&self, truth: &Truth) {
         let mut missing = named(&truth.started);
         let packets: BTreeSet<Packet> = missing.keys().map(|(packet, _)| *packet).collect();
-        for (packet, launch) in by_packet(self.launches(), |launch| (launch.pid, launch.queue, launch.index)) {
+        for (packet, launch) in by_packet(self.launches(), |launch| {
+            (launch.pid, launch.queue, launch.index)
+        }) {
             let Some(ran) = missing.remove(&packet) else {
                 assert!(!packets.contains(&packet.0), "recorded twice: {launch:?}");
                 continue;
             };
-            let is_named = ran.is(&launch.name) || ran.kernel.as_ref().is_some_and(|name| name.starts_with("_Z"));
-            let is_alike = (launch.gpu, launch.grid, launch.workgroup) == (Some(ran.gpu), ran.grid, ran.workgroup);
+            let is_named = ran.is(&launch.name)
+                || ran
+                    .kernel
+                    .as_ref()
+                    .is_some_and(|name| name.starts_with("_Z"));
+            let is_alike = (launch.gpu, launch.grid, launch.workgroup)
+                == (Some(ran.gpu), ran.grid, ran.workgroup);
             assert!(is_named && is_alike, "recorded {launch:?}\nbut ran {ran:?}");
         }
         assert_none_missing(&missing, truth);
@@ -228,14 +273,33 @@ impl Recording {
         let mut launches = BTreeMap::new();
         for launch in self.launches() {
             let twin = launches.insert(launch.stack_id, launch);
-            assert!(twin.is_none(), "shares its stack_id with another launch: {twin:?}");
+            assert!(
+                twin.is_none(),
+                "shares its stack_id with another launch: {twin:?}"
+            );
         }
         for kernel in self.kernels() {
-            let launch = launches.remove(&kernel.stack_id).unwrap_or_else(|| panic!("no launch for {kernel:?}"));
-            let is_its_own = (launch.pid, launch.tid, launch.queue, launch.index, &launch.name)
-                == (kernel.pid, kernel.tid, kernel.queue, kernel.index, &kernel.name);
+            let launch = launches
+                .remove(&kernel.stack_id)
+                .unwrap_or_else(|| panic!("no launch for {kernel:?}"));
+            let is_its_own = (
+                launch.pid,
+                launch.tid,
+                launch.queue,
+                launch.index,
+                &launch.name,
+            ) == (
+                kernel.pid,
+                kernel.tid,
+                kernel.queue,
+                kernel.index,
+                &kernel.name,
+            );
             let came_first = launch.time <= kernel.start + CLOCK_ERROR_NS;
-            assert!(is_its_own && came_first && launch.seen_by == "ebpf+agent", "{kernel:?}\nhas {launch:?}");
+            assert!(
+                is_its_own && came_first && launch.seen_by == "ebpf+agent",
+                "{kernel:?}\nhas {launch:?}"
+            );
         }
     }
 }
@@ -243,10 +307,16 @@ impl Recording {
 impl Kernel {
     #[track_caller]
     fn assert_is(&self, ran: &Dispatch) {
-        let is_alike =
-            ran.is(&self.mangled) && (self.gpu, self.grid, self.workgroup) == (ran.gpu, ran.grid, ran.workgroup);
-        let error = self.start.abs_diff(ran.start_ns).max(self.end.abs_diff(ran.end_ns.unwrap_or_default()));
-        assert!(is_alike && error <= CLOCK_ERROR_NS, "recorded {self:?}\nbut ran {ran:?}");
+        let is_alike = ran.is(&self.mangled)
+            && (self.gpu, self.grid, self.workgroup) == (ran.gpu, ran.grid, ran.workgroup);
+        let error = self
+            .start
+            .abs_diff(ran.start_ns)
+            .max(self.end.abs_diff(ran.end_ns.unwrap_or_default()));
+        assert!(
+            is_alike && error <= CLOCK_ERROR_NS,
+            "recorded {self:?}\nbut ran {ran:?}"
+        );
     }
 }
 
@@ -255,23 +325,36 @@ type Packet = (u32, u64, u64);
 /// With the number of earlier holders of the same key, which an `exec` brings.
 type ByPacket<T> = BTreeMap<(Packet, usize), T>;
 
-fn by_packet<T>(in_order: impl IntoIterator<Item = T>, packet_of: impl Fn(&T) -> Packet) -> ByPacket<T> {
+fn by_packet<T>(
+    in_order: impl IntoIterator<Item = T>,
+    packet_of: impl Fn(&T) -> Packet,
+) -> ByPacket<T> {
     let mut all = ByPacket::new();
     for item in in_order {
         let packet = packet_of(&item);
-        all.insert((packet, all.range((packet, 0)..(packet, usize::MAX)).count()), item);
+        all.insert(
+            (packet, all.range((packet, 0)..(packet, usize::MAX)).count()),
+            item,
+        );
     }
     all
 }
 
 fn named(dispatches: &[Dispatch]) -> ByPacket<&Dispatch> {
-    by_packet(dispatches.iter().filter(|ran| ran.kernel.is_some()), |ran| (ran.pid, ran.queue, ran.index))
+    by_packet(
+        dispatches.iter().filter(|ran| ran.kernel.is_some()),
+        |ran| (ran.pid, ran.queue, ran.index),
+    )
 }
 
 #[track_caller]
 fn assert_none_missing(missing: &ByPacket<&Dispatch>, truth: &Truth) {
     let first = missing.values().next();
-    assert!(first.is_none(), "{} dispatches were not recorded, such as {first:?}", missing.len());
+    assert!(
+        first.is_none(),
+        "{} dispatches were not recorded, such as {first:?}",
+        missing.len()
+    );
     assert!(!truth.started.is_empty(), "nothing ran");
 }
 
@@ -281,8 +364,11 @@ fn json(value: ValueRef) -> Value {
         ValueRef::Integer(number) => number.into(),
         ValueRef::Real(number) => number.into(),
         ValueRef::Text(text) | ValueRef::Blob(text) => {
-            let nested = matches!(text.first(), Some(b'[' | b'{')).then(|| serde_json::from_slice(text).ok());
-            nested.flatten().unwrap_or_else(|| String::from_utf8_lossy(text).into())
+            let nested = matches!(text.first(), Some(b'[' | b'{'))
+                .then(|| serde_json::from_slice(text).ok());
+            nested
+                .flatten()
+                .unwrap_or_else(|| String::from_utf8_lossy(text).into())
         }
     }
 }

@@ -38,14 +38,29 @@ impl Suite {
     }
 
     /// Adds a closure, as the test `MODULE::NAME`.
-    pub fn add_named<F: Fn(&TestEnv) + Send + Sync + 'static>(&mut self, name: impl AsRef<str>, body: F) -> &mut Test {
+    pub fn add_named<F: Fn(&TestEnv) + Send + Sync + 'static>(
+        &mut self,
+        name: impl AsRef<str>,
+        body: F,
+    ) -> &mut Test {
         let module = path_in_crate::<F>().split("::").next().unwrap_or_default();
-        self.push(format!("{module}::{}", name.as_ref().replace(' ', "_")), Box::new(body))
+        self.push(
+            format!("{module}::{}", name.as_ref().replace(' ', "_")),
+            Box::new(body),
+        )
     }
 
     fn push(&mut self, name: String, body: Box<dyn Fn(&TestEnv) + Send + Sync>) -> &mut Test {
         let releases = Release::BOTH.to_vec();
-        let test = Test { name, body, releases, root: false, simulator_only: false, may_wedge: false, alone: false };
+        let test = Test {
+            name,
+            body,
+            releases,
+            root: false,
+            simulator_only: false,
+            may_wedge: false,
+            alone: false,
+        };
         self.tests.push_mut(test)
     }
 
@@ -53,7 +68,9 @@ impl Suite {
     pub fn run(self) -> ExitCode {
         let is_set = |variable| env::var_os(variable).is_some();
         let device = match is_set(test_run::HARDWARE) {
-            true => Device::Hardware { rebootable: is_set(test_run::REBOOTABLE) },
+            true => Device::Hardware {
+                rebootable: is_set(test_run::REBOOTABLE),
+            },
             false => Device::Simulator,
         };
         if let (Device::Hardware { .. }, Err(reason)) = (device, require_gpu()) {
@@ -69,7 +86,9 @@ impl Suite {
         }
         let mut arguments = Arguments::from_args();
         // Many tests spend their time waiting for a stall.
-        arguments.test_threads.get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+        arguments
+            .test_threads
+            .get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
         libtest_mimic::run(&arguments, trials).exit_code()
     }
 }
@@ -81,7 +100,9 @@ enum Device {
 }
 
 fn path_in_crate<F>() -> &'static str {
-    type_name::<F>().split_once("::").map_or("", |(_, path)| path)
+    type_name::<F>()
+        .split_once("::")
+        .map_or("", |(_, path)| path)
 }
 
 impl Test {
@@ -122,7 +143,11 @@ impl Test {
     /// The release of each trial; `None` stands for a trial without a device.
     fn runs_on(&self, device: Device) -> Vec<Option<Release>> {
         match device {
-            Device::Hardware { rebootable } if self.simulator_only || (self.may_wedge && !rebootable) => vec![],
+            Device::Hardware { rebootable }
+                if self.simulator_only || (self.may_wedge && !rebootable) =>
+            {
+                vec![]
+            }
             _ if self.releases.is_empty() => vec![None],
             Device::Hardware { .. } => vec![Some(Release::Hardware)],
             Device::Simulator => self.releases.iter().copied().map(Some).collect(),
@@ -130,12 +155,17 @@ impl Test {
     }
 
     fn trial_name(&self, release: Option<Release>) -> String {
-        release.map_or_else(|| self.name.clone(), |release| format!("{}::{release}", self.name))
+        release.map_or_else(
+            || self.name.clone(),
+            |release| format!("{}::{release}", self.name),
+        )
     }
 
     fn run(&self, release: Option<Release>) -> Result<Completion, Failed> {
         static MACHINE: RwLock<()> = RwLock::new(());
-        let _alone = self.alone.then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
+        let _alone = self
+            .alone
+            .then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!self.alone).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
 
         let bench = TestEnv::new(release);
@@ -143,15 +173,29 @@ impl Test {
             self.skip_unless_able(release);
             (self.body)(&bench);
         }));
-        let Err(payload) = outcome else { return Ok(Completion::Completed) };
+        let Err(payload) = outcome else {
+            return Ok(Completion::Completed);
+        };
         if let Some(Skipped(reason)) = payload.downcast_ref() {
             if let Some(log) = env::var_os(test_run::SKIP_LOG) {
-                Skip { test: self.trial_name(release), reason: reason.clone() }.append_to(Path::new(&log))?;
+                Skip {
+                    test: self.trial_name(release),
+                    reason: reason.clone(),
+                }
+                .append_to(Path::new(&log))?;
             }
             return Ok(Completion::ignored_with(reason));
         }
-        let message = payload.downcast_ref::<String>().map(String::as_str).or(payload.downcast_ref::<&str>().copied());
-        Err(format!("{}\nIts files are kept in {}", message.unwrap_or("panicked"), bench.keep().display()).into())
+        let message = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied());
+        Err(format!(
+            "{}\nIts files are kept in {}",
+            message.unwrap_or("panicked"),
+            bench.keep().display()
+        )
+        .into())
     }
 
     fn skip_unless_able(&self, release: Option<Release>) {
@@ -162,7 +206,11 @@ impl Test {
             skip("needs root");
         }
         if let Some(release) = release {
-            let node = if release == Release::Hardware { "/dev/kfd" } else { "/dev/fuse" };
+            let node = if release == Release::Hardware {
+                "/dev/kfd"
+            } else {
+                "/dev/fuse"
+            };
             if let Err(error) = File::options().read(true).write(true).open(node) {
                 skip(format!("cannot open {node}: {error}"));
             }
@@ -182,18 +230,33 @@ mod tests {
     #[test]
     fn a_trial_is_named_after_module_function_and_release() {
         let mut suite = Suite::default();
-        assert_eq!(suite.add(passes).trial_name(Some(Release::Rocm7)), "suite::tests::passes::7.2");
-        assert_eq!(suite.add_named("graph 255", |_| {}).trial_name(None), "suite::graph_255");
+        assert_eq!(
+            suite.add(passes).trial_name(Some(Release::Rocm7)),
+            "suite::tests::passes::7.2"
+        );
+        assert_eq!(
+            suite.add_named("graph 255", |_| {}).trial_name(None),
+            "suite::graph_255"
+        );
     }
 
     #[test]
     fn hardware_runs_a_test_once_unless_it_is_unfit() {
         let mut suite = Suite::default();
-        assert_eq!(suite.add(passes).runs_on(Device::Simulator), Release::BOTH.map(Some));
-        assert_eq!(suite.add(passes).runs_on(HARDWARE), [Some(Release::Hardware)]);
+        assert_eq!(
+            suite.add(passes).runs_on(Device::Simulator),
+            Release::BOTH.map(Some)
+        );
+        assert_eq!(
+            suite.add(passes).runs_on(HARDWARE),
+            [Some(Release::Hardware)]
+        );
         assert_eq!(suite.add(passes).without_device().runs_on(HARDWARE), [None]);
         assert_eq!(suite.add(passes).simulator_only().runs_on(REBOOTABLE), []);
         assert_eq!(suite.add(passes).may_wedge().runs_on(HARDWARE), []);
-        assert_eq!(suite.add(passes).may_wedge().runs_on(REBOOTABLE), [Some(Release::Hardware)]);
+        assert_eq!(
+            suite.add(passes).may_wedge().runs_on(REBOOTABLE),
+            [Some(Release::Hardware)]
+        );
     }
 }

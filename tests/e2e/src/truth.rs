@@ -53,8 +53,13 @@ impl Truth {
     /// Leaves out a last line that is still being written.
     pub fn parse(log: &str) -> Self {
         let mut truth = Self::default();
-        for line in log.split_inclusive('\n').filter(|line| line.ends_with('\n')) {
-            truth.add(line).unwrap_or_else(|error| panic!("{error} in the truth log's line {line}"));
+        for line in log
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+        {
+            truth
+                .add(line)
+                .unwrap_or_else(|error| panic!("{error} in the truth log's line {line}"));
         }
         truth
     }
@@ -70,31 +75,50 @@ impl Truth {
 
     /// The lines that report a breach of the queue protocol. It is quick, as it parses nothing.
     pub(crate) fn violations_in(log: &str) -> Vec<&str> {
-        log.lines().filter(|line| line.starts_with(r#"{"event":"violation""#)).collect()
+        log.lines()
+            .filter(|line| line.starts_with(r#"{"event":"violation""#))
+            .collect()
     }
 
     /// The runs of one kernel that ended, in that order.
     pub fn runs(&self, kernel: &str) -> Vec<&Dispatch> {
-        self.finished.iter().filter(|dispatch| dispatch.is(kernel)).collect()
+        self.finished
+            .iter()
+            .filter(|dispatch| dispatch.is(kernel))
+            .collect()
     }
 
     /// The bytes that copy engines and the runtimes' kernels moved from device memory to the host's.
     pub fn bytes_to_host(&self) -> u64 {
-        self.copied("bytes_to_host") + self.finished.iter().map(|dispatch| dispatch.bytes_to_host).sum::<u64>()
+        self.copied("bytes_to_host")
+            + self
+                .finished
+                .iter()
+                .map(|dispatch| dispatch.bytes_to_host)
+                .sum::<u64>()
     }
 
     /// The same the other way, which includes the code that was loaded.
     pub fn bytes_to_device(&self) -> u64 {
-        self.copied("bytes_to_device") + self.finished.iter().map(|dispatch| dispatch.bytes_to_device).sum::<u64>()
+        self.copied("bytes_to_device")
+            + self
+                .finished
+                .iter()
+                .map(|dispatch| dispatch.bytes_to_device)
+                .sum::<u64>()
     }
 
     fn copied(&self, field: &str) -> u64 {
-        self.events("copy").filter_map(|copy| copy[field].as_u64()).sum()
+        self.events("copy")
+            .filter_map(|copy| copy[field].as_u64())
+            .sum()
     }
 
     /// The other events of one kind.
     pub fn events(&self, kind: &str) -> impl Iterator<Item = &Value> {
-        self.other.iter().filter(move |event| event["event"] == kind)
+        self.other
+            .iter()
+            .filter(move |event| event["event"] == kind)
     }
 }
 
@@ -105,7 +129,9 @@ impl Dispatch {
 
     /// Whether HIP or ROCr launched it for its own ends, such as a copy.
     pub fn is_runtime_kernel(&self) -> bool {
-        self.kernel.as_ref().is_none_or(|name| name.starts_with("__amd_rocclr_"))
+        self.kernel
+            .as_ref()
+            .is_none_or(|name| name.starts_with("__amd_rocclr_"))
     }
 }
 
@@ -122,8 +148,18 @@ mod tests {
                {{"event":"dispatch",{fields},"kernel":"tick","start_ns":10,"end_ns":25}}
                {{"event":"dispa"#
         ));
-        assert!(matches!(&truth.started[..], [only] if only.is_runtime_kernel() && only.end_ns.is_none()));
-        assert!(matches!(&truth.finished[..], [only] if only.is("tick") && only.end_ns == Some(25)));
-        assert_eq!(truth.events("copy").map(|copy| &copy["bytes"]).collect::<Vec<_>>(), [3]);
+        assert!(
+            matches!(&truth.started[..], [only] if only.is_runtime_kernel() && only.end_ns.is_none())
+        );
+        assert!(
+            matches!(&truth.finished[..], [only] if only.is("tick") && only.end_ns == Some(25))
+        );
+        assert_eq!(
+            truth
+                .events("copy")
+                .map(|copy| &copy["bytes"])
+                .collect::<Vec<_>>(),
+            [3]
+        );
     }
 }

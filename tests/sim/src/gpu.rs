@@ -114,7 +114,10 @@ mod tests {
 
     #[test]
     fn clocks_differ_and_convert_back_to_boot_time() {
-        let [first, second] = [0, 1].map(|index| Gpu { index, ..crate::memory::tests::GPU });
+        let [first, second] = [0, 1].map(|index| Gpu {
+            index,
+            ..crate::memory::tests::GPU
+        });
         let before = now_ns();
         let ticks = second.ticks();
         let after = now_ns();

@@ -50,7 +50,10 @@ impl Fault {
     }
 
     fn can_end(self) -> bool {
-        !matches!(self, Self::Memory | Self::GpuReset | Self::WaveTrap | Self::Paging(_) | Self::Refusal)
+        !matches!(
+            self,
+            Self::Memory | Self::GpuReset | Self::WaveTrap | Self::Paging(_) | Self::Refusal
+        )
     }
 }
 
@@ -85,7 +88,10 @@ const AT_CALLS: [(&str, Call, u64); 6] = [
 
 pub fn fault_names() -> String {
     let at_work = AT_KERNELS.iter().chain(&AT_COPIES).map(|(name, _)| *name);
-    at_work.chain(AT_CALLS.map(|(name, ..)| name)).collect::<Vec<_>>().join(", ")
+    at_work
+        .chain(AT_CALLS.map(|(name, ..)| name))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// What a queue or the driver is about to do.
@@ -125,30 +131,58 @@ impl FromStr for Injection {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut parts = text.split(',').map(|part| part.split_once('=').map_or((part, None), |(a, b)| (a, Some(b))));
+        let mut parts = text.split(',').map(|part| {
+            part.split_once('=')
+                .map_or((part, None), |(a, b)| (a, Some(b)))
+        });
         let (name, which) = parts.next().unwrap_or_default();
-        let find = |table: &[(&'static str, Fault)]| table.iter().copied().find(|(known, _)| *known == name);
+        let find = |table: &[(&'static str, Fault)]| {
+            table.iter().copied().find(|(known, _)| *known == name)
+        };
         let call = AT_CALLS.into_iter().find(|(known, ..)| *known == name);
         let ((name, fault), target) = match (find(&AT_KERNELS), find(&AT_COPIES), which) {
-            (_, _, None) if let Some((name, call, _)) = call => ((name, Fault::Refusal), Target::Call(call)),
-            _ if call.is_some() => return Err(format!("{name} takes no =; pick a call with skip=N")),
+            (_, _, None) if let Some((name, call, _)) = call => {
+                ((name, Fault::Refusal), Target::Call(call))
+            }
+            _ if call.is_some() => {
+                return Err(format!("{name} takes no =; pick a call with skip=N"));
+            }
             (Some(_), _, Some("")) => return Err("give part of a kernel's name after the =".into()),
             (Some(found), _, Some(text)) => (found, Target::KernelNamed(text.into())),
             (Some(found), _, None) => (found, Target::ProgramsKernel),
-            (_, Some(found), bytes) => (found, Target::Copy { least_bytes: bytes.map_or(Ok(0), number)? }),
+            (_, Some(found), bytes) => (
+                found,
+                Target::Copy {
+                    least_bytes: bytes.map_or(Ok(0), number)?,
+                },
+            ),
             _ => return Err(format!("the known faults are {}", fault_names())),
         };
         let times = call.map_or(1, |(_, _, times)| times);
-        let mut injection = Self { name, fault, target, gpu: None, skip: 0, times, duration_ns: None };
+        let mut injection = Self {
+            name,
+            fault,
+            target,
+            gpu: None,
+            skip: 0,
+            times,
+            duration_ns: None,
+        };
         for part in parts {
             match part {
                 ("gpu", Some(value)) => injection.gpu = Some(number(value)?),
                 ("skip", Some(value)) => injection.skip = number(value)?,
                 ("times", Some("all")) => injection.times = u64::MAX,
                 ("times", Some(value)) => injection.times = number(value)?,
-                ("for", Some(value)) if fault.can_end() => injection.duration_ns = Some(duration_ns(value)?),
+                ("for", Some(value)) if fault.can_end() => {
+                    injection.duration_ns = Some(duration_ns(value)?)
+                }
                 ("for", Some(_)) => return Err(format!("{name} never ends; leave for= out")),
-                (key, _) => return Err(format!("{key:?} is none of gpu=N, skip=N, times=N|all and for=DURATION")),
+                (key, _) => {
+                    return Err(format!(
+                        "{key:?} is none of gpu=N, skip=N, times=N|all and for=DURATION"
+                    ));
+                }
             }
         }
         Ok(injection)
@@ -156,12 +190,20 @@ impl FromStr for Injection {
 }
 
 fn number<T: FromStr>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|_| format!("{text:?} is not a whole number, or is too large"))
+    text.parse()
+        .map_err(|_| format!("{text:?} is not a whole number, or is too large"))
 }
 
 fn duration_ns(text: &str) -> Result<u64, String> {
-    let in_unit = |(unit, ns): (&str, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(ns);
-    let found = [("ms", 1_000_000), ("s", 1_000_000_000)].into_iter().find_map(in_unit);
+    let in_unit = |(unit, ns): (&str, u64)| {
+        text.strip_suffix(unit)?
+            .parse::<u64>()
+            .ok()?
+            .checked_mul(ns)
+    };
+    let found = [("ms", 1_000_000), ("s", 1_000_000_000)]
+        .into_iter()
+        .find_map(in_unit);
     found.ok_or_else(|| format!("{text:?} is not a duration such as 200ms or 3s"))
 }
 
@@ -208,7 +250,12 @@ impl Injector {
     /// The faults that strike as a queue comes to `work`.
     pub fn strike(&mut self, gpu: Gpu, kfd_queue: u32, work: Work) -> Vec<Strike> {
         let strike = |injection: &mut Injection| {
-            let Injection { name, fault, duration_ns, .. } = *injection;
+            let Injection {
+                name,
+                fault,
+                duration_ns,
+                ..
+            } = *injection;
             let until_ns = || duration_ns.map(|duration| now_ns().saturating_add(duration));
             injection.strikes(gpu, work).then(|| Strike {
                 name,
@@ -231,13 +278,24 @@ mod tests {
     /// Which of `works` the injection strikes.
     fn struck(injection: &str, works: &[Work]) -> Vec<usize> {
         let mut injector = Injector(vec![injection.parse().unwrap()]);
-        (0..works.len()).filter(|&index| !injector.strike(GPU, 0, works[index]).is_empty()).collect()
+        (0..works.len())
+            .filter(|&index| !injector.strike(GPU, 0, works[index]).is_empty())
+            .collect()
     }
 
     #[test]
     fn selectors_pick_the_work() {
-        let [blit, first, step] = ["__amd_rocclr_copyBuffer", "first", "_Z4stepv"].map(Work::Kernel);
-        let works = [blit, Work::Copy { bytes: 8 }, first, step, Work::Copy { bytes: 64 }, step, step];
+        let [blit, first, step] =
+            ["__amd_rocclr_copyBuffer", "first", "_Z4stepv"].map(Work::Kernel);
+        let works = [
+            blit,
+            Work::Copy { bytes: 8 },
+            first,
+            step,
+            Work::Copy { bytes: 64 },
+            step,
+            step,
+        ];
         assert_eq!(struck("freeze", &works), [2]);
         assert_eq!(struck("freeze=copyBuffer", &works), [0]);
         assert_eq!(struck("freeze=step,skip=1", &works), [5]);
@@ -249,7 +307,10 @@ mod tests {
 
     #[test]
     fn durations_take_units() {
-        assert_eq!(["200ms", "3s"].map(|text| duration_ns(text).unwrap()), [200_000_000, 3_000_000_000]);
+        assert_eq!(
+            ["200ms", "3s"].map(|text| duration_ns(text).unwrap()),
+            [200_000_000, 3_000_000_000]
+        );
     }
 
     #[test]
@@ -264,7 +325,10 @@ mod tests {
             ("sampling-stop=2", "skip=N"),
             ("freeze,after=2", "skip=N"),
         ] {
-            assert!(text.parse::<Injection>().unwrap_err().contains(hint), "{text}");
+            assert!(
+                text.parse::<Injection>().unwrap_err().contains(hint),
+                "{text}"
+            );
         }
     }
 }

@@ -44,8 +44,20 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
 }
 
 fn simulate(options: &Options) -> Result<ExitStatus> {
-    let Options { arch, partitions, memory: vram_bytes, .. } = *options;
-    let gpus: Vec<_> = (0..options.gpus).map(|index| Gpu { index, arch, partitions, vram_bytes }).collect();
+    let Options {
+        arch,
+        partitions,
+        memory: vram_bytes,
+        ..
+    } = *options;
+    let gpus: Vec<_> = (0..options.gpus)
+        .map(|index| Gpu {
+            index,
+            arch,
+            partitions,
+            vram_bytes,
+        })
+        .collect();
     let truth = Truth::create(options.truth.as_deref())?;
     namespace::enter()?;
     // Before the umask changes, and before FUSE is opened: a client's call fails only once every copy of that
@@ -57,7 +69,9 @@ fn simulate(options: &Options) -> Result<ExitStatus> {
     // libdrm maps every GPU's memory through the first node, so all are one file.
     let first_render_node = namespace::render_node(gpus[0]);
     let render = Node::mount(&first_render_node)?;
-    gpus[1..].iter().try_for_each(|&gpu| namespace::bind(&first_render_node, &namespace::render_node(gpu)))?;
+    gpus[1..]
+        .iter()
+        .try_for_each(|&gpu| namespace::bind(&first_render_node, &namespace::render_node(gpu)))?;
 
     let mut driver = Driver::new(options, &gpus, truth, kfd, render)?;
     keeper.start_command();

@@ -58,10 +58,19 @@ impl Options {
     /// Exits if the command line is bad.
     pub fn from_command_line() -> Self {
         let options = Self::parse();
-        if let Some(gpu) = options.inject.iter().filter_map(|injection| injection.gpu).find(|&gpu| gpu >= options.gpus)
+        if let Some(gpu) = options
+            .inject
+            .iter()
+            .filter_map(|injection| injection.gpu)
+            .find(|&gpu| gpu >= options.gpus)
         {
-            let message = format!("--inject names gpu={gpu}, but GPUs count from 0 and --gpus is {}", options.gpus);
-            Self::command().error(ErrorKind::ArgumentConflict, message).exit();
+            let message = format!(
+                "--inject names gpu={gpu}, but GPUs count from 0 and --gpus is {}",
+                options.gpus
+            );
+            Self::command()
+                .error(ErrorKind::ArgumentConflict, message)
+                .exit();
         }
         options
     }
@@ -80,16 +89,33 @@ pub enum ReadIndex {
 fn inject_help() -> String {
     let form = "NAME[=WHICH][,gpu=N][,skip=N][,times=N|all][,for=DURATION]";
     let which = "WHICH is part of a kernel's name, or the least size of a copy in bytes";
-    format!("Make something go wrong: {form}. NAME is one of {}. {which}", fault_names())
+    format!(
+        "Make something go wrong: {form}. NAME is one of {}. {which}",
+        fault_names()
+    )
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {
-    let in_unit = |(unit, bytes): (char, u64)| text.strip_suffix(unit)?.parse::<u64>().ok()?.checked_mul(bytes);
-    let found = [('M', 1 << 20), ('G', 1 << 30)].into_iter().find_map(in_unit);
-    found.filter(|bytes| (1..=512 << 30).contains(bytes)).ok_or("give a size from 1M to 512G")
+    let in_unit = |(unit, bytes): (char, u64)| {
+        text.strip_suffix(unit)?
+            .parse::<u64>()
+            .ok()?
+            .checked_mul(bytes)
+    };
+    let found = [('M', 1 << 20), ('G', 1 << 30)]
+        .into_iter()
+        .find_map(in_unit);
+    found
+        .filter(|bytes| (1..=512 << 30).contains(bytes))
+        .ok_or("give a size from 1M to 512G")
 }
 
 fn arch_parser() -> impl TypedValueParser<Value = Arch> {
-    PossibleValuesParser::new(["gfx90a", "gfx942"])
-        .map(|name| if name == "gfx90a" { Arch::Gfx90a } else { Arch::Gfx942 })
+    PossibleValuesParser::new(["gfx90a", "gfx942"]).map(|name| {
+        if name == "gfx90a" {
+            Arch::Gfx90a
+        } else {
+            Arch::Gfx942
+        }
+    })
 }

@@ -22,7 +22,10 @@ pub fn serve(driver: &mut Driver, keeper: &mut Keeper) -> Result<ExitStatus> {
     let mut failure = None;
     let mut last_busy_ns = now_ns();
     loop {
-        let activity = match failure.is_none().then(|| take_turn(driver, &mut last_busy_ns)) {
+        let activity = match failure
+            .is_none()
+            .then(|| take_turn(driver, &mut last_busy_ns))
+        {
             Some(Ok(activity)) => activity,
             Some(Err(error)) => {
                 // Its threads need their replies in order to die, so serving goes on.
@@ -36,12 +39,19 @@ pub fn serve(driver: &mut Driver, keeper: &mut Keeper) -> Result<ExitStatus> {
             driver.stop_blocking();
         }
         let now = now_ns();
-        let until_deadline = driver.next_deadline_ns().map(|deadline| deadline.saturating_sub(now));
+        let until_deadline = driver
+            .next_deadline_ns()
+            .map(|deadline| deadline.saturating_sub(now));
         let timeout = nap_ns(activity, now - last_busy_ns).min(until_deadline.unwrap_or(u64::MAX));
 
         let [kfd, render] = driver.nodes().map(AsFd::as_fd);
-        let mut sources = [kfd, render, keeper.signals().as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        ppoll(&mut sources, Some(Duration::from_nanos(timeout).into()), None)?;
+        let mut sources =
+            [kfd, render, keeper.signals().as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        ppoll(
+            &mut sources,
+            Some(Duration::from_nanos(timeout).into()),
+            None,
+        )?;
         let [kfd, render, signals] = sources.map(|source| source.any() == Some(true));
         driver.serve([kfd, render])?;
         if signals && let Some(status) = keeper.handle_signals()? {
@@ -68,6 +78,8 @@ fn take_turn(driver: &mut Driver, last_busy_ns: &mut u64) -> Result<Activity> {
 fn nap_ns(activity: Activity, idle_ns: u64) -> u64 {
     match activity {
         Activity::Busy => 0,
-        Activity::Waiting | Activity::Polling => (idle_ns / 16).clamp(SHORTEST_NAP_NS, LONGEST_NAP_NS),
+        Activity::Waiting | Activity::Polling => {
+            (idle_ns / 16).clamp(SHORTEST_NAP_NS, LONGEST_NAP_NS)
+        }
     }
 }

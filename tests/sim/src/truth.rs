@@ -216,14 +216,26 @@ pub struct Truth {
 
 impl Truth {
     pub fn create(path: Option<&Path>) -> Result<Self> {
-        let create = |path| File::create(path).with_context(|| format!("cannot create {}", Path::display(path)));
-        Ok(Self { file: path.map(create).transpose()?, failure: RefCell::default() })
+        let create = |path| {
+            File::create(path).with_context(|| format!("cannot create {}", Path::display(path)))
+        };
+        Ok(Self {
+            file: path.map(create).transpose()?,
+            failure: RefCell::default(),
+        })
     }
 
     /// Writes the line at once and in one piece, so that the log is complete however anything ends.
     pub fn log(&self, pid: u32, gpu: Gpu, event: Event) {
-        let Some(mut file) = self.file.as_ref() else { return };
-        let mut line = serde_json::to_vec(&Line { event, pid, gpu: gpu.index }).expect("events have string keys");
+        let Some(mut file) = self.file.as_ref() else {
+            return;
+        };
+        let mut line = serde_json::to_vec(&Line {
+            event,
+            pid,
+            gpu: gpu.index,
+        })
+        .expect("events have string keys");
         line.push(b'\n');
         if let Err(error) = file.write_all(&line).context("cannot write the truth log") {
             self.failure.replace(Some(error));

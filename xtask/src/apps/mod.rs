@@ -31,9 +31,12 @@ pub fn build(releases: &[Release], names: &[String]) -> Result<()> {
                 code_objects.extend(toolchain.code_objects(source));
                 products.extend(toolchain.copy_code_object(source));
             } else {
-                let embeds =
-                    |other: &&Source| other.kind == Kind::CodeObject && other.is_for(release) && source.uses(other);
-                objects.push(toolchain.compile(source, &all.iter().filter(embeds).collect::<Vec<_>>()));
+                let embeds = |other: &&Source| {
+                    other.kind == Kind::CodeObject && other.is_for(release) && source.uses(other)
+                };
+                objects.push(
+                    toolchain.compile(source, &all.iter().filter(embeds).collect::<Vec<_>>()),
+                );
                 products.push(toolchain.link(source));
             }
         }
@@ -42,9 +45,15 @@ pub fn build(releases: &[Release], names: &[String]) -> Result<()> {
         }
     }
 
-    let failed: Vec<_> =
-        [code_objects, objects, products].map(without_repeats).into_iter().flat_map(step::run_all).collect();
-    ensure!(failed.is_empty(), "cannot build {failed:?}; the reasons are above");
+    let failed: Vec<_> = [code_objects, objects, products]
+        .map(without_repeats)
+        .into_iter()
+        .flat_map(step::run_all)
+        .collect();
+    ensure!(
+        failed.is_empty(),
+        "cannot build {failed:?}; the reasons are above"
+    );
     Ok(())
 }
 
@@ -54,16 +63,23 @@ const BENCHMARKS: &str = "bench";
 
 /// The sources that `names` mean, with the code objects and libraries that those use.
 fn choose<'a>(all: &'a [Source], names: &[String]) -> Result<Vec<&'a Source>> {
-    let means =
-        |name: &String, source: &Source| source.name == *name || source.path.starts_with(source::folder().join(name));
+    let means = |name: &String, source: &Source| {
+        source.name == *name || source.path.starts_with(source::folder().join(name))
+    };
     for name in names {
         let known = name == ROCMINFO || all.iter().any(|source| means(name, source));
         ensure!(known, "tests/apps has no program or set called {name}");
     }
-    let is_default = |source: &Source| names.is_empty() && !source.path.starts_with(source::folder().join(BENCHMARKS));
-    let is_named = |source: &Source| is_default(source) || names.iter().any(|name| means(name, source));
+    let is_default = |source: &Source| {
+        names.is_empty() && !source.path.starts_with(source::folder().join(BENCHMARKS))
+    };
+    let is_named =
+        |source: &Source| is_default(source) || names.iter().any(|name| means(name, source));
     let (mut chosen, mut rest): (Vec<_>, Vec<_>) = all.iter().partition(|source| is_named(source));
-    while let Some(used) = rest.iter().position(|other| chosen.iter().any(|source| source.uses(other))) {
+    while let Some(used) = rest
+        .iter()
+        .position(|other| chosen.iter().any(|source| source.uses(other)))
+    {
         chosen.push(rest.remove(used));
     }
     Ok(chosen)

@@ -32,7 +32,10 @@ pub fn run_all(steps: Vec<Step>) -> Vec<PathBuf> {
                         eprintln!("Cannot build {}: {error:#}", step.label());
                         // No test may run an older build in its place.
                         fs::remove_file(&step.output).ok();
-                        failed.lock().unwrap().extend((!step.optional).then_some(step.output));
+                        failed
+                            .lock()
+                            .unwrap()
+                            .extend((!step.optional).then_some(step.output));
                     }
                 }
             });
@@ -51,7 +54,11 @@ impl Step {
         eprintln!("    Building {}", self.label());
         // Renamed into place, as a test may be running the old file.
         let partial = self.hidden_file("partial");
-        let result = self.command.arg(&partial).output().with_context(|| format!("cannot start {:?}", self.command))?;
+        let result = self
+            .command
+            .arg(&partial)
+            .output()
+            .with_context(|| format!("cannot start {:?}", self.command))?;
         eprint!("{}", String::from_utf8_lossy(&result.stderr));
         ensure!(result.status.success(), "{:?} failed", self.command);
         fs::remove_file(&stamp).ok();
@@ -63,16 +70,25 @@ impl Step {
         let mut hasher = DefaultHasher::new();
         format!("{:?}", self.command).hash(&mut hasher);
         for input in &self.inputs {
-            fs::read(input).with_context(|| format!("cannot read {}", input.display()))?.hash(&mut hasher);
+            fs::read(input)
+                .with_context(|| format!("cannot read {}", input.display()))?
+                .hash(&mut hasher);
         }
         Ok(hasher.finish().to_string())
     }
 
     fn hidden_file(&self, suffix: &str) -> PathBuf {
-        self.output.with_file_name(format!(".{}.{suffix}", self.output.file_name().unwrap_or_default().display()))
+        self.output.with_file_name(format!(
+            ".{}.{suffix}",
+            self.output.file_name().unwrap_or_default().display()
+        ))
     }
 
     fn label(&self) -> String {
-        self.output.strip_prefix(places::target()).unwrap_or(&self.output).display().to_string()
+        self.output
+            .strip_prefix(places::target())
+            .unwrap_or(&self.output)
+            .display()
+            .to_string()
     }
 }

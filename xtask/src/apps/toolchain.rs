@@ -29,20 +29,37 @@ impl Toolchain {
             Release::Rocm5 | Release::Rocm6 => vec!["gfx90a".into()],
             Release::Hardware => vec![local_architecture()?],
         };
-        let compiler = if release == Release::Rocm6 { Release::Rocm5 } else { release };
-        let preloads = if release == Release::Rocm7 { llvm_dependencies(&release.libraries())? } else { Vec::new() };
+        let compiler = if release == Release::Rocm6 {
+            Release::Rocm5
+        } else {
+            release
+        };
+        let preloads = if release == Release::Rocm7 {
+            llvm_dependencies(&release.libraries())?
+        } else {
+            Vec::new()
+        };
         fs::create_dir_all(release.apps())?;
         fs::create_dir_all(compiler.apps().join("objects"))?;
-        Ok(Self { release, compiler, architectures, preloads })
+        Ok(Self {
+            release,
+            compiler,
+            architectures,
+            preloads,
+        })
     }
 
     pub fn code_objects(&self, source: &Source) -> Vec<Step> {
-        let steps = self.architectures.iter().zip(self.code_object_paths(source)).map(|(architecture, output)| {
-            let mut command = self.compile_command(source);
-            command.arg(format!("--offload-arch={architecture}"));
-            command.args(["--cuda-device-only", "--no-gpu-bundle-output", "-o"]);
-            self.step(source, command, source.files(), output)
-        });
+        let steps = self
+            .architectures
+            .iter()
+            .zip(self.code_object_paths(source))
+            .map(|(architecture, output)| {
+                let mut command = self.compile_command(source);
+                command.arg(format!("--offload-arch={architecture}"));
+                command.args(["--cuda-device-only", "--no-gpu-bundle-output", "-o"]);
+                self.step(source, command, source.files(), output)
+            });
         steps.collect()
     }
 
@@ -58,16 +75,27 @@ impl Toolchain {
     pub fn compile(&self, source: &Source, code_objects: &[&Source]) -> Step {
         let mut command = self.compile_command(source);
         if source.is_hip() {
-            command.args(self.architectures.iter().map(|architecture| format!("--offload-arch={architecture}")));
+            command.args(
+                self.architectures
+                    .iter()
+                    .map(|architecture| format!("--offload-arch={architecture}")),
+            );
         } else {
-            command.args(["-D__HIP_PLATFORM_AMD__", &format!("-Wa,-I{}", self.compiler.apps().display())]);
+            command.args([
+                "-D__HIP_PLATFORM_AMD__",
+                &format!("-Wa,-I{}", self.compiler.apps().display()),
+            ]);
         }
         if self.release == Release::Rocm7 {
             command.arg("-DGFX942_TWINS");
         }
         command.args(["-fPIC", "-o"]);
         let mut inputs = source.files();
-        inputs.extend(code_objects.iter().flat_map(|used| self.code_object_paths(used)));
+        inputs.extend(
+            code_objects
+                .iter()
+                .flat_map(|used| self.code_object_paths(used)),
+        );
         self.step(source, command, inputs, self.object_path(source))
     }
 
@@ -75,19 +103,34 @@ impl Toolchain {
         let object = self.object_path(source);
         let libraries = self.release.libraries();
         let mut command = self.tool("g++");
-        command.arg(&object).args(["-pthread", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]);
+        command
+            .arg(&object)
+            .args(["-pthread", "-Wl,--disable-new-dtags,-rpath,$ORIGIN"]);
         // An RPATH, unlike a RUNPATH, also serves the libraries' own dependencies.
         if self.release != Release::Rocm5 {
-            command.arg("-L").arg(&libraries).arg(format!("-Wl,-rpath,{}", libraries.display()));
+            command
+                .arg("-L")
+                .arg(&libraries)
+                .arg(format!("-Wl,-rpath,{}", libraries.display()));
         }
         if source.kind == Kind::Library {
             command.arg("-shared");
         } else if self.release == Release::Rocm7 {
             command.arg(format!("-Wl,--dynamic-linker={}", self.loader().display()));
-            command.arg("-Wl,--no-as-needed").args(self.preloads.iter().map(|library| format!("-l:{library}")));
+            command
+                .arg("-Wl,--no-as-needed")
+                .args(self.preloads.iter().map(|library| format!("-l:{library}")));
         }
-        command.arg("-Wl,--as-needed").args(&source.link_flags).args(["-lamdhip64", "-lhsa-runtime64", "-ldl", "-o"]);
-        self.step(source, command, vec![object], self.release.apps().join(source.product()))
+        command
+            .arg("-Wl,--as-needed")
+            .args(&source.link_flags)
+            .args(["-lamdhip64", "-lhsa-runtime64", "-ldl", "-o"]);
+        self.step(
+            source,
+            command,
+            vec![object],
+            self.release.apps().join(source.product()),
+        )
     }
 
     /// A copy of rocminfo that, like the test programs, finds this release by itself.
@@ -99,7 +142,10 @@ impl Toolchain {
         let mut command;
         if self.release.cache_part().is_some() {
             command = Command::new("patchelf");
-            command.arg(&original).args(["--force-rpath", "--set-rpath"]).arg(self.release.libraries());
+            command
+                .arg(&original)
+                .args(["--force-rpath", "--set-rpath"])
+                .arg(self.release.libraries());
             if self.release == Release::Rocm7 {
                 command.arg("--set-interpreter").arg(self.loader());
             }
@@ -108,7 +154,12 @@ impl Toolchain {
             command = Command::new("ln");
             command.arg("-sf").arg(&original);
         }
-        Step { command, inputs: vec![original], output: self.release.apps().join("rocminfo"), optional: false }
+        Step {
+            command,
+            inputs: vec![original],
+            output: self.release.apps().join("rocminfo"),
+            optional: false,
+        }
     }
 
     fn compile_command(&self, source: &Source) -> Command {
@@ -127,7 +178,9 @@ impl Toolchain {
             (Release::Rocm7, _) => {
                 let mut command = Command::new("sh");
                 command.arg(places::checkout().join("xtask/src/apps/in-root.sh"));
-                command.args([self.compiler.root(), source::folder(), self.compiler.apps()]).arg(name);
+                command
+                    .args([self.compiler.root(), source::folder(), self.compiler.apps()])
+                    .arg(name);
                 command
             }
             (Release::Hardware, "hipcc") => Command::new(local_rocm().join("bin/hipcc")),
@@ -135,18 +188,34 @@ impl Toolchain {
         }
     }
 
-    fn step(&self, source: &Source, command: Command, inputs: Vec<PathBuf>, output: PathBuf) -> Step {
+    fn step(
+        &self,
+        source: &Source,
+        command: Command,
+        inputs: Vec<PathBuf>,
+        output: PathBuf,
+    ) -> Step {
         // A source that is meant for some releases may need what this machine's lacks.
-        Step { command, inputs, output, optional: self.release == Release::Hardware && !source.only.is_empty() }
+        Step {
+            command,
+            inputs,
+            output,
+            optional: self.release == Release::Hardware && !source.only.is_empty(),
+        }
     }
 
     fn object_path(&self, source: &Source) -> PathBuf {
-        self.compiler.apps().join("objects").join(source.product() + ".o")
+        self.compiler
+            .apps()
+            .join("objects")
+            .join(source.product() + ".o")
     }
 
     fn code_object_paths(&self, source: &Source) -> Vec<PathBuf> {
         let first = self.compiler.apps().join(source.product());
-        let others = self.architectures[1..].iter().map(|architecture| first.with_added_extension(architecture));
+        let others = self.architectures[1..]
+            .iter()
+            .map(|architecture| first.with_added_extension(architecture));
         [first.clone()].into_iter().chain(others).collect()
     }
 
@@ -159,16 +228,32 @@ impl Toolchain {
 /// HIP loads libLLVM, whose RUNPATH hides the program's RPATH. It would look for these on the host, and HIP would
 /// then report that there is no device.
 fn llvm_dependencies(libraries: &Path) -> Result<Vec<String>> {
-    let is_llvm = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with("libLLVM.so.");
+    let is_llvm = |entry: &fs::DirEntry| {
+        entry
+            .file_name()
+            .to_string_lossy()
+            .starts_with("libLLVM.so.")
+    };
     let llvm = fs::read_dir(libraries)?.flatten().find(is_llvm);
     let llvm = llvm.with_context(|| format!("no libLLVM in {}", libraries.display()))?;
-    let dynamic = Command::new("readelf").env("LC_ALL", "C").arg("-d").arg(llvm.path()).read()?;
-    let needed = dynamic.lines().filter_map(|line| line.split_once("Shared library: [")?.1.strip_suffix(']'));
-    Ok(needed.filter(|name| name.starts_with("lib")).map(String::from).collect())
+    let dynamic = Command::new("readelf")
+        .env("LC_ALL", "C")
+        .arg("-d")
+        .arg(llvm.path())
+        .read()?;
+    let needed = dynamic
+        .lines()
+        .filter_map(|line| line.split_once("Shared library: [")?.1.strip_suffix(']'));
+    Ok(needed
+        .filter(|name| name.starts_with("lib"))
+        .map(String::from)
+        .collect())
 }
 
 fn local_architecture() -> Result<String> {
     let agents = Command::new(local_rocm().join("bin/rocminfo")).read()?;
-    let name = agents.split_whitespace().find(|word| word.starts_with("gfx"));
+    let name = agents
+        .split_whitespace()
+        .find(|word| word.starts_with("gfx"));
     Ok(name.context("rocminfo lists no GPU")?.to_owned())
 }

@@ -20,29 +20,59 @@ pub fn run() -> Result<()> {
     cargo().args(["build", "--release"]).run()?;
     apps::build(&releases, &[PROGRAM.into()])?;
     for release in releases {
-        let times = (0..RUNS).map(|_| Ok(measure(release)?.as_secs_f64() * 1e3)).collect::<Result<_>>()?;
-        Row::new(&format!("`record -p` to its first kernel, ROCm {release}, ms"), &times).show();
+        let times = (0..RUNS)
+            .map(|_| Ok(measure(release)?.as_secs_f64() * 1e3))
+            .collect::<Result<_>>()?;
+        Row::new(
+            &format!("`record -p` to its first kernel, ROCm {release}, ms"),
+            &times,
+        )
+        .show();
     }
     Ok(())
 }
 
 fn measure(release: Release) -> Result<Duration> {
     let mut server = Command::new(places::program("gpu-sim"));
-    let mut server = server.arg("--").arg(release.apps().join(PROGRAM)).stdout(Stdio::piped()).spawn()?;
-    let ready = BufReader::new(server.stdout.as_mut().context("no output")?).lines().next().context("no output")??;
+    let mut server = server
+        .arg("--")
+        .arg(release.apps().join(PROGRAM))
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let ready = BufReader::new(server.stdout.as_mut().context("no output")?)
+        .lines()
+        .next()
+        .context("no output")??;
     let file = places::target().join(format!("bench-{}.db", std::process::id()));
 
     // The recording's clock, rounded down to 10 ms.
     let uptime = std::fs::read_to_string("/proc/uptime")?;
     let start = Duration::from_secs_f64(uptime.split(' ').next().unwrap_or_default().parse()?);
     let mut record = Command::new(places::program("gpu-trace"));
-    record.args(["record", "--exact", "--duration", "50ms", "-p", ready.trim_start_matches("READY "), "-o"]);
+    record.args([
+        "record",
+        "--exact",
+        "--duration",
+        "50ms",
+        "-p",
+        ready.trim_start_matches("READY "),
+        "-o",
+    ]);
     let remarks = record.arg(&file).output()?.stderr;
     server.kill()?;
     server.wait()?;
 
-    let first = Command::new("sqlite3").arg(&file).arg("select min(start) from kernels").output();
+    let first = Command::new("sqlite3")
+        .arg(&file)
+        .arg("select min(start) from kernels")
+        .output();
     std::fs::remove_file(file)?;
-    let first = String::from_utf8(first.context("cannot run sqlite3")?.stdout)?.trim().parse();
-    Ok(Duration::from_nanos(first.with_context(|| String::from_utf8_lossy(&remarks).into_owned())?) - start)
+    let first = String::from_utf8(first.context("cannot run sqlite3")?.stdout)?
+        .trim()
+        .parse();
+    Ok(
+        Duration::from_nanos(
+            first.with_context(|| String::from_utf8_lossy(&remarks).into_owned())?,
+        ) - start,
+    )
 }

@@ -33,23 +33,45 @@ impl Background {
     pub fn converse(mut command: Command, log: PathBuf) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_read_timeout(Some(WAIT_TIMEOUT))?;
-        Self::spawn(command.stdout(OwnedFd::from(theirs)).stderr(File::create(&log)?), log, Some(ours))
+        Self::spawn(
+            command
+                .stdout(OwnedFd::from(theirs))
+                .stderr(File::create(&log)?),
+            log,
+            Some(ours),
+        )
     }
 
     fn spawn(command: &mut Command, log: PathBuf, answers: Option<UnixStream>) -> Result<Self> {
-        let child = command.stdin(Stdio::piped()).spawn().with_context(|| format!("cannot start {command:?}"))?;
-        Ok(Self { answers: answers.map(BufReader::new), child, log })
+        let child = command
+            .stdin(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot start {command:?}"))?;
+        Ok(Self {
+            answers: answers.map(BufReader::new),
+            child,
+            log,
+        })
     }
 
     pub fn say(&mut self, line: &str) -> Result<()> {
-        Ok(writeln!(self.child.stdin.as_mut().context("its input has ended")?, "{line}")?)
+        Ok(writeln!(
+            self.child.stdin.as_mut().context("its input has ended")?,
+            "{line}"
+        )?)
     }
 
     pub fn hear(&mut self) -> Result<String> {
         let mut line = String::new();
         let answers = self.answers.as_mut().context("its output goes to a file")?;
-        answers.read_line(&mut line).context("a program does not answer")?;
-        ensure!(!line.is_empty(), "a program has ended after this output:\n{}", fs::read_to_string(&self.log)?);
+        answers
+            .read_line(&mut line)
+            .context("a program does not answer")?;
+        ensure!(
+            !line.is_empty(),
+            "a program has ended after this output:\n{}",
+            fs::read_to_string(&self.log)?
+        );
         Ok(line)
     }
 
@@ -63,10 +85,16 @@ impl Background {
         loop {
             let is_running = self.child.try_wait()?.is_none();
             let output = fs::read_to_string(&self.log)?;
-            if let Some((rest, _)) = output.split_once(text).and_then(|(_, after)| after.split_once('\n')) {
+            if let Some((rest, _)) = output
+                .split_once(text)
+                .and_then(|(_, after)| after.split_once('\n'))
+            {
                 return Ok(rest.to_owned());
             }
-            ensure!(is_running && start.elapsed() < WAIT_TIMEOUT, "there is no {text:?} in this output:\n{output}");
+            ensure!(
+                is_running && start.elapsed() < WAIT_TIMEOUT,
+                "there is no {text:?} in this output:\n{output}"
+            );
             sleep(Duration::from_millis(1));
         }
     }
@@ -92,8 +120,14 @@ impl Background {
     pub fn finish(mut self) -> Result<String> {
         let status = self.child.wait()?;
         let mut output = fs::read_to_string(&self.log)?;
-        self.answers.take().map(|mut rest| rest.read_to_string(&mut output)).transpose()?;
-        ensure!(status.success(), "a program failed ({status}) after this output:\n{output}");
+        self.answers
+            .take()
+            .map(|mut rest| rest.read_to_string(&mut output))
+            .transpose()?;
+        ensure!(
+            status.success(),
+            "a program failed ({status}) after this output:\n{output}"
+        );
         Ok(output)
     }
 }
@@ -106,5 +140,7 @@ impl Drop for Background {
 }
 
 pub fn signal(pid: u32, name: &str) -> Result<()> {
-    Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).run()
+    Command::new("sh")
+        .args(["-c", &format!("kill -{name} {pid}")])
+        .run()
 }

@@ -38,9 +38,16 @@ pub enum Benchmark {
 
 /// Runs them all if none is chosen. A missed target is a result, and no error.
 pub fn run(chosen: &[Benchmark], size: Size) -> Result<()> {
-    ensure!(crate::shell::is_root(), "the benchmarks need root; run `sudo -E env \"PATH=$PATH\" cargo xtask bench`");
+    ensure!(
+        crate::shell::is_root(),
+        "the benchmarks need root; run `sudo -E env \"PATH=$PATH\" cargo xtask bench`"
+    );
     println!("{}", table::HEADER);
-    let chosen = if chosen.is_empty() { Benchmark::value_variants() } else { chosen };
+    let chosen = if chosen.is_empty() {
+        Benchmark::value_variants()
+    } else {
+        chosen
+    };
     chosen.iter().try_for_each(|benchmark| match benchmark {
         Benchmark::Agent => launch::agent::run(),
         Benchmark::Ebpf => launch::probes::run(),

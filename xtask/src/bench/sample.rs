@@ -14,8 +14,10 @@ pub fn interleave<Rival, const RIVALS: usize, const FIGURES: usize>(
     rivals: [Rival; RIVALS],
     mut measure: impl FnMut(&Rival) -> Result<[f64; FIGURES]>,
 ) -> Result<[[Sample; FIGURES]; RIVALS]> {
-    let mut samples: [[Sample; FIGURES]; RIVALS] = array::from_fn(|_| array::from_fn(|_| Sample::default()));
-    for rival in (0..rounds).flat_map(|round| (0..RIVALS).map(move |turn| (round + turn) % RIVALS)) {
+    let mut samples: [[Sample; FIGURES]; RIVALS] =
+        array::from_fn(|_| array::from_fn(|_| Sample::default()));
+    for rival in (0..rounds).flat_map(|round| (0..RIVALS).map(move |turn| (round + turn) % RIVALS))
+    {
         for (sample, value) in samples[rival].iter_mut().zip(measure(&rivals[rival])?) {
             sample.push(value);
         }
@@ -48,7 +50,11 @@ impl Sample {
 
     /// The difference in each round.
     pub fn minus(&self, other: &Self) -> Self {
-        self.0.iter().zip(&other.0).map(|(ours, theirs)| ours - theirs).collect()
+        self.0
+            .iter()
+            .zip(&other.0)
+            .map(|(ours, theirs)| ours - theirs)
+            .collect()
     }
 }
 
@@ -65,9 +71,20 @@ impl fmt::Display for Sample {
         let min = self.min();
         let max = self.max();
         let is_whole = self.0.iter().all(|value| value.fract() == 0.0);
-        let decimals = if is_whole { 0 } else { [100.0, 10.0].iter().filter(|&&limit| median.abs() < limit).count() };
+        let decimals = if is_whole {
+            0
+        } else {
+            [100.0, 10.0]
+                .iter()
+                .filter(|&&limit| median.abs() < limit)
+                .count()
+        };
         write!(formatter, "{median:.decimals$}")?;
-        if min < max { write!(formatter, " ({min:.decimals$} to {max:.decimals$})") } else { Ok(()) }
+        if min < max {
+            write!(formatter, " ({min:.decimals$} to {max:.decimals$})")
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -20,10 +20,18 @@ pub struct Stage {
 impl Stage {
     /// Builds gpu-trace, and these programs or sets of tests/apps.
     pub fn new(programs: &[&str]) -> Result<Self> {
-        let release = *setup::for_tests(&Release::BOTH)?.ready.first().context("no ROCm release could be installed")?;
-        cargo().args(["build", "--release", "--quiet", "--workspace", "--bins"]).run()?;
+        let release = *setup::for_tests(&Release::BOTH)?
+            .ready
+            .first()
+            .context("no ROCm release could be installed")?;
+        cargo()
+            .args(["build", "--release", "--quiet", "--workspace", "--bins"])
+            .run()?;
         if !programs.is_empty() {
-            apps::build(&[release], &programs.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+            apps::build(
+                &[release],
+                &programs.iter().map(ToString::to_string).collect::<Vec<_>>(),
+            )?;
         }
         let folder = places::target().join(format!("bench-{}", process::id()));
         fs::create_dir_all(&folder)?;
@@ -61,7 +69,9 @@ pub fn gpu_trace() -> Command {
 pub fn figures<const COUNT: usize>(output: &str, names: [&str; COUNT]) -> Result<[f64; COUNT]> {
     let mut values = [0.0; COUNT];
     for (value, name) in values.iter_mut().zip(names) {
-        let found = output.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
+        let found = output
+            .split_whitespace()
+            .find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
         *value = found.with_context(|| format!("no {name} in this output:\n{output}"))?;
     }
     Ok(values)

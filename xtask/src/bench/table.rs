@@ -2,7 +2,8 @@
 
 use super::sample::Sample;
 
-pub const HEADER: &str = "| Work | gpu-trace | Baseline | Ratio | Target | Result |\n|---|---|---|---|---|---|";
+pub const HEADER: &str =
+    "| Work | gpu-trace | Baseline | Ratio | Target | Result |\n|---|---|---|---|---|---|";
 
 pub struct Row<'a> {
     /// What was measured, and in which unit.
@@ -13,23 +14,34 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     pub fn new(work: &'a str, ours: &'a Sample) -> Self {
-        Self { work, ours, baseline: None }
+        Self {
+            work,
+            ours,
+            baseline: None,
+        }
     }
 
     pub fn beside(self, name: &'a str, baseline: &'a Sample) -> Self {
-        Self { baseline: Some((name, baseline)), ..self }
+        Self {
+            baseline: Some((name, baseline)),
+            ..self
+        }
     }
 
     /// Prints the row with a target for the ratio of the medians.
     pub fn at_most_times(self, limit: f64) {
-        let is_met = self.baseline.is_some_and(|(_, baseline)| self.ours.median() <= limit * baseline.median());
+        let is_met = self
+            .baseline
+            .is_some_and(|(_, baseline)| self.ours.median() <= limit * baseline.median());
         self.judge(&format!("ratio at most {limit}"), is_met);
     }
 
     /// Prints the row with the target of being no more than the baseline. Noise alone seldom makes it more in three
     /// rounds out of four.
     pub fn within_noise(self) {
-        let is_met = self.baseline.is_some_and(|(_, baseline)| self.ours.minus(baseline).share_above_zero() < 0.75);
+        let is_met = self
+            .baseline
+            .is_some_and(|(_, baseline)| self.ours.minus(baseline).share_above_zero() < 0.75);
         self.judge("no more, within noise", is_met);
     }
 
@@ -43,10 +55,18 @@ impl<'a> Row<'a> {
     }
 
     fn print(self, target: &str, result: &str) {
-        let Self { work, ours, baseline } = self;
-        let ratio = baseline.map(|(_, baseline)| ours.median() / baseline.median()).filter(|ratio| ratio.is_finite());
+        let Self {
+            work,
+            ours,
+            baseline,
+        } = self;
+        let ratio = baseline
+            .map(|(_, baseline)| ours.median() / baseline.median())
+            .filter(|ratio| ratio.is_finite());
         let ratio = ratio.map(|ratio| format!("{ratio:.2}")).unwrap_or_default();
-        let baseline = baseline.map(|(name, baseline)| format!("{name}: {baseline}")).unwrap_or_default();
+        let baseline = baseline
+            .map(|(name, baseline)| format!("{name}: {baseline}"))
+            .unwrap_or_default();
         println!("| {work} | {ours} | {baseline} | {ratio} | {target} | {result} |");
     }
 }

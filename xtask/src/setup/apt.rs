@@ -15,10 +15,16 @@ use crate::shell::{Run, as_root};
 
 pub fn missing<'a>(packages: &[&'a str]) -> Vec<&'a str> {
     let is_installed = |package| {
-        let query = Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]).output();
+        let query = Command::new("dpkg-query")
+            .args(["--show", "--showformat=${db:Status-Status}", package])
+            .output();
         query.is_ok_and(|answer| answer.stdout.starts_with(b"installed"))
     };
-    packages.iter().copied().filter(|package| !is_installed(package)).collect()
+    packages
+        .iter()
+        .copied()
+        .filter(|package| !is_installed(package))
+        .collect()
 }
 
 /// Installs or upgrades packages on the host.
@@ -27,10 +33,16 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     let names = packages.join(" ");
-    ensure!(places::on_path("apt-get").is_some(), "there is no apt-get here; install the equivalents of: {names}");
+    ensure!(
+        places::on_path("apt-get").is_some(),
+        "there is no apt-get here; install the equivalents of: {names}"
+    );
     eprintln!("Installing with apt-get: {names}");
     update();
-    let installed = apt_get().args(["install", "--yes", "--no-install-recommends"]).args(packages).fetch();
+    let installed = apt_get()
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(packages)
+        .fetch();
     installed.with_context(|| format!("cannot install {names}"))
 }
 
@@ -38,9 +50,19 @@ pub fn install(packages: &[&str]) -> Result<()> {
 pub fn unpack(package: &str, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     update();
-    Command::new("apt-get").args(["download", package]).current_dir(folder).fetch()?;
-    let archive = fs::read_dir(folder)?.next().context("apt-get downloaded nothing")??.path();
-    Command::new("dpkg-deb").arg("--extract").arg(&archive).arg(folder).run()?;
+    Command::new("apt-get")
+        .args(["download", package])
+        .current_dir(folder)
+        .fetch()?;
+    let archive = fs::read_dir(folder)?
+        .next()
+        .context("apt-get downloaded nothing")??
+        .path();
+    Command::new("dpkg-deb")
+        .arg("--extract")
+        .arg(&archive)
+        .arg(folder)
+        .run()?;
     Ok(fs::remove_file(archive)?)
 }
 
@@ -55,7 +77,12 @@ fn update() {
 
 fn apt_get() -> Command {
     let mut command = as_root("env");
-    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-o", "DPkg::Lock::Timeout=600"]);
+    command.args([
+        "DEBIAN_FRONTEND=noninteractive",
+        "apt-get",
+        "-o",
+        "DPkg::Lock::Timeout=600",
+    ]);
     command
 }
 
@@ -64,12 +91,20 @@ pub fn bootstrap_experimental(root: &Path, packages: &[&str]) -> Result<()> {
     // The keyring is upgraded even if it is there, as sid moves on to newer keys.
     install(&[missing(&["mmdebstrap"]), vec!["debian-archive-keyring"]].concat())?;
     let mirror = mirror()?;
-    let source =
-        |suite| format!("deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main");
+    let source = |suite| {
+        format!(
+            "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main"
+        )
+    };
 
     // In a private file, as a proxy's address may hold a password.
     let options = root.with_added_extension("apt.conf");
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&options)?;
+    let mut file = File::options()
+        .write(true)
+        .create(true)
+        .truncate(true)
+        .mode(0o600)
+        .open(&options)?;
     file.write_all(acquire_options(&Command::new("apt-config").arg("dump").read()?).as_bytes())?;
 
     // The host's apt does the fetching, as it has the certificates and transports that the mirror needs.
@@ -93,17 +128,36 @@ pub fn bootstrap_experimental(root: &Path, packages: &[&str]) -> Result<()> {
 
 /// The host's mirror of Debian's main archive. The security archive has another label.
 fn mirror() -> Result<String> {
-    let filter = ["indextargets", "--format", "$(REPO_URI)", "Label: Debian", "Identifier: Packages"];
+    let filter = [
+        "indextargets",
+        "--format",
+        "$(REPO_URI)",
+        "Label: Debian",
+        "Identifier: Packages",
+    ];
     let mirrors = Command::new("apt-get").args(filter).read()?;
-    Ok(mirrors.lines().next().ok_or(Unavailable("apt has no working Debian mirror".into()))?.to_owned())
+    Ok(mirrors
+        .lines()
+        .next()
+        .ok_or(Unavailable("apt has no working Debian mirror".into()))?
+        .to_owned())
 }
 
 /// The settings in `apt-config dump` that say how to reach a mirror. mmdebstrap does not inherit them.
 fn acquire_options(dump: &str) -> String {
-    const WHAT_TO_FETCH: [&str; 5] = ["IndexTargets", "Changelogs", "CompressionTypes", "Languages", "cdrom"];
-    let says_how =
-        |setting: &str| !setting.ends_with(r#" "";"#) && !WHAT_TO_FETCH.iter().any(|key| setting.starts_with(key));
-    let lines = dump.lines().filter(|line| line.strip_prefix("Acquire::").is_some_and(says_how));
+    const WHAT_TO_FETCH: [&str; 5] = [
+        "IndexTargets",
+        "Changelogs",
+        "CompressionTypes",
+        "Languages",
+        "cdrom",
+    ];
+    let says_how = |setting: &str| {
+        !setting.ends_with(r#" "";"#) && !WHAT_TO_FETCH.iter().any(|key| setting.starts_with(key))
+    };
+    let lines = dump
+        .lines()
+        .filter(|line| line.strip_prefix("Acquire::").is_some_and(says_how));
     lines.flat_map(|line| [line, "\n"]).collect()
 }
 
@@ -115,6 +169,9 @@ mod tests {
     fn only_the_ways_to_a_mirror_are_passed_on() {
         let dump = "Dir \"/\";\nAcquire::http \"\";\nAcquire::http::Timeout \"5\";\n\
                     Acquire::IndexTargets::deb::Packages::Optional \"0\";\nAcquire::Check-Date \"false\";";
-        assert_eq!(acquire_options(dump), "Acquire::http::Timeout \"5\";\nAcquire::Check-Date \"false\";\n");
+        assert_eq!(
+            acquire_options(dump),
+            "Acquire::http::Timeout \"5\";\nAcquire::Check-Date \"false\";\n"
+        );
     }
 }

@@ -25,12 +25,24 @@ pub fn check_rustc() -> Result<()> {
 }
 
 pub fn linker() -> Result<PathBuf> {
-    let folder = cached("bpf-linker", &format!("bpf-linker {BPF_LINKER}"), |folder| {
-        cargo()
-            .args(["install", "bpf-linker", "--locked", "--debug", "--version", BPF_LINKER, "--root"])
-            .arg(folder)
-            .fetch()
-    })?;
+    let folder = cached(
+        "bpf-linker",
+        &format!("bpf-linker {BPF_LINKER}"),
+        |folder| {
+            cargo()
+                .args([
+                    "install",
+                    "bpf-linker",
+                    "--locked",
+                    "--debug",
+                    "--version",
+                    BPF_LINKER,
+                    "--root",
+                ])
+                .arg(folder)
+                .fetch()
+        },
+    )?;
     Ok(folder.join("bin/bpf-linker"))
 }
 
@@ -41,7 +53,10 @@ pub fn rust_library() -> Result<PathBuf> {
     let part = "rust-src";
     if !component.exists() && !places::is_installed(part) {
         eprintln!("Installing rustup's rust-src component");
-        if !Command::new("rustup").args(["component", "add", "rust-src"]).succeeds() {
+        if !Command::new("rustup")
+            .args(["component", "add", "rust-src"])
+            .succeeds()
+        {
             eprintln!("rustup could not add it");
         }
     }
@@ -50,6 +65,10 @@ pub fn rust_library() -> Result<PathBuf> {
     }
     check_rustc()?;
     let package = format!("rust-src={RUSTC}");
-    let folder = cached(part, &format!("conda-forge's {package}"), |folder| conda(folder, &["--no-deps", &package]));
-    Ok(folder.context("no source of the standard library; run `rustup component add rust-src`")?.join(LIBRARY))
+    let folder = cached(part, &format!("conda-forge's {package}"), |folder| {
+        conda(folder, &["--no-deps", &package])
+    });
+    Ok(folder
+        .context("no source of the standard library; run `rustup component add rust-src`")?
+        .join(LIBRARY))
 }

@@ -13,10 +13,15 @@ const ELSEWHERE: &str = "cannot write to the cache; set GPU_TRACE_CACHE to a fol
 
 /// Returns the folder of a part of the cache. `install` first creates it if it is missing, half finished, or holds
 /// something other than `what`.
-pub fn cached(part: &str, what: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub fn cached(
+    part: &str,
+    what: &str,
+    install: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
     let folder = places::cache().join(part);
     let receipt = places::receipt(part);
-    let is_done = || folder.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == what);
+    let is_done =
+        || folder.exists() && fs::read_to_string(&receipt).is_ok_and(|installed| installed == what);
     if is_done() {
         return Ok(folder);
     }
@@ -27,7 +32,10 @@ pub fn cached(part: &str, what: &str, install: impl FnOnce(&Path) -> Result<()>)
         fs::remove_file(&receipt).ok();
         if folder.exists() {
             // An interrupted mmdebstrap may have left something mounted in there.
-            as_root("rm").args(["-rf", "--one-file-system"]).arg(&folder).run()?;
+            as_root("rm")
+                .args(["-rf", "--one-file-system"])
+                .arg(&folder)
+                .run()?;
         }
         install(&folder).with_context(|| format!("cannot install {what}"))?;
         fs::write(&receipt, what)?;
@@ -42,5 +50,8 @@ fn create() -> Result<()> {
         return Ok(());
     }
     let user = Command::new("id").arg("-u").read()?;
-    as_root("install").args(["-d", "-o", &user]).arg(&cache).run()
+    as_root("install")
+        .args(["-d", "-o", &user])
+        .arg(&cache)
+        .run()
 }

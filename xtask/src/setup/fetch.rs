@@ -26,7 +26,10 @@ pub trait Fetch {
 
 impl Fetch for Command {
     fn fetch(&mut self) -> Result<()> {
-        let output = self.env("LC_ALL", "C").output().with_context(|| format!("cannot start {self:?}"))?;
+        let output = self
+            .env("LC_ALL", "C")
+            .output()
+            .with_context(|| format!("cannot start {self:?}"))?;
         if output.status.success() {
             return Ok(());
         }
@@ -34,7 +37,10 @@ impl Fetch for Command {
         for line in log.lines().skip(log.lines().count().saturating_sub(40)) {
             eprintln!("  {line}");
         }
-        Err(unavailable(&log).map_or_else(|| anyhow!("{self:?} failed ({})", output.status), Into::into))
+        Err(unavailable(&log).map_or_else(
+            || anyhow!("{self:?} failed ({})", output.status),
+            Into::into,
+        ))
     }
 }
 
@@ -47,19 +53,29 @@ fn unavailable(log: &str) -> Option<Unavailable> {
         "unmet dependencies",
         "E: Release file for",
     ];
-    const OF_MICROMAMBA: [&str; 4] =
-        ["Could not solve for", "Download error", "Failed to download", "Transfer finalized"];
+    const OF_MICROMAMBA: [&str; 4] = [
+        "Could not solve for",
+        "Download error",
+        "Failed to download",
+        "Transfer finalized",
+    ];
     if log.contains("NO_PUBKEY") && log.contains("is not signed") {
         let advice = "this machine's debian-archive-keyring is too old to verify the archive; install a newer one";
         return Some(Unavailable(advice.into()));
     }
-    let line = log.lines().find(|line| OF_APT.iter().chain(&OF_MICROMAMBA).any(|sign| line.contains(sign)))?;
+    let line = log.lines().find(|line| {
+        OF_APT
+            .iter()
+            .chain(&OF_MICROMAMBA)
+            .any(|sign| line.contains(sign))
+    })?;
     Some(Unavailable(line.trim().into()))
 }
 
 /// Creates an environment of conda-forge packages.
 pub fn conda(folder: &Path, packages: &[&str]) -> Result<()> {
-    let micromamba = places::on_path("micromamba").ok_or(Unavailable("micromamba is not on PATH".into()))?;
+    let micromamba =
+        places::on_path("micromamba").ok_or(Unavailable("micromamba is not on PATH".into()))?;
     Command::new(micromamba)
         .args(["create", "--yes", "--channel=conda-forge", "--prefix"])
         .arg(folder)
@@ -74,9 +90,19 @@ mod tests {
     #[test]
     fn only_missing_packages_are_an_excuse() {
         let reason = |log| unavailable(log).map(|reason| reason.0);
-        assert_eq!(reason("Reading...\nE: Unable to locate package x\n").unwrap(), "E: Unable to locate package x");
-        assert!(reason("W: NO_PUBKEY 1234\nE: The repository 'sid' is not signed.").unwrap().contains("keyring"));
-        assert_eq!(reason("W: NO_PUBKEY 1234\nE: No space left on device"), None);
+        assert_eq!(
+            reason("Reading...\nE: Unable to locate package x\n").unwrap(),
+            "E: Unable to locate package x"
+        );
+        assert!(
+            reason("W: NO_PUBKEY 1234\nE: The repository 'sid' is not signed.")
+                .unwrap()
+                .contains("keyring")
+        );
+        assert_eq!(
+            reason("W: NO_PUBKEY 1234\nE: No space left on device"),
+            None
+        );
         assert_eq!(reason("chroot: Operation not permitted"), None);
     }
 }

@@ -24,7 +24,12 @@ const TOOLS: [&str; 4] = ["g++", "git", "patchelf", "sqlite3"];
 /// Jobs that hang are started with these. The Python must be Debian's, which is stripped.
 const LAUNCHERS: [&str; 2] = ["openmpi-bin", "python3"];
 const ROCM5_HIP: [&str; 4] = ["g++", "hipcc", "libamdhip64-dev", "libhsa-runtime-dev"];
-const ROCM5_EXTRAS: [&str; 4] = ["libdrm-dev", "librocrand-dev", "librocsparse-dev", "rocminfo"];
+const ROCM5_EXTRAS: [&str; 4] = [
+    "libdrm-dev",
+    "librocrand-dev",
+    "librocsparse-dev",
+    "rocminfo",
+];
 const ROCM6: [&str; 2] = ["hip-runtime-amd=6.3.3", "rocr-runtime=6.3.3"];
 /// With no versions, as experimental keeps only its newest.
 const ROCM7: [&str; 9] = [
@@ -55,10 +60,16 @@ pub struct Missing {
 pub fn ruff() -> Result<PathBuf> {
     const PACKAGE: &str = "ruff==0.17.8";
     let install = |folder: &Path| {
-        if !Command::new("python3").args(["-m", "pip", "--version"]).succeeds() {
+        if !Command::new("python3")
+            .args(["-m", "pip", "--version"])
+            .succeeds()
+        {
             apt::install(&["python3-pip"])?;
         }
-        Command::new("python3").args(["-m", "pip", "install", PACKAGE, "--target"]).arg(folder).fetch()
+        Command::new("python3")
+            .args(["-m", "pip", "install", PACKAGE, "--target"])
+            .arg(folder)
+            .fetch()
     };
     Ok(cached("ruff", PACKAGE, install)?.join("bin/ruff"))
 }
@@ -66,7 +77,10 @@ pub fn ruff() -> Result<PathBuf> {
 pub fn old_glibc() -> Result<()> {
     let packages = [&format!("sysroot_linux-64={}", package::GLIBC), "libgcc"];
     let what = format!("conda-forge's {}", packages.join(" "));
-    cached(package::CACHE_PART, &what, |folder| conda(folder, &packages)).map(drop)
+    cached(package::CACHE_PART, &what, |folder| {
+        conda(folder, &packages)
+    })
+    .map(drop)
 }
 
 pub fn for_emulation() -> Result<()> {
@@ -83,8 +97,15 @@ pub fn for_demo() -> Result<()> {
 
 /// Installs the tools and the releases, as far as their packages can be had.
 pub fn for_tests(releases: &[Release]) -> Result<Setup> {
-    apt::install(&TOOLS.into_iter().filter(|tool| places::on_path(tool).is_none()).collect::<Vec<_>>())?;
-    cached("prometheus", "Debian's prometheus", |folder| apt::unpack("prometheus", folder))?;
+    apt::install(
+        &TOOLS
+            .into_iter()
+            .filter(|tool| places::on_path(tool).is_none())
+            .collect::<Vec<_>>(),
+    )?;
+    cached("prometheus", "Debian's prometheus", |folder| {
+        apt::unpack("prometheus", folder)
+    })?;
     viewers::install()?;
     let mut ready = Vec::new();
     let mut missing = Vec::new();
@@ -105,7 +126,10 @@ fn install(release: Release, ready: &[Release]) -> Result<()> {
     let part = release.cache_part().unwrap_or_default();
     let what = |packages: &[&str]| format!("ROCm {release} ({})", packages.join(" "));
     match release {
-        Release::Rocm7 => cached(part, &what(&ROCM7), |root| apt::bootstrap_experimental(root, &ROCM7)).map(drop),
+        Release::Rocm7 => cached(part, &what(&ROCM7), |root| {
+            apt::bootstrap_experimental(root, &ROCM7)
+        })
+        .map(drop),
         Release::Rocm5 => rocm5(&[&ROCM5_HIP[..], &ROCM5_EXTRAS, &LAUNCHERS].concat()),
         Release::Rocm6 if !ready.contains(&Release::Rocm5) => {
             Err(Unavailable("its programs are compiled by 5.2.3".into()).into())
@@ -117,16 +141,24 @@ fn install(release: Release, ready: &[Release]) -> Result<()> {
 
 fn rocm5(packages: &[&str]) -> Result<()> {
     let system = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    if !system.lines().any(|line| line == "VERSION_CODENAME=bookworm") {
-        return Err(
-            Unavailable("ROCm 5.2.3 comes with Debian 12; use a machine or container that runs it".into()).into()
-        );
+    if !system
+        .lines()
+        .any(|line| line == "VERSION_CODENAME=bookworm")
+    {
+        return Err(Unavailable(
+            "ROCm 5.2.3 comes with Debian 12; use a machine or container that runs it".into(),
+        )
+        .into());
     }
     apt::install(&apt::missing(packages))
 }
 
 impl fmt::Display for Missing {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "The packages of {} {} could not be had: {}", self.name, self.version, self.reason)
+        write!(
+            formatter,
+            "The packages of {} {} could not be had: {}",
+            self.name, self.version, self.reason
+        )
     }
 }

@@ -18,12 +18,26 @@ pub fn install() -> Result<()> {
         apt::install(&["chromium"])?;
     }
     let install = |folder: &Path| {
-        if !Command::new("python3").args(["-m", "pip", "--version"]).succeeds() {
+        if !Command::new("python3")
+            .args(["-m", "pip", "--version"])
+            .succeeds()
+        {
             apt::install(&["python3-pip"])?;
         }
         // Most of tinygrad is bindings that are never imported, and slow to compile.
-        let options = ["-m", "pip", "install", "--no-compile", "--no-deps", "--target"];
-        Command::new("python3").args(options).arg(folder).args(PYTHON_PACKAGES).fetch()
+        let options = [
+            "-m",
+            "pip",
+            "install",
+            "--no-compile",
+            "--no-deps",
+            "--target",
+        ];
+        Command::new("python3")
+            .args(options)
+            .arg(folder)
+            .args(PYTHON_PACKAGES)
+            .fetch()
     };
     cached("python", &PYTHON_PACKAGES.join(" "), install).map(drop)
 }

@@ -29,8 +29,15 @@ impl Traits {
     fn of(function @ &Function { name, .. }: &Function) -> Self {
         let has_any = |parts: &[&str]| parts.iter().any(|part| name.contains(part));
         Self {
-            may_block: has_any(&["Synchronize", "hipMemcpy", "Free"]) && !has_any(&["Async", "Graph"]),
-            has_status: !has_any(&["ApiName", "hipGetError", "NameRef", "CreateChannelDesc", "GetStreamDeviceId"]),
+            may_block: has_any(&["Synchronize", "hipMemcpy", "Free"])
+                && !has_any(&["Async", "Graph"]),
+            has_status: !has_any(&[
+                "ApiName",
+                "hipGetError",
+                "NameRef",
+                "CreateChannelDesc",
+                "GetStreamDeviceId",
+            ]),
             names_graph: function.launches_graph() || function.destroys_graph(),
             has_configuration: matches!(name, "hipLaunchKernelExC" | "hipDrvLaunchKernelEx"),
             is_per_thread: name.ends_with("_spt"),
@@ -59,14 +66,32 @@ impl Call {
         let traits = TRAITS[function];
         let stream = match stream {
             // SAFETY: HIP is about to read it too. Both kinds of configuration have the stream here.
-            None if traits.has_configuration && first != 0 => unsafe { (first as *const u64).add(4).read() },
+            None if traits.has_configuration && first != 0 => unsafe {
+                (first as *const u64).add(4).read()
+            },
             stream => stream.unwrap_or(0),
         };
-        let stream = if traits.is_per_thread && stream == 0 { PER_THREAD_STREAM } else { stream };
+        let stream = if traits.is_per_thread && stream == 0 {
+            PER_THREAD_STREAM
+        } else {
+            stream
+        };
         let graph = if traits.names_graph { first } else { 0 };
-        let cause = CallContext { call: call_context::next_number(), stream, graph, ..outer };
+        let cause = CallContext {
+            call: call_context::next_number(),
+            stream,
+            graph,
+            ..outer
+        };
         call_context::set(cause);
-        let call = HipCall { start: clock::now(), end: 0, cause, tid: 0, function: function as u16, result: 0 };
+        let call = HipCall {
+            start: clock::now(),
+            end: 0,
+            cause,
+            tid: 0,
+            function: function as u16,
+            result: 0,
+        };
         if traits.may_block {
             Self(call).announce();
         }
@@ -82,10 +107,25 @@ impl Call {
     fn exit(&self, result: u64) {
         let &Self(call) = self;
         let end = clock::now();
-        call_context::set(CallContext { marker: call_context::current().marker, ..CallContext::default() });
-        let result = if TRAITS[usize::from(call.function)].has_status { result as u16 } else { 0 };
+        call_context::set(CallContext {
+            marker: call_context::current().marker,
+            ..CallContext::default()
+        });
+        let result = if TRAITS[usize::from(call.function)].has_status {
+            result as u16
+        } else {
+            0
+        };
         if wants(HIP_CALLS) {
-            send(move |tid| HipCall { end, tid, result, ..call }, &[]);
+            send(
+                move |tid| HipCall {
+                    end,
+                    tid,
+                    result,
+                    ..call
+                },
+                &[],
+            );
         }
     }
 }

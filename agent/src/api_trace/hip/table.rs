@@ -28,21 +28,36 @@ static ORIGINALS: [Original; COUNT] = [const { Original::new() }; COUNT];
 struct Stacked([u64; 8]);
 
 /// Takes whatever any of HIP's functions takes.
-type AnyFunction = unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stacked) -> u64;
+type AnyFunction =
+    unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stacked) -> u64;
 
 struct Table(&'static [AtomicUsize]);
 
 pub fn find(library: &Library) -> Found {
     // SAFETY: that is its type. The first call of any function fills the table in.
-    unsafe { library.function::<extern "C" fn(u32) -> *const c_char>(c"hipApiName") }.map(|name_of| name_of(0));
-    let table = library.dispatch_table(FEWEST_ENTRIES..=4 * COUNT).ok_or("its HIP has no dispatch table")?;
+    unsafe { library.function::<extern "C" fn(u32) -> *const c_char>(c"hipApiName") }
+        .map(|name_of| name_of(0));
+    let table = library
+        .dispatch_table(FEWEST_ENTRIES..=4 * COUNT)
+        .ok_or("its HIP has no dispatch table")?;
     let uses_its_slot = |name: &CStr| {
-        let slot = FUNCTIONS.iter().position(|function| function.name.as_bytes() == name.to_bytes());
+        let slot = FUNCTIONS
+            .iter()
+            .position(|function| function.name.as_bytes() == name.to_bytes());
         library.address(name).zip(slot).is_some_and(|(code, slot)| {
-            os::peek(code, 512).array_windows().any(|bytes| u32::from_le_bytes(*bytes) as usize == 8 + 8 * slot)
+            os::peek(code, 512)
+                .array_windows()
+                .any(|bytes| u32::from_le_bytes(*bytes) as usize == 8 + 8 * slot)
         })
     };
-    match [c"hipGraphLaunch", c"hipLaunchKernel", c"hipStreamSynchronize"].into_iter().all(uses_its_slot) {
+    match [
+        c"hipGraphLaunch",
+        c"hipLaunchKernel",
+        c"hipStreamSynchronize",
+    ]
+    .into_iter()
+    .all(uses_its_slot)
+    {
         true => Ok(Box::new(Table(table))),
         false => Err("its HIP has a dispatch table in an unknown order"),
     }
@@ -99,10 +114,17 @@ unsafe extern "C-unwind" fn hook(
     stacked: Stacked,
 ) -> u64 {
     let function = (stub.to_bits() as usize - stubs as *const () as usize) / STUB_BYTES;
-    let word = |at: usize| [a, b, c, d, e, f].get(at).copied().unwrap_or_else(|| stacked.0[at - 6]);
+    let word = |at: usize| {
+        [a, b, c, d, e, f]
+            .get(at)
+            .copied()
+            .unwrap_or_else(|| stacked.0[at - 6])
+    };
     let call = Call::enter(function, FUNCTIONS[function].stream.map(word), a);
     // SAFETY: it gets every register and word that it can have been given, and ignores those that it does not take.
-    let result = unsafe { transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked) };
+    let result = unsafe {
+        transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked)
+    };
     call.inspect(|call| call.exit(result));
     result
 }

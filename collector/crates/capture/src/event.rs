@@ -83,7 +83,12 @@ pub enum Event {
 impl Event {
     /// Roughly how much memory it takes.
     pub fn bytes(&self) -> usize {
-        size_of::<Self>() + if let Self::Records { batch, .. } = self { batch.0.len() } else { 0 }
+        size_of::<Self>()
+            + if let Self::Records { batch, .. } = self {
+                batch.0.len()
+            } else {
+                0
+            }
     }
 }
 
@@ -118,7 +123,11 @@ impl Batch {
             let pid = rest.try_get_u32_ne().ok()?;
             let kind = rest.get_u8();
             let length = rest.get_u32_ne();
-            Some((pid, Kind::from_byte(kind)?, rest.split_off(..length as usize)?))
+            Some((
+                pid,
+                Kind::from_byte(kind)?,
+                rest.split_off(..length as usize)?,
+            ))
         })
     }
 }
@@ -145,11 +154,18 @@ impl Events {
 
     /// Takes up an agent's [`Notice`].
     pub fn notice(&mut self, pid: u32, bytes: &[u8]) {
-        let Ok((Notice { is_failure }, text)) = Notice::read_from_prefix(bytes) else { return };
+        let Ok((Notice { is_failure }, text)) = Notice::read_from_prefix(bytes) else {
+            return;
+        };
         let text = String::from_utf8_lossy(text);
-        let predicate = if is_failure == 0 { text } else { format!("cannot be measured as asked: {text}").into() };
+        let predicate = if is_failure == 0 {
+            text
+        } else {
+            format!("cannot be measured as asked: {text}").into()
+        };
         if is_failure != 0 {
-            self.failure.get_or_insert_with(|| format!("process {pid} {}", printable(&predicate)));
+            self.failure
+                .get_or_insert_with(|| format!("process {pid} {}", printable(&predicate)));
         }
         self.remark(format!("Process {pid} {predicate}."));
     }
@@ -182,7 +198,10 @@ impl Events {
 
     fn close_batch(&mut self) {
         if let Some(source) = self.open.take() {
-            self.list.push(Event::Records { source, batch: Batch(self.records.split().freeze()) });
+            self.list.push(Event::Records {
+                source,
+                batch: Batch(self.records.split().freeze()),
+            });
         }
     }
 }

@@ -29,8 +29,18 @@ use nix::{
 use crate::event::{Event, Events, Loss, Source};
 
 const KINDS: [(u64, &[SmiEventKind]); 3] = [
-    (PAGE_FAULTS, &[SmiEventKind::FaultStart, SmiEventKind::FaultEnd, SmiEventKind::Unmap]),
-    (MIGRATIONS, &[SmiEventKind::MigrationStart, SmiEventKind::MigrationEnd]),
+    (
+        PAGE_FAULTS,
+        &[
+            SmiEventKind::FaultStart,
+            SmiEventKind::FaultEnd,
+            SmiEventKind::Unmap,
+        ],
+    ),
+    (
+        MIGRATIONS,
+        &[SmiEventKind::MigrationStart, SmiEventKind::MigrationEnd],
+    ),
     (EVICTIONS, &[SmiEventKind::Eviction, SmiEventKind::Restore]),
 ];
 const MAX_WAITING: usize = 1 << 16;
@@ -51,25 +61,39 @@ enum News {
 impl Paging {
     /// `None` if none of its events is `wanted`, or can be had.
     pub fn start(wanted: u64, events: &mut Events) -> Result<Option<Self>> {
-        let kinds = KINDS.iter().filter(|(bit, _)| wanted & bit != 0).flat_map(|(_, kinds)| *kinds);
+        let kinds = KINDS
+            .iter()
+            .filter(|(bit, _)| wanted & bit != 0)
+            .flat_map(|(_, kinds)| *kinds);
         let kinds: Vec<_> = kinds.map(|&kind| kind as u8).collect();
         if !kinds.is_empty() && !geteuid().is_root() {
-            events.remark("Page faults, migrations and evictions are not recorded, as that needs root.".into());
+            events.remark(
+                "Page faults, migrations and evictions are not recorded, as that needs root."
+                    .into(),
+            );
         }
         if kinds.is_empty() || !geteuid().is_root() {
             return Ok(None);
         }
         let (requests, requested) = mpsc::channel();
         let (tell, news) = mpsc::sync_channel(MAX_WAITING);
-        let paging = Self { requests, news, dropped: Arc::default() };
+        let paging = Self {
+            requests,
+            news,
+            dropped: Arc::default(),
+        };
         let dropped = paging.dropped.clone();
         paging.listen_to(std::process::id(), &topology::of_this_host());
-        thread::Builder::new().name("paging".into()).spawn(move || listen(&kinds, &requested, &tell, &dropped))?;
+        thread::Builder::new()
+            .name("paging".into())
+            .spawn(move || listen(&kinds, &requested, &tell, &dropped))?;
         Ok(Some(paging))
     }
 
     fn listen_to(&self, pid: u32, gpus: &[Gpu]) {
-        let _ = self.requests.send((pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
+        let _ = self
+            .requests
+            .send((pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
     }
 
     /// A container may have GPUs that we cannot see.
@@ -92,7 +116,12 @@ impl Paging {
     }
 }
 
-fn listen(kinds: &[u8], requests: &Receiver<(u32, Vec<u32>)>, tell: &SyncSender<News>, dropped: &AtomicU64) {
+fn listen(
+    kinds: &[u8],
+    requests: &Receiver<(u32, Vec<u32>)>,
+    tell: &SyncSender<News>,
+    dropped: &AtomicU64,
+) {
     let mut streams = Vec::<Stream>::new();
     let mut tried = HashSet::new();
     loop {
@@ -107,7 +136,9 @@ fn listen(kinds: &[u8], requests: &Receiver<(u32, Vec<u32>)>, tell: &SyncSender<
                     match open() {
                         Ok(stream) => streams.push(stream),
                         Err(error) => {
-                            let remark = format!("The driver's events for GPU id {gpu_id} are not recorded: {error}.");
+                            let remark = format!(
+                                "The driver's events for GPU id {gpu_id} are not recorded: {error}."
+                            );
                             let _ = tell.send(News::Remark(remark));
                         }
                     }
@@ -117,13 +148,22 @@ fn listen(kinds: &[u8], requests: &Receiver<(u32, Vec<u32>)>, tell: &SyncSender<
             Err(TryRecvError::Disconnected) => return,
             Err(TryRecvError::Empty) => {}
         }
-        let mut files: Vec<_> = streams.iter().map(|it| PollFd::new(it.file.as_fd(), PollFlags::POLLIN)).collect();
+        let mut files: Vec<_> = streams
+            .iter()
+            .map(|it| PollFd::new(it.file.as_fd(), PollFlags::POLLIN))
+            .collect();
         let _ = poll(&mut files, 10u8);
-        let is_over = |file: &PollFd| file.revents().is_some_and(|what| !PollFlags::POLLIN.contains(what));
+        let is_over = |file: &PollFd| {
+            file.revents()
+                .is_some_and(|what| !PollFlags::POLLIN.contains(what))
+        };
         let mut are_over = files.iter().map(is_over).collect::<Vec<_>>().into_iter();
         streams.retain_mut(|stream| {
             for (pid, event) in stream.read_lines().lines().filter_map(parse) {
-                dropped.fetch_add(tell.try_send(News::Event(pid, event)).is_err().into(), Relaxed);
+                dropped.fetch_add(
+                    tell.try_send(News::Event(pid, event)).is_err().into(),
+                    Relaxed,
+                );
             }
             are_over.next() == Some(false)
         });

@@ -60,19 +60,44 @@ impl Tracees {
         }
         let target = ProcessHandle::open(pid).ok().map(Arc::new);
         let process = Process::new(pid as i32).ok();
-        let pids = process.as_ref().and_then(|process| process.status().ok()?.nspid).unwrap_or_default();
+        let pids = process
+            .as_ref()
+            .and_then(|process| process.status().ok()?.nspid)
+            .unwrap_or_default();
         let namespace_pid = pids.iter().skip(1).next_back().map(|&pid| pid as u32);
-        let namespace_info = NamespaceInfo { namespace_pid, container: container_of(pid) };
+        let namespace_info = NamespaceInfo {
+            namespace_pid,
+            container: container_of(pid),
+        };
         self.started += 1;
         let number = self.started;
         let life = process.as_ref().map_or(Life::Over, life_of);
-        self.live
-            .insert(pid, Tracee { number, target, process, life, link: None, is_newcomer: true, found_ended: None });
+        self.live.insert(
+            pid,
+            Tracee {
+                number,
+                target,
+                process,
+                life,
+                link: None,
+                is_newcomer: true,
+                found_ended: None,
+            },
+        );
         let (info, gpus) = self
             .look(pid, |target| Ok((target.info().ok(), target.gpus())))
             .unwrap_or_else(|_| (None, topology::of_this_host()));
-        let info = info.map_or(fallback, |info| ProcessInfo { start: on_host_clock(info.start), ..info });
-        events.push(Event::Started { info: ProcessInfo { namespace_info, ..info }, gpus });
+        let info = info.map_or(fallback, |info| ProcessInfo {
+            start: on_host_clock(info.start),
+            ..info
+        });
+        events.push(Event::Started {
+            info: ProcessInfo {
+                namespace_info,
+                ..info
+            },
+            gpus,
+        });
         for target in self.live[&pid].target.iter() {
             events.push(Event::Reached(target.clone()));
         }
@@ -83,19 +108,31 @@ impl Tracees {
         if let Some(ending) = self.live.get(&pid).and_then(Tracee::ending) {
             self.end(pid, now(), ending, events);
         }
-        self.start(ProcessInfo { pid, start: now(), ..Default::default() }, events);
+        self.start(
+            ProcessInfo {
+                pid,
+                start: now(),
+                ..Default::default()
+            },
+            events,
+        );
     }
 
     /// Those that have started since the last call.
     pub fn take_newcomers(&mut self) -> Vec<Instance> {
         let take = |(&pid, tracee): (&u32, &mut Tracee)| {
-            std::mem::take(&mut tracee.is_newcomer).then_some(Instance { pid, number: tracee.number })
+            std::mem::take(&mut tracee.is_newcomer).then_some(Instance {
+                pid,
+                number: tracee.number,
+            })
         };
         self.live.iter_mut().filter_map(take).collect()
     }
 
     pub fn has(&self, Instance { pid, number }: Instance) -> bool {
-        self.live.get(&pid).is_some_and(|tracee| tracee.number == number)
+        self.live
+            .get(&pid)
+            .is_some_and(|tracee| tracee.number == number)
     }
 
     pub fn is_running(&self, instance: Instance) -> bool {
@@ -104,16 +141,21 @@ impl Tracees {
 
     pub fn refuse(&mut self, pid: u32, why: &str, events: &mut Events) {
         let remark = format!("Process {pid} gets no GPU times: {why}.");
-        self.refusal.get_or_insert_with(|| format!("process {pid} gets no GPU times: {why}"));
+        self.refusal
+            .get_or_insert_with(|| format!("process {pid} gets no GPU times: {why}"));
         events.remark(remark);
     }
 
     pub fn has_link(&self, pid: u32) -> bool {
-        self.live.get(&pid).is_some_and(|tracee| tracee.link.is_some())
+        self.live
+            .get(&pid)
+            .is_some_and(|tracee| tracee.link.is_some())
     }
 
     pub fn links(&self) -> impl Iterator<Item = (u32, &Link)> {
-        self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.link.as_ref()?)))
+        self.live
+            .iter()
+            .filter_map(|(&pid, tracee)| Some((pid, tracee.link.as_ref()?)))
     }
 
     pub fn runs(&self, pid: u32) -> bool {
@@ -125,21 +167,43 @@ impl Tracees {
     }
 
     pub fn unanswered(&self) -> impl Iterator<Item = u32> {
-        let is_silent = |tracee: &Tracee| tracee.link.as_ref().is_some_and(|link| !link.has_answered());
-        self.live.iter().filter(move |(_, tracee)| is_silent(tracee)).map(|(&pid, _)| pid)
+        let is_silent = |tracee: &Tracee| {
+            tracee
+                .link
+                .as_ref()
+                .is_some_and(|link| !link.has_answered())
+        };
+        self.live
+            .iter()
+            .filter(move |(_, tracee)| is_silent(tracee))
+            .map(|(&pid, _)| pid)
     }
 
     pub fn hurry_agents(&self) {
-        self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::hurry);
+        self.live
+            .values()
+            .filter_map(|tracee| tracee.link.as_ref())
+            .for_each(Link::hurry);
     }
 
     pub fn stop_agents(&self) {
-        self.live.values().filter_map(|tracee| tracee.link.as_ref()).for_each(Link::stop);
+        self.live
+            .values()
+            .filter_map(|tracee| tracee.link.as_ref())
+            .for_each(Link::stop);
     }
 
     pub fn has_agent_in(&self, states: &[State]) -> bool {
-        let is_in = |tracee: &Tracee| tracee.link.as_ref().and_then(Link::state).is_some_and(|it| states.contains(&it));
-        self.live.values().any(|tracee| is_in(tracee) && tracee.is_running())
+        let is_in = |tracee: &Tracee| {
+            tracee
+                .link
+                .as_ref()
+                .and_then(Link::state)
+                .is_some_and(|it| states.contains(&it))
+        };
+        self.live
+            .values()
+            .any(|tracee| is_in(tracee) && tracee.is_running())
     }
 
     /// Looks into a process, with a deadline.
@@ -149,8 +213,12 @@ impl Tracees {
         look: impl FnOnce(&ProcessHandle) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let tracee = self.live.get_mut(&pid).context("it has ended")?;
-        let target = tracee.target.clone().context("it has ended, or cannot be read")?;
-        deadline::within(READ_TIMEOUT, move || look(&target)).inspect_err(|_| tracee.target = None)?
+        let target = tracee
+            .target
+            .clone()
+            .context("it has ended, or cannot be read")?;
+        deadline::within(READ_TIMEOUT, move || look(&target))
+            .inspect_err(|_| tracee.target = None)?
     }
 
     pub fn add_link(&mut self, pid: u32, link: Link, events: &mut Events) {
@@ -158,9 +226,18 @@ impl Tracees {
         if let Some(earlier) = self.live.get(&pid).filter(|tracee| tracee.link.is_some()) {
             self.end(pid, now(), earlier.ending().unwrap_or(Ending::Exec), events);
         }
-        self.start(ProcessInfo { pid, start: now(), ..Default::default() }, events);
+        self.start(
+            ProcessInfo {
+                pid,
+                start: now(),
+                ..Default::default()
+            },
+            events,
+        );
         events.push(Event::Linked { pid });
-        self.live.entry(pid).and_modify(|tracee| tracee.link = Some(link));
+        self.live
+            .entry(pid)
+            .and_modify(|tracee| tracee.link = Some(link));
     }
 
     /// Returns false if there is more.
@@ -168,14 +245,18 @@ impl Tracees {
         let mut is_empty = true;
         let mut broken = Vec::new();
         for (&pid, tracee) in &mut self.live {
-            let Some(link) = &mut tracee.link else { continue };
+            let Some(link) = &mut tracee.link else {
+                continue;
+            };
             match link.drain(pid, events) {
                 Drained::Partly => is_empty = false,
                 Drained::Broken(why) => broken.push((pid, why)),
                 Drained::Fully => {}
             }
             if let Some(why) = link.audit.untimed_queue {
-                self.refusal.get_or_insert_with(|| format!("a queue of process {pid} gets no GPU times: {why}"));
+                self.refusal.get_or_insert_with(|| {
+                    format!("a queue of process {pid} gets no GPU times: {why}")
+                });
             }
         }
         for (pid, why) in broken {
@@ -187,7 +268,9 @@ impl Tracees {
     }
 
     pub fn end(&mut self, pid: u32, time: u64, ending: Ending, events: &mut Events) {
-        let Some(tracee) = self.live.remove(&pid) else { return };
+        let Some(tracee) = self.live.remove(&pid) else {
+            return;
+        };
         if let Some(link) = tracee.link {
             link.close(pid, events);
         }
@@ -200,7 +283,11 @@ impl Tracees {
             return;
         }
         self.last_death_check = time;
-        let ended: Vec<_> = self.live.iter().filter_map(|(&pid, tracee)| Some((pid, tracee.found_ended?))).collect();
+        let ended: Vec<_> = self
+            .live
+            .iter()
+            .filter_map(|(&pid, tracee)| Some((pid, tracee.found_ended?)))
+            .collect();
         for (pid, (time, ending)) in ended {
             self.end(pid, time, ending, events);
         }
@@ -214,7 +301,11 @@ impl Tracees {
             true => Ending::StillRunning,
             false => tracee.ending().unwrap_or(Ending::Gone),
         };
-        let endings: Vec<_> = self.live.iter().map(|(&pid, tracee)| (pid, ending(tracee))).collect();
+        let endings: Vec<_> = self
+            .live
+            .iter()
+            .map(|(&pid, tracee)| (pid, ending(tracee)))
+            .collect();
         for (pid, ending) in endings {
             self.end(pid, time, ending, events);
         }
@@ -224,16 +315,25 @@ impl Tracees {
 impl Tracee {
     /// A zombie has none yet, which gives its parent time to tell us how it ended.
     fn ending(&self) -> Option<Ending> {
-        let Some(process) = self.process.as_ref().filter(|process| process.open_relative("comm").is_ok()) else {
+        let Some(process) = self
+            .process
+            .as_ref()
+            .filter(|process| process.open_relative("comm").is_ok())
+        else {
             return Some(Ending::Gone);
         };
         match (self.life, life_of(process)) {
-            (Life::Running(old @ 1..), Life::Running(new @ 1..)) if old != new => Some(Ending::Exec),
+            (Life::Running(old @ 1..), Life::Running(new @ 1..)) if old != new => {
+                Some(Ending::Exec)
+            }
             _ => None,
         }
     }
 
     fn is_running(&self) -> bool {
-        self.process.as_ref().is_some_and(|process| life_of(process) != Life::Over) && self.ending().is_none()
+        self.process
+            .as_ref()
+            .is_some_and(|process| life_of(process) != Life::Over)
+            && self.ending().is_none()
     }
 }

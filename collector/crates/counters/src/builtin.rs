@@ -9,22 +9,45 @@ pub const TARGETS: [&str; 3] = ["gfx90a", "gfx942", "gfx950"];
 const SUMMED_BLOCKS: [&str; 5] = ["TA", "TD", "TCP", "TCA", "TCC"];
 
 pub fn definitions(target: &str) -> Vec<Definition> {
-    let Some(column) = TARGETS.iter().position(|&known| known == target) else { return Vec::new() };
-    let spell = |text: &str| if target == "gfx90a" { text.into() } else { text.replace("TCC_EA_", "TCC_EA0_") };
+    let Some(column) = TARGETS.iter().position(|&known| known == target) else {
+        return Vec::new();
+    };
+    let spell = |text: &str| {
+        if target == "gfx90a" {
+            text.into()
+        } else {
+            text.replace("TCC_EA_", "TCC_EA0_")
+        }
+    };
     let mut all = Vec::new();
     let mut define = |name: &str, meaning, description: &str| {
-        all.push(Definition { name: spell(name), meaning, description: spell(description), place: "built in".into() })
+        all.push(Definition {
+            name: spell(name),
+            meaning,
+            description: spell(description),
+            place: "built in".into(),
+        })
     };
 
     for line in lines(include_str!("events.txt")) {
         let words: Vec<_> = line.split_whitespace().collect();
         let name = words[0];
         let description = words[1 + TARGETS.len()..].join(" ");
-        let Ok(number) = words[1 + column].parse() else { continue };
-        let block = name.split('_').next().unwrap_or_default().replace("SQC", "SQ");
+        let Ok(number) = words[1 + column].parse() else {
+            continue;
+        };
+        let block = name
+            .split('_')
+            .next()
+            .unwrap_or_default()
+            .replace("SQC", "SQ");
         if SUMMED_BLOCKS.contains(&&*block) || name == "SQ_WAVES" {
             let sum = Meaning::Expression(spell(&format!("reduce({name}, sum)")));
-            define(&format!("{name}_sum"), sum, &format!("{name}, summed over its instances"));
+            define(
+                &format!("{name}_sum"),
+                sum,
+                &format!("{name}, summed over its instances"),
+            );
         }
         define(name, Meaning::Event { block, number }, &description);
     }
@@ -46,5 +69,7 @@ pub fn definitions(target: &str) -> Vec<Definition> {
 }
 
 fn lines(table: &str) -> impl Iterator<Item = &str> {
-    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#'))
+    table
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'))
 }

@@ -59,13 +59,23 @@ impl Library {
 
     pub fn definitions(&self, target: &str) -> Definitions {
         let of_target = |entries: &[yaml::Entry]| -> Vec<_> {
-            let entries = entries.iter().filter(|entry| entry.targets.iter().any(|known| known == target));
+            let entries = entries
+                .iter()
+                .filter(|entry| entry.targets.iter().any(|known| known == target));
             entries.map(|entry| entry.definition.clone()).collect()
         };
-        let installed = self.installed.as_ref().map(|(file, entries)| (Some(file.clone()), of_target(entries)));
-        let (file, base) =
-            installed.filter(|(_, base)| !base.is_empty()).unwrap_or_else(|| (None, builtin::definitions(target)));
-        let by_name = base.into_iter().chain(of_target(&self.extra)).map(|it| (it.name.clone(), it)).collect();
+        let installed = self
+            .installed
+            .as_ref()
+            .map(|(file, entries)| (Some(file.clone()), of_target(entries)));
+        let (file, base) = installed
+            .filter(|(_, base)| !base.is_empty())
+            .unwrap_or_else(|| (None, builtin::definitions(target)));
+        let by_name = base
+            .into_iter()
+            .chain(of_target(&self.extra))
+            .map(|it| (it.name.clone(), it))
+            .collect();
         Definitions { file, by_name }
     }
 }
@@ -90,12 +100,23 @@ pub struct Counter {
 impl Counter {
     /// `None` for a derived metric.
     pub fn event(&self) -> Option<Event> {
-        self.events.first().copied().filter(|_| self.expression.is_none())
+        self.events
+            .first()
+            .copied()
+            .filter(|_| self.expression.is_none())
     }
 
-    pub fn evaluate(&self, counts: impl Fn(Event) -> Option<Values>, gpu: &Properties) -> Result<Values> {
+    pub fn evaluate(
+        &self,
+        counts: impl Fn(Event) -> Option<Values>,
+        gpu: &Properties,
+    ) -> Result<Values> {
         let values = self.formula.evaluate(&counts, gpu)?;
-        if values.sum().is_finite() { Ok(values) } else { bail!("its value is out of range") }
+        if values.sum().is_finite() {
+            Ok(values)
+        } else {
+            bail!("its value is out of range")
+        }
     }
 }
 
@@ -106,32 +127,72 @@ impl Definitions {
 
     /// Letter case matters only where it tells two names apart.
     pub fn find(&self, name: &str) -> Result<Option<Counter>> {
-        let alike = || self.by_name.values().filter(|known| known.name.eq_ignore_ascii_case(name)).collect();
-        let candidates: Vec<_> = self.by_name.get(name).map_or_else(alike, |exact| vec![exact]);
+        let alike = || {
+            self.by_name
+                .values()
+                .filter(|known| known.name.eq_ignore_ascii_case(name))
+                .collect()
+        };
+        let candidates: Vec<_> = self
+            .by_name
+            .get(name)
+            .map_or_else(alike, |exact| vec![exact]);
         let definition = match candidates[..] {
             [] => return Ok(None),
             [only] => only,
-            [one, other, ..] => bail!("{name} could be {} or {}; spell it as one of them", one.name, other.name),
+            [one, other, ..] => bail!(
+                "{name} could be {} or {}; spell it as one of them",
+                one.name,
+                other.name
+            ),
         };
-        let Definition { name, description, meaning, .. } = definition.clone();
+        let Definition {
+            name,
+            description,
+            meaning,
+            ..
+        } = definition.clone();
         let formula = self.formula(definition, &mut Budget::default())?;
         let mut events = BTreeSet::new();
         formula.add_events_to(&mut events);
-        let expression = if let Meaning::Expression(text) = meaning { Some(text) } else { None };
-        Ok(Some(Counter { name, description, expression, events, formula }))
+        let expression = if let Meaning::Expression(text) = meaning {
+            Some(text)
+        } else {
+            None
+        };
+        Ok(Some(Counter {
+            name,
+            description,
+            expression,
+            events,
+            formula,
+        }))
     }
 
-    fn formula(&self, Definition { name, meaning, place, .. }: &Definition, budget: &mut Budget) -> Result<Formula> {
+    fn formula(
+        &self,
+        Definition {
+            name,
+            meaning,
+            place,
+            ..
+        }: &Definition,
+        budget: &mut Budget,
+    ) -> Result<Formula> {
         let formula = match meaning {
-            Meaning::Event { block, number } => {
-                Block::named(block).map(|block| Formula::Event(Event::new(block, *number))).map_err(anyhow::Error::msg)
+            Meaning::Event { block, number } => Block::named(block)
+                .map(|block| Formula::Event(Event::new(block, *number)))
+                .map_err(anyhow::Error::msg),
+            Meaning::Expression(text) => {
+                expression::parse(text, &|name, budget| self.resolve(name, budget), budget)
             }
-            Meaning::Expression(text) => expression::parse(text, &|name, budget| self.resolve(name, budget), budget),
         };
         // Only the innermost definition is at fault.
         formula.map_err(|error| match error.is::<Faulty>() {
             true => error,
-            false => error.context(Faulty(format!("the definition of {name} ({place}) cannot be used"))),
+            false => error.context(Faulty(format!(
+                "the definition of {name} ({place}) cannot be used"
+            ))),
         })
     }
 
@@ -139,10 +200,18 @@ impl Definitions {
         if let Some(definition) = self.by_name.get(name) {
             return self.formula(definition, budget);
         }
-        PROPERTIES.split(' ').find(|&property| property == name).map(Formula::Property).ok_or_else(|| {
-            let hint = suggestion(name, self.names().chain(PROPERTIES.split(' ').map(|it| it as &str)));
-            anyhow!("{name} is not defined{}", hint.unwrap_or_default())
-        })
+        PROPERTIES
+            .split(' ')
+            .find(|&property| property == name)
+            .map(Formula::Property)
+            .ok_or_else(|| {
+                let hint = suggestion(
+                    name,
+                    self.names()
+                        .chain(PROPERTIES.split(' ').map(|it| it as &str)),
+                );
+                anyhow!("{name} is not defined{}", hint.unwrap_or_default())
+            })
     }
 }
 

@@ -18,11 +18,23 @@ pub fn read_text(file: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     (File::open(file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)))
         .with_context(|| format!("cannot read {}", file.display()))?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "{} is too large to be about counters", file.display());
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "{} is too large to be about counters",
+        file.display()
+    );
     // A byte order mark makes it read UTF-16 too.
     let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!text.contains('\0'), "{} is not text; save it as UTF-8", file.display());
-    Ok(text.replace(['\u{feff}', '\u{1a}'], "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " "))
+    ensure!(
+        !text.contains('\0'),
+        "{} is not text; save it as UTF-8",
+        file.display()
+    );
+    Ok(text
+        .replace(['\u{feff}', '\u{1a}'], "")
+        .replace("\r\n", "\n")
+        .replace('\r', "\n")
+        .replace('\u{a0}', " "))
 }
 
 #[derive(Clone)]
@@ -43,10 +55,19 @@ pub enum Content<'a> {
 
 impl<'a> Node<'a> {
     pub fn parse(file: &'a Path, text: &str) -> Result<Self> {
-        let mut reader = Reader { file, parser: Parser::new_from_str(text), anchors: HashMap::new() };
-        let root = reader.node(0)?.with_context(|| format!("{} is empty", file.display()))?;
+        let mut reader = Reader {
+            file,
+            parser: Parser::new_from_str(text),
+            anchors: HashMap::new(),
+        };
+        let root = reader
+            .node(0)?
+            .with_context(|| format!("{} is empty", file.display()))?;
         while let Some(next) = reader.node(0)? {
-            ensure!(next.is_nothing(), next.error("a second document begins here; a file holds only one"));
+            ensure!(
+                next.is_nothing(),
+                next.error("a second document begins here; a file holds only one")
+            );
         }
         Ok(root)
     }
@@ -67,7 +88,9 @@ impl<'a> Node<'a> {
         match &*self.content {
             Content::Nothing => Ok(""),
             Content::Text(text) => Ok(text),
-            _ => Err(self.error("a single value belongs here; put it in quotes if it has brackets")),
+            _ => {
+                Err(self.error("a single value belongs here; put it in quotes if it has brackets"))
+            }
         }
     }
 
@@ -90,18 +113,25 @@ impl<'a> Node<'a> {
     pub fn get(&self, key: &str) -> Result<Option<&Self>> {
         let mut found = self.entries()?.iter().filter(|(name, _)| name.key() == key);
         match (found.next(), found.next()) {
-            (_, Some((again, _))) => Err(again.error(format_args!("`{key}` is given twice; keep one"))),
+            (_, Some((again, _))) => {
+                Err(again.error(format_args!("`{key}` is given twice; keep one")))
+            }
             (first, None) => Ok(first.map(|(_, value)| value)),
         }
     }
 
     pub fn require(&self, key: &str) -> Result<&Self> {
-        self.get(key)?.ok_or_else(|| self.error(format_args!("`{key}` is missing")))
+        self.get(key)?
+            .ok_or_else(|| self.error(format_args!("`{key}` is missing")))
     }
 
     /// In lower case, with `_` for `-`.
     pub fn key(&self) -> String {
-        self.text().unwrap_or_default().trim().to_lowercase().replace('-', "_")
+        self.text()
+            .unwrap_or_default()
+            .trim()
+            .to_lowercase()
+            .replace('-', "_")
     }
 }
 
@@ -135,15 +165,25 @@ impl<'a> Reader<'a, '_> {
         ensure!(depth < MAX_DEPTH, excess());
         let mut extent = (1, 1);
         let mut children = || -> Result<Vec<_>> {
-            let children: Vec<_> = std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Result<_>>()?;
+            let children: Vec<_> =
+                std::iter::from_fn(|| self.node(depth + 1).transpose()).collect::<Result<_>>()?;
             for it in children.iter() {
                 extent = (extent.0 + it.extent.0, extent.1.max(it.extent.1 + 1));
             }
             Ok(children)
         };
         let (content, anchor) = match event {
-            Event::Alias(anchor) => return self.anchors.get(&anchor).cloned().with_context(excess).map(Some),
-            Event::Scalar(text, TScalarStyle::Plain, anchor, _) if ["", "~", "null"].contains(&&*text) => {
+            Event::Alias(anchor) => {
+                return self
+                    .anchors
+                    .get(&anchor)
+                    .cloned()
+                    .with_context(excess)
+                    .map(Some);
+            }
+            Event::Scalar(text, TScalarStyle::Plain, anchor, _)
+                if ["", "~", "null"].contains(&&*text) =>
+            {
                 (Content::Nothing, anchor)
             }
             Event::Scalar(text, _, anchor, _) => (Content::Text(text), anchor),
@@ -152,7 +192,12 @@ impl<'a> Reader<'a, '_> {
             _ => return Ok(None),
         };
         ensure!(extent.0 <= MAX_NODES && extent.1 <= MAX_DEPTH, excess());
-        let node = Node { file, line, extent, content: content.into() };
+        let node = Node {
+            file,
+            line,
+            extent,
+            content: content.into(),
+        };
         if anchor != 0 {
             self.anchors.insert(anchor, node.clone());
         }
@@ -162,11 +207,20 @@ impl<'a> Reader<'a, '_> {
 
 /// The key `<<` brings in the entries of other maps, unless they are given anew.
 fn pairs<'a>(nodes: &[Node<'a>]) -> Result<Vec<(Node<'a>, Node<'a>)>> {
-    let (merged, mut pairs): (Vec<_>, Vec<_>) =
-        nodes.as_chunks().0.iter().map(|[key, value]| (key.clone(), value.clone())).partition(|it| it.0.key() == "<<");
+    let (merged, mut pairs): (Vec<_>, Vec<_>) = nodes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|[key, value]| (key.clone(), value.clone()))
+        .partition(|it| it.0.key() == "<<");
     for map in merged.iter().flat_map(|(_, maps)| maps.items()) {
         let known: std::collections::HashSet<_> = pairs.iter().map(|(key, _)| key.key()).collect();
-        pairs.extend(map.entries()?.iter().filter(|(key, _)| !known.contains(&key.key())).cloned());
+        pairs.extend(
+            map.entries()?
+                .iter()
+                .filter(|(key, _)| !known.contains(&key.key()))
+                .cloned(),
+        );
     }
     Ok(pairs)
 }

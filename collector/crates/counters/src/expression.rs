@@ -39,7 +39,11 @@ impl Formula {
         }
     }
 
-    pub fn evaluate(&self, counts: &impl Fn(Event) -> Option<Values>, gpu: &Properties) -> Result<Values> {
+    pub fn evaluate(
+        &self,
+        counts: &impl Fn(Event) -> Option<Values>,
+        gpu: &Properties,
+    ) -> Result<Values> {
         match self {
             Self::Number(number) => Ok(Values::one(*number)),
             Self::Property(name) => {
@@ -86,17 +90,28 @@ pub struct Budget {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { depth: 48, terms: 10_000 }
+        Self {
+            depth: 48,
+            terms: 10_000,
+        }
     }
 }
 
 pub type Resolve<'a> = &'a dyn Fn(&str, &mut Budget) -> Result<Formula>;
 
 pub fn parse(text: &str, resolve: Resolve, budget: &mut Budget) -> Result<Formula> {
-    let mut parser = Parser { rest: text, resolve, budget };
+    let mut parser = Parser {
+        rest: text,
+        resolve,
+        budget,
+    };
     let formula = parser.sum()?;
     parser.skip_blanks();
-    if parser.rest.is_empty() { Ok(formula) } else { Err(parser.expected("an operator")) }
+    if parser.rest.is_empty() {
+        Ok(formula)
+    } else {
+        Err(parser.expected("an operator"))
+    }
 }
 
 struct Parser<'a> {
@@ -110,23 +125,42 @@ impl<'a> Parser<'a> {
         self.chain(['+', '-'], |parser| parser.chain(['*', '/'], Self::operand))
     }
 
-    fn chain(&mut self, operators: [Operator; 2], operand: fn(&mut Self) -> Result<Formula>) -> Result<Formula> {
+    fn chain(
+        &mut self,
+        operators: [Operator; 2],
+        operand: fn(&mut Self) -> Result<Formula>,
+    ) -> Result<Formula> {
         let first = operand(self)?;
         let mut rest = Vec::new();
         while let Some(operator) = operators.into_iter().find(|&operator| self.take(operator)) {
             rest.push((operator, operand(self)?));
         }
-        Ok(if rest.is_empty() { first } else { Formula::Chain(first.into(), rest) })
+        Ok(if rest.is_empty() {
+            first
+        } else {
+            Formula::Chain(first.into(), rest)
+        })
     }
 
     fn operand(&mut self) -> Result<Formula> {
-        self.budget.terms = self.budget.terms.checked_sub(1).context("it has too many terms")?;
-        self.budget.depth = self.budget.depth.checked_sub(1).context("it nests too deeply, or refers to itself")?;
+        self.budget.terms = self
+            .budget
+            .terms
+            .checked_sub(1)
+            .context("it has too many terms")?;
+        self.budget.depth = self
+            .budget
+            .depth
+            .checked_sub(1)
+            .context("it nests too deeply, or refers to itself")?;
         let formula = if self.take('(') {
             self.closed(Self::sum)?
         } else if self.take('-') {
             Formula::Chain(Formula::Number(0.0).into(), vec![('-', self.operand()?)])
-        } else if self.rest.starts_with(|c: char| c.is_ascii_digit() || c == '.') {
+        } else if self
+            .rest
+            .starts_with(|c: char| c.is_ascii_digit() || c == '.')
+        {
             Formula::Number(self.number()?)
         } else {
             match (self.word("a number, a name or `(`")?, self.take('(')) {
@@ -151,7 +185,11 @@ impl<'a> Parser<'a> {
         let inner = self.sum()?;
         self.expect(',')?;
         let reduction = self.one_of(&[("sum", Sum), ("min", Min), ("max", Max), ("avr", Mean)])?;
-        let axes = if self.take(',') { self.list(Self::axis)? } else { ALL_AXES.into() };
+        let axes = if self.take(',') {
+            self.list(Self::axis)?
+        } else {
+            ALL_AXES.into()
+        };
         Ok(Formula::Reduce(inner.into(), reduction, axes))
     }
 
@@ -169,13 +207,20 @@ impl<'a> Parser<'a> {
     fn accumulate(&mut self) -> Result<Formula> {
         use Accumulation::{HighResolution, LowResolution};
         let name = self.word("a counter")?;
-        let Formula::Event(event @ Event { block: SQ, .. }) = (self.resolve)(name, self.budget)? else {
+        let Formula::Event(event @ Event { block: SQ, .. }) = (self.resolve)(name, self.budget)?
+        else {
             bail!("accumulate() takes a counter of the SQ block, which {name} is not");
         };
         self.expect(',')?;
-        let accumulation =
-            self.one_of(&[("HIGH_RES", HighResolution), ("LOW_RES", LowResolution), ("NONE", Accumulation::None)])?;
-        Ok(Formula::Event(Event { accumulation, ..event }))
+        let accumulation = self.one_of(&[
+            ("HIGH_RES", HighResolution),
+            ("LOW_RES", LowResolution),
+            ("NONE", Accumulation::None),
+        ])?;
+        Ok(Formula::Event(Event {
+            accumulation,
+            ..event
+        }))
     }
 
     fn axis(&mut self) -> Result<Axis> {
@@ -211,19 +256,35 @@ impl<'a> Parser<'a> {
     }
 
     fn one_of<T: Copy>(&mut self, choices: &[(&str, T)]) -> Result<T> {
-        let names = || choices.iter().map(|choice| choice.0).collect::<Vec<_>>().join(", ");
+        let names = || {
+            choices
+                .iter()
+                .map(|choice| choice.0)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
         let word = self.word(&format!("one of {}", names()))?;
-        let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
-        Ok(found.with_context(|| format!("{word} is none of {}", names()))?.1)
+        let found = choices
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(word));
+        Ok(found
+            .with_context(|| format!("{word} is none of {}", names()))?
+            .1)
     }
 
     fn number(&mut self) -> Result<f64> {
         let mut previous = ' ';
         let text = self.take_while(|c| {
-            let is_exponent_sign = matches!((std::mem::replace(&mut previous, c), c), ('e' | 'E', '+' | '-'));
+            let is_exponent_sign = matches!(
+                (std::mem::replace(&mut previous, c), c),
+                ('e' | 'E', '+' | '-')
+            );
             c.is_ascii_alphanumeric() || c == '.' || is_exponent_sign
         });
-        text.parse().ok().filter(|number: &f64| number.is_finite()).with_context(|| format!("{text} is not a number"))
+        text.parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite())
+            .with_context(|| format!("{text} is not a number"))
     }
 
     fn word(&mut self, what: &str) -> Result<&'a str> {
@@ -236,17 +297,26 @@ impl<'a> Parser<'a> {
 
     fn take_while(&mut self, mut belongs: impl FnMut(char) -> bool) -> &'a str {
         let taken;
-        (taken, self.rest) = self.rest.split_at(self.rest.find(|c| !belongs(c)).unwrap_or(self.rest.len()));
+        (taken, self.rest) = self
+            .rest
+            .split_at(self.rest.find(|c| !belongs(c)).unwrap_or(self.rest.len()));
         taken
     }
 
     fn take(&mut self, symbol: char) -> bool {
         self.skip_blanks();
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(symbol)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     fn expect(&mut self, symbol: char) -> Result<()> {
-        if self.take(symbol) { Ok(()) } else { Err(self.expected(&format!("`{symbol}`"))) }
+        if self.take(symbol) {
+            Ok(())
+        } else {
+            Err(self.expected(&format!("`{symbol}`")))
+        }
     }
 
     fn skip_blanks(&mut self) {

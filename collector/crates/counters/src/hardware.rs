@@ -14,7 +14,11 @@ pub struct Block {
 }
 
 const fn block(name: &'static str, number: u32, slots: usize) -> Block {
-    Block { number, slots, name }
+    Block {
+        number,
+        slots,
+        name,
+    }
 }
 
 pub const GRBM: Block = block("GRBM", 3, 2);
@@ -45,10 +49,13 @@ pub const BLOCKS: [Block; 20] = [
 
 impl Block {
     pub fn named(name: &str) -> Result<Self, String> {
-        BLOCKS.into_iter().find(|block| block.name.eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let hint = suggestion(name, BLOCKS.map(|block| block.name)).unwrap_or_default();
-            format!("gpu-trace cannot count in a block called {name}{hint}")
-        })
+        BLOCKS
+            .into_iter()
+            .find(|block| block.name.eq_ignore_ascii_case(name))
+            .ok_or_else(|| {
+                let hint = suggestion(name, BLOCKS.map(|block| block.name)).unwrap_or_default();
+                format!("gpu-trace cannot count in a block called {name}{hint}")
+            })
     }
 }
 
@@ -72,7 +79,11 @@ impl Event {
     pub const CYCLES: Self = Self::new(GRBM, 0);
 
     pub const fn new(block: Block, number: u32) -> Self {
-        Self { block, number, accumulation: Accumulation::None }
+        Self {
+            block,
+            number,
+            accumulation: Accumulation::None,
+        }
     }
 
     /// The same level at the other resolution. In one pass, aqlprofile would make the second sum the first's sums.
@@ -82,12 +93,19 @@ impl Event {
             Accumulation::LowResolution => Accumulation::HighResolution,
             Accumulation::HighResolution => Accumulation::LowResolution,
         };
-        Some(Self { accumulation, ..self })
+        Some(Self {
+            accumulation,
+            ..self
+        })
     }
 
     /// One register follows a level, and its neighbour sums it.
     pub fn slots(self) -> usize {
-        if self.accumulation == Accumulation::None { 1 } else { 2 }
+        if self.accumulation == Accumulation::None {
+            1
+        } else {
+            2
+        }
     }
 }
 

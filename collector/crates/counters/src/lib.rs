@@ -32,6 +32,9 @@ pub use values::Values;
 fn suggestion<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
     let word = word.to_lowercase();
     let likeness = |name: &str| strsim::normalized_damerau_levenshtein(&word, &name.to_lowercase());
-    let (likeness, name) = known.into_iter().map(|name| (likeness(name), name)).max_by(|a, b| a.0.total_cmp(&b.0))?;
+    let (likeness, name) = known
+        .into_iter()
+        .map(|name| (likeness(name), name))
+        .max_by(|a, b| a.0.total_cmp(&b.0))?;
     (likeness >= 0.5).then(|| format!("; did you mean {name}?"))
 }

@@ -37,11 +37,15 @@ impl Measurement {
     /// For each counter, the mean of its passes' sums. That is never their total.
     pub fn means(&self) -> impl Iterator<Item = (&Counter, f64)> {
         let mut sums = std::collections::BTreeMap::new();
-        for Reading { counter, values, .. } in &self.readings {
+        for Reading {
+            counter, values, ..
+        } in &self.readings
+        {
             let (_, sum, passes) = sums.entry(&counter.name).or_insert((&**counter, 0.0, 0.0));
             *sum += values.sum();
             *passes += 1.0;
         }
-        sums.into_values().map(|(counter, sum, passes)| (counter, sum / passes))
+        sums.into_values()
+            .map(|(counter, sum, passes)| (counter, sum / passes))
     }
 }

@@ -13,23 +13,39 @@ use crate::hardware::{BLOCKS, Block, Event};
 pub type Events = BTreeSet<Event>;
 
 pub fn slots<'a>(events: impl IntoIterator<Item = &'a Event>, block: Block) -> usize {
-    events.into_iter().filter(|event| event.block == block).map(|event| event.slots()).sum()
+    events
+        .into_iter()
+        .filter(|event| event.block == block)
+        .map(|event| event.slots())
+        .sum()
 }
 
 /// Whether one pass cannot count them all, however many slots it has.
 fn has_rivals(events: &Events) -> bool {
-    events.iter().filter_map(|event| event.rival()).any(|rival| events.contains(&rival))
+    events
+        .iter()
+        .filter_map(|event| event.rival())
+        .any(|rival| events.contains(&rival))
 }
 
 pub fn passes_needed(events: &Events) -> usize {
     let least = if has_rivals(events) { 2 } else { 1 };
-    BLOCKS.iter().map(|&block| slots(events, block).div_ceil(block.slots)).fold(least, usize::max)
+    BLOCKS
+        .iter()
+        .map(|&block| slots(events, block).div_ceil(block.slots))
+        .fold(least, usize::max)
 }
 
 /// `bundles` has the events of each counter.
 pub fn pack(bundles: &[&Events]) -> Vec<Events> {
     let mut seen = Events::new();
-    let mut left: Vec<_> = bundles.iter().copied().flatten().copied().filter(|&event| seen.insert(event)).collect();
+    let mut left: Vec<_> = bundles
+        .iter()
+        .copied()
+        .flatten()
+        .copied()
+        .filter(|&event| seen.insert(event))
+        .collect();
     // Pairs of slots go first, with rivals side by side. The rest keep the order asked for, so that a kernel with
     // one launch and one pass has the first counters.
     left.sort_by_key(|event| Reverse((event.slots() > 1).then_some(*event)));
@@ -38,14 +54,22 @@ pub fn pack(bundles: &[&Events]) -> Vec<Events> {
     let mut metrics: Vec<_> = bundles.iter().filter(|bundle| bundle.len() > 1).collect();
     metrics.sort_by_key(|bundle| Reverse(bundle.len()));
     for bundle in metrics {
-        let rest: Vec<_> = left.iter().copied().filter(|event| !bundle.contains(event)).collect();
+        let rest: Vec<_> = left
+            .iter()
+            .copied()
+            .filter(|event| !bundle.contains(event))
+            .collect();
         let blocks: BTreeSet<_> = bundle.iter().map(|event| event.block).collect();
         let mut order: Vec<_> = (0..passes.len()).collect();
         order.sort_by_key(|&pass| bundle.difference(&passes[pass]).count());
         for pass in order {
             let joined = &passes[pass] | bundle;
             let before = std::mem::replace(&mut passes[pass], joined);
-            if !has_rivals(&passes[pass]) && blocks.iter().all(|&block| deal(&passes, &rest, block).is_some()) {
+            if !has_rivals(&passes[pass])
+                && blocks
+                    .iter()
+                    .all(|&block| deal(&passes, &rest, block).is_some())
+            {
                 left = rest;
                 break;
             }
@@ -63,14 +87,22 @@ pub fn pack(bundles: &[&Events]) -> Vec<Events> {
 /// Finds a pass for each of the block's events among `left`, if it can. With empty passes it always does: pairs of
 /// slots then go round in turn, which parts rivals, and single ones fill every gap.
 fn deal(passes: &[Events], left: &[Event], block: Block) -> Option<BTreeMap<Event, usize>> {
-    let mut free: Vec<_> =
-        passes.iter().map(|pass| block.slots.checked_sub(slots(pass, block))).collect::<Option<_>>()?;
+    let mut free: Vec<_> = passes
+        .iter()
+        .map(|pass| block.slots.checked_sub(slots(pass, block)))
+        .collect::<Option<_>>()?;
     let mut dealt = BTreeMap::new();
     for &event in left.iter().filter(|event| event.block == block) {
-        let holds = |pass: usize, rival| passes[pass].contains(&rival) || dealt.get(&rival) == Some(&pass);
-        let mut open = (0..passes.len())
-            .filter(|&pass| free[pass] >= event.slots() && !event.rival().is_some_and(|rival| holds(pass, rival)));
-        let pass = if event.slots() > 1 { open.min_by_key(|&pass| Reverse(free[pass])) } else { open.next() }?;
+        let holds =
+            |pass: usize, rival| passes[pass].contains(&rival) || dealt.get(&rival) == Some(&pass);
+        let mut open = (0..passes.len()).filter(|&pass| {
+            free[pass] >= event.slots() && !event.rival().is_some_and(|rival| holds(pass, rival))
+        });
+        let pass = if event.slots() > 1 {
+            open.min_by_key(|&pass| Reverse(free[pass]))
+        } else {
+            open.next()
+        }?;
         free[pass] -= event.slots();
         dealt.insert(event, pass);
     }
@@ -85,7 +117,12 @@ mod tests {
     use crate::hardware::{Accumulation, GRBM, SQ};
 
     fn event() -> impl Strategy<Value = Event> {
-        let level = |accumulation| move |number| Event { accumulation, ..Event::new(SQ, number) };
+        let level = |accumulation| {
+            move |number| Event {
+                accumulation,
+                ..Event::new(SQ, number)
+            }
+        };
         prop_oneof![
             (0..20_u32).prop_map(|number| Event::new(SQ, number)),
             (0..6_u32).prop_map(level(Accumulation::HighResolution)),
@@ -120,8 +157,19 @@ mod tests {
 
     #[test]
     fn an_event_is_counted_twice_to_keep_two_metrics_whole_but_not_at_the_cost_of_a_pass() {
-        let of = |numbers: &[u32]| numbers.iter().map(|&number| Event::new(GRBM, number)).collect::<Events>();
-        assert_eq!(pack(&[&of(&[0, 1]), &of(&[0, 2])]), [of(&[0, 1]), of(&[0, 2])]);
-        assert_eq!(pack(&[&of(&[0, 1]), &of(&[0, 2]), &of(&[3])]), [of(&[0, 1]), of(&[2, 3])]);
+        let of = |numbers: &[u32]| {
+            numbers
+                .iter()
+                .map(|&number| Event::new(GRBM, number))
+                .collect::<Events>()
+        };
+        assert_eq!(
+            pack(&[&of(&[0, 1]), &of(&[0, 2])]),
+            [of(&[0, 1]), of(&[0, 2])]
+        );
+        assert_eq!(
+            pack(&[&of(&[0, 1]), &of(&[0, 2]), &of(&[3])]),
+            [of(&[0, 1]), of(&[2, 3])]
+        );
     }
 }

@@ -33,8 +33,15 @@ pub struct Name {
 
 impl Name {
     pub fn all_in(text: &str, place: &str) -> Vec<Self> {
-        let words = text.split(|c: char| c.is_whitespace() || ",;\"'".contains(c)).filter(|word| !word.is_empty());
-        words.map(|word| Self { text: word.into(), place: place.into() }).collect()
+        let words = text
+            .split(|c: char| c.is_whitespace() || ",;\"'".contains(c))
+            .filter(|word| !word.is_empty());
+        words
+            .map(|word| Self {
+                text: word.into(),
+                place: place.into(),
+            })
+            .collect()
     }
 }
 
@@ -68,7 +75,10 @@ pub struct Pass {
 
 impl Plan {
     pub fn new(request: &Request, library: &Library, targets: &[String]) -> Result<Self> {
-        let definitions: Vec<_> = targets.iter().map(|target| library.definitions(target)).collect();
+        let definitions: Vec<_> = targets
+            .iter()
+            .map(|target| library.definitions(target))
+            .collect();
         for name in request.groups.iter().flat_map(|group| &group.names) {
             require_known(name, &definitions, targets)?;
         }
@@ -76,55 +86,95 @@ impl Plan {
         for (target, definitions) in targets.iter().zip(&definitions) {
             plan.add_schedule(request, target, definitions)?;
         }
-        if request.groups.iter().any(|group| group.filter != request.groups[0].filter) {
-            plan.filters = request.groups.iter().map(|group| group.filter.clone()).collect();
+        if request
+            .groups
+            .iter()
+            .any(|group| group.filter != request.groups[0].filter)
+        {
+            plan.filters = request
+                .groups
+                .iter()
+                .map(|group| group.filter.clone())
+                .collect();
         }
         Ok(plan)
     }
 
-    fn add_schedule(&mut self, request: &Request, target: &str, definitions: &Definitions) -> Result<()> {
-        let mut schedule = Schedule { target: target.into(), passes: Vec::new(), spread: Vec::new() };
+    fn add_schedule(
+        &mut self,
+        request: &Request,
+        target: &str,
+        definitions: &Definitions,
+    ) -> Result<()> {
+        let mut schedule = Schedule {
+            target: target.into(),
+            passes: Vec::new(),
+            spread: Vec::new(),
+        };
         let mut missing = BTreeSet::new();
         for (index, group) in request.groups.iter().enumerate() {
             let mut counters: Vec<Arc<Counter>> = Vec::new();
             for name in &group.names {
-                match definitions.find(&name.text).with_context(|| name.place.clone())? {
+                match definitions
+                    .find(&name.text)
+                    .with_context(|| name.place.clone())?
+                {
                     Some(counter) if counters.iter().any(|known| known.name == counter.name) => {}
                     Some(counter) => counters.push(counter.into()),
                     None => _ = missing.insert(name.text.as_str()),
                 }
             }
             // A lone group is no wish about passes.
-            let remark =
-                why_split(index, &counters).filter(|it| request.groups.len() > 1 && !self.remarks.contains(it));
+            let remark = why_split(index, &counters)
+                .filter(|it| request.groups.len() > 1 && !self.remarks.contains(it));
             self.remarks.extend(remark);
             schedule.add(index, counters);
         }
         if !missing.is_empty() {
-            self.remarks.push(format!("{target} has no {}.", Vec::from_iter(missing).join(", ")));
+            self.remarks.push(format!(
+                "{target} has no {}.",
+                Vec::from_iter(missing).join(", ")
+            ));
         }
         schedule.add_spare_passes();
-        self.schedules.extend(Some(schedule).filter(|schedule| !schedule.passes.is_empty()));
+        self.schedules
+            .extend(Some(schedule).filter(|schedule| !schedule.passes.is_empty()));
         Ok(())
     }
 
     /// In the order of [`Settings::events`], each with the positions of its schedule and its pass.
     pub fn events(&self) -> impl Iterator<Item = (usize, usize, Event)> {
-        self.schedules.iter().enumerate().flat_map(|(schedule, Schedule { passes, .. })| {
-            let passes = passes.iter().enumerate();
-            passes.flat_map(move |(index, pass)| pass.events.iter().map(move |&event| (schedule, index, event)))
-        })
+        self.schedules
+            .iter()
+            .enumerate()
+            .flat_map(|(schedule, Schedule { passes, .. })| {
+                let passes = passes.iter().enumerate();
+                passes.flat_map(move |(index, pass)| {
+                    pass.events
+                        .iter()
+                        .map(move |&event| (schedule, index, event))
+                })
+            })
     }
 
     pub fn configure(&self, settings: &mut Settings) -> Result<()> {
         let count = self.events().count();
-        ensure!(count <= MAX_EVENTS, "the passes have {count} events in all; ask for at most {MAX_EVENTS}");
+        ensure!(
+            count <= MAX_EVENTS,
+            "the passes have {count} events in all; ask for at most {MAX_EVENTS}"
+        );
         for (slot, (schedule, pass, event)) in settings.events.iter_mut().zip(self.events()) {
             let block = event.block.number;
             let number = event.number;
             let flags = event.accumulation as u32;
-            let Pass { group, is_spare, .. } = self.schedules[schedule].passes[pass];
-            let job = if group < self.filters.len().min(MAX_JOBS) { group as u32 + 1 } else { 0 };
+            let Pass {
+                group, is_spare, ..
+            } = self.schedules[schedule].passes[pass];
+            let job = if group < self.filters.len().min(MAX_JOBS) {
+                group as u32 + 1
+            } else {
+                0
+            };
             *slot = wire::Event {
                 target: [0; 8],
                 group: pass as u32,
@@ -134,7 +184,11 @@ impl Plan {
                 is_spare: is_spare.into(),
                 job,
             };
-            for (to, from) in slot.target.iter_mut().zip(self.schedules[schedule].target.bytes()) {
+            for (to, from) in slot
+                .target
+                .iter_mut()
+                .zip(self.schedules[schedule].target.bytes())
+            {
                 *to = from;
             }
         }
@@ -155,7 +209,10 @@ impl Plan {
                 None => paragraphs.push((vec![&schedule.target], text)),
             }
         }
-        paragraphs.into_iter().map(|(targets, text)| format!("Counting on {} in {text}", targets.join(", "))).collect()
+        paragraphs
+            .into_iter()
+            .map(|(targets, text)| format!("Counting on {} in {text}", targets.join(", ")))
+            .collect()
     }
 }
 
@@ -164,11 +221,26 @@ impl Schedule {
         if counters.is_empty() {
             return;
         }
-        let packed = pack(&counters.iter().map(|counter| &counter.events).collect::<Vec<_>>());
-        let mut passes: Vec<_> =
-            packed.into_iter().map(|events| Pass { group, events, counters: Vec::new(), is_spare: false }).collect();
+        let packed = pack(
+            &counters
+                .iter()
+                .map(|counter| &counter.events)
+                .collect::<Vec<_>>(),
+        );
+        let mut passes: Vec<_> = packed
+            .into_iter()
+            .map(|events| Pass {
+                group,
+                events,
+                counters: Vec::new(),
+                is_spare: false,
+            })
+            .collect();
         for counter in counters {
-            match passes.iter_mut().find(|pass| counter.events.is_subset(&pass.events)) {
+            match passes
+                .iter_mut()
+                .find(|pass| counter.events.is_subset(&pass.events))
+            {
                 Some(pass) => pass.counters.push(counter),
                 None => self.spread.push((group, counter)),
             }
@@ -182,16 +254,27 @@ impl Schedule {
 
     /// The events of different launches do not belong together, so rotation needs a pass that has all of a metric's.
     fn add_spare_passes(&mut self) {
-        for (group, metric) in self.spread.iter().filter(|(_, metric)| metric.passes() == 1) {
+        for (group, metric) in self
+            .spread
+            .iter()
+            .filter(|(_, metric)| metric.passes() == 1)
+        {
             let has_room = |pass: &&mut Pass| {
-                pass.is_spare && pass.group == *group && passes_needed(&(&pass.events | &metric.events)) == 1
+                pass.is_spare
+                    && pass.group == *group
+                    && passes_needed(&(&pass.events | &metric.events)) == 1
             };
             if let Some(pass) = self.passes.iter_mut().find(has_room) {
                 pass.events.extend(&metric.events);
                 pass.counters.push(metric.clone());
             } else {
                 let events = metric.events.clone();
-                self.passes.push(Pass { group: *group, events, counters: vec![metric.clone()], is_spare: true });
+                self.passes.push(Pass {
+                    group: *group,
+                    events,
+                    counters: vec![metric.clone()],
+                    is_spare: true,
+                });
             }
         }
     }
@@ -199,18 +282,29 @@ impl Schedule {
     /// The names of all its counters and metrics.
     pub fn names(&self) -> BTreeSet<&str> {
         let whole = self.passes.iter().flat_map(|pass| &pass.counters);
-        whole.chain(self.spread.iter().map(|(_, metric)| metric)).map(|counter| counter.name.as_str()).collect()
+        whole
+            .chain(self.spread.iter().map(|(_, metric)| metric))
+            .map(|counter| counter.name.as_str())
+            .collect()
     }
 
     fn describe(&self) -> String {
         let replayed: Vec<_> = self.passes.iter().filter(|pass| !pass.is_spare).collect();
         let mut text = gpu_trace_text::counted(replayed.len() as u64, "pass");
-        text += if replayed.len() > 1 { ", by replaying each kernel:" } else { ":" };
+        text += if replayed.len() > 1 {
+            ", by replaying each kernel:"
+        } else {
+            ":"
+        };
         for (index, pass) in replayed.into_iter().enumerate() {
             let whole = pass.counters.iter().map(|counter| counter.name.clone());
-            let parts =
-                self.spread.iter().filter(|(group, it)| *group == pass.group && !it.events.is_disjoint(&pass.events));
-            let names: Vec<_> = whole.chain(parts.map(|(_, counter)| format!("{} (part)", counter.name))).collect();
+            let parts = self
+                .spread
+                .iter()
+                .filter(|(group, it)| *group == pass.group && !it.events.is_disjoint(&pass.events));
+            let names: Vec<_> = whole
+                .chain(parts.map(|(_, counter)| format!("{} (part)", counter.name)))
+                .collect();
             text += &format!("\n  pass {index}: {}", names.join(" "));
         }
         text
@@ -224,7 +318,11 @@ impl Counter {
     }
 }
 
-fn require_known(Name { text, place }: &Name, definitions: &[Definitions], targets: &[String]) -> Result<()> {
+fn require_known(
+    Name { text, place }: &Name,
+    definitions: &[Definitions],
+    targets: &[String],
+) -> Result<()> {
     let names = || definitions.iter().flat_map(Definitions::names);
     if names().any(|name| name.eq_ignore_ascii_case(text)) {
         return Ok(());
@@ -244,13 +342,28 @@ fn require_known(Name { text, place }: &Name, definitions: &[Definitions], targe
 }
 
 fn why_split(group: usize, counters: &[Arc<Counter>]) -> Option<String> {
-    let events: Events = counters.iter().flat_map(|counter| &counter.events).copied().collect();
+    let events: Events = counters
+        .iter()
+        .flat_map(|counter| &counter.events)
+        .copied()
+        .collect();
     let passes = Some(passes_needed(&events)).filter(|&passes| passes > 1)?;
-    let why = match BLOCKS.into_iter().find(|&block| slots(&events, block) > block.slots) {
+    let why = match BLOCKS
+        .into_iter()
+        .find(|&block| slots(&events, block) > block.slots)
+    {
         Some(block) => {
-            format!("it needs {} counters of {}, which has {}", slots(&events, block), block.name, block.slots)
+            format!(
+                "it needs {} counters of {}, which has {}",
+                slots(&events, block),
+                block.name,
+                block.slots
+            )
         }
         None => "it accumulates one level at both resolutions".into(),
     };
-    Some(format!("Group {} does not fit one pass, and is split into {passes}: {why}.", group + 1))
+    Some(format!(
+        "Group {} does not fit one pass, and is split into {passes}: {why}.",
+        group + 1
+    ))
 }

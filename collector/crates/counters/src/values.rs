@@ -31,14 +31,19 @@ pub struct Values {
 
 impl Values {
     pub fn one(number: f64) -> Self {
-        Self { shape: [1; 3], numbers: vec![number] }
+        Self {
+            shape: [1; 3],
+            numbers: vec![number],
+        }
     }
 
     /// `None` unless each instance of each XCC has the same number of values.
     pub fn new(xccs: usize, instances: usize, numbers: Vec<f64>) -> Option<Self> {
         let engines = numbers.len().checked_div(xccs.checked_mul(instances)?)?;
-        (engines > 0 && xccs * instances * engines == numbers.len())
-            .then_some(Self { shape: [xccs, instances, engines], numbers })
+        (engines > 0 && xccs * instances * engines == numbers.len()).then_some(Self {
+            shape: [xccs, instances, engines],
+            numbers,
+        })
     }
 
     pub fn numbers(&self) -> &[f64] {
@@ -62,18 +67,41 @@ impl Values {
     /// `None` if the two do not pair up.
     pub fn combine(&self, other: &Self, operate: impl Fn(f64, f64) -> f64) -> Option<Self> {
         if self.numbers.len() == other.numbers.len() {
-            let numbers = self.numbers.iter().zip(&other.numbers).map(|(&a, &b)| operate(a, b)).collect();
-            return Some(Self { shape: self.shape, numbers });
+            let numbers = self
+                .numbers
+                .iter()
+                .zip(&other.numbers)
+                .map(|(&a, &b)| operate(a, b))
+                .collect();
+            return Some(Self {
+                shape: self.shape,
+                numbers,
+            });
         }
         let shape = [0, 1, 2].map(|axis| self.shape[axis].max(other.shape[axis]));
-        let spans = |part: &Self| part.shape.iter().zip(shape).all(|(&size, whole)| size == 1 || size == whole);
+        let spans = |part: &Self| {
+            part.shape
+                .iter()
+                .zip(shape)
+                .all(|(&size, whole)| size == 1 || size == whole)
+        };
         // One of the two must have the whole shape, so that no result is larger than what the agent sent.
-        (spans(self) && spans(other) && [self.shape, other.shape].contains(&shape))
-            .then(|| Self { shape, numbers: positions(shape).map(|at| operate(self.at(at), other.at(at))).collect() })
+        (spans(self) && spans(other) && [self.shape, other.shape].contains(&shape)).then(|| Self {
+            shape,
+            numbers: positions(shape)
+                .map(|at| operate(self.at(at), other.at(at)))
+                .collect(),
+        })
     }
 
     pub fn reduce(&self, reduction: Reduction, axes: &[Axis]) -> Self {
-        let shape = ALL_AXES.map(|axis| if axes.contains(&axis) { 1 } else { self.shape[axis as usize] });
+        let shape = ALL_AXES.map(|axis| {
+            if axes.contains(&axis) {
+                1
+            } else {
+                self.shape[axis as usize]
+            }
+        });
         let (start, fold): (f64, fn(f64, f64) -> f64) = match reduction {
             Reduction::Sum | Reduction::Mean => (0.0, |a, b| a + b),
             Reduction::Min => (f64::INFINITY, f64::min),
@@ -102,15 +130,26 @@ impl Values {
         let axis = axis as usize;
         let mut shape = self.shape;
         shape[axis] = (0..shape[axis]).filter(|&index| is_kept(index)).count();
-        let numbers = self.iter().filter(|(position, _)| is_kept(position[axis])).map(|(_, number)| number);
+        let numbers = self
+            .iter()
+            .filter(|(position, _)| is_kept(position[axis]))
+            .map(|(_, number)| number);
         Self::new(shape[0], shape[1], numbers.collect())
     }
 }
 
 fn positions([xccs, instances, engines]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
-    (0..xccs * instances * engines).map(move |at| [at / engines / instances, at / engines % instances, at % engines])
+    (0..xccs * instances * engines).map(move |at| {
+        [
+            at / engines / instances,
+            at / engines % instances,
+            at % engines,
+        ]
+    })
 }
 
 fn offset(shape: [usize; 3], position: [usize; 3]) -> usize {
-    shape.iter().zip(position).fold(0, |offset, (size, index)| offset * size + index.min(size - 1))
+    shape.iter().zip(position).fold(0, |offset, (size, index)| {
+        offset * size + index.min(size - 1)
+    })
 }

@@ -32,7 +32,11 @@ pub fn read(file: &Path) -> Result<Vec<Entry>> {
             }
         }
     } else {
-        for (name, counter) in root.entries()?.iter().filter(|(key, _)| !key.key().ends_with("schema_version")) {
+        for (name, counter) in root
+            .entries()?
+            .iter()
+            .filter(|(key, _)| !key.key().ends_with("schema_version"))
+        {
             for (targets, definition) in counter.require("architectures")?.entries()? {
                 entries.push(entry(name, counter, targets, definition)?);
             }
@@ -44,22 +48,45 @@ pub fn read(file: &Path) -> Result<Vec<Entry>> {
 fn entry(name: &Node, counter: &Node, architectures: &Node, definition: &Node) -> Result<Entry> {
     let mut targets = Vec::new();
     for item in architectures.items() {
-        targets.extend(item.text()?.split(['/', ',']).map(|target| target.trim().to_lowercase()));
+        targets.extend(
+            item.text()?
+                .split(['/', ','])
+                .map(|target| target.trim().to_lowercase()),
+        );
     }
     let given = |key| anyhow::Ok(definition.get(key)?.filter(|value| !value.is_nothing()));
     let (meaning, source) = match (given("expression")?, given("block")?.zip(given("event")?)) {
-        (Some(expression), None) => (Meaning::Expression(expression.text()?.trim().into()), expression),
-        (None, Some((block, event))) => (Meaning::Event { block: block.text()?.into(), number: number(event)? }, block),
+        (Some(expression), None) => (
+            Meaning::Expression(expression.text()?.trim().into()),
+            expression,
+        ),
+        (None, Some((block, event))) => (
+            Meaning::Event {
+                block: block.text()?.into(),
+                number: number(event)?,
+            },
+            block,
+        ),
         _ => return Err(definition.error("give either `expression`, or `block` and `event`")),
     };
     let description = counter.get("description")?.map_or(Ok(""), Node::text)?;
     let description = description.split_whitespace().collect::<Vec<_>>().join(" ");
-    let definition = Definition { name: name.text()?.trim().into(), description, meaning, place: source.place() };
-    Ok(Entry { targets, definition })
+    let definition = Definition {
+        name: name.text()?.trim().into(),
+        description,
+        meaning,
+        place: source.place(),
+    };
+    Ok(Entry {
+        targets,
+        definition,
+    })
 }
 
 fn number(node: &Node) -> Result<u32> {
     let text = node.text()?.trim();
-    let number = text.strip_prefix("0x").map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
+    let number = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |hex| u32::from_str_radix(hex, 16));
     number.map_err(|_| node.error(format_args!("`{text}` is not the number of an event")))
 }

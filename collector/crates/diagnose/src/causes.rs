@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpu_trace_model::evidence::{CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Subject, Thread, Wait};
+use gpu_trace_model::evidence::{
+    CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Subject, Thread, Wait,
+};
 use gpu_trace_text::counted;
 
 use crate::{
@@ -22,7 +24,11 @@ pub struct Cause {
 
 impl Cause {
     fn new(root: Root, steps: Vec<Step>) -> Self {
-        Self { awaits_kernel: root.kind == Kind::KernelNotFinishing, root, steps }
+        Self {
+            awaits_kernel: root.kind == Kind::KernelNotFinishing,
+            root,
+            steps,
+        }
     }
 }
 
@@ -34,7 +40,9 @@ pub fn find(view: &ProcessView) -> Vec<Cause> {
     let has_stall = !causes.is_empty();
     let reported = from_driver(view, &causes);
     // Why nothing is fetched is then no longer unknown.
-    let is_explained = reported.iter().any(|cause| cause.root.alternatives.is_empty());
+    let is_explained = reported
+        .iter()
+        .any(|cause| cause.root.alternatives.is_empty());
     causes.retain(|cause| !is_explained || cause.root.kind != Kind::QueueNotFetching);
     causes.extend(reported);
     causes.extend(over_advance(view, has_stall));
@@ -43,7 +51,10 @@ pub fn find(view: &ProcessView) -> Vec<Cause> {
 }
 
 fn along_trails(view: &ProcessView) -> Vec<Cause> {
-    let threads = view.program_threads().into_iter().map(|thread| Node::Thread(thread.tid));
+    let threads = view
+        .program_threads()
+        .into_iter()
+        .map(|thread| Node::Thread(thread.tid));
     let with_work = |position: &usize| !view.rings[*position].pending.is_empty();
     let queues = (0..view.rings.len()).filter(with_work).map(Node::Queue);
     let copies = (0..view.process.copy_queues.len()).map(Node::Copy);
@@ -55,21 +66,37 @@ fn along_trails(view: &ProcessView) -> Vec<Cause> {
             End::Cycle(position) => chain.nodes[position..].iter().min(),
             _ => chain.nodes.last(),
         };
-        let place =
-            place.map(|&node| if let Node::Signal(handle, _) = node { Node::Signal(handle, None) } else { node });
+        let place = place.map(|&node| {
+            if let Node::Signal(handle, _) = node {
+                Node::Signal(handle, None)
+            } else {
+                node
+            }
+        });
         for cause in name(view, &chain, end) {
             let order = found.len();
-            found.entry((cause.root.kind, place)).or_insert((order, cause));
+            found
+                .entry((cause.root.kind, place))
+                .or_insert((order, cause));
         }
     };
     threads.chain(queues).chain(copies).for_each(&mut follow);
     // A kernel that was the last packet, and that nobody waits for, shows only in the occupancy count.
-    if view.has_waves() && !view.is_moving() && view.rings.iter().all(|ring| ring.pending.is_empty()) {
+    if view.has_waves()
+        && !view.is_moving()
+        && view.rings.iter().all(|ring| ring.pending.is_empty())
+    {
         let can_run = |position: &usize| {
-            let mut launched = view.rings[*position].launched.iter().filter(|slot| may_loop(view.process, slot));
+            let mut launched = view.rings[*position]
+                .launched
+                .iter()
+                .filter(|slot| may_loop(view.process, slot));
             launched.any(|slot| view.kernel(slot).is_some())
         };
-        (0..view.rings.len()).filter(can_run).map(Node::Queue).for_each(follow);
+        (0..view.rings.len())
+            .filter(can_run)
+            .map(Node::Queue)
+            .for_each(follow);
     }
     let mut causes: Vec<_> = found.into_values().collect();
     causes.sort_by_key(|(order, _)| *order);
@@ -78,7 +105,11 @@ fn along_trails(view: &ProcessView) -> Vec<Cause> {
 
 /// What a chain amounts to.
 fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
-    let first = if let Some(Node::Thread(tid)) = chain.nodes.first() { view.thread(*tid) } else { None };
+    let first = if let Some(Node::Thread(tid)) = chain.nodes.first() {
+        view.thread(*tid)
+    } else {
+        None
+    };
     let exiting = first.filter(|thread| stacks::is_exiting(thread));
     let root = match end {
         End::Fine => return Vec::new(),
@@ -86,9 +117,18 @@ fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
         End::Cycle(position) => cycle(view, chain, &chain.nodes[position..]),
         End::Host => match (chain.callback, exiting) {
             (Some(tid), _) => blocked_callback(view, chain, tid, "has not returned".into()),
-            (None, Some(thread)) if is_held_in_runtime(view, thread) || orphaned_lock(view, thread).is_some() => {
-                let why = if view.process.forked { "; it was forked after GPU start-up" } else { "" };
-                let what = format!("stuck while exiting, with {}{why}", stacks::headline(thread));
+            (None, Some(thread))
+                if is_held_in_runtime(view, thread) || orphaned_lock(view, thread).is_some() =>
+            {
+                let why = if view.process.forked {
+                    "; it was forked after GPU start-up"
+                } else {
+                    ""
+                };
+                let what = format!(
+                    "stuck while exiting, with {}{why}",
+                    stacks::headline(thread)
+                );
                 Root::new(Kind::StuckExiting, what, subjects(view, &chain.nodes))
             }
             _ => return Vec::new(),
@@ -96,21 +136,40 @@ fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
     };
     let cause = Cause::new(root.clone(), chain.steps.clone());
     // The host can be what keeps these from ending. For the rest, waiting threads are only victims.
-    let may_await_host = matches!(root.kind, Kind::KernelNotFinishing | Kind::BarrierUnsatisfied | Kind::SignalStuck);
+    let may_await_host = matches!(
+        root.kind,
+        Kind::KernelNotFinishing | Kind::BarrierUnsatisfied | Kind::SignalStuck
+    );
     let over = |kind, what: String| {
         let what = format!("{what}; {}", root.what);
         let alternatives = vec![root.kind];
-        let root = Root { kind, what, alternatives, is_proven: false, ..root.clone() };
-        Cause { root, steps: chain.steps.clone(), awaits_kernel: cause.awaits_kernel }
+        let root = Root {
+            kind,
+            what,
+            alternatives,
+            is_proven: false,
+            ..root.clone()
+        };
+        Cause {
+            root,
+            steps: chain.steps.clone(),
+            awaits_kernel: cause.awaits_kernel,
+        }
     };
     let lock = chain.lock.map(|(waiter, owner)| {
         over(
             Kind::LockHeldAcrossWait,
-            format!("thread {waiter} needs a lock that thread {owner} holds while it waits for the GPU"),
+            format!(
+                "thread {waiter} needs a lock that thread {owner} holds while it waits for the GPU"
+            ),
         )
     });
     let exit = exiting.map(|_| over(Kind::StuckExiting, "stuck while exiting".into()));
-    lock.into_iter().chain(exit).filter(|_| may_await_host).chain([cause]).collect()
+    lock.into_iter()
+        .chain(exit)
+        .filter(|_| may_await_host)
+        .chain([cause])
+        .collect()
 }
 
 fn is_held_in_runtime(view: &ProcessView, thread: &Thread) -> bool {
@@ -120,7 +179,14 @@ fn is_held_in_runtime(view: &ProcessView, thread: &Thread) -> bool {
 
 /// A lock that nobody is left to release, as happens after a fork.
 fn orphaned_lock(view: &ProcessView, thread: &Thread) -> Option<u64> {
-    let Some(Wait::Lock { address, owner: None, timed: false }) = thread.wait else { return None };
+    let Some(Wait::Lock {
+        address,
+        owner: None,
+        timed: false,
+    }) = thread.wait
+    else {
+        return None;
+    };
     view.is_asleep(thread).then_some(address)
 }
 
@@ -131,16 +197,19 @@ fn subjects(view: &ProcessView, nodes: &[Node]) -> Vec<Subject> {
         Node::Queue(position) => Some(Subject::Queue(view.rings[position].queue.address)),
         Node::Copy(position) => Some(Subject::Queue(view.process.copy_queues[position].address)),
         Node::Signal(handle, _) => Some(Subject::Signal(handle)),
-        Node::Thread(tid) => {
-            view.thread(tid).filter(|it| !has_queue && view.is_asleep(it)).map(|_| Subject::Thread(tid))
-        }
+        Node::Thread(tid) => view
+            .thread(tid)
+            .filter(|it| !has_queue && view.is_asleep(it))
+            .map(|_| Subject::Thread(tid)),
     };
     nodes.iter().filter_map(subject).collect()
 }
 
 fn blocked_callback(view: &ProcessView, chain: &WaitChain, tid: u32, state: String) -> Root {
     let function = view.thread(tid).and_then(stacks::entry_point);
-    let callback = function.map_or("a host callback".into(), |name| format!("the host callback {name}"));
+    let callback = function.map_or("a host callback".into(), |name| {
+        format!("the host callback {name}")
+    });
     Root::new(
         Kind::CallbackBlocked,
         format!("a queue waits for {callback}, which {state}"),
@@ -149,21 +218,38 @@ fn blocked_callback(view: &ProcessView, chain: &WaitChain, tid: u32, state: Stri
 }
 
 fn cycle(view: &ProcessView, chain: &WaitChain, nodes: &[Node]) -> Root {
-    let thread = |node: &Node| if let Node::Thread(tid) = node { view.thread(*tid) } else { None };
+    let thread = |node: &Node| {
+        if let Node::Thread(tid) = node {
+            view.thread(*tid)
+        } else {
+            None
+        }
+    };
     let threads: Vec<_> = nodes.iter().filter_map(thread).collect();
-    let awaits_thread =
-        |thread: &&Thread| matches!(thread.wait, Some(Wait::Lock { .. } | Wait::Gil { .. } | Wait::Join { .. }));
+    let awaits_thread = |thread: &&Thread| {
+        matches!(
+            thread.wait,
+            Some(Wait::Lock { .. } | Wait::Gil { .. } | Wait::Join { .. })
+        )
+    };
     let subjects = subjects(view, nodes);
     if threads.is_empty() {
         // Not proven, as the host could still set it.
         let what = "a barrier waits for a signal that only work behind it will set".into();
         return Root::new(Kind::BarrierUnsatisfied, what, subjects);
     }
-    let root = match chain.callback.filter(|_| !threads.iter().all(awaits_thread)) {
+    let root = match chain
+        .callback
+        .filter(|_| !threads.iter().all(awaits_thread))
+    {
         Some(tid) => {
             let state = match view.thread(tid).and_then(|thread| thread.wait) {
-                Some(Wait::Gil { owner }) => format!("needs the GIL that thread {owner} holds while it waits"),
-                Some(Wait::Lock { owner: Some(owner), .. }) => {
+                Some(Wait::Gil { owner }) => {
+                    format!("needs the GIL that thread {owner} holds while it waits")
+                }
+                Some(Wait::Lock {
+                    owner: Some(owner), ..
+                }) => {
                     format!("needs a lock that thread {owner} holds while it waits")
                 }
                 _ => "itself waits for that queue".into(),
@@ -171,37 +257,82 @@ fn cycle(view: &ProcessView, chain: &WaitChain, nodes: &[Node]) -> Root {
             blocked_callback(view, chain, tid, state)
         }
         None => {
-            let tids: Vec<_> = threads.iter().map(|thread| thread.tid.to_string()).collect();
+            let tids: Vec<_> = threads
+                .iter()
+                .map(|thread| thread.tid.to_string())
+                .collect();
             let cycle = match &tids[..] {
                 [only] => format!("thread {only} waits for itself"),
                 _ => format!("threads {} wait for one another", tids.join(" and ")),
             };
-            let name = if chain.is_uncertain { "" } else { ": a host deadlock" };
-            Root::new(Kind::HostDeadlock, format!("{cycle}{name}, GPU not involved"), subjects)
+            let name = if chain.is_uncertain {
+                ""
+            } else {
+                ": a host deadlock"
+            };
+            Root::new(
+                Kind::HostDeadlock,
+                format!("{cycle}{name}, GPU not involved"),
+                subjects,
+            )
         }
     };
-    Root { is_proven: !chain.is_uncertain, ..root }
+    Root {
+        is_proven: !chain.is_uncertain,
+        ..root
+    }
 }
 
 fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
     use DriverEventKind::*;
-    let last = |kinds: &[DriverEventKind]| view.process.driver.events.iter().rfind(|event| kinds.contains(&event.kind));
-    let on_gpu = |cause: &&Cause| !matches!(cause.root.kind, Kind::HostDeadlock | Kind::CallbackBlocked);
+    let last = |kinds: &[DriverEventKind]| {
+        view.process
+            .driver
+            .events
+            .iter()
+            .rfind(|event| kinds.contains(&event.kind))
+    };
+    let on_gpu =
+        |cause: &&Cause| !matches!(cause.root.kind, Kind::HostDeadlock | Kind::CallbackBlocked);
     let stall = stalls.iter().find(on_gpu);
     // Only a fault is final. A process can outlive the other two, and then stall for another reason.
-    let fault = last(&[MemoryFault]).map(|event| (event, Kind::MemoryFault, "a GPU memory fault was reported", ""));
-    let reset =
-        last(&[Reset]).filter(|_| stall.is_some()).map(|event| (event, Kind::GpuReset, "its GPU was reset", ""));
+    let fault = last(&[MemoryFault]).map(|event| {
+        (
+            event,
+            Kind::MemoryFault,
+            "a GPU memory fault was reported",
+            "",
+        )
+    });
+    let reset = last(&[Reset])
+        .filter(|_| stall.is_some())
+        .map(|event| (event, Kind::GpuReset, "its GPU was reset", ""));
     let is_unfetched = stall.is_some_and(|cause| {
-        matches!(cause.root.kind, Kind::QueueNotFetching | Kind::KernelNotFinishing | Kind::CopyStuck)
-            && !view.has_waves()
+        matches!(
+            cause.root.kind,
+            Kind::QueueNotFetching | Kind::KernelNotFinishing | Kind::CopyStuck
+        ) && !view.has_waves()
     });
-    let eviction = last(&[Eviction, Restore]).filter(|event| event.kind == Eviction && is_unfetched);
+    let eviction =
+        last(&[Eviction, Restore]).filter(|event| event.kind == Eviction && is_unfetched);
     let eviction = eviction.map(|event| match event.names_process {
-        true => (event, Kind::QueueEvicted, "its queues were evicted", ", and not restored"),
-        false => (event, Kind::QueueEvicted, "it stands still, and the driver evicted some process's queues", ""),
+        true => (
+            event,
+            Kind::QueueEvicted,
+            "its queues were evicted",
+            ", and not restored",
+        ),
+        false => (
+            event,
+            Kind::QueueEvicted,
+            "it stands still, and the driver evicted some process's queues",
+            "",
+        ),
     });
-    let events = [fault, reset, eviction].into_iter().flatten().filter(|_| !view.is_moving());
+    let events = [fault, reset, eviction]
+        .into_iter()
+        .flatten()
+        .filter(|_| !view.is_moving());
     let cause = |(event, kind, happened, since): (&DriverEvent, Kind, &str, &str)| {
         let what = format!("{happened} {} ago{since}", phrases::seconds(event.ago_ms));
         let mut root = Root::new(kind, what, []);
@@ -211,13 +342,20 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
             root.kernels = stall.root.kernels.clone();
             root.subjects = stall.root.subjects.clone();
             steps = stall.steps.clone();
-            root.alternatives.extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
+            root.alternatives
+                .extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
         }
         if root.kernels.is_empty() {
             let launched = view.rings.iter().flat_map(|ring| view.candidates(ring));
-            root.kernels = launched.filter_map(|slot| view.kernel(slot)).map(|kernel| kernel.name.clone()).collect();
+            root.kernels = launched
+                .filter_map(|slot| view.kernel(slot))
+                .map(|kernel| kernel.name.clone())
+                .collect();
         }
-        steps.push(Step { text: "the driver reported".into(), details: vec![event.text.clone()] });
+        steps.push(Step {
+            text: "the driver reported".into(),
+            details: vec![event.text.clone()],
+        });
         Cause::new(root, steps)
     };
     events.map(cause).collect()
@@ -226,43 +364,107 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
 /// A doorbell that went too far. One that only our agent knows of has done no harm, unless something is stuck.
 fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
     let kept_back = || {
-        let queue =
-            view.process.queues.iter().find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
+        let queue = view
+            .process
+            .queues
+            .iter()
+            .find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
         let doorbell = queue.announced? - 1;
         let write_index = queue.write_index;
-        Some(OverAdvance { queue: queue.address, doorbell, write_index, ..OverAdvance::default() })
-            .filter(|_| has_stall)
+        Some(OverAdvance {
+            queue: queue.address,
+            doorbell,
+            write_index,
+            ..OverAdvance::default()
+        })
+        .filter(|_| has_stall)
     };
     let Some(seen) = view.process.over_advance.clone().or_else(kept_back) else {
-        let ring = view.rings.iter().find(|ring| ring.is_overrun() && view.is_whole_window(ring.queue.still_ms))?;
-        let what = format!("the device has gone past the last packet of {}", phrases::queue(ring));
-        let root = Root::new(Kind::DoorbellOverAdvance, what, [Subject::Queue(ring.queue.address)]);
+        let ring = view
+            .rings
+            .iter()
+            .find(|ring| ring.is_overrun() && view.is_whole_window(ring.queue.still_ms))?;
+        let what = format!(
+            "the device has gone past the last packet of {}",
+            phrases::queue(ring)
+        );
+        let root = Root::new(
+            Kind::DoorbellOverAdvance,
+            what,
+            [Subject::Queue(ring.queue.address)],
+        );
         let steps = vec![Step {
-            text: format!("{} has its read index past its write index", phrases::queue(ring)),
+            text: format!(
+                "{} has its read index past its write index",
+                phrases::queue(ring)
+            ),
             details: vec![],
         }];
-        return Some(Cause::new(Root { is_proven: true, ..root }, steps));
+        return Some(Cause::new(
+            Root {
+                is_proven: true,
+                ..root
+            },
+            steps,
+        ));
     };
-    let ring = view.rings.iter().find(|ring| ring.queue.address == seen.queue);
-    let queue = ring.map_or(format!("the queue at {:#x}", seen.queue), |ring| format!("queue {}", ring.queue.id));
-    let ringer = seen.tid.map_or("the program".into(), |tid| format!("thread {tid}"));
-    let what = format!("{ringer} rang {queue} with {}, while its write index was {}", seen.doorbell, seen.write_index);
-    let mut steps = vec![Step { text: what.clone(), details: seen.frames }];
-    steps.extend(ring.map(|ring| Step { text: format!("now {}", phrases::queue(ring)), details: vec![] }));
+    let ring = view
+        .rings
+        .iter()
+        .find(|ring| ring.queue.address == seen.queue);
+    let queue = ring.map_or(format!("the queue at {:#x}", seen.queue), |ring| {
+        format!("queue {}", ring.queue.id)
+    });
+    let ringer = seen
+        .tid
+        .map_or("the program".into(), |tid| format!("thread {tid}"));
+    let what = format!(
+        "{ringer} rang {queue} with {}, while its write index was {}",
+        seen.doorbell, seen.write_index
+    );
+    let mut steps = vec![Step {
+        text: what.clone(),
+        details: seen.frames,
+    }];
+    steps.extend(ring.map(|ring| Step {
+        text: format!("now {}", phrases::queue(ring)),
+        details: vec![],
+    }));
     Some(Cause::new(
-        Root { is_proven: true, ..Root::new(Kind::DoorbellOverAdvance, what, [Subject::Queue(seen.queue)]) },
+        Root {
+            is_proven: true,
+            ..Root::new(
+                Kind::DoorbellOverAdvance,
+                what,
+                [Subject::Queue(seen.queue)],
+            )
+        },
         steps,
     ))
 }
 
 fn in_kernel(view: &ProcessView) -> impl Iterator<Item = Cause> {
-    let blocked = view.process.threads.iter().filter(|it| it.state == 'D' && view.is_whole_window(it.still_ms));
+    let blocked = view
+        .process
+        .threads
+        .iter()
+        .filter(|it| it.state == 'D' && view.is_whole_window(it.still_ms));
     blocked.map(|thread| {
-        let place = thread.kernel_stack.first().map(|function| format!(", in {function}")).unwrap_or_default();
-        let what =
-            format!("thread {} has slept uninterruptibly for {}{place}", thread.tid, phrases::seconds(thread.still_ms));
+        let place = thread
+            .kernel_stack
+            .first()
+            .map(|function| format!(", in {function}"))
+            .unwrap_or_default();
+        let what = format!(
+            "thread {} has slept uninterruptibly for {}{place}",
+            thread.tid,
+            phrases::seconds(thread.still_ms)
+        );
         let steps = vec![Step::thread(thread), Step::in_kernel(thread)];
-        Cause::new(Root::new(Kind::BlockedInKernel, what, [Subject::Thread(thread.tid)]), steps)
+        Cause::new(
+            Root::new(Kind::BlockedInKernel, what, [Subject::Thread(thread.tid)]),
+            steps,
+        )
     })
 }
 
@@ -275,15 +477,23 @@ pub fn doubt(view: &ProcessView) -> Option<String> {
     if let Some(why) = &process.unreadable {
         return Some(format!("cannot be read: {why}"));
     }
-    if let Some((tid, lock)) = process.threads.iter().find_map(|it| Some((it.tid, orphaned_lock(view, it)?))) {
-        return Some(format!("thread {tid} waits for lock {lock:#x}, whose owner no longer exists"));
+    if let Some((tid, lock)) = process
+        .threads
+        .iter()
+        .find_map(|it| Some((it.tid, orphaned_lock(view, it)?)))
+    {
+        return Some(format!(
+            "thread {tid} waits for lock {lock:#x}, whose owner no longer exists"
+        ));
     }
     if view.is_moving() || view.has_work() {
         return None;
     }
     let threads = view.program_threads();
     let is_held = |thread: &&&Thread| {
-        stacks::is_synchronizing(thread) && stacks::is_in(thread, Layer::Hip) && is_held_in_runtime(view, thread)
+        stacks::is_synchronizing(thread)
+            && stacks::is_in(thread, Layer::Hip)
+            && is_held_in_runtime(view, thread)
     };
     if let Some(thread) = threads.iter().find(is_held) {
         return Some(format!(
@@ -291,17 +501,23 @@ pub fn doubt(view: &ProcessView) -> Option<String> {
             stacks::headline(thread)
         ));
     }
-    let in_rings = view.rings.iter().filter_map(|ring| ring.consumed.last()?.signal);
+    let in_rings = view
+        .rings
+        .iter()
+        .filter_map(|ring| ring.consumed.last()?.signal);
     let in_copies = process.copy_queues.iter().filter_map(|queue| {
-        queue
-            .commands
-            .iter()
-            .rev()
-            .find_map(|(_, command)| command.signal().filter(|_| matches!(command, CopyCommand::Complete { .. })))
+        queue.commands.iter().rev().find_map(|(_, command)| {
+            command
+                .signal()
+                .filter(|_| matches!(command, CopyCommand::Complete { .. }))
+        })
     });
-    let unfired =
-        in_rings.chain(in_copies).find(|handle| process.signals.get(handle).is_some_and(|&value| value > 0))?;
-    let unseen = threads.iter().find(|thread| thread.frames.is_empty() && view.is_spinning(thread))?;
+    let unfired = in_rings
+        .chain(in_copies)
+        .find(|handle| process.signals.get(handle).is_some_and(|&value| value > 0))?;
+    let unseen = threads
+        .iter()
+        .find(|thread| thread.frames.is_empty() && view.is_spinning(thread))?;
     Some(format!(
         "thread {} spins where it could not be seen, perhaps for signal {unfired:#x}, which is not set",
         unseen.tid
@@ -312,29 +528,68 @@ pub fn doubt(view: &ProcessView) -> Option<String> {
 pub fn remarks(view: &ProcessView) -> Vec<String> {
     let process = view.process;
     let mut remarks = Vec::new();
-    remarks.extend(process.stopped.as_ref().map(|by| format!("stopped by {by}, so it is not judged")));
-    remarks.extend(process.forked.then(|| "forked after GPU start-up, so it cannot use the GPU".into()));
-    let late = view.stillness().filter(|&(still_ms, has_work)| has_work && !view.is_whole_window(still_ms));
-    if let Some(still_ms) = late.map(|(still_ms, _)| still_ms).max().filter(|&it| it >= view.dump.window_ms / 4) {
+    remarks.extend(
+        process
+            .stopped
+            .as_ref()
+            .map(|by| format!("stopped by {by}, so it is not judged")),
+    );
+    remarks.extend(
+        process
+            .forked
+            .then(|| "forked after GPU start-up, so it cannot use the GPU".into()),
+    );
+    let late = view
+        .stillness()
+        .filter(|&(still_ms, has_work)| has_work && !view.is_whole_window(still_ms));
+    if let Some(still_ms) = late
+        .map(|(still_ms, _)| still_ms)
+        .max()
+        .filter(|&it| it >= view.dump.window_ms / 4)
+    {
         remarks.push(format!(
             "slow, still progressing: a queue moved during the window, last {} ago",
             phrases::seconds(still_ms)
         ));
     }
-    for ring in view.rings.iter().filter(|ring| view.is_whole_window(ring.queue.still_ms)) {
-        let persistent = view.candidates(ring).into_iter().find(|slot| view.is_persistent(slot));
-        remarks.extend(persistent.map(|slot| format!("{} is exempt as persistent", view.name(slot))));
+    for ring in view
+        .rings
+        .iter()
+        .filter(|ring| view.is_whole_window(ring.queue.still_ms))
+    {
+        let persistent = view
+            .candidates(ring)
+            .into_iter()
+            .find(|slot| view.is_persistent(slot));
+        remarks
+            .extend(persistent.map(|slot| format!("{} is exempt as persistent", view.name(slot))));
     }
     for thread in &process.threads {
-        if view.runtime_of(thread).is_some() && view.is_spinning(thread) && !view.has_work() && !view.is_moving() {
-            remarks.push(format!("thread {} of the runtime uses a CPU to poll, with nothing outstanding", thread.tid));
+        if view.runtime_of(thread).is_some()
+            && view.is_spinning(thread)
+            && !view.has_work()
+            && !view.is_moving()
+        {
+            remarks.push(format!(
+                "thread {} of the runtime uses a CPU to poll, with nothing outstanding",
+                thread.tid
+            ));
         }
     }
     let events = process.driver.events.iter();
-    let evictions =
-        events.filter(|event| event.kind == DriverEventKind::Eviction && event.names_process).count() as u64;
-    remarks.extend((evictions > 0 && view.is_moving()).then(|| format!("{} seen", counted(evictions, "eviction"))));
+    let evictions = events
+        .filter(|event| event.kind == DriverEventKind::Eviction && event.names_process)
+        .count() as u64;
+    remarks.extend(
+        (evictions > 0 && view.is_moving())
+            .then(|| format!("{} seen", counted(evictions, "eviction"))),
+    );
     let evicted = process.driver.evicted_ms.filter(|&time| time > 0);
-    remarks.extend(evicted.map(|time| format!("its queues have been evicted for {} in all", phrases::seconds(time))));
+    remarks.extend(evicted.map(|time| {
+        format!(
+            "its queues have been evicted for {} in all",
+            phrases::seconds(time)
+        )
+    }));
     remarks
 }

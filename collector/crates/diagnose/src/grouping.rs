@@ -23,7 +23,10 @@ pub struct Share<'a> {
 
 impl Share<'_> {
     pub fn kernels(&self) -> impl Iterator<Item = &str> {
-        self.causes.iter().filter_map(|cause| cause.root.kernels.first()).map(String::as_str)
+        self.causes
+            .iter()
+            .filter_map(|cause| cause.root.kernels.first())
+            .map(String::as_str)
     }
 
     pub fn is_in_collective(&self) -> bool {
@@ -34,45 +37,86 @@ impl Share<'_> {
     pub fn is_out_of_order_with(&self, other: &Self) -> bool {
         let cannot_reach = |share: &Self, kernel: &str, first: &Cause| {
             let view = share.view;
-            let is_elsewhere = |ring: &&Ring| !first.root.subjects.contains(&Subject::Queue(ring.queue.address));
+            let is_elsewhere = |ring: &&Ring| {
+                !first
+                    .root
+                    .subjects
+                    .contains(&Subject::Queue(ring.queue.address))
+            };
             // A kernel that is the last packet of its queue may be running, and yet be the cause of nothing.
             let elsewhere = view.rings.iter().filter(is_elsewhere);
-            let mut outstanding = elsewhere.flat_map(|ring| ring.launched.iter().copied().chain(ring.pending));
-            first.root.kernels.first().is_some_and(|name| name != kernel)
+            let mut outstanding =
+                elsewhere.flat_map(|ring| ring.launched.iter().copied().chain(ring.pending));
+            first
+                .root
+                .kernels
+                .first()
+                .is_some_and(|name| name != kernel)
                 && outstanding.all(|slot| view.name(slot) != kernel)
         };
-        let mut pairs = self.causes.iter().flat_map(|mine| other.causes.iter().map(move |theirs| (mine, theirs)));
+        let mut pairs = self
+            .causes
+            .iter()
+            .flat_map(|mine| other.causes.iter().map(move |theirs| (mine, theirs)));
         pairs.any(|(mine, theirs)| {
-            let (Some(a), Some(b)) = (mine.root.kernels.first(), theirs.root.kernels.first()) else { return false };
+            let (Some(a), Some(b)) = (mine.root.kernels.first(), theirs.root.kernels.first())
+            else {
+                return false;
+            };
             cannot_reach(other, a, theirs) && cannot_reach(self, b, mine)
         })
     }
 
     /// Where the program is, even if it is not known to wait for any of this.
     fn chains(&self) -> impl Iterator<Item = Vec<Step>> {
-        let has_thread = self.causes.iter().flat_map(|cause| &cause.steps).any(|step| step.text.starts_with("thread"));
-        let main = self.view.thread(self.view.process.pid).filter(|_| !has_thread).map(|main| vec![Step::thread(main)]);
-        self.causes.iter().map(|cause| cause.steps.clone()).chain(main)
+        let has_thread = self
+            .causes
+            .iter()
+            .flat_map(|cause| &cause.steps)
+            .any(|step| step.text.starts_with("thread"));
+        let main = self
+            .view
+            .thread(self.view.process.pid)
+            .filter(|_| !has_thread)
+            .map(|main| vec![Step::thread(main)]);
+        self.causes
+            .iter()
+            .map(|cause| cause.steps.clone())
+            .chain(main)
     }
 
     /// What it has in common with those that are alike: all that is shown, but the numbers.
     fn shape(&self) -> Vec<&str> {
         let steps = self.causes.iter().flat_map(|cause| &cause.steps);
-        let threads =
-            self.causes.iter().filter_map(|cause| cause.steps.first()).filter(|it| it.text.starts_with("thread"));
-        let words =
-            steps.flat_map(|step| step.text.split(' ')).filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
-        words.chain(threads.flat_map(|step| &step.details).map(String::as_str)).collect()
+        let threads = self
+            .causes
+            .iter()
+            .filter_map(|cause| cause.steps.first())
+            .filter(|it| it.text.starts_with("thread"));
+        let words = steps
+            .flat_map(|step| step.text.split(' '))
+            .filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
+        words
+            .chain(threads.flat_map(|step| &step.details).map(String::as_str))
+            .collect()
     }
 }
 
 /// What a process is doing that waits for no GPU work.
 pub fn host_side(view: &ProcessView) -> Vec<Vec<Step>> {
     let threads = view.program_threads().into_iter().enumerate();
-    let telling =
-        threads.filter(|(position, thread)| *position == 0 || thread.state != 'S' || !thread.python.is_empty());
-    let threads = telling.take(MAX_THREADS_SHOWN).map(|(_, thread)| vec![Step::thread(thread)]);
-    std::iter::once(vec![Step { text: phrases::queues(view), details: Vec::new() }]).chain(threads).collect()
+    let telling = threads.filter(|(position, thread)| {
+        *position == 0 || thread.state != 'S' || !thread.python.is_empty()
+    });
+    let threads = telling
+        .take(MAX_THREADS_SHOWN)
+        .map(|(_, thread)| vec![Step::thread(thread)]);
+    std::iter::once(vec![Step {
+        text: phrases::queues(view),
+        details: Vec::new(),
+    }])
+    .chain(threads)
+    .collect()
 }
 
 /// One finding for all that have a kind of cause, the odd ones first.
@@ -80,18 +124,30 @@ pub fn merge(shares: &[Share]) -> Finding {
     let shaped: Vec<_> = shares.iter().map(|share| (share, share.shape())).collect();
     let mut alike = groups(&shaped, |a, b| a.1 == b.1);
     alike.sort_by_key(Vec::len);
-    let alike: Vec<Vec<_>> =
-        alike.into_iter().map(|group| group.into_iter().map(|(share, _)| *share).collect()).collect();
+    let alike: Vec<Vec<_>> = alike
+        .into_iter()
+        .map(|group| group.into_iter().map(|(share, _)| *share).collect())
+        .collect();
     let in_order = || alike.iter().flatten();
-    let roots = || in_order().flat_map(|share| &share.causes).map(|cause| &cause.root);
+    let roots = || {
+        in_order()
+            .flat_map(|share| &share.causes)
+            .map(|cause| &cause.root)
+    };
     let first = &alike[0][0].causes[0].root;
     let likeliest = roots().filter_map(|root| root.kernels.first());
     let pids: Vec<_> = in_order().map(|share| share.view.process.pid).collect();
     let summary = match distinct(likeliest.clone()).len() {
         2.. if first.kind == Kind::KernelNotFinishing => {
-            format!("{}: {} have not finished.", who(shares), kernel_names(shares))
+            format!(
+                "{}: {} have not finished.",
+                who(shares),
+                kernel_names(shares)
+            )
         }
-        _ if first.kind == Kind::KernelNotFinishing || alike.len() == 1 => format!("{}: {}.", who(shares), first.what),
+        _ if first.kind == Kind::KernelNotFinishing || alike.len() == 1 => {
+            format!("{}: {}.", who(shares), first.what)
+        }
         _ => format!(
             "{}: {}; see also {}.",
             who(alike[0].iter().copied()),
@@ -104,15 +160,27 @@ pub fn merge(shares: &[Share]) -> Finding {
         links(&views, group[0].chains())
     });
     let subjects = in_order().flat_map(|share| {
-        share.causes.iter().flat_map(|cause| &cause.root.subjects).map(|&subject| (share.view.process.pid, subject))
+        share
+            .causes
+            .iter()
+            .flat_map(|cause| &cause.root.subjects)
+            .map(|&subject| (share.view.process.pid, subject))
     });
     Finding {
         kind: first.kind,
-        certainty: if first.is_proven { Certainty::Proven } else { Certainty::Suspected },
+        certainty: if first.is_proven {
+            Certainty::Proven
+        } else {
+            Certainty::Suspected
+        },
         alternatives: distinct(roots().flat_map(|root| &root.alternatives).copied()),
         suspect_pids: pids.clone(),
         pids,
-        kernels: distinct(likeliest.chain(roots().flat_map(|root| &root.kernels)).cloned()),
+        kernels: distinct(
+            likeliest
+                .chain(roots().flat_map(|root| &root.kernels))
+                .cloned(),
+        ),
         summary,
         chain: chain.collect(),
         subjects: subjects.collect(),
@@ -124,15 +192,37 @@ pub fn merge(shares: &[Share]) -> Finding {
 pub fn links(alike: &[&ProcessView], chains: impl IntoIterator<Item = Vec<Step>>) -> Vec<Link> {
     let pid = alike[0].process.pid;
     let identity = phrases::identity(alike[0]);
-    let text =
-        if alike.len() == 1 { identity } else { format!("{} are alike; shown is {identity}", phrases::who(alike)) };
-    let steps = chains.into_iter().flat_map(|chain| chain.into_iter().zip(1..));
-    let steps = steps.map(|(Step { text, details }, depth)| Link { pid, depth, text, details });
-    std::iter::once(Link { pid, depth: 0, text, details: Vec::new() }).chain(steps).collect()
+    let text = if alike.len() == 1 {
+        identity
+    } else {
+        format!("{} are alike; shown is {identity}", phrases::who(alike))
+    };
+    let steps = chains
+        .into_iter()
+        .flat_map(|chain| chain.into_iter().zip(1..));
+    let steps = steps.map(|(Step { text, details }, depth)| Link {
+        pid,
+        depth,
+        text,
+        details,
+    });
+    std::iter::once(Link {
+        pid,
+        depth: 0,
+        text,
+        details: Vec::new(),
+    })
+    .chain(steps)
+    .collect()
 }
 
 pub fn who<'a>(shares: impl IntoIterator<Item = &'a Share<'a>>) -> String {
-    phrases::who(&shares.into_iter().map(|share| share.view).collect::<Vec<_>>())
+    phrases::who(
+        &shares
+            .into_iter()
+            .map(|share| share.view)
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub fn kernel_names<'a>(shares: impl IntoIterator<Item = &'a Share<'a>>) -> String {

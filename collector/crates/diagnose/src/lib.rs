@@ -56,12 +56,18 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     let mut findings = Vec::new();
     let mut notes = Vec::new();
     let mut processes = Vec::new();
-    let mut not_seen: BTreeSet<_> = dumps.iter().flat_map(|dump| dump.not_seen.iter().cloned()).collect();
+    let mut not_seen: BTreeSet<_> = dumps
+        .iter()
+        .flat_map(|dump| dump.not_seen.iter().cloned())
+        .collect();
     let mut is_unsure = dumps.iter().any(|dump| dump.blind.is_some());
     notes.extend(dumps.iter().filter_map(|dump| dump.blind.clone()));
 
-    let are_peers =
-        |a: &ProcessView, b: &ProcessView| a.process.job.is_peer_of(&b.process.job, a.dump.host == b.dump.host);
+    let are_peers = |a: &ProcessView, b: &ProcessView| {
+        a.process
+            .job
+            .is_peer_of(&b.process.job, a.dump.host == b.dump.host)
+    };
     for mut job in groups(&views, are_peers) {
         job.sort_by_key(|view| (view.process.job.rank, view.process.pid));
         let mut job: Vec<_> = job.into_iter().map(Peer::new).collect();

@@ -36,14 +36,22 @@ struct Absent<'a> {
 
 impl<'a> Peer<'a> {
     pub fn new(view: &'a ProcessView<'a>) -> Self {
-        Self { view, causes: causes::find(view) }
+        Self {
+            view,
+            causes: causes::find(view),
+        }
     }
 }
 
 fn shares<'a>(job: &'a [Peer<'a>], is_wanted: impl Fn(&Cause) -> bool) -> Vec<Share<'a>> {
-    let share =
-        |peer: &'a Peer| Share { view: peer.view, causes: peer.causes.iter().filter(|it| is_wanted(it)).collect() };
-    job.iter().map(share).filter(|share| !share.causes.is_empty()).collect()
+    let share = |peer: &'a Peer| Share {
+        view: peer.view,
+        causes: peer.causes.iter().filter(|it| is_wanted(it)).collect(),
+    };
+    job.iter()
+        .map(share)
+        .filter(|share| !share.causes.is_empty())
+        .collect()
 }
 
 fn is_kernel(cause: &Cause) -> bool {
@@ -60,28 +68,48 @@ pub fn judge(job: &mut [Peer]) -> Judged {
             peer.causes.retain(|cause| !cause.awaits_kernel);
         }
     }
-    let kinds = job.iter().flat_map(|peer| &peer.causes).filter(|cause| !is_kernel(cause));
-    for key in kinds.map(|cause| (cause.root.kind, cause.root.is_proven)).collect::<BTreeSet<_>>() {
-        judged.findings.push(merge(&shares(job, |cause| (cause.root.kind, cause.root.is_proven) == key)));
+    let kinds = job
+        .iter()
+        .flat_map(|peer| &peer.causes)
+        .filter(|cause| !is_kernel(cause));
+    for key in kinds
+        .map(|cause| (cause.root.kind, cause.root.is_proven))
+        .collect::<BTreeSet<_>>()
+    {
+        judged.findings.push(merge(&shares(job, |cause| {
+            (cause.root.kind, cause.root.is_proven) == key
+        })));
     }
     let waiting = shares(job, is_kernel);
     if !waiting.is_empty() {
         judged.findings.extend(across_ranks(job, waiting));
     }
-    judged.not_seen = (!missing_ranks(job).is_empty() || job.iter().any(|peer| !peer.view.process.siblings.is_empty()))
-        .then(|| "ranks on other nodes or outside the target".into());
+    judged.not_seen = (!missing_ranks(job).is_empty()
+        || job
+            .iter()
+            .any(|peer| !peer.view.process.siblings.is_empty()))
+    .then(|| "ranks on other nodes or outside the target".into());
     judged
 }
 
 /// The ranks that wait in no kernel. A helper that has inherited its parent's rank is none.
 fn not_waiting<'a>(job: &'a [Peer<'a>]) -> Vec<&'a Peer<'a>> {
-    let (waiting, others): (Vec<_>, Vec<_>) = job.iter().partition(|peer| peer.causes.iter().any(is_kernel));
+    let (waiting, others): (Vec<_>, Vec<_>) = job
+        .iter()
+        .partition(|peer| peer.causes.iter().any(is_kernel));
     // A launcher that started one process has given all its workers the same rank.
-    let has_one_rank = job.iter().all(|peer| peer.view.process.job.rank == job[0].view.process.job.rank);
+    let has_one_rank = job
+        .iter()
+        .all(|peer| peer.view.process.job.rank == job[0].view.process.job.rank);
     let is_rank = |peer: &&Peer| {
         let rank = peer.view.process.job.rank;
-        let is_distinct =
-            waiting.iter().all(|it| it.view.process.job.rank.is_none_or(|taken| rank.is_some_and(|it| it != taken)));
+        let is_distinct = waiting.iter().all(|it| {
+            it.view
+                .process
+                .job
+                .rank
+                .is_none_or(|taken| rank.is_some_and(|it| it != taken))
+        });
         let is_known = peer.view.process.unreadable.is_none() || !peer.causes.is_empty();
         (is_distinct || has_one_rank) && is_known && !peer.view.process.forked
     };
@@ -102,111 +130,221 @@ fn late_ranks(job: &[Peer]) -> Option<String> {
     let waiting = shares(job, is_kernel);
     let others = not_waiting(job);
     let first = waiting.first()?;
-    let is_alike = waiting.iter().all(|share| !first.is_out_of_order_with(share));
-    let is_harmless = is_alike && others.iter().all(|peer| is_late(peer)) && await_peers(&waiting, others.len());
+    let is_alike = waiting
+        .iter()
+        .all(|share| !first.is_out_of_order_with(share));
+    let is_harmless =
+        is_alike && others.iter().all(|peer| is_late(peer)) && await_peers(&waiting, others.len());
     (is_harmless && absent(job).others.is_empty()).then(|| {
         let late = phrases::who(&others.iter().map(|peer| peer.view).collect::<Vec<_>>());
-        format!("{}: waiting in {}, presumably for {late}, still at work", who(&waiting), kernel_names(&waiting))
+        format!(
+            "{}: waiting in {}, presumably for {late}, still at work",
+            who(&waiting),
+            kernel_names(&waiting)
+        )
     })
 }
 
 fn seen_ranks(job: &[Peer]) -> BTreeSet<u32> {
     let processes = job.iter().map(|peer| peer.view.process);
-    processes.flat_map(|it| it.siblings.iter().map(|sibling| sibling.rank).chain([it.job.rank])).flatten().collect()
+    processes
+        .flat_map(|it| {
+            it.siblings
+                .iter()
+                .map(|sibling| sibling.rank)
+                .chain([it.job.rank])
+        })
+        .flatten()
+        .collect()
 }
 
 fn missing_ranks(job: &[Peer]) -> Vec<u32> {
     const MAX_WORLD: u32 = 1 << 20;
     let world = job.iter().find_map(|peer| peer.view.process.job.world_size);
     let seen = seen_ranks(job);
-    (0..world.unwrap_or(0).min(MAX_WORLD)).filter(|rank| !seen.contains(rank)).collect()
+    (0..world.unwrap_or(0).min(MAX_WORLD))
+        .filter(|rank| !seen.contains(rank))
+        .collect()
 }
 
 fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
-    let inspected = not_waiting(job).into_iter().filter(|peer| !is_late(peer)).map(|peer| peer.view).collect();
-    let mut siblings: Vec<_> = job.iter().flat_map(|peer| &peer.view.process.siblings).collect();
+    let inspected = not_waiting(job)
+        .into_iter()
+        .filter(|peer| !is_late(peer))
+        .map(|peer| peer.view)
+        .collect();
+    let mut siblings: Vec<_> = job
+        .iter()
+        .flat_map(|peer| &peer.view.process.siblings)
+        .collect();
     siblings.sort_by_key(|sibling| sibling.pid);
     siblings.dedup();
     let departed = departed::of(job);
     siblings.retain(|sibling| departed.iter().all(|it| it.pid != sibling.pid));
-    let is_inspected = |rank| job.iter().any(|peer| peer.view.process.job.rank == Some(rank));
-    let without_gpu = siblings.iter().filter(|sibling| !sibling.uses_gpu).filter_map(|sibling| {
-        let rank = sibling.rank.filter(|&rank| !is_inspected(rank))?;
-        Some((format!("rank {rank} (pid {}) has not opened the GPU", sibling.pid), Some(sibling.pid)))
-    });
+    let is_inspected = |rank| {
+        job.iter()
+            .any(|peer| peer.view.process.job.rank == Some(rank))
+    };
+    let without_gpu = siblings
+        .iter()
+        .filter(|sibling| !sibling.uses_gpu)
+        .filter_map(|sibling| {
+            let rank = sibling.rank.filter(|&rank| !is_inspected(rank))?;
+            Some((
+                format!("rank {rank} (pid {}) has not opened the GPU", sibling.pid),
+                Some(sibling.pid),
+            ))
+        });
     let mut others: Vec<_> = without_gpu.collect();
 
     let missing = missing_ranks(job);
     let seen = seen_ranks(job).len();
-    let has_world = job.iter().any(|peer| peer.view.process.job.world_size.is_some());
-    let dead = siblings.iter().filter(|sibling| sibling.dead && (!missing.is_empty() || !has_world));
-    let rank = if let [only] = missing[..] { format!("rank {only}, ") } else { String::new() };
-    let dead: Vec<_> =
-        dead.map(|sibling| (format!("{rank}pid {}, has died", sibling.pid), Some(sibling.pid))).collect();
+    let has_world = job
+        .iter()
+        .any(|peer| peer.view.process.job.world_size.is_some());
+    let dead = siblings
+        .iter()
+        .filter(|sibling| sibling.dead && (!missing.is_empty() || !has_world));
+    let rank = if let [only] = missing[..] {
+        format!("rank {only}, ")
+    } else {
+        String::new()
+    };
+    let dead: Vec<_> = dead
+        .map(|sibling| {
+            (
+                format!("{rank}pid {}, has died", sibling.pid),
+                Some(sibling.pid),
+            )
+        })
+        .collect();
     // Whole nodes' worth of ranks are more likely to be elsewhere than dead.
-    let local_size = job.iter().find_map(|peer| peer.view.process.job.local_size).filter(|&size| size > 0);
-    let is_gap = local_size
-        .map_or(missing.len() < seen, |size| missing.len() <= seen && !missing.len().is_multiple_of(size as usize));
+    let local_size = job
+        .iter()
+        .find_map(|peer| peer.view.process.job.local_size)
+        .filter(|&size| size > 0);
+    let is_gap = local_size.map_or(missing.len() < seen, |size| {
+        missing.len() <= seen && !missing.len().is_multiple_of(size as usize)
+    });
     if dead.is_empty() && departed.is_empty() && !missing.is_empty() && is_gap {
-        let ranks = format!("rank{} {}", if missing.len() == 1 { "" } else { "s" }, phrases::ranges(missing));
-        others.push((format!("{ranks} cannot be found: dead, or not among those inspected"), None));
+        let ranks = format!(
+            "rank{} {}",
+            if missing.len() == 1 { "" } else { "s" },
+            phrases::ranges(missing)
+        );
+        others.push((
+            format!("{ranks} cannot be found: dead, or not among those inspected"),
+            None,
+        ));
     }
     others.extend(dead);
-    others.extend(departed.iter().map(|it| (departed::phrase(it), Some(it.pid))));
-    Absent { inspected, others, departed }
+    others.extend(
+        departed
+            .iter()
+            .map(|it| (departed::phrase(it), Some(it.pid))),
+    );
+    Absent {
+        inspected,
+        others,
+        departed,
+    }
 }
 
 fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut absent = absent(job);
-    let is_mixed = waiting.iter().any(Share::is_in_collective) && !waiting.iter().all(Share::is_in_collective);
+    let is_mixed =
+        waiting.iter().any(Share::is_in_collective) && !waiting.iter().all(Share::is_in_collective);
     if is_mixed {
-        let own: Vec<_> = waiting.extract_if(.., |share| !share.is_in_collective()).collect();
+        let own: Vec<_> = waiting
+            .extract_if(.., |share| !share.is_in_collective())
+            .collect();
         absent.inspected.extend(own.iter().map(|share| share.view));
-        findings.push(Finding { alternatives: vec![Kind::CollectiveOrder], ..merge(&own) });
+        findings.push(Finding {
+            alternatives: vec![Kind::CollectiveOrder],
+            ..merge(&own)
+        });
     }
     let mut finding = merge(&waiting);
-    let is_out_of_order = waiting.iter().any(|share| waiting[0].is_out_of_order_with(share));
+    let is_out_of_order = waiting
+        .iter()
+        .any(|share| waiting[0].is_out_of_order_with(share));
     let absent_count = absent.inspected.len() + absent.others.len();
     if await_peers(&waiting, absent_count) {
         finding = blame(job, &waiting, &absent, finding);
-        finding.alternatives.extend(is_out_of_order.then_some(Kind::CollectiveOrder));
+        finding
+            .alternatives
+            .extend(is_out_of_order.then_some(Kind::CollectiveOrder));
     } else if is_out_of_order {
         finding = out_of_order(&waiting, finding);
     } else {
         let is_elsewhere = absent_count > 0 || !missing_ranks(job).is_empty();
-        finding.alternatives.extend(is_elsewhere.then_some(Kind::PeerAbsent));
+        finding
+            .alternatives
+            .extend(is_elsewhere.then_some(Kind::PeerAbsent));
         // A library may run all its collectives in one kernel, and then only the callers tell them apart.
-        let callers = |share: &Share| share.causes.first().and_then(|it| it.steps.first()).map(|it| it.details.clone());
-        let differ = waiting.iter().any(|share| callers(share) != callers(&waiting[0]));
-        finding.alternatives.extend(differ.then_some(Kind::CollectiveOrder));
+        let callers = |share: &Share| {
+            share
+                .causes
+                .first()
+                .and_then(|it| it.steps.first())
+                .map(|it| it.details.clone())
+        };
+        let differ = waiting
+            .iter()
+            .any(|share| callers(share) != callers(&waiting[0]));
+        finding
+            .alternatives
+            .extend(differ.then_some(Kind::CollectiveOrder));
     }
     findings.push(finding);
     findings
 }
 
 fn out_of_order(waiting: &[Share], merged: Finding) -> Finding {
-    let mut sides = groups(waiting, |a, b| a.kernels().collect::<BTreeSet<_>>() == b.kernels().collect());
+    let mut sides = groups(waiting, |a, b| {
+        a.kernels().collect::<BTreeSet<_>>() == b.kernels().collect()
+    });
     sides.sort_by_key(Vec::len);
-    let side = |side: &Vec<&Share>| format!("{} in {}", who(side.iter().copied()), kernel_names(side.iter().copied()));
-    let pids = |fewest: usize| {
-        sides.iter().filter(|side| side.len() <= fewest).flatten().map(|it| it.view.process.pid).collect()
+    let side = |side: &Vec<&Share>| {
+        format!(
+            "{} in {}",
+            who(side.iter().copied()),
+            kernel_names(side.iter().copied())
+        )
     };
-    let odd_first = sides.iter().flatten().flat_map(|share| share.kernels()).map(String::from);
+    let pids = |fewest: usize| {
+        sides
+            .iter()
+            .filter(|side| side.len() <= fewest)
+            .flatten()
+            .map(|it| it.view.process.pid)
+            .collect()
+    };
+    let odd_first = sides
+        .iter()
+        .flatten()
+        .flat_map(|share| share.kernels())
+        .map(String::from);
     Finding {
         kind: Kind::CollectiveOrder,
         alternatives: vec![Kind::KernelNotFinishing],
         pids: pids(usize::MAX),
         suspect_pids: pids(sides[0].len()),
         kernels: distinct(odd_first.chain(merged.kernels)),
-        summary: format!("ranks wait in different kernels: {}.", sides.iter().map(side).collect::<Vec<_>>().join("; ")),
+        summary: format!(
+            "ranks wait in different kernels: {}.",
+            sides.iter().map(side).collect::<Vec<_>>().join("; ")
+        ),
         ..merged
     }
 }
 
 fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> Finding {
-    let has_cause =
-        |view: &ProcessView| job.iter().any(|peer| std::ptr::eq(peer.view, view) && !peer.causes.is_empty());
+    let has_cause = |view: &ProcessView| {
+        job.iter()
+            .any(|peer| std::ptr::eq(peer.view, view) && !peer.causes.is_empty())
+    };
     let state = |view: &ProcessView| match (&view.process.stopped, has_cause(view)) {
         (Some(by), _) => format!("is stopped by {by}"),
         (None, true) => "is held up elsewhere".into(),
@@ -217,23 +355,36 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
     for alike in groups(&absent.inspected, |a, b| state(a) == state(b)) {
         let alike: Vec<_> = alike.into_iter().copied().collect();
         let verb = state(alike[0]);
-        let verb = if alike.len() > 1 { verb.replacen("is ", "are ", 1).replacen("has ", "have ", 1) } else { verb };
+        let verb = if alike.len() > 1 {
+            verb.replacen("is ", "are ", 1).replacen("has ", "have ", 1)
+        } else {
+            verb
+        };
         phrases.push(format!("{} {verb}", phrases::who(&alike)));
         chain.extend(links(&alike, host_side(alike[0])));
     }
     chain.extend(absent.departed.iter().flat_map(|it| departed::links(it)));
     phrases.extend(absent.others.iter().map(|(phrase, _)| phrase.clone()));
     let inspected = absent.inspected.iter().map(|view| view.process.pid);
-    let suspect_pids: Vec<_> = inspected.clone().chain(absent.others.iter().filter_map(|(_, pid)| *pid)).collect();
+    let suspect_pids: Vec<_> = inspected
+        .clone()
+        .chain(absent.others.iter().filter_map(|(_, pid)| *pid))
+        .collect();
     let verb = if waiting.len() == 1 { "waits" } else { "wait" };
     Finding {
         kind: Kind::PeerAbsent,
         alternatives: vec![Kind::KernelNotFinishing],
         pids: inspected.chain(merged.pids).collect(),
         suspect_pids,
-        summary: format!("{} {verb} in {}; {}.", who(waiting), kernel_names(waiting), phrases.join("; ")),
+        summary: format!(
+            "{} {verb} in {}; {}.",
+            who(waiting),
+            kernel_names(waiting),
+            phrases.join("; ")
+        ),
         chain: chain.into_iter().chain(merged.chain).collect(),
-        is_consequence: absent.others.is_empty() && absent.inspected.iter().all(|view| has_cause(view)),
+        is_consequence: absent.others.is_empty()
+            && absent.inspected.iter().all(|view| has_cause(view)),
         ..merged
     }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::LazyLock;
 
-use gpu_trace_model::evidence::{CopyCommand, CopyQueue, Dump, Kernel, Layer, Packet, Process, Slot, Thread, Wait};
+use gpu_trace_model::evidence::{
+    CopyCommand, CopyQueue, Dump, Kernel, Layer, Packet, Process, Slot, Thread, Wait,
+};
 use regex::Regex;
 
 use crate::{
@@ -28,13 +30,27 @@ pub fn is_collective(kernel: &str) -> bool {
 }
 
 pub fn pending_copies(queue: &CopyQueue) -> impl Iterator<Item = CopyCommand> + Clone {
-    queue.commands.iter().filter(|(index, _)| *index >= queue.read_index).map(|(_, command)| *command)
+    queue
+        .commands
+        .iter()
+        .filter(|(index, _)| *index >= queue.read_index)
+        .map(|(_, command)| *command)
 }
 
 impl<'a> ProcessView<'a> {
     pub fn new(dump: &'a Dump, process: &'a Process, rules: &'a Rules, needs_host: bool) -> Self {
-        let rings = process.queues.iter().map(|queue| Ring::new(process, queue)).collect();
-        Self { dump, process, rings, rules, needs_host }
+        let rings = process
+            .queues
+            .iter()
+            .map(|queue| Ring::new(process, queue))
+            .collect();
+        Self {
+            dump,
+            process,
+            rings,
+            rules,
+            needs_host,
+        }
     }
 
     pub fn is_whole_window(&self, milliseconds: u64) -> bool {
@@ -56,13 +72,21 @@ impl<'a> ProcessView<'a> {
 
     /// For how long each queue has not moved, and whether it has work.
     pub fn stillness(&self) -> impl Iterator<Item = (u64, bool)> {
-        let compute = self.rings.iter().map(|ring| (ring.queue.still_ms, !ring.pending.is_empty()));
-        compute
-            .chain(self.process.copy_queues.iter().map(|queue| (queue.still_ms, queue.read_index < queue.write_index)))
+        let compute = self
+            .rings
+            .iter()
+            .map(|ring| (ring.queue.still_ms, !ring.pending.is_empty()));
+        compute.chain(
+            self.process
+                .copy_queues
+                .iter()
+                .map(|queue| (queue.still_ms, queue.read_index < queue.write_index)),
+        )
     }
 
     pub fn is_moving(&self) -> bool {
-        self.stillness().any(|(still_ms, _)| !self.is_whole_window(still_ms))
+        self.stillness()
+            .any(|(still_ms, _)| !self.is_whole_window(still_ms))
     }
 
     pub fn has_work(&self) -> bool {
@@ -83,14 +107,24 @@ impl<'a> ProcessView<'a> {
 
     /// The layer that started a thread, if the runtime did.
     pub fn runtime_of(&self, thread: &Thread) -> Option<Layer> {
-        let is_whole = thread.frames.last()?.layer == Layer::System && thread.tid != self.process.pid;
-        let root = thread.frames.iter().map(|frame| frame.layer).rfind(|&layer| layer != Layer::System)?;
+        let is_whole =
+            thread.frames.last()?.layer == Layer::System && thread.tid != self.process.pid;
+        let root = thread
+            .frames
+            .iter()
+            .map(|frame| frame.layer)
+            .rfind(|&layer| layer != Layer::System)?;
         (is_whole && root.is_runtime()).then_some(root)
     }
 
     /// The main thread first.
     pub fn program_threads(&self) -> Vec<&'a Thread> {
-        let mut threads: Vec<_> = self.process.threads.iter().filter(|it| self.runtime_of(it).is_none()).collect();
+        let mut threads: Vec<_> = self
+            .process
+            .threads
+            .iter()
+            .filter(|it| self.runtime_of(it).is_none())
+            .collect();
         threads.sort_by_key(|thread| thread.tid != self.process.pid);
         threads
     }
@@ -101,9 +135,12 @@ impl<'a> ProcessView<'a> {
             let has = |layer| thread.frames.iter().any(|frame| frame.layer == layer);
             let root = self.runtime_of(thread).filter(|&root| root != Layer::Agent);
             // A callback that ends in a jump leaves no frame of its own.
-            let is_in_handler =
-                root == Some(Layer::Hsa) && has(Layer::Hip) || matches!(thread.wait, Some(Wait::Lock { .. }));
-            root.is_some() && (has(Layer::Program) || has(Layer::Python) || is_in_handler && self.is_held(thread))
+            let is_in_handler = root == Some(Layer::Hsa) && has(Layer::Hip)
+                || matches!(thread.wait, Some(Wait::Lock { .. }));
+            root.is_some()
+                && (has(Layer::Program)
+                    || has(Layer::Python)
+                    || is_in_handler && self.is_held(thread))
         })
     }
 
@@ -114,7 +151,9 @@ impl<'a> ProcessView<'a> {
     /// The name of a dispatch's kernel, or what other packet it is.
     pub fn name(&self, slot: &Slot) -> String {
         match slot.packet {
-            Packet::Dispatch { .. } => self.kernel(slot).map_or("(unnamed kernel)".into(), |it| it.name.clone()),
+            Packet::Dispatch { .. } => self
+                .kernel(slot)
+                .map_or("(unnamed kernel)".into(), |it| it.name.clone()),
             Packet::Barrier { .. } => "(barrier)".into(),
             Packet::Other => "(vendor packet)".into(),
             Packet::Blank => "(unwritten)".into(),
@@ -123,21 +162,38 @@ impl<'a> ProcessView<'a> {
 
     /// The dispatches that may be running, likeliest first.
     pub fn candidates(&self, ring: &Ring<'a>) -> Vec<&'a Slot> {
-        let head = ring.pending.first().filter(|slot| slot.valid && slot.kernel_object().is_some());
-        let mut candidates: Vec<_> = head.into_iter().chain(ring.launched.iter().copied()).collect();
+        let head = ring
+            .pending
+            .first()
+            .filter(|slot| slot.valid && slot.kernel_object().is_some());
+        let mut candidates: Vec<_> = head
+            .into_iter()
+            .chain(ring.launched.iter().copied())
+            .collect();
         let oldest = candidates.last().map_or(0, |slot| slot.index);
         candidates.sort_by_key(|slot| {
-            let has_ended_before =
-                ring.consumed.iter().any(|it| it.index < oldest && it.kernel_object() == slot.kernel_object());
+            let has_ended_before = ring
+                .consumed
+                .iter()
+                .any(|it| it.index < oldest && it.kernel_object() == slot.kernel_object());
             let name = self.name(slot);
-            let is_runtimes =
-                name.starts_with("__amd_rocclr_") && name != "__amd_rocclr_streamOpsWait" || name.starts_with('(');
-            (!may_loop(self.process, slot), is_runtimes, !is_collective(&name), has_ended_before)
+            let is_runtimes = name.starts_with("__amd_rocclr_")
+                && name != "__amd_rocclr_streamOpsWait"
+                || name.starts_with('(');
+            (
+                !may_loop(self.process, slot),
+                is_runtimes,
+                !is_collective(&name),
+                has_ended_before,
+            )
         });
         candidates
     }
 
     pub fn is_persistent(&self, slot: &Slot) -> bool {
-        self.rules.persistent_kernels.iter().any(|pattern| pattern.is_match(&self.name(slot)))
+        self.rules
+            .persistent_kernels
+            .iter()
+            .any(|pattern| pattern.is_match(&self.name(slot)))
     }
 }

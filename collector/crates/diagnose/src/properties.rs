@@ -27,8 +27,12 @@ fn stillness() -> impl Strategy<Value = u64> {
 }
 
 fn packet() -> impl Strategy<Value = Packet> {
-    let dependency =
-        signal().prop_map(|signal| Dependency { signal, comparison: Comparison::Equal, value: 0, mask: -1 });
+    let dependency = signal().prop_map(|signal| Dependency {
+        signal,
+        comparison: Comparison::Equal,
+        value: 0,
+        mask: -1,
+    });
     prop_oneof![
         3 => (0..4u64).prop_map(|kernel_object| Packet::Dispatch { kernel_object, grid: [1; 3] }),
         2 => (vec(dependency, 0..3), any::<bool>()).prop_map(|(dependencies, any)| Packet::Barrier { dependencies, any }),
@@ -38,19 +42,42 @@ fn packet() -> impl Strategy<Value = Packet> {
 
 fn queue() -> impl Strategy<Value = Queue> {
     let slots = vec((any::<bool>(), packet(), option::of(signal())), 0..6);
-    (prop_oneof![Just(0), Just(61u64)], slots, 0..8u64, stillness()).prop_map(|(first, slots, consumed, still_ms)| {
-        let slot = |(index, (valid, packet, signal))| Slot { index, valid, packet, signal, ..Slot::default() };
-        let slots: Vec<_> = (first..).zip(slots).map(slot).collect();
-        let read_index = first + consumed.min(slots.len() as u64);
-        let write_index = first + slots.len() as u64;
-        Queue { size: 64, read_index, write_index, still_ms, slots, ..Queue::default() }
-    })
+    (
+        prop_oneof![Just(0), Just(61u64)],
+        slots,
+        0..8u64,
+        stillness(),
+    )
+        .prop_map(|(first, slots, consumed, still_ms)| {
+            let slot = |(index, (valid, packet, signal))| Slot {
+                index,
+                valid,
+                packet,
+                signal,
+                ..Slot::default()
+            };
+            let slots: Vec<_> = (first..).zip(slots).map(slot).collect();
+            let read_index = first + consumed.min(slots.len() as u64);
+            let write_index = first + slots.len() as u64;
+            Queue {
+                size: 64,
+                read_index,
+                write_index,
+                still_ms,
+                slots,
+                ..Queue::default()
+            }
+        })
 }
 
 fn wait() -> impl Strategy<Value = Wait> {
     prop_oneof![
         (signal(), any::<bool>()).prop_map(|(handle, asleep)| Wait::Signal { handle, asleep }),
-        (tid(), any::<bool>()).prop_map(|(tid, timed)| Wait::Lock { address: tid.into(), owner: Some(tid), timed }),
+        (tid(), any::<bool>()).prop_map(|(tid, timed)| Wait::Lock {
+            address: tid.into(),
+            owner: Some(tid),
+            timed
+        }),
         (tid(), any::<bool>()).prop_map(|(tid, timed)| Wait::Join { tid, timed }),
     ]
 }
@@ -58,22 +85,43 @@ fn wait() -> impl Strategy<Value = Wait> {
 fn process() -> impl Strategy<Value = Process> {
     let threads = vec((option::of(wait()), stillness()), 0..5);
     let signals = btree_map(signal(), -1..2i64, 0..4);
-    (vec(queue(), 0..3), threads, signals, option::of(0..2u64)).prop_map(|(mut queues, threads, signals, occupancy)| {
-        for (id, queue) in (0..).zip(&mut queues) {
-            (queue.id, queue.address) = (id, 4096 * (id + 1));
-        }
-        let thread = |(tid, (wait, still_ms))| Thread { tid, state: 'S', wait, still_ms, ..Thread::default() };
-        let kernel =
-            |(address, name): (u64, &str)| (address, Kernel { name: name.into(), can_loop: Some(address > 0) });
-        Process {
-            queues,
-            signals,
-            threads: (1..).zip(threads).map(thread).collect(),
-            kernels: (0..).zip(["step", "spin", "ncclDevKernel"]).map(kernel).collect(),
-            driver: Driver { occupancy, ..Driver::default() },
-            ..Process::default()
-        }
-    })
+    (vec(queue(), 0..3), threads, signals, option::of(0..2u64)).prop_map(
+        |(mut queues, threads, signals, occupancy)| {
+            for (id, queue) in (0..).zip(&mut queues) {
+                (queue.id, queue.address) = (id, 4096 * (id + 1));
+            }
+            let thread = |(tid, (wait, still_ms))| Thread {
+                tid,
+                state: 'S',
+                wait,
+                still_ms,
+                ..Thread::default()
+            };
+            let kernel = |(address, name): (u64, &str)| {
+                (
+                    address,
+                    Kernel {
+                        name: name.into(),
+                        can_loop: Some(address > 0),
+                    },
+                )
+            };
+            Process {
+                queues,
+                signals,
+                threads: (1..).zip(threads).map(thread).collect(),
+                kernels: (0..)
+                    .zip(["step", "spin", "ncclDevKernel"])
+                    .map(kernel)
+                    .collect(),
+                driver: Driver {
+                    occupancy,
+                    ..Driver::default()
+                },
+                ..Process::default()
+            }
+        },
+    )
 }
 
 fn dump() -> impl Strategy<Value = Dump> {
@@ -81,9 +129,17 @@ fn dump() -> impl Strategy<Value = Dump> {
         let world_size = are_ranks.then_some(processes.len() as u32);
         for (rank, process) in (0..).zip(&mut processes) {
             process.pid = 100 + rank;
-            process.job = Job { rank: are_ranks.then_some(rank), world_size, ..Job::default() };
+            process.job = Job {
+                rank: are_ranks.then_some(rank),
+                world_size,
+                ..Job::default()
+            };
         }
-        Dump { window_ms: WINDOW_MS, processes, ..Dump::default() }
+        Dump {
+            window_ms: WINDOW_MS,
+            processes,
+            ..Dump::default()
+        }
     })
 }
 
@@ -93,12 +149,25 @@ fn judge(dump: &Dump) -> Verdict {
 
 /// Whether some thread waits, without a time limit, for itself.
 fn has_cycle(process: &Process) -> bool {
-    let awaited = |tid: &u32| match process.threads.iter().find(|thread| thread.tid == *tid)?.wait? {
-        Wait::Lock { owner, timed: false, .. } => owner,
+    let awaited = |tid: &u32| match process
+        .threads
+        .iter()
+        .find(|thread| thread.tid == *tid)?
+        .wait?
+    {
+        Wait::Lock {
+            owner,
+            timed: false,
+            ..
+        } => owner,
         Wait::Join { tid, timed: false } => Some(tid),
         _ => None,
     };
-    process.threads.iter().any(|it| std::iter::successors(awaited(&it.tid), awaited).take(8).any(|tid| tid == it.tid))
+    process.threads.iter().any(|it| {
+        std::iter::successors(awaited(&it.tid), awaited)
+            .take(8)
+            .any(|tid| tid == it.tid)
+    })
 }
 
 proptest! {

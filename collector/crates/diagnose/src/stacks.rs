@@ -3,42 +3,93 @@
 use gpu_trace_model::evidence::{Frame, Layer, PythonFrame, Thread};
 
 const BRIEF_FRAMES: usize = 5;
-const EXITS: [&str; 5] = ["exit", "quick_exit", "__run_exit_handlers", "Py_FinalizeEx", "Py_Finalize"];
+const EXITS: [&str; 5] = [
+    "exit",
+    "quick_exit",
+    "__run_exit_handlers",
+    "Py_FinalizeEx",
+    "Py_Finalize",
+];
 
 fn python(frame: &PythonFrame) -> String {
-    format!("{} ({}:{})", frame.function, frame.file.rsplit('/').next().unwrap_or_default(), frame.line)
+    format!(
+        "{} ({}:{})",
+        frame.function,
+        frame.file.rsplit('/').next().unwrap_or_default(),
+        frame.line
+    )
 }
 
 /// Every frame, innermost first. Python's come where the interpreter's own begin.
 pub fn all(thread: &Thread) -> Vec<String> {
-    let (inner, outer) =
-        thread.frames.split_at(thread.frames.iter().take_while(|it| it.layer != Layer::Python).count());
-    inner.iter().map(Frame::name).chain(thread.python.iter().map(python)).chain(outer.iter().map(Frame::name)).collect()
+    let (inner, outer) = thread.frames.split_at(
+        thread
+            .frames
+            .iter()
+            .take_while(|it| it.layer != Layer::Python)
+            .count(),
+    );
+    inner
+        .iter()
+        .map(Frame::name)
+        .chain(thread.python.iter().map(python))
+        .chain(outer.iter().map(Frame::name))
+        .collect()
 }
 
 /// The few frames that are the program's own.
 pub fn brief(thread: &Thread) -> Vec<String> {
-    let inner = thread.frames.iter().take_while(|frame| thread.python.is_empty() || frame.layer != Layer::Python);
+    let inner = thread
+        .frames
+        .iter()
+        .take_while(|frame| thread.python.is_empty() || frame.layer != Layer::Python);
     let is_telling = |frame: &&Frame| match &frame.function {
         Some(name) => {
-            frame.layer == Layer::Program && name != "_start" && !name.starts_with("ffi_") || EXITS.contains(&&**name)
+            frame.layer == Layer::Program && name != "_start" && !name.starts_with("ffi_")
+                || EXITS.contains(&&**name)
         }
-        None => frame.layer == Layer::Program && thread.frames.iter().all(|frame| frame.layer != Layer::Python),
+        None => {
+            frame.layer == Layer::Program
+                && thread
+                    .frames
+                    .iter()
+                    .all(|frame| frame.layer != Layer::Python)
+        }
     };
-    let frames =
-        inner.filter(is_telling).map(Frame::name).take(if thread.python.is_empty() { BRIEF_FRAMES } else { 2 });
-    frames.chain(thread.python.iter().map(python)).take(BRIEF_FRAMES).collect()
+    let frames = inner
+        .filter(is_telling)
+        .map(Frame::name)
+        .take(if thread.python.is_empty() {
+            BRIEF_FRAMES
+        } else {
+            2
+        });
+    frames
+        .chain(thread.python.iter().map(python))
+        .take(BRIEF_FRAMES)
+        .collect()
 }
 
 /// The function of the program in which a thread began, or that the runtime has called on it.
 pub fn entry_point(thread: &Thread) -> Option<String> {
-    let outermost = || thread.frames.iter().rfind(|frame| frame.layer == Layer::Program)?.function.clone();
+    let outermost = || {
+        thread
+            .frames
+            .iter()
+            .rfind(|frame| frame.layer == Layer::Program)?
+            .function
+            .clone()
+    };
     thread.python.last().map(python).or_else(outermost)
 }
 
 /// The frames inside the last call that the program made, outermost first.
 fn last_call(thread: &Thread) -> impl Iterator<Item = &Frame> {
-    let count = thread.frames.iter().take_while(|frame| !matches!(frame.layer, Layer::Program | Layer::Python)).count();
+    let count = thread
+        .frames
+        .iter()
+        .take_while(|frame| !matches!(frame.layer, Layer::Program | Layer::Python))
+        .count();
     thread.frames[..count].iter().rev()
 }
 
@@ -48,19 +99,33 @@ pub fn is_in(thread: &Thread, layer: Layer) -> bool {
 
 /// The runtime's function that it is in, or else the C library's.
 pub fn call(thread: &Thread) -> Option<&str> {
-    let in_runtime = last_call(thread).filter(|frame| frame.layer.is_runtime()).find_map(|it| it.function.as_deref());
-    let system = thread.frames.iter().take_while(|frame| frame.layer == Layer::System);
+    let in_runtime = last_call(thread)
+        .filter(|frame| frame.layer.is_runtime())
+        .find_map(|it| it.function.as_deref());
+    let system = thread
+        .frames
+        .iter()
+        .take_while(|frame| frame.layer == Layer::System);
     in_runtime.or_else(|| system.filter_map(|frame| frame.function.as_deref()).last())
 }
 
 /// Whether it is in a call that waits for the GPU by its nature.
 pub fn is_synchronizing(thread: &Thread) -> bool {
-    let waits = |name: &str| ["Synchronize", "hipMemcpy", "hipFree", "signal_wait"].iter().any(|it| name.contains(it));
+    let waits = |name: &str| {
+        ["Synchronize", "hipMemcpy", "hipFree", "signal_wait"]
+            .iter()
+            .any(|it| name.contains(it))
+    };
     call(thread).is_some_and(|name| waits(name) && !name.contains("Async"))
 }
 
 pub fn is_exiting(thread: &Thread) -> bool {
-    thread.frames.iter().any(|frame| frame.function.as_deref().is_some_and(|name| EXITS.contains(&name)))
+    thread.frames.iter().any(|frame| {
+        frame
+            .function
+            .as_deref()
+            .is_some_and(|name| EXITS.contains(&name))
+    })
 }
 
 /// `thread 7 in hipStreamSynchronize`

@@ -22,7 +22,11 @@ pub struct Page {
 impl Finding {
     /// One line. A long kernel and an endless one look alike, so only what is proven is called stuck.
     pub fn headline(&self) -> String {
-        let label = if self.certainty == Certainty::Proven { "STUCK" } else { "NO PROGRESS" };
+        let label = if self.certainty == Certainty::Proven {
+            "STUCK"
+        } else {
+            "NO PROGRESS"
+        };
         printable(&format!("{label}: {}", self.summary))
     }
 }
@@ -30,19 +34,33 @@ impl Finding {
 impl Verdict {
     pub fn render(&self, page: Page) -> String {
         let mut lines = vec![self.headline()];
-        let has_room = |lines: &Vec<String>, more: usize| page.verbose || lines.len() + more <= SCREEN_LINES;
+        let has_room =
+            |lines: &Vec<String>, more: usize| page.verbose || lines.len() + more <= SCREEN_LINES;
         let mut shown: Vec<&Link> = Vec::new();
         for (position, finding) in self.findings.iter().enumerate() {
-            let is_new =
-                |link: &Link| link.depth > 0 && !shown.iter().any(|old| (old.pid, &old.text) == (link.pid, &link.text));
+            let is_new = |link: &Link| {
+                link.depth > 0
+                    && !shown
+                        .iter()
+                        .any(|old| (old.pid, &old.text) == (link.pid, &link.text))
+            };
             let mut tree = chain(&finding.chain, page);
             if !page.verbose && tree.len() > MAX_CHAIN_LINES {
                 tree.splice(MAX_CHAIN_LINES.., ["  … --verbose shows the rest.".into()]);
             }
             if position > 0 {
-                lines.extend(["".into(), format!("Also, {}: {}", finding.kind.name(), printable(&finding.summary))]);
+                lines.extend([
+                    "".into(),
+                    format!(
+                        "Also, {}: {}",
+                        finding.kind.name(),
+                        printable(&finding.summary)
+                    ),
+                ]);
             }
-            if position == 0 || finding.chain.last().is_some_and(is_new) && has_room(&lines, tree.len()) {
+            if position == 0
+                || finding.chain.last().is_some_and(is_new) && has_room(&lines, tree.len())
+            {
                 lines.extend(tree);
                 shown.extend(&finding.chain);
             }
@@ -51,8 +69,16 @@ impl Verdict {
             }
         }
 
-        let is_told = |process: &&Process| self.findings.iter().any(|finding| finding.pids.contains(&process.pid));
-        let others: Vec<_> = self.processes.iter().filter(|process| !is_told(process)).collect();
+        let is_told = |process: &&Process| {
+            self.findings
+                .iter()
+                .any(|finding| finding.pids.contains(&process.pid))
+        };
+        let others: Vec<_> = self
+            .processes
+            .iter()
+            .filter(|process| !is_told(process))
+            .collect();
         let mut left_out = 0;
         for process in others {
             let tree = chain(&process.outline, page);
@@ -63,17 +89,27 @@ impl Verdict {
             }
         }
         if page.verbose {
-            lines.extend(self.processes.iter().flat_map(|process| chain(&everything(process), page)));
+            lines.extend(
+                self.processes
+                    .iter()
+                    .flat_map(|process| chain(&everything(process), page)),
+            );
         }
 
-        let mut remarks: Vec<_> = self.notes.iter().map(|note| format!("Note: {}.", printable(note))).collect();
+        let mut remarks: Vec<_> = self
+            .notes
+            .iter()
+            .map(|note| format!("Note: {}.", printable(note)))
+            .collect();
         if !page.verbose && remarks.len() > MAX_NOTES {
             remarks.splice(MAX_NOTES.., ["--verbose shows more notes.".into()]);
         }
-        remarks.extend(
-            (left_out > 0)
-                .then(|| format!("{} with no finding; --verbose shows all.", counted(left_out, "more process"))),
-        );
+        remarks.extend((left_out > 0).then(|| {
+            format!(
+                "{} with no finding; --verbose shows all.",
+                counted(left_out, "more process")
+            )
+        }));
         if !self.processes.is_empty() {
             remarks.push(format!(
                 "Watched for {}. Not seen: {}.",
@@ -98,13 +134,19 @@ impl Verdict {
             (State::Unreadable, "unreadable"),
         ];
         let tally = states.into_iter().filter_map(|(state, word)| {
-            let count = self.processes.iter().filter(|process| process.state == state).count() as u64;
+            let count = self
+                .processes
+                .iter()
+                .filter(|process| process.state == state)
+                .count() as u64;
             (count > 0).then(|| format!("{} {word}", counted(count, "process")))
         });
         let tally = tally.collect::<Vec<_>>().join(", ");
         match (self.status, self.processes.is_empty()) {
             (Status::Unknown, true) => "UNKNOWN: no process that uses a GPU could be seen.".into(),
-            (Status::Unknown, false) => format!("UNKNOWN: not enough could be seen to say; {tally}."),
+            (Status::Unknown, false) => {
+                format!("UNKNOWN: not enough could be seen to say; {tally}.")
+            }
             (_, true) => "OK: no process uses a GPU.".into(),
             (_, false) => format!("OK: {tally}."),
         }
@@ -112,33 +154,75 @@ impl Verdict {
 }
 
 fn judgement(finding: &Finding) -> String {
-    let certainty = if finding.certainty == Certainty::Proven { "proven" } else { "suspected" };
-    let others: Vec<_> = finding.alternatives.iter().map(|kind| kind.name()).collect();
-    let others = if others.is_empty() { String::new() } else { format!(" Not ruled out: {}.", others.join(", ")) };
+    let certainty = if finding.certainty == Certainty::Proven {
+        "proven"
+    } else {
+        "suspected"
+    };
+    let others: Vec<_> = finding
+        .alternatives
+        .iter()
+        .map(|kind| kind.name())
+        .collect();
+    let others = if others.is_empty() {
+        String::new()
+    } else {
+        format!(" Not ruled out: {}.", others.join(", "))
+    };
     format!("Finding: {}, {certainty}.{others}", finding.kind.name())
 }
 
 fn chain(links: &[Link], page: Page) -> Vec<String> {
     let mut lines = Vec::new();
     for link in links {
-        let indent = " ".repeat(link.depth.checked_sub(2).map_or(2 * link.depth, |deeper| 2 + 3 * deeper));
-        let (branch, under) = if link.depth < 2 { ("", "     ") } else { ("└─ ", "        ") };
+        let indent = " ".repeat(
+            link.depth
+                .checked_sub(2)
+                .map_or(2 * link.depth, |deeper| 2 + 3 * deeper),
+        );
+        let (branch, under) = if link.depth < 2 {
+            ("", "     ")
+        } else {
+            ("└─ ", "        ")
+        };
         lines.extend((link.depth == 0).then(String::new));
         lines.push(format!("{indent}{branch}{}", link.text));
-        lines.extend(link.details.iter().map(|detail| format!("{indent}{under}{detail}")));
+        lines.extend(
+            link.details
+                .iter()
+                .map(|detail| format!("{indent}{under}{detail}")),
+        );
     }
     let width = if page.verbose { usize::MAX } else { page.width };
-    lines.iter().map(|line| fit(&printable(line), width)).collect()
+    lines
+        .iter()
+        .map(|line| fit(&printable(line), width))
+        .collect()
 }
 
 fn everything(process: &Process) -> Vec<Link> {
-    let link = |text, details| Link { pid: process.pid, depth: 1, text, details };
+    let link = |text, details| Link {
+        pid: process.pid,
+        depth: 1,
+        text,
+        details,
+    };
     let queues = process.queues.iter().map(|queue| {
         let line = |when: &str, entry: &Entry| {
-            let waits = entry.waits_for.iter().map(|signal| format!(", waits for {}", signal.handle));
-            let sets = entry.signal.iter().map(|signal| format!(", sets {}", signal.handle));
+            let waits = entry
+                .waits_for
+                .iter()
+                .map(|signal| format!(", waits for {}", signal.handle));
+            let sets = entry
+                .signal
+                .iter()
+                .map(|signal| format!(", sets {}", signal.handle));
             let name = entry.kernel.as_deref().unwrap_or(entry.kind);
-            format!("{when} {}: {name}{}", entry.index, waits.chain(sets).collect::<String>())
+            format!(
+                "{when} {}: {name}{}",
+                entry.index,
+                waits.chain(sets).collect::<String>()
+            )
         };
         let entries = queue
             .recent
@@ -146,16 +230,32 @@ fn everything(process: &Process) -> Vec<Link> {
             .map(|it| line("launched", it))
             .chain(queue.pending.iter().map(|it| line("pending", it)));
         link(
-            format!("{} queue {} (read {}, write {})", queue.kind, queue.id, queue.read_index, queue.write_index),
+            format!(
+                "{} queue {} (read {}, write {})",
+                queue.kind, queue.id, queue.read_index, queue.write_index
+            ),
             entries.collect(),
         )
     });
     let threads = process.threads.iter().map(|thread| {
-        let in_kernel = thread.kernel_frames.iter().map(|frame| format!("[kernel] {frame}"));
+        let in_kernel = thread
+            .kernel_frames
+            .iter()
+            .map(|frame| format!("[kernel] {frame}"));
         link(
-            format!("thread {} {}, state {}", thread.tid, thread.name, thread.state),
+            format!(
+                "thread {} {}, state {}",
+                thread.tid, thread.name, thread.state
+            ),
             in_kernel.chain(thread.frames.clone()).collect(),
         )
     });
-    process.outline.first().cloned().into_iter().chain(queues).chain(threads).collect()
+    process
+        .outline
+        .first()
+        .cloned()
+        .into_iter()
+        .chain(queues)
+        .chain(threads)
+        .collect()
 }

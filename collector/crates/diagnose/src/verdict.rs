@@ -239,7 +239,11 @@ impl Kind {
 
 impl Finding {
     pub(super) fn precedence(&self) -> impl Ord + use<> {
-        (self.is_consequence, self.certainty != Certainty::Proven, self.kind)
+        (
+            self.is_consequence,
+            self.certainty != Certainty::Proven,
+            self.kind,
+        )
     }
 }
 
@@ -253,7 +257,11 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
         () => State::Idle,
     };
     let compute = view.rings.iter().map(|ring| {
-        let launched: Vec<_> = ring.consumed.iter().filter(|slot| slot.kernel_object().is_some()).collect();
+        let launched: Vec<_> = ring
+            .consumed
+            .iter()
+            .filter(|slot| slot.kernel_object().is_some())
+            .collect();
         let recent = launched[launched.len().saturating_sub(RECENT_KERNELS)..].iter();
         Queue {
             kind: "compute",
@@ -261,8 +269,17 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
             read_index: ring.queue.read_index,
             write_index: ring.queue.write_index,
             still_ms: ring.queue.still_ms,
-            pending: ring.pending.iter().map(|slot| packet(view, slot, slot.valid)).collect(),
-            recent: recent.map(|slot| Entry { signal: None, ..packet(view, slot, true) }).collect(),
+            pending: ring
+                .pending
+                .iter()
+                .map(|slot| packet(view, slot, slot.valid))
+                .collect(),
+            recent: recent
+                .map(|slot| Entry {
+                    signal: None,
+                    ..packet(view, slot, true)
+                })
+                .collect(),
         }
     });
     let copy = process.copy_queues.iter().zip(0..).map(|(queue, id)| {
@@ -273,13 +290,32 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
             read_index: queue.read_index,
             write_index: queue.write_index,
             still_ms: queue.still_ms,
-            pending: pending.iter().map(|&(index, it)| Entry { index, ..command(view, it) }).collect(),
+            pending: pending
+                .iter()
+                .map(|&(index, it)| Entry {
+                    index,
+                    ..command(view, it)
+                })
+                .collect(),
             recent: Vec::new(),
         }
     });
     let outline: Vec<_> = match state {
-        State::Unreadable => process.threads.first().map(Step::in_kernel).into_iter().map(|it| vec![it]).collect(),
-        _ => grouping::host_side(view).into_iter().take(if state == State::Running { 1 } else { usize::MAX }).collect(),
+        State::Unreadable => process
+            .threads
+            .first()
+            .map(Step::in_kernel)
+            .into_iter()
+            .map(|it| vec![it])
+            .collect(),
+        _ => grouping::host_side(view)
+            .into_iter()
+            .take(if state == State::Running {
+                1
+            } else {
+                usize::MAX
+            })
+            .collect(),
     };
     Process {
         pid: process.pid,
@@ -287,7 +323,10 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
         host: view.dump.host.clone(),
         inner_pid: process.inner_pid,
         container: process.container.as_ref().map(ToString::to_string),
-        container_id: process.container.as_ref().map(|container| container.id.clone()),
+        container_id: process
+            .container
+            .as_ref()
+            .map(|container| container.id.clone()),
         rank: process.job.rank,
         command: process.command.clone(),
         gpus: process.driver.gpus.clone(),
@@ -299,36 +338,68 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
 }
 
 fn signal(view: &ProcessView, handle: u64) -> Signal {
-    Signal { handle: format!("{handle:#x}"), value: view.process.signals.get(&handle).copied() }
+    Signal {
+        handle: format!("{handle:#x}"),
+        value: view.process.signals.get(&handle).copied(),
+    }
 }
 
 fn packet(view: &ProcessView, slot: &Slot, is_written: bool) -> Entry {
-    let entry = Entry { index: slot.index, signal: slot.signal.map(|it| signal(view, it)), ..Entry::default() };
+    let entry = Entry {
+        index: slot.index,
+        signal: slot.signal.map(|it| signal(view, it)),
+        ..Entry::default()
+    };
     match &slot.packet {
-        _ if !is_written => Entry { kind: "unpublished", signal: None, ..entry },
-        Packet::Dispatch { grid, .. } => {
-            Entry { kind: "dispatch", kernel: Some(view.name(slot)), grid: Some(*grid), ..entry }
-        }
-        Packet::Barrier { dependencies, .. } => Entry {
-            kind: "barrier",
-            waits_for: dependencies.iter().map(|it| signal(view, it.signal)).collect(),
+        _ if !is_written => Entry {
+            kind: "unpublished",
+            signal: None,
             ..entry
         },
-        Packet::Other | Packet::Blank => Entry { kind: "other", ..entry },
+        Packet::Dispatch { grid, .. } => Entry {
+            kind: "dispatch",
+            kernel: Some(view.name(slot)),
+            grid: Some(*grid),
+            ..entry
+        },
+        Packet::Barrier { dependencies, .. } => Entry {
+            kind: "barrier",
+            waits_for: dependencies
+                .iter()
+                .map(|it| signal(view, it.signal))
+                .collect(),
+            ..entry
+        },
+        Packet::Other | Packet::Blank => Entry {
+            kind: "other",
+            ..entry
+        },
     }
 }
 
 fn command(view: &ProcessView, command: CopyCommand) -> Entry {
     let entry = Entry::default();
     match command {
-        CopyCommand::Copy { bytes } => Entry { kind: "copy", bytes: Some(bytes), ..entry },
-        CopyCommand::Fill { bytes } => Entry { kind: "fill", bytes: Some(bytes), ..entry },
-        CopyCommand::Await { signal: handle } => {
-            Entry { kind: "barrier", waits_for: vec![signal(view, handle)], ..entry }
-        }
-        CopyCommand::Complete { signal: handle } => {
-            Entry { kind: "signal", signal: Some(signal(view, handle)), ..entry }
-        }
+        CopyCommand::Copy { bytes } => Entry {
+            kind: "copy",
+            bytes: Some(bytes),
+            ..entry
+        },
+        CopyCommand::Fill { bytes } => Entry {
+            kind: "fill",
+            bytes: Some(bytes),
+            ..entry
+        },
+        CopyCommand::Await { signal: handle } => Entry {
+            kind: "barrier",
+            waits_for: vec![signal(view, handle)],
+            ..entry
+        },
+        CopyCommand::Complete { signal: handle } => Entry {
+            kind: "signal",
+            signal: Some(signal(view, handle)),
+            ..entry
+        },
     }
 }
 

@@ -15,7 +15,11 @@ pub struct Container {
 
 impl fmt::Display for Container {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let short = if is_hash(&self.id) { &self.id[..SHORT_ID] } else { &self.id };
+        let short = if is_hash(&self.id) {
+            &self.id[..SHORT_ID]
+        } else {
+            &self.id
+        };
         formatter.write_str(self.name.as_deref().unwrap_or(short))
     }
 }

@@ -303,14 +303,20 @@ impl Dump {
     /// Whether a file begins as a saved dump does, rather than as a recording.
     pub fn is_in(path: &Path) -> bool {
         let mut start = Vec::new();
-        let read = path.is_file() && File::open(path).and_then(|file| file.take(64).read_to_end(&mut start)).is_ok();
+        let read = path.is_file()
+            && File::open(path)
+                .and_then(|file| file.take(64).read_to_end(&mut start))
+                .is_ok();
         read && start.trim_ascii_start().starts_with(b"{")
     }
 
     pub fn load(path: &Path) -> Result<Self> {
         const MAX_BYTES: u64 = 1 << 30;
         let load = || {
-            ensure!(path.metadata()?.len() <= MAX_BYTES, "it has more than 1 GiB, which no saved dump has");
+            ensure!(
+                path.metadata()?.len() <= MAX_BYTES,
+                "it has more than 1 GiB, which no saved dump has"
+            );
             Self::parse(&std::fs::read(path)?)
         };
         load().with_context(|| format!("cannot read {}", path.display()))
@@ -321,9 +327,15 @@ impl Dump {
         struct Version {
             gpu_trace_dump: Option<u32>,
         }
-        let version: Version = serde_json::from_slice(json).context("it is damaged or cut short")?;
-        let format = version.gpu_trace_dump.context("it is not a saved dump; `gpu-trace dump -o FILE` makes one")?;
-        ensure!(format <= FORMAT, "it has format {format}, and this gpu-trace knows up to {FORMAT}; use a newer one");
+        let version: Version =
+            serde_json::from_slice(json).context("it is damaged or cut short")?;
+        let format = version
+            .gpu_trace_dump
+            .context("it is not a saved dump; `gpu-trace dump -o FILE` makes one")?;
+        ensure!(
+            format <= FORMAT,
+            "it has format {format}, and this gpu-trace knows up to {FORMAT}; use a newer one"
+        );
         serde_json::from_slice(json).context("it is damaged")
     }
 }
@@ -334,7 +346,10 @@ impl Job {
         if self.rank.is_some() && other.rank.is_some() && self.rank != other.rank {
             return self.id == other.id && self.world_size == other.world_size;
         }
-        let shares_memory = self.shared_memory.iter().any(|memory| other.shared_memory.contains(memory));
+        let shares_memory = self
+            .shared_memory
+            .iter()
+            .any(|memory| other.shared_memory.contains(memory));
         same_node && self.program == other.program && shares_memory
     }
 }
@@ -347,17 +362,29 @@ impl Layer {
 
 impl Slot {
     pub fn dependencies(&self) -> &[Dependency] {
-        if let Packet::Barrier { dependencies, .. } = &self.packet { dependencies } else { &[] }
+        if let Packet::Barrier { dependencies, .. } = &self.packet {
+            dependencies
+        } else {
+            &[]
+        }
     }
 
     pub fn kernel_object(&self) -> Option<u64> {
-        if let Packet::Dispatch { kernel_object, .. } = self.packet { Some(kernel_object) } else { None }
+        if let Packet::Dispatch { kernel_object, .. } = self.packet {
+            Some(kernel_object)
+        } else {
+            None
+        }
     }
 }
 
 impl CopyCommand {
     pub fn signal(self) -> Option<u64> {
-        if let Self::Await { signal } | Self::Complete { signal } = self { Some(signal) } else { None }
+        if let Self::Await { signal } | Self::Complete { signal } = self {
+            Some(signal)
+        } else {
+            None
+        }
     }
 }
 
@@ -377,6 +404,8 @@ pub enum Subject {
 impl Frame {
     /// Its function, or else its place in its library.
     pub fn name(&self) -> String {
-        self.function.clone().unwrap_or_else(|| format!("{}+{:#x}", self.module, self.address))
+        self.function
+            .clone()
+            .unwrap_or_else(|| format!("{}+{:#x}", self.module, self.address))
     }
 }

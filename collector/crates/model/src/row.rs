@@ -5,7 +5,9 @@
 
 mod activity;
 
-use std::{collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc};
+use std::{
+    collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -111,7 +113,11 @@ pub enum Ending {
 
 impl From<ExitStatus> for Ending {
     fn from(status: ExitStatus) -> Self {
-        status.code().map(Self::Exited).or(status.signal().map(|signal| Self::Killed { signal })).unwrap_or(Self::Gone)
+        status
+            .code()
+            .map(Self::Exited)
+            .or(status.signal().map(|signal| Self::Killed { signal }))
+            .unwrap_or(Self::Gone)
     }
 }
 
@@ -307,7 +313,13 @@ pub struct Call {
 
 impl Call {
     /// It ends when it starts, and has no arguments.
-    pub fn new(stack_id: StackId, thread: Thread, category: Category, name: &'static str, start: u64) -> Self {
+    pub fn new(
+        stack_id: StackId,
+        thread: Thread,
+        category: Category,
+        name: &'static str,
+        start: u64,
+    ) -> Self {
         let (parent, message, is_signal_wait, unfinished, arguments) = Default::default();
         Self {
             stack_id,
@@ -326,7 +338,9 @@ impl Call {
 
     /// Whether `result` is an error: `Signed(-errno)` of the driver, or a `hipError_t` but for "not ready".
     pub fn failed(&self) -> bool {
-        let Some(&("result", Value::Signed(result))) = self.arguments.last() else { return false };
+        let Some(&("result", Value::Signed(result))) = self.arguments.last() else {
+            return false;
+        };
         match self.category {
             Category::KfdIoctl | Category::PageMigration => result < 0,
             Category::Hip => !matches!(result, 0 | 600),

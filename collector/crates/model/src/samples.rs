@@ -129,7 +129,12 @@ impl Snapshot {
         };
         let stall_reason = (data >> 7 & 7) as u8 + 1;
         let waves = (more & 0x3f) as u8;
-        let snapshot = Self { is_issued: data & 2 != 0, instruction_type, stall_reason, waves };
+        let snapshot = Self {
+            is_issued: data & 2 != 0,
+            instruction_type,
+            stall_reason,
+            waves,
+        };
         (data & (VALID | ERROR) == VALID).then_some(snapshot)
     }
 }
@@ -142,10 +147,22 @@ mod tests {
     fn the_hardwares_numbers_become_the_sdks() {
         let names = |kind: u32, reason: u32| {
             let snapshot = Snapshot::decode([1 | kind << 3 | reason << 7, 0, 0]).unwrap();
-            (INSTRUCTION_TYPES[snapshot.instruction_type as usize], STALL_REASONS[snapshot.stall_reason as usize])
+            (
+                INSTRUCTION_TYPES[snapshot.instruction_type as usize],
+                STALL_REASONS[snapshot.stall_reason as usize],
+            )
         };
-        assert_eq!([names(0, 7), names(4, 0)], [("VALU", "OTHER_WAIT"), ("LDS", "NO_INSTRUCTION_AVAILABLE")]);
-        assert_eq!([names(5, 4), names(13, 2)], [("FLAT", "BARRIER_WAIT"), ("NO_INST", "WAITCNT")]);
-        assert_eq!([0, 1 | 1 << 26].map(|data| Snapshot::decode([data, 0, 0])), [None, None]);
+        assert_eq!(
+            [names(0, 7), names(4, 0)],
+            [("VALU", "OTHER_WAIT"), ("LDS", "NO_INSTRUCTION_AVAILABLE")]
+        );
+        assert_eq!(
+            [names(5, 4), names(13, 2)],
+            [("FLAT", "BARRIER_WAIT"), ("NO_INST", "WAITCNT")]
+        );
+        assert_eq!(
+            [0, 1 | 1 << 26].map(|data| Snapshot::decode([data, 0, 0])),
+            [None, None]
+        );
     }
 }

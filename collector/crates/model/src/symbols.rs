@@ -35,29 +35,57 @@ impl Symbols {
     /// loaded, so `object`'s own reader would not do.
     pub fn read(layout: Layout, read: impl Fn(u64, &mut [u8]) -> Result<()>) -> Result<Self> {
         let header = table::<FileHeader64<LE>>(&read, 0, size_of::<FileHeader64<LE>>() as u64)?[0];
-        let is_gpu_code = header.e_ident.magic == elf::ELFMAG && header.e_machine.get(LE) == elf::EM_AMDGPU;
+        let is_gpu_code =
+            header.e_ident.magic == elf::ELFMAG && header.e_machine.get(LE) == elf::EM_AMDGPU;
         ensure!(is_gpu_code, "it is not a GPU code object");
-        let segment_bytes = u64::from(header.e_phnum.get(LE)) * size_of::<ProgramHeader64<LE>>() as u64;
+        let segment_bytes =
+            u64::from(header.e_phnum.get(LE)) * size_of::<ProgramHeader64<LE>>() as u64;
         let segments = table::<ProgramHeader64<LE>>(&read, header.e_phoff.get(LE), segment_bytes)?;
-        let of_kind = |kind| segments.iter().filter(move |segment| segment.p_type.get(LE) == kind);
+        let of_kind = |kind| {
+            segments
+                .iter()
+                .filter(move |segment| segment.p_type.get(LE) == kind)
+        };
         let position = |address: u64| match layout {
             Layout::Loaded => Ok(address),
             Layout::File => of_kind(elf::PT_LOAD)
                 .find(|segment| extent(segment).contains(&address))
-                .map(|segment| (address - extent(segment).start).wrapping_add(segment.p_offset.get(LE)))
+                .map(|segment| {
+                    (address - extent(segment).start).wrapping_add(segment.p_offset.get(LE))
+                })
                 .context("a table lies outside its segments"),
         };
 
-        let dynamic = extent(of_kind(elf::PT_DYNAMIC).next().context("it has no dynamic section")?);
-        let dynamic = table::<Dyn64<LE>>(&read, position(dynamic.start)?, dynamic.end - dynamic.start)?;
-        let find = |tag| dynamic.iter().find(|entry| entry.d_tag.get(LE) == tag).map(|entry| entry.d_val.get(LE));
-        let [symbols, strings, string_bytes] =
-            [elf::DT_SYMTAB, elf::DT_STRTAB, elf::DT_STRSZ].map(|tag| find(tag).context("it has no symbols"));
+        let dynamic = extent(
+            of_kind(elf::PT_DYNAMIC)
+                .next()
+                .context("it has no dynamic section")?,
+        );
+        let dynamic =
+            table::<Dyn64<LE>>(&read, position(dynamic.start)?, dynamic.end - dynamic.start)?;
+        let find = |tag| {
+            dynamic
+                .iter()
+                .find(|entry| entry.d_tag.get(LE) == tag)
+                .map(|entry| entry.d_val.get(LE))
+        };
+        let [symbols, strings, string_bytes] = [elf::DT_SYMTAB, elf::DT_STRTAB, elf::DT_STRSZ]
+            .map(|tag| find(tag).context("it has no symbols"));
         let symbols = symbols?;
         let strings = table::<u8>(&read, position(strings?)?, string_bytes?)?;
         // Nothing states the symbol table's length, but linkers put one of these right behind it.
-        let followers = [elf::DT_HASH, elf::DT_GNU_HASH, elf::DT_VERSYM, elf::DT_STRTAB].into_iter().filter_map(find);
-        let end = followers.filter(|&start| start > symbols).min().context("its symbol table has no end")?;
+        let followers = [
+            elf::DT_HASH,
+            elf::DT_GNU_HASH,
+            elf::DT_VERSYM,
+            elf::DT_STRTAB,
+        ]
+        .into_iter()
+        .filter_map(find);
+        let end = followers
+            .filter(|&start| start > symbols)
+            .min()
+            .context("its symbol table has no end")?;
         let symbols = table::<Sym64<LE>>(&read, position(symbols)?, end - symbols)?;
 
         let strings = StringTable::new(&*strings, 0, strings.len() as u64);
@@ -69,9 +97,16 @@ impl Symbols {
             Some((symbol.st_value.get(LE), name))
         });
         let kernels = named.filter(|(_, name)| name.ends_with(b".kd"));
-        let kernels = kernels.map(|(address, name)| (address, String::from_utf8_lossy(name).into()));
-        let size = of_kind(elf::PT_LOAD).map(|segment| extent(segment).end).max().unwrap_or(0);
-        Ok(Self { size, kernels: kernels.collect() })
+        let kernels =
+            kernels.map(|(address, name)| (address, String::from_utf8_lossy(name).into()));
+        let size = of_kind(elf::PT_LOAD)
+            .map(|segment| extent(segment).end)
+            .max()
+            .unwrap_or(0);
+        Ok(Self {
+            size,
+            kernels: kernels.collect(),
+        })
     }
 }
 
@@ -80,19 +115,31 @@ fn extent(segment: &ProgramHeader64<LE>) -> Range<u64> {
     start..start.saturating_add(segment.p_memsz.get(LE))
 }
 
-fn table<T: Pod>(read: &impl Fn(u64, &mut [u8]) -> Result<()>, at: u64, bytes: u64) -> Result<Vec<T>> {
-    ensure!(bytes <= MAX_TABLE_BYTES, "it claims a table of {bytes} bytes");
+fn table<T: Pod>(
+    read: &impl Fn(u64, &mut [u8]) -> Result<()>,
+    at: u64,
+    bytes: u64,
+) -> Result<Vec<T>> {
+    ensure!(
+        bytes <= MAX_TABLE_BYTES,
+        "it claims a table of {bytes} bytes"
+    );
     // Words, for their alignment.
     let mut words = vec![0u64; bytes.div_ceil(8) as usize];
     let buffer = &mut pod::bytes_of_slice_mut(&mut words)[..bytes as usize];
     read(at, buffer)?;
-    Ok(pod::slice_from_bytes(buffer, buffer.len() / size_of::<T>()).map_or(&[][..], |(items, _)| items).to_vec())
+    Ok(pod::slice_from_bytes(buffer, buffer.len() / size_of::<T>())
+        .map_or(&[][..], |(items, _)| items)
+        .to_vec())
 }
 
 /// What the source calls a kernel, with its template arguments and parameters.
 pub fn kernel_name(symbol: &str) -> Arc<str> {
     let mangled = symbol.strip_suffix(".kd").unwrap_or(symbol);
-    demangle(mangled, &DemangleOptions::new()).as_deref().unwrap_or(mangled).into()
+    demangle(mangled, &DemangleOptions::new())
+        .as_deref()
+        .unwrap_or(mangled)
+        .into()
 }
 
 pub fn demangle(mangled: &str, options: &DemangleOptions) -> Option<String> {
@@ -102,14 +149,23 @@ pub fn demangle(mangled: &str, options: &DemangleOptions) -> Option<String> {
     impl fmt::Write for Bounded {
         fn write_str(&mut self, text: &str) -> fmt::Result {
             self.0.push_str(text);
-            if self.0.len() > MAX_NAME_BYTES { Err(fmt::Error) } else { Ok(()) }
+            if self.0.len() > MAX_NAME_BYTES {
+                Err(fmt::Error)
+            } else {
+                Ok(())
+            }
         }
     }
 
     // Without its prefix, a C name such as `f` would be taken for a type.
-    let symbol = mangled.starts_with("_Z").then(|| cpp_demangle::Symbol::new(mangled).ok())??;
+    let symbol = mangled
+        .starts_with("_Z")
+        .then(|| cpp_demangle::Symbol::new(mangled).ok())??;
     let mut name = Bounded(String::new());
-    symbol.structured_demangle(&mut name, options).ok().map(|()| WithSuffixes(&name.0).to_string())
+    symbol
+        .structured_demangle(&mut name, options)
+        .ok()
+        .map(|()| WithSuffixes(&name.0).to_string())
 }
 
 /// Things at ranges of addresses. The runtime reuses the addresses of what it unloads, so the newest holds.
@@ -124,7 +180,12 @@ impl<T> Default for AddressMap<T> {
 impl<T> AddressMap<T> {
     pub fn insert(&mut self, start: u64, size: u64, value: T) {
         let end = start.saturating_add(size.max(1));
-        while let Some((&old, _)) = self.0.range(..end).next_back().filter(|(_, (old_end, _))| *old_end > start) {
+        while let Some((&old, _)) = self
+            .0
+            .range(..end)
+            .next_back()
+            .filter(|(_, (old_end, _))| *old_end > start)
+        {
             self.0.remove(&old);
         }
         self.0.insert(start, (end, value));
@@ -143,7 +204,10 @@ mod tests {
 
     #[test]
     fn names_are_demangled_only_if_they_are_mangled() {
-        assert_eq!(&*kernel_name("_Z5scaleIfLi4EEvPT_.kd"), "void scale<float, 4>(float*)");
+        assert_eq!(
+            &*kernel_name("_Z5scaleIfLi4EEvPT_.kd"),
+            "void scale<float, 4>(float*)"
+        );
         assert_eq!(&*kernel_name("_Z4halfPDF16_.kd"), "half(_Float16*)");
         assert_eq!(&*kernel_name("f.kd"), "f");
         assert_eq!(&*kernel_name("_Zbroken.kd"), "_Zbroken");
@@ -152,11 +216,15 @@ mod tests {
     #[test]
     fn a_name_that_doubles_itself_stays_mangled() {
         let doubling = |times| {
-            let pairs =
-                "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"[..times].chars().map(|last| format!("S_IS{last}_S{last}_E"));
+            let pairs = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"[..times]
+                .chars()
+                .map(|last| format!("S_IS{last}_S{last}_E"));
             format!("_Z1f1pIiiE{}", pairs.collect::<String>())
         };
-        assert_eq!(&*kernel_name(&doubling(1)), "f(p<int, int>, p<p<int, int>, p<int, int> >)");
+        assert_eq!(
+            &*kernel_name(&doubling(1)),
+            "f(p<int, int>, p<p<int, int>, p<int, int> >)"
+        );
         assert_eq!(*kernel_name(&doubling(36)), doubling(36));
     }
 
@@ -167,17 +235,36 @@ mod tests {
             map.insert(start, 10, name);
         }
         map.insert(15, 10, 'e');
-        let found = [9, 10, 15, 24, 25, 30, 40].map(|at| map.get_mut(at).map(|(name, offset)| (*name, offset)));
-        assert_eq!(found, [Some(('a', 9)), None, Some(('e', 0)), Some(('e', 9)), None, Some(('d', 0)), None]);
+        let found = [9, 10, 15, 24, 25, 30, 40]
+            .map(|at| map.get_mut(at).map(|(name, offset)| (*name, offset)));
+        assert_eq!(
+            found,
+            [
+                Some(('a', 9)),
+                None,
+                Some(('e', 0)),
+                Some(('e', 9)),
+                None,
+                Some(('d', 0)),
+                None
+            ]
+        );
     }
 
     #[test]
     fn other_files_are_refused() {
         let program = std::fs::read("/proc/self/exe").unwrap();
         let read = |at: u64, bytes: &mut [u8]| {
-            bytes.copy_from_slice(program.get(at as usize..at as usize + bytes.len()).context("too short")?);
+            bytes.copy_from_slice(
+                program
+                    .get(at as usize..at as usize + bytes.len())
+                    .context("too short")?,
+            );
             Ok(())
         };
-        assert_eq!(Symbols::read(Layout::File, read).unwrap_err().to_string(), "it is not a GPU code object");
+        assert_eq!(
+            Symbols::read(Layout::File, read).unwrap_err().to_string(),
+            "it is not a GPU code object"
+        );
     }
 }

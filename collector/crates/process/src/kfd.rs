@@ -13,7 +13,13 @@ use crate::inspect::CopyRing;
 const CREATE_QUEUE: u32 = 0x02;
 /// The clock and the events, which a busy program calls for all the time.
 pub const FREQUENT: [u8; 6] = [0x05, 0x08, 0x09, 0x0a, 0x0b, 0x0c];
-const QUEUE_TYPES: [&str; 5] = ["COMPUTE", "SDMA", "COMPUTE_AQL", "SDMA_XGMI", "SDMA_BY_ENG_ID"];
+const QUEUE_TYPES: [&str; 5] = [
+    "COMPUTE",
+    "SDMA",
+    "COMPUTE_AQL",
+    "SDMA_XGMI",
+    "SDMA_BY_ENG_ID",
+];
 const AQL: u64 = 2;
 
 #[derive(Clone, Copy)]
@@ -92,7 +98,10 @@ ioctls! {
 
 pub fn decode(number: u8, arguments: &Arguments) -> (&'static str, Vec<(&'static str, Value)>) {
     let Some((name, fields)) = describe(number) else {
-        return ("AMDKFD_IOC_UNKNOWN", vec![("number", Value::Hex(number.into()))]);
+        return (
+            "AMDKFD_IOC_UNKNOWN",
+            vec![("number", Value::Hex(number.into()))],
+        );
     };
     let value = |offset, form| match form {
         U32 => Value::Unsigned(read(arguments, offset, 4)),
@@ -101,14 +110,24 @@ pub fn decode(number: u8, arguments: &Arguments) -> (&'static str, Vec<(&'static
         Hex64 => Value::Hex(read(arguments, offset, 8)),
         QueueType => {
             let kind = read(arguments, offset, 4);
-            QUEUE_TYPES.get(kind as usize).map_or(Value::Unsigned(kind), |name| Value::Text(name))
+            QUEUE_TYPES
+                .get(kind as usize)
+                .map_or(Value::Unsigned(kind), |name| Value::Text(name))
         }
     };
-    (name, fields.iter().map(|&(name, offset, form)| (name, value(offset, form))).collect())
+    (
+        name,
+        fields
+            .iter()
+            .map(|&(name, offset, form)| (name, value(offset, form)))
+            .collect(),
+    )
 }
 
 fn read(arguments: &Arguments, offset: usize, bytes: usize) -> u64 {
-    arguments.as_bytes()[offset..offset + bytes].iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))
+    arguments.as_bytes()[offset..offset + bytes]
+        .iter()
+        .rfold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
 /// An AQL queue that the driver has just made.
@@ -121,9 +140,11 @@ pub struct NewQueue {
 impl NewQueue {
     pub fn of(exit: &CallExit) -> Option<Self> {
         let field = |offset, bytes| read(&exit.arguments, offset, bytes);
-        (exit.call == IOCTL | CREATE_QUEUE && exit.result == 0 && field(40, 4) == AQL).then(|| Self {
-            address: field(8, 8).wrapping_sub(std::mem::offset_of!(Queue, write_index) as u64),
-            gpu_id: field(36, 4) as u32,
+        (exit.call == IOCTL | CREATE_QUEUE && exit.result == 0 && field(40, 4) == AQL).then(|| {
+            Self {
+                address: field(8, 8).wrapping_sub(std::mem::offset_of!(Queue, write_index) as u64),
+                gpu_id: field(36, 4) as u32,
+            }
         })
     }
 }
@@ -131,7 +152,9 @@ impl NewQueue {
 /// An SDMA queue that the driver has just made.
 pub fn new_copy_ring(exit: &CallExit) -> Option<CopyRing> {
     let field = |offset, bytes| read(&exit.arguments, offset, bytes);
-    let is_copy = QUEUE_TYPES.get(field(40, 4) as usize).is_some_and(|name| name.starts_with("SDMA"));
+    let is_copy = QUEUE_TYPES
+        .get(field(40, 4) as usize)
+        .is_some_and(|name| name.starts_with("SDMA"));
     (exit.call == IOCTL | CREATE_QUEUE && exit.result == 0 && is_copy).then(|| CopyRing {
         ring: field(0, 8),
         bytes: field(32, 4),
@@ -146,16 +169,44 @@ mod tests {
 
     #[test]
     fn every_ioctl_decodes_within_the_bytes_that_are_kept() {
-        let named = (0..=u8::MAX).filter(|&number| decode(number, &[u64::MAX; 8]).0 != "AMDKFD_IOC_UNKNOWN");
+        let named = (0..=u8::MAX)
+            .filter(|&number| decode(number, &[u64::MAX; 8]).0 != "AMDKFD_IOC_UNKNOWN");
         assert_eq!(named.count(), 42);
     }
 
     #[test]
     fn a_new_queue_is_found_by_its_write_index() {
-        let arguments = [0x9000, 0x7038, 0x7080, 0, 4660 << 32 | 4096, 100 << 32 | AQL, 3 << 32 | 7, 0];
-        let exit = CallExit { time: 0, tid: 1, call: IOCTL | CREATE_QUEUE, result: 0, arguments };
-        assert!(matches!(NewQueue::of(&exit), Some(NewQueue { address: 0x7000, gpu_id: 4660 })));
-        assert!(NewQueue::of(&CallExit { result: -12, ..exit }).is_none());
+        let arguments = [
+            0x9000,
+            0x7038,
+            0x7080,
+            0,
+            4660 << 32 | 4096,
+            100 << 32 | AQL,
+            3 << 32 | 7,
+            0,
+        ];
+        let exit = CallExit {
+            time: 0,
+            tid: 1,
+            call: IOCTL | CREATE_QUEUE,
+            result: 0,
+            arguments,
+        };
+        assert!(matches!(
+            NewQueue::of(&exit),
+            Some(NewQueue {
+                address: 0x7000,
+                gpu_id: 4660
+            })
+        ));
+        assert!(
+            NewQueue::of(&CallExit {
+                result: -12,
+                ..exit
+            })
+            .is_none()
+        );
         let (_, fields) = decode(0x02, &arguments);
         assert!(fields.contains(&("queue_type", Value::Text("COMPUTE_AQL"))));
         assert!(fields.contains(&("queue_id", Value::Unsigned(3))));

@@ -12,6 +12,9 @@ pub enum Life {
 
 /// It cannot block. A process lives on after its main thread, for as long as it has others.
 pub fn life_of(process: &Process) -> Life {
-    let stat = process.stat().ok().filter(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1);
+    let stat = process
+        .stat()
+        .ok()
+        .filter(|stat| !matches!(stat.state, 'Z' | 'X') || stat.num_threads > 1);
     stat.map_or(Life::Over, |stat| Life::Running(stat.startstack))
 }

@@ -11,7 +11,15 @@ use perf_event_open_sys::{bindings as perf, perf_event_open};
 pub fn open(mut attributes: perf::perf_event_attr, tid: i32) -> io::Result<OwnedFd> {
     attributes.size = size_of::<perf::perf_event_attr>() as u32;
     // SAFETY: the attributes state their own size.
-    match unsafe { perf_event_open(&mut attributes, tid, -1, -1, perf::PERF_FLAG_FD_CLOEXEC.into()) } {
+    match unsafe {
+        perf_event_open(
+            &mut attributes,
+            tid,
+            -1,
+            -1,
+            perf::PERF_FLAG_FD_CLOEXEC.into(),
+        )
+    } {
         ..0 => Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is new.
         descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor) }),

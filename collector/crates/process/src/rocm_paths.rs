@@ -18,18 +18,34 @@ const SYSTEM_FOLDERS: [&str; 3] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/
 
 /// The likeliest one for a command, whose program may follow a launcher. Without a command, all that are installed.
 pub fn runtimes(command: &[OsString]) -> Vec<File> {
-    let files = folders(command).into_iter().filter_map(|folder| open(&folder.join(NAME)));
-    files.take(if command.is_empty() { usize::MAX } else { 1 }).collect()
+    let files = folders(command)
+        .into_iter()
+        .filter_map(|folder| open(&folder.join(NAME)));
+    files
+        .take(if command.is_empty() { usize::MAX } else { 1 })
+        .collect()
 }
 
 /// Where its libraries may be, likeliest first.
 pub fn folders(command: &[OsString]) -> Vec<PathBuf> {
-    let listed = |variable| env::split_paths(&env::var_os(variable).unwrap_or_default()).collect::<Vec<_>>();
-    let in_opt = fs::read_dir("/opt").into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut installations: Vec<_> = in_opt.filter(|path| path.to_string_lossy().starts_with("/opt/rocm")).collect();
+    let listed =
+        |variable| env::split_paths(&env::var_os(variable).unwrap_or_default()).collect::<Vec<_>>();
+    let in_opt = fs::read_dir("/opt")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    let mut installations: Vec<_> = in_opt
+        .filter(|path| path.to_string_lossy().starts_with("/opt/rocm"))
+        .collect();
     installations.sort();
     let folders = (listed("LD_LIBRARY_PATH").into_iter())
-        .chain(command.iter().filter_map(|word| own_folders(word.as_ref())).flatten())
+        .chain(
+            command
+                .iter()
+                .filter_map(|word| own_folders(word.as_ref()))
+                .flatten(),
+        )
         .chain(installations.iter().map(|folder| folder.join("lib")))
         .chain(SYSTEM_FOLDERS.map(PathBuf::from));
     folders.collect()
@@ -40,7 +56,13 @@ pub fn own_folders(program: &Path) -> Option<Vec<PathBuf>> {
     let cache = ReadCache::new(open(program)?);
     let elf = ElfFile64::<LittleEndian, _>::parse(&cache).ok()?;
     let table = elf.elf_dynamic_table().ok()?;
-    let list = table.string(table.iter().find(|entry| matches!(entry.tag, DT_RPATH | DT_RUNPATH))?).ok()?;
+    let list = table
+        .string(
+            table
+                .iter()
+                .find(|entry| matches!(entry.tag, DT_RPATH | DT_RUNPATH))?,
+        )
+        .ok()?;
     let origin = program.canonicalize().ok()?.parent()?.to_str()?.to_owned();
     Some(env::split_paths(&str::from_utf8(list).ok()?.replace("$ORIGIN", &origin)).collect())
 }

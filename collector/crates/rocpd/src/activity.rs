@@ -20,12 +20,21 @@ pub struct Activities {
 
 impl Activities {
     pub fn new() -> Self {
-        let columns = "pid tid start end name_id dst_agent_id dst_address src_agent_id src_address size
+        let columns =
+            "pid tid start end name_id dst_agent_id dst_address src_agent_id src_address size
                        stream_id graph_exec_id graph_node_id region_name_id event_id";
-        Self { copies: Batch::new("rocpd_memory_copy", columns, &[("nid", NODE_ID)]) }
+        Self {
+            copies: Batch::new("rocpd_memory_copy", columns, &[("nid", NODE_ID)]),
+        }
     }
 
-    pub fn add(&mut self, tables: Tables, catalog: &mut Catalog, activity: &Activity, event: AddEvent) -> Result<()> {
+    pub fn add(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        activity: &Activity,
+        event: AddEvent,
+    ) -> Result<()> {
         match activity {
             &Activity::Stream { id, process } => catalog.add_stream(tables, id, process),
             Activity::Copy(copy) => self.add_copy(tables, catalog, copy, event),
@@ -34,17 +43,40 @@ impl Activities {
         }
     }
 
-    fn add_copy(&mut self, tables: Tables, catalog: &mut Catalog, copy: &MemoryCopy, event: AddEvent) -> Result<()> {
-        let MemoryCopy { stack_id, thread, ref origin, from, to, bytes, .. } = *copy;
+    fn add_copy(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        copy: &MemoryCopy,
+        event: AddEvent,
+    ) -> Result<()> {
+        let MemoryCopy {
+            stack_id,
+            thread,
+            ref origin,
+            from,
+            to,
+            bytes,
+            ..
+        } = *copy;
         let owner = catalog.owner(tables, thread)?;
         let (start, end) = span(copy.start, copy.end);
         let event = event(catalog.string(tables, category::COPY)?, stack_id)?;
         self.copies
-            .integers([owner.process, owner.thread, start, end, catalog.string(tables, copy.name())?])
+            .integers([
+                owner.process,
+                owner.thread,
+                start,
+                end,
+                catalog.string(tables, copy.name())?,
+            ])
             .integers([catalog.device(tables, to.0, owner)?, bits(to.1)])
             .integers([catalog.device(tables, from.0, owner)?, bits(from.1)])
             .integers([bytes, origin.stream.0, origin.graph, origin.node].map(bits))
-            .integers([catalog.string(tables, origin.region.as_deref().unwrap_or_default())?, event])
+            .integers([
+                catalog.string(tables, origin.region.as_deref().unwrap_or_default())?,
+                event,
+            ])
             .end_row(tables)?;
         Ok(())
     }
@@ -54,7 +86,12 @@ impl Activities {
     }
 }
 
-fn add_allocation(tables: Tables, catalog: &mut Catalog, allocation: &Allocation, event: AddEvent) -> Result<()> {
+fn add_allocation(
+    tables: Tables,
+    catalog: &mut Catalog,
+    allocation: &Allocation,
+    event: AddEvent,
+) -> Result<()> {
     let owner = catalog.owner(tables, allocation.thread)?;
     let (start, end) = span(allocation.start, allocation.end);
     Ok(tables.execute(
@@ -65,20 +102,35 @@ fn add_allocation(tables: Tables, catalog: &mut Catalog, allocation: &Allocation
             NODE_ID,
             owner.process,
             owner.thread,
-            allocation.device.map(|device| catalog.device(tables, device, owner)).transpose()?,
+            allocation
+                .device
+                .map(|device| catalog.device(tables, device, owner))
+                .transpose()?,
             if allocation.is_free { "FREE" } else { "ALLOC" },
-            if allocation.is_virtual { "VIRTUAL" } else { "REAL" },
+            if allocation.is_virtual {
+                "VIRTUAL"
+            } else {
+                "REAL"
+            },
             start,
             end,
             bits(allocation.address),
             bits(allocation.bytes),
             bits(allocation.stream.0),
-            event(catalog.string(tables, category::ALLOCATION)?, allocation.stack_id)?,
+            event(
+                catalog.string(tables, category::ALLOCATION)?,
+                allocation.stack_id,
+            )?,
         ),
     )?)
 }
 
-fn add_graph_launch(tables: Tables, catalog: &mut Catalog, launch: &GraphLaunch, event: AddEvent) -> Result<()> {
+fn add_graph_launch(
+    tables: Tables,
+    catalog: &mut Catalog,
+    launch: &GraphLaunch,
+    event: AddEvent,
+) -> Result<()> {
     let owner = catalog.owner(tables, launch.thread)?;
     let (start, end) = span(launch.start, launch.end);
     Ok(tables.execute(

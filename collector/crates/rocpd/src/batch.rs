@@ -34,14 +34,23 @@ enum Value {
 impl Batch {
     /// `varying` names the columns that each row gives, in order. `fixed` are the same in all rows.
     pub fn new(table: &'static str, varying: &str, fixed: &[(&str, i64)]) -> Self {
-        let (columns, values): (Vec<_>, Vec<_>) = (varying.split_whitespace().map(|column| (column, "?".to_owned())))
-            .chain(fixed.iter().map(|&(column, value)| (column, value.to_string())))
-            .unzip();
+        let (columns, values): (Vec<_>, Vec<_>) = (varying
+            .split_whitespace()
+            .map(|column| (column, "?".to_owned())))
+        .chain(
+            fixed
+                .iter()
+                .map(|&(column, value)| (column, value.to_string())),
+        )
+        .unzip();
         let row = format!("({})", values.join(","));
         // `OR FAIL` spares SQLite a journal for the statement. The writer rolls back on any error.
         let insert = |rows| {
             let rows = vec![row.as_str(); rows].join(",");
-            format!("INSERT OR FAIL INTO {table}{{set}} ({}) VALUES {rows}", columns.join(","))
+            format!(
+                "INSERT OR FAIL INTO {table}{{set}} ({}) VALUES {rows}",
+                columns.join(",")
+            )
         };
         Self {
             table,
@@ -74,7 +83,9 @@ impl Batch {
     }
 
     pub fn json(&mut self, value: &impl Serialize) -> &mut Self {
-        self.write_text(|texts| serde_json::to_writer(texts, value).expect("extdata has only string keys"))
+        self.write_text(|texts| {
+            serde_json::to_writer(texts, value).expect("extdata has only string keys")
+        })
     }
 
     fn write_text(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> &mut Self {
@@ -91,7 +102,11 @@ impl Batch {
 
     /// Ends the row whose values were just given, and returns its id.
     pub fn end_row(&mut self, tables: Tables) -> Result<i64> {
-        debug_assert!(self.values.len().is_multiple_of(self.values_per_row), "a row of {} is short", self.table);
+        debug_assert!(
+            self.values.len().is_multiple_of(self.values_per_row),
+            "a row of {} is short",
+            self.table
+        );
         self.last_id += 1;
         if self.values.len() == self.values_per_row * ROWS_PER_STATEMENT {
             self.flush(tables)?;
@@ -104,16 +119,19 @@ impl Batch {
             return Ok(());
         }
         let full = self.values.len() == self.values_per_row * ROWS_PER_STATEMENT;
-        let mut statement = tables.prepare(if full { &self.insert_many } else { &self.insert_one })?;
+        let mut statement = tables.prepare(if full {
+            &self.insert_many
+        } else {
+            &self.insert_one
+        })?;
         for values in self.values.chunks(statement.parameter_count()) {
             for (position, value) in (1_usize..).zip(values) {
                 match value {
                     Value::Integer(integer) => statement.raw_bind_parameter(position, *integer),
                     Value::Null => statement.raw_bind_parameter(position, ValueRef::Null),
                     Value::Real(real) => statement.raw_bind_parameter(position, *real),
-                    Value::Text(range) => {
-                        statement.raw_bind_parameter(position, ValueRef::Text(&self.texts[range.clone()]))
-                    }
+                    Value::Text(range) => statement
+                        .raw_bind_parameter(position, ValueRef::Text(&self.texts[range.clone()])),
                 }?;
             }
             statement.raw_execute()?;
@@ -126,6 +144,9 @@ impl Batch {
 
     pub fn delete(&mut self, tables: Tables, ids: Range<i64>) -> Result<()> {
         self.flush(tables)?;
-        tables.execute(&format!("DELETE FROM {}{{set}} WHERE id >= ? AND id < ?", self.table), (ids.start, ids.end))
+        tables.execute(
+            &format!("DELETE FROM {}{{set}} WHERE id >= ? AND id < ?", self.table),
+            (ids.start, ids.end),
+        )
     }
 }

@@ -6,7 +6,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use gpu_trace_model::row::{CodeObject, Device, Gpu, Kernel, Process, ProcessEnd, ProcessId, Queue, StreamId, Thread};
+use gpu_trace_model::row::{
+    CodeObject, Device, Gpu, Kernel, Process, ProcessEnd, ProcessId, Queue, StreamId, Thread,
+};
 use rusqlite::params;
 use rustc_hash::FxHashMap;
 use serde_json::json;
@@ -76,10 +78,17 @@ impl Catalog {
 
     pub fn add_process(&mut self, tables: Tables, Process { id, info }: &Process) -> Result<()> {
         let mut row = i64::from(info.pid);
-        while tables.find::<i64>("SELECT id FROM rocpd_info_process{set} WHERE id = ?", [row])?.is_some() {
+        while tables
+            .find::<i64>("SELECT id FROM rocpd_info_process{set} WHERE id = ?", [row])?
+            .is_some()
+        {
             row += REUSE_STEP;
         }
-        let environment: HashMap<_, _> = info.environment.iter().map(|(k, v)| (bounded(k), bounded(v))).collect();
+        let environment: HashMap<_, _> = info
+            .environment
+            .iter()
+            .map(|(k, v)| (bounded(k), bounded(v)))
+            .collect();
         tables.execute(
             "INSERT INTO rocpd_info_process{set} (id, nid, ppid, pid, init, start, command, environment, extdata)
              VALUES (?1, ?2, ?3, ?4, ?5, ?5, ?6, ?7, ?8)",
@@ -99,9 +108,23 @@ impl Catalog {
             "INSERT OR IGNORE INTO rocpd_info_stream{set} (id, nid, pid, name) VALUES (?, ?, ?, 'Default Stream')",
             (DEFAULT_STREAM_ID, NODE_ID, row),
         )?;
-        self.processes.insert(*id, LiveProcess { row, ppid: info.ppid, start: info.start });
+        self.processes.insert(
+            *id,
+            LiveProcess {
+                row,
+                ppid: info.ppid,
+                start: info.start,
+            },
+        );
         // Viewers hang a process's tracks on its main thread, even if that made no call.
-        self.owner(tables, Thread { process: *id, tid: info.pid }).map(drop)
+        self.owner(
+            tables,
+            Thread {
+                process: *id,
+                tid: info.pid,
+            },
+        )
+        .map(drop)
     }
 
     pub fn end_process(&mut self, tables: Tables, end: &ProcessEnd) -> Result<()> {
@@ -118,12 +141,18 @@ impl Catalog {
     }
 
     fn process(&self, id: ProcessId) -> Result<LiveProcess> {
-        self.processes.get(&id).copied().with_context(|| format!("a row names {id:?}, which is not running"))
+        self.processes
+            .get(&id)
+            .copied()
+            .with_context(|| format!("a row names {id:?}, which is not running"))
     }
 
     pub fn name_thread(&mut self, tables: Tables, thread: Thread, name: &str) -> Result<()> {
         let row = self.owner(tables, thread)?.thread;
-        Ok(tables.execute("UPDATE rocpd_info_thread{set} SET name = ? WHERE id = ?", (bounded(name), row))?)
+        Ok(tables.execute(
+            "UPDATE rocpd_info_thread{set} SET name = ? WHERE id = ?",
+            (bounded(name), row),
+        )?)
     }
 
     /// Adds the thread if it is new.
@@ -146,7 +175,10 @@ impl Catalog {
         if self.threads.len() == MAX_CACHED_IDS {
             self.threads.clear();
         }
-        let owner = Owner { process: process.row, thread: row };
+        let owner = Owner {
+            process: process.row,
+            thread: row,
+        };
         self.threads.insert(thread, owner);
         Ok(owner)
     }
@@ -156,9 +188,15 @@ impl Catalog {
         if let Some(&id) = self.strings.get(string) {
             return Ok(id);
         }
-        let id = match tables.find("SELECT id FROM rocpd_string{set} WHERE string = ?", [string])? {
+        let id = match tables.find(
+            "SELECT id FROM rocpd_string{set} WHERE string = ?",
+            [string],
+        )? {
             Some(id) => id,
-            None => tables.insert("INSERT INTO rocpd_string{set} (string) VALUES (?)", [string])?,
+            None => tables.insert(
+                "INSERT INTO rocpd_string{set} (string) VALUES (?)",
+                [string],
+            )?,
         };
         if self.strings.len() == MAX_CACHED_IDS || self.string_bytes > MAX_CACHED_STRING_BYTES {
             self.strings.clear();
@@ -188,7 +226,15 @@ impl Catalog {
     }
 
     /// Its `extdata` stays empty: AMD's readers take anything else for a complete description of the device.
-    pub fn add_gpu(&self, tables: Tables, Gpu { id, first_user, info }: &Gpu) -> Result<()> {
+    pub fn add_gpu(
+        &self,
+        tables: Tables,
+        Gpu {
+            id,
+            first_user,
+            info,
+        }: &Gpu,
+    ) -> Result<()> {
         Ok(tables.execute(
             "INSERT INTO rocpd_info_agent{set} (id, nid, pid, type, absolute_index, logical_index, type_index, uuid,
                name, model_name, vendor_name, product_name, user_name)
@@ -232,15 +278,31 @@ impl Catalog {
 
     pub fn add_queue(&self, tables: Tables, queue: &Queue) -> Result<()> {
         let gpu_row = queue.gpu.map(|gpu| bits(gpu.0));
-        let gpu = tables.find("SELECT type_index FROM rocpd_info_agent{set} WHERE id = ?", [gpu_row])?;
-        let extdata = extdata::Queue { hsa_id: Some(queue.hsa_id), slots: Some(queue.slots), gpu };
+        let gpu = tables.find(
+            "SELECT type_index FROM rocpd_info_agent{set} WHERE id = ?",
+            [gpu_row],
+        )?;
+        let extdata = extdata::Queue {
+            hsa_id: Some(queue.hsa_id),
+            slots: Some(queue.slots),
+            gpu,
+        };
         Ok(tables.execute(
             "INSERT INTO rocpd_info_queue{set} (id, nid, pid, name, extdata) VALUES (?1, ?2, ?3, 'Queue ' || ?1, ?4)",
             (bits(queue.id.0), NODE_ID, self.process(queue.process)?.row, json!(extdata).to_string()),
         )?)
     }
 
-    pub fn add_code_object(&self, tables: Tables, CodeObject { id, process, gpu, info }: &CodeObject) -> Result<()> {
+    pub fn add_code_object(
+        &self,
+        tables: Tables,
+        CodeObject {
+            id,
+            process,
+            gpu,
+            info,
+        }: &CodeObject,
+    ) -> Result<()> {
         let storage_type = match info.uri.split_once("://") {
             Some(("file", _)) => Some("FILE"),
             Some(("memory", _)) => Some("MEMORY"),

@@ -57,18 +57,30 @@ impl Checkpointer {
     pub fn open(path: &Path) -> io::Result<Self> {
         let [file, log, ..] = files_of(path);
         let mut options = File::options();
-        options.read(true).write(true).custom_flags(libc::O_NOFOLLOW);
-        Ok(Self { file: options.open(file)?, log: options.open(log)?, searched_frames: 0, blocked: 0 })
+        options
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NOFOLLOW);
+        Ok(Self {
+            file: options.open(file)?,
+            log: options.open(log)?,
+            searched_frames: 0,
+            blocked: 0,
+        })
     }
 
     /// No transaction may be open.
     pub fn run(&mut self, connection: &mut Connection) -> Result<Checkpoint> {
         let (_, frames, copied_frames) =
-            connection.query_row("PRAGMA wal_checkpoint(NOOP)", (), |row| <(bool, u32, u32)>::try_from(row))?;
+            connection.query_row("PRAGMA wal_checkpoint(NOOP)", (), |row| {
+                <(bool, u32, u32)>::try_from(row)
+            })?;
         if copied_frames < frames {
             self.append_new_pages(copied_frames.max(self.searched_frames)..frames)?;
             self.searched_frames = frames;
-            if copy_all_or_nothing(connection, self.reader_timeout_ms())? == Checkpoint::BlockedByReader {
+            if copy_all_or_nothing(connection, self.reader_timeout_ms())?
+                == Checkpoint::BlockedByReader
+            {
                 self.blocked += 1;
                 return Ok(Checkpoint::BlockedByReader);
             }
@@ -94,11 +106,17 @@ impl Checkpointer {
         let old_pages = u32::from_be_bytes(old_pages);
         let mut frame = [0; FRAME_BYTES];
         for index in frames {
-            self.log.read_exact_at(&mut frame, LOG_HEADER_BYTES + u64::from(index) * FRAME_BYTES as u64)?;
+            self.log.read_exact_at(
+                &mut frame,
+                LOG_HEADER_BYTES + u64::from(index) * FRAME_BYTES as u64,
+            )?;
             // Pages count from 1.
             let page = u32::from_be_bytes([frame[0], frame[1], frame[2], frame[3]]);
             if page > old_pages {
-                self.file.write_all_at(&frame[FRAME_HEADER_BYTES..], u64::from(page - 1) * PAGE_BYTES as u64)?;
+                self.file.write_all_at(
+                    &frame[FRAME_HEADER_BYTES..],
+                    u64::from(page - 1) * PAGE_BYTES as u64,
+                )?;
             }
         }
         Ok(())
@@ -120,7 +138,9 @@ fn copy_all_or_nothing(connection: &mut Connection, timeout_ms: i32) -> Result<C
     connection.busy_timeout(LOCK_TIMEOUT)?;
     match is_blocked {
         Ok(false) => Ok(Checkpoint::Done),
-        Err(error) if error.sqlite_error_code() != Some(ErrorCode::OperationInterrupted) => Err(error.into()),
+        Err(error) if error.sqlite_error_code() != Some(ErrorCode::OperationInterrupted) => {
+            Err(error.into())
+        }
         _ => Ok(Checkpoint::BlockedByReader),
     }
 }

@@ -31,23 +31,45 @@ pub struct Passes<'a> {
 impl<'a> From<&'a Measurement> for Passes<'a> {
     fn from(measurement: &'a Measurement) -> Self {
         // A kernel that could not be measured at all has no pass of ours, yet it ran.
-        Self { passes: measurement.pass_durations.len().max(1), measurement }
+        Self {
+            passes: measurement.pass_durations.len().max(1),
+            measurement,
+        }
     }
 }
 
 impl Default for Counters {
     fn default() -> Self {
         let columns = "event_id pmc_id value xcc instance shader_engine extdata";
-        Self { values: Batch::new("rocpd_pmc_event", columns, &[]), ids: HashMap::new() }
+        Self {
+            values: Batch::new("rocpd_pmc_event", columns, &[]),
+            ids: HashMap::new(),
+        }
     }
 }
 
 impl Counters {
     /// `event` and `process` are the row ids of the dispatch's.
-    pub fn add(&mut self, tables: Tables, event: i64, process: i64, gpu: GpuId, measured: &Measurement) -> Result<()> {
-        for Reading { counter, pass, values } in &measured.readings {
+    pub fn add(
+        &mut self,
+        tables: Tables,
+        event: i64,
+        process: i64,
+        gpu: GpuId,
+        measured: &Measurement,
+    ) -> Result<()> {
+        for Reading {
+            counter,
+            pass,
+            values,
+        } in &measured.readings
+        {
             let id = self.id(tables, process, gpu, counter)?;
-            let tag = if *pass == 0 { "{}".into() } else { format!(r#"{{"replay_pass":{pass}}}"#) };
+            let tag = if *pass == 0 {
+                "{}".into()
+            } else {
+                format!(r#"{{"replay_pass":{pass}}}"#)
+            };
             for (position, value) in values.iter() {
                 let row = self.values.integers([event, id]).real(value);
                 match values.numbers() {

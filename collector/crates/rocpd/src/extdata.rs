@@ -104,7 +104,11 @@ pub struct Finding {
 impl From<&row::Finding> for Finding {
     fn from(finding: &row::Finding) -> Self {
         let recovered = finding.state == row::FindingState::Recovered;
-        Self { diagnosis: (*finding.diagnosis).clone(), recovered, message: NO_MESSAGE }
+        Self {
+            diagnosis: (*finding.diagnosis).clone(),
+            recovered,
+            message: NO_MESSAGE,
+        }
     }
 }
 

@@ -23,8 +23,19 @@ impl Recording {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("trace?%20#.db");
         File::create(&path).unwrap();
-        let node = Node { hostname: hostname.into(), machine_id: "0123".into(), ..Node::default() };
-        let header = Header { node, start: 1000, sources: Sources { ebpf: true, agent: true } };
+        let node = Node {
+            hostname: hostname.into(),
+            machine_id: "0123".into(),
+            ..Node::default()
+        };
+        let header = Header {
+            node,
+            start: 1000,
+            sources: Sources {
+                ebpf: true,
+                agent: true,
+            },
+        };
         let writer = Writer::create(&path, &header).unwrap();
         (Self { folder, path }, writer)
     }
@@ -44,10 +55,17 @@ impl Recording {
     /// What a writer that was killed now would leave, less the files with these endings.
     pub fn copy_without(&self, endings: &[&str]) -> Self {
         let folder = TempDir::new().unwrap();
-        for name in self.files().iter().filter(|name| !endings.iter().any(|ending| name.ends_with(ending))) {
+        for name in self
+            .files()
+            .iter()
+            .filter(|name| !endings.iter().any(|ending| name.ends_with(ending)))
+        {
             fs::copy(self.folder.path().join(name), folder.path().join(name)).unwrap();
         }
-        Self { path: folder.path().join(self.path.file_name().unwrap()), folder }
+        Self {
+            path: folder.path().join(self.path.file_name().unwrap()),
+            folder,
+        }
     }
 
     pub fn files(&self) -> Vec<String> {
@@ -63,22 +81,33 @@ impl Recording {
             ValueRef::Null => String::new(),
             ValueRef::Integer(integer) => integer.to_string(),
             ValueRef::Real(real) => real.to_string(),
-            ValueRef::Text(bytes) | ValueRef::Blob(bytes) => String::from_utf8_lossy(bytes).into_owned(),
+            ValueRef::Text(bytes) | ValueRef::Blob(bytes) => {
+                String::from_utf8_lossy(bytes).into_owned()
+            }
         };
         let rows = statement.query_map((), |row| {
-            Ok((0..columns).map(|column| cell(row.get_ref_unwrap(column))).collect::<Vec<_>>().join("|"))
+            Ok((0..columns)
+                .map(|column| cell(row.get_ref_unwrap(column)))
+                .collect::<Vec<_>>()
+                .join("|"))
         });
         rows.unwrap().map(Result::unwrap).collect()
     }
 
     pub fn tag(&self, tag: &str) -> String {
-        self.query(&format!("SELECT value FROM rocpd_metadata WHERE tag = '{tag}'")).join("\n")
+        self.query(&format!(
+            "SELECT value FROM rocpd_metadata WHERE tag = '{tag}'"
+        ))
+        .join("\n")
     }
 
     /// Runs statements in which `{set}` stands for the suffix of the tables.
     pub fn edit(&self, sql: &str) {
         let sql = sql.replace("{set}", &self.tag("uuid"));
-        Connection::open(&self.path).unwrap().execute_batch(&sql).unwrap();
+        Connection::open(&self.path)
+            .unwrap()
+            .execute_batch(&sql)
+            .unwrap();
     }
 
     pub fn assert_sound(&self) {
@@ -88,8 +117,10 @@ impl Recording {
 }
 
 pub fn files_in(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> =
-        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -104,37 +135,83 @@ pub fn write(writer: &mut Writer, rows: &[Row]) {
 #[derive(Clone, Copy)]
 pub struct Actor(pub Thread);
 
-pub const SHAPE: Shape = Shape { grid: [1024, 2, 3], workgroup: [64, 4, 1], lds_bytes: 512, scratch_bytes: 16 };
+pub const SHAPE: Shape = Shape {
+    grid: [1024, 2, 3],
+    workgroup: [64, 4, 1],
+    lds_bytes: 512,
+    scratch_bytes: 16,
+};
 
 impl Actor {
     pub const fn new(process: u64, tid: u32) -> Self {
-        Self(Thread { process: ProcessId(process), tid })
+        Self(Thread {
+            process: ProcessId(process),
+            tid,
+        })
     }
 
     /// With this thread as the main one. Process 1 brings the GPU.
     pub fn start(self, command: &str) -> Vec<Row> {
         let Thread { process, tid: pid } = self.0;
         let environment = [("RANK".into(), process.0.to_string())].into();
-        let info =
-            ProcessInfo { pid, ppid: 1, command: command.into(), environment, start: 2000, ..Default::default() };
+        let info = ProcessInfo {
+            pid,
+            ppid: 1,
+            command: command.into(),
+            environment,
+            start: 2000,
+            ..Default::default()
+        };
         let mut rows = vec![Row::Process(Process { id: process, info })];
         if process.0 == 1 {
-            let info = GpuInfo { node: 5, index: 3, target: "gfx942".into(), pci_device_id: 0x74a1 };
-            rows.push(Row::Gpu(Gpu { id: GpuId(1), first_user: process, info }));
+            let info = GpuInfo {
+                node: 5,
+                index: 3,
+                target: "gfx942".into(),
+                pci_device_id: 0x74a1,
+            };
+            rows.push(Row::Gpu(Gpu {
+                id: GpuId(1),
+                first_user: process,
+                info,
+            }));
         }
         let gpu = Some(GpuId(1));
-        let info = CodeObjectInfo { uri: "file:///app".into(), load_base: 4096, load_size: 64, load_delta: 8 };
-        rows.push(Row::Queue(Queue { id: QueueId(process.0), process, gpu, hsa_id: 7, slots: 4096 }));
-        rows.push(Row::CodeObject(CodeObject { id: CodeObjectId(process.0), process, gpu, info }));
+        let info = CodeObjectInfo {
+            uri: "file:///app".into(),
+            load_base: 4096,
+            load_size: 64,
+            load_delta: 8,
+        };
+        rows.push(Row::Queue(Queue {
+            id: QueueId(process.0),
+            process,
+            gpu,
+            hsa_id: 7,
+            slots: 4096,
+        }));
+        rows.push(Row::CodeObject(CodeObject {
+            id: CodeObjectId(process.0),
+            process,
+            gpu,
+            info,
+        }));
         rows
     }
 
     pub fn end(self, ending: Ending) -> Row {
-        Row::ProcessEnd(ProcessEnd { id: self.0.process, time: 8_000_000_000, ending })
+        Row::ProcessEnd(ProcessEnd {
+            id: self.0.process,
+            time: 8_000_000_000,
+            ending,
+        })
     }
 
     pub fn named(self, name: &str) -> Row {
-        Row::ThreadName { thread: self.0, name: name.into() }
+        Row::ThreadName {
+            thread: self.0,
+            name: name.into(),
+        }
     }
 
     pub fn kernel(self, id: u64, name: &str) -> Row {
@@ -156,7 +233,13 @@ impl Actor {
         })
     }
 
-    pub fn launch(self, stack_id: u64, name: &str, queue_depth: u64, outcome: LaunchOutcome) -> Row {
+    pub fn launch(
+        self,
+        stack_id: u64,
+        name: &str,
+        queue_depth: u64,
+        outcome: LaunchOutcome,
+    ) -> Row {
         Row::Launch(Launch {
             stack_id: StackId(stack_id),
             thread: self.0,
@@ -167,7 +250,10 @@ impl Actor {
             shape: SHAPE,
             queue_depth,
             seen_by_agent: outcome != LaunchOutcome::Unknown,
-            seen_by_ebpf: !matches!(outcome, LaunchOutcome::Untimed(_) | LaunchOutcome::Withdrawn),
+            seen_by_ebpf: !matches!(
+                outcome,
+                LaunchOutcome::Untimed(_) | LaunchOutcome::Withdrawn
+            ),
             outcome,
         })
     }
@@ -203,10 +289,13 @@ impl Actor {
             start: 5000,
             end: duration.wrapping_add(5000),
             unfinished,
-            arguments: [("signal", Value::Hex(0x7f00)), ("condition", Value::Text("LT"))]
-                .into_iter()
-                .chain(result)
-                .collect(),
+            arguments: [
+                ("signal", Value::Hex(0x7f00)),
+                ("condition", Value::Text("LT")),
+            ]
+            .into_iter()
+            .chain(result)
+            .collect(),
         })
     }
 
@@ -222,7 +311,10 @@ impl Actor {
             start: 6000,
             end: 6000 + stack_id * 100,
             unfinished: false,
-            arguments: vec![("size", Value::Unsigned(u64::MAX)), ("result", Value::Signed(result))],
+            arguments: vec![
+                ("size", Value::Unsigned(u64::MAX)),
+                ("result", Value::Signed(result)),
+            ],
         })
     }
 }
@@ -231,7 +323,8 @@ pub const TRAINER: Actor = Actor::new(1, 4100);
 pub const LOADER: Actor = Actor::new(1, 4101);
 pub const SERVER: Actor = Actor::new(2, 5200);
 
-pub const GEMM: &str = "void ck::gemm<ck::Tile<128, 128, 32>, ck::half_t>(ck::half_t const*, ck::half_t*, int)";
+pub const GEMM: &str =
+    "void ck::gemm<ck::Tile<128, 128, 32>, ck::half_t>(ck::half_t const*, ck::half_t*, int)";
 
 /// One process with both sources, one that only eBPF saw, and every kind of row.
 pub fn mixed() -> Vec<Row> {
@@ -259,9 +352,18 @@ pub fn mixed() -> Vec<Row> {
         SERVER.ioctl(13, "AMDKFD_IOC_ALLOC_MEMORY_OF_GPU", None, -12),
         SERVER.ioctl(14, "AMDKFD_IOC_ALLOC_MEMORY_OF_GPU", None, 0),
         TRAINER.named("python"),
-        Row::Lost { cause: "the eBPF ring was full", count: 1200 },
-        Row::Lost { cause: "the eBPF ring was full", count: 34 },
-        Row::Lost { cause: "a probe came late", count: 1 },
+        Row::Lost {
+            cause: "the eBPF ring was full",
+            count: 1200,
+        },
+        Row::Lost {
+            cause: "the eBPF ring was full",
+            count: 34,
+        },
+        Row::Lost {
+            cause: "a probe came late",
+            count: 1,
+        },
         Row::Remark("Process 5200 has no agent.".into()),
         Row::Remark("Process 5200 has no agent.".into()),
         TRAINER.end(Ending::Killed { signal: 9 }),
@@ -275,7 +377,10 @@ pub fn replacements() -> Vec<Row> {
     use LaunchOutcome::*;
     let mut rows = TRAINER.start("app");
     rows.push(TRAINER.kernel(1, "step"));
-    rows.extend([(1, 1), (2, 90), (3, 2), (4, 3)].map(|(id, depth)| TRAINER.launch(id, "step", depth, Unfinished)));
+    rows.extend(
+        [(1, 1), (2, 90), (3, 2), (4, 3)]
+            .map(|(id, depth)| TRAINER.launch(id, "step", depth, Unfinished)),
+    );
     rows.extend([
         TRAINER.wait(5, 100, true),
         LOADER.wait(6, 100, true),
@@ -292,7 +397,10 @@ pub fn replacements() -> Vec<Row> {
 }
 
 pub fn hostile_name() -> String {
-    format!("=a'\"; DROP TABLE x; --{{set}}\0\x1b[2J<b>\u{202e}\n{}", "é".repeat(50_000))
+    format!(
+        "=a'\"; DROP TABLE x; --{{set}}\0\x1b[2J<b>\u{202e}\n{}",
+        "é".repeat(50_000)
+    )
 }
 
 /// The worst that a traced process can claim.
@@ -307,9 +415,18 @@ pub fn hostile() -> Vec<Row> {
         actor.launch(2, "", u64::MAX, LaunchOutcome::Unknown),
         // It ends before it starts.
         actor.dispatch(3, 1, u64::MAX),
-        Row::Lost { cause: "a", count: u64::MAX },
-        Row::Lost { cause: "a", count: 1 },
-        Row::Lost { cause: "b", count: 1 },
+        Row::Lost {
+            cause: "a",
+            count: u64::MAX,
+        },
+        Row::Lost {
+            cause: "a",
+            count: 1,
+        },
+        Row::Lost {
+            cause: "b",
+            count: 1,
+        },
         Row::Remark(name.clone()),
     ]);
     rows.extend((4..7).map(|id| actor.dispatch(id, 1, u64::MAX - 4000)));
@@ -319,7 +436,12 @@ pub fn hostile() -> Vec<Row> {
         match row {
             Row::Queue(queue) => queue.hsa_id = u64::MAX,
             Row::CodeObject(code) => {
-                code.info = CodeObjectInfo { uri: name.clone(), load_base: u64::MAX, load_size: 1 << 63, load_delta: 0 }
+                code.info = CodeObjectInfo {
+                    uri: name.clone(),
+                    load_base: u64::MAX,
+                    load_size: 1 << 63,
+                    load_delta: 0,
+                }
             }
             Row::Kernel(kernel) => kernel.kernel_object = u64::MAX,
             Row::Launch(launch) => (launch.packet_index, launch.time) = (u64::MAX, u64::MAX),

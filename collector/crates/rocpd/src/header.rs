@@ -37,9 +37,16 @@ impl Header {
         let text = |field: &OsStr| field.to_string_lossy().into_owned();
         let hostname = text(host.nodename());
         // Containers often have no machine id, or an empty one.
-        let machine_id = fs::read_to_string("/etc/machine-id").unwrap_or_default().trim().to_owned();
+        let machine_id = fs::read_to_string("/etc/machine-id")
+            .unwrap_or_default()
+            .trim()
+            .to_owned();
         let node = Node {
-            machine_id: if machine_id.is_empty() { hostname.clone() } else { machine_id },
+            machine_id: if machine_id.is_empty() {
+                hostname.clone()
+            } else {
+                machine_id
+            },
             system_name: text(host.sysname()),
             hostname,
             release: text(host.release()),
@@ -47,12 +54,19 @@ impl Header {
             hardware_name: text(host.machine()),
             domain_name: text(host.domainname()),
         };
-        Ok(Self { node, start, sources })
+        Ok(Self {
+            node,
+            start,
+            sources,
+        })
     }
 }
 
 impl Sources {
     pub(super) fn names(self) -> Vec<&'static str> {
-        [(self.ebpf, "ebpf"), (self.agent, "agent")].into_iter().filter_map(|(on, name)| on.then_some(name)).collect()
+        [(self.ebpf, "ebpf"), (self.agent, "agent")]
+            .into_iter()
+            .filter_map(|(on, name)| on.then_some(name))
+            .collect()
     }
 }

@@ -31,23 +31,47 @@ pub struct Mean {
 impl TableSet<'_> {
     /// Visits those rows of `dispatches` that have counters. That query's first column is the dispatch's `event_id`,
     /// and it has no `ORDER BY`.
-    pub fn for_each_counted(&self, dispatches: &str, mut visit: impl FnMut(&Row, &[Mean]) -> Result<()>) -> Result<()> {
+    pub fn for_each_counted(
+        &self,
+        dispatches: &str,
+        mut visit: impl FnMut(&Row, &[Mean]) -> Result<()>,
+    ) -> Result<()> {
         let counters = self.counters()?;
         if counters.is_empty() {
             return Ok(());
         }
         // Streamed counters, which older schemas lack, are not a dispatch's totals.
-        let has_samples = self.tables.prepare("SELECT sample_id FROM rocpd_pmc_event{set}").is_ok();
-        let filter = if has_samples { "WHERE sample_id IS NULL" } else { "" };
-        let (order, disorder) = self.disorder()?.map_or(("event_id", 0), |disorder| ("rowid", disorder));
-        let sql =
-            format!("SELECT event_id, pmc_id, value, extdata FROM rocpd_pmc_event{{set}} {filter} ORDER BY {order}");
+        let has_samples = self
+            .tables
+            .prepare("SELECT sample_id FROM rocpd_pmc_event{set}")
+            .is_ok();
+        let filter = if has_samples {
+            "WHERE sample_id IS NULL"
+        } else {
+            ""
+        };
+        let (order, disorder) = self
+            .disorder()?
+            .map_or(("event_id", 0), |disorder| ("rowid", disorder));
+        let sql = format!(
+            "SELECT event_id, pmc_id, value, extdata FROM rocpd_pmc_event{{set}} {filter} ORDER BY {order}"
+        );
         let mut statement = self.tables.prepare(&sql)?;
-        let mut scan =
-            Scan { rows: statement.query(())?, counters: &counters, disorder, run: None, open: BTreeMap::new() };
+        let mut scan = Scan {
+            rows: statement.query(())?,
+            counters: &counters,
+            disorder,
+            run: None,
+            open: BTreeMap::new(),
+        };
         self.for_each(&format!("{dispatches} ORDER BY 1"), |row| {
-            let means = row.get::<_, Option<i64>>(0)?.map(|event| scan.means_of(event)).transpose()?;
-            means.filter(|means| !means.is_empty()).map_or(Ok(()), |means| visit(row, &means))
+            let means = row
+                .get::<_, Option<i64>>(0)?
+                .map(|event| scan.means_of(event))
+                .transpose()?;
+            means
+                .filter(|means| !means.is_empty())
+                .map_or(Ok(()), |means| visit(row, &means))
         })
     }
 
@@ -59,7 +83,15 @@ impl TableSet<'_> {
             self.for_each(sql, |row| {
                 let pmc_id = row.get(0)?;
                 let is_derived = row.get(2).unwrap_or(false);
-                counters.insert(pmc_id, Mean { name: text(row, 1)?.into(), pmc_id, is_derived, value: 0.0 });
+                counters.insert(
+                    pmc_id,
+                    Mean {
+                        name: text(row, 1)?.into(),
+                        pmc_id,
+                        is_derived,
+                        value: 0.0,
+                    },
+                );
                 Ok(())
             })?;
         }
@@ -70,7 +102,9 @@ impl TableSet<'_> {
     fn disorder(&self) -> Result<Option<i64>> {
         let mut highest = i64::MIN;
         let mut disorder = 0;
-        let mut statement = self.tables.prepare("SELECT event_id FROM rocpd_pmc_event{set} ORDER BY rowid")?;
+        let mut statement = self
+            .tables
+            .prepare("SELECT event_id FROM rocpd_pmc_event{set} ORDER BY rowid")?;
         let mut rows = statement.query(())?;
         while let Some(row) = rows.next()?.filter(|_| disorder <= MAX_DISORDER) {
             if let ValueRef::Integer(event) = row.get_ref(0)? {
@@ -115,12 +149,26 @@ impl Scan<'_> {
     fn means_of(&mut self, event: i64) -> Result<Vec<Mean>> {
         let last = event.saturating_add(self.disorder);
         while self.run.as_ref().is_none_or(|run| run.event <= last) && self.read_run()? {
-            while let Some(unwanted) = self.open.first_entry().filter(|entry| *entry.key() < event) {
+            while let Some(unwanted) = self.open.first_entry().filter(|entry| *entry.key() < event)
+            {
                 unwanted.remove();
             }
         }
-        let mean = |Sum { counter, total, passes }| Mean { value: total / passes.len() as f64, ..counter.clone() };
-        Ok(self.open.remove(&event).unwrap_or_default().into_values().map(mean).collect())
+        let mean = |Sum {
+                        counter,
+                        total,
+                        passes,
+                    }| Mean {
+            value: total / passes.len() as f64,
+            ..counter.clone()
+        };
+        Ok(self
+            .open
+            .remove(&event)
+            .unwrap_or_default()
+            .into_values()
+            .map(mean)
+            .collect())
     }
 
     /// Ends the current run, and begins the next. Returns whether there is one.
@@ -129,23 +177,48 @@ impl Scan<'_> {
         while next.is_none()
             && let Some(row) = self.rows.next()?
         {
-            let (ValueRef::Integer(event), ValueRef::Integer(pmc_id)) = (row.get_ref(0)?, row.get_ref(1)?) else {
+            let (ValueRef::Integer(event), ValueRef::Integer(pmc_id)) =
+                (row.get_ref(0)?, row.get_ref(1)?)
+            else {
                 continue;
             };
             let value = row.get(2).unwrap_or(0.0);
             let tag = row.get_ref(3)?.as_bytes().unwrap_or_default();
             match &mut self.run {
-                Some(run) if (run.event, run.pmc_id) == (event, pmc_id) && run.tag == tag => run.sum += value,
-                _ => next = Some(Run { event, pmc_id, tag: tag.into(), sum: value }),
+                Some(run) if (run.event, run.pmc_id) == (event, pmc_id) && run.tag == tag => {
+                    run.sum += value
+                }
+                _ => {
+                    next = Some(Run {
+                        event,
+                        pmc_id,
+                        tag: tag.into(),
+                        sum: value,
+                    })
+                }
             }
         }
         if let Some(run) = std::mem::replace(&mut self.run, next)
             && let Some(counter) = self.counters.get(&run.pmc_id)
         {
-            let new = || Sum { counter, total: 0.0, passes: BTreeSet::new() };
-            let sum = self.open.entry(run.event).or_default().entry(&counter.name).or_insert_with(new);
+            let new = || Sum {
+                counter,
+                total: 0.0,
+                passes: BTreeSet::new(),
+            };
+            let sum = self
+                .open
+                .entry(run.event)
+                .or_default()
+                .entry(&counter.name)
+                .or_insert_with(new);
             sum.total += run.sum;
-            sum.passes.insert(serde_json::from_slice::<Tag>(&run.tag).unwrap_or_default().replay_pass.unwrap_or(0));
+            sum.passes.insert(
+                serde_json::from_slice::<Tag>(&run.tag)
+                    .unwrap_or_default()
+                    .replay_pass
+                    .unwrap_or(0),
+            );
         }
         Ok(self.run.is_some())
     }

@@ -43,7 +43,9 @@ pub struct MetadataWriter {
 impl MetadataWriter {
     pub fn create(tables: Tables, guid: Uuid, header: &Header) -> Result<Self> {
         let [major, minor, patch] = schema::VERSION;
-        let now: String = tables.connection.query_row("SELECT CURRENT_TIMESTAMP", (), |row| row.get(0))?;
+        let now: String = tables
+            .connection
+            .query_row("SELECT CURRENT_TIMESTAMP", (), |row| row.get(0))?;
         for (tag, value) in [
             ("schema_version", schema::VERSION.join(".").as_str()),
             ("schema_version_major", major),
@@ -62,13 +64,19 @@ impl MetadataWriter {
         ] {
             insert(tables, tag, value)?;
         }
-        Ok(Self { lacks_agent: !header.sources.agent, ..Self::default() })
+        Ok(Self {
+            lacks_agent: !header.sources.agent,
+            ..Self::default()
+        })
     }
 
     /// An agent may join a recording that began with eBPF alone.
     pub fn saw_agent(&mut self, tables: Tables) -> Result<()> {
         if std::mem::take(&mut self.lacks_agent) {
-            tables.execute("UPDATE rocpd_metadata{set} SET value = 'ebpf,agent' WHERE tag = ?", [SOURCES])?;
+            tables.execute(
+                "UPDATE rocpd_metadata{set} SET value = 'ebpf,agent' WHERE tag = ?",
+                [SOURCES],
+            )?;
         }
         Ok(())
     }
@@ -106,9 +114,17 @@ pub fn note_failure(file: &Path, losses: &[(&str, u64)], remark: &str) -> Result
     let transaction = connection.transaction()?;
     let find = "SELECT value FROM rocpd_metadata WHERE tag = 'uuid'";
     let suffix: String = transaction.query_row(find, (), |row| row.get(0))?;
-    let tables = Tables { connection: &transaction, suffix: &suffix };
+    let tables = Tables {
+        connection: &transaction,
+        suffix: &suffix,
+    };
     let mut lost = Metadata::read(tables)?.lost;
-    lost.extend(losses.iter().filter(|(_, count)| *count > 0).map(|&(cause, count)| (cause.to_owned(), count)));
+    lost.extend(
+        losses
+            .iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|&(cause, count)| (cause.to_owned(), count)),
+    );
     write_losses(tables, &lost)?;
     insert(tables, REMARK, remark)?;
     transaction.commit()?;
@@ -125,16 +141,30 @@ fn fold_log(mut connection: Connection, file: &Path) -> Result<()> {
 }
 
 fn write_losses(tables: Tables, lost: &BTreeMap<impl serde::Serialize + Ord, u64>) -> Result<()> {
-    update(tables, LOST, &lost.values().copied().fold(0, u64::saturating_add).to_string())?;
+    update(
+        tables,
+        LOST,
+        &lost
+            .values()
+            .copied()
+            .fold(0, u64::saturating_add)
+            .to_string(),
+    )?;
     update(tables, LOST_BY_CAUSE, &serde_json::to_string(lost)?)
 }
 
 fn insert(tables: Tables, tag: &str, value: &str) -> Result<()> {
-    Ok(tables.execute("INSERT INTO rocpd_metadata{set} (tag, value) VALUES (?, ?)", (tag, value))?)
+    Ok(tables.execute(
+        "INSERT INTO rocpd_metadata{set} (tag, value) VALUES (?, ?)",
+        (tag, value),
+    )?)
 }
 
 fn update(tables: Tables, tag: &str, value: &str) -> Result<()> {
-    Ok(tables.execute("UPDATE rocpd_metadata{set} SET value = ? WHERE tag = ?", (value, tag))?)
+    Ok(tables.execute(
+        "UPDATE rocpd_metadata{set} SET value = ? WHERE tag = ?",
+        (value, tag),
+    )?)
 }
 
 /// The tags of a table set. Another tool's has none of ours.
@@ -155,7 +185,8 @@ pub struct Metadata {
 impl Metadata {
     pub(super) fn read(tables: Tables) -> Result<Self> {
         let mut metadata = Self::default();
-        let mut statement = tables.prepare("SELECT tag, value FROM rocpd_metadata{set} ORDER BY id")?;
+        let mut statement =
+            tables.prepare("SELECT tag, value FROM rocpd_metadata{set} ORDER BY id")?;
         let mut rows = statement.query(())?;
         while let Some(row) = rows.next()? {
             let value = text(row, 1)?.into_owned();
@@ -163,12 +194,16 @@ impl Metadata {
                 "guid" => metadata.guid = value,
                 "schema_version" => metadata.schema_version = value,
                 FORMAT => ensure!(
-                    value.parse().is_ok_and(|format: u32| format <= CURRENT_FORMAT),
+                    value
+                        .parse()
+                        .is_ok_and(|format: u32| format <= CURRENT_FORMAT),
                     "it is in format {value:?}, and this gpu-trace reads formats up to {CURRENT_FORMAT}; \
                      use a newer gpu-trace"
                 ),
                 VERSION => metadata.gpu_trace_version = Some(value),
-                SOURCES => metadata.sources = value.split_terminator(',').map(str::to_owned).collect(),
+                SOURCES => {
+                    metadata.sources = value.split_terminator(',').map(str::to_owned).collect()
+                }
                 START => metadata.start = value.parse().ok(),
                 END => metadata.end = value.parse().ok(),
                 COMPLETE => metadata.incomplete = value != "1",

@@ -37,9 +37,16 @@ impl Reader {
         // A program that looks into such a file leaves an empty log.
         let lacks_log = uses_log && !log.metadata().is_ok_and(|log| log.len() > 0);
         let reader = Self::read(connect(&path, uses_log)?, lacks_log);
-        reader.map_err(|error| match error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code) {
-            Some(ErrorCode::DatabaseCorrupt) if lacks_log => error.context(where_the_rest_is(&path)),
-            _ => error,
+        reader.map_err(|error| {
+            match error
+                .downcast_ref()
+                .and_then(rusqlite::Error::sqlite_error_code)
+            {
+                Some(ErrorCode::DatabaseCorrupt) if lacks_log => {
+                    error.context(where_the_rest_is(&path))
+                }
+                _ => error,
+            }
         })
     }
 
@@ -54,13 +61,23 @@ impl Reader {
             )?
             .query_map((), |row| row.get(0))?
             .collect::<Result<_, _>>()?;
-        ensure!(!suffixes.is_empty(), "it is an SQLite database without rocpd's tables; {ADVICE}");
+        ensure!(
+            !suffixes.is_empty(),
+            "it is an SQLite database without rocpd's tables; {ADVICE}"
+        );
         let mut sets = Vec::new();
         for suffix in suffixes {
-            let metadata = Metadata::read(Tables { connection: &connection, suffix: &suffix })?;
+            let metadata = Metadata::read(Tables {
+                connection: &connection,
+                suffix: &suffix,
+            })?;
             sets.push((suffix, metadata));
         }
-        Ok(Self { connection, sets, lacks_log })
+        Ok(Self {
+            connection,
+            sets,
+            lacks_log,
+        })
     }
 
     /// Whether it is an unfinished recording whose write-ahead log is not beside it.
@@ -70,7 +87,10 @@ impl Reader {
 
     pub fn sets(&self) -> impl Iterator<Item = TableSet<'_>> {
         let connection = &self.connection;
-        self.sets.iter().map(move |(suffix, metadata)| TableSet { metadata, tables: Tables { connection, suffix } })
+        self.sets.iter().map(move |(suffix, metadata)| TableSet {
+            metadata,
+            tables: Tables { connection, suffix },
+        })
     }
 }
 
@@ -88,10 +108,13 @@ impl TableSet<'_> {
     /// `table` is without `rocpd_` and the suffix. One that this schema lacks has no columns.
     pub fn columns(&self, table: &str) -> Result<Vec<String>> {
         let mut columns = Vec::new();
-        self.for_each(&format!("SELECT name FROM pragma_table_info('rocpd_{table}{{set}}')"), |row| {
-            columns.push(row.get(0)?);
-            Ok(())
-        })?;
+        self.for_each(
+            &format!("SELECT name FROM pragma_table_info('rocpd_{table}{{set}}')"),
+            |row| {
+                columns.push(row.get(0)?);
+                Ok(())
+            },
+        )?;
         Ok(columns)
     }
 
@@ -103,7 +126,9 @@ impl TableSet<'_> {
 /// For a file that lacks its log.
 pub fn where_the_rest_is(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().display();
-    format!("if it was copied or moved, its last rows are in the original's log; put that beside it as {name}-wal")
+    format!(
+        "if it was copied or moved, its last rows are in the original's log; put that beside it as {name}-wal"
+    )
 }
 
 /// Fails unless the file is an SQLite database.
@@ -111,19 +136,29 @@ fn uses_log(path: &Path) -> Result<bool> {
     ensure!(!path.is_dir(), "it is a folder; name the .db files in it");
     ensure!(path.is_file(), "it is not a regular file; {ADVICE}");
     let mut header = Vec::new();
-    File::open(path)?.take(JOURNAL_OFFSET as u64 + 1).read_to_end(&mut header)?;
+    File::open(path)?
+        .take(JOURNAL_OFFSET as u64 + 1)
+        .read_to_end(&mut header)?;
     if header.is_empty() {
         bail!("it is empty; {ADVICE}");
     }
-    ensure!(header.starts_with(MAGIC), "it is not an SQLite database; {ADVICE}");
+    ensure!(
+        header.starts_with(MAGIC),
+        "it is not an SQLite database; {ADVICE}"
+    );
     Ok(header.get(JOURNAL_OFFSET) == Some(&WRITE_AHEAD_LOG))
 }
 
 fn connect(path: &Path, uses_log: bool) -> Result<Connection> {
     let [_, log, log_index, _] = files_of(path);
     let open = |options: &str| {
-        let uri = format!("file:{}?{options}", percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC));
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let uri = format!(
+            "file:{}?{options}",
+            percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC)
+        );
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
+            | OpenFlags::SQLITE_OPEN_URI
+            | OpenFlags::SQLITE_OPEN_NO_MUTEX;
         Connection::open_with_flags(uri, flags)
     };
     // Even a read-only connection creates a missing log or log index. A live writer has both.

@@ -36,14 +36,25 @@ const SPAN: (&str, &str) = ("start end", REQUIRED_BIGINT);
 const EXTDATA: (&str, &str) = ("extdata", JSON);
 
 const TABLES: &[Table] = &[
-    Table { name: "metadata", columns: &[("tag value", REQUIRED_TEXT)], keys: "" },
-    Table { name: "string", columns: &[("string", "TEXT NOT NULL UNIQUE ON CONFLICT ABORT")], keys: "" },
+    Table {
+        name: "metadata",
+        columns: &[("tag value", REQUIRED_TEXT)],
+        keys: "",
+    },
+    Table {
+        name: "string",
+        columns: &[("string", "TEXT NOT NULL UNIQUE ON CONFLICT ABORT")],
+        keys: "",
+    },
     Table {
         name: "info_node",
         columns: &[
             ("hash", "BIGINT NOT NULL UNIQUE"),
             ("machine_id", "TEXT NOT NULL UNIQUE"),
-            ("system_name hostname release version hardware_name domain_name", TEXT),
+            (
+                "system_name hostname release version hardware_name domain_name",
+                TEXT,
+            ),
         ],
         keys: "",
     },
@@ -82,14 +93,25 @@ const TABLES: &[Table] = &[
         ],
         keys: "nid pid",
     },
-    Table { name: "info_queue", columns: &[OWNER, ("name", TEXT), EXTDATA], keys: "nid pid" },
-    Table { name: "info_stream", columns: &[OWNER, ("name", TEXT), EXTDATA], keys: "nid pid" },
+    Table {
+        name: "info_queue",
+        columns: &[OWNER, ("name", TEXT), EXTDATA],
+        keys: "nid pid",
+    },
+    Table {
+        name: "info_stream",
+        columns: &[OWNER, ("name", TEXT), EXTDATA],
+        keys: "nid pid",
+    },
     Table {
         name: "info_pmc",
         columns: &[
             OWNER,
             ("agent_id", INTEGER),
-            ("target_arch", r#"TEXT CHECK ("target_arch" IN ('CPU', 'GPU', 'NIC'))"#),
+            (
+                "target_arch",
+                r#"TEXT CHECK ("target_arch" IN ('CPU', 'GPU', 'NIC'))"#,
+            ),
             ("event_code", "INT"),
             ("instance_id", INTEGER),
             ("name symbol", REQUIRED_TEXT),
@@ -97,7 +119,10 @@ const TABLES: &[Table] = &[
             ("long_description", EMPTY_BY_DEFAULT),
             ("component", TEXT),
             ("units", EMPTY_BY_DEFAULT),
-            ("value_type", r#"TEXT CHECK ("value_type" IN ('ABS', 'ACCUM', 'RELATIVE'))"#),
+            (
+                "value_type",
+                r#"TEXT CHECK ("value_type" IN ('ABS', 'ACCUM', 'RELATIVE'))"#,
+            ),
             ("block expression", TEXT),
             ("is_constant is_derived spm_support", INTEGER),
             EXTDATA,
@@ -111,7 +136,10 @@ const TABLES: &[Table] = &[
             ("agent_id", INTEGER),
             ("uri", TEXT),
             ("load_base load_size load_delta", BIGINT),
-            ("storage_type", r#"TEXT CHECK ("storage_type" IN ('FILE', 'MEMORY'))"#),
+            (
+                "storage_type",
+                r#"TEXT CHECK ("storage_type" IN ('FILE', 'MEMORY'))"#,
+            ),
             EXTDATA,
         ],
         keys: "nid pid agent_id",
@@ -122,28 +150,46 @@ const TABLES: &[Table] = &[
             OWNER,
             ("code_object_id", REQUIRED_INTEGER),
             ("kernel_name display_name", TEXT),
-            ("kernel_object kernarg_segment_size kernarg_segment_alignment", INTEGER),
-            ("group_segment_size private_segment_size sgpr_count arch_vgpr_count accum_vgpr_count", INTEGER),
+            (
+                "kernel_object kernarg_segment_size kernarg_segment_alignment",
+                INTEGER,
+            ),
+            (
+                "group_segment_size private_segment_size sgpr_count arch_vgpr_count accum_vgpr_count",
+                INTEGER,
+            ),
             EXTDATA,
         ],
         keys: "nid pid code_object_id",
     },
     Table {
         name: "track",
-        columns: &[("nid", REQUIRED_INTEGER), ("pid tid name_id", INTEGER), EXTDATA],
+        columns: &[
+            ("nid", REQUIRED_INTEGER),
+            ("pid tid name_id", INTEGER),
+            EXTDATA,
+        ],
         keys: "nid pid tid name_id",
     },
     Table {
         name: "event",
         columns: &[
-            ("category_id stack_id parent_stack_id correlation_id", INTEGER),
+            (
+                "category_id stack_id parent_stack_id correlation_id",
+                INTEGER,
+            ),
             ("call_stack line_info extdata", JSON),
         ],
         keys: "category_id",
     },
     Table {
         name: "arg",
-        columns: &[("event_id position", REQUIRED_INTEGER), ("type name", REQUIRED_TEXT), ("value", TEXT), EXTDATA],
+        columns: &[
+            ("event_id position", REQUIRED_INTEGER),
+            ("type name", REQUIRED_TEXT),
+            ("value", TEXT),
+            EXTDATA,
+        ],
         keys: "event_id",
     },
     Table {
@@ -171,7 +217,12 @@ const TABLES: &[Table] = &[
     },
     Table {
         name: "sample",
-        columns: &[("track_id", REQUIRED_INTEGER), ("timestamp", REQUIRED_BIGINT), ("event_id", INTEGER), EXTDATA],
+        columns: &[
+            ("track_id", REQUIRED_INTEGER),
+            ("timestamp", REQUIRED_BIGINT),
+            ("event_id", INTEGER),
+            EXTDATA,
+        ],
         keys: "track_id event_id",
     },
     Table {
@@ -179,10 +230,16 @@ const TABLES: &[Table] = &[
         columns: &[
             OWNER,
             ("tid", INTEGER),
-            ("agent_id kernel_id dispatch_id queue_id stream_id", REQUIRED_INTEGER),
+            (
+                "agent_id kernel_id dispatch_id queue_id stream_id",
+                REQUIRED_INTEGER,
+            ),
             SPAN,
             ("private_segment_size group_segment_size", INTEGER),
-            ("workgroup_size_x workgroup_size_y workgroup_size_z", REQUIRED_INTEGER),
+            (
+                "workgroup_size_x workgroup_size_y workgroup_size_z",
+                REQUIRED_INTEGER,
+            ),
             ("grid_size_x grid_size_y grid_size_z", REQUIRED_INTEGER),
             ("graph_exec_id graph_node_id", ZERO_BY_DEFAULT),
             ("region_name_id event_id", INTEGER),
@@ -211,8 +268,14 @@ const TABLES: &[Table] = &[
         columns: &[
             OWNER,
             ("tid agent_id", INTEGER),
-            ("type", r#"TEXT CHECK ("type" IN ('ALLOC', 'FREE', 'REALLOC', 'RECLAIM'))"#),
-            ("level", r#"TEXT CHECK ("level" IN ('REAL', 'VIRTUAL', 'SCRATCH'))"#),
+            (
+                "type",
+                r#"TEXT CHECK ("type" IN ('ALLOC', 'FREE', 'REALLOC', 'RECLAIM'))"#,
+            ),
+            (
+                "level",
+                r#"TEXT CHECK ("level" IN ('REAL', 'VIRTUAL', 'SCRATCH'))"#,
+            ),
             SPAN,
             ("address", INTEGER),
             ("size", REQUIRED_INTEGER),
@@ -270,7 +333,12 @@ const SAMPLE_TABLES: &[Table] = &[
     },
     Table {
         name: "disassembly_data",
-        columns: &[OWNER, ("code_object_id", INTEGER), ("code_object_offset", BIGINT), ("instruction comment", TEXT)],
+        columns: &[
+            OWNER,
+            ("code_object_id", INTEGER),
+            ("code_object_offset", BIGINT),
+            ("instruction comment", TEXT),
+        ],
         keys: "nid pid code_object_id",
     },
 ];
@@ -282,13 +350,21 @@ pub fn suffix(guid: Uuid) -> String {
 
 /// The statements that create a table set and all views.
 pub fn create(guid: Uuid) -> String {
-    TABLES.iter().map(|table| table.create(guid)).chain([include_str!("views.sql").to_owned()]).collect()
+    TABLES
+        .iter()
+        .map(|table| table.create(guid))
+        .chain([include_str!("views.sql").to_owned()])
+        .collect()
 }
 
 /// The statements that make room for PC samples in the set that has this `suffix`.
 pub fn create_for_samples(suffix: &str) -> Result<String, uuid::Error> {
     let guid = suffix.replace('_', "").parse()?;
-    Ok(SAMPLE_TABLES.iter().map(|table| table.create(guid)).chain([include_str!("samples.sql").to_owned()]).collect())
+    Ok(SAMPLE_TABLES
+        .iter()
+        .map(|table| table.create(guid))
+        .chain([include_str!("samples.sql").to_owned()])
+        .collect())
 }
 
 impl Table {
@@ -300,10 +376,17 @@ impl Table {
             lines.push(format!(r#""guid" TEXT NOT NULL DEFAULT "{guid}""#));
         }
         for (columns, declaration) in self.columns {
-            lines.extend(columns.split_whitespace().map(|column| format!(r#""{column}" {declaration}"#)));
+            lines.extend(
+                columns
+                    .split_whitespace()
+                    .map(|column| format!(r#""{column}" {declaration}"#)),
+            );
         }
         lines.extend(self.keys.split_whitespace().map(|key| {
-            format!("FOREIGN KEY ({key}) REFERENCES rocpd_{}{suffix} (id) ON UPDATE CASCADE", referenced_table(key))
+            format!(
+                "FOREIGN KEY ({key}) REFERENCES rocpd_{}{suffix} (id) ON UPDATE CASCADE",
+                referenced_table(key)
+            )
         }));
         format!(
             "CREATE TABLE rocpd_{name}{suffix} (\n  {}\n);\n\

@@ -2,7 +2,9 @@
 
 use std::borrow::Cow;
 
-use rusqlite::{CachedStatement, Connection, OptionalExtension, Params, Result, Row, types::FromSql};
+use rusqlite::{
+    CachedStatement, Connection, OptionalExtension, Params, Result, Row, types::FromSql,
+};
 
 /// Far above any real name or command line, and far below what SQLite refuses.
 const MAX_TEXT_BYTES: usize = 1 << 20;
@@ -16,7 +18,8 @@ pub struct Tables<'a> {
 
 impl<'a> Tables<'a> {
     pub fn prepare(self, sql: &str) -> Result<CachedStatement<'a>> {
-        self.connection.prepare_cached(&sql.replace("{set}", self.suffix))
+        self.connection
+            .prepare_cached(&sql.replace("{set}", self.suffix))
     }
 
     pub fn execute(self, sql: &str, params: impl Params) -> Result<()> {
@@ -30,7 +33,9 @@ impl<'a> Tables<'a> {
 
     /// The first column of the first row, if there is a row.
     pub fn find<T: FromSql>(self, sql: &str, params: impl Params) -> Result<Option<T>> {
-        self.prepare(sql)?.query_row(params, |row| row.get(0)).optional()
+        self.prepare(sql)?
+            .query_row(params, |row| row.get(0))
+            .optional()
     }
 }
 

@@ -12,19 +12,42 @@ fn a_dispatch_is_in_kernels_with_all_that_it_refers_to() {
     let recording = Recording::of(&mixed());
     recording.assert_sound();
     assert_eq!(
-        recording.query("SELECT dispatch_id, stack_id, parent_stack_id, pid, tid, start, end, name FROM kernels"),
+        recording.query(
+            "SELECT dispatch_id, stack_id, parent_stack_id, pid, tid, start, end, name FROM kernels"
+        ),
         [
             format!("1|1|1|4100|4100|4000|45000|{GEMM}"),
             format!("2|2|2|4100|4101|4000|192000|{GEMM}"),
             "3|3|3|4100|4100|4000|25000|relu".into()
         ]
     );
-    let relu = |columns| recording.query(&format!("SELECT {columns} FROM kernels WHERE name = 'relu'")).concat();
-    assert_eq!(relu("grid_x, grid_y, grid_z, workgroup_x, workgroup_y, workgroup_z"), "1024|2|3|64|4|1");
-    assert_eq!(relu("lds_size, scratch_size, static_lds_size, static_scratch_size"), "512|16|256|8");
-    assert_eq!(relu("vgpr_count, accum_vgpr_count, sgpr_count, duration"), "12|4|32|21000");
-    assert_eq!(relu("agent_abs_index, agent_type_index, agent_type"), "5|3|GPU");
-    assert_eq!(relu("category, region = '', queue, stream"), "KERNEL_DISPATCH|1|Queue 1|Default Stream");
+    let relu = |columns| {
+        recording
+            .query(&format!(
+                "SELECT {columns} FROM kernels WHERE name = 'relu'"
+            ))
+            .concat()
+    };
+    assert_eq!(
+        relu("grid_x, grid_y, grid_z, workgroup_x, workgroup_y, workgroup_z"),
+        "1024|2|3|64|4|1"
+    );
+    assert_eq!(
+        relu("lds_size, scratch_size, static_lds_size, static_scratch_size"),
+        "512|16|256|8"
+    );
+    assert_eq!(
+        relu("vgpr_count, accum_vgpr_count, sgpr_count, duration"),
+        "12|4|32|21000"
+    );
+    assert_eq!(
+        relu("agent_abs_index, agent_type_index, agent_type"),
+        "5|3|GPU"
+    );
+    assert_eq!(
+        relu("category, region = '', queue, stream"),
+        "KERNEL_DISPATCH|1|Queue 1|Default Stream"
+    );
     assert_eq!(
         relu("(SELECT extdata FROM rocpd_event WHERE id = event_id)"),
         r#"{"packet_index":103,"launched":3000}"#
@@ -58,7 +81,8 @@ fn launches_and_calls_are_in_regions_and_samples() {
 fn processes_threads_queues_and_code_are_described() {
     let recording = Recording::of(&mixed());
     assert_eq!(
-        recording.query("SELECT id, init, fini, command, environment, extdata FROM rocpd_info_process"),
+        recording
+            .query("SELECT id, init, fini, command, environment, extdata FROM rocpd_info_process"),
         [
             r#"4100|2000|8000000000|python train.py|{"RANK":"1"}|{"ending":"killed","signal":9}"#,
             r#"5200|2000|8000000000|./serve --port 8000|{"RANK":"2"}|{"ending":"exited","exit_code":0}"#
@@ -66,7 +90,11 @@ fn processes_threads_queues_and_code_are_described() {
     );
     assert_eq!(
         recording.query("SELECT hostname, pid, tid, name FROM threads"),
-        ["node1|4100|4100|python", "node1|4100|4101|", "node1|5200|5200|"]
+        [
+            "node1|4100|4100|python",
+            "node1|4100|4101|",
+            "node1|5200|5200|"
+        ]
     );
     assert_eq!(
         recording.query("SELECT pid, extdata FROM rocpd_info_queue WHERE id = 2"),
@@ -92,13 +120,24 @@ fn a_finished_recording_is_one_file_with_its_tags() {
     for (tag, value) in [
         ("schema_version", "3.0.4"),
         ("schema_version_patch", "4"),
-        ("uuid", &format!("_{}", recording.tag("guid").replace('-', "_"))),
-        ("guid", &recording.query("SELECT DISTINCT guid FROM kernels").concat()),
+        (
+            "uuid",
+            &format!("_{}", recording.tag("guid").replace('-', "_")),
+        ),
+        (
+            "guid",
+            &recording
+                .query("SELECT DISTINCT guid FROM kernels")
+                .concat(),
+        ),
         ("gpu_trace_format", "1"),
         ("gpu_trace_complete", "1"),
         ("gpu_trace_sources", "ebpf,agent"),
         ("gpu_trace_lost", "1235"),
-        ("gpu_trace_lost_by_cause", r#"{"a probe came late":1,"the eBPF ring was full":1234}"#),
+        (
+            "gpu_trace_lost_by_cause",
+            r#"{"a probe came late":1,"the eBPF ring was full":1234}"#,
+        ),
         ("gpu_trace_remark", "Process 5200 has no agent."),
     ] {
         assert_eq!(recording.tag(tag), value, "{tag}");
@@ -109,19 +148,52 @@ fn a_finished_recording_is_one_file_with_its_tags() {
 fn a_killed_recording_holds_all_up_to_its_last_commit() {
     let (recording, mut writer) = Recording::unfinished(&TRAINER.start("app"));
     let killed_at_once = recording.copy_without(&[]);
-    write(&mut writer, &[TRAINER.kernel(1, "step"), Row::Lost { cause: "full", count: 3 }]);
+    write(
+        &mut writer,
+        &[
+            TRAINER.kernel(1, "step"),
+            Row::Lost {
+                cause: "full",
+                count: 3,
+            },
+        ],
+    );
     // More than a batch, and not a multiple of one.
-    write(&mut writer, &Vec::from_iter((1..=150).map(|id| TRAINER.dispatch(id, 1, id))));
+    write(
+        &mut writer,
+        &Vec::from_iter((1..=150).map(|id| TRAINER.dispatch(id, 1, id))),
+    );
     writer.commit().unwrap();
-    write(&mut writer, &[Row::Lost { cause: "full", count: 4 }]);
+    write(
+        &mut writer,
+        &[Row::Lost {
+            cause: "full",
+            count: 4,
+        }],
+    );
     // More than SQLite's cache, so that part of the open transaction is on disk.
-    write(&mut writer, &Vec::from_iter((151..20_000).map(|id| TRAINER.dispatch(id, 1, id))));
+    write(
+        &mut writer,
+        &Vec::from_iter((151..20_000).map(|id| TRAINER.dispatch(id, 1, id))),
+    );
 
-    for (killed, kernels, lost) in [(killed_at_once, "0", "0"), (recording.copy_without(&[]), "150", "3")] {
+    for (killed, kernels, lost) in [
+        (killed_at_once, "0", "0"),
+        (recording.copy_without(&[]), "150", "3"),
+    ] {
         killed.assert_sound();
-        assert_eq!(killed.query("SELECT count(*) FROM kernels WHERE duration = stack_id"), [kernels]);
+        assert_eq!(
+            killed.query("SELECT count(*) FROM kernels WHERE duration = stack_id"),
+            [kernels]
+        );
         assert_eq!(killed.query("SELECT count(*) FROM rocpd_event"), [kernels]);
-        assert_eq!([killed.tag("gpu_trace_complete"), killed.tag("gpu_trace_lost")], ["0", lost]);
+        assert_eq!(
+            [
+                killed.tag("gpu_trace_complete"),
+                killed.tag("gpu_trace_lost")
+            ],
+            ["0", lost]
+        );
     }
 }
 
@@ -138,7 +210,10 @@ fn a_reader_holds_up_neither_a_commit_nor_the_end() {
 }
 
 fn grow(writer: &mut Writer, ids: std::ops::RangeInclusive<u64>) {
-    write(writer, &Vec::from_iter(ids.map(|id| TRAINER.dispatch(id, 1, id))));
+    write(
+        writer,
+        &Vec::from_iter(ids.map(|id| TRAINER.dispatch(id, 1, id))),
+    );
 }
 
 fn kernels_without_log(recording: &Recording) -> String {
@@ -159,7 +234,13 @@ fn a_checkpoint_copies_all_rows_or_none() {
     grow(&mut writer, 1001..=3000);
     writer.commit().unwrap();
     let reader = Connection::open(&recording.path).unwrap();
-    let seen = || reader.query_row("SELECT count(*) FROM kernels", (), |row| row.get::<_, i64>(0)).unwrap();
+    let seen = || {
+        reader
+            .query_row("SELECT count(*) FROM kernels", (), |row| {
+                row.get::<_, i64>(0)
+            })
+            .unwrap()
+    };
     reader.execute_batch("BEGIN").unwrap();
     assert_eq!(seen(), 3000);
     grow(&mut writer, 3001..=5000);
@@ -179,11 +260,16 @@ fn a_full_disk_leaves_the_last_commit() {
     let (recording, mut writer) = Recording::unfinished(&replacements());
     writer.commit().unwrap();
     writer.stop_growing();
-    let error = (100..100_000).find_map(|id| writer.write(&TRAINER.dispatch(id, 1, 1)).err()).unwrap();
+    let error = (100..100_000)
+        .find_map(|id| writer.write(&TRAINER.dispatch(id, 1, 1)).err())
+        .unwrap();
     assert!(format!("{error:#}").contains("disk is full"), "{error:#}");
     assert!(writer.commit().is_err() && writer.finish(1).is_err());
     recording.assert_sound();
-    assert_eq!(recording.query("SELECT count(*) FROM rocpd_kernel_dispatch"), ["2"]);
+    assert_eq!(
+        recording.query("SELECT count(*) FROM rocpd_kernel_dispatch"),
+        ["2"]
+    );
     assert_eq!(recording.tag("gpu_trace_complete"), "0");
 }
 
@@ -205,7 +291,13 @@ fn later_rows_replace_unfinished_ones() {
                    (SELECT count(*) FROM rocpd_arg WHERE event_id = r.event_id)
                  FROM regions_and_samples r ORDER BY stack_id"
             ),
-            ["1|0|||0", "3|0||no signal|0", "4|0|1||0", "5|300|||3", "6|900|1||2"]
+            [
+                "1|0|||0",
+                "3|0||no signal|0",
+                "4|0|1||0",
+                "5|300|||3",
+                "6|900|1||2"
+            ]
         );
         assert_eq!(recording.query("SELECT count(*) FROM rocpd_event"), ["7"]);
     }
@@ -216,15 +308,27 @@ fn a_reused_pid_or_tid_gets_rows_of_its_own() {
     let execed = Actor::new(2, 4100);
     let reused = Actor::new(3, 4101);
     let mut rows = Vec::new();
-    for (id, actor, command) in [(1, TRAINER, "first"), (2, execed, "second"), (3, reused, "third")] {
+    for (id, actor, command) in [
+        (1, TRAINER, "first"),
+        (2, execed, "second"),
+        (3, reused, "third"),
+    ] {
         rows.extend(actor.start(command));
-        rows.extend([actor.kernel(id, command), Actor::new(id, 4101).dispatch(id, id, 1), actor.end(Ending::Exec)]);
+        rows.extend([
+            actor.kernel(id, command),
+            Actor::new(id, 4101).dispatch(id, id, 1),
+            actor.end(Ending::Exec),
+        ]);
     }
     let recording = Recording::of(&rows);
     recording.assert_sound();
     assert_eq!(
         recording.query("SELECT name, pid, tid, dispatch_id FROM kernels"),
-        ["first|4100|4101|1", "second|4100|4101|2", "third|4101|4101|3"]
+        [
+            "first|4100|4101|1",
+            "second|4100|4101|2",
+            "third|4101|4101|3"
+        ]
     );
     assert_eq!(
         recording.query(
@@ -240,11 +344,19 @@ fn ids_stay_right_when_the_caches_overflow() {
     let threads = super::catalog::MAX_CACHED_IDS as u32 + 10;
     let (recording, mut writer) = Recording::unfinished(&TRAINER.start("app"));
     for (id, tid) in (1..).zip((1..=threads).chain(1..=5)) {
-        writer.write(&Actor::new(1, tid).launch(id, &format!("k{tid}"), 1, LaunchOutcome::Unknown)).unwrap();
+        writer
+            .write(&Actor::new(1, tid).launch(id, &format!("k{tid}"), 1, LaunchOutcome::Unknown))
+            .unwrap();
     }
     writer.finish(1).unwrap();
-    assert_eq!(recording.query("SELECT count(*) FROM samples WHERE name = 'k' || tid"), [(threads + 5).to_string()]);
-    assert_eq!(recording.query("SELECT count(*) FROM threads"), [threads.to_string()]);
+    assert_eq!(
+        recording.query("SELECT count(*) FROM samples WHERE name = 'k' || tid"),
+        [(threads + 5).to_string()]
+    );
+    assert_eq!(
+        recording.query("SELECT count(*) FROM threads"),
+        [threads.to_string()]
+    );
 }
 
 #[test]
@@ -254,9 +366,18 @@ fn no_value_from_a_process_fails_an_insert_or_a_view() {
     for view in recording.query("SELECT name FROM sqlite_schema WHERE type = 'view'") {
         recording.query(&format!("SELECT * FROM {view}"));
     }
-    assert_eq!(recording.query("SELECT DISTINCT name FROM kernels"), [hostile_name()]);
-    assert_eq!(recording.query("SELECT min(duration), max(end) FROM kernels"), [format!("0|{}", i64::MAX)]);
-    assert_eq!(recording.query("SELECT load_base FROM code_objects"), ["-1"]);
+    assert_eq!(
+        recording.query("SELECT DISTINCT name FROM kernels"),
+        [hostile_name()]
+    );
+    assert_eq!(
+        recording.query("SELECT min(duration), max(end) FROM kernels"),
+        [format!("0|{}", i64::MAX)]
+    );
+    assert_eq!(
+        recording.query("SELECT load_base FROM code_objects"),
+        ["-1"]
+    );
     assert_eq!(recording.tag("gpu_trace_lost"), u64::MAX.to_string());
 }
 
@@ -267,7 +388,10 @@ fn a_row_for_an_unknown_process_is_refused_and_harms_nothing() {
     assert!(format!("{error:#}").contains("ProcessId(2)"), "{error:#}");
     writer.finish(5000).unwrap();
     recording.assert_sound();
-    assert_eq!(recording.query("SELECT fini, extdata FROM rocpd_info_process"), [r#"5000|{"ending":"still_running"}"#]);
+    assert_eq!(
+        recording.query("SELECT fini, extdata FROM rocpd_info_process"),
+        [r#"5000|{"ending":"still_running"}"#]
+    );
 }
 
 #[test]
@@ -276,7 +400,10 @@ fn only_an_empty_file_becomes_a_recording() {
     let path = folder.path().join("notes.db");
     let header = Header::for_this_host(0, Sources::default()).unwrap();
     assert!(Writer::create(&path, &header).is_err() && !path.exists());
-    Connection::open(&path).unwrap().execute_batch("CREATE TABLE notes (text)").unwrap();
+    Connection::open(&path)
+        .unwrap()
+        .execute_batch("CREATE TABLE notes (text)")
+        .unwrap();
     let before = fs::read(&path).unwrap();
     assert!(Writer::create(&path, &header).is_err());
     assert_eq!(fs::read(&path).unwrap(), before);

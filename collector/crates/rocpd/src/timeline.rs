@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use anyhow::Result;
 use gpu_trace_model::row::{
-    Activity, Call, Category, Dispatch, Finding, FindingState, Launch, LaunchOutcome, ProcessId, QueueId, StackId,
-    Value,
+    Activity, Call, Category, Dispatch, Finding, FindingState, Launch, LaunchOutcome, ProcessId,
+    QueueId, StackId, Value,
 };
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -45,8 +45,15 @@ enum Key {
 
 /// The ids of rows that a later row may replace.
 enum Unfinished {
-    Launch { event: i64, sample: i64 },
-    Call { event: i64, region: i64, arguments: Range<i64> },
+    Launch {
+        event: i64,
+        sample: i64,
+    },
+    Call {
+        event: i64,
+        region: i64,
+        arguments: Range<i64>,
+    },
 }
 
 impl Timeline {
@@ -54,10 +61,22 @@ impl Timeline {
         // AMD's `kernels` view drops a dispatch that names no marker, so each names the empty one.
         let no_marker = catalog.string(tables, "")?;
         Ok(Self {
-            events: Batch::new("rocpd_event", "category_id stack_id parent_stack_id extdata", &[("correlation_id", 0)]),
+            events: Batch::new(
+                "rocpd_event",
+                "category_id stack_id parent_stack_id extdata",
+                &[("correlation_id", 0)],
+            ),
             samples: Batch::new("rocpd_sample", "track_id timestamp event_id", &[]),
-            regions: Batch::new("rocpd_region", "pid tid start end name_id event_id", &[("nid", NODE_ID)]),
-            arguments: Batch::new("rocpd_arg", "event_id position name type value extdata", &[]),
+            regions: Batch::new(
+                "rocpd_region",
+                "pid tid start end name_id event_id",
+                &[("nid", NODE_ID)],
+            ),
+            arguments: Batch::new(
+                "rocpd_arg",
+                "event_id position name type value extdata",
+                &[],
+            ),
             dispatches: Batch::new(
                 "rocpd_kernel_dispatch",
                 "dispatch_id event_id pid tid start end agent_id kernel_id queue_id
@@ -75,42 +94,95 @@ impl Timeline {
         })
     }
 
-    pub fn add_launch(&mut self, tables: Tables, catalog: &mut Catalog, launch: &Launch) -> Result<()> {
-        let key = (launch.thread.process, Key::Packet(launch.queue, launch.packet_index));
+    pub fn add_launch(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        launch: &Launch,
+    ) -> Result<()> {
+        let key = (
+            launch.thread.process,
+            Key::Packet(launch.queue, launch.packet_index),
+        );
         self.remove_unfinished(tables, key)?;
         if launch.outcome == LaunchOutcome::Withdrawn {
             return Ok(());
         }
         let track = catalog.track(tables, launch.thread, &launch.kernel_name)?;
         let extdata = extdata::Launch::from(launch);
-        let event = self.add_event(tables, self.launch_category, launch.stack_id, None, &extdata)?;
-        let sample = self.samples.integers([track, time(launch.time), event]).end_row(tables)?;
+        let event = self.add_event(
+            tables,
+            self.launch_category,
+            launch.stack_id,
+            None,
+            &extdata,
+        )?;
+        let sample = self
+            .samples
+            .integers([track, time(launch.time), event])
+            .end_row(tables)?;
         if extdata.unfinished {
-            self.unfinished.insert(key, Unfinished::Launch { event, sample });
+            self.unfinished
+                .insert(key, Unfinished::Launch { event, sample });
         }
         Ok(())
     }
 
-    pub fn add_dispatch(&mut self, tables: Tables, catalog: &mut Catalog, dispatch: &Dispatch) -> Result<()> {
-        let Dispatch { stack_id, shape, ref origin, .. } = *dispatch;
-        let region = origin.region.as_ref().map_or(Ok(self.no_marker), |text| catalog.string(tables, text))?;
+    pub fn add_dispatch(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        dispatch: &Dispatch,
+    ) -> Result<()> {
+        let Dispatch {
+            stack_id,
+            shape,
+            ref origin,
+            ..
+        } = *dispatch;
+        let region = origin
+            .region
+            .as_ref()
+            .map_or(Ok(self.no_marker), |text| catalog.string(tables, text))?;
         let owner = catalog.owner(tables, dispatch.thread)?;
         let passes = dispatch.measurement.as_deref().map(Into::into);
-        let extdata =
-            extdata::Dispatch { packet_index: dispatch.packet_index, launched: time(dispatch.launched), passes };
+        let extdata = extdata::Dispatch {
+            packet_index: dispatch.packet_index,
+            launched: time(dispatch.launched),
+            passes,
+        };
         // In rocpd, a dispatch is its own parent.
-        let event = self.add_event(tables, self.dispatch_category, stack_id, Some(stack_id), &extdata)?;
+        let event = self.add_event(
+            tables,
+            self.dispatch_category,
+            stack_id,
+            Some(stack_id),
+            &extdata,
+        )?;
         if let Some(measurement) = &dispatch.measurement {
-            self.counters.add(tables, event, owner.process, dispatch.gpu, measurement)?;
+            self.counters
+                .add(tables, event, owner.process, dispatch.gpu, measurement)?;
         }
         let (start, end) = span(dispatch.start, dispatch.end);
         self.dispatches
-            .integers([bits(dispatch.id.0), event, owner.process, owner.thread, start, end])
+            .integers([
+                bits(dispatch.id.0),
+                event,
+                owner.process,
+                owner.thread,
+                start,
+                end,
+            ])
             .integers([dispatch.gpu.0, dispatch.kernel.0, dispatch.queue.0].map(bits))
             .integers([shape.scratch_bytes, shape.lds_bytes].map(i64::from))
             .integers(shape.grid.map(i64::from))
             .integers(shape.workgroup.map(i64::from))
-            .integers([bits(origin.stream.0), bits(origin.graph), bits(origin.node), region])
+            .integers([
+                bits(origin.stream.0),
+                bits(origin.graph),
+                bits(origin.node),
+                region,
+            ])
             .end_row(tables)?;
         Ok(())
     }
@@ -124,7 +196,10 @@ impl Timeline {
             Category::HsaAmdExt => (category::HSA_AMD_EXT, None),
             Category::KfdIoctl => (category::KFD_IOCTL, None),
             Category::Hip => (category::HIP, None),
-            Category::Marker => (category::MARKER, (call.name == "roctxMarkA").then_some(category::MARKER)),
+            Category::Marker => (
+                category::MARKER,
+                (call.name == "roctxMarkA").then_some(category::MARKER),
+            ),
             Category::PageFault => (category::PAGE_FAULT, None),
             Category::PageMigration => (category::PAGE_MIGRATION, None),
             Category::Eviction => (category::EVICTION, None),
@@ -132,18 +207,36 @@ impl Timeline {
             Category::Unmap => (category::UNMAP, Some(call.name)),
         };
         let category = catalog.string(tables, category)?;
-        let event = self.add_event(tables, category, call.stack_id, call.parent, &extdata::Call::from(call))?;
+        let event = self.add_event(
+            tables,
+            category,
+            call.stack_id,
+            call.parent,
+            &extdata::Call::from(call),
+        )?;
         let arguments = self.add_arguments(tables, event, call)?;
         let (start, end) = span(call.start, call.end);
         if let Some(track) = track {
-            self.samples.integers([catalog.track(tables, call.thread, track)?, start, event]).end_row(tables)?;
+            self.samples
+                .integers([catalog.track(tables, call.thread, track)?, start, event])
+                .end_row(tables)?;
             return Ok(());
         }
         let owner = catalog.owner(tables, call.thread)?;
         let name = catalog.string(tables, call.name)?;
-        let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
+        let region = self
+            .regions
+            .integers([owner.process, owner.thread, start, end, name, event])
+            .end_row(tables)?;
         if call.unfinished {
-            self.unfinished.insert(key, Unfinished::Call { event, region, arguments });
+            self.unfinished.insert(
+                key,
+                Unfinished::Call {
+                    event,
+                    region,
+                    arguments,
+                },
+            );
         }
         Ok(())
     }
@@ -156,7 +249,10 @@ impl Timeline {
             match value {
                 Value::Signed(value) => row.text("int64_t").text(value).text("{}"),
                 Value::Unsigned(value) => row.text("uint64_t").text(value).text("{}"),
-                Value::Hex(value) => row.text("uint64_t").text(format_args!("{value:#x}")).text("{}"),
+                Value::Hex(value) => row
+                    .text("uint64_t")
+                    .text(format_args!("{value:#x}"))
+                    .text("{}"),
                 Value::Text(value) => row.text("const char*").text(value).text("{}"),
                 Value::Stream(handle, id) => row
                     .text("ihipStream_t*")
@@ -168,24 +264,55 @@ impl Timeline {
         Ok(first..self.arguments.next_id())
     }
 
-    pub fn add_activity(&mut self, tables: Tables, catalog: &mut Catalog, activity: &Activity) -> Result<()> {
+    pub fn add_activity(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        activity: &Activity,
+    ) -> Result<()> {
         // Like a dispatch, each is its own parent.
-        self.activities.add(tables, catalog, activity, &mut |category, StackId(id)| {
-            Ok(self.events.integers([category, bits(id), bits(id)]).text("{}").end_row(tables)?)
-        })
+        self.activities
+            .add(tables, catalog, activity, &mut |category, StackId(id)| {
+                Ok(self
+                    .events
+                    .integers([category, bits(id), bits(id)])
+                    .text("{}")
+                    .end_row(tables)?)
+            })
     }
 
-    pub fn add_finding(&mut self, tables: Tables, catalog: &mut Catalog, finding: &Finding) -> Result<()> {
+    pub fn add_finding(
+        &mut self,
+        tables: Tables,
+        catalog: &mut Catalog,
+        finding: &Finding,
+    ) -> Result<()> {
         let key = (finding.thread.process, Key::Call(finding.stack_id));
         self.remove_unfinished(tables, key)?;
         let owner = catalog.owner(tables, finding.thread)?;
         let name = catalog.string(tables, &finding.diagnosis.kind)?;
         let category = catalog.string(tables, category::FINDING)?;
-        let event = self.add_event(tables, category, finding.stack_id, None, &extdata::Finding::from(finding))?;
+        let event = self.add_event(
+            tables,
+            category,
+            finding.stack_id,
+            None,
+            &extdata::Finding::from(finding),
+        )?;
         let (start, end) = span(finding.start, finding.end);
-        let region = self.regions.integers([owner.process, owner.thread, start, end, name, event]).end_row(tables)?;
+        let region = self
+            .regions
+            .integers([owner.process, owner.thread, start, end, name, event])
+            .end_row(tables)?;
         if finding.state == FindingState::Open {
-            self.unfinished.insert(key, Unfinished::Call { event, region, arguments: 0..0 });
+            self.unfinished.insert(
+                key,
+                Unfinished::Call {
+                    event,
+                    region,
+                    arguments: 0..0,
+                },
+            );
         }
         Ok(())
     }
@@ -199,7 +326,11 @@ impl Timeline {
         extdata: &impl Serialize,
     ) -> Result<i64> {
         let parent = parent.map_or(0, |parent| bits(parent.0));
-        Ok(self.events.integers([category, bits(stack_id.0), parent]).json(extdata).end_row(tables)?)
+        Ok(self
+            .events
+            .integers([category, bits(stack_id.0), parent])
+            .json(extdata)
+            .end_row(tables)?)
     }
 
     fn remove_unfinished(&mut self, tables: Tables, key: (ProcessId, Key)) -> Result<()> {
@@ -209,7 +340,11 @@ impl Timeline {
                 self.samples.delete(tables, sample..sample + 1)?;
                 event
             }
-            Some(Unfinished::Call { event, region, arguments }) => {
+            Some(Unfinished::Call {
+                event,
+                region,
+                arguments,
+            }) => {
                 self.regions.delete(tables, region..region + 1)?;
                 self.arguments.delete(tables, arguments)?;
                 event
@@ -226,8 +361,14 @@ impl Timeline {
     pub fn flush(&mut self, tables: Tables) -> Result<()> {
         self.counters.flush(tables)?;
         self.activities.flush(tables)?;
-        [&mut self.events, &mut self.samples, &mut self.regions, &mut self.arguments, &mut self.dispatches]
-            .into_iter()
-            .try_for_each(|batch| Ok(batch.flush(tables)?))
+        [
+            &mut self.events,
+            &mut self.samples,
+            &mut self.regions,
+            &mut self.arguments,
+            &mut self.dispatches,
+        ]
+        .into_iter()
+        .try_for_each(|batch| Ok(batch.flush(tables)?))
     }
 }

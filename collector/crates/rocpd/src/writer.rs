@@ -38,7 +38,8 @@ pub struct Writer {
 impl Writer {
     /// `file` must exist and be empty.
     pub fn create(file: &Path, header: &Header) -> Result<Self> {
-        Self::initialize(file, header).with_context(|| format!("cannot start a recording in {}", file.display()))
+        Self::initialize(file, header)
+            .with_context(|| format!("cannot start a recording in {}", file.display()))
     }
 
     fn initialize(file: &Path, header: &Header) -> Result<Self> {
@@ -48,18 +49,24 @@ impl Writer {
         // Rows name only ids that came before them, so looking each one up would be wasted.
         connection.execute_batch("PRAGMA foreign_keys = OFF")?;
         // `NORMAL` syncs only at checkpoints, yet the file survives the reset of a hung node.
-        connection.execute_batch(&format!("PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = NORMAL; BEGIN"))?;
+        connection.execute_batch(&format!(
+            "PRAGMA page_size = {PAGE_BYTES}; PRAGMA synchronous = NORMAL; BEGIN"
+        ))?;
 
         let guid = Uuid::now_v7();
         let suffix = schema::suffix(guid);
         connection.execute_batch(&schema::create(guid))?;
-        let tables = Tables { connection: &connection, suffix: &suffix };
+        let tables = Tables {
+            connection: &connection,
+            suffix: &suffix,
+        };
         let metadata = MetadataWriter::create(tables, guid, header)?;
         let mut catalog = Catalog::create(tables, &header.node)?;
         let timeline = Timeline::create(tables, &mut catalog)?;
         // The log starts only now, so that even a copy made without it is a recording, marked incomplete.
-        connection
-            .execute_batch("COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; BEGIN IMMEDIATE")?;
+        connection.execute_batch(
+            "COMMIT; PRAGMA journal_mode = WAL; PRAGMA wal_autocheckpoint = 0; BEGIN IMMEDIATE",
+        )?;
         let checkpointer = Checkpointer::open(file)?;
         Ok(Self {
             path: file.to_owned(),
@@ -98,7 +105,11 @@ impl Writer {
 
     /// The size that the finished file would have, but for the rows that are held back.
     pub fn bytes(&self) -> Result<u64> {
-        let pragma = |name| self.connection.pragma_query_value(None, name, |row| row.get::<_, u32>(0)).map(u64::from);
+        let pragma = |name| {
+            self.connection
+                .pragma_query_value(None, name, |row| row.get::<_, u32>(0))
+                .map(u64::from)
+        };
         Ok(pragma("page_count")? * pragma("page_size")?)
     }
 
@@ -106,10 +117,17 @@ impl Writer {
     pub fn finish(mut self, end_time: u64) -> Result<()> {
         self.guarded(|writer| {
             for id in writer.catalog.live_processes() {
-                writer.add(&Row::ProcessEnd(ProcessEnd { id, time: end_time, ending: Ending::StillRunning }))?;
+                writer.add(&Row::ProcessEnd(ProcessEnd {
+                    id,
+                    time: end_time,
+                    ending: Ending::StillRunning,
+                }))?;
             }
             writer.flush()?;
-            let tables = Tables { connection: &writer.connection, suffix: &writer.suffix };
+            let tables = Tables {
+                connection: &writer.connection,
+                suffix: &writer.suffix,
+            };
             writer.metadata.mark_complete(tables, end_time)?;
             writer.connection.execute_batch("COMMIT")?;
             writer.remove_log()
@@ -117,7 +135,14 @@ impl Writer {
     }
 
     fn add(&mut self, row: &Row) -> Result<()> {
-        let Self { connection, suffix, metadata, catalog, timeline, .. } = self;
+        let Self {
+            connection,
+            suffix,
+            metadata,
+            catalog,
+            timeline,
+            ..
+        } = self;
         let tables = Tables { connection, suffix };
         match row {
             Row::Process(process) => catalog.add_process(tables, process),
@@ -148,7 +173,10 @@ impl Writer {
     }
 
     fn flush(&mut self) -> Result<()> {
-        let tables = Tables { connection: &self.connection, suffix: &self.suffix };
+        let tables = Tables {
+            connection: &self.connection,
+            suffix: &self.suffix,
+        };
         self.timeline.flush(tables)?;
         self.samples.flush(tables)?;
         self.metadata.flush(tables)
@@ -157,7 +185,11 @@ impl Writer {
     /// After an error from SQLite, such as a full disk, the ids in memory no longer match the file. So the
     /// file goes back to its last commit, and stays there.
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        ensure!(!self.connection.is_autocommit(), "cannot write {} after an earlier error", self.path.display());
+        ensure!(
+            !self.connection.is_autocommit(),
+            "cannot write {} after an earlier error",
+            self.path.display()
+        );
         work(self).map_err(|error| {
             if error.is::<rusqlite::Error>() {
                 // This fails if SQLite has rolled back already.
@@ -173,7 +205,10 @@ impl Writer {
         self.connection.busy_timeout(Duration::ZERO)?;
         for _ in 0..40 {
             // Two bytes change. A journal for that, left by a kill, would keep read-only programs out.
-            match self.connection.execute_batch("PRAGMA journal_mode = MEMORY") {
+            match self
+                .connection
+                .execute_batch("PRAGMA journal_mode = MEMORY")
+            {
                 Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) => {
                     thread::sleep(Duration::from_millis(50));
                 }
@@ -181,11 +216,16 @@ impl Writer {
             }
         }
         if self.checkpointer.run(&mut self.connection)? == Checkpoint::BlockedByReader {
-            log::warn!("Another program is reading {0}, so its last rows stay in {0}-wal.", self.path.display());
+            log::warn!(
+                "Another program is reading {0}, so its last rows stay in {0}-wal.",
+                self.path.display()
+            );
             return Ok(());
         }
         self.connection.busy_timeout(Duration::ZERO)?;
-        Ok(self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
+        Ok(self
+            .connection
+            .execute_batch("PRAGMA wal_checkpoint(TRUNCATE)")?)
     }
 }
 
@@ -193,8 +233,13 @@ impl Writer {
 pub(super) fn connect(file: &Path) -> Result<Connection> {
     // SQLite gives a meaning to relative names such as `file:x` and `:memory:`.
     let file = path::absolute(file)?;
-    let (folder, name) = file.parent().zip(file.file_name()).context("it is no file")?;
-    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | OpenFlags::SQLITE_OPEN_NOFOLLOW;
+    let (folder, name) = file
+        .parent()
+        .zip(file.file_name())
+        .context("it is no file")?;
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE
+        | OpenFlags::SQLITE_OPEN_NO_MUTEX
+        | OpenFlags::SQLITE_OPEN_NOFOLLOW;
     let connection = Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?;
     // On a full disk, that checkpoint would stop halfway, and leave a file that is unsound without its log.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
@@ -205,6 +250,8 @@ pub(super) fn connect(file: &Path) -> Result<Connection> {
 impl Writer {
     /// As if the disk were full.
     pub(super) fn stop_growing(&self) {
-        self.connection.execute_batch("PRAGMA max_page_count = 1").unwrap();
+        self.connection
+            .execute_batch("PRAGMA max_page_count = 1")
+            .unwrap();
     }
 }

@@ -34,7 +34,12 @@ pub fn duration(nanoseconds: u64) -> String {
 pub fn bytes(bytes: u64) -> String {
     const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
     let unit = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
-    format!("{:.*} {}", usize::from(unit > 0), bytes as f64 / (1_u64 << (10 * unit)) as f64, UNITS[unit])
+    format!(
+        "{:.*} {}",
+        usize::from(unit > 0),
+        bytes as f64 / (1_u64 << (10 * unit)) as f64,
+        UNITS[unit]
+    )
 }
 
 pub fn percent(part: u64, whole: u64) -> String {
@@ -47,9 +52,17 @@ mod tests {
 
     #[test]
     fn counts() {
-        assert_eq!([0, 999, 1000, 409_600, 1_002_003].map(count), ["0", "999", "1,000", "409,600", "1,002,003"]);
         assert_eq!(
-            [counted(1, "process"), counted(2, "process"), counted(0, "launch"), counted(1000, "kernel")],
+            [0, 999, 1000, 409_600, 1_002_003].map(count),
+            ["0", "999", "1,000", "409,600", "1,002,003"]
+        );
+        assert_eq!(
+            [
+                counted(1, "process"),
+                counted(2, "process"),
+                counted(0, "launch"),
+                counted(1000, "kernel")
+            ],
             ["1 process", "2 processes", "0 launches", "1,000 kernels"]
         );
     }
@@ -57,8 +70,23 @@ mod tests {
     #[test]
     fn durations_round_into_the_next_unit() {
         assert_eq!(
-            [999, 1000, 9_996, 41_000, 99_960, 188_000, 999_499, 999_500, 999_500_000, 19_200_000_000].map(duration),
-            ["999ns", "1.00us", "10.0us", "41.0us", "100us", "188us", "999us", "1.00ms", "1.00s", "19.20s"]
+            [
+                999,
+                1000,
+                9_996,
+                41_000,
+                99_960,
+                188_000,
+                999_499,
+                999_500,
+                999_500_000,
+                19_200_000_000
+            ]
+            .map(duration),
+            [
+                "999ns", "1.00us", "10.0us", "41.0us", "100us", "188us", "999us", "1.00ms",
+                "1.00s", "19.20s"
+            ]
         );
     }
 }

@@ -6,7 +6,9 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_whitespace() { ' ' } else { c })
-        .filter(|c| !c.is_control() && !matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'))
+        .filter(|c| {
+            !c.is_control() && !matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        })
         .collect()
 }
 
@@ -15,7 +17,9 @@ pub fn fit(text: &str, width: usize) -> String {
     if text.width() <= width {
         return text.to_owned();
     }
-    let Some(room) = width.checked_sub(1) else { return String::new() };
+    let Some(room) = width.checked_sub(1) else {
+        return String::new();
+    };
     let head = bytes_within(text.chars(), room - room / 3);
     let tail = bytes_within(text.chars().rev(), room / 3);
     format!("{}…{}", &text[..head], &text[text.len() - tail..])
@@ -42,7 +46,13 @@ pub fn fit_kernel(name: &str, width: usize) -> String {
         |name| with_templates_up_to(name, 2),
         |name| with_templates_up_to(name, 1),
     ];
-    let name = steps.iter().fold(name.to_owned(), |name, step| if name.width() > width { step(&name) } else { name });
+    let name = steps.iter().fold(name.to_owned(), |name, step| {
+        if name.width() > width {
+            step(&name)
+        } else {
+            name
+        }
+    });
     fit(&name, width)
 }
 
@@ -64,7 +74,9 @@ fn without_namespaces(name: &str) -> String {
     let mut short = String::new();
     for part in name.split_inclusive("::") {
         // The scope of `Outer<T>::inner` is no plain word, and stays.
-        let scope = part.strip_suffix("::").filter(|scope| scope.ends_with(is_identifier));
+        let scope = part
+            .strip_suffix("::")
+            .filter(|scope| scope.ends_with(is_identifier));
         short += scope.map_or(part, |scope| scope.trim_end_matches(is_identifier));
     }
     short
@@ -102,18 +114,36 @@ mod tests {
     fn a_kernel_loses_its_least_telling_parts_first() {
         assert_eq!(fit_kernel(ADD, usize::MAX), ADD);
         assert_eq!(fit_kernel(ADD, 120), &ADD[5..ADD.find(">(").unwrap() + 1]);
-        assert_eq!(fit_kernel(ADD, 60), "elementwise_kernel<4, Add<float>, Array<char*, 3> >");
-        assert_eq!(fit_kernel(ADD, 45), "elementwise_kernel<4, Add<…>, Array<…> >");
-        assert_eq!(fit_kernel("Cijk_Ailk_Bljk_HHS_BH_MT128x128x32_WG32_8_1", 22), "Cijk_Ailk_Bljk…G32_8_1");
+        assert_eq!(
+            fit_kernel(ADD, 60),
+            "elementwise_kernel<4, Add<float>, Array<char*, 3> >"
+        );
+        assert_eq!(
+            fit_kernel(ADD, 45),
+            "elementwise_kernel<4, Add<…>, Array<…> >"
+        );
+        assert_eq!(
+            fit_kernel("Cijk_Ailk_Bljk_HHS_BH_MT128x128x32_WG32_8_1", 22),
+            "Cijk_Ailk_Bljk…G32_8_1"
+        );
     }
 
     #[test]
     fn any_name_fits_any_width() {
-        for name in
-            [ADD, "行列の積を計算するカーネル", ">>)(<<::", "(", "()", &"❤\u{fe0f}".repeat(40), &"<".repeat(9999)]
-        {
+        for name in [
+            ADD,
+            "行列の積を計算するカーネル",
+            ">>)(<<::",
+            "(",
+            "()",
+            &"❤\u{fe0f}".repeat(40),
+            &"<".repeat(9999),
+        ] {
             for width in 0..70 {
-                assert!(fit_kernel(name, width).width() <= width, "{name} in {width}");
+                assert!(
+                    fit_kernel(name, width).width() <= width,
+                    "{name} in {width}"
+                );
             }
         }
     }

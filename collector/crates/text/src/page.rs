@@ -45,12 +45,25 @@ impl Block {
             }
             Vec::from(row)
         };
-        Self { title: "", noun, header, rows: rows.into_iter().map(bounded).collect() }
+        Self {
+            title: "",
+            noun,
+            header,
+            rows: rows.into_iter().map(bounded).collect(),
+        }
     }
 
     pub fn notes(notes: impl IntoIterator<Item = String>) -> Self {
-        let rows = notes.into_iter().map(|note| vec![fit(&note, MAX_NOTE_WIDTH)]).collect();
-        Self { title: "", noun: "note", header: &[], rows }
+        let rows = notes
+            .into_iter()
+            .map(|note| vec![fit(&note, MAX_NOTE_WIDTH)])
+            .collect();
+        Self {
+            title: "",
+            noun: "note",
+            header: &[],
+            rows,
+        }
     }
 
     pub fn titled(self, title: &'static str) -> Self {
@@ -58,26 +71,49 @@ impl Block {
     }
 
     fn lines(&self, rows: usize, width: usize) -> Vec<String> {
-        let rows = self.rows[..rows].iter().map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>());
+        let rows = self.rows[..rows]
+            .iter()
+            .map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>());
         let Some((name_header, figure_headers)) = self.header.split_last() else {
             return rows.flat_map(|note| wrap(&note[0], width)).collect();
         };
         let mut rows: Vec<_> = rows.collect();
         let columns: Vec<_> = (figure_headers.iter().enumerate())
             .filter_map(|(column, header)| {
-                let widest = rows.iter().map(|row| row[column].width()).max().filter(|&widest| widest > 0)?;
+                let widest = rows
+                    .iter()
+                    .map(|row| row[column].width())
+                    .max()
+                    .filter(|&widest| widest > 0)?;
                 Some((column, widest.max(header.len())))
             })
             .collect();
-        let fit_name = if *name_header == "KERNEL" { fit_kernel } else { fit };
-        rows.insert(0, self.header.iter().map(|&header| header.to_owned()).collect());
+        let fit_name = if *name_header == "KERNEL" {
+            fit_kernel
+        } else {
+            fit
+        };
+        rows.insert(
+            0,
+            self.header
+                .iter()
+                .map(|&header| header.to_owned())
+                .collect(),
+        );
         let line = |row: &Vec<String>| {
             let mut line = " ".to_owned();
             for &(column, width) in &columns {
-                let cell = if row[column].is_empty() { "-" } else { &row[column] };
+                let cell = if row[column].is_empty() {
+                    "-"
+                } else {
+                    &row[column]
+                };
                 line += &format!("{}{cell}  ", " ".repeat(width - cell.width()));
             }
-            line += &fit_name(&row[figure_headers.len()], width.saturating_sub(line.width()).max(MIN_NAME_WIDTH));
+            line += &fit_name(
+                &row[figure_headers.len()],
+                width.saturating_sub(line.width()).max(MIN_NAME_WIDTH),
+            );
             line.trim_end().to_owned()
         };
         rows.iter().map(line).collect()
@@ -102,13 +138,20 @@ pub fn render(blocks: &[Block], Layout { width, max_rows }: Layout) -> String {
         Some(height) => share(blocks, height, width),
     };
     let visible = blocks.iter().zip(&shown).filter(|&(_, &rows)| rows > 0);
-    let mut lines = visible.map(|(block, &rows)| block.lines(rows, width)).collect::<Vec<_>>().join(&String::new());
+    let mut lines = visible
+        .map(|(block, &rows)| block.lines(rows, width))
+        .collect::<Vec<_>>()
+        .join(&String::new());
     if shown != all {
         lines.push(left_out(blocks, &shown));
     }
     match max_rows {
         // A line that the terminal wraps would make the screen scroll.
-        Some(height) => lines.iter().take(height).map(|line| fit(line, width) + "\n").collect(),
+        Some(height) => lines
+            .iter()
+            .take(height)
+            .map(|line| fit(line, width) + "\n")
+            .collect(),
         None => lines.into_iter().map(|line| line + "\n").collect(),
     }
 }
@@ -123,9 +166,15 @@ fn share(blocks: &[Block], mut height: usize, width: usize) -> Vec<usize> {
     loop {
         let before = height;
         for &(index, block) in &turns {
-            let turn = if Some(index) == first { ROWS_OF_THE_FIRST_BLOCK } else { 1 };
+            let turn = if Some(index) == first {
+                ROWS_OF_THE_FIRST_BLOCK
+            } else {
+                1
+            };
             for row in (shown[index]..block.rows.len()).take(turn) {
-                let Some(rest) = height.checked_sub(block.height_of(row, width)) else { break };
+                let Some(rest) = height.checked_sub(block.height_of(row, width)) else {
+                    break;
+                };
                 height = rest;
                 shown[index] += 1;
             }
@@ -138,13 +187,20 @@ fn share(blocks: &[Block], mut height: usize, width: usize) -> Vec<usize> {
 
 fn left_out(blocks: &[Block], shown: &[usize]) -> String {
     let mut counts: Vec<(&str, usize)> = Vec::new();
-    for (block, shown) in blocks.iter().zip(shown).filter(|&(block, &shown)| shown < block.rows.len()) {
+    for (block, shown) in blocks
+        .iter()
+        .zip(shown)
+        .filter(|&(block, &shown)| shown < block.rows.len())
+    {
         match counts.iter_mut().find(|(noun, _)| *noun == block.noun) {
             Some((_, count)) => *count += block.rows.len() - shown,
             None => counts.push((block.noun, block.rows.len() - shown)),
         }
     }
-    let counts: Vec<_> = counts.into_iter().map(|(noun, count)| counted(count as u64, noun)).collect();
+    let counts: Vec<_> = counts
+        .into_iter()
+        .map(|(noun, count)| counted(count as u64, noun))
+        .collect();
     format!("Not shown: {}.", counts.join(", "))
 }
 

@@ -47,23 +47,38 @@ impl Backlog {
     pub fn receive(&mut self, signal: Received, now: Instant) {
         // As in the kernel, stopping and continuing cancel each other.
         if signal.number == libc::SIGCONT {
-            self.held.retain(|held| !STOP_SIGNALS.contains(&held.signal.number));
+            self.held
+                .retain(|held| !STOP_SIGNALS.contains(&held.signal.number));
         } else if STOP_SIGNALS.contains(&signal.number) {
             self.held.retain(|held| held.signal.number != libc::SIGCONT);
         }
         self.sightings.retain(|&(_, time)| now < time + GRACE);
-        if let Some(position) = self.sightings.iter().position(|&(number, _)| number == signal.number) {
+        if let Some(position) = self
+            .sightings
+            .iter()
+            .position(|&(number, _)| number == signal.number)
+        {
             self.sightings.remove(position);
             return;
         }
-        self.held.push_back(Held { signal, is_for_group: false, is_early: false, arrival: now, due: now + GRACE });
+        self.held.push_back(Held {
+            signal,
+            is_for_group: false,
+            is_early: false,
+            arrival: now,
+            due: now + GRACE,
+        });
     }
 
     /// The command starts `now`, later than it would have without gpu-trace, which `began` then. Each signal so far is
     /// put off by as much, so that it finds the command as far on, and with its handlers. A key acts at once.
     pub fn start_command(&mut self, began: Instant, now: Instant) {
         for held in &mut self.held {
-            let delay = if held.signal.is_from_terminal { Duration::ZERO } else { held.arrival - began };
+            let delay = if held.signal.is_from_terminal {
+                Duration::ZERO
+            } else {
+                held.arrival - began
+            };
             held.due = now + delay.min(MAX_START_DELAY);
             held.is_early = true;
         }
@@ -78,12 +93,17 @@ impl Backlog {
         };
         self.held.remove(newest);
         if number < FIRST_REAL_TIME_SIGNAL {
-            self.held.retain(|held| !is_same(held) || now >= held.arrival + MERGE_WINDOW);
+            self.held
+                .retain(|held| !is_same(held) || now >= held.arrival + MERGE_WINDOW);
         }
     }
 
     pub fn mark_for_group(&mut self, number: i32) {
-        if let Some(held) = self.held.iter_mut().rfind(|held| held.signal.number == number && !held.is_for_group) {
+        if let Some(held) = self
+            .held
+            .iter_mut()
+            .rfind(|held| held.signal.number == number && !held.is_for_group)
+        {
             held.is_for_group = true;
         }
     }
@@ -113,7 +133,10 @@ mod tests {
 
     impl Rig {
         fn new() -> Self {
-            Self { backlog: Backlog::default(), began: Instant::now() }
+            Self {
+                backlog: Backlog::default(),
+                began: Instant::now(),
+            }
         }
 
         fn at(&self, milliseconds: u64) -> Instant {
@@ -121,7 +144,12 @@ mod tests {
         }
 
         fn receive(&mut self, number: i32, time: u64) {
-            let signal = Received { number, value: None, is_from_terminal: number == SIGINT, is_from_command: false };
+            let signal = Received {
+                number,
+                value: None,
+                is_from_terminal: number == SIGINT,
+                is_from_command: false,
+            };
             self.backlog.receive(signal, self.at(time));
         }
 
@@ -131,7 +159,9 @@ mod tests {
 
         fn due(&mut self, time: u64) -> Vec<i32> {
             let now = self.at(time);
-            std::iter::from_fn(|| self.backlog.take_due(now)).map(|held| held.signal.number).collect()
+            std::iter::from_fn(|| self.backlog.take_due(now))
+                .map(|held| held.signal.number)
+                .collect()
         }
     }
 

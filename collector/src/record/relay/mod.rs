@@ -40,8 +40,14 @@ use crate::{inherited, signals};
 
 /// How often to look for what no signal announces, such as a change of the command's process group.
 const POLL_PERIOD: Duration = Duration::from_millis(50);
-const TERMINAL_SIGNALS: [i32; 6] =
-    [libc::SIGINT, libc::SIGQUIT, libc::SIGWINCH, libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+const TERMINAL_SIGNALS: [i32; 6] = [
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGWINCH,
+    libc::SIGTSTP,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+];
 
 /// Where the command waits between `fork` and `exec`, until the relay knows which signals came too early for it.
 pub struct Gate(UnixStream);
@@ -81,7 +87,9 @@ pub fn start(words: &[OsString], is_sampling: bool) -> Result<(Gate, EndRequests
         stop: None,
         end_requests,
     };
-    thread::Builder::new().name("relay".into()).spawn(move || relay.run(other_side))?;
+    thread::Builder::new()
+        .name("relay".into())
+        .spawn(move || relay.run(other_side))?;
     Ok((Gate(gate), receiver))
 }
 
@@ -119,7 +127,8 @@ impl Relay {
         let began = Instant::now();
         self.witness = self.start_witness(Group::Ours);
         loop {
-            let mut awaited = [gate.as_fd(), self.signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+            let mut awaited =
+                [gate.as_fd(), self.signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
             let _ = poll(&mut awaited, PollTimeout::NONE);
             if awaited[0].any() == Some(true) {
                 break;
@@ -162,15 +171,27 @@ impl Relay {
     }
 
     fn start_witness(&self, group: Group) -> Option<Witness> {
-        Witness::start(&self.words, group).inspect_err(warn_of_no_witness).ok()
+        Witness::start(&self.words, group)
+            .inspect_err(warn_of_no_witness)
+            .ok()
     }
 
     /// Returns whether we or a witness have got a signal.
     fn wait(&self) -> bool {
-        let until_due = self.backlog.next_due().map(|due| due.saturating_duration_since(Instant::now()));
-        let timeout = until_due.unwrap_or(POLL_PERIOD).clamp(Duration::from_millis(1), POLL_PERIOD);
-        let descriptors = self.witnesses().map(Witness::descriptor).chain([self.signals.as_fd()]);
-        let mut awaited: Vec<_> = descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+        let until_due = self
+            .backlog
+            .next_due()
+            .map(|due| due.saturating_duration_since(Instant::now()));
+        let timeout = until_due
+            .unwrap_or(POLL_PERIOD)
+            .clamp(Duration::from_millis(1), POLL_PERIOD);
+        let descriptors = self
+            .witnesses()
+            .map(Witness::descriptor)
+            .chain([self.signals.as_fd()]);
+        let mut awaited: Vec<_> = descriptors
+            .map(|it| PollFd::new(it, PollFlags::POLLIN))
+            .collect();
         poll(&mut awaited, timeout.as_millis() as u16) != Ok(0)
     }
 
@@ -183,7 +204,11 @@ impl Relay {
         let outside = report(&mut self.outside_witness);
         // After the reports, so that we have each signal to the group that they have.
         let now = self.receive();
-        let (commands, groups) = if self.has_left_group { (outside, in_group) } else { (in_group, Vec::new()) };
+        let (commands, groups) = if self.has_left_group {
+            (outside, in_group)
+        } else {
+            (in_group, Vec::new())
+        };
         for number in groups {
             self.backlog.mark_for_group(number);
         }
@@ -209,9 +234,20 @@ impl Relay {
                 let _ = self.end_requests.send(());
             }
             let value = (info.ssi_code == libc::SI_QUEUE).then_some(info.ssi_ptr);
-            let is_from_terminal = info.ssi_code == libc::SI_KERNEL && TERMINAL_SIGNALS.contains(&number);
-            let is_from_command = self.command.is_some_and(|pid| pid.as_raw() == info.ssi_pid.cast_signed());
-            self.backlog.receive(Received { number, value, is_from_terminal, is_from_command }, now);
+            let is_from_terminal =
+                info.ssi_code == libc::SI_KERNEL && TERMINAL_SIGNALS.contains(&number);
+            let is_from_command = self
+                .command
+                .is_some_and(|pid| pid.as_raw() == info.ssi_pid.cast_signed());
+            self.backlog.receive(
+                Received {
+                    number,
+                    value,
+                    is_from_terminal,
+                    is_from_command,
+                },
+                now,
+            );
         }
         now
     }
@@ -251,7 +287,9 @@ impl Relay {
         }
         if self.has_left_group
             && self.is_interactive
-            && self.foreground_terminal().is_some_and(|terminal| tcsetpgrp(terminal, command).is_ok())
+            && self
+                .foreground_terminal()
+                .is_some_and(|terminal| tcsetpgrp(terminal, command).is_ok())
         {
             // It may have been stopped for using the terminal meanwhile.
             system::send_to_group(command, libc::SIGCONT);
@@ -260,15 +298,22 @@ impl Relay {
     }
 
     fn foreground_terminal(&self) -> Option<&File> {
-        self.terminal.as_ref().filter(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
+        self.terminal
+            .as_ref()
+            .filter(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
     }
 
     /// A shell learns that its job has stopped only if we stop too. For a SIGSTOP that no shell waits for, the recording
     /// goes on, as the command's children do.
     fn stop_with(&mut self, command: Pid) {
-        let is_awaited =
-            |signal| signal != Signal::SIGSTOP || self.is_asked_to_stop || self.foreground_terminal().is_some();
-        let Some(signal) = self.stop.filter(|&signal| is_awaited(signal)) else { return };
+        let is_awaited = |signal| {
+            signal != Signal::SIGSTOP
+                || self.is_asked_to_stop
+                || self.foreground_terminal().is_some()
+        };
+        let Some(signal) = self.stop.filter(|&signal| is_awaited(signal)) else {
+            return;
+        };
         self.stop = None;
         // Someone may continue or kill only the command.
         if let Some(witness) = &mut self.witness {
@@ -296,5 +341,7 @@ fn report(witness: &mut Option<Witness>) -> Vec<i32> {
 }
 
 fn warn_of_no_witness(error: &io::Error) {
-    log::warn!("A signal to the whole job may reach the command twice, as the signal witness does not run: {error}.");
+    log::warn!(
+        "A signal to the whole job may reach the command twice, as the signal witness does not run: {error}."
+    );
 }

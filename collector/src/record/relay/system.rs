@@ -14,7 +14,9 @@ pub enum Change {
 /// What has happened to a child since this was last asked.
 pub fn next_change(child: Pid) -> Option<Change> {
     let any = libc::WEXITED | libc::WSTOPPED | libc::WCONTINUED;
-    let Some((code, status)) = wait(child, any | libc::WNOWAIT) else { return Some(Change::Ended) };
+    let Some((code, status)) = wait(child, any | libc::WNOWAIT) else {
+        return Some(Change::Ended);
+    };
     match code {
         libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED => Some(Change::Ended),
         libc::CLD_STOPPED => {
@@ -35,13 +37,20 @@ fn wait(child: Pid, flags: i32) -> Option<(i32, i32)> {
     // SAFETY: zeros are a valid `siginfo_t`, and `waitid` fills in the variant that has a status.
     unsafe {
         let mut info: libc::siginfo_t = mem::zeroed();
-        let result = libc::waitid(libc::P_PID, child.as_raw().cast_unsigned(), &raw mut info, flags | libc::WNOHANG);
+        let result = libc::waitid(
+            libc::P_PID,
+            child.as_raw().cast_unsigned(),
+            &raw mut info,
+            flags | libc::WNOHANG,
+        );
         (result == 0).then(|| (info.si_code, info.si_status()))
     }
 }
 
 pub fn send(process: Pid, number: i32, value: Option<u64>) {
-    let value = value.map(|value| libc::sigval { sival_ptr: ptr::without_provenance_mut(value as usize) });
+    let value = value.map(|value| libc::sigval {
+        sival_ptr: ptr::without_provenance_mut(value as usize),
+    });
     // SAFETY: the kernel only copies the value, and follows no pointer.
     unsafe {
         match value {

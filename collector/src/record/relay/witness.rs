@@ -62,14 +62,26 @@ impl Witness {
         let (socket, theirs) = UnixStream::pair()?;
         socket.set_read_timeout(Some(POLL_PERIOD))?;
         let mut command = Command::new(LOADER);
-        command.arg0(SUBCOMMAND).args(["/proc/self/fd/0", SUBCOMMAND, "--"]).args(words);
-        command.stdin(File::open("/proc/self/exe")?).stdout(OwnedFd::from(theirs)).stderr(Stdio::null());
+        command
+            .arg0(SUBCOMMAND)
+            .args(["/proc/self/fd/0", SUBCOMMAND, "--"])
+            .args(words);
+        command
+            .stdin(File::open("/proc/self/exe")?)
+            .stdout(OwnedFd::from(theirs))
+            .stderr(Stdio::null());
         // With a rank in its variables, it would pass for a process of the job.
-        command.env_clear().envs(env::var_os("LD_LIBRARY_PATH").map(|list| ("LD_LIBRARY_PATH", list)));
+        command
+            .env_clear()
+            .envs(env::var_os("LD_LIBRARY_PATH").map(|list| ("LD_LIBRARY_PATH", list)));
         if let Group::ItsOwn = group {
             command.process_group(0);
         }
-        Ok(Self { process: command.spawn()?, socket, unanswered: 0 })
+        Ok(Self {
+            process: command.spawn()?,
+            socket,
+            unanswered: 0,
+        })
     }
 
     pub fn pid(&self) -> Pid {
@@ -135,8 +147,12 @@ pub fn run() -> Result<ExitCode> {
     let mut stopped_command = None;
     loop {
         let timeout: Option<Duration> = stopped_command.map(|_| POLL_PERIOD);
-        let mut awaited = [socket.as_fd(), signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
-        poll(&mut awaited, timeout.map_or(Ok(PollTimeout::NONE), PollTimeout::try_from)?)?;
+        let mut awaited =
+            [socket.as_fd(), signals.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+        poll(
+            &mut awaited,
+            timeout.map_or(Ok(PollTimeout::NONE), PollTimeout::try_from)?,
+        )?;
         let mut request = None;
         if awaited[0].any() == Some(true) {
             let mut bytes = [0; 4];
@@ -154,12 +170,16 @@ pub fn run() -> Result<ExitCode> {
                 socket.write_all(&[END_OF_REPORT])?;
             }
             Some(pid) => stopped_command = Some(pid),
-            None if stopped_command.is_some_and(|pid| !is_stopped(pid)) => kill(parent, Signal::SIGCONT)?,
+            None if stopped_command.is_some_and(|pid| !is_stopped(pid)) => {
+                kill(parent, Signal::SIGCONT)?
+            }
             None => {}
         }
     }
 }
 
 fn is_stopped(pid: i32) -> bool {
-    Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
+    Process::new(pid)
+        .and_then(|process| process.stat())
+        .is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
 }

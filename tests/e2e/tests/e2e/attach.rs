@@ -9,31 +9,76 @@ use nix::sys::signal::kill;
 use nix::unistd::Pid;
 
 pub fn add(suite: &mut Suite) {
-    suite.add(an_unprepared_process_is_timed_again_and_again).on(Release::ALL).needs_root();
-    suite.add(each_old_queue_is_on_its_gpu).needs_root().simulator_only();
-    suite.add(the_borrowed_thread_keeps_its_registers_and_its_wait).needs_root();
+    suite
+        .add(an_unprepared_process_is_timed_again_and_again)
+        .on(Release::ALL)
+        .needs_root();
+    suite
+        .add(each_old_queue_is_on_its_gpu)
+        .needs_root()
+        .simulator_only();
+    suite
+        .add(the_borrowed_thread_keeps_its_registers_and_its_wait)
+        .needs_root();
     suite.add(bystanders_notice_nothing).needs_root();
-    suite.add(a_killed_collector_gives_way_to_the_next).needs_root();
-    suite.add(the_collector_can_die_at_each_step_of_an_injection).needs_root();
+    suite
+        .add(a_killed_collector_gives_way_to_the_next)
+        .needs_root();
+    suite
+        .add(the_collector_can_die_at_each_step_of_an_injection)
+        .needs_root();
     suite.add(a_dormant_agent_needs_no_ptrace).needs_root();
-    suite.add(the_whole_node_wakes_only_dormant_agents).on([Release::Rocm5]).needs_root().alone();
-    suite.add(a_process_that_starts_to_use_the_gpu_later_is_picked_up).needs_root();
-    suite.add(the_runtime_can_close_and_open_under_an_injected_agent).needs_root();
-    suite.add(a_harmless_seccomp_filter_is_no_obstacle).on([Release::Rocm5]).needs_root();
-    suite.add(a_refusal_says_why_and_leaves_ebpf).on([Release::Rocm5]).needs_root();
-    suite.add(a_stopped_process_stays_stopped).on([Release::Rocm5]).needs_root();
-    suite.add(another_users_process_is_out_of_reach).on([Release::Rocm5]).needs_root();
-    for (tool, library) in [("an interposer", "libinterposer.so"), ("a profiler", "libprofiling_tool.so")] {
-        suite.add_named(format!("it works beside {tool}"), move |bench| it_works_beside(bench, library)).needs_root();
+    suite
+        .add(the_whole_node_wakes_only_dormant_agents)
+        .on([Release::Rocm5])
+        .needs_root()
+        .alone();
+    suite
+        .add(a_process_that_starts_to_use_the_gpu_later_is_picked_up)
+        .needs_root();
+    suite
+        .add(the_runtime_can_close_and_open_under_an_injected_agent)
+        .needs_root();
+    suite
+        .add(a_harmless_seccomp_filter_is_no_obstacle)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_refusal_says_why_and_leaves_ebpf)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_stopped_process_stays_stopped)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(another_users_process_is_out_of_reach)
+        .on([Release::Rocm5])
+        .needs_root();
+    for (tool, library) in [
+        ("an interposer", "libinterposer.so"),
+        ("a profiler", "libprofiling_tool.so"),
+    ] {
+        suite
+            .add_named(format!("it works beside {tool}"), move |bench| {
+                it_works_beside(bench, library)
+            })
+            .needs_root();
     }
 }
 
 pub fn target<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench.on_device(bench.app("attach_target")).args(line.split_whitespace())
+    bench
+        .on_device(bench.app("attach_target"))
+        .args(line.split_whitespace())
 }
 
 fn dormant<'a>(bench: &'a TestEnv, before: &[&str]) -> Command<'a> {
-    bench.on_device(bench.gpu_trace()).args(["run", "--"]).args(before).arg(bench.app("attach_target"))
+    bench
+        .on_device(bench.gpu_trace())
+        .args(["run", "--"])
+        .args(before)
+        .arg(bench.app("attach_target"))
 }
 
 pub fn ready(command: Command) -> (Child, u32) {
@@ -73,7 +118,9 @@ pub fn finish(bench: &TestEnv, program: &Child, recordings: &[&Recording]) -> Op
 }
 
 fn has_agent(pid: u32) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("gpu-trace")
+    fs::read_to_string(format!("/proc/{pid}/maps"))
+        .unwrap()
+        .contains("gpu-trace")
 }
 
 /// Once the agent has given the ring's pages back, it has long since handed back the queues.
@@ -85,7 +132,10 @@ fn wait_until_dormant(program: &Child, pid: u32) {
         read("comm") == "gpu-trace\n" && matches!(call[..], ["202", _, "0x0", _, "0x0", ..])
     };
     program.wait_until("a dormant agent", || {
-        fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().any(sleeps_for_ever)
+        fs::read_dir(format!("/proc/{pid}/task"))
+            .unwrap()
+            .flatten()
+            .any(sleeps_for_ever)
     });
 }
 
@@ -104,15 +154,29 @@ fn an_unprepared_process_is_timed_again_and_again(bench: &TestEnv) {
     assert!(first.count("regions where category = 'KFD_IOCTL'") > 0);
     assert!(second.count("regions where extdata ->> 'signal_wait'") > 0);
     for kernels in [first.kernels(), second.kernels()] {
-        assert!(kernels.iter().all(|it| it.name == "add_request" && it.tid != pid && threads.contains(&it.tid)));
+        assert!(
+            kernels
+                .iter()
+                .all(|it| it.name == "add_request" && it.tid != pid && threads.contains(&it.tid))
+        );
     }
     assert!(first.kernels().last().unwrap().end < second.kernels()[0].start);
 }
 
 fn each_old_queue_is_on_its_gpu(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 3").sim(["--gpus", "3", "--strict-doorbell"]));
+    let (program, pid) =
+        ready(target(bench, "threads 3").sim(["--gpus", "3", "--strict-doorbell"]));
     let all_three = "(select count(distinct agent_type_index) as gpus from kernels) where gpus = 3";
-    finish(bench, &program, &[&record_until(bench, "1.db", &format!("-p {pid} --no-ebpf"), all_three)]);
+    finish(
+        bench,
+        &program,
+        &[&record_until(
+            bench,
+            "1.db",
+            &format!("-p {pid} --no-ebpf"),
+            all_three,
+        )],
+    );
 }
 
 /// Without interrupts, no thread of the runtime's waits in the driver.
@@ -120,12 +184,16 @@ fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "registers").env("HSA_ENABLE_INTERRUPT", "0"));
     let has_nice_thread = |part: &str| {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-        let mut stats = threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
+        let mut stats =
+            threads.filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok());
         stats.any(|stat| stat.contains(part) && stat.split(' ').nth(18) == Some("19"))
     };
     program.wait_until("the thread's wait", || has_nice_thread(") S "));
     let recording = record(bench, "1.db", &format!("-p {pid} --no-ebpf"));
-    assert!(has_nice_thread("(gpu-trace)"), "another thread was borrowed");
+    assert!(
+        has_nice_thread("(gpu-trace)"),
+        "another thread was borrowed"
+    );
     finish(bench, &program, &[&recording]);
 }
 
@@ -145,7 +213,10 @@ fn bystanders_notice_nothing(bench: &TestEnv) {
     for truth in truth.iter() {
         assert_unbroken(&recording, truth);
     }
-    assert_eq!(recording.count("rocpd_info_process where extdata ->> 'exit_code' = 0"), 1);
+    assert_eq!(
+        recording.count("rocpd_info_process where extdata ->> 'exit_code' = 0"),
+        1
+    );
 }
 
 fn a_killed_collector_gives_way_to_the_next(bench: &TestEnv) {
@@ -154,7 +225,12 @@ fn a_killed_collector_gives_way_to_the_next(bench: &TestEnv) {
     let first = collector(bench, "1.db", &options).spawn();
     wait_for_rows(bench, &first, "1.db", "kernels");
     let second = collector(bench, "2.db", &options).run().exits_with(2);
-    assert!(second.stderr.contains(&format!("another gpu-trace (pid {})", first.pid())), "{second}");
+    assert!(
+        second
+            .stderr
+            .contains(&format!("another gpu-trace (pid {})", first.pid())),
+        "{second}"
+    );
     assert!(!bench.path("2.db").exists());
 
     first.signal(Signal::SIGKILL);
@@ -165,28 +241,49 @@ fn a_killed_collector_gives_way_to_the_next(bench: &TestEnv) {
 
 fn the_collector_can_die_at_each_step_of_an_injection(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "bystanders"));
-    let in_ptrace = [libc::PTRACE_INTERRUPT, libc::PTRACE_GETREGS, libc::PTRACE_SETREGS, libc::PTRACE_DETACH];
+    let in_ptrace = [
+        libc::PTRACE_INTERRUPT,
+        libc::PTRACE_GETREGS,
+        libc::PTRACE_SETREGS,
+        libc::PTRACE_DETACH,
+    ];
     let in_ptrace = in_ptrace.map(|request| [libc::SYS_ptrace, 0, request.into()]);
-    let in_fcntl = [libc::F_ADD_SEALS, libc::F_OFD_SETLK].map(|command| [libc::SYS_fcntl, 1, command.into()]);
+    let in_fcntl =
+        [libc::F_ADD_SEALS, libc::F_OFD_SETLK].map(|command| [libc::SYS_fcntl, 1, command.into()]);
     for step in in_ptrace.into_iter().chain(in_fcntl) {
-        let doomed = bench.on_host(bench.app("die_at")).args(step.map(|number| number.to_string()));
-        let run = doomed.arg(bench.gpu_trace()).args(["record", "--no-ebpf", "-p", &pid.to_string()]).run();
+        let doomed = bench
+            .on_host(bench.app("die_at"))
+            .args(step.map(|number| number.to_string()));
+        let run = doomed
+            .arg(bench.gpu_trace())
+            .args(["record", "--no-ebpf", "-p", &pid.to_string()])
+            .run();
         assert_eq!(run.signal, Some(Signal::SIGSYS), "{run}");
         assert_free(&program, pid);
     }
-    finish(bench, &program, &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))]);
+    finish(
+        bench,
+        &program,
+        &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))],
+    );
 }
 
 /// The command closes its descriptors and execs, and then has a tracer, which keeps any other away.
 fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
-    let (program, pid) = ready(dormant(bench, &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#]));
+    let (program, pid) = ready(dormant(
+        bench,
+        &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#],
+    ));
     wait_until_dormant(&program, pid);
     // A thread of its own is the debugger, as only its end lets the program be reaped.
     let under_a_debugger = || {
         for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
             let tid = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
             // SAFETY: the request takes no pointer.
-            assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) }, 0);
+            assert_eq!(
+                unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) },
+                0
+            );
         }
         record(bench, "1.db", &format!("-p {pid} --exact"))
     };
@@ -201,12 +298,30 @@ fn the_whole_node_wakes_only_dormant_agents(bench: &TestEnv) {
     let (early, early_pid) = ready(dormant(bench, &[]));
     let (bare, bare_pid) = ready(target(bench, ""));
     let collector = collector(bench, "1.db", "-a").spawn();
-    wait_for_rows(bench, &collector, "1.db", &format!("kernels where pid = {early_pid}"));
+    wait_for_rows(
+        bench,
+        &collector,
+        "1.db",
+        &format!("kernels where pid = {early_pid}"),
+    );
     let (late, late_pid) = ready(dormant(bench, &[]));
-    wait_for_rows(bench, &collector, "1.db", &format!("kernels where pid = {late_pid}"));
-    wait_for_rows(bench, &collector, "1.db", &format!("samples where pid = {bare_pid}"));
+    wait_for_rows(
+        bench,
+        &collector,
+        "1.db",
+        &format!("kernels where pid = {late_pid}"),
+    );
+    wait_for_rows(
+        bench,
+        &collector,
+        "1.db",
+        &format!("samples where pid = {bare_pid}"),
+    );
     assert!(!has_agent(bare_pid));
-    assert_eq!(Recording::open(bench.path("1.db")).metadata("gpu_trace_sources"), "ebpf,agent");
+    assert_eq!(
+        Recording::open(bench.path("1.db")).metadata("gpu_trace_sources"),
+        "ebpf,agent"
+    );
     for program in [early, bare, late] {
         finish(bench, &program, &[]);
     }
@@ -215,11 +330,26 @@ fn the_whole_node_wakes_only_dormant_agents(bench: &TestEnv) {
 fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &TestEnv) {
     let script = r#""$0" late & until [ -e go ]; do sleep 0.01; done; "$0"; wait"#;
     for (file, source) in [("1.db", ""), ("2.db", "--no-ebpf")] {
-        let (program, _) = ready(bench.on_device("sh").args(["-c", script]).arg(bench.app("attach_target")));
-        let collector = collector(bench, file, &format!("-p {} --exact {source}", program.pid())).spawn();
+        let (program, _) = ready(
+            bench
+                .on_device("sh")
+                .args(["-c", script])
+                .arg(bench.app("attach_target")),
+        );
+        let collector = collector(
+            bench,
+            file,
+            &format!("-p {} --exact {source}", program.pid()),
+        )
+        .spawn();
         collector.wait_for_output("Ctrl-C ends it");
         touch(bench, "go");
-        wait_for_rows(bench, &collector, file, "(select count(distinct pid) as pids from kernels) where pids = 2");
+        wait_for_rows(
+            bench,
+            &collector,
+            file,
+            "(select count(distinct pid) as pids from kernels) where pids = 2",
+        );
         let truth = finish(bench, &program, &[]);
         collector.wait().success();
         for truth in truth.iter() {
@@ -235,28 +365,60 @@ fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &TestEnv) {
 fn the_runtime_can_close_and_open_under_an_injected_agent(bench: &TestEnv) {
     let (mut program, pid) = ready(bench.on_device(bench.app("reopening")));
     let collector = collector(bench, "1.db", &format!("-p {pid} --no-ebpf")).spawn();
-    wait_for_rows(bench, &collector, "1.db", "(select stack_id from samples union select stack_id from kernels)");
+    wait_for_rows(
+        bench,
+        &collector,
+        "1.db",
+        "(select stack_id from samples union select stack_id from kernels)",
+    );
     touch(bench, "go");
     program.wait_ready();
-    wait_for_rows(bench, &collector, "1.db", "(select count(*) as kernels from kernels) where kernels > 200");
+    wait_for_rows(
+        bench,
+        &collector,
+        "1.db",
+        "(select count(*) as kernels from kernels) where kernels > 200",
+    );
     finish(bench, &program, &[]);
     collector.wait().success();
 }
 
 fn a_harmless_seccomp_filter_is_no_obstacle(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "seccomp mount"));
-    finish(bench, &program, &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))]);
+    finish(
+        bench,
+        &program,
+        &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))],
+    );
 }
 
 fn a_refusal_says_why_and_leaves_ebpf(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, "seccomp memfd_create"));
-    for (options, why) in [("", "seccomp filter forbids memfd_create"), ("--no-inject", "none is to be injected")] {
-        let exact = collector(bench, "exact.db", &format!("-p {pid} --exact {options}")).run().exits_with(2);
-        assert!(exact.stderr.contains(why) && exact.stderr.contains("gpu-trace run"), "{exact}");
+    for (options, why) in [
+        ("", "seccomp filter forbids memfd_create"),
+        ("--no-inject", "none is to be injected"),
+    ] {
+        let exact = collector(bench, "exact.db", &format!("-p {pid} --exact {options}"))
+            .run()
+            .exits_with(2);
+        assert!(
+            exact.stderr.contains(why) && exact.stderr.contains("gpu-trace run"),
+            "{exact}"
+        );
         assert!(!bench.path("exact.db").exists());
     }
-    let recording = record_until(bench, "1.db", &format!("-p {pid}"), "samples where name = 'add_request'");
-    assert!(recording.remarks().concat().contains("seccomp filter forbids memfd_create"));
+    let recording = record_until(
+        bench,
+        "1.db",
+        &format!("-p {pid}"),
+        "samples where name = 'add_request'",
+    );
+    assert!(
+        recording
+            .remarks()
+            .concat()
+            .contains("seccomp filter forbids memfd_create")
+    );
     assert_eq!((recording.count("kernels"), has_agent(pid)), (0, false));
     finish(bench, &program, &[&recording]);
 }
@@ -264,18 +426,30 @@ fn a_refusal_says_why_and_leaves_ebpf(bench: &TestEnv) {
 fn a_stopped_process_stays_stopped(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
     let send = |signal| kill(Pid::from_raw(pid as i32), signal).unwrap();
-    let is_stopped = || fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT");
+    let is_stopped = || {
+        fs::read_to_string(format!("/proc/{pid}/status"))
+            .unwrap()
+            .contains("State:\tT")
+    };
     send(Signal::SIGSTOP);
     program.wait_until("its stop", is_stopped);
-    let refused = collector(bench, "1.db", &format!("-p {pid} --no-ebpf")).run().exits_with(2);
-    assert!(refused.stderr.contains("it is stopped") && is_stopped(), "{refused}");
+    let refused = collector(bench, "1.db", &format!("-p {pid} --no-ebpf"))
+        .run()
+        .exits_with(2);
+    assert!(
+        refused.stderr.contains("it is stopped") && is_stopped(),
+        "{refused}"
+    );
     send(Signal::SIGCONT);
     finish(bench, &program, &[]);
 }
 
 fn another_users_process_is_out_of_reach(bench: &TestEnv) {
     let (program, pid) = ready(dormant(bench, &[]));
-    let refused = collector(bench, "1.db", &format!("-p {pid}")).unprivileged().run().exits_with(2);
+    let refused = collector(bench, "1.db", &format!("-p {pid}"))
+        .unprivileged()
+        .run()
+        .exits_with(2);
     assert!(refused.stderr.contains("use sudo"), "{refused}");
     finish(bench, &program, &[]);
 }
@@ -283,19 +457,39 @@ fn another_users_process_is_out_of_reach(bench: &TestEnv) {
 /// The agent lies above the tool if it comes later, and beneath it if it starts the program.
 fn it_works_beside(bench: &TestEnv, library: &str) {
     fn with_tool<'a>(command: Command<'a>, tool: &std::path::Path) -> Command<'a> {
-        command.env("HSA_TOOLS_LIB", tool).env("INTERPOSER_FAULT", "0").sim(["--strict-doorbell"])
+        command
+            .env("HSA_TOOLS_LIB", tool)
+            .env("INTERPOSER_FAULT", "0")
+            .sim(["--strict-doorbell"])
     }
     let tool = bench.app(library);
-    for (name, command) in [("injected", target(bench, "")), ("woken", dormant(bench, &[]))] {
+    for (name, command) in [
+        ("injected", target(bench, "")),
+        ("woken", dormant(bench, &[])),
+    ] {
         let (program, pid) = ready(with_tool(command.args(["threads", "8"]), &tool));
         let first = record(bench, &format!("{name}.db"), &format!("-p {pid} --exact"));
-        let second = record(bench, &format!("{name}-again.db"), &format!("-p {pid} --exact --no-ebpf"));
+        let second = record(
+            bench,
+            &format!("{name}-again.db"),
+            &format!("-p {pid} --exact --no-ebpf"),
+        );
         finish(bench, &program, &[&first, &second]);
         assert!(first.findings().is_empty());
         fs::remove_file(bench.path("stop")).unwrap();
     }
-    let started = bench.on_device(bench.gpu_trace()).args(["record", "--exact", "-o", "started.db", "--"]);
-    let run = with_tool(started.arg(bench.app("attach_target")).args(["brief", "500"]), &tool).run().success();
+    let started =
+        bench
+            .on_device(bench.gpu_trace())
+            .args(["record", "--exact", "-o", "started.db", "--"]);
+    let run = with_tool(
+        started
+            .arg(bench.app("attach_target"))
+            .args(["brief", "500"]),
+        &tool,
+    )
+    .run()
+    .success();
     let recording = Recording::open(bench.path("started.db"));
     recording.assert_each_kernel_has_its_launch();
     for truth in run.truth.iter() {

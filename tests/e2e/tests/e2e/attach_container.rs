@@ -8,7 +8,11 @@ use gpu_trace_e2e::{Release, Suite, TestEnv, skip};
 use crate::attach::{finish, ready, record};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(a_container_is_recorded_in_the_hosts_terms).on([Release::Rocm7]).needs_root().simulator_only();
+    suite
+        .add(a_container_is_recorded_in_the_hosts_terms)
+        .on([Release::Rocm7])
+        .needs_root()
+        .simulator_only();
 }
 
 /// Below our own, and named as Docker would.
@@ -17,11 +21,20 @@ struct Cgroup(PathBuf);
 impl Cgroup {
     fn new(id: &str) -> Self {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = own.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_else(|| skip("needs cgroup v2"));
-        let parents = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"].map(|root| PathBuf::from(format!("{root}{own}")));
-        let parent = parents.iter().find(|parent| parent.join("cgroup.procs").exists());
-        let folder = parent.unwrap_or_else(|| skip("needs cgroup v2")).join(format!("docker-{id}.scope"));
-        fs::create_dir(&folder).unwrap_or_else(|error| skip(format!("cannot make a cgroup: {error}")));
+        let own = own
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"))
+            .unwrap_or_else(|| skip("needs cgroup v2"));
+        let parents = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]
+            .map(|root| PathBuf::from(format!("{root}{own}")));
+        let parent = parents
+            .iter()
+            .find(|parent| parent.join("cgroup.procs").exists());
+        let folder = parent
+            .unwrap_or_else(|| skip("needs cgroup v2"))
+            .join(format!("docker-{id}.scope"));
+        fs::create_dir(&folder)
+            .unwrap_or_else(|error| skip(format!("cannot make a cgroup: {error}")));
         Self(folder)
     }
 }
@@ -37,24 +50,51 @@ fn a_container_is_recorded_in_the_hosts_terms(bench: &TestEnv) {
     let cgroup = Cgroup::new(&id);
     let script = include_str!("../../../apps/attach/container.sh");
     fs::write(bench.path("container.sh"), script).unwrap();
-    let command = bench.on_device("sh").arg("container.sh").arg(bench.release().root()).arg(&cgroup.0);
-    let (program, inner_pid) = ready(command.arg(bench.app("attach_target")).args(["threads", "2"]));
+    let command = bench
+        .on_device("sh")
+        .arg("container.sh")
+        .arg(bench.release().root())
+        .arg(&cgroup.0);
+    let (program, inner_pid) = ready(
+        command
+            .arg(bench.app("attach_target"))
+            .args(["threads", "2"]),
+    );
     assert_eq!(inner_pid, 1);
 
     let by_id = record(bench, "1.db", &format!("--container {} --exact", &id[..12]));
-    let by_cgroup = record(bench, "2.db", &format!("--cgroup {} --no-ebpf", cgroup.0.display()));
+    let by_cgroup = record(
+        bench,
+        "2.db",
+        &format!("--cgroup {} --no-ebpf", cgroup.0.display()),
+    );
     let pid: u32 = by_id.value("select pid from processes");
     for recording in [&by_id, &by_cgroup] {
         for kernel in recording.kernels() {
-            assert!(kernel.tid != pid && fs::exists(format!("/proc/{pid}/task/{}", kernel.tid)).unwrap(), "{kernel:?}");
+            assert!(
+                kernel.tid != pid
+                    && fs::exists(format!("/proc/{pid}/task/{}", kernel.tid)).unwrap(),
+                "{kernel:?}"
+            );
         }
-        let place = format!("extdata ->> 'namespace_pid' = 1 and extdata ->> '$.container.id' = '{id}'");
-        assert_eq!(recording.count(&format!("rocpd_info_process where {place}")), 1);
+        let place =
+            format!("extdata ->> 'namespace_pid' = 1 and extdata ->> '$.container.id' = '{id}'");
+        assert_eq!(
+            recording.count(&format!("rocpd_info_process where {place}")),
+            1
+        );
         // The container's clock is a day ahead.
         let last_wait: u64 = recording.value("select max(start) from regions");
         assert!(last_wait.abs_diff(recording.kernels().last().unwrap().end) < 3_600_000_000_000);
     }
     finish(bench, &program, &[&by_id, &by_cgroup]);
-    let report = bench.on_host(bench.gpu_trace()).args(["report", "1.db"]).run().success();
-    assert!(report.stdout.contains(&format!("[pid 1 in {}]", &id[..12])), "{report}");
+    let report = bench
+        .on_host(bench.gpu_trace())
+        .args(["report", "1.db"])
+        .run()
+        .success();
+    assert!(
+        report.stdout.contains(&format!("[pid 1 in {}]", &id[..12])),
+        "{report}"
+    );
 }

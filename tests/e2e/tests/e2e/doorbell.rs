@@ -14,23 +14,60 @@ const NOT_COVERED: &str = "is not covered by --watch-doorbells";
 pub const RACE: &str = "soak_producers producers 32 40 4 1";
 
 pub fn add(suite: &mut Suite) {
-    suite.add(the_faulty_interposer_deadlocks_its_producers).needs_root().may_wedge();
-    suite.add(the_faulty_interposer_leaves_a_signal_at_1).needs_root().may_wedge();
-    suite.add(the_agent_keeps_the_interposers_fault_from_the_device).may_wedge();
+    suite
+        .add(the_faulty_interposer_deadlocks_its_producers)
+        .needs_root()
+        .may_wedge();
+    suite
+        .add(the_faulty_interposer_leaves_a_signal_at_1)
+        .needs_root()
+        .may_wedge();
+    suite
+        .add(the_agent_keeps_the_interposers_fault_from_the_device)
+        .may_wedge();
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         let mut add = |title: &str, test: fn(&TestEnv, &str)| {
-            suite.add_named(format!("{title} {name}"), move |bench| test(bench, options)).needs_root().may_wedge();
+            suite
+                .add_named(format!("{title} {name}"), move |bench| test(bench, options))
+                .needs_root()
+                .may_wedge();
         };
-        add("a correct interposer is not blamed", a_correct_interposer_is_not_blamed);
-        add("intercept queues are not blamed", intercept_queues_are_not_blamed);
-        add("racing producers are not blamed", racing_producers_are_not_blamed);
-        add("a programs own over advance is found", a_programs_own_over_advance_is_found);
-        add("direct writers are found on all threads", direct_writers_are_found_on_all_threads);
-        add("correct direct writers are not blamed", correct_direct_writers_are_not_blamed);
+        add(
+            "a correct interposer is not blamed",
+            a_correct_interposer_is_not_blamed,
+        );
+        add(
+            "intercept queues are not blamed",
+            intercept_queues_are_not_blamed,
+        );
+        add(
+            "racing producers are not blamed",
+            racing_producers_are_not_blamed,
+        );
+        add(
+            "a programs own over advance is found",
+            a_programs_own_over_advance_is_found,
+        );
+        add(
+            "direct writers are found on all threads",
+            direct_writers_are_found_on_all_threads,
+        );
+        add(
+            "correct direct writers are not blamed",
+            correct_direct_writers_are_not_blamed,
+        );
     }
-    suite.add(a_late_collector_watches_the_same_queues).needs_root().may_wedge();
+    suite
+        .add(a_late_collector_watches_the_same_queues)
+        .needs_root()
+        .may_wedge();
     let agent_alone = |bench: &TestEnv| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
-    suite.add_named("a programs own over advance is found by the agent alone", agent_alone).may_wedge();
+    suite
+        .add_named(
+            "a programs own over advance is found by the agent alone",
+            agent_alone,
+        )
+        .may_wedge();
 }
 
 pub fn interposed<'a>(bench: &TestEnv, command: Command<'a>, has_fault: bool) -> Command<'a> {
@@ -55,9 +92,21 @@ impl Ringer {
     }
 
     fn all(stdout: &str) -> Vec<Self> {
-        let lines = stdout.lines().filter_map(|line| line.strip_prefix("ringer "));
-        let numbers = lines.map(|line| line.split(' ').map(|word| word.parse().unwrap()).collect::<Vec<_>>());
-        numbers.map(|numbers| Self { pid: numbers[0], tid: numbers[1], queue: numbers[2] }).collect()
+        let lines = stdout
+            .lines()
+            .filter_map(|line| line.strip_prefix("ringer "));
+        let numbers = lines.map(|line| {
+            line.split(' ')
+                .map(|word| word.parse().unwrap())
+                .collect::<Vec<_>>()
+        });
+        numbers
+            .map(|numbers| Self {
+                pid: numbers[0],
+                tid: numbers[1],
+                queue: numbers[2],
+            })
+            .collect()
     }
 
     pub fn only(stdout: &str) -> Self {
@@ -67,7 +116,13 @@ impl Ringer {
 
     #[track_caller]
     pub fn assert_blamed(&self, finding: &Finding, doorbell: u64, write_index: u64) {
-        let Finding { kind, pid, tid, extdata, .. } = finding;
+        let Finding {
+            kind,
+            pid,
+            tid,
+            extdata,
+            ..
+        } = finding;
         assert_eq!(
             json!([
                 kind,
@@ -78,9 +133,20 @@ impl Ringer {
                 extdata["write_index"],
                 extdata["certainty"]
             ]),
-            json!([OVER_ADVANCE, self.pid, self.tid, self.queue, doorbell, write_index, "proven"]),
+            json!([
+                OVER_ADVANCE,
+                self.pid,
+                self.tid,
+                self.queue,
+                doorbell,
+                write_index,
+                "proven"
+            ]),
         );
-        assert!(extdata["stack"].to_string().contains("ring_from_here"), "{finding:#?}");
+        assert!(
+            extdata["stack"].to_string().contains("ring_from_here"),
+            "{finding:#?}"
+        );
     }
 }
 
@@ -88,13 +154,20 @@ impl Ringer {
 pub fn only_finding(bench: &TestEnv) -> Finding {
     let recording = recording(bench);
     recording.assert_consistent();
-    let [only] = recording.findings().try_into().unwrap_or_else(|all| panic!("expected one finding: {all:#?}"));
+    let [only] = recording
+        .findings()
+        .try_into()
+        .unwrap_or_else(|all| panic!("expected one finding: {all:#?}"));
     only
 }
 
 /// Returns the finding, once the program has been stuck for many times the stall time.
 fn hang_under_the_faulty_interposer(bench: &TestEnv, mode: &str) -> (Finished, Finding) {
-    let command = record(bench, "--no-agent --stall 200ms", &format!("doorbell_faults {mode} 60000"));
+    let command = record(
+        bench,
+        "--no-agent --stall 200ms",
+        &format!("doorbell_faults {mode} 60000"),
+    );
     let mut child = interposed(bench, command, true).expects_violation().spawn();
     let pid = child.wait_ready();
     child.wait_for_output(OVER_ADVANCE);
@@ -103,26 +176,44 @@ fn hang_under_the_faulty_interposer(bench: &TestEnv, mode: &str) -> (Finished, F
     let run = child.wait().exits_with(137);
 
     let finding = only_finding(bench);
-    assert!(finding.extdata["stack"].to_string().contains("Queue::ring"), "the interposer rang: {finding:#?}");
-    assert!(run.stderr.contains("ring_from_here") && report(bench).contains("ring_from_here"), "{run}");
+    assert!(
+        finding.extdata["stack"].to_string().contains("Queue::ring"),
+        "the interposer rang: {finding:#?}"
+    );
+    assert!(
+        run.stderr.contains("ring_from_here") && report(bench).contains("ring_from_here"),
+        "{run}"
+    );
     (run, finding)
 }
 
 fn the_faulty_interposer_deadlocks_its_producers(bench: &TestEnv) {
     let (run, finding) = hang_under_the_faulty_interposer(bench, "lapped");
-    assert!(run.stdout.contains("read index 64, write index 0\n"), "{run}");
+    assert!(
+        run.stdout.contains("read index 64, write index 0\n"),
+        "{run}"
+    );
     Ringer::only(&run.stdout).assert_blamed(&finding, 1, 0);
 }
 
 fn the_faulty_interposer_leaves_a_signal_at_1(bench: &TestEnv) {
     let (run, finding) = hang_under_the_faulty_interposer(bench, "fetched-early");
-    assert!(run.stdout.contains("all ran, and the signal is 1\n"), "{run}");
+    assert!(
+        run.stdout.contains("all ran, and the signal is 1\n"),
+        "{run}"
+    );
     Ringer::only(&run.stdout).assert_blamed(&finding, 2, 0);
 }
 
 fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &TestEnv) {
     for (mode, doorbell) in [("lapped", 1), ("fetched-early", 2)] {
-        let run = interposed(bench, record(bench, "", &format!("doorbell_faults {mode}")), true).run().success();
+        let run = interposed(
+            bench,
+            record(bench, "", &format!("doorbell_faults {mode}")),
+            true,
+        )
+        .run()
+        .success();
         Ringer::only(&run.stdout).assert_blamed(&only_finding(bench), doorbell, 0);
     }
 }
@@ -131,7 +222,10 @@ fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &TestEnv) {
 #[track_caller]
 fn assert_blameless(bench: &TestEnv, run: &Finished) {
     let recording = recording(bench);
-    assert!(recording.findings().is_empty() && !run.stderr.contains(OVER_ADVANCE), "{run}");
+    assert!(
+        recording.findings().is_empty() && !run.stderr.contains(OVER_ADVANCE),
+        "{run}"
+    );
     recording.assert_sound();
     if let Some(truth) = &run.truth {
         recording.assert_launches_match(truth);
@@ -140,14 +234,25 @@ fn assert_blameless(bench: &TestEnv, run: &Finished) {
 }
 
 fn a_correct_interposer_is_not_blamed(bench: &TestEnv, options: &str) {
-    for line in ["doorbell_faults lapped", "doorbell_faults fetched-early", RACE, "soak_streams transpose 16 40 4"] {
-        assert_blameless(bench, &interposed(bench, record(bench, options, line), false).run().success());
+    for line in [
+        "doorbell_faults lapped",
+        "doorbell_faults fetched-early",
+        RACE,
+        "soak_streams transpose 16 40 4",
+    ] {
+        assert_blameless(
+            bench,
+            &interposed(bench, record(bench, options, line), false)
+                .run()
+                .success(),
+        );
     }
 }
 
 fn intercept_queues_are_not_blamed(bench: &TestEnv, options: &str) {
     for line in [RACE, "soak_streams transpose 16 40 4"] {
-        let command = record(bench, options, line).env("HSA_TOOLS_LIB", bench.app("libintercepting_tool.so"));
+        let command =
+            record(bench, options, line).env("HSA_TOOLS_LIB", bench.app("libintercepting_tool.so"));
         // ROCr 5.2.3 aborts if an intercept queue fills up.
         let run = command.env("ROC_AQL_QUEUE_SIZE", "4096").run().success();
         assert!(run.stderr.contains("intercepting a queue"), "{run}");
@@ -157,22 +262,38 @@ fn intercept_queues_are_not_blamed(bench: &TestEnv, options: &str) {
 
 fn racing_producers_are_not_blamed(bench: &TestEnv, options: &str) {
     for read_index in ["launch", "completion", "by8"] {
-        let run = record(bench, options, RACE).sim(["--read-index", read_index]).run().success();
+        let run = record(bench, options, RACE)
+            .sim(["--read-index", read_index])
+            .run()
+            .success();
         let recording = recording(bench);
         assert!(recording.findings().is_empty(), "{run}");
         // On so small a ring, a packet can run and be overwritten between two doorbells. eBPF alone counts those.
         let lost: usize = recording.metadata("gpu_trace_lost").parse().unwrap();
-        assert_eq!(recording.count("samples where name = 'count'") + lost, 32 * 40, "{run}");
+        assert_eq!(
+            recording.count("samples where name = 'count'") + lost,
+            32 * 40,
+            "{run}"
+        );
         assert!(lost == 0 || !options.is_empty(), "{run}");
     }
 }
 
 fn a_programs_own_over_advance_is_found(bench: &TestEnv, options: &str) {
-    let run = record(bench, options, "doorbell_faults over-advance").expects_violation().run().success();
+    let run = record(bench, options, "doorbell_faults over-advance")
+        .expects_violation()
+        .run()
+        .success();
     let ringer = Ringer::only(&run.stdout);
     ringer.assert_blamed(&only_finding(bench), 7, 4);
-    let told = format!("thread {} rang queue {} with 7, while its write index was 4", ringer.tid, ringer.queue);
-    assert!(run.stderr.matches(&told).count() == 1 && report(bench).contains(&told), "{run}");
+    let told = format!(
+        "thread {} rang queue {} with 7, while its write index was 4",
+        ringer.tid, ringer.queue
+    );
+    assert!(
+        run.stderr.matches(&told).count() == 1 && report(bench).contains(&told),
+        "{run}"
+    );
     if let Some(truth) = &run.truth {
         let reached_the_device = truth.events("violation").next().is_some();
         assert_eq!(reached_the_device, options == "--no-agent");
@@ -190,12 +311,19 @@ fn write_directly(
 ) -> (Vec<Ringer>, Finished) {
     let (faulty, onset) = fault.unwrap_or((queues, 0));
     let line = format!("doorbell_faults direct {queues} {faulty} {onset}");
-    let mut child = record(bench, &format!("--watch-doorbells {options}"), &line).expects_violation().spawn();
+    let mut child = record(bench, &format!("--watch-doorbells {options}"), &line)
+        .expects_violation()
+        .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(last_words);
-    let busy_threads = "(select 1 from samples where name = 'count' group by tid having count(*) >= 20)";
-    child.wait_until("launches on each watched queue", || recording(bench).count(busy_threads) >= queues.min(4));
-    child.wait_until("every thread", || Ringer::all(&child.stdout()).len() == queues);
+    let busy_threads =
+        "(select 1 from samples where name = 'count' group by tid having count(*) >= 20)";
+    child.wait_until("launches on each watched queue", || {
+        recording(bench).count(busy_threads) >= queues.min(4)
+    });
+    child.wait_until("every thread", || {
+        Ringer::all(&child.stdout()).len() == queues
+    });
     end(pid);
     let run = child.wait().exits_with(137);
     (Ringer::by_queue(&run.stdout), run)
@@ -213,15 +341,33 @@ fn direct_writers_are_found_on_all_threads(bench: &TestEnv, options: &str) {
 
 /// It is stopped until all six queues exist, so no probe has seen who made them.
 fn a_late_collector_watches_the_same_queues(bench: &TestEnv) {
-    let command =
-        bench.on_device(bench.gpu_trace()).args(["record", "--watch-doorbells", "--no-agent", "-o", FILE, "--"]);
+    let command = bench.on_device(bench.gpu_trace()).args([
+        "record",
+        "--watch-doorbells",
+        "--no-agent",
+        "-o",
+        FILE,
+        "--",
+    ]);
     let script = r#"echo "collector $PPID"; kill -STOP $PPID; exec "$0" direct 6"#;
-    let mut child = command.args(["sh", "-c", script]).arg(bench.app("doorbell_faults")).expects_violation().spawn();
+    let mut child = command
+        .args(["sh", "-c", script])
+        .arg(bench.app("doorbell_faults"))
+        .expects_violation()
+        .spawn();
     let pid = child.wait_ready();
     child.wait_until("every thread", || Ringer::all(&child.stdout()).len() == 6);
-    let collector = child.stdout().split_whitespace().nth(1).unwrap().parse().unwrap();
+    let collector = child
+        .stdout()
+        .split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap();
     kill(Pid::from_raw(collector), Signal::SIGCONT).unwrap();
-    child.wait_until("two remarks", || child.stderr().matches(NOT_COVERED).count() >= 2);
+    child.wait_until("two remarks", || {
+        child.stderr().matches(NOT_COVERED).count() >= 2
+    });
     end(pid);
     assert_last_two_are_not_covered(bench, &child.wait().exits_with(137));
 }
@@ -241,5 +387,9 @@ fn assert_last_two_are_not_covered(bench: &TestEnv, run: &Finished) {
         let remark = format!("Queue {queue} of process {pid} is not covered");
         run.stderr.contains(&remark) && recording.remarks().iter().any(|it| it.contains(&remark))
     };
-    assert_eq!(ringers.iter().map(is_reported).collect::<Vec<_>>(), [false, false, false, false, true, true], "{run}");
+    assert_eq!(
+        ringers.iter().map(is_reported).collect::<Vec<_>>(),
+        [false, false, false, false, true, true],
+        "{run}"
+    );
 }

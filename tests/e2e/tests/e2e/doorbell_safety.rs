@@ -8,66 +8,128 @@ use crate::doorbell::RACE;
 use crate::record::{assert_threads, exact, record, recording, report};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(each_of_32_producers_keeps_its_packets).needs_root();
-    suite.add(kernels_that_wait_for_one_another_on_8_gpus_end).simulator_only();
+    suite
+        .add(each_of_32_producers_keeps_its_packets)
+        .needs_root();
+    suite
+        .add(kernels_that_wait_for_one_another_on_8_gpus_end)
+        .simulator_only();
     suite.add(graphs_are_replayed_across_the_rings_end);
-    suite.add(vendor_packets_are_understood_or_counted).simulator_only();
-    suite.add(a_queue_can_be_destroyed_with_work_in_flight).may_wedge();
-    suite.add(a_new_queue_is_not_taken_for_an_old_one).needs_root();
+    suite
+        .add(vendor_packets_are_understood_or_counted)
+        .simulator_only();
+    suite
+        .add(a_queue_can_be_destroyed_with_work_in_flight)
+        .may_wedge();
+    suite
+        .add(a_new_queue_is_not_taken_for_an_old_one)
+        .needs_root();
     suite.add(a_cooperative_queue_lives_until_its_last_user);
     suite.add(a_shared_signal_gives_no_wrong_times);
     suite.add(every_way_to_reserve_works);
     suite.add(a_producer_can_bypass_the_runtime).may_wedge();
     suite.add(a_queue_that_is_rung_directly_is_passed_through_and_counted);
-    suite.add(a_queue_is_traced_from_its_first_doorbell_through_the_runtime).on([Release::Rocm7]);
-    suite.add(a_read_index_that_hides_a_direct_doorbell_hangs_nothing).on([Release::Rocm7]).simulator_only();
-    suite.add(a_launch_does_not_allocate).on([Release::Rocm7]).may_wedge();
+    suite
+        .add(a_queue_is_traced_from_its_first_doorbell_through_the_runtime)
+        .on([Release::Rocm7]);
+    suite
+        .add(a_read_index_that_hides_a_direct_doorbell_hangs_nothing)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
+        .add(a_launch_does_not_allocate)
+        .on([Release::Rocm7])
+        .may_wedge();
 }
 
 fn a_launch_does_not_allocate(bench: &TestEnv) {
     let run = record(bench, "--no-ebpf", "allocations").run().success();
-    assert!(run.stdout.starts_with("first=0\nplain=0\nsignalled=0\nfaulty="), "{run}");
-    assert!(!run.stdout.contains("faulty=0"), "the agent's allocations are not counted: {run}");
+    assert!(
+        run.stdout
+            .starts_with("first=0\nplain=0\nsignalled=0\nfaulty="),
+        "{run}"
+    );
+    assert!(
+        !run.stdout.contains("faulty=0"),
+        "the agent's allocations are not counted: {run}"
+    );
     assert_eq!(recording(bench).count("kernels"), 2001);
 }
 
 fn each_of_32_producers_keeps_its_packets(bench: &TestEnv) {
     // With the agent, even a device that never reloads its write index is told of every packet.
-    let run = record(bench, "", RACE).sim(["--strict-doorbell"]).run().success();
+    let run = record(bench, "", RACE)
+        .sim(["--strict-doorbell"])
+        .run()
+        .success();
     assert_threads(&exact(bench, &run), &run, "count", 40);
 }
 
 fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &TestEnv) {
     for queues in [1, 8] {
-        let run =
-            record(bench, "", &format!("doorbell_corners collective {queues}")).sim(["--gpus", "8"]).run().success();
-        assert_eq!(exact(bench, &run).count("kernels where name = 'meet'"), 3 * 8 * queues);
+        let run = record(bench, "", &format!("doorbell_corners collective {queues}"))
+            .sim(["--gpus", "8"])
+            .run()
+            .success();
+        assert_eq!(
+            exact(bench, &run).count("kernels where name = 'meet'"),
+            3 * 8 * queues
+        );
     }
 }
 
 fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {
-    for (slots, sizes) in [("64", &[255, 257][..]), ("1024", &[255, 257, 3000]), ("16384", &[6000])] {
-        let line = sizes.iter().fold("trace_hip graphs".to_owned(), |line, size| format!("{line} {size}"));
-        let run = record(bench, "", &line).env("ROC_AQL_QUEUE_SIZE", slots).run().success();
+    for (slots, sizes) in [
+        ("64", &[255, 257][..]),
+        ("1024", &[255, 257, 3000]),
+        ("16384", &[6000]),
+    ] {
+        let line = sizes
+            .iter()
+            .fold("trace_hip graphs".to_owned(), |line, size| {
+                format!("{line} {size}")
+            });
+        let run = record(bench, "", &line)
+            .env("ROC_AQL_QUEUE_SIZE", slots)
+            .run()
+            .success();
         let recording = exact(bench, &run);
-        assert_eq!(recording.count("kernels where name = 'chain'"), 3 * sizes.iter().sum::<usize>());
-        let wrapped =
-            format!("kernels k join rocpd_event e on e.id = k.event_id where e.extdata ->> 'packet_index' > {slots}");
+        assert_eq!(
+            recording.count("kernels where name = 'chain'"),
+            3 * sizes.iter().sum::<usize>()
+        );
+        let wrapped = format!(
+            "kernels k join rocpd_event e on e.id = k.event_id where e.extdata ->> 'packet_index' > {slots}"
+        );
         assert!(recording.count(&wrapped) > 0);
     }
 }
 
 fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
     let root = nix::unistd::Uid::effective().is_root();
-    for options in ["--no-ebpf", "", "--no-agent"].into_iter().take(if root { 3 } else { 1 }) {
+    for options in ["--no-ebpf", "", "--no-agent"]
+        .into_iter()
+        .take(if root { 3 } else { 1 })
+    {
         let run = record(bench, options, "sim_queues vendor").run().success();
         exact(bench, &run);
         let truth = run.truth.as_ref().unwrap();
-        assert!(truth.finished.iter().any(|ran| ran.grid == [24, 6, 5]), "the extended dispatch ran");
-        assert_eq!(truth.events("vendor").map(|packet| &packet["words"][1]).collect::<Vec<_>>(), [42]);
+        assert!(
+            truth.finished.iter().any(|ran| ran.grid == [24, 6, 5]),
+            "the extended dispatch ran"
+        );
+        assert_eq!(
+            truth
+                .events("vendor")
+                .map(|packet| &packet["words"][1])
+                .collect::<Vec<_>>(),
+            [42]
+        );
         for output in [&run.stderr, &report(bench)] {
             assert!(
-                output.lines().any(|line| line.contains("1 unknown vendor packet") && line.contains("0x7e")),
+                output
+                    .lines()
+                    .any(|line| line.contains("1 unknown vendor packet") && line.contains("0x7e")),
                 "{options}: {output}"
             );
         }
@@ -75,10 +137,17 @@ fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
 }
 
 fn a_queue_can_be_destroyed_with_work_in_flight(bench: &TestEnv) {
-    let recording = exact(bench, &record(bench, "", "doorbell_corners destroy-in-flight").run().success());
-    let cut_off =
-        "samples where name in ('gate', 'count') and (extdata ->> 'unfinished' or extdata ->> 'untimed' not null)";
-    assert_eq!((recording.count("kernels"), recording.count(cut_off)), (6, 30));
+    let recording = exact(
+        bench,
+        &record(bench, "", "doorbell_corners destroy-in-flight")
+            .run()
+            .success(),
+    );
+    let cut_off = "samples where name in ('gate', 'count') and (extdata ->> 'unfinished' or extdata ->> 'untimed' not null)";
+    assert_eq!(
+        (recording.count("kernels"), recording.count(cut_off)),
+        (6, 30)
+    );
 }
 
 fn a_new_queue_is_not_taken_for_an_old_one(bench: &TestEnv) {
@@ -87,24 +156,35 @@ fn a_new_queue_is_not_taken_for_an_old_one(bench: &TestEnv) {
 }
 
 fn a_cooperative_queue_lives_until_its_last_user(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners cooperative").run().success();
+    let run = record(bench, "", "doorbell_corners cooperative")
+        .run()
+        .success();
     assert_eq!(exact(bench, &run).count("kernels"), 6);
 }
 
 fn a_shared_signal_gives_no_wrong_times(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners shared-signal").run().success();
+    let run = record(bench, "", "doorbell_corners shared-signal")
+        .run()
+        .success();
     let recording = recording(bench);
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_within(truth);
     }
-    assert_eq!(recording.count("kernels where workgroup_x = 2"), 50, "a signal that serves one at a time gives times");
-    let untimed = recording.count("samples where name = 'count' and extdata ->> 'untimed' like '%signal%'");
+    assert_eq!(
+        recording.count("kernels where workgroup_x = 2"),
+        50,
+        "a signal that serves one at a time gives times"
+    );
+    let untimed =
+        recording.count("samples where name = 'count' and extdata ->> 'untimed' like '%signal%'");
     assert_eq!(recording.count("kernels") + untimed, 100);
 }
 
 fn every_way_to_reserve_works(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners other-reservations").run().success();
+    let run = record(bench, "", "doorbell_corners other-reservations")
+        .run()
+        .success();
     assert_eq!(exact(bench, &run).count("kernels"), 402);
 }
 
@@ -118,26 +198,42 @@ fn timed_and_lost(bench: &TestEnv, command: Command) -> (usize, usize) {
     if let Some(truth) = &run.truth {
         recording.assert_kernels_within(truth);
     }
-    (recording.count("kernels"), recording.metadata("gpu_trace_lost").parse().unwrap())
+    (
+        recording.count("kernels"),
+        recording.metadata("gpu_trace_lost").parse().unwrap(),
+    )
 }
 
 /// Its device learns of packets only from doorbells, so that none can start before the program has rung.
 fn bypass<'a>(bench: &'a TestEnv, options: &str, arguments: &str) -> Command<'a> {
-    record(bench, options, &format!("doorbell_corners bypass {arguments}")).sim(["--strict-doorbell"])
+    record(
+        bench,
+        options,
+        &format!("doorbell_corners bypass {arguments}"),
+    )
+    .sim(["--strict-doorbell"])
 }
 
 fn a_producer_can_bypass_the_runtime(bench: &TestEnv) {
     for what in ["index", "both", "doorbell"] {
         let command = bypass(bench, "--no-ebpf", what);
         // The first direct doorbell is for a slot that only the agent's index covers, which nothing can prevent.
-        let command = if what == "doorbell" { command.expects_violation() } else { command };
+        let command = if what == "doorbell" {
+            command.expects_violation()
+        } else {
+            command
+        };
         assert_eq!(timed_and_lost(bench, command), (13, 15), "{what}");
     }
 }
 
 fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &TestEnv) {
     for (options, what) in [("", "doorbell"), ("--no-ebpf", "both")] {
-        assert_eq!(timed_and_lost(bench, bypass(bench, options, &format!("{what} 0 0"))), (3, 5), "{what}");
+        assert_eq!(
+            timed_and_lost(bench, bypass(bench, options, &format!("{what} 0 0"))),
+            (3, 5),
+            "{what}"
+        );
     }
 }
 
@@ -147,7 +243,12 @@ fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &TestEnv
 }
 
 fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(bench: &TestEnv) {
-    let command = bypass(bench, "--no-ebpf", "doorbell 10 10").sim(["--read-index", "by8"]).expects_violation();
+    let command = bypass(bench, "--no-ebpf", "doorbell 10 10")
+        .sim(["--read-index", "by8"])
+        .expects_violation();
     let (timed, lost) = timed_and_lost(bench, command);
-    assert!(timed >= 13 && timed + lost == 28, "{timed} timed, {lost} lost");
+    assert!(
+        timed >= 13 && timed + lost == 28,
+        "{timed} timed, {lost} lost"
+    );
 }

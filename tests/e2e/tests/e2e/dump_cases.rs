@@ -19,16 +19,35 @@ struct Case {
     check: fn(&Answer, &HungJob),
 }
 
-const CASE: Case = Case { name: "", ranks: &[], sim: &[], reaches: ("", 0), window: &[], check: |_, _| {} };
+const CASE: Case = Case {
+    name: "",
+    ranks: &[],
+    sim: &[],
+    reaches: ("", 0),
+    window: &[],
+    check: |_, _| {},
+};
 
 pub fn add(suite: &mut Suite) {
     let every_mode = std::env::var_os(EVERY_MODE).is_some();
-    let runs = Release::BOTH.into_iter().flat_map(|release| [(release, false), (release, true)]);
+    let runs = Release::BOTH
+        .into_iter()
+        .flat_map(|release| [(release, false), (release, true)]);
     for (position, case) in CASES.iter().enumerate() {
         for (turn, (release, agent)) in runs.clone().enumerate() {
-            for mode in MODES.into_iter().filter(|&mode| every_mode || mode == MODES[(position + turn) % MODES.len()]) {
-                let name = format!("{} {mode} {}", case.name, if agent { "traced" } else { "cold" });
-                let test = suite.add_named(name, move |bench| run(bench, case, mode, agent)).on([release]).may_wedge();
+            for mode in MODES
+                .into_iter()
+                .filter(|&mode| every_mode || mode == MODES[(position + turn) % MODES.len()])
+            {
+                let name = format!(
+                    "{} {mode} {}",
+                    case.name,
+                    if agent { "traced" } else { "cold" }
+                );
+                let test = suite
+                    .add_named(name, move |bench| run(bench, case, mode, agent))
+                    .on([release])
+                    .may_wedge();
                 if !case.sim.is_empty() {
                     test.simulator_only();
                 }
@@ -39,26 +58,44 @@ pub fn add(suite: &mut Suite) {
 
 fn run(bench: &TestEnv, case: &Case, mode: &str, agent: bool) {
     let sim = [case.sim, &["--read-index", mode]].concat();
-    let stage = HungJob::new(bench, Setting { sim: &sim, agent }, case.ranks).reached(case.reaches.0, case.reaches.1);
+    let stage = HungJob::new(bench, Setting { sim: &sim, agent }, case.ranks)
+        .reached(case.reaches.0, case.reaches.1);
     let answer = stage.dump(case.window);
     (case.check)(&answer, &stage);
     // Every queue was found, and no other.
-    let Some(truth) = stage.job.truth() else { return };
+    let Some(truth) = stage.job.truth() else {
+        return;
+    };
     for &pid in &stage.pids {
-        let count = |event| truth.events(event).filter(|event| event["pid"] == pid).count();
+        let count = |event| {
+            truth
+                .events(event)
+                .filter(|event| event["pid"] == pid)
+                .count()
+        };
         let found = answer.process(pid)["queues"].as_array().unwrap().len();
-        assert_eq!(found, count("queue_create") - count("queue_destroy"), "{answer}");
+        assert_eq!(
+            found,
+            count("queue_create") - count("queue_destroy"),
+            "{answer}"
+        );
     }
 }
 
 fn is_traced(stage: &HungJob) -> bool {
-    std::fs::read_to_string(format!("/proc/{}/maps", stage.pids[0])).unwrap().contains("memfd:gpu-trace")
+    std::fs::read_to_string(format!("/proc/{}/maps", stage.pids[0]))
+        .unwrap()
+        .contains("memfd:gpu-trace")
 }
 
 const CASES: &[Case] = &[
     Case {
         name: "h1 collectives in different orders",
-        ranks: &["hip_hang all_to_all", "hip_hang copy_behind_all_reduce", "hip_hang all_to_all"],
+        ranks: &[
+            "hip_hang all_to_all",
+            "hip_hang copy_behind_all_reduce",
+            "hip_hang all_to_all",
+        ],
         reaches: ("all_to_all", 2),
         check: |answer, stage| {
             let finding = answer.first("collective_order");
@@ -67,7 +104,13 @@ const CASES: &[Case] = &[
             assert_eq!(finding["suspect_pids"], json!([pids[1]]));
             answer.has(
                 CHAIN,
-                &["rank 1", "a copy of 1,048,576 bytes", "all_reduce", "ranks 0,2 are alike", "all_to_all"],
+                &[
+                    "rank 1",
+                    "a copy of 1,048,576 bytes",
+                    "all_reduce",
+                    "ranks 0,2 are alike",
+                    "all_to_all",
+                ],
             );
         },
         ..CASE
@@ -78,11 +121,17 @@ const CASES: &[Case] = &[
         reaches: ("gate", 2),
         check: |answer, stage| {
             let mut pids: Vec<u32> =
-                serde_json::from_value(answer.first("kernel_not_finishing")["pids"].clone()).unwrap();
+                serde_json::from_value(answer.first("kernel_not_finishing")["pids"].clone())
+                    .unwrap();
             pids.sort_unstable();
             assert_eq!(pids, stage.pids);
-            assert!(!answer.run.stdout.contains(r#""kind": "collective_order""#), "{answer}");
-            answer.has("/findings/0/kernels", &["all_reduce"]).has("/findings/0/kernels", &["all_to_all"]);
+            assert!(
+                !answer.run.stdout.contains(r#""kind": "collective_order""#),
+                "{answer}"
+            );
+            answer
+                .has("/findings/0/kernels", &["all_reduce"])
+                .has("/findings/0/kernels", &["all_to_all"]);
         },
         ..CASE
     },
@@ -92,7 +141,14 @@ const CASES: &[Case] = &[
         reaches: ("gate", 1),
         check: |answer, _| {
             assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
-            answer.has(CHAIN, &["hipStreamSynchronize", "shares the queue", "later_step, open_gate"]);
+            answer.has(
+                CHAIN,
+                &[
+                    "hipStreamSynchronize",
+                    "shares the queue",
+                    "later_step, open_gate",
+                ],
+            );
         },
         ..CASE
     },
@@ -106,7 +162,10 @@ const CASES: &[Case] = &[
                 assert_eq!(answer.first("doorbell_short")["certainty"], "proven");
                 answer.has("/findings/0/summary", &["7 packets"]);
             } else {
-                assert_eq!(answer.first("queue_not_fetching")["alternatives"][0], "doorbell_short");
+                assert_eq!(
+                    answer.first("queue_not_fetching")["alternatives"][0],
+                    "doorbell_short"
+                );
             }
         },
         ..CASE
@@ -138,7 +197,16 @@ const CASES: &[Case] = &[
         check: |answer, stage| {
             assert_eq!(answer.first("lock_held_across_wait")["kernels"][0], "gate");
             let owner = format!("held by thread {} in hipStreamSynchronize", stage.pids[0]);
-            answer.has(CHAIN, &["open_when_locked", &owner, "waits for signal", "set by packet", ": gate"]);
+            answer.has(
+                CHAIN,
+                &[
+                    "open_when_locked",
+                    &owner,
+                    "waits for signal",
+                    "set by packet",
+                    ": gate",
+                ],
+            );
         },
         ..CASE
     },
@@ -148,7 +216,14 @@ const CASES: &[Case] = &[
         reaches: ("gate", 1),
         check: |answer, stage| {
             answer.first("lock_held_across_wait");
-            answer.has(CHAIN, &["hipModuleLaunchKernel", &format!("held by thread {}", stage.pids[0]), ": gate"]);
+            answer.has(
+                CHAIN,
+                &[
+                    "hipModuleLaunchKernel",
+                    &format!("held by thread {}", stage.pids[0]),
+                    ": gate",
+                ],
+            );
         },
         ..CASE
     },
@@ -158,8 +233,12 @@ const CASES: &[Case] = &[
         check: |answer, stage| {
             assert_eq!(answer.first("host_deadlock")["certainty"], "proven");
             let threads = answer.json["processes"][0]["threads"].as_array().unwrap();
-            let other = threads.iter().find(|thread| thread["waits_for_thread"] == stage.pids[0]).unwrap();
-            let [main, other] = [json!(stage.pids[0]), other["tid"].clone()].map(|tid| format!("held by thread {tid}"));
+            let other = threads
+                .iter()
+                .find(|thread| thread["waits_for_thread"] == stage.pids[0])
+                .unwrap();
+            let [main, other] = [json!(stage.pids[0]), other["tid"].clone()]
+                .map(|tid| format!("held by thread {tid}"));
             answer.has(CHAIN, &[&other, &main]);
         },
         ..CASE
@@ -171,7 +250,15 @@ const CASES: &[Case] = &[
         check: |answer, stage| {
             assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
             let owner = format!("held by thread {}", stage.pids[0]);
-            answer.has(CHAIN, &["hipDeviceSynchronize", "barrier", "append_to_journal", &owner]);
+            answer.has(
+                CHAIN,
+                &[
+                    "hipDeviceSynchronize",
+                    "barrier",
+                    "append_to_journal",
+                    &owner,
+                ],
+            );
         },
         ..CASE
     },
@@ -182,7 +269,14 @@ const CASES: &[Case] = &[
         reaches: ("fault_start", 1),
         check: |answer, _| {
             answer.first("copy_stuck");
-            answer.has(CHAIN, &["hipStreamSynchronize", "(value 1)", "a copy of 1,048,576 bytes"]);
+            answer.has(
+                CHAIN,
+                &[
+                    "hipStreamSynchronize",
+                    "(value 1)",
+                    "a copy of 1,048,576 bytes",
+                ],
+            );
         },
         ..CASE
     },
@@ -193,7 +287,10 @@ const CASES: &[Case] = &[
         reaches: ("fault_start", 1),
         check: |answer, _| {
             answer.first("signal_stuck");
-            answer.has("/findings/0/summary", &["a copy of 1,048,576 bytes", "value 1"]);
+            answer.has(
+                "/findings/0/summary",
+                &["a copy of 1,048,576 bytes", "value 1"],
+            );
         },
         ..CASE
     },
@@ -216,7 +313,10 @@ const CASES: &[Case] = &[
         sim: &["--inject", "freeze=later_step,skip=5"],
         reaches: ("fault_start", 1),
         check: |answer, _| {
-            assert_eq!(answer.first("queue_not_fetching")["kernels"][0], "later_step");
+            assert_eq!(
+                answer.first("queue_not_fetching")["kernels"][0],
+                "later_step"
+            );
             answer.has("/findings/0/summary", &["26 packets", "cause unknown"]);
         },
         ..CASE
@@ -239,7 +339,10 @@ const CASES: &[Case] = &[
         reaches: ("fault_start", 1),
         check: |answer, _| {
             answer.first("queue_evicted");
-            answer.has("/findings/0/summary", &["its queues were evicted", "not restored"]);
+            answer.has(
+                "/findings/0/summary",
+                &["its queues were evicted", "not restored"],
+            );
         },
         ..CASE
     },
@@ -249,7 +352,11 @@ const CASES: &[Case] = &[
         sim: &["--inject", "evict=step,skip=3,for=200ms"],
         reaches: ("fault_end", 1),
         window: &["--window", "1s"],
-        check: |answer, _| assert!(answer.is_ok(&["running"]).json["processes"][0]["evicted_ms"].as_u64() >= Some(190)),
+        check: |answer, _| {
+            assert!(
+                answer.is_ok(&["running"]).json["processes"][0]["evicted_ms"].as_u64() >= Some(190)
+            )
+        },
     },
     Case {
         name: "h13 a wait at exit",
@@ -265,7 +372,10 @@ const CASES: &[Case] = &[
         name: "h14 a stale lock file",
         ranks: &["hip_hang stale_lock_file"],
         check: |answer, _| {
-            answer.is_ok(&["idle"]).has("/processes/0/threads/0/frames", &["wait_for_build_lock", "main"]);
+            answer.is_ok(&["idle"]).has(
+                "/processes/0/threads/0/frames",
+                &["wait_for_build_lock", "main"],
+            );
         },
         ..CASE
     },
@@ -274,9 +384,21 @@ const CASES: &[Case] = &[
         ranks: &["hip_hang gate", "hip_hang stale_lock_file"],
         reaches: ("gate", 1),
         check: |answer, stage| {
-            assert_eq!(answer.first("peer_absent")["suspect_pids"], json!([stage.pids[1]]));
+            assert_eq!(
+                answer.first("peer_absent")["suspect_pids"],
+                json!([stage.pids[1]])
+            );
             answer.has("/findings/0/summary", &["rank 1 has submitted nothing"]);
-            answer.has(CHAIN, &["rank 1", "no GPU work pending", "wait_for_build_lock", "rank 0", ": gate"]);
+            answer.has(
+                CHAIN,
+                &[
+                    "rank 1",
+                    "no GPU work pending",
+                    "wait_for_build_lock",
+                    "rank 0",
+                    ": gate",
+                ],
+            );
         },
         ..CASE
     },
@@ -303,8 +425,18 @@ const CASES: &[Case] = &[
         ranks: &["spin_kernel"],
         reaches: ("spin_on_flag", 1),
         check: |answer, _| {
-            assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "spin_on_flag");
-            answer.has(CHAIN, &["hipStreamSynchronize", "20 x behind_spin", "20 x before_spin"]);
+            assert_eq!(
+                answer.first("kernel_not_finishing")["kernels"][0],
+                "spin_on_flag"
+            );
+            answer.has(
+                CHAIN,
+                &[
+                    "hipStreamSynchronize",
+                    "20 x behind_spin",
+                    "20 x before_spin",
+                ],
+            );
         },
         ..CASE
     },
@@ -322,7 +454,12 @@ const CASES: &[Case] = &[
         name: "a kernel that is the last packet",
         ranks: &["hsa_hang last_is_gate"],
         reaches: ("gate", 1),
-        check: |answer, _| assert_eq!(answer.first("kernel_not_finishing")["kernels"], json!(["gate"])),
+        check: |answer, _| {
+            assert_eq!(
+                answer.first("kernel_not_finishing")["kernels"],
+                json!(["gate"])
+            )
+        },
         ..CASE
     },
     Case {
@@ -331,7 +468,10 @@ const CASES: &[Case] = &[
         check: |answer, stage| {
             answer.first("barrier_unsatisfied");
             let stdout = stage.job.stdout();
-            let signal = stdout.lines().find_map(|line| line.strip_prefix("unsatisfied signal ")).unwrap();
+            let signal = stdout
+                .lines()
+                .find_map(|line| line.strip_prefix("unsatisfied signal "))
+                .unwrap();
             answer.has(CHAIN, &[signal, "3 x ring_after_barrier", "no packet"]);
         },
         ..CASE
@@ -350,7 +490,12 @@ const CASES: &[Case] = &[
         ranks: &["hsa_hang last_step"],
         sim: &["--inject", "lost-signal=later_step"],
         reaches: ("later_step", 1),
-        check: |answer, _| assert_eq!(answer.first("signal_stuck")["kernels"], json!(["later_step"])),
+        check: |answer, _| {
+            assert_eq!(
+                answer.first("signal_stuck")["kernels"],
+                json!(["later_step"])
+            )
+        },
         ..CASE
     },
     Case {

@@ -38,13 +38,35 @@ impl<'a> HungJob<'a> {
     pub fn new(bench: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {
         let start = |(rank, line): (usize, &&str)| {
             let (app, arguments) = line.split_once(' ').unwrap_or((line, ""));
-            let variables = if lines.len() > 1 { format!("RANK={rank} WORLD_SIZE={}", lines.len()) } else { "".into() };
-            format!("{variables} {} {arguments} & echo STARTED $!", bench.app(app).display())
+            let variables = if lines.len() > 1 {
+                format!("RANK={rank} WORLD_SIZE={}", lines.len())
+            } else {
+                "".into()
+            };
+            format!(
+                "{variables} {} {arguments} & echo STARTED $!",
+                bench.app(app).display()
+            )
         };
-        let script = lines.iter().enumerate().map(start).collect::<Vec<_>>().join("\n") + "\nwait";
-        let mut stage = Self::of(bench, Self::command(bench, setting).args(["sh", "-c", &script]), lines.len());
+        let script = lines
+            .iter()
+            .enumerate()
+            .map(start)
+            .collect::<Vec<_>>()
+            .join("\n")
+            + "\nwait";
+        let mut stage = Self::of(
+            bench,
+            Self::command(bench, setting).args(["sh", "-c", &script]),
+            lines.len(),
+        );
         let started = || {
-            let pids = stage.job.stdout().lines().filter_map(|it| it.strip_prefix("STARTED ")?.parse().ok()).collect();
+            let pids = stage
+                .job
+                .stdout()
+                .lines()
+                .filter_map(|it| it.strip_prefix("STARTED ")?.parse().ok())
+                .collect();
             Some(pids).filter(|pids: &Vec<_>| pids.len() == lines.len())
         };
         stage.pids = stage.job.wait_for("the pids", started);
@@ -54,7 +76,14 @@ impl<'a> HungJob<'a> {
     /// A command that lacks its program.
     pub fn command(bench: &'a TestEnv, setting: Setting) -> Command<'a> {
         let command = match setting.agent {
-            true => bench.on_device(bench.gpu_trace()).args(["record", "--no-ebpf", "-o", "trace.db", "--force", "--"]),
+            true => bench.on_device(bench.gpu_trace()).args([
+                "record",
+                "--no-ebpf",
+                "-o",
+                "trace.db",
+                "--force",
+                "--",
+            ]),
             false => bench.on_device("env"),
         };
         command.sim(setting.sim)
@@ -73,7 +102,11 @@ impl<'a> HungJob<'a> {
     pub fn reached(self, kernel_or_event: &str, times: usize) -> Self {
         self.job.wait_until(kernel_or_event, || {
             self.job.truth().is_none_or(|truth| {
-                let started = truth.started.iter().filter(|dispatch| dispatch.is(kernel_or_event)).count();
+                let started = truth
+                    .started
+                    .iter()
+                    .filter(|dispatch| dispatch.is(kernel_or_event))
+                    .count();
                 started + truth.events(kernel_or_event).count() >= times
             })
         });
@@ -82,9 +115,17 @@ impl<'a> HungJob<'a> {
 
     /// `gpu-trace dump` for the whole job, from outside its namespace.
     pub fn dump_command(&self, options: &[&str]) -> Command<'a> {
-        let window = if options.contains(&"--window") { &[][..] } else { &["--window", WINDOW] };
+        let window = if options.contains(&"--window") {
+            &[][..]
+        } else {
+            &["--window", WINDOW]
+        };
         let target = ["dump", "-p", &self.job.pid().to_string()].map(String::from);
-        self.bench.on_host(self.bench.gpu_trace()).args(target).args(window).args(options)
+        self.bench
+            .on_host(self.bench.gpu_trace())
+            .args(target)
+            .args(window)
+            .args(options)
     }
 
     pub fn dump(&self, options: &[&str]) -> Answer {
@@ -96,7 +137,10 @@ impl<'a> HungJob<'a> {
 fn settle(job: &Child, pid: u32) {
     const SPIN_TICKS: u64 = 5;
     let threads = || -> HashMap<_, _> {
-        let tasks = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+        let tasks = fs::read_dir(format!("/proc/{pid}/task"))
+            .into_iter()
+            .flatten()
+            .flatten();
         let read = |task: fs::DirEntry| {
             let stat = fs::read_to_string(task.path().join("stat")).ok()?;
             let fields: Vec<_> = stat.rsplit_once(") ")?.1.split(' ').collect();
@@ -109,7 +153,9 @@ fn settle(job: &Child, pid: u32) {
     job.wait_until("its threads to settle", || {
         let now = threads();
         let first = first.get_or_init(threads);
-        now.iter().all(|(tid, &(runs, ticks))| !runs || ticks >= first.get(tid).map_or(0, |it| it.1) + SPIN_TICKS)
+        now.iter().all(|(tid, &(runs, ticks))| {
+            !runs || ticks >= first.get(tid).map_or(0, |it| it.1) + SPIN_TICKS
+        })
     });
 }
 
@@ -117,11 +163,22 @@ impl Answer {
     /// Also checks that the exit status and the JSON agree.
     pub fn of(command: Command) -> Self {
         let run = command.arg("--json").run();
-        let json: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|error| panic!("{error} in {run}"));
-        let code = [("ok", 0), ("stuck", 1), ("unknown", 3)].into_iter().find(|(status, _)| json["status"] == *status);
+        let json: Value =
+            serde_json::from_str(&run.stdout).unwrap_or_else(|error| panic!("{error} in {run}"));
+        let code = [("ok", 0), ("stuck", 1), ("unknown", 3)]
+            .into_iter()
+            .find(|(status, _)| json["status"] == *status);
         let answer = Self { run, json };
-        assert_eq!((code.map(|it| it.1), &answer.json["schema"]), (Some(answer.run.code), &1.into()), "{answer}");
-        assert_eq!(answer.run.code == 1, answer.json["findings"][0].is_object(), "{answer}");
+        assert_eq!(
+            (code.map(|it| it.1), &answer.json["schema"]),
+            (Some(answer.run.code), &1.into()),
+            "{answer}"
+        );
+        assert_eq!(
+            answer.run.code == 1,
+            answer.json["findings"][0].is_object(),
+            "{answer}"
+        );
         answer
     }
 
@@ -135,14 +192,24 @@ impl Answer {
     /// There must be no finding, and the processes must be in these states.
     #[track_caller]
     pub fn is_ok(&self, states: &[&str]) -> &Self {
-        let found: Vec<_> = self.json["processes"].as_array().unwrap().iter().map(|it| &it["state"]).collect();
-        assert!(self.run.code == 0 && found == states, "expected {states:?}, got {self}");
+        let found: Vec<_> = self.json["processes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|it| &it["state"])
+            .collect();
+        assert!(
+            self.run.code == 0 && found == states,
+            "expected {states:?}, got {self}"
+        );
         self
     }
 
     pub fn process(&self, pid: u32) -> &Value {
         let mut processes = self.json["processes"].as_array().unwrap().iter();
-        processes.find(|process| process["pid"] == pid).unwrap_or_else(|| panic!("no process {pid} in {self}"))
+        processes
+            .find(|process| process["pid"] == pid)
+            .unwrap_or_else(|| panic!("no process {pid} in {self}"))
     }
 
     /// The part of the JSON at `pointer` must have these texts, in this order.
@@ -150,11 +217,15 @@ impl Answer {
     pub fn has(&self, pointer: &str, texts: &[&str]) -> &Self {
         let in_reading_order = |link: &Value| format!("{} {}", link["text"], link["details"]);
         let mut rest = match self.json.pointer(pointer) {
-            Some(Value::Array(links)) if pointer == CHAIN => links.iter().map(in_reading_order).collect(),
+            Some(Value::Array(links)) if pointer == CHAIN => {
+                links.iter().map(in_reading_order).collect()
+            }
             part => part.map(Value::to_string).unwrap_or_default(),
         };
         for text in texts {
-            let at = rest.find(text).unwrap_or_else(|| panic!("{pointer} lacks {text:?} of {texts:?}: {self}"));
+            let at = rest
+                .find(text)
+                .unwrap_or_else(|| panic!("{pointer} lacks {text:?} of {texts:?}: {self}"));
             rest.drain(..at + text.len());
         }
         self
@@ -164,6 +235,10 @@ impl Answer {
 impl fmt::Display for Answer {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { json, run } = self;
-        write!(formatter, "{:#}\n{}\n{}\n{}", json["findings"], json["notes"], json["processes"], run.stderr)
+        write!(
+            formatter,
+            "{:#}\n{}\n{}\n{}",
+            json["findings"], json["notes"], json["processes"], run.stderr
+        )
     }
 }

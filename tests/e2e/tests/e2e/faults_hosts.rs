@@ -9,32 +9,65 @@ use crate::faults_storage::script;
 use crate::record::{FILE, exact, recording};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(without_btf_the_agent_records).on([Release::Rocm5]).needs_root();
-    suite.add(without_uprobe_multi_nothing_is_missed).on([Release::Rocm5]).needs_root();
-    suite.add(without_ptrace_ebpf_records).on([Release::Rocm5]).needs_root();
-    suite.add(an_unknown_table_leaves_ebpf).on([Release::Rocm7]).needs_root();
+    suite
+        .add(without_btf_the_agent_records)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(without_uprobe_multi_nothing_is_missed)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(without_ptrace_ebpf_records)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(an_unknown_table_leaves_ebpf)
+        .on([Release::Rocm7])
+        .needs_root();
     suite.add(check_names_an_unknown_runtime).without_device();
-    suite.add(slow_ebpf_does_not_prolong_a_recording).on([Release::Rocm5]).needs_root();
-    suite.add(a_limit_on_files_is_why_injection_fails).on([Release::Rocm5]).needs_root();
-    suite.add(exact_fails_on_a_queue_without_profiling).on([Release::Rocm7]).needs_root().simulator_only();
+    suite
+        .add(slow_ebpf_does_not_prolong_a_recording)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_limit_on_files_is_why_injection_fails)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(exact_fails_on_a_queue_without_profiling)
+        .on([Release::Rocm7])
+        .needs_root()
+        .simulator_only();
 }
 
 /// What `check` says of `name`, which must have failed: the problem and then its fix.
 fn complaint(check: Command, name: &str) -> String {
     let output: Value = serde_json::from_str(&check.run().success().stdout).unwrap();
-    let found = output["checks"].as_array().unwrap().iter().find(|check| check["name"] == name && check["ok"] == false);
+    let found = output["checks"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|check| check["name"] == name && check["ok"] == false);
     let found = found.unwrap_or_else(|| panic!("{name} in {output}"));
     format!("{} {}", found["detail"], found["fix"])
 }
 
 fn on_poor_host<'a>(bench: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
-    command.env("POOR_HOST", fault).env("LD_PRELOAD", bench.app("libpoor_host.so"))
+    command
+        .env("POOR_HOST", fault)
+        .env("LD_PRELOAD", bench.app("libpoor_host.so"))
 }
 
 /// Runs gpu-trace with an empty `folder`, in which `prepare` has run.
 fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
-    let inner = format!(r#"mount -t tmpfs tmpfs {folder} && (cd {folder} && {prepare}) && exec "$0" {line}"#);
-    script(bench, &format!(r#"exec unshare --mount sh -c '{inner}' "$0" "$1""#))
+    let inner = format!(
+        r#"mount -t tmpfs tmpfs {folder} && (cd {folder} && {prepare}) && exec "$0" {line}"#
+    );
+    script(
+        bench,
+        &format!(r#"exec unshare --mount sh -c '{inner}' "$0" "$1""#),
+    )
 }
 
 fn without_btf_the_agent_records(bench: &TestEnv) {
@@ -42,8 +75,13 @@ fn without_btf_the_agent_records(bench: &TestEnv) {
         touch(bench, file);
     }
     let without_btf = |line: &str| with_hidden(bench, "/sys/kernel/btf", "true", line);
-    let run = without_btf(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
-    assert!(run.stderr.contains("agent alone") && run.stderr.contains("CONFIG_DEBUG_INFO_BTF"), "{run}");
+    let run = without_btf(&format!(r#"record -o {FILE} -- "$1" kernels 5"#))
+        .run()
+        .success();
+    assert!(
+        run.stderr.contains("agent alone") && run.stderr.contains("CONFIG_DEBUG_INFO_BTF"),
+        "{run}"
+    );
     assert_eq!(exact(bench, &run).count("kernels"), 7);
     assert!(complaint(without_btf("check --json"), "ebpf").contains("CONFIG_DEBUG_INFO_BTF"));
 }
@@ -52,72 +90,165 @@ fn without_uprobe_multi_nothing_is_missed(bench: &TestEnv) {
     for file in ["go", "stop"].iter() {
         touch(bench, file);
     }
-    let old = |line: &str| script(bench, &format!(r#"POOR_HOST=old-kernel LD_PRELOAD="$2" exec "$0" {line}"#));
-    let run = old(&format!(r#"record -o {FILE} -- "$1" kernels 5"#)).run().success();
+    let old = |line: &str| {
+        script(
+            bench,
+            &format!(r#"POOR_HOST=old-kernel LD_PRELOAD="$2" exec "$0" {line}"#),
+        )
+    };
+    let run = old(&format!(r#"record -o {FILE} -- "$1" kernels 5"#))
+        .run()
+        .success();
     assert_eq!(exact(bench, &run).count("samples where name = 'count'"), 7);
     assert!(complaint(old("check --json"), "probes").contains("Linux 6.6"));
 }
 
 fn without_ptrace_ebpf_records(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
-    let collector = on_poor_host(bench, "no-ptrace", collector(bench, FILE, &format!("-p {pid}"))).spawn();
-    gpu_trace_e2e::attach::wait_for_rows(bench, &collector, FILE, "samples where name = 'add_request'");
+    let collector = on_poor_host(
+        bench,
+        "no-ptrace",
+        collector(bench, FILE, &format!("-p {pid}")),
+    )
+    .spawn();
+    gpu_trace_e2e::attach::wait_for_rows(
+        bench,
+        &collector,
+        FILE,
+        "samples where name = 'add_request'",
+    );
     collector.signal(Signal::SIGINT);
     let run = collector.wait().success();
-    assert!(run.stderr.contains("ptrace") && run.stderr.contains("gpu-trace run"), "{run}");
+    assert!(
+        run.stderr.contains("ptrace") && run.stderr.contains("gpu-trace run"),
+        "{run}"
+    );
     finish(bench, &program, &[&recording(bench)]);
 
-    let yama = with_hidden(bench, "/proc/sys/kernel", "mkdir yama && echo 3 >yama/ptrace_scope", "check --json");
+    let yama = with_hidden(
+        bench,
+        "/proc/sys/kernel",
+        "mkdir yama && echo 3 >yama/ptrace_scope",
+        "check --json",
+    );
     assert!(complaint(yama, "ptrace").contains("ptrace_scope below 3"));
-    let contained = bench.on_host("setpriv").arg("--bounding-set=-sys_ptrace").arg(bench.gpu_trace());
+    let contained = bench
+        .on_host("setpriv")
+        .arg("--bounding-set=-sys_ptrace")
+        .arg(bench.gpu_trace());
     assert!(complaint(contained.args(["check", "--json"]), "ptrace").contains("CAP_SYS_PTRACE"));
 }
 
 /// The tool changes the table before the agent sees it.
 fn an_unknown_table_leaves_ebpf(bench: &TestEnv) {
-    for (future, why) in [("version", "unknown core table: version 99"), ("size", ", 20 entries")] {
-        let record = bench.on_device(bench.gpu_trace()).args(["record", "--force", "-o", FILE, "--", "sh", "-c"]);
-        let record = record.arg(r#"HSA_TOOLS_LIB="$1 $HSA_TOOLS_LIB" exec "$0" steps"#).env("FUTURE", future);
-        let run = record.args(["doorbell_faults", "libfuture_tables.so"].map(|file| bench.app(file))).run().success();
+    for (future, why) in [
+        ("version", "unknown core table: version 99"),
+        ("size", ", 20 entries"),
+    ] {
+        let record = bench
+            .on_device(bench.gpu_trace())
+            .args(["record", "--force", "-o", FILE, "--", "sh", "-c"]);
+        let record = record
+            .arg(r#"HSA_TOOLS_LIB="$1 $HSA_TOOLS_LIB" exec "$0" steps"#)
+            .env("FUTURE", future);
+        let run = record
+            .args(["doorbell_faults", "libfuture_tables.so"].map(|file| bench.app(file)))
+            .run()
+            .success();
         assert!(run.stderr.contains(why), "{run}");
         let recording = recording(bench);
-        assert_eq!((recording.count("kernels"), recording.count("samples where name = 'count'")), (0, 10));
+        assert_eq!(
+            (
+                recording.count("kernels"),
+                recording.count("samples where name = 'count'")
+            ),
+            (0, 10)
+        );
     }
 }
 
 fn check_names_an_unknown_runtime(bench: &TestEnv) {
-    bench.on_host("cp").args(["/bin/true", "libhsa-runtime64.so.1"]).run().success();
-    let check = bench.on_host(bench.gpu_trace()).args(["check", "--json"]).env("LD_LIBRARY_PATH", bench.path(""));
-    assert!(complaint(check, "runtime").contains("libhsa-runtime64.so.1 is an unknown HSA runtime"));
+    bench
+        .on_host("cp")
+        .args(["/bin/true", "libhsa-runtime64.so.1"])
+        .run()
+        .success();
+    let check = bench
+        .on_host(bench.gpu_trace())
+        .args(["check", "--json"])
+        .env("LD_LIBRARY_PATH", bench.path(""));
+    assert!(
+        complaint(check, "runtime").contains("libhsa-runtime64.so.1 is an unknown HSA runtime")
+    );
 }
 
 fn slow_ebpf_does_not_prolong_a_recording(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
-    let slow = |file, options| on_poor_host(bench, "slow-ebpf", collector(bench, file, &format!("-p {pid} {options}")));
+    let slow = |file, options| {
+        on_poor_host(
+            bench,
+            "slow-ebpf",
+            collector(bench, file, &format!("-p {pid} {options}")),
+        )
+    };
     let interrupted = slow("1.db", "").spawn();
     let maps = || std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     interrupted.wait_until("the agent", || maps().contains("/memfd:gpu-trace ("));
     interrupted.signal(Signal::SIGINT);
-    for run in [interrupted.wait().success(), slow("2.db", "--duration 300ms").run().success()] {
+    for run in [
+        interrupted.wait().success(),
+        slow("2.db", "--duration 300ms").run().success(),
+    ] {
         assert!(run.stderr.contains("before eBPF had loaded"), "{run}");
     }
-    finish(bench, &program, &["1.db", "2.db"].map(|file| Recording::open(bench.path(file))).each_ref());
+    finish(
+        bench,
+        &program,
+        &["1.db", "2.db"]
+            .map(|file| Recording::open(bench.path(file)))
+            .each_ref(),
+    );
 }
 
 fn a_limit_on_files_is_why_injection_fails(bench: &TestEnv) {
     let (program, pid) = ready(target(bench, ""));
-    let limit = |value| bench.on_host("prlimit").args([format!("--fsize={value}:"), format!("--pid={pid}")]).run();
+    let limit = |value| {
+        bench
+            .on_host("prlimit")
+            .args([format!("--fsize={value}:"), format!("--pid={pid}")])
+            .run()
+    };
     limit("4096").success();
-    let refused = collector(bench, FILE, &format!("-p {pid} --no-ebpf")).run().exits_with(2);
-    assert!(refused.stderr.contains("limit on the size of files") && refused.stderr.contains("prlimit"), "{refused}");
+    let refused = collector(bench, FILE, &format!("-p {pid} --no-ebpf"))
+        .run()
+        .exits_with(2);
+    assert!(
+        refused.stderr.contains("limit on the size of files") && refused.stderr.contains("prlimit"),
+        "{refused}"
+    );
     limit("unlimited").success();
-    finish(bench, &program, &[&record_until(bench, FILE, &format!("-p {pid} --no-ebpf"), "kernels")]);
+    finish(
+        bench,
+        &program,
+        &[&record_until(
+            bench,
+            FILE,
+            &format!("-p {pid} --no-ebpf"),
+            "kernels",
+        )],
+    );
 }
 
 fn exact_fails_on_a_queue_without_profiling(bench: &TestEnv) {
     let (program, pid) = ready(bench.on_device(bench.app("reopening")));
-    program.wait_until("a kernel", || program.truth().is_some_and(|truth| truth.finished.len() > 5));
-    let run = collector(bench, FILE, &format!("-p {pid} --no-ebpf --exact")).run().exits_with(2);
+    program.wait_until("a kernel", || {
+        program
+            .truth()
+            .is_some_and(|truth| truth.finished.len() > 5)
+    });
+    let run = collector(bench, FILE, &format!("-p {pid} --no-ebpf --exact"))
+        .run()
+        .exits_with(2);
     assert!(run.stderr.contains("first ran without profiling"), "{run}");
     finish(bench, &program, &[]);
 }

@@ -15,21 +15,45 @@ const WAITS: u64 = 520_000;
 const KERNELS: u64 = 6000;
 
 pub fn add(suite: &mut Suite) {
-    suite.add(a_collector_can_be_killed_at_any_write).on([Release::Rocm5]);
-    suite.add(a_killed_recording_needs_no_log).on([Release::Rocm5]);
-    suite.add(a_kill_during_a_checkpoint_leaves_the_file_sound).on([Release::Rocm5]);
-    suite.add(a_recording_leaves_the_job_room).on([Release::Rocm5]).needs_root();
-    suite.add(a_recording_ends_when_the_job_fills_the_disk).on([Release::Rocm5]).needs_root();
-    suite.add(a_full_disk_is_named_and_its_cost_counted).on([Release::Rocm5]).needs_root();
+    suite
+        .add(a_collector_can_be_killed_at_any_write)
+        .on([Release::Rocm5]);
+    suite
+        .add(a_killed_recording_needs_no_log)
+        .on([Release::Rocm5]);
+    suite
+        .add(a_kill_during_a_checkpoint_leaves_the_file_sound)
+        .on([Release::Rocm5]);
+    suite
+        .add(a_recording_leaves_the_job_room)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_recording_ends_when_the_job_fills_the_disk)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_full_disk_is_named_and_its_cost_counted)
+        .on([Release::Rocm5])
+        .needs_root();
     suite.add(a_limit_on_files_is_named).on([Release::Rocm5]);
-    suite.add(a_stopped_collector_counts_what_it_lost).on([Release::Rocm5]);
-    suite.add(a_slow_disk_is_blamed_for_what_it_cost).on([Release::Rocm5]);
-    suite.add(max_size_ends_a_recording_cleanly).on([Release::Rocm5]);
+    suite
+        .add(a_stopped_collector_counts_what_it_lost)
+        .on([Release::Rocm5]);
+    suite
+        .add(a_slow_disk_is_blamed_for_what_it_cost)
+        .on([Release::Rocm5]);
+    suite
+        .add(max_size_ends_a_recording_cleanly)
+        .on([Release::Rocm5]);
 }
 
 /// `$0` is gpu-trace, `$1` the program `unruly`, and `$2` the library `poor_host`.
 pub fn script<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
-    let command = bench.on_device("sh").args(["-c", script]).arg(bench.gpu_trace());
+    let command = bench
+        .on_device("sh")
+        .args(["-c", script])
+        .arg(bench.gpu_trace());
     command.args(["unruly", "libpoor_host.so"].map(|file| bench.app(file)))
 }
 
@@ -51,78 +75,129 @@ fn files_beside(bench: &TestEnv) -> Vec<String> {
 fn a_collector_can_be_killed_at_any_write(bench: &TestEnv) {
     let mut endings = Vec::new();
     for change in 1.. {
-        let record = bench.on_host(bench.gpu_trace()).env("LD_PRELOAD", bench.app("libpoor_host.so"));
-        let record = record.env("POOR_HOST", format!("kill {change}")).env("TMPDIR", bench.path(""));
-        let run = record.args(["record", "--no-ebpf", "--force", "-o", FILE, "--", "true"]).run();
+        let record = bench
+            .on_host(bench.gpu_trace())
+            .env("LD_PRELOAD", bench.app("libpoor_host.so"));
+        let record = record
+            .env("POOR_HOST", format!("kill {change}"))
+            .env("TMPDIR", bench.path(""));
+        let run = record
+            .args(["record", "--no-ebpf", "--force", "-o", FILE, "--", "true"])
+            .run();
         let says_incomplete = report(bench).contains("is incomplete");
         let recording = recording(bench);
         recording.assert_consistent();
-        assert_eq!(says_incomplete, recording.metadata("gpu_trace_complete") == "0", "at change {change}");
+        assert_eq!(
+            says_incomplete,
+            recording.metadata("gpu_trace_complete") == "0",
+            "at change {change}"
+        );
         endings.push(says_incomplete);
         if run.signal != Some(Signal::SIGKILL) {
             run.success();
             break;
         }
     }
-    assert!(endings.len() > 8 && endings[0] && endings.is_sorted_by(|a, b| a >= b), "{endings:?}");
-    assert_eq!((endings.last(), files_beside(bench)), (Some(&false), vec![]));
+    assert!(
+        endings.len() > 8 && endings[0] && endings.is_sorted_by(|a, b| a >= b),
+        "{endings:?}"
+    );
+    assert_eq!(
+        (endings.last(), files_beside(bench)),
+        (Some(&false), vec![])
+    );
 }
 
 fn lost_by(recording: &Recording, cause: &str) -> u64 {
-    recording
-        .value(&format!("select value ->> '$.\"{cause}\"' from rocpd_metadata where tag = 'gpu_trace_lost_by_cause'"))
+    recording.value(&format!(
+        "select value ->> '$.\"{cause}\"' from rocpd_metadata where tag = 'gpu_trace_lost_by_cause'"
+    ))
 }
 
 /// Copies the recording without its log, and returns what `report` says of that.
 fn report_alone(bench: &TestEnv) -> Finished {
     fs::copy(bench.path(FILE), bench.path("alone.db")).unwrap();
-    bench.on_host(bench.gpu_trace()).args(["report", "alone.db"]).run()
+    bench
+        .on_host(bench.gpu_trace())
+        .args(["report", "alone.db"])
+        .run()
 }
 
 fn a_killed_recording_needs_no_log(bench: &TestEnv) {
-    let record = format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
+    let record =
+        format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
     let (mut child, collector) = ready(script(bench, &record));
     child.wait_ready();
     for file in [FILE, "trace.db-wal"] {
-        assert_eq!(fs::metadata(bench.path(file)).unwrap().mode() & 0o777, 0o600, "{file} has command lines");
+        assert_eq!(
+            fs::metadata(bench.path(file)).unwrap().mode() & 0o777,
+            0o600,
+            "{file} has command lines"
+        );
     }
     let other_program = recording(bench);
     assert_eq!(other_program.metadata("gpu_trace_complete"), "0");
     touch(bench, "go");
     child.wait_for_output("DONE");
-    child.wait_until("the file to have every kernel", || report_alone(bench).stdout.contains(" 6,002 "));
+    child.wait_until("the file to have every kernel", || {
+        report_alone(bench).stdout.contains(" 6,002 ")
+    });
     end(collector);
     touch(bench, "stop");
     child.wait();
 
     let report = report_alone(bench).success();
-    assert!(report.stdout.contains(" 6,002 ") && report.stdout.contains("alone.db-wal"), "{report}");
+    assert!(
+        report.stdout.contains(" 6,002 ") && report.stdout.contains("alone.db-wal"),
+        "{report}"
+    );
     for line in ["diff alone.db alone.db", "export alone.db -f csv -o out"] {
-        let run = bench.on_host(bench.gpu_trace()).args(line.split(' ')).run().success();
-        assert!(format!("{}{}", run.stdout, run.stderr).contains("alone.db-wal"), "{run}");
+        let run = bench
+            .on_host(bench.gpu_trace())
+            .args(line.split(' '))
+            .run()
+            .success();
+        assert!(
+            format!("{}{}", run.stdout, run.stderr).contains("alone.db-wal"),
+            "{run}"
+        );
     }
     Recording::open(bench.path("alone.db")).assert_consistent();
 }
 
 fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &TestEnv) {
-    let record =
-        format!(r#"POOR_HOST=kill-growing LD_PRELOAD="$2" "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
+    let record = format!(
+        r#"POOR_HOST=kill-growing LD_PRELOAD="$2" "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#
+    );
     to_the_end(bench);
-    script(bench, &format!("{record}; exit")).run().exits_with(137);
+    script(bench, &format!("{record}; exit"))
+        .run()
+        .exits_with(137);
     report_alone(bench).success();
-    assert_eq!(Recording::open(bench.path("alone.db")).value::<String>("pragma integrity_check"), "ok");
+    assert_eq!(
+        Recording::open(bench.path("alone.db")).value::<String>("pragma integrity_check"),
+        "ok"
+    );
 }
 
 /// Runs `record` with a file system of this size at `disk`, and then copies the recording out of it.
 fn on_small_disk<'a>(bench: &'a TestEnv, size: &str, record: &str) -> Command<'a> {
-    let inner =
-        format!("mount -t tmpfs -o size={size} tmpfs disk; {record}; status=$?; cp disk/{FILE}* .; exit $status");
-    script(bench, r#"mkdir disk; exec unshare --mount sh -c "$3" "$0" "$1" "$2""#).arg(inner)
+    let inner = format!(
+        "mount -t tmpfs -o size={size} tmpfs disk; {record}; status=$?; cp disk/{FILE}* .; exit $status"
+    );
+    script(
+        bench,
+        r#"mkdir disk; exec unshare --mount sh -c "$3" "$0" "$1" "$2""#,
+    )
+    .arg(inner)
 }
 
 #[track_caller]
 fn assert_ended_early(bench: &TestEnv, run: &Finished) {
-    assert!(run.stdout.contains("OK\n") && run.stderr.contains("has ended early"), "{run}");
+    assert!(
+        run.stdout.contains("OK\n") && run.stderr.contains("has ended early"),
+        "{run}"
+    );
     recording(bench).assert_sound();
     assert!(report(bench).contains("has ended early") && files_beside(bench).is_empty());
 }
@@ -130,7 +205,12 @@ fn assert_ended_early(bench: &TestEnv, run: &Finished) {
 fn a_recording_leaves_the_job_room(bench: &TestEnv) {
     let job = r#"'"$0" kernels 20000 && head -c 2500000 /dev/zero >disk/checkpoint' "$1""#;
     to_the_end(bench);
-    let run = on_small_disk(bench, "6m", &format!(r#""$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#)).run();
+    let run = on_small_disk(
+        bench,
+        "6m",
+        &format!(r#""$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#),
+    )
+    .run();
     assert_ended_early(bench, &run.success());
     assert!((1000..20_000).contains(&recording(bench).count("kernels")));
 }
@@ -140,12 +220,19 @@ fn a_recording_ends_when_the_job_fills_the_disk(bench: &TestEnv) {
     let job = r#"'"$0" kernels 9; until [ -e fill ]; do sleep 0.01; done
         cat /dev/zero >disk/output; until [ -e end ]; do sleep 0.01; done' "$1""#;
     to_the_end(bench);
-    let record = format!(r#"ln -s /proc/$$/cwd/disk mounted; "$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#);
+    let record = format!(
+        r#"ln -s /proc/$$/cwd/disk mounted; "$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#
+    );
     let child = on_small_disk(bench, "16m", &record).spawn();
     child.wait_for_output("OK");
     child.wait_until("the recording to have the job's end", || {
         let _ = fs::copy(bench.path("mounted").join(FILE), bench.path("alone.db"));
-        bench.on_host(bench.gpu_trace()).args(["report", "alone.db"]).run().stdout.contains(" ended ")
+        bench
+            .on_host(bench.gpu_trace())
+            .args(["report", "alone.db"])
+            .run()
+            .stdout
+            .contains(" ended ")
     });
     touch(bench, "fill");
     child.wait_for_output("Wrote disk/trace.db");
@@ -161,11 +248,17 @@ fn a_full_disk_is_named_and_its_cost_counted(bench: &TestEnv) {
     );
     to_the_end(bench);
     let run = on_small_disk(bench, "1800k", &record).run().exits_with(2);
-    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("the disk is full"), "{run}");
+    assert!(
+        run.stdout.ends_with("OK\n") && run.stderr.contains("the disk is full"),
+        "{run}"
+    );
     let recording = recording(bench);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "0");
-    assert_eq!(recording.count("kernels") as u64 + lost_by(&recording, "kernels could not be written"), KERNELS + 2);
+    assert_eq!(
+        recording.count("kernels") as u64 + lost_by(&recording, "kernels could not be written"),
+        KERNELS + 2
+    );
     assert!(report(bench).contains("the disk is full"));
 }
 
@@ -176,7 +269,11 @@ fn a_limit_on_files_is_named(bench: &TestEnv) {
            prlimit --fsize=700000 "$0" record --no-ebpf -o {FILE} -p $!; status=$?; touch go stop; wait; exit $status"#
     );
     let run = script(bench, &record).run().exits_with(2);
-    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("only 700,000 bytes here (`ulimit -f`)"), "{run}");
+    assert!(
+        run.stdout.ends_with("OK\n")
+            && run.stderr.contains("only 700,000 bytes here (`ulimit -f`)"),
+        "{run}"
+    );
     recording(bench).assert_consistent();
 }
 
@@ -204,7 +301,10 @@ fn flood(bench: &TestEnv, child: &Child) {
 fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause: &str) {
     child.wait_for_output(cause);
     let status = fs::read_to_string(format!("/proc/{collector}/status")).unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB")).unwrap();
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
+        .unwrap();
     assert!(peak.parse::<u64>().unwrap() < 250_000, "{peak} kB");
     touch(bench, "stop");
     child.wait().success();
@@ -214,7 +314,10 @@ fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause
     let lost = lost_by(&recording, "an agent''s ring was full");
     let whole = recording.count("rocpd_region where extdata not like '%unfinished%'") as u64;
     // Besides the flood there are two kernels, each with a wait. The last one's launch, end and clock may be lost too.
-    assert!(lost > 10_000 && (WAITS + 2..=WAITS + 5).contains(&(whole + lost)), "{whole} whole and {lost} lost");
+    assert!(
+        lost > 10_000 && (WAITS + 2..=WAITS + 5).contains(&(whole + lost)),
+        "{whole} whole and {lost} lost"
+    );
     assert!(recording.remarks().concat().contains(cause));
 }
 
@@ -236,14 +339,23 @@ fn a_slow_disk_is_blamed_for_what_it_cost(bench: &TestEnv) {
 
 fn max_size_ends_a_recording_cleanly(bench: &TestEnv) {
     touch(bench, "go");
-    let child =
-        script(bench, &format!(r#"exec "$0" record --max-size 1.5MB -o {FILE} -- "$1" kernels {KERNELS}"#)).spawn();
+    let child = script(
+        bench,
+        &format!(r#"exec "$0" record --max-size 1.5MB -o {FILE} -- "$1" kernels {KERNELS}"#),
+    )
+    .spawn();
     child.wait_for_output("Wrote trace.db");
     touch(bench, "stop");
     let run = child.wait().success();
-    assert!(run.stdout.ends_with("OK\n") && run.stderr.contains("--max-size of 1,500,000 bytes"), "{run}");
+    assert!(
+        run.stdout.ends_with("OK\n") && run.stderr.contains("--max-size of 1,500,000 bytes"),
+        "{run}"
+    );
     let bytes = fs::metadata(bench.path(FILE)).unwrap().len();
-    assert!((1_200_000..=1_500_000).contains(&bytes) && files_beside(bench).is_empty(), "{bytes}");
+    assert!(
+        (1_200_000..=1_500_000).contains(&bytes) && files_beside(bench).is_empty(),
+        "{bytes}"
+    );
     let recording = recording(bench);
     recording.assert_sound();
     for truth in run.truth.iter() {

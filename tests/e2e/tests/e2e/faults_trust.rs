@@ -20,13 +20,28 @@ pub fn add(suite: &mut Suite) {
         ("truncate", ""),
     ] {
         let test = move |bench: &TestEnv| a_neighbour_is_unharmed(bench, mode, remark);
-        suite.add_named(format!("a neighbour is unharmed by {mode}"), test).on([Release::Rocm5]);
+        suite
+            .add_named(format!("a neighbour is unharmed by {mode}"), test)
+            .on([Release::Rocm5]);
     }
-    suite.add(only_code_that_the_process_may_read_is_read).on([Release::Rocm5]).needs_root();
-    suite.add(forged_queues_do_not_upset_a_dump).on([Release::Rocm5]);
-    suite.add(two_users_are_kept_apart).on([Release::Rocm5]).needs_root();
-    suite.add(root_follows_no_planted_link).without_device().needs_root();
-    suite.add(the_agents_folder_is_not_given_up_while_in_use).without_device();
+    suite
+        .add(only_code_that_the_process_may_read_is_read)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(forged_queues_do_not_upset_a_dump)
+        .on([Release::Rocm5]);
+    suite
+        .add(two_users_are_kept_apart)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(root_follows_no_planted_link)
+        .without_device()
+        .needs_root();
+    suite
+        .add(the_agents_folder_is_not_given_up_while_in_use)
+        .without_device();
 }
 
 fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
@@ -35,7 +50,9 @@ fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
         r#"exec "$0" record --no-ebpf -o {FILE} -- sh -c '"$0" {mode} >&2 & echo READY $$; exec "$0" kernels 300' "$1""#
     );
     let (child, neighbour) = ready(script(bench, &both));
-    child.wait_until("both", || child.stdout().contains("DONE") && child.stderr().contains("DONE"));
+    child.wait_until("both", || {
+        child.stdout().contains("DONE") && child.stderr().contains("DONE")
+    });
     child.wait_for_output(remark);
     touch(bench, "stop");
     let run = child.wait().success();
@@ -43,7 +60,13 @@ fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
     let recording = recording(bench);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "1");
-    assert_eq!(recording.count(&format!("kernels where name = 'count' and pid = {neighbour}")), 302, "{run}");
+    assert_eq!(
+        recording.count(&format!(
+            "kernels where name = 'count' and pid = {neighbour}"
+        )),
+        302,
+        "{run}"
+    );
     assert!(report(bench).contains("count"));
 }
 
@@ -58,16 +81,38 @@ fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
     fs::write(&secret, renamed).unwrap();
     bench.on_host("mkfifo").arg("fifo").run().success();
     fs::write(bench.path("huge"), &code[..64]).unwrap();
-    File::options().write(true).open(bench.path("huge")).unwrap().set_len(1 << 40).unwrap();
+    File::options()
+        .write(true)
+        .open(bench.path("huge"))
+        .unwrap()
+        .set_len(1 << 40)
+        .unwrap();
 
     let paths = ["fifo", "huge", "/dev/zero", "secret.co"].map(|name| bench.path(name));
-    let (program, pid) = ready(bench.on_device(bench.app("unruly")).arg("code").args(paths).unprivileged());
+    let (program, pid) = ready(
+        bench
+            .on_device(bench.app("unruly"))
+            .arg("code")
+            .args(paths)
+            .unprivileged(),
+    );
     for (mode, name) in [(0o640, "count"), (0o644, "psst_")] {
         fs::set_permissions(&secret, Permissions::from_mode(mode)).unwrap();
-        let recording = record_until(bench, FILE, &format!("-p {pid} --no-agent --force"), "samples");
-        assert_eq!(recording.column::<String>("select distinct name from samples"), [name]);
+        let recording = record_until(
+            bench,
+            FILE,
+            &format!("-p {pid} --no-agent --force"),
+            "samples",
+        );
+        assert_eq!(
+            recording.column::<String>("select distinct name from samples"),
+            [name]
+        );
     }
-    let dump = bench.on_host(bench.gpu_trace()).args(["dump", "--window=200ms", &format!("--pid={pid}")]).run();
+    let dump = bench
+        .on_host(bench.gpu_trace())
+        .args(["dump", "--window=200ms", &format!("--pid={pid}")])
+        .run();
     assert!(dump.code < 2, "{dump}");
     for file in ["go", "stop"].iter() {
         touch(bench, file);
@@ -77,32 +122,77 @@ fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
 
 fn forged_queues_do_not_upset_a_dump(bench: &TestEnv) {
     let (_program, pid) = ready(bench.on_device(bench.app("unruly")).arg("queues"));
-    let dump =
-        bench.on_host(bench.gpu_trace()).args(["dump", "--json", "--window=200ms", &format!("--pid={pid}")]).run();
+    let dump = bench
+        .on_host(bench.gpu_trace())
+        .args(["dump", "--json", "--window=200ms", &format!("--pid={pid}")])
+        .run();
     let verdict: Value = serde_json::from_str(&dump.stdout).unwrap_or_else(|_| panic!("{dump}"));
-    assert!(verdict["processes"][0]["queues"].as_array().unwrap().len() > 16, "{dump}");
+    assert!(
+        verdict["processes"][0]["queues"].as_array().unwrap().len() > 16,
+        "{dump}"
+    );
 }
 
 /// The stranger has the very variables that the owner's command got.
 fn two_users_are_kept_apart(bench: &TestEnv) {
-    const STRANGER: [&str; 4] = ["--reuid=65533", "--regid=65533", "--clear-groups", "--pdeathsig=keep"];
-    bench.on_host("cp").args([bench.gpu_trace(), bench.app("unruly")]).arg(".").run().success();
-    let command = ["./gpu-trace", "record", "-o", FILE, "--", "sh", "-c", "export -p >variables; exec ./unruly"];
-    let (owner, pid) = ready(bench.on_device(command[0]).args(&command[1..]).unprivileged());
+    const STRANGER: [&str; 4] = [
+        "--reuid=65533",
+        "--regid=65533",
+        "--clear-groups",
+        "--pdeathsig=keep",
+    ];
+    bench
+        .on_host("cp")
+        .args([bench.gpu_trace(), bench.app("unruly")])
+        .arg(".")
+        .run()
+        .success();
+    let command = [
+        "./gpu-trace",
+        "record",
+        "-o",
+        FILE,
+        "--",
+        "sh",
+        "-c",
+        "export -p >variables; exec ./unruly",
+    ];
+    let (owner, pid) = ready(
+        bench
+            .on_device(command[0])
+            .args(&command[1..])
+            .unprivileged(),
+    );
 
-    let steer = bench.on_host("setpriv").args(STRANGER).args(["./gpu-trace", "record", "-o", "theirs.db", "-p"]);
+    let steer = bench.on_host("setpriv").args(STRANGER).args([
+        "./gpu-trace",
+        "record",
+        "-o",
+        "theirs.db",
+        "-p",
+    ]);
     let refused = steer.arg(pid.to_string()).run().exits_with(2);
-    assert!(refused.stderr.contains("use sudo") && !bench.path("theirs.db").exists(), "{refused}");
-    let join =
-        "grep TRACE_SOCKET variables >&2 && eval \"$(grep -E 'HSA_TOOLS|GPU_TRACE' variables)\" && exec ./unruly";
-    let (stranger, _) = ready(bench.on_device("setpriv").args(STRANGER).args(["sh", "-c", join]));
+    assert!(
+        refused.stderr.contains("use sudo") && !bench.path("theirs.db").exists(),
+        "{refused}"
+    );
+    let join = "grep TRACE_SOCKET variables >&2 && eval \"$(grep -E 'HSA_TOOLS|GPU_TRACE' variables)\" && exec ./unruly";
+    let (stranger, _) = ready(
+        bench
+            .on_device("setpriv")
+            .args(STRANGER)
+            .args(["sh", "-c", join]),
+    );
 
     for file in ["go", "stop"].iter() {
         touch(bench, file);
     }
     stranger.wait().success();
     owner.wait().success();
-    assert_eq!(recording(bench).column::<u32>("select distinct pid from processes"), [pid]);
+    assert_eq!(
+        recording(bench).column::<u32>("select distinct pid from processes"),
+        [pid]
+    );
 }
 
 /// The folder is not sticky, so the kernel's own protection does not apply.
@@ -111,7 +201,16 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
     fs::write(bench.path("empty"), "").unwrap();
     let gpu_trace = |line: &str| bench.on_host(bench.gpu_trace()).args(line.split(' ')).run();
     for victim in ["precious", "empty", "absent"] {
-        for name in ["a.db", "a.db-wal", "a.db-shm", "a.db-journal", "b.db-wal", "b.db-shm", "b.db-journal", "a.json"] {
+        for name in [
+            "a.db",
+            "a.db-wal",
+            "a.db-shm",
+            "a.db-journal",
+            "b.db-wal",
+            "b.db-shm",
+            "b.db-journal",
+            "a.json",
+        ] {
             symlink(victim, bench.path(name)).unwrap();
             lchown(bench.path(name), Some(Command::NOBODY), None).unwrap();
         }
@@ -122,28 +221,43 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
         gpu_trace("record --no-ebpf -o b.db -- true").success();
         assert_ne!(gpu_trace(&format!("{dump} --force --no-pause")).code, 2);
         for name in ["a.db", "b.db", "a.json"] {
-            assert!(bench.path(name).symlink_metadata().unwrap().is_file(), "{name}");
+            assert!(
+                bench.path(name).symlink_metadata().unwrap().is_file(),
+                "{name}"
+            );
             fs::remove_file(bench.path(name)).unwrap();
         }
     }
     fs::create_dir(bench.path("folder")).unwrap();
     symlink("folder", bench.path("out")).unwrap();
     lchown(bench.path("out"), Some(Command::NOBODY), None).unwrap();
-    assert!(gpu_trace("record --no-ebpf -d out -- true").exits_with(2).stderr.contains("another user's link"));
-    let contents = ["precious", "empty", "absent"].map(|name| fs::read_to_string(bench.path(name)).ok());
-    assert_eq!(contents, [Some("precious".into()), Some(String::new()), None]);
+    assert!(
+        gpu_trace("record --no-ebpf -d out -- true")
+            .exits_with(2)
+            .stderr
+            .contains("another user's link")
+    );
+    let contents =
+        ["precious", "empty", "absent"].map(|name| fs::read_to_string(bench.path(name)).ok());
+    assert_eq!(
+        contents,
+        [Some("precious".into()), Some(String::new()), None]
+    );
 }
 
 /// Otherwise another user could make it anew, and the command's next HSA program would load their library.
 fn the_agents_folder_is_not_given_up_while_in_use(bench: &TestEnv) {
     let folder_of = |file, rest: &str| {
         let script = format!(r#"dirname "$GPU_TRACE_SOCKET"; {rest}"#);
-        let child = collector(bench, file, "--no-ebpf -- sh -c").arg(script).spawn();
+        let child = collector(bench, file, "--no-ebpf -- sh -c")
+            .arg(script)
+            .spawn();
         child.wait().success().stdout.trim().to_owned()
     };
     let done = folder_of("1.db", "");
     let outlived = folder_of("2.db", "(sleep 600; true) &");
     assert!(done != outlived && !Path::new(&done).exists());
-    fs::remove_file(Path::new(&outlived).join("libgpu-trace-agent.so")).expect("the library is there");
+    fs::remove_file(Path::new(&outlived).join("libgpu-trace-agent.so"))
+        .expect("the library is there");
     fs::remove_dir(outlived).expect("nothing else is");
 }

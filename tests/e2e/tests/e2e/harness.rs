@@ -7,25 +7,45 @@ use gpu_trace_e2e::{Signal, Suite, TestEnv};
 pub fn add(suite: &mut Suite) {
     suite.add(output_and_status_are_captured).without_device();
     suite.add(ready_lines_come_one_by_one).without_device();
-    suite.add(dropping_a_child_kills_its_children).without_device();
-    suite.add(an_unprivileged_command_can_write_to_the_scratch_folder).without_device();
+    suite
+        .add(dropping_a_child_kills_its_children)
+        .without_device();
+    suite
+        .add(an_unprivileged_command_can_write_to_the_scratch_folder)
+        .without_device();
 }
 
 fn output_and_status_are_captured(bench: &TestEnv) {
     let script = "echo $WORD; echo err >&2; exit 3";
-    let run = bench.on_host("sh").args(["-c", script]).env("WORD", "out").run();
-    assert_eq!((run.code, run.stdout.as_str(), run.stderr.as_str()), (3, "out\n", "err\n"));
+    let run = bench
+        .on_host("sh")
+        .args(["-c", script])
+        .env("WORD", "out")
+        .run();
+    assert_eq!(
+        (run.code, run.stdout.as_str(), run.stderr.as_str()),
+        (3, "out\n", "err\n")
+    );
 }
 
 fn ready_lines_come_one_by_one(bench: &TestEnv) {
-    let mut child = bench.on_host("sh").args(["-c", "echo READY 1; echo other; echo READY 2; exec sleep 600"]).spawn();
+    let mut child = bench
+        .on_host("sh")
+        .args([
+            "-c",
+            "echo READY 1; echo other; echo READY 2; exec sleep 600",
+        ])
+        .spawn();
     assert_eq!([child.wait_ready(), child.wait_ready()], [1, 2]);
     child.signal(Signal::SIGTERM);
     assert_eq!(child.wait().exits_with(143).signal, Some(Signal::SIGTERM));
 }
 
 fn dropping_a_child_kills_its_children(bench: &TestEnv) {
-    let mut child = bench.on_host("sh").args(["-c", "sleep 600 & echo READY $!; wait"]).spawn();
+    let mut child = bench
+        .on_host("sh")
+        .args(["-c", "sleep 600 & echo READY $!; wait"])
+        .spawn();
     let status = format!("/proc/{}/status", child.wait_ready());
     let is_alive = || fs::read_to_string(&status).is_ok_and(|status| !status.contains("zombie"));
     assert!(is_alive());
@@ -36,7 +56,15 @@ fn dropping_a_child_kills_its_children(bench: &TestEnv) {
 
 fn an_unprivileged_command_can_write_to_the_scratch_folder(bench: &TestEnv) {
     let script = "grep CapEff /proc/self/status >capabilities; id -u";
-    let run = bench.on_host("sh").args(["-c", script]).unprivileged().run().success();
+    let run = bench
+        .on_host("sh")
+        .args(["-c", script])
+        .unprivileged()
+        .run()
+        .success();
     assert_ne!(run.stdout, "0\n");
-    assert_eq!(fs::read_to_string(bench.path("capabilities")).unwrap(), "CapEff:\t0000000000000000\n");
+    assert_eq!(
+        fs::read_to_string(bench.path("capabilities")).unwrap(),
+        "CapEff:\t0000000000000000\n"
+    );
 }

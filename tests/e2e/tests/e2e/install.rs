@@ -9,11 +9,17 @@ use gpu_trace_e2e::{Release, Suite, TestEnv, places, skip};
 use xtask::package::{self, GLIBC};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(programs_from_a_git_url_trace).on([Release::Rocm5]);
+    suite
+        .add(programs_from_a_git_url_trace)
+        .on([Release::Rocm5]);
     suite.add(programs_from_the_deb_trace).on([Release::Rocm5]);
-    suite.add(the_tarballs_programs_and_agent_run_on_an_old_glibc).without_device();
+    suite
+        .add(the_tarballs_programs_and_agent_run_on_an_old_glibc)
+        .without_device();
     suite.add(files_of_format_1_still_open).without_device();
-    suite.add(the_cluster_recipes_command_lines_are_accepted).without_device();
+    suite
+        .add(the_cluster_recipes_command_lines_are_accepted)
+        .without_device();
 }
 
 fn programs_from_a_git_url_trace(bench: &TestEnv) {
@@ -24,28 +30,59 @@ fn programs_from_a_git_url_trace(bench: &TestEnv) {
 }
 
 fn assert_traces(bench: &TestEnv, bin: &Path) {
-    bench.on_host("cp").arg(bench.app("inplace_update")).arg("app").run().success();
-    let record = bench.on_device(bin.join("gpu-trace")).simulated_by(bin.join("gpu-sim"));
-    let recorded = record.args(["record", "-o", "x.db", "--", "./app", "7"]).run().success();
-    assert!(recorded.stdout.lines().any(|line| line == "OK"), "{recorded}");
+    bench
+        .on_host("cp")
+        .arg(bench.app("inplace_update"))
+        .arg("app")
+        .run()
+        .success();
+    let record = bench
+        .on_device(bin.join("gpu-trace"))
+        .simulated_by(bin.join("gpu-sim"));
+    let recorded = record
+        .args(["record", "-o", "x.db", "--", "./app", "7"])
+        .run()
+        .success();
+    assert!(
+        recorded.stdout.lines().any(|line| line == "OK"),
+        "{recorded}"
+    );
 
-    let report = bench.on_host(bin.join("gpu-trace")).args(["report", "x.db"]).run().success();
-    let counts_seven = |line: &str| line.contains("inplace_add_one") && line.split_whitespace().any(|word| word == "7");
+    let report = bench
+        .on_host(bin.join("gpu-trace"))
+        .args(["report", "x.db"])
+        .run()
+        .success();
+    let counts_seven = |line: &str| {
+        line.contains("inplace_add_one") && line.split_whitespace().any(|word| word == "7")
+    };
     assert!(report.stdout.lines().any(counts_seven), "{report}");
     let database = rusqlite::Connection::open(bench.path("x.db")).unwrap();
     let timed = "select count(*) from kernels where name like 'inplace_add_one%' and duration > 0";
-    assert_eq!(database.query_row(timed, [], |row| row.get(0)), Ok(7), "the embedded agent times each dispatch");
+    assert_eq!(
+        database.query_row(timed, [], |row| row.get(0)),
+        Ok(7),
+        "the embedded agent times each dispatch"
+    );
 }
 
 fn built(package: PathBuf) -> PathBuf {
     if !package.exists() {
-        skip(format!("the package for glibc {GLIBC} is not built; run `cargo xtask dist`"));
+        skip(format!(
+            "the package for glibc {GLIBC} is not built; run `cargo xtask dist`"
+        ));
     }
     package
 }
 
 fn shell(bench: &TestEnv, script: &str, argument: &Path) -> String {
-    bench.on_host("bash").args(["-ec", script]).arg(argument).run().success().stdout
+    bench
+        .on_host("bash")
+        .args(["-ec", script])
+        .arg(argument)
+        .run()
+        .success()
+        .stdout
 }
 
 /// dpkg gets a root of its own, and this machine's list of packages to check the dependencies against.
@@ -57,50 +94,128 @@ fn programs_from_the_deb_trace(bench: &TestEnv) {
     assert_traces(bench, &usr.join("bin"));
 
     let unit = fs::read_to_string(usr.join("lib/systemd/system/gpu-trace-watch.service")).unwrap();
-    assert!(unit.contains("\nExecStart=/usr/bin/gpu-trace watch"), "{unit}");
+    assert!(
+        unit.contains("\nExecStart=/usr/bin/gpu-trace watch"),
+        "{unit}"
+    );
     let help = shell(bench, r#""$0"/bin/gpu-trace --help"#, &usr);
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<_> = listed.filter_map(|line| line[2..].split(' ').next()).filter(|it| !it.is_empty()).collect();
+    let listed = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let commands: Vec<_> = listed
+        .filter_map(|line| line[2..].split(' ').next())
+        .filter(|it| !it.is_empty())
+        .collect();
     assert!(commands.contains(&"dump"), "{help}");
-    let pages = commands.iter().filter(|&&command| command != "help").map(|command| format!("gpu-trace-{command}"));
+    let pages = commands
+        .iter()
+        .filter(|&&command| command != "help")
+        .map(|command| format!("gpu-trace-{command}"));
     for page in pages.chain(["gpu-trace".into(), "gpu-sim".into()]) {
-        assert!(shell(bench, &format!(r#"zcat "$0"/share/man/man1/{page}.1.gz"#), &usr).contains(".SH NAME"), "{page}");
+        assert!(
+            shell(
+                bench,
+                &format!(r#"zcat "$0"/share/man/man1/{page}.1.gz"#),
+                &usr
+            )
+            .contains(".SH NAME"),
+            "{page}"
+        );
     }
     let complete = r#". "$0"/share/bash-completion/completions/gpu-trace; set +e
         COMP_WORDS=(gpu-trace record --max-si) COMP_CWORD=2
         $(complete -p gpu-trace | sed 's/.*-F \([^ ]*\).*/\1/') gpu-trace --max-si record; echo "${COMPREPLY[@]}""#;
     assert_eq!(shell(bench, complete, &usr), "--max-size\n");
-    for file in ["share/zsh/vendor-completions/_gpu-trace", "share/fish/vendor_completions.d/gpu-trace.fish"] {
-        assert!(fs::read_to_string(usr.join(file)).unwrap().contains("max-size"), "{file}");
+    for file in [
+        "share/zsh/vendor-completions/_gpu-trace",
+        "share/fish/vendor_completions.d/gpu-trace.fish",
+    ] {
+        assert!(
+            fs::read_to_string(usr.join(file))
+                .unwrap()
+                .contains("max-size"),
+            "{file}"
+        );
     }
 }
 
 /// The old loader refuses a program that asks for a later version, and is made to resolve every symbol at once.
 fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &TestEnv) {
-    shell(bench, r#"tar --extract --strip-components=1 --file "$0""#, &built(package::tarball()));
+    shell(
+        bench,
+        r#"tar --extract --strip-components=1 --file "$0""#,
+        &built(package::tarball()),
+    );
     let old = |program: &str| {
-        let loader = bench.on_host(package::sysroot().join("lib64/ld-linux-x86-64.so.2")).env("LD_BIND_NOW", "1");
+        let loader = bench
+            .on_host(package::sysroot().join("lib64/ld-linux-x86-64.so.2"))
+            .env("LD_BIND_NOW", "1");
         let libraries = env::join_paths(package::library_folders()).unwrap();
-        loader.args(["--inhibit-cache", "--library-path"]).arg(libraries).arg(bench.path(program))
+        loader
+            .args(["--inhibit-cache", "--library-path"])
+            .arg(libraries)
+            .arg(bench.path(program))
     };
     old("bin/gpu-sim").arg("--help").run().success();
     let copy_agent = r#"cp "${HSA_TOOLS_LIB%% *}" agent.so"#;
-    old("bin/gpu-trace").args(["record", "--no-ebpf", "-o", "x.db", "--", "sh", "-c", copy_agent]).run().success();
+    old("bin/gpu-trace")
+        .args([
+            "record",
+            "--no-ebpf",
+            "-o",
+            "x.db",
+            "--",
+            "sh",
+            "-c",
+            copy_agent,
+        ])
+        .run()
+        .success();
 
-    let with_agent = old("bin/gpu-trace").args(["report", "x.db"]).env("LD_PRELOAD", bench.path("agent.so"));
+    let with_agent = old("bin/gpu-trace")
+        .args(["report", "x.db"])
+        .env("LD_PRELOAD", bench.path("agent.so"));
     let run = with_agent.env("LD_DEBUG", "files").run().success();
-    let starts = |library: PathBuf| run.stderr.contains(&format!("calling init: {}", library.display()));
-    assert!(starts(bench.path("agent.so")) && starts(package::sysroot().join("lib64/libc.so.6")), "{run}");
+    let starts = |library: PathBuf| {
+        run.stderr
+            .contains(&format!("calling init: {}", library.display()))
+    };
+    assert!(
+        starts(bench.path("agent.so")) && starts(package::sysroot().join("lib64/libc.so.6")),
+        "{run}"
+    );
 }
 
 /// Neither file may ever be made anew: they stand for those that users have kept.
 fn files_of_format_1_still_open(bench: &TestEnv) {
-    shell(bench, r#"zcat "$0"/tests/e2e/fixtures/format-1.db.gz >old.db"#, places::checkout());
-    let report = |file: &Path| bench.on_host(bench.gpu_trace()).arg("report").arg(file).run();
+    shell(
+        bench,
+        r#"zcat "$0"/tests/e2e/fixtures/format-1.db.gz >old.db"#,
+        places::checkout(),
+    );
+    let report = |file: &Path| {
+        bench
+            .on_host(bench.gpu_trace())
+            .arg("report")
+            .arg(file)
+            .run()
+    };
     let recording = report(&bench.path("old.db")).success();
-    let has_line = |parts: [&str; 2]| recording.stdout.lines().any(|line| parts.iter().all(|part| line.contains(part)));
-    assert!(has_line(["3.89ms", "inplace_add_one"]) && has_line(["node7", "eBPF and the agent"]), "{recording}");
-    let dump = report(&places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).exits_with(1);
+    let has_line = |parts: [&str; 2]| {
+        recording
+            .stdout
+            .lines()
+            .any(|line| parts.iter().all(|part| line.contains(part)))
+    };
+    assert!(
+        has_line(["3.89ms", "inplace_add_one"]) && has_line(["node7", "eBPF and the agent"]),
+        "{recording}"
+    );
+    let dump =
+        report(&places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json"))
+            .exits_with(1);
     assert!(dump.stdout.contains("waits for signal"), "{dump}");
 }
 
@@ -108,12 +223,25 @@ fn files_of_format_1_still_open(bench: &TestEnv) {
 fn the_cluster_recipes_command_lines_are_accepted(bench: &TestEnv) {
     let line_of = |file: &str, start: &str| {
         let text = fs::read_to_string(places::checkout().join("packaging").join(file)).unwrap();
-        text.lines().find_map(|line| line.trim().strip_prefix(start)).expect(start).trim_end_matches('&').to_owned()
+        text.lines()
+            .find_map(|line| line.trim().strip_prefix(start))
+            .expect(start)
+            .trim_end_matches('&')
+            .to_owned()
     };
-    let of_kubernetes: Vec<String> = serde_json::from_str(&line_of("daemonset.yaml", "args:")).unwrap();
-    let of_slurm = line_of("watched.sbatch", "gpu-trace ").split_whitespace().map(String::from).collect();
+    let of_kubernetes: Vec<String> =
+        serde_json::from_str(&line_of("daemonset.yaml", "args:")).unwrap();
+    let of_slurm = line_of("watched.sbatch", "gpu-trace ")
+        .split_whitespace()
+        .map(String::from)
+        .collect();
     for arguments in [of_kubernetes, of_slurm] {
-        let run = bench.on_host(bench.gpu_trace()).args(arguments).arg("--help").run().success();
+        let run = bench
+            .on_host(bench.gpu_trace())
+            .args(arguments)
+            .arg("--help")
+            .run()
+            .success();
         assert!(run.stdout.contains("gpu-trace watch"), "{run}");
     }
 }
@@ -124,9 +252,21 @@ fn commit_working_tree(bench: &TestEnv) -> PathBuf {
     let repository = places::target().join("install-test.git");
     fs::remove_dir_all(&repository).ok();
     let git = |arguments: &[&str]| {
-        let git = bench.on_host("git").env("GIT_DIR", &repository).env("GIT_WORK_TREE", places::checkout());
-        let git = git.env("GIT_CONFIG_GLOBAL", "/dev/null").args(["-c", "user.name=test", "-c", "user.email=test"]);
-        git.arg("-C").arg(places::checkout()).args(arguments).run().success();
+        let git = bench
+            .on_host("git")
+            .env("GIT_DIR", &repository)
+            .env("GIT_WORK_TREE", places::checkout());
+        let git = git.env("GIT_CONFIG_GLOBAL", "/dev/null").args([
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test",
+        ]);
+        git.arg("-C")
+            .arg(places::checkout())
+            .args(arguments)
+            .run()
+            .success();
     };
     git(&["init", "--quiet"]);
     git(&["add", "--all"]);
@@ -141,13 +281,25 @@ fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
     let nowhere = bench.path("nowhere");
     fs::create_dir(&shadows).unwrap();
     symlink("/bin/false", shadows.join("bpf-linker")).unwrap();
-    let path = env::join_paths([shadows].into_iter().chain(env::split_paths(&env::var_os("PATH").unwrap()))).unwrap();
+    let path = env::join_paths(
+        [shadows]
+            .into_iter()
+            .chain(env::split_paths(&env::var_os("PATH").unwrap())),
+    )
+    .unwrap();
 
     // Nicely, as compiling would starve the other tests.
     bench
         .on_host("nice")
         .args(["-n", "19", env!("CARGO")])
-        .args(["install", "--locked", "--git", &format!("file://{}", repository.display()), "gpu-trace", "gpu-sim"])
+        .args([
+            "install",
+            "--locked",
+            "--git",
+            &format!("file://{}", repository.display()),
+            "gpu-trace",
+            "gpu-sim",
+        ])
         .args(["--root", "installed", "--target-dir", "target"])
         // The dependencies are those of the release build.
         .arg("--config")

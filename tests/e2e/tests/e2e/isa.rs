@@ -9,25 +9,46 @@ type Check = fn(Run);
 pub fn add(suite: &mut Suite) {
     let checks: [(&str, Check); 8] = [
         ("optimized code", |run| passes(run("isa_optimized", &[]))),
-        ("unoptimized code", |run| passes(run("isa_unoptimized", &[]))),
-        ("workgroups that wait", |run| passes(run("isa_runtime", &["wait"]))),
-        ("gpus that wait", |run| passes(run("isa_runtime", &["peers"]))),
-        ("grid sync", |run| passes(run("isa_runtime", &["grid-sync"]))),
+        ("unoptimized code", |run| {
+            passes(run("isa_unoptimized", &[]))
+        }),
+        ("workgroups that wait", |run| {
+            passes(run("isa_runtime", &["wait"]))
+        }),
+        ("gpus that wait", |run| {
+            passes(run("isa_runtime", &["peers"]))
+        }),
+        ("grid sync", |run| {
+            passes(run("isa_runtime", &["grid-sync"]))
+        }),
         ("printf", printf_reaches_the_host),
         ("failed assert", a_failed_assert_is_a_queue_error),
         ("mfma", an_unsupported_instruction_is_fatal),
     ];
     for (name, check) in checks {
-        for (arch, releases) in [("gfx90a", &Release::BOTH[..]), ("gfx942", &[Release::Rocm7])] {
+        for (arch, releases) in [
+            ("gfx90a", &Release::BOTH[..]),
+            ("gfx942", &[Release::Rocm7]),
+        ] {
             let test = move |bench: &TestEnv| {
                 check(&|program, arguments| {
-                    bench.on_device(bench.app(program)).args(arguments).sim(["--arch", arch, "--gpus", "2"]).run()
+                    bench
+                        .on_device(bench.app(program))
+                        .args(arguments)
+                        .sim(["--arch", arch, "--gpus", "2"])
+                        .run()
                 })
             };
-            suite.add_named(format!("{name} on {arch}"), test).on(releases.iter().copied()).simulator_only();
+            suite
+                .add_named(format!("{name} on {arch}"), test)
+                .on(releases.iter().copied())
+                .simulator_only();
         }
     }
-    suite.add(rocrand_and_rocsparse_give_right_answers).on([Release::Rocm5]).simulator_only();
+    suite
+        .add(rocrand_and_rocsparse_give_right_answers)
+        .on([Release::Rocm5])
+        .simulator_only();
 }
 
 fn passes(run: Finished) {
@@ -35,18 +56,27 @@ fn passes(run: Finished) {
 }
 
 fn printf_reaches_the_host(run: Run) {
-    assert_eq!(run("isa_runtime", &["printf"]).success().stdout, "thread 65 says hello and 2.50\nOK\n");
+    assert_eq!(
+        run("isa_runtime", &["printf"]).success().stdout,
+        "thread 65 says hello and 2.50\nOK\n"
+    );
 }
 
 fn a_failed_assert_is_a_queue_error(run: Run) {
     let Finished { code, stderr, .. } = run("isa_runtime", &["assert"]);
     assert_ne!(code, 0);
-    assert!(stderr.contains("`value == 1' failed") && stderr.contains("HSA_STATUS_ERROR_EXCEPTION"), "{stderr}");
+    assert!(
+        stderr.contains("`value == 1' failed") && stderr.contains("HSA_STATUS_ERROR_EXCEPTION"),
+        "{stderr}"
+    );
 }
 
 fn an_unsupported_instruction_is_fatal(run: Run) {
     let stderr = run("isa_runtime", &["mfma"]).exits_with(125).stderr;
-    assert!(stderr.contains("VOP3P opcode 0x42") && stderr.contains("multiply_matrices"), "{stderr}");
+    assert!(
+        stderr.contains("VOP3P opcode 0x42") && stderr.contains("multiply_matrices"),
+        "{stderr}"
+    );
 }
 
 fn rocrand_and_rocsparse_give_right_answers(bench: &TestEnv) {

@@ -19,26 +19,50 @@ pub fn add(suite: &mut Suite) {
         ("exec", (9, json!({"ending": "exec"}))),
     ] {
         suite
-            .add_named(format!("nothing is lost at {how}"), move |bench| it_ends(bench, how, &ending))
+            .add_named(format!("nothing is lost at {how}"), move |bench| {
+                it_ends(bench, how, &ending)
+            })
             .needs_root()
             .may_wedge();
     }
-    suite.add(an_injected_agent_loses_nothing_at_sigkill).needs_root().may_wedge();
-    suite.add(forked_workers_leave_their_parent_alone).needs_root();
+    suite
+        .add(an_injected_agent_loses_nothing_at_sigkill)
+        .needs_root()
+        .may_wedge();
+    suite
+        .add(forked_workers_leave_their_parent_alone)
+        .needs_root();
     suite.add(all_ranks_land_in_one_database).needs_root();
-    suite.add(reused_pids_stay_distinct).on([Release::Rocm5]).needs_root();
-    suite.add(a_child_may_outlive_the_command).on([Release::Rocm5]);
-    suite.add(a_time_namespace_moves_no_time).on([Release::Rocm5]).needs_root();
-    suite.add(run_becomes_its_command_as_the_sudo_user).without_device().needs_root();
+    suite
+        .add(reused_pids_stay_distinct)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(a_child_may_outlive_the_command)
+        .on([Release::Rocm5]);
+    suite
+        .add(a_time_namespace_moves_no_time)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(run_becomes_its_command_as_the_sudo_user)
+        .without_device()
+        .needs_root();
 }
 
 fn record<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
-    bench.on_device(bench.gpu_trace()).args(["record", "-o", FILE]).args(options.split_whitespace()).arg("--")
+    bench
+        .on_device(bench.gpu_trace())
+        .args(["record", "-o", FILE])
+        .args(options.split_whitespace())
+        .arg("--")
 }
 
 /// `$0` in the script is the test program.
 fn record_script<'a>(bench: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
-    record(bench, options).args(["sh", "-c", script]).arg(bench.app("attach_target"))
+    record(bench, options)
+        .args(["sh", "-c", script])
+        .arg(bench.app("attach_target"))
 }
 
 fn exact_recording(bench: &TestEnv, run: &Finished) -> Recording {
@@ -51,16 +75,26 @@ fn exact_recording(bench: &TestEnv, run: &Finished) -> Recording {
 }
 
 fn unfinished(recording: &Recording) -> Vec<String> {
-    recording.launches().into_iter().filter(|it| it.unfinished == Some(true)).map(|it| it.name).collect()
+    recording
+        .launches()
+        .into_iter()
+        .filter(|it| it.unfinished == Some(true))
+        .map(|it| it.name)
+        .collect()
 }
 
 fn it_ends(bench: &TestEnv, how: &str, (code, ending): &(i32, Value)) {
     touch(bench, "go");
-    let run = record_script(bench, "", &format!(r#"ulimit -c 0; exec "$0" end {how}"#)).run().exits_with(*code);
+    let run = record_script(bench, "", &format!(r#"ulimit -c 0; exec "$0" end {how}"#))
+        .run()
+        .exits_with(*code);
     let recording = exact_recording(bench, &run);
     assert_eq!(recording.count("kernels where name = 'add_request'"), 1001);
     assert_eq!(unfinished(&recording), ["closed_gate"]);
-    assert_eq!(recording.value::<Value>("select extdata from rocpd_info_process"), *ending);
+    assert_eq!(
+        recording.value::<Value>("select extdata from rocpd_info_process"),
+        *ending
+    );
 }
 
 fn an_injected_agent_loses_nothing_at_sigkill(bench: &TestEnv) {
@@ -74,20 +108,31 @@ fn an_injected_agent_loses_nothing_at_sigkill(bench: &TestEnv) {
     assert_eq!(unfinished(&recording), ["closed_gate"]);
     if let Some(truth) = &run.truth {
         assert_unbroken(&recording, truth);
-        assert_eq!(recording.kernels().last().unwrap().index, truth.finished.last().unwrap().index);
+        assert_eq!(
+            recording.kernels().last().unwrap().index,
+            truth.finished.last().unwrap().index
+        );
     }
 }
 
 fn forked_workers_leave_their_parent_alone(bench: &TestEnv) {
-    let run = record(bench, "").arg(bench.app("attach_target")).arg("fork").run().success();
+    let run = record(bench, "")
+        .arg(bench.app("attach_target"))
+        .arg("fork")
+        .run()
+        .success();
     assert_eq!(exact_recording(bench, &run).count("processes"), 1);
 }
 
 /// The launcher uses no GPU. One rank is late, and one launches a single kernel.
 fn all_ranks_land_in_one_database(bench: &TestEnv) {
-    let script = r#"for rank in 1 2 3; do RANK=$rank "$0" brief $rank & done; wait; RANK=4 "$0" brief 4"#;
+    let script =
+        r#"for rank in 1 2 3; do RANK=$rank "$0" brief $rank & done; wait; RANK=4 "$0" brief 4"#;
     for options in ["", "--no-ebpf --force"] {
-        let recording = exact_recording(bench, &record_script(bench, options, script).run().success());
+        let recording = exact_recording(
+            bench,
+            &record_script(bench, options, script).run().success(),
+        );
         let kernels = "select count(*) from kernels k join rocpd_info_process p on p.pid = k.pid
                        where k.name = 'add_request' group by p.id order by p.environment ->> 'RANK'";
         assert_eq!(recording.column::<u32>(kernels), [1, 2, 3, 4]);
@@ -98,12 +143,26 @@ fn all_ranks_land_in_one_database(bench: &TestEnv) {
 fn reused_pids_stay_distinct(bench: &TestEnv) {
     let script = r#"for n in 2 3; do echo 999 >/proc/sys/kernel/ns_last_pid; "$0" brief $n; done"#;
     for options in ["--force", "--no-ebpf"] {
-        let nested = bench.on_device("unshare").args(["--pid", "--fork", "--mount-proc"]).arg(bench.gpu_trace());
+        let nested = bench
+            .on_device("unshare")
+            .args(["--pid", "--fork", "--mount-proc"])
+            .arg(bench.gpu_trace());
         let file = format!("{options}.db");
-        let command = nested.args(["record", options, &format!("--output={file}"), "--", "sh", "-c", script]);
+        let command = nested.args([
+            "record",
+            options,
+            &format!("--output={file}"),
+            "--",
+            "sh",
+            "-c",
+            script,
+        ]);
         command.arg(bench.app("attach_target")).run().success();
         let recording = Recording::open(bench.path(file));
-        assert_eq!(recording.column::<u32>("select pid from processes"), [1000, 1000]);
+        assert_eq!(
+            recording.column::<u32>("select pid from processes"),
+            [1000, 1000]
+        );
         let kernels =
             "select count(*) from rocpd_kernel_dispatch d join rocpd_info_kernel_symbol s on s.id = d.kernel_id
                        where s.display_name = 'add_request' group by d.pid order by d.pid";
@@ -116,8 +175,13 @@ fn a_child_may_outlive_the_command(bench: &TestEnv) {
     let outer = format!(
         r#""$0" record -o {FILE} -- sh -c '{inner}' "$1"; echo RECORDED $?; until [ -e end ]; do sleep 0.01; done"#
     );
-    let (program, _) =
-        ready(bench.on_device("sh").args(["-c", &outer]).arg(bench.gpu_trace()).arg(bench.app("attach_target")));
+    let (program, _) = ready(
+        bench
+            .on_device("sh")
+            .args(["-c", &outer])
+            .arg(bench.gpu_trace())
+            .arg(bench.app("attach_target")),
+    );
     touch(bench, "go");
     program.wait_for_output("RECORDED 0");
     touch(bench, "stop");
@@ -125,21 +189,42 @@ fn a_child_may_outlive_the_command(bench: &TestEnv) {
     touch(bench, "end");
     let recording = Recording::open(bench.path(FILE));
     finish(bench, &program, &[&recording]);
-    assert_eq!(recording.count("rocpd_info_process where extdata ->> 'ending' = 'still_running'"), 1);
+    assert_eq!(
+        recording.count("rocpd_info_process where extdata ->> 'ending' = 'still_running'"),
+        1
+    );
 }
 
 /// First the program's clock is a day ahead of the host's, and then the collector's too.
 fn a_time_namespace_moves_no_time(bench: &TestEnv) {
     let ahead = ["unshare", "--time", "--boottime", "86400", "--fork"];
     let gpu_trace = bench.gpu_trace().display().to_string();
-    let record = [&gpu_trace, "record", "--no-ebpf", "--force", "-o", FILE, "--"];
-    for words in [[&record[..], &ahead].concat(), [&ahead[..], &record].concat()] {
-        let run =
-            bench.on_device(words[0]).args(&words[1..]).arg(bench.app("attach_target")).args(["brief", "200"]).run();
+    let record = [
+        &gpu_trace,
+        "record",
+        "--no-ebpf",
+        "--force",
+        "-o",
+        FILE,
+        "--",
+    ];
+    for words in [
+        [&record[..], &ahead].concat(),
+        [&ahead[..], &record].concat(),
+    ] {
+        let run = bench
+            .on_device(words[0])
+            .args(&words[1..])
+            .arg(bench.app("attach_target"))
+            .args(["brief", "200"])
+            .run();
         let recording = exact_recording(bench, &run.success());
         let times = "select start as time from kernels union select start from regions
                      union select start from rocpd_info_process union select end from rocpd_info_process";
-        assert!(recording.value::<u64>(&format!("select max(time) - min(time) from ({times})")) < 3_600_000_000_000);
+        assert!(
+            recording.value::<u64>(&format!("select max(time) - min(time) from ({times})"))
+                < 3_600_000_000_000
+        );
     }
 }
 
@@ -147,15 +232,30 @@ fn run_becomes_its_command_as_the_sudo_user(bench: &TestEnv) {
     let user = Command::NOBODY.to_string();
     let run = || {
         let script = r#"echo $$ $(id -u) $(stat -c %u "$HSA_TOOLS_LIB") $HSA_TOOLS_LIB; exit 5"#;
-        let command = bench.on_host(bench.gpu_trace()).args(["run", "--", "sh", "-c", script]);
-        let run = command.env("SUDO_UID", &user).env("SUDO_GID", &user).run().exits_with(5);
-        let library =
-            run.stdout.strip_prefix(&format!("{} {user} {user} ", run.pid)).unwrap_or_else(|| panic!("{run}"));
+        let command = bench
+            .on_host(bench.gpu_trace())
+            .args(["run", "--", "sh", "-c", script]);
+        let run = command
+            .env("SUDO_UID", &user)
+            .env("SUDO_GID", &user)
+            .run()
+            .exits_with(5);
+        let library = run
+            .stdout
+            .strip_prefix(&format!("{} {user} {user} ", run.pid))
+            .unwrap_or_else(|| panic!("{run}"));
         std::path::PathBuf::from(library.trim())
     };
     let library = run();
     assert_eq!(run(), library);
     std::fs::remove_dir_all(library.parent().unwrap()).unwrap();
-    let missing = bench.on_host(bench.gpu_trace()).args(["run", "--", "no-such-program"]).run().exits_with(2);
-    assert!(missing.stderr.contains("cannot run no-such-program"), "{missing}");
+    let missing = bench
+        .on_host(bench.gpu_trace())
+        .args(["run", "--", "no-such-program"])
+        .run()
+        .exits_with(2);
+    assert!(
+        missing.stderr.contains("cannot run no-such-program"),
+        "{missing}"
+    );
 }

@@ -9,7 +9,13 @@ pub fn add(suite: &mut Suite) {
     suite.add(ioctls_are_decoded).needs_root();
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         let test = move |bench: &TestEnv| a_wait_that_never_returns_is_unfinished(bench, options);
-        suite.add_named(format!("a wait that never returns is unfinished {name}"), test).needs_root().may_wedge();
+        suite
+            .add_named(
+                format!("a wait that never returns is unfinished {name}"),
+                test,
+            )
+            .needs_root()
+            .may_wedge();
     }
     for (how, code, ending) in [
         ("exit", 7, json!({"ending": "exited", "exit_code": 7})),
@@ -18,16 +24,27 @@ pub fn add(suite: &mut Suite) {
         ("exec", 0, json!({"ending": "exec"})),
     ] {
         let test = move |bench: &TestEnv| a_sudden_end_loses_nothing(bench, how, code, &ending);
-        suite.add_named(format!("{how} loses nothing"), test).may_wedge();
+        suite
+            .add_named(format!("{how} loses nothing"), test)
+            .may_wedge();
     }
     suite.add(forked_children_are_not_gpu_users);
-    suite.add(each_descendant_is_a_process_of_its_own).needs_root();
-    suite.add(a_neighbour_stays_out_of_a_commands_recording).needs_root();
-    suite.add(every_view_answers_in_the_sqlite3_shell).on([Release::Rocm5]).needs_root();
+    suite
+        .add(each_descendant_is_a_process_of_its_own)
+        .needs_root();
+    suite
+        .add(a_neighbour_stays_out_of_a_commands_recording)
+        .needs_root();
+    suite
+        .add(every_view_answers_in_the_sqlite3_shell)
+        .on([Release::Rocm5])
+        .needs_root();
 }
 
 fn ioctls_are_decoded(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners destroy-in-flight").run().success();
+    let run = record(bench, "", "doorbell_corners destroy-in-flight")
+        .run()
+        .success();
     let recording = recording(bench);
     let calls = |name: &str| -> Vec<Value> {
         recording.column(&format!(
@@ -39,18 +56,41 @@ fn ioctls_are_decoded(bench: &TestEnv) {
     let created = calls("CREATE_QUEUE");
     let destroyed = calls("DESTROY_QUEUE");
     let is_ours = |call: &&Value| call["queue_type"] == "COMPUTE_AQL" && call["result"] == "0";
-    assert!(created.iter().filter(is_ours).count() >= 6 && destroyed.len() >= 5, "{created:?} {destroyed:?}");
-    assert!(calls("ALLOC_MEMORY_OF_GPU").iter().any(|call| call["size"] == "4096" && call["result"] == "0"));
+    assert!(
+        created.iter().filter(is_ours).count() >= 6 && destroyed.len() >= 5,
+        "{created:?} {destroyed:?}"
+    );
+    assert!(
+        calls("ALLOC_MEMORY_OF_GPU")
+            .iter()
+            .any(|call| call["size"] == "4096" && call["result"] == "0")
+    );
     if let Some(truth) = &run.truth {
-        let decoded = created.iter().map(|call| json!([call["queue_id"], call["ring_base_address"], call["gpu_id"]]));
+        let decoded = created
+            .iter()
+            .map(|call| json!([call["queue_id"], call["ring_base_address"], call["gpu_id"]]));
         let real = truth.events("queue_create").map(|queue| {
-            json!([queue["kfd_queue"].to_string(), format!("{:#x}", queue["ring"].as_u64().unwrap()), "4242"])
+            json!([
+                queue["kfd_queue"].to_string(),
+                format!("{:#x}", queue["ring"].as_u64().unwrap()),
+                "4242"
+            ])
         });
         assert_eq!(decoded.collect::<Vec<_>>(), real.collect::<Vec<_>>());
     }
 
-    let in_core_api = |name| recording.count(&format!("regions where category = 'HSA_CORE_API' and name = '{name}'"));
-    assert_eq!((in_core_api("hsa_queue_create"), in_core_api("hsa_queue_destroy")), (6, 5));
+    let in_core_api = |name| {
+        recording.count(&format!(
+            "regions where category = 'HSA_CORE_API' and name = '{name}'"
+        ))
+    };
+    assert_eq!(
+        (
+            in_core_api("hsa_queue_create"),
+            in_core_api("hsa_queue_destroy")
+        ),
+        (6, 5)
+    );
     let nested = "regions call join regions ioctl on ioctl.parent_stack_id = call.stack_id
                   where call.name = 'hsa_queue_destroy' and ioctl.name = 'AMDKFD_IOC_DESTROY_QUEUE'
                     and call.start <= ioctl.start and ioctl.end <= call.end and call.tid = ioctl.tid";
@@ -60,53 +100,91 @@ fn ioctls_are_decoded(bench: &TestEnv) {
 fn a_wait_that_never_returns_is_unfinished(bench: &TestEnv, options: &str) {
     let mut child = record(bench, options, "spin_kernel").spawn();
     let pid = child.wait_ready();
-    let waits = format!("regions where tid = {pid} and extdata ->> 'signal_wait' and extdata ->> 'unfinished'");
+    let waits = format!(
+        "regions where tid = {pid} and extdata ->> 'signal_wait' and extdata ->> 'unfinished'"
+    );
     // HIP 7.2 waits in slices of 4 ms, which only show here if they count as one wait.
-    child.wait_until("the wait in the growing file", || recording(bench).count(&waits) > 0);
+    child.wait_until("the wait in the growing file", || {
+        recording(bench).count(&waits) > 0
+    });
     end(pid);
     let run = child.wait().exits_with(137);
 
     let recording = exact(bench, &run);
     assert_eq!(recording.count(&waits), 1);
     let count = |name, unfinished| {
-        recording.launches().iter().filter(|it| it.name == name && it.unfinished.is_some() == unfinished).count()
+        recording
+            .launches()
+            .iter()
+            .filter(|it| it.name == name && it.unfinished.is_some() == unfinished)
+            .count()
     };
     // Only the agent knows whether a kernel ended.
     let is_known = options.is_empty();
     assert_eq!(
-        [count("before_spin", false), count("spin_on_flag", is_known), count("behind_spin", is_known)],
+        [
+            count("before_spin", false),
+            count("spin_on_flag", is_known),
+            count("behind_spin", is_known)
+        ],
         [20, 1, 20]
     );
     assert!(report(bench).contains("UNFINISHED"));
 }
 
 fn a_sudden_end_loses_nothing(bench: &TestEnv, how: &str, code: i32, ending: &Value) {
-    let run = record(bench, "", &format!("trace_hip leave {how}")).run().exits_with(code);
+    let run = record(bench, "", &format!("trace_hip leave {how}"))
+        .run()
+        .exits_with(code);
     let recording = exact(bench, &run);
     assert_eq!(recording.count("kernels where name = 'tick'"), 100);
-    assert_eq!(recording.column::<String>("select name from samples where extdata ->> 'unfinished'"), ["endless"]);
+    assert_eq!(
+        recording.column::<String>("select name from samples where extdata ->> 'unfinished'"),
+        ["endless"]
+    );
 
-    let endings: Vec<Value> = recording.column("select extdata from rocpd_info_process order by id");
+    let endings: Vec<Value> =
+        recording.column("select extdata from rocpd_info_process order by id");
     let after_exec = (how == "exec").then(|| json!({"ending": "exited", "exit_code": 0}));
-    assert_eq!(endings, [ending.clone()].into_iter().chain(after_exec).collect::<Vec<_>>());
+    assert_eq!(
+        endings,
+        [ending.clone()]
+            .into_iter()
+            .chain(after_exec)
+            .collect::<Vec<_>>()
+    );
 }
 
 fn forked_children_are_not_gpu_users(bench: &TestEnv) {
     let recording = exact(bench, &record(bench, "", "trace_hip forks").run().success());
-    assert_eq!((recording.count("processes"), recording.count("kernels where name = 'tick'")), (1, 500));
+    assert_eq!(
+        (
+            recording.count("processes"),
+            recording.count("kernels where name = 'tick'")
+        ),
+        (1, 500)
+    );
 }
 
 fn each_descendant_is_a_process_of_its_own(bench: &TestEnv) {
     // Closing the inherited descriptors is what launchers do.
     let script = r#"for n in 1 2; do "$0" $n & done; wait; sh -c 'exec 3>&- 4>&- 5>&- 6>&-; "$0" 3; true' "$0""#;
-    let command = bench.on_device(bench.gpu_trace()).args(["record", "-o", FILE, "--", "sh", "-c", script]);
-    let recording = exact(bench, &command.arg(bench.app("inplace_update")).run().success());
+    let command = bench
+        .on_device(bench.gpu_trace())
+        .args(["record", "-o", FILE, "--", "sh", "-c", script]);
+    let recording = exact(
+        bench,
+        &command.arg(bench.app("inplace_update")).run().success(),
+    );
     let processes: Vec<(String, usize)> = recording.column(
         "select json_array(p.command, count(*)) from processes p join kernels k using (pid)
          where k.name = 'inplace_add_one' and p.start <= k.start and k.end <= p.end and p.ppid > 0
          group by pid order by p.command",
     );
-    assert_eq!(processes, [1, 2, 3].map(|n| (format!("{} {n}", bench.app("inplace_update").display()), n)));
+    assert_eq!(
+        processes,
+        [1, 2, 3].map(|n| (format!("{} {n}", bench.app("inplace_update").display()), n))
+    );
     assert_eq!(recording.count("processes"), 3, "the shells use no GPU");
 }
 
@@ -120,22 +198,54 @@ fn a_neighbour_stays_out_of_a_commands_recording(bench: &TestEnv) {
 }
 
 fn every_view_answers_in_the_sqlite3_shell(bench: &TestEnv) {
-    exact(bench, &record(bench, "", "inplace_update 7").run().success());
-    assert!(!bench.path(format!("{FILE}-wal")).exists(), "a finished recording is one file");
-    let ask = |query: &str| bench.on_host("sqlite3").args(["-readonly", "-bail", FILE, query]).run().success().stdout;
+    exact(
+        bench,
+        &record(bench, "", "inplace_update 7").run().success(),
+    );
+    assert!(
+        !bench.path(format!("{FILE}-wal")).exists(),
+        "a finished recording is one file"
+    );
+    let ask = |query: &str| {
+        bench
+            .on_host("sqlite3")
+            .args(["-readonly", "-bail", FILE, query])
+            .run()
+            .success()
+            .stdout
+    };
 
-    assert_eq!(ask("pragma foreign_key_check; pragma integrity_check"), "ok\n");
-    assert_eq!(ask("select value from rocpd_metadata where tag = 'schema_version'"), "3.0.4\n");
-    assert_eq!(ask("select total_calls from top_kernels where name = 'inplace_add_one'"), "7\n");
+    assert_eq!(
+        ask("pragma foreign_key_check; pragma integrity_check"),
+        "ok\n"
+    );
+    assert_eq!(
+        ask("select value from rocpd_metadata where tag = 'schema_version'"),
+        "3.0.4\n"
+    );
+    assert_eq!(
+        ask("select total_calls from top_kernels where name = 'inplace_add_one'"),
+        "7\n"
+    );
     let filled = "processes threads code_objects kernel_symbols kernels regions samples sample_regions \
                   regions_and_samples region_args events_args top_kernels top busy";
     for view in filled.split(' ') {
         assert_ne!(ask(&format!("select * from {view} limit 1")), "", "{view}");
     }
     let views = ask("select name from sqlite_master where type = 'view'");
-    ask(&views.lines().map(|view| format!("select * from {view} limit 1;")).collect::<String>());
+    ask(&views
+        .lines()
+        .map(|view| format!("select * from {view} limit 1;"))
+        .collect::<String>());
 
     let manual = include_str!("../../../../docs/database.md");
-    let queries: Vec<_> = manual.split("```sql\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
-    assert!(ask(&format!(";{}", queries.concat())).contains("inplace_add_one|7|"), "the manual's queries");
+    let queries: Vec<_> = manual
+        .split("```sql\n")
+        .skip(1)
+        .filter_map(|rest| rest.split("```").next())
+        .collect();
+    assert!(
+        ask(&format!(";{}", queries.concat())).contains("inplace_add_one|7|"),
+        "the manual's queries"
+    );
 }

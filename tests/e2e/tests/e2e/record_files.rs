@@ -7,23 +7,40 @@ use gpu_trace_e2e::{Child, Command, Recording, Release, Suite, TestEnv};
 use crate::attach::{ready, touch};
 
 /// It stays until the test lets it go.
-const WAITING: [&str; 4] = ["--", "sh", "-c", "echo READY $$; until [ -e go ]; do sleep 0.01; done"];
+const WAITING: [&str; 4] = [
+    "--",
+    "sh",
+    "-c",
+    "echo READY $$; until [ -e go ]; do sleep 0.01; done",
+];
 
 pub fn add(suite: &mut Suite) {
-    suite.add(ranks_that_start_together_each_get_a_file).without_device();
-    suite.add(a_late_rank_spares_a_finished_one).on([Release::Rocm5]);
+    suite
+        .add(ranks_that_start_together_each_get_a_file)
+        .without_device();
+    suite
+        .add(a_late_rank_spares_a_finished_one)
+        .on([Release::Rocm5]);
     suite.add(placeholders_are_filled_in).without_device();
-    suite.add(no_command_replaces_a_growing_recording).without_device();
-    suite.add(the_last_line_says_where_the_file_has_gone).without_device();
+    suite
+        .add(no_command_replaces_a_growing_recording)
+        .without_device();
+    suite
+        .add(the_last_line_says_where_the_file_has_gone)
+        .without_device();
 }
 
 fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench.on_host(bench.gpu_trace()).args(line.split_whitespace())
+    bench
+        .on_host(bench.gpu_trace())
+        .args(line.split_whitespace())
 }
 
 fn files_in(bench: &TestEnv, folder: &str) -> Vec<String> {
     let entries = fs::read_dir(bench.path(folder)).unwrap();
-    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -35,7 +52,9 @@ fn ranks_that_start_together_each_get_a_file(bench: &TestEnv) {
             fs::write(bench.path("old/t.db"), "an earlier run").unwrap();
         }
         let line = format!("record --no-ebpf {force} -o {folder}/t.db");
-        let mut ranks: Vec<Child> = (0..4).map(|_| gpu_trace(bench, &line).args(WAITING).spawn()).collect();
+        let mut ranks: Vec<Child> = (0..4)
+            .map(|_| gpu_trace(bench, &line).args(WAITING).spawn())
+            .collect();
         for rank in &mut ranks {
             rank.wait_ready();
         }
@@ -44,7 +63,10 @@ fn ranks_that_start_together_each_get_a_file(bench: &TestEnv) {
             rank.wait().success();
         }
         fs::remove_file(bench.path("go")).unwrap();
-        assert_eq!(files_in(bench, folder), ["t-2.db", "t-3.db", "t-4.db", "t.db"]);
+        assert_eq!(
+            files_in(bench, folder),
+            ["t-2.db", "t-3.db", "t-4.db", "t.db"]
+        );
         for file in files_in(bench, folder) {
             Recording::open(bench.path(folder).join(file)).assert_sound();
         }
@@ -55,18 +77,43 @@ fn ranks_that_start_together_each_get_a_file(bench: &TestEnv) {
 fn a_late_rank_spares_a_finished_one(bench: &TestEnv) {
     let rank = |rank: &str, force: &str, kernels: &str| {
         let line = format!("record --no-ebpf {force} -d out -o run --");
-        let command = bench.on_device(bench.gpu_trace()).args(line.split_whitespace()).env("SLURM_PROCID", rank);
-        command.arg(bench.app("attach_target")).args(["brief", kernels]).run()
+        let command = bench
+            .on_device(bench.gpu_trace())
+            .args(line.split_whitespace())
+            .env("SLURM_PROCID", rank);
+        command
+            .arg(bench.app("attach_target"))
+            .args(["brief", kernels])
+            .run()
     };
     let kernels = || {
-        let count = |file| Recording::open(bench.path("out").join(file)).count("kernels where name = 'add_request'");
-        files_in(bench, "out").into_iter().map(count).collect::<Vec<_>>()
+        let count = |file| {
+            Recording::open(bench.path("out").join(file))
+                .count("kernels where name = 'add_request'")
+        };
+        files_in(bench, "out")
+            .into_iter()
+            .map(count)
+            .collect::<Vec<_>>()
     };
     rank("0", "", "1").success();
     rank("1", "", "2").success();
-    assert_eq!(files_in(bench, "out"), ["run-rank1_results.db", "run_results.db"]);
-    assert!(rank("0", "", "9").exits_with(2).stderr.contains("run_results.db exists"));
-    assert!(rank("1", "", "9").exits_with(2).stderr.contains("run-rank1_results.db exists"));
+    assert_eq!(
+        files_in(bench, "out"),
+        ["run-rank1_results.db", "run_results.db"]
+    );
+    assert!(
+        rank("0", "", "9")
+            .exits_with(2)
+            .stderr
+            .contains("run_results.db exists")
+    );
+    assert!(
+        rank("1", "", "9")
+            .exits_with(2)
+            .stderr
+            .contains("run-rank1_results.db exists")
+    );
     assert_eq!(kernels(), [2, 1]);
     rank("0", "--force", "3").success();
     rank("1", "--force", "4").success();
@@ -76,17 +123,30 @@ fn a_late_rank_spares_a_finished_one(bench: &TestEnv) {
 fn placeholders_are_filled_in(bench: &TestEnv) {
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let record = |options: &str| {
-        gpu_trace(bench, &format!("record --no-ebpf {options} -- true")).env("PMI_RANK", "3").env("STEP", "warm").run()
+        gpu_trace(bench, &format!("record --no-ebpf {options} -- true"))
+            .env("PMI_RANK", "3")
+            .env("STEP", "warm")
+            .run()
     };
     let run = record("-o %hostname%/%env{STEP}%-%rank%-%pid%.db").success();
-    assert_eq!(files_in(bench, host.trim()), [format!("warm-3-{}.db", run.pid)]);
+    assert_eq!(
+        files_in(bench, host.trim()),
+        [format!("warm-3-{}.db", run.pid)]
+    );
     record("-d out/%rank% -o run_%rank%").success();
     assert_eq!(files_in(bench, "out/3"), ["run_3_results.db"]);
-    assert!(record("-o %rnak%.db").exits_with(2).stderr.contains("cannot fill in %rnak%"));
+    assert!(
+        record("-o %rnak%.db")
+            .exits_with(2)
+            .stderr
+            .contains("cannot fill in %rnak%")
+    );
 }
 
 fn no_command_replaces_a_growing_recording(bench: &TestEnv) {
-    gpu_trace(bench, "record --no-ebpf -o done.db -- true").run().success();
+    gpu_trace(bench, "record --no-ebpf -o done.db -- true")
+        .run()
+        .success();
     let (growing, pid) = ready(gpu_trace(bench, "record --no-ebpf -o t.db").args(WAITING));
     std::os::unix::fs::symlink("t.db", bench.path("link")).unwrap();
     let dump = format!("dump --window=1ms --no-pause -p {pid}");
@@ -97,10 +157,14 @@ fn no_command_replaces_a_growing_recording(bench: &TestEnv) {
         ("export done.db -f rocpd", "t.db"),
         ("export done.db -f html", "t.db-wal"),
     ] {
-        let refused = gpu_trace(bench, &format!("{line} --force -o {file}")).run().exits_with(2);
+        let refused = gpu_trace(bench, &format!("{line} --force -o {file}"))
+            .run()
+            .exits_with(2);
         assert!(refused.stderr.contains("is being recorded"), "{refused}");
     }
-    let second = gpu_trace(bench, "record --no-ebpf --force -o t.db -- true").run().success();
+    let second = gpu_trace(bench, "record --no-ebpf --force -o t.db -- true")
+        .run()
+        .success();
     assert!(second.stderr.contains("Wrote t-2.db"), "{second}");
     touch(bench, "go");
     growing.wait().success();
@@ -108,10 +172,17 @@ fn no_command_replaces_a_growing_recording(bench: &TestEnv) {
 }
 
 fn the_last_line_says_where_the_file_has_gone(bench: &TestEnv) {
-    let run = gpu_trace(bench, "record --no-ebpf -o t.db -- rm t.db").run().exits_with(2);
-    assert!(run.stderr.contains("t.db was removed") && !run.stderr.contains("Wrote"), "{run}");
+    let run = gpu_trace(bench, "record --no-ebpf -o t.db -- rm t.db")
+        .run()
+        .exits_with(2);
+    assert!(
+        run.stderr.contains("t.db was removed") && !run.stderr.contains("Wrote"),
+        "{run}"
+    );
 
-    let run = gpu_trace(bench, "record --no-ebpf -d out -o t.db -- mv out kept").run().success();
+    let run = gpu_trace(bench, "record --no-ebpf -d out -o t.db -- mv out kept")
+        .run()
+        .success();
     assert!(run.stderr.contains("/kept/t.db: 0 processes"), "{run}");
     Recording::open(bench.path("kept/t.db")).assert_sound();
 }

@@ -11,26 +11,47 @@ use crate::record::{FILE, end, exact, record, recording, report};
 pub fn add(suite: &mut Suite) {
     suite.add(an_ordinary_user_records_with_the_agent_alone);
     suite.add(the_agent_alone_gives_times_and_no_ioctls);
-    suite.add(ebpf_alone_gives_launches_and_says_how_to_get_times).needs_root();
+    suite
+        .add(ebpf_alone_gives_launches_and_says_how_to_get_times)
+        .needs_root();
     suite.add(a_command_outlives_the_duration);
     suite.add(a_command_outlives_a_killed_collector);
     suite.add(a_signal_reaches_the_command).on([Release::Rocm5]);
-    suite.add(under_sudo_the_caller_runs_and_owns).without_device().needs_root();
-    suite.add(the_closing_line_counts).on([Release::Rocm7]).simulator_only();
+    suite
+        .add(under_sudo_the_caller_runs_and_owns)
+        .without_device()
+        .needs_root();
+    suite
+        .add(the_closing_line_counts)
+        .on([Release::Rocm7])
+        .simulator_only();
     suite.add(a_closed_pipe_is_no_error).on([Release::Rocm5]);
-    suite.add(check_lists_what_works).on([Release::Rocm5]).needs_root();
+    suite
+        .add(check_lists_what_works)
+        .on([Release::Rocm5])
+        .needs_root();
     suite.add(an_existing_file_is_kept).without_device();
     suite.add(record_ends_as_its_command).without_device();
-    suite.add(bad_usage_exits_2_and_leaves_nothing).without_device();
-    suite.add(a_host_without_a_gpu_says_so).without_device().simulator_only();
+    suite
+        .add(bad_usage_exits_2_and_leaves_nothing)
+        .without_device();
+    suite
+        .add(a_host_without_a_gpu_says_so)
+        .without_device()
+        .simulator_only();
 }
 
 fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench.on_host(bench.gpu_trace()).args(line.split_whitespace())
+    bench
+        .on_host(bench.gpu_trace())
+        .args(line.split_whitespace())
 }
 
 fn an_ordinary_user_records_with_the_agent_alone(bench: &TestEnv) {
-    let run = record(bench, "", "inplace_update").unprivileged().run().success();
+    let run = record(bench, "", "inplace_update")
+        .unprivileged()
+        .run()
+        .success();
     assert!(run.stderr.contains("agent alone"), "{run}");
     let recording = exact(bench, &run);
     assert_eq!(recording.metadata("gpu_trace_sources"), "agent");
@@ -38,27 +59,57 @@ fn an_ordinary_user_records_with_the_agent_alone(bench: &TestEnv) {
 }
 
 fn the_agent_alone_gives_times_and_no_ioctls(bench: &TestEnv) {
-    let recording = exact(bench, &record(bench, "--no-ebpf", "killed_midway").run().exits_with(137));
+    let recording = exact(
+        bench,
+        &record(bench, "--no-ebpf", "killed_midway")
+            .run()
+            .exits_with(137),
+    );
     assert_eq!(recording.count("kernels where name = 'doomed_step'"), 1000);
     assert_eq!(recording.count("regions where category = 'KFD_IOCTL'"), 0);
     assert!(report(bench).contains("with the agent alone"));
 }
 
 fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &TestEnv) {
-    let recording = exact(bench, &record(bench, "--no-agent", "graph_batch 3000").run().success());
-    assert_eq!((recording.count("kernels"), recording.count("samples where name = 'graph_link'")), (0, 3000));
+    let recording = exact(
+        bench,
+        &record(bench, "--no-agent", "graph_batch 3000")
+            .run()
+            .success(),
+    );
+    assert_eq!(
+        (
+            recording.count("kernels"),
+            recording.count("samples where name = 'graph_link'")
+        ),
+        (0, 3000)
+    );
     let report = report(bench);
-    assert!(report.lines().any(|line| line.ends_with("3,000  graph_link")), "{report}");
-    for part in ["MAX DEPTH", "WAIT TIME", "For GPU times: gpu-trace record -- COMMAND"] {
+    assert!(
+        report
+            .lines()
+            .any(|line| line.ends_with("3,000  graph_link")),
+        "{report}"
+    );
+    for part in [
+        "MAX DEPTH",
+        "WAIT TIME",
+        "For GPU times: gpu-trace record -- COMMAND",
+    ] {
         assert!(report.contains(part), "{part} in {report}");
     }
 }
 
 /// Starts a program that waits for its first kernels until the test lets it go on, in a shell that keeps the device.
 fn gated<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
-    let script =
-        format!(r#""$0" record -o {FILE} {options} -- "$1" gated & echo READY $!; wait $!; echo ENDED $?; sleep 600"#);
-    bench.on_device("sh").args(["-c", &script]).arg(bench.gpu_trace()).arg(bench.app("doorbell_faults"))
+    let script = format!(
+        r#""$0" record -o {FILE} {options} -- "$1" gated & echo READY $!; wait $!; echo ENDED $?; sleep 600"#
+    );
+    bench
+        .on_device("sh")
+        .args(["-c", &script])
+        .arg(bench.gpu_trace())
+        .arg(bench.app("doorbell_faults"))
 }
 
 fn open_gates(bench: &TestEnv) {
@@ -81,7 +132,9 @@ fn a_command_outlives_a_killed_collector(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
     let collector = child.wait_ready();
     let _ = child.wait_ready();
-    child.wait_until("the first commit", || recording(bench).count("kernels") == 5);
+    child.wait_until("the first commit", || {
+        recording(bench).count("kernels") == 5
+    });
     end(collector);
     child.wait_for_output("ENDED 137");
     open_gates(bench);
@@ -96,49 +149,117 @@ fn a_signal_reaches_the_command(bench: &TestEnv) {
     let mut child = gated(bench, "").spawn();
     let collector = child.wait_ready();
     let _ = child.wait_ready();
-    bench.on_host("sh").args(["-c", &format!("kill -TERM {collector}")]).run().success();
+    bench
+        .on_host("sh")
+        .args(["-c", &format!("kill -TERM {collector}")])
+        .run()
+        .success();
     child.wait_for_output("ENDED 143");
     recording(bench).assert_sound();
-    assert_eq!(recording(bench).value::<u32>("select extdata ->> 'signal' from rocpd_info_process"), 15);
+    assert_eq!(
+        recording(bench).value::<u32>("select extdata ->> 'signal' from rocpd_info_process"),
+        15
+    );
 }
 
 fn under_sudo_the_caller_runs_and_owns(bench: &TestEnv) {
     bench.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
-    let command = gpu_trace(bench, "record -o trace.db -- id -u").env("SUDO_UID", &nobody).env("SUDO_GID", &nobody);
-    assert_eq!(command.env("SUDO_USER", "nobody").run().success().stdout.trim(), nobody);
-    assert_eq!(fs::metadata(bench.path(FILE)).unwrap().uid(), Command::NOBODY);
+    let command = gpu_trace(bench, "record -o trace.db -- id -u")
+        .env("SUDO_UID", &nobody)
+        .env("SUDO_GID", &nobody);
+    assert_eq!(
+        command
+            .env("SUDO_USER", "nobody")
+            .run()
+            .success()
+            .stdout
+            .trim(),
+        nobody
+    );
+    assert_eq!(
+        fs::metadata(bench.path(FILE)).unwrap().uid(),
+        Command::NOBODY
+    );
 }
 
 fn the_closing_line_counts(bench: &TestEnv) {
     let run = record(bench, "", "doorbell_faults steps").run().success();
-    assert_eq!(run.stderr.lines().last(), Some("gpu-trace: Wrote trace.db: 1 process, 10 kernels, 0 records lost."));
+    assert_eq!(
+        run.stderr.lines().last(),
+        Some("gpu-trace: Wrote trace.db: 1 process, 10 kernels, 0 records lost.")
+    );
 
-    let idle = bench.on_device(bench.gpu_trace()).args(["record", "--", "true"]).run().success();
-    let file = idle.stderr.split_once("Wrote ").and_then(|(_, rest)| rest.split_once(": ")).expect("a closing line").0;
-    assert!(file.starts_with("gpu-trace-") && file.ends_with(".db") && bench.path(file).exists(), "{idle}");
-    assert!(idle.stdout.is_empty() && idle.stderr.contains("the command was not seen to use a GPU"), "{idle}");
+    let idle = bench
+        .on_device(bench.gpu_trace())
+        .args(["record", "--", "true"])
+        .run()
+        .success();
+    let file = idle
+        .stderr
+        .split_once("Wrote ")
+        .and_then(|(_, rest)| rest.split_once(": "))
+        .expect("a closing line")
+        .0;
+    assert!(
+        file.starts_with("gpu-trace-") && file.ends_with(".db") && bench.path(file).exists(),
+        "{idle}"
+    );
+    assert!(
+        idle.stdout.is_empty()
+            && idle
+                .stderr
+                .contains("the command was not seen to use a GPU"),
+        "{idle}"
+    );
 }
 
 fn a_closed_pipe_is_no_error(bench: &TestEnv) {
     record(bench, "", "doorbell_faults steps").run().success();
-    for line in ["report trace.db", "report --json trace.db", "check", "check --json", "--help"] {
+    for line in [
+        "report trace.db",
+        "report --json trace.db",
+        "check",
+        "check --json",
+        "--help",
+    ] {
         // The reader has gone before the first byte, which is the worst that `| head` can do.
         let script = format!(
             r#"{{ until [ -e gone ]; do sleep 0.01; done; "$0" {line}; echo $? >&2; }} |
                {{ exec <&-; touch gone; }}; rm gone"#
         );
-        assert_eq!(bench.on_host("sh").args(["-c", &script]).arg(bench.gpu_trace()).run().stderr, "0\n", "{line}");
+        assert_eq!(
+            bench
+                .on_host("sh")
+                .args(["-c", &script])
+                .arg(bench.gpu_trace())
+                .run()
+                .stderr,
+            "0\n",
+            "{line}"
+        );
     }
     assert!(!report(bench).contains('\x1b'), "a file gets no colours");
 }
 
 fn check_lists_what_works(bench: &TestEnv) {
     let failing = |command: Command| -> Vec<String> {
-        let output: Value = serde_json::from_str(&command.args(["check", "--json"]).run().success().stdout).unwrap();
+        let output: Value =
+            serde_json::from_str(&command.args(["check", "--json"]).run().success().stdout)
+                .unwrap();
         let checks = output["checks"].as_array().unwrap();
-        assert!(checks.len() >= 4 && checks.iter().all(|check| check["ok"] == check["fix"].is_null()), "{output}");
-        checks.iter().filter(|check| check["ok"] == false).map(|check| check["name"].as_str().unwrap().into()).collect()
+        assert!(
+            checks.len() >= 4
+                && checks
+                    .iter()
+                    .all(|check| check["ok"] == check["fix"].is_null()),
+            "{output}"
+        );
+        checks
+            .iter()
+            .filter(|check| check["ok"] == false)
+            .map(|check| check["name"].as_str().unwrap().into())
+            .collect()
     };
     assert_eq!(failing(bench.on_device(bench.gpu_trace())), [""; 0]);
     assert!(failing(bench.on_device(bench.gpu_trace()).unprivileged()).contains(&"ebpf".into()));
@@ -149,22 +270,41 @@ fn check_lists_what_works(bench: &TestEnv) {
 
 fn an_existing_file_is_kept(bench: &TestEnv) {
     fs::write(bench.path(FILE), "precious").unwrap();
-    let refused = gpu_trace(bench, "record -o trace.db -- touch ran").run().exits_with(2);
-    assert!(refused.stderr.contains(FILE) && refused.stderr.contains("--force"), "{refused}");
+    let refused = gpu_trace(bench, "record -o trace.db -- touch ran")
+        .run()
+        .exits_with(2);
+    assert!(
+        refused.stderr.contains(FILE) && refused.stderr.contains("--force"),
+        "{refused}"
+    );
     assert!(!bench.path("ran").exists());
 
-    let unstarted = gpu_trace(bench, "record --force -o trace.db -- ./no-such-program").run().exits_with(2);
-    assert!(unstarted.stderr.contains("./no-such-program"), "{unstarted}");
+    let unstarted = gpu_trace(bench, "record --force -o trace.db -- ./no-such-program")
+        .run()
+        .exits_with(2);
+    assert!(
+        unstarted.stderr.contains("./no-such-program"),
+        "{unstarted}"
+    );
     assert_eq!(fs::read_to_string(bench.path(FILE)).unwrap(), "precious");
 
-    gpu_trace(bench, "record --force -o trace.db -- true").run().success();
+    gpu_trace(bench, "record --force -o trace.db -- true")
+        .run()
+        .success();
     recording(bench).assert_sound();
 }
 
 fn record_ends_as_its_command(bench: &TestEnv) {
-    let shell = |script| gpu_trace(bench, "record --force -o trace.db -- sh -c").arg(script).run();
+    let shell = |script| {
+        gpu_trace(bench, "record --force -o trace.db -- sh -c")
+            .arg(script)
+            .run()
+    };
     let run = shell("echo out; echo err >&2; exit 42").exits_with(42);
-    assert!(run.stdout == "out\n" && run.stderr.lines().any(|line| line == "err"), "{run}");
+    assert!(
+        run.stdout == "out\n" && run.stderr.lines().any(|line| line == "err"),
+        "{run}"
+    );
     assert_eq!(shell("kill -USR1 $$").signal, Some(Signal::SIGUSR1));
     assert_eq!(shell("kill -PIPE $$").signal, Some(Signal::SIGPIPE));
     recording(bench).assert_sound();
@@ -187,17 +327,32 @@ fn bad_usage_exits_2_and_leaves_nothing(bench: &TestEnv) {
         ("recrod", "record"),
     ] {
         let run = gpu_trace(bench, line).run().exits_with(2);
-        assert!(run.stdout.is_empty() && run.stderr.contains(named), "{named} in {run}");
+        assert!(
+            run.stdout.is_empty() && run.stderr.contains(named),
+            "{named} in {run}"
+        );
     }
-    let refused = gpu_trace(bench, "record -a --duration 1s").unprivileged().run().exits_with(2);
+    let refused = gpu_trace(bench, "record -a --duration 1s")
+        .unprivileged()
+        .run()
+        .exits_with(2);
     assert!(refused.stderr.contains("sudo"), "{refused}");
-    assert_eq!(fs::read_dir(bench.path("")).unwrap().count(), 2, "only text and logs");
+    assert_eq!(
+        fs::read_dir(bench.path("")).unwrap().count(),
+        2,
+        "only text and logs"
+    );
 }
 
 fn a_host_without_a_gpu_says_so(bench: &TestEnv) {
-    let run = gpu_trace(bench, "record -o trace.db -- true").run().success();
+    let run = gpu_trace(bench, "record -o trace.db -- true")
+        .run()
+        .success();
     assert!(
-        run.stderr.contains("cargo xtask demo") && run.stderr.contains("empty because this host has no AMD GPU"),
+        run.stderr.contains("cargo xtask demo")
+            && run
+                .stderr
+                .contains("empty because this host has no AMD GPU"),
         "{run}"
     );
     assert!(report(bench).contains("The trace is empty"));

@@ -16,24 +16,50 @@ const LAST_SIGNAL: i32 = 64;
 const SIGNALS: [i32; 16] = [1, 2, 3, 10, 12, 13, 14, 15, 17, 18, 20, 23, 24, 28, 30, 40];
 
 pub fn add(suite: &mut Suite) {
-    for (name, receivers) in
-        [("our pid", Receivers::GpuTrace), ("the group", Receivers::Group), ("each process", Receivers::Each)]
-    {
+    for (name, receivers) in [
+        ("our pid", Receivers::GpuTrace),
+        ("the group", Receivers::Group),
+        ("each process", Receivers::Each),
+    ] {
         for mode in ["same-group", "own-group"] {
             let test = move |bench: &TestEnv| each_signal_arrives_once(bench, receivers, mode);
-            suite.add_named(format!("a signal to {name} arrives once in the {mode}"), test).without_device();
+            suite
+                .add_named(
+                    format!("a signal to {name} arrives once in the {mode}"),
+                    test,
+                )
+                .without_device();
         }
     }
-    suite.add(a_signal_during_the_start_waits_for_the_command).without_device();
-    suite.add(a_signal_to_the_parent_does_not_come_back).without_device();
-    suite.add(we_stop_and_go_on_with_the_command).without_device();
+    suite
+        .add(a_signal_during_the_start_waits_for_the_command)
+        .without_device();
+    suite
+        .add(a_signal_to_the_parent_does_not_come_back)
+        .without_device();
+    suite
+        .add(we_stop_and_go_on_with_the_command)
+        .without_device();
     suite.add(a_terminals_job_control_works).without_device();
-    suite.add(the_command_starts_as_we_were_started).without_device();
-    suite.add(a_pipe_ends_when_the_command_closes_it).without_device();
-    suite.add(a_root_shells_command_stays_roots).without_device().needs_root();
-    suite.add(a_schedulers_notice_does_not_end_a_watch).without_device();
-    suite.add(later_programs_get_no_warning_from_the_loader).on([Release::Rocm7]);
-    suite.add(stats_stay_out_of_the_commands_output).on([Release::Rocm5]);
+    suite
+        .add(the_command_starts_as_we_were_started)
+        .without_device();
+    suite
+        .add(a_pipe_ends_when_the_command_closes_it)
+        .without_device();
+    suite
+        .add(a_root_shells_command_stays_roots)
+        .without_device()
+        .needs_root();
+    suite
+        .add(a_schedulers_notice_does_not_end_a_watch)
+        .without_device();
+    suite
+        .add(later_programs_get_no_warning_from_the_loader)
+        .on([Release::Rocm7]);
+    suite
+        .add(stats_stay_out_of_the_commands_output)
+        .on([Release::Rocm5]);
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +71,11 @@ enum Receivers {
 }
 
 fn script(name: &str) -> String {
-    places::checkout().join("tests/apps/signals").join(name).display().to_string()
+    places::checkout()
+        .join("tests/apps/signals")
+        .join(name)
+        .display()
+        .to_string()
 }
 
 fn recorded<'a>(bench: &'a TestEnv) -> Command<'a> {
@@ -53,21 +83,32 @@ fn recorded<'a>(bench: &'a TestEnv) -> Command<'a> {
 }
 
 fn send(bench: &TestEnv, signal: i32, receivers: &str) {
-    bench.on_host("bash").args(["-c", &format!("kill -n {signal} -- {receivers}")]).run().success();
+    bench
+        .on_host("bash")
+        .args(["-c", &format!("kill -n {signal} -- {receivers}")])
+        .run()
+        .success();
 }
 
 fn children(pid: u32) -> Vec<String> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let lists: String = threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    let lists: String = threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
     lists.split_whitespace().map(String::from).collect()
 }
 
 fn is_stopped(pid: u32) -> bool {
-    fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tT")
+    fs::read_to_string(format!("/proc/{pid}/status"))
+        .unwrap()
+        .contains("State:\tT")
 }
 
 fn signals_logged(output: &str) -> Vec<i32> {
-    output.lines().filter_map(|line| line.strip_prefix("GOT ")?.parse().ok()).collect()
+    output
+        .lines()
+        .filter_map(|line| line.strip_prefix("GOT ")?.parse().ok())
+        .collect()
 }
 
 fn end_log(bench: &TestEnv, child: &Child) -> Vec<i32> {
@@ -103,25 +144,47 @@ fn each_signal_arrives_once(bench: &TestEnv, receivers: Receivers, mode: &str) {
 
 /// It is pending and blocked from the start, so the command need not be quick to catch it.
 fn a_signal_during_the_start_waits_for_the_command(bench: &TestEnv) {
-    let starter = bench.on_host("env").args(["--block-signal=USR1", "bash", "-c", r#"kill -USR1 0; exec "$@""#, "sh"]);
-    let command = starter.arg(bench.gpu_trace()).args(RECORD).args(["python3", &script("signal_log.py")]);
+    let starter = bench.on_host("env").args([
+        "--block-signal=USR1",
+        "bash",
+        "-c",
+        r#"kill -USR1 0; exec "$@""#,
+        "sh",
+    ]);
+    let command = starter
+        .arg(bench.gpu_trace())
+        .args(RECORD)
+        .args(["python3", &script("signal_log.py")]);
     let (child, _) = ready(command);
     assert_eq!(end_log(bench, &child), [Signal::SIGUSR1 as i32]);
 }
 
 fn a_signal_to_the_parent_does_not_come_back(bench: &TestEnv) {
-    let line = format!("kill -TERM $PPID; exec python3 '{}'", script("signal_log.py"));
-    let (child, _) = ready(recorded(bench).args(["env", "--block-signal=TERM", "bash", "-c", &line]));
+    let line = format!(
+        "kill -TERM $PPID; exec python3 '{}'",
+        script("signal_log.py")
+    );
+    let (child, _) =
+        ready(recorded(bench).args(["env", "--block-signal=TERM", "bash", "-c", &line]));
     assert_eq!(end_log(bench, &child), [0; 0]);
 }
 
 fn we_stop_and_go_on_with_the_command(bench: &TestEnv) {
-    let (child, command) = ready(recorded(bench).args(["sh", "-c", "echo READY $$; exec sleep 600"]));
-    for (stopped, continued) in [(child.pid(), child.pid()), (command, command), (child.pid(), command)] {
+    let (child, command) =
+        ready(recorded(bench).args(["sh", "-c", "echo READY $$; exec sleep 600"]));
+    for (stopped, continued) in [
+        (child.pid(), child.pid()),
+        (command, command),
+        (child.pid(), command),
+    ] {
         send(bench, Signal::SIGTSTP as i32, &stopped.to_string());
-        child.wait_until("both to stop", || is_stopped(child.pid()) && is_stopped(command));
+        child.wait_until("both to stop", || {
+            is_stopped(child.pid()) && is_stopped(command)
+        });
         send(bench, Signal::SIGCONT as i32, &continued.to_string());
-        child.wait_until("both to go on", || !is_stopped(child.pid()) && !is_stopped(command));
+        child.wait_until("both to go on", || {
+            !is_stopped(child.pid()) && !is_stopped(command)
+        });
     }
     child.signal(Signal::SIGALRM);
     assert_eq!(child.wait().signal, Some(Signal::SIGALRM));
@@ -129,11 +192,20 @@ fn we_stop_and_go_on_with_the_command(bench: &TestEnv) {
 }
 
 fn a_terminals_job_control_works(bench: &TestEnv) {
-    bench.on_host("python3").arg(script("job_control.py")).arg(bench.gpu_trace()).args(RECORD).run().success();
+    bench
+        .on_host("python3")
+        .arg(script("job_control.py"))
+        .arg(bench.gpu_trace())
+        .args(RECORD)
+        .run()
+        .success();
 }
 
 fn the_command_starts_as_we_were_started(bench: &TestEnv) {
-    let signals = ["--ignore-signal=PIPE,CHLD,HUP,USR1,40", "--block-signal=TERM,USR2,41"];
+    let signals = [
+        "--ignore-signal=PIPE,CHLD,HUP,USR1,40",
+        "--block-signal=TERM,USR2,41",
+    ];
     let probes = [
         &["sed", "-n", "/^Sig[BI]/p", "/proc/self/status"][..],
         &["ls", "/proc/self/fd"],
@@ -141,8 +213,10 @@ fn the_command_starts_as_we_were_started(bench: &TestEnv) {
     ];
     for probe in probes {
         let output = |words: &[&str]| {
-            let mut command =
-                bench.on_host("sh").args(["-c", r#"exec env "$@" <&- 2>&- 7</dev/null"#, "sh"]).args(signals);
+            let mut command = bench
+                .on_host("sh")
+                .args(["-c", r#"exec env "$@" <&- 2>&- 7</dev/null"#, "sh"])
+                .args(signals);
             if !words.is_empty() {
                 command = command.arg(bench.gpu_trace()).args(words);
             }
@@ -155,7 +229,13 @@ fn the_command_starts_as_we_were_started(bench: &TestEnv) {
 
 fn a_pipe_ends_when_the_command_closes_it(bench: &TestEnv) {
     let line = r#""$@" sh -c 'exec >&- 7>&-; until [ -e ended ]; do sleep 0.01; done' 7>&1 | { cat; touch ended; }"#;
-    bench.on_host("sh").args(["-c", line, "sh"]).arg(bench.gpu_trace()).args(RECORD).run().success();
+    bench
+        .on_host("sh")
+        .args(["-c", line, "sh"])
+        .arg(bench.gpu_trace())
+        .args(RECORD)
+        .run()
+        .success();
 }
 
 fn a_root_shells_command_stays_roots(bench: &TestEnv) {
@@ -164,8 +244,16 @@ fn a_root_shells_command_stays_roots(bench: &TestEnv) {
     let ours = format!("{} record -- id -u", bench.gpu_trace().display());
     for (line, user) in [("/bin/bash", 0), (&*ours, Command::NOBODY)] {
         for words in [&RECORD[..], &RUN] {
-            let command = bench.on_host(bench.gpu_trace()).args(words).args(["id", "-u"]).env("SUDO_COMMAND", line);
-            let run = command.env("SUDO_UID", &nobody).env("SUDO_GID", &nobody).run().success();
+            let command = bench
+                .on_host(bench.gpu_trace())
+                .args(words)
+                .args(["id", "-u"])
+                .env("SUDO_COMMAND", line);
+            let run = command
+                .env("SUDO_UID", &nobody)
+                .env("SUDO_GID", &nobody)
+                .run()
+                .success();
             assert_eq!(run.stdout, format!("{user}\n"));
             assert_eq!(run.stderr.contains("runs as nobody"), user != 0, "{run}");
         }
@@ -175,7 +263,10 @@ fn a_root_shells_command_stays_roots(bench: &TestEnv) {
 
 fn a_schedulers_notice_does_not_end_a_watch(bench: &TestEnv) {
     let target = bench.on_host("sleep").arg("600").spawn();
-    let watch = bench.on_host(bench.gpu_trace()).args(["watch", "--no-ebpf", "-p", &target.pid().to_string()]).spawn();
+    let watch = bench
+        .on_host(bench.gpu_trace())
+        .args(["watch", "--no-ebpf", "-p", &target.pid().to_string()])
+        .spawn();
     watch.wait_for_output("Watching");
     for signal in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM] {
         watch.signal(signal);
@@ -192,8 +283,20 @@ fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
         wait_for("left")
     );
     let outer = format!(r#""$@"; touch left; {}"#, wait_for("done"));
-    let command = bench.on_device("sh").args(["-c", &outer, "sh"]).arg(bench.gpu_trace());
-    let command = command.args(["record", "--no-ebpf", "--marker-trace", "--duration=1ms", "--", "sh", "-c", &inner]);
+    let command = bench
+        .on_device("sh")
+        .args(["-c", &outer, "sh"])
+        .arg(bench.gpu_trace());
+    let command = command.args([
+        "record",
+        "--no-ebpf",
+        "--marker-trace",
+        "--duration=1ms",
+        "--",
+        "sh",
+        "-c",
+        &inner,
+    ]);
     let child = command.arg(bench.app("attach_target")).spawn();
     child.wait_for_output("Wrote");
     touch(bench, "go");
@@ -203,6 +306,11 @@ fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
 }
 
 fn stats_stay_out_of_the_commands_output(bench: &TestEnv) {
-    let run = record(bench, "--no-ebpf --stats", "attach_target brief 1").run().success();
-    assert!(!run.stdout.contains("add_request") && run.stderr.contains("add_request"), "{run}");
+    let run = record(bench, "--no-ebpf --stats", "attach_target brief 1")
+        .run()
+        .success();
+    assert!(
+        !run.stdout.contains("add_request") && run.stderr.contains("add_request"),
+        "{run}"
+    );
 }

@@ -12,42 +12,98 @@ const LAUNCHES: usize = 4;
 
 pub fn add(suite: &mut Suite) {
     let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
-        suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
+        suite
+            .add_named(name, move |bench| body(bench))
+            .on([Release::Rocm7])
+            .simulator_only();
     };
-    let mailboxes = ["argument", "from-one", "offset", "memory", "packed", "variable", "constant"];
+    let mailboxes = [
+        "argument", "from-one", "offset", "memory", "packed", "variable", "constant",
+    ];
     let mailboxes = mailboxes.map(|way| format!("mailbox {way}"));
-    for scenario in mailboxes.into_iter().chain(["registered".into(), "signal".into()]) {
+    for scenario in mailboxes
+        .into_iter()
+        .chain(["registered".into(), "signal".into()])
+    {
         let name = format!("{scenario} runs once");
-        add(&name, Box::new(move |bench| is_rotated(bench, &scenario, "it can reach host memory or a signal")));
+        add(
+            &name,
+            Box::new(move |bench| {
+                is_rotated(bench, &scenario, "it can reach host memory or a signal")
+            }),
+        );
     }
-    for (scenario, reason) in [("masked-host", "changed during its pass"), ("masked-device", "do not explain")] {
-        add(&format!("{scenario} runs once"), Box::new(move |bench| is_rotated(bench, scenario, reason)));
+    for (scenario, reason) in [
+        ("masked-host", "changed during its pass"),
+        ("masked-device", "do not explain"),
+    ] {
+        add(
+            &format!("{scenario} runs once"),
+            Box::new(move |bench| is_rotated(bench, scenario, reason)),
+        );
     }
     for scenario in ["asserting", "timed"] {
-        add(&format!("{scenario} is replayed"), Box::new(move |bench| is_replayed(bench, "", scenario)));
+        add(
+            &format!("{scenario} is replayed"),
+            Box::new(move |bench| is_replayed(bench, "", scenario)),
+        );
     }
-    add("racing threads are not taken for the cpu", Box::new(racing_threads_are_not_taken_for_the_cpu));
-    add("outcomes are never mixed", Box::new(|bench| _ = run(bench, "", "picking")));
-    add("a network library stops replay", Box::new(a_network_library_stops_replay));
-    for scenario in ["stores-elsewhere", "stores-beside", "counting", "telling", "consumed", "stores-amid-time"] {
-        let test = suite.add_named(format!("{scenario} loses nothing"), move |bench| no_store_is_lost(bench, scenario));
+    add(
+        "racing threads are not taken for the cpu",
+        Box::new(racing_threads_are_not_taken_for_the_cpu),
+    );
+    add(
+        "outcomes are never mixed",
+        Box::new(|bench| _ = run(bench, "", "picking")),
+    );
+    add(
+        "a network library stops replay",
+        Box::new(a_network_library_stops_replay),
+    );
+    for scenario in [
+        "stores-elsewhere",
+        "stores-beside",
+        "counting",
+        "telling",
+        "consumed",
+        "stores-amid-time",
+    ] {
+        let test = suite.add_named(format!("{scenario} loses nothing"), move |bench| {
+            no_store_is_lost(bench, scenario)
+        });
         test.on([Release::Rocm7]).may_wedge();
     }
 }
 
 fn run(bench: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
-    let options = format!("--no-ebpf {options} --kernel-include-regex step --pmc {}", COUNTERS.join(" "));
-    let finished = record(bench, &options, &format!("shared_with_cpu {scenario}")).run().success();
-    assert!(!finished.stderr.contains("allocation map"), "{}", finished.stderr);
+    let options = format!(
+        "--no-ebpf {options} --kernel-include-regex step --pmc {}",
+        COUNTERS.join(" ")
+    );
+    let finished = record(bench, &options, &format!("shared_with_cpu {scenario}"))
+        .run()
+        .success();
+    assert!(
+        !finished.stderr.contains("allocation map"),
+        "{}",
+        finished.stderr
+    );
     let recording = recording(bench);
     recording.assert_sound();
-    assert_eq!(recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"), 0);
+    assert_eq!(
+        recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"),
+        0
+    );
     (recording, finished.truth)
 }
 
 /// How many launches have each counter.
 fn launches_with_each(recording: &Recording) -> [usize; 4] {
-    COUNTERS.map(|name| recording.count(&format!("counters_collection where counter_name = '{name}'")))
+    COUNTERS.map(|name| {
+        recording.count(&format!(
+            "counters_collection where counter_name = '{name}'"
+        ))
+    })
 }
 
 fn is_rotated(bench: &TestEnv, scenario: &str, reason: &str) {
@@ -59,19 +115,32 @@ fn is_rotated(bench: &TestEnv, scenario: &str, reason: &str) {
 
 fn is_replayed(bench: &TestEnv, options: &str, scenario: &str) {
     let (recording, truth) = run(bench, options, scenario);
-    assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES * PASSES, "{:?}", recording.remarks());
+    assert_eq!(
+        steps(&truth.unwrap()).len(),
+        LAUNCHES * PASSES,
+        "{:?}",
+        recording.remarks()
+    );
     assert_eq!(launches_with_each(&recording), [LAUNCHES; 4]);
 }
 
 fn no_store_is_lost(bench: &TestEnv, scenario: &str) {
     let (recording, _) = run(bench, "--replay-patience 1s", scenario);
-    assert!(launches_with_each(&recording).iter().all(|&launches| launches > 0));
+    assert!(
+        launches_with_each(&recording)
+            .iter()
+            .all(|&launches| launches > 0)
+    );
 }
 
 fn racing_threads_are_not_taken_for_the_cpu(bench: &TestEnv) {
     let (recording, _) = run(bench, "", "racing");
     assert_remarks_on(&recording, "did not have the same effect");
-    assert!(launches_with_each(&recording).iter().all(|&launches| launches > 1));
+    assert!(
+        launches_with_each(&recording)
+            .iter()
+            .all(|&launches| launches > 1)
+    );
 }
 
 fn a_network_library_stops_replay(bench: &TestEnv) {

@@ -20,48 +20,102 @@ rocprofiler-sdk:
 ";
 
 pub fn add(suite: &mut Suite) {
-    suite.add(the_report_says_which_kernels_rotated).on([Release::Rocm7]).simulator_only();
-    suite.add(a_metric_comes_from_one_launch_or_none).on([Release::Rocm7]).simulator_only();
-    suite.add(a_launch_gets_the_group_of_the_job_that_wants_it).on([Release::Rocm7]).simulator_only();
-    suite.add(too_few_launches_are_told).on([Release::Rocm7]).simulator_only();
+    suite
+        .add(the_report_says_which_kernels_rotated)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
+        .add(a_metric_comes_from_one_launch_or_none)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
+        .add(a_launch_gets_the_group_of_the_job_that_wants_it)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
+        .add(too_few_launches_are_told)
+        .on([Release::Rocm7])
+        .simulator_only();
 }
 
 /// The scenario has three launches.
 fn count(bench: &TestEnv, counters: &str, scenario: &str) -> Finished {
     let options = format!("--no-ebpf --kernel-include-regex step {counters}");
-    record(bench, &options, &format!("replay {scenario}")).sim(["--arch", "gfx90a"]).run().success()
+    record(bench, &options, &format!("replay {scenario}"))
+        .sim(["--arch", "gfx90a"])
+        .run()
+        .success()
 }
 
 fn the_report_says_which_kernels_rotated(bench: &TestEnv) {
     for (scenario, expected) in [("host", [(1, 1), (2, 2)]), ("plain", [(3, 0), (3, 0)])] {
         let finished = count(bench, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", scenario);
-        let json = bench.on_host(bench.gpu_trace()).args(["report", "--json", FILE]).run().success().stdout;
+        let json = bench
+            .on_host(bench.gpu_trace())
+            .args(["report", "--json", FILE])
+            .run()
+            .success()
+            .stdout;
         let json: Value = serde_json::from_str(&json).unwrap();
-        let kernel = json["kernels"].as_array().unwrap().iter().find(|it| it["counters"]["SQ_WAVES"].is_object());
+        let kernel = json["kernels"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|it| it["counters"]["SQ_WAVES"].is_object());
         let launches = ["SQ_WAVES", "SQ_INSTS_VALU"].map(|name| {
             let counter = &kernel.unwrap()["counters"][name];
-            (counter["dispatches"].as_u64().unwrap(), counter["rotated"].as_u64().unwrap())
+            (
+                counter["dispatches"].as_u64().unwrap(),
+                counter["rotated"].as_u64().unwrap(),
+            )
         });
         assert_eq!(launches, expected);
         assert_eq!(report(bench).contains("(rotated)"), scenario == "host");
-        assert_eq!(finished.stderr.contains("rotate over its launches"), scenario == "host", "{}", finished.stderr);
+        assert_eq!(
+            finished.stderr.contains("rotate over its launches"),
+            scenario == "host",
+            "{}",
+            finished.stderr
+        );
     }
 }
 
 fn a_metric_comes_from_one_launch_or_none(bench: &TestEnv) {
     std::fs::write(bench.path("extra.yaml"), DEFINITIONS).unwrap();
     let values = |name| -> Vec<f64> {
-        recording(bench).column(&format!("select value from counters_collection where counter_name = '{name}'"))
+        recording(bench).column(&format!(
+            "select value from counters_collection where counter_name = '{name}'"
+        ))
     };
     let counters = "-E extra.yaml --pmc FEW PAIR D MANY";
     let replayed = count(bench, counters, "plain");
-    assert!(replayed.stderr.contains("in 2 passes"), "{}", replayed.stderr);
-    assert_eq!([values("FEW").len(), values("PAIR").len(), values("MANY").len()], [3; 3]);
+    assert!(
+        replayed.stderr.contains("in 2 passes"),
+        "{}",
+        replayed.stderr
+    );
+    assert_eq!(
+        [
+            values("FEW").len(),
+            values("PAIR").len(),
+            values("MANY").len()
+        ],
+        [3; 3]
+    );
     let expected = [values("FEW")[0], values("PAIR")[0]];
 
     let rotated = count(bench, counters, "exported");
-    assert_eq!([values("FEW"), values("PAIR"), values("MANY")], [vec![expected[0]], vec![expected[1]], vec![]]);
-    assert!(rotated.stderr.contains("Counter MANY has no value: its events need several passes"), "{}", rotated.stderr);
+    assert_eq!(
+        [values("FEW"), values("PAIR"), values("MANY")],
+        [vec![expected[0]], vec![expected[1]], vec![]]
+    );
+    assert!(
+        rotated
+            .stderr
+            .contains("Counter MANY has no value: its events need several passes"),
+        "{}",
+        rotated.stderr
+    );
 }
 
 fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &TestEnv) {
@@ -71,11 +125,22 @@ fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &TestEnv) {
 ";
     std::fs::write(bench.path("jobs.yaml"), jobs).unwrap();
     count(bench, "-i jobs.yaml", "host");
-    let names: Vec<String> = recording(bench).column("select counter_name from counters_collection order by start");
+    let names: Vec<String> =
+        recording(bench).column("select counter_name from counters_collection order by start");
     assert_eq!(names, ["SQ_INSTS_VALU", "SQ_INSTS_VALU", "SQ_WAVES"]);
 }
 
 fn too_few_launches_are_told(bench: &TestEnv) {
-    let finished = count(bench, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range 2", "host");
-    assert!(finished.stderr.contains("step_through has no SQ_INSTS_VALU."), "{}", finished.stderr);
+    let finished = count(
+        bench,
+        "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range 2",
+        "host",
+    );
+    assert!(
+        finished
+            .stderr
+            .contains("step_through has no SQ_INSTS_VALU."),
+        "{}",
+        finished.stderr
+    );
 }

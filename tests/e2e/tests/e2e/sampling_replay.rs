@@ -11,28 +11,76 @@ const COUNT: &str = "--pmc SQ_WAVES --kernel-include-regex hot";
 
 pub fn add(suite: &mut Suite) {
     let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
-        suite.add_named(name, move |bench| body(bench)).on([Release::Rocm7]).simulator_only();
+        suite
+            .add_named(name, move |bench| body(bench))
+            .on([Release::Rocm7])
+            .simulator_only();
     };
     // A letter for each pass: `s` has samples, `c` has counters, and `-` neither.
     for (name, options, passes) in [
         ("all passes", "--replay-passes 3", "sss"),
-        ("stopped from the start", "--replay-passes 3 --pc-sampling-passes none", "---"),
-        ("stopped after pass 0", "--replay-passes 4 --pc-sampling-passes 0", "s---"),
-        ("stopped then restarted", "--replay-passes 5 --pc-sampling-passes 0,3-4", "s--ss"),
-        ("counters then samples", "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", "ccs"),
-        ("samples then counters", "--pmc SQ_WAVES --pc-sampling-passes 0-1", "ssc-"),
-        ("samples on pass 0 alone", "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --pc-sampling-passes 0", "scc-"),
+        (
+            "stopped from the start",
+            "--replay-passes 3 --pc-sampling-passes none",
+            "---",
+        ),
+        (
+            "stopped after pass 0",
+            "--replay-passes 4 --pc-sampling-passes 0",
+            "s---",
+        ),
+        (
+            "stopped then restarted",
+            "--replay-passes 5 --pc-sampling-passes 0,3-4",
+            "s--ss",
+        ),
+        (
+            "counters then samples",
+            "--pmc SQ_WAVES --pmc SQ_INSTS_VALU",
+            "ccs",
+        ),
+        (
+            "samples then counters",
+            "--pmc SQ_WAVES --pc-sampling-passes 0-1",
+            "ssc-",
+        ),
+        (
+            "samples on pass 0 alone",
+            "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --pc-sampling-passes 0",
+            "scc-",
+        ),
     ] {
-        add(name, Box::new(move |bench| each_pass_has_what_was_asked(bench, options, passes)));
+        add(
+            name,
+            Box::new(move |bench| each_pass_has_what_was_asked(bench, options, passes)),
+        );
     }
-    add("ranks take turns", Box::new(|bench| ranks_take_turns(bench, "--gpus 1", ["", ""])));
+    add(
+        "ranks take turns",
+        Box::new(|bench| ranks_take_turns(bench, "--gpus 1", ["", ""])),
+    );
     let partitions = ["ROCR_VISIBLE_DEVICES=0", "ROCR_VISIBLE_DEVICES=1"];
-    add("partitions take turns", Box::new(move |bench| ranks_take_turns(bench, "--gpus 2 --partitions 2", partitions)));
-    add("a stranger on the gpu is refused", Box::new(a_stranger_on_the_gpu_is_refused));
-    add("pausing races an open ended replay", Box::new(pausing_races_an_open_ended_replay));
-    add("the lease dies with the collector", Box::new(the_lease_dies_with_the_collector));
+    add(
+        "partitions take turns",
+        Box::new(move |bench| ranks_take_turns(bench, "--gpus 2 --partitions 2", partitions)),
+    );
+    add(
+        "a stranger on the gpu is refused",
+        Box::new(a_stranger_on_the_gpu_is_refused),
+    );
+    add(
+        "pausing races an open ended replay",
+        Box::new(pausing_races_an_open_ended_replay),
+    );
+    add(
+        "the lease dies with the collector",
+        Box::new(the_lease_dies_with_the_collector),
+    );
     for call in ["start", "stop", "flush"] {
-        add(&format!("a failed {call} is survived"), Box::new(move |bench| a_failure_is_survived(bench, call)));
+        add(
+            &format!("a failed {call} is survived"),
+            Box::new(move |bench| a_failure_is_survived(bench, call)),
+        );
     }
 }
 
@@ -48,7 +96,8 @@ fn letters(truth: &Truth) -> String {
 
 fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
     let options = format!("{options} --kernel-include-regex hot --pc-sampling-interval 16384");
-    let record = sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
+    let record =
+        sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
     let truth = record.run().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
@@ -59,20 +108,34 @@ fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
     if passes.contains('s') {
         assert_on_its_loop(bench, "hot");
     }
-    let waves = recording.column::<f64>("select value from counters_collection where counter_name = 'SQ_WAVES'");
-    assert_eq!(waves, [1.0].repeat(if passes.contains('c') { 2 } else { 0 }));
+    let waves = recording
+        .column::<f64>("select value from counters_collection where counter_name = 'SQ_WAVES'");
+    assert_eq!(
+        waves,
+        [1.0].repeat(if passes.contains('c') { 2 } else { 0 })
+    );
 }
 
 fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
-    let program = two_ranks(sample(bench, COUNT, ""), bench, variables, "until=stop").sim(gpus.split(' ')).spawn();
+    let program = two_ranks(sample(bench, COUNT, ""), bench, variables, "until=stop")
+        .sim(gpus.split(' '))
+        .spawn();
     program.wait_until("several hand-overs", || {
         let truth = program.truth().unwrap();
-        truth.runs("hot").windows(2).filter(|runs| runs[0].pid != runs[1].pid).count() >= 6
+        truth
+            .runs("hot")
+            .windows(2)
+            .filter(|runs| runs[0].pid != runs[1].pid)
+            .count()
+            >= 6
     });
     touch(bench, "stop");
     let truth = program.wait().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
-    assert_eq!(letters(&truth), "cs".repeat(recording.count("kernels where name = 'hot'")));
+    assert_eq!(
+        letters(&truth),
+        "cs".repeat(recording.count("kernels where name = 'hot'"))
+    );
     recording.assert_samples_match(&truth, "hot", 2);
 }
 
@@ -87,18 +150,30 @@ fn a_stranger_on_the_gpu_is_refused(bench: &TestEnv) {
          {record} -o early.db -- touch ran; echo early $?
          touch stop; wait"
     );
-    let (program, _) =
-        ready(bench.on_device("sh").args(["-c", &script]).args([bench.app("sampled"), bench.gpu_trace()]));
+    let (program, _) = ready(
+        bench
+            .on_device("sh")
+            .args(["-c", &script])
+            .args([bench.app("sampled"), bench.gpu_trace()]),
+    );
     touch(bench, "stranger");
     program.wait_for_output("has queues on");
     touch(bench, "go");
     let run = program.wait().success();
     assert!(
-        run.stdout.contains("late 2") && run.stdout.contains("early 2") && !bench.path("ran").exists(),
+        run.stdout.contains("late 2")
+            && run.stdout.contains("early 2")
+            && !bench.path("ran").exists(),
         "{}",
         run.stdout
     );
-    assert_eq!((run.stdout.matches("OK").count(), letters(&run.truth.unwrap())), (2, "cs-".into()));
+    assert_eq!(
+        (
+            run.stdout.matches("OK").count(),
+            letters(&run.truth.unwrap())
+        ),
+        (2, "cs-".into())
+    );
 }
 
 fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
@@ -113,7 +188,10 @@ fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
     let truth = program.wait().success().truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
     recording.assert_sound();
-    assert_eq!(letters(&truth).replace('s', "-"), "ccc-".repeat(recording.count("kernels where name = 'hot'")));
+    assert_eq!(
+        letters(&truth).replace('s', "-"),
+        "ccc-".repeat(recording.count("kernels where name = 'hot'"))
+    );
     recording.assert_samples_match(&truth, "hot", 4);
 }
 
@@ -123,12 +201,20 @@ fn the_lease_dies_with_the_collector(bench: &TestEnv) {
         "\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT} --replay-patience 1h -- sh -c '{ranks}' \"$0\""
     );
     let script = format!("{record}; until [ -e done ]; do sleep 0.01; done");
-    let (program, pid) =
-        ready(bench.on_device("sh").args(["-c", &script]).args([bench.app("sampled"), bench.gpu_trace()]));
-    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    let (program, pid) = ready(
+        bench
+            .on_device("sh")
+            .args(["-c", &script])
+            .args([bench.app("sampled"), bench.gpu_trace()]),
+    );
+    program.wait_until("both ranks", || {
+        program.stdout().matches("READY").count() == 2
+    });
     wait_for_a_run(&program, true);
     kill(parent_of(parent_of(pid).as_raw() as u32), Signal::SIGKILL).unwrap();
-    program.wait_until("plain runs", || letters(&program.truth().unwrap()).ends_with("------"));
+    program.wait_until("plain runs", || {
+        letters(&program.truth().unwrap()).ends_with("------")
+    });
     touch(bench, "stop");
     assert_eq!(program.wait().success().stdout.matches("OK").count(), 2);
 }
@@ -140,13 +226,31 @@ fn a_failure_is_survived(bench: &TestEnv, call: &str) {
     let (record, expected) = match call {
         "start" => (record.sim(["--inject", "sampling-start,skip=2"]), "ccs"),
         "stop" => (record.sim(["--inject", "sampling-stop,skip=1"]), "scs"),
-        _ => (record.arg(format!("LD_PRELOAD={}", bench.app("libfailing_flush.so").display())), "scs"),
+        _ => (
+            record.arg(format!(
+                "LD_PRELOAD={}",
+                bench.app("libfailing_flush.so").display()
+            )),
+            "scs",
+        ),
     };
-    let run = record.arg(bench.app("sampled")).args(["hot=3000"; 2]).run().success();
-    assert!(run.stderr.contains(&format!("failed to {call} PC sampling")), "{}", run.stderr);
+    let run = record
+        .arg(bench.app("sampled"))
+        .args(["hot=3000"; 2])
+        .run()
+        .success();
+    assert!(
+        run.stderr
+            .contains(&format!("failed to {call} PC sampling")),
+        "{}",
+        run.stderr
+    );
     let truth = run.truth.unwrap();
     let recording = Recording::open(bench.path(FILE));
     assert_eq!(letters(&truth), expected);
     let taken: u64 = truth.runs("hot").iter().map(|run| run.samples).sum();
-    assert_eq!(recording.count("pc_samples where kernel_name = 'hot'") as u64, taken);
+    assert_eq!(
+        recording.count("pc_samples where kernel_name = 'hot'") as u64,
+        taken
+    );
 }

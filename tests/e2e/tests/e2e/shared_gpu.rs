@@ -12,30 +12,53 @@ const HOT: &str = "hot=3000 hot=3000 hot=3000 hot=3000 hot=3000 hot=3000";
 const LAUNCHES: usize = 6;
 
 pub fn add(suite: &mut Suite) {
-    suite.add(kernels_that_the_filters_leave_out_wait).on([Release::Rocm7]);
-    suite.add(ranks_with_a_collector_each_take_turns).on([Release::Rocm7]);
-    suite.add(a_stopped_rank_costs_no_counts).on([Release::Rocm7]).needs_root();
-    suite.add(a_busy_stranger_is_never_counted).on([Release::Rocm7]);
-    suite.add(a_strangers_endless_kernel_leaves_no_counts).on([Release::Rocm7]).may_wedge();
-    suite.add(an_idle_stranger_costs_no_counts).on([Release::Rocm7]).needs_root();
+    suite
+        .add(kernels_that_the_filters_leave_out_wait)
+        .on([Release::Rocm7]);
+    suite
+        .add(ranks_with_a_collector_each_take_turns)
+        .on([Release::Rocm7]);
+    suite
+        .add(a_stopped_rank_costs_no_counts)
+        .on([Release::Rocm7])
+        .needs_root();
+    suite
+        .add(a_busy_stranger_is_never_counted)
+        .on([Release::Rocm7]);
+    suite
+        .add(a_strangers_endless_kernel_leaves_no_counts)
+        .on([Release::Rocm7])
+        .may_wedge();
+    suite
+        .add(an_idle_stranger_costs_no_counts)
+        .on([Release::Rocm7])
+        .needs_root();
 }
 
 fn start(bench: &TestEnv, script: &str) -> Child {
-    bench.on_device("sh").args(["-c", script]).args([bench.app("sampled"), bench.gpu_trace()]).spawn()
+    bench
+        .on_device("sh")
+        .args(["-c", script])
+        .args([bench.app("sampled"), bench.gpu_trace()])
+        .spawn()
 }
 
 /// Each dispatch's waves and instructions.
 fn counts(bench: &TestEnv, file: &str) -> Vec<Vec<f64>> {
     let recording = Recording::open(bench.path(file));
-    let values =
-        |name| recording.column(&format!("select value from counters_collection where counter_name = '{name}'"));
+    let values = |name| {
+        recording.column(&format!(
+            "select value from counters_collection where counter_name = '{name}'"
+        ))
+    };
     vec![values("SQ_WAVES"), values("SQ_INSTS_VALU")]
 }
 
 /// Of one launch of `hot`, on a GPU of its own.
 fn counts_alone(bench: &TestEnv) -> [f64; 2] {
-    let script =
-        format!(r#"{RECORD} -o alone.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU -- "$0" hot=3000"#);
+    let script = format!(
+        r#"{RECORD} -o alone.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU -- "$0" hot=3000"#
+    );
     start(bench, &script).wait().success();
     let counts = counts(bench, "alone.db");
     assert_eq!(counts[0], [1.0]);
@@ -47,8 +70,13 @@ fn kernels_that_the_filters_leave_out_wait(bench: &TestEnv) {
     let noise = ["waiting=300"; 300].join(" ");
     let ranks = format!(r#""$0" await=go {HOT} & "$0" await=go {noise} await=stop && wait $!"#);
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
-    let program = start(bench, &format!(r#"{RECORD} {options} -- sh -c '{ranks}' "$0""#));
-    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    let program = start(
+        bench,
+        &format!(r#"{RECORD} {options} -- sh -c '{ranks}' "$0""#),
+    );
+    program.wait_until("both ranks", || {
+        program.stdout().matches("READY").count() == 2
+    });
     touch(bench, "go");
     program.wait_until("the first rank's end", || program.stdout().contains("OK"));
     touch(bench, "stop");
@@ -60,21 +88,37 @@ fn ranks_with_a_collector_each_take_turns(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; 5 * LAUNCHES]);
     let launches = [HOT; 5].join(" ");
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
-    let rank = |file| format!(r#"{RECORD} -o {file} {options} -- "$0" await=go {launches} await=stop"#);
-    let program = start(bench, &format!("{} & {} && wait $!", rank("0.db"), rank("1.db")));
-    program.wait_until("both ranks", || program.stdout().matches("READY").count() == 2);
+    let rank =
+        |file| format!(r#"{RECORD} -o {file} {options} -- "$0" await=go {launches} await=stop"#);
+    let program = start(
+        bench,
+        &format!("{} & {} && wait $!", rank("0.db"), rank("1.db")),
+    );
+    program.wait_until("both ranks", || {
+        program.stdout().matches("READY").count() == 2
+    });
     touch(bench, "go");
-    program.wait_until("their last kernels", || program.stdout().matches("READY").count() == 4);
+    program.wait_until("their last kernels", || {
+        program.stdout().matches("READY").count() == 4
+    });
     touch(bench, "stop");
     program.wait().success();
-    assert_eq!([counts(bench, "0.db"), counts(bench, "1.db")], [expected.clone(), expected]);
+    assert_eq!(
+        [counts(bench, "0.db"), counts(bench, "1.db")],
+        [expected.clone(), expected]
+    );
 }
 
 fn a_stopped_rank_costs_no_counts(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU --replay-patience 200ms";
-    let second = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} -o t.db {options} -- "$0" {HOT}"#);
-    let mut program = start(bench, &format!(r#"{RECORD} -o 0.db {options} -- "$0" waiting=10 await=never & {second}"#));
+    let second = format!(
+        r#"until [ -e go ]; do sleep 0.01; done; {RECORD} -o t.db {options} -- "$0" {HOT}"#
+    );
+    let mut program = start(
+        bench,
+        &format!(r#"{RECORD} -o 0.db {options} -- "$0" waiting=10 await=never & {second}"#),
+    );
     let first = Pid::from_raw(program.wait_ready().cast_signed());
     kill(first, Signal::SIGSTOP).unwrap();
     touch(bench, "go");
@@ -86,8 +130,12 @@ fn a_stopped_rank_costs_no_counts(bench: &TestEnv) {
 /// Records `hot` once `stranger`, which nothing traces, has said that it is ready.
 fn beside(bench: &TestEnv, stranger: &str) -> Recording {
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
-    let counted = format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
-    let mut program = start(bench, &format!("{stranger} & {counted}; status=$?; kill $!; wait; exit $status"));
+    let counted =
+        format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
+    let mut program = start(
+        bench,
+        &format!("{stranger} & {counted}; status=$?; kill $!; wait; exit $status"),
+    );
     program.wait_ready();
     touch(bench, "go");
     program.wait().success();
@@ -114,5 +162,8 @@ fn an_idle_stranger_costs_no_counts(bench: &TestEnv) {
     let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
     let recording = beside(bench, r#""$0" hot=10 await=never"#);
     assert_eq!(counts(bench, "t.db"), expected);
-    assert_eq!(recording.count("counters_collection where counter_name = 'FETCH_SIZE'"), LAUNCHES);
+    assert_eq!(
+        recording.count("counters_collection where counter_name = 'FETCH_SIZE'"),
+        LAUNCHES
+    );
 }

@@ -8,8 +8,13 @@ use serde_json::json;
 pub fn add(suite: &mut Suite) {
     suite.add(racing_producers_break_no_rule).simulator_only();
     suite.add(each_breach_is_named).simulator_only();
-    suite.add(an_over_advanced_doorbell_has_both_symptoms).simulator_only();
-    suite.add(an_unexpected_violation_fails_its_test).on([Release::Rocm5]).simulator_only();
+    suite
+        .add(an_over_advanced_doorbell_has_both_symptoms)
+        .simulator_only();
+    suite
+        .add(an_unexpected_violation_fails_its_test)
+        .on([Release::Rocm5])
+        .simulator_only();
     suite.add(vendor_packets_run).simulator_only();
 }
 
@@ -18,46 +23,103 @@ fn queues<'a>(bench: &'a TestEnv, mode: &str) -> Command<'a> {
 }
 
 fn racing_producers_break_no_rule(bench: &TestEnv) {
-    for (mode, userptr) in [("launch", "0"), ("completion", "0"), ("by8", "0"), ("completion", "1")] {
-        let command = queues(bench, "race").sim(["--read-index", mode]).env("HSA_USERPTR_FOR_PAGED_MEM", userptr);
+    for (mode, userptr) in [
+        ("launch", "0"),
+        ("completion", "0"),
+        ("by8", "0"),
+        ("completion", "1"),
+    ] {
+        let command = queues(bench, "race")
+            .sim(["--read-index", mode])
+            .env("HSA_USERPTR_FOR_PAGED_MEM", userptr);
         let truth = command.run().success().truth.unwrap();
-        assert_eq!(truth.finished.iter().filter(|dispatch| dispatch.is("count")).count(), 1600);
+        assert_eq!(
+            truth
+                .finished
+                .iter()
+                .filter(|dispatch| dispatch.is("count"))
+                .count(),
+            1600
+        );
     }
 }
 
 fn each_breach_is_named(bench: &TestEnv) {
     for (how, expected) in [
-        ("edit-running", json!({"rule": "packet_changed", "index": 0})),
-        ("edit-waiting", json!({"rule": "packet_changed", "index": 1})),
+        (
+            "edit-running",
+            json!({"rule": "packet_changed", "index": 0}),
+        ),
+        (
+            "edit-waiting",
+            json!({"rule": "packet_changed", "index": 1}),
+        ),
         ("withdraw", json!({"rule": "packet_changed", "index": 1})),
         ("overrun", json!({"rule": "ring_overrun", "doorbell": 101})),
-        ("rewind", json!({"rule": "write_index_moved_back", "doorbell": 1, "write_index": 1})),
+        (
+            "rewind",
+            json!({"rule": "write_index_moved_back", "doorbell": 1, "write_index": 1}),
+        ),
     ] {
-        let child = queues(bench, "misbehave").arg(how).expects_violation().spawn();
-        let found = child.wait_for("a violation", || child.truth().unwrap().events("violation").next().cloned());
-        assert!(expected.as_object().unwrap().iter().all(|(key, value)| found[key] == *value), "{how}: {found}");
+        let child = queues(bench, "misbehave")
+            .arg(how)
+            .expects_violation()
+            .spawn();
+        let found = child.wait_for("a violation", || {
+            child.truth().unwrap().events("violation").next().cloned()
+        });
+        assert!(
+            expected
+                .as_object()
+                .unwrap()
+                .iter()
+                .all(|(key, value)| found[key] == *value),
+            "{how}: {found}"
+        );
     }
 }
 
 fn an_over_advanced_doorbell_has_both_symptoms(bench: &TestEnv) {
-    let run = queues(bench, "over-advance").sim(["--strict-doorbell"]).expects_violation().run().success();
+    let run = queues(bench, "over-advance")
+        .sim(["--strict-doorbell"])
+        .expects_violation()
+        .run()
+        .success();
     assert_eq!(run.stdout, "read index 1, write index 0\nsignal 1\n");
     let truth = run.truth.unwrap();
-    let found: Vec<_> =
-        truth.events("violation").map(|it| json!([it["rule"], it["doorbell"], it["write_index"]])).collect();
+    let found: Vec<_> = truth
+        .events("violation")
+        .map(|it| json!([it["rule"], it["doorbell"], it["write_index"]]))
+        .collect();
     assert_eq!(found, [json!(["doorbell_past_write_index", 0, 0])]);
 }
 
 fn an_unexpected_violation_fails_its_test(bench: &TestEnv) {
-    let panic = catch_unwind(AssertUnwindSafe(|| drop(queues(bench, "over-advance").run()))).unwrap_err();
-    assert!(panic.downcast_ref::<String>().unwrap().contains("doorbell_past_write_index"));
+    let panic = catch_unwind(AssertUnwindSafe(|| {
+        drop(queues(bench, "over-advance").run())
+    }))
+    .unwrap_err();
+    assert!(
+        panic
+            .downcast_ref::<String>()
+            .unwrap()
+            .contains("doorbell_past_write_index")
+    );
 }
 
 fn vendor_packets_run(bench: &TestEnv) {
     let truth = queues(bench, "vendor").run().success().truth.unwrap();
-    let kernels = truth.finished.iter().filter(|dispatch| dispatch.is("count"));
-    let shapes: Vec<_> = kernels.map(|dispatch| (dispatch.index, dispatch.grid, dispatch.workgroup)).collect();
+    let kernels = truth
+        .finished
+        .iter()
+        .filter(|dispatch| dispatch.is("count"));
+    let shapes: Vec<_> = kernels
+        .map(|dispatch| (dispatch.index, dispatch.grid, dispatch.workgroup))
+        .collect();
     assert_eq!(shapes, [(0, [1; 3], [1; 3]), (2, [24, 6, 5], [4, 1, 1])]);
-    let unknown: Vec<_> = truth.events("vendor").map(|event| json!([event["index"], event["words"][1]])).collect();
+    let unknown: Vec<_> = truth
+        .events("vendor")
+        .map(|event| json!([event["index"], event["words"][1]]))
+        .collect();
     assert_eq!(unknown, [json!([1, 42])]);
 }

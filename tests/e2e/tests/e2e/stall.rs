@@ -20,30 +20,81 @@ struct Hang {
 
 const STEPS: &str = "doorbell_faults steps";
 const HANGS: [Hang; 6] = [
-    Hang { kind: "kernel_not_finishing", line: "spin_kernel", sim: &[], kernel: Some("spin_on_flag") },
-    Hang { kind: "queue_not_fetching", line: STEPS, sim: &["--inject", "freeze=count,skip=4"], kernel: Some("count") },
-    Hang { kind: "doorbell_short", line: "doorbell_short", sim: &["--strict-doorbell"], kernel: None },
-    Hang { kind: "slot_never_published", line: "slot_unpublished", sim: &[], kernel: None },
-    Hang { kind: "barrier_unsatisfied", line: "barrier_unsatisfied", sim: &[], kernel: None },
-    Hang { kind: "signal_stuck", line: STEPS, sim: &["--inject", "lost-signal=count,skip=9"], kernel: None },
+    Hang {
+        kind: "kernel_not_finishing",
+        line: "spin_kernel",
+        sim: &[],
+        kernel: Some("spin_on_flag"),
+    },
+    Hang {
+        kind: "queue_not_fetching",
+        line: STEPS,
+        sim: &["--inject", "freeze=count,skip=4"],
+        kernel: Some("count"),
+    },
+    Hang {
+        kind: "doorbell_short",
+        line: "doorbell_short",
+        sim: &["--strict-doorbell"],
+        kernel: None,
+    },
+    Hang {
+        kind: "slot_never_published",
+        line: "slot_unpublished",
+        sim: &[],
+        kernel: None,
+    },
+    Hang {
+        kind: "barrier_unsatisfied",
+        line: "barrier_unsatisfied",
+        sim: &[],
+        kernel: None,
+    },
+    Hang {
+        kind: "signal_stuck",
+        line: STEPS,
+        sim: &["--inject", "lost-signal=count,skip=9"],
+        kernel: None,
+    },
 ];
 
 pub fn add(suite: &mut Suite) {
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         for hang in HANGS {
             let test = move |bench: &TestEnv| a_hang_is_one_finding(bench, options, hang);
-            suite.add_named(format!("{} {name}", hang.kind), test).needs_root().simulator_only();
+            suite
+                .add_named(format!("{} {name}", hang.kind), test)
+                .needs_root()
+                .simulator_only();
         }
         let test = move |bench: &TestEnv| each_incident_has_its_recovery(bench, options);
-        suite.add_named(format!("each incident has its recovery {name}"), test).needs_root().may_wedge();
+        suite
+            .add_named(format!("each incident has its recovery {name}"), test)
+            .needs_root()
+            .may_wedge();
     }
     let test = |bench: &TestEnv| a_hang_is_one_finding(bench, "--no-ebpf", HANGS[2]);
-    suite.add_named("doorbell_short with the agent alone", test).simulator_only();
-    suite.add(slow_work_and_idling_are_no_stall).simulator_only();
+    suite
+        .add_named("doorbell_short with the agent alone", test)
+        .simulator_only();
+    suite
+        .add(slow_work_and_idling_are_no_stall)
+        .simulator_only();
 }
 
-fn a_hang_is_one_finding(bench: &TestEnv, options: &str, Hang { kind, line, sim, kernel }: Hang) {
-    let mut child = record(bench, &format!("--stall 500ms {options}"), line).sim(sim).spawn();
+fn a_hang_is_one_finding(
+    bench: &TestEnv,
+    options: &str,
+    Hang {
+        kind,
+        line,
+        sim,
+        kernel,
+    }: Hang,
+) {
+    let mut child = record(bench, &format!("--stall 500ms {options}"), line)
+        .sim(sim)
+        .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
     // Time for the same incident to be reported again.
@@ -52,19 +103,36 @@ fn a_hang_is_one_finding(bench: &TestEnv, options: &str, Hang { kind, line, sim,
     let run = child.wait().exits_with(137);
 
     let finding = only_finding(bench);
-    assert_eq!(json!([finding.kind, finding.pid, finding.extdata["recovered"]]), json!([kind, pid, null]), "{run}");
+    assert_eq!(
+        json!([finding.kind, finding.pid, finding.extdata["recovered"]]),
+        json!([kind, pid, null]),
+        "{run}"
+    );
     assert!(
-        kernel.is_none_or(|kernel| finding.extdata["kernels"].as_array().unwrap().contains(&json!(kernel))),
+        kernel.is_none_or(|kernel| finding.extdata["kernels"]
+            .as_array()
+            .unwrap()
+            .contains(&json!(kernel))),
         "{run}"
     );
     let announcement = format!("{kind} in process {pid}");
-    assert!(run.stderr.matches(&announcement).count() == 1 && report(bench).contains(&announcement), "{run}");
+    assert!(
+        run.stderr.matches(&announcement).count() == 1 && report(bench).contains(&announcement),
+        "{run}"
+    );
 }
 
 fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
-    let mut child = record(bench, &format!("--stall 500ms {options}"), "doorbell_faults gated").spawn();
+    let mut child = record(
+        bench,
+        &format!("--stall 500ms {options}"),
+        "doorbell_faults gated",
+    )
+    .spawn();
     let pid = child.wait_ready();
-    let said = |text: &str, times| child.wait_until(text, || child.stderr().matches(text).count() == times);
+    let said = |text: &str, times| {
+        child.wait_until(text, || child.stderr().matches(text).count() == times)
+    };
     said("kernel_not_finishing in process", 1);
     fs::write(bench.path("open"), "").unwrap();
     said("has recovered", 1);
@@ -73,17 +141,34 @@ fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
     child.wait().exits_with(137);
 
     let findings = recording(bench).findings();
-    let outcomes: Vec<_> = findings.iter().map(|finding| json!([finding.kind, finding.extdata["recovered"]])).collect();
-    assert_eq!(outcomes, [json!(["kernel_not_finishing", true]), json!(["kernel_not_finishing", null])]);
-    assert!(findings[0].start < findings[0].end && findings[0].start < findings[1].start, "{findings:#?}");
+    let outcomes: Vec<_> = findings
+        .iter()
+        .map(|finding| json!([finding.kind, finding.extdata["recovered"]]))
+        .collect();
+    assert_eq!(
+        outcomes,
+        [
+            json!(["kernel_not_finishing", true]),
+            json!(["kernel_not_finishing", null])
+        ]
+    );
+    assert!(
+        findings[0].start < findings[0].end && findings[0].start < findings[1].start,
+        "{findings:#?}"
+    );
     assert!(report(bench).contains("recovered after"));
 }
 
 /// Work is outstanding for longer than the stall time, but moves. Then the read index stays short of the write index.
 fn slow_work_and_idling_are_no_stall(bench: &TestEnv) {
-    let mut child = record(bench, "--stall 2s", "doorbell_corners slow 43 25").sim(["--read-index", "by8"]).spawn();
+    let mut child = record(bench, "--stall 2s", "doorbell_corners slow 43 25")
+        .sim(["--read-index", "by8"])
+        .spawn();
     let pid = child.wait_ready();
     thread::sleep(Duration::from_millis(2600));
     end(pid);
-    assert_eq!(exact(bench, &child.wait().exits_with(137)).count("kernels"), 43);
+    assert_eq!(
+        exact(bench, &child.wait().exits_with(137)).count("kernels"),
+        43
+    );
 }

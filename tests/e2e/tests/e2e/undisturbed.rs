@@ -8,18 +8,35 @@ use crate::dump_stage::Answer;
 use crate::record::{FILE, record};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(a_recording_adds_no_line_of_the_runtimes).on(Release::ALL).may_wedge();
-    suite.add(an_attach_adds_no_line_of_the_runtimes).on([Release::Rocm7]).needs_root();
-    suite.add(sampled_threads_notice_nothing).on([Release::Rocm5]).needs_root();
-    suite.add(without_sampling_only_spinning_threads_are_stopped).on([Release::Rocm5]).needs_root();
+    suite
+        .add(a_recording_adds_no_line_of_the_runtimes)
+        .on(Release::ALL)
+        .may_wedge();
+    suite
+        .add(an_attach_adds_no_line_of_the_runtimes)
+        .on([Release::Rocm7])
+        .needs_root();
+    suite
+        .add(sampled_threads_notice_nothing)
+        .on([Release::Rocm5])
+        .needs_root();
+    suite
+        .add(without_sampling_only_spinning_threads_are_stopped)
+        .on([Release::Rocm5])
+        .needs_root();
 }
 
 /// Dumps `busy_calls` again and again, which must then say that all its calls went right.
-fn dump_busy_calls<'a>(bench: &'a TestEnv, arguments: &[&str], gpu_trace: impl Fn() -> Command<'a>) {
+fn dump_busy_calls<'a>(
+    bench: &'a TestEnv,
+    arguments: &[&str],
+    gpu_trace: impl Fn() -> Command<'a>,
+) {
     let (program, pid) = ready(bench.on_host(bench.app("busy_calls")).args(arguments));
     let mut stacks = String::new();
     for _ in 0..12 {
-        let answer = Answer::of(gpu_trace().args(["dump", "--window", "1ms", "-p", &pid.to_string()]));
+        let answer =
+            Answer::of(gpu_trace().args(["dump", "--window", "1ms", "-p", &pid.to_string()]));
         stacks += &answer.json["processes"][0]["threads"].to_string();
     }
     touch(bench, "stop");
@@ -32,18 +49,30 @@ fn sampled_threads_notice_nothing(bench: &TestEnv) {
 }
 
 fn without_sampling_only_spinning_threads_are_stopped(bench: &TestEnv) {
-    dump_busy_calls(bench, &[], || bench.on_host(bench.app("busy_calls")).arg("unsampled").arg(bench.gpu_trace()));
+    dump_busy_calls(bench, &[], || {
+        bench
+            .on_host(bench.app("busy_calls"))
+            .arg("unsampled")
+            .arg(bench.gpu_trace())
+    });
 }
 
 /// All of its stderr that is not gpu-trace's own.
 fn foreign_lines(run: &Finished) -> Vec<&str> {
-    run.stderr.lines().filter(|line| !line.starts_with("gpu-trace")).collect()
+    run.stderr
+        .lines()
+        .filter(|line| !line.starts_with("gpu-trace"))
+        .collect()
 }
 
 fn a_recording_adds_no_line_of_the_runtimes(bench: &TestEnv) {
     for line in ["timeline_hip", "doorbell_corners shut-down-at-exit"] {
         let mut words = line.split(' ');
-        let untraced = bench.on_device(bench.app(words.next().unwrap())).args(words).run().success();
+        let untraced = bench
+            .on_device(bench.app(words.next().unwrap()))
+            .args(words)
+            .run()
+            .success();
         let traced = record(bench, "--no-ebpf", line).run().success();
         assert_eq!(foreign_lines(&traced), foreign_lines(&untraced), "{line}");
     }

@@ -24,7 +24,8 @@ const SOURCES: [(&str, &str, Release); 3] = [
 pub fn add(suite: &mut Suite) {
     for (name, options, release) in SOURCES {
         let mut add = |title: &str, test: fn(&TestEnv, &str)| {
-            let test = suite.add_named(format!("{title} {name}"), move |bench| test(bench, options));
+            let test =
+                suite.add_named(format!("{title} {name}"), move |bench| test(bench, options));
             test.on([release]).needs_root().simulator_only();
         };
         add("each incident is told once", each_incident_is_told_once);
@@ -37,11 +38,21 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(persistent_and_busy_programs_are_left_alone));
     once(suite.add(a_bad_hook_does_no_harm));
     once(suite.add(files_and_the_hook_are_the_callers));
-    once(suite.add_named("a later program is found on the node", |bench| a_later_program_is_found(bench, "")));
     once(
-        suite.add_named("a later program is found in a cgroup", |bench| a_later_program_is_found(bench, "--cgroup /")),
+        suite.add_named("a later program is found on the node", |bench| {
+            a_later_program_is_found(bench, "")
+        }),
     );
-    suite.add(an_ordinary_user_can_watch).on([Release::Rocm5]).needs_root().simulator_only();
+    once(
+        suite.add_named("a later program is found in a cgroup", |bench| {
+            a_later_program_is_found(bench, "--cgroup /")
+        }),
+    );
+    suite
+        .add(an_ordinary_user_can_watch)
+        .on([Release::Rocm5])
+        .needs_root()
+        .simulator_only();
     suite.add(bad_usage_is_explained).without_device();
     suite.add(it_ends_with_its_reader).without_device();
 }
@@ -61,8 +72,18 @@ impl<'a> Job<'a> {
     /// `script` finds the test programs on its `PATH`.
     pub fn new(bench: &'a TestEnv, script: &str) -> Self {
         let folder = bench.app("hip_hang").with_file_name("");
-        let script = format!("PATH={}:$PATH; until [ -e go ]; do sleep 0.02; done; {script}", folder.display());
-        Self { bench, child: bench.on_device("sh").args(["-c", &script]).expects_violation().spawn() }
+        let script = format!(
+            "PATH={}:$PATH; until [ -e go ]; do sleep 0.02; done; {script}",
+            folder.display()
+        );
+        Self {
+            bench,
+            child: bench
+                .on_device("sh")
+                .args(["-c", &script])
+                .expects_violation()
+                .spawn(),
+        }
     }
 
     /// `options` are split at spaces.
@@ -82,8 +103,14 @@ impl<'a> Job<'a> {
 }
 
 fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
-    let stall = if options.contains("--stall") { "" } else { "--stall 500ms" };
-    bench.on_host(bench.gpu_trace()).args(format!("watch -p {pid} --dir dumps {stall} {options}").split_whitespace())
+    let stall = if options.contains("--stall") {
+        ""
+    } else {
+        "--stall 500ms"
+    };
+    bench
+        .on_host(bench.gpu_trace())
+        .args(format!("watch -p {pid} --dir dumps {stall} {options}").split_whitespace())
 }
 
 impl<'a> Watcher<'a> {
@@ -95,7 +122,14 @@ impl<'a> Watcher<'a> {
 
     /// Waits for the line with this number.
     pub fn line(&self, number: usize) -> String {
-        let line = || self.child.stdout().split_inclusive('\n').nth(number)?.strip_suffix('\n').map(String::from);
+        let line = || {
+            self.child
+                .stdout()
+                .split_inclusive('\n')
+                .nth(number)?
+                .strip_suffix('\n')
+                .map(String::from)
+        };
         self.child.wait_for(&format!("line {number}"), line)
     }
 
@@ -108,12 +142,19 @@ impl<'a> Watcher<'a> {
         self.child.signal(signal);
         let run = self.child.wait().success();
         assert_eq!(run.stdout.lines().count(), lines, "{run}");
-        fs::read_dir(self.bench.path("dumps")).unwrap().map(|entry| entry.unwrap().path()).collect()
+        fs::read_dir(self.bench.path("dumps"))
+            .unwrap()
+            .map(|entry| entry.unwrap().path())
+            .collect()
     }
 
     /// Waits until `--metrics` has this line.
     pub fn metric(&self, line: &str) {
-        self.child.wait_until(line, || crate::watch_metrics::scrape(self).lines().any(|it| it == line));
+        self.child.wait_until(line, || {
+            crate::watch_metrics::scrape(self)
+                .lines()
+                .any(|it| it == line)
+        });
     }
 }
 
@@ -122,12 +163,19 @@ pub fn signal(pid: u32, signal: Signal) {
 }
 
 fn report(bench: &TestEnv, notice: &Value) -> Answer {
-    Answer::of(bench.on_host(bench.gpu_trace()).args(["report", notice["dump"].as_str().unwrap()]))
+    Answer::of(
+        bench
+            .on_host(bench.gpu_trace())
+            .args(["report", notice["dump"].as_str().unwrap()]),
+    )
 }
 
 fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     let mut job = Job::new(bench, "doorbell_faults gated");
-    let hook = ["--on-stall", "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP"];
+    let hook = [
+        "--on-stall",
+        "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP",
+    ];
     let watcher = job.watched_by(job.command(&format!("--json {options}")).args(hook));
     let pid = job.child.wait_ready();
     let first = watcher.json(0);
@@ -135,22 +183,40 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     fs::write(bench.path("open"), "").unwrap();
     let second = watcher.json(2);
     signal(pid, Signal::SIGKILL);
-    let told = (0..4).map(|number| watcher.json(number)).map(|it| json!([it["event"], it["incident"], it["pids"]]));
+    let told = (0..4)
+        .map(|number| watcher.json(number))
+        .map(|it| json!([it["event"], it["incident"], it["pids"]]));
     let expected = [("stall", 1), ("recovered", 1), ("stall", 2), ("ended", 2)];
-    assert_eq!(Vec::from_iter(told), expected.map(|(event, incident)| json!([event, incident, [pid]])));
+    assert_eq!(
+        Vec::from_iter(told),
+        expected.map(|(event, incident)| json!([event, incident, [pid]]))
+    );
     assert_eq!(watcher.end(Signal::SIGTERM, 4).len(), 2);
 
     let input = fs::read_to_string(bench.path("input")).unwrap();
     let stderr = watcher.child.stderr();
     assert_eq!(input.lines().count(), 2, "{stderr}");
-    assert_eq!(stderr.contains("found by polling"), options == "--no-ebpf", "{stderr}");
+    assert_eq!(
+        stderr.contains("found by polling"),
+        options == "--no-ebpf",
+        "{stderr}"
+    );
     for (notice, input) in [first, second].iter().zip(input.lines()) {
         let saved = report(bench, notice);
         let input = serde_json::from_str::<Value>(input).unwrap();
         assert_eq!(saved.first("kernel_not_finishing")["kernels"][0], "gate");
-        assert_eq!([&saved.json["findings"], &input["findings"]], [&notice["findings"]; 2]);
-        assert_eq!((&input["processes"], &input["incident"]), (&saved.json["processes"], &notice["incident"]));
-        assert!(stderr.contains(&format!("kernel_not_finishing {pid} {}", notice["dump"].as_str().unwrap())));
+        assert_eq!(
+            [&saved.json["findings"], &input["findings"]],
+            [&notice["findings"]; 2]
+        );
+        assert_eq!(
+            (&input["processes"], &input["incident"]),
+            (&saved.json["processes"], &notice["incident"])
+        );
+        assert!(stderr.contains(&format!(
+            "kernel_not_finishing {pid} {}",
+            notice["dump"].as_str().unwrap()
+        )));
     }
 }
 
@@ -162,7 +228,9 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     let watcher = job.watched(&format!("--json --metrics 0 {options}"));
     let victim = job.child.wait_ready();
     // Its launches are noted by the poll that finds its queues.
-    watcher.child.wait_until("its queues", || !crate::watch_metrics::scrape(&watcher).contains("gpu_trace_queues 0"));
+    watcher.child.wait_until("its queues", || {
+        !crate::watch_metrics::scrape(&watcher).contains("gpu_trace_queues 0")
+    });
     sleep(ECHO);
     signal(victim, Signal::SIGKILL);
     watcher.metric("gpu_trace_processes 0");
@@ -172,18 +240,30 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     let notice = watcher.json(0);
     let saved = report(bench, &notice);
     let finding = saved.first("peer_absent");
-    assert_eq!([&finding["pids"], &finding["suspect_pids"]], [&json!([waiter]), &json!([victim])]);
-    saved.has("/findings/0/summary", &["all_reduce", &format!("rank 1, pid {victim}, has died")]);
-    saved.has("/findings/0/chain", &["hip_hang busy", "last launches", ": step"]);
+    assert_eq!(
+        [&finding["pids"], &finding["suspect_pids"]],
+        [&json!([waiter]), &json!([victim])]
+    );
+    saved.has(
+        "/findings/0/summary",
+        &["all_reduce", &format!("rank 1, pid {victim}, has died")],
+    );
+    saved.has(
+        "/findings/0/chain",
+        &["hip_hang busy", "last launches", ": step"],
+    );
     if options != "--no-ebpf" {
-        saved.has("/findings/0/summary", &["SIGKILL"]).has("/findings/0/chain", &["last calls", "AMDKFD_IOC_"]);
+        saved
+            .has("/findings/0/summary", &["SIGKILL"])
+            .has("/findings/0/chain", &["last calls", "AMDKFD_IOC_"]);
     }
     assert_eq!(watcher.end(Signal::SIGINT, 1).len(), 1);
 }
 
 /// The absent rank stays as it is.
 fn a_late_rank_ends_the_incident(bench: &TestEnv) {
-    let script = "export WORLD_SIZE=2; RANK=1 hip_hang stale_lock_file & RANK=0 hip_hang all_reduce; wait";
+    let script =
+        "export WORLD_SIZE=2; RANK=1 hip_hang stale_lock_file & RANK=0 hip_hang all_reduce; wait";
     let job = Job::new(bench, script);
     let watcher = job.watched("--json --stall 2s");
     let notice = watcher.json(0);
@@ -199,10 +279,23 @@ fn a_program_that_finishes_has_recovered(bench: &TestEnv) {
     let pid = job.child.wait_ready();
     let line = watcher.line(0);
     signal(pid, Signal::SIGUSR1);
-    assert!(watcher.line(1).contains(&format!("incident 1 RECOVERED: pid {pid} ")), "{}", watcher.child);
+    assert!(
+        watcher
+            .line(1)
+            .contains(&format!("incident 1 RECOVERED: pid {pid} ")),
+        "{}",
+        watcher.child
+    );
     let dump = watcher.end(Signal::SIGINT, 2)[0].display().to_string();
     assert!(
-        ["incident 1 NO PROGRESS: ", "gate", "kernel_not_finishing", &dump].iter().all(|it| line.contains(it)),
+        [
+            "incident 1 NO PROGRESS: ",
+            "gate",
+            "kernel_not_finishing",
+            &dump
+        ]
+        .iter()
+        .all(|it| line.contains(it)),
         "{line}"
     );
 }
@@ -216,9 +309,13 @@ fn only_probes_see_an_over_advance(bench: &TestEnv) {
     assert_eq!(saved.first("doorbell_over_advance")["certainty"], "proven");
     // Probes reach a runtime that nobody had loaded some milliseconds late, so the first seen is any of its twenty.
     let summary = saved.first("doorbell_over_advance")["summary"].to_string();
-    let mut rings = (4..24).map(|index| format!("with {}, while its write index was {index}.", index + 3));
+    let mut rings =
+        (4..24).map(|index| format!("with {}, while its write index was {index}.", index + 3));
     let ring = rings.find(|ring| summary.contains(ring)).expect(&summary);
-    saved.has("/findings/0/chain", &[ring.trim_end_matches('.'), "ring_from_here"]);
+    saved.has(
+        "/findings/0/chain",
+        &[ring.trim_end_matches('.'), "ring_from_here"],
+    );
     watcher.line(1);
     without.end(Signal::SIGTERM, 0);
     assert_eq!(watcher.end(Signal::SIGTERM, 2).len(), 1);
@@ -231,7 +328,11 @@ fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
     let watcher = job.watched("--persistent ^gate$ --stall 2s --metrics 0");
     let pids = [job.child.wait_ready(), job.child.wait_ready()];
     watcher.metric("gpu_trace_processes 2");
-    assert_eq!(untold.json(0)["findings"][0]["kernels"][0], "gate", "{pids:?}");
+    assert_eq!(
+        untold.json(0)["findings"][0]["kernels"][0],
+        "gate",
+        "{pids:?}"
+    );
     sleep(ECHO);
     watcher.end(Signal::SIGTERM, 0);
     untold.end(Signal::SIGTERM, 1);
@@ -241,32 +342,57 @@ fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
 fn a_bad_hook_does_no_harm(bench: &TestEnv) {
     let job = Job::new(bench, "doorbell_faults gated");
     let hook = "if [ -e hook ]; then kill 0; else sleep 600 & echo $$ $! > hook; wait; fi";
-    let watcher =
-        job.watched_by(job.command("--on-stall-timeout 1s --metrics 0 --dir-limit 1").args(["--on-stall", hook]));
-    watcher.child.wait_for_output("it was killed, as it took over 1s");
-    let pids = fs::read_to_string(bench.path("hook")).unwrap();
-    let (shell, sleeper) = pids.trim().split_once(' ').unwrap();
-    assert!(!fs::exists(format!("/proc/{shell}")).unwrap(), "it is left as a zombie");
+    let watcher = job.watched_by(
+        job.command("--on-stall-timeout 1s --metrics 0 --dir-limit 1")
+            .args(["--on-stall", hook]),
+    );
     watcher
         .child
-        .wait_until("its child's end", || fs::read(format!("/proc/{sleeper}/cmdline")).unwrap_or_default().is_empty());
+        .wait_for_output("it was killed, as it took over 1s");
+    let pids = fs::read_to_string(bench.path("hook")).unwrap();
+    let (shell, sleeper) = pids.trim().split_once(' ').unwrap();
+    assert!(
+        !fs::exists(format!("/proc/{shell}")).unwrap(),
+        "it is left as a zombie"
+    );
+    watcher.child.wait_until("its child's end", || {
+        fs::read(format!("/proc/{sleeper}/cmdline"))
+            .unwrap_or_default()
+            .is_empty()
+    });
 
     fs::write(bench.path("open"), "").unwrap();
-    watcher.child.wait_for_output("failed for incident 2: it ended with signal: 15");
+    watcher
+        .child
+        .wait_for_output("failed for incident 2: it ended with signal: 15");
     watcher.metric("gpu_trace_hook_failures_total 2");
-    let [newest] = &watcher.end(Signal::SIGTERM, 3)[..] else { panic!("the limit leaves one dump") };
+    let [newest] = &watcher.end(Signal::SIGTERM, 3)[..] else {
+        panic!("the limit leaves one dump")
+    };
     assert!(watcher.line(2).ends_with(newest.to_str().unwrap()));
 }
 
 fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
     let job = Job::new(bench, "hip_hang gate");
     let nobody = Command::NOBODY;
-    let command = job.command("").env("SUDO_UID", nobody.to_string()).env("SUDO_GID", nobody.to_string());
+    let command = job
+        .command("")
+        .env("SUDO_UID", nobody.to_string())
+        .env("SUDO_GID", nobody.to_string());
     let watcher = job.watched_by(command.args(["--on-stall", "echo I am $(id -u):$(id -G)."]));
-    watcher.child.wait_for_output(&format!("I am {nobody}:{nobody}."));
-    let dump = watcher.end(Signal::SIGTERM, 1).remove(0).metadata().unwrap();
+    watcher
+        .child
+        .wait_for_output(&format!("I am {nobody}:{nobody}."));
+    let dump = watcher
+        .end(Signal::SIGTERM, 1)
+        .remove(0)
+        .metadata()
+        .unwrap();
     let folder = bench.path("dumps").metadata().unwrap();
-    assert_eq!([dump.uid(), dump.gid(), folder.uid(), dump.mode() & 0o777], [nobody, nobody, nobody, 0o600]);
+    assert_eq!(
+        [dump.uid(), dump.gid(), folder.uid(), dump.mode() & 0o777],
+        [nobody, nobody, nobody, 0o600]
+    );
 }
 
 /// In a pid namespace, where there are no other tests' programs.
@@ -274,24 +400,60 @@ fn a_later_program_is_found(bench: &TestEnv, target: &str) {
     let script = format!(
         r#""$0" watch --stall 500ms {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
     );
-    let command =
-        bench.on_host("unshare").args(["--pid", "--fork", "--mount-proc", "--kill-child", "sh", "-c", &script]);
-    let child = command.arg(bench.gpu_trace()).arg(bench.gpu_sim()).arg("--").arg(bench.app("spin_kernel")).spawn();
+    let command = bench.on_host("unshare").args([
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "--kill-child",
+        "sh",
+        "-c",
+        &script,
+    ]);
+    let child = command
+        .arg(bench.gpu_trace())
+        .arg(bench.gpu_sim())
+        .arg("--")
+        .arg(bench.app("spin_kernel"))
+        .spawn();
     let line = Watcher { bench, child }.line(0);
     let dump = PathBuf::from(line.rsplit_once("Saved ").unwrap().1);
-    assert!(line.contains("spin_on_flag") && dump.is_file() && dump.starts_with(bench.path("")), "{line}");
+    assert!(
+        line.contains("spin_on_flag") && dump.is_file() && dump.starts_with(bench.path("")),
+        "{line}"
+    );
 }
 
 /// The program hangs before the watcher starts.
 fn an_ordinary_user_can_watch(bench: &TestEnv) {
-    let mut job = bench.on_device(bench.app("spin_kernel")).unprivileged().spawn();
+    let mut job = bench
+        .on_device(bench.app("spin_kernel"))
+        .unprivileged()
+        .spawn();
     let pid = job.wait_ready();
     let watcher = Watcher::start(bench, watch(bench, pid, "--json").unprivileged());
-    assert_eq!(report(bench, &watcher.json(0)).first("kernel_not_finishing")["kernels"][0], "spin_on_flag");
-    assert!(watcher.child.stderr().contains("found by polling: eBPF needs root"), "{}", watcher.child);
+    assert_eq!(
+        report(bench, &watcher.json(0)).first("kernel_not_finishing")["kernels"][0],
+        "spin_on_flag"
+    );
+    assert!(
+        watcher
+            .child
+            .stderr()
+            .contains("found by polling: eBPF needs root"),
+        "{}",
+        watcher.child
+    );
     watcher.end(Signal::SIGINT, 1);
-    let refused = watch(bench, pid, "--probes").unprivileged().run().exits_with(2);
-    assert!(refused.stderr.contains("cannot use --probes: eBPF needs root"), "{refused}");
+    let refused = watch(bench, pid, "--probes")
+        .unprivileged()
+        .run()
+        .exits_with(2);
+    assert!(
+        refused
+            .stderr
+            .contains("cannot use --probes: eBPF needs root"),
+        "{refused}"
+    );
 }
 
 fn bad_usage_is_explained(bench: &TestEnv) {
@@ -306,14 +468,23 @@ fn bad_usage_is_explained(bench: &TestEnv) {
         ("--stall", "60", "give a number and a unit"),
         ("-p", "4294967295", "there is no process"),
     ] {
-        let command = bench.on_host(bench.gpu_trace()).args(["watch", "--no-ebpf", option, value]);
-        let run = command.args(["-p", &std::process::id().to_string()]).run().exits_with(2);
+        let command = bench
+            .on_host(bench.gpu_trace())
+            .args(["watch", "--no-ebpf", option, value]);
+        let run = command
+            .args(["-p", &std::process::id().to_string()])
+            .run()
+            .exits_with(2);
         assert!(run.stderr.contains(text) && run.stdout.is_empty(), "{run}");
     }
 }
 
 fn it_ends_with_its_reader(bench: &TestEnv) {
     let script = r#"{ "$0" watch --no-ebpf -p $$; echo "status $?" >&2; } | true"#;
-    let run = bench.on_host("sh").args(["-c", script]).arg(bench.gpu_trace()).run();
+    let run = bench
+        .on_host("sh")
+        .args(["-c", script])
+        .arg(bench.gpu_trace())
+        .run();
     assert!(run.stderr.ends_with("status 0\n"), "{run}");
 }

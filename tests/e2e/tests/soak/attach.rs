@@ -18,23 +18,40 @@ const CYCLES_PER_PROGRAM: u64 = 25;
 const PROGRAMS: [&str; 2] = ["steady_server 120 5000", "attach_target threads 16"];
 
 pub fn add(suite: &mut Suite, plan: &Plan) {
-    for (number, mut dice) in plan.runs(1).filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0) {
-        for (release, program) in Release::BOTH.into_iter().flat_map(|release| PROGRAMS.map(|it| (release, it))) {
+    for (number, mut dice) in plan
+        .runs(1)
+        .filter(|(number, _)| number % CYCLES_PER_PROGRAM == 0)
+    {
+        for (release, program) in Release::BOTH
+            .into_iter()
+            .flat_map(|release| PROGRAMS.map(|it| (release, it)))
+        {
             let seed = dice.u64(..);
             let name = program.split(' ').next().unwrap();
             let cycles = move |bench: &TestEnv| cycles(bench, program, Rng::with_seed(seed));
-            suite.add_named(format!("cycles {number:04} {name}"), cycles).on([release]).needs_root().simulator_only();
+            suite
+                .add_named(format!("cycles {number:04} {name}"), cycles)
+                .on([release])
+                .needs_root()
+                .simulator_only();
         }
         let seed = dice.u64(..);
         let kills = move |bench: &TestEnv| kills(bench, Rng::with_seed(seed));
-        suite.add_named(format!("kills {number:04}"), kills).needs_root().simulator_only();
+        suite
+            .add_named(format!("kills {number:04}"), kills)
+            .needs_root()
+            .simulator_only();
     }
 }
 
 fn start(bench: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
     let (name, arguments) = line.split_once(' ').unwrap();
     let mut program = (bench.on_device(bench.app(name)).args(arguments.split(' ')))
-        .sim(["--strict-doorbell", "--read-index", pick(dice, ["launch", "completion", "by8"])])
+        .sim([
+            "--strict-doorbell",
+            "--read-index",
+            pick(dice, ["launch", "completion", "by8"]),
+        ])
         .env("ROC_AQL_QUEUE_SIZE", pick(dice, ["64", "16384"]))
         .deadline(Duration::from_secs(110))
         .spawn();
@@ -44,14 +61,19 @@ fn start(bench: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
 
 /// Checks the program, and then the recordings.
 fn finish(bench: &TestEnv, tally: Tally, program: Child, pid: u32, files: &[String]) {
-    tally.check("programs that hung, crashed or went wrong", || assert_free(&program, pid));
+    tally.check("programs that hung, crashed or went wrong", || {
+        assert_free(&program, pid)
+    });
     let truth = program.truth().unwrap();
     tally.check("programs with protocol violations", || drop(program));
     for recording in files.iter().map(|file| Recording::open(bench.path(file))) {
-        tally.check("recordings that are no unbroken run of the truth log", || {
-            recording.assert_sound();
-            assert_unbroken(&recording, &truth);
-        });
+        tally.check(
+            "recordings that are no unbroken run of the truth log",
+            || {
+                recording.assert_sound();
+                assert_unbroken(&recording, &truth);
+            },
+        );
         tally.add("dispatches recorded", recording.count("kernels"));
     }
 }
@@ -67,7 +89,9 @@ fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
         let milliseconds = dice.u32(1..20) + if number == with_ebpf { 1000 } else { 0 };
         let options = format!("-p {pid} --exact --duration {milliseconds}ms {source}");
         CYCLES.add("cycles", 1);
-        CYCLES.check("cycles that failed", || collector(bench, &file, &options).run().success());
+        CYCLES.check("cycles that failed", || {
+            collector(bench, &file, &options).run().success()
+        });
         file
     };
     let files: Vec<_> = (0..CYCLES_PER_PROGRAM).map(cycle).collect();
@@ -77,13 +101,21 @@ fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
 /// Each kill comes a random time after the collector reaches a stage: injecting, waking the agent, or recording.
 fn kills(bench: &TestEnv, mut dice: Rng) {
     let (program, pid) = start(bench, pick(&mut dice, PROGRAMS), &mut dice);
-    let has_mapped = |name| fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains(name);
+    let has_mapped = |name| {
+        fs::read_to_string(format!("/proc/{pid}/maps"))
+            .unwrap()
+            .contains(name)
+    };
     let options = format!("-p {pid} --no-ebpf --force");
     for stage in [0, 0, 1, 2, 2] {
         let victim = collector(bench, "killed.db", &options).spawn();
         let is_attaching = || {
-            let threads = fs::read_dir(format!("/proc/{}/task", victim.pid())).unwrap().flatten();
-            threads.filter_map(|thread| fs::read(thread.path().join("comm")).ok()).any(|name| name == b"attach\n")
+            let threads = fs::read_dir(format!("/proc/{}/task", victim.pid()))
+                .unwrap()
+                .flatten();
+            threads
+                .filter_map(|thread| fs::read(thread.path().join("comm")).ok())
+                .any(|name| name == b"attach\n")
         };
         let has_reached = || match stage {
             0 => is_attaching(),
@@ -94,15 +126,26 @@ fn kills(bench: &TestEnv, mut dice: Rng) {
         while !has_reached() && victim.stderr().is_empty() && Instant::now() < deadline {
             thread::sleep(Duration::from_micros(100));
         }
-        thread::sleep(Duration::from_micros(dice.u64(..[8_000, 4_000, 30_000][stage])));
+        thread::sleep(Duration::from_micros(
+            dice.u64(..[8_000, 4_000, 30_000][stage]),
+        ));
         victim.signal(Signal::SIGKILL);
-        KILLS.check("collectors that ended otherwise", || victim.wait().exits_with(137));
+        KILLS.check("collectors that ended otherwise", || {
+            victim.wait().exits_with(137)
+        });
         KILLS.add("kills", 1);
-        KILLS.add("kills before the agent was in", usize::from(!has_mapped("/memfd:gpu-trace (deleted)")));
-        KILLS.check("programs that hung, crashed or went wrong", || assert_free(&program, pid));
+        KILLS.add(
+            "kills before the agent was in",
+            usize::from(!has_mapped("/memfd:gpu-trace (deleted)")),
+        );
+        KILLS.check("programs that hung, crashed or went wrong", || {
+            assert_free(&program, pid)
+        });
     }
     let last = collector(bench, "last.db", &options).spawn();
-    KILLS.check("programs that could not be recorded afterwards", || wait_for_rows(bench, &last, "last.db", "kernels"));
+    KILLS.check("programs that could not be recorded afterwards", || {
+        wait_for_rows(bench, &last, "last.db", "kernels")
+    });
     last.signal(Signal::SIGINT);
     last.wait().success();
     finish(bench, KILLS, program, pid, &["last.db".into()]);

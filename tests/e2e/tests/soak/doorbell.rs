@@ -17,7 +17,11 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
         let release = pick(&mut dice, Release::BOTH);
         let run = Run::draw(release, &mut dice);
         let name = format!("run {number:04} {}", run.name());
-        suite.add_named(name, move |bench| run.check(bench)).on([release]).needs_root().simulator_only();
+        suite
+            .add_named(name, move |bench| run.check(bench))
+            .on([release])
+            .needs_root()
+            .simulator_only();
     }
 }
 
@@ -42,7 +46,11 @@ impl Run {
         Self {
             workload,
             threads: pick(dice, [16, 32]),
-            gpus: if dice.u8(..if is_eight_costly { 8 } else { 2 }) == 0 { 8 } else { 1 },
+            gpus: if dice.u8(..if is_eight_costly { 8 } else { 2 }) == 0 {
+                8
+            } else {
+                1
+            },
             slots: pick(dice, [64, 16384]),
             xnack: pick(dice, [0, 1]),
             read_index: pick(dice, ["launch", "completion", "by8"]),
@@ -52,8 +60,19 @@ impl Run {
     }
 
     fn name(&self) -> String {
-        let Self { workload, threads, gpus, slots, xnack, read_index, sync_every, .. } = self;
-        format!("{workload} threads{threads} gpus{gpus} slots{slots} xnack{xnack} {read_index} sync{sync_every}")
+        let Self {
+            workload,
+            threads,
+            gpus,
+            slots,
+            xnack,
+            read_index,
+            sync_every,
+            ..
+        } = self;
+        format!(
+            "{workload} threads{threads} gpus{gpus} slots{slots} xnack{xnack} {read_index} sync{sync_every}"
+        )
     }
 
     fn check(&self, bench: &TestEnv) {
@@ -67,8 +86,16 @@ impl Run {
             .args(["record", "-o", "soak.db", "--"])
             .arg(bench.app(program))
             .arg(self.workload)
-            .args([self.threads, LAUNCHES, self.sync_every, self.seed].map(|number| number.to_string()))
-            .sim(["--gpus", &self.gpus.to_string(), "--read-index", self.read_index])
+            .args(
+                [self.threads, LAUNCHES, self.sync_every, self.seed]
+                    .map(|number| number.to_string()),
+            )
+            .sim([
+                "--gpus",
+                &self.gpus.to_string(),
+                "--read-index",
+                self.read_index,
+            ])
             .sim(strictness)
             .env("ROC_AQL_QUEUE_SIZE", self.slots.to_string())
             .env("HSA_XNACK", self.xnack.to_string())
@@ -77,7 +104,10 @@ impl Run {
         TALLY.add("runs", 1);
         let run = TALLY.check("hangs", || child.wait());
         TALLY.check("runs with protocol violations", || drop(child));
-        let truth = TALLY.check("wrong results", || run.success()).truth.unwrap();
+        let truth = TALLY
+            .check("wrong results", || run.success())
+            .truth
+            .unwrap();
 
         let recording = Recording::open(bench.path("soak.db"));
         TALLY.check("runs with false findings", || {
@@ -85,7 +115,11 @@ impl Run {
             assert!(findings.is_empty(), "{findings:?}");
         });
         TALLY.check("runs whose recording differs from the truth log", || {
-            let launched = truth.finished.iter().filter(|ran| !ran.is_runtime_kernel()).count();
+            let launched = truth
+                .finished
+                .iter()
+                .filter(|ran| !ran.is_runtime_kernel())
+                .count();
             assert_eq!(launched, (self.threads * LAUNCHES) as usize);
             recording.assert_sound();
             recording.assert_kernels_match(&truth);

@@ -12,9 +12,16 @@ pub struct Plan {
 
 impl Plan {
     pub fn from_environment() -> Self {
-        let number =
-            |name| env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is no number")));
-        Self { seed: number(SOAK_SEED).unwrap_or(1), runs: number(SOAK_RUNS) }
+        let number = |name| {
+            env::var(name).ok().map(|text| {
+                text.parse()
+                    .unwrap_or_else(|_| panic!("{name} is no number"))
+            })
+        };
+        Self {
+            seed: number(SOAK_SEED).unwrap_or(1),
+            runs: number(SOAK_RUNS),
+        }
     }
 
     /// The number and the dice of each run: `few` of them, unless more were asked for. A run's dice depend only on

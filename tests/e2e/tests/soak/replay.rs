@@ -9,15 +9,30 @@ use crate::plan::{Plan, pick};
 use crate::tally::Tally;
 
 const TALLY: Tally = Tally("replay");
-const INTERFERENCE: [&str; 6] = ["mailbox", "stores-elsewhere", "stores-beside", "bystanders", "copies", "allocations"];
+const INTERFERENCE: [&str; 6] = [
+    "mailbox",
+    "stores-elsewhere",
+    "stores-beside",
+    "bystanders",
+    "copies",
+    "allocations",
+];
 /// Of the program's own kernels, each of one wave.
 const LAUNCHES: usize = 8;
 
 pub fn add(suite: &mut Suite, plan: &Plan) {
     for (number, mut dice) in plan.runs(10) {
         let run = Run::draw(&mut dice);
-        let name = format!("run {number:04} {} ranks{} {}", run.arch, run.ranks, run.interference.join(" "));
-        suite.add_named(name.trim_end(), move |bench| run.check(bench)).on([Release::Rocm7]).simulator_only();
+        let name = format!(
+            "run {number:04} {} ranks{} {}",
+            run.arch,
+            run.ranks,
+            run.interference.join(" ")
+        );
+        suite
+            .add_named(name.trim_end(), move |bench| run.check(bench))
+            .on([Release::Rocm7])
+            .simulator_only();
     }
 }
 
@@ -35,17 +50,41 @@ impl Run {
         Self {
             arch: pick(dice, ["gfx90a", "gfx942"]),
             ranks: pick(dice, [1, 1, 1, 2]),
-            interference: INTERFERENCE.into_iter().filter(|_| dice.u8(..3) == 0).collect(),
+            interference: INTERFERENCE
+                .into_iter()
+                .filter(|_| dice.u8(..3) == 0)
+                .collect(),
             seed: dice.u32(..1 << 31),
         }
     }
 
     fn check(&self, bench: &TestEnv) {
-        let script = if self.ranks == 1 { r#"exec "$0" "$@""# } else { r#""$0" "$@" & "$0" "$@" && wait $!"# };
+        let script = if self.ranks == 1 {
+            r#"exec "$0" "$@""#
+        } else {
+            r#""$0" "$@" & "$0" "$@" && wait $!"#
+        };
         let child = bench
             .on_device(bench.gpu_trace())
-            .args(["record", "--no-ebpf", "-o", "soak.db", "--kernel-include-regex", "step"])
-            .args(["--pmc", "SQ_WAVES", "FETCH_SIZE", "WRITE_SIZE", "L2CacheHit", "--", "sh", "-c", script])
+            .args([
+                "record",
+                "--no-ebpf",
+                "-o",
+                "soak.db",
+                "--kernel-include-regex",
+                "step",
+            ])
+            .args([
+                "--pmc",
+                "SQ_WAVES",
+                "FETCH_SIZE",
+                "WRITE_SIZE",
+                "L2CacheHit",
+                "--",
+                "sh",
+                "-c",
+                script,
+            ])
             .arg(bench.app("soak_replay"))
             .arg(self.seed.to_string())
             .args(&self.interference)
@@ -60,11 +99,21 @@ impl Run {
         let recording = Recording::open(bench.path("soak.db"));
         TALLY.check("runs with a wrong count or recording", || {
             recording.assert_sound();
-            assert_eq!(recording.count("kernels where name like 'step%'"), self.ranks * LAUNCHES);
-            assert_eq!(recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"), 0);
+            assert_eq!(
+                recording.count("kernels where name like 'step%'"),
+                self.ranks * LAUNCHES
+            );
+            assert_eq!(
+                recording
+                    .count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"),
+                0
+            );
         });
-        let with_passes =
-            |test| recording.count(&format!("rocpd_event where json_extract(extdata, '$.passes') {test}"));
+        let with_passes = |test| {
+            recording.count(&format!(
+                "rocpd_event where json_extract(extdata, '$.passes') {test}"
+            ))
+        };
         TALLY.add("launches replayed", with_passes("> 1"));
         TALLY.add("launches run once", with_passes("= 1"));
     }

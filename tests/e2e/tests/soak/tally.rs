@@ -13,7 +13,10 @@ pub struct Tally(pub &'static str);
 impl Tally {
     pub fn add(self, what: &'static str, count: usize) {
         let mut totals = TOTALS.lock().unwrap();
-        match totals.iter_mut().find(|total| (total.0, total.1) == (self.0, what)) {
+        match totals
+            .iter_mut()
+            .find(|total| (total.0, total.1) == (self.0, what))
+        {
             Some(total) => total.2 += count,
             None => totals.push((self.0, what, count)),
         }

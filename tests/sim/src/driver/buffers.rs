@@ -33,8 +33,13 @@ pub struct Vram(Vec<Weak<Extent>>);
 impl Vram {
     pub fn available(&mut self, gpu: Gpu) -> u64 {
         self.0.retain(|extent| extent.strong_count() > 0);
-        let used = self.0.iter().filter_map(Weak::upgrade).filter(|extent| extent.device.get() == Some(gpu));
-        gpu.vram_bytes.saturating_sub(used.map(|extent| extent.size()).sum())
+        let used = self
+            .0
+            .iter()
+            .filter_map(Weak::upgrade)
+            .filter(|extent| extent.device.get() == Some(gpu));
+        gpu.vram_bytes
+            .saturating_sub(used.map(|extent| extent.size()).sum())
     }
 }
 
@@ -65,15 +70,37 @@ impl Process {
             }
             args.mmap_offset = extent.file_offset();
         }
-        args.handle = self.add_buffer(gpu, backing, args.address, args.size, args.flags & WRITABLE != 0);
+        args.handle = self.add_buffer(
+            gpu,
+            backing,
+            args.address,
+            args.size,
+            args.flags & WRITABLE != 0,
+        );
         Ok(())
     }
 
     /// Returns its handle.
-    pub fn add_buffer(&mut self, gpu: Gpu, backing: Backing, address: u64, size: u64, writable: bool) -> u64 {
+    pub fn add_buffer(
+        &mut self,
+        gpu: Gpu,
+        backing: Backing,
+        address: u64,
+        size: u64,
+        writable: bool,
+    ) -> u64 {
         self.buffers_made += 1;
         let handle = u64::from(gpu.id()) << 32 | u64::from(self.buffers_made);
-        self.buffers.insert(handle, Buffer { backing, address, size, writable, gpus: 0 });
+        self.buffers.insert(
+            handle,
+            Buffer {
+                backing,
+                address,
+                size,
+                writable,
+                gpus: 0,
+            },
+        );
         handle
     }
 
@@ -83,24 +110,46 @@ impl Process {
         Ok(())
     }
 
-    pub fn map(&mut self, machine: &Machine, args: &mut MapMemory, mapped: bool) -> Result<(), Errno> {
+    pub fn map(
+        &mut self,
+        machine: &Machine,
+        args: &mut MapMemory,
+        mapped: bool,
+    ) -> Result<(), Errno> {
         let mut named = 0;
         for id in self.copy_in(args.gpu_ids, args.count)? {
             named |= machine.gpu(id)?.bit();
         }
-        self.set_gpus(args.handle, |gpus| if mapped { gpus | named } else { gpus & !named })?;
+        self.set_gpus(args.handle, |gpus| {
+            if mapped { gpus | named } else { gpus & !named }
+        })?;
         args.done = args.count;
         Ok(())
     }
 
     fn set_gpus(&mut self, handle: u64, change: impl FnOnce(u8) -> u8) -> Result<(), Errno> {
         let buffer = self.buffers.get_mut(&handle).ok_or(Errno::EINVAL)?;
-        let Buffer { address, size, writable, gpus: before, .. } = *buffer;
+        let Buffer {
+            address,
+            size,
+            writable,
+            gpus: before,
+            ..
+        } = *buffer;
         let gpus = change(before);
         buffer.gpus = gpus;
         if gpus != 0 {
             let backing = buffer.backing.clone();
-            self.space.mappings.insert(address, Mapping { backing, offset: 0, size, writable, gpus });
+            self.space.mappings.insert(
+                address,
+                Mapping {
+                    backing,
+                    offset: 0,
+                    size,
+                    writable,
+                    gpus,
+                },
+            );
         } else if before != 0 {
             self.space.mappings.remove(&address);
         }

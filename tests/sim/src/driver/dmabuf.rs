@@ -25,13 +25,20 @@ pub struct Exports(HashMap<u64, Weak<Extent>>);
 
 impl Exports {
     pub fn find(&self, pid: u32, fd: u32) -> Result<Rc<Extent>, Errno> {
-        let inode = fs::metadata(format!("/proc/{pid}/fd/{fd}")).map_err(|_| Errno::EBADF)?.ino();
-        self.0.get(&inode).and_then(Weak::upgrade).ok_or(Errno::EINVAL)
+        let inode = fs::metadata(format!("/proc/{pid}/fd/{fd}"))
+            .map_err(|_| Errno::EBADF)?
+            .ino();
+        self.0
+            .get(&inode)
+            .and_then(Weak::upgrade)
+            .ok_or(Errno::EINVAL)
     }
 
     /// Makes the memfd `fd` stand for `extent`.
     fn add(&mut self, pid: u32, fd: u32, extent: &Rc<Extent>) -> std::io::Result<()> {
-        let file = File::options().write(true).open(format!("/proc/{pid}/fd/{fd}"))?;
+        let file = File::options()
+            .write(true)
+            .open(format!("/proc/{pid}/fd/{fd}"))?;
         file.set_len(extent.size())?;
         self.0.retain(|_, extent| extent.strong_count() > 0);
         self.0.insert(file.metadata()?.ino(), Rc::downgrade(extent));
@@ -44,7 +51,11 @@ pub fn export(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Io
     let tid = call.tid;
     let fd_address = call.argument_address + offset_of!(ExportDmabuf, fd) as u64;
     let prepared = with(&mut call.argument, |args: &mut ExportDmabuf| {
-        let Some(Backing::Shared(extent)) = process.buffers.get(&args.handle).map(|buffer| &buffer.backing) else {
+        let Some(Backing::Shared(extent)) = process
+            .buffers
+            .get(&args.handle)
+            .map(|buffer| &buffer.backing)
+        else {
             return Err(Errno::EINVAL);
         };
         // Until it is filled in, the field doubles as the memfd's empty name.
@@ -54,8 +65,14 @@ pub fn export(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Io
     Reply::new(call, prepared.as_ref().map(drop).map_err(|&error| error)).send(kfd)?;
     if let Ok((extent, caller)) = prepared {
         caller.finish(|thread| {
-            let fd = thread.call(libc::SYS_memfd_create, [fd_address, libc::MFD_CLOEXEC.into(), 0, 0])?;
-            machine.exports.add(process.pid, fd, extent).map_err(|_| Errno::EIO)?;
+            let fd = thread.call(
+                libc::SYS_memfd_create,
+                [fd_address, libc::MFD_CLOEXEC.into(), 0, 0],
+            )?;
+            machine
+                .exports
+                .add(process.pid, fd, extent)
+                .map_err(|_| Errno::EIO)?;
             process.copy_out(fd_address, &[fd])
         });
     }

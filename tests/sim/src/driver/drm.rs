@@ -66,28 +66,54 @@ impl Gem {
 
     /// A buffer keeps its handle when it is imported again.
     fn import(&mut self, extent: Rc<Extent>) -> u32 {
-        let known = self.handles.iter().find(|(_, other)| Rc::ptr_eq(other, &extent)).map(|(&handle, _)| handle);
-        let handle = known.unwrap_or_else(|| self.handles.last_key_value().map_or(1, |(last, _)| last + 1));
+        let known = self
+            .handles
+            .iter()
+            .find(|(_, other)| Rc::ptr_eq(other, &extent))
+            .map(|(&handle, _)| handle);
+        let handle = known.unwrap_or_else(|| {
+            self.handles
+                .last_key_value()
+                .map_or(1, |(last, _)| last + 1)
+        });
         self.handles.insert(handle, extent);
         handle
     }
 }
 
-pub fn ioctl(process: &mut Process, machine: &Machine, number: u8, argument: &mut [u8]) -> Result<(), Errno> {
+pub fn ioctl(
+    process: &mut Process,
+    machine: &Machine,
+    number: u8,
+    argument: &mut [u8],
+) -> Result<(), Errno> {
     match number {
         VERSION => with(argument, |args| version(process, args)),
         GET_CLIENT => fill(argument, |args: &mut Client| args.authenticated = 1),
         INFO => with(argument, |args| info(process, machine, args)),
         PRIME_FD_TO_HANDLE => with(argument, |args: &mut PrimeHandle| {
-            machine.exports.find(process.pid, args.fd).map(|extent| args.handle = process.gem.import(extent))
+            machine
+                .exports
+                .find(process.pid, args.fd)
+                .map(|extent| args.handle = process.gem.import(extent))
         }),
-        GEM_MMAP => {
-            with(argument, |word: &mut u64| process.gem.get(*word as u32).map(|extent| *word = extent.file_offset()))
-        }
+        GEM_MMAP => with(argument, |word: &mut u64| {
+            process
+                .gem
+                .get(*word as u32)
+                .map(|extent| *word = extent.file_offset())
+        }),
         GEM_VA => with(argument, |args| change_mapping(process, args)),
         GEM_METADATA => metadata(process, argument),
         GEM_OP => with(argument, |args| describe(process, args)),
-        GEM_CLOSE => with(argument, |handle| process.gem.handles.remove(handle).map(drop).ok_or(Errno::EINVAL)),
+        GEM_CLOSE => with(argument, |handle| {
+            process
+                .gem
+                .handles
+                .remove(handle)
+                .map(drop)
+                .ok_or(Errno::EINVAL)
+        }),
         _ => Err(Errno::EINVAL),
     }
 }
@@ -96,7 +122,10 @@ fn version(process: &Process, args: &mut Version) -> Result<(), Errno> {
     args.numbers = [3, 57, 0, 0];
     for ([length, address], text) in args.strings.iter_mut().zip(["amdgpu", "0", "AMD GPU"]) {
         if *address != 0 {
-            process.copy_out(*address, &text.as_bytes()[..text.len().min(*length as usize)])?;
+            process.copy_out(
+                *address,
+                &text.as_bytes()[..text.len().min(*length as usize)],
+            )?;
         }
         *length = text.len() as u64;
     }
@@ -125,13 +154,20 @@ fn info(process: &Process, machine: &Machine, args: &Info) -> Result<(), Errno> 
 
 /// ROCr 7 notes a number on a buffer that it shares, and the importer checks it.
 fn metadata(process: &Process, argument: &mut [u8]) -> Result<(), Errno> {
-    let (head, data) = argument.split_at_mut_checked(size_of::<GemMetadata>()).ok_or(Errno::EINVAL)?;
+    let (head, data) = argument
+        .split_at_mut_checked(size_of::<GemMetadata>())
+        .ok_or(Errno::EINVAL)?;
     with(head, |args: &mut GemMetadata| {
         let mut metadata = process.gem.get(args.handle)?.metadata.borrow_mut();
         if args.operation == METADATA_SET {
-            *metadata = data.get(..args.bytes as usize).ok_or(Errno::EINVAL)?.to_vec();
+            *metadata = data
+                .get(..args.bytes as usize)
+                .ok_or(Errno::EINVAL)?
+                .to_vec();
         }
-        data.get_mut(..metadata.len()).ok_or(Errno::EINVAL)?.copy_from_slice(&metadata);
+        data.get_mut(..metadata.len())
+            .ok_or(Errno::EINVAL)?
+            .copy_from_slice(&metadata);
         args.bytes = metadata.len() as u32;
         Ok(())
     })
@@ -140,7 +176,11 @@ fn metadata(process: &Process, argument: &mut [u8]) -> Result<(), Errno> {
 /// Gives a buffer's size, alignment, domain and flags.
 fn describe(process: &Process, args: &GemOp) -> Result<(), Errno> {
     let extent = process.gem.get(args.handle)?;
-    let domain = if extent.device.get().is_some() { DOMAIN_VRAM } else { DOMAIN_GTT };
+    let domain = if extent.device.get().is_some() {
+        DOMAIN_VRAM
+    } else {
+        DOMAIN_GTT
+    };
     match args.operation {
         OP_DESCRIBE => process.copy_out(args.answer, &[extent.size(), 4096, domain, 0]),
         _ => Err(Errno::EINVAL),
@@ -148,16 +188,38 @@ fn describe(process: &Process, args: &GemOp) -> Result<(), Errno> {
 }
 
 fn change_mapping(process: &mut Process, args: &GemVa) -> Result<(), Errno> {
-    let GemVa { address, offset, size, .. } = *args;
+    let GemVa {
+        address,
+        offset,
+        size,
+        ..
+    } = *args;
     let extent = Rc::clone(process.gem.get(args.handle)?);
     match args.operation {
-        VA_MAP if offset.saturating_add(size) <= extent.size() && address.checked_add(size).is_some() => {
+        VA_MAP
+            if offset.saturating_add(size) <= extent.size()
+                && address.checked_add(size).is_some() =>
+        {
             let backing = Backing::Shared(extent);
             let writable = args.flags & PAGE_WRITABLE != 0;
-            process.space.mappings.insert(address, Mapping { backing, offset, size, writable, gpus: u8::MAX });
+            process.space.mappings.insert(
+                address,
+                Mapping {
+                    backing,
+                    offset,
+                    size,
+                    writable,
+                    gpus: u8::MAX,
+                },
+            );
             *process.gem.map_counts.entry(address).or_default() += 1;
         }
-        VA_UNMAP => match process.gem.map_counts.remove(&address).ok_or(Errno::ENOENT)? {
+        VA_UNMAP => match process
+            .gem
+            .map_counts
+            .remove(&address)
+            .ok_or(Errno::ENOENT)?
+        {
             1 => drop(process.space.mappings.remove(&address)),
             count => drop(process.gem.map_counts.insert(address, count - 1)),
         },

@@ -39,10 +39,26 @@ impl Events {
     }
 
     pub fn create(&mut self, kind: u32, auto_reset: bool) -> Result<u32, Errno> {
-        let mut ids = if Self::has_mailbox(kind) { 1..SIGNAL_LIMIT } else { 1 << 30..u32::MAX };
+        let mut ids = if Self::has_mailbox(kind) {
+            1..SIGNAL_LIMIT
+        } else {
+            1 << 30..u32::MAX
+        };
         let mut used = self.0.range(ids.clone()).map(|(&id, _)| id);
-        let id = ids.find(|&id| used.next() != Some(id)).ok_or(Errno::ENOSPC)?;
-        self.0.insert(id, Event { kind, auto_reset, signaled: false, age: 1, waiters: 0, exception: [0; 4] });
+        let id = ids
+            .find(|&id| used.next() != Some(id))
+            .ok_or(Errno::ENOSPC)?;
+        self.0.insert(
+            id,
+            Event {
+                kind,
+                auto_reset,
+                signaled: false,
+                age: 1,
+                waiters: 0,
+                exception: [0; 4],
+            },
+        );
         Ok(id)
     }
 
@@ -55,7 +71,10 @@ impl Events {
     }
 
     pub fn reset(&mut self, id: u32) -> Result<(), Errno> {
-        self.0.get_mut(&id).map(|event| event.signaled = false).ok_or(Errno::EINVAL)
+        self.0
+            .get_mut(&id)
+            .map(|event| event.signaled = false)
+            .ok_or(Errno::EINVAL)
     }
 
     pub fn has_sleeper(&self, id: u32) -> bool {
@@ -83,18 +102,28 @@ impl Events {
     }
 
     pub fn begin_wait(&mut self, list: &[EventData], for_all: bool) -> Result<Wait, Errno> {
-        if !list.iter().all(|entry| self.0.contains_key(&entry.event_id)) {
+        if !list
+            .iter()
+            .all(|entry| self.0.contains_key(&entry.event_id))
+        {
             return Err(Errno::EINVAL);
         }
         let entries = list.iter().filter_map(|&entry| {
             let event = self.0.get_mut(&entry.event_id)?;
             let missed = event.kind == KIND_SIGNAL && ![0, event.age].contains(&entry.data[0]);
-            let quiet_age = if event.signaled || missed { 0 } else { event.age };
+            let quiet_age = if event.signaled || missed {
+                0
+            } else {
+                event.age
+            };
             event.signaled &= !event.auto_reset;
             event.waiters += 1;
             Some((entry, quiet_age))
         });
-        Ok(Wait { entries: entries.collect(), for_all })
+        Ok(Wait {
+            entries: entries.collect(),
+            for_all,
+        })
     }
 
     /// Fails if one of its events was destroyed.
@@ -103,13 +132,19 @@ impl Events {
         for (entry, quiet_age) in &wait.entries {
             fired += usize::from(self.0.get(&entry.event_id).ok_or(Errno::EIO)?.age != *quiet_age);
         }
-        Ok(if wait.for_all { fired == wait.entries.len() } else { fired > 0 })
+        Ok(if wait.for_all {
+            fired == wait.entries.len()
+        } else {
+            fired > 0
+        })
     }
 
     /// Returns the list with news of the events that fired. If the wait is not `over`, they stay set for the next.
     pub fn end_wait(&mut self, wait: Wait, over: bool) -> Vec<EventData> {
         let end = |(mut entry, quiet_age): (EventData, u64)| {
-            let Some(event) = self.0.get_mut(&entry.event_id) else { return entry };
+            let Some(event) = self.0.get_mut(&entry.event_id) else {
+                return entry;
+            };
             event.waiters = event.waiters.saturating_sub(1);
             if event.age != quiet_age {
                 event.signaled |= !over;
@@ -137,8 +172,14 @@ mod tests {
     use super::*;
 
     fn wait(events: &mut Events, ids: &[u32], age: u64, for_all: bool) -> Wait {
-        let entry = |&event_id| EventData { event_id, data: [age, 0, 0, 0], ..Default::default() };
-        events.begin_wait(&ids.iter().map(entry).collect::<Vec<_>>(), for_all).unwrap()
+        let entry = |&event_id| EventData {
+            event_id,
+            data: [age, 0, 0, 0],
+            ..Default::default()
+        };
+        events
+            .begin_wait(&ids.iter().map(entry).collect::<Vec<_>>(), for_all)
+            .unwrap()
     }
 
     #[test]
@@ -147,7 +188,10 @@ mod tests {
         let id = events.create(KIND_SIGNAL, true).unwrap();
         events.set(id).unwrap();
         let waits = [0, 0, 1, 2].map(|age| wait(&mut events, &[id], age, false));
-        assert_eq!(waits.each_ref().map(|wait| events.is_over(wait).unwrap()), [true, false, true, false]);
+        assert_eq!(
+            waits.each_ref().map(|wait| events.is_over(wait).unwrap()),
+            [true, false, true, false]
+        );
         let [_, _, aged, _] = waits;
         assert_eq!(events.end_wait(aged, true)[0].data[0], 2);
     }

@@ -31,7 +31,10 @@ pub struct Faults {
 
 impl Faults {
     pub fn find(&self, fault: Fault) -> Option<Strike> {
-        self.strikes.iter().copied().find(|strike| strike.fault == fault)
+        self.strikes
+            .iter()
+            .copied()
+            .find(|strike| strike.fault == fault)
     }
 }
 
@@ -47,25 +50,47 @@ impl Process {
         }
         let pid = self.pid;
         let now = now_ns();
-        if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict)) {
+        if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict))
+        {
             self.faults.evicted_since_ns = Some(strike.since_ns);
             self.announce_eviction(machine, strike)?;
         }
         self.faults.strikes.retain(|strike| {
-            let Fault::Paging(paging) = strike.fault else { return true };
+            let Fault::Paging(paging) = strike.fault else {
+                return true;
+            };
             machine.smi.send_paging(strike.gpu, pid, paging);
             false
         });
         let is_due = |strike: &mut Strike| strike.until_ns.is_some_and(|until| now >= until);
-        for Strike { name, gpu, kfd_queue, .. } in self.faults.strikes.extract_if(.., is_due) {
-            machine.truth.log(pid, gpu, Event::FaultEnd { kfd_queue, fault: name, time_ns: now });
+        for Strike {
+            name,
+            gpu,
+            kfd_queue,
+            ..
+        } in self.faults.strikes.extract_if(.., is_due)
+        {
+            machine.truth.log(
+                pid,
+                gpu,
+                Event::FaultEnd {
+                    kfd_queue,
+                    fault: name,
+                    time_ns: now,
+                },
+            );
         }
         if !self.is_evicted()
             && let Some(since) = self.faults.evicted_since_ns.take()
         {
             self.faults.evicted_ns += now - since;
             for &gpu in machine.gpus {
-                machine.smi.send(gpu, Some(pid), smi::RESTORE, &format!("{now} -{pid} {:x} 0", gpu.id()));
+                machine.smi.send(
+                    gpu,
+                    Some(pid),
+                    smi::RESTORE,
+                    &format!("{now} -{pid} {:x} 0", gpu.id()),
+                );
             }
         }
         Ok(())
@@ -74,10 +99,17 @@ impl Process {
     /// Routine evictions are not logged. The one that is never undone is.
     fn announce_eviction(&self, machine: &mut Machine, strike: Strike) -> io::Result<()> {
         let pid = self.pid;
-        let trigger = if strike.until_ns.is_some() { EVICTED_FOR_USERPTR } else { EVICTED_FOR_SVM };
+        let trigger = if strike.until_ns.is_some() {
+            EVICTED_FOR_USERPTR
+        } else {
+            EVICTED_FOR_SVM
+        };
         if trigger == EVICTED_FOR_SVM {
             let buffer = self.queues[&strike.kfd_queue].ring.base;
-            machine.kmsg.print(WARNING, &format!("amdgpu: Freeing queue vital buffer {buffer:#x}, queue evicted"))?;
+            machine.kmsg.print(
+                WARNING,
+                &format!("amdgpu: Freeing queue vital buffer {buffer:#x}, queue evicted"),
+            )?;
         }
         for &gpu in machine.gpus {
             let text = format!("{} -{pid} {:x} {trigger}", strike.since_ns, gpu.id());
@@ -96,7 +128,14 @@ impl Process {
             _ if self.space.host.is_gone() => {}
             Stop::Fault(fault) => self.report_fault(machine, gpu, kfd_queue, fault)?,
             Stop::GpuHang => {
-                machine.truth.log(self.pid, gpu, Event::GpuReset { kfd_queue, time_ns: now_ns() });
+                machine.truth.log(
+                    self.pid,
+                    gpu,
+                    Event::GpuReset {
+                        kfd_queue,
+                        time_ns: now_ns(),
+                    },
+                );
                 self.halt_queues(gpu);
                 machine.hung.push(gpu);
             }
@@ -106,8 +145,20 @@ impl Process {
                 }
             }
             Stop::Unsupported(what) => {
-                machine.truth.log(self.pid, gpu, Event::Fatal { kfd_queue, message: &what, time_ns: now_ns() });
-                bail!("process {} on GPU {} needs what is not simulated: {what}", self.pid, gpu.index);
+                machine.truth.log(
+                    self.pid,
+                    gpu,
+                    Event::Fatal {
+                        kfd_queue,
+                        message: &what,
+                        time_ns: now_ns(),
+                    },
+                );
+                bail!(
+                    "process {} on GPU {} needs what is not simulated: {what}",
+                    self.pid,
+                    gpu.index
+                );
             }
         }
         Ok(())
@@ -119,41 +170,77 @@ impl Process {
         }
     }
 
-    fn report_fault(&mut self, machine: &mut Machine, gpu: Gpu, kfd_queue: u32, fault: MemoryFault) -> io::Result<()> {
+    fn report_fault(
+        &mut self,
+        machine: &mut Machine,
+        gpu: Gpu,
+        kfd_queue: u32,
+        fault: MemoryFault,
+    ) -> io::Result<()> {
         let MemoryFault { address, write } = fault;
         let pid = self.pid;
-        machine.truth.log(pid, gpu, Event::MemoryFault { kfd_queue, address, write, time_ns: now_ns() });
+        machine.truth.log(
+            pid,
+            gpu,
+            Event::MemoryFault {
+                kfd_queue,
+                address,
+                write,
+                time_ns: now_ns(),
+            },
+        );
         self.halt_queues(gpu);
 
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end());
         let page = address & !0xfff;
         for text in [
-            format!("[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:{})", self.pasid()),
+            format!(
+                "[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:{})",
+                self.pasid()
+            ),
             format!(" for process {name} pid {pid} thread {name} pid {pid})"),
             format!("  in page starting at address {page:#018x} from IH client 0x1b (UTCL2)"),
         ] {
             machine.kmsg.print_for(gpu, ERROR, &text)?;
         }
-        machine.smi.send(gpu, None, smi::VM_FAULT, &format!("{pid:x}:{name}"));
+        machine
+            .smi
+            .send(gpu, None, smi::VM_FAULT, &format!("{pid:x}:{name}"));
 
         let read_only = write && self.space.seen_by(gpu).read::<u8>(address).is_ok();
         let not_present = (!read_only).into();
         let read_only = read_only.into();
-        let exception =
-            MemoryException { not_present, read_only, address: page, gpu_id: gpu.id(), ..Default::default() };
+        let exception = MemoryException {
+            not_present,
+            read_only,
+            address: page,
+            gpu_id: gpu.id(),
+            ..Default::default()
+        };
         self.events.raise(KIND_MEMORY, transmute!(exception));
         Ok(())
     }
 
     /// A newer runtime names a signal for errors in the queue's save area; an older one watches the queue's own.
-    fn report_error(&mut self, machine: &mut Machine, kfd_queue: u32, error: QueueError) -> Result<(), MemoryFault> {
+    fn report_error(
+        &mut self,
+        machine: &mut Machine,
+        kfd_queue: u32,
+        error: QueueError,
+    ) -> Result<(), MemoryFault> {
         let mut header = SaveAreaHeader::new_zeroed();
-        let readable = self.space.host.read(self.queues[&kfd_queue].save_area, header.as_mut_bytes()).is_ok();
+        let readable = self
+            .space
+            .host
+            .read(self.queues[&kfd_queue].save_area, header.as_mut_bytes())
+            .is_ok();
         let takes_exceptions = self.runtime_enabled && readable && header.error_payload != 0;
         let (engine, mut context) = self.engine(machine, kfd_queue);
         if takes_exceptions {
-            context.memory.update(header.error_payload, 8, &|errors| errors | 1 << (error.exception - 1))?;
+            context.memory.update(header.error_payload, 8, &|errors| {
+                errors | 1 << (error.exception - 1)
+            })?;
             context.events.interrupt(header.error_event);
         } else if let Engine::Compute(compute) = engine {
             compute.notify_runtime(&mut context, error.legacy_code)?;
@@ -163,22 +250,37 @@ impl Process {
 }
 
 /// Resets a GPU that has hung. Every process loses the queues that it has there.
-pub fn reset<'a>(machine: &mut Machine, processes: impl Iterator<Item = &'a mut Process>, gpu: Gpu) -> io::Result<()> {
+pub fn reset<'a>(
+    machine: &mut Machine,
+    processes: impl Iterator<Item = &'a mut Process>,
+    gpu: Gpu,
+) -> io::Result<()> {
     let count = &mut machine.resets[usize::from(gpu.index)];
     *count += 1;
     let details = format!("{count:x} HWS hang");
     let kmsg = &mut machine.kmsg;
     kmsg.print_for(gpu, ERROR, "qcm fence wait loop timeout expired")?;
-    kmsg.print_for(gpu, ERROR, "The cp might be in an unrecoverable state due to an unsuccessful queues preemption")?;
+    kmsg.print_for(
+        gpu,
+        ERROR,
+        "The cp might be in an unrecoverable state due to an unsuccessful queues preemption",
+    )?;
     kmsg.print_for(gpu, INFO, "GPU reset begin!")?;
     kmsg.print_for(gpu, INFO, &format!("GPU reset({count}) succeeded!"))?;
     machine.smi.send(gpu, None, smi::PRE_RESET, &details);
     machine.smi.send(gpu, None, smi::POST_RESET, &details);
 
-    let exception = HardwareException { memory_lost: 1, gpu_id: gpu.id(), ..Default::default() };
-    for process in processes.filter(|process| process.queues.values().any(|queue| queue.gpu == gpu)) {
+    let exception = HardwareException {
+        memory_lost: 1,
+        gpu_id: gpu.id(),
+        ..Default::default()
+    };
+    for process in processes.filter(|process| process.queues.values().any(|queue| queue.gpu == gpu))
+    {
         process.halt_queues(gpu);
-        process.events.raise(KIND_HARDWARE_EXCEPTION, transmute!(exception));
+        process
+            .events
+            .raise(KIND_HARDWARE_EXCEPTION, transmute!(exception));
     }
     Ok(())
 }

@@ -20,19 +20,29 @@ pub struct KernelLog {
 
 impl KernelLog {
     pub fn create() -> io::Result<Self> {
-        Ok(Self { file: File::options().append(true).create_new(true).open(KERNEL_LOG)?, records: 0 })
+        Ok(Self {
+            file: File::options()
+                .append(true)
+                .create_new(true)
+                .open(KERNEL_LOG)?,
+            records: 0,
+        })
     }
 
     pub fn print(&mut self, level: u8, text: &str) -> io::Result<()> {
         let sequence = self.records;
         let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
         self.records += 1;
-        self.file.write_all(format!("{level},{sequence},{},-;{text}\n", time.as_micros()).as_bytes())
+        self.file
+            .write_all(format!("{level},{sequence},{},-;{text}\n", time.as_micros()).as_bytes())
     }
 
     /// A message about a device names it, in the text and again in continuation lines.
     pub fn print_for(&mut self, gpu: Gpu, level: u8, text: &str) -> io::Result<()> {
         let device = format!("0000:{:02x}:00.0", gpu.pci_bus());
-        self.print(level, &format!("amdgpu {device}: amdgpu: {text}\n SUBSYSTEM=pci\n DEVICE=+pci:{device}"))
+        self.print(
+            level,
+            &format!("amdgpu {device}: amdgpu: {text}\n SUBSYSTEM=pci\n DEVICE=+pci:{device}"),
+        )
     }
 }

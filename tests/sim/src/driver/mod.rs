@@ -69,7 +69,11 @@ pub struct Machine<'a> {
 
 impl Machine<'_> {
     fn gpu(&self, id: u32) -> Result<Gpu, Errno> {
-        self.gpus.iter().copied().find(|gpu| gpu.id() == id).ok_or(Errno::EINVAL)
+        self.gpus
+            .iter()
+            .copied()
+            .find(|gpu| gpu.id() == id)
+            .ok_or(Errno::EINVAL)
     }
 }
 
@@ -80,7 +84,10 @@ pub struct Reply {
 
 impl Reply {
     fn new(call: Ioctl, result: Result<(), Errno>) -> Self {
-        Self { call, result: result.map_or_else(|error| -(error as i32), |()| 0) }
+        Self {
+            call,
+            result: result.map_or_else(|error| -(error as i32), |()| 0),
+        }
     }
 
     fn send(self, node: &Node) -> io::Result<()> {
@@ -108,14 +115,28 @@ pub struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(options: &'a Options, gpus: &'a [Gpu], truth: Truth, kfd: Node, render: Node) -> Result<Self> {
+    pub fn new(
+        options: &'a Options,
+        gpus: &'a [Gpu],
+        truth: Truth,
+        kfd: Node,
+        render: Node,
+    ) -> Result<Self> {
         let map = |node: &Node, alignment| {
-            let store = node.shared_file().and_then(|file| Store::map(&file, alignment));
+            let store = node
+                .shared_file()
+                .and_then(|file| Store::map(&file, alignment));
             store.context("cannot map the GPUs' memory; is address space limited (ulimit -v)?")
         };
         let mut kmsg = KernelLog::create().context("cannot create the kernel log")?;
         for gpu in gpus {
-            kmsg.print(kmsg::INFO, &format!("kfd kfd: amdgpu: added device 1002:{:x}", gpu.model().pci_device))?;
+            kmsg.print(
+                kmsg::INFO,
+                &format!(
+                    "kfd kfd: amdgpu: added device 1002:{:x}",
+                    gpu.model().pci_device
+                ),
+            )?;
         }
         let machine = Machine {
             options,
@@ -134,7 +155,16 @@ impl<'a> Driver<'a> {
             truth,
         };
         let (processes, sysfs, blocked) = Default::default();
-        Ok(Self { processes, machine, sysfs, next_sweep_ns: 0, blocked, may_block: true, kfd, render })
+        Ok(Self {
+            processes,
+            machine,
+            sysfs,
+            next_sweep_ns: 0,
+            blocked,
+            may_block: true,
+            kfd,
+            render,
+        })
     }
 
     /// These become readable when [`Driver::serve`] has work.
@@ -144,9 +174,19 @@ impl<'a> Driver<'a> {
 
     /// Handles one request from each of [`Driver::nodes`] that is `ready`.
     pub fn serve(&mut self, ready: [bool; 2]) -> Result<()> {
-        for (interface, _) in [Interface::Kfd, Interface::Render].into_iter().zip(ready).filter(|&(_, ready)| ready) {
-            match self.node(interface).receive().context("cannot read from FUSE")? {
-                Some(Request::Open { unique, tid }) => self.node(interface).reply_open(unique, pid_of(tid).into())?,
+        for (interface, _) in [Interface::Kfd, Interface::Render]
+            .into_iter()
+            .zip(ready)
+            .filter(|&(_, ready)| ready)
+        {
+            match self
+                .node(interface)
+                .receive()
+                .context("cannot read from FUSE")?
+            {
+                Some(Request::Open { unique, tid }) => self
+                    .node(interface)
+                    .reply_open(unique, pid_of(tid).into())?,
                 Some(Request::Ioctl(call)) => self.ioctl(interface, call)?,
                 Some(Request::Interrupt { unique }) if interface == Interface::Kfd => {
                     for process in self.processes.values_mut() {
@@ -159,7 +199,10 @@ impl<'a> Driver<'a> {
         }
         let is_free = |(pid, _): &mut (u32, Ioctl)| {
             !self.may_block
-                || self.processes.get(pid).is_none_or(|process| process.faults.find(Fault::BlockedIoctl).is_none())
+                || self
+                    .processes
+                    .get(pid)
+                    .is_none_or(|process| process.faults.find(Fault::BlockedIoctl).is_none())
         };
         for (_, call) in self.blocked.extract_if(.., is_free).collect::<Vec<_>>() {
             self.ioctl(Interface::Kfd, call)?;
@@ -177,7 +220,11 @@ impl<'a> Driver<'a> {
     }
 
     fn node(&mut self, interface: Interface) -> &mut Node {
-        if interface == Interface::Kfd { &mut self.kfd } else { &mut self.render }
+        if interface == Interface::Kfd {
+            &mut self.kfd
+        } else {
+            &mut self.render
+        }
     }
 
     fn ioctl(&mut self, interface: Interface, mut call: Ioctl) -> Result<()> {
@@ -196,18 +243,34 @@ impl<'a> Driver<'a> {
         let machine = &mut self.machine;
         let result = match (interface, number) {
             (Interface::Kfd, abi::ALLOC_MEMORY_OF_GPU)
-                if let Some(strike) = process.faults.find(Fault::BlockedIoctl).filter(|_| self.may_block) =>
+                if let Some(strike) = process
+                    .faults
+                    .find(Fault::BlockedIoctl)
+                    .filter(|_| self.may_block) =>
             {
                 deepen_sleep(call.tid);
-                machine.truth.log(pid, strike.gpu, Event::IoctlBlocked { tid: call.tid, time_ns: now_ns() });
+                machine.truth.log(
+                    pid,
+                    strike.gpu,
+                    Event::IoctlBlocked {
+                        tid: call.tid,
+                        time_ns: now_ns(),
+                    },
+                );
                 self.blocked.push((pid, call));
                 return Ok(());
             }
             (Interface::Kfd, abi::WAIT_EVENTS) => {
-                return Ok(process.wait_events(call).map_or(Ok(()), |refusal| refusal.send(&self.kfd))?);
+                return Ok(process
+                    .wait_events(call)
+                    .map_or(Ok(()), |refusal| refusal.send(&self.kfd))?);
             }
-            (Interface::Kfd, abi::EXPORT_DMABUF) => return dmabuf::export(process, machine, &self.kfd, call),
-            (Interface::Kfd, abi::SMI_EVENTS) => return smi::listen(process, machine, &self.kfd, call),
+            (Interface::Kfd, abi::EXPORT_DMABUF) => {
+                return dmabuf::export(process, machine, &self.kfd, call);
+            }
+            (Interface::Kfd, abi::SMI_EVENTS) => {
+                return smi::listen(process, machine, &self.kfd, call);
+            }
             (Interface::Kfd, _) => kfd::ioctl(process, machine, number, &mut call.argument),
             (Interface::Render, _) => drm::ioctl(process, machine, number, &mut call.argument),
         };
@@ -219,7 +282,13 @@ impl<'a> Driver<'a> {
 
     /// Finds or makes the caller's entry in `processes`.
     fn admit(&mut self, interface: Interface, call: &Ioctl) -> Result<u32, Errno> {
-        if (call.command >> 8) as u8 != if interface == Interface::Kfd { b'K' } else { b'd' } {
+        if (call.command >> 8) as u8
+            != if interface == Interface::Kfd {
+                b'K'
+            } else {
+                b'd'
+            }
+        {
             return Err(Errno::ENOTTY);
         }
         let opener = call.handle as u32;
@@ -230,7 +299,11 @@ impl<'a> Driver<'a> {
             Interface::Render => pid_of(call.tid),
         };
         // The pid may have a new owner, or a new program.
-        if self.processes.get(&pid).is_some_and(|process| process.space.host.is_gone()) {
+        if self
+            .processes
+            .get(&pid)
+            .is_some_and(|process| process.space.host.is_gone())
+        {
             self.sweep();
         }
         if let Entry::Vacant(entry) = self.processes.entry(pid) {
@@ -254,7 +327,9 @@ impl<'a> Driver<'a> {
     }
 
     fn update_sysfs(&mut self) -> Result<()> {
-        self.sysfs.show(self.processes.values(), self.machine.gpus).context("cannot update the processes' sysfs files")
+        self.sysfs
+            .show(self.processes.values(), self.machine.gpus)
+            .context("cannot update the processes' sysfs files")
     }
 
     /// Gives every queue one step.
@@ -283,12 +358,17 @@ impl<'a> Driver<'a> {
         for process in self.processes.values_mut() {
             process.wake(now, &mut replies);
         }
-        Ok(replies.into_iter().try_for_each(|reply| reply.send(&self.kfd))?)
+        Ok(replies
+            .into_iter()
+            .try_for_each(|reply| reply.send(&self.kfd))?)
     }
 
     /// When the first wait times out.
     pub fn next_deadline_ns(&self) -> Option<u64> {
-        self.processes.values().filter_map(Process::next_deadline_ns).min()
+        self.processes
+            .values()
+            .filter_map(Process::next_deadline_ns)
+            .min()
     }
 }
 

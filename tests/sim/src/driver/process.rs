@@ -78,17 +78,31 @@ impl Process {
     }
 
     /// Follows a pointer in an ioctl's argument.
-    pub fn copy_in<T: FromBytes + IntoBytes + Clone>(&self, address: u64, count: u32) -> Result<Vec<T>, Errno> {
+    pub fn copy_in<T: FromBytes + IntoBytes + Clone>(
+        &self,
+        address: u64,
+        count: u32,
+    ) -> Result<Vec<T>, Errno> {
         if count > LONGEST_ARRAY {
             return Err(Errno::EINVAL);
         }
         let mut items = vec![T::new_zeroed(); count as usize];
-        self.space.host.read(address, items.as_mut_bytes()).map_err(|_| Errno::EFAULT)?;
+        self.space
+            .host
+            .read(address, items.as_mut_bytes())
+            .map_err(|_| Errno::EFAULT)?;
         Ok(items)
     }
 
-    pub fn copy_out<T: IntoBytes + Immutable>(&self, address: u64, items: &[T]) -> Result<(), Errno> {
-        self.space.host.write(address, items.as_bytes()).map_err(|_| Errno::EFAULT)
+    pub fn copy_out<T: IntoBytes + Immutable>(
+        &self,
+        address: u64,
+        items: &[T],
+    ) -> Result<(), Errno> {
+        self.space
+            .host
+            .write(address, items.as_bytes())
+            .map_err(|_| Errno::EFAULT)
     }
 
     /// Puts the caller to sleep until [`Process::wake`], or refuses it at once.
@@ -96,11 +110,20 @@ impl Process {
         let begun = with(&mut call.argument, |args: &mut WaitEvents| {
             args.result = WAIT_FAILED;
             let list = self.copy_in::<EventData>(args.events, args.count)?;
-            let deadline = (args.timeout_ms != FOR_EVER).then(|| now_ns() + u64::from(args.timeout_ms) * 1_000_000);
-            Ok((self.events.begin_wait(&list, args.wait_for_all != 0)?, deadline))
+            let deadline = (args.timeout_ms != FOR_EVER)
+                .then(|| now_ns() + u64::from(args.timeout_ms) * 1_000_000);
+            Ok((
+                self.events.begin_wait(&list, args.wait_for_all != 0)?,
+                deadline,
+            ))
         });
         match begun {
-            Ok((wait, deadline_ns)) => self.sleepers.push(Sleeper { call, wait, deadline_ns, interrupted: false }),
+            Ok((wait, deadline_ns)) => self.sleepers.push(Sleeper {
+                call,
+                wait,
+                deadline_ns,
+                interrupted: false,
+            }),
             Err(error) => return Some(Reply::new(call, Err(error))),
         }
         None
@@ -113,7 +136,10 @@ impl Process {
     }
 
     pub fn next_deadline_ns(&self) -> Option<u64> {
-        self.sleepers.iter().filter_map(|sleeper| sleeper.deadline_ns).min()
+        self.sleepers
+            .iter()
+            .filter_map(|sleeper| sleeper.deadline_ns)
+            .min()
     }
 
     /// Adds the replies to the waits that have ended.
@@ -128,7 +154,16 @@ impl Process {
         }
     }
 
-    fn reply_to(&mut self, Sleeper { mut call, wait, deadline_ns, interrupted }: Sleeper, now: u64) -> Reply {
+    fn reply_to(
+        &mut self,
+        Sleeper {
+            mut call,
+            wait,
+            deadline_ns,
+            interrupted,
+        }: Sleeper,
+        now: u64,
+    ) -> Reply {
         let over = self.events.is_over(&wait);
         let list = self.events.end_wait(wait, over == Ok(true));
         let result = with(&mut call.argument, |args: &mut WaitEvents| {
@@ -136,13 +171,17 @@ impl Process {
                 self.copy_out(args.events, &list)?;
                 args.result = WAIT_COMPLETE;
             } else if interrupted {
-                args.timeout_ms = deadline_ns.map_or(FOR_EVER, |end| (end.saturating_sub(now) / 1_000_000) as u32);
+                args.timeout_ms = deadline_ns
+                    .map_or(FOR_EVER, |end| (end.saturating_sub(now) / 1_000_000) as u32);
                 return Ok(-ERESTARTSYS);
             } else {
                 args.result = WAIT_TIMEOUT;
             }
             Ok(0)
         });
-        Reply { call, result: result.unwrap_or_else(|error| -(error as i32)) }
+        Reply {
+            call,
+            result: result.unwrap_or_else(|error| -(error as i32)),
+        }
     }
 }

@@ -27,15 +27,37 @@ const POWER_OF_TWO: u64 = 1;
 
 /// In the order of [`Method`].
 const MODES: [SamplingMode; 2] = [
-    SamplingMode { interval: 0, least: 1, most: u64::MAX, flags: 0, method: 1, unit: 0 },
-    SamplingMode { interval: 0, least: 256, most: 1 << 31, flags: POWER_OF_TWO, method: 2, unit: 1 },
+    SamplingMode {
+        interval: 0,
+        least: 1,
+        most: u64::MAX,
+        flags: 0,
+        method: 1,
+        unit: 0,
+    },
+    SamplingMode {
+        interval: 0,
+        least: 256,
+        most: 1 << 31,
+        flags: POWER_OF_TWO,
+        method: 2,
+        unit: 1,
+    },
 ];
 
 fn methods(gpu: Gpu) -> &'static [Method] {
-    if gpu.arch == Arch::Gfx90a { &[Method::HostTrap] } else { &[Method::HostTrap, Method::Stochastic] }
+    if gpu.arch == Arch::Gfx90a {
+        &[Method::HostTrap]
+    } else {
+        &[Method::HostTrap, Method::Stochastic]
+    }
 }
 
-pub fn profiler(process: &Process, machine: &mut Machine, argument: &mut [u8]) -> Result<(), Errno> {
+pub fn profiler(
+    process: &Process,
+    machine: &mut Machine,
+    argument: &mut [u8],
+) -> Result<(), Errno> {
     let (operation, rest) = argument.split_at_mut_checked(8).ok_or(Errno::EINVAL)?;
     if machine.injector.refuses(machine.gpus[0], Call::Profiler) {
         return Err(Errno::EINVAL);
@@ -54,7 +76,9 @@ fn lock(pid: u32, machine: &mut Machine, args: &PmcSettings) -> Result<(), Errno
     let lock = args.lock != 0;
     let locks = &mut machine.profilers.locks;
     let result = match (lock, locks.get(&gpu.physical()).map(|&owner| owner == pid)) {
-        _ if !may_monitor(pid) || machine.injector.refuses(gpu, Call::ProfilerLock) => Err(Errno::EPERM),
+        _ if !may_monitor(pid) || machine.injector.refuses(gpu, Call::ProfilerLock) => {
+            Err(Errno::EPERM)
+        }
         (true, None) => Ok(locks.insert(gpu.physical(), pid)),
         (true, Some(true)) => Err(Errno::EALREADY),
         (true, Some(false)) => Err(Errno::EBUSY),
@@ -63,7 +87,16 @@ fn lock(pid: u32, machine: &mut Machine, args: &PmcSettings) -> Result<(), Errno
     };
     let all_queues = args.all_queues != 0;
     let error = error_name(result);
-    machine.truth.log(pid, gpu, Event::ProfilerLock { lock, all_queues, error, time_ns: now_ns() });
+    machine.truth.log(
+        pid,
+        gpu,
+        Event::ProfilerLock {
+            lock,
+            all_queues,
+            error,
+            time_ns: now_ns(),
+        },
+    );
     result.map(drop)
 }
 
@@ -71,7 +104,11 @@ fn error_name<T>(result: Result<T, Errno>) -> Option<String> {
     result.err().map(|error| format!("{error:?}"))
 }
 
-pub fn pc_sample(process: &Process, machine: &mut Machine, args: &mut PcSample) -> Result<(), Errno> {
+pub fn pc_sample(
+    process: &Process,
+    machine: &mut Machine,
+    args: &mut PcSample,
+) -> Result<(), Errno> {
     let pid = process.pid;
     let gpu = machine.gpu(args.gpu_id)?;
     args.version = SAMPLING_VERSION;
@@ -88,24 +125,49 @@ pub fn pc_sample(process: &Process, machine: &mut Machine, args: &mut PcSample) 
     };
     let (method, interval) = result.ok().unzip();
     let error = error_name(result);
-    machine.truth.log(pid, gpu, Event::Sampling { action, method, interval, error, time_ns: now_ns() });
+    machine.truth.log(
+        pid,
+        gpu,
+        Event::Sampling {
+            action,
+            method,
+            interval,
+            error,
+            time_ns: now_ns(),
+        },
+    );
     if args.operation == START && result.is_ok() {
-        machine.profilers.expect_no_counting(&machine.truth, pid, gpu);
+        machine
+            .profilers
+            .expect_no_counting(&machine.truth, pid, gpu);
     }
     result.map(drop)
 }
 
 /// A GPU samples in one way at a time, which its first session sets.
 fn setting_in_force(machine: &Machine, gpu: Gpu) -> Option<(Method, u64)> {
-    machine.profilers.sessions.iter().find(|session| session.gpu == gpu).map(Session::setting)
+    machine
+        .profilers
+        .sessions
+        .iter()
+        .find(|session| session.gpu == gpu)
+        .map(Session::setting)
 }
 
 fn query(process: &Process, machine: &Machine, gpu: Gpu, args: &mut PcSample) -> Result<(), Errno> {
     let modes = match setting_in_force(machine, gpu).filter(|_| args.flags & QUERY_ALL == 0) {
         Some((method, interval)) => {
-            vec![SamplingMode { interval, least: interval, most: interval, ..MODES[method as usize] }]
+            vec![SamplingMode {
+                interval,
+                least: interval,
+                most: interval,
+                ..MODES[method as usize]
+            }]
         }
-        None => methods(gpu).iter().map(|&method| MODES[method as usize]).collect(),
+        None => methods(gpu)
+            .iter()
+            .map(|&method| MODES[method as usize])
+            .collect(),
     };
     match std::mem::replace(&mut args.count, modes.len() as u32) {
         0 => Ok(()),
@@ -114,13 +176,24 @@ fn query(process: &Process, machine: &Machine, gpu: Gpu, args: &mut PcSample) ->
     }
 }
 
-fn create(process: &Process, machine: &mut Machine, gpu: Gpu, args: &mut PcSample) -> Result<(Method, u64), Errno> {
-    let [wanted] = process.copy_in::<SamplingMode>(args.modes, args.count)?[..] else { return Err(Errno::EINVAL) };
-    let mut offered = methods(gpu).iter().map(|&method| (method, MODES[method as usize]));
+fn create(
+    process: &Process,
+    machine: &mut Machine,
+    gpu: Gpu,
+    args: &mut PcSample,
+) -> Result<(Method, u64), Errno> {
+    let [wanted] = process.copy_in::<SamplingMode>(args.modes, args.count)?[..] else {
+        return Err(Errno::EINVAL);
+    };
+    let mut offered = methods(gpu)
+        .iter()
+        .map(|&method| (method, MODES[method as usize]));
     let found = offered.find(|(_, mode)| (mode.method, mode.unit) == (wanted.method, wanted.unit));
     let (method, mode) = found.ok_or(Errno::EOPNOTSUPP)?;
     let interval = wanted.interval;
-    if !(mode.least..=mode.most).contains(&interval) || mode.flags & POWER_OF_TWO != 0 && !interval.is_power_of_two() {
+    if !(mode.least..=mode.most).contains(&interval)
+        || mode.flags & POWER_OF_TWO != 0 && !interval.is_power_of_two()
+    {
         return Err(Errno::EINVAL);
     } else if setting_in_force(machine, gpu).is_some_and(|setting| setting != (method, interval)) {
         return Err(Errno::EEXIST);
@@ -129,27 +202,55 @@ fn create(process: &Process, machine: &mut Machine, gpu: Gpu, args: &mut PcSampl
     }
     machine.profilers.sessions_made += 1;
     args.trace_id = machine.profilers.sessions_made;
-    machine.profilers.sessions.push(Session::new(args.trace_id, process.pid, gpu, method, interval));
+    machine.profilers.sessions.push(Session::new(
+        args.trace_id,
+        process.pid,
+        gpu,
+        method,
+        interval,
+    ));
     Ok((method, interval))
 }
 
 fn position(pid: u32, machine: &Machine, gpu: Gpu, id: u32) -> Result<usize, Errno> {
     let is_it = |session: &Session| (session.pid, session.gpu, session.id) == (pid, gpu, id);
-    machine.profilers.sessions.iter().position(is_it).ok_or(Errno::EINVAL)
+    machine
+        .profilers
+        .sessions
+        .iter()
+        .position(is_it)
+        .ok_or(Errno::EINVAL)
 }
 
 fn destroy(pid: u32, machine: &mut Machine, gpu: Gpu, id: u32) -> Result<(Method, u64), Errno> {
     let index = position(pid, machine, gpu, id)?;
     let sessions = &mut machine.profilers.sessions;
-    if sessions[index].is_running { Err(Errno::EBUSY) } else { Ok(sessions.remove(index).setting()) }
+    if sessions[index].is_running {
+        Err(Errno::EBUSY)
+    } else {
+        Ok(sessions.remove(index).setting())
+    }
 }
 
-fn switch(pid: u32, machine: &mut Machine, gpu: Gpu, id: u32, run: bool) -> Result<(Method, u64), Errno> {
+fn switch(
+    pid: u32,
+    machine: &mut Machine,
+    gpu: Gpu,
+    id: u32,
+    run: bool,
+) -> Result<(Method, u64), Errno> {
     let index = position(pid, machine, gpu, id)?;
     let session = &mut machine.profilers.sessions[index];
     if session.is_running == run {
         return Err(Errno::EALREADY);
-    } else if machine.injector.refuses(gpu, if run { Call::SamplingStart } else { Call::SamplingStop }) {
+    } else if machine.injector.refuses(
+        gpu,
+        if run {
+            Call::SamplingStart
+        } else {
+            Call::SamplingStop
+        },
+    ) {
         return Err(Errno::EIO);
     }
     session.is_running = run;

@@ -62,7 +62,10 @@ impl Process {
         if let Some(page) = self.doorbells.get(&gpu.index) {
             return Ok(Rc::clone(page));
         }
-        let page = machine.registers.allocate(doorbell_offset(MAX_QUEUES)).ok_or(Errno::ENOMEM)?;
+        let page = machine
+            .registers
+            .allocate(doorbell_offset(MAX_QUEUES))
+            .ok_or(Errno::ENOMEM)?;
         self.doorbells.insert(gpu.index, Rc::clone(&page));
         Ok(page)
     }
@@ -73,33 +76,74 @@ impl Process {
             return Err(Errno::EINVAL);
         }
         let memory = self.space.seen_by(gpu);
-        memory.mapping_start(args.ring).and(memory.mapping_start(args.read_index)).ok_or(Errno::EINVAL)?;
-        let ring = Ring { base: args.ring, bytes: args.ring_bytes.into(), read_index_address: args.read_index };
+        memory
+            .mapping_start(args.ring)
+            .and(memory.mapping_start(args.read_index))
+            .ok_or(Errno::EINVAL)?;
+        let ring = Ring {
+            base: args.ring,
+            bytes: args.ring_bytes.into(),
+            read_index_address: args.read_index,
+        };
         let (kind, sysfs_type, engine) = match args.kind {
-            KIND_AQL => ("compute", 0, Engine::Compute(ComputeQueue::new(ring).into())),
+            KIND_AQL => (
+                "compute",
+                0,
+                Engine::Compute(ComputeQueue::new(ring).into()),
+            ),
             KIND_SDMA => ("sdma", 1, Engine::Copy(CopyQueue::new(ring))),
             KIND_SDMA_XGMI => ("sdma", 4, Engine::Copy(CopyQueue::new(ring))),
             _ => return Err(Errno::EINVAL),
         };
-        let id = (0..MAX_QUEUES).find(|id| !self.queues.contains_key(id)).ok_or(Errno::ENOMEM)?;
+        let id = (0..MAX_QUEUES)
+            .find(|id| !self.queues.contains_key(id))
+            .ok_or(Errno::ENOMEM)?;
         let doorbells = self.doorbell_page(machine, gpu)?;
         doorbells.write(doorbell_offset(id), SILENT.as_bytes());
         args.queue_id = id;
         args.doorbell_offset = doorbells.file_offset() + doorbell_offset(id);
         let save_area = args.save_area;
-        let queue = Queue { gpu, ring, sysfs_type, save_area, halted: false, suspended: false, engine, doorbells };
+        let queue = Queue {
+            gpu,
+            ring,
+            sysfs_type,
+            save_area,
+            halted: false,
+            suspended: false,
+            engine,
+            doorbells,
+        };
         self.queues.insert(id, queue);
-        let event =
-            Event::QueueCreate { kfd_queue: id, kind, ring: ring.base, ring_bytes: ring.bytes, time_ns: now_ns() };
+        let event = Event::QueueCreate {
+            kfd_queue: id,
+            kind,
+            ring: ring.base,
+            ring_bytes: ring.bytes,
+            time_ns: now_ns(),
+        };
         machine.truth.log(self.pid, gpu, event);
         Ok(())
     }
 
     pub fn destroy_queue(&mut self, truth: &Truth, id: u32) -> Result<(), Errno> {
         let Queue { gpu, engine, .. } = self.queues.remove(&id).ok_or(Errno::EINVAL)?;
-        self.faults.strikes.retain(|strike| strike.kfd_queue != id || strike.fault.is_process_wide());
-        let queue = if let Engine::Compute(compute) = engine { compute.id() } else { None };
-        truth.log(self.pid, gpu, Event::QueueDestroy { kfd_queue: id, queue, time_ns: now_ns() });
+        self.faults
+            .strikes
+            .retain(|strike| strike.kfd_queue != id || strike.fault.is_process_wide());
+        let queue = if let Engine::Compute(compute) = engine {
+            compute.id()
+        } else {
+            None
+        };
+        truth.log(
+            self.pid,
+            gpu,
+            Event::QueueDestroy {
+                kfd_queue: id,
+                queue,
+                time_ns: now_ns(),
+            },
+        );
         Ok(())
     }
 
@@ -118,7 +162,15 @@ impl Process {
     pub fn set_cu_mask(&mut self, truth: &Truth, args: &SetCuMask) -> Result<(), Errno> {
         let mask = self.copy_in(args.mask, args.bits / 32)?;
         let gpu = self.remap_queue(args.queue_id)?.gpu;
-        truth.log(self.pid, gpu, Event::CuMask { kfd_queue: args.queue_id, mask: &mask, time_ns: now_ns() });
+        truth.log(
+            self.pid,
+            gpu,
+            Event::CuMask {
+                kfd_queue: args.queue_id,
+                mask: &mask,
+                time_ns: now_ns(),
+            },
+        );
         Ok(())
     }
 
@@ -135,7 +187,10 @@ impl Process {
         let mut activity = Activity::Waiting;
         let mut next = 0;
         while !self.is_evicted()
-            && let Some((&id, _)) = self.queues.range(next..).find(|(_, queue)| queue.is_active())
+            && let Some((&id, _)) = self
+                .queues
+                .range(next..)
+                .find(|(_, queue)| queue.is_active())
         {
             let outcome = match self.engine(machine, id) {
                 (Engine::Compute(compute), mut context) => compute.step(&mut context),
@@ -152,10 +207,19 @@ impl Process {
     }
 
     /// A queue's engine, and what that can reach.
-    pub fn engine<'a>(&'a mut self, machine: &'a mut Machine, kfd_queue: u32) -> (&'a mut Engine, Context<'a>) {
-        let queue = self.queues.get_mut(&kfd_queue).expect("the caller found it");
+    pub fn engine<'a>(
+        &'a mut self,
+        machine: &'a mut Machine,
+        kfd_queue: u32,
+    ) -> (&'a mut Engine, Context<'a>) {
+        let queue = self
+            .queues
+            .get_mut(&kfd_queue)
+            .expect("the caller found it");
         let mut doorbell = 0u64;
-        queue.doorbells.read(doorbell_offset(kfd_queue), doorbell.as_mut_bytes());
+        queue
+            .doorbells
+            .read(doorbell_offset(kfd_queue), doorbell.as_mut_bytes());
         let context = Context {
             pid: self.pid,
             gpu: queue.gpu,

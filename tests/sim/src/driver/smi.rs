@@ -60,7 +60,12 @@ impl Listeners {
             Paging::Unmapping => vec![(UNMAPPING, format!("({PAGES:x}) {id:x} 0"))],
         };
         for (event, rest) in events {
-            self.send(gpu, Some(pid), event, &format!("{} -{pid} @{FIRST_PAGE:x}{rest}", now_ns()));
+            self.send(
+                gpu,
+                Some(pid),
+                event,
+                &format!("{} -{pid} @{FIRST_PAGE:x}{rest}", now_ns()),
+            );
         }
     }
 
@@ -95,20 +100,28 @@ impl Listener {
 pub fn listen(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Ioctl) -> Result<()> {
     let tid = call.tid;
     let address = call.argument_address;
-    let prepared =
-        with(&mut call.argument, |args: &mut SmiEvents| Ok((machine.gpu(args.gpu_id)?, Caller::seize(tid)?)));
+    let prepared = with(&mut call.argument, |args: &mut SmiEvents| {
+        Ok((machine.gpu(args.gpu_id)?, Caller::seize(tid)?))
+    });
     Reply::new(call, prepared.as_ref().map(drop).map_err(|&error| error)).send(kfd)?;
-    let Ok((gpu, caller)) = prepared else { return Ok(()) };
+    let Ok((gpu, caller)) = prepared else {
+        return Ok(());
+    };
     caller.finish(|thread| {
         // The argument has just the room for two descriptors.
         let kind = libc::SOCK_STREAM | libc::SOCK_NONBLOCK;
-        thread.call(libc::SYS_socketpair, [libc::AF_UNIX as u64, kind as u64, 0, address])?;
+        thread.call(
+            libc::SYS_socketpair,
+            [libc::AF_UNIX as u64, kind as u64, 0, address],
+        )?;
         let ours = process.copy_in::<i32>(address, 1)?[0];
         let owner = Pid::from_raw(process.pid as i32).ok_or(Errno::ESRCH)?;
-        let socket =
-            pidfd_open(owner, PidfdFlags::empty()).and_then(|fd| pidfd_getfd(fd, ours, PidfdGetfdFlags::empty()));
+        let socket = pidfd_open(owner, PidfdFlags::empty())
+            .and_then(|fd| pidfd_getfd(fd, ours, PidfdGetfdFlags::empty()));
         thread.call(libc::SYS_close, [ours as u64, 0, 0, 0])?;
-        let socket = socket.map_err(|error| Errno::from_raw(error.raw_os_error()))?.into();
+        let socket = socket
+            .map_err(|error| Errno::from_raw(error.raw_os_error()))?
+            .into();
         machine.smi.0.retain_mut(Listener::read_mask);
         machine.smi.0.push(Listener {
             socket,

@@ -20,11 +20,20 @@ type Files = BTreeMap<String, String>;
 pub struct Sysfs(Files);
 
 impl Sysfs {
-    pub fn show<'a>(&mut self, processes: impl Iterator<Item = &'a Process>, gpus: &[Gpu]) -> io::Result<()> {
-        let files: Files = processes.flat_map(|process| files_of(process, gpus)).collect();
+    pub fn show<'a>(
+        &mut self,
+        processes: impl Iterator<Item = &'a Process>,
+        gpus: &[Gpu],
+    ) -> io::Result<()> {
+        let files: Files = processes
+            .flat_map(|process| files_of(process, gpus))
+            .collect();
         // A file goes only with its whole folder: a process's, or a queue's.
-        for (gone, _) in
-            self.0.keys().filter(|path| !files.contains_key(*path)).filter_map(|path| path.rsplit_once('/'))
+        for (gone, _) in self
+            .0
+            .keys()
+            .filter(|path| !files.contains_key(*path))
+            .filter_map(|path| path.rsplit_once('/'))
         {
             let _ = fs::remove_dir_all(Path::new(KFD_PROCESSES).join(gone));
         }
@@ -43,14 +52,26 @@ impl Sysfs {
 
 fn files_of(process: &Process, gpus: &[Gpu]) -> Files {
     let mut files = Files::new();
-    let mut add = |name: String, text: String| files.insert(format!("{}/{name}", process.pid), text);
+    let mut add =
+        |name: String, text: String| files.insert(format!("{}/{name}", process.pid), text);
     add("pasid".into(), format!("{}\n", process.pasid()));
     for &gpu in gpus {
-        let queues = process.queues.values().filter(|queue| queue.gpu == gpu && !process.is_evicted());
+        let queues = process
+            .queues
+            .values()
+            .filter(|queue| queue.gpu == gpu && !process.is_evicted());
         let waves = queues.fold(0, |sum: u64, queue| sum.saturating_add(queue.waves()));
-        let occupancy = waves.div_ceil(WAVES_PER_COMPUTE_UNIT).min(gpu.model().compute_units);
-        add(format!("stats_{}/cu_occupancy", gpu.id()), format!("{occupancy}\n"));
-        add(format!("stats_{}/evicted_ms", gpu.id()), format!("{}\n", process.faults.evicted_ns / 1_000_000));
+        let occupancy = waves
+            .div_ceil(WAVES_PER_COMPUTE_UNIT)
+            .min(gpu.model().compute_units);
+        add(
+            format!("stats_{}/cu_occupancy", gpu.id()),
+            format!("{occupancy}\n"),
+        );
+        add(
+            format!("stats_{}/evicted_ms", gpu.id()),
+            format!("{}\n", process.faults.evicted_ns / 1_000_000),
+        );
     }
     // These have no newline.
     for (id, queue) in &process.queues {

@@ -38,8 +38,13 @@ layouts! {
 impl ExtendedDispatch {
     /// The plain dispatch that does the same, once the dependency is met.
     fn flatten(self) -> Packet {
-        let clusters = [self.clusters_x, self.clusters_yz[0].into(), self.clusters_yz[1].into()];
-        let items = |axis: usize| u32::from(self.cluster_size[axis]) * u32::from(self.workgroup[axis]);
+        let clusters = [
+            self.clusters_x,
+            self.clusters_yz[0].into(),
+            self.clusters_yz[1].into(),
+        ];
+        let items =
+            |axis: usize| u32::from(self.cluster_size[axis]) * u32::from(self.workgroup[axis]);
         let packet = DispatchPacket {
             header: self.header | TYPE_DISPATCH,
             setup: self.setup.into(),
@@ -47,7 +52,10 @@ impl ExtendedDispatch {
             reserved1: 0,
             ..transmute!(self)
         };
-        Packet::Dispatch { packet, dependency: self.dependency }
+        Packet::Dispatch {
+            packet,
+            dependency: self.dependency,
+        }
     }
 }
 
@@ -68,16 +76,27 @@ impl DispatchPacket {
 }
 
 pub enum Packet {
-    Dispatch { packet: DispatchPacket, dependency: u64 },
+    Dispatch {
+        packet: DispatchPacket,
+        dependency: u64,
+    },
     Barrier(Barrier),
-    Pm4 { address: u64, dwords: u64 },
+    Pm4 {
+        address: u64,
+        dwords: u64,
+    },
     Unknown,
 }
 
 pub enum Barrier {
     And([u64; 5]),
     Or([u64; 5]),
-    Value { signal: u64, value: i64, mask: i64, condition: u32 },
+    Value {
+        signal: u64,
+        value: i64,
+        mask: i64,
+        condition: u32,
+    },
 }
 
 impl Packet {
@@ -85,7 +104,10 @@ impl Packet {
         let [header, first, second, third, fourth, fifth, ..] = words;
         let dependencies = [first, second, third, fourth, fifth];
         Ok(match (header as u8, (header >> 16) as u8) {
-            (0, 1) => Self::Pm4 { address: first & 0xffff_ffff_fffc, dwords: second & 0xf_ffff },
+            (0, 1) => Self::Pm4 {
+                address: first & 0xffff_ffff_fffc,
+                dwords: second & 0xf_ffff,
+            },
             (0, 2) => Self::Barrier(Barrier::Value {
                 signal: first,
                 value: second as i64,
@@ -94,8 +116,15 @@ impl Packet {
             }),
             (0, 3) => ExtendedDispatch::flatten(transmute!(words)),
             (0, FORMAT_UNKNOWN) => Self::Unknown,
-            (0, format) => return Err(Stop::Unsupported(format!("AQL vendor packet of format {format}"))),
-            (2, _) => Self::Dispatch { packet: transmute!(words), dependency: 0 },
+            (0, format) => {
+                return Err(Stop::Unsupported(format!(
+                    "AQL vendor packet of format {format}"
+                )));
+            }
+            (2, _) => Self::Dispatch {
+                packet: transmute!(words),
+                dependency: 0,
+            },
             (3, _) => Self::Barrier(Barrier::And(dependencies)),
             (5, _) => Self::Barrier(Barrier::Or(dependencies)),
             (kind, _) => return Err(Stop::Unsupported(format!("AQL packet of type {kind}"))),
@@ -118,14 +147,26 @@ impl Barrier {
                 let mut pending = false;
                 let mut done = false;
                 for signal in handles.into_iter().filter_map(Signal::from_handle) {
-                    if signal.value(memory)? == 0 { done = true } else { pending = true }
+                    if signal.value(memory)? == 0 {
+                        done = true
+                    } else {
+                        pending = true
+                    }
                 }
                 Ok(!pending || (done && matches!(self, Self::Or(_))))
             }
-            Self::Value { signal, value, mask, condition } => {
-                let Some(signal) = Signal::from_handle(signal) else { return Ok(true) };
+            Self::Value {
+                signal,
+                value,
+                mask,
+                condition,
+            } => {
+                let Some(signal) = Signal::from_handle(signal) else {
+                    return Ok(true);
+                };
                 let seen = signal.value(memory)? & mask;
-                Ok([seen == value, seen != value, seen < value, seen >= value][condition as usize % 4])
+                Ok([seen == value, seen != value, seen < value, seen >= value]
+                    [condition as usize % 4])
             }
         }
     }

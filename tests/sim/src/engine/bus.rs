@@ -35,10 +35,20 @@ impl<'a, 'b> KernelBus<'a, 'b> {
         let gpu = context.gpu;
         let profilers = &context.profilers;
         let is_counted = profilers.counters[usize::from(gpu.index)].user().is_some();
-        let is_sampled = profilers.sessions.iter().any(|session| session.samples(pid, gpu));
+        let is_sampled = profilers
+            .sessions
+            .iter()
+            .any(|session| session.samples(pid, gpu));
         watch.observed.counted |= is_counted;
         watch.observed.sampled |= is_sampled;
-        Self { context, launch, watch, is_counted, is_sampled, touches: Vec::new() }
+        Self {
+            context,
+            launch,
+            watch,
+            is_counted,
+            is_sampled,
+            touches: Vec::new(),
+        }
     }
 
     fn touch(&mut self, address: u64, length: usize) {
@@ -57,7 +67,8 @@ impl<'a, 'b> KernelBus<'a, 'b> {
             for cycle in session.advance(executed.cycles()) {
                 let outcome = method.take(self.context, executed, cycle, self.watch.ring_slot)?;
                 self.watch.observed.samples += u64::from(outcome.is_some());
-                self.watch.observed.lost_samples += u64::from(matches!(outcome, Some(Outcome::Lost)));
+                self.watch.observed.lost_samples +=
+                    u64::from(matches!(outcome, Some(Outcome::Lost)));
             }
         }
         Ok(())
@@ -67,14 +78,21 @@ impl<'a, 'b> KernelBus<'a, 'b> {
 impl Bus for KernelBus<'_, '_> {
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryFault> {
         // A kernel reads its packet as it was launched, even if the slot has been reused.
-        let in_packet = self.launch.packet.get(address.wrapping_sub(self.launch.packet_address) as usize..);
+        let in_packet = self
+            .launch
+            .packet
+            .get(address.wrapping_sub(self.launch.packet_address) as usize..);
         if let Some(part) = in_packet.and_then(|rest| rest.get(..bytes.len())) {
             bytes.copy_from_slice(part);
             return Ok(());
         }
         self.context.memory.read_bytes(address, bytes)?;
         self.touch(address, bytes.len());
-        if self.watch.copier_arguments.is_some_and(|start| address.wrapping_sub(start) >= ARGUMENT_BYTES) {
+        if self
+            .watch
+            .copier_arguments
+            .is_some_and(|start| address.wrapping_sub(start) >= ARGUMENT_BYTES)
+        {
             self.watch.loaded_from_device = Some(self.context.memory.is_on_device(address));
         }
         Ok(())
@@ -89,13 +107,24 @@ impl Bus for KernelBus<'_, '_> {
         self.touch(address, bytes.len());
         if let Some(from_device) = self.watch.loaded_from_device {
             let to_device = self.context.memory.is_on_device(address);
-            self.watch.observed.traffic.add(from_device, to_device, bytes.len() as u64);
+            self.watch
+                .observed
+                .traffic
+                .add(from_device, to_device, bytes.len() as u64);
         }
         Ok(())
     }
 
-    fn update(&mut self, address: u64, size: usize, change: &dyn Fn(u64) -> u64) -> Result<u64, MemoryFault> {
-        self.context.memory.update(address, size, change).inspect(|_| self.touch(address, size))
+    fn update(
+        &mut self,
+        address: u64,
+        size: usize,
+        change: &dyn Fn(u64) -> u64,
+    ) -> Result<u64, MemoryFault> {
+        self.context
+            .memory
+            .update(address, size, change)
+            .inspect(|_| self.touch(address, size))
     }
 
     fn clock(&self) -> u64 {

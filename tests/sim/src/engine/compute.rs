@@ -86,10 +86,16 @@ impl ComputeQueue {
 
     /// How many waves the running kernel has in all.
     pub fn waves(&self) -> u64 {
-        let Some(Running { record, .. }) = self.running.as_deref() else { return 0 };
+        let Some(Running { record, .. }) = self.running.as_deref() else {
+            return 0;
+        };
         let workgroup = record.workgroup.map(u64::from);
-        let workgroups = [0, 1, 2].map(|axis| u64::from(record.grid[axis]).div_ceil(workgroup[axis].max(1)));
-        workgroups.into_iter().fold(workgroup.iter().product::<u64>().div_ceil(64), u64::saturating_mul)
+        let workgroups =
+            [0, 1, 2].map(|axis| u64::from(record.grid[axis]).div_ceil(workgroup[axis].max(1)));
+        workgroups.into_iter().fold(
+            workgroup.iter().product::<u64>().div_ceil(64),
+            u64::saturating_mul,
+        )
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {
@@ -97,7 +103,12 @@ impl ComputeQueue {
         if let Err(Stop::Error(error)) = result {
             let queue = self.id.unwrap_or_default();
             let index = self.index;
-            context.log(Event::QueueError { queue, index, error: error.name, time_ns: context.now_ns() });
+            context.log(Event::QueueError {
+                queue,
+                index,
+                error: error.name,
+                time_ns: context.now_ns(),
+            });
         }
         result
     }
@@ -105,7 +116,8 @@ impl ComputeQueue {
     fn advance(&mut self, context: &mut Context) -> Result<Activity, Stop> {
         // The doorbell is trusted even beyond the write index, and a lower one takes nothing back.
         self.limit = self.limit.max(context.doorbell.map_or(0, |last| last + 1));
-        self.checker.look(&context.memory, context.doorbell, self.read_index)?;
+        self.checker
+            .look(&context.memory, context.doorbell, self.read_index)?;
         self.log_violations(context)?;
         self.completions.deliver(context)?;
         match self.running.take() {
@@ -124,7 +136,11 @@ impl ComputeQueue {
     fn log_violations(&mut self, context: &Context) -> Result<(), MemoryFault> {
         for violation in self.checker.take_violations() {
             let queue = self.read_id(context)?;
-            context.log(Event::Violation { violation, queue, time_ns: context.now_ns() });
+            context.log(Event::Violation {
+                violation,
+                queue,
+                time_ns: context.now_ns(),
+            });
         }
         Ok(())
     }
@@ -147,7 +163,10 @@ impl ComputeQueue {
     }
 
     fn inactive_signal(&self, context: &Context) -> Result<Option<Signal>, MemoryFault> {
-        context.memory.read(self.ring.field(INACTIVE_SIGNAL)).map(Signal::from_handle)
+        context
+            .memory
+            .read(self.ring.field(INACTIVE_SIGNAL))
+            .map(Signal::from_handle)
     }
 
     /// Polling can miss a doorbell that a slower producer overwrote, so a stalled queue also takes a write index that
@@ -176,13 +195,21 @@ impl ComputeQueue {
         let queue = self.read_id(context)?;
         let index = self.index;
         let signal = words[7];
-        let start_ns = context.gpu.ticks_to_ns(*self.start_ticks.get_or_insert_with(|| context.gpu.ticks()));
+        let start_ns = context
+            .gpu
+            .ticks_to_ns(*self.start_ticks.get_or_insert_with(|| context.gpu.ticks()));
         match Packet::decode(words)? {
             Packet::Dispatch { packet, dependency } => {
                 let is_ready = Barrier::And([dependency, 0, 0, 0, 0]).is_open(&context.memory)?;
-                return if is_ready { self.start_kernel(queue, packet, context) } else { Ok(Activity::Waiting) };
+                return if is_ready {
+                    self.start_kernel(queue, packet, context)
+                } else {
+                    Ok(Activity::Waiting)
+                };
             }
-            Packet::Barrier(barrier) if !barrier.is_open(&context.memory)? => return Ok(Activity::Waiting),
+            Packet::Barrier(barrier) if !barrier.is_open(&context.memory)? => {
+                return Ok(Activity::Waiting);
+            }
             Packet::Barrier(barrier) => {
                 let kind = barrier.name();
                 self.complete(context, signal, |end_ns| Event::Barrier {
@@ -198,22 +225,42 @@ impl ComputeQueue {
                 if !self.pm4.run(context, address, dwords)? {
                     return Ok(Activity::Waiting);
                 }
-                self.complete(context, signal, |end_ns| Event::Pm4 { queue, index, start_ns, end_ns })?;
+                self.complete(context, signal, |end_ns| Event::Pm4 {
+                    queue,
+                    index,
+                    start_ns,
+                    end_ns,
+                })?;
                 // ROCr 5 waits for the read index to pass such a packet.
                 self.publish_read_index(context, self.index)?;
             }
             Packet::Unknown => {
-                self.complete(context, signal, |end_ns| Event::Vendor { queue, index, words, start_ns, end_ns })?;
+                self.complete(context, signal, |end_ns| Event::Vendor {
+                    queue,
+                    index,
+                    words,
+                    start_ns,
+                    end_ns,
+                })?;
             }
         }
         Ok(Activity::Busy)
     }
 
-    fn start_kernel(&mut self, queue: u64, packet: DispatchPacket, context: &mut Context) -> Result<Activity, Stop> {
+    fn start_kernel(
+        &mut self,
+        queue: u64,
+        packet: DispatchPacket,
+        context: &mut Context,
+    ) -> Result<Activity, Stop> {
         packet.validate().map_err(Stop::Error)?;
         let kernel = context.names.get(&context.memory, packet.kernel_object);
         let is_new = !std::mem::replace(&mut self.was_exposed, true);
-        if is_new && kernel.as_deref().is_some_and(|name| context.inject(Work::Kernel(name))) {
+        if is_new
+            && kernel
+                .as_deref()
+                .is_some_and(|name| context.inject(Work::Kernel(name)))
+        {
             return Ok(Activity::Busy);
         }
         if !self.has_scratch(queue, packet.private_segment_size, context)? {
@@ -235,7 +282,11 @@ impl ComputeQueue {
         };
         context.log(Event::DispatchStart(&record));
         if context.suffers(Fault::Memory) {
-            return Err(MemoryFault { address: INJECTED_FAULT_ADDRESS, write: false }.into());
+            return Err(MemoryFault {
+                address: INJECTED_FAULT_ADDRESS,
+                write: false,
+            }
+            .into());
         } else if context.suffers(Fault::GpuReset) {
             return Err(Stop::GpuHang);
         } else if context.suffers(Fault::WaveTrap) {
@@ -253,37 +304,79 @@ impl ComputeQueue {
         }
         // The runtimes' own kernels load code and copy data, so they always run.
         let is_runtimes = !record.kernel.as_deref().is_some_and(is_programs);
-        let copied = if record.kernel.is_none() { super::blit::copy(context, packet.kernarg)? } else { None };
+        let copied = if record.kernel.is_none() {
+            super::blit::copy(context, packet.kernarg)?
+        } else {
+            None
+        };
         let is_skipped = context.options.skip_kernels && !is_runtimes || copied.is_some();
         let ring_slot = self.index % self.ring.slots();
         let copier_arguments = is_runtimes.then_some(packet.kernarg);
-        let mut watch = Watch { ring_slot, copier_arguments, ..Watch::default() };
+        let mut watch = Watch {
+            ring_slot,
+            copier_arguments,
+            ..Watch::default()
+        };
         watch.observed.traffic = copied.unwrap_or_default();
-        let kernel = (!is_skipped).then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
+        let kernel = (!is_skipped)
+            .then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
         let kernel = kernel.transpose().map_err(|halt| stop_for(halt, &record))?;
-        self.run_kernel(Box::new(Running { kernel, launch, record, watch }), context)
+        self.run_kernel(
+            Box::new(Running {
+                kernel,
+                launch,
+                record,
+                watch,
+            }),
+            context,
+        )
     }
 
     /// Asks the runtime for scratch memory where hardware would. The interpreter does not use it.
-    fn has_scratch(&mut self, queue: u64, bytes_per_lane: u32, context: &mut Context) -> Result<bool, MemoryFault> {
+    fn has_scratch(
+        &mut self,
+        queue: u64,
+        bytes_per_lane: u32,
+        context: &mut Context,
+    ) -> Result<bool, MemoryFault> {
         if bytes_per_lane == 0 {
             return Ok(true);
         }
-        let Some(signal) = self.inactive_signal(context)? else { return Ok(true) };
+        let Some(signal) = self.inactive_signal(context)? else {
+            return Ok(true);
+        };
         if self.awaits_scratch {
             self.awaits_scratch = signal.value(&context.memory)? != 0;
-        } else if context.memory.read::<u32>(self.ring.field(SCRATCH_BYTES_PER_LANE))? < bytes_per_lane {
+        } else if context
+            .memory
+            .read::<u32>(self.ring.field(SCRATCH_BYTES_PER_LANE))?
+            < bytes_per_lane
+        {
             // The runtime finds the packet by the read index.
             self.publish_read_index(context, self.index)?;
-            context.log(Event::ScratchRequest { queue, index: self.index, bytes_per_lane, time_ns: context.now_ns() });
+            context.log(Event::ScratchRequest {
+                queue,
+                index: self.index,
+                bytes_per_lane,
+                time_ns: context.now_ns(),
+            });
             self.notify_runtime(context, INSUFFICIENT_SCRATCH)?;
             self.awaits_scratch = true;
         }
         Ok(!self.awaits_scratch)
     }
 
-    fn run_kernel(&mut self, mut running: Box<Running>, context: &mut Context) -> Result<Activity, Stop> {
-        let Running { kernel, launch, record, watch } = &mut *running;
+    fn run_kernel(
+        &mut self,
+        mut running: Box<Running>,
+        context: &mut Context,
+    ) -> Result<Activity, Stop> {
+        let Running {
+            kernel,
+            launch,
+            record,
+            watch,
+        } = &mut *running;
         let progress = match kernel {
             _ if context.suffers(Fault::StuckKernel) => Ok(Progress::Polling),
             Some(kernel) => kernel.run_slice(&mut KernelBus::new(context, launch, watch)),
@@ -294,8 +387,15 @@ impl ComputeQueue {
             Ok(Progress::Busy) => Activity::Busy,
             Ok(Progress::Polling) => Activity::Polling,
             Ok(Progress::Done) => {
-                let observed = Observed { waves: kernel.as_ref().map_or(0, Kernel::waves_started), ..watch.observed };
-                self.complete(context, record.signal, |end_ns| Event::Dispatch { start: record, observed, end_ns })?;
+                let observed = Observed {
+                    waves: kernel.as_ref().map_or(0, Kernel::waves_started),
+                    ..watch.observed
+                };
+                self.complete(context, record.signal, |end_ns| Event::Dispatch {
+                    start: record,
+                    observed,
+                    end_ns,
+                })?;
                 return Ok(Activity::Busy);
             }
         };
@@ -307,15 +407,27 @@ impl ComputeQueue {
     fn release_slot(&mut self, context: &Context) -> Result<(), MemoryFault> {
         self.verify_slot(context)?;
         self.checker.release();
-        context.memory.write(self.ring.slot(self.index), TYPE_INVALID)?;
-        let step = if context.options.read_index == ReadIndex::By8 { 8 } else { 1 };
+        context
+            .memory
+            .write(self.ring.slot(self.index), TYPE_INVALID)?;
+        let step = if context.options.read_index == ReadIndex::By8 {
+            8
+        } else {
+            1
+        };
         self.publish_read_index(context, (self.index + 1) / step * step)
     }
 
-    fn publish_read_index(&mut self, context: &Context, read_index: u64) -> Result<(), MemoryFault> {
+    fn publish_read_index(
+        &mut self,
+        context: &Context,
+        read_index: u64,
+    ) -> Result<(), MemoryFault> {
         if read_index > self.read_index {
             self.read_index = read_index;
-            context.memory.write(self.ring.read_index_address, read_index)?;
+            context
+                .memory
+                .write(self.ring.read_index_address, read_index)?;
         }
         Ok(())
     }
@@ -332,9 +444,9 @@ impl ComputeQueue {
         context.log(event(context.gpu.ticks_to_ns(end)));
         let profiling = match self.profiling {
             Some(latched) => latched,
-            None => *self
-                .profiling
-                .insert(context.memory.read::<u32>(self.ring.field(PROPERTIES))? & PROPERTY_PROFILING != 0),
+            None => *self.profiling.insert(
+                context.memory.read::<u32>(self.ring.field(PROPERTIES))? & PROPERTY_PROFILING != 0,
+            ),
         };
         // A slot that was given back at launch may hold a new packet by now.
         if self.read_index <= self.index {
@@ -342,8 +454,11 @@ impl ComputeQueue {
         }
         self.index += 1;
         self.was_exposed = false;
-        let Some(signal) = Signal::from_handle(signal) else { return Ok(()) };
-        self.completions.send(context, signal, profiling.then_some([start, end]))
+        let Some(signal) = Signal::from_handle(signal) else {
+            return Ok(());
+        };
+        self.completions
+            .send(context, signal, profiling.then_some([start, end]))
     }
 }
 
@@ -352,8 +467,9 @@ fn stop_for(halt: Halt, dispatch: &Dispatch) -> Stop {
         Halt::Fault(fault) => Stop::Fault(fault),
         Halt::Trap { id: TRAP_ABORT, .. } => Stop::Error(QueueError::WAVE_ABORT),
         Halt::Trap { .. } => Stop::Error(QueueError::WAVE_TRAP),
-        Halt::Unsupported(what) => {
-            Stop::Unsupported(format!("{what}, in kernel {}", dispatch.kernel.as_deref().unwrap_or("(unnamed)")))
-        }
+        Halt::Unsupported(what) => Stop::Unsupported(format!(
+            "{what}, in kernel {}",
+            dispatch.kernel.as_deref().unwrap_or("(unnamed)")
+        )),
     }
 }

@@ -61,14 +61,20 @@ impl Context<'_> {
         let time_ns = now_ns();
         let strikes = self.injector.strike(self.gpu, self.kfd_queue, work);
         for strike in &strikes {
-            self.log(Event::FaultStart { kfd_queue: self.kfd_queue, fault: strike.name, time_ns });
+            self.log(Event::FaultStart {
+                kfd_queue: self.kfd_queue,
+                fault: strike.name,
+                time_ns,
+            });
         }
         self.strikes.extend(&strikes);
         !strikes.is_empty()
     }
 
     fn suffers(&self, fault: Fault) -> bool {
-        self.strikes.iter().any(|strike| strike.fault == fault && strike.kfd_queue == self.kfd_queue)
+        self.strikes
+            .iter()
+            .any(|strike| strike.fault == fault && strike.kfd_queue == self.kfd_queue)
     }
 }
 
@@ -103,7 +109,9 @@ impl Ring {
 
     /// The address of a field of the queue's `amd_queue_t`.
     fn field(self, offset: u64) -> u64 {
-        self.read_index_address.wrapping_sub(amd_queue::READ_INDEX).wrapping_add(offset)
+        self.read_index_address
+            .wrapping_sub(amd_queue::READ_INDEX)
+            .wrapping_add(offset)
     }
 }
 
@@ -142,10 +150,34 @@ pub struct QueueError {
 }
 
 impl QueueError {
-    const WAVE_ABORT: Self = Self { name: "wave_abort", exception: 1, legacy_code: 0x8000_0000 };
-    const WAVE_TRAP: Self = Self { name: "wave_trap", exception: 2, legacy_code: 0x8000_0000 };
-    const DIMENSIONS: Self = Self { name: "invalid_dimensions", exception: 16, legacy_code: 2 };
-    const GROUP_SEGMENT: Self = Self { name: "invalid_group_segment", exception: 17, legacy_code: 4 };
-    const CODE: Self = Self { name: "invalid_code", exception: 18, legacy_code: 8 };
-    const WORKGROUP: Self = Self { name: "invalid_workgroup", exception: 21, legacy_code: 64 };
+    const WAVE_ABORT: Self = Self {
+        name: "wave_abort",
+        exception: 1,
+        legacy_code: 0x8000_0000,
+    };
+    const WAVE_TRAP: Self = Self {
+        name: "wave_trap",
+        exception: 2,
+        legacy_code: 0x8000_0000,
+    };
+    const DIMENSIONS: Self = Self {
+        name: "invalid_dimensions",
+        exception: 16,
+        legacy_code: 2,
+    };
+    const GROUP_SEGMENT: Self = Self {
+        name: "invalid_group_segment",
+        exception: 17,
+        legacy_code: 4,
+    };
+    const CODE: Self = Self {
+        name: "invalid_code",
+        exception: 18,
+        legacy_code: 8,
+    };
+    const WORKGROUP: Self = Self {
+        name: "invalid_workgroup",
+        exception: 21,
+        legacy_code: 64,
+    };
 }

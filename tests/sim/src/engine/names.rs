@@ -23,7 +23,10 @@ pub struct KernelNames(HashMap<u64, Option<String>>);
 
 impl KernelNames {
     pub fn get(&mut self, memory: &Memory, descriptor: u64) -> Option<String> {
-        self.0.entry(descriptor).or_insert_with(|| find(memory, descriptor)).clone()
+        self.0
+            .entry(descriptor)
+            .or_insert_with(|| find(memory, descriptor))
+            .clone()
     }
 
     /// New code may lie at an old address.
@@ -34,28 +37,49 @@ impl KernelNames {
 
 /// An image starts on a page, somewhere between the start of its allocation and the descriptor.
 fn find(memory: &Memory, descriptor: u64) -> Option<String> {
-    let pages = (memory.mapping_start(descriptor)?..=descriptor / PAGE as u64 * PAGE as u64).rev().step_by(PAGE);
-    pages.into_iter().find_map(|base| name_in_image(memory, base, descriptor - base))
+    let pages = (memory.mapping_start(descriptor)?..=descriptor / PAGE as u64 * PAGE as u64)
+        .rev()
+        .step_by(PAGE);
+    pages
+        .into_iter()
+        .find_map(|base| name_in_image(memory, base, descriptor - base))
 }
 
 fn name_in_image(memory: &Memory, base: u64, value: u64) -> Option<String> {
-    let at = |offset: u64, index: u64, size: usize| base.wrapping_add(offset).wrapping_add(index * size as u64);
-    let header = memory.read::<ElfHeader>(base).ok().filter(|header| header.magic == *b"\x7fELF")?;
+    let at = |offset: u64, index: u64, size: usize| {
+        base.wrapping_add(offset).wrapping_add(index * size as u64)
+    };
+    let header = memory
+        .read::<ElfHeader>(base)
+        .ok()
+        .filter(|header| header.magic == *b"\x7fELF")?;
     let dynamic = (0..header.segments.into())
-        .map_while(|index| memory.read::<Segment>(at(header.segments_offset, index, size_of::<Segment>())).ok())
+        .map_while(|index| {
+            memory
+                .read::<Segment>(at(header.segments_offset, index, size_of::<Segment>()))
+                .ok()
+        })
         .find(|segment| segment.kind == PT_DYNAMIC)?;
     let table = |wanted| {
-        let entries = (0..dynamic.size / 16).map_while(|index| memory.read(at(dynamic.address, index, 16)).ok());
-        entries.into_iter().find_map(|[tag, offset]: [u64; 2]| (tag == wanted).then_some(offset))
+        let entries = (0..dynamic.size / 16)
+            .map_while(|index| memory.read(at(dynamic.address, index, 16)).ok());
+        entries
+            .into_iter()
+            .find_map(|[tag, offset]: [u64; 2]| (tag == wanted).then_some(offset))
     };
     let symbols = table(DT_SYMTAB)?;
     let strings = table(DT_STRTAB)?;
     let [_buckets, count]: [u32; 2] = memory.read(at(table(DT_HASH)?, 0, 0)).ok()?;
     (0..count.into())
-        .map_while(|index| memory.read::<Symbol>(at(symbols, index, size_of::<Symbol>())).ok())
+        .map_while(|index| {
+            memory
+                .read::<Symbol>(at(symbols, index, size_of::<Symbol>()))
+                .ok()
+        })
         .filter(|symbol| symbol.value == value)
         .find_map(|symbol| {
-            let bytes = (symbol.name.into()..).map_while(|index| memory.read::<u8>(at(strings, index, 1)).ok());
+            let bytes = (symbol.name.into()..)
+                .map_while(|index| memory.read::<u8>(at(strings, index, 1)).ok());
             let name = String::from_utf8(bytes.take_while(|&byte| byte != 0).collect()).ok()?;
             name.strip_suffix(".kd").map(String::from)
         })

@@ -46,7 +46,11 @@ impl Pm4 {
         context.memory.read_bytes(address, words.as_mut_bytes())?;
         while let Some(&header) = words.get(self.position) {
             let end = self.position + (header >> 16 & 0x3fff) as usize + 2;
-            if !self.execute(context, header, &words[self.position + 1..end.min(words.len())])? {
+            if !self.execute(
+                context,
+                header,
+                &words[self.position + 1..end.min(words.len())],
+            )? {
                 return Ok(false);
             }
             self.position = end;
@@ -59,15 +63,25 @@ impl Pm4 {
     fn execute(&mut self, context: &mut Context, header: u32, body: &[u32]) -> Result<bool, Stop> {
         let opcode = (header >> 8) as u8;
         let memory = &context.memory;
-        let unsupported = || Stop::Unsupported(format!("PM4 opcode {opcode:#04x} (header {header:#010x})"));
+        let unsupported =
+            || Stop::Unsupported(format!("PM4 opcode {opcode:#04x} (header {header:#010x})"));
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        let xccs = if self.position < self.predicate.1 { self.predicate.0 } else { u8::MAX };
+        let xccs = if self.position < self.predicate.1 {
+            self.predicate.0
+        } else {
+            u8::MAX
+        };
         match (opcode, body) {
             _ if header >> 30 != 3 => return Err(unsupported()),
             (NOP | EVENT_WRITE | SET_SH_REG, _) => {}
             // Invalidates the caches, as after every code object load. Kernel names are the only thing cached here.
             (ACQUIRE_MEM, _) => context.names.forget(),
-            (PRED_EXEC, &[word]) => self.predicate = ((word >> 24) as u8, self.position + 2 + (word & 0x3fff) as usize),
+            (PRED_EXEC, &[word]) => {
+                self.predicate = (
+                    (word >> 24) as u8,
+                    self.position + 2 + (word & 0x3fff) as usize,
+                )
+            }
             (SET_UCONFIG_REG, [offset, values @ ..]) => {
                 let registers = UCONFIG_BASE + (offset & 0xffff)..;
                 for (register, &value) in registers.zip(values) {
@@ -88,13 +102,20 @@ impl Pm4 {
                     _ => return Err(unsupported()),
                 }
             }
-            (ATOMIC_MEM, &[control, at, at_high, new, new_high, ..]) if control & 0x7f == SWAP_64 => {
-                self.atomic_result = memory.update(pair(at, at_high), 8, &|_| pair(new, new_high))?;
+            (ATOMIC_MEM, &[control, at, at_high, new, new_high, ..])
+                if control & 0x7f == SWAP_64 =>
+            {
+                self.atomic_result =
+                    memory.update(pair(at, at_high), 8, &|_| pair(new, new_high))?;
             }
-            (WAIT_REG_MEM, &[control, at, at_high, wanted, mask, _]) if control & 0xff == MEMORY_EQUALS => {
+            (WAIT_REG_MEM, &[control, at, at_high, wanted, mask, _])
+                if control & 0xff == MEMORY_EQUALS =>
+            {
                 return Ok(memory.read::<u32>(pair(at, at_high))? & mask == wanted);
             }
-            (WRITE_DATA, &[control, to, to_high, ref data @ ..]) if matches!(control >> 8 & 0xf, CACHE | TO_MEMORY) => {
+            (WRITE_DATA, &[control, to, to_high, ref data @ ..])
+                if matches!(control >> 8 & 0xf, CACHE | TO_MEMORY) =>
+            {
                 memory.write_bytes(pair(to, to_high), data.as_bytes())?;
             }
             (DMA_DATA, &[_, from, from_high, to, to_high, command]) => {
@@ -112,7 +133,13 @@ fn write_register(context: &mut Context, xccs: u8, register: u32, value: u32) {
     let pid = context.pid;
     let kfd_queue = context.kfd_queue;
     if let Some(action) = context.counters().write(pid, xccs, register, value) {
-        context.log(Event::Counters { kfd_queue, action, time_ns: context.now_ns() });
-        context.profilers.expect_no_sampling(context.truth, pid, context.gpu);
+        context.log(Event::Counters {
+            kfd_queue,
+            action,
+            time_ns: context.now_ns(),
+        });
+        context
+            .profilers
+            .expect_no_sampling(context.truth, pid, context.gpu);
     }
 }

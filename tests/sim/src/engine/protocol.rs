@@ -22,7 +22,11 @@ pub enum Violation {
     /// Packets that the device was told of are no longer reserved.
     WriteIndexMovedBack { doorbell: u64, write_index: u64 },
     /// A packet changed after the device was told of it, and before its slot was given back.
-    PacketChanged { index: u64, published: Words, found: Words },
+    PacketChanged {
+        index: u64,
+        published: Words,
+        found: Words,
+    },
 }
 
 pub struct Checker {
@@ -39,11 +43,23 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, doorbell: None, announced: 0, packets: VecDeque::new(), first: 0, violations: Vec::new() }
+        Self {
+            ring,
+            doorbell: None,
+            announced: 0,
+            packets: VecDeque::new(),
+            first: 0,
+            violations: Vec::new(),
+        }
     }
 
     /// Judges a doorbell, and copies what it has published. `read_index` is what the producers have been told.
-    pub fn look(&mut self, memory: &Memory, doorbell: Option<u64>, read_index: u64) -> Result<(), MemoryFault> {
+    pub fn look(
+        &mut self,
+        memory: &Memory,
+        doorbell: Option<u64>,
+        read_index: u64,
+    ) -> Result<(), MemoryFault> {
         if let Some(value) = doorbell.filter(|_| doorbell != self.doorbell) {
             self.doorbell = doorbell;
             self.judge(memory, value, read_index)?;
@@ -51,21 +67,37 @@ impl Checker {
         let end = self.announced.min(self.first + self.ring.slots());
         for index in self.first + self.packets.len() as u64..end {
             // Slots behind an unwritten one may be half written: it is that header which publishes a batch.
-            let Some(words) = aql::fetch(memory, self.ring.slot(index))? else { break };
+            let Some(words) = aql::fetch(memory, self.ring.slot(index))? else {
+                break;
+            };
             self.packets.push_back(words);
         }
         Ok(())
     }
 
     /// The write index is read after the doorbell, and so is at least what the ringer knew.
-    fn judge(&mut self, memory: &Memory, doorbell: u64, read_index: u64) -> Result<(), MemoryFault> {
+    fn judge(
+        &mut self,
+        memory: &Memory,
+        doorbell: u64,
+        read_index: u64,
+    ) -> Result<(), MemoryFault> {
         let write_index = memory.read(self.ring.field(amd_queue::WRITE_INDEX))?;
         if doorbell >= write_index {
-            self.violations.push(Violation::DoorbellPastWriteIndex { doorbell, write_index });
+            self.violations.push(Violation::DoorbellPastWriteIndex {
+                doorbell,
+                write_index,
+            });
         } else if doorbell >= read_index + self.ring.slots() {
-            self.violations.push(Violation::RingOverrun { doorbell, read_index });
+            self.violations.push(Violation::RingOverrun {
+                doorbell,
+                read_index,
+            });
         } else if write_index < self.announced {
-            self.violations.push(Violation::WriteIndexMovedBack { doorbell: self.announced - 1, write_index });
+            self.violations.push(Violation::WriteIndexMovedBack {
+                doorbell: self.announced - 1,
+                write_index,
+            });
         }
         self.announced = self.announced.max(doorbell + 1).min(write_index);
         Ok(())
@@ -73,11 +105,17 @@ impl Checker {
 
     /// Compares the slot of the oldest packet with what was published there.
     pub fn verify(&mut self, memory: &Memory) -> Result<(), MemoryFault> {
-        let Some(published) = self.packets.front_mut() else { return Ok(()) };
+        let Some(published) = self.packets.front_mut() else {
+            return Ok(());
+        };
         let found = memory.read(self.ring.slot(self.first))?;
         if found != *published {
             let published = std::mem::replace(published, found);
-            self.violations.push(Violation::PacketChanged { index: self.first, published, found });
+            self.violations.push(Violation::PacketChanged {
+                index: self.first,
+                published,
+                found,
+            });
         }
         Ok(())
     }
@@ -99,7 +137,11 @@ mod tests {
     use crate::memory::AddressSpace;
     use crate::memory::tests::{GPU, space};
 
-    const RING: Ring = Ring { base: 0x1000, bytes: 4 * 64, read_index_address: 0x1800 + 128 };
+    const RING: Ring = Ring {
+        base: 0x1000,
+        bytes: 4 * 64,
+        read_index_address: 0x1800 + 128,
+    };
     const INVALID: Words = [1, 0, 0, 0, 0, 0, 0, 0];
 
     fn barrier(signal: u64) -> Words {
@@ -120,7 +162,10 @@ mod tests {
         }
 
         fn set_write_index(&self, index: u64) {
-            self.0.seen_by(GPU).write(RING.field(amd_queue::WRITE_INDEX), index).unwrap();
+            self.0
+                .seen_by(GPU)
+                .write(RING.field(amd_queue::WRITE_INDEX), index)
+                .unwrap();
         }
 
         fn write(&self, index: u64, words: Words) {
@@ -128,7 +173,9 @@ mod tests {
         }
 
         fn ring(&mut self, doorbell: u64) -> Vec<Violation> {
-            self.1.look(&self.0.seen_by(GPU), Some(doorbell), self.1.first).unwrap();
+            self.1
+                .look(&self.0.seen_by(GPU), Some(doorbell), self.1.first)
+                .unwrap();
             self.1.take_violations()
         }
 
@@ -171,20 +218,45 @@ mod tests {
             queue.write(index, barrier(9));
         }
         assert_eq!(queue.ring(1), []);
-        assert_eq!(queue.consume(), [Violation::PacketChanged { index: 0, published: barrier(0), found: barrier(9) }]);
+        assert_eq!(
+            queue.consume(),
+            [Violation::PacketChanged {
+                index: 0,
+                published: barrier(0),
+                found: barrier(9)
+            }]
+        );
         assert_eq!(queue.consume(), []);
     }
 
     #[test]
     fn each_bad_doorbell_is_reported_once() {
         let mut queue = Queue::reserved(2);
-        assert_eq!(queue.ring(2), [Violation::DoorbellPastWriteIndex { doorbell: 2, write_index: 2 }]);
+        assert_eq!(
+            queue.ring(2),
+            [Violation::DoorbellPastWriteIndex {
+                doorbell: 2,
+                write_index: 2
+            }]
+        );
         assert_eq!(queue.ring(2), []);
         queue.set_write_index(9);
         assert_eq!(queue.ring(3), []);
-        assert_eq!(queue.ring(4), [Violation::RingOverrun { doorbell: 4, read_index: 0 }]);
+        assert_eq!(
+            queue.ring(4),
+            [Violation::RingOverrun {
+                doorbell: 4,
+                read_index: 0
+            }]
+        );
         queue.set_write_index(2);
-        assert_eq!(queue.ring(1), [Violation::WriteIndexMovedBack { doorbell: 4, write_index: 2 }]);
+        assert_eq!(
+            queue.ring(1),
+            [Violation::WriteIndexMovedBack {
+                doorbell: 4,
+                write_index: 2
+            }]
+        );
         assert_eq!(queue.ring(0), []);
     }
 }

@@ -58,8 +58,18 @@ impl Words {
     }
 
     fn linear_copy(&self) -> Transfer {
-        let side = |word| Window { address: self.pair(word), row_pitch: 0, slice_pitch: 0 };
-        Transfer { from: side(3), to: side(5), row_bytes: self.bits(1, 0, 30) + 1, rows: 1, slices: 1 }
+        let side = |word| Window {
+            address: self.pair(word),
+            row_pitch: 0,
+            slice_pitch: 0,
+        };
+        Transfer {
+            from: side(3),
+            to: side(5),
+            row_bytes: self.bits(1, 0, 30) + 1,
+            rows: 1,
+            slices: 1,
+        }
     }
 
     fn window_copy(&self) -> Transfer {
@@ -67,9 +77,19 @@ impl Words {
         let side = |word| {
             let row_pitch = (self.bits(word + 3, 13, 19) + 1) * element;
             let slice_pitch = (self.bits(word + 4, 0, 28) + 1) * element;
-            let [x, y, z] = [self.bits(word + 2, 0, 14), self.bits(word + 2, 16, 14), self.bits(word + 3, 0, 11)];
-            let address = self.pair(word).wrapping_add(x * element + y * row_pitch + z * slice_pitch);
-            Window { address, row_pitch, slice_pitch }
+            let [x, y, z] = [
+                self.bits(word + 2, 0, 14),
+                self.bits(word + 2, 16, 14),
+                self.bits(word + 3, 0, 11),
+            ];
+            let address = self
+                .pair(word)
+                .wrapping_add(x * element + y * row_pitch + z * slice_pitch);
+            Window {
+                address,
+                row_pitch,
+                slice_pitch,
+            }
         };
         Transfer {
             from: side(1),
@@ -83,7 +103,13 @@ impl Words {
 
 impl CopyQueue {
     pub fn new(ring: Ring) -> Self {
-        Self { ring, position: 0, limit: 0, progress: None, completions: Completions::default() }
+        Self {
+            ring,
+            position: 0,
+            limit: 0,
+            progress: None,
+            completions: Completions::default(),
+        }
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {
@@ -101,11 +127,15 @@ impl CopyQueue {
             COPY_WINDOW if self.copy(context, &words.window_copy())? => 13,
             COPY_LINEAR | COPY_WINDOW => return Ok(Activity::Busy),
             FILL if words.bits(0, 30, 2) == 2 => fill(context, &words).map(|()| 5)?,
-            FENCE => context.memory.write(words.pair(1), words.0[3]).map(|()| 4)?,
+            FENCE => context
+                .memory
+                .write(words.pair(1), words.0[3])
+                .map(|()| 4)?,
             // A completion is an atomic decrement and then a trap. A fault takes over both at the first.
-            ATOMIC if Completions::are_disturbed(context) && words.pair(3) == u64::MAX => {
-                self.completions.send(context, Signal::from_value_address(words.pair(1)), None).map(|()| 8)?
-            }
+            ATOMIC if Completions::are_disturbed(context) && words.pair(3) == u64::MAX => self
+                .completions
+                .send(context, Signal::from_value_address(words.pair(1)), None)
+                .map(|()| 8)?,
             TRAP if Completions::are_disturbed(context) => 2,
             TRAP => {
                 context.events.interrupt(words.bits(1, 0, 28) as u32);
@@ -113,21 +143,28 @@ impl CopyQueue {
             }
             POLL if is_satisfied(context, &words)?.ok_or_else(unsupported)? => 6,
             POLL => return Ok(Activity::Waiting),
-            ATOMIC if header >> 25 == ATOMIC_ADD_64 => {
-                context.memory.update(words.pair(1), 8, &|old| old.wrapping_add(words.pair(3))).map(|_| 8)?
-            }
-            TIMESTAMP => context.memory.write(words.pair(1), context.gpu.ticks()).map(|()| 3)?,
+            ATOMIC if header >> 25 == ATOMIC_ADD_64 => context
+                .memory
+                .update(words.pair(1), 8, &|old| old.wrapping_add(words.pair(3)))
+                .map(|_| 8)?,
+            TIMESTAMP => context
+                .memory
+                .write(words.pair(1), context.gpu.ticks())
+                .map(|()| 3)?,
             _ => return Err(unsupported()),
         };
         self.position += 4 * dwords;
-        context.memory.write(self.ring.read_index_address, self.position)?;
+        context
+            .memory
+            .write(self.ring.read_index_address, self.position)?;
         Ok(Activity::Busy)
     }
 
     fn fetch(&self, context: &Context) -> Result<Words, MemoryFault> {
         let mut bytes = [0; 4 * LONGEST_PACKET];
         let offset = self.position % self.ring.bytes;
-        let (tail, wrapped) = bytes.split_at_mut((4 * LONGEST_PACKET).min((self.ring.bytes - offset) as usize));
+        let (tail, wrapped) =
+            bytes.split_at_mut((4 * LONGEST_PACKET).min((self.ring.bytes - offset) as usize));
         context.memory.read_bytes(self.ring.base + offset, tail)?;
         context.memory.read_bytes(self.ring.base, wrapped)?;
         Ok(Words(zerocopy::transmute!(bytes)))
@@ -147,7 +184,9 @@ impl CopyQueue {
             let row = done / transfer.row_bytes;
             let column = done % transfer.row_bytes;
             let at = |side: &Window| {
-                let offset = row / transfer.rows * side.slice_pitch + row % transfer.rows * side.row_pitch + column;
+                let offset = row / transfer.rows * side.slice_pitch
+                    + row % transfer.rows * side.row_pitch
+                    + column;
                 side.address.wrapping_add(offset)
             };
             buffer.resize((transfer.row_bytes - column).min(pause - done) as usize, 0);
@@ -163,8 +202,20 @@ impl CopyQueue {
         let from = transfer.from.address;
         let to = transfer.to.address;
         let mut traffic = Traffic::default();
-        traffic.add(context.memory.is_on_device(from), context.memory.is_on_device(to), bytes);
-        context.log(Event::Copy { kfd_queue, from, to, bytes, traffic, start_ns, end_ns: context.now_ns() });
+        traffic.add(
+            context.memory.is_on_device(from),
+            context.memory.is_on_device(to),
+            bytes,
+        );
+        context.log(Event::Copy {
+            kfd_queue,
+            from,
+            to,
+            bytes,
+            traffic,
+            start_ns,
+            end_ns: context.now_ns(),
+        });
         Ok(true)
     }
 }
@@ -173,7 +224,9 @@ fn fill(context: &Context, words: &Words) -> Result<(), MemoryFault> {
     let to = words.pair(1);
     let dwords = words.bits(4, 0, 22) / 4 + 1;
     let start_ns = context.now_ns();
-    context.memory.write_bytes(to, &words.0[3].to_le_bytes().repeat(dwords as usize))?;
+    context
+        .memory
+        .write_bytes(to, &words.0[3].to_le_bytes().repeat(dwords as usize))?;
     context.log(Event::Fill {
         kfd_queue: context.kfd_queue,
         to,
@@ -192,6 +245,14 @@ fn is_satisfied(context: &Context, words: &Words) -> Result<Option<bool>, Memory
     }
     let seen = context.memory.read::<u32>(words.pair(1))? & words.0[4];
     let wanted = words.0[3];
-    let outcomes = [true, seen < wanted, seen <= wanted, seen == wanted, seen != wanted, seen >= wanted, seen > wanted];
+    let outcomes = [
+        true,
+        seen < wanted,
+        seen <= wanted,
+        seen == wanted,
+        seen != wanted,
+        seen >= wanted,
+        seen > wanted,
+    ];
     Ok(outcomes.get(words.bits(0, 28, 3) as usize).copied())
 }

@@ -39,15 +39,23 @@ impl Signal {
 
     fn event(self, memory: &Memory) -> Result<Option<(u64, u32)>, MemoryFault> {
         let mailbox: u64 = memory.read(self.field(EVENT_MAILBOX))?;
-        (mailbox != 0).then(|| Ok((mailbox, memory.read(self.field(EVENT_ID))?))).transpose()
+        (mailbox != 0)
+            .then(|| Ok((mailbox, memory.read(self.field(EVENT_ID))?)))
+            .transpose()
     }
 
     /// Changes the value, and returns the event that wakes whoever sleeps on it.
-    pub fn change(self, memory: &Memory, change: &dyn Fn(u64) -> u64) -> Result<Option<u32>, MemoryFault> {
+    pub fn change(
+        self,
+        memory: &Memory,
+        change: &dyn Fn(u64) -> u64,
+    ) -> Result<Option<u32>, MemoryFault> {
         // The host may destroy the signal as soon as it sees the new value.
         let event = self.event(memory)?;
         memory.update(self.field(VALUE), 8, change)?;
-        event.map(|(mailbox, event)| memory.write(mailbox, u64::from(event)).map(|()| event)).transpose()
+        event
+            .map(|(mailbox, event)| memory.write(mailbox, u64::from(event)).map(|()| event))
+            .transpose()
     }
 }
 
@@ -71,8 +79,17 @@ impl Completions {
     }
 
     /// Stamps `signal` with the start and end `ticks`, decrements it and wakes its waiters.
-    pub fn send(&mut self, context: &mut Context, signal: Signal, ticks: Option<[u64; 2]>) -> Result<(), MemoryFault> {
-        self.signals.push_back(Completion { signal, ticks, time_ns: now_ns() });
+    pub fn send(
+        &mut self,
+        context: &mut Context,
+        signal: Signal,
+        ticks: Option<[u64; 2]>,
+    ) -> Result<(), MemoryFault> {
+        self.signals.push_back(Completion {
+            signal,
+            ticks,
+            time_ns: now_ns(),
+        });
         self.deliver(context)
     }
 
@@ -86,7 +103,8 @@ impl Completions {
                 context.memory.write(signal.field(START_TICKS), start)?;
                 context.memory.write(signal.field(END_TICKS), end)?;
             }
-            self.interrupts.extend(signal.change(&context.memory, &|value| value.wrapping_sub(1))?);
+            self.interrupts
+                .extend(signal.change(&context.memory, &|value| value.wrapping_sub(1))?);
         }
         if !context.suffers(Fault::LostInterrupt) {
             for event in self.interrupts.drain(..) {
@@ -101,7 +119,8 @@ impl Completions {
         if context.suffers(Fault::LostInterrupt)
             && self.interrupts.is_empty()
             && let Some((_, event)) = completion.signal.event(&context.memory)?
-            && now_ns() - completion.time_ns < DROWSE_NS[usize::from(!context.events.has_sleeper(event))]
+            && now_ns() - completion.time_ns
+                < DROWSE_NS[usize::from(!context.events.has_sleeper(event))]
         {
             return Ok(true);
         }

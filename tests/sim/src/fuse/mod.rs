@@ -69,21 +69,41 @@ impl Node {
         let uid = geteuid();
         let gid = getegid();
         let options = format!("fd={fd},rootmode=100000,user_id={uid},group_id={gid},allow_other");
-        mount(Some("gpu-sim"), path, Some("fuse"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some(options.as_str()))
-            .with_context(|| format!("cannot mount FUSE on {}; try as root", path.display()))?;
+        mount(
+            Some("gpu-sim"),
+            path,
+            Some("fuse"),
+            MsFlags::MS_NOSUID | MsFlags::MS_NODEV,
+            Some(options.as_str()),
+        )
+        .with_context(|| format!("cannot mount FUSE on {}; try as root", path.display()))?;
 
         let mut channel = Channel(device);
         let mut buffer = vec![0; MAX_MESSAGE];
         channel.handshake(&mut buffer)?;
         let contents = Store::sparse_file("gpu-sim")?;
         // SAFETY: the kernel only reads the structure, which outlives the call.
-        let backing_id = unsafe { open_backing(fd, &BackingMap { fd: contents.as_raw_fd(), ..Default::default() }) };
+        let backing_id = unsafe {
+            open_backing(
+                fd,
+                &BackingMap {
+                    fd: contents.as_raw_fd(),
+                    ..Default::default()
+                },
+            )
+        };
         let backing_id = backing_id.ok().map(|id| id as u32);
         if backing_id.is_none() {
             channel = relay::start(channel, &contents)?;
         }
         channel.stop_blocking()?;
-        Ok(Self { path: path.into(), channel, contents, backing_id, buffer })
+        Ok(Self {
+            path: path.into(),
+            channel,
+            contents,
+            backing_id,
+            buffer,
+        })
     }
 
     /// The file to map in order to share memory with the clients that map this node.
@@ -103,14 +123,29 @@ impl Node {
             let tid = header.tid;
             return Ok(Some(match header.opcode {
                 OPEN => Request::Open { unique, tid },
-                INTERRUPT => Request::Interrupt { unique: parse(body)?.0 },
+                INTERRUPT => Request::Interrupt {
+                    unique: parse(body)?.0,
+                },
                 IOCTL => {
                     let (call, input) = parse::<IoctlIn>(body)?;
                     let mut argument = input.to_vec();
                     let out_size = call.out_size as usize;
                     argument.resize(input.len().max(out_size), 0);
-                    let IoctlIn { handle, command, argument: argument_address, .. } = call;
-                    Request::Ioctl(Ioctl { unique, tid, handle, command, argument, argument_address, out_size })
+                    let IoctlIn {
+                        handle,
+                        command,
+                        argument: argument_address,
+                        ..
+                    } = call;
+                    Request::Ioctl(Ioctl {
+                        unique,
+                        tid,
+                        handle,
+                        command,
+                        argument,
+                        argument_address,
+                        out_size,
+                    })
                 }
                 RELEASE => {
                     self.channel.reply(unique, &[], &[])?;
@@ -131,8 +166,12 @@ impl Node {
 
     /// `result` is what the system call returns: 0, or a negated error number.
     pub fn reply_ioctl(&self, call: &Ioctl, result: i32) -> io::Result<()> {
-        let out = IoctlOut { result, ..Default::default() };
-        self.channel.reply(call.unique, out.as_bytes(), &call.argument[..call.out_size])
+        let out = IoctlOut {
+            result,
+            ..Default::default()
+        };
+        self.channel
+            .reply(call.unique, out.as_bytes(), &call.argument[..call.out_size])
     }
 }
 
@@ -152,7 +191,11 @@ struct Channel(File);
 impl Channel {
     fn handshake(&self, buffer: &mut [u8]) -> Result<()> {
         let (header, _) = self.receive(buffer)?.context("FUSE sent no greeting")?;
-        ensure!(header.opcode == INIT, "FUSE began with request {}, not INIT", header.opcode);
+        ensure!(
+            header.opcode == INIT,
+            "FUSE began with request {}, not INIT",
+            header.opcode
+        );
         let init = InitOut {
             major: 7,
             minor: 40,
@@ -173,7 +216,14 @@ impl Channel {
     fn receive<'a>(&self, buffer: &'a mut [u8]) -> io::Result<Option<(InHeader, &'a [u8])>> {
         match (&self.0).read(buffer) {
             Ok(length) => parse(&buffer[..length]).map(Some),
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR | libc::ENOENT)) => Ok(None),
+            Err(error)
+                if matches!(
+                    error.raw_os_error(),
+                    Some(libc::EAGAIN | libc::EINTR | libc::ENOENT)
+                ) =>
+            {
+                Ok(None)
+            }
             Err(error) => Err(error),
         }
     }
@@ -192,17 +242,47 @@ impl Channel {
 
     fn reply(&self, unique: u64, fixed: &[u8], data: &[u8]) -> io::Result<()> {
         let length = (size_of::<OutHeader>() + fixed.len() + data.len()) as u32;
-        self.send(&[OutHeader { length, error: 0, unique }.as_bytes(), fixed, data].map(IoSlice::new))
+        self.send(
+            &[
+                OutHeader {
+                    length,
+                    error: 0,
+                    unique,
+                }
+                .as_bytes(),
+                fixed,
+                data,
+            ]
+            .map(IoSlice::new),
+        )
     }
 
     fn refuse(&self, unique: u64, error: Errno) -> io::Result<()> {
-        let header = OutHeader { length: size_of::<OutHeader>() as u32, error: -(error as i32), unique };
+        let header = OutHeader {
+            length: size_of::<OutHeader>() as u32,
+            error: -(error as i32),
+            unique,
+        };
         self.send(&[IoSlice::new(header.as_bytes())])
     }
 
     fn reply_open(&self, unique: u64, handle: u64, backing_id: Option<u32>) -> io::Result<()> {
-        let flags = OPEN_NO_FLUSH | if backing_id.is_some() { OPEN_PASSTHROUGH } else { OPEN_KEEP_CACHE };
-        self.reply(unique, OpenOut { handle, flags, backing_id: backing_id.unwrap_or(0) }.as_bytes(), &[])
+        let flags = OPEN_NO_FLUSH
+            | if backing_id.is_some() {
+                OPEN_PASSTHROUGH
+            } else {
+                OPEN_KEEP_CACHE
+            };
+        self.reply(
+            unique,
+            OpenOut {
+                handle,
+                flags,
+                backing_id: backing_id.unwrap_or(0),
+            }
+            .as_bytes(),
+            &[],
+        )
     }
 
     fn answer_as_plain_file(&self, request: &InHeader) -> io::Result<()> {

@@ -22,7 +22,12 @@ use crate::host::process::fork;
 
 /// Hands `kernel` to a new process, and returns the channel that takes its place.
 pub fn start(kernel: Channel, contents: &File) -> Result<Channel> {
-    let (near, far) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+    let (near, far) = socketpair(
+        AddressFamily::Unix,
+        SockType::SeqPacket,
+        None,
+        SockFlag::SOCK_CLOEXEC,
+    )?;
     let near = Channel(near.into());
     let far = Channel(far.into());
     let simulator_pid = std::process::id();
@@ -31,7 +36,14 @@ pub fn start(kernel: Channel, contents: &File) -> Result<Channel> {
     }
     drop(near);
     // It ends with an error when the simulator has gone. Its own exit then fails all that is still waiting.
-    let _ = Relay { kernel, simulator: far, simulator_pid, contents, backlog: VecDeque::new() }.run();
+    let _ = Relay {
+        kernel,
+        simulator: far,
+        simulator_pid,
+        contents,
+        backlog: VecDeque::new(),
+    }
+    .run();
     std::process::exit(0)
 }
 
@@ -50,9 +62,19 @@ impl Relay<'_> {
         self.simulator.stop_blocking()?;
         let mut buffer = vec![0; MAX_MESSAGE];
         loop {
-            let room = if self.backlog.is_empty() { PollFlags::empty() } else { PollFlags::POLLOUT };
+            let room = if self.backlog.is_empty() {
+                PollFlags::empty()
+            } else {
+                PollFlags::POLLOUT
+            };
             let kernel = PollFd::new(self.kernel.0.as_fd(), PollFlags::POLLIN);
-            poll(&mut [kernel, PollFd::new(self.simulator.0.as_fd(), PollFlags::POLLIN | room)], PollTimeout::NONE)?;
+            poll(
+                &mut [
+                    kernel,
+                    PollFd::new(self.simulator.0.as_fd(), PollFlags::POLLIN | room),
+                ],
+                PollTimeout::NONE,
+            )?;
 
             match unless_blocked((&self.simulator.0).read(&mut buffer))? {
                 Some(0) => return Ok(()),
@@ -72,7 +94,9 @@ impl Relay<'_> {
 
     fn serve(&mut self, header: &InHeader, body: &[u8]) -> io::Result<()> {
         match header.opcode {
-            OPEN if header.tid == self.simulator_pid => self.kernel.reply_open(header.unique, 0, None),
+            OPEN if header.tid == self.simulator_pid => {
+                self.kernel.reply_open(header.unique, 0, None)
+            }
             OPEN | IOCTL | INTERRUPT | RELEASE => {
                 self.backlog.push_back([header.as_bytes(), body].concat());
                 Ok(())
@@ -86,7 +110,8 @@ impl Relay<'_> {
             WRITE => {
                 let (write, data) = parse::<TransferIn>(body)?;
                 self.contents.write_all_at(data, write.offset)?;
-                self.kernel.reply(header.unique, [write.size, 0].as_bytes(), &[])
+                self.kernel
+                    .reply(header.unique, [write.size, 0].as_bytes(), &[])
             }
             FALLOCATE => {
                 let (hole, _) = parse::<FallocateIn>(body)?;

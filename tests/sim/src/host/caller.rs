@@ -31,7 +31,18 @@ impl Stopped<'_> {
     pub fn call(&mut self, number: i64, [rdi, rsi, rdx, r10]: [u64; 4]) -> Result<u32, Errno> {
         let tid = self.caller.tid;
         let rip = self.registers.rip - SYSCALL_INSTRUCTION_BYTES;
-        ptrace::setregs(tid, libc::user_regs_struct { rax: number as u64, rdi, rsi, rdx, r10, rip, ..self.registers })?;
+        ptrace::setregs(
+            tid,
+            libc::user_regs_struct {
+                rax: number as u64,
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                rip,
+                ..self.registers
+            },
+        )?;
         let mut entry_and_exit = 2;
         while entry_and_exit > 0 {
             ptrace::syscall(tid, None)?;
@@ -53,7 +64,10 @@ impl Caller {
             eprintln!("gpu-sim: cannot take hold of thread {tid}, perhaps as it is being debugged: {error}");
         })?;
         ptrace::interrupt(tid)?;
-        Ok(Self { tid, stop_signal: None })
+        Ok(Self {
+            tid,
+            stop_signal: None,
+        })
     }
 
     /// Call this once the ioctl has its reply. Runs `work`, and lets the thread go. If that fails, so does the ioctl.
@@ -63,12 +77,18 @@ impl Caller {
         let _ = ptrace::detach(self.tid, self.stop_signal);
     }
 
-    fn borrow(&mut self, work: impl FnOnce(&mut Stopped) -> Result<(), Errno>) -> Result<(), Errno> {
+    fn borrow(
+        &mut self,
+        work: impl FnOnce(&mut Stopped) -> Result<(), Errno>,
+    ) -> Result<(), Errno> {
         self.wait()?;
         let mut registers = ptrace::getregs(self.tid)?;
         // No handler may see the borrowed registers.
         let mask = self.swap_signal_mask(u64::MAX)?;
-        if let Err(error) = work(&mut Stopped { caller: self, registers }) {
+        if let Err(error) = work(&mut Stopped {
+            caller: self,
+            registers,
+        }) {
             registers.rax = -(error as i64) as u64;
         }
         ptrace::setregs(self.tid, registers)?;
@@ -97,8 +117,18 @@ impl Caller {
         let mut old = 0u64;
         // SAFETY: each request reads or writes the 8 bytes that it is pointed to.
         unsafe {
-            Errno::result(libc::ptrace(libc::PTRACE_GETSIGMASK, tid, size_of::<u64>(), &raw mut old))?;
-            Errno::result(libc::ptrace(libc::PTRACE_SETSIGMASK, tid, size_of::<u64>(), &raw const new))?;
+            Errno::result(libc::ptrace(
+                libc::PTRACE_GETSIGMASK,
+                tid,
+                size_of::<u64>(),
+                &raw mut old,
+            ))?;
+            Errno::result(libc::ptrace(
+                libc::PTRACE_SETSIGMASK,
+                tid,
+                size_of::<u64>(),
+                &raw const new,
+            ))?;
         }
         Ok(old)
     }

@@ -15,8 +15,14 @@ use nix::unistd::{Pid, setpgid};
 
 use super::process::{adopt_orphans, exit_as, fork, kill_descendants, reap};
 
-const FORWARDED: [Signal; 6] =
-    [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGUSR1, Signal::SIGUSR2];
+const FORWARDED: [Signal; 6] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
 
 /// The simulator's end. The keeper ends as the command did, once nothing else is left.
 pub struct Keeper {
@@ -43,8 +49,14 @@ impl Keeper {
             kill_descendants();
             exit_as(status)
         };
-        let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Self { pid, lifeline, signals, is_ending: false })
+        let signals =
+            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self {
+            pid,
+            lifeline,
+            signals,
+            is_ending: false,
+        })
     }
 
     pub fn start_command(&self) {
@@ -96,7 +108,10 @@ fn keep(mut command: Command, callers_mask: SigSet, mut orders: PipeReader) -> R
     let abandoned = Ok(ExitStatus::from_raw(libc::SIGKILL));
     let mut order = [0];
     adopt_orphans()?;
-    let ended_children = SignalFd::with_flags(&Signal::SIGCHLD.into(), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+    let ended_children = SignalFd::with_flags(
+        &Signal::SIGCHLD.into(),
+        SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK,
+    )?;
     if orders.read(&mut order)? == 0 {
         return abandoned;
     }
@@ -108,18 +123,28 @@ fn keep(mut command: Command, callers_mask: SigSet, mut orders: PipeReader) -> R
         setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
         command.process_group(group);
     }
-    let prepare = move || Ok(prctl::set_pdeathsig(Signal::SIGKILL).and_then(|()| callers_mask.thread_set_mask())?);
+    let prepare = move || {
+        Ok(prctl::set_pdeathsig(Signal::SIGKILL).and_then(|()| callers_mask.thread_set_mask())?)
+    };
     // SAFETY: the closure only makes system calls.
     let child = match unsafe { command.pre_exec(prepare) }.spawn() {
         Ok(child) => Pid::from_raw(child.id() as i32),
         Err(error) => {
-            eprintln!("gpu-sim: cannot run {}: {error}", command.get_program().display());
-            return Ok(exited(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }));
+            eprintln!(
+                "gpu-sim: cannot run {}: {error}",
+                command.get_program().display()
+            );
+            return Ok(exited(if error.kind() == io::ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }));
         }
     };
 
     loop {
-        let mut sources = [orders.as_fd(), ended_children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let mut sources =
+            [orders.as_fd(), ended_children.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         poll(&mut sources, PollTimeout::NONE)?;
         if sources[0].any() == Some(true) {
             if orders.read(&mut order)? == 0 {

@@ -41,14 +41,21 @@ pub fn enter() -> Result<()> {
     if unshare(CloneFlags::CLONE_NEWNS).is_err() {
         let uid = geteuid();
         let gid = getegid();
-        let advice = "cannot make a mount namespace; run as root, or allow unprivileged user namespaces";
+        let advice =
+            "cannot make a mount namespace; run as root, or allow unprivileged user namespaces";
         unshare(CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS).context(advice)?;
         fs::write("/proc/self/setgroups", "deny").context(advice)?;
         fs::write("/proc/self/uid_map", format!("{uid} {uid} 1")).context(advice)?;
         fs::write("/proc/self/gid_map", format!("{gid} {gid} 1")).context(advice)?;
     }
-    mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_SLAVE, None::<&str>)
-        .context("cannot keep mounts from reaching the host; gpu-sim does not run in a chroot")
+    mount(
+        None::<&str>,
+        "/",
+        None::<&str>,
+        MsFlags::MS_REC | MsFlags::MS_SLAVE,
+        None::<&str>,
+    )
+    .context("cannot keep mounts from reaching the host; gpu-sim does not run in a chroot")
 }
 
 /// Adds the driver's files. The device nodes are empty files, to be mounted on.
@@ -101,11 +108,21 @@ fn make_writable(directory: &str, hidden: &[&str]) -> Result<()> {
     for entry in fs::read_dir(directory)? {
         let entry = entry?;
         if !hidden.iter().any(|name| entry.file_name() == *name) {
-            entries.push((entry.file_name(), entry.file_type()?.is_dir(), fs::read_link(entry.path()).ok()));
+            entries.push((
+                entry.file_name(),
+                entry.file_type()?.is_dir(),
+                fs::read_link(entry.path()).ok(),
+            ));
         }
     }
-    mount(Some("gpu-sim"), directory, Some("tmpfs"), MsFlags::MS_NOSUID, Some("mode=755"))
-        .with_context(|| format!("cannot mount a tmpfs on {directory}"))?;
+    mount(
+        Some("gpu-sim"),
+        directory,
+        Some("tmpfs"),
+        MsFlags::MS_NOSUID,
+        Some("mode=755"),
+    )
+    .with_context(|| format!("cannot mount a tmpfs on {directory}"))?;
     for (name, is_directory, link) in entries {
         let path = Path::new(directory).join(&name);
         if let Some(target) = link {
@@ -130,7 +147,9 @@ fn clone_tree(directory: impl std::os::fd::AsFd, name: &Path) -> rustix::io::Res
     open_tree(
         directory,
         name,
-        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE,
+        OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_RECURSIVE,
     )
 }
 

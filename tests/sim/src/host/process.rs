@@ -48,14 +48,20 @@ pub fn may_monitor(tid: u32) -> bool {
 }
 
 fn has_capability(tid: u32, bit: u8) -> bool {
-    status_word(tid, "CapEff").and_then(|set| u64::from_str_radix(&set, 16).ok()).is_some_and(|set| set >> bit & 1 != 0)
+    status_word(tid, "CapEff")
+        .and_then(|set| u64::from_str_radix(&set, 16).ok())
+        .is_some_and(|set| set >> bit & 1 != 0)
 }
 
 fn status_word(pid: u32, name: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next().map(String::from))
+    String::from_utf8_lossy(&status).lines().find_map(|line| {
+        line.strip_prefix(name)?
+            .strip_prefix(':')?
+            .split_whitespace()
+            .next()
+            .map(String::from)
+    })
 }
 
 /// Reaps every child that has ended, and returns the status of `wanted` if it is among them.
@@ -80,8 +86,11 @@ pub fn kill_descendants() {
         }
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let children = pids.filter(|&pid| status_field(pid, "PPid") == Some(std::process::id().into()));
-        let results: Vec<_> = children.map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL)).collect();
+        let children =
+            pids.filter(|&pid| status_field(pid, "PPid") == Some(std::process::id().into()));
+        let results: Vec<_> = children
+            .map(|pid| kill(Pid::from_raw(pid as i32), Signal::SIGKILL))
+            .collect();
         if !results.is_empty() && results.iter().all(|result| *result == Err(Errno::EPERM)) {
             return;
         }

@@ -14,7 +14,10 @@ const CAPABILITY_DEBUG_FIRMWARE: u64 = 1 << 29;
 /// The path, below `topology`, and the text of each file.
 pub fn files(gpus: &[Gpu], cpus: u64) -> Vec<(String, String)> {
     let mut tree = Tree(vec![("generation_id".into(), "1\n".into())]);
-    tree.properties("system_properties".into(), &[("platform_oem", 0), ("platform_id", 0), ("platform_rev", 0)]);
+    tree.properties(
+        "system_properties".into(),
+        &[("platform_oem", 0), ("platform_id", 0), ("platform_rev", 0)],
+    );
     tree.cpu(gpus, cpus);
     for &gpu in gpus.iter() {
         tree.gpu(gpu, gpus);
@@ -26,16 +29,42 @@ struct Tree(Vec<(String, String)>);
 
 impl Tree {
     fn properties(&mut self, path: String, values: &[(&str, u64)]) {
-        self.0.push((path, values.iter().map(|(name, value)| format!("{name} {value}\n")).collect()));
+        self.0.push((
+            path,
+            values
+                .iter()
+                .map(|(name, value)| format!("{name} {value}\n"))
+                .collect(),
+        ));
     }
 
-    fn node(&mut self, node: u64, gpu_id: u32, heap: (u64, u64), links: &[(u64, u64)], properties: &[(&str, u64)]) {
-        self.0.push((format!("nodes/{node}/gpu_id"), format!("{gpu_id}\n")));
-        let counts = [("mem_banks_count", 1), ("io_links_count", links.len() as u64)];
-        self.properties(format!("nodes/{node}/properties"), &[properties, &counts].concat());
+    fn node(
+        &mut self,
+        node: u64,
+        gpu_id: u32,
+        heap: (u64, u64),
+        links: &[(u64, u64)],
+        properties: &[(&str, u64)],
+    ) {
+        self.0
+            .push((format!("nodes/{node}/gpu_id"), format!("{gpu_id}\n")));
+        let counts = [
+            ("mem_banks_count", 1),
+            ("io_links_count", links.len() as u64),
+        ];
+        self.properties(
+            format!("nodes/{node}/properties"),
+            &[properties, &counts].concat(),
+        );
         self.properties(
             format!("nodes/{node}/mem_banks/0/properties"),
-            &[("heap_type", heap.0), ("size_in_bytes", heap.1), ("flags", 0), ("width", 4096), ("mem_clk_max", 1600)],
+            &[
+                ("heap_type", heap.0),
+                ("size_in_bytes", heap.1),
+                ("flags", 0),
+                ("width", 4096),
+                ("mem_clk_max", 1600),
+            ],
         );
         for (index, &(kind, to)) in links.iter().enumerate() {
             let weight = if kind == LINK_XGMI { 15 } else { 20 };
@@ -68,7 +97,10 @@ impl Tree {
     fn gpu(&mut self, gpu: Gpu, gpus: &[Gpu]) {
         let model = gpu.model();
         let node = gpu.node();
-        let peers = gpus.iter().filter(|&&peer| peer != gpu).map(|peer| (LINK_XGMI, peer.node()));
+        let peers = gpus
+            .iter()
+            .filter(|&&peer| peer != gpu)
+            .map(|peer| (LINK_XGMI, peer.node()));
         let links: Vec<_> = [(LINK_PCIE, 0)].into_iter().chain(peers).collect();
         let first_simd = 0x8000_0000 + 0x1000 * node;
         let properties = [
@@ -99,11 +131,30 @@ impl Tree {
             ("max_engine_clk_fcompute", 1700),
             ("fw_version", 150),
             ("sdma_fw_version", 19),
-            ("capability", CAPABILITY_DOORBELL_2_0 | CAPABILITY_DEBUG_FIRMWARE),
-            ("unique_id", 0x5151_0000_0000_0000 + u64::from(Gpu { index: gpu.physical(), ..gpu }.id())),
+            (
+                "capability",
+                CAPABILITY_DOORBELL_2_0 | CAPABILITY_DEBUG_FIRMWARE,
+            ),
+            (
+                "unique_id",
+                0x5151_0000_0000_0000
+                    + u64::from(
+                        Gpu {
+                            index: gpu.physical(),
+                            ..gpu
+                        }
+                        .id(),
+                    ),
+            ),
             ("num_xcc", model.xccs),
         ];
-        self.node(node, gpu.id(), (HEAP_PUBLIC_VRAM, gpu.vram_bytes), &links, &properties);
+        self.node(
+            node,
+            gpu.id(),
+            (HEAP_PUBLIC_VRAM, gpu.vram_bytes),
+            &links,
+            &properties,
+        );
         self.properties(
             format!("nodes/{node}/caches/0/properties"),
             &[
@@ -127,11 +178,21 @@ mod tests {
 
     #[test]
     fn eight_gpus_are_distinct_and_fully_linked() {
-        let gpus: Vec<_> = (0..8).map(|index| Gpu { index, arch: Arch::Gfx942, ..crate::memory::tests::GPU }).collect();
+        let gpus: Vec<_> = (0..8)
+            .map(|index| Gpu {
+                index,
+                arch: Arch::Gfx942,
+                ..crate::memory::tests::GPU
+            })
+            .collect();
         let files = files(&gpus, 2);
         let distinct = |path: &str, name: &str| {
             let texts = files.iter().filter(|file| file.0.starts_with(path));
-            texts.flat_map(|file| file.1.lines()).filter(|line| line.starts_with(name)).collect::<HashSet<_>>().len()
+            texts
+                .flat_map(|file| file.1.lines())
+                .filter(|line| line.starts_with(name))
+                .collect::<HashSet<_>>()
+                .len()
         };
         for name in ["location_id", "drm_render_minor", "unique_id"] {
             assert_eq!(distinct("nodes", name), 8, "{name}");

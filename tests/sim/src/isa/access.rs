@@ -40,11 +40,19 @@ pub struct Format {
 
 impl Format {
     pub fn unsigned(size: u32, part: Part) -> Self {
-        Self { size: size as usize, signed: false, part }
+        Self {
+            size: size as usize,
+            signed: false,
+            part,
+        }
     }
 
     pub fn signed(size: u32, part: Part) -> Self {
-        Self { size: size as usize, signed: true, part }
+        Self {
+            size: size as usize,
+            signed: true,
+            part,
+        }
     }
 
     pub fn dwords(count: u32) -> Self {
@@ -81,9 +89,15 @@ fn local<'a>(
         Place::Private(offset) => {
             let end = offset as usize + size;
             if end > PRIVATE_LIMIT {
-                return Err(MemoryFault { address: SCRATCH_APERTURE + u64::from(offset), write }.into());
+                return Err(MemoryFault {
+                    address: SCRATCH_APERTURE + u64::from(offset),
+                    write,
+                }
+                .into());
             }
-            let memory = &mut wave.private.get_or_insert_with(|| Box::new([const { Vec::new() }; LANES]))[lane];
+            let memory = &mut wave
+                .private
+                .get_or_insert_with(|| Box::new([const { Vec::new() }; LANES]))[lane];
             if memory.len() < end {
                 memory.resize(end, 0);
             }
@@ -95,11 +109,22 @@ fn local<'a>(
 
 /// The active lanes that go to the bus, with their addresses.
 fn global_lanes(exec: u64, places: &Places) -> impl Iterator<Item = (usize, u64)> + Clone {
-    lanes_of(exec)
-        .filter_map(|lane| if let Place::Global(address) = places[lane] { Some((lane, address)) } else { None })
+    lanes_of(exec).filter_map(|lane| {
+        if let Place::Global(address) = places[lane] {
+            Some((lane, address))
+        } else {
+            None
+        }
+    })
 }
 
-pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Format, target: u32) -> Step {
+pub fn load(
+    wave: &mut Wave,
+    shared: &mut Shared,
+    places: &Places,
+    format: Format,
+    target: u32,
+) -> Step {
     let exec = wave.exec();
     let size = format.size;
     let mut values = [[0; MAX_ACCESS]; LANES];
@@ -115,8 +140,12 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
     }
     // Neighbouring lanes that read the same page share one access, whatever their order and stride.
     while let Some(&(_, first)) = pending.peek() {
-        let run = pending.clone().take_while(|(_, address)| address / PAGE == first / PAGE);
-        let (low, high) = run.clone().fold((first, first), |(low, high), (_, at)| (low.min(at), high.max(at)));
+        let run = pending
+            .clone()
+            .take_while(|(_, address)| address / PAGE == first / PAGE);
+        let (low, high) = run.clone().fold((first, first), |(low, high), (_, at)| {
+            (low.min(at), high.max(at))
+        });
         let mut span = vec![0; (high - low) as usize + size];
         shared.bus.read(low, &mut span)?;
         wave.activity.note_bus_access();
@@ -129,7 +158,11 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
     for (index, register) in (target..).take(size.div_ceil(4)).enumerate() {
         wave.update_row(register, exec, |lane, old| {
             let value = u32::from_le_bytes(values[lane].as_chunks().0[index]);
-            let value = if format.signed { sign_extend(value.into(), 8 * size as u32) as u32 } else { value };
+            let value = if format.signed {
+                sign_extend(value.into(), 8 * size as u32) as u32
+            } else {
+                value
+            };
             match format.part {
                 Part::Whole => value,
                 Part::Low => old & !0xffff | value & 0xffff,
@@ -140,7 +173,13 @@ pub fn load(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Forma
     Ok(())
 }
 
-pub fn store(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Format, source: u32) -> Step {
+pub fn store(
+    wave: &mut Wave,
+    shared: &mut Shared,
+    places: &Places,
+    format: Format,
+    source: u32,
+) -> Step {
     let exec = wave.exec();
     let size = format.size;
     let shift = if format.part == Part::High { 16 } else { 0 };
@@ -160,9 +199,9 @@ pub fn store(wave: &mut Wave, shared: &mut Shared, places: &Places, format: Form
     let mut span = [0; MAX_ACCESS * LANES];
     while let Some(&(_, start)) = pending.peek() {
         let mut length = 0;
-        while let Some((lane, _)) =
-            pending.next_if(|&(_, at)| at / PAGE == start / PAGE && at.wrapping_sub(start) == length as u64)
-        {
+        while let Some((lane, _)) = pending.next_if(|&(_, at)| {
+            at / PAGE == start / PAGE && at.wrapping_sub(start) == length as u64
+        }) {
             copy(&mut span[length..], &values[lane], size);
             length += size;
         }
@@ -214,26 +253,45 @@ impl Atomic {
         let mut previous = [0; LANES];
         for lane in lanes_of(wave.exec()) {
             let data = self.operand(wave, self.data, lane)?;
-            let extra = if has_extra { self.operand(wave, self.extra, lane)? } else { 0 };
+            let extra = if has_extra {
+                self.operand(wave, self.extra, lane)?
+            } else {
+                0
+            };
             let change = |old| self.apply(old, data, extra) & ones(32 * self.dwords);
             if let Place::Global(address) = places[lane] {
                 let old = shared.bus.update(address, size, &change)?;
                 previous[lane] = old;
                 wave.activity.note_bus_access();
-                if change(old) == old { wave.activity.note_load(address) } else { wave.activity.note_work() }
+                if change(old) == old {
+                    wave.activity.note_load(address)
+                } else {
+                    wave.activity.note_work()
+                }
             } else if let Some(bytes) = local(wave, shared.lds, lane, places[lane], size, true)? {
-                previous[lane] = bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+                previous[lane] = bytes
+                    .iter()
+                    .rev()
+                    .fold(0, |value, &byte| value << 8 | u64::from(byte));
                 bytes.copy_from_slice(&change(previous[lane]).to_le_bytes()[..size]);
             }
         }
-        let Some(result) = self.result else { return Ok(()) };
+        let Some(result) = self.result else {
+            return Ok(());
+        };
         (0..self.dwords).try_for_each(|index| {
-            wave.update_row(result + index, wave.exec(), |lane, _| (previous[lane] >> (32 * index)) as u32)
+            wave.update_row(result + index, wave.exec(), |lane, _| {
+                (previous[lane] >> (32 * index)) as u32
+            })
         })
     }
 
     fn operand(&self, wave: &Wave, register: u32, lane: usize) -> Step<u64> {
-        let high = if self.dwords == 2 { wave.row(register + 1)?[lane] } else { 0 };
+        let high = if self.dwords == 2 {
+            wave.row(register + 1)?[lane]
+        } else {
+            0
+        };
         Ok(u64::from(wave.row(register)?[lane]) | u64::from(high) << 32)
     }
 
@@ -241,10 +299,13 @@ impl Atomic {
         use Operation::*;
         let signed = |value| sign_extend(value, 32 * self.dwords);
         let float = |combine: fn([f64; 2]) -> f64| match self.dwords {
-            1 => (combine([old, data].map(|bits| f32::from_bits(bits as u32).into())) as f32).to_bits().into(),
+            1 => (combine([old, data].map(|bits| f32::from_bits(bits as u32).into())) as f32)
+                .to_bits()
+                .into(),
             _ => combine([old, data].map(f64::from_bits)).to_bits(),
         };
-        let halves = |add: &dyn Fn(u64, u64) -> u64| add(old, data) | add(old >> 16, data >> 16) << 16;
+        let halves =
+            |add: &dyn Fn(u64, u64) -> u64| add(old, data) | add(old >> 16, data >> 16) << 16;
         match self.operation {
             Swap => data,
             CompareSwap if old == extra => data,
@@ -268,7 +329,11 @@ impl Atomic {
             MinFloat => float(min),
             MaxFloat => float(max),
             AddHalves => halves(&|a, b| to_half(from_half(a) + from_half(b))),
-            AddBfloats => halves(&|a, b| (bf16::from_bits(a as u16) + bf16::from_bits(b as u16)).to_bits().into()),
+            AddBfloats => halves(&|a, b| {
+                (bf16::from_bits(a as u16) + bf16::from_bits(b as u16))
+                    .to_bits()
+                    .into()
+            }),
         }
     }
 }

@@ -75,7 +75,12 @@ impl Instruction {
             Sopp | Unknown => false,
             Smem | Vop3 | Vop3p | Ds | Flat | Mubuf | Mtbuf | Mimg => true,
         };
-        Ok(Self { encoding, opcode, first, second: has_second.then(fetch_second).transpose()? })
+        Ok(Self {
+            encoding,
+            opcode,
+            first,
+            second: has_second.then(fetch_second).transpose()?,
+        })
     }
 
     pub fn size(&self) -> u64 {
@@ -84,7 +89,11 @@ impl Instruction {
 
     /// A field, with bits numbered through both words as AMD's manual does.
     pub fn field(&self, low: u32, count: u32) -> u32 {
-        if low < 32 { bits(self.first, low, count) } else { bits(self.literal(), low - 32, count) }
+        if low < 32 {
+            bits(self.first, low, count)
+        } else {
+            bits(self.literal(), low - 32, count)
+        }
     }
 
     pub fn flag(&self, bit: u32) -> bool {
@@ -99,7 +108,11 @@ impl Instruction {
 impl fmt::Display for Instruction {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let encoding = format!("{:?}", self.encoding).to_uppercase();
-        write!(f, "{encoding} opcode {:#x} ({:08x}", self.opcode, self.first)?;
+        write!(
+            f,
+            "{encoding} opcode {:#x} ({:08x}",
+            self.opcode, self.first
+        )?;
         if let Some(second) = self.second {
             write!(f, " {second:08x}")?;
         }
@@ -132,11 +145,16 @@ impl CodeCache {
         let line = match &mut self.0[number as usize % LINES] {
             Some(line) if line.number == number => line,
             slot => {
-                let mut line = Box::new(Line { number, bytes: [0; LINE_BYTES] });
+                let mut line = Box::new(Line {
+                    number,
+                    bytes: [0; LINE_BYTES],
+                });
                 bus.fetch(number * LINE_BYTES as u64, &mut line.bytes)?;
                 slot.insert(line)
             }
         };
-        Ok(u32::from_le_bytes(line.bytes.as_chunks().0[address as usize % LINE_BYTES / 4]))
+        Ok(u32::from_le_bytes(
+            line.bytes.as_chunks().0[address as usize % LINE_BYTES / 4],
+        ))
     }
 }

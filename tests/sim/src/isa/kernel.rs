@@ -23,7 +23,10 @@ const PRELOAD_PROLOGUE: u64 = 256;
 
 /// A little-endian field of a packet or descriptor.
 fn field(bytes: &[u8; 64], offset: usize, size: usize) -> u64 {
-    bytes[offset..][..size].iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
+    bytes[offset..][..size]
+        .iter()
+        .rev()
+        .fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
 /// What the dispatch packet and the kernel descriptor say about starting a workgroup.
@@ -46,17 +49,24 @@ impl Plan {
         let lds_size = packet(28, 4) as u32;
         let kernel_object = packet(32, 8);
         let arguments = packet(40, 8);
-        if !(1..=MAX_WORKGROUP_SIZE).contains(&group_size.map(u64::from).iter().product()) || lds_size > MAX_LDS {
-            return Err(Halt::Unsupported(format!("a workgroup of {group_size:?} with {lds_size} bytes of LDS")));
+        if !(1..=MAX_WORKGROUP_SIZE).contains(&group_size.map(u64::from).iter().product())
+            || lds_size > MAX_LDS
+        {
+            return Err(Halt::Unsupported(format!(
+                "a workgroup of {group_size:?} with {lds_size} bytes of LDS"
+            )));
         }
 
         let mut descriptor = [0; 64];
-        bus.fetch(kernel_object, &mut descriptor).map_err(Halt::Fault)?;
+        bus.fetch(kernel_object, &mut descriptor)
+            .map_err(Halt::Fault)?;
         let mut entry = kernel_object.wrapping_add(field(&descriptor, 16, 8));
         let resources = [48, 52, 44].map(|offset| field(&descriptor, offset, 4) as u32);
         let [properties, preload] = [56, 58].map(|offset| field(&descriptor, offset, 2) as u32);
         if bits(resources[0], 12, 4) != 0 {
-            return Err(Halt::Unsupported(format!("the rounding mode of the kernel at {kernel_object:#x}")));
+            return Err(Halt::Unsupported(format!(
+                "the rounding mode of the kernel at {kernel_object:#x}"
+            )));
         }
 
         let pair = |value: u64| [value as u32, (value >> 32) as u32];
@@ -69,19 +79,38 @@ impl Plan {
             &pair(0), // the base of flat scratch
             &[private_size],
         ];
-        let wanted = (0..).zip(offered).filter(|&(bit, _)| bits(properties, bit, 1) == 1);
+        let wanted = (0..)
+            .zip(offered)
+            .filter(|&(bit, _)| bits(properties, bit, 1) == 1);
         let mut user_registers: Vec<u32> = wanted.flat_map(|(_, words)| words).copied().collect();
         let mut preloaded = vec![0; 4 * bits(preload, 0, 7) as usize];
         if !preloaded.is_empty() {
-            bus.fetch(arguments.wrapping_add(u64::from(4 * bits(preload, 7, 9))), &mut preloaded)
-                .map_err(Halt::Fault)?;
-            user_registers.extend(preloaded.as_chunks().0.iter().copied().map(u32::from_le_bytes));
+            bus.fetch(
+                arguments.wrapping_add(u64::from(4 * bits(preload, 7, 9))),
+                &mut preloaded,
+            )
+            .map_err(Halt::Fault)?;
+            user_registers.extend(
+                preloaded
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .copied()
+                    .map(u32::from_le_bytes),
+            );
             entry = entry.wrapping_add(PRELOAD_PROLOGUE);
         }
         user_registers.resize(bits(resources[1], 1, 5) as usize, 0);
 
         let lds_size = (lds_size as usize).next_multiple_of(LDS_GRANULE);
-        Ok(Self { entry, grid, group_size, lds_size, resources, user_registers })
+        Ok(Self {
+            entry,
+            grid,
+            group_size,
+            lds_size,
+            resources,
+            user_registers,
+        })
     }
 
     fn waves_per_workgroup(&self) -> usize {
@@ -102,12 +131,16 @@ impl Plan {
     fn workgroup(&self, id: [u32; 3], number: u32) -> Workgroup {
         let [rsrc1, rsrc2, rsrc3] = self.resources;
         // The last workgroup on each axis may be cut short.
-        let [x, y, z] =
-            [0, 1, 2].map(|axis| self.group_size[axis].min(self.grid[axis] - id[axis] * self.group_size[axis]));
-        let wanted_ids = (0..3).filter(|&axis| bits(rsrc2, 7 + axis, 1) == 1).map(|axis| id[axis as usize]);
+        let [x, y, z] = [0, 1, 2].map(|axis| {
+            self.group_size[axis].min(self.grid[axis] - id[axis] * self.group_size[axis])
+        });
+        let wanted_ids = (0..3)
+            .filter(|&axis| bits(rsrc2, 7 + axis, 1) == 1)
+            .map(|axis| id[axis as usize]);
         let scalars = self.user_registers.iter().copied().chain(wanted_ids);
         let id_mask = ones(10 + 10 * bits(rsrc2, 11, 2)) as u32;
-        let mut item_ids = (0..z).flat_map(|k| (0..y).flat_map(move |j| (0..x).map(move |i| k << 20 | j << 10 | i)));
+        let mut item_ids = (0..z)
+            .flat_map(|k| (0..y).flat_map(move |j| (0..x).map(move |i| k << 20 | j << 10 | i)));
         let mode = bits(rsrc1, 12, 8) | bits(rsrc1, 21, 1) << 8 | bits(rsrc1, 23, 1) << 9;
         let vector_registers = 8 * (bits(rsrc1, 0, 6) + 1);
         let first_accumulator = 4 * (bits(rsrc3, 0, 6) + 1);
@@ -122,10 +155,17 @@ impl Plan {
                 wave.set_scalar(register, value);
             }
             wave.set_pair(EXEC, ones(x * y * z - first_item));
-            wave.origin = Origin { workgroup: id, workgroup_number: number, wave: first_item / LANES as u32 };
+            wave.origin = Origin {
+                workgroup: id,
+                workgroup_number: number,
+                wave: first_item / LANES as u32,
+            };
             wave
         });
-        Workgroup { waves: waves.collect(), lds: vec![0; self.lds_size] }
+        Workgroup {
+            waves: waves.collect(),
+            lds: vec![0; self.lds_size],
+        }
     }
 }
 
@@ -137,17 +177,31 @@ struct Workgroup {
 
 impl Workgroup {
     fn pass_turn(&mut self) {
-        if let Some(wave) = self.waves.pop_front().filter(|wave| wave.state != State::Ended) {
+        if let Some(wave) = self
+            .waves
+            .pop_front()
+            .filter(|wave| wave.state != State::Ended)
+        {
             self.waves.push_back(wave);
         }
-        match self.waves.iter().position(|wave| wave.state == State::Running) {
+        match self
+            .waves
+            .iter()
+            .position(|wave| wave.state == State::Running)
+        {
             Some(next) => self.waves.rotate_left(next),
-            None => self.waves.iter_mut().for_each(|wave| wave.state = State::Running),
+            None => self
+                .waves
+                .iter_mut()
+                .for_each(|wave| wave.state = State::Running),
         }
     }
 
     fn running_waves(&self) -> usize {
-        self.waves.iter().filter(|wave| wave.state == State::Running).count()
+        self.waves
+            .iter()
+            .filter(|wave| wave.state == State::Running)
+            .count()
     }
 }
 
@@ -203,7 +257,12 @@ impl Kernel {
         {
             let live_waves = group.waves.len() as u32;
             let wave = &mut group.waves[0];
-            let mut shared = Shared { arch: self.arch, bus, lds: &mut group.lds, grid_barrier: &mut self.grid_barrier };
+            let mut shared = Shared {
+                arch: self.arch,
+                bus,
+                lds: &mut group.lds,
+                grid_barrier: &mut self.grid_barrier,
+            };
             if shared.bus.is_observed() {
                 run_turn::<true>(wave, live_waves, &mut self.code, &mut shared)?;
             } else {
@@ -266,16 +325,27 @@ fn run_turn<const IS_OBSERVED: bool>(
         let pc = wave.pc;
         let exec = wave.exec();
         let instruction = code.fetch(pc, shared.bus).map_err(Halt::Fault)?;
-        wave.execute(&instruction, shared).map_err(|stop| match stop {
-            Stop::Fault(fault) => Halt::Fault(fault),
-            Stop::Trap(id) => Halt::Trap { id, pc },
-            Stop::Unsupported(part) => Halt::Unsupported(format!("{instruction} at pc {pc:#x}: unsupported {part}")),
-        })?;
+        wave.execute(&instruction, shared)
+            .map_err(|stop| match stop {
+                Stop::Fault(fault) => Halt::Fault(fault),
+                Stop::Trap(id) => Halt::Trap { id, pc },
+                Stop::Unsupported(part) => {
+                    Halt::Unsupported(format!("{instruction} at pc {pc:#x}: unsupported {part}"))
+                }
+            })?;
         if IS_OBSERVED {
             let class = Class::of(&instruction, wave.pc != pc.wrapping_add(instruction.size()));
             let origin = wave.origin;
             let stall_cycles = wave.pipeline.issue(class);
-            let executed = Executed { origin, is_waves_first, live_waves, pc, exec, class, stall_cycles };
+            let executed = Executed {
+                origin,
+                is_waves_first,
+                live_waves,
+                pc,
+                exec,
+                class,
+                stall_cycles,
+            };
             shared.bus.observe(&executed).map_err(Halt::Fault)?;
             is_waves_first = false;
         }

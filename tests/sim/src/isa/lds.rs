@@ -11,7 +11,11 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, shared: &mut Shared) 
     }
     let opcode = instruction.opcode;
     let offset = instruction.field(0, 16);
-    let bank = if instruction.flag(25) { wave.first_accumulator } else { 0 };
+    let bank = if instruction.flag(25) {
+        wave.first_accumulator
+    } else {
+        0
+    };
     let [data, data2, target] = [40, 48, 56].map(|low| bank + instruction.field(low, 8));
     let addresses = *wave.row(instruction.field(32, 8))?;
     let places = |offset: u32| addresses.map(|address| Place::Lds(address.wrapping_add(offset)));
@@ -19,14 +23,21 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, shared: &mut Shared) 
 
     let dwords = if opcode & 64 == 0 { 1 } else { 2 };
     // The instructions that access two places count each offset in elements, or in rows of 64.
-    let both = |stride: u32| [0, 8].map(|low| places(instruction.field(low, 8) * stride * 4 * dwords));
+    let both =
+        |stride: u32| [0, 8].map(|low| places(instruction.field(low, 8) * stride * 4 * dwords));
     let write_both = |wave: &mut Wave, shared: &mut Shared, [first, second]: [_; 2]| {
         access::store(wave, shared, &first, Format::dwords(dwords), data)?;
         access::store(wave, shared, &second, Format::dwords(dwords), data2)
     };
     let read_both = |wave: &mut Wave, shared: &mut Shared, [first, second]: [_; 2]| {
         access::load(wave, shared, &first, Format::dwords(dwords), target)?;
-        access::load(wave, shared, &second, Format::dwords(dwords), target + dwords)
+        access::load(
+            wave,
+            shared,
+            &second,
+            Format::dwords(dwords),
+            target + dwords,
+        )
     };
     let write = |wave, shared, format| access::store(wave, shared, &places(offset), format, data);
     let read = |wave, shared, format| access::load(wave, shared, &places(offset), format, target);
@@ -45,20 +56,33 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, shared: &mut Shared) 
         58 => read(wave, shared, Format::unsigned(1, Whole)),   // ds_read_u8
         59 => read(wave, shared, Format::signed(2, Whole)),     // ds_read_i16
         60 => read(wave, shared, Format::unsigned(2, Whole)),   // ds_read_u16
-        61 if offset < 0xc000 => gather(wave, bank + instruction.field(32, 8), target, |lane| swizzle(offset, lane)), // ds_swizzle_b32
-        62 => scatter(wave, data, target, named_lane), // ds_permute_b32
-        63 => gather(wave, data, target, named_lane),  // ds_bpermute_b32
+        61 if offset < 0xc000 => gather(wave, bank + instruction.field(32, 8), target, |lane| {
+            swizzle(offset, lane)
+        }), // ds_swizzle_b32
+        62 => scatter(wave, data, target, named_lane),          // ds_permute_b32
+        63 => gather(wave, data, target, named_lane),           // ds_bpermute_b32
         84 | 85 => write(wave, shared, Format::unsigned(opcode - 83, High)), // ds_write_b8_d16_hi, ds_write_b16_d16_hi
-        86 | 87 => read(wave, shared, Format::unsigned(1, d16)), // ds_read_u8_d16
-        88 | 89 => read(wave, shared, Format::signed(1, d16)), // ds_read_i8_d16
-        90 | 91 => read(wave, shared, Format::unsigned(2, d16)), // ds_read_u16_d16
+        86 | 87 => read(wave, shared, Format::unsigned(1, d16)),             // ds_read_u8_d16
+        88 | 89 => read(wave, shared, Format::signed(1, d16)),               // ds_read_i8_d16
+        90 | 91 => read(wave, shared, Format::unsigned(2, d16)),             // ds_read_u16_d16
         222 | 223 => write(wave, shared, Format::dwords(opcode - 219)), // ds_write_b96, ds_write_b128
-        254 | 255 => read(wave, shared, Format::dwords(opcode - 251)), // ds_read_b96, ds_read_b128
+        254 | 255 => read(wave, shared, Format::dwords(opcode - 251)),  // ds_read_b96, ds_read_b128
         _ => {
             let operation = atomic_operation(opcode)?;
-            let (data, extra) = if operation == Operation::CompareSwap { (data2, data) } else { (data, data2) };
+            let (data, extra) = if operation == Operation::CompareSwap {
+                (data2, data)
+            } else {
+                (data, data2)
+            };
             let result = (opcode & 32 != 0).then_some(target);
-            Atomic { operation, dwords, data, extra, result }.run(wave, shared, &places(offset))
+            Atomic {
+                operation,
+                dwords,
+                data,
+                extra,
+                result,
+            }
+            .run(wave, shared, &places(offset))
         }
     }
 }
@@ -107,7 +131,13 @@ fn swizzle(pattern: u32, lane: usize) -> usize {
 fn gather(wave: &mut Wave, source: u32, target: u32, from: impl Fn(usize) -> usize) -> Step {
     let exec = wave.exec();
     let values = *wave.row(source)?;
-    wave.update_row(target, exec, |lane, _| if exec >> from(lane) & 1 == 1 { values[from(lane)] } else { 0 })
+    wave.update_row(target, exec, |lane, _| {
+        if exec >> from(lane) & 1 == 1 {
+            values[from(lane)]
+        } else {
+            0
+        }
+    })
 }
 
 fn scatter(wave: &mut Wave, source: u32, target: u32, to: impl Fn(usize) -> usize) -> Step {
@@ -134,10 +164,14 @@ fn global_wave_sync(wave: &mut Wave, instruction: &Instruction, barrier: &mut Gr
     }
     let round = barrier.round;
     if wave.grid_round.is_none() {
-        let others = wave.row(instruction.field(32, 8))?[wave.exec().trailing_zeros() as usize % LANES];
+        let others =
+            wave.row(instruction.field(32, 8))?[wave.exec().trailing_zeros() as usize % LANES];
         barrier.arrived += 1;
         if barrier.arrived > others {
-            *barrier = GridBarrier { round: round + 1, arrived: 0 };
+            *barrier = GridBarrier {
+                round: round + 1,
+                arrived: 0,
+            };
         }
     }
     if *wave.grid_round.get_or_insert(round) == barrier.round {

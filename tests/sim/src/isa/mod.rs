@@ -56,7 +56,12 @@ pub trait Bus {
     fn read(&mut self, address: u64, bytes: &mut [u8]) -> Result<(), MemoryFault>;
     fn write(&mut self, address: u64, bytes: &[u8]) -> Result<(), MemoryFault>;
     /// Replaces the 4 or 8 bytes at `address` with `change` of them, atomically, and returns the old value.
-    fn update(&mut self, address: u64, size: usize, change: &dyn Fn(u64) -> u64) -> Result<u64, MemoryFault>;
+    fn update(
+        &mut self,
+        address: u64,
+        size: usize,
+        change: &dyn Fn(u64) -> u64,
+    ) -> Result<u64, MemoryFault>;
     /// The 100 MHz counter that also stamps signals.
     fn clock(&self) -> u64;
     /// `s_sendmsg MSG_INTERRUPT`, which is how a kernel wakes the host after changing a signal.

@@ -74,8 +74,14 @@ pub fn from_half(bits: u64) -> f64 {
 pub fn to_half(value: f64) -> u64 {
     // Going by way of f32 would round twice, so that step rounds to odd instead.
     let lost = ones(52 - 23);
-    let sticky = if value.to_bits() & lost == 0 { 0 } else { lost + 1 };
-    f16::from_f32(f64::from_bits(value.to_bits() & !lost | sticky) as f32).to_bits().into()
+    let sticky = if value.to_bits() & lost == 0 {
+        0
+    } else {
+        lost + 1
+    };
+    f16::from_f32(f64::from_bits(value.to_bits() & !lost | sticky) as f32)
+        .to_bits()
+        .into()
 }
 
 pub fn to_half_toward_zero(value: f64) -> u64 {
@@ -84,7 +90,11 @@ pub fn to_half_toward_zero(value: f64) -> u64 {
 }
 
 pub fn flush_f32_denormal(value: f64) -> f64 {
-    if (value as f32).is_subnormal() { 0f64.copysign(value) } else { value }
+    if (value as f32).is_subnormal() {
+        0f64.copysign(value)
+    } else {
+        value
+    }
 }
 
 pub fn fma_f32([a, b, c]: [f64; 3]) -> f64 {
@@ -103,7 +113,11 @@ pub fn mad_f16([a, b, c]: [f64; 3]) -> f64 {
 
 /// Unlike `f64::min`, this puts -0 below +0.
 pub fn min([a, b]: [f64; 2]) -> f64 {
-    if a == b && a.is_sign_negative() || a < b || b.is_nan() { a } else { b }
+    if a == b && a.is_sign_negative() || a < b || b.is_nan() {
+        a
+    } else {
+        b
+    }
 }
 
 pub fn max([a, b]: [f64; 2]) -> f64 {
@@ -134,7 +148,11 @@ pub fn class(bits: u64, ty: Type) -> u32 {
         (_, 0) => 3,
         _ => return (mantissa >> (ty.mantissa_bits() - 1)) as u32, // a signalling or a quiet NaN
     };
-    if bits >> (ty.bits() - 1) & 1 == 1 { 5 - rank } else { 6 + rank }
+    if bits >> (ty.bits() - 1) & 1 == 1 {
+        5 - rank
+    } else {
+        6 + rank
+    }
 }
 
 /// The binary fraction of 2/π.
@@ -152,5 +170,8 @@ pub fn trig_preop(angle: f64, segment: u32) -> f64 {
     let skipped = segment % 32 * 53 + exponent.saturating_sub(1077);
     let word = |index| u128::from(*TWO_OVER_PI.get(skipped as usize / 64 + index).unwrap_or(&0));
     let digits = (word(0) << 64 | word(1)) << (skipped % 64) >> (128 - 53);
-    libm::ldexp(digits as f64, if exponent >= 1968 { 128 } else { 0 } - 53 - skipped as i32)
+    libm::ldexp(
+        digits as f64,
+        if exponent >= 1968 { 128 } else { 0 } - 53 - skipped as i32,
+    )
 }

@@ -9,11 +9,19 @@ use super::{Bus, LDS_APERTURE, SCRATCH_APERTURE, SHADER_CLOCK_MHZ};
 /// An operand, extended to 64 bits as its type says.
 fn read(wave: &Wave, code: u32, ty: Type, instruction: &Instruction) -> Step<i64> {
     let value = wave.uniform(code, ty, instruction.literal())?;
-    Ok(if ty == I32 { sign_extend(value, 32) } else { value as i64 })
+    Ok(if ty == I32 {
+        sign_extend(value, 32)
+    } else {
+        value as i64
+    })
 }
 
 fn write(wave: &mut Wave, register: u32, ty: Type, value: i64) {
-    if ty.bits() == 64 { wave.set_pair(register, value as u64) } else { wave.set_scalar(register, value as u32) }
+    if ty.bits() == 64 {
+        wave.set_pair(register, value as u64)
+    } else {
+        wave.set_scalar(register, value as u32)
+    }
 }
 
 /// Most bitwise instructions come in pairs, with the 64-bit one at the odd opcode.
@@ -40,34 +48,34 @@ pub fn sop2(wave: &mut Wave, instruction: &Instruction) -> Step {
     let nonzero = |result: i64| (result, result as u64 & ones(ty.bits()) != 0);
     let plain = |result| (result, scc);
     let (result, scc) = match opcode {
-        0 | 2 => overflow(a + b),                                       // s_add_u32, s_add_i32
-        1 | 3 => overflow(a - b),                                       // s_sub_u32, s_sub_i32
-        4 => overflow(a + b + i64::from(scc)),                          // s_addc_u32
-        5 => overflow(a - b - i64::from(scc)),                          // s_subb_u32
-        6 | 7 => (a.min(b), a < b),                                     // s_min_i32, s_min_u32
-        8 | 9 => (a.max(b), a > b),                                     // s_max_i32, s_max_u32
-        10 | 11 => plain(if scc { a } else { b }),                      // s_cselect
-        12 | 13 => nonzero(a & b),                                      // s_and
-        14 | 15 => nonzero(a | b),                                      // s_or
-        16 | 17 => nonzero(a ^ b),                                      // s_xor
-        18 | 19 => nonzero(a & !b),                                     // s_andn2
-        20 | 21 => nonzero(a | !b),                                     // s_orn2
-        22 | 23 => nonzero(!(a & b)),                                   // s_nand
-        24 | 25 => nonzero(!(a | b)),                                   // s_nor
-        26 | 27 => nonzero(!(a ^ b)),                                   // s_xnor
-        28 | 29 => nonzero(a << shift),                                 // s_lshl
-        30 | 31 => nonzero((a as u64 >> shift) as i64),                 // s_lshr
-        32 | 33 => nonzero(a >> shift),                                 // s_ashr
+        0 | 2 => overflow(a + b),                       // s_add_u32, s_add_i32
+        1 | 3 => overflow(a - b),                       // s_sub_u32, s_sub_i32
+        4 => overflow(a + b + i64::from(scc)),          // s_addc_u32
+        5 => overflow(a - b - i64::from(scc)),          // s_subb_u32
+        6 | 7 => (a.min(b), a < b),                     // s_min_i32, s_min_u32
+        8 | 9 => (a.max(b), a > b),                     // s_max_i32, s_max_u32
+        10 | 11 => plain(if scc { a } else { b }),      // s_cselect
+        12 | 13 => nonzero(a & b),                      // s_and
+        14 | 15 => nonzero(a | b),                      // s_or
+        16 | 17 => nonzero(a ^ b),                      // s_xor
+        18 | 19 => nonzero(a & !b),                     // s_andn2
+        20 | 21 => nonzero(a | !b),                     // s_orn2
+        22 | 23 => nonzero(!(a & b)),                   // s_nand
+        24 | 25 => nonzero(!(a | b)),                   // s_nor
+        26 | 27 => nonzero(!(a ^ b)),                   // s_xnor
+        28 | 29 => nonzero(a << shift),                 // s_lshl
+        30 | 31 => nonzero((a as u64 >> shift) as i64), // s_lshr
+        32 | 33 => nonzero(a >> shift),                 // s_ashr
         34 | 35 => plain((ones(a as u32 % ty.bits()) << shift) as i64), // s_bfm
-        36 => plain(a.wrapping_mul(b)),                                 // s_mul_i32
-        37 | 39 => nonzero((a as u64 >> shift & ones(width)) as i64),   // s_bfe_u32, s_bfe_u64
-        38 | 40 => nonzero(sign_extend((a >> shift) as u64, width)),    // s_bfe_i32, s_bfe_i64
-        42 => nonzero(i64::from((a - b) as i32).abs()),                 // s_absdiff_i32
-        44 | 45 => plain(a.wrapping_mul(b) >> 32),                      // s_mul_hi_u32, s_mul_hi_i32
-        46..=49 => overflow((a << (opcode - 45)) + b),                  // s_lshl1_add_u32 to s_lshl4_add_u32
-        50 => plain(a & 0xffff | b << 16),                              // s_pack_ll_b32_b16
-        51 => plain(a & 0xffff | b & !0xffff),                          // s_pack_lh_b32_b16
-        52 => plain(a >> 16 | b & !0xffff),                             // s_pack_hh_b32_b16
+        36 => plain(a.wrapping_mul(b)),                 // s_mul_i32
+        37 | 39 => nonzero((a as u64 >> shift & ones(width)) as i64), // s_bfe_u32, s_bfe_u64
+        38 | 40 => nonzero(sign_extend((a >> shift) as u64, width)), // s_bfe_i32, s_bfe_i64
+        42 => nonzero(i64::from((a - b) as i32).abs()), // s_absdiff_i32
+        44 | 45 => plain(a.wrapping_mul(b) >> 32),      // s_mul_hi_u32, s_mul_hi_i32
+        46..=49 => overflow((a << (opcode - 45)) + b),  // s_lshl1_add_u32 to s_lshl4_add_u32
+        50 => plain(a & 0xffff | b << 16),              // s_pack_ll_b32_b16
+        51 => plain(a & 0xffff | b & !0xffff),          // s_pack_lh_b32_b16
+        52 => plain(a >> 16 | b & !0xffff),             // s_pack_hh_b32_b16
         _ => return Err(UNKNOWN_OPCODE),
     };
     write(wave, instruction.field(16, 7), ty, result);
@@ -115,25 +123,25 @@ pub fn sop1(wave: &mut Wave, instruction: &Instruction) -> Step {
         16 | 17 => found_bit(a.trailing_zeros(), width), // s_ff1
         18 | 19 => found_bit((a << spare).leading_zeros(), width), // s_flbit_i32_b32, s_flbit_i32_b64
         20 | 21 => found_bit(((a ^ a >> 63) << spare).leading_zeros(), width), // s_flbit_i32, s_flbit_i32_i64
-        22 => (a as i8).into(), // s_sext_i32_i8
-        23 => (a as i16).into(), // s_sext_i32_i16
-        24 | 25 => old & !(1 << (a as u32 % output.bits())), // s_bitset0
-        26 | 27 => old | 1 << (a as u32 % output.bits()), // s_bitset1
-        28 => wave.pc as i64, // s_getpc_b64
+        22 => (a as i8).into(),                                                // s_sext_i32_i8
+        23 => (a as i16).into(),                                               // s_sext_i32_i16
+        24 | 25 => old & !(1 << (a as u32 % output.bits())),                   // s_bitset0
+        26 | 27 => old | 1 << (a as u32 % output.bits()),                      // s_bitset1
+        28 => wave.pc as i64,                                                  // s_getpc_b64
         29 | 30 => std::mem::replace(&mut wave.pc, a as u64) as i64, // s_setpc_b64, s_swappc_b64
-        32 => set_exec(a & exec), // s_and_saveexec_b64
-        33 => set_exec(a | exec), // s_or_saveexec_b64
-        34 => set_exec(a ^ exec), // s_xor_saveexec_b64
-        35 => set_exec(a & !exec), // s_andn2_saveexec_b64
-        36 => set_exec(a | !exec), // s_orn2_saveexec_b64
-        37 => set_exec(!(a & exec)), // s_nand_saveexec_b64
-        38 => set_exec(!(a | exec)), // s_nor_saveexec_b64
-        39 => set_exec(!(a ^ exec)), // s_xnor_saveexec_b64
-        42 | 43 => wave.pair(source + m0 % 128) as i64, // s_movrels
-        48 => a.abs(),        // s_abs_i32
-        50 => i64::from(m0) & !0xff | a & 0xff, // s_set_gpr_idx_idx
-        51 => set_exec(!a & exec), // s_andn1_saveexec_b64
-        52 => set_exec(!a | exec), // s_orn1_saveexec_b64
+        32 => set_exec(a & exec),                                    // s_and_saveexec_b64
+        33 => set_exec(a | exec),                                    // s_or_saveexec_b64
+        34 => set_exec(a ^ exec),                                    // s_xor_saveexec_b64
+        35 => set_exec(a & !exec),                                   // s_andn2_saveexec_b64
+        36 => set_exec(a | !exec),                                   // s_orn2_saveexec_b64
+        37 => set_exec(!(a & exec)),                                 // s_nand_saveexec_b64
+        38 => set_exec(!(a | exec)),                                 // s_nor_saveexec_b64
+        39 => set_exec(!(a ^ exec)),                                 // s_xnor_saveexec_b64
+        42 | 43 => wave.pair(source + m0 % 128) as i64,              // s_movrels
+        48 => a.abs(),                                               // s_abs_i32
+        50 => i64::from(m0) & !0xff | a & 0xff,                      // s_set_gpr_idx_idx
+        51 => set_exec(!a & exec),                                   // s_andn1_saveexec_b64
+        52 => set_exec(!a | exec),                                   // s_orn1_saveexec_b64
         _ => return Err(UNKNOWN_OPCODE),
     };
     if matches!(opcode, 4 | 5 | 10..=13 | 48) {
@@ -167,7 +175,10 @@ pub fn sopc(wave: &mut Wave, instruction: &Instruction) -> Step {
         12..=15 => wave.scc = a >> (b as u32 % ty.bits()) & 1 == i64::from(opcode % 2), // s_bitcmp0, s_bitcmp1
         17 => {
             // s_set_gpr_idx_on
-            wave.set_scalar(M0, wave.scalar(M0) & !0xf0ff | instruction.field(8, 4) << 12 | a as u32 & 0xff);
+            wave.set_scalar(
+                M0,
+                wave.scalar(M0) & !0xf0ff | instruction.field(8, 4) << 12 | a as u32 & 0xff,
+            );
             wave.indexing = true;
         }
         _ => return Err(UNKNOWN_OPCODE),
@@ -219,7 +230,11 @@ impl HardwareField {
     const XCC_ID: u32 = 20;
 
     fn new(code: u32) -> Self {
-        Self { register: bits(code, 0, 6), offset: bits(code, 6, 5), mask: ones(bits(code, 11, 5) + 1) as u32 }
+        Self {
+            register: bits(code, 0, 6),
+            offset: bits(code, 6, 5),
+            mask: ones(bits(code, 11, 5) + 1) as u32,
+        }
     }
 
     fn get(&self, wave: &Wave) -> Step<u32> {
@@ -237,13 +252,19 @@ impl HardwareField {
             return Err(Stop::Unsupported("hardware register"));
         }
         wave.mode = wave.mode & !(self.mask << self.offset) | (value & self.mask) << self.offset;
-        if bits(wave.mode, 0, 4) == 0 { Ok(()) } else { Err(Stop::Unsupported("rounding mode")) }
+        if bits(wave.mode, 0, 4) == 0 {
+            Ok(())
+        } else {
+            Err(Stop::Unsupported("rounding mode"))
+        }
     }
 }
 
 fn branch_if(taken: bool, wave: &mut Wave, instruction: &Instruction) {
     if taken {
-        wave.pc = wave.pc.wrapping_add_signed(4 * i64::from(instruction.first as i16));
+        wave.pc = wave
+            .pc
+            .wrapping_add_signed(4 * i64::from(instruction.first as i16));
     }
 }
 
@@ -252,8 +273,8 @@ pub fn sopp(wave: &mut Wave, instruction: &Instruction, bus: &mut dyn Bus) -> St
     /// The trap handler returns from this one when no debugger is attached.
     const DEBUG_TRAP: u8 = 3;
     match instruction.opcode {
-        0 | 3 | 12 | 15 | 19 => {}               // s_nop, s_wakeup, s_waitcnt, s_setprio, s_icache_inv
-        1 => wave.state = State::Ended,          // s_endpgm
+        0 | 3 | 12 | 15 | 19 => {} // s_nop, s_wakeup, s_waitcnt, s_setprio, s_icache_inv
+        1 => wave.state = State::Ended, // s_endpgm
         2 => branch_if(true, wave, instruction), // s_branch
         4 => branch_if(!wave.scc, wave, instruction), // s_cbranch_scc0
         5 => branch_if(wave.scc, wave, instruction), // s_cbranch_scc1
@@ -261,9 +282,11 @@ pub fn sopp(wave: &mut Wave, instruction: &Instruction, bus: &mut dyn Bus) -> St
         7 => branch_if(wave.pair(VCC) != 0, wave, instruction), // s_cbranch_vccnz
         8 => branch_if(wave.exec() == 0, wave, instruction), // s_cbranch_execz
         9 => branch_if(wave.exec() != 0, wave, instruction), // s_cbranch_execnz
-        10 => wave.state = State::AtBarrier,     // s_barrier
-        14 => wave.activity.note_wait(),         // s_sleep
-        16 if instruction.field(0, 4) == MSG_INTERRUPT => bus.interrupt(bits(wave.scalar(M0), 0, 24)), // s_sendmsg
+        10 => wave.state = State::AtBarrier, // s_barrier
+        14 => wave.activity.note_wait(), // s_sleep
+        16 if instruction.field(0, 4) == MSG_INTERRUPT => {
+            bus.interrupt(bits(wave.scalar(M0), 0, 24))
+        } // s_sendmsg
         18 if instruction.first as u8 == DEBUG_TRAP => {}
         18 => return Err(Stop::Trap(instruction.first as u8)), // s_trap
         28 => wave.indexing = false,                           // s_set_gpr_idx_off
@@ -289,7 +312,11 @@ pub fn smem(wave: &mut Wave, instruction: &Instruction, bus: &mut dyn Bus) -> St
         32..=35 => {} // s_dcache_inv, s_dcache_wb and their _vol forms
         36 | 37 => {
             // s_memtime, s_memrealtime
-            let rate = if instruction.opcode == 36 { SHADER_CLOCK_MHZ / 100 } else { 1 };
+            let rate = if instruction.opcode == 36 {
+                SHADER_CLOCK_MHZ / 100
+            } else {
+                1
+            };
             wave.set_pair(target, bus.clock().wrapping_mul(rate));
             wave.activity.note_wait();
         }
@@ -300,11 +327,17 @@ pub fn smem(wave: &mut Wave, instruction: &Instruction, bus: &mut dyn Bus) -> St
 
 fn smem_address(wave: &Wave, instruction: &Instruction) -> u64 {
     let has_immediate = instruction.flag(17);
-    let immediate = if has_immediate { sign_extend(instruction.field(32, 21).into(), 21) } else { 0 };
+    let immediate = if has_immediate {
+        sign_extend(instruction.field(32, 21).into(), 21)
+    } else {
+        0
+    };
     let register = match (instruction.flag(14), has_immediate) {
         (true, _) => wave.scalar(instruction.field(57, 7)),
         (false, false) => wave.scalar(instruction.field(32, 7)),
         (false, true) => 0,
     };
-    wave.pair(2 * instruction.field(0, 6)).wrapping_add_signed(immediate + i64::from(register)) & !3
+    wave.pair(2 * instruction.field(0, 6))
+        .wrapping_add_signed(immediate + i64::from(register))
+        & !3
 }

@@ -86,7 +86,10 @@ impl Pipeline {
             Class::Idle => IDLE_CYCLES,
             _ => 0,
         };
-        self.outstanding = self.outstanding.saturating_sub(stall + ISSUE_CYCLES).max(class.latency());
+        self.outstanding = self
+            .outstanding
+            .saturating_sub(stall + ISSUE_CYCLES)
+            .max(class.latency());
         self.follows_vector = class == Class::Vector;
         stall
     }
@@ -125,7 +128,13 @@ mod tests {
     #[test]
     fn a_wait_stalls_for_what_is_left_of_the_latency() {
         let mut pipeline = Pipeline::default();
-        let classes = [Class::Flat(Access::Load), Class::Vector, Class::Vector, Class::Wait, Class::Wait];
+        let classes = [
+            Class::Flat(Access::Load),
+            Class::Vector,
+            Class::Vector,
+            Class::Wait,
+            Class::Wait,
+        ];
         assert_eq!(classes.map(|class| pipeline.issue(class)), [0, 0, 2, 90, 0]);
     }
 }

@@ -60,7 +60,10 @@ pub struct Activity {
 
 impl Activity {
     pub fn begin_turn(&mut self) {
-        *self = Self { recent_loads: self.recent_loads, ..Self::default() };
+        *self = Self {
+            recent_loads: self.recent_loads,
+            ..Self::default()
+        };
     }
 
     pub fn note_bus_access(&mut self) {
@@ -189,11 +192,18 @@ impl Wave {
     }
 
     pub fn row_mut(&mut self, register: u32) -> Step<&mut Row> {
-        self.vectors.get_mut(register as usize).ok_or(NO_SUCH_REGISTER)
+        self.vectors
+            .get_mut(register as usize)
+            .ok_or(NO_SUCH_REGISTER)
     }
 
     /// Sets the lanes of `mask` in a vector register to `value` of the lane's number and old contents.
-    pub fn update_row(&mut self, register: u32, mask: u64, value: impl Fn(usize, u32) -> u32) -> Step {
+    pub fn update_row(
+        &mut self,
+        register: u32,
+        mask: u64,
+        value: impl Fn(usize, u32) -> u32,
+    ) -> Step {
         let row = self.row_mut(register)?;
         if mask == u64::MAX {
             (0..LANES).for_each(|lane| row[lane] = value(lane, row[lane]));
@@ -205,7 +215,17 @@ impl Wave {
 
     /// The 32 or 64 bits of an operand that all lanes share: a scalar register or a constant.
     pub fn uniform(&self, code: u32, ty: Type, literal: u32) -> Step<u64> {
-        const FLOATS: [f64; 9] = [0.5, -0.5, 1.0, -1.0, 2.0, -2.0, 4.0, -4.0, 0.159_154_943_091_895_32];
+        const FLOATS: [f64; 9] = [
+            0.5,
+            -0.5,
+            1.0,
+            -1.0,
+            2.0,
+            -2.0,
+            4.0,
+            -4.0,
+            0.159_154_943_091_895_32,
+        ];
         let value = match code {
             0..=127 => self.pair(code),
             128..=192 => u64::from(code - 128),
@@ -227,6 +247,10 @@ impl Wave {
             LITERAL => literal.into(),
             _ => return Err(Stop::Unsupported("operand")),
         };
-        Ok(if ty.bits() == 64 { value } else { value & 0xffff_ffff })
+        Ok(if ty.bits() == 64 {
+            value
+        } else {
+            value & 0xffff_ffff
+        })
     }
 }

@@ -9,7 +9,11 @@ pub struct HostMemory(File);
 
 impl HostMemory {
     pub fn open(pid: u32) -> io::Result<Self> {
-        File::options().read(true).write(true).open(format!("/proc/{pid}/mem")).map(Self)
+        File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{pid}/mem"))
+            .map(Self)
     }
 
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> io::Result<()> {

@@ -42,11 +42,19 @@ pub struct AddressSpace {
 
 impl AddressSpace {
     pub fn new(host: HostMemory) -> Self {
-        Self { host, mappings: BTreeMap::new(), xnack: false }
+        Self {
+            host,
+            mappings: BTreeMap::new(),
+            xnack: false,
+        }
     }
 
     pub fn seen_by(&self, gpu: Gpu) -> Memory<'_> {
-        Memory { space: self, gpu, recent: Cell::new(None) }
+        Memory {
+            space: self,
+            gpu,
+            recent: Cell::new(None),
+        }
     }
 }
 
@@ -78,14 +86,24 @@ impl<'a> Memory<'a> {
             address.wrapping_sub(start) < mapping.size && mapping.gpus & self.gpu.bit() != 0
         };
         let found = self.recent.get().filter(holds).or_else(|| {
-            self.space.mappings.range(..=address).next_back().map(|(&start, mapping)| (start, mapping)).filter(holds)
+            self.space
+                .mappings
+                .range(..=address)
+                .next_back()
+                .map(|(&start, mapping)| (start, mapping))
+                .filter(holds)
         });
         self.recent.set(found);
         found
     }
 
     /// Where `address` leads, and how many of the `wanted` bytes follow it there.
-    fn translate(&self, address: u64, wanted: usize, write: bool) -> Result<(Place<'a>, usize), MemoryFault> {
+    fn translate(
+        &self,
+        address: u64,
+        wanted: usize,
+        write: bool,
+    ) -> Result<(Place<'a>, usize), MemoryFault> {
         match self.mapping(address) {
             Some((start, mapping)) if mapping.writable || !write => {
                 let offset = mapping.offset + (address - start);
@@ -93,7 +111,10 @@ impl<'a> Memory<'a> {
                     Backing::Shared(extent) => Place::Shared(extent, offset),
                     Backing::Host(base) => Place::Host(base.wrapping_add(offset)),
                 };
-                Ok((place, wanted.min((mapping.size - (address - start)) as usize)))
+                Ok((
+                    place,
+                    wanted.min((mapping.size - (address - start)) as usize),
+                ))
             }
             None if self.space.xnack => Ok((Place::Host(address), wanted)),
             _ => Err(MemoryFault { address, write }),
@@ -106,7 +127,10 @@ impl<'a> Memory<'a> {
             let (part, rest) = bytes.split_at_mut(length);
             match place {
                 Place::Shared(extent, offset) => extent.read(offset, part),
-                Place::Host(at) => self.space.host.read(at, part).map_err(|_| MemoryFault { address, write: false })?,
+                Place::Host(at) => self.space.host.read(at, part).map_err(|_| MemoryFault {
+                    address,
+                    write: false,
+                })?,
             }
             address += length as u64;
             bytes = rest;
@@ -120,7 +144,10 @@ impl<'a> Memory<'a> {
             let (part, rest) = bytes.split_at(length);
             match place {
                 Place::Shared(extent, offset) => extent.write(offset, part),
-                Place::Host(at) => self.space.host.write(at, part).map_err(|_| MemoryFault { address, write: true })?,
+                Place::Host(at) => self.space.host.write(at, part).map_err(|_| MemoryFault {
+                    address,
+                    write: true,
+                })?,
             }
             address += length as u64;
             bytes = rest;
@@ -134,12 +161,21 @@ impl<'a> Memory<'a> {
         Ok(value)
     }
 
-    pub fn write<T: IntoBytes + Immutable>(&self, address: u64, value: T) -> Result<(), MemoryFault> {
+    pub fn write<T: IntoBytes + Immutable>(
+        &self,
+        address: u64,
+        value: T,
+    ) -> Result<(), MemoryFault> {
         self.write_bytes(address, value.as_bytes())
     }
 
     /// Replaces the 4 or 8 bytes at `address` with `change` of them, and returns the old value.
-    pub fn update(&self, address: u64, size: usize, change: &dyn Fn(u64) -> u64) -> Result<u64, MemoryFault> {
+    pub fn update(
+        &self,
+        address: u64,
+        size: usize,
+        change: &dyn Fn(u64) -> u64,
+    ) -> Result<u64, MemoryFault> {
         if let (Place::Shared(extent, offset), length) = self.translate(address, size, true)?
             && length == size
             && let Some(old) = extent.update(offset, size, change)
@@ -162,7 +198,12 @@ pub mod tests {
     use super::*;
     use crate::isa::Arch;
 
-    pub const GPU: Gpu = Gpu { index: 0, arch: Arch::Gfx90a, partitions: 1, vram_bytes: 1 << 30 };
+    pub const GPU: Gpu = Gpu {
+        index: 0,
+        arch: Arch::Gfx90a,
+        partitions: 1,
+        vram_bytes: 1 << 30,
+    };
 
     /// A space in which [`GPU`] has `size` bytes at each of `starts`.
     pub fn space(starts: &[u64], size: u64) -> AddressSpace {
@@ -170,7 +211,16 @@ pub mod tests {
         let mut space = AddressSpace::new(HostMemory::open(std::process::id()).unwrap());
         for &start in starts {
             let backing = Backing::Shared(store.allocate(size).unwrap());
-            space.mappings.insert(start, Mapping { backing, offset: 0, size, writable: true, gpus: GPU.bit() });
+            space.mappings.insert(
+                start,
+                Mapping {
+                    backing,
+                    offset: 0,
+                    size,
+                    writable: true,
+                    gpus: GPU.bit(),
+                },
+            );
         }
         space
     }
@@ -181,8 +231,20 @@ pub mod tests {
         let memory = space.seen_by(GPU);
         memory.write(0x1ffc, 0x1111_1111_2222_2222u64).unwrap();
         assert_eq!(memory.read::<u32>(0x2000), Ok(0x1111_1111));
-        assert_eq!(memory.read::<u64>(0x2ffc), Err(MemoryFault { address: 0x3000, write: false }));
-        assert_eq!(memory.write(0xfff, 0u8), Err(MemoryFault { address: 0xfff, write: true }));
+        assert_eq!(
+            memory.read::<u64>(0x2ffc),
+            Err(MemoryFault {
+                address: 0x3000,
+                write: false
+            })
+        );
+        assert_eq!(
+            memory.write(0xfff, 0u8),
+            Err(MemoryFault {
+                address: 0xfff,
+                write: true
+            })
+        );
     }
 
     #[test]
@@ -191,7 +253,12 @@ pub mod tests {
         space.mappings.get_mut(&0x1000).unwrap().writable = false;
         assert!(space.seen_by(GPU).read::<u8>(0x1000).is_ok());
         assert!(space.seen_by(GPU).write(0x1000, 1u8).is_err());
-        assert!(space.seen_by(Gpu { index: 1, ..GPU }).read::<u8>(0x1000).is_err());
+        assert!(
+            space
+                .seen_by(Gpu { index: 1, ..GPU })
+                .read::<u8>(0x1000)
+                .is_err()
+        );
     }
 
     #[test]
@@ -199,7 +266,10 @@ pub mod tests {
         let space = space(&[0x1000], 0x1000);
         let memory = space.seen_by(GPU);
         memory.write(0x1000, [u32::MAX, 7]).unwrap();
-        assert_eq!(memory.update(0x1000, 4, &|old| old + 1), Ok(u32::MAX.into()));
+        assert_eq!(
+            memory.update(0x1000, 4, &|old| old + 1),
+            Ok(u32::MAX.into())
+        );
         assert_eq!(memory.read(0x1000), Ok([0u32, 7]));
     }
 }

@@ -40,18 +40,37 @@ impl Store {
         let protection = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         let flags = MapFlags::MAP_SHARED;
         // SAFETY: a new mapping at an address of the kernel's choice aliases nothing.
-        let base = unsafe { mmap(None, LENGTH, protection, flags | MapFlags::MAP_NORESERVE, file, 0) }?;
+        let base = unsafe {
+            mmap(
+                None,
+                LENGTH,
+                protection,
+                flags | MapFlags::MAP_NORESERVE,
+                file,
+                0,
+            )
+        }?;
         // SAFETY: this is the mapping just made, and the advice changes no contents.
         unsafe { madvise(base, LENGTH.get(), MmapAdvise::MADV_DONTDUMP) }?;
-        Ok(Rc::new(Self { base: base.cast(), alignment, used: RefCell::default(), cursor: Cell::new(alignment) }))
+        Ok(Rc::new(Self {
+            base: base.cast(),
+            alignment,
+            used: RefCell::default(),
+            cursor: Cell::new(alignment),
+        }))
     }
 
     /// Zeroed room for `size` bytes.
     pub fn allocate(self: &Rc<Self>, size: u64) -> Option<Rc<Extent>> {
-        let size = size.checked_next_multiple_of(PAGE).filter(|size| (1..STORE_BYTES).contains(size))?;
-        let start = self.gap(self.cursor.get(), size).or_else(|| self.gap(self.alignment, size))?;
+        let size = size
+            .checked_next_multiple_of(PAGE)
+            .filter(|size| (1..STORE_BYTES).contains(size))?;
+        let start = self
+            .gap(self.cursor.get(), size)
+            .or_else(|| self.gap(self.alignment, size))?;
         self.used.borrow_mut().insert(start, start + size);
-        self.cursor.set((start + size).next_multiple_of(self.alignment));
+        self.cursor
+            .set((start + size).next_multiple_of(self.alignment));
         Some(Rc::new(Extent {
             store: Rc::clone(self),
             start,
@@ -104,8 +123,14 @@ impl Extent {
     }
 
     fn pointer(&self, offset: u64, length: usize) -> *mut u8 {
-        assert!(offset <= self.size && length as u64 <= self.size - offset, "access beyond an extent");
-        self.store.base.as_ptr().wrapping_add((self.start + offset) as usize)
+        assert!(
+            offset <= self.size && length as u64 <= self.size - offset,
+            "access beyond an extent"
+        );
+        self.store
+            .base
+            .as_ptr()
+            .wrapping_add((self.start + offset) as usize)
     }
 
     pub fn read(&self, offset: u64, bytes: &mut [u8]) {
@@ -113,9 +138,12 @@ impl Extent {
         // SAFETY: `pointer` checked the range, and the match the alignment.
         unsafe {
             match (bytes.len(), from.addr() % 8) {
-                (8, 0) => bytes.copy_from_slice(&AtomicU64::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
-                (4, 0 | 4) => bytes.copy_from_slice(&AtomicU32::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
-                (2, 0) => bytes.copy_from_slice(&AtomicU16::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
+                (8, 0) => bytes
+                    .copy_from_slice(&AtomicU64::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
+                (4, 0 | 4) => bytes
+                    .copy_from_slice(&AtomicU32::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
+                (2, 0) => bytes
+                    .copy_from_slice(&AtomicU16::from_ptr(from.cast()).load(Acquire).to_ne_bytes()),
                 (length, _) => ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), length),
             }
         }
@@ -126,8 +154,12 @@ impl Extent {
         // SAFETY: `pointer` checked the range, and the match the alignment.
         unsafe {
             match (bytes.as_array(), bytes.as_array(), to.addr() % 8) {
-                (Some(&word), _, 0) => AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release),
-                (_, Some(&word), 0 | 4) => AtomicU32::from_ptr(to.cast()).store(u32::from_ne_bytes(word), Release),
+                (Some(&word), _, 0) => {
+                    AtomicU64::from_ptr(to.cast()).store(u64::from_ne_bytes(word), Release)
+                }
+                (_, Some(&word), 0 | 4) => {
+                    AtomicU32::from_ptr(to.cast()).store(u32::from_ne_bytes(word), Release)
+                }
                 _ => {
                     fence(Release);
                     ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len());
@@ -145,7 +177,11 @@ impl Extent {
                 (8, 0) => Some(AtomicU64::from_ptr(at.cast()).update(AcqRel, Acquire, change)),
                 (4, 0 | 4) => {
                     let change = |old: u32| change(old.into()) as u32;
-                    Some(AtomicU32::from_ptr(at.cast()).update(AcqRel, Acquire, change).into())
+                    Some(
+                        AtomicU32::from_ptr(at.cast())
+                            .update(AcqRel, Acquire, change)
+                            .into(),
+                    )
                 }
                 _ => None,
             }
@@ -173,7 +209,10 @@ mod tests {
         let quarter = STORE_BYTES / 4;
         let store = Store::map(&Store::sparse_file("test").unwrap(), quarter).unwrap();
         let [first, second, third] = [(); 3].map(|()| store.allocate(1).unwrap());
-        assert_eq!([&first, &second, &third].map(|extent| extent.file_offset() / quarter), [1, 2, 3]);
+        assert_eq!(
+            [&first, &second, &third].map(|extent| extent.file_offset() / quarter),
+            [1, 2, 3]
+        );
         assert!(store.allocate(1).is_none());
 
         second.write(8, &[7; 8]);

@@ -19,12 +19,38 @@ const RLC_PERFMON_CLK_CNTL: u32 = 0xdcbf;
 /// A block, the bits of a select that name the event, the selects, the first low word, and the step to the next.
 const REGISTERS: [(Block, u32, &[u32], u32, u32); 7] = [
     (Block::Grbm, 0x3f, &[0xd840, 0xd841], 0xd040, 3),
-    (Block::Spi, 0xff, &[0xd980, 0xd981, 0xd982, 0xd983, 0xd988, 0xd989], 0xd181, 2),
-    (Block::Sq, 0x1ff, &[0xd9c0, 0xd9c1, 0xd9c2, 0xd9c3, 0xd9c4, 0xd9c5, 0xd9c6, 0xd9c7], 0xd1c0, 2),
+    (
+        Block::Spi,
+        0xff,
+        &[0xd980, 0xd981, 0xd982, 0xd983, 0xd988, 0xd989],
+        0xd181,
+        2,
+    ),
+    (
+        Block::Sq,
+        0x1ff,
+        &[
+            0xd9c0, 0xd9c1, 0xd9c2, 0xd9c3, 0xd9c4, 0xd9c5, 0xd9c6, 0xd9c7,
+        ],
+        0xd1c0,
+        2,
+    ),
     (Block::Ta, 0xff, &[0xdac0, 0xdac2], 0xd2c0, 2),
     (Block::Td, 0xff, &[0xdb00, 0xdb02], 0xd300, 2),
-    (Block::Tcp, 0x3ff, &[0xdb40, 0xdb42, 0xdb44, 0xdb45], 0xd340, 2),
-    (Block::Tcc, 0x3ff, &[0xdb80, 0xdb82, 0xdb84, 0xdb85], 0xd380, 2),
+    (
+        Block::Tcp,
+        0x3ff,
+        &[0xdb40, 0xdb42, 0xdb44, 0xdb45],
+        0xd340,
+        2,
+    ),
+    (
+        Block::Tcc,
+        0x3ff,
+        &[0xdb80, 0xdb82, 0xdb84, 0xdb85],
+        0xd380,
+        2,
+    ),
 ];
 
 const UNITS_PER_ENGINE: usize = 16;
@@ -66,7 +92,11 @@ pub struct Counters {
 
 impl Counters {
     pub fn new(gpu: Gpu) -> Self {
-        Self { gpu, xccs: vec![Xcc::default(); gpu.model().xccs as usize], user: None }
+        Self {
+            gpu,
+            xccs: vec![Xcc::default(); gpu.model().xccs as usize],
+            user: None,
+        }
     }
 
     /// The process that has started them, until they are stopped.
@@ -80,7 +110,12 @@ impl Counters {
             self.user = (value & 1 == 1).then_some(pid);
             return Some(if self.user.is_some() { "start" } else { "stop" });
         }
-        for (_, xcc) in self.xccs.iter_mut().enumerate().filter(|(index, _)| mask >> index & 1 == 1) {
+        for (_, xcc) in self
+            .xccs
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| mask >> index & 1 == 1)
+        {
             xcc.write(self.gpu, register, value);
         }
         None
@@ -88,16 +123,33 @@ impl Counters {
 
     /// Reads a register of the first XCC in `mask`. All but the counters that have a model are 0.
     pub fn read(&self, mask: u8, register: u32) -> u32 {
-        let Some(xcc) = self.xccs.get(mask.trailing_zeros() as usize) else { return 0 };
+        let Some(xcc) = self.xccs.get(mask.trailing_zeros() as usize) else {
+            return 0;
+        };
         for (block, event_bits, selects, first, step) in REGISTERS {
-            for (slot, low) in (first..).step_by(step as usize).take(selects.len()).enumerate() {
-                let high = if block == Block::Spi { low - 1 } else { low + 1 };
-                let event = |slot: usize| xcc.select(selects[slot]).map(|select| select & event_bits);
+            for (slot, low) in (first..)
+                .step_by(step as usize)
+                .take(selects.len())
+                .enumerate()
+            {
+                let high = if block == Block::Spi {
+                    low - 1
+                } else {
+                    low + 1
+                };
+                let event =
+                    |slot: usize| xcc.select(selects[slot]).map(|select| select & event_bits);
                 if (register == low || register == high)
                     && let Some(own) = event(slot)
                 {
                     let total = |quantity| self.total(xcc.addressed(block), quantity);
-                    let value = events::value(self.gpu.arch, block, own, slot.checked_sub(1).and_then(event), total);
+                    let value = events::value(
+                        self.gpu.arch,
+                        block,
+                        own,
+                        slot.checked_sub(1).and_then(event),
+                        total,
+                    );
                     return if register == low { value } else { value >> 32 } as u32;
                 }
             }
@@ -106,10 +158,24 @@ impl Counters {
     }
 
     fn total(&self, tallies: &[Tally], quantity: Quantity) -> u64 {
-        let busiest = |tallies: &[Tally]| tallies.iter().map(|tally| tally[Cycles as usize]).max().unwrap_or(0);
+        let busiest = |tallies: &[Tally]| {
+            tallies
+                .iter()
+                .map(|tally| tally[Cycles as usize])
+                .max()
+                .unwrap_or(0)
+        };
         match quantity {
             Busy => busiest(tallies),
-            Elapsed => IDLE_CYCLES + self.xccs.iter().map(|xcc| busiest(&xcc.latched.units)).max().unwrap_or(0),
+            Elapsed => {
+                IDLE_CYCLES
+                    + self
+                        .xccs
+                        .iter()
+                        .map(|xcc| busiest(&xcc.latched.units))
+                        .max()
+                        .unwrap_or(0)
+            }
             _ => tallies.iter().map(|tally| tally[quantity as usize]).sum(),
         }
     }
@@ -118,7 +184,11 @@ impl Counters {
         let seat = Seat::of(executed.origin, self.gpu);
         let xcc = &mut self.xccs[seat.xcc];
         if xcc.is_counting {
-            xcc.count(seat.engine * UNITS_PER_ENGINE + seat.compute_unit, executed, touches);
+            xcc.count(
+                seat.engine * UNITS_PER_ENGINE + seat.compute_unit,
+                executed,
+                touches,
+            );
         }
     }
 }
@@ -129,14 +199,19 @@ impl Xcc {
     }
 
     fn select(&self, register: u32) -> Option<u32> {
-        [self.instance(), None].into_iter().find_map(|instance| self.selects.get(&(register, instance)).copied())
+        [self.instance(), None]
+            .into_iter()
+            .find_map(|instance| self.selects.get(&(register, instance)).copied())
     }
 
     fn write(&mut self, gpu: Gpu, register: u32, value: u32) {
         match register {
             GRBM_GFX_INDEX => self.index = value,
             CP_PERFMON_CNTL => self.control(gpu, value),
-            _ if REGISTERS.iter().any(|(_, _, selects, ..)| selects.contains(&register)) => {
+            _ if REGISTERS
+                .iter()
+                .any(|(_, _, selects, ..)| selects.contains(&register)) =>
+            {
                 if self.instance().is_none() {
                     self.selects.retain(|&(other, _), _| other != register);
                 }
@@ -150,8 +225,14 @@ impl Xcc {
         let state = value & 0xf;
         let model = gpu.model();
         if state == RESET || self.live.units.is_empty() {
-            let units = vec![[0; QUANTITIES]; (model.shader_arrays / model.xccs) as usize * UNITS_PER_ENGINE];
-            self.live = Counts { units, channels: vec![[0; QUANTITIES]; model.cache_channels] };
+            let units = vec![
+                [0; QUANTITIES];
+                (model.shader_arrays / model.xccs) as usize * UNITS_PER_ENGINE
+            ];
+            self.live = Counts {
+                units,
+                channels: vec![[0; QUANTITIES]; model.cache_channels],
+            };
             self.latched = Counts::default();
             self.cache.clear();
         }
@@ -164,13 +245,19 @@ impl Xcc {
     /// What the instance of `block` that GRBM_GFX_INDEX names had counted when it was latched.
     fn addressed(&self, block: Block) -> &[Tally] {
         let Counts { units, channels } = &self.latched;
-        let engine = if self.index & ALL_ENGINES == 0 { usize::from((self.index >> 16) as u8) } else { 0 };
+        let engine = if self.index & ALL_ENGINES == 0 {
+            usize::from((self.index >> 16) as u8)
+        } else {
+            0
+        };
         let of_engine = units.chunks(UNITS_PER_ENGINE).nth(engine);
         let instance = self.instance().unwrap_or(0).into();
         let found = match block {
             Block::Grbm => Some(&units[..]),
             Block::Spi | Block::Sq => of_engine,
-            Block::Ta | Block::Td | Block::Tcp => of_engine.and_then(|units| units.get(instance..=instance)),
+            Block::Ta | Block::Td | Block::Tcp => {
+                of_engine.and_then(|units| units.get(instance..=instance))
+            }
             Block::Tcc => channels.get(instance..=instance),
         };
         found.unwrap_or_default()
@@ -179,7 +266,8 @@ impl Xcc {
     fn count(&mut self, unit: usize, executed: &Executed, touches: &[Touch]) {
         let tally = &mut self.live.units[unit];
         let lanes = executed.exec.count_ones();
-        let mut add = |quantity: Quantity, amount: u32| tally[quantity as usize] += u64::from(amount);
+        let mut add =
+            |quantity: Quantity, amount: u32| tally[quantity as usize] += u64::from(amount);
         if executed.is_waves_first {
             add(Workgroups, (executed.origin.wave == 0).into());
             add(Waves, 1);
@@ -200,11 +288,17 @@ impl Xcc {
             Class::Branch { .. } => add(Branches, 1),
             Class::Message => add(Messages, 1),
             Class::Flat(access) => add([FlatLoads, FlatStores, FlatAtomics][access as usize], 1),
-            Class::Buffer(access) => add([BufferLoads, BufferStores, BufferAtomics][access as usize], 1),
+            Class::Buffer(access) => add(
+                [BufferLoads, BufferStores, BufferAtomics][access as usize],
+                1,
+            ),
             Class::Barrier | Class::Wait | Class::Idle | Class::Other => {}
         }
         if let Class::Flat(access) | Class::Buffer(access) = executed.class {
-            add([LanesRead, LanesWritten, LanesUpdated][access as usize], lanes);
+            add(
+                [LanesRead, LanesWritten, LanesUpdated][access as usize],
+                lanes,
+            );
             for &touch in touches.iter() {
                 self.request_lines(unit, access, touch);
             }

@@ -59,7 +59,14 @@ use Quantity::*;
 
 const FLAT: &[Quantity] = &[FlatLoads, FlatStores, FlatAtomics];
 const BUFFER: &[Quantity] = &[BufferLoads, BufferStores, BufferAtomics];
-const VECTOR_MEMORY: &[Quantity] = &[FlatLoads, FlatStores, FlatAtomics, BufferLoads, BufferStores, BufferAtomics];
+const VECTOR_MEMORY: &[Quantity] = &[
+    FlatLoads,
+    FlatStores,
+    FlatAtomics,
+    BufferLoads,
+    BufferStores,
+    BufferAtomics,
+];
 const LINES: &[Quantity] = &[LinesRead, LinesWritten, LinesUpdated];
 
 /// A block, the event on gfx90a and on gfx942, the quantities that it sums, and a factor in quarters.
@@ -70,85 +77,105 @@ const ONCE: u32 = 4;
 const QUARTER: u32 = 1;
 
 const EVENTS: &[Meaning] = &[
-    (Grbm, [0, 0], &[Elapsed], ONCE),                                              // COUNT
-    (Grbm, [2, 2], &[Busy], ONCE),                                                 // GUI_ACTIVE
-    (Grbm, [3, 3], &[Busy], ONCE),                                                 // CP_BUSY
-    (Grbm, [11, 11], &[Busy], ONCE),                                               // SPI_BUSY
-    (Spi, [48, 48], &[Busy], ONCE),                                                // CSN_BUSY
-    (Spi, [49, 49], &[Workgroups], ONCE),                                          // CSN_NUM_THREADGROUPS
-    (Spi, [52, 52], &[Waves], ONCE),                                               // CSN_WAVE
-    (Sq, [2, 2], &[Elapsed], ONCE),                                                // CYCLES
-    (Sq, [3, 3], &[Busy], ONCE),                                                   // BUSY_CYCLES
-    (Sq, [4, 4], &[Waves], ONCE),                                                  // WAVES
-    (Sq, [6, 6], &[FullWaves], ONCE),                                              // WAVES_EQ_64
-    (Sq, [13, 13], &[Cycles], QUARTER),                                            // BUSY_CU_CYCLES
-    (Sq, [14, 14], &[Items], ONCE),                                                // ITEMS
-    (Sq, [25, 25], &[Instructions], ONCE),                                         // INSTS
-    (Sq, [26, 26], &[Vector], ONCE),                                               // INSTS_VALU
-    (Sq, [53, 57], &[FlatStores, FlatAtomics, BufferStores, BufferAtomics], ONCE), // INSTS_VMEM_WR
-    (Sq, [54, 58], &[FlatLoads, BufferLoads], ONCE),                               // INSTS_VMEM_RD
-    (Sq, [55, 59], VECTOR_MEMORY, ONCE),                                           // INSTS_VMEM
-    (Sq, [56, 60], &[Scalar], ONCE),                                               // INSTS_SALU
-    (Sq, [57, 61], &[ScalarMemory], ONCE),                                         // INSTS_SMEM
-    (Sq, [58, 62], FLAT, ONCE),                                                    // INSTS_FLAT
-    (Sq, [60, 65], &[Lds], ONCE),                                                  // INSTS_LDS
-    (Sq, [64, 69], &[Branches], ONCE),                                             // INSTS_BRANCH
-    (Sq, [65, 70], &[Messages], ONCE),                                             // INSTS_SENDMSG
-    (Sq, [74, 79], &[Cycles], QUARTER),                                            // WAVE_CYCLES
-    (Sq, [85, 90], &[StallCycles], QUARTER),                                       // WAIT_ANY
-    (Sq, [96, 101], &[Instructions], ISSUE_CYCLES),                                // ACTIVE_INST_ANY
-    (Sq, [97, 102], VECTOR_MEMORY, ISSUE_CYCLES),                                  // ACTIVE_INST_VMEM
-    (Sq, [98, 103], &[Lds], ISSUE_CYCLES),                                         // ACTIVE_INST_LDS
-    (Sq, [99, 104], &[Vector], ISSUE_CYCLES),                                      // ACTIVE_INST_VALU
-    (Sq, [100, 105], &[Scalar, ScalarMemory], ISSUE_CYCLES),                       // ACTIVE_INST_SCA
-    (Sq, [103, 108], FLAT, ISSUE_CYCLES),                                          // ACTIVE_INST_FLAT
-    (Sq, [112, 117], &[Scalar], ISSUE_CYCLES),                                     // INST_CYCLES_SALU
-    (Sq, [113, 118], &[VectorLanes], ISSUE_CYCLES),                                // THREAD_CYCLES_VALU
-    (Sq, [188, 187], &[ScalarMemory], ONCE),                                       // INSTS_SMEM_NORM
-    (Ta, [15, 13], VECTOR_MEMORY, ONCE * ISSUE_CYCLES),                            // TA_BUSY
-    (Ta, [32, 29], VECTOR_MEMORY, ONCE),                                           // TOTAL_WAVEFRONTS
-    (Ta, [44, 32], BUFFER, ONCE),                                                  // BUFFER_WAVEFRONTS
-    (Ta, [45, 33], &[BufferLoads], ONCE),                                          // BUFFER_READ_WAVEFRONTS
-    (Ta, [46, 34], &[BufferStores], ONCE),                                         // BUFFER_WRITE_WAVEFRONTS
-    (Ta, [47, 35], &[BufferAtomics], ONCE),                                        // BUFFER_ATOMIC_WAVEFRONTS
-    (Ta, [100, 51], FLAT, ONCE),                                                   // FLAT_WAVEFRONTS
-    (Ta, [101, 52], &[FlatLoads], ONCE),                                           // FLAT_READ_WAVEFRONTS
-    (Ta, [102, 53], &[FlatStores], ONCE),                                          // FLAT_WRITE_WAVEFRONTS
-    (Ta, [103, 54], &[FlatAtomics], ONCE),                                         // FLAT_ATOMIC_WAVEFRONTS
-    (Td, [1, 1], VECTOR_MEMORY, ONCE * ISSUE_CYCLES),                              // TD_BUSY
-    (Td, [25, 16], &[FlatLoads, BufferLoads], ONCE),                               // LOAD_WAVEFRONT
-    (Td, [26, 17], &[FlatAtomics, BufferAtomics], ONCE),                           // ATOMIC_WAVEFRONT
-    (Td, [27, 18], &[FlatStores, BufferStores], ONCE),                             // STORE_WAVEFRONT
-    (Tcp, [0, 0], &[Elapsed], ONCE),                                               // GATE_EN1
-    (Tcp, [1, 1], &[Busy], ONCE),                                                  // GATE_EN2
-    (Tcp, [29, 27], &[LanesRead, LanesWritten, LanesUpdated], ONCE),               // TOTAL_ACCESSES
-    (Tcp, [30, 28], &[LanesRead], ONCE),                                           // TOTAL_READ
-    (Tcp, [32, 30], &[LanesWritten], ONCE),                                        // TOTAL_WRITE
-    (Tcp, [60, 60], LINES, ONCE),                                                  // TOTAL_CACHE_ACCESSES
-    (Tcp, [69, 65], &[LinesRead], ONCE),                                           // TCC_READ_REQ
-    (Tcp, [70, 66], &[LinesWritten], ONCE),                                        // TCC_WRITE_REQ
-    (Tcp, [71, 67], &[LinesUpdated], ONCE),                                        // TCC_ATOMIC_WITH_RET_REQ
-    (Tcc, [1, 1], &[Elapsed], ONCE),                                               // CYCLE
-    (Tcc, [2, 2], LINES, ONCE),                                                    // BUSY
-    (Tcc, [3, 3], LINES, ONCE),                                                    // REQ
-    (Tcc, [12, 12], &[LinesRead], ONCE),                                           // READ
-    (Tcc, [13, 13], &[LinesWritten], ONCE),                                        // WRITE
-    (Tcc, [14, 14], &[LinesUpdated], ONCE),                                        // ATOMIC
-    (Tcc, [17, 17], &[Hits], ONCE),                                                // HIT
-    (Tcc, [19, 19], &[Misses], ONCE),                                              // MISS
-    (Tcc, [26, 26], &[WriteBacks], ONCE),                                          // EA_WRREQ
-    (Tcc, [27, 27], &[WriteBacks], ONCE),                                          // EA_WRREQ_64B
-    (Tcc, [38, 38], &[Fetches], ONCE),                                             // EA_RDREQ
-    (Tcc, [102, 102], &[Fetches], ONCE),                                           // EA_RDREQ_DRAM
-    (Tcc, [103, 103], &[WriteBacks], ONCE),                                        // EA_WRREQ_DRAM
+    (Grbm, [0, 0], &[Elapsed], ONCE),      // COUNT
+    (Grbm, [2, 2], &[Busy], ONCE),         // GUI_ACTIVE
+    (Grbm, [3, 3], &[Busy], ONCE),         // CP_BUSY
+    (Grbm, [11, 11], &[Busy], ONCE),       // SPI_BUSY
+    (Spi, [48, 48], &[Busy], ONCE),        // CSN_BUSY
+    (Spi, [49, 49], &[Workgroups], ONCE),  // CSN_NUM_THREADGROUPS
+    (Spi, [52, 52], &[Waves], ONCE),       // CSN_WAVE
+    (Sq, [2, 2], &[Elapsed], ONCE),        // CYCLES
+    (Sq, [3, 3], &[Busy], ONCE),           // BUSY_CYCLES
+    (Sq, [4, 4], &[Waves], ONCE),          // WAVES
+    (Sq, [6, 6], &[FullWaves], ONCE),      // WAVES_EQ_64
+    (Sq, [13, 13], &[Cycles], QUARTER),    // BUSY_CU_CYCLES
+    (Sq, [14, 14], &[Items], ONCE),        // ITEMS
+    (Sq, [25, 25], &[Instructions], ONCE), // INSTS
+    (Sq, [26, 26], &[Vector], ONCE),       // INSTS_VALU
+    (
+        Sq,
+        [53, 57],
+        &[FlatStores, FlatAtomics, BufferStores, BufferAtomics],
+        ONCE,
+    ), // INSTS_VMEM_WR
+    (Sq, [54, 58], &[FlatLoads, BufferLoads], ONCE), // INSTS_VMEM_RD
+    (Sq, [55, 59], VECTOR_MEMORY, ONCE),   // INSTS_VMEM
+    (Sq, [56, 60], &[Scalar], ONCE),       // INSTS_SALU
+    (Sq, [57, 61], &[ScalarMemory], ONCE), // INSTS_SMEM
+    (Sq, [58, 62], FLAT, ONCE),            // INSTS_FLAT
+    (Sq, [60, 65], &[Lds], ONCE),          // INSTS_LDS
+    (Sq, [64, 69], &[Branches], ONCE),     // INSTS_BRANCH
+    (Sq, [65, 70], &[Messages], ONCE),     // INSTS_SENDMSG
+    (Sq, [74, 79], &[Cycles], QUARTER),    // WAVE_CYCLES
+    (Sq, [85, 90], &[StallCycles], QUARTER), // WAIT_ANY
+    (Sq, [96, 101], &[Instructions], ISSUE_CYCLES), // ACTIVE_INST_ANY
+    (Sq, [97, 102], VECTOR_MEMORY, ISSUE_CYCLES), // ACTIVE_INST_VMEM
+    (Sq, [98, 103], &[Lds], ISSUE_CYCLES), // ACTIVE_INST_LDS
+    (Sq, [99, 104], &[Vector], ISSUE_CYCLES), // ACTIVE_INST_VALU
+    (Sq, [100, 105], &[Scalar, ScalarMemory], ISSUE_CYCLES), // ACTIVE_INST_SCA
+    (Sq, [103, 108], FLAT, ISSUE_CYCLES),  // ACTIVE_INST_FLAT
+    (Sq, [112, 117], &[Scalar], ISSUE_CYCLES), // INST_CYCLES_SALU
+    (Sq, [113, 118], &[VectorLanes], ISSUE_CYCLES), // THREAD_CYCLES_VALU
+    (Sq, [188, 187], &[ScalarMemory], ONCE), // INSTS_SMEM_NORM
+    (Ta, [15, 13], VECTOR_MEMORY, ONCE * ISSUE_CYCLES), // TA_BUSY
+    (Ta, [32, 29], VECTOR_MEMORY, ONCE),   // TOTAL_WAVEFRONTS
+    (Ta, [44, 32], BUFFER, ONCE),          // BUFFER_WAVEFRONTS
+    (Ta, [45, 33], &[BufferLoads], ONCE),  // BUFFER_READ_WAVEFRONTS
+    (Ta, [46, 34], &[BufferStores], ONCE), // BUFFER_WRITE_WAVEFRONTS
+    (Ta, [47, 35], &[BufferAtomics], ONCE), // BUFFER_ATOMIC_WAVEFRONTS
+    (Ta, [100, 51], FLAT, ONCE),           // FLAT_WAVEFRONTS
+    (Ta, [101, 52], &[FlatLoads], ONCE),   // FLAT_READ_WAVEFRONTS
+    (Ta, [102, 53], &[FlatStores], ONCE),  // FLAT_WRITE_WAVEFRONTS
+    (Ta, [103, 54], &[FlatAtomics], ONCE), // FLAT_ATOMIC_WAVEFRONTS
+    (Td, [1, 1], VECTOR_MEMORY, ONCE * ISSUE_CYCLES), // TD_BUSY
+    (Td, [25, 16], &[FlatLoads, BufferLoads], ONCE), // LOAD_WAVEFRONT
+    (Td, [26, 17], &[FlatAtomics, BufferAtomics], ONCE), // ATOMIC_WAVEFRONT
+    (Td, [27, 18], &[FlatStores, BufferStores], ONCE), // STORE_WAVEFRONT
+    (Tcp, [0, 0], &[Elapsed], ONCE),       // GATE_EN1
+    (Tcp, [1, 1], &[Busy], ONCE),          // GATE_EN2
+    (
+        Tcp,
+        [29, 27],
+        &[LanesRead, LanesWritten, LanesUpdated],
+        ONCE,
+    ), // TOTAL_ACCESSES
+    (Tcp, [30, 28], &[LanesRead], ONCE),   // TOTAL_READ
+    (Tcp, [32, 30], &[LanesWritten], ONCE), // TOTAL_WRITE
+    (Tcp, [60, 60], LINES, ONCE),          // TOTAL_CACHE_ACCESSES
+    (Tcp, [69, 65], &[LinesRead], ONCE),   // TCC_READ_REQ
+    (Tcp, [70, 66], &[LinesWritten], ONCE), // TCC_WRITE_REQ
+    (Tcp, [71, 67], &[LinesUpdated], ONCE), // TCC_ATOMIC_WITH_RET_REQ
+    (Tcc, [1, 1], &[Elapsed], ONCE),       // CYCLE
+    (Tcc, [2, 2], LINES, ONCE),            // BUSY
+    (Tcc, [3, 3], LINES, ONCE),            // REQ
+    (Tcc, [12, 12], &[LinesRead], ONCE),   // READ
+    (Tcc, [13, 13], &[LinesWritten], ONCE), // WRITE
+    (Tcc, [14, 14], &[LinesUpdated], ONCE), // ATOMIC
+    (Tcc, [17, 17], &[Hits], ONCE),        // HIT
+    (Tcc, [19, 19], &[Misses], ONCE),      // MISS
+    (Tcc, [26, 26], &[WriteBacks], ONCE),  // EA_WRREQ
+    (Tcc, [27, 27], &[WriteBacks], ONCE),  // EA_WRREQ_64B
+    (Tcc, [38, 38], &[Fetches], ONCE),     // EA_RDREQ
+    (Tcc, [102, 102], &[Fetches], ONCE),   // EA_RDREQ_DRAM
+    (Tcc, [103, 103], &[WriteBacks], ONCE), // EA_WRREQ_DRAM
 ];
 
 /// Each level, summed over all cycles. The level itself is 0 by the time that it is read.
 const LEVELS: &[Meaning] = &[
-    (Sq, [5, 5], &[Cycles], ONCE),                                             // LEVEL_WAVES
-    (Sq, [67, 72], VECTOR_MEMORY, ONCE * Class::Flat(Access::Load).latency()), // INST_LEVEL_VMEM
-    (Sq, [68, 73], &[ScalarMemory], ONCE * Class::ScalarMemory.latency()),     // INST_LEVEL_SMEM
-    (Sq, [69, 74], &[Lds], ONCE * Class::Lds.latency()),                       // INST_LEVEL_LDS
+    (Sq, [5, 5], &[Cycles], ONCE), // LEVEL_WAVES
+    (
+        Sq,
+        [67, 72],
+        VECTOR_MEMORY,
+        ONCE * Class::Flat(Access::Load).latency(),
+    ), // INST_LEVEL_VMEM
+    (
+        Sq,
+        [68, 73],
+        &[ScalarMemory],
+        ONCE * Class::ScalarMemory.latency(),
+    ), // INST_LEVEL_SMEM
+    (Sq, [69, 74], &[Lds], ONCE * Class::Lds.latency()), // INST_LEVEL_LDS
 ];
 
 /// These sum the level in the counter before theirs: every fourth cycle, and every cycle.
@@ -156,10 +183,18 @@ const ACCUMULATE: u32 = 1;
 const ACCUMULATE_FINELY: [u32; 2] = [185, 184];
 
 /// The value of a counter that is set to `event`, and follows one that is set to `previous`.
-pub fn value(arch: Arch, block: Block, event: u32, previous: Option<u32>, total: impl Fn(Quantity) -> u64) -> u64 {
+pub fn value(
+    arch: Arch,
+    block: Block,
+    event: u32,
+    previous: Option<u32>,
+    total: impl Fn(Quantity) -> u64,
+) -> u64 {
     let chip = usize::from(arch == Arch::Gfx942);
     let look_up = |table: &[Meaning], event: Option<u32>| {
-        let meaning = table.iter().find(|meaning| meaning.0 == block && Some(meaning.1[chip]) == event);
+        let meaning = table
+            .iter()
+            .find(|meaning| meaning.0 == block && Some(meaning.1[chip]) == event);
         meaning.map_or(0, |&(_, _, parts, quarters)| {
             parts.iter().map(|&part| total(part)).sum::<u64>() * u64::from(quarters) / 4
         })

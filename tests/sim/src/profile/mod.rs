@@ -30,31 +30,51 @@ impl Profilers {
     pub fn new(gpus: &[Gpu]) -> Self {
         let (sessions, sessions_made, trap_memory, locks, overlap) = Default::default();
         let counters = gpus.iter().copied().map(Counters::new).collect();
-        Self { counters, sessions, sessions_made, trap_memory, locks, overlap }
+        Self {
+            counters,
+            sessions,
+            sessions_made,
+            trap_memory,
+            locks,
+            overlap,
+        }
     }
 
     pub fn forget(&mut self, pid: u32) {
         self.sessions.retain(|session| session.pid != pid);
         self.trap_memory.retain(|&(owner, _), _| owner != pid);
         self.locks.retain(|_, owner| *owner != pid);
-        for counters in self.counters.iter_mut().filter(|counters| counters.user() == Some(pid)) {
+        for counters in self
+            .counters
+            .iter_mut()
+            .filter(|counters| counters.user() == Some(pid))
+        {
             *counters = Counters::new(counters.gpu);
         }
     }
 
     /// Called when `pid` starts or stops the counters of `gpu`.
     pub fn expect_no_sampling(&mut self, truth: &Truth, pid: u32, gpu: Gpu) {
-        let is_in_the_way = |session: &&Session| session.is_running && session.gpu.physical() == gpu.physical();
+        let is_in_the_way =
+            |session: &&Session| session.is_running && session.gpu.physical() == gpu.physical();
         if let Some(session) = self.sessions.iter().find(is_in_the_way) {
-            let other = format!("process {} was sampling GPU {}", session.pid, session.gpu.index);
+            let other = format!(
+                "process {} was sampling GPU {}",
+                session.pid, session.gpu.index
+            );
             self.report_overlap(truth, pid, gpu, "switched the counters of", &other);
         }
     }
 
     /// Called when `pid` starts to sample `gpu`.
     pub fn expect_no_counting(&mut self, truth: &Truth, pid: u32, gpu: Gpu) {
-        let mut siblings = self.counters.iter().filter(|counters| counters.gpu.physical() == gpu.physical());
-        if let Some((user, counted)) = siblings.find_map(|counters| Some((counters.user()?, counters.gpu))) {
+        let mut siblings = self
+            .counters
+            .iter()
+            .filter(|counters| counters.gpu.physical() == gpu.physical());
+        if let Some((user, counted)) =
+            siblings.find_map(|counters| Some((counters.user()?, counters.gpu)))
+        {
             let other = format!("process {user} was counting on GPU {}", counted.index);
             self.report_overlap(truth, pid, gpu, "started to sample", &other);
         }
@@ -62,13 +82,22 @@ impl Profilers {
 
     fn report_overlap(&mut self, truth: &Truth, pid: u32, gpu: Gpu, deed: &str, other: &str) {
         let message = format!("process {pid} {deed} GPU {} while {other}", gpu.index);
-        truth.log(pid, gpu, Event::Overlap { message: &message, time_ns: now_ns() });
+        truth.log(
+            pid,
+            gpu,
+            Event::Overlap {
+                message: &message,
+                time_ns: now_ns(),
+            },
+        );
         self.overlap.get_or_insert(message);
     }
 
     /// Fails if counters and sampling have overlapped.
     pub fn check(&self) -> Result<()> {
-        let Some(message) = &self.overlap else { return Ok(()) };
+        let Some(message) = &self.overlap else {
+            return Ok(());
+        };
         bail!("counters and PC sampling overlap, which can hang a real GPU until reboot: {message}")
     }
 }
@@ -111,6 +140,9 @@ mod tests {
 
     #[test]
     fn every_hand_gets_a_different_share() {
-        assert_eq!((0..7).map(|number| deal(number, 3)).collect::<Vec<_>>(), [0, 0, 1, 0, 1, 2, 0]);
+        assert_eq!(
+            (0..7).map(|number| deal(number, 3)).collect::<Vec<_>>(),
+            [0, 0, 1, 0, 1, 2, 0]
+        );
     }
 }

@@ -53,7 +53,16 @@ pub struct Session {
 
 impl Session {
     pub fn new(id: u32, pid: u32, gpu: Gpu, method: Method, interval: u64) -> Self {
-        let mut session = Self { id, pid, gpu, method, interval, is_running: false, countdown: 0, random: 1 };
+        let mut session = Self {
+            id,
+            pid,
+            gpu,
+            method,
+            interval,
+            is_running: false,
+            countdown: 0,
+            random: 1,
+        };
         session.countdown = session.next_period();
         session
     }
@@ -69,9 +78,16 @@ impl Session {
 
     /// It varies by half each way, so that samples do not keep step with a loop, and alike in every run.
     fn next_period(&mut self) -> u64 {
-        let unit = if self.method == Method::HostTrap { SHADER_CLOCK_MHZ } else { 1 };
+        let unit = if self.method == Method::HostTrap {
+            SHADER_CLOCK_MHZ
+        } else {
+            1
+        };
         let mean = (self.interval.saturating_mul(unit) / SPEED_UP).max(SHORTEST_PERIOD);
-        self.random = self.random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        self.random = self
+            .random
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1);
         mean / 2 + (self.random >> 24) % (mean + 1)
     }
 
@@ -96,7 +112,11 @@ impl Method {
         cycle: u32,
         ring_slot: u64,
     ) -> Result<Option<Outcome>, MemoryFault> {
-        let header: u64 = match context.profilers.trap_memory.get(&(context.pid, context.gpu.index)) {
+        let header: u64 = match context
+            .profilers
+            .trap_memory
+            .get(&(context.pid, context.gpu.index))
+        {
             None | Some(0) => 0,
             Some(table) => context.memory.read(table.wrapping_add(8 * self as u64))?,
         };
@@ -112,7 +132,10 @@ impl Method {
             exec: executed.exec,
             workgroup: origin.workgroup,
             wave_and_xcc: origin.wave | (seat.xcc as u32) << 8,
-            hardware_id: slot | simd << 4 | (seat.compute_unit as u32) << 8 | (seat.engine as u32) << 13,
+            hardware_id: slot
+                | simd << 4
+                | (seat.compute_unit as u32) << 8
+                | (seat.engine as u32) << 13,
             snapshot: match self {
                 Self::HostTrap => [0; 3],
                 Self::Stochastic => [snapshot(executed, cycle), executed.live_waves, 0],
@@ -134,7 +157,10 @@ fn store(context: &mut Context, header: u64, sample: Sample) -> Result<Outcome, 
     if place >= capacity {
         return Ok(Outcome::Lost);
     }
-    memory.write(header + SAMPLES + (buffer * capacity + place) * size_of::<Sample>() as u64, sample)?;
+    memory.write(
+        header + SAMPLES + (buffer * capacity + place) * size_of::<Sample>() as u64,
+        sample,
+    )?;
     let state_address = header + BUFFER_STATES + buffer * size_of::<BufferState>() as u64;
     memory.update(state_address, 4, &|written| written + 1)?;
     let state: BufferState = memory.read(state_address)?;
@@ -186,7 +212,11 @@ mod tests {
     #[test]
     fn samples_follow_the_cycles_that_ran() {
         use Method::*;
-        for (method, interval, period) in [(Stochastic, 1 << 20, 4096), (Stochastic, 256, 64), (HostTrap, 512, 3400)] {
+        for (method, interval, period) in [
+            (Stochastic, 1 << 20, 4096),
+            (Stochastic, 256, 64),
+            (HostTrap, 512, 3400),
+        ] {
             let mut session = Session::new(1, 1, GPU, method, interval);
             let samples: usize = (0..10 * period).map(|_| session.advance(100).len()).sum();
             assert!((970..1030).contains(&samples), "{samples} at {interval}");

@@ -26,17 +26,35 @@ pub fn run() -> Result<()> {
 
 fn launches(stage: &Stage) -> Result<()> {
     // All of them meet the others' hooks on system calls, of which a launch makes none.
-    let tools = [Tool::None, Tool::Watch, BOTH, EBPF, Tool::Bystander, Tool::Bpftrace];
+    let tools = [
+        Tool::None,
+        Tool::Watch,
+        BOTH,
+        EBPF,
+        Tool::Bystander,
+        Tool::Bpftrace,
+    ];
     let [none, watch, both, added @ ..] = costs(stage, tools, false)?.map(|costs| costs.thread);
     let [ours, trap, theirs] = added.map(|times| times.minus(&none));
-    Row::new("`watch`: a launch, ns", &watch).beside("no tool", &none).within_noise();
-    Row::new("Agent and eBPF together: a launch, ns", &both).beside("no tool", &none).show();
-    Row::new("eBPF: time added to a launch, ns", &ours).beside("bpftrace", &theirs).at_most_times(0.2);
-    Row::new("eBPF: the same for a process that is not traced, ns", &trap).beside("bpftrace", &theirs).show();
+    Row::new("`watch`: a launch, ns", &watch)
+        .beside("no tool", &none)
+        .within_noise();
+    Row::new("Agent and eBPF together: a launch, ns", &both)
+        .beside("no tool", &none)
+        .show();
+    Row::new("eBPF: time added to a launch, ns", &ours)
+        .beside("bpftrace", &theirs)
+        .at_most_times(0.2);
+    Row::new("eBPF: the same for a process that is not traced, ns", &trap)
+        .beside("bpftrace", &theirs)
+        .show();
 
     let count = |tool: &Tool| figures(&tool.run(stage, "probe_hits", &[])?, ["hits", "stepped"]);
-    let [[hits, stepped], [their_hits, their_stepped]] = interleave(1, [EBPF, Tool::Bpftrace], count)?;
-    Row::new("eBPF: probe hits in a launch", &hits).beside("bpftrace", &their_hits).judge("1", hits.median() == 1.0);
+    let [[hits, stepped], [their_hits, their_stepped]] =
+        interleave(1, [EBPF, Tool::Bpftrace], count)?;
+    Row::new("eBPF: probe hits in a launch", &hits)
+        .beside("bpftrace", &their_hits)
+        .judge("1", hits.median() == 1.0);
     Row::new("eBPF: those that the kernel cannot emulate", &stepped)
         .beside("bpftrace", &their_stepped)
         .judge("0", stepped.max() == 0.0);
@@ -48,12 +66,25 @@ fn system_calls(stage: &Stage) -> Result<()> {
     let measure = |is_ours: &bool| {
         let mut traced = gpu_trace();
         let mut empty = Command::new(&program);
-        traced.args(["record", "--no-agent", "--force", "-o"]).arg(stage.file("t.db")).arg("--").arg(&program);
-        let command = if *is_ours { &mut traced } else { empty.arg("empty") };
-        figures(&Background::start(command, stage.file("program"))?.finish()?, ["syscall_ns"])
+        traced
+            .args(["record", "--no-agent", "--force", "-o"])
+            .arg(stage.file("t.db"))
+            .arg("--")
+            .arg(&program);
+        let command = if *is_ours {
+            &mut traced
+        } else {
+            empty.arg("empty")
+        };
+        figures(
+            &Background::start(command, stage.file("program"))?.finish()?,
+            ["syscall_ns"],
+        )
     };
     let [[ours], [empty]] = interleave(ROUNDS, [true, false], measure)?;
-    Row::new("eBPF: an unrelated system call, ns", &ours).beside("empty programs", &empty).at_most_times(1.2);
+    Row::new("eBPF: an unrelated system call, ns", &ours)
+        .beside("empty programs", &empty)
+        .at_most_times(1.2);
     Ok(())
 }
 
@@ -61,23 +92,34 @@ fn system_calls(stage: &Stage) -> Result<()> {
 fn start_and_stop(stage: &Stage) -> Result<()> {
     let measure = |(tool, ready): &(Command, &str)| {
         let mut command = Command::new("unshare");
-        command.args(["--pid", "--mount-proc", "--kill-child"]).arg(tool.get_program()).args(tool.get_args());
+        command
+            .args(["--pid", "--mount-proc", "--kill-child"])
+            .arg(tool.get_program())
+            .args(tool.get_args());
         let start = Instant::now();
         let mut tool = Background::start(&mut command, stage.file("tool"))?;
         tool.wait_for(ready)?;
         let started = start.elapsed();
-        let pid = fs::read_to_string(format!("/proc/{0}/task/{0}/children", tool.pid()))?.trim().parse()?;
+        let pid = fs::read_to_string(format!("/proc/{0}/task/{0}/children", tool.pid()))?
+            .trim()
+            .parse()?;
         sleep(Duration::from_millis(200));
         let stop = Instant::now();
         tool.interrupt(pid)?;
         Ok([started, stop.elapsed()].map(|time| time.as_secs_f64() * 1e3))
     };
     let mut ours = gpu_trace();
-    ours.args(["record", "-a", "--force", "-o"]).arg(stage.file("t.db"));
-    let rivals = [(ours, "Recording the whole node"), (bpftrace(stage)?, BPFTRACE_READY)];
+    ours.args(["record", "-a", "--force", "-o"])
+        .arg(stage.file("t.db"));
+    let rivals = [
+        (ours, "Recording the whole node"),
+        (bpftrace(stage)?, BPFTRACE_READY),
+    ];
     let [ours, theirs] = interleave(ROUNDS, rivals, measure)?;
     for (work, (ours, theirs)) in ["Start", "Stop"].into_iter().zip(ours.iter().zip(&theirs)) {
-        Row::new(&format!("{work} of `sudo gpu-trace`, ms"), ours).beside("bpftrace", theirs).at_most_times(1.0);
+        Row::new(&format!("{work} of `sudo gpu-trace`, ms"), ours)
+            .beside("bpftrace", theirs)
+            .at_most_times(1.0);
     }
     Ok(())
 }

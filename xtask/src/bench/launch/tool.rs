@@ -35,7 +35,9 @@ pub const BOTH: Tool = Tool::Record(&[]);
 pub fn bpftrace(stage: &Stage) -> Result<Command> {
     let mut command = Command::new("bpftrace");
     let runtime = Tool::Bpftrace.folder(stage)?.join(RUNTIME);
-    command.arg(places::checkout().join("tests/apps/bench/doorbells.bt")).arg(runtime);
+    command
+        .arg(places::checkout().join("tests/apps/bench/doorbells.bt"))
+        .arg(runtime);
     Ok(command)
 }
 
@@ -49,13 +51,19 @@ pub struct Traced {
 impl Traced {
     pub fn ask(&mut self, request: &str) -> Result<String> {
         self.program.say(request)?;
-        self.program.hear().with_context(|| format!("{:?} gave no answer to {request:?}", self.tool))
+        self.program
+            .hear()
+            .with_context(|| format!("{:?} gave no answer to {request:?}", self.tool))
     }
 
     /// Returns what it has printed after its answers.
     pub fn finish(self) -> Result<String> {
         let output = self.program.finish()?;
-        let printed = self.beside.map(|tool| (tool.pid(), tool)).map(|(pid, tool)| tool.interrupt(pid)).transpose()?;
+        let printed = self
+            .beside
+            .map(|tool| (tool.pid(), tool))
+            .map(|(pid, tool)| tool.interrupt(pid))
+            .transpose()?;
         self.tool.check(&output, &printed.unwrap_or_default())?;
         Ok(output)
     }
@@ -65,16 +73,23 @@ impl Tool {
     /// Returns the answers to `requests`, and all that follows them.
     pub fn run(self, stage: &Stage, program: &str, requests: &[&str]) -> Result<String> {
         let mut traced = self.start(stage, program)?;
-        let answers = requests.iter().map(|request| traced.ask(request)).collect::<Result<String>>()?;
+        let answers = requests
+            .iter()
+            .map(|request| traced.ask(request))
+            .collect::<Result<String>>()?;
         Ok(answers + &traced.finish()?)
     }
 
     /// Has a copy of the runtime, which a program beside it prefers. A uprobe holds for every user of a file.
     pub fn folder(self, stage: &Stage) -> Result<PathBuf> {
-        let folder = stage.file(&format!("{self:?}").replace(|letter: char| !letter.is_alphabetic(), ""));
+        let folder =
+            stage.file(&format!("{self:?}").replace(|letter: char| !letter.is_alphabetic(), ""));
         if !folder.exists() {
             fs::create_dir(&folder)?;
-            fs::copy(stage.release.libraries().join(RUNTIME), folder.join(RUNTIME))?;
+            fs::copy(
+                stage.release.libraries().join(RUNTIME),
+                folder.join(RUNTIME),
+            )?;
         }
         Ok(folder)
     }
@@ -86,17 +101,31 @@ impl Tool {
         fs::copy(stage.app(program), folder.join(program))?;
         match self {
             Self::Record(options) => {
-                command.arg(places::program("gpu-trace")).args(["record", "--force", "-o"]).arg(folder.join("t.db"));
+                command
+                    .arg(places::program("gpu-trace"))
+                    .args(["record", "--force", "-o"])
+                    .arg(folder.join("t.db"));
                 command.args(options).arg("--");
             }
-            Self::Dormant => _ = command.arg(places::program("gpu-trace")).args(["run", "--"]),
-            Self::Intercept => _ = command.env("HSA_TOOLS_LIB", stage.app("libintercept_tracer.so")),
+            Self::Dormant => {
+                _ = command
+                    .arg(places::program("gpu-trace"))
+                    .args(["run", "--"])
+            }
+            Self::Intercept => {
+                _ = command.env("HSA_TOOLS_LIB", stage.app("libintercept_tracer.so"))
+            }
             Self::None | Self::Watch | Self::Bystander | Self::Bpftrace => {}
         }
         command.arg(folder.join(program));
         let mut program = Background::converse(command, folder.join("program"))?;
-        let beside = self.start_beside(stage, program.hear()?.trim_start_matches("READY").trim())?;
-        Ok(Traced { tool: self, program, beside })
+        let beside =
+            self.start_beside(stage, program.hear()?.trim_start_matches("READY").trim())?;
+        Ok(Traced {
+            tool: self,
+            program,
+            beside,
+        })
     }
 
     fn start_beside(self, stage: &Stage, pid: &str) -> Result<Option<Background>> {
@@ -105,12 +134,18 @@ impl Tool {
         let ready = match self {
             Self::Watch => {
                 // It then polls four times as often as by default.
-                command.args(["watch", "--stall", "2s", "-p", pid, "--dir"]).arg(&folder);
+                command
+                    .args(["watch", "--stall", "2s", "-p", pid, "--dir"])
+                    .arg(&folder);
                 "Watching"
             }
             Self::Bystander => {
-                command.args(["record", "--no-agent", "--force", "-o"]).arg(folder.join("t.db"));
-                command.args(["--", "sh", "-c", "trap '' INT; echo probing; cat"]).env("LD_LIBRARY_PATH", &folder);
+                command
+                    .args(["record", "--no-agent", "--force", "-o"])
+                    .arg(folder.join("t.db"));
+                command
+                    .args(["--", "sh", "-c", "trap '' INT; echo probing; cat"])
+                    .env("LD_LIBRARY_PATH", &folder);
                 "probing"
             }
             Self::Bpftrace => {
@@ -128,13 +163,18 @@ impl Tool {
     fn check(self, output: &str, printed_beside: &str) -> Result<()> {
         let [launched] = figures(output, ["launched"])?;
         let has_traced = match self {
-            Self::Record(_) => output.replace(',', "").contains(&format!(" {launched} kernels 0 records lost")),
+            Self::Record(_) => output
+                .replace(',', "")
+                .contains(&format!(" {launched} kernels 0 records lost")),
             Self::Intercept => figures(output, ["intercepted"])?[0] >= launched,
             // Its buffer overflows at this rate.
             Self::Bpftrace => printed_beside.contains("\nlaunch "),
             Self::None | Self::Dormant | Self::Watch | Self::Bystander => true,
         };
-        ensure!(has_traced, "launches went untraced:\n{output}{printed_beside}");
+        ensure!(
+            has_traced,
+            "launches went untraced:\n{output}{printed_beside}"
+        );
         Ok(())
     }
 }

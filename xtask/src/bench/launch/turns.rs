@@ -26,11 +26,19 @@ pub struct Costs {
 }
 
 /// The first tool is the one that the others are compared with.
-pub fn costs<const TOOLS: usize>(stage: &Stage, tools: [Tool; TOOLS], with_crowd: bool) -> Result<[Costs; TOOLS]> {
+pub fn costs<const TOOLS: usize>(
+    stage: &Stage,
+    tools: [Tool; TOOLS],
+    with_crowd: bool,
+) -> Result<[Costs; TOOLS]> {
     let mut costs = array::from_fn(|_| Costs::default());
     for _ in 0..ROUNDS {
-        let mut programs = tools.iter().map(|tool| tool.start(stage, PROGRAM)).collect::<Result<Vec<_>>>()?;
-        let alone: [_; TOOLS] = take_turns(&mut programs, 50, "alone 4", ["thread_ns", "process_ns"])?;
+        let mut programs = tools
+            .iter()
+            .map(|tool| tool.start(stage, PROGRAM))
+            .collect::<Result<Vec<_>>>()?;
+        let alone: [_; TOOLS] =
+            take_turns(&mut programs, 50, "alone 4", ["thread_ns", "process_ns"])?;
         for (costs, [thread, process]) in costs.iter_mut().zip(alone) {
             costs.thread.push(thread);
             costs.process.push(process);
@@ -41,7 +49,9 @@ pub fn costs<const TOOLS: usize>(stage: &Stage, tools: [Tool; TOOLS], with_crowd
                 costs.crowd.push(thread);
             }
         }
-        programs.into_iter().try_for_each(|program| program.finish().map(drop))?;
+        programs
+            .into_iter()
+            .try_for_each(|program| program.finish().map(drop))?;
     }
     Ok(costs)
 }
@@ -62,5 +72,7 @@ fn take_turns<const TOOLS: usize, const FIGURES: usize>(
     };
     let samples = interleave(turns, array::from_fn(|rival| rival), measure)?;
     let figure = |own: &Sample, first: &Sample| first.median() + own.minus(first).median();
-    Ok(samples.each_ref().map(|own| array::from_fn(|which| figure(&own[which], &samples[0][which]))))
+    Ok(samples
+        .each_ref()
+        .map(|own| array::from_fn(|which| figure(&own[which], &samples[0][which]))))
 }

@@ -29,12 +29,15 @@ const MAX_MB: f64 = 150.0;
 
 pub fn run(size: Size) -> Result<()> {
     let stage = Stage::new(&[FLOOD, PACED_FLOOD])?;
-    cargo().args(["build", "--release", "--quiet", "--example", BASELINE]).run()?;
+    cargo()
+        .args(["build", "--release", "--quiet", "--example", BASELINE])
+        .run()?;
     rate(&stage, size.of(BACKLOG))?;
 
     let [few, many] = DISPATCHES.map(|full| size.of(full));
     let burst = flood(&stage, few, None)?;
-    Row::new("The collector's peak memory in that, MB", &once(burst)).judge("under 150", burst < MAX_MB);
+    Row::new("The collector's peak memory in that, MB", &once(burst))
+        .judge("under 150", burst < MAX_MB);
     let short = flood(&stage, few, Some(PER_SECOND))?;
     let long = flood(&stage, many, Some(PER_SECOND))?;
     // The backlog between its threads comes and goes.
@@ -48,13 +51,22 @@ pub fn run(size: Size) -> Result<()> {
 fn rate(stage: &Stage, dispatches: u64) -> Result<()> {
     // The first round starts with the collector, so the baseline always has a file.
     let [[ours, our_cpu], [bare, bare_cpu]] = interleave(ROUNDS, [true, false], |&is_collector| {
-        let [seconds, cpu_seconds] = if is_collector { catch_up(stage, dispatches)? } else { bare_inserts(stage)? };
-        Ok([dispatches as f64 / 1e3 / seconds, cpu_seconds * 1e6 / dispatches as f64])
+        let [seconds, cpu_seconds] = if is_collector {
+            catch_up(stage, dispatches)?
+        } else {
+            bare_inserts(stage)?
+        };
+        Ok([
+            dispatches as f64 / 1e3 / seconds,
+            cpu_seconds * 1e6 / dispatches as f64,
+        ])
     })?;
     Row::new("The collector's rate, thousand dispatches a second", &ours)
         .beside("bare inserts", &bare)
         .judge("ratio at least 0.7", ours.median() >= 0.7 * bare.median());
-    Row::new("Its CPU time for a dispatch, µs", &our_cpu).beside("bare inserts", &bare_cpu).show();
+    Row::new("Its CPU time for a dispatch, µs", &our_cpu)
+        .beside("bare inserts", &bare_cpu)
+        .show();
     Ok(())
 }
 
@@ -62,7 +74,10 @@ fn rate(stage: &Stage, dispatches: u64) -> Result<()> {
 fn catch_up(stage: &Stage, dispatches: u64) -> Result<[f64; 2]> {
     let file = fresh(stage, "backlog.db");
     let mut command = record(stage, &file, &[], FLOOD, &[dispatches]);
-    let mut collector = command.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut collector = command
+        .stdin(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
     let mut lines = BufReader::new(collector.stdout.take().context("no output")?).lines();
     let _ready = lines.next();
     sleep(SETTLING);
@@ -72,13 +87,22 @@ fn catch_up(stage: &Stage, dispatches: u64) -> Result<[f64; 2]> {
     sleep(SETTLING);
     signal(collector.id(), "CONT")?;
     let usage = Usage::until_end(collector)?;
-    ensure!(lost(&file, dispatches)? == 0, "the rings did not hold {dispatches} dispatches");
+    ensure!(
+        lost(&file, dispatches)? == 0,
+        "the rings did not hold {dispatches} dispatches"
+    );
     Ok([usage.seconds, usage.cpu_seconds])
 }
 
 fn bare_inserts(stage: &Stage) -> Result<[f64; 2]> {
     let mut baseline = Command::new(places::program("examples").join(BASELINE));
-    figures(&baseline.arg(stage.file("backlog.db")).arg(fresh(stage, "bare.db")).read()?, ["seconds", "cpu_seconds"])
+    figures(
+        &baseline
+            .arg(stage.file("backlog.db"))
+            .arg(fresh(stage, "bare.db"))
+            .read()?,
+        ["seconds", "cpu_seconds"],
+    )
 }
 
 /// Returns the collector's peak memory.
@@ -92,8 +116,11 @@ fn flood(stage: &Stage, dispatches: u64, per_second: Option<u64>) -> Result<f64>
     let lost = lost(&file, dispatches)?;
     let pace = per_second.map_or("HIP's full rate".into(), |rate| format!("{rate} a second"));
     let has_kept_pace = per_second.is_none_or(|rate| reached >= 0.99 * rate as f64);
-    Row::new(&format!("Lost of {dispatches} dispatches at {reached} a second"), &once(lost as f64))
-        .judge(&format!("0 at {pace}"), lost == 0 && has_kept_pace);
+    Row::new(
+        &format!("Lost of {dispatches} dispatches at {reached} a second"),
+        &once(lost as f64),
+    )
+    .judge(&format!("0 at {pace}"), lost == 0 && has_kept_pace);
     Ok(usage.peak_anonymous_mb)
 }
 

@@ -42,12 +42,24 @@ fn fresh(stage: &Stage, name: &str) -> PathBuf {
 }
 
 /// The simulator is inside, so that the process that starts is the collector.
-fn record(stage: &Stage, file: &Path, options: &[&str], program: &str, arguments: &[u64]) -> Command {
+fn record(
+    stage: &Stage,
+    file: &Path,
+    options: &[&str],
+    program: &str,
+    arguments: &[u64],
+) -> Command {
     let mut command = gpu_trace();
     let simulator = on_simulator(&[]);
     command.arg("record").args(options).arg("-o").arg(file);
-    command.arg("--").arg(simulator.get_program()).args(simulator.get_args()).arg(stage.app(program));
-    command.args(arguments.iter().map(u64::to_string)).stdout(Stdio::piped());
+    command
+        .arg("--")
+        .arg(simulator.get_program())
+        .args(simulator.get_args())
+        .arg(stage.app(program));
+    command
+        .args(arguments.iter().map(u64::to_string))
+        .stdout(Stdio::piped());
     command
 }
 
@@ -58,7 +70,11 @@ fn read(stage: &Stage, reader: &str, file: &Path) -> Command {
     match reader {
         "report" => command.arg(reader).arg(file),
         "diff" => command.arg(reader).args([file, file]),
-        format => command.arg("export").arg(file).args(["--format", format, "-o"]).arg(fresh(stage, "export")),
+        format => command
+            .arg("export")
+            .arg(file)
+            .args(["--format", format, "-o"])
+            .arg(fresh(stage, "export")),
     };
     command
 }

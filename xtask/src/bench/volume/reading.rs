@@ -35,11 +35,16 @@ pub fn run(size: Size) -> Result<()> {
         let before = measure(few)?;
         let [time, memory] = measure(many)?.map(once);
         let after = measure(few)?;
-        let [few_time, few_memory] = [0, 1].map(|figure| Sample::from_iter([before[figure], after[figure]]));
+        let [few_time, few_memory] =
+            [0, 1].map(|figure| Sample::from_iter([before[figure], after[figure]]));
         let work = format!("`{reader}` of {many} dispatches, CPU µs for each");
         let baseline = format!("of {few}");
-        Row::new(&work, &time).beside(&baseline, &few_time).at_most_times(MAX_GROWTH);
-        Row::new("Its peak memory, MB", &memory).beside(&baseline, &few_memory).at_most_times(MAX_GROWTH);
+        Row::new(&work, &time)
+            .beside(&baseline, &few_time)
+            .at_most_times(MAX_GROWTH);
+        Row::new("Its peak memory, MB", &memory)
+            .beside(&baseline, &few_memory)
+            .at_most_times(MAX_GROWTH);
     }
     Ok(())
 }

@@ -26,7 +26,10 @@ impl Usage {
     /// Runs a command to its end, which must be a success.
     pub fn of(command: &mut Command) -> Result<Self> {
         let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn();
-        child.map_err(Into::into).and_then(Self::until_end).with_context(|| format!("{command:?} failed"))
+        child
+            .map_err(Into::into)
+            .and_then(Self::until_end)
+            .with_context(|| format!("{command:?} failed"))
     }
 
     /// Times count from now on.
@@ -40,10 +43,21 @@ impl Usage {
             usage.peak_anonymous_mb = usage.peak_anonymous_mb.max(process.megabytes("RssAnon"));
             sleep(POLL);
         }
-        (usage.seconds, usage.cpu_seconds) = (start.elapsed().as_secs_f64(), process.cpu_seconds()? - cpu_before);
+        (usage.seconds, usage.cpu_seconds) = (
+            start.elapsed().as_secs_f64(),
+            process.cpu_seconds()? - cpu_before,
+        );
         let output = child.wait_with_output()?;
-        ensure!(output.status.success(), "{}: {}", output.status, String::from_utf8_lossy(&output.stderr));
-        Ok(Self { printed: String::from_utf8(output.stdout)?, ..usage })
+        ensure!(
+            output.status.success(),
+            "{}: {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr)
+        );
+        Ok(Self {
+            printed: String::from_utf8(output.stdout)?,
+            ..usage
+        })
     }
 }
 
@@ -63,14 +77,18 @@ impl Process {
     /// A line of its `status`. One that is ending has no memory.
     pub fn megabytes(&self, key: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.0)).unwrap_or_default();
-        let kibibytes = status.split_once(key).and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse().ok());
+        let kibibytes = status
+            .split_once(key)
+            .and_then(|(_, rest)| rest.split_whitespace().nth(1)?.parse().ok());
         kibibytes.unwrap_or(0.0) * 1024.0 / 1e6
     }
 
     /// Fields have the numbers of proc_pid_stat(5).
     fn stat(&self, field: usize) -> Result<String> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.0))?;
-        let value = stat.rsplit_once(") ").and_then(|(_, rest)| rest.split(' ').nth(field - 3));
+        let value = stat
+            .rsplit_once(") ")
+            .and_then(|(_, rest)| rest.split(' ').nth(field - 3));
         Ok(value.context("a process's stat is cut short")?.to_owned())
     }
 }

@@ -21,10 +21,15 @@ const SECONDS: u64 = 30;
 pub fn run(size: Size) -> Result<()> {
     let stage = Stage::new(&[PROGRAM])?;
     let mut job = on_simulator(&[]);
-    let mut job = Background::start(job.args(["bash", "-c", JOB]).arg(stage.app(PROGRAM)), stage.file("job.log"))?;
+    let mut job = Background::start(
+        job.args(["bash", "-c", JOB]).arg(stage.app(PROGRAM)),
+        stage.file("job.log"),
+    )?;
     job.wait_for("all ready")?;
     let mut watch = gpu_trace();
-    watch.args(["watch", "-p", &job.pid().to_string()]).current_dir(stage.file(""));
+    watch
+        .args(["watch", "-p", &job.pid().to_string()])
+        .current_dir(stage.file(""));
     let mut watch = Background::start(&mut watch, stage.file("watch.log"))?;
     watch.wait_for("Watching")?;
 
@@ -35,9 +40,16 @@ pub fn run(size: Size) -> Result<()> {
     sleep(Duration::from_secs(seconds));
     let percent = 100.0 * (process.cpu_seconds()? - before) / seconds as f64;
     let [resident, peak] = ["VmRSS", "VmHWM"].map(|key| process.megabytes(key));
-    ensure!(!process.has_ended()? && !Process(job.pid()).has_ended()?, "watch or a watched process has ended");
+    ensure!(
+        !process.has_ended()? && !Process(job.pid()).has_ended()?,
+        "watch or a watched process has ended"
+    );
 
-    Row::new("`watch` on 8 processes with 8 queues each, % of a core", &once(percent)).judge("under 1", percent < 1.0);
+    Row::new(
+        "`watch` on 8 processes with 8 queues each, % of a core",
+        &once(percent),
+    )
+    .judge("under 1", percent < 1.0);
     Row::new("Its resident memory, MB", &once(resident)).judge("under 30", resident < 30.0);
     Row::new("Its peak memory, MB", &once(peak)).judge("under 30", peak < 30.0);
     Ok(())

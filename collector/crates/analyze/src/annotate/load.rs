@@ -16,7 +16,8 @@ const NO_DISPATCH: &str = "(no dispatch)";
 const LANES: f64 = 64.0;
 
 /// A dispatch that has no times has no row, so our own events name the kernel too.
-const KERNELS_BY_EVENT: &str = "SELECT id, json_extract(extdata, '$.kernel_id') FROM rocpd_event{set}
+const KERNELS_BY_EVENT: &str =
+    "SELECT id, json_extract(extdata, '$.kernel_id') FROM rocpd_event{set}
     WHERE id IN (SELECT event_id FROM rocpd_gpu_pc_sample{set}) AND json_valid(extdata)";
 const KERNELS_BY_DISPATCH: &str = "SELECT dispatch_id, kernel_id FROM rocpd_kernel_dispatch{set}
     WHERE dispatch_id IN (SELECT dispatch_id FROM rocpd_gpu_pc_sample{set})";
@@ -42,12 +43,16 @@ impl Annotation {
     pub fn load(trace: &Trace) -> Result<Self> {
         let mut annotation = Self::default();
         trace.for_each(|part| annotation.add(part))?;
-        annotation.kernels.sort_by_key(|kernel| Reverse(kernel.samples));
+        annotation
+            .kernels
+            .sort_by_key(|kernel| Reverse(kernel.samples));
         Ok(annotation)
     }
 
     fn add(&mut self, Part { set, catalog, .. }: &Part) -> Result<()> {
-        self.lost_samples = self.lost_samples.saturating_add(set.metadata.lost.get(LOSS).copied().unwrap_or(0));
+        self.lost_samples = self
+            .lost_samples
+            .saturating_add(set.metadata.lost.get(LOSS).copied().unwrap_or(0));
         if !set.has_column("gpu_pc_sample", "id")? {
             return Ok(());
         }
@@ -61,18 +66,25 @@ impl Annotation {
         // A process loads the same code once for each of its GPUs.
         let mut groups: BTreeMap<(i64, &str, Option<&String>), Group> = BTreeMap::new();
         samples(set, |sample| {
-            let kernel = by_event.get(&sample.event).or_else(|| by_dispatch.get(&sample.dispatch));
-            match (kernel.map(|&id| &*catalog.kernels[id].name), uris.get(&sample.code)) {
+            let kernel = by_event
+                .get(&sample.event)
+                .or_else(|| by_dispatch.get(&sample.dispatch));
+            match (
+                kernel.map(|&id| &*catalog.kernels[id].name),
+                uris.get(&sample.code),
+            ) {
                 (None, None) => self.unattributed_samples += 1,
-                (name, uri) => {
-                    groups.entry((sample.process, name.unwrap_or(NO_DISPATCH), uri)).or_default().add(&sample)
-                }
+                (name, uri) => groups
+                    .entry((sample.process, name.unwrap_or(NO_DISPATCH), uri))
+                    .or_default()
+                    .add(&sample),
             }
             Ok(())
         })?;
         let listings = Listings::read(set)?;
-        let kernel =
-            |((process, name, _), group): (_, Group)| group.kernel(name, catalog.processes[process].pid, &listings);
+        let kernel = |((process, name, _), group): (_, Group)| {
+            group.kernel(name, catalog.processes[process].pid, &listings)
+        };
         self.kernels.extend(groups.into_iter().map(kernel));
         Ok(())
     }
@@ -89,14 +101,27 @@ fn pairs(set: &TableSet, sql: &str) -> Result<FxHashMap<i64, i64>> {
 
 impl Group {
     fn add(&mut self, sample: &Sample) {
-        self.dispatches.extend((sample.dispatch != 0).then_some(sample.dispatch));
-        let counts = self.counts.entry(sample.offset).or_insert(Counts { code: sample.code, ..Counts::default() });
+        self.dispatches
+            .extend((sample.dispatch != 0).then_some(sample.dispatch));
+        let counts = self.counts.entry(sample.offset).or_insert(Counts {
+            code: sample.code,
+            ..Counts::default()
+        });
         counts.all += 1;
         counts.lanes += u64::from(sample.exec_mask.count_ones());
         // The reason that comes with an issued instruction means nothing.
-        match sample.snapshot.map(|snapshot| (snapshot.is_issued, usize::from(snapshot.stall_reason))) {
+        match sample
+            .snapshot
+            .map(|snapshot| (snapshot.is_issued, usize::from(snapshot.stall_reason)))
+        {
             Some((true, _)) => counts.issued += 1,
-            Some((false, reason)) => counts.stalled[if reason < STALL_REASONS.len() { reason } else { 0 }] += 1,
+            Some((false, reason)) => {
+                counts.stalled[if reason < STALL_REASONS.len() {
+                    reason
+                } else {
+                    0
+                }] += 1
+            }
             None => {}
         }
     }
@@ -104,22 +129,38 @@ impl Group {
     fn kernel(self, name: &str, pid: i64, listings: &Listings) -> Kernel {
         let mut instructions = BTreeMap::new();
         for (&offset, counts) in &self.counts {
-            if let std::collections::btree_map::Entry::Vacant(unlisted) = instructions.entry(offset) {
+            if let std::collections::btree_map::Entry::Vacant(unlisted) = instructions.entry(offset)
+            {
                 unlisted.insert(None);
-                instructions
-                    .extend(listings.function_at(counts.code, offset).into_iter().map(|it| (it.offset, Some(it))));
+                instructions.extend(
+                    listings
+                        .function_at(counts.code, offset)
+                        .into_iter()
+                        .map(|it| (it.offset, Some(it))),
+                );
             }
         }
-        let is_stochastic = self.counts.values().any(|counts| counts.issued > 0 || counts.stalled != [0; _]);
+        let is_stochastic = self
+            .counts
+            .values()
+            .any(|counts| counts.issued > 0 || counts.stalled != [0; _]);
         let line = |(offset, instruction)| {
-            self.counts.get(&offset).copied().unwrap_or_default().line(offset, instruction, is_stochastic)
+            self.counts.get(&offset).copied().unwrap_or_default().line(
+                offset,
+                instruction,
+                is_stochastic,
+            )
         };
         Kernel {
             name: name.to_owned(),
             pid,
             samples: self.counts.values().map(|counts| counts.all).sum(),
             dispatches: self.dispatches.len() as u64,
-            method: if is_stochastic { "stochastic" } else { "host_trap" },
+            method: if is_stochastic {
+                "stochastic"
+            } else {
+                "host_trap"
+            },
             rows: instructions.into_iter().map(line).collect(),
         }
     }
@@ -127,18 +168,32 @@ impl Group {
 
 impl Counts {
     fn line(self, offset: u64, instruction: Option<&Instruction>, is_stochastic: bool) -> Line {
-        let source_path = instruction.map(|it| it.source.clone()).filter(|source| !source.is_empty());
-        let mut stall_reasons: Vec<_> =
-            STALL_REASONS.into_iter().zip(self.stalled).filter(|&(_, count)| count > 0).collect();
+        let source_path = instruction
+            .map(|it| it.source.clone())
+            .filter(|source| !source.is_empty());
+        let mut stall_reasons: Vec<_> = STALL_REASONS
+            .into_iter()
+            .zip(self.stalled)
+            .filter(|&(_, count)| count > 0)
+            .collect();
         stall_reasons.sort_by_key(|&(_, count)| Reverse(count));
-        let stalls = Stalls { count_issued: self.issued, count_stalled: self.stalled.iter().sum(), stall_reasons };
+        let stalls = Stalls {
+            count_issued: self.issued,
+            count_stalled: self.stalled.iter().sum(),
+            stall_reasons,
+        };
         Line {
             offset,
             instruction: instruction.map(|it| it.text.clone()).unwrap_or_default(),
-            source_line: source_path.as_ref().and_then(|path| path.rsplit('/').next()).unwrap_or(NO_SOURCE).into(),
+            source_line: source_path
+                .as_ref()
+                .and_then(|path| path.rsplit('/').next())
+                .unwrap_or(NO_SOURCE)
+                .into(),
             source_path,
             count: self.all,
-            active_thread_percent: (self.all > 0).then(|| 100.0 * self.lanes as f64 / (LANES * self.all as f64)),
+            active_thread_percent: (self.all > 0)
+                .then(|| 100.0 * self.lanes as f64 / (LANES * self.all as f64)),
             stalls: is_stochastic.then_some(stalls),
         }
     }

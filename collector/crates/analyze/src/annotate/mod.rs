@@ -78,10 +78,18 @@ impl Annotation {
         let is_exact = |Kernel { name, .. }: &Kernel| {
             let bare = name.strip_prefix("void ").unwrap_or(name);
             name == wanted
-                || bare.strip_prefix(wanted).is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '<']))
+                || bare
+                    .strip_prefix(wanted)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(['(', '<']))
         };
         let has_exact = self.kernels.iter().any(is_exact);
-        self.kernels.retain(|kernel| if has_exact { is_exact(kernel) } else { kernel.name.contains(wanted) });
+        self.kernels.retain(|kernel| {
+            if has_exact {
+                is_exact(kernel)
+            } else {
+                kernel.name.contains(wanted)
+            }
+        });
     }
 
     /// Keeps the first rows that have samples, or all of them for a `limit` of 0.
@@ -123,7 +131,11 @@ impl Kernel {
                  `gpu-trace report` says why.",
             ),
         ];
-        notes.into_iter().filter(|&(applies, _)| applies).map(|(_, note)| note.to_owned()).collect()
+        notes
+            .into_iter()
+            .filter(|&(applies, _)| applies)
+            .map(|(_, note)| note.to_owned())
+            .collect()
     }
 
     pub fn is_stochastic(&self) -> bool {

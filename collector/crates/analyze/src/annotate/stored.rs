@@ -40,13 +40,30 @@ pub fn samples(set: &TableSet, mut visit: impl FnMut(Sample) -> Result<()>) -> R
         return Ok(());
     }
     set.for_each(sql, |row| {
-        let [time, process, event, dispatch, correlation, code, offset] = std::array::from_fn(|at| number(row, at));
-        let [instruction_type, stall_reason, waves] = [9, 10, 11].map(|at| row.get(at).unwrap_or_default());
-        let snapshot = row.get(8).ok().map(|is_issued| Snapshot { is_issued, instruction_type, stall_reason, waves });
+        let [time, process, event, dispatch, correlation, code, offset] =
+            std::array::from_fn(|at| number(row, at));
+        let [instruction_type, stall_reason, waves] =
+            [9, 10, 11].map(|at| row.get(at).unwrap_or_default());
+        let snapshot = row.get(8).ok().map(|is_issued| Snapshot {
+            is_issued,
+            instruction_type,
+            stall_reason,
+            waves,
+        });
         let time = time as u64;
         let offset = offset as u64;
         let exec_mask = text(row, 7)?.parse().unwrap_or(0);
-        visit(Sample { time, process, event, dispatch, correlation, code, offset, exec_mask, snapshot })
+        visit(Sample {
+            time,
+            process,
+            event,
+            dispatch,
+            correlation,
+            code,
+            offset,
+            exec_mask,
+            snapshot,
+        })
     })
 }
 
@@ -58,8 +75,16 @@ impl Listings {
             set.for_each(sql, |row| {
                 let offset = number(row, 1) as u64;
                 let source = text(row, 3)?.into_owned();
-                let instruction = Instruction { offset, text: text(row, 2)?.into_owned(), source };
-                listings.0.entry(number(row, 0)).or_default().insert(offset, instruction);
+                let instruction = Instruction {
+                    offset,
+                    text: text(row, 2)?.into_owned(),
+                    source,
+                };
+                listings
+                    .0
+                    .entry(number(row, 0))
+                    .or_default()
+                    .insert(offset, instruction);
                 Ok(())
             })?;
         }
@@ -72,20 +97,28 @@ impl Listings {
 
     /// The function that has `offset`. rocpd does not say where one ends, so that is told from the instructions.
     pub(super) fn function_at(&self, code: i64, offset: u64) -> Vec<&Instruction> {
-        let (Some(listing), Some(middle)) = (self.0.get(&code), self.at(code, offset)) else { return Vec::new() };
+        let (Some(listing), Some(middle)) = (self.0.get(&code), self.at(code, offset)) else {
+            return Vec::new();
+        };
         let follows = |one: &Instruction, next: &Instruction| {
-            let may_be_last = ["s_endpgm", "s_setpc"].iter().any(|name| one.text.starts_with(name));
+            let may_be_last = ["s_endpgm", "s_setpc"]
+                .iter()
+                .any(|name| one.text.starts_with(name));
             next.offset - one.offset <= MAX_INSTRUCTION_BYTES
                 && !(may_be_last && next.offset.is_multiple_of(KERNEL_ALIGNMENT))
         };
         let before = listing
             .range(..offset)
             .rev()
-            .scan(middle, |next, (_, one)| follows(one, std::mem::replace(next, one)).then_some(one));
+            .scan(middle, |next, (_, one)| {
+                follows(one, std::mem::replace(next, one)).then_some(one)
+            });
         let after = listing
             .range(offset..)
             .skip(1)
-            .scan(middle, |one, (_, next)| follows(std::mem::replace(one, next), next).then_some(next));
+            .scan(middle, |one, (_, next)| {
+                follows(std::mem::replace(one, next), next).then_some(next)
+            });
         before.chain([middle]).chain(after).collect()
     }
 }

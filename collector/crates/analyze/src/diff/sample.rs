@@ -43,9 +43,19 @@ impl Sample {
     /// From durations in rising order, each with how often it occurred.
     pub fn of(durations: &[(f64, u64)], total_ns: u64) -> Option<Self> {
         let calls: u64 = durations.iter().map(|(_, count)| count).sum();
-        let trimmed = if calls < MIN_CALLS_TO_TRIM { 0 } else { (calls as f64 * TRIMMED).ceil() as u64 };
+        let trimmed = if calls < MIN_CALLS_TO_TRIM {
+            0
+        } else {
+            (calls as f64 * TRIMMED).ceil() as u64
+        };
         let trimmed = Mean::of(durations, calls, trimmed)?;
-        Some(Self { calls, total_ns, typical_ns: trimmed.ns, trimmed, plain: Mean::of(durations, calls, 0)? })
+        Some(Self {
+            calls,
+            total_ns,
+            typical_ns: trimmed.ns,
+            trimmed,
+            plain: Mean::of(durations, calls, 0)?,
+        })
     }
 
     pub fn mean(self, measure: Measure) -> Mean {
@@ -65,19 +75,25 @@ impl Mean {
             .filter_map(|&(duration, count)| {
                 let before = seen;
                 seen += count;
-                let count = seen.min(calls - trimmed).saturating_sub(before.max(trimmed));
+                let count = seen
+                    .min(calls - trimmed)
+                    .saturating_sub(before.max(trimmed));
                 (count > 0).then_some((duration, count))
             })
             .collect();
         let sum = |items: &[(f64, u64)], of: &dyn Fn(f64) -> f64| -> f64 {
-            items.iter().map(|&(duration, count)| of(duration) * count as f64).sum()
+            items
+                .iter()
+                .map(|&(duration, count)| of(duration) * count as f64)
+                .sum()
         };
         let ns = sum(&middle, &|duration| duration) / kept as f64;
         // For the spread, each call that was set aside counts as the nearest that was kept.
         middle.first_mut()?.1 += trimmed;
         middle.last_mut()?.1 += trimmed;
         let mean = sum(&middle, &|duration| duration) / calls as f64;
-        let error = sum(&middle, &|duration| (duration - mean).powi(2)) / (kept * (kept - 1)).max(1) as f64;
+        let error =
+            sum(&middle, &|duration| (duration - mean).powi(2)) / (kept * (kept - 1)).max(1) as f64;
         Some(Self { ns, error, kept })
     }
 
@@ -88,10 +104,15 @@ impl Mean {
 
     /// The change, in percent, that noise exceeds once in a hundred times. A single call shows no noise.
     pub fn noise_with(&self, after: &Self) -> Option<f64> {
-        let share = |sample: &Self| Some(sample.error.powi(2) / sample.kept.checked_sub(1).filter(|&n| n > 0)? as f64);
+        let share = |sample: &Self| {
+            Some(sample.error.powi(2) / sample.kept.checked_sub(1).filter(|&n| n > 0)? as f64)
+        };
         let error = self.error + after.error;
         let degrees_of_freedom = error.powi(2) / (share(self)? + share(after)?);
-        Some((100.0 * critical_t(degrees_of_freedom) * error.sqrt() / self.ns.max(1.0)).max(RESOLUTION))
+        Some(
+            (100.0 * critical_t(degrees_of_freedom) * error.sqrt() / self.ns.max(1.0))
+                .max(RESOLUTION),
+        )
     }
 }
 
@@ -108,7 +129,10 @@ fn critical_t(degrees_of_freedom: f64) -> f64 {
         (3., 5.85),
         (2., 9.93),
     ];
-    TABLE.iter().find(|(least, _)| degrees_of_freedom >= *least).map_or(63.66, |&(_, t)| t)
+    TABLE
+        .iter()
+        .find(|(least, _)| degrees_of_freedom >= *least)
+        .map_or(63.66, |&(_, t)| t)
 }
 
 #[cfg(test)]
@@ -118,11 +142,22 @@ mod tests {
     #[test]
     fn the_mean_and_its_error_are_yuens() {
         // Kept are 2, 4 and 6. Winsorized they are 2, 2, 4, 6, 6, with squared distances that sum to 16.
-        let sample = Sample::of(&[(1.0, 1), (2.0, 1), (4.0, 1), (6.0, 1), (900.0, 1)], 913).unwrap().trimmed;
+        let sample = Sample::of(&[(1.0, 1), (2.0, 1), (4.0, 1), (6.0, 1), (900.0, 1)], 913)
+            .unwrap()
+            .trimmed;
         assert_eq!((sample.ns, sample.error), (4.0, 16.0 / 6.0));
         let noise = sample.noise_with(&sample).unwrap();
-        assert!((noise - 100.0 * 4.61 * (32.0_f64 / 6.0).sqrt() / 4.0).abs() < 1e-9, "{noise}");
+        assert!(
+            (noise - 100.0 * 4.61 * (32.0_f64 / 6.0).sqrt() / 4.0).abs() < 1e-9,
+            "{noise}"
+        );
         assert!(Sample::of(&[], 0).is_none());
-        assert!(Sample::of(&[(5.0, 1)], 5).unwrap().trimmed.noise_with(&sample).is_none());
+        assert!(
+            Sample::of(&[(5.0, 1)], 5)
+                .unwrap()
+                .trimmed
+                .noise_with(&sample)
+                .is_none()
+        );
     }
 }

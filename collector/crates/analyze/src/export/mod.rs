@@ -52,13 +52,25 @@ impl Format {
 
 /// Writes to `draft`, which for [`Format::files`] is an empty folder. `scratch` is a path for a file of its own.
 pub fn write(request: &Request, draft: &Path, scratch: &Path) -> Result<()> {
-    let &Request { files, format, schema, redactor } = request;
-    ensure!(schema.is_none() || format == Format::Rocpd, "--schema is only for --format rocpd");
+    let &Request {
+        files,
+        format,
+        schema,
+        redactor,
+    } = request;
+    ensure!(
+        schema.is_none() || format == Format::Rocpd,
+        "--schema is only for --format rocpd"
+    );
     let (dumps, recordings): (Vec<_>, Vec<_>) = files.iter().partition(|path| Dump::is_in(path));
     let mut trace = Trace::open(recordings)?;
     let load = |path: &PathBuf| {
         let dump = Dump::load(path)?;
-        ensure!(format == Format::Html, "{} is a saved dump, which only --format html takes", path.display());
+        ensure!(
+            format == Format::Html,
+            "{} is a saved dump, which only --format html takes",
+            path.display()
+        );
         Ok(dump)
     };
     let mut dumps = dumps.into_iter().map(load).collect::<Result<Vec<_>>>()?;
@@ -76,7 +88,12 @@ pub fn write(request: &Request, draft: &Path, scratch: &Path) -> Result<()> {
         Format::Perfetto => perfetto::write(&trace, draft)?,
         Format::Html => html::write(&trace, &dumps, draft)?,
         Format::Csv => csv::write(&trace, draft)?,
-        Format::Rocpd => rocpd::write(&trace, Form::Strict(schema.unwrap_or_default()), redactor, draft)?,
+        Format::Rocpd => rocpd::write(
+            &trace,
+            Form::Strict(schema.unwrap_or_default()),
+            redactor,
+            draft,
+        )?,
     }
     // The CSV files have no command lines.
     if redactor.is_none() && format != Format::Csv {
@@ -90,7 +107,10 @@ fn redact_dumps(redactor: &Redactor, dumps: &[Dump], trace: &Trace) -> Vec<Dump>
     let mut hosts: Vec<_> = trace.nodes.iter().map(|node| node.host.as_ref()).collect();
     let mut redacted = Vec::new();
     for dump in dumps {
-        let node = hosts.iter().position(|&host| host == Some(&dump.host)).unwrap_or(hosts.len());
+        let node = hosts
+            .iter()
+            .position(|&host| host == Some(&dump.host))
+            .unwrap_or(hosts.len());
         if node == hosts.len() {
             hosts.push(Some(&dump.host));
         }
@@ -111,5 +131,8 @@ fn keep_as_private_as(inputs: &[PathBuf], output: &Path) -> Result<()> {
 }
 
 fn create(path: &Path) -> Result<std::io::BufWriter<fs::File>> {
-    Ok(std::io::BufWriter::with_capacity(1 << 16, fs::File::create_new(path)?))
+    Ok(std::io::BufWriter::with_capacity(
+        1 << 16,
+        fs::File::create_new(path)?,
+    ))
 }

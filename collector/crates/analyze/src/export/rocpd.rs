@@ -22,8 +22,11 @@ use crate::redact::{Redactor, SetRedactor};
 
 const SAMPLE_TABLES: [&str; 2] = ["gpu_pc_sample", "disassembly_data"];
 /// What a schema may have no place for.
-const OPTIONAL_TABLES: [(&str, &str); 3] =
-    [("gpu_pc_sample", "PC samples"), ("graph_launch", "graph launches"), ("hip_event", "HIP events")];
+const OPTIONAL_TABLES: [(&str, &str); 3] = [
+    ("gpu_pc_sample", "PC samples"),
+    ("graph_launch", "graph launches"),
+    ("hip_event", "HIP events"),
+];
 /// SQLite takes 500 terms in a union.
 const SETS_IN_A_UNION: usize = 256;
 const ROWS_PER_STATEMENT: usize = 64;
@@ -48,13 +51,23 @@ struct Copier<'a> {
 pub fn write(trace: &Trace, form: Form, redactor: Option<&Redactor>, path: &Path) -> Result<()> {
     let database = Connection::open(path).map_err(of_output)?;
     let statements = form.schema().statements()?;
-    let mut copier = Copier { database, form, statements, redactor, guids: Vec::new(), refused: BTreeMap::new() };
+    let mut copier = Copier {
+        database,
+        form,
+        statements,
+        redactor,
+        guids: Vec::new(),
+        refused: BTreeMap::new(),
+    };
     // A draft that fails is thrown away, so it needs no journal.
-    copier.execute("PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA foreign_keys = OFF; BEGIN")?;
+    copier.execute(
+        "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; PRAGMA foreign_keys = OFF; BEGIN",
+    )?;
     let mut left_out = [false; OPTIONAL_TABLES.len()];
     trace.for_each(|part| {
         for ((table, _), left_out) in OPTIONAL_TABLES.iter().zip(&mut left_out) {
-            let has_place = form == Form::WithSamples || copier.statements.table_names().any(|name| name == *table);
+            let has_place = form == Form::WithSamples
+                || copier.statements.table_names().any(|name| name == *table);
             *left_out |= !has_place && part.has_rows(table)?;
         }
         copier.copy_set(part)
@@ -63,18 +76,29 @@ pub fn write(trace: &Trace, form: Form, redactor: Option<&Redactor>, path: &Path
     copier.execute("COMMIT")?;
 
     let schema = form.schema();
-    for ((_, what), _) in OPTIONAL_TABLES.iter().zip(left_out).filter(|&(_, left_out)| left_out) {
+    for ((_, what), _) in OPTIONAL_TABLES
+        .iter()
+        .zip(left_out)
+        .filter(|&(_, left_out)| left_out)
+    {
         log::warn!("rocpd {schema} has no place for {what}, so they are left out");
     }
     for (table, &rows) in &copier.refused {
-        log::warn!("left out of rocpd_{table}: {} that rocpd {schema} does not allow", counted(rows, "row"));
+        log::warn!(
+            "left out of rocpd_{table}: {} that rocpd {schema} does not allow",
+            counted(rows, "row")
+        );
     }
     Ok(())
 }
 
 impl Form {
     fn schema(self) -> Schema {
-        if let Self::Strict(schema) = self { schema } else { Schema::default() }
+        if let Self::Strict(schema) = self {
+            schema
+        } else {
+            Schema::default()
+        }
     }
 }
 
@@ -84,20 +108,38 @@ impl Copier<'_> {
     }
 
     fn copy_set(&mut self, part: &Part) -> Result<()> {
-        let own = part.set.metadata.guid.parse().ok().filter(|guid| !self.guids.contains(guid));
+        let own = part
+            .set
+            .metadata
+            .guid
+            .parse()
+            .ok()
+            .filter(|guid| !self.guids.contains(guid));
         let guid = own.unwrap_or_else(Uuid::now_v7);
         self.guids.push(guid);
         self.execute(&self.statements.create_tables(guid))?;
         let mut tables: Vec<_> = self.statements.table_names().map(str::to_owned).collect();
         for table in SAMPLE_TABLES {
             if self.form == Form::WithSamples && part.set.has_column(table, "id")? {
-                let columns = part.set.columns(table)?.into_iter().filter(|column| column != "id");
-                let columns: String = columns.map(|column| format!(", \"{}\"", column.replace('"', "\"\""))).collect();
-                self.execute(&format!("CREATE TABLE rocpd_{table}{} (id INTEGER PRIMARY KEY{columns})", suffix(guid)))?;
+                let columns = part
+                    .set
+                    .columns(table)?
+                    .into_iter()
+                    .filter(|column| column != "id");
+                let columns: String = columns
+                    .map(|column| format!(", \"{}\"", column.replace('"', "\"\"")))
+                    .collect();
+                self.execute(&format!(
+                    "CREATE TABLE rocpd_{table}{} (id INTEGER PRIMARY KEY{columns})",
+                    suffix(guid)
+                ))?;
                 tables.push(table.to_owned());
             }
         }
-        let redactor = self.redactor.map(|redactor| SetRedactor::new(redactor, part)).transpose()?;
+        let redactor = self
+            .redactor
+            .map(|redactor| SetRedactor::new(redactor, part))
+            .transpose()?;
         for table in &tables {
             self.copy_rows(part, table, guid, redactor.as_ref())?;
         }
@@ -136,55 +178,95 @@ impl Copier<'_> {
     }
 
     fn add_means(&self, part: &Part, guid: Uuid) -> Result<()> {
-        let sql = format!("INSERT INTO rocpd_pmc_event{} (event_id, pmc_id, value) VALUES (?, ?, ?)", suffix(guid));
+        let sql = format!(
+            "INSERT INTO rocpd_pmc_event{} (event_id, pmc_id, value) VALUES (?, ?, ?)",
+            suffix(guid)
+        );
         let mut insert = self.database.prepare(&sql).map_err(of_output)?;
-        part.set.for_each_counted("SELECT event_id FROM rocpd_kernel_dispatch{set}", |row, means| {
-            let event: i64 = row.get(0)?;
-            means
-                .iter()
-                .try_for_each(|mean| insert.execute((event, mean.pmc_id, mean.value)).map(drop).map_err(of_output))
-        })
+        part.set.for_each_counted(
+            "SELECT event_id FROM rocpd_kernel_dispatch{set}",
+            |row, means| {
+                let event: i64 = row.get(0)?;
+                means.iter().try_for_each(|mean| {
+                    insert
+                        .execute((event, mean.pmc_id, mean.value))
+                        .map(drop)
+                        .map_err(of_output)
+                })
+            },
+        )
     }
 
     /// Copies the columns that both sides have. The others, and the guid, take their defaults.
-    fn copy_rows(&mut self, part: &Part, table: &str, guid: Uuid, redactor: Option<&SetRedactor>) -> Result<()> {
+    fn copy_rows(
+        &mut self,
+        part: &Part,
+        table: &str,
+        guid: Uuid,
+        redactor: Option<&SetRedactor>,
+    ) -> Result<()> {
         let target = format!("rocpd_{table}{}", suffix(guid));
-        let has =
-            |column: &str| column != "guid" && self.database.column_exists(None, &*target, column).unwrap_or(false);
-        let columns: Vec<_> = part.set.columns(table)?.into_iter().filter(|column| has(column)).collect();
+        let has = |column: &str| {
+            column != "guid"
+                && self
+                    .database
+                    .column_exists(None, &*target, column)
+                    .unwrap_or(false)
+        };
+        let columns: Vec<_> = part
+            .set
+            .columns(table)?
+            .into_iter()
+            .filter(|column| has(column))
+            .collect();
         if columns.is_empty() {
             return Ok(());
         }
-        let list = columns.iter().map(|column| format!("\"{}\"", column.replace('"', "\"\""))).collect::<Vec<_>>();
+        let list = columns
+            .iter()
+            .map(|column| format!("\"{}\"", column.replace('"', "\"\"")))
+            .collect::<Vec<_>>();
         let list = list.join(", ");
         // A string may need a second try, so each goes alone.
-        let batch = if table == "string" { 1 } else { ROWS_PER_STATEMENT };
-        let mut insert = Insert::prepare(&self.database, &format!("{target} ({list})"), columns.len(), batch)?;
-        part.set.for_each(&format!("SELECT {list} FROM {}", self.source(part, table, guid)?), |row| {
-            let refused_before = insert.refused;
-            let mut last_changed = None;
-            for (position, column) in columns.iter().enumerate() {
-                let value = row.get_ref(position)?;
-                last_changed = match redactor {
-                    Some(redactor) => redactor.cell(table, column, value, row),
-                    None => repaired(value),
-                };
-                insert.push(last_changed.as_ref().map_or(value, ValueRef::from))?;
-            }
-            // Strings must stay unique, and two can have been changed into the same.
-            if table == "string" && insert.refused > refused_before {
-                let id: i64 = row.get(0)?;
-                let string = match last_changed {
-                    Some(Value::Text(changed)) => changed,
-                    _ if redactor.is_some() => String::new(),
-                    _ => text(row, 1)?.into_owned(),
-                };
-                insert.refused = refused_before;
-                insert.push(ValueRef::Integer(id))?;
-                insert.push(format!("{string} #{id}").as_str().into())?;
-            }
-            Ok(())
-        })?;
+        let batch = if table == "string" {
+            1
+        } else {
+            ROWS_PER_STATEMENT
+        };
+        let mut insert = Insert::prepare(
+            &self.database,
+            &format!("{target} ({list})"),
+            columns.len(),
+            batch,
+        )?;
+        part.set.for_each(
+            &format!("SELECT {list} FROM {}", self.source(part, table, guid)?),
+            |row| {
+                let refused_before = insert.refused;
+                let mut last_changed = None;
+                for (position, column) in columns.iter().enumerate() {
+                    let value = row.get_ref(position)?;
+                    last_changed = match redactor {
+                        Some(redactor) => redactor.cell(table, column, value, row),
+                        None => repaired(value),
+                    };
+                    insert.push(last_changed.as_ref().map_or(value, ValueRef::from))?;
+                }
+                // Strings must stay unique, and two can have been changed into the same.
+                if table == "string" && insert.refused > refused_before {
+                    let id: i64 = row.get(0)?;
+                    let string = match last_changed {
+                        Some(Value::Text(changed)) => changed,
+                        _ if redactor.is_some() => String::new(),
+                        _ => text(row, 1)?.into_owned(),
+                    };
+                    insert.refused = refused_before;
+                    insert.push(ValueRef::Integer(id))?;
+                    insert.push(format!("{string} #{id}").as_str().into())?;
+                }
+                Ok(())
+            },
+        )?;
         let refused = insert.finish()?;
         if refused > 0 {
             *self.refused.entry(table.to_owned()).or_default() += refused;
@@ -195,12 +277,22 @@ impl Copier<'_> {
     fn create_views(&self) -> Result<()> {
         for table in self.statements.table_names() {
             let union = |guids: &[Uuid]| {
-                let sets = guids.iter().map(|&guid| format!("SELECT * FROM rocpd_{table}{}", suffix(guid)));
+                let sets = guids
+                    .iter()
+                    .map(|&guid| format!("SELECT * FROM rocpd_{table}{}", suffix(guid)));
                 sets.collect::<Vec<_>>().join(" UNION ALL ")
             };
-            let all = match &self.guids.chunks(SETS_IN_A_UNION).map(union).collect::<Vec<_>>()[..] {
+            let all = match &self
+                .guids
+                .chunks(SETS_IN_A_UNION)
+                .map(union)
+                .collect::<Vec<_>>()[..]
+            {
                 [only] => only.clone(),
-                many => format!("SELECT * FROM ({})", many.join(") UNION ALL SELECT * FROM (")),
+                many => format!(
+                    "SELECT * FROM ({})",
+                    many.join(") UNION ALL SELECT * FROM (")
+                ),
             };
             self.execute(&format!("CREATE VIEW rocpd_{table} AS {all}"))?;
         }
@@ -223,20 +315,35 @@ impl<'a> Insert<'a> {
     fn prepare(database: &'a Connection, target: &str, width: usize, rows: usize) -> Result<Self> {
         let values = vec![format!("({})", vec!["?"; width].join(",")); rows].join(",");
         // The limit cuts the last batch short. Were it a bare parameter, each binding would compile the statement anew.
-        let sql = format!("INSERT OR IGNORE INTO {target} SELECT * FROM (VALUES {values}) LIMIT ? + 0");
+        let sql =
+            format!("INSERT OR IGNORE INTO {target} SELECT * FROM (VALUES {values}) LIMIT ? + 0");
         let statement = database.prepare(&sql).map_err(of_output)?;
-        Ok(Self { statement, width, capacity: width * rows, bound: 0, refused: 0 })
+        Ok(Self {
+            statement,
+            width,
+            capacity: width * rows,
+            bound: 0,
+            refused: 0,
+        })
     }
 
     fn push(&mut self, value: ValueRef) -> Result<()> {
         self.bound += 1;
-        self.statement.raw_bind_parameter(self.bound, value).map_err(of_output)?;
-        if self.bound == self.capacity { self.flush() } else { Ok(()) }
+        self.statement
+            .raw_bind_parameter(self.bound, value)
+            .map_err(of_output)?;
+        if self.bound == self.capacity {
+            self.flush()
+        } else {
+            Ok(())
+        }
     }
 
     fn flush(&mut self) -> Result<()> {
         let rows = std::mem::take(&mut self.bound) / self.width;
-        self.statement.raw_bind_parameter(self.capacity + 1, rows as i64).map_err(of_output)?;
+        self.statement
+            .raw_bind_parameter(self.capacity + 1, rows as i64)
+            .map_err(of_output)?;
         self.refused += (rows - self.statement.raw_execute().map_err(of_output)?) as u64;
         Ok(())
     }

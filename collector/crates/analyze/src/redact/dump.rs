@@ -4,8 +4,8 @@
 //! decided here what becomes of that.
 
 use gpu_trace_model::evidence::{
-    Departed, Driver, DriverEvent, DriverEventKind, Dump, Frame, Kernel, Layer, OverAdvance, Process, PythonFrame,
-    Thread,
+    Departed, Driver, DriverEvent, DriverEventKind, Dump, Frame, Kernel, Layer, OverAdvance,
+    Process, PythonFrame, Thread,
 };
 
 use super::{
@@ -30,17 +30,31 @@ impl Redactor {
         Dump {
             format: dump.format,
             host: host_alias(node),
-            time: kept_if(&dump.time, humantime::parse_rfc3339_weak(&dump.time).is_ok()),
+            time: kept_if(
+                &dump.time,
+                humantime::parse_rfc3339_weak(&dump.time).is_ok(),
+            ),
             window_ms: dump.window_ms,
-            processes: dump.processes.iter().map(|process| self.process(process)).collect(),
-            departed: dump.departed.iter().map(|departed| self.departed(departed)).collect(),
+            processes: dump
+                .processes
+                .iter()
+                .map(|process| self.process(process))
+                .collect(),
+            departed: dump
+                .departed
+                .iter()
+                .map(|departed| self.departed(departed))
+                .collect(),
             blind: dump.blind.as_ref().map(|_| REMOVED.to_owned()),
             not_seen: not_seen(&dump.not_seen),
         }
     }
 
     fn process(&self, process: &Process) -> Process {
-        let kernel = |kernel: &Kernel| Kernel { name: self.symbol(&kernel.name), can_loop: kernel.can_loop };
+        let kernel = |kernel: &Kernel| Kernel {
+            name: self.symbol(&kernel.name),
+            can_loop: kernel.can_loop,
+        };
         Process {
             pid: process.pid,
             inner_pid: process.inner_pid,
@@ -55,8 +69,16 @@ impl Redactor {
             queues: process.queues.clone(),
             copy_queues: process.copy_queues.clone(),
             signals: process.signals.clone(),
-            kernels: process.kernels.iter().map(|(&object, it)| (object, kernel(it))).collect(),
-            threads: process.threads.iter().map(|thread| self.thread(thread)).collect(),
+            kernels: process
+                .kernels
+                .iter()
+                .map(|(&object, it)| (object, kernel(it)))
+                .collect(),
+            threads: process
+                .threads
+                .iter()
+                .map(|thread| self.thread(thread))
+                .collect(),
             driver: Driver {
                 gpus: process.driver.gpus.clone(),
                 occupancy: process.driver.occupancy,
@@ -119,7 +141,10 @@ impl Redactor {
 }
 
 fn not_seen(things: &[String]) -> Vec<String> {
-    things.iter().map(|thing| phrase(thing, &NOT_SEEN)).collect()
+    things
+        .iter()
+        .map(|thing| phrase(thing, &NOT_SEEN))
+        .collect()
 }
 
 fn module(layer: Layer) -> &'static str {
@@ -141,5 +166,10 @@ fn driver_event(event: &DriverEvent) -> DriverEvent {
         DriverEventKind::MemoryFault => "a VM fault",
         DriverEventKind::Reset => "a GPU reset",
     };
-    DriverEvent { kind: event.kind, ago_ms: event.ago_ms, names_process: event.names_process, text: text.to_owned() }
+    DriverEvent {
+        kind: event.kind,
+        ago_ms: event.ago_ms,
+        names_process: event.names_process,
+        text: text.to_owned(),
+    }
 }

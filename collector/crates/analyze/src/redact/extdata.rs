@@ -20,8 +20,14 @@ enum Kind {
 type Keys = &'static [(Kind, &'static str)];
 
 const EVENT: Keys = &[
-    (Kind::Figures, "packet_index launched replay_pass kernel_id signal_wait failed unfinished queue queue_depth grid"),
-    (Kind::Figures, "workgroup passes pass_durations rotated saved_on_device saved_on_host"),
+    (
+        Kind::Figures,
+        "packet_index launched replay_pass kernel_id signal_wait failed unfinished queue queue_depth grid",
+    ),
+    (
+        Kind::Figures,
+        "workgroup passes pass_durations rotated saved_on_device saved_on_host",
+    ),
     (Kind::Symbol, "seen_by untimed shortfall"),
     (Kind::Marker, "message"),
 ];
@@ -59,7 +65,10 @@ fn keys_of(table: &str) -> Keys {
         "info_agent" => AGENT,
         "info_code_object" => CODE_OBJECT,
         "info_kernel_symbol" => KERNEL,
-        "info_process" => &[(Kind::Figures, "exit_code signal"), (Kind::Symbol, "ending")],
+        "info_process" => &[
+            (Kind::Figures, "exit_code signal"),
+            (Kind::Symbol, "ending"),
+        ],
         "info_queue" => &[(Kind::Figures, "hsa_id slots gpu")],
         "arg" => &[(Kind::Figures, "stream_id")],
         "pmc_event" => &[(Kind::Figures, "replay_pass")],
@@ -73,7 +82,9 @@ impl Redactor {
         let fields: Map<String, Value> = serde_json::from_str(json).unwrap_or_default();
         let mut kept = Map::new();
         for (key, value) in fields {
-            let listed = keys_of(table).iter().find(|(_, keys)| keys.split_ascii_whitespace().any(|it| it == key));
+            let listed = keys_of(table)
+                .iter()
+                .find(|(_, keys)| keys.split_ascii_whitespace().any(|it| it == key));
             let value = match (listed, value) {
                 (Some((Kind::Figures, _)), value) => figures(value, false),
                 (Some((Kind::Identity, _)), value) => figures(value, true),
@@ -89,16 +100,40 @@ impl Redactor {
     /// A finding's summary and chain quote commands, hosts and the kernel log. They give way to the wording that was
     /// made from redacted evidence, or where the recording has none, to what the finding's other fields say.
     pub(super) fn finding(&self, json: &str) -> String {
-        let Ok(mut finding) = serde_json::from_str::<Finding>(json) else { return "{}".to_owned() };
-        let Diagnosis { kind, certainty, alternatives, pids, kernels, summary: _, chain: _, redacted, over_advance } =
-            finding.diagnosis;
+        let Ok(mut finding) = serde_json::from_str::<Finding>(json) else {
+            return "{}".to_owned();
+        };
+        let Diagnosis {
+            kind,
+            certainty,
+            alternatives,
+            pids,
+            kernels,
+            summary: _,
+            chain: _,
+            redacted,
+            over_advance,
+        } = finding.diagnosis;
         let kind = self.symbol(&kind);
         let kernels: Vec<_> = kernels.iter().map(|name| self.symbol(name)).collect();
-        let over_advance = over_advance.map(|OverAdvance { queue, doorbell, write_index, stack }| {
-            let stack = stack.iter().map(|frame| self.frame(frame)).collect();
-            OverAdvance { queue, doorbell, write_index, stack }
-        });
-        let Wording { summary, chain } = redacted.unwrap_or_else(|| wording(&kind, &kernels, over_advance.as_ref()));
+        let over_advance = over_advance.map(
+            |OverAdvance {
+                 queue,
+                 doorbell,
+                 write_index,
+                 stack,
+             }| {
+                let stack = stack.iter().map(|frame| self.frame(frame)).collect();
+                OverAdvance {
+                    queue,
+                    doorbell,
+                    write_index,
+                    stack,
+                }
+            },
+        );
+        let Wording { summary, chain } =
+            redacted.unwrap_or_else(|| wording(&kind, &kernels, over_advance.as_ref()));
         finding.diagnosis = Diagnosis {
             kind,
             certainty: text::phrase(&certainty, &["proven", "suspected"]),
@@ -116,13 +151,23 @@ impl Redactor {
 
 fn wording(kind: &str, kernels: &[String], over_advance: Option<&OverAdvance>) -> Wording {
     match over_advance {
-        Some(OverAdvance { queue, doorbell, write_index, stack }) => Wording {
-            summary: format!("queue {queue} was rung with {doorbell}, while its write index was {write_index}."),
+        Some(OverAdvance {
+            queue,
+            doorbell,
+            write_index,
+            stack,
+        }) => Wording {
+            summary: format!(
+                "queue {queue} was rung with {doorbell}, while its write index was {write_index}."
+            ),
             chain: stack.iter().map(|frame| format!("  {frame}")).collect(),
         },
         None => Wording {
             summary: format!("{}; the details are redacted.", kind.replace('_', " ")),
-            chain: kernels.iter().map(|kernel| format!("  kernel {kernel}")).collect(),
+            chain: kernels
+                .iter()
+                .map(|kernel| format!("  kernel {kernel}"))
+                .collect(),
         },
     }
 }
@@ -130,8 +175,14 @@ fn wording(kind: &str, kernels: &[String], over_advance: Option<&OverAdvance>) -
 /// Text has no place among figures, and becomes 0.
 fn figures(value: Value, are_zeroed: bool) -> Value {
     match value {
-        Value::Array(items) => items.into_iter().map(|item| figures(item, are_zeroed)).collect(),
-        Value::Object(fields) => fields.into_iter().map(|(key, field)| (key, figures(field, are_zeroed))).collect(),
+        Value::Array(items) => items
+            .into_iter()
+            .map(|item| figures(item, are_zeroed))
+            .collect(),
+        Value::Object(fields) => fields
+            .into_iter()
+            .map(|(key, field)| (key, figures(field, are_zeroed)))
+            .collect(),
         Value::Number(_) | Value::Bool(_) | Value::Null if !are_zeroed => value,
         _ => 0.into(),
     }

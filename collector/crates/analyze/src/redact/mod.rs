@@ -27,7 +27,10 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn new(keeps_markers: bool) -> Self {
-        Self { keeps_markers, alias_key: RandomState::new() }
+        Self {
+            keeps_markers,
+            alias_key: RandomState::new(),
+        }
     }
 }
 

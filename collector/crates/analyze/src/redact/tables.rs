@@ -18,7 +18,16 @@ use super::{
 };
 
 /// What the categories start with whose events are named by the tool that recorded them, and not by the program.
-const TOOL_CATEGORIES: [&str; 8] = ["HIP_", "HSA_", "KFD_", "RCCL_", "ROCDECODE_", "ROCJPEG_", "OMPT", "GPU_TRACE_"];
+const TOOL_CATEGORIES: [&str; 8] = [
+    "HIP_",
+    "HSA_",
+    "KFD_",
+    "RCCL_",
+    "ROCDECODE_",
+    "ROCJPEG_",
+    "OMPT",
+    "GPU_TRACE_",
+];
 /// Other names in a marker's category are the marker's own text.
 const MARKER_CALLS: [&str; 8] = [
     "roctxMarkA",
@@ -32,7 +41,8 @@ const MARKER_CALLS: [&str; 8] = [
 ];
 /// rocpd's `uuid` column holds a PCI device id, which all GPUs of a model share. A larger number is something else.
 const MAX_PCI_DEVICE_ID: i64 = 0xffff;
-const REMARK: &str = "Remarks on what was not seen are redacted; `gpu-trace report` on the original has them.";
+const REMARK: &str =
+    "Remarks on what was not seen are redacted; `gpu-trace report` on the original has them.";
 
 /// Redacts one table set.
 pub struct SetRedactor<'a> {
@@ -46,7 +56,11 @@ pub struct SetRedactor<'a> {
 impl<'a> SetRedactor<'a> {
     pub fn new(redactor: &'a Redactor, part: &'a Part<'a>) -> Result<Self> {
         let mut symbols = FxHashSet::default();
-        for (table, column) in [("event", "category_id"), ("memory_copy", "name_id"), ("hip_event", "name_id")] {
+        for (table, column) in [
+            ("event", "category_id"),
+            ("memory_copy", "name_id"),
+            ("hip_event", "name_id"),
+        ] {
             symbols.extend(distinct(part, table, column)?);
         }
         let mut markers = FxHashSet::default();
@@ -58,9 +72,13 @@ impl<'a> SetRedactor<'a> {
               CROSS JOIN rocpd_track{set} t ON t.id = s.track_id) x
             CROSS JOIN rocpd_event{set} e ON e.id = x.event_id";
         part.set.for_each(names, |row| {
-            let (Ok(name), Ok(category)) = (row.get(0), row.get(1)) else { return Ok(()) };
+            let (Ok(name), Ok(category)) = (row.get(0), row.get(1)) else {
+                return Ok(());
+            };
             let strings = &part.catalog.strings;
-            let is_named_by_tool = TOOL_CATEGORIES.iter().any(|start| strings[category].starts_with(start));
+            let is_named_by_tool = TOOL_CATEGORIES
+                .iter()
+                .any(|start| strings[category].starts_with(start));
             if is_named_by_tool || MARKER_CALLS.contains(&&*strings[name]) {
                 symbols.insert(name);
             } else {
@@ -68,21 +86,29 @@ impl<'a> SetRedactor<'a> {
             }
             Ok(())
         })?;
-        Ok(Self { redactor, part, symbols, markers })
+        Ok(Self {
+            redactor,
+            part,
+            symbols,
+            markers,
+        })
     }
 
     /// What a cell becomes, if it does not simply stay. `row` has the table's columns by their names.
     pub fn cell(&self, table: &str, column: &str, value: ValueRef, row: &Row) -> Option<Value> {
         match (table, column, value) {
             // rocprofv3 makes these from the machine's id.
-            ("info_node", "id" | "hash", _) | (_, "nid", _) => Some(Value::Integer(self.part.node as i64 + 1)),
+            ("info_node", "id" | "hash", _) | (_, "nid", _) => {
+                Some(Value::Integer(self.part.node as i64 + 1))
+            }
             ("info_node", "hostname" | "machine_id", _) => Some(host_alias(self.part.node).into()),
             ("info_agent", "uuid", ValueRef::Integer(0..=MAX_PCI_DEVICE_ID)) => None,
             ("info_agent", "uuid", _) => Some(Value::Integer(0)),
             (_, "extdata", ValueRef::Text(b"{}")) | (_, _, ValueRef::Null) => None,
-            (_, _, ValueRef::Text(bytes) | ValueRef::Blob(bytes)) => {
-                Some(self.text(table, column, &String::from_utf8_lossy(bytes), row).into())
-            }
+            (_, _, ValueRef::Text(bytes) | ValueRef::Blob(bytes)) => Some(
+                self.text(table, column, &String::from_utf8_lossy(bytes), row)
+                    .into(),
+            ),
             _ => None,
         }
     }
@@ -92,7 +118,9 @@ impl<'a> SetRedactor<'a> {
         let other = |column| row.get::<_, String>(column).unwrap_or_default();
         match (table, column) {
             ("metadata", "tag") => kept_if(text, self.metadata(text, "").is_some()),
-            ("metadata", "value") => self.metadata(&other("tag"), text).unwrap_or_else(|| REMOVED.to_owned()),
+            ("metadata", "value") => self
+                .metadata(&other("tag"), text)
+                .unwrap_or_else(|| REMOVED.to_owned()),
             ("string", "string") => self.string(row.get("id").unwrap_or_default(), text),
 
             ("info_node", "system_name") => phrase(text, &["Linux"]),
@@ -113,7 +141,10 @@ impl<'a> SetRedactor<'a> {
             // A network card goes by its interface, whose name can hold its address.
             ("info_agent", "extdata") if other("type") == "NIC" => "{}".to_owned(),
             ("info_agent", _) if other("type") == "NIC" => REMOVED.to_owned(),
-            ("info_agent", "name" | "model_name" | "vendor_name" | "product_name" | "user_name")
+            (
+                "info_agent",
+                "name" | "model_name" | "vendor_name" | "product_name" | "user_name",
+            )
             | ("info_pmc", "name" | "symbol" | "component" | "block" | "units")
             | ("info_kernel_symbol", "kernel_name" | "display_name")
             | ("arg", "name" | "type")
@@ -139,13 +170,13 @@ impl<'a> SetRedactor<'a> {
         Some(match tag {
             // The copy writes these itself.
             "uuid" | "guid" | "schema_creation_time" => value.to_owned(),
-            "schema_version" | "schema_version_major" | "schema_version_minor" | "schema_version_patch" => {
-                value.to_owned()
-            }
+            "schema_version"
+            | "schema_version_major"
+            | "schema_version_minor"
+            | "schema_version_patch" => value.to_owned(),
             "gpu_trace_version" => text::version(value),
-            "gpu_trace_format" | "gpu_trace_start" | "gpu_trace_end" | "gpu_trace_complete" | "gpu_trace_lost" => {
-                kept_if(value, is_number(value))
-            }
+            "gpu_trace_format" | "gpu_trace_start" | "gpu_trace_end" | "gpu_trace_complete"
+            | "gpu_trace_lost" => kept_if(value, is_number(value)),
             "gpu_trace_sources" => phrase(value, &["ebpf,agent", "ebpf", "agent", ""]),
             "gpu_trace_lost_by_cause" => {
                 let causes = self.part.set.metadata.lost.iter();
@@ -169,7 +200,9 @@ impl<'a> SetRedactor<'a> {
     }
 
     fn is_finding(&self, event: &Row) -> bool {
-        event.get("category_id").is_ok_and(|id| self.part.catalog.strings[id] == category::FINDING)
+        event
+            .get("category_id")
+            .is_ok_and(|id| self.part.catalog.strings[id] == category::FINDING)
     }
 }
 
@@ -186,10 +219,13 @@ fn is_default_name(name: &str) -> bool {
 fn distinct(part: &Part, table: &str, column: &str) -> Result<Vec<i64>> {
     let mut numbers = Vec::new();
     if part.set.has_column(table, column)? {
-        part.set.for_each(&format!("SELECT DISTINCT {column} FROM rocpd_{table}{{set}}"), |row| {
-            numbers.extend(row.get::<_, i64>(0).ok());
-            Ok(())
-        })?;
+        part.set.for_each(
+            &format!("SELECT DISTINCT {column} FROM rocpd_{table}{{set}}"),
+            |row| {
+                numbers.extend(row.get::<_, i64>(0).ok());
+                Ok(())
+            },
+        )?;
     }
     Ok(numbers)
 }

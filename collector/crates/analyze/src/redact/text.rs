@@ -16,12 +16,22 @@ impl Redactor {
     /// A name from compiled code or from a tool's own tables, such as a kernel's or an API call's. Such names stay,
     /// but a compiler can put a path into one, as in `k<(lambda at /src/k.hip:3:1)>`.
     pub(super) fn symbol(&self, name: &str) -> String {
-        let is_symbol = name.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'/' && byte != b'\\');
-        if is_symbol { name.to_owned() } else { self.alias("name", name) }
+        let is_symbol = name
+            .bytes()
+            .all(|byte| matches!(byte, b' '..=b'~') && byte != b'/' && byte != b'\\');
+        if is_symbol {
+            name.to_owned()
+        } else {
+            self.alias("name", name)
+        }
     }
 
     pub(super) fn marker(&self, text: &str) -> String {
-        if self.keeps_markers || is_plain_marker(text) { text.to_owned() } else { self.alias("marker", text) }
+        if self.keeps_markers || is_plain_marker(text) {
+            text.to_owned()
+        } else {
+            self.alias("marker", text)
+        }
     }
 
     /// A frame of a stack: a function's name, or else a file's name and an offset.
@@ -44,7 +54,10 @@ fn is_plain_marker(text: &str) -> bool {
     for (position, part) in text.split_terminator([' ', '_', '-']).enumerate() {
         if position > 0 && !has_number && is_decimal(part) && part.len() <= MAX_MARKER_DIGITS {
             has_number = true;
-        } else if !MARKER_WORDS.split_ascii_whitespace().any(|word| word.eq_ignore_ascii_case(part)) {
+        } else if !MARKER_WORDS
+            .split_ascii_whitespace()
+            .any(|word| word.eq_ignore_ascii_case(part))
+        {
             return false;
         }
     }
@@ -53,7 +66,11 @@ fn is_plain_marker(text: &str) -> bool {
 
 /// The first of our own phrases that the text starts with. What follows it, such as an error's message, is left out.
 pub fn phrase(text: &str, phrases: &[&str]) -> String {
-    phrases.iter().find(|&phrase| text.starts_with(phrase)).unwrap_or(&REMOVED).to_string()
+    phrases
+        .iter()
+        .find(|&phrase| text.starts_with(phrase))
+        .unwrap_or(&REMOVED)
+        .to_string()
 }
 
 pub fn kept_if(text: &str, may_stay: bool) -> String {
@@ -62,7 +79,8 @@ pub fn kept_if(text: &str, may_stay: bool) -> String {
 
 /// `-12`, `0x7f00`
 pub fn is_number(text: &str) -> bool {
-    is_decimal(text.strip_prefix('-').unwrap_or(text)) || text.strip_prefix("0x").is_some_and(is_hex)
+    is_decimal(text.strip_prefix('-').unwrap_or(text))
+        || text.strip_prefix("0x").is_some_and(is_hex)
 }
 
 fn is_decimal(text: &str) -> bool {
@@ -75,13 +93,21 @@ fn is_hex(text: &str) -> bool {
 
 /// `5.15.0` of `5.15.0-acme`. The rest says who built it.
 pub fn version(text: &str) -> String {
-    text.chars().take_while(|&letter| letter.is_ascii_digit() || letter == '.').collect()
+    text.chars()
+        .take_while(|&letter| letter.is_ascii_digit() || letter == '.')
+        .collect()
 }
 
 /// `gemm.hip:12` of `/src/gemm.hip:12`.
 pub fn source_line(text: &str) -> String {
     let place = text.rsplit(['/', '\\']).next().unwrap_or_default();
-    kept_if(place, text.is_empty() || place.rsplit_once(':').is_some_and(|(_, line)| is_decimal(line)))
+    kept_if(
+        place,
+        text.is_empty()
+            || place
+                .rsplit_once(':')
+                .is_some_and(|(_, line)| is_decimal(line)),
+    )
 }
 
 #[cfg(test)]
@@ -94,9 +120,20 @@ mod tests {
         for text in ["", "forward", "Load batch", "step_12"] {
             assert_eq!(redactor.marker(text), text);
         }
-        for text in ["hunter", "load hunter", "1234", "step 12345678", "step 10 0 0 1", "save /data", "step\n"] {
+        for text in [
+            "hunter",
+            "load hunter",
+            "1234",
+            "step 12345678",
+            "step 10 0 0 1",
+            "save /data",
+            "step\n",
+        ] {
             let alias = redactor.marker(text);
-            assert!(alias.starts_with("marker-") && alias == redactor.marker(text), "{alias}");
+            assert!(
+                alias.starts_with("marker-") && alias == redactor.marker(text),
+                "{alias}"
+            );
             assert_ne!(alias, Redactor::default().marker(text));
             assert_eq!(Redactor::new(true).marker(text), text);
         }
@@ -107,8 +144,15 @@ mod tests {
         let redactor = Redactor::default();
         let kernel = "void at::apply<4, f::{lambda(float)#1}>(int, char*) [clone .kd]";
         assert_eq!(redactor.frame(kernel), kernel);
-        assert!(redactor.symbol("k<(lambda at my src/k.hip:3:1)>").starts_with("name-"));
+        assert!(
+            redactor
+                .symbol("k<(lambda at my src/k.hip:3:1)>")
+                .starts_with("name-")
+        );
         assert_eq!(redactor.frame("my app+0x1f"), "[redacted]+0x1f");
-        assert_eq!(["/my src/k.hip:3", "/my src", ""].map(source_line), ["k.hip:3", REMOVED, ""]);
+        assert_eq!(
+            ["/my src/k.hip:3", "/my src", ""].map(source_line),
+            ["k.hip:3", REMOVED, ""]
+        );
     }
 }

@@ -57,13 +57,23 @@ impl Counters {
     pub fn measured(&mut self, kernel: &str, measurement: &Measurement) {
         self.has_tagged_rows |= measurement.readings.iter().any(|reading| reading.pass > 0);
         for (counter, value) in measurement.means() {
-            self.add(kernel, &counter.name, counter.expression.is_some(), measurement.rotated, value);
+            self.add(
+                kernel,
+                &counter.name,
+                counter.expression.is_some(),
+                measurement.rotated,
+                value,
+            );
         }
     }
 
     fn add(&mut self, kernel: &str, name: &str, derived: bool, is_rotated: bool, value: f64) {
         let rotated = u64::from(is_rotated);
-        if let Some(counter) = self.by_kernel.get_mut(kernel).and_then(|counters| counters.get_mut(name)) {
+        if let Some(counter) = self
+            .by_kernel
+            .get_mut(kernel)
+            .and_then(|counters| counters.get_mut(name))
+        {
             counter.dispatches += 1;
             counter.rotated += rotated;
             counter.mean += value;
@@ -73,8 +83,17 @@ impl Counters {
             let counters = self.by_kernel.entry(kernel.into()).or_default();
             self.entries += 1;
             self.name_bytes += name.len() + if counters.is_empty() { kernel.len() } else { 0 };
-            counters
-                .insert(name.into(), Counter { derived, dispatches: 1, rotated, mean: value, min: value, max: value });
+            counters.insert(
+                name.into(),
+                Counter {
+                    derived,
+                    dispatches: 1,
+                    rotated,
+                    mean: value,
+                    min: value,
+                    max: value,
+                },
+            );
         } else {
             self.truncated = true;
         }
@@ -88,7 +107,11 @@ impl Counters {
     pub fn rotated_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
         let mut lacking = Vec::new();
         for (kernel, counters) in &self.by_kernel {
-            let missing: Vec<_> = names.iter().copied().filter(|&name| !counters.contains_key(name)).collect();
+            let missing: Vec<_> = names
+                .iter()
+                .copied()
+                .filter(|&name| !counters.contains_key(name))
+                .collect();
             if !missing.is_empty() && counters.values().any(|counter| counter.rotated > 0) {
                 lacking.push((kernel.as_str(), missing));
             }
@@ -111,11 +134,26 @@ pub fn block(kernels: &[model::Kernel]) -> Block {
     let rows = kernels.iter().flat_map(|kernel| {
         kernel.counters.iter().map(|(name, counter)| {
             let [mean, min, max] = [counter.mean, counter.min, counter.max].map(figure);
-            let mark = if counter.rotated > 0 { " (rotated)" } else { "" };
-            [name.clone(), mean, min, max, count(counter.dispatches) + mark, kernel.name.clone()]
+            let mark = if counter.rotated > 0 {
+                " (rotated)"
+            } else {
+                ""
+            };
+            [
+                name.clone(),
+                mean,
+                min,
+                max,
+                count(counter.dispatches) + mark,
+                kernel.name.clone(),
+            ]
         })
     });
-    Block::table("counter", &["COUNTER", "MEAN", "MIN", "MAX", "CALLS", "KERNEL"], rows)
+    Block::table(
+        "counter",
+        &["COUNTER", "MEAN", "MIN", "MAX", "CALLS", "KERNEL"],
+        rows,
+    )
 }
 
 /// `16,384`, `17.5`, `0.00312`
@@ -131,7 +169,11 @@ fn figure(value: f64) -> String {
     };
     let digits = format!("{size:.decimals$}");
     let (whole, fraction) = digits.split_once('.').unwrap_or((&digits, ""));
-    let text = format!("{sign}{}.{}", count(whole.parse().unwrap_or_default()), fraction.trim_end_matches('0'));
+    let text = format!(
+        "{sign}{}.{}",
+        count(whole.parse().unwrap_or_default()),
+        fraction.trim_end_matches('0')
+    );
     text.trim_end_matches('.').into()
 }
 
@@ -142,8 +184,29 @@ mod tests {
     #[test]
     fn figures_keep_their_fraction_and_no_more() {
         assert_eq!(
-            [0.0, 100.0, 16384.0, 17.5, 999.999, -2.0 / 3.0, 0.003_124, 12_345_678.4, 1e30].map(figure),
-            ["0", "100", "16,384", "17.5", "1,000", "-0.667", "0.00312", "12,345,678", "1.00e30"]
+            [
+                0.0,
+                100.0,
+                16384.0,
+                17.5,
+                999.999,
+                -2.0 / 3.0,
+                0.003_124,
+                12_345_678.4,
+                1e30
+            ]
+            .map(figure),
+            [
+                "0",
+                "100",
+                "16,384",
+                "17.5",
+                "1,000",
+                "-0.667",
+                "0.00312",
+                "12,345,678",
+                "1.00e30"
+            ]
         );
     }
 }

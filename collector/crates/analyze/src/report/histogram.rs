@@ -24,16 +24,28 @@ struct Bucket {
 
 impl Histogram {
     pub fn add(&mut self, duration: u64) {
-        self.min = if self.buckets.is_empty() { duration } else { self.min.min(duration) };
+        self.min = if self.buckets.is_empty() {
+            duration
+        } else {
+            self.min.min(duration)
+        };
         self.max = self.max.max(duration);
         let dropped_bits = (u64::BITS - duration.leading_zeros()).saturating_sub(SIGNIFICANT_BITS);
-        let bucket = self.buckets.entry(duration >> dropped_bits << dropped_bits).or_default();
+        let bucket = self
+            .buckets
+            .entry(duration >> dropped_bits << dropped_bits)
+            .or_default();
         bucket.count += 1;
         bucket.sum = bucket.sum.saturating_add(duration);
     }
 
     pub fn merge(&mut self, other: &Self) {
-        self.min = [&*self, other].iter().filter(|it| !it.buckets.is_empty()).map(|it| it.min).min().unwrap_or(0);
+        self.min = [&*self, other]
+            .iter()
+            .filter(|it| !it.buckets.is_empty())
+            .map(|it| it.min)
+            .min()
+            .unwrap_or(0);
         self.max = self.max.max(other.max);
         for (&lowest, more) in &other.buckets {
             let bucket = self.buckets.entry(lowest).or_default();
@@ -48,13 +60,22 @@ impl Histogram {
 
     /// In rising order, each with how often it occurred.
     pub fn durations(&self) -> Vec<(f64, u64)> {
-        let mean = |lowest: u64, bucket: &Bucket| (bucket.sum as f64 / bucket.count as f64).max(lowest as f64);
-        self.buckets.iter().map(|(&lowest, bucket)| (mean(lowest, bucket), bucket.count)).collect()
+        let mean = |lowest: u64, bucket: &Bucket| {
+            (bucket.sum as f64 / bucket.count as f64).max(lowest as f64)
+        };
+        self.buckets
+            .iter()
+            .map(|(&lowest, bucket)| (mean(lowest, bucket), bucket.count))
+            .collect()
     }
 
     pub fn gpu_time(&self) -> Option<GpuTime> {
         Some(GpuTime {
-            total_ns: self.buckets.values().map(|bucket| bucket.sum).fold(0, u64::saturating_add),
+            total_ns: self
+                .buckets
+                .values()
+                .map(|bucket| bucket.sum)
+                .fold(0, u64::saturating_add),
             min_ns: self.min,
             p50_ns: self.percentile(50)?,
             p99_ns: self.percentile(99)?,
@@ -88,7 +109,13 @@ mod tests {
     #[test]
     fn few_durations_are_exact() {
         assert_eq!(of([]).gpu_time(), None);
-        let expected = GpuTime { total_ns: 1_275_568, min_ns: 0, p50_ns: 41_001, p99_ns: 1_234_567, max_ns: 1_234_567 };
+        let expected = GpuTime {
+            total_ns: 1_275_568,
+            min_ns: 0,
+            p50_ns: 41_001,
+            p99_ns: 1_234_567,
+            max_ns: 1_234_567,
+        };
         assert_eq!(of([1_234_567, 0, 41_001]).gpu_time(), Some(expected));
     }
 
@@ -97,7 +124,10 @@ mod tests {
         let histogram = of((1..=100_000).map(|n| n * n));
         let time = histogram.gpu_time().unwrap();
         assert_eq!(time.total_ns, 333_338_333_350_000);
-        for (found, exact) in [(time.p50_ns, 50_000 * 50_000), (time.p99_ns, 99_000 * 99_000)] {
+        for (found, exact) in [
+            (time.p50_ns, 50_000 * 50_000),
+            (time.p99_ns, 99_000 * 99_000),
+        ] {
             assert!(found.abs_diff(exact) < exact / 128, "{found} for {exact}");
         }
         assert!(histogram.buckets.len() < 3000);

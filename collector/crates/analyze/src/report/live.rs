@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use gpu_trace_model::row::{Call, Category, GpuId, KernelId, Launch, LaunchOutcome, ProcessId, QueueId, Row, StackId};
+use gpu_trace_model::row::{
+    Call, Category, GpuId, KernelId, Launch, LaunchOutcome, ProcessId, QueueId, Row, StackId,
+};
 use gpu_trace_rocpd::{extdata, span};
 use rustc_hash::FxHashMap;
 
@@ -35,22 +37,44 @@ impl Live {
                 let namespace_info = process.info.namespace_info.clone();
                 tally.process(
                     key(process.id),
-                    model::Process { pid, namespace_info, command, start_ns: process.info.start, ..Default::default() },
+                    model::Process {
+                        pid,
+                        namespace_info,
+                        command,
+                        start_ns: process.info.start,
+                        ..Default::default()
+                    },
                 );
             }
             Row::ProcessEnd(end) => {
-                self.processes.remove(&end.id).unwrap_or_default().count_unfinished(tally);
+                self.processes
+                    .remove(&end.id)
+                    .unwrap_or_default()
+                    .count_unfinished(tally);
                 tally.process_end(key(end.id), end.ending.into());
             }
-            Row::ThreadName { thread, name } => tally.thread_name(key(thread.process), thread.tid, name),
+            Row::ThreadName { thread, name } => {
+                tally.thread_name(key(thread.process), thread.tid, name)
+            }
             Row::Gpu(gpu) => _ = self.gpu_indices.insert(gpu.id, gpu.info.index),
             Row::Queue(queue) => {
-                let gpu = queue.gpu.and_then(|gpu| self.gpu_indices.get(&gpu).copied());
-                let extdata = extdata::Queue { hsa_id: Some(queue.hsa_id), slots: Some(queue.slots), gpu };
+                let gpu = queue
+                    .gpu
+                    .and_then(|gpu| self.gpu_indices.get(&gpu).copied());
+                let extdata = extdata::Queue {
+                    hsa_id: Some(queue.hsa_id),
+                    slots: Some(queue.slots),
+                    gpu,
+                };
                 tally.queue(key(queue.process), queue.id.0, extdata);
             }
             Row::CodeObject(_) | Row::Sampling(_) | Row::Activity(_) => {}
-            Row::Kernel(kernel) => _ = self.process(kernel.process).kernel_names.insert(kernel.id, kernel.name.clone()),
+            Row::Kernel(kernel) => {
+                _ = self
+                    .process(kernel.process)
+                    .kernel_names
+                    .insert(kernel.id, kernel.name.clone())
+            }
             Row::Launch(launch) => {
                 let unfinished = &mut self.process(launch.thread.process).unfinished_launches;
                 let packet = (launch.queue, launch.packet_index);
@@ -64,11 +88,21 @@ impl Live {
             Row::Dispatch(dispatch) => {
                 let process = dispatch.thread.process;
                 let gpu = self.gpu_indices.get(&dispatch.gpu).copied();
-                let name = self.process(process).kernel_names.get(&dispatch.kernel).map_or("", |name| name);
+                let name = self
+                    .process(process)
+                    .kernel_names
+                    .get(&dispatch.kernel)
+                    .map_or("", |name| name);
                 for measurement in dispatch.measurement.iter() {
                     tally.counters.measured(name, measurement);
                 }
-                tally.dispatch(key(process), dispatch.queue.0, gpu, name, duration(dispatch.start, dispatch.end));
+                tally.dispatch(
+                    key(process),
+                    dispatch.queue.0,
+                    gpu,
+                    name,
+                    duration(dispatch.start, dispatch.end),
+                );
             }
             Row::Call(call) => {
                 let unfinished = &mut self.process(call.thread.process).unfinished_calls;
@@ -82,7 +116,13 @@ impl Live {
             Row::Finding(finding) => {
                 let thread = finding.thread;
                 let span = span(finding.start, finding.end);
-                tally.finding(key(thread.process), finding.stack_id.0, thread.tid, span, finding.into());
+                tally.finding(
+                    key(thread.process),
+                    finding.stack_id.0,
+                    thread.tid,
+                    span,
+                    finding.into(),
+                );
             }
             Row::Lost { cause, count } => tally.lose(cause, *count),
             Row::Remark(remark) => tally.remark(remark),
@@ -115,13 +155,22 @@ impl LiveProcess {
 }
 
 fn count_launch(tally: &mut Tally, launch: &Launch) {
-    tally.launch(key(launch.thread.process), &launch.kernel_name, &launch.into());
+    tally.launch(
+        key(launch.thread.process),
+        &launch.kernel_name,
+        &launch.into(),
+    );
 }
 
 fn count_call(tally: &mut Tally, call: &Call) {
     let duration = duration(call.start, call.end);
     if call.is_signal_wait {
-        tally.signal_wait(key(call.thread.process), call.thread.tid, duration, &call.into());
+        tally.signal_wait(
+            key(call.thread.process),
+            call.thread.tid,
+            duration,
+            &call.into(),
+        );
     }
     if call.category == Category::KfdIoctl {
         tally.ioctl(call.name, duration, &call.into());
@@ -129,7 +178,10 @@ fn count_call(tally: &mut Tally, call: &Call) {
 }
 
 fn key(process: ProcessId) -> ProcessKey {
-    ProcessKey { recording: 0, id: process.0 }
+    ProcessKey {
+        recording: 0,
+        id: process.0,
+    }
 }
 
 /// As the file will have it.

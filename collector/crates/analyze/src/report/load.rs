@@ -28,7 +28,8 @@ impl Loader<'_> {
             let kernel = &part.catalog.kernels[dispatch.kernel];
             let process = self.key(dispatch.span.process);
             let queue = dispatch.queue.cast_unsigned();
-            self.tally.dispatch(process, queue, gpu, &kernel.name, dispatch.span.duration());
+            self.tally
+                .dispatch(process, queue, gpu, &kernel.name, dispatch.span.duration());
             self.profiler.dispatch(part, dispatch)
         })?;
         self.tally.counters.load(&part.set)?;
@@ -50,17 +51,27 @@ impl Loader<'_> {
             gpu_trace_version: metadata.gpu_trace_version.clone(),
             sources: metadata.sources.clone(),
             complete: !metadata.incomplete,
-            duration_ns: metadata.start.zip(metadata.end).map(|(start, end)| end.saturating_sub(start)),
+            duration_ns: metadata
+                .start
+                .zip(metadata.end)
+                .map(|(start, end)| end.saturating_sub(start)),
         });
         Ok(())
     }
 
     fn key(&self, process: i64) -> ProcessKey {
-        ProcessKey { recording: self.part.number, id: process.cast_unsigned() }
+        ProcessKey {
+            recording: self.part.number,
+            id: process.cast_unsigned(),
+        }
     }
 
     /// The first column of `sql` is the row id of a process.
-    fn scan(&mut self, sql: &str, mut visit: impl FnMut(&mut Tally, ProcessKey, &Row) -> Result<()>) -> Result<()> {
+    fn scan(
+        &mut self,
+        sql: &str,
+        mut visit: impl FnMut(&mut Tally, ProcessKey, &Row) -> Result<()>,
+    ) -> Result<()> {
         self.part.set.for_each(sql, |row| {
             let process = self.key(row.get(0)?);
             visit(self.tally, process, row)
@@ -68,49 +79,72 @@ impl Loader<'_> {
     }
 
     fn processes(&mut self, host: &Option<String>) -> Result<()> {
-        self.scan("SELECT id, pid, command, start, extdata FROM rocpd_info_process{set}", |tally, key, row| {
-            let process = Process {
-                host: host.clone(),
-                pid: row.get(1)?,
-                command: text(row, 2)?.into_owned(),
-                start_ns: row.get::<_, Option<i64>>(3)?.unwrap_or_default().cast_unsigned(),
-                ending: serde_json::from_str(&text(row, 4)?).ok(),
-                namespace_info: serde_json::from_str(&text(row, 4)?).unwrap_or_default(),
-                ..Process::default()
-            };
-            tally.process(key, process);
-            Ok(())
-        })?;
-        self.scan("SELECT pid, tid, name FROM rocpd_info_thread{set} WHERE name NOT NULL", |tally, process, row| {
-            tally.thread_name(process, row.get(1)?, &text(row, 2)?);
-            Ok(())
-        })?;
-        self.scan("SELECT pid, id, extdata FROM rocpd_info_queue{set}", |tally, process, row| {
-            tally.queue(
-                process,
-                row.get::<_, i64>(1)?.cast_unsigned(),
-                serde_json::from_str(&text(row, 2)?).unwrap_or_default(),
-            );
-            Ok(())
-        })
+        self.scan(
+            "SELECT id, pid, command, start, extdata FROM rocpd_info_process{set}",
+            |tally, key, row| {
+                let process = Process {
+                    host: host.clone(),
+                    pid: row.get(1)?,
+                    command: text(row, 2)?.into_owned(),
+                    start_ns: row
+                        .get::<_, Option<i64>>(3)?
+                        .unwrap_or_default()
+                        .cast_unsigned(),
+                    ending: serde_json::from_str(&text(row, 4)?).ok(),
+                    namespace_info: serde_json::from_str(&text(row, 4)?).unwrap_or_default(),
+                    ..Process::default()
+                };
+                tally.process(key, process);
+                Ok(())
+            },
+        )?;
+        self.scan(
+            "SELECT pid, tid, name FROM rocpd_info_thread{set} WHERE name NOT NULL",
+            |tally, process, row| {
+                tally.thread_name(process, row.get(1)?, &text(row, 2)?);
+                Ok(())
+            },
+        )?;
+        self.scan(
+            "SELECT pid, id, extdata FROM rocpd_info_queue{set}",
+            |tally, process, row| {
+                tally.queue(
+                    process,
+                    row.get::<_, i64>(1)?.cast_unsigned(),
+                    serde_json::from_str(&text(row, 2)?).unwrap_or_default(),
+                );
+                Ok(())
+            },
+        )
     }
 
     fn call(&mut self, call: &Call) -> Result<()> {
-        let &Call { span: at, category, name, extdata, .. } = call;
+        let &Call {
+            span: at,
+            category,
+            name,
+            extdata,
+            ..
+        } = call;
         let process = self.key(at.process);
         let tid = self.part.catalog.threads[at.thread].tid as u32;
         match category {
-            category::LAUNCH => self.tally.launch(process, name, &serde_json::from_str(extdata)?),
+            category::LAUNCH => self
+                .tally
+                .launch(process, name, &serde_json::from_str(extdata)?),
             category::FINDING => {
                 let stack_id = at.stack_id.cast_unsigned();
                 let span = span(at.start, at.end);
-                self.tally.finding(process, stack_id, tid, span, serde_json::from_str(extdata)?);
+                self.tally
+                    .finding(process, stack_id, tid, span, serde_json::from_str(extdata)?);
             }
             _ => {
                 let ours = self.part.is_ours();
                 let duration = at.duration();
                 let extdata: extdata::Call = serde_json::from_str(extdata).unwrap_or_default();
-                if extdata.signal_wait || (!ours && category.starts_with("HSA_") && name.contains("_signal_wait_")) {
+                if extdata.signal_wait
+                    || (!ours && category.starts_with("HSA_") && name.contains("_signal_wait_"))
+                {
                     self.tally.signal_wait(process, tid, duration, &extdata);
                 }
                 match category {

@@ -49,9 +49,18 @@ impl Summary {
             tally.remark(note);
         }
         trace.for_each(|part| {
-            load::Loader { tally: &mut tally, profiler: &mut profiler, part }.load(&trace.nodes[part.node].host)
+            load::Loader {
+                tally: &mut tally,
+                profiler: &mut profiler,
+                part,
+            }
+            .load(&trace.nodes[part.node].host)
         })?;
-        Ok(Self { tally, profile: Some(profiler.finish(trace)?), ..Self::default() })
+        Ok(Self {
+            tally,
+            profile: Some(profiler.finish(trace)?),
+            ..Self::default()
+        })
     }
 
     pub fn add(&mut self, row: &Row) {
@@ -64,7 +73,11 @@ impl Summary {
 
     /// How many of the kernels have GPU times.
     pub fn timed_kernels(&self) -> u64 {
-        self.report().kernels.iter().map(|kernel| kernel.counts.timed).sum()
+        self.report()
+            .kernels
+            .iter()
+            .map(|kernel| kernel.counts.timed)
+            .sum()
     }
 
     pub fn has_counters(&self) -> bool {
@@ -72,7 +85,10 @@ impl Summary {
     }
 
     /// The kernels that were measured by rotation and lack some of `names`, each with what it lacks.
-    pub fn rotated_kernels_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
+    pub fn rotated_kernels_without<'a>(
+        &self,
+        names: &BTreeSet<&'a str>,
+    ) -> Vec<(&str, Vec<&'a str>)> {
         self.tally.counters.rotated_without(names)
     }
 
@@ -87,8 +103,16 @@ impl Summary {
 
     pub fn report(&self) -> model::Report {
         let mut report = self.live.with_unfinished(&self.tally).into_report();
-        report.truncated.extend(self.profile.as_ref().filter(|profile| profile.lacks_calls).map(|_| "calls"));
-        model::Report { profile: self.profile.clone(), ..report }
+        report.truncated.extend(
+            self.profile
+                .as_ref()
+                .filter(|profile| profile.lacks_calls)
+                .map(|_| "calls"),
+        );
+        model::Report {
+            profile: self.profile.clone(),
+            ..report
+        }
     }
 }
 

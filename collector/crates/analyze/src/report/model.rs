@@ -52,7 +52,10 @@ pub struct Finding {
 impl Finding {
     pub fn outcome(&self) -> String {
         if self.recovered {
-            format!("recovered after {}", gpu_trace_text::duration(self.duration_ns))
+            format!(
+                "recovered after {}",
+                gpu_trace_text::duration(self.duration_ns)
+            )
         } else {
             "no recovery seen".into()
         }

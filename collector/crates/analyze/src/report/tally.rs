@@ -8,7 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::{
     histogram::Histogram,
-    model::{self, Calls, Finding, Ioctl, KernelCounts, Process, Queue, Recording, Report, Thread, Totals},
+    model::{
+        self, Calls, Finding, Ioctl, KernelCounts, Process, Queue, Recording, Report, Thread,
+        Totals,
+    },
 };
 
 /// The limits of each list. Later entries count in the totals only.
@@ -55,19 +58,35 @@ struct QueueTally {
 impl Tally {
     pub fn process(&mut self, key: ProcessKey, process: Process) {
         self.totals.processes += 1;
-        self.processes.update(&key, process.command.len(), |entry| *entry = process);
+        self.processes
+            .update(&key, process.command.len(), |entry| *entry = process);
     }
 
     pub fn process_end(&mut self, key: ProcessKey, ending: Ending) {
-        self.processes.update(&key, 0, |process| process.ending = Some(ending));
+        self.processes
+            .update(&key, 0, |process| process.ending = Some(ending));
     }
 
     pub fn thread_name(&mut self, process: ProcessKey, tid: u32, name: &str) {
-        self.threads.update(&(process, tid), name.len(), |thread| thread.name = Some(name.to_owned()));
+        self.threads.update(&(process, tid), name.len(), |thread| {
+            thread.name = Some(name.to_owned())
+        });
     }
 
-    pub fn queue(&mut self, process: ProcessKey, id: u64, extdata::Queue { hsa_id, slots, gpu }: extdata::Queue) {
-        self.queues.update(&(process, id), 0, |tally| tally.queue = Queue { hsa_id, slots, gpu, ..Queue::default() });
+    pub fn queue(
+        &mut self,
+        process: ProcessKey,
+        id: u64,
+        extdata::Queue { hsa_id, slots, gpu }: extdata::Queue,
+    ) {
+        self.queues.update(&(process, id), 0, |tally| {
+            tally.queue = Queue {
+                hsa_id,
+                slots,
+                gpu,
+                ..Queue::default()
+            }
+        });
     }
 
     pub fn launch(&mut self, process: ProcessKey, kernel: &str, launch: &extdata::Launch) {
@@ -77,19 +96,35 @@ impl Tally {
             tally.queue.max_depth = tally.queue.max_depth.max(Some(launch.queue_depth));
         });
         if launch.unfinished {
-            self.count_kernel(process, launch.queue, None, kernel, |tally| tally.counts.unfinished += 1);
+            self.count_kernel(process, launch.queue, None, kernel, |tally| {
+                tally.counts.unfinished += 1
+            });
         } else if let Some(reason) = &launch.untimed {
-            self.untimed.update(&**reason, reason.len(), |count| *count += 1);
-            self.count_kernel(process, launch.queue, None, kernel, |tally| tally.counts.untimed += 1);
+            self.untimed
+                .update(&**reason, reason.len(), |count| *count += 1);
+            self.count_kernel(process, launch.queue, None, kernel, |tally| {
+                tally.counts.untimed += 1
+            });
         } else if launch.seen_by == SeenBy::Ebpf {
-            self.count_kernel(process, launch.queue, None, kernel, |tally| tally.counts.ebpf_only += 1);
+            self.count_kernel(process, launch.queue, None, kernel, |tally| {
+                tally.counts.ebpf_only += 1
+            });
         }
         // Any other launch was timed, and its dispatch counts it.
     }
 
-    pub fn dispatch(&mut self, process: ProcessKey, queue: u64, gpu: Option<u32>, kernel: &str, duration: u64) {
+    pub fn dispatch(
+        &mut self,
+        process: ProcessKey,
+        queue: u64,
+        gpu: Option<u32>,
+        kernel: &str,
+        duration: u64,
+    ) {
         accumulate(&mut self.totals.gpu_time_ns, duration);
-        self.processes.update(&process, 0, |process| accumulate(&mut process.gpu_time_ns, duration));
+        self.processes.update(&process, 0, |process| {
+            accumulate(&mut process.gpu_time_ns, duration)
+        });
         self.count_kernel(process, queue, gpu, kernel, |tally| {
             tally.counts.timed += 1;
             tally.times.add(duration);
@@ -105,19 +140,29 @@ impl Tally {
         count_outcome: impl FnOnce(&mut KernelTally),
     ) {
         self.totals.kernels += 1;
-        self.processes.update(&process, 0, |process| process.launches += 1);
-        self.queues.update(&(process, queue), 0, |QueueTally { queue, .. }| {
-            queue.launches += 1;
-            queue.gpu = queue.gpu.or(gpu);
-        });
+        self.processes
+            .update(&process, 0, |process| process.launches += 1);
+        self.queues
+            .update(&(process, queue), 0, |QueueTally { queue, .. }| {
+                queue.launches += 1;
+                queue.gpu = queue.gpu.or(gpu);
+            });
         self.kernels.update(kernel, kernel.len(), |tally| {
             tally.counts.launches += 1;
             count_outcome(tally);
         });
     }
 
-    pub fn signal_wait(&mut self, process: ProcessKey, tid: u32, duration: u64, call: &extdata::Call) {
-        self.threads.update(&(process, tid), 0, |thread| count_call(&mut thread.signal_waits, duration, call));
+    pub fn signal_wait(
+        &mut self,
+        process: ProcessKey,
+        tid: u32,
+        duration: u64,
+        call: &extdata::Call,
+    ) {
+        self.threads.update(&(process, tid), 0, |thread| {
+            count_call(&mut thread.signal_waits, duration, call)
+        });
     }
 
     pub fn ioctl(&mut self, name: &str, duration: u64, call: &extdata::Call) {
@@ -136,17 +181,30 @@ impl Tally {
         (start, end): (i64, i64),
         seen: extdata::Finding,
     ) {
-        let extdata::Finding { diagnosis, recovered, .. } = seen;
+        let extdata::Finding {
+            diagnosis,
+            recovered,
+            ..
+        } = seen;
         let bytes = diagnosis.chain.iter().map(String::len).sum();
         let start_ns = start.cast_unsigned();
         let duration_ns = end.abs_diff(start);
-        let finding = Finding { tid, start_ns, duration_ns, recovered, diagnosis, ..Finding::default() };
-        self.findings.update(&(process, stack_id), bytes, |entry| *entry = finding);
+        let finding = Finding {
+            tid,
+            start_ns,
+            duration_ns,
+            recovered,
+            diagnosis,
+            ..Finding::default()
+        };
+        self.findings
+            .update(&(process, stack_id), bytes, |entry| *entry = finding);
     }
 
     pub fn lose(&mut self, cause: &str, count: u64) {
         accumulate(&mut self.totals.lost, count);
-        self.lost.update(cause, cause.len(), |lost| accumulate(lost, count));
+        self.lost
+            .update(cause, cause.len(), |lost| accumulate(lost, count));
     }
 
     pub fn remark(&mut self, remark: &str) {
@@ -175,29 +233,69 @@ impl Tally {
                 gpu_time: tally.times.gpu_time(),
             })
             .collect();
-        kernels.sort_by_key(|kernel| Reverse((kernel.gpu_time.map(|time| time.total_ns), kernel.counts.launches)));
+        kernels.sort_by_key(|kernel| {
+            Reverse((
+                kernel.gpu_time.map(|time| time.total_ns),
+                kernel.counts.launches,
+            ))
+        });
 
-        let mut ioctls: Vec<_> = self.ioctls.sorted().into_iter().map(|(name, sums)| Ioctl { name, ..sums }).collect();
+        let mut ioctls: Vec<_> = self
+            .ioctls
+            .sorted()
+            .into_iter()
+            .map(|(name, sums)| Ioctl { name, ..sums })
+            .collect();
         ioctls.sort_by_key(|ioctl| Reverse(ioctl.calls.total_ns));
 
         let mut processes = self.processes.sorted();
         let with_process = |((process, _), finding)| {
             let Process { host, pid, .. } = processes.get(&process)?;
-            Some(Finding { host: host.clone(), pid: *pid, ..finding })
+            Some(Finding {
+                host: host.clone(),
+                pid: *pid,
+                ..finding
+            })
         };
-        let mut findings: Vec<_> = self.findings.sorted().into_iter().filter_map(with_process).collect();
+        let mut findings: Vec<_> = self
+            .findings
+            .sorted()
+            .into_iter()
+            .filter_map(with_process)
+            .collect();
         findings.sort_by_key(|finding| finding.start_ns);
-        for ((process, id), QueueTally { queue, depth_sum, depth_count }) in self.queues.sorted() {
+        for (
+            (process, id),
+            QueueTally {
+                queue,
+                depth_sum,
+                depth_count,
+            },
+        ) in self.queues.sorted()
+        {
             let mean_depth = (depth_count > 0).then(|| depth_sum as f64 / depth_count as f64);
-            processes.entry(process).and_modify(|process| process.queues.push(Queue { id, mean_depth, ..queue }));
+            processes.entry(process).and_modify(|process| {
+                process.queues.push(Queue {
+                    id,
+                    mean_depth,
+                    ..queue
+                })
+            });
         }
         for ((process, tid), thread) in self.threads.sorted() {
             if thread.signal_waits.calls > 0 {
-                processes.entry(process).and_modify(|process| process.threads.push(Thread { tid, ..thread }));
+                processes
+                    .entry(process)
+                    .and_modify(|process| process.threads.push(Thread { tid, ..thread }));
             }
         }
         let mut processes: Vec<_> = processes.into_values().collect();
-        processes.sort_by_key(|process| (Reverse((process.gpu_time_ns, process.launches)), process.pid));
+        processes.sort_by_key(|process| {
+            (
+                Reverse((process.gpu_time_ns, process.launches)),
+                process.pid,
+            )
+        });
 
         Report {
             schema: model::SCHEMA,
@@ -207,9 +305,17 @@ impl Tally {
             processes,
             ioctls,
             untimed_by_reason: self.untimed.sorted(),
-            lost_by_cause: self.lost.sorted().into_iter().filter(|&(_, count)| count > 0).collect(),
+            lost_by_cause: self
+                .lost
+                .sorted()
+                .into_iter()
+                .filter(|&(_, count)| count > 0)
+                .collect(),
             remarks: self.remarks,
-            truncated: truncated.into_iter().filter_map(|(list, truncated)| truncated.then_some(list)).collect(),
+            truncated: truncated
+                .into_iter()
+                .filter_map(|(list, truncated)| truncated.then_some(list))
+                .collect(),
             recordings: self.recordings,
             profile: None,
         }
@@ -238,7 +344,11 @@ pub struct List<K, V> {
 
 impl<K, V> Default for List<K, V> {
     fn default() -> Self {
-        Self { entries: FxHashMap::default(), bytes: 0, truncated: false }
+        Self {
+            entries: FxHashMap::default(),
+            bytes: 0,
+            truncated: false,
+        }
     }
 }
 

@@ -8,8 +8,14 @@ use unicode_width::UnicodeWidthStr;
 
 use super::*;
 
-const PAGE: Layout = Layout { width: 80, max_rows: None };
-const SCREEN: Layout = Layout { width: 80, max_rows: Some(24) };
+const PAGE: Layout = Layout {
+    width: 80,
+    max_rows: None,
+};
+const SCREEN: Layout = Layout {
+    width: 80,
+    max_rows: Some(24),
+};
 
 fn live(rows: &[Row]) -> Summary {
     let mut summary = Summary::default();
@@ -35,7 +41,10 @@ fn renamed(mut summary: Summary) -> Summary {
 
 /// The JSON, less what only a file knows.
 fn figures(summary: &Summary) -> Value {
-    let mut figures = json!(model::Report { profile: None, ..summary.report() });
+    let mut figures = json!(model::Report {
+        profile: None,
+        ..summary.report()
+    });
     figures["recordings"].take();
     for process in figures["processes"].as_array_mut().unwrap().iter_mut() {
         let _ = process["host"].take();
@@ -59,7 +68,15 @@ fn live_and_loaded_summaries_agree_after_every_row() {
 
 #[test]
 fn a_kernel_counts_once_whoever_saw_it() {
-    assert_eq!(live(&mixed()).totals(), Totals { processes: 2, kernels: 8, gpu_time_ns: 250_000, lost: 1235 });
+    assert_eq!(
+        live(&mixed()).totals(),
+        Totals {
+            processes: 2,
+            kernels: 8,
+            gpu_time_ns: 250_000,
+            lost: 1235
+        }
+    );
 }
 
 #[test]
@@ -68,12 +85,21 @@ fn a_replaced_row_leaves_no_trace() {
     assert_eq!(summary.totals().kernels, 4);
     let json = json!(summary);
     let kernel = &json["kernels"][0];
-    assert_eq!([&kernel["timed"], &kernel["untimed"], &kernel["unfinished"]], [2, 1, 1]);
+    assert_eq!(
+        [&kernel["timed"], &kernel["untimed"], &kernel["unfinished"]],
+        [2, 1, 1]
+    );
     let process = &json["processes"][0];
     assert_eq!(process["queues"][0]["max_depth"], 3);
     let waits = |thread: usize| &process["threads"][thread]["signal_waits"];
-    assert_eq!(*waits(0), json!({"calls": 1, "unfinished": 0, "total_ns": 300, "max_ns": 300}));
-    assert_eq!(*waits(1), json!({"calls": 1, "unfinished": 1, "total_ns": 900, "max_ns": 900}));
+    assert_eq!(
+        *waits(0),
+        json!({"calls": 1, "unfinished": 0, "total_ns": 300, "max_ns": 300})
+    );
+    assert_eq!(
+        *waits(1),
+        json!({"calls": 1, "unfinished": 1, "total_ns": 900, "max_ns": 900})
+    );
 }
 
 #[test]
@@ -85,23 +111,34 @@ fn a_reused_pid_is_another_process() {
     rows.extend([again.wait(2, 20, false), again.end(Ending::Gone)]);
     let json = figures(&load(&Recording::of(&rows)));
     assert_eq!(json, figures(&live(&rows)));
-    assert_eq!([0, 1].map(|n| &json["processes"][n]["threads"][0]["signal_waits"]["total_ns"]), [10, 20]);
+    assert_eq!(
+        [0, 1].map(|n| &json["processes"][n]["threads"][0]["signal_waits"]["total_ns"]),
+        [10, 20]
+    );
 }
 
 #[test]
 fn mixed_recording() {
     let summary = renamed(load(&Recording::of(&mixed())));
     assert_snapshot!("mixed_text", summary.render(PAGE));
-    assert_snapshot!("mixed_json", serde_json::to_string_pretty(&summary).unwrap());
+    assert_snapshot!(
+        "mixed_json",
+        serde_json::to_string_pretty(&summary).unwrap()
+    );
     assert_snapshot!("mixed_screen", live(&mixed()).render(SCREEN));
 }
 
 #[test]
 fn ebpf_alone() {
     let mut rows = TRAINER.start("./app");
-    rows.extend(
-        (1..=1500).map(|id| TRAINER.launch(id, [GEMM, "relu", GEMM][id as usize % 3], id % 9, LaunchOutcome::Unknown)),
-    );
+    rows.extend((1..=1500).map(|id| {
+        TRAINER.launch(
+            id,
+            [GEMM, "relu", GEMM][id as usize % 3],
+            id % 9,
+            LaunchOutcome::Unknown,
+        )
+    }));
     rows.push(TRAINER.wait(2000, 19_200_000_000, true));
     assert_snapshot!(live(&rows).render(SCREEN));
 }
@@ -121,7 +158,10 @@ fn several_nodes_add_up_and_a_repeated_file_does_not() {
 
 #[test]
 fn an_empty_trace_says_so() {
-    assert_eq!(Summary::default().render(SCREEN), "Waiting for a process to use a GPU.\n");
+    assert_eq!(
+        Summary::default().render(SCREEN),
+        "Waiting for a process to use a GPU.\n"
+    );
     let recording = Recording::of(&[Row::Remark("This host has no AMD GPU.".into())]);
     assert_eq!(
         renamed(load(&recording)).render(PAGE),
@@ -135,15 +175,34 @@ fn an_empty_trace_says_so() {
 fn the_live_table_fits_any_screen_and_says_what_it_left_out() {
     let mut rows = mixed();
     rows.extend(Actor::new(3, 6000).start("many"));
-    rows.extend((100..130).map(|id| Actor::new(3, 6000).launch(id, &format!("k{id}"), 1, LaunchOutcome::Unknown)));
+    rows.extend(
+        (100..130)
+            .map(|id| Actor::new(3, 6000).launch(id, &format!("k{id}"), 1, LaunchOutcome::Unknown)),
+    );
     let summary = live(&rows);
     for width in [0, 1, 20, 80, 200] {
-        let whole = summary.render(Layout { width, max_rows: None }).lines().count();
+        let whole = summary
+            .render(Layout {
+                width,
+                max_rows: None,
+            })
+            .lines()
+            .count();
         for height in 0..100 {
-            let text = summary.render(Layout { width, max_rows: Some(height) });
-            assert!(text.lines().count() <= height && text.lines().all(|line| line.width() <= width), "{text}");
+            let text = summary.render(Layout {
+                width,
+                max_rows: Some(height),
+            });
+            assert!(
+                text.lines().count() <= height && text.lines().all(|line| line.width() <= width),
+                "{text}"
+            );
             if width >= 80 && height > 0 {
-                assert_eq!(text.contains("Not shown: "), height < whole, "{height} of {whole}:\n{text}");
+                assert_eq!(
+                    text.contains("Not shown: "),
+                    height < whole,
+                    "{height} of {whole}:\n{text}"
+                );
             }
         }
     }
@@ -165,7 +224,10 @@ fn totals_stay_exact_past_the_limit_of_a_list() {
         summary.add(&TRAINER.launch(id, &id.to_string(), 1, LaunchOutcome::Unknown));
     }
     let report = summary.report();
-    assert_eq!((report.totals.kernels, report.kernels.len()), (launches, tally::MAX_ENTRIES));
+    assert_eq!(
+        (report.totals.kernels, report.kernels.len()),
+        (launches, tally::MAX_ENTRIES)
+    );
     assert_eq!(report.truncated, ["kernels"]);
 }
 
@@ -179,8 +241,14 @@ fn a_killed_recording_is_read_as_it_lies() {
         let summary = renamed(load(&killed));
         assert_eq!(summary.totals().kernels, kernels);
         assert!(summary.render(PAGE).contains("trace1.db is incomplete"));
-        assert_eq!(summary.report().remarks.concat().contains(".db-wal"), kernels == 0);
-        assert!((killed.files(), fs::read(&killed.path).unwrap()) == before, "without {missing:?}");
+        assert_eq!(
+            summary.report().remarks.concat().contains(".db-wal"),
+            kernels == 0
+        );
+        assert!(
+            (killed.files(), fs::read(&killed.path).unwrap()) == before,
+            "without {missing:?}"
+        );
     }
 }
 
@@ -213,7 +281,10 @@ fn a_bad_file_gets_a_clear_error_and_nothing_is_created() {
     fs::write(path("empty"), "").unwrap();
     fs::write(path("text"), "TIME% TOTAL").unwrap();
     fs::write(path("cut"), &fs::read(&newer.path).unwrap()[..5000]).unwrap();
-    rusqlite::Connection::open(path("other")).unwrap().execute_batch("CREATE TABLE notes (text)").unwrap();
+    rusqlite::Connection::open(path("other"))
+        .unwrap()
+        .execute_batch("CREATE TABLE notes (text)")
+        .unwrap();
     nix::unistd::mkfifo(&path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
     let before = files_in(folder.path());
 
@@ -229,7 +300,11 @@ fn a_bad_file_gets_a_clear_error_and_nothing_is_created() {
         (other_schema.path.clone(), "schema (3.0.4)"),
     ] {
         let error = format!("{:#}", Summary::load([&path]).err().unwrap());
-        assert!(error.starts_with(&format!("cannot read {}: ", path.display())) && error.contains(reason), "{error}");
+        assert!(
+            error.starts_with(&format!("cannot read {}: ", path.display()))
+                && error.contains(reason),
+            "{error}"
+        );
     }
     assert_eq!(files_in(folder.path()), before);
 }

@@ -10,9 +10,18 @@ use super::model::{Finding, Process, Recording, Report};
 pub const MAX_HOST_WIDTH: usize = 32;
 
 pub fn render(report: &Report, layout: Layout) -> String {
-    let answer =
-        [Block::notes(findings(report, layout)), Block::notes(why_no_kernels(report, layout)), timed_kernels(report)];
-    gpu_trace_text::render(&answer.into_iter().chain(details(report)).collect::<Vec<_>>(), layout)
+    let answer = [
+        Block::notes(findings(report, layout)),
+        Block::notes(why_no_kernels(report, layout)),
+        timed_kernels(report),
+    ];
+    gpu_trace_text::render(
+        &answer
+            .into_iter()
+            .chain(details(report))
+            .collect::<Vec<_>>(),
+        layout,
+    )
 }
 
 /// All that follows the kernels' times.
@@ -31,7 +40,11 @@ pub fn details(report: &Report) -> Vec<Block> {
         kernels_without_times(report).titled("Unfinished and untimed kernels"),
         Block::notes(notes(report)).titled("Lost, not seen, and sources"),
     ];
-    kernels.into_iter().chain(report.profile.iter().flat_map(super::profile::text::blocks)).chain(rest).collect()
+    kernels
+        .into_iter()
+        .chain(report.profile.iter().flat_map(super::profile::text::blocks))
+        .chain(rest)
+        .collect()
 }
 
 /// Only the first has its chain, and not in the live table, above which it has been printed already.
@@ -44,14 +57,23 @@ fn findings(report: &Report, layout: Layout) -> Vec<String> {
             "{} in process {pid} ({}; {outcome}): {}",
             diagnosis.kind, diagnosis.certainty, diagnosis.summary
         ));
-        lines.extend(diagnosis.chain.iter().filter(|_| is_first && layout.max_rows.is_none()).cloned());
+        lines.extend(
+            diagnosis
+                .chain
+                .iter()
+                .filter(|_| is_first && layout.max_rows.is_none())
+                .cloned(),
+        );
     }
     lines
 }
 
 fn why_no_kernels(report: &Report, layout: Layout) -> Option<String> {
     let live = layout.max_rows.is_some() && report.recordings.is_empty();
-    let is_incomplete = report.recordings.iter().any(|recording| !recording.complete);
+    let is_incomplete = report
+        .recordings
+        .iter()
+        .any(|recording| !recording.complete);
     let text = match (report.totals.kernels, report.totals.processes, live) {
         (0, ..) if is_incomplete => "The trace is incomplete, and has no kernel as far as it goes.",
         (0, 0, true) => "Waiting for a process to use a GPU.",
@@ -75,25 +97,42 @@ fn timed_kernels(report: &Report) -> Block {
             kernel.name.clone(),
         ])
     });
-    Block::table("kernel", &["TIME%", "TOTAL", "CALLS", "P50", "P99", "KERNEL"], rows)
+    Block::table(
+        "kernel",
+        &["TIME%", "TOTAL", "CALLS", "P50", "P99", "KERNEL"],
+        rows,
+    )
 }
 
 fn ebpf_launches(report: &Report) -> u64 {
-    report.kernels.iter().map(|kernel| kernel.counts.ebpf_only).sum()
+    report
+        .kernels
+        .iter()
+        .map(|kernel| kernel.counts.ebpf_only)
+        .sum()
 }
 
 fn ebpf_kernels(report: &Report) -> Block {
     let all = ebpf_launches(report);
-    let mut kernels: Vec<_> = report.kernels.iter().filter(|kernel| kernel.counts.ebpf_only > 0).collect();
-    kernels.sort_by_key(|kernel| Reverse(kernel.counts.ebpf_only));
-    let rows = kernels
+    let mut kernels: Vec<_> = report
+        .kernels
         .iter()
-        .map(|kernel| [percent(kernel.counts.ebpf_only, all), count(kernel.counts.ebpf_only), kernel.name.clone()]);
+        .filter(|kernel| kernel.counts.ebpf_only > 0)
+        .collect();
+    kernels.sort_by_key(|kernel| Reverse(kernel.counts.ebpf_only));
+    let rows = kernels.iter().map(|kernel| {
+        [
+            percent(kernel.counts.ebpf_only, all),
+            count(kernel.counts.ebpf_only),
+            kernel.name.clone(),
+        ]
+    });
     Block::table("kernel", &["SHARE%", "LAUNCHES", "KERNEL"], rows)
 }
 
 fn how_to_get_times(report: &Report) -> Option<String> {
-    (ebpf_launches(report) > 0).then(|| "Only eBPF saw these. For GPU times: gpu-trace record -- COMMAND".to_owned())
+    (ebpf_launches(report) > 0)
+        .then(|| "Only eBPF saw these. For GPU times: gpu-trace record -- COMMAND".to_owned())
 }
 
 /// A pid needs its host once there are several.
@@ -104,12 +143,19 @@ struct Pids {
 
 impl Pids {
     fn of(report: &Report) -> Self {
-        Self { with_host: report.processes.iter().any(|process| process.host != report.processes[0].host) }
+        Self {
+            with_host: report
+                .processes
+                .iter()
+                .any(|process| process.host != report.processes[0].host),
+        }
     }
 
     fn show(self, process: &Process) -> String {
         match &process.host {
-            Some(host) if self.with_host => format!("{}:{}", fit(host, MAX_HOST_WIDTH), process.pid),
+            Some(host) if self.with_host => {
+                format!("{}:{}", fit(host, MAX_HOST_WIDTH), process.pid)
+            }
             _ => process.pid.to_string(),
         }
     }
@@ -126,15 +172,28 @@ fn processes(report: &Report, pids: Pids) -> Block {
             None => String::new(),
         };
         let gpu_time = unless_zero(process.gpu_time_ns, duration);
-        let place = match (&process.namespace_info.container, process.namespace_info.namespace_pid) {
+        let place = match (
+            &process.namespace_info.container,
+            process.namespace_info.namespace_pid,
+        ) {
             (Some(container), Some(pid)) => format!("[pid {pid} in {container}] "),
             (Some(container), None) => format!("[in {container}] "),
             (None, Some(pid)) => format!("[pid {pid} in its namespace] "),
             (None, None) => String::new(),
         };
-        [pids.show(process), count(process.launches), gpu_time, state, place + &process.command]
+        [
+            pids.show(process),
+            count(process.launches),
+            gpu_time,
+            state,
+            place + &process.command,
+        ]
     });
-    Block::table("process", &["PID", "LAUNCHES", "GPU TIME", "STATE", "COMMAND"], rows)
+    Block::table(
+        "process",
+        &["PID", "LAUNCHES", "GPU TIME", "STATE", "COMMAND"],
+        rows,
+    )
 }
 
 fn queues(report: &Report, pids: Pids) -> Block {
@@ -148,12 +207,19 @@ fn queues(report: &Report, pids: Pids) -> Block {
             pids.show(process),
             queue.gpu.map(|gpu| gpu.to_string()).unwrap_or_default(),
             count(queue.launches),
-            queue.mean_depth.map(|depth| format!("{depth:.1}")).unwrap_or_default(),
+            queue
+                .mean_depth
+                .map(|depth| format!("{depth:.1}"))
+                .unwrap_or_default(),
             queue.max_depth.map(count).unwrap_or_default(),
             queue.hsa_id.unwrap_or(queue.id).to_string(),
         ]
     });
-    Block::table("queue", &["PID", "GPU", "LAUNCHES", "MEAN DEPTH", "MAX DEPTH", "QUEUE"], rows)
+    Block::table(
+        "queue",
+        &["PID", "GPU", "LAUNCHES", "MEAN DEPTH", "MAX DEPTH", "QUEUE"],
+        rows,
+    )
 }
 
 fn waits(report: &Report, pids: Pids) -> Block {
@@ -171,10 +237,25 @@ fn waits(report: &Report, pids: Pids) -> Block {
             count(waits.calls),
             duration(waits.max_ns),
             unless_zero(waits.unfinished, count),
-            format!("{} {}", thread.tid, thread.name.as_deref().unwrap_or_default()),
+            format!(
+                "{} {}",
+                thread.tid,
+                thread.name.as_deref().unwrap_or_default()
+            ),
         ]
     });
-    Block::table("thread", &["PID", "WAIT TIME", "WAITS", "LONGEST", "UNFINISHED", "THREAD"], rows)
+    Block::table(
+        "thread",
+        &[
+            "PID",
+            "WAIT TIME",
+            "WAITS",
+            "LONGEST",
+            "UNFINISHED",
+            "THREAD",
+        ],
+        rows,
+    )
 }
 
 fn ioctls(report: &Report) -> Block {
@@ -187,36 +268,62 @@ fn ioctls(report: &Report) -> Block {
             ioctl.name.clone(),
         ]
     });
-    Block::table("ioctl", &["TIME", "CALLS", "FAILED", "UNFINISHED", "KFD IOCTL"], rows)
+    Block::table(
+        "ioctl",
+        &["TIME", "CALLS", "FAILED", "UNFINISHED", "KFD IOCTL"],
+        rows,
+    )
 }
 
 fn kernels_without_times(report: &Report) -> Block {
-    let mut kernels: Vec<_> =
-        report.kernels.iter().filter(|kernel| kernel.counts.unfinished + kernel.counts.untimed > 0).collect();
+    let mut kernels: Vec<_> = report
+        .kernels
+        .iter()
+        .filter(|kernel| kernel.counts.unfinished + kernel.counts.untimed > 0)
+        .collect();
     kernels.sort_by_key(|kernel| Reverse((kernel.counts.unfinished, kernel.counts.untimed)));
     let rows = kernels.into_iter().map(|kernel| {
-        [unless_zero(kernel.counts.unfinished, count), unless_zero(kernel.counts.untimed, count), kernel.name.clone()]
+        [
+            unless_zero(kernel.counts.unfinished, count),
+            unless_zero(kernel.counts.untimed, count),
+            kernel.name.clone(),
+        ]
     });
     Block::table("kernel", &["UNFINISHED", "UNTIMED", "KERNEL"], rows)
 }
 
 /// What casts doubt on the figures comes first, as the live table may have room for only one note.
 fn notes(report: &Report) -> Vec<String> {
-    let incomplete: BTreeSet<_> =
-        report.recordings.iter().filter(|recording| !recording.complete).map(|recording| &recording.file).collect();
-    let incomplete =
-        incomplete.iter().map(|file| format!("{file} is incomplete: it is still being recorded, or was cut short."));
+    let incomplete: BTreeSet<_> = report
+        .recordings
+        .iter()
+        .filter(|recording| !recording.complete)
+        .map(|recording| &recording.file)
+        .collect();
+    let incomplete = incomplete
+        .iter()
+        .map(|file| format!("{file} is incomplete: it is still being recorded, or was cut short."));
     let mut lost: Vec<_> = report.lost_by_cause.iter().collect();
     lost.sort_by_key(|&(_, &lost)| Reverse(lost));
-    let lost = lost.into_iter().map(|(cause, &lost)| format!("{} lost: {cause}", counted(lost, "record")));
+    let lost = lost
+        .into_iter()
+        .map(|(cause, &lost)| format!("{} lost: {cause}", counted(lost, "record")));
     let untimed = (report.untimed_by_reason.iter())
         .map(|(reason, &launches)| format!("{} untimed: {reason}", counted(launches, "launch")));
-    let truncated =
-        report.truncated.iter().map(|list| format!("There are too many {list} to list; the later ones are left out."));
-    let copiers = report.kernels.iter().filter(|kernel| kernel.name.starts_with("__amd_rocclr_copy"));
+    let truncated = report
+        .truncated
+        .iter()
+        .map(|list| format!("There are too many {list} to list; the later ones are left out."));
+    let copiers = report
+        .kernels
+        .iter()
+        .filter(|kernel| kernel.name.starts_with("__amd_rocclr_copy"));
     let copiers: u64 = copiers.map(|kernel| kernel.counts.timed).sum();
     let copiers = (copiers > 0).then(|| {
-        format!("HIP also copied with {} of its own, which the copies leave out.", counted(copiers, "kernel"))
+        format!(
+            "HIP also copied with {} of its own, which the copies leave out.",
+            counted(copiers, "kernel")
+        )
     });
     let mut origins: Vec<_> = report.recordings.iter().map(origin).collect();
     // A file that was merged from rocprofv3's has a table set for each process.
@@ -232,11 +339,20 @@ fn notes(report: &Report) -> Vec<String> {
 }
 
 fn origin(recording: &Recording) -> String {
-    let length = recording.duration_ns.map(|length| format!(" for {}", duration(length))).unwrap_or_default();
-    let host = recording.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+    let length = recording
+        .duration_ns
+        .map(|length| format!(" for {}", duration(length)))
+        .unwrap_or_default();
+    let host = recording
+        .host
+        .as_ref()
+        .map(|host| format!(" on {host}"))
+        .unwrap_or_default();
     let has = |source: &str| recording.sources.iter().any(|present| present == source);
     let sources = match (has("ebpf"), has("agent")) {
-        _ if recording.gpu_trace_version.is_none() => format!("by another tool (rocpd {})", recording.schema_version),
+        _ if recording.gpu_trace_version.is_none() => {
+            format!("by another tool (rocpd {})", recording.schema_version)
+        }
         (true, true) => "with eBPF and the agent".to_owned(),
         (true, false) => "with eBPF alone".to_owned(),
         (false, true) => "with the agent alone".to_owned(),
@@ -247,5 +363,9 @@ fn origin(recording: &Recording) -> String {
 
 /// An empty cell, so that a column of nothing but zeros is left out.
 pub fn unless_zero(value: u64, show: fn(u64) -> String) -> String {
-    if value == 0 { String::new() } else { show(value) }
+    if value == 0 {
+        String::new()
+    } else {
+        show(value)
+    }
 }

@@ -31,7 +31,9 @@ pub type Elf<'a> = ElfFile64<'a, LittleEndian>;
 pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> {
     let uri = &code.info.uri;
     let place = CodeSource::parse(&code.info.uri)?;
-    let size: Option<u64> = uri.rsplit_once("&size=").and_then(|(_, size)| size.parse().ok());
+    let size: Option<u64> = uri
+        .rsplit_once("&size=")
+        .and_then(|(_, size)| size.parse().ok());
     if size == Some(code.image.len() as u64) {
         return Ok(code.image.clone());
     }
@@ -59,15 +61,30 @@ pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> 
 /// The file may have been rebuilt, or the memory reused.
 pub fn parse<'a>(bytes: &'a [u8], code: &Code) -> Result<Elf<'a>> {
     let is_what_was_loaded = |elf: &Elf| {
-        let end = elf.segments().map(|segment| segment.address().saturating_add(segment.size())).max();
-        elf.elf_header().e_machine.get(LittleEndian) == EM_AMDGPU && end == Some(code.info.load_size)
+        let end = elf
+            .segments()
+            .map(|segment| segment.address().saturating_add(segment.size()))
+            .max();
+        elf.elf_header().e_machine.get(LittleEndian) == EM_AMDGPU
+            && end == Some(code.info.load_size)
     };
-    Elf::parse(bytes).ok().filter(is_what_was_loaded).context("it has changed since it was loaded")
+    Elf::parse(bytes)
+        .ok()
+        .filter(is_what_was_loaded)
+        .context("it has changed since it was loaded")
 }
 
 /// The address and bytes of each function that has one of `offsets`, and is not `done` yet. They are from then on.
-pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet<u64>) -> Vec<(u64, Vec<u8>)> {
-    let symbols = || elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.kind() == SymbolKind::Text);
+pub fn functions<'a>(
+    elf: &Elf<'a>,
+    offsets: &BTreeSet<u64>,
+    done: &mut RangeSet<u64>,
+) -> Vec<(u64, Vec<u8>)> {
+    let symbols = || {
+        elf.symbols()
+            .chain(elf.dynamic_symbols())
+            .filter(|symbol| symbol.kind() == SymbolKind::Text)
+    };
     let starts: BTreeSet<_> = symbols().map(|symbol| symbol.address()).collect();
     let mut room = MAX_LISTED_BYTES;
     let function = |symbol: object::read::elf::ElfSymbol64<'a, '_, LittleEndian>| {
@@ -75,9 +92,19 @@ pub fn functions<'a>(elf: &Elf<'a>, offsets: &BTreeSet<u64>, done: &mut RangeSet
         let section = elf.section_by_index(symbol.section_index()?).ok()?;
         // Kernels that were written in assembly often state no size.
         let next = || starts.range(start.checked_add(1)?..).next().copied();
-        let end = if symbol.size() > 0 { start.checked_add(symbol.size()) } else { next() };
-        let range = start..end.unwrap_or(u64::MAX).min(section.address().checked_add(section.size())?);
-        if range.is_empty() || offsets.range(range.clone()).next().is_none() || done.overlaps(&range) {
+        let end = if symbol.size() > 0 {
+            start.checked_add(symbol.size())
+        } else {
+            next()
+        };
+        let range = start
+            ..end
+                .unwrap_or(u64::MAX)
+                .min(section.address().checked_add(section.size())?);
+        if range.is_empty()
+            || offsets.range(range.clone()).next().is_none()
+            || done.overlaps(&range)
+        {
             return None;
         }
         let bytes = section.data_range(start, range.end - start).ok()??;
@@ -99,27 +126,49 @@ pub fn loaded_functions(
     let target = target.context("its process has ended")?;
     let read = move || {
         let memory = target.memory()?;
-        let symbols = Symbols::read(Layout::Loaded, |at, bytes| memory.read_into(delta.wrapping_add(at), bytes))?;
+        let symbols = Symbols::read(Layout::Loaded, |at, bytes| {
+            memory.read_into(delta.wrapping_add(at), bytes)
+        })?;
         let head = memory.bytes(delta, HEAD_BYTES)?;
-        let segments = FileHeader64::<LittleEndian>::parse(&*head)?.program_headers(LittleEndian, &*head)?;
-        let text = segments.iter().find(|it| it.p_flags.get(LittleEndian) & PF_X != 0).context("it has no code")?;
+        let segments =
+            FileHeader64::<LittleEndian>::parse(&*head)?.program_headers(LittleEndian, &*head)?;
+        let text = segments
+            .iter()
+            .find(|it| it.p_flags.get(LittleEndian) & PF_X != 0)
+            .context("it has no code")?;
         let first = text.p_vaddr.get(LittleEndian);
         let size = text.p_memsz.get(LittleEndian);
         let entry = |&at: &u64| {
             let descriptor: KernelDescriptor = memory.get(delta.wrapping_add(at)).ok()?;
             Some(at.wrapping_add_signed(descriptor.entry_offset))
         };
-        let bounds = symbols.kernels.keys().filter_map(entry).filter(|entry| entry.wrapping_sub(first) < size);
-        let bounds = Vec::from_iter(bounds.chain([first, first.saturating_add(size)]).collect::<BTreeSet<_>>());
+        let bounds = symbols
+            .kernels
+            .keys()
+            .filter_map(entry)
+            .filter(|entry| entry.wrapping_sub(first) < size);
+        let bounds = Vec::from_iter(
+            bounds
+                .chain([first, first.saturating_add(size)])
+                .collect::<BTreeSet<_>>(),
+        );
         let mut room = MAX_LOADED_BYTES;
-        let sampled = bounds.array_windows().filter(|&&[start, end]| offsets.range(start..end).next().is_some());
+        let sampled = bounds
+            .array_windows()
+            .filter(|&&[start, end]| offsets.range(start..end).next().is_some());
         let function = |&[start, end]: &[u64; 2]| {
-            room = room.checked_sub(end - start).context("its kernels are too large")?;
+            room = room
+                .checked_sub(end - start)
+                .context("its kernels are too large")?;
             anyhow::Ok((start, memory.bytes(delta.wrapping_add(start), end - start)?))
         };
         sampled.map(function).collect::<Result<Vec<_>>>()
     };
     let functions = deadline::within(READ_TIMEOUT, read)??;
-    done.extend(functions.iter().map(|(start, bytes)| *start..start + bytes.len() as u64));
+    done.extend(
+        functions
+            .iter()
+            .map(|(start, bytes)| *start..start + bytes.len() as u64),
+    );
     Ok(functions)
 }

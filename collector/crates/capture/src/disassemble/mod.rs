@@ -63,14 +63,25 @@ impl Disassembler {
 
     pub fn add(&mut self, row: &Row) {
         match row {
-            Row::Sampling(Sampling::Samples(Samples { process, code: Some(code), samples, .. })) => {
+            Row::Sampling(Sampling::Samples(Samples {
+                process,
+                code: Some(code),
+                samples,
+                ..
+            })) => {
                 if self.seen.len() >= MAX_REMEMBERED_OFFSETS {
                     self.seen.clear();
                 }
                 let offsets = samples.iter().map(|sample| sample.offset);
-                let offsets: BTreeSet<_> = offsets.filter(|&offset| self.seen.insert((code.id, offset))).collect();
+                let offsets: BTreeSet<_> = offsets
+                    .filter(|&offset| self.seen.insert((code.id, offset)))
+                    .collect();
                 if !offsets.is_empty() {
-                    let request = Request { target: self.targets.get(process).cloned(), code: code.clone(), offsets };
+                    let request = Request {
+                        target: self.targets.get(process).cloned(),
+                        code: code.clone(),
+                        offsets,
+                    };
                     let _ = self.thread.get_or_insert_with(start).0.send(request);
                 }
             }
@@ -81,12 +92,17 @@ impl Disassembler {
 
     /// The rows that are ready.
     pub fn take(&self) -> Vec<Row> {
-        self.thread.iter().flat_map(|(_, rows)| rows.try_iter()).collect()
+        self.thread
+            .iter()
+            .flat_map(|(_, rows)| rows.try_iter())
+            .collect()
     }
 
     /// Waits for the rest.
     pub fn finish(self) -> Vec<Row> {
-        let Some(rows) = self.thread.map(|(_, rows)| rows) else { return Vec::new() };
+        let Some(rows) = self.thread.map(|(_, rows)| rows) else {
+            return Vec::new();
+        };
         let deadline = Instant::now() + FINISHING;
         let mut rest = Vec::new();
         loop {
@@ -96,7 +112,9 @@ impl Disassembler {
                 Err(RecvTimeoutError::Timeout) => break,
             }
         }
-        rest.push(Row::Remark("Some samples have no instructions, as disassembling them took too long.".into()));
+        rest.push(Row::Remark(
+            "Some samples have no instructions, as disassembling them took too long.".into(),
+        ));
         rest
     }
 }
@@ -120,7 +138,10 @@ fn start() -> (Sender<Request>, Receiver<Row>) {
             }
         }
     };
-    if let Err(error) = thread::Builder::new().name("disassembler".into()).spawn(work) {
+    if let Err(error) = thread::Builder::new()
+        .name("disassembler".into())
+        .spawn(work)
+    {
         log::warn!("The samples go without instructions, for lack of a thread: {error}.");
     }
     (requests, rows)
@@ -132,44 +153,82 @@ impl Worker {
         let mut remarks = Vec::new();
         let instructions = self.list(request, &mut remarks).unwrap_or_else(|error| {
             self.done.entry(code.id).or_default().insert(0..u64::MAX);
-            remarks.push(format!("The samples in {} have no instructions or source lines: {error:#}.", code.info.uri));
+            remarks.push(format!(
+                "The samples in {} have no instructions or source lines: {error:#}.",
+                code.info.uri
+            ));
             Vec::new()
         });
-        let news = remarks.into_iter().filter(|remark| self.remarks.insert(remark.clone()));
-        news.map(Row::Remark).chain([Row::Sampling(Sampling::Listing { code: code.id, instructions })]).collect()
+        let news = remarks
+            .into_iter()
+            .filter(|remark| self.remarks.insert(remark.clone()));
+        news.map(Row::Remark)
+            .chain([Row::Sampling(Sampling::Listing {
+                code: code.id,
+                instructions,
+            })])
+            .collect()
     }
 
     fn list(
         &mut self,
-        Request { target, code, offsets }: &Request,
+        Request {
+            target,
+            code,
+            offsets,
+        }: &Request,
         remarks: &mut Vec<String>,
     ) -> Result<Vec<Instruction>> {
         let done = self.done.entry(code.id).or_default();
-        let offsets: BTreeSet<_> = offsets.iter().copied().filter(|offset| !done.contains(offset)).collect();
+        let offsets: BTreeSet<_> = offsets
+            .iter()
+            .copied()
+            .filter(|offset| !done.contains(offset))
+            .collect();
         if offsets.is_empty() {
             return Ok(Vec::new());
         }
         if self.images.values().flatten().map(Vec::len).sum::<usize>() > MAX_CACHED_BYTES {
             self.images.clear();
         }
-        let image = self.images.entry(code.id).or_insert_with(|| image::read(code, target.clone()));
-        let elf = image.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(|image| image::parse(image, code));
+        let image = self
+            .images
+            .entry(code.id)
+            .or_insert_with(|| image::read(code, target.clone()));
+        let elf = image
+            .as_ref()
+            .map_err(|error| anyhow!("{error:#}"))
+            .and_then(|image| image::parse(image, code));
         let (functions, lines) = match elf {
-            Ok(elf) => (image::functions(&elf, &offsets, done), source::Lines::of(&elf)),
+            Ok(elf) => (
+                image::functions(&elf, &offsets, done),
+                source::Lines::of(&elf),
+            ),
             Err(error) => {
-                let remark = format!("The samples in {} have no source lines: {error}.", code.info.uri);
-                let functions = image::loaded_functions(code, target.clone(), offsets, done).or(Err(error))?;
+                let remark = format!(
+                    "The samples in {} have no source lines: {error}.",
+                    code.info.uri
+                );
+                let functions =
+                    image::loaded_functions(code, target.clone(), offsets, done).or(Err(error))?;
                 remarks.push(remark);
                 (functions, source::Lines::default())
             }
         };
-        let bytes: Vec<u8> = functions.iter().flat_map(|(_, bytes)| bytes).copied().collect();
+        let bytes: Vec<u8> = functions
+            .iter()
+            .flat_map(|(_, bytes)| bytes)
+            .copied()
+            .collect();
         let texts = match self.tools.disassemble(&bytes, &code.target) {
             Ok(texts) => texts,
             Err(error) => {
                 remarks.push(format!("The samples have no instructions: {error:#}."));
                 // Any word may start an instruction.
-                (0..bytes.len()).step_by(4).map(|position| (position, String::new())).collect()
+                (0..bytes.len())
+                    .step_by(4)
+                    .map(|position| (position, String::new()))
+                    .collect()
             }
         };
         let mut start = 0;

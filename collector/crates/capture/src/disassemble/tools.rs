@@ -42,9 +42,17 @@ impl Tools {
         const PROBE: [u8; 4] = 0xbf80_0000_u32.to_le_bytes();
         let choose = || {
             // An LLVM from before the MI300 was sold knows its instructions by the name of its prototype.
-            let names = [target].into_iter().chain((target == "gfx942").then_some("gfx940"));
-            let mut pairs = names.flat_map(|name| installed().into_iter().map(move |tool| (tool, name.to_owned())));
-            pairs.find(|(tool, name)| run(tool, name, &PROBE).is_ok_and(|texts| texts.values().eq(["s_nop 0"])))
+            let names = [target]
+                .into_iter()
+                .chain((target == "gfx942").then_some("gfx940"));
+            let mut pairs = names.flat_map(|name| {
+                installed()
+                    .into_iter()
+                    .map(move |tool| (tool, name.to_owned()))
+            });
+            pairs.find(|(tool, name)| {
+                run(tool, name, &PROBE).is_ok_and(|texts| texts.values().eq(["s_nop 0"]))
+            })
         };
         let (tool, name) = self.0.entry(target.into()).or_insert_with(choose).as_ref().with_context(|| {
             format!("this host has no comgr or llvm-objdump that knows {target}; install one, or name it in {VARIABLE}")
@@ -67,20 +75,38 @@ fn installed() -> Vec<PathBuf> {
         paths.sort_by(|one, other| other.cmp(one));
         paths
     };
-    let rocms = env::var_os("ROCM_PATH").map(PathBuf::from).into_iter().chain(newest_first("/opt".into(), "rocm"));
-    let parts = ["lib/libamd_comgr.so.3", "lib/libamd_comgr.so.2", "llvm/bin/llvm-objdump"];
-    let in_rocm = rocms.flat_map(|rocm| parts.map(|part| rocm.join(part))).filter(|path| path.exists());
+    let rocms = env::var_os("ROCM_PATH")
+        .map(PathBuf::from)
+        .into_iter()
+        .chain(newest_first("/opt".into(), "rocm"));
+    let parts = [
+        "lib/libamd_comgr.so.3",
+        "lib/libamd_comgr.so.2",
+        "llvm/bin/llvm-objdump",
+    ];
+    let in_rocm = rocms
+        .flat_map(|rocm| parts.map(|part| rocm.join(part)))
+        .filter(|path| path.exists());
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute());
     let by_name = ["libamd_comgr.so.3", "libamd_comgr.so.2"].map(PathBuf::from);
-    in_rocm.chain(by_name).chain(on_path.flat_map(|folder| newest_first(folder, "llvm-objdump"))).collect()
+    in_rocm
+        .chain(by_name)
+        .chain(on_path.flat_map(|folder| newest_first(folder, "llvm-objdump")))
+        .collect()
 }
 
 fn run(tool: &std::path::Path, target: &str, bytes: &[u8]) -> Result<Texts> {
-    if tool.file_name().is_some_and(|name| name.to_string_lossy().contains("comgr")) {
+    if tool
+        .file_name()
+        .is_some_and(|name| name.to_string_lossy().contains("comgr"))
+    {
         Ok(comgr::parse(&output(comgr::command(tool, target), bytes)?))
     } else {
-        Ok(llvm::parse(&output(llvm::command(tool, target), &llvm::wrap(bytes))?))
+        Ok(llvm::parse(&output(
+            llvm::command(tool, target),
+            &llvm::wrap(bytes),
+        )?))
     }
 }
 
@@ -91,9 +117,16 @@ fn output(mut command: Command, input: &[u8]) -> Result<String> {
     let mut written = file()?;
     given.write_all(input)?;
     given.rewind()?;
-    command.stdin(given).stdout(written.try_clone()?).stderr(Stdio::null()).current_dir("/");
+    command
+        .stdin(given)
+        .stdout(written.try_clone()?)
+        .stderr(Stdio::null())
+        .current_dir("/");
     // Ctrl-C ends the recording, and this is part of its ending.
-    command.process_group(0).env_clear().envs(env::var_os("LD_LIBRARY_PATH").map(|list| ("LD_LIBRARY_PATH", list)));
+    command
+        .process_group(0)
+        .env_clear()
+        .envs(env::var_os("LD_LIBRARY_PATH").map(|list| ("LD_LIBRARY_PATH", list)));
     if geteuid().is_root() {
         command.uid(NOBODY).gid(NOBODY);
     }
@@ -101,12 +134,21 @@ fn output(mut command: Command, input: &[u8]) -> Result<String> {
         let unused: libc::c_ulong = 0;
         // SAFETY: it takes no pointer.
         unsafe {
-            libc::prctl(libc::PR_CAP_AMBIENT, libc::PR_CAP_AMBIENT_CLEAR_ALL as libc::c_ulong, unused, unused, unused)
+            libc::prctl(
+                libc::PR_CAP_AMBIENT,
+                libc::PR_CAP_AMBIENT_CLEAR_ALL as libc::c_ulong,
+                unused,
+                unused,
+                unused,
+            )
         };
         Ok(set_no_new_privs()?)
     };
     // SAFETY: it only makes system calls.
-    let (mut child, start) = (unsafe { command.pre_exec(drop_the_rest) }.spawn()?, Instant::now());
+    let (mut child, start) = (
+        unsafe { command.pre_exec(drop_the_rest) }.spawn()?,
+        Instant::now(),
+    );
     while child.try_wait()?.is_none() && start.elapsed() < TOOL_TIMEOUT {
         sleep(Duration::from_millis(2));
     }

@@ -34,7 +34,8 @@ struct Member {
     bit_offset: U32,
 }
 
-const _: () = assert!(size_of::<Header>() == 24 && size_of::<Type>() == 12 && size_of::<Member>() == 12);
+const _: () =
+    assert!(size_of::<Header>() == 24 && size_of::<Type>() == 12 && size_of::<Member>() == 12);
 
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -76,35 +77,58 @@ pub fn kernel_offsets(btf: &[u8]) -> Result<KernelOffsets> {
 
 impl<'a> Structures<'a> {
     fn parse(btf: &'a [u8]) -> Result<Self> {
-        let (header, _) = Header::ref_from_prefix(btf).ok().context("it is cut short")?;
-        ensure!(header.magic_and_version.get() as u16 == 0xeb9f, "it is not BTF");
+        let (header, _) = Header::ref_from_prefix(btf)
+            .ok()
+            .context("it is cut short")?;
+        ensure!(
+            header.magic_and_version.get() as u16 == 0xeb9f,
+            "it is not BTF"
+        );
         let section = |[start, length]: [U32; 2]| {
             let start = header.length.get() as usize + start.get() as usize;
-            btf.get(start..start + length.get() as usize).context("it is cut short")
+            btf.get(start..start + length.get() as usize)
+                .context("it is cut short")
         };
         let mut types = section(header.types)?;
-        let mut structures = Self { strings: section(header.strings)?, members: HashMap::new(), ids: HashMap::new() };
+        let mut structures = Self {
+            strings: section(header.strings)?,
+            members: HashMap::new(),
+            ids: HashMap::new(),
+        };
         for id in 1.. {
-            let Ok((entry, rest)) = Type::ref_from_prefix(types) else { break };
+            let Ok((entry, rest)) = Type::ref_from_prefix(types) else {
+                break;
+            };
             let kind = entry.info.get() >> 24 & 0x1f;
             let count = entry.info.get() as u16 as usize;
             let body;
-            (body, types) = rest.split_at_checked(body_bytes(kind, count)?).context("it is cut short")?;
+            (body, types) = rest
+                .split_at_checked(body_bytes(kind, count)?)
+                .context("it is cut short")?;
             if let (STRUCT | UNION, Ok(members)) = (kind, <[Member]>::ref_from_bytes(body)) {
                 structures.members.insert(id, members);
-                structures.ids.entry(structures.name(entry.name)).or_insert(id);
+                structures
+                    .ids
+                    .entry(structures.name(entry.name))
+                    .or_insert(id);
             }
         }
         Ok(structures)
     }
 
     fn name(&self, offset: U32) -> &'a [u8] {
-        let rest = self.strings.get(offset.get() as usize..).unwrap_or_default();
+        let rest = self
+            .strings
+            .get(offset.get() as usize..)
+            .unwrap_or_default();
         rest.split(|&byte| byte == 0).next().unwrap_or_default()
     }
 
     fn offset(&self, structure: &str, field: &str) -> Result<u32> {
-        let offset = self.ids.get(structure.as_bytes()).and_then(|&id| self.find(id, field.as_bytes()));
+        let offset = self
+            .ids
+            .get(structure.as_bytes())
+            .and_then(|&id| self.find(id, field.as_bytes()));
         offset.with_context(|| format!("this kernel has no {structure}.{field}"))
     }
 
@@ -153,7 +177,10 @@ mod tests {
         let structures = Structures::parse(&btf).unwrap();
         assert_eq!(structures.offset("file", "first").unwrap(), 0);
         assert_eq!(structures.offset("file", "path").unwrap(), 8);
-        assert_eq!(structures.offset("file", "last").unwrap_err().to_string(), "this kernel has no file.last");
+        assert_eq!(
+            structures.offset("file", "last").unwrap_err().to_string(),
+            "this kernel has no file.last"
+        );
         assert!(Structures::parse(&btf[..40]).is_err());
     }
 }

@@ -26,13 +26,25 @@ impl Detail {
     }
 
     pub(super) fn ignored_ioctls(self) -> u64 {
-        if self == Self::Everything { 0 } else { kfd::FREQUENT.iter().map(|number| 1 << number).sum() }
+        if self == Self::Everything {
+            0
+        } else {
+            kfd::FREQUENT.iter().map(|number| 1 << number).sum()
+        }
     }
 
     /// Those of `probes` that it needs.
     pub(super) fn choose(self, probes: &[Probe]) -> Vec<Probe> {
-        let is_call =
-            |probe: &Probe| matches!(Site::from_cookie(probe.cookie).0, Site::Enter { .. } | Site::Return { .. });
-        probes.iter().filter(|probe| self == Self::Everything || !is_call(probe)).cloned().collect()
+        let is_call = |probe: &Probe| {
+            matches!(
+                Site::from_cookie(probe.cookie).0,
+                Site::Enter { .. } | Site::Return { .. }
+            )
+        };
+        probes
+            .iter()
+            .filter(|probe| self == Self::Everything || !is_call(probe))
+            .cloned()
+            .collect()
     }
 }

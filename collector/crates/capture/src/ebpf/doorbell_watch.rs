@@ -36,20 +36,50 @@ pub struct Context<'a> {
 impl Direct {
     pub fn record(&mut self, kind: Kind, body: &[u8], context: Context) -> Option<()> {
         if kind == Kind::CallEnter {
-            let enter = CallEnter::read_from_bytes(body).ok().filter(|it| it.call == Function::QueueDestroy as u32)?;
-            let Context { pid, programs, events, .. } = context;
-            let queue = self.watchpoints.remove(pid, enter.arguments[0], programs)?.queue;
-            events.remark(format!("The doorbell of queue {queue} of process {pid} is watched from now on."));
+            let enter = CallEnter::read_from_bytes(body)
+                .ok()
+                .filter(|it| it.call == Function::QueueDestroy as u32)?;
+            let Context {
+                pid,
+                programs,
+                events,
+                ..
+            } = context;
+            let queue = self
+                .watchpoints
+                .remove(pid, enter.arguments[0], programs)?
+                .queue;
+            events.remark(format!(
+                "The doorbell of queue {queue} of process {pid} is watched from now on."
+            ));
         } else if kind == Kind::CallExit {
             let exit = CallExit::read_from_bytes(body).ok()?;
-            self.created.extend(NewQueue::of(&exit).map(|queue| (exit.tid, queue.address)));
-            let address = (exit.call == Function::QueueCreate as u32).then(|| self.created.remove(&exit.tid))??;
-            let found =
-                context.tracees.look(context.pid, move |target| Ok(vec![Doorbell::of(&target.memory()?, address)?]));
-            let Context { pid, tracees, programs, events } = context;
-            self.watch(found, Context { pid, tracees, programs, events });
+            self.created
+                .extend(NewQueue::of(&exit).map(|queue| (exit.tid, queue.address)));
+            let address = (exit.call == Function::QueueCreate as u32)
+                .then(|| self.created.remove(&exit.tid))??;
+            let found = context.tracees.look(context.pid, move |target| {
+                Ok(vec![Doorbell::of(&target.memory()?, address)?])
+            });
+            let Context {
+                pid,
+                tracees,
+                programs,
+                events,
+            } = context;
+            self.watch(
+                found,
+                Context {
+                    pid,
+                    tracees,
+                    programs,
+                    events,
+                },
+            );
             // The program has had the queue for a moment already.
-            let packets = tracees.look(pid, move |target| catch_up::packets(target, address, now())).ok()?;
+            let packets = tracees
+                .look(pid, move |target| catch_up::packets(target, address, now()))
+                .ok()?;
             for packet in packets.iter() {
                 events.record(Source::Ebpf, pid, packet);
             }
@@ -59,8 +89,13 @@ impl Direct {
 
     /// For a queue that was made before `hsa_queue_create` had its probes, and so by either party.
     pub fn watch_early(&mut self, address: u64, context: Context) {
-        let found = context.tracees.look(context.pid, move |target| Doorbell::of(&target.memory()?, address));
-        self.watch(found.map(|doorbell| Vec::from_iter(Some(doorbell).filter(may_be_programs))), context);
+        let found = context.tracees.look(context.pid, move |target| {
+            Doorbell::of(&target.memory()?, address)
+        });
+        self.watch(
+            found.map(|doorbell| Vec::from_iter(Some(doorbell).filter(may_be_programs))),
+            context,
+        );
     }
 
     /// For queues that are older than the recording. The runtime's own are the oldest.
@@ -76,14 +111,26 @@ impl Direct {
         self.watch(found, context);
     }
 
-    fn watch(&mut self, found: Result<Vec<Doorbell>>, Context { pid, programs, events, .. }: Context) {
+    fn watch(
+        &mut self,
+        found: Result<Vec<Doorbell>>,
+        Context {
+            pid,
+            programs,
+            events,
+            ..
+        }: Context,
+    ) {
         if let Err(error) = &found {
-            events.remark(format!("A queue of process {pid} is not covered by --watch-doorbells: {error:#}."));
+            events.remark(format!(
+                "A queue of process {pid} is not covered by --watch-doorbells: {error:#}."
+            ));
         }
         for doorbell @ Doorbell { queue, .. } in found.unwrap_or_default() {
             if let Err(error) = self.watchpoints.add(pid, doorbell, programs) {
-                events
-                    .remark(format!("Queue {queue} of process {pid} is not covered by --watch-doorbells: {error:#}."));
+                events.remark(format!(
+                    "Queue {queue} of process {pid} is not covered by --watch-doorbells: {error:#}."
+                ));
             }
         }
     }

@@ -25,7 +25,9 @@ use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use gpu_trace_common::{
     probe,
-    record::{CallExit, CodeImage, CodeLoaded, Envelope, Kind, ProcessExec, ProcessExit, ProcessStart},
+    record::{
+        CallExit, CodeImage, CodeLoaded, Envelope, Kind, ProcessExec, ProcessExit, ProcessStart,
+    },
 };
 use gpu_trace_model::{
     row::{Ending, ProcessInfo},
@@ -82,7 +84,9 @@ struct Observed {
 
 /// Whether eBPF works here, and if so whether its probes are quick to remove.
 pub fn try_loading() -> Result<bool> {
-    Ok(Programs::load(false, Detail::Everything)?.0.has_quick_probes())
+    Ok(Programs::load(false, Detail::Everything)?
+        .0
+        .has_quick_probes())
 }
 
 /// Each HSA runtime that is installed in a usual place, and whether its launches can be seen.
@@ -91,7 +95,10 @@ pub fn installed_runtimes() -> BTreeMap<PathBuf, bool> {
         let has_doorbell = probe_sites::doorbells(&file).is_ok_and(|probes| !probes.is_empty());
         Some((path_of(&file).read_link().ok()?, has_doorbell))
     };
-    rocm_paths::runtimes(&[]).into_iter().filter_map(examine).collect()
+    rocm_paths::runtimes(&[])
+        .into_iter()
+        .filter_map(examine)
+        .collect()
 }
 
 impl EbpfSource {
@@ -102,19 +109,33 @@ impl EbpfSource {
 
     pub fn with_detail(detail: Detail, whole_node: bool, watch_doorbells: bool) -> Result<Self> {
         let (mut programs, ring) = Programs::load(whole_node, detail)?;
-        let watchpoint = watch_doorbells.then(|| watchpoints::warm_up(&mut programs)).transpose()?;
+        let watchpoint = watch_doorbells
+            .then(|| watchpoints::warm_up(&mut programs))
+            .transpose()?;
         // SAFETY: the ring owns its descriptor, and never changes it.
-        let ring =
-            unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }.map_err(std::io::Error::from)?;
-        let lookups = Lookups { programs, runtimes: Runtimes::default(), processes: HashMap::new(), watchpoint };
-        Ok(Self { ring, lookups, dropped: [0; 2] })
+        let ring = unsafe { AsyncFd::register_with_interest(ring, Interest::READABLE) }
+            .map_err(std::io::Error::from)?;
+        let lookups = Lookups {
+            programs,
+            runtimes: Runtimes::default(),
+            processes: HashMap::new(),
+            watchpoint,
+        };
+        Ok(Self {
+            ring,
+            lookups,
+            dropped: [0; 2],
+        })
     }
 
     /// Gets ahead of the runtime that `command` is likely to load or, without one, of all that are installed.
     pub fn anticipate(&mut self, command: &[OsString]) {
         for file in rocm_paths::runtimes(command) {
             // If it matters, it will fail again and be reported.
-            let _ = self.lookups.runtimes.anticipate(&file, &mut self.lookups.programs);
+            let _ = self
+                .lookups
+                .runtimes
+                .anticipate(&file, &mut self.lookups.programs);
         }
     }
 
@@ -125,9 +146,18 @@ impl EbpfSource {
     /// Takes on a process that was using the GPU before we started.
     pub fn adopt(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
         self.lookups.programs.add_process(pid, now());
-        self.lookups.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+        self.lookups.start(
+            ProcessInfo {
+                pid,
+                start: now(),
+                ..Default::default()
+            },
+            tracees,
+            events,
+        );
         self.lookups.insist_on_probes(pid, tracees, events);
-        self.lookups.with_direct(pid, tracees, events, Direct::watch_existing);
+        self.lookups
+            .with_direct(pid, tracees, events, Direct::watch_existing);
     }
 
     /// Waits for a record that should not wait for the next tick.
@@ -140,13 +170,21 @@ impl EbpfSource {
     /// Returns false if there is more.
     pub fn drain(&mut self, tracees: &mut Tracees, events: &mut Events) -> bool {
         self.lookups.programs.flush_log();
-        let losses = [(probe::Loss::Packet, Loss::EbpfPacket), (probe::Loss::Other, Loss::EbpfOther)];
+        let losses = [
+            (probe::Loss::Packet, Loss::EbpfPacket),
+            (probe::Loss::Other, Loss::EbpfOther),
+        ];
         for (counter, cause) in losses {
             let dropped = self.lookups.programs.dropped(counter);
-            events.lose(cause, dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)));
+            events.lose(
+                cause,
+                dropped.saturating_sub(mem::replace(&mut self.dropped[counter as usize], dropped)),
+            );
         }
         for _ in 0..MAX_RECORDS_PER_DRAIN {
-            let Some(item) = self.ring.get_mut().next() else { return true };
+            let Some(item) = self.ring.get_mut().next() else {
+                return true;
+            };
             if let Ok((Envelope { pid, kind, .. }, body)) = Envelope::read_from_prefix(&item)
                 && let Some(kind) = Kind::from_byte(kind)
             {
@@ -158,11 +196,29 @@ impl EbpfSource {
 }
 
 impl Lookups {
-    fn handle(&mut self, pid: u32, kind: Kind, body: &[u8], tracees: &mut Tracees, events: &mut Events) -> Option<()> {
+    fn handle(
+        &mut self,
+        pid: u32,
+        kind: Kind,
+        body: &[u8],
+        tracees: &mut Tracees,
+        events: &mut Events,
+    ) -> Option<()> {
         if kind == Kind::ProcessStart {
-            let ProcessStart { time: start, name, ppid, .. } = FromBytes::read_from_bytes(body).ok()?;
+            let ProcessStart {
+                time: start,
+                name,
+                ppid,
+                ..
+            } = FromBytes::read_from_bytes(body).ok()?;
             self.start(
-                ProcessInfo { pid, ppid, start, command: task_name(&name), ..Default::default() },
+                ProcessInfo {
+                    pid,
+                    ppid,
+                    start,
+                    command: task_name(&name),
+                    ..Default::default()
+                },
                 tracees,
                 events,
             );
@@ -170,21 +226,42 @@ impl Lookups {
         }
         // Another thread's record can overtake the start, which can also have been dropped.
         if !self.processes.contains_key(&pid) {
-            self.start(ProcessInfo { pid, start: now(), ..Default::default() }, tracees, events);
+            self.start(
+                ProcessInfo {
+                    pid,
+                    start: now(),
+                    ..Default::default()
+                },
+                tracees,
+                events,
+            );
         }
         match kind {
             Kind::ProcessExec => {
                 self.processes.remove(&pid);
-                tracees.end(pid, ProcessExec::read_from_bytes(body).ok()?.time, Ending::Exec, events);
+                tracees.end(
+                    pid,
+                    ProcessExec::read_from_bytes(body).ok()?.time,
+                    Ending::Exec,
+                    events,
+                );
             }
             Kind::ProcessExit => {
-                let ProcessExit { time, wait_status, .. } = FromBytes::read_from_bytes(body).ok()?;
+                let ProcessExit {
+                    time, wait_status, ..
+                } = FromBytes::read_from_bytes(body).ok()?;
                 self.processes.remove(&pid);
                 tracees.end(pid, time, ExitStatus::from_raw(wait_status).into(), events);
             }
             Kind::CodeImage => {
-                let (CodeImage { load_delta, offset }, piece) = FromBytes::read_from_prefix(body).ok()?;
-                let image = self.processes.get_mut(&pid)?.images.entry(load_delta).or_default();
+                let (CodeImage { load_delta, offset }, piece) =
+                    FromBytes::read_from_prefix(body).ok()?;
+                let image = self
+                    .processes
+                    .get_mut(&pid)?
+                    .images
+                    .entry(load_delta)
+                    .or_default();
                 image.truncate(offset as usize);
                 // After a missing piece, the image stays short.
                 if image.len() as u64 == offset {
@@ -194,14 +271,26 @@ impl Lookups {
             Kind::CodeLoaded => {
                 let (CodeLoaded { load_delta }, uri) = FromBytes::read_from_prefix(body).ok()?;
                 let image = self.processes.get_mut(&pid)?.images.remove(&load_delta);
-                let code = Loaded { load_delta, uri: String::from_utf8_lossy(uri).into_owned() };
+                let code = Loaded {
+                    load_delta,
+                    uri: String::from_utf8_lossy(uri).into_owned(),
+                };
                 name_kernels(pid, code, image, tracees, events);
             }
             _ => {
                 events.record_bytes(Source::Ebpf, pid, kind, body);
-                self.with_direct(pid, tracees, events, |direct, context| _ = direct.record(kind, body, context));
-                let exit = (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
-                self.queue_created(pid, NewQueue::of(&exit)?.address, exit.time, tracees, events);
+                self.with_direct(pid, tracees, events, |direct, context| {
+                    _ = direct.record(kind, body, context)
+                });
+                let exit =
+                    (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
+                self.queue_created(
+                    pid,
+                    NewQueue::of(&exit)?.address,
+                    exit.time,
+                    tracees,
+                    events,
+                );
             }
         }
         Some(())
@@ -209,7 +298,12 @@ impl Lookups {
 
     fn start(&mut self, fallback: ProcessInfo, tracees: &mut Tracees, events: &mut Events) {
         let pid = fallback.pid;
-        let is_new = self.processes.entry(pid).or_default().probed_since.is_none();
+        let is_new = self
+            .processes
+            .entry(pid)
+            .or_default()
+            .probed_since
+            .is_none();
         // First, as the probes are racing the process. Monitoring tools use the driver without the runtime, so a failure
         // matters only once there is a queue.
         let is_probed = is_new && self.probe(pid, events).is_ok();
@@ -235,41 +329,83 @@ impl Lookups {
         }
         let loaded = tracees.look(pid, |target| {
             let memory = target.memory()?;
-            Ok(Vec::from_iter(target.runtimes(&memory).iter().flat_map(|runtime| runtime.code_objects(&memory))))
+            Ok(Vec::from_iter(
+                target
+                    .runtimes(&memory)
+                    .iter()
+                    .flat_map(|runtime| runtime.code_objects(&memory)),
+            ))
         });
         let start = Instant::now();
         for code in loaded.unwrap_or_default() {
             if start.elapsed() > READ_TIMEOUT {
-                events.remark(format!("Process {pid} has more code objects than eBPF has the time to read."));
-                return events.push(Event::Code { pid, load_delta: 0, symbols: None });
+                events.remark(format!(
+                    "Process {pid} has more code objects than eBPF has the time to read."
+                ));
+                return events.push(Event::Code {
+                    pid,
+                    load_delta: 0,
+                    symbols: None,
+                });
             }
             name_kernels(pid, code, None, tracees, events);
         }
     }
 
-    fn insist_on_probes(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) -> Option<Since> {
+    fn insist_on_probes(
+        &mut self,
+        pid: u32,
+        tracees: &mut Tracees,
+        events: &mut Events,
+    ) -> Option<Since> {
         let process = self.processes.get_mut(&pid)?;
         if process.probed_since.is_some() || mem::replace(&mut process.has_remark, true) {
             return process.probed_since;
         }
-        let since = self.probe(pid, events).inspect_err(|error| events.remark(missed_launches(pid, error))).ok();
+        let since = self
+            .probe(pid, events)
+            .inspect_err(|error| events.remark(missed_launches(pid, error)))
+            .ok();
         match since {
             Some(_) => self.name_loaded_kernels(pid, tracees, events),
-            None => events.push(Event::Code { pid, load_delta: 0, symbols: None }),
+            None => events.push(Event::Code {
+                pid,
+                load_delta: 0,
+                symbols: None,
+            }),
         }
         since
     }
 
-    fn queue_created(&mut self, pid: u32, address: u64, time: u64, tracees: &mut Tracees, events: &mut Events) {
-        let Some(Since { doorbells, functions }) = self.insist_on_probes(pid, tracees, events) else { return };
+    fn queue_created(
+        &mut self,
+        pid: u32,
+        address: u64,
+        time: u64,
+        tracees: &mut Tracees,
+        events: &mut Events,
+    ) {
+        let Some(Since {
+            doorbells,
+            functions,
+        }) = self.insist_on_probes(pid, tracees, events)
+        else {
+            return;
+        };
         if time < doorbells {
-            match tracees.look(pid, move |target| catch_up::packets(target, address, doorbells)) {
-                Ok(packets) => packets.iter().for_each(|packet| events.record(Source::Ebpf, pid, packet)),
+            match tracees.look(pid, move |target| {
+                catch_up::packets(target, address, doorbells)
+            }) {
+                Ok(packets) => packets
+                    .iter()
+                    .for_each(|packet| events.record(Source::Ebpf, pid, packet)),
                 Err(error) => events.remark(missed_launches(pid, &error)),
             }
         }
         if time < functions {
-            self.with_direct(pid, tracees, events, |direct, context| direct.watch_early(address, context));
+            self.with_direct(pid, tracees, events, |direct, context| {
+                direct.watch_early(address, context)
+            });
         }
     }
 
@@ -283,7 +419,15 @@ impl Lookups {
         if self.watchpoint.is_some()
             && let Some(process) = self.processes.get_mut(&pid)
         {
-            act(&mut process.direct, doorbell_watch::Context { pid, tracees, programs: &mut self.programs, events });
+            act(
+                &mut process.direct,
+                doorbell_watch::Context {
+                    pid,
+                    tracees,
+                    programs: &mut self.programs,
+                    events,
+                },
+            );
         }
     }
 }
@@ -293,11 +437,20 @@ fn missed_launches(pid: u32, error: &anyhow::Error) -> String {
 }
 
 /// `image` is a copy from the moment of loading, which holds even if the process has moved on since.
-fn name_kernels(pid: u32, code: Loaded, image: Option<Vec<u8>>, tracees: &mut Tracees, events: &mut Events) {
+fn name_kernels(
+    pid: u32,
+    code: Loaded,
+    image: Option<Vec<u8>>,
+    tracees: &mut Tracees,
+    events: &mut Events,
+) {
     let copied = image.and_then(|image| {
         let read = |at: u64, bytes: &mut [u8]| {
             bytes.copy_from_slice(
-                image.get(at as usize..).and_then(|rest| rest.get(..bytes.len())).context("cut short")?,
+                image
+                    .get(at as usize..)
+                    .and_then(|rest| rest.get(..bytes.len()))
+                    .context("cut short")?,
             );
             Ok(())
         };
@@ -305,9 +458,18 @@ fn name_kernels(pid: u32, code: Loaded, image: Option<Vec<u8>>, tracees: &mut Tr
     });
     let load_delta = code.load_delta;
     let uri = code.uri.clone();
-    let symbols = copied.map_or_else(|| tracees.look(pid, move |target| target.symbols(&code)), Ok);
+    let symbols = copied.map_or_else(
+        || tracees.look(pid, move |target| target.symbols(&code)),
+        Ok,
+    );
     if let Err(error) = &symbols {
-        events.remark(format!("eBPF cannot name the kernels that process {pid} loaded from {uri}: {error:#}."));
+        events.remark(format!(
+            "eBPF cannot name the kernels that process {pid} loaded from {uri}: {error:#}."
+        ));
     }
-    events.push(Event::Code { pid, load_delta, symbols: symbols.ok() });
+    events.push(Event::Code {
+        pid,
+        load_delta,
+        symbols: symbols.ok(),
+    });
 }

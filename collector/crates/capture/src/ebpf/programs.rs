@@ -48,14 +48,24 @@ impl Programs {
     /// Unless `whole_node`, they trace only the [targets](Self::add_target) and their descendants.
     pub fn load(whole_node: bool, detail: Detail) -> Result<(Self, RingBuf<MapData>)> {
         check_privilege()?;
-        let types = fs::read("/sys/kernel/btf/vmlinux")
-            .context("this kernel does not describe its types; use one built with CONFIG_DEBUG_INFO_BTF")?;
+        let types = fs::read("/sys/kernel/btf/vmlinux").context(
+            "this kernel does not describe its types; use one built with CONFIG_DEBUG_INFO_BTF",
+        )?;
         let offsets = btf::kernel_offsets(&types).context("cannot use this kernel's BTF")?;
         drop(types);
-        let namespace = fs::metadata("/proc/self/ns/pid").context("cannot read /proc")?.ino();
-        let pid_namespace = if namespace == HOST_PID_NAMESPACE { 0 } else { namespace as u32 };
-        let settings =
-            Settings { pid_namespace, whole_node: whole_node.into(), ignored_ioctls: detail.ignored_ioctls() };
+        let namespace = fs::metadata("/proc/self/ns/pid")
+            .context("cannot read /proc")?
+            .ino();
+        let pid_namespace = if namespace == HOST_PID_NAMESPACE {
+            0
+        } else {
+            namespace as u32
+        };
+        let settings = Settings {
+            pid_namespace,
+            whole_node: whole_node.into(),
+            ignored_ioctls: detail.ignored_ioctls(),
+        };
         let mut ebpf = EbpfLoader::new()
             // A refusal then gives its reason, without a listing of the program.
             .verifier_log_level(VerifierLogLevel::STATS)
@@ -67,18 +77,30 @@ impl Programs {
 
         let multi = MultiProbe::load(OBJECT, RUNTIME_PROGRAM, &ebpf).ok();
         if multi.is_none() {
-            program::<UProbe>(&mut ebpf, RUNTIME_PROGRAM)?.load().context("the kernel refused our probe")?;
+            program::<UProbe>(&mut ebpf, RUNTIME_PROGRAM)?
+                .load()
+                .context("the kernel refused our probe")?;
         }
         // Ends come first, so that no process or call is seen to start and then never to end.
-        for name in ["sched_process_exit", "sched_process_exec", "sched_process_fork"] {
+        for name in [
+            "sched_process_exit",
+            "sched_process_exec",
+            "sched_process_fork",
+        ] {
             let program = program::<RawTracePoint>(&mut ebpf, name)?;
-            program.load().and_then(|()| program.attach(name)).with_context(|| format!("cannot trace {name}"))?;
+            program
+                .load()
+                .and_then(|()| program.attach(name))
+                .with_context(|| format!("cannot trace {name}"))?;
         }
         // Only now, as the loader has had a copy of its own, and two at once would set our peak memory.
         let btf = Btf::from_sys_fs()?;
         for name in ["sys_exit", "sys_enter"] {
             let program = program::<BtfTracePoint>(&mut ebpf, name)?;
-            program.load(name, &btf).and_then(|()| program.attach()).with_context(|| format!("cannot trace {name}"))?;
+            program
+                .load(name, &btf)
+                .and_then(|()| program.attach())
+                .with_context(|| format!("cannot trace {name}"))?;
         }
 
         let events = take(&mut ebpf, "EVENTS")?;
@@ -111,15 +133,25 @@ impl Programs {
         }
         let program = program::<UProbe>(&mut self.ebpf, RUNTIME_PROGRAM)?;
         for probe in probes {
-            let point = UProbeAttachPoint { location: probe.offset.into(), cookie: Some(probe.cookie) };
+            let point = UProbeAttachPoint {
+                location: probe.offset.into(),
+                cookie: Some(probe.cookie),
+            };
             program.attach(point, &path, UProbeScope::AllProcesses)?;
         }
         Ok(())
     }
 
     /// Returns the program that a watchpoint on `doorbell` should run.
-    pub fn watch(&mut self, pid: u32, doorbell: u64, queue: u64, agent_table: u64) -> Result<BorrowedFd<'_>> {
-        self.watched.insert([pid.into(), doorbell], [queue, agent_table], 0)?;
+    pub fn watch(
+        &mut self,
+        pid: u32,
+        doorbell: u64,
+        queue: u64,
+        agent_table: u64,
+    ) -> Result<BorrowedFd<'_>> {
+        self.watched
+            .insert([pid.into(), doorbell], [queue, agent_table], 0)?;
         Ok(self.watchpoint_program()?.fd()?.as_fd())
     }
 
@@ -127,7 +159,9 @@ impl Programs {
     pub fn watchpoint_program(&mut self) -> Result<&PerfEvent> {
         let program = program::<PerfEvent>(&mut self.ebpf, "watched_doorbell")?;
         if program.fd().is_err() {
-            program.load().context("the kernel refused our program for watchpoints")?;
+            program
+                .load()
+                .context("the kernel refused our program for watchpoints")?;
         }
         Ok(program)
     }
@@ -144,7 +178,9 @@ impl Programs {
 
     /// All that have been dropped so far.
     pub fn dropped(&self, loss: Loss) -> u64 {
-        self.dropped.get(&(loss as u32), 0).map_or(0, |per_cpu| per_cpu.iter().sum())
+        self.dropped
+            .get(&(loss as u32), 0)
+            .map_or(0, |per_cpu| per_cpu.iter().sum())
     }
 
     pub fn flush_log(&mut self) {
@@ -155,11 +191,19 @@ impl Programs {
 fn check_privilege() -> Result<()> {
     const SYS_ADMIN: u64 = 1 << 21;
     const PERFMON_AND_BPF: u64 = 0b11 << 38;
-    let held = Process::myself().and_then(|process| process.status()).context("cannot read /proc")?.capeff;
-    match (held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF, nix::unistd::geteuid().is_root()) {
+    let held = Process::myself()
+        .and_then(|process| process.status())
+        .context("cannot read /proc")?
+        .capeff;
+    match (
+        held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF,
+        nix::unistd::geteuid().is_root(),
+    ) {
         (true, _) => Ok(()),
         (false, false) => bail!("eBPF needs root; run gpu-trace with sudo"),
-        (false, true) => bail!("eBPF needs CAP_BPF and CAP_PERFMON; run gpu-trace outside this container"),
+        (false, true) => {
+            bail!("eBPF needs CAP_BPF and CAP_PERFMON; run gpu-trace outside this container")
+        }
     }
 }
 
@@ -167,9 +211,15 @@ fn program<'a, T>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut T>
 where
     &'a mut T: TryFrom<&'a mut Program, Error = aya::programs::ProgramError>,
 {
-    Ok(ebpf.program_mut(name).with_context(|| format!("there is no program {name}"))?.try_into()?)
+    Ok(ebpf
+        .program_mut(name)
+        .with_context(|| format!("there is no program {name}"))?
+        .try_into()?)
 }
 
 fn take<T: TryFrom<Map, Error = aya::maps::MapError>>(ebpf: &mut Ebpf, name: &str) -> Result<T> {
-    Ok(ebpf.take_map(name).with_context(|| format!("there is no map {name}"))?.try_into()?)
+    Ok(ebpf
+        .take_map(name)
+        .with_context(|| format!("there is no map {name}"))?
+        .try_into()?)
 }

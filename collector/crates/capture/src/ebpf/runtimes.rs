@@ -56,18 +56,38 @@ impl Runtimes {
         Ok(())
     }
 
-    pub fn probe(&mut self, pid: u32, programs: &mut Programs, events: &mut Events) -> Result<Since> {
+    pub fn probe(
+        &mut self,
+        pid: u32,
+        programs: &mut Programs,
+        events: &mut Events,
+    ) -> Result<Since> {
         let probed = self.0.clone();
         let mut latest = Since::default();
-        let found = deadline::within(READ_TIMEOUT, move || find(&ProcessHandle::open(pid)?, &probed))??;
-        for Found { runtime, mut known, plan } in found {
-            if let Some(Plan { doorbells, functions, gaps }) = plan {
+        let found = deadline::within(READ_TIMEOUT, move || {
+            find(&ProcessHandle::open(pid)?, &probed)
+        })??;
+        for Found {
+            runtime,
+            mut known,
+            plan,
+        } in found
+        {
+            if let Some(Plan {
+                doorbells,
+                functions,
+                gaps,
+            }) = plan
+            {
                 let path = runtime.path.display();
                 let attached = match known {
-                    Some(position) => programs.attach(&runtime.file, &functions).map(|()| position),
+                    Some(position) => programs
+                        .attach(&runtime.file, &functions)
+                        .map(|()| position),
                     None => self.attach(&runtime.file, &[doorbells, functions].concat(), programs),
                 };
-                let position = *known.insert(attached.with_context(|| format!("cannot probe {path}"))?);
+                let position =
+                    *known.insert(attached.with_context(|| format!("cannot probe {path}"))?);
                 self.0[position].functions_since = Some(now());
                 for gap in gaps.iter() {
                     events.remark(format!("In {path}, eBPF cannot see {gap}."));
@@ -82,9 +102,16 @@ impl Runtimes {
     }
 
     fn attach(&mut self, file: &File, probes: &[Probe], programs: &mut Programs) -> Result<usize> {
-        let site = Site::from_cookie(probes.first().context("nothing was found to probe")?.cookie).1.into();
+        let site = Site::from_cookie(probes.first().context("nothing was found to probe")?.cookie)
+            .1
+            .into();
         programs.attach(file, probes)?;
-        self.0.push(Probed { file: file.metadata()?, site, doorbells_since: now(), functions_since: None });
+        self.0.push(Probed {
+            file: file.metadata()?,
+            site,
+            doorbells_since: now(),
+            functions_since: None,
+        });
         Ok(self.0.len() - 1)
     }
 }
@@ -93,13 +120,24 @@ fn find(target: &ProcessHandle, probed: &[Probed]) -> Result<Vec<Found>> {
     let memory = target.memory()?;
     ensure!(!memory.maps().is_empty(), "it has ended");
     let runtimes = target.runtimes(&memory);
-    ensure!(!runtimes.is_empty(), "it has no HSA runtime that gpu-trace knows");
+    ensure!(
+        !runtimes.is_empty(),
+        "it has no HSA runtime that gpu-trace knows"
+    );
     let examine = |runtime: Runtime| {
         let file = runtime.file.metadata()?;
-        let known = probed.iter().position(|probed| probed.is(&file) || probed.shows_in(&file, &runtime, &memory));
+        let known = probed
+            .iter()
+            .position(|probed| probed.is(&file) || probed.shows_in(&file, &runtime, &memory));
         let is_done = known.is_some_and(|position| probed[position].functions_since.is_some());
-        let plan = (!is_done).then(|| probe_sites::plan(&runtime, &memory)).transpose();
-        Ok(Found { plan: plan.with_context(|| format!("cannot use {}", runtime.path.display()))?, runtime, known })
+        let plan = (!is_done)
+            .then(|| probe_sites::plan(&runtime, &memory))
+            .transpose();
+        Ok(Found {
+            plan: plan.with_context(|| format!("cannot use {}", runtime.path.display()))?,
+            runtime,
+            known,
+        })
     };
     runtimes.into_iter().map(examine).collect()
 }

@@ -16,7 +16,10 @@ use anyhow::{Context, Result, ensure};
 use aya::{Ebpf, maps::Map};
 use aya_obj::{
     Object,
-    generated::{bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd, bpf_prog_type::BPF_PROG_TYPE_KPROBE},
+    generated::{
+        bpf_attach_type::BPF_TRACE_UPROBE_MULTI, bpf_attr, bpf_cmd,
+        bpf_prog_type::BPF_PROG_TYPE_KPROBE,
+    },
 };
 
 use super::probe_sites::Probe;
@@ -29,15 +32,30 @@ impl MultiProbe {
         let mut object = Object::parse(object)?;
         // The verifier wants the types of callbacks.
         let features = aya::features().btf().context("the kernel takes no BTF")?;
-        let types = load_types(&object.fixup_and_sanitize_btf(features)?.context("the object has no BTF")?.to_bytes())?;
+        let types = load_types(
+            &object
+                .fixup_and_sanitize_btf(features)?
+                .context("the object has no BTF")?
+                .to_bytes(),
+        )?;
         let definitions = mem::take(&mut object.maps);
-        let maps = definitions.iter().filter_map(|(name, definition)| match loaded.map(name)? {
-            Map::Array(map) | Map::HashMap(map) | Map::LruHashMap(map) | Map::PerCpuArray(map) | Map::RingBuf(map) => {
-                Some((name.as_str(), map.fd().as_fd().as_raw_fd(), definition))
-            }
-            _ => None,
-        });
-        let code_sections = object.functions.keys().map(|&(section, _)| section).collect();
+        let maps = definitions
+            .iter()
+            .filter_map(|(name, definition)| match loaded.map(name)? {
+                Map::Array(map)
+                | Map::HashMap(map)
+                | Map::LruHashMap(map)
+                | Map::PerCpuArray(map)
+                | Map::RingBuf(map) => {
+                    Some((name.as_str(), map.fd().as_fd().as_raw_fd(), definition))
+                }
+                _ => None,
+            });
+        let code_sections = object
+            .functions
+            .keys()
+            .map(|&(section, _)| section)
+            .collect();
         object.relocate_maps(maps, &code_sections)?;
         object.relocate_calls(&code_sections)?;
 
@@ -57,14 +75,28 @@ impl MultiProbe {
         let program = Self(create(bpf_cmd::BPF_PROG_LOAD, &mut request)?);
 
         // Older kernels load it too. Only one that knows the link gets as far as seeing that this is no library.
-        let refusal = program.attach(Path::new("/"), &[Probe { offset: 0, cookie: 0 }]).err();
-        ensure!(refusal.and_then(|error| error.raw_os_error()) == Some(libc::EBADF), "no uprobe_multi");
+        let refusal = program
+            .attach(
+                Path::new("/"),
+                &[Probe {
+                    offset: 0,
+                    cookie: 0,
+                }],
+            )
+            .err();
+        ensure!(
+            refusal.and_then(|error| error.raw_os_error()) == Some(libc::EBADF),
+            "no uprobe_multi"
+        );
         Ok(program)
     }
 
     pub fn attach(&self, library: &Path, probes: &[Probe]) -> io::Result<OwnedFd> {
         let path = CString::new(library.as_os_str().as_bytes())?;
-        let (offsets, cookies): (Vec<_>, Vec<_>) = probes.iter().map(|probe| (probe.offset, probe.cookie)).unzip();
+        let (offsets, cookies): (Vec<_>, Vec<_>) = probes
+            .iter()
+            .map(|probe| (probe.offset, probe.cookie))
+            .unzip();
         let mut request = blank();
         request.link_create.__bindgen_anon_1.prog_fd = self.0.as_raw_fd() as u32;
         request.link_create.attach_type = BPF_TRACE_UPROBE_MULTI as u32;
@@ -91,7 +123,14 @@ fn blank() -> bpf_attr {
 /// For the commands that only read through the pointers in `request`, and return a descriptor.
 fn create(command: bpf_cmd, request: &mut bpf_attr) -> io::Result<OwnedFd> {
     // SAFETY: the kernel writes only to `request`, whose size it is told.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as u32, request, size_of::<bpf_attr>()) } {
+    match unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as u32,
+            request,
+            size_of::<bpf_attr>(),
+        )
+    } {
         ..0 => Err(io::Error::last_os_error()),
         // SAFETY: the descriptor is new.
         descriptor => Ok(unsafe { OwnedFd::from_raw_fd(descriptor as i32) }),

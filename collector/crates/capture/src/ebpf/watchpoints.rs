@@ -37,19 +37,34 @@ impl Doorbell {
     pub fn of(memory: &Memory, queue_address: u64) -> Result<Self> {
         let queue: Queue = memory.get(queue_address)?;
         let signal: Signal = memory.get(queue.doorbell)?;
-        ensure!(signal.kind == DOORBELL && signal.queue == queue_address, "there is no queue at {queue_address:#x}");
+        ensure!(
+            signal.kind == DOORBELL && signal.queue == queue_address,
+            "there is no queue at {queue_address:#x}"
+        );
         // A doorbell signal has the register's address in place of a value.
         let address = signal.value as u64;
         let agent_table = inspect::agent_table(memory).unwrap_or(0);
-        Ok(Self { queue_address, queue: queue.id, address, agent_table })
+        Ok(Self {
+            queue_address,
+            queue: queue.id,
+            address,
+            agent_table,
+        })
     }
 }
 
 impl Watchpoints {
     /// An error says why the queue is not covered.
     pub fn add(&mut self, pid: u32, doorbell: Doorbell, programs: &mut Programs) -> Result<()> {
-        let Doorbell { queue_address, address, agent_table, .. } = doorbell;
-        if self.covered.contains_key(&queue_address) || self.uncovered.iter().any(|old| old.address == address) {
+        let Doorbell {
+            queue_address,
+            address,
+            agent_table,
+            ..
+        } = doorbell;
+        if self.covered.contains_key(&queue_address)
+            || self.uncovered.iter().any(|old| old.address == address)
+        {
             return Ok(());
         }
         let events = match self.covered.len() {
@@ -58,13 +73,22 @@ impl Watchpoints {
                 .watch(pid, address, queue_address, agent_table)
                 .and_then(|program| watch_threads(pid, address, program)),
         };
-        self.covered.insert(queue_address, events.inspect_err(|_| self.uncovered.push(doorbell))?);
+        self.covered.insert(
+            queue_address,
+            events.inspect_err(|_| self.uncovered.push(doorbell))?,
+        );
         Ok(())
     }
 
     /// Gives the watchpoint to the next queue, if one lacks it, and returns that queue.
-    pub fn remove(&mut self, pid: u32, queue_address: u64, programs: &mut Programs) -> Option<Doorbell> {
-        self.uncovered.retain(|doorbell| doorbell.queue_address != queue_address);
+    pub fn remove(
+        &mut self,
+        pid: u32,
+        queue_address: u64,
+        programs: &mut Programs,
+    ) -> Option<Doorbell> {
+        self.uncovered
+            .retain(|doorbell| doorbell.queue_address != queue_address);
         self.covered.remove(&queue_address)?;
         let next = (!self.uncovered.is_empty()).then(|| self.uncovered.remove(0))?;
         self.add(pid, next, programs).ok().map(|()| next)
@@ -76,7 +100,8 @@ impl Watchpoints {
 pub fn warm_up(programs: &mut Programs) -> Result<OwnedFd> {
     static NEVER_WRITTEN: u64 = 0;
     let program = programs.watchpoint_program()?.fd()?.as_fd();
-    watch_thread(0, &raw const NEVER_WRITTEN as u64, program).context("this machine has no hardware watchpoints for us")
+    watch_thread(0, &raw const NEVER_WRITTEN as u64, program)
+        .context("this machine has no hardware watchpoints for us")
 }
 
 /// A thread that starts later inherits its creator's. One that starts meanwhile is caught by the second round.
@@ -84,12 +109,18 @@ fn watch_threads(pid: u32, address: u64, program: BorrowedFd) -> Result<Vec<Owne
     let mut events = Vec::new();
     let mut done = HashSet::new();
     for is_first_round in [true, false] {
-        for thread in Process::new(pid as i32)?.tasks()?.flatten().filter(|thread| done.insert(thread.tid)) {
+        for thread in Process::new(pid as i32)?
+            .tasks()?
+            .flatten()
+            .filter(|thread| done.insert(thread.tid))
+        {
             match watch_thread(thread.tid, address, program) {
                 Ok(event) => events.push(event),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) || !is_first_round => {}
                 Err(error) if error.raw_os_error() == Some(libc::ENOSPC) => {
-                    anyhow::bail!("a debugger or another tool holds some of a thread's four watchpoints")
+                    anyhow::bail!(
+                        "a debugger or another tool holds some of a thread's four watchpoints"
+                    )
                 }
                 Err(error) => return Err(error).context("the kernel refused a watchpoint"),
             }

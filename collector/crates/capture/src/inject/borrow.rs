@@ -34,7 +34,9 @@ impl SafePoint {
     fn of_call(number: i64, second_argument: u64) -> Option<Self> {
         match number {
             libc::SYS_ioctl if second_argument & 0xffff == WAIT_EVENTS => Some(Self::WaitsForGpu),
-            libc::SYS_futex if second_argument & 0x7f == libc::FUTEX_WAIT_BITSET as u64 => Some(Self::WaitsForThread),
+            libc::SYS_futex if second_argument & 0x7f == libc::FUTEX_WAIT_BITSET as u64 => {
+                Some(Self::WaitsForThread)
+            }
             libc::SYS_nanosleep | libc::SYS_clock_nanosleep => Some(Self::Sleeps),
             _ => None,
         }
@@ -50,14 +52,21 @@ impl SafePoint {
         let mut words = line.split_whitespace();
         match words.next()? {
             "running" => Some(Self::Runs),
-            number => Self::of_call(number.parse().ok()?, u64::from_str_radix(words.nth(1)?.get(2..)?, 16).ok()?),
+            number => Self::of_call(
+                number.parse().ok()?,
+                u64::from_str_radix(words.nth(1)?.get(2..)?, 16).ok()?,
+            ),
         }
     }
 }
 
 /// The threads that seem to be in a safe place, the best first.
 pub fn candidates(target: &ProcessHandle) -> Result<Vec<(SafePoint, u32)>> {
-    let tids = target.process().tasks()?.flatten().map(|task| task.tid as u32);
+    let tids = target
+        .process()
+        .tasks()?
+        .flatten()
+        .map(|task| task.tid as u32);
     let place = |tid| Some((SafePoint::of_thread(target, tid)?, tid));
     let mut found: Vec<_> = tids.filter_map(place).collect();
     // While the main thread is traced, even the signals that the process ignores wake its threads.
@@ -73,7 +82,10 @@ pub fn stop_at(
     tid: u32,
     spinners: &OnceCell<Spinners>,
 ) -> Result<Stopped, StopError> {
-    let is_busy = place == SafePoint::Runs && !spinners.get_or_init(|| Spinners::find(target)).include(target, tid);
+    let is_busy = place == SafePoint::Runs
+        && !spinners
+            .get_or_init(|| Spinners::find(target))
+            .include(target, tid);
     if is_busy || SafePoint::of_thread(target, tid) != Some(place) {
         return Err(StopError::Busy);
     }
@@ -97,14 +109,34 @@ impl Injection<'_> {
         self.check(&thread.registers)?;
         let resumption = thread.resumption();
         let rsp = resumption.rsp - RED_ZONE - 8;
-        self.writable.write_all_at(self.stub, self.stub_address).context("its code cannot be written to")?;
-        self.writable.write_all_at(&resumption.rip.to_ne_bytes(), rsp).context("a stack cannot be written to")?;
-        Ok(thread.set_registers(Registers { rip: self.stub_address, rsp, ..resumption })?)
+        self.writable
+            .write_all_at(self.stub, self.stub_address)
+            .context("its code cannot be written to")?;
+        self.writable
+            .write_all_at(&resumption.rip.to_ne_bytes(), rsp)
+            .context("a stack cannot be written to")?;
+        Ok(thread.set_registers(Registers {
+            rip: self.stub_address,
+            rsp,
+            ..resumption
+        })?)
     }
 
-    fn check(&self, &Registers { orig_rax, rsi, rip, rsp, fs_base, .. }: &Registers) -> Result<()> {
-        let is_in_runtime =
-            self.memory.mapping(rip).is_some_and(|map| map.pathname == MMapPath::Path(self.runtime.path.clone()));
+    fn check(
+        &self,
+        &Registers {
+            orig_rax,
+            rsi,
+            rip,
+            rsp,
+            fs_base,
+            ..
+        }: &Registers,
+    ) -> Result<()> {
+        let is_in_runtime = self
+            .memory
+            .mapping(rip)
+            .is_some_and(|map| map.pathname == MMapPath::Path(self.runtime.path.clone()));
         let place = match orig_rax.cast_signed() {
             ..0 => is_in_runtime.then_some(SafePoint::Runs),
             number => SafePoint::of_call(number, rsi).filter(|_| self.glibc.contains(rip)),
@@ -114,16 +146,26 @@ impl Injection<'_> {
         // A coroutine's stack may be tiny. glibc keeps a thread's own data at the top of its stack.
         let stack = self.memory.mapping(rsp).context("each had moved on")?;
         let (bottom, top) = stack.address;
-        let has_room =
-            stack.pathname == MMapPath::Stack || ((rsp..top).contains(&fs_base) && rsp - bottom >= STACK_BYTES);
+        let has_room = stack.pathname == MMapPath::Stack
+            || ((rsp..top).contains(&fs_base) && rsp - bottom >= STACK_BYTES);
         ensure!(has_room, "their stacks are too small");
 
         // A signal handler may have interrupted anything. None can call the runtime.
         if place != SafePoint::WaitsForGpu {
-            let stack = self.memory.bytes(rsp & !7, (top - (rsp & !7)).min(MAX_STACK_SEARCHED))?;
-            let mut returns =
-                stack.as_chunks().0.iter().copied().map(u64::from_ne_bytes).filter(|&word| self.glibc.contains(word));
-            ensure!(!returns.any(|word| self.memory.get(word).ok() == Some(SIGRETURN)), "they are in signal handlers");
+            let stack = self
+                .memory
+                .bytes(rsp & !7, (top - (rsp & !7)).min(MAX_STACK_SEARCHED))?;
+            let mut returns = stack
+                .as_chunks()
+                .0
+                .iter()
+                .copied()
+                .map(u64::from_ne_bytes)
+                .filter(|&word| self.glibc.contains(word));
+            ensure!(
+                !returns.any(|word| self.memory.get(word).ok() == Some(SIGRETURN)),
+                "they are in signal handlers"
+            );
         }
         Ok(())
     }
@@ -141,9 +183,14 @@ mod tests {
         assert_eq!(place("230 0x0 0x0"), Some(SafePoint::Sleeps));
         assert_eq!(SafePoint::of_line("running\n"), Some(SafePoint::Runs));
         // Another ioctl, a mutex, read, epoll_wait, pause, and a page fault.
-        for call in
-            ["16 0x3 0xc0284b16", "202 0x5500 0x80", "0 0x0 0x10", "232 0x4 0x10", "34 0x0 0x0", "-1 0x7ffc 0x1"]
-        {
+        for call in [
+            "16 0x3 0xc0284b16",
+            "202 0x5500 0x80",
+            "0 0x0 0x10",
+            "232 0x4 0x10",
+            "34 0x0 0x0",
+            "-1 0x7ffc 0x1",
+        ] {
             assert_eq!(place(call), None, "{call}");
         }
     }

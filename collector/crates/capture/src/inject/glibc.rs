@@ -10,7 +10,16 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 /// Before glibc 2.34 the functions are spread over these.
 const PARTS: [&str; 3] = ["libc", "libpthread", "libdl"];
 /// These are not unloaded while the runtime is there.
-const LASTING: [&str; 8] = ["libc", "ld", "libpthread", "libm", "libstdc++", "libgcc_s", "libdrm", "libelf"];
+const LASTING: [&str; 8] = [
+    "libc",
+    "ld",
+    "libpthread",
+    "libm",
+    "libstdc++",
+    "libgcc_s",
+    "libdrm",
+    "libelf",
+];
 const PAGE: u64 = 4096;
 
 pub struct Glibc {
@@ -21,12 +30,20 @@ pub struct Glibc {
 /// The mappings of code from libraries with one of these names.
 fn code_of<'a>(memory: &'a Memory, names: &'a [&str]) -> impl Iterator<Item = &'a MemoryMap> {
     let is_named = |map: &MemoryMap| {
-        let MMapPath::Path(path) = &map.pathname else { return false };
+        let MMapPath::Path(path) = &map.pathname else {
+            return false;
+        };
         let file = path.file_name().unwrap_or_default().to_string_lossy();
-        file.split(['.', '-']).next().is_some_and(|name| names.contains(&name)) && file.contains(".so")
+        file.split(['.', '-'])
+            .next()
+            .is_some_and(|name| names.contains(&name))
+            && file.contains(".so")
     };
     let code = MMPermissions::EXECUTE | MMPermissions::PRIVATE;
-    memory.maps().iter().filter(move |map| map.perms.contains(code) && is_named(map))
+    memory
+        .maps()
+        .iter()
+        .filter(move |map| map.perms.contains(code) && is_named(map))
 }
 
 /// Calls `read` with the library behind `map`, its load delta, and the end of its code in the process.
@@ -37,18 +54,35 @@ fn with_library<T>(
 ) -> Result<T> {
     let cache = ReadCache::new(target.open_mapped(map)?);
     let elf = ElfFile64::parse(&cache)?;
-    let holds_mapping =
-        |(offset, size): (u64, u64)| (offset & !(PAGE - 1)..offset.saturating_add(size)).contains(&map.offset);
-    let mut segments = elf.segments().filter(|segment| segment.permissions().executable());
-    let segment = segments.find(|segment| holds_mapping(segment.file_range())).context("it has no code")?;
-    let load_delta =
-        map.address.0.wrapping_sub(map.offset.wrapping_add(segment.address()).wrapping_sub(segment.file_range().0));
-    Ok(read(&elf, load_delta, load_delta.wrapping_add(segment.address()).wrapping_add(segment.size())))
+    let holds_mapping = |(offset, size): (u64, u64)| {
+        (offset & !(PAGE - 1)..offset.saturating_add(size)).contains(&map.offset)
+    };
+    let mut segments = elf
+        .segments()
+        .filter(|segment| segment.permissions().executable());
+    let segment = segments
+        .find(|segment| holds_mapping(segment.file_range()))
+        .context("it has no code")?;
+    let load_delta = map.address.0.wrapping_sub(
+        map.offset
+            .wrapping_add(segment.address())
+            .wrapping_sub(segment.file_range().0),
+    );
+    Ok(read(
+        &elf,
+        load_delta,
+        load_delta
+            .wrapping_add(segment.address())
+            .wrapping_add(segment.size()),
+    ))
 }
 
 impl Glibc {
     pub fn of(target: &ProcessHandle, memory: &Memory) -> Result<Self> {
-        let mut glibc = Self { functions: HashMap::new(), code: Vec::new() };
+        let mut glibc = Self {
+            functions: HashMap::new(),
+            code: Vec::new(),
+        };
         let mut copies = Vec::new();
         for map in code_of(memory, &PARTS) {
             glibc.code.push(map.address.0..map.address.1);
@@ -65,12 +99,18 @@ impl Glibc {
         copies.dedup();
         ensure!(!copies.is_empty(), "its C library is not glibc");
         ensure!(copies.len() == 1, "it has several copies of the C library");
-        ensure!(code_of(memory, &["libtsan"]).next().is_none(), "it runs under ThreadSanitizer");
+        ensure!(
+            code_of(memory, &["libtsan"]).next().is_none(),
+            "it runs under ThreadSanitizer"
+        );
         Ok(glibc)
     }
 
     pub fn function(&self, name: &str) -> Result<u64> {
-        self.functions.get(name.as_bytes()).copied().with_context(|| format!("its C library has no {name}"))
+        self.functions
+            .get(name.as_bytes())
+            .copied()
+            .with_context(|| format!("its C library has no {name}"))
     }
 
     pub fn contains(&self, address: u64) -> bool {
@@ -85,6 +125,10 @@ pub fn spare_room(target: &ProcessHandle, memory: &Memory, bytes: u64) -> Result
         let room = (map.address.1 - bytes) & !15;
         (code_end <= room && map.address.1 - code_end < PAGE).then_some(room)
     };
-    let mut libraries = LASTING.iter().flat_map(|name| code_of(memory, std::slice::from_ref(name)));
-    libraries.find_map(room_in).context("its libraries have no room for the code that loads the agent")
+    let mut libraries = LASTING
+        .iter()
+        .flat_map(|name| code_of(memory, std::slice::from_ref(name)));
+    libraries
+        .find_map(room_in)
+        .context("its libraries have no room for the code that loads the agent")
 }

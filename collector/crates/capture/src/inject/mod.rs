@@ -47,20 +47,33 @@ pub struct NoRuntime;
 
 /// Leaves the agent dormant in the process. In one that `is_starting`, every thread may be busy for a while.
 pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
-    let earlier: Vec<_> = memfds(target, stub::MEMFD_NAME)?.iter().map(inode).collect();
+    let earlier: Vec<_> = memfds(target, stub::MEMFD_NAME)?
+        .iter()
+        .map(inode)
+        .collect();
     start_loader(target, if is_starting { LOADING } else { SEARCH }).map_err(|error| {
-        if error.downcast_ref() == Some(&StopError::Forbidden) { why_forbidden(target) } else { error }
+        if error.downcast_ref() == Some(&StopError::Forbidden) {
+            why_forbidden(target)
+        } else {
+            error
+        }
     })?;
 
     let is_new = |memfd: &File| !earlier.contains(&inode(memfd));
-    let memfd = wait_for(target, SEARCH * 3, || Ok(memfds(target, stub::MEMFD_NAME)?.into_iter().find(is_new)))?;
-    let memfd = memfd.context("it could not start a thread or make a memfd; it may be at one of its limits")?;
+    let memfd = wait_for(target, SEARCH * 3, || {
+        Ok(memfds(target, stub::MEMFD_NAME)?.into_iter().find(is_new))
+    })?;
+    let memfd = memfd
+        .context("it could not start a thread or make a memfd; it may be at one of its limits")?;
     // Another collector may have filled it first, with the same bytes.
     if memfd.metadata()?.len() == 0 {
         memfd
             .write_all_at(&[LIBRARY, &[NO_REPLY; REPLY_BYTES]].concat(), 0)
             .context("gpu-trace cannot write it to a memfd")?;
-        fcntl(&memfd, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK))?;
+        fcntl(
+            &memfd,
+            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK),
+        )?;
     }
     let reply = wait_for(target, LOADING, || {
         let mut reply = [NO_REPLY; REPLY_BYTES];
@@ -69,7 +82,11 @@ pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
     })?;
     let reply = reply.context("its dynamic loader is busy")?;
     let reason = String::from_utf8_lossy(reply.split(|&byte| byte == 0).next().unwrap_or_default());
-    ensure!(reason.is_empty(), "the agent cannot run in it: {}", reason.escape_debug());
+    ensure!(
+        reason.is_empty(),
+        "the agent cannot run in it: {}",
+        reason.escape_debug()
+    );
     Ok(())
 }
 
@@ -95,13 +112,29 @@ fn wait_for<T>(
 
 fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
     let status = target.read("status")?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default().trim();
-    ensure!(!field("State:").starts_with('T'), "it is stopped; continue it with `kill -CONT`");
-    ensure!(!field("x86_Thread_features:").contains("shstk"), "it has a shadow stack");
+    let field = |name| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap_or_default()
+            .trim()
+    };
+    ensure!(
+        !field("State:").starts_with('T'),
+        "it is stopped; continue it with `kill -CONT`"
+    );
+    ensure!(
+        !field("x86_Thread_features:").contains("shstk"),
+        "it has a shadow stack"
+    );
     ensure!(is_x86_feature_detected!("xsave"), "this CPU has no XSAVE");
 
     // The agent's memory counts as a file. The stub could not even write its reply.
-    if let Ok(LimitValue::Value(limit)) = target.process().limits().map(|limits| limits.max_file_size.soft_limit) {
+    if let Ok(LimitValue::Value(limit)) = target
+        .process()
+        .limits()
+        .map(|limits| limits.max_file_size.soft_limit)
+    {
         let pid = target.pid();
         let needed = 8 * link::WORDS as u64;
         ensure!(
@@ -125,27 +158,49 @@ fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
     });
     let stub_address = glibc::spare_room(target, &memory, stub.len() as u64)?;
     // Like `memory`, it never comes to mean the program that an `exec` brings.
-    let writable = File::options().write(true).open(path_of(&target.process().mem()?))?;
+    let writable = File::options()
+        .write(true)
+        .open(path_of(&target.process().mem()?))?;
 
     let start = Instant::now();
     let mut obstacle = anyhow!("each is busy, or waits in a call that a signal may end");
     let mut is_checked = false;
     let sent = wait_for(target, search, || {
         match (!is_checked).then(|| seccomp::check(target)).transpose() {
-            Err(error) if error.downcast_ref().is_some_and(|&why: &StopError| why != StopError::Forbidden) => {
+            Err(error)
+                if error
+                    .downcast_ref()
+                    .is_some_and(|&why: &StopError| why != StopError::Forbidden) =>
+            {
                 obstacle = error;
                 return Ok(None);
             }
             checked => is_checked = checked.map(|_| true)?,
         }
         let memory = &target.memory()?;
-        let injection =
-            Injection { memory, glibc: &glibc, runtime: &runtime, writable: &writable, stub: &stub, stub_address };
-        let worst = if start.elapsed() < SEARCH_AMONG_SLEEPERS { SafePoint::Sleeps } else { SafePoint::Runs };
+        let injection = Injection {
+            memory,
+            glibc: &glibc,
+            runtime: &runtime,
+            writable: &writable,
+            stub: &stub,
+            stub_address,
+        };
+        let worst = if start.elapsed() < SEARCH_AMONG_SLEEPERS {
+            SafePoint::Sleeps
+        } else {
+            SafePoint::Runs
+        };
         let spinners = OnceCell::new();
-        for (place, tid) in borrow::candidates(target)?.into_iter().filter(|&(place, _)| place <= worst) {
+        for (place, tid) in borrow::candidates(target)?
+            .into_iter()
+            .filter(|&(place, _)| place <= worst)
+        {
             let thread = borrow::stop_at(target, place, tid, &spinners);
-            match thread.map_err(anyhow::Error::new).and_then(|thread| injection.send(&thread)) {
+            match thread
+                .map_err(anyhow::Error::new)
+                .and_then(|thread| injection.send(&thread))
+            {
                 Ok(()) => return Ok(Some(())),
                 Err(error) => obstacle = error,
             }
@@ -161,10 +216,15 @@ fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
 fn runtime_in_use(target: &ProcessHandle, memory: &Memory) -> Result<Runtime> {
     let mut runtimes = target.runtimes(memory);
     if runtimes.len() > 1 {
-        let has_code =
-            |runtime: &Runtime| target.memory().is_ok_and(|memory| !runtime.code_objects(&memory).is_empty());
+        let has_code = |runtime: &Runtime| {
+            target
+                .memory()
+                .is_ok_and(|memory| !runtime.code_objects(&memory).is_empty())
+        };
         let used = wait_for(target, LOADING, || Ok(runtimes.iter().position(has_code)))?;
-        let Some(used) = used else { bail!("it has several HSA runtimes, and has loaded no kernels with any") };
+        let Some(used) = used else {
+            bail!("it has several HSA runtimes, and has loaded no kernels with any")
+        };
         return Ok(runtimes.swap_remove(used));
     }
     Ok(runtimes.pop().ok_or(NoRuntime)?)
@@ -172,12 +232,21 @@ fn runtime_in_use(target: &ProcessHandle, memory: &Memory) -> Result<Runtime> {
 
 fn why_forbidden(target: &ProcessHandle) -> anyhow::Error {
     let tasks = target.process().tasks().into_iter().flatten().flatten();
-    let tracer = tasks.filter_map(|task| task.status().ok()).map(|status| status.tracerpid).find(|&pid| pid != 0);
+    let tracer = tasks
+        .filter_map(|task| task.status().ok())
+        .map(|status| status.tracerpid)
+        .find(|&pid| pid != 0);
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (tracer, scope.trim()) {
-        (Some(tracer), _) => anyhow!("process {tracer} is tracing it with ptrace, as a debugger does"),
+        (Some(tracer), _) => {
+            anyhow!("process {tracer} is tracing it with ptrace, as a debugger does")
+        }
         (_, "3") => anyhow!("this host forbids ptrace (kernel.yama.ptrace_scope is 3)"),
-        (_, scope @ ("1" | "2")) => anyhow!("ptrace needs root here (kernel.yama.ptrace_scope is {scope}); use sudo"),
-        _ => anyhow!("ptrace of it is not permitted; use sudo, and in a container add CAP_SYS_PTRACE"),
+        (_, scope @ ("1" | "2")) => {
+            anyhow!("ptrace needs root here (kernel.yama.ptrace_scope is {scope}); use sudo")
+        }
+        _ => anyhow!(
+            "ptrace of it is not permitted; use sudo, and in a container add CAP_SYS_PTRACE"
+        ),
     }
 }

@@ -40,7 +40,10 @@ pub fn check(target: &ProcessHandle) -> Result<()> {
     let mut filtered: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
     for task in target.process().tasks()?.flatten() {
         if let Some(count) = status(task.tid).and_then(|status| filter_count(&status)) {
-            filtered.entry(count).or_default().push(task.tid.cast_unsigned());
+            filtered
+                .entry(count)
+                .or_default()
+                .push(task.tid.cast_unsigned());
         }
     }
     for (count, tids) in filtered {
@@ -50,9 +53,13 @@ pub fn check(target: &ProcessHandle) -> Result<()> {
             // No process with a filter may read one. In our own container, the same number means the same ones.
             Err(_)
                 if count > 0
-                    && filter_count(&std::fs::read_to_string("/proc/self/status")?) == Some(count)
+                    && filter_count(&std::fs::read_to_string("/proc/self/status")?)
+                        == Some(count)
                     && shares_pids(target) => {}
-            Err(error) => return Err(error).context("it has a seccomp filter, which only root on the host can check"),
+            Err(error) => {
+                return Err(error)
+                    .context("it has a seccomp filter, which only root on the host can check");
+            }
         }
     }
     Ok(())
@@ -61,15 +68,22 @@ pub fn check(target: &ProcessHandle) -> Result<()> {
 /// Only a stopped thread shows its filters. This takes the one that a stop disturbs least.
 fn stop_one_of(target: &ProcessHandle, tids: &[u32]) -> Result<Stopped> {
     let spinners = OnceCell::new();
-    for (place, tid) in borrow::candidates(target)?.into_iter().filter(|(_, tid)| tids.contains(tid)) {
+    for (place, tid) in borrow::candidates(target)?
+        .into_iter()
+        .filter(|(_, tid)| tids.contains(tid))
+    {
         match borrow::stop_at(target, place, tid, &spinners) {
             Err(StopError::Busy) => {}
             stopped => return Ok(stopped?),
         }
     }
     let is_in_plain_wait = |tid: &&u32| {
-        let call = target.read(&format!("task/{tid}/syscall")).unwrap_or_default();
-        PLAIN_WAITS.iter().any(|(_, number)| call.starts_with(&format!("{number} ")))
+        let call = target
+            .read(&format!("task/{tid}/syscall"))
+            .unwrap_or_default();
+        PLAIN_WAITS
+            .iter()
+            .any(|(_, number)| call.starts_with(&format!("{number} ")))
     };
     let &tid = tids.iter().find(is_in_plain_wait).ok_or(StopError::Busy)?;
     Ok(Stopped::new(tid, Duration::MAX)?)
@@ -77,12 +91,21 @@ fn stop_one_of(target: &ProcessHandle, tids: &[u32]) -> Result<Stopped> {
 
 /// `None` without seccomp, and 0 if the kernel does not say.
 fn filter_count(status: &str) -> Option<u32> {
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)?.trim().parse().ok());
-    field("Seccomp:").filter(|&mode| mode != 0).map(|_| field("Seccomp_filters:").unwrap_or(0))
+    let field = |name| {
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+    };
+    field("Seccomp:")
+        .filter(|&mode| mode != 0)
+        .map(|_| field("Seccomp_filters:").unwrap_or(0))
 }
 
 fn shares_pids(target: &ProcessHandle) -> bool {
-    target.process().status().is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() == 1))
+    target
+        .process()
+        .status()
+        .is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() == 1))
 }
 
 fn read_filters(thread: &Stopped) -> nix::Result<Vec<Vec<Instruction>>> {
@@ -93,16 +116,28 @@ fn read_filters(thread: &Stopped) -> nix::Result<Vec<Vec<Instruction>>> {
 }
 
 fn judge(filters: &[Vec<Instruction>]) -> Result<()> {
-    let is_allowed = |action: &u32| matches!(*action, libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG);
-    let may_succeed = |number| filters.iter().all(|filter| actions(filter, number).iter().any(is_allowed));
+    let is_allowed =
+        |action: &u32| matches!(*action, libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG);
+    let may_succeed = |number| {
+        filters
+            .iter()
+            .all(|filter| actions(filter, number).iter().any(is_allowed))
+    };
     for &(name, number) in NEEDED.iter().chain(TRIED) {
         let mut all = filters.iter().flat_map(|filter| actions(filter, number));
-        let is_harmless = all.all(|action| is_allowed(&action) || action == libc::SECCOMP_RET_ERRNO);
+        let is_harmless =
+            all.all(|action| is_allowed(&action) || action == libc::SECCOMP_RET_ERRNO);
         if !is_harmless || (NEEDED.contains(&(name, number)) && !may_succeed(number)) {
-            bail!("its seccomp filter forbids {}", name.trim_start_matches("SYS_"));
+            bail!(
+                "its seccomp filter forbids {}",
+                name.trim_start_matches("SYS_")
+            );
         }
     }
-    ensure!(may_succeed(libc::SYS_clone) || may_succeed(libc::SYS_clone3), "its seccomp filter forbids new threads");
+    ensure!(
+        may_succeed(libc::SYS_clone) || may_succeed(libc::SYS_clone3),
+        "its seccomp filter forbids new threads"
+    );
     Ok(())
 }
 
@@ -117,12 +152,18 @@ fn actions(filter: &[Instruction], number: i64) -> HashSet<u32> {
     let mut seen = HashSet::new();
     let mut ways = vec![(0, None)];
     while let Some(way @ (at, value)) = ways.pop() {
-        let Some(&Instruction { code, jt, jf, k }) = filter.get(at).filter(|_| seen.insert(way)) else { continue };
+        let Some(&Instruction { code, jt, jf, k }) = filter.get(at).filter(|_| seen.insert(way))
+        else {
+            continue;
+        };
         let mut go = |skip: u32, value: Option<u32>| ways.push((at + 1 + skip as usize, value));
         match (code, code & 7) {
             (LOAD_FIELD, _) => go(
                 0,
-                [(0, number as u32), (4, AUDIT_ARCH_X86_64)].iter().find(|field| field.0 == k).map(|field| field.1),
+                [(0, number as u32), (4, AUDIT_ARCH_X86_64)]
+                    .iter()
+                    .find(|field| field.0 == k)
+                    .map(|field| field.1),
             ),
             (AND, _) => go(0, value.map(|value| value & k)),
             (JUMP, _) => go(k, value),
@@ -136,7 +177,10 @@ fn actions(filter: &[Instruction], number: i64) -> HashSet<u32> {
                     0x45 => Some(value & k != 0),
                     _ => None,
                 });
-                for &(_, skip) in [(true, jt), (false, jf)].iter().filter(|(way, _)| holds != Some(!way)) {
+                for &(_, skip) in [(true, jt), (false, jf)]
+                    .iter()
+                    .filter(|(way, _)| holds != Some(!way))
+                {
                     go(skip.into(), value);
                 }
             }
@@ -162,7 +206,9 @@ mod tests {
             (0x06, 0, 0, action),
             (0x06, 0, 0, ALLOW),
         ];
-        let filter = filter.map(|(code, jt, jf, k)| Instruction { code, jt, jf, k }).to_vec();
+        let filter = filter
+            .map(|(code, jt, jf, k)| Instruction { code, jt, jf, k })
+            .to_vec();
         judge(&[filter]).map_or_else(|error| error.to_string(), |()| "fine".into())
     }
 
@@ -171,7 +217,13 @@ mod tests {
         assert_eq!(verdict(libc::SYS_mount, false, TRAP), "fine");
         assert_eq!(verdict(libc::SYS_clone3, false, ERRNO | 38), "fine");
         assert_eq!(verdict(libc::SYS_mmap, true, ERRNO | 1), "fine");
-        assert_eq!(verdict(libc::SYS_memfd_create, false, ERRNO | 1), "its seccomp filter forbids memfd_create");
-        assert_eq!(verdict(libc::SYS_clone, true, TRAP), "its seccomp filter forbids clone");
+        assert_eq!(
+            verdict(libc::SYS_memfd_create, false, ERRNO | 1),
+            "its seccomp filter forbids memfd_create"
+        );
+        assert_eq!(
+            verdict(libc::SYS_clone, true, TRAP),
+            "its seccomp filter forbids clone"
+        );
     }
 }

@@ -231,5 +231,9 @@ pub fn with(parameters: &Parameters) -> Vec<u8> {
     let start = &raw const gpu_trace_stub;
     let end = &raw const gpu_trace_stub_end;
     // SAFETY: the labels enclose constant bytes.
-    [unsafe { slice::from_raw_parts(start, end.addr() - start.addr()) }, parameters.as_bytes()].concat()
+    [
+        unsafe { slice::from_raw_parts(start, end.addr() - start.addr()) },
+        parameters.as_bytes(),
+    ]
+    .concat()
 }

@@ -5,8 +5,16 @@ use zerocopy::FromBytes;
 
 /// `merge` remembers each of these until its process ends.
 const LIMITS: [(Kind, u32, &str); 3] = [
-    (Kind::QueueCreated, 1 << 16, "it has made more than 65,536 queues"),
-    (Kind::CodeObject, 1 << 20, "it has loaded more than 1,048,576 code objects"),
+    (
+        Kind::QueueCreated,
+        1 << 16,
+        "it has made more than 65,536 queues",
+    ),
+    (
+        Kind::CodeObject,
+        1 << 20,
+        "it has loaded more than 1,048,576 code objects",
+    ),
     (Kind::Kernel, 1 << 22, "it has more than 4,194,304 kernels"),
 ];
 const MAX_NOTICES: u32 = 50;
@@ -30,14 +38,19 @@ impl Audit {
 
     /// An error says which limit the process has passed.
     pub fn admit(&mut self, kind: Kind, bytes: &[u8]) -> Result<(), &'static str> {
-        let is_unstamped = || Finish::read_from_bytes(bytes).is_ok_and(|it| it.outcome == Outcome::NotStamped as u64);
+        let is_unstamped = || {
+            Finish::read_from_bytes(bytes).is_ok_and(|it| it.outcome == Outcome::NotStamped as u64)
+        };
         match kind {
             Kind::HandedBack => self.untimed_queue = Some("its agent had to hand it back"),
-            Kind::Unseen if Unseen::read_from_bytes(bytes).is_ok_and(|unseen| unseen.has_run != 0) => {
+            Kind::Unseen
+                if Unseen::read_from_bytes(bytes).is_ok_and(|unseen| unseen.has_run != 0) =>
+            {
                 self.untimed_queue = Some("it ran packets without a doorbell through the runtime");
             }
             Kind::Finish if is_unstamped() => {
-                self.untimed_queue = Some("it first ran without profiling; start the program with `gpu-trace run`");
+                self.untimed_queue =
+                    Some("it first ran without profiling; start the program with `gpu-trace run`");
             }
             Kind::Kernel => self.name_bytes += bytes.len(),
             _ => {}
@@ -45,7 +58,9 @@ impl Audit {
         if self.name_bytes > MAX_NAME_BYTES {
             return Err("the names of its kernels take more than 1 GiB");
         }
-        let Some(position) = LIMITS.iter().position(|&(limited, ..)| limited == kind) else { return Ok(()) };
+        let Some(position) = LIMITS.iter().position(|&(limited, ..)| limited == kind) else {
+            return Ok(());
+        };
         let count = &mut self.counts[position];
         let (_, limit, refusal) = LIMITS[position];
         *count = count.saturating_add(1);

@@ -23,11 +23,20 @@ const LASTING_PREFIX: &str = "gpu-trace-agent-";
 
 /// Tries `first`, and then the folders for temporary files.
 pub fn in_some_place<T>(first: Option<PathBuf>, put: impl Fn(&Path) -> Result<T>) -> Result<T> {
-    let places = first.into_iter().chain(["/tmp".into(), env::temp_dir(), "/dev/shm".into(), "/var/tmp".into()]);
+    let places = first.into_iter().chain([
+        "/tmp".into(),
+        env::temp_dir(),
+        "/dev/shm".into(),
+        "/var/tmp".into(),
+    ]);
     // The program may be in another folder, and the runtime splits its list of tools at spaces.
-    let usable = places.filter(|place| place.is_absolute() && !place.to_string_lossy().contains(' '));
+    let usable =
+        places.filter(|place| place.is_absolute() && !place.to_string_lossy().contains(' '));
     let mut tries = usable.map(|place| {
-        ensure!(!statvfs(&place)?.flags().contains(FsFlags::ST_NOEXEC), "it is mounted noexec");
+        ensure!(
+            !statvfs(&place)?.flags().contains(FsFlags::ST_NOEXEC),
+            "it is mounted noexec"
+        );
         put(&place)
     });
     let first = tries.next().expect("/tmp is always tried");
@@ -49,22 +58,35 @@ pub fn new_folder(prefix: &str, place: &Path) -> Result<TempDir> {
 /// A folder with the library in it, for a command that outlives us. There is one for each user and release.
 pub fn lasting_folder() -> Result<PathBuf> {
     let is_ours = |path: &Path| {
-        let is_safe = |it: fs::Metadata| it.uid() == geteuid().as_raw() && it.mode() & 0o022 == 0 && !it.is_symlink();
+        let is_safe = |it: fs::Metadata| {
+            it.uid() == geteuid().as_raw() && it.mode() & 0o022 == 0 && !it.is_symlink()
+        };
         path.symlink_metadata().is_ok_and(is_safe)
     };
     // Files in /tmp are cleared away after some days, and anyone could then take their place.
-    let cache =
-        if geteuid().is_root() { Some("/var/cache".into()) } else { env::home_dir().map(|home| home.join(".cache")) };
+    let cache = if geteuid().is_root() {
+        Some("/var/cache".into())
+    } else {
+        env::home_dir().map(|home| home.join(".cache"))
+    };
     in_some_place(cache.filter(|cache| is_ours(cache)), |place| {
         let is_reusable = |entry: &fs::DirEntry| {
             let folder = entry.path();
             let library = entry.path().join(LIBRARY_NAME);
-            entry.file_name().to_string_lossy().starts_with(LASTING_PREFIX)
+            entry
+                .file_name()
+                .to_string_lossy()
+                .starts_with(LASTING_PREFIX)
                 && is_ours(&folder)
                 && is_ours(&library)
                 && fs::read(library).is_ok_and(|bytes| bytes == LIBRARY)
         };
-        match fs::read_dir(place).into_iter().flatten().flatten().find(is_reusable) {
+        match fs::read_dir(place)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .find(is_reusable)
+        {
             Some(earlier) => Ok(earlier.path()),
             None => Ok(new_folder(LASTING_PREFIX, place)?.keep()),
         }
@@ -82,18 +104,27 @@ pub fn early(folder: &Path, wanted: u64) -> Vec<(&'static str, OsString)> {
     // A sanitizer that is linked in would refuse to start after us. We only pass `dlsym` on.
     let mut sanitizer = OsString::from("verify_asan_link_order=0:");
     sanitizer.push(env::var_os("ASAN_OPTIONS").unwrap_or_default());
-    vec![("LD_PRELOAD", libraries), ("ASAN_OPTIONS", sanitizer), (EARLY_VARIABLE, wanted.to_string().into())]
+    vec![
+        ("LD_PRELOAD", libraries),
+        ("ASAN_OPTIONS", sanitizer),
+        (EARLY_VARIABLE, wanted.to_string().into()),
+    ]
 }
 
 pub fn variables(folder: &Path) -> [(&'static str, OsString); 2] {
     let others = env::var(TOOLS_VARIABLE).unwrap_or_default();
     // A process has room for one agent.
-    let others = others.split(' ').filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
+    let others = others
+        .split(' ')
+        .filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
     // Loaded first, the agent is nearest to the device, and sees what other tools do to a queue.
     let mut tools = folder.join(LIBRARY_NAME).into_os_string();
     for text in others.flat_map(|tool| [" ", tool]) {
         tools.push(text);
     }
     // Without the second, the runtime ignores that list in a program that links AMD's profiler, as PyTorch does.
-    [(TOOLS_VARIABLE, tools), ("HSA_TOOLS_ROCPROFILER_V1_TOOLS", "1".into())]
+    [
+        (TOOLS_VARIABLE, tools),
+        ("HSA_TOOLS_ROCPROFILER_V1_TOOLS", "1".into()),
+    ]
 }

@@ -24,11 +24,17 @@ impl Mapping {
     pub fn new(file: &File) -> Result<Self> {
         let seals = SealFlag::from_bits_retain(fcntl(file, FcntlArg::F_GET_SEALS).unwrap_or(0));
         // Huge pages can be sealed too, and can run out.
-        let is_safe = seals.contains(SealFlag::F_SEAL_SHRINK) && fstatfs(file)?.filesystem_type() == TMPFS_MAGIC;
-        ensure!(is_safe && file.metadata()?.len() == BYTES.get() as u64, super::OTHER_VERSION);
+        let is_safe = seals.contains(SealFlag::F_SEAL_SHRINK)
+            && fstatfs(file)?.filesystem_type() == TMPFS_MAGIC;
+        ensure!(
+            is_safe && file.metadata()?.len() == BYTES.get() as u64,
+            super::OTHER_VERSION
+        );
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: a new mapping, at an address of the kernel's choice.
-        Ok(Self(unsafe { mmap(None, BYTES, access, MapFlags::MAP_SHARED, file, 0) }?.cast()))
+        Ok(Self(
+            unsafe { mmap(None, BYTES, access, MapFlags::MAP_SHARED, file, 0) }?.cast(),
+        ))
     }
 
     pub fn link(&self) -> Link<'_> {
@@ -38,7 +44,14 @@ impl Mapping {
 
     pub fn wake_agent(&self) {
         // SAFETY: the kernel uses the address only to find who sleeps on it.
-        unsafe { libc::syscall(libc::SYS_futex, self.link().request.as_ptr(), libc::FUTEX_WAKE, 1) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_futex,
+                self.link().request.as_ptr(),
+                libc::FUTEX_WAKE,
+                1,
+            )
+        };
     }
 }
 

@@ -73,7 +73,10 @@ impl Link {
                 if format != 0 {
                     ensure!(format == FORMAT, OTHER_VERSION);
                     let link = Self::lock(target.pid(), &memory, mapping)?;
-                    return Ok(Some(Self { session: link.session.checked_add(1).unwrap_or(1), ..link }));
+                    return Ok(Some(Self {
+                        session: link.session.checked_add(1).unwrap_or(1),
+                        ..link
+                    }));
                 }
                 // It is calling the collector that started it.
                 patience = patience.max(Duration::from_secs(10));
@@ -87,8 +90,17 @@ impl Link {
 
     fn lock(pid: u32, memory: &File, mapping: Mapping) -> Result<Self> {
         // A lock belongs to one opening of a file, and the agent shares the one that it sent.
-        let locked = File::options().read(true).write(true).open(path_of(memory))?;
-        let lock = libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        let locked = File::options()
+            .read(true)
+            .write(true)
+            .open(path_of(memory))?;
+        let lock = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: 0,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
         let link = mapping.link();
         if fcntl(&locked, FcntlArg::F_OFD_SETLK(&lock)).is_err() {
             bail!(
@@ -112,7 +124,11 @@ impl Link {
     /// Asks the agent to record. Asking again changes only whether it records waits.
     pub fn start(&self, settings: &Settings, record_waits: bool) {
         self.mapping.link().set_settings(settings);
-        self.request(if record_waits { RECORD | RECORD_WAITS } else { RECORD });
+        self.request(if record_waits {
+            RECORD | RECORD_WAITS
+        } else {
+            RECORD
+        });
     }
 
     /// Asks the agent to let the dispatches in flight end, and to hand the queues back.
@@ -126,7 +142,10 @@ impl Link {
     }
 
     fn request(&self, wishes: u8) {
-        self.mapping.link().set_request(Request { session: self.session, wishes });
+        self.mapping.link().set_request(Request {
+            session: self.session,
+            wishes,
+        });
         self.mapping.wake_agent();
     }
 
@@ -153,13 +172,19 @@ impl Link {
 
     pub fn drain(&mut self, pid: u32, events: &mut Events) -> Drained {
         let state = self.state();
-        let drained = self.catch_up().and_then(|()| self.read(pid, MAX_RECORDS_PER_DRAIN, events));
+        let drained = self
+            .catch_up()
+            .and_then(|()| self.read(pid, MAX_RECORDS_PER_DRAIN, events));
         match (self.account(pid, drained, events), state) {
-            (Drained::Fully, Some(State::NoThreadList)) => Drained::Broken("its agent cannot read /proc"),
+            (Drained::Fully, Some(State::NoThreadList)) => {
+                Drained::Broken("its agent cannot read /proc")
+            }
             (Drained::Fully, Some(State::TableContested)) => {
                 Drained::Broken("another tool hooked its runtime at the same moment")
             }
-            (Drained::Fully, Some(State::Faulted)) => Drained::Broken("its agent met a fault of its own"),
+            (Drained::Fully, Some(State::Faulted)) => {
+                Drained::Broken("its agent met a fault of its own")
+            }
             (drained, _) => drained,
         }
     }
@@ -171,7 +196,11 @@ impl Link {
         let mut read_all = || {
             self.catch_up()?;
             self.read(pid, usize::MAX, events)?;
-            while self.reader.as_mut().is_some_and(|reader| reader.skip_unfinished(self.mapping.link().ring)) {
+            while self
+                .reader
+                .as_mut()
+                .is_some_and(|reader| reader.skip_unfinished(self.mapping.link().ring))
+            {
                 events.lose(Loss::AgentRecordBroken { pid }, is_loss.into());
                 self.read(pid, usize::MAX, events)?;
             }
@@ -186,13 +215,19 @@ impl Link {
         if self.reader.is_none() && self.state().is_some() {
             self.reader = Some(Reader::new(ring));
         }
-        self.reader.as_mut().map_or(Ok(()), |reader| reader.catch_up(ring))
+        self.reader
+            .as_mut()
+            .map_or(Ok(()), |reader| reader.catch_up(ring))
     }
 
     fn read(&mut self, pid: u32, limit: usize, events: &mut Events) -> Result<Drained, Corrupt> {
-        let (ring, Some(reader)) = (self.mapping.link().ring, &mut self.reader) else { return Ok(Drained::Fully) };
+        let (ring, Some(reader)) = (self.mapping.link().ring, &mut self.reader) else {
+            return Ok(Drained::Fully);
+        };
         for _ in 0..limit {
-            let Some((kind, bytes)) = reader.next(ring, &mut self.buffer)? else { return Ok(Drained::Fully) };
+            let Some((kind, bytes)) = reader.next(ring, &mut self.buffer)? else {
+                return Ok(Drained::Fully);
+            };
             let kind = Kind::from_byte(kind).ok_or(Corrupt)?;
             let length = bytes.len();
             let bytes = &mut self.buffer[..length];
@@ -211,14 +246,22 @@ impl Link {
         Ok(Drained::Partly)
     }
 
-    fn account(&mut self, pid: u32, drained: Result<Drained, Corrupt>, events: &mut Events) -> Drained {
+    fn account(
+        &mut self,
+        pid: u32,
+        drained: Result<Drained, Corrupt>,
+        events: &mut Events,
+    ) -> Drained {
         let Ok(drained) = drained else {
             events.lose(Loss::AgentRecordBroken { pid }, 1);
             return Drained::Broken("it overwrote its agent's records");
         };
         if self.reader.is_some() {
             let dropped = self.mapping.link().ring.dropped().max(self.dropped);
-            events.lose(Loss::AgentRingFull { pid }, dropped - std::mem::replace(&mut self.dropped, dropped));
+            events.lose(
+                Loss::AgentRingFull { pid },
+                dropped - std::mem::replace(&mut self.dropped, dropped),
+            );
         }
         drained
     }

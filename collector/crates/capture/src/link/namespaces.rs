@@ -29,12 +29,20 @@ pub struct Namespaces {
 impl Namespaces {
     /// `None` if there is nothing to translate.
     pub fn of(pid: u32) -> Option<Self> {
-        let is_nested =
-            |process: &Process| process.status().is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() > 1));
+        let is_nested = |process: &Process| {
+            process
+                .status()
+                .is_ok_and(|status| status.nspid.is_some_and(|pids| pids.len() > 1))
+        };
         let process = Process::new(pid as i32).ok().filter(is_nested);
         let clock_offset = clock_offset(pid);
-        let mut namespaces =
-            Self { process, tids: FxHashMap::default(), clock_offset, misses: 0, resting_until: Instant::now() };
+        let mut namespaces = Self {
+            process,
+            tids: FxHashMap::default(),
+            clock_offset,
+            misses: 0,
+            resting_until: Instant::now(),
+        };
         namespaces.list_threads();
         (namespaces.process.is_some() || clock_offset != 0).then_some(namespaces)
     }
@@ -42,20 +50,34 @@ impl Namespaces {
     pub fn translate(&mut self, kind: Kind, bytes: &mut [u8]) {
         match kind {
             Kind::ThreadName => self.edit(bytes, |record: &mut ThreadName| (&mut record.tid, None)),
-            Kind::Launch => self.edit(bytes, |record: &mut Launch| (&mut record.tid, Some(&mut record.time))),
-            Kind::CallEnter => self.edit(bytes, |record: &mut CallEnter| (&mut record.tid, Some(&mut record.time))),
-            Kind::CallExit => self.edit(bytes, |record: &mut CallExit| (&mut record.tid, Some(&mut record.time))),
-            Kind::OverAdvance => self.edit(bytes, |record: &mut OverAdvance| (&mut record.tid, Some(&mut record.time))),
+            Kind::Launch => self.edit(bytes, |record: &mut Launch| {
+                (&mut record.tid, Some(&mut record.time))
+            }),
+            Kind::CallEnter => self.edit(bytes, |record: &mut CallEnter| {
+                (&mut record.tid, Some(&mut record.time))
+            }),
+            Kind::CallExit => self.edit(bytes, |record: &mut CallExit| {
+                (&mut record.tid, Some(&mut record.time))
+            }),
+            Kind::OverAdvance => self.edit(bytes, |record: &mut OverAdvance| {
+                (&mut record.tid, Some(&mut record.time))
+            }),
             // It starts with its time.
             Kind::Published => bytes.first_chunk_mut().into_iter().for_each(|time| {
-                *time = u64::from_ne_bytes(*time).saturating_sub_signed(self.clock_offset).to_ne_bytes();
+                *time = u64::from_ne_bytes(*time)
+                    .saturating_sub_signed(self.clock_offset)
+                    .to_ne_bytes();
             }),
-            Kind::Marker => self.edit(bytes, |record: &mut Marker| (&mut record.tid, Some(&mut record.time))),
+            Kind::Marker => self.edit(bytes, |record: &mut Marker| {
+                (&mut record.tid, Some(&mut record.time))
+            }),
             Kind::CopyBegun => self.edit(bytes, |record: &mut CopyBegun| (&mut record.tid, None)),
-            Kind::HipCall => self.edit_span(bytes, |it: &mut HipCall| (&mut it.tid, [&mut it.start, &mut it.end])),
-            Kind::Allocation => {
-                self.edit_span(bytes, |it: &mut Allocation| (&mut it.tid, [&mut it.start, &mut it.end]))
-            }
+            Kind::HipCall => self.edit_span(bytes, |it: &mut HipCall| {
+                (&mut it.tid, [&mut it.start, &mut it.end])
+            }),
+            Kind::Allocation => self.edit_span(bytes, |it: &mut Allocation| {
+                (&mut it.tid, [&mut it.start, &mut it.end])
+            }),
             _ => {}
         }
     }
@@ -65,7 +87,9 @@ impl Namespaces {
         bytes: &mut [u8],
         fields: impl FnOnce(&mut R) -> (&mut u32, Option<&mut u64>),
     ) {
-        let Ok((mut record, _)) = R::read_from_prefix(bytes) else { return };
+        let Ok((mut record, _)) = R::read_from_prefix(bytes) else {
+            return;
+        };
         let (tid, time) = fields(&mut record);
         *tid = self.tid(*tid);
         if let Some(time) = time {
@@ -83,7 +107,11 @@ impl Namespaces {
         let offset = self.clock_offset;
         self.edit(bytes, |record| {
             let (tid, [start, end]) = fields(record);
-            *end = if *end == 0 { 0 } else { end.saturating_sub_signed(offset) };
+            *end = if *end == 0 {
+                0
+            } else {
+                end.saturating_sub_signed(offset)
+            };
             (tid, Some(start))
         });
     }
@@ -100,7 +128,8 @@ impl Namespaces {
         self.list_threads();
         if !self.tids.contains_key(&inner) {
             self.misses = self.misses.saturating_add(1);
-            self.resting_until = start + start.elapsed() * if self.misses > FREE_MISSES { 10 } else { 0 };
+            self.resting_until =
+                start + start.elapsed() * if self.misses > FREE_MISSES { 10 } else { 0 };
         }
         *self.tids.entry(inner).or_insert(inner)
     }
@@ -109,7 +138,14 @@ impl Namespaces {
         if self.tids.len() > MAX_REMEMBERED {
             self.tids.clear();
         }
-        let tasks = self.process.iter().filter_map(|process| process.tasks().ok()).flatten().flatten();
-        self.tids.extend(tasks.filter_map(|task| Some((*task.status().ok()?.nspid?.last()? as u32, task.tid as u32))));
+        let tasks = self
+            .process
+            .iter()
+            .filter_map(|process| process.tasks().ok())
+            .flatten()
+            .flatten();
+        self.tids.extend(tasks.filter_map(|task| {
+            Some((*task.status().ok()?.nspid?.last()? as u32, task.tid as u32))
+        }));
     }
 }

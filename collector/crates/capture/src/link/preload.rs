@@ -58,7 +58,12 @@ impl Preload {
             let listener = UnixListener::bind(&socket)?;
             // The command may change its user, so `accept` decides who is heard.
             fs::set_permissions(socket, Permissions::from_mode(0o666))?;
-            Ok(Self { listener, greetings: JoinSet::new(), folder: Arc::new(AgentFolder(folder)), user })
+            Ok(Self {
+                listener,
+                greetings: JoinSet::new(),
+                folder: Arc::new(AgentFolder(folder)),
+                user,
+            })
         })
     }
 
@@ -66,7 +71,10 @@ impl Preload {
     pub fn variables(&self, wanted: u64) -> impl Iterator<Item = (&'static str, OsString)> {
         let folder = self.folder.0.path();
         let socket = (SOCKET_VARIABLE, folder.join(SOCKET_NAME).into());
-        library::variables(folder).into_iter().chain([socket]).chain(library::early(folder, wanted))
+        library::variables(folder)
+            .into_iter()
+            .chain([socket])
+            .chain(library::early(folder, wanted))
     }
 
     pub fn folder(&self) -> Arc<AgentFolder> {
@@ -95,7 +103,10 @@ impl Preload {
 impl Drop for AgentFolder {
     fn drop(&mut self) {
         let folder = self.0.path().to_string_lossy().into_owned();
-        if deadline::within(Duration::from_secs(1), move || is_in_an_environment(&folder)) != Ok(false) {
+        if deadline::within(Duration::from_secs(1), move || {
+            is_in_an_environment(&folder)
+        }) != Ok(false)
+        {
             self.0.disable_cleanup(true);
             let _ = fs::remove_file(self.0.path().join(SOCKET_NAME));
         }
@@ -105,25 +116,42 @@ impl Drop for AgentFolder {
 fn is_in_an_environment(text: &str) -> bool {
     let start = |process: &Process| process.stat().map_or(0, |stat| stat.starttime);
     let our_start = Process::myself().map_or(0, |process| start(&process));
-    let processes = procfs::process::all_processes().into_iter().flatten().flatten();
-    let mut younger = processes.filter(|process| start(process) >= our_start).map(|process| process.pid as u32);
+    let processes = procfs::process::all_processes()
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut younger = processes
+        .filter(|process| start(process) >= our_start)
+        .map(|process| process.pid as u32);
     younger.any(|pid| {
-        ProcessHandle::open(pid).and_then(|target| target.read("environ")).is_ok_and(|all| all.contains(text))
+        ProcessHandle::open(pid)
+            .and_then(|target| target.read("environ"))
+            .is_ok_and(|all| all.contains(text))
     })
 }
 
 async fn greeting(connection: UnixStream, user: u32) -> Option<Arrival> {
     let peer = connection.peer_cred().ok()?;
-    let pid = peer.pid().filter(|&pid| pid > 0 && (peer.uid() == user || is_our_descendant(pid)))?;
+    let pid = peer
+        .pid()
+        .filter(|&pid| pid > 0 && (peer.uid() == user || is_our_descendant(pid)))?;
     let message = connection.async_io(Interest::READABLE, || receive(connection.as_raw_fd()));
     let (text, file) = timeout(Duration::from_secs(60), message).await.ok()?.ok()?;
-    let memory = file.filter(|_| text == GREETING).ok_or_else(|| String::from_utf8_lossy(&text).into_owned());
-    (!text.is_empty()).then_some(Arrival { pid: pid as u32, memory, _connection: connection })
+    let memory = file
+        .filter(|_| text == GREETING)
+        .ok_or_else(|| String::from_utf8_lossy(&text).into_owned());
+    (!text.is_empty()).then_some(Arrival {
+        pid: pid as u32,
+        memory,
+        _connection: connection,
+    })
 }
 
 fn is_our_descendant(pid: i32) -> bool {
     let parent = |&pid: &i32| Some(Process::new(pid).ok()?.status().ok()?.ppid);
-    std::iter::successors(Some(pid), parent).take(1024).any(|ancestor| ancestor as u32 == std::process::id())
+    std::iter::successors(Some(pid), parent)
+        .take(1024)
+        .any(|ancestor| ancestor as u32 == std::process::id())
 }
 
 fn receive(socket: RawFd) -> io::Result<(Vec<u8>, Option<File>)> {
@@ -131,12 +159,21 @@ fn receive(socket: RawFd) -> io::Result<(Vec<u8>, Option<File>)> {
     let mut text = vec![0; 512];
     let mut control = nix::cmsg_space!([RawFd; 253]);
     let mut buffers = [IoSliceMut::new(&mut text)];
-    let message = recvmsg::<()>(socket, &mut buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let message = recvmsg::<()>(
+        socket,
+        &mut buffers,
+        Some(&mut control),
+        MsgFlags::MSG_CMSG_CLOEXEC,
+    )?;
     let mut files = Vec::new();
     for control in message.cmsgs()? {
         if let ControlMessageOwned::ScmRights(descriptors) = control {
             // SAFETY: the kernel has just made these for us.
-            files.extend(descriptors.into_iter().map(|descriptor| unsafe { File::from_raw_fd(descriptor) }));
+            files.extend(
+                descriptors
+                    .into_iter()
+                    .map(|descriptor| unsafe { File::from_raw_fd(descriptor) }),
+            );
         }
     }
     let length = message.bytes;

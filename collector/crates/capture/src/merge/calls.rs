@@ -48,7 +48,12 @@ struct Open {
 
 impl Calls {
     pub fn new(process: ProcessId) -> Self {
-        Self { nesting: Nesting::new(process), threads: FxHashMap::default(), has_waited: false, last_satisfied: 0 }
+        Self {
+            nesting: Nesting::new(process),
+            threads: FxHashMap::default(),
+            has_waited: false,
+            last_satisfied: 0,
+        }
     }
 
     pub fn has_waited(&self) -> bool {
@@ -57,7 +62,10 @@ impl Calls {
 
     /// When a wait was last satisfied, unless one is still open or has timed out.
     pub fn all_satisfied_at(&self) -> Option<u64> {
-        self.threads.values().all(|thread| thread.function.is_none()).then_some(self.last_satisfied)
+        self.threads
+            .values()
+            .all(|thread| thread.function.is_none())
+            .then_some(self.last_satisfied)
     }
 
     pub fn name_thread(&mut self, tid: u32, name: TaskName, output: &mut MergeOutput) {
@@ -65,7 +73,10 @@ impl Calls {
         if name != thread.name && name != TaskName::default() {
             thread.name = name;
             output.push(Row::ThreadName {
-                thread: Thread { process: self.nesting.process, tid },
+                thread: Thread {
+                    process: self.nesting.process,
+                    tid,
+                },
                 name: task_name(&name),
             });
         }
@@ -80,33 +91,67 @@ impl Calls {
             && let Some(open) = thread.function.take_if(|open| open.interrupted.is_some())
         {
             if open.is_repeated_by(&enter) {
-                thread.function = Some(Open { interrupted: None, retries: open.retries + 1, ..open });
+                thread.function = Some(Open {
+                    interrupted: None,
+                    retries: open.retries + 1,
+                    ..open
+                });
                 return;
             }
             open.accept_exit(&mut self.nesting, output);
         }
         let stack_id = StackId(output.ids.stack.take());
         let due = output.now + HOLD_NS;
-        let open = Open { stack_id, parent: None, enter, due, interrupted: None, retries: 0 };
+        let open = Open {
+            stack_id,
+            parent: None,
+            enter,
+            due,
+            interrupted: None,
+            retries: 0,
+        };
         if enter.call & IOCTL == 0 {
             self.has_waited |= function(enter.call).is_some_and(is_signal_wait);
             thread.function = Some(open);
         } else {
-            let outer = thread.function.as_ref().filter(|outer| outer.interrupted.is_none());
-            thread.ioctl = Some(Open { parent: outer.map(|outer| outer.stack_id), ..open });
+            let outer = thread
+                .function
+                .as_ref()
+                .filter(|outer| outer.interrupted.is_none());
+            thread.ioctl = Some(Open {
+                parent: outer.map(|outer| outer.stack_id),
+                ..open
+            });
         }
     }
 
     pub fn exit(&mut self, exit: CallExit, output: &mut MergeOutput) {
-        let Some(thread) = self.threads.get_mut(&exit.tid) else { return };
+        let Some(thread) = self.threads.get_mut(&exit.tid) else {
+            return;
+        };
         thread.goes_on(&mut self.nesting, output);
         let is_ioctl = exit.call & IOCTL != 0;
-        let slot = if is_ioctl { &mut thread.ioctl } else { &mut thread.function };
-        let Some(open) = slot.take_if(|open| open.enter.call == exit.call) else { return };
+        let slot = if is_ioctl {
+            &mut thread.ioctl
+        } else {
+            &mut thread.function
+        };
+        let Some(open) = slot.take_if(|open| open.enter.call == exit.call) else {
+            return;
+        };
         if is_ioctl && (exit.result == EINTR || RESTARTS.contains(&exit.result)) {
-            *slot = Some(Open { interrupted: Some(CallExit { result: EINTR, ..exit }), ..open });
+            *slot = Some(Open {
+                interrupted: Some(CallExit {
+                    result: EINTR,
+                    ..exit
+                }),
+                ..open
+            });
         } else if open.has_timed_out(&exit) {
-            *slot = Some(Open { interrupted: Some(exit), ..open });
+            *slot = Some(Open {
+                interrupted: Some(exit),
+                ..open
+            });
         } else {
             if function(exit.call).is_some_and(is_signal_wait) {
                 self.last_satisfied = self.last_satisfied.max(exit.time);
@@ -124,13 +169,17 @@ impl Calls {
         }
         self.nesting.tick(output);
         if self.threads.len() > MAX_THREADS {
-            self.threads.retain(|_, thread| thread.function.is_some() || thread.ioctl.is_some());
+            self.threads
+                .retain(|_, thread| thread.function.is_some() || thread.ioctl.is_some());
         }
     }
 
     fn close_timed_out_waits(&mut self, before: u64, output: &mut MergeOutput) {
         let is_over = |open: &mut Open| open.interrupted.is_some_and(|exit| exit.time < before);
-        let waits = self.threads.values_mut().filter_map(|thread| thread.function.take_if(is_over));
+        let waits = self
+            .threads
+            .values_mut()
+            .filter_map(|thread| thread.function.take_if(is_over));
         for open in waits {
             open.accept_exit(&mut self.nesting, output);
         }
@@ -138,7 +187,11 @@ impl Calls {
 
     pub fn end(mut self, time: u64, ending: Ending, output: &mut MergeOutput) {
         // A program that gives up and exits was not going to try again.
-        let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) { 0 } else { HOLD_NS };
+        let patience = if matches!(ending, Ending::Exited(_) | Ending::Exec) {
+            0
+        } else {
+            HOLD_NS
+        };
         self.close_timed_out_waits(time.saturating_sub(patience), output);
         for open in open_calls(&mut self.threads) {
             open.write(&mut self.nesting, time, None, output);
@@ -148,7 +201,9 @@ impl Calls {
 }
 
 fn open_calls(threads: &mut FxHashMap<u32, ThreadCalls>) -> impl Iterator<Item = &mut Open> {
-    threads.values_mut().flat_map(|thread| thread.function.iter_mut().chain(&mut thread.ioctl))
+    threads
+        .values_mut()
+        .flat_map(|thread| thread.function.iter_mut().chain(&mut thread.ioctl))
 }
 
 impl ThreadCalls {
@@ -164,45 +219,79 @@ impl Open {
     fn has_timed_out(&self, exit: &CallExit) -> bool {
         let [_, condition, wanted, ..] = self.enter.arguments;
         let order = exit.result.cmp(&wanted.cast_signed());
-        let is_met =
-            [order.is_eq(), order.is_ne(), order.is_lt(), order.is_ge()].get(condition as u32 as usize).copied();
+        let is_met = [order.is_eq(), order.is_ne(), order.is_lt(), order.is_ge()]
+            .get(condition as u32 as usize)
+            .copied();
         waits_for_one(exit.call) && is_met == Some(false)
     }
 
     fn is_repeated_by(&self, enter: &CallEnter) -> bool {
-        let aim = |&CallEnter { call, arguments: [signal, condition, wanted, ..], .. }| {
-            (call, signal, condition as u32, wanted)
-        };
+        let aim = |&CallEnter {
+                       call,
+                       arguments: [signal, condition, wanted, ..],
+                       ..
+                   }| { (call, signal, condition as u32, wanted) };
         aim(enter) == aim(&self.enter)
-            && self.interrupted.is_some_and(|exit| enter.time.saturating_sub(exit.time) <= RETRY_NS)
+            && self
+                .interrupted
+                .is_some_and(|exit| enter.time.saturating_sub(exit.time) <= RETRY_NS)
     }
 
     fn accept_exit(self, nesting: &mut Nesting, output: &mut MergeOutput) {
-        self.interrupted.inspect(|exit| self.write(nesting, exit.time, Some(exit), output));
+        self.interrupted
+            .inspect(|exit| self.write(nesting, exit.time, Some(exit), output));
     }
 
-    fn write(&self, nesting: &mut Nesting, end: u64, exit: Option<&CallExit>, output: &mut MergeOutput) {
-        let CallEnter { time: start, tid, call, arguments, .. } = self.enter;
+    fn write(
+        &self,
+        nesting: &mut Nesting,
+        end: u64,
+        exit: Option<&CallExit>,
+        output: &mut MergeOutput,
+    ) {
+        let CallEnter {
+            time: start,
+            tid,
+            call,
+            arguments,
+            ..
+        } = self.enter;
         let (category, name, mut arguments) = match function(call) {
-            Some(function @ (Function::SignalWaitAny | Function::SignalWaitAll)) => {
-                (Category::HsaAmdExt, function.name(), decode(function, &arguments))
-            }
-            Some(function) => (Category::HsaCore, function.name(), decode(function, &arguments)),
+            Some(function @ (Function::SignalWaitAny | Function::SignalWaitAll)) => (
+                Category::HsaAmdExt,
+                function.name(),
+                decode(function, &arguments),
+            ),
+            Some(function) => (
+                Category::HsaCore,
+                function.name(),
+                decode(function, &arguments),
+            ),
             None => {
                 // The driver has filled in its answers by the exit.
-                let (name, fields) = kfd::decode(call as u8, exit.map_or(&arguments, |exit| &exit.arguments));
+                let (name, fields) =
+                    kfd::decode(call as u8, exit.map_or(&arguments, |exit| &exit.arguments));
                 (Category::KfdIoctl, name, fields)
             }
         };
         arguments.extend((self.retries > 0).then_some(("retries", Value::Unsigned(self.retries))));
         // Only a wait for one signal returns all 64 bits.
         let is_wide = call & IOCTL != 0 || waits_for_one(call);
-        let result = exit.map(|exit| if is_wide { exit.result } else { (exit.result as i32).into() });
+        let result = exit.map(|exit| {
+            if is_wide {
+                exit.result
+            } else {
+                (exit.result as i32).into()
+            }
+        });
         arguments.extend(result.map(|result| ("result", Value::Signed(result))));
         let row = Call {
             stack_id: self.stack_id,
             parent: self.parent,
-            thread: Thread { process: nesting.process, tid },
+            thread: Thread {
+                process: nesting.process,
+                tid,
+            },
             category,
             name,
             message: None,
@@ -221,7 +310,10 @@ fn function(call: u32) -> Option<Function> {
 }
 
 fn waits_for_one(call: u32) -> bool {
-    matches!(function(call), Some(Function::SignalWaitRelaxed | Function::SignalWaitAcquire))
+    matches!(
+        function(call),
+        Some(Function::SignalWaitRelaxed | Function::SignalWaitAcquire)
+    )
 }
 
 fn is_signal_wait(function: Function) -> bool {
@@ -233,7 +325,9 @@ fn decode(function: Function, arguments: &Arguments) -> Vec<(&'static str, Value
     let [first, second, third, fourth, fifth, ..] = *arguments;
     let small = |argument: u64| Value::Unsigned((argument as u32).into());
     let one_of = |names: &[&'static str], argument: u64| {
-        names.get(argument as u32 as usize).map_or(small(argument), |name| Value::Text(name))
+        names
+            .get(argument as u32 as usize)
+            .map_or(small(argument), |name| Value::Text(name))
     };
     let wait_state = |argument| ("wait_state_hint", one_of(&["BLOCKED", "ACTIVE"], argument));
     match function {
@@ -254,7 +348,10 @@ fn decode(function: Function, arguments: &Arguments) -> Vec<(&'static str, Value
             vec![("signal_group", Value::Hex(first)), wait_state(fourth)]
         }
         Function::SignalWaitAny | Function::SignalWaitAll => {
-            vec![("signal_count", small(first)), ("timeout_hint", Value::Unsigned(fifth))]
+            vec![
+                ("signal_count", small(first)),
+                ("timeout_hint", Value::Unsigned(fifth)),
+            ]
         }
     }
 }

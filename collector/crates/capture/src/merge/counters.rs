@@ -68,20 +68,45 @@ impl Counters {
         self.gpus.insert(gpu, properties.clone());
     }
 
-    pub fn launched(&mut self, process: ProcessId, record: &record::Launch, kernel: &Arc<str>) -> Option<()> {
+    pub fn launched(
+        &mut self,
+        process: ProcessId,
+        record: &record::Launch,
+        kernel: &Arc<str>,
+    ) -> Option<()> {
         if self.plan.filters.is_empty() {
             return None;
         }
-        let iteration = self.processes.get_mut(&process)?.iterations.entry(kernel.clone()).or_default();
+        let iteration = self
+            .processes
+            .get_mut(&process)?
+            .iterations
+            .entry(kernel.clone())
+            .or_default();
         *iteration += 1;
-        let wanted_by = self.plan.filters.iter().map(|filter| filter.selects(kernel, *iteration)).collect();
+        let wanted_by = self
+            .plan
+            .filters
+            .iter()
+            .map(|filter| filter.selects(kernel, *iteration))
+            .collect();
         self.hold(process, record.queue, record.index, 0)?.wanted_by = wanted_by;
         Some(())
     }
 
     /// `None` if the record makes no sense, or there is no room for it.
     pub fn counted(&mut self, process: ProcessId, bytes: &[u8]) -> Option<()> {
-        let (Counted { queue, index, pass, event, xccs, instances }, counts) = Counted::read_from_prefix(bytes).ok()?;
+        let (
+            Counted {
+                queue,
+                index,
+                pass,
+                event,
+                xccs,
+                instances,
+            },
+            counts,
+        ) = Counted::read_from_prefix(bytes).ok()?;
         let &(schedule, position, event) = self.events.get(event as usize)?;
         let counts = words(counts).map(|count| count as f64).collect();
         let counts = Values::new(xccs as usize, instances as usize, counts)?;
@@ -106,20 +131,39 @@ impl Counters {
         let (record, durations) = Measured::read_from_prefix(bytes).ok()?;
         let shortfall = Shortfall::try_read_from_bytes(record.shortfall.as_bytes()).ok()?;
         let durations: Vec<_> = words(durations).take(2 * MAX_PASSES as usize).collect();
-        let measurement = &mut self.hold(process, record.queue, record.index, durations.len())?.measurement;
+        let measurement = &mut self
+            .hold(process, record.queue, record.index, durations.len())?
+            .measurement;
         measurement.pass_durations = durations;
         measurement.shortfall = shortfall.reason();
         measurement.saved_on_host = record.saved_bytes;
         Some(())
     }
 
-    fn hold(&mut self, process: ProcessId, queue: u64, index: u64, words: usize) -> Option<&mut Launch> {
-        let process = self.processes.get_mut(&process).filter(|process| process.held_words < 2 * MAX_HELD_WORDS)?;
+    fn hold(
+        &mut self,
+        process: ProcessId,
+        queue: u64,
+        index: u64,
+        words: usize,
+    ) -> Option<&mut Launch> {
+        let process = self
+            .processes
+            .get_mut(&process)
+            .filter(|process| process.held_words < 2 * MAX_HELD_WORDS)?;
         let &(queue, gpu) = process.queues.get(&queue)?;
         let gpu = gpu.and_then(|gpu| self.gpus.get(&gpu));
-        let new = || Launch { gpu: gpu.cloned().unwrap_or_default(), ..Launch::default() };
+        let new = || Launch {
+            gpu: gpu.cloned().unwrap_or_default(),
+            ..Launch::default()
+        };
         let launch = process.launches.entry((queue, index)).or_insert_with(new);
-        let words = words + if launch.words == 0 { 2 * OVERHEAD_WORDS } else { 0 };
+        let words = words
+            + if launch.words == 0 {
+                2 * OVERHEAD_WORDS
+            } else {
+                0
+            };
         launch.words += words;
         process.held_words += words;
         Some(launch)
@@ -129,26 +173,51 @@ impl Counters {
     pub fn complete(&mut self, row: &mut Row, rows: &mut Vec<Row>) {
         match row {
             Row::Queue(queue) => {
-                self.processes.entry(queue.process).or_default().queues.insert(queue.hsa_id, (queue.id, queue.gpu));
+                self.processes
+                    .entry(queue.process)
+                    .or_default()
+                    .queues
+                    .insert(queue.hsa_id, (queue.id, queue.gpu));
             }
             Row::Kernel(kernel) => {
-                self.processes.entry(kernel.process).or_default().kernel_names.insert(kernel.id, kernel.name.clone());
+                self.processes
+                    .entry(kernel.process)
+                    .or_default()
+                    .kernel_names
+                    .insert(kernel.id, kernel.name.clone());
             }
             Row::Dispatch(dispatch)
-                if self.processes.get(&dispatch.thread.process).is_some_and(|it| it.held_words > 0) =>
+                if self
+                    .processes
+                    .get(&dispatch.thread.process)
+                    .is_some_and(|it| it.held_words > 0) =>
             {
                 let process = dispatch.thread.process;
-                let name = self.processes.get(&process).and_then(|it| it.kernel_names.get(&dispatch.kernel)).cloned();
+                let name = self
+                    .processes
+                    .get(&process)
+                    .and_then(|it| it.kernel_names.get(&dispatch.kernel))
+                    .cloned();
                 let place = (dispatch.queue, dispatch.packet_index);
-                dispatch.measurement = self.finish(process, place, &name.unwrap_or_default(), rows).map(Box::new);
+                dispatch.measurement = self
+                    .finish(process, place, &name.unwrap_or_default(), rows)
+                    .map(Box::new);
             }
             Row::Launch(launch) => {
                 if let LaunchOutcome::Untimed(why) = launch.outcome
-                    && let (process, place) = (launch.thread.process, (launch.queue, launch.packet_index))
-                    && self.finish(process, place, &launch.kernel_name, rows).is_some_and(|it| !it.readings.is_empty())
+                    && let (process, place) =
+                        (launch.thread.process, (launch.queue, launch.packet_index))
+                    && self
+                        .finish(process, place, &launch.kernel_name, rows)
+                        .is_some_and(|it| !it.readings.is_empty())
                 {
                     let subject = kernel(&launch.kernel_name);
-                    self.remark(subject, why, format!("has no times, and so keeps no counters: {why}"), rows);
+                    self.remark(
+                        subject,
+                        why,
+                        format!("has no times, and so keeps no counters: {why}"),
+                        rows,
+                    );
                 }
             }
             Row::ProcessEnd(end) => _ = self.processes.remove(&end.id),
@@ -168,11 +237,18 @@ impl Counters {
         process.held_words -= launch.words;
         launch.close(&self.plan);
         for (counter, why) in launch.failures {
-            self.remark(format!("Counter {counter}"), "", format!("has no value: {why}"), rows);
+            self.remark(
+                format!("Counter {counter}"),
+                "",
+                format!("has no value: {why}"),
+                rows,
+            );
         }
         if let Some(why) = launch.measurement.shortfall {
             let text = if launch.measurement.rotated {
-                format!("is not replayed, because {why}. The groups of counters rotate over its launches")
+                format!(
+                    "is not replayed, because {why}. The groups of counters rotate over its launches"
+                )
             } else if launch.measurement.pass_durations.len() <= 1 {
                 format!("ran once, and was not measured in full, because {why}")
             } else {
@@ -185,7 +261,8 @@ impl Counters {
 
     /// Leaves the recording room for other remarks.
     fn remark(&mut self, subject: String, reason: &'static str, text: String, rows: &mut Vec<Row>) {
-        if self.remarked.len() < MAX_REMARKS / 2 && self.remarked.insert((subject.clone(), reason)) {
+        if self.remarked.len() < MAX_REMARKS / 2 && self.remarked.insert((subject.clone(), reason))
+        {
             rows.push(Row::Remark(format!("{subject} {text}.")));
         }
     }
@@ -196,7 +273,9 @@ impl Launch {
         let counted = self.open.remove(&key).unwrap_or_default();
         self.words -= counted.values().map(weight).sum::<usize>();
         let schedule = &plan.schedules[self.schedule];
-        let Some(pass) = schedule.passes.get(position) else { return };
+        let Some(pass) = schedule.passes.get(position) else {
+            return;
+        };
         for counter in &pass.counters {
             self.read(counter, pass.group, number, &counted, is_tight);
         }
@@ -217,31 +296,69 @@ impl Launch {
         while let Some((&key, _)) = self.open.first_key_value() {
             self.close_pass(plan, key, false);
         }
-        let Some(schedule) = plan.schedules.get(self.schedule).filter(|_| self.has_counts) else { return };
-        self.measurement.rotated = schedule.passes.len() > 1 && self.measurement.pass_durations.len() == 1;
-        let mean = |(total, passes): &(Values, f64)| total.combine(&Values::one(*passes), |a, b| a / b);
-        let means = self.totals.iter().filter_map(|(&event, total)| Some((event, mean(total)?))).collect();
+        let Some(schedule) = plan
+            .schedules
+            .get(self.schedule)
+            .filter(|_| self.has_counts)
+        else {
+            return;
+        };
+        self.measurement.rotated =
+            schedule.passes.len() > 1 && self.measurement.pass_durations.len() == 1;
+        let mean =
+            |(total, passes): &(Values, f64)| total.combine(&Values::one(*passes), |a, b| a / b);
+        let means = self
+            .totals
+            .iter()
+            .filter_map(|(&event, total)| Some((event, mean(total)?)))
+            .collect();
         for (group, metric) in &schedule.spread {
             if self.measurement.rotated && metric.passes() > 1 {
                 let why = "its events need several passes of one launch, which a kernel that is not replayed lacks";
                 self.failures.insert(metric.name.clone(), why.into());
-            } else if !self.measurement.readings.iter().any(|reading| reading.counter.name == metric.name) {
+            } else if !self
+                .measurement
+                .readings
+                .iter()
+                .any(|reading| reading.counter.name == metric.name)
+            {
                 self.read(metric, *group, 0, &means, false);
             }
         }
     }
 
-    fn read(&mut self, counter: &Arc<Counter>, group: usize, pass: u32, counts: &BTreeMap<Event, Values>, sum: bool) {
-        if self.wanted_by.get(group) == Some(&false) || !counter.events.iter().all(|it| counts.contains_key(it)) {
+    fn read(
+        &mut self,
+        counter: &Arc<Counter>,
+        group: usize,
+        pass: u32,
+        counts: &BTreeMap<Event, Values>,
+        sum: bool,
+    ) {
+        if self.wanted_by.get(group) == Some(&false)
+            || !counter.events.iter().all(|it| counts.contains_key(it))
+        {
             return;
         }
         match counter.evaluate(|event| counts.get(&event).cloned(), &self.gpu) {
             Ok(values) => {
-                let values = if sum { Values::one(values.sum()) } else { values };
+                let values = if sum {
+                    Values::one(values.sum())
+                } else {
+                    values
+                };
                 self.words += weight(&values);
-                self.measurement.readings.push(Reading { counter: counter.clone(), pass, values });
+                self.measurement.readings.push(Reading {
+                    counter: counter.clone(),
+                    pass,
+                    values,
+                });
             }
-            Err(error) => _ = self.failures.insert(counter.name.clone(), error.to_string()),
+            Err(error) => {
+                _ = self
+                    .failures
+                    .insert(counter.name.clone(), error.to_string())
+            }
         }
     }
 }

@@ -23,7 +23,14 @@ impl Findings {
         self.0.entry(cause).or_insert_with(|| {
             let stack_id = StackId(output.ids.stack.take());
             let end = output.now.max(start);
-            let finding = Finding { stack_id, thread, start, end, state: FindingState::Open, diagnosis };
+            let finding = Finding {
+                stack_id,
+                thread,
+                start,
+                end,
+                state: FindingState::Open,
+                diagnosis,
+            };
             output.push(Row::Finding(finding.clone()));
             finding
         });
@@ -31,7 +38,11 @@ impl Findings {
 
     pub fn recovered(&mut self, cause: Cause, end: u64, output: &mut MergeOutput) {
         if let Some(finding) = self.0.remove(&cause) {
-            output.push(Row::Finding(Finding { end, state: FindingState::Recovered, ..finding }));
+            output.push(Row::Finding(Finding {
+                end,
+                state: FindingState::Recovered,
+                ..finding
+            }));
         }
     }
 
@@ -43,7 +54,11 @@ impl Findings {
                 Some(finished) => (finished, FindingState::Recovered),
                 None => (time, FindingState::Unresolved),
             };
-            output.push(Row::Finding(Finding { end, state, ..finding }));
+            output.push(Row::Finding(Finding {
+                end,
+                state,
+                ..finding
+            }));
         }
     }
 }

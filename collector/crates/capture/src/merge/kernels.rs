@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use gpu_trace_common::{hsa::KernelDescriptor, record};
 use gpu_trace_model::{
-    row::{CodeObject, CodeObjectId, CodeObjectInfo, GpuId, Kernel, KernelId, KernelResources, ProcessId, Row},
+    row::{
+        CodeObject, CodeObjectId, CodeObjectInfo, GpuId, Kernel, KernelId, KernelResources,
+        ProcessId, Row,
+    },
     symbols::{AddressMap, Symbols, kernel_name},
 };
 use rustc_hash::FxHashMap;
@@ -38,24 +41,45 @@ struct Read {
 impl Kernels {
     pub fn new(process: ProcessId) -> Self {
         let (from_agent, from_outside) = Default::default();
-        Self { process, from_agent, from_outside, has_unread_code: false, unknown: None }
+        Self {
+            process,
+            from_agent,
+            from_outside,
+            has_unread_code: false,
+            unknown: None,
+        }
     }
 
     pub fn seen_from_outside(&mut self, load_delta: u64, symbols: Option<Arc<Symbols>>) {
         self.has_unread_code |= symbols.is_none();
         // Even unread, it takes the place of whatever was at its address.
         let symbols = symbols.unwrap_or_default();
-        self.from_outside.insert(load_delta, symbols.size, Read { symbols, names: FxHashMap::default() });
+        self.from_outside.insert(
+            load_delta,
+            symbols.size,
+            Read {
+                symbols,
+                names: FxHashMap::default(),
+            },
+        );
     }
 
     pub fn name_at(&mut self, kernel_object: u64) -> Arc<str> {
-        let Some((Read { symbols, names }, offset)) = self.from_outside.get_mut(kernel_object) else {
-            return if self.has_unread_code { UNKNOWN } else { INTERNAL }.into();
+        let Some((Read { symbols, names }, offset)) = self.from_outside.get_mut(kernel_object)
+        else {
+            return if self.has_unread_code {
+                UNKNOWN
+            } else {
+                INTERNAL
+            }
+            .into();
         };
         if let Some(name) = names.get(&offset) {
             return name.clone();
         }
-        let Some(symbol) = symbols.kernels.get(&offset) else { return UNKNOWN.into() };
+        let Some(symbol) = symbols.kernels.get(&offset) else {
+            return UNKNOWN.into();
+        };
         names.entry(offset).or_insert(kernel_name(symbol)).clone()
     }
 
@@ -66,16 +90,39 @@ impl Kernels {
         gpu: GpuId,
         output: &mut MergeOutput,
     ) -> CodeObjectId {
-        let record::CodeObject { load_base, load_size, load_delta, .. } = *code;
-        let info = CodeObjectInfo { uri: String::from_utf8_lossy(uri).into_owned(), load_base, load_size, load_delta };
+        let record::CodeObject {
+            load_base,
+            load_size,
+            load_delta,
+            ..
+        } = *code;
+        let info = CodeObjectInfo {
+            uri: String::from_utf8_lossy(uri).into_owned(),
+            load_base,
+            load_size,
+            load_delta,
+        };
         let id = self.add_code_object(Some(gpu), info, output);
-        self.from_agent.insert(load_base, load_size, Described { id, gpu, kernels: FxHashMap::default() });
+        self.from_agent.insert(
+            load_base,
+            load_size,
+            Described {
+                id,
+                gpu,
+                kernels: FxHashMap::default(),
+            },
+        );
         id
     }
 
     pub fn described(&mut self, kernel: &record::Kernel, symbol: &[u8], output: &mut MergeOutput) {
-        let record::Kernel { kernel_object, descriptor } = *kernel;
-        let Some((code, _)) = self.from_agent.get_mut(kernel_object) else { return };
+        let record::Kernel {
+            kernel_object,
+            descriptor,
+        } = *kernel;
+        let Some((code, _)) = self.from_agent.get_mut(kernel_object) else {
+            return;
+        };
         let symbol = String::from_utf8_lossy(symbol).into_owned();
         let id = KernelId(output.ids.kernel.take());
         let name = kernel_name(&symbol);
@@ -83,12 +130,29 @@ impl Kernels {
         let process = self.process;
         let code_object = code.id;
         let resources = resources(&descriptor, output.target(code.gpu));
-        output.push(Row::Kernel(Kernel { id, process, code_object, symbol, name, kernel_object, resources }));
+        output.push(Row::Kernel(Kernel {
+            id,
+            process,
+            code_object,
+            symbol,
+            name,
+            kernel_object,
+            resources,
+        }));
     }
 
-    pub fn launched(&mut self, kernel_object: u64, output: &mut MergeOutput) -> (KernelId, Arc<str>) {
-        let known = self.from_agent.get_mut(kernel_object).and_then(|(code, _)| code.kernels.get(&kernel_object));
-        known.cloned().unwrap_or_else(|| (self.unknown(output), UNKNOWN.into()))
+    pub fn launched(
+        &mut self,
+        kernel_object: u64,
+        output: &mut MergeOutput,
+    ) -> (KernelId, Arc<str>) {
+        let known = self
+            .from_agent
+            .get_mut(kernel_object)
+            .and_then(|(code, _)| code.kernels.get(&kernel_object));
+        known
+            .cloned()
+            .unwrap_or_else(|| (self.unknown(output), UNKNOWN.into()))
     }
 
     /// Readers of rocpd drop a dispatch that names no kernel, or whose kernel names no code object.
@@ -102,13 +166,31 @@ impl Kernels {
         let symbol = UNKNOWN.into();
         let name = UNKNOWN.into();
         let resources = Default::default();
-        output.push(Row::Kernel(Kernel { id, process, code_object, symbol, name, kernel_object: 0, resources }));
+        output.push(Row::Kernel(Kernel {
+            id,
+            process,
+            code_object,
+            symbol,
+            name,
+            kernel_object: 0,
+            resources,
+        }));
         *self.unknown.insert(id)
     }
 
-    fn add_code_object(&self, gpu: Option<GpuId>, info: CodeObjectInfo, output: &mut MergeOutput) -> CodeObjectId {
+    fn add_code_object(
+        &self,
+        gpu: Option<GpuId>,
+        info: CodeObjectInfo,
+        output: &mut MergeOutput,
+    ) -> CodeObjectId {
         let id = CodeObjectId(output.ids.code_object.take());
-        output.push(Row::CodeObject(CodeObject { id, process: self.process, gpu, info }));
+        output.push(Row::CodeObject(CodeObject {
+            id,
+            process: self.process,
+            gpu,
+            info,
+        }));
         id
     }
 }
@@ -116,16 +198,38 @@ impl Kernels {
 /// Registers come in granules, which LLVM's AMDGPU guide gives for each generation.
 fn resources(descriptor: &KernelDescriptor, target: &str) -> KernelResources {
     const WAVE32: u16 = 1 << 10;
-    let KernelDescriptor { kernarg_bytes, lds_bytes, scratch_bytes, rsrc1, rsrc3, properties, .. } = *descriptor;
+    let KernelDescriptor {
+        kernarg_bytes,
+        lds_bytes,
+        scratch_bytes,
+        rsrc1,
+        rsrc3,
+        properties,
+        ..
+    } = *descriptor;
     let vector_granules = (rsrc1 & 0x3f) + 1;
     let scalar_granules = rsrc1 >> 6 & 0xf;
-    let (arch_vgprs, accum_vgprs) = if target == "gfx90a" || target.starts_with("gfx94") || target.starts_with("gfx95")
-    {
-        let arch = 4 * ((rsrc3 & 0x3f) + 1);
-        (arch, (8 * vector_granules).saturating_sub(arch))
+    let (arch_vgprs, accum_vgprs) =
+        if target == "gfx90a" || target.starts_with("gfx94") || target.starts_with("gfx95") {
+            let arch = 4 * ((rsrc3 & 0x3f) + 1);
+            (arch, (8 * vector_granules).saturating_sub(arch))
+        } else {
+            (
+                vector_granules * if properties & WAVE32 == 0 { 4 } else { 8 },
+                0,
+            )
+        };
+    let sgprs = if target.starts_with("gfx1") {
+        128
     } else {
-        (vector_granules * if properties & WAVE32 == 0 { 4 } else { 8 }, 0)
+        16 * (scalar_granules / 2 + 1)
     };
-    let sgprs = if target.starts_with("gfx1") { 128 } else { 16 * (scalar_granules / 2 + 1) };
-    KernelResources { kernarg_bytes, lds_bytes, scratch_bytes, sgprs, arch_vgprs, accum_vgprs }
+    KernelResources {
+        kernarg_bytes,
+        lds_bytes,
+        scratch_bytes,
+        sgprs,
+        arch_vgprs,
+        accum_vgprs,
+    }
 }

@@ -7,7 +7,8 @@ use gpu_trace_common::{
     record::{Clock, Finish, Outcome},
 };
 use gpu_trace_model::row::{
-    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row, Shape, StackId, Thread,
+    self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row,
+    Shape, StackId, Thread,
 };
 
 use super::output::MergeOutput;
@@ -62,21 +63,31 @@ impl End {
         Self::Untimed(match outcome {
             Outcome::Timed => return Self::Ticks([finish.start_tick, finish.end_tick]),
             Outcome::SharedSignal => "its completion signal counts other work too",
-            Outcome::NotStamped => "the device wrote no times for it, as on a queue that first ran without profiling",
+            Outcome::NotStamped => {
+                "the device wrote no times for it, as on a queue that first ran without profiling"
+            }
             Outcome::TooManyInFlight => "too many kernels were in flight",
             Outcome::Abandoned => "its signal or queue was given up before it ended",
         })
     }
 
     /// Converts ticks that lie between those of `clock`.
-    pub fn convert(&mut self, Clock { ticks: [low, high], times: [early, late], .. }: &Clock) {
+    pub fn convert(
+        &mut self,
+        Clock {
+            ticks: [low, high],
+            times: [early, late],
+            ..
+        }: &Clock,
+    ) {
         if let Self::Ticks(ticks) = *self
             && ticks.iter().all(|tick| (low..=high).contains(&tick))
         {
             let span = u128::from(high - low).max(1);
             let duration = u128::from(late.saturating_sub(*early));
-            *self =
-                Self::Timed(ticks.map(|tick| early + ((u128::from(tick - low) * duration + span / 2) / span) as u64));
+            *self = Self::Timed(ticks.map(|tick| {
+                early + ((u128::from(tick - low) * duration + span / 2) / span) as u64
+            }));
         }
     }
 
@@ -117,7 +128,10 @@ impl Launch {
     /// Whether nothing more can be learned of it.
     pub fn is_complete(&self, index: u64, coverage: Coverage) -> bool {
         match self.kernel {
-            Some(_) => self.end.is_known() && (self.rung.is_some() || !coverage.ebpf || self.written_unfinished),
+            Some(_) => {
+                self.end.is_known()
+                    && (self.rung.is_some() || !coverage.ebpf || self.written_unfinished)
+            }
             // No lower doorbell can come to claim it.
             None => !coverage.agent && self.rung == Some(index) && !self.is_doubtful,
         }
@@ -125,10 +139,28 @@ impl Launch {
 
     pub fn write(&mut self, place: LaunchSite, output: &mut MergeOutput) {
         let Self { stack_id, time, .. } = *self;
-        let LaunchSite { queue, index: packet_index, .. } = place;
-        let aql::Dispatch { grid, workgroup, lds_bytes, scratch_bytes, .. } = self.dispatch;
-        let shape = Shape { grid, workgroup, lds_bytes, scratch_bytes };
-        let thread = Thread { process: place.process, tid: self.tid };
+        let LaunchSite {
+            queue,
+            index: packet_index,
+            ..
+        } = place;
+        let aql::Dispatch {
+            grid,
+            workgroup,
+            lds_bytes,
+            scratch_bytes,
+            ..
+        } = self.dispatch;
+        let shape = Shape {
+            grid,
+            workgroup,
+            lds_bytes,
+            scratch_bytes,
+        };
+        let thread = Thread {
+            process: place.process,
+            tid: self.tid,
+        };
         let seen_by_ebpf = self.rung.is_some();
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
             (End::Timed([start, end]), Some(((kernel, id), gpu))) => {

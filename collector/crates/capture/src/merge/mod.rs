@@ -43,12 +43,22 @@ pub struct Merge {
 
 impl Merge {
     pub fn new(has_ebpf: bool, start: u64) -> Self {
-        Self { has_ebpf, processes: FxHashMap::default(), reached: Vec::new(), output: MergeOutput::new(start) }
+        Self {
+            has_ebpf,
+            processes: FxHashMap::default(),
+            reached: Vec::new(),
+            output: MergeOutput::new(start),
+        }
     }
 
     /// Gives the rows that `event` settles. The end of a process settles all that is left of it.
     pub fn add(&mut self, event: Event) -> impl Iterator<Item = Row> {
-        let Self { has_ebpf, processes, reached, output } = self;
+        let Self {
+            has_ebpf,
+            processes,
+            reached,
+            output,
+        } = self;
         match event {
             Event::Started { info, gpus } => {
                 _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
@@ -58,14 +68,30 @@ impl Merge {
                     reached.push((process.id, target));
                 }
             }
-            Event::Linked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(true)),
-            Event::Unlinked { pid } => _ = processes.get_mut(&pid).map(|process| process.set_agent(false)),
-            Event::Code { pid, load_delta, symbols } => {
-                processes.entry(pid).and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
+            Event::Linked { pid } => {
+                _ = processes
+                    .get_mut(&pid)
+                    .map(|process| process.set_agent(true))
+            }
+            Event::Unlinked { pid } => {
+                _ = processes
+                    .get_mut(&pid)
+                    .map(|process| process.set_agent(false))
+            }
+            Event::Code {
+                pid,
+                load_delta,
+                symbols,
+            } => {
+                processes
+                    .entry(pid)
+                    .and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
             }
             Event::Records { source, batch } => {
                 for (pid, kind, bytes) in batch.records() {
-                    processes.get_mut(&pid).and_then(|process| process.record(source, kind, bytes, output));
+                    processes
+                        .get_mut(&pid)
+                        .and_then(|process| process.record(source, kind, bytes, output));
                 }
             }
             Event::Ended { pid, time, ending } => {
@@ -82,13 +108,30 @@ impl Merge {
             Event::Remark(remark) => output.push(Row::Remark(remark)),
             Event::Counting(plan) => output.counters.follow(plan),
             Event::TracingHip => output.expects_hip_calls = true,
-            Event::Found { pid, tid, cause, since, diagnosis } => {
+            Event::Found {
+                pid,
+                tid,
+                cause,
+                since,
+                diagnosis,
+            } => {
                 if let Some(process) = processes.get_mut(&pid) {
-                    process.findings.found(cause, Thread { process: process.id, tid }, since, diagnosis, output);
+                    process.findings.found(
+                        cause,
+                        Thread {
+                            process: process.id,
+                            tid,
+                        },
+                        since,
+                        diagnosis,
+                        output,
+                    );
                 }
             }
             Event::Recovered { pid, cause, time } => {
-                processes.entry(pid).and_modify(|process| process.findings.recovered(cause, time, output));
+                processes
+                    .entry(pid)
+                    .and_modify(|process| process.findings.recovered(cause, time, output));
             }
             Event::Tick(time) => {
                 output.now = time;

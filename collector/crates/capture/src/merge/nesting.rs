@@ -29,21 +29,43 @@ struct Span {
 
 impl Nesting {
     pub fn new(process: ProcessId) -> Self {
-        Self { process, held: VecDeque::new(), spans: FxHashMap::default(), span_count: 0 }
+        Self {
+            process,
+            held: VecDeque::new(),
+            spans: FxHashMap::default(),
+            span_count: 0,
+        }
     }
 
     /// One that has not returned comes again when it does.
-    pub fn hip_call(&mut self, &Call { stack_id, thread, start, .. }: &Call, end: Option<u64>) {
+    pub fn hip_call(
+        &mut self,
+        &Call {
+            stack_id,
+            thread,
+            start,
+            ..
+        }: &Call,
+        end: Option<u64>,
+    ) {
         if self.span_count == MAX_SPANS {
             (self.spans, self.span_count) = Default::default();
         }
         let spans = self.spans.entry(thread.tid).or_default();
         self.span_count += usize::from(spans.pop_back_if(|last| last.end == u64::MAX).is_none());
-        spans.push_back(Span { start, end: end.unwrap_or(u64::MAX), stack_id });
+        spans.push_back(Span {
+            start,
+            end: end.unwrap_or(u64::MAX),
+            stack_id,
+        });
     }
 
     pub fn write(&mut self, call: Call, output: &mut MergeOutput) {
-        if call.unfinished || call.parent.is_some() || !output.expects_hip_calls || self.held.len() == MAX_HELD {
+        if call.unfinished
+            || call.parent.is_some()
+            || !output.expects_hip_calls
+            || self.held.len() == MAX_HELD
+        {
             self.release(call, output);
         } else {
             self.held.push_back((call, output.now));
@@ -52,10 +74,15 @@ impl Nesting {
 
     fn release(&self, call: Call, output: &mut MergeOutput) {
         let enclosing = self.spans.get(&call.thread.tid).and_then(|spans| {
-            let span = &spans[spans.partition_point(|span| span.start <= call.start).checked_sub(1)?];
+            let span = &spans[spans
+                .partition_point(|span| span.start <= call.start)
+                .checked_sub(1)?];
             (call.start <= span.end).then_some(span.stack_id)
         });
-        output.push(Row::Call(Call { parent: call.parent.or(enclosing), ..call }));
+        output.push(Row::Call(Call {
+            parent: call.parent.or(enclosing),
+            ..call
+        }));
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
@@ -65,7 +92,10 @@ impl Nesting {
         }
         // A wait that timed out has been held once before it comes here.
         self.spans.retain(|_, spans| {
-            while spans.pop_front_if(|span| span.end < now.saturating_sub(3 * HOLD_NS)).is_some() {
+            while spans
+                .pop_front_if(|span| span.end < now.saturating_sub(3 * HOLD_NS))
+                .is_some()
+            {
                 self.span_count -= 1;
             }
             !spans.is_empty()

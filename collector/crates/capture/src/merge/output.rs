@@ -49,7 +49,10 @@ impl Counter {
 
 impl MergeOutput {
     pub fn new(now: u64) -> Self {
-        Self { now, ..Self::default() }
+        Self {
+            now,
+            ..Self::default()
+        }
     }
 
     pub fn push(&mut self, mut row: Row) {
@@ -64,14 +67,21 @@ impl MergeOutput {
     pub fn gpu(&mut self, info: &GpuInfo, user: ProcessId) -> GpuId {
         let id = GpuId(self.gpus.len() as u64 + 1);
         *self.gpus.entry(info.clone()).or_insert_with(|| {
-            self.rows.push(Row::Gpu(Gpu { id, first_user: user, info: info.clone() }));
+            self.rows.push(Row::Gpu(Gpu {
+                id,
+                first_user: user,
+                info: info.clone(),
+            }));
             id
         })
     }
 
     /// Such as `gfx942`.
     pub fn target(&self, gpu: GpuId) -> &str {
-        self.gpus.iter().find(|&(_, &id)| id == gpu).map_or("", |(info, _)| &info.target)
+        self.gpus
+            .iter()
+            .find(|&(_, &id)| id == gpu)
+            .map_or("", |(info, _)| &info.target)
     }
 
     pub fn lose(&mut self, loss: Loss, count: u64) {
@@ -92,7 +102,10 @@ impl MergeOutput {
         let count = missed.saturating_sub(self.dropped_packets);
         self.dropped_packets = self.dropped_packets.saturating_sub(missed);
         if count > 0 {
-            self.push(Row::Lost { cause: "packets left their queue before eBPF saw them", count });
+            self.push(Row::Lost {
+                cause: "packets left their queue before eBPF saw them",
+                count,
+            });
         }
     }
 }

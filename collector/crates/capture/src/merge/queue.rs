@@ -6,7 +6,9 @@ use gpu_trace_common::{
     aql,
     record::{self, Clock, Doorbell},
 };
-use gpu_trace_model::row::{self, DispatchId, GpuId, KernelId, Origin, ProcessId, QueueId, Row, StackId};
+use gpu_trace_model::row::{
+    self, DispatchId, GpuId, KernelId, Origin, ProcessId, QueueId, Row, StackId,
+};
 use gpu_trace_text::counted;
 use rangemap::RangeSet;
 
@@ -116,19 +118,45 @@ impl Queue {
         self.expected = first_index..first_index;
     }
 
-    pub fn rung(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, coverage: Coverage, output: &mut MergeOutput) {
+    pub fn rung(
+        &mut self,
+        doorbell: &Doorbell,
+        kernels: &mut Kernels,
+        coverage: Coverage,
+        output: &mut MergeOutput,
+    ) {
         // The ring of a slot that was holding others up reports those too, and does not cover them.
-        let doorbell =
-            &Doorbell { value: if doorbell.index > doorbell.value { UNCOVERED } else { doorbell.value }, ..*doorbell };
-        let Doorbell { tid, value, index, read_index, .. } = *doorbell;
+        let doorbell = &Doorbell {
+            value: if doorbell.index > doorbell.value {
+                UNCOVERED
+            } else {
+                doorbell.value
+            },
+            ..*doorbell
+        };
+        let Doorbell {
+            tid,
+            value,
+            index,
+            read_index,
+            ..
+        } = *doorbell;
         self.expected.end = self.expected.end.max(read_index);
         self.add_packet(doorbell, kernels, output);
         // A thread's own doorbell claims its packets from a neighbour who rang past them first.
-        let claimed = if index == value { 0..=index } else { index..=index };
+        let claimed = if index == value {
+            0..=index
+        } else {
+            index..=index
+        };
         for (&covered, launch) in self.waiting.range_mut(claimed).rev() {
             if launch.rung.is_some_and(|rung| rung > value) {
                 launch.rung = Some(value);
-                launch.tid = if launch.kernel.is_some() { launch.tid } else { tid };
+                launch.tid = if launch.kernel.is_some() {
+                    launch.tid
+                } else {
+                    tid
+                };
             } else if covered != index {
                 break;
             }
@@ -137,13 +165,26 @@ impl Queue {
     }
 
     fn add_packet(&mut self, doorbell: &Doorbell, kernels: &mut Kernels, output: &mut MergeOutput) {
-        let Doorbell { time, tid, value, index, read_index, .. } = *doorbell;
+        let Doorbell {
+            time,
+            tid,
+            value,
+            index,
+            read_index,
+            ..
+        } = *doorbell;
         // Such a slot has just been consumed, or else is unwritten and still has the body of the lap before.
         let is_doubtful = doorbell.packet.kind() == aql::INVALID && index >= read_index;
-        if doorbell.packet.header == record::UNREAD || is_doubtful && doorbell.packet.dispatch().is_none() {
+        if doorbell.packet.header == record::UNREAD
+            || is_doubtful && doorbell.packet.dispatch().is_none()
+        {
             return;
         }
-        if !is_doubtful && self.waiting.get(&index).is_some_and(|launch| launch.is_doubtful && launch.kernel.is_none())
+        if !is_doubtful
+            && self
+                .waiting
+                .get(&index)
+                .is_some_and(|launch| launch.is_doubtful && launch.kernel.is_none())
         {
             self.waiting.remove(&index);
             self.seen.remove(index..index + 1);
@@ -154,10 +195,21 @@ impl Queue {
         }
         if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
             let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
-            let new =
-                || Launch::new(time, tid, depth, dispatch, kernels.name_at(dispatch.kernel_object), output).into();
-            let launch =
-                self.unfinished.get_mut(&index).unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
+            let new = || {
+                Launch::new(
+                    time,
+                    tid,
+                    depth,
+                    dispatch,
+                    kernels.name_at(dispatch.kernel_object),
+                    output,
+                )
+                .into()
+            };
+            let launch = self
+                .unfinished
+                .get_mut(&index)
+                .unwrap_or_else(|| self.waiting.entry(index).or_insert_with(new));
             launch.rung = Some(value);
             launch.time = launch.time.min(time);
             launch.is_doubtful = is_doubtful;
@@ -187,7 +239,14 @@ impl Queue {
         (call, origin): (Option<StackId>, Origin),
         output: &mut MergeOutput,
     ) {
-        let record::Launch { time, index, tid, depth, dispatch, .. } = *record;
+        let record::Launch {
+            time,
+            index,
+            tid,
+            depth,
+            dispatch,
+            ..
+        } = *record;
         self.last_by_agent = self.last_by_agent.max(Some(index));
         let new = || Launch::new(time, tid, depth, dispatch, name.clone(), output).into();
         let launch = self.waiting.entry(index).or_insert_with(new);
@@ -202,14 +261,22 @@ impl Queue {
     }
 
     pub fn finished(&mut self, index: u64, end: End, coverage: Coverage, output: &mut MergeOutput) {
-        let Some(launch) = self.launch(index).filter(|launch| launch.end == End::Open) else { return };
+        let Some(launch) = self.launch(index).filter(|launch| launch.end == End::Open) else {
+            return;
+        };
         launch.end = end;
-        if end.is_known() { self.write_launch(index, coverage, output) } else { self.unconverted.push(index) }
+        if end.is_known() {
+            self.write_launch(index, coverage, output)
+        } else {
+            self.unconverted.push(index)
+        }
     }
 
     pub fn convert(&mut self, clock: &Clock, coverage: Coverage, output: &mut MergeOutput) {
         for index in mem::take(&mut self.unconverted) {
-            let Some(launch) = self.launch(index) else { continue };
+            let Some(launch) = self.launch(index) else {
+                continue;
+            };
             launch.end.convert(clock);
             if launch.end.is_known() {
                 self.write_launch(index, coverage, output)
@@ -220,12 +287,20 @@ impl Queue {
     }
 
     pub fn launch(&mut self, index: u64) -> Option<&mut Launch> {
-        self.waiting.get_mut(&index).or_else(|| self.unfinished.get_mut(&index)).map(Box::as_mut)
+        self.waiting
+            .get_mut(&index)
+            .or_else(|| self.unfinished.get_mut(&index))
+            .map(Box::as_mut)
     }
 
     fn write_launch(&mut self, index: u64, coverage: Coverage, output: &mut MergeOutput) {
-        if self.launch(index).is_some_and(|launch| launch.is_complete(index, coverage))
-            && let Some(launch) = self.waiting.remove(&index).or_else(|| self.unfinished.remove(&index))
+        if self
+            .launch(index)
+            .is_some_and(|launch| launch.is_complete(index, coverage))
+            && let Some(launch) = self
+                .waiting
+                .remove(&index)
+                .or_else(|| self.unfinished.remove(&index))
         {
             self.write(index, launch, coverage, output);
         }
@@ -249,14 +324,30 @@ impl Queue {
         if self.unfinished.len() > MAX_UNFINISHED
             && let Some((index, launch)) = self.unfinished.pop_first()
         {
-            self.write(index, Box::new(Launch { end: END_LOST, ..*launch }), coverage, output);
+            self.write(
+                index,
+                Box::new(Launch {
+                    end: END_LOST,
+                    ..*launch
+                }),
+                coverage,
+                output,
+            );
         }
     }
 
-    fn write(&mut self, index: u64, mut launch: Box<Launch>, coverage: Coverage, output: &mut MergeOutput) {
+    fn write(
+        &mut self,
+        index: u64,
+        mut launch: Box<Launch>,
+        coverage: Coverage,
+        output: &mut MergeOutput,
+    ) {
         if coverage.agent && launch.kernel.is_none() {
             launch.end = End::Untimed(match self.why_untimed {
-                NOT_TRACING if self.unseen.contains(&index) => "it reached the device without passing the agent",
+                NOT_TRACING if self.unseen.contains(&index) => {
+                    "it reached the device without passing the agent"
+                }
                 NOT_TRACING if coverage.agent_lost_records => "the agent's record of it was lost",
                 why => why,
             });
@@ -270,13 +361,30 @@ impl Queue {
 
     /// Introduces the queue only when it is needed, by when either source may have named its GPU.
     pub fn place(&mut self, index: u64, output: &mut MergeOutput) -> LaunchSite {
-        let Self { process, gpu, hsa_id, slots, .. } = *self;
+        let Self {
+            process,
+            gpu,
+            hsa_id,
+            slots,
+            ..
+        } = *self;
         let queue = *self.id.get_or_insert_with(|| {
             let id = QueueId(output.ids.queue.take());
-            output.push(Row::Queue(row::Queue { id, process, gpu, hsa_id, slots }));
+            output.push(Row::Queue(row::Queue {
+                id,
+                process,
+                gpu,
+                hsa_id,
+                slots,
+            }));
             id
         });
-        LaunchSite { process, queue, gpu, index }
+        LaunchSite {
+            process,
+            queue,
+            gpu,
+            index,
+        }
     }
 
     /// Returns how many packets passed the agent by. Those that eBPF did not see either are lost.
@@ -285,23 +393,37 @@ impl Queue {
         let mut lost = 0;
         for packets in self.unseen.iter() {
             unseen += packets.end - packets.start;
-            lost += self.seen.gaps(packets).map(|gap| gap.end - gap.start).sum::<u64>();
+            lost += self
+                .seen
+                .gaps(packets)
+                .map(|gap| gap.end - gap.start)
+                .sum::<u64>();
             // They must not count again, as gaps in what eBPF saw.
             self.seen.insert(packets.clone());
         }
         if lost > 0 {
-            output.push(Row::Lost { cause: "packets reached the device without passing the agent", count: lost });
+            output.push(Row::Lost {
+                cause: "packets reached the device without passing the agent",
+                count: lost,
+            });
         }
         unseen
     }
 
     pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut MergeOutput) {
         // The agent stops a moment before eBPF does. What comes between is after the recording's end.
-        if let Some(last) = self.last_by_agent.filter(|_| coverage.agent && !coverage.agent_lost_records) {
-            self.waiting
-                .retain(|&index, _| index <= last || self.why_untimed != NOT_TRACING || self.unseen.contains(&index));
+        if let Some(last) = self
+            .last_by_agent
+            .filter(|_| coverage.agent && !coverage.agent_lost_records)
+        {
+            self.waiting.retain(|&index, _| {
+                index <= last || self.why_untimed != NOT_TRACING || self.unseen.contains(&index)
+            });
         }
-        for (index, mut launch) in mem::take(&mut self.unfinished).into_iter().chain(mem::take(&mut self.waiting)) {
+        for (index, mut launch) in mem::take(&mut self.unfinished)
+            .into_iter()
+            .chain(mem::take(&mut self.waiting))
+        {
             launch.end = match launch.end {
                 End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,
                 End::Open if launch.written_unfinished => continue,
@@ -311,8 +433,18 @@ impl Queue {
             self.write(index, launch, coverage, output);
         }
         let unseen = self.count_unseen(output);
-        output.miss_packets(self.seen.gaps(&self.expected).map(|gap| gap.end - gap.start).sum());
-        let mut remark = |text| output.push(Row::Remark(format!("Queue {} of process {pid} {text}.", self.hsa_id)));
+        output.miss_packets(
+            self.seen
+                .gaps(&self.expected)
+                .map(|gap| gap.end - gap.start)
+                .sum(),
+        );
+        let mut remark = |text| {
+            output.push(Row::Remark(format!(
+                "Queue {} of process {pid} {text}.",
+                self.hsa_id
+            )))
+        };
         if unseen > 0 {
             let packets = counted(unseen, "packet");
             remark(format!(
@@ -321,11 +453,15 @@ impl Queue {
         }
         if self.found_late > 0 {
             let kernels = counted(self.found_late, "kernel");
-            remark(format!("ran {kernels} before it was watched, with launch times and threads that are guesses"));
+            remark(format!(
+                "ran {kernels} before it was watched, with launch times and threads that are guesses"
+            ));
         }
         for (format, [by_ebpf, by_agent]) in self.unknown.0 {
             let packets = counted(by_ebpf.max(by_agent), "unknown vendor packet");
-            remark(format!("had {packets} (format {format:#x}), passed on unchanged; no kernel in them is recorded"));
+            remark(format!(
+                "had {packets} (format {format:#x}), passed on unchanged; no kernel in them is recorded"
+            ));
         }
     }
 }

@@ -27,7 +27,11 @@ impl Measurers {
     pub fn is_programs_call(&mut self, call: &CallEnter) -> bool {
         let is_programs = unpadded(&call.thread_name) != THREAD_NAME;
         // A thread's id may be reused.
-        _ = if is_programs { self.tids.remove(&call.tid) } else { self.tids.insert(call.tid) };
+        _ = if is_programs {
+            self.tids.remove(&call.tid)
+        } else {
+            self.tids.insert(call.tid)
+        };
         is_programs
     }
 

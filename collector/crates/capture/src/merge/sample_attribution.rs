@@ -51,28 +51,69 @@ struct Visit {
 impl<T> Default for Runs<T> {
     fn default() -> Self {
         let (dispatches, slots, unconverted, ended) = Default::default();
-        Self { dispatches, slots, visits: 0, unconverted, ended, flushes: 0 }
+        Self {
+            dispatches,
+            slots,
+            visits: 0,
+            unconverted,
+            ended,
+            flushes: 0,
+        }
     }
 }
 
 impl<T> Runs<T> {
     pub fn published(&mut self, record: &Published, about: T) {
-        let Published { time, place, queue, index, pass, is_replayed } = *record;
+        let Published {
+            time,
+            place,
+            queue,
+            index,
+            pass,
+            is_replayed,
+        } = *record;
         if self.visits.max(self.dispatches.len()).max(self.ended.len()) >= MAX_VISITS {
-            *self = Self { flushes: self.flushes, ..Self::default() };
+            *self = Self {
+                flushes: self.flushes,
+                ..Self::default()
+            };
         }
         let key = (queue, index);
         let slot = self.slots.entry(place).or_default();
-        let is_adrift = |visit: &&Visit| self.dispatches.get(&visit.key).is_some_and(|dispatch| dispatch.is_adrift);
-        self.ended.extend(slot.back().filter(is_adrift).map(|visit| (self.flushes, visit.key)));
-        slot.push_back(Visit { key, pass, published: time, is_replayed: is_replayed != 0 });
+        let is_adrift = |visit: &&Visit| {
+            self.dispatches
+                .get(&visit.key)
+                .is_some_and(|dispatch| dispatch.is_adrift)
+        };
+        self.ended.extend(
+            slot.back()
+                .filter(is_adrift)
+                .map(|visit| (self.flushes, visit.key)),
+        );
+        slot.push_back(Visit {
+            key,
+            pass,
+            published: time,
+            is_replayed: is_replayed != 0,
+        });
         self.visits += 1;
-        let new = Dispatch { about, end: End::Open, is_adrift: false, places: Vec::new() };
+        let new = Dispatch {
+            about,
+            end: End::Open,
+            is_adrift: false,
+            places: Vec::new(),
+        };
         self.dispatches.entry(key).or_insert(new).places.push(place);
     }
 
     pub fn finished(&mut self, key: Key, outcome: Outcome, end: End) {
-        let Some(dispatch) = self.dispatches.get_mut(&key).filter(|dispatch| dispatch.end == End::Open) else { return };
+        let Some(dispatch) = self
+            .dispatches
+            .get_mut(&key)
+            .filter(|dispatch| dispatch.end == End::Open)
+        else {
+            return;
+        };
         dispatch.end = end;
         dispatch.is_adrift = !matches!(outcome, Outcome::Timed | Outcome::NotStamped);
         if !dispatch.is_adrift {
@@ -83,7 +124,9 @@ impl<T> Runs<T> {
 
     pub fn convert(&mut self, clock: &Clock) {
         self.unconverted.retain(|key| {
-            let Some(Dispatch { end, .. }) = self.dispatches.get_mut(key) else { return false };
+            let Some(Dispatch { end, .. }) = self.dispatches.get_mut(key) else {
+                return false;
+            };
             if key.0 == clock.queue {
                 end.convert(clock);
             }
@@ -100,10 +143,21 @@ impl<T> Runs<T> {
     /// The trap handler fills two buffers in turn, so a dispatch's samples can come long after its end. The first flush
     /// to be reported after that end may have begun before it. The second has not.
     pub fn retire(&mut self, flush: u64) {
-        while let Some((_, key)) = self.ended.pop_front_if(|(flushes, _)| *flushes + 2 <= flush) {
-            for place in self.dispatches.remove(&key).map_or_else(Vec::new, |dispatch| dispatch.places) {
-                let Some(slot) = self.slots.get_mut(&place) else { continue };
-                let Some(last) = slot.iter().position(|visit| visit.key == key) else { continue };
+        while let Some((_, key)) = self
+            .ended
+            .pop_front_if(|(flushes, _)| *flushes + 2 <= flush)
+        {
+            for place in self
+                .dispatches
+                .remove(&key)
+                .map_or_else(Vec::new, |dispatch| dispatch.places)
+            {
+                let Some(slot) = self.slots.get_mut(&place) else {
+                    continue;
+                };
+                let Some(last) = slot.iter().position(|visit| visit.key == key) else {
+                    continue;
+                };
                 // Earlier laps have ended too, even if the record of that was lost.
                 for visit in slot.drain(..=last).filter(|visit| !visit.is_replayed) {
                     self.dispatches.remove(&visit.key);
@@ -121,7 +175,15 @@ impl<T> Runs<T> {
         let mut visits = self.slots.get(&place)?.iter().filter_map(|visit| {
             let dispatch = self.dispatches.get(&visit.key)?;
             // A dispatch's times are those of only one of its passes.
-            Some((visit, &dispatch.about, if visit.is_replayed { End::Untimed("") } else { dispatch.end }))
+            Some((
+                visit,
+                &dispatch.about,
+                if visit.is_replayed {
+                    End::Untimed("")
+                } else {
+                    dispatch.end
+                },
+            ))
         });
         let mut found = visits.next()?;
         for next @ (visit, _, end) in visits {
@@ -149,12 +211,26 @@ mod tests {
 
     fn publish(runs: &mut Runs<u64>, index: u64, ms: u64, pass: Option<u32>) {
         let (pass, is_replayed) = (pass.unwrap_or(0), pass.is_some().into());
-        runs.published(&Published { time: ms * MS, place: 5, queue: 1, index, pass, is_replayed }, index);
+        runs.published(
+            &Published {
+                time: ms * MS,
+                place: 5,
+                queue: 1,
+                index,
+                pass,
+                is_replayed,
+            },
+            index,
+        );
     }
 
     fn finish(runs: &mut Runs<u64>, index: u64, times: [u64; 2]) {
         runs.finished((1, index), Outcome::Timed, End::Ticks(times));
-        runs.convert(&Clock { queue: 1, ticks: [0, 1000], times: [0, 1000 * MS] });
+        runs.convert(&Clock {
+            queue: 1,
+            ticks: [0, 1000],
+            times: [0, 1000 * MS],
+        });
     }
 
     fn at(runs: &Runs<u64>, ms: u64) -> Option<(u64, u32)> {
@@ -173,9 +249,15 @@ mod tests {
         publish(&mut runs, 69, 3, None);
         assert_eq!(at(&runs, 50), Some((5, 0)));
         finish(&mut runs, 5, [2, 100]);
-        assert_eq!([at(&runs, 50), at(&runs, 150)], [Some((5, 0)), Some((69, 0))]);
+        assert_eq!(
+            [at(&runs, 50), at(&runs, 150)],
+            [Some((5, 0)), Some((69, 0))]
+        );
         finish(&mut runs, 69, [140, 160]);
-        assert_eq!([at(&runs, 100), at(&runs, 139)], [Some((5, 0)), Some((69, 0))]);
+        assert_eq!(
+            [at(&runs, 100), at(&runs, 139)],
+            [Some((5, 0)), Some((69, 0))]
+        );
     }
 
     #[test]
@@ -184,7 +266,10 @@ mod tests {
         publish(&mut runs, 9, 10, Some(0));
         publish(&mut runs, 9, 20, Some(64));
         finish(&mut runs, 9, [10, 11]);
-        assert_eq!([at(&runs, 11), at(&runs, 21)], [Some((9, 0)), Some((9, 64))]);
+        assert_eq!(
+            [at(&runs, 11), at(&runs, 21)],
+            [Some((9, 0)), Some((9, 64))]
+        );
     }
 
     #[test]
@@ -198,7 +283,15 @@ mod tests {
         flush(&mut runs);
         assert_eq!(at(&runs, 2), Some((5, 0)));
         flush(&mut runs);
-        assert_eq!((at(&runs, 2), runs.visits, runs.dispatches.len(), runs.slots.len()), (None, 0, 0, 0));
+        assert_eq!(
+            (
+                at(&runs, 2),
+                runs.visits,
+                runs.dispatches.len(),
+                runs.slots.len()
+            ),
+            (None, 0, 0, 0)
+        );
     }
 
     #[test]

@@ -54,7 +54,16 @@ enum Held {
 impl Samples {
     pub fn new(process: ProcessId, pid: u32) -> Self {
         let (code, image, gpus, held) = Default::default();
-        Self { process, pid, code, image, image_bytes: 0, gpus, held, invalid: 0 }
+        Self {
+            process,
+            pid,
+            code,
+            image,
+            image_bytes: 0,
+            gpus,
+            held,
+            invalid: 0,
+        }
     }
 
     pub fn piece_of_code(&mut self, bytes: &[u8]) -> Option<()> {
@@ -63,26 +72,65 @@ impl Samples {
             self.image.clear();
         }
         self.image_bytes += piece.len();
-        (offset == self.image.len() as u64 && self.image_bytes <= MAX_IMAGE_BYTES).then(|| self.image.extend(piece))
+        (offset == self.image.len() as u64 && self.image_bytes <= MAX_IMAGE_BYTES)
+            .then(|| self.image.extend(piece))
     }
 
-    pub fn loaded(&mut self, id: CodeObjectId, record: &record::CodeObject, uri: &[u8], target: &str) {
-        let record::CodeObject { load_base, load_size, load_delta, .. } = *record;
-        let info = CodeObjectInfo { uri: String::from_utf8_lossy(uri).into_owned(), load_base, load_size, load_delta };
-        let code = Code { id, info, target: target.into(), image: mem::take(&mut self.image) };
+    pub fn loaded(
+        &mut self,
+        id: CodeObjectId,
+        record: &record::CodeObject,
+        uri: &[u8],
+        target: &str,
+    ) {
+        let record::CodeObject {
+            load_base,
+            load_size,
+            load_delta,
+            ..
+        } = *record;
+        let info = CodeObjectInfo {
+            uri: String::from_utf8_lossy(uri).into_owned(),
+            load_base,
+            load_size,
+            load_delta,
+        };
+        let code = Code {
+            id,
+            info,
+            target: target.into(),
+            image: mem::take(&mut self.image),
+        };
         self.code.insert(load_base, load_size, code.into());
     }
 
     pub fn published(&mut self, record: &Published, gpu: GpuId, launch: &Launch) -> Option<()> {
         let (kernel, dispatch) = launch.kernel?;
-        let run = Run { dispatch, stack_id: launch.stack_id, kernel, pass: 0 };
-        let code = self.code.get_mut(launch.dispatch.kernel_object).map(|(code, _)| code.clone());
-        self.runs(gpu).published(record, Origin { run, tid: launch.tid, code });
+        let run = Run {
+            dispatch,
+            stack_id: launch.stack_id,
+            kernel,
+            pass: 0,
+        };
+        let code = self
+            .code
+            .get_mut(launch.dispatch.kernel_object)
+            .map(|(code, _)| code.clone());
+        self.runs(gpu).published(
+            record,
+            Origin {
+                run,
+                tid: launch.tid,
+                code,
+            },
+        );
         Some(())
     }
 
     pub fn finished(&mut self, finish: &Finish, end: End) {
-        let Ok(outcome) = Outcome::try_read_from_bytes(finish.outcome.as_bytes()) else { return };
+        let Ok(outcome) = Outcome::try_read_from_bytes(finish.outcome.as_bytes()) else {
+            return;
+        };
         for runs in self.gpus.values_mut() {
             runs.finished((finish.queue, finish.index), outcome, end);
         }
@@ -95,16 +143,27 @@ impl Samples {
     }
 
     /// A record of the thread that samples `gpu`.
-    pub fn record(&mut self, kind: Kind, bytes: &[u8], gpu: GpuId, output: &mut MergeOutput) -> Option<()> {
+    pub fn record(
+        &mut self,
+        kind: Kind,
+        bytes: &[u8],
+        gpu: GpuId,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
         let held = match kind {
             Kind::Samples => {
                 let (record, samples) = sampling::Samples::read_from_prefix(bytes).ok()?;
-                let samples = samples.chunks(size_of::<sampling::Sample>()).flat_map(sampling::Sample::read_from_bytes);
+                let samples = samples
+                    .chunks(size_of::<sampling::Sample>())
+                    .flat_map(sampling::Sample::read_from_bytes);
                 Held::Samples(Method::from_number(record.method)?, samples.collect())
             }
             Kind::Flushed => {
                 if let count @ 1.. = Flushed::read_from_bytes(bytes).ok()?.lost {
-                    output.push(Row::Lost { cause: samples::LOSS, count });
+                    output.push(Row::Lost {
+                        cause: samples::LOSS,
+                        count,
+                    });
                 }
                 Held::Flush(self.runs(gpu).flushed())
             }
@@ -120,7 +179,12 @@ impl Samples {
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
-        while self.held.front().is_some_and(|(since, ..)| since + HOLD_NS <= output.now) || self.held.len() > MAX_HELD {
+        while self
+            .held
+            .front()
+            .is_some_and(|(since, ..)| since + HOLD_NS <= output.now)
+            || self.held.len() > MAX_HELD
+        {
             self.release_oldest(output);
         }
     }
@@ -132,36 +196,69 @@ impl Samples {
         if self.invalid > 0 {
             let samples = counted(self.invalid, "PC sample");
             let pid = self.pid;
-            output.push(Row::Remark(format!("Left out: {samples} of process {pid} that the GPU marked as invalid.")));
+            output.push(Row::Remark(format!(
+                "Left out: {samples} of process {pid} that the GPU marked as invalid."
+            )));
         }
     }
 
     fn release_oldest(&mut self, output: &mut MergeOutput) {
         match self.held.pop_front() {
-            Some((_, gpu, Held::Samples(method, samples))) => self.place(gpu, method, &samples, output),
+            Some((_, gpu, Held::Samples(method, samples))) => {
+                self.place(gpu, method, &samples, output)
+            }
             Some((_, gpu, Held::Flush(flush))) => self.runs(gpu).retire(flush),
             None => {}
         }
     }
 
-    fn place(&mut self, gpu: GpuId, method: Method, samples: &[sampling::Sample], output: &mut MergeOutput) {
+    fn place(
+        &mut self,
+        gpu: GpuId,
+        method: Method,
+        samples: &[sampling::Sample],
+        output: &mut MergeOutput,
+    ) {
         let mut groups: Vec<samples::Samples> = Vec::new();
         let may_be_past = method == Method::Stochastic && output.target(gpu) == "gfx950";
-        for &sampling::Sample { pc, exec_mask, snapshot: words, time, place, .. } in samples {
+        for &sampling::Sample {
+            pc,
+            exec_mask,
+            snapshot: words,
+            time,
+            place,
+            ..
+        } in samples
+        {
             let snapshot = (method == Method::Stochastic).then(|| Snapshot::decode(words));
             if snapshot == Some(None) {
                 self.invalid += 1;
                 continue;
             }
-            let pc = pc.wrapping_sub(if may_be_past && words[1] >> 31 != 0 { 8 } else { 0 });
-            let origin = self.gpus.get(&gpu).and_then(|runs| runs.find(place & PLACE_BITS, time));
+            let pc = pc.wrapping_sub(if may_be_past && words[1] >> 31 != 0 {
+                8
+            } else {
+                0
+            });
+            let origin = self
+                .gpus
+                .get(&gpu)
+                .and_then(|runs| runs.find(place & PLACE_BITS, time));
             let own = origin.and_then(|(origin, _)| origin.code.as_ref());
             let own = own.filter(|code| pc.wrapping_sub(code.info.load_base) < code.info.load_size);
             let code = own.or_else(|| self.code.get_mut(pc).map(|(code, _)| &*code));
             let run = origin.map(|(origin, pass)| Run { pass, ..origin.run });
             let offset = pc.wrapping_sub(code.map_or(0, |code| code.info.load_delta));
-            let sample = Sample { time, exec_mask, offset, snapshot: snapshot.flatten() };
-            match groups.iter_mut().rfind(|group| group.run == run && group.code.as_ref() == code) {
+            let sample = Sample {
+                time,
+                exec_mask,
+                offset,
+                snapshot: snapshot.flatten(),
+            };
+            match groups
+                .iter_mut()
+                .rfind(|group| group.run == run && group.code.as_ref() == code)
+            {
                 Some(group) => group.samples.push(sample),
                 None => {
                     let process = self.process;

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use gpu_trace_common::lease::{COUNTING, Claim, MAY_COUNT, MAY_SAMPLE, SAMPLING, WANTS_COUNTERS, WANTS_SAMPLES};
+use gpu_trace_common::lease::{
+    COUNTING, Claim, MAY_COUNT, MAY_SAMPLE, SAMPLING, WANTS_COUNTERS, WANTS_SAMPLES,
+};
 
 /// How long a holder may begin measurements while others wait. A hand-over takes two ticks.
 const SLICE: Duration = Duration::from_millis(50);
@@ -35,7 +37,10 @@ impl Arbiter {
         if self.chosen.replace(chosen) != Some(chosen) {
             self.granted = None;
         }
-        let mut others = claims.iter().filter(|(claimant, _)| *claimant != chosen).map(|(_, claim)| claim);
+        let mut others = claims
+            .iter()
+            .filter(|(claimant, _)| *claimant != chosen)
+            .map(|(_, claim)| claim);
         for claim in others.clone() {
             claim.clear(MAY_COUNT | MAY_SAMPLE);
         }
@@ -53,15 +58,30 @@ impl Arbiter {
     }
 
     /// Counters hold a program up, and samples do not, so those who want counters take turns first.
-    fn choose<'a>(&self, claims: &[(Claimant, Claim<'a>)], now: Instant) -> Option<(Claimant, Claim<'a>)> {
-        let (last, others): (Vec<_>, Vec<_>) = claims.iter().partition(|(claimant, _)| Some(*claimant) == self.chosen);
-        let is_contested = others.iter().any(|(_, claim)| claim.has(WANTS_COUNTERS | WANTS_SAMPLES));
+    fn choose<'a>(
+        &self,
+        claims: &[(Claimant, Claim<'a>)],
+        now: Instant,
+    ) -> Option<(Claimant, Claim<'a>)> {
+        let (last, others): (Vec<_>, Vec<_>) = claims
+            .iter()
+            .partition(|(claimant, _)| Some(*claimant) == self.chosen);
+        let is_contested = others
+            .iter()
+            .any(|(_, claim)| claim.has(WANTS_COUNTERS | WANTS_SAMPLES));
         let keeps = |&(_, claim): &(Claimant, Claim)| match self.granted {
             Some(granted) => !is_contested || now < granted + SLICE,
             None => claim.has(WANTS_COUNTERS),
         };
-        let (before, after) = claims.split_at(claims.partition_point(|(claimant, _)| Some(*claimant) <= self.chosen));
-        let next = || after.iter().chain(before).copied().find(|(_, claim)| claim.has(WANTS_COUNTERS));
+        let (before, after) =
+            claims.split_at(claims.partition_point(|(claimant, _)| Some(*claimant) <= self.chosen));
+        let next = || {
+            after
+                .iter()
+                .chain(before)
+                .copied()
+                .find(|(_, claim)| claim.has(WANTS_COUNTERS))
+        };
         last.into_iter().find(keeps).or_else(next)
     }
 }
@@ -77,8 +97,16 @@ mod tests {
 
     fn with_claims(count: usize, test: impl FnOnce(&[(Claimant, Claim)])) {
         let words: Vec<_> = (0..LEASE_WORDS).map(|_| AtomicU64::new(0)).collect();
-        let address = GpuAddress { node: 1, pci_domain: 0, pci_location: 0 };
-        test(&(0..count).map(|index| ((7, index), Leases(&words).claim(address).unwrap())).collect::<Vec<_>>());
+        let address = GpuAddress {
+            node: 1,
+            pci_domain: 0,
+            pci_location: 0,
+        };
+        test(
+            &(0..count)
+                .map(|index| ((7, index), Leases(&words).claim(address).unwrap()))
+                .collect::<Vec<_>>(),
+        );
     }
 
     #[test]
@@ -102,12 +130,19 @@ mod tests {
             let start = Instant::now();
             let mut holders = |step, right| {
                 arbiter.decide(claims, start + step * SLICE);
-                claims.iter().filter(|(_, claim)| claim.has(right)).map(|((_, index), _)| *index).collect::<Vec<_>>()
+                claims
+                    .iter()
+                    .filter(|(_, claim)| claim.has(right))
+                    .map(|((_, index), _)| *index)
+                    .collect::<Vec<_>>()
             };
             for (_, claim) in claims.iter() {
                 claim.set(WANTS_COUNTERS | WANTS_SAMPLES);
             }
-            assert_eq!([0, 1, 2, 3].map(|step| holders(step, MAY_COUNT)), [[0], [1], [2], [0]]);
+            assert_eq!(
+                [0, 1, 2, 3].map(|step| holders(step, MAY_COUNT)),
+                [[0], [1], [2], [0]]
+            );
             for (_, claim) in claims.iter() {
                 claim.clear(WANTS_COUNTERS);
             }

@@ -27,9 +27,22 @@ pub fn check(settings: &Settings, command: &[OsString]) -> Result<()> {
     if let Some(refusals) = gpus.iter().map(refusal).collect::<Option<Vec<_>>>() {
         refusals.into_iter().next().map_or(Ok(()), Err)?;
     }
-    let Some(program) = command.first().filter(|program| links_with_rocm(program) == Some(true)) else { return Ok(()) };
-    let runtimes: Vec<_> = [command, &[]].into_iter().flat_map(rocm_paths::runtimes).collect();
-    let may_have = |function| runtimes.is_empty() || runtimes.iter().any(|file| exports(file, function) != Some(false));
+    let Some(program) = command
+        .first()
+        .filter(|program| links_with_rocm(program) == Some(true))
+    else {
+        return Ok(());
+    };
+    let runtimes: Vec<_> = [command, &[]]
+        .into_iter()
+        .flat_map(rocm_paths::runtimes)
+        .collect();
+    let may_have = |function| {
+        runtimes.is_empty()
+            || runtimes
+                .iter()
+                .any(|file| exports(file, function) != Some(false))
+    };
     let program = program.display();
     ensure!(
         may_have("hsa_ven_amd_pcs_create_from_id"),
@@ -47,9 +60,15 @@ pub fn check(settings: &Settings, command: &[OsString]) -> Result<()> {
 fn check_gpu(gpu: &Gpu, settings: &Settings, command: &[OsString]) -> Result<()> {
     let name = format!("GPU {} ({})", gpu.info.index, gpu.info.target);
     let offered = modes(gpu).map_err(|error| anyhow!("cannot sample {name}: {error:#}"))?;
-    settings.sampling.choose(&offered).map_err(|mismatch| anyhow!("{name} {mismatch}"))?;
+    settings
+        .sampling
+        .choose(&offered)
+        .map_err(|mismatch| anyhow!("{name} {mismatch}"))?;
     if settings.counters.event_count > 0 && !command.is_empty() {
-        let users = gpu_users::users(&ProcessHandle::open(std::process::id())?, device_at(gpu.address));
+        let users = gpu_users::users(
+            &ProcessHandle::open(std::process::id())?,
+            device_at(gpu.address),
+        );
         if let Some(pid) = users.into_iter().find(|&pid| gpu_users::is_alive(pid)) {
             bail!("process {pid} has queues on {name}. {WHY_NOT_WITH_STRANGERS}");
         }
@@ -62,16 +81,31 @@ fn links_with_rocm(program: &OsString) -> Option<bool> {
     let path = env::var_os("PATH").unwrap_or_default();
     let program = match program.as_encoded_bytes().contains(&b'/') {
         true => Some(Path::new(program).to_owned()).filter(|file| file.is_file()),
-        false => env::split_paths(&path).map(|folder| folder.join(program)).find(|file| file.is_file()),
+        false => env::split_paths(&path)
+            .map(|folder| folder.join(program))
+            .find(|file| file.is_file()),
     };
     let cache = ReadCache::new(File::open(program?).ok()?);
-    let table = ElfFile64::<LittleEndian, _>::parse(&cache).ok()?.elf_dynamic_table().ok()?;
-    let mut needed = table.iter().filter(|entry| entry.tag == DT_NEEDED).filter_map(|entry| table.string(entry).ok());
-    Some(needed.any(|name| name.starts_with(b"libamdhip64.") || name.starts_with(b"libhsa-runtime64.")))
+    let table = ElfFile64::<LittleEndian, _>::parse(&cache)
+        .ok()?
+        .elf_dynamic_table()
+        .ok()?;
+    let mut needed = table
+        .iter()
+        .filter(|entry| entry.tag == DT_NEEDED)
+        .filter_map(|entry| table.string(entry).ok());
+    Some(
+        needed.any(|name| {
+            name.starts_with(b"libamdhip64.") || name.starts_with(b"libhsa-runtime64.")
+        }),
+    )
 }
 
 fn exports(library: &File, function: &str) -> Option<bool> {
     let cache = ReadCache::new(library);
     let elf = ElfFile64::<LittleEndian, _>::parse(&cache).ok()?;
-    Some(elf.dynamic_symbols().any(|symbol| symbol.name() == Ok(function)))
+    Some(
+        elf.dynamic_symbols()
+            .any(|symbol| symbol.name() == Ok(function)),
+    )
 }

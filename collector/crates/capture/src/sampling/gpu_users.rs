@@ -19,22 +19,37 @@ const MAX_ENTRIES: usize = 4096;
 
 /// Their pids on the host. A container may have a view of its own, or none.
 pub fn users(viewer: &ProcessHandle, device: u64) -> BTreeSet<u32> {
-    let partitions: Vec<_> = viewer.gpus().into_iter().filter(|gpu| device_at(gpu.address) == device).collect();
+    let partitions: Vec<_> = viewer
+        .gpus()
+        .into_iter()
+        .filter(|gpu| device_at(gpu.address) == device)
+        .collect();
     let numbers_in = |folder: String| {
-        let entries = fs::read_dir(format!("/proc/{}/root{folder}", viewer.pid())).or_else(|_| fs::read_dir(folder));
+        let entries = fs::read_dir(format!("/proc/{}/root{folder}", viewer.pid()))
+            .or_else(|_| fs::read_dir(folder));
         let entries = entries.into_iter().flatten().flatten().take(MAX_ENTRIES);
         entries.filter_map(|entry| entry.file_name().to_str()?.parse::<u32>().ok())
     };
     let gpu_of = |pid, queue| {
         let path = format!("{DRIVER_PROCESSES}/{pid}/queues/{queue}/gpuid");
-        let file = viewer.open_file(Path::new(&path)).or_else(|_| fs::File::open(&path)).ok()?;
-        io::read_to_string(file.take(64)).ok()?.trim().parse::<u32>().ok()
+        let file = viewer
+            .open_file(Path::new(&path))
+            .or_else(|_| fs::File::open(&path))
+            .ok()?;
+        io::read_to_string(file.take(64))
+            .ok()?
+            .trim()
+            .parse::<u32>()
+            .ok()
     };
     let is_user = |&pid: &u32| {
-        let mut used = numbers_in(format!("{DRIVER_PROCESSES}/{pid}/queues")).filter_map(|queue| gpu_of(pid, queue));
+        let mut used = numbers_in(format!("{DRIVER_PROCESSES}/{pid}/queues"))
+            .filter_map(|queue| gpu_of(pid, queue));
         used.any(|id| partitions.iter().any(|gpu| gpu.gpu_id == id))
     };
-    numbers_in(DRIVER_PROCESSES.into()).filter(is_user).collect()
+    numbers_in(DRIVER_PROCESSES.into())
+        .filter(is_user)
+        .collect()
 }
 
 /// The driver lets go of a process a moment after its end.

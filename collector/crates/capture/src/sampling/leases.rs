@@ -40,9 +40,16 @@ struct Device {
 
 impl Leases {
     pub fn new(settings: &Settings) -> Result<Self> {
-        let pause = settings.sampling.is_on().then(|| Pause::catch(settings.sampling.starts_paused != 0));
+        let pause = settings
+            .sampling
+            .is_on()
+            .then(|| Pause::catch(settings.sampling.starts_paused != 0));
         let pause = pause.transpose().context("cannot catch SIGUSR1")?;
-        Ok(Self { pause, has_counters: settings.counters.event_count > 0, devices: BTreeMap::new() })
+        Ok(Self {
+            pause,
+            has_counters: settings.counters.event_count > 0,
+            devices: BTreeMap::new(),
+        })
     }
 
     pub fn tend(&mut self, tracees: &Tracees) {
@@ -55,12 +62,17 @@ impl Leases {
             return;
         }
         // Until an agent has answered, its claims may be an earlier recording's.
-        let links = tracees.links().filter(|&(pid, link)| link.has_answered() && tracees.runs(pid));
+        let links = tracees
+            .links()
+            .filter(|&(pid, link)| link.has_answered() && tracees.runs(pid));
         let links: BTreeMap<_, _> = links.collect();
         let mut claims: BTreeMap<u64, Vec<_>> = BTreeMap::new();
         for (&pid, link) in &links {
             for (position, claim) in link.leases().claims().enumerate() {
-                claims.entry(claim.device()).or_default().push(((pid, position), claim));
+                claims
+                    .entry(claim.device())
+                    .or_default()
+                    .push(((pid, position), claim));
             }
         }
         self.devices.retain(|device, _| claims.contains_key(device));
@@ -83,16 +95,38 @@ impl Leases {
 impl Device {
     fn look(&mut self, id: u64, claims: &[(Claimant, Claim)], ours: &BTreeSet<u32>, now: Instant) {
         let claimants: Vec<_> = claims.iter().map(|&(claimant, _)| claimant).collect();
-        if self.looked.as_ref().is_some_and(|(time, before)| now < *time + LOOK_PERIOD && *before == claimants) {
+        if self
+            .looked
+            .as_ref()
+            .is_some_and(|(time, before)| now < *time + LOOK_PERIOD && *before == claimants)
+        {
             return;
         }
-        let Some(viewer) = claimants.iter().find_map(|&(pid, _)| ProcessHandle::open(pid).ok()) else { return };
+        let Some(viewer) = claimants
+            .iter()
+            .find_map(|&(pid, _)| ProcessHandle::open(pid).ok())
+        else {
+            return;
+        };
         let users = gpu_users::users(&viewer, id);
         // In a container with pids of its own, the driver's mean nothing to us, and only their number does.
-        let has_other_pids = users.is_disjoint(ours) && !users.iter().copied().any(gpu_users::is_alive);
-        let strangers = users.difference(ours).skip(if has_other_pids { ours.len() } else { 0 });
-        let had_claim = |pid| self.looked.iter().flat_map(|(_, before)| before).any(|&(other, _)| other == pid);
-        let since = |pid| self.strangers.get(&pid).copied().unwrap_or((!had_claim(pid)).then_some(now));
+        let has_other_pids =
+            users.is_disjoint(ours) && !users.iter().copied().any(gpu_users::is_alive);
+        let strangers = users
+            .difference(ours)
+            .skip(if has_other_pids { ours.len() } else { 0 });
+        let had_claim = |pid| {
+            self.looked
+                .iter()
+                .flat_map(|(_, before)| before)
+                .any(|&(other, _)| other == pid)
+        };
+        let since = |pid| {
+            self.strangers
+                .get(&pid)
+                .copied()
+                .unwrap_or((!had_claim(pid)).then_some(now))
+        };
         self.strangers = strangers.map(|&pid| (pid, since(pid))).collect();
         self.looked = Some((now, claimants));
     }
@@ -100,13 +134,18 @@ impl Device {
     /// If not, and that is not about to change, the agents are told to fail the recording.
     fn is_ours_alone(&self, claims: &[(Claimant, Claim)], tracees: &Tracees, now: Instant) -> bool {
         let is_to_stay = |&(&pid, &since): &(&u32, &Option<Instant>)| {
-            since.is_some_and(|since| now >= since + GRACE || (!tracees.runs(pid) && gpu_users::is_alive(pid)))
+            since.is_some_and(|since| {
+                now >= since + GRACE || (!tracees.runs(pid) && gpu_users::is_alive(pid))
+            })
         };
         if let Some((&pid, _)) = self.strangers.iter().find(is_to_stay) {
             for (_, claim) in claims.iter() {
                 claim.stranger.store(pid.into(), Relaxed);
             }
         }
-        self.strangers.is_empty() && claims.iter().all(|(_, claim)| claim.stranger.load(Relaxed) == 0)
+        self.strangers.is_empty()
+            && claims
+                .iter()
+                .all(|(_, claim)| claim.stranger.load(Relaxed) == 0)
     }
 }

@@ -30,7 +30,11 @@ struct Offer(Mode);
 
 /// An error says why there is none.
 fn modes(gpu: &Gpu) -> Result<Vec<Mode>> {
-    let driver = File::options().read(true).write(true).open("/dev/kfd").context("/dev/kfd cannot be opened")?;
+    let driver = File::options()
+        .read(true)
+        .write(true)
+        .open("/dev/kfd")
+        .context("/dev/kfd cannot be opened")?;
     let mut modes = [Mode::new_zeroed(); MAX_MODES];
     let mut call = DriverCall {
         modes: modes.as_mut_ptr() as u64,
@@ -47,7 +51,9 @@ fn modes(gpu: &Gpu) -> Result<Vec<Mode>> {
         Err(error) => bail!("the driver has no PC sampling ({error}); AMD's amdgpu-dkms has"),
     }
     let listed = modes.into_iter().take(call.count as usize);
-    let offers: Vec<_> = listed.filter(|mode| mode.is_safe(&gpu.info.target, call.version)).collect();
+    let offers: Vec<_> = listed
+        .filter(|mode| mode.is_safe(&gpu.info.target, call.version))
+        .collect();
     if offers.is_empty() {
         bail!("the driver is too old to sample this GPU safely; update amdgpu");
     }
@@ -57,16 +63,30 @@ fn modes(gpu: &Gpu) -> Result<Vec<Mode>> {
 impl Offers {
     /// `gpus` are alike, but one that is being sampled lists only the mode that is in use.
     pub fn of<'a>(gpus: impl Iterator<Item = &'a Gpu>) -> Self {
-        match gpus.map(modes).max_by_key(|modes| modes.as_ref().map_or(0, Vec::len)) {
-            Some(Ok(modes)) => Self { modes: modes.into_iter().map(Offer).collect(), unavailable: None },
-            other => Self { modes: Vec::new(), unavailable: other.and_then(Result::err).map(|why| format!("{why:#}")) },
+        match gpus
+            .map(modes)
+            .max_by_key(|modes| modes.as_ref().map_or(0, Vec::len))
+        {
+            Some(Ok(modes)) => Self {
+                modes: modes.into_iter().map(Offer).collect(),
+                unavailable: None,
+            },
+            other => Self {
+                modes: Vec::new(),
+                unavailable: other.and_then(Result::err).map(|why| format!("{why:#}")),
+            },
         }
     }
 
     pub fn lines(&self) -> impl Iterator<Item = String> {
-        let modes = self.modes.iter().map(|Offer(mode)| format!("{mode}; {} by default", mode.usual_interval()));
+        let modes = self
+            .modes
+            .iter()
+            .map(|Offer(mode)| format!("{mode}; {} by default", mode.usual_interval()));
         let why_none = self.unavailable.iter().map(|why| format!("none, as {why}"));
-        modes.chain(why_none).map(|text| format!("PC sampling: {text}"))
+        modes
+            .chain(why_none)
+            .map(|text| format!("PC sampling: {text}"))
     }
 }
 

@@ -17,7 +17,11 @@ impl Pause {
             IS_PAUSED.fetch_not(Relaxed);
         }
         IS_PAUSED.store(is_paused, Relaxed);
-        let action = SigAction::new(SigHandler::Handler(toggle), SaFlags::SA_RESTART, SigSet::empty());
+        let action = SigAction::new(
+            SigHandler::Handler(toggle),
+            SaFlags::SA_RESTART,
+            SigSet::empty(),
+        );
         // SAFETY: the handler only changes an atomic.
         unsafe { sigaction(Signal::SIGUSR1, &action) }?;
         SigSet::from(Signal::SIGUSR1).thread_unblock()?;
@@ -27,7 +31,10 @@ impl Pause {
     pub fn is_on(&mut self) -> bool {
         let is_paused = IS_PAUSED.load(Relaxed);
         match (std::mem::replace(&mut self.announced, is_paused), is_paused) {
-            (false, true) => log::info!("PC sampling is paused. `kill -USR1 {}` resumes it.", std::process::id()),
+            (false, true) => log::info!(
+                "PC sampling is paused. `kill -USR1 {}` resumes it.",
+                std::process::id()
+            ),
             (true, false) => log::info!("PC sampling is resumed."),
             _ => {}
         }

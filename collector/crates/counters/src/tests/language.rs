@@ -28,7 +28,10 @@ fn metric(expression: &str) -> Result<Counter, String> {
 
 fn evaluate(expression: &str) -> Result<Vec<f64>, String> {
     let gpu = Properties::from([("simd_count".into(), 1216), ("simd_per_cu".into(), 4)]);
-    metric(expression)?.evaluate(counts, &gpu).map(|values| values.numbers().into()).map_err(|error| error.to_string())
+    metric(expression)?
+        .evaluate(counts, &gpu)
+        .map(|values| values.numbers().into())
+        .map_err(|error| error.to_string())
 }
 
 #[test]
@@ -40,40 +43,90 @@ fn expressions_evaluate() {
         ("B / 0", &[0.0, 0.0]),
         ("32 / B - 1", &[1.0, 1.0]),
         ("reduce(A, sum)", &[78.0]),
-        ("100 * reduce(A,min) + reduce(A,max) + reduce(A,avr)", &[118.5]),
-        ("reduce(A, sum, [DIMENSION_XCC, DIMENSION_SHADER_ENGINE])", &[18.0, 26.0, 34.0]),
-        ("reduce(A, avr, [DIMENSION_INSTANCE])", &[3.0, 4.0, 9.0, 10.0]),
+        (
+            "100 * reduce(A,min) + reduce(A,max) + reduce(A,avr)",
+            &[118.5],
+        ),
+        (
+            "reduce(A, sum, [DIMENSION_XCC, DIMENSION_SHADER_ENGINE])",
+            &[18.0, 26.0, 34.0],
+        ),
+        (
+            "reduce(A, avr, [DIMENSION_INSTANCE])",
+            &[3.0, 4.0, 9.0, 10.0],
+        ),
         ("reduce(B, sum, [DIMENSION_WGP])", &[16.0, 16.0]),
-        ("select(A, [DIMENSION_XCC=[1], DIMENSION_SHADER_ENGINE=[0]])", &[7.0, 9.0, 11.0]),
-        ("select(A, [DIMENSION_INSTANCE=[0,2], DIMENSION_XCC=[0]])", &[1.0, 2.0, 5.0, 6.0]),
-        ("reduce(select(A, [DIMENSION_INSTANCE=[1:2]]), sum)", &[60.0]),
-        ("reduce(A * B, max, [DIMENSION_INSTANCE, DIMENSION_SHADER_ENGINE])", &[96.0, 192.0]),
+        (
+            "select(A, [DIMENSION_XCC=[1], DIMENSION_SHADER_ENGINE=[0]])",
+            &[7.0, 9.0, 11.0],
+        ),
+        (
+            "select(A, [DIMENSION_INSTANCE=[0,2], DIMENSION_XCC=[0]])",
+            &[1.0, 2.0, 5.0, 6.0],
+        ),
+        (
+            "reduce(select(A, [DIMENSION_INSTANCE=[1:2]]), sum)",
+            &[60.0],
+        ),
+        (
+            "reduce(A * B, max, [DIMENSION_INSTANCE, DIMENSION_SHADER_ENGINE])",
+            &[96.0, 192.0],
+        ),
         ("reduce(accumulate(B, HIGH_RES), sum)", &[32.0]),
     ];
     for (expression, expected) in cases {
-        assert_eq!(evaluate(expression).as_deref(), Ok(expected), "{expression}");
+        assert_eq!(
+            evaluate(expression).as_deref(),
+            Ok(expected),
+            "{expression}"
+        );
     }
 }
 
 #[test]
 fn accumulating_changes_what_is_counted() {
-    let events = metric("accumulate(B, LOW_RES) + accumulate(B, HIGH_RES) + accumulate(B, NONE) + B").unwrap().events;
-    let ways: Vec<_> = events.iter().map(|event| (event.accumulation, event.slots())).collect();
-    assert_eq!(ways, [(Accumulation::None, 1), (Accumulation::LowResolution, 2), (Accumulation::HighResolution, 2)]);
+    let events =
+        metric("accumulate(B, LOW_RES) + accumulate(B, HIGH_RES) + accumulate(B, NONE) + B")
+            .unwrap()
+            .events;
+    let ways: Vec<_> = events
+        .iter()
+        .map(|event| (event.accumulation, event.slots()))
+        .collect();
+    assert_eq!(
+        ways,
+        [
+            (Accumulation::None, 1),
+            (Accumulation::LowResolution, 2),
+            (Accumulation::HighResolution, 2)
+        ]
+    );
 }
 
 #[test]
 fn a_faulty_expression_is_named_with_its_place() {
     for (expression, complaint) in [
-        ("SQ_WAVS", "M (extra.yaml:1) cannot be used: SQ_WAVS is not defined; did you mean SQ_WAVES?"),
-        ("2 * LOOP", "LOOP (extra.yaml:4) cannot be used: it nests too deeply, or refers to itself"),
+        (
+            "SQ_WAVS",
+            "M (extra.yaml:1) cannot be used: SQ_WAVS is not defined; did you mean SQ_WAVES?",
+        ),
+        (
+            "2 * LOOP",
+            "LOOP (extra.yaml:4) cannot be used: it nests too deeply, or refers to itself",
+        ),
         ("(A + 1", "`)` is missing at its end"),
         ("A B", "an operator is missing before `B`"),
         ("reduce(A, mean)", "mean is none of sum, min, max, avr"),
         ("sqrt(A)", "sqrt() is none of"),
         ("accumulate(A, HIGH_RES)", "takes a counter of the SQ block"),
-        ("select(A, [DIMENSION_XCC=[2]])", "an index that this GPU does not have"),
-        ("B + reduce(A, sum, [DIMENSION_XCC])", "2 values on its left and 6 on its right"),
+        (
+            "select(A, [DIMENSION_XCC=[2]])",
+            "an index that this GPU does not have",
+        ),
+        (
+            "B + reduce(A, sum, [DIMENSION_XCC])",
+            "2 values on its left and 6 on its right",
+        ),
         ("array_count", "the driver gives no array_count"),
         ("1e308 * 10", "out of range"),
         (&"(".repeat(100_000), "nests too deeply"),
@@ -92,11 +145,23 @@ fn every_built_in_definition_evaluates() {
         assert!(definitions.names().count() > 300);
         for name in definitions.names() {
             let counter = definitions.find(name).unwrap().unwrap();
-            assert!(!counter.description.is_empty() && counter.evaluate(counts, &gpu).is_ok(), "{name} on {target}");
+            assert!(
+                !counter.description.is_empty() && counter.evaluate(counts, &gpu).is_ok(),
+                "{name} on {target}"
+            );
         }
     }
-    let number = |target| Library::default().definitions(target).find("SQ_INSTS_SALU").unwrap()?.event();
-    assert_eq!(BUILT_IN_TARGETS.map(|target| number(target).unwrap().number), [56, 60, 62]);
+    let number = |target| {
+        Library::default()
+            .definitions(target)
+            .find("SQ_INSTS_SALU")
+            .unwrap()?
+            .event()
+    };
+    assert_eq!(
+        BUILT_IN_TARGETS.map(|target| number(target).unwrap().number),
+        [56, 60, 62]
+    );
 }
 
 const INSTALLED: &str = "\
@@ -116,16 +181,35 @@ rocprofiler-sdk:
 fn a_rocms_file_replaces_the_built_in_table_for_the_architectures_that_it_has() {
     let mut library = Library::default();
     with_file("counter_defs.yaml", INSTALLED, |file| library.install(file)).unwrap();
-    let waves = |target| library.definitions(target).find("SQ_WAVES").unwrap().unwrap();
-    assert_eq!(["gfx942", "gfx1100", "gfx90a"].map(|target| waves(target).event().unwrap().number), [44, 44, 4]);
+    let waves = |target| {
+        library
+            .definitions(target)
+            .find("SQ_WAVES")
+            .unwrap()
+            .unwrap()
+    };
+    assert_eq!(
+        ["gfx942", "gfx1100", "gfx90a"].map(|target| waves(target).event().unwrap().number),
+        [44, 44, 4]
+    );
     assert_eq!(waves("gfx942").description, "Waves, over two lines");
     assert_eq!(library.definitions("gfx942").names().count(), 1);
 }
 
 #[test]
 fn a_faulty_file_of_definitions_is_named_with_its_line() {
-    let read = |from, to| with_file("d.yaml", INSTALLED.replace(from, to), |file| Library::default().add_extra(file));
-    assert_says(read("44", "four"), "d.yaml:10: `four` is not the number of an event");
-    assert_says(read("event", "evnt"), "d.yaml:8: give either `expression`, or `block` and `event`");
+    let read = |from, to| {
+        with_file("d.yaml", INSTALLED.replace(from, to), |file| {
+            Library::default().add_extra(file)
+        })
+    };
+    assert_says(
+        read("44", "four"),
+        "d.yaml:10: `four` is not the number of an event",
+    );
+    assert_says(
+        read("event", "evnt"),
+        "d.yaml:8: give either `expression`, or `block` and `event`",
+    );
     assert_says(read("- name", "- nam"), "d.yaml:4: `name` is missing");
 }

@@ -65,7 +65,14 @@ pub struct WaitChain<'a> {
 impl Root {
     pub fn new(kind: Kind, what: String, subjects: impl Into<Vec<Subject>>) -> Self {
         let (alternatives, kernels) = Default::default();
-        Self { kind, is_proven: false, alternatives, kernels, what, subjects: subjects.into() }
+        Self {
+            kind,
+            is_proven: false,
+            alternatives,
+            kernels,
+            what,
+            subjects: subjects.into(),
+        }
     }
 
     fn or(mut self, kind: Kind, is_possible: bool) -> Self {
@@ -82,12 +89,23 @@ impl From<Root> for Next {
 
 impl Step {
     pub fn thread(thread: &Thread) -> Self {
-        Self { text: stacks::headline(thread), details: stacks::brief(thread) }
+        Self {
+            text: stacks::headline(thread),
+            details: stacks::brief(thread),
+        }
     }
 
     pub fn in_kernel(thread: &Thread) -> Self {
-        let details = thread.kernel_stack.iter().take(KERNEL_FRAMES).cloned().collect();
-        Self { text: format!("thread {} is in state {}", thread.tid, thread.state), details }
+        let details = thread
+            .kernel_stack
+            .iter()
+            .take(KERNEL_FRAMES)
+            .cloned()
+            .collect();
+        Self {
+            text: format!("thread {} is in state {}", thread.tid, thread.state),
+            details,
+        }
     }
 }
 
@@ -96,27 +114,44 @@ const FINE: Next = Next::End(End::Fine);
 
 impl<'a> WaitChain<'a> {
     pub fn follow(view: &'a ProcessView<'a>, start: Node) -> (Self, End) {
-        let mut chain = Self { view, nodes: vec![], steps: vec![], is_uncertain: false, callback: None, lock: None };
+        let mut chain = Self {
+            view,
+            nodes: vec![],
+            steps: vec![],
+            is_uncertain: false,
+            callback: None,
+            lock: None,
+        };
         match start {
             Node::Thread(tid) => chain.steps.extend(view.thread(tid).map(Step::thread)),
             Node::Queue(position) => chain.say(phrases::queue(&view.rings[position])),
-            Node::Copy(position) => chain.say(phrases::copy_queue(position, &view.process.copy_queues[position])),
+            Node::Copy(position) => chain.say(phrases::copy_queue(
+                position,
+                &view.process.copy_queues[position],
+            )),
             Node::Signal(..) => {}
         }
         let mut node = start;
         loop {
             if let Some(position) = chain.nodes.iter().position(|&earlier| earlier == node) {
                 if let Some(last) = chain.steps.last_mut() {
-                    *last = Step { text: format!("{}, which closes the cycle", last.text), details: Vec::new() };
+                    *last = Step {
+                        text: format!("{}, which closes the cycle", last.text),
+                        details: Vec::new(),
+                    };
                 }
                 return (chain, End::Cycle(position));
             }
             chain.nodes.push(node);
             let next = match node {
-                Node::Thread(tid) => view.thread(tid).map_or(FINE, |thread| chain.past_thread(thread)),
+                Node::Thread(tid) => view
+                    .thread(tid)
+                    .map_or(FINE, |thread| chain.past_thread(thread)),
                 Node::Queue(position) => chain.past_queue(&view.rings[position]),
                 Node::Copy(position) => chain.past_copy(position),
-                Node::Signal(handle, waiter) => chain.past_signal(handle, waiter.and_then(|tid| view.thread(tid))),
+                Node::Signal(handle, waiter) => {
+                    chain.past_signal(handle, waiter.and_then(|tid| view.thread(tid)))
+                }
             };
             match next {
                 Next::Node(next) => node = next,
@@ -130,20 +165,27 @@ impl<'a> WaitChain<'a> {
     }
 
     fn tell(&mut self, text: String, details: impl IntoIterator<Item = Option<String>>) {
-        self.steps.push(Step { text, details: details.into_iter().flatten().collect() });
+        self.steps.push(Step {
+            text,
+            details: details.into_iter().flatten().collect(),
+        });
     }
 
     fn go_to_thread(&mut self, lead: String, tid: u32) -> Next {
-        let Some(Step { text, details }) = self.view.thread(tid).map(Step::thread) else { return FINE };
-        self.steps.push(Step { text: format!("{lead} {text}"), details });
+        let Some(Step { text, details }) = self.view.thread(tid).map(Step::thread) else {
+            return FINE;
+        };
+        self.steps.push(Step {
+            text: format!("{lead} {text}"),
+            details,
+        });
         Next::Node(Node::Thread(tid))
     }
 
     fn go_to_callback(&mut self, lead: &str) -> Option<Next> {
         let tid = self.view.callback_thread()?.tid;
         // A callback that itself waits for the GPU is not what it waits for.
-        let is_own_wait =
-            matches!(self.nodes[..], [.., Node::Thread(last)] | [.., Node::Signal(_, Some(last))] if last == tid);
+        let is_own_wait = matches!(self.nodes[..], [.., Node::Thread(last)] | [.., Node::Signal(_, Some(last))] if last == tid);
         (!is_own_wait).then(|| {
             self.callback = Some(tid);
             self.go_to_thread(format!("{lead} a host callback, on"), tid)
@@ -151,14 +193,22 @@ impl<'a> WaitChain<'a> {
     }
 
     fn value(&self, handle: u64) -> String {
-        self.view.process.signals.get(&handle).map_or("unreadable".into(), |value| format!("value {value}"))
+        self.view
+            .process
+            .signals
+            .get(&handle)
+            .map_or("unreadable".into(), |value| format!("value {value}"))
     }
 
     fn past_thread(&mut self, thread: &Thread) -> Next {
         let view = self.view;
         let is_asleep = view.is_asleep(thread);
         match thread.wait {
-            Some(Wait::Lock { address, owner: Some(owner), timed }) if is_asleep => {
+            Some(Wait::Lock {
+                address,
+                owner: Some(owner),
+                timed,
+            }) if is_asleep => {
                 self.is_uncertain |= timed;
                 self.lock = self.lock.or(Some((thread.tid, owner)));
                 self.go_to_thread(format!("waits for lock {address:#x}, held by"), owner)
@@ -172,23 +222,37 @@ impl<'a> WaitChain<'a> {
                 self.go_to_thread("waits for the end of".into(), tid)
             }
             Some(Wait::Signal { handle, .. }) => {
-                self.say(format!("waits for signal {handle:#x} ({})", self.value(handle)));
+                self.say(format!(
+                    "waits for signal {handle:#x} ({})",
+                    self.value(handle)
+                ));
                 Next::Node(Node::Signal(handle, Some(thread.tid)))
             }
             None if stacks::is_synchronizing(thread) && view.is_held(thread) => {
                 // Only the whole device is sure to include the stream of the callback.
                 self.is_uncertain |= stacks::call(thread) != Some("hipDeviceSynchronize");
-                let is_stalled = |ring: &Ring| !ring.pending.is_empty() && view.is_whole_window(ring.queue.still_ms);
-                let Some(position) = view.rings.iter().position(is_stalled) else {
-                    return self.go_to_callback("waits for").unwrap_or(Next::End(End::Host));
+                let is_stalled = |ring: &Ring| {
+                    !ring.pending.is_empty() && view.is_whole_window(ring.queue.still_ms)
                 };
-                self.say(format!("presumably waits for {}", phrases::queue(&view.rings[position])));
+                let Some(position) = view.rings.iter().position(is_stalled) else {
+                    return self
+                        .go_to_callback("waits for")
+                        .unwrap_or(Next::End(End::Host));
+                };
+                self.say(format!(
+                    "presumably waits for {}",
+                    phrases::queue(&view.rings[position])
+                ));
                 Next::Node(Node::Queue(position))
             }
             // Older releases of HIP have locks of their own, which do not show their owner.
-            None if is_asleep && stacks::is_in(thread, Layer::Hip) && !stacks::is_in(thread, Layer::Hsa) => {
+            None if is_asleep
+                && stacks::is_in(thread, Layer::Hip)
+                && !stacks::is_in(thread, Layer::Hsa) =>
+            {
                 let waits_in_hip = |other: &&&Thread| {
-                    matches!(other.wait, Some(Wait::Signal { .. })) && stacks::is_in(other, Layer::Hip)
+                    matches!(other.wait, Some(Wait::Signal { .. }))
+                        && stacks::is_in(other, Layer::Hip)
                 };
                 let threads = view.program_threads();
                 let is_programs = threads.iter().any(|other| other.tid == thread.tid);
@@ -197,7 +261,10 @@ impl<'a> WaitChain<'a> {
                 };
                 self.is_uncertain = true;
                 self.lock = self.lock.or(Some((thread.tid, owner.tid)));
-                self.go_to_thread("presumably waits for a lock of the runtime, held by".into(), owner.tid)
+                self.go_to_thread(
+                    "presumably waits for a lock of the runtime, held by".into(),
+                    owner.tid,
+                )
             }
             _ => Next::End(End::Host),
         }

@@ -10,15 +10,27 @@ impl WaitChain<'_> {
     pub(super) fn producer(&self, handle: u64) -> Option<(Node, String)> {
         let view = self.view;
         let in_ring = view.rings.iter().enumerate().find_map(|(position, ring)| {
-            let running = ring.launched.iter().copied().filter(|it| may_loop(view.process, it) && !view.has_no_waves());
-            let slot = running.chain(ring.pending).find(|slot| slot.signal == Some(handle))?;
-            Some((Node::Queue(position), format!("set by packet {} of {}", slot.index, phrases::queue(ring))))
+            let running = ring
+                .launched
+                .iter()
+                .copied()
+                .filter(|it| may_loop(view.process, it) && !view.has_no_waves());
+            let slot = running
+                .chain(ring.pending)
+                .find(|slot| slot.signal == Some(handle))?;
+            Some((
+                Node::Queue(position),
+                format!("set by packet {} of {}", slot.index, phrases::queue(ring)),
+            ))
         });
         let mut copies = view.process.copy_queues.iter().enumerate();
         in_ring.or_else(|| {
             let sets_it = |command| command == CopyCommand::Complete { signal: handle };
             let (position, queue) = copies.find(|(_, queue)| pending_copies(queue).any(sets_it))?;
-            Some((Node::Copy(position), format!("set by {}", phrases::copy_queue(position, queue))))
+            Some((
+                Node::Copy(position),
+                format!("set by {}", phrases::copy_queue(position, queue)),
+            ))
         })
     }
 
@@ -26,27 +38,61 @@ impl WaitChain<'_> {
     fn retired(&self, handle: u64) -> Option<(String, Option<String>, u64, u64)> {
         let view = self.view;
         let in_rings = view.rings.iter().filter_map(|ring| {
-            let slot = ring.consumed.iter().rfind(|slot| slot.signal == Some(handle))?;
-            let work = format!("packet {} of queue {}, {}", slot.index, ring.queue.id, view.name(slot));
-            Some((work, slot.kernel_object().map(|_| view.name(slot)), ring.queue.address, ring.queue.still_ms))
+            let slot = ring
+                .consumed
+                .iter()
+                .rfind(|slot| slot.signal == Some(handle))?;
+            let work = format!(
+                "packet {} of queue {}, {}",
+                slot.index,
+                ring.queue.id,
+                view.name(slot)
+            );
+            Some((
+                work,
+                slot.kernel_object().map(|_| view.name(slot)),
+                ring.queue.address,
+                ring.queue.still_ms,
+            ))
         });
-        let in_copies = view.process.copy_queues.iter().enumerate().filter_map(|(position, queue)| {
-            let done: Vec<_> =
-                queue.commands.iter().filter(|(index, _)| *index < queue.read_index).map(|it| it.1).collect();
-            let end = done.iter().rposition(|&command| command == CopyCommand::Complete { signal: handle })?;
-            let before =
-                done[..end].rsplit(|command| matches!(command, CopyCommand::Complete { .. })).find(|it| !it.is_empty());
-            let work =
-                format!("{} on copy queue {position}", phrases::transfer(before.unwrap_or_default().iter().copied()));
-            Some((work, None, queue.address, queue.still_ms))
-        });
-        in_rings.chain(in_copies).min_by_key(|&(.., still_ms)| still_ms)
+        let in_copies =
+            view.process
+                .copy_queues
+                .iter()
+                .enumerate()
+                .filter_map(|(position, queue)| {
+                    let done: Vec<_> = queue
+                        .commands
+                        .iter()
+                        .filter(|(index, _)| *index < queue.read_index)
+                        .map(|it| it.1)
+                        .collect();
+                    let end = done.iter().rposition(|&command| {
+                        command == CopyCommand::Complete { signal: handle }
+                    })?;
+                    let before = done[..end]
+                        .rsplit(|command| matches!(command, CopyCommand::Complete { .. }))
+                        .find(|it| !it.is_empty());
+                    let work = format!(
+                        "{} on copy queue {position}",
+                        phrases::transfer(before.unwrap_or_default().iter().copied())
+                    );
+                    Some((work, None, queue.address, queue.still_ms))
+                });
+        in_rings
+            .chain(in_copies)
+            .min_by_key(|&(.., still_ms)| still_ms)
     }
 
     pub(super) fn past_signal(&mut self, handle: u64, waiter: Option<&Thread>) -> Next {
         let view = self.view;
         let value = self.value(handle);
-        let has_fired = waiter.is_some() && view.process.signals.get(&handle).is_none_or(|&value| value <= 0);
+        let has_fired = waiter.is_some()
+            && view
+                .process
+                .signals
+                .get(&handle)
+                .is_none_or(|&value| value <= 0);
         if !has_fired && let Some((node, text)) = self.producer(handle) {
             self.say(text);
             return Next::Node(node);
@@ -55,26 +101,44 @@ impl WaitChain<'_> {
             return next;
         }
         let Some((work, kernel, queue, still_ms)) = self.retired(handle) else {
-            return if has_fired { FINE } else { self.without_producer(handle, waiter) };
+            return if has_fired {
+                FINE
+            } else {
+                self.without_producer(handle, waiter)
+            };
         };
         let (kind, what, sleeper) = match waiter.filter(|_| has_fired) {
             _ if !view.is_whole_window(still_ms) && waiter.is_some() => return FINE,
             Some(thread) if !view.is_asleep(thread) => return FINE,
             Some(thread) => {
-                self.say(format!("which has been set by {work}, yet the thread has not woken"));
-                let what = format!("thread {} sleeps on although {work} has completed", thread.tid);
+                self.say(format!(
+                    "which has been set by {work}, yet the thread has not woken"
+                ));
+                let what = format!(
+                    "thread {} sleeps on although {work} has completed",
+                    thread.tid
+                );
                 (Kind::WakeupLost, what, Some(Subject::Thread(thread.tid)))
             }
             None => {
                 self.say(format!("which {work} should have set; that has retired"));
-                (Kind::SignalStuck, format!("{work} has retired, but its signal still has {value}"), None)
+                (
+                    Kind::SignalStuck,
+                    format!("{work} has retired, but its signal still has {value}"),
+                    None,
+                )
             }
         };
         let may_run = kernel.is_some() && view.process.driver.occupancy.is_none() && !has_fired;
         let mut root = Root::new(kind, what, [Subject::Signal(handle), Subject::Queue(queue)])
             .or(Kind::KernelNotFinishing, may_run);
         root.subjects.extend(sleeper);
-        Root { kernels: kernel.into_iter().collect(), ..root }.or(Kind::BarrierUnsatisfied, waiter.is_none()).into()
+        Root {
+            kernels: kernel.into_iter().collect(),
+            ..root
+        }
+        .or(Kind::BarrierUnsatisfied, waiter.is_none())
+        .into()
     }
 
     fn without_producer(&mut self, handle: u64, waiter: Option<&Thread>) -> Next {
@@ -82,23 +146,36 @@ impl WaitChain<'_> {
         let value = self.value(handle);
         self.say("which no packet in any ring will set".into());
         let Some(thread) = waiter else {
-            let what = format!("a barrier waits for signal {handle:#x} ({value}), which no packet will set");
+            let what = format!(
+                "a barrier waits for signal {handle:#x} ({value}), which no packet will set"
+            );
             let mut root = Root::new(Kind::BarrierUnsatisfied, what, [Subject::Signal(handle)]);
             if let [.., Node::Queue(position), _] = self.nodes[..] {
                 let ring = &view.rings[position];
                 root.subjects.push(Subject::Queue(ring.queue.address));
-                let may_run = ring.launched.iter().any(|slot| may_loop(view.process, slot)) && !view.has_no_waves();
+                let may_run = ring
+                    .launched
+                    .iter()
+                    .any(|slot| may_loop(view.process, slot))
+                    && !view.has_no_waves();
                 root = root.or(Kind::KernelNotFinishing, may_run);
             }
             return root.into();
         };
         // Threads also use signals among themselves, and an idle worker may sleep on one for ever.
-        let is_alone = view.program_threads().iter().all(|other| other.tid == thread.tid || view.is_asleep(other));
-        let expects_gpu = stacks::is_in(thread, Layer::Hip) || thread.tid == view.process.pid && is_alone;
+        let is_alone = view
+            .program_threads()
+            .iter()
+            .all(|other| other.tid == thread.tid || view.is_asleep(other));
+        let expects_gpu =
+            stacks::is_in(thread, Layer::Hip) || thread.tid == view.process.pid && is_alone;
         if !expects_gpu || view.is_moving() || view.runtime_of(thread).is_some() {
             return FINE;
         }
-        let what = format!("thread {} waits for signal {handle:#x} ({value}), which no packet will set", thread.tid);
+        let what = format!(
+            "thread {} waits for signal {handle:#x} ({value}), which no packet will set",
+            thread.tid
+        );
         Root::new(Kind::SignalStuck, what, [Subject::Signal(handle)]).into()
     }
 }

@@ -25,12 +25,16 @@ pub struct Table(BTreeMap<u64, u64>);
 impl Table {
     /// The address of the table, in a process that has an agent.
     pub fn find(memory: &Memory) -> Option<u64> {
-        let link = memory.maps().iter().find(|map| map.offset == 0 && file_name(map) == Some(LINK))?;
+        let link = memory
+            .maps()
+            .iter()
+            .find(|map| map.offset == 0 && file_name(map) == Some(LINK))?;
         Some(link.address.0 + QUEUES_OFFSET)
     }
 
     pub fn read(memory: &Memory, address: Option<u64>) -> Self {
-        let entries = address.and_then(|address| memory.get::<[TracedQueue; MAX_QUEUES]>(address).ok());
+        let entries =
+            address.and_then(|address| memory.get::<[TracedQueue; MAX_QUEUES]>(address).ok());
         let used = entries.iter().flatten().filter(|entry| entry.address != 0);
         Self(used.map(|entry| (entry.address, entry.indices)).collect())
     }
@@ -41,7 +45,9 @@ impl Table {
 
     pub fn shadow(&self, memory: &Memory, queue: u64) -> Option<Shadow> {
         let Indices { shadow, requested } = memory.get(*self.0.get(&queue)?).ok()?;
-        (shadow & SHADOW_OFF == 0)
-            .then_some(Shadow { reserved: shadow, announced: (requested > 0).then_some(requested) })
+        (shadow & SHADOW_OFF == 0).then_some(Shadow {
+            reserved: shadow,
+            announced: (requested > 0).then_some(requested),
+        })
     }
 }

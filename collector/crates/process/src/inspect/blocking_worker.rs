@@ -15,7 +15,10 @@ pub struct BlockingWorker<T> {
 
 impl<T: Send + 'static> BlockingWorker<T> {
     pub fn new(value: T) -> Self {
-        Self { value: Arc::new(Mutex::new(value)), away: None }
+        Self {
+            value: Arc::new(Mutex::new(value)),
+            away: None,
+        }
     }
 
     /// Does nothing, and returns false, while earlier work goes on.
@@ -30,14 +33,21 @@ impl<T: Send + 'static> BlockingWorker<T> {
             let _done = done;
             work(&mut value.lock().unwrap_or_else(PoisonError::into_inner));
         };
-        thread::Builder::new().name("inspect".into()).spawn(run).is_ok()
+        thread::Builder::new()
+            .name("inspect".into())
+            .spawn(run)
+            .is_ok()
     }
 
     /// The value, if no work on it goes on past `deadline`.
     pub fn finish(&mut self, deadline: Instant) -> Option<MutexGuard<'_, T>> {
         let patience = deadline.saturating_duration_since(Instant::now());
-        self.away.take_if(|(_, closed)| closed.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout));
-        self.away.is_none().then(|| self.value.lock().unwrap_or_else(PoisonError::into_inner))
+        self.away.take_if(|(_, closed)| {
+            closed.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
+        });
+        self.away
+            .is_none()
+            .then(|| self.value.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// When the work began that has not been seen to finish.
@@ -46,7 +56,8 @@ impl<T: Send + 'static> BlockingWorker<T> {
     }
 
     pub fn away_for(&self) -> Duration {
-        self.away_since().map_or(Duration::ZERO, |since| since.elapsed())
+        self.away_since()
+            .map_or(Duration::ZERO, |since| since.elapsed())
     }
 }
 
@@ -59,9 +70,18 @@ mod tests {
         let (release, blocked) = mpsc::channel();
         let mut worker = BlockingWorker::new(0);
         assert!(worker.start(move |value| *value = blocked.recv().unwrap()));
-        assert!(worker.finish(Instant::now() + Duration::from_millis(5)).is_none());
+        assert!(
+            worker
+                .finish(Instant::now() + Duration::from_millis(5))
+                .is_none()
+        );
         assert!(!worker.start(|value| *value = 1));
         release.send(7).unwrap();
-        assert_eq!(worker.finish(Instant::now() + Duration::from_secs(60)).as_deref(), Some(&7));
+        assert_eq!(
+            worker
+                .finish(Instant::now() + Duration::from_secs(60))
+                .as_deref(),
+            Some(&7)
+        );
     }
 }

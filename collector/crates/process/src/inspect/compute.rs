@@ -47,9 +47,14 @@ impl Ring {
     /// The read index and the real write index, unless the queue is gone.
     fn indices(&self, memory: &Memory) -> Option<(u64, u64)> {
         // In this order, the read index is never seen past the write index unless it really is.
-        let read_index = memory.get(self.address + hsa::Queue::READ_INDEX_OFFSET).ok()?;
+        let read_index = memory
+            .get(self.address + hsa::Queue::READ_INDEX_OFFSET)
+            .ok()?;
         let now = memory.get::<hsa::Queue>(self.address).ok()?;
-        let is_same = hsa::Queue { write_index: self.header.write_index, ..now } == self.header;
+        let is_same = hsa::Queue {
+            write_index: self.header.write_index,
+            ..now
+        } == self.header;
         is_same.then_some((read_index, now.write_index))
     }
 
@@ -57,11 +62,26 @@ impl Ring {
     pub fn poll(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<(Position, bool)> {
         let (read_index, published) = self.indices(memory)?;
         let write_index = published.max(shadow.map_or(0, |shadow| shadow.reserved));
-        let near = self.slots(memory, read_index..write_index.min(read_index.saturating_add(COARSE_STEP)));
-        let consumed = near.iter().take_while(|slot| !slot.valid && slot.packet != Packet::Blank).count() as u64;
-        let frontier = read_index.saturating_add(consumed).min(published.max(read_index));
-        let is_drained = frontier == write_index && (consumed == 0 || read_index.is_multiple_of(COARSE_STEP));
-        Some((Position { read_index, frontier }, !is_drained))
+        let near = self.slots(
+            memory,
+            read_index..write_index.min(read_index.saturating_add(COARSE_STEP)),
+        );
+        let consumed = near
+            .iter()
+            .take_while(|slot| !slot.valid && slot.packet != Packet::Blank)
+            .count() as u64;
+        let frontier = read_index
+            .saturating_add(consumed)
+            .min(published.max(read_index));
+        let is_drained =
+            frontier == write_index && (consumed == 0 || read_index.is_multiple_of(COARSE_STEP));
+        Some((
+            Position {
+                read_index,
+                frontier,
+            },
+            !is_drained,
+        ))
     }
 
     pub fn id(&self) -> u64 {
@@ -69,7 +89,12 @@ impl Ring {
     }
 
     /// Of the packets from index `from` on, the last `count` that have been written, and the index after them.
-    pub fn written_since(&self, memory: &Memory, from: u64, count: u64) -> Option<(u64, Vec<Slot>)> {
+    pub fn written_since(
+        &self,
+        memory: &Memory,
+        from: u64,
+        count: u64,
+    ) -> Option<(u64, Vec<Slot>)> {
         let (read_index, write_index) = self.indices(memory)?;
         let size = u64::from(self.header.slots);
         let end = write_index.min(read_index.saturating_add(size));
@@ -77,13 +102,24 @@ impl Ring {
         // A slot that is only reserved still holds the packet of the lap before.
         let is_first_lap = |slot: &Slot| slot.index < size && slot.packet != Packet::Blank;
         let is_written = |slot: &Slot| slot.valid || slot.index < read_index || is_first_lap(slot);
-        slots.truncate(slots.iter().rposition(is_written).map_or(0, |last| last + 1));
-        Some((slots.last().map_or(from.min(end), |last| last.index + 1), slots))
+        slots.truncate(
+            slots
+                .iter()
+                .rposition(is_written)
+                .map_or(0, |last| last + 1),
+        );
+        Some((
+            slots.last().map_or(from.min(end), |last| last.index + 1),
+            slots,
+        ))
     }
 
     /// The completion signal of the last consumed packet that has one.
     pub fn last_signal(&self, memory: &Memory, Position { frontier, .. }: Position) -> Option<u64> {
-        self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier).iter().rev().find_map(|slot| slot.signal)
+        self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier)
+            .iter()
+            .rev()
+            .find_map(|slot| slot.signal)
     }
 
     pub fn read(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<Queue> {
@@ -91,14 +127,23 @@ impl Ring {
         let write_index = published.max(shadow.map_or(0, |shadow| shadow.reserved));
         let size = u64::from(self.header.slots);
         // Producers may have reserved more than fits, and wait for room.
-        let end = write_index.min(read_index.saturating_add(size.min(MAX_SLOTS_READ))).max(read_index);
+        let end = write_index
+            .min(read_index.saturating_add(size.min(MAX_SLOTS_READ)))
+            .max(read_index);
         let pending = self.slots(memory, read_index..end);
         // A slot that is only reserved still holds the packet of the lap before, which may be the one that runs.
-        let last_valid = pending.iter().rfind(|slot| slot.valid).map_or(0, |slot| slot.index + 1);
+        let last_valid = pending
+            .iter()
+            .rfind(|slot| slot.valid)
+            .map_or(0, |slot| slot.index + 1);
         let written = last_valid.max(end.min(read_index.saturating_add(COARSE_STEP)));
-        let oldest = read_index.saturating_sub(HISTORY_SLOTS).max(written.saturating_sub(size));
+        let oldest = read_index
+            .saturating_sub(HISTORY_SLOTS)
+            .max(written.saturating_sub(size));
         let mut slots = [self.slots(memory, oldest..read_index), pending].concat();
-        slots.retain(|slot| slot.index < read_index.saturating_add(PENDING_SLOTS) || slot.signal.is_some());
+        slots.retain(|slot| {
+            slot.index < read_index.saturating_add(PENDING_SLOTS) || slot.signal.is_some()
+        });
         let announced = shadow.and_then(|shadow| shadow.announced);
         let request = memory.get(self.address + INACTIVE_SIGNAL_OFFSET).ok();
         Some(Queue {
@@ -109,7 +154,9 @@ impl Ring {
             write_index,
             published: announced.map(|_| published),
             announced,
-            request: request.and_then(|handle| signals::read(memory, handle)).map_or(0, |signal| signal.value),
+            request: request
+                .and_then(|handle| signals::read(memory, handle))
+                .map_or(0, |signal| signal.value),
             still_ms: 0,
             slots,
         })
@@ -123,10 +170,18 @@ impl Ring {
         while index < indices.end {
             let count = (indices.end - index).min(size - index % size);
             let mut packets = vec![aql::Packet::new_zeroed(); count as usize];
-            if memory.read_into(self.header.slot_address(index), packets.as_mut_bytes()).is_err() {
+            if memory
+                .read_into(self.header.slot_address(index), packets.as_mut_bytes())
+                .is_err()
+            {
                 break;
             }
-            slots.extend(packets.iter().zip(index..index + count).map(|(packet, index)| decode(index, packet)));
+            slots.extend(
+                packets
+                    .iter()
+                    .zip(index..index + count)
+                    .map(|(packet, index)| decode(index, packet)),
+            );
             index += count;
         }
         slots
@@ -136,29 +191,63 @@ impl Ring {
 fn decode(index: u64, raw: &aql::Packet) -> Slot {
     let words: [u64; 8] = transmute!(*raw);
     let barrier = |any| {
-        let zero = |&signal| Dependency { signal, comparison: Comparison::Equal, value: 0, mask: -1 };
-        Packet::Barrier { dependencies: words[1..6].iter().filter(|&&signal| signal != 0).map(zero).collect(), any }
+        let zero = |&signal| Dependency {
+            signal,
+            comparison: Comparison::Equal,
+            value: 0,
+            mask: -1,
+        };
+        Packet::Barrier {
+            dependencies: words[1..6]
+                .iter()
+                .filter(|&&signal| signal != 0)
+                .map(zero)
+                .collect(),
+            any,
+        }
     };
     let packet = match (raw.dispatch(), raw.kind()) {
-        (Some(dispatch), _) => Packet::Dispatch { kernel_object: dispatch.kernel_object, grid: dispatch.grid },
+        (Some(dispatch), _) => Packet::Dispatch {
+            kernel_object: dispatch.kernel_object,
+            grid: dispatch.grid,
+        },
         (_, aql::INVALID) if words == [aql::INVALID.into(), 0, 0, 0, 0, 0, 0, 0] => Packet::Blank,
         (_, BARRIER_OR) => barrier(true),
         (_, BARRIER_AND) => barrier(false),
         (_, aql::INVALID) if raw.setup == 0 => barrier(false),
         (_, aql::VENDOR | aql::INVALID) if raw.setup & 0xff == VENDOR_BARRIER_VALUE => {
-            let comparisons = [Comparison::Equal, Comparison::NotEqual, Comparison::Less, Comparison::AtLeast];
+            let comparisons = [
+                Comparison::Equal,
+                Comparison::NotEqual,
+                Comparison::Less,
+                Comparison::AtLeast,
+            ];
             let signal = words[1];
             let value = words[2].cast_signed();
             let mask = words[3].cast_signed();
-            let dependency = Dependency { signal, comparison: comparisons[words[4] as usize % 4], value, mask };
-            Packet::Barrier { dependencies: (signal != 0).then_some(dependency).into_iter().collect(), any: false }
+            let dependency = Dependency {
+                signal,
+                comparison: comparisons[words[4] as usize % 4],
+                value,
+                mask,
+            };
+            Packet::Barrier {
+                dependencies: (signal != 0).then_some(dependency).into_iter().collect(),
+                any: false,
+            }
         }
         _ => Packet::Other,
     };
     // A device may erase the whole header, and most packets have the barrier bit.
     let overlaps = raw.header & BARRIER_BIT == 0 && raw.header != u16::from(aql::INVALID);
     let signal = Some(raw.completion_signal).filter(|&signal| signal != 0);
-    Slot { index, valid: raw.kind() != aql::INVALID, overlaps, packet, signal }
+    Slot {
+        index,
+        valid: raw.kind() != aql::INVALID,
+        overlaps,
+        packet,
+        signal,
+    }
 }
 
 #[cfg(test)]
@@ -171,15 +260,31 @@ mod tests {
 
     #[test]
     fn packets_are_decoded_before_and_after_they_are_consumed() {
-        let zero = |signal| Dependency { signal, comparison: Comparison::Equal, value: 0, mask: -1 };
-        let both = |any| Packet::Barrier { dependencies: vec![zero(64), zero(128)], any };
+        let zero = |signal| Dependency {
+            signal,
+            comparison: Comparison::Equal,
+            value: 0,
+            mask: -1,
+        };
+        let both = |any| Packet::Barrier {
+            dependencies: vec![zero(64), zero(128)],
+            any,
+        };
         assert_eq!(packet([0x103, 64, 0, 128, 0, 0, 0, 0]), both(false));
         assert_eq!(packet([0x101, 64, 0, 128, 0, 0, 0, 0]), both(false));
         assert_eq!(packet([0x105, 64, 0, 128, 0, 0, 0, 0]), both(true));
-        let at_least = Dependency { signal: 64, comparison: Comparison::AtLeast, value: 5, mask: 0xff };
+        let at_least = Dependency {
+            signal: 64,
+            comparison: Comparison::AtLeast,
+            value: 5,
+            mask: 0xff,
+        };
         assert_eq!(
             packet([0x2_0100, 64, 5, 0xff, 3, 0, 0, 0]),
-            Packet::Barrier { dependencies: vec![at_least], any: false }
+            Packet::Barrier {
+                dependencies: vec![at_least],
+                any: false
+            }
         );
         assert_eq!(packet([1, 0, 0, 0, 0, 0, 0, 0]), Packet::Blank);
         assert_eq!(packet([0x77_0100, 1, 2, 3, 4, 5, 6, 0]), Packet::Other);

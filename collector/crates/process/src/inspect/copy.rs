@@ -20,7 +20,10 @@ pub struct CopyRing {
 impl CopyRing {
     /// The read and the write index, unless the queue is gone.
     pub(super) fn indices(&self, memory: &Memory) -> Option<(u64, u64)> {
-        let (read, write): (u64, u64) = (memory.get(self.read_pointer).ok()?, memory.get(self.write_pointer).ok()?);
+        let (read, write): (u64, u64) = (
+            memory.get(self.read_pointer).ok()?,
+            memory.get(self.write_pointer).ok()?,
+        );
         self.bytes.is_power_of_two().then_some((read, write))
     }
 
@@ -29,23 +32,37 @@ impl CopyRing {
         let mut commands = self.history(memory, read_index);
         let pending = write_index.saturating_sub(read_index).min(PENDING_BYTES);
         commands.extend(decode(&self.words(memory, read_index, pending), read_index).0);
-        commands.retain(|(_, command)| command.signal().is_none_or(|handle| signals::read(memory, handle).is_some()));
-        Some(CopyQueue { address: self.ring, read_index, write_index, still_ms: 0, commands })
+        commands.retain(|(_, command)| {
+            command
+                .signal()
+                .is_none_or(|handle| signals::read(memory, handle).is_some())
+        });
+        Some(CopyQueue {
+            address: self.ring,
+            read_index,
+            write_index,
+            still_ms: 0,
+            commands,
+        })
     }
 
     /// The signal of the last copy that was done.
     pub(super) fn last_signal(&self, memory: &Memory, read_index: u64) -> Option<u64> {
-        self.history(memory, read_index).into_iter().rev().find_map(|(_, command)| match command {
-            CopyCommand::Complete { signal } => signals::read(memory, signal).map(|_| signal),
-            _ => None,
-        })
+        self.history(memory, read_index)
+            .into_iter()
+            .rev()
+            .find_map(|(_, command)| match command {
+                CopyCommand::Complete { signal } => signals::read(memory, signal).map(|_| signal),
+                _ => None,
+            })
     }
 
     /// Packets differ in length, so this starts at the earliest word from which they add up to `end`.
     fn history(&self, memory: &Memory, end: u64) -> Vec<(u64, CopyCommand)> {
         let start = end.saturating_sub(HISTORY_BYTES);
         let words = self.words(memory, start, end - start);
-        let mut attempts = (0..words.len()).map(|skipped| decode(&words[skipped..], start + 4 * skipped as u64));
+        let mut attempts =
+            (0..words.len()).map(|skipped| decode(&words[skipped..], start + 4 * skipped as u64));
         attempts.find(|(_, whole)| *whole).unwrap_or_default().0
     }
 
@@ -57,7 +74,14 @@ impl CopyRing {
             let first = memory.bytes(self.ring.wrapping_add(offset), before_wrap)?;
             anyhow::Ok([first, memory.bytes(self.ring, bytes - before_wrap)?].concat())
         };
-        read().unwrap_or_default().as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
+        read()
+            .unwrap_or_default()
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(u32::from_le_bytes)
+            .collect()
     }
 }
 
@@ -77,7 +101,9 @@ fn decode(mut words: &[u32], mut index: u64) -> (Vec<(u64, CopyCommand)>, bool) 
             TIMESTAMP => 3,
             _ => break,
         };
-        let Some((packet, rest)) = words.split_at_checked(length) else { break };
+        let Some((packet, rest)) = words.split_at_checked(length) else {
+            break;
+        };
         commands.extend(command(packet).map(|command| (index, command)));
         words = rest;
         index = index.wrapping_add(4 * length as u64);
@@ -97,18 +123,24 @@ const TIMESTAMP: u16 = 0x020d;
 const CACHE_CONTROL: u16 = 0x0111;
 
 fn command(packet: &[u32]) -> Option<CopyCommand> {
-    let count = |word: usize, shift: u32, bits: u32| u64::from(packet[word] >> shift & ((1 << bits) - 1)) + 1;
+    let count = |word: usize, shift: u32, bits: u32| {
+        u64::from(packet[word] >> shift & ((1 << bits) - 1)) + 1
+    };
     // Either half of a signal's value may be the operand.
     let signal = || {
         let address = u64::from(packet[1]) | u64::from(packet[2]) << 32;
         ((address % 64) & !4 == signals::VALUE_OFFSET).then_some(address & !63)
     };
     Some(match packet[0] as u16 {
-        LINEAR_COPY => CopyCommand::Copy { bytes: count(1, 0, 30) },
-        WINDOW_COPY => {
-            CopyCommand::Copy { bytes: (count(11, 0, 14) * count(11, 16, 14) * count(12, 0, 11)) << (packet[0] >> 29) }
-        }
-        FILL => CopyCommand::Fill { bytes: count(4, 0, 22) },
+        LINEAR_COPY => CopyCommand::Copy {
+            bytes: count(1, 0, 30),
+        },
+        WINDOW_COPY => CopyCommand::Copy {
+            bytes: (count(11, 0, 14) * count(11, 16, 14) * count(12, 0, 11)) << (packet[0] >> 29),
+        },
+        FILL => CopyCommand::Fill {
+            bytes: count(4, 0, 22),
+        },
         POLL if packet[0] >> 31 == 1 => CopyCommand::Await { signal: signal()? },
         ATOMIC | FENCE => CopyCommand::Complete { signal: signal()? },
         _ => return None,
@@ -131,7 +163,10 @@ mod tests {
             (156, CopyCommand::Complete { signal: 0x2000 }),
         ];
         assert_eq!(decode(&words, 100), (commands.clone(), true));
-        assert_eq!(decode(&[&words[..], &[0x7f], &copy].concat(), 100), (commands, false));
+        assert_eq!(
+            decode(&[&words[..], &[0x7f], &copy].concat(), 100),
+            (commands, false)
+        );
         assert_eq!(decode(&copy[..6], 0), (vec![], false));
     }
 }

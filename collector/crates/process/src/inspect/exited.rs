@@ -42,20 +42,37 @@ impl ExitInfo {
 }
 
 impl ExitedProcesses {
-    pub fn add(&mut self, process: Departed, over_advance: Option<OverAdvance>, has_had_incident: bool) {
+    pub fn add(
+        &mut self,
+        process: Departed,
+        over_advance: Option<OverAdvance>,
+        has_had_incident: bool,
+    ) {
         if self.0.len() == MAX_KEPT {
             // Monitoring tools come and go all the time, and must not push a rank out.
-            let unranked = self.0.iter().position(|departure| departure.process.job.rank.is_none());
+            let unranked = self
+                .0
+                .iter()
+                .position(|departure| departure.process.job.rank.is_none());
             self.0.remove(unranked.unwrap_or(0));
         }
-        self.0.push_back(ExitedProcess { process, time: Duration::from_nanos(now()), over_advance, has_had_incident });
+        self.0.push_back(ExitedProcess {
+            process,
+            time: Duration::from_nanos(now()),
+            over_advance,
+            has_had_incident,
+        });
     }
 
     /// eBPF's word can come a moment after the end.
     fn just_ended(&mut self, pid: u32) -> Option<&mut ExitedProcess> {
         const MOMENT: Duration = Duration::from_secs(30);
-        let is_recent = |departure: &&mut ExitedProcess| Duration::from_nanos(now()) < departure.time + MOMENT;
-        self.0.iter_mut().rfind(|departure| departure.process.pid == pid).filter(is_recent)
+        let is_recent =
+            |departure: &&mut ExitedProcess| Duration::from_nanos(now()) < departure.time + MOMENT;
+        self.0
+            .iter_mut()
+            .rfind(|departure| departure.process.pid == pid)
+            .filter(is_recent)
     }
 
     pub fn exit_info(&mut self, pid: u32, exit_info: ExitInfo) {
@@ -73,7 +90,10 @@ impl ExitedProcesses {
     /// Those that rang too far and ended before anyone could look, each once.
     pub fn take_over_advances(&mut self) -> Vec<(Departed, OverAdvance)> {
         let take = |departure: &mut ExitedProcess| {
-            let seen = departure.over_advance.take().filter(|_| !departure.has_had_incident)?;
+            let seen = departure
+                .over_advance
+                .take()
+                .filter(|_| !departure.has_had_incident)?;
             departure.has_had_incident = true;
             Some((departure.process.clone(), seen))
         };
@@ -85,12 +105,15 @@ impl ExitedProcesses {
         let tick = Duration::from_secs(1) / procfs::ticks_per_second() as u32;
         let peer = |ExitedProcess { process, time, .. }: &ExitedProcess| {
             let ago = Duration::from_nanos(now()).saturating_sub(*time);
-            let is_missed = process.job.rank.is_some() || ago < stall.saturating_mul(UNRANKED_STALLS);
+            let is_missed =
+                process.job.rank.is_some() || ago < stall.saturating_mul(UNRANKED_STALLS);
             let worked_with = |(member, job): &(Member, &Job)| {
                 tick.mul_f64(member.start as f64) < *time && job.is_peer_of(&process.job, true)
             };
-            (is_missed && living.iter().any(worked_with))
-                .then(|| Departed { ago_ms: milliseconds(ago), ..process.clone() })
+            (is_missed && living.iter().any(worked_with)).then(|| Departed {
+                ago_ms: milliseconds(ago),
+                ..process.clone()
+            })
         };
         self.0.iter().filter_map(peer).collect()
     }
@@ -101,18 +124,31 @@ mod tests {
     use super::*;
 
     fn rank(rank: u32) -> Job {
-        Job { rank: Some(rank), world_size: Some(2), ..Job::default() }
+        Job {
+            rank: Some(rank),
+            world_size: Some(2),
+            ..Job::default()
+        }
     }
 
     #[test]
     fn a_rank_outlasts_other_departures_and_is_no_peer_of_a_later_run() {
         let mut exited = ExitedProcesses::default();
-        exited.add(Departed { pid: 7, job: rank(1), ..Departed::default() }, None, false);
+        exited.add(
+            Departed {
+                pid: 7,
+                job: rank(1),
+                ..Departed::default()
+            },
+            None,
+            false,
+        );
         for _ in 0..3 * MAX_KEPT {
             exited.add(Departed::default(), None, false);
         }
         assert_eq!(exited.0.len(), MAX_KEPT);
-        let peers = |start| exited.peers_of(&[(Member { pid: 6, start }, &rank(0))], Duration::ZERO);
+        let peers =
+            |start| exited.peers_of(&[(Member { pid: 6, start }, &rank(0))], Duration::ZERO);
         assert_eq!(Vec::from_iter(peers(0).iter().map(|peer| peer.pid)), [7]);
         assert_eq!(peers(u32::MAX.into()), []);
     }
@@ -120,7 +156,14 @@ mod tests {
     #[test]
     fn a_late_over_advance_is_given_once() {
         let mut exited = ExitedProcesses::default();
-        exited.add(Departed { pid: 7, ..Departed::default() }, None, false);
+        exited.add(
+            Departed {
+                pid: 7,
+                ..Departed::default()
+            },
+            None,
+            false,
+        );
         for expected in [1, 0] {
             exited.over_advanced(7, OverAdvance::default());
             assert_eq!(exited.take_over_advances().len(), expected);

@@ -52,7 +52,11 @@ impl ProcessInspector {
         let pid = self.member.pid;
         let hints = std::mem::take(&mut self.hints);
         // A driver that holds its thread could hold ours too, and then we could not even exit.
-        let listens = self.thread_states.states.values().all(|mark| mark.state != 'D');
+        let listens = self
+            .thread_states
+            .states
+            .values()
+            .all(|mark| mark.state != 'D');
         self.reader.start(move |reader| {
             reader.take_if(|reader| reader.is_err());
             if let Ok(reader) = reader.get_or_insert_with(|| Reader::open(pid, listens)) {
@@ -64,8 +68,17 @@ impl ProcessInspector {
     }
 
     /// Asks the reader what it already knows, once its work is done. `ask` must not read the process.
-    pub fn finish<T>(&mut self, deadline: Instant, ask: impl FnOnce(&mut Reader) -> T) -> Option<T> {
-        self.reader.finish(deadline)?.as_mut()?.as_mut().ok().map(ask)
+    pub fn finish<T>(
+        &mut self,
+        deadline: Instant,
+        ask: impl FnOnce(&mut Reader) -> T,
+    ) -> Option<T> {
+        self.reader
+            .finish(deadline)?
+            .as_mut()?
+            .as_mut()
+            .ok()
+            .map(ask)
     }
 
     /// Since when the process has not answered.
@@ -74,7 +87,11 @@ impl ProcessInspector {
     }
 
     pub fn tids(&self) -> Tids {
-        self.thread_states.states.iter().map(|(&tid, mark)| (mark.inner_tid, tid)).collect()
+        self.thread_states
+            .states
+            .iter()
+            .map(|(&tid, mark)| (mark.inner_tid, tid))
+            .collect()
     }
 
     /// What can be seen of any process.
@@ -84,9 +101,15 @@ impl ProcessInspector {
         let main = self.thread_states.states.get(&pid);
         Process {
             pid,
-            inner_pid: main.map(|main| main.inner_tid).filter(|&inner| inner != pid),
+            inner_pid: main
+                .map(|main| main.inner_tid)
+                .filter(|&inner| inner != pid),
             container: container_of(pid),
-            command: threads.iter().find(|thread| thread.tid == pid).map(|main| main.name.clone()).unwrap_or_default(),
+            command: threads
+                .iter()
+                .find(|thread| thread.tid == pid)
+                .map(|main| main.name.clone())
+                .unwrap_or_default(),
             stopped: self.thread_states.stopped_by(),
             threads,
             ..Process::default()
@@ -94,8 +117,16 @@ impl ProcessInspector {
     }
 
     /// The stages come until `deadline`. None do if the process has been blocking for some time.
-    fn start_look(&mut self, snapshot: &SnapshotRequest, deadline: Instant) -> (Receiver<Result<Process>>, Instant) {
-        self.finish(self.blocked_since().map_or(deadline, |since| deadline.min(since + SLOWEST_PULSE)), |_| ());
+    fn start_look(
+        &mut self,
+        snapshot: &SnapshotRequest,
+        deadline: Instant,
+    ) -> (Receiver<Result<Process>>, Instant) {
+        self.finish(
+            self.blocked_since()
+                .map_or(deadline, |since| deadline.min(since + SLOWEST_PULSE)),
+            |_| (),
+        );
         self.thread_states.tick();
         let mut process = self.outline();
         let tids = self.tids();
@@ -105,33 +136,61 @@ impl ProcessInspector {
             let keep = |process: &Process| drop(stages.send(Ok(process.clone())));
             let is_too_new = reader.since.elapsed() < snapshot.window;
             process.unreadable = is_too_new.then(|| "it was not watched for a whole window".into());
-            reader.snapshot(process, &tids, &snapshot, keep).unwrap_or_else(|error| drop(stages.send(Err(error))));
+            reader
+                .snapshot(process, &tids, &snapshot, keep)
+                .unwrap_or_else(|error| drop(stages.send(Err(error))));
         });
-        (received, if has_started { deadline } else { Instant::now() })
+        (
+            received,
+            if has_started {
+                deadline
+            } else {
+                Instant::now()
+            },
+        )
     }
 
     /// None if the process has ended.
-    fn finish_look(&mut self, stages: &Receiver<Result<Process>>, deadline: Instant) -> Option<Process> {
+    fn finish_look(
+        &mut self,
+        stages: &Receiver<Result<Process>>,
+        deadline: Instant,
+    ) -> Option<Process> {
         let failure = match self.reader.finish(deadline).as_deref() {
             Some(Some(Err(error))) => Some(explain(error)),
             Some(_) => Some("it could not be inspected".into()),
             None => None,
         };
         let waited = self.reader.away_for().as_secs_f32();
-        let failure = failure.unwrap_or_else(|| format!("reading its memory has blocked for {waited:.1}s"));
+        let failure =
+            failure.unwrap_or_else(|| format!("reading its memory has blocked for {waited:.1}s"));
         self.thread_states.tick();
-        if self.thread_states.states.is_empty() || Member::of(self.member.pid).ok() != Some(self.member) {
+        if self.thread_states.states.is_empty()
+            || Member::of(self.member.pid).ok() != Some(self.member)
+        {
             return None;
         }
         let mut process = match stages.try_iter().last() {
             Some(Ok(process)) => process,
-            Some(Err(error)) => Process { unreadable: Some(explain(&error)), ..self.outline() },
-            None => Process { unreadable: Some(failure), ..self.outline() },
+            Some(Err(error)) => Process {
+                unreadable: Some(explain(&error)),
+                ..self.outline()
+            },
+            None => Process {
+                unreadable: Some(failure),
+                ..self.outline()
+            },
         };
         // A thread that has woken meanwhile may not be where it was seen.
         for thread in &mut process.threads {
-            let since = self.thread_states.states.get(&thread.tid).map(|mark| mark.since);
-            thread.still_ms = thread.still_ms.min(since.map_or(0, |since| milliseconds(since.elapsed())));
+            let since = self
+                .thread_states
+                .states
+                .get(&thread.tid)
+                .map(|mark| mark.since);
+            thread.still_ms = thread
+                .still_ms
+                .min(since.map_or(0, |since| milliseconds(since.elapsed())));
         }
         add_kernel_stacks(&mut process);
         Some(process)
@@ -140,21 +199,36 @@ impl ProcessInspector {
 
 fn explain(error: &anyhow::Error) -> String {
     let is_denied = error.chain().any(|cause| {
-        matches!(cause.downcast_ref(), Some(procfs::ProcError::PermissionDenied(_)))
-            || cause.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied)
+        matches!(
+            cause.downcast_ref(),
+            Some(procfs::ProcError::PermissionDenied(_))
+        ) || cause
+            .downcast_ref()
+            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied)
     });
-    if is_denied { "permission denied; run gpu-trace with sudo".into() } else { format!("{error:#}") }
+    if is_denied {
+        "permission denied; run gpu-trace with sudo".into()
+    } else {
+        format!("{error:#}")
+    }
 }
 
 /// Of threads in state D, and of all if nothing else could be read.
 fn add_kernel_stacks(process: &mut Process) {
-    let wanted = process.threads.iter().filter(|thread| thread.state == 'D' || process.unreadable.is_some());
+    let wanted = process
+        .threads
+        .iter()
+        .filter(|thread| thread.state == 'D' || process.unreadable.is_some());
     let pid = process.pid;
     let tids = wanted.map(|thread| thread.tid).collect::<Vec<_>>();
     if tids.is_empty() {
         return;
     }
-    let read = move || tids.into_iter().map(|tid| (tid, kernel_stack(pid, tid))).collect();
+    let read = move || {
+        tids.into_iter()
+            .map(|tid| (tid, kernel_stack(pid, tid)))
+            .collect()
+    };
     let mut stacks: HashMap<_, _> = within(KERNEL_STACK_TIMEOUT, read).unwrap_or_default();
     for thread in process.threads.iter_mut() {
         thread.kernel_stack = stacks.remove(&thread.tid).unwrap_or_default();
@@ -168,9 +242,18 @@ pub fn snapshot(
     may_pause: bool,
     deadline: Instant,
 ) -> Dump {
-    let snapshot =
-        SnapshotRequest { may_pause, window, pids: inspectors.iter().map(|inspector| inspector.member.pid).collect() };
-    let started: Vec<_> = inspectors.iter_mut().map(|inspector| inspector.start_look(&snapshot, deadline)).collect();
+    let snapshot = SnapshotRequest {
+        may_pause,
+        window,
+        pids: inspectors
+            .iter()
+            .map(|inspector| inspector.member.pid)
+            .collect(),
+    };
+    let started: Vec<_> = inspectors
+        .iter_mut()
+        .map(|inspector| inspector.start_look(&snapshot, deadline))
+        .collect();
     let finished = inspectors
         .iter_mut()
         .zip(&started)
@@ -178,7 +261,10 @@ pub fn snapshot(
     Dump {
         format: FORMAT,
         processes: finished.collect(),
-        host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+        host: nix::unistd::gethostname()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned(),
         time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         window_ms: milliseconds(window),
         ..Dump::default()

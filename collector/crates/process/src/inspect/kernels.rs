@@ -21,31 +21,63 @@ pub fn describe(
     runtimes: &[Runtime],
     queues: &[Queue],
 ) -> BTreeMap<u64, Kernel> {
-    let loaded = runtimes.iter().flat_map(|runtime| runtime.code_objects(memory));
+    let loaded = runtimes
+        .iter()
+        .flat_map(|runtime| runtime.code_objects(memory));
     let code: BTreeMap<_, _> = loaded.map(|code| (code.load_delta, code)).collect();
     let mut symbols = BTreeMap::new();
     let mut name = |address: u64| {
-        let (&start, code) = code.range(address.saturating_sub(MAX_CODE_OBJECT_BYTES)..=address).next_back()?;
-        let symbols = symbols.entry(start).or_insert_with(|| target.symbols(code).ok()).as_ref()?;
+        let (&start, code) = code
+            .range(address.saturating_sub(MAX_CODE_OBJECT_BYTES)..=address)
+            .next_back()?;
+        let symbols = symbols
+            .entry(start)
+            .or_insert_with(|| target.symbols(code).ok())
+            .as_ref()?;
         Some(kernel_name(symbols.kernels.get(&(address - start))?).to_string())
     };
     let launched = |distance: u64| {
-        let near = queues
-            .iter()
-            .flat_map(|queue| queue.slots.iter().filter(move |slot| slot.index.abs_diff(queue.read_index) <= distance));
-        near.filter_map(|slot| slot.kernel_object()).collect::<BTreeSet<_>>()
+        let near = queues.iter().flat_map(|queue| {
+            queue
+                .slots
+                .iter()
+                .filter(move |slot| slot.index.abs_diff(queue.read_index) <= distance)
+        });
+        near.filter_map(|slot| slot.kernel_object())
+            .collect::<BTreeSet<_>>()
     };
     let may_run = launched(COARSE_STEP);
     let describe = |address| {
         let name = name(address)?;
-        Some((address, Kernel { name, can_loop: may_run.get(&address).and_then(|_| code_loops(memory, address)) }))
+        Some((
+            address,
+            Kernel {
+                name,
+                can_loop: may_run
+                    .get(&address)
+                    .and_then(|_| code_loops(memory, address)),
+            },
+        ))
     };
-    launched(u64::MAX).into_iter().filter_map(describe).collect()
+    launched(u64::MAX)
+        .into_iter()
+        .filter_map(describe)
+        .collect()
 }
 
 fn code_loops(memory: &Memory, descriptor: u64) -> Option<bool> {
-    let entry = descriptor.wrapping_add_signed(memory.get::<KernelDescriptor>(descriptor).ok()?.entry_offset);
-    let code = memory.bytes(entry, MAX_CODE_BYTES.min(memory.mapping(entry)?.address.1 - entry)).ok()?;
+    let entry = descriptor.wrapping_add_signed(
+        memory
+            .get::<KernelDescriptor>(descriptor)
+            .ok()?
+            .entry_offset,
+    );
+    let code = memory
+        .bytes(
+            entry,
+            MAX_CODE_BYTES.min(memory.mapping(entry)?.address.1 - entry),
+        )
+        .ok()?;
     can_loop(code.as_chunks().0.iter().copied().map(u32::from_le_bytes))
 }
 
@@ -79,7 +111,10 @@ mod tests {
         let skip_one = 0xbf88_0001;
         let back = 0xbf85_fffe;
         let call = 0xbe9e_1e04;
-        assert_eq!(can_loop([nop, skip_one, nop, end, back].into_iter()), Some(false));
+        assert_eq!(
+            can_loop([nop, skip_one, nop, end, back].into_iter()),
+            Some(false)
+        );
         assert_eq!(can_loop([skip_one, end, nop, back].into_iter()), Some(true));
         assert_eq!(can_loop([call, end].into_iter()), Some(true));
         assert_eq!(can_loop([nop; 4].into_iter()), None);

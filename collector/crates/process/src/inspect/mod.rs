@@ -82,24 +82,48 @@ pub fn dump(members: &[Member], options: &DumpOptions) -> Dump {
             inspector.thread_states.tick();
             inspector.start(|reader| reader.search_if_due(TICK, GRACE / 3));
         }
-        let unfinished = inspectors.iter_mut().map(|inspector| needs_more_time(inspector, start, window, next));
+        let unfinished = inspectors
+            .iter_mut()
+            .map(|inspector| needs_more_time(inspector, start, window, next));
         if unfinished.filter(|&it| it).count() == 0 || is_late() {
             break;
         }
         thread::sleep(next.saturating_duration_since(Instant::now()));
     }
     let deadline = Instant::now() + options.timeout / 2;
-    inspector::snapshot(&mut Vec::from_iter(&mut inspectors), window, options.may_pause, deadline)
+    inspector::snapshot(
+        &mut Vec::from_iter(&mut inspectors),
+        window,
+        options.may_pause,
+        deadline,
+    )
 }
 
-fn needs_more_time(inspector: &mut ProcessInspector, start: Instant, window: Duration, deadline: Instant) -> bool {
+fn needs_more_time(
+    inspector: &mut ProcessInspector,
+    start: Instant,
+    window: Duration,
+    deadline: Instant,
+) -> bool {
     let known = inspector.finish(deadline, |reader| (reader.since, reader.stalls()));
-    let Some((start, stalls)) = known.or_else(|| inspector.blocked_since().is_none().then(|| (start, Vec::new())))
-    else {
+    let Some((start, stalls)) = known.or_else(|| {
+        inspector
+            .blocked_since()
+            .is_none()
+            .then(|| (start, Vec::new()))
+    }) else {
         return true;
     };
-    let blocked = inspector.thread_states.states.values().filter(|mark| mark.state == 'D').map(|mark| mark.since);
-    let halts =
-        stalls.into_iter().map(|(_, since)| since).chain(blocked).filter(|&since| since <= start + GRACE.min(window));
+    let blocked = inspector
+        .thread_states
+        .states
+        .values()
+        .filter(|mark| mark.state == 'D')
+        .map(|mark| mark.since);
+    let halts = stalls
+        .into_iter()
+        .map(|(_, since)| since)
+        .chain(blocked)
+        .filter(|&since| since <= start + GRACE.min(window));
     halts.chain([start]).any(|since| since.elapsed() < window)
 }

@@ -22,22 +22,43 @@ pub struct PythonThread {
 }
 
 pub fn threads(pid: u32, memory: &Memory) -> Result<Vec<PythonThread>> {
-    let config = Config { blocking: LockingStrategy::NonBlocking, ..Config::default() };
+    let config = Config {
+        blocking: LockingStrategy::NonBlocking,
+        ..Config::default()
+    };
     let read = || {
         let mut spy = PythonSpy::new(pid.cast_signed(), &config)?;
-        (1..ATTEMPTS).fold(spy.get_stack_traces(), |traces, _| traces.or_else(|_| spy.get_stack_traces()))
+        (1..ATTEMPTS).fold(spy.get_stack_traces(), |traces, _| {
+            traces.or_else(|_| spy.get_stack_traces())
+        })
     };
-    let traces = catch_unwind(AssertUnwindSafe(read)).map_err(|_| anyhow!("its interpreter makes no sense"))??;
+    let traces = catch_unwind(AssertUnwindSafe(read))
+        .map_err(|_| anyhow!("its interpreter makes no sense"))??;
     let threads = traces.into_iter().filter_map(|trace| {
         // Python keeps the id itself only from 3.11.
-        let from_pthread = || memory.get(trace.thread_id.wrapping_add(TID_IN_PTHREAD)).ok();
-        let inner_tid = trace.os_thread_id.map(|tid| tid as u32).or_else(from_pthread)?;
-        let frames = trace.frames.into_iter().take(MAX_FRAMES).map(|frame| PythonFrame {
-            function: frame.name,
-            file: frame.filename,
-            line: frame.line.try_into().unwrap_or(0),
-        });
-        Some(PythonThread { inner_tid, owns_gil: trace.owns_gil, frames: frames.collect() })
+        let from_pthread = || {
+            memory
+                .get(trace.thread_id.wrapping_add(TID_IN_PTHREAD))
+                .ok()
+        };
+        let inner_tid = trace
+            .os_thread_id
+            .map(|tid| tid as u32)
+            .or_else(from_pthread)?;
+        let frames = trace
+            .frames
+            .into_iter()
+            .take(MAX_FRAMES)
+            .map(|frame| PythonFrame {
+                function: frame.name,
+                file: frame.filename,
+                line: frame.line.try_into().unwrap_or(0),
+            });
+        Some(PythonThread {
+            inner_tid,
+            owns_gil: trace.owns_gil,
+            frames: frames.collect(),
+        })
     });
     Ok(threads.collect())
 }

@@ -66,13 +66,24 @@ pub struct SnapshotRequest {
 
 impl Progress {
     fn new() -> Self {
-        Self { position: Position { read_index: 0, frontier: 0 }, outstanding: false, since: Instant::now() }
+        Self {
+            position: Position {
+                read_index: 0,
+                frontier: 0,
+            },
+            outstanding: false,
+            since: Instant::now(),
+        }
     }
 
     /// More work behind a packet that does not retire is no progress.
     fn advance(&mut self, position: Position, outstanding: bool) {
         let is_still = position == self.position && (self.outstanding || !outstanding);
-        *self = Self { position, outstanding, since: if is_still { self.since } else { Instant::now() } };
+        *self = Self {
+            position,
+            outstanding,
+            since: if is_still { self.since } else { Instant::now() },
+        };
     }
 }
 
@@ -117,10 +128,14 @@ impl Reader {
         self.agent = agent::Table::find(&self.memory);
         let found = discover::queues(&self.memory, &self.runtimes);
         for (address, ring) in found.compute {
-            self.compute.entry(address).or_insert((ring, Progress::new()));
+            self.compute
+                .entry(address)
+                .or_insert((ring, Progress::new()));
         }
         for ring in found.copy.into_values() {
-            self.copy.entry(ring.ring).or_insert((ring, Progress::new()));
+            self.copy
+                .entry(ring.ring)
+                .or_insert((ring, Progress::new()));
         }
         Ok(())
     }
@@ -129,8 +144,12 @@ impl Reader {
     /// keeps busy is searched only after `busy`.
     pub fn search_if_due(&mut self, quiet: Duration, busy: Duration) {
         let (when, address_space) = self.searched;
-        let is_quiet = self.progress().all(|(_, progress)| progress.since.elapsed() >= quiet);
-        if when.elapsed() >= if is_quiet { quiet } else { busy } && address_space != self.address_space() {
+        let is_quiet = self
+            .progress()
+            .all(|(_, progress)| progress.since.elapsed() >= quiet);
+        if when.elapsed() >= if is_quiet { quiet } else { busy }
+            && address_space != self.address_space()
+        {
             let _ = self.search();
         }
     }
@@ -143,7 +162,12 @@ impl Reader {
                     self.announced.remove(&address);
                     self.hinted.insert(address, PROBES_PER_HINT);
                 }
-                Hint::CopyQueue(ring) => is_new |= self.copy.insert(ring.ring, (ring, Progress::new())).is_none(),
+                Hint::CopyQueue(ring) => {
+                    is_new |= self
+                        .copy
+                        .insert(ring.ring, (ring, Progress::new()))
+                        .is_none()
+                }
                 Hint::Doorbell { queue, value } => {
                     let announced = self.announced.entry(queue).or_insert_with(|| {
                         self.hinted.insert(queue, PROBES_PER_HINT);
@@ -155,7 +179,8 @@ impl Reader {
                 Hint::OverAdvance(_) => {}
             }
         }
-        self.hinted.retain(|address, _| !self.compute.contains_key(address));
+        self.hinted
+            .retain(|address, _| !self.compute.contains_key(address));
         if is_new && let Ok(memory) = self.target.memory() {
             self.memory = memory;
         }
@@ -165,8 +190,12 @@ impl Reader {
     pub fn poll(&mut self) {
         self.driver.listen();
         let traced = agent::Table::read(&self.memory, self.agent);
-        self.hinted
-            .extend(traced.queues().filter(|address| !self.compute.contains_key(address)).map(|address| (address, 1)));
+        self.hinted.extend(
+            traced
+                .queues()
+                .filter(|address| !self.compute.contains_key(address))
+                .map(|address| (address, 1)),
+        );
         if !self.hinted.is_empty()
             && let Ok(memory) = self.target.memory()
         {
@@ -175,7 +204,8 @@ impl Reader {
         let memory = &self.memory;
         self.hinted.retain(|&address, probes| {
             let ring = Ring::at(memory, address);
-            self.compute.extend(ring.map(|ring| (address, (ring, Progress::new()))));
+            self.compute
+                .extend(ring.map(|ring| (address, (ring, Progress::new()))));
             *probes -= 1;
             ring.is_none() && *probes > 0
         });
@@ -190,7 +220,13 @@ impl Reader {
         });
         self.copy.retain(|_, (ring, progress)| {
             let advance = |(read_index, write_index)| {
-                progress.advance(Position { read_index, frontier: read_index }, read_index < write_index);
+                progress.advance(
+                    Position {
+                        read_index,
+                        frontier: read_index,
+                    },
+                    read_index < write_index,
+                );
             };
             ring.indices(memory).map(advance).is_some()
         });
@@ -210,14 +246,23 @@ impl Reader {
     }
 
     fn progress(&self) -> impl Iterator<Item = (u64, Progress)> {
-        let compute = self.compute.iter().map(|(address, (_, progress))| (*address, *progress));
-        compute.chain(self.copy.iter().map(|(address, (_, progress))| (*address, *progress)))
+        let compute = self
+            .compute
+            .iter()
+            .map(|(address, (_, progress))| (*address, *progress));
+        compute.chain(
+            self.copy
+                .iter()
+                .map(|(address, (_, progress))| (*address, *progress)),
+        )
     }
 
     /// The queues that have work outstanding, and since when they have not moved.
     pub fn stalls(&self) -> Vec<(Subject, Instant)> {
         let outstanding = self.progress().filter(|(_, progress)| progress.outstanding);
-        outstanding.map(|(address, progress)| (Subject::Queue(address), progress.since)).collect()
+        outstanding
+            .map(|(address, progress)| (Subject::Queue(address), progress.since))
+            .collect()
     }
 
     /// What may be stuck although the rings are empty, and since when. `threads` have slept or run since the given time.
@@ -227,27 +272,58 @@ impl Reader {
         tids: &Tids,
         quiet: Duration,
     ) -> Vec<(Subject, Instant)> {
-        let is_quiet = |progress: &Progress| !progress.outstanding && progress.since.elapsed() >= quiet;
-        let compute = self.compute.values().filter(|(_, progress)| is_quiet(progress));
-        let compute =
-            compute.map(|(ring, progress)| (ring.last_signal(&self.memory, progress.position), progress.since));
-        let copy = self.copy.values().filter(|(_, progress)| is_quiet(progress));
-        let copy =
-            copy.map(|(ring, progress)| (ring.last_signal(&self.memory, progress.position.read_index), progress.since));
+        let is_quiet =
+            |progress: &Progress| !progress.outstanding && progress.since.elapsed() >= quiet;
+        let compute = self
+            .compute
+            .values()
+            .filter(|(_, progress)| is_quiet(progress));
+        let compute = compute.map(|(ring, progress)| {
+            (
+                ring.last_signal(&self.memory, progress.position),
+                progress.since,
+            )
+        });
+        let copy = self
+            .copy
+            .values()
+            .filter(|(_, progress)| is_quiet(progress));
+        let copy = copy.map(|(ring, progress)| {
+            (
+                ring.last_signal(&self.memory, progress.position.read_index),
+                progress.since,
+            )
+        });
         let last_signals: Vec<_> = compute
             .chain(copy)
-            .filter_map(|(handle, since)| Some((handle?, signals::read(&self.memory, handle?)?, since)))
+            .filter_map(|(handle, since)| {
+                Some((handle?, signals::read(&self.memory, handle?)?, since))
+            })
             .collect();
 
         let mut stalls = Vec::new();
-        for &(tid, is_running, since) in threads.iter().filter(|(.., since)| since.elapsed() >= quiet) {
-            let sleep = if is_running { None } else { Sleep::of(&self.target, tid) };
-            let events = sleep.as_ref().map(|sleep| sleep.events(&self.memory)).unwrap_or_default();
-            let awaited = last_signals
-                .iter()
-                .filter(|(_, signal, _)| is_running && signal.value > 0 || events == [signal.event_id]);
-            stalls.extend(awaited.map(|&(handle, _, retired)| (Subject::Signal(handle), retired.max(since))));
-            if let Some(Wait::Lock { owner: Some(_), .. }) = sleep.and_then(|sleep| sleep.lock(&self.memory, tids)) {
+        for &(tid, is_running, since) in threads
+            .iter()
+            .filter(|(.., since)| since.elapsed() >= quiet)
+        {
+            let sleep = if is_running {
+                None
+            } else {
+                Sleep::of(&self.target, tid)
+            };
+            let events = sleep
+                .as_ref()
+                .map(|sleep| sleep.events(&self.memory))
+                .unwrap_or_default();
+            let awaited = last_signals.iter().filter(|(_, signal, _)| {
+                is_running && signal.value > 0 || events == [signal.event_id]
+            });
+            stalls.extend(
+                awaited.map(|&(handle, _, retired)| (Subject::Signal(handle), retired.max(since))),
+            );
+            if let Some(Wait::Lock { owner: Some(_), .. }) =
+                sleep.and_then(|sleep| sleep.lock(&self.memory, tids))
+            {
                 stalls.push((Subject::Thread(tid), since));
             }
         }
@@ -264,11 +340,17 @@ impl Reader {
     pub fn position(&self, subject: Subject) -> Option<u64> {
         match subject {
             Subject::Queue(wanted) => {
-                let (_, Progress { position, .. }) = self.progress().find(|&(address, _)| address == wanted)?;
+                let (_, Progress { position, .. }) =
+                    self.progress().find(|&(address, _)| address == wanted)?;
                 Some(position.read_index.wrapping_add(position.frontier))
             }
-            Subject::Signal(handle) => signals::read(&self.memory, handle).map(|signal| signal.value.cast_unsigned()),
-            Subject::Waves => self.driver.occupancy(&self.target).map(|units| units.min(1)),
+            Subject::Signal(handle) => {
+                signals::read(&self.memory, handle).map(|signal| signal.value.cast_unsigned())
+            }
+            Subject::Waves => self
+                .driver
+                .occupancy(&self.target)
+                .map(|units| units.min(1)),
             Subject::Thread(_) => None,
         }
     }
@@ -287,7 +369,10 @@ impl Reader {
             self.search()?;
         }
         let uses_gpu = self.memory.maps_the_driver();
-        ensure!(!uses_gpu || !self.runtimes.is_empty(), "it drives the GPU without the HSA runtime");
+        ensure!(
+            !uses_gpu || !self.runtimes.is_empty(),
+            "it drives the GPU without the HSA runtime"
+        );
         process.lacks_runtime = self.runtimes.is_empty();
         process.command = self.target.info()?.command;
         (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
@@ -296,24 +381,46 @@ impl Reader {
 
         let mut unwinder = Unwinder::new(&self.target, &self.memory);
         process.job = job::describe(&self.target, &self.memory, &mut unwinder);
-        process.kernels = kernels::describe(&self.target, &self.memory, &self.runtimes, &process.queues);
+        process.kernels =
+            kernels::describe(&self.target, &self.memory, &self.runtimes, &process.queues);
         keep(&Process {
-            not_seen: [&process.not_seen[..], &["stacks (no answer in time)".into()]].concat(),
+            not_seen: [
+                &process.not_seen[..],
+                &["stacks (no answer in time)".into()],
+            ]
+            .concat(),
             ..process.clone()
         });
 
-        let is_stalled = self.stalls().iter().any(|(_, since)| since.elapsed() >= snapshot.window);
-        let is_moving = !is_stalled && self.progress().any(|(_, progress)| progress.since.elapsed() < snapshot.window);
-        let no_pause =
-            (!snapshot.may_pause).then_some("pausing is forbidden").or(is_moving.then_some("the process is moving"));
+        let is_stalled = self
+            .stalls()
+            .iter()
+            .any(|(_, since)| since.elapsed() >= snapshot.window);
+        let is_moving = !is_stalled
+            && self
+                .progress()
+                .any(|(_, progress)| progress.since.elapsed() < snapshot.window);
+        let no_pause = (!snapshot.may_pause)
+            .then_some("pausing is forbidden")
+            .or(is_moving.then_some("the process is moving"));
         let target = &self.target;
         let memory = &self.memory;
-        let mut thread_inspector =
-            ThreadInspector { target, memory, unwinder, tids, known_signals: &known_signals, no_pause };
-        process.not_seen.extend(thread_inspector.snapshot(&mut process.threads));
+        let mut thread_inspector = ThreadInspector {
+            target,
+            memory,
+            unwinder,
+            tids,
+            known_signals: &known_signals,
+            no_pause,
+        };
+        process
+            .not_seen
+            .extend(thread_inspector.snapshot(&mut process.threads));
         for thread in &process.threads {
             if let Some(Wait::Signal { handle, .. }) = thread.wait {
-                process.signals.extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
+                process
+                    .signals
+                    .extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
             }
         }
         process.forked = self.is_forked(&process);
@@ -329,12 +436,15 @@ impl Reader {
 
     /// A runtime that has been started has a thread, which a fork leaves behind.
     fn is_forked(&self, process: &Process) -> bool {
-        let is_runtimes =
-            |thread: &Thread| thread.tid != process.pid && thread.frames.iter().any(|it| it.layer == Layer::Hsa);
+        let is_runtimes = |thread: &Thread| {
+            thread.tid != process.pid && thread.frames.iter().any(|it| it.layer == Layer::Hsa)
+        };
         let own = self.target.process();
         process.queues.is_empty()
             && !process.threads.iter().any(is_runtimes)
-            && own.stat().is_ok_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+            && own
+                .stat()
+                .is_ok_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
             && has_driver_open(own).unwrap_or(false)
     }
 
@@ -342,7 +452,9 @@ impl Reader {
         self.poll();
         let memory = &self.memory;
         let with_doorbell = |queue: Queue| Queue {
-            announced: queue.announced.or(self.announced.get(&queue.address).copied()),
+            announced: queue
+                .announced
+                .or(self.announced.get(&queue.address).copied()),
             ..queue
         };
         let traced = agent::Table::read(memory, self.agent);
@@ -353,21 +465,38 @@ impl Reader {
             .map(with_doorbell)
             .collect();
         process.queues.sort_by_key(|queue| queue.id);
-        process.copy_queues = self.copy.values().filter_map(|(ring, _)| ring.read(memory)).collect();
+        process.copy_queues = self
+            .copy
+            .values()
+            .filter_map(|(ring, _)| ring.read(memory))
+            .collect();
         let slots = process.queues.iter().flat_map(|queue| &queue.slots);
-        let in_slots = slots.flat_map(|slot| slot.dependencies().iter().map(|it| it.signal).chain(slot.signal));
-        let in_copies = process.copy_queues.iter().flat_map(|queue| &queue.commands).filter_map(|(_, it)| it.signal());
+        let in_slots = slots.flat_map(|slot| {
+            slot.dependencies()
+                .iter()
+                .map(|it| it.signal)
+                .chain(slot.signal)
+        });
+        let in_copies = process
+            .copy_queues
+            .iter()
+            .flat_map(|queue| &queue.commands)
+            .filter_map(|(_, it)| it.signal());
         let handles: BTreeSet<_> = in_slots.chain(in_copies).collect();
-        process.signals =
-            handles.into_iter().filter_map(|handle| Some((handle, signals::read(memory, handle)?.value))).collect();
+        process.signals = handles
+            .into_iter()
+            .filter_map(|handle| Some((handle, signals::read(memory, handle)?.value)))
+            .collect();
         self.time_queues(process);
     }
 
     /// A queue that has not moved until now was as it was read.
     fn time_queues(&mut self, process: &mut Process) {
         self.poll();
-        let still: BTreeMap<_, _> =
-            self.progress().map(|(address, progress)| (address, progress.since.elapsed())).collect();
+        let still: BTreeMap<_, _> = self
+            .progress()
+            .map(|(address, progress)| (address, progress.since.elapsed()))
+            .collect();
         let still_ms = |address| still.get(&address).copied().map_or(0, milliseconds);
         for queue in process.queues.iter_mut() {
             queue.still_ms = still_ms(queue.address);

@@ -42,11 +42,18 @@ pub struct Runners<'a> {
 
 impl<'a> Runners<'a> {
     pub fn new(target: &'a ProcessHandle, memory: &'a Memory) -> Self {
-        Self { target, memory, spinners: None, last_stopped: None }
+        Self {
+            target,
+            memory,
+            spinners: None,
+            last_stopped: None,
+        }
     }
 
     pub fn snapshot(&mut self, tid: u32) -> Result<Snapshot<'a>> {
-        let Ok(sampler) = Sampler::start(tid) else { return self.snapshot_by_stop(tid) };
+        let Ok(sampler) = Sampler::start(tid) else {
+            return self.snapshot_by_stop(tid);
+        };
         let look = || match sampler.sample() {
             Some(sample) => {
                 let stack = Stack::with_copy(self.memory, sample.registers.sp, sample.stack);
@@ -58,7 +65,9 @@ impl<'a> Runners<'a> {
     }
 
     fn snapshot_by_stop(&mut self, tid: u32) -> Result<Snapshot<'a>> {
-        let spinners = self.spinners.get_or_insert_with(|| Spinners::find(self.target));
+        let spinners = self
+            .spinners
+            .get_or_insert_with(|| Spinners::find(self.target));
         if self.last_stopped != Some(tid) && !spinners.include(self.target, tid) {
             return poll(SLEEP_TIMEOUT, || self.asleep(tid))
                 .context("a stop could disturb its system calls, and it may not be sampled here");
@@ -68,7 +77,10 @@ impl<'a> Runners<'a> {
         }
         let thread = Stopped::new(tid, LONGEST_STOP)?;
         self.last_stopped = Some(tid);
-        Ok(Snapshot::Running(thread.registers.into(), Stack::copy(self.memory, thread.registers.rsp)))
+        Ok(Snapshot::Running(
+            thread.registers.into(),
+            Stack::copy(self.memory, thread.registers.rsp),
+        ))
     }
 
     fn asleep(&self, tid: u32) -> Option<Snapshot<'a>> {

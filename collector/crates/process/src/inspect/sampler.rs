@@ -98,10 +98,15 @@ impl Sampler {
         // Only root may interrupt the kernel's code. Even then the sample shows where the program called it.
         attributes.set_exclude_kernel((!geteuid().is_root()).into());
         let event = perf_event::open(attributes, tid.cast_signed())?;
-        let ring = MmapOptions::new().len(PAGE_BYTES + RING_BYTES).map_raw(&event)?;
+        let ring = MmapOptions::new()
+            .len(PAGE_BYTES + RING_BYTES)
+            .map_raw(&event)?;
         // SAFETY: the argument is a number. The event disables itself after so many samples.
         Errno::result(unsafe { ioctls::REFRESH(event.as_raw_fd(), 1) })?;
-        Ok(Self { ring, _event: event })
+        Ok(Self {
+            ring,
+            _event: event,
+        })
     }
 
     /// `None` until the thread has run for long enough.
@@ -123,16 +128,25 @@ impl Sampler {
         // SAFETY: the mapping starts with that page. Acquire: pairs with the kernel's store, which follows the records.
         let head = unsafe { AtomicU64::from_ptr(&raw mut (*page).data_head) }.load(Acquire);
         // SAFETY: the ring follows the page. We never move its tail, so the kernel never changes what it has written.
-        unsafe { std::slice::from_raw_parts(self.ring.as_ptr().add(PAGE_BYTES), RING_BYTES.min(head as usize)) }
+        unsafe {
+            std::slice::from_raw_parts(
+                self.ring.as_ptr().add(PAGE_BYTES),
+                RING_BYTES.min(head as usize),
+            )
+        }
     }
 }
 
 fn parse(body: &[u8]) -> Option<Sample> {
-    let (_, rest) =
-        u64::read_from_prefix(body).ok().filter(|&(abi, _)| abi == u64::from(perf::PERF_SAMPLE_REGS_ABI_64))?;
+    let (_, rest) = u64::read_from_prefix(body)
+        .ok()
+        .filter(|&(abi, _)| abi == u64::from(perf::PERF_SAMPLE_REGS_ABI_64))?;
     let (registers, rest) = GeneralRegisters::read_from_prefix(rest).ok()?;
     let (room, rest) = u64::read_from_prefix(rest).ok()?;
     let (stack, rest) = rest.split_at_checked(room as usize)?;
     let (filled, _) = u64::read_from_prefix(rest).ok()?;
-    Some(Sample { registers, stack: stack.get(..filled as usize)?.to_vec() })
+    Some(Sample {
+        registers,
+        stack: stack.get(..filled as usize)?.to_vec(),
+    })
 }

@@ -16,13 +16,18 @@ const HANDLE_IN_OBJECT: u64 = 8;
 
 /// Reads a signal that a packet names.
 pub fn read(memory: &Memory, handle: u64) -> Option<Signal> {
-    memory.get::<Signal>(handle).ok().filter(|signal| handle.is_multiple_of(64) && signal.kind == USER_KIND)
+    memory
+        .get::<Signal>(handle)
+        .ok()
+        .filter(|signal| handle.is_multiple_of(64) && signal.kind == USER_KIND)
 }
 
 /// The signal that a register or a word of a stack refers to: as its handle, its value or its object.
 pub fn referred_to(memory: &Memory, word: u64, known: &BTreeSet<u64>) -> Option<u64> {
     let private = |handle: u64| {
-        let [object, magic] = memory.get::<[u64; 2]>(handle.checked_add(OBJECT_OFFSET)?).ok()?;
+        let [object, magic] = memory
+            .get::<[u64; 2]>(handle.checked_add(OBJECT_OFFSET)?)
+            .ok()?;
         (magic == MAGIC && read(memory, handle).is_some()).then_some(object)
     };
     if !word.is_multiple_of(8) || memory.mapping(word).is_none() {
@@ -32,6 +37,9 @@ pub fn referred_to(memory: &Memory, word: u64, known: &BTreeSet<u64>) -> Option<
     if handle.is_multiple_of(64) && (known.contains(&handle) || private(handle).is_some()) {
         return Some(handle);
     }
-    let handle = memory.get::<u64>(word + HANDLE_IN_OBJECT).ok().filter(|handle| handle.is_multiple_of(64))?;
+    let handle = memory
+        .get::<u64>(word + HANDLE_IN_OBJECT)
+        .ok()
+        .filter(|handle| handle.is_multiple_of(64))?;
     (private(handle)? == word).then_some(handle)
 }

@@ -35,9 +35,16 @@ impl Sleep {
         let line = target.read(&format!("task/{tid}/syscall")).ok()?;
         let mut words = line.split_whitespace();
         let number = words.next()?.parse().ok()?;
-        let values: Vec<_> = words.filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok()).collect();
+        let values: Vec<_> = words
+            .filter_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok())
+            .collect();
         let (arguments, &[sp, pc]) = values.split_last_chunk()?;
-        Some(Self { number, arguments: arguments.try_into().unwrap_or_default(), sp, pc })
+        Some(Self {
+            number,
+            arguments: arguments.try_into().unwrap_or_default(),
+            sp,
+            pc,
+        })
     }
 
     /// Whether it sleeps for a time, and not for anything to happen.
@@ -49,10 +56,17 @@ impl Sleep {
     pub fn events(&self, memory: &Memory) -> Vec<u32> {
         let [_, request, argument, ..] = self.arguments;
         let is_wait = self.number == libc::SYS_ioctl && request & 0xffff == WAIT_EVENTS;
-        let Some([array, count]) = is_wait.then(|| memory.get::<[u64; 2]>(argument).ok()).flatten() else {
+        let Some([array, count]) = is_wait
+            .then(|| memory.get::<[u64; 2]>(argument).ok())
+            .flatten()
+        else {
             return vec![];
         };
-        let id = |at: u32| memory.get(array.wrapping_add(EVENT_BYTES * u64::from(at) + EVENT_ID_OFFSET)).ok();
+        let id = |at: u32| {
+            memory
+                .get(array.wrapping_add(EVENT_BYTES * u64::from(at) + EVENT_ID_OFFSET))
+                .ok()
+        };
         (0..MAX_EVENTS.min(count as u32)).map_while(id).collect()
     }
 
@@ -65,7 +79,11 @@ impl Sleep {
         let held_by = |address, owner: u32| {
             let found = tids.get(&owner).copied();
             // The owner of a shared lock may be in another process.
-            (owner != 0 && (found.is_some() || is_private)).then_some(Wait::Lock { address, owner: found, timed })
+            (owner != 0 && (found.is_some() || is_private)).then_some(Wait::Lock {
+                address,
+                owner: found,
+                timed,
+            })
         };
         let [word, count, owner, users] =
             (self.number == libc::SYS_futex).then(|| memory.get::<[u32; 4]>(address).ok())??;
@@ -76,16 +94,31 @@ impl Sleep {
         }
         let is_contended = word == 2 || word == owner | FUTEX_WAITERS;
         // A mutex counts its owner, and each wait for a condition that uses it. Only a recursive one has a count.
-        if is_contended && owner != 0 && (1..=tids.len() as u32 + 1).contains(&users) && count < 1 << 16 {
+        if is_contended
+            && owner != 0
+            && (1..=tids.len() as u32 + 1).contains(&users)
+            && count < 1 << 16
+        {
             return held_by(address, owner);
         }
-        let rwlock = RWLOCK_FUTEXES.iter().filter(|_| word == 3).find_map(|offset| {
-            let start = address.checked_sub(*offset).filter(|start| start.is_multiple_of(8))?;
-            let [readers, _, _, _, padding, more_padding, writer] = memory.get::<[u32; 7]>(start).ok()?;
-            let is_write_locked = readers & 3 == 3 && padding | more_padding == 0;
-            held_by(start, writer).filter(|_| is_write_locked)
-        });
-        rwlock.or_else(|| Some(Wait::Join { tid: joined(memory, address, tids).filter(|_| !is_private)?, timed }))
+        let rwlock = RWLOCK_FUTEXES
+            .iter()
+            .filter(|_| word == 3)
+            .find_map(|offset| {
+                let start = address
+                    .checked_sub(*offset)
+                    .filter(|start| start.is_multiple_of(8))?;
+                let [readers, _, _, _, padding, more_padding, writer] =
+                    memory.get::<[u32; 7]>(start).ok()?;
+                let is_write_locked = readers & 3 == 3 && padding | more_padding == 0;
+                held_by(start, writer).filter(|_| is_write_locked)
+            });
+        rwlock.or_else(|| {
+            Some(Wait::Join {
+                tid: joined(memory, address, tids).filter(|_| !is_private)?,
+                timed,
+            })
+        })
     }
 }
 
@@ -93,7 +126,12 @@ impl Sleep {
 fn joined(memory: &Memory, futex: u64, tids: &Tids) -> Option<u32> {
     const TID_OFFSET: u64 = 0x2d0;
     const ALIGNMENT: u64 = 64;
-    let mut starts = (0..4096 / ALIGNMENT).filter_map(|back| (futex & !(ALIGNMENT - 1)).checked_sub(back * ALIGNMENT));
-    let start = starts.find(|&start| memory.get::<[u64; 3]>(start).is_ok_and(|[a, _, b]| a == start && b == start))?;
+    let mut starts = (0..4096 / ALIGNMENT)
+        .filter_map(|back| (futex & !(ALIGNMENT - 1)).checked_sub(back * ALIGNMENT));
+    let start = starts.find(|&start| {
+        memory
+            .get::<[u64; 3]>(start)
+            .is_ok_and(|[a, _, b]| a == start && b == start)
+    })?;
     tids.get(&memory.get(start + TID_OFFSET).ok()?).copied()
 }

@@ -17,10 +17,15 @@ const PRIORITY: i32 = -15;
 
 /// Starts `take` in a child, and returns what waits for its result. The caller must have only one thread.
 pub fn isolated(take: impl FnOnce() -> Dump) -> Result<impl FnOnce() -> Result<Dump>> {
-    ensure!(procfs::process::Process::myself()?.stat()?.num_threads == 1, "cannot fork with several threads");
+    ensure!(
+        procfs::process::Process::myself()?.stat()?.num_threads == 1,
+        "cannot fork with several threads"
+    );
     let (reader, mut writer) = io::pipe()?;
     // SAFETY: there is no other thread, whose locks the child could inherit.
-    if let ForkResult::Child = unsafe { fork() }.context("cannot start a process to do the reading")? {
+    if let ForkResult::Child =
+        unsafe { fork() }.context("cannot start a process to do the reading")?
+    {
         let work = || {
             set_pdeathsig(Signal::SIGKILL)?;
             // The threads of a hung job spin on every core, and one that is paused must not wait for ours.
@@ -36,6 +41,8 @@ pub fn isolated(take: impl FnOnce() -> Dump) -> Result<impl FnOnce() -> Result<D
     Ok(move || {
         let mut json = Vec::new();
         BufReader::new(reader).read_until(b'\n', &mut json)?;
-        Dump::parse(&json).ok().context("the process that did the reading has died; try fewer targets with -p")
+        Dump::parse(&json)
+            .ok()
+            .context("the process that did the reading has died; try fewer targets with -p")
     })
 }

@@ -34,14 +34,19 @@ impl ThreadState {
     fn read(pid: u32, tid: u32) -> Option<Self> {
         let status = fs::read(format!("/proc/{pid}/task/{tid}/status")).ok()?;
         let status = String::from_utf8_lossy(&status);
-        let field = |name: &str| status.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"));
+        let field = |name: &str| {
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(":\t"))
+        };
         let last_number = |name| field(name)?.split_whitespace().last()?.parse::<u64>().ok();
         Some(Self {
             name: field("Name")?.into(),
             state: field("State")?.chars().next()?,
             inner_tid: last_number("NSpid").map_or(tid, |tid| tid as u32),
             tracer: last_number("TracerPid")? as u32,
-            switches: last_number("voluntary_ctxt_switches")? + last_number("nonvoluntary_ctxt_switches")?,
+            switches: last_number("voluntary_ctxt_switches")?
+                + last_number("nonvoluntary_ctxt_switches")?,
             since: Instant::now(),
         })
     }
@@ -53,17 +58,29 @@ impl ThreadState {
 
 impl ThreadStates {
     pub fn new(pid: u32) -> Self {
-        Self { pid, states: BTreeMap::new() }
+        Self {
+            pid,
+            states: BTreeMap::new(),
+        }
     }
 
     pub fn tick(&mut self) {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid))
+            .into_iter()
+            .flatten()
+            .flatten();
         let tids = tasks.filter_map(|task| task.file_name().to_str()?.parse().ok());
         let states = tids.take(MAX_THREADS).filter_map(|tid| {
-            let mut now = ThreadState::read(self.pid, tid).filter(|mark| !matches!(mark.state, 'Z' | 'X'))?;
-            let is_same =
-                |old: &&ThreadState| old.state == now.state && (now.is_running() || old.switches == now.switches);
-            now.since = self.states.get(&tid).filter(is_same).map_or(now.since, |old| old.since);
+            let mut now =
+                ThreadState::read(self.pid, tid).filter(|mark| !matches!(mark.state, 'Z' | 'X'))?;
+            let is_same = |old: &&ThreadState| {
+                old.state == now.state && (now.is_running() || old.switches == now.switches)
+            };
+            now.since = self
+                .states
+                .get(&tid)
+                .filter(is_same)
+                .map_or(now.since, |old| old.since);
             Some((tid, now))
         });
         self.states = states.collect();
@@ -71,10 +88,23 @@ impl ThreadStates {
 
     pub fn threads(&self) -> Vec<Thread> {
         let thread = |(&tid, mark): (&u32, &ThreadState)| {
-            let time = |counts: bool| if counts { milliseconds(mark.since.elapsed()) } else { 0 };
+            let time = |counts: bool| {
+                if counts {
+                    milliseconds(mark.since.elapsed())
+                } else {
+                    0
+                }
+            };
             let still_ms = time(!mark.is_running());
             let busy_ms = time(mark.is_running());
-            Thread { tid, name: mark.name.clone(), state: mark.state, still_ms, busy_ms, ..Thread::default() }
+            Thread {
+                tid,
+                name: mark.name.clone(),
+                state: mark.state,
+                still_ms,
+                busy_ms,
+                ..Thread::default()
+            }
         };
         self.states.iter().map(thread).collect()
     }
@@ -82,14 +112,21 @@ impl ThreadStates {
     /// What keeps the whole process from running.
     pub fn stopped_by(&self) -> Option<String> {
         let first = self.states.values().next()?;
-        if self.states.values().all(|mark| matches!(mark.state, 'T' | 't')) {
+        if self
+            .states
+            .values()
+            .all(|mark| matches!(mark.state, 'T' | 't'))
+        {
             return Some(if first.tracer == 0 {
                 "a signal".into()
             } else {
                 format!("a debugger, pid {}", first.tracer)
             });
         }
-        cgroups(self.pid).iter().any(|cgroup| is_frozen(cgroup)).then(|| "the freezer of its cgroup".into())
+        cgroups(self.pid)
+            .iter()
+            .any(|cgroup| is_frozen(cgroup))
+            .then(|| "the freezer of its cgroup".into())
     }
 }
 
@@ -111,11 +148,19 @@ pub fn milliseconds(duration: Duration) -> u64 {
 
 /// Where a thread is in the kernel. The whole stack is shown only to root.
 pub fn kernel_stack(pid: u32, tid: u32) -> Vec<String> {
-    let read = |file| fs::read_to_string(format!("/proc/{pid}/task/{tid}/{file}")).unwrap_or_default();
+    let read =
+        |file| fs::read_to_string(format!("/proc/{pid}/task/{tid}/{file}")).unwrap_or_default();
     let stack = read("stack");
-    let functions: Vec<_> = stack.lines().filter_map(|line| line.split([' ', '+']).nth(1)).map(String::from).collect();
+    let functions: Vec<_> = stack
+        .lines()
+        .filter_map(|line| line.split([' ', '+']).nth(1))
+        .map(String::from)
+        .collect();
     if !functions.is_empty() {
         return functions;
     }
-    Some(read("wchan")).filter(|function| function.len() > 1).into_iter().collect()
+    Some(read("wchan"))
+        .filter(|function| function.len() > 1)
+        .into_iter()
+        .collect()
 }

@@ -63,7 +63,15 @@ impl ThreadInspector<'_> {
 
     fn look_at_sleeper(&mut self, thread: &mut Thread, sleep: &Sleep) {
         let stack = Stack::copy(self.memory, sleep.sp);
-        let frames = self.unwinder.frames(Registers { pc: sleep.pc, sp: sleep.sp, bp: None, bx: None }, &stack);
+        let frames = self.unwinder.frames(
+            Registers {
+                pc: sleep.pc,
+                sp: sleep.sp,
+                bp: None,
+                bx: None,
+            },
+            &stack,
+        );
         let events = sleep.events(self.memory);
         thread.wait = match events.is_empty() {
             // Without interrupts, older runtimes nap between looks at a signal.
@@ -78,13 +86,19 @@ impl ThreadInspector<'_> {
 
     /// Signals can share an event, so the stack has the first word.
     fn signal_with_event(&self, events: &[u32], words: Vec<u64>) -> Option<Wait> {
-        let candidates = self.signals_in(words).chain(self.known_signals.iter().copied());
+        let candidates = self
+            .signals_in(words)
+            .chain(self.known_signals.iter().copied());
         let with_event = candidates.filter_map(|handle| {
             let signal = signals::read(self.memory, handle)?;
-            (signal.event_mailbox != 0 && events.contains(&signal.event_id)).then_some((handle, signal.value))
+            (signal.event_mailbox != 0 && events.contains(&signal.event_id))
+                .then_some((handle, signal.value))
         });
         let (handle, _) = with_event.min_by_key(|&(_, value)| value <= 0)?;
-        Some(Wait::Signal { handle, asleep: true })
+        Some(Wait::Signal {
+            handle,
+            asleep: true,
+        })
     }
 
     fn look_at_runner(&mut self, thread: &mut Thread, runners: &mut Runners) -> Result<()> {
@@ -96,14 +110,32 @@ impl ThreadInspector<'_> {
                     break;
                 }
             };
-            let frames = self.unwinder.frames(Registers { pc: r.ip, sp: r.sp, bp: Some(r.bp), bx: Some(r.bx) }, &stack);
-            let held = [&[r.bx, r.bp][..], &r.r12_to_r15, &[r.ax, r.cx, r.dx, r.si, r.di]].concat();
+            let frames = self.unwinder.frames(
+                Registers {
+                    pc: r.ip,
+                    sp: r.sp,
+                    bp: Some(r.bp),
+                    bx: Some(r.bx),
+                },
+                &stack,
+            );
+            let held = [
+                &[r.bx, r.bp][..],
+                &r.r12_to_r15,
+                &[r.ax, r.cx, r.dx, r.si, r.di],
+            ]
+            .concat();
             let is_in_runtime = innermost(&frames).is_some_and(Layer::is_runtime);
             // Outside a wait, a register or a stack may hold any signal from long ago.
-            let words = if is_in_runtime { [held, runtime_words(&frames, &stack)].concat() } else { vec![] };
+            let words = if is_in_runtime {
+                [held, runtime_words(&frames, &stack)].concat()
+            } else {
+                vec![]
+            };
             thread.wait = self.polled(words);
             thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
-            if thread.wait.is_some() || !thread.frames.iter().any(|frame| frame.layer.is_runtime()) {
+            if thread.wait.is_some() || !thread.frames.iter().any(|frame| frame.layer.is_runtime())
+            {
                 break;
             }
             sleep(Duration::from_millis(1));
@@ -112,24 +144,40 @@ impl ThreadInspector<'_> {
     }
 
     fn polled(&self, words: Vec<u64>) -> Option<Wait> {
-        let is_unfired = |&handle: &u64| signals::read(self.memory, handle).is_some_and(|signal| signal.value > 0);
-        self.signals_in(words).find(is_unfired).map(|handle| Wait::Signal { handle, asleep: false })
+        let is_unfired = |&handle: &u64| {
+            signals::read(self.memory, handle).is_some_and(|signal| signal.value > 0)
+        };
+        self.signals_in(words)
+            .find(is_unfired)
+            .map(|handle| Wait::Signal {
+                handle,
+                asleep: false,
+            })
     }
 
     fn signals_in(&self, words: Vec<u64>) -> impl Iterator<Item = u64> {
-        words.into_iter().filter_map(|word| signals::referred_to(self.memory, word, self.known_signals))
+        words
+            .into_iter()
+            .filter_map(|word| signals::referred_to(self.memory, word, self.known_signals))
     }
 
     fn add_python(&self, threads: &mut [Thread]) -> Result<()> {
         let mut gil_owner = None;
         for python in python::threads(self.target.pid(), self.memory)? {
             let tid = self.tids.get(&python.inner_tid);
-            let Some(thread) = threads.iter_mut().find(|thread| Some(&thread.tid) == tid) else { continue };
+            let Some(thread) = threads.iter_mut().find(|thread| Some(&thread.tid) == tid) else {
+                continue;
+            };
             thread.python = python.frames;
             gil_owner = gil_owner.or(python.owns_gil.then_some(thread.tid));
         }
-        let Some(owner) = gil_owner else { return Ok(()) };
-        for thread in threads.iter_mut().filter(|thread| thread.tid != owner && waits_for_gil(&thread.frames)) {
+        let Some(owner) = gil_owner else {
+            return Ok(());
+        };
+        for thread in threads
+            .iter_mut()
+            .filter(|thread| thread.tid != owner && waits_for_gil(&thread.frames))
+        {
             thread.wait = Some(Wait::Gil { owner });
         }
         Ok(())
@@ -137,23 +185,54 @@ impl ThreadInspector<'_> {
 }
 
 fn innermost(frames: &[(Frame, u64)]) -> Option<Layer> {
-    frames.iter().map(|(frame, _)| frame.layer).find(|&layer| layer != Layer::System)
+    frames
+        .iter()
+        .map(|(frame, _)| frame.layer)
+        .find(|&layer| layer != Layer::System)
 }
 
 /// The innermost part of a stack, up to where the program called the runtime.
 fn runtime_words(frames: &[(Frame, u64)], stack: &Stack) -> Vec<u64> {
-    let Some(&(_, sp)) = frames.first() else { return Vec::new() };
-    let caller = frames.iter().find(|(frame, _)| matches!(frame.layer, Layer::Program | Layer::Python));
-    let end = caller.map_or(u64::MAX, |&(_, end)| end).min(sp.saturating_add(WAIT_FRAME_BYTES));
-    (sp..end).step_by(8).map_while(|address| stack.word(address)).collect()
+    let Some(&(_, sp)) = frames.first() else {
+        return Vec::new();
+    };
+    let caller = frames
+        .iter()
+        .find(|(frame, _)| matches!(frame.layer, Layer::Program | Layer::Python));
+    let end = caller
+        .map_or(u64::MAX, |&(_, end)| end)
+        .min(sp.saturating_add(WAIT_FRAME_BYTES));
+    (sp..end)
+        .step_by(8)
+        .map_while(|address| stack.word(address))
+        .collect()
 }
 
 /// The interpreter waits on a condition for nothing else. Python's own locks are semaphores.
 fn waits_for_gil(frames: &[Frame]) -> bool {
-    let system = frames.iter().take_while(|frame| frame.layer == Layer::System).count();
-    let is_named = |frame: &Frame, start: &str| frame.function.as_ref().is_some_and(|name| name.starts_with(start));
-    let is_taking = |frame| ["take_gil", "PyGILState_Ensure"].iter().any(|name| is_named(frame, name));
-    let mut python = frames[system..].iter().take_while(|frame| frame.layer == Layer::Python).take(3).peekable();
-    let is_asleep = python.peek().is_some() && frames[..system].iter().any(|frame| is_named(frame, "pthread_cond_"));
+    let system = frames
+        .iter()
+        .take_while(|frame| frame.layer == Layer::System)
+        .count();
+    let is_named = |frame: &Frame, start: &str| {
+        frame
+            .function
+            .as_ref()
+            .is_some_and(|name| name.starts_with(start))
+    };
+    let is_taking = |frame| {
+        ["take_gil", "PyGILState_Ensure"]
+            .iter()
+            .any(|name| is_named(frame, name))
+    };
+    let mut python = frames[system..]
+        .iter()
+        .take_while(|frame| frame.layer == Layer::Python)
+        .take(3)
+        .peekable();
+    let is_asleep = python.peek().is_some()
+        && frames[..system]
+            .iter()
+            .any(|frame| is_named(frame, "pthread_cond_"));
     is_asleep || python.any(is_taking)
 }

@@ -37,7 +37,9 @@ pub enum CodeSource {
 impl Runtime {
     /// Oldest first. A list that changes meanwhile may be cut short, and one that runs in a circle ends there.
     pub fn code_objects(&self, memory: &Memory) -> Vec<Loaded> {
-        let mut next = memory.get::<DebugHead>(self.debug_head).map_or(0, |head| head.first);
+        let mut next = memory
+            .get::<DebugHead>(self.debug_head)
+            .map_or(0, |head| head.first);
         let mut seen = HashSet::new();
         let mut room = MAX_BYTES_OF_ALL_URIS;
         let entries = std::iter::from_fn(|| {
@@ -45,7 +47,10 @@ impl Runtime {
             next = link.next;
             let uri = memory.string(link.uri, MAX_URI_BYTES).unwrap_or_default();
             room = room.checked_sub(uri.len())?;
-            Some(Loaded { load_delta: link.load_delta, uri: String::from_utf8_lossy(&uri).into_owned() })
+            Some(Loaded {
+                load_delta: link.load_delta,
+                uri: String::from_utf8_lossy(&uri).into_owned(),
+            })
         });
         entries.take(MAX_CODE_OBJECTS).collect()
     }
@@ -56,13 +61,17 @@ impl ProcessHandle {
     pub fn symbols(&self, code: &Loaded) -> Result<Arc<Symbols>> {
         let in_memory = |address: u64, layout| {
             let memory = self.memory()?;
-            Symbols::read(layout, |at, bytes| memory.read_into(address.wrapping_add(at), bytes)).map(Arc::new)
+            Symbols::read(layout, |at, bytes| {
+                memory.read_into(address.wrapping_add(at), bytes)
+            })
+            .map(Arc::new)
         };
         let from_source = match CodeSource::parse(&code.uri) {
             Ok(CodeSource::File { path, offset }) => self.symbols_in_file(&path, offset),
             // Its owner is free to reuse this memory, perhaps for another image, so the loaded copy is better.
             Ok(CodeSource::Memory { address }) => {
-                return in_memory(code.load_delta, Layout::Loaded).or_else(|_| in_memory(address, Layout::File));
+                return in_memory(code.load_delta, Layout::Loaded)
+                    .or_else(|_| in_memory(address, Layout::File));
             }
             Err(error) => Err(error),
         };
@@ -75,13 +84,22 @@ impl ProcessHandle {
         static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
         let shared = || SHARED.lock().unwrap_or_else(PoisonError::into_inner);
 
-        let file = self.open_file(path).with_context(|| format!("cannot open {}", path.display()))?;
+        let file = self
+            .open_file(path)
+            .with_context(|| format!("cannot open {}", path.display()))?;
         let metadata = file.metadata()?;
-        let key = (metadata.dev(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec(), offset);
+        let key = (
+            metadata.dev(),
+            metadata.ino(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+            offset,
+        );
         if let Some(symbols) = shared().get(&key).and_then(Weak::upgrade) {
             return Ok(symbols);
         }
-        let read = |at: u64, bytes: &mut [u8]| Ok(file.read_exact_at(bytes, offset.wrapping_add(at))?);
+        let read =
+            |at: u64, bytes: &mut [u8]| Ok(file.read_exact_at(bytes, offset.wrapping_add(at))?);
         let symbols = Arc::new(Symbols::read(Layout::File, read)?);
         let mut shared = shared();
         shared.retain(|_, symbols| symbols.strong_count() > 0);
@@ -94,12 +112,20 @@ impl CodeSource {
     /// `file://PATH#offset=N&size=N`, or `memory://PID#offset=ADDRESS&size=N`.
     pub fn parse(uri: &str) -> Result<Self> {
         let (location, parameters) = uri.split_once(['#', '?']).unwrap_or((uri, ""));
-        let offset = parameters.split('&').find_map(|parameter| parameter.strip_prefix("offset=")).unwrap_or("0");
-        let offset = offset.strip_prefix("0x").map_or_else(|| offset.parse(), |hex| u64::from_str_radix(hex, 16))?;
+        let offset = parameters
+            .split('&')
+            .find_map(|parameter| parameter.strip_prefix("offset="))
+            .unwrap_or("0");
+        let offset = offset
+            .strip_prefix("0x")
+            .map_or_else(|| offset.parse(), |hex| u64::from_str_radix(hex, 16))?;
         match location.split_once("://") {
             Some(("file", path)) => {
                 let path: Vec<u8> = percent_decode_str(path).collect();
-                Ok(Self::File { path: OsStr::from_bytes(&path).into(), offset })
+                Ok(Self::File {
+                    path: OsStr::from_bytes(&path).into(),
+                    offset,
+                })
             }
             Some(("memory", _)) => Ok(Self::Memory { address: offset }),
             _ => bail!("{uri:?} is neither a file nor memory"),
@@ -113,9 +139,18 @@ mod tests {
 
     #[test]
     fn both_kinds_of_uri_are_understood() {
-        let file = |path: &str, offset| CodeSource::File { path: path.into(), offset };
-        assert_eq!(CodeSource::parse("file:///a%20b/c%23#offset=8192&size=4").unwrap(), file("/a b/c#", 8192));
-        assert_eq!(CodeSource::parse("file:///kernels.co").unwrap(), file("/kernels.co", 0));
+        let file = |path: &str, offset| CodeSource::File {
+            path: path.into(),
+            offset,
+        };
+        assert_eq!(
+            CodeSource::parse("file:///a%20b/c%23#offset=8192&size=4").unwrap(),
+            file("/a b/c#", 8192)
+        );
+        assert_eq!(
+            CodeSource::parse("file:///kernels.co").unwrap(),
+            file("/kernels.co", 0)
+        );
         assert_eq!(
             CodeSource::parse("memory://7#offset=0x7f00&size=4").unwrap(),
             CodeSource::Memory { address: 0x7f00 }

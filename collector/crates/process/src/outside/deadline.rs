@@ -7,10 +7,15 @@ use std::{sync::mpsc, thread, time::Duration};
 pub struct Overdue(pub Duration);
 
 /// Runs `work` on a thread of its own, which is left behind if it takes longer than `limit`.
-pub fn within<T: Send + 'static>(limit: Duration, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Overdue> {
+pub fn within<T: Send + 'static>(
+    limit: Duration,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Overdue> {
     let (done, result) = mpsc::channel();
     // If there is no thread, or it panics, the sender is dropped and the wait ends at once.
-    let _ = thread::Builder::new().name("lookup".into()).spawn(move || done.send(work()).ok());
+    let _ = thread::Builder::new()
+        .name("lookup".into())
+        .spawn(move || done.send(work()).ok());
     result.recv_timeout(limit).map_err(|_| Overdue(limit))
 }
 

@@ -26,7 +26,10 @@ impl ProcessHandle {
         let open = || {
             // Not procfs's own reader, which gives up on a file name that is not UTF-8.
             let maps = MemoryMaps::from_buf_read(self.read("maps")?.as_bytes())?.0;
-            anyhow::Ok(Memory { file: self.process.mem()?, maps })
+            anyhow::Ok(Memory {
+                file: self.process.mem()?,
+                maps,
+            })
         };
         open().with_context(|| format!("cannot read the memory of process {}", self.pid()))
     }
@@ -40,7 +43,9 @@ impl Memory {
 
     pub fn mapping(&self, address: u64) -> Option<&MemoryMap> {
         let position = self.maps.partition_point(|map| map.address.1 <= address);
-        self.maps.get(position).filter(|map| map.address.0 <= address)
+        self.maps
+            .get(position)
+            .filter(|map| map.address.0 <= address)
     }
 
     pub fn maps_the_driver(&self) -> bool {
@@ -48,14 +53,23 @@ impl Memory {
     }
 
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        let end = address.checked_add(bytes.len() as u64).context("a read wraps around")?;
+        let end = address
+            .checked_add(bytes.len() as u64)
+            .context("a read wraps around")?;
         let mut checked = address;
         while checked < end {
-            let map = self.mapping(checked).with_context(|| format!("nothing is mapped at {checked:#x}"))?;
-            ensure!(!is_driver(map), "{checked:#x} is a device register, which a read could disturb");
+            let map = self
+                .mapping(checked)
+                .with_context(|| format!("nothing is mapped at {checked:#x}"))?;
+            ensure!(
+                !is_driver(map),
+                "{checked:#x} is a device register, which a read could disturb"
+            );
             checked = map.address.1;
         }
-        self.file.read_exact_at(bytes, address).with_context(|| format!("cannot read address {address:#x}"))
+        self.file
+            .read_exact_at(bytes, address)
+            .with_context(|| format!("cannot read address {address:#x}"))
     }
 
     pub fn get<T: FromBytes + IntoBytes>(&self, address: u64) -> Result<T> {
@@ -65,7 +79,10 @@ impl Memory {
     }
 
     pub fn bytes(&self, address: u64, length: u64) -> Result<Vec<u8>> {
-        ensure!(length <= MAX_READ_BYTES, "{length} bytes at {address:#x} are too many to read");
+        ensure!(
+            length <= MAX_READ_BYTES,
+            "{length} bytes at {address:#x} are too many to read"
+        );
         let mut bytes = vec![0; length as usize];
         self.read_into(address, &mut bytes)?;
         Ok(bytes)
@@ -80,7 +97,12 @@ impl Memory {
             let at = address.wrapping_add(text.len() as u64);
             text.extend(self.bytes(at, PIECE - at % PIECE)?);
         }
-        text.truncate(text.iter().position(|&byte| byte == 0).unwrap_or(limit).min(limit));
+        text.truncate(
+            text.iter()
+                .position(|&byte| byte == 0)
+                .unwrap_or(limit)
+                .min(limit),
+        );
         Ok(text)
     }
 }
@@ -95,7 +117,10 @@ mod tests {
     use super::*;
 
     fn own_memory() -> Memory {
-        ProcessHandle::open(std::process::id()).unwrap().memory().unwrap()
+        ProcessHandle::open(std::process::id())
+            .unwrap()
+            .memory()
+            .unwrap()
     }
 
     #[test]
@@ -119,6 +144,12 @@ mod tests {
         for map in memory.maps.iter_mut() {
             map.pathname = MMapPath::Path("/dev/kfd".into());
         }
-        assert!(memory.get::<u64>(address).unwrap_err().to_string().contains("device register"));
+        assert!(
+            memory
+                .get::<u64>(address)
+                .unwrap_err()
+                .to_string()
+                .contains("device register")
+        );
     }
 }

@@ -72,11 +72,21 @@ impl PartialEq for ProcessHandle {
 
 impl ProcessHandle {
     pub fn open(pid: u32) -> Result<Self> {
-        let process = Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
+        let process =
+            Process::new(pid as i32).with_context(|| format!("there is no process {pid}"))?;
         let process = surviving_thread(&process).unwrap_or(process);
-        let root = process.open_relative("root").with_context(|| format!("cannot look into process {pid}"))?;
-        let rights = Rights::of(&process).with_context(|| format!("cannot look into process {pid}"))?;
-        Ok(Self { pid, _mounts: process.open_relative("ns/mnt").ok(), root: root.into(), rights, process })
+        let root = process
+            .open_relative("root")
+            .with_context(|| format!("cannot look into process {pid}"))?;
+        let rights =
+            Rights::of(&process).with_context(|| format!("cannot look into process {pid}"))?;
+        Ok(Self {
+            pid,
+            _mounts: process.open_relative("ns/mnt").ok(),
+            root: root.into(),
+            rights,
+            process,
+        })
     }
 
     pub fn pid(&self) -> u32 {
@@ -91,7 +101,8 @@ impl ProcessHandle {
         let stat = self.process.stat()?;
         let words = |file| self.read(file).unwrap_or_default();
         let command = words("cmdline").trim_end_matches('\0').replace('\0', " ");
-        let is_kept = |name: &str| RANK_VARIABLES.contains(&name) || OTHER_KEPT_VARIABLES.contains(&name);
+        let is_kept =
+            |name: &str| RANK_VARIABLES.contains(&name) || OTHER_KEPT_VARIABLES.contains(&name);
         let environment = words("environ")
             .split('\0')
             .filter_map(|variable| variable.split_once('=').filter(|(name, _)| is_kept(name)))
@@ -100,7 +111,11 @@ impl ProcessHandle {
         Ok(ProcessInfo {
             pid: self.pid(),
             ppid: stat.ppid as u32,
-            command: if command.is_empty() { stat.comm } else { command },
+            command: if command.is_empty() {
+                stat.comm
+            } else {
+                command
+            },
             environment,
             start: stat.starttime * (1_000_000_000 / procfs::ticks_per_second()),
             ..ProcessInfo::default()
@@ -110,7 +125,10 @@ impl ProcessHandle {
     /// The text of a file in the process's folder in `/proc`.
     pub fn read(&self, name: &str) -> Result<String> {
         let mut bytes = Vec::new();
-        self.process.open_relative(name)?.take(MAX_PROC_FILE_BYTES).read_to_end(&mut bytes)?;
+        self.process
+            .open_relative(name)?
+            .take(MAX_PROC_FILE_BYTES)
+            .read_to_end(&mut bytes)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -122,11 +140,15 @@ impl ProcessHandle {
     /// The same with our own rights, for a path that the process has not chosen. Links cannot lead out of its root.
     pub fn open_system_file(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-        let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_CLOEXEC).resolve(resolve);
+        let how = OpenHow::new()
+            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
+            .resolve(resolve);
         // The kernel gives up on a path with `..` in it, as sysfs's links have, if anything anywhere is renamed or
         // mounted meanwhile.
         let mut tries = (0..MAX_OPEN_TRIES).map(|_| openat2(&self.root, path, how));
-        let handle = tries.find(|opened| !matches!(opened, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN));
+        let handle = tries
+            .find(|opened| !matches!(opened, Err(Errno::EAGAIN)))
+            .unwrap_or(Err(Errno::EAGAIN));
         open_regular(&handle?.into())
     }
 }
@@ -134,7 +156,10 @@ impl ProcessHandle {
 /// Opens what `handle` names, unless that is a device or a FIFO, which can act or block when merely opened.
 fn open_regular(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {
-        return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
+        return Err(io::Error::new(
+            ErrorKind::InvalidInput,
+            "not a regular file",
+        ));
     }
     File::open(path_of(handle))
 }
@@ -156,7 +181,8 @@ pub fn task_name(padded: &[u8]) -> String {
 
 /// The driver is known by its name alone, as a container may have a device node of its own.
 fn is_kfd(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name == "kfd" || name == "kfd (deleted)")
+    path.file_name()
+        .is_some_and(|name| name == "kfd" || name == "kfd (deleted)")
 }
 
 /// Whether the process has the GPU driver open. An error usually means that we may not look.
@@ -168,8 +194,19 @@ pub fn has_driver_open(process: &Process) -> Result<bool> {
 
 /// Once the main thread has ended, only another's folder in `/proc` shows the memory and the files.
 fn surviving_thread(process: &Process) -> Option<Process> {
-    process.stat().ok().filter(|stat| stat.state == 'Z' && stat.num_threads > 1)?;
-    Process::new(process.tasks().ok()?.flatten().find(|task| task.tid != process.pid)?.tid).ok()
+    process
+        .stat()
+        .ok()
+        .filter(|stat| stat.state == 'Z' && stat.num_threads > 1)?;
+    Process::new(
+        process
+            .tasks()
+            .ok()?
+            .flatten()
+            .find(|task| task.tid != process.pid)?
+            .tid,
+    )
+    .ok()
 }
 
 #[cfg(test)]
@@ -183,26 +220,42 @@ mod tests {
     #[test]
     fn only_rank_and_device_variables_are_kept() {
         let mut command = Command::new("sh");
-        command.args(["-c", "echo; read line"]).env_clear().env("RANK", "3").env("TOKEN", "secret");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        command
+            .args(["-c", "echo; read line"])
+            .env_clear()
+            .env("RANK", "3")
+            .env("TOKEN", "secret");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
         let info = ProcessHandle::open(child.id()).unwrap().info().unwrap();
         child.wait().unwrap();
-        assert_eq!((&*info.command, info.ppid), ("sh -c echo; read line", std::process::id()));
+        assert_eq!(
+            (&*info.command, info.ppid),
+            ("sh -c echo; read line", std::process::id())
+        );
         assert_eq!(info.environment, [("RANK".into(), "3".into())].into());
     }
 
     #[test]
     fn a_rename_elsewhere_does_not_fail_an_open() {
         let folder = tempfile::tempdir().unwrap();
-        let [inner, file, one, other] = ["inner", "file", "one", "other"].map(|name| folder.path().join(name));
+        let [inner, file, one, other] =
+            ["inner", "file", "one", "other"].map(|name| folder.path().join(name));
         for path in [&inner, &one] {
             std::fs::create_dir(path).unwrap();
         }
         std::fs::write(file, "").unwrap();
         let target = ProcessHandle::open(std::process::id()).unwrap();
         std::thread::scope(|scope| {
-            let swap = || std::fs::rename(&one, &other).and_then(|()| std::fs::rename(&other, &one)).unwrap();
+            let swap = || {
+                std::fs::rename(&one, &other)
+                    .and_then(|()| std::fs::rename(&other, &one))
+                    .unwrap()
+            };
             let renamer = scope.spawn(move || (0..2000).for_each(|_| swap()));
             while !renamer.is_finished() {
                 target.open_file(&inner.join("../file")).unwrap();
@@ -218,7 +271,13 @@ mod tests {
         mkfifo(&fifo, Mode::S_IRWXU).unwrap();
         std::fs::write(&file, "text").unwrap();
         let target = ProcessHandle::open(std::process::id()).unwrap();
-        assert_eq!(io::read_to_string(target.open_file(&file).unwrap()).unwrap(), "text");
-        assert_eq!(target.open_file(&fifo).unwrap_err().kind(), ErrorKind::InvalidInput);
+        assert_eq!(
+            io::read_to_string(target.open_file(&file).unwrap()).unwrap(),
+            "text"
+        );
+        assert_eq!(
+            target.open_file(&fifo).unwrap_err().kind(),
+            ErrorKind::InvalidInput
+        );
     }
 }

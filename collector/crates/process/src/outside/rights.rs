@@ -26,16 +26,24 @@ impl Rights {
         let status = process.status()?;
         Ok(match status.ruid {
             0 if status.capeff & DAC_OVERRIDE != 0 => Self::Ours,
-            uid => Self::User { uid, gid: status.rgid, groups: status.groups },
+            uid => Self::User {
+                uid,
+                gid: status.rgid,
+                groups: status.groups,
+            },
         })
     }
 
     pub fn apply<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
-        let Self::User { uid, gid, groups } = self else { return work() };
+        let Self::User { uid, gid, groups } = self else {
+            return work();
+        };
         thread::scope(|scope| {
-            let thread =
-                thread::Builder::new().spawn_scoped(scope, || assume(*uid, *gid, groups).and_then(|()| work()));
-            thread?.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
+            let thread = thread::Builder::new()
+                .spawn_scoped(scope, || assume(*uid, *gid, groups).and_then(|()| work()));
+            thread?
+                .join()
+                .unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))
         })
     }
 }
@@ -47,7 +55,11 @@ fn assume(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     let no_capabilities = [0u32; 6];
     // SAFETY: the kernel reads the list, the header and two sets of three words, and writes only to the header.
     unsafe {
-        Errno::result(libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()))?;
+        Errno::result(libc::syscall(
+            libc::SYS_setgroups,
+            groups.len(),
+            groups.as_ptr(),
+        ))?;
         for (call, id) in [(libc::SYS_setfsgid, gid), (libc::SYS_setfsuid, uid)] {
             // It reports no failure, but returns the id from before.
             libc::syscall(call, id);
@@ -55,7 +67,11 @@ fn assume(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
                 return Err(Errno::EPERM.into());
             }
         }
-        Errno::result(libc::syscall(libc::SYS_capset, header.as_mut_ptr(), no_capabilities.as_ptr()))?;
+        Errno::result(libc::syscall(
+            libc::SYS_capset,
+            header.as_mut_ptr(),
+            no_capabilities.as_ptr(),
+        ))?;
     }
     Ok(())
 }

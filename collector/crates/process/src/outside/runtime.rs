@@ -26,14 +26,24 @@ pub struct Runtime {
 impl ProcessHandle {
     /// Every copy of the runtime that the process has loaded: almost always one.
     pub fn runtimes(&self, memory: &Memory) -> Vec<Runtime> {
-        let libraries = memory.maps().iter().filter(|map| map.perms.contains(MMPermissions::EXECUTE));
+        let libraries = memory
+            .maps()
+            .iter()
+            .filter(|map| map.perms.contains(MMPermissions::EXECUTE));
         let (likely, others): (Vec<_>, Vec<_>) = libraries.partition(
             |map| matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().contains("hsa-runtime")),
         );
-        let mut found: Vec<_> = likely.into_iter().filter_map(|map| self.runtime_in(map).ok()).collect();
+        let mut found: Vec<_> = likely
+            .into_iter()
+            .filter_map(|map| self.runtime_in(map).ok())
+            .collect();
         if found.is_empty() {
             // Python wheels rename the libraries that they carry.
-            found.extend(others.into_iter().filter_map(|map| self.runtime_in(map).ok()));
+            found.extend(
+                others
+                    .into_iter()
+                    .filter_map(|map| self.runtime_in(map).ok()),
+            );
         }
         found.dedup_by_key(|runtime| runtime.debug_head);
         found
@@ -41,25 +51,39 @@ impl ProcessHandle {
 
     /// Opens the file behind a mapping.
     pub fn open_mapped(&self, map: &MemoryMap) -> Result<File> {
-        let MMapPath::Path(path) = &map.pathname else { bail!("{:#x} is not mapped from a file", map.address.0) };
+        let MMapPath::Path(path) = &map.pathname else {
+            bail!("{:#x} is not mapped from a file", map.address.0)
+        };
         // This needs privilege, but reaches files that have been replaced or deleted.
         let through_proc = || {
             let folder = self.process.open_relative("map_files")?;
             let (start, end) = map.address;
-            let handle =
-                openat(folder, &*format!("{start:x}-{end:x}"), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+            let handle = openat(
+                folder,
+                &*format!("{start:x}-{end:x}"),
+                OFlag::O_PATH | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?;
             anyhow::Ok(open_regular(&handle.into())?)
         };
         if let Ok(file) = through_proc() {
             return Ok(file);
         }
-        let file = self.open_file(path).with_context(|| format!("cannot open {}", path.display()))?;
-        ensure!(file.metadata()?.ino() == map.inode, "{} has been replaced", path.display());
+        let file = self
+            .open_file(path)
+            .with_context(|| format!("cannot open {}", path.display()))?;
+        ensure!(
+            file.metadata()?.ino() == map.inode,
+            "{} has been replaced",
+            path.display()
+        );
         Ok(file)
     }
 
     fn runtime_in(&self, code: &MemoryMap) -> Result<Runtime> {
-        let MMapPath::Path(path) = &code.pathname else { bail!("not a file") };
+        let MMapPath::Path(path) = &code.pathname else {
+            bail!("not a file")
+        };
         let file = self.open_mapped(code)?;
         let cache = ReadCache::new(&file);
         let elf = ElfFile64::<object::LittleEndian, _>::parse(&cache)?;
@@ -68,11 +92,21 @@ impl ProcessHandle {
             .find(|symbol| symbol.is_definition() && symbol.name_bytes() == Ok(b"_amdgpu_r_debug"))
             .context("not the runtime")?
             .address();
-        let mut segments = elf.segments().filter(|segment| segment.permissions().executable());
+        let mut segments = elf
+            .segments()
+            .filter(|segment| segment.permissions().executable());
         let segment = segments.next().context("it has no code")?;
-        let address_in_file = code.offset.wrapping_add(segment.address()).wrapping_sub(segment.file_range().0);
+        let address_in_file = code
+            .offset
+            .wrapping_add(segment.address())
+            .wrapping_sub(segment.file_range().0);
         let load_delta = code.address.0.wrapping_sub(address_in_file);
         drop(elf);
-        Ok(Runtime { path: path.clone(), load_delta, debug_head: load_delta.wrapping_add(debug_head), file })
+        Ok(Runtime {
+            path: path.clone(),
+            load_delta,
+            debug_head: load_delta.wrapping_add(debug_head),
+            file,
+        })
     }
 }

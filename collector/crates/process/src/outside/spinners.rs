@@ -29,7 +29,10 @@ struct Calls {
 
 impl Calls {
     fn of(task: &Task) -> Self {
-        let sleeps = task.status().ok().and_then(|status| status.voluntary_ctxt_switches);
+        let sleeps = task
+            .status()
+            .ok()
+            .and_then(|status| status.voluntary_ctxt_switches);
         let transfers = task.io().ok().map(|io| io.syscr + io.syscw);
         Self { sleeps, transfers }
     }
@@ -50,7 +53,11 @@ impl Spinners {
         while !watched.is_empty() && Instant::now() < deadline {
             thread::sleep(POLL);
             watched.retain(|&(tid, first)| {
-                let ticks = target.process().task_from_tid(tid).ok().and_then(|task| ticks_if_running(&task));
+                let ticks = target
+                    .process()
+                    .task_from_tid(tid)
+                    .ok()
+                    .and_then(|task| ticks_if_running(&task));
                 ticks.is_some_and(|ticks| ticks < first + TICKS)
             });
         }

@@ -63,10 +63,19 @@ impl Stopped {
         let (requests, requested) = mpsc::channel();
         // A thread of its own is the tracer. However that ends, the kernel lets go, and delivers any caught signal.
         let work = move || trace(Pid::from_raw(tid.cast_signed()), limit, &report, &requested);
-        let tracer = thread::Builder::new().name("tracer".into()).spawn(work).map_err(|_| StopError::NoTracer)?;
+        let tracer = thread::Builder::new()
+            .name("tracer".into())
+            .spawn(work)
+            .map_err(|_| StopError::NoTracer)?;
         // If we give up, the tracer stays until the thread stops, as it has to restart the thread's call.
-        match reports.recv_timeout(STOP_TIMEOUT).map_err(|_| StopError::Unresponsive)? {
-            Ok(registers) => Ok(Self { registers, tracer: Some((requests, tracer)) }),
+        match reports
+            .recv_timeout(STOP_TIMEOUT)
+            .map_err(|_| StopError::Unresponsive)?
+        {
+            Ok(registers) => Ok(Self {
+                registers,
+                tracer: Some((requests, tracer)),
+            }),
             Err(error) => {
                 let _ = tracer.join();
                 Err(error)
@@ -76,34 +85,60 @@ impl Stopped {
 
     /// The registers with which the kernel would let it go on.
     pub fn resumption(&self) -> Registers {
-        let Registers { orig_rax: call, rax: result, rip, .. } = self.registers;
+        let Registers {
+            orig_rax: call,
+            rax: result,
+            rip,
+            ..
+        } = self.registers;
         let (rax, rip) = match result.cast_signed() {
             _ if call.cast_signed() < 0 => (result, rip),
             RESTART | RESTART_ALWAYS | RESTART_UNLESS_HANDLED => (call, rip - SYSCALL_BYTES),
-            RESTART_BLOCK => (libc::SYS_restart_syscall.cast_unsigned(), rip - SYSCALL_BYTES),
+            RESTART_BLOCK => (
+                libc::SYS_restart_syscall.cast_unsigned(),
+                rip - SYSCALL_BYTES,
+            ),
             _ => (result, rip),
         };
-        Registers { rax, rip, orig_rax: u64::MAX, ..self.registers }
+        Registers {
+            rax,
+            rip,
+            orig_rax: u64::MAX,
+            ..self.registers
+        }
     }
 
     pub fn set_registers(&self, registers: Registers) -> Result<(), StopError> {
-        self.ask(move |tid| ptrace::setregs(tid, registers))?.map_err(|_| StopError::Ended)
+        self.ask(move |tid| ptrace::setregs(tid, registers))?
+            .map_err(|_| StopError::Ended)
     }
 
     /// The `index`th of its seccomp filters, or the error's number.
     pub fn seccomp_filter(&self, index: usize) -> nix::Result<Vec<libc::sock_filter>> {
         const GET_FILTER: libc::c_uint = 0x420c;
         let read = move |tid: Pid| {
-            let mut filter = vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+            let mut filter = vec![
+                libc::sock_filter {
+                    code: 0,
+                    jt: 0,
+                    jf: 0,
+                    k: 0
+                };
+                libc::BPF_MAXINSNS as usize
+            ];
             // SAFETY: there is room for the longest filter.
-            let length = unsafe { libc::ptrace(GET_FILTER, tid.as_raw(), index, filter.as_mut_ptr()) };
+            let length =
+                unsafe { libc::ptrace(GET_FILTER, tid.as_raw(), index, filter.as_mut_ptr()) };
             filter.truncate(Errno::result(length)? as usize);
             Ok(filter)
         };
         self.ask(read).unwrap_or(Err(Errno::ESRCH))
     }
 
-    fn ask<T: Send + 'static>(&self, request: impl FnOnce(Pid) -> T + Send + 'static) -> Result<T, StopError> {
+    fn ask<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(Pid) -> T + Send + 'static,
+    ) -> Result<T, StopError> {
         let (answer, answers) = mpsc::channel();
         if let Some((requests, _)) = &self.tracer {
             let _ = requests.send(Box::new(move |tid| _ = answer.send(request(tid))));
@@ -121,7 +156,12 @@ impl Drop for Stopped {
     }
 }
 
-fn trace(tid: Pid, limit: Duration, report: &Sender<Result<Registers, StopError>>, requests: &Receiver<Request>) {
+fn trace(
+    tid: Pid,
+    limit: Duration,
+    report: &Sender<Result<Registers, StopError>>,
+    requests: &Receiver<Request>,
+) {
     let cause = match interrupt(tid) {
         Ok(cause) => cause,
         Err(error) => {
@@ -142,7 +182,11 @@ fn trace(tid: Pid, limit: Duration, report: &Sender<Result<Registers, StopError>
             request(tid);
         }
     }
-    let signal = if is_for_signal { cause.si_signo as usize } else { 0 };
+    let signal = if is_for_signal {
+        cause.si_signo as usize
+    } else {
+        0
+    };
     // SAFETY: this request takes a number and no pointer. nix's wrapper cannot pass on a real-time signal.
     unsafe { libc::ptrace(libc::PTRACE_DETACH, tid.as_raw(), 0usize, signal) };
 }
@@ -177,7 +221,10 @@ fn has_ended(tid: Pid) -> bool {
 fn undo_interruption(tid: Pid) -> nix::Result<Registers> {
     let mut registers = ptrace::getregs(tid)?;
     let call = registers.orig_rax.cast_signed();
-    if call >= 0 && call != libc::SYS_close && registers.rax.cast_signed() == -i64::from(libc::EINTR) {
+    if call >= 0
+        && call != libc::SYS_close
+        && registers.rax.cast_signed() == -i64::from(libc::EINTR)
+    {
         registers.rax = RESTART_UNLESS_HANDLED.cast_unsigned();
         ptrace::setregs(tid, registers)?;
     }

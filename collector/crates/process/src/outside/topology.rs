@@ -28,7 +28,11 @@ pub struct Gpu {
 
 /// Each architecture once.
 pub fn targets(gpus: &[Gpu]) -> Vec<String> {
-    gpus.iter().map(|gpu| gpu.info.target.clone()).collect::<BTreeSet<_>>().into_iter().collect()
+    gpus.iter()
+        .map(|gpu| gpu.info.target.clone())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 pub fn of_this_host() -> Vec<Gpu> {
@@ -38,12 +42,16 @@ pub fn of_this_host() -> Vec<Gpu> {
 impl ProcessHandle {
     /// A container may have a view of its own.
     pub fn gpus(&self) -> Vec<Gpu> {
-        Some(read(|path| self.open_system_file(path))).filter(|gpus| !gpus.is_empty()).unwrap_or_else(of_this_host)
+        Some(read(|path| self.open_system_file(path)))
+            .filter(|gpus| !gpus.is_empty())
+            .unwrap_or_else(of_this_host)
     }
 }
 
 fn read(open: impl Fn(&Path) -> io::Result<File>) -> Vec<Gpu> {
-    let text = |node, name| io::read_to_string(open(&PathBuf::from(format!("{NODES}/{node}/{name}")))?.take(1 << 16));
+    let text = |node, name| {
+        io::read_to_string(open(&PathBuf::from(format!("{NODES}/{node}/{name}")))?.take(1 << 16))
+    };
     let mut gpus = Vec::new();
     let mut index = 0;
     for node in 0..MAX_NODES {
@@ -64,14 +72,35 @@ fn read(open: impl Fn(&Path) -> io::Result<File>) -> Vec<Gpu> {
 
 fn parse(node: u32, index: u32, gpu_id: u32, properties: &str) -> Gpu {
     let pairs = properties.lines().filter_map(|line| line.split_once(' '));
-    let properties: Properties = pairs.filter_map(|(name, value)| Some((name.into(), value.parse().ok()?))).collect();
-    let number = |name: &str| properties.get(name).and_then(|&value| value.try_into().ok()).unwrap_or(0u32);
+    let properties: Properties = pairs
+        .filter_map(|(name, value)| Some((name.into(), value.parse().ok()?)))
+        .collect();
+    let number = |name: &str| {
+        properties
+            .get(name)
+            .and_then(|&value| value.try_into().ok())
+            .unwrap_or(0u32)
+    };
     let version = number("gfx_target_version");
-    let target = format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100);
+    let target = format!(
+        "gfx{}{:x}{:x}",
+        version / 10_000,
+        version / 100 % 100,
+        version % 100
+    );
     Gpu {
         gpu_id,
-        address: GpuAddress { node, pci_domain: number("domain"), pci_location: number("location_id") },
-        info: GpuInfo { node, index, target, pci_device_id: number("device_id") },
+        address: GpuAddress {
+            node,
+            pci_domain: number("domain"),
+            pci_location: number("location_id"),
+        },
+        info: GpuInfo {
+            node,
+            index,
+            target,
+            pci_device_id: number("device_id"),
+        },
         properties: properties.into(),
     }
 }
@@ -88,15 +117,34 @@ mod tests {
                 "0/gpu_id" | "0/properties" => "0\n",
                 "1/gpu_id" => return Err(ErrorKind::PermissionDenied.into()),
                 "2/gpu_id" => "4660\n",
-                "2/properties" => "gfx_target_version 90010\ndevice_id 29711\nlocation_id 768\ndomain 1\n",
+                "2/properties" => {
+                    "gfx_target_version 90010\ndevice_id 29711\nlocation_id 768\ndomain 1\n"
+                }
                 _ => return Err(ErrorKind::NotFound.into()),
             };
             std::fs::write(folder.path().join("file"), text)?;
             File::open(folder.path().join("file"))
         });
-        let info = GpuInfo { node: 2, index: 1, target: "gfx90a".into(), pci_device_id: 29711 };
-        let address = GpuAddress { node: 2, pci_domain: 1, pci_location: 768 };
-        assert_eq!(gpus, [Gpu { gpu_id: 4660, address, info, properties: gpus[0].properties.clone() }]);
+        let info = GpuInfo {
+            node: 2,
+            index: 1,
+            target: "gfx90a".into(),
+            pci_device_id: 29711,
+        };
+        let address = GpuAddress {
+            node: 2,
+            pci_domain: 1,
+            pci_location: 768,
+        };
+        assert_eq!(
+            gpus,
+            [Gpu {
+                gpu_id: 4660,
+                address,
+                info,
+                properties: gpus[0].properties.clone()
+            }]
+        );
         assert_eq!(gpus[0].properties["location_id"], 768);
     }
 }

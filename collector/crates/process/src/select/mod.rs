@@ -70,10 +70,24 @@ impl Selection {
 
     /// Fails if something that it names does not exist.
     pub fn resolve(&self) -> Result<Selector> {
-        let family = self.pids.iter().map(|&pid| Member::of(pid)).collect::<Result<_>>()?;
-        let container_ids = self.container.as_deref().map(container::find).transpose()?.unwrap_or_default();
+        let family = self
+            .pids
+            .iter()
+            .map(|&pid| Member::of(pid))
+            .collect::<Result<_>>()?;
+        let container_ids = self
+            .container
+            .as_deref()
+            .map(container::find)
+            .transpose()?
+            .unwrap_or_default();
         let cgroup = self.cgroup.as_deref().map(find_cgroup).transpose()?;
-        Ok(Selector { whole_node: self.is_whole_node(), family, container_ids, cgroup })
+        Ok(Selector {
+            whole_node: self.is_whole_node(),
+            family,
+            container_ids,
+            cgroup,
+        })
     }
 }
 
@@ -82,28 +96,47 @@ impl Member {
     pub fn of(pid: u32) -> Result<Self> {
         let find = || {
             let process = Process::new(Process::new(pid.try_into()?)?.status()?.tgid)?;
-            anyhow::Ok(Self { pid: process.pid as u32, start: process.stat()?.starttime })
+            anyhow::Ok(Self {
+                pid: process.pid as u32,
+                start: process.stat()?.starttime,
+            })
         };
-        find().ok().with_context(|| format!("there is no process {pid}; `gpu-trace dump` lists those that use a GPU"))
+        find().ok().with_context(|| {
+            format!("there is no process {pid}; `gpu-trace dump` lists those that use a GPU")
+        })
     }
 }
 
 impl Selector {
     /// Every selected process but this one, whether or not it uses a GPU. In order of pid.
     pub fn members(&mut self) -> Vec<Member> {
-        let stats: Vec<_> = processes().filter_map(|process| process.stat().ok()).collect();
-        let member = |stat: &procfs::process::Stat| Member { pid: stat.pid as u32, start: stat.starttime };
+        let stats: Vec<_> = processes()
+            .filter_map(|process| process.stat().ok())
+            .collect();
+        let member = |stat: &procfs::process::Stat| Member {
+            pid: stat.pid as u32,
+            start: stat.starttime,
+        };
         let mut children: HashMap<u32, Vec<Member>> = HashMap::new();
         for stat in &stats {
-            children.entry(stat.ppid as u32).or_default().push(member(stat));
+            children
+                .entry(stat.ppid as u32)
+                .or_default()
+                .push(member(stat));
         }
-        let mut pending: Vec<_> = stats.iter().map(member).filter(|member| self.family.contains(member)).collect();
+        let mut pending: Vec<_> = stats
+            .iter()
+            .map(member)
+            .filter(|member| self.family.contains(member))
+            .collect();
         self.family.clear();
         while let Some(parent) = pending.pop() {
             self.family.insert(parent);
             pending.extend(children.remove(&parent.pid).unwrap_or_default());
         }
-        let is_selected = |member: &Member| self.whole_node || self.family.contains(member) || self.holds(member.pid);
+        let is_selected = |member: &Member| {
+            self.whole_node || self.family.contains(member) || self.holds(member.pid)
+        };
         let mut members: Vec<_> = stats.iter().map(member).filter(is_selected).collect();
         members.retain(|member| member.pid != std::process::id());
         members.sort_unstable();
@@ -114,12 +147,18 @@ impl Selector {
         let mut listing = Listing::default();
         let driver_lists = Path::new(DRIVER_PROCESSES).is_dir();
         for member in self.members() {
-            let Ok(process) = Process::new(member.pid as i32) else { continue };
+            let Ok(process) = Process::new(member.pid as i32) else {
+                continue;
+            };
             match has_driver_open(&process) {
                 Ok(true) => listing.gpu_users.push(member),
                 Ok(false) => {}
                 Err(_) if !process.is_alive() => {}
-                Err(_) if Path::new(DRIVER_PROCESSES).join(member.pid.to_string()).exists() => {
+                Err(_)
+                    if Path::new(DRIVER_PROCESSES)
+                        .join(member.pid.to_string())
+                        .exists() =>
+                {
                     listing.gpu_users.push(member);
                 }
                 Err(_) if !self.whole_node && !driver_lists => listing.gpu_users.push(member),
@@ -132,10 +171,16 @@ impl Selector {
     /// Whether the container or the cgroup holds this process.
     fn holds(&self, pid: u32) -> bool {
         let is_selected = |path: &PathBuf| {
-            self.cgroup.as_ref().is_some_and(|cgroup| path.starts_with(cgroup))
-                || self.container_ids.iter().any(|id| container::is_in(path, id))
+            self.cgroup
+                .as_ref()
+                .is_some_and(|cgroup| path.starts_with(cgroup))
+                || self
+                    .container_ids
+                    .iter()
+                    .any(|id| container::is_in(path, id))
         };
-        (self.cgroup.is_some() || !self.container_ids.is_empty()) && cgroups(pid).iter().any(is_selected)
+        (self.cgroup.is_some() || !self.container_ids.is_empty())
+            && cgroups(pid).iter().any(is_selected)
     }
 }
 
@@ -146,13 +191,20 @@ fn processes() -> impl Iterator<Item = Process> {
 /// A process's place in each hierarchy.
 pub fn cgroups(pid: u32) -> Vec<PathBuf> {
     let lines = std::fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default();
-    lines.lines().filter_map(|line| line.splitn(3, ':').nth(2)).map(PathBuf::from).collect()
+    lines
+        .lines()
+        .filter_map(|line| line.splitn(3, ':').nth(2))
+        .map(PathBuf::from)
+        .collect()
 }
 
 /// Takes a cgroup's folder, wherever its hierarchy is mounted, or its path as `/proc/PID/cgroup` has it.
 fn find_cgroup(given: &Path) -> Result<PathBuf> {
     let mounts = Process::myself()?.mountinfo()?;
-    let hierarchies: Vec<_> = mounts.iter().filter(|mount| mount.fs_type.starts_with("cgroup")).collect();
+    let hierarchies: Vec<_> = mounts
+        .iter()
+        .filter(|mount| mount.fs_type.starts_with("cgroup"))
+        .collect();
     let folder = given.canonicalize().unwrap_or_default();
     let mounted = hierarchies.iter().find_map(|mount| {
         let below = folder.strip_prefix(&mount.mount_point).ok()?;
@@ -161,11 +213,22 @@ fn find_cgroup(given: &Path) -> Result<PathBuf> {
     if let Some(path) = mounted {
         return Ok(path);
     }
-    let below = given.strip_prefix(CGROUP_ROOT).or(given.strip_prefix("/")).unwrap_or(given);
+    let below = given
+        .strip_prefix(CGROUP_ROOT)
+        .or(given.strip_prefix("/"))
+        .unwrap_or(given);
     let path = Path::new("/").join(below);
-    let exists = hierarchies.iter().any(|mount| mount.mount_point.join(below).is_dir())
-        || processes().flat_map(|process| cgroups(process.pid as u32)).any(|cgroup| cgroup.starts_with(&path));
-    ensure!(exists, "there is no cgroup {}; /proc/PID/cgroup shows that of a process", given.display());
+    let exists = hierarchies
+        .iter()
+        .any(|mount| mount.mount_point.join(below).is_dir())
+        || processes()
+            .flat_map(|process| cgroups(process.pid as u32))
+            .any(|cgroup| cgroup.starts_with(&path));
+    ensure!(
+        exists,
+        "there is no cgroup {}; /proc/PID/cgroup shows that of a process",
+        given.display()
+    );
     Ok(path)
 }
 
@@ -183,12 +246,33 @@ mod tests {
         // `cat` ends with its input.
         let script = "exec 3<&0; cat <&3 >/dev/null & echo $!; exec sleep 600";
         let mut command = Command::new("sh");
-        let mut parent = command.args(["-c", script]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let mut parent = command
+            .args(["-c", script])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         let _input = parent.stdin.take();
-        let child: u32 =
-            BufReader::new(parent.stdout.take().unwrap()).lines().next().unwrap().unwrap().parse().unwrap();
-        let mut selector = Selection { pids: vec![parent.id()], ..Selection::default() }.resolve().unwrap();
-        let mut pids = || selector.members().iter().map(|member| member.pid).collect::<HashSet<_>>();
+        let child: u32 = BufReader::new(parent.stdout.take().unwrap())
+            .lines()
+            .next()
+            .unwrap()
+            .unwrap()
+            .parse()
+            .unwrap();
+        let mut selector = Selection {
+            pids: vec![parent.id()],
+            ..Selection::default()
+        }
+        .resolve()
+        .unwrap();
+        let mut pids = || {
+            selector
+                .members()
+                .iter()
+                .map(|member| member.pid)
+                .collect::<HashSet<_>>()
+        };
         let before = pids();
         parent.kill().unwrap();
         parent.wait().unwrap();
@@ -200,8 +284,26 @@ mod tests {
     #[test]
     fn what_does_not_exist_is_named() {
         let error = |selection: Selection| selection.resolve().err().unwrap().to_string();
-        assert!(error(Selection { pids: vec![u32::MAX], ..Selection::default() }).contains("no process 4294967295"));
-        assert!(error(Selection { cgroup: Some("/no/such".into()), ..Selection::default() }).contains("/no/such"));
-        assert!(error(Selection { container: Some("no-such".into()), ..Selection::default() }).contains("no-such"));
+        assert!(
+            error(Selection {
+                pids: vec![u32::MAX],
+                ..Selection::default()
+            })
+            .contains("no process 4294967295")
+        );
+        assert!(
+            error(Selection {
+                cgroup: Some("/no/such".into()),
+                ..Selection::default()
+            })
+            .contains("/no/such")
+        );
+        assert!(
+            error(Selection {
+                container: Some("no-such".into()),
+                ..Selection::default()
+            })
+            .contains("no-such")
+        );
     }
 }

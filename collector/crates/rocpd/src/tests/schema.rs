@@ -4,7 +4,11 @@ use crate::fixture::{Recording, mixed};
 
 /// The entries of a list, each as one line. In the file, an indented line continues the one before it.
 fn entries(list: &str) -> Vec<String> {
-    list.replace("\n  ", " ").lines().filter(|line| !line.starts_with('#')).map(str::to_owned).collect()
+    list.replace("\n  ", " ")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .map(str::to_owned)
+        .collect()
 }
 
 #[test]
@@ -25,13 +29,28 @@ fn the_tables_are_those_of_rocpd() {
             "SELECT \"from\" || '>' || \"table\" FROM pragma_foreign_key_list('{table}')
              WHERE (\"to\", on_update, on_delete) = ('id', 'CASCADE', 'NO ACTION') ORDER BY id DESC"
         ));
-        let sql = recording.query(&format!("SELECT sql FROM sqlite_schema WHERE name = '{table}'")).concat();
+        let sql = recording
+            .query(&format!(
+                "SELECT sql FROM sqlite_schema WHERE name = '{table}'"
+            ))
+            .concat();
         assert!(sql.contains("AUTOINCREMENT"), "{sql}");
-        let checks = sql.lines().filter_map(|line| Some(line[line.find("CHECK")?..].trim_end_matches(',').to_owned()));
-        let parts: Vec<_> = columns.into_iter().chain(unique).chain(checks).chain(keys).collect();
-        format!("{table}: {}", parts.join(", ")).replace(&suffix, "").replace(&guid, "GUID").replace("rocpd_", "")
+        let checks = sql
+            .lines()
+            .filter_map(|line| Some(line[line.find("CHECK")?..].trim_end_matches(',').to_owned()));
+        let parts: Vec<_> = columns
+            .into_iter()
+            .chain(unique)
+            .chain(checks)
+            .chain(keys)
+            .collect();
+        format!("{table}: {}", parts.join(", "))
+            .replace(&suffix, "")
+            .replace(&guid, "GUID")
+            .replace("rocpd_", "")
     };
-    let tables = recording.query("SELECT name FROM sqlite_schema WHERE type != 'view' AND name NOT GLOB 'sqlite_*'");
+    let tables = recording
+        .query("SELECT name FROM sqlite_schema WHERE type != 'view' AND name NOT GLOB 'sqlite_*'");
     let expected = entries(include_str!("tables.txt"));
     assert_eq!(tables.len(), expected.len());
     for (table, expected) in tables.iter().zip(expected) {
@@ -68,7 +87,8 @@ fn recording_with_every_table() -> Recording {
 #[test]
 fn every_view_has_its_columns_and_drops_no_row() {
     let recording = recording_with_every_table();
-    let views = recording.query("SELECT name FROM sqlite_schema WHERE type = 'view' AND name NOT GLOB 'rocpd_*'");
+    let views = recording
+        .query("SELECT name FROM sqlite_schema WHERE type = 'view' AND name NOT GLOB 'rocpd_*'");
     let expected = entries(include_str!("views.txt"));
     assert_eq!(views.len(), expected.len());
     for (view, expected) in views.iter().zip(expected) {
@@ -82,11 +102,25 @@ fn every_view_has_its_columns_and_drops_no_row() {
 fn the_views_that_sum_up_are_right() {
     let recording = recording_with_every_table();
     assert_eq!(
-        recording.query("SELECT total_calls, total_duration, average, round(percentage, 1) FROM top_kernels"),
+        recording.query(
+            "SELECT total_calls, total_duration, average, round(percentage, 1) FROM top_kernels"
+        ),
         ["2|229|114.5|91.6", "1|21|21|8.4"]
     );
-    assert_eq!(recording.query("SELECT name, total_calls FROM top LIMIT 1"), ["hsa_signal_wait_scacquire|3"]);
-    assert_eq!(recording.query("SELECT round(sum(percentage)) FROM top"), ["100"]);
-    assert_eq!(recording.query("SELECT type, GpuTime, WallTime, round(Busy, 2) FROM busy"), ["GPU|252000|190000|1.33"]);
-    assert_eq!(recording.query("SELECT counter_name, value, grid_size FROM counters_collection"), ["WAVES|18|6144"]);
+    assert_eq!(
+        recording.query("SELECT name, total_calls FROM top LIMIT 1"),
+        ["hsa_signal_wait_scacquire|3"]
+    );
+    assert_eq!(
+        recording.query("SELECT round(sum(percentage)) FROM top"),
+        ["100"]
+    );
+    assert_eq!(
+        recording.query("SELECT type, GpuTime, WallTime, round(Busy, 2) FROM busy"),
+        ["GPU|252000|190000|1.33"]
+    );
+    assert_eq!(
+        recording.query("SELECT counter_name, value, grid_size FROM counters_collection"),
+        ["WAVES|18|6144"]
+    );
 }

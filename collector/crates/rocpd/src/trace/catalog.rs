@@ -61,14 +61,20 @@ impl Catalog {
     pub(super) fn read(set: &TableSet) -> Result<Self> {
         let string = |row: &Row, column| anyhow::Ok(text(row, column)?.into_owned());
         let agent_columns = "type, absolute_index, logical_index, type_index, name";
-        let kernel_columns =
-            "coalesce(nullif(display_name, ''), kernel_name), arch_vgpr_count, accum_vgpr_count, sgpr_count";
+        let kernel_columns = "coalesce(nullif(display_name, ''), kernel_name), arch_vgpr_count, accum_vgpr_count, sgpr_count";
         Ok(Self {
             processes: Table::read(set, "info_process", "pid, command, environment", |row| {
-                Ok(Process { pid: integer(row, 1), command: string(row, 2)?, rank: rank(&text(row, 3)?) })
+                Ok(Process {
+                    pid: integer(row, 1),
+                    command: string(row, 2)?,
+                    rank: rank(&text(row, 3)?),
+                })
             })?,
             threads: Table::read(set, "info_thread", "tid, name", |row| {
-                Ok(Thread { tid: integer(row, 1), name: string(row, 2)? })
+                Ok(Thread {
+                    tid: integer(row, 1),
+                    name: string(row, 2)?,
+                })
             })?,
             agents: Table::read(set, "info_agent", agent_columns, |row| {
                 Ok(Agent {
@@ -80,10 +86,15 @@ impl Catalog {
                 })
             })?,
             queues: Table::read(set, "info_queue", "extdata", |row| {
-                Ok(serde_json::from_str::<extdata::Queue>(&text(row, 1)?).unwrap_or_default().hsa_id)
+                Ok(serde_json::from_str::<extdata::Queue>(&text(row, 1)?)
+                    .unwrap_or_default()
+                    .hsa_id)
             })?,
             kernels: Table::read(set, "info_kernel_symbol", kernel_columns, |row| {
-                Ok(Kernel { name: string(row, 1)?, registers: [2, 3, 4].map(|column| integer(row, column)) })
+                Ok(Kernel {
+                    name: string(row, 1)?,
+                    registers: [2, 3, 4].map(|column| integer(row, column)),
+                })
             })?,
             strings: Table::read(set, "string", "string", |row| string(row, 1))?,
         })
@@ -91,13 +102,24 @@ impl Catalog {
 }
 
 impl<T: Default> Table<T> {
-    fn read(set: &TableSet, table: &str, columns: &str, parse: impl Fn(&Row) -> Result<T>) -> Result<Self> {
+    fn read(
+        set: &TableSet,
+        table: &str,
+        columns: &str,
+        parse: impl Fn(&Row) -> Result<T>,
+    ) -> Result<Self> {
         let mut rows = FxHashMap::default();
-        set.for_each(&format!("SELECT id, {columns} FROM rocpd_{table}{{set}}"), |row| {
-            rows.insert(integer(row, 0), parse(row)?);
-            Ok(())
-        })?;
-        Ok(Self { rows, blank: T::default() })
+        set.for_each(
+            &format!("SELECT id, {columns} FROM rocpd_{table}{{set}}"),
+            |row| {
+                rows.insert(integer(row, 0), parse(row)?);
+                Ok(())
+            },
+        )?;
+        Ok(Self {
+            rows,
+            blank: T::default(),
+        })
     }
 
     pub fn values(&self) -> impl Iterator<Item = &T> {
@@ -116,15 +138,20 @@ impl<T> std::ops::Index<i64> for Table<T> {
 impl Agent {
     /// `GPU 3`
     pub fn label(&self) -> String {
-        self.index.map_or_else(|| "unknown device".to_owned(), |index| format!("{} {index}", self.kind))
+        self.index.map_or_else(
+            || "unknown device".to_owned(),
+            |index| format!("{} {index}", self.kind),
+        )
     }
 }
 
 /// From a process's environment, as a JSON object.
 pub fn rank(environment: &str) -> Option<u32> {
     let environment: Value = serde_json::from_str(environment).ok()?;
-    RANK_VARIABLES.iter().find_map(|&name| match &environment[name] {
-        Value::String(rank) => rank.trim().parse().ok(),
-        other => other.as_u64()?.try_into().ok(),
-    })
+    RANK_VARIABLES
+        .iter()
+        .find_map(|&name| match &environment[name] {
+            Value::String(rank) => rank.trim().parse().ok(),
+            other => other.as_u64()?.try_into().ok(),
+        })
 }

@@ -99,7 +99,8 @@ const SPAN: &str = "x.event_id, x.pid, x.tid, x.start, x.end, e.stack_id";
 /// Of a [`Call`].
 const NAMING: &str = "e.category_id, x.name_id, e.extdata";
 /// With the columns of a region.
-const SAMPLES: &str = "(SELECT t.pid, t.tid, s.timestamp AS start, s.timestamp AS end, t.name_id, s.event_id
+const SAMPLES: &str =
+    "(SELECT t.pid, t.tid, s.timestamp AS start, s.timestamp AS end, t.name_id, s.event_id
     FROM rocpd_sample{set} s CROSS JOIN rocpd_track{set} t ON t.id = s.track_id)";
 const EVENT: &str = "LEFT JOIN rocpd_event{set} e ON e.id = x.event_id";
 /// The earliest call that has the same `stack_id`, as `c`.
@@ -112,34 +113,60 @@ const HAS_WORK: &str = "e.stack_id != 0 AND e.stack_id IN (SELECT e.stack_id
 
 impl Scan {
     fn order(self) -> &'static str {
-        if self == Self::Timeline { "ORDER BY 4, 5 DESC" } else { "" }
+        if self == Self::Timeline {
+            "ORDER BY 4, 5 DESC"
+        } else {
+            ""
+        }
     }
 }
 
 /// The column for the start of the call that caused a row, and the join that it needs.
 fn call_start(is_wanted: bool) -> (&'static str, &'static str) {
-    if is_wanted { ("c.start", CALL) } else { ("NULL", "") }
+    if is_wanted {
+        ("c.start", CALL)
+    } else {
+        ("NULL", "")
+    }
 }
 
 impl Part<'_> {
-    pub fn dispatches(&self, scan: Scan, mut visit: impl FnMut(&Dispatch) -> Result<()>) -> Result<()> {
+    pub fn dispatches(
+        &self,
+        scan: Scan,
+        mut visit: impl FnMut(&Dispatch) -> Result<()>,
+    ) -> Result<()> {
         let (call_start, call) = call_start(scan == Scan::Timeline || !self.is_ours());
         let columns = self.dispatch_columns(call_start)?;
         let order = scan.order();
-        let sql = format!("SELECT {columns} FROM rocpd_kernel_dispatch{{set}} x {EVENT} {call} {order}");
+        let sql =
+            format!("SELECT {columns} FROM rocpd_kernel_dispatch{{set}} x {EVENT} {call} {order}");
         self.set.for_each(&sql, |row| visit(&Dispatch::read(row)?))
     }
 
     pub fn counters(&self, mut visit: impl FnMut(&CounterValue) -> Result<()>) -> Result<()> {
-        let sql = format!("SELECT {} FROM rocpd_kernel_dispatch{{set}} x {EVENT}", self.dispatch_columns("NULL")?);
+        let sql = format!(
+            "SELECT {} FROM rocpd_kernel_dispatch{{set}} x {EVENT}",
+            self.dispatch_columns("NULL")?
+        );
         self.set.for_each_counted(&sql, |row, means| {
             let dispatch = &Dispatch::read(row)?;
-            means.iter().try_for_each(|mean| visit(&CounterValue { dispatch, name: &mean.name, mean: mean.value }))
+            means.iter().try_for_each(|mean| {
+                visit(&CounterValue {
+                    dispatch,
+                    name: &mean.name,
+                    mean: mean.value,
+                })
+            })
         })
     }
 
     fn dispatch_columns(&self, call_start: &str) -> Result<String> {
-        let graph = if self.set.has_column("kernel_dispatch", "graph_exec_id")? { "x.graph_exec_id" } else { "0" };
+        let graph = if self.set.has_column("kernel_dispatch", "graph_exec_id")? {
+            "x.graph_exec_id"
+        } else {
+            "0"
+        };
         Ok(format!(
             "{SPAN}, x.dispatch_id, x.agent_id, x.queue_id, x.stream_id, x.kernel_id, x.group_segment_size,
              x.private_segment_size, x.workgroup_size_x, x.workgroup_size_y, x.workgroup_size_z,
@@ -149,18 +176,35 @@ impl Part<'_> {
 
     /// Samples come last, and as they are stored. They cannot overlap, and there may be one for each dispatch.
     pub fn calls(&self, scan: Scan, mut visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
-        let has_work = if scan == Scan::Timeline { HAS_WORK } else { "0" };
+        let has_work = if scan == Scan::Timeline {
+            HAS_WORK
+        } else {
+            "0"
+        };
         let order = scan.order();
-        let regions = format!("SELECT {SPAN}, {NAMING}, 0, {has_work} FROM rocpd_region{{set}} x {EVENT} {order}");
+        let regions = format!(
+            "SELECT {SPAN}, {NAMING}, 0, {has_work} FROM rocpd_region{{set}} x {EVENT} {order}"
+        );
         self.read_calls(&regions, &mut visit)?;
-        self.read_calls(&format!("SELECT {SPAN}, {NAMING}, 1, 0 FROM {SAMPLES} x {EVENT}"), visit)
+        self.read_calls(
+            &format!("SELECT {SPAN}, {NAMING}, 1, 0 FROM {SAMPLES} x {EVENT}"),
+            visit,
+        )
     }
 
     /// The regions that overlap any of these starts and ends.
-    pub fn calls_during(&self, times: &[(u64, u64)], visit: impl FnMut(&Call) -> Result<()>) -> Result<()> {
-        let overlaps: String =
-            times.iter().map(|(from, to)| format!(" OR x.start < {to} AND x.end > {from}")).collect();
-        let sql = format!("SELECT {SPAN}, {NAMING}, 0, 0 FROM rocpd_region{{set}} x {EVENT} WHERE 0{overlaps}");
+    pub fn calls_during(
+        &self,
+        times: &[(u64, u64)],
+        visit: impl FnMut(&Call) -> Result<()>,
+    ) -> Result<()> {
+        let overlaps: String = times
+            .iter()
+            .map(|(from, to)| format!(" OR x.start < {to} AND x.end > {from}"))
+            .collect();
+        let sql = format!(
+            "SELECT {SPAN}, {NAMING}, 0, 0 FROM rocpd_region{{set}} x {EVENT} WHERE 0{overlaps}"
+        );
         self.read_calls(&sql, visit)
     }
 
@@ -171,16 +215,35 @@ impl Part<'_> {
             message: Cow<'a, str>,
         }
         self.set.for_each(sql, |row| {
-            let [category, name] = [6, 7].map(|column| &*self.catalog.strings[integer(row, column)]);
+            let [category, name] =
+                [6, 7].map(|column| &*self.catalog.strings[integer(row, column)]);
             let extdata = &*text(row, 8)?;
-            let marker = category.starts_with("MARKER").then(|| serde_json::from_str::<Marker>(extdata).ok()).flatten();
-            let name = marker.as_ref().map(|marker| &*marker.message).filter(|text| !text.is_empty()).unwrap_or(name);
+            let marker = category
+                .starts_with("MARKER")
+                .then(|| serde_json::from_str::<Marker>(extdata).ok())
+                .flatten();
+            let name = marker
+                .as_ref()
+                .map(|marker| &*marker.message)
+                .filter(|text| !text.is_empty())
+                .unwrap_or(name);
             let [is_sample, has_work] = [9, 10].map(|column| integer(row, column) != 0);
-            visit(&Call { span: Span::read(row), category, name, extdata, is_sample, has_work })
+            visit(&Call {
+                span: Span::read(row),
+                category,
+                name,
+                extdata,
+                is_sample,
+                has_work,
+            })
         })
     }
 
-    pub fn copies(&self, scan: Scan, mut visit: impl FnMut(&MemoryCopy) -> Result<()>) -> Result<()> {
+    pub fn copies(
+        &self,
+        scan: Scan,
+        mut visit: impl FnMut(&MemoryCopy) -> Result<()>,
+    ) -> Result<()> {
         let (call_start, call) = call_start(scan == Scan::Timeline);
         let order = scan.order();
         let sql = format!(
@@ -189,7 +252,8 @@ impl Part<'_> {
         );
         self.set.for_each(&sql, |row| {
             // Agent 0 is rocprofv3's first CPU, so it cannot stand for none.
-            let [source_agent, destination_agent] = [7, 8].map(|column| row.get(column).unwrap_or(-1));
+            let [source_agent, destination_agent] =
+                [7, 8].map(|column| row.get(column).unwrap_or(-1));
             visit(&MemoryCopy {
                 span: Span::read(row),
                 name: &self.catalog.strings[integer(row, 6)],
@@ -202,7 +266,11 @@ impl Part<'_> {
         })
     }
 
-    pub fn allocations(&self, scan: Scan, mut visit: impl FnMut(&Allocation) -> Result<()>) -> Result<()> {
+    pub fn allocations(
+        &self,
+        scan: Scan,
+        mut visit: impl FnMut(&Allocation) -> Result<()>,
+    ) -> Result<()> {
         let sql = format!(
             "SELECT {SPAN}, x.type, x.level, x.agent_id, x.queue_id, x.address, x.size
              FROM rocpd_memory_allocate{{set}} x {EVENT} {}",
@@ -225,10 +293,13 @@ impl Part<'_> {
     pub fn has_rows(&self, table: &str) -> Result<bool> {
         let mut found = false;
         if self.set.has_column(table, "id")? {
-            self.set.for_each(&format!("SELECT 1 FROM rocpd_{table}{{set}} LIMIT 1"), |_| {
-                found = true;
-                Ok(())
-            })?;
+            self.set.for_each(
+                &format!("SELECT 1 FROM rocpd_{table}{{set}} LIMIT 1"),
+                |_| {
+                    found = true;
+                    Ok(())
+                },
+            )?;
         }
         Ok(found)
     }
@@ -258,8 +329,14 @@ impl Dispatch {
         struct Extdata {
             launched: Option<u64>,
         }
-        let published = serde_json::from_str::<Extdata>(&text(row, 20)?).ok().and_then(|extdata| extdata.launched);
-        let call_start = row.get_ref(21)?.as_i64().ok().map(|start| start.max(0).cast_unsigned());
+        let published = serde_json::from_str::<Extdata>(&text(row, 20)?)
+            .ok()
+            .and_then(|extdata| extdata.launched);
+        let call_start = row
+            .get_ref(21)?
+            .as_i64()
+            .ok()
+            .map(|start| start.max(0).cast_unsigned());
         Ok(Self {
             span: Span::read(row),
             id: integer(row, 6),
@@ -282,14 +359,20 @@ impl Dispatch {
 impl MemoryCopy<'_> {
     /// `host to device`
     pub fn direction(&self) -> String {
-        self.name.trim_start_matches("MEMORY_COPY_").to_lowercase().replace('_', " ")
+        self.name
+            .trim_start_matches("MEMORY_COPY_")
+            .to_lowercase()
+            .replace('_', " ")
     }
 }
 
 impl Allocation<'_> {
     /// `alloc`, `scratch free`
     pub fn label(&self) -> String {
-        format!("{} {}", self.level, self.operation).trim_start_matches("REAL ").trim().to_lowercase()
+        format!("{} {}", self.level, self.operation)
+            .trim_start_matches("REAL ")
+            .trim()
+            .to_lowercase()
     }
 }
 

@@ -18,7 +18,8 @@ pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Spa
 
 use crate::{Reader, TableSet, text, where_the_rest_is};
 
-pub const NO_ROOM: &str = "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
+pub const NO_ROOM: &str =
+    "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
 const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
 
 /// Only one file is open at a time, so there can be thousands.
@@ -62,7 +63,9 @@ impl Trace {
         let mut seen = HashMap::new();
         for path in paths {
             let path = path.as_ref();
-            trace.add(path, &mut seen).with_context(|| cannot_read(path))?;
+            trace
+                .add(path, &mut seen)
+                .with_context(|| cannot_read(path))?;
         }
         Ok(trace)
     }
@@ -70,13 +73,23 @@ impl Trace {
     /// `seen` has the first file of each recording, by node and guid.
     fn add(&mut self, path: &Path, seen: &mut HashMap<(usize, String), PathBuf>) -> Result<()> {
         let reader = Reader::open(path)?;
-        if let Some(version) = reader.sets().map(|set| &set.metadata.schema_version).find(|it| is_newer(it)) {
+        if let Some(version) = reader
+            .sets()
+            .map(|set| &set.metadata.schema_version)
+            .find(|it| is_newer(it))
+        {
             let known = NEWEST_SCHEMA.map(|part| part.to_string()).join(".");
             let path = path.display();
-            log::warn!("warning: {path} has rocpd schema {version}, which is newer than {known}; parts may be missed");
+            log::warn!(
+                "warning: {path} has rocpd schema {version}, which is newer than {known}; parts may be missed"
+            );
         }
         if reader.lacks_log() {
-            self.notes.push(format!("{} was cut short: {}.", path.display(), where_the_rest_is(path)));
+            self.notes.push(format!(
+                "{} was cut short: {}.",
+                path.display(),
+                where_the_rest_is(path)
+            ));
         }
         let mut nodes = Vec::new();
         for set in reader.sets() {
@@ -85,7 +98,9 @@ impl Trace {
             if let Some(twin) = seen.get(&(node, guid.clone())).filter(|_| !guid.is_empty()) {
                 let path = path.display();
                 let twin = twin.display();
-                self.notes.push(format!("{path} repeats a recording in {twin}, which counts once."));
+                self.notes.push(format!(
+                    "{path} repeats a recording in {twin}, which counts once."
+                ));
                 nodes.push(None);
             } else {
                 seen.insert((node, guid.clone()), path.to_owned());
@@ -93,20 +108,30 @@ impl Trace {
             }
         }
         self.notes.dedup();
-        self.files.push(File { path: path.to_owned(), nodes });
+        self.files.push(File {
+            path: path.to_owned(),
+            nodes,
+        });
         Ok(())
     }
 
     fn add_node(&mut self, set: &TableSet) -> Result<usize> {
-        let mut node = Node { start: set.metadata.start, ..Node::default() };
+        let mut node = Node {
+            start: set.metadata.start,
+            ..Node::default()
+        };
         let sql = "SELECT hostname, machine_id, (SELECT min(start) FROM rocpd_info_process{set} WHERE start > 0)
             FROM rocpd_info_node{set} LIMIT 1";
         set.for_each(sql, |row| {
-            (node.host, node.machine_id) = (Some(text(row, 0)?.into_owned()), text(row, 1)?.into_owned());
-            node.start = node.start.or(row.get::<_, i64>(2).ok().map(i64::cast_unsigned));
+            (node.host, node.machine_id) =
+                (Some(text(row, 0)?.into_owned()), text(row, 1)?.into_owned());
+            node.start = node
+                .start
+                .or(row.get::<_, i64>(2).ok().map(i64::cast_unsigned));
             Ok(())
         })?;
-        let is_same = |known: &Node| (&known.host, &known.machine_id) == (&node.host, &node.machine_id);
+        let is_same =
+            |known: &Node| (&known.host, &known.machine_id) == (&node.host, &node.machine_id);
         let Some(position) = self.nodes.iter().position(is_same) else {
             self.nodes.push(node);
             return Ok(self.nodes.len() - 1);
@@ -123,10 +148,22 @@ impl Trace {
             let reader = Reader::open(path).with_context(|| cannot_read(path))?;
             for (set, node) in reader.sets().zip(nodes) {
                 let Some(node) = *node else { continue };
-                let reason = if reader.lacks_log() { where_the_rest_is(path) } else { damaged(&set) };
+                let reason = if reader.lacks_log() {
+                    where_the_rest_is(path)
+                } else {
+                    damaged(&set)
+                };
                 let catalog = Catalog::read(&set);
-                (catalog.and_then(|catalog| visit(&Part { number, node, file: path, set, catalog })))
-                    .map_err(|error| blame(error, path, reason))?;
+                (catalog.and_then(|catalog| {
+                    visit(&Part {
+                        number,
+                        node,
+                        file: path,
+                        set,
+                        catalog,
+                    })
+                }))
+                .map_err(|error| blame(error, path, reason))?;
                 number += 1;
             }
         }
@@ -141,7 +178,11 @@ impl Part<'_> {
 }
 
 fn is_newer(version: &str) -> bool {
-    let parts: Vec<u32> = version.split('.').map_while(|part| part.trim().parse().ok()).take(3).collect();
+    let parts: Vec<u32> = version
+        .split('.')
+        .map_while(|part| part.trim().parse().ok())
+        .take(3)
+        .collect();
     parts[..] > NEWEST_SCHEMA[..]
 }
 
@@ -173,6 +214,9 @@ mod tests {
     #[test]
     fn versions_compare_by_number() {
         assert_eq!(["3", "3.0.6", "", "x"].map(super::is_newer), [false; 4]);
-        assert_eq!(["3.0.10", "3.1.0", "4", "10.0.0"].map(super::is_newer), [true; 4]);
+        assert_eq!(
+            ["3.0.10", "3.1.0", "4", "10.0.0"].map(super::is_newer),
+            [true; 4]
+        );
     }
 }

@@ -20,29 +20,88 @@ fn recording(bench: &TestEnv, file: &str, kernels: &[(u32, u32, &str)]) {
         )
     };
     let inserts: String = kernels.iter().map(insert).collect();
-    Foreign::new(bench, file, "alpha", 0).edit(&format!("DELETE FROM rocpd_kernel_dispatch{{set}}{inserts}"));
+    Foreign::new(bench, file, "alpha", 0).edit(&format!(
+        "DELETE FROM rocpd_kernel_dispatch{{set}}{inserts}"
+    ));
 }
 
 fn a_change_is_told_from_noise(bench: &TestEnv) {
-    recording(bench, "a.db", &[(1, 200, "100000 + n * 37 % 100 * 100"), (2, 8, "1000 + n * 1000"), (3, 1, "1000")]);
+    recording(
+        bench,
+        "a.db",
+        &[
+            (1, 200, "100000 + n * 37 % 100 * 100"),
+            (2, 8, "1000 + n * 1000"),
+            (3, 1, "1000"),
+        ],
+    );
     let cases = [
-        ("slower", (1, 200, "110500 + n * 37 % 100 * 100"), "slower", 1),
-        ("under_the_limit", (1, 200, "103000 + n * 37 % 100 * 100"), "slower", 0),
-        ("faster", (1, 200, "50000 + n * 37 % 100 * 100"), "faster", 0),
-        ("more_calls", (1, 400, "100000 + n * 37 % 100 * 100"), "same", 0),
-        ("one_stall", (1, 200, "iif(n, 100000 + n * 37 % 100 * 100, 90000000)"), "same", 0),
-        ("slower_behind_a_stall", (1, 20, "iif(n, 120000 + n * 37 % 100 * 100, 90000000)"), "slower", 1),
-        ("a_slow_fifth", (1, 200, "iif(n % 5, 100000 + n * 37 % 100 * 100, 400000)"), "slower", 1),
-        ("a_slow_tail", (1, 5000, "iif(n % 25, 100000 + n * 37 % 100 * 100, 100000000)"), "slower", 1),
+        (
+            "slower",
+            (1, 200, "110500 + n * 37 % 100 * 100"),
+            "slower",
+            1,
+        ),
+        (
+            "under_the_limit",
+            (1, 200, "103000 + n * 37 % 100 * 100"),
+            "slower",
+            0,
+        ),
+        (
+            "faster",
+            (1, 200, "50000 + n * 37 % 100 * 100"),
+            "faster",
+            0,
+        ),
+        (
+            "more_calls",
+            (1, 400, "100000 + n * 37 % 100 * 100"),
+            "same",
+            0,
+        ),
+        (
+            "one_stall",
+            (1, 200, "iif(n, 100000 + n * 37 % 100 * 100, 90000000)"),
+            "same",
+            0,
+        ),
+        (
+            "slower_behind_a_stall",
+            (1, 20, "iif(n, 120000 + n * 37 % 100 * 100, 90000000)"),
+            "slower",
+            1,
+        ),
+        (
+            "a_slow_fifth",
+            (1, 200, "iif(n % 5, 100000 + n * 37 % 100 * 100, 400000)"),
+            "slower",
+            1,
+        ),
+        (
+            "a_slow_tail",
+            (
+                1,
+                5000,
+                "iif(n % 25, 100000 + n * 37 % 100 * 100, 100000000)",
+            ),
+            "slower",
+            1,
+        ),
         ("noisy", (2, 8, "1900 + n * 1000"), "same", 0),
         ("once", (3, 1, "1500"), "same", 0),
         ("once_and_slight", (3, 1, "5000"), "slower", 0),
     ];
     for (name, kernel, verdict, status) in cases {
         recording(bench, name, &[kernel]);
-        let result = json(&run(bench, &format!("diff a.db {name} --fail-above 5% --json")).exits_with(status));
+        let result = json(
+            &run(bench, &format!("diff a.db {name} --fail-above 5% --json")).exits_with(status),
+        );
         let kernels = result["kernels"].as_array().unwrap();
-        let compared = kernels.iter().find(|kernel| kernel["verdict"] != "gone").unwrap();
+        let compared = kernels
+            .iter()
+            .find(|kernel| kernel["verdict"] != "gone")
+            .unwrap();
         assert_eq!(
             json!([compared["verdict"], result["failed"], kernels.len()]),
             json!([verdict, status == 1, 3]),
@@ -50,13 +109,25 @@ fn a_change_is_told_from_noise(bench: &TestEnv) {
         );
     }
     let failed = run(bench, "diff a.db slower --fail-above 5%").exits_with(1);
-    assert!(failed.stdout.starts_with("FAIL: gemm is 10.0% slower; the limit is 5%.\n"), "{failed}");
+    assert!(
+        failed
+            .stdout
+            .starts_with("FAIL: gemm is 10.0% slower; the limit is 5%.\n"),
+        "{failed}"
+    );
     let stalled = run(bench, "diff a.db one_stall --fail-above 5%").success();
-    assert!(stalled.stdout.contains("the noise, but the total GPU time has grown by 42"), "{stalled}");
+    assert!(
+        stalled
+            .stdout
+            .contains("the noise, but the total GPU time has grown by 42"),
+        "{stalled}"
+    );
     assert!(stalled.stdout.contains("% longer on average"), "{stalled}");
     let unlimited = run(bench, "diff faster a.db").success();
     assert!(
-        unlimited.stdout.starts_with("Kernels: 1 slower, 0 faster, 0 the same within noise, 2 new, 0 gone."),
+        unlimited
+            .stdout
+            .starts_with("Kernels: 1 slower, 0 faster, 0 the same within noise, 2 new, 0 gone."),
         "{unlimited}"
     );
     run(bench, "diff a.db a.db --fail-above 0%").success();
@@ -66,12 +137,19 @@ fn a_change_is_told_from_noise(bench: &TestEnv) {
 fn a_run_can_have_several_files(bench: &TestEnv) {
     for (rank, file) in (0..).zip(["a0", "a1", "b0", "b1"]) {
         let slowdown = if file == "b1" { 9000 } else { 0 };
-        Foreign::new(bench, file, "alpha", rank)
-            .edit(&format!("UPDATE rocpd_kernel_dispatch{{set}} SET end = end + {slowdown}"));
+        Foreign::new(bench, file, "alpha", rank).edit(&format!(
+            "UPDATE rocpd_kernel_dispatch{{set}} SET end = end + {slowdown}"
+        ));
     }
     let result = json(&run(bench, "diff a0 a1 a0 --to b0 b1 --json").success());
-    assert_eq!(result["before"], json!({"file": "a0 a1 a0", "kernels": 8, "gpu_time_ns": 16_000}));
-    assert_eq!(result["after"], json!({"file": "b0 b1", "kernels": 8, "gpu_time_ns": 52_000}));
+    assert_eq!(
+        result["before"],
+        json!({"file": "a0 a1 a0", "kernels": 8, "gpu_time_ns": 16_000})
+    );
+    assert_eq!(
+        result["after"],
+        json!({"file": "b0 b1", "kernels": 8, "gpu_time_ns": 52_000})
+    );
     assert_fails(run(bench, "diff a0 a1 b0 b1"), "--to");
 }
 
@@ -79,8 +157,14 @@ fn an_empty_trace_never_passes(bench: &TestEnv) {
     recording(bench, "a.db", &[(1, 9, "1000")]);
     recording(bench, "other.db", &[(2, 9, "1000")]);
     recording(bench, "empty.db", &[]);
-    assert_fails(run(bench, "diff a.db empty.db --fail-above 5%"), "empty.db is empty");
+    assert_fails(
+        run(bench, "diff a.db empty.db --fail-above 5%"),
+        "empty.db is empty",
+    );
     assert_fails(run(bench, "diff empty.db a.db"), "empty.db is empty");
-    assert_fails(run(bench, "diff a.db other.db --fail-above 5%"), "no kernel in common");
+    assert_fails(
+        run(bench, "diff a.db other.db --fail-above 5%"),
+        "no kernel in common",
+    );
     assert_fails(run(bench, "diff a.db a.db --fail-above 0.05"), "such as 5%");
 }

@@ -31,13 +31,24 @@ impl Foreign {
     fn new(bench: &TestEnv, file: &str, host: &str, rank: u32) -> Self {
         let guid = format!("{rank:08x}-565d-765d-bc41-19a2073d19ee");
         let set = format!("_{}", guid.replace('-', "_"));
-        let foreign = Self { database: Connection::open(bench.path(file)).unwrap(), set };
-        let sql = include_str!("rocprofv3.sql").replace("{guid}", &guid).replace("{host}", host);
-        foreign.edit(&sql.replace("{rank}", &rank.to_string()).replace("{pid}", &(700 + rank).to_string()))
+        let foreign = Self {
+            database: Connection::open(bench.path(file)).unwrap(),
+            set,
+        };
+        let sql = include_str!("rocprofv3.sql")
+            .replace("{guid}", &guid)
+            .replace("{host}", host);
+        foreign.edit(
+            &sql.replace("{rank}", &rank.to_string())
+                .replace("{pid}", &(700 + rank).to_string()),
+        )
     }
 
     fn edit(self, sql: &str) -> Self {
-        let sql = format!("PRAGMA synchronous = OFF; BEGIN; {}; COMMIT", sql.replace("{set}", &self.set));
+        let sql = format!(
+            "PRAGMA synchronous = OFF; BEGIN; {}; COMMIT",
+            sql.replace("{set}", &self.set)
+        );
         self.database.execute_batch(&sql).unwrap();
         self
     }
@@ -76,13 +87,17 @@ fn json(run: &Finished) -> Value {
 
 #[track_caller]
 fn assert_fails(run: Finished, reason: &str) {
-    assert!(run.code == 2 && run.stderr.contains(reason), "expected {reason:?} from {run}");
+    assert!(
+        run.code == 2 && run.stderr.contains(reason),
+        "expected {reason:?} from {run}"
+    );
 }
 
 /// Hidden ones too, but not the test's own logs.
 fn files_in(bench: &TestEnv, folder: &str) -> Vec<String> {
-    let names =
-        fs::read_dir(bench.path(folder)).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let names = fs::read_dir(bench.path(folder))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<_> = names.filter(|name| name != "logs").collect();
     names.sort();
     names

@@ -15,16 +15,27 @@ const GPU_UUID: i64 = 6_141_592_653_589_793_238;
 const NODE_ID: i64 = 2_718_281_828_459_045_235;
 
 pub fn add(suite: &mut Suite) {
-    suite.add(rocprofv3s_databases_lose_every_secret).without_device();
+    suite
+        .add(rocprofv3s_databases_lose_every_secret)
+        .without_device();
     suite.add(markers_are_kept_on_request).without_device();
-    suite.add(a_recording_with_a_finding_loses_every_secret).on([Release::Rocm7]).needs_root().simulator_only();
+    suite
+        .add(a_recording_with_a_finding_loses_every_secret)
+        .on([Release::Rocm7])
+        .needs_root()
+        .simulator_only();
     suite.add(a_dump_loses_every_secret).without_device();
 }
 
 /// All that was written into `out.FORMAT`, as text.
 fn export(bench: &TestEnv, arguments: &str, format: &str) -> String {
-    let written =
-        json(&run(bench, &format!("export {arguments} -f {format} -o out.{format} --force --json")).success());
+    let written = json(
+        &run(
+            bench,
+            &format!("export {arguments} -f {format} -o out.{format} --force --json"),
+        )
+        .success(),
+    );
     let mut bytes = Vec::new();
     for file in written["files"].as_array().unwrap() {
         bytes.extend(fs::read(bench.path(file.as_str().unwrap())).unwrap());
@@ -35,7 +46,8 @@ fn export(bench: &TestEnv, arguments: &str, format: &str) -> String {
 #[track_caller]
 fn assert_lacks(output: &str, secret: &str, format: &str) {
     if let Some(at) = output.find(secret) {
-        let around = &output[output.floor_char_boundary(at.saturating_sub(80))..output.ceil_char_boundary(at + 80)];
+        let around = &output
+            [output.floor_char_boundary(at.saturating_sub(80))..output.ceil_char_boundary(at + 80)];
         panic!("{format} has {around:?}");
     }
 }
@@ -66,26 +78,53 @@ fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
         CREATE TABLE rocpd_arg{set} (id INTEGER PRIMARY KEY, event_id DEFAULT 11, position DEFAULT 0, type, name, value);
         INSERT INTO rocpd_arg{set} (type, name, value) VALUES ('const char*', 'fname', 'secret'),
           ('hipUUID*', 'uuid', '{bytes=secret}'), ('char*', 'name', 'GPU_UUID'), ('size_t', 'size', '2048')"#;
-    let ids = [("NODE_ID", NODE_ID), ("GPU_UUID", GPU_UUID), ("HIVE_ID", HIVE_ID)];
-    let planted = ids.iter().fold(planted.to_owned(), |sql, (name, id)| sql.replace(name, &id.to_string()));
+    let ids = [
+        ("NODE_ID", NODE_ID),
+        ("GPU_UUID", GPU_UUID),
+        ("HIVE_ID", HIVE_ID),
+    ];
+    let planted = ids.iter().fold(planted.to_owned(), |sql, (name, id)| {
+        sql.replace(name, &id.to_string())
+    });
     Foreign::new(bench, "secret-1.db", "other-secret", 1).edit(&planted);
 
     for format in FORMATS {
-        assert!(export(bench, "secret-0.db secret-1.db", format).contains("secret"), "{format}");
+        assert!(
+            export(bench, "secret-0.db secret-1.db", format).contains("secret"),
+            "{format}"
+        );
         let output = export(bench, "secret-0.db secret-1.db --redact", format);
         assert_lacks(&output, "secret", format);
-        let bytes = if format == "rocpd" { fs::read(bench.path("out.rocpd")).unwrap() } else { Vec::new() };
+        let bytes = if format == "rocpd" {
+            fs::read(bench.path("out.rocpd")).unwrap()
+        } else {
+            Vec::new()
+        };
         for (name, id) in ids {
             assert_lacks(&output, &id.to_string(), format);
-            assert!(!bytes.windows(8).any(|stored| stored == id.to_be_bytes()), "{name}");
+            assert!(
+                !bytes.windows(8).any(|stored| stored == id.to_be_bytes()),
+                "{name}"
+            );
         }
-        assert!(["gemm", "hipLaunchKernel", "step"].iter().all(|name| output.contains(name)), "{format}");
+        assert!(
+            ["gemm", "hipLaunchKernel", "step"]
+                .iter()
+                .all(|name| output.contains(name)),
+            "{format}"
+        );
     }
     let report = json(&run(bench, "report --json out.rocpd"));
-    assert_eq!(json!([report["ranks"][1]["host"], report["totals"]["gpu_time_ns"]]), json!(["host-2", 16_000]));
+    assert_eq!(
+        json!([report["ranks"][1]["host"], report["totals"]["gpu_time_ns"]]),
+        json!(["host-2", 16_000])
+    );
     let out = Recording::open(bench.path("out.rocpd"));
     assert_eq!(out.count("pragma_foreign_key_check"), 0);
-    assert_eq!(out.count("rocpd_info_agent where extdata ->> 'cu_count' = 304"), 2);
+    assert_eq!(
+        out.count("rocpd_info_agent where extdata ->> 'cu_count' = 304"),
+        2
+    );
     assert_eq!(out.count("rocpd_arg where value = '2048'"), 1);
 }
 
@@ -96,7 +135,10 @@ fn markers_are_kept_on_request(bench: &TestEnv) {
         assert!(output.contains("model.pt on alpha"), "{format}");
         assert_lacks(&output, "--token", format);
     }
-    assert_fails(run(bench, "export a.db -f html -o page --keep-markers"), "--redact");
+    assert_fails(
+        run(bench, "export a.db -f html -o page --keep-markers"),
+        "--redact",
+    );
 }
 
 fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
@@ -105,14 +147,23 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
            mkdir 'my secret'; cp "$1" 'my secret'/secret-app
            exec "$0" record --stall 500ms -o {FILE} -- './my secret/secret-app' --token=secret"#
     );
-    let command = bench.on_device("unshare").args(["--uts", "sh", "-c", &record]);
-    let mut child = command.arg(bench.gpu_trace()).arg(bench.app("spin_kernel")).spawn();
+    let command = bench
+        .on_device("unshare")
+        .args(["--uts", "sh", "-c", &record]);
+    let mut child = command
+        .arg(bench.gpu_trace())
+        .arg(bench.app("spin_kernel"))
+        .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
     end(pid);
     child.wait().exits_with(137);
     let set = Recording::open(bench.path(FILE)).metadata("uuid");
-    let edit = |sql: &str| Connection::open(bench.path(FILE)).unwrap().execute_batch(&sql.replace("{set}", &set));
+    let edit = |sql: &str| {
+        Connection::open(bench.path(FILE))
+            .unwrap()
+            .execute_batch(&sql.replace("{set}", &set))
+    };
     edit(
         r#"INSERT INTO rocpd_metadata{set} (tag, value) VALUES ('gpu_trace_remark', 'Process 1 says secret.');
            UPDATE rocpd_info_process{set} SET environment = '{"ROCR_VISIBLE_DEVICES": "GPU-secret"}',
@@ -124,7 +175,11 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
         for format in FORMATS {
             let output = export(bench, &format!("{FILE} --redact"), format);
             assert_lacks(&output, "secret", format);
-            assert!(output.contains("kernel_not_finishing") && (format == "csv" || output.contains(kept)), "{format}");
+            assert!(
+                output.contains("kernel_not_finishing")
+                    && (format == "csv" || output.contains(kept)),
+                "{format}"
+            );
         }
     };
     assert!(export(bench, FILE, "html").contains("--token=secret"));
@@ -135,7 +190,9 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
 }
 
 fn a_dump_loses_every_secret(bench: &TestEnv) {
-    let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
+    let saved =
+        fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json"))
+            .unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
     dump["blind"] = json!("secret");
@@ -165,8 +222,16 @@ fn a_dump_loses_every_secret(bench: &TestEnv) {
     fs::write(bench.path("dump.json"), dump.to_string()).unwrap();
 
     let plain = export(bench, "dump.json", "html");
-    assert!(["secret.py", "for process secret", "secret+0x10"].iter().all(|secret| plain.contains(secret)));
+    assert!(
+        ["secret.py", "for process secret", "secret+0x10"]
+            .iter()
+            .all(|secret| plain.contains(secret))
+    );
     let output = export(bench, "dump.json --redact", "html");
     assert_lacks(&output, "secret", "html");
-    assert!(["hipStreamSynchronize", "all_reduce", "a VM fault"].iter().all(|kept| output.contains(kept)));
+    assert!(
+        ["hipStreamSynchronize", "all_reduce", "a VM fault"]
+            .iter()
+            .all(|kept| output.contains(kept))
+    );
 }

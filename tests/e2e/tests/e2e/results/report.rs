@@ -8,9 +8,15 @@ use serde_json::json;
 use super::{Foreign, assert_fails, files_in, hostile_name, json, run};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(busy_time_gaps_delays_and_copies_are_exact).without_device();
-    suite.add(ranks_share_a_gpu_only_on_one_node).without_device();
-    suite.add(every_command_warns_of_a_newer_schema_and_refuses_other_files).without_device();
+    suite
+        .add(busy_time_gaps_delays_and_copies_are_exact)
+        .without_device();
+    suite
+        .add(ranks_share_a_gpu_only_on_one_node)
+        .without_device();
+    suite
+        .add(every_command_warns_of_a_newer_schema_and_refuses_other_files)
+        .without_device();
     suite.add(names_cannot_steer_the_terminal).without_device();
 }
 
@@ -27,19 +33,45 @@ fn busy_time_gaps_delays_and_copies_are_exact(bench: &TestEnv) {
     assert_eq!(report["gpus"], json!([gpu]));
     let gap = &report["idle_gaps"][0];
     assert_eq!(
-        json!([gap["start_ns"], gap["duration_ns"], report["idle_gaps"][1]["duration_ns"]]),
+        json!([
+            gap["start_ns"],
+            gap["duration_ns"],
+            report["idle_gaps"][1]["duration_ns"]
+        ]),
         json!([4000, 10_000, 500])
     );
-    assert_eq!([&gap["previous_kernel"], &gap["next_kernel"]], ["relu", "gemm"]);
-    let call = |n: usize| json!([gap["host_calls"][n]["name"], gap["host_calls"][n]["overlap_ns"]]);
-    assert_eq!([call(0), call(1)], [json!(["hipMalloc", 9000]), json!(["step", 9900])]);
+    assert_eq!(
+        [&gap["previous_kernel"], &gap["next_kernel"]],
+        ["relu", "gemm"]
+    );
+    let call = |n: usize| {
+        json!([
+            gap["host_calls"][n]["name"],
+            gap["host_calls"][n]["overlap_ns"]
+        ])
+    };
+    assert_eq!(
+        [call(0), call(1)],
+        [json!(["hipMalloc", 9000]), json!(["step", 9900])]
+    );
     let delay = json!({"kernels": 3, "total_ns": 2100, "min_ns": 400, "p50_ns": 500, "p99_ns": 1200, "max_ns": 1200});
     assert_eq!(report["launch_delay"], delay);
-    assert_eq!(report["copies"], json!([{"direction": "host to device", "copies": 1, "bytes": 4096, "total_ns": 200}]));
-    assert_eq!(report["allocations"], json!([{"operation": "alloc", "calls": 1, "bytes": 2048, "total_ns": 7000}]));
+    assert_eq!(
+        report["copies"],
+        json!([{"direction": "host to device", "copies": 1, "bytes": 4096, "total_ns": 200}])
+    );
+    assert_eq!(
+        report["allocations"],
+        json!([{"operation": "alloc", "calls": 1, "bytes": 2048, "total_ns": 7000}])
+    );
     assert_eq!(report["kernels"][0]["counters"]["SQ_WAVES"]["mean"], 18.5);
 
-    let text = run(bench, "report a.db").success().stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    let text = run(bench, "report a.db")
+        .success()
+        .stdout
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
     for line in [
         "0 40.0 7.00us 10.5us 4 gfx942",
         "0 10.0us 700 hipMalloc (90%), then gemm",
@@ -60,34 +92,74 @@ fn ranks_share_a_gpu_only_on_one_node(bench: &TestEnv) {
     // Nobody watched the hour before it.
     Foreign::new(bench, "later.db", "alpha", 2)
         .edit("UPDATE rocpd_kernel_dispatch{set} SET start = start + 3600000000000, end = end + 3600000000000");
-    Foreign::new(bench, "other.db", "beta", 3).edit("DELETE FROM rocpd_kernel_dispatch{set} WHERE kernel_id = 2");
+    Foreign::new(bench, "other.db", "beta", 3)
+        .edit("DELETE FROM rocpd_kernel_dispatch{set} WHERE kernel_id = 2");
     let report = json(&run(bench, "report merged.db later.db other.db merged.db --json").success());
-    let gpu = |n: usize| json!(["host", "kernels", "busy_ns", "idle_ns"].map(|key| &report["gpus"][n][key]));
-    assert_eq!([gpu(0), gpu(1)], [json!(["alpha", 12, 17_000, 18_000]), json!(["beta", 3, 6000, 11_500])]);
-    let rank =
-        json!({"rank": 1, "host": "alpha", "pid": 701, "kernels": 4, "compute_ns": 10_000, "collective_ns": 1000});
+    let gpu = |n: usize| {
+        json!(["host", "kernels", "busy_ns", "idle_ns"].map(|key| &report["gpus"][n][key]))
+    };
+    assert_eq!(
+        [gpu(0), gpu(1)],
+        [
+            json!(["alpha", 12, 17_000, 18_000]),
+            json!(["beta", 3, 6000, 11_500])
+        ]
+    );
+    let rank = json!({"rank": 1, "host": "alpha", "pid": 701, "kernels": 4, "compute_ns": 10_000, "collective_ns": 1000});
     assert_eq!(report["ranks"][1], rank);
-    assert_eq!(report["skew"], json!({"slowest_rank": 1, "fastest_rank": 3, "median_ns": 7000, "spread_ns": 5000}));
+    assert_eq!(
+        report["skew"],
+        json!({"slowest_rank": 1, "fastest_rank": 3, "median_ns": 7000, "spread_ns": 5000})
+    );
 }
 
 fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv) {
     for (file, version) in [("known.db", "3.0.6"), ("newer.db", "3.1.0")] {
-        Foreign::new(bench, file, "alpha", 0)
-            .edit(&format!("UPDATE rocpd_metadata{{set}} SET value = '{version}' WHERE tag = 'schema_version'"));
+        Foreign::new(bench, file, "alpha", 0).edit(&format!(
+            "UPDATE rocpd_metadata{{set}} SET value = '{version}' WHERE tag = 'schema_version'"
+        ));
     }
     fs::write(bench.path("text.db"), "not a database").unwrap();
     let before = fs::read(bench.path("known.db")).unwrap();
-    let exports = ["perfetto", "html", "csv", "rocpd"].map(|it| format!("export --force --format {it} -o out.{it}"));
-    for command in exports.iter().map(|line| &**line).chain(["report", "diff known.db"]) {
-        assert_fails(run(bench, &format!("{command} text.db")), "cannot read text.db: it is not an SQLite database");
-        assert!(!run(bench, &format!("{command} known.db")).success().stderr.contains("warning"));
+    let exports = ["perfetto", "html", "csv", "rocpd"]
+        .map(|it| format!("export --force --format {it} -o out.{it}"));
+    for command in exports
+        .iter()
+        .map(|line| &**line)
+        .chain(["report", "diff known.db"])
+    {
+        assert_fails(
+            run(bench, &format!("{command} text.db")),
+            "cannot read text.db: it is not an SQLite database",
+        );
+        assert!(
+            !run(bench, &format!("{command} known.db"))
+                .success()
+                .stderr
+                .contains("warning")
+        );
         let newer = run(bench, &format!("{command} newer.db")).success();
-        assert_eq!(newer.stderr.matches("newer.db has rocpd schema 3.1.0").count(), 1, "{newer}");
+        assert_eq!(
+            newer
+                .stderr
+                .matches("newer.db has rocpd schema 3.1.0")
+                .count(),
+            1,
+            "{newer}"
+        );
     }
     assert!(fs::read(bench.path("known.db")).unwrap() == before);
     assert_eq!(
         files_in(bench, ""),
-        ["known.db", "newer.db", "out.csv", "out.html", "out.perfetto", "out.rocpd", "text.db"]
+        [
+            "known.db",
+            "newer.db",
+            "out.csv",
+            "out.html",
+            "out.perfetto",
+            "out.rocpd",
+            "text.db"
+        ]
     );
 }
 
@@ -97,7 +169,8 @@ fn names_cannot_steer_the_terminal(bench: &TestEnv) {
     for line in ["report a.db b.db", "diff a.db b.db"] {
         let text = run(bench, line).success().stdout;
         assert!(
-            text.contains("DROP TABLE x; --{set}") && !text.contains(|c: char| c.is_control() && c != '\n'),
+            text.contains("DROP TABLE x; --{set}")
+                && !text.contains(|c: char| c.is_control() && c != '\n'),
             "{line}"
         );
     }

@@ -11,13 +11,26 @@ use serde_json::{Value, json};
 use super::{Foreign, assert_fails, hostile_name, json, run};
 
 pub fn add(suite: &mut Suite) {
-    suite.add(perfetto_has_tracks_flows_and_means).without_device();
-    suite.add(perfetto_keeps_nodes_apart_and_names_whole).without_device();
-    suite.add(the_page_sorts_and_shows_names_as_text).without_device();
+    suite
+        .add(perfetto_has_tracks_flows_and_means)
+        .without_device();
+    suite
+        .add(perfetto_keeps_nodes_apart_and_names_whole)
+        .without_device();
+    suite
+        .add(the_page_sorts_and_shows_names_as_text)
+        .without_device();
     suite.add(the_page_annotates_disassembly).without_device();
-    suite.add(the_page_does_not_grow_with_the_trace).without_device();
-    suite.add(the_page_draws_a_dumps_wait_chain).without_device();
-    suite.add(every_format_agrees_on_a_tinygrad_matmul).on([Release::Rocm6]).simulator_only();
+    suite
+        .add(the_page_does_not_grow_with_the_trace)
+        .without_device();
+    suite
+        .add(the_page_draws_a_dumps_wait_chain)
+        .without_device();
+    suite
+        .add(every_format_agrees_on_a_tinygrad_matmul)
+        .on([Release::Rocm6])
+        .simulator_only();
 }
 
 #[derive(Debug, Deserialize)]
@@ -40,29 +53,58 @@ fn python_packages() -> PathBuf {
 }
 
 fn perfetto(bench: &TestEnv, inputs: &str) -> Vec<Event> {
-    run(bench, &format!("export {inputs} --format perfetto -o out.pftrace")).success();
-    let decoder = bench.on_host("python3").env("PYTHONPATH", python_packages());
-    let decoded = decoder.args(["-c", include_str!("decode_perfetto.py"), "out.pftrace"]).run().success();
+    run(
+        bench,
+        &format!("export {inputs} --format perfetto -o out.pftrace"),
+    )
+    .success();
+    let decoder = bench
+        .on_host("python3")
+        .env("PYTHONPATH", python_packages());
+    let decoded = decoder
+        .args(["-c", include_str!("decode_perfetto.py"), "out.pftrace"])
+        .run()
+        .success();
     serde_json::from_str(&decoded.stdout).unwrap()
 }
 
 /// What `probe.js` finds.
 fn page(bench: &TestEnv, inputs: &str) -> Value {
-    let chromium =
-        places::on_path("chromium").unwrap_or_else(|| skip("chromium is not installed; run `cargo xtask setup`"));
+    let chromium = places::on_path("chromium")
+        .unwrap_or_else(|| skip("chromium is not installed; run `cargo xtask setup`"));
     run(bench, &format!("export {inputs} --format html -o out.html")).success();
     let html = fs::read_to_string(bench.path("out.html")).unwrap();
-    fs::write(bench.path("probed.html"), format!("{html}<script>{{{}}}</script>", include_str!("probe.js"))).unwrap();
+    fs::write(
+        bench.path("probed.html"),
+        format!("{html}<script>{{{}}}</script>", include_str!("probe.js")),
+    )
+    .unwrap();
     // Its sandbox does not work for root. It reaches neither the network nor the desktop's services.
     let options = "--headless --no-sandbox --disable-gpu --user-data-dir=profile --window-size=1280,900 \
                    --disable-background-networking --no-proxy-server --dump-dom probed.html";
-    let browser = bench.on_host(chromium).arg("--host-resolver-rules=MAP * ~NOTFOUND").env("HOME", bench.path(""));
-    let browser = browser.env("DBUS_SESSION_BUS_ADDRESS", "disabled:").env("DBUS_SYSTEM_BUS_ADDRESS", "disabled:");
+    let browser = bench
+        .on_host(chromium)
+        .arg("--host-resolver-rules=MAP * ~NOTFOUND")
+        .env("HOME", bench.path(""));
+    let browser = browser
+        .env("DBUS_SESSION_BUS_ADDRESS", "disabled:")
+        .env("DBUS_SYSTEM_BUS_ADDRESS", "disabled:");
     let shown = browser.args(options.split_whitespace()).run().success();
-    let found = shown.stdout.strip_prefix("<!DOCTYPE html>").and_then(|dom| dom.split("PROBE").nth(1));
-    let found = found.unwrap_or_default().replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&");
-    let found: Value = serde_json::from_str(&found).unwrap_or_else(|error| panic!("{error} in {shown}"));
-    assert_eq!(json!([found["links"], found["scripts"], found["overflows"]]), json!([0, 2, false]));
+    let found = shown
+        .stdout
+        .strip_prefix("<!DOCTYPE html>")
+        .and_then(|dom| dom.split("PROBE").nth(1));
+    let found = found
+        .unwrap_or_default()
+        .replace("&lt;", "<")
+        .replace("&gt;", ">")
+        .replace("&amp;", "&");
+    let found: Value =
+        serde_json::from_str(&found).unwrap_or_else(|error| panic!("{error} in {shown}"));
+    assert_eq!(
+        json!([found["links"], found["scripts"], found["overflows"]]),
+        json!([0, 2, false])
+    );
     found
 }
 
@@ -70,9 +112,23 @@ fn perfetto_has_tracks_flows_and_means(bench: &TestEnv) {
     Foreign::new(bench, "a.db", "alpha", 0);
     let events = perfetto(bench, "a.db");
     let line = |event: &Event| {
-        let Event { track, name, start, end, flows, value, .. } = event;
-        let rest = end.map(|end| format!("-{end}")).or(value.map(|value| format!(" = {value}"))).unwrap_or_default();
-        format!("{}: {name:.15} {start}{rest} {flows:?}", track.strip_prefix("/pid 700/").unwrap())
+        let Event {
+            track,
+            name,
+            start,
+            end,
+            flows,
+            value,
+            ..
+        } = event;
+        let rest = end
+            .map(|end| format!("-{end}"))
+            .or(value.map(|value| format!(" = {value}")))
+            .unwrap_or_default();
+        format!(
+            "{}: {name:.15} {start}{rest} {flows:?}",
+            track.strip_prefix("/pid 700/").unwrap()
+        )
     };
     let expected = [
         "Thread 700: hipMemcpy 100-450 [5]",
@@ -95,7 +151,10 @@ fn perfetto_has_tracks_flows_and_means(bench: &TestEnv) {
         "GPU 0 gfx942/Queue 1: ncclDevKernel 17500-18500 []",
     ];
     assert_eq!(events.iter().map(line).collect::<Vec<_>>(), expected);
-    assert_eq!(events[1].details, json!({"bytes": 4096, "from": "CPU 0", "to": "GPU 0", "stream": 0}));
+    assert_eq!(
+        events[1].details,
+        json!({"bytes": 4096, "from": "CPU 0", "to": "GPU 0", "stream": 0})
+    );
     assert_eq!(events[6].details["grid"], "1024x4x3");
 }
 
@@ -115,12 +174,31 @@ fn perfetto_keeps_nodes_apart_and_names_whole(bench: &TestEnv) {
     let find = |name: &str| events.iter().find(|event| event.name == name).unwrap();
     let here = find(&String::from_utf8_lossy(&hostile_name()));
     let there = find("gemm");
-    assert!(here.track.starts_with("/pid 700/") && !there.track.starts_with("/pid 700/"), "{}", there.track);
+    assert!(
+        here.track.starts_with("/pid 700/") && !there.track.starts_with("/pid 700/"),
+        "{}",
+        there.track
+    );
     assert_eq!((there.start, there.end), (500, Some(2500)));
-    assert_eq!(events.iter().filter(|event| event.flows == there.flows).count(), 2);
-    assert_eq!(events.iter().filter(|event| event.end == Some(event.start + 10_000)).count(), 100);
+    assert_eq!(
+        events
+            .iter()
+            .filter(|event| event.flows == there.flows)
+            .count(),
+        2
+    );
+    assert_eq!(
+        events
+            .iter()
+            .filter(|event| event.end == Some(event.start + 10_000))
+            .count(),
+        100
+    );
     let finding = find("doorbell_short");
-    assert_eq!((&*finding.track, finding.end), ("/pid 700/Findings", Some(9000)));
+    assert_eq!(
+        (&*finding.track, finding.end),
+        ("/pid 700/Findings", Some(9000))
+    );
     assert_eq!(finding.details["summary"], "It is short.");
 }
 
@@ -133,17 +211,33 @@ fn the_page_sorts_and_shows_names_as_text(bench: &TestEnv) {
     let kernels = page["kernels"].as_array().unwrap();
     assert_eq!(
         json!([kernels[0], kernels[2], kernels[3]]),
-        json!([["gemm", 2, 5000], ["relu", 1, 2000], ["ncclDevKernel", 1, 1000]])
+        json!([
+            ["gemm", 2, 5000],
+            ["relu", 1, 2000],
+            ["ncclDevKernel", 1, 1000]
+        ])
     );
     assert!(
-        kernels[1][0].as_str().unwrap().starts_with(r#"=1+1",'); DROP TABLE x; --{set}</script></title><img src=x>"#)
+        kernels[1][0]
+            .as_str()
+            .unwrap()
+            .starts_with(r#"=1+1",'); DROP TABLE x; --{set}</script></title><img src=x>"#)
     );
     assert!(!page["tags"].as_array().unwrap().contains(&json!("img")));
     let sorted = &page["sorted"];
-    assert_eq!([&sorted[0][0], &sorted[1][0], &sorted[1][3]], ["gemm", "ncclDevKernel", "gemm"]);
+    assert_eq!(
+        [&sorted[0][0], &sorted[1][0], &sorted[1][3]],
+        ["gemm", "ncclDevKernel", "gemm"]
+    );
     // By 700ns and 600ns, after those in microseconds.
-    assert_eq!([&sorted[2][2], &sorted[2][3]], ["hipMemcpy", "hipLaunchKernel"]);
-    assert_eq!(json!([page["lanes"], page["painted"]]), json!([["GPU 0", "Copies", "GPU 0", "Copies"], 6]));
+    assert_eq!(
+        [&sorted[2][2], &sorted[2][3]],
+        ["hipMemcpy", "hipLaunchKernel"]
+    );
+    assert_eq!(
+        json!([page["lanes"], page["painted"]]),
+        json!([["GPU 0", "Copies", "GPU 0", "Copies"], 6])
+    );
     assert!(fs::metadata(bench.path("out.html")).unwrap().len() < 200_000);
 }
 
@@ -162,8 +256,21 @@ fn the_page_annotates_disassembly(bench: &TestEnv) {
     let page = page(bench, "a.db --redact");
     let rows = page["instructions"].as_array().unwrap();
     assert_eq!(rows.len(), 5 + 3);
-    assert_eq!(rows[1], json!(["0x270c", "v_op <img> 2499", "", "", "gemm.hip:2499", ""]));
-    assert_eq!(rows[2], json!(["0x2710", "v_op <img> 2500", "75.0%", "3", "gemm.hip:2500", "WAITCNT"]));
+    assert_eq!(
+        rows[1],
+        json!(["0x270c", "v_op <img> 2499", "", "", "gemm.hip:2499", ""])
+    );
+    assert_eq!(
+        rows[2],
+        json!([
+            "0x2710",
+            "v_op <img> 2500",
+            "75.0%",
+            "3",
+            "gemm.hip:2500",
+            "WAITCNT"
+        ])
+    );
 }
 
 fn the_page_does_not_grow_with_the_trace(bench: &TestEnv) {
@@ -173,14 +280,23 @@ fn the_page_does_not_grow_with_the_trace(bench: &TestEnv) {
              INSERT INTO rocpd_kernel_dispatch{{set}} (kernel_id, start, end)
              SELECT 1 + n % 3, n * 1000, n * 1000 + n * n % 997 FROM more"
         ));
-        run(bench, &format!("export {kernels} --format html -o out.html --force")).success();
+        run(
+            bench,
+            &format!("export {kernels} --format html -o out.html --force"),
+        )
+        .success();
         fs::metadata(bench.path("out.html")).unwrap().len()
     });
-    assert!(large < small + small / 10, "{small} bytes, and then {large}");
+    assert!(
+        large < small + small / 10,
+        "{small} bytes, and then {large}"
+    );
 }
 
 fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
-    let saved = fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json")).unwrap();
+    let saved =
+        fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json"))
+            .unwrap();
     let mut dump: Value = serde_json::from_slice(&saved).unwrap();
     dump["host"] = json!("secret-host");
     for it in dump["processes"].as_array_mut().unwrap().iter_mut() {
@@ -189,15 +305,35 @@ fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
     fs::write(bench.path("dump.json"), dump.to_string()).unwrap();
     let verdict = json(&run(bench, "report dump.json --json"));
     let findings = verdict["findings"].as_array().unwrap();
-    let links: Vec<_> = findings.iter().flat_map(|finding| finding["chain"].as_array().unwrap()).collect();
+    let links: Vec<_> = findings
+        .iter()
+        .flat_map(|finding| finding["chain"].as_array().unwrap())
+        .collect();
 
     let page = page(bench, "dump.json");
-    assert_eq!(page["chain"], json!(links.iter().map(|link| &link["text"]).collect::<Vec<_>>()));
-    assert_eq!(page["arrows"], links.iter().filter(|link| link["depth"].as_u64() > Some(1)).count());
+    assert_eq!(
+        page["chain"],
+        json!(links.iter().map(|link| &link["text"]).collect::<Vec<_>>())
+    );
+    assert_eq!(
+        page["arrows"],
+        links
+            .iter()
+            .filter(|link| link["depth"].as_u64() > Some(1))
+            .count()
+    );
     assert!(page["arrows"].as_u64() > Some(3) && page["spills"] == false);
-    assert!(page["text"].as_str().unwrap().contains(findings[0]["summary"].as_str().unwrap()));
+    assert!(
+        page["text"]
+            .as_str()
+            .unwrap()
+            .contains(findings[0]["summary"].as_str().unwrap())
+    );
 
-    assert_fails(run(bench, "export dump.json --format csv -o out"), "only --format html");
+    assert_fails(
+        run(bench, "export dump.json --format csv -o out"),
+        "only --format html",
+    );
 }
 
 fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
@@ -205,42 +341,95 @@ fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
                    a = Tensor([[float(i + j) for j in range(16)] for i in range(16)])\n\
                    for _ in range(3): print((a @ a).tolist()[1][2], (a + a).tolist()[1][2])";
     let rocm = places::cache().join(bench.release().cache_part().unwrap());
-    let record = bench.on_device(bench.gpu_trace()).env("PYTHONPATH", python_packages()).env("ROCM_PATH", rocm);
-    let record = record.env("DEV", "HIP").env("XDG_CACHE_HOME", bench.path("cache"));
-    let traced = record.args(["record", "-o", "trace.db", "--", "python3", "-c", program]).run().success();
+    let record = bench
+        .on_device(bench.gpu_trace())
+        .env("PYTHONPATH", python_packages())
+        .env("ROCM_PATH", rocm);
+    let record = record
+        .env("DEV", "HIP")
+        .env("XDG_CACHE_HOME", bench.path("cache"));
+    let traced = record
+        .args(["record", "-o", "trace.db", "--", "python3", "-c", program])
+        .run()
+        .success();
     assert_eq!(traced.stdout.matches("1632.0 6.0").count(), 3, "{traced}");
 
     type Totals = BTreeMap<String, (u64, u64)>;
     let sum = |rows: Vec<(String, u64, u64)>| {
-        rows.into_iter().fold(Totals::new(), |mut totals, (name, calls, time)| {
-            let total = totals.entry(name).or_default();
-            *total = (total.0 + calls, total.1 + time);
-            totals
-        })
+        rows.into_iter()
+            .fold(Totals::new(), |mut totals, (name, calls, time)| {
+                let total = totals.entry(name).or_default();
+                *total = (total.0 + calls, total.1 + time);
+                totals
+            })
     };
-    let of_database =
-        |file| sum(Recording::open(bench.path(file)).column("select json_array(name, 1, duration) from kernels"));
+    let of_database = |file| {
+        sum(Recording::open(bench.path(file))
+            .column("select json_array(name, 1, duration) from kernels"))
+    };
     let expected = of_database("trace.db");
-    assert!(expected.iter().any(|(name, &(calls, _))| name.starts_with("r_") && calls == 3), "{expected:?}");
+    assert!(
+        expected
+            .iter()
+            .any(|(name, &(calls, _))| name.starts_with("r_") && calls == 3),
+        "{expected:?}"
+    );
 
     let report = json(&run(bench, "report trace.db --json"));
-    let timed = report["kernels"].as_array().unwrap().iter().filter(|kernel| kernel["timed"] != 0);
-    let timed = timed.map(|kernel| json!([kernel["name"], kernel["timed"], kernel["gpu_time"]["total_ns"]]));
-    assert_eq!(sum(serde_json::from_value(timed.collect()).unwrap()), expected);
-    assert_eq!(sum(serde_json::from_value(page(bench, "trace.db")["kernels"].take()).unwrap()), expected);
+    let timed = report["kernels"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|kernel| kernel["timed"] != 0);
+    let timed = timed.map(|kernel| {
+        json!([
+            kernel["name"],
+            kernel["timed"],
+            kernel["gpu_time"]["total_ns"]
+        ])
+    });
+    assert_eq!(
+        sum(serde_json::from_value(timed.collect()).unwrap()),
+        expected
+    );
+    assert_eq!(
+        sum(serde_json::from_value(page(bench, "trace.db")["kernels"].take()).unwrap()),
+        expected
+    );
     run(bench, "export trace.db --format rocpd -o strict.db").success();
     assert_eq!(of_database("strict.db"), expected);
 
     run(bench, "export trace.db --format csv -o csv").success();
     let csv = fs::read_to_string(bench.path("csv/kernel_trace.csv")).unwrap();
-    let rows = csv.lines().skip(1).map(|line| serde_json::from_str::<Value>(&format!("[{line}]")).unwrap());
-    let rows =
-        rows.map(|row| (row[7].as_str().unwrap().into(), 1, row[10].as_u64().unwrap() - row[9].as_u64().unwrap()));
+    let rows = csv
+        .lines()
+        .skip(1)
+        .map(|line| serde_json::from_str::<Value>(&format!("[{line}]")).unwrap());
+    let rows = rows.map(|row| {
+        (
+            row[7].as_str().unwrap().into(),
+            1,
+            row[10].as_u64().unwrap() - row[9].as_u64().unwrap(),
+        )
+    });
     assert_eq!(sum(rows.collect()), expected);
 
     let events = perfetto(bench, "trace.db");
-    let kernels = || events.iter().filter(|event| event.category == "KERNEL_DISPATCH");
-    assert_eq!(sum(kernels().map(|it| (it.name.clone(), 1, it.end.unwrap() - it.start)).collect()), expected);
-    let launches: Vec<_> = events.iter().filter(|event| event.name == "launch").map(|event| &event.flows).collect();
+    let kernels = || {
+        events
+            .iter()
+            .filter(|event| event.category == "KERNEL_DISPATCH")
+    };
+    assert_eq!(
+        sum(kernels()
+            .map(|it| (it.name.clone(), 1, it.end.unwrap() - it.start))
+            .collect()),
+        expected
+    );
+    let launches: Vec<_> = events
+        .iter()
+        .filter(|event| event.name == "launch")
+        .map(|event| &event.flows)
+        .collect();
     assert!(kernels().all(|kernel| kernel.flows.len() == 1 && launches.contains(&&kernel.flows)));
 }

@@ -20,7 +20,10 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
     let target = operands.target;
     let exec = wave.exec();
     let [first, second, _] = operands.sources.map(|source| source.code);
-    let uniform = |code| wave.uniform(code, U32, operands.literal).map(|value| value as u32);
+    let uniform = |code| {
+        wave.uniform(code, U32, operands.literal)
+            .map(|value| value as u32)
+    };
     let first_in = |lane: u32| match first.checked_sub(VECTOR) {
         Some(register) => Ok(wave.row(register)?[lane as usize % LANES]),
         None => uniform(first),
@@ -52,8 +55,16 @@ pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
         }
         0x192 | 0x3d8 | 0x3d9 => {
             // v_accvgpr_mov_b32, v_accvgpr_read_b32, v_accvgpr_write_b32
-            operands.sources[0].code += if opcode == 0x3d9 { 0 } else { wave.first_accumulator };
-            operands.target += if opcode == 0x3d8 { 0 } else { wave.first_accumulator };
+            operands.sources[0].code += if opcode == 0x3d9 {
+                0
+            } else {
+                wave.first_accumulator
+            };
+            operands.target += if opcode == 0x3d8 {
+                0
+            } else {
+                wave.first_accumulator
+            };
             compute(wave, operands, V_MOV_B32)?;
         }
         0x117 | 0x118 if arch == Arch::Gfx942 => compute(wave, operands, 0x1cb)?, // v_fmamk_f32, v_fmaak_f32

@@ -31,12 +31,18 @@ pub struct Slice {
 
 impl Slice {
     pub fn word(high: bool) -> Option<Self> {
-        Some(Self { low: 16 * u32::from(high), count: 16 })
+        Some(Self {
+            low: 16 * u32::from(high),
+            count: 16,
+        })
     }
 
     fn sdwa(select: u32) -> Option<Self> {
         match select {
-            0..=3 => Some(Self { low: 8 * select, count: 8 }),
+            0..=3 => Some(Self {
+                low: 8 * select,
+                count: 8,
+            }),
             4 | 5 => Self::word(select == 5),
             _ => None,
         }
@@ -80,7 +86,10 @@ pub struct Operands {
 
 impl Operands {
     pub fn decode(instruction: &Instruction, wave: &Wave) -> Step<Self> {
-        let plain = |code| Source { code, ..Source::default() };
+        let plain = |code| Source {
+            code,
+            ..Source::default()
+        };
         let mut operands = Self {
             opcode: match instruction.encoding {
                 Encoding::Vop2 => 0x100 + instruction.opcode,
@@ -89,7 +98,12 @@ impl Operands {
                 Encoding::Vop3p => 0x380 + instruction.opcode,
                 _ => instruction.opcode,
             },
-            sources: [instruction.field(0, 9), VECTOR + instruction.field(9, 8), VCC].map(plain),
+            sources: [
+                instruction.field(0, 9),
+                VECTOR + instruction.field(9, 8),
+                VCC,
+            ]
+            .map(plain),
             literal: instruction.literal(),
             shuffle: None,
             active: wave.exec(),
@@ -109,8 +123,8 @@ impl Operands {
         let [_, second, third] = &mut operands.sources;
         match operands.opcode {
             0x104 | 0x116 | 0x123 | 0x137..=0x13c => *third = plain(VECTOR + operands.target), // those that accumulate
-            0x117 | 0x124 => (*second, *third) = (plain(LITERAL), *second),                    // v_madmk
-            0x118 | 0x125 => *third = plain(LITERAL),                                          // v_madak
+            0x117 | 0x124 => (*second, *third) = (plain(LITERAL), *second), // v_madmk
+            0x118 | 0x125 => *third = plain(LITERAL),                       // v_madak
             _ => {}
         }
         if wave.indexing {
@@ -151,7 +165,11 @@ impl Operands {
         let registers = [instruction.field(32, 8), instruction.field(9, 8)];
         for ((source, register), low) in self.sources.iter_mut().zip(registers).zip([48, 56]) {
             *source = Source {
-                code: if instruction.flag(low + 7) { register } else { VECTOR + register },
+                code: if instruction.flag(low + 7) {
+                    register
+                } else {
+                    VECTOR + register
+                },
                 slice: Slice::sdwa(instruction.field(low, 3)),
                 sign_extend: instruction.flag(low + 3),
                 negate: instruction.flag(low + 4),
@@ -160,7 +178,8 @@ impl Operands {
         }
         if instruction.encoding != Encoding::Vopc {
             self.target_slice = Slice::sdwa(instruction.field(40, 3));
-            self.fill = [Fill::Zero, Fill::Sign, Fill::Keep, Fill::Keep][instruction.field(43, 2) as usize];
+            self.fill =
+                [Fill::Zero, Fill::Sign, Fill::Keep, Fill::Keep][instruction.field(43, 2) as usize];
             self.clamp = instruction.flag(45);
             self.scale = instruction.field(46, 2);
         } else if instruction.flag(47) {
@@ -178,8 +197,9 @@ impl Operands {
         let zero_if_missing = instruction.flag(51);
         let mut shuffle = [None; LANES];
         for (lane, from) in (0..).zip(&mut shuffle) {
-            *from =
-                dpp_source(instruction.field(40, 9), lane)?.filter(|from| exec >> from & 1 == 1).map(|from| from as u8);
+            *from = dpp_source(instruction.field(40, 9), lane)?
+                .filter(|from| exec >> from & 1 == 1)
+                .map(|from| from as u8);
             let enabled = instruction.flag(60 + lane / 16) && instruction.flag(56 + lane / 4 % 4);
             if !enabled || from.is_none() && !zero_if_missing {
                 self.active &= !(1 << lane);
@@ -191,7 +211,10 @@ impl Operands {
 
     fn add_index(&mut self, m0: u32) {
         let index = |operand: u32| bits(m0, 12 + operand, 1) * bits(m0, 0, 8);
-        for (operand, source) in (0..).zip(&mut self.sources).filter(|(_, source)| source.code >= VECTOR) {
+        for (operand, source) in (0..)
+            .zip(&mut self.sources)
+            .filter(|(_, source)| source.code >= VECTOR)
+        {
             source.code += index(operand);
         }
         self.target += index(3);
@@ -202,7 +225,11 @@ impl Operands {
         let Some(register) = source.code.checked_sub(VECTOR) else {
             let mut value = [wave.uniform(source.code, ty, self.literal)? as i64];
             source.widen(&mut value, ty, wave);
-            *lanes = if ty == Type::Mask { from_fn(|lane| value[0] >> lane & 1) } else { [value[0]; LANES] };
+            *lanes = if ty == Type::Mask {
+                from_fn(|lane| value[0] >> lane & 1)
+            } else {
+                [value[0]; LANES]
+            };
             return Ok(());
         };
         for (lane, &low) in lanes.iter_mut().zip(wave.row(register)?) {
@@ -211,7 +238,10 @@ impl Operands {
         match ty {
             Type::Mask => return Err(Stop::Unsupported("operand")),
             _ if ty.bits() < 64 => {}
-            _ => lanes.iter_mut().zip(wave.row(register + 1)?).for_each(|(lane, &high)| *lane |= i64::from(high) << 32),
+            _ => lanes
+                .iter_mut()
+                .zip(wave.row(register + 1)?)
+                .for_each(|(lane, &high)| *lane |= i64::from(high) << 32),
         }
         if let (0, Some(shuffle)) = (index, &self.shuffle) {
             *lanes = shuffle.map(|from| from.map_or(0, |from| lanes[usize::from(from)]));
@@ -223,11 +253,16 @@ impl Operands {
     /// Applies the output modifiers, and turns widened values into the bits of `ty`.
     pub fn narrow(&self, lanes: &mut [i64], ty: Type, wave: &Wave) -> Step {
         if self.scale != 0 && ty.is_float() {
-            each_float(lanes, |value| value * [1.0, 2.0, 4.0, 0.5][self.scale as usize]);
+            each_float(lanes, |value| {
+                value * [1.0, 2.0, 4.0, 0.5][self.scale as usize]
+            });
         }
         match (self.clamp, ty.is_float()) {
             (false, _) => {}
-            (true, true) => each_float(lanes, |value| if value > 0.0 { value.min(1.0) } else { 0.0 }),
+            (true, true) => each_float(
+                lanes,
+                |value| if value > 0.0 { value.min(1.0) } else { 0.0 },
+            ),
             (true, false) if ty.bits() < 64 => each(lanes, |value| ty.saturate(value)),
             (true, false) => return Err(Stop::Unsupported("clamp")),
         }
@@ -246,7 +281,9 @@ impl Operands {
     /// Writes narrowed values to the target.
     pub fn write(&self, wave: &mut Wave, lanes: &Lanes, width: u32) -> Step {
         if width == 64 {
-            wave.update_row(self.target + 1, self.active, |lane, _| (lanes[lane] >> 32) as u32)?;
+            wave.update_row(self.target + 1, self.active, |lane, _| {
+                (lanes[lane] >> 32) as u32
+            })?;
         }
         let Some(Slice { low, count }) = self.target_slice else {
             return wave.update_row(self.target, self.active, |lane, _| lanes[lane] as u32);
@@ -266,15 +303,17 @@ impl Operands {
 impl Source {
     fn widen(&self, lanes: &mut [i64], ty: Type, wave: &Wave) {
         match self.slice {
-            Some(Slice { low, count }) if self.sign_extend => {
-                each(lanes, |value| sign_extend(value as u64 >> low, count) & 0xffff_ffff)
-            }
+            Some(Slice { low, count }) if self.sign_extend => each(lanes, |value| {
+                sign_extend(value as u64 >> low, count) & 0xffff_ffff
+            }),
             Some(Slice { low, count }) => each(lanes, |value| value >> low & ones(count) as i64),
             None => {}
         }
         if self.absolute || self.negate {
             let sign = |wanted| i64::from(wanted) << (ty.bits() - 1);
-            each(lanes, |value| value & !sign(self.absolute) ^ sign(self.negate));
+            each(lanes, |value| {
+                value & !sign(self.absolute) ^ sign(self.negate)
+            });
         }
         match ty {
             Type::U16 => each(lanes, |value| value & 0xffff),

@@ -19,18 +19,36 @@ struct Half {
 impl Half {
     fn of(self, sources: [Source; 3], index: usize, width: u32) -> Source {
         let [high, negate] = [self.reads_high, self.negates].map(|flags| flags >> index & 1 == 1);
-        Source { negate, ..select(sources[index], width, high) }
+        Source {
+            negate,
+            ..select(sources[index], width, high)
+        }
     }
 }
 
-const STRAIGHT: [Half; 2] = [Half { reads_high: 0, negates: 0 }, Half { reads_high: 0b111, negates: 0 }];
+const STRAIGHT: [Half; 2] = [
+    Half {
+        reads_high: 0,
+        negates: 0,
+    },
+    Half {
+        reads_high: 0b111,
+        negates: 0,
+    },
+];
 
 pub fn execute(wave: &mut Wave, operands: &mut Operands, instruction: &Instruction) -> Step {
     let field = |low, count| instruction.field(low, count);
     let halves = match instruction.encoding {
         Encoding::Vop3p => [
-            Half { reads_high: field(11, 3), negates: field(61, 3) },
-            Half { reads_high: field(59, 2) | field(14, 1) << 2, negates: field(8, 3) },
+            Half {
+                reads_high: field(11, 3),
+                negates: field(61, 3),
+            },
+            Half {
+                reads_high: field(59, 2) | field(14, 1) << 2,
+                negates: field(8, 3),
+            },
         ],
         _ => STRAIGHT,
     };
@@ -74,8 +92,16 @@ pub fn execute(wave: &mut Wave, operands: &mut Operands, instruction: &Instructi
     };
     let low = run(halves[0], 0)?;
     // The move takes its high half from its second source.
-    let high = if opcode == V_MOV_B32 { run(halves[0], 1)? } else { run(halves[1], 0)? };
-    operands.write(wave, &from_fn(|lane| low[lane] & 0xffff_ffff | high[lane] << width), 2 * width)
+    let high = if opcode == V_MOV_B32 {
+        run(halves[0], 1)?
+    } else {
+        run(halves[1], 0)?
+    };
+    operands.write(
+        wave,
+        &from_fn(|lane| low[lane] & 0xffff_ffff | high[lane] << width),
+        2 * width,
+    )
 }
 
 /// One half of a source.
@@ -83,16 +109,34 @@ fn select(source: Source, width: u32, high: bool) -> Source {
     const ZERO: u32 = 128;
     const MINUS_ONE: u32 = 193;
     match source.code {
-        _ if width == 16 => Source { slice: Slice::word(high), ..source },
+        _ if width == 16 => Source {
+            slice: Slice::word(high),
+            ..source
+        },
         _ if !high => source,
-        MINUS_ONE..=208 => Source { code: MINUS_ONE, ..source },
-        ZERO..256 => Source { code: ZERO, ..source },
-        register => Source { code: register + 1, ..source },
+        MINUS_ONE..=208 => Source {
+            code: MINUS_ONE,
+            ..source
+        },
+        ZERO..256 => Source {
+            code: ZERO,
+            ..source
+        },
+        register => Source {
+            code: register + 1,
+            ..source
+        },
     }
 }
 
 /// Adds the product of the low halves and that of the high halves to the third source.
-fn dot2(wave: &mut Wave, operands: &mut Operands, halves: [Half; 2], factor: Type, sum: Type) -> Step {
+fn dot2(
+    wave: &mut Wave,
+    operands: &mut Operands,
+    halves: [Half; 2],
+    factor: Type,
+    sum: Type,
+) -> Step {
     let sources = operands.sources;
     let mut inputs = [[0; LANES]; 5];
     let [factors @ .., addend] = &mut inputs;
@@ -125,6 +169,8 @@ fn mixed_fma(wave: &mut Wave, operands: &mut Operands, [first, second]: [Half; 2
         operands.target_slice = Slice::word(operands.opcode == 0x3a2);
         operands.fill = Fill::Keep;
     }
-    let output = Alu { wave, operands }.mixed(types, result, |inputs| as_lane(fma_f32(inputs.map(as_float))))?;
+    let output = Alu { wave, operands }.mixed(types, result, |inputs| {
+        as_lane(fma_f32(inputs.map(as_float)))
+    })?;
     operands.write(wave, &output.lanes, output.width)
 }

@@ -40,26 +40,40 @@ pub struct Agents {
 
 impl Agents {
     pub fn new(folder: &Path) -> Self {
-        Self { sheet: Sheet::new(folder, FILE, HEADER), written: BTreeSet::new() }
+        Self {
+            sheet: Sheet::new(folder, FILE, HEADER),
+            written: BTreeSet::new(),
+        }
     }
 
     pub fn add(&mut self, part: &Part) -> Result<()> {
         let columns = COLUMNS.map(|(_, column)| column).join(", ");
-        part.set.for_each(&format!("SELECT {columns}, extdata FROM rocpd_info_agent{{set}} ORDER BY 1"), |row| {
-            if !self.written.insert((part.node, row.get(0).ok())) {
-                return Ok(());
-            }
-            let mut agent = Value::Object(serde_json::from_str(&text(row, COLUMNS.len())?).unwrap_or_default());
-            for (position, (key, _)) in COLUMNS.into_iter().enumerate() {
-                agent[key] = row.get::<_, i64>(position).map_or(json!(text(row, position)?), Value::from);
-            }
-            for key in ["node_id", "logical_node_id"] {
-                if let Some(index) = agent[key].as_i64() {
-                    agent[key] = ids::agent(part, index).into();
+        part.set.for_each(
+            &format!("SELECT {columns}, extdata FROM rocpd_info_agent{{set}} ORDER BY 1"),
+            |row| {
+                if !self.written.insert((part.node, row.get(0).ok())) {
+                    return Ok(());
                 }
-            }
-            self.sheet.row(HEADER.split_whitespace().map(|column| cell(&agent, &column.to_lowercase())))
-        })
+                let mut agent = Value::Object(
+                    serde_json::from_str(&text(row, COLUMNS.len())?).unwrap_or_default(),
+                );
+                for (position, (key, _)) in COLUMNS.into_iter().enumerate() {
+                    agent[key] = row
+                        .get::<_, i64>(position)
+                        .map_or(json!(text(row, position)?), Value::from);
+                }
+                for key in ["node_id", "logical_node_id"] {
+                    if let Some(index) = agent[key].as_i64() {
+                        agent[key] = ids::agent(part, index).into();
+                    }
+                }
+                self.sheet.row(
+                    HEADER
+                        .split_whitespace()
+                        .map(|column| cell(&agent, &column.to_lowercase())),
+                )
+            },
+        )
     }
 
     pub fn finish(self) -> Result<()> {
@@ -75,5 +89,8 @@ fn cell<'a>(agent: &'a Value, key: &str) -> Cell<'a> {
         _ => &agent[key],
     };
     let number = value.as_number().and_then(serde_json::Number::as_i128);
-    number.map_or_else(|| Cell::Text(value.as_str().unwrap_or_default()), Cell::Integer)
+    number.map_or_else(
+        || Cell::Text(value.as_str().unwrap_or_default()),
+        Cell::Integer,
+    )
 }

@@ -10,7 +10,11 @@ const AGENT_STEP: i64 = 1000;
 
 /// Of a dispatch, kernel, queue, stream or correlation. 0 means none, or the default, in every table set.
 pub fn row(part: &Part, id: i64) -> i64 {
-    if id == 0 { 0 } else { raise(id, part.number, ROW_STEP) }
+    if id == 0 {
+        0
+    } else {
+        raise(id, part.number, ROW_STEP)
+    }
 }
 
 pub fn process(part: &Part, process: i64) -> i64 {

@@ -25,7 +25,11 @@ pub struct Sheet {
 
 impl Sheet {
     pub fn new(folder: &Path, name: &str, header: &'static str) -> Self {
-        Self { path: folder.join(format!("{name}.csv")), header, file: None }
+        Self {
+            path: folder.join(format!("{name}.csv")),
+            header,
+            file: None,
+        }
     }
 
     /// Creates the file even if no row follows.
@@ -56,7 +60,9 @@ fn write_row<'a>(file: &mut impl Write, cells: impl IntoIterator<Item = Cell<'a>
             Cell::Text(text) => write_text(file, text)?,
             Cell::Integer(integer) => write_integer(file, integer)?,
             // Most counters are whole numbers, and those are much quicker to print.
-            Cell::Real(real) if real.fract() == 0.0 && real.is_sign_positive() && real < u64::MAX as f64 => {
+            Cell::Real(real)
+                if real.fract() == 0.0 && real.is_sign_positive() && real < u64::MAX as f64 =>
+            {
                 write_integer(file, real as u64)?;
                 file.write_all(b".000000")?;
             }
@@ -73,13 +79,21 @@ fn write_integer(file: &mut impl Write, integer: impl itoa::Integer) -> std::io:
 /// A spreadsheet runs what starts like a formula, even in quotes, unless an apostrophe comes first.
 /// A terminal acts on control characters, and many readers stop at a NUL or a line's end.
 fn write_text(file: &mut impl Write, text: &str) -> std::io::Result<()> {
-    let is_formula =
-        text.trim_start_matches(|c: char| c.is_whitespace() || c.is_control()).starts_with(['=', '+', '-', '@']);
+    let is_formula = text
+        .trim_start_matches(|c: char| c.is_whitespace() || c.is_control())
+        .starts_with(['=', '+', '-', '@']);
     file.write_all(if is_formula { b"\"'" } else { b"\"" })?;
-    if text.bytes().all(|byte| matches!(byte, b' '..=b'~') && byte != b'"') {
+    if text
+        .bytes()
+        .all(|byte| matches!(byte, b' '..=b'~') && byte != b'"')
+    {
         file.write_all(text.as_bytes())?;
     } else {
-        file.write_all(text.replace('"', "\"\"").replace(char::is_control, " ").as_bytes())?;
+        file.write_all(
+            text.replace('"', "\"\"")
+                .replace(char::is_control, " ")
+                .as_bytes(),
+        )?;
     }
     file.write_all(b"\"")
 }
@@ -126,7 +140,18 @@ mod tests {
 
     #[test]
     fn whole_numbers_are_printed_like_any_real() {
-        for real in [0.0, -0.0, 1.0, -3.0, 17.5, 1e19, u64::MAX as f64, 1e30, f64::INFINITY, f64::NAN] {
+        for real in [
+            0.0,
+            -0.0,
+            1.0,
+            -3.0,
+            17.5,
+            1e19,
+            u64::MAX as f64,
+            1e30,
+            f64::INFINITY,
+            f64::NAN,
+        ] {
             let mut line = Vec::new();
             write_row(&mut line, [Cell::Real(real)]).unwrap();
             assert_eq!(String::from_utf8(line).unwrap(), format!("{real:.6}\n"));

@@ -35,9 +35,16 @@ impl Stats {
         if let Some(moments) = self.by_name.get_mut(name) {
             return moments.add(duration);
         }
-        let name = if self.by_name.len() < MAX_NAMES && self.name_bytes < MAX_NAME_BYTES { name } else { OTHERS };
+        let name = if self.by_name.len() < MAX_NAMES && self.name_bytes < MAX_NAME_BYTES {
+            name
+        } else {
+            OTHERS
+        };
         self.name_bytes += name.len();
-        self.by_name.entry(name.to_owned()).or_default().add(duration);
+        self.by_name
+            .entry(name.to_owned())
+            .or_default()
+            .add(duration);
     }
 
     pub fn write(&self, folder: &Path, file: &str) -> Result<()> {
@@ -45,7 +52,18 @@ impl Stats {
         rows.sort_by_key(|&(name, moments)| (Reverse(moments.total), name));
         let whole: f64 = rows.iter().map(|(_, moments)| moments.total as f64).sum();
         let mut sheet = Sheet::new(folder, file, HEADER);
-        for (name, &Moments { calls, total, min, max, spread, .. }) in rows {
+        for (
+            name,
+            &Moments {
+                calls,
+                total,
+                min,
+                max,
+                spread,
+                ..
+            },
+        ) in rows
+        {
             let mean = total as f64 / calls as f64;
             let share = 100.0 * total as f64 / whole.max(1.0);
             let deviation = (spread / (calls - 1).max(1) as f64).sqrt();
@@ -58,7 +76,11 @@ impl Stats {
 impl Moments {
     /// Welford's method.
     fn add(&mut self, duration: u64) {
-        self.min = if self.calls == 0 { duration } else { self.min.min(duration) };
+        self.min = if self.calls == 0 {
+            duration
+        } else {
+            self.min.min(duration)
+        };
         self.max = self.max.max(duration);
         self.calls += 1;
         self.total = self.total.saturating_add(duration);

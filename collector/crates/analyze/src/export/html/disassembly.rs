@@ -21,10 +21,20 @@ pub fn write(page: &mut String, Annotation { kernels, .. }: &Annotation) -> Resu
         return Ok(());
     }
     section(page, "PC samples", true, |page| {
-        kernels.iter().take(MAX_KERNELS).enumerate().try_for_each(|(place, it)| kernel(page, it, place == 0))?;
+        kernels
+            .iter()
+            .take(MAX_KERNELS)
+            .enumerate()
+            .try_for_each(|(place, it)| kernel(page, it, place == 0))?;
         match kernels.len().saturating_sub(MAX_KERNELS) as u64 {
             0 => Ok(()),
-            more => note(page, &format!("`gpu-trace annotate` lists {}.", counted(more, "more kernel"))),
+            more => note(
+                page,
+                &format!(
+                    "`gpu-trace annotate` lists {}.",
+                    counted(more, "more kernel")
+                ),
+            ),
         }
     })
 }
@@ -35,21 +45,56 @@ fn kernel(page: &mut String, kernel: &Kernel, is_open: bool) -> Result {
     let open = if is_open { " open" } else { "" };
     let pid = kernel.pid;
     let method = kernel.method;
-    write!(page, "<details{open}><summary>{} <span>pid {pid}, {samples} ({method})</span></summary>", Text(&name))?;
+    write!(
+        page,
+        "<details{open}><summary>{} <span>pid {pid}, {samples} ({method})</span></summary>",
+        Text(&name)
+    )?;
     let shown = telling(&kernel.rows);
     let rows = shown.iter().map(|line| {
-        let samples = if line.count == 0 { String::new() } else { count(line.count) };
-        let place = [Cell::exact(&format!("{:#06x}", line.offset), line.offset), Cell::name(&line.instruction)];
-        let figures = [Cell::share(line.count, kernel.samples, 1), Cell::exact(&samples, line.count)];
-        let stall = line.stalls.as_ref().map(|_| Cell::figure(line.main_stall().unwrap_or_default()));
-        place.into_iter().chain(figures).chain([Cell::figure(&line.source_line)]).chain(stall).collect()
+        let samples = if line.count == 0 {
+            String::new()
+        } else {
+            count(line.count)
+        };
+        let place = [
+            Cell::exact(&format!("{:#06x}", line.offset), line.offset),
+            Cell::name(&line.instruction),
+        ];
+        let figures = [
+            Cell::share(line.count, kernel.samples, 1),
+            Cell::exact(&samples, line.count),
+        ];
+        let stall = line
+            .stalls
+            .as_ref()
+            .map(|_| Cell::figure(line.main_stall().unwrap_or_default()));
+        place
+            .into_iter()
+            .chain(figures)
+            .chain([Cell::figure(&line.source_line)])
+            .chain(stall)
+            .collect()
     });
-    let header = ["OFFSET", "INSTRUCTION", "SHARE", "SAMPLES", "SOURCE", "STALL"];
+    let header = [
+        "OFFSET",
+        "INSTRUCTION",
+        "SHARE",
+        "SAMPLES",
+        "SOURCE",
+        "STALL",
+    ];
     table(page, &header, rows)?;
     if shown.len() < kernel.rows.len() {
-        note(page, "Only the most sampled parts are shown; the CSV export has every instruction.")?;
+        note(
+            page,
+            "Only the most sampled parts are shown; the CSV export has every instruction.",
+        )?;
     }
-    kernel.notes().iter().try_for_each(|text| note(page, text))?;
+    kernel
+        .notes()
+        .iter()
+        .try_for_each(|text| note(page, text))?;
     writeln!(page, "</details>")
 }
 
@@ -57,8 +102,15 @@ fn telling(lines: &[Line]) -> Vec<&Line> {
     let mut is_shown = vec![lines.len() <= MAX_INSTRUCTIONS; lines.len()];
     let mut sampled: Vec<_> = (0..lines.len()).filter(|&at| lines[at].count > 0).collect();
     sampled.sort_by_key(|&at| Reverse(lines[at].count));
-    for at in sampled.into_iter().take(MAX_INSTRUCTIONS / (2 * NEIGHBOURS + 1)) {
+    for at in sampled
+        .into_iter()
+        .take(MAX_INSTRUCTIONS / (2 * NEIGHBOURS + 1))
+    {
         is_shown[at.saturating_sub(NEIGHBOURS)..lines.len().min(at + NEIGHBOURS + 1)].fill(true);
     }
-    lines.iter().zip(is_shown).filter_map(|(line, is_shown)| is_shown.then_some(line)).collect()
+    lines
+        .iter()
+        .zip(is_shown)
+        .filter_map(|(line, is_shown)| is_shown.then_some(line))
+        .collect()
 }

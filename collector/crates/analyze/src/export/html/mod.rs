@@ -18,7 +18,8 @@ use self::markup::Text;
 use crate::{annotate::Annotation, report::Summary};
 
 /// Should a name ever get out of its element, it still cannot load or send anything.
-const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; form-action 'none'";
+const POLICY: &str =
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; form-action 'none'";
 const MAX_HOSTS_NAMED: usize = 4;
 
 pub fn write(trace: &Trace, dumps: &[Dump], path: &Path) -> Result<()> {
@@ -30,7 +31,12 @@ pub fn write(trace: &Trace, dumps: &[Dump], path: &Path) -> Result<()> {
         let mut report = Summary::of(trace)?.report();
         for recording in &mut report.recordings {
             // Whoever is handed the page has no use for the folder.
-            recording.file = recording.file.rsplit('/').next().unwrap_or_default().to_owned();
+            recording.file = recording
+                .file
+                .rsplit('/')
+                .next()
+                .unwrap_or_default()
+                .to_owned();
         }
         recording::summary(&mut body, &report)?;
         disassembly::write(&mut body, &Annotation::load(trace)?)?;
@@ -59,9 +65,15 @@ pub fn write(trace: &Trace, dumps: &[Dump], path: &Path) -> Result<()> {
 }
 
 fn subject(trace: &Trace, dumps: &[Dump]) -> String {
-    let hosts = trace.nodes.iter().filter_map(|node| node.host.as_ref()).chain(dumps.iter().map(|dump| &dump.host));
+    let hosts = trace
+        .nodes
+        .iter()
+        .filter_map(|node| node.host.as_ref())
+        .chain(dumps.iter().map(|dump| &dump.host));
     let hosts: BTreeSet<_> = hosts.map(|host| fit(host, 60)).collect();
-    let what = dumps.first().map_or("Recording".to_owned(), |dump| format!("Dump at {}", dump.time));
+    let what = dumps.first().map_or("Recording".to_owned(), |dump| {
+        format!("Dump at {}", dump.time)
+    });
     match hosts.len() {
         0 => what,
         1..=MAX_HOSTS_NAMED => format!("{what} on {}", Vec::from_iter(hosts).join(", ")),

@@ -22,12 +22,19 @@ const HALF_WIDTH: usize = 56;
 pub fn summary(page: &mut String, report: &Report) -> Result {
     let empty = Profile::default();
     let profile = report.profile.as_ref().unwrap_or(&empty);
-    report.findings.iter().take(MAX_FINDINGS).try_for_each(|it| finding(page, it))?;
+    report
+        .findings
+        .iter()
+        .take(MAX_FINDINGS)
+        .try_for_each(|it| finding(page, it))?;
     figures(page, report, profile)?;
     if !profile.overview.is_empty() {
         section(page, "Timeline", true, |page| {
             overview::draw(page, report, profile)?;
-            note(page, "Height is the share of time that was busy. To zoom in: gpu-trace export --format perfetto")
+            note(
+                page,
+                "Height is the share of time that was busy. To zoom in: gpu-trace export --format perfetto",
+            )
         })?;
     }
     section(page, "Kernels", true, |page| kernels(page, report, profile))
@@ -35,28 +42,54 @@ pub fn summary(page: &mut String, report: &Report) -> Result {
 
 fn finding(page: &mut String, finding: &Finding) -> Result {
     let diagnosis = &finding.diagnosis;
-    let tags = [diagnosis.kind.clone(), diagnosis.certainty.clone(), format!("pid {}", finding.pid), finding.outcome()];
+    let tags = [
+        diagnosis.kind.clone(),
+        diagnosis.certainty.clone(),
+        format!("pid {}", finding.pid),
+        finding.outcome(),
+    ];
     open_finding(page, &diagnosis.summary, &tags)?;
     page.push_str(r#"<pre class="pan">"#);
-    diagnosis.chain.iter().try_for_each(|line| writeln!(page, "{}", Text(line)))?;
+    diagnosis
+        .chain
+        .iter()
+        .try_for_each(|line| writeln!(page, "{}", Text(line)))?;
     writeln!(page, "</pre></section>")
 }
 
 fn figures(page: &mut String, report: &Report, profile: &Profile) -> Result {
     let totals = report.totals;
     let busy: f64 = profile.gpus.iter().map(|gpu| gpu.busy_ns as f64).sum();
-    let watched = busy + profile.gpus.iter().map(|gpu| gpu.idle_ns as f64).sum::<f64>();
+    let watched = busy
+        + profile
+            .gpus
+            .iter()
+            .map(|gpu| gpu.idle_ns as f64)
+            .sum::<f64>();
     let figures = [
         ("Kernels", Some(count(totals.kernels))),
-        ("GPU time", (totals.gpu_time_ns > 0).then(|| duration(totals.gpu_time_ns))),
-        ("GPUs busy", (watched > 0.0).then(|| format!("{:.1}%", 100.0 * busy / watched))),
-        ("Launch to start, P50", profile.launch_delay.map(|delay| duration(delay.time.p50_ns))),
+        (
+            "GPU time",
+            (totals.gpu_time_ns > 0).then(|| duration(totals.gpu_time_ns)),
+        ),
+        (
+            "GPUs busy",
+            (watched > 0.0).then(|| format!("{:.1}%", 100.0 * busy / watched)),
+        ),
+        (
+            "Launch to start, P50",
+            profile
+                .launch_delay
+                .map(|delay| duration(delay.time.p50_ns)),
+        ),
         ("Processes", Some(count(totals.processes))),
         ("Records lost", Some(count(totals.lost))),
     ];
     page.push_str(r#"<dl class="wide figures">"#);
     for (label, value) in figures {
-        value.map_or(Ok(()), |value| write!(page, "<div><dt>{label}</dt><dd>{value}</dd></div>"))?;
+        value.map_or(Ok(()), |value| {
+            write!(page, "<div><dt>{label}</dt><dd>{value}</dd></div>")
+        })?;
     }
     writeln!(page, "</dl>")
 }
@@ -68,13 +101,41 @@ fn kernels(page: &mut String, report: &Report, profile: &Profile) -> Result {
     let rows = report.kernels.iter().filter_map(|kernel| {
         let time = kernel.gpu_time?;
         let calls = kernel.counts.timed;
-        let color = profile.named_kernels.iter().position(|name| *name == kernel.name);
-        let share = Cell::share(time.total_ns, report.totals.gpu_time_ns, color.unwrap_or(Overview::NAMED_KERNELS));
-        let times = [time.total_ns, time.min_ns, time.p50_ns, time.p99_ns, time.max_ns];
-        let first = [Cell::name(&kernel.name), share, Cell::exact(&count(calls), calls)];
-        Some(first.into_iter().chain(times.map(|time| Cell::exact(&duration(time), time))).collect())
+        let color = profile
+            .named_kernels
+            .iter()
+            .position(|name| *name == kernel.name);
+        let share = Cell::share(
+            time.total_ns,
+            report.totals.gpu_time_ns,
+            color.unwrap_or(Overview::NAMED_KERNELS),
+        );
+        let times = [
+            time.total_ns,
+            time.min_ns,
+            time.p50_ns,
+            time.p99_ns,
+            time.max_ns,
+        ];
+        let first = [
+            Cell::name(&kernel.name),
+            share,
+            Cell::exact(&count(calls), calls),
+        ];
+        Some(
+            first
+                .into_iter()
+                .chain(times.map(|time| Cell::exact(&duration(time), time)))
+                .collect(),
+        )
     });
-    table(page, &["KERNEL", "SHARE", "CALLS", "TOTAL", "MIN", "P50", "P99", "MAX"], rows)
+    table(
+        page,
+        &[
+            "KERNEL", "SHARE", "CALLS", "TOTAL", "MIN", "P50", "P99", "MAX",
+        ],
+        rows,
+    )
 }
 
 /// A block without a title goes on from the one before it.
@@ -83,10 +144,16 @@ pub fn tables(page: &mut String, report: &Report) -> Result {
     for group in blocks.chunk_by(|_, next| next.title.is_empty()) {
         if group.iter().any(|block| !block.rows.is_empty()) {
             let length = |row: &Vec<String>| {
-                row.iter().filter(|cell| !cell.is_empty()).map(|cell| cell.len().max(7)).sum::<usize>()
+                row.iter()
+                    .filter(|cell| !cell.is_empty())
+                    .map(|cell| cell.len().max(7))
+                    .sum::<usize>()
             };
-            let is_wide = group[0].header.is_empty() || group[0].rows.iter().any(|row| length(row) > HALF_WIDTH);
-            section(page, group[0].title, is_wide, |page| group.iter().try_for_each(|it| block(page, it)))?;
+            let is_wide = group[0].header.is_empty()
+                || group[0].rows.iter().any(|row| length(row) > HALF_WIDTH);
+            section(page, group[0].title, is_wide, |page| {
+                group.iter().try_for_each(|it| block(page, it))
+            })?;
         }
     }
     Ok(())
@@ -94,16 +161,30 @@ pub fn tables(page: &mut String, report: &Report) -> Result {
 
 fn block(page: &mut String, block: &Block) -> Result {
     let Some(name) = block.header.len().checked_sub(1) else {
-        return block.rows.iter().take(MAX_NOTES).try_for_each(|row| note(page, &row[0]));
+        return block
+            .rows
+            .iter()
+            .take(MAX_NOTES)
+            .try_for_each(|row| note(page, &row[0]));
     };
-    let mut columns: Vec<_> =
-        (0..name).filter(|&column| block.rows.iter().any(|row| !row[column].is_empty())).collect();
+    let mut columns: Vec<_> = (0..name)
+        .filter(|&column| block.rows.iter().any(|row| !row[column].is_empty()))
+        .collect();
     // A terminal has names last, where they can be cut. Here one comes first, unless it only describes its row.
     let is_description = ["WAS IN", "DEVICE"].contains(&block.header[name]);
     columns.insert(if is_description { columns.len() } else { 0 }, name);
     let header: Vec<_> = columns.iter().map(|&column| block.header[column]).collect();
     let rows = block.rows.iter().map(|row| {
-        columns.iter().map(|&at| if at == name { Cell::name(&row[at]) } else { Cell::figure(&row[at]) }).collect()
+        columns
+            .iter()
+            .map(|&at| {
+                if at == name {
+                    Cell::name(&row[at])
+                } else {
+                    Cell::figure(&row[at])
+                }
+            })
+            .collect()
     });
     table(page, &header, rows)
 }

@@ -27,13 +27,22 @@ pub fn write(trace: &Trace, path: &Path) -> Result<()> {
     let mut ids = OsIds::default();
     let has_many_nodes = trace.nodes.len() > 1;
     if has_many_nodes {
-        log::info!("each node has a clock of its own; their recordings are shown as if they began together");
+        log::info!(
+            "each node has a clock of its own; their recordings are shown as if they began together"
+        );
     }
     trace.for_each(|part| {
         let node = &trace.nodes[part.node];
-        stream.shift =
-            trace.nodes[0].start.zip(node.start).map_or(0, |(first, own)| first.wrapping_sub(own).cast_signed());
-        let mut tracks = Tracks::new(&mut stream, part, node.host.as_deref().filter(|_| has_many_nodes), &mut ids);
+        stream.shift = trace.nodes[0]
+            .start
+            .zip(node.start)
+            .map_or(0, |(first, own)| first.wrapping_sub(own).cast_signed());
+        let mut tracks = Tracks::new(
+            &mut stream,
+            part,
+            node.host.as_deref().filter(|_| has_many_nodes),
+            &mut ids,
+        );
         part.calls(Scan::Timeline, |call| tracks.call(call))?;
         part.dispatches(Scan::Timeline, |dispatch| tracks.kernel(dispatch))?;
         part.counters(|value| tracks.counter(value))?;
@@ -61,8 +70,17 @@ impl<W: Write> Tracks<'_, W> {
     }
 
     fn call(&mut self, call: &Call) -> Result<()> {
-        let &Call { span, category, name, .. } = call;
-        let mut event = Event { name, category, ..Event::default() };
+        let &Call {
+            span,
+            category,
+            name,
+            ..
+        } = call;
+        let mut event = Event {
+            name,
+            category,
+            ..Event::default()
+        };
         if category == category::FINDING {
             let finding: extdata::Finding = serde_json::from_str(call.extdata)?;
             let diagnosis = finding.diagnosis;
@@ -72,35 +90,61 @@ impl<W: Write> Tracks<'_, W> {
                 Detail::text("chain", diagnosis.chain.join("\n")),
                 Detail::integer("recovered", finding.recovered.into()),
             ];
-            return self.slice(span, TrackKey::Named("Findings".into()), Overlap::IsParallel, event);
+            return self.slice(
+                span,
+                TrackKey::Named("Findings".into()),
+                Overlap::IsParallel,
+                event,
+            );
         }
         if category == category::LAUNCH {
             let launch: extdata::Launch = serde_json::from_str(call.extdata)?;
             // Its dispatch says all of it.
-            if !launch.unfinished && launch.untimed.is_none() && launch.seen_by != extdata::SeenBy::Ebpf {
+            if !launch.unfinished
+                && launch.untimed.is_none()
+                && launch.seen_by != extdata::SeenBy::Ebpf
+            {
                 return Ok(());
             }
-            event.details.extend(launch.untimed.map(|reason| Detail::text("untimed", reason)));
+            event
+                .details
+                .extend(launch.untimed.map(|reason| Detail::text("untimed", reason)));
         } else {
             event.flow = call.has_work.then(|| self.flow(span));
         }
         if serde_json::from_str::<extdata::Call>(call.extdata).is_ok_and(|call| call.unfinished) {
             event.details.push(Detail::integer("unfinished", 1));
         }
-        let (place, overlap) = match category.starts_with("KFD_") && category != category::KFD_IOCTL {
+        let (place, overlap) = match category.starts_with("KFD_") && category != category::KFD_IOCTL
+        {
             true => (TrackKey::Named("Driver events".into()), Overlap::IsParallel),
             false => (TrackKey::Thread(span.thread), Overlap::Nests),
         };
-        if call.is_sample { self.instant(span, place, event) } else { self.slice(span, place, overlap, event) }
+        if call.is_sample {
+            self.instant(span, place, event)
+        } else {
+            self.slice(span, place, overlap, event)
+        }
     }
 
     fn kernel(&mut self, dispatch: &Dispatch) -> Result<()> {
-        let &Dispatch { span, agent, queue, .. } = dispatch;
+        let &Dispatch {
+            span, agent, queue, ..
+        } = dispatch;
         let flow = (dispatch.has_call || dispatch.launched.is_some()).then(|| self.flow(span));
         // With no API call in the trace, the arrow starts where the packet was published.
         if let Some(start) = dispatch.launched.filter(|_| !dispatch.has_call) {
-            let launch = Event { name: "launch", category: category::LAUNCH, flow, details: Vec::new() };
-            self.instant(Span { start, ..span }, TrackKey::Thread(span.thread), launch)?;
+            let launch = Event {
+                name: "launch",
+                category: category::LAUNCH,
+                flow,
+                details: Vec::new(),
+            };
+            self.instant(
+                Span { start, ..span },
+                TrackKey::Thread(span.thread),
+                launch,
+            )?;
         }
         let size = |[x, y, z]: [i64; 3]| format!("{x}x{y}x{z}");
         let mut details = vec![
@@ -114,19 +158,47 @@ impl<W: Write> Tracks<'_, W> {
             ("lds_bytes", dispatch.lds_bytes),
             ("scratch_bytes", dispatch.scratch_bytes),
         ];
-        details
-            .extend(unless_zero.into_iter().filter(|it| it.1 != 0).map(|(name, value)| Detail::integer(name, value)));
+        details.extend(
+            unless_zero
+                .into_iter()
+                .filter(|it| it.1 != 0)
+                .map(|(name, value)| Detail::integer(name, value)),
+        );
         let region = &self.part.catalog.strings[dispatch.region];
-        details.extend((!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))));
+        details.extend(
+            (!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))),
+        );
         let name = &self.part.catalog.kernels[dispatch.kernel].name;
-        let event = Event { name, category: category::DISPATCH, flow, details };
-        self.slice(span, TrackKey::Queue { agent, queue }, Overlap::IsParallel, event)
+        let event = Event {
+            name,
+            category: category::DISPATCH,
+            flow,
+            details,
+        };
+        self.slice(
+            span,
+            TrackKey::Queue { agent, queue },
+            Overlap::IsParallel,
+            event,
+        )
     }
 
     /// A counter has its value for as long as its kernel runs.
-    fn counter(&mut self, &CounterValue { dispatch, name, mean }: &CounterValue) -> Result<()> {
-        let (stream, track) =
-            self.get(dispatch.span.process, TrackKey::Counter { agent: dispatch.agent, name: name.into() })?;
+    fn counter(
+        &mut self,
+        &CounterValue {
+            dispatch,
+            name,
+            mean,
+        }: &CounterValue,
+    ) -> Result<()> {
+        let (stream, track) = self.get(
+            dispatch.span.process,
+            TrackKey::Counter {
+                agent: dispatch.agent,
+                name: name.into(),
+            },
+        )?;
         stream.counter(track.uuid, dispatch.span.start, mean)?;
         Ok(stream.counter(track.uuid, dispatch.span.end, 0.0)?)
     }
@@ -140,8 +212,18 @@ impl<W: Write> Tracks<'_, W> {
             Detail::integer("stream", copy.stream),
         ];
         let flow = copy.has_call.then(|| self.flow(copy.span));
-        let event = Event { name: copy.name, category: "MEMORY_COPY", flow, details };
-        self.slice(copy.span, TrackKey::Named(format!("Copies, {}", copy.direction())), Overlap::IsParallel, event)
+        let event = Event {
+            name: copy.name,
+            category: "MEMORY_COPY",
+            flow,
+            details,
+        };
+        self.slice(
+            copy.span,
+            TrackKey::Named(format!("Copies, {}", copy.direction())),
+            Overlap::IsParallel,
+            event,
+        )
     }
 
     fn allocation(&mut self, allocation: &Allocation) -> Result<()> {
@@ -149,8 +231,22 @@ impl<W: Write> Tracks<'_, W> {
             Detail::integer("bytes", allocation.bytes.cast_signed()),
             Detail::text("address", format!("{:#x}", allocation.address)),
         ];
-        details.extend(allocation.agent.map(|agent| Detail::text("on", self.part.catalog.agents[agent].label())));
-        let event = Event { name: &allocation.label(), category: "MEMORY_ALLOCATION", flow: None, details };
-        self.slice(allocation.span, TrackKey::Named("Allocations".into()), Overlap::IsParallel, event)
+        details.extend(
+            allocation
+                .agent
+                .map(|agent| Detail::text("on", self.part.catalog.agents[agent].label())),
+        );
+        let event = Event {
+            name: &allocation.label(),
+            category: "MEMORY_ALLOCATION",
+            flow: None,
+            details,
+        };
+        self.slice(
+            allocation.span,
+            TrackKey::Named("Allocations".into()),
+            Overlap::IsParallel,
+            event,
+        )
     }
 }

@@ -118,10 +118,18 @@ pub struct CounterDescriptor {}
 
 impl DebugAnnotation {
     pub fn integer(name: &str, value: i64) -> Self {
-        Self { name: name.into(), int_value: Some(value), string_value: None }
+        Self {
+            name: name.into(),
+            int_value: Some(value),
+            string_value: None,
+        }
     }
 
     pub fn text(name: &str, value: impl Into<String>) -> Self {
-        Self { name: name.into(), int_value: None, string_value: Some(value.into()) }
+        Self {
+            name: name.into(),
+            int_value: None,
+            string_value: Some(value.into()),
+        }
     }
 }

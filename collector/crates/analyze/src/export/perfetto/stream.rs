@@ -8,7 +8,9 @@ use std::io::{Result, Write};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::proto::{self, DebugAnnotation, EventName, InternedData, TracePacket, TrackDescriptor, TrackEvent};
+use super::proto::{
+    self, DebugAnnotation, EventName, InternedData, TracePacket, TrackDescriptor, TrackEvent,
+};
 
 /// Past this, a slice gets a lane that is never used again.
 const MAX_LANES: usize = 64;
@@ -55,8 +57,18 @@ pub enum Overlap {
 impl<W: Write> Stream<W> {
     pub fn new(out: W) -> Result<Self> {
         let names = FxHashMap::default();
-        let mut stream = Self { out, buffer: Vec::new(), names, name_bytes: 0, last_id: 0, shift: 0 };
-        stream.write(TracePacket { sequence_flags: proto::INCREMENTAL_STATE_CLEARED, ..Default::default() })?;
+        let mut stream = Self {
+            out,
+            buffer: Vec::new(),
+            names,
+            name_bytes: 0,
+            last_id: 0,
+            shift: 0,
+        };
+        stream.write(TracePacket {
+            sequence_flags: proto::INCREMENTAL_STATE_CLEARED,
+            ..Default::default()
+        })?;
         Ok(stream)
     }
 
@@ -66,18 +78,34 @@ impl<W: Write> Stream<W> {
         let name = descriptor.name.clone();
         let parent = descriptor.parent_uuid;
         descriptor.uuid = uuid;
-        self.write(TracePacket { track_descriptor: Some(descriptor), ..Default::default() })?;
-        Ok(Track { uuid, name, parent, lanes: vec![(uuid, Vec::new())] })
+        self.write(TracePacket {
+            track_descriptor: Some(descriptor),
+            ..Default::default()
+        })?;
+        Ok(Track {
+            uuid,
+            name,
+            parent,
+            lanes: vec![(uuid, Vec::new())],
+        })
     }
 
     /// The slices of a track must come by start, the outer one first, and be followed by [`Self::close`].
-    pub fn slice(&mut self, track: &mut Track, (start, end): (u64, u64), overlap: Overlap, event: Event) -> Result<()> {
+    pub fn slice(
+        &mut self,
+        track: &mut Track,
+        (start, end): (u64, u64),
+        overlap: Overlap,
+        event: Event,
+    ) -> Result<()> {
         let mut chosen = None;
         for (position, (uuid, open)) in track.lanes.iter_mut().enumerate() {
             while let Some(ended) = open.pop_if(|end| *end <= start) {
                 self.end(*uuid, ended)?;
             }
-            if open.last().is_none_or(|&outer| overlap == Overlap::Nests && end <= outer && open.len() < MAX_DEPTH) {
+            if open.last().is_none_or(|&outer| {
+                overlap == Overlap::Nests && end <= outer && open.len() < MAX_DEPTH
+            }) {
                 chosen = Some(position);
                 break;
             }
@@ -85,8 +113,11 @@ impl<W: Write> Stream<W> {
         let lane = match chosen {
             Some(position) => position,
             None => {
-                let descriptor =
-                    TrackDescriptor { name: track.name.clone(), parent_uuid: track.parent, ..Default::default() };
+                let descriptor = TrackDescriptor {
+                    name: track.name.clone(),
+                    parent_uuid: track.parent,
+                    ..Default::default()
+                };
                 let uuid = self.track(descriptor)?.uuid;
                 if track.lanes.len() == MAX_LANES {
                     self.named(uuid, start, proto::SLICE_BEGIN, event)?;
@@ -102,8 +133,11 @@ impl<W: Write> Stream<W> {
     }
 
     pub fn close(&mut self, track: Track) -> Result<()> {
-        (track.lanes.into_iter())
-            .try_for_each(|(uuid, open)| open.into_iter().rev().try_for_each(|end| self.end(uuid, end)))
+        (track.lanes.into_iter()).try_for_each(|(uuid, open)| {
+            open.into_iter()
+                .rev()
+                .try_for_each(|end| self.end(uuid, end))
+        })
     }
 
     pub fn instant(&mut self, track: u64, time: u64, event: Event) -> Result<()> {
@@ -111,8 +145,12 @@ impl<W: Write> Stream<W> {
     }
 
     pub fn counter(&mut self, track_uuid: u64, time: u64, value: f64) -> Result<()> {
-        let event =
-            TrackEvent { kind: proto::COUNTER, track_uuid, double_counter_value: Some(value), ..Default::default() };
+        let event = TrackEvent {
+            kind: proto::COUNTER,
+            track_uuid,
+            double_counter_value: Some(value),
+            ..Default::default()
+        };
         self.event(time, event, None)
     }
 
@@ -121,16 +159,36 @@ impl<W: Write> Stream<W> {
     }
 
     fn end(&mut self, track_uuid: u64, time: u64) -> Result<()> {
-        self.event(time, TrackEvent { kind: proto::SLICE_END, track_uuid, ..Default::default() }, None)
+        self.event(
+            time,
+            TrackEvent {
+                kind: proto::SLICE_END,
+                track_uuid,
+                ..Default::default()
+            },
+            None,
+        )
     }
 
     fn named(&mut self, track_uuid: u64, time: u64, kind: i32, event: Event) -> Result<()> {
-        let Event { name, category, flow: flow_id, details: debug_annotations } = event;
+        let Event {
+            name,
+            category,
+            flow: flow_id,
+            details: debug_annotations,
+        } = event;
         let (name_iid, interned) = self.intern(name);
         let category = category.to_owned();
         let double_counter_value = None;
-        let event =
-            TrackEvent { debug_annotations, kind, name_iid, track_uuid, category, double_counter_value, flow_id };
+        let event = TrackEvent {
+            debug_annotations,
+            kind,
+            name_iid,
+            track_uuid,
+            category,
+            double_counter_value,
+            flow_id,
+        };
         self.event(time, event, interned)
     }
 
@@ -146,10 +204,23 @@ impl<W: Write> Stream<W> {
         self.last_id += 1;
         self.name_bytes += name.len();
         self.names.insert(name.to_owned(), self.last_id);
-        (self.last_id, Some(InternedData { event_name: Some(EventName { iid: self.last_id, name: name.to_owned() }) }))
+        (
+            self.last_id,
+            Some(InternedData {
+                event_name: Some(EventName {
+                    iid: self.last_id,
+                    name: name.to_owned(),
+                }),
+            }),
+        )
     }
 
-    fn event(&mut self, time: u64, event: TrackEvent, interned_data: Option<InternedData>) -> Result<()> {
+    fn event(
+        &mut self,
+        time: u64,
+        event: TrackEvent,
+        interned_data: Option<InternedData>,
+    ) -> Result<()> {
         self.write(TracePacket {
             timestamp: Some(time.saturating_add_signed(self.shift)),
             track_event: Some(event),
@@ -161,8 +232,13 @@ impl<W: Write> Stream<W> {
 
     fn write(&mut self, packet: TracePacket) -> Result<()> {
         self.buffer.clear();
-        proto::Trace { packet: Some(TracePacket { trusted_packet_sequence_id: 1, ..packet }) }
-            .encode(&mut self.buffer)?;
+        proto::Trace {
+            packet: Some(TracePacket {
+                trusted_packet_sequence_id: 1,
+                ..packet
+            }),
+        }
+        .encode(&mut self.buffer)?;
         self.out.write_all(&self.buffer)
     }
 }

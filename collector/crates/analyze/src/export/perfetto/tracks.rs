@@ -47,22 +47,40 @@ pub struct Tracks<'a, W> {
 }
 
 impl<'a, W: Write> Tracks<'a, W> {
-    pub fn new(stream: &'a mut Stream<W>, part: &'a Part<'a>, host: Option<&str>, ids: &'a mut OsIds) -> Self {
+    pub fn new(
+        stream: &'a mut Stream<W>,
+        part: &'a Part<'a>,
+        host: Option<&str>,
+        ids: &'a mut OsIds,
+    ) -> Self {
         let prefix = host.map(|host| format!("{host}: ")).unwrap_or_default();
-        Self { stream, part, prefix, ids, pids: BTreeMap::new(), tracks: BTreeMap::new() }
+        Self {
+            stream,
+            part,
+            prefix,
+            ids,
+            pids: BTreeMap::new(),
+            tracks: BTreeMap::new(),
+        }
     }
 
     pub fn get(&mut self, process: i64, place: TrackKey) -> Result<(&mut Stream<W>, &mut Track)> {
         let key = (process, place);
         if !self.tracks.contains_key(&key) {
             let descriptor = self.describe(process, &key.1)?;
-            self.tracks.insert(key.clone(), self.stream.track(descriptor)?);
+            self.tracks
+                .insert(key.clone(), self.stream.track(descriptor)?);
         }
-        Ok((self.stream, self.tracks.get_mut(&key).expect("it was just added")))
+        Ok((
+            self.stream,
+            self.tracks.get_mut(&key).expect("it was just added"),
+        ))
     }
 
     pub fn close(self) -> Result<()> {
-        self.tracks.into_values().try_for_each(|track| self.stream.close(track))
+        self.tracks
+            .into_values()
+            .try_for_each(|track| self.stream.close(track))
     }
 
     fn describe(&mut self, process: i64, place: &TrackKey) -> Result<TrackDescriptor> {
@@ -74,12 +92,18 @@ impl<'a, W: Write> Tracks<'a, W> {
             }
             _ => self.get(process, TrackKey::Process)?.1.uuid,
         };
-        let mut track = TrackDescriptor { parent_uuid, ..Default::default() };
+        let mut track = TrackDescriptor {
+            parent_uuid,
+            ..Default::default()
+        };
         let short = |name: &str| fit(&printable(name), MAX_TRACK_NAME_WIDTH);
         match place {
             TrackKey::Process => {
                 let info = &catalog.processes[process];
-                let rank = info.rank.map(|rank| format!("rank {rank}: ")).unwrap_or_default();
+                let rank = info
+                    .rank
+                    .map(|rank| format!("rank {rank}: "))
+                    .unwrap_or_default();
                 let pid = unused(&mut self.ids.pids, info.pid);
                 self.pids.insert(process, pid);
                 // Perfetto gives each process a thread with its pid.
@@ -91,19 +115,36 @@ impl<'a, W: Write> Tracks<'a, W> {
                 let thread = &catalog.threads[thread];
                 let pid = self.pids[&process];
                 let is_main = thread.tid == catalog.processes[process].pid;
-                let tid = if is_main { pid } else { unused(&mut self.ids.tids, thread.tid) };
+                let tid = if is_main {
+                    pid
+                } else {
+                    unused(&mut self.ids.tids, thread.tid)
+                };
                 track.name = format!("Thread {}", thread.tid);
-                let thread_name = if thread.name.is_empty() { "Thread".to_owned() } else { short(&thread.name) };
-                track.thread = Some(ThreadDescriptor { pid, tid, thread_name });
+                let thread_name = if thread.name.is_empty() {
+                    "Thread".to_owned()
+                } else {
+                    short(&thread.name)
+                };
+                track.thread = Some(ThreadDescriptor {
+                    pid,
+                    tid,
+                    thread_name,
+                });
             }
             &TrackKey::Gpu(agent) => {
                 let agent = &catalog.agents[agent];
                 track.name = short(format!("{} {}", agent.label(), agent.name).trim_end());
             }
             &TrackKey::Queue { queue, .. } => {
-                track.name = format!("Queue {}", catalog.queues[queue].unwrap_or(queue.cast_unsigned()));
+                track.name = format!(
+                    "Queue {}",
+                    catalog.queues[queue].unwrap_or(queue.cast_unsigned())
+                );
             }
-            TrackKey::Counter { name, .. } => (track.name, track.counter) = (short(name), Some(CounterDescriptor {})),
+            TrackKey::Counter { name, .. } => {
+                (track.name, track.counter) = (short(name), Some(CounterDescriptor {}))
+            }
             TrackKey::Named(name) => track.name = short(name),
         }
         Ok(track)
@@ -113,5 +154,8 @@ impl<'a, W: Write> Tracks<'a, W> {
 fn unused(taken: &mut HashSet<i32>, wanted: i64) -> i32 {
     let wanted = wanted.rem_euclid(REUSE_STEP.into()) as i32;
     let higher = (0..i32::MAX / REUSE_STEP).map(|step| wanted + step * REUSE_STEP);
-    higher.chain(REUSE_STEP..).find(|&id| id > 0 && taken.insert(id)).unwrap_or(wanted)
+    higher
+        .chain(REUSE_STEP..)
+        .find(|&id| id > 0 && taken.insert(id))
+        .unwrap_or(wanted)
 }

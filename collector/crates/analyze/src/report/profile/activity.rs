@@ -66,7 +66,10 @@ struct Sweep {
 impl Activity {
     pub fn add_kernel(&mut self, part: &Part, dispatch: &Dispatch) -> Result<()> {
         let agent = &part.catalog.agents[dispatch.agent];
-        let engine = self.engines.number(Engine { node: part.node, gpu: Some(agent.absolute_index) });
+        let engine = self.engines.number(Engine {
+            node: part.node,
+            gpu: Some(agent.absolute_index),
+        });
         let gpu = &mut self.engines.entries[engine].1;
         if gpu.kernels == 0 {
             gpu.gpu = agent.index;
@@ -74,27 +77,48 @@ impl Activity {
         }
         gpu.kernels += 1;
         gpu.gpu_time_ns = gpu.gpu_time_ns.saturating_add(dispatch.span.duration());
-        let kernel = *(self.kernel_numbers.entry((part.number, dispatch.kernel)))
-            .or_insert_with(|| self.kernels.number(part.catalog.kernels[dispatch.kernel].name.clone()));
+        let kernel =
+            *(self.kernel_numbers.entry((part.number, dispatch.kernel))).or_insert_with(|| {
+                self.kernels
+                    .number(part.catalog.kernels[dispatch.kernel].name.clone())
+            });
         let total = &mut self.kernels.entries[kernel].1;
         *total = total.saturating_add(dispatch.span.duration());
         self.add(part, engine, dispatch.span, kernel)
     }
 
     pub fn add_copy(&mut self, part: &Part, copy: &MemoryCopy) -> Result<()> {
-        let engine = self.engines.number(Engine { node: part.node, gpu: None });
+        let engine = self.engines.number(Engine {
+            node: part.node,
+            gpu: None,
+        });
         self.add(part, engine, copy.span, 0)
     }
 
     fn add(&mut self, part: &Part, engine: usize, span: Span, kernel: usize) -> Result<()> {
         let pid = part.catalog.processes[span.process].pid;
         let tid = part.catalog.threads[span.thread].tid;
-        let launcher = self.launchers.number(Launcher { part: part.number, process: span.process, pid, tid });
+        let launcher = self.launchers.number(Launcher {
+            part: part.number,
+            process: span.process,
+            pid,
+            tid,
+        });
         let watched_until = self.watched_until.entry((part.number, engine)).or_default();
         *watched_until = span.end.max(*watched_until);
-        let extent = self.extents.entry(part.node).or_insert((span.start, span.end));
+        let extent = self
+            .extents
+            .entry(part.node)
+            .or_insert((span.start, span.end));
         *extent = (extent.0.min(span.start), extent.1.max(span.end));
-        self.work.add([engine as u64, span.start, span.end, (launcher << 32 | kernel) as u64]).context(NO_ROOM)
+        self.work
+            .add([
+                engine as u64,
+                span.start,
+                span.end,
+                (launcher << 32 | kernel) as u64,
+            ])
+            .context(NO_ROOM)
     }
 
     pub fn finish(mut self, trace: &Trace) -> Result<Outcome> {
@@ -103,7 +127,15 @@ impl Activity {
         let mut overview: BTreeMap<_, _> = (self.extents.iter().take(MAX_NODES_SHOWN))
             .map(|(&node, &(start_ns, end))| {
                 let slice_ns = (end - start_ns).div_ceil(Overview::SLICES as u64).max(1);
-                (node, Overview { host: host(node), start_ns, slice_ns, lanes: Vec::new() })
+                (
+                    node,
+                    Overview {
+                        host: host(node),
+                        start_ns,
+                        slice_ns,
+                        lanes: Vec::new(),
+                    },
+                )
             })
             .collect();
         let mut lanes = vec![Lane::default(); self.engines.entries.len()];
@@ -115,9 +147,15 @@ impl Activity {
             let launcher = self.launchers.entries[(who >> 32) as usize].0;
             let (key, gpu) = &mut self.engines.entries[engine];
             if sweep.engine != Some(engine) {
-                sweep = Sweep { engine: Some(engine), ..Sweep::default() };
+                sweep = Sweep {
+                    engine: Some(engine),
+                    ..Sweep::default()
+                };
             }
-            if key.gpu.is_some() && start > sweep.busy_until && sweep.watched_until > sweep.busy_until {
+            if key.gpu.is_some()
+                && start > sweep.busy_until
+                && sweep.watched_until > sweep.busy_until
+            {
                 let length = start - sweep.busy_until;
                 gpu.idle_ns += length;
                 let place = gaps.partition_point(|&(longer, ..)| longer >= length);
@@ -128,40 +166,88 @@ impl Activity {
                 let from = start.max(sweep.busy_until);
                 gpu.busy_ns += end - from;
                 if let Some(overview) = overview.get(&key.node) {
-                    let color = named.iter().position(|&named| named == kernel).unwrap_or(Overview::NAMED_KERNELS);
-                    paint(&mut lanes[engine], overview, from, end, key.gpu.map_or(Overview::COLORS - 1, |_| color));
+                    let color = named
+                        .iter()
+                        .position(|&named| named == kernel)
+                        .unwrap_or(Overview::NAMED_KERNELS);
+                    paint(
+                        &mut lanes[engine],
+                        overview,
+                        from,
+                        end,
+                        key.gpu.map_or(Overview::COLORS - 1, |_| color),
+                    );
                 }
                 sweep.busy_until = end;
                 sweep.last_kernel = kernel;
             }
-            sweep.watched_until = sweep.watched_until.max(self.watched_until[&(launcher.part, engine)]);
+            sweep.watched_until = sweep
+                .watched_until
+                .max(self.watched_until[&(launcher.part, engine)]);
         });
         drained.context(NO_ROOM)?;
 
-        let gaps = gaps.into_iter().map(|(duration_ns, before, launcher, next)| {
-            let (engine, gpu) = &self.engines.entries[before.engine.unwrap_or_default()];
-            let [previous_kernel, next_kernel] =
-                [before.last_kernel, next].map(|it| self.kernels.entries[it].0.clone());
-            let Launcher { pid, tid, .. } = launcher;
-            let start_ns = before.busy_until;
-            let host_calls = Vec::new();
-            let host = host(engine.node);
-            let gpu = gpu.gpu;
-            (launcher, IdleGap { host, gpu, start_ns, duration_ns, pid, tid, previous_kernel, next_kernel, host_calls })
-        });
-        let named_kernels = named.into_iter().map(|kernel| self.kernels.entries[kernel].0.clone()).collect();
-        let mut outcome = Outcome { gaps: gaps.collect(), named_kernels, ..Outcome::default() };
+        let gaps = gaps
+            .into_iter()
+            .map(|(duration_ns, before, launcher, next)| {
+                let (engine, gpu) = &self.engines.entries[before.engine.unwrap_or_default()];
+                let [previous_kernel, next_kernel] =
+                    [before.last_kernel, next].map(|it| self.kernels.entries[it].0.clone());
+                let Launcher { pid, tid, .. } = launcher;
+                let start_ns = before.busy_until;
+                let host_calls = Vec::new();
+                let host = host(engine.node);
+                let gpu = gpu.gpu;
+                (
+                    launcher,
+                    IdleGap {
+                        host,
+                        gpu,
+                        start_ns,
+                        duration_ns,
+                        pid,
+                        tid,
+                        previous_kernel,
+                        next_kernel,
+                        host_calls,
+                    },
+                )
+            });
+        let named_kernels = named
+            .into_iter()
+            .map(|kernel| self.kernels.entries[kernel].0.clone())
+            .collect();
+        let mut outcome = Outcome {
+            gaps: gaps.collect(),
+            named_kernels,
+            ..Outcome::default()
+        };
         let mut engines: Vec<_> = self.engines.entries.into_iter().zip(lanes).collect();
         engines.sort_by_key(|((engine, _), _)| (engine.node, engine.gpu.is_none(), engine.gpu));
         for ((engine, gpu), lane) in engines {
-            let label = gpu.gpu.map_or("GPU".to_owned(), |index| format!("GPU {index}"));
-            let label = if engine.gpu.is_some() { label } else { "Copies".to_owned() };
+            let label = gpu
+                .gpu
+                .map_or("GPU".to_owned(), |index| format!("GPU {index}"));
+            let label = if engine.gpu.is_some() {
+                label
+            } else {
+                "Copies".to_owned()
+            };
             if let Some(overview) = overview.get_mut(&engine.node) {
-                overview.lanes.push(Lane { label, slices: lane.slices });
+                overview.lanes.push(Lane {
+                    label,
+                    slices: lane.slices,
+                });
             }
-            outcome.gpus.extend(engine.gpu.map(|_| Gpu { host: host(engine.node), ..gpu }));
+            outcome.gpus.extend(engine.gpu.map(|_| Gpu {
+                host: host(engine.node),
+                ..gpu
+            }));
         }
-        Ok(Outcome { overview: overview.into_values().collect(), ..outcome })
+        Ok(Outcome {
+            overview: overview.into_values().collect(),
+            ..outcome
+        })
     }
 
     fn weightiest_kernels(&self) -> Vec<usize> {
@@ -193,7 +279,10 @@ struct Numbered<K, V> {
 
 impl<K, V> Default for Numbered<K, V> {
     fn default() -> Self {
-        Self { numbers: FxHashMap::default(), entries: Vec::new() }
+        Self {
+            numbers: FxHashMap::default(),
+            entries: Vec::new(),
+        }
     }
 }
 

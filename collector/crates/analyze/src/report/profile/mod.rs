@@ -56,29 +56,52 @@ impl Profiler {
         }
         let process = &part.catalog.processes[span.process];
         if let Some(rank) = process.rank {
-            let new = || (part.node, Rank { rank, pid: process.pid, ..Rank::default() });
-            let (_, rank) = self.ranked.entry((part.number, span.process)).or_insert_with(new);
+            let new = || {
+                (
+                    part.node,
+                    Rank {
+                        rank,
+                        pid: process.pid,
+                        ..Rank::default()
+                    },
+                )
+            };
+            let (_, rank) = self
+                .ranked
+                .entry((part.number, span.process))
+                .or_insert_with(new);
             let is_collective = *(self.collectives.entry((part.number, dispatch.kernel)))
                 .or_insert_with(|| is_collective(&part.catalog.kernels[dispatch.kernel].name));
             rank.kernels += 1;
-            accumulate(if is_collective { &mut rank.collective_ns } else { &mut rank.compute_ns }, span.duration());
+            accumulate(
+                if is_collective {
+                    &mut rank.collective_ns
+                } else {
+                    &mut rank.compute_ns
+                },
+                span.duration(),
+            );
         }
         self.activity.add_kernel(part, dispatch)
     }
 
     pub fn call(&mut self, call: &Call, extdata: &extdata::Call) {
-        self.calls.update(call.category, call.category.len(), |names| {
-            names.update(call.name, call.name.len(), |calls| count_call(calls, call.span.duration(), extdata));
-        });
+        self.calls
+            .update(call.category, call.category.len(), |names| {
+                names.update(call.name, call.name.len(), |calls| {
+                    count_call(calls, call.span.duration(), extdata)
+                });
+            });
     }
 
     pub fn memory(&mut self, part: &Part) -> Result<()> {
         part.copies(Scan::Plain, |copy| {
-            self.copies.update(&copy.direction(), copy.name.len(), |sums| {
-                sums.copies += 1;
-                accumulate(&mut sums.bytes, copy.bytes);
-                accumulate(&mut sums.total_ns, copy.span.duration());
-            });
+            self.copies
+                .update(&copy.direction(), copy.name.len(), |sums| {
+                    sums.copies += 1;
+                    accumulate(&mut sums.bytes, copy.bytes);
+                    accumulate(&mut sums.total_ns, copy.span.duration());
+                });
             self.activity.add_copy(part, copy)
         })?;
         part.allocations(Scan::Plain, |allocation| {
@@ -95,24 +118,43 @@ impl Profiler {
     pub fn finish(self, trace: &Trace) -> Result<Profile> {
         let activity = self.activity.finish(trace)?;
         let mut lacks_calls = self.calls.truncated || self.ranges.truncated;
-        let mut ranges: Vec<_> = self.ranges.sorted().into_iter().map(|(name, sums)| Range { name, ..sums }).collect();
+        let mut ranges: Vec<_> = self
+            .ranges
+            .sorted()
+            .into_iter()
+            .map(|(name, sums)| Range { name, ..sums })
+            .collect();
         ranges.sort_by_key(|range| Reverse(range.gpu_time_ns));
         let mut calls = Vec::new();
         for (category, names) in self.calls.sorted() {
             lacks_calls |= names.truncated;
             let names = names.sorted().into_iter();
-            calls.extend(names.map(|(name, calls)| NamedCalls { category: category.clone(), name, calls }));
+            calls.extend(names.map(|(name, calls)| NamedCalls {
+                category: category.clone(),
+                name,
+                calls,
+            }));
         }
         calls.sort_by_key(|named| Reverse((named.calls.total_ns, named.calls.calls)));
-        let copies = self.copies.sorted().into_iter().map(|(direction, sums)| Copies { direction, ..sums });
-        let allocations =
-            self.allocations.sorted().into_iter().map(|(operation, sums)| Allocations { operation, ..sums });
+        let copies = self
+            .copies
+            .sorted()
+            .into_iter()
+            .map(|(direction, sums)| Copies { direction, ..sums });
+        let allocations = self
+            .allocations
+            .sorted()
+            .into_iter()
+            .map(|(operation, sums)| Allocations { operation, ..sums });
         let ranks = ranks(trace, self.ranked.into_values().collect());
         Ok(Profile {
             lacks_calls,
             gpus: activity.gpus,
             idle_gaps: gaps::explain(trace, activity.gaps)?,
-            launch_delay: self.delays.gpu_time().map(|time| LaunchDelay { kernels: self.delays.count(), time }),
+            launch_delay: self.delays.gpu_time().map(|time| LaunchDelay {
+                kernels: self.delays.count(),
+                time,
+            }),
             copies: copies.collect(),
             allocations: allocations.collect(),
             calls,
@@ -127,11 +169,29 @@ impl Profiler {
 
 /// A rank's children inherit its variables, so it can be several processes.
 fn ranks(trace: &Trace, mut processes: Vec<(usize, Rank)>) -> Vec<Rank> {
-    processes.sort_by_key(|(_, process)| Reverse(process.compute_ns.saturating_add(process.collective_ns)));
+    processes.sort_by_key(|(_, process)| {
+        Reverse(process.compute_ns.saturating_add(process.collective_ns))
+    });
     let mut ranks = BTreeMap::new();
-    for (node, Rank { rank, pid, kernels, compute_ns, collective_ns, .. }) in processes {
+    for (
+        node,
+        Rank {
+            rank,
+            pid,
+            kernels,
+            compute_ns,
+            collective_ns,
+            ..
+        },
+    ) in processes
+    {
         let host = trace.nodes[node].host.clone();
-        let sums = ranks.entry((rank, node)).or_insert(Rank { rank, host, pid, ..Rank::default() });
+        let sums = ranks.entry((rank, node)).or_insert(Rank {
+            rank,
+            host,
+            pid,
+            ..Rank::default()
+        });
         sums.kernels += kernels;
         accumulate(&mut sums.compute_ns, compute_ns);
         accumulate(&mut sums.collective_ns, collective_ns);
@@ -142,7 +202,9 @@ fn ranks(trace: &Trace, mut processes: Vec<(usize, Rank)>) -> Vec<Rank> {
 fn skew(ranks: &[Rank]) -> Option<Skew> {
     let mut ranks: Vec<_> = ranks.iter().collect();
     ranks.sort_by_key(|rank| rank.compute_ns);
-    let [fastest, .., slowest] = ranks[..] else { return None };
+    let [fastest, .., slowest] = ranks[..] else {
+        return None;
+    };
     Some(Skew {
         slowest_rank: slowest.rank,
         fastest_rank: fastest.rank,

@@ -28,7 +28,12 @@ pub struct Sorter {
 
 impl Default for Sorter {
     fn default() -> Self {
-        Self { run: Vec::new(), run_length: RUN, file: None, spilled: Vec::new() }
+        Self {
+            run: Vec::new(),
+            run_length: RUN,
+            file: None,
+            spilled: Vec::new(),
+        }
     }
 }
 
@@ -52,20 +57,29 @@ impl Sorter {
 
     pub fn drain(mut self, mut visit: impl FnMut(Record)) -> Result<()> {
         self.run.sort_unstable();
-        let mut runs: Vec<_> = self.spilled.into_iter().map(|unread| (Vec::new().into_iter(), unread)).collect();
+        let mut runs: Vec<_> = self
+            .spilled
+            .into_iter()
+            .map(|unread| (Vec::new().into_iter(), unread))
+            .collect();
         runs.push((self.run.into_iter(), 0..0));
         let count = runs.len();
         let mut next = |run: usize| -> Result<_> {
             let (chunk, unread) = &mut runs[run];
             if let (0, Some(file)) = (chunk.len(), &self.file) {
                 let mut records = vec![Record::default(); unread.len().min(CHUNK)];
-                file.read_exact_at(records.as_mut_bytes(), (unread.start * size_of::<Record>()) as u64)?;
+                file.read_exact_at(
+                    records.as_mut_bytes(),
+                    (unread.start * size_of::<Record>()) as u64,
+                )?;
                 unread.start += records.len();
                 *chunk = records.into_iter();
             }
             Ok(chunk.next().map(|record| Reverse((record, run))))
         };
-        let mut heads = (0..count).filter_map(|run| next(run).transpose()).collect::<Result<BinaryHeap<_>>>()?;
+        let mut heads = (0..count)
+            .filter_map(|run| next(run).transpose())
+            .collect::<Result<BinaryHeap<_>>>()?;
         while let Some(Reverse((record, run))) = heads.pop() {
             visit(record);
             heads.extend(next(run)?);
@@ -81,8 +95,12 @@ mod tests {
     #[test]
     fn any_number_of_runs_comes_out_in_order() {
         for count in [0, 1, 699, 700, 701, 5000] {
-            let mut records: Vec<Record> = (0..count).map(|n| [n % 3, n * 7919 % 1000, n, 0]).collect();
-            let mut sorter = Sorter { run_length: 700, ..Sorter::default() };
+            let mut records: Vec<Record> =
+                (0..count).map(|n| [n % 3, n * 7919 % 1000, n, 0]).collect();
+            let mut sorter = Sorter {
+                run_length: 700,
+                ..Sorter::default()
+            };
             let mut sorted = Vec::new();
             for &record in records.iter() {
                 sorter.add(record).unwrap();

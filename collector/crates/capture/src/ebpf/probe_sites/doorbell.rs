@@ -23,11 +23,16 @@ const HEADER_WORDS: usize = 2;
 
 pub fn sites(library: &Library) -> Vec<(u64, Site)> {
     let (base, words) = library.pointer_constants().unwrap_or_default();
-    let is_code = |position: usize| words.get(position).is_some_and(|word| library.code.contains(word));
+    let is_code = |position: usize| {
+        words
+            .get(position)
+            .is_some_and(|word| library.code.contains(word))
+    };
     let address = |position: usize| Value::Address(base + 8 * position as u64);
     let mut sites = Vec::new();
     let mut primary = None;
-    for first in (HEADER_WORDS..words.len()).filter(|&first| is_code(first) && !is_code(first - 1)) {
+    for first in (HEADER_WORDS..words.len()).filter(|&first| is_code(first) && !is_code(first - 1))
+    {
         let to_top = words[first - HEADER_WORDS] as i64;
         // A class's other vtables follow its primary one.
         if to_top == 0 {
@@ -38,15 +43,19 @@ pub fn sites(library: &Library) -> Vec<(u64, Site)> {
         }
         let load = |from| match from {
             Value::Given(RDI, 0) => address(first),
-            Value::Given(RDI, offset) if offset == to_top => primary.map_or(Value::Unknown, address),
-            Value::Address(at) => {
-                words.get((at.wrapping_sub(base) / 8) as usize).map_or(Value::Unknown, |&word| Value::Address(word))
+            Value::Given(RDI, offset) if offset == to_top => {
+                primary.map_or(Value::Unknown, address)
             }
+            Value::Address(at) => words
+                .get((at.wrapping_sub(base) / 8) as usize)
+                .map_or(Value::Unknown, |&word| Value::Address(word)),
             _ => Value::Unknown,
         };
         sites.extend(STORES.into_iter().filter_map(|slot| {
             let decode = |at| library.instructions(at).next();
-            let spot = walk::to_probe_site(words[first + slot], decode, load, |spot| site(spot).is_some())?;
+            let spot = walk::to_probe_site(words[first + slot], decode, load, |spot| {
+                site(spot).is_some()
+            })?;
             Some((spot.address, site(&spot)?))
         }));
     }
@@ -54,6 +63,10 @@ pub fn sites(library: &Library) -> Vec<(u64, Site)> {
 }
 
 fn site(spot: &Spot) -> Option<Site> {
-    let Value::Given(RDI, moved @ -4096..=0) = spot.get(RDI) else { return None };
-    spot.is_intact(RSI).then_some(Site::Doorbell { signal_offset: (SIGNAL_FIELD - moved) as u32 })
+    let Value::Given(RDI, moved @ -4096..=0) = spot.get(RDI) else {
+        return None;
+    };
+    spot.is_intact(RSI).then_some(Site::Doorbell {
+        signal_offset: (SIGNAL_FIELD - moved) as u32,
+    })
 }

@@ -2,7 +2,9 @@
 //!
 //! The kernel emulates a push, a jump or a call. Any other instruction is single-stepped, at ten times the cost.
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 
 const MAX_STEPS: usize = 64;
 
@@ -32,13 +34,20 @@ pub fn to_probe_site(
     suits: impl Fn(&Spot) -> bool,
 ) -> Option<Spot> {
     let registers = std::array::from_fn(|number| Value::Given(Register::RAX + number as u32, 0));
-    let mut spot = Spot { address: start, function: start, registers };
+    let mut spot = Spot {
+        address: start,
+        function: start,
+        registers,
+    };
     let mut best = None;
     for _ in 0..MAX_STEPS {
-        let Some(instruction) = decode(spot.address) else { break };
+        let Some(instruction) = decode(spot.address) else {
+            break;
+        };
         let is_emulated = instruction.is_jcc_short_or_near()
             || instruction.is_call_near()
-            || (instruction.mnemonic() == Mnemonic::Push && instruction.op0_kind() == OpKind::Register);
+            || (instruction.mnemonic() == Mnemonic::Push
+                && instruction.op0_kind() == OpKind::Register);
         if (is_emulated || spot.address == spot.function) && suits(&spot) {
             best = Some(spot);
         }
@@ -51,7 +60,11 @@ pub fn to_probe_site(
 
 impl Spot {
     pub fn get(&self, register: Register) -> Value {
-        if register.is_gpr64() { self.registers[register.number()] } else { Value::Unknown }
+        if register.is_gpr64() {
+            self.registers[register.number()]
+        } else {
+            Value::Unknown
+        }
     }
 
     pub fn is_intact(&self, register: Register) -> bool {
@@ -69,7 +82,9 @@ impl Spot {
         let immediate = || instruction.try_immediate(1).ok().map(|value| value as i64);
         let result = match instruction.mnemonic() {
             Mnemonic::Jmp => {
-                let Value::Address(target) = operand(0) else { return None };
+                let Value::Address(target) = operand(0) else {
+                    return None;
+                };
                 self.address = target;
                 self.function = target;
                 return Some(());
@@ -78,28 +93,48 @@ impl Spot {
             Mnemonic::Mov => operand(1),
             Mnemonic::Lea => self.address_in(instruction),
             Mnemonic::Add => immediate().map_or(Value::Unknown, |amount| operand(0).plus(amount)),
-            Mnemonic::Sub => immediate().map_or(Value::Unknown, |amount| operand(0).plus(amount.wrapping_neg())),
+            Mnemonic::Sub => immediate().map_or(Value::Unknown, |amount| {
+                operand(0).plus(amount.wrapping_neg())
+            }),
             _ => Value::Unknown,
         };
 
-        let writes = |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead);
+        let writes =
+            |access| !matches!(access, OpAccess::None | OpAccess::Read | OpAccess::CondRead);
         let mut factory = InstructionInfoFactory::new();
         let info = factory.info(instruction);
-        if info.used_memory().iter().any(|used| writes(used.access()) && used.access() != OpAccess::NoMemAccess) {
+        if info
+            .used_memory()
+            .iter()
+            .any(|used| writes(used.access()) && used.access() != OpAccess::NoMemAccess)
+        {
             return None;
         }
-        for used in info.used_registers().iter().filter(|used| writes(used.access()) && used.register().is_gpr()) {
+        for used in info
+            .used_registers()
+            .iter()
+            .filter(|used| writes(used.access()) && used.register().is_gpr())
+        {
             let whole = used.register().full_register();
-            self.registers[whole.number()] = if instruction.op0_register() == whole { result } else { Value::Unknown };
+            self.registers[whole.number()] = if instruction.op0_register() == whole {
+                result
+            } else {
+                Value::Unknown
+            };
         }
         self.address = instruction.next_ip();
         Some(())
     }
 
     fn address_in(&self, instruction: &Instruction) -> Value {
-        match (instruction.is_ip_rel_memory_operand(), instruction.memory_index()) {
+        match (
+            instruction.is_ip_rel_memory_operand(),
+            instruction.memory_index(),
+        ) {
             (true, _) => Value::Address(instruction.ip_rel_memory_address()),
-            (_, Register::None) => self.get(instruction.memory_base()).plus(instruction.memory_displacement64() as i64),
+            (_, Register::None) => self
+                .get(instruction.memory_base())
+                .plus(instruction.memory_displacement64() as i64),
             _ => Value::Unknown,
         }
     }
@@ -131,8 +166,18 @@ mod tests {
     /// The site's address, and `rdi` there.
     fn site(code: &[&[u8]]) -> (u64, Value) {
         let code = code.concat();
-        let decode = |at: u64| Decoder::with_ip(64, &code[at as usize..], at, DecoderOptions::NONE).iter().next();
-        let spot = to_probe_site(0, decode, |_| Value::Unknown, |spot| spot.is_intact(Register::RSI)).unwrap();
+        let decode = |at: u64| {
+            Decoder::with_ip(64, &code[at as usize..], at, DecoderOptions::NONE)
+                .iter()
+                .next()
+        };
+        let spot = to_probe_site(
+            0,
+            decode,
+            |_| Value::Unknown,
+            |spot| spot.is_intact(Register::RSI),
+        )
+        .unwrap();
         (spot.address, spot.get(Register::RDI))
     }
 
@@ -145,7 +190,10 @@ mod tests {
     #[test]
     fn a_store_or_a_lost_argument_keeps_the_probe_at_the_start() {
         for obstacle in [STORE_RSI_AT_RAX, CLEAR_ESI] {
-            assert_eq!(site(&[JUMP_OVER_ONE_BYTE, obstacle, JUMP_IF_EQUAL]), (3, Value::Given(Register::RDI, 0)));
+            assert_eq!(
+                site(&[JUMP_OVER_ONE_BYTE, obstacle, JUMP_IF_EQUAL]),
+                (3, Value::Given(Register::RDI, 0))
+            );
         }
     }
 }

@@ -22,21 +22,35 @@ pub struct Copies {
 impl Copies {
     pub fn begin(&mut self, number: u32, copy: MemoryCopy) {
         if self.in_flight.len() == MAX_IN_FLIGHT {
-            self.in_flight.pop_first().inspect(|(_, oldest)| self.leave_out(oldest, UNFINISHED));
+            self.in_flight
+                .pop_first()
+                .inspect(|(_, oldest)| self.leave_out(oldest, UNFINISHED));
         }
         self.in_flight.insert(number, copy);
     }
 
     pub fn end(
         &mut self,
-        CopyEnded { start, end, outcome, number, .. }: CopyEnded,
+        CopyEnded {
+            start,
+            end,
+            outcome,
+            number,
+            ..
+        }: CopyEnded,
         output: &mut MergeOutput,
     ) -> Option<()> {
         let copy = self.in_flight.remove(&number)?;
         match try_transmute!(outcome).ok()? {
             Outcome::Timed if end == 0 => {}
-            Outcome::Timed => output.push(Row::Activity(Activity::Copy(MemoryCopy { start, end, ..copy }))),
-            Outcome::SharedSignal => self.leave_out(&copy, "a completion signal counted other work too"),
+            Outcome::Timed => output.push(Row::Activity(Activity::Copy(MemoryCopy {
+                start,
+                end,
+                ..copy
+            }))),
+            Outcome::SharedSignal => {
+                self.leave_out(&copy, "a completion signal counted other work too")
+            }
             Outcome::NotStamped => self.leave_out(&copy, "the device wrote none"),
             _ => self.leave_out(&copy, UNFINISHED),
         }
@@ -54,9 +68,14 @@ impl Copies {
             self.leave_out(copy, UNFINISHED);
         }
         for (why, [copies, bytes]) in self.untimed {
-            let (copies, noun, bytes) =
-                (count(copies), if copies == 1 { "copy" } else { "copies" }, counted(bytes, "byte"));
-            output.push(Row::Remark(format!("Process {pid} has no times for {copies} {noun} of {bytes}: {why}.")));
+            let (copies, noun, bytes) = (
+                count(copies),
+                if copies == 1 { "copy" } else { "copies" },
+                counted(bytes, "byte"),
+            );
+            output.push(Row::Remark(format!(
+                "Process {pid} has no times for {copies} {noun} of {bytes}: {why}."
+            )));
         }
     }
 }

@@ -14,10 +14,12 @@ macro_rules! names {
 }
 
 // In the order of the driver's triggers, with one more for those that are new.
-const MIGRATIONS: &[&str] = names!("PAGE_MIGRATE_": "PREFETCH" "PAGEFAULT_GPU" "PAGEFAULT_CPU" "TTM_EVICTION" "NONE");
+const MIGRATIONS: &[&str] =
+    names!("PAGE_MIGRATE_": "PREFETCH" "PAGEFAULT_GPU" "PAGEFAULT_CPU" "TTM_EVICTION" "NONE");
 const EVICTIONS: &[&str] = names!("QUEUE_":
     "EVICT_SVM" "EVICT_USERPTR" "EVICT_TTM" "EVICT_SUSPEND" "EVICT_CRIU_CHECKPOINT" "EVICT_CRIU_RESTORE" "NONE");
-const UNMAPS: &[&str] = names!("EVENT_UNMAP_FROM_GPU_": "MMU_NOTIFY" "MMU_NOTIFY_MIGRATE" "UNMAP_FROM_CPU" "NONE");
+const UNMAPS: &[&str] =
+    names!("EVENT_UNMAP_FROM_GPU_": "MMU_NOTIFY" "MMU_NOTIFY_MIGRATE" "UNMAP_FROM_CPU" "NONE");
 /// For a read and for a write: until it is known how it was resolved, if by a migration, and if not.
 const FAULTS: [&[&str]; 2] = [
     names!("PAGE_FAULT_READ_FAULT": "" "_MIGRATED" "_UPDATED"),
@@ -32,7 +34,13 @@ impl Driver {
     /// The driver does not say which thread, so all go to the main one.
     pub fn add(
         &mut self,
-        event @ &DriverEvent { time, address, gpu_ids, detail, .. }: &DriverEvent,
+        event @ &DriverEvent {
+            time,
+            address,
+            gpu_ids,
+            detail,
+            ..
+        }: &DriverEvent,
         thread: Thread,
         gpus: &[Gpu],
         lasting: &mut Lasting,
@@ -43,29 +51,41 @@ impl Driver {
         let (category, beginning) = match try_transmute!(event.happening).ok()? {
             SmiEventKind::MigrationStart => (Category::PageMigration, Some(trigger(MIGRATIONS))),
             SmiEventKind::MigrationEnd => (Category::PageMigration, None),
-            SmiEventKind::FaultStart => (Category::PageFault, Some(FAULTS[usize::from(is(b'W'))][0])),
+            SmiEventKind::FaultStart => {
+                (Category::PageFault, Some(FAULTS[usize::from(is(b'W'))][0]))
+            }
             SmiEventKind::FaultEnd => (Category::PageFault, None),
             SmiEventKind::Eviction => (Category::Eviction, Some(trigger(EVICTIONS))),
-            SmiEventKind::Restore if is(b'R') => {
-                (Category::RestorePutOff, Some("ROCPROFILER_KFD_EVENT_QUEUE_RESTORE_RESCHEDULED"))
-            }
+            SmiEventKind::Restore if is(b'R') => (
+                Category::RestorePutOff,
+                Some("ROCPROFILER_KFD_EVENT_QUEUE_RESTORE_RESCHEDULED"),
+            ),
             SmiEventKind::Restore => (Category::Eviction, None),
             SmiEventKind::Unmap => (Category::Unmap, Some(trigger(UNMAPS))),
         };
         let key = (category, address, gpu_ids);
         let Some(name) = beginning else {
             // One restore ends every eviction.
-            for mut call in self.0.remove(&key)?.into_iter().filter_map(|begun| lasting.take(begun)) {
+            for mut call in self
+                .0
+                .remove(&key)?
+                .into_iter()
+                .filter_map(|begun| lasting.take(begun))
+            {
                 let resolved = FAULTS.iter().find(|names| names[0] == call.name);
                 call.name = resolved.map_or(call.name, |names| names[if is(b'M') { 1 } else { 2 }]);
-                call.arguments.extend((event.error != 0).then_some(("result", Value::Signed(event.error.into()))));
+                call.arguments.extend(
+                    (event.error != 0).then_some(("result", Value::Signed(event.error.into()))),
+                );
                 output.push(Row::Call(Call { end: time, ..call }));
             }
             return Some(());
         };
         let stack_id = StackId(output.ids.stack.take());
-        let call =
-            Call { arguments: arguments(category, event, gpus), ..Call::new(stack_id, thread, category, name, time) };
+        let call = Call {
+            arguments: arguments(category, event, gpus),
+            ..Call::new(stack_id, thread, category, name, time)
+        };
         if matches!(category, Category::RestorePutOff | Category::Unmap) {
             output.push(Row::Call(call));
         } else if lasting.begin(call, output) {
@@ -76,10 +96,13 @@ impl Driver {
 }
 
 fn arguments(category: Category, event: &DriverEvent, gpus: &[Gpu]) -> Vec<(&'static str, Value)> {
-    let [first, second] = event.gpu_ids.map(|gpu_id| match gpus.iter().find(|gpu| gpu.gpu_id == gpu_id) {
-        Some(gpu) => Value::Unsigned(gpu.info.index.into()),
-        None => Value::Text(if gpu_id == 0 { "host" } else { "unknown" }),
-    });
+    let [first, second] =
+        event.gpu_ids.map(
+            |gpu_id| match gpus.iter().find(|gpu| gpu.gpu_id == gpu_id) {
+                Some(gpu) => Value::Unsigned(gpu.info.index.into()),
+                None => Value::Text(if gpu_id == 0 { "host" } else { "unknown" }),
+            },
+        );
     let address = ("address", Value::Hex(event.address));
     let size = ("size", Value::Unsigned(event.bytes));
     match category {

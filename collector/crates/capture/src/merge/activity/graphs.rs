@@ -50,7 +50,8 @@ impl Graphs {
     }
 
     pub fn launched(&mut self, call: &Call, handle: u64, output: &mut MergeOutput) {
-        self.launch(call.stack_id, handle, output).call = Some((call.thread, [call.start, call.end], output.now));
+        self.launch(call.stack_id, handle, output).call =
+            Some((call.thread, [call.start, call.end], output.now));
     }
 
     /// The next graph may get its handle.
@@ -68,15 +69,28 @@ impl Graphs {
             }
         }
         self.launches.entry(call).or_insert_with(|| {
-            let graph = *self.ids.entry(handle).or_insert_with(|| output.ids.graph.take());
-            Launch { graph, nodes: 0, kernels: 0, first: None, call: None }
+            let graph = *self
+                .ids
+                .entry(handle)
+                .or_insert_with(|| output.ids.graph.take());
+            Launch {
+                graph,
+                nodes: 0,
+                kernels: 0,
+                first: None,
+                call: None,
+            }
         })
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
         let now = output.now;
         let straggled = self.straggled;
-        let is_over = |launch: &Launch| launch.call.is_some_and(|(.., since)| since.max(straggled) + HOLD_NS <= now);
+        let is_over = |launch: &Launch| {
+            launch
+                .call
+                .is_some_and(|(.., since)| since.max(straggled) + HOLD_NS <= now)
+        };
         for launch in self.launches.extract_if(.., |_, launch| is_over(launch)) {
             write(launch, output);
         }
@@ -89,10 +103,33 @@ impl Graphs {
     }
 }
 
-fn write((stack_id, Launch { graph, kernels, first, call, .. }): (StackId, Launch), output: &mut MergeOutput) {
-    let Some((thread, [start, end], _)) = call else { return };
+fn write(
+    (
+        stack_id,
+        Launch {
+            graph,
+            kernels,
+            first,
+            call,
+            ..
+        },
+    ): (StackId, Launch),
+    output: &mut MergeOutput,
+) {
+    let Some((thread, [start, end], _)) = call else {
+        return;
+    };
     let gpu = first.and_then(|place| place.gpu);
     let queue = first.map(|place| place.queue);
-    let row = GraphLaunch { stack_id, thread, graph, gpu, queue, kernels, start, end };
+    let row = GraphLaunch {
+        stack_id,
+        thread,
+        graph,
+        gpu,
+        queue,
+        kernels,
+        start,
+        end,
+    };
     output.push(Row::Activity(Activity::GraphLaunch(row)));
 }

@@ -47,33 +47,55 @@ struct Range {
 impl Markers {
     pub fn add(
         &mut self,
-        &Marker { time, range: key, marking, number, tid }: &Marker,
+        &Marker {
+            time,
+            range: key,
+            marking,
+            number,
+            tid,
+        }: &Marker,
         text: &[u8],
         stack_id: StackId,
         thread: Thread,
         lasting: &mut Lasting,
         output: &mut MergeOutput,
     ) -> Option<()> {
-        let (marking, text): (Marking, Arc<str>) =
-            (try_transmute!(marking).ok()?, String::from_utf8_lossy(text).into());
+        let (marking, text): (Marking, Arc<str>) = (
+            try_transmute!(marking).ok()?,
+            String::from_utf8_lossy(text).into(),
+        );
         let is_pushed = matches!(marking, Marking::Push | Marking::Pop);
         let ended = match marking {
             Marking::Mark => Vec::new(),
             // Any that is deeper has lost its pop.
-            Marking::Push | Marking::Pop => self.leave(tid, |range| range.is_pushed && range.key >= key),
+            Marking::Push | Marking::Pop => {
+                self.leave(tid, |range| range.is_pushed && range.key >= key)
+            }
             Marking::Start | Marking::Stop => {
                 let starter = self.starters.remove(&key);
-                starter.map_or(Vec::new(), |tid| self.leave(tid, |range| !range.is_pushed && range.key == key))
+                starter.map_or(Vec::new(), |tid| {
+                    self.leave(tid, |range| !range.is_pushed && range.key == key)
+                })
             }
         };
-        self.open_bytes -= ended.iter().map(|range| BYTES_PER_ENTRY + range.text.len()).sum::<usize>();
-        for call in ended.into_iter().filter_map(|range| lasting.take(range.stack_id)) {
+        self.open_bytes -= ended
+            .iter()
+            .map(|range| BYTES_PER_ENTRY + range.text.len())
+            .sum::<usize>();
+        for call in ended
+            .into_iter()
+            .filter_map(|range| lasting.take(range.stack_id))
+        {
             output.push(Row::Call(Call { end: time, ..call }));
         }
 
         let parent = self.innermost(tid);
         let message = Some(text.clone());
-        let call = |name| Call { parent, message, ..Call::new(stack_id, thread, Category::Marker, name, time) };
+        let call = |name| Call {
+            parent,
+            message,
+            ..Call::new(stack_id, thread, Category::Marker, name, time)
+        };
         match marking {
             Marking::Mark => {
                 output.push(Row::Call(call("roctxMarkA")));
@@ -81,13 +103,27 @@ impl Markers {
             }
             Marking::Pop | Marking::Stop => {}
             Marking::Push | Marking::Start => {
-                if lasting.begin(call(if is_pushed { "roctxThreadRangeA" } else { "roctxProcessRangeA" }), output)
-                    && self.open_bytes < MAX_OPEN_BYTES
+                if lasting.begin(
+                    call(if is_pushed {
+                        "roctxThreadRangeA"
+                    } else {
+                        "roctxProcessRangeA"
+                    }),
+                    output,
+                ) && self.open_bytes < MAX_OPEN_BYTES
                 {
                     self.open_bytes += BYTES_PER_ENTRY + text.len();
                     self.starters.extend((!is_pushed).then_some((key, tid)));
-                    let ranges = self.threads.entry(tid).or_insert(Ranges { latest: number, open: Vec::new() });
-                    ranges.open.push(Range { is_pushed, key, stack_id, text });
+                    let ranges = self.threads.entry(tid).or_insert(Ranges {
+                        latest: number,
+                        open: Vec::new(),
+                    });
+                    ranges.open.push(Range {
+                        is_pushed,
+                        key,
+                        stack_id,
+                        text,
+                    });
                 }
             }
         }
@@ -97,17 +133,30 @@ impl Markers {
 
     fn leave(&mut self, tid: u32, has_ended: impl Fn(&Range) -> bool) -> Vec<Range> {
         let ranges = self.threads.get_mut(&tid);
-        ranges.map_or(Vec::new(), |ranges| ranges.open.extract_if(.., |range| has_ended(range)).collect())
+        ranges.map_or(Vec::new(), |ranges| {
+            ranges
+                .open
+                .extract_if(.., |range| has_ended(range))
+                .collect()
+        })
     }
 
     fn remember(&mut self, tid: u32, number: u32) {
-        let Some(ranges) = self.threads.get_mut(&tid) else { return };
-        let Some(Range { text, .. }) = ranges.open.last() else { return drop(self.threads.remove(&tid)) };
+        let Some(ranges) = self.threads.get_mut(&tid) else {
+            return;
+        };
+        let Some(Range { text, .. }) = ranges.open.last() else {
+            return drop(self.threads.remove(&tid));
+        };
         ranges.latest = number;
         self.regions.insert(number, text.clone());
-        self.history.push_back((number, BYTES_PER_ENTRY + text.len()));
+        self.history
+            .push_back((number, BYTES_PER_ENTRY + text.len()));
         self.history_bytes += BYTES_PER_ENTRY + text.len();
-        while let Some((oldest, bytes)) = self.history.pop_front_if(|_| self.history_bytes > HISTORY_BYTES) {
+        while let Some((oldest, bytes)) = self
+            .history
+            .pop_front_if(|_| self.history_bytes > HISTORY_BYTES)
+        {
             self.regions.remove(&oldest);
             self.history_bytes -= bytes;
         }
@@ -119,7 +168,11 @@ impl Markers {
 
     /// The text of the range that a thread was in while its latest marker was `marker`.
     pub fn region(&self, tid: u32, marker: u32) -> Option<Arc<str>> {
-        match self.threads.get(&tid).filter(|ranges| ranges.latest == marker) {
+        match self
+            .threads
+            .get(&tid)
+            .filter(|ranges| ranges.latest == marker)
+        {
             Some(ranges) => ranges.open.last().map(|range| range.text.clone()),
             None => self.regions.get(&marker).cloned(),
         }

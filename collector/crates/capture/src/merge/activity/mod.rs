@@ -14,13 +14,17 @@ use gpu_trace_common::{
     timeline::{self, CallContext, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
 };
 use gpu_trace_model::row::{
-    Activity, Allocation, Call, Category, Device, GpuId, MemoryCopy, Origin, ProcessId, Row, StackId, Thread, Value,
+    Activity, Allocation, Call, Category, Device, GpuId, MemoryCopy, Origin, ProcessId, Row,
+    StackId, Thread, Value,
 };
 use gpu_trace_process::outside::topology::Gpu;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, try_transmute};
 
-use self::{copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::Lasting, streams::Streams};
+use self::{
+    copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::Lasting,
+    streams::Streams,
+};
 use super::{launch::LaunchSite, nesting::Nesting, output::MergeOutput};
 
 /// How many of an agent's numbers get their stack ids at once.
@@ -47,7 +51,11 @@ pub struct Surroundings<'a> {
 }
 
 impl Surroundings<'_> {
-    fn device(&self, timeline::Device { address, kind }: timeline::Device, output: &mut MergeOutput) -> Option<Device> {
+    fn device(
+        &self,
+        timeline::Device { address, kind }: timeline::Device,
+        output: &mut MergeOutput,
+    ) -> Option<Device> {
         match try_transmute!(kind).ok()? {
             DeviceKind::Unknown => None,
             DeviceKind::Cpu => Some(Device::Cpu { node: address.node }),
@@ -59,34 +67,66 @@ impl Surroundings<'_> {
 impl Activities {
     pub fn new(process: ProcessId, pid: u32) -> Self {
         let (blocks, lasting, markers, streams, graphs, copies, driver) = Default::default();
-        Self { process, pid, blocks, lasting, markers, streams, graphs, copies, driver }
+        Self {
+            process,
+            pid,
+            blocks,
+            lasting,
+            markers,
+            streams,
+            graphs,
+            copies,
+            driver,
+        }
     }
 
     /// `None` for a record that makes no sense.
-    pub fn record(&mut self, kind: Kind, bytes: &[u8], around: Surroundings, output: &mut MergeOutput) -> Option<()> {
+    pub fn record(
+        &mut self,
+        kind: Kind,
+        bytes: &[u8],
+        around: Surroundings,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
         match kind {
-            Kind::HipCall => self.hip_call(FromBytes::read_from_bytes(bytes).ok()?, around.nesting, output),
+            Kind::HipCall => self.hip_call(
+                FromBytes::read_from_bytes(bytes).ok()?,
+                around.nesting,
+                output,
+            ),
             Kind::Marker => {
                 let (marker, text) = Marker::read_from_prefix(bytes).ok()?;
                 let stack_id = self.stack_id(marker.number, output);
                 let thread = self.thread(marker.tid);
-                self.markers.add(&marker, text, stack_id, thread, &mut self.lasting, output)
+                self.markers
+                    .add(&marker, text, stack_id, thread, &mut self.lasting, output)
             }
             Kind::NotHooked => {
                 let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
-                let what = if library == HIP_CALLS { "HIP calls" } else { "markers" };
+                let what = if library == HIP_CALLS {
+                    "HIP calls"
+                } else {
+                    "markers"
+                };
                 let pid = self.pid;
                 let why = String::from_utf8_lossy(why);
-                output.push(Row::Remark(format!("Process {pid} has {what} that are not recorded: {why}.")));
+                output.push(Row::Remark(format!(
+                    "Process {pid} has {what} that are not recorded: {why}."
+                )));
                 Some(())
             }
             Kind::CopyBegun => self.copy(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
-            Kind::CopyEnded => self.copies.end(FromBytes::read_from_bytes(bytes).ok()?, output),
-            Kind::Allocation => self.allocation(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
+            Kind::CopyEnded => self
+                .copies
+                .end(FromBytes::read_from_bytes(bytes).ok()?, output),
+            Kind::Allocation => {
+                self.allocation(FromBytes::read_from_bytes(bytes).ok()?, &around, output)
+            }
             Kind::DriverEvent => {
                 let event = FromBytes::read_from_bytes(bytes).ok()?;
                 let thread = self.thread(self.pid);
-                self.driver.add(&event, thread, around.gpus, &mut self.lasting, output)
+                self.driver
+                    .add(&event, thread, around.gpus, &mut self.lasting, output)
             }
             _ => None,
         }
@@ -103,21 +143,47 @@ impl Activities {
         let call = (cause.call != 0).then(|| self.stack_id(cause.call, output));
         let stream = self.streams.id(cause.stream, self.thread(tid), output);
         let in_graph = call.filter(|_| cause.graph != 0);
-        let (graph, node) = in_graph.map_or((0, 0), |call| self.graphs.next_node(call, cause.graph, place, output));
-        (call, Origin { stream, graph, node, region: self.markers.region(tid, cause.marker) })
+        let (graph, node) = in_graph.map_or((0, 0), |call| {
+            self.graphs.next_node(call, cause.graph, place, output)
+        });
+        (
+            call,
+            Origin {
+                stream,
+                graph,
+                node,
+                region: self.markers.region(tid, cause.marker),
+            },
+        )
     }
 
-    fn hip_call(&mut self, record: HipCall, nesting: &mut Nesting, output: &mut MergeOutput) -> Option<()> {
-        let HipCall { start, end, cause, tid, result, .. } = record;
+    fn hip_call(
+        &mut self,
+        record: HipCall,
+        nesting: &mut Nesting,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
+        let HipCall {
+            start,
+            end,
+            cause,
+            tid,
+            result,
+            ..
+        } = record;
         let function = FUNCTIONS.get(usize::from(record.function))?;
         let stack_id = self.stack_id(cause.call, output);
         let thread = self.thread(tid);
         let mut call = Call::new(stack_id, thread, Category::Hip, function.name, start);
         call.parent = self.markers.innermost(tid);
         if function.stream.is_some() || cause.stream != 0 {
-            call.arguments.push(("stream", Value::Stream(cause.stream, self.streams.id(cause.stream, thread, output))));
+            call.arguments.push((
+                "stream",
+                Value::Stream(cause.stream, self.streams.id(cause.stream, thread, output)),
+            ));
         }
-        call.arguments.extend((result != 0).then_some(("result", Value::Signed(result.into()))));
+        call.arguments
+            .extend((result != 0).then_some(("result", Value::Signed(result.into()))));
         nesting.hip_call(&call, (end != 0).then_some(end));
         if end == 0 {
             self.lasting.begin(call, output);
@@ -136,8 +202,21 @@ impl Activities {
         Some(())
     }
 
-    fn copy(&mut self, record: CopyBegun, around: &Surroundings, output: &mut MergeOutput) -> Option<()> {
-        let CopyBegun { from_address, to_address, bytes, cause, number, tid, .. } = record;
+    fn copy(
+        &mut self,
+        record: CopyBegun,
+        around: &Surroundings,
+        output: &mut MergeOutput,
+    ) -> Option<()> {
+        let CopyBegun {
+            from_address,
+            to_address,
+            bytes,
+            cause,
+            number,
+            tid,
+            ..
+        } = record;
         let from = around.device(record.from, output)?;
         let to = around.device(record.to, output)?;
         let (call, origin) = self.trace_back(cause, tid, None, output);
@@ -145,7 +224,19 @@ impl Activities {
         let thread = self.thread(tid);
         let from = (from, from_address);
         let to = (to, to_address);
-        self.copies.begin(number, MemoryCopy { stack_id, thread, origin, from, to, bytes, start: 0, end: 0 });
+        self.copies.begin(
+            number,
+            MemoryCopy {
+                stack_id,
+                thread,
+                origin,
+                from,
+                to,
+                bytes,
+                start: 0,
+                end: 0,
+            },
+        );
         Some(())
     }
 
@@ -155,25 +246,51 @@ impl Activities {
         around: &Surroundings,
         output: &mut MergeOutput,
     ) -> Option<()> {
-        let timeline::Allocation { start, end, address, bytes, cause, tid, .. } = record;
-        let (call, Origin { stream, .. }) = self.trace_back(CallContext { graph: 0, ..cause }, tid, None, output);
+        let timeline::Allocation {
+            start,
+            end,
+            address,
+            bytes,
+            cause,
+            tid,
+            ..
+        } = record;
+        let (call, Origin { stream, .. }) =
+            self.trace_back(CallContext { graph: 0, ..cause }, tid, None, output);
         let stack_id = call.unwrap_or_else(|| StackId(output.ids.stack.take()));
         let thread = self.thread(tid);
         let is_free = record.is_free != 0;
         let is_virtual = record.is_virtual != 0;
         let device = around.device(record.device, output);
-        let row = Allocation { stack_id, thread, stream, is_free, is_virtual, device, address, bytes, start, end };
+        let row = Allocation {
+            stack_id,
+            thread,
+            stream,
+            is_free,
+            is_virtual,
+            device,
+            address,
+            bytes,
+            start,
+            end,
+        };
         output.push(Row::Activity(Activity::Allocation(row)));
         Some(())
     }
 
     fn stack_id(&mut self, number: u32, output: &mut MergeOutput) -> StackId {
-        let first = self.blocks.entry(number / BLOCK).or_insert_with(|| output.ids.stack.take_many(BLOCK.into()));
+        let first = self
+            .blocks
+            .entry(number / BLOCK)
+            .or_insert_with(|| output.ids.stack.take_many(BLOCK.into()));
         StackId(*first + u64::from(number % BLOCK))
     }
 
     fn thread(&self, tid: u32) -> Thread {
-        Thread { process: self.process, tid }
+        Thread {
+            process: self.process,
+            tid,
+        }
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {

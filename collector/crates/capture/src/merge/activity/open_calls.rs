@@ -26,9 +26,13 @@ impl Lasting {
         let has_room = self.bytes < MAX_BYTES;
         if has_room {
             self.bytes += bytes(&call);
-            self.open.insert(call.stack_id, (call, output.now + HOLD_NS));
+            self.open
+                .insert(call.stack_id, (call, output.now + HOLD_NS));
         } else {
-            output.push(Row::Lost { cause: "too many ranges were open at once", count: 1 });
+            output.push(Row::Lost {
+                cause: "too many ranges were open at once",
+                count: 1,
+            });
         }
         has_room
     }
@@ -43,13 +47,21 @@ impl Lasting {
         let now = output.now;
         for (call, due) in self.open.values_mut().filter(|(_, due)| *due <= now) {
             *due = now + REFRESH_NS;
-            output.push(Row::Call(Call { end: now, unfinished: true, ..call.clone() }));
+            output.push(Row::Call(Call {
+                end: now,
+                unfinished: true,
+                ..call.clone()
+            }));
         }
     }
 
     pub fn end(self, end: u64, output: &mut MergeOutput) {
         for (call, _) in self.open.into_values() {
-            output.push(Row::Call(Call { end, unfinished: true, ..call }));
+            output.push(Row::Call(Call {
+                end,
+                unfinished: true,
+                ..call
+            }));
         }
     }
 }

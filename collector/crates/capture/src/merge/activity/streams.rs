@@ -14,18 +14,26 @@ const MAX_STREAMS: usize = 1 << 16;
 pub struct Streams(FxHashMap<(u64, u32), StreamId>);
 
 impl Streams {
-    pub fn id(&mut self, handle: u64, Thread { process, tid }: Thread, output: &mut MergeOutput) -> StreamId {
+    pub fn id(
+        &mut self,
+        handle: u64,
+        Thread { process, tid }: Thread,
+        output: &mut MergeOutput,
+    ) -> StreamId {
         if handle < PER_THREAD_STREAM {
             return StreamId::default();
         }
         if self.0.len() > MAX_STREAMS {
             self.0.clear();
         }
-        *self.0.entry((handle, if handle == PER_THREAD_STREAM { tid } else { 0 })).or_insert_with(|| {
-            let id = StreamId(output.ids.stream.take());
-            output.push(Row::Activity(Activity::Stream { id, process }));
-            id
-        })
+        *self
+            .0
+            .entry((handle, if handle == PER_THREAD_STREAM { tid } else { 0 }))
+            .or_insert_with(|| {
+                let id = StreamId(output.ids.stream.take());
+                output.push(Row::Activity(Activity::Stream { id, process }));
+                id
+            })
     }
 
     /// The next stream may get its handle.

@@ -30,9 +30,22 @@ enum Part {
 }
 
 fn start(events: &mut Events, pid: u32) {
-    events.push(Event::Started { info: ProcessInfo { pid, ..Default::default() }, gpus: Vec::new() });
+    events.push(Event::Started {
+        info: ProcessInfo {
+            pid,
+            ..Default::default()
+        },
+        gpus: Vec::new(),
+    });
     events.push(Event::Linked { pid });
-    events.record(Source::Agent, pid, &record::QueueCreated { slots: 64, ..FromZeros::new_zeroed() });
+    events.record(
+        Source::Agent,
+        pid,
+        &record::QueueCreated {
+            slots: 64,
+            ..FromZeros::new_zeroed()
+        },
+    );
 }
 
 /// Packet N runs for 10 ns, from 1000 + 100 N.
@@ -41,24 +54,57 @@ fn tell(events: &mut Events, parts: &[Part]) {
         events.record(Source::Agent, PID, &record);
     }
     let header = aql::DISPATCH.into();
-    let packet =
-        Packet { header, setup: 1, workgroup: [1; 3], grid: [1; 3], kernel_object: 64, ..FromZeros::new_zeroed() };
+    let packet = Packet {
+        header,
+        setup: 1,
+        workgroup: [1; 3],
+        grid: [1; 3],
+        kernel_object: 64,
+        ..FromZeros::new_zeroed()
+    };
     let dispatch = packet.dispatch().unwrap();
     let outcome = Outcome::Timed as u64;
     let mut time = 0;
     for &part in parts {
         match part {
-            Part::Launch(index) => agent(events, record::Launch { index, dispatch, ..FromZeros::new_zeroed() }),
+            Part::Launch(index) => agent(
+                events,
+                record::Launch {
+                    index,
+                    dispatch,
+                    ..FromZeros::new_zeroed()
+                },
+            ),
             Part::Finish(index) => {
                 let start_tick = 100 * index;
                 let end_tick = 100 * index + 10;
-                agent(events, record::Finish { index, start_tick, end_tick, outcome, ..FromZeros::new_zeroed() });
+                agent(
+                    events,
+                    record::Finish {
+                        index,
+                        start_tick,
+                        end_tick,
+                        outcome,
+                        ..FromZeros::new_zeroed()
+                    },
+                );
             }
-            Part::Clock => {
-                agent(events, record::Clock { ticks: [0, 1000], times: [1000, 2000], ..FromZeros::new_zeroed() })
-            }
+            Part::Clock => agent(
+                events,
+                record::Clock {
+                    ticks: [0, 1000],
+                    times: [1000, 2000],
+                    ..FromZeros::new_zeroed()
+                },
+            ),
             Part::Doorbell(index) => {
-                let doorbell = record::Doorbell { slots: 64, value: index, index, packet, ..FromZeros::new_zeroed() };
+                let doorbell = record::Doorbell {
+                    slots: 64,
+                    value: index,
+                    index,
+                    packet,
+                    ..FromZeros::new_zeroed()
+                };
                 events.record(Source::Ebpf, PID, &doorbell);
             }
             Part::Tick => {
@@ -71,10 +117,18 @@ fn tell(events: &mut Events, parts: &[Part]) {
 
 fn merged(mut events: Events) -> Vec<Row> {
     for pid in [PID, OTHER_PID] {
-        events.push(Event::Ended { pid, time: 1000 * SECOND, ending: Ending::Gone });
+        events.push(Event::Ended {
+            pid,
+            time: 1000 * SECOND,
+            ending: Ending::Gone,
+        });
     }
     let mut merge = Merge::new(true, 0);
-    events.take().into_iter().flat_map(|event| Vec::from_iter(merge.add(event))).collect()
+    events
+        .take()
+        .into_iter()
+        .flat_map(|event| Vec::from_iter(merge.add(event)))
+        .collect()
 }
 
 fn rows_of(parts: &[Part]) -> Vec<Row> {
@@ -85,21 +139,40 @@ fn rows_of(parts: &[Part]) -> Vec<Row> {
 }
 
 fn dispatches(rows: &[Row]) -> Vec<&Dispatch> {
-    rows.iter().filter_map(|row| if let Row::Dispatch(dispatch) = row { Some(dispatch) } else { None }).collect()
+    rows.iter()
+        .filter_map(|row| {
+            if let Row::Dispatch(dispatch) = row {
+                Some(dispatch)
+            } else {
+                None
+            }
+        })
+        .collect()
 }
 
 fn has_true_times(dispatch: &Dispatch) -> bool {
-    (dispatch.start, dispatch.end) == (1000 + 100 * dispatch.packet_index, 1010 + 100 * dispatch.packet_index)
+    (dispatch.start, dispatch.end)
+        == (
+            1000 + 100 * dispatch.packet_index,
+            1010 + 100 * dispatch.packet_index,
+        )
 }
 
 fn in_order() -> Vec<Part> {
-    (0..PACKETS).flat_map(|index| [Part::Launch(index), Part::Finish(index), Part::Clock]).collect()
+    (0..PACKETS)
+        .flat_map(|index| [Part::Launch(index), Part::Finish(index), Part::Clock])
+        .collect()
 }
 
 fn any_part() -> impl Strategy<Value = Part> {
     let of_packet = |part: fn(u64) -> Part| (0..PACKETS).prop_map(part);
     let others = prop_oneof![Just(Part::Clock), Just(Part::Tick)];
-    prop_oneof![of_packet(Part::Launch), of_packet(Part::Finish), of_packet(Part::Doorbell), others]
+    prop_oneof![
+        of_packet(Part::Launch),
+        of_packet(Part::Finish),
+        of_packet(Part::Doorbell),
+        others
+    ]
 }
 
 fn kinds() -> u8 {
@@ -108,7 +181,9 @@ fn kinds() -> u8 {
 
 /// Small numbers name what exists, and the largest overflow.
 fn noise() -> impl Strategy<Value = [u64; 20]> {
-    prop::array::uniform20(prop_oneof![3 => 0..3u64, 1 => any::<u64>(), 1 => u64::MAX - 1..=u64::MAX])
+    prop::array::uniform20(
+        prop_oneof![3 => 0..3u64, 1 => any::<u64>(), 1 => u64::MAX - 1..=u64::MAX],
+    )
 }
 
 proptest! {

@@ -33,23 +33,41 @@ struct Subject {
 }
 
 pub fn events(target: &ProcessHandle, memory: &Memory, gpus: &[&Gpu]) -> Result<Vec<DriverEvent>> {
-    let own = || File::options().read(true).custom_flags(libc::O_NONBLOCK).open(LOG);
+    let own = || {
+        File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(LOG)
+    };
     let log = read(target.open_system_file(Path::new(LOG)).or_else(|_| own())?);
-    let [now, since_boot] =
-        [ClockId::CLOCK_MONOTONIC, ClockId::CLOCK_BOOTTIME].map(|id| clock_gettime(id).map(Duration::from));
-    let started = Duration::from_secs(target.process().stat()?.starttime) / procfs::ticks_per_second() as u32;
-    let lifetime = (now?.saturating_sub(since_boot?.saturating_sub(started)), now?);
+    let [now, since_boot] = [ClockId::CLOCK_MONOTONIC, ClockId::CLOCK_BOOTTIME]
+        .map(|id| clock_gettime(id).map(Duration::from));
+    let started =
+        Duration::from_secs(target.process().stat()?.starttime) / procfs::ticks_per_second() as u32;
+    let lifetime = (
+        now?.saturating_sub(since_boot?.saturating_sub(started)),
+        now?,
+    );
     let device = |gpu: &&Gpu| {
         let domain = gpu.address.pci_domain;
         let place = gpu.address.pci_location;
         format!("{domain:04x}:{:02x}:{:02x}.", place >> 8, place >> 3 & 0x1f)
     };
-    let mut events =
-        Subject { pid: target.pid(), lifetime, devices: gpus.iter().map(device).collect() }.events_in(&log);
+    let mut events = Subject {
+        pid: target.pid(),
+        lifetime,
+        devices: gpus.iter().map(device).collect(),
+    }
+    .events_in(&log);
     // An eviction is logged with no more than the address of one of the queue's buffers.
-    for event in events.iter_mut().filter(|event| event.kind == DriverEventKind::Eviction) {
-        let address =
-            event.text.split([' ', ',']).find_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    for event in events
+        .iter_mut()
+        .filter(|event| event.kind == DriverEventKind::Eviction)
+    {
+        let address = event
+            .text
+            .split([' ', ','])
+            .find_map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
         event.names_process |= address.is_some_and(|address| memory.mapping(address).is_some());
     }
     Ok(events)
@@ -81,15 +99,26 @@ impl Subject {
         let event = |(position, &(time, text)): (usize, &(Duration, &str))| {
             let kind = classify(text)?;
             // Newer drivers name the process of a fault on the next line.
-            let next = records.get(position + 1).filter(|_| kind == DriverEventKind::MemoryFault);
-            let pid = named_pid(text).or_else(|| named_pid(next?.1)).filter(|_| kind != DriverEventKind::Reset);
+            let next = records
+                .get(position + 1)
+                .filter(|_| kind == DriverEventKind::MemoryFault);
+            let pid = named_pid(text)
+                .or_else(|| named_pid(next?.1))
+                .filter(|_| kind != DriverEventKind::Reset);
             let fits = match (pid, kind) {
                 (Some(pid), _) => pid == self.pid,
                 (None, DriverEventKind::MemoryFault) => false,
-                (None, _) => named_device(text).is_none_or(|named| self.devices.iter().any(|it| it == named)),
+                (None, _) => {
+                    named_device(text).is_none_or(|named| self.devices.iter().any(|it| it == named))
+                }
             };
             let ago_ms = milliseconds(now.saturating_sub(time));
-            fits.then(|| DriverEvent { kind, ago_ms, names_process: pid.is_some(), text: text.into() })
+            fits.then(|| DriverEvent {
+                kind,
+                ago_ms,
+                names_process: pid.is_some(),
+                text: text.into(),
+            })
         };
         let mut events: Vec<_> = records.iter().enumerate().filter_map(event).collect();
         events.split_off(events.len().saturating_sub(MAX_EVENTS))
@@ -101,7 +130,9 @@ fn classify(text: &str) -> Option<DriverEventKind> {
     let has = |part| text.contains(part);
     Some(match () {
         // A fault that is retried is how memory is paged in.
-        () if has("page fault") && (has("no-retry") || !has("retry")) => DriverEventKind::MemoryFault,
+        () if has("page fault") && (has("no-retry") || !has("retry")) => {
+            DriverEventKind::MemoryFault
+        }
         () if has("gpu reset begin") => DriverEventKind::Reset,
         () if has("queue evicted") || has("evicting") && has("queues") => DriverEventKind::Eviction,
         () if has("restoring") && has("queues") => DriverEventKind::Restore,
@@ -110,13 +141,15 @@ fn classify(text: &str) -> Option<DriverEventKind> {
 }
 
 fn named_pid(text: &str) -> Option<u32> {
-    static PID: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"(?-u) pid[ :]+(\d+)").expect("a pattern"));
+    static PID: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"(?-u) pid[ :]+(\d+)").expect("a pattern"));
     PID.captures(text)?[1].parse().ok().filter(|&pid| pid != 0)
 }
 
 fn named_device(text: &str) -> Option<&str> {
     let name = text.strip_prefix("amdgpu ")?;
-    name.get(..=name.find('.')?).filter(|device| device.len() == "0000:00:00.".len())
+    name.get(..=name.find('.')?)
+        .filter(|device| device.len() == "0000:00:00.".len())
 }
 
 #[cfg(test)]
@@ -135,9 +168,24 @@ mod tests {
 4,7,15000000,-;amdgpu: Freeing queue vital buffer 0x7f00, queue evicted
 6,8,16000000,-;amdgpu 0000:03:00.0: amdgpu: GPU reset begin!";
         let lifetime = (Duration::from_secs(10), Duration::from_secs(20));
-        let events = Subject { pid: 42, lifetime, devices: vec!["0000:03:00.".into()] }.events_in(log);
-        let found: Vec<_> = events.iter().map(|event| (event.kind, event.ago_ms, event.names_process)).collect();
+        let events = Subject {
+            pid: 42,
+            lifetime,
+            devices: vec!["0000:03:00.".into()],
+        }
+        .events_in(log);
+        let found: Vec<_> = events
+            .iter()
+            .map(|event| (event.kind, event.ago_ms, event.names_process))
+            .collect();
         use DriverEventKind::*;
-        assert_eq!(found, [(MemoryFault, 6000, true), (Eviction, 5000, false), (Reset, 4000, false)]);
+        assert_eq!(
+            found,
+            [
+                (MemoryFault, 6000, true),
+                (Eviction, 5000, false),
+                (Reset, 4000, false)
+            ]
+        );
     }
 }

@@ -31,8 +31,13 @@ impl DriverState {
     pub fn new(target: &ProcessHandle, listens: bool) -> Self {
         let pid = target.pid();
         let gpus = target.gpus();
-        let listener = listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
-        Self { folder: Path::new(DRIVER_PROCESSES).join(pid.to_string()), gpus, listener }
+        let listener =
+            listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
+        Self {
+            folder: Path::new(DRIVER_PROCESSES).join(pid.to_string()),
+            gpus,
+            listener,
+        }
     }
 
     pub fn listen(&mut self) {
@@ -42,23 +47,45 @@ impl DriverState {
     /// A container may have a view of its own, or none.
     fn number(&self, target: &ProcessHandle, name: &str) -> Option<u64> {
         let path = self.folder.join(name);
-        let file = target.open_system_file(&path).or_else(|_| File::open(&path)).ok()?;
+        let file = target
+            .open_system_file(&path)
+            .or_else(|_| File::open(&path))
+            .ok()?;
         io::read_to_string(file.take(64)).ok()?.trim().parse().ok()
     }
 
     /// The GPUs on which it has queues.
     fn used(&self, target: &ProcessHandle) -> Vec<&Gpu> {
-        let inside = format!("/proc/{}/root{}/queues", target.pid(), self.folder.display());
+        let inside = format!(
+            "/proc/{}/root{}/queues",
+            target.pid(),
+            self.folder.display()
+        );
         let queues = fs::read_dir(inside).or_else(|_| fs::read_dir(self.folder.join("queues")));
-        let gpu_of =
-            |queue: fs::DirEntry| self.number(target, &format!("queues/{}/gpuid", queue.file_name().display()));
-        let ids: BTreeSet<_> = queues.into_iter().flatten().flatten().take(MAX_QUEUES).filter_map(gpu_of).collect();
-        self.gpus.iter().filter(|gpu| ids.contains(&gpu.gpu_id.into())).collect()
+        let gpu_of = |queue: fs::DirEntry| {
+            self.number(
+                target,
+                &format!("queues/{}/gpuid", queue.file_name().display()),
+            )
+        };
+        let ids: BTreeSet<_> = queues
+            .into_iter()
+            .flatten()
+            .flatten()
+            .take(MAX_QUEUES)
+            .filter_map(gpu_of)
+            .collect();
+        self.gpus
+            .iter()
+            .filter(|gpu| ids.contains(&gpu.gpu_id.into()))
+            .collect()
     }
 
     /// Unknown unless every GPU has the number.
     fn total(&self, target: &ProcessHandle, gpus: &[&Gpu], name: &str) -> Option<u64> {
-        let each = gpus.iter().map(|gpu| self.number(target, &format!("stats_{}/{name}", gpu.gpu_id)));
+        let each = gpus
+            .iter()
+            .map(|gpu| self.number(target, &format!("stats_{}/{name}", gpu.gpu_id)));
         each.reduce(|sum, next| Some(sum?.saturating_add(next?)))?
     }
 
@@ -71,17 +98,37 @@ impl DriverState {
         let used = self.used(target);
         let occupancy = self.total(target, &used, "cu_occupancy");
         let evicted_ms = self.total(target, &used, "evicted_ms");
-        let maybe_used = if used.is_empty() { self.gpus.iter().collect() } else { used.clone() };
+        let maybe_used = if used.is_empty() {
+            self.gpus.iter().collect()
+        } else {
+            used.clone()
+        };
         let events = log::events(target, memory, &maybe_used);
         let not_seen = [
-            occupancy.is_none().then(|| "the driver's occupancy count".into()),
-            events.is_err().then(|| "the kernel log (needs root)".into()),
+            occupancy
+                .is_none()
+                .then(|| "the driver's occupancy count".into()),
+            events
+                .is_err()
+                .then(|| "the kernel log (needs root)".into()),
         ];
         let gpus = used.iter().map(|gpu| gpu.info.index).collect();
         let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
         let mut events = events.unwrap_or_default();
-        events.extend(self.listener.iter().flat_map(|listener| listener.events(&ids)));
+        events.extend(
+            self.listener
+                .iter()
+                .flat_map(|listener| listener.events(&ids)),
+        );
         events.sort_by_key(|event| std::cmp::Reverse(event.ago_ms));
-        (Driver { gpus, occupancy, evicted_ms, events }, not_seen.into_iter().flatten().collect())
+        (
+            Driver {
+                gpus,
+                occupancy,
+                evicted_ms,
+                events,
+            },
+            not_seen.into_iter().flatten().collect(),
+        )
     }
 }

@@ -22,8 +22,15 @@ const MAX_FRAMES: usize = 256;
 const MAX_FRAME_BYTES: u64 = 64 << 10;
 const MAX_FUNCTION_BYTES: u64 = 16 << 10;
 const LIBC: [&str; 2] = ["libc.so", "libc-"];
-const OTHER_SYSTEM_LIBRARIES: [&str; 7] =
-    ["libc++", "libstdc++", "libpthread", "libgcc_s", "libdrm", "ld-linux", "[vdso]"];
+const OTHER_SYSTEM_LIBRARIES: [&str; 7] = [
+    "libc++",
+    "libstdc++",
+    "libpthread",
+    "libgcc_s",
+    "libdrm",
+    "ld-linux",
+    "[vdso]",
+];
 
 /// Unwinds the stacks of one process.
 pub struct Unwinder<'a> {
@@ -58,7 +65,11 @@ impl CodeAddress {
 
 impl<'a> Unwinder<'a> {
     pub fn new(target: &'a ProcessHandle, memory: &'a Memory) -> Self {
-        Self { target, memory, modules: HashMap::new() }
+        Self {
+            target,
+            memory,
+            modules: HashMap::new(),
+        }
     }
 
     /// Innermost first, each with its stack pointer.
@@ -67,10 +78,14 @@ impl<'a> Unwinder<'a> {
         // A return address may already belong to the next function.
         let mut has_called = false;
         while frames.len() < MAX_FRAMES {
-            let Some(place) = self.place(registers.pc.wrapping_sub(has_called.into())) else { break };
+            let Some(place) = self.place(registers.pc.wrapping_sub(has_called.into())) else {
+                break;
+            };
             let frame = self.describe(&place);
             if has_called
-                && let Some((callee, _)) = frames.last_mut().filter(|(callee, _)| callee.module != frame.module)
+                && let Some((callee, _)) = frames
+                    .last_mut()
+                    .filter(|(callee, _)| callee.module != frame.module)
             {
                 self.name_entry_point(callee, &place);
             }
@@ -97,42 +112,91 @@ impl<'a> Unwinder<'a> {
 
     /// Whether any stack so far went through the interpreter.
     pub fn has_python(&self) -> bool {
-        self.modules.values().flatten().filter_map(|module| module.get()).any(|module| module.layer == Layer::Python)
+        self.modules
+            .values()
+            .flatten()
+            .filter_map(|module| module.get())
+            .any(|module| module.layer == Layer::Python)
     }
 
     /// The address of one of the C library's variables, which may have been moved into the program.
     pub fn libc_variable(&mut self, name: &str) -> Option<u64> {
-        let is_libc = |map: &&MemoryMap| file_name(map).is_some_and(|name| LIBC.iter().any(|it| name.starts_with(it)));
-        let libc = self.memory.maps().iter().filter(is_libc).find_map(|map| self.place(map.address.0))?;
-        self.memory.get(libc.module().slot_of(name)?.wrapping_add(libc.load_delta)).ok()
+        let is_libc = |map: &&MemoryMap| {
+            file_name(map).is_some_and(|name| LIBC.iter().any(|it| name.starts_with(it)))
+        };
+        let libc = self
+            .memory
+            .maps()
+            .iter()
+            .filter(is_libc)
+            .find_map(|map| self.place(map.address.0))?;
+        self.memory
+            .get(libc.module().slot_of(name)?.wrapping_add(libc.load_delta))
+            .ok()
     }
 
     fn place(&mut self, pc: u64) -> Option<CodeAddress> {
         let target = self.target;
         let memory = self.memory;
-        let map = memory.mapping(pc).filter(|map| map.perms.contains(MMPermissions::EXECUTE))?;
+        let map = memory
+            .mapping(pc)
+            .filter(|map| map.perms.contains(MMPermissions::EXECUTE))?;
         let (start, end) = map.address;
         let name = match &map.pathname {
-            MMapPath::Path(path) => path.file_name()?.to_string_lossy().trim_end_matches(" (deleted)").to_owned(),
+            MMapPath::Path(path) => path
+                .file_name()?
+                .to_string_lossy()
+                .trim_end_matches(" (deleted)")
+                .to_owned(),
             MMapPath::Vdso => "[vdso]".into(),
             _ => "[generated code]".into(),
         };
         let load = || match map.pathname {
-            MMapPath::Vdso => Some(Arc::new(Module::parse(&*memory.bytes(start, end - start).ok()?).ok()?.into())),
+            MMapPath::Vdso => Some(Arc::new(
+                Module::parse(&*memory.bytes(start, end - start).ok()?)
+                    .ok()?
+                    .into(),
+            )),
             _ => Module::of_file(target.open_mapped(map).ok()?).ok(),
         };
-        let module = self.modules.entry(start).or_insert_with(load).clone().unwrap_or_default();
+        let module = self
+            .modules
+            .entry(start)
+            .or_insert_with(load)
+            .clone()
+            .unwrap_or_default();
         let offset = (pc - start).wrapping_add(map.offset);
-        let address = module.get().and_then(|module| module.address_of(offset)).unwrap_or(offset);
-        Some(CodeAddress { module, name, address, load_delta: pc.wrapping_sub(address) })
+        let address = module
+            .get()
+            .and_then(|module| module.address_of(offset))
+            .unwrap_or(offset);
+        Some(CodeAddress {
+            module,
+            name,
+            address,
+            load_delta: pc.wrapping_sub(address),
+        })
     }
 
     fn describe(&self, place: &CodeAddress) -> Frame {
-        let is_system = LIBC.iter().chain(&OTHER_SYSTEM_LIBRARIES).any(|start| place.name.starts_with(start));
-        let layer = if is_system { Layer::System } else { place.module().layer };
+        let is_system = LIBC
+            .iter()
+            .chain(&OTHER_SYSTEM_LIBRARIES)
+            .any(|start| place.name.starts_with(start));
+        let layer = if is_system {
+            Layer::System
+        } else {
+            place.module().layer
+        };
         let function = place.module().function_at(place.address).map(demangle);
-        let function = function.or_else(|| (layer == Layer::Hip).then(|| self.name_in_log(place))?);
-        Frame { function, module: place.name.clone(), address: place.address, layer }
+        let function =
+            function.or_else(|| (layer == Layer::Hip).then(|| self.name_in_log(place))?);
+        Frame {
+            function,
+            module: place.name.clone(),
+            address: place.address,
+            layer,
+        }
     }
 
     /// An export that ends in a jump leaves no frame, but the call to it still names it.
@@ -149,28 +213,45 @@ impl<'a> Unwinder<'a> {
     fn name_in_log(&self, place: &CodeAddress) -> Option<String> {
         let (entry, ..) = place.module().unwinding(place.address)?;
         let start = entry.initial_address().wrapping_add(place.load_delta);
-        let code = self.memory.bytes(start, entry.len().min(MAX_FUNCTION_BYTES)).ok()?;
+        let code = self
+            .memory
+            .bytes(start, entry.len().min(MAX_FUNCTION_BYTES))
+            .ok()?;
         let mut decoder = Decoder::with_ip(64, &code, start, DecoderOptions::NONE);
-        let constants =
-            decoder.iter().filter(|load| load.mnemonic() == Mnemonic::Lea && load.is_ip_rel_memory_operand());
+        let constants = decoder
+            .iter()
+            .filter(|load| load.mnemonic() == Mnemonic::Lea && load.is_ip_rel_memory_operand());
         constants
-            .filter_map(|load| String::from_utf8(self.memory.string(load.ip_rel_memory_address(), 64).ok()?).ok())
+            .filter_map(|load| {
+                String::from_utf8(self.memory.string(load.ip_rel_memory_address(), 64).ok()?).ok()
+            })
             .find(|name| name.starts_with("hip") && place.module().has_function(name))
     }
 
     /// `caller` is the last byte of an instruction. None if that is no call.
     fn callee(&self, caller: &CodeAddress) -> Option<Callee> {
         let next = caller.address.wrapping_add(1);
-        let read = |address: u64| self.memory.get::<[u8; 16]>(address.wrapping_add(caller.load_delta)).ok();
+        let read = |address: u64| {
+            self.memory
+                .get::<[u8; 16]>(address.wrapping_add(caller.load_delta))
+                .ok()
+        };
         let code = read(next.wrapping_sub(16))?;
-        let decode = |code: &[u8], address| Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode();
+        let decode = |code: &[u8], address| {
+            Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode()
+        };
         let call = [5, 6, 2, 3, 4, 7].into_iter().find_map(|length| {
             let call = decode(&code[16 - length..], next.wrapping_sub(length as u64));
             (call.mnemonic() == Mnemonic::Call && call.len() == length).then_some(call)
         })?;
         let import = |through: iced_x86::Instruction| {
-            let slot = through.is_ip_rel_memory_operand().then(|| through.ip_rel_memory_address())?;
-            caller.module().import_at(slot).map(|name| Callee::Import(name.into()))
+            let slot = through
+                .is_ip_rel_memory_operand()
+                .then(|| through.ip_rel_memory_address())?;
+            caller
+                .module()
+                .import_at(slot)
+                .map(|name| Callee::Import(name.into()))
         };
         if !call.is_call_near() {
             return Some(import(call).unwrap_or(Callee::Unknown));
@@ -178,19 +259,38 @@ impl<'a> Unwinder<'a> {
         let target = call.near_branch_target();
         let stub = read(target)?;
         let mut decoder = Decoder::with_ip(64, &stub, target, DecoderOptions::NONE);
-        let first = decoder.iter().find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
-        Some(first.filter(|jump| jump.mnemonic() == Mnemonic::Jmp).and_then(import).unwrap_or(Callee::Local(target)))
+        let first = decoder
+            .iter()
+            .find(|instruction| instruction.mnemonic() != Mnemonic::Endbr64);
+        Some(
+            first
+                .filter(|jump| jump.mnemonic() == Mnemonic::Jmp)
+                .and_then(import)
+                .unwrap_or(Callee::Local(target)),
+        )
     }
 
     /// A frame pointer points at the word below the function's return address, so this looks for the first address
     /// on the stack that follows a call which may have led to the function.
-    fn find_frame_pointer(&mut self, place: &CodeAddress, function: u64, sp: u64, stack: &Stack) -> Option<u64> {
-        let words = (sp..sp.saturating_add(MAX_FRAME_BYTES)).step_by(8).map_while(|bp| Some((bp, stack.word(bp + 8)?)));
+    fn find_frame_pointer(
+        &mut self,
+        place: &CodeAddress,
+        function: u64,
+        sp: u64,
+        stack: &Stack,
+    ) -> Option<u64> {
+        let words = (sp..sp.saturating_add(MAX_FRAME_BYTES))
+            .step_by(8)
+            .map_while(|bp| Some((bp, stack.word(bp + 8)?)));
         let mut calls = words.filter(|&(_, word)| {
-            let Some(caller) = self.place(word.wrapping_sub(1)) else { return false };
+            let Some(caller) = self.place(word.wrapping_sub(1)) else {
+                return false;
+            };
             match self.callee(&caller) {
                 Some(Callee::Local(address)) => caller.name == place.name && address == function,
-                Some(Callee::Import(name)) => caller.name != place.name && place.module().has_function(&name),
+                Some(Callee::Import(name)) => {
+                    caller.name != place.name && place.module().has_function(&name)
+                }
                 Some(Callee::Unknown) => true,
                 None => false,
             }

@@ -9,7 +9,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, UnwindSection};
+use gimli::{
+    BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, UnwindSection,
+};
 use gpu_trace_model::evidence::Layer;
 use object::{
     LittleEndian as LE, ReadCache, ReadRef,
@@ -53,7 +55,12 @@ impl Module {
         static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
 
         let metadata = file.metadata()?;
-        let key = (metadata.dev(), metadata.ino(), metadata.ctime(), metadata.ctime_nsec());
+        let key = (
+            metadata.dev(),
+            metadata.ino(),
+            metadata.ctime(),
+            metadata.ctime_nsec(),
+        );
         let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         known.retain(|_, module| module.strong_count() > 0);
         let shared = known.get(&key).and_then(Weak::upgrade).unwrap_or_default();
@@ -67,17 +74,26 @@ impl Module {
         let header = FileHeader64::<LE>::parse(data)?;
         let sections = header.sections(LE, data)?;
         let bytes = |section: &SectionHeader64<LE>| {
-            ensure!(section.sh_size(LE) <= MAX_SECTION_BYTES, "a section is too large");
+            ensure!(
+                section.sh_size(LE) <= MAX_SECTION_BYTES,
+                "a section is too large"
+            );
             Ok(section.data(LE, data)?)
         };
         let named = |name: &str| {
             let (_, section) = sections.section_by_name(LE, name.as_bytes())?;
             Some((section.sh_addr(LE), bytes(section).ok()?.to_vec()))
         };
-        let loaded = header.program_headers(LE, data)?.iter().filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
+        let loaded = header
+            .program_headers(LE, data)?
+            .iter()
+            .filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
         let segments = loaded.map(|segment| {
             let start = segment.p_offset.get(LE);
-            (start..start.saturating_add(segment.p_filesz.get(LE)), segment.p_vaddr.get(LE))
+            (
+                start..start.saturating_add(segment.p_filesz.get(LE)),
+                segment.p_vaddr.get(LE),
+            )
         });
         let mut module = Self {
             segments: segments.collect(),
@@ -86,59 +102,99 @@ impl Module {
             ..Self::default()
         };
         for kind in [elf::SHT_SYMTAB, elf::SHT_DYNSYM] {
-            let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else { continue };
+            let Some(table) = sections.iter().find(|section| section.sh_type(LE) == kind) else {
+                continue;
+            };
             let symbols = items::<Sym64<LE>>(bytes(table)?)?;
             let base = module.strings.len();
-            module.strings.extend(bytes(sections.section(table.link(LE))?)?);
+            module
+                .strings
+                .extend(bytes(sections.section(table.link(LE))?)?);
             let name = |symbol: &Sym64<LE>| base + symbol.st_name(LE) as usize;
             for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined(LE)) {
                 let start = symbol.st_value(LE);
                 if symbol.st_type() == elf::STT_FUNC {
-                    module.functions.push((start..start.saturating_add(symbol.st_size(LE)), name(symbol)));
+                    module.functions.push((
+                        start..start.saturating_add(symbol.st_size(LE)),
+                        name(symbol),
+                    ));
                 }
                 if kind == elf::SHT_DYNSYM {
                     module.layer = module.layer_exporting(name(symbol)).unwrap_or(module.layer);
                 }
             }
-            let relocations = [".rela.plt", ".rela.dyn"].into_iter().filter(|_| kind == elf::SHT_DYNSYM);
-            for (_, section) in relocations.filter_map(|name| sections.section_by_name(LE, name.as_bytes())) {
+            let relocations = [".rela.plt", ".rela.dyn"]
+                .into_iter()
+                .filter(|_| kind == elf::SHT_DYNSYM);
+            for (_, section) in
+                relocations.filter_map(|name| sections.section_by_name(LE, name.as_bytes()))
+            {
                 let is_import = |entry: &&Rela64<LE>| {
-                    matches!(entry.r_type(LE, false), elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT)
+                    matches!(
+                        entry.r_type(LE, false),
+                        elf::R_X86_64_JUMP_SLOT | elf::R_X86_64_GLOB_DAT
+                    )
                 };
-                module.imports.extend(items::<Rela64<LE>>(bytes(section)?)?.iter().filter(is_import).filter_map(
-                    |entry| Some((entry.r_offset.get(LE), name(symbols.get(entry.r_sym(LE, false) as usize)?))),
-                ));
+                module.imports.extend(
+                    items::<Rela64<LE>>(bytes(section)?)?
+                        .iter()
+                        .filter(is_import)
+                        .filter_map(|entry| {
+                            Some((
+                                entry.r_offset.get(LE),
+                                name(symbols.get(entry.r_sym(LE, false) as usize)?),
+                            ))
+                        }),
+                );
             }
         }
         // Of several names for a function the last is used, and that should be the plainest.
         let is_plain = |name: usize| module.strings.get(name) != Some(&b'_');
-        module.functions.sort_by_key(|(range, name)| (range.start, !range.is_empty(), is_plain(*name)));
+        module
+            .functions
+            .sort_by_key(|(range, name)| (range.start, !range.is_empty(), is_plain(*name)));
         Ok(module)
     }
 
     fn layer_exporting(&self, name: usize) -> Option<Layer> {
         let rest = self.strings.get(name..)?;
-        let is_it = |wanted: &str| rest.strip_prefix(wanted.as_bytes()).is_some_and(|rest| rest.first() == Some(&0));
-        LAYERS.iter().find(|(wanted, _)| is_it(wanted)).map(|(_, layer)| *layer)
+        let is_it = |wanted: &str| {
+            rest.strip_prefix(wanted.as_bytes())
+                .is_some_and(|rest| rest.first() == Some(&0))
+        };
+        LAYERS
+            .iter()
+            .find(|(wanted, _)| is_it(wanted))
+            .map(|(_, layer)| *layer)
     }
 
     fn string(&self, at: usize) -> Option<&str> {
-        std::ffi::CStr::from_bytes_until_nul(self.strings.get(at..)?).ok()?.to_str().ok()
+        std::ffi::CStr::from_bytes_until_nul(self.strings.get(at..)?)
+            .ok()?
+            .to_str()
+            .ok()
     }
 
     pub fn address_of(&self, file_offset: u64) -> Option<u64> {
-        let (offsets, address) = self.segments.iter().find(|(offsets, _)| offsets.contains(&file_offset))?;
+        let (offsets, address) = self
+            .segments
+            .iter()
+            .find(|(offsets, _)| offsets.contains(&file_offset))?;
         Some(address.wrapping_add(file_offset - offsets.start))
     }
 
     pub fn function_at(&self, address: u64) -> Option<&str> {
-        let begun = self.functions.partition_point(|(range, _)| range.start <= address);
+        let begun = self
+            .functions
+            .partition_point(|(range, _)| range.start <= address);
         let (range, name) = self.functions.get(begun.checked_sub(1)?)?;
         self.string(*name).filter(|_| range.contains(&address))
     }
 
     pub fn has_function(&self, wanted: &str) -> bool {
-        self.functions.iter().any(|(_, name)| self.string(*name) == Some(wanted))
+        self.functions
+            .iter()
+            .any(|(_, name)| self.string(*name) == Some(wanted))
     }
 
     pub fn import_at(&self, slot: u64) -> Option<&str> {
@@ -146,19 +202,32 @@ impl Module {
     }
 
     pub fn slot_of(&self, import: &str) -> Option<u64> {
-        self.imports.iter().find(|(_, name)| self.string(**name) == Some(import)).map(|(slot, _)| *slot)
+        self.imports
+            .iter()
+            .find(|(_, name)| self.string(**name) == Some(import))
+            .map(|(slot, _)| *slot)
     }
 
     /// The unwinding table of the function at `address`, and what is needed to read it.
     pub fn unwinding(
         &self,
         address: u64,
-    ) -> Option<(FrameDescriptionEntry<Slice<'_>>, EhFrame<Slice<'_>>, BaseAddresses)> {
-        let bases = BaseAddresses::default().set_eh_frame(self.eh_frame.0).set_eh_frame_hdr(self.eh_frame_hdr.0);
+    ) -> Option<(
+        FrameDescriptionEntry<Slice<'_>>,
+        EhFrame<Slice<'_>>,
+        BaseAddresses,
+    )> {
+        let bases = BaseAddresses::default()
+            .set_eh_frame(self.eh_frame.0)
+            .set_eh_frame_hdr(self.eh_frame_hdr.0);
         let frames = EhFrame::new(&self.eh_frame.1, gimli::LittleEndian);
-        let index = EhFrameHdr::new(&self.eh_frame_hdr.1, gimli::LittleEndian).parse(&bases, 8).ok();
+        let index = EhFrameHdr::new(&self.eh_frame_hdr.1, gimli::LittleEndian)
+            .parse(&bases, 8)
+            .ok();
         let entry = match index.as_ref().and_then(|index| index.table()) {
-            Some(table) => table.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset),
+            Some(table) => {
+                table.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
+            }
             None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
         };
         Some((entry.ok()?, frames, bases))
@@ -166,5 +235,7 @@ impl Module {
 }
 
 fn items<T: object::Pod>(bytes: &[u8]) -> Result<&[T]> {
-    object::pod::slice_from_all_bytes(bytes).ok().context("a table is misshapen")
+    object::pod::slice_from_all_bytes(bytes)
+        .ok()
+        .context("a table is misshapen")
 }

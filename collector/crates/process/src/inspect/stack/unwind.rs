@@ -21,22 +21,43 @@ impl<'a> Stack<'a> {
     pub fn copy(memory: &'a Memory, sp: u64) -> Self {
         let (low, high) = memory.mapping(sp).map_or((sp, sp), |map| map.address);
         let start = sp.saturating_sub(RED_ZONE).max(low);
-        let copy = memory.bytes(start, (high - start).min(COPIED_BYTES)).unwrap_or_default();
-        Self { memory: Some(memory), start, copy }
+        let copy = memory
+            .bytes(start, (high - start).min(COPIED_BYTES))
+            .unwrap_or_default();
+        Self {
+            memory: Some(memory),
+            start,
+            copy,
+        }
     }
 
     /// For a copy that starts at the stack pointer.
     pub fn with_copy(memory: &'a Memory, sp: u64, copy: Vec<u8>) -> Self {
-        Self { memory: Some(memory), start: sp, copy }
+        Self {
+            memory: Some(memory),
+            start: sp,
+            copy,
+        }
     }
 
     pub fn from_earlier(start: u64, copy: Vec<u8>) -> Self {
-        Self { memory: None, start, copy }
+        Self {
+            memory: None,
+            start,
+            copy,
+        }
     }
 
     pub fn word(&self, address: u64) -> Option<u64> {
-        let copied = || self.copy.get(usize::try_from(address.checked_sub(self.start)?).ok()?..)?.first_chunk();
-        copied().copied().map(u64::from_le_bytes).or_else(|| self.memory?.get(address).ok())
+        let copied = || {
+            self.copy
+                .get(usize::try_from(address.checked_sub(self.start)?).ok()?..)?
+                .first_chunk()
+        };
+        copied()
+            .copied()
+            .map(u64::from_le_bytes)
+            .or_else(|| self.memory?.get(address).ok())
     }
 }
 
@@ -71,11 +92,20 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
         let saved = |offset| stack.word(now.sp.wrapping_add(offset));
         let pc = saved(SAVED_PC)?;
         let sp = saved(SAVED_SP)?;
-        return Some(Step::Interrupted(Registers { pc, sp, bp: saved(SAVED_BP), bx: saved(SAVED_BX) }));
+        return Some(Step::Interrupted(Registers {
+            pc,
+            sp,
+            bp: saved(SAVED_BP),
+            bx: saved(SAVED_BX),
+        }));
     }
     let mut context = UnwindContext::new();
-    let row = entry.unwind_info_for_address(&frames, &bases, &mut context, address).ok()?;
-    let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else { return by_frame_pointer(now, stack) };
+    let row = entry
+        .unwind_info_for_address(&frames, &bases, &mut context, address)
+        .ok()?;
+    let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else {
+        return by_frame_pointer(now, stack);
+    };
     let base = match (register, now.bp) {
         (X86_64::RSP, _) => now.sp,
         (X86_64::RBP, Some(bp)) => bp,
@@ -86,19 +116,31 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
     let sp = base.wrapping_add_signed(offset);
     let restore = |register: Register, unchanged| match row.register(register) {
         // An epilogue has popped it already, and the copy does not reach below the stack pointer.
-        Some(RegisterRule::Offset(offset)) if sp.wrapping_add_signed(offset) < stack.start => unchanged,
+        Some(RegisterRule::Offset(offset)) if sp.wrapping_add_signed(offset) < stack.start => {
+            unchanged
+        }
         Some(RegisterRule::Offset(offset)) => stack.word(sp.wrapping_add_signed(offset)),
         None | Some(RegisterRule::SameValue) => unchanged,
         Some(_) => None,
     };
     let bp = restore(X86_64::RBP, now.bp);
     let bx = restore(X86_64::RBX, now.bx);
-    Some(Step::Caller(Registers { pc: restore(X86_64::RA, None)?, sp, bp, bx }))
+    Some(Step::Caller(Registers {
+        pc: restore(X86_64::RA, None)?,
+        sp,
+        bp,
+        bx,
+    }))
 }
 
 /// For code that has no table, or one that takes more than arithmetic.
 pub fn by_frame_pointer(now: Registers, stack: &Stack) -> Option<Step> {
     let bp = now.bp.filter(|&bp| bp >= now.sp)?;
     let pc = stack.word(bp.checked_add(8)?)?;
-    Some(Step::Caller(Registers { pc, sp: bp + 16, bp: stack.word(bp), bx: None }))
+    Some(Step::Caller(Registers {
+        pc,
+        sp: bp + 16,
+        bp: stack.word(bp),
+        bx: None,
+    }))
 }

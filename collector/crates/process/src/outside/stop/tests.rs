@@ -42,7 +42,15 @@ impl Sleeper {
     fn in_sigtimedwait() -> Self {
         let no_signals = 0u64;
         let timeout = [LONG.as_secs(), 0];
-        Self::new(libc::SYS_rt_sigtimedwait, [&raw const no_signals as usize, 0, timeout.as_ptr() as usize, 8])
+        Self::new(
+            libc::SYS_rt_sigtimedwait,
+            [
+                &raw const no_signals as usize,
+                0,
+                timeout.as_ptr() as usize,
+                8,
+            ],
+        )
     }
 
     fn stop(&self, limit: Duration) -> Result<Stopped, StopError> {
@@ -52,11 +60,19 @@ impl Sleeper {
     fn wait_for_state(&self, wanted: char) {
         let deadline = Instant::now() + Duration::from_secs(60);
         loop {
-            let state = Process::new(self.pid.as_raw()).unwrap().stat().unwrap().state;
+            let state = Process::new(self.pid.as_raw())
+                .unwrap()
+                .stat()
+                .unwrap()
+                .state;
             if state == wanted {
                 return;
             }
-            assert!(state != 'Z' && Instant::now() < deadline, "call {} left it in state {state}", self.call);
+            assert!(
+                state != 'Z' && Instant::now() < deadline,
+                "call {} left it in state {state}",
+                self.call
+            );
             thread::yield_now();
         }
     }
@@ -64,7 +80,10 @@ impl Sleeper {
     fn wait_until_asleep(&self) {
         let start = format!("{} ", self.call);
         self.wait_for_state('S');
-        while !fs::read_to_string(format!("/proc/{}/syscall", self.pid)).unwrap().starts_with(&start) {
+        while !fs::read_to_string(format!("/proc/{}/syscall", self.pid))
+            .unwrap()
+            .starts_with(&start)
+        {
             self.wait_for_state('S');
         }
     }
@@ -89,7 +108,10 @@ fn calls_that_a_stop_would_fail_go_on() {
     let vector = [buffer, 8];
     let sleepers = [
         Sleeper::in_sigtimedwait(),
-        Sleeper::new(libc::SYS_epoll_wait, [epoll, buffer, 1, LONG.as_millis() as usize]),
+        Sleeper::new(
+            libc::SYS_epoll_wait,
+            [epoll, buffer, 1, LONG.as_millis() as usize],
+        ),
         Sleeper::new(libc::SYS_recvfrom, [socket, buffer, 8, 0]),
         Sleeper::new(libc::SYS_readv, [socket, vector.as_ptr() as usize, 1, 0]),
     ];
@@ -106,7 +128,10 @@ fn a_signal_that_comes_meanwhile_still_interrupts_the_call() {
     kill(sleeper.pid, Signal::SIGUSR1).unwrap();
     drop(stopped);
     sleeper.wait_for_state('Z');
-    let status = waitid(Id::Pid(sleeper.pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT);
+    let status = waitid(
+        Id::Pid(sleeper.pid),
+        WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT,
+    );
     assert_eq!(status, Ok(WaitStatus::Exited(sleeper.pid, libc::EINTR)));
 }
 
@@ -124,5 +149,8 @@ fn a_caller_that_blocks_does_not_keep_the_thread_stopped() {
     let sleeper = Sleeper::in_sigtimedwait();
     let stopped = sleeper.stop(Duration::from_millis(1)).unwrap();
     sleeper.wait_until_asleep();
-    assert_eq!(stopped.set_registers(stopped.registers), Err(StopError::Resumed));
+    assert_eq!(
+        stopped.set_registers(stopped.registers),
+        Err(StopError::Resumed)
+    );
 }
