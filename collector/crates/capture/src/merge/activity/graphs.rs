@@ -63,10 +63,10 @@ impl Graphs {
         if self.ids.len() > MAX_REMEMBERED {
             self.ids.clear();
         }
-        if self.launches.len() > MAX_REMEMBERED {
-            if let Some(oldest) = self.launches.pop_first() {
-                write(oldest, output);
-            }
+        if self.launches.len() > MAX_REMEMBERED
+            && let Some(oldest) = self.launches.pop_first()
+        {
+            write(oldest, output);
         }
         self.launches.entry(call).or_insert_with(|| {
             let graph = *self
