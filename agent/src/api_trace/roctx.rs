@@ -42,8 +42,8 @@ unsafe fn note(marking: Marking, text: *const c_char, id: u64) {
         });
     }
     let has_text = !text.is_null() && !matches!(marking, Marking::Pop | Marking::Stop);
-    // SAFETY: the caller's promise.
     let text = if has_text {
+        // SAFETY: the caller's promise.
         unsafe { CStr::from_ptr(text) }.to_bytes()
     } else {
         &[]

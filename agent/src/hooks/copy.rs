@@ -56,10 +56,10 @@ unsafe fn submit(
         let done = done.filter(|_| (count == 0) == after.is_null())?;
         agent.watches.settle(done, Some(Outcome::SharedSignal));
         agent.timeline.copies.begin(agent, transfer, done);
-        // SAFETY: the caller's promise.
         let after = if count == 0 {
             &[]
         } else {
+            // SAFETY: the caller's promise.
             unsafe { std::slice::from_raw_parts(after, count as usize) }
         };
         agent.measuring.copy(after, done, move |after, is_late| {

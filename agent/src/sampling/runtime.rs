@@ -245,8 +245,8 @@ unsafe extern "C" fn ready(
     let (inbox, count) = (&mut *lock(inbox), bytes.div_ceil(size_of::<Sample>()));
     let before = inbox.samples.len();
     let has_room = Sample::extend_vec_zeroed(&mut inbox.samples, count).is_ok();
-    // SAFETY: the runtime's own function and context, and there is room for that many bytes.
     if !has_room
+        // SAFETY: the runtime's own function and context, and there is room for that many bytes.
         || unsafe { fetch(context, bytes, inbox.samples[before..].as_mut_ptr()) } != SUCCESS
     {
         inbox.samples.truncate(before);

@@ -279,8 +279,8 @@ fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
     let under_a_debugger = || {
         for thread in fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten() {
             let tid = Pid::from_raw(thread.file_name().to_str().unwrap().parse().unwrap());
-            // SAFETY: the request takes no pointer.
             assert_eq!(
+                // SAFETY: the request takes no pointer.
                 unsafe { libc::ptrace(libc::PTRACE_SEIZE, tid.as_raw(), 0usize, 0usize) },
                 0
             );

@@ -22,8 +22,8 @@ pub fn isolated(take: impl FnOnce() -> Dump) -> Result<impl FnOnce() -> Result<D
         "cannot fork with several threads"
     );
     let (reader, mut writer) = io::pipe()?;
-    // SAFETY: there is no other thread, whose locks the child could inherit.
     if let ForkResult::Child =
+        // SAFETY: there is no other thread, whose locks the child could inherit.
         unsafe { fork() }.context("cannot start a process to do the reading")?
     {
         let work = || {
