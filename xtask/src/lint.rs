@@ -1,4 +1,4 @@
-//! rustfmt, and clippy with warnings denied, on every crate and test. ruff on the Python.
+//! rustfmt, and clippy and rustdoc with warnings denied, on every crate and test. ruff on the Python.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -38,6 +38,11 @@ pub fn run() -> Result<()> {
     cargo()
         .args(["clippy", "--release", "--workspace", "--all-targets"])
         .args(DENY_WARNINGS)
+        .run()?;
+    cargo()
+        .args(["doc", "--release", "--workspace", "--lib", "--no-deps"])
+        .arg("--document-private-items")
+        .env("RUSTDOCFLAGS", "-D warnings")
         .run()?;
     ebpf::cargo("clippy")?.args(DENY_WARNINGS).run()
 }

@@ -1,6 +1,7 @@
 //! Runs all tests, and ends with those that were skipped.
 
 use std::collections::BTreeMap;
+use std::process::Command;
 use std::{fs, process};
 
 use anyhow::{Result, anyhow, ensure};
@@ -16,6 +17,9 @@ use crate::{apps, dist};
 pub struct Options {
     /// Run only the tests whose names contain this
     filter: Option<String>,
+    /// Run each crate's own tests, and only the main paths end to end
+    #[arg(long, conflicts_with_all = ["hardware", "ci"])]
+    quick: bool,
     /// Use this machine's GPU and ROCm instead of gpu-sim
     #[arg(long)]
     hardware: bool,
@@ -35,13 +39,18 @@ pub fn run(options: &Options) -> Result<()> {
     if options.hardware {
         require_gpu().map_err(|reason| anyhow!(reason))?;
     }
-    let Setup { ready, mut missing } = setup::for_tests(if options.hardware {
+    let releases: &[_] = if options.hardware {
         &[Release::Hardware]
+    } else if options.quick {
+        &[Release::Rocm7]
     } else {
         &Release::ALL
-    })?;
+    };
+    let Setup { ready, mut missing } = setup::for_tests(releases)?;
     cargo().args(["build", "--release"]).run()?;
-    if let Err(error) = dist::build() {
+    if !options.quick
+        && let Err(error) = dist::build()
+    {
         missing.push(Missing {
             name: "glibc",
             version: package::GLIBC,
@@ -50,19 +59,17 @@ pub fn run(options: &Options) -> Result<()> {
     }
     apps::build(&ready, &[])?;
 
+    if let Some(filter) = &options.filter {
+        let listing = cargo_test(options).args(["--", "--list"]).read()?;
+        ensure!(
+            listing.lines().any(|line| line.ends_with(": test")),
+            "no test that would run has `{filter}` in its name"
+        );
+    }
     let log = places::target().join(format!("skips-{}", process::id()));
     fs::write(&log, "")?;
-    let mut test = cargo_into(&places::target().join("unoptimized"), "test");
-    test.arg("--config")
-        .arg(places::unoptimized())
-        .args(EVERYTHING)
-        .args(TARGETS);
-    test.arg("--no-fail-fast")
-        .args(&options.filter)
-        .env(test_run::SKIP_LOG, &log);
-    test.envs(options.hardware.then_some((test_run::HARDWARE, "1")));
-    test.envs(options.rebootable.then_some((test_run::REBOOTABLE, "1")));
-    let passed = test.status()?.success();
+    let mut test = cargo_test(options);
+    let passed = test.env(test_run::SKIP_LOG, &log).status()?.success();
     let skips = Skip::read_all(&log)?;
     fs::remove_file(log)?;
 
@@ -74,6 +81,23 @@ pub fn run(options: &Options) -> Result<()> {
         "a skip is a failure in CI, and {unexcused} of them have no excuse"
     );
     Ok(())
+}
+
+fn cargo_test(options: &Options) -> Command {
+    let mut test = cargo_into(&places::target().join("unoptimized"), "test");
+    test.arg("--config").arg(places::unoptimized());
+    test.args(EVERYTHING).args(TARGETS);
+    test.arg("--no-fail-fast").args(&options.filter);
+    for (is_set, variable) in [
+        (options.hardware, test_run::HARDWARE),
+        (options.rebootable, test_run::REBOOTABLE),
+        (options.quick, test_run::QUICK),
+    ] {
+        if is_set {
+            test.env(variable, "1");
+        }
+    }
+    test
 }
 
 fn unexcused(skips: &[Skip], missing: &[Missing]) -> usize {

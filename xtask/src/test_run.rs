@@ -10,6 +10,8 @@ use crate::release::Release;
 pub const HARDWARE: &str = "GPU_TRACE_TEST_HARDWARE";
 /// Set to include the tests that could wedge that GPU.
 pub const REBOOTABLE: &str = "GPU_TRACE_TEST_REBOOTABLE";
+/// Set to run only the main paths end to end, on one release.
+pub const QUICK: &str = "GPU_TRACE_TEST_QUICK";
 /// Names the file that skipped tests are added to.
 pub const SKIP_LOG: &str = "GPU_TRACE_TEST_SKIP_LOG";
 /// The number of runs in each campaign of the soak, and the seed of their settings.

@@ -29,6 +29,7 @@ pub struct Test {
     simulator_only: bool,
     may_wedge: bool,
     alone: bool,
+    quick: bool,
 }
 
 impl Suite {
@@ -60,12 +61,22 @@ impl Suite {
             simulator_only: false,
             may_wedge: false,
             alone: false,
+            quick: false,
         };
         self.tests.push_mut(test)
     }
 
+    /// Names the main paths, which are all that a quick run has.
+    pub fn mark_quick(&mut self, names: &[&str]) {
+        for name in names {
+            let test = self.tests.iter_mut().find(|test| test.name == *name);
+            test.unwrap_or_else(|| panic!("no test is called {name}"))
+                .quick = true;
+        }
+    }
+
     /// Runs the tests that the command line selects.
-    pub fn run(self) -> ExitCode {
+    pub fn run(mut self) -> ExitCode {
         let is_set = |variable| env::var_os(variable).is_some();
         let device = match is_set(test_run::HARDWARE) {
             true => Device::Hardware {
@@ -76,6 +87,12 @@ impl Suite {
         if let (Device::Hardware { .. }, Err(reason)) = (device, require_gpu()) {
             eprintln!("{reason}");
             return ExitCode::FAILURE;
+        }
+        if is_set(test_run::QUICK) {
+            self.tests.retain(|test| test.quick);
+            for test in &mut self.tests {
+                test.releases.retain(|&release| release == Release::Rocm7);
+            }
         }
         let mut trials = Vec::new();
         for test in self.tests.into_iter().map(Arc::new) {

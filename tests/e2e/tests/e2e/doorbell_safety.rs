@@ -14,6 +14,9 @@ pub fn add(suite: &mut Suite) {
     suite
         .add(kernels_that_wait_for_one_another_on_8_gpus_end)
         .simulator_only();
+    suite
+        .add(kernels_that_wait_for_one_another_on_one_gpu_end)
+        .may_wedge();
     suite.add(graphs_are_replayed_across_the_rings_end);
     suite
         .add(vendor_packets_are_understood_or_counted)
@@ -76,6 +79,17 @@ fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &TestEnv) {
             3 * 8 * queues
         );
     }
+}
+
+fn kernels_that_wait_for_one_another_on_one_gpu_end(bench: &TestEnv) {
+    let run = record(bench, "", "doorbell_corners collective 2")
+        .env("ROCR_VISIBLE_DEVICES", "0")
+        .run()
+        .success();
+    assert_eq!(
+        exact(bench, &run).count("kernels where name = 'meet'"),
+        3 * 2
+    );
 }
 
 fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {

@@ -40,6 +40,30 @@ mod undisturbed;
 mod watch;
 mod watch_metrics;
 
+/// What `cargo xtask test --quick` runs end to end.
+const MAIN_PATHS: &[&str] = &[
+    "attach::an_unprepared_process_is_timed_again_and_again",
+    "counters::three_groups_gfx942",
+    "doorbell::the_agent_keeps_the_interposers_fault_from_the_device",
+    "doorbell_safety::each_of_32_producers_keeps_its_packets",
+    "dump::the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same",
+    "life::nothing_is_lost_at_SIGKILL",
+    "node::a_program_that_already_runs_is_recorded",
+    "record::graph_batch_255",
+    "record::threads_launch_8_500",
+    "record_files::placeholders_are_filled_in",
+    "record_signals::a_signal_to_the_group_arrives_once_in_the_same-group",
+    "replay::graph_are_replayed",
+    "replay_safety::mailbox_memory_runs_once",
+    "results::diff::a_change_is_told_from_noise",
+    "results::export::csv_has_rocprofv3s_files_and_columns",
+    "sampling::host_traps_find_the_loop",
+    "shared_gpu::ranks_with_a_collector_each_take_turns",
+    "stall::kernel_not_finishing_with_agent",
+    "timeline::work_is_tied_to_its_call_and_stream",
+    "watch::each_incident_is_told_once_by_default",
+];
+
 fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
     attach::add(&mut suite);
@@ -80,5 +104,6 @@ fn main() -> std::process::ExitCode {
     undisturbed::add(&mut suite);
     watch::add(&mut suite);
     watch_metrics::add(&mut suite);
+    suite.mark_quick(MAIN_PATHS);
     suite.run()
 }

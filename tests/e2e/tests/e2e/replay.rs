@@ -238,20 +238,20 @@ fn kernels_that_share_a_signal_keep_their_counters(bench: &TestEnv) {
     );
 }
 
+/// The replay outlasts the stall time, which in turn is far longer than a pass, even on a busy machine.
 fn a_long_replay_is_no_stall(bench: &TestEnv) {
-    let collector = replay(bench, &format!("{ENDLESS} --stall 1s"), "serving").spawn();
-    let has_lasted =
-        |runs: &[&Dispatch]| runs.iter().map(|run| duration(run)).sum::<u64>() > 2_500_000_000;
+    let collector = replay(bench, &format!("{ENDLESS} --stall 3s"), "serving").spawn();
+    let has_lasted = |runs: &[&Dispatch]| {
+        let ends = runs.first().zip(runs.last());
+        ends.is_some_and(|(first, last)| last.start_ns - first.start_ns > 5_000_000_000)
+    };
     collector.wait_until("a long replay", || {
         has_lasted(&steps(&collector.truth().unwrap()))
     });
     collector.signal(Signal::SIGINT);
-    let truth = collector.wait().success().truth.unwrap();
-    // A pass that a busy machine draws out does look like a stall.
-    let is_steady = steps(&truth)
-        .windows(2)
-        .all(|runs| runs[1].end_ns.unwrap() - runs[0].start_ns < 500_000_000);
-    assert!(!is_steady || Recording::open(bench.path(FILE)).findings().is_empty());
+    collector.wait().success();
+    let findings = Recording::open(bench.path(FILE)).findings();
+    assert!(findings.is_empty(), "{findings:?}");
 }
 
 fn a_reset_during_a_replay_goes_through(bench: &TestEnv) {

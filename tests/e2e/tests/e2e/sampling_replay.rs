@@ -10,6 +10,10 @@ use crate::sampling::{parent_of, wait_for_a_run};
 const COUNT: &str = "--pmc SQ_WAVES --kernel-include-regex hot";
 
 pub fn add(suite: &mut Suite) {
+    suite
+        .add(counters_and_samples_come_from_one_run)
+        .on([Release::Rocm7])
+        .may_wedge();
     let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
         suite
             .add_named(name, move |bench| body(bench))
@@ -82,6 +86,22 @@ pub fn add(suite: &mut Suite) {
             Box::new(move |bench| a_failure_is_survived(bench, call)),
         );
     }
+}
+
+/// It needs no truth log, and so runs on hardware too.
+fn counters_and_samples_come_from_one_run(bench: &TestEnv) {
+    let rounds = if bench.on_hardware() {
+        100_000_000
+    } else {
+        20_000
+    };
+    sample(bench, COUNT, &format!("sampled hot={rounds} hot={rounds}"))
+        .run()
+        .success();
+    let recording = Recording::open(bench.path(FILE));
+    let waves: Vec<f64> = recording.column("select value from counters_collection");
+    assert_eq!(waves, [1.0; 2]);
+    assert!(recording.count("pc_samples where kernel_name = 'hot'") > 0);
 }
 
 fn letters(truth: &Truth) -> String {

@@ -62,10 +62,11 @@ pub fn add(suite: &mut Suite) {
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         for hang in HANGS {
             let test = move |bench: &TestEnv| a_hang_is_one_finding(bench, options, hang);
-            suite
-                .add_named(format!("{} {name}", hang.kind), test)
-                .needs_root()
-                .simulator_only();
+            let test = suite.add_named(format!("{} {name}", hang.kind), test);
+            test.needs_root().may_wedge();
+            if !hang.sim.is_empty() {
+                test.simulator_only();
+            }
         }
         let test = move |bench: &TestEnv| each_incident_has_its_recovery(bench, options);
         suite
