@@ -5,7 +5,7 @@ pub mod doorbell;
 #[path = "../src/sync.rs"]
 mod sync;
 
-use doorbell::{Device, Doorbell, MAX_NUDGES};
+use doorbell::{Device, Doorbell, MAX_NUDGES, MAX_OBSTACLES};
 use gpu_trace_common::link::SHADOW_OFF;
 use std::{cell::RefCell, collections::BTreeSet, ops::Range, rc::Rc};
 
@@ -304,6 +304,24 @@ fn consumed_slots_that_the_read_index_does_not_show_are_passed_in_the_end() {
     doorbell.nudge();
     assert_eq!(seen(&hardware), (vec![2], 3, vec![2]));
     assert_eq!(unseen(&hardware), [0, 1]);
+}
+
+#[test]
+fn a_queue_whose_slots_keep_vanishing_is_handed_back() {
+    let (doorbell, hardware) = queue(0, &[]);
+    for round in 0..u64::from(MAX_OBSTACLES) {
+        assert!(!hardware.borrow().bypassed);
+        let first = doorbell.reserve(2, || REAL);
+        assert_eq!(first, 2 * round);
+        hardware.borrow_mut().used.extend([first, first + 1]);
+        hardware.borrow_mut().valid.insert(first + 1);
+        doorbell.ring(first + 1);
+        for _ in 0..=MAX_NUDGES {
+            doorbell.nudge();
+        }
+    }
+    assert!(hardware.borrow().bypassed);
+    assert_eq!(hardware.borrow().rung.last(), Some(&3));
 }
 
 #[test]

@@ -29,6 +29,8 @@ use std::{
 /// How many nudges a slot may hold up a doorbell before it is left to the device. A producer that is merely slow takes
 /// far less, and would only lose its packet's record.
 pub const MAX_NUDGES: u32 = 20;
+/// A queue that has had this many such slots is being rung behind our back, though its read index does not show it.
+pub const MAX_OBSTACLES: u32 = 2;
 
 /// The real queue.
 pub trait Device {
@@ -101,6 +103,8 @@ struct State<D> {
     overdue: u64,
     /// The slot that last held up a doorbell, and at how many nudges it has.
     obstacle: (u64, u32),
+    /// How often a slot has had to be left to the device.
+    obstacles_passed: u32,
 }
 
 impl<D> Default for Doorbell<D> {
@@ -128,6 +132,7 @@ impl<D: Device> Doorbell<D> {
             reserved_earlier: 0,
             overdue: 0,
             obstacle: (0, 0),
+            obstacles_passed: 0,
         });
         // It may have served another queue.
         self.shadow.swap(OFF, AcqRel);
@@ -298,6 +303,9 @@ impl<D: Device> Doorbell<D> {
             // A slot reserved only just now may have its header already, and not yet its body.
             state.overdue = std::mem::replace(&mut state.reserved_earlier, reserved);
             state.pass_obstacle(self.requested.load(Relaxed).min(state.overdue));
+            if state.obstacles_passed >= MAX_OBSTACLES {
+                self.give_way(state);
+            }
         }
         self.resume();
     }
@@ -309,12 +317,18 @@ impl<D: Device> Doorbell<D> {
         let state = state.as_mut().filter(|_| reserved & OFF == 0)?;
         let write_index = state.published.max(state.exposed);
         if state.device.write_index() != write_index || state.device.read_index() > write_index {
-            self.switch_off(state);
-            state.passing = Passing::ForGood;
-            state.device.bypassed();
+            self.give_way(state);
             return None;
         }
         Some((state, reserved))
+    }
+
+    /// Hands the queue back for good, to a producer that goes around the runtime.
+    #[cold]
+    fn give_way(&self, state: &mut State<D>) {
+        self.switch_off(state);
+        state.passing = Passing::ForGood;
+        state.device.bypassed();
     }
 
     fn switch_on(&self, state: &mut State<D>, write_index: u64) {
@@ -362,6 +376,7 @@ impl<D: Device> State<D> {
         self.reserved_earlier = 0;
         self.overdue = 0;
         self.obstacle = (0, 0);
+        self.obstacles_passed = 0;
     }
 
     fn count_unseen(&mut self) {
@@ -407,6 +422,7 @@ impl<D: Device> State<D> {
             },
         );
         if self.obstacle.1 >= MAX_NUDGES {
+            self.obstacles_passed += 1;
             self.skip_to(last + 1);
             self.update_write_index();
         }
