@@ -6,6 +6,7 @@ use gpu_trace_common::{counters::Shortfall, hsa::Signal as SignalLayout};
 use rustc_hash::FxHashMap;
 use std::{collections::BTreeMap, ops::Range};
 
+/// Follows every allocation, mapping, signal and code object of the process.
 #[derive(Default)]
 pub struct AllocationTracker {
     /// By address.
@@ -48,6 +49,7 @@ enum Kind {
     Foreign,
 }
 
+/// Pinned memory on the host.
 #[derive(Clone)]
 pub struct HostRegion {
     pub addresses: Range<usize>,

@@ -7,9 +7,11 @@ use std::{collections::VecDeque, sync::Mutex};
 /// A program reads a time soon after it was taken.
 const MAX_PAUSES: usize = 1 << 18;
 
+/// Holds the clock of each GPU that has measured a kernel.
 #[derive(Default)]
 pub struct Clocks(Mutex<FxHashMap<Gpu, Clock>>);
 
+/// Tells one GPU's time as the program is to see it, without the passes that were undone.
 #[derive(Default)]
 pub struct Clock {
     /// Oldest first.

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 /// How long the first pass after an attach waits for older kernels to end.
 const SETTLING: Duration = Duration::from_millis(200);
 
+/// Says who else could run a kernel during a pass, from the most certain to the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Company {
     Nobody,

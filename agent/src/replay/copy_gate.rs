@@ -13,6 +13,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 /// Is given the signals to wait for, and whether it has been put off.
 type Start = Box<dyn FnOnce(&[Signal], bool) -> Status + Send>;
 
+/// Holds the program's copies back while any GPU is closed.
 #[derive(Default)]
 pub struct CopyGate {
     state: Mutex<State>,

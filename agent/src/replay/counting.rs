@@ -36,6 +36,7 @@ const fn sq_event(number: u32) -> Event {
     }
 }
 
+/// Has the packets that count each group on one GPU.
 #[derive(Default)]
 pub struct Counters {
     pub groups: Vec<Group>,
@@ -45,6 +46,7 @@ pub struct Counters {
     lock: Option<ProfilerLock>,
 }
 
+/// Events that are counted in one pass.
 pub struct Group {
     pub packets: Packets,
     /// The events that were asked for, each with its position in the settings.

@@ -1,8 +1,17 @@
 //! Decides, for one queue, whether its next packet may be published.
 //!
-//! A selected dispatch waits for its GPU's [`GpuGate`]. Any other goes at once, unless the GPU is closed. A barrier is
-//! published only when its signals have fired. So whatever the device has been given will run without further ado, and
-//! once it has ended, nothing can start in the midst of a replay.
+//! The problem: a replay needs a GPU on which nothing else runs or can start, but a packet that has
+//! been published cannot be taken back, and a published barrier can wait for the very kernel that is
+//! held.
+//!
+//! The method: a selected dispatch waits for its GPU's worker. Any other goes at once, unless the
+//! [`GpuGate`] is closed. A barrier is published only when its signals have fired. The gate follows
+//! each published dispatch by its signal. One without a signal makes the gate *blind* until a later
+//! one has waited for it. While a withdrawn dispatch runs on the replay queue the gate is *fenced*,
+//! and holds back what must come after it.
+//!
+//! The invariant: whatever the device has been given will run without further ado. So once that has
+//! ended, nothing can start in the midst of a replay.
 
 use super::{gpu_gate::GpuGate, select::Choice};
 use crate::{hsa::Signal, queue::completion::InFlight};
@@ -12,6 +21,7 @@ use gpu_trace_common::{
 };
 use std::{sync::Arc, time::Instant};
 
+/// Holds one queue's packets back.
 pub struct Gate {
     gpu_gate: Arc<GpuGate>,
     /// The packet at the front, once it has been looked at.
@@ -20,8 +30,9 @@ pub struct Gate {
     signals: Vec<Signal>,
     /// The device has work whose end nothing will show, until a later dispatch has waited for it.
     is_blind: bool,
-    /// A dispatch that has left this queue is still running on the GPU gate's.
+    /// A dispatch that has left this queue is still running on the replay queue.
     pub is_fenced: bool,
+    /// No packet has been looked at yet.
     is_fresh: bool,
 }
 
@@ -41,6 +52,7 @@ enum Front {
     Withdrawn,
 }
 
+/// A selected dispatch that waits at the front of its queue.
 #[derive(Clone, Copy)]
 pub struct Candidate {
     pub index: u64,

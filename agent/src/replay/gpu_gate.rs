@@ -25,6 +25,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// Says whether the process may start kernels on one GPU.
 pub struct GpuGate {
     pub session: Arc<ReplaySession>,
     pub gpu: Gpu,

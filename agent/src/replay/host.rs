@@ -35,6 +35,7 @@ enum Role {
     LentToKernel,
 }
 
+/// The pinned memory of one replay, and what is expected of each region.
 pub struct HostMemory {
     regions: Vec<HostRegion>,
     roles: Vec<Role>,

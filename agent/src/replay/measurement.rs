@@ -63,6 +63,7 @@ impl Drop for ReplayResources {
     }
 }
 
+/// Runs the passes of one dispatch.
 pub struct Measurement<'a> {
     gpu_gate: &'a GpuGate,
     /// `None` once a pass has overrun.

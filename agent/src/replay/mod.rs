@@ -1,7 +1,8 @@
 //! Counters and kernel replay. `docs/counters.md` says what the program sees, and why.
 //!
-//! Each queue's [`Gate`] holds a selected dispatch back. Its GPU's `worker` then closes the `gpu_gate` to new work, waits for
-//! it to fall quiet, and runs the `measurement` on a `replay_queue` of its own. The dispatch's slot becomes a barrier that does nothing.
+//! Each queue's [`Gate`] holds a selected dispatch back. Its GPU's `worker` then closes the
+//! `gpu_gate` to new work, waits for the GPU to fall quiet, and runs the `measurement` on a
+//! `replay_queue` of its own. The dispatch's slot becomes a barrier that does nothing.
 
 mod allocation_tracker;
 mod changes;
@@ -65,6 +66,7 @@ use std::{
 /// How long the runtime's end, or the program's, waits for the pass under way.
 const WINDING_UP: Duration = Duration::from_secs(2);
 
+/// The agent's entry to counters and replay. It is idle unless a recording asks for them.
 #[derive(Default)]
 pub struct Measuring {
     /// Whether there is a session, so that other recordings take no lock. SeqCst, as are all flags here.

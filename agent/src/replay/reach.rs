@@ -10,7 +10,7 @@ const MARGIN: usize = 256;
 /// The highest byte of an address that is not always 0. A process has few values there, so the search looks for those.
 const TOP_BYTE: usize = 5;
 
-/// The numbers are positions in a [`Footprint`](super::allocation_tracker::Footprint).
+/// What a pointer points into. The numbers are positions in a [`Footprint`](super::allocation_tracker::Footprint).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     Device(usize),

@@ -4,6 +4,7 @@ use crate::hsa::{Gpu, Queue, Signal, aqlprofile::Packets};
 use gpu_trace_common::aql::{self, Packet};
 use zerocopy::FromZeros;
 
+/// Runs passes, and the packets that program counters.
 pub struct ReplayQueue {
     pub queue: Queue,
     next: u64,

@@ -5,6 +5,7 @@ use gpu_trace_common::counters::{MAX_PASSES, Settings};
 /// How many passes of each group must agree for the results to be stable.
 const AGREEING: usize = 3;
 
+/// One run of a kernel, and what is taken from it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pass {
     pub number: u32,
@@ -14,6 +15,7 @@ pub struct Pass {
     pub is_last: bool,
 }
 
+/// Plans the passes of one dispatch.
 #[derive(Clone)]
 pub struct Schedule {
     /// In the order in which they are counted.

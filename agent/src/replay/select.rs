@@ -27,6 +27,7 @@ pub struct Choice {
     pub jobs: u32,
 }
 
+/// Applies the user's filters to each launch.
 pub struct Selector {
     filter: Filter,
     jobs: Vec<Filter>,

@@ -4,6 +4,7 @@ use crate::{hsa::Signal, sync::lock};
 use rustc_hash::FxHashMap;
 use std::sync::Mutex;
 
+/// Counts the packets and copies that will yet decrement each of the program's signals.
 #[derive(Default)]
 pub struct SignalUsers(Mutex<FxHashMap<Signal, Use>>);
 

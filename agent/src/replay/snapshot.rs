@@ -21,12 +21,14 @@ pub struct Store {
     bytes: usize,
 }
 
+/// Names one of a snapshot's two copies.
 #[derive(Clone, Copy)]
 pub enum Image {
     Saved,
     Latest,
 }
 
+/// Holds the regions of one GPU, and copies them to and from the host.
 pub struct Snapshot<'a> {
     gpu_gate: &'a GpuGate,
     /// The addresses of each region on the device, and its offset in an image.

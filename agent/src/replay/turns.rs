@@ -29,6 +29,7 @@ const SEATS: Range<i64> = 2..1 << 24;
 const WARY_FACTOR: u32 = 30;
 const SHORT_TIMEOUT: Duration = Duration::from_millis(10);
 
+/// One process's place in the lock of one GPU.
 pub struct Turns {
     /// `None` if nothing is counted, or the driver cannot be opened. Every lock is then free.
     driver: Option<Arc<File>>,

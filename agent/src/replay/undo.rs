@@ -35,6 +35,7 @@ pub struct Arguments {
     pub is_for_hip: bool,
 }
 
+/// Watches the memory of one dispatch, and takes its passes back.
 pub struct Undo<'a> {
     gpu_gate: &'a GpuGate,
     snapshot: Snapshot<'a>,

@@ -22,6 +22,7 @@ const ALERT_TIME: Duration = Duration::from_secs(1);
 /// For a kernel that has waited in vain before. It would otherwise cost the full patience at every launch.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(20);
 
+/// The state of the thread that measures on one GPU.
 pub struct ReplayWorker<'a> {
     gpu_gate: &'a GpuGate,
     /// Made for the first selected dispatch.
