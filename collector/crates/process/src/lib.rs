@@ -1,6 +1,7 @@
 //! Finds live processes and reads them from outside, without putting anything into them.
 
 pub mod clock;
+pub mod elf;
 pub mod inspect;
 pub mod kfd;
 pub mod life;

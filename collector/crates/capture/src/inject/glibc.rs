@@ -3,8 +3,11 @@
 use std::{collections::HashMap, ops::Range};
 
 use anyhow::{Context, Result, ensure};
-use gpu_trace_process::outside::{Memory, ProcessHandle};
-use object::{LittleEndian, Object, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64};
+use gpu_trace_process::{
+    elf,
+    outside::{Memory, ProcessHandle},
+};
+use object::{LittleEndian, ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 /// Before glibc 2.34 the functions are spread over these.
@@ -53,28 +56,13 @@ fn with_library<T>(
     read: impl FnOnce(&ElfFile64<LittleEndian, &ReadCache<std::fs::File>>, u64, u64) -> T,
 ) -> Result<T> {
     let cache = ReadCache::new(target.open_mapped(map)?);
-    let elf = ElfFile64::parse(&cache)?;
-    let holds_mapping = |(offset, size): (u64, u64)| {
-        (offset & !(PAGE - 1)..offset.saturating_add(size)).contains(&map.offset)
-    };
-    let mut segments = elf
-        .segments()
-        .filter(|segment| segment.permissions().executable());
-    let segment = segments
-        .find(|segment| holds_mapping(segment.file_range()))
+    let library = ElfFile64::parse(&cache)?;
+    let segment = elf::code_segments(&library)
+        .find(|segment| segment.holds(map))
         .context("it has no code")?;
-    let load_delta = map.address.0.wrapping_sub(
-        map.offset
-            .wrapping_add(segment.address())
-            .wrapping_sub(segment.file_range().0),
-    );
-    Ok(read(
-        &elf,
-        load_delta,
-        load_delta
-            .wrapping_add(segment.address())
-            .wrapping_add(segment.size()),
-    ))
+    let load_delta = segment.load_delta(map);
+    let code_end = segment.end().wrapping_add(load_delta);
+    Ok(read(&library, load_delta, code_end))
 }
 
 impl Glibc {
@@ -86,11 +74,12 @@ impl Glibc {
         let mut copies = Vec::new();
         for map in code_of(memory, &PARTS) {
             glibc.code.push(map.address.0..map.address.1);
-            let read = with_library(target, map, |elf, load_delta, _| {
-                for symbol in elf.dynamic_symbols().filter(ObjectSymbol::is_definition) {
-                    let name = symbol.name_bytes().unwrap_or_default();
-                    let address = symbol.address().wrapping_add(load_delta);
-                    copies.extend((name == b"gnu_get_libc_version").then_some(address));
+            let read = with_library(target, map, |library, load_delta, _| {
+                for (name, address) in elf::exports(library) {
+                    let address = address.wrapping_add(load_delta);
+                    if name == b"gnu_get_libc_version" {
+                        copies.push(address);
+                    }
                     glibc.functions.entry(name.to_vec()).or_insert(address);
                 }
             });

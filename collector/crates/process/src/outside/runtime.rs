@@ -7,10 +7,11 @@ use nix::{
     fcntl::{OFlag, openat},
     sys::stat::Mode,
 };
-use object::{Object, ObjectSegment, ObjectSymbol, ReadCache, read::elf::ElfFile64};
+use object::{ReadCache, read::elf::ElfFile64};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
 use super::{Memory, ProcessHandle, open_regular};
+use crate::elf;
 
 pub struct Runtime {
     /// As the process's maps show it.
@@ -86,22 +87,13 @@ impl ProcessHandle {
         };
         let file = self.open_mapped(code)?;
         let cache = ReadCache::new(&file);
-        let elf = ElfFile64::<object::LittleEndian, _>::parse(&cache)?;
-        let debug_head = elf
-            .dynamic_symbols()
-            .find(|symbol| symbol.is_definition() && symbol.name_bytes() == Ok(b"_amdgpu_r_debug"))
-            .context("not the runtime")?
-            .address();
-        let mut segments = elf
-            .segments()
-            .filter(|segment| segment.permissions().executable());
-        let segment = segments.next().context("it has no code")?;
-        let address_in_file = code
-            .offset
-            .wrapping_add(segment.address())
-            .wrapping_sub(segment.file_range().0);
-        let load_delta = code.address.0.wrapping_sub(address_in_file);
-        drop(elf);
+        let library = ElfFile64::parse(&cache)?;
+        let debug_head = elf::export(&library, "_amdgpu_r_debug").context("not the runtime")?;
+        let segment = elf::code_segments(&library)
+            .next()
+            .context("it has no code")?;
+        let load_delta = segment.load_delta(code);
+        drop(library);
         Ok(Runtime {
             path: path.clone(),
             load_delta,

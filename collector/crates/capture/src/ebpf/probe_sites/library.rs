@@ -3,10 +3,10 @@
 use std::{fs::File, ops::Range, os::unix::fs::FileExt};
 
 use anyhow::{Context, Result, ensure};
-use gimli::{BaseAddresses, EhFrame, EhFrameHdr, UnwindSection};
+use gpu_trace_process::elf::{self, UnwindTables};
 use iced_x86::{Decoder, DecoderOptions, Instruction};
 use object::{
-    LittleEndian, Object, ObjectSection, ObjectSymbol, RelocationFlags, elf::R_X86_64_RELATIVE,
+    LittleEndian, Object, ObjectSection, RelocationFlags, elf::R_X86_64_RELATIVE,
     read::elf::ElfFile64,
 };
 
@@ -47,10 +47,7 @@ impl<'a> Library<'a> {
     }
 
     pub fn export(&self, name: &str) -> Option<u64> {
-        let mut symbols = self.elf.dynamic_symbols();
-        symbols
-            .find(|symbol| symbol.is_definition() && symbol.name() == Ok(name))
-            .map(|symbol| symbol.address())
+        elf::export(&self.elf, name)
     }
 
     pub fn file_offset(&self, address: u64) -> Option<u64> {
@@ -80,20 +77,12 @@ impl<'a> Library<'a> {
         };
         let index = section(".eh_frame_hdr")?;
         let frames = section(".eh_frame")?;
-        let bases = BaseAddresses::default()
-            .set_eh_frame_hdr(index.address())
-            .set_eh_frame(frames.address());
-        let frames = EhFrame::new(frames.data()?, gimli::LittleEndian);
-        let entry = EhFrameHdr::new(index.data()?, gimli::LittleEndian)
-            .parse(&bases, 8)
-            .ok()
-            .and_then(|index| {
-                index
-                    .table()?
-                    .fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
-                    .ok()
-            });
-        Ok(entry
+        let tables = UnwindTables::new(
+            (frames.address(), frames.data()?),
+            (index.address(), index.data()?),
+        );
+        Ok(tables
+            .indexed_entry(address)
             .context("its end is not in the unwind tables")?
             .end_address())
     }

@@ -9,15 +9,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use gimli::{
-    BaseAddresses, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, UnwindSection,
-};
 use gpu_trace_model::evidence::Layer;
 use object::{
     LittleEndian as LE, ReadCache, ReadRef,
     elf::{self, FileHeader64, Rela64, SectionHeader64, Sym64},
     read::elf::{FileHeader, SectionHeader, Sym},
 };
+
+use crate::elf::{Segment, UnwindEntry, UnwindTables};
 
 const MAX_SECTION_BYTES: u64 = 512 << 20;
 /// Wheels rename the libraries that they carry, so these are known by something that they export.
@@ -29,13 +28,10 @@ const LAYERS: [(&str, Layer); 5] = [
     ("OnLoad", Layer::Agent),
 ];
 
-pub type Slice<'a> = EndianSlice<'a, gimli::LittleEndian>;
-
 #[derive(Default)]
 pub struct Module {
     pub layer: Layer,
-    /// The offsets in the file of each segment, and its address.
-    segments: Vec<(Range<u64>, u64)>,
+    segments: Vec<Segment>,
     eh_frame: (u64, Vec<u8>),
     eh_frame_hdr: (u64, Vec<u8>),
     /// The names of both symbol tables, one after the other.
@@ -88,15 +84,8 @@ impl Module {
             .program_headers(LE, data)?
             .iter()
             .filter(|segment| segment.p_type.get(LE) == elf::PT_LOAD);
-        let segments = loaded.map(|segment| {
-            let start = segment.p_offset.get(LE);
-            (
-                start..start.saturating_add(segment.p_filesz.get(LE)),
-                segment.p_vaddr.get(LE),
-            )
-        });
         let mut module = Self {
-            segments: segments.collect(),
+            segments: loaded.map(Segment::new).collect(),
             eh_frame: named(".eh_frame").unwrap_or_default(),
             eh_frame_hdr: named(".eh_frame_hdr").unwrap_or_default(),
             ..Self::default()
@@ -176,11 +165,11 @@ impl Module {
     }
 
     pub fn address_of(&self, file_offset: u64) -> Option<u64> {
-        let (offsets, address) = self
+        let segment = self
             .segments
             .iter()
-            .find(|(offsets, _)| offsets.contains(&file_offset))?;
-        Some(address.wrapping_add(file_offset - offsets.start))
+            .find(|segment| segment.contains_offset(file_offset))?;
+        Some(segment.address_of(file_offset))
     }
 
     pub fn function_at(&self, address: u64) -> Option<&str> {
@@ -209,28 +198,12 @@ impl Module {
     }
 
     /// The unwinding table of the function at `address`, and what is needed to read it.
-    pub fn unwinding(
-        &self,
-        address: u64,
-    ) -> Option<(
-        FrameDescriptionEntry<Slice<'_>>,
-        EhFrame<Slice<'_>>,
-        BaseAddresses,
-    )> {
-        let bases = BaseAddresses::default()
-            .set_eh_frame(self.eh_frame.0)
-            .set_eh_frame_hdr(self.eh_frame_hdr.0);
-        let frames = EhFrame::new(&self.eh_frame.1, gimli::LittleEndian);
-        let index = EhFrameHdr::new(&self.eh_frame_hdr.1, gimli::LittleEndian)
-            .parse(&bases, 8)
-            .ok();
-        let entry = match index.as_ref().and_then(|index| index.table()) {
-            Some(table) => {
-                table.fde_for_address(&frames, &bases, address, EhFrame::cie_from_offset)
-            }
-            None => frames.fde_for_address(&bases, address, EhFrame::cie_from_offset),
-        };
-        Some((entry.ok()?, frames, bases))
+    pub fn unwinding(&self, address: u64) -> Option<(UnwindEntry<'_>, UnwindTables<'_>)> {
+        let tables = UnwindTables::new(
+            (self.eh_frame.0, &self.eh_frame.1),
+            (self.eh_frame_hdr.0, &self.eh_frame_hdr.1),
+        );
+        Some((tables.entry(address)?, tables))
     }
 }
 

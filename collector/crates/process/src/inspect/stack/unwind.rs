@@ -87,7 +87,7 @@ const SAVED_PC: u64 = 168;
 
 /// `address` is where the frame is in the module's file. There is no step from the outermost frame.
 pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Option<Step> {
-    let (entry, frames, bases) = module.unwinding(address)?;
+    let (entry, tables) = module.unwinding(address)?;
     if entry.is_signal_trampoline() {
         let saved = |offset| stack.word(now.sp.wrapping_add(offset));
         let pc = saved(SAVED_PC)?;
@@ -101,7 +101,7 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
     }
     let mut context = UnwindContext::new();
     let row = entry
-        .unwind_info_for_address(&frames, &bases, &mut context, address)
+        .unwind_info_for_address(&tables.frames, &tables.bases, &mut context, address)
         .ok()?;
     let CfaRule::RegisterAndOffset { register, offset } = *row.cfa() else {
         return by_frame_pointer(now, stack);
