@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod elf;
+mod file_cache;
 pub mod inspect;
 pub mod kfd;
 pub mod life;

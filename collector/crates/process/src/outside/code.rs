@@ -1,14 +1,11 @@
 //! The GPU code objects that a process has loaded, and where their ELF images are.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     ffi::OsStr,
-    os::unix::{
-        ffi::OsStrExt,
-        fs::{FileExt, MetadataExt},
-    },
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
-    sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
+    sync::{Arc, LazyLock},
 };
 
 use anyhow::{Context, Result, bail};
@@ -17,6 +14,7 @@ use gpu_trace_model::symbols::{Layout, Symbols};
 use percent_encoding::percent_decode_str;
 
 use super::{Memory, ProcessHandle, Runtime};
+use crate::file_cache::{FileCache, FileKey};
 
 const MAX_CODE_OBJECTS: usize = 1 << 16;
 const MAX_URI_BYTES: usize = 16 << 10;
@@ -80,31 +78,15 @@ impl ProcessHandle {
 
     fn symbols_in_file(&self, path: &Path, offset: u64) -> Result<Arc<Symbols>> {
         /// The ranks of a job load the same libraries, with a hundred thousand kernels in them.
-        type Shared = HashMap<(u64, u64, i64, i64, u64), Weak<Symbols>>;
-        static SHARED: LazyLock<Mutex<Shared>> = LazyLock::new(Mutex::default);
-        let shared = || SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        static CACHE: LazyLock<FileCache<Symbols>> = LazyLock::new(FileCache::default);
 
         let file = self
             .open_file(path)
             .with_context(|| format!("cannot open {}", path.display()))?;
-        let metadata = file.metadata()?;
-        let key = (
-            metadata.dev(),
-            metadata.ino(),
-            metadata.ctime(),
-            metadata.ctime_nsec(),
-            offset,
-        );
-        if let Some(symbols) = shared().get(&key).and_then(Weak::upgrade) {
-            return Ok(symbols);
-        }
+        let key = FileKey::new(&file, offset)?;
         let read =
             |at: u64, bytes: &mut [u8]| Ok(file.read_exact_at(bytes, offset.wrapping_add(at))?);
-        let symbols = Arc::new(Symbols::read(Layout::File, read)?);
-        let mut shared = shared();
-        shared.retain(|_, symbols| symbols.strong_count() > 0);
-        shared.insert(key, Arc::downgrade(&symbols));
-        Ok(symbols)
+        CACHE.get_or_read(key, || Symbols::read(Layout::File, read))
     }
 }
 

@@ -4,8 +4,7 @@ use std::{
     collections::HashMap,
     fs::File,
     ops::Range,
-    os::unix::fs::MetadataExt,
-    sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError, Weak},
+    sync::{Arc, LazyLock, OnceLock},
 };
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +15,10 @@ use object::{
     read::elf::{FileHeader, SectionHeader, Sym},
 };
 
-use crate::elf::{Segment, UnwindEntry, UnwindTables};
+use crate::{
+    elf::{Segment, UnwindEntry, UnwindTables},
+    file_cache::{FileCache, FileKey},
+};
 
 const MAX_SECTION_BYTES: u64 = 512 << 20;
 /// Wheels rename the libraries that they carry, so these are known by something that they export.
@@ -47,21 +49,9 @@ pub type Shared = Arc<OnceLock<Module>>;
 
 impl Module {
     pub fn of_file(file: File) -> Result<Shared> {
-        type Known = HashMap<(u64, u64, i64, i64), Weak<OnceLock<Module>>>;
-        static KNOWN: LazyLock<Mutex<Known>> = LazyLock::new(Mutex::default);
+        static CACHE: LazyLock<FileCache<OnceLock<Module>>> = LazyLock::new(FileCache::default);
 
-        let metadata = file.metadata()?;
-        let key = (
-            metadata.dev(),
-            metadata.ino(),
-            metadata.ctime(),
-            metadata.ctime_nsec(),
-        );
-        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
-        known.retain(|_, module| module.strong_count() > 0);
-        let shared = known.get(&key).and_then(Weak::upgrade).unwrap_or_default();
-        known.insert(key, Arc::downgrade(&shared));
-        drop(known);
+        let shared = CACHE.get_or_default(FileKey::new(&file, 0)?);
         shared.get_or_init(|| Self::parse(&ReadCache::new(file)).unwrap_or_default());
         Ok(shared)
     }
