@@ -7,7 +7,7 @@ pub const VENDOR: u8 = 0;
 pub const INVALID: u8 = 1;
 pub const DISPATCH: u8 = 2;
 pub const BARRIER_AND: u8 = 3;
-const BARRIER_OR: u8 = 5;
+pub const BARRIER_OR: u8 = 5;
 
 // In the header.
 const BARRIER_BIT: u16 = 1 << 8;
@@ -15,7 +15,7 @@ const SYSTEM_FENCES: u16 = 2 << 9 | 2 << 11;
 
 // Vendor formats.
 const PM4: u8 = 1;
-const BARRIER_VALUE: u8 = 2;
+pub const BARRIER_VALUE: u8 = 2;
 /// Launches a kernel in clusters of workgroups.
 const EXTENDED_DISPATCH: u8 = 3;
 const INTERCEPT_MARKER: u8 = 0xfe;
@@ -51,14 +51,14 @@ layouts! {
     }
 }
 
-/// What a barrier packet waits for.
+/// A barrier packet waits until a signal's value, under a mask, has some relation to a given value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Condition {
     pub signal: u64,
-    mask: i64,
+    pub mask: i64,
     /// An `hsa_signal_condition_t`.
-    relation: u32,
-    value: i64,
+    pub relation: u32,
+    pub value: i64,
 }
 
 impl Condition {
@@ -125,32 +125,37 @@ impl Packet {
 
     /// For a barrier: whether any one of its conditions is enough, and those conditions.
     pub fn conditions(&self) -> Option<(bool, [Option<Condition>; 5])> {
-        let [_, words @ .., _, _]: [u64; 8] = zerocopy::transmute!(*self);
-        let has_fired = |signal| {
+        match self.kind() {
+            BARRIER_AND | BARRIER_OR => Some((self.kind() == BARRIER_OR, self.signal_conditions())),
+            VENDOR if self.setup as u8 == BARRIER_VALUE => {
+                Some((false, [self.value_condition(), None, None, None, None]))
+            }
+            _ => None,
+        }
+    }
+
+    /// Reads the body as that of an AND or OR barrier, which waits for signals to reach zero.
+    pub fn signal_conditions(&self) -> [Option<Condition>; 5] {
+        let [_, signals @ .., _, _]: [u64; 8] = zerocopy::transmute!(*self);
+        signals.map(|signal| {
             (signal != 0).then_some(Condition {
                 signal,
                 mask: -1,
                 relation: 0,
                 value: 0,
             })
-        };
-        match self.kind() {
-            BARRIER_AND | BARRIER_OR => Some((self.kind() == BARRIER_OR, words.map(has_fired))),
-            VENDOR if self.setup as u8 == BARRIER_VALUE => {
-                let [signal, value, mask, relation, _] = words;
-                let condition = Condition {
-                    signal,
-                    mask: mask as i64,
-                    relation: relation as u32,
-                    value: value as i64,
-                };
-                Some((
-                    false,
-                    [(signal != 0).then_some(condition), None, None, None, None],
-                ))
-            }
-            _ => None,
-        }
+        })
+    }
+
+    /// Reads the body as that of a [`BARRIER_VALUE`] packet.
+    pub fn value_condition(&self) -> Option<Condition> {
+        let [_, signal, value, mask, relation, ..]: [u64; 8] = zerocopy::transmute!(*self);
+        (signal != 0).then_some(Condition {
+            signal,
+            mask: mask as i64,
+            relation: relation as u32,
+            value: value as i64,
+        })
     }
 
     /// The format of a vendor packet that we do not understand.

@@ -9,10 +9,6 @@ use zerocopy::{FromZeros, IntoBytes, transmute};
 use super::{agent::Shadow, signals};
 use crate::outside::Memory;
 
-const BARRIER_AND: u8 = 3;
-const BARRIER_OR: u8 = 5;
-const VENDOR_BARRIER_VALUE: u16 = 2;
-const BARRIER_BIT: u16 = 1 << 8;
 const LEGACY_DOORBELL: i64 = -2;
 const INACTIVE_SIGNAL_OFFSET: u64 = 192;
 const HISTORY_SLOTS: u64 = 128;
@@ -190,21 +186,14 @@ impl Ring {
 
 fn decode(index: u64, raw: &aql::Packet) -> Slot {
     let words: [u64; 8] = transmute!(*raw);
-    let barrier = |any| {
-        let zero = |&signal| Dependency {
-            signal,
-            comparison: Comparison::Equal,
-            value: 0,
-            mask: -1,
-        };
-        Packet::Barrier {
-            dependencies: words[1..6]
-                .iter()
-                .filter(|&&signal| signal != 0)
-                .map(zero)
-                .collect(),
-            any,
-        }
+    let barrier = |any| Packet::Barrier {
+        dependencies: raw
+            .signal_conditions()
+            .into_iter()
+            .flatten()
+            .map(dependency)
+            .collect(),
+        any,
     };
     let packet = match (raw.dispatch(), raw.kind()) {
         (Some(dispatch), _) => Packet::Dispatch {
@@ -212,34 +201,19 @@ fn decode(index: u64, raw: &aql::Packet) -> Slot {
             grid: dispatch.grid,
         },
         (_, aql::INVALID) if words == [aql::INVALID.into(), 0, 0, 0, 0, 0, 0, 0] => Packet::Blank,
-        (_, BARRIER_OR) => barrier(true),
-        (_, BARRIER_AND) => barrier(false),
+        (_, aql::BARRIER_OR) => barrier(true),
+        (_, aql::BARRIER_AND) => barrier(false),
         (_, aql::INVALID) if raw.setup == 0 => barrier(false),
-        (_, aql::VENDOR | aql::INVALID) if raw.setup & 0xff == VENDOR_BARRIER_VALUE => {
-            let comparisons = [
-                Comparison::Equal,
-                Comparison::NotEqual,
-                Comparison::Less,
-                Comparison::AtLeast,
-            ];
-            let signal = words[1];
-            let value = words[2].cast_signed();
-            let mask = words[3].cast_signed();
-            let dependency = Dependency {
-                signal,
-                comparison: comparisons[words[4] as usize % 4],
-                value,
-                mask,
-            };
+        (_, aql::VENDOR | aql::INVALID) if raw.setup as u8 == aql::BARRIER_VALUE => {
             Packet::Barrier {
-                dependencies: (signal != 0).then_some(dependency).into_iter().collect(),
+                dependencies: Vec::from_iter(raw.value_condition().map(dependency)),
                 any: false,
             }
         }
         _ => Packet::Other,
     };
     // A device may erase the whole header, and most packets have the barrier bit.
-    let overlaps = raw.header & BARRIER_BIT == 0 && raw.header != u16::from(aql::INVALID);
+    let overlaps = !raw.is_ordered() && raw.header != u16::from(aql::INVALID);
     let signal = Some(raw.completion_signal).filter(|&signal| signal != 0);
     Slot {
         index,
@@ -247,6 +221,21 @@ fn decode(index: u64, raw: &aql::Packet) -> Slot {
         overlaps,
         packet,
         signal,
+    }
+}
+
+fn dependency(condition: aql::Condition) -> Dependency {
+    let comparison = match condition.relation % 4 {
+        0 => Comparison::Equal,
+        1 => Comparison::NotEqual,
+        2 => Comparison::Less,
+        _ => Comparison::AtLeast,
+    };
+    Dependency {
+        signal: condition.signal,
+        comparison,
+        value: condition.value,
+        mask: condition.mask,
     }
 }
 
