@@ -22,16 +22,16 @@ pub struct Shadow {
 #[derive(Default)]
 pub struct Table(BTreeMap<u64, u64>);
 
-impl Table {
-    /// The address of the table, in a process that has an agent.
-    pub fn find(memory: &Memory) -> Option<u64> {
-        let link = memory
-            .maps()
-            .iter()
-            .find(|map| map.offset == 0 && file_name(map) == Some(LINK))?;
-        Some(link.address.0 + QUEUES_OFFSET)
-    }
+/// The address of the table of queues, in a process that has an agent.
+pub fn agent_table(memory: &Memory) -> Option<u64> {
+    let link = memory
+        .maps()
+        .iter()
+        .find(|map| map.offset == 0 && file_name(map) == Some(LINK))?;
+    Some(link.address.0 + QUEUES_OFFSET)
+}
 
+impl Table {
     pub fn read(memory: &Memory, address: Option<u64>) -> Self {
         let entries =
             address.and_then(|address| memory.get::<[TracedQueue; MAX_QUEUES]>(address).ok());

@@ -6,7 +6,7 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use rustc_hash::FxHashSet;
 
 use super::{compute::Ring, copy::CopyRing};
-use crate::outside::{Memory, Runtime, is_driver};
+use crate::outside::{Memory, ProcessHandle, Runtime, is_driver};
 
 const PAGE: u64 = 4096;
 /// An `amd_queue_t` begins a page of a mapping that is no larger. Device buffers are.
@@ -42,6 +42,12 @@ pub fn queues(memory: &Memory, runtimes: &[Runtime]) -> Found {
         found.walk(memory, runtime);
     }
     found
+}
+
+/// The addresses of a process's AQL queues. This can block, like any read of a process.
+pub fn compute_queues(target: &ProcessHandle, memory: &Memory) -> Vec<u64> {
+    let found = queues(memory, &target.runtimes(memory));
+    found.compute.into_keys().collect()
 }
 
 impl Found {

@@ -15,7 +15,6 @@ mod job;
 mod kernels;
 mod launch_history;
 mod python;
-mod queries;
 mod reader;
 mod runner;
 mod sampler;
@@ -31,10 +30,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use agent::agent_table;
 pub use copy::CopyRing;
+pub use discover::compute_queues;
 pub use exited::ExitInfo;
 pub use launch_history::{LAST_LAUNCHES, launch_text};
-pub use queries::{agent_table, compute_queues, name_stack};
+pub use stack::name_stack;
 pub use subprocess::isolated;
 
 use gpu_trace_model::evidence::{Dump, OverAdvance};

@@ -125,7 +125,7 @@ impl Reader {
         self.searched = (Instant::now(), self.address_space());
         self.memory = self.target.memory()?;
         self.runtimes = self.target.runtimes(&self.memory);
-        self.agent = agent::Table::find(&self.memory);
+        self.agent = agent::agent_table(&self.memory);
         let found = discover::queues(&self.memory, &self.runtimes);
         for (address, ring) in found.compute {
             self.compute

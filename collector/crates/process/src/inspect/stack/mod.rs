@@ -6,6 +6,7 @@ mod unwind;
 use std::{collections::HashMap, sync::Arc};
 
 use cpp_demangle::DemangleOptions;
+use gpu_trace_common::record;
 use gpu_trace_model::evidence::{Frame, Layer};
 use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
@@ -297,6 +298,31 @@ impl<'a> Unwinder<'a> {
         });
         calls.next().map(|(bp, _)| bp)
     }
+}
+
+/// Unwinds a copy of a stack, which starts at the frame's `sp`. The process need not be alive. This
+/// can block, like any read of a process.
+pub fn name_stack(
+    target: &ProcessHandle,
+    memory: &Memory,
+    record::Frame { pc, sp, bp }: record::Frame,
+    bytes: Vec<u8>,
+) -> Vec<String> {
+    let registers = Registers {
+        pc,
+        sp,
+        bp: Some(bp),
+        bx: None,
+    };
+    let stack = Stack::from_earlier(sp, bytes);
+    let names = Unwinder::new(target, memory)
+        .frames(registers, &stack)
+        .into_iter()
+        .map(|(frame, _)| frame.name());
+    // Our agent's own frames tell nothing of the program.
+    names
+        .skip_while(|name| name.contains("gpu_trace_agent"))
+        .collect()
 }
 
 fn demangle(symbol: &str) -> String {
