@@ -1,6 +1,6 @@
 //! PC sampling: what the collector asks for, and what the agent reports.
 
-use crate::{layouts, record::GpuAddress};
+use crate::{gfx::Architecture, layouts, record::GpuAddress};
 use core::fmt;
 use zerocopy::TryFromBytes;
 
@@ -166,17 +166,13 @@ impl Mode {
 
     /// AMD's own tools keep away from drivers older than these, in which sampling can hang the GPU.
     pub fn is_safe(&self, target: &str, version: u32) -> bool {
-        let (major, minor) = match (self.kind(), target.get(..5)) {
-            (None, _) => return false,
-            (Some((Method::HostTrap, _)), Some("gfx94")) => (0, 3),
-            (Some((Method::HostTrap, _)), Some("gfx95")) => (1, 2),
-            (Some((Method::HostTrap, _)), _) => (0, 1),
-            (Some((Method::Stochastic, _)), Some("gfx94")) => (1, 3),
-            (Some((Method::Stochastic, _)), Some("gfx95")) => (1, 4),
-            // Later GPUs lay their snapshots out otherwise.
-            (Some((Method::Stochastic, _)), _) => return false,
+        let architecture = Architecture::of(target);
+        let oldest = match self.kind() {
+            Some((Method::HostTrap, _)) => Some(architecture.host_trap_since),
+            Some((Method::Stochastic, _)) => architecture.stochastic_since,
+            None => None,
         };
-        version >= major << 16 | minor
+        oldest.is_some_and(|(major, minor)| version >= major << 16 | minor)
     }
 
     fn accepts(&self, interval: u64) -> bool {

@@ -1,5 +1,7 @@
 //! The definitions that serve when a ROCm has none.
 
+use gpu_trace_common::gfx::Architecture;
+
 use crate::definitions::{Definition, Meaning};
 
 /// In the order of the columns of `events.txt`.
@@ -13,10 +15,10 @@ pub fn definitions(target: &str) -> Vec<Definition> {
         return Vec::new();
     };
     let spell = |text: &str| {
-        if target == "gfx90a" {
-            text.into()
-        } else {
+        if Architecture::of(target).has_numbered_tcc_ea {
             text.replace("TCC_EA_", "TCC_EA0_")
+        } else {
+            text.into()
         }
     };
     let mut all = Vec::new();

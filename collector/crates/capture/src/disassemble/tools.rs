@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use gpu_trace_common::gfx::Architecture;
 use nix::{
     sys::{
         memfd::{MFdFlags, memfd_create},
@@ -41,10 +42,9 @@ impl Tools {
         /// `s_nop 0`, in every generation.
         const PROBE: [u8; 4] = 0xbf80_0000_u32.to_le_bytes();
         let choose = || {
-            // An LLVM from before the MI300 was sold knows its instructions by the name of its prototype.
             let names = [target]
                 .into_iter()
-                .chain((target == "gfx942").then_some("gfx940"));
+                .chain(Architecture::of(target).prototype);
             let mut pairs = names.flat_map(|name| {
                 installed()
                     .into_iter()

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpu_trace_common::{hsa::KernelDescriptor, record};
+use gpu_trace_common::{gfx::Architecture, hsa::KernelDescriptor, record};
 use gpu_trace_model::{
     row::{
         CodeObject, CodeObjectId, CodeObjectInfo, GpuId, Kernel, KernelId, KernelResources,
@@ -207,19 +207,19 @@ fn resources(descriptor: &KernelDescriptor, target: &str) -> KernelResources {
         properties,
         ..
     } = *descriptor;
+    let architecture = Architecture::of(target);
     let vector_granules = (rsrc1 & 0x3f) + 1;
     let scalar_granules = rsrc1 >> 6 & 0xf;
-    let (arch_vgprs, accum_vgprs) =
-        if target == "gfx90a" || target.starts_with("gfx94") || target.starts_with("gfx95") {
-            let arch = 4 * ((rsrc3 & 0x3f) + 1);
-            (arch, (8 * vector_granules).saturating_sub(arch))
-        } else {
-            (
-                vector_granules * if properties & WAVE32 == 0 { 4 } else { 8 },
-                0,
-            )
-        };
-    let sgprs = if target.starts_with("gfx1") {
+    let (arch_vgprs, accum_vgprs) = if architecture.has_accum_vgprs {
+        let arch = 4 * ((rsrc3 & 0x3f) + 1);
+        (arch, (8 * vector_granules).saturating_sub(arch))
+    } else {
+        (
+            vector_granules * if properties & WAVE32 == 0 { 4 } else { 8 },
+            0,
+        )
+    };
+    let sgprs = if architecture.has_fixed_sgprs {
         128
     } else {
         16 * (scalar_granules / 2 + 1)

@@ -3,6 +3,7 @@
 use std::{collections::VecDeque, mem, sync::Arc};
 
 use gpu_trace_common::{
+    gfx::Architecture,
     record::{self, Clock, CodeImage, Finish, Kind, Outcome},
     sampling::{self, Flushed, Method, PLACE_BITS, Published},
 };
@@ -220,7 +221,8 @@ impl Samples {
         output: &mut MergeOutput,
     ) {
         let mut groups: Vec<samples::Samples> = Vec::new();
-        let may_be_past = method == Method::Stochastic && output.target(gpu) == "gfx950";
+        let may_be_past = method == Method::Stochastic
+            && Architecture::of(output.target(gpu)).stochastic_pc_may_be_past;
         for &sampling::Sample {
             pc,
             exec_mask,
