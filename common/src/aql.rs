@@ -23,7 +23,8 @@ const INTERCEPT_MARKER: u8 = 0xfe;
 const MAX_WORKGROUP_ITEMS: u64 = 1024;
 
 layouts! {
-    /// `hsa_kernel_dispatch_packet_t`. Other packets have only the header and the signal in common with it.
+    /// A packet is one slot of a ring, laid out as `hsa_kernel_dispatch_packet_t`. Other packets
+    /// have only the header and the signal in common with a dispatch.
     pub struct Packet: 64 {
         pub header: u16,
         /// The number of dimensions or, in a vendor packet's low byte, its format.
@@ -39,7 +40,7 @@ layouts! {
         pub completion_signal: u64,
     }
 
-    /// What a dispatch packet asks for.
+    /// A dispatch is the kernel, the sizes and the memory that a dispatch packet asks for.
     pub struct Dispatch: 40 {
         pub kernel_object: u64,
         /// In work-items.

@@ -3,7 +3,7 @@
 use crate::layouts;
 use zerocopy::TryFromBytes;
 
-/// Of all groups and all architectures together.
+/// This limit is for all groups and all architectures together.
 pub const MAX_EVENTS: usize = 4096;
 pub const MAX_PASSES: u32 = 10_000;
 pub const MAX_PATTERN_BYTES: usize = 4096;
@@ -18,13 +18,14 @@ pub const THREAD_NAME: &str = "gpu-trace-pmc";
 pub const LARGE_BAR_VARIABLE: &str = "ROC_ENABLE_LARGE_BAR";
 
 layouts! {
-    /// A hardware event. The agent counts it in every instance of its block.
+    /// An event is one thing that the hardware can count. The agent counts it in every instance of
+    /// its block.
     pub struct Event: 32 {
         /// The architecture that it is meant for, such as `gfx942`, padded with zeros.
         pub target: [u8; 8],
         /// The events of one group are counted in one pass. Each architecture's groups count from 0.
         pub group: u32,
-        /// As aqlprofile numbers them.
+        /// The block and the event are numbered as in aqlprofile.
         pub block: u32,
         pub number: u32,
         /// 1 or 2 to accumulate a level, at low or high resolution.
@@ -35,14 +36,17 @@ layouts! {
         pub job: u32,
     }
 
-    /// The launches that one job wants, where the jobs differ in that. The fields are like those of [`Settings`].
+    /// A filter selects the launches that one job wants, where the jobs differ in that. The fields
+    /// are like those of [`Settings`].
     pub struct JobFilter: 768 {
         pub include: [u8; 256],
         pub exclude: [u8; 256],
-        /// Those that are not used are zeros.
+        /// The ranges that are not used are zeros.
         pub ranges: [[u64; 2]; 16],
     }
 
+    /// These settings tell the agent which launches to measure, what to count, and in how many
+    /// passes.
     pub struct Settings: 167984 {
         /// How long work may be held back for one step of a measurement.
         pub patience_ns: u64,
@@ -67,8 +71,9 @@ layouts! {
         pub events: [Event; MAX_EVENTS],
     }
 
-    /// One event's counts in one pass. Followed by a `u64` for each XCC, instance and shader engine, the last fastest.
-    /// It comes after the dispatch's [`Launch`](crate::record::Launch).
+    /// This record has one event's counts in one pass. It is followed by a `u64` for each XCC,
+    /// instance and shader engine, the last fastest. It comes after the dispatch's
+    /// [`Launch`](crate::record::Launch).
     pub struct Counted: 32 {
         pub queue: u64,
         pub index: u64,
@@ -79,8 +84,9 @@ layouts! {
         pub instances: u32,
     }
 
-    /// How a selected dispatch ran. Followed by a `u64` for each pass: its duration in nanoseconds. It comes after the
-    /// dispatch's last [`Counted`], and before its [`Finish`](crate::record::Finish).
+    /// This record tells how a selected dispatch ran. It is followed by a `u64` for each pass: its
+    /// duration in nanoseconds. It comes after the dispatch's last [`Counted`], and before its
+    /// [`Finish`](crate::record::Finish).
     pub struct Measured: 32 {
         pub queue: u64,
         pub index: u64,
@@ -90,7 +96,7 @@ layouts! {
         pub saved_bytes: u64,
     }
 
-    /// Followed by a text for the user.
+    /// A notice is a message from the agent to the user. Its text follows it.
     pub struct Notice: 8 {
         /// If not 0, the text says why the agent cannot do something that was asked for. That fails the recording.
         pub is_failure: u64,
@@ -126,7 +132,7 @@ pub fn unpadded(bytes: &[u8]) -> &str {
     str::from_utf8(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).unwrap_or_default()
 }
 
-/// Why a selected dispatch had fewer passes than were asked for.
+/// A shortfall is the reason why a selected dispatch had fewer passes than were asked for.
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Shortfall {

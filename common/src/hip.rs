@@ -1,5 +1,6 @@
 //! HIP's functions, in the order of its dispatch table (`hip_api_trace.hpp` of ROCm 7.2), which only ever grows.
 
+/// This describes one entry of HIP's dispatch table.
 #[derive(Clone, Copy)]
 pub struct Function {
     pub name: &'static str,

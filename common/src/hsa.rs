@@ -6,7 +6,8 @@ use crate::layouts;
 pub const DOORBELL: i64 = -1;
 
 layouts! {
-    /// The start of `amd_queue_t` (`amd_hsa_queue.h`), which itself starts with `hsa_queue_t`.
+    /// This is the start of `amd_queue_t` (`amd_hsa_queue.h`), which itself starts with
+    /// `hsa_queue_t`.
     pub struct Queue: 64 {
         pub kind: u32,
         pub features: u32,
@@ -20,7 +21,7 @@ layouts! {
         pub write_index: u64,
     }
 
-    /// `amd_signal_t` (`amd_hsa_signal.h`). A signal's handle is its address.
+    /// This is `amd_signal_t` (`amd_hsa_signal.h`). A signal's handle is its address.
     pub struct Signal: 64 {
         pub kind: i64,
         pub value: i64,
@@ -30,12 +31,13 @@ layouts! {
         /// GPU ticks, written if the queue has profiling on.
         pub start_tick: u64,
         pub end_tick: u64,
-        /// Set in doorbells.
+        /// In a doorbell, this is the address of its queue.
         pub queue: u64,
         pub reserved2: u64,
     }
 
-    /// `kernel_descriptor_t` (`AMDHSAKernelDescriptor.h`), which a packet's `kernel_object` points to.
+    /// This is `kernel_descriptor_t` (`AMDHSAKernelDescriptor.h`), which a packet's `kernel_object`
+    /// points to.
     pub struct KernelDescriptor: 64 {
         pub lds_bytes: u32,
         pub scratch_bytes: u32,
@@ -50,14 +52,15 @@ layouts! {
         pub reserved2: [u16; 3],
     }
 
-    /// The start of glibc's `r_debug`. The runtime lists its code objects in one, `_amdgpu_r_debug`.
+    /// This is the start of glibc's `r_debug`. The runtime lists its code objects in one,
+    /// `_amdgpu_r_debug`.
     pub struct DebugHead: 16 {
         pub version: u32,
         pub padding: u32,
         pub first: u64,
     }
 
-    /// glibc's `link_map`.
+    /// This is glibc's `link_map`, which is one entry in the list of code objects.
     pub struct LinkMap: 40 {
         pub load_delta: u64,
         pub uri: u64,
@@ -66,10 +69,10 @@ layouts! {
         pub previous: u64,
     }
 
-    /// `ApiTableVersion` (`hsa_api_trace.h`), which starts every table of entry points.
+    /// This is `ApiTableVersion` (`hsa_api_trace.h`), which starts every table of entry points.
     pub struct TableVersion: 16 {
         pub major: u32,
-        /// Called the minor version, and holds the size of the table.
+        /// The header calls this the minor version, but it holds the size of the table.
         pub bytes: u32,
         pub step: u32,
         pub reserved: u32,
@@ -78,7 +81,7 @@ layouts! {
 
 impl Queue {
     pub const READ_INDEX_OFFSET: u64 = 128;
-    /// The runtime allows 131,072.
+    /// A larger ring is not believed. The runtime allows 131,072 slots.
     pub const MAX_SLOTS: u32 = 1 << 20;
 
     pub fn is_plausible(&self) -> bool {

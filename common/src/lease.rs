@@ -16,17 +16,19 @@ pub const WANTS_COUNTERS: u64 = 2;
 pub const MAY_SAMPLE: u64 = 4;
 pub const MAY_COUNT: u64 = 8;
 pub const SAMPLING: u64 = 16;
-/// For all the passes of a dispatch. Its holder alone has the GPU, and may sample between its counter passes.
+/// This stays set for all the passes of a dispatch. Its holder alone has the GPU, and may sample
+/// between its counter passes.
 pub const COUNTING: u64 = 32;
 
 const CLAIM_WORDS: usize = 3;
 /// Keeps a slot of 0 apart from an unused claim.
 const IN_USE: u64 = 1 << 63;
 
-/// The words of [`crate::link::Link::leases`].
+/// This is a view of the words of [`crate::link::Link::leases`], which hold an agent's claims.
 #[derive(Clone, Copy)]
 pub struct Leases<'a>(pub &'a [AtomicU64]);
 
+/// A claim is one agent's state on one GPU: what it wants, what it may do, and what it is doing.
 #[derive(Clone, Copy)]
 pub struct Claim<'a> {
     device: &'a AtomicU64,
@@ -62,12 +64,12 @@ impl<'a> Leases<'a> {
         self.all().take_while(|claim| claim.device() != 0)
     }
 
-    /// For an agent that has nothing under way.
+    /// Only an agent that is neither sampling nor counting may call this.
     pub fn forget_claims(self) {
         self.0[1..].iter().for_each(|word| word.store(0, Relaxed));
     }
 
-    /// For one thread of the agent at a time.
+    /// Finds or makes the claim for a GPU. Only one thread of the agent may call this at a time.
     pub fn claim(self, address: GpuAddress) -> Option<Claim<'a>> {
         let claim = self.all().find(|claim| claim.device() == 0)?;
         // Release: pairs with the load in `device`.

@@ -20,7 +20,7 @@ use zerocopy::{IntoBytes, TryFromBytes};
 pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
 pub const MEMFD_NAME: &str = "gpu-trace";
 
-/// Sent along with the memfd. Anything else says why the agent cannot trace this process.
+/// The agent sends this along with the memfd. Any other text says why it cannot trace its process.
 pub const GREETING: &[u8] = b"gpu-trace link 4";
 /// An agent outlives its collector and may meet a later one, so this must change whenever a record or this memory does.
 pub const FORMAT: u64 = 4;
@@ -49,19 +49,21 @@ pub const STOP: u8 = 4;
 /// The user has asked the program to end, so no kernel is to be replayed any longer.
 pub const HURRY: u8 = 8;
 
-/// What the collector wants. Each new session number starts a recording afresh.
+/// A request says what the collector wants. Each new session number starts a recording afresh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     pub session: u16,
     pub wishes: u8,
 }
 
+/// An answer says which session the agent has noticed, and how far it has come with it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Answer {
     pub session: u16,
     pub state: State,
 }
 
+/// The state says whether an agent is recording, is on its way to or from that, or cannot record.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum State {
@@ -77,6 +79,7 @@ pub enum State {
     Faulted,
 }
 
+/// This is a view of the shared memory, divided into its parts.
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
     /// A [`Request`]. A dormant agent sleeps on its low half, as a futex.
@@ -88,7 +91,8 @@ pub struct Link<'a> {
     pub collector: &'a AtomicU64,
     pub queues: &'a [[AtomicU64; 2]],
     settings: &'a [AtomicU64],
-    /// Where the two settle who may sample or count on each GPU: see [`crate::lease`].
+    /// Here the agent and the collector agree who may sample or count on each GPU: see
+    /// [`crate::lease`].
     pub leases: &'a [AtomicU64],
     pub ring: Ring<'a>,
 }
@@ -122,7 +126,7 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// The request that follows publishes them.
+    /// The agent sees the settings only after the next request, which publishes them.
     pub fn set_settings(&self, settings: &Settings) {
         for (word, bytes) in self.settings.iter().zip(settings.as_bytes().as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);

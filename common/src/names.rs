@@ -10,7 +10,7 @@ const SUFFIXES: [(&str, &str); 5] = [
     ("(unsigned long long)", "ull"),
 ];
 
-/// Shows the template argument `(unsigned int)5` as `5u`.
+/// This wrapper shows a name with the template argument `(unsigned int)5` as `5u`.
 pub struct WithSuffixes<'a>(pub &'a str);
 
 impl fmt::Display for WithSuffixes<'_> {

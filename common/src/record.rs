@@ -6,12 +6,14 @@
 use crate::{aql, hsa::KernelDescriptor, layouts};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
+/// A record is a fixed body that can be sent through a ring as plain bytes.
 pub trait Record: FromBytes + IntoBytes + Immutable {
     const KIND: Kind;
 }
 
 macro_rules! kinds {
     ($($name:ident),*; $($module:ident::$other:ident),* $(,)?) => {
+        /// A kind is the byte that tells which [`Record`] follows.
         #[repr(u8)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
         pub enum Kind { $($name,)* $($other),* }
@@ -36,7 +38,7 @@ impl Kind {
     }
 }
 
-/// The functions of the HSA runtime whose calls are recorded.
+/// These are the functions of the HSA runtime whose calls are recorded.
 #[repr(u8)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Function {
@@ -79,10 +81,10 @@ impl Function {
 /// Marks a `call` as a KFD ioctl, with its number in the low byte. Any other `call` is a [`Function`].
 pub const IOCTL: u32 = 0x100;
 
-/// A function's first arguments, or the start of an ioctl's argument structure.
+/// These are a function's first arguments, or the start of an ioctl's argument structure.
 pub type Arguments = [u64; 8];
 
-/// As the kernel keeps it: padded with zeros.
+/// This is a thread's name as the kernel keeps it, padded with zeros.
 pub type TaskName = [u8; 16];
 
 /// In place of the header of a packet whose slot may hold a later one by now.
@@ -95,7 +97,8 @@ pub const OVER_ADVANCE_PAUSE_NS: u64 = 100_000_000;
 
 // From the kernel programs.
 layouts! {
-    /// Comes before each of their records, as all processes share one ring.
+    /// An envelope comes before each record of the kernel programs, as all processes share one
+    /// ring.
     pub struct Envelope: 8 {
         pub pid: u32,
         pub kind: u8,
@@ -110,28 +113,32 @@ layouts! {
         pub padding: u32,
     }
 
+    /// The process has replaced its program.
     pub struct ProcessExec: 8 {
         pub time: u64,
     }
 
+    /// The process has ended.
     pub struct ProcessExit: 16 {
         pub time: u64,
         pub wait_status: i32,
         pub padding: u32,
     }
 
-    /// Followed by the code object's URI.
+    /// The process has loaded a code object, whose URI follows.
     pub struct CodeLoaded: 8 {
         pub load_delta: u64,
     }
 
-    /// Followed by a piece of a code object that exists only in memory. The pieces precede their [`CodeLoaded`].
+    /// This record is followed by a piece of a code object that exists only in memory. The pieces
+    /// precede their [`CodeLoaded`].
     pub struct CodeImage: 16 {
         pub load_delta: u64,
         pub offset: u64,
     }
 
-    /// One packet that a doorbell write covers. The write's own packet always has one, even if repeated, or [`UNREAD`].
+    /// This record has one packet that a doorbell write covers. The write's own packet always has
+    /// one, even if repeated, or [`UNREAD`].
     pub struct Doorbell: 120 {
         pub time: u64,
         pub tid: u32,
@@ -147,14 +154,15 @@ layouts! {
 
 // From either. The agent sends signal waits only if eBPF is off, and the over-advances that it keeps from the device.
 layouts! {
-    /// The registers that unwinding starts from.
+    /// A frame holds the registers that unwinding starts from.
     pub struct Frame: 24 {
         pub pc: u64,
         pub sp: u64,
         pub bp: u64,
     }
 
-    /// A doorbell at or past the write index. Followed by the stack, from `frame.sp` up.
+    /// A thread has rung a doorbell at or past the write index. Its stack follows, from `frame.sp`
+    /// up.
     pub struct OverAdvance: 72 {
         pub time: u64,
         pub tid: u32,
@@ -166,6 +174,7 @@ layouts! {
         pub frame: Frame,
     }
 
+    /// A thread has entered a [`Function`] of the runtime, or an ioctl of the driver.
     pub struct CallEnter: 96 {
         pub time: u64,
         pub tid: u32,
@@ -174,19 +183,20 @@ layouts! {
         pub arguments: Arguments,
     }
 
+    /// A thread has returned from the call of its [`CallEnter`].
     pub struct CallExit: 88 {
         pub time: u64,
         pub tid: u32,
         pub call: u32,
         pub result: i64,
-        /// Only for an ioctl.
+        /// The arguments are filled in only for an ioctl.
         pub arguments: Arguments,
     }
 }
 
 // From the agent.
 layouts! {
-    /// Names a GPU in terms that the driver's topology shares.
+    /// An address names a GPU in terms that the driver's topology shares.
     pub struct GpuAddress: 12 {
         /// The runtime renumbers nodes if some are hidden from the process.
         pub node: u32,
@@ -194,18 +204,20 @@ layouts! {
         pub pci_location: u32,
     }
 
+    /// This record gives a thread's name.
     pub struct ThreadName: 20 {
         pub tid: u32,
         pub name: TaskName,
     }
 
+    /// This record introduces a queue, with its size and its GPU.
     pub struct QueueCreated: 24 {
         pub queue: u64,
         pub slots: u32,
         pub gpu: GpuAddress,
     }
 
-    /// Followed by its URI.
+    /// This record tells where a code object is loaded, and for which GPU. Its URI follows.
     pub struct CodeObject: 40 {
         pub load_base: u64,
         pub load_size: u64,
@@ -214,13 +226,15 @@ layouts! {
         pub padding: u32,
     }
 
-    /// Followed by its symbol. Comes after its [`CodeObject`], and before its first [`Launch`].
+    /// This record describes a kernel, whose symbol follows. It comes after its [`CodeObject`], and
+    /// before its first [`Launch`].
     pub struct Kernel: 72 {
         pub kernel_object: u64,
         pub descriptor: KernelDescriptor,
     }
 
-    /// Followed by a [`CallContext`](crate::timeline::CallContext), if its thread was in a traced call or range.
+    /// A thread has launched a kernel. A [`CallContext`](crate::timeline::CallContext) follows, if
+    /// the thread was in a traced call or range.
     pub struct Launch: 72 {
         pub time: u64,
         pub queue: u64,
@@ -230,6 +244,7 @@ layouts! {
         pub dispatch: aql::Dispatch,
     }
 
+    /// This record closes a [`Launch`], with its times in GPU ticks or the reason why it has none.
     pub struct Finish: 40 {
         pub queue: u64,
         pub index: u64,
@@ -239,7 +254,8 @@ layouts! {
         pub outcome: u64,
     }
 
-    /// The times of two ticks, between which lie those of the queue's latest [`Finish`] records.
+    /// This record gives the times of two ticks, between which lie those of the queue's latest
+    /// [`Finish`] records.
     pub struct Clock: 40 {
         pub queue: u64,
         pub ticks: [u64; 2],
@@ -266,11 +282,12 @@ layouts! {
     /// The agent does not trace this queue, or no longer does.
     pub struct HandedBack: 16 {
         pub queue: u64,
-        /// A [`UntracedReason`].
+        /// An [`UntracedReason`].
         pub doubt: u64,
     }
 }
 
+/// An outcome says whether a dispatch or a copy was timed, and if not, why.
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Outcome {
@@ -285,6 +302,7 @@ pub enum Outcome {
     Abandoned,
 }
 
+/// This is the reason why the agent does not trace a queue.
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum UntracedReason {

@@ -13,7 +13,7 @@ use core::{
     },
 };
 
-/// Longer tails are cut.
+/// A record's tail is cut where it would make the record longer than this.
 pub const MAX_RECORD_BYTES: usize = u16::MAX as usize;
 
 /// Makes a first word unlike the small numbers and addresses that an earlier lap left in its place.
@@ -25,6 +25,7 @@ const TAIL: usize = 8;
 const DROPPED: usize = 16;
 pub const COUNTER_WORDS: usize = 24;
 
+/// This is a view of a ring's counters and words, which writers and the reader share.
 #[derive(Clone, Copy)]
 pub struct Ring<'a> {
     counters: &'a [AtomicU64; COUNTER_WORDS],
@@ -121,7 +122,7 @@ impl<'a> Ring<'a> {
             .ok()
     }
 
-    /// Gives up what an earlier reader has left unread. Only while there is no reader.
+    /// Gives up what an earlier reader has left unread. There must be no reader meanwhile.
     pub fn restart(&self) {
         self.counters[TAIL].store(self.counters[HEAD].load(Relaxed), Relaxed);
         self.counters[DROPPED].store(0, Relaxed);
@@ -132,11 +133,11 @@ impl<'a> Ring<'a> {
     }
 }
 
-/// The reader's position, which it keeps out of the writers' reach.
+/// A reader keeps its position in a ring, out of the writers' reach.
 #[derive(Default)]
 pub struct Reader {
     position: u64,
-    /// What the writers have been told of it.
+    /// The position that the writers have last been told of.
     freed: u64,
     /// Where `head` was when last looked at.
     end: u64,
@@ -185,7 +186,7 @@ impl Reader {
             );
         }
         self.position += words_for(bytes);
-        // Seldom, as each store costs a writer a cache miss.
+        // Room is given back seldom, as each store costs a writer a cache miss.
         if self.position == self.end || self.position - self.freed > ring.words.len() as u64 / 1024
         {
             self.freed = self.position;

@@ -6,13 +6,14 @@ use zerocopy::TryFromBytes;
 
 /// `AMDKFD_IOC_PC_SAMPLE`, which takes a [`DriverCall`].
 pub const IOCTL: u64 = 0xc020_4b85;
-/// More than any driver lists.
+/// No driver lists this many modes.
 pub const MAX_MODES: usize = 16;
 
 pub const WHY_NOT_WITH_STRANGERS: &str = "Counters and PC sampling together need every process on the GPU to be in the \
     recording, as an overlap of the two can hang it. Record that process too, use another GPU, or record them one at a time";
 
-/// The driver's numbers. The runtime's are one less.
+/// A method is how the GPU takes a sample. The numbers are the driver's, and the runtime's are one
+/// less.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Method {
@@ -20,6 +21,7 @@ pub enum Method {
     Stochastic,
 }
 
+/// A unit is what the interval between samples is measured in.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Unit {
@@ -28,6 +30,7 @@ pub enum Unit {
     Instructions,
 }
 
+/// An operation is what a [`DriverCall`] asks the driver to do.
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum Operation {
@@ -39,6 +42,7 @@ pub enum Operation {
 }
 
 layouts! {
+    /// These settings tell the agent how to sample, and how often.
     pub struct Settings: 24 {
         /// 0 leaves it to [`Settings::choose`].
         pub interval: u64,
@@ -50,7 +54,7 @@ layouts! {
         pub starts_paused: u32,
     }
 
-    /// `kfd_ioctl_pc_sample_args`.
+    /// This is `kfd_ioctl_pc_sample_args`, the argument of [`IOCTL`].
     pub struct DriverCall: 32 {
         /// The address of `count` of [`Mode`].
         pub modes: u64,
@@ -59,11 +63,11 @@ layouts! {
         pub gpu_id: u32,
         pub trace_id: u32,
         pub flags: u32,
-        /// Of the driver's sampling interface, with the major number in the high half.
+        /// The version of the driver's sampling interface, with the major number in the high half.
         pub version: u32,
     }
 
-    /// `kfd_pc_sample_info`.
+    /// A mode is one way in which a GPU can be sampled. It is the driver's `kfd_pc_sample_info`.
     pub struct Mode: 40 {
         /// In a list, not 0 only while the GPU is being sampled, which then allows no other.
         pub interval: u64,
@@ -74,7 +78,8 @@ layouts! {
         pub unit: u32,
     }
 
-    /// `perf_sample_snapshot_v1_t` (`hsa_ven_amd_pc_sampling.h`). A host trap leaves `snapshot` unused.
+    /// A sample is the state of one wave, as `perf_sample_snapshot_v1_t`
+    /// (`hsa_ven_amd_pc_sampling.h`). A host trap leaves `snapshot` unused.
     pub struct Sample: 64 {
         pub pc: u64,
         pub exec_mask: u64,
@@ -100,7 +105,8 @@ layouts! {
         pub is_replayed: u32,
     }
 
-    /// Followed by [`Sample`]s. This and the next start alike.
+    /// This record is followed by one GPU's [`Sample`]s. Like [`Flushed`], it starts with the GPU's
+    /// address.
     pub struct Samples: 16 {
         pub gpu: GpuAddress,
         pub method: u32,
@@ -127,7 +133,7 @@ impl Method {
         zerocopy::try_transmute!(number).ok()
     }
 
-    /// As rocprofv3 spells it.
+    /// The name, as rocprofv3 spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::HostTrap => "host_trap",
@@ -137,7 +143,7 @@ impl Method {
 }
 
 impl Unit {
-    /// As rocprofv3 spells it.
+    /// The value of the flag, as rocprofv3 spells it.
     pub fn flag(self) -> &'static str {
         if self == Self::Microseconds {
             "time"
@@ -180,7 +186,7 @@ impl Mode {
             && (interval.is_power_of_two() || !self.needs_power_of_two())
     }
 
-    /// rocprof-compute's, or the nearest that the device accepts.
+    /// The interval that rocprof-compute uses, or the nearest that the device accepts.
     pub fn usual_interval(&self) -> u64 {
         let usual = if self.unit == Unit::Microseconds as u32 {
             512
@@ -218,7 +224,7 @@ impl fmt::Display for Mode {
     }
 }
 
-/// Why a GPU cannot be sampled as asked. It completes "The GPU".
+/// A mismatch is the reason why a GPU cannot be sampled as asked. Its text completes "The GPU".
 #[derive(Debug, PartialEq)]
 pub enum Mismatch<'a> {
     Method { offered: &'a [Mode] },

@@ -3,7 +3,7 @@
 use crate::{counters, sampling, timeline};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// All zeros ask for nothing more.
+/// These are the settings of all the agent's optional features. All zeros ask for none of them.
 #[repr(C)]
 #[derive(FromBytes, IntoBytes, Immutable)]
 pub struct Settings {

@@ -10,6 +10,7 @@ pub const MAX_QUEUES: usize = 2048;
 pub const SHADOW_OFF: u64 = 1 << 63;
 
 layouts! {
+    /// This is an entry in the agent's table of the queues that it traces.
     pub struct TracedQueue: 16 {
         /// Of the `amd_queue_t`. 0 in an entry that is not in use.
         pub address: u64,
@@ -17,6 +18,7 @@ layouts! {
         pub indices: u64,
     }
 
+    /// These are the indices that the agent keeps for a queue in place of the real ones.
     pub struct Indices: 16 {
         /// The write index that the program sees.
         pub shadow: u64,

@@ -19,12 +19,14 @@ pub const EARLY_VARIABLE: &str = "GPU_TRACE_EARLY";
 pub const PER_THREAD_STREAM: u64 = 2;
 
 layouts! {
+    /// These settings tell the agent which calls, markers, copies and allocations to report.
     pub struct Settings: 8 {
         /// A bit for each kind of record that is wanted.
         pub wanted: u64,
     }
 
-    /// What a thread was in the middle of. Calls and markers take their numbers from one counter, and 0 is none.
+    /// A context says what a thread was in the middle of. Calls and markers take their numbers from
+    /// one counter, and 0 is none.
     #[derive(Default)]
     pub struct CallContext: 24 {
         pub call: u32,
@@ -36,7 +38,8 @@ layouts! {
         pub graph: u64,
     }
 
-    /// Sent when the call returns. One that may block is also sent when it begins, with an `end` of 0.
+    /// This record is sent when a HIP call returns. A call that may block is also sent when it
+    /// begins, with an `end` of 0.
     pub struct HipCall: 48 {
         pub start: u64,
         pub end: u64,
@@ -48,7 +51,7 @@ layouts! {
         pub result: u16,
     }
 
-    /// Followed by its text.
+    /// A thread has set a roctx mark, or begun or ended a range. The text follows.
     pub struct Marker: 32 {
         pub time: u64,
         /// How many ranges enclose one that is pushed or popped, or roctx's id of one that is started or stopped.
@@ -65,12 +68,14 @@ layouts! {
         pub library: u64,
     }
 
+    /// A device is the CPU or the GPU that some memory belongs to.
     pub struct Device: 16 {
         pub address: GpuAddress,
         /// A [`DeviceKind`].
         pub kind: u32,
     }
 
+    /// A thread has asked for a copy. The [`CopyEnded`] with the same `number` closes it.
     pub struct CopyBegun: 88 {
         pub from_address: u64,
         pub to_address: u64,
@@ -82,7 +87,8 @@ layouts! {
         pub tid: u32,
     }
 
-    /// The times are the driver's. Without them, and with an outcome of `Timed`, the runtime has refused the copy.
+    /// A copy has ended. The times are the driver's. Without them, and with an outcome of `Timed`,
+    /// the runtime has refused the copy.
     pub struct CopyEnded: 32 {
         pub start: u64,
         pub end: u64,
@@ -92,10 +98,11 @@ layouts! {
         pub padding: u32,
     }
 
+    /// A thread has allocated or freed memory.
     pub struct Allocation: 80 {
         pub start: u64,
         pub end: u64,
-        /// Or the handle of memory that has no address yet.
+        /// The memory's address, or its handle if it has no address yet.
         pub address: u64,
         pub bytes: u64,
         pub device: Device,
@@ -105,7 +112,7 @@ layouts! {
         pub is_virtual: u16,
     }
 
-    /// A line of the driver's stream of events. No agent sends these.
+    /// This record holds a line of the driver's stream of events. No agent sends it.
     #[derive(Default)]
     pub struct DriverEvent: 40 {
         pub time: u64,
@@ -122,7 +129,7 @@ layouts! {
     }
 }
 
-/// As libroctx64 numbers them.
+/// A marking is what a [`Marker`] does. The numbers are those of libroctx64.
 #[repr(u64)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum Marking {
@@ -133,6 +140,7 @@ pub enum Marking {
     Stop,
 }
 
+/// This says whether a [`Device`] is a CPU or a GPU.
 #[repr(u32)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum DeviceKind {
@@ -141,7 +149,7 @@ pub enum DeviceKind {
     Gpu,
 }
 
-/// As the driver numbers them (`kfd_ioctl.h`).
+/// This says what a [`DriverEvent`] reports. The numbers are the driver's (`kfd_ioctl.h`).
 #[repr(u16)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 pub enum SmiEventKind {

@@ -18,25 +18,28 @@ use gpu_trace_process::outside::{ProcessHandle, topology::Gpu};
 use gpu_trace_text::printable;
 use zerocopy::FromBytes;
 
+/// A source is where a record came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Ebpf,
     Agent,
 }
 
+/// An event is one message to `merge`: a batch of records, or news about a process or the
+/// recording.
 #[derive(Debug)]
 pub enum Event {
     Started {
         info: ProcessInfo,
         gpus: Vec<Gpu>,
     },
-    /// The way to its files and memory, which outlasts it.
+    /// This handle reaches the process's files and memory, and outlasts the process.
     Reached(Arc<ProcessHandle>),
     /// The process has an agent from here on.
     Linked {
         pid: u32,
     },
-    /// And no longer has one.
+    /// The process no longer has an agent.
     Unlinked {
         pid: u32,
     },
@@ -92,6 +95,7 @@ impl Event {
     }
 }
 
+/// A loss says what kind of record was dropped, and where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     EbpfPacket,
@@ -101,10 +105,10 @@ pub enum Loss {
     AgentRecordBroken { pid: u32 },
 }
 
-/// Tells a process's incidents apart.
+/// A cause tells a process's incidents apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Cause {
-    /// With the stall that may come of it.
+    /// A doorbell was rung too far. This also covers the stall that may come of it.
     OverAdvance,
     Stall(u64),
 }
@@ -112,7 +116,7 @@ pub enum Cause {
 /// The doorbell value of a packet that was found in its ring later, and not seen being rung for.
 pub const NOT_RUNG: u64 = u64::MAX;
 
-/// Records, each as a pid, a kind, a length and its bytes.
+/// A batch holds records, each as a pid, a kind, a length and its bytes.
 #[derive(Debug)]
 pub struct Batch(Bytes);
 
@@ -132,7 +136,7 @@ impl Batch {
     }
 }
 
-/// Events on their way to `merge`. Records that follow one another share a batch.
+/// This list holds events on their way to `merge`. Records that follow one another share a batch.
 #[derive(Default)]
 pub struct Events {
     list: Vec<Event>,

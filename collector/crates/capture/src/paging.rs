@@ -45,7 +45,8 @@ const KINDS: [(u64, &[SmiEventKind]); 3] = [
 ];
 const MAX_WAITING: usize = 1 << 16;
 
-/// Listens on a thread of its own, as the driver has room for few events, and a sick one may never answer.
+/// This source listens for the driver's paging events. It has a thread of its own, as the driver
+/// has room for few events, and a sick one may never answer.
 pub struct Paging {
     /// A process through which to reach the driver, and the ids of its GPUs.
     requests: Sender<(u32, Vec<u32>)>,
@@ -96,14 +97,15 @@ impl Paging {
             .send((pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
     }
 
-    /// A container may have GPUs that we cannot see.
+    /// Listens to the GPUs of a process that starts, as a container may have some that we cannot
+    /// see.
     pub fn notice(&self, event: &Event) {
         if let Event::Started { info, gpus } = event {
             self.listen_to(info.pid, gpus);
         }
     }
 
-    /// They count as eBPF's, the other source that is the kernel.
+    /// Passes on the events so far. They count as eBPF's, the other source that is the kernel.
     pub fn drain(&self, events: &mut Events) {
         for news in self.news.try_iter().take(MAX_WAITING) {
             match news {

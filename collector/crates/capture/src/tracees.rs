@@ -19,10 +19,11 @@ use crate::{
     link::{Drained, Link},
 };
 
-/// Every other process's records wait meanwhile.
+/// A read of one process may take this long. Every other process's records wait meanwhile.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const DEATH_CHECK_PERIOD_NS: u64 = 250_000_000;
 
+/// These are the live processes of a recording, each with its handle and its link to an agent.
 #[derive(Default)]
 pub struct Tracees {
     live: HashMap<u32, Tracee>,
@@ -36,7 +37,7 @@ struct Tracee {
     number: u64,
     /// `None` if it was gone too soon, or has once kept us waiting.
     target: Option<Arc<ProcessHandle>>,
-    /// Stays even then.
+    /// This is kept even after `target` has been given up, as reading it cannot block.
     process: Option<Process>,
     life: Life,
     link: Option<Link>,
@@ -44,7 +45,7 @@ struct Tracee {
     found_ended: Option<(u64, Ending)>,
 }
 
-/// One program, of all that have had its pid.
+/// An instance names one program, of all that have had its pid.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Instance {
     pub pid: u32,
@@ -118,7 +119,7 @@ impl Tracees {
         );
     }
 
-    /// Those that have started since the last call.
+    /// The processes that have started since the last call.
     pub fn take_newcomers(&mut self) -> Vec<Instance> {
         let take = |(&pid, tracee): (&u32, &mut Tracee)| {
             std::mem::take(&mut tracee.is_newcomer).then_some(Instance {
@@ -206,7 +207,7 @@ impl Tracees {
             .any(|tracee| is_in(tracee) && tracee.is_running())
     }
 
-    /// Looks into a process, with a deadline.
+    /// Reads a process, with a deadline. A process that misses it is not read again.
     pub fn look<T: Send + 'static>(
         &mut self,
         pid: u32,
@@ -240,7 +241,7 @@ impl Tracees {
             .and_modify(|tracee| tracee.link = Some(link));
     }
 
-    /// Returns false if there is more.
+    /// Reads a bounded number of records from each agent. Returns false if there are more.
     pub fn drain_links(&mut self, events: &mut Events) -> bool {
         let mut is_empty = true;
         let mut broken = Vec::new();
@@ -313,7 +314,7 @@ impl Tracees {
 }
 
 impl Tracee {
-    /// A zombie has none yet, which gives its parent time to tell us how it ended.
+    /// How the process ended. A zombie has no ending yet, which gives its parent time to tell us.
     fn ending(&self) -> Option<Ending> {
         let Some(process) = self
             .process

@@ -130,9 +130,9 @@ fn read(arguments: &Arguments, offset: usize, bytes: usize) -> u64 {
         .rfold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-/// An AQL queue that the driver has just made.
+/// This is an AQL queue that the driver has just made.
 pub struct NewQueue {
-    /// Of its `amd_queue_t`.
+    /// The address of its `amd_queue_t`.
     pub address: u64,
     pub gpu_id: u32,
 }

@@ -2,10 +2,11 @@
 
 use procfs::process::Process;
 
-/// What tells one program from the next under the same pid.
+/// This tells one program from the next under the same pid.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Life {
-    /// With the address of its stack, which `exec` moves. 0 if that is hidden from us.
+    /// It runs, with its stack at this address, which `exec` moves. The address is 0 if it is
+    /// hidden from us.
     Running(u64),
     Over,
 }

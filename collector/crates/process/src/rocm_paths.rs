@@ -16,7 +16,8 @@ use object::{
 pub const NAME: &str = "libhsa-runtime64.so.1";
 const SYSTEM_FOLDERS: [&str; 3] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/local/lib"];
 
-/// The likeliest one for a command, whose program may follow a launcher. Without a command, all that are installed.
+/// Opens the likeliest runtime for a command, whose program may follow a launcher. Without a
+/// command, it opens all that are installed.
 pub fn runtimes(command: &[OsString]) -> Vec<File> {
     let files = folders(command)
         .into_iter()
@@ -26,7 +27,7 @@ pub fn runtimes(command: &[OsString]) -> Vec<File> {
         .collect()
 }
 
-/// Where its libraries may be, likeliest first.
+/// The folders where a command's ROCm libraries may be, likeliest first.
 pub fn folders(command: &[OsString]) -> Vec<PathBuf> {
     let listed =
         |variable| env::split_paths(&env::var_os(variable).unwrap_or_default()).collect::<Vec<_>>();
@@ -67,7 +68,7 @@ pub fn own_folders(program: &Path) -> Option<Vec<PathBuf>> {
     Some(env::split_paths(&str::from_utf8(list).ok()?.replace("$ORIGIN", &origin)).collect())
 }
 
-/// A FIFO would block.
+/// Opens only a regular file, as a FIFO would block.
 fn open(path: &Path) -> Option<File> {
     path.is_file().then(|| File::open(path).ok())?
 }

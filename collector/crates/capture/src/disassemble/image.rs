@@ -19,13 +19,14 @@ use rangemap::RangeSet;
 use crate::tracees::READ_TIMEOUT;
 
 const MAX_BYTES: u64 = 1 << 30;
-/// Of one code object's functions, at a time.
+/// At most this many bytes of one code object's functions are listed at a time.
 const MAX_LISTED_BYTES: usize = 16 << 20;
 /// The CPU reads device memory slowly.
 const MAX_LOADED_BYTES: u64 = 4 << 20;
-/// Has room for the program headers.
+/// This much of an image's start has room for the program headers.
 const HEAD_BYTES: u64 = 1024;
 
+/// This is the parsed ELF file of a code object.
 pub type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
 pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> {
@@ -58,7 +59,8 @@ pub fn read(code: &Code, target: Option<Arc<ProcessHandle>>) -> Result<Vec<u8>> 
     deadline::within(4 * READ_TIMEOUT, read)?
 }
 
-/// The file may have been rebuilt, or the memory reused.
+/// Checks that the bytes are still those of `code`, as the file may have been rebuilt, or the
+/// memory reused.
 pub fn parse<'a>(bytes: &'a [u8], code: &Code) -> Result<Elf<'a>> {
     let is_what_was_loaded = |elf: &Elf| {
         let end = elf
@@ -74,7 +76,8 @@ pub fn parse<'a>(bytes: &'a [u8], code: &Code) -> Result<Elf<'a>> {
         .context("it has changed since it was loaded")
 }
 
-/// The address and bytes of each function that has one of `offsets`, and is not `done` yet. They are from then on.
+/// The address and bytes of each function that has one of `offsets`, and is not in `done` yet. Each
+/// is added to `done`.
 pub fn functions<'a>(
     elf: &Elf<'a>,
     offsets: &BTreeSet<u64>,

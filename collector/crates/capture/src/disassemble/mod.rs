@@ -34,6 +34,8 @@ const MAX_REMEMBERED_OFFSETS: usize = 1 << 20;
 const MAX_CACHED_BYTES: usize = 256 << 20;
 const FINISHING: Duration = Duration::from_secs(60);
 
+/// The disassembler turns the code that samples hit into rows of instructions, on a thread of its
+/// own.
 #[derive(Default)]
 pub struct Disassembler {
     targets: HashMap<ProcessId, Arc<ProcessHandle>>,
@@ -56,7 +58,8 @@ struct Worker {
 }
 
 impl Disassembler {
-    /// Comes before the process's samples.
+    /// Takes the handle through which a process's code is read. Call this before passing on its
+    /// samples.
     pub fn reach(&mut self, process: ProcessId, target: Arc<ProcessHandle>) {
         self.targets.insert(process, target);
     }
@@ -98,7 +101,7 @@ impl Disassembler {
             .collect()
     }
 
-    /// Waits for the rest.
+    /// Waits for the rows that are not ready yet, and returns all that are left.
     pub fn finish(self) -> Vec<Row> {
         let Some(rows) = self.thread.map(|(_, rows)| rows) else {
             return Vec::new();

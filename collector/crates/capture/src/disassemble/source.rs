@@ -12,6 +12,7 @@ use super::image::Elf;
 const COMPILERS_HEADERS: [&str; 3] = ["/include/hip/", "/lib/clang/", "/include/c++/"];
 const MAX_INLINED: usize = 256;
 
+/// This finds the source line of an address in one code object, if that has DWARF.
 #[derive(Default)]
 pub struct Lines<'a>(Option<Context<EndianSlice<'a, LittleEndian>>>);
 
@@ -30,7 +31,7 @@ impl<'a> Lines<'a> {
         )
     }
 
-    /// `PATH:LINE`.
+    /// The source of the instruction at `address`, as `PATH:LINE`.
     pub fn at(&self, address: u64) -> Option<String> {
         let mut frames = self
             .0

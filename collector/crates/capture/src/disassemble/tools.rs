@@ -30,10 +30,11 @@ const MAX_OUTPUT_BYTES: u64 = 1 << 30;
 /// Chooses the one disassembler to use: the path of a comgr library, or of an `llvm-objdump`.
 const VARIABLE: &str = "GPU_TRACE_DISASSEMBLER";
 
-/// Instructions, by their position in the bytes.
+/// These are the texts of instructions, by their position in the bytes.
 pub type Texts = BTreeMap<usize, String>;
 
-/// For each kind of GPU, the tool that has worked and the name to give it, or `None` if none has.
+/// This remembers, for each kind of GPU, the tool that has worked and the name to give it, or
+/// `None` if none has.
 #[derive(Default)]
 pub struct Tools(HashMap<String, Option<(PathBuf, String)>>);
 
@@ -61,7 +62,7 @@ impl Tools {
     }
 }
 
-/// ROCm's come first, as they know the newest GPUs.
+/// The disassemblers on this host. ROCm's come first, as they know the newest GPUs.
 fn installed() -> Vec<PathBuf> {
     if let Some(tool) = env::var_os(VARIABLE) {
         return vec![tool.into()];
@@ -110,7 +111,8 @@ fn run(tool: &std::path::Path, target: &str, bytes: &[u8]) -> Result<Texts> {
     }
 }
 
-/// Files and not pipes, so that neither side can block the other.
+/// Runs a tool. Its input and output are files and not pipes, so that neither side can block the
+/// other.
 fn output(mut command: Command, input: &[u8]) -> Result<String> {
     let file = || memfd_create("disassembly", MFdFlags::MFD_CLOEXEC).map(File::from);
     let mut given = file()?;

@@ -5,6 +5,7 @@ use gpu_trace_process::kfd;
 
 use super::probe_sites::Probe;
 
+/// This says how much the kernel programs report. Each level includes those before it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
     /// Processes and their rarer ioctls. Nothing in a process is probed.
@@ -33,7 +34,7 @@ impl Detail {
         }
     }
 
-    /// Those of `probes` that it needs.
+    /// Chooses those of `probes` that this level needs.
     pub(super) fn choose(self, probes: &[Probe]) -> Vec<Probe> {
         let is_call = |probe: &Probe| {
             matches!(

@@ -19,6 +19,7 @@ use crate::{
     tracees::Tracees,
 };
 
+/// This chooses which queues of one process get watchpoints.
 #[derive(Default)]
 pub struct Direct {
     watchpoints: Watchpoints,
@@ -26,6 +27,7 @@ pub struct Direct {
     created: HashMap<u32, u64>,
 }
 
+/// A context lends the parts of the recording that are needed to watch one process's queues.
 pub struct Context<'a> {
     pub pid: u32,
     pub tracees: &'a mut Tracees,
@@ -87,7 +89,8 @@ impl Direct {
         Some(())
     }
 
-    /// For a queue that was made before `hsa_queue_create` had its probes, and so by either party.
+    /// Watches a queue that was made before `hsa_queue_create` had its probes, and so may be the
+    /// program's or the runtime's.
     pub fn watch_early(&mut self, address: u64, context: Context) {
         let found = context.tracees.look(context.pid, move |target| {
             Doorbell::of(&target.memory()?, address)
@@ -98,7 +101,7 @@ impl Direct {
         );
     }
 
-    /// For queues that are older than the recording. The runtime's own are the oldest.
+    /// Watches the queues that are older than the recording. The runtime's own are the oldest.
     pub fn watch_existing(&mut self, context: Context) {
         let found = context.tracees.look(context.pid, |target| {
             let memory = target.memory()?;

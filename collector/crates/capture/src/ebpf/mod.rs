@@ -58,6 +58,7 @@ use crate::{
 /// Bounds one drain, and with it a batch.
 const MAX_RECORDS_PER_DRAIN: usize = 1 << 14;
 
+/// This source owns the kernel programs and their ring, and turns their records into events.
 pub struct EbpfSource {
     ring: AsyncFd<RingBuf<MapData>>,
     lookups: Lookups,
@@ -68,7 +69,7 @@ struct Lookups {
     programs: Programs,
     runtimes: Runtimes,
     processes: HashMap<u32, Observed>,
-    /// Our own, if doorbells are watched.
+    /// A watchpoint on ourselves, which is kept while doorbells are watched.
     watchpoint: Option<OwnedFd>,
 }
 
@@ -167,7 +168,7 @@ impl EbpfSource {
         }
     }
 
-    /// Returns false if there is more.
+    /// Reads a bounded number of records. Returns false if there are more.
     pub fn drain(&mut self, tracees: &mut Tracees, events: &mut Events) -> bool {
         self.lookups.programs.flush_log();
         let losses = [
@@ -304,8 +305,8 @@ impl Lookups {
             .or_default()
             .probed_since
             .is_none();
-        // First, as the probes are racing the process. Monitoring tools use the driver without the runtime, so a failure
-        // matters only once there is a queue.
+        // Probing comes first, as the probes are racing the process. Monitoring tools use the
+        // driver without the runtime, so a failure matters only once there is a queue.
         let is_probed = is_new && self.probe(pid, events).is_ok();
         tracees.start(fallback, events);
         if is_probed {
@@ -322,7 +323,8 @@ impl Lookups {
         Ok(since)
     }
 
-    /// After the probes, so that each code object is either in this list or will be reported.
+    /// Call this after probing, so that each code object is either in the runtime's list or will be
+    /// reported.
     fn name_loaded_kernels(&self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
         if self.programs.detail == Detail::Queues {
             return;

@@ -30,6 +30,7 @@ const RUNTIME_PROGRAM: &str = "runtime";
 /// `PROC_PID_INIT_INO`: the inode of the host's pid namespace.
 const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
+/// This holds the loaded kernel programs, their maps and their links. Dropping it detaches them.
 pub struct Programs {
     // Declared first, so that the probes go before what they write to.
     links: Vec<OwnedFd>,
@@ -155,7 +156,7 @@ impl Programs {
         Ok(self.watchpoint_program()?.fd()?.as_fd())
     }
 
-    /// Loaded when first asked for.
+    /// The program that watchpoints run, which is loaded when first asked for.
     pub fn watchpoint_program(&mut self) -> Result<&PerfEvent> {
         let program = program::<PerfEvent>(&mut self.ebpf, "watched_doorbell")?;
         if program.fd().is_err() {
@@ -176,7 +177,7 @@ impl Programs {
         let _ = self.processes.insert(pid, time, ONLY_IF_NEW);
     }
 
-    /// All that have been dropped so far.
+    /// How many records of this kind have been dropped so far.
     pub fn dropped(&self, loss: Loss) -> u64 {
         self.dropped
             .get(&(loss as u32), 0)

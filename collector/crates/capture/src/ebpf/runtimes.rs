@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{event::Events, tracees::READ_TIMEOUT};
 
+/// These are the copies of the runtime that have probes.
 #[derive(Default)]
 pub struct Runtimes(Vec<Probed>);
 
@@ -31,7 +32,7 @@ struct Probed {
     functions_since: Option<u64>,
 }
 
-/// When a process's runtime got its probes.
+/// These are the times at which a process's runtime got its probes.
 #[derive(Clone, Copy, Default)]
 pub struct Since {
     pub doorbells: u64,
@@ -40,7 +41,7 @@ pub struct Since {
 
 struct Found {
     runtime: Runtime,
-    /// Its place among the probed.
+    /// Its position in the list of probed runtimes.
     known: Option<usize>,
     /// `None` if it has all its probes.
     plan: Option<Plan>,

@@ -24,6 +24,7 @@ use aya_obj::{
 
 use super::probe_sites::Probe;
 
+/// This is a loaded kernel program that can be attached to many instructions with one link.
 pub struct MultiProbe(OwnedFd);
 
 impl MultiProbe {

@@ -14,9 +14,10 @@ use procfs::process::Process;
 
 use super::programs::Programs;
 
-/// The debug registers of an x86 thread.
+/// An x86 thread has this many debug registers for watchpoints.
 const LIMIT: usize = 4;
 
+/// This identifies the doorbell register of one queue in a process.
 #[derive(Clone, Copy)]
 pub struct Doorbell {
     queue_address: u64,
@@ -25,11 +26,12 @@ pub struct Doorbell {
     agent_table: u64,
 }
 
+/// These are the watchpoints of one process, and the doorbells that are waiting for one.
 #[derive(Default)]
 pub struct Watchpoints {
     /// By the address of the queue: an event for each thread.
     covered: BTreeMap<u64, Vec<OwnedFd>>,
-    /// Oldest first.
+    /// The doorbells that have no watchpoint, oldest first.
     uncovered: Vec<Doorbell>,
 }
 

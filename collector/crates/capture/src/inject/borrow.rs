@@ -18,15 +18,17 @@ const WAIT_EVENTS: u64 = 0x4b0c;
 const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05];
 const MAX_STACK_SEARCHED: u64 = 256 << 10;
 
-/// Where a thread may be borrowed, the best first. None of them waits for a signal to interrupt it.
+/// A safe point is where a thread may be borrowed, the best first. None of them waits for a signal
+/// to interrupt it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SafePoint {
-    /// The runtime's own thread is almost always there.
+    /// It waits for the driver's events, as the runtime's own thread almost always does.
     WaitsForGpu,
-    /// For a condition or a semaphore. A mutex waits in another way, and may be one of `malloc`'s.
+    /// It waits for a condition or a semaphore. A mutex waits in another way, and may be one of
+    /// `malloc`'s.
     WaitsForThread,
     Sleeps,
-    /// Safe only in the runtime's own code, where it polls if it has no interrupts.
+    /// It runs. That is safe only in the runtime's own code, which polls if it has no interrupts.
     Runs,
 }
 
@@ -47,7 +49,7 @@ impl SafePoint {
         Self::of_line(&target.read(&format!("task/{tid}/syscall")).ok()?)
     }
 
-    /// From `/proc/PID/task/TID/syscall`.
+    /// Parses a line of `/proc/PID/task/TID/syscall`.
     fn of_line(line: &str) -> Option<Self> {
         let mut words = line.split_whitespace();
         match words.next()? {
@@ -93,6 +95,7 @@ pub fn stop_at(
     Stopped::new(tid, Duration::MAX)
 }
 
+/// An injection holds all that is needed to send a stopped thread through the stub.
 pub struct Injection<'a> {
     pub memory: &'a Memory,
     pub glibc: &'a Glibc,

@@ -25,6 +25,7 @@ const LASTING: [&str; 8] = [
 ];
 const PAGE: u64 = 4096;
 
+/// This tells where a process has the functions and the code of its C library.
 pub struct Glibc {
     functions: HashMap<Vec<u8>, u64>,
     code: Vec<Range<u64>>,

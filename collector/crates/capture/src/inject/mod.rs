@@ -40,7 +40,7 @@ const LOADING: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(1);
 const NO_REPLY: u8 = 0xff;
 
-/// The process uses the driver, though not through a runtime that we know.
+/// This error says that the process uses the driver, though not through a runtime that we know.
 #[derive(Debug, thiserror::Error)]
 #[error("it has no HSA runtime that gpu-trace knows")]
 pub struct NoRuntime;

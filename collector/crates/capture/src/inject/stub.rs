@@ -16,7 +16,8 @@ pub const RED_ZONE: u64 = 128;
 /// Ample for the saved registers and `pthread_create`.
 pub const STACK_BYTES: u64 = 32 << 10;
 
-/// Follows the code. It is the same whoever injects, so that two collectors can share the place.
+/// The parameters follow the stub's code. They are the same whoever injects, so that two collectors
+/// can share the place.
 #[repr(C)]
 #[derive(Immutable, IntoBytes)]
 pub struct Parameters {
@@ -32,7 +33,8 @@ pub struct Parameters {
 
 /// x87, SSE, AVX, AVX-512 and APX: all that a call into the C library may change.
 const VECTOR_STATE: u32 = 0x8_00e7;
-/// All but glibc's own two. `setuid` waits for every thread to handle one of them.
+/// The stub blocks all signals but glibc's own two. `setuid` waits for every thread to handle one
+/// of those.
 const BLOCKED_SIGNALS: u64 = !(0b11 << 31);
 
 global_asm!(
@@ -226,7 +228,7 @@ unsafe extern "C" {
     static gpu_trace_stub_end: u8;
 }
 
-/// It can run at any address, from its first byte.
+/// The stub's code and parameters. It can run at any address, from its first byte.
 pub fn with(parameters: &Parameters) -> Vec<u8> {
     let start = &raw const gpu_trace_stub;
     let end = &raw const gpu_trace_stub_end;

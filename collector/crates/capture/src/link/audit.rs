@@ -20,6 +20,8 @@ const LIMITS: [(Kind, u32, &str); 3] = [
 const MAX_NOTICES: u32 = 50;
 const MAX_NAME_BYTES: usize = 1 << 30;
 
+/// An audit counts one agent's records against their limits, and notes whether a queue went
+/// untimed.
 #[derive(Default)]
 pub struct Audit {
     counts: [u32; LIMITS.len()],

@@ -93,12 +93,13 @@ pub fn lasting_folder() -> Result<PathBuf> {
     })
 }
 
-/// Those that have it loaded from the start, if calls or markers are `wanted`. Some come before `hsa_init`.
+/// The variables that have the agent loaded from the start, if calls or markers are `wanted`. Some
+/// of those come before `hsa_init`.
 pub fn early(folder: &Path, wanted: u64) -> Vec<(&'static str, OsString)> {
     if wanted & (HIP_CALLS | MARKERS) == 0 {
         return Vec::new();
     }
-    // Last, as a sanitizer's library must be first.
+    // The agent goes last, as a sanitizer's library must be first.
     let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
     libraries.extend([" ".as_ref(), folder.join(LIBRARY_NAME).as_os_str()]);
     // A sanitizer that is linked in would refuse to start after us. We only pass `dlsym` on.

@@ -15,6 +15,7 @@ use nix::{
 type Words = [AtomicU64; WORDS];
 const BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<Words>()).unwrap();
 
+/// A mapping holds an agent's shared memory in our address space, until it is dropped.
 pub struct Mapping(NonNull<Words>);
 
 // SAFETY: it owns its mapping, which holds only atomics.

@@ -35,6 +35,7 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// Bounds one drain, and with it a batch. A launch takes two records here, and one in eBPF's ring.
 const MAX_RECORDS_PER_DRAIN: usize = 1 << 15;
 
+/// This says whether a drain has emptied an agent's ring.
 pub enum Drained {
     Fully,
     Partly,
@@ -42,6 +43,7 @@ pub enum Drained {
     Broken(&'static str),
 }
 
+/// A link is the collector's hold on one agent. It sends the agent requests, and reads its records.
 pub struct Link {
     mapping: Mapping,
     /// Holds the lock that tells the agent that we are alive.

@@ -16,10 +16,11 @@ const MAX_REMEMBERED: usize = 1 << 16;
 /// After this many searches in vain, searching may take only a tenth of the time. A process can make up ids.
 const FREE_MISSES: u32 = 64;
 
+/// This translates the thread ids and the times in one agent's records into ours.
 pub struct Namespaces {
     /// `None` if it has our pids.
     process: Option<Process>,
-    /// Ours, by the agent's.
+    /// The id of each thread in our namespace, by its id in the agent's.
     tids: FxHashMap<u32, u32>,
     clock_offset: i64,
     misses: u32,
@@ -62,7 +63,7 @@ impl Namespaces {
             Kind::OverAdvance => self.edit(bytes, |record: &mut OverAdvance| {
                 (&mut record.tid, Some(&mut record.time))
             }),
-            // It starts with its time.
+            // This record starts with its time.
             Kind::Published => bytes.first_chunk_mut().into_iter().for_each(|time| {
                 *time = u64::from_ne_bytes(*time)
                     .saturating_sub_signed(self.clock_offset)

@@ -31,6 +31,8 @@ use super::library;
 
 const SOCKET_NAME: &str = "socket";
 
+/// This provides the variables that load the agent into a command, and the socket on which agents
+/// call.
 pub struct Preload {
     listener: UnixListener,
     greetings: JoinSet<Option<Arrival>>,
@@ -39,13 +41,14 @@ pub struct Preload {
     user: u32,
 }
 
-/// Holds the library and the socket. The command's variables name it, so it is kept for as long as the command runs.
+/// This folder holds the library and the socket. The command's variables name it, so it is kept for
+/// as long as the command runs.
 pub struct AgentFolder(TempDir);
 
-/// An agent that has called. Its program waits until this is dropped.
+/// An arrival is an agent that has called. Its program waits until this is dropped.
 pub struct Arrival {
     pub pid: u32,
-    /// Or why the agent cannot trace its process.
+    /// The agent's shared memory, or why the agent cannot trace its process.
     pub memory: Result<File, String>,
     _connection: UnixStream,
 }
@@ -81,7 +84,7 @@ impl Preload {
         self.folder.clone()
     }
 
-    /// Loses nothing if cancelled.
+    /// Waits for the next agent. No agent is lost if this is cancelled.
     pub async fn accept(&mut self) -> Arrival {
         loop {
             tokio::select! {

@@ -9,9 +9,10 @@ use gpu_trace_common::lease::{
 /// How long a holder may begin measurements while others wait. A hand-over takes two ticks.
 const SLICE: Duration = Duration::from_millis(50);
 
-/// A pid, and the position of one of its claims.
+/// A claimant is a pid, and the position of one of that process's claims.
 pub type Claimant = (u32, usize);
 
+/// An arbiter decides whose turn it is on one GPU.
 #[derive(Default)]
 pub struct Arbiter {
     /// Who has the right to count, or is waiting for the others to let go, or had it last.

@@ -21,7 +21,8 @@ use object::{LittleEndian, Object, ObjectSymbol, ReadCache, elf::DT_NEEDED, read
 use super::{gpu_users, modes};
 
 pub fn check(settings: &Settings, command: &[OsString]) -> Result<()> {
-    // The program may be given only some of them. With none here, it may be in a container that has some.
+    // The program may be given only some of the GPUs. With none here, it may be in a container that
+    // has some.
     let gpus = topology::of_this_host();
     let refusal = |gpu: &Gpu| check_gpu(gpu, settings, command).err();
     if let Some(refusals) = gpus.iter().map(refusal).collect::<Option<Vec<_>>>() {

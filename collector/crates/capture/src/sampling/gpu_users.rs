@@ -17,7 +17,8 @@ use procfs::process::Process;
 
 const MAX_ENTRIES: usize = 4096;
 
-/// Their pids on the host. A container may have a view of its own, or none.
+/// The pids on the host of the processes that use a GPU. A container may have a view of its own, or
+/// none.
 pub fn users(viewer: &ProcessHandle, device: u64) -> BTreeSet<u32> {
     let partitions: Vec<_> = viewer
         .gpus()

@@ -21,6 +21,7 @@ const LOOK_PERIOD: Duration = Duration::from_millis(100);
 /// How long a process of the recording gets to have its agent, and one that we cannot see to leave the driver's list.
 const GRACE: Duration = Duration::from_secs(3);
 
+/// This grants the leases of all the GPUs that a recording uses.
 pub struct Leases {
     /// `None` if the recording takes no samples.
     pause: Option<Pause>,
@@ -33,8 +34,8 @@ struct Device {
     arbiter: Arbiter,
     /// When the driver was last asked who uses the GPU, and who had claims then.
     looked: Option<(Instant, Vec<Claimant>)>,
-    /// Those that we do not control, and since when. One that had a claim has ended, and is waited for however long
-    /// the driver takes to let go of it.
+    /// The GPU's users that we do not control, and since when. One that had a claim has ended, and
+    /// is waited for however long the driver takes to let go of it.
     strangers: BTreeMap<u32, Option<Instant>>,
 }
 
@@ -131,7 +132,8 @@ impl Device {
         self.looked = Some((now, claimants));
     }
 
-    /// If not, and that is not about to change, the agents are told to fail the recording.
+    /// Whether only the recording's processes use the GPU. If not, and that is not about to change,
+    /// the agents are told to fail the recording.
     fn is_ours_alone(&self, claims: &[(Claimant, Claim)], tracees: &Tracees, now: Instant) -> bool {
         let is_to_stay = |&(&pid, &since): &(&u32, &Option<Instant>)| {
             since.is_some_and(|since| {

@@ -18,17 +18,17 @@ use zerocopy::FromZeros;
 pub use check::check;
 pub use leases::Leases;
 
-/// The ways to sample that a kind of GPU accepts, for `gpu-trace avail`.
+/// These are the ways to sample that a kind of GPU accepts, for `gpu-trace avail`.
 #[derive(Serialize)]
 pub struct Offers {
     modes: Vec<Offer>,
-    /// Why there is none.
+    /// Why there is no mode.
     unavailable: Option<String>,
 }
 
 struct Offer(Mode);
 
-/// An error says why there is none.
+/// The modes that a GPU offers. An error says why there is none.
 fn modes(gpu: &Gpu) -> Result<Vec<Mode>> {
     let driver = File::options()
         .read(true)

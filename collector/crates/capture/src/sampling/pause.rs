@@ -6,6 +6,7 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 
 static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 
+/// This follows whether the user has paused sampling, and announces each change.
 pub struct Pause {
     announced: bool,
 }

@@ -10,6 +10,7 @@ use crate::outside::Memory;
 
 const LINK: &str = "memfd:gpu-trace (deleted)";
 
+/// A shadow holds the indices of a traced queue as the program believes them to be.
 #[derive(Clone, Copy)]
 pub struct Shadow {
     /// The write index that the program sees.
@@ -18,7 +19,8 @@ pub struct Shadow {
     pub announced: Option<u64>,
 }
 
-/// Where the agent keeps the indices of each queue that it traces, by the queue's address.
+/// The table tells where the agent keeps the indices of each queue that it traces, by the queue's
+/// address.
 #[derive(Default)]
 pub struct Table(BTreeMap<u64, u64>);
 

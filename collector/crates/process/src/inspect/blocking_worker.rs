@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A value that one thread at a time is sent to work on.
+/// A worker holds a value, and sends one thread at a time to work on it.
 pub struct BlockingWorker<T> {
     value: Arc<Mutex<T>>,
     /// Since when a thread has been at it, and a channel that closes when it is done.

@@ -16,13 +16,14 @@ const PENDING_SLOTS: u64 = 1024;
 /// The runtime allows no larger ring.
 const MAX_SLOTS_READ: u64 = 1 << 17;
 
+/// A ring is an AQL queue that has been found in a process.
 #[derive(Clone, Copy)]
 pub struct Ring {
     pub address: u64,
     header: hsa::Queue,
 }
 
-/// How far a queue has come. It has made progress if either number has changed.
+/// A position tells how far a queue has come. It has made progress if either number has changed.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Position {
     pub read_index: u64,

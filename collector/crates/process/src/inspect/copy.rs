@@ -8,7 +8,8 @@ use crate::outside::Memory;
 const HISTORY_BYTES: u64 = 4 << 10;
 const PENDING_BYTES: u64 = 256 << 10;
 
-/// As the driver was told when the queue was made.
+/// These are the addresses and the size of an SDMA queue, as the driver was told them when the
+/// queue was made.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CopyRing {
     pub ring: u64,
@@ -111,7 +112,7 @@ fn decode(mut words: &[u32], mut index: u64) -> (Vec<(u64, CopyCommand)>, bool) 
     (commands, words.is_empty())
 }
 
-/// The opcode in the low byte, and its variant in the high.
+/// A packet's type has the opcode in the low byte, and its variant in the high.
 const LINEAR_COPY: u16 = 0x0001;
 const WINDOW_COPY: u16 = 0x0401;
 const FENCE: u16 = 0x0005;

@@ -9,7 +9,8 @@ use super::{compute::Ring, copy::CopyRing};
 use crate::outside::{Memory, ProcessHandle, Runtime, is_driver};
 
 const PAGE: u64 = 4096;
-/// An `amd_queue_t` begins a page of a mapping that is no larger. Device buffers are.
+/// An `amd_queue_t` begins a page of a mapping that is no larger than this. Device buffers are
+/// larger.
 const SMALL_MAPPING: u64 = 64 << 10;
 const MAX_PAGES_PROBED: usize = 50_000;
 const WALK_DEPTH: usize = 5;
@@ -21,10 +22,11 @@ const MAX_GLOBALS_BYTES: u64 = 256 << 10;
 /// In a copy engine's object, the ring's address comes at most this far before its `HsaQueueResource`.
 const RING_DISTANCE: usize = 256;
 
+/// These are the queues that a search has found.
 #[derive(Default)]
 pub struct Found {
     pub compute: BTreeMap<u64, Ring>,
-    /// By the address of their read index.
+    /// The SDMA queues, by the address of their read index.
     pub copy: BTreeMap<u64, CopyRing>,
 }
 

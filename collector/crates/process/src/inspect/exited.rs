@@ -11,7 +11,7 @@ const MAX_KEPT: usize = 128;
 /// A process without a rank may be a worker whose time was up. It is missed only for this many stall times.
 const UNRANKED_STALLS: u32 = 4;
 
-/// What eBPF saw of a process's end.
+/// This is what eBPF saw of a process's end.
 #[derive(Clone, Debug, Default)]
 pub struct ExitInfo {
     pub ending: Option<String>,
@@ -20,12 +20,13 @@ pub struct ExitInfo {
     pub calls: Vec<String>,
 }
 
+/// This is the list of the watched processes that have ended, oldest first.
 #[derive(Default)]
 pub struct ExitedProcesses(VecDeque<ExitedProcess>);
 
 struct ExitedProcess {
     process: Departed,
-    /// Since boot.
+    /// When it ended, measured from boot.
     time: Duration,
     over_advance: Option<OverAdvance>,
     has_had_incident: bool,
@@ -64,7 +65,7 @@ impl ExitedProcesses {
         });
     }
 
-    /// eBPF's word can come a moment after the end.
+    /// Finds a process that has only just ended, as eBPF's report can come a moment after the end.
     fn just_ended(&mut self, pid: u32) -> Option<&mut ExitedProcess> {
         const MOMENT: Duration = Duration::from_secs(30);
         let is_recent =
@@ -87,7 +88,8 @@ impl ExitedProcesses {
         }
     }
 
-    /// Those that rang too far and ended before anyone could look, each once.
+    /// Gives, once each, the processes that rang a doorbell too far and ended before they could be
+    /// inspected.
     pub fn take_over_advances(&mut self) -> Vec<(Departed, OverAdvance)> {
         let take = |departure: &mut ExitedProcess| {
             let seen = departure
@@ -100,7 +102,8 @@ impl ExitedProcesses {
         self.0.iter_mut().filter_map(take).collect()
     }
 
-    /// Those that worked with one of the `living`. An earlier run of the same job ended before that one started.
+    /// The ended processes that worked with one of the `living`. An earlier run of the same job
+    /// ended before that one started.
     pub fn peers_of(&self, living: &[(Member, &Job)], stall: Duration) -> Vec<Departed> {
         let tick = Duration::from_secs(1) / procfs::ticks_per_second() as u32;
         let peer = |ExitedProcess { process, time, .. }: &ExitedProcess| {

@@ -22,14 +22,17 @@ use crate::{
     select::{Member, container_of},
 };
 
-/// For the files that show a thread's place in the kernel, which block only while its process calls exec.
+/// This limits the reading of the files that show a thread's place in the kernel, which block only
+/// while its process calls exec.
 const KERNEL_STACK_TIMEOUT: Duration = Duration::from_secs(1);
 const SLOWEST_PULSE: Duration = Duration::from_secs(3);
 
+/// An inspector follows one process. It reads the process's memory on a worker thread, which it can
+/// stop waiting for.
 pub struct ProcessInspector {
     pub member: Member,
     pub thread_states: ThreadStates,
-    /// None until it has been tried.
+    /// The value is `None` until a first attempt has been made to open the process.
     reader: BlockingWorker<Option<Result<Reader>>>,
     pub hints: Vec<Hint>,
 }
@@ -116,7 +119,8 @@ impl ProcessInspector {
         }
     }
 
-    /// The stages come until `deadline`. None do if the process has been blocking for some time.
+    /// Starts a snapshot, whose stages come until `deadline`. None do if the process has been
+    /// blocking for some time.
     fn start_look(
         &mut self,
         snapshot: &SnapshotRequest,
@@ -150,7 +154,7 @@ impl ProcessInspector {
         )
     }
 
-    /// None if the process has ended.
+    /// Collects the stages of a snapshot. Returns `None` if the process has ended.
     fn finish_look(
         &mut self,
         stages: &Receiver<Result<Process>>,
@@ -213,7 +217,8 @@ fn explain(error: &anyhow::Error) -> String {
     }
 }
 
-/// Of threads in state D, and of all if nothing else could be read.
+/// Adds the kernel stacks of the threads in state D, or of all threads if nothing else could be
+/// read.
 fn add_kernel_stacks(process: &mut Process) {
     let wanted = process
         .threads

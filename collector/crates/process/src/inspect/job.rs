@@ -14,7 +14,7 @@ use super::{
 };
 use crate::outside::{Memory, ProcessHandle, has_driver_open, is_driver};
 
-/// By launcher, in the order of [`RANK_VARIABLES`], as are the next two.
+/// This list and the next two have an entry for each launcher, in the order of [`RANK_VARIABLES`].
 const WORLD_SIZES: [&str; 5] = [
     "WORLD_SIZE",
     "OMPI_COMM_WORLD_SIZE",

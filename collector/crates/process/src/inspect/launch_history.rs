@@ -16,6 +16,7 @@ const MAX_NAMES: usize = 1024;
 const MAX_CREDIT: Duration = Duration::from_millis(100);
 const CREDIT_SHARE: u32 = 5000;
 
+/// The history holds a process's command, job and last launches, for use after it has ended.
 #[derive(Default)]
 pub struct LaunchHistory {
     /// Its command, and its job.
@@ -24,7 +25,7 @@ pub struct LaunchHistory {
     noted: BTreeMap<u64, u64>,
     /// Oldest first, each with its queue's id.
     launches: VecDeque<(u64, Slot)>,
-    /// By `kernel_object`.
+    /// The kernels' names, by `kernel_object`.
     names: BTreeMap<u64, Option<String>>,
     /// When the time that naming has taken will have been earned.
     paid_off: Option<Instant>,

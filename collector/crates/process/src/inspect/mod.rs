@@ -1,7 +1,9 @@
-//! Reads the present state of processes into [`evidence`]. Nothing is put into them, and nothing is judged here.
+//! Reads the present state of processes into [`gpu_trace_model::evidence`]. Nothing is put into
+//! them, and nothing is judged here.
 //!
-//! [`dump`] does that once. A [`Monitor`] stays on, and does it when something has stalled. Both keep an `inspector` for
-//! each process, which keeps its `thread_states`, and has a `reader` go through its memory on a worker thread.
+//! [`dump`] does that once. The program's monitor stays on, and does it when something has stalled.
+//! Both keep an `inspector` for each process, which keeps its `thread_states`, and has a `reader` go
+//! through its memory on a worker thread.
 
 mod agent;
 mod blocking_worker;
@@ -47,10 +49,10 @@ const TICK: Duration = Duration::from_millis(50);
 /// The window grows by at most this, for what came to a halt just after it began.
 const GRACE: Duration = Duration::from_millis(750);
 
-/// What only eBPF can see. A queue is the address of its `amd_queue_t`.
+/// A hint tells an inspector what only eBPF can see. A queue is the address of its `amd_queue_t`.
 #[derive(Clone, Debug)]
 pub enum Hint {
-    /// It has just been made. The address is that of its write index, less 56.
+    /// An AQL queue has just been made. The address is that of its write index, less 56.
     ComputeQueue {
         address: u64,
     },
@@ -63,6 +65,7 @@ pub enum Hint {
     OverAdvance(OverAdvance),
 }
 
+/// These options say how long a [`dump`] takes, and whether it may pause threads.
 pub struct DumpOptions {
     /// How long to watch for progress.
     pub window: Duration,

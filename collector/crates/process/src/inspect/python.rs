@@ -14,8 +14,9 @@ const MAX_FRAMES: usize = 256;
 /// A running interpreter can change its frames under a reader.
 const ATTEMPTS: usize = 3;
 
+/// This is the Python stack of one thread.
 pub struct PythonThread {
-    /// As the process's own namespace has it.
+    /// The thread's id in the process's own namespace.
     pub inner_tid: u32,
     pub owns_gil: bool,
     pub frames: Vec<PythonFrame>,

@@ -28,6 +28,7 @@ const PROBES_PER_HINT: u8 = 20;
 /// For this long, an address space of the same size is taken to have the same queues.
 const SEARCH_LASTS: Duration = Duration::from_secs(10);
 
+/// A reader finds the queues of one process, follows their progress, and takes snapshots of it.
 pub struct Reader {
     target: ProcessHandle,
     memory: Memory,
@@ -55,7 +56,7 @@ struct Progress {
     since: Instant,
 }
 
-/// How a full look is to be taken.
+/// A request says how a snapshot is to be taken.
 #[derive(Clone)]
 pub struct SnapshotRequest {
     pub may_pause: bool,
@@ -186,7 +187,7 @@ impl Reader {
         }
     }
 
-    /// A few reads for each queue.
+    /// Notes the progress of each queue, which takes a few reads.
     pub fn poll(&mut self) {
         self.driver.listen();
         let traced = agent::Table::read(&self.memory, self.agent);
@@ -213,7 +214,7 @@ impl Reader {
             let poll = ring.poll(memory, traced.shadow(memory, address));
             match poll {
                 Some((position, outstanding)) => progress.advance(position, outstanding),
-                // Another may have taken its place.
+                // The queue is gone, and another may have taken its place.
                 None => drop(self.hinted.insert(address, 1)),
             }
             poll.is_some()

@@ -24,17 +24,18 @@ const SLEEP_TIMEOUT: Duration = Duration::from_millis(20);
 const LONGEST_STOP: Duration = Duration::from_millis(5);
 const POLL: Duration = Duration::from_micros(200);
 
+/// A snapshot is the state in which a thread that was running has been caught.
 pub enum Snapshot<'a> {
     Running(GeneralRegisters, Stack<'a>),
     /// It has fallen asleep since.
     Asleep(Sleep),
 }
 
-/// The running threads of one process.
+/// This takes snapshots of the running threads of one process.
 pub struct Runners<'a> {
     target: &'a ProcessHandle,
     memory: &'a Memory,
-    /// They are looked for when the first thread cannot be sampled.
+    /// The spinning threads are looked for only once a thread cannot be sampled.
     spinners: Option<Spinners>,
     /// Its own stop has made this thread look like one that sleeps.
     last_stopped: Option<u32>,

@@ -20,10 +20,10 @@ const PERIOD_NS: u64 = 20_000;
 /// The page that describes the ring comes before it.
 const PAGE_BYTES: usize = 4096;
 const RING_BYTES: usize = 2 * COPIED_BYTES as usize;
-/// Those of [`GeneralRegisters`].
+/// This selects the registers of [`GeneralRegisters`].
 const REGISTER_MASK: u64 = 0xff_01ff;
 
-/// In the order of the kernel's `perf_regs.h`.
+/// These are a thread's integer registers, in the order of the kernel's `perf_regs.h`.
 #[repr(C)]
 #[derive(Clone, Copy, FromBytes)]
 pub struct GeneralRegisters {
@@ -71,12 +71,14 @@ struct Header {
 
 const _: () = assert!(size_of::<Header>() == size_of::<perf::perf_event_header>());
 
+/// A sample holds a thread's registers and a copy of its stack, from one moment.
 pub struct Sample {
     pub registers: GeneralRegisters,
-    /// From the stack pointer up.
+    /// A copy of the stack, from the stack pointer up.
     pub stack: Vec<u8>,
 }
 
+/// A sampler is a perf event that takes one sample of one thread, and the ring that receives it.
 pub struct Sampler {
     ring: MmapRaw,
     _event: OwnedFd,

@@ -18,11 +18,12 @@ const FUTEX_WAITERS: u32 = 1 << 31;
 /// glibc's `pthread_rwlock_t` has its two futexes at these offsets, and its writer at 24.
 const RWLOCK_FUTEXES: [u64; 2] = [8, 12];
 
-/// The ids of a process's threads, by those in its own namespace.
+/// This maps the id of each thread in its process's own namespace to its id in ours.
 pub type Tids = BTreeMap<u32, u32>;
 
+/// A sleep is the system call that a thread is blocked in, and where the thread made it.
 pub struct Sleep {
-    /// Negative in a page fault.
+    /// The number of the system call, which is negative in a page fault.
     number: i64,
     arguments: [u64; 6],
     pub sp: u64,
@@ -30,7 +31,7 @@ pub struct Sleep {
 }
 
 impl Sleep {
-    /// None while the thread runs.
+    /// Returns `None` while the thread runs.
     pub fn of(target: &ProcessHandle, tid: u32) -> Option<Self> {
         let line = target.read(&format!("task/{tid}/syscall")).ok()?;
         let mut words = line.split_whitespace();

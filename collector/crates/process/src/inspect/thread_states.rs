@@ -13,11 +13,13 @@ use crate::select::cgroups;
 
 const MAX_THREADS: usize = 8192;
 
+/// These are the states of all the threads of one process, by their ids.
 pub struct ThreadStates {
     pid: u32,
     pub states: BTreeMap<u32, ThreadState>,
 }
 
+/// A state says whether one thread runs or sleeps, and since when.
 pub struct ThreadState {
     name: String,
     pub state: char,

@@ -21,12 +21,13 @@ const RUNNER_LOOKS: usize = 3;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
 
+/// This inspector fills in the stack and the wait of each thread of one process.
 pub struct ThreadInspector<'a> {
     pub target: &'a ProcessHandle,
     pub memory: &'a Memory,
     pub unwinder: Unwinder<'a>,
     pub tids: &'a Tids,
-    /// Those that the rings name.
+    /// The signals that packets in the rings name.
     pub known_signals: &'a BTreeSet<u64>,
     /// Why running threads are left alone, if they are.
     pub no_pause: Option<&'static str>,
@@ -84,7 +85,7 @@ impl ThreadInspector<'_> {
         thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
     }
 
-    /// Signals can share an event, so the stack has the first word.
+    /// Signals can share an event, so one that is on the stack is preferred.
     fn signal_with_event(&self, events: &[u32], words: Vec<u64>) -> Option<Wait> {
         let candidates = self
             .signals_in(words)

@@ -20,12 +20,14 @@ const MAX_CODE_OBJECTS: usize = 1 << 16;
 const MAX_URI_BYTES: usize = 16 << 10;
 const MAX_BYTES_OF_ALL_URIS: usize = 32 << 20;
 
+/// This is one entry in the runtime's list of code objects.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Loaded {
     pub load_delta: u64,
     pub uri: String,
 }
 
+/// A source is the file or the memory from which a code object was loaded.
 #[derive(Debug, PartialEq)]
 pub enum CodeSource {
     File { path: PathBuf, offset: u64 },
@@ -33,7 +35,8 @@ pub enum CodeSource {
 }
 
 impl Runtime {
-    /// Oldest first. A list that changes meanwhile may be cut short, and one that runs in a circle ends there.
+    /// Lists the code objects, oldest first. A list that changes meanwhile may be cut short, and
+    /// one that runs in a circle ends there.
     pub fn code_objects(&self, memory: &Memory) -> Vec<Loaded> {
         let mut next = memory
             .get::<DebugHead>(self.debug_head)

@@ -2,6 +2,7 @@
 
 use std::{sync::mpsc, thread, time::Duration};
 
+/// This error says that a process did not answer within the given time.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it did not answer within {}", humantime::format_duration(*.0))]
 pub struct Overdue(pub Duration);

@@ -14,7 +14,8 @@ use super::{ProcessHandle, is_kfd};
 /// No table or ring that we read comes near this.
 const MAX_READ_BYTES: u64 = 256 << 20;
 
-/// Reads through `/proc/PID/mem`, as `process_vm_readv` cannot reach the driver's buffers.
+/// This is a process's memory, with a list of its mappings. It is read through `/proc/PID/mem`, as
+/// `process_vm_readv` cannot reach the driver's buffers.
 pub struct Memory {
     file: File,
     maps: Vec<MemoryMap>,
@@ -36,7 +37,7 @@ impl ProcessHandle {
 }
 
 impl Memory {
-    /// In the order of their addresses.
+    /// The mappings, in the order of their addresses.
     pub fn maps(&self) -> &[MemoryMap] {
         &self.maps
     }
@@ -107,7 +108,7 @@ impl Memory {
     }
 }
 
-/// Doorbells and other registers.
+/// Whether a mapping is one of the driver's, which hold doorbells and other registers.
 pub fn is_driver(map: &MemoryMap) -> bool {
     matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path))
 }

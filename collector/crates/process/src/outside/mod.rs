@@ -48,6 +48,7 @@ const OTHER_KEPT_VARIABLES: [&str; 8] = [
 const MAX_OPEN_TRIES: usize = 1000;
 const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
 
+/// A handle gives access to the files and the memory of one process, with that process's rights.
 pub struct ProcessHandle {
     pid: u32,
     /// Holds its folder in `/proc` open, so it never comes to mean another process with the same pid.
@@ -137,7 +138,8 @@ impl ProcessHandle {
         self.rights.apply(|| self.open_system_file(path))
     }
 
-    /// The same with our own rights, for a path that the process has not chosen. Links cannot lead out of its root.
+    /// Like [`Self::open_file`], but with our own rights, for a path that the process has not
+    /// chosen. Links cannot lead out of its root.
     pub fn open_system_file(&self, path: &Path) -> io::Result<File> {
         let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
         let how = OpenHow::new()
@@ -169,7 +171,7 @@ pub fn path_of(file: &impl AsRawFd) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// The CPU time that this thread has used, by which looks that are merely nice to have are rationed.
+/// The CPU time that this thread has used, by which optional reads are rationed.
 pub fn thread_cpu_time() -> Duration {
     clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from)
 }

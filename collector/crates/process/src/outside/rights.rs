@@ -5,9 +5,9 @@ use std::{io, thread};
 use nix::{errno::Errno, unistd::geteuid};
 use procfs::process::Process;
 
-/// Who opens a process's files.
+/// These are the credentials with which a process's files are opened.
 pub enum Rights {
-    /// We have none that it lacks.
+    /// Our own will do, as we have no right that the process lacks.
     Ours,
     User {
         uid: u32,
@@ -48,7 +48,8 @@ impl Rights {
     }
 }
 
-/// For this thread alone, and for good. The C library's functions would change every thread.
+/// Takes on the credentials for this thread alone, and for good. The C library's functions would
+/// change every thread.
 fn assume(uid: u32, gid: u32, groups: &[u32]) -> io::Result<()> {
     const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
     let mut header = [CAPABILITY_VERSION_3, 0];

@@ -13,8 +13,9 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use super::{Memory, ProcessHandle, open_regular};
 use crate::elf;
 
+/// This is one copy of the HSA runtime's library, as a process has loaded it.
 pub struct Runtime {
-    /// As the process's maps show it.
+    /// The path, as the process's maps show it.
     pub path: PathBuf,
     /// The very file that is mapped, even if its path now names another.
     pub file: File,

@@ -17,7 +17,8 @@ const TICKS: u64 = 2;
 const LONGEST_WATCH: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(5);
 
-/// The threads that have been running for a while without sleeping, reading or writing.
+/// Spinners are the threads that have been running for a while without sleeping, reading or
+/// writing.
 pub struct Spinners(BTreeMap<u32, Calls>);
 
 /// What the kernel counts of a thread's system calls.

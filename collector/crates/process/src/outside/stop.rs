@@ -27,6 +27,7 @@ const RESTART_UNLESS_HANDLED: i64 = -514;
 const RESTART_BLOCK: i64 = -516;
 const SYSCALL_BYTES: u64 = 2;
 
+/// This error says why a thread could not be stopped, or is stopped no longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum StopError {
     #[error("it has a debugger, or may not be traced")]
@@ -50,14 +51,14 @@ pub enum StopError {
 /// Only the thread that has seized another may use ptrace on it.
 type Request = Box<dyn FnOnce(Pid) + Send>;
 
-/// The thread goes on when this is dropped.
+/// This guard keeps a thread stopped. The thread goes on when it is dropped.
 pub struct Stopped {
     pub registers: Registers,
     tracer: Option<(Sender<Request>, JoinHandle<()>)>,
 }
 
 impl Stopped {
-    /// The thread also goes on after `limit`, even if the caller is blocked.
+    /// Stops a thread. It goes on after `limit` at the latest, even if the caller is blocked.
     pub fn new(tid: u32, limit: Duration) -> Result<Self, StopError> {
         let (report, reports) = mpsc::channel();
         let (requests, requested) = mpsc::channel();

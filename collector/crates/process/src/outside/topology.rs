@@ -17,6 +17,7 @@ use super::ProcessHandle;
 const NODES: &str = "/sys/devices/virtual/kfd/kfd/topology/nodes";
 const MAX_NODES: u32 = 1024;
 
+/// This describes one GPU in the driver's topology.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
     /// What the driver's ioctls and files call it.
@@ -26,7 +27,7 @@ pub struct Gpu {
     pub properties: Arc<Properties>,
 }
 
-/// Each architecture once.
+/// The architectures of the GPUs, each once.
 pub fn targets(gpus: &[Gpu]) -> Vec<String> {
     gpus.iter()
         .map(|gpu| gpu.info.target.clone())
@@ -40,7 +41,7 @@ pub fn of_this_host() -> Vec<Gpu> {
 }
 
 impl ProcessHandle {
-    /// A container may have a view of its own.
+    /// The GPUs that the process sees, as a container may have a view of its own.
     pub fn gpus(&self) -> Vec<Gpu> {
         Some(read(|path| self.open_system_file(path)))
             .filter(|gpus| !gpus.is_empty())

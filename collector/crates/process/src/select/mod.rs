@@ -38,14 +38,15 @@ pub struct Selection {
     pub cgroup: Option<PathBuf>,
 }
 
-/// A process, told apart from a later one with its pid.
+/// A member is a selected process, told apart from a later one with its pid.
 #[derive(Clone, Copy, Debug, Eq, Hash, Ord, PartialEq, PartialOrd)]
 pub struct Member {
     pub pid: u32,
-    /// In clock ticks since boot.
+    /// When it started, in clock ticks since boot.
     pub start: u64,
 }
 
+/// A listing holds the selected processes that use a GPU at one moment.
 #[derive(Debug, Default)]
 pub struct Listing {
     /// Those that have the driver open, or that were asked for and may not be looked into. In order of pid.
@@ -54,7 +55,7 @@ pub struct Listing {
     pub hidden: usize,
 }
 
-/// A [`Selection`] that has been checked, and can be listed again and again.
+/// A selector is a [`Selection`] that has been checked, and can be listed again and again.
 pub struct Selector {
     whole_node: bool,
     /// The named processes, and every descendant seen so far: an orphan stays in its family.

@@ -17,6 +17,7 @@ use super::{
     walk::{self, Spot, Value},
 };
 
+/// A body is where a function's code is entered, and where it returns.
 pub struct Body {
     pub entry: u64,
     pub returns: Vec<u64>,

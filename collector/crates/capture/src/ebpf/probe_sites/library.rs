@@ -24,6 +24,7 @@ pub fn read(file: &File) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A library is the runtime's parsed ELF file, with its code at hand.
 pub struct Library<'a> {
     elf: ElfFile64<'a, LittleEndian>,
     pub code: Range<u64>,
@@ -56,7 +57,7 @@ impl<'a> Library<'a> {
             .then(|| address - self.code.start + self.code_offset)
     }
 
-    /// Ends at the first bytes that are no instruction.
+    /// Decodes from `address` on, up to the first bytes that are no instruction.
     pub fn instructions(&self, address: u64) -> impl Iterator<Item = Instruction> + use<'a> {
         let bytes = self
             .code_bytes
@@ -68,7 +69,8 @@ impl<'a> Library<'a> {
             .take_while(|instruction| !instruction.is_invalid())
     }
 
-    /// The library may be stripped, but it cannot do without its unwind tables.
+    /// The address after the function at `address`. The library may be stripped, but it cannot do
+    /// without its unwind tables.
     pub fn function_end(&self, address: u64) -> Result<u64> {
         let section = |name| {
             self.elf

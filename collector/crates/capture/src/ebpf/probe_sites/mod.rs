@@ -19,13 +19,16 @@ use gpu_trace_process::outside::{Memory, Runtime};
 
 use self::library::Library;
 
+/// A probe is an instruction to attach to, with the cookie that tells the kernel program what it
+/// is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Probe {
-    /// In the library's file.
+    /// The offset in the library's file.
     pub offset: u64,
     pub cookie: u64,
 }
 
+/// A plan lists the probes for one runtime, and what they will miss.
 pub struct Plan {
     pub doorbells: Vec<Probe>,
     pub functions: Vec<Probe>,
@@ -33,7 +36,7 @@ pub struct Plan {
     pub gaps: Vec<String>,
 }
 
-/// These need no process.
+/// The probes on the doorbell writes, which can be found without a process.
 pub fn doorbells(file: &File) -> Result<Vec<Probe>> {
     let bytes = library::read(file)?;
     let library = Library::parse(&bytes)?;
@@ -93,7 +96,7 @@ pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
         Site::Frozen { debug_head },
     )];
     for (name, on_entry, on_return) in calls.into_iter().chain(loads) {
-        // Older runtimes lack some.
+        // Older runtimes lack some of the functions.
         let Some(export) = library.export(name) else {
             continue;
         };
@@ -112,7 +115,7 @@ pub fn plan(runtime: &Runtime, memory: &Memory) -> Result<Plan> {
     })
 }
 
-/// One for each address, as several ways can lead to the same code.
+/// Makes one probe for each address, as several ways can lead to the same code.
 fn probes(library: &Library, sites: Vec<(u64, Site)>) -> Vec<Probe> {
     let probe = |(address, site): (u64, Site)| {
         let offset = library

@@ -8,7 +8,7 @@ use iced_x86::{
 
 const MAX_STEPS: usize = 64;
 
-/// What is known of a register.
+/// A value is what is known of a register.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     Unknown,
@@ -17,6 +17,7 @@ pub enum Value {
     Address(u64),
 }
 
+/// A spot is an instruction that the walk has reached, with what the registers hold there.
 #[derive(Clone, Copy, Debug)]
 pub struct Spot {
     pub address: u64,

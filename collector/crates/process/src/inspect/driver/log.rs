@@ -23,12 +23,12 @@ const LOG: &str = "/dev/kmsg";
 const MAX_LOG_BYTES: usize = 32 << 20;
 const MAX_EVENTS: usize = 32;
 
-/// Whom the lines must be about.
+/// This identifies the process that the log's lines must be about.
 struct Subject {
     pid: u32,
     /// When it started, and the present, on the log's clock.
     lifetime: (Duration, Duration),
-    /// As the log names PCI devices.
+    /// Its GPUs, as the log names PCI devices.
     devices: Vec<String>,
 }
 

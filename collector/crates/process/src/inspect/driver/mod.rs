@@ -20,6 +20,8 @@ use crate::{
 
 const MAX_QUEUES: usize = 4096;
 
+/// This is the source of what the driver says about one process: its files in sysfs, its events and
+/// its log.
 pub struct DriverState {
     /// The process's folder in sysfs.
     folder: PathBuf,
@@ -44,7 +46,8 @@ impl DriverState {
         self.listener.iter_mut().for_each(smi::Listener::drain);
     }
 
-    /// A container may have a view of its own, or none.
+    /// Reads a number from the process's folder in sysfs. A container may have a view of its own,
+    /// or none.
     fn number(&self, target: &ProcessHandle, name: &str) -> Option<u64> {
         let path = self.folder.join(name);
         let file = target
@@ -81,7 +84,7 @@ impl DriverState {
             .collect()
     }
 
-    /// Unknown unless every GPU has the number.
+    /// The sum of a number over the GPUs, which is unknown unless each of them has it.
     fn total(&self, target: &ProcessHandle, gpus: &[&Gpu], name: &str) -> Option<u64> {
         let each = gpus
             .iter()
@@ -93,7 +96,7 @@ impl DriverState {
         self.total(target, &self.used(target), "cu_occupancy")
     }
 
-    /// Also returns what could not be seen.
+    /// Returns the driver's evidence, and what could not be seen.
     pub fn read(&self, target: &ProcessHandle, memory: &Memory) -> (Driver, Vec<String>) {
         let used = self.used(target);
         let occupancy = self.total(target, &used, "cu_occupancy");

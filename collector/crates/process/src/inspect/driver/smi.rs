@@ -24,7 +24,7 @@ const VM_FAULT: u8 = 1;
 const PRE_RESET: u8 = 3;
 const EVICTION: u8 = SmiEventKind::Eviction as u8;
 const RESTORE: u8 = SmiEventKind::Restore as u8;
-/// Needs root.
+/// Asking for the events of all processes needs root.
 const ALL_PROCESSES: u8 = 64;
 const TRIGGERS: [&str; 6] = [
     "SVM",
@@ -37,7 +37,7 @@ const TRIGGERS: [&str; 6] = [
 const MAX_EVENTS: usize = 32;
 const MAX_BYTES_AT_ONCE: u64 = 64 << 10;
 
-/// Keeps the last events that concern one process.
+/// A listener keeps the last events that concern one process.
 pub struct Listener {
     pid: u32,
     opened: Receiver<Stream>,
@@ -45,11 +45,11 @@ pub struct Listener {
     events: VecDeque<(Instant, u32, DriverEvent)>,
 }
 
-/// The events of one GPU.
+/// A stream gives the events of one GPU, as lines of text.
 pub struct Stream {
     pub file: File,
     gpu_id: u32,
-    /// The start of a line.
+    /// The start of a line whose end has not come yet.
     text: Vec<u8>,
 }
 
@@ -85,7 +85,7 @@ impl Listener {
             .drain(..self.events.len().saturating_sub(MAX_EVENTS));
     }
 
-    /// Those on some GPUs.
+    /// The events that have happened on these GPUs.
     pub fn events(&self, gpu_ids: &[u32]) -> impl Iterator<Item = DriverEvent> {
         let events = self
             .events
@@ -98,7 +98,7 @@ impl Listener {
     }
 }
 
-/// Ours, or else that of a process.
+/// Opens the driver's device node: ours, or else that of the process.
 pub fn open_driver(pid: u32) -> io::Result<File> {
     let open = |path: &str| File::options().read(true).write(true).open(path);
     open("/dev/kfd").or_else(|_| open(&format!("/proc/{pid}/root/dev/kfd")))

@@ -33,11 +33,11 @@ const OTHER_SYSTEM_LIBRARIES: [&str; 7] = [
     "[vdso]",
 ];
 
-/// Unwinds the stacks of one process.
+/// An unwinder walks the stacks of one process, and names their frames.
 pub struct Unwinder<'a> {
     target: &'a ProcessHandle,
     memory: &'a Memory,
-    /// By the start of their mapping.
+    /// The modules that have been met, by the start of their mapping.
     modules: HashMap<u64, Option<Shared>>,
 }
 
@@ -45,14 +45,14 @@ pub struct Unwinder<'a> {
 struct CodeAddress {
     module: Shared,
     name: String,
-    /// In the module's file.
+    /// The address in the module's file.
     address: u64,
     load_delta: u64,
 }
 
 /// What the instruction before a return address calls.
 enum Callee {
-    /// At this address in the caller's file.
+    /// It calls this address in the caller's file.
     Local(u64),
     Import(String),
     Unknown,
@@ -73,7 +73,7 @@ impl<'a> Unwinder<'a> {
         }
     }
 
-    /// Innermost first, each with its stack pointer.
+    /// The frames of a stack, innermost first, each with its stack pointer.
     pub fn frames(&mut self, mut registers: Registers, stack: &Stack) -> Vec<(Frame, u64)> {
         let mut frames: Vec<(Frame, u64)> = Vec::new();
         // A return address may already belong to the next function.

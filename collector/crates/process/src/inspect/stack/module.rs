@@ -30,6 +30,8 @@ const LAYERS: [(&str, Layer); 5] = [
     ("OnLoad", Layer::Agent),
 ];
 
+/// A module holds what unwinding and naming need of one ELF file. That of a file that cannot be
+/// read is empty.
 #[derive(Default)]
 pub struct Module {
     pub layer: Layer,
@@ -38,13 +40,15 @@ pub struct Module {
     eh_frame_hdr: (u64, Vec<u8>),
     /// The names of both symbol tables, one after the other.
     strings: Vec<u8>,
-    /// In the order of their addresses, each with where its name is.
+    /// The functions in the order of their addresses, each with the position of its name in
+    /// `strings`.
     functions: Vec<(Range<u64>, usize)>,
-    /// By the address of their slot in the global offset table.
+    /// The position of each import's name in `strings`, by the address of its slot in the global
+    /// offset table.
     imports: HashMap<u64, usize>,
 }
 
-/// A module that is read once for all the processes that are being looked at.
+/// A shared module is read once for all the processes that are being inspected.
 pub type Shared = Arc<OnceLock<Module>>;
 
 impl Module {

@@ -9,9 +9,10 @@ pub const COPIED_BYTES: u64 = 32 << 10;
 /// A leaf function may keep what it saved below the stack pointer.
 const RED_ZONE: u64 = 128;
 
-/// A stack, whose innermost part is a copy: that is what changes when its thread goes on.
+/// This gives the words of a thread's stack. The innermost part is a copy, as that is what changes
+/// when the thread goes on.
 pub struct Stack<'a> {
-    /// Has the rest, unless the thread has long moved on.
+    /// The process's memory has the rest of the stack, unless the thread has long moved on.
     memory: Option<&'a Memory>,
     start: u64,
     copy: Vec<u8>,
@@ -31,7 +32,7 @@ impl<'a> Stack<'a> {
         }
     }
 
-    /// For a copy that starts at the stack pointer.
+    /// Takes a copy that starts at the stack pointer.
     pub fn with_copy(memory: &'a Memory, sp: u64, copy: Vec<u8>) -> Self {
         Self {
             memory: Some(memory),
@@ -61,6 +62,7 @@ impl<'a> Stack<'a> {
     }
 }
 
+/// These are the registers that unwinding follows from one frame to the next.
 #[derive(Clone, Copy, Debug)]
 pub struct Registers {
     pub pc: u64,
@@ -71,6 +73,7 @@ pub struct Registers {
     pub bx: Option<u64>,
 }
 
+/// A step is the result of unwinding one frame.
 pub enum Step {
     Caller(Registers),
     /// The frame of a signal handler's return, above which the thread was interrupted anywhere.
@@ -133,7 +136,7 @@ pub fn step(module: &Module, address: u64, now: Registers, stack: &Stack) -> Opt
     }))
 }
 
-/// For code that has no table, or one that takes more than arithmetic.
+/// Steps by the frame pointer, for code that has no table, or one that takes more than arithmetic.
 pub fn by_frame_pointer(now: Registers, stack: &Stack) -> Option<Step> {
     let bp = now.bp.filter(|&bp| bp >= now.sp)?;
     let pc = stack.word(bp.checked_add(8)?)?;
