@@ -66,7 +66,9 @@ impl<'a> Leases<'a> {
 
     /// Only an agent that is neither sampling nor counting may call this.
     pub fn forget_claims(self) {
-        self.0[1..].iter().for_each(|word| word.store(0, Relaxed));
+        for word in &self.0[1..] {
+            word.store(0, Relaxed);
+        }
     }
 
     /// Finds or makes the claim for a GPU. Only one thread of the agent may call this at a time.

@@ -228,7 +228,8 @@ mod tests {
     }
 
     fn drain(reader: &mut Reader, ring: Ring) -> Vec<(u64, Vec<u8>)> {
-        let (mut buffer, mut records) = ([0; MAX_RECORD_BYTES + 1], Vec::new());
+        let mut buffer = [0; MAX_RECORD_BYTES + 1];
+        let mut records = Vec::new();
         reader.catch_up(ring).unwrap();
         while let Some((kind, bytes)) = reader.next(ring, &mut buffer).unwrap() {
             assert_eq!(Kind::from_byte(kind), Some(Kind::CodeLoaded));
@@ -243,7 +244,8 @@ mod tests {
     #[test]
     fn records_survive_wrapping() {
         let memory = memory(16);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
         assert_eq!(drain(&mut reader, ring), []);
         for number in 0..100 {
             let tail = vec![number as u8; number as usize];
@@ -255,7 +257,8 @@ mod tests {
     #[test]
     fn a_full_ring_drops_and_counts() {
         let memory = memory(16);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
         assert_eq!((0..11).filter(|&number| push(ring, number, &[])).count(), 8);
         assert_eq!(ring.dropped(), 3);
         assert_eq!(
@@ -269,7 +272,9 @@ mod tests {
     fn a_later_reader_gets_none_of_an_earlier_ones_records_or_losses() {
         let memory = memory(16);
         let ring = Ring::new(&memory).unwrap();
-        (0..11).for_each(|number| _ = push(ring, number, &[]));
+        for number in 0..11 {
+            push(ring, number, &[]);
+        }
         ring.restart();
         assert!(push(ring, 11, &[]));
         assert_eq!(
@@ -281,7 +286,8 @@ mod tests {
     #[test]
     fn a_killed_writer_costs_only_its_own_record() {
         let memory = memory(16);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
         push(ring, 1, &[]);
         ring.claim(5).unwrap();
         push(ring, 2, b"after");
@@ -294,7 +300,8 @@ mod tests {
     #[test]
     fn scribbles_are_refused() {
         let memory = memory(16);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
         push(ring, 1, &[]);
         ring.word(0).fetch_or(0xffff, Relaxed);
         reader.catch_up(ring).unwrap();
@@ -310,7 +317,8 @@ mod tests {
     fn concurrent_writers_keep_their_order() {
         const EACH: u64 = 20_000;
         let memory = memory(1024);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
         std::thread::scope(|scope| {
             for writer in 0..4 {
                 scope.spawn(move || {
@@ -321,7 +329,8 @@ mod tests {
                     }
                 });
             }
-            let (mut next, mut out_of_order) = ([0; 4], 0);
+            let mut next = [0; 4];
+            let mut out_of_order = 0;
             while next.iter().sum::<u64>() < 4 * EACH {
                 for (number, tail) in drain(&mut reader, ring) {
                     out_of_order += u32::from(number != next[usize::from(tail[0])]);

@@ -40,15 +40,20 @@ proptest! {
 
     #[test]
     fn it_is_a_queue_that_counts_what_does_not_fit(steps in steps()) {
-        let (memory, mut buffer) = (memory(), [0; MAX_RECORD_BYTES + 1]);
-        let (ring, mut reader) = (Ring::new(&memory).unwrap(), Reader::default());
-        let (mut model, mut dropped) = (VecDeque::<Vec<u8>>::new(), 0);
+        let memory = memory();
+        let mut buffer = [0; MAX_RECORD_BYTES + 1];
+        let ring = Ring::new(&memory).unwrap();
+        let mut reader = Reader::default();
+        let mut model = VecDeque::<Vec<u8>>::new();
+        let mut dropped = 0;
         for (load_delta, step) in (0u64..).zip(steps) {
             if let Step::Push(tail) = step {
                 let record = [&load_delta.to_ne_bytes()[..], &tail].concat();
                 let fits = model.iter().chain([&record]).map(|it| 1 + it.len().div_ceil(8)).sum::<usize>() <= WORDS;
                 prop_assert_eq!(ring.push(&CodeLoaded { load_delta }, &tail), fits);
-                model.extend(fits.then_some(record));
+                if fits {
+                    model.push_back(record);
+                }
                 dropped += u64::from(!fits);
             } else {
                 reader.catch_up(ring).unwrap();
@@ -64,11 +69,17 @@ proptest! {
         tails in vec(vec(any::<u8>(), 0..40), 0..8),
         scribbles in vec((0..COUNTER_WORDS + WORDS, prop_oneof![0..64u64, any::<u64>(), Just(u64::MAX)]), 1..12),
     ) {
-        let (memory, mut buffer) = (memory(), [0; MAX_RECORD_BYTES + 1]);
+        let memory = memory();
+        let mut buffer = [0; MAX_RECORD_BYTES + 1];
         let ring = Ring::new(&memory).unwrap();
-        tails.iter().for_each(|tail| _ = ring.push(&CodeLoaded { load_delta: 0 }, tail));
-        scribbles.into_iter().for_each(|(at, bits)| _ = memory[at].fetch_xor(bits, Relaxed));
-        let (mut reader, mut words) = (Reader::new(ring), 0);
+        for tail in &tails {
+            ring.push(&CodeLoaded { load_delta: 0 }, tail);
+        }
+        for (at, bits) in scribbles {
+            memory[at].fetch_xor(bits, Relaxed);
+        }
+        let mut reader = Reader::new(ring);
+        let mut words = 0;
         let mut goes_on = reader.catch_up(ring).is_ok();
         while goes_on {
             match reader.next(ring, &mut buffer) {

@@ -181,17 +181,15 @@ impl Tracees {
     }
 
     pub fn hurry_agents(&self) {
-        self.live
-            .values()
-            .filter_map(|tracee| tracee.link.as_ref())
-            .for_each(Link::hurry);
+        for link in self.live.values().filter_map(|tracee| tracee.link.as_ref()) {
+            link.hurry();
+        }
     }
 
     pub fn stop_agents(&self) {
-        self.live
-            .values()
-            .filter_map(|tracee| tracee.link.as_ref())
-            .for_each(Link::stop);
+        for link in self.live.values().filter_map(|tracee| tracee.link.as_ref()) {
+            link.stop();
+        }
     }
 
     pub fn has_agent_in(&self, states: &[State]) -> bool {

@@ -147,10 +147,8 @@ fn output(mut command: Command, input: &[u8]) -> Result<String> {
         Ok(set_no_new_privs()?)
     };
     // SAFETY: it only makes system calls.
-    let (mut child, start) = (
-        unsafe { command.pre_exec(drop_the_rest) }.spawn()?,
-        Instant::now(),
-    );
+    let mut child = unsafe { command.pre_exec(drop_the_rest) }.spawn()?;
+    let start = Instant::now();
     while child.try_wait()?.is_none() && start.elapsed() < TOOL_TIMEOUT {
         sleep(Duration::from_millis(2));
     }

@@ -56,8 +56,9 @@ impl Direct {
             ));
         } else if kind == Kind::CallExit {
             let exit = CallExit::read_from_bytes(body).ok()?;
-            self.created
-                .extend(NewQueue::of(&exit).map(|queue| (exit.tid, queue.address)));
+            if let Some(queue) = NewQueue::of(&exit) {
+                self.created.insert(exit.tid, queue.address);
+            }
             let address = (exit.call == Function::QueueCreate as u32)
                 .then(|| self.created.remove(&exit.tid))??;
             let found = context.tracees.look(context.pid, move |target| {

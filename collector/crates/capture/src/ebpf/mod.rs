@@ -398,9 +398,11 @@ impl Lookups {
             match tracees.look(pid, move |target| {
                 catch_up::packets(target, address, doorbells)
             }) {
-                Ok(packets) => packets
-                    .iter()
-                    .for_each(|packet| events.record(Source::Ebpf, pid, packet)),
+                Ok(packets) => {
+                    for packet in &packets {
+                        events.record(Source::Ebpf, pid, packet);
+                    }
+                }
                 Err(error) => events.remark(missed_launches(pid, &error)),
             }
         }

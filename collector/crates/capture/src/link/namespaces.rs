@@ -64,11 +64,13 @@ impl Namespaces {
                 (&mut record.tid, Some(&mut record.time))
             }),
             // This record starts with its time.
-            Kind::Published => bytes.first_chunk_mut().into_iter().for_each(|time| {
-                *time = u64::from_ne_bytes(*time)
-                    .saturating_sub_signed(self.clock_offset)
-                    .to_ne_bytes();
-            }),
+            Kind::Published => {
+                if let Some(time) = bytes.first_chunk_mut() {
+                    *time = u64::from_ne_bytes(*time)
+                        .saturating_sub_signed(self.clock_offset)
+                        .to_ne_bytes();
+                }
+            }
             Kind::Marker => self.edit(bytes, |record: &mut Marker| {
                 (&mut record.tid, Some(&mut record.time))
             }),

@@ -21,10 +21,8 @@ pub struct CopyRing {
 impl CopyRing {
     /// The read and the write index, unless the queue is gone.
     pub(super) fn indices(&self, memory: &Memory) -> Option<(u64, u64)> {
-        let (read, write): (u64, u64) = (
-            memory.get(self.read_pointer).ok()?,
-            memory.get(self.write_pointer).ok()?,
-        );
+        let read = memory.get(self.read_pointer).ok()?;
+        let write = memory.get(self.write_pointer).ok()?;
         self.bytes.is_power_of_two().then_some((read, write))
     }
 
@@ -105,7 +103,9 @@ fn decode(mut words: &[u32], mut index: u64) -> (Vec<(u64, CopyCommand)>, bool) 
         let Some((packet, rest)) = words.split_at_checked(length) else {
             break;
         };
-        commands.extend(command(packet).map(|command| (index, command)));
+        if let Some(command) = command(packet) {
+            commands.push((index, command));
+        }
         words = rest;
         index = index.wrapping_add(4 * length as u64);
     }

@@ -54,8 +54,9 @@ pub fn compute_queues(target: &ProcessHandle, memory: &Memory) -> Vec<u64> {
 
 impl Found {
     fn probe(&mut self, memory: &Memory, page: u64) {
-        self.compute
-            .extend(Ring::at(memory, page).map(|ring| (page, ring)));
+        if let Some(ring) = Ring::at(memory, page) {
+            self.compute.insert(page, ring);
+        }
     }
 
     /// An engine is met again through pointers into its middle, from where its ring may be out of sight.

@@ -94,22 +94,18 @@ impl Reader {
         let memory = target.memory()?;
         let driver = driver::DriverState::new(&target, listens);
         let now = Instant::now();
-        let (agent, compute, copy, hinted, announced) = Default::default();
-        let runtimes = Vec::new();
-        let launch_history = LaunchHistory::default();
-        let searched = (now, 0);
         let mut reader = Self {
             target,
             memory,
-            runtimes,
+            runtimes: Vec::new(),
             driver,
-            agent,
-            compute,
-            copy,
-            hinted,
-            announced,
-            launch_history,
-            searched,
+            agent: None,
+            compute: BTreeMap::new(),
+            copy: BTreeMap::new(),
+            hinted: BTreeMap::new(),
+            announced: BTreeMap::new(),
+            launch_history: LaunchHistory::default(),
+            searched: (now, 0),
             since: now,
         };
         reader.search()?;
@@ -205,8 +201,9 @@ impl Reader {
         let memory = &self.memory;
         self.hinted.retain(|&address, probes| {
             let ring = Ring::at(memory, address);
-            self.compute
-                .extend(ring.map(|ring| (address, (ring, Progress::new()))));
+            if let Some(ring) = ring {
+                self.compute.insert(address, (ring, Progress::new()));
+            }
             *probes -= 1;
             ring.is_none() && *probes > 0
         });
@@ -418,10 +415,10 @@ impl Reader {
             .not_seen
             .extend(thread_inspector.snapshot(&mut process.threads));
         for thread in &process.threads {
-            if let Some(Wait::Signal { handle, .. }) = thread.wait {
-                process
-                    .signals
-                    .extend(signals::read(memory, handle).map(|signal| (handle, signal.value)));
+            if let Some(Wait::Signal { handle, .. }) = thread.wait
+                && let Some(signal) = signals::read(memory, handle)
+            {
+                process.signals.insert(handle, signal.value);
             }
         }
         process.forked = self.is_forked(&process);

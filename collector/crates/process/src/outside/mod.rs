@@ -258,7 +258,11 @@ mod tests {
                     .and_then(|()| std::fs::rename(&other, &one))
                     .unwrap()
             };
-            let renamer = scope.spawn(move || (0..2000).for_each(|_| swap()));
+            let renamer = scope.spawn(move || {
+                for _ in 0..2000 {
+                    swap();
+                }
+            });
             while !renamer.is_finished() {
                 target.open_file(&inner.join("../file")).unwrap();
             }

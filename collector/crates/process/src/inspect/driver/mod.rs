@@ -43,7 +43,9 @@ impl DriverState {
     }
 
     pub fn listen(&mut self) {
-        self.listener.iter_mut().for_each(smi::Listener::drain);
+        if let Some(listener) = &mut self.listener {
+            listener.drain();
+        }
     }
 
     /// Reads a number from the process's folder in sysfs. A container may have a view of its own,
