@@ -86,7 +86,7 @@ impl Tracees {
             },
         );
         let (info, gpus) = self
-            .look(pid, |target| Ok((target.info().ok(), target.gpus())))
+            .read_process(pid, |target| Ok((target.info().ok(), target.gpus())))
             .unwrap_or_else(|_| (None, topology::of_this_host()));
         let info = info.map_or(fallback, |info| ProcessInfo {
             start: on_host_clock(info.start),
@@ -206,17 +206,17 @@ impl Tracees {
     }
 
     /// Reads a process, with a deadline. A process that misses it is not read again.
-    pub fn look<T: Send + 'static>(
+    pub fn read_process<T: Send + 'static>(
         &mut self,
         pid: u32,
-        look: impl FnOnce(&ProcessHandle) -> Result<T> + Send + 'static,
+        read: impl FnOnce(&ProcessHandle) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let tracee = self.live.get_mut(&pid).context("it has ended")?;
         let target = tracee
             .target
             .clone()
             .context("it has ended, or cannot be read")?;
-        deadline::within(READ_TIMEOUT, move || look(&target))
+        deadline::within(READ_TIMEOUT, move || read(&target))
             .inspect_err(|_| tracee.target = None)?
     }
 

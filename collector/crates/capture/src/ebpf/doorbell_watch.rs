@@ -21,7 +21,7 @@ use crate::{
 
 /// This chooses which queues of one process get watchpoints.
 #[derive(Default)]
-pub struct Direct {
+pub struct DoorbellWatch {
     watchpoints: Watchpoints,
     /// The newest queue of each thread. `hsa_queue_create` may make the runtime's own first.
     created: HashMap<u32, u64>,
@@ -35,7 +35,7 @@ pub struct Context<'a> {
     pub events: &'a mut Events,
 }
 
-impl Direct {
+impl DoorbellWatch {
     pub fn record(&mut self, kind: Kind, body: &[u8], context: Context) -> Option<()> {
         if kind == Kind::CallEnter {
             let enter = CallEnter::read_from_bytes(body)
@@ -61,7 +61,7 @@ impl Direct {
             }
             let address = (exit.call == Function::QueueCreate as u32)
                 .then(|| self.created.remove(&exit.tid))??;
-            let found = context.tracees.look(context.pid, move |target| {
+            let found = context.tracees.read_process(context.pid, move |target| {
                 Ok(vec![Doorbell::of(&target.memory()?, address)?])
             });
             let Context {
@@ -81,7 +81,7 @@ impl Direct {
             );
             // The program has had the queue for a moment already.
             let packets = tracees
-                .look(pid, move |target| catch_up::packets(target, address, now()))
+                .read_process(pid, move |target| catch_up::packets(target, address, now()))
                 .ok()?;
             for packet in packets.iter() {
                 events.record(Source::Ebpf, pid, packet);
@@ -93,7 +93,7 @@ impl Direct {
     /// Watches a queue that was made before `hsa_queue_create` had its probes, and so may be the
     /// program's or the runtime's.
     pub fn watch_early(&mut self, address: u64, context: Context) {
-        let found = context.tracees.look(context.pid, move |target| {
+        let found = context.tracees.read_process(context.pid, move |target| {
             Doorbell::of(&target.memory()?, address)
         });
         self.watch(
@@ -104,7 +104,7 @@ impl Direct {
 
     /// Watches the queues that are older than the recording. The runtime's own are the oldest.
     pub fn watch_existing(&mut self, context: Context) {
-        let found = context.tracees.look(context.pid, |target| {
+        let found = context.tracees.read_process(context.pid, |target| {
             let memory = target.memory()?;
             let queues = inspect::compute_queues(target, &memory).into_iter();
             let doorbells = queues.filter_map(|queue| Doorbell::of(&memory, queue).ok());

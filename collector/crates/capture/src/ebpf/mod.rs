@@ -46,7 +46,7 @@ pub use detail::Detail;
 pub use probe_sites::tables;
 
 use self::{
-    doorbell_watch::Direct,
+    doorbell_watch::DoorbellWatch,
     programs::Programs,
     runtimes::{Runtimes, Since},
 };
@@ -78,7 +78,7 @@ struct Observed {
     /// `None` while its runtime has no probes.
     probed_since: Option<Since>,
     has_remark: bool,
-    direct: Direct,
+    watch: DoorbellWatch,
     /// The pieces so far of code objects that exist only in memory, by load delta.
     images: HashMap<u64, Vec<u8>>,
 }
@@ -158,7 +158,7 @@ impl EbpfSource {
         );
         self.lookups.insist_on_probes(pid, tracees, events);
         self.lookups
-            .with_direct(pid, tracees, events, Direct::watch_existing);
+            .with_doorbell_watch(pid, tracees, events, DoorbellWatch::watch_existing);
     }
 
     /// Waits for a record that should not wait for the next tick.
@@ -280,8 +280,8 @@ impl Lookups {
             }
             _ => {
                 events.record_bytes(Source::Ebpf, pid, kind, body);
-                self.with_direct(pid, tracees, events, |direct, context| {
-                    _ = direct.record(kind, body, context)
+                self.with_doorbell_watch(pid, tracees, events, |watch, context| {
+                    _ = watch.record(kind, body, context)
                 });
                 let exit =
                     (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
@@ -329,7 +329,7 @@ impl Lookups {
         if self.programs.detail == Detail::Queues {
             return;
         }
-        let loaded = tracees.look(pid, |target| {
+        let loaded = tracees.read_process(pid, |target| {
             let memory = target.memory()?;
             Ok(Vec::from_iter(
                 target
@@ -395,7 +395,7 @@ impl Lookups {
             return;
         };
         if time < doorbells {
-            match tracees.look(pid, move |target| {
+            match tracees.read_process(pid, move |target| {
                 catch_up::packets(target, address, doorbells)
             }) {
                 Ok(packets) => {
@@ -407,24 +407,24 @@ impl Lookups {
             }
         }
         if time < functions {
-            self.with_direct(pid, tracees, events, |direct, context| {
-                direct.watch_early(address, context)
+            self.with_doorbell_watch(pid, tracees, events, |watch, context| {
+                watch.watch_early(address, context)
             });
         }
     }
 
-    fn with_direct(
+    fn with_doorbell_watch(
         &mut self,
         pid: u32,
         tracees: &mut Tracees,
         events: &mut Events,
-        act: impl FnOnce(&mut Direct, doorbell_watch::Context),
+        act: impl FnOnce(&mut DoorbellWatch, doorbell_watch::Context),
     ) {
         if self.watchpoint.is_some()
             && let Some(process) = self.processes.get_mut(&pid)
         {
             act(
-                &mut process.direct,
+                &mut process.watch,
                 doorbell_watch::Context {
                     pid,
                     tracees,
@@ -463,7 +463,7 @@ fn name_kernels(
     let load_delta = code.load_delta;
     let uri = code.uri.clone();
     let symbols = copied.map_or_else(
-        || tracees.look(pid, move |target| target.symbols(&code)),
+        || tracees.read_process(pid, move |target| target.symbols(&code)),
         Ok,
     );
     if let Err(error) = &symbols {

@@ -69,10 +69,10 @@ pub fn candidates(target: &ProcessHandle) -> Result<Vec<(SafePoint, u32)>> {
         .tasks()?
         .flatten()
         .map(|task| task.tid as u32);
-    let place = |tid| Some((SafePoint::of_thread(target, tid)?, tid));
-    let mut found: Vec<_> = tids.filter_map(place).collect();
+    let point = |tid| Some((SafePoint::of_thread(target, tid)?, tid));
+    let mut found: Vec<_> = tids.filter_map(point).collect();
     // While the main thread is traced, even the signals that the process ignores wake its threads.
-    found.sort_by_key(|&(place, tid)| (tid == target.pid(), place, tid));
+    found.sort_by_key(|&(point, tid)| (tid == target.pid(), point, tid));
     Ok(found)
 }
 
@@ -80,15 +80,15 @@ pub fn candidates(target: &ProcessHandle) -> Result<Vec<(SafePoint, u32)>> {
 /// `spinners` is filled in for the first that runs.
 pub fn stop_at(
     target: &ProcessHandle,
-    place: SafePoint,
+    point: SafePoint,
     tid: u32,
     spinners: &OnceCell<Spinners>,
 ) -> Result<Stopped, StopError> {
-    let is_busy = place == SafePoint::Runs
+    let is_busy = point == SafePoint::Runs
         && !spinners
             .get_or_init(|| Spinners::find(target))
             .include(target, tid);
-    if is_busy || SafePoint::of_thread(target, tid) != Some(place) {
+    if is_busy || SafePoint::of_thread(target, tid) != Some(point) {
         return Err(StopError::Busy);
     }
     // There is no limit, as the thread must not go on while its stack is written to.
@@ -140,11 +140,11 @@ impl Injection<'_> {
             .memory
             .mapping(rip)
             .is_some_and(|map| map.pathname == MMapPath::Path(self.runtime.path.clone()));
-        let place = match orig_rax.cast_signed() {
+        let point = match orig_rax.cast_signed() {
             ..0 => is_in_runtime.then_some(SafePoint::Runs),
             number => SafePoint::of_call(number, rsi).filter(|_| self.glibc.contains(rip)),
         };
-        let place = place.context("each had moved on")?;
+        let point = point.context("each had moved on")?;
 
         // A coroutine's stack may be tiny. glibc keeps a thread's own data at the top of its stack.
         let stack = self.memory.mapping(rsp).context("each had moved on")?;
@@ -154,7 +154,7 @@ impl Injection<'_> {
         ensure!(has_room, "their stacks are too small");
 
         // A signal handler may have interrupted anything. None can call the runtime.
-        if place != SafePoint::WaitsForGpu {
+        if point != SafePoint::WaitsForGpu {
             let stack = self
                 .memory
                 .bytes(rsp & !7, (top - (rsp & !7)).min(MAX_STACK_SEARCHED))?;
@@ -180,10 +180,10 @@ mod tests {
 
     #[test]
     fn only_known_waits_are_safe() {
-        let place = |call| SafePoint::of_line(&format!("{call} 0x0 0x0 0x0 0x0 0x7ffc 0x7f00\n"));
-        assert_eq!(place("16 0x3 0xc0184b0c"), Some(SafePoint::WaitsForGpu));
-        assert_eq!(place("202 0x5500 0x189"), Some(SafePoint::WaitsForThread));
-        assert_eq!(place("230 0x0 0x0"), Some(SafePoint::Sleeps));
+        let point = |call| SafePoint::of_line(&format!("{call} 0x0 0x0 0x0 0x0 0x7ffc 0x7f00\n"));
+        assert_eq!(point("16 0x3 0xc0184b0c"), Some(SafePoint::WaitsForGpu));
+        assert_eq!(point("202 0x5500 0x189"), Some(SafePoint::WaitsForThread));
+        assert_eq!(point("230 0x0 0x0"), Some(SafePoint::Sleeps));
         assert_eq!(SafePoint::of_line("running\n"), Some(SafePoint::Runs));
         // Another ioctl, a mutex, read, epoll_wait, pause, and a page fault.
         for call in [
@@ -194,7 +194,7 @@ mod tests {
             "34 0x0 0x0",
             "-1 0x7ffc 0x1",
         ] {
-            assert_eq!(place(call), None, "{call}");
+            assert_eq!(point(call), None, "{call}");
         }
     }
 }

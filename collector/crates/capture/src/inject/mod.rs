@@ -32,11 +32,11 @@ use crate::{
 };
 
 /// How long a safe thread is looked for.
-const SEARCH: Duration = Duration::from_secs(1);
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(1);
 /// Only after this long are running threads stopped, to see where they are.
 const SEARCH_AMONG_SLEEPERS: Duration = Duration::from_millis(50);
 /// The loader's lock may be taken, and the machine busy.
-const LOADING: Duration = Duration::from_secs(10);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(1);
 const NO_REPLY: u8 = 0xff;
 
@@ -51,7 +51,15 @@ pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
         .iter()
         .map(inode)
         .collect();
-    start_loader(target, if is_starting { LOADING } else { SEARCH }).map_err(|error| {
+    start_loader(
+        target,
+        if is_starting {
+            LOAD_TIMEOUT
+        } else {
+            SEARCH_TIMEOUT
+        },
+    )
+    .map_err(|error| {
         if error.downcast_ref() == Some(&StopError::Forbidden) {
             why_forbidden(target)
         } else {
@@ -60,7 +68,7 @@ pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
     })?;
 
     let is_new = |memfd: &File| !earlier.contains(&inode(memfd));
-    let memfd = wait_for(target, SEARCH * 3, || {
+    let memfd = wait_for(target, SEARCH_TIMEOUT * 3, || {
         Ok(memfds(target, stub::MEMFD_NAME)?.into_iter().find(is_new))
     })?;
     let memfd = memfd
@@ -75,7 +83,7 @@ pub fn inject(target: &ProcessHandle, is_starting: bool) -> Result<()> {
             FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SHRINK),
         )?;
     }
-    let reply = wait_for(target, LOADING, || {
+    let reply = wait_for(target, LOAD_TIMEOUT, || {
         let mut reply = [NO_REPLY; REPLY_BYTES];
         let _ = memfd.read_at(&mut reply, LIBRARY.len() as u64);
         Ok((reply[0] != NO_REPLY).then_some(reply))
@@ -97,11 +105,11 @@ fn inode(file: &File) -> u64 {
 fn wait_for<T>(
     target: &ProcessHandle,
     limit: Duration,
-    mut look: impl FnMut() -> Result<Option<T>>,
+    mut attempt: impl FnMut() -> Result<Option<T>>,
 ) -> Result<Option<T>> {
     let deadline = Instant::now() + limit;
     loop {
-        let found = look()?;
+        let found = attempt()?;
         if found.is_some() || Instant::now() >= deadline {
             return Ok(found);
         }
@@ -192,11 +200,11 @@ fn start_loader(target: &ProcessHandle, search: Duration) -> Result<()> {
             SafePoint::Runs
         };
         let spinners = OnceCell::new();
-        for (place, tid) in borrow::candidates(target)?
+        for (point, tid) in borrow::candidates(target)?
             .into_iter()
-            .filter(|&(place, _)| place <= worst)
+            .filter(|&(point, _)| point <= worst)
         {
-            let thread = borrow::stop_at(target, place, tid, &spinners);
+            let thread = borrow::stop_at(target, point, tid, &spinners);
             match thread
                 .map_err(anyhow::Error::new)
                 .and_then(|thread| injection.send(&thread))
@@ -221,7 +229,9 @@ fn runtime_in_use(target: &ProcessHandle, memory: &Memory) -> Result<Runtime> {
                 .memory()
                 .is_ok_and(|memory| !runtime.code_objects(&memory).is_empty())
         };
-        let used = wait_for(target, LOADING, || Ok(runtimes.iter().position(has_code)))?;
+        let used = wait_for(target, LOAD_TIMEOUT, || {
+            Ok(runtimes.iter().position(has_code))
+        })?;
         let Some(used) = used else {
             bail!("it has several HSA runtimes, and has loaded no kernels with any")
         };

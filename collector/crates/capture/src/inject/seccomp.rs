@@ -68,11 +68,11 @@ pub fn check(target: &ProcessHandle) -> Result<()> {
 /// Only a stopped thread shows its filters. This takes the one that a stop disturbs least.
 fn stop_one_of(target: &ProcessHandle, tids: &[u32]) -> Result<Stopped> {
     let spinners = OnceCell::new();
-    for (place, tid) in borrow::candidates(target)?
+    for (point, tid) in borrow::candidates(target)?
         .into_iter()
         .filter(|(_, tid)| tids.contains(tid))
     {
-        match borrow::stop_at(target, place, tid, &spinners) {
+        match borrow::stop_at(target, point, tid, &spinners) {
             Err(StopError::Busy) => {}
             stopped => return Ok(stopped?),
         }

@@ -22,8 +22,8 @@ const TOOLS_VARIABLE: &str = "HSA_TOOLS_LIB";
 const LASTING_PREFIX: &str = "gpu-trace-agent-";
 
 /// Tries `first`, and then the folders for temporary files.
-pub fn in_some_place<T>(first: Option<PathBuf>, put: impl Fn(&Path) -> Result<T>) -> Result<T> {
-    let places = first.into_iter().chain([
+pub fn in_usable_folder<T>(first: Option<PathBuf>, put: impl Fn(&Path) -> Result<T>) -> Result<T> {
+    let parents = first.into_iter().chain([
         "/tmp".into(),
         env::temp_dir(),
         "/dev/shm".into(),
@@ -31,13 +31,13 @@ pub fn in_some_place<T>(first: Option<PathBuf>, put: impl Fn(&Path) -> Result<T>
     ]);
     // The program may be in another folder, and the runtime splits its list of tools at spaces.
     let usable =
-        places.filter(|place| place.is_absolute() && !place.to_string_lossy().contains(' '));
-    let mut tries = usable.map(|place| {
+        parents.filter(|parent| parent.is_absolute() && !parent.to_string_lossy().contains(' '));
+    let mut tries = usable.map(|parent| {
         ensure!(
-            !statvfs(&place)?.flags().contains(FsFlags::ST_NOEXEC),
+            !statvfs(&parent)?.flags().contains(FsFlags::ST_NOEXEC),
             "it is mounted noexec"
         );
-        put(&place)
+        put(&parent)
     });
     let first = tries.next().expect("/tmp is always tried");
     first
@@ -46,8 +46,8 @@ pub fn in_some_place<T>(first: Option<PathBuf>, put: impl Fn(&Path) -> Result<T>
 }
 
 /// A new folder, of a name that nobody can foresee, with the library in it. The command may change its user.
-pub fn new_folder(prefix: &str, place: &Path) -> Result<TempDir> {
-    let folder = TempDir::with_prefix_in(prefix, place)?;
+pub fn new_folder(prefix: &str, parent: &Path) -> Result<TempDir> {
+    let folder = TempDir::with_prefix_in(prefix, parent)?;
     let library = folder.path().join(LIBRARY_NAME);
     fs::write(&library, LIBRARY)?;
     fs::set_permissions(library, Permissions::from_mode(0o555))?;
@@ -69,7 +69,7 @@ pub fn lasting_folder() -> Result<PathBuf> {
     } else {
         env::home_dir().map(|home| home.join(".cache"))
     };
-    in_some_place(cache.filter(|cache| is_ours(cache)), |place| {
+    in_usable_folder(cache.filter(|cache| is_ours(cache)), |parent| {
         let is_reusable = |entry: &fs::DirEntry| {
             let folder = entry.path();
             let library = entry.path().join(LIBRARY_NAME);
@@ -81,14 +81,14 @@ pub fn lasting_folder() -> Result<PathBuf> {
                 && is_ours(&library)
                 && fs::read(library).is_ok_and(|bytes| bytes == LIBRARY)
         };
-        match fs::read_dir(place)
+        match fs::read_dir(parent)
             .into_iter()
             .flatten()
             .flatten()
             .find(is_reusable)
         {
             Some(earlier) => Ok(earlier.path()),
-            None => Ok(new_folder(LASTING_PREFIX, place)?.keep()),
+            None => Ok(new_folder(LASTING_PREFIX, parent)?.keep()),
         }
     })
 }

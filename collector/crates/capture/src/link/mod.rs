@@ -63,10 +63,10 @@ impl Link {
         Self::lock(pid, memory, Mapping::new(memory)?)
     }
 
-    /// Takes charge of the agent that a process has, or gets within `patience`.
-    pub fn find(target: &ProcessHandle, patience: Duration) -> Result<Option<Self>> {
+    /// Takes charge of the agent that a process has, or gets within `timeout`.
+    pub fn find(target: &ProcessHandle, timeout: Duration) -> Result<Option<Self>> {
         let start = Instant::now();
-        let mut patience = patience;
+        let mut timeout = timeout;
         loop {
             if let Some(memory) = find::agent_memory(target)? {
                 let mapping = Mapping::new(&memory)?;
@@ -81,9 +81,9 @@ impl Link {
                     }));
                 }
                 // It is calling the collector that started it.
-                patience = patience.max(Duration::from_secs(10));
+                timeout = timeout.max(Duration::from_secs(10));
             }
-            if start.elapsed() >= patience || !target.process().is_alive() {
+            if start.elapsed() >= timeout || !target.process().is_alive() {
                 return Ok(None);
             }
             sleep(PAUSE.max(start.elapsed() / 16));

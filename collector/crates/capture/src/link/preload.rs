@@ -55,8 +55,8 @@ pub struct Arrival {
 
 impl Preload {
     pub fn new(user: u32) -> Result<Self> {
-        library::in_some_place(None, |place| {
-            let folder = library::new_folder("gpu-trace-", place)?;
+        library::in_usable_folder(None, |parent| {
+            let folder = library::new_folder("gpu-trace-", parent)?;
             let socket = folder.path().join(SOCKET_NAME);
             let listener = UnixListener::bind(&socket)?;
             // The command may change its user, so `accept` decides who is heard.

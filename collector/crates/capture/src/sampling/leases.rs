@@ -33,10 +33,10 @@ pub struct Leases {
 struct Device {
     arbiter: Arbiter,
     /// When the driver was last asked who uses the GPU, and who had claims then.
-    looked: Option<(Instant, Vec<Claimant>)>,
+    checked: Option<(Instant, Vec<Claimant>)>,
     /// The GPU's users that we do not control, and since when. One that had a claim has ended, and
     /// is waited for however long the driver takes to let go of it.
-    strangers: BTreeMap<u32, Option<Instant>>,
+    other_users: BTreeMap<u32, Option<Instant>>,
 }
 
 impl Leases {
@@ -82,7 +82,7 @@ impl Leases {
         for (&id, claims) in &claims {
             let device = self.devices.entry(id).or_default();
             if self.pause.is_some() {
-                device.look(id, claims, &ours, now);
+                device.check_users(id, claims, &ours, now);
             }
             if device.is_ours_alone(claims, tracees, now) {
                 device.arbiter.decide(claims, now);
@@ -94,10 +94,16 @@ impl Leases {
 }
 
 impl Device {
-    fn look(&mut self, id: u64, claims: &[(Claimant, Claim)], ours: &BTreeSet<u32>, now: Instant) {
+    fn check_users(
+        &mut self,
+        id: u64,
+        claims: &[(Claimant, Claim)],
+        ours: &BTreeSet<u32>,
+        now: Instant,
+    ) {
         let claimants: Vec<_> = claims.iter().map(|&(claimant, _)| claimant).collect();
         if self
-            .looked
+            .checked
             .as_ref()
             .is_some_and(|(time, before)| now < *time + LOOK_PERIOD && *before == claimants)
         {
@@ -113,23 +119,23 @@ impl Device {
         // In a container with pids of its own, the driver's mean nothing to us, and only their number does.
         let has_other_pids =
             users.is_disjoint(ours) && !users.iter().copied().any(gpu_users::is_alive);
-        let strangers = users
+        let other_users = users
             .difference(ours)
             .skip(if has_other_pids { ours.len() } else { 0 });
         let had_claim = |pid| {
-            self.looked
+            self.checked
                 .iter()
                 .flat_map(|(_, before)| before)
                 .any(|&(other, _)| other == pid)
         };
         let since = |pid| {
-            self.strangers
+            self.other_users
                 .get(&pid)
                 .copied()
                 .unwrap_or((!had_claim(pid)).then_some(now))
         };
-        self.strangers = strangers.map(|&pid| (pid, since(pid))).collect();
-        self.looked = Some((now, claimants));
+        self.other_users = other_users.map(|&pid| (pid, since(pid))).collect();
+        self.checked = Some((now, claimants));
     }
 
     /// Whether only the recording's processes use the GPU. If not, and that is not about to change,
@@ -140,12 +146,12 @@ impl Device {
                 now >= since + GRACE || (!tracees.runs(pid) && gpu_users::is_alive(pid))
             })
         };
-        if let Some((&pid, _)) = self.strangers.iter().find(is_to_stay) {
+        if let Some((&pid, _)) = self.other_users.iter().find(is_to_stay) {
             for (_, claim) in claims.iter() {
                 claim.stranger.store(pid.into(), Relaxed);
             }
         }
-        self.strangers.is_empty()
+        self.other_users.is_empty()
             && claims
                 .iter()
                 .all(|(_, claim)| claim.stranger.load(Relaxed) == 0)

@@ -10,14 +10,14 @@ use std::{
 pub struct BlockingWorker<T> {
     value: Arc<Mutex<T>>,
     /// Since when a thread has been at it, and a channel that closes when it is done.
-    away: Option<(Instant, mpsc::Receiver<()>)>,
+    busy: Option<(Instant, mpsc::Receiver<()>)>,
 }
 
 impl<T: Send + 'static> BlockingWorker<T> {
     pub fn new(value: T) -> Self {
         Self {
             value: Arc::new(Mutex::new(value)),
-            away: None,
+            busy: None,
         }
     }
 
@@ -28,7 +28,7 @@ impl<T: Send + 'static> BlockingWorker<T> {
         }
         let value = Arc::clone(&self.value);
         let (done, closed) = mpsc::channel();
-        self.away = Some((Instant::now(), closed));
+        self.busy = Some((Instant::now(), closed));
         let run = move || {
             let _done = done;
             work(&mut value.lock().unwrap_or_else(PoisonError::into_inner));
@@ -41,22 +41,22 @@ impl<T: Send + 'static> BlockingWorker<T> {
 
     /// The value, if no work on it goes on past `deadline`.
     pub fn finish(&mut self, deadline: Instant) -> Option<MutexGuard<'_, T>> {
-        let patience = deadline.saturating_duration_since(Instant::now());
-        self.away.take_if(|(_, closed)| {
-            closed.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
+        let timeout = deadline.saturating_duration_since(Instant::now());
+        self.busy.take_if(|(_, closed)| {
+            closed.recv_timeout(timeout) != Err(mpsc::RecvTimeoutError::Timeout)
         });
-        self.away
+        self.busy
             .is_none()
             .then(|| self.value.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// When the work began that has not been seen to finish.
-    pub fn away_since(&self) -> Option<Instant> {
-        self.away.as_ref().map(|(since, _)| *since)
+    pub fn busy_since(&self) -> Option<Instant> {
+        self.busy.as_ref().map(|(since, _)| *since)
     }
 
     pub fn away_for(&self) -> Duration {
-        self.away_since()
+        self.busy_since()
             .map_or(Duration::ZERO, |since| since.elapsed())
     }
 }

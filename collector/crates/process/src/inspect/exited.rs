@@ -54,7 +54,7 @@ impl ExitedProcesses {
             let unranked = self
                 .0
                 .iter()
-                .position(|departure| departure.process.job.rank.is_none());
+                .position(|exited| exited.process.job.rank.is_none());
             self.0.remove(unranked.unwrap_or(0));
         }
         self.0.push_back(ExitedProcess {
@@ -69,35 +69,35 @@ impl ExitedProcesses {
     fn just_ended(&mut self, pid: u32) -> Option<&mut ExitedProcess> {
         const MOMENT: Duration = Duration::from_secs(30);
         let is_recent =
-            |departure: &&mut ExitedProcess| Duration::from_nanos(now()) < departure.time + MOMENT;
+            |exited: &&mut ExitedProcess| Duration::from_nanos(now()) < exited.time + MOMENT;
         self.0
             .iter_mut()
-            .rfind(|departure| departure.process.pid == pid)
+            .rfind(|exited| exited.process.pid == pid)
             .filter(is_recent)
     }
 
     pub fn exit_info(&mut self, pid: u32, exit_info: ExitInfo) {
-        if let Some(departure) = self.just_ended(pid) {
-            exit_info.complete(&mut departure.process);
+        if let Some(exited) = self.just_ended(pid) {
+            exit_info.complete(&mut exited.process);
         }
     }
 
     pub fn over_advanced(&mut self, pid: u32, seen: OverAdvance) {
-        if let Some(departure) = self.just_ended(pid) {
-            departure.over_advance.get_or_insert(seen);
+        if let Some(exited) = self.just_ended(pid) {
+            exited.over_advance.get_or_insert(seen);
         }
     }
 
     /// Gives, once each, the processes that rang a doorbell too far and ended before they could be
     /// inspected.
     pub fn take_over_advances(&mut self) -> Vec<(Departed, OverAdvance)> {
-        let take = |departure: &mut ExitedProcess| {
-            let seen = departure
+        let take = |exited: &mut ExitedProcess| {
+            let seen = exited
                 .over_advance
                 .take()
-                .filter(|_| !departure.has_had_incident)?;
-            departure.has_had_incident = true;
-            Some((departure.process.clone(), seen))
+                .filter(|_| !exited.has_had_incident)?;
+            exited.has_had_incident = true;
+            Some((exited.process.clone(), seen))
         };
         self.0.iter_mut().filter_map(take).collect()
     }

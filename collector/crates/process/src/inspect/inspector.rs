@@ -55,11 +55,7 @@ impl ProcessInspector {
         let pid = self.member.pid;
         let hints = std::mem::take(&mut self.hints);
         // A driver that holds its thread could hold ours too, and then we could not even exit.
-        let listens = self
-            .thread_states
-            .states
-            .values()
-            .all(|mark| mark.state != 'D');
+        let listens = self.thread_states.states.values().all(|it| it.state != 'D');
         self.reader.start(move |reader| {
             reader.take_if(|reader| reader.is_err());
             if let Ok(reader) = reader.get_or_insert_with(|| Reader::open(pid, listens)) {
@@ -86,14 +82,14 @@ impl ProcessInspector {
 
     /// Since when the process has not answered.
     pub fn blocked_since(&self) -> Option<Instant> {
-        self.reader.away_since()
+        self.reader.busy_since()
     }
 
     pub fn tids(&self) -> Tids {
         self.thread_states
             .states
             .iter()
-            .map(|(&tid, mark)| (mark.inner_tid, tid))
+            .map(|(&tid, it)| (it.inner_tid, tid))
             .collect()
     }
 
@@ -121,7 +117,7 @@ impl ProcessInspector {
 
     /// Starts a snapshot, whose stages come until `deadline`. None do if the process has been
     /// blocking for some time.
-    fn start_look(
+    fn start_snapshot(
         &mut self,
         snapshot: &SnapshotRequest,
         deadline: Instant,
@@ -155,7 +151,7 @@ impl ProcessInspector {
     }
 
     /// Collects the stages of a snapshot. Returns `None` if the process has ended.
-    fn finish_look(
+    fn finish_snapshot(
         &mut self,
         stages: &Receiver<Result<Process>>,
         deadline: Instant,
@@ -191,7 +187,7 @@ impl ProcessInspector {
                 .thread_states
                 .states
                 .get(&thread.tid)
-                .map(|mark| mark.since);
+                .map(|it| it.since);
             thread.still_ms = thread
                 .still_ms
                 .min(since.map_or(0, |since| milliseconds(since.elapsed())));
@@ -257,12 +253,12 @@ pub fn snapshot(
     };
     let started: Vec<_> = inspectors
         .iter_mut()
-        .map(|inspector| inspector.start_look(&snapshot, deadline))
+        .map(|inspector| inspector.start_snapshot(&snapshot, deadline))
         .collect();
     let finished = inspectors
         .iter_mut()
         .zip(&started)
-        .filter_map(|(inspector, (stages, deadline))| inspector.finish_look(stages, *deadline));
+        .filter_map(|(inspector, (stages, deadline))| inspector.finish_snapshot(stages, *deadline));
     Dump {
         format: FORMAT,
         processes: finished.collect(),

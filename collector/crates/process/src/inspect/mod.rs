@@ -122,8 +122,8 @@ fn needs_more_time(
         .thread_states
         .states
         .values()
-        .filter(|mark| mark.state == 'D')
-        .map(|mark| mark.since);
+        .filter(|thread| thread.state == 'D')
+        .map(|thread| thread.since);
     let halts = stalls
         .into_iter()
         .map(|(_, since)| since)

@@ -55,14 +55,14 @@ impl<'a> Runners<'a> {
         let Ok(sampler) = Sampler::start(tid) else {
             return self.snapshot_by_stop(tid);
         };
-        let look = || match sampler.sample() {
+        let attempt = || match sampler.sample() {
             Some(sample) => {
                 let stack = Stack::with_copy(self.memory, sample.registers.sp, sample.stack);
                 Some(Snapshot::Running(sample.registers, stack))
             }
             None => self.asleep(tid),
         };
-        poll(SAMPLE_TIMEOUT, look).context("it got no CPU, or stayed in the kernel")
+        poll(SAMPLE_TIMEOUT, attempt).context("it got no CPU, or stayed in the kernel")
     }
 
     fn snapshot_by_stop(&mut self, tid: u32) -> Result<Snapshot<'a>> {
@@ -89,11 +89,11 @@ impl<'a> Runners<'a> {
     }
 }
 
-fn poll<T>(limit: Duration, look: impl Fn() -> Option<T>) -> Option<T> {
+fn poll<T>(limit: Duration, attempt: impl Fn() -> Option<T>) -> Option<T> {
     let deadline = Instant::now() + limit;
     loop {
         thread::sleep(POLL);
-        let found = look();
+        let found = attempt();
         if found.is_some() || Instant::now() >= deadline {
             return found;
         }

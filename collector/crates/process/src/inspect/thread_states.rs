@@ -73,8 +73,8 @@ impl ThreadStates {
             .flatten();
         let tids = tasks.filter_map(|task| task.file_name().to_str()?.parse().ok());
         let states = tids.take(MAX_THREADS).filter_map(|tid| {
-            let mut now =
-                ThreadState::read(self.pid, tid).filter(|mark| !matches!(mark.state, 'Z' | 'X'))?;
+            let mut now = ThreadState::read(self.pid, tid)
+                .filter(|thread_state| !matches!(thread_state.state, 'Z' | 'X'))?;
             let is_same = |old: &&ThreadState| {
                 old.state == now.state && (now.is_running() || old.switches == now.switches)
             };
@@ -89,20 +89,20 @@ impl ThreadStates {
     }
 
     pub fn threads(&self) -> Vec<Thread> {
-        let thread = |(&tid, mark): (&u32, &ThreadState)| {
+        let thread = |(&tid, thread_state): (&u32, &ThreadState)| {
             let time = |counts: bool| {
                 if counts {
-                    milliseconds(mark.since.elapsed())
+                    milliseconds(thread_state.since.elapsed())
                 } else {
                     0
                 }
             };
-            let still_ms = time(!mark.is_running());
-            let busy_ms = time(mark.is_running());
+            let still_ms = time(!thread_state.is_running());
+            let busy_ms = time(thread_state.is_running());
             Thread {
                 tid,
-                name: mark.name.clone(),
-                state: mark.state,
+                name: thread_state.name.clone(),
+                state: thread_state.state,
                 still_ms,
                 busy_ms,
                 ..Thread::default()
@@ -117,7 +117,7 @@ impl ThreadStates {
         if self
             .states
             .values()
-            .all(|mark| matches!(mark.state, 'T' | 't'))
+            .all(|thread_state| matches!(thread_state.state, 'T' | 't'))
         {
             return Some(if first.tracer == 0 {
                 "a signal".into()

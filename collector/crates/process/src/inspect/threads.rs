@@ -15,9 +15,9 @@ use super::{
 use crate::outside::{Memory, ProcessHandle};
 
 /// How often a thread is given the chance to fall asleep, before it counts as running.
-const SLEEP_LOOKS: usize = 3;
+const SLEEP_TRIES: usize = 3;
 /// A spinning thread is not always where its signal is at hand.
-const RUNNER_LOOKS: usize = 3;
+const RUNNER_TRIES: usize = 3;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
 
@@ -56,7 +56,7 @@ impl ThreadInspector<'_> {
     }
 
     fn sleep_of(&self, tid: u32) -> Option<Sleep> {
-        (0..SLEEP_LOOKS).find_map(|earlier| {
+        (0..SLEEP_TRIES).find_map(|earlier| {
             sleep(Duration::from_micros(200) * earlier as u32);
             Sleep::of(self.target, tid)
         })
@@ -103,7 +103,7 @@ impl ThreadInspector<'_> {
     }
 
     fn look_at_runner(&mut self, thread: &mut Thread, runners: &mut Runners) -> Result<()> {
-        for _ in 0..RUNNER_LOOKS {
+        for _ in 0..RUNNER_TRIES {
             let (r, stack) = match runners.snapshot(thread.tid)? {
                 Snapshot::Running(registers, stack) => (registers, stack),
                 Snapshot::Asleep(sleep) => {

@@ -79,25 +79,25 @@ impl<'a> Unwinder<'a> {
         // A return address may already belong to the next function.
         let mut has_called = false;
         while frames.len() < MAX_FRAMES {
-            let Some(place) = self.place(registers.pc.wrapping_sub(has_called.into())) else {
+            let Some(location) = self.locate(registers.pc.wrapping_sub(has_called.into())) else {
                 break;
             };
-            let frame = self.describe(&place);
+            let frame = self.describe(&location);
             if has_called
                 && let Some((callee, _)) = frames
                     .last_mut()
                     .filter(|(callee, _)| callee.module != frame.module)
             {
-                self.name_entry_point(callee, &place);
+                self.name_entry_point(callee, &location);
             }
             frames.push((frame, registers.sp));
-            let step = |registers| match place.module().unwinding(place.address) {
-                Some(_) => unwind::step(place.module(), place.address, registers, stack),
+            let step = |registers| match location.module().unwinding(location.address) {
+                Some(_) => unwind::step(location.module(), location.address, registers, stack),
                 None => unwind::by_frame_pointer(registers, stack),
             };
             let step = match step(registers) {
                 Some(Step::NeedsFramePointer(function)) => {
-                    let bp = self.find_frame_pointer(&place, function, registers.sp, stack);
+                    let bp = self.find_frame_pointer(&location, function, registers.sp, stack);
                     step(Registers { bp, ..registers })
                 }
                 step => step,
@@ -130,13 +130,13 @@ impl<'a> Unwinder<'a> {
             .maps()
             .iter()
             .filter(is_libc)
-            .find_map(|map| self.place(map.address.0))?;
+            .find_map(|map| self.locate(map.address.0))?;
         self.memory
             .get(libc.module().slot_of(name)?.wrapping_add(libc.load_delta))
             .ok()
     }
 
-    fn place(&mut self, pc: u64) -> Option<CodeAddress> {
+    fn locate(&mut self, pc: u64) -> Option<CodeAddress> {
         let target = self.target;
         let memory = self.memory;
         let map = memory
@@ -179,23 +179,26 @@ impl<'a> Unwinder<'a> {
         })
     }
 
-    fn describe(&self, place: &CodeAddress) -> Frame {
+    fn describe(&self, location: &CodeAddress) -> Frame {
         let is_system = LIBC
             .iter()
             .chain(&OTHER_SYSTEM_LIBRARIES)
-            .any(|start| place.name.starts_with(start));
+            .any(|start| location.name.starts_with(start));
         let layer = if is_system {
             Layer::System
         } else {
-            place.module().layer
+            location.module().layer
         };
-        let function = place.module().function_at(place.address).map(demangle);
+        let function = location
+            .module()
+            .function_at(location.address)
+            .map(demangle);
         let function =
-            function.or_else(|| (layer == Layer::Hip).then(|| self.name_in_log(place))?);
+            function.or_else(|| (layer == Layer::Hip).then(|| self.name_in_log(location))?);
         Frame {
             function,
-            module: place.name.clone(),
-            address: place.address,
+            module: location.name.clone(),
+            address: location.address,
             layer,
         }
     }
@@ -211,9 +214,9 @@ impl<'a> Unwinder<'a> {
 
     /// Each of HIP's entry points has its own name at hand, for the log. That names it even when it was called
     /// through a pointer, as Python does.
-    fn name_in_log(&self, place: &CodeAddress) -> Option<String> {
-        let (entry, ..) = place.module().unwinding(place.address)?;
-        let start = entry.initial_address().wrapping_add(place.load_delta);
+    fn name_in_log(&self, location: &CodeAddress) -> Option<String> {
+        let (entry, ..) = location.module().unwinding(location.address)?;
+        let start = entry.initial_address().wrapping_add(location.load_delta);
         let code = self
             .memory
             .bytes(start, entry.len().min(MAX_FUNCTION_BYTES))
@@ -226,7 +229,7 @@ impl<'a> Unwinder<'a> {
             .filter_map(|load| {
                 String::from_utf8(self.memory.string(load.ip_rel_memory_address(), 64).ok()?).ok()
             })
-            .find(|name| name.starts_with("hip") && place.module().has_function(name))
+            .find(|name| name.starts_with("hip") && location.module().has_function(name))
     }
 
     /// `caller` is the last byte of an instruction. None if that is no call.
@@ -275,7 +278,7 @@ impl<'a> Unwinder<'a> {
     /// on the stack that follows a call which may have led to the function.
     fn find_frame_pointer(
         &mut self,
-        place: &CodeAddress,
+        location: &CodeAddress,
         function: u64,
         sp: u64,
         stack: &Stack,
@@ -284,13 +287,13 @@ impl<'a> Unwinder<'a> {
             .step_by(8)
             .map_while(|bp| Some((bp, stack.word(bp + 8)?)));
         let mut calls = words.filter(|&(_, word)| {
-            let Some(caller) = self.place(word.wrapping_sub(1)) else {
+            let Some(caller) = self.locate(word.wrapping_sub(1)) else {
                 return false;
             };
             match self.callee(&caller) {
-                Some(Callee::Local(address)) => caller.name == place.name && address == function,
+                Some(Callee::Local(address)) => caller.name == location.name && address == function,
                 Some(Callee::Import(name)) => {
-                    caller.name != place.name && place.module().has_function(&name)
+                    caller.name != location.name && location.module().has_function(&name)
                 }
                 Some(Callee::Unknown) => true,
                 None => false,
