@@ -327,7 +327,10 @@ impl Sources {
         const WHY: &str = "it was started without our entry in HSA_TOOLS_LIB; add other tools after \"$HSA_TOOLS_LIB \"";
         for Instance { pid, .. } in self.tracees.take_newcomers() {
             // A program that sets its title has written over its variables, and then has none that look like one.
-            let variables = self.tracees.read_process(pid, |target| target.read("environ")).ok();
+            let variables = self
+                .tracees
+                .read_process(pid, |target| target.read("environ"))
+                .ok();
             if variables.is_some_and(|all| !all.contains(LIBRARY_NAME) && all.contains('='))
                 && !self.tracees.has_link(pid)
             {
