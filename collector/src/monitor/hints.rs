@@ -25,6 +25,7 @@ use crate::monitor::{self, Ending, MonitorOptions};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// A hint source turns captured events into hints for the monitor, and hands back the monitor's polls.
 pub struct HintSource {
     pub polling_thread: PollingThread,
     sees_doorbells: bool,
@@ -35,14 +36,15 @@ pub struct HintSource {
 
 #[derive(Default)]
 struct Followed {
-    /// With its libraries as they were at its last new queue, so that a stack can be named even after it has ended.
+    /// The process with its libraries as they were at its last new queue, so that a stack can be named even after it
+    /// has ended.
     view: Option<Arc<(ProcessHandle, Memory)>>,
     has_over_advanced: bool,
     /// The queues whose doorbells the monitor has been told of.
     rung: HashSet<u64>,
 }
 
-/// The first of a process, or the first since it recovered.
+/// This is the first over-advance of a process, or the first since it recovered.
 pub struct FirstOverAdvance {
     pub pid: u32,
     pub record: record::OverAdvance,
@@ -51,12 +53,11 @@ pub struct FirstOverAdvance {
 
 impl HintSource {
     pub fn start(options: MonitorOptions, sees_doorbells: bool) -> Result<Self> {
-        let (processes, over_advancing) = Default::default();
         Ok(Self {
             polling_thread: PollingThread::start(options)?,
             sees_doorbells,
-            processes,
-            over_advancing,
+            processes: HashMap::new(),
+            over_advancing: HashMap::new(),
         })
     }
 
@@ -67,7 +68,11 @@ impl HintSource {
     pub fn take(&mut self, event: &Event) -> Vec<FirstOverAdvance> {
         match event {
             Event::Started { info, .. } => {
-                let view = self.sees_doorbells.then(|| view(info.pid)).flatten();
+                let view = if self.sees_doorbells {
+                    view(info.pid)
+                } else {
+                    None
+                };
                 self.processes.insert(
                     info.pid,
                     Followed {
@@ -86,7 +91,7 @@ impl HintSource {
         Vec::new()
     }
 
-    /// What the monitor has made of it all.
+    /// Returns the polls that the monitor has finished since the last call.
     pub fn polls(&mut self) -> Vec<Poll> {
         let polls = self.polling_thread.polls();
         for event in polls.iter().flat_map(|poll| &poll.events) {
@@ -96,19 +101,20 @@ impl HintSource {
                     let first = first.filter(|finding| {
                         finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance
                     });
-                    self.over_advancing
-                        .extend(first.map(|finding| (incident.id, finding.pids.clone())));
+                    if let Some(finding) = first {
+                        self.over_advancing
+                            .insert(incident.id, finding.pids.clone());
+                    }
                 }
                 monitor::Event::Ended { id, how, .. } => {
-                    for pid in self
-                        .over_advancing
-                        .remove(id)
-                        .filter(|_| *how == Ending::Recovered)
-                        .unwrap_or_default()
-                    {
-                        self.processes
-                            .entry(pid)
-                            .and_modify(|process| process.has_over_advanced = false);
+                    let pids = self.over_advancing.remove(id).unwrap_or_default();
+                    if *how != Ending::Recovered {
+                        continue;
+                    }
+                    for pid in pids {
+                        if let Some(process) = self.processes.get_mut(&pid) {
+                            process.has_over_advanced = false;
+                        }
                     }
                 }
             }
@@ -116,7 +122,7 @@ impl HintSource {
         polls
     }
 
-    /// For when records were lost: the last doorbell that was seen would pass for one that fell short.
+    /// This is needed after records were lost, when the last doorbell that was seen would pass for one that fell short.
     pub fn forget_doorbells(&mut self) {
         for (&pid, process) in &mut self.processes {
             for address in process.rung.drain() {
@@ -159,19 +165,20 @@ impl HintSource {
                 }
             } else if kind == Kind::QueueCreated {
                 grown.insert(pid);
-            } else if kind == Kind::OverAdvance {
-                over_advances
-                    .extend(record::OverAdvance::read_from_prefix(bytes).map(|seen| (pid, seen)));
+            } else if kind == Kind::OverAdvance
+                && let Ok(seen) = record::OverAdvance::read_from_prefix(bytes)
+            {
+                over_advances.push((pid, seen));
             }
         }
         for ((pid, queue), value) in highest {
-            self.processes
-                .entry(pid)
-                .and_modify(|process| _ = process.rung.insert(queue));
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.rung.insert(queue);
+            }
             self.hint(pid, Hint::Doorbell { queue, value });
         }
         for pid in grown {
-            // One that has kept us waiting is not asked again.
+            // A process that has kept us waiting has lost its view, and is not asked again.
             let process = self
                 .processes
                 .get_mut(&pid)
@@ -206,10 +213,11 @@ impl HintSource {
         let unwind = move |target: &ProcessHandle, memory: &Memory| {
             inspect::name_stack(target, memory, frame, stack)
         };
-        let frames = is_first
-            .then(|| process.look(unwind))
-            .flatten()
-            .unwrap_or_default();
+        let frames = if is_first {
+            process.look(unwind).unwrap_or_default()
+        } else {
+            Vec::new()
+        };
         let evidence = evidence::OverAdvance {
             queue,
             doorbell,
@@ -232,9 +240,11 @@ impl Followed {
         look: impl FnOnce(&ProcessHandle, &Memory) -> T + Send + 'static,
     ) -> Option<T> {
         let view = self.view.clone()?;
-        deadline::within(READ_TIMEOUT, move || look(&view.0, &view.1))
-            .inspect_err(|_| self.view = None)
-            .ok()
+        let result = deadline::within(READ_TIMEOUT, move || look(&view.0, &view.1));
+        if result.is_err() {
+            self.view = None;
+        }
+        result.ok()
     }
 }
 

@@ -22,6 +22,7 @@ const LAST_CALLS: usize = 16;
 /// A program that compiles kernels as it goes can load any number.
 const MAX_CODE_OBJECTS: usize = 4096;
 
+/// The journal keeps the last driver calls and launches of each process, by pid.
 #[derive(Default)]
 pub struct Journal(HashMap<u32, Page>);
 
@@ -29,7 +30,7 @@ pub struct Journal(HashMap<u32, Page>);
 struct Page {
     calls: VecDeque<CallExit>,
     launches: VecDeque<Doorbell>,
-    /// By load delta.
+    /// The symbols of each code object, by its load delta.
     code: BTreeMap<u64, Arc<Symbols>>,
 }
 
@@ -114,7 +115,7 @@ impl Page {
     }
 }
 
-/// `AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x12)`, and the error if it failed.
+/// Writes a call as `AMDKFD_IOC_FREE_MEMORY_OF_GPU(handle=0x12)`, with its error if it failed.
 fn call_text(exit: &CallExit) -> String {
     let (name, fields) = kfd::decode(exit.call as u8, &exit.arguments);
     let fields = fields.into_iter().map(|(name, value)| match value {
@@ -123,17 +124,12 @@ fn call_text(exit: &CallExit) -> String {
         Value::Hex(number) | Value::Stream(number, _) => format!("{name}={number:#x}"),
         Value::Text(text) => format!("{name}={text}"),
     });
-    let failure = (exit.result < 0).then(|| {
-        format!(
-            " failed, {}",
-            Errno::from_raw(exit.result.unsigned_abs() as i32)
-        )
-    });
-    format!(
-        "{name}({}){}",
-        fields.collect::<Vec<_>>().join(", "),
-        failure.unwrap_or_default()
-    )
+    let mut text = format!("{name}({})", fields.collect::<Vec<_>>().join(", "));
+    if exit.result < 0 {
+        let error = Errno::from_raw(exit.result.unsigned_abs() as i32);
+        text += &format!(" failed, {error}");
+    }
+    text
 }
 
 #[cfg(test)]

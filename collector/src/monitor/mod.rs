@@ -1,8 +1,30 @@
 //! Watches processes for stalls, for as long as it is polled.
+//!
+//! **Problem.** A stalled process emits nothing, so it has to be polled. Its full evidence costs too much to take at
+//! each poll, reading it may block for ever, and a stall that spans the ranks of a job should be reported once.
+//!
+//! **Method.** Each poll reads only how far the queues and threads have come. What has work outstanding and does not
+//! move is a *halt*. Once a halt is as old as the stall time, the monitor takes a snapshot of every process that is in
+//! no incident, divides it into jobs, and diagnoses the jobs that have such a halt. An *over-advance*, a doorbell rung
+//! past the write index, gets a snapshot at once. The time comes from a [`Clock`] and each process is read through a
+//! [`ProcessReader`], so that tests can swap both.
+//!
+//! **States.** A process is in one of these.
+//!
+//! - *Watched*: it is polled. It becomes due when a halt is old enough, or an over-advance is new.
+//! - *Due*: its job is diagnosed in the same poll. A finding about what made it due begins an incident. Otherwise it is
+//!   watched again, and the same halt is next due at twice its age.
+//! - *In an incident*, with its whole job: it is polled, but is never due. The incident ends when each stuck process
+//!   has moved or is gone. One that began with an over-advance ends when they have run on for a while without a halt.
+//! - *Exited*: it is remembered for a time, because its peers may come to wait for it.
+//!
+//! **Invariant.** A process is in at most one open incident, and each incident begins once and ends at most once.
 
+mod clock;
 pub mod hints;
 pub mod journal;
 pub mod polling_thread;
+mod reader;
 #[cfg(test)]
 mod tests;
 mod watched;
@@ -18,21 +40,19 @@ use gpu_trace_process::{
     inspect::{
         Hint,
         exited::{ExitInfo, ExitedProcesses},
-        inspector,
     },
     select::Member,
 };
 
-use self::watched::Watched;
+use self::{clock::Clock, reader::ProcessReader, watched::Watched};
 
 /// How long a poll waits for the processes. One that takes longer is heard at a later poll.
 const POLL_TIMEOUT: Duration = Duration::from_millis(100);
 const SNAPSHOT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Hints wait while a process blocks.
-const MAX_HINTS: usize = 1 << 16;
 /// A process that has not answered so many polls in a row counts as unreadable.
 const SILENT_POLLS: u32 = 8;
 
+/// These options say what the monitor takes for a stall, and how it diagnoses one.
 #[derive(Clone)]
 pub struct MonitorOptions {
     /// How long something may be outstanding without progress.
@@ -42,17 +62,17 @@ pub struct MonitorOptions {
     pub rules: Rules,
 }
 
-/// One job's stall. Its verdict has at least one finding, and is what `report` makes of its evidence.
+/// An incident is one job's stall. Its verdict has at least one finding, and is what `report` makes of its evidence.
 pub struct Incident {
-    /// Counts from 1.
+    /// Incidents are numbered from 1.
     pub id: u64,
     pub verdict: Verdict,
     pub evidence: Dump,
 }
 
+/// An event says that an incident has begun or ended. Each comes once for an incident.
 pub enum Event {
     Began(Box<Incident>),
-    /// Comes once for each incident.
     Ended {
         id: u64,
         how: Ending,
@@ -60,6 +80,7 @@ pub enum Event {
     },
 }
 
+/// An ending says why an incident is over.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ending {
     /// What was stuck has moved.
@@ -68,6 +89,7 @@ pub enum Ending {
     Gone,
 }
 
+/// These counts say how much the monitor watches at present.
 #[derive(Clone, Copy, Default)]
 pub struct ProcessCounts {
     pub processes: usize,
@@ -75,28 +97,36 @@ pub struct ProcessCounts {
     pub queues: usize,
 }
 
-pub struct Monitor {
+/// The monitor turns polls of the watched processes into incidents.
+struct Monitor<C, R> {
     options: MonitorOptions,
-    watched: BTreeMap<u32, Watched>,
+    clock: C,
+    watched: BTreeMap<u32, Watched<R>>,
     exited: ExitedProcesses,
-    open: Vec<Open>,
+    open: Vec<OpenIncident>,
     incidents: u64,
 }
 
-struct Open {
+struct OpenIncident {
     id: u64,
     began: Instant,
     /// The whole job, of which no process can be in a second incident.
     job: Vec<Member>,
+    /// The processes whose moving ends the incident.
     stuck: Vec<Member>,
-    /// It began with a doorbell, and not with a stall.
+    /// Whether it began with a doorbell, and not with a stall.
     is_over_advance: bool,
 }
 
-impl Monitor {
-    pub fn new(options: MonitorOptions) -> Self {
+fn is_in_incident(open: &[OpenIncident], member: Member) -> bool {
+    open.iter().any(|incident| incident.job.contains(&member))
+}
+
+impl<C: Clock, R: ProcessReader> Monitor<C, R> {
+    fn new(options: MonitorOptions, clock: C) -> Self {
         Self {
             options,
+            clock,
             watched: BTreeMap::new(),
             exited: ExitedProcesses::default(),
             open: Vec::new(),
@@ -104,29 +134,33 @@ impl Monitor {
         }
     }
 
-    /// Watches a process. It is dropped when it ends.
-    pub fn add(&mut self, member: Member) {
-        if self
-            .watched
-            .get(&member.pid)
-            .is_none_or(|watched| watched.inspector.member != member)
-        {
-            let earlier = self.watched.insert(member.pid, Watched::new(member));
-            if let Some(watched) = earlier {
-                self.bury(watched);
-            }
+    /// Watches the reader's process until it ends, unless it is watched already.
+    fn add(&mut self, reader: R) {
+        let member = reader.member();
+        if self.find(member).is_some() {
+            return;
+        }
+        if let Some(earlier) = self.watched.insert(member.pid, Watched::new(reader)) {
+            self.record_exit(earlier);
         }
     }
 
+    /// Finds this very process, and not another that has had its pid.
+    fn find(&self, member: Member) -> Option<&Watched<R>> {
+        self.watched
+            .get(&member.pid)
+            .filter(|watched| watched.member() == member)
+    }
+
     /// Says how a process has ended, before or after a poll has missed it.
-    pub fn exit_info(&mut self, pid: u32, exit_info: ExitInfo) {
+    fn exit_info(&mut self, pid: u32, exit_info: ExitInfo) {
         match self.watched.get_mut(&pid) {
             Some(watched) => watched.exit_info = exit_info,
             None => self.exited.exit_info(pid, exit_info),
         }
     }
 
-    pub fn process_counts(&self) -> ProcessCounts {
+    fn process_counts(&self) -> ProcessCounts {
         let unreadable = self
             .watched
             .values()
@@ -139,48 +173,39 @@ impl Monitor {
         }
     }
 
-    /// Takes effect at the next poll. A hint about a process that is not watched is dropped.
-    pub fn hint(&mut self, pid: u32, hint: Hint) {
+    /// A hint takes effect at the next poll. Of a process that is not watched, only an over-advance is kept.
+    fn hint(&mut self, pid: u32, hint: Hint) {
         match (self.watched.get_mut(&pid), hint) {
             (Some(watched), Hint::OverAdvance(seen)) => {
-                watched
-                    .over_advance
-                    .get_or_insert((seen, Instant::now(), false))
-                    .1 = Instant::now();
+                watched.note_over_advance(seen, self.clock.now())
             }
             (None, Hint::OverAdvance(seen)) => self.exited.over_advanced(pid, seen),
-            (Some(watched), hint) if watched.inspector.hints.len() < MAX_HINTS => {
-                watched.inspector.hints.push(hint)
-            }
-            _ => {}
+            (Some(watched), hint) => watched.reader.hint(hint),
+            (None, _) => {}
         }
     }
 
-    /// To be called several times in each stall time, and not on an async thread: it waits for a tenth of a second at
-    /// most while all is well, and for seconds when it takes evidence.
-    pub fn poll(&mut self) -> Vec<Event> {
+    /// This is to be called several times in each stall time, and not on an async thread: it waits for a tenth of a
+    /// second at most while all is well, and for seconds when it takes evidence.
+    fn poll(&mut self) -> Vec<Event> {
         let stall = self.options.stall;
         for watched in self.watched.values_mut() {
-            watched.start_pulse(stall);
+            watched.start_poll(stall, &self.clock);
         }
-        let deadline = Instant::now() + POLL_TIMEOUT;
+        let deadline = self.clock.now() + POLL_TIMEOUT;
         for watched in self.watched.values_mut() {
-            watched.finish_pulse(deadline);
+            watched.finish_poll(deadline);
         }
-        self.bury_the_dead();
+        self.remove_exited();
 
-        let mut events = self.over_advances_of_the_dead();
+        let mut events = self.begin_incidents_of_exited();
         events.extend(self.end_incidents());
-        let is_in_incident =
-            |member: &Member| self.open.iter().any(|open| open.job.contains(member));
-        let due = self
+        let due: Vec<_> = self
             .watched
             .values()
-            .filter(|watched| watched.is_due(stall))
-            .map(|watched| watched.inspector.member);
-        let due: Vec<_> = due
-            .filter(|member| !is_in_incident(member))
-            .map(|member| member.pid)
+            .filter(|watched| watched.is_due(stall, &self.clock))
+            .filter(|watched| !is_in_incident(&self.open, watched.member()))
+            .map(|watched| watched.member().pid)
             .collect();
         if !due.is_empty() {
             events.extend(self.begin_incidents(&due));
@@ -188,109 +213,69 @@ impl Monitor {
         events
     }
 
-    fn bury_the_dead(&mut self) {
-        let dead: Vec<_> = self
+    fn remove_exited(&mut self) {
+        let exited: Vec<_> = self
             .watched
-            .extract_if(.., |_, watched| !watched.is_alive())
+            .extract_if(.., |_, watched| !watched.reader.is_alive())
             .collect();
-        for (_, watched) in dead {
-            self.bury(watched);
+        for (_, watched) in exited {
+            self.record_exit(watched);
         }
     }
 
-    fn bury(&mut self, mut watched: Watched) {
-        // A wait that was found harmless may have been for this one.
+    fn record_exit(&mut self, mut watched: Watched<R>) {
+        // A wait that was found harmless may have been for the process that has now ended.
         for other in self.watched.values_mut() {
-            other.looked = None;
+            other.last_snapshot = None;
         }
-        let member @ Member { pid, .. } = watched.inspector.member;
-        let noted = watched
-            .inspector
-            .finish(Instant::now() + POLL_TIMEOUT, |reader| {
-                reader.launch_history.departed(pid)
-            });
-        let mut process = noted.unwrap_or(Departed {
-            pid,
+        let member = watched.member();
+        let known = watched.reader.departed(self.clock.now() + POLL_TIMEOUT);
+        let mut process = known.unwrap_or(Departed {
+            pid: member.pid,
             ..Departed::default()
         });
         watched.exit_info.complete(&mut process);
-        let is_in_incident = self.open.iter().any(|open| open.job.contains(&member));
         self.exited.add(
             process,
-            watched.over_advance.map(|(first, ..)| first),
-            is_in_incident,
+            watched.over_advances.map(|run| run.first),
+            is_in_incident(&self.open, member),
         );
     }
 
-    fn over_advances_of_the_dead(&mut self) -> Vec<Event> {
-        let incidents =
-            self.exited
-                .take_over_advances()
-                .into_iter()
-                .filter_map(|(departed, seen)| {
-                    let Departed {
-                        pid, command, job, ..
-                    } = departed;
-                    let not_seen = vec!["its queues and threads (it has ended)".into()];
-                    let process = Process {
-                        pid,
-                        command,
-                        job,
-                        over_advance: Some(seen),
-                        not_seen,
-                        ..Process::default()
-                    };
-                    let empty =
-                        inspector::snapshot(&mut [], self.options.stall / 2, false, Instant::now());
-                    self.judge(Dump {
-                        processes: vec![process],
-                        ..empty
-                    })
-                });
-        incidents
-            .map(|incident| Event::Began(Box::new(incident)))
-            .collect()
+    /// Begins an incident for each process that over-advanced and then ended before its evidence could be taken.
+    fn begin_incidents_of_exited(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        for (departed, seen) in self.exited.take_over_advances() {
+            let process = Process {
+                pid: departed.pid,
+                command: departed.command,
+                job: departed.job,
+                over_advance: Some(seen),
+                not_seen: vec!["its queues and threads (it has ended)".into()],
+                ..Process::default()
+            };
+            let empty = R::snapshot(Vec::new(), self.options.stall / 2, false, self.clock.now());
+            let evidence = Dump {
+                processes: vec![process],
+                ..empty
+            };
+            if let Some(incident) = self.judge(evidence) {
+                events.push(Event::Began(Box::new(incident)));
+            }
+        }
+        events
     }
 
     fn begin_incidents(&mut self, due: &[u32]) -> Vec<Event> {
-        let is_free = |watched: &&mut Watched| {
-            !self
-                .open
-                .iter()
-                .any(|open| open.job.contains(&watched.inspector.member))
-        };
-        let mut inspectors: Vec<_> = self
-            .watched
-            .values_mut()
-            .filter(is_free)
-            .map(|it| &mut it.inspector)
-            .collect();
-        // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
-        let window = self.options.stall / 2;
-        let mut node = inspector::snapshot(
-            &mut inspectors,
-            window,
-            self.options.may_pause,
-            Instant::now() + SNAPSHOT_TIMEOUT,
-        );
-        // One that has ended meanwhile may be what the others wait for.
-        self.bury_the_dead();
-        node.processes
-            .retain(|process| self.watched.contains_key(&process.pid));
-        for process in &mut node.processes {
-            process.over_advance = self.watched[&process.pid]
-                .over_advance
-                .clone()
-                .map(|(first, ..)| first);
-        }
+        let node = self.snapshot();
         let mut events = Vec::new();
-        for job in jobs(&node)
-            .into_iter()
-            .filter(|job| job.iter().any(|process| due.contains(&process.pid)))
-        {
+        for job in jobs(&node) {
+            if !job.iter().any(|process| due.contains(&process.pid)) {
+                continue;
+            }
             let living: Vec<_> = job
                 .iter()
-                .map(|it| (self.watched[&it.pid].inspector.member, &it.job))
+                .map(|process| (self.watched[&process.pid].member(), &process.job))
                 .collect();
             let departed = self.exited.peers_of(&living, self.options.stall);
             let mut evidence = Dump {
@@ -299,22 +284,42 @@ impl Monitor {
                 ..node.clone()
             };
             self.recall_over_advances(&mut evidence);
-            events.extend(
-                self.judge(evidence)
-                    .map(|incident| Event::Began(Box::new(incident))),
-            );
+            if let Some(incident) = self.judge(evidence) {
+                events.push(Event::Began(Box::new(incident)));
+            }
         }
-        for watched in self
-            .watched
-            .values_mut()
-            .filter(|watched| due.contains(&watched.inspector.member.pid))
-        {
-            watched.looked = Some(Instant::now());
-            for (.., is_reported) in watched.over_advance.iter_mut() {
-                *is_reported = true;
+        for (pid, watched) in &mut self.watched {
+            if due.contains(pid) {
+                watched.last_snapshot = Some(self.clock.now());
+                if let Some(run) = &mut watched.over_advances {
+                    run.is_reported = true;
+                }
             }
         }
         events
+    }
+
+    /// Takes the evidence of every living process that is in no incident.
+    fn snapshot(&mut self) -> Dump {
+        let readers = self
+            .watched
+            .values_mut()
+            .filter(|watched| !is_in_incident(&self.open, watched.member()))
+            .map(|watched| &mut watched.reader)
+            .collect();
+        // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
+        let window = self.options.stall / 2;
+        let deadline = self.clock.now() + SNAPSHOT_TIMEOUT;
+        let mut node = R::snapshot(readers, window, self.options.may_pause, deadline);
+        // A process that has ended meanwhile may be what the others wait for.
+        self.remove_exited();
+        node.processes
+            .retain(|process| self.watched.contains_key(&process.pid));
+        for process in &mut node.processes {
+            let run = self.watched[&process.pid].over_advances.as_ref();
+            process.over_advance = run.map(|run| run.first.clone());
+        }
+        node
     }
 
     /// Adds an earlier over-advance to the evidence of a process that now shows one of its symptoms.
@@ -323,27 +328,26 @@ impl Monitor {
         let symptoms = findings
             .iter()
             .filter(|it| matches!(it.kind, Kind::SignalStuck | Kind::SlotNeverPublished));
-        let ailing: Vec<_> = symptoms.flat_map(|finding| &finding.pids).collect();
-        for process in evidence
-            .processes
-            .iter_mut()
-            .filter(|it| it.over_advance.is_none() && ailing.contains(&&it.pid))
-        {
-            process.over_advance = self.watched[&process.pid].earlier_over_advance.clone();
+        let affected: Vec<_> = symptoms.flat_map(|finding| &finding.pids).collect();
+        for process in &mut evidence.processes {
+            if process.over_advance.is_none() && affected.contains(&&process.pid) {
+                process.over_advance = self.watched[&process.pid].earlier_over_advance.clone();
+            }
         }
     }
 
+    /// Diagnoses one job's evidence, and opens an incident if any finding is reportable.
     fn judge(&mut self, evidence: Dump) -> Option<Incident> {
         let verdict = diagnose(std::slice::from_ref(&evidence), &self.options.rules);
         let first = verdict.findings.first()?;
-        if !verdict.findings.iter().any(|finding| self.is_ripe(finding)) {
+        if !verdict
+            .findings
+            .iter()
+            .any(|finding| self.is_reportable(finding))
+        {
             return None;
         }
-        let member = |pid: &u32| {
-            self.watched
-                .get(pid)
-                .map(|watched| watched.inspector.member)
-        };
+        let member = |pid: &u32| self.watched.get(pid).map(Watched::member);
         let job = evidence
             .processes
             .iter()
@@ -360,13 +364,12 @@ impl Monitor {
             .filter_map(member)
             .collect();
         self.incidents += 1;
-        let is_over_advance = first.kind == Kind::DoorbellOverAdvance;
-        self.open.push(Open {
+        self.open.push(OpenIncident {
             id: self.incidents,
-            began: Instant::now(),
+            began: self.clock.now(),
             job,
             stuck,
-            is_over_advance,
+            is_over_advance: first.kind == Kind::DoorbellOverAdvance,
         });
         for process in &evidence.processes {
             let Some(watched) = self.watched.get_mut(&process.pid) else {
@@ -387,63 +390,61 @@ impl Monitor {
     }
 
     /// Whether a finding is about something that has stood for the whole stall time, or about a new doorbell.
-    fn is_ripe(&self, finding: &Finding) -> bool {
-        let is_ripe = |(pid, subject): &(u32, Subject)| {
+    fn is_reportable(&self, finding: &Finding) -> bool {
+        let is_over_advance = finding.kind == Kind::DoorbellOverAdvance;
+        let is_reportable = |(pid, subject): &(u32, Subject)| {
             let Some(watched) = self.watched.get(pid) else {
-                return finding.kind == Kind::DoorbellOverAdvance;
+                return is_over_advance;
             };
-            let mut halts = watched.halts().filter(|(halted, _)| halted == subject);
-            finding.kind == Kind::DoorbellOverAdvance
-                && matches!(watched.over_advance, Some((.., false)))
-                || halts.any(|(_, since)| since.elapsed() >= self.options.stall)
+            if is_over_advance && watched.has_unreported_over_advance() {
+                return true;
+            }
+            watched.halts().any(|(halted, since)| {
+                halted == *subject && self.clock.elapsed(since) >= self.options.stall
+            })
         };
-        finding.subjects.iter().any(is_ripe)
+        finding.subjects.iter().any(is_reportable)
     }
 
     fn end_incidents(&mut self) -> Vec<Event> {
-        let stall = self.options.stall;
         let mut events = Vec::new();
-        self.open.retain(|open| {
-            let left = open.stuck.iter().filter_map(|member| {
-                self.watched
-                    .get(&member.pid)
-                    .filter(|watched| watched.inspector.member == *member)
-            });
-            let is_well = |watched: &Watched| {
-                if open.is_over_advance {
-                    watched.is_calm(stall)
-                } else {
-                    watched.has_recovered()
-                }
-            };
-            let how = if left.clone().next().is_none() {
-                Ending::Gone
-            } else {
-                Ending::Recovered
-            };
-            let has_ended = left.clone().all(is_well);
-            events.extend(has_ended.then(|| Event::Ended {
-                id: open.id,
-                how,
-                lasted: open.began.elapsed(),
-            }));
-            !has_ended
-        });
+        for incident in std::mem::take(&mut self.open) {
+            match self.ending(&incident) {
+                Some(how) => events.push(Event::Ended {
+                    id: incident.id,
+                    how,
+                    lasted: self.clock.elapsed(incident.began),
+                }),
+                None => self.open.push(incident),
+            }
+        }
         for watched in self.watched.values_mut() {
-            if !self
-                .open
-                .iter()
-                .any(|open| open.stuck.contains(&watched.inspector.member))
-            {
-                watched.stuck.clear();
-                let past = watched
-                    .over_advance
-                    .take_if(|(_, last, is_reported)| *is_reported && last.elapsed() >= stall);
-                watched.earlier_over_advance = past
-                    .map(|(first, ..)| first)
-                    .or(watched.earlier_over_advance.take());
+            let member = watched.member();
+            if !self.open.iter().any(|open| open.stuck.contains(&member)) {
+                watched.mark_not_stuck(self.options.stall, &self.clock);
             }
         }
         events
+    }
+
+    /// Returns how an incident has ended, or `None` while it goes on.
+    fn ending(&self, incident: &OpenIncident) -> Option<Ending> {
+        let mut ending = Ending::Gone;
+        for watched in incident
+            .stuck
+            .iter()
+            .filter_map(|&member| self.find(member))
+        {
+            let is_well = if incident.is_over_advance {
+                watched.is_calm(self.options.stall, &self.clock)
+            } else {
+                watched.has_recovered()
+            };
+            if !is_well {
+                return None;
+            }
+            ending = Ending::Recovered;
+        }
+        Some(ending)
     }
 }

@@ -1,4 +1,4 @@
-//! Polls a [`Monitor`] on a thread of its own, as taking evidence can last seconds.
+//! Polls the monitor on a thread of its own, as taking evidence can last seconds.
 
 use std::{
     sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
@@ -12,22 +12,27 @@ use gpu_trace_process::{
     select::Member,
 };
 
-use crate::monitor::{Event, Monitor, MonitorOptions, ProcessCounts};
+use super::{
+    Event, Monitor, MonitorOptions, ProcessCounts, clock::SystemClock, reader::LiveReader,
+};
 
 const POLLS_PER_STALL: u32 = 8;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 
+/// This is the handle of the thread that owns the monitor. The thread ends once the handle is dropped.
 pub struct PollingThread {
     requests: Sender<Request>,
     polls: Receiver<Poll>,
 }
 
+/// A request is news for the monitor, about a process that it is to watch or about the one with the given pid.
 pub enum Request {
     Add(Member),
     Hint(u32, Hint),
     ExitInfo(u32, ExitInfo),
 }
 
+/// A poll is the outcome of one round over all the watched processes.
 pub struct Poll {
     pub events: Vec<Event>,
     pub process_counts: ProcessCounts,
@@ -59,14 +64,14 @@ impl PollingThread {
 
 fn keep_watch(options: MonitorOptions, requests: &Receiver<Request>, polls: &Sender<Poll>) {
     let period = poll_period(options.stall);
-    let mut monitor = Monitor::new(options);
+    let mut monitor = Monitor::new(options, SystemClock);
     loop {
         let mut next_poll = Instant::now() + period;
         loop {
             match requests.recv_timeout(next_poll.saturating_duration_since(Instant::now())) {
                 Ok(Request::Add(member)) => {
-                    monitor.add(member);
-                    // It may die young, and should be known by then.
+                    monitor.add(LiveReader::new(member));
+                    // The process may end soon, and should have been read once by then.
                     next_poll = next_poll.min(Instant::now() + SHORTEST_PERIOD);
                 }
                 Ok(Request::Hint(pid, hint)) => monitor.hint(pid, hint),
