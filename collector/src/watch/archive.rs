@@ -14,12 +14,13 @@ use tempfile::NamedTempFile;
 
 const SIGNATURE: &[u8] = b"{\"gpu_trace_dump\":";
 
+/// The archive saves each incident's dump in a folder, and keeps this host's dumps there within a size limit.
 pub struct Archive {
     pub folder: PathBuf,
     limit: u64,
     /// The user and group of whoever called `sudo`.
     owner: Option<(u32, u32)>,
-    /// How this host's files begin.
+    /// How the names of this host's files begin.
     prefix: String,
     own_name: Regex,
 }

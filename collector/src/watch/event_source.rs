@@ -32,9 +32,10 @@ const SEARCH_REST: u32 = 400;
 const DRAINS_PER_STEP: usize = 8;
 const CLEAN_EXITS_KEPT: usize = 1024;
 
+/// The event source tells the monitor of the processes to watch, and of what eBPF sees them do.
 pub struct EventSource {
     selector: Selector,
-    /// The kernel reports the whole node, of which a container or a cgroup is meant.
+    /// Whether new processes must be filtered, as the kernel reports the whole node and a container or a cgroup is meant.
     sifts: bool,
     stall: Duration,
     next_search: Instant,
@@ -57,28 +58,29 @@ impl EventSource {
         let mut selector = plan.target.resolve()?;
         let sifts = plan.target.container.is_some() || plan.target.cgroup.is_some();
         let is_family = !sifts && !plan.target.is_whole_node();
-        let (ebpf_source, without_ebpf) = match plan
-            .use_ebpf
-            .then(|| observe(plan, is_family, &mut selector))
-        {
-            Some(Ok(ebpf_source)) => (Some(ebpf_source), None),
-            Some(Err(error)) if plan.probes => return Err(error).context("cannot use --probes"),
-            Some(Err(error)) => (None, Some(format!("{error:#}"))),
-            None => (None, Some("--no-ebpf is given".into())),
-        };
-        let (found, tracees, events, journal, clean_exits) = Default::default();
+        let mut ebpf_source = None;
+        let mut without_ebpf = None;
+        if plan.use_ebpf {
+            match observe(plan, is_family, &mut selector) {
+                Ok(source) => ebpf_source = Some(source),
+                Err(error) if plan.probes => return Err(error).context("cannot use --probes"),
+                Err(error) => without_ebpf = Some(format!("{error:#}")),
+            }
+        } else {
+            without_ebpf = Some("--no-ebpf is given".into());
+        }
         let mut event_source = Self {
             selector,
             sifts,
             stall: plan.monitor.stall,
             next_search: Instant::now(),
-            found,
+            found: HashSet::new(),
             ebpf_source,
-            tracees,
-            events,
+            tracees: Tracees::default(),
+            events: Events::default(),
             hint_source: HintSource::start(plan.monitor.clone(), plan.probes)?,
-            journal,
-            clean_exits,
+            journal: Journal::default(),
+            clean_exits: VecDeque::new(),
             without_ebpf,
             hidden: 0,
             lost_records: 0,
@@ -105,7 +107,7 @@ impl EventSource {
     }
 
     pub fn step(&mut self) -> Vec<Poll> {
-        // First, so that the exit of a process that a poll has missed is known too.
+        // The polls are taken before the records, so that the exit of a process that a poll has missed is known too.
         let polls = self.hint_source.polls();
         self.drain();
         if Instant::now() >= self.next_search {
@@ -118,7 +120,7 @@ impl EventSource {
         self.clean_exits.contains(&pid)
     }
 
-    /// With eBPF, this adds only those that have not called the driver since we started, such as a forked child.
+    /// With eBPF, this adds only processes that have not called the driver since we started, such as a forked child.
     fn search(&mut self) {
         let start = thread_cpu_time();
         let listing = self.selector.list();
@@ -150,7 +152,7 @@ impl EventSource {
             };
             let time = now();
             let is_empty = ebpf_source.drain(&mut self.tracees, &mut self.events);
-            // An exit may have been among the lost.
+            // An exit may have been among the lost records.
             if is_empty && self.lost_records > 0 {
                 self.tracees.end_dead(time, &mut self.events);
             }
@@ -210,10 +212,9 @@ fn observe(plan: &Plan, is_family: bool, selector: &mut Selector) -> Result<Ebpf
     };
     let mut ebpf_source = EbpfSource::with_detail(detail, !is_family, false)?;
     if is_family {
-        selector
-            .members()
-            .iter()
-            .try_for_each(|member| ebpf_source.add_target(member.pid))?;
+        for member in selector.members() {
+            ebpf_source.add_target(member.pid)?;
+        }
     }
     if plan.probes {
         ebpf_source.anticipate(&[]);

@@ -2,7 +2,7 @@
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-/// To be called before any thread starts.
+/// This must be called before any thread starts.
 pub fn prepare() {
     // Each poll starts short-lived threads, and each of those could leave an arena behind. A fixed threshold keeps
     // large blocks, such as a library's unwinding tables, in mappings of their own.
@@ -11,7 +11,7 @@ pub fn prepare() {
         // SAFETY: it takes no pointer.
         unsafe { libc::mallopt(option, value) };
     }
-    // Each watched process takes a few, and one for each GPU.
+    // Each watched process takes a few descriptors, and one for each GPU.
     if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
     }

@@ -24,9 +24,10 @@ use tokio::{
 
 use crate::{inherited, user::SudoUser};
 
-/// What a hook has left once the watcher is told to end, and how long a killed one is waited for then.
+/// A hook may run on for this long once the watcher is told to end. Once killed, it is waited for as long again.
 const GRACE: Duration = Duration::from_secs(2);
 
+/// The hook is the user's `--on-stall` command, with those of its runs that have not been collected yet.
 pub struct Hook {
     command: String,
     limit: Duration,
@@ -54,11 +55,10 @@ impl Hook {
             let outcome =
                 async { supervise(child.context("it could not be started")?, limit, ending).await }
                     .await;
-            outcome
-                .inspect_err(|error| {
-                    log::warn!("--on-stall failed for incident {incident}: {error:#}.")
-                })
-                .is_ok()
+            if let Err(error) = &outcome {
+                log::warn!("--on-stall failed for incident {incident}: {error:#}.");
+            }
+            outcome.is_ok()
         });
     }
 
@@ -91,7 +91,9 @@ impl Hook {
         let user = self.user.clone();
         let prepare = move || {
             setsid()?;
-            user.as_deref().map(SudoUser::assume).transpose()?;
+            if let Some(user) = &user {
+                user.assume()?;
+            }
             inherited::restore_signals()
         };
         // SAFETY: it only makes system calls.
@@ -119,7 +121,7 @@ async fn supervise(
         () = sleep(limit) => format!("it took over {} (--on-stall-timeout)", humantime::format_duration(limit)),
         () = last_call => "gpu-trace is ending".into(),
     };
-    // It has not been waited for, so the group is still its own.
+    // The child has not been waited for, so the group is still its own.
     killpg(group, Signal::SIGKILL)?;
     child.wait().await?;
     bail!("it was killed, as {why}")

@@ -11,6 +11,7 @@ use gpu_trace_diagnose::Kind;
 use super::notice::Outcome;
 use crate::monitor::ProcessCounts;
 
+/// The metrics are the numbers that `watch` serves. They display as the body of the response.
 #[derive(Clone, Default)]
 pub struct Metrics {
     pub has_ebpf: bool,
@@ -18,7 +19,7 @@ pub struct Metrics {
     pub last_poll: Option<SystemTime>,
     pub incidents: BTreeMap<Kind, u64>,
     pub open_incidents: BTreeMap<Kind, u64>,
-    /// In the order of [`Outcome::ALL`].
+    /// The counts of closed incidents, in the order of [`Outcome::ALL`].
     pub outcomes: [u64; 2],
     pub unsaved_dumps: u64,
     pub hook_failures: u64,
@@ -27,7 +28,7 @@ pub struct Metrics {
 
 impl Display for Metrics {
     fn fmt(&self, formatter: &mut Formatter) -> fmt::Result {
-        let mut family = |name: &str, help: &str, series: &[(String, u64)]| {
+        let mut family = |name: &str, help: &str, series: &[(String, u64)]| -> fmt::Result {
             let kind = if name.ends_with("_total") {
                 "counter"
             } else {
@@ -37,9 +38,10 @@ impl Display for Metrics {
                 formatter,
                 "# HELP gpu_trace_{name} {help}\n# TYPE gpu_trace_{name} {kind}"
             )?;
-            series.iter().try_for_each(|(labels, value)| {
-                writeln!(formatter, "gpu_trace_{name}{labels} {value}")
-            })
+            for (labels, value) in series {
+                writeln!(formatter, "gpu_trace_{name}{labels} {value}")?;
+            }
+            Ok(())
         };
         let label = |name: &str, value: &str| format!("{{{name}=\"{value}\"}}");
         let by_kind = |counts: &BTreeMap<Kind, u64>| {
@@ -116,8 +118,9 @@ impl Display for Metrics {
                 self.hook_failures,
             ),
         ];
-        plain
-            .into_iter()
-            .try_for_each(|(name, help, value)| family(name, help, &[(String::new(), value)]))
+        for (name, help, value) in plain {
+            family(name, help, &[(String::new(), value)])?;
+        }
+        Ok(())
     }
 }

@@ -1,8 +1,8 @@
 //! Stays on, and reports incidents.
 //!
-//! The `event_source` finds processes, and the `hint_source`, which `record` shares, passes what eBPF sees of them to the monitor on
-//! the `polling_thread` thread. Each incident that comes back gets a file in the `archive`, a `notice`, a run of the `hook` and
-//! a place in the `metrics`.
+//! The `event_source` finds processes, and passes them and what eBPF sees of them to the monitor, which `record` uses
+//! too. Each incident that comes back gets a file in the `archive`, a `notice`, a run of the `hook` and a place in the
+//! `metrics`.
 
 mod archive;
 mod event_source;
@@ -45,18 +45,19 @@ use crate::{
     user::SudoUser,
 };
 
-/// Far shorter than the time in which a program can fill eBPF's ring, with the doorbell probes and without.
+/// Both ticks are far shorter than the time in which a program can fill eBPF's ring, with the doorbell probes and without.
 const TICK_WITH_PROBES: Duration = Duration::from_millis(20);
 const TICK: Duration = Duration::from_millis(200);
 const SHRINK_PERIOD: Duration = Duration::from_secs(10);
 
+/// A plan says what `watch` is to watch, and what it is to do about an incident.
 pub struct Plan {
     pub target: Selection,
     pub monitor: MonitorOptions,
     pub use_ebpf: bool,
     pub probes: bool,
     pub json: bool,
-    /// The current one, if there is none.
+    /// Where dumps are saved. `None` means the current folder.
     pub folder: Option<PathBuf>,
     pub folder_limit: u64,
     pub hook: Option<String>,
@@ -64,6 +65,7 @@ pub struct Plan {
     pub metrics_address: Option<String>,
 }
 
+/// This is a running `watch` command.
 pub struct Watch {
     signals: Signals,
     tick: Duration,
@@ -121,7 +123,9 @@ impl Watch {
                 counted(event_source.hidden as u64, "other")
             );
         }
-        served.inspect(|address| log::info!("Serving metrics at http://{address}/metrics"));
+        if let Some(address) = served {
+            log::info!("Serving metrics at http://{address}/metrics");
+        }
         log::info!(
             "Watching {} for work that stands still for {}. Dumps go to {}. Ctrl-C ends it.",
             if plan.target.is_whole_node() {
@@ -150,7 +154,7 @@ impl Watch {
         })
     }
 
-    /// Until a signal asks it to end, or nobody is left to read its lines.
+    /// Runs until a signal asks it to end, or nobody is left to read its lines.
     pub async fn run(mut self) {
         let mut shrunk = Instant::now();
         let mut goes_on = true;
@@ -191,7 +195,8 @@ impl Watch {
             log::warn!("The queues of {count} cannot be read; `gpu-trace dump` says why.");
         }
         self.metrics.send_modify(|metrics| {
-            (metrics.process_counts, metrics.last_poll) = (process_counts, Some(SystemTime::now()))
+            metrics.process_counts = process_counts;
+            metrics.last_poll = Some(SystemTime::now());
         });
         for event in events {
             match event {
@@ -201,15 +206,15 @@ impl Watch {
         }
     }
 
-    /// Whoever sees the line will find the file and the numbers.
+    /// The line is printed after the dump is saved and the metrics are updated, so that whoever sees it will find both.
     fn begin(&mut self, incident: &Incident) {
         let first = &incident.verdict.findings[0];
         self.open
             .insert(incident.id, (first.kind, first.pids.clone()));
-        let saved = self
-            .archive
-            .save(incident.id, &incident.evidence)
-            .inspect_err(|error| log::error!("{error:#}"));
+        let saved = self.archive.save(incident.id, &incident.evidence);
+        if let Err(error) = &saved {
+            log::error!("{error:#}");
+        }
         self.metrics.send_modify(|metrics| {
             *metrics.incidents.entry(first.kind).or_default() += 1;
             *metrics.open_incidents.entry(first.kind).or_default() += 1;
@@ -241,10 +246,9 @@ impl Watch {
             Outcome::Ended
         };
         self.metrics.send_modify(|metrics| {
-            metrics
-                .open_incidents
-                .entry(kind)
-                .and_modify(|open| *open -= 1);
+            if let Some(open) = metrics.open_incidents.get_mut(&kind) {
+                *open -= 1;
+            }
             metrics.outcomes[outcome as usize] += 1;
         });
         let notice = Ended::new(id, &self.host, &pids, outcome, lasted);
@@ -258,11 +262,13 @@ impl Watch {
         } else {
             text
         };
-        terminal::print(&(line + "\n")).unwrap_or_else(|error| log::error!("{error:#}"));
+        if let Err(error) = terminal::print(&(line + "\n")) {
+            log::error!("{error:#}");
+        }
     }
 }
 
-/// False once stdout is a pipe whose reader, such as `head`, has left.
+/// Returns false once stdout is a pipe whose reader, such as `head`, has left.
 fn has_reader() -> bool {
     let stdout = io::stdout();
     let mut asked = [PollFd::new(stdout.as_fd(), PollFlags::empty())];

@@ -13,7 +13,7 @@ use crate::monitor::Incident;
 
 const SCHEMA: u32 = 1;
 
-/// How an incident ended.
+/// An outcome says how an incident ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
     Recovered,
@@ -21,6 +21,7 @@ pub enum Outcome {
     Ended,
 }
 
+/// This is the notice that an incident has begun.
 #[derive(Serialize)]
 pub struct Began<'a> {
     schema: u32,
@@ -28,7 +29,7 @@ pub struct Began<'a> {
     incident: u64,
     time: &'a str,
     host: &'a str,
-    /// These five are the first finding's.
+    /// The fields from here to `summary` are those of the first finding.
     kind: Kind,
     certainty: Certainty,
     pids: &'a [u32],
@@ -38,6 +39,7 @@ pub struct Began<'a> {
     findings: &'a [Finding],
 }
 
+/// This is the notice that an incident is over.
 #[derive(Serialize)]
 pub struct Ended<'a> {
     schema: u32,
@@ -46,7 +48,7 @@ pub struct Ended<'a> {
     time: String,
     host: &'a str,
     pids: &'a [u32],
-    /// Since it was reported.
+    /// The time since the incident was reported.
     lasted_ms: u64,
     #[serde(skip)]
     outcome: Outcome,
@@ -111,7 +113,7 @@ impl<'a> Began<'a> {
         ))
     }
 
-    /// Its own fields, and all that `dump --json` has.
+    /// Returns JSON with the notice's own fields, and all that `dump --json` has.
     pub fn with_verdict(&self, verdict: &Verdict) -> serde_json::Result<String> {
         let mut fields = serde_json::Map::new();
         for part in [serde_json::to_value(verdict)?, serde_json::to_value(self)?] {

@@ -21,7 +21,7 @@ use super::metrics::Metrics;
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-/// After a failure to accept, such as for want of descriptors.
+/// The server pauses for this long after a failure to accept, such as for want of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns the address, with the port that the kernel has chosen if `address` leaves that to it.
@@ -52,7 +52,7 @@ async fn accept(listener: TcpListener, metrics: Receiver<Metrics>) {
             continue;
         };
         clients.retain(|client| !client.is_finished());
-        // The one that has dawdled longest makes room, so that idle connections cannot lock a scraper out.
+        // The oldest client makes room, so that idle connections cannot lock a scraper out.
         if clients.len() == MAX_CLIENTS
             && let Some(oldest) = clients.pop_front()
         {
@@ -92,7 +92,7 @@ async fn answer(stream: TcpStream, metrics: Receiver<Metrics>) -> io::Result<()>
     Ok(())
 }
 
-/// Up to the empty line that ends its headers.
+/// Reads a request up to the empty line that ends its headers.
 async fn read_request(stream: &TcpStream) -> io::Result<String> {
     let mut request = vec![0; MAX_REQUEST_BYTES];
     let mut length = 0;
