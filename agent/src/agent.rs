@@ -27,6 +27,7 @@ use std::{
     },
 };
 
+/// The agent is all of gpu-trace's state in a traced process. There is one, and it is never freed.
 pub struct Agent {
     pub link: Link,
     pub queues: Queues,
@@ -42,7 +43,7 @@ pub struct Agent {
     has_faulted: AtomicBool,
 }
 
-/// Null until the agent starts, and in a forked child, which has none of the GPU's memory.
+/// This is null until the agent starts, and in a forked child, which has none of the GPU's memory.
 static AGENT: AtomicPtr<Agent> = AtomicPtr::new(ptr::null_mut());
 
 thread_local! {
@@ -80,7 +81,7 @@ pub fn start(
         AGENT.store(ptr::null_mut(), Relaxed);
         THREAD.set((0, 0));
     }
-    // Only catches kernels that nobody waited for. The others have been reported already.
+    // This only catches kernels that nobody waited for. The others have been reported already.
     extern "C" fn at_exit() {
         with(|agent| agent.before_reporting_completion(None));
         with(|agent| agent.sampling.end(agent));
@@ -91,10 +92,9 @@ pub fn start(
     // Without its thread the agent could never hand a queue back, so that comes first.
     let (prepared, is_prepared) = std::sync::mpsc::channel();
     os::spawn_with_signals_blocked("gpu-trace", move || {
-        is_prepared
-            .recv()
-            .into_iter()
-            .for_each(|()| session::run_thread())
+        if is_prepared.recv().is_ok() {
+            session::run_thread();
+        }
     })?;
     // Release: pairs with the load in `with`.
     AGENT.store(ptr::from_ref(agent).cast_mut(), Release);
@@ -175,7 +175,7 @@ impl Agent {
 
     pub fn queue_created(&'static self, queue: Queue, gpu: Gpu) {
         let is_eager = self.is_hooked_at_start.load(Relaxed) || self.queues.find(queue).is_some();
-        // Later it would be too late, even for a recording that is yet to begin.
+        // Profiling cannot be enabled later, so it is enabled now, even for a recording that is yet to begin.
         if !is_eager || self.queues.adopt(self, queue, Some(gpu)).is_none() {
             queue.enable_profiling();
         }
@@ -188,7 +188,7 @@ impl Agent {
             return;
         }
         if let Some(signal) = signal {
-            self.watches.settle(signal, None);
+            self.watches.report_dispatch(signal, None);
         }
         self.poll_completions();
     }

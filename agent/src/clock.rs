@@ -12,8 +12,8 @@ const FRACTION_BITS: u32 = 32;
 
 thread_local!(static WATCH: Stopwatch = const { Stopwatch::new() });
 
-/// It never goes back on one thread. It is right to a few hundred nanoseconds, or to some microseconds at the moment that
-/// the clock's rate is changed.
+/// Returns the time, which never goes back on one thread. It is right to a few hundred nanoseconds, or to some
+/// microseconds at the moment that the clock's rate is changed.
 #[inline(always)]
 pub fn now() -> u64 {
     WATCH.with(|watch| watch.now(os::cycles, os::boot_time))
@@ -58,7 +58,9 @@ impl Stopwatch {
     #[cold]
     #[inline(never)]
     fn read(&self, cycles: impl Fn() -> u64, clock: impl Fn() -> u64) -> u64 {
-        let (before, time, after) = (cycles(), clock(), cycles());
+        let before = cycles();
+        let time = clock();
+        let after = cycles();
         let elapsed = after.wrapping_sub(self.cycles.get());
         if after.wrapping_sub(before) <= PROMPT_CYCLES && elapsed >= SPAN_CYCLES {
             let rate = (u128::from(time.wrapping_sub(self.time.get())) << FRACTION_BITS)
@@ -83,7 +85,7 @@ mod tests {
         time: Cell<u64>,
         cycles: Cell<u64>,
         readings: Cell<u32>,
-        /// Strikes at the end of the next reading.
+        /// An interruption of this length strikes at the end of the next reading.
         interruption: Cell<u64>,
         watch: Stopwatch,
     }
@@ -119,7 +121,7 @@ mod tests {
             self.watch.now(|| self.cycles.get(), clock)
         }
 
-        /// Of calls that are a microsecond apart.
+        /// Returns the worst error of calls that are a microsecond apart.
         fn worst_error(&self, calls: u32) -> u64 {
             let error = |_| {
                 self.pass(1000);

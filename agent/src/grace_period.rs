@@ -16,6 +16,7 @@ const LONG_LOCK_WAIT: Duration = Duration::from_millis(100);
 /// The unit of times in `stat`.
 const TICK_NS: u64 = 10_000_000;
 
+/// A grace period lasts until no thread can still be using a table entry that it fetched before the hooks came.
 pub struct Grace {
     suspects: Vec<Suspect>,
     /// Another tool's hook may take a lock on the way.
@@ -28,7 +29,7 @@ struct Suspect {
     folder: PathBuf,
     /// Its CPU time when the hooks were new. The kernel may not yet have counted all that it had used by then.
     used: u64,
-    /// The first count after that, which has.
+    /// The first count of its CPU time after `used`, which does include all that it had used by then.
     counted: Option<u64>,
 }
 

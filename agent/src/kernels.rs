@@ -15,11 +15,12 @@ use std::{
     },
 };
 
+/// This holds the loaded code objects, and which of their kernels the collector has been told of.
 #[derive(Default)]
 pub struct Kernels {
-    /// By load address.
+    /// The code objects, by load address.
     code: Mutex<BTreeMap<u64, Code>>,
-    /// The program itself orders a load before the launches that need it.
+    /// Access is relaxed, as the program itself orders a load before the launches that need it.
     loads: AtomicU64,
 }
 
@@ -28,11 +29,11 @@ struct Code {
     record: record::CodeObject,
     uri: Vec<u8>,
     sent: bool,
-    /// By address, each with whether it has been sent.
+    /// The kernels by address, each with whether it has been sent.
     kernels: FxHashMap<u64, (LoadedKernel, bool)>,
 }
 
-/// One queue's memory of the kernels that need no describing, so that a launch seldom takes a shared lock.
+/// This is one queue's memory of the kernels that need no describing, so that a launch seldom takes a shared lock.
 pub struct Described {
     loads: u64,
     kernel_objects: [u64; 512],
@@ -112,7 +113,7 @@ impl Kernels {
             .is_some_and(|(base, code)| address - base < code.record.load_size)
     }
 
-    /// For a kernel that is being launched, which keeps its code from being unloaded meanwhile.
+    /// The kernel must be one that is being launched, which keeps its code from being unloaded meanwhile.
     fn find_old_code(&self, kernel_object: u64, link: &Link) {
         if !self.knows(kernel_object)
             && let Some(executable) = Executable::containing(kernel_object)

@@ -47,9 +47,11 @@ pub unsafe extern "C" fn on_load(root: *const RootTable) -> bool {
         .map_err(|error| error.to_string())
     };
     catch_unwind(|| {
-        load()
-            .inspect_err(|reason| _ = link::decline(reason))
-            .is_ok()
+        let loaded = load();
+        if let Err(reason) = &loaded {
+            let _ = link::decline(reason);
+        }
+        loaded.is_ok()
     })
     .unwrap_or(false)
 }

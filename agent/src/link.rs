@@ -39,9 +39,10 @@ use zerocopy::FromZeros;
 /// How long start-up waits for the collector to put its probes in place.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 const BYTES: NonZeroUsize = NonZeroUsize::new(size_of::<[AtomicU64; WORDS]>()).unwrap();
-/// Out of the way of the numbers that the program would have got.
+/// A descriptor from here up is out of the way of the numbers that the program would have got.
 const HIGH_DESCRIPTOR: RawFd = 512;
 
+/// The link is the shared memory through which the agent takes requests from a collector and sends it records.
 pub struct Link {
     memory: Memory<'static>,
     words: &'static [AtomicU64; WORDS],
@@ -128,7 +129,7 @@ impl Link {
         self.memory.request()
     }
 
-    /// On the heap, as the program's threads may have small stacks.
+    /// The settings are returned on the heap, as the program's threads may have small stacks.
     pub fn settings(&self) -> Option<Box<Settings>> {
         let mut settings = Settings::new_box_zeroed().ok()?;
         self.memory.read_settings(&mut settings);
@@ -144,7 +145,7 @@ impl Link {
         self.send(&Notice { is_failure: 1 }, reason.as_bytes());
     }
 
-    /// Completes "Process N".
+    /// Sends a remark, whose `predicate` completes a sentence that starts with "Process N".
     pub fn remark(&self, predicate: &str) {
         self.send(&Notice { is_failure: 0 }, predicate.as_bytes());
     }
@@ -153,7 +154,7 @@ impl Link {
         self.memory.set_answer(answer);
     }
 
-    /// Until the request is no longer `seen`.
+    /// Sleeps until the request is no longer `seen`, or for `limit`.
     pub fn sleep(&self, seen: Request, limit: Option<Duration>) {
         if limit != Some(Duration::ZERO) {
             os::sleep_on(self.memory.request, seen.to_word(), limit);
@@ -170,15 +171,13 @@ impl Link {
         self.send_inline(record, tail)
     }
 
-    /// For the launch path.
+    /// Like [`Self::send`], but inlined and prefetching, for the launch path.
     #[inline(always)]
     pub fn send_inline(&self, record: &impl Record, tail: &[u8]) -> bool {
         // Another core has had those lines, and the queue's lock cannot be released until they have come.
-        self.memory
-            .ring
-            .upcoming()
-            .into_iter()
-            .for_each(os::prefetch);
+        for word in self.memory.ring.upcoming() {
+            os::prefetch(word);
+        }
         self.memory.ring.push(record, tail)
     }
 
@@ -205,7 +204,7 @@ impl Link {
         }
     }
 
-    /// Gives the ring's memory back to the system. Only when nobody reads it.
+    /// Gives the ring's memory back to the system. Nobody may be reading it.
     pub fn free_pages(&self) {
         let records = &self.words[RECORD_PAGES_OFFSET / 8..];
         // SAFETY: these atomics become 0, as they may at any time.

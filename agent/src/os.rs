@@ -21,7 +21,7 @@ use std::{
     time::Duration,
 };
 
-/// Records take theirs from [`crate::clock::now`].
+/// Reads the system's clock. Records take their times from [`crate::clock::now`].
 pub fn boot_time() -> u64 {
     clock_gettime(ClockId::CLOCK_BOOTTIME).map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }

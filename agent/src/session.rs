@@ -22,6 +22,7 @@ const CHECK_PERIOD: Duration = Duration::from_millis(50);
 /// How long the dispatches in flight get to end. Once packets go unseen, so does the reuse of a watched signal.
 const SETTLING: Duration = Duration::from_millis(100);
 
+/// The session is how far the present recording has come, and what is known of the runtime's tables.
 pub struct Session {
     number: u16,
     phase: Phase,
@@ -36,7 +37,7 @@ pub struct Session {
 
 enum Phase {
     Dormant,
-    /// Dormant, while the collector reads the last records.
+    /// The agent is dormant, while the collector reads the last records.
     Over,
     /// A collector waits, and the hooks are not in place.
     Wanted,
@@ -166,14 +167,14 @@ impl Session {
                     self.record(agent, false)
                 }
                 true => {
-                    // It may have saved an entry before our hook came, so that some calls would miss us.
+                    // Another tool may have saved an entry before our hook came, so that some calls would miss us.
                     self.is_contested = true;
                     self.end(agent, State::TableContested);
                 }
             },
             Phase::Recording if is_unwanted => {
                 agent.measuring.stop();
-                agent.queues.settle();
+                agent.queues.stop_recording();
                 self.phase = Phase::Settling {
                     until: Instant::now() + SETTLING,
                 };
@@ -231,10 +232,11 @@ impl Session {
             agent.timeline.begin(agent, &settings.timeline);
             agent.sampling.begin(agent, &settings.sampling);
             agent.measuring.begin(agent, &settings, is_runtime_new);
-            self.tables
-                .iter_mut()
-                .filter(|_| settings.counters.is_on())
-                .for_each(hooks::correct_clock);
+            if let Some(tables) = &mut self.tables
+                && settings.counters.is_on()
+            {
+                hooks::correct_clock(tables);
+            }
         }
         agent.queues.record(agent);
         self.phase = Phase::Recording;
@@ -249,7 +251,7 @@ impl Session {
         agent.watches.forget_all();
         agent.queues.hand_back(None);
         agent.kernels.forget_all();
-        // The runtime may be resetting them.
+        // While the runtime closes, it may be resetting its tables.
         if let Some(tables) = self.tables.as_mut().filter(|_| self.closing == 0) {
             tables.restore();
         }

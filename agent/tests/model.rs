@@ -267,7 +267,10 @@ fn three_producers_fill_the_ring_and_wrap() {
 #[test]
 fn batches_cross_the_rings_end() {
     model(
-        |queue| [ON, ONE].iter().for_each(|step| step(queue)),
+        |queue| {
+            ON(queue);
+            ONE(queue);
+        },
         &[TWO, TWO],
         traced::<5>,
     );
@@ -278,7 +281,11 @@ fn a_nudge_changes_nothing_for_correct_producers() {
     model(
         ON,
         &[
-            |queue| (0..2).for_each(|_| queue.doorbell.nudge()),
+            |queue| {
+                for _ in 0..2 {
+                    queue.doorbell.nudge();
+                }
+            },
             ONE,
             TWO,
         ],
@@ -342,7 +349,10 @@ fn switching_off_and_on_again_amid_producers() {
     model(
         ON,
         &[
-            |queue| [OFF, ON].iter().for_each(|step| step(queue)),
+            |queue| {
+                OFF(queue);
+                ON(queue);
+            },
             ONE,
             ONE,
         ],
@@ -372,7 +382,10 @@ fn compare_and_swap_reserves_across_a_switch() {
     model(
         |_| {},
         &[
-            |queue| [ON, OFF].iter().for_each(|step| step(queue)),
+            |queue| {
+                ON(queue);
+                OFF(queue);
+            },
             BY_SWAP,
             ONE,
         ],
@@ -390,7 +403,10 @@ fn looking_for_a_bypass_finds_none_among_correct_producers() {
     model(
         |_| {},
         &[
-            |queue| [ON, LOOK].iter().for_each(|step| step(queue)),
+            |queue| {
+                ON(queue);
+                LOOK(queue);
+            },
             ONE,
             ONE,
         ],
@@ -407,9 +423,8 @@ fn a_read_index_past_the_published_one_hands_the_queue_back() {
         queue.real.change(|hardware| hardware.told = index + 1);
     };
     let setup = |queue: &Queue| {
-        [ON, RINGS_THE_DEVICE_ITSELF]
-            .iter()
-            .for_each(|step| step(queue))
+        ON(queue);
+        RINGS_THE_DEVICE_ITSELF(queue);
     };
     model(
         setup,

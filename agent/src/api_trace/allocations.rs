@@ -8,6 +8,7 @@ use crate::{
 use gpu_trace_common::timeline::{ALLOCATIONS, Allocation, Device};
 use zerocopy::FromZeros;
 
+/// A level says whether an allocation is known by its address or by a handle.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Level {
     Real,

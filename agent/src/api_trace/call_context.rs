@@ -16,7 +16,7 @@ pub(super) fn set(cause: CallContext) {
     CURRENT.set(cause);
 }
 
-/// For the agent's own calls. They look like those that HIP makes to itself.
+/// Runs the agent's own calls unrecorded, by making them look like those that HIP makes to itself.
 pub fn unrecorded<R>(calls: impl FnOnce() -> R) -> R {
     let outer = CURRENT.replace(CallContext {
         call: u32::MAX,
@@ -27,7 +27,7 @@ pub fn unrecorded<R>(calls: impl FnOnce() -> R) -> R {
     result
 }
 
-/// Never 0.
+/// The number is never 0.
 pub(super) fn next_number() -> u32 {
     static NEXT: AtomicU32 = AtomicU32::new(1);
     match NEXT.fetch_add(1, Relaxed) {

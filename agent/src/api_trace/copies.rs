@@ -19,16 +19,17 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const ENABLE_TIMES: Entry<extern "C" fn(bool) -> Status> = Entry::new(AMD, 3);
 const GET_TIMES: Entry<extern "C" fn(Signal, &mut [u64; 2]) -> Status> = Entry::new(AMD, 5);
-/// From a signal's handle to where a copy engine writes its last tick.
+/// This is the offset from a signal's handle to where a copy engine writes its last tick.
 const ENGINE_TICK_OFFSET: u64 = 96;
 
-/// What the program asks an engine to move.
+/// A transfer is what the program asks an engine to move.
 pub struct Transfer {
     pub to: End,
     pub from: End,
     pub bytes: usize,
 }
 
+/// These are the copies in flight, each under the program's signal that it will complete.
 #[derive(Default)]
 pub struct Copies(Watchlist<Watch>);
 
@@ -62,7 +63,7 @@ fn report(link: &Link, number: u32, result: Result<[u64; 2], Outcome>) {
 }
 
 impl Watch {
-    /// For a copy that has ended.
+    /// Returns the start and the end of a copy that has ended.
     fn times(&self, signal: Signal) -> Result<[u64; 2], Outcome> {
         let is_stamped = end_ticks(signal)
             .into_iter()
@@ -83,12 +84,13 @@ impl Copies {
     /// Called on the program's thread, before the runtime hears of the copy.
     pub fn begin(&self, agent: &Agent, Transfer { from, to, bytes }: Transfer, signal: Signal) {
         let link = &agent.link;
-        self.settle(link, signal, Some(Outcome::SharedSignal));
-        // The runtime does nothing for an empty one.
+        self.report_copy(link, signal, Some(Outcome::SharedSignal));
+        // The runtime does nothing for an empty copy.
         if !wants(COPIES) || bytes == 0 {
             return;
         }
-        // Each time, as HIP switches it off after its own use, and it does not reach engines that are made later.
+        // Timing is enabled each time, as HIP switches it off after its own use, and it does not reach engines that are
+        // made later.
         ENABLE_TIMES.original()(true);
         let number = call_context::next_number();
         let tid = agent.thread_id();
@@ -129,27 +131,28 @@ impl Copies {
         });
     }
 
-    /// The runtime has returned an error.
+    /// Ends a copy for which the runtime has returned an error.
     pub fn refused(&self, link: &Link, signal: Signal) {
         self.0.change(|watches| {
-            watches
-                .remove(&signal)
-                .map(|watch| report(link, watch.number, Ok([0; 2])))
+            if let Some(watch) = watches.remove(&signal) {
+                report(link, watch.number, Ok([0; 2]));
+            }
         });
     }
 
     /// Reports the copy that `signal` belongs to, if there is one and it has ended. If it has not, and there is a
     /// reason to `give_up`, it is reported as untimed.
-    pub fn settle(&self, link: &Link, signal: Signal, give_up: Option<Outcome>) {
+    pub fn report_copy(&self, link: &Link, signal: Signal, give_up: Option<Outcome>) {
         self.0.change_if_any(|watches| {
             let Some(watch) = watches.get(&signal) else {
                 return;
             };
-            if let Some(result) = if signal.value() <= 0 {
+            let result = if signal.value() <= 0 {
                 Some(watch.times(signal))
             } else {
                 give_up.map(Err)
-            } {
+            };
+            if let Some(result) = result {
                 report(link, watch.number, result);
                 watches.remove(&signal);
             }
@@ -167,7 +170,7 @@ impl Copies {
         polled.is_some()
     }
 
-    /// Leaves those that have not ended unfinished.
+    /// Drops every watch, and leaves unfinished the copies that have not ended.
     pub(super) fn forget_all(&self, link: &Link) {
         self.poll_completions(link);
         self.0.change(|watches| watches.clear());

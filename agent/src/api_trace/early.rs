@@ -13,7 +13,7 @@ use std::{
     },
 };
 
-/// The program may never use a GPU.
+/// The number is bounded, as the program may never use a GPU.
 const MAX_KEPT: usize = 4096;
 
 type Sending = Box<dyn FnOnce(&Link) + Send>;
@@ -41,7 +41,7 @@ extern "C" fn on_preload() {
         IS_EARLY.store(true, Relaxed);
         // SAFETY: the library is never unloaded, so the function stays valid.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-        // The first library watcher takes them over.
+        // The first library watcher takes these hooks over.
         Hooks::default().look(|_, _| {});
     });
 }
@@ -50,7 +50,7 @@ pub fn may_be() -> bool {
     IS_EARLY.load(Relaxed)
 }
 
-/// Only after [`may_be`]. Returns false if it is no longer early.
+/// Keeps a record for the recording, and may be called only after [`may_be`]. Returns false if it is no longer early.
 #[cold]
 pub fn keep<R: Record + Send + 'static>(record: R, tail: &[u8]) -> bool {
     let mut kept = lock(&KEPT);

@@ -72,8 +72,9 @@ unsafe extern "C" fn set_roctx_callback(callback: usize) {
             NAME.as_ptr(),
         ));
         // The caller may be in a library that was opened locally, and roctx with it.
-        next.or_else(|| Library::pin(c"libroctx64.so.4")?.function(NAME))
-            .inspect(|set| set(callback));
+        if let Some(set) = next.or_else(|| Library::pin(c"libroctx64.so.4")?.function(NAME)) {
+            set(callback);
+        }
     }
     hook_now();
 }

@@ -27,7 +27,7 @@ struct Entry {
 
 const _: () = assert!(size_of::<Entry>() == 32);
 
-/// Watches the loader's list without its lock, which a child that was forked just then would inherit.
+/// This watches the loader's list without its lock, which a child that was forked just then would inherit.
 #[derive(Default)]
 pub struct Loader {
     last: Option<(usize, Entry)>,
@@ -68,7 +68,7 @@ impl Loader {
     }
 }
 
-/// A library that is ready for use, and will never be unloaded.
+/// This is a library that is ready for use, and will never be unloaded.
 pub struct Library(*mut c_void);
 
 impl Library {
@@ -190,7 +190,8 @@ impl Library {
                 .nth(table.len() / 16)
                 .is_none()
         };
-        // From the end, as a table is filled in at run time, and megabytes of device code may come before it.
+        // The search starts at the end, as a table is filled in at run time, and megabytes of device code may come
+        // before it.
         variables.iter().enumerate().rev().find_map(|(at, size)| {
             let size = size.load(Relaxed);
             let entries = (size / 8)
@@ -201,7 +202,7 @@ impl Library {
     }
 }
 
-/// What one entry of a dispatch table held before the agent came.
+/// An original is what one entry of a dispatch table held before the agent came.
 pub struct Original {
     function: AtomicUsize,
     /// Another tool may have covered our hook, and call it. To hook that tool's function would make a loop.
@@ -225,9 +226,11 @@ impl Original {
             |function| function == hook || self.is_in_chain.load(Relaxed) && function != self.get();
         // Release: the library reads the slot plainly, which on x86 is enough for the hook to find the original.
         let _ = slot.fetch_update(Release, Relaxed, |function| {
-            (function != 0 && !is_hooked(function))
-                .then(|| self.function.store(function, Relaxed))
-                .map(|()| hook)
+            if function == 0 || is_hooked(function) {
+                return None;
+            }
+            self.function.store(function, Relaxed);
+            Some(hook)
         });
         self.is_in_chain.store(true, Relaxed);
     }

@@ -27,15 +27,16 @@ const FIRST_HOOKS_TIMEOUT: Duration = Duration::from_millis(250);
 /// What the libraries give that any [`Hooks`] has met.
 static MET: AtomicU64 = AtomicU64::new(0);
 
-/// A way to hear of one library's calls.
+/// A route is a way to hear of one library's calls.
 pub trait Route {
     /// Does no harm if it is hooked already.
     fn hook(&self);
     fn unhook(&self);
-    /// For a hook that another tool can evict.
+    /// Restores a hook that another tool can evict.
     fn renew(&self) {}
 }
 
+/// This is the route into a library, or the reason that it has none.
 pub type Found = Result<Box<dyn Route>, &'static str>;
 
 /// The start of a file's name, what it gives, and how.
@@ -47,6 +48,7 @@ const KNOWN: [Known; 3] = [
     ("librocprofiler-sdk-roctx", MARKERS, roctx::find_table),
 ];
 
+/// This holds the routes into the known libraries that have been loaded so far.
 #[derive(Default)]
 pub struct Hooks {
     loader: Loader,
@@ -77,13 +79,14 @@ impl Hooks {
             let Some(library) = Library::pin(&path).filter(|_| !self.met.contains(&path)) else {
                 continue;
             };
-            // First, as `find` looks functions up too.
+            // This is noted first, as `find` looks functions up too.
             MET.fetch_or(gives, Relaxed);
-            match if route.is_some() {
+            let found = if route.is_some() {
                 Err("it has a second copy of the library")
             } else {
                 find(&library)
-            } {
+            };
+            match found {
                 Ok(found) => route.insert(found).hook(),
                 Err(why) => report(gives, why),
             }
@@ -103,7 +106,8 @@ pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
         _ = agent::with(|agent| agent.link.send(&NotHooked { library }, why.as_bytes()))
     };
     let library_watcher = move || {
-        let (_turn, mut hooks) = (lock(turn), Hooks::default());
+        let _turn = lock(turn);
+        let mut hooks = Hooks::default();
         hooks.look(report);
         drop(looked);
         while recalled.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {

@@ -33,10 +33,11 @@ use std::sync::{
 /// [`Settings::wanted`], or 0 between recordings. It orders nothing: a record too many or too few does no harm.
 static WANTED: AtomicU64 = AtomicU64::new(0);
 
+/// The timeline is the agent's state for tracing copies, allocations, HIP calls and markers.
 #[derive(Default)]
 pub struct Timeline {
     pub copies: Copies,
-    /// Dropping it sends the library watcher home.
+    /// Dropping this sender ends the library watcher.
     library_watcher: Mutex<Option<Sender<()>>>,
     /// Held by a library watcher for all its life, so that the next one finds the libraries as they were.
     scouting: Mutex<()>,

@@ -65,7 +65,7 @@ struct Callback(&'static AtomicUsize);
 
 static EVICTED: AtomicUsize = AtomicUsize::new(0);
 
-/// `roctx_api_data_t`.
+/// This is `roctx_api_data_t`.
 #[repr(C)]
 struct Data {
     text: *const c_char,
@@ -89,9 +89,11 @@ impl Route for Callback {
         let ours = callback as *const () as usize;
         // Release: the library reads it relaxed, which on x86 is enough for our callback to find the other.
         let _ = self.0.fetch_update(Release, Relaxed, |other| {
-            (other != ours)
-                .then(|| EVICTED.store(other, Relaxed))
-                .map(|()| ours)
+            if other == ours {
+                return None;
+            }
+            EVICTED.store(other, Relaxed);
+            Some(ours)
         });
     }
 

@@ -20,10 +20,9 @@ unsafe extern "C" fn freeze(executable: Executable, options: *const c_char) -> S
     if status == SUCCESS {
         agent::with(|agent| {
             agent.measuring.note(|tracker| tracker.loaded(executable));
-            agent
-                .queues
-                .is_recording()
-                .then(|| agent.kernels.loaded(executable, &agent.link))
+            if agent.queues.is_recording() {
+                agent.kernels.loaded(executable, &agent.link);
+            }
         });
     }
     status

@@ -11,9 +11,9 @@ use crate::{
 };
 use gpu_trace_common::record::Outcome;
 
-/// `hsa_pitched_ptr_t`: an address, and the bytes from row to row and from slice to slice.
+/// This is `hsa_pitched_ptr_t`: an address, and the bytes from row to row and from slice to slice.
 type Pitched = [usize; 3];
-/// `hsa_dim3_t`.
+/// This is `hsa_dim3_t`.
 type Extent = [u32; 3];
 type RectangleCopying = unsafe extern "C" fn(
     Option<&Pitched>,
@@ -54,7 +54,9 @@ unsafe fn submit(
 ) -> Status {
     let managed = agent::with(|agent| {
         let done = done.filter(|_| (count == 0) == after.is_null())?;
-        agent.watches.settle(done, Some(Outcome::SharedSignal));
+        agent
+            .watches
+            .report_dispatch(done, Some(Outcome::SharedSignal));
         agent.timeline.copies.begin(agent, transfer, done);
         let after = if count == 0 {
             &[]
@@ -218,7 +220,9 @@ unsafe extern "C" fn copy_rectangle(
             let [to_offset, from_offset, extent] = extents;
             let done = done.filter(|_| count == 0)?;
             let status = copy_rows((to?, to_offset?), (from?, from_offset?), extent?);
-            (status == SUCCESS).then(|| done.decrement());
+            if status == SUCCESS {
+                done.decrement();
+            }
             Some(status)
         };
         submit(transfer, (count, after), done, start, by_rows)

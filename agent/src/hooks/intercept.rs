@@ -29,7 +29,7 @@ pub fn join(interception: &Interception, traced: &'static Traced) {
         traced,
         next_index: 0,
     });
-    // It is ours already if the queue was adopted before.
+    // The handler is ours already if the queue was adopted before.
     SUBMIT.get_or_init(|| interception.handler());
     interception.set_handler(submit);
 }
@@ -61,7 +61,8 @@ fn trace(packets: &[Packet], slot: u64, object: usize) -> Option<Vec<Packet>> {
     let mut queues = lock(&QUEUES);
     let queue = queues.iter_mut().find(|queue| queue.object == object)?;
     queue.traced.doorbell.with_device(|tracer| {
-        // One too low if the ring is full and the runtime puts a barrier in front. It must still be unique.
+        // The index is one too low if the ring is full and the runtime puts a barrier in front. It must still be
+        // unique.
         queue.next_index = queue.next_index.max(tracer.queue.write_index());
         let trace = |packet: &Packet| {
             if is_marker(packet) {
@@ -78,7 +79,7 @@ fn trace(packets: &[Packet], slot: u64, object: usize) -> Option<Vec<Packet>> {
     })
 }
 
-/// It holds a callback for the runtime, and takes no slot.
+/// A marker packet holds a callback for the runtime, and takes no slot.
 fn is_marker(packet: &Packet) -> bool {
     packet.kind() == gpu_trace_common::aql::VENDOR && packet.setup as u8 == 0xfe
 }

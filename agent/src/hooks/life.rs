@@ -19,7 +19,7 @@ pub fn watch_queues(tables: &mut Tables) {
     tables.replace_for_good(SET_CU_MASK, set_cu_mask);
 }
 
-/// For an injected agent. The runtime tells only the tools that it has loaded itself.
+/// An injected agent needs this hook, as the runtime announces its end only to the tools that it has loaded itself.
 pub fn watch_shut_down(tables: &mut Tables) {
     tables.replace_for_good(SHUT_DOWN, shut_down);
 }

@@ -30,7 +30,7 @@ const POINTER_INFO: Entry<unsafe extern "C" fn(Any, Any, Any, Any, Any) -> Statu
     Entry::new(AMD, 28);
 const SVM_SET: Entry<unsafe extern "C" fn(usize, usize, Any, usize) -> Status> =
     Entry::new(AMD, 46);
-/// The two frees, then unlocking, unmapping a graphics buffer, and detaching.
+/// These are the two frees, then unlocking, unmapping a graphics buffer, and detaching.
 const RELEASE: [Entry<Releasing>; 5] = [
     POOL_FREE,
     Entry::new(CORE, 34),
@@ -57,7 +57,7 @@ const HANDLE_EXPORT: Entry<unsafe extern "C" fn(Any, u64, u64) -> Status> =
 const HANDLE_IMPORT: Entry<unsafe extern "C" fn(i32, *mut u64) -> Status> =
     Entry::new(AMD, 64).since(2);
 
-/// `hsa_amd_memory_access_desc_t`.
+/// This is `hsa_amd_memory_access_desc_t`.
 #[repr(C)]
 struct Access {
     permissions: u32,
@@ -110,7 +110,7 @@ pub(super) fn noted(
     status
 }
 
-/// For a call that would pull memory from under a replay, or let others change it meanwhile.
+/// Notes a call that would pull memory from under a replay, or let others change it meanwhile.
 fn noted_between_replays(
     call: impl FnOnce() -> Status,
     note: impl FnOnce(&mut AllocationTracker),
@@ -144,7 +144,7 @@ unsafe extern "C" fn allocate_in_region(pool: Pool, bytes: usize, address: *mut 
 unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
     let _guard = agent::with(|agent| {
         let guard = agent.measuring.between_replays();
-        // First, as another thread may be given the same address at once.
+        // The release is noted first, as another thread may be given the same address at once.
         agent.measuring.note(|tracker| tracker.released(address));
         guard
     });

@@ -16,7 +16,7 @@ pub use life::{watch_new_queues, watch_shut_down};
 
 use crate::hsa::Tables;
 
-/// All that a recording needs. [`Tables::restore`] leaves only those that no launch calls.
+/// Installs all the hooks that a recording needs. [`Tables::restore`] leaves only those that no launch calls.
 pub fn install(tables: &mut Tables) {
     tables.save_originals();
     life::watch_queues(tables);

@@ -34,8 +34,8 @@ fn take_store(signal: Signal, value: i64) -> bool {
             .find(queue)
             .is_some_and(|traced| traced.doorbell.ring(value as u64)),
         None => {
-            agent.watches.settle(signal, None);
-            agent.timeline.copies.settle(&agent.link, signal, None);
+            agent.watches.report_dispatch(signal, None);
+            agent.timeline.copies.report_copy(&agent.link, signal, None);
             agent.measuring.settle(signal, false);
             false
         }
@@ -46,11 +46,13 @@ fn take_store(signal: Signal, value: i64) -> bool {
 extern "C" fn destroy(signal: Option<Signal>) -> Status {
     if let Some(signal) = signal {
         agent::with(|agent| {
-            agent.watches.settle(signal, Some(Outcome::Abandoned));
+            agent
+                .watches
+                .report_dispatch(signal, Some(Outcome::Abandoned));
             agent
                 .timeline
                 .copies
-                .settle(&agent.link, signal, Some(Outcome::Abandoned));
+                .report_copy(&agent.link, signal, Some(Outcome::Abandoned));
             agent.measuring.settle(signal, true);
         });
     }

@@ -17,7 +17,7 @@ use zerocopy::FromZeros;
 
 /// Debian has the first name only in its -dev package.
 const NAMES: [&str; 2] = ["libhsa-amd-aqlprofile64.so", "libhsa-amd-aqlprofile64.so.1"];
-/// The library takes far fewer.
+/// The library accepts far fewer instances than this.
 const MAX_INSTANCES: u32 = 1024;
 
 #[repr(C)]
@@ -53,6 +53,7 @@ type Free = unsafe extern "C" fn(usize, &Gpu);
 type Move = unsafe extern "C" fn(*mut u8, *const u8, usize, &Gpu) -> Status;
 type EachValue = extern "C" fn(Event, u64, u64, &mut Vec<(Event, u64, u64)>) -> Status;
 
+/// This holds the functions of the loaded aqlprofile library.
 #[derive(Clone, Copy)]
 pub struct Library {
     register: unsafe extern "C" fn(&mut u64, &AgentInfo) -> Status,
@@ -70,22 +71,22 @@ pub struct Library {
     delete: extern "C" fn(u64),
 }
 
-/// Counts some events together, any number of times.
+/// These packets count some events together, any number of times.
 pub struct Packets {
     pub start: Packet,
     pub read: Packet,
     pub stop: Packet,
     library: Library,
     handle: u64,
-    /// The library keeps a pointer to it.
+    /// The library keeps a pointer to this handle.
     _gpu: Box<Gpu>,
-    /// How many each event has.
+    /// How many instances each event has.
     instances: Vec<u32>,
     events: Vec<counters::Event>,
 }
 
 impl Library {
-    /// The one beside the runtime comes first, as they are of one release.
+    /// Opens the library. The one beside the runtime comes first, as they are of one release.
     pub fn open() -> Result<Self, String> {
         let runtime = os::path_of_library(ITERATE_AGENTS.original() as usize).unwrap_or_default();
         let beside = NAMES.map(|name| runtime.with_file_name(name));
@@ -206,7 +207,8 @@ impl Library {
 }
 
 impl Packets {
-    /// After `read` has ended. For each event: its number of instances, and its values by XCC, instance and engine.
+    /// Returns, for each event, its number of instances and its values by XCC, instance and engine. The `read` packet
+    /// must have ended.
     pub fn values(&self) -> Option<Vec<(u32, Vec<u64>)>> {
         extern "C" fn collect(
             event: Event,
@@ -259,7 +261,7 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
     }
 }
 
-/// As AMD's tools do: zeroed, executable host memory.
+/// Allocates zeroed, executable host memory, as AMD's tools do.
 extern "C" fn allocate(address: &mut usize, bytes: u64, _: u32, &gpu: &Gpu) -> Status {
     const EXECUTABLE: u32 = 4;
     const OUT_OF_RESOURCES: Status = 0x1008;

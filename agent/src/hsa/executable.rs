@@ -6,17 +6,19 @@ use rustc_hash::FxHashMap;
 use std::{ffi::c_void, ops::Range, ptr};
 use zerocopy::{FromBytes, FromZeros};
 
-/// `hsa_executable_t`. The runtime checks these handles itself.
+/// This is an `hsa_executable_t`. The runtime checks these handles itself.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes)]
 pub struct Executable(u64);
 
+/// This describes one loaded code object and its kernels.
 pub struct LoadedCode {
     pub record: record::CodeObject,
     pub uri: Vec<u8>,
     pub kernels: Vec<LoadedKernel>,
 }
 
+/// This describes one kernel of a loaded code object.
 pub struct LoadedKernel {
     pub record: record::Kernel,
     pub symbol: Vec<u8>,
@@ -24,7 +26,7 @@ pub struct LoadedKernel {
 
 type GetInfo = unsafe extern "C" fn(u64, u32, *mut c_void) -> Status;
 
-/// `hsa_ven_amd_loader_1_01_pfn_t`.
+/// This is `hsa_ven_amd_loader_1_01_pfn_t`.
 #[repr(C)]
 #[derive(Default)]
 struct Loader {
@@ -79,7 +81,7 @@ impl Executable {
             .then_some(executable)
     }
 
-    /// For a frozen executable.
+    /// The executable must be frozen.
     pub fn code_objects(self) -> Option<Vec<LoadedCode>> {
         let loader = Loader::get();
         let symbols = self.list(
@@ -113,7 +115,7 @@ impl Executable {
         )
     }
 
-    /// `None` if it cannot be told.
+    /// Returns what a replay needs to know, or `None` if that cannot be told.
     pub fn data(self) -> Option<Data> {
         let loader = Loader::get();
         let mut data = Data::default();
@@ -184,18 +186,18 @@ impl Loader {
     }
 }
 
-/// What a replay needs to know of an executable.
+/// This is what a replay needs to know of an executable.
 #[derive(Default)]
 pub struct Data {
     pub segments: Vec<(Gpu, DataSegment)>,
-    /// By the kernel's symbol.
+    /// The hidden arguments of each kernel, by its symbol.
     pub hidden_arguments: FxHashMap<Vec<u8>, HiddenArguments>,
 }
 
-/// A part of a loaded code object that holds variables or constants.
+/// A data segment is a part of a loaded code object that holds variables or constants.
 pub struct DataSegment {
     pub addresses: Range<usize>,
-    /// By kernels. The program can set a `__constant__` too.
+    /// Whether kernels can write it. The program can set a `__constant__` too.
     pub is_writable: bool,
 }
 

@@ -11,11 +11,12 @@ type AddressRange = unsafe extern "C" fn(*mut usize, *mut usize, usize) -> u32;
 
 thread_local!(static IS_ASKING: Cell<bool> = const { Cell::new(false) });
 
+/// This holds the function through which HIP is asked about an address.
 #[derive(Clone, Copy)]
 pub struct Hip(AddressRange);
 
 impl Hip {
-    /// If it is HIP that has called the runtime on this thread.
+    /// Finds HIP, if it is HIP that has called the runtime on this thread.
     pub fn calling() -> Option<Self> {
         let own = os::library_of(Self::calling as *const () as usize)?.dli_fbase;
         let mut frames = [std::ptr::null_mut(); 24];

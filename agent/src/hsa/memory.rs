@@ -6,9 +6,11 @@ use super::{
 };
 use std::ptr;
 
+/// This is the type of `hsa_amd_memory_pool_allocate`.
 pub type Allocating = unsafe extern "C" fn(Pool, usize, u32, *mut usize) -> Status;
 pub const POOL_ALLOCATE: Entry<Allocating> = Entry::new(AMD, 13);
 pub const POOL_FREE: Entry<unsafe extern "C" fn(usize) -> Status> = Entry::new(AMD, 14);
+/// This is the type of `hsa_amd_agents_allow_access`.
 pub type Allowing = unsafe extern "C" fn(u32, *const Gpu, Any, usize) -> Status;
 pub const ALLOW_ACCESS: Entry<Allowing> = Entry::new(AMD, 19);
 pub const COPY_NOW: Entry<unsafe extern "C" fn(usize, usize, usize) -> Status> =
@@ -18,13 +20,13 @@ type EachPool = extern "C" fn(Pool, &mut Vec<Pool>) -> Status;
 const ITERATE_POOLS: Entry<extern "C" fn(Gpu, EachPool, &mut Vec<Pool>) -> Status> =
     Entry::new(AMD, 12);
 
-/// `hsa_amd_memory_pool_t`. A region has the same handle as its pool.
+/// This is an `hsa_amd_memory_pool_t`. A region has the same handle as its pool.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
 pub struct Pool(pub u64);
 
 impl Pool {
-    /// Uncached, and open to the command processor.
+    /// Memory with this flag is uncached, and open to the command processor.
     pub const KERNARG: u64 = 1;
     pub const FINE_GRAINED: u64 = 2;
     pub const COARSE_GRAINED: u64 = 4;
@@ -43,7 +45,7 @@ impl Pool {
         Self::of(agent).into_iter().find(|pool| pool.has(flag))
     }
 
-    /// A GPU or a CPU.
+    /// Returns the pool's owner, which is a GPU or a CPU.
     pub fn owner(self) -> Option<Gpu> {
         Gpu::agents()
             .into_iter()
@@ -67,7 +69,7 @@ impl Pool {
         value
     }
 
-    /// Memory that `user` can reach. The caller must [`free`] it.
+    /// Allocates memory that `user` can reach. The caller must [`free`] it.
     pub fn allocate(self, bytes: usize, flags: u32, user: Gpu) -> Option<usize> {
         let mut address = 0;
         // SAFETY: the pointers are to locals.
@@ -90,7 +92,7 @@ pub unsafe fn free(address: usize) {
     unsafe { POOL_FREE.original()(address) };
 }
 
-/// Where a copy begins or ends.
+/// An end is the source or the destination of a copy.
 #[derive(Clone, Copy)]
 pub struct End {
     pub address: usize,

@@ -7,16 +7,17 @@ use rmpv::ValueRef;
 use rustc_hash::FxHashMap;
 use zerocopy::FromBytes;
 
-/// Their `.value_kind`, as in LLVM's `AMDGPUUsage`.
+/// These are the `.value_kind`s of the hidden pointers, as in LLVM's `AMDGPUUsage`.
 const POINTERS: [&str; 3] = [
     "hidden_hostcall_buffer",
     "hidden_printf_buffer",
     "hidden_heap_v1",
 ];
 
+/// This says where a kernel's hidden arguments start, and which of them are pointers.
 #[derive(Debug, PartialEq)]
 pub struct HiddenArguments {
-    /// The offset of the first.
+    /// The offset of the first hidden argument.
     start: usize,
     pointers: Vec<usize>,
 }
@@ -36,7 +37,8 @@ impl HiddenArguments {
     }
 }
 
-/// By the symbol of each kernel that has any. `notes` is the code object's segment of notes.
+/// Returns the hidden arguments of each kernel that has any, by its symbol. `notes` is the code object's segment of
+/// notes.
 pub fn hidden_arguments(notes: &[u8]) -> FxHashMap<Vec<u8>, HiddenArguments> {
     let metadata =
         metadata_note(notes).and_then(|mut bytes| rmpv::decode::read_value_ref(&mut bytes).ok());
@@ -59,7 +61,7 @@ fn of_kernel(kernel: &ValueRef) -> Option<(Vec<u8>, HiddenArguments)> {
         if kind.starts_with("hidden_") {
             start.get_or_insert(offset);
         } else {
-            // Only those behind the last of the kernel's own count.
+            // Only the hidden arguments behind the last of the kernel's own count.
             start = None;
         }
         if POINTERS.contains(&kind) {

@@ -21,7 +21,7 @@ pub use table::{RootTable, Tables};
 use gpu_trace_common::{counters::unpadded, record::GpuAddress};
 use zerocopy::FromBytes;
 
-/// `hsa_status_t`.
+/// This is an `hsa_status_t`.
 pub type Status = u32;
 pub const SUCCESS: Status = 0;
 
@@ -32,25 +32,25 @@ fn system_info(attribute: u32) -> u64 {
     value
 }
 
-/// Now, on the clock of [`Gpu::time_of`].
+/// Returns the present time, on the clock of [`Gpu::time_of`].
 pub fn timestamp() -> u64 {
     const TIMESTAMP: u32 = 2;
     system_info(TIMESTAMP)
 }
 
-/// As they do with XNACK on.
+/// GPUs reach pageable memory when XNACK is on.
 pub fn gpus_reach_pageable_memory() -> bool {
     const SVM_ACCESSIBLE_BY_DEFAULT: u32 = 0x202;
     system_info(SVM_ACCESSIBLE_BY_DEFAULT) != 0
 }
 
-/// `hsa_agent_t`. The runtime checks these handles itself.
+/// This is an `hsa_agent_t`. The runtime checks these handles itself.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Gpu(u64);
 
 impl Gpu {
-    /// CPUs too.
+    /// Lists all HSA agents, including the CPUs.
     pub fn agents() -> Vec<Self> {
         extern "C" fn collect(agent: Gpu, agents: &mut Vec<Gpu>) -> Status {
             agents.push(agent);
@@ -92,7 +92,7 @@ impl Gpu {
             .unwrap_or_default()
     }
 
-    /// Such as `gfx942`.
+    /// Returns the name of the GPU's architecture, such as `gfx942`.
     pub fn target(self) -> String {
         const NAME: u32 = 0;
         unpadded(&self.info(NAME).unwrap_or([0u8; 64])).into()
@@ -103,7 +103,7 @@ impl Gpu {
         self.number(NUM_XCC).max(1)
     }
 
-    /// For an attribute of 32 bits.
+    /// Reads an attribute of 32 bits.
     pub fn number(self, attribute: u32) -> u32 {
         self.info(attribute).unwrap_or(0)
     }
@@ -121,7 +121,7 @@ impl Gpu {
         }
     }
 
-    /// In the driver's system clock, `CLOCK_BOOTTIME`. May make a system call.
+    /// Converts a tick to the driver's system clock, `CLOCK_BOOTTIME`. It may make a system call.
     pub fn time_of(self, tick: u64) -> Option<u64> {
         let mut time = 0;
         // SAFETY: the pointer is to a local.

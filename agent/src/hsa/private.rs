@@ -16,16 +16,16 @@ use std::{
 };
 use zerocopy::FromBytes;
 
-/// From a signal's handle to the pointer to its object. A doorbell's object is part of its queue's.
+/// This is the offset from a signal's handle to the pointer to its object. A doorbell's object is part of its queue's.
 const OBJECT_OFFSET: usize = 72;
 const OBJECT_BYTES: usize = 640;
 /// A queue's object starts with its links to other objects.
 const HEAD_BYTES: usize = 128;
 
-/// `hsa_amd_queue_intercept_handler`.
+/// This is `hsa_amd_queue_intercept_handler`.
 pub type LastHandler = unsafe extern "C" fn(*const Packet, u64, u64, usize, usize);
 
-/// The inside of an intercept queue.
+/// An interception is the inside of a queue that another tool intercepts.
 pub struct Interception {
     /// The queue that the device reads.
     pub hardware: Queue,
@@ -59,7 +59,7 @@ impl Queue {
         read(self.doorbell()?.0.get() + OBJECT_OFFSET)
     }
 
-    /// For runtimes that cannot be asked. A GPU's handle is the address of its object.
+    /// Finds the queue's GPU on runtimes that cannot be asked. A GPU's handle is the address of its object.
     pub(super) fn gpu_among(self, gpus: &[Gpu]) -> Option<Gpu> {
         let members = words(self.doorbell_object()?, OBJECT_BYTES);
         members

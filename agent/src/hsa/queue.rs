@@ -17,12 +17,12 @@ use std::{
     },
 };
 
-/// A live `hsa_queue_t*`. Only the runtime makes these, and the agent lets go of each before it is destroyed.
+/// This is a live `hsa_queue_t*`. Only the runtime makes these, and the agent lets go of each before it is destroyed.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Queue(pub(super) NonZeroUsize);
 
-/// The words that the device shares, unless another tool has put itself between.
+/// These are the index words that the device shares, unless another tool has put itself between.
 #[derive(Clone, Copy)]
 pub struct HardwareIndices(Queue);
 
@@ -49,11 +49,12 @@ impl HardwareIndices {
             .map_or_else(|| self.0.write_index(), |word| word.load(Acquire))
     }
 
-    /// The device has had the line, which would otherwise be fetched once to read and again to write.
+    /// Prefetches the write index. The device has had its cache line, which would otherwise be fetched once to read and
+    /// again to write.
     pub fn expect_write(self) {
-        self.word(offset_of!(Layout, write_index))
-            .into_iter()
-            .for_each(os::prefetch);
+        if let Some(word) = self.word(offset_of!(Layout, write_index)) {
+            os::prefetch(word);
+        }
     }
 
     pub fn set_write(self, index: u64) {
@@ -74,7 +75,7 @@ macro_rules! fixed {
 }
 
 impl Queue {
-    /// One of the agent's own. The runtime gives it scratch memory as its kernels need it.
+    /// Creates a queue of the agent's own. The runtime gives it scratch memory as its kernels need it.
     pub fn create(gpu: Gpu) -> Option<Self> {
         const SLOTS: u32 = 64;
         const MULTI_PRODUCER: u32 = 0;
@@ -118,13 +119,13 @@ impl Queue {
         fixed!(self, slots)
     }
 
-    /// False for a queue that the program serves itself.
+    /// Returns false for a queue that the program serves itself.
     pub fn runs_kernels(self) -> bool {
         const KERNEL_DISPATCH: u32 = 1;
         fixed!(self, features) & KERNEL_DISPATCH != 0
     }
 
-    /// For a hardware queue.
+    /// Returns the GPU of a hardware queue.
     pub fn gpu(self) -> Option<Gpu> {
         const AGENT: u32 = 0;
         let Some(get_info) = table::QUEUE_GET_INFO.if_present() else {
@@ -142,7 +143,7 @@ impl Queue {
         NonZeroUsize::new(fixed!(self, doorbell) as usize).map(Signal)
     }
 
-    /// False for a queue that a tool reads in the device's place.
+    /// Returns false for a queue that a tool reads in the device's place.
     pub fn is_hardware(self) -> bool {
         self.doorbell().and_then(Signal::queue) == Some(self) && self.slots().is_power_of_two()
     }
@@ -164,8 +165,8 @@ impl Queue {
         table::STORE_WRITE_INDEX[0].original()(self, index);
     }
 
-    /// For a hardware queue; of any other they are only a hint. The launch path uses its indices seven times, and a
-    /// call costs many times as much as a load.
+    /// Gives direct access to the indices of a hardware queue; of any other they are only a hint. The launch path uses
+    /// them seven times, and a call costs many times as much as a load.
     pub fn indices(self) -> HardwareIndices {
         HardwareIndices(self)
     }
@@ -188,13 +189,13 @@ impl Queue {
         header.load(Acquire) as u8 != aql::INVALID
     }
 
-    /// A written packet.
+    /// The packet must have been written.
     pub fn packet(self, index: u64) -> Packet {
         // SAFETY: the slot is in the ring, and any bytes are a packet.
         unsafe { self.slot(index).read() }
     }
 
-    /// For a slot that the device has not been told of.
+    /// The device must not have been told of the slot yet.
     pub fn write(self, index: u64, packet: Packet) {
         // SAFETY: the slot is in the ring, and starts with its header.
         unsafe {
@@ -207,7 +208,7 @@ impl Queue {
         }
     }
 
-    /// For a written packet that the device has not been told of.
+    /// The packet must have been written, and the device must not have been told of it yet.
     pub fn set_completion_signal(self, index: u64, signal: Option<Signal>) {
         // SAFETY: the slot is in the ring.
         unsafe {

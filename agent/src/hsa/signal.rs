@@ -14,14 +14,14 @@ use std::{
     },
 };
 
-/// A live `hsa_signal_t`. Only the runtime and the program make these, and the agent lets go of each one
-/// before it is destroyed.
+/// This is a live `hsa_signal_t`. Only the runtime and the program make these, and the agent lets go of each one before
+/// it is destroyed.
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Signal(pub(super) NonZeroUsize);
 
 impl Signal {
-    /// A signal of value 1. Naming only a GPU as its consumer spares it an interrupt and a driver event.
+    /// Creates a signal of value 1. Naming only a GPU as its consumer spares it an interrupt and a driver event.
     pub fn quiet(gpu: Gpu) -> Option<Self> {
         let mut signal = None;
         // SAFETY: the pointers are to locals.
@@ -29,12 +29,12 @@ impl Signal {
         signal.filter(|_| status == SUCCESS)
     }
 
-    /// For a packet that is on its way to the device, which trusts the handle too.
+    /// The packet must be on its way to the device, which trusts the handle too.
     pub fn completed_by(packet: &Packet) -> Option<Self> {
         NonZeroUsize::new(packet.completion_signal as usize).map(Self)
     }
 
-    /// For a barrier that is on its way to the device.
+    /// The condition must be that of a barrier that is on its way to the device.
     pub fn meets(condition: &Condition) -> bool {
         NonZeroUsize::new(condition.signal as usize)
             .is_none_or(|handle| condition.is_met_by(Self(handle).value()))
@@ -80,7 +80,7 @@ impl Signal {
             .map(Queue)
     }
 
-    /// Not for a doorbell.
+    /// The signal must not be a doorbell.
     pub fn value(self) -> i64 {
         // Acquire: pairs with the device's decrement, which follows its ticks.
         self.field(offset_of!(Layout, value)).load(Acquire) as i64

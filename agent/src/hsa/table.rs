@@ -14,6 +14,7 @@ use std::{
     },
 };
 
+/// This is the start of the runtime's `HsaApiTable`, which points to the core table and to AMD's.
 #[repr(C)]
 pub struct RootTable {
     version: TableVersion,
@@ -22,6 +23,7 @@ pub struct RootTable {
 
 const _: () = assert!(size_of::<RootTable>() == 32);
 
+/// A table is a version followed by the runtime's entry points.
 #[repr(C)]
 pub struct Table {
     version: TableVersion,
@@ -38,23 +40,23 @@ const REQUIRED: [usize; 2] = [108, 16];
 /// Two entries for copy engines were put into the midst of AMD's table, which then had this many.
 const WITH_ENGINES: usize = 55;
 const ENGINE_ENTRIES: usize = 16;
-/// Older tables agree on this many.
+/// Older tables agree on the order of this many entries.
 const BEFORE_ENGINES_IN_ORDER: usize = 47;
 
-/// Written before the hooks that use them are put in the tables.
+/// The originals are written before the hooks that use them are put in the tables.
 static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] =
     [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
 /// No tool beneath us stands in for a queue's indices. It is set before any hook, as the originals are.
 pub(super) static ARE_INDICES_PLAIN: AtomicBool = AtomicBool::new(false);
 
-/// The live tables, and the hooks that calls through them reach.
+/// These are the live tables, and the hooks that calls through them reach.
 pub struct Tables {
-    /// Numbered as in the newest runtime.
+    /// The slots are numbered as in the newest runtime.
     slots: [Vec<Option<&'static AtomicUsize>>; 2],
     majors: [u32; 2],
-    /// From the start of the runtime's library to its tables. Its code lies between.
+    /// The addresses from the start of the runtime's library to its tables, between which its code lies.
     runtime: Range<usize>,
-    /// Another tool may since have put its own in a slot, and then calls ours from there.
+    /// Our hooks. Another tool may since have put its own in a slot, and then calls ours from there.
     hooks: Vec<Hook>,
     /// Every hook that has been removed. A tool that saved one may put it back, and it must not become an original.
     removed: Vec<usize>,
@@ -69,7 +71,7 @@ struct Hook {
     lasts: bool,
 }
 
-/// A place in a table, which holds a function of type `F`.
+/// An entry is a place in a table, which holds a function of type `F`.
 #[derive(Clone, Copy)]
 pub struct Entry<F> {
     table: usize,
@@ -221,7 +223,7 @@ impl Tables {
         );
     }
 
-    /// For when the runtime has reset its tables.
+    /// Forgets the hooks, once the runtime has reset its tables.
     pub fn forget_hooks(&mut self) {
         self.hooks.clear();
     }
@@ -282,14 +284,17 @@ impl<F: Copy> Entry<F> {
         unsafe { transmute_copy(&address) }
     }
 
-    /// For an entry beyond the end of older tables.
+    /// Returns the original, or `None` if the entry lies beyond the end of an older runtime's table.
     pub fn if_present(self) -> Option<F> {
         (ORIGINALS[self.table][self.index].load(Relaxed) != 0).then(|| self.original())
     }
 }
 
+/// This stands for any pointer that the agent does not give a type.
 pub type Any = *mut c_void;
+/// This is the type of a function that reads one attribute of a `T`.
 pub type GetInfo<T> = unsafe extern "C" fn(T, u32, Any) -> Status;
+/// This is the type of the program's `hsa_amd_signal_handler`.
 pub type AsyncHandler = unsafe extern "C" fn(i64, Any) -> bool;
 
 pub const SHUT_DOWN: Entry<extern "C" fn() -> Status> = Entry::new(CORE, 1);
@@ -338,6 +343,7 @@ pub const SIGNAL_STORE: [Entry<extern "C" fn(Signal, i64)>; 4] = [
 pub const SIGNAL_WAIT: [Entry<extern "C" fn(Signal, u32, i64, u64, u32) -> i64>; 2] =
     [Entry::new(CORE, 44), Entry::new(CORE, 43)];
 pub const SIGNAL_SUBTRACT: Entry<extern "C" fn(Signal, i64)> = Entry::new(CORE, 67);
+/// This is the type of `hsa_signal_group_wait_any`, in either memory order.
 pub type GroupWait = unsafe extern "C" fn(u64, Any, Any, u32, Any, Any) -> Status;
 pub const SIGNAL_GROUP_WAIT: [Entry<GroupWait>; 2] = [Entry::new(CORE, 106), Entry::new(CORE, 107)];
 
@@ -345,6 +351,7 @@ pub const EXECUTABLE_DESTROY: Entry<extern "C" fn(Executable) -> Status> = Entry
 pub const EXECUTABLE_FREEZE: Entry<unsafe extern "C" fn(Executable, *const c_char) -> Status> =
     Entry::new(CORE, 86);
 pub const SYMBOL_GET_INFO: Entry<GetInfo<u64>> = Entry::new(CORE, 93);
+/// This is the type of a function that calls back for each item of an executable.
 pub type Iterate = unsafe extern "C" fn(
     Executable,
     extern "C" fn(Executable, u64, &mut Vec<u64>) -> Status,
@@ -362,10 +369,12 @@ pub const ASYNC_HANDLER: Entry<
 > = Entry::new(AMD, 7);
 pub const SET_CU_MASK: Entry<unsafe extern "C" fn(Option<Queue>, u32, Any) -> Status> =
     Entry::new(AMD, 10);
+/// This is the type of `hsa_amd_signal_wait_any` and `hsa_amd_signal_wait_all`.
 pub type ManyWait = unsafe extern "C" fn(u32, Any, Any, Any, u64, u32, Any) -> u32;
-/// For any, then for all, which is a later addition.
+/// The first waits for any signal. The second waits for all, and is a later addition.
 pub const SIGNAL_MANY_WAIT: [Entry<ManyWait>; 2] =
     [Entry::new(AMD, 9), Entry::new(AMD, 71).since(2)];
+/// This is the type of `hsa_amd_memory_async_copy`.
 pub type Copying = unsafe extern "C" fn(
     usize,
     Gpu,
@@ -377,6 +386,7 @@ pub type Copying = unsafe extern "C" fn(
     Option<Signal>,
 ) -> Status;
 pub const ASYNC_COPY: Entry<Copying> = Entry::new(AMD, 15);
+/// This is the type of `hsa_amd_memory_async_copy_on_engine`.
 pub type EngineCopying = unsafe extern "C" fn(
     usize,
     Gpu,
@@ -389,7 +399,7 @@ pub type EngineCopying = unsafe extern "C" fn(
     u32,
     bool,
 ) -> Status;
-/// A later addition.
+/// This entry is a later addition.
 pub const ASYNC_COPY_ON_ENGINE: Entry<EngineCopying> = Entry::new(AMD, ENGINE_ENTRIES);
-/// A later addition.
+/// This entry is a later addition.
 pub const QUEUE_GET_INFO: Entry<GetInfo<Queue>> = Entry::new(AMD, 68).since(2);

@@ -1,7 +1,7 @@
 //! GPU times, without ever standing between the device and the program's own signals.
 //!
 //! The device writes a dispatch's ticks into its completion signal. A packet that has none borrows one from
-//! its queue's pool. The program's signals are only watched, and settled before anything else can use them.
+//! its queue's pool. The program's signals are only watched, and reported before anything else can use them.
 
 use crate::{
     hsa::{Gpu, Signal},
@@ -15,7 +15,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-/// Reports how one queue's dispatches ended.
+/// This reports how one queue's dispatches ended.
 pub struct Results {
     queue: u64,
     pub gpu: Gpu,
@@ -75,7 +75,7 @@ impl Results {
         let Some(ticks @ [low, high]) = lock(&self.unconverted).take() else {
             return;
         };
-        // The later tick first: it may make the runtime recalibrate, which must not come between the two.
+        // The later tick is converted first: it may make the runtime recalibrate, which must not come between the two.
         let times = self
             .gpu
             .time_of(high)
@@ -95,7 +95,7 @@ impl Results {
     }
 }
 
-/// The program's signals that a dispatch in flight will stamp.
+/// These are the program's signals that a dispatch in flight will stamp.
 #[derive(Default)]
 pub struct Watches(Watchlist<Watch>);
 
@@ -109,12 +109,12 @@ struct Watch {
 impl Watches {
     /// Reports the dispatch that is to stamp `signal`, if there is one and it has ended. If it has not, and
     /// there is a reason to `give_up`, it is reported as untimed.
-    pub fn settle(&self, signal: Signal, give_up: Option<Outcome>) {
-        self.settle_if(signal, give_up, |_| true);
+    pub fn report_dispatch(&self, signal: Signal, give_up: Option<Outcome>) {
+        self.report_dispatch_if(signal, give_up, |_| true);
     }
 
-    /// Returns false if the watch goes on.
-    fn settle_if(
+    /// Like [`Self::report_dispatch`], for a watch that `is_meant`. Returns false if the watch goes on.
+    fn report_dispatch_if(
         &self,
         signal: Signal,
         give_up: Option<Outcome>,
@@ -146,7 +146,7 @@ impl Watches {
         });
     }
 
-    /// Leaves their dispatches unfinished.
+    /// Drops every watch, and leaves its dispatch unfinished.
     pub fn forget_all(&self) {
         self.0.change(|watches| watches.clear());
     }
@@ -157,7 +157,7 @@ impl Watches {
     }
 }
 
-/// One queue's dispatches that have been published and not yet reported, oldest first.
+/// These are one queue's dispatches that have been published and not yet reported, oldest first.
 pub struct InFlight {
     dispatches: VecDeque<Pending>,
     /// Every signal of the pool, in order.
@@ -198,7 +198,9 @@ impl InFlight {
 
     /// While nobody looked, the device may have used a loan that was left in the ring.
     pub fn rearm(&self) {
-        self.spare.iter().copied().for_each(Signal::rearm);
+        for signal in &self.spare {
+            signal.rearm();
+        }
     }
 
     pub fn owns(&self, signal: Signal) -> bool {
@@ -267,7 +269,7 @@ impl InFlight {
             reaped += 1;
         }
         if self.dispatches.is_empty() {
-            // It then starts again at the front of its memory, which is in the cache.
+            // Once cleared, the deque starts again at the front of its memory, which is in the cache.
             self.dispatches.clear();
         }
         reaped
@@ -281,7 +283,7 @@ impl InFlight {
         self.dispatches.front().map(|oldest| oldest.index)
     }
 
-    /// For a dispatch that has ended, whatever its signal says.
+    /// Gives up on the oldest dispatch, which is known to have ended, whatever its signal says.
     pub fn abandon_oldest(&mut self) {
         if let Some(oldest) = self.dispatches.pop_front()
             && !self.report(oldest, Some(Outcome::Abandoned))
@@ -301,7 +303,7 @@ impl InFlight {
         give_up: Option<Outcome>,
     ) -> bool {
         if !borrowed {
-            return self.watches.settle_if(signal, give_up, |watch| {
+            return self.watches.report_dispatch_if(signal, give_up, |watch| {
                 watch.index == index && Arc::ptr_eq(&watch.results, &self.results)
             });
         }
@@ -314,7 +316,7 @@ impl InFlight {
         ended
     }
 
-    /// For a queue whose packets are no longer seen, so that a signal's reuse would go unnoticed.
+    /// Gives up on the program's signals. Once the queue's packets are no longer seen, their reuse would go unnoticed.
     pub fn stop_watching(&mut self) {
         let mut dispatches = std::mem::take(&mut self.dispatches);
         dispatches.retain(|&pending| !self.report(pending, Some(Outcome::Abandoned)));

@@ -32,7 +32,7 @@ pub const MAX_NUDGES: u32 = 20;
 /// A queue that has had this many such slots is being rung behind our back, though its read index does not show it.
 pub const MAX_OBSTACLES: u32 = 2;
 
-/// The real queue.
+/// A device is the real queue, as the doorbell sees it.
 pub trait Device {
     fn slots(&self) -> u64;
     fn read_index(&self) -> u64;
@@ -58,13 +58,14 @@ pub trait Device {
     fn over_advanced(&mut self, value: u64, reserved: u64);
 }
 
-/// Starts as [`Indices`], which is read from outside.
+/// A doorbell stands between one queue's producers and its device. It starts with the fields of [`Indices`], which are
+/// read from outside.
 #[repr(C)]
 pub struct Doorbell<D> {
     /// Every access is acquire and release, and pairs with every other, as the program may ask of the real one.
     /// Having [`OFF`] in the same word lets one operation both reserve a slot and prove that the shadow was in force.
     shadow: AtomicU64,
-    /// Ordered by the lock on `state`.
+    /// The lock on `state` orders every access to this.
     requested: AtomicU64,
     state: Mutex<Option<State<D>>>,
 }
@@ -134,7 +135,7 @@ impl<D: Device> Doorbell<D> {
             obstacle: (0, 0),
             obstacles_passed: 0,
         });
-        // It may have served another queue.
+        // This doorbell may have served another queue.
         self.shadow.swap(OFF, AcqRel);
     }
 

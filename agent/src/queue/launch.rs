@@ -22,26 +22,27 @@ use gpu_trace_common::{
 use std::ops::Range;
 use zerocopy::{FromZeros, IntoBytes};
 
+/// A tracer records the packets of one queue as its doorbell publishes them.
 pub struct Tracer {
     pub agent: &'static Agent,
-    /// The one that the device reads.
+    /// The queue that the device reads.
     pub queue: Queue,
     pub gpu: Gpu,
     pub owners: &'static Owners,
     pub described: Described,
     pub in_flight: InFlight,
-    /// While kernels are measured.
+    /// The queue has a gate only while kernels are measured.
     pub gate: Option<Gate>,
     /// Its kernels would run differently on any other queue.
     pub is_special: bool,
     pub last_over_advance: u64,
-    /// If not, it only looks out for the reuse of watched signals.
+    /// While this is false, the tracer only looks out for the reuse of watched signals.
     pub is_recording: bool,
     /// Why the queue is never to be taken over again.
     pub doubt: Option<UntracedReason>,
     /// The device may have taken a packet below this index before it was lent a signal.
     pub exposed: u64,
-    /// The last such record that the collector was sent.
+    /// The last record of unseen packets that the collector was sent.
     pub last_unseen: Unseen,
 }
 
@@ -89,7 +90,7 @@ impl Tracer {
         // A program that fills its ring once, and then sets only headers, leaves last lap's loan in place.
         let signal = Signal::completed_by(packet).filter(|&signal| !self.in_flight.owns(signal));
         if let Some(signal) = signal {
-            watches.settle(signal, Some(Outcome::SharedSignal));
+            watches.report_dispatch(signal, Some(Outcome::SharedSignal));
         }
         if !self.is_recording {
             return signal;
@@ -138,7 +139,7 @@ impl Tracer {
             depth,
             dispatch,
         };
-        // Two calls, so that each has a constant length.
+        // There are two calls, so that each has a constant length.
         match cause {
             Some(cause) => self.agent.link.send_inline(&launch, cause.as_bytes()),
             None => self.agent.link.send_inline(&launch, &[]),
@@ -149,32 +150,33 @@ impl Tracer {
     /// Returns the signals that [`Self::complete`] must be given, or `None` if the dispatch is no longer held.
     pub fn withdraw(&mut self, index: u64) -> Option<[Option<Signal>; 2]> {
         let is_held = self.doubt.is_none() && self.gate.as_mut()?.withdraw(index);
-        is_held.then(|| {
-            let mut packet = self.queue.packet(index);
-            // One that counts other work too cannot hold its times, so it borrows another for them.
-            let shared = Signal::completed_by(&packet)
-                .filter(|&it| !self.in_flight.owns(it) && it.value() != 1);
-            if let Some(shared) = shared {
-                self.agent
-                    .watches
-                    .settle(shared, Some(Outcome::SharedSignal));
-                packet.completion_signal = 0;
+        if !is_held {
+            return None;
+        }
+        let mut packet = self.queue.packet(index);
+        // A signal that counts other work too cannot hold this dispatch's times, so another is borrowed for them.
+        let shared =
+            Signal::completed_by(&packet).filter(|&it| !self.in_flight.owns(it) && it.value() != 1);
+        if let Some(shared) = shared {
+            self.agent
+                .watches
+                .report_dispatch(shared, Some(Outcome::SharedSignal));
+            packet.completion_signal = 0;
+        }
+        let signal = self.trace(&packet, index, index);
+        let own = shared.or(signal.filter(|&signal| !self.in_flight.owns(signal)));
+        if let Some((gate, own)) = self.gate.as_ref().zip(own) {
+            gate.will_complete(own);
+        }
+        self.queue.write(
+            index,
+            Packet {
+                header: BARRIER_AND.into(),
+                ..Packet::new_zeroed()
             }
-            let signal = self.trace(&packet, index, index);
-            let own = shared.or(signal.filter(|&signal| !self.in_flight.owns(signal)));
-            if let Some((gate, own)) = self.gate.as_ref().zip(own) {
-                gate.will_complete(own);
-            }
-            self.queue.write(
-                index,
-                Packet {
-                    header: BARRIER_AND.into(),
-                    ..Packet::new_zeroed()
-                }
-                .isolated(),
-            );
-            [signal, shared]
-        })
+            .isolated(),
+        );
+        Some([signal, shared])
     }
 
     #[inline(never)]

@@ -52,7 +52,8 @@ enum Mode {
     Settling,
 }
 
-/// Never freed, only reused, so that a producer that is late out of its hook still finds valid memory.
+/// This is what the hooks need of one adopted queue. It is never freed, only reused, so that a producer that is late
+/// out of its hook still finds valid memory.
 pub struct Traced {
     pub doorbell: Doorbell<Tracer>,
     pub owners: Owners,
@@ -70,16 +71,17 @@ struct Live {
     queue: Queue,
     place: &'static TableEntry,
     traced: &'static Traced,
-    /// Or why it is not traced, if that is worth saying.
+    /// What is needed to time the queue, or else why it is not traced, if that is worth saying.
     timing: Result<(QueueCreated, Arc<Results>), Option<UntracedReason>>,
     /// Everyone who asks a GPU for a cooperative queue gets the same one.
     references: u32,
 }
 
+/// This holds all the queues that the agent has adopted.
 pub struct Queues {
     /// A hash table by the queue's address.
     places: Box<[TableEntry; PLACES]>,
-    /// Held throughout a poll, so that no thread returns from its own while another still has results in hand.
+    /// The lock is held throughout a poll, so that no thread returns from its own while another still has results in hand.
     live: Mutex<Vec<Live>>,
     /// A [`Mode`]. It changes under the lock on `live`.
     mode: AtomicU8,
@@ -235,14 +237,14 @@ impl Queues {
             };
             while traced.doorbell.with_device(&mut reap) == Some(REAP_BATCH) {}
             traced.doorbell.count_unseen();
-            for (_, results) in timing.iter() {
+            if let Ok((_, results)) = timing {
                 results.send_clock();
             }
         }
         active
     }
 
-    /// Those of a GPU that can be timed.
+    /// Returns those queues of a GPU that can be timed.
     pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
         let is_its = |live: &&Live| {
             live.timing
@@ -257,21 +259,22 @@ impl Queues {
     }
 
     pub fn nudge(&self) {
-        lock(&self.live)
-            .iter()
-            .for_each(|live| live.traced.doorbell.nudge());
+        for live in lock(&self.live).iter() {
+            live.traced.doorbell.nudge();
+        }
     }
 
     pub fn arm(&self) {
         self.enter(Mode::Arming, |_| {});
     }
 
-    /// Only after a grace period since [`Self::arm`], or before there is any queue.
+    /// This may be called only after a grace period since [`Self::arm`], or before there is any queue.
     pub fn record(&self, agent: &'static Agent) {
         self.enter(Mode::Recording, |live| live.start(agent));
     }
 
-    pub fn settle(&self) {
+    /// Records no further dispatch, while those in flight are still followed.
+    pub fn stop_recording(&self) {
         self.enter(Mode::Settling, |live| {
             _ = live
                 .traced
@@ -280,20 +283,24 @@ impl Queues {
         });
     }
 
-    /// With a `doubt`, for good.
+    /// Hands every queue back to the runtime. With a `doubt`, none is ever taken over again.
     pub fn hand_back(&self, doubt: Option<UntracedReason>) {
         self.enter(Mode::Dormant, |Live { traced, .. }| {
             traced.doorbell.hand_back();
             traced.doorbell.with_device(|tracer| {
                 tracer.gate = None;
-                doubt.map(|doubt| tracer.handed_back(doubt))
+                if let Some(doubt) = doubt {
+                    tracer.handed_back(doubt);
+                }
             });
         });
     }
 
     fn enter(&self, mode: Mode, switch: impl Fn(&Live)) {
         let live = lock(&self.live);
-        live.iter().for_each(switch);
+        for queue in live.iter() {
+            switch(queue);
+        }
         // SeqCst: pairs with the load in `is`, and comes before the grace period begins.
         self.mode.store(mode as u8, SeqCst);
     }
@@ -307,9 +314,11 @@ impl Traced {
         queue: Queue,
         gpu: Option<Gpu>,
     ) -> Result<(QueueCreated, Arc<Results>), UntracedReason> {
-        let interception = (!queue.is_hardware())
-            .then(|| queue.interception().ok_or(UntracedReason::NotHardware))
-            .transpose()?;
+        let interception = if queue.is_hardware() {
+            None
+        } else {
+            Some(queue.interception().ok_or(UntracedReason::NotHardware)?)
+        };
         let queue = interception
             .as_ref()
             .map_or(queue, |interception| interception.hardware);
@@ -336,7 +345,9 @@ impl Traced {
             last_unseen: FromZeros::new_zeroed(),
         });
         self.is_intercepted.store(interception.is_some(), Relaxed);
-        interception.inspect(|interception| intercept::join(interception, self));
+        if let Some(interception) = &interception {
+            intercept::join(interception, self);
+        }
         Ok((
             QueueCreated {
                 queue: queue.id(),

@@ -10,12 +10,13 @@ use zerocopy::{FromZeros, transmute};
 
 /// An entry is needed only from its slot's reservation until it is published. That may be a ringful of HIP's later.
 const ENTRIES: usize = 16_384;
-/// Beside a thread's id, which is far smaller.
+/// This bit shares a word with a thread's id, which is far smaller.
 const HAS_CAUSE: u32 = 1 << 31;
 
-/// The packet's header orders each entry: see [`crate::hsa::Queue::is_written`].
+/// This table holds the thread and the call that reserved each recent slot of one queue. The packet's header orders
+/// each entry: see [`crate::hsa::Queue::is_written`].
 pub struct Owners {
-    /// The low half of the index, and the thread.
+    /// Each word holds the low half of the slot's index, and the thread's id.
     threads: Box<[AtomicU64; ENTRIES]>,
     /// Its pages cost nothing unless calls or markers are traced.
     causes: Box<[[AtomicU64; 3]; ENTRIES]>,
@@ -34,7 +35,8 @@ impl Owners {
 
     #[inline(always)]
     pub fn claim(&self, slots: Range<u64>, tid: u32, cause: CallContext) {
-        let (has_cause, words): (_, [u64; 3]) = (cause.call | cause.marker != 0, transmute!(cause));
+        let has_cause = cause.call | cause.marker != 0;
+        let words: [u64; 3] = transmute!(cause);
         let owner = if has_cause { tid | HAS_CAUSE } else { tid };
         for index in slots.start..slots.end.min(slots.start.saturating_add(ENTRIES as u64)) {
             let entry = index as usize % ENTRIES;
@@ -49,7 +51,7 @@ impl Owners {
         }
     }
 
-    /// The thread's id, and what it was in the middle of.
+    /// Returns the id of the thread that reserved a slot, and what that thread was in the middle of.
     #[inline(always)]
     pub fn of(&self, index: u64) -> Option<(u32, Option<CallContext>)> {
         let entry = index as usize % ENTRIES;

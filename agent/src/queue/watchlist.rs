@@ -10,10 +10,11 @@ use std::sync::{
     },
 };
 
+/// A watchlist maps each of the program's signals to the work in flight that will stamp it.
 pub struct Watchlist<W> {
-    /// Held until a report has been sent, so that no thread learns of the work's end before that.
+    /// The lock is held until a report has been sent, so that no thread learns of the work's end before that.
     watches: Mutex<FxHashMap<Signal, W>>,
-    /// Their number, so that a program with no such work never takes the lock.
+    /// The number of watches is kept apart, so that a program with no such work never takes the lock.
     count: AtomicUsize,
 }
 

@@ -5,17 +5,16 @@ use crate::{link::Link, os};
 use gpu_trace_common::record::{CodeImage, CodeObject};
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The collector reads a larger one from the process, if it is ever sampled.
+/// The collector reads a larger code object from the process, if it is ever sampled.
 const MAX_BYTES: usize = 8 << 20;
 const PIECE_BYTES: usize = 32 << 10;
 
-/// Comes right before the code object's own record.
+/// This must be called right before the code object's own record is sent.
 pub fn send_image(code: &CodeObject, uri: &[u8], link: &Link) {
-    let Some((address, size @ ..=MAX_BYTES)) = super::IS_ON
-        .load(Relaxed)
-        .then(|| place_in_memory(uri))
-        .flatten()
-    else {
+    if !super::IS_ON.load(Relaxed) {
+        return;
+    }
+    let Some((address, size @ ..=MAX_BYTES)) = place_in_memory(uri) else {
         return;
     };
     for offset in (0..size).step_by(PIECE_BYTES) {
@@ -30,7 +29,7 @@ pub fn send_image(code: &CodeObject, uri: &[u8], link: &Link) {
     }
 }
 
-/// `memory://PID#offset=0xADDRESS&size=N`
+/// Parses `memory://PID#offset=0xADDRESS&size=N` into the address and the size.
 fn place_in_memory(uri: &[u8]) -> Option<(usize, usize)> {
     let (_, place) = str::from_utf8(uri)
         .ok()?

@@ -24,6 +24,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// A device is the sampling hardware of one GPU, as the state machine drives it.
 pub trait Device {
     /// Whether the recording wants samples now, and this process may take them.
     fn is_wanted(&mut self) -> bool;
@@ -37,15 +38,17 @@ pub trait Device {
     fn rest(&mut self);
 }
 
+/// A phase is a state of sampling on one GPU, as drawn at the top of this file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
     Off,
     On,
     Doubtful,
-    /// With samples left on the device.
+    /// Sampling has stopped, with samples left on the device.
     Stopped,
 }
 
+/// A call is one of the device's operations that can fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Start,
@@ -53,15 +56,17 @@ pub enum Call {
     Flush,
 }
 
+/// A failure says why a caller's wish was not met.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     Refused(Call),
     Overdue,
 }
 
-/// `On` or `Off`, if all went well.
+/// An outcome is the phase in which a round ended, which is `On` or `Off` if all went well.
 pub type Outcome = Result<Phase, Failure>;
 
+/// The machine holds the wishes for one GPU's sampling, and hands each caller the outcome of a round.
 #[derive(Default)]
 pub struct Machine {
     state: Mutex<State>,
@@ -74,14 +79,15 @@ struct State {
     is_over: bool,
     /// How many callers there have been, which is the last one's ticket.
     asked: u64,
-    /// By ticket, for those who still wait.
+    /// The outcomes by ticket, for the callers that still wait.
     outcomes: BTreeMap<u64, Option<Outcome>>,
-    /// That of the very last round.
+    /// The outcome of the very last round.
     ending: Option<Outcome>,
 }
 
 impl Machine {
-    /// For the one thread that has the GPU's turn. It holds until that thread lifts it, whatever the outcome.
+    /// Only the thread that has the GPU's turn may call this. A suspension holds until that thread lifts it, whatever
+    /// the outcome.
     pub fn suspend(&self, is_suspended: bool, deadline: Instant) -> Outcome {
         self.ask(deadline, |state| state.is_suspended = is_suspended)
     }

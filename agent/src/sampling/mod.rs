@@ -46,6 +46,7 @@ const LEASE_PAUSE: Duration = Duration::from_millis(1);
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 
+/// This is the agent's state for PC sampling, on all GPUs.
 #[derive(Default)]
 pub struct Sampling {
     recording: Mutex<Option<Recording>>,
@@ -71,7 +72,7 @@ struct GpuSampler {
     has_been_refused: AtomicBool,
 }
 
-/// One run of a dispatch that the program published.
+/// A run is one execution of a dispatch that the program published.
 #[derive(Clone, Copy)]
 pub struct Run {
     pub queue: u64,
@@ -79,7 +80,7 @@ pub struct Run {
     pub pass: u32,
 }
 
-/// The sole right to measure on a GPU. Dropping it returns sampling to what the recording wants.
+/// A turn is the sole right to measure on a GPU. Dropping it returns sampling to what the recording wants.
 pub struct Turn {
     gpu_sampler: Arc<GpuSampler>,
 }
@@ -87,7 +88,7 @@ pub struct Turn {
 impl Sampling {
     /// May be called inside `hsa_init`, and again if the runtime is reopened.
     pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
-        let api = settings.is_on().then(Api::find).flatten();
+        let api = if settings.is_on() { Api::find() } else { None };
         if settings.is_on() && api.is_none() {
             agent
                 .link
@@ -109,14 +110,13 @@ impl Sampling {
 
     /// Called before the queue's first packet is traced, on a thread that may block.
     pub fn queue_adopted(&self, agent: &'static Agent, _queue: Queue, gpu: Gpu) {
-        let Some((gpu_sampler, true)) = IS_ON
-            .load(Relaxed)
-            .then(|| self.gpu_sampler(agent, gpu))
-            .flatten()
-        else {
+        if !IS_ON.load(Relaxed) {
+            return;
+        }
+        let Some((gpu_sampler, true)) = self.gpu_sampler(agent, gpu) else {
             return;
         };
-        // So that even the first kernel is sampled.
+        // Sampling is started now, so that even the first kernel is sampled.
         let mut outcome = gpu_sampler
             .machine
             .follow_recording(Instant::now() + SWITCHING);
@@ -130,7 +130,7 @@ impl Sampling {
         }
     }
 
-    /// Also says whether it is new.
+    /// Finds or makes the GPU's sampler, and says whether it is new.
     fn gpu_sampler(&self, agent: &'static Agent, gpu: Gpu) -> Option<(Arc<GpuSampler>, bool)> {
         let mut recording = lock(&self.recording);
         let Recording {
@@ -163,14 +163,12 @@ impl Sampling {
             let settings = *settings;
             let work =
                 move || _ = agent::with(|agent| worker::run(agent, &gpu_sampler, api, &settings));
-            let explain = |error: &_| {
+            if let Err(error) = os::spawn_with_signals_blocked(THREAD_NAME, work) {
                 agent
                     .link
-                    .report_failure(&format!("it has no thread to sample with ({error})"))
-            };
-            os::spawn_with_signals_blocked(THREAD_NAME, work)
-                .inspect_err(explain)
-                .ok()?;
+                    .report_failure(&format!("it has no thread to sample with ({error})"));
+                return None;
+            }
         }
         gpu_samplers.push(gpu_sampler.clone());
         Some((gpu_sampler, true))
@@ -249,12 +247,12 @@ impl Sampling {
             .flat_map(|recording| &recording.gpu_samplers)
         {
             // A failure has been reported, and leaves the claim saying that it samples.
-            let _ = gpu_sampler
-                .samples
-                .then(|| gpu_sampler.machine.end(deadline));
-            gpu_sampler
-                .claim
-                .inspect(|claim| claim.clear(WANTS_SAMPLES | WANTS_COUNTERS));
+            if gpu_sampler.samples {
+                let _ = gpu_sampler.machine.end(deadline);
+            }
+            if let Some(claim) = gpu_sampler.claim {
+                claim.clear(WANTS_SAMPLES | WANTS_COUNTERS);
+            }
         }
     }
 
@@ -303,9 +301,9 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.gpu_sampler
-            .claim
-            .inspect(|claim| claim.clear(COUNTING | WANTS_COUNTERS));
+        if let Some(claim) = self.gpu_sampler.claim {
+            claim.clear(COUNTING | WANTS_COUNTERS);
+        }
         if self.gpu_sampler.samples {
             // The GPU's thread tries again by itself.
             let _ = self

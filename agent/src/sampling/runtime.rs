@@ -19,7 +19,7 @@ use nix::errno::Errno;
 use std::{ffi::CStr, fs::File, mem::transmute_copy, os::fd::AsRawFd, sync::Mutex};
 use zerocopy::FromZeros;
 
-/// It came after stochastic sampling began to work, and after `create` stopped zeroing four times its buffer.
+/// This entry came after stochastic sampling began to work, and after `create` stopped zeroing four times its buffer.
 const LATER_ENTRY: Entry<usize> = Entry::new(AMD, 72);
 const BUFFER_BYTES: usize = 4 << 20;
 /// Four times this, after a header, still lie within the page that the runtime allocates.
@@ -41,6 +41,7 @@ type Create = extern "C" fn(
     &mut u64,
 ) -> Status;
 
+/// This holds the runtime's functions for PC sampling.
 #[derive(Clone, Copy)]
 pub struct Api {
     iterate_configuration: extern "C" fn(Gpu, extern "C" fn(Any, Any) -> Status, Any) -> Status,
@@ -50,14 +51,15 @@ pub struct Api {
     flush: extern "C" fn(u64) -> Status,
 }
 
-/// What the runtime has delivered, on the thread that flushed or on its own.
+/// An inbox holds what the runtime has delivered, on the thread that flushed or on its own.
 #[derive(Default)]
 pub struct Inbox {
     pub samples: Vec<Sample>,
     pub lost: u64,
 }
 
-/// The runtime's handle. It is never destroyed, as a second one can hang `flush`, so it serves every recording.
+/// This is the runtime's handle for sampling one GPU. It is never destroyed, as a second one can hang `flush`, so it
+/// serves every recording.
 #[derive(Clone, Copy)]
 pub struct Handle {
     number: u64,
@@ -65,7 +67,7 @@ pub struct Handle {
     pub inbox: &'static Mutex<Inbox>,
 }
 
-/// One recording's hold on a GPU.
+/// A sampler is one recording's hold on a GPU.
 pub struct Sampler {
     api: Api,
     pub handle: Handle,
@@ -96,7 +98,7 @@ pub fn has_small_buffer() -> bool {
 }
 
 impl Api {
-    /// By name, as the runtime leaves an entry of the extension's table unset.
+    /// Finds the functions by name, as the runtime leaves an entry of the extension's table unset.
     pub fn find() -> Option<Self> {
         // SAFETY: nothing is loaded, the runtime stays loaded without this reference, and the types are the header's.
         unsafe {
@@ -242,7 +244,8 @@ unsafe extern "C" fn ready(
     fetch: Fetch,
     context: Any,
 ) {
-    let (inbox, count) = (&mut *lock(inbox), bytes.div_ceil(size_of::<Sample>()));
+    let inbox = &mut *lock(inbox);
+    let count = bytes.div_ceil(size_of::<Sample>());
     let before = inbox.samples.len();
     let has_room = Sample::extend_vec_zeroed(&mut inbox.samples, count).is_ok();
     if !has_room
@@ -260,7 +263,7 @@ impl Sampler {
         let driver = |operation| self.reservation.call(operation, &mut []).is_ok();
         match self.control {
             Control::Outdated => return driver(Operation::Start),
-            // Better that the driver refuses us than the runtime.
+            // It is better that the driver refuses us than that it refuses the runtime.
             Control::Fragile if !(driver(Operation::Start) && driver(Operation::Stop)) => {
                 return false;
             }

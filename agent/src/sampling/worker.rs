@@ -14,7 +14,7 @@ use gpu_trace_common::{
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 use zerocopy::IntoBytes;
 
-/// What a program that is killed can lose.
+/// A program that is killed can lose the samples of one such pause.
 const PAUSE: Duration = Duration::from_millis(10);
 const SMALL_BUFFER_PAUSE: Duration = Duration::from_millis(1);
 const SAMPLES_PER_RECORD: usize = 1000;
@@ -33,7 +33,8 @@ struct Worker<'a> {
 pub fn run(agent: &'static Agent, gpu_sampler: &GpuSampler, api: Api, settings: &Settings) {
     let gpu = gpu_sampler.gpu;
     let handles = &agent.sampling.handles;
-    let (address, kept) = (gpu.address(), lock(handles).get(&gpu).copied());
+    let address = gpu.address();
+    let kept = lock(handles).get(&gpu).copied();
     let sampler = match api.open(gpu, settings, kept) {
         Ok(sampler) => {
             lock(handles).insert(gpu, sampler.handle);
@@ -121,11 +122,15 @@ impl Device for Worker<'_> {
         let is_paused = Leases(self.agent.link.leases()).is_paused();
         self.gpu_sampler.is_refused(self.agent);
         if is_paused || self.sampler.is_none() {
-            claim.inspect(|claim| claim.clear(WANTS_SAMPLES));
+            if let Some(claim) = claim {
+                claim.clear(WANTS_SAMPLES);
+            }
             self.gpu_sampler.awaits_lease.store(false, Relaxed);
             return false;
         }
-        claim.inspect(|claim| claim.set(WANTS_SAMPLES));
+        if let Some(claim) = claim {
+            claim.set(WANTS_SAMPLES);
+        }
         // The claim says that it samples from here on, so that the lease cannot go before the start.
         let may_sample = claim.is_none_or(|claim| claim.begin(SAMPLING, MAY_SAMPLE | COUNTING));
         self.gpu_sampler.awaits_lease.store(!may_sample, Relaxed);
@@ -152,8 +157,8 @@ impl Device for Worker<'_> {
 
     fn rest(&mut self) {
         self.is_drained = true;
-        self.gpu_sampler
-            .claim
-            .inspect(|claim| claim.clear(SAMPLING));
+        if let Some(claim) = self.gpu_sampler.claim {
+            claim.clear(SAMPLING);
+        }
     }
 }

@@ -10,7 +10,7 @@ use gpu_trace_common::{
 };
 use std::sync::LazyLock;
 
-/// Made before the first hook is.
+/// The traits are computed before the first hook is installed.
 static TRAITS: LazyLock<[Traits; COUNT]> = LazyLock::new(|| FUNCTIONS.each_ref().map(Traits::of));
 
 /// What a function's name says about it.
@@ -56,7 +56,7 @@ pub fn find(library: &Library) -> Found {
 struct Call(HipCall);
 
 impl Call {
-    /// `first` is its first argument. `None` if it is not to be recorded.
+    /// `first` is the call's first argument. Returns `None` if the call is not to be recorded.
     #[inline(always)]
     fn enter(function: usize, stream: Option<u64>, first: u64) -> Option<Self> {
         let outer = call_context::current();

@@ -82,7 +82,8 @@ impl Route for Table {
     }
 }
 
-/// One for each function. Each leaves the arguments alone, and adds an address inside itself as a third float.
+/// There is one stub for each function. Each leaves the arguments alone, and adds an address inside itself as a third
+/// float.
 #[unsafe(naked)]
 extern "C" fn stubs() {
     naked_asm!(
@@ -125,6 +126,8 @@ unsafe extern "C-unwind" fn hook(
     let result = unsafe {
         transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked)
     };
-    call.inspect(|call| call.exit(result));
+    if let Some(call) = call {
+        call.exit(result);
+    }
     result
 }
