@@ -12,7 +12,8 @@ use crate::{
     process_view::ProcessView,
     ring::may_loop,
     stacks,
-    wait_chain::{End, Node, Root, Step, WaitChain},
+    step::{Overshoot, Step, StepKind},
+    wait_chain::{End, Node, Root, WaitChain},
 };
 
 pub struct Cause {
@@ -30,13 +31,21 @@ impl Cause {
             steps,
         }
     }
+
+    /// The frames of the thread at which the chain starts. There are none if it starts elsewhere.
+    pub fn callers(&self) -> &[String] {
+        match self.steps.first() {
+            Some(step) if step.is_about_thread() => &step.details,
+            _ => &[],
+        }
+    }
 }
 
 pub fn find(view: &ProcessView) -> Vec<Cause> {
     if view.process.stopped.is_some() {
         return Vec::new();
     }
-    let mut causes = along_trails(view);
+    let mut causes = along_chains(view);
     let has_stall = !causes.is_empty();
     let reported = from_driver(view, &causes);
     // Why nothing is fetched is then no longer unknown.
@@ -50,7 +59,7 @@ pub fn find(view: &ProcessView) -> Vec<Cause> {
     causes
 }
 
-fn along_trails(view: &ProcessView) -> Vec<Cause> {
+fn along_chains(view: &ProcessView) -> Vec<Cause> {
     let threads = view
         .program_threads()
         .into_iter()
@@ -80,7 +89,9 @@ fn along_trails(view: &ProcessView) -> Vec<Cause> {
                 .or_insert((order, cause));
         }
     };
-    threads.chain(queues).chain(copies).for_each(&mut follow);
+    for start in threads.chain(queues).chain(copies) {
+        follow(start);
+    }
     // A kernel that was the last packet, and that nobody waits for, shows only in the occupancy count.
     if view.has_waves()
         && !view.is_moving()
@@ -93,10 +104,9 @@ fn along_trails(view: &ProcessView) -> Vec<Cause> {
                 .filter(|slot| may_loop(view.process, slot));
             launched.any(|slot| view.kernel(slot).is_some())
         };
-        (0..view.rings.len())
-            .filter(can_run)
-            .map(Node::Queue)
-            .for_each(follow);
+        for position in (0..view.rings.len()).filter(can_run) {
+            follow(Node::Queue(position));
+        }
     }
     let mut causes: Vec<_> = found.into_values().collect();
     causes.sort_by_key(|(order, _)| *order);
@@ -342,8 +352,9 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
             root.kernels = stall.root.kernels.clone();
             root.subjects = stall.root.subjects.clone();
             steps = stall.steps.clone();
-            root.alternatives
-                .extend((!event.names_process && !root.is_proven).then_some(stall.root.kind));
+            if !event.names_process && !root.is_proven {
+                root.alternatives.push(stall.root.kind);
+            }
         }
         if root.kernels.is_empty() {
             let launched = view.rings.iter().flat_map(|ring| view.candidates(ring));
@@ -352,10 +363,7 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
                 .map(|kernel| kernel.name.clone())
                 .collect();
         }
-        steps.push(Step {
-            text: "the driver reported".into(),
-            details: vec![event.text.clone()],
-        });
+        steps.push(Step::new(StepKind::DriverReport, vec![event.text.clone()]));
         Cause::new(root, steps)
     };
     events.map(cause).collect()
@@ -393,13 +401,7 @@ fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
             what,
             [Subject::Queue(ring.queue.address)],
         );
-        let steps = vec![Step {
-            text: format!(
-                "{} has its read index past its write index",
-                phrases::queue(ring)
-            ),
-            details: vec![],
-        }];
+        let steps = vec![StepKind::ReadPastWrite(phrases::queue(ring)).into()];
         return Some(Cause::new(
             Root {
                 is_proven: true,
@@ -412,24 +414,18 @@ fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
         .rings
         .iter()
         .find(|ring| ring.queue.address == seen.queue);
-    let queue = ring.map_or(format!("the queue at {:#x}", seen.queue), |ring| {
-        format!("queue {}", ring.queue.id)
-    });
-    let ringer = seen
-        .tid
-        .map_or("the program".into(), |tid| format!("thread {tid}"));
-    let what = format!(
-        "{ringer} rang {queue} with {}, while its write index was {}",
-        seen.doorbell, seen.write_index
-    );
-    let mut steps = vec![Step {
-        text: what.clone(),
-        details: seen.frames,
-    }];
-    steps.extend(ring.map(|ring| Step {
-        text: format!("now {}", phrases::queue(ring)),
-        details: vec![],
-    }));
+    let overshoot = Overshoot {
+        tid: seen.tid,
+        queue_id: ring.map(|ring| ring.queue.id),
+        queue_address: seen.queue,
+        doorbell: seen.doorbell,
+        write_index: seen.write_index,
+    };
+    let what = overshoot.to_string();
+    let mut steps = vec![Step::new(StepKind::RangTooFar(overshoot), seen.frames)];
+    if let Some(ring) = ring {
+        steps.push(StepKind::QueueNow(phrases::queue(ring)).into());
+    }
     Some(Cause::new(
         Root {
             is_proven: true,
@@ -528,17 +524,12 @@ pub fn doubt(view: &ProcessView) -> Option<String> {
 pub fn remarks(view: &ProcessView) -> Vec<String> {
     let process = view.process;
     let mut remarks = Vec::new();
-    remarks.extend(
-        process
-            .stopped
-            .as_ref()
-            .map(|by| format!("stopped by {by}, so it is not judged")),
-    );
-    remarks.extend(
-        process
-            .forked
-            .then(|| "forked after GPU start-up, so it cannot use the GPU".into()),
-    );
+    if let Some(by) = &process.stopped {
+        remarks.push(format!("stopped by {by}, so it is not judged"));
+    }
+    if process.forked {
+        remarks.push("forked after GPU start-up, so it cannot use the GPU".into());
+    }
     let late = view
         .stillness()
         .filter(|&(still_ms, has_work)| has_work && !view.is_whole_window(still_ms));
@@ -561,8 +552,9 @@ pub fn remarks(view: &ProcessView) -> Vec<String> {
             .candidates(ring)
             .into_iter()
             .find(|slot| view.is_persistent(slot));
-        remarks
-            .extend(persistent.map(|slot| format!("{} is exempt as persistent", view.name(slot))));
+        if let Some(slot) = persistent {
+            remarks.push(format!("{} is exempt as persistent", view.name(slot)));
+        }
     }
     for thread in &process.threads {
         if view.runtime_of(thread).is_some()
@@ -580,16 +572,16 @@ pub fn remarks(view: &ProcessView) -> Vec<String> {
     let evictions = events
         .filter(|event| event.kind == DriverEventKind::Eviction && event.names_process)
         .count() as u64;
-    remarks.extend(
-        (evictions > 0 && view.is_moving())
-            .then(|| format!("{} seen", counted(evictions, "eviction"))),
-    );
-    let evicted = process.driver.evicted_ms.filter(|&time| time > 0);
-    remarks.extend(evicted.map(|time| {
-        format!(
+    if evictions > 0 && view.is_moving() {
+        remarks.push(format!("{} seen", counted(evictions, "eviction")));
+    }
+    if let Some(time) = process.driver.evicted_ms
+        && time > 0
+    {
+        remarks.push(format!(
             "its queues have been evicted for {} in all",
             phrases::seconds(time)
-        )
-    }));
+        ));
+    }
     remarks
 }

@@ -10,7 +10,7 @@ use crate::{
     groups, phrases,
     process_view::{ProcessView, is_collective},
     ring::Ring,
-    wait_chain::Step,
+    step::{Step, StepKind},
 };
 
 const MAX_THREADS_SHOWN: usize = 3;
@@ -67,13 +67,17 @@ impl Share<'_> {
         })
     }
 
-    /// Where the program is, even if it is not known to wait for any of this.
+    fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.causes.iter().flat_map(|cause| &cause.steps)
+    }
+
+    fn callers(&self) -> impl Iterator<Item = &String> {
+        self.causes.iter().flat_map(|cause| cause.callers())
+    }
+
+    /// The chain of each cause. If none names a thread, the main thread is added, to show where the program is.
     fn chains(&self) -> impl Iterator<Item = Vec<Step>> {
-        let has_thread = self
-            .causes
-            .iter()
-            .flat_map(|cause| &cause.steps)
-            .any(|step| step.text.starts_with("thread"));
+        let has_thread = self.steps().any(Step::is_about_thread);
         let main = self
             .view
             .thread(self.view.process.pid)
@@ -85,20 +89,11 @@ impl Share<'_> {
             .chain(main)
     }
 
-    /// What it has in common with those that are alike: all that is shown, but the numbers.
-    fn shape(&self) -> Vec<&str> {
-        let steps = self.causes.iter().flat_map(|cause| &cause.steps);
-        let threads = self
-            .causes
-            .iter()
-            .filter_map(|cause| cause.steps.first())
-            .filter(|it| it.text.starts_with("thread"));
-        let words = steps
-            .flat_map(|step| step.text.split(' '))
-            .filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));
-        words
-            .chain(threads.flat_map(|step| &step.details).map(String::as_str))
-            .collect()
+    /// Whether the chains of two processes say the same but for the numbers, so that one can be shown for both.
+    fn is_like(&self, other: &Self) -> bool {
+        self.steps().count() == other.steps().count()
+            && self.steps().zip(other.steps()).all(|(a, b)| a.is_like(b))
+            && self.callers().eq(other.callers())
     }
 }
 
@@ -111,23 +106,14 @@ pub fn host_side(view: &ProcessView) -> Vec<Vec<Step>> {
     let threads = telling
         .take(MAX_THREADS_SHOWN)
         .map(|(_, thread)| vec![Step::thread(thread)]);
-    std::iter::once(vec![Step {
-        text: phrases::queues(view),
-        details: Vec::new(),
-    }])
-    .chain(threads)
-    .collect()
+    let queues = Step::from(StepKind::AllQueues(phrases::queues(view)));
+    std::iter::once(vec![queues]).chain(threads).collect()
 }
 
 /// One finding for all that have a kind of cause, the odd ones first.
 pub fn merge(shares: &[Share]) -> Finding {
-    let shaped: Vec<_> = shares.iter().map(|share| (share, share.shape())).collect();
-    let mut alike = groups(&shaped, |a, b| a.1 == b.1);
+    let mut alike = groups(shares, Share::is_like);
     alike.sort_by_key(Vec::len);
-    let alike: Vec<Vec<_>> = alike
-        .into_iter()
-        .map(|group| group.into_iter().map(|(share, _)| *share).collect())
-        .collect();
     let in_order = || alike.iter().flatten();
     let roots = || {
         in_order()
@@ -200,11 +186,11 @@ pub fn links(alike: &[&ProcessView], chains: impl IntoIterator<Item = Vec<Step>>
     let steps = chains
         .into_iter()
         .flat_map(|chain| chain.into_iter().zip(1..));
-    let steps = steps.map(|(Step { text, details }, depth)| Link {
+    let steps = steps.map(|(step, depth)| Link {
         pid,
         depth,
-        text,
-        details,
+        text: step.to_string(),
+        details: step.details,
     });
     std::iter::once(Link {
         pid,

@@ -2,7 +2,7 @@
 //!
 //! In each process, `ring` reads what the queues say, `wait_chain` follows waits to where they end, and `causes` names
 //! those ends. `peers` then compares the processes of a job, and `grouping` groups them.
-//! `verdict` is the JSON, and `text` the page.
+//! `step` holds the steps of a chain and their words, `verdict` is the JSON, and `text` is the page.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +16,7 @@ mod process_view;
 mod properties;
 mod ring;
 mod stacks;
+mod step;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -109,7 +110,8 @@ pub fn jobs(dump: &Dump) -> Vec<Vec<&Process>> {
 
 /// Items that are related, directly or through others. Both keep the order of the items.
 fn groups<T>(items: &[T], are_related: impl Fn(&T, &T) -> bool) -> Vec<Vec<&T>> {
-    let (mut left, mut groups): (Vec<_>, _) = ((0..items.len()).collect(), Vec::new());
+    let mut left: Vec<_> = (0..items.len()).collect();
+    let mut groups = Vec::new();
     while !left.is_empty() {
         let mut group = vec![left.remove(0)];
         let mut done = 0;

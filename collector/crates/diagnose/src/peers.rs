@@ -34,6 +34,27 @@ struct Absent<'a> {
     departed: Vec<&'a Departed>,
 }
 
+/// The reason why an inspected rank has not joined the others.
+#[derive(PartialEq)]
+enum Absence {
+    Stopped { by: String },
+    HeldUp,
+    Idle,
+}
+
+impl Absence {
+    /// What to say after the names of that many ranks.
+    fn phrase(&self, ranks: usize) -> String {
+        let is = if ranks > 1 { "are" } else { "is" };
+        let has = if ranks > 1 { "have" } else { "has" };
+        match self {
+            Self::Stopped { by } => format!("{is} stopped by {by}"),
+            Self::HeldUp => format!("{is} held up elsewhere"),
+            Self::Idle => format!("{has} submitted nothing"),
+        }
+    }
+}
+
 impl<'a> Peer<'a> {
     pub fn new(view: &'a ProcessView<'a>) -> Self {
         Self {
@@ -272,30 +293,24 @@ fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
     let absent_count = absent.inspected.len() + absent.others.len();
     if await_peers(&waiting, absent_count) {
         finding = blame(job, &waiting, &absent, finding);
-        finding
-            .alternatives
-            .extend(is_out_of_order.then_some(Kind::CollectiveOrder));
+        if is_out_of_order {
+            finding.alternatives.push(Kind::CollectiveOrder);
+        }
     } else if is_out_of_order {
         finding = out_of_order(&waiting, finding);
     } else {
         let is_elsewhere = absent_count > 0 || !missing_ranks(job).is_empty();
-        finding
-            .alternatives
-            .extend(is_elsewhere.then_some(Kind::PeerAbsent));
+        if is_elsewhere {
+            finding.alternatives.push(Kind::PeerAbsent);
+        }
         // A library may run all its collectives in one kernel, and then only the callers tell them apart.
-        let callers = |share: &Share| {
-            share
-                .causes
-                .first()
-                .and_then(|it| it.steps.first())
-                .map(|it| it.details.clone())
-        };
-        let differ = waiting
+        let callers = waiting[0].causes[0].callers();
+        if waiting
             .iter()
-            .any(|share| callers(share) != callers(&waiting[0]));
-        finding
-            .alternatives
-            .extend(differ.then_some(Kind::CollectiveOrder));
+            .any(|share| share.causes[0].callers() != callers)
+        {
+            finding.alternatives.push(Kind::CollectiveOrder);
+        }
     }
     findings.push(finding);
     findings
@@ -346,20 +361,15 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
             .any(|peer| std::ptr::eq(peer.view, view) && !peer.causes.is_empty())
     };
     let state = |view: &ProcessView| match (&view.process.stopped, has_cause(view)) {
-        (Some(by), _) => format!("is stopped by {by}"),
-        (None, true) => "is held up elsewhere".into(),
-        (None, false) => "has submitted nothing".into(),
+        (Some(by), _) => Absence::Stopped { by: by.clone() },
+        (None, true) => Absence::HeldUp,
+        (None, false) => Absence::Idle,
     };
     let mut chain = Vec::new();
     let mut phrases = Vec::new();
     for alike in groups(&absent.inspected, |a, b| state(a) == state(b)) {
         let alike: Vec<_> = alike.into_iter().copied().collect();
-        let verb = state(alike[0]);
-        let verb = if alike.len() > 1 {
-            verb.replacen("is ", "are ", 1).replacen("has ", "have ", 1)
-        } else {
-            verb
-        };
+        let verb = state(alike[0]).phrase(alike.len());
         phrases.push(format!("{} {verb}", phrases::who(&alike)));
         chain.extend(links(&alike, host_side(alike[0])));
     }

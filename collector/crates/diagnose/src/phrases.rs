@@ -1,6 +1,10 @@
 //! Phrases that findings share.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    fmt::{self, Display, Formatter},
+    mem::discriminant,
+};
 
 use gpu_trace_model::evidence::{CopyCommand, CopyQueue, Slot};
 use gpu_trace_text::{count, counted};
@@ -79,59 +83,148 @@ pub fn identity(view: &ProcessView) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join("  ")
 }
 
-/// `4 compute and 2 copy queues, all empty`
-pub fn queues(view: &ProcessView) -> String {
-    let compute = view.rings.len();
-    let copy = view.process.copy_queues.len();
-    let state = match view.stillness().filter(|&(_, has_work)| has_work).count() {
-        _ if compute + copy == 0 => return "no GPU work pending: it has no queues".into(),
-        0 if view.is_moving() => "moving".into(),
-        0 if view.has_waves() => "with a kernel running".into(),
-        0 => "all empty: no GPU work pending".into(),
-        busy if view.is_moving() => format!("moving, {busy} with work"),
-        busy => format!("{busy} with work"),
-    };
-    format!(
-        "{compute} compute and {}, {state}",
-        counted(copy as u64, "copy queue")
-    )
+/// Whether two names of functions or kernels are the same without the words that start with a digit, such as a
+/// template's numeric arguments.
+pub fn differ_only_in_numbers(a: &str, b: &str) -> bool {
+    let is_word = |word: &&str| !word.starts_with(|c: char| c.is_ascii_digit());
+    a.split(' ')
+        .filter(is_word)
+        .eq(b.split(' ').filter(is_word))
 }
 
-pub fn queue(ring: &Ring) -> String {
-    format!(
-        "queue {} (read {}, write {})",
-        ring.queue.id, ring.queue.read_index, ring.queue.write_index
-    )
+/// The state of all queues of a process, which is shown as `4 compute and 2 copy queues, moving`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueueSummary {
+    compute: usize,
+    copy: usize,
+    with_work: usize,
+    is_moving: bool,
+    has_waves: bool,
 }
 
-pub fn copy_queue(position: usize, queue: &CopyQueue) -> String {
-    format!(
-        "copy queue {position} (read {}, write {})",
-        queue.read_index, queue.write_index
-    )
+pub fn queues(view: &ProcessView) -> QueueSummary {
+    QueueSummary {
+        compute: view.rings.len(),
+        copy: view.process.copy_queues.len(),
+        with_work: view.stillness().filter(|&(_, has_work)| has_work).count(),
+        is_moving: view.is_moving(),
+        has_waves: view.has_waves(),
+    }
 }
 
-/// `a copy of 1,048,576 bytes`
-pub fn transfer(commands: impl Iterator<Item = CopyCommand>) -> String {
-    let mut noun = None;
-    let mut total = 0u64;
-    for command in commands.take_while(|command| !matches!(command, CopyCommand::Complete { .. })) {
-        if let CopyCommand::Copy { bytes } | CopyCommand::Fill { bytes } = command {
-            noun = Some(if matches!(command, CopyCommand::Copy { .. }) {
-                "copy"
-            } else {
-                "fill"
-            });
-            total = total.saturating_add(bytes);
+impl Display for QueueSummary {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        if self.compute + self.copy == 0 {
+            return write!(f, "no GPU work pending: it has no queues");
+        }
+        let copy_queues = counted(self.copy as u64, "copy queue");
+        write!(f, "{} compute and {copy_queues}, ", self.compute)?;
+        match self.with_work {
+            0 if self.is_moving => write!(f, "moving"),
+            0 if self.has_waves => write!(f, "with a kernel running"),
+            0 => write!(f, "all empty: no GPU work pending"),
+            busy if self.is_moving => write!(f, "moving, {busy} with work"),
+            busy => write!(f, "{busy} with work"),
         }
     }
-    noun.map_or("a copy".into(), |noun| {
-        format!("a {noun} of {} bytes", count(total))
-    })
 }
 
-pub fn next_transfer(queue: &CopyQueue) -> String {
+/// A queue and how far it has come, which is shown as `queue 2 (read 10, write 12)`.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueIndices {
+    is_copy_queue: bool,
+    /// The id of a compute queue, or the position of a copy queue, which has no id.
+    number: u64,
+    read: u64,
+    write: u64,
+}
+
+pub fn queue(ring: &Ring) -> QueueIndices {
+    QueueIndices {
+        is_copy_queue: false,
+        number: ring.queue.id,
+        read: ring.queue.read_index,
+        write: ring.queue.write_index,
+    }
+}
+
+pub fn copy_queue(position: usize, queue: &CopyQueue) -> QueueIndices {
+    QueueIndices {
+        is_copy_queue: true,
+        number: position as u64,
+        read: queue.read_index,
+        write: queue.write_index,
+    }
+}
+
+impl Display for QueueIndices {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        let noun = if self.is_copy_queue {
+            "copy queue"
+        } else {
+            "queue"
+        };
+        write!(
+            f,
+            "{noun} {} (read {}, write {})",
+            self.number, self.read, self.write
+        )
+    }
+}
+
+/// The work of a copy queue up to a completion signal, which is shown as `a copy of 1,048,576 bytes`.
+#[derive(Clone, Copy, Debug)]
+pub enum Transfer {
+    /// No command that moves bytes was seen.
+    Unknown,
+    Copy {
+        bytes: u64,
+    },
+    Fill {
+        bytes: u64,
+    },
+}
+
+/// Adds up the commands before the first completion. The last that moves bytes gives the kind.
+pub fn transfer(commands: impl Iterator<Item = CopyCommand>) -> Transfer {
+    let mut transfer = Transfer::Unknown;
+    let mut total = 0u64;
+    for command in commands {
+        match command {
+            CopyCommand::Copy { bytes } => {
+                total = total.saturating_add(bytes);
+                transfer = Transfer::Copy { bytes: total };
+            }
+            CopyCommand::Fill { bytes } => {
+                total = total.saturating_add(bytes);
+                transfer = Transfer::Fill { bytes: total };
+            }
+            CopyCommand::Await { .. } => {}
+            CopyCommand::Complete { .. } => break,
+        }
+    }
+    transfer
+}
+
+pub fn next_transfer(queue: &CopyQueue) -> Transfer {
     transfer(pending_copies(queue))
+}
+
+impl Transfer {
+    /// Whether two transfers are of one kind, whatever their sizes.
+    pub fn is_like(&self, other: &Self) -> bool {
+        discriminant(self) == discriminant(other)
+    }
+}
+
+impl Display for Transfer {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match *self {
+            Self::Unknown => write!(f, "a copy"),
+            Self::Copy { bytes } => write!(f, "a copy of {} bytes", count(bytes)),
+            Self::Fill { bytes } => write!(f, "a fill of {} bytes", count(bytes)),
+        }
+    }
 }
 
 /// `20 x step, (barrier)`

@@ -1,6 +1,10 @@
 //! Says where a thread is.
 
+use std::fmt::{self, Display, Formatter};
+
 use gpu_trace_model::evidence::{Frame, Layer, PythonFrame, Thread};
+
+use crate::phrases::differ_only_in_numbers;
 
 const BRIEF_FRAMES: usize = 5;
 const EXITS: [&str; 5] = [
@@ -128,14 +132,55 @@ pub fn is_exiting(thread: &Thread) -> bool {
     })
 }
 
-/// `thread 7 in hipStreamSynchronize`
-pub fn headline(thread: &Thread) -> String {
-    let place = match (call(thread), thread.state) {
-        (Some(call), _) => format!("in {call}"),
-        (None, 'R') => "running".into(),
-        (None, 'D') => "in the kernel".into(),
-        (None, 'T' | 't') => "stopped".into(),
-        (None, _) => "sleeping".into(),
+/// A thread and what it is doing, which is shown as `thread 7 in hipStreamSynchronize`.
+#[derive(Clone, Debug)]
+pub struct Headline {
+    tid: u32,
+    activity: Activity,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+enum Activity {
+    InCall(String),
+    Running,
+    InKernel,
+    Stopped,
+    Sleeping,
+}
+
+pub fn headline(thread: &Thread) -> Headline {
+    let activity = match (call(thread), thread.state) {
+        (Some(call), _) => Activity::InCall(call.to_owned()),
+        (None, 'R') => Activity::Running,
+        (None, 'D') => Activity::InKernel,
+        (None, 'T' | 't') => Activity::Stopped,
+        (None, _) => Activity::Sleeping,
     };
-    format!("thread {} {place}", thread.tid)
+    Headline {
+        tid: thread.tid,
+        activity,
+    }
+}
+
+impl Headline {
+    /// Whether two threads are doing the same.
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (&self.activity, &other.activity) {
+            (Activity::InCall(a), Activity::InCall(b)) => differ_only_in_numbers(a, b),
+            (a, b) => a == b,
+        }
+    }
+}
+
+impl Display for Headline {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        write!(f, "thread {} ", self.tid)?;
+        match &self.activity {
+            Activity::InCall(call) => write!(f, "in {call}"),
+            Activity::Running => write!(f, "running"),
+            Activity::InKernel => write!(f, "in the kernel"),
+            Activity::Stopped => write!(f, "stopped"),
+            Activity::Sleeping => write!(f, "sleeping"),
+        }
+    }
 }

@@ -7,7 +7,7 @@ use crate::{
     grouping,
     process_view::{ProcessView, pending_copies},
     stacks,
-    wait_chain::Step,
+    step::Step,
 };
 
 pub const SCHEMA: u32 = 1;

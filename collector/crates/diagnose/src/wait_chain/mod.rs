@@ -5,7 +5,13 @@ mod signal;
 
 use gpu_trace_model::evidence::{Layer, Subject, Thread, Wait};
 
-use crate::{Kind, phrases, process_view::ProcessView, ring::Ring, stacks};
+use crate::{
+    Kind, phrases,
+    process_view::ProcessView,
+    ring::Ring,
+    stacks,
+    step::{SignalValue, Step, StepKind, ThreadLink},
+};
 
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Node {
@@ -15,13 +21,6 @@ pub enum Node {
     Copy(usize),
     /// With the thread that waits for it, unless a packet does.
     Signal(u64, Option<u32>),
-}
-
-/// A line of the chain that is shown, and the lines under it.
-#[derive(Clone, Debug)]
-pub struct Step {
-    pub text: String,
-    pub details: Vec<String>,
 }
 
 /// The first thing that is stuck.
@@ -64,19 +63,20 @@ pub struct WaitChain<'a> {
 
 impl Root {
     pub fn new(kind: Kind, what: String, subjects: impl Into<Vec<Subject>>) -> Self {
-        let (alternatives, kernels) = Default::default();
         Self {
             kind,
             is_proven: false,
-            alternatives,
-            kernels,
+            alternatives: Vec::new(),
+            kernels: Vec::new(),
             what,
             subjects: subjects.into(),
         }
     }
 
     fn or(mut self, kind: Kind, is_possible: bool) -> Self {
-        self.alternatives.extend(is_possible.then_some(kind));
+        if is_possible {
+            self.alternatives.push(kind);
+        }
         self
     }
 }
@@ -87,29 +87,6 @@ impl From<Root> for Next {
     }
 }
 
-impl Step {
-    pub fn thread(thread: &Thread) -> Self {
-        Self {
-            text: stacks::headline(thread),
-            details: stacks::brief(thread),
-        }
-    }
-
-    pub fn in_kernel(thread: &Thread) -> Self {
-        let details = thread
-            .kernel_stack
-            .iter()
-            .take(KERNEL_FRAMES)
-            .cloned()
-            .collect();
-        Self {
-            text: format!("thread {} is in state {}", thread.tid, thread.state),
-            details,
-        }
-    }
-}
-
-const KERNEL_FRAMES: usize = 8;
 const FINE: Next = Next::End(End::Fine);
 
 impl<'a> WaitChain<'a> {
@@ -124,21 +101,21 @@ impl<'a> WaitChain<'a> {
         };
         match start {
             Node::Thread(tid) => chain.steps.extend(view.thread(tid).map(Step::thread)),
-            Node::Queue(position) => chain.say(phrases::queue(&view.rings[position])),
-            Node::Copy(position) => chain.say(phrases::copy_queue(
-                position,
-                &view.process.copy_queues[position],
-            )),
+            Node::Queue(position) => {
+                chain.say(StepKind::Queue(phrases::queue(&view.rings[position])))
+            }
+            Node::Copy(position) => {
+                let queue = &view.process.copy_queues[position];
+                chain.say(StepKind::CopyQueue(phrases::copy_queue(position, queue)));
+            }
             Node::Signal(..) => {}
         }
         let mut node = start;
         loop {
             if let Some(position) = chain.nodes.iter().position(|&earlier| earlier == node) {
                 if let Some(last) = chain.steps.last_mut() {
-                    *last = Step {
-                        text: format!("{}, which closes the cycle", last.text),
-                        details: Vec::new(),
-                    };
+                    last.closes_cycle = true;
+                    last.details.clear();
                 }
                 return (chain, End::Cycle(position));
             }
@@ -160,44 +137,39 @@ impl<'a> WaitChain<'a> {
         }
     }
 
-    fn say(&mut self, text: String) {
-        self.tell(text, []);
+    fn say(&mut self, kind: StepKind) {
+        self.steps.push(kind.into());
     }
 
-    fn tell(&mut self, text: String, details: impl IntoIterator<Item = Option<String>>) {
-        self.steps.push(Step {
-            text,
-            details: details.into_iter().flatten().collect(),
-        });
+    fn tell(&mut self, kind: StepKind, details: impl IntoIterator<Item = String>) {
+        self.steps
+            .push(Step::new(kind, details.into_iter().collect()));
     }
 
-    fn go_to_thread(&mut self, lead: String, tid: u32) -> Next {
-        let Some(Step { text, details }) = self.view.thread(tid).map(Step::thread) else {
+    fn go_to_thread(&mut self, link: ThreadLink, tid: u32) -> Next {
+        let Some(thread) = self.view.thread(tid) else {
             return FINE;
         };
-        self.steps.push(Step {
-            text: format!("{lead} {text}"),
-            details,
-        });
+        self.tell(
+            StepKind::ToThread(link, stacks::headline(thread)),
+            stacks::brief(thread),
+        );
         Next::Node(Node::Thread(tid))
     }
 
-    fn go_to_callback(&mut self, lead: &str) -> Option<Next> {
+    fn go_to_callback(&mut self, link: ThreadLink) -> Option<Next> {
         let tid = self.view.callback_thread()?.tid;
         // A callback that itself waits for the GPU is not what it waits for.
         let is_own_wait = matches!(self.nodes[..], [.., Node::Thread(last)] | [.., Node::Signal(_, Some(last))] if last == tid);
-        (!is_own_wait).then(|| {
-            self.callback = Some(tid);
-            self.go_to_thread(format!("{lead} a host callback, on"), tid)
-        })
+        if is_own_wait {
+            return None;
+        }
+        self.callback = Some(tid);
+        Some(self.go_to_thread(link, tid))
     }
 
-    fn value(&self, handle: u64) -> String {
-        self.view
-            .process
-            .signals
-            .get(&handle)
-            .map_or("unreadable".into(), |value| format!("value {value}"))
+    fn value(&self, handle: u64) -> SignalValue {
+        SignalValue(self.view.process.signals.get(&handle).copied())
     }
 
     fn past_thread(&mut self, thread: &Thread) -> Next {
@@ -211,21 +183,19 @@ impl<'a> WaitChain<'a> {
             }) if is_asleep => {
                 self.is_uncertain |= timed;
                 self.lock = self.lock.or(Some((thread.tid, owner)));
-                self.go_to_thread(format!("waits for lock {address:#x}, held by"), owner)
+                self.go_to_thread(ThreadLink::Lock { address }, owner)
             }
             Some(Wait::Gil { owner }) => {
                 self.lock = self.lock.or(Some((thread.tid, owner)));
-                self.go_to_thread("waits for the GIL, held by".into(), owner)
+                self.go_to_thread(ThreadLink::Gil, owner)
             }
             Some(Wait::Join { tid, timed }) if is_asleep => {
                 self.is_uncertain |= timed;
-                self.go_to_thread("waits for the end of".into(), tid)
+                self.go_to_thread(ThreadLink::Join, tid)
             }
             Some(Wait::Signal { handle, .. }) => {
-                self.say(format!(
-                    "waits for signal {handle:#x} ({})",
-                    self.value(handle)
-                ));
+                let value = self.value(handle);
+                self.say(StepKind::AwaitsSignal { handle, value });
                 Next::Node(Node::Signal(handle, Some(thread.tid)))
             }
             None if stacks::is_synchronizing(thread) && view.is_held(thread) => {
@@ -236,13 +206,11 @@ impl<'a> WaitChain<'a> {
                 };
                 let Some(position) = view.rings.iter().position(is_stalled) else {
                     return self
-                        .go_to_callback("waits for")
+                        .go_to_callback(ThreadLink::AwaitsCallback)
                         .unwrap_or(Next::End(End::Host));
                 };
-                self.say(format!(
-                    "presumably waits for {}",
-                    phrases::queue(&view.rings[position])
-                ));
+                let queue = phrases::queue(&view.rings[position]);
+                self.say(StepKind::PresumablyAwaitsQueue(queue));
                 Next::Node(Node::Queue(position))
             }
             // Older releases of HIP have locks of their own, which do not show their owner.
@@ -261,10 +229,7 @@ impl<'a> WaitChain<'a> {
                 };
                 self.is_uncertain = true;
                 self.lock = self.lock.or(Some((thread.tid, owner.tid)));
-                self.go_to_thread(
-                    "presumably waits for a lock of the runtime, held by".into(),
-                    owner.tid,
-                )
+                self.go_to_thread(ThreadLink::RuntimeLock, owner.tid)
             }
             _ => Next::End(End::Host),
         }

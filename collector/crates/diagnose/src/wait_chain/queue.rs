@@ -1,6 +1,6 @@
 //! From a queue that stands still to the packet that holds it up.
 
-use gpu_trace_model::evidence::{Comparison, CopyCommand, Dependency, Slot, Subject};
+use gpu_trace_model::evidence::{CopyCommand, Dependency, Subject};
 use gpu_trace_text::counted;
 
 use super::{FINE, Next, Node, Root, WaitChain};
@@ -8,6 +8,7 @@ use crate::{
     Kind, phrases,
     process_view::pending_copies,
     ring::{Ring, may_loop, shut_dependencies},
+    step::{StepKind, ThreadLink},
 };
 
 impl<'a> WaitChain<'a> {
@@ -25,15 +26,14 @@ impl<'a> WaitChain<'a> {
                 .get(&signal)
                 .is_some_and(|&value| value != 0)
         {
-            self.say(format!(
-                "{transfer} waits for signal {signal:#x} ({})",
-                self.value(signal)
-            ));
+            self.say(StepKind::CopyAwaitsSignal {
+                transfer,
+                handle: signal,
+                value: self.value(signal),
+            });
             return Next::Node(Node::Signal(signal, None));
         }
-        self.say(format!(
-            "held up by {transfer}, which is running or is stuck"
-        ));
+        self.say(StepKind::CopyRunning(transfer));
         let what = format!(
             "{transfer} has not completed in {}",
             phrases::seconds(queue.still_ms)
@@ -54,10 +54,7 @@ impl<'a> WaitChain<'a> {
         let index = head.index;
         let behind = phrases::behind(view, ring, 1);
         if !head.valid {
-            self.tell(
-                format!("held up by slot {index}, which was reserved and never published"),
-                [behind],
-            );
+            self.tell(StepKind::UnpublishedSlot { index }, behind);
             let packets = counted(ring.pending_count().saturating_sub(1), "packet");
             let what = format!(
                 "slot {index} of queue {} was reserved and never published; {packets} behind it",
@@ -76,11 +73,11 @@ impl<'a> WaitChain<'a> {
         if queue.announced == Some(index) {
             let packets = counted(ring.pending_count(), "packet");
             self.tell(
-                format!(
-                    "held up at packet {index}, {}, for which no doorbell was rung",
-                    view.name(head)
-                ),
-                [behind],
+                StepKind::NoDoorbell {
+                    index,
+                    name: view.name(head),
+                },
+                behind,
             );
             let what = format!("{packets} written to queue {} but not announced", queue.id);
             let kernels = head
@@ -97,14 +94,14 @@ impl<'a> WaitChain<'a> {
         }
         if queue.request != 0 && view.callback_thread().is_some() {
             self.tell(
-                format!(
-                    "held up by packet {index}, {}, which needs the runtime",
-                    view.name(head)
-                ),
-                [behind],
+                StepKind::NeedsRuntime {
+                    index,
+                    name: view.name(head),
+                },
+                behind,
             );
             return self
-                .go_to_callback("whose event thread is in")
+                .go_to_callback(ThreadLink::EventThreadInCallback)
                 .unwrap_or(FINE);
         }
         let shut = shut_dependencies(view.process, head);
@@ -140,20 +137,14 @@ impl<'a> WaitChain<'a> {
             value: wanted,
             ..
         } = *dependency;
-        let relation = match comparison {
-            Comparison::Equal => "",
-            Comparison::NotEqual => "other than ",
-            Comparison::Less => "less than ",
-            Comparison::AtLeast => "at least ",
+        let barrier = StepKind::Barrier {
+            index,
+            handle: signal,
+            value: self.value(signal),
+            comparison,
+            wanted,
         };
-        let needs = format!(
-            "{signal:#x} ({}, needs {relation}{wanted})",
-            self.value(signal)
-        );
-        self.tell(
-            format!("held up by packet {index}, a barrier on signal {needs}"),
-            [behind],
-        );
+        self.tell(barrier, behind);
         Next::Node(Node::Signal(signal, None))
     }
 
@@ -198,42 +189,36 @@ impl<'a> WaitChain<'a> {
         };
         let name = view.name(shown);
         let time = phrases::seconds(queue.still_ms);
-        let is_rival = |slot: &&&Slot| {
-            slot.index != shown.index
-                && (may_loop(view.process, slot) || !may_loop(view.process, shown))
-        };
-        let rivals = candidates.iter().filter(is_rival).filter(|_| is_running);
-        let rivals =
-            rivals.map(|slot| Some(format!("or packet {}: {}", slot.index, view.name(slot))));
-        let is_overwritten = is_running && ring.consumed.is_empty() && queue.read_index > 0;
-        let rivals = rivals
-            .chain([is_overwritten
-                .then(|| "or the packet before, whose slot has been used again".into())]);
-        let skipped = usize::from(head.is_some_and(|head| head.index == shown.index));
-        let details: Vec<_> = rivals
-            .chain([
-                phrases::behind(view, ring, skipped),
-                phrases::before(view, ring, shown.index),
-            ])
-            .collect();
-        let (kind, state, what) = if is_running {
-            (
-                Kind::KernelNotFinishing,
-                "probably running",
-                format!("{name} has not finished in {time}"),
-            )
+        let index = shown.index;
+        let mut details = Vec::new();
+        if is_running {
+            for slot in &candidates {
+                let is_rival = slot.index != index
+                    && (may_loop(view.process, slot) || !may_loop(view.process, shown));
+                if is_rival {
+                    details.push(format!("or packet {}: {}", slot.index, view.name(slot)));
+                }
+            }
+            if ring.consumed.is_empty() && queue.read_index > 0 {
+                details.push("or the packet before, whose slot has been used again".into());
+            }
+        }
+        let skipped = usize::from(head.is_some_and(|head| head.index == index));
+        details.extend(phrases::behind(view, ring, skipped));
+        details.extend(phrases::before(view, ring, index));
+        let (kind, what) = if is_running {
+            let what = format!("{name} has not finished in {time}");
+            self.tell(StepKind::Running { index, name }, details);
+            (Kind::KernelNotFinishing, what)
         } else {
             let packets = counted(ring.pending_count(), "packet");
             let what = format!(
                 "queue {} has {packets} pending and nothing running, cause unknown",
                 queue.id
             );
-            (Kind::QueueNotFetching, "not being fetched", what)
+            self.tell(StepKind::NotFetched { index, name }, details);
+            (Kind::QueueNotFetching, what)
         };
-        self.tell(
-            format!("held up by packet {}: {name} ({state})", shown.index),
-            details,
-        );
 
         let is_sure_to_run = is_running && self.owns_the_waves(ring);
         let mut root = Root::new(kind, what, [Subject::Queue(queue.address)])
@@ -252,18 +237,19 @@ impl<'a> WaitChain<'a> {
             .chain(candidates)
             .filter(|slot| slot.kernel_object().is_some())
         {
-            root.kernels
-                .extend(Some(view.name(slot)).filter(|name| !root.kernels.contains(name)));
+            let name = view.name(slot);
+            if !root.kernels.contains(&name) {
+                root.kernels.push(name);
+            }
         }
         if head.is_none() {
-            // Its end moves no index.
-            root.subjects.extend(
-                shown
-                    .signal
-                    .map(Subject::Signal)
-                    .into_iter()
-                    .chain(view.has_waves().then_some(Subject::Waves)),
-            );
+            // The end of a queue's last packet moves no index, so only its signal or its waves can show it.
+            if let Some(signal) = shown.signal {
+                root.subjects.push(Subject::Signal(signal));
+            }
+            if view.has_waves() {
+                root.subjects.push(Subject::Waves);
+            }
         }
         root.into()
     }

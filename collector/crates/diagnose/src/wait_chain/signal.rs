@@ -3,11 +3,17 @@
 use gpu_trace_model::evidence::{CopyCommand, Layer, Subject, Thread};
 
 use super::{FINE, Next, Node, Root, WaitChain};
-use crate::{Kind, phrases, process_view::pending_copies, ring::may_loop, stacks};
+use crate::{
+    Kind, phrases,
+    process_view::pending_copies,
+    ring::may_loop,
+    stacks,
+    step::{StepKind, ThreadLink, Work},
+};
 
 impl WaitChain<'_> {
     /// The queue whose outstanding work will set a signal.
-    pub(super) fn producer(&self, handle: u64) -> Option<(Node, String)> {
+    pub(super) fn producer(&self, handle: u64) -> Option<(Node, StepKind)> {
         let view = self.view;
         let in_ring = view.rings.iter().enumerate().find_map(|(position, ring)| {
             let running = ring
@@ -20,7 +26,10 @@ impl WaitChain<'_> {
                 .find(|slot| slot.signal == Some(handle))?;
             Some((
                 Node::Queue(position),
-                format!("set by packet {} of {}", slot.index, phrases::queue(ring)),
+                StepKind::SetByPacket {
+                    index: slot.index,
+                    queue: phrases::queue(ring),
+                },
             ))
         });
         let mut copies = view.process.copy_queues.iter().enumerate();
@@ -29,25 +38,24 @@ impl WaitChain<'_> {
             let (position, queue) = copies.find(|(_, queue)| pending_copies(queue).any(sets_it))?;
             Some((
                 Node::Copy(position),
-                format!("set by {}", phrases::copy_queue(position, queue)),
+                StepKind::SetByCopyQueue(phrases::copy_queue(position, queue)),
             ))
         })
     }
 
     /// The last work that should have set a signal: what it was, its kernel, its queue, and for how long that is still.
-    fn retired(&self, handle: u64) -> Option<(String, Option<String>, u64, u64)> {
+    fn retired(&self, handle: u64) -> Option<(Work, Option<String>, u64, u64)> {
         let view = self.view;
         let in_rings = view.rings.iter().filter_map(|ring| {
             let slot = ring
                 .consumed
                 .iter()
                 .rfind(|slot| slot.signal == Some(handle))?;
-            let work = format!(
-                "packet {} of queue {}, {}",
-                slot.index,
-                ring.queue.id,
-                view.name(slot)
-            );
+            let work = Work::Packet {
+                index: slot.index,
+                queue_id: ring.queue.id,
+                name: view.name(slot),
+            };
             Some((
                 work,
                 slot.kernel_object().map(|_| view.name(slot)),
@@ -73,10 +81,8 @@ impl WaitChain<'_> {
                     let before = done[..end]
                         .rsplit(|command| matches!(command, CopyCommand::Complete { .. }))
                         .find(|it| !it.is_empty());
-                    let work = format!(
-                        "{} on copy queue {position}",
-                        phrases::transfer(before.unwrap_or_default().iter().copied())
-                    );
+                    let transfer = phrases::transfer(before.unwrap_or_default().iter().copied());
+                    let work = Work::Copy { transfer, position };
                     Some((work, None, queue.address, queue.still_ms))
                 });
         in_rings
@@ -93,11 +99,11 @@ impl WaitChain<'_> {
                 .signals
                 .get(&handle)
                 .is_none_or(|&value| value <= 0);
-        if !has_fired && let Some((node, text)) = self.producer(handle) {
-            self.say(text);
+        if !has_fired && let Some((node, step)) = self.producer(handle) {
+            self.say(step);
             return Next::Node(node);
         }
-        if !has_fired && let Some(next) = self.go_to_callback("set after") {
+        if !has_fired && let Some(next) = self.go_to_callback(ThreadLink::SetAfterCallback) {
             return next;
         }
         let Some((work, kernel, queue, still_ms)) = self.retired(handle) else {
@@ -111,9 +117,7 @@ impl WaitChain<'_> {
             _ if !view.is_whole_window(still_ms) && waiter.is_some() => return FINE,
             Some(thread) if !view.is_asleep(thread) => return FINE,
             Some(thread) => {
-                self.say(format!(
-                    "which has been set by {work}, yet the thread has not woken"
-                ));
+                self.say(StepKind::SetWithoutWakeup(work.clone()));
                 let what = format!(
                     "thread {} sleeps on although {work} has completed",
                     thread.tid
@@ -121,7 +125,7 @@ impl WaitChain<'_> {
                 (Kind::WakeupLost, what, Some(Subject::Thread(thread.tid)))
             }
             None => {
-                self.say(format!("which {work} should have set; that has retired"));
+                self.say(StepKind::RetiredWithoutSetting(work.clone()));
                 (
                     Kind::SignalStuck,
                     format!("{work} has retired, but its signal still has {value}"),
@@ -144,7 +148,7 @@ impl WaitChain<'_> {
     fn without_producer(&mut self, handle: u64, waiter: Option<&Thread>) -> Next {
         let view = self.view;
         let value = self.value(handle);
-        self.say("which no packet in any ring will set".into());
+        self.say(StepKind::NoProducer);
         let Some(thread) = waiter else {
             let what = format!(
                 "a barrier waits for signal {handle:#x} ({value}), which no packet will set"
