@@ -134,8 +134,9 @@ pub fn unpadded(bytes: &[u8]) -> &str {
 
 /// A shortfall is the reason why a selected dispatch had fewer passes than were asked for.
 #[repr(u64)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, TryFromBytes)]
 pub enum Shortfall {
+    #[default]
     None,
     HostMemoryChanged,
     SharedWithProcess,

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use serde::Serialize;
+use gpu_trace_common::counters::Shortfall;
+use serde::{Serialize, Serializer};
 
 use crate::{Counter, Values};
 
@@ -12,8 +13,11 @@ pub struct Measurement {
     /// In nanoseconds.
     pub pass_durations: Vec<u64>,
     /// Why it had fewer passes than were asked for.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub shortfall: Option<&'static str>,
+    #[serde(
+        skip_serializing_if = "is_no_shortfall",
+        serialize_with = "serialize_reason"
+    )]
+    pub shortfall: Shortfall,
     /// It had one of several groups, and its kernel's other launches have the others.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub rotated: bool,
@@ -48,4 +52,15 @@ impl Measurement {
         sums.into_values()
             .map(|(counter, sum, passes)| (counter, sum / passes))
     }
+}
+
+fn is_no_shortfall(shortfall: &Shortfall) -> bool {
+    *shortfall == Shortfall::None
+}
+
+fn serialize_reason<S: Serializer>(
+    shortfall: &Shortfall,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    shortfall.reason().serialize(serializer)
 }

@@ -4,6 +4,7 @@
 //! never names an id that an earlier row has not introduced; a thread needs no introduction.
 
 mod activity;
+mod reasons;
 
 use std::{
     collections::BTreeMap, os::unix::process::ExitStatusExt, process::ExitStatus, sync::Arc,
@@ -12,6 +13,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub use activity::{Activity, Allocation, Device, GraphLaunch, MemoryCopy, Origin, StreamId};
+pub use reasons::{LossCause, UntimedReason};
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),*) => {$(
@@ -56,7 +58,7 @@ pub enum Row {
     Sampling(crate::samples::Sampling),
     /// Records that a source could not deliver. Counts add up.
     Lost {
-        cause: &'static str,
+        cause: LossCause,
         count: u64,
     },
     /// Something that was not seen, and why. One sentence, which `report` repeats.
@@ -235,7 +237,7 @@ pub enum LaunchOutcome {
     /// A [`Dispatch`] has its times.
     Timed,
     /// It has no GPU times, for this reason.
-    Untimed(&'static str),
+    Untimed(UntimedReason),
     Unfinished,
     /// It was timed after all, and only the agent saw it: the [`Dispatch`] says everything.
     Withdrawn,

@@ -4,9 +4,6 @@ use std::sync::Arc;
 
 use crate::row::{CodeObjectId, CodeObjectInfo, DispatchId, GpuId, KernelId, ProcessId, StackId};
 
-/// The cause under which lost samples are counted.
-pub const LOSS: &str = "PC samples came faster than they could be read";
-
 /// By the numbers of AMD's SDK, which rocpd stores.
 pub const INSTRUCTION_TYPES: [&str; 17] = [
     "NONE",

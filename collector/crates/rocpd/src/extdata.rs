@@ -51,7 +51,7 @@ impl From<&row::Launch> for Launch<'static> {
             },
             unfinished: launch.outcome == LaunchOutcome::Unfinished,
             untimed: match launch.outcome {
-                LaunchOutcome::Untimed(reason) => Some(reason.into()),
+                LaunchOutcome::Untimed(reason) => Some(reason.text().into()),
                 _ => None,
             },
             message: NO_MESSAGE,

@@ -340,7 +340,12 @@ pub fn mixed() -> Vec<Row> {
         LOADER.launch(2, GEMM, 2, Timed),
         LOADER.dispatch(2, 1, 188_000),
         TRAINER.dispatch(3, 2, 21_000),
-        TRAINER.launch(4, "relu", 3, Untimed("the queue has a CU mask")),
+        TRAINER.launch(
+            4,
+            "relu",
+            3,
+            Untimed(UntimedReason::Other("the queue has a CU mask")),
+        ),
         TRAINER.launch(5, "spin", 4, Unfinished),
         SERVER.launch(6, "decode", 1, Unknown),
         SERVER.launch(7, "decode", 2, Unknown),
@@ -353,15 +358,15 @@ pub fn mixed() -> Vec<Row> {
         SERVER.ioctl(14, "AMDKFD_IOC_ALLOC_MEMORY_OF_GPU", None, 0),
         TRAINER.named("python"),
         Row::Lost {
-            cause: "the eBPF ring was full",
+            cause: LossCause::Other("the eBPF ring was full"),
             count: 1200,
         },
         Row::Lost {
-            cause: "the eBPF ring was full",
+            cause: LossCause::Other("the eBPF ring was full"),
             count: 34,
         },
         Row::Lost {
-            cause: "a probe came late",
+            cause: LossCause::Other("a probe came late"),
             count: 1,
         },
         Row::Remark("Process 5200 has no agent.".into()),
@@ -388,7 +393,7 @@ pub fn replacements() -> Vec<Row> {
         TRAINER.dispatch(1, 1, 10),
         TRAINER.dispatch(2, 1, 20),
         TRAINER.launch(2, "step", 90, Withdrawn),
-        TRAINER.launch(3, "step", 2, Untimed("no signal")),
+        TRAINER.launch(3, "step", 2, Untimed(UntimedReason::Other("no signal"))),
         TRAINER.wait(5, 200, true),
         TRAINER.wait(5, 300, false),
         LOADER.wait(6, 900, true),
@@ -416,15 +421,15 @@ pub fn hostile() -> Vec<Row> {
         // It ends before it starts.
         actor.dispatch(3, 1, u64::MAX),
         Row::Lost {
-            cause: "a",
+            cause: LossCause::Other("a"),
             count: u64::MAX,
         },
         Row::Lost {
-            cause: "a",
+            cause: LossCause::Other("a"),
             count: 1,
         },
         Row::Lost {
-            cause: "b",
+            cause: LossCause::Other("b"),
             count: 1,
         },
         Row::Remark(name.clone()),

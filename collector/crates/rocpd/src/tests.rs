@@ -2,7 +2,7 @@ mod schema;
 
 use std::fs;
 
-use gpu_trace_model::row::{Ending, LaunchOutcome, Row};
+use gpu_trace_model::row::{Ending, LaunchOutcome, LossCause, Row};
 use rusqlite::Connection;
 
 use super::{fixture::*, *};
@@ -153,7 +153,7 @@ fn a_killed_recording_holds_all_up_to_its_last_commit() {
         &[
             TRAINER.kernel(1, "step"),
             Row::Lost {
-                cause: "full",
+                cause: LossCause::Other("full"),
                 count: 3,
             },
         ],
@@ -167,7 +167,7 @@ fn a_killed_recording_holds_all_up_to_its_last_commit() {
     write(
         &mut writer,
         &[Row::Lost {
-            cause: "full",
+            cause: LossCause::Other("full"),
             count: 4,
         }],
     );

@@ -165,7 +165,7 @@ impl Writer {
             Row::Finding(finding) => timeline.add_finding(tables, catalog, finding),
             Row::Sampling(row) => self.samples.add(tables, catalog, timeline, row),
             Row::Lost { cause, count } => {
-                metadata.lose(cause, *count);
+                metadata.lose(cause.text(), *count);
                 Ok(())
             }
             Row::Remark(remark) => metadata.remark(tables, remark),

@@ -3,7 +3,10 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::Result;
-use gpu_trace_model::samples::{Instruction, LOSS, STALL_REASONS};
+use gpu_trace_model::{
+    row::LossCause,
+    samples::{Instruction, STALL_REASONS},
+};
 use gpu_trace_rocpd::{
     TableSet, text,
     trace::{Part, Trace},
@@ -50,9 +53,13 @@ impl Annotation {
     }
 
     fn add(&mut self, Part { set, catalog, .. }: &Part) -> Result<()> {
-        self.lost_samples = self
-            .lost_samples
-            .saturating_add(set.metadata.lost.get(LOSS).copied().unwrap_or(0));
+        self.lost_samples = self.lost_samples.saturating_add(
+            set.metadata
+                .lost
+                .get(LossCause::SamplesTooFast.text())
+                .copied()
+                .unwrap_or(0),
+        );
         if !set.has_column("gpu_pc_sample", "id")? {
             return Ok(());
         }

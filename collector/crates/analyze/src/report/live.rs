@@ -124,7 +124,7 @@ impl Live {
                     finding.into(),
                 );
             }
-            Row::Lost { cause, count } => tally.lose(cause, *count),
+            Row::Lost { cause, count } => tally.lose(cause.text(), *count),
             Row::Remark(remark) => tally.remark(remark),
         }
     }

@@ -10,7 +10,9 @@ use gpu_trace_common::{
     record,
 };
 use gpu_trace_counters::{Counter, Event, Measurement, Plan, Properties, Reading, Values};
-use gpu_trace_model::row::{GpuId, KernelId, LaunchOutcome, MAX_REMARKS, ProcessId, QueueId, Row};
+use gpu_trace_model::row::{
+    GpuId, KernelId, LaunchOutcome, MAX_REMARKS, ProcessId, QueueId, Row, UntimedReason,
+};
 use gpu_trace_text::fit_kernel;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
@@ -28,8 +30,16 @@ pub struct Counters {
     events: Vec<(usize, usize, Event)>,
     gpus: FxHashMap<GpuId, Arc<Properties>>,
     processes: FxHashMap<ProcessId, Process>,
-    /// By what each is about, and its reason.
-    remarked: HashSet<(String, &'static str)>,
+    /// The subject and reason of each remark so far, so that none is made twice.
+    remarked: HashSet<(String, RemarkReason)>,
+}
+
+/// The reason why a kernel or a counter lacks values.
+#[derive(PartialEq, Eq, Hash)]
+enum RemarkReason {
+    Untimed(UntimedReason),
+    Shortfall(Shortfall),
+    CounterFailed,
 }
 
 #[derive(Default)]
@@ -135,7 +145,7 @@ impl Counters {
             .hold(process, record.queue, record.index, durations.len())?
             .measurement;
         measurement.pass_durations = durations;
-        measurement.shortfall = shortfall.reason();
+        measurement.shortfall = shortfall;
         measurement.saved_on_host = record.saved_bytes;
         Some(())
     }
@@ -214,8 +224,8 @@ impl Counters {
                     let subject = kernel(&launch.kernel_name);
                     self.remark(
                         subject,
-                        why,
-                        format!("has no times, and so keeps no counters: {why}"),
+                        RemarkReason::Untimed(why),
+                        format!("has no times, and so keeps no counters: {}", why.text()),
                         rows,
                     );
                 }
@@ -239,12 +249,13 @@ impl Counters {
         for (counter, why) in launch.failures {
             self.remark(
                 format!("Counter {counter}"),
-                "",
+                RemarkReason::CounterFailed,
                 format!("has no value: {why}"),
                 rows,
             );
         }
-        if let Some(why) = launch.measurement.shortfall {
+        let shortfall = launch.measurement.shortfall;
+        if let Some(why) = shortfall.reason() {
             let text = if launch.measurement.rotated {
                 format!(
                     "is not replayed, because {why}. The groups of counters rotate over its launches"
@@ -254,13 +265,13 @@ impl Counters {
             } else {
                 format!("was not measured in full, because {why}")
             };
-            self.remark(kernel(name), why, text, rows);
+            self.remark(kernel(name), RemarkReason::Shortfall(shortfall), text, rows);
         }
         Some(launch.measurement).filter(|measurement| *measurement != Measurement::default())
     }
 
     /// Leaves the recording room for other remarks.
-    fn remark(&mut self, subject: String, reason: &'static str, text: String, rows: &mut Vec<Row>) {
+    fn remark(&mut self, subject: String, reason: RemarkReason, text: String, rows: &mut Vec<Row>) {
         if self.remarked.len() < MAX_REMARKS / 2 && self.remarked.insert((subject.clone(), reason))
         {
             rows.push(Row::Remark(format!("{subject} {text}.")));

@@ -8,7 +8,7 @@ use gpu_trace_common::{
 };
 use gpu_trace_model::row::{
     self, Dispatch, DispatchId, GpuId, KernelId, LaunchOutcome, Origin, ProcessId, QueueId, Row,
-    Shape, StackId, Thread,
+    Shape, StackId, Thread, UntimedReason,
 };
 
 use super::output::MergeOutput;
@@ -46,7 +46,7 @@ pub enum End {
     Open,
     Ticks([u64; 2]),
     Timed([u64; 2]),
-    Untimed(&'static str),
+    Untimed(UntimedReason),
 }
 
 /// Where a launch happened.
@@ -60,15 +60,13 @@ pub struct LaunchSite {
 
 impl End {
     pub fn of(outcome: Outcome, finish: &Finish) -> Self {
-        Self::Untimed(match outcome {
-            Outcome::Timed => return Self::Ticks([finish.start_tick, finish.end_tick]),
-            Outcome::SharedSignal => "its completion signal counts other work too",
-            Outcome::NotStamped => {
-                "the device wrote no times for it, as on a queue that first ran without profiling"
-            }
-            Outcome::TooManyInFlight => "too many kernels were in flight",
-            Outcome::Abandoned => "its signal or queue was given up before it ended",
-        })
+        match outcome {
+            Outcome::Timed => Self::Ticks([finish.start_tick, finish.end_tick]),
+            Outcome::SharedSignal => Self::Untimed(UntimedReason::SharedSignal),
+            Outcome::NotStamped => Self::Untimed(UntimedReason::NotStamped),
+            Outcome::TooManyInFlight => Self::Untimed(UntimedReason::TooManyInFlight),
+            Outcome::Abandoned => Self::Untimed(UntimedReason::Abandoned),
+        }
     }
 
     /// Converts ticks that lie between those of `clock`.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use gpu_trace_model::row::{Gpu, GpuId, GpuInfo, ProcessId, Row};
+use gpu_trace_model::row::{Gpu, GpuId, GpuInfo, LossCause, ProcessId, Row};
 
 use super::counters::Counters;
 use crate::event::Loss;
@@ -89,10 +89,10 @@ impl MergeOutput {
             self.dropped_packets = self.dropped_packets.saturating_add(count);
         }
         let cause = match loss {
-            Loss::EbpfPacket | Loss::EbpfOther => "eBPF's ring was full",
-            Loss::DriverEvent => "the driver's events came too fast",
-            Loss::AgentRingFull { .. } => "an agent's ring was full",
-            Loss::AgentRecordBroken { .. } => "an agent's record was cut short or overwritten",
+            Loss::EbpfPacket | Loss::EbpfOther => LossCause::EbpfRingFull,
+            Loss::DriverEvent => LossCause::DriverEventsTooFast,
+            Loss::AgentRingFull { .. } => LossCause::AgentRingFull,
+            Loss::AgentRecordBroken { .. } => LossCause::AgentRecordBroken,
         };
         self.push(Row::Lost { cause, count });
     }
@@ -103,7 +103,7 @@ impl MergeOutput {
         self.dropped_packets = self.dropped_packets.saturating_sub(missed);
         if count > 0 {
             self.push(Row::Lost {
-                cause: "packets left their queue before eBPF saw them",
+                cause: LossCause::PacketsMissedByEbpf,
                 count,
             });
         }

@@ -1,7 +1,9 @@
 //! One process: hands each of its records to the part that it concerns.
 
 use gpu_trace_common::record::{self, GpuAddress, Kind, Outcome, UntracedReason};
-use gpu_trace_model::row::{self, Ending, GpuId, GpuInfo, ProcessEnd, ProcessId, ProcessInfo, Row};
+use gpu_trace_model::row::{
+    self, Ending, GpuId, GpuInfo, LossCause, ProcessEnd, ProcessId, ProcessInfo, Row,
+};
 use gpu_trace_process::{kfd::NewQueue, outside::topology::Gpu};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
@@ -289,7 +291,7 @@ impl Process {
 
 fn unused(output: &mut MergeOutput) {
     output.push(Row::Lost {
-        cause: "a record of counters made no sense, or too many were waiting",
+        cause: LossCause::CounterRecordDropped,
         count: 1,
     });
 }

@@ -1,4 +1,18 @@
 //! Joins the two sources' records of one queue by packet index, in bounded memory.
+//!
+//! **Problem.** eBPF reports a packet when a doorbell is rung. The agent reports its launch, then its end in GPU
+//! ticks, then a clock that converts those ticks. The sources have separate rings, so either may be far ahead of the
+//! other, and any record may be lost. A kernel may also never end, and that one must reach the file above all.
+//!
+//! **Method.** The first record of a packet makes a [`Launch`] in `waiting`, and later records fill it in. It is
+//! written as soon as it is complete, which depends on the sources that watch the process. If it waits for
+//! [`HOLD_NS`], or too many are waiting, it is written with what is known. One that the agent saw start and has not
+//! seen end is then written as unfinished, and moves to `unfinished`, so that its end can still replace that row.
+//!
+//! **Invariant.** The state of a launch is in `waiting`, or in `unfinished`, or gone because its last row is written.
+//! Only a row that says "unfinished" is ever replaced. Each of the two maps has a limit, at which its oldest launch
+//! is written out. A packet that eBPF should have reported and did not leaves a gap in `seen`, and is counted as
+//! lost once.
 
 use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
 
@@ -7,7 +21,8 @@ use gpu_trace_common::{
     record::{self, Clock, Doorbell},
 };
 use gpu_trace_model::row::{
-    self, DispatchId, GpuId, KernelId, Origin, ProcessId, QueueId, Row, StackId,
+    self, DispatchId, GpuId, KernelId, LossCause, Origin, ProcessId, QueueId, Row, StackId,
+    UntimedReason,
 };
 use gpu_trace_text::counted;
 use rangemap::RangeSet;
@@ -26,11 +41,19 @@ const MAX_WAITING: usize = 1 << 19;
 const MAX_UNFINISHED: usize = 1 << 18;
 const MAX_GAPS: usize = 4096;
 
-const NOT_TRACING: &str = "the agent had not yet begun, or had already stopped";
-/// In place of a doorbell value, where any real one is better.
+/// Stands for the doorbell of a packet that no doorbell has covered yet. Any real value is lower, and replaces it.
 const UNCOVERED: u64 = NOT_RUNG - 1;
 
-const END_LOST: End = End::Untimed("the agent's record of its end was lost");
+const END_LOST: End = End::Untimed(UntimedReason::EndRecordLost);
+
+/// What the agent, if the process has one, has said about a queue.
+#[derive(Clone, Copy, PartialEq)]
+enum AgentState {
+    /// It has never named the queue, which is so of those that the runtime keeps for itself.
+    Unaware,
+    Adopted,
+    HandedBack,
+}
 
 pub struct Queue {
     process: ProcessId,
@@ -38,8 +61,7 @@ pub struct Queue {
     slots: u32,
     pub gpu: Option<GpuId>,
     id: Option<QueueId>,
-    /// Why a launch that only eBPF saw has no times, if the process has an agent.
-    why_untimed: &'static str,
+    agent_state: AgentState,
     /// Not yet written. They are boxed, as a tree shifts its values at each removal.
     waiting: BTreeMap<u64, Box<Launch>>,
     /// Written as unfinished.
@@ -76,7 +98,7 @@ impl Queue {
             slots,
             gpu: None,
             id: None,
-            why_untimed: "it ran on a queue that the runtime keeps for itself",
+            agent_state: AgentState::Unaware,
             waiting: BTreeMap::new(),
             unfinished: BTreeMap::new(),
             unconverted: Vec::new(),
@@ -93,12 +115,12 @@ impl Queue {
     /// The agent traces it.
     pub fn adopted(&mut self, gpu: GpuId, output: &mut MergeOutput) {
         self.gpu = Some(gpu);
-        self.why_untimed = NOT_TRACING;
+        self.agent_state = AgentState::Adopted;
         self.place(0, output);
     }
 
     pub fn handed_back(&mut self) {
-        self.why_untimed = "the agent had handed its queue back";
+        self.agent_state = AgentState::HandedBack;
     }
 
     /// Takes the place of all that the agent has said from the start of `packets` on.
@@ -344,18 +366,23 @@ impl Queue {
         output: &mut MergeOutput,
     ) {
         if coverage.agent && launch.kernel.is_none() {
-            launch.end = End::Untimed(match self.why_untimed {
-                NOT_TRACING if self.unseen.contains(&index) => {
-                    "it reached the device without passing the agent"
-                }
-                NOT_TRACING if coverage.agent_lost_records => "the agent's record of it was lost",
-                why => why,
-            });
+            launch.end = End::Untimed(self.why_untimed(index, coverage));
         }
         self.found_late += u64::from(launch.rung == Some(NOT_RUNG) && launch.kernel.is_none());
         launch.write(self.place(index, output), output);
         if launch.written_unfinished {
             self.unfinished.insert(index, launch);
+        }
+    }
+
+    /// Why the agent has no times for a launch that only eBPF saw.
+    fn why_untimed(&self, index: u64, coverage: Coverage) -> UntimedReason {
+        match self.agent_state {
+            AgentState::Unaware => UntimedReason::RuntimeQueue,
+            AgentState::HandedBack => UntimedReason::HandedBack,
+            AgentState::Adopted if self.unseen.contains(&index) => UntimedReason::BypassedAgent,
+            AgentState::Adopted if coverage.agent_lost_records => UntimedReason::LaunchRecordLost,
+            AgentState::Adopted => UntimedReason::NotTracing,
         }
     }
 
@@ -403,7 +430,7 @@ impl Queue {
         }
         if lost > 0 {
             output.push(Row::Lost {
-                cause: "packets reached the device without passing the agent",
+                cause: LossCause::PacketsBypassedAgent,
                 count: lost,
             });
         }
@@ -417,7 +444,9 @@ impl Queue {
             .filter(|_| coverage.agent && !coverage.agent_lost_records)
         {
             self.waiting.retain(|&index, _| {
-                index <= last || self.why_untimed != NOT_TRACING || self.unseen.contains(&index)
+                index <= last
+                    || self.agent_state != AgentState::Adopted
+                    || self.unseen.contains(&index)
             });
         }
         for (index, mut launch) in mem::take(&mut self.unfinished)
@@ -427,7 +456,7 @@ impl Queue {
             launch.end = match launch.end {
                 End::Open if launch.kernel.is_some() && coverage.agent_lost_records => END_LOST,
                 End::Open if launch.written_unfinished => continue,
-                End::Ticks(_) => End::Untimed("tracing ended before its ticks were converted"),
+                End::Ticks(_) => End::Untimed(UntimedReason::TicksNotConverted),
                 end => end,
             };
             self.write(index, launch, coverage, output);

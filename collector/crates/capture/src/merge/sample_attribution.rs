@@ -9,6 +9,7 @@ use gpu_trace_common::{
     record::{Clock, Outcome},
     sampling::Published,
 };
+use gpu_trace_model::row::UntimedReason;
 use rustc_hash::FxHashMap;
 
 use super::launch::End;
@@ -174,12 +175,12 @@ impl<T> Runs<T> {
     pub fn find(&self, place: u64, time: u64) -> Option<(&T, u32)> {
         let mut visits = self.slots.get(&place)?.iter().filter_map(|visit| {
             let dispatch = self.dispatches.get(&visit.key)?;
-            // A dispatch's times are those of only one of its passes.
+            // A dispatch's times are those of only one of its passes, so a replayed pass counts as unstamped.
             Some((
                 visit,
                 &dispatch.about,
                 if visit.is_replayed {
-                    End::Untimed("")
+                    End::Untimed(UntimedReason::NotStamped)
                 } else {
                     dispatch.end
                 },
@@ -299,7 +300,11 @@ mod tests {
         let mut runs = Runs::default();
         for index in 0..100 {
             publish(&mut runs, index, 10 * index, None);
-            runs.finished((1, index), Outcome::SharedSignal, End::Untimed(""));
+            runs.finished(
+                (1, index),
+                Outcome::SharedSignal,
+                End::Untimed(UntimedReason::SharedSignal),
+            );
             flush(&mut runs);
         }
         for _ in 0..2 {

@@ -8,7 +8,7 @@ use gpu_trace_common::{
     sampling::{self, Flushed, Method, PLACE_BITS, Published},
 };
 use gpu_trace_model::{
-    row::{CodeObjectId, CodeObjectInfo, GpuId, ProcessId, Row},
+    row::{CodeObjectId, CodeObjectInfo, GpuId, LossCause, ProcessId, Row},
     samples::{self, Code, Run, Sample, Sampling, Snapshot},
     symbols::AddressMap,
 };
@@ -162,7 +162,7 @@ impl Samples {
             Kind::Flushed => {
                 if let count @ 1.. = Flushed::read_from_bytes(bytes).ok()?.lost {
                     output.push(Row::Lost {
-                        cause: samples::LOSS,
+                        cause: LossCause::SamplesTooFast,
                         count,
                     });
                 }

@@ -10,21 +10,38 @@ use zerocopy::try_transmute;
 use crate::merge::output::MergeOutput;
 
 const MAX_IN_FLIGHT: usize = 1 << 16;
-const UNFINISHED: &str = "no end was seen";
+
+/// The reason why a copy has no times. The remarks come in the order of the variants.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum UntimedCopy {
+    SharedSignal,
+    Unfinished,
+    NotStamped,
+}
+
+impl UntimedCopy {
+    fn text(self) -> &'static str {
+        match self {
+            Self::SharedSignal => "a completion signal counted other work too",
+            Self::Unfinished => "no end was seen",
+            Self::NotStamped => "the device wrote none",
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Copies {
     in_flight: BTreeMap<u32, MemoryCopy>,
     /// How many, and their bytes, for each reason.
-    untimed: BTreeMap<&'static str, [u64; 2]>,
+    untimed: BTreeMap<UntimedCopy, [u64; 2]>,
 }
 
 impl Copies {
     pub fn begin(&mut self, number: u32, copy: MemoryCopy) {
-        if self.in_flight.len() == MAX_IN_FLIGHT {
-            self.in_flight
-                .pop_first()
-                .inspect(|(_, oldest)| self.leave_out(oldest, UNFINISHED));
+        if self.in_flight.len() == MAX_IN_FLIGHT
+            && let Some((_, oldest)) = self.in_flight.pop_first()
+        {
+            self.leave_out(&oldest, UntimedCopy::Unfinished);
         }
         self.in_flight.insert(number, copy);
     }
@@ -48,16 +65,14 @@ impl Copies {
                 end,
                 ..copy
             }))),
-            Outcome::SharedSignal => {
-                self.leave_out(&copy, "a completion signal counted other work too")
-            }
-            Outcome::NotStamped => self.leave_out(&copy, "the device wrote none"),
-            _ => self.leave_out(&copy, UNFINISHED),
+            Outcome::SharedSignal => self.leave_out(&copy, UntimedCopy::SharedSignal),
+            Outcome::NotStamped => self.leave_out(&copy, UntimedCopy::NotStamped),
+            _ => self.leave_out(&copy, UntimedCopy::Unfinished),
         }
         Some(())
     }
 
-    fn leave_out(&mut self, copy: &MemoryCopy, why: &'static str) {
+    fn leave_out(&mut self, copy: &MemoryCopy, why: UntimedCopy) {
         let [copies, bytes] = self.untimed.entry(why).or_default();
         *copies += 1;
         *bytes = bytes.saturating_add(copy.bytes);
@@ -65,14 +80,13 @@ impl Copies {
 
     pub fn sum_up(mut self, pid: u32, output: &mut MergeOutput) {
         for copy in std::mem::take(&mut self.in_flight).values() {
-            self.leave_out(copy, UNFINISHED);
+            self.leave_out(copy, UntimedCopy::Unfinished);
         }
         for (why, [copies, bytes]) in self.untimed {
-            let (copies, noun, bytes) = (
-                count(copies),
-                if copies == 1 { "copy" } else { "copies" },
-                counted(bytes, "byte"),
-            );
+            let noun = if copies == 1 { "copy" } else { "copies" };
+            let copies = count(copies);
+            let bytes = counted(bytes, "byte");
+            let why = why.text();
             output.push(Row::Remark(format!(
                 "Process {pid} has no times for {copies} {noun} of {bytes}: {why}."
             )));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpu_trace_model::row::{Call, Row, StackId};
+use gpu_trace_model::row::{Call, LossCause, Row, StackId};
 
 use crate::merge::{HOLD_NS, calls::REFRESH_NS, output::MergeOutput};
 
@@ -30,7 +30,7 @@ impl Lasting {
                 .insert(call.stack_id, (call, output.now + HOLD_NS));
         } else {
             output.push(Row::Lost {
-                cause: "too many ranges were open at once",
+                cause: LossCause::TooManyOpenRanges,
                 count: 1,
             });
         }
