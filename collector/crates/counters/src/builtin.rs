@@ -4,10 +4,10 @@ use gpu_trace_common::gfx::Architecture;
 
 use crate::definitions::{Definition, Meaning};
 
-/// In the order of the columns of `events.txt`.
+/// The architectures, in the order of the columns of `events.txt`.
 pub const TARGETS: [&str; 3] = ["gfx90a", "gfx942", "gfx950"];
 
-/// Their events also have a metric `NAME_sum`, as has `SQ_WAVES`.
+/// Each event of these blocks also has a metric `NAME_sum`, as has `SQ_WAVES`.
 const SUMMED_BLOCKS: [&str; 5] = ["TA", "TD", "TCP", "TCA", "TCC"];
 
 pub fn definitions(target: &str) -> Vec<Definition> {

@@ -23,22 +23,24 @@ const PROPERTIES: &str = "array_count caches_count cpu_core_id_base cpu_cores_co
     num_cp_queues num_gws num_sdma_engines num_sdma_queues_per_engine num_sdma_xgmi_engines num_xcc \
     simd_arrays_per_engine simd_count simd_id_base simd_per_cu vendor_id wave_front_size";
 
+/// Defines one counter, as a file or the built-in table gives it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Definition {
     pub name: String,
     pub description: String,
     pub meaning: Meaning,
-    /// Its file and line.
+    /// The file and line that define the counter.
     pub place: String,
 }
 
+/// Says whether a counter is an event of the hardware or is derived by an expression.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Meaning {
     Event { block: String, number: u32 },
     Expression(String),
 }
 
-/// The definitions for every architecture.
+/// Holds the definitions for every architecture.
 #[derive(Default)]
 pub struct Library {
     installed: Option<(PathBuf, Vec<yaml::Entry>)>,
@@ -80,18 +82,19 @@ impl Library {
     }
 }
 
+/// Holds the definitions that apply to one architecture, by name.
 pub struct Definitions {
     /// `None` for the built-in table.
     pub file: Option<PathBuf>,
     by_name: BTreeMap<String, Definition>,
 }
 
-/// A raw counter or a derived metric, ready to be evaluated.
+/// Describes a raw counter or a derived metric that is ready to be evaluated.
 #[derive(Debug, PartialEq)]
 pub struct Counter {
     pub name: String,
     pub description: String,
-    /// `None` for a raw counter.
+    /// The text that defines a derived metric. A raw counter has none.
     pub expression: Option<String>,
     pub events: BTreeSet<Event>,
     formula: Formula,

@@ -13,7 +13,7 @@ const MAX_DEPTH: usize = 32;
 /// Aliases multiply what a file holds.
 const MAX_NODES: usize = 1 << 20;
 
-/// With `\n` at the end of each line, however it was saved.
+/// Reads a file with `\n` at the end of each line, however it was saved.
 pub fn read_text(file: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     (File::open(file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)))
@@ -37,15 +37,17 @@ pub fn read_text(file: &Path) -> Result<String> {
         .replace('\u{a0}', " "))
 }
 
+/// Holds one value of a YAML or JSON document, with the file and line that it is on.
 #[derive(Clone)]
 pub struct Node<'a> {
     file: &'a Path,
     line: usize,
-    /// Its nodes and its levels.
+    /// How many nodes and how many levels this subtree has.
     extent: (usize, usize),
     pub content: Rc<Content<'a>>,
 }
 
+/// Holds the text or the children of a [`Node`].
 pub enum Content<'a> {
     Nothing,
     Text(String),
@@ -125,7 +127,7 @@ impl<'a> Node<'a> {
             .ok_or_else(|| self.error(format_args!("`{key}` is missing")))
     }
 
-    /// In lower case, with `_` for `-`.
+    /// The node's text as a key: in lower case, with `_` for `-`.
     pub fn key(&self) -> String {
         self.text()
             .unwrap_or_default()

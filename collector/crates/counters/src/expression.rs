@@ -10,7 +10,7 @@ use crate::{
     values::{ALL_AXES, Axis, Reduction, Values},
 };
 
-/// With every metric that it names replaced by that one's formula.
+/// Represents a parsed expression, in which each metric that it names is replaced by that one's formula.
 #[derive(Debug, PartialEq)]
 pub enum Formula {
     Number(f64),
@@ -82,7 +82,7 @@ fn apply(operator: Operator, a: f64, b: f64) -> f64 {
     }
 }
 
-/// What a formula may still take, so that no file can make one endless.
+/// Limits the depth and the terms that a formula may still take, so that no file can make one endless.
 pub struct Budget {
     depth: usize,
     terms: usize,
@@ -97,6 +97,7 @@ impl Default for Budget {
     }
 }
 
+/// Gives the formula of a counter that an expression names.
 pub type Resolve<'a> = &'a dyn Fn(&str, &mut Budget) -> Result<Formula>;
 
 pub fn parse(text: &str, resolve: Resolve, budget: &mut Budget) -> Result<Formula> {

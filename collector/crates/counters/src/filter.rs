@@ -7,6 +7,7 @@ use gpu_trace_common::counters::{JobFilter, MAX_PATTERN_BYTES, MAX_RANGES, Setti
 use rangemap::RangeInclusiveSet;
 use regex_lite::Regex;
 
+/// Selects launches by their kernel's name and by their iteration.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     pub include: Option<Regex>,
@@ -126,7 +127,7 @@ impl PartialEq for Filter {
     }
 }
 
-/// Launches of a kernel, counted from 1.
+/// Selects some launches of a kernel, which are counted from 1.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Iterations(RangeInclusiveSet<u64>);
 
@@ -145,7 +146,7 @@ impl Iterations {
     }
 }
 
-/// As in `[1, 3, [5-8]]`. Brackets, commas and spaces all just separate.
+/// Parses a list such as `[1, 3, [5-8]]`. Brackets, commas and spaces all just separate.
 impl FromStr for Iterations {
     type Err = String;
 

@@ -4,9 +4,10 @@ use gpu_trace_common::counters::{SQ_BLOCK, SQ_SLOTS};
 
 use crate::suggestion;
 
+/// Describes a unit of the GPU that has counters, such as `SQ`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Block {
-    /// As `hsa_ven_amd_aqlprofile.h` numbers them.
+    /// The block's number in `hsa_ven_amd_aqlprofile.h`.
     pub number: u32,
     /// Counter registers in each instance.
     pub slots: usize,
@@ -59,7 +60,7 @@ impl Block {
     }
 }
 
-/// Whether the hardware sums a level over time. The numbers are aqlprofile's.
+/// Says whether the hardware sums a level over time. The numbers are aqlprofile's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Accumulation {
     None = 0,
@@ -67,6 +68,7 @@ pub enum Accumulation {
     HighResolution = 2,
 }
 
+/// Names one thing that a block of the hardware can count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Event {
     pub block: Block,
@@ -75,7 +77,7 @@ pub struct Event {
 }
 
 impl Event {
-    /// Every GPU has it.
+    /// The count of cycles, which every GPU has.
     pub const CYCLES: Self = Self::new(GRBM, 0);
 
     pub const fn new(block: Block, number: u32) -> Self {
@@ -109,5 +111,5 @@ impl Event {
     }
 }
 
-/// All that the driver lists of a GPU, such as `simd_count`.
+/// Holds all that the driver lists of a GPU, such as `simd_count`.
 pub type Properties = std::collections::HashMap<String, u64>;

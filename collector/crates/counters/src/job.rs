@@ -20,7 +20,7 @@ const FLAG_KEYS: &str = "hip_trace marker_trace extra_counters replay_mode repla
     kernel_replay_beta_enabled pc_sampling_beta_enabled pc_sampling_method pc_sampling_unit pc_sampling_interval";
 /// What gpu-trace does in any case.
 const NEEDLESS_KEYS: &str = "kernel_trace";
-/// Those of rocprofv3's that mean nothing here.
+/// The keys of rocprofv3 that mean nothing here.
 const IGNORED_KEYS: &str = "output_file output_directory output_format output_config log_level stats summary \
     summary_per_domain summary_groups summary_output_file summary_units truncate_kernels mangled_kernels kernel_rename \
     pmc_group_interval collection_period collection_period_unit selected_regions agent_index group_by_queue preload \
@@ -33,20 +33,22 @@ const OLD_KEYS: [(&str, &str); 3] = [
     ("gpu", "ROCR_VISIBLE_DEVICES"),
 ];
 
+/// Holds all that a job file asks for.
 #[derive(Debug, Default)]
 pub struct Jobs {
     pub groups: Vec<Group>,
-    /// That of a lone job without counters, for those on the command line.
+    /// The filter of a lone job without counters. It applies to the counters on the command line.
     pub filter: Filter,
     pub flags: Vec<Flag>,
     pub remarks: Vec<String>,
 }
 
+/// Holds a setting of a job file that stands for a flag of the command line.
 #[derive(Debug, PartialEq)]
 pub struct Flag {
-    /// Without its dashes.
+    /// The flag's name, without its dashes.
     pub name: String,
-    /// `None` for a switch.
+    /// A switch has no value.
     pub value: Option<String>,
     pub place: String,
 }

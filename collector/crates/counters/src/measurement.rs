@@ -7,10 +7,10 @@ use serde::{Serialize, Serializer};
 
 use crate::{Counter, Values};
 
-/// Serializes as its part of the dispatch's `extdata`.
+/// Holds the passes and readings of one dispatch. It serializes as its part of the dispatch's `extdata`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Measurement {
-    /// In nanoseconds.
+    /// How long each pass took, in nanoseconds.
     pub pass_durations: Vec<u64>,
     /// Why it had fewer passes than were asked for.
     #[serde(
@@ -29,7 +29,7 @@ pub struct Measurement {
     pub readings: Vec<Reading>,
 }
 
-/// One counter in one pass.
+/// Holds the values of one counter in one pass.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Reading {
     pub counter: Arc<Counter>,

@@ -10,6 +10,7 @@ use std::{
 
 use crate::hardware::{BLOCKS, Block, Event};
 
+/// Holds events that are counted together.
 pub type Events = BTreeSet<Event>;
 
 pub fn slots<'a>(events: impl IntoIterator<Item = &'a Event>, block: Block) -> usize {

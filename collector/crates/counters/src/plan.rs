@@ -12,18 +12,20 @@ use crate::{
     suggestion,
 };
 
+/// Lists the counters that the user has asked for.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
     pub groups: Vec<Group>,
 }
 
-/// Counters that are to be collected together.
+/// Lists counters that are to be collected together, and the launches to collect them on.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
     pub names: Vec<Name>,
     pub filter: Filter,
 }
 
+/// Holds a counter's name as the user wrote it, and where, for error messages.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Name {
     pub text: String,
@@ -45,6 +47,7 @@ impl Name {
     }
 }
 
+/// Says which passes collect the requested counters, on each architecture.
 #[derive(Debug, Default)]
 pub struct Plan {
     pub schedules: Vec<Schedule>,
@@ -53,7 +56,7 @@ pub struct Plan {
     pub remarks: Vec<String>,
 }
 
-/// The plan for one architecture.
+/// Lists the passes for one architecture.
 #[derive(Debug)]
 pub struct Schedule {
     pub target: String,
@@ -62,12 +65,13 @@ pub struct Schedule {
     pub spread: Vec<(usize, Arc<Counter>)>,
 }
 
+/// Lists the events that one run of a kernel counts.
 #[derive(Debug)]
 pub struct Pass {
     /// A position in [`Request::groups`].
     pub group: usize,
     pub events: Events,
-    /// Those that this pass gives a value.
+    /// The counters to which this pass gives a value.
     pub counters: Vec<Arc<Counter>>,
     /// It brings together the events of metrics that are spread, for launches that get only one pass.
     pub is_spare: bool,
@@ -312,7 +316,7 @@ impl Schedule {
 }
 
 impl Counter {
-    /// If it is collected alone.
+    /// How many passes the counter needs if it is collected alone.
     pub fn passes(&self) -> usize {
         passes_needed(&self.events)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-/// What tells values apart, slowest first.
+/// Names a dimension along which a counter has several values. The slowest to vary comes first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Axis {
     Xcc,
@@ -12,6 +12,7 @@ pub enum Axis {
     Undivided,
 }
 
+/// Says how `reduce` makes one value of several.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reduction {
     Sum,
@@ -22,7 +23,7 @@ pub enum Reduction {
 
 pub const ALL_AXES: [Axis; 3] = [Axis::Xcc, Axis::Instance, Axis::ShaderEngine];
 
-/// Never empty.
+/// Holds a counter's value at each place where the hardware counts it. It is never empty.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Values {
     shape: [usize; 3],

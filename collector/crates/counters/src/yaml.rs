@@ -12,6 +12,7 @@ use crate::{
     document::{Node, read_text},
 };
 
+/// Holds one definition, and the architectures that it applies to.
 pub struct Entry {
     pub targets: Vec<String>,
     pub definition: Definition,

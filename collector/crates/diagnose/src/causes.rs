@@ -16,6 +16,7 @@ use crate::{
     wait_chain::{End, Node, Root, WaitChain},
 };
 
+/// Describes one thing that is wrong in a process, with the wait chain that leads to it.
 pub struct Cause {
     pub root: Root,
     pub steps: Vec<Step>,
@@ -113,7 +114,7 @@ fn along_chains(view: &ProcessView) -> Vec<Cause> {
     causes.into_iter().map(|(_, cause)| cause).collect()
 }
 
-/// What a chain amounts to.
+/// The causes that a chain and its end amount to.
 fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
     let first = if let Some(Node::Thread(tid)) = chain.nodes.first() {
         view.thread(*tid)
@@ -244,7 +245,7 @@ fn cycle(view: &ProcessView, chain: &WaitChain, nodes: &[Node]) -> Root {
     };
     let subjects = subjects(view, nodes);
     if threads.is_empty() {
-        // Not proven, as the host could still set it.
+        // This is not proven, as the host could still set the signal.
         let what = "a barrier waits for a signal that only work behind it will set".into();
         return Root::new(Kind::BarrierUnsatisfied, what, subjects);
     }

@@ -4,10 +4,10 @@ use gpu_trace_model::evidence::Departed;
 
 use crate::{Link, peers::Peer, phrases};
 
-/// Of the launches, and of the calls. The saved dump has more.
+/// How many launches, and how many calls, are shown. The saved dump has more.
 const EVENTS_SHOWN: usize = 4;
 
-/// Those of a job whose place nobody has taken, the first to end first.
+/// The ended processes of a job whose place nobody has taken, the first to end first.
 pub fn of<'a>(job: &[Peer<'a>]) -> Vec<&'a Departed> {
     let mut found: Vec<&Departed> = Vec::new();
     let holds = |peer: &Peer, rank| peer.view.process.job.rank == rank && !peer.view.process.forked;

@@ -15,7 +15,7 @@ use crate::{
 
 const MAX_THREADS_SHOWN: usize = 3;
 
-/// A process, and the causes that one finding is about.
+/// Holds one process's part in a finding: those of its causes that the finding is about.
 pub struct Share<'a> {
     pub view: &'a ProcessView<'a>,
     pub causes: Vec<&'a Cause>,

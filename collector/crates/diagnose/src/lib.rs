@@ -46,7 +46,7 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     let has_many_hosts = dumps.iter().any(|dump| dump.host != dumps[0].host);
     let mut newest_first: Vec<_> = dumps.iter().collect();
     newest_first.sort_by_key(|dump| Reverse(&dump.time));
-    // Of a process that is in several dumps, the last word counts.
+    // If a process is in several dumps, the newest counts.
     let mut seen = BTreeSet::new();
     let views: Vec<_> = newest_first
         .into_iter()

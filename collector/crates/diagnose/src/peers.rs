@@ -13,11 +13,13 @@ use crate::{
     process_view::ProcessView,
 };
 
+/// Holds one process of a job, with the causes that were found in it.
 pub struct Peer<'a> {
     pub view: &'a ProcessView<'a>,
     pub causes: Vec<Cause>,
 }
 
+/// Holds the findings and notes about one job.
 #[derive(Default)]
 pub struct Judged {
     pub findings: Vec<Finding>,
@@ -25,12 +27,12 @@ pub struct Judged {
     pub not_seen: Option<String>,
 }
 
-/// Those that the waiting ranks may be waiting for.
+/// Lists the processes that the waiting ranks may be waiting for.
 struct Absent<'a> {
     inspected: Vec<&'a ProcessView<'a>>,
-    /// What to say of the others, and their pids if they have any.
+    /// What to say of each process that was not inspected, and its pid if it has one.
     others: Vec<(String, Option<u32>)>,
-    /// Those of the others that were seen to end.
+    /// The processes among `others` that were seen to end.
     departed: Vec<&'a Departed>,
 }
 

@@ -16,7 +16,7 @@ use crate::{
 
 const MAX_RUNS: usize = 6;
 
-/// `0-4,6-7`
+/// Writes numbers as ranges, such as `0-4,6-7`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     let mut numbers = Vec::from_iter(numbers);
     numbers.sort_unstable();
@@ -28,7 +28,7 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
-/// `rank 5`, `ranks 0-4,6-7`, `pid 41200`
+/// Names processes, as in `rank 5`, `ranks 0-4,6-7` or `pid 41200`.
 pub fn who(views: &[&ProcessView]) -> String {
     let plural = if views.len() == 1 { "" } else { "s" };
     if let Some(ranks) = views
@@ -92,7 +92,7 @@ pub fn differ_only_in_numbers(a: &str, b: &str) -> bool {
         .eq(b.split(' ').filter(is_word))
 }
 
-/// The state of all queues of a process, which is shown as `4 compute and 2 copy queues, moving`.
+/// Sums up all queues of a process, as in `4 compute and 2 copy queues, moving`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueueSummary {
     compute: usize,
@@ -129,7 +129,7 @@ impl Display for QueueSummary {
     }
 }
 
-/// A queue and how far it has come, which is shown as `queue 2 (read 10, write 12)`.
+/// Says how far a queue has come, as in `queue 2 (read 10, write 12)`.
 #[derive(Clone, Copy, Debug)]
 pub struct QueueIndices {
     is_copy_queue: bool,
@@ -172,7 +172,7 @@ impl Display for QueueIndices {
     }
 }
 
-/// The work of a copy queue up to a completion signal, which is shown as `a copy of 1,048,576 bytes`.
+/// Describes the work of a copy queue up to a completion signal, as in `a copy of 1,048,576 bytes`.
 #[derive(Clone, Copy, Debug)]
 pub enum Transfer {
     /// No command that moves bytes was seen.
@@ -227,7 +227,7 @@ impl Display for Transfer {
     }
 }
 
-/// `20 x step, (barrier)`
+/// Names packets and folds repeats, as in `20 x step, (barrier)`.
 pub fn runs(view: &ProcessView, slots: &[Slot]) -> Vec<String> {
     let names: Vec<_> = slots.iter().map(|slot| view.name(slot)).collect();
     let run = |run: &[String]| {

@@ -12,12 +12,13 @@ use crate::{
     ring::{Ring, may_loop},
 };
 
+/// Answers questions about the evidence of one process.
 pub struct ProcessView<'a> {
     pub dump: &'a Dump,
     pub process: &'a Process,
     pub rings: Vec<Ring<'a>>,
     pub rules: &'a Rules,
-    /// Its pid alone does not say which it is.
+    /// The dumps are of several hosts, so a pid alone does not name the process.
     pub needs_host: bool,
 }
 
@@ -117,7 +118,7 @@ impl<'a> ProcessView<'a> {
         (is_whole && root.is_runtime()).then_some(root)
     }
 
-    /// The main thread first.
+    /// The threads that the runtime did not start, the main thread first.
     pub fn program_threads(&self) -> Vec<&'a Thread> {
         let mut threads: Vec<_> = self
             .process

@@ -9,11 +9,12 @@ use gpu_trace_model::evidence::{
 
 const MAX_LAUNCHED: usize = 8;
 
+/// Divides the packets of a queue into those that the device has taken and those that are pending.
 pub struct Ring<'a> {
     pub queue: &'a Queue,
     /// The packets that the device has taken, oldest first.
     pub consumed: &'a [Slot],
-    /// All the rest. If the first is not valid, it was never published.
+    /// The packets that the device has not taken. If the first is not valid, it was never published.
     pub pending: &'a [Slot],
     /// Consumed dispatches that may still be running, newest first.
     pub launched: Vec<&'a Slot>,

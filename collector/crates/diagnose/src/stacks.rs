@@ -132,7 +132,7 @@ pub fn is_exiting(thread: &Thread) -> bool {
     })
 }
 
-/// A thread and what it is doing, which is shown as `thread 7 in hipStreamSynchronize`.
+/// Says what a thread is doing, as in `thread 7 in hipStreamSynchronize`.
 #[derive(Clone, Debug)]
 pub struct Headline {
     tid: u32,

@@ -14,7 +14,7 @@ use crate::{
 
 const KERNEL_FRAMES: usize = 8;
 
-/// One line of a wait chain, with the lines that are shown under it.
+/// Holds one line of a wait chain, and the lines that are shown under it.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub kind: StepKind,
@@ -23,7 +23,7 @@ pub struct Step {
     pub details: Vec<String>,
 }
 
-/// What one step says. Each `name` is that of a kernel, or says what other kind of packet it is.
+/// Holds what one step says. Each `name` is that of a kernel, or says what other kind of packet it is.
 #[derive(Clone, Debug)]
 pub enum StepKind {
     Thread(Headline),
@@ -90,7 +90,7 @@ pub enum StepKind {
     AllQueues(QueueSummary),
 }
 
-/// The way in which a chain leads on to a thread.
+/// Says in which way a chain leads on to a thread.
 #[derive(Clone, Copy, Debug)]
 pub enum ThreadLink {
     Lock {
@@ -105,11 +105,11 @@ pub enum ThreadLink {
     SetAfterCallback,
 }
 
-/// The value of a signal, if it could be read.
+/// Holds the value of a signal, if it could be read.
 #[derive(Clone, Copy, Debug)]
 pub struct SignalValue(pub Option<i64>);
 
-/// A packet or a copy that has a completion signal.
+/// Names a packet or a copy that has a completion signal.
 #[derive(Clone, Debug)]
 pub enum Work {
     Packet {
@@ -123,7 +123,7 @@ pub enum Work {
     },
 }
 
-/// A doorbell that went past the last packet of its queue.
+/// Describes a doorbell that went past the last packet of its queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Overshoot {
     pub tid: Option<u32>,

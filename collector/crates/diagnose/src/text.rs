@@ -12,6 +12,7 @@ const SCREEN_LINES: usize = 24;
 const MAX_CHAIN_LINES: usize = 40;
 const MAX_NOTES: usize = 6;
 
+/// Says how wide and how detailed the text of a verdict is.
 #[derive(Clone, Copy)]
 pub struct Page {
     pub width: usize,

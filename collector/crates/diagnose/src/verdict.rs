@@ -13,6 +13,7 @@ use crate::{
 pub const SCHEMA: u32 = 1;
 const RECENT_KERNELS: usize = 16;
 
+/// Holds all that the diagnosis concludes from one or more dumps.
 #[derive(Debug, Serialize)]
 pub struct Verdict {
     pub schema: u32,
@@ -25,6 +26,7 @@ pub struct Verdict {
     pub not_seen: Vec<String>,
 }
 
+/// Says whether anything is stuck. It is unknown if nothing was found and something could not be judged.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
@@ -33,6 +35,7 @@ pub enum Status {
     Unknown,
 }
 
+/// Says whether the evidence proves a finding, or only fits it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Certainty {
@@ -40,6 +43,7 @@ pub enum Certainty {
     Suspected,
 }
 
+/// Says what a process is doing as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -50,7 +54,7 @@ pub enum State {
     Unreadable,
 }
 
-/// A kind comes before those that it can bring about.
+/// Names what is wrong. A kind comes before those that it can bring about.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(into = "&str")]
 pub enum Kind {
@@ -75,6 +79,7 @@ pub enum Kind {
     SignalStuck,
 }
 
+/// Describes one problem, for all the processes that have it.
 #[derive(Clone, Debug, Serialize)]
 pub struct Finding {
     pub kind: Kind,
@@ -86,7 +91,7 @@ pub struct Finding {
     pub kernels: Vec<String>,
     pub summary: String,
     pub chain: Vec<Link>,
-    /// Each with its pid.
+    /// The things whose moving would end the finding, each with its pid.
     #[serde(skip)]
     pub subjects: Vec<(u32, Subject)>,
     /// Another finding explains it.
@@ -94,7 +99,7 @@ pub struct Finding {
     pub(super) is_consequence: bool,
 }
 
-/// A line of a chain. Depth 0 names a process, and each further depth is what the line before it waits for.
+/// Holds one line of a chain. Depth 0 names a process, and each further depth is what the line before it waits for.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Link {
     pub pid: u32,
@@ -104,6 +109,7 @@ pub struct Link {
     pub details: Vec<String>,
 }
 
+/// Describes one inspected process, whether or not it is stuck.
 #[derive(Debug, Serialize)]
 pub struct Process {
     pub pid: u32,
@@ -123,6 +129,7 @@ pub struct Process {
     pub(super) outline: Vec<Link>,
 }
 
+/// Describes one compute or copy queue, with its pending and its recent work.
 #[derive(Debug, Serialize)]
 pub struct Queue {
     /// `compute`, or `copy`, whose indices count bytes.
@@ -136,6 +143,7 @@ pub struct Queue {
     pub recent: Vec<Entry>,
 }
 
+/// Describes one packet of a compute queue, or one command of a copy queue.
 #[derive(Debug, Default, Serialize)]
 pub struct Entry {
     pub index: u64,
@@ -152,18 +160,20 @@ pub struct Entry {
     pub signal: Option<Signal>,
 }
 
+/// Gives a signal's handle, and its value if that could be read.
 #[derive(Debug, Serialize)]
 pub struct Signal {
     pub handle: String,
     pub value: Option<i64>,
 }
 
+/// Describes one thread: its state, its frames and what it waits for.
 #[derive(Debug, Serialize)]
 pub struct ThreadState {
     pub tid: u32,
     pub name: String,
     pub state: char,
-    /// The runtime started it.
+    /// The runtime started the thread.
     pub runtime: bool,
     pub frames: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 const SHORT_ID: usize = 12;
 
-/// A container, as its engine knows it.
+/// Identifies a container as its engine does.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Container {
     pub id: String,

@@ -21,23 +21,24 @@ macro_rules! saved {
 }
 
 saved! {
-    /// One node.
+    /// Holds the evidence from one node.
     pub struct Dump {
         #[serde(rename = "gpu_trace_dump")]
         pub format: u32,
         pub host: String,
-        /// RFC 3339.
+        /// When the dump was taken, in the form of RFC 3339.
         pub time: String,
         /// What has not moved for this long has made no progress.
         pub window_ms: u64,
         pub processes: Vec<Process>,
-        /// Their peers that a watcher saw end, in the order in which they did.
+        /// The peers of `processes` that a watcher saw end, in the order in which they did.
         pub departed: Vec<Departed>,
         /// Why nothing can be said, if there are no processes and yet there might be.
         pub blind: Option<String>,
         pub not_seen: Vec<String>,
     }
 
+    /// Holds the evidence from one process.
     pub struct Process {
         pub pid: u32,
         /// Its pid in its own namespace, if that differs.
@@ -47,7 +48,7 @@ saved! {
         pub job: Job,
         /// The processes beside it that have a rank or have died, and that were not inspected.
         pub siblings: Vec<Sibling>,
-        /// By what it is stopped.
+        /// What has stopped the process, if it is stopped.
         pub stopped: Option<String>,
         /// Why its memory could not be read.
         pub unreadable: Option<String>,
@@ -58,7 +59,7 @@ saved! {
         pub copy_queues: Vec<CopyQueue>,
         /// The value of each signal that is named elsewhere, by its handle.
         pub signals: BTreeMap<u64, i64>,
-        /// By `kernel_object`.
+        /// The kernels that its packets name, by `kernel_object`.
         pub kernels: BTreeMap<u64, Kernel>,
         pub threads: Vec<Thread>,
         pub driver: Driver,
@@ -67,7 +68,7 @@ saved! {
         pub not_seen: Vec<String>,
     }
 
-    /// What ties a process to its peers.
+    /// Holds what ties a process to its peers.
     pub struct Job {
         pub rank: Option<u32>,
         pub world_size: Option<u32>,
@@ -81,6 +82,7 @@ saved! {
         pub shared_memory: Vec<(u64, u64)>,
     }
 
+    /// Describes a process that a watcher saw end.
     pub struct Departed {
         pub pid: u32,
         pub command: String,
@@ -93,6 +95,7 @@ saved! {
         pub calls: Vec<String>,
     }
 
+    /// Describes a process that runs beside an inspected one, and was not inspected itself.
     pub struct Sibling {
         pub pid: u32,
         pub rank: Option<u32>,
@@ -101,13 +104,13 @@ saved! {
         pub dead: bool,
     }
 
-    /// An AQL queue.
+    /// Holds the indices and packets of an AQL queue.
     pub struct Queue {
         pub address: u64,
         pub id: u64,
         pub size: u64,
         pub read_index: u64,
-        /// As the program sees it.
+        /// The write index that the program sees.
         pub write_index: u64,
         /// How far our agent has passed packets on to the device.
         pub published: Option<u64>,
@@ -120,9 +123,10 @@ saved! {
         pub slots: Vec<Slot>,
     }
 
+    /// Holds one place in a queue's ring, and the packet in it.
     pub struct Slot {
         pub index: u64,
-        /// Otherwise the packet has been consumed, or is unfinished, or is left from the lap before.
+        /// A packet that is not valid has been consumed, or is unfinished, or is left from the lap before.
         pub valid: bool,
         /// It need not wait for the packets before it.
         pub overlaps: bool,
@@ -130,13 +134,14 @@ saved! {
         pub signal: Option<u64>,
     }
 
+    /// Describes a kernel that a packet names.
     pub struct Kernel {
         pub name: String,
         /// False if its machine code has neither a backward branch nor a call. Known only where it matters.
         pub can_loop: Option<bool>,
     }
 
-    /// An SDMA queue. Its indices count bytes.
+    /// Holds the indices and commands of an SDMA queue. Its indices count bytes.
     pub struct CopyQueue {
         pub address: u64,
         pub read_index: u64,
@@ -146,22 +151,24 @@ saved! {
         pub commands: Vec<(u64, CopyCommand)>,
     }
 
+    /// Holds the state and the stacks of one thread.
     pub struct Thread {
         pub tid: u32,
         pub name: String,
-        /// The kernel's letter.
+        /// The letter by which Linux gives the thread's state.
         pub state: char,
         /// For how long it has not run.
         pub still_ms: u64,
         /// For how long it was running at every look.
         pub busy_ms: u64,
         pub wait: Option<Wait>,
-        /// Innermost first, like the next two.
+        /// The native frames. All three stacks have their innermost frame first.
         pub frames: Vec<Frame>,
         pub python: Vec<PythonFrame>,
         pub kernel_stack: Vec<String>,
     }
 
+    /// Describes one frame of a native stack.
     pub struct Frame {
         pub function: Option<String>,
         pub module: String,
@@ -170,22 +177,25 @@ saved! {
         pub layer: Layer,
     }
 
+    /// Describes one frame of a Python stack.
     pub struct PythonFrame {
         pub function: String,
         pub file: String,
         pub line: u32,
     }
 
+    /// Holds what the kernel's driver says about a process.
     pub struct Driver {
         /// The GPUs on which it has queues, by their place in the node.
         pub gpus: Vec<u32>,
         /// How many compute units its waves occupy, on all GPUs.
         pub occupancy: Option<u64>,
         pub evicted_ms: Option<u64>,
-        /// Oldest first.
+        /// The events that may concern the process, oldest first.
         pub events: Vec<DriverEvent>,
     }
 
+    /// Describes a doorbell that went past the published packets of its queue.
     pub struct OverAdvance {
         /// The address of the `amd_queue_t`.
         pub queue: u64,
@@ -197,10 +207,11 @@ saved! {
     }
 }
 
+/// Holds what the diagnosis needs of an AQL packet.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Packet {
-    /// As the runtime made the ring.
+    /// The slot is still as the runtime made it.
     #[default]
     Blank,
     Dispatch {
@@ -216,7 +227,7 @@ pub enum Packet {
     Other,
 }
 
-/// Holds when the signal's value, masked, compares so with `value`.
+/// Gives a condition that a barrier waits for. It holds when the signal's value, masked, compares so with `value`.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 pub struct Dependency {
     pub signal: u64,
@@ -225,6 +236,7 @@ pub struct Dependency {
     pub mask: i64,
 }
 
+/// Says how a barrier compares a signal's value with its own.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Comparison {
@@ -234,6 +246,7 @@ pub enum Comparison {
     AtLeast,
 }
 
+/// Holds what the diagnosis needs of an SDMA command.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CopyCommand {
@@ -243,12 +256,13 @@ pub enum CopyCommand {
     Complete { signal: u64 },
 }
 
+/// Says what a thread waits for.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Wait {
     Signal {
         handle: u64,
-        /// In the driver, rather than spinning.
+        /// The thread sleeps in the driver, rather than spinning.
         asleep: bool,
     },
     Lock {
@@ -267,7 +281,7 @@ pub enum Wait {
     },
 }
 
-/// Whose code a frame is in.
+/// Says whose code a frame is in.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Layer {
@@ -281,15 +295,17 @@ pub enum Layer {
     System,
 }
 
+/// Holds one event that the driver reported.
 #[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
 pub struct DriverEvent {
     pub kind: DriverEventKind,
     pub ago_ms: u64,
-    /// Otherwise it only fits the process in time and place.
+    /// The event names the process. One that does not only fits it in time and place.
     pub names_process: bool,
     pub text: String,
 }
 
+/// Says what the driver reported.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum DriverEventKind {
@@ -391,13 +407,13 @@ impl CopyCommand {
 /// The coarsest read index known moves by this many packets at a time.
 pub const COARSE_STEP: u64 = 8;
 
-/// Something that has not moved, and whose moving would be the end of a finding.
+/// Names something that has not moved, and whose moving would be the end of a finding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Subject {
     Queue(u64),
     Signal(u64),
     Thread(u32),
-    /// Those of a kernel that only the driver's occupancy count shows.
+    /// The waves of a kernel that only the driver's occupancy count shows.
     Waves,
 }
 

@@ -37,11 +37,12 @@ ids! {
     StackId
 }
 
+/// Holds one fact of a recording.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Row {
     Process(Process),
     ProcessEnd(ProcessEnd),
-    /// May come late or more than once; the last one holds.
+    /// A thread's name may come late or more than once; the last one holds.
     ThreadName {
         thread: Thread,
         name: String,
@@ -65,6 +66,7 @@ pub enum Row {
     Remark(String),
 }
 
+/// Describes a process as it was when it was first seen.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ProcessInfo {
     pub pid: u32,
@@ -76,7 +78,7 @@ pub struct ProcessInfo {
     pub namespace_info: NamespaceInfo,
 }
 
-/// What sets apart a process that is not simply one of the host's.
+/// Holds what sets apart a process that is not simply one of the host's.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct NamespaceInfo {
     /// The pid that it knows itself by.
@@ -86,13 +88,14 @@ pub struct NamespaceInfo {
     pub container: Option<crate::container::Container>,
 }
 
+/// Introduces a process. It is the first row of each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Process {
     pub id: ProcessId,
     pub info: ProcessInfo,
 }
 
-/// The last row of every process.
+/// Says when and how a process ended. It is the last row of each.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ProcessEnd {
     pub id: ProcessId,
@@ -100,6 +103,7 @@ pub struct ProcessEnd {
     pub ending: Ending,
 }
 
+/// Says how a process left the recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Exited(i32),
@@ -123,24 +127,26 @@ impl From<ExitStatus> for Ending {
     }
 }
 
+/// Identifies a thread of a traced process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Thread {
     pub process: ProcessId,
     pub tid: u32,
 }
 
+/// Describes a GPU as the driver lists it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct GpuInfo {
     /// The KFD topology node, which counts CPUs too.
     pub node: u32,
     /// Position among the node's GPUs.
     pub index: u32,
-    /// Such as `gfx942`.
+    /// The architecture, such as `gfx942`.
     pub target: String,
     pub pci_device_id: u32,
 }
 
-/// All processes that use a GPU share one row.
+/// Introduces a GPU. All processes that use it share this one row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
     pub id: GpuId,
@@ -148,6 +154,7 @@ pub struct Gpu {
     pub info: GpuInfo,
 }
 
+/// Introduces an AQL queue.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Queue {
     pub id: QueueId,
@@ -159,6 +166,7 @@ pub struct Queue {
     pub slots: u32,
 }
 
+/// Says where a code object came from, and where it is loaded.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct CodeObjectInfo {
     pub uri: String,
@@ -167,6 +175,7 @@ pub struct CodeObjectInfo {
     pub load_delta: u64,
 }
 
+/// Introduces a code object: an ELF image of GPU code that a process has loaded.
 #[derive(Clone, Debug, PartialEq)]
 pub struct CodeObject {
     pub id: CodeObjectId,
@@ -175,6 +184,7 @@ pub struct CodeObject {
     pub info: CodeObjectInfo,
 }
 
+/// Lists the memory and the registers that a kernel's descriptor asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct KernelResources {
     pub kernarg_bytes: u32,
@@ -185,7 +195,7 @@ pub struct KernelResources {
     pub accum_vgprs: u32,
 }
 
-/// Introduced at its first launch.
+/// Introduces a kernel, at its first launch.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Kernel {
     pub id: KernelId,
@@ -199,17 +209,17 @@ pub struct Kernel {
     pub resources: KernelResources,
 }
 
-/// What a dispatch packet asks for.
+/// Gives the sizes that a dispatch packet asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shape {
-    /// In work-items.
+    /// The size of the grid, in work-items.
     pub grid: [u32; 3],
     pub workgroup: [u16; 3],
     pub lds_bytes: u32,
     pub scratch_bytes: u32,
 }
 
-/// A dispatch packet being handed to the device.
+/// Records that a dispatch packet was handed to the device.
 ///
 /// There is one for every launch that eBPF saw, and for every launch that the agent saw and could not
 /// time. One that is written as unfinished comes again, with the same queue and index, if it ends after all:
@@ -230,6 +240,7 @@ pub struct Launch {
     pub outcome: LaunchOutcome,
 }
 
+/// Says what is known of the run that a launch caused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LaunchOutcome {
     /// The agent did not see it, and eBPF cannot see a kernel end.
@@ -243,7 +254,7 @@ pub enum LaunchOutcome {
     Withdrawn,
 }
 
-/// A kernel's run, with times measured on the GPU.
+/// Records a kernel's run, with times measured on the GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dispatch {
     pub id: DispatchId,
@@ -259,10 +270,11 @@ pub struct Dispatch {
     pub launched: u64,
     pub start: u64,
     pub end: u64,
-    /// If it was selected for counters or replay.
+    /// Only a dispatch that was selected for counters or replay has a measurement.
     pub measurement: Option<Box<gpu_trace_counters::Measurement>>,
 }
 
+/// Says which API or which event of the driver a [`Call`] is of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Category {
     HsaCore,
@@ -277,6 +289,7 @@ pub enum Category {
     Unmap,
 }
 
+/// Holds one decoded argument or result of a [`Call`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Value {
     Signed(i64),
@@ -288,7 +301,8 @@ pub enum Value {
     Stream(u64, StreamId),
 }
 
-/// A call into HIP or the HSA runtime, a KFD ioctl, a roctx range or mark, or something that the driver did.
+/// Records a call into HIP or the HSA runtime, a KFD ioctl, a roctx range or mark, or something that the driver
+/// did.
 ///
 /// A call that lasts is first written as unfinished, so that it is on disk whatever happens next. It
 /// comes again with the same `stack_id`, to replace that row, when it returns or its process ends.
@@ -351,11 +365,11 @@ impl Call {
     }
 }
 
-/// One incident. It is written while open, and comes again with the same `stack_id` to replace that row.
+/// Records one incident. It is written while open, and comes again with the same `stack_id` to replace that row.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
     pub stack_id: StackId,
-    /// The one at fault, or else the main one.
+    /// The thread at fault, or else the main thread.
     pub thread: Thread,
     pub start: u64,
     pub end: u64,
@@ -363,6 +377,7 @@ pub struct Finding {
     pub diagnosis: Box<Diagnosis>,
 }
 
+/// Says whether an incident has ended, and how.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FindingState {
     Open,
@@ -371,7 +386,8 @@ pub enum FindingState {
     Unresolved,
 }
 
-/// Stored as JSON, and part of `report --json`: add fields, but never change one.
+/// Says what is wrong in a [`Finding`]. It is stored as JSON and is part of `report --json`: add fields, but never
+/// change one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Diagnosis {
@@ -383,26 +399,28 @@ pub struct Diagnosis {
     pub summary: String,
     /// Lines of text, indented as a tree.
     pub chain: Vec<String>,
-    /// What `--redact` puts in the place of those two.
+    /// What `--redact` puts in the place of `summary` and `chain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub redacted: Option<Wording>,
     #[serde(flatten)]
     pub over_advance: Option<OverAdvance>,
 }
 
+/// Holds the summary and the chain of a diagnosis, for a redacted recording.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wording {
     pub summary: String,
     pub chain: Vec<String>,
 }
 
+/// Describes a doorbell that went past the last packet of its queue.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OverAdvance {
     /// `hsa_queue_t.id`.
     pub queue: u64,
     pub doorbell: u64,
     pub write_index: u64,
-    /// Innermost first.
+    /// The frames of the thread that rang, innermost first.
     pub stack: Vec<String>,
 }
 

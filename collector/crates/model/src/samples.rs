@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::row::{CodeObjectId, CodeObjectInfo, DispatchId, GpuId, KernelId, ProcessId, StackId};
 
-/// By the numbers of AMD's SDK, which rocpd stores.
+/// The names of instruction types, by the numbers of AMD's SDK, which rocpd stores.
 pub const INSTRUCTION_TYPES: [&str; 17] = [
     "NONE",
     "VALU",
@@ -37,6 +37,7 @@ pub const STALL_REASONS: [&str; 10] = [
     "SLEEP_WAIT",
 ];
 
+/// Holds a row of PC sampling: some samples, or the instructions that they point at.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Sampling {
     Samples(Samples),
@@ -47,7 +48,7 @@ pub enum Sampling {
     },
 }
 
-/// Samples that have all this in common.
+/// Holds samples that have their thread, GPU, run and code object in common.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Samples {
     pub process: ProcessId,
@@ -59,7 +60,7 @@ pub struct Samples {
     pub samples: Vec<Sample>,
 }
 
-/// One pass of a dispatch.
+/// Names one pass of a dispatch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Run {
     pub dispatch: DispatchId,
@@ -68,11 +69,12 @@ pub struct Run {
     pub pass: u32,
 }
 
+/// Describes a code object that samples point into.
 #[derive(Debug)]
 pub struct Code {
     pub id: CodeObjectId,
     pub info: CodeObjectInfo,
-    /// Such as `gfx942`.
+    /// The architecture, such as `gfx942`.
     pub target: String,
     /// Its ELF file, if the agent has sent that.
     pub image: Vec<u8>,
@@ -84,6 +86,7 @@ impl PartialEq for Code {
     }
 }
 
+/// Says where one wave was at one moment.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
     pub time: u64,
@@ -94,16 +97,18 @@ pub struct Sample {
     pub snapshot: Option<Snapshot>,
 }
 
+/// Says whether a sampled wave issued an instruction, and why not if it did not.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Snapshot {
     pub is_issued: bool,
     /// It means something only if the wave issued, and the reason only if it did not.
     pub instruction_type: u8,
     pub stall_reason: u8,
-    /// On its compute unit.
+    /// How many waves were on the same compute unit.
     pub waves: u8,
 }
 
+/// Holds one disassembled instruction, and its source line.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Instruction {
     pub offset: u64,

@@ -15,14 +15,14 @@ use object::{
 const MAX_TABLE_BYTES: u64 = 256 << 20;
 const MAX_NAME_BYTES: usize = 256 << 10;
 
-/// Whether an image is as it is in a file, or as the loader has spread it out.
+/// Says whether an image is as it is in a file, or as the loader has spread it out.
 #[derive(Clone, Copy)]
 pub enum Layout {
     File,
     Loaded,
 }
 
-/// The kernels of one code object, at its own addresses.
+/// Lists the kernels of one code object, at its own addresses.
 #[derive(Debug, Default, PartialEq)]
 pub struct Symbols {
     /// The end of its last segment.
@@ -168,7 +168,7 @@ pub fn demangle(mangled: &str, options: &DemangleOptions) -> Option<String> {
         .map(|()| WithSuffixes(&name.0).to_string())
 }
 
-/// Things at ranges of addresses. The runtime reuses the addresses of what it unloads, so the newest holds.
+/// Maps ranges of addresses to values. The runtime reuses the addresses of what it unloads, so the newest holds.
 pub struct AddressMap<T>(BTreeMap<u64, (u64, T)>);
 
 impl<T> Default for AddressMap<T> {

@@ -14,6 +14,7 @@ use crate::{
 /// Adds a row to `rocpd_event`, for a category and a stack id, and returns its id.
 pub type AddEvent<'a> = &'a mut dyn FnMut(i64, StackId) -> Result<i64>;
 
+/// Writes the rows of streams, copies, allocations and graph launches.
 pub struct Activities {
     copies: Batch,
 }

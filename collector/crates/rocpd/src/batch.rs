@@ -12,7 +12,7 @@ use crate::sql::Tables;
 
 const ROWS_PER_STATEMENT: usize = 64;
 
-/// Rows on their way into one table, which nothing else may insert into.
+/// Holds rows on their way into one table, which nothing else may insert into.
 pub struct Batch {
     table: &'static str,
     insert_one: String,

@@ -29,7 +29,7 @@ const FIRST_CPU_ID: i64 = 1 << 30;
 pub const MAX_CACHED_IDS: usize = 1 << 16;
 const MAX_CACHED_STRING_BYTES: usize = 8 << 20;
 
-/// The row ids of a thread and its process.
+/// Holds the row ids of a thread and its process.
 #[derive(Clone, Copy)]
 pub struct Owner {
     pub process: i64,
@@ -43,11 +43,12 @@ struct LiveProcess {
     start: u64,
 }
 
+/// Writes the rows that events refer to, and remembers their ids.
 #[derive(Default)]
 pub struct Catalog {
     processes: FxHashMap<ProcessId, LiveProcess>,
     threads: FxHashMap<Thread, Owner>,
-    /// By the row ids of a thread and a name.
+    /// The id of each track, by the row ids of its thread and its name.
     tracks: FxHashMap<(i64, i64), i64>,
     strings: FxHashMap<Box<str>, i64>,
     string_bytes: usize,

@@ -35,6 +35,7 @@ const FRAME_BYTES: usize = FRAME_HEADER_BYTES + PAGE_BYTES;
 /// What any statement but a checkpoint waits for a lock.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Says whether the log's rows could be copied into the file.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Checkpoint {
     Done,
@@ -42,7 +43,8 @@ pub enum Checkpoint {
     BlockedByReader,
 }
 
-/// It must outlive its connection, as closing any descriptor of a file drops the process's locks on it.
+/// Copies the log into the file. It must outlive its connection, as closing any descriptor of a file drops the
+/// process's locks on it.
 pub struct Checkpointer {
     file: File,
     log: File,
@@ -53,7 +55,7 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    /// The log must exist.
+    /// Opens a recording and its log, which must exist.
     pub fn open(path: &Path) -> io::Result<Self> {
         let [file, log, ..] = files_of(path);
         let mut options = File::options();

@@ -14,13 +14,14 @@ use crate::{
     sql::{Tables, bits, bounded},
 };
 
+/// Writes the readings of measured dispatches, and describes each counter at its first use.
 pub struct Counters {
     values: Batch,
     /// The rows of `rocpd_info_pmc`. Like its GPU's, each belongs to the first process that needed it.
     ids: HashMap<(GpuId, String), i64>,
 }
 
-/// What a measurement adds to the `extdata` of its dispatch.
+/// Holds what a measurement adds to the `extdata` of its dispatch.
 #[derive(Debug, Serialize)]
 pub struct Passes<'a> {
     passes: usize,

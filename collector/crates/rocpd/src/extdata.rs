@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 /// They show a message in place of the name, unless it is empty.
 const NO_MESSAGE: &str = "";
 
+/// Holds the `extdata` of a launch.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Launch<'a> {
     pub packet_index: u64,
@@ -26,6 +27,7 @@ pub struct Launch<'a> {
     message: &'static str,
 }
 
+/// Says which sources saw a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SeenBy {
     #[serde(rename = "ebpf")]
@@ -59,6 +61,7 @@ impl From<&row::Launch> for Launch<'static> {
     }
 }
 
+/// Holds the `extdata` of a dispatch.
 #[derive(Debug, Serialize)]
 pub struct Dispatch<'a> {
     pub packet_index: u64,
@@ -67,6 +70,7 @@ pub struct Dispatch<'a> {
     pub passes: Option<crate::counters::Passes<'a>>,
 }
 
+/// Holds the `extdata` of a call or a marker.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Call {
@@ -91,6 +95,7 @@ impl From<&row::Call> for Call {
     }
 }
 
+/// Holds the `extdata` of a finding.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Finding {
     #[serde(flatten)]
@@ -112,6 +117,7 @@ impl From<&row::Finding> for Finding {
     }
 }
 
+/// Holds the `extdata` of a queue.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Queue {
     pub hsa_id: Option<u64>,
@@ -120,7 +126,7 @@ pub struct Queue {
     pub gpu: Option<u32>,
 }
 
-/// The `extdata` of a process that has ended.
+/// Holds the `extdata` of a process that has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "ending", rename_all = "snake_case")]
 pub enum Ending {

@@ -11,14 +11,14 @@ use tempfile::TempDir;
 
 use crate::{Header, Node, Sources, Writer};
 
-/// A folder with one recording in it.
+/// Owns a temporary folder with one recording in it.
 pub struct Recording {
     pub folder: TempDir,
     pub path: PathBuf,
 }
 
 impl Recording {
-    /// Its name would confuse a URI.
+    /// Starts a recording in a file whose name would confuse a URI.
     pub fn start_on(hostname: &str) -> (Self, Writer) {
         let folder = TempDir::new().unwrap();
         let path = folder.path().join("trace?%20#.db");
@@ -131,7 +131,7 @@ pub fn write(writer: &mut Writer, rows: &[Row]) {
     }
 }
 
-/// A thread of a process that has one queue and one code object, both with the id of the process.
+/// Makes the rows of one thread. Its process has one queue and one code object, both with the id of the process.
 #[derive(Clone, Copy)]
 pub struct Actor(pub Thread);
 
@@ -150,7 +150,7 @@ impl Actor {
         })
     }
 
-    /// With this thread as the main one. Process 1 brings the GPU.
+    /// The first rows of a process whose main thread this is. Process 1 brings the GPU.
     pub fn start(self, command: &str) -> Vec<Row> {
         let Thread { process, tid: pid } = self.0;
         let environment = [("RANK".into(), process.0.to_string())].into();

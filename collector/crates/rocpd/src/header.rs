@@ -5,6 +5,7 @@ use std::{ffi::OsStr, fs};
 use anyhow::{Context, Result};
 use nix::sys::utsname::uname;
 
+/// Holds what a recording says of itself before its first row.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Header {
     pub node: Node,
@@ -13,6 +14,7 @@ pub struct Header {
     pub sources: Sources,
 }
 
+/// Describes the machine on which a recording is made.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub machine_id: String,
@@ -24,7 +26,7 @@ pub struct Node {
     pub domain_name: String,
 }
 
-/// Which sources are switched on.
+/// Says which sources are switched on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sources {
     pub ebpf: bool,

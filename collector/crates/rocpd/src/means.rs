@@ -18,7 +18,7 @@ use crate::{TableSet, text};
 /// If a row comes after one whose event's id is this much higher, SQLite sorts them all.
 const MAX_DISORDER: i64 = 1 << 14;
 
-/// One counter of one dispatch: the mean, over the passes that collected it, of each pass's instance sum.
+/// Holds one counter of one dispatch: the mean, over the passes that collected it, of each pass's instance sum.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Mean {
     pub name: Arc<str>,
@@ -121,7 +121,7 @@ struct Scan<'a> {
     counters: &'a FxHashMap<i64, Mean>,
     disorder: i64,
     run: Option<Run>,
-    /// By event and name.
+    /// The sums that are still growing, by event and counter name.
     open: BTreeMap<i64, BTreeMap<&'a str, Sum<'a>>>,
 }
 

@@ -167,7 +167,7 @@ fn update(tables: Tables, tag: &str, value: &str) -> Result<()> {
     )?)
 }
 
-/// The tags of a table set. Another tool's has none of ours.
+/// Holds the tags of a table set. One that another tool wrote has none of ours.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Metadata {
     pub guid: String,

@@ -15,14 +15,15 @@ const WRITE_AHEAD_LOG: u8 = 2;
 
 const ADVICE: &str = "give a file that `gpu-trace record` or rocprofv3 wrote";
 
-/// One consistent view of a file, even while that grows.
+/// Gives one consistent view of a file, even while that grows.
 pub struct Reader {
     connection: Connection,
     sets: Vec<(String, Metadata)>,
     lacks_log: bool,
 }
 
-/// The tables of one recording, or of one process that rocprofv3 traced. Ids mean nothing outside their set.
+/// Gives access to the tables of one recording, or of one process that rocprofv3 traced. Ids mean nothing outside
+/// their set.
 pub struct TableSet<'a> {
     pub metadata: &'a Metadata,
     pub(super) tables: Tables<'a>,
@@ -123,7 +124,7 @@ impl TableSet<'_> {
     }
 }
 
-/// For a file that lacks its log.
+/// Says where the newest rows are, for a file that lacks its log.
 pub fn where_the_rest_is(path: &Path) -> String {
     let name = path.file_name().unwrap_or_default().display();
     format!(

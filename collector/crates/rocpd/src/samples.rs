@@ -18,6 +18,7 @@ use crate::{
     timeline::Timeline,
 };
 
+/// Writes PC samples and instructions, and creates their tables when they are first needed.
 #[derive(Default)]
 pub struct SampleTables {
     samples: Option<Batch>,

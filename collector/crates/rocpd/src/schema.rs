@@ -313,7 +313,7 @@ const TABLES: &[Table] = &[
     },
 ];
 
-/// From schema 3.1.0.
+/// The tables of PC samples, which come from schema 3.1.0.
 const SAMPLE_TABLES: &[Table] = &[
     Table {
         name: "gpu_pc_sample",

@@ -22,6 +22,7 @@ use crate::{
     sql::{Tables, bits, span, time},
 };
 
+/// Writes launches, dispatches, calls and findings, in batches.
 pub struct Timeline {
     events: Batch,
     samples: Batch,
@@ -241,7 +242,7 @@ impl Timeline {
         Ok(())
     }
 
-    /// Returns their ids.
+    /// Stores the arguments of a call, and returns their row ids.
     fn add_arguments(&mut self, tables: Tables, event: i64, call: &Call) -> Result<Range<i64>> {
         let first = self.arguments.next_id();
         for (position, (name, value)) in (0..).zip(&call.arguments) {

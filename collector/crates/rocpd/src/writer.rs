@@ -21,8 +21,9 @@ use crate::{
     timeline::Timeline,
 };
 
-/// A transaction is always open. While the file grows it has a write-ahead log, so that a reader never
-/// holds the writer up, and so that a killed recording can be read without being repaired first.
+/// Writes rows into a recording. A transaction is always open. While the file grows it has a write-ahead log, so
+/// that a reader never holds the writer up, and so that a killed recording can be read without being repaired
+/// first.
 pub struct Writer {
     path: PathBuf,
     connection: Connection,
@@ -248,7 +249,7 @@ pub(super) fn connect(file: &Path) -> Result<Connection> {
 
 #[cfg(test)]
 impl Writer {
-    /// As if the disk were full.
+    /// Makes further writes fail as if the disk were full.
     pub(super) fn stop_growing(&self) {
         self.connection
             .execute_batch("PRAGMA max_page_count = 1")

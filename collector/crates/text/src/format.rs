@@ -1,6 +1,6 @@
 //! Numbers as people read them.
 
-/// `409,600`
+/// Groups digits, as in `409,600`.
 pub fn count(value: u64) -> String {
     match value {
         ..1000 => value.to_string(),
@@ -8,7 +8,7 @@ pub fn count(value: u64) -> String {
     }
 }
 
-/// `1 kernel`, `2 processes`
+/// Puts a number before a noun, as in `1 kernel` or `2 processes`.
 pub fn counted(value: u64, noun: &str) -> String {
     let plural = match value {
         1 => "",
@@ -30,7 +30,7 @@ pub fn duration(nanoseconds: u64) -> String {
     format!("{value:.decimals$}{unit}")
 }
 
-/// `512 B`, `1.5 MiB`
+/// Writes a size, as in `512 B` or `1.5 MiB`.
 pub fn bytes(bytes: u64) -> String {
     const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
     let unit = (bytes.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);

@@ -12,17 +12,18 @@ const MAX_FIGURE_WIDTH: usize = 64;
 /// A note may quote a name of any length.
 const MAX_NOTE_WIDTH: usize = 1000;
 
+/// Says how much room the text may take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {
-    /// In terminal columns. `usize::MAX` shortens no name.
+    /// The width in terminal columns. `usize::MAX` shortens no name.
     pub width: usize,
     /// For the live table: the most lines that all of the text may take.
     pub max_rows: Option<usize>,
 }
 
-/// A table or a run of notes. It can be cut short after any row.
+/// Holds a table or a run of notes. It can be cut short after any row.
 pub struct Block {
-    /// For a web page. Empty if it goes on from the block before it.
+    /// The heading on a web page. It is empty if the block goes on from the one before it.
     pub title: &'static str,
     /// What a row is, for saying how many were left out.
     noun: &'static str,

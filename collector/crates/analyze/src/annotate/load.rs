@@ -28,7 +28,7 @@ const KERNELS_BY_DISPATCH: &str = "SELECT dispatch_id, kernel_id FROM rocpd_kern
 #[derive(Default)]
 struct Group {
     dispatches: FxHashSet<i64>,
-    /// By offset.
+    /// The counts of each instruction, by its offset.
     counts: BTreeMap<u64, Counts>,
 }
 

@@ -17,19 +17,20 @@ use serde::Serialize;
 pub use stored::{Listings, Sample, samples};
 
 const NO_SOURCE: &str = "N/A";
-/// With this many, a share is known to within about ten points.
+/// With this many samples, a share is known to within about ten points.
 const ENOUGH_SAMPLES: u64 = 100;
 
+/// Holds the sampled kernels of a trace, with their instructions.
 #[derive(Default, Serialize)]
 pub struct Annotation {
-    /// Most samples first.
+    /// The kernel with the most samples comes first.
     pub kernels: Vec<Kernel>,
     /// Those in no dispatch and no known code: in the runtime's own kernels, or those that began before the recording.
     pub unattributed_samples: u64,
     pub lost_samples: u64,
 }
 
-/// One kernel of one process.
+/// Holds the samples of one kernel of one process.
 #[derive(Serialize)]
 pub struct Kernel {
     pub name: String,
@@ -37,10 +38,11 @@ pub struct Kernel {
     pub samples: u64,
     pub dispatches: u64,
     pub method: &'static str,
-    /// By offset, with the instructions that have no sample.
+    /// The instructions in the order of their offsets, even those that have no sample.
     pub rows: Vec<Line>,
 }
 
+/// Holds one instruction, and the samples that were taken at it.
 #[derive(Serialize)]
 pub struct Line {
     /// The address in the code object.
@@ -52,16 +54,17 @@ pub struct Line {
     pub source_path: Option<String>,
     pub count: u64,
     pub active_thread_percent: Option<f64>,
-    /// Only stochastic samples say this.
+    /// Only stochastic samples tell of stalls.
     #[serde(flatten)]
     pub stalls: Option<Stalls>,
 }
 
+/// Says how often waves issued an instruction or stalled at it, and why they stalled.
 #[derive(Serialize)]
 pub struct Stalls {
     pub count_issued: u64,
     pub count_stalled: u64,
-    /// Commonest first.
+    /// The commonest reason comes first.
     pub stall_reasons: Vec<(&'static str, u64)>,
 }
 

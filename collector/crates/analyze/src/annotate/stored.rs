@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 const KERNEL_ALIGNMENT: u64 = 256;
 const MAX_INSTRUCTION_BYTES: u64 = 20;
 
-/// The numbers are ids of rows, or 0.
+/// Holds one PC sample as it is stored. Each id is that of a row, or 0.
 pub struct Sample {
     pub time: u64,
     pub process: i64,
@@ -25,7 +25,7 @@ pub struct Sample {
     pub snapshot: Option<Snapshot>,
 }
 
-/// Each code object's instructions, by offset.
+/// Holds each code object's instructions, by offset.
 #[derive(Default)]
 pub struct Listings(FxHashMap<i64, BTreeMap<u64, Instruction>>);
 

@@ -5,7 +5,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::{Annotation, Kernel, Line, Stalls};
 
-/// Of any column but the last.
+/// This limits every column but the last.
 const MAX_CELL_WIDTH: usize = 100;
 
 impl Annotation {

@@ -18,7 +18,7 @@ const FACTOR_FOR_ONE_CALL: f64 = 2.0;
 const PERCENT_FOR_ONE_CALL: u64 = 10;
 const NAME_IN_A_SENTENCE: usize = 60;
 
-/// This is the JSON of `gpu-trace diff --json`: add fields, but never change one.
+/// Holds the result of a comparison. It is the JSON of `gpu-trace diff --json`: add fields, but never change one.
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     schema: u32,
@@ -26,14 +26,14 @@ pub struct Comparison {
     fail_above_percent: Option<f64>,
     before: Side,
     after: Side,
-    /// Those that fail first, then by how much time they gained or lost.
+    /// The kernels that fail come first, and the rest by how much time they gained or lost.
     kernels: Vec<Kernel>,
     notes: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
 struct Side {
-    /// Those of a run with several have spaces between them.
+    /// The file's path. If a run has several files, spaces separate their paths.
     file: String,
     kernels: u64,
     gpu_time_ns: u64,
@@ -57,7 +57,7 @@ struct Kernel {
 enum Verdict {
     Slower,
     Faster,
-    /// Within the noise.
+    /// The change is within the noise.
     Same,
     New,
     Gone,

@@ -11,7 +11,7 @@ const MIN_CALLS_TO_TRIM: u64 = 5;
 /// Durations are known only this well, in percent.
 const RESOLUTION: f64 = 1.0;
 
-/// A kernel's times in one recording.
+/// Sums up a kernel's times in one recording.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Sample {
     pub calls: u64,
@@ -24,6 +24,7 @@ pub struct Sample {
     plain: Mean,
 }
 
+/// Says by which mean a kernel's times were compared.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Measure {
@@ -31,16 +32,17 @@ pub enum Measure {
     Mean,
 }
 
+/// Holds a mean of durations, and how uncertain it is.
 #[derive(Clone, Copy, Debug)]
 pub struct Mean {
     pub ns: f64,
-    /// Its squared standard error.
+    /// The squared standard error of the mean.
     error: f64,
     kept: u64,
 }
 
 impl Sample {
-    /// From durations in rising order, each with how often it occurred.
+    /// Sums up durations that come in rising order, each with how often it occurred.
     pub fn of(durations: &[(f64, u64)], total_ns: u64) -> Option<Self> {
         let calls: u64 = durations.iter().map(|(_, count)| count).sum();
         let trimmed = if calls < MIN_CALLS_TO_TRIM {
@@ -97,7 +99,7 @@ impl Mean {
         Some(Self { ns, error, kept })
     }
 
-    /// In percent.
+    /// The change from this mean to `after`, in percent.
     pub fn change_to(&self, after: &Self) -> f64 {
         100.0 * (after.ns - self.ns) / self.ns.max(1.0)
     }

@@ -36,6 +36,7 @@ pub enum Format {
     Rocpd,
 }
 
+/// Says which files to export, and in what form.
 pub struct Request<'a> {
     pub files: &'a [PathBuf],
     pub format: Format,

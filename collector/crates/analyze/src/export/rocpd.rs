@@ -31,10 +31,11 @@ const OPTIONAL_TABLES: [(&str, &str); 3] = [
 const SETS_IN_A_UNION: usize = 256;
 const ROWS_PER_STATEMENT: usize = 64;
 
+/// Says which tables the copy has.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Strict(Schema),
-    /// For the other formats to be made from.
+    /// The copy keeps the PC samples, so that the other formats can be made from it.
     WithSamples,
 }
 
@@ -367,7 +368,7 @@ fn repaired(value: ValueRef) -> Option<Value> {
     }
 }
 
-/// As SQLite's own error, it would be put down to the input.
+/// Marks an error as the output's. Left as SQLite's own error, it would be put down to the input.
 fn of_output(error: rusqlite::Error) -> anyhow::Error {
     anyhow!("{error}")
 }

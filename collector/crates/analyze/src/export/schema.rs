@@ -32,10 +32,11 @@ const ADDED_TEXT: [(u8, &str, &str); 5] = [
 /// Stands for a table set's guid in the statements.
 const ANY_GUID: Uuid = Uuid::max();
 
-/// Version 3.0.N.
+/// Names version 3.0.N of rocpd by its N.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Schema(pub u8);
 
+/// Holds the SQL that creates the tables and views of one version.
 pub struct Statements {
     /// Each name, without `rocpd_` and the suffix, and what creates the table.
     tables: Vec<(String, String)>,
@@ -105,7 +106,7 @@ impl FromStr for Schema {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // That is how the first files of rocprofv3 give it.
+        // The first files of rocprofv3 give their version as a bare 3.
         let text = if text == "3" { "3.0.0" } else { text };
         let known = (0..=NEWEST)
             .map(Self)

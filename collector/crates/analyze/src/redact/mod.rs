@@ -17,6 +17,7 @@ pub use tables::SetRedactor;
 /// What stands in the place of removed text.
 const REMOVED: &str = "[redacted]";
 
+/// Removes or replaces the text of a recording or a dump that may be private.
 #[derive(Default)]
 pub struct Redactor {
     /// A program may put anything into a marker, so only the user can say that they are harmless.

@@ -9,7 +9,7 @@ const MARKER_WORDS: &str = "all allgather allreduce attention backward barrier b
     data decode end epoch eval forward gather inference init inner iter iteration kernel launch layer load loop loss
     main mark optimizer outer pass phase prefill range reduce run save scatter setup start step sync test train
     training update validation wait warmup";
-/// Enough to count steps.
+/// This many digits are enough to count a program's steps.
 const MAX_MARKER_DIGITS: usize = 6;
 
 impl Redactor {
@@ -77,7 +77,7 @@ pub fn kept_if(text: &str, may_stay: bool) -> String {
     if may_stay { text } else { REMOVED }.to_owned()
 }
 
-/// `-12`, `0x7f00`
+/// Whether the text is a number, such as `-12` or `0x7f00`.
 pub fn is_number(text: &str) -> bool {
     is_decimal(text.strip_prefix('-').unwrap_or(text))
         || text.strip_prefix("0x").is_some_and(is_hex)

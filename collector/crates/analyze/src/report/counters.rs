@@ -13,11 +13,12 @@ use super::{model, tally::MAX_ENTRIES};
 
 const MAX_NAME_BYTES: usize = 32 << 20;
 
-/// One counter over the dispatches of one kernel. Part of `report --json`: add fields, but never change one.
+/// Sums up one counter over the dispatches of one kernel. It is part of `report --json`: add fields, but never
+/// change one.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Counter {
     pub derived: bool,
-    /// Those that have a value, which is the mean of their passes.
+    /// How many dispatches have a value, which is the mean of their passes.
     pub dispatches: u64,
     /// Those of them that were not replayed, and so have only some of the kernel's counters.
     pub rotated: u64,
@@ -26,11 +27,13 @@ pub struct Counter {
     pub max: f64,
 }
 
+/// Holds the counters of one kernel, by name.
 pub type ByName = BTreeMap<String, Counter>;
 
+/// Adds up the counters of all kernels, in bounded memory.
 #[derive(Clone, Default)]
 pub struct Counters {
-    /// With the sum in place of each mean.
+    /// Each counter holds its sum here, in place of its mean.
     by_kernel: FxHashMap<String, ByName>,
     entries: usize,
     name_bytes: usize,

@@ -7,9 +7,10 @@ use super::model::GpuTime;
 /// Durations share a bucket if they agree in this many leading bits: they then differ by under 0.8%.
 const SIGNIFICANT_BITS: u32 = 8;
 
+/// Counts durations in buckets, from which it gives percentiles.
 #[derive(Clone, Default)]
 pub struct Histogram {
-    /// By the lowest duration that each can hold.
+    /// The buckets, by the lowest duration that each can hold.
     buckets: BTreeMap<u64, Bucket>,
     min: u64,
     max: u64,
@@ -58,7 +59,7 @@ impl Histogram {
         self.buckets.values().map(|bucket| bucket.count).sum()
     }
 
-    /// In rising order, each with how often it occurred.
+    /// The durations in rising order, each with how often it occurred.
     pub fn durations(&self) -> Vec<(f64, u64)> {
         let mean = |lowest: u64, bucket: &Bucket| {
             (bucket.sum as f64 / bucket.count as f64).max(lowest as f64)

@@ -13,6 +13,7 @@ use super::{
     tally::{ProcessKey, Tally},
 };
 
+/// Remembers what earlier rows introduced, so that later ones can be tallied.
 #[derive(Default)]
 pub struct Live {
     gpu_indices: FxHashMap<GpuId, u32>,
@@ -184,7 +185,7 @@ fn key(process: ProcessId) -> ProcessKey {
     }
 }
 
-/// As the file will have it.
+/// The duration that the file will have for these times.
 fn duration(start: u64, end: u64) -> u64 {
     let (start, end) = span(start, end);
     end.abs_diff(start)

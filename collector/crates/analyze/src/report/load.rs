@@ -13,6 +13,7 @@ use super::{
     tally::{ProcessKey, Tally},
 };
 
+/// Reads one table set into the tally and the profile.
 pub struct Loader<'a> {
     pub tally: &'a mut Tally,
     pub profiler: &'a mut Profiler,

@@ -26,7 +26,7 @@ pub use histogram::Histogram;
 pub use model::Totals;
 pub use text::details;
 
-/// Serializes as the JSON of `gpu-trace report --json`.
+/// Sums up rows or files. It serializes as the JSON of `gpu-trace report --json`.
 #[derive(Default)]
 pub struct Summary {
     tally: tally::Tally,

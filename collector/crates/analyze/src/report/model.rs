@@ -8,11 +8,12 @@ use serde::Serialize;
 
 pub const SCHEMA: u32 = 1;
 
+/// Holds all that a report says.
 #[derive(Debug, Serialize)]
 pub struct Report {
     pub schema: u32,
     pub totals: Totals,
-    /// Oldest first.
+    /// The oldest finding comes first.
     pub findings: Vec<Finding>,
     pub kernels: Vec<Kernel>,
     pub processes: Vec<Process>,
@@ -23,11 +24,12 @@ pub struct Report {
     /// The lists that reached their limit. What they leave out still counts in `totals`.
     pub truncated: Vec<&'static str>,
     pub recordings: Vec<Recording>,
-    /// The live table has none.
+    /// The live table has no profile.
     #[serde(flatten)]
     pub profile: Option<super::profile::model::Profile>,
 }
 
+/// Holds the sums over all processes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Totals {
     pub processes: u64,
@@ -37,6 +39,7 @@ pub struct Totals {
     pub lost: u64,
 }
 
+/// Describes one incident, and where and when it happened.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Finding {
     pub host: Option<String>,
@@ -62,6 +65,7 @@ impl Finding {
     }
 }
 
+/// Sums up all launches of the kernels that have one name.
 #[derive(Debug, Serialize)]
 pub struct Kernel {
     pub name: String,
@@ -72,6 +76,7 @@ pub struct Kernel {
     pub counters: super::counters::ByName,
 }
 
+/// Counts a kernel's launches by what is known of their runs.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct KernelCounts {
     /// The sum of the other four.
@@ -82,6 +87,7 @@ pub struct KernelCounts {
     pub unfinished: u64,
 }
 
+/// Sums up some durations by their total, their extremes and two percentiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct GpuTime {
     pub total_ns: u64,
@@ -91,6 +97,7 @@ pub struct GpuTime {
     pub max_ns: u64,
 }
 
+/// Sums up one traced process.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Process {
     pub host: Option<String>,
@@ -104,10 +111,11 @@ pub struct Process {
     pub launches: u64,
     pub gpu_time_ns: u64,
     pub queues: Vec<Queue>,
-    /// Those that waited for a signal.
+    /// The threads that waited for a signal.
     pub threads: Vec<Thread>,
 }
 
+/// Sums up the launches on one queue.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Queue {
     pub id: u64,
@@ -119,6 +127,7 @@ pub struct Queue {
     pub max_depth: Option<u64>,
 }
 
+/// Sums up one thread's waits for signals.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Thread {
     pub tid: u32,
@@ -126,6 +135,7 @@ pub struct Thread {
     pub signal_waits: Calls,
 }
 
+/// Sums up the calls of one KFD ioctl.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Ioctl {
     pub name: String,
@@ -134,16 +144,17 @@ pub struct Ioctl {
     pub calls: Calls,
 }
 
+/// Counts some calls, and the time that they took.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Calls {
-    /// With the unfinished ones, as are the times.
+    /// The count includes unfinished calls, as do the times.
     pub calls: u64,
     pub unfinished: u64,
     pub total_ns: u64,
     pub max_ns: u64,
 }
 
-/// One table set of one file.
+/// Describes one table set of one file.
 #[derive(Clone, Debug, Serialize)]
 pub struct Recording {
     pub file: String,

@@ -18,19 +18,20 @@ use super::{
 pub const MAX_ENTRIES: usize = 50_000;
 const MAX_LIST_BYTES: usize = 32 << 20;
 
-/// Ids are unique only within a recording.
+/// Identifies a process among several recordings, as ids are unique only within one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessKey {
     pub recording: usize,
     pub id: u64,
 }
 
+/// Holds the running sums from which a report is made.
 #[derive(Clone, Default)]
 pub struct Tally {
     pub totals: Totals,
     pub recordings: Vec<Recording>,
     pub counters: super::counters::Counters,
-    /// By process and `stack_id`.
+    /// The findings, by process and `stack_id`.
     findings: List<(ProcessKey, u64), Finding>,
     kernels: List<String, KernelTally>,
     processes: List<ProcessKey, Process>,
@@ -334,7 +335,7 @@ pub fn count_call(calls: &mut Calls, duration: u64, call: &extdata::Call) {
     calls.max_ns = calls.max_ns.max(duration);
 }
 
-/// A map that takes no new key once it is full.
+/// Works as a map that takes no new key once it is full.
 #[derive(Clone)]
 pub struct List<K, V> {
     entries: FxHashMap<K, V>,

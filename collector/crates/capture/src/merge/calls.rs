@@ -18,6 +18,7 @@ const EINTR: i64 = -4;
 /// The kernel's own codes for a call that a signal has interrupted, `ERESTARTSYS` and its kin.
 const RESTARTS: std::ops::RangeInclusive<i64> = -516..=-512;
 
+/// Tracks the runtime calls and ioctls that the threads of one process are in.
 pub struct Calls {
     pub nesting: Nesting,
     threads: FxHashMap<u32, ThreadCalls>,

@@ -23,6 +23,7 @@ const MAX_HELD_WORDS: usize = 4 << 20;
 const OVERHEAD_WORDS: usize = 16;
 const MAX_NAME_WIDTH: usize = 160;
 
+/// Holds the counts of each measured launch until its dispatch is written.
 #[derive(Default)]
 pub struct Counters {
     plan: Arc<Plan>,
@@ -44,7 +45,7 @@ enum RemarkReason {
 
 #[derive(Default)]
 struct Process {
-    /// By `hsa_queue_t.id`.
+    /// The row and GPU of each queue, by its `hsa_queue_t.id`.
     queues: FxHashMap<u64, (QueueId, Option<GpuId>)>,
     kernel_names: FxHashMap<KernelId, Arc<str>>,
     iterations: FxHashMap<Arc<str>, u64>,

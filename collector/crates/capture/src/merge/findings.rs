@@ -7,6 +7,7 @@ use gpu_trace_model::row::{Diagnosis, Finding, FindingState, Row, StackId, Threa
 use super::output::MergeOutput;
 use crate::event::Cause;
 
+/// Holds the findings of one process that are still open, by their cause.
 #[derive(Default)]
 pub struct Findings(HashMap<Cause, Finding>);
 

@@ -18,6 +18,7 @@ use super::output::MergeOutput;
 const INTERNAL: &str = "(runtime internal)";
 const UNKNOWN: &str = "(unknown kernel)";
 
+/// Names the kernels of one process by the addresses of their descriptors.
 pub struct Kernels {
     process: ProcessId,
     from_agent: AddressMap<Described>,
@@ -52,7 +53,7 @@ impl Kernels {
 
     pub fn seen_from_outside(&mut self, load_delta: u64, symbols: Option<Arc<Symbols>>) {
         self.has_unread_code |= symbols.is_none();
-        // Even unread, it takes the place of whatever was at its address.
+        // A code object that could not be read still takes the place of whatever was at its address.
         let symbols = symbols.unwrap_or_default();
         self.from_outside.insert(
             load_delta,

@@ -13,7 +13,7 @@ use gpu_trace_model::row::{
 
 use super::output::MergeOutput;
 
-/// Which sources watch a process.
+/// Says which sources watch a process, and so which records to wait for.
 #[derive(Clone, Copy)]
 pub struct Coverage {
     pub ebpf: bool,
@@ -21,6 +21,7 @@ pub struct Coverage {
     pub agent_lost_records: bool,
 }
 
+/// Gathers what the two sources have said of one dispatch packet so far.
 pub struct Launch {
     pub stack_id: StackId,
     /// The tick at which it was first heard of.
@@ -30,17 +31,18 @@ pub struct Launch {
     pub depth: u32,
     pub dispatch: aql::Dispatch,
     pub name: Arc<str>,
-    /// From eBPF: the lowest doorbell value that covered it.
+    /// The lowest doorbell value that covered the packet, once eBPF has reported it.
     pub rung: Option<u64>,
     /// eBPF found its slot invalid, and may yet report another packet there.
     pub is_doubtful: bool,
-    /// From the agent.
+    /// The ids of the kernel and the dispatch, once the agent has reported the launch.
     pub kernel: Option<(KernelId, DispatchId)>,
     pub origin: Origin,
     pub end: End,
     pub written_unfinished: bool,
 }
 
+/// Says how much is known of a dispatch's end. Its times arrive as GPU ticks, which a later clock record converts.
 #[derive(Clone, Copy, PartialEq)]
 pub enum End {
     Open,
@@ -49,7 +51,7 @@ pub enum End {
     Untimed(UntimedReason),
 }
 
-/// Where a launch happened.
+/// Says in which process, queue and packet a launch happened.
 #[derive(Clone, Copy)]
 pub struct LaunchSite {
     pub process: ProcessId,

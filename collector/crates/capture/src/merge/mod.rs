@@ -31,9 +31,10 @@ use crate::event::{Event, Loss};
 /// How long a record waits for its other half. A probe that is preempted holds up the whole of eBPF's ring.
 const HOLD_NS: u64 = 500_000_000;
 
-/// A process, and the way to read its code with its own rights.
+/// Pairs a process with the handle that reads its code with its own rights.
 pub type Reached = (ProcessId, Arc<ProcessHandle>);
 
+/// Turns the events of all sources into the rows of a recording.
 pub struct Merge {
     has_ebpf: bool,
     processes: FxHashMap<u32, Process>,

@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 use super::{HOLD_NS, output::MergeOutput};
 
 const MAX_HELD: usize = 1 << 16;
-/// For all threads together.
+/// How many spans are kept, for all threads together.
 const MAX_SPANS: usize = 1 << 21;
 
-/// Rows pass through it on their way out.
+/// Holds a process's waits and ioctls back until the HIP calls around them are known.
 pub struct Nesting {
     pub process: ProcessId,
     /// Each with the tick at which it came.

@@ -7,6 +7,7 @@ use gpu_trace_model::row::{Gpu, GpuId, GpuInfo, LossCause, ProcessId, Row};
 use super::counters::Counters;
 use crate::event::Loss;
 
+/// Collects the rows of all processes, and holds the state that they share.
 #[derive(Default)]
 pub struct MergeOutput {
     /// The time of the last tick.
@@ -20,6 +21,7 @@ pub struct MergeOutput {
     dropped_packets: u64,
 }
 
+/// Hands out the ids of a recording, with one sequence for each kind.
 #[derive(Default)]
 pub struct Ids {
     pub process: Counter,
@@ -32,6 +34,7 @@ pub struct Ids {
     pub graph: Counter,
 }
 
+/// Hands out ids, counting from 1.
 #[derive(Default)]
 pub struct Counter(u64);
 
@@ -40,7 +43,7 @@ impl Counter {
         self.take_many(1)
     }
 
-    /// Returns the first.
+    /// Takes `count` ids in a row, and returns the first.
     pub fn take_many(&mut self, count: u64) -> u64 {
         self.0 += count;
         self.0 - count + 1
@@ -76,7 +79,7 @@ impl MergeOutput {
         })
     }
 
-    /// Such as `gfx942`.
+    /// The architecture of a GPU, such as `gfx942`.
     pub fn target(&self, gpu: GpuId) -> &str {
         self.gpus
             .iter()

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::event::Source::{self, Agent, Ebpf};
 
+/// Holds all that is still being joined for one traced process.
 pub struct Process {
     pub id: ProcessId,
     pid: u32,

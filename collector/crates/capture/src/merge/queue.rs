@@ -37,7 +37,7 @@ use crate::event::{NOT_RUNG, Source};
 
 /// As many launches as either source's ring holds, so that one source can be that far ahead.
 const MAX_WAITING: usize = 1 << 19;
-/// Twice the largest queue.
+/// This is twice as many packets as the largest queue holds.
 const MAX_UNFINISHED: usize = 1 << 18;
 const MAX_GAPS: usize = 4096;
 
@@ -55,6 +55,7 @@ enum AgentState {
     HandedBack,
 }
 
+/// Holds the launches of one queue until both sources have reported them.
 pub struct Queue {
     process: ProcessId,
     hsa_id: u64,
@@ -62,9 +63,9 @@ pub struct Queue {
     pub gpu: Option<GpuId>,
     id: Option<QueueId>,
     agent_state: AgentState,
-    /// Not yet written. They are boxed, as a tree shifts its values at each removal.
+    /// The launches that are not yet written. They are boxed, as a tree shifts its values at each removal.
     waiting: BTreeMap<u64, Box<Launch>>,
-    /// Written as unfinished.
+    /// The launches that were written as unfinished, and may yet end.
     unfinished: BTreeMap<u64, Box<Launch>>,
     /// The launches that have ticks, and wait for a clock.
     unconverted: Vec<u64>,
@@ -80,7 +81,7 @@ pub struct Queue {
     pub unknown: UnknownPackets,
 }
 
-/// How many vendor packets of each unknown format eBPF and the agent saw.
+/// Counts the vendor packets of each unknown format that eBPF and the agent saw.
 #[derive(Default)]
 pub struct UnknownPackets(BTreeMap<u8, [u64; 2]>);
 
@@ -112,7 +113,7 @@ impl Queue {
         }
     }
 
-    /// The agent traces it.
+    /// Notes that the agent has begun to trace the queue.
     pub fn adopted(&mut self, gpu: GpuId, output: &mut MergeOutput) {
         self.gpu = Some(gpu);
         self.agent_state = AgentState::Adopted;
@@ -123,7 +124,7 @@ impl Queue {
         self.agent_state = AgentState::HandedBack;
     }
 
-    /// Takes the place of all that the agent has said from the start of `packets` on.
+    /// Notes packets that bypassed the agent. This replaces any earlier such note from the start of `packets` on.
     pub fn passed_agent_by(&mut self, packets: Range<u64>) {
         if packets.start < u64::MAX {
             self.unseen.remove(packets.start..u64::MAX);
@@ -133,7 +134,7 @@ impl Queue {
         }
     }
 
-    /// eBPF traces it.
+    /// Notes that eBPF traces the queue, from packet `first_index` on.
     pub fn observed(&mut self, gpu: Option<GpuId>, first_index: u64) {
         self.gpu = self.gpu.or(gpu);
         self.is_observed = true;
@@ -253,7 +254,8 @@ impl Queue {
         true
     }
 
-    /// The agent's word counts. It merges doorbells, so eBPF may have seen another thread ring.
+    /// Adds the agent's record of a launch, which overrides eBPF's. The agent merges doorbells, so eBPF may have
+    /// seen another thread ring.
     pub fn launched(
         &mut self,
         record: &record::Launch,

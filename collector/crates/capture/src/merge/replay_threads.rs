@@ -7,11 +7,12 @@ use gpu_trace_common::{
 };
 use rustc_hash::FxHashSet;
 
+/// Knows which threads of a process are the agent's replay threads.
 #[derive(Default)]
 pub struct Measurers {
-    /// Each shows its name in an ioctl, as it makes its queue before any pass.
+    /// A replay thread shows its name in an ioctl, as it makes its queue before any pass.
     tids: FxHashSet<u32>,
-    /// The program's own, for which these threads ring too.
+    /// The program's own queues, for which the replay threads ring too.
     queues: FxHashSet<u64>,
 }
 

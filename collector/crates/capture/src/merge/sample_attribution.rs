@@ -19,12 +19,13 @@ const MAX_VISITS: usize = 1 << 21;
 /// The runtime converts each time with its latest calibration, so two may disagree a little.
 const SLACK_NS: u64 = 20_000;
 
-/// A queue's id, and a packet's index.
+/// Identifies a dispatch by its queue's id and its packet's index.
 pub type Key = (u64, u64);
 
+/// Remembers which dispatches have been in each ring slot of one GPU, each with the caller's `T`.
 pub struct Runs<T> {
     dispatches: FxHashMap<Key, Dispatch<T>>,
-    /// By place, oldest first.
+    /// The dispatches that each slot has held, oldest first.
     slots: FxHashMap<u64, VecDeque<Visit>>,
     visits: usize,
     unconverted: Vec<Key>,

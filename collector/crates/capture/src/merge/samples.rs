@@ -28,6 +28,7 @@ const MAX_HELD: usize = 4096;
 /// Beyond this, code is read from the process if it is sampled.
 const MAX_IMAGE_BYTES: usize = 1 << 30;
 
+/// Holds the PC samples of one process until each can be given to its dispatch.
 pub struct Samples {
     process: ProcessId,
     pid: u32,
@@ -43,7 +44,7 @@ pub struct Samples {
 struct Origin {
     run: Run,
     tid: u32,
-    /// Its address may be another's by the time that a sample comes.
+    /// The kernel's code object, whose address may be another's by the time that a sample comes.
     code: Option<Arc<Code>>,
 }
 

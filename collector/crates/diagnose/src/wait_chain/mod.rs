@@ -13,17 +13,18 @@ use crate::{
     step::{SignalValue, Step, StepKind, ThreadLink},
 };
 
+/// Names something that can wait or be waited for.
 #[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd)]
 pub enum Node {
     Thread(u32),
-    /// By its position in the view, like the next.
+    /// A compute queue, by its position in the view. A copy queue is named in the same way.
     Queue(usize),
     Copy(usize),
-    /// With the thread that waits for it, unless a packet does.
+    /// A signal's handle, with the thread that waits for it unless a packet does.
     Signal(u64, Option<u32>),
 }
 
-/// The first thing that is stuck.
+/// Describes the first thing that is stuck, for which the rest of a chain waits.
 #[derive(Clone)]
 pub struct Root {
     pub kind: Kind,
@@ -34,6 +35,7 @@ pub struct Root {
     pub subjects: Vec<Subject>,
 }
 
+/// Says how a chain ends.
 pub enum End {
     Root(Root),
     /// The nodes from this position on wait for one another.
@@ -49,6 +51,7 @@ enum Next {
     End(End),
 }
 
+/// Records the way from one waiting thing to what holds it up.
 pub struct WaitChain<'a> {
     view: &'a ProcessView<'a>,
     pub nodes: Vec<Node>,
@@ -199,7 +202,7 @@ impl<'a> WaitChain<'a> {
                 Next::Node(Node::Signal(handle, Some(thread.tid)))
             }
             None if stacks::is_synchronizing(thread) && view.is_held(thread) => {
-                // Only the whole device is sure to include the stream of the callback.
+                // Only a wait for the whole device is sure to include the stream of the callback.
                 self.is_uncertain |= stacks::call(thread) != Some("hipDeviceSynchronize");
                 let is_stalled = |ring: &Ring| {
                     !ring.pending.is_empty() && view.is_whole_window(ring.queue.still_ms)

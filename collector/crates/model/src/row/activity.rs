@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use super::{GpuId, ProcessId, QueueId, StackId, Thread};
 
-/// 0 is the default stream, and all work whose stream is not known.
+/// Identifies a HIP stream. 0 is the default stream, and all work whose stream is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StreamId(pub u64);
 
+/// Holds a row about a stream, a copy, an allocation or a graph launch.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Activity {
     Stream { id: StreamId, process: ProcessId },
@@ -16,7 +17,7 @@ pub enum Activity {
     GraphLaunch(GraphLaunch),
 }
 
-/// Where in the program some work came from.
+/// Says where in the program some work came from.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Origin {
     pub stream: StreamId,
@@ -28,13 +29,14 @@ pub struct Origin {
     pub region: Option<Arc<str>>,
 }
 
+/// Names the CPU or GPU that some memory belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Device {
     Cpu { node: u32 },
     Gpu(GpuId),
 }
 
-/// With times measured by whatever made the copy.
+/// Describes one finished copy, with times measured by whatever made it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct MemoryCopy {
     pub stack_id: StackId,
@@ -59,6 +61,7 @@ impl MemoryCopy {
     }
 }
 
+/// Describes one call that allocated or freed memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Allocation {
     pub stack_id: StackId,
@@ -66,7 +69,7 @@ pub struct Allocation {
     pub stream: StreamId,
     /// It then has neither a device nor a size.
     pub is_free: bool,
-    /// Its address is then a handle.
+    /// The address of a virtual allocation is a handle.
     pub is_virtual: bool,
     pub device: Option<Device>,
     pub address: u64,
@@ -75,13 +78,13 @@ pub struct Allocation {
     pub end: u64,
 }
 
-/// The times are those of the call.
+/// Describes one launch of a HIP graph. Its times are those of the call.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GraphLaunch {
     pub stack_id: StackId,
     pub thread: Thread,
     pub graph: u64,
-    /// Those of its first kernel.
+    /// The GPU and the queue are those of the graph's first kernel.
     pub gpu: Option<GpuId>,
     pub queue: Option<QueueId>,
     pub kernels: u64,

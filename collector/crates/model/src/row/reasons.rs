@@ -1,6 +1,6 @@
 //! Why something is missing from a recording. Code compares these values; a file stores their words.
 
-/// The reason why a launch has no times on the GPU.
+/// Says why a launch has no times on the GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum UntimedReason {
     SharedSignal,
@@ -40,7 +40,7 @@ impl UntimedReason {
     }
 }
 
-/// The reason why some records never reached the recording.
+/// Says why some records never reached the recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LossCause {
     EbpfRingFull,

@@ -9,6 +9,7 @@ use serde_json::Value;
 use super::integer;
 use crate::{TableSet, extdata, text};
 
+/// Holds the processes, threads, devices, queues, kernels and strings of one table set.
 pub struct Catalog {
     pub processes: Table<Process>,
     pub threads: Table<Thread>,
@@ -19,12 +20,13 @@ pub struct Catalog {
     pub strings: Table<String>,
 }
 
-/// Rows by id. An id that names no row gives a blank one, so that no event is dropped.
+/// Holds rows by id. An id that names no row gives a blank one, so that no event is dropped.
 pub struct Table<T> {
     rows: FxHashMap<i64, T>,
     blank: T,
 }
 
+/// Describes a process that events refer to.
 #[derive(Default)]
 pub struct Process {
     pub pid: i64,
@@ -32,12 +34,14 @@ pub struct Process {
     pub rank: Option<u32>,
 }
 
+/// Describes a thread that events refer to.
 #[derive(Default)]
 pub struct Thread {
     pub tid: i64,
     pub name: String,
 }
 
+/// Describes a device, which rocpd calls an agent.
 #[derive(Default)]
 pub struct Agent {
     /// `CPU`, `GPU` or `NIC`.
@@ -50,6 +54,7 @@ pub struct Agent {
     pub name: String,
 }
 
+/// Describes a kernel that dispatches refer to.
 #[derive(Default)]
 pub struct Kernel {
     pub name: String,
@@ -136,7 +141,7 @@ impl<T> std::ops::Index<i64> for Table<T> {
 }
 
 impl Agent {
-    /// `GPU 3`
+    /// Names the device, as in `GPU 3`.
     pub fn label(&self) -> String {
         self.index.map_or_else(
             || "unknown device".to_owned(),
@@ -145,7 +150,7 @@ impl Agent {
     }
 }
 
-/// From a process's environment, as a JSON object.
+/// Finds a process's rank in its environment, which is given as a JSON object.
 pub fn rank(environment: &str) -> Option<u32> {
     let environment: Value = serde_json::from_str(environment).ok()?;
     RANK_VARIABLES

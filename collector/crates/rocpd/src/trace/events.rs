@@ -12,26 +12,28 @@ use serde::Deserialize;
 use super::{Part, integer};
 use crate::text;
 
+/// Says in which order events are read, and with how much detail.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Scan {
-    /// As the rows are stored, which is quickest.
+    /// Events come in the order in which they are stored, which is quickest.
     Plain,
-    /// By start, the outer of two nested spans first, and with the links between calls and their work.
+    /// Events come by start, the outer of two nested spans first, and with the links between calls and their work.
     Timeline,
 }
 
-/// Where and when something happened.
+/// Says where and when something happened.
 #[derive(Clone, Copy)]
 pub struct Span {
     pub process: i64,
     pub thread: i64,
     pub start: u64,
-    /// Never before `start`.
+    /// The end is never before `start`.
     pub end: u64,
     /// Shared by a call and the work that it caused. 0 is none.
     pub stack_id: i64,
 }
 
+/// Describes one run of a kernel, as a file stores it.
 pub struct Dispatch {
     pub span: Span,
     pub id: i64,
@@ -43,7 +45,7 @@ pub struct Dispatch {
     pub scratch_bytes: i64,
     pub workgroup: [i64; 3],
     pub grid: [i64; 3],
-    /// 0 is none.
+    /// The id of the graph, or 0 for none.
     pub graph: i64,
     /// The string of the range that it was launched in, which is empty if there was none.
     pub region: i64,
@@ -53,7 +55,7 @@ pub struct Dispatch {
     pub has_call: bool,
 }
 
-/// A region, or a sample: a call, a marker, a launch, a finding or an event of the driver.
+/// Describes a region or a sample of rocpd: a call, a marker, a launch, a finding or an event of the driver.
 pub struct Call<'a> {
     pub span: Span,
     pub category: &'a str,
@@ -65,6 +67,7 @@ pub struct Call<'a> {
     pub has_work: bool,
 }
 
+/// Describes one copy, as a file stores it.
 pub struct MemoryCopy<'a> {
     pub span: Span,
     /// Such as `MEMORY_COPY_HOST_TO_DEVICE`.
@@ -77,6 +80,7 @@ pub struct MemoryCopy<'a> {
     pub has_call: bool,
 }
 
+/// Describes one allocation or release of memory, as a file stores it.
 pub struct Allocation<'a> {
     pub span: Span,
     /// `ALLOC`, `FREE`, `REALLOC` or `RECLAIM`.
@@ -89,6 +93,7 @@ pub struct Allocation<'a> {
     pub bytes: u64,
 }
 
+/// Gives the value of one counter for one dispatch.
 pub struct CounterValue<'a> {
     pub dispatch: &'a Dispatch,
     pub name: &'a str,
@@ -96,9 +101,9 @@ pub struct CounterValue<'a> {
 }
 
 const SPAN: &str = "x.event_id, x.pid, x.tid, x.start, x.end, e.stack_id";
-/// Of a [`Call`].
+/// The columns that name a [`Call`].
 const NAMING: &str = "e.category_id, x.name_id, e.extdata";
-/// With the columns of a region.
+/// Selects rocpd's samples with the columns of a region.
 const SAMPLES: &str =
     "(SELECT t.pid, t.tid, s.timestamp AS start, s.timestamp AS end, t.name_id, s.event_id
     FROM rocpd_sample{set} s CROSS JOIN rocpd_track{set} t ON t.id = s.track_id)";
@@ -357,7 +362,7 @@ impl Dispatch {
 }
 
 impl MemoryCopy<'_> {
-    /// `host to device`
+    /// Names the direction, as in `host to device`.
     pub fn direction(&self) -> String {
         self.name
             .trim_start_matches("MEMORY_COPY_")
@@ -367,7 +372,7 @@ impl MemoryCopy<'_> {
 }
 
 impl Allocation<'_> {
-    /// `alloc`, `scratch free`
+    /// Names the operation, as in `alloc` or `scratch free`.
     pub fn label(&self) -> String {
         format!("{} {}", self.level, self.operation)
             .trim_start_matches("REAL ")

@@ -22,7 +22,7 @@ pub const NO_ROOM: &str =
     "cannot use a temporary file for sorting; set TMPDIR to a folder with more room";
 const NEWEST_SCHEMA: [u32; 3] = [3, 0, 6];
 
-/// Only one file is open at a time, so there can be thousands.
+/// Reads several files as one. Only one is open at a time, so there can be thousands.
 #[derive(Default)]
 pub struct Trace {
     files: Vec<File>,
@@ -37,7 +37,7 @@ struct File {
     nodes: Vec<Option<usize>>,
 }
 
-/// Each has a clock of its own.
+/// Describes one machine of a trace. Each has a clock of its own.
 #[derive(Clone, Default)]
 pub struct Node {
     pub host: Option<String>,
@@ -46,9 +46,9 @@ pub struct Node {
     pub start: Option<u64>,
 }
 
-/// One table set.
+/// Holds one table set of a trace, while its file is open.
 pub struct Part<'a> {
-    /// Its position among those of the trace.
+    /// The position of this table set among those of the trace.
     pub number: usize,
     /// A position in [`Trace::nodes`].
     pub node: usize,

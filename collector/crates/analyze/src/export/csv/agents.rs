@@ -32,6 +32,7 @@ const COLUMNS: [(&str, &str); 8] = [
     ("model_name", "model_name"),
 ];
 
+/// Writes one row for each device.
 pub struct Agents {
     sheet: Sheet,
     /// By node and absolute index. rocprofv3 lists every device again for each process.

@@ -25,7 +25,7 @@ pub fn thread(part: &Part, thread: i64) -> i64 {
     raise(part.catalog.threads[thread].tid, part.node, OS_STEP)
 }
 
-/// Of a device's place in its node.
+/// Makes a device's place in its node into an id that is unique among all nodes.
 pub fn agent(part: &Part, index: i64) -> i64 {
     raise(index, part.node, AGENT_STEP)
 }

@@ -71,7 +71,7 @@ pub fn file_names() -> Vec<String> {
 }
 
 struct Files {
-    /// As in [`DOMAINS`].
+    /// The file and the statistics of each domain, in the order of [`DOMAINS`].
     domains: [(Sheet, Stats); DOMAINS.len()],
     totals: Stats,
     counters: Sheet,

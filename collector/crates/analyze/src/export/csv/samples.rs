@@ -22,7 +22,7 @@ const STOCHASTIC: &str =
 const LINES: &str = "pid Kernel_Name offset source_line instruction count active_thread_percent";
 const LINES_WITH_STALLS: &str = "pid Kernel_Name offset source_line instruction count active_thread_percent count_issued count_stalled stall_reason";
 const MAX_NAME_IN_FILE_NAME: usize = 60;
-/// The name is in every row.
+/// A name is repeated in every row, so a long one is cut.
 const MAX_NAME_IN_ROW: usize = 1000;
 
 pub fn write(trace: &Trace, folder: &Path) -> Result<()> {

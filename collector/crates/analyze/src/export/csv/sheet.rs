@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::Result;
 
+/// Holds one value of a row, whose type decides whether it is quoted.
 #[derive(Clone, Copy)]
 pub enum Cell<'a> {
     Text(&'a str),
@@ -15,7 +16,7 @@ pub enum Cell<'a> {
     Real(f64),
 }
 
-/// Its file is created with its first row.
+/// Writes one CSV file, which is created with its first row.
 pub struct Sheet {
     path: PathBuf,
     /// Names, with spaces between them.

@@ -13,6 +13,7 @@ const MAX_NAMES: usize = 100_000;
 const MAX_NAME_BYTES: usize = 64 << 20;
 const OTHERS: &str = "(others)";
 
+/// Sums up the durations of one domain, by name.
 #[derive(Default)]
 pub struct Stats {
     by_name: FxHashMap<String, Moments>,
@@ -74,7 +75,7 @@ impl Stats {
 }
 
 impl Moments {
-    /// Welford's method.
+    /// Adds a duration by Welford's method.
     fn add(&mut self, duration: u64) {
         self.min = if self.calls == 0 {
             duration

@@ -11,7 +11,7 @@ use super::markup::{Cell, Text, note, open_finding, section, table};
 const MAX_FINDINGS: usize = 20;
 const MAX_LINKS: usize = 100;
 const MAX_DETAILS: usize = 12;
-/// In characters, which are all as wide.
+/// The width of the text in characters, which are all equally wide.
 const COLUMNS: usize = 100;
 const CHARACTER_WIDTH: usize = 8;
 const LINE_HEIGHT: usize = 18;

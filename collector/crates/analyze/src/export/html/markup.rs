@@ -9,7 +9,7 @@ const MAX_ROWS: usize = 2000;
 const MAX_TEXT_WIDTH: usize = 4000;
 const MAX_NAME_WIDTH: usize = 110;
 
-/// Shows as it is, in an element or in a quoted attribute.
+/// Escapes text so that it shows as it is, in an element or in a quoted attribute.
 pub struct Text<'a>(pub &'a str);
 
 impl Display for Text<'_> {
@@ -27,7 +27,7 @@ impl Display for Text<'_> {
     }
 }
 
-/// A whole `td` element.
+/// Holds a whole `td` element.
 pub struct Cell(String);
 
 impl Cell {

@@ -2,16 +2,17 @@
 
 use prost::Message;
 
-/// A file is any number of these, one after another.
+/// Wraps one packet. A file is any number of these, one after another.
 #[derive(Message)]
 pub struct Trace {
     #[prost(message, optional, tag = "1")]
     pub packet: Option<TracePacket>,
 }
 
+/// Carries one event, or the description of one track.
 #[derive(Message)]
 pub struct TracePacket {
-    /// Of `CLOCK_BOOTTIME`, unless a clock is named.
+    /// The time is of `CLOCK_BOOTTIME`, unless a clock is named.
     #[prost(uint64, optional, tag = "8")]
     pub timestamp: Option<u64>,
     #[prost(uint32, tag = "10")]
@@ -29,6 +30,7 @@ pub struct TracePacket {
 pub const INCREMENTAL_STATE_CLEARED: u32 = 1;
 pub const NEEDS_INCREMENTAL_STATE: u32 = 2;
 
+/// Describes a slice's beginning or end, an instant, or a counter's value.
 #[derive(Message)]
 pub struct TrackEvent {
     #[prost(message, repeated, tag = "4")]
@@ -39,12 +41,12 @@ pub struct TrackEvent {
     pub name_iid: u64,
     #[prost(uint64, tag = "11")]
     pub track_uuid: u64,
-    /// One of `categories`.
+    /// This is one element of Perfetto's repeated field `categories`.
     #[prost(string, tag = "22")]
     pub category: String,
     #[prost(double, optional, tag = "44")]
     pub double_counter_value: Option<f64>,
-    /// One of `flow_ids`.
+    /// This is one element of Perfetto's repeated field `flow_ids`.
     #[prost(fixed64, optional, tag = "47")]
     pub flow_id: Option<u64>,
 }
@@ -54,6 +56,7 @@ pub const SLICE_END: i32 = 2;
 pub const INSTANT: i32 = 3;
 pub const COUNTER: i32 = 4;
 
+/// Holds a named value that is shown with an event.
 #[derive(Message)]
 pub struct DebugAnnotation {
     #[prost(int64, optional, tag = "4")]
@@ -64,13 +67,15 @@ pub struct DebugAnnotation {
     pub name: String,
 }
 
+/// Introduces a name that later events give by number.
 #[derive(Message)]
 pub struct InternedData {
-    /// One of `event_names`.
+    /// This is one element of Perfetto's repeated field `event_names`.
     #[prost(message, optional, tag = "2")]
     pub event_name: Option<EventName>,
 }
 
+/// Pairs an event's name with its number.
 #[derive(Message)]
 pub struct EventName {
     #[prost(uint64, tag = "1")]
@@ -79,6 +84,7 @@ pub struct EventName {
     pub name: String,
 }
 
+/// Introduces a track, which is one row of the timeline.
 #[derive(Message)]
 pub struct TrackDescriptor {
     #[prost(uint64, tag = "1")]
@@ -95,6 +101,7 @@ pub struct TrackDescriptor {
     pub counter: Option<CounterDescriptor>,
 }
 
+/// Marks a track as that of a process.
 #[derive(Message)]
 pub struct ProcessDescriptor {
     #[prost(int32, tag = "1")]
@@ -103,6 +110,7 @@ pub struct ProcessDescriptor {
     pub process_name: String,
 }
 
+/// Marks a track as that of a thread.
 #[derive(Message)]
 pub struct ThreadDescriptor {
     #[prost(int32, tag = "1")]
@@ -113,6 +121,7 @@ pub struct ThreadDescriptor {
     pub thread_name: String,
 }
 
+/// Marks a track as one of counter values.
 #[derive(Message)]
 pub struct CounterDescriptor {}
 

@@ -19,26 +19,29 @@ const MAX_DEPTH: usize = 256;
 const MAX_NAMES: usize = 1 << 16;
 const MAX_NAME_BYTES: usize = 16 << 20;
 
+/// Writes the packets of one Perfetto trace.
 pub struct Stream<W> {
     out: W,
     buffer: Vec<u8>,
     names: FxHashMap<String, u64>,
     name_bytes: usize,
-    /// Of a name or a track.
+    /// The last id that was given to a name or a track.
     last_id: u64,
-    /// Added to each time.
+    /// This is added to each time that is written.
     pub shift: i64,
 }
 
+/// Holds one track, which gets further lanes for slices that overlap without nesting.
 pub struct Track {
     pub uuid: u64,
     /// What further lanes are called, and where they hang.
     name: String,
     parent: u64,
-    /// Each one's uuid, and the ends of its open slices, the outermost first.
+    /// Each lane's uuid, and the ends of its open slices, the outermost first.
     lanes: Vec<(u64, Vec<u64>)>,
 }
 
+/// Holds what is shown of one slice or instant.
 #[derive(Default)]
 pub struct Event<'a> {
     pub name: &'a str,
@@ -47,7 +50,7 @@ pub struct Event<'a> {
     pub details: Vec<DebugAnnotation>,
 }
 
-/// Whether a slice that lies within another is a part of it.
+/// Says whether a slice that lies within another is a part of it.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Overlap {
     Nests,

@@ -17,7 +17,7 @@ const MAX_TRACK_NAME_WIDTH: usize = 200;
 /// Above any pid that Linux gives.
 const REUSE_STEP: i32 = 1 << 22;
 
-/// A track below a process. The numbers are row ids.
+/// Names a track below a process. The numbers are row ids.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TrackKey {
     Process,
@@ -28,20 +28,22 @@ pub enum TrackKey {
     Named(String),
 }
 
-/// Perfetto takes all that have one pid for one process, and likewise for threads.
+/// Remembers the pids and tids that are taken. Perfetto takes all that have one pid for one process, and likewise
+/// for threads.
 #[derive(Default)]
 pub struct OsIds {
     pids: HashSet<i32>,
     tids: HashSet<i32>,
 }
 
+/// Finds or announces the tracks of one table set.
 pub struct Tracks<'a, W> {
     pub stream: &'a mut Stream<W>,
     pub part: &'a Part<'a>,
     /// What precedes the name of each process.
     prefix: String,
     ids: &'a mut OsIds,
-    /// By the row id of a process.
+    /// The pid that each process has in the trace, by its row id.
     pids: BTreeMap<i64, i32>,
     tracks: BTreeMap<(i64, TrackKey), Track>,
 }

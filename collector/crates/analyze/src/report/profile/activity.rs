@@ -15,15 +15,16 @@ const MAX_GAPS: usize = 10;
 /// The overview shows no more nodes than these.
 const MAX_NODES_SHOWN: usize = 16;
 
+/// Collects the kernels of all GPUs, to find when each GPU was busy and when idle.
 #[derive(Default)]
 pub struct Activity {
     /// Engine, start, end, and a launcher and a kernel in one word.
     work: Sorter,
     engines: Numbered<Engine, Gpu>,
     launchers: Numbered<Launcher, ()>,
-    /// Each one's total time.
+    /// The total time of each kernel, by its name.
     kernels: Numbered<String, u64>,
-    /// By table set and id, to spare looking up a long name.
+    /// Each kernel's number by table set and id, to spare looking up a long name.
     kernel_numbers: FxHashMap<(usize, i64), usize>,
     /// The last end, by table set and engine. After it, nobody was watching.
     watched_until: FxHashMap<(usize, usize), u64>,
@@ -38,15 +39,17 @@ struct Engine {
     gpu: Option<i64>,
 }
 
+/// Identifies the thread that launched a kernel.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Launcher {
     pub part: usize,
-    /// A row id.
+    /// The row id of the process.
     pub process: i64,
     pid: i64,
     tid: i64,
 }
 
+/// Holds what [`Activity`] found: each GPU's busy time, the longest gaps and the overview.
 #[derive(Default)]
 pub struct Outcome {
     pub gpus: Vec<Gpu>,

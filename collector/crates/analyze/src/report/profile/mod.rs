@@ -26,18 +26,19 @@ use super::{
     tally::{List, accumulate, count_call},
 };
 
+/// Gathers the sums from which a profile is made.
 #[derive(Default)]
 pub struct Profiler {
     activity: Activity,
     delays: Histogram,
     copies: List<String, Copies>,
     allocations: List<String, Allocations>,
-    /// By category, then name.
+    /// The calls by category, and then by name.
     calls: List<String, List<String, Calls>>,
     ranges: List<String, Range>,
-    /// By table set and process.
+    /// The processes that have a rank, by table set and row id.
     ranked: BTreeMap<(usize, i64), (usize, Rank)>,
-    /// By table set and kernel.
+    /// Whether each kernel is a collective, by table set and row id.
     collectives: FxHashMap<(usize, i64), bool>,
 }
 

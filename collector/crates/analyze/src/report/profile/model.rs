@@ -4,10 +4,11 @@ use serde::Serialize;
 
 use crate::report::model::{Calls, GpuTime};
 
+/// Holds the parts of a report that need a whole file.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Profile {
     pub gpus: Vec<Gpu>,
-    /// The longest first.
+    /// The longest gap comes first.
     pub idle_gaps: Vec<IdleGap>,
     /// From each launch to the start of its kernel.
     pub launch_delay: Option<LaunchDelay>,
@@ -15,7 +16,7 @@ pub struct Profile {
     pub allocations: Vec<Allocations>,
     /// API calls, markers and the driver's events.
     pub calls: Vec<NamedCalls>,
-    /// Most GPU time first.
+    /// The range with the most GPU time comes first.
     pub ranges: Vec<Range>,
     /// One of those two lists reached its limit.
     #[serde(skip)]
@@ -24,11 +25,12 @@ pub struct Profile {
     pub skew: Option<Skew>,
     #[serde(skip)]
     pub overview: Vec<Overview>,
-    /// Those that have a color of their own in the overview.
+    /// The kernels that have a color of their own in the overview.
     #[serde(skip)]
     pub named_kernels: Vec<String>,
 }
 
+/// Says how busy one GPU was.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Gpu {
     pub host: Option<String>,
@@ -39,17 +41,18 @@ pub struct Gpu {
     pub gpu_time_ns: u64,
     /// The time in which at least one kernel ran.
     pub busy_ns: u64,
-    /// The rest, from a recording's first kernel on it to the last.
+    /// The time in which no kernel ran, from a recording's first kernel on this GPU to its last.
     pub idle_ns: u64,
 }
 
+/// Describes a time between two kernels in which a GPU ran none.
 #[derive(Clone, Debug, Serialize)]
 pub struct IdleGap {
     pub host: Option<String>,
     pub gpu: Option<u32>,
     pub start_ns: u64,
     pub duration_ns: u64,
-    /// Those that launched the next kernel.
+    /// The pid and tid are those of the thread that launched the next kernel.
     pub pid: i64,
     pub tid: i64,
     pub previous_kernel: String,
@@ -58,6 +61,7 @@ pub struct IdleGap {
     pub host_calls: Vec<HostCall>,
 }
 
+/// Describes a call of the host that overlapped an idle gap.
 #[derive(Clone, Debug, Serialize)]
 pub struct HostCall {
     pub tid: i64,
@@ -66,6 +70,7 @@ pub struct HostCall {
     pub overlap_ns: u64,
 }
 
+/// Sums up the times from a launch to the start of its kernel.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct LaunchDelay {
     pub kernels: u64,
@@ -73,6 +78,7 @@ pub struct LaunchDelay {
     pub time: GpuTime,
 }
 
+/// Sums up the copies in one direction.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Copies {
     pub direction: String,
@@ -81,6 +87,7 @@ pub struct Copies {
     pub total_ns: u64,
 }
 
+/// Sums up the calls of one operation that allocates or frees memory.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Allocations {
     pub operation: String,
@@ -89,6 +96,7 @@ pub struct Allocations {
     pub total_ns: u64,
 }
 
+/// Sums up the calls that have one category and name.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct NamedCalls {
     pub category: String,
@@ -97,7 +105,7 @@ pub struct NamedCalls {
     pub calls: Calls,
 }
 
-/// The kernels whose innermost range had this text.
+/// Sums up the kernels whose innermost range had this text.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Range {
     pub name: String,
@@ -105,19 +113,21 @@ pub struct Range {
     pub gpu_time_ns: u64,
 }
 
+/// Sums up the GPU time of one rank of a job.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Rank {
     pub rank: u32,
     pub host: Option<String>,
-    /// Of its processes, the one with the most GPU time.
+    /// If the rank has several processes, this is the one with the most GPU time.
     pub pid: i64,
     pub kernels: u64,
-    /// In kernels other than collectives.
+    /// The time in kernels other than collectives.
     pub compute_ns: u64,
     pub collective_ns: u64,
 }
 
-/// By `compute_ns`. A rank that is early spends the difference waiting in collectives, so those would hide it.
+/// Compares the ranks by `compute_ns`. A rank that is early spends the difference waiting in collectives, so those
+/// would hide it.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Skew {
     pub slowest_rank: u32,
@@ -126,7 +136,7 @@ pub struct Skew {
     pub spread_ns: u64,
 }
 
-/// One node's activity, in a fixed number of slices of time.
+/// Holds one node's activity, in a fixed number of slices of time.
 #[derive(Clone, Debug, Default)]
 pub struct Overview {
     pub host: Option<String>,
@@ -135,6 +145,7 @@ pub struct Overview {
     pub lanes: Vec<Lane>,
 }
 
+/// Holds one row of an [`Overview`].
 #[derive(Clone, Debug, Default)]
 pub struct Lane {
     pub label: String,

@@ -11,13 +11,15 @@ use std::{
 
 use zerocopy::IntoBytes;
 
+/// Holds the four numbers that are sorted together, the most significant first.
 pub type Record = [u64; 4];
 
-/// 16 MiB.
+/// This many records take 16 MiB.
 const RUN: usize = 1 << 19;
 /// How many records of each run are in memory while merging.
 const CHUNK: usize = 512;
 
+/// Takes records in any order, and gives them back sorted.
 pub struct Sorter {
     run: Vec<Record>,
     run_length: usize,

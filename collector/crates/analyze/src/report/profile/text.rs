@@ -6,7 +6,7 @@ use super::model::{HostCall, NamedCalls, Profile};
 use crate::report::text::{MAX_HOST_WIDTH, unless_zero};
 
 const MAX_GAPS: usize = 5;
-/// Of each kind of call. The JSON has them all.
+/// How many rows are shown for each kind of call. The JSON has them all.
 const MAX_CALLS: usize = 15;
 const NAME_IN_A_SENTENCE: usize = 40;
 const KERNEL_IN_A_SENTENCE: usize = 26;

@@ -29,6 +29,7 @@ impl UntimedCopy {
     }
 }
 
+/// Tracks the memory copies of one process, from their beginning to their end.
 #[derive(Default)]
 pub struct Copies {
     in_flight: BTreeMap<u32, MemoryCopy>,

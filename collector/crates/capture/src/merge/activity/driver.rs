@@ -26,7 +26,7 @@ const FAULTS: [&[&str]; 2] = [
     names!("PAGE_FAULT_WRITE_FAULT": "" "_MIGRATED" "_UPDATED"),
 ];
 
-/// What has begun, by category, address and GPUs. Evictions can overlap.
+/// Holds the driver's operations that have begun, by category, address and GPUs. Evictions can overlap.
 #[derive(Default)]
 pub struct Driver(FxHashMap<(Category, u64, [u32; 2]), Vec<StackId>>);
 

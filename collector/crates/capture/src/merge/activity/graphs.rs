@@ -9,11 +9,12 @@ use crate::merge::{HOLD_NS, launch::LaunchSite, output::MergeOutput};
 
 const MAX_REMEMBERED: usize = 1 << 16;
 
+/// Tracks the executable graphs of one process, and their launches.
 #[derive(Default)]
 pub struct Graphs {
-    /// By handle.
+    /// The id of each graph, by its handle.
     ids: FxHashMap<u64, u64>,
-    /// By call. Its work may be reported before the call is, or after.
+    /// The launches, by their call. A launch's work may be reported before its call is, or after.
     launches: BTreeMap<StackId, Launch>,
     /// When some work was last reported for a call that had returned. Until that stops, no count is final.
     straggled: u64,
@@ -24,7 +25,7 @@ struct Launch {
     nodes: u64,
     kernels: u64,
     first: Option<LaunchSite>,
-    /// Its thread and times, and the tick at which it was reported.
+    /// The call's thread and times, and the tick at which it was reported.
     call: Option<(Thread, [u64; 2], u64)>,
 }
 

@@ -16,15 +16,16 @@ const HISTORY_BYTES: usize = 16 << 20;
 const MAX_OPEN_BYTES: usize = 32 << 20;
 const BYTES_PER_ENTRY: usize = 128;
 
+/// Tracks the roctx ranges of one process, so that a launch can be given the range that it was made in.
 #[derive(Default)]
 pub struct Markers {
-    /// Only those that their latest marker left in a range.
+    /// The open ranges of each thread that has any.
     threads: FxHashMap<u32, Ranges>,
     /// The thread of each range that was started, by its id. Any thread may stop it.
     starters: FxHashMap<i64, u32>,
     /// The innermost range after each marker, by its number.
     regions: FxHashMap<u32, Arc<str>>,
-    /// Those numbers, oldest first, and how much each takes.
+    /// The keys of `regions`, oldest first, each with the bytes that its entry takes.
     history: VecDeque<(u32, usize)>,
     history_bytes: usize,
     open_bytes: usize,
@@ -38,7 +39,7 @@ struct Ranges {
 
 struct Range {
     is_pushed: bool,
-    /// Its depth, or its id.
+    /// The depth of a pushed range, or the id of a started one.
     key: i64,
     stack_id: StackId,
     text: Arc<str>,

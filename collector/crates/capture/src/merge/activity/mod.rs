@@ -30,6 +30,7 @@ use super::{launch::LaunchSite, nesting::Nesting, output::MergeOutput};
 /// How many of an agent's numbers get their stack ids at once.
 const BLOCK: u32 = 4096;
 
+/// Turns one process's HIP calls, markers, copies, allocations and driver events into rows.
 pub struct Activities {
     process: ProcessId,
     pid: u32,
@@ -43,7 +44,7 @@ pub struct Activities {
     driver: Driver,
 }
 
-/// What [`Activities`] needs of the rest of its process.
+/// Lends [`Activities`] what it needs of the rest of its process.
 pub struct Surroundings<'a> {
     pub nesting: &'a mut Nesting,
     pub gpus: &'a [Gpu],

@@ -8,6 +8,7 @@ use crate::merge::{HOLD_NS, calls::REFRESH_NS, output::MergeOutput};
 
 const MAX_BYTES: usize = 32 << 20;
 
+/// Holds the calls and ranges of one process that have begun and not yet ended.
 #[derive(Default)]
 pub struct Lasting {
     /// Each with the time at which to write it.

@@ -9,7 +9,7 @@ use crate::merge::output::MergeOutput;
 /// Past this many, all get new numbers.
 const MAX_STREAMS: usize = 1 << 16;
 
-/// By handle and, for a thread's own, its id.
+/// Maps a stream's handle to its id. For a per-thread stream, the key also has the thread's id.
 #[derive(Default)]
 pub struct Streams(FxHashMap<(u64, u32), StreamId>);
 
