@@ -162,9 +162,10 @@ impl Jobs {
             !jobs.items().is_empty(),
             jobs.error("there is no job; write one such as `- pmc: [SQ_WAVES]`")
         );
-        jobs.items()
-            .iter()
-            .try_for_each(|job| self.add_job(job, given, jobs.items().len() == 1))
+        for job in jobs.items() {
+            self.add_job(job, given, jobs.items().len() == 1)?;
+        }
+        Ok(())
     }
 
     fn add_job(&mut self, job: &Node, given: &Filter, is_alone: bool) -> Result<()> {
@@ -243,8 +244,10 @@ impl Jobs {
                 "pmc_group_interval" => "; each kernel is replayed for all groups",
                 _ => "",
             };
-            self.remarks
-                .extend((!is_off).then(|| format!("{place}: `{name}` is ignored{instead}.")));
+            if !is_off {
+                self.remarks
+                    .push(format!("{place}: `{name}` is ignored{instead}."));
+            }
         } else if !is_among(COUNTER_KEYS, &name) && !is_among(NEEDLESS_KEYS, &name) {
             let known = [COUNTER_KEYS, FLAG_KEYS, NEEDLESS_KEYS, IGNORED_KEYS, "jobs"];
             let hint = suggestion(&name, known.into_iter().flat_map(|keys| keys.split(' ')));

@@ -105,12 +105,12 @@ impl Verdict {
         if !page.verbose && remarks.len() > MAX_NOTES {
             remarks.splice(MAX_NOTES.., ["--verbose shows more notes.".into()]);
         }
-        remarks.extend((left_out > 0).then(|| {
-            format!(
+        if left_out > 0 {
+            remarks.push(format!(
                 "{} with no finding; --verbose shows all.",
                 counted(left_out, "more process")
-            )
-        }));
+            ));
+        }
         if !self.processes.is_empty() {
             remarks.push(format!(
                 "Watched for {}. Not seen: {}.",
@@ -186,7 +186,9 @@ fn chain(links: &[Link], page: Page) -> Vec<String> {
         } else {
             ("└─ ", "        ")
         };
-        lines.extend((link.depth == 0).then(String::new));
+        if link.depth == 0 {
+            lines.push(String::new());
+        }
         lines.push(format!("{indent}{branch}{}", link.text));
         lines.extend(
             link.details

@@ -24,15 +24,19 @@ macro_rules! ids {
 }
 
 ids! {
-    /// One run of one program. A pid gets a new one at `exec`, and when it is reused.
+    /// Identifies one run of one program. A pid gets a new one at `exec`, and when it is reused.
     ProcessId,
+    /// Identifies a [`Gpu`].
     GpuId,
+    /// Identifies a [`Queue`].
     QueueId,
+    /// Identifies a [`CodeObject`].
     CodeObjectId,
+    /// Identifies a [`Kernel`].
     KernelId,
-    /// Given when the agent reports a launch, so that samples can name it before it ends.
+    /// Identifies a [`Dispatch`]. It is given at the launch, so that samples can name a dispatch before it ends.
     DispatchId,
-    /// Shared by a launch and the dispatch that it caused. Every call has one of its own, and a HIP call shares it
+    /// Ties a launch to the dispatch that it caused. Every call has one of its own, and a HIP call shares it
     /// with all the work that it started.
     StackId
 }
@@ -336,19 +340,18 @@ impl Call {
         name: &'static str,
         start: u64,
     ) -> Self {
-        let (parent, message, is_signal_wait, unfinished, arguments) = Default::default();
         Self {
             stack_id,
-            parent,
+            parent: None,
             thread,
             category,
             name,
-            message,
-            is_signal_wait,
+            message: None,
+            is_signal_wait: false,
             start,
             end: start,
-            unfinished,
-            arguments,
+            unfinished: false,
+            arguments: Vec::new(),
         }
     }
 

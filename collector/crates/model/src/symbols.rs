@@ -108,6 +108,11 @@ impl Symbols {
             kernels: kernels.collect(),
         })
     }
+
+    /// The demangled name of the kernel whose descriptor is at `offset` from the code object's load delta.
+    pub fn name_at(&self, offset: u64) -> Option<Arc<str>> {
+        self.kernels.get(&offset).map(|symbol| kernel_name(symbol))
+    }
 }
 
 fn extent(segment: &ProgramHeader64<LE>) -> Range<u64> {

@@ -113,10 +113,10 @@ impl SampleTables {
     }
 
     pub fn flush(&mut self, tables: Tables) -> Result<()> {
-        Ok(self
-            .samples
-            .iter_mut()
-            .try_for_each(|batch| batch.flush(tables))?)
+        if let Some(batch) = &mut self.samples {
+            batch.flush(tables)?;
+        }
+        Ok(())
     }
 }
 

@@ -108,8 +108,9 @@ fn pairs(set: &TableSet, sql: &str) -> Result<FxHashMap<i64, i64>> {
 
 impl Group {
     fn add(&mut self, sample: &Sample) {
-        self.dispatches
-            .extend((sample.dispatch != 0).then_some(sample.dispatch));
+        if sample.dispatch != 0 {
+            self.dispatches.insert(sample.dispatch);
+        }
         let counts = self.counts.entry(sample.offset).or_insert(Counts {
             code: sample.code,
             ..Counts::default()

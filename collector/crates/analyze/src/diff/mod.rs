@@ -100,13 +100,13 @@ impl Comparison {
             .iter()
             .filter(|it| it.change_percent.is_some() && it.noise_percent.is_none())
             .count() as u64;
-        notes.extend((single > 0).then(|| {
-            format!(
+        if single > 0 {
+            notes.push(format!(
                 "{} ran only once, which shows no noise. Such a one fails only if it had {PERCENT_FOR_ONE_CALL}% of \
                  the time, and grows by a factor of {FACTOR_FOR_ONE_CALL}.",
                 counted(single, "kernel")
-            )
-        }));
+            ));
+        }
         notes.extend(
             kernels
                 .iter()
@@ -250,18 +250,19 @@ fn load(paths: &[PathBuf], notes: &mut Vec<String>) -> Result<(Side, BTreeMap<St
         .map(|path| path.display().to_string())
         .collect::<Vec<_>>()
         .join(" ");
-    let (trace, mut times) = (Trace::open(paths)?, BTreeMap::<String, Histogram>::new());
+    let trace = Trace::open(paths)?;
+    let mut times = BTreeMap::<String, Histogram>::new();
     notes.extend(trace.notes.iter().cloned());
     trace.for_each(|part| {
         let metadata = part.set.metadata;
         let file = part.file.display();
         let lost = metadata.lost.values().copied().fold(0, u64::saturating_add);
-        notes.extend(
-            metadata
-                .incomplete
-                .then(|| format!("{file} is incomplete.")),
-        );
-        notes.extend((lost > 0).then(|| format!("{file} lost {}.", counted(lost, "record"))));
+        if metadata.incomplete {
+            notes.push(format!("{file} is incomplete."));
+        }
+        if lost > 0 {
+            notes.push(format!("{file} lost {}.", counted(lost, "record")));
+        }
         let mut by_id = BTreeMap::<i64, Histogram>::new();
         part.dispatches(Scan::Plain, |dispatch| {
             by_id

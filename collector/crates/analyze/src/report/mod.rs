@@ -103,12 +103,11 @@ impl Summary {
 
     pub fn report(&self) -> model::Report {
         let mut report = self.live.with_unfinished(&self.tally).into_report();
-        report.truncated.extend(
-            self.profile
-                .as_ref()
-                .filter(|profile| profile.lacks_calls)
-                .map(|_| "calls"),
-        );
+        if let Some(profile) = &self.profile
+            && profile.lacks_calls
+        {
+            report.truncated.push("calls");
+        }
         model::Report {
             profile: self.profile.clone(),
             ..report

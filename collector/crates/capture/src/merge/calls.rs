@@ -239,8 +239,9 @@ impl Open {
     }
 
     fn accept_exit(self, nesting: &mut Nesting, output: &mut MergeOutput) {
-        self.interrupted
-            .inspect(|exit| self.write(nesting, exit.time, Some(exit), output));
+        if let Some(exit) = &self.interrupted {
+            self.write(nesting, exit.time, Some(exit), output);
+        }
     }
 
     fn write(
@@ -275,7 +276,9 @@ impl Open {
                 (Category::KfdIoctl, name, fields)
             }
         };
-        arguments.extend((self.retries > 0).then_some(("retries", Value::Unsigned(self.retries))));
+        if self.retries > 0 {
+            arguments.push(("retries", Value::Unsigned(self.retries)));
+        }
         // Only a wait for one signal returns all 64 bits.
         let is_wide = call & IOCTL != 0 || waits_for_one(call);
         let result = exit.map(|exit| {

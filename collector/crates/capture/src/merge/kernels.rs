@@ -41,11 +41,10 @@ struct Read {
 
 impl Kernels {
     pub fn new(process: ProcessId) -> Self {
-        let (from_agent, from_outside) = Default::default();
         Self {
             process,
-            from_agent,
-            from_outside,
+            from_agent: AddressMap::default(),
+            from_outside: AddressMap::default(),
             has_unread_code: false,
             unknown: None,
         }
@@ -78,10 +77,10 @@ impl Kernels {
         if let Some(name) = names.get(&offset) {
             return name.clone();
         }
-        let Some(symbol) = symbols.kernels.get(&offset) else {
+        let Some(name) = symbols.name_at(offset) else {
             return UNKNOWN.into();
         };
-        names.entry(offset).or_insert(kernel_name(symbol)).clone()
+        names.entry(offset).or_insert(name).clone()
     }
 
     pub fn loaded(

@@ -62,7 +62,7 @@ impl Merge {
         } = self;
         match event {
             Event::Started { info, gpus } => {
-                _ = processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output))
+                processes.insert(info.pid, Process::new(info, gpus, *has_ebpf, output));
             }
             Event::Reached(target) => {
                 if let Some(process) = processes.get(&target.pid()) {
@@ -70,29 +70,29 @@ impl Merge {
                 }
             }
             Event::Linked { pid } => {
-                _ = processes
-                    .get_mut(&pid)
-                    .map(|process| process.set_agent(true))
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.set_agent(true);
+                }
             }
             Event::Unlinked { pid } => {
-                _ = processes
-                    .get_mut(&pid)
-                    .map(|process| process.set_agent(false))
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.set_agent(false);
+                }
             }
             Event::Code {
                 pid,
                 load_delta,
                 symbols,
             } => {
-                processes
-                    .entry(pid)
-                    .and_modify(|process| process.kernels.seen_from_outside(load_delta, symbols));
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.kernels.seen_from_outside(load_delta, symbols);
+                }
             }
             Event::Records { source, batch } => {
                 for (pid, kind, bytes) in batch.records() {
-                    processes
-                        .get_mut(&pid)
-                        .and_then(|process| process.record(source, kind, bytes, output));
+                    if let Some(process) = processes.get_mut(&pid) {
+                        process.record(source, kind, bytes, output);
+                    }
                 }
             }
             Event::Ended { pid, time, ending } => {
@@ -101,8 +101,10 @@ impl Merge {
                 }
             }
             Event::Lost { cause, count } => {
-                if let Loss::AgentRingFull { pid } | Loss::AgentRecordBroken { pid } = cause {
-                    processes.entry(pid).and_modify(Process::lost_agent_records);
+                if let Loss::AgentRingFull { pid } | Loss::AgentRecordBroken { pid } = cause
+                    && let Some(process) = processes.get_mut(&pid)
+                {
+                    process.lost_agent_records();
                 }
                 output.lose(cause, count);
             }
@@ -130,9 +132,9 @@ impl Merge {
                 }
             }
             Event::Recovered { pid, cause, time } => {
-                processes
-                    .entry(pid)
-                    .and_modify(|process| process.findings.recovered(cause, time, output));
+                if let Some(process) = processes.get_mut(&pid) {
+                    process.findings.recovered(cause, time, output);
+                }
             }
             Event::Tick(time) => {
                 output.now = time;

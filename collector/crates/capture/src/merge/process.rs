@@ -16,7 +16,7 @@ use super::{
     launch::{Coverage, End},
     output::MergeOutput,
     queue::Queue,
-    replay_threads::Measurers,
+    replay_threads::ReplayThreads,
     samples::Samples,
 };
 use crate::event::Source::{self, Agent, Ebpf};
@@ -30,7 +30,7 @@ pub struct Process {
     pub kernels: Kernels,
     pub findings: Findings,
     calls: Calls,
-    measurers: Measurers,
+    replay_threads: ReplayThreads,
     samples: Samples,
     activities: Activities,
     queues: FxHashMap<u64, Queue>,
@@ -61,7 +61,7 @@ impl Process {
             kernels: Kernels::new(id),
             findings: Findings::default(),
             calls: Calls::new(id),
-            measurers: Measurers::default(),
+            replay_threads: ReplayThreads::default(),
             samples: Samples::new(id, pid),
             activities: Activities::new(id, pid),
             queues: FxHashMap::default(),
@@ -90,19 +90,19 @@ impl Process {
         match (source, kind) {
             (_, Kind::CallEnter) => {
                 let enter: record::CallEnter = body(bytes)?;
-                self.measurers
+                self.replay_threads
                     .is_programs_call(&enter)
                     .then(|| self.calls.enter(enter, output));
             }
             (_, Kind::CallExit) => {
                 let exit = body(bytes)
-                    .filter(|exit: &record::CallExit| !self.measurers.include(exit.tid))?;
+                    .filter(|exit: &record::CallExit| !self.replay_threads.include(exit.tid))?;
                 self.new_queues
                     .extend(NewQueue::of(&exit).map(|queue| (queue.address, queue.gpu_id)));
                 self.calls.exit(exit, output);
             }
             (Ebpf, Kind::Doorbell) => {
-                self.doorbell(&self.measurers.without_passes(body(bytes)?), output)
+                self.doorbell(&self.replay_threads.without_passes(body(bytes)?), output)
             }
             (Agent, Kind::ThreadName) => {
                 let record::ThreadName { tid, name } = body(bytes)?;
@@ -111,7 +111,7 @@ impl Process {
             (Agent, Kind::QueueCreated) => {
                 let record::QueueCreated { queue, slots, gpu } = body(bytes)?;
                 let gpu = self.gpu_at(gpu, output);
-                self.measurers.adopted(queue);
+                self.replay_threads.adopted(queue);
                 self.queues
                     .entry(queue)
                     .or_insert_with(|| Queue::new(self.id, queue, slots))
@@ -319,7 +319,9 @@ fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Merge
         pci_device_id: 0,
     };
     let id = output.gpu(listed.map_or(&unlisted, |gpu| &gpu.info), user);
-    listed.inspect(|gpu| output.counters.describe(id, &gpu.properties));
+    if let Some(gpu) = listed {
+        output.counters.describe(id, &gpu.properties);
+    }
     id
 }
 

@@ -9,14 +9,14 @@ use rustc_hash::FxHashSet;
 
 /// Knows which threads of a process are the agent's replay threads.
 #[derive(Default)]
-pub struct Measurers {
+pub struct ReplayThreads {
     /// A replay thread shows its name in an ioctl, as it makes its queue before any pass.
     tids: FxHashSet<u32>,
     /// The program's own queues, for which the replay threads ring too.
     queues: FxHashSet<u64>,
 }
 
-impl Measurers {
+impl ReplayThreads {
     pub fn adopted(&mut self, queue: u64) {
         self.queues.insert(queue);
     }
@@ -28,11 +28,11 @@ impl Measurers {
     pub fn is_programs_call(&mut self, call: &CallEnter) -> bool {
         let is_programs = unpadded(&call.thread_name) != THREAD_NAME;
         // A thread's id may be reused.
-        _ = if is_programs {
-            self.tids.remove(&call.tid)
+        if is_programs {
+            self.tids.remove(&call.tid);
         } else {
-            self.tids.insert(call.tid)
-        };
+            self.tids.insert(call.tid);
+        }
         is_programs
     }
 

@@ -52,13 +52,12 @@ struct Visit {
 
 impl<T> Default for Runs<T> {
     fn default() -> Self {
-        let (dispatches, slots, unconverted, ended) = Default::default();
         Self {
-            dispatches,
-            slots,
+            dispatches: FxHashMap::default(),
+            slots: FxHashMap::default(),
             visits: 0,
-            unconverted,
-            ended,
+            unconverted: Vec::new(),
+            ended: VecDeque::new(),
             flushes: 0,
         }
     }
@@ -87,11 +86,9 @@ impl<T> Runs<T> {
                 .get(&visit.key)
                 .is_some_and(|dispatch| dispatch.is_adrift)
         };
-        self.ended.extend(
-            slot.back()
-                .filter(is_adrift)
-                .map(|visit| (self.flushes, visit.key)),
-        );
+        if let Some(visit) = slot.back().filter(is_adrift) {
+            self.ended.push_back((self.flushes, visit.key));
+        }
         slot.push_back(Visit {
             key,
             pass,
@@ -212,7 +209,8 @@ mod tests {
     const MS: u64 = 1_000_000;
 
     fn publish(runs: &mut Runs<u64>, index: u64, ms: u64, pass: Option<u32>) {
-        let (pass, is_replayed) = (pass.unwrap_or(0), pass.is_some().into());
+        let is_replayed = pass.is_some().into();
+        let pass = pass.unwrap_or(0);
         runs.published(
             &Published {
                 time: ms * MS,

@@ -55,15 +55,14 @@ enum Held {
 
 impl Samples {
     pub fn new(process: ProcessId, pid: u32) -> Self {
-        let (code, image, gpus, held) = Default::default();
         Self {
             process,
             pid,
-            code,
-            image,
+            code: AddressMap::default(),
+            image: Vec::new(),
             image_bytes: 0,
-            gpus,
-            held,
+            gpus: FxHashMap::default(),
+            held: VecDeque::new(),
             invalid: 0,
         }
     }

@@ -123,8 +123,8 @@ impl Trace {
         let sql = "SELECT hostname, machine_id, (SELECT min(start) FROM rocpd_info_process{set} WHERE start > 0)
             FROM rocpd_info_node{set} LIMIT 1";
         set.for_each(sql, |row| {
-            (node.host, node.machine_id) =
-                (Some(text(row, 0)?.into_owned()), text(row, 1)?.into_owned());
+            node.host = Some(text(row, 0)?.into_owned());
+            node.machine_id = text(row, 1)?.into_owned();
             node.start = node
                 .start
                 .or(row.get::<_, i64>(2).ok().map(i64::cast_unsigned));

@@ -38,15 +38,18 @@ pub fn write(trace: &Trace, folder: &Path) -> Result<()> {
             write_sample(&mut sheets, &sample, &listings)
         })
     })?;
-    sheets.into_iter().try_for_each(Sheet::finish)?;
+    for sheet in sheets {
+        sheet.finish()?;
+    }
     let kernels = Annotation::load(trace)?.kernels;
     let folder = folder.join(FOLDER);
     if !kernels.is_empty() {
         fs::create_dir(&folder)?;
     }
-    (1..)
-        .zip(&kernels)
-        .try_for_each(|(rank, kernel)| write_kernel(&folder, rank, kernel))
+    for (rank, kernel) in (1..).zip(&kernels) {
+        write_kernel(&folder, rank, kernel)?;
+    }
+    Ok(())
 }
 
 fn write_sample(

@@ -21,11 +21,9 @@ pub fn write(page: &mut String, Annotation { kernels, .. }: &Annotation) -> Resu
         return Ok(());
     }
     section(page, "PC samples", true, |page| {
-        kernels
-            .iter()
-            .take(MAX_KERNELS)
-            .enumerate()
-            .try_for_each(|(place, it)| kernel(page, it, place == 0))?;
+        for (place, it) in kernels.iter().take(MAX_KERNELS).enumerate() {
+            kernel(page, it, place == 0)?;
+        }
         match kernels.len().saturating_sub(MAX_KERNELS) as u64 {
             0 => Ok(()),
             more => note(
@@ -91,10 +89,9 @@ fn kernel(page: &mut String, kernel: &Kernel, is_open: bool) -> Result {
             "Only the most sampled parts are shown; the CSV export has every instruction.",
         )?;
     }
-    kernel
-        .notes()
-        .iter()
-        .try_for_each(|text| note(page, text))?;
+    for text in &kernel.notes() {
+        note(page, text)?;
+    }
     writeln!(page, "</details>")
 }
 

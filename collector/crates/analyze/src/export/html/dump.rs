@@ -75,10 +75,9 @@ pub fn write(page: &mut String, verdict: &Verdict) -> Result {
             ],
             rows,
         )?;
-        verdict
-            .notes
-            .iter()
-            .try_for_each(|text| note(page, &format!("{text}.")))?;
+        for text in &verdict.notes {
+            note(page, &format!("{text}."))?;
+        }
         let not_seen = (!verdict.not_seen.is_empty())
             .then(|| format!(" Not seen: {}.", verdict.not_seen.join(", ")));
         note(

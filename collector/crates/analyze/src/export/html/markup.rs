@@ -134,7 +134,8 @@ pub fn open_finding(page: &mut String, summary: &str, tags: &[String]) -> fmt::R
         r#"<section class="wide finding"><h2>{}</h2><p class="tags">"#,
         Text(summary)
     )?;
-    tags.iter()
-        .try_for_each(|tag| write!(page, "<span>{}</span> ", Text(tag)))?;
+    for tag in tags {
+        write!(page, "<span>{}</span> ", Text(tag))?;
+    }
     writeln!(page, "</p>")
 }

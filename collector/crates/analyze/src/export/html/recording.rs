@@ -22,11 +22,9 @@ const HALF_WIDTH: usize = 56;
 pub fn summary(page: &mut String, report: &Report) -> Result {
     let empty = Profile::default();
     let profile = report.profile.as_ref().unwrap_or(&empty);
-    report
-        .findings
-        .iter()
-        .take(MAX_FINDINGS)
-        .try_for_each(|it| finding(page, it))?;
+    for it in report.findings.iter().take(MAX_FINDINGS) {
+        finding(page, it)?;
+    }
     figures(page, report, profile)?;
     if !profile.overview.is_empty() {
         section(page, "Timeline", true, |page| {
@@ -50,10 +48,9 @@ fn finding(page: &mut String, finding: &Finding) -> Result {
     ];
     open_finding(page, &diagnosis.summary, &tags)?;
     page.push_str(r#"<pre class="pan">"#);
-    diagnosis
-        .chain
-        .iter()
-        .try_for_each(|line| writeln!(page, "{}", Text(line)))?;
+    for line in &diagnosis.chain {
+        writeln!(page, "{}", Text(line))?;
+    }
     writeln!(page, "</pre></section>")
 }
 
@@ -152,7 +149,10 @@ pub fn tables(page: &mut String, report: &Report) -> Result {
             let is_wide = group[0].header.is_empty()
                 || group[0].rows.iter().any(|row| length(row) > HALF_WIDTH);
             section(page, group[0].title, is_wide, |page| {
-                group.iter().try_for_each(|it| block(page, it))
+                for it in group {
+                    block(page, it)?;
+                }
+                Ok(())
             })?;
         }
     }
@@ -161,11 +161,10 @@ pub fn tables(page: &mut String, report: &Report) -> Result {
 
 fn block(page: &mut String, block: &Block) -> Result {
     let Some(name) = block.header.len().checked_sub(1) else {
-        return block
-            .rows
-            .iter()
-            .take(MAX_NOTES)
-            .try_for_each(|row| note(page, &row[0]));
+        for row in block.rows.iter().take(MAX_NOTES) {
+            note(page, &row[0])?;
+        }
+        return Ok(());
     };
     let mut columns: Vec<_> = (0..name)
         .filter(|&column| block.rows.iter().any(|row| !row[column].is_empty()))

@@ -165,9 +165,9 @@ impl<W: Write> Tracks<'_, W> {
                 .map(|(name, value)| Detail::integer(name, value)),
         );
         let region = &self.part.catalog.strings[dispatch.region];
-        details.extend(
-            (!region.is_empty()).then(|| Detail::text("range", fit(region, MAX_RANGE_WIDTH))),
-        );
+        if !region.is_empty() {
+            details.push(Detail::text("range", fit(region, MAX_RANGE_WIDTH)));
+        }
         let name = &self.part.catalog.kernels[dispatch.kernel].name;
         let event = Event {
             name,
@@ -231,11 +231,9 @@ impl<W: Write> Tracks<'_, W> {
             Detail::integer("bytes", allocation.bytes.cast_signed()),
             Detail::text("address", format!("{:#x}", allocation.address)),
         ];
-        details.extend(
-            allocation
-                .agent
-                .map(|agent| Detail::text("on", self.part.catalog.agents[agent].label())),
-        );
+        if let Some(agent) = allocation.agent {
+            details.push(Detail::text("on", self.part.catalog.agents[agent].label()));
+        }
         let event = Event {
             name: &allocation.label(),
             category: "MEMORY_ALLOCATION",

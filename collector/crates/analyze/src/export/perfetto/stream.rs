@@ -136,11 +136,12 @@ impl<W: Write> Stream<W> {
     }
 
     pub fn close(&mut self, track: Track) -> Result<()> {
-        (track.lanes.into_iter()).try_for_each(|(uuid, open)| {
-            open.into_iter()
-                .rev()
-                .try_for_each(|end| self.end(uuid, end))
-        })
+        for (uuid, open) in track.lanes {
+            for end in open.into_iter().rev() {
+                self.end(uuid, end)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn instant(&mut self, track: u64, time: u64, event: Event) -> Result<()> {

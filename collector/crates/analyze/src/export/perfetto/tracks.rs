@@ -80,9 +80,10 @@ impl<'a, W: Write> Tracks<'a, W> {
     }
 
     pub fn close(self) -> Result<()> {
-        self.tracks
-            .into_values()
-            .try_for_each(|track| self.stream.close(track))
+        for track in self.tracks.into_values() {
+            self.stream.close(track)?;
+        }
+        Ok(())
     }
 
     fn describe(&mut self, process: i64, place: &TrackKey) -> Result<TrackDescriptor> {

@@ -6,7 +6,7 @@ use gpu_trace_process::outside::topology::Gpu;
 use rustc_hash::FxHashMap;
 use zerocopy::try_transmute;
 
-use super::open_calls::Lasting;
+use super::open_calls::OpenCalls;
 use crate::merge::output::MergeOutput;
 
 macro_rules! names {
@@ -43,7 +43,7 @@ impl Driver {
         }: &DriverEvent,
         thread: Thread,
         gpus: &[Gpu],
-        lasting: &mut Lasting,
+        open_calls: &mut OpenCalls,
         output: &mut MergeOutput,
     ) -> Option<()> {
         let trigger = |names: &[&'static str]| names[usize::from(detail).min(names.len() - 1)];
@@ -70,13 +70,14 @@ impl Driver {
                 .0
                 .remove(&key)?
                 .into_iter()
-                .filter_map(|begun| lasting.take(begun))
+                .filter_map(|begun| open_calls.take(begun))
             {
                 let resolved = FAULTS.iter().find(|names| names[0] == call.name);
                 call.name = resolved.map_or(call.name, |names| names[if is(b'M') { 1 } else { 2 }]);
-                call.arguments.extend(
-                    (event.error != 0).then_some(("result", Value::Signed(event.error.into()))),
-                );
+                if event.error != 0 {
+                    call.arguments
+                        .push(("result", Value::Signed(event.error.into())));
+                }
                 output.push(Row::Call(Call { end: time, ..call }));
             }
             return Some(());
@@ -88,7 +89,7 @@ impl Driver {
         };
         if matches!(category, Category::RestorePutOff | Category::Unmap) {
             output.push(Row::Call(call));
-        } else if lasting.begin(call, output) {
+        } else if open_calls.begin(call, output) {
             self.0.entry(key).or_default().push(stack_id);
         }
         Some(())

@@ -7,12 +7,12 @@ use gpu_trace_model::row::{Call, Category, Row, StackId, Thread};
 use rustc_hash::FxHashMap;
 use zerocopy::try_transmute;
 
-use super::open_calls::Lasting;
+use super::open_calls::OpenCalls;
 use crate::merge::output::MergeOutput;
 
 /// How much is remembered of ranges that threads have left. A launch may be reported long after its call.
 const HISTORY_BYTES: usize = 16 << 20;
-/// Above what [`Lasting`] admits. Only forged numbers, which replace each other there, reach it.
+/// Above what [`OpenCalls`] admits. Only forged numbers, which replace each other there, reach it.
 const MAX_OPEN_BYTES: usize = 32 << 20;
 const BYTES_PER_ENTRY: usize = 128;
 
@@ -58,13 +58,11 @@ impl Markers {
         text: &[u8],
         stack_id: StackId,
         thread: Thread,
-        lasting: &mut Lasting,
+        open_calls: &mut OpenCalls,
         output: &mut MergeOutput,
     ) -> Option<()> {
-        let (marking, text): (Marking, Arc<str>) = (
-            try_transmute!(marking).ok()?,
-            String::from_utf8_lossy(text).into(),
-        );
+        let marking: Marking = try_transmute!(marking).ok()?;
+        let text: Arc<str> = String::from_utf8_lossy(text).into();
         let is_pushed = matches!(marking, Marking::Push | Marking::Pop);
         let ended = match marking {
             Marking::Mark => Vec::new(),
@@ -85,7 +83,7 @@ impl Markers {
             .sum::<usize>();
         for call in ended
             .into_iter()
-            .filter_map(|range| lasting.take(range.stack_id))
+            .filter_map(|range| open_calls.take(range.stack_id))
         {
             output.push(Row::Call(Call { end: time, ..call }));
         }
@@ -104,7 +102,7 @@ impl Markers {
             }
             Marking::Pop | Marking::Stop => {}
             Marking::Push | Marking::Start => {
-                if lasting.begin(
+                if open_calls.begin(
                     call(if is_pushed {
                         "roctxThreadRangeA"
                     } else {
@@ -114,7 +112,9 @@ impl Markers {
                 ) && self.open_bytes < MAX_OPEN_BYTES
                 {
                     self.open_bytes += BYTES_PER_ENTRY + text.len();
-                    self.starters.extend((!is_pushed).then_some((key, tid)));
+                    if !is_pushed {
+                        self.starters.insert(key, tid);
+                    }
                     let ranges = self.threads.entry(tid).or_insert(Ranges {
                         latest: number,
                         open: Vec::new(),

@@ -22,7 +22,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, try_transmute};
 
 use self::{
-    copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::Lasting,
+    copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::OpenCalls,
     streams::Streams,
 };
 use super::{launch::LaunchSite, nesting::Nesting, output::MergeOutput};
@@ -36,7 +36,7 @@ pub struct Activities {
     pid: u32,
     /// The first stack id of each block. So a call's id is the same to all that name it, in whatever order they come.
     blocks: FxHashMap<u32, u64>,
-    lasting: Lasting,
+    open_calls: OpenCalls,
     markers: Markers,
     streams: Streams,
     graphs: Graphs,
@@ -67,17 +67,16 @@ impl Surroundings<'_> {
 
 impl Activities {
     pub fn new(process: ProcessId, pid: u32) -> Self {
-        let (blocks, lasting, markers, streams, graphs, copies, driver) = Default::default();
         Self {
             process,
             pid,
-            blocks,
-            lasting,
-            markers,
-            streams,
-            graphs,
-            copies,
-            driver,
+            blocks: FxHashMap::default(),
+            open_calls: OpenCalls::default(),
+            markers: Markers::default(),
+            streams: Streams::default(),
+            graphs: Graphs::default(),
+            copies: Copies::default(),
+            driver: Driver::default(),
         }
     }
 
@@ -99,8 +98,14 @@ impl Activities {
                 let (marker, text) = Marker::read_from_prefix(bytes).ok()?;
                 let stack_id = self.stack_id(marker.number, output);
                 let thread = self.thread(marker.tid);
-                self.markers
-                    .add(&marker, text, stack_id, thread, &mut self.lasting, output)
+                self.markers.add(
+                    &marker,
+                    text,
+                    stack_id,
+                    thread,
+                    &mut self.open_calls,
+                    output,
+                )
             }
             Kind::NotHooked => {
                 let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
@@ -127,7 +132,7 @@ impl Activities {
                 let event = FromBytes::read_from_bytes(bytes).ok()?;
                 let thread = self.thread(self.pid);
                 self.driver
-                    .add(&event, thread, around.gpus, &mut self.lasting, output)
+                    .add(&event, thread, around.gpus, &mut self.open_calls, output)
             }
             _ => None,
         }
@@ -183,11 +188,13 @@ impl Activities {
                 Value::Stream(cause.stream, self.streams.id(cause.stream, thread, output)),
             ));
         }
-        call.arguments
-            .extend((result != 0).then_some(("result", Value::Signed(result.into()))));
+        if result != 0 {
+            call.arguments
+                .push(("result", Value::Signed(result.into())));
+        }
         nesting.hip_call(&call, (end != 0).then_some(end));
         if end == 0 {
-            self.lasting.begin(call, output);
+            self.open_calls.begin(call, output);
             return Some(());
         }
         call.end = end;
@@ -198,7 +205,7 @@ impl Activities {
         } else if result == 0 && function.name == "hipStreamDestroy" {
             self.streams.destroyed(cause.stream);
         }
-        self.lasting.take(stack_id);
+        self.open_calls.take(stack_id);
         output.push(Row::Call(call));
         Some(())
     }
@@ -295,12 +302,12 @@ impl Activities {
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
-        self.lasting.tick(output);
+        self.open_calls.tick(output);
         self.graphs.tick(output);
     }
 
     pub fn end(self, time: u64, output: &mut MergeOutput) {
-        self.lasting.end(time, output);
+        self.open_calls.end(time, output);
         self.graphs.end(output);
         self.copies.sum_up(self.pid, output);
     }

@@ -10,7 +10,7 @@ const MAX_BYTES: usize = 32 << 20;
 
 /// Holds the calls and ranges of one process that have begun and not yet ended.
 #[derive(Default)]
-pub struct Lasting {
+pub struct OpenCalls {
     /// Each with the time at which to write it.
     open: BTreeMap<StackId, (Call, u64)>,
     bytes: usize,
@@ -20,7 +20,7 @@ fn bytes(call: &Call) -> usize {
     4 * size_of::<Call>() + call.message.as_deref().map_or(0, str::len)
 }
 
-impl Lasting {
+impl OpenCalls {
     /// Returns false, and counts it as lost, if there is no room.
     pub fn begin(&mut self, call: Call, output: &mut MergeOutput) -> bool {
         self.take(call.stack_id);
