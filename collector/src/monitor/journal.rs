@@ -9,7 +9,7 @@ use gpu_trace_capture::event::Event;
 use gpu_trace_common::record::{CallExit, Doorbell, IOCTL, Kind};
 use gpu_trace_model::{
     row::{Ending, Value},
-    symbols::{Symbols, kernel_name},
+    symbols::Symbols,
 };
 use gpu_trace_process::{
     inspect::{ExitInfo, LAST_LAUNCHES, launch_text},
@@ -111,7 +111,7 @@ impl Page {
     fn kernel(&self, launch: &Doorbell) -> Option<Arc<str>> {
         let address = launch.packet.dispatch()?.kernel_object;
         let (start, symbols) = self.code.range(..=address).next_back()?;
-        Some(kernel_name(symbols.kernels.get(&(address - start))?))
+        symbols.name_at(address - start)
     }
 }
 

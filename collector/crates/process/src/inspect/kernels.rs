@@ -3,10 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_trace_common::hsa::KernelDescriptor;
-use gpu_trace_model::{
-    evidence::{COARSE_STEP, Kernel, Queue},
-    symbols::kernel_name,
-};
+use gpu_trace_model::evidence::{COARSE_STEP, Kernel, Queue};
 
 use crate::outside::{Memory, ProcessHandle, Runtime};
 
@@ -34,7 +31,7 @@ pub fn describe(
             .entry(start)
             .or_insert_with(|| target.symbols(code).ok())
             .as_ref()?;
-        Some(kernel_name(symbols.kernels.get(&(address - start))?).to_string())
+        Some(symbols.name_at(address - start)?.to_string())
     };
     let launched = |distance: u64| {
         let near = queues.iter().flat_map(|queue| {
