@@ -7,18 +7,32 @@ import sys
 import time
 
 READER = """
-import os, signal, sys
+import os, signal, sys, time
 signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
 if "own-group" in sys.argv:
     os.setpgid(0, 0)
 print("reading")
 while (line := input()) != "end":
     print(line.upper())
+    while line == "page" and not os.path.exists("paged"):
+        time.sleep(0.01)
 sys.exit(7)
 """
 
-with open("reader.py", "w") as file:
-    file.write(READER)
+# Like a pager, it reads keys from the terminal, here when its input asks for that.
+PAGER = """
+import sys
+for line in sys.stdin:
+    print(line, end="", flush=True)
+    if line == "PAGE\\n":
+        print("pager got", open("/dev/tty").readline(), end="", flush=True)
+        open("paged", "w").close()
+print("pager got", open("/dev/tty").readline(), end="", flush=True)
+"""
+
+for name, program in [("reader.py", READER), ("pager.py", PAGER)]:
+    with open(name, "w") as file:
+        file.write(program)
 shell, terminal = pty.fork()
 if shell == 0:
     os.execvpe("bash", ["bash", "--norc", "--noediting", "-i"], os.environ | {"PS1": "prompt>", "HISTFILE": ""})
@@ -46,8 +60,9 @@ def await_job_in_foreground():
 
 
 expect("prompt>")
+words = shlex.join(sys.argv[1:])
 for mode in ["same-group", "own-group"]:
-    press(f"{shlex.join(sys.argv[1:])} python3 reader.py {mode}\n")
+    press(f"{words} python3 reader.py {mode}\n")
     expect("reading")
     press("one\n")
     expect("ONE")
@@ -62,3 +77,27 @@ for mode in ["same-group", "own-group"]:
     assert "TWO" in expect("prompt>")
     press("echo status $?\n")
     assert expect("prompt>").split()[-1] == "7"
+
+# `timeout` makes a group of its own, and is not stopped when its child is.
+press(f"{words} timeout 60 head -1 >line; tr a-z A-Z <line\n")
+press("three\n")
+expect("THREE")
+expect("prompt>")
+
+press(f"{words} timeout 60 python3 -u reader.py | python3 pager.py\n")
+expect("reading")
+press("page\n")
+expect("PAGE")
+press("key\n")
+expect("pager got key")
+press("four\n")
+expect("FOUR")
+press("\x1a")
+expect("Stopped")
+expect("prompt>")
+press("fg\n")
+await_job_in_foreground()
+press("five\nend\nquit\n")
+expect("FIVE")
+expect("pager got quit")
+expect("prompt>")

@@ -5,8 +5,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// How long a sender that goes through a job's processes one by one may take from gpu-trace to the witness.
-const GRACE: Duration = Duration::from_millis(200);
+use nix::unistd::Pid;
+
+/// How long a sender that goes through a job's processes one by one may take from gpu-trace to the witness. It is short,
+/// as a later signal to the group, even SIGKILL, overtakes one that is held.
+const GRACE: Duration = Duration::from_millis(50);
+/// The same for a sender that still runs or waits for a CPU, or that has come to the witness first.
+const LONG_GRACE: Duration = Duration::from_millis(200);
+/// How often to look whether a sender has come to rest.
+const SENDER_POLL_PERIOD: Duration = Duration::from_millis(5);
 /// The kernel merges a standard signal with one that is pending. `timeout` relies on that: it signals its child, and
 /// then its whole group.
 const MERGE_WINDOW: Duration = Duration::from_millis(20);
@@ -22,7 +29,8 @@ pub struct Received {
     pub value: Option<u64>,
     /// Such as Ctrl-C, which a terminal sends to the whole process group.
     pub is_from_terminal: bool,
-    pub is_from_command: bool,
+    /// 0 for the kernel, or a process outside our pid namespace.
+    pub sender: Pid,
 }
 
 #[derive(Debug)]
@@ -52,7 +60,7 @@ impl Backlog {
         } else if STOP_SIGNALS.contains(&signal.number) {
             self.held.retain(|held| held.signal.number != libc::SIGCONT);
         }
-        self.sightings.retain(|&(_, time)| now < time + GRACE);
+        self.sightings.retain(|&(_, time)| now < time + LONG_GRACE);
         if let Some(position) = self
             .sightings
             .iter()
@@ -108,6 +116,18 @@ impl Backlog {
         }
     }
 
+    /// On a loaded host, a sender can lose its CPU between two processes for longer than the grace.
+    pub fn wait_for_busy_senders(&mut self, now: Instant, is_busy: impl Fn(Pid) -> bool) {
+        for held in &mut self.held {
+            let may_wait = !held.is_early && now < held.arrival + LONG_GRACE;
+            if held.due <= now && may_wait && is_busy(held.signal.sender) {
+                held.due = now + SENDER_POLL_PERIOD;
+                // Those behind it wait anyway.
+                return;
+            }
+        }
+    }
+
     pub fn next_due(&self) -> Option<Instant> {
         self.held.front().map(|held| held.due)
     }
@@ -148,7 +168,7 @@ mod tests {
                 number,
                 value: None,
                 is_from_terminal: number == SIGINT,
-                is_from_command: false,
+                sender: Pid::from_raw(1),
             };
             self.backlog.receive(signal, self.at(time));
         }
@@ -171,8 +191,20 @@ mod tests {
         rig.receive(SIGTERM, 0);
         rig.receive(SIGUSR1, 1);
         rig.receive(SIGTERM, 2);
-        assert!(rig.due(199).is_empty());
-        assert_eq!(rig.due(202), [SIGTERM, SIGUSR1, SIGTERM]);
+        assert!(rig.due(49).is_empty());
+        assert_eq!(rig.due(52), [SIGTERM, SIGUSR1, SIGTERM]);
+    }
+
+    #[test]
+    fn a_busy_sender_is_waited_for_but_not_for_ever() {
+        for (is_busy, time, is_passed_on) in
+            [(false, 50, true), (true, 190, false), (true, 200, true)]
+        {
+            let mut rig = Rig::new();
+            rig.receive(SIGTERM, 0);
+            rig.backlog.wait_for_busy_senders(rig.at(time), |_| is_busy);
+            assert_eq!(rig.due(time) == [SIGTERM], is_passed_on, "{time}");
+        }
     }
 
     #[test]

@@ -9,12 +9,12 @@
 
 mod backlog;
 mod system;
+mod terminal;
 pub mod witness;
 
 use std::{
     ffi::OsString,
-    fs::File,
-    io::{self, IsTerminal, Read, Write},
+    io::{self, Read, Write},
     os::{fd::AsFd, unix::net::UnixStream},
     thread,
     time::{Duration, Instant},
@@ -27,13 +27,14 @@ use nix::{
         signal::{SigSet, Signal, raise},
         signalfd::{SfdFlags, SignalFd, siginfo},
     },
-    unistd::{Pid, getpgid, getpgrp, getpid, tcgetpgrp, tcsetpgrp},
+    unistd::{Pid, getpgid, getpgrp, getpid, setpgid},
 };
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 
 use self::{
     backlog::{Backlog, Received, STOP_SIGNALS},
     system::Change,
+    terminal::{ACCESS_SIGNALS, Terminal},
     witness::{Group, Witness},
 };
 use crate::{inherited, signals};
@@ -79,8 +80,7 @@ pub fn start(words: &[OsString], is_sampling: bool) -> Result<(Gate, EndRequests
         backlog: Backlog::default(),
         witness: None,
         outside_witness: None,
-        terminal: File::open("/dev/tty").ok(),
-        is_interactive: io::stdin().is_terminal() && io::stdout().is_terminal(),
+        terminal: Terminal::open(),
         command: None,
         has_left_group: false,
         is_asked_to_stop: false,
@@ -100,11 +100,9 @@ struct Relay {
     witness: Option<Witness>,
     /// Once the command has left our group, only one outside it gets what the command gets.
     outside_witness: Option<Witness>,
-    terminal: Option<File>,
-    /// Whether the command has the terminal to itself, and is no part of a pipeline.
-    is_interactive: bool,
+    terminal: Option<Terminal>,
     command: Option<Pid>,
-    /// Whether the command has made a group of its own while we lead ours. In our place it would have stayed.
+    /// Whether the command is in another group than ours, which we then lead.
     has_left_group: bool,
     /// Whether a stop signal has come since the last SIGCONT.
     is_asked_to_stop: bool,
@@ -117,6 +115,9 @@ impl Relay {
     fn run(mut self, gate: UnixStream) {
         if let Ok(command) = self.await_command(gate) {
             self.follow(command);
+        }
+        if let Some(terminal) = self.terminal.take() {
+            terminal.take_back();
         }
         // Before the channel closes and gpu-trace exits, so that nobody else has to reap them.
         self.witness = None;
@@ -162,6 +163,9 @@ impl Relay {
             }
             self.follow_group(command);
             let now = Instant::now();
+            // Before the reports, so that they have all that a sender who has come to rest has sent.
+            self.backlog
+                .wait_for_busy_senders(now, |sender| system::state(sender) == Some('R'));
             if has_news || self.backlog.next_due().is_some() {
                 self.compare_with_witnesses();
             }
@@ -222,6 +226,13 @@ impl Relay {
         let now = Instant::now();
         while let Ok(Some(info)) = self.signals.read_signal() {
             let number = info.ssi_signo.cast_signed();
+            // The rest of a pipeline wants the terminal, and in our place the command would not have been in its way.
+            if info.ssi_code == libc::SI_KERNEL
+                && ACCESS_SIGNALS.contains(&number)
+                && self.terminal.as_ref().is_some_and(Terminal::take_back)
+            {
+                continue;
+            }
             if number == libc::SIGCONT {
                 self.is_asked_to_stop = false;
             } else if STOP_SIGNALS.contains(&number) {
@@ -236,15 +247,12 @@ impl Relay {
             let value = (info.ssi_code == libc::SI_QUEUE).then_some(info.ssi_ptr);
             let is_from_terminal =
                 info.ssi_code == libc::SI_KERNEL && TERMINAL_SIGNALS.contains(&number);
-            let is_from_command = self
-                .command
-                .is_some_and(|pid| pid.as_raw() == info.ssi_pid.cast_signed());
             self.backlog.receive(
                 Received {
                     number,
                     value,
                     is_from_terminal,
-                    is_from_command,
+                    sender: Pid::from_raw(info.ssi_pid.cast_signed()),
                 },
                 now,
             );
@@ -252,13 +260,15 @@ impl Relay {
         now
     }
 
-    /// Some are about gpu-trace itself: its children, its limits, and the witness that wakes it.
+    /// Some are about gpu-trace itself: its children, its limits, its own signals, and the witness that wakes it.
     fn is_for_command(&self, info: &siginfo) -> bool {
         let sender = Pid::from_raw(info.ssi_pid.cast_signed());
         let is_from_kernel = info.ssi_code > 0;
         match info.ssi_signo.cast_signed() {
             libc::SIGCHLD | libc::SIGXCPU => !is_from_kernel,
-            libc::SIGPIPE | libc::SIGXFSZ => sender != getpid(),
+            libc::SIGPIPE | libc::SIGXFSZ | libc::SIGCONT | libc::SIGTSTP if sender == getpid() => {
+                false
+            }
             _ => self.witnesses().all(|witness| witness.pid() != sender),
         }
     }
@@ -266,11 +276,11 @@ impl Relay {
     fn pass_on(&mut self, command: Pid, now: Instant) {
         while let Some(held) = self.backlog.take_due(now) {
             let signal = held.signal;
-            if signal.is_from_command {
+            if signal.sender == command {
                 // It was meant for its parent, or for a group that it is in.
                 continue;
             }
-            if held.is_for_group {
+            if held.is_for_group && getpgid(Some(command)) == Ok(command) {
                 system::send_to_group(command, signal.number);
             } else {
                 system::send(command, signal.number, signal.value);
@@ -278,29 +288,24 @@ impl Relay {
         }
     }
 
-    /// Programs such as `timeout` make a group of their own. As the leader of ours they would have kept its signals and
-    /// its terminal, so they get both.
+    /// Programs such as `timeout` make a group of their own. In our place they would lead the group that has our pid,
+    /// so they get its signals and its terminal.
     fn follow_group(&mut self, command: Pid) {
-        if !self.has_left_group && getpgrp() == getpid() && getpgid(Some(command)) == Ok(command) {
+        if !self.has_left_group && getpgid(Some(command)).is_ok_and(|group| group != getpgrp()) {
             self.has_left_group = true;
+            // We leave another's group too. The kernel merges a signal to that group, which is not for the command any
+            // more, with one to our pid, which is.
+            if getpgrp() != getpid() && setpgid(getpid(), getpid()).is_ok() {
+                self.witness = self.start_witness(Group::Ours);
+            }
             self.outside_witness = self.start_witness(Group::ItsOwn);
         }
         if self.has_left_group
-            && self.is_interactive
-            && self
-                .foreground_terminal()
-                .is_some_and(|terminal| tcsetpgrp(terminal, command).is_ok())
+            && let Some(terminal) = &mut self.terminal
+            && terminal.offer(command, &self.words)
         {
-            // It may have been stopped for using the terminal meanwhile.
-            system::send_to_group(command, libc::SIGCONT);
             self.stop = None;
         }
-    }
-
-    fn foreground_terminal(&self) -> Option<&File> {
-        self.terminal
-            .as_ref()
-            .filter(|terminal| tcgetpgrp(terminal) == Ok(getpgrp()))
     }
 
     /// A shell learns that its job has stopped only if we stop too. For a SIGSTOP that no shell waits for, the recording
@@ -309,7 +314,7 @@ impl Relay {
         let is_awaited = |signal| {
             signal != Signal::SIGSTOP
                 || self.is_asked_to_stop
-                || self.foreground_terminal().is_some()
+                || self.terminal.as_ref().is_some_and(Terminal::is_ours)
         };
         let Some(signal) = self.stop.filter(|&signal| is_awaited(signal)) else {
             return;
@@ -320,7 +325,17 @@ impl Relay {
             let _ = witness.wake_us_with(command);
         }
         let only = SigSet::from(signal);
-        let _ = raise(signal);
+        if signal == Signal::SIGTSTP
+            && self
+                .terminal
+                .as_ref()
+                .is_some_and(Terminal::is_lent_by_pipeline)
+        {
+            // Ctrl-Z has missed the rest of the pipeline, which the shell waits for too.
+            system::send_to_group(getpgrp(), libc::SIGTSTP);
+        } else {
+            let _ = raise(signal);
+        }
         let _ = only.thread_unblock();
         let _ = only.thread_block();
         self.compare_with_witnesses();

@@ -1,8 +1,9 @@
-//! The system calls of the relay that `nix` offers only for standard signals, and not for real-time ones.
+//! The system calls of the relay that `nix` offers only for standard signals, and the states of processes.
 
 use std::{mem, ptr};
 
 use nix::{sys::signal::Signal, unistd::Pid};
+use procfs::process::Process;
 
 pub enum Change {
     Stopped(Signal),
@@ -45,6 +46,11 @@ fn wait(child: Pid, flags: i32) -> Option<(i32, i32)> {
         );
         (result == 0).then(|| (info.si_code, info.si_status()))
     }
+}
+
+/// The letter that `ps` shows.
+pub fn state(process: Pid) -> Option<char> {
+    Some(Process::new(process.as_raw()).ok()?.stat().ok()?.state)
 }
 
 pub fn send(process: Pid, number: i32, value: Option<u64>) {

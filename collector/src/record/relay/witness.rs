@@ -26,7 +26,6 @@ use nix::{
     },
     unistd::{Pid, getppid},
 };
-use procfs::process::Process;
 
 use super::{
     POLL_PERIOD,
@@ -54,6 +53,7 @@ pub struct Witness {
 pub enum Group {
     Ours,
     ItsOwn,
+    Other(Pid),
 }
 
 impl Witness {
@@ -74,9 +74,11 @@ impl Witness {
         command
             .env_clear()
             .envs(env::var_os("LD_LIBRARY_PATH").map(|list| ("LD_LIBRARY_PATH", list)));
-        if let Group::ItsOwn = group {
-            command.process_group(0);
-        }
+        match group {
+            Group::Ours => &mut command,
+            Group::ItsOwn => command.process_group(0),
+            Group::Other(group) => command.process_group(group.as_raw()),
+        };
         Ok(Self {
             process: command.spawn()?,
             socket,
@@ -169,17 +171,13 @@ pub fn run() -> Result<ExitCode> {
                 stopped_command = None;
                 socket.write_all(&[END_OF_REPORT])?;
             }
-            Some(pid) => stopped_command = Some(pid),
-            None if stopped_command.is_some_and(|pid| !is_stopped(pid)) => {
+            Some(pid) => stopped_command = Some(Pid::from_raw(pid)),
+            None if stopped_command
+                .is_some_and(|pid| !matches!(system::state(pid), Some('T' | 't'))) =>
+            {
                 kill(parent, Signal::SIGCONT)?
             }
             None => {}
         }
     }
-}
-
-fn is_stopped(pid: i32) -> bool {
-    Process::new(pid)
-        .and_then(|process| process.stat())
-        .is_ok_and(|stat| matches!(stat.state, 'T' | 't'))
 }
