@@ -9,6 +9,11 @@ use std::{
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
 
+/// What follows one of these in sudo's command line is for a root shell to run.
+const SHELLS: [&str; 10] = [
+    "sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish", "su",
+];
+
 pub struct SudoUser {
     uid: Uid,
     gid: Gid,
@@ -26,7 +31,12 @@ impl SudoUser {
                 .map(PathBuf::from)
                 .chain(env::current_exe())
                 .collect();
-            if !starts_one_of(&line.to_string_lossy(), &our_paths) {
+            let argument = env::args_os().nth(1).unwrap_or_default();
+            if !starts_one_of(
+                &line.to_string_lossy(),
+                &our_paths,
+                &argument.to_string_lossy(),
+            ) {
                 return Ok(None);
             }
         }
@@ -99,27 +109,26 @@ impl SudoUser {
     }
 }
 
-/// Whether sudo's command `line` starts one of `programs`, directly or through `env`. Nothing in it is quoted.
-fn starts_one_of(line: &str, programs: &[PathBuf]) -> bool {
-    let mut words = line.split(' ').map(Path::new);
-    let is_ours = |word: &Path| {
-        programs
+/// Whether sudo's command `line` starts one of `programs`, directly or through wrappers such as `env` and `nice`.
+///
+/// Nothing in the line is quoted, and each wrapper has its own options. So further on in the line, a program is told
+/// from a folder or a target of the same name by the `first_argument` that follows it.
+fn starts_one_of(line: &str, programs: &[PathBuf], first_argument: &str) -> bool {
+    let words: Vec<_> = line.split(' ').collect();
+    for (index, word) in words.iter().enumerate() {
+        let path = Path::new(word);
+        let is_ours = programs
             .iter()
-            .any(|program| program.file_name() == word.file_name())
-    };
-    match words.next() {
-        Some(first) if first.ends_with("env") => {
-            let is_argument_of_env = |word: &str| word.starts_with('-') || word.contains('=');
-            words
-                .find(|word| !is_argument_of_env(&word.to_string_lossy()))
-                .is_some_and(is_ours)
+            .any(|program| program.file_name() == path.file_name());
+        let next = words.get(index + 1).copied().unwrap_or_default();
+        if is_ours && (index == 0 || Some(next) == first_argument.split(' ').next()) {
+            return true;
         }
-        Some(first) if is_ours(first) => true,
-        // The path may have a space in it.
-        _ => programs
-            .iter()
-            .any(|program| format!("{line} ").starts_with(&format!("{} ", program.display()))),
+        if !word.contains('=') && SHELLS.iter().any(|shell| path.ends_with(shell)) {
+            return false;
+        }
     }
+    false
 }
 
 #[cfg(test)]
@@ -128,12 +137,19 @@ mod tests {
 
     #[test]
     fn only_a_line_that_starts_us_counts() {
-        let starts_us =
-            |line| starts_one_of(line, &["gpu-trace".into(), "/my tools/gpu-trace".into()]);
+        let starts_us = |line| {
+            starts_one_of(
+                line,
+                &["gpu-trace".into(), "/my tools/gpu-trace".into()],
+                "record",
+            )
+        };
         for line in [
             "/usr/bin/gpu-trace",
             "./gpu-trace record -- sh -c true",
-            "/my tools/gpu-trace run -- app",
+            "/my tools/gpu-trace record -- app",
+            "/usr/bin/env -u FOO A=b c SHELL=/bin/bash gpu-trace record",
+            "/usr/bin/nice -n 5 taskset -c 0-3 numactl -N 0 ./gpu-trace record -- bash",
             "/usr/bin/env -i PATH=/bin gpu-trace record -- app",
         ] {
             assert!(starts_us(line), "{line}");
@@ -144,7 +160,9 @@ mod tests {
             "/usr/bin/su -",
             "/bin/sh -c gpu-trace record -- app",
             "/opt/gpu-trace/job.sh",
-            "/usr/bin/env A=1 bash job.sh gpu-trace",
+            "/usr/bin/env A=1 bash job.sh gpu-trace record",
+            "/usr/bin/env -C /opt/gpu-trace ./job.sh",
+            "/usr/bin/tmux new -s gpu-trace",
         ] {
             assert!(!starts_us(line), "{line}");
         }

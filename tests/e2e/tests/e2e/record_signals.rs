@@ -32,6 +32,9 @@ pub fn add(suite: &mut Suite) {
         }
     }
     suite
+        .add(a_command_leaves_its_starters_group)
+        .without_device();
+    suite
         .add(a_signal_during_the_start_waits_for_the_command)
         .without_device();
     suite
@@ -142,6 +145,31 @@ fn each_signal_arrives_once(bench: &TestEnv, receivers: Receivers, mode: &str) {
     assert_eq!(logged, SIGNALS);
 }
 
+/// The starter signals its child and then its own group, as `timeout` does.
+fn a_command_leaves_its_starters_group(bench: &TestEnv) {
+    for mode in ["own-group", "own-session"] {
+        let starter = bench.on_host("env").args([
+            "--ignore-signal=TERM,USR1",
+            "sh",
+            "-c",
+            r#""$@"; exit"#,
+            "sh",
+        ]);
+        let command = starter.arg(bench.gpu_trace()).args(RECORD);
+        let (child, _) = ready(command.args(["python3", &script("signal_log.py"), mode]));
+        let group = child.pid();
+        let pid = children(group).remove(0);
+        send(bench, 41, &pid);
+        child.wait_for_output("GOT 41\n");
+        send(bench, Signal::SIGUSR1 as i32, &format!("-{group}"));
+        send(bench, Signal::SIGTERM as i32, &format!("{pid} -{group}"));
+        // This is the group that the command would have made.
+        send(bench, 42, &format!("-{pid}"));
+        send(bench, LAST_SIGNAL, &pid);
+        assert_eq!(signals_logged(&child.wait().success().stdout), [41, 15, 42]);
+    }
+}
+
 /// It is pending and blocked from the start, so the command need not be quick to catch it.
 fn a_signal_during_the_start_waits_for_the_command(bench: &TestEnv) {
     let starter = bench.on_host("env").args([
@@ -241,9 +269,17 @@ fn a_pipe_ends_when_the_command_closes_it(bench: &TestEnv) {
 fn a_root_shells_command_stays_roots(bench: &TestEnv) {
     bench.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
-    let ours = format!("{} record -- id -u", bench.gpu_trace().display());
-    for (line, user) in [("/bin/bash", 0), (&*ours, Command::NOBODY)] {
+    for (starter, user) in [
+        ("/bin/bash -c ", 0),
+        ("", Command::NOBODY),
+        ("/usr/bin/env -u FOO nice -n 5 ", Command::NOBODY),
+    ] {
         for words in [&RECORD[..], &RUN] {
+            let line = format!(
+                "{starter}{} {} id -u",
+                bench.gpu_trace().display(),
+                words.join(" ")
+            );
             let command = bench
                 .on_host(bench.gpu_trace())
                 .args(words)
