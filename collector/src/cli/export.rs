@@ -5,7 +5,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use gpu_trace_analyze::{
     export::{self, Format, Request, Schema},
     redact::Redactor,
@@ -104,14 +104,17 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
         ),
     };
     let shown = recording.with_file_name(shown);
-    let write = || {
-        // The job may still be running, if the recording has ended for its sake.
-        let room = Room::beside(recording);
-        let bytes = recording.metadata()?.len();
-        ensure!(
-            room.free_bytes() >= room.spared_bytes(bytes) + bytes,
-            "it would take the disk's last room"
+    // The job may still be running, if the recording has ended for its sake. Sparing it is no failure.
+    let room = Room::beside(recording);
+    let bytes = recording.metadata()?.len();
+    if room.free_bytes() < room.spared_bytes(bytes) + bytes {
+        log::warn!(
+            "{} was not written, as it would take the disk's last room. `gpu-trace export` can still make it.",
+            shown.display()
         );
+        return Ok(());
+    }
+    let write = || {
         let output = ExportOutput::claim(&path, tables, files, replace)?;
         let request = Request {
             files,
