@@ -15,23 +15,18 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{geteuid, gethostname};
 use regex::bytes::{Captures, Regex};
 
-use crate::{record::Rank, user::SudoUser};
+use crate::{record::own_rank, user::SudoUser};
 
 pub fn fill_in(path: &Path) -> Result<PathBuf> {
     let mut unknown = None;
-    let placeholder = Regex::new(r"%(?:env|ENV|q)\{(\w+)\}%?|%([a-z_]+)%")?;
+    let placeholder = Regex::new(r"%(?:env|ENV|q)\{([^}]*)\}%?|%[A-Za-z_]\w*(?:\{[^}]*\})?%")?;
     let filled = placeholder.replace_all(path.as_os_str().as_bytes(), |found: &Captures| {
         let value = match (found.get(1), &found[0]) {
             (Some(variable), _) => env::var_os(&*String::from_utf8_lossy(variable.as_bytes())),
             (_, b"%hostname%") => gethostname().ok(),
             (_, b"%pid%") => Some(std::process::id().to_string().into()),
             // A program that no launcher has started is its job's only rank.
-            (_, b"%rank%") => Some(
-                Rank::find()
-                    .map_or(0, |rank| rank.number)
-                    .to_string()
-                    .into(),
-            ),
+            (_, b"%rank%") => Some(own_rank().unwrap_or(0).to_string().into()),
             _ => None,
         };
         if value.is_none() {

@@ -13,7 +13,7 @@ use anyhow::{Result, bail, ensure};
 
 use super::{
     file::Claim,
-    rank::{Author, Rank},
+    rank::{own_rank, rank_of},
 };
 use crate::{lock, user::SudoUser};
 
@@ -52,12 +52,12 @@ impl Destination {
                 is_given: false,
             });
         };
-        let rank = Rank::find();
-        let with_rank = rank.map(|rank| with_suffix(wanted, &format!("-rank{}", rank.number)));
+        let rank = own_rank();
+        let with_rank = rank.map(|rank| with_suffix(wanted, &format!("-rank{rank}")));
         let mut names = Vec::new();
         for name in [wanted.to_owned()].into_iter().chain(with_rank) {
             let old = Version::of(&name);
-            if old.is_some() && is_anothers(&name, rank, replace)? {
+            if old.is_some() && is_anothers(&name, rank)? {
                 continue;
             }
             if old.is_some() && !replace {
@@ -102,7 +102,7 @@ impl Destination {
 }
 
 /// Whether the file belongs to a recording beside ours, and not to an earlier run.
-fn is_anothers(path: &Path, rank: Option<Rank>, replace: bool) -> Result<bool> {
+fn is_anothers(path: &Path, rank: Option<u32>) -> Result<bool> {
     let is_other_kind = path
         .symlink_metadata()
         .is_ok_and(|old| !old.is_file() && !old.is_symlink());
@@ -114,12 +114,7 @@ fn is_anothers(path: &Path, rank: Option<Rank>, replace: bool) -> Result<bool> {
     if lock::is_recorded(path) {
         return Ok(true);
     }
-    Ok(match rank.map(|rank| rank.author_of(path)) {
-        Some(Author::AnotherRank) => true,
-        // Replacing it loses nothing, while refusing may keep a rank from starting.
-        Some(Author::Unknown) => !replace,
-        Some(Author::EarlierRun) | None => false,
-    })
+    Ok(rank.is_some_and(|ours| rank_of(path).is_some_and(|theirs| theirs != ours)))
 }
 
 fn default_name() -> Result<PathBuf> {

@@ -34,7 +34,7 @@ use gpu_trace_rocpd::Header;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 pub use file::folder_of;
-pub use rank::Rank;
+pub use rank::own_rank;
 pub use recorder::Watcher;
 pub use relay::witness;
 pub use room::Room;
@@ -112,7 +112,10 @@ impl Recording {
             || matches!(&subject, Subject::Targets(signals) if signals.is_pending());
         let mut sources = Sources::start(plan, user.as_ref(), is_interrupted)?;
         let claim = destination.claim(user.as_ref())?;
-        let header = Header::for_this_host(start, sources.active())?;
+        let header = Header {
+            rank: own_rank(),
+            ..Header::for_this_host(start, sources.active())?
+        };
         let recorder =
             Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
         let subject = match subject {

@@ -31,6 +31,7 @@ impl Recording {
         let header = Header {
             node,
             start: 1000,
+            rank: None,
             sources: Sources {
                 ebpf: true,
                 agent: true,

@@ -12,6 +12,8 @@ pub struct Header {
     /// Nanoseconds of `CLOCK_BOOTTIME`.
     pub start: u64,
     pub sources: Sources,
+    /// The rank that a launcher has given to gpu-trace itself.
+    pub rank: Option<u32>,
 }
 
 /// Describes the machine on which a recording is made.
@@ -60,6 +62,7 @@ impl Header {
             node,
             start,
             sources,
+            rank: None,
         })
     }
 }

@@ -24,6 +24,7 @@ const CURRENT_FORMAT: u32 = 1;
 const FORMAT: &str = "gpu_trace_format";
 const VERSION: &str = "gpu_trace_version";
 const SOURCES: &str = "gpu_trace_sources";
+const RANK: &str = "gpu_trace_rank";
 const START: &str = "gpu_trace_start";
 const END: &str = "gpu_trace_end";
 const COMPLETE: &str = "gpu_trace_complete";
@@ -63,6 +64,9 @@ impl MetadataWriter {
             (LOST_BY_CAUSE, "{}"),
         ] {
             insert(tables, tag, value)?;
+        }
+        if let Some(rank) = header.rank {
+            insert(tables, RANK, &rank.to_string())?;
         }
         Ok(Self {
             lacks_agent: !header.sources.agent,
@@ -174,6 +178,8 @@ pub struct Metadata {
     pub schema_version: String,
     pub gpu_trace_version: Option<String>,
     pub sources: Vec<String>,
+    /// That of gpu-trace itself.
+    pub rank: Option<u32>,
     pub start: Option<u64>,
     pub end: Option<u64>,
     /// It is still being written, or its writer died.
@@ -204,6 +210,7 @@ impl Metadata {
                 SOURCES => {
                     metadata.sources = value.split_terminator(',').map(str::to_owned).collect()
                 }
+                RANK => metadata.rank = value.parse().ok(),
                 START => metadata.start = value.parse().ok(),
                 END => metadata.end = value.parse().ok(),
                 COMPLETE => metadata.incomplete = value != "1",

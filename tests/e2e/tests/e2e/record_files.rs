@@ -21,6 +21,13 @@ pub fn add(suite: &mut Suite) {
     suite
         .add(a_late_rank_spares_a_finished_one)
         .on([Release::Rocm5]);
+    suite
+        .add(a_files_rank_is_that_of_its_gpu_trace)
+        .on([Release::Rocm5]);
+    suite
+        .add(an_export_that_spares_the_disk_is_no_failure)
+        .without_device()
+        .needs_root();
     suite.add(placeholders_are_filled_in).without_device();
     suite
         .add(no_command_replaces_a_growing_recording)
@@ -120,6 +127,63 @@ fn a_late_rank_spares_a_finished_one(bench: &TestEnv) {
     assert_eq!(kernels(), [4, 3]);
 }
 
+/// A launcher inside the command gives its processes other ranks, and a helper may have none.
+fn a_files_rank_is_that_of_its_gpu_trace(bench: &TestEnv) {
+    for (rank, change, kernels) in [
+        ("0", "RANK=1", "1"),
+        ("1", "-uRANK", "2"),
+        ("2", "RANK=2", "3"),
+        ("1", "RANK=0", "4"),
+    ] {
+        bench
+            .on_device(bench.gpu_trace())
+            .args([
+                "record",
+                "--no-ebpf",
+                "--force",
+                "-o",
+                "t.db",
+                "--",
+                "env",
+                change,
+            ])
+            .arg(bench.app("attach_target"))
+            .args(["brief", kernels])
+            .env("RANK", rank)
+            .run()
+            .success();
+    }
+    for (file, rank, kernels) in [
+        ("t.db", "0", 1),
+        ("t-rank1.db", "1", 4),
+        ("t-rank2.db", "2", 3),
+    ] {
+        let recording = Recording::open(bench.path(file));
+        assert_eq!(recording.metadata("gpu_trace_rank"), rank);
+        assert_eq!(
+            recording.count("kernels where name = 'add_request'"),
+            kernels
+        );
+    }
+}
+
+fn an_export_that_spares_the_disk_is_no_failure(bench: &TestEnv) {
+    let script = r#"mkdir disk && mount -t tmpfs -o size=1200k none disk &&
+        "$0" record --no-ebpf -f csv pftrace -o disk/t.db -- true"#;
+    let run = bench
+        .on_host("unshare")
+        .args(["--mount", "sh", "-c", script])
+        .arg(bench.gpu_trace())
+        .run()
+        .success();
+    for export in ["t_*.csv", "t.pftrace"] {
+        assert!(
+            run.stderr.contains(&format!("{export} was not written")),
+            "{run}"
+        );
+    }
+}
+
 fn placeholders_are_filled_in(bench: &TestEnv) {
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let record = |options: &str| {
@@ -135,12 +199,21 @@ fn placeholders_are_filled_in(bench: &TestEnv) {
     );
     record("-d out/%rank% -o run_%rank%").success();
     assert_eq!(files_in(bench, "out/3"), ["run_3_results.db"]);
-    assert!(
-        record("-o %rnak%.db")
-            .exits_with(2)
-            .stderr
-            .contains("cannot fill in %rnak%")
-    );
+    record("-o 50%-a%20b%20.db").success();
+    assert!(bench.path("50%-a%20b%20.db").exists());
+    for unknown in [
+        "%rnak%",
+        "%RANK%",
+        "%gpu0%",
+        "%Env{STEP}%",
+        "%env{NO-SUCH}%",
+    ] {
+        let run = record(&format!("-o a{unknown}.db")).exits_with(2);
+        assert!(
+            run.stderr.contains(&format!("cannot fill in {unknown}")),
+            "{run}"
+        );
+    }
 }
 
 fn no_command_replaces_a_growing_recording(bench: &TestEnv) {

@@ -176,7 +176,7 @@ impl<'a> SetRedactor<'a> {
             | "schema_version_patch" => value.to_owned(),
             "gpu_trace_version" => text::version(value),
             "gpu_trace_format" | "gpu_trace_start" | "gpu_trace_end" | "gpu_trace_complete"
-            | "gpu_trace_lost" => kept_if(value, is_number(value)),
+            | "gpu_trace_lost" | "gpu_trace_rank" => kept_if(value, is_number(value)),
             "gpu_trace_sources" => phrase(value, &["ebpf,agent", "ebpf", "agent", ""]),
             "gpu_trace_lost_by_cause" => {
                 let causes = self.part.set.metadata.lost.iter();
