@@ -345,9 +345,13 @@ fn a_kernel_that_ran_once_says_why_once_for_each_reason() {
     assert_eq!(means(&recording), ["1|SQ_WAVES|4", "2|SQ_WAVES|4"]);
     let reasons =
         [Shortfall::NoRoom, Shortfall::GpuBusy].map(|shortfall| shortfall.reason().unwrap());
-    let remarks = reasons.map(|reason| {
-        format!("Kernel step ran once, and was not measured in full, because {reason}.")
-    });
+    let [no_room, gpu_busy] = reasons;
+    let remarks = [
+        format!(
+            "Kernel step is not replayed, because {no_room}. The groups of counters rotate over its launches."
+        ),
+        format!("Kernel step ran once, and was not measured in full, because {gpu_busy}."),
+    ];
     assert_eq!(recording.tag("gpu_trace_remark"), remarks.join("\n"));
     assert_eq!(
         recording.query("SELECT extdata ->> 'passes', extdata ->> 'shortfall' FROM rocpd_event"),
