@@ -26,9 +26,9 @@ pub mod sampling;
 #[cfg(not(target_arch = "bpf"))]
 pub mod settings;
 pub mod shadow;
-pub mod store;
 #[cfg(not(target_arch = "bpf"))]
 pub mod timeline;
+pub mod x86_store;
 
 /// Declares structures that cross a boundary as plain bytes, and asserts the size of each.
 macro_rules! layouts {

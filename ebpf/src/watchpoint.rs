@@ -14,7 +14,7 @@ use core::ops::ControlFlow::{Break, Continue};
 use gpu_trace_common::{
     record::Frame,
     shadow::{MAX_QUEUES, SHADOW_OFF, TracedQueue},
-    store::{CODE_BYTES, stored_value},
+    x86_store::{CODE_BYTES, stored_value},
 };
 
 /// By the pid and the address of a doorbell: the addresses of its queue, and of the agent's table of queues or 0.

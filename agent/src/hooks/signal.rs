@@ -36,7 +36,7 @@ fn take_store(signal: Signal, value: i64) -> bool {
         None => {
             agent.watches.report_dispatch(signal, None);
             agent.timeline.copies.report_copy(&agent.link, signal, None);
-            agent.measuring.settle(signal, false);
+            agent.measuring.before_signal_changes(signal, false);
             false
         }
     });
@@ -53,7 +53,7 @@ extern "C" fn destroy(signal: Option<Signal>) -> Status {
                 .timeline
                 .copies
                 .report_copy(&agent.link, signal, Some(Outcome::Abandoned));
-            agent.measuring.settle(signal, true);
+            agent.measuring.before_signal_changes(signal, true);
         });
     }
     SIGNAL_DESTROY.original()(signal)

@@ -200,7 +200,7 @@ impl Measuring {
     }
 
     /// Before the program changes a signal's value, or `destroys` it.
-    pub fn settle(&self, signal: Signal, destroys: bool) {
+    pub fn before_signal_changes(&self, signal: Signal, destroys: bool) {
         if let Some(session) = self.session()
             && !session.signal_users.have_ended(signal)
             && destroys

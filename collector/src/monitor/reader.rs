@@ -171,7 +171,7 @@ impl ProcessReader for LiveReader {
                     .map(|subject| (subject, reader.position(subject)))
                     .collect(),
             });
-            reader.update_memento();
+            reader.update_launch_history();
         });
     }
 

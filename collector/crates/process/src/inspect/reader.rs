@@ -230,7 +230,7 @@ impl Reader {
         });
     }
 
-    pub fn update_memento(&mut self) {
+    pub fn update_launch_history(&mut self) {
         self.launch_history.update(
             &self.target,
             &self.memory,
