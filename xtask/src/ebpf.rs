@@ -105,6 +105,8 @@ pub fn cargo(subcommand: &str) -> Result<Command> {
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         // `.ci/run` sets it, and the object must not change with it.
         .env_remove("CARGO_PROFILE_RELEASE_OPT_LEVEL")
+        // An incremental build gives other code, which the verifier refuses.
+        .env("CARGO_INCREMENTAL", "0")
         .env("RUSTC_BOOTSTRAP", "1")
         .env("RUSTC_WRAPPER", env::current_exe()?)
         .env(WRAPPER_VARIABLE, "1")
