@@ -278,7 +278,10 @@ impl Process {
         self.findings.end(time, finished_at, output);
         self.calls.end(time, ending, output);
         self.activities.end(time, output);
-        for queue in self.queues.into_values() {
+        for mut queue in self.queues.into_values() {
+            if matches!(ending, Ending::Exited(_)) && !self.coverage.agent {
+                queue.expect_all_before_the_last();
+            }
             queue.end(self.pid, self.coverage, output);
         }
         self.samples.end(output);

@@ -439,6 +439,14 @@ impl Queue {
         unseen
     }
 
+    /// For a program that ran to its end, and so left no slot unwritten. The read index that its last doorbell showed
+    /// may lag behind packets that ran before eBPF could read them.
+    pub fn expect_all_before_the_last(&mut self) {
+        if let Some(last) = self.seen.last().filter(|_| self.is_observed) {
+            self.expected.end = self.expected.end.max(last.end);
+        }
+    }
+
     pub fn end(mut self, pid: u32, coverage: Coverage, output: &mut MergeOutput) {
         // The agent stops a moment before eBPF does. What comes between is after the recording's end.
         if let Some(last) = self

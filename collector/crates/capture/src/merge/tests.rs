@@ -358,6 +358,32 @@ fn unseen_packets_count_as_lost_once() {
 }
 
 #[test]
+fn a_gap_that_the_read_index_never_reached_is_lost_if_the_program_ran_to_its_end() {
+    let lost = |ending| {
+        let last = record::Doorbell {
+            slots: 64,
+            queue_address: QUEUE_ADDRESS,
+            queue: QUEUE,
+            value: 4,
+            index: 4,
+            packet: packet(),
+            ..FromZeros::new_zeroed()
+        };
+        let ended = Event::Ended {
+            pid: PID,
+            time: 10,
+            ending,
+        };
+        Script::observed()
+            .ring(8, 0, [0])
+            .ebpf(last)
+            .event(ended)
+            .lost()
+    };
+    assert_eq!([Ending::Exited(0), Ending::StillRunning].map(lost), [3, 0]);
+}
+
+#[test]
 fn packets_that_pass_the_agent_by_are_lost_unless_it_or_ebpf_sees_them_after_all() {
     let unseen = |start, end| record::Unseen {
         queue: QUEUE,
