@@ -98,6 +98,12 @@ impl Gpu {
         unpadded(&self.info(NAME).unwrap_or([0u8; 64])).into()
     }
 
+    /// The driver's `gpu_id`.
+    pub fn driver_id(self) -> u32 {
+        const DRIVER_UID: u32 = 0xa112;
+        self.number(DRIVER_UID)
+    }
+
     pub fn xccs(self) -> u32 {
         const NUM_XCC: u32 = 0xa111;
         self.number(NUM_XCC).max(1)

@@ -15,19 +15,13 @@ pub fn open() -> Option<File> {
     File::options().read(true).write(true).open("/dev/kfd").ok()
 }
 
-/// The driver's `gpu_id`.
-pub fn id_of(gpu: Gpu) -> u32 {
-    const DRIVER_UID: u32 = 0xa112;
-    gpu.number(DRIVER_UID)
-}
-
 /// How many processes have a queue on the GPU. This one is among them.
 pub fn users(gpu: Gpu) -> usize {
     let processes = entries(Path::new(PROCESSES));
     if processes.len() <= 1 {
         return 1;
     }
-    let id = id_of(gpu);
+    let id = gpu.driver_id();
     let is_on_gpu = |queue: &PathBuf| number_in(&queue.join("gpuid")) == Some(id);
     processes
         .iter()
@@ -37,7 +31,7 @@ pub fn users(gpu: Gpu) -> usize {
 
 /// Whether any process has a wave on the GPU.
 pub fn is_occupied(gpu: Gpu) -> bool {
-    let file = format!("stats_{}/cu_occupancy", id_of(gpu));
+    let file = format!("stats_{}/cu_occupancy", gpu.driver_id());
     entries(Path::new(PROCESSES))
         .iter()
         .any(|process| number_in(&process.join(&file)) > Some(0))
@@ -64,7 +58,7 @@ pub struct ProfilerLock {
 
 impl ProfilerLock {
     pub fn take(driver: Arc<File>, gpu: Gpu, link: &Link) -> Option<Self> {
-        let gpu_id = id_of(gpu);
+        let gpu_id = gpu.driver_id();
         let why = match set_lock(&driver, gpu_id, true) {
             Ok(()) => return Some(Self { driver, gpu_id }),
             Err(Errno::EBUSY) => "another process holds it",

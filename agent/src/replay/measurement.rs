@@ -1,7 +1,7 @@
 //! One selected dispatch on a quiet GPU: its passes, and the one completion that the program sees.
 //!
 //! A pass is [undone](super::undo) only after it has ended with the GPU still closed. So whenever a replay is cut short,
-//! the last pass that ended simply becomes the kernel's one run.
+//! a pass that has ended becomes the kernel's one run.
 
 use super::{
     gate::Candidate,

@@ -56,7 +56,7 @@ enum State {
 
 impl Turns {
     pub fn new(gpu: Gpu, driver: Option<Arc<File>>, patience: Duration) -> Self {
-        let first_byte = i64::from(super::driver::id_of(gpu)) * SEATS.end;
+        let first_byte = i64::from(gpu.driver_id()) * SEATS.end;
         let turns = Self {
             driver,
             first_byte,

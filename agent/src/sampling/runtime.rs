@@ -140,13 +140,12 @@ impl Api {
         extern "C" fn ignore(_: Any, _: Any) -> Status {
             SUCCESS
         }
-        const DRIVER_UID: u32 = 0xa112;
         let driver = File::options().read(true).write(true).open("/dev/kfd");
         let driver =
             driver.map_err(|error| format!("cannot be reached through /dev/kfd ({error})"))?;
         let mut reservation = Reservation {
             driver,
-            gpu_id: gpu.number(DRIVER_UID),
+            gpu_id: gpu.driver_id(),
             trace_id: 0,
         };
         let offered = reservation
