@@ -34,7 +34,7 @@ pub struct Claim<'a> {
     device: &'a AtomicU64,
     state: &'a AtomicU64,
     /// The pid of a process outside the recording that uses the GPU. Nothing is granted once it is set.
-    pub stranger: &'a AtomicU64,
+    pub other_user: &'a AtomicU64,
 }
 
 /// Names a physical GPU. Its partitions differ only in their PCI function.
@@ -53,10 +53,10 @@ impl<'a> Leases<'a> {
 
     fn all(self) -> impl Iterator<Item = Claim<'a>> {
         let claims = self.0[1..LEASE_WORDS].as_chunks::<CLAIM_WORDS>().0.iter();
-        claims.map(|[device, state, stranger]| Claim {
+        claims.map(|[device, state, other_user]| Claim {
             device,
             state,
-            stranger,
+            other_user,
         })
     }
 

@@ -11,8 +11,12 @@ pub trait Record: FromBytes + IntoBytes + Immutable {
     const KIND: Kind;
 }
 
+/// Declares each kind of record. A name in brackets stands for the bytes that follow its body.
 macro_rules! kinds {
-    ($($name:ident),*; $($module:ident::$other:ident),* $(,)?) => {
+    (
+        $($name:ident $(($rest:ident))?),*;
+        $($module:ident::$other:ident $(($other_rest:ident))?),* $(,)?
+    ) => {
         /// A kind is the byte that tells which [`Record`] follows.
         #[repr(u8)]
         #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
@@ -20,15 +24,60 @@ macro_rules! kinds {
 
         $(impl Record for $name { const KIND: Kind = Kind::$name; })*
         $(#[cfg(not(target_arch = "bpf"))] impl Record for crate::$module::$other { const KIND: Kind = Kind::$other; })*
+
+        /// This is a record of any kind, with the bytes that follow its body if it has any.
+        #[cfg(not(target_arch = "bpf"))]
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Decoded<'a> {
+            $($name($name $(, bytes!('a, $rest))?),)*
+            $($other(crate::$module::$other $(, bytes!('a, $other_rest))?),)*
+        }
+
+        #[cfg(not(target_arch = "bpf"))]
+        impl<'a> Decoded<'a> {
+            /// `None` if the bytes do not have the length of a record of that kind.
+            pub fn new(kind: Kind, bytes: &'a [u8]) -> Option<Self> {
+                match kind {
+                    $(Kind::$name => decode!(bytes, $name $(, $rest)?),)*
+                    $(Kind::$other => decode!(bytes, $other $(, $other_rest)?),)*
+                }
+            }
+
+            pub fn kind(&self) -> Kind {
+                match self {
+                    $(Self::$name(..) => Kind::$name,)*
+                    $(Self::$other(..) => Kind::$other,)*
+                }
+            }
+        }
     };
 }
 
+#[cfg(not(target_arch = "bpf"))]
+macro_rules! bytes {
+    ($lifetime:lifetime, $rest:ident) => {
+        &$lifetime[u8]
+    };
+}
+
+#[cfg(not(target_arch = "bpf"))]
+macro_rules! decode {
+    ($bytes:ident, $name:ident) => {
+        FromBytes::read_from_bytes($bytes).ok().map(Decoded::$name)
+    };
+    ($bytes:ident, $name:ident, $rest:ident) => {{
+        let (body, $rest) = FromBytes::read_from_prefix($bytes).ok()?;
+        Some(Decoded::$name(body, $rest))
+    }};
+}
+
 kinds! {
-    ProcessStart, ProcessExec, ProcessExit, CodeLoaded, CodeImage, Doorbell, CallEnter, CallExit, OverAdvance,
-    ThreadName, QueueCreated, CodeObject, Kernel, Launch, Finish, Clock, HandedBack, UnknownPacket, Unseen;
-    counters::Counted, counters::Measured, counters::Notice,
-    sampling::Published, sampling::Samples, sampling::Flushed,
-    timeline::HipCall, timeline::Marker, timeline::NotHooked, timeline::CopyBegun, timeline::CopyEnded,
+    ProcessStart, ProcessExec, ProcessExit, CodeLoaded(uri), CodeImage(piece), Doorbell, CallEnter, CallExit,
+    OverAdvance(stack), ThreadName, QueueCreated, CodeObject(uri), Kernel(symbol), Launch(context), Finish, Clock,
+    HandedBack, UnknownPacket, Unseen;
+    counters::Counted(counts), counters::Measured(durations), counters::Notice(text),
+    sampling::Published, sampling::Samples(samples), sampling::Flushed,
+    timeline::HipCall, timeline::Marker(text), timeline::NotHooked(reason), timeline::CopyBegun, timeline::CopyEnded,
     timeline::Allocation, timeline::DriverEvent,
 }
 
@@ -283,7 +332,7 @@ layouts! {
     pub struct HandedBack: 16 {
         pub queue: u64,
         /// An [`UntracedReason`].
-        pub doubt: u64,
+        pub reason: u64,
     }
 }
 

@@ -123,7 +123,7 @@ layouts! {
         /// A migration's error code.
         pub error: i32,
         /// A [`SmiEventKind`].
-        pub happening: u16,
+        pub kind: u16,
         /// The number of a trigger, or a letter.
         pub detail: u16,
     }

@@ -39,7 +39,7 @@ pub struct Tracer {
     /// While this is false, the tracer only looks out for the reuse of watched signals.
     pub is_recording: bool,
     /// Why the queue is never to be taken over again.
-    pub doubt: Option<UntracedReason>,
+    pub untraced: Option<UntracedReason>,
     /// The device may have taken a packet below this index before it was lent a signal.
     pub exposed: u64,
     /// The last record of unseen packets that the collector was sent.
@@ -48,14 +48,14 @@ pub struct Tracer {
 
 impl Tracer {
     #[cold]
-    pub fn handed_back(&mut self, doubt: UntracedReason) {
+    pub fn handed_back(&mut self, reason: UntracedReason) {
         self.is_recording = false;
-        self.doubt = Some(doubt);
+        self.untraced = Some(reason);
         self.in_flight.stop_watching();
         self.agent.link.send(
             &HandedBack {
                 queue: self.queue.id(),
-                doubt: doubt as u64,
+                reason: reason as u64,
             },
             &[],
         );
@@ -149,7 +149,7 @@ impl Tracer {
     /// Records the dispatch that the gate holds at `index` as launched, and puts a barrier that does nothing in its slot.
     /// Returns the signals that [`Self::complete`] must be given, or `None` if the dispatch is no longer held.
     pub fn withdraw(&mut self, index: u64) -> Option<[Option<Signal>; 2]> {
-        let is_held = self.doubt.is_none() && self.gate.as_mut()?.withdraw(index);
+        let is_held = self.untraced.is_none() && self.gate.as_mut()?.withdraw(index);
         if !is_held {
             return None;
         }

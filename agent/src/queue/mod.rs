@@ -165,7 +165,7 @@ impl Queues {
             agent.link.send(
                 &HandedBack {
                     queue: queue.id(),
-                    doubt: UntracedReason::NoResources as u64,
+                    reason: UntracedReason::NoResources as u64,
                 },
                 &[],
             );
@@ -283,14 +283,14 @@ impl Queues {
         });
     }
 
-    /// Hands every queue back to the runtime. With a `doubt`, none is ever taken over again.
-    pub fn hand_back(&self, doubt: Option<UntracedReason>) {
+    /// Hands every queue back to the runtime. With a `reason`, none is ever taken over again.
+    pub fn hand_back(&self, reason: Option<UntracedReason>) {
         self.enter(Mode::Dormant, |Live { traced, .. }| {
             traced.doorbell.hand_back();
             traced.doorbell.with_device(|tracer| {
                 tracer.gate = None;
-                if let Some(doubt) = doubt {
-                    tracer.handed_back(doubt);
+                if let Some(reason) = reason {
+                    tracer.handed_back(reason);
                 }
             });
         });
@@ -340,7 +340,7 @@ impl Traced {
             is_special: queue.is_cooperative(),
             last_over_advance: 0,
             is_recording: false,
-            doubt: None,
+            untraced: None,
             exposed: 0,
             last_unseen: FromZeros::new_zeroed(),
         });
@@ -379,24 +379,24 @@ impl Live {
     fn start(&self, agent: &'static Agent) {
         let link = &agent.link;
         let doorbell = &self.traced.doorbell;
-        let doubt = match &self.timing {
+        let reason = match &self.timing {
             Ok((created, _)) if link.send(created, &[]) => {
-                doorbell.with_device(|tracer| tracer.doubt).flatten()
+                doorbell.with_device(|tracer| tracer.untraced).flatten()
             }
             Ok(_) => Some(UntracedReason::NoResources),
             Err(None) => return,
-            Err(doubt) => *doubt,
+            Err(reason) => *reason,
         };
-        if let Some(doubt) = doubt {
+        if let Some(reason) = reason {
             agent.measuring.lose_control();
             link.send(
                 &HandedBack {
                     queue: self.queue.id(),
-                    doubt: doubt as u64,
+                    reason: reason as u64,
                 },
                 &[],
             );
-            if doubt == UntracedReason::Bypassed {
+            if reason == UntracedReason::Bypassed {
                 doorbell.pass_through();
             }
             return;

@@ -265,7 +265,7 @@ impl GpuSampler {
     /// Fails the recording, if the collector has found the GPU in use by a process that it cannot stop from sampling
     /// or counting.
     fn is_refused(&self, agent: &Agent) -> bool {
-        let Some(pid @ 1..) = self.claim.map(|claim| claim.stranger.load(Relaxed)) else {
+        let Some(pid @ 1..) = self.claim.map(|claim| claim.other_user.load(Relaxed)) else {
             return false;
         };
         if !self.has_been_refused.swap(true, Relaxed) {

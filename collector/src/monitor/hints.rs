@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::Result;
-use gpu_trace_common::record::{self, CallExit, Doorbell, Kind};
+use gpu_trace_common::record::{self, Decoded, Doorbell};
 
 use gpu_trace_capture::event::{Batch, Event, NOT_RUNG};
 use gpu_trace_model::evidence;
@@ -18,7 +18,6 @@ use gpu_trace_process::{
     select::Member,
 };
 use rustc_hash::FxHashMap;
-use zerocopy::FromBytes;
 
 use super::polling_thread::{Poll, PollingThread, Request};
 use crate::monitor::{self, Ending, MonitorOptions};
@@ -140,35 +139,32 @@ impl HintSource {
         let mut highest = FxHashMap::default();
         let mut grown = HashSet::new();
         let mut over_advances = Vec::new();
-        for (pid, kind, bytes) in batch.records() {
-            if kind == Kind::Doorbell
-                && let Ok(Doorbell {
+        for (pid, record) in batch.records() {
+            match record {
+                Decoded::Doorbell(Doorbell {
                     queue_address,
                     value,
                     ..
-                }) = FromBytes::read_from_bytes(bytes)
-                && value != NOT_RUNG
-            {
-                highest
-                    .entry((pid, queue_address))
-                    .and_modify(|old| *old = value.max(*old))
-                    .or_insert(value);
-            } else if kind == Kind::CallExit
-                && let Ok(exit) = CallExit::read_from_bytes(bytes)
-            {
-                if let Some(NewQueue { address, .. }) = NewQueue::of(&exit) {
-                    highest.remove(&(pid, address));
-                    self.hint(pid, Hint::ComputeQueue { address });
-                    grown.insert(pid);
-                } else if let Some(ring) = kfd::new_copy_ring(&exit) {
-                    self.hint(pid, Hint::CopyQueue(ring));
+                }) if value != NOT_RUNG => {
+                    highest
+                        .entry((pid, queue_address))
+                        .and_modify(|old| *old = value.max(*old))
+                        .or_insert(value);
                 }
-            } else if kind == Kind::QueueCreated {
-                grown.insert(pid);
-            } else if kind == Kind::OverAdvance
-                && let Ok(seen) = record::OverAdvance::read_from_prefix(bytes)
-            {
-                over_advances.push((pid, seen));
+                Decoded::CallExit(exit) => {
+                    if let Some(NewQueue { address, .. }) = NewQueue::of(&exit) {
+                        highest.remove(&(pid, address));
+                        self.hint(pid, Hint::ComputeQueue { address });
+                        grown.insert(pid);
+                    } else if let Some(ring) = kfd::new_copy_ring(&exit) {
+                        self.hint(pid, Hint::CopyQueue(ring));
+                    }
+                }
+                Decoded::QueueCreated(_) => {
+                    grown.insert(pid);
+                }
+                Decoded::OverAdvance(seen, stack) => over_advances.push((pid, seen, stack)),
+                _ => {}
             }
         }
         for ((pid, queue), value) in highest {
@@ -189,7 +185,7 @@ impl HintSource {
         }
         over_advances
             .into_iter()
-            .filter_map(|(pid, (seen, stack))| self.over_advance(pid, seen, stack))
+            .filter_map(|(pid, seen, stack)| self.over_advance(pid, seen, stack))
             .collect()
     }
 

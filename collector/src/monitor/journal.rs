@@ -1,22 +1,18 @@
 //! The last things that eBPF saw each process do, in case it dies.
 
-use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
-    sync::Arc,
-};
+use std::collections::{HashMap, VecDeque};
 
 use gpu_trace_capture::event::Event;
-use gpu_trace_common::record::{CallExit, Doorbell, IOCTL, Kind};
+use gpu_trace_common::record::{CallExit, Decoded, Doorbell, IOCTL};
 use gpu_trace_model::{
+    kernel_names::KernelNames,
     row::{Ending, Value},
-    symbols::Symbols,
 };
 use gpu_trace_process::{
     inspect::{ExitInfo, LAST_LAUNCHES, launch_text},
     kfd,
 };
 use nix::{errno::Errno, sys::signal::Signal};
-use zerocopy::FromBytes;
 
 const LAST_CALLS: usize = 16;
 /// A program that compiles kernels as it goes can load any number.
@@ -30,8 +26,7 @@ pub struct Journal(HashMap<u32, Page>);
 struct Page {
     calls: VecDeque<CallExit>,
     launches: VecDeque<Doorbell>,
-    /// The symbols of each code object, by its load delta.
-    code: BTreeMap<u64, Arc<Symbols>>,
+    kernel_names: KernelNames,
 }
 
 impl Journal {
@@ -42,17 +37,17 @@ impl Journal {
             Event::Code {
                 pid,
                 load_delta,
-                symbols: Some(symbols),
+                symbols,
             } => {
-                let code = &mut self.0.get_mut(pid)?.code;
-                if code.len() == MAX_CODE_OBJECTS {
-                    code.pop_last();
-                }
-                code.insert(*load_delta, Arc::clone(symbols));
+                let names = &mut self.0.get_mut(pid)?.kernel_names;
+                names.load(*load_delta, symbols.clone());
+                names.truncate(MAX_CODE_OBJECTS);
             }
             Event::Records { batch, .. } => {
-                for (pid, kind, bytes) in batch.records() {
-                    let _ = self.note(pid, kind, bytes);
+                for (pid, record) in batch.records() {
+                    if let Some(page) = self.0.get_mut(&pid) {
+                        page.note(record);
+                    }
                 }
             }
             Event::Ended { pid, ending, .. } => {
@@ -62,22 +57,6 @@ impl Journal {
             _ => {}
         }
         None
-    }
-
-    fn note(&mut self, pid: u32, kind: Kind, bytes: &[u8]) -> Option<()> {
-        let page = self.0.get_mut(&pid)?;
-        if kind == Kind::CallExit {
-            let call = CallExit::read_from_bytes(bytes)
-                .ok()
-                .filter(|exit| exit.call & IOCTL != 0)?;
-            push(&mut page.calls, call, LAST_CALLS);
-        } else if kind == Kind::Doorbell {
-            let launch = Doorbell::read_from_bytes(bytes)
-                .ok()
-                .filter(|it| it.packet.dispatch().is_some())?;
-            push(&mut page.launches, launch, LAST_LAUNCHES);
-        }
-        Some(())
     }
 }
 
@@ -89,7 +68,19 @@ fn push<T>(last: &mut VecDeque<T>, item: T, limit: usize) {
 }
 
 impl Page {
-    fn exit_info(self, ending: Ending) -> ExitInfo {
+    fn note(&mut self, record: Decoded) {
+        match record {
+            Decoded::CallExit(call) if call.call & IOCTL != 0 => {
+                push(&mut self.calls, call, LAST_CALLS)
+            }
+            Decoded::Doorbell(launch) if launch.packet.dispatch().is_some() => {
+                push(&mut self.launches, launch, LAST_LAUNCHES);
+            }
+            _ => {}
+        }
+    }
+
+    fn exit_info(mut self, ending: Ending) -> ExitInfo {
         let ending = match ending {
             Ending::Exited(status) => Some(format!("exit status {status}")),
             Ending::Killed { signal } => Some(format!(
@@ -99,19 +90,15 @@ impl Page {
             _ => None,
         };
         let launch = |launch: &Doorbell| {
-            launch_text(self.kernel(launch).as_deref(), launch.queue, launch.index)
+            let dispatch = launch.packet.dispatch();
+            let name = dispatch.and_then(|it| self.kernel_names.at(it.kernel_object).ok());
+            launch_text(name.as_deref(), launch.queue, launch.index)
         };
         ExitInfo {
             ending,
             launches: self.launches.iter().map(launch).collect(),
             calls: self.calls.iter().map(call_text).collect(),
         }
-    }
-
-    fn kernel(&self, launch: &Doorbell) -> Option<Arc<str>> {
-        let address = launch.packet.dispatch()?.kernel_object;
-        let (start, symbols) = self.code.range(..=address).next_back()?;
-        symbols.name_at(address - start)
     }
 }
 

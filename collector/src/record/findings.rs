@@ -15,7 +15,6 @@ use gpu_trace_model::{
     row::{Diagnosis, OverAdvance, Wording},
 };
 use gpu_trace_process::clock::now;
-use zerocopy::FromBytes;
 
 use crate::monitor::{
     self, Incident, MonitorOptions,
@@ -73,12 +72,10 @@ impl Findings {
         if let Event::Ended { pid, .. } = event {
             self.over_advanced.remove(pid);
         } else if let Event::Records { batch, .. } = event {
-            let records = batch
-                .records()
-                .filter(|&(_, kind, _)| kind == record::Kind::OverAdvance);
-            for (pid, seen) in records.filter_map(|(pid, _, bytes)| {
-                Some((pid, FromBytes::read_from_prefix(bytes).ok()?.0))
-            }) {
+            for (pid, record) in batch.records() {
+                let record::Decoded::OverAdvance(seen, _) = record else {
+                    continue;
+                };
                 let record::OverAdvance {
                     tid,
                     queue,

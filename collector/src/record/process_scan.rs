@@ -24,11 +24,11 @@ pub struct ProcessScan {
     selector: Selector,
     members: HashSet<Member>,
     /// Those that have the driver open, each with its program. `None` once it has been reported.
-    holders: HashMap<(Member, Life), Option<Doubt>>,
+    holders: HashMap<(Member, Life), Option<Candidate>>,
 }
 
-/// A forked child has the driver open too, but none of its mappings.
-struct Doubt {
+/// A candidate has the driver open, and none of its mappings yet. It may be only a forked child of a GPU process.
+struct Candidate {
     since: Instant,
     next_look: Instant,
 }
@@ -67,12 +67,12 @@ impl ProcessScan {
         let now = Instant::now();
         for member in self.selector.list().gpu_users {
             let key = (member, life(member));
-            let doubt = match earlier.remove(&key).unwrap_or(Some(Doubt {
+            let candidate = match earlier.remove(&key).unwrap_or(Some(Candidate {
                 since: now,
                 next_look: now,
             })) {
-                Some(doubt) if doubt.next_look > now => Some(doubt),
-                Some(Doubt { since, .. }) if !maps_the_driver(member.pid) => Some(Doubt {
+                Some(candidate) if candidate.next_look > now => Some(candidate),
+                Some(Candidate { since, .. }) if !maps_the_driver(member.pid) => Some(Candidate {
                     since,
                     next_look: now + (now - since).min(LONGEST_PAUSE),
                 }),
@@ -82,7 +82,7 @@ impl ProcessScan {
                 }
                 None => None,
             };
-            self.holders.insert(key, doubt);
+            self.holders.insert(key, candidate);
         }
         Round {
             members,

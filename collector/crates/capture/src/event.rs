@@ -8,7 +8,7 @@ use std::{mem, sync::Arc};
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use gpu_trace_common::{
     counters::Notice,
-    record::{Kind, Record},
+    record::{Decoded, Kind, Record},
 };
 use gpu_trace_model::{
     row::{Diagnosis, Ending, ProcessInfo},
@@ -16,7 +16,6 @@ use gpu_trace_model::{
 };
 use gpu_trace_process::outside::{ProcessHandle, topology::Gpu};
 use gpu_trace_text::printable;
-use zerocopy::FromBytes;
 
 /// A source is where a record came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,17 +120,19 @@ pub const NOT_RUNG: u64 = u64::MAX;
 pub struct Batch(Bytes);
 
 impl Batch {
-    pub fn records(&self) -> impl Iterator<Item = (u32, Kind, &[u8])> {
+    /// Gives each record with its pid. One that does not have the length of its kind is left out.
+    pub fn records(&self) -> impl Iterator<Item = (u32, Decoded<'_>)> {
         let mut rest = &self.0[..];
         std::iter::from_fn(move || {
-            let pid = rest.try_get_u32_ne().ok()?;
-            let kind = rest.get_u8();
-            let length = rest.get_u32_ne();
-            Some((
-                pid,
-                Kind::from_byte(kind)?,
-                rest.split_off(..length as usize)?,
-            ))
+            loop {
+                let pid = rest.try_get_u32_ne().ok()?;
+                let kind = Kind::from_byte(rest.get_u8())?;
+                let length = rest.get_u32_ne();
+                let bytes = rest.split_off(..length as usize)?;
+                if let Some(record) = Decoded::new(kind, bytes) {
+                    return Some((pid, record));
+                }
+            }
         })
     }
 }
@@ -157,10 +158,7 @@ impl Events {
     }
 
     /// Takes up an agent's [`Notice`].
-    pub fn notice(&mut self, pid: u32, bytes: &[u8]) {
-        let Ok((Notice { is_failure }, text)) = Notice::read_from_prefix(bytes) else {
-            return;
-        };
+    pub fn notice(&mut self, pid: u32, Notice { is_failure }: Notice, text: &[u8]) {
         let text = String::from_utf8_lossy(text);
         let predicate = if is_failure == 0 {
             text

@@ -4,6 +4,7 @@
 
 pub mod container;
 pub mod evidence;
+pub mod kernel_names;
 pub mod row;
 pub mod samples;
 pub mod symbols;

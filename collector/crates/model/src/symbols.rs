@@ -110,7 +110,7 @@ impl Symbols {
     }
 
     /// The demangled name of the kernel whose descriptor is at `offset` from the code object's load delta.
-    pub fn name_at(&self, offset: u64) -> Option<Arc<str>> {
+    pub(crate) fn name_at(&self, offset: u64) -> Option<Arc<str>> {
         self.kernels.get(&offset).map(|symbol| kernel_name(symbol))
     }
 }
@@ -194,6 +194,15 @@ impl<T> AddressMap<T> {
             self.0.remove(&old);
         }
         self.0.insert(start, (end, value));
+    }
+
+    /// Keeps the lowest `count` ranges, and says whether there were more.
+    pub(crate) fn truncate(&mut self, count: usize) -> bool {
+        let had_more = self.0.len() > count;
+        while self.0.len() > count {
+            self.0.pop_last();
+        }
+        had_more
     }
 
     /// What covers `address`, and how far into it that is.

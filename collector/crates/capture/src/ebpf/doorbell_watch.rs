@@ -5,9 +5,8 @@
 use std::{cmp::Reverse, collections::HashMap};
 
 use anyhow::Result;
-use gpu_trace_common::record::{CallEnter, CallExit, Function, Kind};
+use gpu_trace_common::record::{Decoded, Function};
 use gpu_trace_process::{clock::now, inspect, kfd::NewQueue};
-use zerocopy::FromBytes;
 
 use super::{
     catch_up,
@@ -36,11 +35,10 @@ pub struct Context<'a> {
 }
 
 impl DoorbellWatch {
-    pub fn record(&mut self, kind: Kind, body: &[u8], context: Context) -> Option<()> {
-        if kind == Kind::CallEnter {
-            let enter = CallEnter::read_from_bytes(body)
-                .ok()
-                .filter(|it| it.call == Function::QueueDestroy as u32)?;
+    pub fn record(&mut self, record: Decoded, context: Context) -> Option<()> {
+        if let Decoded::CallEnter(enter) = record
+            && enter.call == Function::QueueDestroy as u32
+        {
             let Context {
                 pid,
                 programs,
@@ -54,8 +52,7 @@ impl DoorbellWatch {
             events.remark(format!(
                 "The doorbell of queue {queue} of process {pid} is watched from now on."
             ));
-        } else if kind == Kind::CallExit {
-            let exit = CallExit::read_from_bytes(body).ok()?;
+        } else if let Decoded::CallExit(exit) = record {
             if let Some(queue) = NewQueue::of(&exit) {
                 self.created.insert(exit.tid, queue.address);
             }

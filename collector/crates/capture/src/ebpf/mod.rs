@@ -25,9 +25,7 @@ use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use gpu_trace_common::{
     probe,
-    record::{
-        CallExit, CodeImage, CodeLoaded, Envelope, Kind, ProcessExec, ProcessExit, ProcessStart,
-    },
+    record::{CodeImage, CodeLoaded, Decoded, Envelope, Kind, ProcessExit, ProcessStart},
 };
 use gpu_trace_model::{
     row::{Ending, ProcessInfo},
@@ -205,13 +203,14 @@ impl Lookups {
         tracees: &mut Tracees,
         events: &mut Events,
     ) -> Option<()> {
-        if kind == Kind::ProcessStart {
-            let ProcessStart {
-                time: start,
-                name,
-                ppid,
-                ..
-            } = FromBytes::read_from_bytes(body).ok()?;
+        let record = Decoded::new(kind, body)?;
+        if let Decoded::ProcessStart(ProcessStart {
+            time: start,
+            name,
+            ppid,
+            ..
+        }) = record
+        {
             self.start(
                 ProcessInfo {
                     pid,
@@ -237,26 +236,18 @@ impl Lookups {
                 events,
             );
         }
-        match kind {
-            Kind::ProcessExec => {
+        match record {
+            Decoded::ProcessExec(exec) => {
                 self.processes.remove(&pid);
-                tracees.end(
-                    pid,
-                    ProcessExec::read_from_bytes(body).ok()?.time,
-                    Ending::Exec,
-                    events,
-                );
+                tracees.end(pid, exec.time, Ending::Exec, events);
             }
-            Kind::ProcessExit => {
-                let ProcessExit {
-                    time, wait_status, ..
-                } = FromBytes::read_from_bytes(body).ok()?;
+            Decoded::ProcessExit(ProcessExit {
+                time, wait_status, ..
+            }) => {
                 self.processes.remove(&pid);
                 tracees.end(pid, time, ExitStatus::from_raw(wait_status).into(), events);
             }
-            Kind::CodeImage => {
-                let (CodeImage { load_delta, offset }, piece) =
-                    FromBytes::read_from_prefix(body).ok()?;
+            Decoded::CodeImage(CodeImage { load_delta, offset }, piece) => {
                 let image = self
                     .processes
                     .get_mut(&pid)?
@@ -269,8 +260,7 @@ impl Lookups {
                     image.extend_from_slice(piece);
                 }
             }
-            Kind::CodeLoaded => {
-                let (CodeLoaded { load_delta }, uri) = FromBytes::read_from_prefix(body).ok()?;
+            Decoded::CodeLoaded(CodeLoaded { load_delta }, uri) => {
                 let image = self.processes.get_mut(&pid)?.images.remove(&load_delta);
                 let code = Loaded {
                     load_delta,
@@ -281,17 +271,13 @@ impl Lookups {
             _ => {
                 events.record_bytes(Source::Ebpf, pid, kind, body);
                 self.with_doorbell_watch(pid, tracees, events, |watch, context| {
-                    _ = watch.record(kind, body, context)
+                    _ = watch.record(record, context)
                 });
-                let exit =
-                    (kind == Kind::CallExit).then(|| CallExit::read_from_bytes(body).ok())??;
-                self.queue_created(
-                    pid,
-                    NewQueue::of(&exit)?.address,
-                    exit.time,
-                    tracees,
-                    events,
-                );
+                if let Decoded::CallExit(exit) = record
+                    && let Some(queue) = NewQueue::of(&exit)
+                {
+                    self.queue_created(pid, queue.address, exit.time, tracees, events);
+                }
             }
         }
         Some(())

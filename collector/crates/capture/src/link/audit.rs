@@ -1,7 +1,6 @@
 //! Looks at an agent's records as they pass, for what the recording as a whole must know.
 
-use gpu_trace_common::record::{Finish, Kind, Outcome, Unseen};
-use zerocopy::FromBytes;
+use gpu_trace_common::record::{Decoded, Kind, Outcome};
 
 /// `merge` remembers each of these until its process ends.
 const LIMITS: [(Kind, u32, &str); 3] = [
@@ -39,28 +38,28 @@ impl Audit {
     }
 
     /// An error says which limit the process has passed.
-    pub fn admit(&mut self, kind: Kind, bytes: &[u8]) -> Result<(), &'static str> {
-        let is_unstamped = || {
-            Finish::read_from_bytes(bytes).is_ok_and(|it| it.outcome == Outcome::NotStamped as u64)
-        };
-        match kind {
-            Kind::HandedBack => self.untimed_queue = Some("its agent had to hand it back"),
-            Kind::Unseen
-                if Unseen::read_from_bytes(bytes).is_ok_and(|unseen| unseen.has_run != 0) =>
-            {
+    pub fn admit(&mut self, record: &Decoded) -> Result<(), &'static str> {
+        match record {
+            Decoded::HandedBack(_) => self.untimed_queue = Some("its agent had to hand it back"),
+            Decoded::Unseen(unseen) if unseen.has_run != 0 => {
                 self.untimed_queue = Some("it ran packets without a doorbell through the runtime");
             }
-            Kind::Finish if is_unstamped() => {
+            Decoded::Finish(finish) if finish.outcome == Outcome::NotStamped as u64 => {
                 self.untimed_queue =
                     Some("it first ran without profiling; start the program with `gpu-trace run`");
             }
-            Kind::Kernel => self.name_bytes += bytes.len(),
+            Decoded::Kernel(kernel, symbol) => {
+                self.name_bytes += size_of_val(kernel) + symbol.len()
+            }
             _ => {}
         }
         if self.name_bytes > MAX_NAME_BYTES {
             return Err("the names of its kernels take more than 1 GiB");
         }
-        let Some(position) = LIMITS.iter().position(|&(limited, ..)| limited == kind) else {
+        let Some(position) = LIMITS
+            .iter()
+            .position(|&(limited, ..)| limited == record.kind())
+        else {
             return Ok(());
         };
         let count = &mut self.counts[position];
@@ -78,8 +77,12 @@ mod tests {
     fn each_limit_is_the_one_that_its_refusal_states() {
         for (kind, limit, refusal) in LIMITS {
             let mut audit = Audit::default();
-            assert!((0..limit).all(|_| audit.admit(kind, &[]).is_ok()));
-            assert_eq!(audit.admit(kind, &[]), Err(refusal));
+            let zeros = [0; 128];
+            let record = (0..zeros.len())
+                .find_map(|length| Decoded::new(kind, &zeros[..length]))
+                .unwrap();
+            assert!((0..limit).all(|_| audit.admit(&record).is_ok()));
+            assert_eq!(audit.admit(&record), Err(refusal));
             assert!(refusal.contains(&gpu_trace_text::count(limit.into())));
         }
     }

@@ -17,7 +17,7 @@ use std::{
 use anyhow::{Result, bail, ensure};
 use gpu_trace_common::{
     link::{FORMAT, HURRY, RECORD, RECORD_WAITS, Request, STOP, State},
-    record::Kind,
+    record::{Decoded, Kind},
     ring::{Corrupt, MAX_RECORD_BYTES, Reader},
     settings::Settings,
 };
@@ -233,15 +233,20 @@ impl Link {
             let kind = Kind::from_byte(kind).ok_or(Corrupt)?;
             let length = bytes.len();
             let bytes = &mut self.buffer[..length];
-            for namespaces in self.namespaces.iter_mut() {
+            if let Some(namespaces) = &mut self.namespaces {
                 namespaces.translate(kind, bytes);
             }
-            if let Err(excess) = self.audit.admit(kind, bytes) {
+            let Some(record) = Decoded::new(kind, bytes) else {
+                continue;
+            };
+            if let Err(excess) = self.audit.admit(&record) {
                 return Ok(Drained::Broken(excess));
             }
-            match kind {
-                Kind::Notice if self.audit.admits_notice() => events.notice(pid, bytes),
-                Kind::Notice => {}
+            match record {
+                Decoded::Notice(notice, text) if self.audit.admits_notice() => {
+                    events.notice(pid, notice, text)
+                }
+                Decoded::Notice(..) => {}
                 _ => events.record_bytes(Source::Agent, pid, kind, bytes),
             }
         }

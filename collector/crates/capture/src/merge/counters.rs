@@ -15,7 +15,7 @@ use gpu_trace_model::row::{
 };
 use gpu_trace_text::fit_kernel;
 use rustc_hash::FxHashMap;
-use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+use zerocopy::{IntoBytes, TryFromBytes};
 
 /// Of 8 bytes each. With this many held for a process, a reading keeps only the sum of its instances. At twice that it is lost.
 const MAX_HELD_WORDS: usize = 4 << 20;
@@ -106,18 +106,15 @@ impl Counters {
     }
 
     /// `None` if the record makes no sense, or there is no room for it.
-    pub fn counted(&mut self, process: ProcessId, bytes: &[u8]) -> Option<()> {
-        let (
-            Counted {
-                queue,
-                index,
-                pass,
-                event,
-                xccs,
-                instances,
-            },
-            counts,
-        ) = Counted::read_from_prefix(bytes).ok()?;
+    pub fn counted(&mut self, process: ProcessId, record: Counted, counts: &[u8]) -> Option<()> {
+        let Counted {
+            queue,
+            index,
+            pass,
+            event,
+            xccs,
+            instances,
+        } = record;
         let &(schedule, position, event) = self.events.get(event as usize)?;
         let counts = words(counts).map(|count| count as f64).collect();
         let counts = Values::new(xccs as usize, instances as usize, counts)?;
@@ -138,8 +135,12 @@ impl Counters {
         Some(())
     }
 
-    pub fn measured(&mut self, process: ProcessId, bytes: &[u8]) -> Option<()> {
-        let (record, durations) = Measured::read_from_prefix(bytes).ok()?;
+    pub fn measured(
+        &mut self,
+        process: ProcessId,
+        record: Measured,
+        durations: &[u8],
+    ) -> Option<()> {
         let shortfall = Shortfall::try_read_from_bytes(record.shortfall.as_bytes()).ok()?;
         let durations: Vec<_> = words(durations).take(2 * MAX_PASSES as usize).collect();
         let measurement = &mut self

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use gpu_trace_common::{gfx::Architecture, hsa::KernelDescriptor, record};
 use gpu_trace_model::{
+    kernel_names::{KernelNames, Unnamed},
     row::{
         CodeObject, CodeObjectId, CodeObjectInfo, GpuId, Kernel, KernelId, KernelResources,
         ProcessId, Row,
     },
-    symbols::{AddressMap, Symbols, kernel_name},
+    symbols::{AddressMap, kernel_name},
 };
 use rustc_hash::FxHashMap;
 
@@ -22,8 +23,7 @@ const UNKNOWN: &str = "(unknown kernel)";
 pub struct Kernels {
     process: ProcessId,
     from_agent: AddressMap<Described>,
-    from_outside: AddressMap<Read>,
-    has_unread_code: bool,
+    pub from_outside: KernelNames,
     unknown: Option<KernelId>,
 }
 
@@ -33,54 +33,22 @@ struct Described {
     kernels: FxHashMap<u64, (KernelId, Arc<str>)>,
 }
 
-struct Read {
-    symbols: Arc<Symbols>,
-    /// Demangled at their first launch.
-    names: FxHashMap<u64, Arc<str>>,
-}
-
 impl Kernels {
     pub fn new(process: ProcessId) -> Self {
         Self {
             process,
             from_agent: AddressMap::default(),
-            from_outside: AddressMap::default(),
-            has_unread_code: false,
+            from_outside: KernelNames::default(),
             unknown: None,
         }
     }
 
-    pub fn seen_from_outside(&mut self, load_delta: u64, symbols: Option<Arc<Symbols>>) {
-        self.has_unread_code |= symbols.is_none();
-        // A code object that could not be read still takes the place of whatever was at its address.
-        let symbols = symbols.unwrap_or_default();
-        self.from_outside.insert(
-            load_delta,
-            symbols.size,
-            Read {
-                symbols,
-                names: FxHashMap::default(),
-            },
-        );
-    }
-
     pub fn name_at(&mut self, kernel_object: u64) -> Arc<str> {
-        let Some((Read { symbols, names }, offset)) = self.from_outside.get_mut(kernel_object)
-        else {
-            return if self.has_unread_code {
-                UNKNOWN
-            } else {
-                INTERNAL
-            }
-            .into();
-        };
-        if let Some(name) = names.get(&offset) {
-            return name.clone();
+        match self.from_outside.at(kernel_object) {
+            Ok(name) => name,
+            Err(Unnamed::OutsideCode) => INTERNAL.into(),
+            Err(Unnamed::Unknown) => UNKNOWN.into(),
         }
-        let Some(name) = symbols.name_at(offset) else {
-            return UNKNOWN.into();
-        };
-        names.entry(offset).or_insert(name).clone()
     }
 
     pub fn loaded(

@@ -85,13 +85,13 @@ impl Merge {
                 symbols,
             } => {
                 if let Some(process) = processes.get_mut(&pid) {
-                    process.kernels.seen_from_outside(load_delta, symbols);
+                    process.kernels.from_outside.load(load_delta, symbols);
                 }
             }
             Event::Records { source, batch } => {
-                for (pid, kind, bytes) in batch.records() {
+                for (pid, record) in batch.records() {
                     if let Some(process) = processes.get_mut(&pid) {
-                        process.record(source, kind, bytes, output);
+                        process.record(source, record, output);
                     }
                 }
             }

@@ -1,6 +1,10 @@
 //! One process: hands each of its records to the part that it concerns.
 
-use gpu_trace_common::record::{self, GpuAddress, Kind, Outcome, UntracedReason};
+use gpu_trace_common::{
+    record::{self, Decoded, GpuAddress, Outcome, UntracedReason},
+    sampling::Method,
+    timeline::CallContext,
+};
 use gpu_trace_model::row::{
     self, Ending, GpuId, GpuInfo, LossCause, ProcessEnd, ProcessId, ProcessInfo, Row,
 };
@@ -82,34 +86,32 @@ impl Process {
     pub fn record(
         &mut self,
         source: Source,
-        kind: Kind,
-        bytes: &[u8],
+        record: Decoded,
         output: &mut MergeOutput,
     ) -> Option<()> {
         let coverage = self.coverage;
-        match (source, kind) {
-            (_, Kind::CallEnter) => {
-                let enter: record::CallEnter = body(bytes)?;
-                self.replay_threads
-                    .is_programs_call(&enter)
-                    .then(|| self.calls.enter(enter, output));
+        match (source, record) {
+            (_, Decoded::CallEnter(enter)) => {
+                if self.replay_threads.is_programs_call(&enter) {
+                    self.calls.enter(enter, output);
+                }
             }
-            (_, Kind::CallExit) => {
-                let exit = body(bytes)
-                    .filter(|exit: &record::CallExit| !self.replay_threads.include(exit.tid))?;
-                self.new_queues
-                    .extend(NewQueue::of(&exit).map(|queue| (queue.address, queue.gpu_id)));
+            (_, Decoded::CallExit(exit)) => {
+                if self.replay_threads.include(exit.tid) {
+                    return None;
+                }
+                if let Some(queue) = NewQueue::of(&exit) {
+                    self.new_queues.insert(queue.address, queue.gpu_id);
+                }
                 self.calls.exit(exit, output);
             }
-            (Ebpf, Kind::Doorbell) => {
-                self.doorbell(&self.replay_threads.without_passes(body(bytes)?), output)
+            (Ebpf, Decoded::Doorbell(doorbell)) => {
+                self.doorbell(&self.replay_threads.without_passes(doorbell), output)
             }
-            (Agent, Kind::ThreadName) => {
-                let record::ThreadName { tid, name } = body(bytes)?;
+            (Agent, Decoded::ThreadName(record::ThreadName { tid, name })) => {
                 self.calls.name_thread(tid, name, output);
             }
-            (Agent, Kind::QueueCreated) => {
-                let record::QueueCreated { queue, slots, gpu } = body(bytes)?;
+            (Agent, Decoded::QueueCreated(record::QueueCreated { queue, slots, gpu })) => {
                 let gpu = self.gpu_at(gpu, output);
                 self.replay_threads.adopted(queue);
                 self.queues
@@ -117,49 +119,51 @@ impl Process {
                     .or_insert_with(|| Queue::new(self.id, queue, slots))
                     .adopted(gpu, output);
             }
-            (Agent, Kind::CodeObject) => {
-                let (code, uri) = record::CodeObject::read_from_prefix(bytes).ok()?;
+            (Agent, Decoded::CodeObject(code, uri)) => {
                 let gpu = self.gpu_at(code.gpu, output);
                 let id = self.kernels.loaded(&code, uri, gpu, output);
                 self.samples.loaded(id, &code, uri, output.target(gpu));
             }
-            (Agent, Kind::CodeImage) => self.samples.piece_of_code(bytes)?,
-            (Agent, Kind::Published) => {
-                let published: gpu_trace_common::sampling::Published = body(bytes)?;
+            (Agent, Decoded::CodeImage(image, piece)) => {
+                self.samples.piece_of_code(image.offset, piece);
+            }
+            (Agent, Decoded::Published(published)) => {
                 let queue = self.queues.get_mut(&published.queue)?;
                 self.samples
                     .published(&published, queue.gpu?, queue.launch(published.index)?)?;
             }
-            (Agent, Kind::Samples | Kind::Flushed) => {
-                let gpu = self.gpu_at(GpuAddress::read_from_prefix(bytes).ok()?.0, output);
-                self.samples.record(kind, bytes, gpu, output)?;
+            (Agent, Decoded::Samples(record, samples)) => {
+                let gpu = self.gpu_at(record.gpu, output);
+                let method = Method::from_number(record.method)?;
+                self.samples.taken(gpu, method, samples, output);
             }
-            (Agent, Kind::Kernel) => {
-                let (kernel, symbol) = record::Kernel::read_from_prefix(bytes).ok()?;
+            (Agent, Decoded::Flushed(flushed)) => {
+                let gpu = self.gpu_at(flushed.gpu, output);
+                self.samples.flushed(gpu, flushed.lost, output);
+            }
+            (Agent, Decoded::Kernel(kernel, symbol)) => {
                 self.kernels.described(&kernel, symbol, output);
             }
-            (Agent, Kind::Launch) => {
-                let (launch, cause) = record::Launch::read_from_prefix(bytes).ok()?;
+            (Agent, Decoded::Launch(launch, context)) => {
                 let queue = self.queues.get_mut(&launch.queue)?;
-                let cause = body(cause).unwrap_or_default();
+                let context = CallContext::read_from_bytes(context).unwrap_or_default();
                 let place = queue.place(launch.index, output);
                 let source = self
                     .activities
-                    .trace_back(cause, launch.tid, Some(place), output);
+                    .trace_back(context, launch.tid, Some(place), output);
                 let kernel = self.kernels.launched(launch.dispatch.kernel_object, output);
                 output.counters.launched(self.id, &launch, &kernel.1);
                 queue.launched(&launch, kernel, source, output);
             }
-            (Agent, Kind::Counted) => output
+            (Agent, Decoded::Counted(counted, counts)) => output
                 .counters
-                .counted(self.id, bytes)
+                .counted(self.id, counted, counts)
                 .unwrap_or_else(|| unused(output)),
-            (Agent, Kind::Measured) => output
+            (Agent, Decoded::Measured(measured, durations)) => output
                 .counters
-                .measured(self.id, bytes)
+                .measured(self.id, measured, durations)
                 .unwrap_or_else(|| unused(output)),
-            (Agent, Kind::Finish) => {
-                let finish: record::Finish = body(bytes)?;
+            (Agent, Decoded::Finish(finish)) => {
                 let end = End::of(
                     Outcome::try_read_from_bytes(finish.outcome.as_bytes()).ok()?,
                     &finish,
@@ -169,35 +173,31 @@ impl Process {
                     .get_mut(&finish.queue)?
                     .finished(finish.index, end, coverage, output);
             }
-            (Agent, Kind::Clock) => {
-                let clock: record::Clock = body(bytes)?;
+            (Agent, Decoded::Clock(clock)) => {
                 self.samples.convert(&clock);
                 self.queues
                     .get_mut(&clock.queue)?
                     .convert(&clock, coverage, output);
             }
-            (Agent, Kind::UnknownPacket) => {
-                let record::UnknownPacket { queue, format } = body(bytes)?;
+            (Agent, Decoded::UnknownPacket(record::UnknownPacket { queue, format })) => {
                 self.queues
                     .get_mut(&queue)?
                     .unknown
                     .add(Agent, format as u8);
             }
-            (Agent, Kind::Unseen) => {
-                let record::Unseen {
-                    queue, start, end, ..
-                } = body(bytes)?;
-                self.queues.get_mut(&queue)?.passed_agent_by(start..end);
+            (Agent, Decoded::Unseen(unseen)) => {
+                self.queues
+                    .get_mut(&unseen.queue)?
+                    .passed_agent_by(unseen.start..unseen.end);
             }
-            (Agent, Kind::HandedBack) => {
-                let record::HandedBack { queue, doubt } = body(bytes)?;
+            (Agent, Decoded::HandedBack(record::HandedBack { queue, reason })) => {
                 self.handed_back(
                     queue,
-                    UntracedReason::try_read_from_bytes(doubt.as_bytes()).ok()?,
+                    UntracedReason::try_read_from_bytes(reason.as_bytes()).ok()?,
                     output,
                 );
             }
-            (Agent, Kind::DriverEvent) => return None,
+            (Agent, Decoded::DriverEvent(_)) => return None,
             _ => {
                 let gpu_at =
                     &|address, output: &mut _| gpu_at(&self.gpus, self.id, address, output);
@@ -206,7 +206,7 @@ impl Process {
                     gpus: &self.gpus,
                     gpu_at,
                 };
-                self.activities.record(kind, bytes, around, output)?;
+                self.activities.record(record, around, output)?;
             }
         }
         Some(())
@@ -238,8 +238,8 @@ impl Process {
         gpu_at(&self.gpus, self.id, address, output)
     }
 
-    fn handed_back(&mut self, id: u64, doubt: UntracedReason, output: &mut MergeOutput) {
-        let why = match doubt {
+    fn handed_back(&mut self, id: u64, reason: UntracedReason, output: &mut MergeOutput) {
+        let why = match reason {
             UntracedReason::NotHardware => {
                 "another tool intercepts it, in a way that the agent cannot follow"
             }
@@ -326,8 +326,4 @@ fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Merge
         output.counters.describe(id, &gpu.properties);
     }
     id
-}
-
-fn body<T: FromBytes>(bytes: &[u8]) -> Option<T> {
-    T::read_from_bytes(bytes).ok()
 }

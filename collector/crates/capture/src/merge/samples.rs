@@ -4,8 +4,8 @@ use std::{collections::VecDeque, mem, sync::Arc};
 
 use gpu_trace_common::{
     gfx::Architecture,
-    record::{self, Clock, CodeImage, Finish, Kind, Outcome},
-    sampling::{self, Flushed, Method, PLACE_BITS, Published},
+    record::{self, Clock, Finish, Outcome},
+    sampling::{self, Method, PLACE_BITS, Published},
 };
 use gpu_trace_model::{
     row::{CodeObjectId, CodeObjectInfo, GpuId, LossCause, ProcessId, Row},
@@ -67,14 +67,14 @@ impl Samples {
         }
     }
 
-    pub fn piece_of_code(&mut self, bytes: &[u8]) -> Option<()> {
-        let (CodeImage { offset, .. }, piece) = CodeImage::read_from_prefix(bytes).ok()?;
+    pub fn piece_of_code(&mut self, offset: u64, piece: &[u8]) {
         if offset == 0 {
             self.image.clear();
         }
         self.image_bytes += piece.len();
-        (offset == self.image.len() as u64 && self.image_bytes <= MAX_IMAGE_BYTES)
-            .then(|| self.image.extend(piece))
+        if offset == self.image.len() as u64 && self.image_bytes <= MAX_IMAGE_BYTES {
+            self.image.extend(piece);
+        }
     }
 
     pub fn loaded(
@@ -143,36 +143,27 @@ impl Samples {
         }
     }
 
-    /// A record of the thread that samples `gpu`.
-    pub fn record(
-        &mut self,
-        kind: Kind,
-        bytes: &[u8],
-        gpu: GpuId,
-        output: &mut MergeOutput,
-    ) -> Option<()> {
-        let held = match kind {
-            Kind::Samples => {
-                let (record, samples) = sampling::Samples::read_from_prefix(bytes).ok()?;
-                let samples = samples
-                    .chunks(size_of::<sampling::Sample>())
-                    .flat_map(sampling::Sample::read_from_bytes);
-                Held::Samples(Method::from_number(record.method)?, samples.collect())
-            }
-            Kind::Flushed => {
-                if let count @ 1.. = Flushed::read_from_bytes(bytes).ok()?.lost {
-                    output.push(Row::Lost {
-                        cause: LossCause::SamplesTooFast,
-                        count,
-                    });
-                }
-                Held::Flush(self.runs(gpu).flushed())
-            }
-            _ => return None,
-        };
+    pub fn taken(&mut self, gpu: GpuId, method: Method, samples: &[u8], output: &mut MergeOutput) {
+        let samples = samples
+            .chunks(size_of::<sampling::Sample>())
+            .flat_map(sampling::Sample::read_from_bytes);
+        self.hold(gpu, Held::Samples(method, samples.collect()), output);
+    }
+
+    pub fn flushed(&mut self, gpu: GpuId, lost: u64, output: &mut MergeOutput) {
+        if lost > 0 {
+            output.push(Row::Lost {
+                cause: LossCause::SamplesTooFast,
+                count: lost,
+            });
+        }
+        let flush = Held::Flush(self.runs(gpu).flushed());
+        self.hold(gpu, flush, output);
+    }
+
+    fn hold(&mut self, gpu: GpuId, held: Held, output: &mut MergeOutput) {
         self.held.push_back((output.now, gpu, held));
         self.tick(output);
-        Some(())
     }
 
     fn runs(&mut self, gpu: GpuId) -> &mut Runs<Origin> {

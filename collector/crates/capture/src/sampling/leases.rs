@@ -148,12 +148,12 @@ impl Device {
         };
         if let Some((&pid, _)) = self.other_users.iter().find(is_to_stay) {
             for (_, claim) in claims.iter() {
-                claim.stranger.store(pid.into(), Relaxed);
+                claim.other_user.store(pid.into(), Relaxed);
             }
         }
         self.other_users.is_empty()
             && claims
                 .iter()
-                .all(|(_, claim)| claim.stranger.load(Relaxed) == 0)
+                .all(|(_, claim)| claim.other_user.load(Relaxed) == 0)
     }
 }

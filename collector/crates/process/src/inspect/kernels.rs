@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpu_trace_common::hsa::KernelDescriptor;
-use gpu_trace_model::evidence::{COARSE_STEP, Kernel, Queue};
+use gpu_trace_model::{
+    evidence::{COARSE_STEP, Kernel, Queue},
+    kernel_names::KernelNames,
+};
 
 use crate::outside::{Memory, ProcessHandle, Runtime};
 
@@ -21,17 +24,15 @@ pub fn describe(
     let loaded = runtimes
         .iter()
         .flat_map(|runtime| runtime.code_objects(memory));
-    let code: BTreeMap<_, _> = loaded.map(|code| (code.load_delta, code)).collect();
-    let mut symbols = BTreeMap::new();
+    let mut unread: BTreeMap<_, _> = loaded.map(|code| (code.load_delta, Some(code))).collect();
+    let mut names = KernelNames::default();
     let mut name = |address: u64| {
-        let (&start, code) = code
-            .range(address.saturating_sub(MAX_CODE_OBJECT_BYTES)..=address)
-            .next_back()?;
-        let symbols = symbols
-            .entry(start)
-            .or_insert_with(|| target.symbols(code).ok())
-            .as_ref()?;
-        Some(symbols.name_at(address - start)?.to_string())
+        // A framework loads thousands of code objects, so only those that a packet points into are read.
+        let below = address.saturating_sub(MAX_CODE_OBJECT_BYTES)..=address;
+        if let Some(code) = unread.range_mut(below).next_back()?.1.take() {
+            names.load(code.load_delta, target.symbols(&code).ok());
+        }
+        Some(names.at(address).ok()?.to_string())
     };
     let launched = |distance: u64| {
         let near = queues.iter().flat_map(|queue| {

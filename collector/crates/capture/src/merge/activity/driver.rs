@@ -48,7 +48,7 @@ impl Driver {
     ) -> Option<()> {
         let trigger = |names: &[&'static str]| names[usize::from(detail).min(names.len() - 1)];
         let is = |letter: u8| detail == u16::from(letter);
-        let (category, beginning) = match try_transmute!(event.happening).ok()? {
+        let (category, beginning) = match try_transmute!(event.kind).ok()? {
             SmiEventKind::MigrationStart => (Category::PageMigration, Some(trigger(MIGRATIONS))),
             SmiEventKind::MigrationEnd => (Category::PageMigration, None),
             SmiEventKind::FaultStart => {

@@ -10,8 +10,8 @@ mod streams;
 
 use gpu_trace_common::{
     hip::FUNCTIONS,
-    record::{GpuAddress, Kind},
-    timeline::{self, CallContext, CopyBegun, DeviceKind, HIP_CALLS, HipCall, Marker, NotHooked},
+    record::{Decoded, GpuAddress},
+    timeline::{self, CallContext, CopyBegun, DeviceKind, HIP_CALLS, HipCall, NotHooked},
 };
 use gpu_trace_model::row::{
     Activity, Allocation, Call, Category, Device, GpuId, MemoryCopy, Origin, ProcessId, Row,
@@ -19,7 +19,7 @@ use gpu_trace_model::row::{
 };
 use gpu_trace_process::outside::topology::Gpu;
 use rustc_hash::FxHashMap;
-use zerocopy::{FromBytes, try_transmute};
+use zerocopy::try_transmute;
 
 use self::{
     copies::Copies, driver::Driver, graphs::Graphs, markers::Markers, open_calls::OpenCalls,
@@ -83,19 +83,13 @@ impl Activities {
     /// `None` for a record that makes no sense.
     pub fn record(
         &mut self,
-        kind: Kind,
-        bytes: &[u8],
+        record: Decoded,
         around: Surroundings,
         output: &mut MergeOutput,
     ) -> Option<()> {
-        match kind {
-            Kind::HipCall => self.hip_call(
-                FromBytes::read_from_bytes(bytes).ok()?,
-                around.nesting,
-                output,
-            ),
-            Kind::Marker => {
-                let (marker, text) = Marker::read_from_prefix(bytes).ok()?;
+        match record {
+            Decoded::HipCall(call) => self.hip_call(call, around.nesting, output),
+            Decoded::Marker(marker, text) => {
                 let stack_id = self.stack_id(marker.number, output);
                 let thread = self.thread(marker.tid);
                 self.markers.add(
@@ -107,8 +101,7 @@ impl Activities {
                     output,
                 )
             }
-            Kind::NotHooked => {
-                let (NotHooked { library }, why) = NotHooked::read_from_prefix(bytes).ok()?;
+            Decoded::NotHooked(NotHooked { library }, why) => {
                 let what = if library == HIP_CALLS {
                     "HIP calls"
                 } else {
@@ -121,15 +114,10 @@ impl Activities {
                 )));
                 Some(())
             }
-            Kind::CopyBegun => self.copy(FromBytes::read_from_bytes(bytes).ok()?, &around, output),
-            Kind::CopyEnded => self
-                .copies
-                .end(FromBytes::read_from_bytes(bytes).ok()?, output),
-            Kind::Allocation => {
-                self.allocation(FromBytes::read_from_bytes(bytes).ok()?, &around, output)
-            }
-            Kind::DriverEvent => {
-                let event = FromBytes::read_from_bytes(bytes).ok()?;
+            Decoded::CopyBegun(copy) => self.copy(copy, &around, output),
+            Decoded::CopyEnded(copy) => self.copies.end(copy, output),
+            Decoded::Allocation(allocation) => self.allocation(allocation, &around, output),
+            Decoded::DriverEvent(event) => {
                 let thread = self.thread(self.pid);
                 self.driver
                     .add(&event, thread, around.gpus, &mut self.open_calls, output)

@@ -14,7 +14,7 @@ pub fn parse(line: &str) -> Option<(u32, DriverEvent)> {
     let [kind, time, pid, rest @ ..] = &words[..] else {
         return None;
     };
-    let happening = u16::from_str_radix(kind, 16).ok()?;
+    let kind = u16::from_str_radix(kind, 16).ok()?;
     let pages = |word| u64::from_str_radix(word, 16).ok()?.checked_mul(PAGE_BYTES);
     let gpu = |word| Some([u32::from_str_radix(word, 16).ok()?, 0]);
     let route = |word: &'_ str| {
@@ -25,7 +25,7 @@ pub fn parse(line: &str) -> Option<(u32, DriverEvent)> {
         ])
     };
     let letter = |word: &str| word.bytes().next().map_or(0, u16::from);
-    let (address, bytes, gpu_ids, detail, error) = match (try_transmute!(happening).ok()?, rest) {
+    let (address, bytes, gpu_ids, detail, error) = match (try_transmute!(kind).ok()?, rest) {
         (SmiEventKind::FaultStart | SmiEventKind::FaultEnd, [at, id, how]) => {
             (pages(at)?, 0, gpu(id)?, letter(how), 0)
         }
@@ -58,7 +58,7 @@ pub fn parse(line: &str) -> Option<(u32, DriverEvent)> {
         bytes,
         gpu_ids,
         error,
-        happening,
+        kind,
         detail,
     };
     Some((pid.strip_prefix('-')?.parse().ok()?, event))
