@@ -1,5 +1,6 @@
 // Kernels that wait, or that call on the runtime. The argument picks one.
 #include "compare.h"
+#include "matrices.h"
 #include <cassert>
 #include <hip/hip_cooperative_groups.h>
 #include <string>
@@ -48,9 +49,9 @@ __global__ void greet() {
 
 __global__ void insist(int value) { assert(value == 1); }
 
+// The simulator lacks this form, which multiplies 16 matrices at once.
 __global__ void multiply_matrices(float *values) {
-  using Floats = float __attribute__((ext_vector_type(4)));
-  *values = __builtin_amdgcn_mfma_f32_4x4x1f32(values[0], values[1], Floats{}, 0, 0, 0)[0];
+  *values = __builtin_amdgcn_mfma_f32_4x4x1f32(values[0], values[1], Vector<float, 4>{}, 0, 0, 0)[0];
 }
 
 static void check_relay(unsigned groups, unsigned *heartbeat) {
@@ -104,9 +105,14 @@ int main(int argc, char **argv) {
   } else if (mode == "assert") {
     insist<<<1, 1>>>(2);
   } else if (mode == "mfma") {
-    multiply_matrices<<<1, 64>>>(shared_zeros<float>(2));
+    check_products();
+  } else if (mode == "unsupported") {
+    for (int round = 0; round < 2; round++) {
+      multiply_matrices<<<1, 64>>>(shared_zeros<float>(2));
+      check_relay(4, nullptr);
+    }
   } else {
-    fputs("usage: isa_runtime wait|peers|grid-sync|printf|assert|mfma\n", stderr);
+    fputs("usage: isa_runtime wait|peers|grid-sync|printf|assert|mfma|unsupported\n", stderr);
     return 2;
   }
   finish();

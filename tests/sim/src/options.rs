@@ -42,6 +42,10 @@ pub struct Options {
     #[arg(long)]
     pub skip_kernels: bool,
 
+    /// Complete a kernel at its first unsupported instruction, instead of failing
+    #[arg(long)]
+    pub skip_unsupported: bool,
+
     #[arg(long, value_name = "FAULT", help = inject_help())]
     pub inject: Vec<Injection>,
 

@@ -41,6 +41,12 @@ pub enum Event<'a> {
         observed: Observed,
         end_ns: u64,
     },
+    KernelSkipped {
+        queue: u64,
+        index: u64,
+        message: &'a str,
+        time_ns: u64,
+    },
     Barrier {
         queue: u64,
         index: u64,

@@ -7,7 +7,7 @@ type Run<'a> = &'a dyn Fn(&str, &[&str]) -> Finished;
 type Check = fn(Run);
 
 pub fn add(suite: &mut Suite) {
-    let checks: [(&str, Check); 8] = [
+    let checks: [(&str, Check); 9] = [
         ("optimized code", |run| passes(run("isa_optimized", &[]))),
         ("unoptimized code", |run| {
             passes(run("isa_unoptimized", &[]))
@@ -23,7 +23,8 @@ pub fn add(suite: &mut Suite) {
         }),
         ("printf", printf_reaches_the_host),
         ("failed assert", a_failed_assert_is_a_queue_error),
-        ("mfma", an_unsupported_instruction_is_fatal),
+        ("mfma", |run| passes(run("isa_runtime", &["mfma"]))),
+        ("unsupported code", an_unsupported_instruction_is_fatal),
     ];
     for (name, check) in checks {
         for (arch, releases) in [
@@ -45,6 +46,10 @@ pub fn add(suite: &mut Suite) {
                 .simulator_only();
         }
     }
+    suite
+        .add(only_unsupported_kernels_are_skipped)
+        .on([Release::Rocm7])
+        .simulator_only();
     suite
         .add(rocrand_and_rocsparse_give_right_answers)
         .on([Release::Rocm5])
@@ -72,11 +77,25 @@ fn a_failed_assert_is_a_queue_error(run: Run) {
 }
 
 fn an_unsupported_instruction_is_fatal(run: Run) {
-    let stderr = run("isa_runtime", &["mfma"]).exits_with(125).stderr;
+    let stderr = run("isa_runtime", &["unsupported"]).exits_with(125).stderr;
     assert!(
         stderr.contains("VOP3P opcode 0x42") && stderr.contains("multiply_matrices"),
         "{stderr}"
     );
+}
+
+fn only_unsupported_kernels_are_skipped(bench: &TestEnv) {
+    let command = bench.on_device(bench.app("isa_runtime")).arg("unsupported");
+    let run = command.sim(["--skip-unsupported"]).run();
+    assert_eq!(run.stderr.matches("VOP3P opcode 0x42").count(), 1, "{run}");
+    let truth = run.truth.as_ref().unwrap();
+    let skipped: Vec<_> = truth
+        .events("kernel_skipped")
+        .map(|event| event["index"].as_u64().unwrap())
+        .collect();
+    let unsupported = truth.runs("_Z17multiply_matricesPf");
+    assert_eq!(skipped, [unsupported[0].index, unsupported[1].index]);
+    passes(run);
 }
 
 fn rocrand_and_rocsparse_give_right_answers(bench: &TestEnv) {

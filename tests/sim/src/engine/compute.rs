@@ -1,5 +1,7 @@
 //! The command processor of one AQL queue. It runs packets strictly in order, as if each had the barrier bit.
 
+use std::collections::HashSet;
+
 use zerocopy::transmute;
 
 use super::amd_queue::{ID, INACTIVE_SIGNAL, PROPERTIES, SCRATCH_BYTES_PER_LANE, WRITE_INDEX};
@@ -42,6 +44,8 @@ pub struct ComputeQueue {
     /// Whether injected faults have had their chance at the packet in hand.
     was_exposed: bool,
     running: Option<Box<Running>>,
+    /// The kernel objects that the user has been told are skipped.
+    skipped_kernels: HashSet<u64>,
     pm4: Pm4,
     completions: Completions,
     checker: Checker,
@@ -69,6 +73,7 @@ impl ComputeQueue {
             awaits_scratch: false,
             was_exposed: false,
             running: None,
+            skipped_kernels: HashSet::new(),
             pm4: Pm4::default(),
             completions: Completions::default(),
             checker: Checker::new(ring),
@@ -320,7 +325,13 @@ impl ComputeQueue {
         watch.observed.traffic = copied.unwrap_or_default();
         let kernel = (!is_skipped)
             .then(|| Kernel::start(&launch, &mut KernelBus::new(context, &launch, &mut watch)));
-        let kernel = kernel.transpose().map_err(|halt| stop_for(halt, &record))?;
+        let kernel = match kernel.transpose() {
+            Ok(kernel) => kernel,
+            Err(halt) => {
+                self.skip_or_stop(halt, &record, context)?;
+                None
+            }
+        };
         self.run_kernel(
             Box::new(Running {
                 kernel,
@@ -382,11 +393,14 @@ impl ComputeQueue {
             Some(kernel) => kernel.run_slice(&mut KernelBus::new(context, launch, watch)),
             None => Ok(Progress::Done),
         };
+        let progress = progress.or_else(|halt| {
+            self.skip_or_stop(halt, record, context)
+                .map(|()| Progress::Done)
+        })?;
         let activity = match progress {
-            Err(halt) => return Err(stop_for(halt, record)),
-            Ok(Progress::Busy) => Activity::Busy,
-            Ok(Progress::Polling) => Activity::Polling,
-            Ok(Progress::Done) => {
+            Progress::Busy => Activity::Busy,
+            Progress::Polling => Activity::Polling,
+            Progress::Done => {
                 let observed = Observed {
                     waves: kernel.as_ref().map_or(0, Kernel::waves_started),
                     ..watch.observed
@@ -401,6 +415,31 @@ impl ComputeQueue {
         };
         self.running = Some(running);
         Ok(activity)
+    }
+
+    /// Succeeds if the rest of a kernel that has halted is to be skipped.
+    fn skip_or_stop(
+        &mut self,
+        halt: Halt,
+        dispatch: &Dispatch,
+        context: &Context,
+    ) -> Result<(), Stop> {
+        let may_skip =
+            context.options.skip_unsupported && dispatch.kernel.as_deref().is_some_and(is_programs);
+        let message = match stop_for(halt, dispatch) {
+            Stop::Unsupported(message) if may_skip => message,
+            stop => return Err(stop),
+        };
+        if self.skipped_kernels.insert(dispatch.kernel_object) {
+            eprintln!("gpu-sim: skipping from {message}");
+        }
+        context.log(Event::KernelSkipped {
+            queue: dispatch.queue,
+            index: dispatch.index,
+            message: &message,
+            time_ns: context.now_ns(),
+        });
+        Ok(())
     }
 
     /// Gives the slot back to the producers. It keeps all but its type, as on hardware.

@@ -3,11 +3,13 @@
 //! It runs what compilers make of ordinary HIP:
 //!
 //! - scalar and vector arithmetic on integers, f16, f32 and f64, packed too, with modifiers, SDWA and DPP;
+//! - MFMA on one matrix of f32, f16, bf16 or i8, in vector or accumulation registers;
 //! - global, flat, scratch, raw buffer and LDS access, with their atomics;
 //! - barriers, the grid barrier, calls, clocks, interrupts and traps.
 //!
-//! It lacks MFMA, images, fp8, formatted and strided buffers, scalar stores and atomics, loads straight into LDS,
-//! rounding modes other than to nearest, and what only shaders and debuggers use. These end in [`Halt::Unsupported`].
+//! It lacks the other forms of MFMA, images, fp8, formatted and strided buffers, scalar stores and atomics, loads
+//! straight into LDS, rounding modes other than to nearest, and what only shaders and debuggers use. These end in
+//! [`Halt::Unsupported`].
 //!
 //! It differs from the hardware in these ways:
 //!
@@ -15,6 +17,7 @@
 //! - Private memory is kept here, and the runtime's scratch buffer is never used.
 //! - Estimates such as `v_rcp` and `v_sin` are as exact as the host's, and only f32 denormals are ever flushed.
 //! - `v_div_fixup` does the whole division, and so `v_div_scale` and `v_div_fmas` never scale.
+//! - MFMA rounds each sum only once.
 //! - Every wave claims to be on the first compute unit.
 //!
 //! To add an opcode, take its number from `llvm-mc -arch=amdgcn -mcpu=gfx90a -show-encoding`.
@@ -110,6 +113,6 @@ pub enum Halt {
         id: u8,
         pc: u64,
     },
-    /// Names an instruction or launch that the interpreter does not have. Fatal.
+    /// Names an instruction or launch that the interpreter does not have.
     Unsupported(String),
 }

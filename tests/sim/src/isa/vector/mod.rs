@@ -1,12 +1,13 @@
 //! The vector ALU. Every instruction runs as its VOP3 form, and goes by that form's opcode.
 
 mod alu;
+mod matrix;
 mod operands;
 mod packed;
 mod table;
 
 use super::Arch;
-use super::decode::Instruction;
+use super::decode::{Encoding, Instruction};
 use super::number::Type::U32;
 use super::wave::{EXEC, LANES, Step, Wave};
 use alu::Alu;
@@ -15,6 +16,11 @@ use operands::{Operands, VECTOR};
 const V_MOV_B32: u32 = 0x141;
 
 pub fn execute(wave: &mut Wave, instruction: &Instruction, arch: Arch) -> Step {
+    // Among the opcodes of MFMA are the two moves of accumulation registers.
+    if instruction.encoding == Encoding::Vop3p && matches!(instruction.opcode, 0x40..0x58 | 0x5a..)
+    {
+        return matrix::execute(wave, instruction, arch);
+    }
     let operands = &mut Operands::decode(instruction, wave)?;
     let opcode = operands.opcode;
     let target = operands.target;
