@@ -2,11 +2,11 @@
 //! that it is made of.
 
 pub mod cli;
-mod export_output;
 mod inherited;
 mod installation;
 mod lock;
 mod monitor;
+mod output;
 mod record;
 mod signals;
 mod terminal;

@@ -9,6 +9,8 @@ use std::{
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, User, geteuid, getgrouplist, setgid, setgroups, setuid};
 
+use crate::output::Owner;
+
 /// What follows one of these in sudo's command line is for a root shell to run.
 const SHELLS: [&str; 10] = [
     "sh", "ash", "bash", "dash", "ksh", "zsh", "csh", "tcsh", "fish", "su",
@@ -73,12 +75,20 @@ impl SudoUser {
         }))
     }
 
+    /// Whom a new file should belong to, if not to us.
+    pub fn find_owner() -> Result<Option<Owner>> {
+        Ok(Self::find()?.map(|user| user.owner()))
+    }
+
     pub fn uid(&self) -> Uid {
         self.uid
     }
 
-    pub fn gid(&self) -> Gid {
-        self.gid
+    pub fn owner(&self) -> Owner {
+        Owner {
+            uid: self.uid.as_raw(),
+            gid: self.gid.as_raw(),
+        }
     }
 
     pub fn announce(&self) {

@@ -11,8 +11,8 @@ use gpu_trace_process::{
 };
 use gpu_trace_text::counted;
 
-use super::output::Output;
 use crate::terminal;
+use crate::{output::SmallFile, user::SudoUser};
 
 #[derive(clap::Args)]
 #[command(
@@ -58,7 +58,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let output = options
         .output
         .as_deref()
-        .map(|path| Output::create(path, options.force))
+        .map(|path| SmallFile::create(path, options.force, SudoUser::find_owner()?))
         .transpose()?;
     // A process can also hang before it gets as far as the GPU.
     let named = || {

@@ -11,7 +11,7 @@ use gpu_trace_analyze::{
     redact::Redactor,
 };
 
-use crate::{export_output::ExportOutput, record::Room, terminal};
+use crate::{output::ExportOutput, record::Room, terminal, user::SudoUser};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -64,7 +64,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let written = terminal::with_progress("Exporting", || {
         export::write(&request, &output.draft(), &output.scratch("redacted.db"))
     })
-    .and_then(|()| output.publish())
+    .and_then(|()| output.publish(SudoUser::find_owner()?))
     .with_context(|| format!("{} was not written", path.display()))?;
     if json {
         let files: Vec<_> = written.iter().map(|file| file.to_string_lossy()).collect();
@@ -126,7 +126,7 @@ pub fn beside(recording: &Path, format: Format, replace: bool) -> Result<()> {
             export::write(&request, &output.draft(), &output.scratch("redacted.db"))
         })?;
         output.prefix_files(&prefix)?;
-        output.publish()
+        output.publish(SudoUser::find_owner()?)
     };
     write().with_context(|| {
         format!(

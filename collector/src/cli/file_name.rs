@@ -6,7 +6,7 @@ use std::{
     fs,
     os::unix::{
         ffi::{OsStrExt, OsStringExt},
-        fs::{MetadataExt, lchown},
+        fs::MetadataExt,
     },
     path::{Path, PathBuf},
 };
@@ -15,7 +15,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{geteuid, gethostname};
 use regex::bytes::{Captures, Regex};
 
-use crate::{record::own_rank, user::SudoUser};
+use crate::{
+    output::{create_folders, folder_of},
+    record::own_rank,
+    user::SudoUser,
+};
 
 pub fn fill_in(path: &Path) -> Result<PathBuf> {
     let mut unknown = None;
@@ -44,16 +48,9 @@ pub fn fill_in(path: &Path) -> Result<PathBuf> {
 }
 
 pub fn make_folders_of(file: &Path) -> Result<()> {
-    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
-    let (missing, user): (Vec<_>, Option<SudoUser>) = (
-        file.ancestors().skip(1).filter(is_missing).collect(),
-        SudoUser::find()?,
-    );
+    let owner = SudoUser::find_owner()?;
     // The host's name, and so its folder's, is easy to guess.
-    let trusted = [
-        0,
-        user.as_ref().map_or_else(geteuid, SudoUser::uid).as_raw(),
-    ];
+    let trusted = [0, owner.map_or(geteuid().as_raw(), |owner| owner.uid)];
     let is_planted = |link: fs::Metadata| link.is_symlink() && !trusted.contains(&link.uid());
     if let Some(folder) = file
         .ancestors()
@@ -66,14 +63,8 @@ pub fn make_folders_of(file: &Path) -> Result<()> {
             folder.display()
         );
     }
-    for folder in missing.into_iter().rev() {
-        // Another rank may be making it too.
-        fs::create_dir_all(folder)
-            .with_context(|| format!("cannot make the folder {}", folder.display()))?;
-        if let Some(user) = &user {
-            // As with the file, it may have to stay root's.
-            let _ = lchown(folder, Some(user.uid().into()), Some(user.gid().into()));
-        }
-    }
+    let folder = folder_of(file);
+    create_folders(folder, owner)
+        .with_context(|| format!("cannot make the folder {}", folder.display()))?;
     Ok(())
 }

@@ -10,7 +10,6 @@ mod dump;
 mod export;
 mod file_name;
 mod manual;
-mod output;
 mod record;
 pub mod report;
 mod run;

@@ -15,7 +15,7 @@ use super::{
     file::Claim,
     rank::{own_rank, rank_of},
 };
-use crate::{lock, user::SudoUser};
+use crate::{lock, output::exists_error, user::SudoUser};
 
 pub struct Destination {
     wanted: PathBuf,
@@ -64,10 +64,7 @@ impl Destination {
                 if !names.is_empty() {
                     break;
                 }
-                bail!(
-                    "{} exists; choose another name with -o, or replace it with --force",
-                    name.display()
-                );
+                bail!(exists_error(&name));
             }
             names.push((name, old));
         }

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File},
     io::{self, ErrorKind},
-    os::unix::fs::fchown,
     path::{Path, PathBuf},
 };
 
@@ -11,12 +10,14 @@ use anyhow::{Context, Result, anyhow};
 use gpu_trace_process::outside::path_of;
 use gpu_trace_rocpd::files_of;
 use nix::errno::Errno;
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::TempDir;
 
 use super::destination::Version;
-use crate::{lock, user::SudoUser};
-
-const HIDDEN_PREFIX: &str = ".gpu-trace-";
+use crate::{
+    lock,
+    output::{draft_file, draft_folder, folder_of},
+    user::SudoUser,
+};
 
 /// A new, empty file. Unless it is kept, everything goes back to how it was.
 pub struct Claim {
@@ -52,8 +53,7 @@ impl Claim {
             )
         };
         // It is marked before it has its name, so that nobody finds it unmarked. Only its owner may read it.
-        let new = NamedTempFile::with_prefix_in(HIDDEN_PREFIX, folder_of(path));
-        let new = new.map_err(|error| cannot_create(io::Error::from(error.kind())))?;
+        let new = draft_file(folder_of(path), None).map_err(cannot_create)?;
         lock::mark(new.as_file()).map_err(|error| cannot_create(error.into()))?;
 
         let mut undo = Undo {
@@ -82,7 +82,7 @@ impl Claim {
             }
         }
         if let Some(owner) = owner
-            && let Err(error) = fchown(&marked, Some(owner.uid().into()), Some(owner.gid().into()))
+            && let Err(error) = owner.owner().take_file(&marked)
         {
             log::warn!("{} will belong to root: {error}", path.display());
         }
@@ -140,7 +140,7 @@ impl Undo {
         if is_contested || Version::of(&self.path) != Some(old) {
             return Ok(());
         }
-        let aside = TempDir::with_prefix_in(HIDDEN_PREFIX, folder_of(&self.path))?;
+        let aside = draft_folder(folder_of(&self.path))?;
         let folder = self.aside.insert(aside).path().to_owned();
         for (name, path) in self.files() {
             if path.symlink_metadata().is_ok() {
@@ -171,10 +171,4 @@ impl Drop for Undo {
             }
         }
     }
-}
-
-pub fn folder_of(path: &Path) -> &Path {
-    path.parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."))
 }

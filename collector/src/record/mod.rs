@@ -33,7 +33,6 @@ use gpu_trace_process::{clock::now, select::Selection};
 use gpu_trace_rocpd::Header;
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
-pub use file::folder_of;
 pub use rank::own_rank;
 pub use recorder::Watcher;
 pub use relay::witness;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use nix::sys::statvfs::statvfs;
 
-use super::folder_of;
+use crate::output::folder_of;
 
 /// Where less than four times this is free at the start, the margin is a quarter of that.
 const MARGIN_BYTES: u64 = 1_000_000_000;

@@ -19,7 +19,8 @@ use gpu_trace_text::counted;
 use nix::sys::resource::{Resource, getrlimit};
 use rusqlite::ErrorCode;
 
-use super::{Plan, folder_of, recorder::Stopped, room::Room, row_size};
+use super::{Plan, recorder::Stopped, room::Room, row_size};
+use crate::output::folder_of;
 
 /// What the last rows may add to the file, as each table grows by whole pages.
 const LAST_BYTES: u64 = 160 << 10;

@@ -3,7 +3,6 @@
 use std::{
     fs::{self, File},
     io::{BufWriter, Read, Write},
-    os::unix::fs::{fchown, lchown},
     path::{Path, PathBuf},
 };
 
@@ -12,21 +11,22 @@ use gpu_trace_model::evidence::Dump;
 use regex::Regex;
 use tempfile::NamedTempFile;
 
+use crate::output::{Owner, create_folders, draft_file};
+
 const SIGNATURE: &[u8] = b"{\"gpu_trace_dump\":";
 
 /// The archive saves each incident's dump in a folder, and keeps this host's dumps there within a size limit.
 pub struct Archive {
     pub folder: PathBuf,
     limit: u64,
-    /// The user and group of whoever called `sudo`.
-    owner: Option<(u32, u32)>,
+    owner: Option<Owner>,
     /// How the names of this host's files begin.
     prefix: String,
     own_name: Regex,
 }
 
 impl Archive {
-    pub fn new(folder: &Path, limit: u64, host: &str, owner: Option<(u32, u32)>) -> Result<Self> {
+    pub fn new(folder: &Path, limit: u64, host: &str, owner: Option<Owner>) -> Result<Self> {
         let prefix = format!(
             "gpu-trace-incident-{}-",
             host.replace(|c: char| !c.is_ascii_graphic() || c == '/', "_")
@@ -86,20 +86,8 @@ impl Archive {
 
     /// The folder may have been removed since the last incident.
     fn new_file(&self) -> Result<NamedTempFile> {
-        let (user, group) = self.owner.unzip();
-        let missing: Vec<_> = self
-            .folder
-            .ancestors()
-            .take_while(|folder| !folder.exists())
-            .collect();
-        fs::create_dir_all(&self.folder)?;
-        // Some file systems have no owners, and the dump matters more.
-        for folder in missing {
-            let _ = lchown(folder, user, group);
-        }
-        let file = NamedTempFile::with_prefix_in(".gpu-trace-", &self.folder)?;
-        let _ = fchown(file.as_file(), user, group);
-        Ok(file)
+        create_folders(&self.folder, self.owner)?;
+        Ok(draft_file(&self.folder, self.owner)?)
     }
 
     /// Removes the oldest of our files until the rest fit. The newest stays even if it alone is too large.

@@ -86,9 +86,7 @@ impl Watch {
         let signals = Signals::catch()?;
         let user = SudoUser::find()?;
         let host = nix::unistd::gethostname()?.to_string_lossy().into_owned();
-        let owner = user
-            .as_ref()
-            .map(|user| (user.uid().as_raw(), user.gid().as_raw()));
+        let owner = user.as_ref().map(SudoUser::owner);
         let archive = Archive::new(
             plan.folder.as_deref().unwrap_or(".".as_ref()),
             plan.folder_limit,

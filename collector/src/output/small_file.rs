@@ -1,9 +1,9 @@
-//! A small file that a command writes at its end, perhaps as root in a folder that others can write to.
+//! A small file that a command writes at its end.
 
 use std::{
     fs::File,
     io::{self, BufWriter, Write},
-    os::unix::fs::{MetadataExt, fchown},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -11,10 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::geteuid;
 use tempfile::NamedTempFile;
 
-use crate::{lock, record::folder_of, user::SudoUser};
+use super::{Owner, draft_file, folder_of};
+use crate::lock;
 
-/// An old file keeps its contents until there are new ones.
-pub struct Output {
+/// This file is checked before the command does its work, and filled afterwards.
+pub struct SmallFile {
     path: PathBuf,
     place: Destination,
 }
@@ -26,9 +27,9 @@ enum Destination {
     Device(File),
 }
 
-impl Output {
-    pub fn create(path: &Path, replace: bool) -> Result<Self> {
-        let place = Destination::for_path(path, replace)
+impl SmallFile {
+    pub fn create(path: &Path, replace: bool, owner: Option<Owner>) -> Result<Self> {
+        let place = Destination::for_path(path, replace, owner)
             .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Self {
             path: path.to_owned(),
@@ -61,7 +62,7 @@ impl Output {
 }
 
 impl Destination {
-    fn for_path(path: &Path, replace: bool) -> Result<Self> {
+    fn for_path(path: &Path, replace: bool, owner: Option<Owner>) -> Result<Self> {
         ensure!(
             !path.symlink_metadata().is_ok_and(|old| old.is_dir()),
             "it is a folder; give a file name"
@@ -80,16 +81,7 @@ impl Destination {
             }
             _ => {}
         }
-        // Its own error would name the temporary file.
-        let file = NamedTempFile::with_prefix_in(".gpu-trace-", folder_of(path))
-            .map_err(|error| io::Error::from(error.kind()))?;
-        if let Some(user) = SudoUser::find()? {
-            let _ = fchown(
-                file.as_file(),
-                Some(user.uid().as_raw()),
-                Some(user.gid().as_raw()),
-            );
-        }
+        let file = draft_file(folder_of(path), owner)?;
         Ok(Self::Beside { file, replace })
     }
 }

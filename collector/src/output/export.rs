@@ -1,8 +1,8 @@
 //! Where an export goes. It is drafted in a hidden folder, and takes its name only once it is whole.
 
 use std::{
-    fs::{self, Permissions},
-    os::unix::fs::{MetadataExt, PermissionsExt, lchown},
+    fs,
+    os::unix::fs::MetadataExt,
     path::{self, Path, PathBuf},
     thread,
 };
@@ -12,15 +12,17 @@ use gpu_trace_rocpd::files_of;
 use nix::sys::signal::{SigSet, Signal, raise};
 use tempfile::TempDir;
 
-use crate::{lock, user::SudoUser};
+use super::{Owner, draft_folder, exists_error};
+use crate::lock;
 
+/// This is the file or folder of an export, from the check of its name until it is published.
 pub struct ExportOutput {
     path: PathBuf,
     is_folder: bool,
     /// The files that it stands in place of. Those that exist may be replaced.
     claimed: Vec<PathBuf>,
     replace: bool,
-    workshop: TempDir,
+    hidden: TempDir,
 }
 
 impl ExportOutput {
@@ -67,7 +69,7 @@ impl ExportOutput {
                 old.is_file() || !old.exists() || is_folder && old.extension().is_none(),
                 "{shown} is not a file; give -o a file name"
             );
-            ensure!(replace, "{}", exists(old));
+            ensure!(replace, exists_error(old));
         }
         let absolute = path::absolute(path)?;
         let place = if path.is_dir() {
@@ -75,19 +77,14 @@ impl ExportOutput {
         } else {
             absolute.parent().unwrap_or(&absolute)
         };
-        // The system's own words, without the name of the hidden folder.
-        let workshop = (tempfile::Builder::new()
-            .prefix(".gpu-trace-")
-            .permissions(Permissions::from_mode(0o700)))
-        .tempdir_in(place)
-        .map_err(|error| std::io::Error::from(error.kind()))
-        .with_context(|| format!("cannot create {shown}; choose another place with -o"))?;
+        let hidden = draft_folder(place)
+            .with_context(|| format!("cannot create {shown}; choose another place with -o"))?;
         let output = Self {
             path: path.to_owned(),
             is_folder,
             claimed,
             replace,
-            workshop,
+            hidden,
         };
         if is_folder {
             fs::create_dir(output.draft())?;
@@ -106,11 +103,11 @@ impl ExportOutput {
             .collect();
         // A file that outgrows its limit then gives an error, like a full disk.
         (ends | Signal::SIGXFSZ).thread_block()?;
-        let workshop = self.workshop.path().to_owned();
+        let hidden = self.hidden.path().to_owned();
         thread::spawn(move || {
             let signal = ends.wait()?;
             // The export goes on meanwhile, and may add a file.
-            let _ = fs::remove_dir_all(&workshop).or_else(|_| fs::remove_dir_all(&workshop));
+            let _ = fs::remove_dir_all(&hidden).or_else(|_| fs::remove_dir_all(&hidden));
             ends.thread_unblock().and_then(|()| raise(signal))
         });
         Ok(())
@@ -122,7 +119,7 @@ impl ExportOutput {
     }
 
     pub fn scratch(&self, name: &str) -> PathBuf {
-        self.workshop.path().join(name)
+        self.hidden.path().join(name)
     }
 
     /// Renames what the draft holds, if that is a folder.
@@ -143,9 +140,8 @@ impl ExportOutput {
     }
 
     /// Returns what it wrote, which for a folder is what it put in there.
-    pub fn publish(self) -> Result<Vec<PathBuf>> {
+    pub fn publish(self, owner: Option<Owner>) -> Result<Vec<PathBuf>> {
         let draft = self.draft();
-        let owner = SudoUser::find()?;
         let mut moves = vec![(draft.clone(), self.path.clone())];
         if self.is_folder {
             for file in fs::read_dir(&draft)? {
@@ -158,7 +154,7 @@ impl ExportOutput {
             .map(|(_, path)| path.clone())
             .collect();
         written.sort();
-        for owner in owner.iter() {
+        if let Some(owner) = owner {
             hand_over(&draft, owner);
         }
         if self.is_folder && self.path.is_dir() {
@@ -171,7 +167,7 @@ impl ExportOutput {
             .iter()
             .find(|old| !self.replace && old.symlink_metadata().is_ok())
         {
-            bail!(exists(old));
+            bail!(exists_error(old));
         }
         // A recording may have begun meanwhile.
         for old in &self.claimed {
@@ -185,24 +181,17 @@ impl ExportOutput {
                 _ => {}
             }
         }
-        moves
-            .into_iter()
-            .try_for_each(|(new, target)| fs::rename(new, target))?;
+        for (new, target) in moves {
+            fs::rename(new, target)?;
+        }
         Ok(written)
     }
 }
 
-fn hand_over(path: &Path, owner: &SudoUser) {
+fn hand_over(path: &Path, owner: Owner) {
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         hand_over(&entry.path(), owner);
     }
     // Not every file system has owners.
-    let _ = lchown(path, Some(owner.uid().into()), Some(owner.gid().into()));
-}
-
-fn exists(path: &Path) -> String {
-    format!(
-        "{} exists; choose another name with -o, or replace it with --force",
-        path.display()
-    )
+    let _ = owner.take_path(path);
 }
