@@ -50,7 +50,9 @@ impl Announcer {
                 let chain: String = diagnosis
                     .chain
                     .iter()
-                    .flat_map(|line| ["\n  ", line])
+                    .cloned()
+                    .chain(diagnosis.next_lines())
+                    .map(|line| format!("\n  {line}"))
                     .collect();
                 log::warn!(
                     "{kind} in process {pid} ({}): {}{chain}",

@@ -263,6 +263,7 @@ fn summarize(pid: u32, finding: &gpu_trace_diagnose::Finding) -> Diagnosis {
             .trim_start_matches(&format!("pid {pid}: "))
             .into(),
         chain: lines.collect(),
+        next_steps: finding.next_steps.clone(),
         redacted: None,
         over_advance: None,
     }

@@ -12,7 +12,7 @@ use crate::{
     process_view::ProcessView,
     ring::may_loop,
     stacks,
-    step::{Overshoot, Step, StepKind},
+    step::{Detail, Overshoot, Step, StepKind},
     wait_chain::{End, Node, Root, WaitChain},
 };
 
@@ -34,7 +34,7 @@ impl Cause {
     }
 
     /// The frames of the thread at which the chain starts. There are none if it starts elsewhere.
-    pub fn callers(&self) -> &[String] {
+    pub fn callers(&self) -> &[Detail] {
         match self.steps.first() {
             Some(step) if step.is_about_thread() => &step.details,
             _ => &[],
@@ -364,7 +364,10 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
                 .map(|kernel| kernel.name.clone())
                 .collect();
         }
-        steps.push(Step::new(StepKind::DriverReport, vec![event.text.clone()]));
+        steps.push(Step::new(
+            StepKind::DriverReport,
+            vec![Detail::DriverLine(event.text.clone())],
+        ));
         Cause::new(root, steps)
     };
     events.map(cause).collect()
@@ -423,7 +426,8 @@ fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
         write_index: seen.write_index,
     };
     let what = overshoot.to_string();
-    let mut steps = vec![Step::new(StepKind::RangTooFar(overshoot), seen.frames)];
+    let frames = seen.frames.into_iter().map(Detail::Frame).collect();
+    let mut steps = vec![Step::new(StepKind::RangTooFar(overshoot), frames)];
     if let Some(ring) = ring {
         steps.push(StepKind::QueueNow(phrases::queue(ring)).into());
     }

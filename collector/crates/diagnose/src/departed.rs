@@ -59,6 +59,7 @@ pub fn links(departed: &Departed) -> Vec<Link> {
         depth,
         text,
         details,
+        step: None,
     };
     let rank = departed
         .job

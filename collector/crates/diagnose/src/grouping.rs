@@ -10,7 +10,7 @@ use crate::{
     groups, phrases,
     process_view::{ProcessView, is_collective},
     ring::Ring,
-    step::{Step, StepKind},
+    step::{Detail, Step, StepKind},
 };
 
 const MAX_THREADS_SHOWN: usize = 3;
@@ -71,7 +71,7 @@ impl Share<'_> {
         self.causes.iter().flat_map(|cause| &cause.steps)
     }
 
-    fn callers(&self) -> impl Iterator<Item = &String> {
+    fn callers(&self) -> impl Iterator<Item = &Detail> {
         self.causes.iter().flat_map(|cause| cause.callers())
     }
 
@@ -169,6 +169,7 @@ pub fn merge(shares: &[Share]) -> Finding {
         ),
         summary,
         chain: chain.collect(),
+        next_steps: Vec::new(),
         subjects: subjects.collect(),
         is_consequence: false,
     }
@@ -190,13 +191,15 @@ pub fn links(alike: &[&ProcessView], chains: impl IntoIterator<Item = Vec<Step>>
         pid,
         depth,
         text: step.to_string(),
-        details: step.details,
+        details: step.details.iter().map(ToString::to_string).collect(),
+        step: Some(step.kind),
     });
     std::iter::once(Link {
         pid,
         depth: 0,
         text,
         details: Vec::new(),
+        step: None,
     })
     .chain(steps)
     .collect()

@@ -9,6 +9,7 @@
 mod causes;
 mod departed;
 mod grouping;
+mod next_steps;
 mod peers;
 mod phrases;
 mod process_view;
@@ -28,6 +29,7 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use gpu_trace_model::evidence::{Dump, Process};
 use regex::Regex;
 
+pub use next_steps::next_steps;
 pub use process_view::is_collective;
 pub use text::Page;
 pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};
@@ -86,6 +88,13 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         }
     }
     findings.sort_by_key(Finding::precedence);
+    for finding in &mut findings {
+        let is_there = |pid: &u32| processes.iter().any(|process| process.pid == *pid);
+        let suspect = finding.suspect_pids.iter().copied().find(is_there);
+        let kernel = finding.kernels.first().map(String::as_str);
+        let general = next_steps(finding.kind, suspect, kernel);
+        finding.next_steps.extend(general);
+    }
     let status = match (findings.is_empty(), is_unsure) {
         (false, _) => Status::Stuck,
         (true, true) => Status::Unknown,

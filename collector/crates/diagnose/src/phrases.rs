@@ -12,9 +12,11 @@ use gpu_trace_text::{count, counted};
 use crate::{
     process_view::{ProcessView, pending_copies},
     ring::Ring,
+    step::Detail,
 };
 
 const MAX_RUNS: usize = 6;
+const RUNS_BEFORE: usize = 3;
 
 /// Writes numbers as ranges, such as `0-4,6-7`.
 pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
@@ -130,7 +132,7 @@ impl Display for QueueSummary {
 }
 
 /// Says how far a queue has come, as in `queue 2 (read 10, write 12)`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct QueueIndices {
     is_copy_queue: bool,
     /// The id of a compute queue, or the position of a copy queue, which has no id.
@@ -173,7 +175,7 @@ impl Display for QueueIndices {
 }
 
 /// Describes the work of a copy queue up to a completion signal, as in `a copy of 1,048,576 bytes`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transfer {
     /// No command that moves bytes was seen.
     Unknown,
@@ -227,51 +229,50 @@ impl Display for Transfer {
     }
 }
 
-/// Names packets and folds repeats, as in `20 x step, (barrier)`.
-pub fn runs(view: &ProcessView, slots: &[Slot]) -> Vec<String> {
-    let names: Vec<_> = slots.iter().map(|slot| view.name(slot)).collect();
-    let run = |run: &[String]| {
-        if run.len() == 1 {
-            run[0].clone()
-        } else {
-            format!("{} x {}", count(run.len() as u64), run[0])
+/// Names packets and folds repeats, as in `20 x step, (barrier)`. Each name has its count.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Runs(Vec<(u64, String)>);
+
+fn runs<'a>(view: &ProcessView, slots: impl IntoIterator<Item = &'a Slot>) -> Runs {
+    let names: Vec<_> = slots.into_iter().map(|slot| view.name(slot)).collect();
+    let runs = names.chunk_by(|a, b| a == b);
+    Runs(runs.map(|run| (run.len() as u64, run[0].clone())).collect())
+}
+
+impl Display for Runs {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        for (position, (times, name)) in self.0.iter().enumerate() {
+            if position > 0 {
+                write!(f, ", ")?;
+            }
+            if position == MAX_RUNS - 1 && self.0.len() > MAX_RUNS {
+                return write!(f, "…");
+            }
+            if *times > 1 {
+                write!(f, "{} x ", count(*times))?;
+            }
+            write!(f, "{name}")?;
         }
-    };
-    names.chunk_by(|a, b| a == b).map(run).collect()
+        Ok(())
+    }
 }
 
 /// What waits behind the first `skipped` pending packets.
-pub fn behind(view: &ProcessView, ring: &Ring, skipped: usize) -> Option<String> {
-    let total = ring
+pub fn behind(view: &ProcessView, ring: &Ring, skipped: usize) -> Option<Detail> {
+    let packets = ring
         .pending_count()
         .checked_sub(skipped as u64)
-        .filter(|&total| total > 0)?;
-    let mut runs = runs(view, ring.pending.get(skipped..)?);
-    if runs.len() > MAX_RUNS {
-        runs.splice(MAX_RUNS - 1.., ["…".into()]);
-    }
-    Some(format!(
-        "{} behind it, from any stream that shares the queue: {}",
-        counted(total, "packet"),
-        runs.join(", ")
-    ))
+        .filter(|&packets| packets > 0)?;
+    let runs = runs(view, ring.pending.get(skipped..)?);
+    Some(Detail::Behind { packets, runs })
 }
 
-/// The last kernels that are known to have ended before packet `index`.
-pub fn before(view: &ProcessView, ring: &Ring, index: u64) -> Option<String> {
-    let ended: Vec<_> = ring
-        .consumed
-        .iter()
-        .filter(|it| it.index < index && it.kernel_object().is_some())
-        .cloned()
-        .collect();
-    let runs = runs(view, &ended);
-    (!runs.is_empty()).then(|| {
-        format!(
-            "ran before: {}",
-            runs[runs.len().saturating_sub(3)..].join(", ")
-        )
-    })
+/// The last kernels that were launched before packet `index`.
+pub fn before(view: &ProcessView, ring: &Ring, index: u64) -> Option<Detail> {
+    let is_earlier = |slot: &&Slot| slot.index < index && slot.kernel_object().is_some();
+    let Runs(mut runs) = runs(view, ring.consumed.iter().filter(is_earlier));
+    runs.drain(..runs.len().saturating_sub(RUNS_BEFORE));
+    (!runs.is_empty()).then_some(Detail::RanBefore(Runs(runs)))
 }
 
 pub fn seconds(milliseconds: u64) -> String {

@@ -4,9 +4,11 @@ use std::fmt::{self, Display, Formatter};
 
 use gpu_trace_model::evidence::{Frame, Layer, PythonFrame, Thread};
 
-use crate::phrases::differ_only_in_numbers;
+use crate::{phrases::differ_only_in_numbers, step::Detail};
 
 const BRIEF_FRAMES: usize = 5;
+/// So many of a library's frames keep their place among the brief ones, as they say what it was asked to do.
+const LIBRARY_FRAMES: usize = 1;
 const EXITS: [&str; 5] = [
     "exit",
     "quick_exit",
@@ -41,37 +43,53 @@ pub fn all(thread: &Thread) -> Vec<String> {
         .collect()
 }
 
-/// The few frames that are the program's own.
-pub fn brief(thread: &Thread) -> Vec<String> {
-    let inner = thread
-        .frames
-        .iter()
-        .take_while(|frame| thread.python.is_empty() || frame.layer != Layer::Python);
-    let is_telling = |frame: &&Frame| match &frame.function {
+/// The few frames that tell most: the user's own, and then the innermost of the libraries that they have called.
+pub fn brief(thread: &Thread) -> Vec<Detail> {
+    let mut own = Vec::new();
+    let mut libraries = Vec::new();
+    let mut add = |name, is_in_library| match is_in_library {
+        true => libraries.push(name),
+        false => own.push(name),
+    };
+    for frame in telling_native_frames(thread) {
+        add(
+            frame.name(),
+            frame.layer == Layer::Program && frame.is_in_library(),
+        );
+    }
+    for frame in &thread.python {
+        add(python(frame), frame.is_in_library());
+    }
+    if own.is_empty() {
+        libraries.truncate(BRIEF_FRAMES);
+        return libraries.into_iter().map(Detail::Frame).collect();
+    }
+    own.truncate(BRIEF_FRAMES - libraries.len().min(LIBRARY_FRAMES));
+    libraries.truncate(BRIEF_FRAMES - own.len());
+    let libraries = libraries.into_iter().map(Detail::LibraryFrame);
+    own.into_iter()
+        .map(Detail::Frame)
+        .chain(libraries)
+        .collect()
+}
+
+/// The native frames that are neither the system's nor a runtime's. Of those under Python's, only the innermost count.
+fn telling_native_frames(thread: &Thread) -> impl Iterator<Item = &Frame> {
+    const UNDER_PYTHON: usize = 2;
+    let has_python = !thread.python.is_empty();
+    let has_interpreter = thread.frames.iter().any(|it| it.layer == Layer::Python);
+    let is_telling = move |frame: &&Frame| match &frame.function {
+        Some(name) if EXITS.contains(&&**name) => true,
         Some(name) => {
             frame.layer == Layer::Program && name != "_start" && !name.starts_with("ffi_")
-                || EXITS.contains(&&**name)
         }
-        None => {
-            frame.layer == Layer::Program
-                && thread
-                    .frames
-                    .iter()
-                    .all(|frame| frame.layer != Layer::Python)
-        }
+        None => frame.layer == Layer::Program && !has_interpreter,
     };
-    let frames = inner
-        .filter(is_telling)
-        .map(Frame::name)
-        .take(if thread.python.is_empty() {
-            BRIEF_FRAMES
-        } else {
-            2
-        });
+    let frames = thread.frames.iter();
     frames
-        .chain(thread.python.iter().map(python))
-        .take(BRIEF_FRAMES)
-        .collect()
+        .take_while(move |frame| !has_python || frame.layer != Layer::Python)
+        .filter(is_telling)
+        .take(if has_python { UNDER_PYTHON } else { usize::MAX })
 }
 
 /// The function of the program in which a thread began, or that the runtime has called on it.
@@ -133,7 +151,7 @@ pub fn is_exiting(thread: &Thread) -> bool {
 }
 
 /// Says what a thread is doing, as in `thread 7 in hipStreamSynchronize`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Headline {
     tid: u32,
     activity: Activity,

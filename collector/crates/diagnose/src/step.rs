@@ -6,25 +6,26 @@ use std::{
 };
 
 use gpu_trace_model::evidence::{Comparison, Thread};
+use gpu_trace_text::counted;
 
 use crate::{
-    phrases::{QueueIndices, QueueSummary, Transfer, differ_only_in_numbers},
+    phrases::{QueueIndices, QueueSummary, Runs, Transfer, differ_only_in_numbers},
     stacks::{self, Headline},
 };
 
 const KERNEL_FRAMES: usize = 8;
 
 /// Holds one line of a wait chain, and the lines that are shown under it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     pub kind: StepKind,
     /// The step leads back to something that is earlier in the chain.
     pub closes_cycle: bool,
-    pub details: Vec<String>,
+    pub details: Vec<Detail>,
 }
 
 /// Holds what one step says. Each `name` is that of a kernel, or says what other kind of packet it is.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum StepKind {
     Thread(Headline),
     ThreadState {
@@ -90,8 +91,31 @@ pub enum StepKind {
     AllQueues(QueueSummary),
 }
 
+/// Holds one of the lines that are shown under a step.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Detail {
+    /// The name of a frame of a stack.
+    Frame(String),
+    /// The name of a frame that is not the user's own, and is shown after those that are.
+    LibraryFrame(String),
+    /// The driver's own words.
+    DriverLine(String),
+    /// Another dispatch that may be the one that runs.
+    OtherCandidate {
+        index: u64,
+        name: String,
+    },
+    /// The dispatch that runs may have been overwritten.
+    OverwrittenCandidate,
+    Behind {
+        packets: u64,
+        runs: Runs,
+    },
+    RanBefore(Runs),
+}
+
 /// Says in which way a chain leads on to a thread.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ThreadLink {
     Lock {
         address: u64,
@@ -106,11 +130,11 @@ pub enum ThreadLink {
 }
 
 /// Holds the value of a signal, if it could be read.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SignalValue(pub Option<i64>);
 
 /// Names a packet or a copy that has a completion signal.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Work {
     Packet {
         index: u64,
@@ -124,7 +148,7 @@ pub enum Work {
 }
 
 /// Describes a doorbell that went past the last packet of its queue.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Overshoot {
     pub tid: Option<u32>,
     /// The queue has no id if it was not among those that were read.
@@ -135,7 +159,7 @@ pub struct Overshoot {
 }
 
 impl Step {
-    pub fn new(kind: StepKind, details: Vec<String>) -> Self {
+    pub fn new(kind: StepKind, details: Vec<Detail>) -> Self {
         Self {
             kind,
             closes_cycle: false,
@@ -156,7 +180,7 @@ impl Step {
             state: thread.state,
         };
         let frames = thread.kernel_stack.iter().take(KERNEL_FRAMES);
-        Self::new(kind, frames.cloned().collect())
+        Self::new(kind, frames.cloned().map(Detail::Frame).collect())
     }
 
     /// Whether the step's subject is a thread, in which case its details are that thread's frames.
@@ -342,6 +366,25 @@ impl Display for StepKind {
             Self::RangTooFar(overshoot) => write!(f, "{overshoot}"),
             Self::QueueNow(queue) => write!(f, "now {queue}"),
             Self::AllQueues(summary) => write!(f, "{summary}"),
+        }
+    }
+}
+
+impl Display for Detail {
+    fn fmt(&self, f: &mut Formatter) -> fmt::Result {
+        match self {
+            Self::Frame(text) | Self::DriverLine(text) => write!(f, "{text}"),
+            Self::LibraryFrame(name) => write!(f, "in a library: {name}"),
+            Self::OtherCandidate { index, name } => write!(f, "or packet {index}: {name}"),
+            Self::OverwrittenCandidate => {
+                write!(f, "or the packet before, whose slot has been used again")
+            }
+            Self::Behind { packets, runs } => write!(
+                f,
+                "{} behind it, from any stream that shares the queue: {runs}",
+                counted(*packets, "packet")
+            ),
+            Self::RanBefore(runs) => write!(f, "ran before: {runs}"),
         }
     }
 }

@@ -40,10 +40,10 @@ impl Verdict {
         let mut shown: Vec<&Link> = Vec::new();
         for (position, finding) in self.findings.iter().enumerate() {
             let is_new = |link: &Link| {
-                link.depth > 0
+                link.step.is_some()
                     && !shown
                         .iter()
-                        .any(|old| (old.pid, &old.text) == (link.pid, &link.text))
+                        .any(|old| old.pid == link.pid && old.step == link.step)
             };
             let mut tree = chain(&finding.chain, page);
             if !page.verbose && tree.len() > MAX_CHAIN_LINES {
@@ -68,6 +68,13 @@ impl Verdict {
             if position == 0 {
                 lines.extend(["".into(), judgement(finding)]);
             }
+            let count = if position == 0 || page.verbose {
+                usize::MAX
+            } else {
+                1
+            };
+            let steps = finding.next_steps.iter().take(count);
+            lines.extend(steps.map(|step| format!("Next: {}", printable(step))));
         }
 
         let is_told = |process: &&Process| {
@@ -209,6 +216,7 @@ fn everything(process: &Process) -> Vec<Link> {
         depth: 1,
         text,
         details,
+        step: None,
     };
     let queues = process.queues.iter().map(|queue| {
         let line = |when: &str, entry: &Entry| {

@@ -7,7 +7,7 @@ use crate::{
     grouping,
     process_view::{ProcessView, pending_copies},
     stacks,
-    step::Step,
+    step::{Step, StepKind},
 };
 
 pub const SCHEMA: u32 = 1;
@@ -60,13 +60,17 @@ pub enum State {
 pub enum Kind {
     DoorbellOverAdvance,
     MemoryFault,
+    KernelTrap,
+    OutOfMemory,
     GpuReset,
     QueueEvicted,
     HostDeadlock,
+    LockOwnerGone,
     BlockedInKernel,
     DoorbellShort,
     SlotNeverPublished,
     CallbackBlocked,
+    HostcallBlocked,
     QueueNotFetching,
     CopyStuck,
     WakeupLost,
@@ -75,6 +79,7 @@ pub enum Kind {
     LockHeldAcrossWait,
     StuckExiting,
     KernelNotFinishing,
+    StreamWaitUnsatisfied,
     BarrierUnsatisfied,
     SignalStuck,
 }
@@ -91,6 +96,8 @@ pub struct Finding {
     pub kernels: Vec<String>,
     pub summary: String,
     pub chain: Vec<Link>,
+    /// What to do about it, in whole sentences.
+    pub next_steps: Vec<String>,
     /// The things whose moving would end the finding, each with its pid.
     #[serde(skip)]
     pub subjects: Vec<(u32, Subject)>,
@@ -107,6 +114,9 @@ pub struct Link {
     pub text: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub details: Vec<String>,
+    /// What `text` was made from, if the line is a step of a wait chain.
+    #[serde(skip)]
+    pub(super) step: Option<StepKind>,
 }
 
 /// Describes one inspected process, whether or not it is stuck.
@@ -200,16 +210,20 @@ impl From<Kind> for &'static str {
 }
 
 impl Kind {
-    pub const ALL: [Self; 19] = [
+    pub const ALL: [Self; 24] = [
         Self::DoorbellOverAdvance,
         Self::MemoryFault,
+        Self::KernelTrap,
+        Self::OutOfMemory,
         Self::GpuReset,
         Self::QueueEvicted,
         Self::HostDeadlock,
+        Self::LockOwnerGone,
         Self::BlockedInKernel,
         Self::DoorbellShort,
         Self::SlotNeverPublished,
         Self::CallbackBlocked,
+        Self::HostcallBlocked,
         Self::QueueNotFetching,
         Self::CopyStuck,
         Self::WakeupLost,
@@ -218,6 +232,7 @@ impl Kind {
         Self::LockHeldAcrossWait,
         Self::StuckExiting,
         Self::KernelNotFinishing,
+        Self::StreamWaitUnsatisfied,
         Self::BarrierUnsatisfied,
         Self::SignalStuck,
     ];
@@ -226,13 +241,17 @@ impl Kind {
         match self {
             Self::DoorbellOverAdvance => "doorbell_over_advance",
             Self::MemoryFault => "memory_fault",
+            Self::KernelTrap => "kernel_trap",
+            Self::OutOfMemory => "out_of_memory",
             Self::GpuReset => "gpu_reset",
             Self::QueueEvicted => "queue_evicted",
             Self::HostDeadlock => "host_deadlock",
+            Self::LockOwnerGone => "lock_owner_gone",
             Self::BlockedInKernel => "blocked_in_kernel",
             Self::DoorbellShort => "doorbell_short",
             Self::SlotNeverPublished => "slot_never_published",
             Self::CallbackBlocked => "callback_blocked",
+            Self::HostcallBlocked => "hostcall_blocked",
             Self::QueueNotFetching => "queue_not_fetching",
             Self::CopyStuck => "copy_stuck",
             Self::WakeupLost => "wakeup_lost",
@@ -241,6 +260,7 @@ impl Kind {
             Self::LockHeldAcrossWait => "lock_held_across_wait",
             Self::StuckExiting => "stuck_exiting",
             Self::KernelNotFinishing => "kernel_not_finishing",
+            Self::StreamWaitUnsatisfied => "stream_wait_unsatisfied",
             Self::BarrierUnsatisfied => "barrier_unsatisfied",
             Self::SignalStuck => "signal_stuck",
         }

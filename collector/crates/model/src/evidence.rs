@@ -424,4 +424,22 @@ impl Frame {
             .clone()
             .unwrap_or_else(|| format!("{}+{:#x}", self.module, self.address))
     }
+
+    /// Whether it is in a shared library, rather than in the executable.
+    pub fn is_in_library(&self) -> bool {
+        self.module.ends_with(".so") || self.module.contains(".so.")
+    }
+}
+
+impl PythonFrame {
+    /// Whether it is in an installed package or in the standard library, rather than in the user's own files.
+    pub fn is_in_library(&self) -> bool {
+        let folders = [
+            "site-packages/",
+            "dist-packages/",
+            "/lib/python3",
+            "/lib64/python3",
+        ];
+        self.file.starts_with("<frozen ") || folders.iter().any(|it| self.file.contains(it))
+    }
 }

@@ -402,11 +402,20 @@ pub struct Diagnosis {
     pub summary: String,
     /// Lines of text, indented as a tree.
     pub chain: Vec<String>,
+    /// What to do about it, in whole sentences.
+    pub next_steps: Vec<String>,
     /// What `--redact` puts in the place of `summary` and `chain`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub redacted: Option<Wording>,
     #[serde(flatten)]
     pub over_advance: Option<OverAdvance>,
+}
+
+impl Diagnosis {
+    /// The lines that end a finding on a page.
+    pub fn next_lines(&self) -> impl Iterator<Item = String> {
+        self.next_steps.iter().map(|step| format!("Next: {step}"))
+    }
 }
 
 /// Holds the summary and the chain of a diagnosis, for a redacted recording.

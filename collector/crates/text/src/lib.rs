@@ -7,5 +7,5 @@ mod names;
 mod page;
 
 pub use format::{bytes, count, counted, duration, percent};
-pub use names::{fit, fit_kernel, printable};
+pub use names::{fit, fit_kernel, printable, short_kernel};
 pub use page::{Block, Layout, render, wrap};

@@ -56,6 +56,12 @@ pub fn fit_kernel(name: &str, width: usize) -> String {
     fit(&name, width)
 }
 
+/// The name by which a sentence calls a kernel.
+pub fn short_kernel(name: &str) -> String {
+    const WIDTH: usize = 60;
+    fit_kernel(&without_signature(name), WIDTH)
+}
+
 fn without_signature(name: &str) -> String {
     let name = name.strip_prefix("void ").unwrap_or(name);
     let mut depth = 0;

@@ -100,13 +100,17 @@ impl Redactor {
     fn thread(&self, thread: &Thread) -> Thread {
         let native = |frame: &Frame| Frame {
             function: frame.function.as_ref().map(|name| self.symbol(name)),
-            module: module(frame.layer).to_owned(),
+            module: module(frame).to_owned(),
             address: frame.address,
             layer: frame.layer,
         };
         let python = |frame: &PythonFrame| PythonFrame {
             function: self.symbol(&frame.function),
-            file: REMOVED.to_owned(),
+            file: if frame.is_in_library() {
+                format!("site-packages/{REMOVED}")
+            } else {
+                REMOVED.to_owned()
+            },
             line: frame.line,
         };
         Thread {
@@ -147,8 +151,9 @@ fn not_seen(things: &[String]) -> Vec<String> {
         .collect()
 }
 
-fn module(layer: Layer) -> &'static str {
-    match layer {
+fn module(frame: &Frame) -> &'static str {
+    match frame.layer {
+        Layer::Program if frame.is_in_library() => "[library].so",
         Layer::Program => REMOVED,
         Layer::Python => "[Python]",
         Layer::Hip => "[HIP]",

@@ -111,6 +111,7 @@ impl Redactor {
             kernels,
             summary: _,
             chain: _,
+            next_steps,
             redacted,
             over_advance,
         } = finding.diagnosis;
@@ -142,6 +143,8 @@ impl Redactor {
             kernels,
             summary,
             chain,
+            // They are our own words, with pids and the name of a kernel.
+            next_steps: next_steps.iter().map(|step| self.symbol(step)).collect(),
             redacted: None,
             over_advance,
         };

@@ -57,13 +57,15 @@ fn findings(report: &Report, layout: Layout) -> Vec<String> {
             "{} in process {pid} ({}; {outcome}): {}",
             diagnosis.kind, diagnosis.certainty, diagnosis.summary
         ));
-        lines.extend(
-            diagnosis
-                .chain
-                .iter()
-                .filter(|_| is_first && layout.max_rows.is_none())
-                .cloned(),
-        );
+        if layout.max_rows.is_some() {
+            continue;
+        }
+        if is_first {
+            lines.extend(diagnosis.chain.iter().cloned());
+            lines.extend(diagnosis.next_lines());
+        } else {
+            lines.extend(diagnosis.next_lines().take(1));
+        }
     }
     lines
 }

@@ -10,7 +10,7 @@ use crate::{
     process_view::ProcessView,
     ring::Ring,
     stacks,
-    step::{SignalValue, Step, StepKind, ThreadLink},
+    step::{Detail, SignalValue, Step, StepKind, ThreadLink},
 };
 
 /// Names something that can wait or be waited for.
@@ -144,7 +144,7 @@ impl<'a> WaitChain<'a> {
         self.steps.push(kind.into());
     }
 
-    fn tell(&mut self, kind: StepKind, details: impl IntoIterator<Item = String>) {
+    fn tell(&mut self, kind: StepKind, details: impl IntoIterator<Item = Detail>) {
         self.steps
             .push(Step::new(kind, details.into_iter().collect()));
     }

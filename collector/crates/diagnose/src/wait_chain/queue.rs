@@ -8,7 +8,7 @@ use crate::{
     Kind, phrases,
     process_view::pending_copies,
     ring::{Ring, may_loop, shut_dependencies},
-    step::{StepKind, ThreadLink},
+    step::{Detail, StepKind, ThreadLink},
 };
 
 impl<'a> WaitChain<'a> {
@@ -196,11 +196,14 @@ impl<'a> WaitChain<'a> {
                 let is_rival = slot.index != index
                     && (may_loop(view.process, slot) || !may_loop(view.process, shown));
                 if is_rival {
-                    details.push(format!("or packet {}: {}", slot.index, view.name(slot)));
+                    details.push(Detail::OtherCandidate {
+                        index: slot.index,
+                        name: view.name(slot),
+                    });
                 }
             }
             if ring.consumed.is_empty() && queue.read_index > 0 {
-                details.push("or the packet before, whose slot has been used again".into());
+                details.push(Detail::OverwrittenCandidate);
             }
         }
         let skipped = usize::from(head.is_some_and(|head| head.index == index));

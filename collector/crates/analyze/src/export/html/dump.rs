@@ -41,6 +41,9 @@ pub fn write(page: &mut String, verdict: &Verdict) -> Result {
             .chain(alternatives);
         open_finding(page, &finding.headline(), &tags.collect::<Vec<_>>())?;
         draw_chain(page, &finding.chain[..finding.chain.len().min(MAX_LINKS)])?;
+        for step in &finding.next_steps {
+            note(page, &format!("Next: {step}"))?;
+        }
         page.push_str("</section>\n");
     }
     section(page, "Inspected processes", true, |page| {

@@ -48,8 +48,13 @@ fn finding(page: &mut String, finding: &Finding) -> Result {
     ];
     open_finding(page, &diagnosis.summary, &tags)?;
     page.push_str(r#"<pre class="pan">"#);
-    for line in &diagnosis.chain {
-        writeln!(page, "{}", Text(line))?;
+    for line in diagnosis
+        .chain
+        .iter()
+        .cloned()
+        .chain(diagnosis.next_lines())
+    {
+        writeln!(page, "{}", Text(&line))?;
     }
     writeln!(page, "</pre></section>")
 }
