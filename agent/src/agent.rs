@@ -2,6 +2,7 @@
 
 use crate::{
     api_trace::Timeline,
+    crash,
     hsa::{Gpu, Queue, Signal},
     kernels::Kernels,
     link::Link,
@@ -87,7 +88,10 @@ pub fn start(
         with(|agent| agent.sampling.end(agent));
     }
     static HANDLERS: Once = Once::new();
-    HANDLERS.call_once(|| os::on_fork_and_exit(in_child, at_exit));
+    HANDLERS.call_once(|| {
+        os::on_fork_and_exit(in_child, at_exit);
+        os::on_exit_status(crash::on_exit);
+    });
 
     // Without its thread the agent could never hand a queue back, so that comes first.
     let (prepared, is_prepared) = std::sync::mpsc::channel();

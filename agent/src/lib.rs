@@ -5,6 +5,7 @@
 mod agent;
 mod api_trace;
 mod clock;
+mod crash;
 mod grace_period;
 mod hooks;
 mod hsa;

@@ -162,6 +162,18 @@ pub fn on_exit(at_exit: extern "C" fn()) {
     unsafe { libc::atexit(at_exit) };
 }
 
+pub fn on_exit_status(at_exit: extern "C" fn(libc::c_int, *mut libc::c_void)) {
+    unsafe extern "C" {
+        #[link_name = "on_exit"]
+        fn register(
+            function: extern "C" fn(libc::c_int, *mut libc::c_void),
+            data: *mut libc::c_void,
+        ) -> libc::c_int;
+    }
+    // SAFETY: as above.
+    unsafe { register(at_exit, ptr::null_mut()) };
+}
+
 /// The standard library calls these two, which glibc has exported only since 2.33.
 mod old_glibc {
     use libc::{c_char, c_int, stat64, syscall};

@@ -5,6 +5,7 @@
 
 use crate::{
     agent::{self, Agent},
+    crash,
     grace_period::Grace,
     hooks,
     hsa::{
@@ -33,6 +34,8 @@ pub struct Session {
     closing: u32,
     checked: Instant,
     is_contested: bool,
+    /// The runtime that is open now has our handler of faults.
+    hears_faults: bool,
 }
 
 enum Phase {
@@ -72,6 +75,7 @@ impl Session {
             closing: 0,
             checked,
             is_contested: false,
+            hears_faults: false,
         }
     }
 
@@ -100,6 +104,7 @@ impl Session {
     pub fn runtime_closing(&mut self, agent: &Agent) {
         self.let_go(agent);
         self.tables = None;
+        self.hears_faults = false;
         agent.sampling.runtime_closed();
     }
 
@@ -118,6 +123,7 @@ impl Session {
             .filter(|tables| Some(tables.current(SHUT_DOWN)) != entry)
         {
             tables.forget_hooks();
+            self.hears_faults = false;
             agent.sampling.runtime_closed();
         }
     }
@@ -237,6 +243,13 @@ impl Session {
             {
                 hooks::correct_clock(tables);
             }
+        }
+        if is_runtime_new {
+            crash::blocks::runtime_opened(&agent.link);
+        }
+        if !self.hears_faults {
+            crash::listen();
+            self.hears_faults = true;
         }
         agent.queues.record(agent);
         self.phase = Phase::Recording;

@@ -7,6 +7,8 @@ pub mod aql;
 #[cfg(not(target_arch = "bpf"))]
 pub mod counters;
 #[cfg(not(target_arch = "bpf"))]
+pub mod crash;
+#[cfg(not(target_arch = "bpf"))]
 pub mod gfx;
 #[cfg(not(target_arch = "bpf"))]
 pub mod hip;

@@ -79,6 +79,7 @@ kinds! {
     sampling::Published, sampling::Samples(samples), sampling::Flushed,
     timeline::HipCall, timeline::Marker(text), timeline::NotHooked(reason), timeline::CopyBegun, timeline::CopyEnded,
     timeline::Allocation, timeline::DriverEvent,
+    crash::Crashed(suspects), crash::Block, crash::Refused, crash::Exiting,
 }
 
 impl Kind {

@@ -3,9 +3,13 @@
 use super::{call_context, device, send, wants};
 use crate::{
     agent, clock,
+    crash::blocks,
     hsa::{SUCCESS, Status, memory::Pool},
 };
-use gpu_trace_common::timeline::{ALLOCATIONS, Allocation, Device};
+use gpu_trace_common::{
+    crash::BlockChange,
+    timeline::{ALLOCATIONS, Allocation, Device},
+};
 use zerocopy::FromZeros;
 
 /// A level says whether an allocation is known by its address or by a handle.
@@ -23,12 +27,28 @@ impl Level {
         pool: Pool,
         bytes: usize,
         call: impl FnOnce() -> Status,
-        address: impl FnOnce() -> u64,
+        address: impl Fn() -> u64,
     ) -> Status {
-        self.record(Some(pool), bytes as u64, call, address)
+        let bytes = bytes as u64;
+        let status = self.record(Some(pool), bytes, call, &address);
+        let change = match self {
+            Self::Real => BlockChange::Added,
+            Self::Virtual => BlockChange::HandleAdded,
+        };
+        if status == SUCCESS {
+            blocks::changed(change, address(), bytes, Some(pool));
+        } else {
+            blocks::refused(pool, bytes, status);
+        }
+        status
     }
 
     pub fn free(self, address: u64, call: impl FnOnce() -> Status) -> Status {
+        let change = match self {
+            Self::Real => BlockChange::Removed,
+            Self::Virtual => BlockChange::HandleRemoved,
+        };
+        blocks::changed(change, address, 0, None);
         self.record(None, 0, call, || address)
     }
 

@@ -69,8 +69,10 @@ impl Hooks {
                 .rsplit(|&byte| byte == b'/')
                 .next()
                 .unwrap_or_default();
-            let is_wanted =
-                |(known, _): &(Known, _)| file.starts_with(known.0.as_bytes()) && wants(known.1);
+            // HIP is always hooked, if only for the allocations that it refuses.
+            let is_wanted = |(known, _): &(Known, _)| {
+                file.starts_with(known.0.as_bytes()) && (known.1 == HIP_CALLS || wants(known.1))
+            };
             let Some(((_, gives, find), route)) =
                 KNOWN.into_iter().zip(&mut self.routes).find(is_wanted)
             else {
@@ -88,7 +90,8 @@ impl Hooks {
             };
             match found {
                 Ok(found) => route.insert(found).hook(),
-                Err(why) => report(gives, why),
+                Err(why) if wants(gives) => report(gives, why),
+                Err(_) => {}
             }
             self.met.push(path);
         }
@@ -110,14 +113,17 @@ pub fn start_thread(turn: &'static Mutex<()>) -> Sender<()> {
         let mut hooks = Hooks::default();
         hooks.look(report);
         drop(looked);
-        while recalled.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout) {
+        while wants(HIP_CALLS | MARKERS)
+            && recalled.recv_timeout(PAUSE) == Err(RecvTimeoutError::Timeout)
+        {
             hooks.look(report);
         }
+        let _ = recalled.recv();
         for route in hooks.routes.iter().flatten() {
             route.unhook();
         }
     };
-    if os::spawn_with_signals_blocked("gpu-trace-scout", || {
+    if os::spawn_with_signals_blocked("gpu-trace-libs", || {
         _ = catch_unwind(AssertUnwindSafe(library_watcher))
     })
     .is_ok()

@@ -22,7 +22,7 @@ use crate::{
 };
 use gpu_trace_common::{
     record::Record,
-    timeline::{Device, DeviceKind, HIP_CALLS, MARKERS, Settings},
+    timeline::{Device, DeviceKind, Settings},
 };
 use std::sync::{
     Mutex,
@@ -40,7 +40,7 @@ pub struct Timeline {
     /// Dropping this sender ends the library watcher.
     library_watcher: Mutex<Option<Sender<()>>>,
     /// Held by a library watcher for all its life, so that the next one finds the libraries as they were.
-    scouting: Mutex<()>,
+    watching: Mutex<()>,
 }
 
 impl Timeline {
@@ -48,10 +48,8 @@ impl Timeline {
     pub fn begin(&self, agent: &'static Agent, settings: &Settings) {
         early::hand_over(&agent.link);
         WANTED.store(settings.wanted, Relaxed);
-        if wants(HIP_CALLS | MARKERS) {
-            *lock(&self.library_watcher) =
-                Some(library_watcher::start_thread(&agent.timeline.scouting));
-        }
+        *lock(&self.library_watcher) =
+            Some(library_watcher::start_thread(&agent.timeline.watching));
     }
 
     /// Reports what has ended. Returns whether anything had, or is left.
@@ -82,7 +80,7 @@ fn send<R: Record + Send + 'static>(make: impl Fn(u32) -> R, tail: &[u8]) {
 }
 
 /// `agent` may be a CPU too.
-fn device(agent: Gpu) -> Device {
+pub fn device(agent: Gpu) -> Device {
     const DEVICE: u32 = 17;
     let kind = if agent.number(DEVICE) == 0 {
         DeviceKind::Cpu

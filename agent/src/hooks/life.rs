@@ -1,7 +1,7 @@
 //! The beginnings and ends of queues, and the runtime's end. These hooks stay while the agent is dormant.
 
 use crate::{
-    agent,
+    agent, crash,
     hsa::{
         Gpu, Queue, SUCCESS, Status, Tables,
         table::{QUEUE_CREATE, QUEUE_DESTROY, SET_CU_MASK, SHUT_DOWN},
@@ -40,7 +40,7 @@ unsafe extern "C" fn create(
             gpu,
             slots,
             kind,
-            on_error,
+            crash::listen_to_queue(on_error),
             data,
             scratch_bytes,
             lds_bytes,

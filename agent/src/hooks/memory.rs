@@ -3,6 +3,7 @@
 use crate::{
     agent,
     api_trace::Level,
+    crash::blocks,
     hsa::{
         Gpu, Hip, SUCCESS, Status, Tables,
         memory::{ALLOW_ACCESS, POOL_ALLOCATE, POOL_FREE, Pool},
@@ -10,6 +11,7 @@ use crate::{
     },
     replay::AllocationTracker,
 };
+use gpu_trace_common::crash::BlockChange;
 use std::slice;
 
 type Releasing = unsafe extern "C" fn(usize) -> Status;
@@ -119,6 +121,14 @@ fn noted_between_replays(
     noted(call, note)
 }
 
+/// Passes on the status of a call that brings existing memory within reach. `address` is asked only if that succeeded.
+fn mapping(status: Status, address: impl FnOnce() -> usize, bytes: usize) -> Status {
+    if status == SUCCESS {
+        blocks::changed(BlockChange::Added, address() as u64, bytes as u64, None);
+    }
+    status
+}
+
 unsafe extern "C" fn allocate(pool: Pool, bytes: usize, flags: u32, address: *mut usize) -> Status {
     // SAFETY: the program's own arguments, here and in each hook below. A call that succeeds has written its result.
     unsafe {
@@ -153,6 +163,7 @@ unsafe extern "C" fn release<const VARIANT: usize>(address: usize) -> Status {
     if VARIANT < 2 {
         Level::Real.free(address as u64, call)
     } else {
+        blocks::changed(BlockChange::Removed, address as u64, 0, None);
         call()
     }
 }
@@ -181,7 +192,13 @@ unsafe extern "C" fn lock(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || LOCK.original()(address, bytes, agents, count, alias);
+        let call = || {
+            mapping(
+                LOCK.original()(address, bytes, agents, count, alias),
+                || address,
+                bytes,
+            )
+        };
         noted(call, |tracker| tracker.locked(address, bytes, *alias))
     }
 }
@@ -197,7 +214,13 @@ unsafe extern "C" fn lock_to_pool(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias);
+        let call = || {
+            mapping(
+                LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias),
+                || address,
+                bytes,
+            )
+        };
         noted(call, |tracker| tracker.locked(address, bytes, *alias))
     }
 }
@@ -245,7 +268,13 @@ unsafe extern "C" fn ipc_attach(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || IPC_ATTACH.original()(handle, bytes, count, agents, address);
+        let call = || {
+            mapping(
+                IPC_ATTACH.original()(handle, bytes, count, agents, address),
+                || *address,
+                bytes,
+            )
+        };
         noted(call, |tracker| tracker.attached(*address))
     }
 }
@@ -321,10 +350,14 @@ unsafe extern "C" fn map_handle(
 ) -> Status {
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_MAP.original()(address, bytes, offset, handle, flags) };
-    noted(call, |tracker| tracker.mapped(address, bytes, handle))
+    noted(
+        || mapping(call(), || address, bytes),
+        |tracker| tracker.mapped(address, bytes, handle),
+    )
 }
 
 unsafe extern "C" fn unmap_handle(address: usize, bytes: usize) -> Status {
+    blocks::changed(BlockChange::Removed, address as u64, bytes as u64, None);
     // SAFETY: as in `allocate`.
     let call = || unsafe { HANDLE_UNMAP.original()(address, bytes) };
     noted_between_replays(call, |tracker| tracker.unmapped(address..address + bytes))

@@ -88,7 +88,7 @@ impl Queue {
                 gpu,
                 SLOTS,
                 MULTI_PRODUCER,
-                none,
+                crate::crash::listen_to_queue(none),
                 none,
                 u32::MAX,
                 u32::MAX,

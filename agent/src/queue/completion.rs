@@ -283,6 +283,27 @@ impl InFlight {
         self.dispatches.front().map(|oldest| oldest.index)
     }
 
+    pub fn newest(&self) -> Option<u64> {
+        self.dispatches.back().map(|newest| newest.index)
+    }
+
+    pub fn follows(&self, index: u64) -> bool {
+        self.dispatches
+            .binary_search_by_key(&index, |pending| pending.index)
+            .is_ok()
+    }
+
+    /// Reports every dispatch that has ended, also behind one that has not.
+    pub fn reap_out_of_order(&mut self) {
+        self.report_all(None);
+    }
+
+    fn report_all(&mut self, give_up: Option<Outcome>) {
+        let mut dispatches = std::mem::take(&mut self.dispatches);
+        dispatches.retain(|&pending| !self.report(pending, give_up));
+        self.dispatches = dispatches;
+    }
+
     /// Gives up on the oldest dispatch, which is known to have ended, whatever its signal says.
     pub fn abandon_oldest(&mut self) {
         if let Some(oldest) = self.dispatches.pop_front()
@@ -318,9 +339,7 @@ impl InFlight {
 
     /// Gives up on the program's signals. Once the queue's packets are no longer seen, their reuse would go unnoticed.
     pub fn stop_watching(&mut self) {
-        let mut dispatches = std::mem::take(&mut self.dispatches);
-        dispatches.retain(|&pending| !self.report(pending, Some(Outcome::Abandoned)));
-        self.dispatches = dispatches;
+        self.report_all(Some(Outcome::Abandoned));
     }
 
     /// Reports what has ended, and frees the pool, also at exit: some runtimes warn of each signal that is left. If the

@@ -244,6 +244,10 @@ impl Queues {
         active
     }
 
+    pub fn all(&self) -> Vec<&'static Traced> {
+        lock(&self.live).iter().map(|live| live.traced).collect()
+    }
+
     /// Returns those queues of a GPU that can be timed.
     pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
         let is_its = |live: &&Live| {

@@ -119,7 +119,7 @@ impl Findings {
             .findings
             .iter()
             .find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
-        let Diagnosis { summary, chain, .. } = summarize(pid, same);
+        let Diagnosis { summary, chain, .. } = same.for_recording(pid);
         Some(Wording { summary, chain })
     }
 
@@ -152,7 +152,7 @@ impl Findings {
                 };
                 self.incidents.insert(id, (pid, cause));
                 let since = now().saturating_sub(self.stall.as_nanos() as u64);
-                let mut diagnosis = summarize(pid, finding);
+                let mut diagnosis = finding.for_recording(pid);
                 diagnosis.redacted = self.redacted_wording(pid, finding, &evidence);
                 Some(Event::Found {
                     pid,
@@ -214,7 +214,7 @@ fn over_advance(
         }],
         &Rules::default(),
     );
-    let mut diagnosis = summarize(pid, verdict.findings.first()?);
+    let mut diagnosis = verdict.findings.first()?.for_recording(pid);
     // The rest of the chain would tell of the queue's state now, which was not looked at.
     diagnosis.chain = stack.iter().map(|frame| format!("  {frame}")).collect();
     diagnosis.over_advance = Some(OverAdvance {
@@ -230,41 +230,4 @@ fn over_advance(
         since: time,
         diagnosis: diagnosis.into(),
     })
-}
-
-fn summarize(pid: u32, finding: &gpu_trace_diagnose::Finding) -> Diagnosis {
-    let lines = finding.chain.iter().flat_map(|link| {
-        let indent = "  ".repeat(link.depth);
-        let details = link
-            .details
-            .iter()
-            .map(|detail| format!("{indent}    {detail}"))
-            .collect::<Vec<_>>();
-        std::iter::once(format!("{indent}{}", link.text)).chain(details)
-    });
-    Diagnosis {
-        kind: finding.kind.name().into(),
-        certainty: if finding.certainty == gpu_trace_diagnose::Certainty::Proven {
-            "proven"
-        } else {
-            "suspected"
-        }
-        .into(),
-        alternatives: finding
-            .alternatives
-            .iter()
-            .map(|kind| kind.name().into())
-            .collect(),
-        pids: finding.pids.clone(),
-        kernels: finding.kernels.clone(),
-        // Whoever shows it names the process.
-        summary: finding
-            .summary
-            .trim_start_matches(&format!("pid {pid}: "))
-            .into(),
-        chain: lines.collect(),
-        next_steps: finding.next_steps.clone(),
-        redacted: None,
-        over_advance: None,
-    }
 }

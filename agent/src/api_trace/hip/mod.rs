@@ -23,6 +23,8 @@ struct Traits {
     has_configuration: bool,
     /// No stream means the thread's own.
     is_per_thread: bool,
+    /// It allocates as much device memory as its second argument says.
+    allocates: bool,
 }
 
 impl Traits {
@@ -40,6 +42,10 @@ impl Traits {
             ]),
             names_graph: function.launches_graph() || function.destroys_graph(),
             has_configuration: matches!(name, "hipLaunchKernelExC" | "hipDrvLaunchKernelEx"),
+            allocates: matches!(
+                name,
+                "hipMalloc" | "hipExtMallocWithFlags" | "hipMallocAsync" | "hipMallocFromPoolAsync"
+            ),
             is_per_thread: name.ends_with("_spt"),
         }
     }

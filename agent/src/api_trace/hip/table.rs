@@ -1,14 +1,19 @@
 //! From HIP 6, every export jumps through a dispatch table. Hooking that leaves the one tracer callback to others.
 
-use super::Call;
+use super::{Call, TRAITS};
 use crate::{
     api_trace::{
         libraries::{Library, Original},
         library_watcher::{Found, Route},
+        wants,
     },
+    crash::blocks,
     os,
 };
-use gpu_trace_common::hip::{COUNT, FUNCTIONS};
+use gpu_trace_common::{
+    hip::{COUNT, FUNCTIONS},
+    timeline::HIP_CALLS,
+};
 use std::{
     arch::naked_asm,
     ffi::{CStr, c_char},
@@ -31,7 +36,11 @@ struct Stacked([u64; 8]);
 type AnyFunction =
     unsafe extern "C-unwind" fn(u64, u64, u64, u64, u64, u64, f64, f64, Stacked) -> u64;
 
-struct Table(&'static [AtomicUsize]);
+struct Table {
+    slots: &'static [AtomicUsize],
+    /// Otherwise only the functions that allocate are hooked.
+    traces_all: bool,
+}
 
 pub fn find(library: &Library) -> Found {
     // SAFETY: that is its type. The first call of any function fills the table in.
@@ -58,7 +67,10 @@ pub fn find(library: &Library) -> Found {
     .into_iter()
     .all(uses_its_slot)
     {
-        true => Ok(Box::new(Table(table))),
+        true => Ok(Box::new(Table {
+            slots: table,
+            traces_all: wants(HIP_CALLS),
+        })),
         false => Err("its HIP has a dispatch table in an unknown order"),
     }
 }
@@ -66,8 +78,10 @@ pub fn find(library: &Library) -> Found {
 impl Table {
     fn each(&self, change: fn(&Original, &AtomicUsize, usize)) {
         let stubs = (stubs as *const () as usize..).step_by(STUB_BYTES);
-        for ((original, slot), stub) in ORIGINALS.iter().zip(self.0).zip(stubs) {
-            change(original, slot, stub);
+        for (function, (slot, stub)) in self.slots.iter().zip(stubs).enumerate().take(COUNT) {
+            if self.traces_all || TRAITS[function].allocates {
+                change(&ORIGINALS[function], slot, stub);
+            }
         }
     }
 }
@@ -123,8 +137,13 @@ unsafe extern "C-unwind" fn hook(
     };
     let call = Call::enter(function, FUNCTIONS[function].stream.map(word), a);
     // SAFETY: it gets every register and word that it can have been given, and ignores those that it does not take.
-    let result = unsafe {
+    let original = || unsafe {
         transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked)
+    };
+    let result = if TRAITS[function].allocates {
+        blocks::hip_allocation(b, original)
+    } else {
+        original()
     };
     if let Some(call) = call {
         call.exit(result);

@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod causes;
+mod crash;
 mod departed;
 mod grouping;
 mod next_steps;
@@ -15,6 +16,7 @@ mod phrases;
 mod process_view;
 #[cfg(test)]
 mod properties;
+mod recorded;
 mod ring;
 mod stacks;
 mod step;
@@ -56,7 +58,8 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         .filter(|(dump, process)| seen.insert((&dump.host, process.pid, process.job.rank)))
         .map(|(dump, process)| ProcessView::new(dump, process, rules, has_many_hosts))
         .collect();
-    let mut findings = Vec::new();
+    let crashes = dumps.iter().flat_map(|dump| &dump.crashes);
+    let mut findings: Vec<_> = crashes.map(crash::finding).collect();
     let mut notes = Vec::new();
     let mut processes = Vec::new();
     let mut not_seen: BTreeSet<_> = dumps

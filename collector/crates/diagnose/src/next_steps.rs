@@ -5,7 +5,7 @@ use gpu_trace_text::short_kernel;
 use crate::Kind;
 
 const KERNEL_LOG: &str = "See what the driver says: `sudo dmesg | grep -E 'amdgpu|kfd'`.";
-const SERIALIZE: &str = "To see which launch it is, run the program again with `AMD_SERIALIZE_KERNEL=3`, under which \
+const SERIALIZE: &str = "To make sure which launch it is, run the program again with `AMD_SERIALIZE_KERNEL=3`, under which \
                          each launch waits for its kernel.";
 
 /// The advice for a kind of finding, most useful first. `suspect` is the first process to look at, if that is still

@@ -237,6 +237,14 @@ impl Kind {
         Self::SignalStuck,
     ];
 
+    /// Whether it is of a process that has failed, rather than of one that hangs.
+    pub fn is_crash(self) -> bool {
+        matches!(
+            self,
+            Self::MemoryFault | Self::KernelTrap | Self::GpuReset | Self::OutOfMemory
+        )
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::DoorbellOverAdvance => "doorbell_over_advance",

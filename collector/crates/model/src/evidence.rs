@@ -33,6 +33,7 @@ saved! {
         pub processes: Vec<Process>,
         /// The peers of `processes` that a watcher saw end, in the order in which they did.
         pub departed: Vec<Departed>,
+        pub crashes: Vec<crate::crash::Crash>,
         /// Why nothing can be said, if there are no processes and yet there might be.
         pub blind: Option<String>,
         pub not_seen: Vec<String>,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod container;
+pub mod crash;
 pub mod evidence;
 pub mod kernel_names;
 pub mod row;

@@ -3,6 +3,7 @@
 mod attach;
 mod attach_container;
 mod counters;
+mod crash;
 mod doorbell;
 mod doorbell_safety;
 mod dump;
@@ -44,6 +45,7 @@ mod watch_metrics;
 const MAIN_PATHS: &[&str] = &[
     "attach::an_unprepared_process_is_timed_again_and_again",
     "counters::three_groups_gfx942",
+    "crash::a_store_to_freed_memory_names_its_launch_and_its_block",
     "doorbell::the_agent_keeps_the_interposers_fault_from_the_device",
     "doorbell_safety::each_of_32_producers_keeps_its_packets",
     "dump::the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same",
@@ -69,6 +71,7 @@ fn main() -> std::process::ExitCode {
     attach::add(&mut suite);
     attach_container::add(&mut suite);
     counters::add(&mut suite);
+    crash::add(&mut suite);
     doorbell::add(&mut suite);
     doorbell_safety::add(&mut suite);
     dump::add(&mut suite);

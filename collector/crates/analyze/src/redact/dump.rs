@@ -3,6 +3,7 @@
 //! Each structure that holds text is built anew, field by field: one that gains a field does not compile until it is
 //! decided here what becomes of that.
 
+use gpu_trace_model::crash::{Crash, Suspect};
 use gpu_trace_model::evidence::{
     Departed, Driver, DriverEvent, DriverEventKind, Dump, Frame, Kernel, Layer, OverAdvance,
     Process, PythonFrame, Thread,
@@ -45,8 +46,24 @@ impl Redactor {
                 .iter()
                 .map(|departed| self.departed(departed))
                 .collect(),
+            crashes: dump.crashes.iter().map(|crash| self.crash(crash)).collect(),
             blind: dump.blind.as_ref().map(|_| REMOVED.to_owned()),
             not_seen: not_seen(&dump.not_seen),
+        }
+    }
+
+    fn crash(&self, crash: &Crash) -> Crash {
+        let suspect = |suspect: &Suspect| Suspect {
+            kernel: self.symbol(&suspect.kernel),
+            queue: suspect.queue,
+            packet: suspect.packet,
+            launch: suspect.launch,
+        };
+        Crash {
+            pid: crash.pid,
+            cause: crash.cause.clone(),
+            gpu: crash.gpu,
+            suspects: crash.suspects.iter().map(suspect).collect(),
         }
     }
 

@@ -53,6 +53,11 @@ pub struct Finding {
 }
 
 impl Finding {
+    pub(super) fn is_crash(&self) -> bool {
+        let mut kinds = gpu_trace_diagnose::Kind::ALL.into_iter();
+        kinds.any(|kind| kind.is_crash() && kind.name() == self.diagnosis.kind)
+    }
+
     pub fn outcome(&self) -> String {
         if self.recovered {
             format!(

@@ -264,7 +264,7 @@ impl Tally {
             .into_iter()
             .filter_map(with_process)
             .collect();
-        findings.sort_by_key(|finding| finding.start_ns);
+        findings.sort_by_key(|finding| (!finding.is_crash(), finding.start_ns));
         for (
             (process, id),
             QueueTally {

@@ -30,7 +30,16 @@ pub struct Kernels {
 struct Described {
     id: CodeObjectId,
     gpu: GpuId,
-    kernels: FxHashMap<u64, (KernelId, Arc<str>)>,
+    /// The last launch of each.
+    kernels: FxHashMap<u64, Launched>,
+}
+
+/// Says which kernel a launch is of, and which of its launches it is.
+#[derive(Clone)]
+pub struct Launched {
+    pub kernel: KernelId,
+    pub name: Arc<str>,
+    pub number: u64,
 }
 
 impl Kernels {
@@ -94,7 +103,14 @@ impl Kernels {
         let symbol = String::from_utf8_lossy(symbol).into_owned();
         let id = KernelId(output.ids.kernel.take());
         let name = kernel_name(&symbol);
-        code.kernels.insert(kernel_object, (id, name.clone()));
+        code.kernels.insert(
+            kernel_object,
+            Launched {
+                kernel: id,
+                name: name.clone(),
+                number: 0,
+            },
+        );
         let process = self.process;
         let code_object = code.id;
         let resources = resources(&descriptor, output.target(code.gpu));
@@ -109,18 +125,34 @@ impl Kernels {
         }));
     }
 
-    pub fn launched(
-        &mut self,
-        kernel_object: u64,
-        output: &mut MergeOutput,
-    ) -> (KernelId, Arc<str>) {
-        let known = self
-            .from_agent
-            .get_mut(kernel_object)
-            .and_then(|(code, _)| code.kernels.get(&kernel_object));
-        known
-            .cloned()
-            .unwrap_or_else(|| (self.unknown(output), UNKNOWN.into()))
+    pub fn launched(&mut self, kernel_object: u64, output: &mut MergeOutput) -> Launched {
+        match self.described_at(kernel_object) {
+            Some(last) => {
+                last.number += 1;
+                last.clone()
+            }
+            None => Launched {
+                kernel: self.unknown(output),
+                name: UNKNOWN.into(),
+                number: 0,
+            },
+        }
+    }
+
+    /// Names a kernel whose launch the agent may not have seen.
+    pub fn name_by_any_source(&mut self, kernel_object: u64) -> Arc<str> {
+        match self.described_at(kernel_object) {
+            Some(last) => last.name.clone(),
+            None => self
+                .from_outside
+                .at(kernel_object)
+                .unwrap_or(UNKNOWN.into()),
+        }
+    }
+
+    fn described_at(&mut self, kernel_object: u64) -> Option<&mut Launched> {
+        let (code, _) = self.from_agent.get_mut(kernel_object)?;
+        code.kernels.get_mut(&kernel_object)
     }
 
     /// Readers of rocpd drop a dispatch that names no kernel, or whose kernel names no code object.

@@ -37,6 +37,8 @@ pub struct Launch {
     pub is_doubtful: bool,
     /// The ids of the kernel and the dispatch, once the agent has reported the launch.
     pub kernel: Option<(KernelId, DispatchId)>,
+    /// Which of its kernel's launches it is, from 1. Only the agent's are numbered.
+    pub number: u64,
     pub origin: Origin,
     pub end: End,
     pub written_unfinished: bool,
@@ -119,6 +121,7 @@ impl Launch {
             rung: None,
             is_doubtful: false,
             kernel: None,
+            number: 0,
             origin: Origin::default(),
             end,
             written_unfinished: false,

@@ -4,8 +4,10 @@
 //! alone, and here it becomes one `stack_id`.
 
 mod activity;
+mod blocks;
 mod calls;
 mod counters;
+mod crashes;
 mod findings;
 mod kernels;
 mod launch;

@@ -1,20 +1,23 @@
 //! One process: hands each of its records to the part that it concerns.
 
 use gpu_trace_common::{
+    crash,
     record::{self, Decoded, GpuAddress, Outcome, UntracedReason},
     sampling::Method,
-    timeline::CallContext,
+    timeline::{CallContext, Device, DeviceKind},
 };
+use gpu_trace_model::crash::{Suspect, SuspectLaunch};
 use gpu_trace_model::row::{
-    self, Ending, GpuId, GpuInfo, LossCause, ProcessEnd, ProcessId, ProcessInfo, Row,
+    self, Ending, GpuId, GpuInfo, LossCause, ProcessEnd, ProcessId, ProcessInfo, Row, Thread,
 };
 use gpu_trace_process::{kfd::NewQueue, outside::topology::Gpu};
 use rustc_hash::FxHashMap;
-use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
+use zerocopy::{FromBytes, IntoBytes, TryFromBytes, try_transmute};
 
 use super::{
     activity::{Activities, Surroundings},
     calls::Calls,
+    crashes::Crashes,
     findings::Findings,
     kernels::Kernels,
     launch::{Coverage, End},
@@ -33,6 +36,7 @@ pub struct Process {
     coverage: Coverage,
     pub kernels: Kernels,
     pub findings: Findings,
+    crashes: Crashes,
     calls: Calls,
     replay_threads: ReplayThreads,
     samples: Samples,
@@ -64,6 +68,10 @@ impl Process {
             },
             kernels: Kernels::new(id),
             findings: Findings::default(),
+            crashes: Crashes::new(Thread {
+                process: id,
+                tid: pid,
+            }),
             calls: Calls::new(id),
             replay_threads: ReplayThreads::default(),
             samples: Samples::new(id, pid),
@@ -80,6 +88,7 @@ impl Process {
 
     pub fn lost_agent_records(&mut self) {
         self.coverage.agent_lost_records = true;
+        self.crashes.blocks.is_complete = false;
     }
 
     /// `None` for a record that makes no sense, which is then ignored.
@@ -152,7 +161,8 @@ impl Process {
                     .activities
                     .trace_back(context, launch.tid, Some(place), output);
                 let kernel = self.kernels.launched(launch.dispatch.kernel_object, output);
-                output.counters.launched(self.id, &launch, &kernel.1);
+                output.counters.launched(self.id, &launch, &kernel.name);
+                self.crashes.launched();
                 queue.launched(&launch, kernel, source, output);
             }
             (Agent, Decoded::Counted(counted, counts)) => output
@@ -197,6 +207,30 @@ impl Process {
                     output,
                 );
             }
+            (Agent, Decoded::Block(block)) => {
+                let gpu = self.gpu_index(block.device);
+                self.crashes
+                    .blocks
+                    .change(try_transmute!(block.change).ok()?, &block, gpu);
+            }
+            (Agent, Decoded::Refused(refused)) => {
+                let only_gpu = self.gpus.first().filter(|_| self.gpus.len() == 1);
+                let gpu = self
+                    .gpu_index(refused.device)
+                    .or(only_gpu.map(|gpu| gpu.info.index));
+                self.crashes.refused(&refused, gpu, output.now);
+            }
+            (Agent, Decoded::Crashed(crashed, suspects)) => {
+                let gpu = listed_gpu(&self.gpus, crashed.gpu).map(|gpu| gpu.info.index);
+                let suspects = suspects
+                    .chunks(size_of::<crash::Suspect>())
+                    .flat_map(crash::Suspect::read_from_bytes);
+                let suspects = suspects.map(|suspect| self.suspect(suspect)).collect();
+                self.crashes.crashed(&crashed, gpu, suspects, output.now)?;
+            }
+            (Agent, Decoded::Exiting(exiting)) => {
+                self.crashes.exit_status = Some(exiting.status as u8)
+            }
             (Agent, Decoded::DriverEvent(_)) => return None,
             _ => {
                 let gpu_at =
@@ -234,6 +268,43 @@ impl Process {
         queue.rung(doorbell, &mut self.kernels, self.coverage, output);
     }
 
+    fn suspect(
+        &mut self,
+        crash::Suspect {
+            queue,
+            index,
+            kernel_object,
+        }: crash::Suspect,
+    ) -> Suspect {
+        let launch = self
+            .queues
+            .get_mut(&queue)
+            .and_then(|queue| queue.launch(index));
+        let kernel = match &launch {
+            Some(launch) => launch.name.clone(),
+            None => self.kernels.name_by_any_source(kernel_object),
+        };
+        Suspect {
+            kernel: kernel.to_string(),
+            queue,
+            packet: index,
+            launch: launch
+                .filter(|launch| launch.number > 0)
+                .map(|launch| SuspectLaunch {
+                    number: launch.number,
+                    tid: launch.tid,
+                    grid: launch.dispatch.grid,
+                }),
+        }
+    }
+
+    /// Unlike [`Self::gpu_at`], this adds no GPU to the recording.
+    fn gpu_index(&self, device: Device) -> Option<u32> {
+        let gpu = listed_gpu(&self.gpus, device.address)
+            .filter(|_| device.kind == DeviceKind::Gpu as u32);
+        gpu.map(|gpu| gpu.info.index)
+    }
+
     fn gpu_at(&self, address: GpuAddress, output: &mut MergeOutput) -> GpuId {
         gpu_at(&self.gpus, self.id, address, output)
     }
@@ -255,6 +326,7 @@ impl Process {
     }
 
     pub fn tick(&mut self, output: &mut MergeOutput) {
+        self.crashes.tick(output);
         self.calls.tick(output);
         self.samples.tick(output);
         self.activities.tick(output);
@@ -276,6 +348,7 @@ impl Process {
             .all_satisfied_at()
             .filter(|_| matches!(ending, Ending::Exited(_)));
         self.findings.end(time, finished_at, output);
+        self.crashes.end(time, ending, output);
         self.calls.end(time, ending, output);
         self.activities.end(time, output);
         for mut queue in self.queues.into_values() {
@@ -300,7 +373,7 @@ fn unused(output: &mut MergeOutput) {
     });
 }
 
-fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut MergeOutput) -> GpuId {
+fn listed_gpu(gpus: &[Gpu], address: GpuAddress) -> Option<&Gpu> {
     let slot = |address: GpuAddress| (address.pci_domain, address.pci_location);
     // The partitions of one GPU may share its slot.
     let likeness = |gpu: &&Gpu| {
@@ -309,10 +382,13 @@ fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut Merge
             gpu.address.node == address.node,
         )
     };
-    let listed = gpus
-        .iter()
+    gpus.iter()
         .max_by_key(likeness)
-        .filter(|gpu| likeness(gpu) != (false, false));
+        .filter(|gpu| likeness(gpu) != (false, false))
+}
+
+fn gpu_at(gpus: &[Gpu], user: ProcessId, address: GpuAddress, output: &mut MergeOutput) -> GpuId {
+    let listed = listed_gpu(gpus, address);
     // Each stays for the whole recording, and a process can name any number of them.
     let node = address.node.min(u8::MAX.into());
     let unlisted = GpuInfo {

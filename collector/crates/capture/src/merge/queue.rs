@@ -14,22 +14,21 @@
 //! is written out. A packet that eBPF should have reported and did not leaves a gap in `seen`, and is counted as
 //! lost once.
 
-use std::{collections::BTreeMap, mem, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, mem, ops::Range};
 
 use gpu_trace_common::{
     aql,
     record::{self, Clock, Doorbell},
 };
 use gpu_trace_model::row::{
-    self, DispatchId, GpuId, KernelId, LossCause, Origin, ProcessId, QueueId, Row, StackId,
-    UntimedReason,
+    self, DispatchId, GpuId, LossCause, Origin, ProcessId, QueueId, Row, StackId, UntimedReason,
 };
 use gpu_trace_text::counted;
 use rangemap::RangeSet;
 
 use super::{
     HOLD_NS,
-    kernels::Kernels,
+    kernels::{Kernels, Launched},
     launch::{Coverage, End, Launch, LaunchSite},
     output::MergeOutput,
 };
@@ -259,7 +258,11 @@ impl Queue {
     pub fn launched(
         &mut self,
         record: &record::Launch,
-        (kernel, name): (KernelId, Arc<str>),
+        Launched {
+            kernel,
+            name,
+            number,
+        }: Launched,
         (call, origin): (Option<StackId>, Origin),
         output: &mut MergeOutput,
     ) {
@@ -277,6 +280,7 @@ impl Queue {
         let id = DispatchId(output.ids.dispatch.take());
         launch.kernel = Some((kernel, id));
         launch.name = name;
+        launch.number = number;
         launch.dispatch = dispatch;
         launch.tid = tid;
         launch.time = launch.time.min(time);

@@ -1,0 +1,179 @@
+//! The memory that one process's GPUs can reach, and what they could reach lately.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use gpu_trace_common::crash::{self, BlockChange};
+use gpu_trace_model::crash::{Held, NearBlock};
+
+const PAGE_BYTES: u64 = 4096;
+const MAX_LIVE: usize = 1 << 18;
+const MAX_FREED: usize = 1 << 14;
+
+/// Holds a process's live blocks, and the last that it freed.
+#[derive(Default)]
+pub struct Blocks {
+    live: BTreeMap<u64, Block>,
+    /// This memory counts as held, and has no address.
+    handles: HashMap<u64, Block>,
+    /// Each has the time of its freeing, oldest first.
+    freed: VecDeque<(Block, u64)>,
+    pub is_complete: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    address: u64,
+    bytes: u64,
+    gpu: Option<u32>,
+}
+
+impl Block {
+    /// How many bytes lie between the block and a page. It is `None` if they overlap.
+    fn gap_to(&self, page: u64) -> Option<u64> {
+        let before = self.address.checked_sub(page.saturating_add(PAGE_BYTES));
+        before.or(page.checked_sub(self.address.saturating_add(self.bytes)))
+    }
+}
+
+impl Blocks {
+    pub fn change(&mut self, change: BlockChange, record: &crash::Block, gpu: Option<u32>) {
+        let crash::Block {
+            time,
+            address,
+            bytes,
+            ..
+        } = *record;
+        let block = Block {
+            address,
+            bytes,
+            gpu,
+        };
+        let is_full = self.live.len() + self.handles.len() >= MAX_LIVE;
+        match change {
+            BlockChange::RuntimeOpened => {
+                *self = Self::default();
+                self.is_complete = true;
+            }
+            BlockChange::Added | BlockChange::HandleAdded if is_full => self.is_complete = false,
+            BlockChange::Added => _ = self.live.insert(address, block),
+            BlockChange::HandleAdded => _ = self.handles.insert(address, block),
+            BlockChange::HandleRemoved => _ = self.handles.remove(&address),
+            BlockChange::Removed => {
+                // One call can unmap several blocks.
+                let last = address.saturating_add(bytes.saturating_sub(1));
+                for (_, block) in self.live.extract_if(address..=last, |_, _| true) {
+                    if self.freed.len() == MAX_FREED {
+                        self.freed.pop_front();
+                    }
+                    self.freed.push_back((block, time));
+                }
+            }
+        }
+    }
+
+    /// Of blocks that are equally near, a live one comes first, and then the one that was freed last.
+    pub fn nearest(&self, page: u64, time: u64) -> Option<NearBlock> {
+        let below = self.live.range(..=page).next_back();
+        let above = self.live.range(page..).next();
+        let live = below
+            .into_iter()
+            .chain(above)
+            .map(|(_, &block)| (block, None));
+        // A freed block that is merely near says nothing: its neighbours have changed since.
+        let freed = self
+            .freed
+            .iter()
+            .rev()
+            .find(|(block, _)| block.gap_to(page).is_none());
+        let freed = freed.map(|&(block, at)| (block, Some(time.saturating_sub(at) / 1_000_000)));
+        let (block, freed_ms) = live
+            .chain(freed)
+            .min_by_key(|(block, _)| block.gap_to(page))?;
+        Some(NearBlock {
+            address: block.address,
+            bytes: block.bytes,
+            gpu: block.gpu,
+            freed_ms,
+        })
+    }
+
+    pub fn held_on(&self, gpu: u32) -> Option<Held> {
+        let mut held = Held::default();
+        for block in self.live.values().chain(self.handles.values()) {
+            if block.gpu == Some(gpu) {
+                held.bytes = held.bytes.saturating_add(block.bytes);
+                held.blocks += 1;
+            }
+        }
+        self.is_complete.then_some(held)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::FromZeros;
+
+    use super::*;
+
+    const MS: u64 = 1_000_000;
+
+    fn blocks(changes: &[(BlockChange, u64, u64)]) -> Blocks {
+        let mut blocks = Blocks::default();
+        for (&(change, address, bytes), ms) in changes.iter().zip(0..) {
+            let record = crash::Block {
+                time: ms * MS,
+                address,
+                bytes,
+                ..FromZeros::new_zeroed()
+            };
+            blocks.change(change, &record, Some(0));
+        }
+        blocks
+    }
+
+    #[test]
+    fn a_page_belongs_to_the_block_that_held_it_last_or_else_to_the_nearest_live_one() {
+        use BlockChange::{Added, Removed};
+        let blocks = blocks(&[
+            (Added, 0x10000, 0x8000),
+            (Removed, 0x10000, 0),
+            (Added, 0x14000, 0x2000),
+            (Added, 0x16000, 0x1000),
+            (Removed, 0x14000, 0x3000),
+            (Added, 0x10000, 0x1000),
+            (Added, 0x30000, 0x1000),
+        ]);
+        let at = |page| {
+            let block = blocks.nearest(page, 10 * MS).unwrap();
+            (block.address, block.freed_ms)
+        };
+        assert_eq!(at(0x10000), (0x10000, None));
+        assert_eq!(at(0x11000), (0x10000, Some(9)));
+        assert_eq!(at(0x15000), (0x14000, Some(6)));
+        assert_eq!(at(0x16000), (0x16000, Some(6)));
+        assert_eq!(at(0x18000), (0x10000, None));
+        assert_eq!(at(0x2f000), (0x30000, None));
+        assert_eq!(at(u64::MAX), (0x30000, None));
+    }
+
+    #[test]
+    fn what_is_held_is_known_only_from_the_runtimes_opening_on() {
+        use BlockChange::{Added, HandleAdded, HandleRemoved, RuntimeOpened};
+        let changes = [
+            (RuntimeOpened, 0, 0),
+            (Added, 0x1000, 5),
+            (HandleAdded, 0x1000, 20),
+            (HandleAdded, 0x2000, 300),
+            (HandleRemoved, 0x1000, 0),
+        ];
+        assert_eq!(
+            blocks(&changes).held_on(0),
+            Some(Held {
+                bytes: 305,
+                blocks: 2
+            })
+        );
+        assert_eq!(blocks(&changes).held_on(1), Some(Held::default()));
+        assert_eq!(blocks(&changes[1..]).held_on(0), None);
+    }
+}
