@@ -1,5 +1,7 @@
 //! What a ROCm installation has for counting. Files are only looked for and read, never loaded.
 
+mod pip;
+
 use std::{
     env,
     ffi::OsString,
@@ -57,17 +59,22 @@ fn file_in(folder: &Path) -> Option<PathBuf> {
 
 /// Libraries are in a root's `lib`, or in a folder below that.
 fn roots(command: &[OsString]) -> Vec<PathBuf> {
-    let runtime = runtime(&rocm_paths::folders(&with_program_found(command)))
-        .and_then(|file| file.canonicalize().ok());
+    let command = with_program_found(command);
+    let runtime = runtime(&rocm_paths::folders(&command)).and_then(|file| file.canonicalize().ok());
     let beside = runtime
         .iter()
         .flat_map(|file| file.ancestors().skip(2).take(2))
         .map(PathBuf::from);
-    variable("ROCM_PATH")
-        .into_iter()
-        .chain(beside)
-        .chain(["/opt/rocm".into()])
-        .collect()
+    let mut roots = Vec::from_iter(variable("ROCM_PATH"));
+    // Python's packages load the ROCm beside them, whatever else is installed.
+    let program = command.first().map(Path::new);
+    if program.and_then(rocm_library_of).is_some() {
+        roots.extend(beside.chain(pip::roots(&command)));
+    } else {
+        roots.extend(pip::roots(&command).into_iter().chain(beside));
+    }
+    roots.push("/opt/rocm".into());
+    roots
 }
 
 fn runtime(folders: &[PathBuf]) -> Option<PathBuf> {

@@ -1,8 +1,19 @@
 //! What differs between GPU architectures, by their `gfx` name.
 
+use crate::isa::InstructionSet;
+
 /// These are the facts about one architecture that its GPUs do not report themselves.
 #[derive(Clone, Copy)]
 pub struct Architecture {
+    pub instruction_set: Option<InstructionSet>,
+    /// The `e_flags` of a code object that runs on it in any mode. Only the GPUs of [`KNOWN`] have them.
+    pub elf_flags: Option<u32>,
+    /// The lanes of a wave, unless its kernel was compiled for another number.
+    pub wave_size: u32,
+    /// The GPU whose column of built-in counters it has.
+    pub counters_of: Option<&'static str>,
+    /// The number of the SPI's event that counts waves, where AMD publishes it.
+    pub launched_waves_event: Option<u32>,
     /// A kernel's vector registers are divided into architectural and accumulation registers.
     pub has_accum_vgprs: bool,
     /// Every wave gets the same number of scalar registers, whatever its kernel asks for.
@@ -22,6 +33,11 @@ pub struct Architecture {
 }
 
 const OTHER: Architecture = Architecture {
+    instruction_set: None,
+    elf_flags: None,
+    wave_size: 64,
+    counters_of: None,
+    launched_waves_event: None,
     has_accum_vgprs: false,
     has_fixed_sgprs: false,
     has_numbered_tcc_ea: false,
@@ -31,12 +47,27 @@ const OTHER: Architecture = Architecture {
     stochastic_pc_may_be_past: false,
 };
 
-const GFX94X: Architecture = Architecture {
+const GFX9: Architecture = Architecture {
+    instruction_set: Some(InstructionSet::Gfx9),
+    ..OTHER
+};
+
+const GFX90A: Architecture = Architecture {
+    launched_waves_event: Some(52),
     has_accum_vgprs: true,
+    ..GFX9
+};
+
+const GFX94X: Architecture = Architecture {
     has_numbered_tcc_ea: true,
     host_trap_since: (0, 3),
     stochastic_since: Some((1, 3)),
-    ..OTHER
+    ..GFX90A
+};
+
+const GFX942: Architecture = Architecture {
+    prototype: Some("gfx940"),
+    ..GFX94X
 };
 
 const GFX95X: Architecture = Architecture {
@@ -45,29 +76,74 @@ const GFX95X: Architecture = Architecture {
     ..GFX94X
 };
 
+const GFX950: Architecture = Architecture {
+    stochastic_pc_may_be_past: true,
+    ..GFX95X
+};
+
+const RDNA: Architecture = Architecture {
+    wave_size: 32,
+    has_fixed_sgprs: true,
+    ..OTHER
+};
+
+const GFX10: Architecture = Architecture {
+    instruction_set: Some(InstructionSet::Gfx10),
+    ..RDNA
+};
+
+const GFX11: Architecture = Architecture {
+    instruction_set: Some(InstructionSet::Gfx11),
+    ..RDNA
+};
+
+const GFX12: Architecture = Architecture {
+    instruction_set: Some(InstructionSet::Gfx12),
+    ..RDNA
+};
+
+/// The GPUs that are known by name, each with its ELF flags and the GPU whose counters it has.
+pub const KNOWN: [(&str, Architecture); 14] = [
+    ("gfx908", GFX9.with(0x530, None)),
+    ("gfx90a", GFX90A.with(0x53f, Some("gfx90a"))),
+    ("gfx942", GFX942.with(0x54c, Some("gfx942"))),
+    ("gfx950", GFX950.with(0x54f, Some("gfx950"))),
+    ("gfx1030", GFX10.with(0x36, Some("gfx1030"))),
+    ("gfx1031", GFX10.with(0x37, Some("gfx1030"))),
+    ("gfx1032", GFX10.with(0x38, Some("gfx1030"))),
+    ("gfx1100", GFX11.with(0x41, Some("gfx1100"))),
+    ("gfx1101", GFX11.with(0x46, Some("gfx1100"))),
+    ("gfx1102", GFX11.with(0x47, Some("gfx1100"))),
+    ("gfx1150", GFX11.with(0x43, Some("gfx1151"))),
+    ("gfx1151", GFX11.with(0x4a, Some("gfx1151"))),
+    ("gfx1200", GFX12.with(0x48, Some("gfx1201"))),
+    ("gfx1201", GFX12.with(0x4e, Some("gfx1201"))),
+];
+
+/// What holds for any other GPU, by the first of these with which its name begins.
+const FAMILIES: [(&str, Architecture); 7] = [
+    ("gfx94", GFX94X),
+    ("gfx95", GFX95X),
+    ("gfx9", GFX9),
+    ("gfx10", GFX10),
+    ("gfx11", GFX11),
+    ("gfx120", GFX12),
+    ("gfx1", RDNA),
+];
+
 impl Architecture {
     /// Takes a name such as `gfx942`.
     pub fn of(target: &str) -> Self {
-        match target {
-            "gfx90a" => Self {
-                has_accum_vgprs: true,
-                ..OTHER
-            },
-            "gfx942" => Self {
-                prototype: Some("gfx940"),
-                ..GFX94X
-            },
-            "gfx950" => Self {
-                stochastic_pc_may_be_past: true,
-                ..GFX95X
-            },
-            _ if target.starts_with("gfx94") => GFX94X,
-            _ if target.starts_with("gfx95") => GFX95X,
-            _ if target.starts_with("gfx1") => Self {
-                has_fixed_sgprs: true,
-                ..OTHER
-            },
-            _ => OTHER,
+        let known = KNOWN.iter().find(|(name, _)| target == *name);
+        let family = FAMILIES.iter().find(|(start, _)| target.starts_with(start));
+        known.or(family).map_or(OTHER, |&(_, facts)| facts)
+    }
+
+    const fn with(self, elf_flags: u32, counters_of: Option<&'static str>) -> Self {
+        Self {
+            elf_flags: Some(elf_flags),
+            counters_of,
+            ..self
         }
     }
 }

@@ -14,6 +14,8 @@ pub mod gfx;
 pub mod hip;
 pub mod hsa;
 #[cfg(not(target_arch = "bpf"))]
+pub mod isa;
+#[cfg(not(target_arch = "bpf"))]
 pub mod lease;
 #[cfg(not(target_arch = "bpf"))]
 pub mod link;

@@ -12,15 +12,13 @@ use crate::{
 use gpu_trace_common::{
     aql::Packet,
     counters::{Counted, Event, SQ_BLOCK, SQ_SLOTS, unpadded},
+    gfx::Architecture,
 };
 use zerocopy::IntoBytes;
 
 const WAVES: Event = sq_event(4);
-/// `SPI_CSN_WAVE`: the same count, from the block that launches them, which counts six events at once.
-const LAUNCHED_WAVES: Event = Event {
-    block: 5,
-    ..sq_event(52)
-};
+/// The block that launches waves can count them too.
+const SPI_BLOCK: u32 = 5;
 const SPI_SLOTS: usize = 6;
 const INSTRUCTIONS: Event = sq_event(25);
 
@@ -33,6 +31,13 @@ const fn sq_event(number: u32) -> Event {
         flags: 0,
         is_spare: 0,
         job: 0,
+    }
+}
+
+const fn spi_event(number: u32) -> Event {
+    Event {
+        block: SPI_BLOCK,
+        ..sq_event(number)
     }
 }
 
@@ -89,7 +94,7 @@ impl Counters {
                 .filter(|(_, event)| event.group == number)
                 .collect();
             let mut counted = events.iter().map(|&(_, event)| event).collect();
-            let witness = add_witness(&mut counted);
+            let witness = add_witness(&mut counted, &target);
             let packets = library
                 .packets(gpu, agent, counted)
                 .ok_or_else(|| refusal(&format!("group {number}")))?;
@@ -217,8 +222,12 @@ fn sum(counts: &[u64]) -> u64 {
 }
 
 /// Returns the position of an event that counts waves, which it adds if there is room.
-fn add_witness(events: &mut Vec<Event>) -> Option<usize> {
-    for (witness, slots) in [(WAVES, SQ_SLOTS), (LAUNCHED_WAVES, SPI_SLOTS)] {
+fn add_witness(events: &mut Vec<Event>, target: &str) -> Option<usize> {
+    let mut witnesses = vec![(WAVES, SQ_SLOTS)];
+    if let Some(number) = Architecture::of(target).launched_waves_event {
+        witnesses.push((spi_event(number), SPI_SLOTS));
+    }
+    for (witness, slots) in witnesses {
         let is_witness = |event: &Event| {
             (event.block, event.number, event.flags) == (witness.block, witness.number, 0)
         };
@@ -284,6 +293,8 @@ mod tests {
 
     #[test]
     fn the_witness_takes_only_a_free_slot() {
+        assert_eq!(add_witness(&mut vec![INSTRUCTIONS; 8], "gfx1100"), None);
+        let add_witness = |events: &mut _| add_witness(events, "gfx942");
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS, WAVES]), Some(1));
         assert_eq!(add_witness(&mut vec![INSTRUCTIONS; 7]), Some(7));
         let mut full = vec![
@@ -295,15 +306,9 @@ mod tests {
         ];
         assert_eq!(
             (add_witness(&mut full), full[4].block),
-            (Some(4), LAUNCHED_WAVES.block)
+            (Some(4), SPI_BLOCK)
         );
-        full.splice(
-            4..,
-            [Event {
-                number: 1,
-                ..LAUNCHED_WAVES
-            }; SPI_SLOTS],
-        );
+        full.splice(4.., [spi_event(1); SPI_SLOTS]);
         assert_eq!(add_witness(&mut full), None);
     }
 }

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, process::ExitCode};
 
 use anyhow::{Result, ensure};
-use gpu_trace_counters::{BUILT_IN_TARGETS, Definitions, Library};
+use gpu_trace_counters::{Definitions, Library, built_in_targets};
 use gpu_trace_process::outside::topology::{self, Gpu};
 use gpu_trace_text::{counted, fit, printable};
 use regex::{Regex, RegexBuilder};
@@ -39,7 +39,7 @@ struct Architecture {
     name: String,
     /// Positions among the node's GPUs.
     gpus: Vec<u32>,
-    /// `None` for the built-in table.
+    /// `None` for the built-in table alone.
     definitions: Option<String>,
     counters: Vec<Counter>,
     /// Of its installed GPUs.
@@ -68,7 +68,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     if targets.is_empty() {
         targets = topology::targets(&gpus);
     }
-    let known = BUILT_IN_TARGETS.join(", ");
+    let known = built_in_targets().join(", ");
     if targets.is_empty() {
         log::warn!(
             "This host has no AMD GPU. --arch lists the counters of an architecture, such as {known}."
@@ -152,7 +152,12 @@ impl Architecture {
             },
             counted(raw.len() as u64, "counter"),
             counted(metrics.len() as u64, "derived metric"),
-            self.definitions.as_deref().unwrap_or("the built-in table"),
+            match &self.definitions {
+                Some(file) if built_in_targets().contains(&&*self.name) =>
+                    format!("{file} and the built-in table"),
+                Some(file) => file.clone(),
+                None => "the built-in table".into(),
+            },
         )];
         lines.extend(self.pc_sampling.lines());
         let widest = self

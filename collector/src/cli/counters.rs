@@ -12,7 +12,7 @@ use clap::{Arg, ArgAction, ArgMatches, FromArgMatches, Parser, parser::ValueSour
 use gpu_trace_analyze::report::Summary;
 use gpu_trace_common::counters::{MAX_PASSES, Settings};
 use gpu_trace_counters::{
-    BUILT_IN_TARGETS, Filter, Group, Iterations, Name, Plan, Request,
+    Filter, Group, Iterations, Name, Plan, Request,
     job::{self, Flag, Jobs},
     pattern,
 };
@@ -182,7 +182,7 @@ pub fn conclude(plan: &Plan, summary: &Summary, file: &Path) {
 fn targets() -> Vec<String> {
     let installed = topology::targets(&topology::of_this_host());
     if installed.is_empty() {
-        BUILT_IN_TARGETS.map(String::from).into()
+        ["gfx90a", "gfx942", "gfx950"].map(String::from).into()
     } else {
         installed
     }

@@ -1,21 +1,25 @@
-//! The definitions that serve when a ROCm has none.
+//! The definitions that lie beneath a ROCm's, and serve alone where it has none.
 
-use gpu_trace_common::gfx::Architecture;
+use gpu_trace_common::gfx::{Architecture, KNOWN};
 
 use crate::definitions::{Definition, Meaning};
 
-/// The architectures, in the order of the columns of `events.txt`.
-pub const TARGETS: [&str; 3] = ["gfx90a", "gfx942", "gfx950"];
-
 /// Each event of these blocks also has a metric `NAME_sum`, as has `SQ_WAVES`.
-const SUMMED_BLOCKS: [&str; 5] = ["TA", "TD", "TCP", "TCA", "TCC"];
+const SUMMED_BLOCKS: [&str; 6] = ["TA", "TD", "TCP", "TCA", "TCC", "GL2C"];
+
+/// The architectures that have built-in counters.
+pub fn targets() -> Vec<&'static str> {
+    let covered = KNOWN.iter().filter(|(_, it)| it.counters_of.is_some());
+    covered.map(|&(name, _)| name).collect()
+}
 
 pub fn definitions(target: &str) -> Vec<Definition> {
-    let Some(column) = TARGETS.iter().position(|&known| known == target) else {
+    let architecture = Architecture::of(target);
+    let Some(target) = architecture.counters_of else {
         return Vec::new();
     };
     let spell = |text: &str| {
-        if Architecture::of(target).has_numbered_tcc_ea {
+        if architecture.has_numbered_tcc_ea {
             text.replace("TCC_EA_", "TCC_EA0_")
         } else {
             text.into()
@@ -31,10 +35,18 @@ pub fn definitions(target: &str) -> Vec<Definition> {
         })
     };
 
+    let mut columns = Vec::new();
     for line in lines(include_str!("events.txt")) {
+        if let Some(targets) = heading(line) {
+            columns = targets;
+            continue;
+        }
+        let Some(column) = columns.iter().position(|&known| known == target) else {
+            continue;
+        };
         let words: Vec<_> = line.split_whitespace().collect();
         let name = words[0];
-        let description = words[1 + TARGETS.len()..].join(" ");
+        let description = words[1 + columns.len()..].join(" ");
         let Ok(number) = words[1 + column].parse() else {
             continue;
         };
@@ -58,7 +70,7 @@ pub fn definitions(target: &str) -> Vec<Definition> {
     let mut applies = true;
     while let Some(line) = metrics.next() {
         match line.split_once(" = ") {
-            None => applies = line.contains(target),
+            None => applies = heading(line).is_some_and(|targets| targets.contains(&target)),
             Some((name, expression)) => {
                 let description = metrics.next().unwrap_or_default().trim();
                 if applies {
@@ -68,6 +80,16 @@ pub fn definitions(target: &str) -> Vec<Definition> {
         }
     }
     all
+}
+
+/// The architectures in a line such as `[gfx942 gfx950]`.
+fn heading(line: &str) -> Option<Vec<&str>> {
+    Some(
+        line.strip_prefix('[')?
+            .strip_suffix(']')?
+            .split(' ')
+            .collect(),
+    )
 }
 
 fn lines(table: &str) -> impl Iterator<Item = &str> {

@@ -70,11 +70,13 @@ impl Library {
             .installed
             .as_ref()
             .map(|(file, entries)| (Some(file.clone()), of_target(entries)));
-        let (file, base) = installed
-            .filter(|(_, base)| !base.is_empty())
-            .unwrap_or_else(|| (None, builtin::definitions(target)));
-        let by_name = base
+        let (file, installed) = installed
+            .filter(|(_, installed)| !installed.is_empty())
+            .unwrap_or_default();
+        // Of two with one name, the later stays.
+        let by_name = builtin::definitions(target)
             .into_iter()
+            .chain(installed)
             .chain(of_target(&self.extra))
             .map(|it| (it.name.clone(), it))
             .collect();
@@ -84,7 +86,7 @@ impl Library {
 
 /// Holds the definitions that apply to one architecture, by name.
 pub struct Definitions {
-    /// `None` for the built-in table.
+    /// The installed file that lies over the built-in table, if one covers the architecture.
     pub file: Option<PathBuf>,
     by_name: BTreeMap<String, Definition>,
 }

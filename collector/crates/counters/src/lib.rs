@@ -20,7 +20,7 @@ mod tests;
 mod values;
 mod yaml;
 
-pub use builtin::TARGETS as BUILT_IN_TARGETS;
+pub use builtin::targets as built_in_targets;
 pub use definitions::{Counter, Definitions, Library};
 pub use filter::{Filter, Iterations, pattern};
 pub use hardware::{Event, Properties};

@@ -19,11 +19,11 @@ rocprofiler-sdk:
   - name: ITEMS
     description: Work-items
     definitions:
-    - architectures: [gfx90a, gfx942, gfx950, gfx1100]
+    - architectures: [gfx90a, gfx942, gfx950, gfx906]
       expression: reduce(WAVES, sum) * wave_front_size
   - name: WAVES
     definitions:
-    - {architectures: [gfx90a, gfx942, gfx950, gfx1100], block: SQ, event: 4}
+    - {architectures: [gfx90a, gfx942, gfx950, gfx906], block: SQ, event: 4}
 ";
 
 pub fn add(suite: &mut Suite) {
@@ -50,6 +50,10 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
     suite
         .add(definitions_come_from_the_rocm)
+        .without_device()
+        .simulator_only();
+    suite
+        .add(a_rocm_from_pip_is_found)
         .without_device()
         .simulator_only();
     suite
@@ -243,13 +247,13 @@ fn definitions_come_from_the_rocm(bench: &TestEnv) {
     fs::create_dir_all(&folder).unwrap();
     fs::create_dir(bench.path("rocm/lib")).unwrap();
     fs::write(bench.path("rocm/lib/libhsa-runtime64.so.1"), "").unwrap();
-    let avail = || gpu_trace(bench, "avail --arch gfx1100 --json");
+    let avail = || gpu_trace(bench, "avail --arch gfx906 --json");
     assert!(
         avail()
             .run()
             .exits_with(2)
             .stderr
-            .contains("no counters are defined for gfx1100")
+            .contains("no counters are defined for gfx906")
     );
     for (name, variable, value) in [
         ("config.yaml", "ROCM_PATH", bench.path("rocm")),
@@ -281,6 +285,31 @@ fn definitions_come_from_the_rocm(bench: &TestEnv) {
             .contains("ROCPROFILER_METRICS_PATH is rocm, which has no counter_defs.yaml"),
         "{run}"
     );
+}
+
+fn a_rocm_from_pip_is_found(bench: &TestEnv) {
+    let packages = bench.path("venv/lib/python3.12/site-packages");
+    let folder = packages.join("_rocm_sdk_core/share/rocprofiler-sdk");
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("config.yaml"), DEFINITIONS).unwrap();
+    fs::create_dir(bench.path("venv/bin")).unwrap();
+    std::os::unix::fs::symlink("/bin/true", bench.path("venv/bin/python3")).unwrap();
+    // The file lacks the second counter, which is built in.
+    let record = |command: &str| {
+        let options = "record --force -o t.db --no-ebpf --pmc ITEMS L2CacheHit --";
+        gpu_trace(bench, &format!("{options} {command}"))
+    };
+    let run = record("/bin/true").run().exits_with(2);
+    assert!(run.stderr.contains("ITEMS is not a counter"), "{run}");
+    record("venv/bin/python3").run().success();
+    record("env venv/bin/python3").run().success();
+    for (variable, value) in [
+        ("PATH", bench.path("venv/bin")),
+        ("VIRTUAL_ENV", bench.path("venv")),
+        ("PYTHONPATH", packages),
+    ] {
+        record("/bin/true").env(variable, value).run().success();
+    }
 }
 
 fn bad_requests_fail_before_the_program_starts(bench: &TestEnv) {

@@ -140,9 +140,9 @@ fn a_faulty_expression_is_named_with_its_place() {
 fn every_built_in_definition_evaluates() {
     let names = "simd_count simd_per_cu array_count simd_arrays_per_engine wave_front_size";
     let gpu: Properties = names.split(' ').map(|name| (name.into(), 4)).collect();
-    for target in BUILT_IN_TARGETS {
+    for target in built_in_targets() {
         let definitions = Library::default().definitions(target);
-        assert!(definitions.names().count() > 300);
+        assert!(definitions.names().count() > 50);
         for name in definitions.names() {
             let counter = definitions.find(name).unwrap().unwrap();
             assert!(
@@ -159,8 +159,11 @@ fn every_built_in_definition_evaluates() {
             .event()
     };
     assert_eq!(
-        BUILT_IN_TARGETS.map(|target| number(target).unwrap().number),
-        [56, 60, 62]
+        [
+            "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1101", "gfx1151", "gfx1201"
+        ]
+        .map(|target| number(target).unwrap().number),
+        [56, 60, 62, 60, 58, 58, 46]
     );
 }
 
@@ -178,7 +181,7 @@ rocprofiler-sdk:
 ";
 
 #[test]
-fn a_rocms_file_replaces_the_built_in_table_for_the_architectures_that_it_has() {
+fn a_rocms_file_lies_over_the_built_in_table() {
     let mut library = Library::default();
     with_file("counter_defs.yaml", INSTALLED, |file| library.install(file)).unwrap();
     let waves = |target| {
@@ -193,7 +196,12 @@ fn a_rocms_file_replaces_the_built_in_table_for_the_architectures_that_it_has() 
         [44, 44, 4]
     );
     assert_eq!(waves("gfx942").description, "Waves, over two lines");
-    assert_eq!(library.definitions("gfx942").names().count(), 1);
+    for target in ["gfx942", "gfx1100"] {
+        let definitions = library.definitions(target);
+        assert!(definitions.find("L2CacheHit").unwrap().is_some());
+        let metric = definitions.find("Wavefronts").unwrap().unwrap();
+        assert_eq!(metric.events, waves(target).events);
+    }
 }
 
 #[test]

@@ -2,10 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_trace_common::hsa::KernelDescriptor;
 use gpu_trace_model::{
     evidence::{COARSE_STEP, Kernel, Queue},
     kernel_names::KernelNames,
+};
+use gpu_trace_common::{
+    gfx::Architecture,
+    hsa::KernelDescriptor,
+    isa::{CODE_END, Flow, InstructionSet, NO_OPERATION},
 };
 
 use crate::outside::{Memory, ProcessHandle, Runtime};
@@ -15,11 +19,13 @@ const MAX_CODE_BYTES: u64 = 4 << 10;
 /// Further from its code object's start, an address is not worth reading that object for.
 const MAX_CODE_OBJECT_BYTES: u64 = 4 << 30;
 
+/// `gpus` are those on which the process has queues, if that is known.
 pub fn describe(
     target: &ProcessHandle,
     memory: &Memory,
     runtimes: &[Runtime],
     queues: &[Queue],
+    gpus: &[u32],
 ) -> BTreeMap<u64, Kernel> {
     let loaded = runtimes
         .iter()
@@ -45,6 +51,7 @@ pub fn describe(
             .collect::<BTreeSet<_>>()
     };
     let may_run = launched(COARSE_STEP);
+    let set = instruction_set(target, gpus);
     let describe = |address| {
         let name = name(address)?;
         Some((
@@ -53,7 +60,7 @@ pub fn describe(
                 name,
                 can_loop: may_run
                     .get(&address)
-                    .and_then(|_| code_loops(memory, address)),
+                    .and_then(|_| code_loops(memory, address, set?)),
             },
         ))
     };
@@ -63,7 +70,18 @@ pub fn describe(
         .collect()
 }
 
-fn code_loops(memory: &Memory, descriptor: u64) -> Option<bool> {
+/// The one instruction set of the GPUs on which a process has queues, or of all if the driver names none.
+fn instruction_set(target: &ProcessHandle, used: &[u32]) -> Option<InstructionSet> {
+    let gpus = target.gpus();
+    let mut sets = gpus
+        .iter()
+        .filter(|gpu| used.is_empty() || used.contains(&gpu.info.index))
+        .map(|gpu| Architecture::of(&gpu.info.target).instruction_set);
+    let first = sets.next()?;
+    first.filter(|_| sets.all(|set| set == first))
+}
+
+fn code_loops(memory: &Memory, descriptor: u64, set: InstructionSet) -> Option<bool> {
     let entry = descriptor.wrapping_add_signed(
         memory
             .get::<KernelDescriptor>(descriptor)
@@ -76,23 +94,25 @@ fn code_loops(memory: &Memory, descriptor: u64) -> Option<bool> {
             MAX_CODE_BYTES.min(memory.mapping(entry)?.address.1 - entry),
         )
         .ok()?;
-    can_loop(code.as_chunks().0.iter().copied().map(u32::from_le_bytes))
+    let words = code.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+    can_loop(&words.collect::<Vec<_>>(), set)
 }
 
-/// Looks at every word as if it were a gfx9 instruction, up to the `s_endpgm` that no branch goes past. An operand can
-/// pass for a branch, and later GPUs encode the end differently; neither makes a loop go unseen.
-fn can_loop(code: impl Iterator<Item = u32>) -> Option<bool> {
-    const END: u32 = 0xbf81_0000;
+/// Looks at every word as if it were an instruction, up to the `s_endpgm` that no branch goes past. An operand that
+/// passes for a branch makes no loop go unseen. One that passes for the end would, so padding must follow that.
+fn can_loop(code: &[u32], set: InstructionSet) -> Option<bool> {
+    /// Each kernel starts at a multiple of this.
+    const ALIGNMENT_WORDS: usize = 64;
     let mut furthest = 0;
-    for (position, word) in code.enumerate() {
-        let is_branch = matches!(word >> 16, 0xbf82 | 0xbf84..=0xbf89);
-        let is_call = word >> 23 == 0x17d && matches!(word >> 8 & 0xff, 0x1d | 0x1e);
-        match usize::try_from(word as i16) {
-            _ if is_call => return Some(true),
-            Err(_) if is_branch => return Some(true),
-            Ok(ahead) if is_branch => furthest = furthest.max(position + 1 + ahead),
-            _ if word == END && position >= furthest => return Some(false),
-            _ => {}
+    for (position, &word) in code.iter().enumerate() {
+        let next = position + 1;
+        let is_last = next % ALIGNMENT_WORDS == 0
+            || matches!(code.get(next), Some(&(0 | NO_OPERATION | CODE_END)));
+        match set.flow(word) {
+            Flow::Jump | Flow::Branch(..0) => return Some(true),
+            Flow::Branch(ahead) => furthest = furthest.max(next + ahead as usize),
+            Flow::End if is_last && position >= furthest => return Some(false),
+            Flow::End | Flow::Next => {}
         }
     }
     None
@@ -102,19 +122,29 @@ fn can_loop(code: impl Iterator<Item = u32>) -> Option<bool> {
 mod tests {
     use super::*;
 
+    const NOP: u32 = NO_OPERATION;
+
     #[test]
     fn a_loop_is_seen_behind_an_early_end_but_not_in_the_next_kernel() {
-        let nop = 0xbf80_0000;
-        let end = 0xbf81_0000;
-        let skip_one = 0xbf88_0001;
-        let back = 0xbf85_fffe;
-        let call = 0xbe9e_1e04;
-        assert_eq!(
-            can_loop([nop, skip_one, nop, end, back].into_iter()),
-            Some(false)
-        );
-        assert_eq!(can_loop([skip_one, end, nop, back].into_iter()), Some(true));
-        assert_eq!(can_loop([call, end].into_iter()), Some(true));
-        assert_eq!(can_loop([nop; 4].into_iter()), None);
+        use InstructionSet::*;
+        for (set, [end, skip_one, back, call]) in [
+            (Gfx9, [0xbf81_0000, 0xbf88_0001, 0xbf85_fffe, 0xbe9e_1e04]),
+            (Gfx10, [0xbf81_0000, 0xbf88_0001, 0xbf85_fffe, 0xbe9e_2104]),
+            (Gfx11, [0xbfb0_0000, 0xbfa5_0001, 0xbfa2_fffe, 0xbe9e_4904]),
+            (Gfx12, [0xbfb0_0000, 0xbfa5_0001, 0xbfa2_fffe, 0xbe9e_4904]),
+        ] {
+            assert_eq!(can_loop(&[skip_one, NOP, end, NOP, back], set), Some(false));
+            assert_eq!(can_loop(&[skip_one, end, NOP, back], set), Some(true));
+            assert_eq!(can_loop(&[call, end, NOP], set), Some(true));
+            assert_eq!(can_loop(&[NOP; 4], set), None);
+        }
+    }
+
+    #[test]
+    fn a_constant_that_looks_like_the_end_hides_no_loop() {
+        let move_constant = 0x7e00_02ff;
+        let back = 0xbfa2_fffd;
+        let code = [move_constant, (-1.375f32).to_bits(), back];
+        assert_eq!(can_loop(&code, InstructionSet::Gfx11), Some(true));
     }
 }

@@ -93,7 +93,7 @@ impl LaunchHistory {
             read_index: u64::MAX,
             ..Queue::default()
         };
-        let kernels = kernels::describe(target, &memory, runtimes, &[queue]);
+        let kernels = kernels::describe(target, &memory, runtimes, &[queue], &[]);
         // What is read of a dying process is empty, and must not replace what is known.
         target
             .process()

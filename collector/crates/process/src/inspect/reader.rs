@@ -379,8 +379,13 @@ impl Reader {
 
         let mut unwinder = Unwinder::new(&self.target, &self.memory);
         process.job = job::describe(&self.target, &self.memory, &mut unwinder);
-        process.kernels =
-            kernels::describe(&self.target, &self.memory, &self.runtimes, &process.queues);
+        process.kernels = kernels::describe(
+            &self.target,
+            &self.memory,
+            &self.runtimes,
+            &process.queues,
+            &process.driver.gpus,
+        );
         keep(&Process {
             not_seen: [
                 &process.not_seen[..],
