@@ -1,5 +1,6 @@
 //! What tells one simulated GPU from another: its names, its size and its clock.
 
+use clap::ValueEnum;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::isa::Arch;
@@ -12,27 +13,129 @@ pub fn now_ns() -> u64 {
     now.tv_sec() as u64 * 1_000_000_000 + now.tv_nsec() as u64
 }
 
+/// A chip is a kind of GPU, by its `gfx` name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Chip {
+    Gfx90a,
+    Gfx942,
+    Gfx950,
+    Gfx1030,
+    Gfx1100,
+    Gfx1151,
+    Gfx1201,
+}
+
+impl Chip {
+    /// The instructions that the interpreter runs for it. It has none of a Radeon's, nor those that gfx950 added.
+    pub fn arch(self) -> Option<Arch> {
+        match self {
+            Self::Gfx90a => Some(Arch::Gfx90a),
+            Self::Gfx942 | Self::Gfx950 => Some(Arch::Gfx942),
+            Self::Gfx1030 | Self::Gfx1100 | Self::Gfx1151 | Self::Gfx1201 => None,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gpu {
     pub index: u8,
-    pub arch: Arch,
+    pub chip: Chip,
     /// How many GPUs in a row are parts of one physical GPU.
     pub partitions: u8,
     pub vram_bytes: u64,
 }
 
-/// The figures of an MI210 and an MI300X.
+/// A model has the figures of one product.
 pub struct Model {
     pub target_version: u64,
     pub pci_device: u32,
     pub compute_units: u64,
+    pub simds_per_unit: u64,
+    pub waves_per_simd: u64,
+    pub wave_size: u64,
     pub shader_arrays: u64,
+    pub arrays_per_engine: u64,
     pub compute_units_per_array: u64,
     pub xccs: u64,
     /// Of the L2 cache, in each XCC.
     pub cache_channels: usize,
     pub xgmi_sdma_engines: u64,
 }
+
+const MI210: Model = Model {
+    target_version: 90010,
+    pci_device: 0x740f,
+    compute_units: 104,
+    simds_per_unit: 4,
+    waves_per_simd: 8,
+    wave_size: 64,
+    shader_arrays: 8,
+    arrays_per_engine: 1,
+    compute_units_per_array: 14,
+    xccs: 1,
+    cache_channels: 32,
+    xgmi_sdma_engines: 3,
+};
+
+const MI300X: Model = Model {
+    target_version: 90402,
+    pci_device: 0x74a1,
+    compute_units: 304,
+    shader_arrays: 32,
+    compute_units_per_array: 10,
+    xccs: 8,
+    cache_channels: 16,
+    xgmi_sdma_engines: 14,
+    ..MI210
+};
+
+const MI355X: Model = Model {
+    target_version: 90500,
+    pci_device: 0x75a3,
+    compute_units: 256,
+    compute_units_per_array: 9,
+    ..MI300X
+};
+
+const RX_6900_XT: Model = Model {
+    target_version: 100300,
+    pci_device: 0x73bf,
+    compute_units: 80,
+    simds_per_unit: 2,
+    waves_per_simd: 16,
+    wave_size: 32,
+    shader_arrays: 8,
+    arrays_per_engine: 2,
+    compute_units_per_array: 10,
+    xccs: 1,
+    cache_channels: 16,
+    xgmi_sdma_engines: 0,
+};
+
+const RX_7900_XTX: Model = Model {
+    target_version: 110000,
+    pci_device: 0x744c,
+    compute_units: 96,
+    shader_arrays: 12,
+    compute_units_per_array: 8,
+    ..RX_6900_XT
+};
+
+const RADEON_8060S: Model = Model {
+    target_version: 110501,
+    pci_device: 0x1586,
+    compute_units: 40,
+    shader_arrays: 4,
+    ..RX_6900_XT
+};
+
+const RX_9070_XT: Model = Model {
+    target_version: 120001,
+    pci_device: 0x7550,
+    compute_units: 64,
+    compute_units_per_array: 8,
+    ..RX_6900_XT
+};
 
 impl Gpu {
     /// The driver's `gpu_id`. Like the real one, it is no index.
@@ -69,27 +172,14 @@ impl Gpu {
     }
 
     pub fn model(self) -> Model {
-        match self.arch {
-            Arch::Gfx90a => Model {
-                target_version: 90010,
-                pci_device: 0x740f,
-                compute_units: 104,
-                shader_arrays: 8,
-                compute_units_per_array: 14,
-                xccs: 1,
-                cache_channels: 32,
-                xgmi_sdma_engines: 3,
-            },
-            Arch::Gfx942 => Model {
-                target_version: 90402,
-                pci_device: 0x74a1,
-                compute_units: 304,
-                shader_arrays: 32,
-                compute_units_per_array: 10,
-                xccs: 8,
-                cache_channels: 16,
-                xgmi_sdma_engines: 14,
-            },
+        match self.chip {
+            Chip::Gfx90a => MI210,
+            Chip::Gfx942 => MI300X,
+            Chip::Gfx950 => MI355X,
+            Chip::Gfx1030 => RX_6900_XT,
+            Chip::Gfx1100 => RX_7900_XTX,
+            Chip::Gfx1151 => RADEON_8060S,
+            Chip::Gfx1201 => RX_9070_XT,
         }
     }
 

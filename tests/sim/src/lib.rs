@@ -45,7 +45,7 @@ pub fn run(options: &Options) -> Result<ExitStatus> {
 
 fn simulate(options: &Options) -> Result<ExitStatus> {
     let Options {
-        arch,
+        arch: chip,
         partitions,
         memory: vram_bytes,
         ..
@@ -53,7 +53,7 @@ fn simulate(options: &Options) -> Result<ExitStatus> {
     let gpus: Vec<_> = (0..options.gpus)
         .map(|index| Gpu {
             index,
-            arch,
+            chip,
             partitions,
             vram_bytes,
         })

@@ -3,12 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
 
+use crate::gpu::Chip;
 use crate::inject::{Injection, fault_names};
-use crate::isa::Arch;
 
 /// Runs a command on simulated AMD GPUs, with the real ROCm libraries.
 #[derive(Debug, Parser)]
@@ -19,8 +18,8 @@ pub struct Options {
     pub gpus: u8,
 
     /// The architecture of all of them
-    #[arg(long, default_value = "gfx90a", value_parser = arch_parser())]
-    pub arch: Arch,
+    #[arg(long, default_value = "gfx90a")]
+    pub arch: Chip,
 
     /// Make each N GPUs in a row the partitions of one physical GPU
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=8))]
@@ -49,6 +48,10 @@ pub struct Options {
     #[arg(long, value_name = "FAULT", help = inject_help())]
     pub inject: Vec<Injection>,
 
+    /// Differ from what gpu-trace assumes of hardware, all the time
+    #[arg(long, value_name = "HOW", value_delimiter = ',')]
+    pub quirk: Vec<Quirk>,
+
     /// Log what the device really did, as JSON lines
     #[arg(long, value_name = "FILE")]
     pub truth: Option<PathBuf>,
@@ -76,8 +79,39 @@ impl Options {
                 .error(ErrorKind::ArgumentConflict, message)
                 .exit();
         }
+        if options.arch.arch().is_none() && !options.skip_kernels {
+            let message = "a Radeon's kernels cannot be run, so it needs --skip-kernels";
+            Self::command()
+                .error(ErrorKind::MissingRequiredArgument, message)
+                .exit();
+        }
         options
     }
+
+    pub fn has(&self, quirk: Quirk) -> bool {
+        self.quirk.contains(&quirk)
+    }
+}
+
+/// A quirk breaks one assumption about hardware.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Quirk {
+    /// A valid packet runs without a doorbell or a write index
+    RunsAhead,
+    /// A consumed packet is erased
+    ErasesPackets,
+    /// The read index moves by 32 packets
+    CoarseReadIndex,
+    /// Kernels leave no times in their signals
+    NoKernelTimes,
+    /// Copies leave no times in their signals
+    NoCopyTimes,
+    /// The driver's clock is an hour ahead of CLOCK_BOOTTIME
+    OtherClock,
+    /// Counters read twice their value
+    CountsTwice,
+    /// Copies of less than 64 bytes to the device are lost
+    LosesSmallUploads,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -112,14 +146,4 @@ fn size(text: &str) -> Result<u64, &'static str> {
     found
         .filter(|bytes| (1..=512 << 30).contains(bytes))
         .ok_or("give a size from 1M to 512G")
-}
-
-fn arch_parser() -> impl TypedValueParser<Value = Arch> {
-    PossibleValuesParser::new(["gfx90a", "gfx942"]).map(|name| {
-        if name == "gfx90a" {
-            Arch::Gfx90a
-        } else {
-            Arch::Gfx942
-        }
-    })
 }

@@ -117,6 +117,9 @@ fn clock_counters(machine: &Machine, args: &mut ClockCounters) -> Result<(), Err
         // The CPU node has only the system clock.
         Err(_) => (0, crate::gpu::now_ns()),
     };
+    if machine.options.has(crate::options::Quirk::OtherClock) {
+        args.system += 3600 * args.system_frequency;
+    }
     Ok(())
 }
 

@@ -5,10 +5,9 @@ use nix::errno::Errno;
 use super::Machine;
 use super::abi::{PcSample, PmcSettings, SamplingMode, with};
 use super::process::Process;
-use crate::gpu::{Gpu, now_ns};
+use crate::gpu::{Chip, Gpu, now_ns};
 use crate::host::process::may_monitor;
 use crate::inject::Call;
-use crate::isa::Arch;
 use crate::profile::{Method, Session};
 use crate::truth::Event;
 
@@ -46,10 +45,10 @@ const MODES: [SamplingMode; 2] = [
 ];
 
 fn methods(gpu: Gpu) -> &'static [Method] {
-    if gpu.arch == Arch::Gfx90a {
-        &[Method::HostTrap]
-    } else {
-        &[Method::HostTrap, Method::Stochastic]
+    match gpu.chip {
+        Chip::Gfx90a => &[Method::HostTrap],
+        Chip::Gfx942 | Chip::Gfx950 => &[Method::HostTrap, Method::Stochastic],
+        Chip::Gfx1030 | Chip::Gfx1100 | Chip::Gfx1151 | Chip::Gfx1201 => &[],
     }
 }
 

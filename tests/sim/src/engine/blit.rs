@@ -1,4 +1,5 @@
-//! ROCr's own kernel for aligned copies, done at once. Interpreting it would take a second for every 100 MB.
+//! ROCr's own kernels for copies and fills, done at once. Interpreting one would take a second for every 100 MB, and a
+//! Radeon's cannot be interpreted at all.
 
 use super::Context;
 use crate::isa::MemoryFault;
@@ -6,21 +7,43 @@ use crate::truth::Traffic;
 
 const PIECE: u64 = 1 << 20;
 
-/// Does the copy that a nameless kernel's arguments describe, if they do describe one.
-pub fn copy(context: &Context, arguments: u64) -> Result<Option<Traffic>, MemoryFault> {
-    // Source and destination at the start of each of four phases, and at the end.
-    let Ok(phases @ [[from, to], .., [from_end, _]]) =
-        context.memory.read::<[[u64; 2]; 5]>(arguments)
-    else {
+/// Does what a nameless kernel's arguments describe, unless that is better left to the interpreter.
+pub fn run(context: &Context, arguments: u64) -> Result<Option<Traffic>, MemoryFault> {
+    // A copy has its source and destination at the start of each phase, and at the end. An aligned one has four
+    // phases, and any other two.
+    let Ok(pairs @ [[from, to], ..]) = context.memory.read::<[[u64; 2]; 5]>(arguments) else {
         return Ok(None);
+    };
+    let phases = if from % 4 == to % 4 {
+        &pairs[..]
+    } else {
+        &pairs[..3]
     };
     let keeps_in_step = phases
         .iter()
         .all(|&[source, target]| source.wrapping_sub(from) == target.wrapping_sub(to));
-    if !keeps_in_step || !phases.is_sorted() || from % 4 != to % 4 || from_end - from < PIECE {
+    let can_interpret = context.gpu.chip.arch().is_some();
+    if keeps_in_step && phases.is_sorted() {
+        let bytes = phases[phases.len() - 1][0] - from;
+        if can_interpret && (bytes < PIECE || from % 4 != to % 4) {
+            return Ok(None);
+        }
+        return copy(context, from, to, bytes).map(Some);
+    }
+    // A fill has the starts of its two phases, its end and its value.
+    let [[start, middle], [end, value], ..] = pairs;
+    if can_interpret || ![start, middle, end].is_sorted() {
         return Ok(None);
     }
-    let bytes = from_end - from;
+    for done in (start..end).step_by(PIECE as usize) {
+        let words = PIECE.min(end - done) as usize / 4;
+        let piece = (value as u32).to_le_bytes().repeat(words);
+        context.memory.write_bytes(done, &piece)?;
+    }
+    Ok(Some(Traffic::default()))
+}
+
+fn copy(context: &Context, from: u64, to: u64, bytes: u64) -> Result<Traffic, MemoryFault> {
     let mut buffer = Vec::new();
     for done in (0..bytes).step_by(PIECE as usize) {
         buffer.resize(PIECE.min(bytes - done) as usize, 0);
@@ -33,5 +56,5 @@ pub fn copy(context: &Context, arguments: u64) -> Result<Option<Traffic>, Memory
         context.memory.is_on_device(to),
         bytes,
     );
-    Ok(Some(traffic))
+    Ok(traffic)
 }

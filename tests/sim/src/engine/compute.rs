@@ -13,8 +13,8 @@ use super::signal::{Completions, Signal};
 use super::{Activity, Context, QueueError, Ring, Stop};
 use crate::gpu::now_ns;
 use crate::inject::{Fault, Work, is_programs};
-use crate::isa::{Halt, Kernel, Launch, MemoryFault, Progress};
-use crate::options::ReadIndex;
+use crate::isa::{Arch, Halt, Kernel, Launch, MemoryFault, Progress};
+use crate::options::{Quirk, ReadIndex};
 use crate::truth::{Dispatch, Event, Observed};
 
 const PROPERTY_PROFILING: u32 = 1 << 3;
@@ -186,7 +186,7 @@ impl ComputeQueue {
                 self.reload = (write_index, now + RELOAD_NS);
             }
         }
-        Ok(self.index < self.limit)
+        Ok(self.index < self.limit || context.options.has(Quirk::RunsAhead))
     }
 
     fn next_packet(&mut self, context: &mut Context) -> Result<Activity, Stop> {
@@ -297,8 +297,9 @@ impl ComputeQueue {
         } else if context.suffers(Fault::WaveTrap) {
             return Err(Stop::Error(QueueError::WAVE_ABORT));
         }
+        let arch = context.gpu.chip.arch();
         let launch = Launch {
-            arch: context.gpu.arch,
+            arch: arch.unwrap_or(Arch::Gfx90a),
             packet: transmute!(packet),
             packet_address: self.ring.slot(self.index),
             packet_index: self.index,
@@ -310,11 +311,12 @@ impl ComputeQueue {
         // The runtimes' own kernels load code and copy data, so they always run.
         let is_runtimes = !record.kernel.as_deref().is_some_and(is_programs);
         let copied = if record.kernel.is_none() {
-            super::blit::copy(context, packet.kernarg)?
+            super::blit::run(context, packet.kernarg)?
         } else {
             None
         };
-        let is_skipped = context.options.skip_kernels && !is_runtimes || copied.is_some();
+        let is_skipped =
+            context.options.skip_kernels && !is_runtimes || copied.is_some() || arch.is_none();
         let ring_slot = self.index % self.ring.slots();
         let copier_arguments = is_runtimes.then_some(packet.kernarg);
         let mut watch = Watch {
@@ -449,10 +451,15 @@ impl ComputeQueue {
         context
             .memory
             .write(self.ring.slot(self.index), TYPE_INVALID)?;
-        let step = if context.options.read_index == ReadIndex::By8 {
-            8
-        } else {
-            1
+        if context.options.has(Quirk::ErasesPackets) {
+            context
+                .memory
+                .write(self.ring.slot(self.index) + 8, [0u64; 7])?;
+        }
+        let step = match context.options.read_index {
+            _ if context.options.has(Quirk::CoarseReadIndex) => 32,
+            ReadIndex::By8 => 8,
+            ReadIndex::Launch | ReadIndex::Completion => 1,
         };
         self.publish_read_index(context, (self.index + 1) / step * step)
     }
@@ -496,8 +503,9 @@ impl ComputeQueue {
         let Some(signal) = Signal::from_handle(signal) else {
             return Ok(());
         };
+        let is_stamped = profiling && !context.options.has(Quirk::NoKernelTimes);
         self.completions
-            .send(context, signal, profiling.then_some([start, end]))
+            .send(context, signal, is_stamped.then_some([start, end]))
     }
 }
 

@@ -3,6 +3,7 @@
 use zerocopy::IntoBytes;
 
 use super::{Context, Stop};
+use crate::options::Quirk;
 use crate::truth::Event;
 
 const NOP: u8 = 0x10;
@@ -90,6 +91,9 @@ impl Pm4 {
             }
             (COPY_DATA, &[control, from, from_high, to, to_high]) => {
                 let value = match control & 0xf {
+                    REGISTER | COUNTER if context.options.has(Quirk::CountsTwice) => {
+                        2 * u64::from(context.counters().read(xccs, from))
+                    }
                     REGISTER | COUNTER => context.counters().read(xccs, from).into(),
                     FROM_IMMEDIATE => pair(from, from_high),
                     FROM_ATOMIC => self.atomic_result,

@@ -4,6 +4,7 @@ use super::signal::{Completions, Signal};
 use super::{Activity, Context, Ring, Stop};
 use crate::inject::{Fault, Work};
 use crate::isa::MemoryFault;
+use crate::options::Quirk;
 use crate::truth::{Event, Traffic};
 
 /// The opcode in the low byte, and the sub-opcode in the high.
@@ -16,6 +17,8 @@ const POLL: u16 = 0x0008;
 const ATOMIC: u16 = 0x000a;
 const FILL: u16 = 0x000b;
 const TIMESTAMP: u16 = 0x020d;
+/// A Radeon's request to flush its caches.
+const CACHE_REQUEST: u16 = 0x0111;
 
 const ATOMIC_ADD_64: u32 = 47;
 const LONGEST_PACKET: usize = 13;
@@ -147,6 +150,8 @@ impl CopyQueue {
                 .memory
                 .update(words.pair(1), 8, &|old| old.wrapping_add(words.pair(3)))
                 .map(|_| 8)?,
+            CACHE_REQUEST => 5,
+            TIMESTAMP if context.options.has(Quirk::NoCopyTimes) => 3,
             TIMESTAMP => context
                 .memory
                 .write(words.pair(1), context.gpu.ticks())
@@ -177,6 +182,10 @@ impl CopyQueue {
         let (start_ns, mut done) = *self.progress.get_or_insert_with(|| (context.now_ns(), 0));
         if is_new && context.inject(Work::Copy { bytes }) {
             return Ok(false);
+        }
+        let is_small_upload = bytes < 64 && context.memory.is_on_device(transfer.to.address);
+        if is_small_upload && context.options.has(Quirk::LosesSmallUploads) {
+            done = bytes;
         }
         let pause = bytes.min(done + SLICE_BYTES);
         let mut buffer = Vec::new();

@@ -105,17 +105,17 @@ impl Tree {
         let first_simd = 0x8000_0000 + 0x1000 * node;
         let properties = [
             ("cpu_cores_count", 0),
-            ("simd_count", 4 * model.compute_units),
+            ("simd_count", model.simds_per_unit * model.compute_units),
             ("caches_count", 1),
             ("simd_id_base", first_simd),
-            ("max_waves_per_simd", 8),
+            ("max_waves_per_simd", model.waves_per_simd),
             ("lds_size_in_kb", 64),
             ("num_gws", 64),
-            ("wave_front_size", 64),
+            ("wave_front_size", model.wave_size),
             ("array_count", model.shader_arrays),
-            ("simd_arrays_per_engine", 1),
+            ("simd_arrays_per_engine", model.arrays_per_engine),
             ("cu_per_simd_array", model.compute_units_per_array),
-            ("simd_per_cu", 4),
+            ("simd_per_cu", model.simds_per_unit),
             ("max_slots_scratch_cu", 32),
             ("gfx_target_version", model.target_version),
             ("vendor_id", 0x1002),
@@ -174,14 +174,14 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::isa::Arch;
+    use crate::gpu::Chip;
 
     #[test]
     fn eight_gpus_are_distinct_and_fully_linked() {
         let gpus: Vec<_> = (0..8)
             .map(|index| Gpu {
                 index,
-                arch: Arch::Gfx942,
+                chip: Chip::Gfx942,
                 ..crate::memory::tests::GPU
             })
             .collect();

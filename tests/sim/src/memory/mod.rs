@@ -196,11 +196,11 @@ impl<'a> Memory<'a> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::isa::Arch;
+    use crate::gpu::Chip;
 
     pub const GPU: Gpu = Gpu {
         index: 0,
-        arch: Arch::Gfx90a,
+        chip: Chip::Gfx90a,
         partitions: 1,
         vram_bytes: 1 << 30,
     };

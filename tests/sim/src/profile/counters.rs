@@ -144,7 +144,7 @@ impl Counters {
                 {
                     let total = |quantity| self.total(xcc.addressed(block), quantity);
                     let value = events::value(
-                        self.gpu.arch,
+                        self.gpu.chip,
                         block,
                         own,
                         slot.checked_sub(1).and_then(event),
