@@ -1,4 +1,4 @@
-//! What a ROCm installation has for counting. Files are only looked for and read, never loaded.
+//! Where a ROCm is installed, and what it has for counting. Files are only looked for and read, never loaded.
 
 mod pip;
 
@@ -82,6 +82,22 @@ fn runtime(folders: &[PathBuf]) -> Option<PathBuf> {
         .iter()
         .map(|folder| folder.join(rocm_paths::NAME))
         .find(|file| file.is_file())
+}
+
+/// The runtime for gpu-trace's own workload: the one that the environment names, else the system's, else Python's.
+pub fn own_runtime() -> Option<PathBuf> {
+    let mut folders = Vec::from_iter(variable("ROCM_PATH").map(|root| root.join("lib")));
+    folders.extend(rocm_paths::folders(&[env::current_exe().ok()?.into()]));
+    folders.extend(variable("CONDA_PREFIX").map(|root| root.join("lib")));
+    folders.extend(pip::roots(&[]).iter().map(|root| root.join("lib")));
+    runtime(&folders).or_else(pip::runtime_of_pytorch)
+}
+
+/// The names under which the library for counting may be loaded with `runtime`.
+pub fn aqlprofile_names(runtime: &Path) -> Vec<PathBuf> {
+    let names = ["", ".1"].map(|end| PathBuf::from(format!("{AQLPROFILE}{end}")));
+    let beside = names.iter().map(|name| runtime.with_file_name(name));
+    beside.chain(names.clone()).collect()
 }
 
 fn with_program_found(command: &[OsString]) -> Vec<OsString> {

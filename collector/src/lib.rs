@@ -2,6 +2,7 @@
 //! that it is made of.
 
 pub mod cli;
+mod gpu_check;
 mod inherited;
 mod installation;
 mod lock;

@@ -5,6 +5,7 @@ use std::{
     io::ErrorKind,
     os::unix::fs::MetadataExt,
     process::ExitCode,
+    time::Duration,
 };
 
 use anyhow::Result;
@@ -15,12 +16,21 @@ use nix::unistd::{Gid, Group, geteuid};
 use procfs::process::Process;
 use serde::Serialize;
 
-use crate::terminal;
+use crate::{gpu_check, terminal};
 
 pub const NO_GPU: &str = "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";
 
 #[derive(clap::Args)]
+#[command(
+    after_help = "Exit status with --gpu: 0 all that was tried holds, 1 something does not, 2 error, 3 too little could be tried. Without it, 0."
+)]
 pub struct Options {
+    /// Try gpu-trace on this machine's GPU and ROCm, with a small kernel of its own
+    #[arg(long)]
+    gpu: bool,
+    /// The longest that --gpu may take
+    #[arg(long, default_value = "50s", value_parser = super::duration, value_name = "TIME", requires = "gpu")]
+    timeout: Duration,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -43,8 +53,11 @@ struct Check {
 /// What was found and, if that is a problem, its fix.
 type Finding = (String, Option<String>);
 
-/// Having reported is success, whatever the report says.
+/// For the host alone, having reported is success, whatever the report says.
 pub fn run(options: &Options) -> Result<ExitCode> {
+    if options.gpu {
+        return gpu_check::run(options.timeout, options.json);
+    }
     let loaded = ebpf::try_loading();
     let mut findings = vec![
         ("gpu", gpus()),

@@ -65,6 +65,8 @@ enum Command {
     Disassemble(gpu_trace_capture::disassemble::comgr::Options),
     #[command(hide = true, name = crate::record::witness::SUBCOMMAND)]
     Witness(crate::record::witness::Options),
+    #[command(hide = true, name = crate::gpu_check::SUBCOMMAND)]
+    Workload(crate::gpu_check::WorkloadOptions),
 }
 
 /// Bad usage, or a failure. clap uses the same.
@@ -92,6 +94,7 @@ fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Command::ManPages(folder)) => manual::pages(&folder),
         Some(Command::Disassemble(options)) => gpu_trace_capture::disassemble::comgr::run(&options),
         Some(Command::Witness(_)) => crate::record::witness::run(),
+        Some(Command::Workload(options)) => crate::gpu_check::run_workload(&options),
         Some(Command::Run(options)) => run::run(&options),
         Some(Command::Record(options)) => record::run(*options),
         None => record::run(record::Options::parse_from(["record"])),

@@ -20,6 +20,14 @@ pub fn roots(command: &[OsString]) -> Vec<PathBuf> {
         .collect()
 }
 
+/// PyTorch's own wheels carry a runtime, and no other part of a ROCm's layout.
+pub fn runtime_of_pytorch() -> Option<PathBuf> {
+    package_folders(&[])
+        .iter()
+        .map(|folder| folder.join("torch/lib/libhsa-runtime64.so"))
+        .find(|file| file.is_file())
+}
+
 fn package_folders(command: &[OsString]) -> Vec<PathBuf> {
     let mut folders = Vec::new();
     if let Some(list) = variable("PYTHONPATH") {

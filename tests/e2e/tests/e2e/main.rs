@@ -13,6 +13,8 @@ mod faults_hosts;
 mod faults_measuring;
 mod faults_storage;
 mod faults_trust;
+mod gpu_check;
+mod gpus;
 mod harness;
 mod install;
 mod isa;
@@ -80,6 +82,8 @@ fn main() -> std::process::ExitCode {
     faults_measuring::add(&mut suite);
     faults_storage::add(&mut suite);
     faults_trust::add(&mut suite);
+    gpu_check::add(&mut suite);
+    gpus::add(&mut suite);
     harness::add(&mut suite);
     install::add(&mut suite);
     isa::add(&mut suite);

@@ -2,7 +2,7 @@
 
 mod arbiter;
 mod check;
-mod gpu_users;
+pub mod gpu_users;
 mod leases;
 mod pause;
 

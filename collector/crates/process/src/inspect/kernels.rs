@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpu_trace_model::{
-    evidence::{COARSE_STEP, Kernel, Queue},
-    kernel_names::KernelNames,
-};
 use gpu_trace_common::{
     gfx::Architecture,
     hsa::KernelDescriptor,
     isa::{CODE_END, Flow, InstructionSet, NO_OPERATION},
+};
+use gpu_trace_model::{
+    evidence::{COARSE_STEP, Kernel, Queue},
+    kernel_names::KernelNames,
 };
 
 use crate::outside::{Memory, ProcessHandle, Runtime};
