@@ -11,9 +11,10 @@ use nix::{
 use std::{
     arch::asm,
     ffi::{CStr, OsStr, c_void},
+    fs::File,
     io::{self, IoSliceMut},
     mem::MaybeUninit,
-    os::unix::ffi::OsStrExt,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     path::PathBuf,
     ptr,
     sync::atomic::AtomicU64,
@@ -72,8 +73,18 @@ pub fn peek(address: usize, length: usize) -> Vec<u8> {
         &mut [IoSliceMut::new(&mut bytes)],
         &from,
     );
-    bytes.truncate(copied.unwrap_or(0));
+    let mut copied = copied.unwrap_or(0);
+    if copied < length {
+        copied +=
+            read_through_proc(address.wrapping_add(copied), &mut bytes[copied..]).unwrap_or(0);
+    }
+    bytes.truncate(copied);
     bytes
+}
+
+/// Unlike `process_vm_readv`, this reaches the driver's buffers, in which the runtime keeps signals and kernel arguments.
+fn read_through_proc(address: usize, bytes: &mut [u8]) -> io::Result<usize> {
+    File::open("/proc/thread-self/mem")?.read_at(bytes, address as u64)
 }
 
 /// Sleeps while the low half of `word`, which another process may change, is `seen`.

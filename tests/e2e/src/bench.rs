@@ -12,6 +12,9 @@ use xtask::release::Release;
 
 use crate::Command;
 
+/// With 1 the runtime's host memory is the process's own pages, and with 0 it is the driver's.
+pub const HOST_MEMORY_VARIABLE: &str = "HSA_USERPTR_FOR_PAGED_MEM";
+
 pub struct TestEnv {
     release: Option<Release>,
     scratch: TempDir,
@@ -90,11 +93,14 @@ impl TestEnv {
 
     /// A command that has the GPU: under a gpu-sim of its own, or directly on hardware.
     pub fn on_device(&self, program: impl AsRef<OsStr>) -> Command<'_> {
-        Command::new(
-            self,
-            program.as_ref(),
-            (!self.on_hardware()).then(|| self.gpu_sim()),
-        )
+        let simulator = (!self.on_hardware()).then(|| self.gpu_sim());
+        let command = Command::new(self, program.as_ref(), simulator);
+        // This is the default on hardware. Older releases would then keep their signals where the simulator cannot change
+        // them atomically.
+        if self.release == Some(Release::Rocm7) {
+            return command.env(HOST_MEMORY_VARIABLE, "1");
+        }
+        command
     }
 
     /// A command outside any simulator.

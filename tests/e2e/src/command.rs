@@ -9,6 +9,7 @@ use std::{fs, process};
 use nix::unistd::Uid;
 use xtask::places;
 
+use crate::bench::HOST_MEMORY_VARIABLE;
 use crate::{Child, Finished, TestEnv};
 
 /// Only ends a hang, so it is far more than any command needs on a busy machine.
@@ -67,6 +68,15 @@ impl<'a> Command<'a> {
         self.variables
             .push((name.as_ref().into(), value.as_ref().into()));
         self
+    }
+
+    /// Is for a kernel whose atomics race with the host's, as those of `printf` do. The simulator can do them only in the
+    /// driver's memory, so the runtime is told to use that for the host too.
+    pub fn with_host_atomics(self) -> Self {
+        if self.simulator.is_none() {
+            return self;
+        }
+        self.env(HOST_MEMORY_VARIABLE, "0")
     }
 
     /// Adds options of gpu-sim, such as `["--arch", "gfx942"]`. Hardware ignores them.

@@ -33,8 +33,11 @@ pub fn add(suite: &mut Suite) {
         ] {
             let test = move |bench: &TestEnv| {
                 check(&|program, arguments| {
-                    bench
-                        .on_device(bench.app(program))
+                    let mut command = bench.on_device(bench.app(program));
+                    if matches!(arguments, ["printf" | "assert"]) {
+                        command = command.with_host_atomics();
+                    }
+                    command
                         .args(arguments)
                         .sim(["--arch", arch, "--gpus", "2"])
                         .run()

@@ -29,9 +29,11 @@ pub fn add(suite: &mut Suite) {
     }
     for line in ["threads_launch 8 500", "graph_batch 255"] {
         let default_memory = [("HSA_USERPTR_FOR_PAGED_MEM", "1")];
-        suite.add_named(format!("default memory {line}"), move |bench| {
-            a_case_is_exact(bench, line, &default_memory)
-        });
+        suite
+            .add_named(format!("default memory {line}"), move |bench| {
+                a_case_is_exact(bench, line, &default_memory)
+            })
+            .on([Release::Rocm5]);
     }
     suite
         .add_named("smoke", |bench| {

@@ -200,7 +200,10 @@ fn without_room_a_kernel_runs_once(bench: &TestEnv) {
 }
 
 fn a_kernel_prints_once(bench: &TestEnv) {
-    let finished = replay(bench, COUNTERS, "printing").run().success();
+    let finished = replay(bench, COUNTERS, "printing")
+        .with_host_atomics()
+        .run()
+        .success();
     assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
     let buffered = record(bench, &format!("--no-ebpf {COUNTERS}"), "buffered_printf")
         .run()

@@ -80,9 +80,11 @@ fn run(bench: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Tru
         "--no-ebpf {options} --kernel-include-regex step --pmc {}",
         COUNTERS.join(" ")
     );
-    let finished = record(bench, &options, &format!("shared_with_cpu {scenario}"))
-        .run()
-        .success();
+    let mut command = record(bench, &options, &format!("shared_with_cpu {scenario}"));
+    if scenario.starts_with("mailbox") {
+        command = command.with_host_atomics();
+    }
+    let finished = command.run().success();
     assert!(
         !finished.stderr.contains("allocation map"),
         "{}",

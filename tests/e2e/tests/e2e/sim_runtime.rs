@@ -78,6 +78,7 @@ pub fn add(suite: &mut Suite) {
 fn start<'a>(bench: &'a TestEnv, app: &str, (_, options, variable, _): Variant) -> Command<'a> {
     let command = bench
         .on_device(bench.app(app))
+        .with_host_atomics()
         .sim(options.split_whitespace());
     variable
         .into_iter()

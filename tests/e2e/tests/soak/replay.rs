@@ -66,6 +66,7 @@ impl Run {
         };
         let child = bench
             .on_device(bench.gpu_trace())
+            .with_host_atomics()
             .args([
                 "record",
                 "--no-ebpf",
