@@ -86,7 +86,8 @@ impl Library {
 
     pub fn address(&self, name: &CStr) -> Option<usize> {
         // SAFETY: the handle is never closed.
-        Some(unsafe { libc::dlsym(self.0, name.as_ptr()) } as usize).filter(|&address| address != 0)
+        Some(unsafe { super::interpose::real_dlsym()(self.0, name.as_ptr()) } as usize)
+            .filter(|&address| address != 0)
     }
 
     /// # Safety

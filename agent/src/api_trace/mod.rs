@@ -22,7 +22,7 @@ use crate::{
 };
 use gpu_trace_common::{
     record::Record,
-    timeline::{Device, DeviceKind, Settings},
+    timeline::{Device, DeviceKind, MARKERS, NotHooked, Settings},
 };
 use std::sync::{
     Mutex,
@@ -54,6 +54,12 @@ impl Timeline {
 
     /// Reports what has ended. Returns whether anything had, or is left.
     pub fn poll_completions(&self, agent: &Agent) -> bool {
+        if wants(MARKERS) && roctx::take_back() {
+            let why = "another tool took roctx's callback, and the agent missed them until it had taken that back";
+            agent
+                .link
+                .send(&NotHooked { library: MARKERS }, why.as_bytes());
+        }
         self.copies.poll_completions(&agent.link)
     }
 

@@ -6,15 +6,18 @@ use super::{
     library_watcher::{Found, Route},
     send, wants,
 };
-use crate::clock;
+use crate::{clock, sync::lock};
 use gpu_trace_common::timeline::{CallContext, MARKERS, Marker, Marking};
 use std::{
     cell::Cell,
     ffi::{CStr, c_char},
     mem::transmute,
-    sync::atomic::{
-        AtomicUsize,
-        Ordering::{Relaxed, Release},
+    sync::{
+        Mutex, OnceLock,
+        atomic::{
+            AtomicBool, AtomicUsize,
+            Ordering::{Relaxed, Release},
+        },
     },
 };
 use zerocopy::try_transmute;
@@ -63,7 +66,15 @@ unsafe fn note(marking: Marking, text: *const c_char, id: u64) {
 /// libroctx64 has room for one callback. We take it, and pass each call on to whoever had it.
 struct Callback(&'static AtomicUsize);
 
+/// This is the library's setter, and the variable that it stores to.
+static SETTER: OnceLock<(usize, &'static AtomicUsize)> = OnceLock::new();
+/// Whether the callback is meant to be ours. The lock is held wherever the agent changes the callback.
+static IS_HOOKED: Mutex<bool> = Mutex::new(false);
 static EVICTED: AtomicUsize = AtomicUsize::new(0);
+/// Another tool has had the callback for a while, and the collector has yet to hear of that.
+static WAS_TAKEN: AtomicBool = AtomicBool::new(false);
+
+pub const SETTER_NAME: &CStr = c"roctxRegisterTracerCallback";
 
 /// This is `roctx_api_data_t`.
 #[repr(C)]
@@ -76,38 +87,80 @@ const _: () = assert!(size_of::<Data>() == 16);
 
 pub fn find_callback(library: &Library) -> Found {
     // There is no getter, and the setter is one store of its argument.
-    match library.variables_named_by(c"roctxRegisterTracerCallback", |opcode| {
-        opcode == [0x48, 0x89, 0x3d]
-    }) {
-        Some([slot, ..]) => Ok(Box::new(Callback(slot))),
-        _ => Err("its libroctx64 keeps its callback in an unknown way"),
+    let variables = library.variables_named_by(SETTER_NAME, |opcode| opcode == [0x48, 0x89, 0x3d]);
+    let (Some(setter), Some([slot, ..])) = (library.address(SETTER_NAME), variables) else {
+        return Err("its libroctx64 keeps its callback in an unknown way");
+    };
+    SETTER.get_or_init(|| (setter, slot));
+    Ok(Box::new(Callback(slot)))
+}
+
+/// Whether [`set_other_callback`] can stand in for the function at this address.
+pub fn is_setter(address: usize) -> bool {
+    SETTER.get().is_some_and(|&(setter, _)| setter == address)
+}
+
+/// Gives another tool its callback, without a moment in which ours is not called.
+pub extern "C" fn set_other_callback(other: usize) {
+    let is_hooked = lock(&IS_HOOKED);
+    match SETTER.get() {
+        Some((_, slot)) if !*is_hooked => slot.store(other, Relaxed),
+        _ => EVICTED.store(other, Relaxed),
+    }
+}
+
+/// Takes the callback back from a tool that set it without our knowledge. Returns whether any has since the last call.
+pub fn take_back() -> bool {
+    if let Some(&(_, slot)) = SETTER.get() {
+        Callback(slot).renew();
+    }
+    WAS_TAKEN.load(Relaxed) && WAS_TAKEN.swap(false, Relaxed)
+}
+
+fn ours() -> usize {
+    callback as *const () as usize
+}
+
+impl Callback {
+    /// Returns false if the callback was ours already.
+    fn take(&self) -> bool {
+        // Release: the library reads it relaxed, which on x86 is enough for our callback to find the other.
+        let taken = self.0.fetch_update(Release, Relaxed, |other| {
+            if other == ours() {
+                return None;
+            }
+            EVICTED.store(other, Relaxed);
+            Some(ours())
+        });
+        taken.is_ok()
     }
 }
 
 impl Route for Callback {
     fn hook(&self) {
-        let ours = callback as *const () as usize;
-        // Release: the library reads it relaxed, which on x86 is enough for our callback to find the other.
-        let _ = self.0.fetch_update(Release, Relaxed, |other| {
-            if other == ours {
-                return None;
-            }
-            EVICTED.store(other, Relaxed);
-            Some(ours)
-        });
+        let mut is_hooked = lock(&IS_HOOKED);
+        if self.take() && *is_hooked {
+            WAS_TAKEN.store(true, Relaxed);
+        }
+        *is_hooked = true;
     }
 
     fn renew(&self) {
-        self.hook();
+        if self.0.load(Relaxed) == ours() {
+            return;
+        }
+        let is_hooked = lock(&IS_HOOKED);
+        if *is_hooked && self.take() {
+            WAS_TAKEN.store(true, Relaxed);
+        }
     }
 
     fn unhook(&self) {
-        let _ = self.0.compare_exchange(
-            callback as *const () as usize,
-            EVICTED.load(Relaxed),
-            Relaxed,
-            Relaxed,
-        );
+        let mut is_hooked = lock(&IS_HOOKED);
+        *is_hooked = false;
+        let _ = self
+            .0
+            .compare_exchange(ours(), EVICTED.load(Relaxed), Relaxed, Relaxed);
     }
 }
 
