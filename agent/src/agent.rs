@@ -197,6 +197,13 @@ impl Agent {
         self.poll_completions();
     }
 
+    /// Called before a signal is given a new value, which would hide that its work has ended.
+    pub fn before_signal_changes(&self, signal: Signal) {
+        self.watches.report_dispatch(signal, None);
+        self.timeline.copies.report_copy(&self.link, signal, None);
+        self.measuring.before_signal_changes(signal, false);
+    }
+
     /// Reports all work that has ended. Returns whether any had, or any is left.
     pub fn poll_completions(&self) -> bool {
         self.queues.poll_completions() | self.timeline.poll_completions(self)

@@ -9,6 +9,7 @@ use crate::{
     },
     queue::{doorbell::Doorbell, launch::Tracer},
 };
+use std::hint::cold_path;
 
 pub fn install(tables: &mut Tables) {
     for entry in ADD_WRITE_INDEX {
@@ -25,14 +26,15 @@ pub fn install(tables: &mut Tables) {
     }
 }
 
-/// Applies `operation` to the queue's index, and notes the caller as the owner of the slots from the index's old
-/// value up to `new` of it. `None` if the agent has nothing to do with the queue.
+/// Applies `operation` to the queue's shadow index, or else calls `real`. Notes the caller as the owner of the slots from
+/// the index's old value up to `new` of it.
 fn move_index(
     queue: Queue,
     operation: impl FnOnce(&Doorbell<Tracer>) -> u64,
+    real: impl Fn() -> u64,
     new: impl FnOnce(u64) -> Option<u64>,
-) -> Option<u64> {
-    agent::with(|agent| {
+) -> u64 {
+    let old = agent::with(|agent| {
         let traced = agent
             .queues
             .find(queue)
@@ -40,20 +42,30 @@ fn move_index(
         queue.indices().expect_write();
         // Nothing may fail after the operation, which would then be repeated.
         let tid = agent.thread_id();
-        traced.reap_if_intercepted();
-        traced
-            .doorbell
-            .look_for_bypass(queue.indices().read(), queue.indices().write());
-        let old = operation(&traced.doorbell);
+        let (old, owners) = if traced.is_intercepted() {
+            cold_path();
+            (real(), &traced.proxy_owners)
+        } else {
+            traced
+                .doorbell
+                .look_for_bypass(queue.indices().read(), queue.indices().write());
+            (operation(&traced.doorbell), &traced.owners)
+        };
         if let Some(new) = new(old) {
-            traced.owners.claim(old..new, tid, call_context::current());
+            owners.claim(old..new, tid, call_context::current());
         }
         Some(old)
-    })?
+    });
+    old.flatten().unwrap_or_else(real)
 }
 
 fn update(queue: Queue, change: impl Fn(u64) -> Option<u64>, real: impl Fn() -> u64) -> u64 {
-    move_index(queue, |doorbell| doorbell.update(&change, &real), &change).unwrap_or_else(real)
+    move_index(
+        queue,
+        |doorbell| doorbell.update(&change, &real),
+        &real,
+        &change,
+    )
 }
 
 extern "C" fn add_write_index(queue: Queue, slots: u64) -> u64 {
@@ -61,9 +73,9 @@ extern "C" fn add_write_index(queue: Queue, slots: u64) -> u64 {
     move_index(
         queue,
         |doorbell| doorbell.reserve(slots, real),
+        real,
         |old| old.checked_add(slots),
     )
-    .unwrap_or_else(real)
 }
 
 extern "C" fn cas_write_index(queue: Queue, expected: u64, new: u64) -> u64 {
@@ -80,9 +92,12 @@ extern "C" fn load_write_index(queue: Queue) -> u64 {
         doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         doorbell.update(|_| None, real)
     };
-    agent::with(|agent| Some(load(&agent.queues.find(queue)?.doorbell)))
-        .flatten()
-        .unwrap_or_else(real)
+    agent::with(|agent| {
+        let traced = agent.queues.find(queue)?;
+        (!traced.is_intercepted()).then(|| load(&traced.doorbell))
+    })
+    .flatten()
+    .unwrap_or_else(real)
 }
 
 extern "C" fn store_write_index(queue: Queue, new: u64) {

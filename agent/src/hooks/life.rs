@@ -71,6 +71,9 @@ unsafe extern "C" fn set_cu_mask(queue: Option<Queue>, bits: u32, mask: *mut c_v
 extern "C" fn destroy(queue: Option<Queue>) -> Status {
     let _guard = agent::with(|agent| agent.measuring.between_replays());
     let in_flight = agent::with(|agent| agent.queues.release(agent, queue?)).flatten();
+    if let Some(queue) = queue {
+        agent::with(|_| super::intercept::forget(queue));
+    }
     // The runtime keeps its cooperative queue for the next user.
     let is_kept = in_flight.is_some() && queue.is_some_and(Queue::is_cooperative);
     let status = QUEUE_DESTROY.original()(queue);

@@ -34,9 +34,7 @@ fn take_store(signal: Signal, value: i64) -> bool {
             .find(queue)
             .is_some_and(|traced| traced.doorbell.ring(value as u64)),
         None => {
-            agent.watches.report_dispatch(signal, None);
-            agent.timeline.copies.report_copy(&agent.link, signal, None);
-            agent.measuring.before_signal_changes(signal, false);
+            agent.before_signal_changes(signal);
             false
         }
     });

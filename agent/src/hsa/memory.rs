@@ -2,7 +2,7 @@
 
 use super::{
     Gpu, SUCCESS, Signal, Status,
-    table::{self, AMD, Any, CORE, Entry, GetInfo},
+    table::{self, AMD, Any, Audience, CORE, Entry, GetInfo},
 };
 use std::ptr;
 
@@ -74,8 +74,10 @@ impl Pool {
         let mut address = 0;
         // SAFETY: the pointers are to locals.
         unsafe {
-            (POOL_ALLOCATE.original()(self, bytes, flags, &mut address) == SUCCESS).then_some(())?;
-            if ALLOW_ACCESS.original()(1, &user, ptr::null_mut(), address) != SUCCESS {
+            (POOL_ALLOCATE.seen_by(Audience::Nobody)(self, bytes, flags, &mut address) == SUCCESS)
+                .then_some(())?;
+            if ALLOW_ACCESS.seen_by(Audience::Nobody)(1, &user, ptr::null_mut(), address) != SUCCESS
+            {
                 free(address);
                 return None;
             }
@@ -89,7 +91,7 @@ impl Pool {
 /// The address is from [`Pool::allocate`], and nothing uses that memory any longer.
 pub unsafe fn free(address: usize) {
     // SAFETY: the caller's promise.
-    unsafe { POOL_FREE.original()(address) };
+    unsafe { POOL_FREE.seen_by(Audience::Nobody)(address) };
 }
 
 /// An end is the source or the destination of a copy.
@@ -105,7 +107,7 @@ pub struct End {
 ///
 /// Both ends stay allocated, and nothing else writes to either, until then.
 pub unsafe fn start_copy(to: End, from: End, bytes: usize, done: Signal) -> bool {
-    let copy = table::ASYNC_COPY.original();
+    let copy = table::ASYNC_COPY.seen_by(Audience::Nobody);
     // SAFETY: the caller's promise.
     unsafe {
         copy(

@@ -5,6 +5,7 @@ mod executable;
 mod hip;
 pub mod memory;
 mod metadata;
+mod own_queue;
 mod private;
 mod queue;
 mod signal;
@@ -13,8 +14,9 @@ pub mod table;
 pub use executable::{Executable, LoadedCode, LoadedKernel};
 pub use hip::Hip;
 pub use metadata::HiddenArguments;
+pub use own_queue::OwnQueue;
 pub use private::{Interception, LastHandler};
-pub use queue::Queue;
+pub use queue::{Queue, is_marker};
 pub use signal::Signal;
 pub use table::{RootTable, Tables};
 

@@ -50,8 +50,23 @@ fn words(address: usize, bytes: usize) -> Vec<usize> {
         .collect()
 }
 
-fn read<T: FromBytes>(address: usize) -> Option<T> {
+pub(super) fn read<T: FromBytes>(address: usize) -> Option<T> {
     T::read_from_bytes(&os::peek(address, size_of::<T>())).ok()
+}
+
+/// Finds the copy of a table of entry points that the runtime keeps for its extensions. No tool is given that one.
+pub(super) fn distance_to_copy(table: usize) -> Option<isize> {
+    // The two are defined side by side, and each set of tables takes about 2 KiB.
+    const REACH: usize = 16 << 10;
+    const VERSION_BYTES: usize = 12;
+    let version: [u8; VERSION_BYTES] = read(table)?;
+    let start = table.checked_sub(REACH)?;
+    let around = os::peek(start, 2 * REACH);
+    (0..around.len())
+        .step_by(8)
+        .filter(|&offset| offset != REACH && around[offset..].starts_with(&version))
+        .map(|offset| offset as isize - REACH as isize)
+        .min_by_key(|distance| distance.abs())
 }
 
 impl Queue {

@@ -75,33 +75,6 @@ macro_rules! fixed {
 }
 
 impl Queue {
-    /// Creates a queue of the agent's own. The runtime gives it scratch memory as its kernels need it.
-    pub fn create(gpu: Gpu) -> Option<Self> {
-        const SLOTS: u32 = 64;
-        const MULTI_PRODUCER: u32 = 0;
-        let mut queue = None::<Self>;
-        let none = ptr::null_mut();
-        let create = table::QUEUE_CREATE.original();
-        // SAFETY: the pointer is to a local, of the same layout.
-        unsafe {
-            create(
-                gpu,
-                SLOTS,
-                MULTI_PRODUCER,
-                crate::crash::listen_to_queue(none),
-                none,
-                u32::MAX,
-                u32::MAX,
-                (&raw mut queue).cast(),
-            )
-        };
-        queue.filter(|queue| queue.is_hardware() && queue.enable_profiling())
-    }
-
-    pub fn destroy(self) {
-        table::QUEUE_DESTROY.original()(Some(self));
-    }
-
     pub fn is_cooperative(self) -> bool {
         const COOPERATIVE: u32 = 2;
         fixed!(self, kind) == COOPERATIVE
@@ -208,6 +181,20 @@ impl Queue {
         }
     }
 
+    /// Does what the runtime does with a marker that comes before slot `index`. Returns false for any other packet.
+    pub fn call_marker(self, packet: &Packet, index: u64) -> bool {
+        type Callback = unsafe extern "C" fn(*const Packet, Queue, u64);
+        const CALLBACK_OFFSET: usize = 8;
+        if is_marker(packet) {
+            let marker = ptr::from_ref(packet);
+            // SAFETY: a marker holds such a function there, which its tool expects to be called like this.
+            unsafe {
+                marker.byte_add(CALLBACK_OFFSET).cast::<Callback>().read()(marker, self, index)
+            };
+        }
+        is_marker(packet)
+    }
+
     /// The packet must have been written, and the device must not have been told of it yet.
     pub fn set_completion_signal(self, index: u64, signal: Option<Signal>) {
         // SAFETY: the slot is in the ring.
@@ -216,4 +203,10 @@ impl Queue {
                 .write_volatile(signal.map_or(0, Signal::handle))
         };
     }
+}
+
+/// A marker holds a callback for the runtime of an intercepted queue, and takes no slot in the device's ring.
+pub fn is_marker(packet: &Packet) -> bool {
+    const INTERCEPT_MARKER: u8 = 0xfe;
+    packet.kind() == aql::VENDOR && packet.setup as u8 == INTERCEPT_MARKER
 }

@@ -1,6 +1,9 @@
 //! Signals, read in place as the device writes them.
 
-use super::{Gpu, Queue, SUCCESS, table};
+use super::{
+    Gpu, Queue, SUCCESS,
+    table::{self, Audience},
+};
 use gpu_trace_common::{
     aql::{Condition, Packet},
     hsa::{DOORBELL, Signal as Layout},
@@ -8,6 +11,8 @@ use gpu_trace_common::{
 use std::{
     mem::offset_of,
     num::NonZeroUsize,
+    panic::{AssertUnwindSafe, catch_unwind},
+    ptr,
     sync::atomic::{
         AtomicU64,
         Ordering::{Acquire, Relaxed, Release},
@@ -27,6 +32,36 @@ impl Signal {
         // SAFETY: the pointers are to locals.
         let status = unsafe { table::SIGNAL_CREATE.original()(1, 1, &gpu, &mut signal) };
         signal.filter(|_| status == SUCCESS)
+    }
+
+    /// Creates a signal of value 1 that can have a handler.
+    pub fn with_interrupt() -> Option<Self> {
+        let mut signal = None;
+        let create = table::SIGNAL_CREATE.seen_by(Audience::Nobody);
+        // SAFETY: the pointer is to a local, and there is no list of consumers.
+        let status = unsafe { create(1, 0, ptr::null(), &mut signal) };
+        signal.filter(|_| status == SUCCESS)
+    }
+
+    /// Has the runtime's thread call `action` once the value is below 1. Returns false if the runtime refuses.
+    pub fn on_completion<F: FnOnce() + Send + 'static>(self, action: F) -> bool {
+        const LESS_THAN: u32 = 2;
+        unsafe extern "C" fn run<F: FnOnce()>(_value: i64, action: table::Any) -> bool {
+            // SAFETY: this is the box from below, and the runtime forgets a handler that returns false.
+            let action = unsafe { Box::from_raw(action.cast::<F>()) };
+            let _ = catch_unwind(AssertUnwindSafe(action));
+            false
+        }
+        let action = Box::into_raw(Box::new(action));
+        let set = table::ASYNC_HANDLER.seen_by(Audience::Nobody);
+        // SAFETY: the box belongs to `run` if the runtime accepts it, and is otherwise still ours.
+        unsafe {
+            let is_set = set(Some(self), LESS_THAN, 1, Some(run::<F>), action.cast()) == SUCCESS;
+            if !is_set {
+                drop(Box::from_raw(action));
+            }
+            is_set
+        }
     }
 
     /// The packet must be on its way to the device, which trusts the handle too.

@@ -1,6 +1,6 @@
 //! The runtime's tables of entry points (`hsa_api_trace.h`). Every exported function jumps through them.
 
-use super::{Executable, Gpu, Queue, Signal, Status};
+use super::{Executable, Gpu, Queue, Signal, Status, private};
 use crate::os;
 use gpu_trace_common::hsa::TableVersion;
 use std::{
@@ -46,8 +46,20 @@ const BEFORE_ENGINES_IN_ORDER: usize = 47;
 /// The originals are written before the hooks that use them are put in the tables.
 static ORIGINALS: [[AtomicUsize; MAX_ENTRIES]; 2] =
     [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
+/// The runtime's own function for each entry whose original is another tool's, and otherwise 0.
+static BENEATH_TOOLS: [[AtomicUsize; MAX_ENTRIES]; 2] =
+    [const { [const { AtomicUsize::new(0) }; MAX_ENTRIES] }; 2];
 /// No tool beneath us stands in for a queue's indices. It is set before any hook, as the originals are.
 pub(super) static ARE_INDICES_PLAIN: AtomicBool = AtomicBool::new(false);
+
+/// This says who is to see a call that the agent makes for itself.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Audience {
+    /// The tools beneath the agent take it for the program's.
+    Tools,
+    /// It goes straight to the runtime, if the runtime's own function could be found.
+    Nobody,
+}
 
 /// These are the live tables, and the hooks that calls through them reach.
 pub struct Tables {
@@ -56,6 +68,8 @@ pub struct Tables {
     majors: [u32; 2],
     /// The addresses from the start of the runtime's library to its tables, between which its code lies.
     runtime: Range<usize>,
+    /// How far from each table the runtime keeps the copy that no tool is given.
+    to_copies: [Option<isize>; 2],
     /// Our hooks. Another tool may since have put its own in a slot, and then calls ours from there.
     hooks: Vec<Hook>,
     /// Every hook that has been removed. A tool that saved one may put it back, and it must not become an original.
@@ -109,6 +123,7 @@ impl Tables {
             slots: Default::default(),
             majors: [0; 2],
             runtime,
+            to_copies: tables.map(|table| private::distance_to_copy(table as usize)),
             hooks: Vec::new(),
             removed: Vec::new(),
         };
@@ -146,6 +161,8 @@ impl Tables {
                 let function = slot.map_or(0, |slot| slot.load(Relaxed));
                 if !self.removed.contains(&function) {
                     ORIGINALS[table][index].store(function, Relaxed);
+                    let own = slot.and_then(|slot| self.function_beneath(table, slot));
+                    BENEATH_TOOLS[table][index].store(own.unwrap_or(0), Relaxed);
                 }
             }
         }
@@ -153,6 +170,18 @@ impl Tables {
             || self.has_tool_beneath(LOAD_WRITE_INDEX[0])
             || self.has_tool_beneath(STORE_WRITE_INDEX[0]);
         ARE_INDICES_PLAIN.store(!has_tool, Relaxed);
+    }
+
+    /// Returns the runtime's own function, if the slot holds another tool's.
+    fn function_beneath(&self, table: usize, slot: &AtomicUsize) -> Option<usize> {
+        if self.runtime.contains(&slot.load(Relaxed)) {
+            return None;
+        }
+        let copy = slot
+            .as_ptr()
+            .addr()
+            .checked_add_signed(self.to_copies[table]?)?;
+        private::read(copy).filter(|function| self.runtime.contains(function))
     }
 
     /// Does nothing if this runtime lacks the entry, or if it has its hook already.
@@ -282,6 +311,21 @@ impl<F: Copy> Entry<F> {
         let address = ORIGINALS[self.table][self.index].load(Relaxed);
         // SAFETY: the agent runs only after `save_originals`, and calls a later addition only if it is present.
         unsafe { transmute_copy(&address) }
+    }
+
+    /// Returns the function for a call of the agent's own.
+    pub fn seen_by(self, audience: Audience) -> F {
+        let address = BENEATH_TOOLS[self.table][self.index].load(Relaxed);
+        if audience == Audience::Tools || address == 0 {
+            return self.original();
+        }
+        // SAFETY: it comes from the same place in a table of the same version.
+        unsafe { transmute_copy(&address) }
+    }
+
+    /// Whether [`Self::seen_by`] can take a call past another tool.
+    pub fn can_pass_a_tool(self) -> bool {
+        BENEATH_TOOLS[self.table][self.index].load(Relaxed) != 0
     }
 
     /// Returns the original, or `None` if the entry lies beyond the end of an older runtime's table.

@@ -76,10 +76,9 @@ impl Tracer {
         }
     }
 
-    /// Records the packet that the program reserved as `slot`, and that the device will find at `index`. Returns the
-    /// completion signal that it should carry.
+    /// Records the packet that the device will find at `index`. Returns the completion signal that it should carry.
     #[inline(always)]
-    pub fn trace(&mut self, packet: &Packet, slot: u64, index: u64) -> Option<Signal> {
+    pub fn trace(&mut self, packet: &Packet, index: u64) -> Option<Signal> {
         let Agent {
             link,
             kernels,
@@ -98,7 +97,7 @@ impl Tracer {
         if let Some(dispatch) = packet.dispatch() {
             let time = clock::now();
             if kernels.describe(dispatch.kernel_object, &mut self.described, link)
-                && self.send_launch(time, dispatch, slot, index)
+                && self.send_launch(time, dispatch, index)
             {
                 sampling.publishing(
                     self.agent,
@@ -125,10 +124,10 @@ impl Tracer {
     }
 
     #[inline(always)]
-    fn send_launch(&self, time: u64, dispatch: Dispatch, slot: u64, index: u64) -> bool {
+    fn send_launch(&self, time: u64, dispatch: Dispatch, index: u64) -> bool {
         let (tid, cause) = self
             .owners
-            .of(slot)
+            .of(index)
             .unwrap_or_else(|| (self.agent.thread_id(), None));
         let depth = (index + 1).saturating_sub(self.read_index()) as u32;
         let launch = Launch {
@@ -163,7 +162,7 @@ impl Tracer {
                 .report_dispatch(shared, Some(Outcome::SharedSignal));
             packet.completion_signal = 0;
         }
-        let signal = self.trace(&packet, index, index);
+        let signal = self.trace(&packet, index);
         let own = shared.or(signal.filter(|&signal| !self.in_flight.owns(signal)));
         if let Some((gate, own)) = self.gate.as_ref().zip(own) {
             gate.will_complete(own);
@@ -257,7 +256,7 @@ impl Device for Tracer {
     #[inline(always)]
     fn prepare(&mut self, index: u64) {
         let packet = self.queue.packet(index);
-        let signal = self.trace(&packet, index, index);
+        let signal = self.trace(&packet, index);
         if signal != Signal::completed_by(&packet) {
             self.queue.set_completion_signal(index, signal);
         }

@@ -1,9 +1,11 @@
 //! The queues that the agent has met: finding one without a lock, their beginnings and ends, and switching them.
 
+pub mod backlog;
 pub mod completion;
 pub mod doorbell;
 pub mod launch;
 pub mod owners;
+pub mod relay;
 pub mod watchlist;
 
 use crate::{
@@ -24,14 +26,11 @@ use gpu_trace_common::{
     link::{MAX_QUEUES as PLACES, TracedQueue},
     record::{HandedBack, QueueCreated, UntracedReason},
 };
-use std::{
-    hint::cold_path,
-    sync::{
-        Arc, Mutex, OnceLock,
-        atomic::{
-            AtomicBool, AtomicU8, AtomicUsize,
-            Ordering::{Acquire, Relaxed, Release, SeqCst},
-        },
+use std::sync::{
+    Arc, Mutex, OnceLock,
+    atomic::{
+        AtomicBool, AtomicU8, AtomicUsize,
+        Ordering::{Acquire, Relaxed, Release, SeqCst},
     },
 };
 use zerocopy::FromZeros;
@@ -55,8 +54,11 @@ enum Mode {
 /// This is what the hooks need of one adopted queue. It is never freed, only reused, so that a producer that is late
 /// out of its hook still finds valid memory.
 pub struct Traced {
+    /// This and `owners` are about the ring that the device reads.
     pub doorbell: Doorbell<Tracer>,
     pub owners: Owners,
+    /// These are the owners of the slots that the program sees, if another tool intercepts the queue.
+    pub proxy_owners: Owners,
     is_intercepted: AtomicBool,
 }
 
@@ -174,6 +176,7 @@ impl Queues {
         let new = || Traced {
             doorbell: Doorbell::default(),
             owners: Owners::new(),
+            proxy_owners: Owners::new(),
             is_intercepted: false.into(),
         };
         let traced = &**place.traced.get_or_init(|| Box::new(new()));
@@ -230,6 +233,9 @@ impl Queues {
     pub fn poll_completions(&self) -> bool {
         let mut active = false;
         for Live { traced, timing, .. } in lock(&self.live).iter() {
+            if traced.is_intercepted() {
+                intercept::forward_ended(traced);
+            }
             let mut reap = |tracer: &mut Tracer| {
                 active |= !tracer.in_flight.is_empty();
                 tracer.abandon_missed_loan();
@@ -323,6 +329,7 @@ impl Traced {
         } else {
             Some(queue.interception().ok_or(UntracedReason::NotHardware)?)
         };
+        let proxy = queue;
         let queue = interception
             .as_ref()
             .map_or(queue, |interception| interception.hardware);
@@ -350,7 +357,7 @@ impl Traced {
         });
         self.is_intercepted.store(interception.is_some(), Relaxed);
         if let Some(interception) = &interception {
-            intercept::join(interception, self);
+            intercept::join(proxy, interception, self);
         }
         Ok((
             QueueCreated {
@@ -367,14 +374,9 @@ impl Traced {
             .with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
     }
 
-    /// The other tool may free and remake its signals without our hooks, at this launch. That erases their ticks.
     #[inline(always)]
-    pub fn reap_if_intercepted(&self) {
-        if self.is_intercepted.load(Relaxed) {
-            cold_path();
-            self.doorbell
-                .with_device(|tracer| tracer.in_flight.reap(usize::MAX));
-        }
+    pub fn is_intercepted(&self) -> bool {
+        self.is_intercepted.load(Relaxed)
     }
 }
 
@@ -412,28 +414,40 @@ impl Live {
             tracer.in_flight.rearm();
             tracer.is_recording = true;
         });
-        if !self.traced.is_intercepted.load(Relaxed) {
-            let address = self.queue.address() as u64;
+        let is_intercepted = self.traced.is_intercepted();
+        // Several proxies may write into the one cooperative queue, so the agent cannot be its only producer.
+        if is_intercepted && self.queue.is_cooperative() {
+            if agent.measuring.is_on() {
+                link.remark(&format!(
+                    "has a cooperative queue, {}, that another tool intercepts, so its kernels go unmeasured",
+                    self.queue.id()
+                ));
+            }
+            return;
+        }
+        let Some((address, has_gate)) = doorbell.with_device(|tracer| {
+            tracer.gate = agent.measuring.gate(tracer.gpu);
+            (tracer.queue.address() as u64, tracer.gate.is_some())
+        }) else {
+            return;
+        };
+        if has_gate || !is_intercepted {
             let indices = std::ptr::from_ref(doorbell) as u64;
             link.list_queue(self.place.number, TracedQueue { address, indices });
-            doorbell.with_device(|tracer| tracer.gate = agent.measuring.gate(tracer.gpu));
-            if self.traced.with_gate(|_, _| ()).is_some() {
-                // A gate must not hold an exposed kernel: the device could run it as well as the agent.
-                doorbell.take_over();
-            } else {
-                doorbell.take_over_at_doorbell();
-            }
-        } else if agent.measuring.is_on() {
-            link.remark(&format!(
-                "has a queue, {}, that another tool intercepts, so its kernels go unmeasured",
-                self.queue.id()
-            ));
+        }
+        match (is_intercepted, has_gate) {
+            (true, true) => intercept::take_over_if_unused(self.traced),
+            (true, false) => {}
+            // A gate must not hold an exposed kernel: the device could run it as well as the agent.
+            (false, true) => doorbell.take_over(),
+            (false, false) => doorbell.take_over_at_doorbell(),
         }
     }
 
     fn detach(self, agent: &Agent) -> Option<InFlight> {
         intercept::leave(self.traced);
         let tracer = self.traced.doorbell.detach();
+        self.traced.is_intercepted.store(false, Relaxed);
         // Release: pairs with the load in `find`, whose caller goes on to the real write index.
         self.place.address.store(VACATED, Release);
         agent.link.list_queue(

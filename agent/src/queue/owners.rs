@@ -13,6 +13,9 @@ const ENTRIES: usize = 16_384;
 /// This bit shares a word with a thread's id, which is far smaller.
 const HAS_CAUSE: u32 = 1 << 31;
 
+/// An owner is the id of the thread that reserved a slot, and what that thread was in the middle of.
+pub type Owner = (u32, Option<CallContext>);
+
 /// This table holds the thread and the call that reserved each recent slot of one queue. The packet's header orders
 /// each entry: see [`crate::hsa::Queue::is_written`].
 pub struct Owners {
@@ -51,9 +54,13 @@ impl Owners {
         }
     }
 
-    /// Returns the id of the thread that reserved a slot, and what that thread was in the middle of.
+    /// Claims a slot for a packet that has come from another ring.
+    pub fn note(&self, index: u64, (tid, cause): Owner) {
+        self.claim(index..index + 1, tid, cause.unwrap_or_default());
+    }
+
     #[inline(always)]
-    pub fn of(&self, index: u64) -> Option<(u32, Option<CallContext>)> {
+    pub fn of(&self, index: u64) -> Option<Owner> {
         let entry = index as usize % ENTRIES;
         let word = self.threads[entry].load(Relaxed);
         let is_its = word >> 32 == index & 0xffff_ffff;

@@ -15,7 +15,7 @@ use super::{
     undo::Undo,
 };
 use crate::{
-    hsa::{self, Signal},
+    hsa::{self, Signal, table::Audience},
     queue::Traced,
     sampling::{Run, Turn},
 };
@@ -344,6 +344,13 @@ impl<'a> Measurement<'a> {
     fn run_pass(&mut self, runner: &mut Runner, pass: Pass, run: Run) -> Option<Ending> {
         let gpu_gate = self.gpu_gate;
         let kernel = self.candidate.packet;
+        // A tool beneath us is to see the launch once. One that intercepts the queue has seen it already.
+        let is_unseen = self.durations.is_empty() && !self.traced.is_intercepted();
+        runner.replay_queue.show_to(if is_unseen {
+            Audience::Tools
+        } else {
+            Audience::Nobody
+        });
         let counting = runner.start(gpu_gate, &kernel, pass.group, run)?;
         let ticks = match self.durations.first() {
             None => self.wait_for_first_pass(runner)?,

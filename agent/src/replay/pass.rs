@@ -61,11 +61,11 @@ impl Runner {
             self.wait(gpu_gate)?;
         }
         let agent = gpu_gate.session.agent;
-        let queue = self.replay_queue.queue;
         let packets = group.map(|group| &self.counters.groups[group].packets);
-        self.replay_queue.run(kernel, probe, packets, |index| {
-            agent.sampling.publishing(agent, queue, index, run)
-        });
+        self.replay_queue
+            .run(kernel, probe, packets, |queue, index| {
+                agent.sampling.publishing(agent, queue, index, run)
+            });
         Some(counting)
     }
 

@@ -1,13 +1,26 @@
-//! The agent's own queue on one GPU. It has one producer, and is empty before each submission.
+//! The agent's own queue on one GPU. It is empty before each submission.
 
-use crate::hsa::{Gpu, Queue, Signal, aqlprofile::Packets};
+use crate::hsa::{
+    Gpu, OwnQueue, Queue, Signal,
+    aqlprofile::Packets,
+    table::{Audience, SIGNAL_STORE},
+};
 use gpu_trace_common::aql::{self, Packet};
 use zerocopy::FromZeros;
 
 /// Runs passes, and the packets that program counters.
 pub struct ReplayQueue {
-    pub queue: Queue,
-    next: u64,
+    gpu: Gpu,
+    /// No other tool knows of this queue.
+    hidden: OwnQueue,
+    /// The tools beneath the agent see what runs on this one. It is made when first needed.
+    shown: Option<OwnQueue>,
+    audience: Audience,
+    /// The signals come after the queues, so that they are dropped after them.
+    signals: Signals,
+}
+
+struct Signals {
     /// Stamped by the kernel.
     timer: Signal,
     /// Fired by the last packet.
@@ -16,14 +29,33 @@ pub struct ReplayQueue {
 
 impl ReplayQueue {
     pub fn new(gpu: Gpu) -> Option<Self> {
-        let timer = Signal::quiet(gpu)?;
-        let done = Signal::quiet(gpu)?;
+        let signals = Signals {
+            timer: Signal::quiet(gpu)?,
+            done: Signal::quiet(gpu)?,
+        };
         Some(Self {
-            queue: Queue::create(gpu)?,
-            next: 0,
-            timer,
-            done,
+            gpu,
+            hidden: OwnQueue::new(gpu, Audience::Nobody)?,
+            shown: None,
+            audience: Audience::Nobody,
+            signals,
         })
+    }
+
+    /// Chooses who sees the submissions from here on.
+    pub fn show_to(&mut self, audience: Audience) {
+        self.audience = audience;
+        if audience == Audience::Tools && self.shown.is_none() && SIGNAL_STORE[0].can_pass_a_tool()
+        {
+            self.shown = OwnQueue::new(self.gpu, audience);
+        }
+    }
+
+    fn current(&mut self) -> &mut OwnQueue {
+        match &mut self.shown {
+            Some(shown) if self.audience == Audience::Tools => shown,
+            _ => &mut self.hidden,
+        }
     }
 
     /// Makes what earlier kernels wrote visible to the copy engines and the CPU.
@@ -45,22 +77,23 @@ impl ReplayQueue {
     }
 
     /// Reads and stops a probe, if one is running. Then runs a kernel, between the packets that start, read and stop
-    /// `counters`. `announce` gets the kernel's index first.
+    /// `counters`. `announce` gets the kernel's queue and index first.
     pub fn run(
         &mut self,
         kernel: &Packet,
         probe: Option<&Packets>,
         counters: Option<&Packets>,
-        announce: impl FnOnce(u64),
+        announce: impl FnOnce(Queue, u64),
     ) {
-        self.timer.rearm();
+        self.signals.timer.rearm();
         let kernel = Packet {
-            completion_signal: self.timer.handle(),
+            completion_signal: self.signals.timer.handle(),
             ..*kernel
         };
+        let &mut OwnQueue { queue, next, .. } = self.current();
         let Some(counters) = counters else {
-            announce(self.next);
-            self.done.set(0);
+            announce(queue, next);
+            self.signals.done.set(0);
             return self.submit(&[kernel]);
         };
         let mut packets = Vec::new();
@@ -68,7 +101,7 @@ impl ReplayQueue {
             packets.extend([probe.read, probe.stop].map(for_counters));
         }
         packets.push(for_counters(counters.start));
-        announce(self.next + packets.len() as u64);
+        announce(queue, next + packets.len() as u64);
         packets.extend([
             kernel,
             for_counters(counters.read),
@@ -78,30 +111,26 @@ impl ReplayQueue {
     }
 
     fn submit_with_signal(&mut self, mut packets: Vec<Packet>) {
-        self.done.rearm();
+        self.signals.done.rearm();
         if let Some(last) = packets.last_mut() {
-            last.completion_signal = self.done.handle();
+            last.completion_signal = self.signals.done.handle();
         }
         self.submit(&packets);
     }
 
     fn submit(&mut self, packets: &[Packet]) {
-        for packet in packets {
-            self.queue.write(self.next, packet.isolated());
-            self.next += 1;
-        }
-        self.queue.set_write_index(self.next);
-        self.queue.ring(self.next - 1);
+        self.current().submit(packets.iter().map(Packet::isolated));
     }
 
     /// Whether a flush, or a command to the counters, has ended.
     pub fn is_done(&self) -> bool {
-        self.done.value() <= 0
+        self.signals.done.value() <= 0
     }
 
     /// The kernel's ticks, once all has ended.
     pub fn result(&self) -> Option<[u64; 2]> {
-        (self.done.value() <= 0 && self.timer.value() <= 0).then(|| self.timer.ticks())
+        (self.signals.done.value() <= 0 && self.signals.timer.value() <= 0)
+            .then(|| self.signals.timer.ticks())
     }
 }
 
@@ -112,10 +141,8 @@ fn for_counters(packet: Packet) -> Packet {
     }
 }
 
-/// A kernel that is still running ends with its queue.
-impl Drop for ReplayQueue {
+impl Drop for Signals {
     fn drop(&mut self) {
-        self.queue.destroy();
         self.timer.destroy();
         self.done.destroy();
     }

@@ -21,6 +21,7 @@ using Packet = hsa_kernel_dispatch_packet_t;
 
 static CoreApiTable next;
 static bool has_fault;
+static std::atomic<unsigned> kernels;
 
 struct Raised {
   hsa_signal_t signal;
@@ -32,6 +33,7 @@ struct Raised {
 class Completions {
 public:
   Raised raise(Packet &packet) {
+    kernels++;
     bool is_borrowed = !packet.completion_signal.handle;
     if (is_borrowed) packet.completion_signal = borrow();
     next.hsa_signal_add_screlease_fn(packet.completion_signal, 1);
@@ -179,6 +181,7 @@ extern "C" bool OnLoad(HsaApiTable *tables, uint64_t, uint64_t, const char *cons
   has_fault = !setting || strcmp(setting, "0");
   CoreApiTable &core = *tables->core_;
   next = core;
+  atexit([] { fprintf(stderr, "the tool saw %u kernels\n", +kernels); });
 
   core.hsa_queue_destroy_fn = destroy_queue;
   core.hsa_queue_load_write_index_relaxed_fn = core.hsa_queue_load_write_index_scacquire_fn =
