@@ -170,11 +170,6 @@ pub fn conclude(plan: &Plan, summary: &Summary, file: &Path) {
              gpu-trace export {} --format rocpd -o OUT.db",
             file.display()
         );
-    } else if !plan.schedules.is_empty() && !summary.has_counters() && summary.totals().kernels > 0
-    {
-        log::warn!(
-            "No kernel was counted. Unless a remark above says why, the filters selected none."
-        );
     }
 }
 

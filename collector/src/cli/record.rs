@@ -50,7 +50,7 @@ pub struct Options {
     /// Never use ptrace to load the agent; only wake it where `gpu-trace run` has put it
     #[arg(long)]
     no_inject: bool,
-    /// Fail if a process cannot get GPU times, instead of recording what eBPF sees
+    /// Fail if a process gets no GPU times, if markers are missed, or if --pmc counts nothing
     #[arg(long, conflicts_with = "no_agent")]
     exact: bool,
     /// Report work that is outstanding and makes no progress for this long

@@ -148,6 +148,7 @@ impl Recording {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut time_up = std::pin::pin!(sleep(self.sources.time_left(self.duration)));
+        let omission = self.recorder.omission();
         loop {
             let woken = tokio::select! {
                 _ = ticks.tick() => Woken::Routine,
@@ -163,7 +164,7 @@ impl Recording {
             };
             if self.sources.collect(woken, &self.recorder).await.is_err()
                 || (self.ends_with_targets && self.sources.have_all_ended)
-                || (self.is_exact && self.sources.refusal().is_some())
+                || (self.is_exact && (self.sources.refusal().is_some() || omission.get().is_some()))
             {
                 break;
             }
@@ -172,11 +173,12 @@ impl Recording {
         let agent_folder = self.sources.agent_folder();
         let [refusal, failure] = self.sources.finish(ended, &self.recorder).await;
         let summary = self.recorder.finish();
+        let refusal = refusal.or_else(|| omission.get().cloned());
         let found = self.file.follow_move();
         let path = self.file.path().display();
         let summary = found.and(summary).and_then(|summary| {
             match (refusal.filter(|_| self.is_exact), failure) {
-                (Some(refusal), _) => {
+                (Some(refusal), None) => {
                     bail!("{refusal}. --exact has ended the recording; {path} has what came before")
                 }
                 (_, Some(failure)) => bail!("{failure}. {path} has what could be recorded"),

@@ -10,18 +10,21 @@ use std::{
 use anyhow::Result;
 use gpu_trace_process::{
     life::{Life, life_of},
-    outside::{ProcessHandle, deadline},
+    outside::{ProcessHandle, deadline, thread_cpu_time},
     select::{Member, Selector},
 };
 use procfs::process::Process;
 
 const PERIOD: Duration = Duration::from_millis(50);
+/// A command's processes are few, and one may use the GPU for only a moment.
+const COMMAND_PERIOD: Duration = Duration::from_millis(15);
 /// On a node with many processes, it rests this many times as long as a round takes.
 const REST: u32 = 25;
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub struct ProcessScan {
     selector: Selector,
+    period: Duration,
     members: HashSet<Member>,
     /// Those that have the driver open, each with its program. `None` once it has been reported.
     holders: HashMap<(Member, Life), Option<Candidate>>,
@@ -36,7 +39,7 @@ struct Candidate {
 /// What is new since the last round.
 pub struct Round {
     pub members: Vec<u32>,
-    pub gpu_users: Vec<Member>,
+    pub gpu_users: Vec<(Member, Life)>,
     pub have_all_ended: bool,
 }
 
@@ -44,9 +47,17 @@ impl ProcessScan {
     pub fn new(selector: Selector) -> Self {
         Self {
             selector,
+            period: PERIOD,
             members: HashSet::new(),
             holders: HashMap::new(),
         }
+    }
+
+    pub fn of_our_descendants() -> Result<Self> {
+        Ok(Self {
+            period: COMMAND_PERIOD,
+            ..Self::new(Selector::of_our_descendants()?)
+        })
     }
 
     pub fn round(&mut self) -> Round {
@@ -77,7 +88,7 @@ impl ProcessScan {
                     next_look: now + (now - since).min(LONGEST_PAUSE),
                 }),
                 Some(_) => {
-                    gpu_users.push(member);
+                    gpu_users.push(key);
                     None
                 }
                 None => None,
@@ -95,14 +106,15 @@ impl ProcessScan {
     pub fn keep_looking(mut self) -> Result<Receiver<Round>> {
         let (sender, rounds) = mpsc::channel();
         thread::Builder::new().name("scout".into()).spawn(move || {
-            let mut rest = PERIOD;
+            let mut rest = self.period;
             loop {
                 thread::sleep(rest);
-                let start = Instant::now();
+                let start = thread_cpu_time();
                 if sender.send(self.round()).is_err() {
                     break;
                 }
-                rest = (start.elapsed() * REST).clamp(PERIOD, Duration::from_millis(500));
+                rest = ((thread_cpu_time() - start) * REST)
+                    .clamp(self.period, Duration::from_millis(500));
             }
         })?;
         Ok(rounds)

@@ -3,7 +3,7 @@
 //! They are two, as SQLite sets the pace, and all else that its thread does slows the whole.
 
 use std::{
-    sync::{Arc, mpsc},
+    sync::{Arc, OnceLock, mpsc},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -31,8 +31,12 @@ pub struct Recorder {
     events: mpsc::Sender<Parcel<Vec<Event>>>,
     room: Arc<Semaphore>,
     lag: Lag,
+    omission: Omission,
     thread: JoinHandle<Result<Summary>>,
 }
+
+/// This comes to hold the first thing that was asked for, and that the recording lacks.
+pub type Omission = Arc<OnceLock<String>>;
 
 /// Events or their rows, and the room that they take until they are written.
 type Parcel<T> = (T, OwnedSemaphorePermit);
@@ -52,9 +56,11 @@ impl Recorder {
         let merge = Merge::new(header.sources.ebpf, header.start);
         let (events, unmerged) = mpsc::channel();
         let (merged, rows) = mpsc::channel();
+        let omission = Omission::default();
+        let noted = omission.clone();
         let merger = thread::Builder::new()
             .name("merger".into())
-            .spawn(|| merge_all(unmerged, merge, merged))?;
+            .spawn(|| merge_all(unmerged, merge, merged, noted))?;
         let thread = thread::Builder::new()
             .name("writer".into())
             .spawn(|| write(rows, merger, sink, watcher))?;
@@ -62,8 +68,13 @@ impl Recorder {
             events,
             room: Semaphore::new(BYTES_IN_FLIGHT).into(),
             lag: Lag::new(Instant::now()),
+            omission,
             thread,
         })
+    }
+
+    pub fn omission(&self) -> Omission {
+        self.omission.clone()
     }
 
     pub async fn send(&self, mut events: Vec<Event>) -> Result<(), Stopped> {
@@ -98,11 +109,15 @@ fn merge_all(
     received: mpsc::Receiver<Parcel<Vec<Event>>>,
     mut merge: Merge,
     merged: mpsc::Sender<Parcel<Merged>>,
+    omission: Omission,
 ) {
     for (events, room) in received {
         let mut rows = Vec::new();
         for event in events {
             rows.extend(merge.add(event));
+        }
+        if let Some(first) = merge.omission() {
+            omission.get_or_init(|| first.to_owned());
         }
         if merged
             .send((

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use gpu_trace_capture::{
     ebpf::EbpfSource,
     event::{Event, Events},
-    link::{AgentFolder, Arrival, Link, Preload, library::LIBRARY_NAME},
+    link::{AgentFolder, Arrival, Link, NoAgent, Preload},
     paging::Paging,
     tracees::{Instance, Tracees},
 };
@@ -50,7 +50,7 @@ pub struct Sources {
     ebpf_source: Option<EbpfSource>,
     preload: Option<Preload>,
     attacher: Option<Attacher>,
-    /// For a selection. eBPF itself sees to the whole node, and to a command.
+    /// For a selection, and for a command without eBPF. eBPF itself sees to the whole node, and to a command.
     rounds: Option<Receiver<Round>>,
     pub have_all_ended: bool,
     tracees: Tracees,
@@ -87,12 +87,15 @@ impl Sources {
             may_inject: plan.may_inject,
             expects_agents: !whole_node || plan.may_inject || plan.is_exact,
         };
+        if plan.use_agent && (has_command || policy.expects_agents) {
+            events.push(Event::Timing);
+        }
         let mut attacher =
             (plan.use_agent && !has_command).then(|| Attacher::new(policy, plan.settings.clone()));
         let mut first_round =
             |attacher: &mut Option<Attacher>, tracees: &mut Tracees, events: &mut Events| {
                 let round = process_scan.as_mut().map(ProcessScan::round)?;
-                for user in round.gpu_users.iter() {
+                for (user, _) in round.gpu_users.iter() {
                     tracees.start_running(user.pid, events);
                 }
                 for attacher in attacher.iter_mut() {
@@ -114,6 +117,11 @@ impl Sources {
         };
         let ebpf_source = start_ebpf(plan, whole_node, is_over, &mut events)?;
         let round = round.or_else(|| first_round(&mut attacher, &mut tracees, &mut events));
+
+        if has_command && plan.use_agent && ebpf_source.is_none() {
+            // Nothing else would show a process that goes without its agent.
+            process_scan = Some(ProcessScan::of_our_descendants()?);
+        }
 
         let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
         let mut sources = Self {
@@ -200,13 +208,13 @@ impl Sources {
                 events.remark(format!("eBPF cannot follow process {pid}: {error:#}."));
             }
         }
-        // The round may be older than the process's end.
-        let is_running = |user: &Member| {
-            Member::of(user.pid).is_ok_and(|now| now == *user)
-                && Process::new(user.pid as i32)
-                    .is_ok_and(|process| life_of(&process) != Life::Over)
+        // The round may be older than the process's end, or than its next program.
+        let is_running = |&(user, life): &(Member, Life)| {
+            life != Life::Over
+                && Member::of(user.pid).is_ok_and(|now| now == user)
+                && Process::new(user.pid as i32).is_ok_and(|process| life_of(&process) == life)
         };
-        for Member { pid, .. } in gpu_users.into_iter().filter(is_running) {
+        for (Member { pid, .. }, _) in gpu_users.into_iter().filter(is_running) {
             tracees.start_running(pid, events);
             for ebpf_source in ebpf_source.iter_mut() {
                 ebpf_source.adopt(pid, tracees, events);
@@ -247,10 +255,16 @@ impl Sources {
             .settings
             .may_replay()
             .then(|| (LARGE_BAR_VARIABLE, "0".into()));
+        // On an intercept queue, rocprofiler-sdk sees each launch on the thread that made it, before the agent holds it back.
+        const INTERPOSITION: &str = "ROCPROFILER_QUEUE_INTERPOSITION";
+        let for_profiler = (self.settings.counters.is_on()
+            && std::env::var_os(INTERPOSITION).is_none())
+        .then(|| (INTERPOSITION, "0".into()));
         self.preload
             .iter()
             .flat_map(|preload| preload.variables(self.settings.timeline.wanted))
             .chain(for_replay)
+            .chain(for_profiler)
             .collect()
     }
 
@@ -306,15 +320,15 @@ impl Sources {
                     .refuse(*pid, &format!("{error:#}"), &mut self.events),
             }
         }
-        if self.preload.is_some() {
-            self.explain_missing_agents();
-        }
         while let Some(round) = self
             .rounds
             .as_ref()
             .and_then(|rounds| rounds.try_recv().ok())
         {
             self.take_on(round);
+        }
+        if self.preload.is_some() {
+            self.explain_missing_agents();
         }
         for attacher in self.attacher.iter_mut() {
             attacher.collect(record_waits, &mut self.tracees, &mut self.events);
@@ -324,18 +338,16 @@ impl Sources {
     }
 
     fn explain_missing_agents(&mut self) {
-        const WHY: &str = "it was started without our entry in HSA_TOOLS_LIB; add other tools after \"$HSA_TOOLS_LIB \"";
         for Instance { pid, .. } in self.tracees.take_newcomers() {
-            // A program that sets its title has written over its variables, and then has none that look like one.
-            let variables = self
-                .tracees
-                .read_process(pid, |target| target.read("environ"))
-                .ok();
-            if variables.is_some_and(|all| !all.contains(LIBRARY_NAME) && all.contains('='))
-                && !self.tracees.has_link(pid)
-            {
-                self.tracees.refuse(pid, WHY, &mut self.events);
+            if self.tracees.has_link(pid) {
+                continue;
             }
+            let otherwise = match self.tracees.read_process(pid, NoAgent::of) {
+                Ok(why) => why,
+                Err(_) if self.tracees.runs(pid) => NoAgent::Closed,
+                Err(_) => NoAgent::NotLoaded,
+            };
+            self.events.push(Event::AwaitsAgent { pid, otherwise });
         }
     }
 
@@ -392,6 +404,7 @@ impl Sources {
                 .end(pid, now(), status.into(), &mut self.events);
         }
         self.tracees.end_all(now(), &mut self.events);
+        self.events.push(Event::Over);
         let _ = recorder
             .send(self.findings.add_to(self.events.take()))
             .await;

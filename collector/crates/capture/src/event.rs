@@ -17,6 +17,8 @@ use gpu_trace_model::{
 use gpu_trace_process::outside::{ProcessHandle, topology::Gpu};
 use gpu_trace_text::printable;
 
+use crate::link::NoAgent;
+
 /// A source is where a record came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -36,6 +38,15 @@ pub enum Event {
     Reached(Arc<ProcessHandle>),
     /// The process has an agent from here on.
     Linked {
+        pid: u32,
+    },
+    /// The process is a command's, so an agent should call. If none does, this is why.
+    AwaitsAgent {
+        pid: u32,
+        otherwise: NoAgent,
+    },
+    /// A remark has said why the process gets no GPU times.
+    Refused {
         pid: u32,
     },
     /// The process no longer has an agent.
@@ -64,6 +75,8 @@ pub enum Event {
     Remark(String),
     /// What the agents have been asked to count. It comes first.
     Counting(Arc<gpu_trace_counters::Plan>),
+    /// Every process is meant to get GPU times. It comes before the first.
+    Timing,
     /// The agents have been asked for HIP calls. eBPF may report what happens inside one before any agent is heard.
     TracingHip,
     Found {
@@ -80,6 +93,8 @@ pub enum Event {
     },
     /// Every source has been drained since this time.
     Tick(u64),
+    /// Every process has ended, and no event follows.
+    Over,
 }
 
 impl Event {

@@ -145,6 +145,7 @@ impl Tracees {
         self.refusal
             .get_or_insert_with(|| format!("process {pid} gets no GPU times: {why}"));
         events.remark(remark);
+        events.push(Event::Refused { pid });
     }
 
     pub fn has_link(&self, pid: u32) -> bool {

@@ -20,6 +20,8 @@ mod install;
 mod isa;
 mod life;
 mod node;
+mod omissions;
+mod other_tools;
 mod record;
 mod record_calls;
 mod record_files;
@@ -89,6 +91,8 @@ fn main() -> std::process::ExitCode {
     isa::add(&mut suite);
     life::add(&mut suite);
     node::add(&mut suite);
+    omissions::add(&mut suite);
+    other_tools::add(&mut suite);
     record::add(&mut suite);
     record_calls::add(&mut suite);
     record_files::add(&mut suite);

@@ -102,10 +102,6 @@ impl Counters {
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.entries == 0
-    }
-
     /// The kernels that were measured by rotation and lack some of `names`, in order, each with what it lacks.
     pub fn rotated_without<'a>(&self, names: &BTreeSet<&'a str>) -> Vec<(&str, Vec<&'a str>)> {
         let mut lacking = Vec::new();

@@ -80,10 +80,6 @@ impl Summary {
             .sum()
     }
 
-    pub fn has_counters(&self) -> bool {
-        !self.tally.counters.is_empty()
-    }
-
     /// The kernels that were measured by rotation and lack some of `names`, each with what it lacks.
     pub fn rotated_kernels_without<'a>(
         &self,

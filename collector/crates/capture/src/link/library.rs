@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 pub const LIBRARY: &[u8] = include_bytes!(env!("AGENT_LIBRARY"));
 pub const LIBRARY_NAME: &str = "libgpu-trace-agent.so";
-const TOOLS_VARIABLE: &str = "HSA_TOOLS_LIB";
+pub(super) const TOOLS_VARIABLE: &str = "HSA_TOOLS_LIB";
 const LASTING_PREFIX: &str = "gpu-trace-agent-";
 
 /// Tries `first`, and then the folders for temporary files.
@@ -118,7 +118,7 @@ pub fn variables(folder: &Path) -> [(&'static str, OsString); 2] {
     let others = others
         .split(' ')
         .filter(|tool| !tool.is_empty() && !tool.ends_with(LIBRARY_NAME));
-    // Loaded first, the agent is nearest to the device, and sees what other tools do to a queue.
+    // Of the tools in this list the agent is then nearest to the device, and sees what the others do to a queue.
     let mut tools = folder.join(LIBRARY_NAME).into_os_string();
     for text in others.flat_map(|tool| [" ", tool]) {
         tools.push(text);

@@ -5,6 +5,7 @@ mod find;
 pub mod library;
 mod mapping;
 mod namespaces;
+mod no_agent;
 mod preload;
 
 use std::{
@@ -25,6 +26,7 @@ use gpu_trace_process::outside::{ProcessHandle, path_of};
 use nix::fcntl::{FcntlArg, fcntl};
 
 pub use find::memfds;
+pub use no_agent::NoAgent;
 pub use preload::{AgentFolder, Arrival, Preload};
 
 use self::{audit::Audit, mapping::Mapping, namespaces::Namespaces};

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::output::MergeOutput;
 
 /// The runtime's own copy and fill kernels are in no code object.
-const INTERNAL: &str = "(runtime internal)";
+pub const INTERNAL: &str = "(runtime internal)";
 const UNKNOWN: &str = "(unknown kernel)";
 
 /// Names the kernels of one process by the addresses of their descriptors.

@@ -12,6 +12,7 @@ mod findings;
 mod kernels;
 mod launch;
 mod nesting;
+mod omissions;
 mod output;
 mod process;
 mod queue;
@@ -23,7 +24,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use gpu_trace_model::row::{ProcessId, Row, Thread};
+use gpu_trace_model::row::{Ending, ProcessId, Row, Thread};
 use gpu_trace_process::outside::ProcessHandle;
 use rustc_hash::FxHashMap;
 
@@ -74,8 +75,17 @@ impl Merge {
             Event::Linked { pid } => {
                 if let Some(process) = processes.get_mut(&pid) {
                     process.set_agent(true);
+                    output.omissions.linked(process.id);
                 }
             }
+            Event::AwaitsAgent { pid, otherwise } => {
+                if let Some(process) = processes.get(&pid) {
+                    output
+                        .omissions
+                        .awaits_agent(process.id, otherwise, !*has_ebpf, output.now);
+                }
+            }
+            Event::Refused { pid } => output.omissions.explained(pid),
             Event::Unlinked { pid } => {
                 if let Some(process) = processes.get_mut(&pid) {
                     process.set_agent(false);
@@ -99,7 +109,12 @@ impl Merge {
             }
             Event::Ended { pid, time, ending } => {
                 if let Some(process) = processes.remove(&pid) {
+                    let id = process.id;
                     process.end(time, ending, output);
+                    let is_running = ending == Ending::StillRunning;
+                    if let Some(remark) = output.omissions.end(id, pid, is_running, time) {
+                        output.push(remark);
+                    }
                 }
             }
             Event::Lost { cause, count } => {
@@ -111,7 +126,11 @@ impl Merge {
                 output.lose(cause, count);
             }
             Event::Remark(remark) => output.push(Row::Remark(remark)),
-            Event::Counting(plan) => output.counters.follow(plan),
+            Event::Counting(plan) => {
+                output.omissions.expects_counts = !plan.schedules.is_empty();
+                output.counters.follow(plan);
+            }
+            Event::Timing => output.omissions.expects_times = true,
             Event::TracingHip => output.expects_hip_calls = true,
             Event::Found {
                 pid,
@@ -143,9 +162,22 @@ impl Merge {
                 for process in processes.values_mut() {
                     process.tick(output);
                 }
+                for remark in output.omissions.overdue(time) {
+                    output.push(remark);
+                }
+            }
+            Event::Over => {
+                if let Some(remark) = output.omissions.finish() {
+                    output.push(remark);
+                }
             }
         }
         output.take()
+    }
+
+    /// The first thing that was asked for, and that the recording has turned out to lack.
+    pub fn omission(&self) -> Option<&str> {
+        self.output.omissions.first.as_deref()
     }
 
     /// The processes that have been reached since the last call. A live handle is no row, so it travels beside them.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use gpu_trace_model::row::{Gpu, GpuId, GpuInfo, LossCause, ProcessId, Row};
 
-use super::counters::Counters;
+use super::{counters::Counters, omissions::Omissions};
 use crate::event::Loss;
 
 /// Collects the rows of all processes, and holds the state that they share.
@@ -14,6 +14,7 @@ pub struct MergeOutput {
     pub now: u64,
     pub ids: Ids,
     pub counters: Counters,
+    pub omissions: Omissions,
     pub expects_hip_calls: bool,
     rows: Vec<Row>,
     gpus: HashMap<GpuInfo, GpuId>,
@@ -60,6 +61,7 @@ impl MergeOutput {
 
     pub fn push(&mut self, mut row: Row) {
         self.counters.complete(&mut row, &mut self.rows);
+        self.omissions.add(&row, self.now);
         self.rows.push(row);
     }
 

@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use procfs::process::{Process, all_processes};
+use procfs::process::{Process, Stat, all_processes};
 
 pub use container::container_of;
 
@@ -58,6 +58,8 @@ pub struct Listing {
 /// A selector is a [`Selection`] that has been checked, and can be listed again and again.
 pub struct Selector {
     whole_node: bool,
+    /// Only our own descendants are selected, and they are found without a look at the node's other processes.
+    is_own_family: bool,
     /// The named processes, and every descendant seen so far: an orphan stays in its family.
     family: HashSet<Member>,
     container_ids: Vec<String>,
@@ -85,6 +87,7 @@ impl Selection {
         let cgroup = self.cgroup.as_deref().map(find_cgroup).transpose()?;
         Ok(Selector {
             whole_node: self.is_whole_node(),
+            is_own_family: false,
             family,
             container_ids,
             cgroup,
@@ -109,12 +112,44 @@ impl Member {
 }
 
 impl Selector {
+    pub fn of_our_descendants() -> Result<Self> {
+        let selection = Selection {
+            pids: vec![std::process::id()],
+            ..Selection::default()
+        };
+        Ok(Self {
+            is_own_family: true,
+            ..selection.resolve()?
+        })
+    }
+
+    /// Reads every process that could be selected.
+    fn candidates(&self) -> Vec<Stat> {
+        if !self.is_own_family {
+            return processes()
+                .filter_map(|process| process.stat().ok())
+                .collect();
+        }
+        let mut seen: HashSet<_> = self.family.iter().map(|member| member.pid).collect();
+        let mut pending = Vec::from_iter(seen.clone());
+        let mut stats = Vec::new();
+        while let Some(pid) = pending.pop() {
+            let Ok(process) = Process::new(pid as i32) else {
+                continue;
+            };
+            stats.extend(process.stat());
+            for task in process.tasks().into_iter().flatten().flatten() {
+                let children = task.children().unwrap_or_default();
+                pending.extend(children.into_iter().filter(|&child| seen.insert(child)));
+            }
+        }
+        stats
+    }
+
     /// Every selected process but this one, whether or not it uses a GPU. In order of pid.
     pub fn members(&mut self) -> Vec<Member> {
-        let stats: Vec<_> = processes()
-            .filter_map(|process| process.stat().ok())
-            .collect();
-        let member = |stat: &procfs::process::Stat| Member {
+        let stats = self.candidates();
+        let member = |stat: &Stat| Member {
             pid: stat.pid as u32,
             start: stat.starttime,
         };
@@ -162,6 +197,8 @@ impl Selector {
                 {
                     listing.gpu_users.push(member);
                 }
+                // A command may run any set-uid program, such as sudo.
+                Err(_) if self.is_own_family => {}
                 Err(_) if !self.whole_node && !driver_lists => listing.gpu_users.push(member),
                 Err(_) => listing.hidden += 1,
             }

@@ -109,6 +109,13 @@ impl Activities {
                 };
                 let pid = self.pid;
                 let why = String::from_utf8_lossy(why);
+                // HIP 5 never has its calls recorded, whereas markers are lost only by mishap.
+                if library != HIP_CALLS {
+                    let why = gpu_trace_text::printable(&why);
+                    output.omissions.note(format!(
+                        "process {pid} has markers that are not recorded: {why}"
+                    ));
+                }
                 output.push(Row::Remark(format!(
                     "Process {pid} has {what} that are not recorded: {why}."
                 )));
