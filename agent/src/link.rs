@@ -4,8 +4,8 @@ use crate::os;
 use gpu_trace_common::{
     counters::Notice,
     link::{
-        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, RECORD, RECORD_PAGES_OFFSET,
-        RING_WORDS, Request, SOCKET_VARIABLE, TracedQueue, WORDS,
+        Answer, FORMAT, GREETING, Link as Memory, MEMFD_NAME, QueueState, RECORD,
+        RECORD_PAGES_OFFSET, RING_WORDS, Request, SOCKET_VARIABLE, TracedQueue, WORDS,
     },
     record::Record,
     settings::Settings,
@@ -221,6 +221,11 @@ impl Link {
     pub fn list_queue(&self, entry: usize, TracedQueue { address, indices }: TracedQueue) {
         self.memory.queues[entry][1].store(indices, Relaxed);
         self.memory.queues[entry][0].store(address, Relaxed);
+    }
+
+    pub fn set_queue_state(&self, entry: usize, QueueState { ended, flags }: QueueState) {
+        self.memory.states[entry][0].store(ended, Relaxed);
+        self.memory.states[entry][1].store(flags, Relaxed);
     }
 
     /// Whether a collector may still be there.

@@ -188,13 +188,9 @@ impl Session {
             }
             Phase::Recording => {
                 agent.link.prepare_pages();
-                return Some(
-                    if agent.poll_completions() | agent.measuring.resume_copies() {
-                        BUSY_PAUSE
-                    } else {
-                        IDLE_PAUSE
-                    },
-                );
+                let is_busy = agent.poll_completions() | agent.measuring.resume_copies();
+                agent.queues.publish_states(agent);
+                return Some(if is_busy { BUSY_PAUSE } else { IDLE_PAUSE });
             }
             // A kernel that has left its queue must end before what lay behind it may go.
             Phase::Settling { .. } if !agent.measuring.try_end() => return Some(BUSY_PAUSE),
@@ -263,6 +259,7 @@ impl Session {
         agent.timeline.end(agent);
         agent.watches.forget_all();
         agent.queues.hand_back(None);
+        agent.queues.publish_states(agent);
         agent.kernels.forget_all();
         // While the runtime closes, it may be resetting its tables.
         if let Some(tables) = self.tables.as_mut().filter(|_| self.closing == 0) {

@@ -5,6 +5,8 @@
 
 pub mod aql;
 #[cfg(not(target_arch = "bpf"))]
+pub mod collective;
+#[cfg(not(target_arch = "bpf"))]
 pub mod counters;
 #[cfg(not(target_arch = "bpf"))]
 pub mod crash;

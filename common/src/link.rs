@@ -29,16 +29,44 @@ const CONTROL_WORDS: usize = 8;
 /// 64 MiB: half a million dispatches. Pages cost nothing until they are first written.
 pub const RING_WORDS: usize = 1 << 23;
 const QUEUE_WORDS: usize = MAX_QUEUES * size_of::<TracedQueue>() / 8;
+const STATE_WORDS: usize = MAX_QUEUES * size_of::<QueueState>() / 8;
 const SETTINGS_WORDS: usize = size_of::<Settings>() / 8;
 pub const LEASE_WORDS: usize = 1024;
-pub const WORDS: usize =
-    CONTROL_WORDS + QUEUE_WORDS + SETTINGS_WORDS + LEASE_WORDS + COUNTER_WORDS + RING_WORDS;
+pub const WORDS: usize = CONTROL_WORDS
+    + QUEUE_WORDS
+    + STATE_WORDS
+    + SETTINGS_WORDS
+    + LEASE_WORDS
+    + COUNTER_WORDS
+    + RING_WORDS;
 /// In bytes: from this page on there are only records.
 pub const RECORD_PAGES_OFFSET: usize = (8 * (WORDS - RING_WORDS)).next_multiple_of(4096);
 
 /// In bytes: where [`MAX_QUEUES`] of [`TracedQueue`] are, in no order. They let a hang be diagnosed as if there were
 /// no agent.
 pub const QUEUES_OFFSET: u64 = 8 * CONTROL_WORDS as u64;
+
+/// In bytes: where the [`QueueState`] of each of them is, in the same order.
+pub const STATES_OFFSET: u64 = QUEUES_OFFSET + 8 * QUEUE_WORDS as u64;
+/// In bytes: where [`Link::format`] is.
+pub const FORMAT_OFFSET: u64 = 16;
+
+crate::layouts! {
+    /// This is what the agent knows of a queue, and its ring does not show.
+    pub struct QueueState: 16 {
+        /// The dispatches below this index have ended.
+        pub ended: u64,
+        /// [`Self::HELD`] and [`Self::NEVER_RUNG`].
+        pub flags: u64,
+    }
+}
+
+impl QueueState {
+    /// The queue waits for nothing but a measurement.
+    pub const HELD: u64 = 1;
+    /// The agent has followed the queue from its first slot, and has seen no doorbell.
+    pub const NEVER_RUNG: u64 = 2;
+}
 
 /// The collector holds the lock.
 pub const RECORD: u8 = 1;
@@ -90,6 +118,7 @@ pub struct Link<'a> {
     /// The pid of whoever holds the lock, for the next one's message.
     pub collector: &'a AtomicU64,
     pub queues: &'a [[AtomicU64; 2]],
+    pub states: &'a [[AtomicU64; 2]],
     settings: &'a [AtomicU64],
     /// Here the agent and the collector agree who may sample or count on each GPU: see
     /// [`crate::lease`].
@@ -110,6 +139,7 @@ impl Request {
 impl<'a> Link<'a> {
     pub fn new(memory: &'a [AtomicU64; WORDS]) -> Self {
         let (queues, rest) = memory[CONTROL_WORDS..].split_at(QUEUE_WORDS);
+        let (states, rest) = rest.split_at(STATE_WORDS);
         let (settings, rest) = rest.split_at(SETTINGS_WORDS);
         let (leases, ring) = rest.split_at(LEASE_WORDS);
         let ring = Ring::new(ring).expect("the size is a power of two");
@@ -120,6 +150,7 @@ impl<'a> Link<'a> {
             format,
             collector,
             queues: queues.as_chunks().0,
+            states: states.as_chunks().0,
             settings,
             leases,
             ring,

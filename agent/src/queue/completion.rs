@@ -163,6 +163,8 @@ pub struct InFlight {
     /// Every signal of the pool, in order.
     pool: Vec<Signal>,
     spare: Vec<Signal>,
+    /// One more than the index of the last dispatch that was reaped.
+    pub ended: u64,
     results: Arc<Results>,
     watches: &'static Watches,
 }
@@ -190,6 +192,7 @@ impl InFlight {
         (!pool.is_empty()).then(|| Self {
             dispatches,
             spare: pool.clone(),
+            ended: 0,
             pool,
             results,
             watches,
@@ -265,7 +268,9 @@ impl InFlight {
                 .copied()
                 .is_some_and(|oldest| self.report(oldest, None))
         {
-            self.dispatches.pop_front();
+            if let Some(oldest) = self.dispatches.pop_front() {
+                self.ended = oldest.index + 1;
+            }
             reaped += 1;
         }
         if self.dispatches.is_empty() {

@@ -158,6 +158,14 @@ impl<D: Device> Doorbell<D> {
         });
     }
 
+    /// Whether every doorbell since the queue's first slot would have come here, and none has.
+    pub fn was_never_rung(&self) -> bool {
+        let state = lock(&self.state);
+        state.as_ref().is_some_and(|state| {
+            !state.has_rung && state.first == 0 && state.passing != Passing::ForGood
+        })
+    }
+
     /// Only counts the queue's packets from here on.
     pub fn pass_through(&self) {
         self.while_off(|state| state.begin(Passing::ForGood));

@@ -23,7 +23,7 @@ use crate::{
     sync::lock,
 };
 use gpu_trace_common::{
-    link::{MAX_QUEUES as PLACES, TracedQueue},
+    link::{MAX_QUEUES as PLACES, QueueState, TracedQueue},
     record::{HandedBack, QueueCreated, UntracedReason},
 };
 use std::sync::{
@@ -254,6 +254,18 @@ impl Queues {
         lock(&self.live).iter().map(|live| live.traced).collect()
     }
 
+    /// Tells whoever diagnoses the process what its rings do not show.
+    pub fn publish_states(&self, agent: &Agent) {
+        let is_dormant = self.is_dormant();
+        for live in lock(&self.live).iter() {
+            let mut state = live.traced.state();
+            if is_dormant {
+                state.flags = 0;
+            }
+            agent.link.set_queue_state(live.place.number, state);
+        }
+    }
+
     /// Returns those queues of a GPU that can be timed.
     pub fn on(&self, gpu: Gpu) -> Vec<&'static Traced> {
         let is_its = |live: &&Live| {
@@ -369,6 +381,22 @@ impl Traced {
         ))
     }
 
+    fn state(&self) -> QueueState {
+        let ended = self.doorbell.with_device(|tracer| tracer.in_flight.ended);
+        let mut flags = 0;
+        if self.with_gate(|gate, in_flight| gate.waits_for_measurement(in_flight)) == Some(true) {
+            flags |= QueueState::HELD;
+        }
+        // The doorbells of a queue that another tool intercepts do not come here.
+        if !self.is_intercepted() && self.doorbell.was_never_rung() {
+            flags |= QueueState::NEVER_RUNG;
+        }
+        QueueState {
+            ended: ended.unwrap_or(0),
+            flags,
+        }
+    }
+
     pub fn with_gate<R>(&self, action: impl FnOnce(&mut Gate, &mut InFlight) -> R) -> Option<R> {
         self.doorbell
             .with_device(|tracer| Some(action(tracer.gate.as_mut()?, &mut tracer.in_flight)))?
@@ -431,10 +459,9 @@ impl Live {
         }) else {
             return;
         };
-        if has_gate || !is_intercepted {
-            let indices = std::ptr::from_ref(doorbell) as u64;
-            link.list_queue(self.place.number, TracedQueue { address, indices });
-        }
+        let indices = std::ptr::from_ref(doorbell) as u64;
+        link.set_queue_state(self.place.number, QueueState::new_zeroed());
+        link.list_queue(self.place.number, TracedQueue { address, indices });
         match (is_intercepted, has_gate) {
             (true, true) => intercept::take_over_if_unused(self.traced),
             (true, false) => {}

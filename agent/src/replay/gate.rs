@@ -219,6 +219,13 @@ impl Gate {
         !(self.is_fenced && is_ordered)
     }
 
+    /// Whether the queue stands still for a measurement, here or in another process, and not for work of its own.
+    pub fn waits_for_measurement(&self, in_flight: &InFlight) -> bool {
+        self.is_fenced
+            || self.gpu_gate.is_closed()
+            || self.is_keeping_work() && in_flight.is_empty()
+    }
+
     /// The selected dispatch at the front, once the device would have begun it.
     pub fn candidate(&mut self, in_flight: &mut InFlight) -> Option<Candidate> {
         let Some(Front::Selected(candidate)) = self.front else {

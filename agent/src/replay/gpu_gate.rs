@@ -83,6 +83,11 @@ impl GpuGate {
         !self.is_closed.load(SeqCst) && self.has_turn.load(SeqCst)
     }
 
+    /// Whether a kernel is being measured here, or is about to be.
+    pub fn is_closed(&self) -> bool {
+        self.is_closed.load(SeqCst)
+    }
+
     pub fn with_turns<R>(&self, action: impl FnOnce(&mut Turns) -> R) -> R {
         let mut turns = lock(&self.turns);
         let result = action(&mut turns);

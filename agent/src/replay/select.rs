@@ -1,20 +1,12 @@
 //! Which dispatches the user wants measured.
 
 use gpu_trace_common::{
+    collective::is_collective,
     counters::{Settings, unpadded},
     names::WithSuffixes,
 };
 use regex_lite::Regex;
 use rustc_hash::FxHashMap;
-
-/// Those of RCCL and MSCCL. Repeating one would corrupt its peers' memory.
-const COLLECTIVES: [&str; 5] = [
-    "ncclDevKernel",
-    "ncclKernel",
-    "rcclGenericKernel",
-    "mscclKernel",
-    "mscclpp",
-];
 
 /// HIP waits for a value and writes one with these. Holding either back would keep the other waiting.
 const STREAM_OPERATIONS: [&str; 2] = ["__amd_rocclr_streamOps", "__amd_rocclr_batchMemOp"];
@@ -22,6 +14,7 @@ const STREAM_OPERATIONS: [&str; 2] = ["__amd_rocclr_streamOps", "__amd_rocclr_ba
 /// A launch that is to be measured.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Choice {
+    /// Repeating a collective would corrupt its peers' memory.
     pub is_collective: bool,
     /// Bit N is set if job N wants it.
     pub jobs: u32,
@@ -97,13 +90,13 @@ impl Selector {
         } = self;
         let (by_name, launches) = kernels.entry(symbol).or_insert_with_key(|symbol| {
             let name = demangled(&String::from_utf8_lossy(symbol));
-            let is_among = |names: &[&str]| names.iter().any(|known| name.contains(known));
+            let is_stream_operation = STREAM_OPERATIONS.iter().any(|known| name.contains(known));
             let choice = Choice {
-                is_collective: is_among(&COLLECTIVES),
+                is_collective: is_collective(&name),
                 jobs: bits(jobs, |job| job.has_name(&name)),
             };
             (
-                (filter.has_name(&name) && !is_among(&STREAM_OPERATIONS)).then_some(choice),
+                (filter.has_name(&name) && !is_stream_operation).then_some(choice),
                 0,
             )
         });

@@ -48,7 +48,7 @@ pub struct Options {
 pub struct View {
     /// Show every queue and every thread's stack
     #[arg(short, long)]
-    verbose: bool,
+    pub verbose: bool,
     #[command(flatten)]
     rules: Rules,
 }

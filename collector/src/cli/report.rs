@@ -18,7 +18,7 @@ pub struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
-    #[command(flatten, next_help_heading = "For saved dumps")]
+    #[command(flatten, next_help_heading = "For findings and saved dumps")]
     view: View,
 }
 
@@ -39,7 +39,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             .collect::<Result<Vec<_>>>()?;
         return options.view.show(&dumps, options.json);
     }
-    let summary = terminal::with_progress("Reading", || Summary::load(&options.files))?;
+    let summary = terminal::with_progress("Reading", || match options.view.verbose {
+        true => Summary::load_with_evidence(&options.files),
+        false => Summary::load(&options.files),
+    })?;
     if options.json {
         terminal::print_json(&summary)?;
     } else {

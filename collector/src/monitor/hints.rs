@@ -135,6 +135,13 @@ impl HintSource {
         self.polling_thread.request(Request::Hint(pid, hint));
     }
 
+    fn rung(&mut self, pid: u32, queue: u64, value: u64) {
+        if let Some(process) = self.processes.get_mut(&pid) {
+            process.rung.insert(queue);
+        }
+        self.hint(pid, Hint::Doorbell { queue, value });
+    }
+
     fn examine(&mut self, batch: &Batch) -> Vec<FirstOverAdvance> {
         let mut highest = FxHashMap::default();
         let mut grown = HashSet::new();
@@ -155,6 +162,9 @@ impl HintSource {
                     if let Some(NewQueue { address, .. }) = NewQueue::of(&exit) {
                         highest.remove(&(pid, address));
                         self.hint(pid, Hint::ComputeQueue { address });
+                        if self.sees_doorbells {
+                            self.rung(pid, address, NOT_RUNG);
+                        }
                         grown.insert(pid);
                     } else if let Some(ring) = kfd::new_copy_ring(&exit) {
                         self.hint(pid, Hint::CopyQueue(ring));
@@ -168,10 +178,7 @@ impl HintSource {
             }
         }
         for ((pid, queue), value) in highest {
-            if let Some(process) = self.processes.get_mut(&pid) {
-                process.rung.insert(queue);
-            }
-            self.hint(pid, Hint::Doorbell { queue, value });
+            self.rung(pid, queue, value);
         }
         for pid in grown {
             // A process that has kept us waiting has lost its view, and is not asked again.

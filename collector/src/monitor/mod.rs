@@ -4,21 +4,24 @@
 //! each poll, reading it may block for ever, and a stall that spans the ranks of a job should be reported once.
 //!
 //! **Method.** Each poll reads only how far the queues and threads have come. What has work outstanding and does not
-//! move is a *halt*. Once a halt is as old as the stall time, the monitor takes a snapshot of every process that is in
-//! no incident, divides it into jobs, and diagnoses the jobs that have such a halt. An *over-advance*, a doorbell rung
-//! past the write index, gets a snapshot at once. The time comes from a [`Clock`] and each process is read through a
-//! [`ProcessReader`], so that tests can swap both.
+//! move is a *halt*. Once a halt is as old as the stall time, the monitor takes a snapshot of the processes, divides
+//! it into jobs, and diagnoses the jobs that have such a halt. An *over-advance*, a doorbell rung past the write index,
+//! gets a snapshot at once. The time comes from a [`Clock`] and each process is read through a [`ProcessReader`], so
+//! that tests can swap both.
 //!
-//! **States.** A process is in one of these.
+//! **States.** A halt is in one of these.
 //!
-//! - *Watched*: it is polled. It becomes due when a halt is old enough, or an over-advance is new.
-//! - *Due*: its job is diagnosed in the same poll. A finding about what made it due begins an incident. Otherwise it is
-//!   watched again, and the same halt is next due at twice its age.
-//! - *In an incident*, with its whole job: it is polled, but is never due. The incident ends when each stuck process
-//!   has moved or is gone. One that began with an over-advance ends when they have run on for a while without a halt.
-//! - *Exited*: it is remembered for a time, because its peers may come to wait for it.
+//! - *Watched*: it is polled, and becomes due when it is old enough.
+//! - *Due*: its job is diagnosed in the same poll. A new finding about it begins an incident. Otherwise it is watched
+//!   again, and is next due at twice its age.
+//! - *Reported*: an open incident accounts for it. It is never due, and later evidence says so, so that the diagnosis
+//!   puts what is new first. The incident ends when each stuck process has moved or is gone.
 //!
-//! **Invariant.** A process is in at most one open incident, and each incident begins once and ends at most once.
+//! Some findings, such as a reset, account for all that their job does next. That job is not diagnosed again until the
+//! incident ends. One that began with an over-advance ends when its processes have run on for a while without a halt.
+//! A process that has exited is remembered for a time, because its peers may come to wait for it.
+//!
+//! **Invariant.** Each thing that is stuck has one open incident, and each incident begins once and ends at most once.
 
 mod clock;
 pub mod hints;
@@ -62,7 +65,7 @@ pub struct MonitorOptions {
     pub rules: Rules,
 }
 
-/// An incident is one job's stall. Its verdict has at least one finding, and is what `report` makes of its evidence.
+/// An incident is one stall in a job. Its verdict has at least one finding, and is what `report` makes of its evidence.
 pub struct Incident {
     /// Incidents are numbered from 1.
     pub id: u64,
@@ -110,7 +113,7 @@ struct Monitor<C, R> {
 struct OpenIncident {
     id: u64,
     began: Instant,
-    /// The whole job, of which no process can be in a second incident.
+    /// The whole job, if the incident accounts for all that it does. Otherwise this is empty.
     job: Vec<Member>,
     /// The processes whose moving ends the incident.
     stuck: Vec<Member>,
@@ -118,8 +121,29 @@ struct OpenIncident {
     is_over_advance: bool,
 }
 
-fn is_in_incident(open: &[OpenIncident], member: Member) -> bool {
+fn is_accounted_for(open: &[OpenIncident], member: Member) -> bool {
     open.iter().any(|incident| incident.job.contains(&member))
+}
+
+/// Whether anything may stand still after it. A finding without subjects could not be told from a later one.
+fn accounts_for_job(finding: &Finding) -> bool {
+    let is_general = matches!(
+        finding.kind,
+        Kind::DoorbellOverAdvance
+            | Kind::MemoryFault
+            | Kind::KernelTrap
+            | Kind::GpuReset
+            | Kind::QueueEvicted
+    );
+    is_general || finding.subjects.is_empty()
+}
+
+fn subjects_in(finding: &Finding, pid: u32) -> impl Iterator<Item = Subject> {
+    let own = finding
+        .subjects
+        .iter()
+        .filter(move |(owner, _)| *owner == pid);
+    own.map(|&(_, subject)| subject)
 }
 
 impl<C: Clock, R: ProcessReader> Monitor<C, R> {
@@ -204,7 +228,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             .watched
             .values()
             .filter(|watched| watched.is_due(stall, &self.clock))
-            .filter(|watched| !is_in_incident(&self.open, watched.member()))
+            .filter(|watched| !is_accounted_for(&self.open, watched.member()))
             .map(|watched| watched.member().pid)
             .collect();
         if !due.is_empty() {
@@ -238,7 +262,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         self.exited.add(
             process,
             watched.over_advances.map(|run| run.first),
-            is_in_incident(&self.open, member),
+            is_accounted_for(&self.open, member),
         );
     }
 
@@ -284,8 +308,12 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
                 ..node.clone()
             };
             self.recall_over_advances(&mut evidence);
-            if let Some(incident) = self.judge(evidence) {
+            while let Some(incident) = self.judge(evidence.clone()) {
+                let is_whole_job = accounts_for_job(&incident.verdict.findings[0]);
                 events.push(Event::Began(Box::new(incident)));
+                if is_whole_job {
+                    break;
+                }
             }
         }
         for (pid, watched) in &mut self.watched {
@@ -299,12 +327,12 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         events
     }
 
-    /// Takes the evidence of every living process that is in no incident.
+    /// Takes the evidence of every living process, but for the jobs that an incident accounts for.
     fn snapshot(&mut self) -> Dump {
         let readers = self
             .watched
             .values_mut()
-            .filter(|watched| !is_in_incident(&self.open, watched.member()))
+            .filter(|watched| !is_accounted_for(&self.open, watched.member()))
             .map(|watched| &mut watched.reader)
             .collect();
         // Ranks do not stall at the same moment, and a later one must not pass for one that is still moving.
@@ -336,14 +364,27 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         }
     }
 
-    /// Diagnoses one job's evidence, and opens an incident if any finding is reportable.
-    fn judge(&mut self, evidence: Dump) -> Option<Incident> {
+    /// Diagnoses one job's evidence, and opens an incident if any new finding is reportable.
+    fn judge(&mut self, mut evidence: Dump) -> Option<Incident> {
+        for process in &mut evidence.processes {
+            if let Some(watched) = self.watched.get(&process.pid) {
+                process.reported = watched.reported();
+            }
+        }
         let verdict = diagnose(std::slice::from_ref(&evidence), &self.options.rules);
         let first = verdict.findings.first()?;
+        let is_new = |(pid, subject): &(u32, Subject)| {
+            let mut processes = evidence.processes.iter();
+            processes.any(|it| it.pid == *pid && !it.reported.contains(subject))
+        };
+        // Each incident accounts for something new, so that one snapshot begins only so many.
+        if !accounts_for_job(first) && !first.subjects.iter().any(is_new) {
+            return None;
+        }
         if !verdict
             .findings
             .iter()
-            .any(|finding| self.is_reportable(finding))
+            .any(|finding| !finding.is_reported && self.is_reportable(finding))
         {
             return None;
         }
@@ -351,6 +392,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         let job = evidence
             .processes
             .iter()
+            .filter(|_| accounts_for_job(first))
             .filter_map(|process| member(&process.pid))
             .collect();
         // An absent rank has nothing that could move, and its peers' moving is what ends the incident.
@@ -375,12 +417,10 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             let Some(watched) = self.watched.get_mut(&process.pid) else {
                 continue;
             };
-            let subjects = first
-                .subjects
-                .iter()
-                .filter(|(pid, _)| *pid == process.pid)
-                .map(|&(_, subject)| subject);
-            watched.mark_stuck(subjects.collect(), process);
+            let subjects = subjects_in(first, process.pid).collect();
+            let consequences = verdict.findings.iter().filter(|it| it.is_consequence);
+            let consequences = consequences.flat_map(|it| subjects_in(it, process.pid));
+            watched.mark_stuck(self.incidents, subjects, consequences.collect(), process);
         }
         Some(Incident {
             id: self.incidents,
@@ -399,7 +439,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             if is_over_advance && watched.has_unreported_over_advance() {
                 return true;
             }
-            watched.halts().any(|(halted, since)| {
+            watched.new_halts().any(|(halted, since)| {
                 halted == *subject && self.clock.elapsed(since) >= self.options.stall
             })
         };
@@ -410,18 +450,22 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         let mut events = Vec::new();
         for incident in std::mem::take(&mut self.open) {
             match self.ending(&incident) {
-                Some(how) => events.push(Event::Ended {
-                    id: incident.id,
-                    how,
-                    lasted: self.clock.elapsed(incident.began),
-                }),
+                Some(how) => {
+                    for watched in self.watched.values_mut() {
+                        watched.forget_incident(incident.id);
+                    }
+                    events.push(Event::Ended {
+                        id: incident.id,
+                        how,
+                        lasted: self.clock.elapsed(incident.began),
+                    })
+                }
                 None => self.open.push(incident),
             }
         }
         for watched in self.watched.values_mut() {
-            let member = watched.member();
-            if !self.open.iter().any(|open| open.stuck.contains(&member)) {
-                watched.mark_not_stuck(self.options.stall, &self.clock);
+            if !is_accounted_for(&self.open, watched.member()) {
+                watched.close_over_advances(self.options.stall, &self.clock);
             }
         }
         events
@@ -438,7 +482,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             let is_well = if incident.is_over_advance {
                 watched.is_calm(self.options.stall, &self.clock)
             } else {
-                watched.has_recovered()
+                watched.has_recovered(incident.id)
             };
             if !is_well {
                 return None;

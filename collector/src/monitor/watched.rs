@@ -1,6 +1,9 @@
 //! One watched process: what in it has stood still, and since when.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use gpu_trace_model::evidence::{OverAdvance, Process, Subject};
 use gpu_trace_process::{inspect::exited::ExitInfo, select::Member};
@@ -34,10 +37,24 @@ pub struct Watched<R> {
     pub silent_polls: u32,
     /// When the process was last due and had its evidence taken.
     pub last_snapshot: Option<Instant>,
-    /// What the first finding of its incident holds to be stuck, and where that was.
-    stuck: Vec<Position>,
-    /// Whether anything in `stuck` has moved since it was marked.
+    /// Its part in each open incident, by the incident's id.
+    stuck: BTreeMap<u64, Stuck>,
+}
+
+/// This is one process's part in an incident.
+struct Stuck {
+    /// What the incident's first finding holds to be stuck, and where that was.
+    positions: Vec<Position>,
+    /// What stands still only because of that.
+    consequences: Vec<Subject>,
+    /// Whether anything in `positions` has moved since.
     has_moved: bool,
+}
+
+impl Stuck {
+    fn subjects(&self) -> impl Iterator<Item = Subject> {
+        self.positions.iter().map(|&(subject, _)| subject)
+    }
 }
 
 /// A run of over-advances is the doorbells of one process that went too far, which are reported as one.
@@ -60,8 +77,7 @@ impl<R: ProcessReader> Watched<R> {
             queues: 0,
             silent_polls: 0,
             last_snapshot: None,
-            stuck: Vec::new(),
-            has_moved: false,
+            stuck: BTreeMap::new(),
         }
     }
 
@@ -70,8 +86,8 @@ impl<R: ProcessReader> Watched<R> {
     }
 
     /// The queues of a dying process vanish some time before it does, which is no recovery.
-    pub fn has_recovered(&self) -> bool {
-        self.has_moved && self.reader.has_address_space()
+    pub fn has_recovered(&self, incident: u64) -> bool {
+        self.stuck.get(&incident).is_some_and(|it| it.has_moved) && self.reader.has_address_space()
     }
 
     pub fn note_over_advance(&mut self, seen: OverAdvance, now: Instant) {
@@ -103,7 +119,7 @@ impl<R: ProcessReader> Watched<R> {
             quiet,
             busy_search_period: stall.saturating_mul(STALLS_PER_BUSY_SEARCH),
             wants_hidden_stalls,
-            subjects: self.stuck.iter().map(|&(subject, _)| subject).collect(),
+            subjects: self.stuck.values().flat_map(Stuck::subjects).collect(),
         });
     }
 
@@ -118,23 +134,32 @@ impl<R: ProcessReader> Watched<R> {
             self.silent_polls = 0;
             for (subject, now) in report.positions {
                 // A report has no position for a thread, whose context switches are compared instead.
-                if !matches!(subject, Subject::Thread(_)) {
-                    self.has_moved |= self
-                        .stuck
-                        .iter()
-                        .any(|&(stuck, then)| stuck == subject && then != now);
+                if matches!(subject, Subject::Thread(_)) {
+                    continue;
+                }
+                for stuck in self.stuck.values_mut() {
+                    let mut positions = stuck.positions.iter();
+                    stuck.has_moved |= positions.any(|&(it, then)| it == subject && then != now);
                 }
             }
         }
-        for &(subject, then) in &self.stuck {
-            if let Subject::Thread(tid) = subject {
-                self.has_moved |= self.reader.context_switches(tid) != then;
+        for stuck in self.stuck.values_mut() {
+            for &(subject, then) in &stuck.positions {
+                if let Subject::Thread(tid) = subject {
+                    stuck.has_moved |= self.reader.context_switches(tid) != then;
+                }
             }
         }
     }
 
     /// The positions come from the evidence, so that nothing is missed that moved while it was judged.
-    pub fn mark_stuck(&mut self, subjects: Vec<Subject>, process: &Process) {
+    pub fn mark_stuck(
+        &mut self,
+        incident: u64,
+        subjects: Vec<Subject>,
+        consequences: Vec<Subject>,
+        process: &Process,
+    ) {
         let position = |subject| match subject {
             Subject::Thread(tid) => self.reader.context_switches(tid),
             Subject::Signal(handle) => process
@@ -144,18 +169,40 @@ impl<R: ProcessReader> Watched<R> {
             Subject::Waves => Some(1),
             Subject::Queue(_) => None,
         };
-        let mut stuck: Vec<_> = subjects
+        let mut positions: Vec<_> = subjects
             .into_iter()
             .map(|subject| (subject, position(subject)))
             .collect();
-        self.reader.fill_queue_positions(&mut stuck);
-        self.stuck = stuck;
-        self.has_moved = false;
+        self.reader.fill_queue_positions(&mut positions);
+        self.stuck.insert(
+            incident,
+            Stuck {
+                positions,
+                consequences,
+                has_moved: false,
+            },
+        );
     }
 
-    /// Forgets what was stuck, and closes a reported run of over-advances that has paused for a stall time.
-    pub fn mark_not_stuck(&mut self, stall: Duration, clock: &impl Clock) {
-        self.stuck.clear();
+    /// What still stands after an incident has another cause, and is due at once.
+    pub fn forget_incident(&mut self, incident: u64) {
+        if self.stuck.remove(&incident).is_some() {
+            self.last_snapshot = None;
+        }
+    }
+
+    /// What its open incidents account for.
+    pub fn reported(&self) -> Vec<Subject> {
+        let mut reported = Vec::new();
+        for stuck in self.stuck.values().filter(|stuck| !stuck.has_moved) {
+            reported.extend(stuck.subjects());
+            reported.extend(&stuck.consequences);
+        }
+        reported
+    }
+
+    /// Closes a reported run of over-advances that has paused for a stall time.
+    pub fn close_over_advances(&mut self, stall: Duration, clock: &impl Clock) {
         let closed = self
             .over_advances
             .take_if(|run| run.is_reported && clock.elapsed(run.last_seen) >= stall);
@@ -172,6 +219,13 @@ impl<R: ProcessReader> Watched<R> {
             .chain(self.reader.blocked_threads())
     }
 
+    /// The halts that no open incident accounts for.
+    pub fn new_halts(&self) -> impl Iterator<Item = Halt> {
+        let reported = self.reported();
+        self.halts()
+            .filter(move |(subject, _)| !reported.contains(subject))
+    }
+
     /// Whether its evidence should be taken now. A halt that a snapshot has found harmless, such as a wait for a late
     /// rank, is due again each time its age doubles.
     pub fn is_due(&self, stall: Duration, clock: &impl Clock) -> bool {
@@ -186,7 +240,7 @@ impl<R: ProcessReader> Watched<R> {
             };
             clock.elapsed(since) >= due_age
         };
-        self.halts().any(is_due) || self.has_unreported_over_advance()
+        self.new_halts().any(is_due) || self.has_unreported_over_advance()
     }
 
     /// Whether it has gone on since its last over-advance for long enough to show a hang, and is not halted.

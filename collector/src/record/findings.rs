@@ -6,14 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use gpu_trace_analyze::redact::Redactor;
 use gpu_trace_capture::event::{Cause, Event};
 use gpu_trace_common::{record, shadow::MAX_QUEUES};
 use gpu_trace_diagnose::{self, Rules, diagnose};
-use gpu_trace_model::{
-    evidence,
-    row::{Diagnosis, OverAdvance, Wording},
-};
+use gpu_trace_model::{evidence, row::OverAdvance};
 use gpu_trace_process::clock::now;
 
 use crate::monitor::{
@@ -24,8 +20,6 @@ use crate::monitor::{
 pub struct Findings {
     hint_source: HintSource,
     stall: Duration,
-    rules: Rules,
-    may_replay: bool,
     /// The process and cause of each of the monitor's open incidents.
     incidents: HashMap<u64, (u32, Cause)>,
     /// The ids of such queues, by pid.
@@ -33,11 +27,9 @@ pub struct Findings {
 }
 
 impl Findings {
-    pub fn start(options: MonitorOptions, may_replay: bool) -> Result<Self> {
+    pub fn start(options: MonitorOptions) -> Result<Self> {
         Ok(Self {
             stall: options.stall,
-            rules: options.rules.clone(),
-            may_replay,
             hint_source: HintSource::start(options, true)?,
             incidents: HashMap::new(),
             over_advanced: HashMap::new(),
@@ -95,34 +87,6 @@ impl Findings {
         remarks
     }
 
-    /// The agent holds one queue back, while its own moves on.
-    fn is_replaying(&self, evidence::Process { queues, .. }: &evidence::Process) -> bool {
-        let is_held = |queue: &evidence::Queue| {
-            queue
-                .published
-                .is_some_and(|published| published < queue.write_index)
-        };
-        let moves =
-            |queue: &evidence::Queue| Duration::from_millis(queue.still_ms) < self.stall / 2;
-        self.may_replay && queues.iter().any(is_held) && queues.iter().any(moves)
-    }
-
-    /// A recording does not keep the evidence, and sentences cannot be redacted once they are made.
-    fn redacted_wording(
-        &self,
-        pid: u32,
-        finding: &gpu_trace_diagnose::Finding,
-        evidence: &evidence::Dump,
-    ) -> Option<Wording> {
-        let verdict = diagnose(&[Redactor::default().dump(evidence, 0)], &self.rules);
-        let same = verdict
-            .findings
-            .iter()
-            .find(|it| it.kind == finding.kind && it.pids.contains(&pid))?;
-        let Diagnosis { summary, chain, .. } = same.for_recording(pid);
-        Some(Wording { summary, chain })
-    }
-
     fn incident(&mut self, news: monitor::Event) -> Option<Event> {
         match news {
             monitor::Event::Began(incident) => {
@@ -137,14 +101,6 @@ impl Findings {
                     .iter()
                     .find(|&&pid| self.hint_source.follows(pid))?;
                 let is_over_advance = finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance;
-                if !is_over_advance
-                    && evidence
-                        .processes
-                        .iter()
-                        .any(|process| self.is_replaying(process))
-                {
-                    return None;
-                }
                 let cause = if is_over_advance {
                     Cause::OverAdvance
                 } else {
@@ -152,8 +108,7 @@ impl Findings {
                 };
                 self.incidents.insert(id, (pid, cause));
                 let since = now().saturating_sub(self.stall.as_nanos() as u64);
-                let mut diagnosis = finding.for_recording(pid);
-                diagnosis.redacted = self.redacted_wording(pid, finding, &evidence);
+                let diagnosis = finding.for_recording(pid, Some(&evidence));
                 Some(Event::Found {
                     pid,
                     tid: pid,
@@ -214,7 +169,7 @@ fn over_advance(
         }],
         &Rules::default(),
     );
-    let mut diagnosis = verdict.findings.first()?.for_recording(pid);
+    let mut diagnosis = verdict.findings.first()?.for_recording(pid, None);
     // The rest of the chain would tell of the queue's state now, which was not looked at.
     diagnosis.chain = stack.iter().map(|frame| format!("  {frame}")).collect();
     diagnosis.over_advance = Some(OverAdvance {

@@ -1,6 +1,7 @@
 //! What a row amounts to: in records, if it is lost, and at most in bytes of the file.
 
 use gpu_trace_model::{row::Row, samples::Sampling};
+use gpu_trace_rocpd::extdata;
 
 const ROW_BYTES: usize = 1024;
 const VALUE_BYTES: usize = 256;
@@ -52,12 +53,7 @@ pub fn bytes(row: &Row) -> u64 {
         Row::CodeObject(code) => (0, code.info.uri.len()),
         Row::Finding(finding) => (
             0,
-            2 * finding
-                .diagnosis
-                .chain
-                .iter()
-                .map(String::len)
-                .sum::<usize>(),
+            serde_json::to_vec(&extdata::Finding::from(finding)).map_or(0, |json| json.len()),
         ),
         Row::Remark(remark) => (0, remark.len()),
         _ => (0, 0),

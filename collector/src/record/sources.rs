@@ -137,7 +137,7 @@ impl Sources {
                 .transpose()?,
             have_all_ended: false,
             tracees,
-            findings: Findings::start(plan.monitor.clone(), plan.settings.may_replay())?,
+            findings: Findings::start(plan.monitor.clone())?,
             leases,
             paging: Paging::start(plan.settings.timeline.wanted, &mut events)?,
             events,

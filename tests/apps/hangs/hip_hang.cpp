@@ -14,7 +14,7 @@ EMBED(code, "hang_kernels.co");
 // Keeps a frame of the test's own in every stack.
 #define FRAME extern "C" __attribute__((noinline, optimize("no-optimize-sibling-calls")))
 
-static hipModule_t module;
+static hipModule_t module; // that of the GPU on which `start` last ran
 static unsigned *counter, *shut;
 static std::mutex journal, ledger;
 
@@ -281,6 +281,55 @@ static void persistent() {
   sleep_for_ever();
 }
 
+// A collective that ends at once, and then the kernel that is to hang.
+static void after_all_reduce(const char *kernel) {
+  hipStream_t stream = start();
+  launch("all_reduce", stream, counter);
+  launch(kernel, stream, shut);
+  wait_for(stream);
+}
+
+// Its first kernel reaches only device memory, so that it can be replayed.
+static void device_step() {
+  hipStream_t stream = start();
+  unsigned *word;
+  CHECK(hipMalloc((void **)&word, 4096));
+  launch("later_step", stream, word, 2);
+  wait_for(stream);
+}
+
+// Hangs once there is a file called "hang", until SIGUSR1.
+static void hang_beside_resident() {
+  hipStream_t stream = start();
+  shut[64] = 0;
+  launch("resident", new_stream(), shut + 64);
+  ready();
+  while (access("hang", F_OK)) usleep(20000);
+  journal.lock();
+  std::thread(open_when_locked).detach();
+  launch("gate", stream, shut);
+  CHECK(hipStreamSynchronize(stream));
+  journal.unlock();
+  sleep_for_ever();
+}
+
+// Of four GPUs with a thread each, the third never comes to the collective.
+static void thread_per_gpu() {
+  hipStream_t streams[4];
+  for (int gpu = 0; gpu < 4; gpu++) {
+    CHECK(hipSetDevice(gpu));
+    streams[gpu] = start();
+    if (gpu != 2) launch("all_reduce", streams[gpu], shut);
+  }
+  for (int gpu = 0; gpu < 4; gpu++)
+    std::thread([=] {
+      CHECK(hipSetDevice(gpu));
+      if (gpu == 2) wait_for_build_lock();
+      CHECK(hipStreamSynchronize(streams[gpu]));
+    }).detach();
+  sleep_for_ever();
+}
+
 // Ranks that have no variable to show it, and that only share memory.
 static void forked_ranks() {
   mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
@@ -307,6 +356,11 @@ int main(int argc, char **argv) {
                        {"all_reduce", [] { wait_in("all_reduce"); }},
                        {"all_to_all", [] { wait_in("all_to_all"); }},
                        {"copy_behind_all_reduce", [] { copy_behind("all_reduce"); }},
+                       {"gate_after_all_reduce", [] { after_all_reduce("gate"); }},
+                       {"step_after_all_reduce", [] { after_all_reduce("later_step"); }},
+                       {"device_step", device_step},
+                       {"hang_beside_resident", hang_beside_resident},
+                       {"thread_per_gpu", thread_per_gpu},
                        {"large", large},
                        {"two_collectives", two_collectives},
                        {"shared_queue", shared_queue},

@@ -107,10 +107,32 @@ static void parked_worker() {
   sleep_for_ever();
 }
 
+// Healthy: a worker keeps waking the main thread, through a signal that a kernel once used.
+static void reused_signal() {
+  Gpu gpu(code, code_end);
+  hsa_signal_t tick = new_signal(1);
+  gpu.launch("step", tick);
+  wait_for_zero(tick);
+  std::thread([tick] {
+    for (;; usleep(50000)) hsa_signal_store_screlease(tick, 0);
+  }).detach();
+  ready();
+  for (;; wait_for_zero(tick)) hsa_signal_store_screlease(tick, 1);
+}
+
+static void never_rung() {
+  Gpu gpu(code, code_end);
+  hsa_signal_t done = new_signal(1);
+  gpu.write_dispatch(gpu.reserve(1), "step", done);
+  wait_for(done);
+}
+
 int main(int argc, char **argv) {
   return run_scenario({{"unpublished_after_wrap", unpublished_after_wrap},
                        {"last_is_gate", last_is_gate},
                        {"barrier_before_its_producer", barrier_before_its_producer},
+                       {"reused_signal", reused_signal},
+                       {"never_rung", never_rung},
                        {"last_step", last_step},
                        {"one_copy", one_copy},
                        {"over_advance", over_advance},

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpu_trace_common::collective::is_collective;
 use gpu_trace_model::evidence::{
     CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Subject, Thread, Wait,
 };
@@ -17,6 +18,7 @@ use crate::{
 };
 
 /// Describes one thing that is wrong in a process, with the wait chain that leads to it.
+#[derive(Clone)]
 pub struct Cause {
     pub root: Root,
     pub steps: Vec<Step>,
@@ -31,6 +33,22 @@ impl Cause {
             root,
             steps,
         }
+    }
+
+    /// Whether it goes away when a collective ends.
+    pub fn awaits_collective(&self) -> bool {
+        self.awaits_kernel
+            && self
+                .root
+                .kernels
+                .first()
+                .is_some_and(|it| is_collective(it))
+    }
+
+    /// Whether a watcher has an incident for it already. The waves may be those of any kernel.
+    pub fn is_reported(&self, view: &ProcessView) -> bool {
+        let mut subjects = self.root.subjects.iter();
+        subjects.any(|it| *it != Subject::Waves && view.process.reported.contains(it))
     }
 
     /// The frames of the thread at which the chain starts. There are none if it starts elsewhere.
@@ -531,6 +549,9 @@ pub fn remarks(view: &ProcessView) -> Vec<String> {
     let mut remarks = Vec::new();
     if let Some(by) = &process.stopped {
         remarks.push(format!("stopped by {by}, so it is not judged"));
+    }
+    if view.is_measured() {
+        remarks.push("its work is kept back while gpu-trace measures a kernel".into());
     }
     if process.forked {
         remarks.push("forked after GPU start-up, so it cannot use the GPU".into());

@@ -128,6 +128,7 @@ pub fn finding(crash: &Crash) -> Finding {
         next_steps: Vec::new(),
         subjects: Vec::new(),
         is_consequence: false,
+        is_reported: false,
     }
 }
 

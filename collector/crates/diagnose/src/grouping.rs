@@ -2,14 +2,17 @@
 
 use std::collections::BTreeSet;
 
-use gpu_trace_model::evidence::Subject;
+use gpu_trace_common::collective::is_collective;
+use gpu_trace_model::evidence::{Layer, Subject, Thread};
+use gpu_trace_text::short_kernel;
 
 use crate::{
     Certainty, Finding, Kind, Link,
     causes::Cause,
     groups, phrases,
-    process_view::{ProcessView, is_collective},
+    process_view::ProcessView,
     ring::Ring,
+    stacks,
     step::{Detail, Step, StepKind},
 };
 
@@ -33,7 +36,13 @@ impl Share<'_> {
         self.kernels().any(is_collective)
     }
 
-    /// Whether it waits in a kernel that the other can reach only after one in which that waits, and the other way round.
+    /// Whether any kernel that may be the one that runs is a collective.
+    pub fn may_be_in_collective(&self) -> bool {
+        let mut kernels = self.causes.iter().flat_map(|cause| &cause.root.kernels);
+        kernels.any(|kernel| is_collective(kernel))
+    }
+
+    /// Whether it waits in a collective that the other can reach only after one in which that waits, and the other way round.
     pub fn is_out_of_order_with(&self, other: &Self) -> bool {
         let cannot_reach = |share: &Self, kernel: &str, first: &Cause| {
             let view = share.view;
@@ -52,7 +61,7 @@ impl Share<'_> {
                 .kernels
                 .first()
                 .is_some_and(|name| name != kernel)
-                && outstanding.all(|slot| view.name(slot) != kernel)
+                && outstanding.all(|slot| view.full_name(slot) != kernel)
         };
         let mut pairs = self
             .causes
@@ -63,7 +72,10 @@ impl Share<'_> {
             else {
                 return false;
             };
-            cannot_reach(other, a, theirs) && cannot_reach(self, b, mine)
+            is_collective(a)
+                && is_collective(b)
+                && cannot_reach(other, a, theirs)
+                && cannot_reach(self, b, mine)
         })
     }
 
@@ -87,6 +99,7 @@ impl Share<'_> {
             .iter()
             .map(|cause| cause.steps.clone())
             .chain(main)
+            .chain(gil_owner(self.view))
     }
 
     /// Whether the chains of two processes say the same but for the numbers, so that one can be shown for both.
@@ -99,15 +112,38 @@ impl Share<'_> {
 
 /// What a process is doing that waits for no GPU work.
 pub fn host_side(view: &ProcessView) -> Vec<Vec<Step>> {
-    let threads = view.program_threads().into_iter().enumerate();
-    let telling = threads.filter(|(position, thread)| {
-        *position == 0 || thread.state != 'S' || !thread.python.is_empty()
+    let mut threads = view.program_threads();
+    if view.gpu.is_some() {
+        threads = odd_threads(threads);
+    } else if let Some(first) = threads.first().map(|thread| thread.tid) {
+        threads.retain(|it| it.tid == first || it.state != 'S' || !it.python.is_empty());
+    }
+    let mut chains = vec![vec![StepKind::AllQueues(phrases::queues(view)).into()]];
+    for thread in threads.into_iter().take(MAX_THREADS_SHOWN) {
+        chains.push(vec![Step::thread(thread)]);
+    }
+    chains.extend(gil_owner(view));
+    chains
+}
+
+/// The threads that are outside the runtime. Those that began most like one that is inside it come first, as they
+/// are the likeliest to drive another GPU.
+fn odd_threads(threads: Vec<&Thread>) -> Vec<&Thread> {
+    let is_inside = |it: &&Thread| stacks::is_in(it, Layer::Hip) || stacks::is_in(it, Layer::Hsa);
+    let (inside, mut outside): (Vec<_>, Vec<_>) = threads.into_iter().partition(is_inside);
+    let model = inside.last().map(|it| stacks::all(it)).unwrap_or_default();
+    outside.sort_by_cached_key(|thread| {
+        let frames = stacks::all(thread);
+        let pairs = frames.iter().rev().zip(model.iter().rev());
+        std::cmp::Reverse(pairs.take_while(|(a, b)| a == b).count())
     });
-    let threads = telling
-        .take(MAX_THREADS_SHOWN)
-        .map(|(_, thread)| vec![Step::thread(thread)]);
-    let queues = Step::from(StepKind::AllQueues(phrases::queues(view)));
-    std::iter::once(vec![queues]).chain(threads).collect()
+    outside
+}
+
+fn gil_owner(view: &ProcessView) -> Option<Vec<Step>> {
+    let owner = view.process.threads.iter().find(|it| it.holds_gil)?;
+    let kind = StepKind::GilOwner(stacks::headline(owner));
+    Some(vec![Step::new(kind, stacks::brief(owner))])
 }
 
 /// One finding for all that have a kind of cause, the odd ones first.
@@ -122,7 +158,7 @@ pub fn merge(shares: &[Share]) -> Finding {
     };
     let first = &alike[0][0].causes[0].root;
     let likeliest = roots().filter_map(|root| root.kernels.first());
-    let pids: Vec<_> = in_order().map(|share| share.view.process.pid).collect();
+    let pids = distinct(in_order().map(|share| share.view.process.pid));
     let summary = match distinct(likeliest.clone()).len() {
         2.. if first.kind == Kind::KernelNotFinishing => {
             format!(
@@ -172,7 +208,22 @@ pub fn merge(shares: &[Share]) -> Finding {
         next_steps: Vec::new(),
         subjects: subjects.collect(),
         is_consequence: false,
+        is_reported: is_reported(shares),
     }
+}
+
+/// A rank that comes late to a stall is a part of it. A process that was in it and has stalled again is news.
+fn is_reported(shares: &[Share]) -> bool {
+    let mut has_reported = false;
+    for share in shares {
+        let reported = share.causes.iter().filter(|it| it.is_reported(share.view));
+        match reported.count() {
+            0 => {}
+            count if count == share.causes.len() => has_reported = true,
+            _ => return false,
+        }
+    }
+    has_reported
 }
 
 /// The heading of some processes that are alike, and the chains of the first.
@@ -215,7 +266,8 @@ pub fn who<'a>(shares: impl IntoIterator<Item = &'a Share<'a>>) -> String {
 }
 
 pub fn kernel_names<'a>(shares: impl IntoIterator<Item = &'a Share<'a>>) -> String {
-    distinct(shares.into_iter().flat_map(|share| share.kernels())).join(" and ")
+    let kernels = shares.into_iter().flat_map(|share| share.kernels());
+    distinct(kernels.map(short_kernel)).join(" and ")
 }
 
 pub fn distinct<T: Clone + Ord>(items: impl Iterator<Item = T>) -> Vec<T> {

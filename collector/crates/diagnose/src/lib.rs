@@ -9,6 +9,7 @@
 mod causes;
 mod crash;
 mod departed;
+mod gpus;
 mod grouping;
 mod next_steps;
 mod peers;
@@ -16,6 +17,7 @@ mod phrases;
 mod process_view;
 #[cfg(test)]
 mod properties;
+mod read_index;
 mod recorded;
 mod ring;
 mod stacks;
@@ -32,7 +34,6 @@ use gpu_trace_model::evidence::{Dump, Process};
 use regex::Regex;
 
 pub use next_steps::next_steps;
-pub use process_view::is_collective;
 pub use text::Page;
 pub use verdict::{Certainty, Finding, Kind, Link, State, Status, Verdict};
 
@@ -76,7 +77,15 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     };
     for mut job in groups(&views, are_peers) {
         job.sort_by_key(|view| (view.process.job.rank, view.process.pid));
-        let mut job: Vec<_> = job.into_iter().map(Peer::new).collect();
+        let is_index_early = peers::is_index_early(&job);
+        let job: Vec<_> = job
+            .into_iter()
+            .map(|view| ProcessView {
+                is_index_early,
+                ..view.clone()
+            })
+            .collect();
+        let mut job: Vec<_> = job.iter().map(Peer::new).collect();
         let judged = peers::judge(&mut job);
         findings.extend(judged.findings);
         notes.extend(judged.notes);

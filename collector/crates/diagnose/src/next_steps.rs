@@ -107,6 +107,12 @@ pub fn next_steps(kind: Kind, suspect: Option<u32>, kernel: Option<&str>) -> Vec
     steps.iter().map(|&step| step.to_owned()).collect()
 }
 
+pub fn resume(pid: u32) -> String {
+    format!(
+        "Let the stopped process go on: `kill -CONT {pid}`, unless a debugger or its cgroup has stopped it."
+    )
+}
+
 /// A kernel's name is the program's text, so only a plain word of it goes into a command.
 fn exemption(kernel: Option<&str>) -> String {
     let name = short_kernel(kernel.unwrap_or_default());

@@ -2,18 +2,22 @@
 
 use std::collections::BTreeSet;
 
-use gpu_trace_model::evidence::Departed;
+use gpu_trace_model::evidence::{Departed, Subject};
 
 use crate::{
     Finding, Kind,
     causes::{self, Cause},
-    departed,
+    departed, gpus,
     grouping::{Share, distinct, host_side, kernel_names, links, merge, who},
-    groups, phrases,
+    groups,
+    next_steps::resume,
+    phrases,
     process_view::ProcessView,
+    read_index,
 };
 
 /// Holds one process of a job, with the causes that were found in it.
+#[derive(Clone)]
 pub struct Peer<'a> {
     pub view: &'a ProcessView<'a>,
     pub causes: Vec<Cause>,
@@ -64,12 +68,26 @@ impl<'a> Peer<'a> {
             causes: causes::find(view),
         }
     }
+
+    /// Whether it waits in a kernel that is to be compared with those of its peers. An ordinary one that has been
+    /// reported already is kept apart, as it may be meant to run for ever.
+    fn waits_in_kernel(&self, cause: &Cause) -> bool {
+        cause.root.kind == Kind::KernelNotFinishing
+            && (cause.awaits_collective() || !cause.is_reported(self.view))
+    }
 }
 
-fn shares<'a>(job: &'a [Peer<'a>], is_wanted: impl Fn(&Cause) -> bool) -> Vec<Share<'a>> {
+fn shares<'a>(
+    job: &'a [Peer<'a>],
+    is_wanted: impl Fn(&Peer<'a>, &Cause) -> bool,
+) -> Vec<Share<'a>> {
     let share = |peer: &'a Peer| Share {
         view: peer.view,
-        causes: peer.causes.iter().filter(|it| is_wanted(it)).collect(),
+        causes: peer
+            .causes
+            .iter()
+            .filter(|it| is_wanted(peer, it))
+            .collect(),
     };
     job.iter()
         .map(share)
@@ -77,35 +95,75 @@ fn shares<'a>(job: &'a [Peer<'a>], is_wanted: impl Fn(&Cause) -> bool) -> Vec<Sh
         .collect()
 }
 
-fn is_kernel(cause: &Cause) -> bool {
-    cause.root.kind == Kind::KernelNotFinishing
+/// Whether a job's GPUs are seen to move the read index as a kernel starts.
+pub fn is_index_early(job: &[&ProcessView]) -> bool {
+    let without_causes = |&view| Peer {
+        view,
+        causes: Vec::new(),
+    };
+    let peers: Vec<_> = job.iter().map(without_causes).collect();
+    let lacks_member = !absent(&peers).others.is_empty();
+    let gpus = gpus::divide(job);
+    let mut members: Vec<_> = gpus.iter().collect();
+    if members.is_empty() {
+        members = job.to_vec();
+    }
+    members.retain(|view| !view.process.forked);
+    read_index::moves_early(&members, lacks_member)
+}
+
+/// Those that take part in collectives: the processes of a job, or else each of their `gpus`.
+fn members<'a>(job: &[Peer<'a>], gpus: &'a [ProcessView<'a>]) -> Vec<Peer<'a>> {
+    if gpus.is_empty() {
+        return job.to_vec();
+    }
+    let mut members = Vec::new();
+    for peer in job {
+        for view in gpus
+            .iter()
+            .filter(|it| std::ptr::eq(it.process, peer.view.process))
+        {
+            let has_queue = |cause: &&Cause| {
+                let mut queues = view.rings.iter().map(|it| Subject::Queue(it.queue.address));
+                view.gpu.is_none() || queues.any(|queue| cause.root.subjects.contains(&queue))
+            };
+            let causes = peer.causes.iter().filter(has_queue).cloned().collect();
+            members.push(Peer { view, causes });
+        }
+    }
+    members
 }
 
 /// Drops the causes that turn out to be none.
 pub fn judge(job: &mut [Peer]) -> Judged {
     let mut judged = Judged::default();
-    let late = late_ranks(job);
-    if let Some(note) = late {
+    let gpus = gpus::divide(&job.iter().map(|peer| peer.view).collect::<Vec<_>>());
+    if let Some(note) = late_ranks(&members(job, &gpus)) {
         judged.notes.push(note);
         for peer in job.iter_mut() {
-            peer.causes.retain(|cause| !cause.awaits_kernel);
+            peer.causes.retain(|cause| !cause.awaits_collective());
         }
     }
-    let kinds = job
-        .iter()
-        .flat_map(|peer| &peer.causes)
-        .filter(|cause| !is_kernel(cause));
-    for key in kinds
-        .map(|cause| (cause.root.kind, cause.root.is_proven))
-        .collect::<BTreeSet<_>>()
-    {
-        judged.findings.push(merge(&shares(job, |cause| {
-            (cause.root.kind, cause.root.is_proven) == key
-        })));
+    let key = |peer: &Peer, cause: &Cause| {
+        let own = (
+            cause.root.kind,
+            cause.root.is_proven,
+            cause.is_reported(peer.view),
+        );
+        (!peer.waits_in_kernel(cause)).then_some(own)
+    };
+    let mut keys = BTreeSet::new();
+    for peer in job.iter() {
+        keys.extend(peer.causes.iter().filter_map(|cause| key(peer, cause)));
     }
-    let waiting = shares(job, is_kernel);
+    for wanted in keys {
+        let alike = shares(job, |peer, cause| key(peer, cause) == Some(wanted));
+        judged.findings.push(merge(&alike));
+    }
+    let members = members(job, &gpus);
+    let waiting = shares(&members, Peer::waits_in_kernel);
     if !waiting.is_empty() {
-        judged.findings.extend(across_ranks(job, waiting));
+        judged.findings.extend(across_ranks(&members, waiting));
     }
     judged.not_seen = (!missing_ranks(job).is_empty()
         || job
@@ -119,7 +177,7 @@ pub fn judge(job: &mut [Peer]) -> Judged {
 fn not_waiting<'a>(job: &'a [Peer<'a>]) -> Vec<&'a Peer<'a>> {
     let (waiting, others): (Vec<_>, Vec<_>) = job
         .iter()
-        .partition(|peer| peer.causes.iter().any(is_kernel));
+        .partition(|peer| peer.causes.iter().any(|it| peer.waits_in_kernel(it)));
     // A launcher that started one process has given all its workers the same rank.
     let has_one_rank = job
         .iter()
@@ -134,23 +192,26 @@ fn not_waiting<'a>(job: &'a [Peer<'a>]) -> Vec<&'a Peer<'a>> {
                 .is_none_or(|taken| rank.is_some_and(|it| it != taken))
         });
         let is_known = peer.view.process.unreadable.is_none() || !peer.causes.is_empty();
-        (is_distinct || has_one_rank) && is_known && !peer.view.process.forked
+        (is_distinct || has_one_rank || peer.view.gpu.is_some())
+            && is_known
+            && !peer.view.process.forked
     };
     others.into_iter().filter(is_rank).collect()
 }
 
-/// A kernel with an ordinary name is taken for a collective only if most of the job waits in it.
+/// Only a collective waits for other ranks.
 fn await_peers(waiting: &[Share], others: usize) -> bool {
-    others > 0 && (waiting.iter().all(Share::is_in_collective) || waiting.len() >= others)
+    others > 0 && waiting.iter().all(Share::is_in_collective)
 }
 
 fn is_late(peer: &Peer) -> bool {
-    peer.view.is_moving() && peer.causes.is_empty() && peer.view.process.stopped.is_none()
+    let is_well = peer.causes.iter().all(|it| it.is_reported(peer.view));
+    peer.view.is_moving() && is_well && peer.view.process.stopped.is_none()
 }
 
 /// A note, if the ranks that wait do so only for some that are still at work.
 fn late_ranks(job: &[Peer]) -> Option<String> {
-    let waiting = shares(job, is_kernel);
+    let waiting = shares(job, Peer::waits_in_kernel);
     let others = not_waiting(job);
     let first = waiting.first()?;
     let is_alike = waiting
@@ -283,10 +344,7 @@ fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
             .extract_if(.., |share| !share.is_in_collective())
             .collect();
         absent.inspected.extend(own.iter().map(|share| share.view));
-        findings.push(Finding {
-            alternatives: vec![Kind::CollectiveOrder],
-            ..merge(&own)
-        });
+        findings.push(merge(&own));
     }
     let mut finding = merge(&waiting);
     let is_out_of_order = waiting
@@ -302,14 +360,17 @@ fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
         finding = out_of_order(&waiting, finding);
     } else {
         let is_elsewhere = absent_count > 0 || !missing_ranks(job).is_empty();
-        if is_elsewhere {
+        // The list of collectives cannot have every name.
+        let is_shared =
+            waiting.len() > 1 && distinct(waiting.iter().flat_map(Share::kernels)).len() == 1;
+        if is_elsewhere && (is_shared || waiting.iter().any(Share::may_be_in_collective)) {
             finding.alternatives.push(Kind::PeerAbsent);
         }
         // A library may run all its collectives in one kernel, and then only the callers tell them apart.
         let callers = waiting[0].causes[0].callers();
         if waiting
             .iter()
-            .any(|share| share.causes[0].callers() != callers)
+            .any(|share| share.is_in_collective() && share.causes[0].callers() != callers)
         {
             finding.alternatives.push(Kind::CollectiveOrder);
         }
@@ -331,12 +392,8 @@ fn out_of_order(waiting: &[Share], merged: Finding) -> Finding {
         )
     };
     let pids = |fewest: usize| {
-        sides
-            .iter()
-            .filter(|side| side.len() <= fewest)
-            .flatten()
-            .map(|it| it.view.process.pid)
-            .collect()
+        let small = sides.iter().filter(|side| side.len() <= fewest);
+        distinct(small.flatten().map(|it| it.view.process.pid))
     };
     let odd_first = sides
         .iter()
@@ -378,15 +435,19 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
     chain.extend(absent.departed.iter().flat_map(|it| departed::links(it)));
     phrases.extend(absent.others.iter().map(|(phrase, _)| phrase.clone()));
     let inspected = absent.inspected.iter().map(|view| view.process.pid);
-    let suspect_pids: Vec<_> = inspected
-        .clone()
-        .chain(absent.others.iter().filter_map(|(_, pid)| *pid))
-        .collect();
+    let others = absent.others.iter().filter_map(|(_, pid)| *pid);
+    let suspect_pids = distinct(inspected.clone().chain(others));
+    let stopped = absent
+        .inspected
+        .iter()
+        .filter(|view| view.process.stopped.is_some());
+    let next_steps = stopped.take(1).map(|view| resume(view.process.pid));
     let verb = if waiting.len() == 1 { "waits" } else { "wait" };
     Finding {
         kind: Kind::PeerAbsent,
         alternatives: vec![Kind::KernelNotFinishing],
-        pids: inspected.chain(merged.pids).collect(),
+        pids: distinct(inspected.chain(merged.pids)),
+        next_steps: next_steps.collect(),
         suspect_pids,
         summary: format!(
             "{} {verb} in {}; {}.",

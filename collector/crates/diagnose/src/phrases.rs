@@ -30,8 +30,25 @@ pub fn ranges(numbers: impl IntoIterator<Item = u32>) -> String {
     runs.collect::<Vec<_>>().join(",")
 }
 
-/// Names processes, as in `rank 5`, `ranks 0-4,6-7` or `pid 41200`.
+/// Names processes or their GPUs, as in `rank 5`, `ranks 0-4,6-7` or `GPU 2 of pid 41200`.
 pub fn who(views: &[&ProcessView]) -> String {
+    if views.iter().all(|view| view.gpu.is_none()) {
+        return processes(views);
+    }
+    let mut parts = Vec::new();
+    for of_one in views.chunk_by(|a, b| std::ptr::eq(a.process, b.process)) {
+        let process = processes(&of_one[..1]);
+        let gpus = ranges(of_one.iter().filter_map(|view| view.gpu));
+        parts.push(match of_one {
+            [only] if only.gpu.is_none() => process,
+            [_] => format!("GPU {gpus} of {process}"),
+            _ => format!("GPUs {gpus} of {process}"),
+        });
+    }
+    parts.join(" and ")
+}
+
+fn processes(views: &[&ProcessView]) -> String {
     let plural = if views.len() == 1 { "" } else { "s" };
     if let Some(ranks) = views
         .iter()
@@ -63,6 +80,9 @@ pub fn identity(view: &ProcessView) -> String {
         .command
         .split_once(' ')
         .unwrap_or((&process.command, ""));
+    let gpus = view
+        .gpu
+        .map_or(process.driver.gpus.clone(), |gpu| vec![gpu]);
     let parts = [
         process.job.rank.map(|rank| format!("rank {rank}")),
         view.needs_host.then(|| view.dump.host.clone()),
@@ -71,8 +91,7 @@ pub fn identity(view: &ProcessView) -> String {
             .container
             .as_ref()
             .map(|container| format!("container {container}")),
-        (!process.driver.gpus.is_empty())
-            .then(|| format!("GPU {}", ranges(process.driver.gpus.iter().copied()))),
+        (!gpus.is_empty()).then(|| format!("GPU {}", ranges(gpus))),
         Some(
             format!(
                 "{} {arguments}",
@@ -107,10 +126,11 @@ pub struct QueueSummary {
 pub fn queues(view: &ProcessView) -> QueueSummary {
     QueueSummary {
         compute: view.rings.len(),
-        copy: view.process.copy_queues.len(),
+        copy: view.stillness().count() - view.rings.len(),
         with_work: view.stillness().filter(|&(_, has_work)| has_work).count(),
         is_moving: view.is_moving(),
-        has_waves: view.has_waves(),
+        // The driver's count is for the whole process.
+        has_waves: view.has_waves() && view.gpu.is_none(),
     }
 }
 
@@ -137,6 +157,8 @@ pub struct QueueIndices {
     is_copy_queue: bool,
     /// The id of a compute queue, or the position of a copy queue, which has no id.
     number: u64,
+    /// It is named only in a process with queues on several.
+    gpu: Option<u32>,
     read: u64,
     write: u64,
 }
@@ -145,6 +167,7 @@ pub fn queue(ring: &Ring) -> QueueIndices {
     QueueIndices {
         is_copy_queue: false,
         number: ring.queue.id,
+        gpu: ring.queue.gpu.filter(|_| ring.has_other_gpus),
         read: ring.queue.read_index,
         write: ring.queue.write_index,
     }
@@ -154,6 +177,7 @@ pub fn copy_queue(position: usize, queue: &CopyQueue) -> QueueIndices {
     QueueIndices {
         is_copy_queue: true,
         number: position as u64,
+        gpu: None,
         read: queue.read_index,
         write: queue.write_index,
     }
@@ -166,11 +190,11 @@ impl Display for QueueIndices {
         } else {
             "queue"
         };
-        write!(
-            f,
-            "{noun} {} (read {}, write {})",
-            self.number, self.read, self.write
-        )
+        write!(f, "{noun} {}", self.number)?;
+        if let Some(gpu) = self.gpu {
+            write!(f, " on GPU {gpu}")?;
+        }
+        write!(f, " (read {}, write {})", self.read, self.write)
     }
 }
 

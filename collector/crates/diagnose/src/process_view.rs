@@ -1,18 +1,18 @@
 //! One process's evidence, with the questions that are asked of it.
 
-use std::sync::LazyLock;
-
+use gpu_trace_common::collective::is_collective;
 use gpu_trace_model::evidence::{
     CopyCommand, CopyQueue, Dump, Kernel, Layer, Packet, Process, Slot, Thread, Wait,
 };
-use regex::Regex;
+use gpu_trace_text::short_kernel;
 
 use crate::{
     Rules,
-    ring::{Ring, may_loop},
+    ring::{Ring, may_loop, owed_completions},
 };
 
 /// Answers questions about the evidence of one process.
+#[derive(Clone)]
 pub struct ProcessView<'a> {
     pub dump: &'a Dump,
     pub process: &'a Process,
@@ -20,14 +20,10 @@ pub struct ProcessView<'a> {
     pub rules: &'a Rules,
     /// The dumps are of several hosts, so a pid alone does not name the process.
     pub needs_host: bool,
-}
-
-/// Whether a kernel's name is that of one which waits for other GPUs.
-pub fn is_collective(kernel: &str) -> bool {
-    const NAMES: &str = "(?i-u)[nr]ccl|msccl|collective|all_?(reduce|gather|to_?all|2all)|reduce_?scatter|broadcast|\
-                         send_?recv|cross_device";
-    static PATTERN: LazyLock<Regex> = LazyLock::new(|| Regex::new(NAMES).expect("a pattern"));
-    PATTERN.is_match(kernel)
+    /// The view has only this GPU's queues.
+    pub gpu: Option<u32>,
+    /// The job's GPUs have been seen to move the read index as a kernel starts.
+    pub is_index_early: bool,
 }
 
 pub fn pending_copies(queue: &CopyQueue) -> impl Iterator<Item = CopyCommand> + Clone {
@@ -40,10 +36,11 @@ pub fn pending_copies(queue: &CopyQueue) -> impl Iterator<Item = CopyCommand> + 
 
 impl<'a> ProcessView<'a> {
     pub fn new(dump: &'a Dump, process: &'a Process, rules: &'a Rules, needs_host: bool) -> Self {
+        let owed = owed_completions(process);
         let rings = process
             .queues
             .iter()
-            .map(|queue| Ring::new(process, queue))
+            .map(|queue| Ring::new(process, queue, &owed))
             .collect();
         Self {
             dump,
@@ -51,7 +48,17 @@ impl<'a> ProcessView<'a> {
             rings,
             rules,
             needs_host,
+            gpu: None,
+            is_index_early: false,
         }
+    }
+
+    /// The part of the process that is on one GPU.
+    pub fn on_gpu(&self, gpu: u32) -> Self {
+        let mut part = self.clone();
+        part.gpu = Some(gpu);
+        part.rings.retain(|ring| ring.queue.gpu == Some(gpu));
+        part
     }
 
     pub fn is_whole_window(&self, milliseconds: u64) -> bool {
@@ -77,17 +84,25 @@ impl<'a> ProcessView<'a> {
             .rings
             .iter()
             .map(|ring| (ring.queue.still_ms, !ring.pending.is_empty()));
-        compute.chain(
-            self.process
-                .copy_queues
-                .iter()
-                .map(|queue| (queue.still_ms, queue.read_index < queue.write_index)),
-        )
+        // It is not known which GPU a copy queue is on.
+        let copy = self
+            .process
+            .copy_queues
+            .iter()
+            .filter(|_| self.gpu.is_none());
+        compute.chain(copy.map(|queue| (queue.still_ms, queue.read_index < queue.write_index)))
+    }
+
+    /// Whether our agent keeps work back, because it measures a kernel or another process's agent does.
+    pub fn is_measured(&self) -> bool {
+        self.rings.iter().any(|ring| ring.queue.is_held)
     }
 
     pub fn is_moving(&self) -> bool {
-        self.stillness()
-            .any(|(still_ms, _)| !self.is_whole_window(still_ms))
+        self.is_measured()
+            || self
+                .stillness()
+                .any(|(still_ms, _)| !self.is_whole_window(still_ms))
     }
 
     pub fn has_work(&self) -> bool {
@@ -150,44 +165,40 @@ impl<'a> ProcessView<'a> {
     }
 
     /// The name of a dispatch's kernel, or what other packet it is.
-    pub fn name(&self, slot: &Slot) -> String {
+    pub fn full_name(&self, slot: &Slot) -> &'a str {
         match slot.packet {
-            Packet::Dispatch { .. } => self
-                .kernel(slot)
-                .map_or("(unnamed kernel)".into(), |it| it.name.clone()),
-            Packet::Barrier { .. } => "(barrier)".into(),
-            Packet::Other => "(vendor packet)".into(),
-            Packet::Blank => "(unwritten)".into(),
+            Packet::Dispatch { .. } => self.kernel(slot).map_or("(unnamed kernel)", |it| &it.name),
+            Packet::Barrier { .. } => "(barrier)",
+            Packet::Other => "(vendor packet)",
+            Packet::Blank => "(unwritten)",
         }
     }
 
-    /// The dispatches that may be running, likeliest first.
+    /// The same, as a sentence has it.
+    pub fn name(&self, slot: &Slot) -> String {
+        short_kernel(self.full_name(slot))
+    }
+
+    pub fn is_collective(&self, slot: &Slot) -> bool {
+        is_collective(self.full_name(slot))
+    }
+
+    /// The dispatches that may be running, likeliest first. That is the oldest valid packet, unless something shows
+    /// that a consumed one has not ended.
     pub fn candidates(&self, ring: &Ring<'a>) -> Vec<&'a Slot> {
         let head = ring
             .pending
             .first()
-            .filter(|slot| slot.valid && slot.kernel_object().is_some());
-        let mut candidates: Vec<_> = head
-            .into_iter()
-            .chain(ring.launched.iter().copied())
-            .collect();
-        let oldest = candidates.last().map_or(0, |slot| slot.index);
+            .filter(|slot| slot.valid && slot.kernel_object().is_some() && ring.is_published(slot));
+        let mut candidates = ring.launched.clone();
         candidates.sort_by_key(|slot| {
-            let has_ended_before = ring
-                .consumed
-                .iter()
-                .any(|it| it.index < oldest && it.kernel_object() == slot.kernel_object());
-            let name = self.name(slot);
-            let is_runtimes = name.starts_with("__amd_rocclr_")
-                && name != "__amd_rocclr_streamOpsWait"
-                || name.starts_with('(');
-            (
-                !may_loop(self.process, slot),
-                is_runtimes,
-                !is_collective(&name),
-                has_ended_before,
-            )
+            let is_unfinished = ring.unfinished.iter().any(|it| it.index == slot.index);
+            (!is_unfinished, !may_loop(self.process, slot))
         });
+        if let Some(head) = head {
+            let is_next = self.is_index_early || !ring.unfinished.is_empty();
+            candidates.insert(if is_next { candidates.len() } else { 0 }, head);
+        }
         candidates
     }
 
@@ -195,6 +206,6 @@ impl<'a> ProcessView<'a> {
         self.rules
             .persistent_kernels
             .iter()
-            .any(|pattern| pattern.is_match(&self.name(slot)))
+            .any(|pattern| pattern.is_match(self.full_name(slot)))
     }
 }

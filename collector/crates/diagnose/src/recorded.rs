@@ -1,12 +1,12 @@
 //! A finding in the form that a recording stores.
 
-use gpu_trace_model::row::Diagnosis;
+use gpu_trace_model::{evidence::Dump, row::Diagnosis};
 
 use crate::{Certainty, Finding};
 
 impl Finding {
     /// `pid` is the process that the finding is stored under.
-    pub fn for_recording(&self, pid: u32) -> Diagnosis {
+    pub fn for_recording(&self, pid: u32, evidence: Option<&Dump>) -> Diagnosis {
         let lines = self.chain.iter().flat_map(|link| {
             let indent = "  ".repeat(link.depth);
             let details = link
@@ -38,7 +38,7 @@ impl Finding {
                 .into(),
             chain: lines.collect(),
             next_steps: self.next_steps.clone(),
-            redacted: None,
+            evidence: evidence.cloned().map(Into::into),
             over_advance: None,
         }
     }

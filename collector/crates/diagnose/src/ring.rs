@@ -3,13 +3,20 @@
 //! The read index does not name the running kernel. A device may move it as a kernel starts, as it ends, or only every
 //! eighth packet. So the kernel that runs is the first valid packet, or else the last one that was consumed.
 
+use std::collections::HashMap;
+
 use gpu_trace_model::evidence::{
-    COARSE_STEP, Comparison, Dependency, Packet, Process, Queue, Slot,
+    COARSE_STEP, CopyCommand, Dependency, Packet, Process, Queue, Slot,
 };
 
+use crate::process_view::pending_copies;
+
 const MAX_LAUNCHED: usize = 8;
+/// A kernel without a loop needs more work-items than this to run for long.
+const MANY_WORK_ITEMS: u128 = 1 << 20;
 
 /// Divides the packets of a queue into those that the device has taken and those that are pending.
+#[derive(Clone)]
 pub struct Ring<'a> {
     pub queue: &'a Queue,
     /// The packets that the device has taken, oldest first.
@@ -18,12 +25,17 @@ pub struct Ring<'a> {
     pub pending: &'a [Slot],
     /// Consumed dispatches that may still be running, newest first.
     pub launched: Vec<&'a Slot>,
+    /// Those of them whose signals show that they have not ended.
+    pub unfinished: Vec<&'a Slot>,
     /// An invalid slot was taken for consumed and could be unpublished, or the other way round.
     pub is_ambiguous: bool,
+    /// Its process has queues on other GPUs too.
+    pub has_other_gpus: bool,
 }
 
 impl<'a> Ring<'a> {
-    pub fn new(process: &Process, queue: &'a Queue) -> Self {
+    /// `owed` is what [`owed_completions`] gives.
+    pub fn new(process: &Process, queue: &'a Queue, owed: &HashMap<u64, i64>) -> Self {
         let (history, rest) = queue.slots.split_at(
             queue
                 .slots
@@ -34,12 +46,15 @@ impl<'a> Ring<'a> {
         let (count, is_ambiguous) = consumed_past_read_index(process, queue, history.last(), rest);
         let (consumed, pending) = queue.slots.split_at(history.len() + count);
         let mut launched = Vec::new();
+        let mut unfinished = Vec::new();
         for slot in consumed.iter().rev().take(MAX_LAUNCHED) {
-            let has_fired = slot
-                .signal
-                .and_then(|signal| process.signals.get(&signal))
-                .is_some_and(|&value| value <= 0);
-            launched.extend(slot.kernel_object().filter(|_| !has_fired).map(|_| slot));
+            let has_ended = has_ended(process, queue, slot, owed);
+            if slot.kernel_object().is_some() && has_ended != Some(true) {
+                launched.push(slot);
+                if has_ended == Some(false) {
+                    unfinished.push(slot);
+                }
+            }
             if !slot.overlaps {
                 break;
             }
@@ -49,7 +64,9 @@ impl<'a> Ring<'a> {
             consumed,
             pending,
             launched,
+            unfinished,
             is_ambiguous,
+            has_other_gpus: process.driver.gpus.len() > 1,
         }
     }
 
@@ -58,12 +75,58 @@ impl<'a> Ring<'a> {
         self.queue.read_index > self.queue.write_index
     }
 
+    /// Whether the device has been given a packet. Our agent may keep it back.
+    pub fn is_published(&self, slot: &Slot) -> bool {
+        self.queue.published.is_none_or(|end| slot.index < end)
+    }
+
     /// How many packets are pending, also those that were not kept.
     pub fn pending_count(&self) -> u64 {
         self.pending.first().map_or(0, |first| {
             self.queue.write_index.saturating_sub(first.index)
         })
     }
+}
+
+/// How much the work that is still to come will take off each signal.
+pub fn owed_completions(process: &Process) -> HashMap<u64, i64> {
+    let mut owed = HashMap::new();
+    for queue in &process.queues {
+        let is_pending = |slot: &&Slot| slot.valid && slot.index >= queue.read_index;
+        for signal in queue
+            .slots
+            .iter()
+            .filter(is_pending)
+            .filter_map(|slot| slot.signal)
+        {
+            *owed.entry(signal).or_default() += 1;
+        }
+    }
+    for command in process.copy_queues.iter().flat_map(pending_copies) {
+        if let CopyCommand::Complete { signal } = command {
+            *owed.entry(signal).or_default() += 1;
+        }
+    }
+    owed
+}
+
+/// Whether a consumed dispatch has ended, if our agent or its signal shows that.
+fn has_ended(
+    process: &Process,
+    queue: &Queue,
+    slot: &Slot,
+    owed: &HashMap<u64, i64>,
+) -> Option<bool> {
+    if queue.ended > Some(slot.index) {
+        return Some(true);
+    }
+    let signal = slot.signal?;
+    let value = *process.signals.get(&signal)?;
+    // A signal that is in use again counts only the later work.
+    let has_fired = value <= owed.get(&signal).copied().unwrap_or(0);
+    // Our agent sets its own signals back, so they prove nothing unless it says how far it has come.
+    let may_be_reset = queue.published.is_some() && queue.ended.is_none();
+    (has_fired || !may_be_reset).then_some(has_fired)
 }
 
 /// Invalid slots at the read index have been consumed, if that index lags, or else have not been written yet. After the
@@ -110,26 +173,27 @@ fn consumed_past_read_index(
     }
 }
 
+/// Whether a kernel's own work could fill a window: it may have a loop, or its grid is large.
 pub fn may_loop(process: &Process, slot: &Slot) -> bool {
-    let kernel = slot
-        .kernel_object()
-        .and_then(|address| process.kernels.get(&address));
-    kernel.and_then(|kernel| kernel.can_loop) != Some(false)
+    let Packet::Dispatch {
+        kernel_object,
+        grid,
+    } = slot.packet
+    else {
+        return true;
+    };
+    let can_loop = process
+        .kernels
+        .get(&kernel_object)
+        .and_then(|it| it.can_loop);
+    can_loop != Some(false) || grid.map(u128::from).iter().product::<u128>() > MANY_WORK_ITEMS
 }
 
 /// What a barrier still waits for: nothing, if it is open or is no barrier.
 pub fn shut_dependencies<'a>(process: &Process, slot: &'a Slot) -> Vec<&'a Dependency> {
     let is_shut = |dependency: &&Dependency| {
-        process.signals.get(&dependency.signal).is_none_or(|value| {
-            let value = value & dependency.mask;
-            let wanted = dependency.value;
-            match dependency.comparison {
-                Comparison::Equal => value != wanted,
-                Comparison::NotEqual => value == wanted,
-                Comparison::Less => value >= wanted,
-                Comparison::AtLeast => value < wanted,
-            }
-        })
+        let value = process.signals.get(&dependency.signal);
+        value.is_none_or(|&value| !dependency.is_met_by(value))
     };
     let shut: Vec<_> = slot.dependencies().iter().filter(is_shut).collect();
     let is_open = matches!(slot.packet, Packet::Barrier { any: true, .. })

@@ -33,6 +33,7 @@ pub enum StepKind {
         state: char,
     },
     ToThread(ThreadLink, Headline),
+    GilOwner(Headline),
     AwaitsSignal {
         handle: u64,
         value: SignalValue,
@@ -299,6 +300,7 @@ impl Display for StepKind {
         match self {
             Self::Thread(thread) => write!(f, "{thread}"),
             Self::ThreadState { tid, state } => write!(f, "thread {tid} is in state {state}"),
+            Self::GilOwner(thread) => write!(f, "the GIL is held by {thread}"),
             Self::ToThread(link, thread) => write!(f, "{link} {thread}"),
             Self::AwaitsSignal { handle, value } => {
                 write!(f, "waits for signal {handle:#x} ({value})")

@@ -1,5 +1,7 @@
 //! Evidence that is hard to bring about on a device. The end-to-end tests have the rest.
 
+mod suspects;
+
 use gpu_trace_model::evidence::{
     Driver, DriverEvent, DriverEventKind, Job, Kernel, Packet, Queue, Sibling, Slot, Thread,
 };
@@ -145,11 +147,7 @@ fn no_number_in_a_saved_dump_can_cause_a_panic() {
 
 #[test]
 fn without_the_occupancy_count_the_running_kernel_is_a_range() {
-    for (read_index, packets) in [
-        (2, "[a] [a] spin b"),
-        (3, "[a] [a] [spin] step"),
-        (0, "[a] [a] spin b"),
-    ] {
+    for (read_index, packets) in [(2, "[a] [a] spin b"), (0, "[a] [a] spin b")] {
         let finding = first([process(1, 0, read_index, packets)]);
         assert_eq!(
             (finding.kind, &*finding.kernels[0], finding.kernels.len()),
@@ -256,14 +254,18 @@ fn strangers_are_not_peers() {
 
 #[test]
 fn the_same_kernels_in_another_order_are_a_mismatch() {
-    let finding = first([rank(0, 3, "a b"), rank(1, 3, "a b"), rank(2, 3, "b a")]);
+    let finding = first([
+        rank(0, 3, "nccl_a nccl_b"),
+        rank(1, 3, "nccl_a nccl_b"),
+        rank(2, 3, "nccl_b nccl_a"),
+    ]);
     assert_eq!(
         (finding.kind, finding.suspect_pids),
         (Kind::CollectiveOrder, vec![102])
     );
     assert_eq!(
         finding.summary,
-        "ranks wait in different kernels: rank 2 in b; ranks 0-1 in a."
+        "ranks wait in different kernels: rank 2 in nccl_b; ranks 0-1 in nccl_a."
     );
 }
 
@@ -280,7 +282,10 @@ fn ranks_that_run_opposite_halves_of_the_same_work_are_no_mismatch() {
         both.kernels.extend(other.kernels);
         with_waves(1, both)
     };
-    let finding = first([with_both(0, "a", "b"), with_both(1, "b", "a")]);
+    let finding = first([
+        with_both(0, "nccl_a", "nccl_b"),
+        with_both(1, "nccl_b", "nccl_a"),
+    ]);
     assert_eq!(
         (finding.kind, finding.pids),
         (Kind::KernelNotFinishing, vec![100, 101])

@@ -4,6 +4,7 @@ use gpu_trace_text::{counted, fit, printable};
 
 use crate::{
     Certainty, Finding, Link, State, Status, Verdict, phrases,
+    step::StepKind,
     verdict::{Entry, Process},
 };
 
@@ -45,6 +46,7 @@ impl Verdict {
                         .iter()
                         .any(|old| old.pid == link.pid && old.step == link.step)
             };
+            let is_wait = |link: &&Link| !matches!(link.step, Some(StepKind::GilOwner(_)));
             let mut tree = chain(&finding.chain, page);
             if !page.verbose && tree.len() > MAX_CHAIN_LINES {
                 tree.splice(MAX_CHAIN_LINES.., ["  … --verbose shows the rest.".into()]);
@@ -60,7 +62,8 @@ impl Verdict {
                 ]);
             }
             if position == 0
-                || finding.chain.last().is_some_and(is_new) && has_room(&lines, tree.len())
+                || finding.chain.iter().rfind(is_wait).is_some_and(is_new)
+                    && has_room(&lines, tree.len())
             {
                 lines.extend(tree);
                 shown.extend(&finding.chain);
@@ -97,11 +100,7 @@ impl Verdict {
             }
         }
         if page.verbose {
-            lines.extend(
-                self.processes
-                    .iter()
-                    .flat_map(|process| chain(&everything(process), page)),
-            );
+            lines.extend(self.queues_and_stacks());
         }
 
         let mut remarks: Vec<_> = self
@@ -129,6 +128,18 @@ impl Verdict {
             lines.extend(std::iter::once(String::new()).chain(remarks));
         }
         lines.join("\n") + "\n"
+    }
+
+    /// The lines that show every queue and every thread of every process.
+    pub fn queues_and_stacks(&self) -> Vec<String> {
+        let page = Page {
+            width: usize::MAX,
+            verbose: true,
+        };
+        let processes = self.processes.iter();
+        processes
+            .flat_map(|process| chain(&everything(process), page))
+            .collect()
     }
 
     fn headline(&self) -> String {
@@ -240,9 +251,13 @@ fn everything(process: &Process) -> Vec<Link> {
             .iter()
             .map(|it| line("launched", it))
             .chain(queue.pending.iter().map(|it| line("pending", it)));
+        let gpu = queue
+            .gpu
+            .map(|gpu| format!(" on GPU {gpu}"))
+            .unwrap_or_default();
         link(
             format!(
-                "{} queue {} (read {}, write {})",
+                "{} queue {}{gpu} (read {}, write {})",
                 queue.kind, queue.id, queue.read_index, queue.write_index
             ),
             entries.collect(),
@@ -253,9 +268,14 @@ fn everything(process: &Process) -> Vec<Link> {
             .kernel_frames
             .iter()
             .map(|frame| format!("[kernel] {frame}"));
+        let gil = if thread.holds_gil {
+            ", holds the GIL"
+        } else {
+            ""
+        };
         link(
             format!(
-                "thread {} {}, state {}",
+                "thread {} {}, state {}{gil}",
                 thread.tid, thread.name, thread.state
             ),
             in_kernel.chain(thread.frames.clone()).collect(),

@@ -103,7 +103,10 @@ pub struct Finding {
     pub subjects: Vec<(u32, Subject)>,
     /// Another finding explains it.
     #[serde(skip)]
-    pub(super) is_consequence: bool,
+    pub is_consequence: bool,
+    /// A watcher has an incident for it already.
+    #[serde(skip)]
+    pub is_reported: bool,
 }
 
 /// Holds one line of a chain. Depth 0 names a process, and each further depth is what the line before it waits for.
@@ -145,6 +148,8 @@ pub struct Queue {
     /// `compute`, or `copy`, whose indices count bytes.
     pub kind: &'static str,
     pub id: u64,
+    /// Its GPU's place in the node, if that is known.
+    pub gpu: Option<u32>,
     pub read_index: u64,
     pub write_index: u64,
     pub still_ms: u64,
@@ -185,6 +190,7 @@ pub struct ThreadState {
     pub state: char,
     /// The runtime started the thread.
     pub runtime: bool,
+    pub holds_gil: bool,
     pub frames: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub kernel_frames: Vec<String>,
@@ -278,6 +284,7 @@ impl Kind {
 impl Finding {
     pub(super) fn precedence(&self) -> impl Ord + use<> {
         (
+            self.is_reported,
             self.is_consequence,
             self.certainty != Certainty::Proven,
             self.kind,
@@ -304,6 +311,7 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
         Queue {
             kind: "compute",
             id: ring.queue.id,
+            gpu: ring.queue.gpu,
             read_index: ring.queue.read_index,
             write_index: ring.queue.write_index,
             still_ms: ring.queue.still_ms,
@@ -325,6 +333,7 @@ pub(super) fn describe(view: &ProcessView, is_stuck: bool) -> Process {
         Queue {
             kind: "copy",
             id,
+            gpu: None,
             read_index: queue.read_index,
             write_index: queue.write_index,
             still_ms: queue.still_ms,
@@ -396,7 +405,7 @@ fn packet(view: &ProcessView, slot: &Slot, is_written: bool) -> Entry {
         },
         Packet::Dispatch { grid, .. } => Entry {
             kind: "dispatch",
-            kernel: Some(view.name(slot)),
+            kernel: Some(view.full_name(slot).into()),
             grid: Some(*grid),
             ..entry
         },
@@ -453,6 +462,7 @@ fn thread(view: &ProcessView, thread: &Thread) -> ThreadState {
         name: thread.name.clone(),
         state: thread.state,
         runtime: view.runtime_of(thread).is_some(),
+        holds_gil: thread.holds_gil,
         frames: stacks::all(thread),
         kernel_frames: thread.kernel_stack.clone(),
         waits_for_signal,

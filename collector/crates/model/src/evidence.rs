@@ -5,6 +5,7 @@
 use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
 use anyhow::{Context, Result, ensure};
+use gpu_trace_common::aql::Condition;
 use serde::{Deserialize, Serialize};
 
 use crate::container::Container;
@@ -66,6 +67,8 @@ saved! {
         pub driver: Driver,
         /// The first doorbell that was seen to go past the published packets.
         pub over_advance: Option<OverAdvance>,
+        /// What a watcher has an open incident for already.
+        pub reported: Vec<Subject>,
         pub not_seen: Vec<String>,
     }
 
@@ -109,14 +112,20 @@ saved! {
     pub struct Queue {
         pub address: u64,
         pub id: u64,
+        /// Its GPU's place in the node.
+        pub gpu: Option<u32>,
         pub size: u64,
         pub read_index: u64,
         /// The write index that the program sees.
         pub write_index: u64,
         /// How far our agent has passed packets on to the device.
         pub published: Option<u64>,
-        /// One more than the program's highest doorbell.
+        /// One more than the program's highest doorbell. It is 0 if the queue is known never to have been rung.
         pub announced: Option<u64>,
+        /// Our agent has seen the dispatches below this index end.
+        pub ended: Option<u64>,
+        /// Our agent keeps the queue's work back, for a measurement.
+        pub is_held: bool,
         /// What the device has asked of the runtime, such as scratch memory, without an answer. 0 is nothing.
         pub request: i64,
         pub still_ms: u64,
@@ -163,6 +172,9 @@ saved! {
         /// For how long it was running at every look.
         pub busy_ms: u64,
         pub wait: Option<Wait>,
+        /// Nothing shows that it wakes by itself: it is running, or its wait in the driver would outlast the window.
+        pub has_no_timeout: bool,
+        pub holds_gil: bool,
         /// The native frames. All three stacks have their innermost frame first.
         pub frames: Vec<Frame>,
         pub python: Vec<PythonFrame>,
@@ -237,7 +249,7 @@ pub struct Dependency {
     pub mask: i64,
 }
 
-/// Says how a barrier compares a signal's value with its own.
+/// Says how a barrier compares a signal's value with its own. The order is that of `hsa_signal_condition_t`.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Comparison {
@@ -395,6 +407,18 @@ impl Slot {
     }
 }
 
+impl Dependency {
+    pub fn is_met_by(&self, value: i64) -> bool {
+        let condition = Condition {
+            signal: self.signal,
+            mask: self.mask,
+            relation: self.comparison as u32,
+            value: self.value,
+        };
+        condition.is_met_by(value)
+    }
+}
+
 impl CopyCommand {
     pub fn signal(self) -> Option<u64> {
         if let Self::Await { signal } | Self::Complete { signal } = self {
@@ -409,7 +433,8 @@ impl CopyCommand {
 pub const COARSE_STEP: u64 = 8;
 
 /// Names something that has not moved, and whose moving would be the end of a finding.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Subject {
     Queue(u64),
     Signal(u64),

@@ -404,9 +404,9 @@ pub struct Diagnosis {
     pub chain: Vec<String>,
     /// What to do about it, in whole sentences.
     pub next_steps: Vec<String>,
-    /// What `--redact` puts in the place of `summary` and `chain`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub redacted: Option<Wording>,
+    /// What it was made from. It is stored beside these fields, and is no part of `report --json`.
+    #[serde(skip)]
+    pub evidence: Option<Arc<crate::evidence::Dump>>,
     #[serde(flatten)]
     pub over_advance: Option<OverAdvance>,
 }
@@ -416,13 +416,6 @@ impl Diagnosis {
     pub fn next_lines(&self) -> impl Iterator<Item = String> {
         self.next_steps.iter().map(|step| format!("Next: {step}"))
     }
-}
-
-/// Holds the summary and the chain of a diagnosis, for a redacted recording.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Wording {
-    pub summary: String,
-    pub chain: Vec<String>,
 }
 
 /// Describes a doorbell that went past the last packet of its queue.

@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, ops::Not};
 
+use gpu_trace_model::evidence::Dump;
 use gpu_trace_model::row::{self, LaunchOutcome};
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +101,9 @@ impl From<&row::Call> for Call {
 pub struct Finding {
     #[serde(flatten)]
     pub diagnosis: row::Diagnosis,
+    /// A saved dump. Findings in older recordings have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Dump>,
     #[serde(default, skip_serializing_if = "Not::not")]
     pub recovered: bool,
     #[serde(skip_deserializing)]
@@ -111,6 +115,7 @@ impl From<&row::Finding> for Finding {
         let recovered = finding.state == row::FindingState::Recovered;
         Self {
             diagnosis: (*finding.diagnosis).clone(),
+            evidence: finding.diagnosis.evidence.as_deref().cloned(),
             recovered,
             message: NO_MESSAGE,
         }

@@ -11,5 +11,6 @@ extern "C" __global__ void open_gate(volatile unsigned *word) { *word = 1; }
     while (*word == 0) __builtin_amdgcn_s_sleep(127);         \
   }
 GATE(gate)
+GATE(resident)
 GATE(all_reduce)
 GATE(all_to_all)

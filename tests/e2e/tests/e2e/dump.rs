@@ -395,6 +395,10 @@ fn a_callback_that_needs_the_gil_is_proven(bench: &TestEnv) {
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
     answer.has(
         CHAIN,
+        &[&format!("the GIL is held by thread {}", stage.pids[0])],
+    );
+    answer.has(
+        CHAIN,
         &[
             &line,
             "a host callback",

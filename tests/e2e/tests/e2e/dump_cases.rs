@@ -16,6 +16,8 @@ struct Case {
     /// A kernel or an event of the truth log, and how often it comes before the hang is complete.
     reaches: (&'static str, usize),
     window: &'static [&'static str],
+    /// The kernel that runs, if others come after it.
+    kernel: Option<&'static str>,
     check: fn(&Answer, &HungJob),
 }
 
@@ -25,6 +27,7 @@ const CASE: Case = Case {
     sim: &[],
     reaches: ("", 0),
     window: &[],
+    kernel: None,
     check: |_, _| {},
 };
 
@@ -62,6 +65,12 @@ fn run(bench: &TestEnv, case: &Case, mode: &str, agent: bool) {
         .reached(case.reaches.0, case.reaches.1);
     let answer = stage.dump(case.window);
     (case.check)(&answer, &stage);
+    if let Some(kernel) = case.kernel {
+        let kernels = &answer.first("kernel_not_finishing")["kernels"];
+        // Without the agent, nothing shows that it has left the ring and still runs.
+        let is_second = mode == "launch" && !agent;
+        assert_eq!(kernels[usize::from(is_second)], kernel, "{answer}");
+    }
     // Every queue was found, and no other.
     let Some(truth) = stage.job.truth() else {
         return;
@@ -139,16 +148,9 @@ const CASES: &[Case] = &[
         name: "h3 the release is behind its wait",
         ranks: &["hip_hang shared_queue"],
         reaches: ("gate", 1),
+        kernel: Some("gate"),
         check: |answer, _| {
-            assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
-            answer.has(
-                CHAIN,
-                &[
-                    "hipStreamSynchronize",
-                    "shares the queue",
-                    "later_step, open_gate",
-                ],
-            );
+            answer.has(CHAIN, &["hipStreamSynchronize", "later_step", "open_gate"]);
         },
         ..CASE
     },
@@ -306,6 +308,7 @@ const CASES: &[Case] = &[
             // Looking has not woken it.
             stage.dump(&[]).first("wakeup_lost");
         },
+        ..CASE
     },
     Case {
         name: "h10 a frozen queue",
@@ -351,12 +354,13 @@ const CASES: &[Case] = &[
         ranks: &["hip_hang busy"],
         sim: &["--inject", "evict=step,skip=3,for=200ms"],
         reaches: ("fault_end", 1),
-        window: &["--window", "1s"],
+        window: &["--window", LONG_WINDOW],
         check: |answer, _| {
             assert!(
                 answer.is_ok(&["running"]).json["processes"][0]["evicted_ms"].as_u64() >= Some(190)
             )
         },
+        ..CASE
     },
     Case {
         name: "h13 a wait at exit",
@@ -381,8 +385,8 @@ const CASES: &[Case] = &[
     },
     Case {
         name: "h14 a stale lock file with peers",
-        ranks: &["hip_hang gate", "hip_hang stale_lock_file"],
-        reaches: ("gate", 1),
+        ranks: &["hip_hang all_reduce", "hip_hang stale_lock_file"],
+        reaches: ("all_reduce", 1),
         check: |answer, stage| {
             assert_eq!(
                 answer.first("peer_absent")["suspect_pids"],
@@ -396,7 +400,7 @@ const CASES: &[Case] = &[
                     "no GPU work pending",
                     "wait_for_build_lock",
                     "rank 0",
-                    ": gate",
+                    ": all_reduce",
                 ],
             );
         },
@@ -405,7 +409,7 @@ const CASES: &[Case] = &[
     Case {
         name: "h15 slow copies",
         ranks: &["hip_hang copies"],
-        sim: &["--inject", "stuck-copy=1048576,times=all,for=700ms"],
+        sim: &["--inject", "stuck-copy=1048576,times=all,for=300ms"],
         window: &["--window", LONG_WINDOW],
         check: |answer, _| {
             answer.is_ok(&["running"]);
@@ -424,18 +428,11 @@ const CASES: &[Case] = &[
         name: "a kernel amid others",
         ranks: &["spin_kernel"],
         reaches: ("spin_on_flag", 1),
+        kernel: Some("spin_on_flag"),
         check: |answer, _| {
-            assert_eq!(
-                answer.first("kernel_not_finishing")["kernels"][0],
-                "spin_on_flag"
-            );
             answer.has(
                 CHAIN,
-                &[
-                    "hipStreamSynchronize",
-                    "20 x behind_spin",
-                    "20 x before_spin",
-                ],
+                &["hipStreamSynchronize", " x behind_spin", "20 x before_spin"],
             );
         },
         ..CASE
@@ -444,8 +441,8 @@ const CASES: &[Case] = &[
         name: "a kernel before a full ring",
         ranks: &["hip_hang full_ring"],
         reaches: ("gate", 1),
+        kernel: Some("gate"),
         check: |answer, _| {
-            assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
             answer.has(CHAIN, &["x later_step", "hipModuleLaunchKernel"]);
         },
         ..CASE

@@ -40,6 +40,7 @@ mod sim_profile;
 mod sim_protocol;
 mod sim_runtime;
 mod stall;
+mod suspects;
 mod timeline;
 mod undisturbed;
 mod watch;
@@ -111,6 +112,7 @@ fn main() -> std::process::ExitCode {
     sim_protocol::add(&mut suite);
     sim_runtime::add(&mut suite);
     stall::add(&mut suite);
+    suspects::add(&mut suite);
     timeline::add(&mut suite);
     undisturbed::add(&mut suite);
     watch::add(&mut suite);

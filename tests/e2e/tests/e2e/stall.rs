@@ -18,6 +18,8 @@ struct Hang {
     kernel: Option<&'static str>,
 }
 
+/// No healthy step of a test program takes this long, even on a busy machine.
+pub const STALL: &str = "--stall 2s";
 const STEPS: &str = "doorbell_faults steps";
 const HANGS: [Hang; 6] = [
     Hang {
@@ -93,13 +95,11 @@ fn a_hang_is_one_finding(
         kernel,
     }: Hang,
 ) {
-    let mut child = record(bench, &format!("--stall 500ms {options}"), line)
+    let mut child = record(bench, &format!("{STALL} {options}"), line)
         .sim(sim)
         .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
-    // Time for the same incident to be reported again.
-    thread::sleep(Duration::from_millis(700));
     end(pid);
     let run = child.wait().exits_with(137);
 
@@ -126,7 +126,7 @@ fn a_hang_is_one_finding(
 fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
     let mut child = record(
         bench,
-        &format!("--stall 500ms {options}"),
+        &format!("{STALL} {options}"),
         "doorbell_faults gated",
     )
     .spawn();

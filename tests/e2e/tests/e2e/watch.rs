@@ -3,8 +3,6 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::thread::sleep;
-use std::time::Duration;
 
 use gpu_trace_e2e::{Child, Command, Release, Signal, Suite, Test, TestEnv};
 use nix::sys::signal::kill;
@@ -12,9 +10,8 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::dump_stage::Answer;
+use crate::stall::STALL;
 
-/// Time for an incident to be reported a second time.
-const ECHO: Duration = Duration::from_millis(800);
 const SOURCES: [(&str, &str, Release); 3] = [
     ("by default", "", Release::Rocm7),
     ("with probes", "--probes", Release::Rocm7),
@@ -102,11 +99,11 @@ impl<'a> Job<'a> {
     }
 }
 
-fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
+pub fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
     let stall = if options.contains("--stall") {
         ""
     } else {
-        "--stall 500ms"
+        STALL
     };
     bench
         .on_host(bench.gpu_trace())
@@ -114,7 +111,7 @@ fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
 }
 
 impl<'a> Watcher<'a> {
-    fn start(bench: &'a TestEnv, command: Command) -> Self {
+    pub fn start(bench: &'a TestEnv, command: Command) -> Self {
         let child = command.spawn();
         child.wait_for_output("Watching");
         Self { bench, child }
@@ -133,7 +130,7 @@ impl<'a> Watcher<'a> {
         self.child.wait_for(&format!("line {number}"), line)
     }
 
-    fn json(&self, number: usize) -> Value {
+    pub fn json(&self, number: usize) -> Value {
         serde_json::from_str(&self.line(number)).unwrap()
     }
 
@@ -146,6 +143,21 @@ impl<'a> Watcher<'a> {
             .unwrap()
             .map(|entry| entry.unwrap().path())
             .collect()
+    }
+
+    /// Waits until it has looked at its processes twice more, and so has had the chance to say more.
+    pub fn wait_for_polls(&self) {
+        let last_poll = || {
+            let metrics = crate::watch_metrics::scrape(self);
+            let line = metrics
+                .lines()
+                .find(|it| it.starts_with("gpu_trace_last_poll"));
+            line.unwrap().to_owned()
+        };
+        for _ in 0..2 {
+            let before = last_poll();
+            self.child.wait_until("a poll", || last_poll() != before);
+        }
     }
 
     /// Waits until `--metrics` has this line.
@@ -176,10 +188,13 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
         "--on-stall",
         "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP",
     ];
-    let watcher = job.watched_by(job.command(&format!("--json {options}")).args(hook));
+    let watcher = job.watched_by(
+        job.command(&format!("--json --metrics 0 {options}"))
+            .args(hook),
+    );
     let pid = job.child.wait_ready();
     let first = watcher.json(0);
-    sleep(ECHO);
+    watcher.wait_for_polls();
     fs::write(bench.path("open"), "").unwrap();
     let second = watcher.json(2);
     signal(pid, Signal::SIGKILL);
@@ -231,7 +246,7 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     watcher.child.wait_until("its queues", || {
         !crate::watch_metrics::scrape(&watcher).contains("gpu_trace_queues 0")
     });
-    sleep(ECHO);
+    watcher.wait_for_polls();
     signal(victim, Signal::SIGKILL);
     watcher.metric("gpu_trace_processes 0");
     fs::write(bench.path("late"), "").unwrap();
@@ -333,7 +348,7 @@ fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
         "gate",
         "{pids:?}"
     );
-    sleep(ECHO);
+    watcher.wait_for_polls();
     watcher.end(Signal::SIGTERM, 0);
     untold.end(Signal::SIGTERM, 1);
 }
@@ -398,7 +413,7 @@ fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
 /// In a pid namespace, where there are no other tests' programs.
 fn a_later_program_is_found(bench: &TestEnv, target: &str) {
     let script = format!(
-        r#""$0" watch --stall 500ms {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
+        r#""$0" watch {STALL} {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
     );
     let command = bench.on_host("unshare").args([
         "--pid",

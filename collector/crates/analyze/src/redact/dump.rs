@@ -109,6 +109,7 @@ impl Redactor {
                 tid: seen.tid,
                 frames: seen.frames.iter().map(|frame| self.frame(frame)).collect(),
             }),
+            reported: process.reported.clone(),
             not_seen: not_seen(&process.not_seen),
         }
     }
@@ -137,6 +138,8 @@ impl Redactor {
             still_ms: thread.still_ms,
             busy_ms: thread.busy_ms,
             wait: thread.wait,
+            has_no_timeout: thread.has_no_timeout,
+            holds_gil: thread.holds_gil,
             frames: thread.frames.iter().map(native).collect(),
             python: thread.python.iter().map(python).collect(),
             kernel_stack: self.symbols(&thread.kernel_stack),

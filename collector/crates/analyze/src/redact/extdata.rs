@@ -1,6 +1,10 @@
 //! The keys of rocpd's JSON columns that may stay, ours and rocprofv3's.
 
-use gpu_trace_model::row::{Diagnosis, OverAdvance, Wording};
+use gpu_trace_diagnose::{Rules, diagnose, next_steps};
+use gpu_trace_model::{
+    evidence::Dump,
+    row::{Diagnosis, OverAdvance},
+};
 use gpu_trace_rocpd::extdata::Finding;
 use serde_json::{Map, Value, json};
 
@@ -97,8 +101,8 @@ impl Redactor {
         Value::Object(kept).to_string()
     }
 
-    /// A finding's summary and chain quote commands, hosts and the kernel log. They give way to the wording that was
-    /// made from redacted evidence, or where the recording has none, to what the finding's other fields say.
+    /// A finding's summary and chain quote commands, hosts and the kernel log. They are made again from the redacted
+    /// evidence, or where the recording has none, from the finding's other fields.
     pub(super) fn finding(&self, json: &str) -> String {
         let Ok(mut finding) = serde_json::from_str::<Finding>(json) else {
             return "{}".to_owned();
@@ -111,8 +115,8 @@ impl Redactor {
             kernels,
             summary: _,
             chain: _,
-            next_steps,
-            redacted,
+            next_steps: _,
+            evidence: _,
             over_advance,
         } = finding.diagnosis;
         let kind = self.symbol(&kind);
@@ -133,8 +137,15 @@ impl Redactor {
                 }
             },
         );
-        let Wording { summary, chain } =
-            redacted.unwrap_or_else(|| wording(&kind, &kernels, over_advance.as_ref()));
+        finding.evidence = finding.evidence.map(|evidence| self.dump(&evidence, 0));
+        let evidence = finding.evidence.as_ref();
+        let Wording {
+            summary,
+            chain,
+            next_steps,
+        } = evidence
+            .and_then(|evidence| wording_from(evidence, &kind, &pids))
+            .unwrap_or_else(|| wording(&kind, &kernels, over_advance.as_ref()));
         finding.diagnosis = Diagnosis {
             kind,
             certainty: text::phrase(&certainty, &["proven", "suspected"]),
@@ -143,13 +154,37 @@ impl Redactor {
             kernels,
             summary,
             chain,
-            // They are our own words, with pids and the name of a kernel.
-            next_steps: next_steps.iter().map(|step| self.symbol(step)).collect(),
-            redacted: None,
+            next_steps,
+            evidence: None,
             over_advance,
         };
         json!(finding).to_string()
     }
+}
+
+/// These are the sentences of a finding.
+struct Wording {
+    summary: String,
+    chain: Vec<String>,
+    next_steps: Vec<String>,
+}
+
+fn wording_from(evidence: &Dump, kind: &str, pids: &[u32]) -> Option<Wording> {
+    let pid = *pids.first()?;
+    let verdict = diagnose(std::slice::from_ref(evidence), &Rules::default());
+    let mut findings = verdict.findings.iter();
+    let same = findings.find(|it| it.kind.name() == kind && it.pids.contains(&pid))?;
+    let Diagnosis {
+        summary,
+        chain,
+        next_steps,
+        ..
+    } = same.for_recording(pid, None);
+    Some(Wording {
+        summary,
+        chain,
+        next_steps,
+    })
 }
 
 fn wording(kind: &str, kernels: &[String], over_advance: Option<&OverAdvance>) -> Wording {
@@ -164,6 +199,7 @@ fn wording(kind: &str, kernels: &[String], over_advance: Option<&OverAdvance>) -
                 "queue {queue} was rung with {doorbell}, while its write index was {write_index}."
             ),
             chain: stack.iter().map(|frame| format!("  {frame}")).collect(),
+            next_steps: next_steps(gpu_trace_diagnose::Kind::DoorbellOverAdvance, None, None),
         },
         None => Wording {
             summary: format!("{}; the details are redacted.", kind.replace('_', " ")),
@@ -171,6 +207,7 @@ fn wording(kind: &str, kernels: &[String], over_advance: Option<&OverAdvance>) -
                 .iter()
                 .map(|kernel| format!("  kernel {kernel}"))
                 .collect(),
+            next_steps: Vec::new(),
         },
     }
 }

@@ -42,8 +42,18 @@ impl Summary {
         Self::of(&Trace::open(paths)?)
     }
 
-    pub fn of(trace: &Trace) -> Result<Self> {
+    /// Like [`Self::load`], for a page that shows each finding with every queue and stack.
+    pub fn load_with_evidence(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let mut tally = tally::Tally::default();
+        tally.keeps_evidence = true;
+        Self::fill(tally, &Trace::open(paths)?)
+    }
+
+    pub fn of(trace: &Trace) -> Result<Self> {
+        Self::fill(tally::Tally::default(), trace)
+    }
+
+    fn fill(mut tally: tally::Tally, trace: &Trace) -> Result<Self> {
         let mut profiler = profile::Profiler::default();
         for note in &trace.notes {
             tally.remark(note);

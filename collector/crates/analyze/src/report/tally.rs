@@ -32,6 +32,8 @@ pub struct Tally {
     pub recordings: Vec<Recording>,
     pub counters: super::counters::Counters,
     /// The findings, by process and `stack_id`.
+    /// The evidence of findings is large, and seldom wanted.
+    pub keeps_evidence: bool,
     findings: List<(ProcessKey, u64), Finding>,
     kernels: List<String, KernelTally>,
     processes: List<ProcessKey, Process>,
@@ -183,10 +185,12 @@ impl Tally {
         seen: extdata::Finding,
     ) {
         let extdata::Finding {
-            diagnosis,
+            mut diagnosis,
+            evidence,
             recovered,
             ..
         } = seen;
+        diagnosis.evidence = evidence.filter(|_| self.keeps_evidence).map(Into::into);
         let bytes = diagnosis.chain.iter().map(String::len).sum();
         let start_ns = start.cast_unsigned();
         let duration_ns = end.abs_diff(start);

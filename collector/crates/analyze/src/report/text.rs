@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
+use gpu_trace_diagnose::{Rules, diagnose};
 use gpu_trace_rocpd::extdata::Ending;
 use gpu_trace_text::{Block, Layout, count, counted, duration, fit, percent};
 
@@ -47,7 +48,7 @@ pub fn details(report: &Report) -> Vec<Block> {
         .collect()
 }
 
-/// Only the first has its chain, and not in the live table, above which it has been printed already.
+/// Only the first, and those whose evidence was loaded, have their chains, and not in the live table, above which it has been printed already.
 fn findings(report: &Report, layout: Layout) -> Vec<String> {
     let mut lines = Vec::new();
     for finding @ Finding { pid, diagnosis, .. } in &report.findings {
@@ -60,8 +61,12 @@ fn findings(report: &Report, layout: Layout) -> Vec<String> {
         if layout.max_rows.is_some() {
             continue;
         }
-        if is_first {
+        if is_first || diagnosis.evidence.is_some() {
             lines.extend(diagnosis.chain.iter().cloned());
+            if let Some(evidence) = diagnosis.evidence.as_deref() {
+                let verdict = diagnose(std::slice::from_ref(evidence), &Rules::default());
+                lines.extend(verdict.queues_and_stacks());
+            }
             lines.extend(diagnosis.next_lines());
         } else {
             lines.extend(diagnosis.next_lines().take(1));

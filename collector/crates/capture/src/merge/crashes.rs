@@ -176,7 +176,7 @@ impl Crashes {
                     start,
                     end: output.now.max(start),
                     state,
-                    diagnosis: found.for_recording(pid).into(),
+                    diagnosis: found.for_recording(pid, Some(&dump)).into(),
                 }));
             }
         }

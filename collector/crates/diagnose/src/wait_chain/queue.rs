@@ -14,7 +14,11 @@ use crate::{
 impl<'a> WaitChain<'a> {
     pub(super) fn past_copy(&mut self, position: usize) -> Next {
         let queue = &self.view.process.copy_queues[position];
-        if queue.read_index >= queue.write_index || !self.view.is_whole_window(queue.still_ms) {
+        // Our agent saves and restores memory in copies of any size.
+        if self.view.is_measured()
+            || queue.read_index >= queue.write_index
+            || !self.view.is_whole_window(queue.still_ms)
+        {
             return FINE;
         }
         let transfer = phrases::next_transfer(queue);
@@ -70,7 +74,9 @@ impl<'a> WaitChain<'a> {
                 .into();
         }
         // Had the device gone further than the last doorbell, something else would be telling it of packets.
-        if queue.announced == Some(index) {
+        // A queue that seems never to have been rung may have been rung in a way that is not seen.
+        if queue.announced == Some(index) && (index > 0 || !self.owns_the_waves(ring)) {
+            let is_proven = index > 0 || view.has_no_waves();
             let packets = counted(ring.pending_count(), "packet");
             self.tell(
                 StepKind::NoDoorbell {
@@ -82,14 +88,15 @@ impl<'a> WaitChain<'a> {
             let what = format!("{packets} written to queue {} but not announced", queue.id);
             let kernels = head
                 .kernel_object()
-                .map(|_| view.name(head))
+                .map(|_| view.full_name(head).to_owned())
                 .into_iter()
                 .collect();
             return Root {
-                is_proven: true,
+                is_proven,
                 kernels,
                 ..Root::new(Kind::DoorbellShort, what, [subject])
             }
+            .or(Kind::KernelNotFinishing, !is_proven)
             .into();
         }
         if queue.request != 0 && view.callback_thread().is_some() {
@@ -174,6 +181,9 @@ impl<'a> WaitChain<'a> {
         let Some(likeliest) = candidates.first().copied().or(head) else {
             return FINE;
         };
+        if candidates.is_empty() && view.is_measured() && !ring.is_published(likeliest) {
+            return FINE;
+        }
         let is_running = !view.has_no_waves() && !candidates.is_empty();
         if is_running
             && candidates
@@ -193,9 +203,7 @@ impl<'a> WaitChain<'a> {
         let mut details = Vec::new();
         if is_running {
             for slot in &candidates {
-                let is_rival = slot.index != index
-                    && (may_loop(view.process, slot) || !may_loop(view.process, shown));
-                if is_rival {
+                if slot.index != index {
                     details.push(Detail::OtherCandidate {
                         index: slot.index,
                         name: view.name(slot),
@@ -210,7 +218,16 @@ impl<'a> WaitChain<'a> {
         details.extend(phrases::behind(view, ring, skipped));
         details.extend(phrases::before(view, ring, index));
         let (kind, what) = if is_running {
-            let what = format!("{name} has not finished in {time}");
+            // Nothing proves which it is, and the earlier one is the likelier to take long.
+            let is_guess = !view.is_index_early && ring.unfinished.is_empty();
+            let rival = ring.launched.iter().find(|slot| {
+                is_guess && may_loop(view.process, slot) && !may_loop(view.process, shown)
+            });
+            let or_rival = rival.map(|slot| format!(", or {} before it,", view.name(slot)));
+            let what = format!(
+                "{name}{} has not finished in {time}",
+                or_rival.unwrap_or_default()
+            );
             self.tell(StepKind::Running { index, name }, details);
             (Kind::KernelNotFinishing, what)
         } else {
@@ -240,7 +257,7 @@ impl<'a> WaitChain<'a> {
             .chain(candidates)
             .filter(|slot| slot.kernel_object().is_some())
         {
-            let name = view.name(slot);
+            let name = view.full_name(slot).to_owned();
             if !root.kernels.contains(&name) {
                 root.kernels.push(name);
             }

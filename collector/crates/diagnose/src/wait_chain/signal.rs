@@ -16,11 +16,9 @@ impl WaitChain<'_> {
     pub(super) fn producer(&self, handle: u64) -> Option<(Node, StepKind)> {
         let view = self.view;
         let in_ring = view.rings.iter().enumerate().find_map(|(position, ring)| {
-            let running = ring
-                .launched
-                .iter()
-                .copied()
-                .filter(|it| may_loop(view.process, it) && !view.has_no_waves());
+            let running = ring.launched.iter().copied().filter(|it| {
+                (may_loop(view.process, it) || view.has_waves()) && !view.has_no_waves()
+            });
             let slot = running
                 .chain(ring.pending)
                 .find(|slot| slot.signal == Some(handle))?;
@@ -58,7 +56,8 @@ impl WaitChain<'_> {
             };
             Some((
                 work,
-                slot.kernel_object().map(|_| view.name(slot)),
+                slot.kernel_object()
+                    .map(|_| view.full_name(slot).to_owned()),
                 ring.queue.address,
                 ring.queue.still_ms,
             ))
@@ -105,6 +104,12 @@ impl WaitChain<'_> {
         }
         if !has_fired && let Some(next) = self.go_to_callback(ThreadLink::SetAfterCallback) {
             return next;
+        }
+        // Something keeps setting the signal, and its waiter sets it back.
+        let keeps_waking = waiter.is_some_and(|it| it.has_no_timeout && !view.is_held(it));
+        // The work that will set it may be kept back, or have been moved to the agent's own queue.
+        if keeps_waking || view.is_measured() {
+            return FINE;
         }
         let Some((work, kernel, queue, still_ms)) = self.retired(handle) else {
             return if has_fired {

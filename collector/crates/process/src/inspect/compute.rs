@@ -154,8 +154,8 @@ impl Ring {
             request: request
                 .and_then(|handle| signals::read(memory, handle))
                 .map_or(0, |signal| signal.value),
-            still_ms: 0,
             slots,
+            ..Queue::default()
         })
     }
 

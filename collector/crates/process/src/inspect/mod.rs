@@ -17,6 +17,7 @@ mod job;
 mod kernels;
 mod launch_history;
 mod python;
+mod queue_id;
 mod reader;
 mod runner;
 mod sampler;
@@ -57,7 +58,8 @@ pub enum Hint {
         address: u64,
     },
     CopyQueue(CopyRing),
-    /// A value written to the real doorbell. The highest of a queue is kept, so others may be left out.
+    /// A value written to the real doorbell. The highest of a queue is kept, so others may be left out. A queue that
+    /// has yet to be rung has the value before 0.
     Doorbell {
         queue: u64,
         value: u64,

@@ -15,7 +15,7 @@ use super::{
     copy::CopyRing,
     discover, driver, job, kernels,
     launch_history::LaunchHistory,
-    signals,
+    queue_id, signals,
     sleep::{Sleep, Tids},
     stack::Unwinder,
     thread_states::milliseconds,
@@ -170,7 +170,7 @@ impl Reader {
                         self.hinted.insert(queue, PROBES_PER_HINT);
                         0
                     });
-                    *announced = value.saturating_add(1).max(*announced);
+                    *announced = value.wrapping_add(1).max(*announced);
                 }
                 // The monitor keeps these, as they hold even if the process cannot be read.
                 Hint::OverAdvance(_) => {}
@@ -415,6 +415,7 @@ impl Reader {
             tids,
             known_signals: &known_signals,
             no_pause,
+            window: snapshot.window,
         };
         process
             .not_seen
@@ -467,6 +468,11 @@ impl Reader {
             .filter_map(|(ring, _)| ring.read(memory, traced.shadow(memory, ring.address)))
             .map(with_doorbell)
             .collect();
+        for queue in &mut process.queues {
+            traced.add_state(memory, queue);
+            let id = queue_id::of(memory, queue.address);
+            queue.gpu = id.and_then(|id| self.driver.gpu_of_queue(&self.target, id));
+        }
         process.queues.sort_by_key(|queue| queue.id);
         process.copy_queues = self
             .copy

@@ -1,7 +1,7 @@
 //! What a sleeping thread waits for, from its system call alone. It is not woken: that could fail its call with EINTR,
 //! and could cure the very hang that is being looked at.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use gpu_trace_model::evidence::Wait;
 
@@ -53,14 +53,22 @@ impl Sleep {
         [libc::SYS_nanosleep, libc::SYS_clock_nanosleep].contains(&self.number)
     }
 
-    /// The driver's events on which it sleeps.
-    pub fn events(&self, memory: &Memory) -> Vec<u32> {
+    /// The start of `kfd_ioctl_wait_events_args`, if it sleeps in that call.
+    fn wait_arguments(&self, memory: &Memory) -> Option<[u64; 3]> {
         let [_, request, argument, ..] = self.arguments;
         let is_wait = self.number == libc::SYS_ioctl && request & 0xffff == WAIT_EVENTS;
-        let Some([array, count]) = is_wait
-            .then(|| memory.get::<[u64; 2]>(argument).ok())
-            .flatten()
-        else {
+        is_wait.then(|| memory.get(argument).ok())?
+    }
+
+    /// After how long its sleep on the driver's events would end by itself.
+    pub fn event_timeout(&self, memory: &Memory) -> Option<Duration> {
+        let [_, _, timeout] = self.wait_arguments(memory)?;
+        Some(Duration::from_millis((timeout as u32).into()))
+    }
+
+    /// The driver's events on which it sleeps.
+    pub fn events(&self, memory: &Memory) -> Vec<u32> {
+        let Some([array, count, _]) = self.wait_arguments(memory) else {
             return vec![];
         };
         let id = |at: u32| {

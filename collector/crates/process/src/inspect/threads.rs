@@ -18,6 +18,8 @@ use crate::outside::{Memory, ProcessHandle};
 const SLEEP_TRIES: usize = 3;
 /// A spinning thread is not always where its signal is at hand.
 const RUNNER_TRIES: usize = 3;
+/// Between its waits, a thread does our agent's work, and then has the agent's signals at hand.
+const AGENT_TRIES: usize = 7;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
 
@@ -31,6 +33,7 @@ pub struct ThreadInspector<'a> {
     pub known_signals: &'a BTreeSet<u64>,
     /// Why running threads are left alone, if they are.
     pub no_pause: Option<&'static str>,
+    pub window: Duration,
 }
 
 impl ThreadInspector<'_> {
@@ -74,6 +77,7 @@ impl ThreadInspector<'_> {
             &stack,
         );
         let events = sleep.events(self.memory);
+        thread.has_no_timeout = sleep.event_timeout(self.memory) > Some(self.window);
         thread.wait = match events.is_empty() {
             // Without interrupts, older runtimes nap between looks at a signal.
             true if sleep.is_nap() && innermost(&frames) == Some(Layer::Hsa) => {
@@ -103,7 +107,7 @@ impl ThreadInspector<'_> {
     }
 
     fn look_at_runner(&mut self, thread: &mut Thread, runners: &mut Runners) -> Result<()> {
-        for _ in 0..RUNNER_TRIES {
+        for attempt in 1..=RUNNER_TRIES + AGENT_TRIES {
             let (r, stack) = match runners.snapshot(thread.tid)? {
                 Snapshot::Running(registers, stack) => (registers, stack),
                 Snapshot::Asleep(sleep) => {
@@ -126,7 +130,8 @@ impl ThreadInspector<'_> {
                 &[r.ax, r.cx, r.dx, r.si, r.di],
             ]
             .concat();
-            let is_in_runtime = innermost(&frames).is_some_and(Layer::is_runtime);
+            let is_in_agent = innermost(&frames) == Some(Layer::Agent);
+            let is_in_runtime = !is_in_agent && innermost(&frames).is_some_and(Layer::is_runtime);
             // Outside a wait, a register or a stack may hold any signal from long ago.
             let words = if is_in_runtime {
                 [held, runtime_words(&frames, &stack)].concat()
@@ -134,8 +139,12 @@ impl ThreadInspector<'_> {
                 vec![]
             };
             thread.wait = self.polled(words);
+            thread.has_no_timeout = true;
             thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
-            if thread.wait.is_some() || !thread.frames.iter().any(|frame| frame.layer.is_runtime())
+            let is_last = attempt >= RUNNER_TRIES && !is_in_agent;
+            if is_last
+                || thread.wait.is_some()
+                || !thread.frames.iter().any(|frame| frame.layer.is_runtime())
             {
                 break;
             }
@@ -170,6 +179,7 @@ impl ThreadInspector<'_> {
                 continue;
             };
             thread.python = python.frames;
+            thread.holds_gil = python.owns_gil;
             gil_owner = gil_owner.or(python.owns_gil.then_some(thread.tid));
         }
         let Some(owner) = gil_owner else {

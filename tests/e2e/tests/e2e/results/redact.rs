@@ -145,7 +145,7 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
     let record = format!(
         r#"echo secret-host >/proc/sys/kernel/hostname; echo secret-domain >/proc/sys/kernel/domainname
            mkdir 'my secret'; cp "$1" 'my secret'/secret-app
-           exec "$0" record --stall 500ms -o {FILE} -- './my secret/secret-app' --token=secret"#
+           exec "$0" record --stall 2s -o {FILE} -- './my secret/secret-app' --token=secret"#
     );
     let command = bench
         .on_device("unshare")
@@ -184,8 +184,8 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
     };
     assert!(export(bench, FILE, "html").contains("--token=secret"));
     assert_redacted(&format!("thread {pid} in "));
-    // The first release stored no redacted wording.
-    edit("UPDATE rocpd_event{set} SET extdata = json_remove(extdata, '$.redacted')").unwrap();
+    // The first release stored no evidence.
+    edit("UPDATE rocpd_event{set} SET extdata = json_remove(extdata, '$.evidence')").unwrap();
     assert_redacted("kernel spin_on_flag");
 }
 

@@ -9,7 +9,7 @@ pub(super) mod text;
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::Result;
-use gpu_trace_diagnose::is_collective;
+use gpu_trace_common::collective::is_collective;
 use gpu_trace_rocpd::{
     extdata,
     trace::{Call, Dispatch, Part, Scan, Trace},

@@ -86,6 +86,13 @@ impl DriverState {
             .collect()
     }
 
+    /// The place in the node of the GPU that has the queue with this id.
+    pub fn gpu_of_queue(&self, target: &ProcessHandle, queue: u64) -> Option<u32> {
+        let id = self.number(target, &format!("queues/{queue}/gpuid"))?;
+        let gpu = self.gpus.iter().find(|gpu| id == u64::from(gpu.gpu_id))?;
+        Some(gpu.info.index)
+    }
+
     /// The sum of a number over the GPUs, which is unknown unless each of them has it.
     fn total(&self, target: &ProcessHandle, gpus: &[&Gpu], name: &str) -> Option<u64> {
         let each = gpus

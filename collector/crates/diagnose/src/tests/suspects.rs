@@ -1,0 +1,178 @@
+//! Which kernel and which process a finding names, and how it shows them.
+
+use gpu_trace_model::evidence::{PythonFrame, Subject};
+
+use super::*;
+
+/// Adds the queue of another process, as if that were on `gpu`.
+fn add_queue(process: &mut Process, gpu: u32, packets: &str) {
+    let consumed = packets.matches('[').count() as u64;
+    let mut other = super::process(0, 0, consumed, packets);
+    other.queues[0].address = 4096 * process.queues.len() as u64;
+    other.queues[0].gpu = Some(gpu);
+    process.queues.extend(other.queues);
+    process.kernels.extend(other.kernels);
+}
+
+fn job(rings: &[&str]) -> Vec<Process> {
+    let member = |(number, packets): (u32, &&str)| {
+        let mut process = rank(number, rings.len() as u32, packets);
+        process.queues[0].read_index = packets.matches('[').count() as u64;
+        process
+    };
+    (0..).zip(rings).map(member).collect()
+}
+
+#[test]
+fn the_oldest_valid_packet_comes_first_whatever_its_name_and_code() {
+    let finding = first([process(1, 0, 1, "[all_reduce] attention")]);
+    assert_eq!(finding.kernels, ["attention", "all_reduce"]);
+    assert_eq!(
+        finding.summary,
+        "pid 1: attention has not finished in 2.0s."
+    );
+
+    let mut process = process(1, 0, 1, "[layer] step");
+    let finding = first([process.clone()]);
+    assert_eq!(finding.kernels, ["step", "layer"]);
+    assert_eq!(
+        finding.summary,
+        "pid 1: step, or layer before it, has not finished in 2.0s."
+    );
+    if let Packet::Dispatch { grid, .. } = &mut process.queues[0].slots[1].packet {
+        *grid = [1 << 28, 1, 1];
+    }
+    assert_eq!(
+        first([process]).summary,
+        "pid 1: step has not finished in 2.0s."
+    );
+}
+
+#[test]
+fn a_signal_or_the_agent_shows_whether_a_consumed_kernel_has_ended() {
+    let kernels = |value, is_reused: bool, ended| {
+        let mut process = process(1, 0, 1, "[a] b");
+        let queue = &mut process.queues[0];
+        queue.slots[0].signal = Some(64);
+        queue.slots[1].signal = is_reused.then_some(64);
+        queue.ended = ended;
+        process.signals.insert(64, value);
+        first([process]).kernels
+    };
+    assert_eq!(kernels(0, false, None), ["b"]);
+    assert_eq!(kernels(1, true, None), ["b"]);
+    assert_eq!(kernels(1, false, Some(1)), ["b"]);
+    assert_eq!(kernels(1, false, Some(0)), ["a", "b"]);
+    assert_eq!(kernels(2, true, None), ["a", "b"]);
+}
+
+#[test]
+fn ranks_in_ordinary_kernels_wait_for_nobody() {
+    for (rings, suspects) in [
+        (&["small_reduce_kernel", "", "", ""][..], &[100][..]),
+        (&["broadcast_bias", "broadcast_bias", ""], &[100, 101]),
+        (&["a b", "b a"], &[100, 101]),
+        (&["[all_reduce] step", "[all_reduce] [step]"], &[100]),
+    ] {
+        let finding = first(job(rings));
+        assert_eq!(
+            (finding.kind, &*finding.suspect_pids),
+            (Kind::KernelNotFinishing, suspects)
+        );
+    }
+}
+
+#[test]
+fn a_consumed_collective_that_a_peer_has_not_joined_still_runs() {
+    let finding = first(job(&["[all_reduce] step", "[all_reduce] step", "[a]"]));
+    assert_eq!(
+        (finding.kind, finding.suspect_pids),
+        (Kind::PeerAbsent, vec![102])
+    );
+}
+
+#[test]
+fn gpus_are_judged_like_ranks_unless_ranks_have_one_each() {
+    let gpus = |rings: [&str; 3]| {
+        let mut process = Process {
+            pid: 1,
+            ..Process::default()
+        };
+        for (gpu, packets) in (0..).zip(rings) {
+            add_queue(&mut process, gpu, packets);
+        }
+        first([process]).summary
+    };
+    assert_eq!(
+        gpus(["all_reduce", "[a]", "all_reduce"]),
+        "GPUs 0,2 of pid 1 wait in all_reduce; GPU 1 of pid 1 has submitted nothing."
+    );
+    assert_eq!(
+        gpus(["all_reduce", "a", "all_reduce"]),
+        "GPU 1 of pid 1: a has not finished in 2.0s."
+    );
+
+    let mut ranks = job(&["", ""]);
+    for (gpu, rank) in (0..).zip(&mut ranks) {
+        rank.queues[0].gpu = Some(7);
+        add_queue(rank, gpu, "all_reduce");
+    }
+    assert_eq!(first(ranks).kind, Kind::KernelNotFinishing);
+}
+
+#[test]
+fn work_that_is_kept_back_for_a_measurement_is_no_stall() {
+    let mut process = with_waves(0, process(1, 0, 0, "a"));
+    process.queues[0].published = Some(0);
+    assert_eq!(first([process.clone()]).kind, Kind::QueueNotFetching);
+    process.queues[0].is_held = true;
+    assert_eq!(verdict([process]).status, Status::Ok);
+}
+
+#[test]
+fn what_has_been_reported_comes_last_and_hides_no_absence() {
+    let mut ranks = job(&["all_reduce", "resident"]);
+    ranks[1].reported = vec![Subject::Queue(0)];
+    let findings = verdict(ranks).findings;
+    let found: Vec<_> = findings
+        .iter()
+        .map(|it| (it.kind, it.is_reported))
+        .collect();
+    assert_eq!(
+        found,
+        [(Kind::PeerAbsent, false), (Kind::KernelNotFinishing, true)]
+    );
+}
+
+#[test]
+fn the_page_has_the_users_frames_first_and_short_names() {
+    let frame = |file: &str| PythonFrame {
+        function: "f".into(),
+        file: file.into(),
+        line: 26,
+    };
+    let mut python = vec![frame("/env/lib/python3.12/site-packages/jax/api.py"); 6];
+    python.extend([
+        frame("/home/train.py"),
+        frame("/usr/lib/python3.12/runpy.py"),
+    ]);
+    let mut process = process(1, 0, 0, "ops::scale<float>(float*,int)");
+    process.threads = vec![Thread {
+        tid: 1,
+        python,
+        holds_gil: true,
+        ..Thread::default()
+    }];
+    let finding = first([process]);
+    assert_eq!(
+        finding.summary,
+        "pid 1: ops::scale<float> has not finished in 2.0s."
+    );
+    assert_eq!(finding.kernels, ["ops::scale<float>(float*,int)"]);
+    let owner = finding.chain.last().unwrap();
+    assert!(owner.text.starts_with("the GIL is held by thread 1"));
+    assert_eq!(
+        owner.details[..2],
+        ["f (train.py:26)", "in a library: f (api.py:26)"]
+    );
+}
