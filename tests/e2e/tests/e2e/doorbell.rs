@@ -161,17 +161,17 @@ pub fn only_finding(bench: &TestEnv) -> Finding {
     only
 }
 
-/// Returns the finding, once the program has been stuck for many times the stall time.
+/// Returns the finding, once the program has been stuck for twice the stall time.
 fn hang_under_the_faulty_interposer(bench: &TestEnv, mode: &str) -> (Finished, Finding) {
     let command = record(
         bench,
-        "--no-agent --stall 200ms",
+        &format!("--no-agent {}", crate::stall::STALL),
         &format!("doorbell_faults {mode} 60000"),
     );
     let mut child = interposed(bench, command, true).expects_violation().spawn();
     let pid = child.wait_ready();
     child.wait_for_output(OVER_ADVANCE);
-    std::thread::sleep(std::time::Duration::from_secs(1));
+    std::thread::sleep(std::time::Duration::from_secs(4));
     end(pid);
     let run = child.wait().exits_with(137);
 

@@ -129,18 +129,20 @@ const CASES: &[Case] = &[
         ranks: &["hip_hang two_collectives"; 2],
         reaches: ("gate", 2),
         check: |answer, stage| {
-            let mut pids: Vec<u32> =
-                serde_json::from_value(answer.first("kernel_not_finishing")["pids"].clone())
-                    .unwrap();
-            pids.sort_unstable();
-            assert_eq!(pids, stage.pids);
+            assert_eq!(
+                answer.first("kernel_not_finishing")["certainty"],
+                "suspected"
+            );
+            for &pid in &stage.pids {
+                assert_eq!(answer.process(pid)["state"], "stuck");
+            }
             assert!(
                 !answer.run.stdout.contains(r#""kind": "collective_order""#),
                 "{answer}"
             );
             answer
-                .has("/findings/0/kernels", &["all_reduce"])
-                .has("/findings/0/kernels", &["all_to_all"]);
+                .has("/findings", &["all_reduce"])
+                .has("/findings", &["all_to_all"]);
         },
         ..CASE
     },
