@@ -33,6 +33,27 @@ pub struct Setting<'a> {
     pub agent: bool,
 }
 
+pub const COLD: Setting = Setting {
+    sim: &[],
+    agent: false,
+};
+
+pub fn gpu_trace<'a>(bench: &'a TestEnv, arguments: &[&str]) -> Command<'a> {
+    bench.on_host(bench.gpu_trace()).args(arguments)
+}
+
+pub fn wait_for_state(stage: &HungJob, pid: u32, state: &str) {
+    let is_reached = |task: fs::DirEntry| {
+        fs::read_to_string(task.path().join("status")).is_ok_and(|it| it.contains(state))
+    };
+    stage.job.wait_until(state, || {
+        fs::read_dir(format!("/proc/{pid}/task"))
+            .unwrap()
+            .flatten()
+            .all(is_reached)
+    });
+}
+
 impl<'a> HungJob<'a> {
     /// Each line is a test program and its arguments. Several lines are the ranks of one job.
     pub fn new(bench: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {

@@ -1,0 +1,158 @@
+//! `gpu-trace dump` follows a wait through events, locks, callbacks and Python.
+
+use std::fs;
+use std::path::PathBuf;
+
+use gpu_trace_e2e::{Release, Suite, TestEnv};
+
+use crate::dump_stage::{CHAIN, COLD, HungJob};
+
+pub fn add(suite: &mut Suite) {
+    suite
+        .add(a_wait_is_followed_through_an_event_to_another_queue)
+        .may_wedge();
+    suite.add(a_cycle_through_a_join_and_a_rwlock_is_proven);
+    suite
+        .add(a_callback_that_only_sleeps_is_suspected)
+        .on([Release::Rocm7]);
+    suite.add(a_callback_that_waits_for_the_device_is_blocked);
+    suite.add(a_wait_without_interrupts_is_followed);
+    suite.add(a_process_without_its_main_thread_is_seen);
+    suite
+        .add(a_forked_child_is_stuck_exiting)
+        .on([Release::Rocm7]);
+    suite.add(python_shows_its_line).may_wedge();
+    suite
+        .add(a_callback_that_needs_the_gil_is_proven)
+        .may_wedge();
+}
+
+fn a_wait_is_followed_through_an_event_to_another_queue(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang event_behind_gate"])
+        .reached("gate", 1)
+        .dump(&[]);
+    assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
+    answer.has(
+        CHAIN,
+        &["hipStreamSynchronize", "a barrier on signal", ": gate"],
+    );
+    assert!(answer.json["findings"][1].is_null(), "{answer}");
+}
+
+fn a_cycle_through_a_join_and_a_rwlock_is_proven(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang join_cycle"]).dump(&[]);
+    assert_eq!(answer.first("host_deadlock")["certainty"], "proven");
+    answer.has(
+        CHAIN,
+        &["waits for the end of", "read_unoptimized", "waits for lock"],
+    );
+}
+
+fn a_callback_that_only_sleeps_is_suspected(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang slow_callback"])
+        .reached("step", 3)
+        .dump(&[]);
+    assert_eq!(answer.first("callback_blocked")["certainty"], "suspected");
+    answer.has("/findings/0/summary", &["upload_metrics"]);
+}
+
+fn a_callback_that_waits_for_the_device_is_blocked(bench: &TestEnv) {
+    HungJob::new(bench, COLD, &["hip_hang callback_waits"])
+        .reached("step", 3)
+        .dump(&[])
+        .first("callback_blocked");
+}
+
+fn a_wait_without_interrupts_is_followed(bench: &TestEnv) {
+    let command = bench
+        .on_device(bench.app("callback_lock"))
+        .env("HSA_ENABLE_INTERRUPT", "0");
+    let answer = HungJob::of(bench, command, 1)
+        .reached("before_callback", 1)
+        .dump(&[]);
+    assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
+}
+
+fn a_process_without_its_main_thread_is_seen(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang main_thread_ends"])
+        .reached("gate", 1)
+        .dump(&[]);
+    assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
+}
+
+fn a_forked_child_is_stuck_exiting(bench: &TestEnv) {
+    let answer = HungJob::new(bench, COLD, &["hip_hang fork_and_exit"]).dump(&[]);
+    answer.first("stuck_exiting");
+    answer.has("/findings/0/summary", &["forked after GPU start-up"]);
+}
+
+/// Each release has a Python that can load it.
+fn python<'a>(bench: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
+    let release = bench.release();
+    let libraries = release.libraries();
+    let script = gpu_trace_e2e::places::checkout().join("tests/apps/hangs/hang.py");
+    let mut interpreter = PathBuf::from("/usr/bin/python3");
+    let mut command = HungJob::command(bench, COLD);
+    if release == Release::Rocm7 {
+        interpreter = bench.path("python3");
+        let loader = libraries.join("ld-linux-x86-64.so.2");
+        let patch = bench
+            .on_host("patchelf")
+            .arg(release.root().join("usr/bin/python3"))
+            .arg("--set-interpreter");
+        patch
+            .arg(loader)
+            .arg("--output")
+            .arg(&interpreter)
+            .run()
+            .success();
+        let variables = [
+            ("PYTHONHOME", release.root().join("usr")),
+            ("LD_LIBRARY_PATH", libraries.clone()),
+        ];
+        command = command.args(variables.map(|(name, path)| format!("{name}={}", path.display())));
+    }
+    let command = command
+        .arg(interpreter)
+        .arg(&script)
+        .arg(scenario)
+        .arg(libraries.join("libamdhip64.so"));
+    let source = fs::read_to_string(script).unwrap();
+    let line = source
+        .lines()
+        .position(|line| line.ends_with(&format!("# {scenario} waits here")))
+        .unwrap()
+        + 1;
+    (
+        HungJob::of(bench, command.arg(bench.app("hang_kernels.co")), 1).reached("gate", 1),
+        format!("(hang.py:{line})"),
+    )
+}
+
+fn python_shows_its_line(bench: &TestEnv) {
+    let (stage, line) = python(bench, "gate");
+    let answer = stage.dump(&[]);
+    answer.first("kernel_not_finishing");
+    answer.has(CHAIN, &["train_step", &line]).has(
+        "/processes/0/threads/0/frames",
+        &["hipStreamSynchronize", &line],
+    );
+}
+
+fn a_callback_that_needs_the_gil_is_proven(bench: &TestEnv) {
+    let (stage, line) = python(bench, "callback");
+    let answer = stage.dump(&[]);
+    assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
+    answer.has(
+        CHAIN,
+        &[&format!("the GIL is held by thread {}", stage.pids[0])],
+    );
+    answer.has(
+        CHAIN,
+        &[
+            &line,
+            "a host callback",
+            &format!("the GIL, held by thread {}", stage.pids[0]),
+        ],
+    );
+}

@@ -1,0 +1,175 @@
+//! `gpu-trace dump` finds its target, and copes with one that it may not or cannot read.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use gpu_trace_e2e::{Release, Suite, TestEnv, skip};
+use serde_json::json;
+
+use crate::dump_stage::{Answer, CHAIN, COLD, HungJob, gpu_trace};
+
+pub fn add(suite: &mut Suite) {
+    suite
+        .add(a_container_is_found_by_its_id_and_shows_both_pids)
+        .on([Release::Rocm7])
+        .needs_root();
+    suite
+        .add(the_whole_node_is_the_default)
+        .on([Release::Rocm7])
+        .alone()
+        .may_wedge();
+    suite
+        .add(no_pause_stops_no_thread)
+        .on([Release::Rocm7])
+        .may_wedge();
+    suite
+        .add(another_users_process_is_unreadable)
+        .on([Release::Rocm7])
+        .needs_root();
+    suite
+        .add(a_read_that_blocks_for_ever_ends_at_the_deadline)
+        .on([Release::Rocm7])
+        .needs_root();
+}
+
+/// A cgroup below the test's own, which is removed again.
+struct Cgroup(PathBuf);
+
+impl Cgroup {
+    fn new(name: &str) -> Self {
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let own = own
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"))
+            .unwrap_or("/");
+        let mut roots = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].into_iter();
+        let root = roots.find(|root| Path::new(root).join("cgroup.controllers").exists());
+        let folder = root.map(|root| Path::new(&format!("{root}{own}")).join(name));
+        Self(
+            folder
+                .filter(|folder| fs::create_dir(folder).is_ok())
+                .unwrap_or_else(|| skip("cannot make a cgroup")),
+        )
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::write(self.0.join("cgroup.kill"), "1");
+        // It cannot be removed until its processes have gone.
+        let _ = (0..1000).find(|_| {
+            fs::remove_dir(&self.0)
+                .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
+                .is_ok()
+        });
+    }
+}
+
+fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &TestEnv) {
+    let id = format!("{:08x}", std::process::id()).repeat(8);
+    let cgroup = Cgroup::new(&format!("docker-{id}.scope"));
+    let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", cgroup.0.display());
+    let command = bench.on_device("sh").args([
+        "-c",
+        &enter,
+        "sh",
+        "unshare",
+        "--pid",
+        "--fork",
+        "--mount-proc",
+    ]);
+    let mut job = command.arg(bench.app("hip_hang")).arg("lock_cycle").spawn();
+    assert_eq!(job.wait_ready(), 1);
+
+    let dump =
+        |target: &[&str]| Answer::of(gpu_trace(bench, &["dump", "--window", "1s"]).args(target));
+    let answer = dump(&["--container", &id[..12]]);
+    let pid = &answer.first("host_deadlock")["pids"][0];
+    answer.has(
+        CHAIN,
+        &[&format!("pid {pid} (1 inside)  container {}", &id[..12])],
+    );
+
+    fs::write(cgroup.0.join("cgroup.freeze"), "1").unwrap();
+    job.wait_until("the freeze", || {
+        fs::read_to_string(cgroup.0.join("cgroup.events"))
+            .unwrap()
+            .contains("frozen 1")
+    });
+    dump(&["--cgroup", cgroup.0.to_str().unwrap()])
+        .is_ok(&["stopped"])
+        .has("/notes", &["freezer"]);
+}
+
+fn the_whole_node_is_the_default(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
+    // The node may have others' processes, which are not to be paused.
+    let answer = Answer::of(gpu_trace(
+        bench,
+        &["dump", "--window", "300ms", "--no-pause"],
+    ));
+    assert_eq!(answer.process(stage.pids[0])["state"], "stuck");
+}
+
+fn no_pause_stops_no_thread(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
+    // A thread that spins gives up its CPU only for a stop.
+    let stops = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", stage.pids[0])).unwrap();
+        status
+            .lines()
+            .find(|line| line.starts_with("voluntary_ctxt_switches"))
+            .unwrap()
+            .to_owned()
+    };
+    let before = stops();
+    let answer = stage.dump(&["--no-pause"]);
+    assert_eq!(stops(), before);
+    assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
+    answer.has("/not_seen", &["running threads"]);
+    // Where it may not be sampled, it is stopped.
+    let unsampled = bench
+        .on_host(bench.app("busy_calls"))
+        .arg("unsampled")
+        .arg(bench.gpu_trace());
+    let answer = Answer::of(unsampled.args([
+        "dump",
+        "--window",
+        "300ms",
+        "-p",
+        &stage.pids[0].to_string(),
+    ]));
+    answer.has(CHAIN, &["waits for signal"]);
+    assert_ne!(stops(), before);
+}
+
+fn another_users_process_is_unreadable(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["hsa_hang parked_worker"]);
+    let pid = stage.pids[0].to_string();
+    let answer =
+        Answer::of(gpu_trace(bench, &["dump", "--window", "10ms", "-p", &pid]).unprivileged());
+    assert_eq!(
+        (answer.run.code, &answer.json["processes"][0]["state"]),
+        (3, &json!("unreadable"))
+    );
+    answer.has("/notes", &["sudo"]);
+}
+
+fn a_read_that_blocks_for_ever_ends_at_the_deadline(bench: &TestEnv) {
+    let stage = HungJob::new(bench, COLD, &["unreadable", "hsa_hang parked_worker"]);
+    let answer = stage.dump(&["--timeout", "4s"]);
+    let [blocked, other] = [0, 1].map(|rank| answer.process(stage.pids[rank]));
+    assert_eq!(
+        (answer.run.code, &blocked["state"], &other["state"]),
+        (3, &json!("unreadable"), &json!("idle"))
+    );
+    assert!(
+        blocked["threads"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|thread| thread["kernel_frames"].is_array()),
+        "{answer}"
+    );
+    answer.has("/notes", &["has blocked"]);
+}
