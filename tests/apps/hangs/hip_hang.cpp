@@ -289,12 +289,12 @@ static void after_all_reduce(const char *kernel) {
   wait_for(stream);
 }
 
-// Its first kernel reaches only device memory, so that it can be replayed.
+// Its last kernel reaches only device memory, so that it can be replayed.
 static void device_step() {
   hipStream_t stream = start();
   unsigned *word;
   CHECK(hipMalloc((void **)&word, 4096));
-  launch("later_step", stream, word, 2);
+  launch("later_step", stream, word);
   wait_for(stream);
 }
 
