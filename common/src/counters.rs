@@ -153,6 +153,7 @@ pub enum Shortfall {
     Stopped,
     NoLease,
     SamplingStuck,
+    NotCounting,
     RuntimeFailed,
     ReachesHost,
     UnexplainedWrites,
@@ -189,6 +190,9 @@ impl Shortfall {
                 "another process kept its GPU for sampling or counting, or gpu-trace was held up"
             }
             Self::SamplingStuck => "PC sampling could not be switched for its pass",
+            Self::NotCounting => {
+                "the GPU counted none of its waves; a Radeon needs a stable power state, as from `amd-smi set -l stable_std`"
+            }
             Self::RuntimeFailed => "the runtime refused a call that measuring it needs",
             Self::ReachesHost => {
                 "it can reach host memory or a signal, whose changes cannot be undone"

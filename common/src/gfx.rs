@@ -14,6 +14,10 @@ pub struct Architecture {
     pub counters_of: Option<&'static str>,
     /// The number of the SPI's event that counts waves, where AMD publishes it.
     pub launched_waves_event: Option<u32>,
+    /// The number of an event of the SQ that grows while any wave runs: `SQ_INSTS`, or else `SQ_WAVE_CYCLES`.
+    pub activity_event: u32,
+    /// Its counters may stand still unless someone has put it into a stable power state.
+    pub needs_stable_power: bool,
     /// A kernel's vector registers are divided into architectural and accumulation registers.
     pub has_accum_vgprs: bool,
     /// Every wave gets the same number of scalar registers, whatever its kernel asks for.
@@ -38,6 +42,8 @@ const OTHER: Architecture = Architecture {
     wave_size: 64,
     counters_of: None,
     launched_waves_event: None,
+    activity_event: 25,
+    needs_stable_power: false,
     has_accum_vgprs: false,
     has_fixed_sgprs: false,
     has_numbered_tcc_ea: false,
@@ -83,12 +89,15 @@ const GFX950: Architecture = Architecture {
 
 const RDNA: Architecture = Architecture {
     wave_size: 32,
+    activity_event: 24,
+    needs_stable_power: true,
     has_fixed_sgprs: true,
     ..OTHER
 };
 
 const GFX10: Architecture = Architecture {
     instruction_set: Some(InstructionSet::Gfx10),
+    activity_event: 26,
     ..RDNA
 };
 

@@ -11,7 +11,7 @@ use crate::{
 };
 use gpu_trace_common::{
     aql::Packet,
-    counters::{Counted, Event, SQ_BLOCK, SQ_SLOTS, unpadded},
+    counters::{Counted, Event, SQ_BLOCK, SQ_SLOTS, Shortfall, unpadded},
     gfx::Architecture,
 };
 use zerocopy::IntoBytes;
@@ -20,7 +20,6 @@ const WAVES: Event = sq_event(4);
 /// The block that launches waves can count them too.
 const SPI_BLOCK: u32 = 5;
 const SPI_SLOTS: usize = 6;
-const INSTRUCTIONS: Event = sq_event(25);
 
 const fn sq_event(number: u32) -> Event {
     Event {
@@ -45,9 +44,10 @@ const fn spi_event(number: u32) -> Event {
 #[derive(Default)]
 pub struct Counters {
     pub groups: Vec<Group>,
-    /// Counts waves and instructions, while nothing should run.
+    /// Counts new waves and running ones, while nothing should run.
     pub probe: Option<Packets>,
     wave_size: u32,
+    needs_stable_power: bool,
     lock: Option<ProfilerLock>,
 }
 
@@ -65,8 +65,8 @@ pub struct Group {
 pub struct Counts {
     /// Of each event that has been reported.
     pub sums: Vec<u64>,
-    /// Whether all have.
-    pub is_whole: bool,
+    /// Why not all have.
+    pub spoiled_by: Option<Shortfall>,
 }
 
 impl Counters {
@@ -105,8 +105,10 @@ impl Counters {
                 xccs: gpu.xccs(),
             });
         }
+        let architecture = Architecture::of(&target);
+        let activity = sq_event(architecture.activity_event);
         let probe = library
-            .packets(gpu, agent, vec![WAVES, INSTRUCTIONS])
+            .packets(gpu, agent, vec![WAVES, activity])
             .ok_or_else(|| refusal("waves"))?;
         let wave_size = gpu.number(WAVEFRONT_SIZE).max(1);
         let lock = session
@@ -117,6 +119,7 @@ impl Counters {
             groups,
             probe: Some(probe),
             wave_size,
+            needs_stable_power: architecture.needs_stable_power,
             lock,
         })
     }
@@ -176,6 +179,12 @@ impl Counters {
         };
         let own = waves_of(kernel, self.wave_size);
         let counted = group.witness.map(|witness| sum(&values[witness].1));
+        if self.needs_stable_power && counted == Some(0) {
+            return Counts {
+                sums: Vec::new(),
+                spoiled_by: Some(Shortfall::NotCounting),
+            };
+        }
         let is_trusted = |event: &Event| match company {
             // A process may have come and gone within the pass.
             Company::Nobody => counted.is_none_or(|waves| waves <= own),
@@ -202,7 +211,7 @@ impl Counters {
             }
         }
         Counts {
-            is_whole: sums.len() == group.events.len(),
+            spoiled_by: (sums.len() < group.events.len()).then_some(Shortfall::OtherWork),
             sums,
         }
     }
@@ -212,7 +221,7 @@ impl Counts {
     pub fn none() -> Self {
         Self {
             sums: Vec::new(),
-            is_whole: false,
+            spoiled_by: Some(Shortfall::OtherWork),
         }
     }
 }
@@ -272,6 +281,8 @@ fn waves_of(kernel: &Packet, wave_size: u32) -> u64 {
 mod tests {
     use super::*;
     use zerocopy::FromZeros;
+
+    const INSTRUCTIONS: Event = sq_event(25);
 
     #[test]
     fn a_partial_workgroup_has_fewer_waves() {

@@ -74,8 +74,8 @@ pub struct Measurement<'a> {
     durations: Vec<u64>,
     /// What the replay has shown, that may keep later launches from having one.
     lesson: Shortfall,
-    /// Some pass's counts were not all kept.
-    is_spoiled: bool,
+    /// Why some pass's counts were not all kept.
+    spoiled_by: Option<Shortfall>,
 }
 
 /// How a pass ended.
@@ -100,7 +100,7 @@ impl<'a> Measurement<'a> {
             shortfall: Shortfall::None,
             durations: Vec::new(),
             lesson: Shortfall::None,
-            is_spoiled: false,
+            spoiled_by: None,
         };
         measurement.pause_clock(hsa::timestamp());
         measurement
@@ -192,12 +192,8 @@ impl<'a> Measurement<'a> {
         if self.shortfall != Shortfall::None {
             resources.rotation.had(&packet, rotated);
         }
-        let is_spoiled = self.is_spoiled && self.closed.is_some();
-        let shortfall = if is_spoiled {
-            Shortfall::OtherWork
-        } else {
-            self.shortfall
-        } as u64;
+        let spoiled_by = self.spoiled_by.filter(|_| self.closed.is_some());
+        let shortfall = spoiled_by.unwrap_or(self.shortfall) as u64;
         let measured = Measured {
             queue,
             index,
@@ -381,7 +377,10 @@ impl<'a> Measurement<'a> {
             .closed
             .as_ref()
             .map(|_| runner.report(gpu_gate, &kernel, counting, run));
-        self.is_spoiled |= !counts.as_ref().is_some_and(|counts| counts.is_whole);
+        let spoiled_by = counts
+            .as_ref()
+            .map_or(Some(Shortfall::OtherWork), |counts| counts.spoiled_by);
+        self.spoiled_by = self.spoiled_by.or(spoiled_by);
         Some(Ending::Ran(
             ticks,
             counts.map(|counts| counts.sums).unwrap_or_default(),

@@ -109,10 +109,6 @@ pub enum Reason {
     Unseen(usize),
     #[error("it counted {found:?} for launches of {expected} waves each")]
     WrongCounts { expected: u32, found: Vec<f64> },
-    #[error(
-        "it counted nothing; a Radeon needs a stable power state, as from `amd-smi set -l stable_std`"
-    )]
-    CountedZero,
 
     #[error("the kernel was not measured, as {}", .0.reason().unwrap_or_default())]
     Unmeasured(Shortfall),

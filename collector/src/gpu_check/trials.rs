@@ -371,7 +371,6 @@ fn counters(trials: &mut Trials) -> Result<()> {
     let expected = ITEMS / Architecture::of(trials.gpu.target).wave_size;
     let outcome = match recorded.shortfall() {
         _ if recorded.waves == vec![f64::from(expected); work.kernels.len()] => Ok(()),
-        _ if recorded.waves == vec![0.0; work.kernels.len()] => Err(Reason::CountedZero),
         Some(Shortfall::OtherWork) if trials.gpu.is_shared => Err(Reason::SharedGpu),
         Some(shortfall) => Err(Reason::Unmeasured(shortfall)),
         None => Err(Reason::WrongCounts {

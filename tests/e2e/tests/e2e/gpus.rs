@@ -51,6 +51,10 @@ pub fn add(suite: &mut Suite) {
         .simulator_only()
         .needs_root();
     suite
+        .add(a_radeon_that_does_not_count_gives_no_zeros)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
         .add(control_flow_is_encoded_as_llvm_does)
         .on([Release::Rocm7])
         .simulator_only();
@@ -115,6 +119,14 @@ fn a_radeon_is_attached_to(bench: &TestEnv) {
     recorder.wait().success();
     assert_free(&program, pid);
     assert_unbroken(&recording(bench), &program.truth().unwrap());
+}
+
+fn a_radeon_that_does_not_count_gives_no_zeros(bench: &TestEnv) {
+    let command = record(bench, "--pmc L2CacheHit", "any_gpu 1");
+    let run = command.sim(["--skip-kernels", "--arch", "gfx1100"]).run();
+    assert!(run.stderr.contains("needs a stable power state"), "{run}");
+    assert_eq!(recording(bench).count("counters_collection"), 0);
+    assert_eq!(recording(bench).count("kernels where name = 'straight'"), 1);
 }
 
 /// This is the README's example.

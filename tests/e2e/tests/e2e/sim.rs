@@ -91,7 +91,8 @@ fn bad_usage_is_explained(bench: &TestEnv) {
     for (options, status, hint) in [
         ("--gpus 0 -- true", 2, "1..=8"),
         ("--gpus 9 -- true", 2, "1..=8"),
-        ("--arch gfx1100 -- true", 2, "gfx90a, gfx942"),
+        ("--arch gfx900 -- true", 2, "gfx90a, gfx942"),
+        ("--arch gfx1100 -- true", 2, "needs --skip-kernels"),
         ("--read-index never -- true", 2, "launch, completion, by8"),
         ("--inject fire -- true", 2, "memory-fault"),
         ("--inject freeze,gpu=1 -- true", 2, "GPUs count from 0"),

@@ -73,6 +73,8 @@ const LINES: &[Quantity] = &[LinesRead, LinesWritten, LinesUpdated];
 /// A block, the event on gfx90a, gfx942 and gfx950, the quantities that it sums, and a factor in quarters.
 type Meaning = (Block, [u32; 3], &'static [Quantity], u32);
 
+/// That chip has no such event.
+const NONE: u32 = u32::MAX;
 const ONCE: u32 = 4;
 /// Several SQ events count in fours of cycles.
 const QUARTER: u32 = 1;
@@ -157,6 +159,7 @@ const EVENTS: &[Meaning] = &[
     (Tcc, [26, 26, 30], &[WriteBacks], ONCE),  // EA_WRREQ
     (Tcc, [27, 27, 31], &[WriteBacks], ONCE),  // EA_WRREQ_64B
     (Tcc, [38, 38, 42], &[Fetches], ONCE),     // EA_RDREQ
+    (Tcc, [NONE, NONE, 44], &[Fetches], ONCE), // EA_RDREQ_64B
     (Tcc, [102, 102, 108], &[Fetches], ONCE),  // EA_RDREQ_DRAM
     (Tcc, [103, 103, 109], &[WriteBacks], ONCE), // EA_WRREQ_DRAM
 ];

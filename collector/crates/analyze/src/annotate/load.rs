@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeMap};
 
 use anyhow::Result;
+use gpu_trace_common::gfx::Architecture;
 use gpu_trace_model::{
     row::LossCause,
     samples::{Instruction, STALL_REASONS},
@@ -16,7 +17,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Annotation, Kernel, Line, Listings, NO_SOURCE, Sample, Stalls, samples};
 
 const NO_DISPATCH: &str = "(no dispatch)";
-const LANES: f64 = 64.0;
 
 /// A dispatch that has no times has no row, so our own events name the kernel too.
 const KERNELS_BY_EVENT: &str =
@@ -24,9 +24,14 @@ const KERNELS_BY_EVENT: &str =
     WHERE id IN (SELECT event_id FROM rocpd_gpu_pc_sample{set}) AND json_valid(extdata)";
 const KERNELS_BY_DISPATCH: &str = "SELECT dispatch_id, kernel_id FROM rocpd_kernel_dispatch{set}
     WHERE dispatch_id IN (SELECT dispatch_id FROM rocpd_gpu_pc_sample{set})";
+const CODE_OBJECTS: &str =
+    "SELECT code.id, code.uri, gpu.name FROM rocpd_info_code_object{set} code
+    LEFT JOIN rocpd_info_agent{set} gpu ON gpu.id = code.agent_id";
 
 #[derive(Default)]
 struct Group {
+    /// The lanes of the kernel's waves.
+    wave_size: u32,
     dispatches: FxHashSet<i64>,
     /// The counts of each instruction, by its offset.
     counts: BTreeMap<u64, Counts>,
@@ -66,8 +71,11 @@ impl Annotation {
         let by_event = pairs(set, KERNELS_BY_EVENT)?;
         let by_dispatch = pairs(set, KERNELS_BY_DISPATCH)?;
         let mut uris = FxHashMap::default();
-        set.for_each("SELECT id, uri FROM rocpd_info_code_object{set}", |row| {
-            uris.insert(row.get::<_, i64>(0)?, text(row, 1)?.into_owned());
+        let mut wave_sizes = FxHashMap::default();
+        set.for_each(CODE_OBJECTS, |row| {
+            let id: i64 = row.get(0)?;
+            uris.insert(id, text(row, 1)?.into_owned());
+            wave_sizes.insert(id, Architecture::of(&text(row, 2)?).wave_size);
             Ok(())
         })?;
         // A process loads the same code once for each of its GPUs.
@@ -84,7 +92,7 @@ impl Annotation {
                 (name, uri) => groups
                     .entry((sample.process, name.unwrap_or(NO_DISPATCH), uri))
                     .or_default()
-                    .add(&sample),
+                    .add(&sample, wave_sizes.get(&sample.code).copied()),
             }
             Ok(())
         })?;
@@ -107,7 +115,11 @@ fn pairs(set: &TableSet, sql: &str) -> Result<FxHashMap<i64, i64>> {
 }
 
 impl Group {
-    fn add(&mut self, sample: &Sample) {
+    fn add(&mut self, sample: &Sample, usual_wave_size: Option<u32>) {
+        // A Radeon's kernel may have been compiled for 64 lanes, which shows only in its masks.
+        let fits_32 = u32::try_from(sample.exec_mask).is_ok();
+        let wave_size = usual_wave_size.filter(|_| fits_32).unwrap_or(64);
+        self.wave_size = self.wave_size.max(wave_size);
         if sample.dispatch != 0 {
             self.dispatches.insert(sample.dispatch);
         }
@@ -157,6 +169,7 @@ impl Group {
                 offset,
                 instruction,
                 is_stochastic,
+                self.wave_size,
             )
         };
         Kernel {
@@ -175,7 +188,13 @@ impl Group {
 }
 
 impl Counts {
-    fn line(self, offset: u64, instruction: Option<&Instruction>, is_stochastic: bool) -> Line {
+    fn line(
+        self,
+        offset: u64,
+        instruction: Option<&Instruction>,
+        is_stochastic: bool,
+        wave_size: u32,
+    ) -> Line {
         let source_path = instruction
             .map(|it| it.source.clone())
             .filter(|source| !source.is_empty());
@@ -201,7 +220,7 @@ impl Counts {
             source_path,
             count: self.all,
             active_thread_percent: (self.all > 0)
-                .then(|| 100.0 * self.lanes as f64 / (LANES * self.all as f64)),
+                .then(|| 100.0 * self.lanes as f64 / (f64::from(wave_size) * self.all as f64)),
             stalls: is_stochastic.then_some(stalls),
         }
     }

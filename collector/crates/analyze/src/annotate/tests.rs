@@ -166,3 +166,17 @@ fn a_name_may_be_whole_mangled_bare_or_a_part() {
         assert_eq!(annotation.kernels.len(), count, "{name}");
     }
 }
+
+#[test]
+fn thirty_two_lanes_fill_a_radeons_wave() {
+    let actor = Actor::new(1, 100);
+    let rows = vec![actor.kernel(1, "moe"), samples(actor, 1, 0x1f0, 5, None)];
+    let recording = Recording::of(&[actor.start("one"), rows].concat());
+    let percent = || {
+        let annotation = Annotation::load(&Trace::open([&recording.path]).unwrap()).unwrap();
+        annotation.kernels[0].rows[0].active_thread_percent
+    };
+    assert_eq!(percent(), Some(50.0));
+    recording.edit("UPDATE rocpd_info_agent{set} SET name = 'gfx1201'");
+    assert_eq!(percent(), Some(100.0));
+}

@@ -167,6 +167,18 @@ fn every_built_in_definition_evaluates() {
     );
 }
 
+#[test]
+fn the_agents_own_events_are_the_published_ones() {
+    for target in built_in_targets() {
+        let definitions = Library::default().definitions(target);
+        let number = |name| Some(definitions.find(name).unwrap()?.event()?.number);
+        let architecture = gpu_trace_common::gfx::Architecture::of(target);
+        assert_eq!(architecture.launched_waves_event, number("SPI_CSN_WAVE"));
+        let activity = number("SQ_INSTS").or(number("SQ_WAVE_CYCLES"));
+        assert_eq!(Some(architecture.activity_event), activity, "{target}");
+    }
+}
+
 const INSTALLED: &str = "\
 rocprofiler-sdk:
   counters-schema-version: 1

@@ -107,8 +107,8 @@ fn a_name_that_is_unknown_or_ambiguous_is_refused() {
         "could be LDSBankConflict or LdsBankConflict",
     );
     assert_says(
-        plan("SQ_WAVES", "gfx1100"),
-        "no counters are defined for gfx1100",
+        plan("SQ_WAVES", "gfx906"),
+        "no counters are defined for gfx906",
     );
 }
 
