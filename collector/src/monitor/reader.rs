@@ -149,21 +149,14 @@ impl ProcessReader for LiveReader {
     }
 
     fn start_poll(&mut self, request: PollRequest) {
-        let mut threads = None;
-        if request.wants_hidden_stalls {
-            let states = self.inspector.thread_states.states.iter();
-            let states: Vec<_> = states
-                .map(|(&tid, thread)| (tid, thread.is_running(), thread.since))
-                .collect();
-            threads = Some((states, self.inspector.tids()));
-        }
+        let states = &self.inspector.thread_states;
+        let threads = request.wants_hidden_stalls.then(|| states.activity());
         let report_sender = self.report_sender.clone();
         self.inspector.start(move |reader| {
             reader.search_if_due(request.quiet, request.busy_search_period);
             let _ = report_sender.send(Report {
                 stalls: reader.stalls(),
-                hidden_stalls: threads
-                    .map(|(states, tids)| reader.hidden_stalls(&states, &tids, request.quiet)),
+                hidden_stalls: threads.map(|threads| reader.hidden_stalls(&threads, request.quiet)),
                 queues: reader.queue_count(),
                 positions: request
                     .subjects
@@ -183,7 +176,10 @@ impl ProcessReader for LiveReader {
     fn fill_queue_positions(&mut self, positions: &mut [Position]) {
         self.inspector.finish(Instant::now(), |reader| {
             for (subject, position) in positions {
-                if matches!(subject, Subject::Queue(_)) {
+                if matches!(
+                    subject,
+                    Subject::Queue(_) | Subject::Wait(_) | Subject::Event(_)
+                ) {
                     *position = reader.position(*subject);
                 }
             }

@@ -113,6 +113,8 @@ impl<R: ProcessReader> Watched<R> {
             || !self.hidden_stalls.is_empty();
         if wants_hidden_stalls || !self.stuck.is_empty() {
             self.reader.read_threads();
+        }
+        if wants_hidden_stalls {
             self.last_thread_read = Some(clock.now());
         }
         self.reader.start_poll(PollRequest {
@@ -167,7 +169,7 @@ impl<R: ProcessReader> Watched<R> {
                 .get(&handle)
                 .map(|value| value.cast_unsigned()),
             Subject::Waves => Some(1),
-            Subject::Queue(_) => None,
+            Subject::Queue(_) | Subject::Wait(_) | Subject::Event(_) => None,
         };
         let mut positions: Vec<_> = subjects
             .into_iter()

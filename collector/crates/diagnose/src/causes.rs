@@ -14,7 +14,8 @@ use crate::{
     ring::may_loop,
     stacks,
     step::{Detail, Overshoot, Step, StepKind},
-    wait_chain::{End, Node, Root, WaitChain},
+    unexplained,
+    wait_chain::{End, Node, Root, WaitChain, lost_signal},
 };
 
 /// Describes one thing that is wrong in a process, with the wait chain that leads to it.
@@ -108,7 +109,10 @@ fn along_chains(view: &ProcessView) -> Vec<Cause> {
                 .or_insert((order, cause));
         }
     };
-    for start in threads.chain(queues).chain(copies) {
+    let lost = lost_signal(view)
+        .filter(|signal| signal.is_awaited_by_hip)
+        .map(|signal| Node::Signal(signal.handle, None));
+    for start in threads.chain(queues).chain(copies).chain(lost) {
         follow(start);
     }
     // A kernel that was the last packet, and that nobody waits for, shows only in the occupancy count.
@@ -158,7 +162,7 @@ fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
                     "stuck while exiting, with {}{why}",
                     stacks::headline(thread)
                 );
-                Root::new(Kind::StuckExiting, what, subjects(view, &chain.nodes))
+                Root::new(Kind::StuckExiting, what, chain.subjects())
             }
             _ => return Vec::new(),
         },
@@ -167,7 +171,10 @@ fn name(view: &ProcessView, chain: &WaitChain, end: End) -> Vec<Cause> {
     // The host can be what keeps these from ending. For the rest, waiting threads are only victims.
     let may_await_host = matches!(
         root.kind,
-        Kind::KernelNotFinishing | Kind::BarrierUnsatisfied | Kind::SignalStuck
+        Kind::KernelNotFinishing
+            | Kind::StreamWaitUnsatisfied
+            | Kind::BarrierUnsatisfied
+            | Kind::SignalStuck
     );
     let over = |kind, what: String| {
         let what = format!("{what}; {}", root.what);
@@ -219,21 +226,6 @@ fn orphaned_lock(view: &ProcessView, thread: &Thread) -> Option<u64> {
     view.is_asleep(thread).then_some(address)
 }
 
-fn subjects(view: &ProcessView, nodes: &[Node]) -> Vec<Subject> {
-    // Any signal wakes a thread for a moment, so it counts only where there is nothing better.
-    let has_queue = nodes.iter().any(|node| matches!(node, Node::Queue(_)));
-    let subject = |node: &Node| match *node {
-        Node::Queue(position) => Some(Subject::Queue(view.rings[position].queue.address)),
-        Node::Copy(position) => Some(Subject::Queue(view.process.copy_queues[position].address)),
-        Node::Signal(handle, _) => Some(Subject::Signal(handle)),
-        Node::Thread(tid) => view
-            .thread(tid)
-            .filter(|it| !has_queue && view.is_asleep(it))
-            .map(|_| Subject::Thread(tid)),
-    };
-    nodes.iter().filter_map(subject).collect()
-}
-
 fn blocked_callback(view: &ProcessView, chain: &WaitChain, tid: u32, state: String) -> Root {
     let function = view.thread(tid).and_then(stacks::entry_point);
     let callback = function.map_or("a host callback".into(), |name| {
@@ -242,7 +234,7 @@ fn blocked_callback(view: &ProcessView, chain: &WaitChain, tid: u32, state: Stri
     Root::new(
         Kind::CallbackBlocked,
         format!("a queue waits for {callback}, which {state}"),
-        subjects(view, &chain.nodes),
+        chain.subjects(),
     )
 }
 
@@ -261,7 +253,7 @@ fn cycle(view: &ProcessView, chain: &WaitChain, nodes: &[Node]) -> Root {
             Some(Wait::Lock { .. } | Wait::Gil { .. } | Wait::Join { .. })
         )
     };
-    let subjects = subjects(view, nodes);
+    let subjects = chain.subjects_among(nodes);
     if threads.is_empty() {
         // This is not proven, as the host could still set the signal.
         let what = "a barrier waits for a signal that only work behind it will set".into();
@@ -321,8 +313,13 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
             .iter()
             .rfind(|event| kinds.contains(&event.kind))
     };
-    let on_gpu =
-        |cause: &&Cause| !matches!(cause.root.kind, Kind::HostDeadlock | Kind::CallbackBlocked);
+    let on_gpu = |cause: &&Cause| {
+        let is_on_host = matches!(
+            cause.root.kind,
+            Kind::HostDeadlock | Kind::LockOwnerGone | Kind::CallbackBlocked
+        );
+        !is_on_host && cause.root.suspects.is_none()
+    };
     let stall = stalls.iter().find(on_gpu);
     // Only a fault is final. A process can outlive the other two, and then stall for another reason.
     let fault = last(&[MemoryFault]).map(|event| {
@@ -496,30 +493,13 @@ pub fn doubt(view: &ProcessView) -> Option<String> {
     if let Some(why) = &process.unreadable {
         return Some(format!("cannot be read: {why}"));
     }
-    if let Some((tid, lock)) = process
-        .threads
-        .iter()
-        .find_map(|it| Some((it.tid, orphaned_lock(view, it)?)))
-    {
-        return Some(format!(
-            "thread {tid} waits for lock {lock:#x}, whose owner no longer exists"
-        ));
+    if let Some(wait) = unexplained::first(view) {
+        return Some(wait);
     }
     if view.is_moving() || view.has_work() {
         return None;
     }
     let threads = view.program_threads();
-    let is_held = |thread: &&&Thread| {
-        stacks::is_synchronizing(thread)
-            && stacks::is_in(thread, Layer::Hip)
-            && is_held_in_runtime(view, thread)
-    };
-    if let Some(thread) = threads.iter().find(is_held) {
-        return Some(format!(
-            "{} does not return, and nothing that it could wait for was found",
-            stacks::headline(thread)
-        ));
-    }
     let in_rings = view
         .rings
         .iter()

@@ -79,6 +79,13 @@ impl Share<'_> {
         })
     }
 
+    /// The processes to look at: itself, unless it merely waits for another.
+    fn suspects(&self) -> impl Iterator<Item = u32> {
+        let own = vec![self.view.process.pid];
+        let causes = self.causes.iter();
+        causes.flat_map(move |cause| cause.root.suspects.clone().unwrap_or_else(|| own.clone()))
+    }
+
     fn steps(&self) -> impl Iterator<Item = &Step> {
         self.causes.iter().flat_map(|cause| &cause.steps)
     }
@@ -196,7 +203,7 @@ pub fn merge(shares: &[Share]) -> Finding {
             Certainty::Suspected
         },
         alternatives: distinct(roots().flat_map(|root| &root.alternatives).copied()),
-        suspect_pids: pids.clone(),
+        suspect_pids: distinct(in_order().flat_map(|share| share.suspects())),
         pids,
         kernels: distinct(
             likeliest
@@ -205,7 +212,7 @@ pub fn merge(shares: &[Share]) -> Finding {
         ),
         summary,
         chain: chain.collect(),
-        next_steps: Vec::new(),
+        next_steps: first.next_steps.clone(),
         subjects: subjects.collect(),
         is_consequence: false,
         is_reported: is_reported(shares),

@@ -25,8 +25,10 @@ mod step;
 #[cfg(test)]
 mod tests;
 mod text;
+mod unexplained;
 mod verdict;
 mod wait_chain;
+mod wait_step;
 
 use std::{cmp::Reverse, collections::BTreeSet};
 
@@ -124,9 +126,12 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
     }
 }
 
-/// The processes of a node, divided into those that work together.
+/// The processes of a node, divided into those that work together or wait for one another.
 pub fn jobs(dump: &Dump) -> Vec<Vec<&Process>> {
-    groups(&dump.processes, |a, b| a.job.is_peer_of(&b.job, true))
+    groups(&dump.processes, |a, b| {
+        let awaits = |a: &Process, b: &Process| a.outsiders.iter().any(|it| it.pid == b.pid);
+        a.job.is_peer_of(&b.job, true) || awaits(a, b) || awaits(b, a)
+    })
 }
 
 /// Items that are related, directly or through others. Both keep the order of the items.

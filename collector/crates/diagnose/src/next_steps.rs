@@ -41,9 +41,8 @@ pub fn next_steps(kind: Kind, suspect: Option<u32>, kernel: Option<&str>) -> Vec
             "Restart the job, and make these threads take their locks in one order.",
             &stacks,
         ],
-        Kind::LockOwnerGone => &[
-            "If the owner is stopped, let it go on with `kill -CONT`. If it has ended, find out why, and restart the job.",
-        ],
+        // The chain knows better what to do about these.
+        Kind::LockOwnerGone | Kind::HostcallBlocked | Kind::StreamWaitUnsatisfied => &[&stacks],
         Kind::BlockedInKernel => &[
             "See whether Linux has logged why: `sudo dmesg | tail -50`.",
             "No signal ends such a sleep. If it is in the GPU's driver and lasts, the node needs a reboot.",
@@ -58,9 +57,6 @@ pub fn next_steps(kind: Kind, suspect: Option<u32>, kernel: Option<&str>) -> Vec
         Kind::CallbackBlocked => &[
             "Change the callback so that it neither calls HIP nor needs what a thread holds while it waits for the GPU.",
             &stacks,
-        ],
-        Kind::HostcallBlocked => &[
-            "Unblock the thread that serves the kernel. If it is writing, read the program's output, or send that to a file.",
         ],
         Kind::QueueNotFetching => &[
             KERNEL_LOG,
@@ -94,10 +90,6 @@ pub fn next_steps(kind: Kind, suspect: Option<u32>, kernel: Option<&str>) -> Vec
             "End the program's GPU work before it exits. A forked child should leave with `_exit`.",
         ],
         Kind::KernelNotFinishing => &[&wait, &exemption(kernel)],
-        Kind::StreamWaitUnsatisfied => &[
-            "Find what should write the value. If it can pass the one that is needed, wait for at least that value.",
-            &stacks,
-        ],
         Kind::BarrierUnsatisfied => &[
             "Find what should set the signal, such as an event that was to be recorded before the wait.",
             &stacks,

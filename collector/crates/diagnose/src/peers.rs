@@ -70,9 +70,10 @@ impl<'a> Peer<'a> {
     }
 
     /// Whether it waits in a kernel that is to be compared with those of its peers. An ordinary one that has been
-    /// reported already is kept apart, as it may be meant to run for ever.
+    /// reported already is kept apart, as it may be meant to run for ever. So is another process's kernel.
     fn waits_in_kernel(&self, cause: &Cause) -> bool {
         cause.root.kind == Kind::KernelNotFinishing
+            && cause.root.suspects.is_none()
             && (cause.awaits_collective() || !cause.is_reported(self.view))
     }
 }
@@ -436,7 +437,15 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
     phrases.extend(absent.others.iter().map(|(phrase, _)| phrase.clone()));
     let inspected = absent.inspected.iter().map(|view| view.process.pid);
     let others = absent.others.iter().filter_map(|(_, pid)| *pid);
-    let suspect_pids = distinct(inspected.clone().chain(others));
+    let mut suspects = Vec::new();
+    for view in &absent.inspected {
+        let peers = job.iter().filter(|peer| std::ptr::eq(peer.view, *view));
+        let first = peers.flat_map(|peer| &peer.causes).next();
+        // A rank that is held up by another process merely waits too.
+        let awaited = first.and_then(|cause| cause.root.suspects.clone());
+        suspects.extend(awaited.unwrap_or_else(|| vec![view.process.pid]));
+    }
+    let suspect_pids = distinct(suspects.into_iter().chain(others));
     let stopped = absent
         .inspected
         .iter()

@@ -4,6 +4,7 @@ use gpu_trace_common::collective::is_collective;
 use gpu_trace_model::evidence::{
     CopyCommand, CopyQueue, Dump, Kernel, Layer, Packet, Process, Slot, Thread, Wait,
 };
+use gpu_trace_model::waits::ValueAccess;
 use gpu_trace_text::short_kernel;
 
 use crate::{
@@ -115,6 +116,21 @@ impl<'a> ProcessView<'a> {
 
     pub fn has_no_waves(&self) -> bool {
         self.process.driver.occupancy == Some(0)
+    }
+
+    /// The position of the first ring that has work and has stood still for the whole window.
+    pub fn stalled_ring(&self) -> Option<usize> {
+        let is_stalled =
+            |ring: &Ring| !ring.pending.is_empty() && self.is_whole_window(ring.queue.still_ms);
+        self.rings.iter().position(is_stalled)
+    }
+
+    /// The position of the ring in which an access is still pending.
+    pub fn ring_awaiting(&self, access: &ValueAccess) -> Option<usize> {
+        self.rings.iter().position(|ring| {
+            let first = ring.pending.first();
+            ring.queue.address == access.queue && first.is_some_and(|it| it.index <= access.index)
+        })
     }
 
     pub fn thread(&self, tid: u32) -> Option<&'a Thread> {

@@ -124,11 +124,15 @@ pub fn call(thread: &Thread) -> Option<&str> {
     let in_runtime = last_call(thread)
         .filter(|frame| frame.layer.is_runtime())
         .find_map(|it| it.function.as_deref());
-    let system = thread
-        .frames
-        .iter()
-        .take_while(|frame| frame.layer == Layer::System);
-    in_runtime.or_else(|| system.filter_map(|frame| frame.function.as_deref()).last())
+    in_runtime.or_else(|| system_frames(thread).last())
+}
+
+/// The named frames of the C library in which it is, innermost first.
+pub fn system_frames(thread: &Thread) -> impl Iterator<Item = &str> {
+    let frames = thread.frames.iter();
+    frames
+        .take_while(|frame| frame.layer == Layer::System)
+        .filter_map(|frame| frame.function.as_deref())
 }
 
 /// Whether it is in a call that waits for the GPU by its nature.

@@ -11,6 +11,7 @@ use gpu_trace_text::counted;
 use crate::{
     phrases::{QueueIndices, QueueSummary, Runs, Transfer, differ_only_in_numbers},
     stacks::{self, Headline},
+    wait_step::WaitStep,
 };
 
 const KERNEL_FRAMES: usize = 8;
@@ -85,6 +86,8 @@ pub enum StepKind {
     RetiredWithoutSetting(Work),
     NoProducer,
 
+    Wait(WaitStep),
+
     DriverReport,
     ReadPastWrite(QueueIndices),
     RangTooFar(Overshoot),
@@ -128,6 +131,7 @@ pub enum ThreadLink {
     AwaitsCallback,
     EventThreadInCallback,
     SetAfterCallback,
+    ServesHostcall,
 }
 
 /// Holds the value of a signal, if it could be read.
@@ -205,6 +209,12 @@ impl From<StepKind> for Step {
     }
 }
 
+impl From<WaitStep> for StepKind {
+    fn from(step: WaitStep) -> Self {
+        Self::Wait(step)
+    }
+}
+
 impl StepKind {
     fn is_like(&self, other: &Self) -> bool {
         use StepKind::*;
@@ -255,6 +265,7 @@ impl StepKind {
             (RangTooFar(a), RangTooFar(b)) => {
                 a.tid.is_some() == b.tid.is_some() && a.queue_id.is_some() == b.queue_id.is_some()
             }
+            (Wait(a), Wait(b)) => a.is_like(b),
             (AllQueues(a), AllQueues(b)) => a == b,
             // The other kinds hold nothing but numbers.
             _ => discriminant(self) == discriminant(other),
@@ -361,6 +372,7 @@ impl Display for StepKind {
                 write!(f, "which {work} should have set; that has retired")
             }
             Self::NoProducer => write!(f, "which no packet in any ring will set"),
+            Self::Wait(step) => write!(f, "{step}"),
             Self::DriverReport => write!(f, "the driver reported"),
             Self::ReadPastWrite(queue) => {
                 write!(f, "{queue} has its read index past its write index")
@@ -402,6 +414,7 @@ impl Display for ThreadLink {
             Self::EventThreadInCallback => {
                 write!(f, "whose event thread is in a host callback, on")
             }
+            Self::ServesHostcall => write!(f, "served by"),
             Self::SetAfterCallback => write!(f, "set after a host callback, on"),
         }
     }

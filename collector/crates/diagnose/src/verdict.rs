@@ -1,6 +1,7 @@
 //! The verdict, which is also the JSON of `gpu-trace dump --json`. Scripts rely on its names.
 
 use gpu_trace_model::evidence::{CopyCommand, Packet, Slot, Subject, Thread, Wait};
+use gpu_trace_model::waits::Owner;
 use serde::Serialize;
 
 use crate::{
@@ -455,7 +456,11 @@ fn thread(view: &ProcessView, thread: &Thread) -> ThreadState {
         Some(Wait::Signal { handle, .. }) => (Some(signal(view, handle)), None),
         Some(Wait::Lock { owner, .. }) => (None, owner),
         Some(Wait::Gil { owner: tid } | Wait::Join { tid, .. }) => (None, Some(tid)),
-        None => (None, None),
+        Some(Wait::SharedLock {
+            owner: Owner::Thread { tid, .. },
+            ..
+        }) => (None, Some(tid)),
+        _ => (None, None),
     };
     ThreadState {
         tid: thread.tid,

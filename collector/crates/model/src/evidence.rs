@@ -8,7 +8,10 @@ use anyhow::{Context, Result, ensure};
 use gpu_trace_common::aql::Condition;
 use serde::{Deserialize, Serialize};
 
-use crate::container::Container;
+use crate::{
+    container::Container,
+    waits::{Owner, Query, Sink, Waits},
+};
 
 pub const FORMAT: u32 = 1;
 
@@ -64,6 +67,9 @@ saved! {
         /// The kernels that its packets name, by `kernel_object`.
         pub kernels: BTreeMap<u64, Kernel>,
         pub threads: Vec<Thread>,
+        pub waits: Waits,
+        /// One look at the other processes that it waits for, with only the threads that hold its locks.
+        pub outsiders: Vec<Process>,
         pub driver: Driver,
         /// The first doorbell that was seen to go past the published packets.
         pub over_advance: Option<OverAdvance>,
@@ -175,6 +181,8 @@ saved! {
         /// Nothing shows that it wakes by itself: it is running, or its wait in the driver would outlast the window.
         pub has_no_timeout: bool,
         pub holds_gil: bool,
+        /// For how long it was at every look in a wait for one owner's lock, or in one loop of naps.
+        pub waited_ms: Option<u64>,
         /// The native frames. All three stacks have their innermost frame first.
         pub frames: Vec<Frame>,
         pub python: Vec<PythonFrame>,
@@ -285,6 +293,25 @@ pub enum Wait {
         /// The wait will give up by itself.
         timed: bool,
     },
+    /// The lock is in shared memory, and its owner is not known to be in this process.
+    SharedLock {
+        address: u64,
+        owner: Owner,
+        timed: bool,
+    },
+    /// The thread naps in HIP for the interprocess event at this address.
+    Event {
+        address: u64,
+    },
+    /// The thread is in a loop that asks the runtime whether work has completed.
+    Poll {
+        query: Query,
+    },
+    Write {
+        descriptor: u32,
+        /// This is looked up only if a kernel may be waiting for the write.
+        sink: Option<Sink>,
+    },
     Gil {
         owner: u32,
     },
@@ -389,6 +416,13 @@ impl Layer {
     }
 }
 
+impl Queue {
+    /// Whether a packet is so near to the read index that the device may be at it.
+    pub fn may_have_reached(&self, slot: &Slot) -> bool {
+        slot.index.abs_diff(self.read_index) <= COARSE_STEP
+    }
+}
+
 impl Slot {
     pub fn dependencies(&self) -> &[Dependency] {
         if let Packet::Barrier { dependencies, .. } = &self.packet {
@@ -433,12 +467,16 @@ impl CopyCommand {
 pub const COARSE_STEP: u64 = 8;
 
 /// Names something that has not moved, and whose moving would be the end of a finding.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Eq, Ord, PartialEq, PartialOrd, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Subject {
     Queue(u64),
     Signal(u64),
     Thread(u32),
+    /// A thread's wait for a lock, which goes on if the thread merely wakes and tries again.
+    Wait(u32),
+    /// An interprocess event, by its address.
+    Event(u64),
     /// The waves of a kernel that only the driver's occupancy count shows.
     Waves,
 }

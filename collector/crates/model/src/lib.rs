@@ -9,3 +9,4 @@ pub mod kernel_names;
 pub mod row;
 pub mod samples;
 pub mod symbols;
+pub mod waits;

@@ -501,7 +501,11 @@ const CASES: &[Case] = &[
         name: "a worker parked on a signal",
         ranks: &["hsa_hang parked_worker"],
         check: |answer, _| {
-            answer.is_ok(&["idle"]);
+            assert_eq!(answer.json["status"], "unknown", "{answer}");
+            answer.has(
+                "/notes",
+                &["hsa_signal_wait", "no packet in any ring will set"],
+            );
         },
         ..CASE
     },

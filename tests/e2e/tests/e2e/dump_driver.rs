@@ -87,7 +87,7 @@ fn an_eviction_in_the_window_is_heard(bench: &TestEnv) {
 
 fn a_busy_loop_is_running_despite_old_log_lines(bench: &TestEnv) {
     let stage = HungJob::new(bench, COLD, &["hip_hang busy"]);
-    let idle = HungJob::new(bench, COLD, &["hsa_hang parked_worker"]);
+    let idle = HungJob::new(bench, COLD, &["hip_hang stale_lock_file"]);
     for pid in [stage.pids[0], idle.pids[0]] {
         let fault = "amdgpu 0000:03:00.0: amdgpu: [gfxhub0] no-retry page fault (for process a pid";
         let lines = format!(

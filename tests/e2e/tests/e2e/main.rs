@@ -47,6 +47,7 @@ mod stall;
 mod suspects;
 mod timeline;
 mod undisturbed;
+mod waits;
 mod watch;
 mod watch_metrics;
 
@@ -123,6 +124,7 @@ fn main() -> std::process::ExitCode {
     suspects::add(&mut suite);
     timeline::add(&mut suite);
     undisturbed::add(&mut suite);
+    waits::add(&mut suite);
     watch::add(&mut suite);
     watch_metrics::add(&mut suite);
     suite.mark_quick(MAIN_PATHS);

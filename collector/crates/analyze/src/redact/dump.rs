@@ -96,6 +96,12 @@ impl Redactor {
                 .iter()
                 .map(|thread| self.thread(thread))
                 .collect(),
+            waits: process.waits.clone(),
+            outsiders: process
+                .outsiders
+                .iter()
+                .map(|outsider| self.process(outsider))
+                .collect(),
             driver: Driver {
                 gpus: process.driver.gpus.clone(),
                 occupancy: process.driver.occupancy,
@@ -140,6 +146,7 @@ impl Redactor {
             wait: thread.wait,
             has_no_timeout: thread.has_no_timeout,
             holds_gil: thread.holds_gil,
+            waited_ms: thread.waited_ms,
             frames: thread.frames.iter().map(native).collect(),
             python: thread.python.iter().map(python).collect(),
             kernel_stack: self.symbols(&thread.kernel_stack),

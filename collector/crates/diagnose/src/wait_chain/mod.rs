@@ -1,16 +1,27 @@
 //! Follows a wait from thread to lock, signal, packet and queue, until it ends or comes round.
 
+mod completion;
+mod elsewhere;
+mod event;
+mod hostcall;
+mod lock;
 mod queue;
 mod signal;
+#[cfg(test)]
+mod tests;
+mod thread;
+mod value;
 
-use gpu_trace_model::evidence::{Layer, Subject, Thread, Wait};
+use gpu_trace_model::evidence::{Subject, Wait};
 
+pub use self::completion::lost_signal;
+use self::hostcall::Hostcall;
 use crate::{
     Kind, phrases,
     process_view::ProcessView,
-    ring::Ring,
     stacks,
     step::{Detail, SignalValue, Step, StepKind, ThreadLink},
+    wait_step::{AwaitedWord, WaitStep},
 };
 
 /// Names something that can wait or be waited for.
@@ -22,6 +33,10 @@ pub enum Node {
     Copy(usize),
     /// A signal's handle, with the thread that waits for it unless a packet does.
     Signal(u64, Option<u32>),
+    /// An interprocess event, by its address.
+    Event(u64),
+    /// A lock whose owner is no thread of the process. It only ever ends a chain.
+    Lock(u64),
 }
 
 /// Describes the first thing that is stuck, for which the rest of a chain waits.
@@ -33,6 +48,10 @@ pub struct Root {
     pub kernels: Vec<String>,
     pub what: String,
     pub subjects: Vec<Subject>,
+    /// The processes to look at, if the one in which the chain starts merely waits. None of them may be known.
+    pub suspects: Option<Vec<u32>>,
+    /// What to do about it, where that is more than its kind says.
+    pub next_steps: Vec<String>,
 }
 
 /// Says how a chain ends.
@@ -62,6 +81,20 @@ pub struct WaitChain<'a> {
     pub callback: Option<u32>,
     /// The first thread that waits for a lock, and that lock's owner.
     pub lock: Option<(u32, u32)>,
+    hostcall: Option<Hostcall>,
+    awaited_word: Option<AwaitedWord>,
+    /// What the chain has passed before it came into this process, each with its pid.
+    trail: Vec<(u32, Node)>,
+    /// The process was seen only once, so how long its threads have waited is not known.
+    is_glimpse: bool,
+    /// The chain has come round through several processes.
+    is_in_wide_cycle: bool,
+}
+
+impl Node {
+    fn is_thread(&self) -> bool {
+        matches!(self, Self::Thread(_))
+    }
 }
 
 impl Root {
@@ -73,6 +106,8 @@ impl Root {
             kernels: Vec::new(),
             what,
             subjects: subjects.into(),
+            suspects: None,
+            next_steps: Vec::new(),
         }
     }
 
@@ -91,17 +126,27 @@ impl From<Root> for Next {
 }
 
 const FINE: Next = Next::End(End::Fine);
+const HOST: Next = Next::End(End::Host);
 
 impl<'a> WaitChain<'a> {
-    pub fn follow(view: &'a ProcessView<'a>, start: Node) -> (Self, End) {
-        let mut chain = Self {
+    fn new(view: &'a ProcessView<'a>) -> Self {
+        Self {
             view,
             nodes: vec![],
             steps: vec![],
             is_uncertain: false,
             callback: None,
             lock: None,
-        };
+            hostcall: None,
+            awaited_word: None,
+            trail: vec![],
+            is_glimpse: false,
+            is_in_wide_cycle: false,
+        }
+    }
+
+    pub fn follow(view: &'a ProcessView<'a>, start: Node) -> (Self, End) {
+        let mut chain = Self::new(view);
         match start {
             Node::Thread(tid) => chain.steps.extend(view.thread(tid).map(Step::thread)),
             Node::Queue(position) => {
@@ -111,42 +156,101 @@ impl<'a> WaitChain<'a> {
                 let queue = &view.process.copy_queues[position];
                 chain.say(StepKind::CopyQueue(phrases::copy_queue(position, queue)));
             }
-            Node::Signal(..) => {}
+            Node::Signal(handle, _) => chain.say(WaitStep::HipAwaitsSignal { handle }),
+            Node::Event(_) | Node::Lock(_) => {}
         }
+        let end = chain.run(start);
+        (chain, end)
+    }
+
+    fn run(&mut self, start: Node) -> End {
+        let end = self.walk(start);
+        match (end, self.hostcall.take(), self.awaited_word) {
+            (End::Host, Some(call), _) => End::Root(self.blocked_hostcall(call, false)),
+            (End::Cycle(_), Some(call), _) => End::Root(self.blocked_hostcall(call, true)),
+            (End::Cycle(position), _, Some(word))
+                if !self.nodes[position..].iter().any(Node::is_thread) =>
+            {
+                End::Root(self.write_behind_wait(word, position))
+            }
+            (end, ..) => end,
+        }
+    }
+
+    fn walk(&mut self, start: Node) -> End {
+        let view = self.view;
         let mut node = start;
         loop {
-            if let Some(position) = chain.nodes.iter().position(|&earlier| earlier == node) {
-                if let Some(last) = chain.steps.last_mut() {
-                    last.closes_cycle = true;
-                    last.details.clear();
-                }
-                return (chain, End::Cycle(position));
+            if let Some(position) = self.nodes.iter().position(|&earlier| earlier == node) {
+                self.close_cycle();
+                return End::Cycle(position);
             }
-            chain.nodes.push(node);
+            if let Some(root) = self.wide_cycle(node) {
+                return End::Root(root);
+            }
+            self.nodes.push(node);
             let next = match node {
                 Node::Thread(tid) => view
                     .thread(tid)
-                    .map_or(FINE, |thread| chain.past_thread(thread)),
-                Node::Queue(position) => chain.past_queue(&view.rings[position]),
-                Node::Copy(position) => chain.past_copy(position),
+                    .map_or(FINE, |thread| self.past_thread(thread)),
+                Node::Queue(position) => self.past_queue(&view.rings[position]),
+                Node::Copy(position) => self.past_copy(position),
                 Node::Signal(handle, waiter) => {
-                    chain.past_signal(handle, waiter.and_then(|tid| view.thread(tid)))
+                    self.past_signal(handle, waiter.and_then(|tid| view.thread(tid)))
                 }
+                Node::Event(address) => self.past_event(address),
+                Node::Lock(_) => HOST,
             };
             match next {
                 Next::Node(next) => node = next,
-                Next::End(end) => return (chain, end),
+                Next::End(end) => return end,
             }
         }
     }
 
-    fn say(&mut self, kind: StepKind) {
-        self.steps.push(kind.into());
+    fn close_cycle(&mut self) {
+        if let Some(last) = self.steps.last_mut() {
+            last.closes_cycle = true;
+            last.details.clear();
+        }
     }
 
-    fn tell(&mut self, kind: StepKind, details: impl IntoIterator<Item = Detail>) {
+    /// The things on the chain whose moving would end it.
+    pub fn subjects(&self) -> Vec<Subject> {
+        self.subjects_among(&self.nodes)
+    }
+
+    pub fn subjects_among(&self, nodes: &[Node]) -> Vec<Subject> {
+        let view = self.view;
+        // Any signal wakes a thread for a moment, so it counts only where there is nothing better.
+        let has_queue = nodes.iter().any(|node| matches!(node, Node::Queue(_)));
+        let subject = |node: &Node| match *node {
+            Node::Queue(position) => Some(Subject::Queue(view.rings[position].queue.address)),
+            Node::Copy(position) => {
+                Some(Subject::Queue(view.process.copy_queues[position].address))
+            }
+            Node::Signal(handle, _) => Some(Subject::Signal(handle)),
+            Node::Event(address) => Some(Subject::Event(address)),
+            Node::Lock(_) => None,
+            Node::Thread(tid) => {
+                let thread = view.thread(tid).filter(|_| !has_queue)?;
+                match thread.wait {
+                    Some(Wait::Lock { .. } | Wait::SharedLock { .. }) => Some(Subject::Wait(tid)),
+                    Some(Wait::Poll { .. }) => None,
+                    _ => view.is_asleep(thread).then_some(Subject::Thread(tid)),
+                }
+            }
+        };
+        nodes.iter().filter_map(subject).collect()
+    }
+
+    fn say(&mut self, kind: impl Into<StepKind>) {
+        self.tell(kind, []);
+    }
+
+    fn tell(&mut self, kind: impl Into<StepKind>, details: impl IntoIterator<Item = Detail>) {
         self.steps
-            .push(Step::new(kind, details.into_iter().collect()));
+            .push(Step::new(kind.into(), details.into_iter().collect()));
     }
 
     fn go_to_thread(&mut self, link: ThreadLink, tid: u32) -> Next {
@@ -173,68 +277,5 @@ impl<'a> WaitChain<'a> {
 
     fn value(&self, handle: u64) -> SignalValue {
         SignalValue(self.view.process.signals.get(&handle).copied())
-    }
-
-    fn past_thread(&mut self, thread: &Thread) -> Next {
-        let view = self.view;
-        let is_asleep = view.is_asleep(thread);
-        match thread.wait {
-            Some(Wait::Lock {
-                address,
-                owner: Some(owner),
-                timed,
-            }) if is_asleep => {
-                self.is_uncertain |= timed;
-                self.lock = self.lock.or(Some((thread.tid, owner)));
-                self.go_to_thread(ThreadLink::Lock { address }, owner)
-            }
-            Some(Wait::Gil { owner }) => {
-                self.lock = self.lock.or(Some((thread.tid, owner)));
-                self.go_to_thread(ThreadLink::Gil, owner)
-            }
-            Some(Wait::Join { tid, timed }) if is_asleep => {
-                self.is_uncertain |= timed;
-                self.go_to_thread(ThreadLink::Join, tid)
-            }
-            Some(Wait::Signal { handle, .. }) => {
-                let value = self.value(handle);
-                self.say(StepKind::AwaitsSignal { handle, value });
-                Next::Node(Node::Signal(handle, Some(thread.tid)))
-            }
-            None if stacks::is_synchronizing(thread) && view.is_held(thread) => {
-                // Only a wait for the whole device is sure to include the stream of the callback.
-                self.is_uncertain |= stacks::call(thread) != Some("hipDeviceSynchronize");
-                let is_stalled = |ring: &Ring| {
-                    !ring.pending.is_empty() && view.is_whole_window(ring.queue.still_ms)
-                };
-                let Some(position) = view.rings.iter().position(is_stalled) else {
-                    return self
-                        .go_to_callback(ThreadLink::AwaitsCallback)
-                        .unwrap_or(Next::End(End::Host));
-                };
-                let queue = phrases::queue(&view.rings[position]);
-                self.say(StepKind::PresumablyAwaitsQueue(queue));
-                Next::Node(Node::Queue(position))
-            }
-            // Older releases of HIP have locks of their own, which do not show their owner.
-            None if is_asleep
-                && stacks::is_in(thread, Layer::Hip)
-                && !stacks::is_in(thread, Layer::Hsa) =>
-            {
-                let waits_in_hip = |other: &&&Thread| {
-                    matches!(other.wait, Some(Wait::Signal { .. }))
-                        && stacks::is_in(other, Layer::Hip)
-                };
-                let threads = view.program_threads();
-                let is_programs = threads.iter().any(|other| other.tid == thread.tid);
-                let Some(owner) = threads.iter().find(waits_in_hip).filter(|_| is_programs) else {
-                    return Next::End(End::Host);
-                };
-                self.is_uncertain = true;
-                self.lock = self.lock.or(Some((thread.tid, owner.tid)));
-                self.go_to_thread(ThreadLink::RuntimeLock, owner.tid)
-            }
-            _ => Next::End(End::Host),
-        }
     }
 }

@@ -138,6 +138,11 @@ impl<'a> WaitChain<'a> {
         if is_behind_kernel {
             return self.running_kernel(ring);
         }
+        if produced(dependency).is_none()
+            && let Some(next) = self.past_value_wait(ring, &[head])
+        {
+            return next;
+        }
         let Dependency {
             signal,
             comparison,
@@ -191,6 +196,13 @@ impl<'a> WaitChain<'a> {
                 .any(|slot| view.is_persistent(slot) && may_loop(view.process, slot))
         {
             return FINE;
+        }
+        if is_running
+            && let Some(next) = self
+                .past_hostcall(ring, &candidates)
+                .or_else(|| self.past_value_wait(ring, &candidates))
+        {
+            return next;
         }
         let shown = if is_running {
             likeliest

@@ -2,7 +2,7 @@
 
 use gpu_trace_model::evidence::{CopyCommand, Layer, Subject, Thread};
 
-use super::{FINE, Next, Node, Root, WaitChain};
+use super::{FINE, HOST, Next, Node, Root, WaitChain};
 use crate::{
     Kind, phrases,
     process_view::pending_copies,
@@ -112,7 +112,9 @@ impl WaitChain<'_> {
             return FINE;
         }
         let Some((work, kernel, queue, still_ms)) = self.retired(handle) else {
-            return if has_fired {
+            return if has_fired && waiter.is_some_and(|it| view.is_whole_window(it.still_ms)) {
+                HOST
+            } else if has_fired {
                 FINE
             } else {
                 self.without_producer(handle, waiter)
@@ -138,6 +140,7 @@ impl WaitChain<'_> {
                 )
             }
         };
+        let is_for_packet = matches!(self.nodes[..], [.., Node::Queue(_) | Node::Copy(_), _]);
         let may_run = kernel.is_some() && view.process.driver.occupancy.is_none() && !has_fired;
         let mut root = Root::new(kind, what, [Subject::Signal(handle), Subject::Queue(queue)])
             .or(Kind::KernelNotFinishing, may_run);
@@ -146,7 +149,7 @@ impl WaitChain<'_> {
             kernels: kernel.into_iter().collect(),
             ..root
         }
-        .or(Kind::BarrierUnsatisfied, waiter.is_none())
+        .or(Kind::BarrierUnsatisfied, is_for_packet)
         .into()
     }
 
@@ -178,8 +181,11 @@ impl WaitChain<'_> {
             .all(|other| other.tid == thread.tid || view.is_asleep(other));
         let expects_gpu =
             stacks::is_in(thread, Layer::Hip) || thread.tid == view.process.pid && is_alone;
-        if !expects_gpu || view.is_moving() || view.runtime_of(thread).is_some() {
+        if view.runtime_of(thread).is_some() {
             return FINE;
+        }
+        if !expects_gpu || view.is_moving() {
+            return self.at_host(thread);
         }
         let what = format!(
             "thread {} waits for signal {handle:#x} ({value}), which no packet will set",

@@ -111,12 +111,29 @@ impl Ring {
         ))
     }
 
-    /// The completion signal of the last consumed packet that has one.
-    pub fn last_signal(&self, memory: &Memory, Position { frontier, .. }: Position) -> Option<u64> {
-        self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier)
-            .iter()
-            .rev()
-            .find_map(|slot| slot.signal)
+    /// The completion signals of the last consumed packets, oldest first.
+    pub fn last_signals(&self, memory: &Memory, Position { frontier, .. }: Position) -> Vec<u64> {
+        let slots = self.slots(memory, frontier.saturating_sub(COARSE_STEP)..frontier);
+        slots.iter().filter_map(|slot| slot.signal).collect()
+    }
+
+    /// The packets at which the device may be, with the read index. The rest of the queue's evidence is left out.
+    pub fn near(&self, memory: &Memory, position: Position) -> Queue {
+        let Position { frontier, .. } = position;
+        Queue {
+            read_index: frontier,
+            slots: self.slots(
+                memory,
+                frontier.saturating_sub(1)..frontier.saturating_add(1),
+            ),
+            ..Queue::default()
+        }
+    }
+
+    /// The address of the arguments of the dispatch at an index.
+    pub fn arguments(&self, memory: &Memory, index: u64) -> Option<u64> {
+        let packet: aql::Packet = memory.get(self.header.slot_address(index)).ok()?;
+        Some(packet.kernarg_address)
     }
 
     pub fn read(&self, memory: &Memory, shadow: Option<Shadow>) -> Option<Queue> {

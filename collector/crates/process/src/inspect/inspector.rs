@@ -14,7 +14,6 @@ use super::{
     Hint,
     blocking_worker::BlockingWorker,
     reader::{Reader, SnapshotRequest},
-    sleep::Tids,
     thread_states::{ThreadStates, kernel_stack, milliseconds},
 };
 use crate::{
@@ -85,14 +84,6 @@ impl ProcessInspector {
         self.reader.busy_since()
     }
 
-    pub fn tids(&self) -> Tids {
-        self.thread_states
-            .states
-            .iter()
-            .map(|(&tid, it)| (it.inner_tid, tid))
-            .collect()
-    }
-
     /// What can be seen of any process.
     fn outline(&self) -> Process {
         let pid = self.member.pid;
@@ -129,7 +120,7 @@ impl ProcessInspector {
         );
         self.thread_states.tick();
         let mut process = self.outline();
-        let tids = self.tids();
+        let tids = self.thread_states.tids();
         let snapshot = snapshot.clone();
         let (stages, received) = mpsc::channel();
         let has_started = self.start(move |reader| {

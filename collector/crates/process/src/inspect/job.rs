@@ -152,7 +152,7 @@ fn is_shared(map: &MemoryMap) -> bool {
     is_writable(map) && map.perms.contains(MMPermissions::SHARED) && !is_common
 }
 
-fn identify(map: &MemoryMap) -> (u64, u64) {
+pub fn identify(map: &MemoryMap) -> (u64, u64) {
     (
         libc::makedev(map.dev.0.cast_unsigned(), map.dev.1.cast_unsigned()),
         map.inode,

@@ -27,6 +27,7 @@ mod stack;
 mod subprocess;
 mod thread_states;
 mod threads;
+mod waits;
 
 use std::{
     thread,
@@ -86,7 +87,11 @@ pub fn dump(members: &[Member], options: &DumpOptions) -> Dump {
         let next = Instant::now() + TICK;
         for inspector in &mut inspectors {
             inspector.thread_states.tick();
-            inspector.start(|reader| reader.search_if_due(TICK, GRACE / 3));
+            let threads = inspector.thread_states.activity();
+            inspector.start(move |reader| {
+                reader.search_if_due(TICK, GRACE / 3);
+                reader.track_waits(&threads);
+            });
         }
         let unfinished = inspectors
             .iter_mut()
@@ -111,7 +116,10 @@ fn needs_more_time(
     window: Duration,
     deadline: Instant,
 ) -> bool {
-    let known = inspector.finish(deadline, |reader| (reader.since, reader.stalls()));
+    let known = inspector.finish(deadline, |reader| {
+        let halts = [reader.stalls(), reader.waits.halts()];
+        (reader.since, halts.concat())
+    });
     let Some((start, stalls)) = known.or_else(|| {
         inspector
             .blocked_since()

@@ -6,10 +6,9 @@ use anyhow::{Result, anyhow};
 use gpu_trace_model::evidence::PythonFrame;
 use py_spy::{Config, PythonSpy, config::LockingStrategy};
 
+use super::waits::locks::TID_IN_PTHREAD;
 use crate::outside::Memory;
 
-/// Where glibc's `struct pthread` has the thread's id.
-const TID_IN_PTHREAD: u64 = 0x2d0;
 const MAX_FRAMES: usize = 256;
 /// A running interpreter can change its frames under a reader.
 const ATTEMPTS: usize = 3;

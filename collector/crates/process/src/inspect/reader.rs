@@ -16,10 +16,11 @@ use super::{
     discover, driver, job, kernels,
     launch_history::LaunchHistory,
     queue_id, signals,
-    sleep::{Sleep, Tids},
+    sleep::Tids,
     stack::Unwinder,
     thread_states::milliseconds,
     threads::ThreadInspector,
+    waits::{Look, ThreadActivity, WaitInspector, WaitTracker},
 };
 use crate::outside::{Memory, ProcessHandle, Runtime, has_driver_open};
 
@@ -43,6 +44,7 @@ pub struct Reader {
     /// One more than each queue's highest real doorbell.
     announced: BTreeMap<u64, u64>,
     pub launch_history: LaunchHistory,
+    pub waits: WaitTracker,
     /// When it was last searched for queues, and how large its address space was.
     searched: (Instant, u64),
     /// Since when its queues have been followed.
@@ -105,6 +107,7 @@ impl Reader {
             hinted: BTreeMap::new(),
             announced: BTreeMap::new(),
             launch_history: LaunchHistory::default(),
+            waits: WaitTracker::default(),
             searched: (now, 0),
             since: now,
         };
@@ -263,68 +266,59 @@ impl Reader {
             .collect()
     }
 
-    /// What may be stuck although the rings are empty, and since when. `threads` have slept or run since the given time.
+    /// The completion signals of the last work of each empty queue, oldest first, and since when it has been empty.
+    fn last_signals(&self) -> Vec<(Vec<u64>, Instant)> {
+        let mut found = Vec::new();
+        for (ring, progress) in self.compute.values().filter(|(_, it)| !it.outstanding) {
+            let signals = ring.last_signals(&self.memory, progress.position);
+            found.push((signals, progress.since));
+        }
+        for (ring, progress) in self.copy.values().filter(|(_, it)| !it.outstanding) {
+            let signal = ring.last_signal(&self.memory, progress.position.read_index);
+            found.push((Vec::from_iter(signal), progress.since));
+        }
+        found
+    }
+
+    /// Takes another look at the waits that the rings do not show.
+    pub fn track_waits(&mut self, threads: &[ThreadActivity]) {
+        let stalled = self.compute.values().filter(|(_, progress)| {
+            progress.outstanding && progress.since.elapsed() >= super::TICK
+        });
+        let near = |(ring, progress): &(Ring, Progress)| {
+            (*ring, ring.near(&self.memory, progress.position))
+        };
+        let last_signals = self.last_signals().into_iter();
+        self.waits.look(&Look {
+            target: &self.target,
+            memory: &self.memory,
+            runtimes: &self.runtimes,
+            threads,
+            stalled: stalled.map(near).collect(),
+            last_signals: last_signals.flat_map(|(signals, _)| signals).collect(),
+        });
+    }
+
+    /// What may have been stuck for `quiet` although the rings are empty, and since when.
     pub fn hidden_stalls(
-        &self,
-        threads: &[(u32, bool, Instant)],
-        tids: &Tids,
+        &mut self,
+        threads: &[ThreadActivity],
         quiet: Duration,
     ) -> Vec<(Subject, Instant)> {
         let is_quiet =
             |progress: &Progress| !progress.outstanding && progress.since.elapsed() >= quiet;
-        let compute = self
-            .compute
-            .values()
-            .filter(|(_, progress)| is_quiet(progress));
-        let compute = compute.map(|(ring, progress)| {
-            (
-                ring.last_signal(&self.memory, progress.position),
-                progress.since,
-            )
-        });
-        let copy = self
-            .copy
-            .values()
-            .filter(|(_, progress)| is_quiet(progress));
-        let copy = copy.map(|(ring, progress)| {
-            (
-                ring.last_signal(&self.memory, progress.position.read_index),
-                progress.since,
-            )
-        });
-        let last_signals: Vec<_> = compute
-            .chain(copy)
-            .filter_map(|(handle, since)| {
-                Some((handle?, signals::read(&self.memory, handle?)?, since))
-            })
-            .collect();
-
-        let mut stalls = Vec::new();
-        for &(tid, is_running, since) in threads
-            .iter()
-            .filter(|(.., since)| since.elapsed() >= quiet)
-        {
-            let sleep = if is_running {
-                None
-            } else {
-                Sleep::of(&self.target, tid)
-            };
-            let events = sleep
-                .as_ref()
-                .map(|sleep| sleep.events(&self.memory))
-                .unwrap_or_default();
-            let awaited = last_signals.iter().filter(|(_, signal, _)| {
-                is_running && signal.value > 0 || events == [signal.event_id]
-            });
-            stalls.extend(
-                awaited.map(|&(handle, _, retired)| (Subject::Signal(handle), retired.max(since))),
-            );
-            if let Some(Wait::Lock { owner: Some(_), .. }) =
-                sleep.and_then(|sleep| sleep.lock(&self.memory, tids))
+        self.track_waits(threads);
+        let mut stalls = self.waits.halts();
+        // A thread can also sleep on although its signal has been set.
+        for (signals, retired) in self.last_signals() {
+            if let Some(&handle) = signals.last()
+                && let Some(signal) = signals::read(&self.memory, handle)
+                && let Some(asleep) = self.waits.asleep_on(signal.event_id)
             {
-                stalls.push((Subject::Thread(tid), since));
+                stalls.push((Subject::Signal(handle), retired.max(asleep)));
             }
         }
+        stalls.retain(|(_, since)| since.elapsed() >= quiet);
         if let Some(since) = self.progress().map(|(_, progress)| progress.since).max()
             && self.progress().all(|(_, progress)| is_quiet(&progress))
             && self.driver.occupancy(&self.target) > Some(0)
@@ -349,6 +343,7 @@ impl Reader {
                 .driver
                 .occupancy(&self.target)
                 .map(|units| units.min(1)),
+            Subject::Wait(_) | Subject::Event(_) => self.waits.position(subject),
             Subject::Thread(_) => None,
         }
     }
@@ -386,6 +381,8 @@ impl Reader {
             &process.queues,
             &process.driver.gpus,
         );
+        self.wait_inspector(snapshot.window)
+            .add_gpu_waits(&mut process);
         keep(&Process {
             not_seen: [
                 &process.not_seen[..],
@@ -395,8 +392,8 @@ impl Reader {
             ..process.clone()
         });
 
-        let is_stalled = self
-            .stalls()
+        let is_stalled = [self.stalls(), self.waits.halts()]
+            .concat()
             .iter()
             .any(|(_, since)| since.elapsed() >= snapshot.window);
         let is_moving = !is_stalled
@@ -414,6 +411,9 @@ impl Reader {
             unwinder,
             tids,
             known_signals: &known_signals,
+            waits: &process.waits,
+            tracker: &self.waits,
+            has_stall: is_stalled,
             no_pause,
             window: snapshot.window,
         };
@@ -431,11 +431,25 @@ impl Reader {
         self.time_queues(&mut process);
         keep(&process);
 
+        self.wait_inspector(snapshot.window)
+            .add_host_waits(&mut process);
+        keep(&process);
+
         if process.job.rank.is_some() || !process.job.shared_memory.is_empty() {
             process.siblings = job::siblings(&self.target, &snapshot.pids);
             keep(&process);
         }
         Ok(())
+    }
+
+    fn wait_inspector(&self, window: Duration) -> WaitInspector<'_> {
+        WaitInspector {
+            target: &self.target,
+            memory: &self.memory,
+            rings: self.compute.values().map(|(ring, _)| *ring).collect(),
+            tracker: &self.waits,
+            long_ms: milliseconds(window / 2),
+        }
     }
 
     /// A runtime that has been started has a thread, which a fork leaves behind.

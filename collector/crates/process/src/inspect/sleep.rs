@@ -3,8 +3,6 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use gpu_trace_model::evidence::Wait;
-
 use crate::outside::{Memory, ProcessHandle};
 
 /// `AMDKFD_IOC_WAIT_EVENTS`, without the size and direction.
@@ -13,10 +11,6 @@ const EVENT_BYTES: u64 = 48;
 const EVENT_ID_OFFSET: u64 = 40;
 const MAX_EVENTS: u32 = 64;
 const FUTEX_LOCK_PI2: i32 = 13;
-const FUTEX_TID_MASK: u32 = 0x3fff_ffff;
-const FUTEX_WAITERS: u32 = 1 << 31;
-/// glibc's `pthread_rwlock_t` has its two futexes at these offsets, and its writer at 24.
-const RWLOCK_FUTEXES: [u64; 2] = [8, 12];
 
 /// This maps the id of each thread in its process's own namespace to its id in ours.
 pub type Tids = BTreeMap<u32, u32>;
@@ -28,6 +22,18 @@ pub struct Sleep {
     arguments: [u64; 6],
     pub sp: u64,
     pub pc: u64,
+}
+
+/// This describes a sleep on a futex.
+pub struct Futex {
+    pub address: u64,
+    /// The value that the word had when the thread fell asleep.
+    pub expected: u32,
+    pub timed: bool,
+    pub is_private: bool,
+    pub inherits_priority: bool,
+    /// The thread's stack pointer.
+    pub sp: u64,
 }
 
 impl Sleep {
@@ -79,68 +85,29 @@ impl Sleep {
         (0..MAX_EVENTS.min(count as u32)).map_while(id).collect()
     }
 
-    /// The lock or the thread that it waits for, by glibc's layouts. Other futexes do not say who will wake them.
-    pub fn lock(&self, memory: &Memory, tids: &Tids) -> Option<Wait> {
+    pub fn futex(&self) -> Option<Futex> {
+        if self.number != libc::SYS_futex {
+            return None;
+        }
         let [address, operation, expected, timeout, ..] = self.arguments;
-        let expected = expected as u32;
-        let timed = timeout != 0;
-        let is_private = operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0;
-        let held_by = |address, owner: u32| {
-            let found = tids.get(&owner).copied();
-            // The owner of a shared lock may be in another process.
-            (owner != 0 && (found.is_some() || is_private)).then_some(Wait::Lock {
-                address,
-                owner: found,
-                timed,
-            })
-        };
-        let [word, count, owner, users] =
-            (self.number == libc::SYS_futex).then(|| memory.get::<[u32; 4]>(address).ok())??;
-        match operation as i32 & libc::FUTEX_CMD_MASK {
-            libc::FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => return held_by(address, word & FUTEX_TID_MASK),
-            libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET if word == expected => {}
+        let inherits_priority = match operation as i32 & libc::FUTEX_CMD_MASK {
+            libc::FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => true,
+            libc::FUTEX_WAIT | libc::FUTEX_WAIT_BITSET => false,
             _ => return None,
-        }
-        let is_contended = word == 2 || word == owner | FUTEX_WAITERS;
-        // A mutex counts its owner, and each wait for a condition that uses it. Only a recursive one has a count.
-        if is_contended
-            && owner != 0
-            && (1..=tids.len() as u32 + 1).contains(&users)
-            && count < 1 << 16
-        {
-            return held_by(address, owner);
-        }
-        let rwlock = RWLOCK_FUTEXES
-            .iter()
-            .filter(|_| word == 3)
-            .find_map(|offset| {
-                let start = address
-                    .checked_sub(*offset)
-                    .filter(|start| start.is_multiple_of(8))?;
-                let [readers, _, _, _, padding, more_padding, writer] =
-                    memory.get::<[u32; 7]>(start).ok()?;
-                let is_write_locked = readers & 3 == 3 && padding | more_padding == 0;
-                held_by(start, writer).filter(|_| is_write_locked)
-            });
-        rwlock.or_else(|| {
-            Some(Wait::Join {
-                tid: joined(memory, address, tids).filter(|_| !is_private)?,
-                timed,
-            })
+        };
+        Some(Futex {
+            address,
+            expected: expected as u32,
+            timed: timeout != 0,
+            is_private: operation as i32 & libc::FUTEX_PRIVATE_FLAG != 0,
+            inherits_priority,
+            sp: self.sp,
         })
     }
-}
 
-/// `pthread_join` sleeps on a word of the other thread's `struct pthread`, which begins with its own address, twice.
-fn joined(memory: &Memory, futex: u64, tids: &Tids) -> Option<u32> {
-    const TID_OFFSET: u64 = 0x2d0;
-    const ALIGNMENT: u64 = 64;
-    let mut starts = (0..4096 / ALIGNMENT)
-        .filter_map(|back| (futex & !(ALIGNMENT - 1)).checked_sub(back * ALIGNMENT));
-    let start = starts.find(|&start| {
-        memory
-            .get::<[u64; 3]>(start)
-            .is_ok_and(|[a, _, b]| a == start && b == start)
-    })?;
-    tids.get(&memory.get(start + TID_OFFSET).ok()?).copied()
+    /// The descriptor to which it is writing.
+    pub fn written_descriptor(&self) -> Option<u32> {
+        let is_write = [libc::SYS_write, libc::SYS_writev].contains(&self.number);
+        is_write.then_some(self.arguments[0] as u32)
+    }
 }

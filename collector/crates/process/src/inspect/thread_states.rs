@@ -9,6 +9,7 @@ use std::{
 
 use gpu_trace_model::evidence::Thread;
 
+use super::{sleep::Tids, waits::ThreadActivity};
 use crate::select::cgroups;
 
 const MAX_THREADS: usize = 8192;
@@ -86,6 +87,20 @@ impl ThreadStates {
             Some((tid, now))
         });
         self.states = states.collect();
+    }
+
+    pub fn tids(&self) -> Tids {
+        let states = self.states.iter();
+        states.map(|(&tid, it)| (it.inner_tid, tid)).collect()
+    }
+
+    pub fn activity(&self) -> Vec<ThreadActivity> {
+        let activity = |(&tid, state): (&u32, &ThreadState)| ThreadActivity {
+            tid,
+            is_running: state.is_running(),
+            since: state.since,
+        };
+        self.states.iter().map(activity).collect()
     }
 
     pub fn threads(&self) -> Vec<Thread> {

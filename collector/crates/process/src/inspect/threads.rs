@@ -3,14 +3,21 @@
 use std::{collections::BTreeSet, thread::sleep, time::Duration};
 
 use anyhow::Result;
-use gpu_trace_model::evidence::{Frame, Layer, Thread, Wait};
+use gpu_trace_model::{
+    evidence::{Frame, Layer, Thread, Wait},
+    waits::Waits,
+};
 
 use super::{
     python,
     runner::{Runners, Snapshot},
     signals,
     sleep::{Sleep, Tids},
-    stack::{Registers, Stack, Unwinder},
+    stack::{Registers, Stack, Unwinder, query_of},
+    waits::{
+        WaitTracker, awaited_event,
+        locks::{self, HeldLock},
+    },
 };
 use crate::outside::{Memory, ProcessHandle};
 
@@ -22,6 +29,8 @@ const RUNNER_TRIES: usize = 3;
 const AGENT_TRIES: usize = 7;
 /// How much of the innermost frames is searched for a signal.
 const WAIT_FRAME_BYTES: u64 = 2 << 10;
+/// A loop that polls is looked for in so many of the program's innermost frames.
+const POLLING_FRAMES: usize = 3;
 
 /// This inspector fills in the stack and the wait of each thread of one process.
 pub struct ThreadInspector<'a> {
@@ -31,6 +40,10 @@ pub struct ThreadInspector<'a> {
     pub tids: &'a Tids,
     /// The signals that packets in the rings name.
     pub known_signals: &'a BTreeSet<u64>,
+    pub waits: &'a Waits,
+    pub tracker: &'a WaitTracker,
+    /// Something has stood still for the whole window.
+    pub has_stall: bool,
     /// Why running threads are left alone, if they are.
     pub no_pause: Option<&'static str>,
     pub window: Duration,
@@ -78,15 +91,73 @@ impl ThreadInspector<'_> {
         );
         let events = sleep.events(self.memory);
         thread.has_no_timeout = sleep.event_timeout(self.memory) > Some(self.window);
-        thread.wait = match events.is_empty() {
-            // Without interrupts, older runtimes nap between looks at a signal.
-            true if sleep.is_nap() && innermost(&frames) == Some(Layer::Hsa) => {
-                self.polled(runtime_words(&frames, &stack))
+        let words = runtime_words(&frames, &stack);
+        thread.wait = if !events.is_empty() {
+            self.signal_with_event(&events, words)
+        } else if sleep.is_nap() {
+            match innermost(&frames) {
+                // Without interrupts, older runtimes nap between looks at a signal.
+                Some(Layer::Hsa) => self.polled(words),
+                Some(Layer::Hip) => awaited_event(self.memory, &self.waits.events, &words)
+                    .map(|address| Wait::Event { address }),
+                _ => self.poll(&frames, sleep.pc, &stack),
             }
-            true => sleep.lock(self.memory, self.tids),
-            false => self.signal_with_event(&events, runtime_words(&frames, &stack)),
+        } else if let Some(descriptor) = sleep.written_descriptor() {
+            Some(Wait::Write {
+                descriptor,
+                sink: None,
+            })
+        } else {
+            self.lock_or_join(sleep, &frames)
         };
+        thread.waited_ms = self.tracker.waited_ms(thread.tid, sleep, self.memory);
         thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
+    }
+
+    fn lock_or_join(&self, sleep: &Sleep, frames: &[(Frame, u64)]) -> Option<Wait> {
+        let futex = sleep.futex()?;
+        let has_frame = |part: &str| {
+            let mut names = frames.iter().filter_map(|(it, _)| it.function.as_deref());
+            names.any(|name| name.starts_with(part))
+        };
+        // The locks of other libraries have layouts of their own, which can pass for glibc's.
+        let (innermost, _) = frames.first()?;
+        let is_glibcs = innermost.layer == Layer::System && innermost.name() != "syscall";
+        if !is_glibcs {
+            return None;
+        }
+        let is_in_condition = has_frame("pthread_cond_") || has_frame("sem_");
+        match HeldLock::awaited_in(&futex, self.memory) {
+            Some(lock) if lock.is_inferred && is_in_condition => None,
+            Some(lock) => Some(lock.wait(self.memory, self.tids)),
+            None => locks::joined(&futex, self.memory, self.tids),
+        }
+    }
+
+    /// What a thread that naps or runs is asking the runtime about, if anything is outstanding that it could be.
+    fn poll(&mut self, frames: &[(Frame, u64)], pc: u64, stack: &Stack) -> Option<Wait> {
+        if !self.has_stall && self.waits.events.is_empty() && self.waits.unset_signals.is_empty() {
+            return None;
+        }
+        let mut calls = frames
+            .iter()
+            .filter(|(frame, _)| frame.layer.is_runtime())
+            .filter_map(|(frame, _)| frame.function.as_deref());
+        if let Some(call) = calls.next_back() {
+            return query_of(call).map(|query| Wait::Poll { query });
+        }
+        let own = frames
+            .iter()
+            .enumerate()
+            .filter(|(_, (frame, _))| frame.layer == Layer::Program);
+        let query = own.take(POLLING_FRAMES).find_map(|(depth, (_, sp))| {
+            let pc = match depth {
+                0 => pc,
+                _ => stack.word(sp.checked_sub(8)?)?.checked_sub(1)?,
+            };
+            self.unwinder.query_in_loop(pc)
+        })?;
+        Some(Wait::Poll { query })
     }
 
     /// Signals can share an event, so one that is on the stack is preferred.
@@ -138,7 +209,10 @@ impl ThreadInspector<'_> {
             } else {
                 vec![]
             };
-            thread.wait = self.polled(words);
+            // A question about a signal is no wait for it.
+            thread.wait = self
+                .poll(&frames, r.ip, &stack)
+                .or_else(|| self.polled(words));
             thread.has_no_timeout = true;
             thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
             let is_last = attempt >= RUNNER_TRIES && !is_in_agent;

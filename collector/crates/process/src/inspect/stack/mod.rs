@@ -1,6 +1,7 @@
 //! Native stacks, through stripped libraries without frame pointers.
 
 mod module;
+mod polling;
 mod unwind;
 
 use std::{collections::HashMap, sync::Arc};
@@ -11,10 +12,13 @@ use gpu_trace_model::evidence::{Frame, Layer};
 use iced_x86::{Decoder, DecoderOptions, Mnemonic};
 use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 
-pub use self::unwind::{COPIED_BYTES, Registers, Stack};
 use self::{
     module::{Module, Shared},
     unwind::Step,
+};
+pub use self::{
+    polling::query_of,
+    unwind::{COPIED_BYTES, Registers, Stack},
 };
 use super::discover::file_name;
 use crate::outside::{Memory, ProcessHandle};
@@ -42,6 +46,7 @@ pub struct Unwinder<'a> {
 }
 
 /// An address of code in a module.
+#[derive(Clone)]
 struct CodeAddress {
     module: Shared,
     name: String,

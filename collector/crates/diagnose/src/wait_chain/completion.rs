@@ -1,0 +1,54 @@
+//! From a program that polls, and so never blocks in the runtime, to the work whose completion does not arrive.
+
+use gpu_trace_model::{
+    evidence::{Layer, Thread, Wait},
+    waits::{Query, UnsetSignal},
+};
+
+use super::{Next, Node, WaitChain, event::stalled_events};
+use crate::{process_view::ProcessView, step::StepKind, wait_step::WaitStep};
+
+/// A signal of work that has left its queue, which has been unset for the whole window.
+///
+/// That alone proves nothing, as a signal is used again: by the program, or by the runtime once it has been destroyed.
+/// So it counts only if HIP waits for it, or a thread polls.
+pub fn lost_signal<'a>(view: &ProcessView<'a>) -> Option<&'a UnsetSignal> {
+    let is_doorbell_of_hostcalls = |wanted: u64| {
+        view.process.threads.iter().any(|thread| {
+            matches!(thread.wait, Some(Wait::Signal { handle, .. }) if handle == wanted)
+                && view.runtime_of(thread) == Some(Layer::Hip)
+        })
+    };
+    let signals = view.process.waits.unset_signals.iter().filter(|signal| {
+        view.is_whole_window(signal.still_ms) && !is_doorbell_of_hostcalls(signal.handle)
+    });
+    signals.min_by_key(|signal| !signal.is_awaited_by_hip)
+}
+
+impl WaitChain<'_> {
+    pub(super) fn past_poll(&mut self, thread: &Thread, query: Query) -> Next {
+        let view = self.view;
+        // Threads also use signals among themselves, and one that is set and armed again may be unset at every look.
+        let may_be_set_by_thread = query == Query::Signal
+            && (view.program_threads().iter())
+                .any(|other| other.tid != thread.tid && !view.is_asleep(other));
+        self.is_uncertain = true;
+        self.say(WaitStep::Polls(query));
+        if query == Query::Event
+            && let Some(event) = stalled_events(view).first()
+        {
+            return self.go_to_event(event.address);
+        }
+        if let Some(next) = self.go_to_stalled_queue() {
+            return next;
+        }
+        match lost_signal(view) {
+            Some(&UnsetSignal { handle, .. }) if !may_be_set_by_thread => {
+                let value = self.value(handle);
+                self.say(StepKind::AwaitsSignal { handle, value });
+                Next::Node(Node::Signal(handle, None))
+            }
+            _ => self.at_host(thread),
+        }
+    }
+}

@@ -1,0 +1,57 @@
+// Programs that never block in the runtime. A fault comes from the device, such as a lost signal of use_result.
+#pragma once
+#include "stage.h"
+#include <condition_variable>
+#include <semaphore.h>
+
+FRAME void poll_stream(hipStream_t stream) {
+  for (int nap = number_of("nap", 1000); hipStreamQuery(stream) == hipErrorNotReady;)
+    if (nap) usleep(nap);
+}
+
+// poll: runs one kernel after another, and asks whether each has ended.
+//   call=stream|event   nap=MICROSECONDS between two questions
+inline void poll_scenario() {
+  fork_ranks();
+  hipStream_t stream = start_gpu();
+  hipEvent_t event = nullptr;
+  if (word_of("call", "stream") == "event") CHECK(hipEventCreate(&event));
+  ready();
+  for (;; usleep(5000)) {
+    launch("use_result", stream, counter);
+    if (event) CHECK(hipEventRecord(event, stream));
+    event ? poll_event(event) : poll_stream(stream);
+  }
+}
+
+// idle: a server without requests. Its threads wait for a condition, a semaphore and a clock.
+// It has destroyed streams, whose signals the runtime has since used for other things.
+inline void idle_scenario() {
+  fork_ranks();
+  start_gpu();
+  hipStream_t streams[] = {new_stream(), new_stream(), new_stream(), new_stream()};
+  for (hipStream_t stream : streams) {
+    launch("warm_up", stream, counter);
+    wait_for(stream);
+  }
+  for (hipStream_t stream : streams) CHECK(hipStreamDestroy(stream));
+  hipStream_t stream = new_stream();
+  launch("log_progress", stream, pinned_zeros());
+  wait_for(stream);
+  for (int i = 0; i < 300; i++) {
+    void *word;
+    CHECK(hipExtMallocWithFlags(&word, 8, hipMallocSignalMemory));
+  }
+  std::thread([] {
+    std::mutex mutex;
+    std::unique_lock<std::mutex> guard(mutex);
+    std::condition_variable().wait(guard, [] { return false; });
+  }).detach();
+  std::thread([] {
+    sem_t requests;
+    sem_init(&requests, 1, 0);
+    sem_wait(&requests);
+  }).detach();
+  ready();
+  for (;;) usleep(10000);
+}

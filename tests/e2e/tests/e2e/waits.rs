@@ -1,0 +1,326 @@
+//! "OK" means that nothing is stuck: waits for locks, interprocess events, values, the host and lost completions.
+
+use std::fs;
+
+use gpu_trace_e2e::{Child, Release, Signal, Suite, Test, TestEnv};
+use serde_json::{Value, json};
+
+use crate::doorbell::only_finding;
+use crate::dump_stage::{Answer, CHAIN, HungJob, LONG_WINDOW, Setting};
+use crate::record::{end, record};
+use crate::watch::{Job, signal};
+
+const MODES: [&str; 3] = ["launch", "completion", "by8"];
+const LOST_SIGNAL: &[&str] = &["--inject", "lost-signal=use_result,skip=3"];
+
+/// A hang is a scenario of `hip_waits` with a fault, and what must be said of it.
+struct Hang {
+    line: &'static str,
+    sim: &'static [&'static str],
+    /// What must have happened, after READY, for the hang to be complete.
+    until: Until,
+    kind: &'static str,
+    summary: &'static str,
+    chain: &'static [&'static str],
+    /// The process that prints READY is a suspect, besides any other that confesses.
+    suspects_waiter: bool,
+}
+
+enum Until {
+    Ready,
+    CulpritStops,
+    /// A kernel has started, or the simulator has logged an event, so many times.
+    Device(&'static str, usize),
+    /// A thread sleeps in `write`.
+    Write,
+}
+
+const HANG: Hang = Hang {
+    line: "",
+    sim: &[],
+    until: Until::Ready,
+    kind: "",
+    summary: "",
+    chain: &[],
+    suspects_waiter: false,
+};
+
+const DEAD_OWNER: Hang = Hang {
+    line: "lock holder=process fault=dies",
+    kind: "lock_owner_gone",
+    summary: "has ended",
+    chain: &["pthread_mutex_lock", "take_lock", "whose owner"],
+    ..HANG
+};
+const DEAD_PRODUCER: Hang = Hang {
+    line: "event wait=host fault=dies",
+    kind: "signal_stuck",
+    summary: "has ended",
+    chain: &["hipEventSynchronize", "interprocess event", "producer"],
+    ..HANG
+};
+const POLLED_STREAM: Hang = Hang {
+    line: "poll call=stream",
+    sim: LOST_SIGNAL,
+    until: Until::Device("fault_start", 1),
+    kind: "signal_stuck",
+    summary: "has retired, but its signal still has value 1",
+    chain: &["poll_stream", "polls with hipStreamQuery"],
+    suspects_waiter: true,
+};
+
+const HANGS: &[Hang] = &[
+    DEAD_OWNER,
+    Hang {
+        line: "lock holder=process fault=dies kind=inherit",
+        ..DEAD_OWNER
+    },
+    Hang {
+        line: "lock holder=thread fault=dies kind=stdio",
+        chain: &["flockfile", "whose owner has ended"],
+        ..DEAD_OWNER
+    },
+    Hang {
+        line: "lock holder=container fault=stops kind=robust",
+        until: Until::CulpritStops,
+        kind: "lock_owner_gone",
+        summary: "is stopped by a signal",
+        chain: &["take_lock", "whose owner", "hold_lock"],
+        ..HANG
+    },
+    Hang {
+        line: "lock holder=thread fault=cycle kind=inherit",
+        kind: "host_deadlock",
+        summary: "a host deadlock",
+        chain: &["hold_lock", "closes the cycle"],
+        ..HANG
+    },
+    Hang {
+        line: "lock holder=process fault=cycle",
+        kind: "host_deadlock",
+        summary: "wait for one another's locks",
+        chain: &["held by pid", "hold_lock", "closes the cycle"],
+        suspects_waiter: true,
+        ..HANG
+    },
+    Hang {
+        line: "lock holder=gpu_process fault=kernel kind=rwlock",
+        until: Until::Device("fill_cache", 1),
+        kind: "lock_held_across_wait",
+        summary: "fill_cache",
+        chain: &["pthread_rwlock_wrlock", "hipStreamSynchronize"],
+        ..HANG
+    },
+    DEAD_PRODUCER,
+    Hang {
+        line: "event wait=poll fault=stops",
+        until: Until::CulpritStops,
+        summary: "is stopped by a signal",
+        chain: &["poll_event", "polls with hipEventQuery", "producer"],
+        ..DEAD_PRODUCER
+    },
+    Hang {
+        line: "event wait=host fault=kernel creator=consumer",
+        until: Until::Device("fill_cache", 1),
+        kind: "kernel_not_finishing",
+        summary: "waits for an interprocess event of pid",
+        chain: &["hipEventSynchronize", "in pid", "fill_cache"],
+        ..HANG
+    },
+    Hang {
+        line: "event wait=stream fault=kernel",
+        until: Until::Device("fill_cache", 1),
+        kind: "kernel_not_finishing",
+        summary: "a stream waits for an interprocess event of pid",
+        chain: &["hipStreamSynchronize", "in pid", "fill_cache"],
+        ..HANG
+    },
+    Hang {
+        line: "value memory=signal fault=missed",
+        kind: "stream_wait_unsatisfied",
+        summary: "to equal 1, and it holds 2",
+        chain: &["hipStreamSynchronize", "has written 2"],
+        ..HANG
+    },
+    Hang {
+        line: "value memory=pinned bits=32 fault=order",
+        kind: "stream_wait_unsatisfied",
+        summary: "to equal 1, and it holds 0; its write is queued behind",
+        chain: &["closes the cycle"],
+        ..HANG
+    },
+    Hang {
+        line: "value memory=device fault=kernel",
+        until: Until::Device("fill_cache", 1),
+        kind: "kernel_not_finishing",
+        summary: "fill_cache",
+        chain: &["to equal 1", "set by packet", "fill_cache"],
+        ..HANG
+    },
+    Hang {
+        line: "printf fault=unread",
+        until: Until::Write,
+        kind: "hostcall_blocked",
+        summary: "is blocked in write",
+        chain: &["log_progress", "printf", "served by thread", "a full pipe"],
+        ..HANG
+    },
+    Hang {
+        line: "printf fault=locked",
+        until: Until::Device("log_progress", 2),
+        kind: "hostcall_blocked",
+        summary: "needs a lock",
+        chain: &["served by thread", "closes the cycle"],
+        ..HANG
+    },
+    POLLED_STREAM,
+    Hang {
+        line: "poll call=event nap=0",
+        chain: &["poll_event"],
+        ..POLLED_STREAM
+    },
+];
+
+pub fn add(suite: &mut Suite) {
+    let once = |test: &mut Test| _ = test.on([Release::Rocm7]).needs_root().simulator_only();
+    for (hang, mode) in HANGS.iter().zip(MODES.into_iter().cycle()) {
+        let test = move |bench: &TestEnv| dump_explains(bench, hang, mode);
+        once(suite.add_named(format!("dump explains {}", hang.line), test));
+    }
+    for hang in [&DEAD_OWNER, &DEAD_PRODUCER, &POLLED_STREAM] {
+        let test = move |bench: &TestEnv| record_finds(bench, hang);
+        once(suite.add_named(format!("record finds {}", hang.line), test));
+    }
+    once(suite.add(a_lock_whose_owner_sleeps_is_unknown));
+    once(suite.add(watch_follows_a_lock_that_is_tried_again_and_again));
+    once(suite.add(a_dead_owners_id_in_a_container_blames_nobody_outside));
+    once(suite.add(healthy_twins_raise_no_alarm));
+}
+
+fn start<'a>(bench: &'a TestEnv, line: &str, sim: &[&str]) -> HungJob<'a> {
+    let setting = Setting { sim, agent: false };
+    let mut command = HungJob::command(bench, setting).arg(bench.app("hip_waits"));
+    if line.starts_with("printf") {
+        command = command.with_host_atomics();
+    }
+    HungJob::of(bench, command.args(line.split(' ')), 1)
+}
+
+fn culprit(child: &Child) -> Option<u32> {
+    let output = child.stdout();
+    let mut lines = output.lines();
+    lines.find_map(|line| line.strip_prefix("CULPRIT ")?.parse().ok())
+}
+
+fn wait_until_stopped(child: &Child) -> u32 {
+    child.wait_for("the culprit to stop", || {
+        let pid = culprit(child)?;
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.contains("State:\tT").then_some(pid)
+    })
+}
+
+fn has_thread_in_write(pid: u32) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    tasks.flatten().any(|task| {
+        fs::read_to_string(task.path().join("syscall")).is_ok_and(|call| call.starts_with("1 "))
+    })
+}
+
+fn dump_explains(bench: &TestEnv, hang: &Hang, mode: &str) {
+    let sim = [hang.sim, &["--read-index", mode]].concat();
+    let mut stage = start(bench, hang.line, &sim);
+    let waiter = stage.pids[0];
+    match hang.until {
+        Until::Ready => {}
+        Until::CulpritStops => _ = wait_until_stopped(&stage.job),
+        Until::Device(what, times) => stage = stage.reached(what, times),
+        Until::Write => stage
+            .job
+            .wait_until("a write to block", || has_thread_in_write(waiter)),
+    }
+    let answer = stage.dump(&["--window", "500ms", "-o", "saved.json"]);
+    let finding = answer.first(hang.kind);
+    answer
+        .has("/findings/0/summary", &[hang.summary])
+        .has(CHAIN, hang.chain);
+    assert!(finding["next_steps"][0].is_string(), "{answer}");
+
+    let mut expected = Vec::from_iter(hang.suspects_waiter.then_some(waiter));
+    expected.extend(culprit(&stage.job));
+    expected.sort_unstable();
+    for finding in answer.json["findings"].as_array().unwrap() {
+        assert_eq!(finding["suspect_pids"], json!(expected), "{answer}");
+    }
+    let report = bench
+        .on_host(bench.gpu_trace())
+        .args(["report", "saved.json"]);
+    assert_eq!(Answer::of(report).json["findings"], answer.json["findings"]);
+}
+
+fn record_finds(bench: &TestEnv, hang: &Hang) {
+    let line = format!("hip_waits {}", hang.line);
+    let mut child = record(bench, "--stall 500ms", &line).sim(hang.sim).spawn();
+    let pid = child.wait_ready();
+    child.wait_for_output(&format!("{} in process", hang.kind));
+    end(pid);
+    let run = child.wait().exits_with(137);
+    let finding = only_finding(bench);
+    assert_eq!(
+        json!([finding.kind, finding.extdata["recovered"]]),
+        json!([hang.kind, null]),
+        "{run}"
+    );
+}
+
+fn a_lock_whose_owner_sleeps_is_unknown(bench: &TestEnv) {
+    let stage = start(bench, "lock holder=process fault=sleeps", &[]);
+    let answer = stage.dump(&["--window", "500ms"]);
+    assert_eq!(answer.json["status"], "unknown", "{answer}");
+    let owner = format!("held by pid {}", culprit(&stage.job).unwrap());
+    answer.has("/notes", &["pthread_mutex_lock", &owner]);
+}
+
+fn a_dead_owners_id_in_a_container_blames_nobody_outside(bench: &TestEnv) {
+    let answer = start(bench, "lock holder=container fault=dies", &[]).dump(&["--window", "500ms"]);
+    assert_eq!(answer.first("lock_owner_gone")["suspect_pids"], json!([]));
+}
+
+/// The waiter keeps waking, which is no recovery. The end of the robust mutex's owner is.
+fn watch_follows_a_lock_that_is_tried_again_and_again(bench: &TestEnv) {
+    let line = "hip_waits lock holder=process kind=robust fault=stops patience=20";
+    let mut job = Job::new(bench, line);
+    let watcher = job.watched("--json --stall 1s");
+    job.child.wait_ready();
+    let owner = wait_until_stopped(&job.child);
+    let notice = |number| serde_json::from_str::<Value>(&watcher.line(number)).unwrap();
+    let finding = &notice(0)["findings"][0];
+    assert_eq!(
+        json!([finding["kind"], finding["suspect_pids"]]),
+        json!(["lock_owner_gone", [owner]])
+    );
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    assert_eq!(watcher.child.stdout().lines().count(), 1);
+    signal(owner, Signal::SIGKILL);
+    assert_eq!(notice(1)["event"], "recovered");
+    watcher.end(Signal::SIGTERM, 2);
+}
+
+fn healthy_twins_raise_no_alarm(bench: &TestEnv) {
+    let lines = [
+        "lock holder=thread kind=inherit",
+        "lock holder=process hold=300",
+        "event wait=host",
+        "value",
+        "printf",
+        "poll",
+        "idle",
+    ];
+    let app = bench.app("hip_waits");
+    let script = lines.map(|line| format!("{} {line} &\n", app.display()));
+    let command =
+        HungJob::command(bench, Setting::default()).args(["sh", "-c", &(script.concat() + "wait")]);
+    let stage = HungJob::of(bench, command.with_host_atomics(), lines.len());
+    let answer = stage.dump(&["--window", LONG_WINDOW]);
+    assert_eq!(answer.json["status"], "ok", "{answer}");
+}
