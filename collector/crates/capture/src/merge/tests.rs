@@ -606,4 +606,5 @@ fn a_doorbell_that_comes_after_its_slot_was_reused_still_claims_its_packet() {
 
 mod activity;
 mod counters;
+mod omissions;
 mod properties;
