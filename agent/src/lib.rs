@@ -10,6 +10,7 @@ mod grace_period;
 mod hooks;
 mod hsa;
 mod kernels;
+mod kfd;
 mod link;
 mod os;
 mod queue;

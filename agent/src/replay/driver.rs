@@ -11,10 +11,6 @@ use std::{
 
 const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 
-pub fn open() -> Option<File> {
-    File::options().read(true).write(true).open("/dev/kfd").ok()
-}
-
 /// How many processes have a queue on the GPU. This one is among them.
 pub fn users(gpu: Gpu) -> usize {
     let processes = entries(Path::new(PROCESSES));
@@ -79,22 +75,25 @@ impl Drop for ProfilerLock {
     }
 }
 
+/// Both ioctls take `kfd_ioctl_profiler_args`: operation 0, and then `kfd_ioctl_pmc_settings`, which has the GPU,
+/// whether to lock it, and whether all its queues are to be counted.
 fn set_lock(driver: &File, gpu_id: u32, is_locked: bool) -> nix::Result<()> {
-    /// It takes the 40 bytes of `kfd_ioctl_profiler_args`: operation 0, padding, and `kfd_ioctl_pmc_settings`, which has
-    /// the GPU, whether to lock it, and whether all its queues are to be counted.
-    const PROFILER: libc::c_ulong = 0xc028_4b86;
-    let mut arguments: [u32; 10] = [
-        0,
-        0,
-        gpu_id,
-        is_locked.into(),
-        is_locked.into(),
-        0,
-        0,
-        0,
-        0,
-        0,
-    ];
-    // SAFETY: the driver reads and writes only those bytes.
-    Errno::result(unsafe { libc::ioctl(driver.as_raw_fd(), PROFILER, &mut arguments) }).map(drop)
+    /// AMD's own build of the driver takes 40 bytes, with padding after the operation.
+    const AMD_PROFILER: libc::c_ulong = 0xc028_4b86;
+    /// Linux takes 16 bytes.
+    const LINUX_PROFILER: libc::c_ulong = 0xc010_4b28;
+    let call = |request, settings_word: usize| {
+        let mut arguments = [0u32; 10];
+        arguments[settings_word..][..3].copy_from_slice(&[
+            gpu_id,
+            is_locked.into(),
+            is_locked.into(),
+        ]);
+        // SAFETY: the driver reads and writes no more bytes than the request states.
+        Errno::result(unsafe { libc::ioctl(driver.as_raw_fd(), request, &mut arguments) }).map(drop)
+    };
+    match call(AMD_PROFILER, 2) {
+        Err(Errno::EINVAL | Errno::ENOTTY) => call(LINUX_PROFILER, 1),
+        result => result,
+    }
 }

@@ -43,7 +43,7 @@ use self::{
 use crate::{
     agent::{self, Agent},
     hsa::{self, Gpu, LoadedKernel, SUCCESS, Signal, Status, aqlprofile::Library},
-    os,
+    kfd, os,
     sync::lock,
 };
 use gpu_trace_common::{
@@ -84,7 +84,7 @@ pub struct ReplaySession {
     is_late: bool,
     /// Only for counters.
     library: Option<Library>,
-    /// Only for counters. Closing any descriptor of it would take all of the process's turns away, so there is just this one.
+    /// Only for counters.
     driver: Option<Arc<File>>,
     selector: Mutex<Selector>,
     /// Only for replay.
@@ -131,7 +131,7 @@ impl Measuring {
             is_sampling: all.is_sampling(),
             is_late: !is_new,
             library,
-            driver: library.and_then(|_| driver::open()).map(Arc::new),
+            driver: library.and_then(|_| kfd::open().ok()),
             selector: Selector::new(&all.counters).into(),
             tracker: all
                 .may_replay()

@@ -9,6 +9,7 @@ use crate::{
         Gpu, SUCCESS, Status,
         table::{AGENT_GET_INFO, AMD, Any, Entry},
     },
+    kfd,
     sync::lock,
 };
 use gpu_trace_common::{
@@ -16,7 +17,13 @@ use gpu_trace_common::{
     sampling::{DriverCall, IOCTL, MAX_MODES, Method, Mode, Operation, Sample, Settings},
 };
 use nix::errno::Errno;
-use std::{ffi::CStr, fs::File, mem::transmute_copy, os::fd::AsRawFd, sync::Mutex};
+use std::{
+    ffi::CStr,
+    fs::File,
+    mem::transmute_copy,
+    os::fd::AsRawFd,
+    sync::{Arc, Mutex},
+};
 use zerocopy::FromZeros;
 
 /// This entry came after stochastic sampling began to work, and after `create` stopped zeroing four times its buffer.
@@ -88,7 +95,7 @@ enum Control {
 
 struct Reservation {
     /// The driver takes every opening by one process for the same.
-    driver: File,
+    driver: Arc<File>,
     gpu_id: u32,
     trace_id: u32,
 }
@@ -140,9 +147,8 @@ impl Api {
         extern "C" fn ignore(_: Any, _: Any) -> Status {
             SUCCESS
         }
-        let driver = File::options().read(true).write(true).open("/dev/kfd");
         let driver =
-            driver.map_err(|error| format!("cannot be reached through /dev/kfd ({error})"))?;
+            kfd::open().map_err(|error| format!("cannot be reached through /dev/kfd ({error})"))?;
         let mut reservation = Reservation {
             driver,
             gpu_id: gpu.driver_id(),

@@ -40,6 +40,7 @@ pub enum Call {
     SamplingStart,
     SamplingStop,
     Profiler,
+    AmdProfiler,
     ProfilerLock,
 }
 
@@ -77,12 +78,13 @@ const AT_COPIES: [(&str, Fault); 3] = [
     ("lost-copy-interrupt", Fault::LostInterrupt),
 ];
 /// Each with how often it strikes, unless that is given.
-const AT_CALLS: [(&str, Call, u64); 6] = [
+const AT_CALLS: [(&str, Call, u64); 7] = [
     ("no-sampling", Call::Sampling, u64::MAX),
     ("sampling-create", Call::SamplingCreate, 1),
     ("sampling-start", Call::SamplingStart, 1),
     ("sampling-stop", Call::SamplingStop, 1),
     ("no-profiler", Call::Profiler, u64::MAX),
+    ("linux-profiler", Call::AmdProfiler, u64::MAX),
     ("profiler-lock", Call::ProfilerLock, 1),
 ];
 

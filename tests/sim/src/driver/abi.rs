@@ -38,7 +38,8 @@ pub const RUNTIME_ENABLE: u8 = 0x25;
 pub const IPC_IMPORT_HANDLE: u8 = 0x80;
 pub const IPC_EXPORT_HANDLE: u8 = 0x81;
 pub const PC_SAMPLE: u8 = 0x85;
-pub const PROFILER: u8 = 0x86;
+pub const AMD_PROFILER: u8 = 0x86;
+pub const LINUX_PROFILER: u8 = 0x28;
 
 layouts! {
     Version[8] { major: u32, minor: u32 }

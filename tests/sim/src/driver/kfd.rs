@@ -78,7 +78,8 @@ pub fn ioctl(
             Ok(())
         }),
         PC_SAMPLE => with(argument, |args| profiler::pc_sample(process, machine, args)),
-        PROFILER => profiler::profiler(process, machine, argument),
+        AMD_PROFILER => profiler::amd_profiler(process, machine, argument),
+        LINUX_PROFILER => profiler::linux_profiler(process, machine, argument),
 
         // The runtimes probe for features, and go on without them.
         _ => Err(Errno::EINVAL),

@@ -233,7 +233,10 @@ impl<'a> Driver<'a> {
             Err(error) => return Ok(Reply::new(call, Err(error)).send(self.node(interface))?),
         };
         let number = call.command as u8;
-        if matches!(number, abi::PC_SAMPLE | abi::PROFILER) {
+        if matches!(
+            number,
+            abi::PC_SAMPLE | abi::AMD_PROFILER | abi::LINUX_PROFILER
+        ) {
             // A process that has just died holds nothing any more.
             self.sweep();
         }

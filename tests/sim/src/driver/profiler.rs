@@ -1,4 +1,4 @@
-//! The PC_SAMPLE and PROFILER ioctls, which AMD's own build of the driver has.
+//! The PC_SAMPLE and PROFILER ioctls of AMD's own build of the driver, and Linux's PROFILER.
 
 use nix::errno::Errno;
 
@@ -52,13 +52,31 @@ fn methods(gpu: Gpu) -> &'static [Method] {
     }
 }
 
-pub fn profiler(
+/// It has no sampling, and no padding after its operation.
+pub fn linux_profiler(
+    process: &Process,
+    machine: &mut Machine,
+    argument: &mut [u8],
+) -> Result<(), Errno> {
+    let (operation, rest) = argument.split_at_mut_checked(4).ok_or(Errno::EINVAL)?;
+    let is_absent = machine.injector.refuses(machine.gpus[0], Call::Profiler);
+    if is_absent || operation != PROFILER_PMC.to_le_bytes() {
+        return Err(Errno::EINVAL);
+    }
+    with(rest, |args| lock(process.pid, machine, args))
+}
+
+pub fn amd_profiler(
     process: &Process,
     machine: &mut Machine,
     argument: &mut [u8],
 ) -> Result<(), Errno> {
     let (operation, rest) = argument.split_at_mut_checked(8).ok_or(Errno::EINVAL)?;
-    if machine.injector.refuses(machine.gpus[0], Call::Profiler) {
+    let calls = [Call::Profiler, Call::AmdProfiler];
+    if calls
+        .into_iter()
+        .any(|call| machine.injector.refuses(machine.gpus[0], call))
+    {
         return Err(Errno::EINVAL);
     }
     match with(operation, |&mut operation: &mut u32| Ok(operation))? {
