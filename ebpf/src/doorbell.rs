@@ -18,6 +18,10 @@ use gpu_trace_common::{
 };
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+/// The device may find a new queue's first packets by its write index, before any doorbell. So many of them are still
+/// reported at the first one. The collector drops them if the queue is older than the recording.
+const EARLY_PACKETS: u64 = 16;
+
 #[repr(C)]
 struct QueueKey {
     pid: u64,
@@ -136,9 +140,10 @@ impl Write {
         };
         CURSORS.get_ptr_mut(&key).or_else(|| {
             // Of a queue that is older than the probe, the packets still waiting are worth knowing.
+            let start = if self.read_index <= EARLY_PACKETS { 0 } else { self.read_index };
             let cursor = Cursor {
-                reported: self.read_index,
-                scanned: self.read_index,
+                reported: start,
+                scanned: start,
                 last_over_advance: 0,
             };
             let _ = CURSORS.insert(&key, cursor, BPF_NOEXIST.into());

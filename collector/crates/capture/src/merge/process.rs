@@ -26,7 +26,10 @@ use super::{
     replay_threads::ReplayThreads,
     samples::Samples,
 };
-use crate::event::Source::{self, Agent, Ebpf};
+use crate::event::{
+    NOT_RUNG,
+    Source::{self, Agent, Ebpf},
+};
 
 /// Holds all that is still being joined for one traced process.
 pub struct Process {
@@ -255,6 +258,11 @@ impl Process {
             .or_insert_with(|| Queue::new(self.id, id, doorbell.slots));
         if !queue.is_observed {
             let gpu_id = self.new_queues.remove(&doorbell.queue_address);
+            let has_run = doorbell.index < doorbell.read_index.min(doorbell.value);
+            if gpu_id.is_none() && has_run && doorbell.value != NOT_RUNG {
+                // It is from before the recording.
+                return;
+            }
             let only_gpu = self.gpus.first().filter(|_| self.gpus.len() == 1);
             let gpu = self
                 .gpus

@@ -74,6 +74,8 @@ pub struct Queue {
     expected: Range<u64>,
     /// The packets that went to the device without passing the agent.
     unseen: RangeSet<u64>,
+    /// The launches that were written on the agent's word alone. Their doorbell may come much later.
+    unrung: RangeSet<u64>,
     pub is_observed: bool,
     found_late: u64,
     last_by_agent: Option<u64>,
@@ -105,6 +107,7 @@ impl Queue {
             seen: RangeSet::new(),
             expected: 0..0,
             unseen: RangeSet::new(),
+            unrung: RangeSet::new(),
             is_observed: false,
             found_late: 0,
             last_by_agent: None,
@@ -215,7 +218,9 @@ impl Queue {
         if let Some(format) = packet.and_then(|packet| packet.unknown_format()) {
             self.unknown.add(Source::Ebpf, format);
         }
-        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch()) {
+        if let Some(dispatch) = packet.and_then(|packet| packet.dispatch())
+            && !self.unrung.contains(&index)
+        {
             let depth = index.saturating_add(1).saturating_sub(read_index) as u32;
             let new = || {
                 Launch::new(
@@ -378,6 +383,13 @@ impl Queue {
         launch.write(self.place(index, output), output);
         if launch.written_unfinished {
             self.unfinished.insert(index, launch);
+        } else if coverage.ebpf && launch.rung.is_none() && index < u64::MAX {
+            self.unrung.insert(index..index + 1);
+            if self.unrung.len() > MAX_GAPS
+                && let Some(oldest) = self.unrung.first().cloned()
+            {
+                self.unrung.remove(oldest);
+            }
         }
     }
 

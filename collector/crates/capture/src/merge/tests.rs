@@ -312,6 +312,43 @@ fn a_slow_kernel_is_written_as_unfinished_and_then_replaced() {
 }
 
 #[test]
+fn a_launch_whose_doorbell_comes_late_counts_once() {
+    let mut script = Script::with_agent();
+    let outcome = Outcome::SharedSignal as u64;
+    script
+        .launch(8, 0)
+        .agent(record::Finish {
+            queue: QUEUE,
+            outcome,
+            ..FromZeros::new_zeroed()
+        })
+        .event(Event::Tick(HOLD_NS))
+        .ring(8, 0, [0]);
+    assert_eq!(script.launches().len(), 1);
+}
+
+#[test]
+fn packets_that_ran_before_the_first_doorbell_count_only_on_a_new_queue() {
+    for (queue_address, expected) in [(QUEUE_ADDRESS, &[0, 1][..]), (0x9000, &[1])] {
+        let mut script = Script::observed();
+        for index in 0..2 {
+            script.ebpf(record::Doorbell {
+                slots: 64,
+                queue_address,
+                queue: QUEUE,
+                value: 1,
+                read_index: 2,
+                index,
+                packet: packet(),
+                ..FromZeros::new_zeroed()
+            });
+        }
+        let indices = Vec::from_iter(script.launches().iter().map(|launch| launch.packet_index));
+        assert_eq!(indices, expected);
+    }
+}
+
+#[test]
 fn after_a_loss_no_kernel_is_called_unfinished() {
     let mut script = Script::with_agent();
     script.launch(8, 0).ring(8, 0, [0]).event(Event::Lost {
