@@ -83,9 +83,15 @@ impl Queue {
     pub const READ_INDEX_OFFSET: u64 = 128;
     /// A larger ring is not believed. The runtime allows 131,072 slots.
     pub const MAX_SLOTS: u32 = 1 << 20;
+    /// The bit of `features` that a queue for kernels has.
+    pub const KERNEL_DISPATCH: u32 = 1;
 
+    /// Whether this can be a ring of AQL packets. A copy engine's queue has the same header and the same kind of
+    /// doorbell, but it has no features, and counts in bytes.
     pub fn is_plausible(&self) -> bool {
-        self.slots.is_power_of_two() && self.slots <= Self::MAX_SLOTS
+        self.features & Self::KERNEL_DISPATCH != 0
+            && self.slots.is_power_of_two()
+            && self.slots <= Self::MAX_SLOTS
     }
 
     pub fn slot_address(&self, index: u64) -> u64 {

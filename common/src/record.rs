@@ -100,10 +100,12 @@ pub enum Function {
     SignalGroupWaitAcquire,
     SignalWaitAny,
     SignalWaitAll,
+    /// It makes any number of queues, for kernels or for copies.
+    AmdQueueCreate,
 }
 
 impl Function {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::QueueCreate,
         Self::QueueDestroy,
         Self::SignalWaitRelaxed,
@@ -112,6 +114,7 @@ impl Function {
         Self::SignalGroupWaitAcquire,
         Self::SignalWaitAny,
         Self::SignalWaitAll,
+        Self::AmdQueueCreate,
     ];
 
     pub fn name(self) -> &'static str {
@@ -124,7 +127,14 @@ impl Function {
             Self::SignalGroupWaitAcquire => "hsa_signal_group_wait_any_scacquire",
             Self::SignalWaitAny => "hsa_amd_signal_wait_any",
             Self::SignalWaitAll => "hsa_amd_signal_wait_all",
+            Self::AmdQueueCreate => "hsa_amd_queue_create",
         }
+    }
+
+    /// Whether the `call` of a record is one that makes queues.
+    #[inline(always)]
+    pub fn creates_queues(call: u32) -> bool {
+        call == Self::QueueCreate as u32 || call == Self::AmdQueueCreate as u32
     }
 }
 

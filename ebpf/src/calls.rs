@@ -94,7 +94,7 @@ fn entered(caller: &Caller, call: u32, arguments: Arguments) {
 fn returned(caller: &Caller, call: u32, result: i64, arguments: Arguments) {
     let tid = caller.tid;
     // A new queue may need a watchpoint before its first doorbell.
-    let urgency = if call == Function::QueueCreate as u32 {
+    let urgency = if Function::creates_queues(call) {
         Urgency::Urgent
     } else {
         Urgency::Routine

@@ -92,10 +92,9 @@ impl Queue {
         fixed!(self, slots)
     }
 
-    /// Returns false for a queue that the program serves itself.
+    /// Returns false for a copy engine's queue, and for one that the program serves itself.
     pub fn runs_kernels(self) -> bool {
-        const KERNEL_DISPATCH: u32 = 1;
-        fixed!(self, features) & KERNEL_DISPATCH != 0
+        fixed!(self, features) & Layout::KERNEL_DISPATCH != 0
     }
 
     /// Returns the GPU of a hardware queue.

@@ -321,7 +321,10 @@ fn waits_for_one(call: u32) -> bool {
 }
 
 fn is_signal_wait(function: Function) -> bool {
-    !matches!(function, Function::QueueCreate | Function::QueueDestroy)
+    !matches!(
+        function,
+        Function::QueueCreate | Function::AmdQueueCreate | Function::QueueDestroy
+    )
 }
 
 /// The names are those of `hsa.h`.
@@ -340,6 +343,7 @@ fn decode(function: Function, arguments: &Arguments) -> Vec<(&'static str, Value
             ("size", small(second)),
             ("type", one_of(&["MULTI", "SINGLE", "COOPERATIVE"], third)),
         ],
+        Function::AmdQueueCreate => vec![("agent", Value::Hex(first)), ("num_descs", small(third))],
         Function::QueueDestroy => vec![("queue", Value::Hex(first))],
         Function::SignalWaitRelaxed | Function::SignalWaitAcquire => vec![
             ("signal", Value::Hex(first)),
