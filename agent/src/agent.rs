@@ -50,6 +50,8 @@ static AGENT: AtomicPtr<Agent> = AtomicPtr::new(ptr::null_mut());
 thread_local! {
     /// The agent may call another tool's hook, and that tool the runtime, while the agent holds a lock.
     static INSIDE: Cell<bool> = const { Cell::new(false) };
+    /// How often a hook has been called while the thread was inside.
+    static REENTRIES: Cell<u32> = const { Cell::new(0) };
     /// The thread's id, and the session that was last told its name.
     static THREAD: Cell<(u32, u16)> = const { Cell::new((0, 0)) };
 }
@@ -114,6 +116,7 @@ pub fn with<R>(action: impl FnOnce(&'static Agent) -> R) -> Option<R> {
     // SAFETY: an agent is never freed. Acquire: pairs with the store in `start`.
     let agent = unsafe { AGENT.load(Acquire).as_ref() }?;
     if INSIDE.replace(true) {
+        REENTRIES.set(REENTRIES.get().wrapping_add(1));
         return None;
     }
     let result = catch_unwind(AssertUnwindSafe(|| action(agent)));
@@ -125,6 +128,13 @@ pub fn with<R>(action: impl FnOnce(&'static Agent) -> R) -> Option<R> {
 }
 
 impl Agent {
+    /// Whether `call` comes to any hook, which then only passes it on.
+    pub fn is_reached_by(&self, call: impl FnOnce()) -> bool {
+        let before = REENTRIES.get();
+        call();
+        REENTRIES.get() != before
+    }
+
     pub fn session(&self) -> MutexGuard<'_, Session> {
         lock(&self.session)
     }

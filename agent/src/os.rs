@@ -39,6 +39,14 @@ pub fn prefetch(word: &AtomicU64) {
     unsafe { asm!("prefetchw [{}]", in(reg) word, options(nostack, preserves_flags, readonly)) };
 }
 
+/// Completes this thread's stores to a ring. One in device memory is write-combined, and HIP writes any with
+/// non-temporal stores, so a release does not order them.
+#[inline(always)]
+pub fn flush_stores() {
+    // SAFETY: it only orders stores.
+    unsafe { asm!("sfence", options(nostack, preserves_flags)) };
+}
+
 pub fn thread_id() -> u32 {
     nix::unistd::gettid().as_raw() as u32
 }

@@ -36,6 +36,7 @@ layouts! {
         pub lds_bytes: u32,
         pub kernel_object: u64,
         pub kernarg_address: u64,
+        /// An extended dispatch has the signal that it waits for here.
         pub reserved2: u64,
         pub completion_signal: u64,
     }
@@ -63,6 +64,16 @@ pub struct Condition {
 }
 
 impl Condition {
+    /// Waits for a signal to reach zero. A null handle is no condition.
+    fn zero(signal: u64) -> Option<Self> {
+        (signal != 0).then_some(Self {
+            signal,
+            mask: -1,
+            relation: 0,
+            value: 0,
+        })
+    }
+
     pub fn is_met_by(&self, value: i64) -> bool {
         match self.relation {
             0 => value & self.mask == self.value,
@@ -111,6 +122,19 @@ impl Packet {
         })
     }
 
+    /// For an extended dispatch that waits for a signal before it starts: that condition, and the packet without it.
+    pub fn dependency(&self) -> Option<(Condition, Self)> {
+        let is_extended = self.kind() == VENDOR && self.setup as u8 == EXTENDED_DISPATCH;
+        let condition = Condition::zero(self.reserved2).filter(|_| is_extended)?;
+        Some((
+            condition,
+            Self {
+                reserved2: 0,
+                ..*self
+            },
+        ))
+    }
+
     /// Whether it waits for all earlier packets of its queue to end.
     pub fn is_ordered(&self) -> bool {
         self.header & BARRIER_BIT != 0
@@ -138,14 +162,7 @@ impl Packet {
     /// Reads the body as that of an AND or OR barrier, which waits for signals to reach zero.
     pub fn signal_conditions(&self) -> [Option<Condition>; 5] {
         let [_, signals @ .., _, _]: [u64; 8] = zerocopy::transmute!(*self);
-        signals.map(|signal| {
-            (signal != 0).then_some(Condition {
-                signal,
-                mask: -1,
-                relation: 0,
-                value: 0,
-            })
-        })
+        signals.map(Condition::zero)
     }
 
     /// Reads the body as that of a [`BARRIER_VALUE`] packet.

@@ -162,6 +162,8 @@ pub enum Shortfall {
     TooLarge,
     OtherWork,
     Scattered,
+    UnknownCall,
+    UncontrolledCopies,
 }
 
 impl Shortfall {
@@ -202,6 +204,10 @@ impl Shortfall {
             }
             Self::Irregular => "its passes did not have the same effect",
             Self::Scattered => "it writes to too many places to undo one by one",
+            Self::UnknownCall => {
+                "its process has called a function of the runtime that is newer than gpu-trace"
+            }
+            Self::UncontrolledCopies => "its process makes copies that the agent cannot hold back",
             Self::NetworkLibrary => {
                 "its process has a network library that can use the GPU's memory at any time"
             }

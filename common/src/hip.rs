@@ -1,4 +1,10 @@
-//! HIP's functions, in the order of its dispatch table (`hip_api_trace.hpp` of ROCm 7.2), which only ever grows.
+//! HIP's functions, in the order of its dispatch table (`hip_api_trace.hpp` up to its step 31), which only ever
+//! grows; and the settings of HIP's that tracing depends on.
+
+/// Unless this is 0, newer HIP writes doorbells itself, and no hook or probe sees its launches.
+pub const DIRECT_DOORBELL_VARIABLE: &str = "DEBUG_CLR_DIRECT_DOORBELL";
+/// Unless this is 0, newer HIP may keep its rings in device memory, where each packet is slow to read back.
+pub const DEVICE_RING_VARIABLE: &str = "DEBUG_CLR_AQL_DEV_QUEUE";
 
 /// This describes one entry of HIP's dispatch table.
 #[derive(Clone, Copy)]
@@ -145,4 +151,13 @@ functions! {
     hipGetDriverEntryPoint_spt hipMemPrefetchAsync_v2(4) hipMemAdvise_v2 hipStreamGetId(0) hipLibraryLoadData
     hipLibraryLoadFromFile hipLibraryUnload hipLibraryGetKernel hipLibraryGetKernelCount hipStreamCopyAttributes(0)
     hipLibraryEnumerateKernels hipKernelGetLibrary hipKernelGetName hipOccupancyAvailableDynamicSMemPerBlock
+    hipGetProcAddress_spt hipKernelGetParamInfo hipExtDisableLogging hipExtEnableLogging hipExtSetLoggingParams
+    hipMemSetMemPool hipMemGetMemPool hipMipmappedArrayGetMemoryRequirements hipKernelGetAttribute hipKernelSetAttribute
+    hipKernelGetFunction hipMemPrefetchBatchAsync(7) hipOccupancyMaxPotentialClusterSize hipOccupancyMaxActiveClusters
+    hipGreenCtxCreate hipExecutionCtxDestroy hipExecutionCtxStreamCreate hipDeviceGetDevResource
+    hipDevSmResourceSplitByCount hipDevSmResourceSplit hipDevResourceGenerateDesc hipDeviceGetExecutionCtx
+    hipExecutionCtxGetDevResource hipExecutionCtxGetDevice hipExecutionCtxGetId hipStreamGetDevResource(0)
+    hipExecutionCtxRecordEvent hipExecutionCtxSynchronize hipExecutionCtxWaitEvent hipLibraryGetGlobal
+    hipLibraryGetManaged hipMemDiscardBatchAsync(4) hipDrvMemDiscardBatchAsync(4) hipMemDiscardAndPrefetchBatchAsync(7)
+    hipDrvMemDiscardAndPrefetchBatchAsync(7) hipMemGetDefaultMemPool
 }

@@ -4,7 +4,7 @@ use super::{call_context, device, wants};
 use crate::{
     agent::Agent,
     hsa::{
-        SUCCESS, Signal, Status,
+        self, SUCCESS, Signal, Status,
         memory::End,
         table::{AMD, Entry},
     },
@@ -15,7 +15,7 @@ use gpu_trace_common::{
     record::Outcome,
     timeline::{COPIES, CopyBegun, CopyEnded},
 };
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 const ENABLE_TIMES: Entry<extern "C" fn(bool) -> Status> = Entry::new(AMD, 3);
 const GET_TIMES: Entry<extern "C" fn(Signal, &mut [u64; 2]) -> Status> = Entry::new(AMD, 5);
@@ -23,6 +23,7 @@ const GET_TIMES: Entry<extern "C" fn(Signal, &mut [u64; 2]) -> Status> = Entry::
 const ENGINE_TICK_OFFSET: u64 = 96;
 
 /// A transfer is what the program asks an engine to move.
+#[derive(Clone, Copy)]
 pub struct Transfer {
     pub to: End,
     pub from: End,
@@ -31,10 +32,16 @@ pub struct Transfer {
 
 /// These are the copies in flight, each under the program's signal that it will complete.
 #[derive(Default)]
-pub struct Copies(Watchlist<Watch>);
+pub struct Copies {
+    watches: Watchlist<Watch>,
+    has_remarked: AtomicBool,
+}
 
 struct Watch {
-    number: u32,
+    /// The number and the size of each copy. Those of a batch can share a signal.
+    copies: Vec<(u32, u64)>,
+    /// When the copies were submitted, if the signal will hold the times of only the last of several operations.
+    submitted: Option<u64>,
     old_ticks: [u64; 2],
 }
 
@@ -47,22 +54,37 @@ fn end_ticks(signal: Signal) -> [u64; 2] {
     [by_engine.load(Relaxed), signal.ticks()[1]]
 }
 
-fn report(link: &Link, number: u32, result: Result<[u64; 2], Outcome>) {
-    let [start, end] = result.unwrap_or_default();
-    let outcome = result.err().unwrap_or(Outcome::Timed) as u64;
-    link.send(
-        &CopyEnded {
-            start,
-            end,
-            outcome,
-            number,
-            padding: 0,
-        },
-        &[],
-    );
+/// Divides a span of time among copies, in their order and by their sizes.
+fn shares(copies: &[(u32, u64)], [start, end]: [u64; 2]) -> impl Iterator<Item = (u32, [u64; 2])> {
+    let total: u128 = copies.iter().map(|&(_, bytes)| u128::from(bytes)).sum();
+    let time_at = move |bytes: u128| {
+        start + (u128::from(end - start).saturating_mul(bytes) / total.max(1)) as u64
+    };
+    let mut moved = 0;
+    copies.iter().map(move |&(number, bytes)| {
+        let start = time_at(moved);
+        moved += u128::from(bytes);
+        (number, [start, time_at(moved)])
+    })
 }
 
 impl Watch {
+    fn report(&self, link: &Link, result: Result<[u64; 2], Outcome>) {
+        let outcome = result.err().unwrap_or(Outcome::Timed) as u64;
+        for (number, [start, end]) in shares(&self.copies, result.unwrap_or_default()) {
+            link.send(
+                &CopyEnded {
+                    start,
+                    end,
+                    outcome,
+                    number,
+                    padding: 0,
+                },
+                &[],
+            );
+        }
+    }
+
     /// Returns the start and the end of a copy that has ended.
     fn times(&self, signal: Signal) -> Result<[u64; 2], Outcome> {
         let is_stamped = end_ticks(signal)
@@ -73,69 +95,77 @@ impl Watch {
         let is_timed =
             is_stamped && GET_TIMES.original()(signal, &mut times) == SUCCESS && times.is_sorted();
         if is_timed {
-            Ok(times)
+            Ok([self.submitted.unwrap_or(u64::MAX).min(times[0]), times[1]])
         } else {
             Err(Outcome::NotStamped)
         }
     }
 }
 
+/// Returns the copy's number and size, unless its record was dropped.
+fn send_beginning(agent: &Agent, &Transfer { from, to, bytes }: &Transfer) -> Option<(u32, u64)> {
+    let begun = CopyBegun {
+        from_address: from.address as u64,
+        to_address: to.address as u64,
+        bytes: bytes as u64,
+        from: device(from.owner),
+        to: device(to.owner),
+        cause: call_context::current(),
+        number: call_context::next_number(),
+        tid: agent.thread_id(),
+    };
+    agent
+        .link
+        .send(&begun, &[])
+        .then_some((begun.number, begun.bytes))
+}
+
 impl Copies {
-    /// Called on the program's thread, before the runtime hears of the copy.
-    pub fn begin(&self, agent: &Agent, Transfer { from, to, bytes }: Transfer, signal: Signal) {
+    /// Called on the program's thread, before the runtime hears of the copies. Each of the `operations` that carry them
+    /// out takes 1 from the signal.
+    pub fn begin(&self, agent: &Agent, transfers: &[Transfer], operations: i64, signal: Signal) {
         let link = &agent.link;
         self.report_copy(link, signal, Some(Outcome::SharedSignal));
+        if !wants(COPIES) {
+            return;
+        }
         // The runtime does nothing for an empty copy.
-        if !wants(COPIES) || bytes == 0 {
+        let transfers = transfers.iter().filter(|transfer| transfer.bytes > 0);
+        let copies =
+            Vec::from_iter(transfers.filter_map(|transfer| send_beginning(agent, transfer)));
+        if copies.is_empty() {
             return;
         }
         // Timing is enabled each time, as HIP switches it off after its own use, and it does not reach engines that are
         // made later.
         ENABLE_TIMES.original()(true);
-        let number = call_context::next_number();
-        let tid = agent.thread_id();
-        let cause = call_context::current();
-        let from_address = from.address as u64;
-        let to_address = to.address as u64;
-        let from = device(from.owner);
-        let to = device(to.owner);
-        let bytes = bytes as u64;
-        if !link.send(
-            &CopyBegun {
-                from_address,
-                to_address,
-                bytes,
-                from,
-                to,
-                cause,
-                number,
-                tid,
-            },
-            &[],
-        ) {
-            return;
+        let watch = Watch {
+            copies,
+            submitted: (operations > 1).then(hsa::timestamp),
+            old_ticks: end_ticks(signal),
+        };
+        if signal.value() != operations {
+            return watch.report(link, Err(Outcome::SharedSignal));
         }
-        if signal.value() != 1 {
-            return report(link, number, Err(Outcome::SharedSignal));
-        }
-        self.0.change(|watches| {
-            if let Some(rival) = watches.insert(
-                signal,
-                Watch {
-                    number,
-                    old_ticks: end_ticks(signal),
-                },
-            ) {
-                report(link, rival.number, Err(Outcome::SharedSignal));
+        self.watches.change(|watches| {
+            if let Some(rival) = watches.insert(signal, watch) {
+                rival.report(link, Err(Outcome::SharedSignal));
             }
         });
     }
 
+    /// Says, once in a recording, that some copies could not be read.
+    pub fn remark_on_unknown(&self, link: &Link) {
+        if wants(COPIES) && !self.has_remarked.swap(true, Relaxed) {
+            link.remark("makes batch copies of a kind that is newer than gpu-trace, and those are not recorded");
+        }
+    }
+
     /// Ends a copy for which the runtime has returned an error.
     pub fn refused(&self, link: &Link, signal: Signal) {
-        self.0.change(|watches| {
+        self.watches.change(|watches| {
             if let Some(watch) = watches.remove(&signal) {
-                report(link, watch.number, Ok([0; 2]));
+                watch.report(link, Ok([0; 2]));
             }
         });
     }
@@ -143,7 +173,7 @@ impl Copies {
     /// Reports the copy that `signal` belongs to, if there is one and it has ended. If it has not, and there is a
     /// reason to `give_up`, it is reported as untimed.
     pub fn report_copy(&self, link: &Link, signal: Signal, give_up: Option<Outcome>) {
-        self.0.change_if_any(|watches| {
+        self.watches.change_if_any(|watches| {
             let Some(watch) = watches.get(&signal) else {
                 return;
             };
@@ -153,7 +183,7 @@ impl Copies {
                 give_up.map(Err)
             };
             if let Some(result) = result {
-                report(link, watch.number, result);
+                watch.report(link, result);
                 watches.remove(&signal);
             }
         });
@@ -161,10 +191,10 @@ impl Copies {
 
     /// Returns whether any was in flight.
     pub(super) fn poll_completions(&self, link: &Link) -> bool {
-        let polled = self.0.change_if_any(|watches| {
+        let polled = self.watches.change_if_any(|watches| {
             let ended = watches.extract_if(|signal, _| signal.value() <= 0);
             for (signal, watch) in ended {
-                report(link, watch.number, watch.times(signal));
+                watch.report(link, watch.times(signal));
             }
         });
         polled.is_some()
@@ -173,6 +203,24 @@ impl Copies {
     /// Drops every watch, and leaves unfinished the copies that have not ended.
     pub(super) fn forget_all(&self, link: &Link) {
         self.poll_completions(link);
-        self.0.change(|watches| watches.clear());
+        self.has_remarked.store(false, Relaxed);
+        self.watches.change(|watches| watches.clear());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copies_that_share_a_signal_share_its_time_by_their_sizes() {
+        assert_eq!(
+            Vec::from_iter(shares(&[(1, 7)], [100, 200])),
+            [(1, [100, 200])]
+        );
+        assert_eq!(
+            Vec::from_iter(shares(&[(1, 10), (2, 30)], [100, 200])),
+            [(1, [100, 125]), (2, [125, 200])]
+        );
     }
 }

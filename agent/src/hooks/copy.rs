@@ -1,21 +1,21 @@
 //! Copies and fills, none of which may run during a replay.
 
 use crate::{
-    agent,
+    agent::{self, Agent},
     api_trace::Transfer,
     hsa::{
         Gpu, SUCCESS, Signal, Status, Tables,
         memory::{COPY_NOW, End},
-        table::{AMD, ASYNC_COPY, ASYNC_COPY_ON_ENGINE, Entry},
+        table::{AMD, ASYNC_COPY, ASYNC_COPY_ON_ENGINE, Any, Entry},
     },
 };
 use gpu_trace_common::record::Outcome;
 
 /// This is `hsa_pitched_ptr_t`: an address, and the bytes from row to row and from slice to slice.
-type Pitched = [usize; 3];
+pub(super) type Pitched = [usize; 3];
 /// This is `hsa_dim3_t`.
-type Extent = [u32; 3];
-type RectangleCopying = unsafe extern "C" fn(
+pub(super) type Extent = [u32; 3];
+pub(super) type RectangleCopying = unsafe extern "C" fn(
     Option<&Pitched>,
     Option<&Extent>,
     Option<&Pitched>,
@@ -30,6 +30,9 @@ type RectangleCopying = unsafe extern "C" fn(
 
 const COPY_RECTANGLE: Entry<RectangleCopying> = Entry::new(AMD, 40);
 const FILL: Entry<unsafe extern "C" fn(usize, u32, usize) -> Status> = Entry::new(AMD, 24);
+/// These write device memory to a file, and read it from one. They are later additions.
+const FILE_TRANSFER: [Entry<unsafe extern "C" fn(u64, usize, u64, i64, Any, Any) -> Status>; 2] =
+    [Entry::new(AMD, 74).since(2), Entry::new(AMD, 75).since(2)];
 
 pub fn install(tables: &mut Tables) {
     tables.replace(ASYNC_COPY, copy);
@@ -37,10 +40,67 @@ pub fn install(tables: &mut Tables) {
     tables.replace(COPY_RECTANGLE, copy_rectangle);
     tables.replace(COPY_NOW, copy_now);
     tables.replace(FILL, fill);
+    tables.replace(FILE_TRANSFER[0], transfer_file::<0>);
+    tables.replace(FILE_TRANSFER[1], transfer_file::<1>);
 }
 
-/// `start` is given the signals to wait for. It is called now or, while kernels are measured, once they have fired. The
-/// program can then no longer hear of a refusal and try another way, as HIP does, so `otherwise` does that.
+/// Returns `None` for arguments that the runtime will refuse.
+///
+/// # Safety
+///
+/// `after` is null or points to `count` signals, for as long as the result is used.
+pub(super) unsafe fn dependencies<'a>(count: u32, after: *const Signal) -> Option<&'a [Signal]> {
+    match (count, after.is_null()) {
+        (0, true) => Some(&[]),
+        // SAFETY: the caller's promise.
+        (1.., false) => Some(unsafe { std::slice::from_raw_parts(after, count as usize) }),
+        _ => None,
+    }
+}
+
+/// Notes `transfers`, which as many `operations` of an engine will carry out. Each takes 1 from `done`.
+pub(super) fn announce(agent: &Agent, transfers: &[Transfer], operations: i64, done: Signal) {
+    agent
+        .watches
+        .report_dispatch(done, Some(Outcome::SharedSignal));
+    agent
+        .timeline
+        .copies
+        .begin(agent, transfers, operations, done);
+}
+
+/// While kernels are measured, calls `start` once the signals `after` have fired. The program can then no longer hear
+/// of a refusal and try another way, as HIP does, so `otherwise` does that. Both are given the signals to wait for.
+/// Returns `None` if it is for the caller to start the copy.
+pub(super) fn start_between_replays(
+    agent: &'static Agent,
+    after: &[Signal],
+    done: Signal,
+    start: impl FnOnce(u32, *const Signal) -> Status + Send + 'static,
+    otherwise: impl FnOnce(u32, *const Signal) -> Option<Status> + Send + 'static,
+) -> Option<Status> {
+    agent.measuring.copy(after, done, move |after, is_late| {
+        let count = after.len() as u32;
+        let after = if after.is_empty() {
+            std::ptr::null()
+        } else {
+            after.as_ptr()
+        };
+        let status = start(count, after);
+        if status == SUCCESS || !is_late {
+            return status;
+        }
+        let status = otherwise(count, after).unwrap_or(status);
+        if status != SUCCESS {
+            agent.link.report_failure(
+                "its runtime refused a copy that had been put off, so it may hang or go wrong",
+            );
+        }
+        status
+    })
+}
+
+/// Records one copy, and starts it now or as [`start_between_replays`] does.
 ///
 /// # Safety
 ///
@@ -53,36 +113,14 @@ unsafe fn submit(
     otherwise: impl FnOnce(u32, *const Signal) -> Option<Status> + Send + 'static,
 ) -> Status {
     let managed = agent::with(|agent| {
-        let done = done.filter(|_| (count == 0) == after.is_null())?;
-        agent
-            .watches
-            .report_dispatch(done, Some(Outcome::SharedSignal));
-        agent.timeline.copies.begin(agent, transfer, done);
-        let after = if count == 0 {
-            &[]
-        } else {
-            // SAFETY: the caller's promise.
-            unsafe { std::slice::from_raw_parts(after, count as usize) }
-        };
-        agent.measuring.copy(after, done, move |after, is_late| {
-            let count = after.len() as u32;
-            let after = if after.is_empty() {
-                std::ptr::null()
-            } else {
-                after.as_ptr()
-            };
-            let status = start(count, after);
-            if status == SUCCESS || !is_late {
-                return status;
-            }
-            let status = otherwise(count, after).unwrap_or(status);
-            if status != SUCCESS {
-                agent.link.report_failure(
-                    "its runtime refused a copy that had been put off, so it may hang or go wrong",
-                );
-            }
-            status
-        })
+        // SAFETY: the caller's promise.
+        let after = unsafe { dependencies(count, after) }?;
+        announce(agent, &[transfer], 1, done?);
+        // The runtime does nothing for an empty copy, so its signal would never show its end.
+        if transfer.bytes == 0 {
+            return None;
+        }
+        start_between_replays(agent, after, done?, start, otherwise)
     });
     let status = managed.flatten().unwrap_or_else(|| start(count, after));
     if let Some(done) = done.filter(|_| status != SUCCESS) {
@@ -91,7 +129,13 @@ unsafe fn submit(
     status
 }
 
-fn transfer(to: usize, to_agent: Gpu, from: usize, from_agent: Gpu, bytes: usize) -> Transfer {
+pub(super) fn transfer(
+    to: usize,
+    to_agent: Gpu,
+    from: usize,
+    from_agent: Gpu,
+    bytes: usize,
+) -> Transfer {
     Transfer {
         to: End {
             address: to,
@@ -261,4 +305,17 @@ unsafe extern "C" fn fill(address: usize, value: u32, count: usize) -> Status {
     let _guard = agent::with(|agent| agent.measuring.between_replays());
     // SAFETY: the program's own arguments.
     unsafe { FILL.original()(address, value, count) }
+}
+
+unsafe extern "C" fn transfer_file<const VARIANT: usize>(
+    file: u64,
+    address: usize,
+    bytes: u64,
+    offset: i64,
+    copied: Any,
+    error: Any,
+) -> Status {
+    let _guard = agent::with(|agent| agent.measuring.between_replays());
+    // SAFETY: the program's own arguments.
+    unsafe { FILE_TRANSFER[VARIANT].original()(file, address, bytes, offset, copied, error) }
 }

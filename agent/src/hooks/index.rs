@@ -1,5 +1,6 @@
 //! A queue's write index. A queue that the agent has not met is adopted when a producer first moves it.
 
+use super::detours;
 use crate::{
     agent,
     api_trace::call_context,
@@ -35,10 +36,10 @@ fn move_index(
     new: impl FnOnce(u64) -> Option<u64>,
 ) -> u64 {
     let old = agent::with(|agent| {
-        let traced = agent
-            .queues
-            .find(queue)
-            .or_else(|| agent.queues.adopt(agent, queue, None))?;
+        let (queue, traced) = agent.queues.find_by_handle(queue).or_else(|| {
+            let queue = queue.behind_handle();
+            Some((queue, agent.queues.adopt(agent, queue, None)?))
+        })?;
         queue.indices().expect_write();
         // Nothing may fail after the operation, which would then be repeated.
         let tid = agent.thread_id();
@@ -72,7 +73,13 @@ extern "C" fn add_write_index(queue: Queue, slots: u64) -> u64 {
     let real = || ADD_WRITE_INDEX[0].original()(queue, slots);
     move_index(
         queue,
-        |doorbell| doorbell.reserve(slots, real),
+        |doorbell| {
+            // Such a graph is written while its start runs, and the real write index would expose all of it.
+            if slots > queue.slots().into() && !detours::hip_rings_directly() {
+                doorbell.stop_waiting_for_doorbell();
+            }
+            doorbell.reserve(slots, real)
+        },
         real,
         |old| old.checked_add(slots),
     )
@@ -88,13 +95,13 @@ extern "C" fn cas_write_index(queue: Queue, expected: u64, new: u64) -> u64 {
 
 extern "C" fn load_write_index(queue: Queue) -> u64 {
     let real = || queue.write_index();
-    let load = |doorbell: &Doorbell<Tracer>| {
+    let load = |queue: Queue, doorbell: &Doorbell<Tracer>| {
         doorbell.look_for_bypass(queue.indices().read(), queue.indices().write());
         doorbell.update(|_| None, real)
     };
     agent::with(|agent| {
-        let traced = agent.queues.find(queue)?;
-        (!traced.is_intercepted()).then(|| load(&traced.doorbell))
+        let (queue, traced) = agent.queues.find_by_handle(queue)?;
+        (!traced.is_intercepted()).then(|| load(queue, &traced.doorbell))
     })
     .flatten()
     .unwrap_or_else(real)

@@ -1,12 +1,15 @@
 //! The functions that take the place of the runtime's own. Each ends by doing what the program asked.
 
+mod batch_copy;
 mod clock;
 mod code;
 mod copy;
+pub mod detours;
 mod index;
 pub mod intercept;
 mod life;
 mod memory;
+mod opaque;
 mod signal;
 mod signal_creation;
 mod wait;
@@ -22,7 +25,9 @@ pub fn install(tables: &mut Tables) {
     life::watch_queues(tables);
     code::install(tables);
     copy::install(tables);
+    batch_copy::install(tables);
     memory::install(tables);
+    opaque::install(tables);
     index::install(tables);
     signal::install(tables);
     signal_creation::install(tables);

@@ -6,6 +6,7 @@ use crate::{
         Signal, Status, Tables,
         table::{SIGNAL_DESTROY, SIGNAL_STORE},
     },
+    os,
 };
 use gpu_trace_common::record::Outcome;
 
@@ -29,10 +30,11 @@ extern "C" fn store<const VARIANT: usize>(signal: Signal, value: i64) {
 #[inline(never)]
 fn take_store(signal: Signal, value: i64) -> bool {
     let rung = agent::with(|agent| match signal.queue() {
-        Some(queue) => agent
-            .queues
-            .find(queue)
-            .is_some_and(|traced| traced.doorbell.ring(value as u64)),
+        Some(queue) => agent.queues.find(queue).is_some_and(|traced| {
+            // HIP leaves this to the runtime's doorbell, which now comes only after the packet has been read.
+            os::flush_stores();
+            traced.doorbell.ring(value as u64)
+        }),
         None => {
             agent.before_signal_changes(signal);
             false

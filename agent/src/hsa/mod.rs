@@ -52,6 +52,14 @@ pub fn gpus_reach_pageable_memory() -> bool {
 pub struct Gpu(u64);
 
 impl Gpu {
+    pub fn from_handle(handle: usize) -> Self {
+        Self(handle as u64)
+    }
+
+    pub fn handle(self) -> usize {
+        self.0 as usize
+    }
+
     /// Lists all HSA agents, including the CPUs.
     pub fn agents() -> Vec<Self> {
         extern "C" fn collect(agent: Gpu, agents: &mut Vec<Gpu>) -> Status {

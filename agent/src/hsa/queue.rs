@@ -58,6 +58,7 @@ impl HardwareIndices {
     }
 
     pub fn set_write(self, index: u64) {
+        os::flush_stores();
         match self.word(offset_of!(Layout, write_index)) {
             // Release: pairs with the device's read, and follows the packets.
             Some(word) => word.store(index, Release),
@@ -111,8 +112,14 @@ impl Queue {
         (unsafe { get_info(self, AGENT, (&raw mut gpu).cast()) } == SUCCESS).then_some(gpu)
     }
 
-    pub(super) fn doorbell(self) -> Option<Signal> {
+    pub fn doorbell(self) -> Option<Signal> {
         NonZeroUsize::new(fixed!(self, doorbell) as usize).map(Signal)
+    }
+
+    /// A counted queue's handle is a copy of a hardware queue's header, with that queue's doorbell. Returns that
+    /// queue, or else this one.
+    pub fn behind_handle(self) -> Self {
+        self.doorbell().and_then(Signal::queue).unwrap_or(self)
     }
 
     /// Returns false for a queue that a tool reads in the device's place.
@@ -175,6 +182,7 @@ impl Queue {
                 header: aql::INVALID.into(),
                 ..packet
             });
+            os::flush_stores();
             // Release: pairs with the device's read of the header.
             AtomicU16::from_ptr(self.slot(index).cast()).store(packet.header, Release);
         }

@@ -32,7 +32,7 @@ pub struct Table {
 
 pub const CORE: usize = 0;
 pub const AMD: usize = 1;
-const MAX_ENTRIES: usize = 128;
+pub const MAX_ENTRIES: usize = 256;
 /// The newest major version of the root, core and AMD tables, whose layouts a later one may change.
 const NEWEST: [u32; 3] = [3, 2, 2];
 /// How many entries each table must have: all those named below, but for the ones marked as later additions.
@@ -210,6 +210,13 @@ impl Tables {
                 function,
                 lasts: false,
             });
+        }
+    }
+
+    /// Like [`Self::replace`], for an entry that may be empty, and whose type is not known.
+    pub fn replace_if_present(&mut self, entry: Entry<usize>, hook: usize) {
+        if entry.if_present().is_some() {
+            self.replace(entry, hook);
         }
     }
 

@@ -166,6 +166,11 @@ impl<D: Device> Doorbell<D> {
         })
     }
 
+    /// After [`Self::take_over_at_doorbell`], goes on as if that doorbell had come.
+    pub fn stop_waiting_for_doorbell(&self) {
+        self.while_off(|state| self.first_doorbell(state));
+    }
+
     /// Only counts the queue's packets from here on.
     pub fn pass_through(&self) {
         self.while_off(|state| state.begin(Passing::ForGood));

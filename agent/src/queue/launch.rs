@@ -248,9 +248,15 @@ impl Device for Tracer {
 
     #[inline(always)]
     fn admits(&mut self, index: u64) -> bool {
-        self.gate
-            .as_mut()
-            .is_none_or(|gate| gate.admits(index, &self.queue.packet(index), &mut self.in_flight))
+        let Some(gate) = &mut self.gate else {
+            return true;
+        };
+        let packet = self.queue.packet(index);
+        if index < self.exposed {
+            gate.let_pass(index, &packet);
+            return true;
+        }
+        gate.admits(index, &packet, &mut self.in_flight)
     }
 
     #[inline(always)]

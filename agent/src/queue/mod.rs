@@ -139,6 +139,17 @@ impl Queues {
         None
     }
 
+    /// Like [`Self::find`], for what may be a counted queue's handle. Also returns the queue that it stands for.
+    #[inline(always)]
+    pub fn find_by_handle(&self, handle: Queue) -> Option<(Queue, &Traced)> {
+        if let Some(traced) = self.find(handle) {
+            return Some((handle, traced));
+        }
+        std::hint::cold_path();
+        let queue = handle.behind_handle();
+        Some((queue, self.find(queue)?))
+    }
+
     /// Takes on a queue that the caller is using, or has just had `created_on` a GPU.
     #[cold]
     pub fn adopt(
@@ -435,10 +446,13 @@ impl Live {
             }
             return;
         }
-        if let Some((queue, gpu)) = doorbell.with_device(|tracer| (tracer.queue, tracer.gpu)) {
-            agent.sampling.queue_adopted(agent, queue, gpu);
-        }
+        let Some((queue, gpu)) = doorbell.with_device(|tracer| (tracer.queue, tracer.gpu)) else {
+            return;
+        };
+        agent.sampling.queue_adopted(agent, queue, gpu);
+        let detours = agent.measuring.detours(gpu);
         doorbell.with_device(|tracer| {
+            tracer.is_special |= detours.cu_masks;
             tracer.in_flight.rearm();
             tracer.is_recording = true;
         });
@@ -465,9 +479,9 @@ impl Live {
         match (is_intercepted, has_gate) {
             (true, true) => intercept::take_over_if_unused(self.traced),
             (true, false) => {}
-            // A gate must not hold an exposed kernel: the device could run it as well as the agent.
-            (false, true) => doorbell.take_over(),
-            (false, false) => doorbell.take_over_at_doorbell(),
+            // A gate cannot hold an exposed kernel: the device could run it as well as the agent.
+            (false, true) if !detours.doorbells => doorbell.take_over(),
+            (false, _) => doorbell.take_over_at_doorbell(),
         }
     }
 

@@ -228,6 +228,11 @@ impl AllocationTracker {
         }
     }
 
+    /// No kernel of the process is replayed from now on.
+    pub fn endangered(&mut self, hazard: Shortfall) {
+        self.hazard = Some(hazard);
+    }
+
     pub fn managed(&mut self) {
         self.hazard = Some(Shortfall::ManagedMemory);
     }

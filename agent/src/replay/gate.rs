@@ -37,7 +37,7 @@ pub struct Gate {
 }
 
 enum Front {
-    /// With the conditions that have yet to be seen met.
+    /// With the conditions that have yet to be seen met. A dispatch with a dependency is a barrier until then.
     Barrier {
         any: bool,
         conditions: Vec<Condition>,
@@ -83,11 +83,31 @@ impl Gate {
         if is_new {
             self.front = Some(self.judge(index, packet));
         }
-        let is_admitted = self.is_front_free(in_flight);
+        let mut is_admitted = self.is_front_free(in_flight);
+        if is_admitted
+            && matches!(self.front, Some(Front::Barrier { .. }))
+            && let Some((_, dispatch)) = packet.dependency()
+        {
+            self.front = Some(self.judge(index, &dispatch));
+            is_admitted = self.is_front_free(in_flight);
+        }
         if is_new && !is_admitted {
             self.gpu_gate.wake();
         }
         is_admitted
+    }
+
+    /// Takes the place of [`Self::admits`] for a packet that the device may have found already.
+    #[cold]
+    pub fn let_pass(&mut self, index: u64, packet: &Packet) {
+        self.is_fresh = false;
+        // It may be a barrier that has yet to open.
+        self.is_blind = true;
+        let dispatch = packet
+            .dependency()
+            .map_or(*packet, |(_, dispatch)| dispatch);
+        self.front = Some(self.judge(index, &dispatch));
+        self.release(Shortfall::UncontrolledQueue);
     }
 
     fn judge(&self, index: u64, packet: &Packet) -> Front {
@@ -97,6 +117,13 @@ impl Gate {
             return Front::Barrier {
                 any,
                 conditions: conditions.into_iter().flatten().collect(),
+                is_ordered,
+            };
+        }
+        if let Some((condition, _)) = packet.dependency() {
+            return Front::Barrier {
+                any: false,
+                conditions: vec![condition],
                 is_ordered,
             };
         }
@@ -224,6 +251,11 @@ impl Gate {
         self.is_fenced
             || self.gpu_gate.is_closed()
             || self.is_keeping_work() && in_flight.is_empty()
+    }
+
+    /// Whether it holds a dispatch that is to run where it is.
+    pub fn is_holding_plain(&self) -> bool {
+        matches!(self.front, Some(Front::Plain { .. }))
     }
 
     /// The selected dispatch at the front, once the device would have begun it.

@@ -12,6 +12,7 @@ use crate::{
     hsa::Gpu,
     os,
     queue::{Traced, completion::InFlight, doorbell::Device},
+    sampling::Suspension,
     sync::lock,
 };
 use gpu_trace_common::counters::{Shortfall, THREAD_NAME};
@@ -32,7 +33,10 @@ pub struct GpuGate {
     thread: OnceLock<Thread>,
     /// Only the thread uses it.
     turns: Mutex<Turns>,
-    /// A gate reads these two under its queue's lock, which the thread takes after changing either.
+    /// Only the thread uses it.
+    suspension: Mutex<Option<Suspension>>,
+    /// A gate reads these three under its queue's lock, which the thread takes after changing any.
+    is_sampling_suspended: AtomicBool,
     is_closed: AtomicBool,
     has_turn: AtomicBool,
     has_ended: AtomicBool,
@@ -59,6 +63,8 @@ impl GpuGate {
             gpu,
             thread: OnceLock::new(),
             turns: turns.into(),
+            suspension: Mutex::default(),
+            is_sampling_suspended: false.into(),
             is_closed: false.into(),
             has_turn: false.into(),
             has_ended: false.into(),
@@ -80,7 +86,17 @@ impl GpuGate {
 
     /// Whether a kernel that is not measured may start.
     pub fn is_open(&self) -> bool {
-        !self.is_closed.load(SeqCst) && self.has_turn.load(SeqCst)
+        !self.is_closed.load(SeqCst)
+            && self.has_turn.load(SeqCst)
+            && !self.is_sampling_suspended.load(SeqCst)
+    }
+
+    /// Called while the GPU is closed. A kernel that is not measured waits until [`Self::resume`] has lifted the
+    /// suspension. `None` is for a turn that takes it over.
+    pub fn keep_suspension(&self, suspension: Option<Suspension>) {
+        self.is_sampling_suspended
+            .store(suspension.is_some(), SeqCst);
+        *lock(&self.suspension) = suspension;
     }
 
     /// Whether a kernel is being measured here, or is about to be.
@@ -141,6 +157,18 @@ impl GpuGate {
 
     /// Publishes and starts what may go. Returns whether anything is still held.
     pub fn resume(&self) -> bool {
+        let is_wanted = |_: &mut Suspension| {
+            self.session.is_stopping()
+                || self.has_loose_queue()
+                || self.any_gate(|gate, _| gate.is_holding_plain())
+        };
+        if let Some(suspension) = lock(&self.suspension).take_if(is_wanted) {
+            // The recording's end would only stop it again.
+            if !self.session.is_stopping() {
+                suspension.lift();
+            }
+            self.is_sampling_suspended.store(false, SeqCst);
+        }
         for traced in self.queues() {
             traced.doorbell.resume();
         }

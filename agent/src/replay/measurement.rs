@@ -128,6 +128,7 @@ impl<'a> Measurement<'a> {
             agent
                 .sampling
                 .take_turn(agent, gpu_gate.gpu, Instant::now() + session.patience())?;
+        gpu_gate.keep_suspension(None);
         gpu_gate.exclude_others(self.closed.as_ref().ok_or(Shortfall::Stopped)?)?;
 
         // Any launch may end after its first pass, so that pass has the group whose turn it is. Samples get a turn too.
@@ -201,7 +202,11 @@ impl<'a> Measurement<'a> {
             saved_bytes,
         };
         agent.link.send(&measured, self.durations.as_bytes());
-        drop(turn);
+        if self.closed.is_some() && !gpu_gate.has_loose_queue() {
+            gpu_gate.keep_suspension(turn.end());
+        } else {
+            drop(turn);
+        }
         self.traced
             .doorbell
             .with_device(|tracer| tracer.complete(signals, ticks));

@@ -42,6 +42,7 @@ use self::{
 };
 use crate::{
     agent::{self, Agent},
+    hooks::detours::{Detours, StandIns},
     hsa::{self, Gpu, LoadedKernel, SUCCESS, Signal, Status, aqlprofile::Library},
     kfd, os,
     sync::lock,
@@ -56,7 +57,7 @@ use std::{
     env,
     fs::File,
     sync::{
-        Arc, Mutex, Once,
+        Arc, Mutex, Once, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     thread,
@@ -86,6 +87,9 @@ pub struct ReplaySession {
     library: Option<Library>,
     /// Only for counters.
     driver: Option<Arc<File>>,
+    stand_ins: StandIns,
+    /// Known once a queue has been adopted.
+    detours: OnceLock<Detours>,
     selector: Mutex<Selector>,
     /// Only for replay.
     tracker: Option<Mutex<AllocationTracker>>,
@@ -132,6 +136,8 @@ impl Measuring {
             is_late: !is_new,
             library,
             driver: library.and_then(|_| kfd::open().ok()),
+            stand_ins: StandIns::find(),
+            detours: OnceLock::new(),
             selector: Selector::new(&all.counters).into(),
             tracker: all
                 .may_replay()
@@ -158,6 +164,24 @@ impl Measuring {
         Some(Gate::new(self.session()?.gpu_gate(gpu)?))
     }
 
+    /// Called before any queue gets a gate.
+    pub fn detours(&self, gpu: Gpu) -> Detours {
+        let Some(session) = self.session() else {
+            return Detours::default();
+        };
+        *session.detours.get_or_init(|| {
+            let detours = session.stand_ins.detours(gpu);
+            if detours.copies {
+                self.note(|tracker| tracker.endangered(Shortfall::UncontrolledCopies));
+            }
+            if detours.cu_masks {
+                let remark = "has a library that sets CU masks behind the agent's back, so any queue may have one";
+                session.agent.link.remark(remark);
+            }
+            detours
+        })
+    }
+
     /// Some queue, of unknown GPU, cannot be held back.
     pub fn lose_control(&self) {
         if let Some(session) = self.session() {
@@ -177,6 +201,12 @@ impl Measuring {
 
     pub fn between_replays(&self) -> Option<SharedGuard> {
         Some(self.session()?.copy_gate.share())
+    }
+
+    /// Waits for any replay under way, and rules out all later ones.
+    pub fn end_replays(&self, hazard: Shortfall) {
+        let _guard = self.between_replays();
+        self.note(|tracker| tracker.endangered(hazard));
     }
 
     /// `None` if it is for the caller to start the copy.

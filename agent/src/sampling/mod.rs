@@ -83,7 +83,13 @@ pub struct Run {
 /// A turn is the sole right to measure on a GPU. Dropping it returns sampling to what the recording wants.
 pub struct Turn {
     gpu_sampler: Arc<GpuSampler>,
+    is_suspended: bool,
+    /// Someone else is to end the suspension.
+    is_handed_on: bool,
 }
+
+/// Sampling on one GPU was off for a turn's last pass, and still is.
+pub struct Suspension(Arc<GpuSampler>);
 
 impl Sampling {
     /// May be called inside `hsa_init`, and again if the runtime is reopened.
@@ -235,7 +241,11 @@ impl Sampling {
                 return Err(shortfall);
             }
         }
-        Ok(Turn { gpu_sampler })
+        Ok(Turn {
+            gpu_sampler,
+            is_suspended: false,
+            is_handed_on: false,
+        })
     }
 
     /// Called while the runtime still works, after the last measurement.
@@ -262,6 +272,11 @@ impl Sampling {
 }
 
 impl GpuSampler {
+    fn lift_suspension(&self) {
+        // The GPU's thread tries again by itself.
+        let _ = self.machine.suspend(false, Instant::now() + SWITCHING);
+    }
+
     /// Fails the recording, if the collector has found the GPU in use by a process that it cannot stop from sampling
     /// or counting.
     fn is_refused(&self, agent: &Agent) -> bool {
@@ -292,10 +307,23 @@ impl Turn {
             return Ok(());
         };
         let is_suspended = !wants_samples || *spares_replay;
-        machine
-            .suspend(is_suspended, Instant::now() + SWITCHING)
-            .map(drop)
-            .map_err(|_| Shortfall::SamplingStuck)
+        let outcome = machine.suspend(is_suspended, Instant::now() + SWITCHING);
+        self.is_suspended = is_suspended && outcome.is_ok();
+        outcome.map(drop).map_err(|_| Shortfall::SamplingStuck)
+    }
+
+    /// Ends the turn, and leaves sampling off if it is. Each stop preempts all queues of the GPU, and the next turn may
+    /// need one too, so sampling starts again only when there is a kernel to sample.
+    pub fn end(mut self) -> Option<Suspension> {
+        self.is_handed_on = self.is_suspended;
+        self.is_suspended
+            .then(|| Suspension(self.gpu_sampler.clone()))
+    }
+}
+
+impl Suspension {
+    pub fn lift(self) {
+        self.0.lift_suspension();
     }
 }
 
@@ -304,12 +332,8 @@ impl Drop for Turn {
         if let Some(claim) = self.gpu_sampler.claim {
             claim.clear(COUNTING | WANTS_COUNTERS);
         }
-        if self.gpu_sampler.samples {
-            // The GPU's thread tries again by itself.
-            let _ = self
-                .gpu_sampler
-                .machine
-                .suspend(false, Instant::now() + SWITCHING);
+        if self.gpu_sampler.samples && !self.is_handed_on {
+            self.gpu_sampler.lift_suspension();
         }
     }
 }

@@ -17,7 +17,11 @@ use gpu_trace_capture::{
     tracees::{Instance, Tracees},
 };
 use gpu_trace_common::{
-    counters::LARGE_BAR_VARIABLE, link::State, settings::Settings, timeline::HIP_CALLS,
+    counters::LARGE_BAR_VARIABLE,
+    hip::{DEVICE_RING_VARIABLE, DIRECT_DOORBELL_VARIABLE},
+    link::State,
+    settings::Settings,
+    timeline::HIP_CALLS,
 };
 use gpu_trace_process::{
     clock::now,
@@ -265,7 +269,20 @@ impl Sources {
             .flat_map(|preload| preload.variables(self.settings.timeline.wanted))
             .chain(for_replay)
             .chain(for_profiler)
+            .chain(self.hip_variables())
             .collect()
+    }
+
+    /// Keeps newer HIP from submitting in ways that cannot be traced, or only slowly.
+    fn hip_variables(&self) -> Vec<(&'static str, OsString)> {
+        let mut variables = Vec::new();
+        if std::env::var_os(DEVICE_RING_VARIABLE).is_none() {
+            variables.push((DEVICE_RING_VARIABLE, "0".into()));
+        }
+        if self.preload.is_some() && std::env::var_os(DIRECT_DOORBELL_VARIABLE).is_some() {
+            variables.push((DIRECT_DOORBELL_VARIABLE, "0".into()));
+        }
+        variables
     }
 
     pub fn agent_folder(&self) -> Option<Arc<AgentFolder>> {

@@ -79,6 +79,8 @@ struct Queue {
     CHECK(hsa_queue_create(device.agent, slots, type, nullptr, nullptr, UINT32_MAX, UINT32_MAX, &hsa));
   }
 
+  explicit Queue(hsa_queue_t *made) : hsa(made) {}
+
   // What the device sees, whatever a tool tells the program.
   volatile amd_queue_t &real() const { return *reinterpret_cast<amd_queue_t *>(hsa); }
 

@@ -23,6 +23,7 @@ mod harness;
 mod install;
 mod isa;
 mod life;
+mod newer_rocm;
 mod node;
 mod omissions;
 mod other_tools;
@@ -100,6 +101,7 @@ fn main() -> std::process::ExitCode {
     install::add(&mut suite);
     isa::add(&mut suite);
     life::add(&mut suite);
+    newer_rocm::add(&mut suite);
     node::add(&mut suite);
     omissions::add(&mut suite);
     other_tools::add(&mut suite);

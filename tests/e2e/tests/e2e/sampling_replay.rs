@@ -80,6 +80,14 @@ pub fn add(suite: &mut Suite) {
         "the lease dies with the collector",
         Box::new(the_lease_dies_with_the_collector),
     );
+    add(
+        "sampling stays off between counted launches",
+        Box::new(sampling_stays_off_between_counted_launches),
+    );
+    add(
+        "the driver is opened once",
+        Box::new(the_driver_is_opened_once),
+    );
     for call in ["start", "stop", "flush"] {
         add(
             &format!("a failed {call} is survived"),
@@ -134,6 +142,35 @@ fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
         waves,
         [1.0].repeat(if passes.contains('c') { 2 } else { 0 })
     );
+}
+
+/// Each stop preempts every queue on the GPU. One is the agent's trial of the driver, and the others follow the
+/// kernels with which HIP copies before and after.
+fn sampling_stays_off_between_counted_launches(bench: &TestEnv) {
+    let options = format!("{COUNT} --pc-sampling-passes none");
+    let run = sample(bench, &options, "sampled hot=100 hot=100 hot=100 hot=100")
+        .run()
+        .success();
+    let truth = run.truth.unwrap();
+    assert_eq!(letters(&truth), "c-".repeat(4));
+    let stops = truth
+        .events("sampling")
+        .filter(|event| event["action"] == "stop");
+    assert_eq!(stops.count(), 3);
+}
+
+/// Closing a second descriptor would take away the record locks by which processes take turns.
+fn the_driver_is_opened_once(bench: &TestEnv) {
+    let (program, pid) = ready(sample(bench, COUNT, "sampled until=stop"));
+    wait_for_a_run(&program, true);
+    let files = std::fs::read_dir(format!("/proc/{pid}/fd"))
+        .unwrap()
+        .flatten();
+    let targets = files.filter_map(|file| std::fs::read_link(file.path()).ok());
+    let descriptors = targets.filter(|target| target.ends_with("kfd")).count();
+    touch(bench, "stop");
+    program.wait().success();
+    assert_eq!(descriptors, 2, "one is the runtime's");
 }
 
 fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {

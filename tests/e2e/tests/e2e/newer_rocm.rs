@@ -1,0 +1,266 @@
+//! What ROCm has gained since 7.2 is recorded, and is safe under replay. `libnewer_runtime.so` stands in for it.
+
+use gpu_trace_e2e::{Command, Recording, Release, Suite, TestEnv, Truth};
+
+use crate::record::{end, exact, record, recording};
+use crate::replay::{assert_remarks_on, steps};
+
+/// Two passes with counters, and so one without.
+const REPLAY: &str =
+    "--no-ebpf --pmc SQ_WAVES --pmc SQ_WAVES SQ_INSTS_VALU --kernel-include-regex step|count";
+const ONE_PASS: &str = "--no-ebpf --pmc SQ_WAVES";
+
+pub fn add(suite: &mut Suite) {
+    let simulated = |test: &mut gpu_trace_e2e::Test| _ = test.on([Release::Rocm7]).simulator_only();
+    simulated(suite.add(each_copy_of_a_batch_is_on_the_timeline));
+    simulated(suite.add(batch_copies_wait_for_replays));
+    simulated(suite.add(an_unknown_entry_ends_replay));
+    simulated(suite.add(copies_that_go_around_the_table_end_replay));
+    simulated(suite.add(memory_that_newer_entries_expose_ends_replay));
+    simulated(suite.add(a_mask_given_at_creation_is_seen));
+    simulated(suite.add(a_mask_that_goes_around_the_table_is_allowed_for));
+    simulated(suite.add(counted_queues_are_timed));
+    simulated(suite.add(dump_does_not_read_an_sdma_queue_as_aql));
+    simulated(suite.add(a_direct_doorbell_never_passes_the_write_index));
+    simulated(suite.add(hip_is_asked_to_ring_through_the_runtime));
+    simulated(suite.add(an_extended_dispatch_is_measured_after_its_dependency));
+    simulated(suite.add(a_graph_that_is_longer_than_the_ring_is_timed));
+    simulated(suite.add(streams_that_change_their_queue_keep_their_kernels));
+    simulated(
+        suite
+            .add(kernels_that_ran_before_the_first_doorbell_are_seen)
+            .needs_root(),
+    );
+    simulated(suite.add(linux_has_a_profiler_lock_too).needs_root());
+}
+
+/// Adds the words that run a program with the stand-in, which is loaded before any other tool.
+fn with_stand_in<'a>(
+    bench: &'a TestEnv,
+    command: Command<'a>,
+    ways: &str,
+    line: &str,
+) -> Command<'a> {
+    let script = r#"LD_PRELOAD="$0 ${LD_PRELOAD-}" HSA_TOOLS_LIB="$0 ${HSA_TOOLS_LIB-}" exec "$@""#;
+    let mut words = line.split(' ');
+    command
+        .args(["sh", "-c", script])
+        .arg(bench.app("libnewer_runtime.so"))
+        .arg(bench.app(words.next().unwrap()))
+        .args(words)
+        .env("NEWER", ways)
+}
+
+fn record_newer<'a>(bench: &'a TestEnv, options: &str, ways: &str, line: &str) -> Command<'a> {
+    let command = bench
+        .on_device(bench.gpu_trace())
+        .args(["record", "--force", "-o", crate::record::FILE])
+        .args(options.split_whitespace())
+        .arg("--");
+    with_stand_in(bench, command, ways, line)
+}
+
+/// The programs check their own results.
+fn outcome(bench: &TestEnv, command: Command) -> (Recording, Truth) {
+    let truth = command.run().success().truth.unwrap();
+    (recording(bench), truth)
+}
+
+fn each_copy_of_a_batch_is_on_the_timeline(bench: &TestEnv) {
+    for options in ["--no-ebpf", REPLAY] {
+        let options = format!("{options} --memory-copy-trace");
+        let (recording, _) = outcome(
+            bench,
+            record_newer(bench, &options, "", "newer_uses batches"),
+        );
+        recording.assert_sound();
+        let pages = |direction: &str| -> Vec<u64> {
+            recording.column(&format!(
+                "select size / 4096 from memory_copies where name like '%{direction}' and end > start order by size"
+            ))
+        };
+        assert_eq!(pages("HOST_TO_DEVICE"), [1, 2, 3, 4, 4]);
+        assert_eq!(pages("DEVICE_TO_HOST"), [6, 8]);
+    }
+}
+
+fn batch_copies_wait_for_replays(bench: &TestEnv) {
+    for scenario in ["uploads", "dependents"] {
+        let command = record_newer(bench, REPLAY, "batch queues", &format!("replay {scenario}"));
+        let (recording, truth) = outcome(bench, command);
+        assert_eq!(steps(&truth).len(), 3 * 3, "{:?}", recording.remarks());
+        assert_eq!(recording.count("counters_collection"), 3 * 2);
+    }
+}
+
+/// Each of the three launches has one pass, with the group whose turn it is.
+fn assert_rotates(bench: &TestEnv, ways: &str, reason: &str) {
+    for scenario in ["uploads", "dependents"] {
+        let (recording, truth) = outcome(
+            bench,
+            record_newer(bench, REPLAY, ways, &format!("replay {scenario}")),
+        );
+        assert_remarks_on(&recording, reason);
+        assert!(steps(&truth).len() < 3 * 3);
+        assert_eq!(
+            recording.count("counters_collection where counter_name = 'SQ_WAVES'"),
+            3
+        );
+    }
+}
+
+fn an_unknown_entry_ends_replay(bench: &TestEnv) {
+    assert_rotates(bench, "future", "newer than gpu-trace");
+}
+
+fn copies_that_go_around_the_table_end_replay(bench: &TestEnv) {
+    assert_rotates(
+        bench,
+        "hidden-copies",
+        "copies that the agent cannot hold back",
+    );
+}
+
+fn memory_that_newer_entries_expose_ends_replay(bench: &TestEnv) {
+    for (mode, reason) in [
+        ("fabric", "shares GPU memory with another"),
+        ("sdma-queue", "copies that the agent cannot hold back"),
+    ] {
+        let (recording, _) = outcome(
+            bench,
+            record_newer(bench, REPLAY, "", &format!("newer_uses {mode}")),
+        );
+        assert_remarks_on(&recording, reason);
+    }
+}
+
+fn a_mask_given_at_creation_is_seen(bench: &TestEnv) {
+    let (recording, _) = outcome(
+        bench,
+        record_newer(bench, ONE_PASS, "", "newer_uses mixed-queues"),
+    );
+    assert_remarks_on(&recording, "has a CU mask");
+    assert_eq!(recording.count("kernels"), 2);
+    let counted: u64 = recording.value("select dispatch_id from counters_collection");
+    assert_eq!(
+        counted,
+        recording.value::<u64>("select dispatch_id from kernels order by start limit 1")
+    );
+}
+
+fn a_mask_that_goes_around_the_table_is_allowed_for(bench: &TestEnv) {
+    let (recording, truth) = outcome(
+        bench,
+        record_newer(bench, REPLAY, "hidden-masks", "replay masked"),
+    );
+    assert_remarks_on(&recording, "has a CU mask");
+    assert_eq!(steps(&truth).len(), 3);
+}
+
+fn counted_queues_are_timed(bench: &TestEnv) {
+    let run = record_newer(bench, "--no-ebpf", "", "newer_uses counted-queues")
+        .run()
+        .success();
+    assert_eq!(exact(bench, &run).count("kernels"), 200);
+}
+
+fn dump_does_not_read_an_sdma_queue_as_aql(bench: &TestEnv) {
+    let mut job = with_stand_in(
+        bench,
+        bench.on_device("env"),
+        "",
+        "newer_uses sdma-queue idle",
+    )
+    .spawn();
+    let pid = job.wait_ready();
+    let dump = bench
+        .on_host(bench.gpu_trace())
+        .args([
+            "dump",
+            "--window",
+            "100ms",
+            "--json",
+            "-p",
+            &pid.to_string(),
+        ])
+        .run();
+    end(pid);
+    assert!(!dump.stdout.contains("65536"), "{dump}");
+    dump.success();
+}
+
+/// The harness fails a run in which the device is rung past its write index.
+fn a_direct_doorbell_never_passes_the_write_index(bench: &TestEnv) {
+    for options in ["--no-ebpf", REPLAY] {
+        let run = record_newer(bench, options, "doorbell", "replay plain").run();
+        assert!(
+            run.stdout.contains("OK") && run.stderr.contains("without calling the runtime"),
+            "{run}"
+        );
+        assert_eq!(steps(run.truth.as_ref().unwrap()).len(), 3);
+    }
+}
+
+fn hip_is_asked_to_ring_through_the_runtime(bench: &TestEnv) {
+    let run = bench
+        .on_device(bench.gpu_trace())
+        .args([
+            "record",
+            "--no-ebpf",
+            "--",
+            "printenv",
+            "DEBUG_CLR_DIRECT_DOORBELL",
+            "DEBUG_CLR_AQL_DEV_QUEUE",
+        ])
+        .env("DEBUG_CLR_DIRECT_DOORBELL", "1")
+        .run()
+        .success();
+    assert_eq!(run.stdout, "0\n0\n");
+}
+
+fn an_extended_dispatch_is_measured_after_its_dependency(bench: &TestEnv) {
+    let (recording, _) = outcome(bench, record(bench, ONE_PASS, "newer_uses dependency"));
+    let waves: Vec<f64> = recording.column("select value from counters_collection");
+    assert_eq!(waves, [1.0; 2], "{:?}", recording.remarks());
+}
+
+fn a_graph_that_is_longer_than_the_ring_is_timed(bench: &TestEnv) {
+    let run = record(bench, "--no-ebpf", "newer_uses long-graph")
+        .run()
+        .success();
+    assert_eq!(exact(bench, &run).count("kernels"), 500);
+}
+
+fn streams_that_change_their_queue_keep_their_kernels(bench: &TestEnv) {
+    let run = record(bench, &format!("{REPLAY} --hip-trace"), "replay streams")
+        .env("DEBUG_HIP_DYNAMIC_QUEUES", "1")
+        .env("GPU_MAX_HW_QUEUES", "2")
+        .run()
+        .success();
+    assert_eq!(steps(run.truth.as_ref().unwrap()).len(), 3 * 3);
+    let streams: Vec<u64> = recording(bench).column(
+        "select count(distinct stream_id) from kernels where name in ('step_slowly', 'bystander') group by name",
+    );
+    assert_eq!(streams, [1, 1]);
+}
+
+fn kernels_that_ran_before_the_first_doorbell_are_seen(bench: &TestEnv) {
+    let run = record(bench, "--no-agent", "newer_uses unrung")
+        .run()
+        .success();
+    assert_eq!(exact(bench, &run).launches().len(), 3);
+}
+
+fn linux_has_a_profiler_lock_too(bench: &TestEnv) {
+    let command =
+        record(bench, ONE_PASS, "newer_uses dependency").sim(["--inject", "linux-profiler"]);
+    let (_, truth) = outcome(bench, command);
+    let lock = truth
+        .events("profiler_lock")
+        .next()
+        .expect("the lock is taken");
+    assert!(
+        lock["lock"] == true && lock["all_queues"] == true && lock["error"].is_null(),
+        "{lock}"
+    );
+}
