@@ -252,7 +252,7 @@ fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &TestEnv) 
 }
 
 fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &TestEnv) {
-    let command = bypass(bench, "", "doorbell 0 10").sim(["--read-index", "launch"]);
+    let command = bypass(bench, "--no-ebpf", "doorbell 0 10").sim(["--read-index", "launch"]);
     assert_eq!(timed_and_lost(bench, command), (13, 5));
 }
 
