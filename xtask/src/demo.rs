@@ -1,10 +1,10 @@
 //! Traces a real HIP program on the simulated GPU, and prints the report.
 
+use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use xtask::places;
-use xtask::release::Release;
 
 use crate::shell::{Run, cargo};
 use crate::{apps, setup};
@@ -12,26 +12,24 @@ use crate::{apps, setup};
 const PROGRAM: &str = "heat";
 
 pub fn run() -> Result<()> {
-    setup::for_demo()?;
+    ensure!(
+        Path::new("/dev/fuse").exists(),
+        "the simulated GPU needs /dev/fuse; run `sudo modprobe fuse`, or give the container that device"
+    );
+    let release = setup::for_demo()?;
     cargo().args(["build", "--release"]).run()?;
-    apps::build(&[Release::Rocm5], &[PROGRAM.into()])?;
+    apps::build(&[release], &[PROGRAM.into()])?;
 
     let gpu_trace = places::program("gpu-trace");
     let file = places::target().join("demo.db");
-    eprintln!(
-        "\nTracing tests/apps/demo/{PROGRAM}.hip, with ROCm {} on a simulated GPU",
-        Release::Rocm5
-    );
+    eprintln!("\nTracing tests/apps/demo/{PROGRAM}.hip, with ROCm {release} on a simulated GPU");
     let mut record = Command::new(places::program("gpu-sim"));
     record
         .arg("--")
         .arg(&gpu_trace)
         .args(["record", "--force", "-o"])
         .arg(&file);
-    record
-        .arg("--")
-        .arg(Release::Rocm5.apps().join(PROGRAM))
-        .run()?;
+    record.arg("--").arg(release.apps().join(PROGRAM)).run()?;
     eprintln!();
     Command::new(&gpu_trace).arg("report").arg(&file).run()?;
     eprintln!(

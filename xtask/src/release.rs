@@ -61,7 +61,8 @@ impl Release {
         match self {
             Self::Rocm7 => is_cached,
             Self::Rocm5 => {
-                self.libraries().join("libamdhip64.so.5").exists()
+                // Debian 13 and Ubuntu 24.04 have 5.7, under the same shorter names.
+                self.libraries().join("libamdhip64.so.5.2.21153").exists()
                     && Path::new("/usr/bin/hipcc").exists()
             }
             Self::Rocm6 => is_cached && Self::Rocm5.is_installed(),

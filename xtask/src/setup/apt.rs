@@ -1,17 +1,28 @@
-//! Debian packages: on the host, and in a root of their own.
+//! The host's apt, on Debian and its relatives.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use xtask::places;
 
 use super::fetch::{Fetch, Unavailable};
 use crate::shell::{Run, as_root};
+
+pub fn is_present() -> bool {
+    places::on_path("apt-get").is_some()
+}
+
+fn require(packages: &str) -> Result<(), Unavailable> {
+    if is_present() {
+        return Ok(());
+    }
+    Err(Unavailable(format!(
+        "there is no apt-get here to get {packages} with"
+    )))
+}
 
 pub fn missing<'a>(packages: &[&'a str]) -> Vec<&'a str> {
     let is_installed = |package| {
@@ -33,10 +44,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
         return Ok(());
     }
     let names = packages.join(" ");
-    ensure!(
-        places::on_path("apt-get").is_some(),
-        "there is no apt-get here; install the equivalents of: {names}"
-    );
+    require(&names)?;
     eprintln!("Installing with apt-get: {names}");
     update();
     let installed = apt_get()
@@ -48,6 +56,7 @@ pub fn install(packages: &[&str]) -> Result<()> {
 
 /// Unpacks a package into `folder` without installing it, so that none of its services starts.
 pub fn unpack(package: &str, folder: &Path) -> Result<()> {
+    require(package)?;
     fs::create_dir_all(folder)?;
     update();
     Command::new("apt-get")
@@ -86,48 +95,12 @@ fn apt_get() -> Command {
     command
 }
 
-/// Creates a root of Debian sid, with `packages` from experimental where it has them.
-pub fn bootstrap_experimental(root: &Path, packages: &[&str]) -> Result<()> {
-    // The keyring is upgraded even if it is there, as sid moves on to newer keys.
-    install(&[missing(&["mmdebstrap"]), vec!["debian-archive-keyring"]].concat())?;
-    let mirror = mirror()?;
-    let source = |suite| {
-        format!(
-            "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror} {suite} main"
-        )
-    };
-
-    // In a private file, as a proxy's address may hold a password.
-    let options = root.with_added_extension("apt.conf");
-    let mut file = File::options()
-        .write(true)
-        .create(true)
-        .truncate(true)
-        .mode(0o600)
-        .open(&options)?;
-    file.write_all(acquire_options(&Command::new("apt-config").arg("dump").read()?).as_bytes())?;
-
-    // The host's apt does the fetching, as it has the certificates and transports that the mirror needs.
-    let add_packages = format!(
-        r#"APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" apt-get install --yes --no-install-recommends -t experimental \
-           -o DPkg::Chroot-Directory="$1" {}"#,
-        packages.join(" ")
-    );
-    let created = as_root("unshare")
-        .args(["--mount", "mmdebstrap", "--mode=root", "--variant=apt"])
-        .arg(format!("--aptopt={}", options.display()))
-        .arg(format!("--customize-hook={add_packages}"))
-        .arg(r#"--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap""#)
-        .arg("sid")
-        .arg(root)
-        .args(["sid", "experimental"].map(source))
-        .fetch();
-    fs::remove_file(options)?;
-    created
-}
-
-/// The host's mirror of Debian's main archive. The security archive has another label.
-fn mirror() -> Result<String> {
+/// The host's mirror of Debian's main archive, if it has one. The security archive has another label.
+pub fn debian_mirror() -> Option<String> {
+    if !is_present() {
+        return None;
+    }
+    update();
     let filter = [
         "indextargets",
         "--format",
@@ -135,16 +108,20 @@ fn mirror() -> Result<String> {
         "Label: Debian",
         "Identifier: Packages",
     ];
-    let mirrors = Command::new("apt-get").args(filter).read()?;
-    Ok(mirrors
-        .lines()
-        .next()
-        .ok_or(Unavailable("apt has no working Debian mirror".into()))?
-        .to_owned())
+    let mirrors = Command::new("apt-get").args(filter).read().ok()?;
+    Some(mirrors.lines().next()?.to_owned())
 }
 
-/// The settings in `apt-config dump` that say how to reach a mirror. mmdebstrap does not inherit them.
-fn acquire_options(dump: &str) -> String {
+/// The host's settings that say how to reach a mirror. mmdebstrap does not inherit them.
+pub fn acquire_options() -> Result<String> {
+    if !is_present() {
+        return Ok(String::new());
+    }
+    let dump = Command::new("apt-config").arg("dump").read()?;
+    Ok(acquire_options_in(&dump))
+}
+
+fn acquire_options_in(dump: &str) -> String {
     const WHAT_TO_FETCH: [&str; 5] = [
         "IndexTargets",
         "Changelogs",
@@ -170,7 +147,7 @@ mod tests {
         let dump = "Dir \"/\";\nAcquire::http \"\";\nAcquire::http::Timeout \"5\";\n\
                     Acquire::IndexTargets::deb::Packages::Optional \"0\";\nAcquire::Check-Date \"false\";";
         assert_eq!(
-            acquire_options(dump),
+            acquire_options_in(dump),
             "Acquire::http::Timeout \"5\";\nAcquire::Check-Date \"false\";\n"
         );
     }

@@ -30,17 +30,23 @@ pub fn cached(
     let _lock = shell::lock(&places::cache().join(format!("{part}.lock"))).context(ELSEWHERE)?;
     if !is_done() {
         fs::remove_file(&receipt).ok();
-        if folder.exists() {
-            // An interrupted mmdebstrap may have left something mounted in there.
-            as_root("rm")
-                .args(["-rf", "--one-file-system"])
-                .arg(&folder)
-                .run()?;
-        }
+        remove(&folder)?;
         install(&folder).with_context(|| format!("cannot install {what}"))?;
         fs::write(&receipt, what)?;
     }
     Ok(folder)
+}
+
+/// Removes a folder of the cache, if it is there. Its files may be root's.
+pub fn remove(folder: &Path) -> Result<()> {
+    if !folder.exists() {
+        return Ok(());
+    }
+    // An interrupted mmdebstrap may have left something mounted in there.
+    as_root("rm")
+        .args(["-rf", "--one-file-system"])
+        .arg(folder)
+        .run()
 }
 
 /// The cache belongs to the user, so that cargo and micromamba need not run as root.

@@ -59,7 +59,10 @@ fn unavailable(log: &str) -> Option<Unavailable> {
         "Failed to download",
         "Transfer finalized",
     ];
-    if log.contains("NO_PUBKEY") && log.contains("is not signed") {
+    const OF_DNF: [&str; 1] = ["Unable to find a match"];
+    const OF_PIP: [&str; 1] = ["No matching distribution found"];
+    let is_refused_by_apt = log.contains("NO_PUBKEY") && log.contains("is not signed");
+    if is_refused_by_apt || log.contains("Release signed by unknown key") {
         let advice = "this machine's debian-archive-keyring is too old to verify the archive; install a newer one";
         return Some(Unavailable(advice.into()));
     }
@@ -67,6 +70,8 @@ fn unavailable(log: &str) -> Option<Unavailable> {
         OF_APT
             .iter()
             .chain(&OF_MICROMAMBA)
+            .chain(&OF_DNF)
+            .chain(&OF_PIP)
             .any(|sign| line.contains(sign))
     })?;
     Some(Unavailable(line.trim().into()))

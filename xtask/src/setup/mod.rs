@@ -3,7 +3,9 @@
 mod apt;
 pub mod bpf_tools;
 mod cache;
+mod debian_root;
 mod fetch;
+mod host;
 mod viewers;
 
 use std::path::{Path, PathBuf};
@@ -11,16 +13,24 @@ use std::process::Command;
 use std::{fmt, fs};
 
 use anyhow::Result;
+use xtask::package;
 use xtask::release::Release;
-use xtask::{package, places};
 
 use self::cache::cached;
 pub use self::fetch::Unavailable;
 use self::fetch::{Fetch, conda};
-use crate::shell::Run;
+use self::host::Tool;
 
-/// Programs that the tests call, each in the package of its name.
-const TOOLS: [&str; 4] = ["g++", "git", "patchelf", "sqlite3"];
+/// Programs that the tests call.
+const TOOLS: [Tool; 3] = [
+    Tool::named("git"),
+    Tool::named("patchelf"),
+    Tool {
+        file: "sqlite3",
+        apt: "sqlite3",
+        dnf: "sqlite",
+    },
+];
 /// Jobs that hang are started with these. The Python must be Debian's, which is stripped.
 const LAUNCHERS: [&str; 2] = ["openmpi-bin", "python3"];
 const ROCM5_HIP: [&str; 4] = ["g++", "hipcc", "libamdhip64-dev", "libhsa-runtime-dev"];
@@ -60,12 +70,7 @@ pub struct Missing {
 pub fn ruff() -> Result<PathBuf> {
     const PACKAGE: &str = "ruff==0.17.8";
     let install = |folder: &Path| {
-        if !Command::new("python3")
-            .args(["-m", "pip", "--version"])
-            .succeeds()
-        {
-            apt::install(&["python3-pip"])?;
-        }
+        host::pip()?;
         Command::new("python3")
             .args(["-m", "pip", "install", PACKAGE, "--target"])
             .arg(folder)
@@ -91,22 +96,36 @@ pub fn bpftrace() -> Result<()> {
     apt::install(&apt::missing(&["bpftrace"]))
 }
 
-pub fn for_demo() -> Result<()> {
-    rocm5(&ROCM5_HIP)
+/// Returns a release that can compile and run the demo. One that is installed already will do.
+pub fn for_demo() -> Result<Release> {
+    host::require_namespaces()?;
+    if let Some(release) = Release::BOTH.into_iter().find(|it| it.is_installed()) {
+        return Ok(release);
+    }
+    match install(Release::Rocm7, &[]) {
+        Ok(()) => Ok(Release::Rocm7),
+        // Debian experimental changes from day to day.
+        Err(error) if error.is::<Unavailable>() && is_debian_12() => {
+            eprintln!("{error:#}");
+            rocm5(&ROCM5_HIP)?;
+            Ok(Release::Rocm5)
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// Installs the tools and the releases, as far as their packages can be had.
 pub fn for_tests(releases: &[Release]) -> Result<Setup> {
-    apt::install(
-        &TOOLS
-            .into_iter()
-            .filter(|tool| places::on_path(tool).is_none())
-            .collect::<Vec<_>>(),
-    )?;
-    cached("prometheus", "Debian's prometheus", |folder| {
-        apt::unpack("prometheus", folder)
-    })?;
-    viewers::install()?;
+    if releases != [Release::Hardware] {
+        host::require_namespaces()?;
+    }
+    host::install(&TOOLS)?;
+    for extra in [prometheus, viewers::browser, viewers::python_packages] {
+        if let Err(error) = extra() {
+            let reason = error.downcast::<Unavailable>()?;
+            eprintln!("Going on without it, so its tests will be skipped: {reason}");
+        }
+    }
     let mut ready = Vec::new();
     let mut missing = Vec::new();
     for &release in releases {
@@ -122,12 +141,19 @@ pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     Ok(Setup { ready, missing })
 }
 
+fn prometheus() -> Result<()> {
+    cached("prometheus", "Debian's prometheus", |folder| {
+        apt::unpack("prometheus", folder)
+    })
+    .map(drop)
+}
+
 fn install(release: Release, ready: &[Release]) -> Result<()> {
     let part = release.cache_part().unwrap_or_default();
     let what = |packages: &[&str]| format!("ROCm {release} ({})", packages.join(" "));
     match release {
         Release::Rocm7 => cached(part, &what(&ROCM7), |root| {
-            apt::bootstrap_experimental(root, &ROCM7)
+            debian_root::bootstrap_experimental(root, &ROCM7)
         })
         .map(drop),
         Release::Rocm5 => rocm5(&[&ROCM5_HIP[..], &ROCM5_EXTRAS, &LAUNCHERS].concat()),
@@ -139,12 +165,15 @@ fn install(release: Release, ready: &[Release]) -> Result<()> {
     }
 }
 
-fn rocm5(packages: &[&str]) -> Result<()> {
+fn is_debian_12() -> bool {
     let system = fs::read_to_string("/etc/os-release").unwrap_or_default();
-    if !system
+    system
         .lines()
         .any(|line| line == "VERSION_CODENAME=bookworm")
-    {
+}
+
+fn rocm5(packages: &[&str]) -> Result<()> {
+    if !is_debian_12() {
         return Err(Unavailable(
             "ROCm 5.2.3 comes with Debian 12; use a machine or container that runs it".into(),
         )

@@ -4,26 +4,20 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use xtask::places;
 
-use super::apt;
 use super::cache::cached;
 use super::fetch::Fetch;
-use crate::shell::Run;
+use super::host::{self, Tool};
 
 const PYTHON_PACKAGES: [&str; 3] = ["perfetto==0.59.1", "protobuf==7.37.1", "tinygrad==0.14.0"];
 
-pub fn install() -> Result<()> {
-    if places::on_path("chromium").is_none() {
-        apt::install(&["chromium"])?;
-    }
+pub fn browser() -> Result<()> {
+    host::install(&[Tool::named("chromium")])
+}
+
+pub fn python_packages() -> Result<()> {
     let install = |folder: &Path| {
-        if !Command::new("python3")
-            .args(["-m", "pip", "--version"])
-            .succeeds()
-        {
-            apt::install(&["python3-pip"])?;
-        }
+        host::pip()?;
         // Most of tinygrad is bindings that are never imported, and slow to compile.
         let options = [
             "-m",
