@@ -8,7 +8,8 @@ srun --overlap --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --
     gpu-trace watch --stall 5m --dir "gpu-trace-$SLURM_JOB_ID" &
 watchers=$!
 
-srun --overlap "$@"
+# Ubuntu lets a user read only their own children, unless a process allows more.
+srun --overlap gpu-trace run --allow-dump -- "$@"
 status=$?
 kill $watchers
 wait

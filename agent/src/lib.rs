@@ -3,6 +3,7 @@
 //! It must never be the reason that a program hangs or fails. `docs/architecture.md` has the rules.
 
 mod agent;
+mod allow_dump;
 mod api_trace;
 mod clock;
 mod crash;
@@ -37,6 +38,7 @@ use std::{
 #[unsafe(export_name = "OnLoad")]
 pub unsafe extern "C" fn on_load(root: *const RootTable) -> bool {
     let load = || {
+        allow_dump::if_asked();
         if !os::is_first_copy() {
             return Err("it has another gpu-trace's agent".to_owned());
         }

@@ -1,6 +1,7 @@
 //! The `gpu-trace` command: its command line, and the loops that record and watch. `CONTRIBUTING.md` lists the crates
 //! that it is made of.
 
+mod allow_dump;
 pub mod cli;
 mod gpu_check;
 mod inherited;

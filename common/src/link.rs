@@ -18,6 +18,8 @@ use core::sync::atomic::{
 use zerocopy::{IntoBytes, TryFromBytes};
 
 pub const SOCKET_VARIABLE: &str = "GPU_TRACE_SOCKET";
+/// If this is 1, the agent lets all of the user's processes read its own.
+pub const ALLOW_DUMP_VARIABLE: &str = "GPU_TRACE_ALLOW_DUMP";
 pub const MEMFD_NAME: &str = "gpu-trace";
 
 /// The agent sends this along with the memfd. Any other text says why it cannot trace its process.

@@ -2,7 +2,7 @@
 
 use crate::{
     events::{Addressed, Urgency, count_dropped, emit_bytes},
-    helpers::{repeat, user, user_bytes, user_string},
+    helpers::{opaque_zero, repeat, user, user_bytes, user_string},
     process::Caller,
 };
 use aya_ebpf::{
@@ -100,7 +100,7 @@ fn load_of(caller: &Caller) -> Option<&'static mut Load> {
 fn report(pid: u32, link: &LinkMap, scratch: &mut Scratch) {
     let load_delta = link.load_delta;
     let (address, size) = memory_range(link.uri);
-    let mut offset = 0;
+    let mut offset = opaque_zero();
     if size <= MAX_IMAGE_BYTES {
         repeat(size.div_ceil(PIECE_BYTES as u64) as u32, || {
             let length = size.wrapping_sub(offset).min(PIECE_BYTES as u64) as usize;
@@ -125,7 +125,10 @@ fn report(pid: u32, link: &LinkMap, scratch: &mut Scratch) {
 /// The address and size in `memory://PID#offset=0xADDRESS&size=SIZE`, or zeros for any other URI.
 #[inline(always)]
 fn memory_range(uri: u64) -> (u64, u64) {
-    let (mut address, mut size, mut equals_signs, mut at) = (0u64, 0u64, 0, uri);
+    let mut address = opaque_zero();
+    let mut size = opaque_zero();
+    let mut equals_signs = opaque_zero();
+    let mut at = uri;
     if user(uri) == Some(*b"memory:/") {
         repeat(80, || {
             match (user::<u8>(at).unwrap_or(0), equals_signs) {

@@ -3,6 +3,8 @@
 use aya_ebpf::{
     EbpfContext,
     helpers::{self, generated},
+    macros::map,
+    maps::Array,
 };
 use core::{ffi::c_void, hint::black_box, ops::ControlFlow};
 use gpu_trace_common::record::TaskName;
@@ -67,12 +69,49 @@ pub fn apart(work: impl FnOnce()) {
     black_box(call(work));
 }
 
+/// As many as the runtime's largest queue has slots.
+const MAX_TURNS: u32 = 1 << 17;
+
+/// An array of zeros. Linux 5.15 has no `bpf_loop`, but can call a function for each entry of an array.
+#[map]
+static TURNS: Array<u64> = Array::with_max_entries(MAX_TURNS, 0);
+
+/// A zero whose value the verifier does not know. A counter in [`repeat`] must start from this, as a recent verifier
+/// follows a known number from turn to turn, and does not know when the turns end.
+#[inline(always)]
+pub fn opaque_zero() -> u64 {
+    // The lookup cannot fail, but the verifier would follow a constant for that case too.
+    TURNS.get(0).copied().unwrap_or_else(now)
+}
+
 /// Runs `step` up to `times` times. The verifier would walk every turn of an ordinary loop, and give up.
 #[inline(always)]
-pub fn repeat<F: FnMut() -> ControlFlow<()>>(times: u32, mut step: F) {
-    extern "C" fn call<F: FnMut() -> ControlFlow<()>>(_turn: u64, step: &mut F) -> u64 {
-        if step().is_break() { 1 } else { 0 }
+pub fn repeat(times: u32, mut step: impl FnMut() -> ControlFlow<()>) {
+    if times != 0 {
+        // Stopping after the last turn, and not before the next, spares the usual single turn a second call.
+        for_each_turn(move |turn| step().is_break() || turn >= times - 1);
     }
-    // SAFETY: `call` has the signature that `bpf_loop` expects, and gets the closure that it was made for.
-    unsafe { generated::bpf_loop(times, call::<F> as *mut c_void, (&raw mut step).cast(), 0) };
+}
+
+/// Calls `is_last` with 0, 1 and so on, until it returns true.
+#[inline(always)]
+fn for_each_turn<F: FnMut(u32) -> bool>(mut is_last: F) {
+    extern "C" fn call<F: FnMut(u32) -> bool>(
+        _map: u64,
+        turn: &u32,
+        _value: u64,
+        is_last: &mut F,
+    ) -> u64 {
+        if is_last(*turn) { 1 } else { 0 }
+    }
+    // SAFETY: an `Array` is its map's definition. `call` has the signature that the helper expects, and gets the
+    // closure that it was made for.
+    unsafe {
+        generated::bpf_for_each_map_elem(
+            (&raw const TURNS).cast_mut().cast(),
+            call::<F> as *mut c_void,
+            (&raw mut is_last).cast(),
+            0,
+        )
+    };
 }

@@ -37,14 +37,16 @@ pub fn hit(caller: &Caller, event: &bpf_perf_event_data) {
         },
         reserved: shadow_index(table, queue),
     };
-    let mut stored = None;
-    // Assigning a `None` would copy whatever lay in its payload, and the verifier refuses that if it is an address.
+    // An `Option` would leave its payload unwritten, which Linux 5.15 does not let a program load.
+    let mut is_known = false;
+    let mut stored = 0;
     apart(|| {
-        value(event)
-            .into_iter()
-            .for_each(|value| stored = Some(value))
+        if let Some(value) = value(event) {
+            is_known = true;
+            stored = value;
+        }
     });
-    doorbell::written(caller, queue, stored, &ringer);
+    doorbell::written(caller, queue, is_known.then_some(stored), &ringer);
 }
 
 /// A program may reserve its slots through our agent, and then the real write index lags.

@@ -68,7 +68,8 @@ fn fill(root: &Path) -> Result<()> {
     let script = format!(
         "#!/bin/busybox sh
          /bin/busybox --install -s /bin; mkdir /proc /sys; mount -t proc none /proc; mount -t sysfs none /sys
-         uname -sr; gpu-trace record --no-agent --watch-doorbells -- true && echo {LOADED}
+         uname -sr; export GPU_TRACE_VERIFIER_LOG=1
+         gpu-trace record --no-agent --watch-doorbells -- true && echo {LOADED}
          poweroff -f\n"
     );
     fs::write(root.join("init"), script)?;

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use gpu_trace_capture::{ebpf, link::Preload};
-use gpu_trace_process::outside::topology;
+use gpu_trace_process::{outside::topology, yama::Scope};
 use gpu_trace_text::counted;
 use nix::unistd::{Gid, Group, geteuid};
 use procfs::process::Process;
@@ -18,7 +18,15 @@ use serde::Serialize;
 
 use crate::{gpu_check, terminal};
 
-pub const NO_GPU: &str = "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder.";
+/// The demo is mentioned only on a host where it can run.
+pub fn no_gpu() -> &'static str {
+    let exists = |path| std::path::Path::new(path).exists();
+    if exists("/dev/fuse") && (exists("/usr/bin/apt-get") || exists("/usr/bin/dnf")) {
+        "This host has no AMD GPU. To try gpu-trace without one, run `cargo xtask demo` in its source folder."
+    } else {
+        "This host has no AMD GPU."
+    }
+}
 
 #[derive(clap::Args)]
 #[command(
@@ -105,7 +113,7 @@ fn gpus() -> Finding {
         .collect();
     if targets.is_empty() {
         return (
-            NO_GPU.into(),
+            no_gpu().into(),
             Some("if it does have one, load its driver: sudo modprobe amdgpu".into()),
         );
     }
@@ -149,7 +157,7 @@ fn agent() -> Result<Finding> {
 fn ebpf(loaded: &Result<bool>) -> Finding {
     match loaded {
         Ok(_) => ("`record -a` can trace the whole node".into(), None),
-        Err(error) => split_advice("there is no whole-node tracing", error),
+        Err(error) => split_advice("`record -a` can only poll, and only as root", error),
     }
 }
 
@@ -161,7 +169,7 @@ fn probes(are_quick: bool) -> Finding {
         ),
         false => (
             "the kernel has no uprobe_multi, so recordings take seconds to end".into(),
-            Some("use Linux 6.6 or later".into()),
+            Some("use a kernel that has it, such as Linux 6.6 or RHEL 9.5's".into()),
         ),
     }
 }
@@ -193,26 +201,19 @@ fn runtimes() -> Finding {
 
 fn ptrace() -> Finding {
     const SYS_PTRACE: u64 = 1 << 19;
-    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    let scope = Scope::of_this_host();
+    let is_root = geteuid().is_root();
     let held = Process::myself()
         .and_then(|process| process.status())
         .map_or(0, |status| status.capeff);
-    match (scope.trim(), held & SYS_PTRACE != 0) {
-        ("3", _) => (
-            "no process may read another".into(),
-            Some("reboot with kernel.yama.ptrace_scope below 3".into()),
-        ),
-        (_, true) => ("gpu-trace can read every process".into(), None),
-        _ if geteuid().is_root() => (
-            "without CAP_SYS_PTRACE, gpu-trace cannot read other users' processes".into(),
-            Some("give the container that capability, or run gpu-trace outside it".into()),
-        ),
-        ("1" | "2", _) => (
-            "gpu-trace cannot read running processes".into(),
-            Some("run gpu-trace with sudo".into()),
-        ),
-        _ => ("gpu-trace can read your own processes".into(), None),
-    }
+    let problem = match (scope, held & SYS_PTRACE != 0) {
+        (Scope::Nobody, _) => "no process may read another",
+        (_, true) => return ("gpu-trace can read every process".into(), None),
+        _ if is_root => "without CAP_SYS_PTRACE, gpu-trace cannot read other users' processes",
+        (Scope::Descendants | Scope::RootOnly, _) => "gpu-trace cannot read running processes",
+        (Scope::Own, _) => return ("gpu-trace can read your own processes".into(), None),
+    };
+    (problem.into(), Some(scope.advice(is_root).into()))
 }
 
 /// Our errors give their advice after a semicolon.
@@ -221,7 +222,7 @@ fn split_advice(consequence: &str, error: &anyhow::Error) -> Finding {
         Some((problem, advice)) => (format!("{consequence}: {problem}"), Some(advice.into())),
         None => (
             format!("{consequence}: {error:#}"),
-            Some("use Linux 5.17 or later, without lockdown".into()),
+            Some("report this, with the output of `uname -a`".into()),
         ),
     }
 }

@@ -17,7 +17,7 @@ use gpu_trace_text::{Layout, count, counted};
 use nix::sys::{prctl, signal::SigSet};
 use zerocopy::FromZeros;
 
-use super::{FAILURE, check::NO_GPU, counters, domains::Domains, unsupported_flags::Lacking};
+use super::{FAILURE, check::no_gpu, counters, domains::Domains, unsupported_flags::Lacking};
 use crate::{
     monitor::MonitorOptions,
     record::{Plan, Recording, Watcher},
@@ -64,6 +64,9 @@ pub struct Options {
     /// Also see doorbells that a program writes itself, with hardware watchpoints
     #[arg(long, conflicts_with = "no_ebpf")]
     watch_doorbells: bool,
+    /// Let your own `dump` and `watch` read the command, also where kernel.yama.ptrace_scope is 1
+    #[arg(long, requires = "command", conflicts_with_all = ["no_agent", "all", "pids", "container", "cgroup"])]
+    allow_dump: bool,
     /// The command to run and trace, with all that it starts
     #[arg(trailing_var_arg = true, value_name = "COMMAND", conflicts_with_all = ["all", "pids", "container", "cgroup"])]
     command: Vec<OsString>,
@@ -113,6 +116,7 @@ pub fn run(options: Options) -> Result<ExitCode> {
         max_size: options.max_size,
         use_ebpf: !options.no_ebpf,
         use_agent: !options.no_agent,
+        allow_dump: options.allow_dump,
         is_exact: options.exact,
         watch_doorbells: options.watch_doorbells,
         monitor: MonitorOptions {
@@ -150,7 +154,8 @@ async fn record(plan: &Plan, domains: &Domains) -> Result<(bool, Option<ExitStat
     if !has_gpu {
         let waits = owns_terminal && recording.is_ok();
         log::warn!(
-            "{NO_GPU}{}",
+            "{}{}",
+            no_gpu(),
             if waits {
                 " Waiting all the same, as a container may have one."
             } else {

@@ -9,10 +9,13 @@ use std::{
 use anyhow::{Context, Result};
 use gpu_trace_capture::link::library;
 
-use crate::{inherited, user::SudoUser};
+use crate::{allow_dump, inherited, user::SudoUser};
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Let your own `dump` and `watch` read the command, also where kernel.yama.ptrace_scope is 1
+    #[arg(long)]
+    allow_dump: bool,
     /// The command to become
     #[arg(trailing_var_arg = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -33,6 +36,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let variables = library::variables(&library::lasting_folder()?);
     let mut command = Command::new(&options.command[0]);
     command.args(&options.command[1..]).envs(variables);
+    if options.allow_dump {
+        allow_dump::apply_to(&mut command);
+    }
     let prepare = || {
         inherited::restore_streams();
         inherited::restore_signals()

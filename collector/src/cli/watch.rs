@@ -6,7 +6,7 @@ use anyhow::Result;
 use gpu_trace_diagnose::Rules;
 use gpu_trace_process::{outside::topology, select::Selection};
 
-use super::check::NO_GPU;
+use super::check::no_gpu;
 use crate::{
     monitor::MonitorOptions,
     watch::{Plan, Watch},
@@ -77,7 +77,10 @@ pub fn run(options: Options) -> Result<ExitCode> {
         .block_on(async {
             let watch = Watch::start(plan)?;
             if may_be_in_vain {
-                log::warn!("{NO_GPU} Waiting all the same, as a container may have one.");
+                log::warn!(
+                    "{} Waiting all the same, as a container may have one.",
+                    no_gpu()
+                );
             }
             watch.run().await;
             Ok(ExitCode::SUCCESS)

@@ -17,7 +17,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 pub use self::{export::ExportOutput, small_file::SmallFile};
 
-const HIDDEN_PREFIX: &str = ".gpu-trace-";
+pub const HIDDEN_PREFIX: &str = ".gpu-trace-";
 
 /// An owner is the user and group whom a new file should belong to, instead of root.
 #[derive(Clone, Copy)]

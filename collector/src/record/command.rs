@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::relay::{self, EndRequests, Gate};
-use crate::{inherited, user::SudoUser};
+use crate::{allow_dump, inherited, user::SudoUser};
 
 /// A command that has yet to start. Its signals are being kept for it.
 pub struct Prepared {
@@ -45,6 +45,7 @@ impl Prepared {
         self,
         variables: Vec<(&'static str, OsString)>,
         user: Option<SudoUser>,
+        allows_dump: bool,
     ) -> Result<Command> {
         let Self {
             words,
@@ -67,6 +68,9 @@ impl Prepared {
         };
         // SAFETY: it only makes system calls.
         unsafe { command.pre_exec(prepare) };
+        if allows_dump {
+            allow_dump::apply_to(&mut command);
+        }
         let child = command
             .spawn()
             .with_context(|| format!("cannot run {}", words[0].display()))?;

@@ -6,7 +6,7 @@ use std::{
     ffi::OsStr,
     os::unix::{ffi::OsStrExt, fs::MetadataExt},
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{SystemTime, UNIX_EPOCH},
 };
 
 use anyhow::{Result, bail, ensure};
@@ -32,6 +32,14 @@ pub struct Version {
 }
 
 impl Version {
+    /// A name that all who see this version agree on.
+    pub fn name(self) -> String {
+        let age = self
+            .modified
+            .and_then(|it| it.duration_since(UNIX_EPOCH).ok());
+        format!("{}-{}", self.inode, age.unwrap_or_default().as_nanos())
+    }
+
     pub fn of(path: &Path) -> Option<Self> {
         let file = path.symlink_metadata().ok()?;
         Some(Self {
@@ -88,9 +96,10 @@ impl Destination {
             };
             if self.is_given && name != self.wanted {
                 log::info!(
-                    "{} is another recording's, so this one is {}.",
+                    "{} is another recording's, so this one is {}{}.",
                     self.wanted.display(),
-                    name.display()
+                    name.display(),
+                    lock::advice_on_flag(&self.wanted)
                 );
             }
             return Ok(claim);

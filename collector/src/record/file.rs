@@ -9,13 +9,12 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use gpu_trace_process::outside::path_of;
 use gpu_trace_rocpd::files_of;
-use nix::errno::Errno;
 use tempfile::TempDir;
 
 use super::destination::Version;
 use crate::{
-    lock,
-    output::{draft_file, draft_folder, folder_of},
+    lock::{self, Locking, Mark},
+    output::{HIDDEN_PREFIX, draft_file, draft_folder, folder_of},
     user::SudoUser,
 };
 
@@ -29,7 +28,7 @@ pub struct Claim {
 /// No gpu-trace replaces the file until this is dropped, which must be after SQLite has closed it.
 pub struct RecordedFile {
     path: PathBuf,
-    marked: File,
+    mark: Mark,
 }
 
 struct Undo {
@@ -54,7 +53,7 @@ impl Claim {
         };
         // It is marked before it has its name, so that nobody finds it unmarked. Only its owner may read it.
         let new = draft_file(folder_of(path), None).map_err(cannot_create)?;
-        lock::mark(new.as_file()).map_err(|error| cannot_create(error.into()))?;
+        let mark = Mark::new(&new).map_err(cannot_create)?;
 
         let mut undo = Undo {
             path: path.to_owned(),
@@ -65,15 +64,15 @@ impl Claim {
             undo.set_aside(old)
                 .with_context(|| format!("cannot replace {}", path.display()))?;
         }
-        let marked = match new.persist_noclobber(path) {
-            Ok(marked) => marked,
+        match new.persist_noclobber(path) {
+            Ok(_) => {}
             Err(refusal) if refusal.error.kind() == ErrorKind::AlreadyExists => {
                 // Another rank has come between, and the old file must not go back over theirs.
                 undo.aside = None;
                 return Ok(None);
             }
             Err(refusal) => return Err(cannot_create(refusal.error)),
-        };
+        }
         undo.is_created = true;
         // SQLite would write to these, and anyone may have put them there.
         for beside in &files_of(path)[1..] {
@@ -82,7 +81,7 @@ impl Claim {
             }
         }
         if let Some(owner) = owner
-            && let Err(error) = owner.owner().take_file(&marked)
+            && let Err(error) = owner.owner().take_file(mark.file())
         {
             log::warn!("{} will belong to root: {error}", path.display());
         }
@@ -90,7 +89,7 @@ impl Claim {
             undo,
             file: RecordedFile {
                 path: path.to_owned(),
-                marked,
+                mark,
             },
         }))
     }
@@ -113,12 +112,12 @@ impl RecordedFile {
 
     /// A job may rename the folder that it runs in. The recording then ends under its new name.
     pub fn follow_move(&mut self) -> Result<()> {
-        if lock::is_named(&self.marked, &self.path) {
+        if lock::is_named(self.mark.file(), &self.path) {
             return Ok(());
         }
-        let moved = fs::read_link(path_of(&self.marked))
+        let moved = fs::read_link(path_of(self.mark.file()))
             .ok()
-            .filter(|path| lock::is_named(&self.marked, path));
+            .filter(|path| lock::is_named(self.mark.file(), path));
         let removed = || {
             format!(
                 "{} was removed by another program while it was being recorded",
@@ -134,13 +133,23 @@ impl Undo {
     /// Does nothing if the file is no longer `old`, or another rank is about to replace it.
     fn set_aside(&mut self, old: Version) -> io::Result<()> {
         let opened = lock::open(&self.path, File::options().write(true));
-        let is_contested = opened
-            .as_ref()
-            .is_some_and(|file| lock::mark(file) == Err(Errno::EAGAIN));
-        if is_contested || Version::of(&self.path) != Some(old) {
+        let parent = folder_of(&self.path);
+        let aside = match opened.as_ref().map(lock::try_lock) {
+            Some(Locking::Contested) => return Ok(()),
+            // Only one rank can make the folder of this name, which stands in for the lock.
+            Some(Locking::Unsupported) => tempfile::Builder::new()
+                .prefix(&format!("{HIDDEN_PREFIX}{}", old.name()))
+                .rand_bytes(0)
+                .tempdir_in(parent),
+            Some(Locking::Done) | None => draft_folder(parent),
+        };
+        let aside = match aside {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => return Ok(()),
+            aside => aside?,
+        };
+        if Version::of(&self.path) != Some(old) {
             return Ok(());
         }
-        let aside = draft_folder(folder_of(&self.path))?;
         let folder = self.aside.insert(aside).path().to_owned();
         for (name, path) in self.files() {
             if path.symlink_metadata().is_ok() {

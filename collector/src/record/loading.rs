@@ -6,8 +6,12 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use gpu_trace_capture::{ebpf::EbpfSource, event::Events};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gpu_trace_capture::{
+    ebpf::{EbpfSource, Unsupported},
+    event::Events,
+};
+use nix::unistd::geteuid;
 use tokio::runtime::Handle;
 
 use super::Plan;
@@ -39,7 +43,20 @@ pub fn start_ebpf(
             ));
             return Ok(None);
         }
-        Err(error) if whole_node => return Err(error.context("cannot trace the whole node")),
+        // Polling would show a user only their own processes, and call that the whole node.
+        Err(error) if whole_node && !geteuid().is_root() => {
+            let reason = match error.downcast_ref() {
+                Some(Unsupported::NotRoot) => error,
+                _ => anyhow!("that needs root; run gpu-trace with sudo"),
+            };
+            return Err(reason.context("cannot trace the whole node"));
+        }
+        Err(error) if whole_node => {
+            events.remark(format!(
+                "Polling the node's queues, which gives only rough launch times and misses brief processes, as {error:#}."
+            ));
+            return Ok(None);
+        }
         Err(error) => return Err(error.context("cannot trace without the agent")),
     };
     if plan.selection.is_whole_node() {

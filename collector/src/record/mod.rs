@@ -62,6 +62,7 @@ pub struct Plan {
     pub use_ebpf: bool,
     pub use_agent: bool,
     pub may_inject: bool,
+    pub allow_dump: bool,
     /// Whether a process without GPU times is a failure.
     pub is_exact: bool,
     pub watch_doorbells: bool,
@@ -119,7 +120,7 @@ impl Recording {
             Recorder::start(Sink::create(claim.path(), &header, plan)?, &header, watcher)?;
         let subject = match subject {
             Subject::Command(prepared) => {
-                Subject::Command(prepared.spawn(sources.variables(), user)?)
+                Subject::Command(prepared.spawn(sources.variables(), user, plan.allow_dump)?)
             }
             Subject::Targets(signals) => Subject::Targets(signals),
         };

@@ -14,6 +14,7 @@ use gpu_trace_capture::{
     event::{Event, Events},
     link::{AgentFolder, Arrival, Link, NoAgent, Preload},
     paging::Paging,
+    polling::PollingSource,
     tracees::{Instance, Tracees},
 };
 use gpu_trace_common::{
@@ -52,9 +53,11 @@ const STOPPING: Duration = Duration::from_millis(700);
 pub struct Sources {
     settings: Arc<Settings>,
     ebpf_source: Option<EbpfSource>,
+    /// For the whole node, where eBPF cannot load.
+    polling: Option<PollingSource>,
     preload: Option<Preload>,
     attacher: Option<Attacher>,
-    /// For a selection, and for a command without eBPF. eBPF itself sees to the whole node, and to a command.
+    /// For a selection, and for whatever goes without eBPF, which otherwise sees to the whole node and to a command.
     rounds: Option<Receiver<Round>>,
     pub have_all_ended: bool,
     tracees: Tracees,
@@ -128,7 +131,9 @@ impl Sources {
         }
 
         let user = user.map_or(geteuid(), SudoUser::uid).as_raw();
+        let is_polling = whole_node && ebpf_source.is_none();
         let mut sources = Self {
+            polling: is_polling.then(PollingSource::default),
             settings: plan.settings.clone(),
             ebpf_source,
             preload: (plan.use_agent && has_command)
@@ -136,7 +141,7 @@ impl Sources {
                 .transpose()?,
             attacher,
             rounds: process_scan
-                .filter(|_| !whole_node)
+                .filter(|_| !whole_node || is_polling)
                 .map(ProcessScan::keep_looking)
                 .transpose()?,
             have_all_ended: false,
@@ -150,14 +155,17 @@ impl Sources {
             if round.gpu_users.is_empty() && !whole_node {
                 log::info!("None of the selected processes uses a GPU yet.");
             }
-            sources.take_on(Round {
-                members: if whole_node {
-                    Vec::new()
-                } else {
-                    round.members
+            sources.take_on(
+                Round {
+                    members: if whole_node {
+                        Vec::new()
+                    } else {
+                        round.members
+                    },
+                    ..round
                 },
-                ..round
-            });
+                true,
+            );
         }
         sources.await_first_agents(plan)?;
         Ok(sources)
@@ -183,7 +191,9 @@ impl Sources {
             Some(refusal) if plan.is_exact => {
                 bail!("{refusal}. Without --exact, eBPF would record its launches")
             }
-            Some(refusal) if ebpf_source.is_none() && !tracees.has_links() => {
+            Some(refusal)
+                if ebpf_source.is_none() && self.polling.is_none() && !tracees.has_links() =>
+            {
                 bail!("{refusal}. Without eBPF, which needs root, nothing is left to record")
             }
             _ => Ok(()),
@@ -197,6 +207,7 @@ impl Sources {
             gpu_users,
             have_all_ended,
         }: Round,
+        is_first: bool,
     ) {
         let Self {
             ebpf_source,
@@ -223,8 +234,15 @@ impl Sources {
             for ebpf_source in ebpf_source.iter_mut() {
                 ebpf_source.adopt(pid, tracees, events);
             }
+            if let Some(polling) = &mut self.polling {
+                polling.add(pid, is_first, events);
+            }
         }
         self.have_all_ended = have_all_ended;
+    }
+
+    fn has_selection(&self) -> bool {
+        self.rounds.is_some() && self.polling.is_none()
     }
 
     /// The agents of a selection have a head start on eBPF.
@@ -232,7 +250,7 @@ impl Sources {
         let since = self
             .attacher
             .as_ref()
-            .filter(|_| self.rounds.is_some())
+            .filter(|_| self.has_selection())
             .and_then(Attacher::recording_since);
         duration
             .unwrap_or(Duration::MAX)
@@ -241,7 +259,7 @@ impl Sources {
 
     pub fn active(&self) -> gpu_trace_rocpd::Sources {
         let awaits_agents =
-            self.attacher.is_some() && self.rounds.is_some() && self.tracees.refusal.is_none();
+            self.attacher.is_some() && self.has_selection() && self.tracees.refusal.is_none();
         let agent = self.preload.is_some() || self.tracees.has_links() || awaits_agents;
         gpu_trace_rocpd::Sources {
             ebpf: self.ebpf_source.is_some(),
@@ -342,7 +360,7 @@ impl Sources {
             .as_ref()
             .and_then(|rounds| rounds.try_recv().ok())
         {
-            self.take_on(round);
+            self.take_on(round, false);
         }
         if self.preload.is_some() {
             self.explain_missing_agents();
@@ -380,6 +398,9 @@ impl Sources {
         let time = now();
         for paging in paging.iter() {
             paging.drain(events);
+        }
+        if let Some(polling) = &mut self.polling {
+            polling.drain(tracees, events);
         }
         for _ in 0..DRAINS_PER_RING {
             let is_observer_empty = ebpf_source

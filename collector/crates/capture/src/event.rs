@@ -22,6 +22,7 @@ use crate::link::NoAgent;
 /// A source is where a record came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
+    /// eBPF, or the polling that stands in for it.
     Ebpf,
     Agent,
 }

@@ -7,5 +7,6 @@ pub mod inject;
 pub mod link;
 pub mod merge;
 pub mod paging;
+pub mod polling;
 pub mod sampling;
 pub mod tracees;

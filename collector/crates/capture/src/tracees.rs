@@ -136,6 +136,10 @@ impl Tracees {
             .is_some_and(|tracee| tracee.number == number)
     }
 
+    pub fn has_pid(&self, pid: u32) -> bool {
+        self.live.contains_key(&pid)
+    }
+
     pub fn is_running(&self, instance: Instance) -> bool {
         self.has(instance) && self.live[&instance.pid].is_running()
     }

@@ -10,3 +10,4 @@ pub mod outside;
 pub mod perf_event;
 pub mod rocm_paths;
 pub mod select;
+pub mod yama;

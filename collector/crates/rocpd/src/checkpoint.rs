@@ -27,7 +27,7 @@ use crate::files_of;
 pub const PAGE_BYTES: usize = 16384;
 /// Where the file's header has its number of pages.
 const PAGE_COUNT_OFFSET: u64 = 28;
-const LOG_HEADER_BYTES: u64 = 32;
+pub const LOG_HEADER_BYTES: u64 = 32;
 /// A frame of the log is this header, which starts with a page's number, and then that page.
 const FRAME_HEADER_BYTES: usize = 24;
 const FRAME_BYTES: usize = FRAME_HEADER_BYTES + PAGE_BYTES;

@@ -37,6 +37,14 @@ pub enum SeenBy {
     Agent,
     #[serde(rename = "ebpf+agent")]
     Both,
+    #[serde(rename = "polling")]
+    Polling,
+}
+
+impl SeenBy {
+    pub fn has_agent(self) -> bool {
+        matches!(self, Self::Agent | Self::Both)
+    }
 }
 
 impl From<&row::Launch> for Launch<'static> {
@@ -50,7 +58,8 @@ impl From<&row::Launch> for Launch<'static> {
             seen_by: match (launch.seen_by_ebpf, launch.seen_by_agent) {
                 (true, true) => SeenBy::Both,
                 (true, false) => SeenBy::Ebpf,
-                (false, _) => SeenBy::Agent,
+                (false, true) => SeenBy::Agent,
+                (false, false) => SeenBy::Polling,
             },
             unfinished: launch.outcome == LaunchOutcome::Unfinished,
             untimed: match launch.outcome {

@@ -16,6 +16,7 @@ mod metadata;
 mod reader;
 mod samples;
 pub mod schema;
+pub mod sharing;
 mod sql;
 #[cfg(test)]
 mod tests;

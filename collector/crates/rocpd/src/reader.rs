@@ -5,8 +5,9 @@ use std::{fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
 use anyhow::{Result, bail, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, config::DbConfig};
+use tempfile::TempDir;
 
-use crate::{Metadata, files_of, sql::Tables};
+use crate::{Metadata, files_of, sharing, sql::Tables};
 
 const MAGIC: &[u8] = b"SQLite format 3\0";
 /// Where the file's header says which journal it uses, and the value that means a write-ahead log.
@@ -152,26 +153,34 @@ fn uses_log(path: &Path) -> Result<bool> {
 
 fn connect(path: &Path, uses_log: bool) -> Result<Connection> {
     let [_, log, log_index, _] = files_of(path);
-    let open = |options: &str| {
+    let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let has_locks = sharing::has_locks(path)?;
+    // Even a read-only connection creates a missing log or log index, so it opens no file that lacks one.
+    if uses_log && !log.exists() {
         let uri = format!(
-            "file:{}?{options}",
+            "file:{}?immutable=1",
             percent_encode(path.as_os_str().as_bytes(), NON_ALPHANUMERIC)
         );
-        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
-            | OpenFlags::SQLITE_OPEN_URI
-            | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-        Connection::open_with_flags(uri, flags)
-    };
-    // Even a read-only connection creates a missing log or log index. A live writer has both.
-    if !uses_log || (log.exists() && log_index.exists()) {
-        Ok(open("mode=ro")?)
-    } else if log.exists() {
-        // With no locks, and the file to itself, SQLite keeps the index in memory.
-        let connection = open("vfs=unix-none")?;
-        connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-        connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE")?;
-        Ok(connection)
+        return Ok(Connection::open_with_flags(
+            uri,
+            flags | OpenFlags::SQLITE_OPEN_URI,
+        )?);
+    }
+    let is_seen_by_writer =
+        || has_locks && !sharing::has_recording_flag(path) && !sharing::is_on_network(path);
+    if uses_log && !is_seen_by_writer() {
+        let folder = TempDir::with_prefix("gpu-trace-")?;
+        let copy = folder.path().canonicalize()?.join("copy.db");
+        sharing::copy(path, &copy)?;
+        let connection = sharing::open_alone(&copy, flags)?;
+        // This opens the log. The copies need no names after that, and so are never left behind.
+        connection.execute_batch("BEGIN; SELECT count(*) FROM sqlite_schema; COMMIT")?;
+        return Ok(connection);
+    }
+    // A live writer that has locks also has the index.
+    if has_locks && (!uses_log || log_index.exists()) {
+        Ok(Connection::open_with_flags(path, flags)?)
     } else {
-        Ok(open("immutable=1")?)
+        Ok(sharing::open_alone(path, flags)?)
     }
 }

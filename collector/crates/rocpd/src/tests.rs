@@ -256,6 +256,29 @@ fn a_checkpoint_copies_all_rows_or_none() {
 }
 
 #[test]
+fn a_copy_of_a_growing_file_is_sound_or_says_that_it_is_not() {
+    let (recording, mut writer) = Recording::unfinished(&TRAINER.start("app"));
+    write(&mut writer, &[TRAINER.kernel(1, "step")]);
+    grow(&mut writer, 1..=1000);
+    writer.commit().unwrap();
+    let copy = recording.copy_without(&["-wal", "-shm"]);
+    let mut copy_around = |ids, starts_log_over| {
+        let between = || {
+            writer.checkpoint().unwrap();
+            if starts_log_over {
+                grow(&mut writer, ids);
+                writer.commit().unwrap();
+            }
+        };
+        sharing::try_copy(&recording.path, &copy.path, between).unwrap()
+    };
+    assert!(!copy_around(1001..=2000, true));
+    assert!(copy_around(0..=0, false));
+    copy.assert_sound();
+    assert_eq!(copy.query("SELECT count(*) FROM kernels"), ["2000"]);
+}
+
+#[test]
 fn a_full_disk_leaves_the_last_commit() {
     let (recording, mut writer) = Recording::unfinished(&replacements());
     writer.commit().unwrap();

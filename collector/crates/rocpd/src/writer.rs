@@ -16,7 +16,7 @@ use crate::{
     catalog::Catalog,
     checkpoint::{Checkpoint, Checkpointer, PAGE_BYTES},
     metadata::MetadataWriter,
-    schema,
+    schema, sharing,
     sql::Tables,
     timeline::Timeline,
 };
@@ -241,7 +241,12 @@ pub(super) fn connect(file: &Path) -> Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE
         | OpenFlags::SQLITE_OPEN_NO_MUTEX
         | OpenFlags::SQLITE_OPEN_NOFOLLOW;
-    let connection = Connection::open_with_flags(folder.canonicalize()?.join(name), flags)?;
+    let file = folder.canonicalize()?.join(name);
+    let connection = if sharing::has_locks(&file)? {
+        Connection::open_with_flags(file, flags)?
+    } else {
+        sharing::open_alone(&file, flags)?
+    };
     // On a full disk, that checkpoint would stop halfway, and leave a file that is unsound without its log.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     Ok(connection)

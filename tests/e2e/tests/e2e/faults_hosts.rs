@@ -42,7 +42,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// What `check` says of `name`, which must have failed: the problem and then its fix.
-fn complaint(check: Command, name: &str) -> String {
+pub fn complaint(check: Command, name: &str) -> String {
     let output: Value = serde_json::from_str(&check.run().success().stdout).unwrap();
     let found = output["checks"]
         .as_array()
@@ -53,14 +53,14 @@ fn complaint(check: Command, name: &str) -> String {
     format!("{} {}", found["detail"], found["fix"])
 }
 
-fn on_poor_host<'a>(bench: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
+pub fn on_poor_host<'a>(bench: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
     command
         .env("POOR_HOST", fault)
         .env("LD_PRELOAD", bench.app("libpoor_host.so"))
 }
 
 /// Runs gpu-trace with an empty `folder`, in which `prepare` has run.
-fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
+pub fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
     let inner = format!(
         r#"mount -t tmpfs tmpfs {folder} && (cd {folder} && {prepare}) && exec "$0" {line}"#
     );

@@ -26,6 +26,7 @@ mod life;
 mod newer_rocm;
 mod node;
 mod omissions;
+mod other_hosts;
 mod other_tools;
 mod record;
 mod record_calls;
@@ -105,6 +106,7 @@ fn main() -> std::process::ExitCode {
     node::add(&mut suite);
     omissions::add(&mut suite);
     other_tools::add(&mut suite);
+    other_hosts::add(&mut suite);
     record::add(&mut suite);
     record_calls::add(&mut suite);
     record_files::add(&mut suite);

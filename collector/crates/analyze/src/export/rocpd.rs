@@ -7,12 +7,12 @@ use std::{collections::BTreeMap, path::Path};
 use anyhow::{Result, anyhow};
 use gpu_trace_rocpd::{
     schema::suffix,
-    text,
+    sharing, text,
     trace::{Part, Trace},
 };
 use gpu_trace_text::counted;
 use rusqlite::{
-    Connection, Statement,
+    Connection, OpenFlags, Statement,
     types::{Value, ValueRef},
 };
 use uuid::Uuid;
@@ -50,7 +50,7 @@ struct Copier<'a> {
 }
 
 pub fn write(trace: &Trace, form: Form, redactor: Option<&Redactor>, path: &Path) -> Result<()> {
-    let database = Connection::open(path).map_err(of_output)?;
+    let database = sharing::open_alone(path, OpenFlags::default()).map_err(of_output)?;
     let statements = form.schema().statements()?;
     let mut copier = Copier {
         database,

@@ -3,7 +3,7 @@
 use std::{borrow::Borrow, cmp::Reverse, collections::BTreeMap, hash::Hash};
 
 use gpu_trace_model::row::MAX_REMARKS;
-use gpu_trace_rocpd::extdata::{self, Ending, SeenBy};
+use gpu_trace_rocpd::extdata::{self, Ending};
 use rustc_hash::FxHashMap;
 
 use super::{
@@ -108,7 +108,7 @@ impl Tally {
             self.count_kernel(process, launch.queue, None, kernel, |tally| {
                 tally.counts.untimed += 1
             });
-        } else if launch.seen_by == SeenBy::Ebpf {
+        } else if !launch.seen_by.has_agent() {
             self.count_kernel(process, launch.queue, None, kernel, |tally| {
                 tally.counts.ebpf_only += 1
             });

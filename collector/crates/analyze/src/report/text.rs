@@ -139,7 +139,7 @@ fn ebpf_kernels(report: &Report) -> Block {
 
 fn how_to_get_times(report: &Report) -> Option<String> {
     (ebpf_launches(report) > 0)
-        .then(|| "Only eBPF saw these. For GPU times: gpu-trace record -- COMMAND".to_owned())
+        .then(|| "No agent saw these. For GPU times: gpu-trace record -- COMMAND".to_owned())
 }
 
 /// A pid needs its host once there are several.
@@ -363,7 +363,7 @@ fn origin(recording: &Recording) -> String {
         (true, true) => "with eBPF and the agent".to_owned(),
         (true, false) => "with eBPF alone".to_owned(),
         (false, true) => "with the agent alone".to_owned(),
-        (false, false) => "with neither eBPF nor the agent".to_owned(),
+        (false, false) => "by polling, with neither eBPF nor the agent".to_owned(),
     };
     format!("{}: recorded{host}{length} {sources}.", recording.file)
 }

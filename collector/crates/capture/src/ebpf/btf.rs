@@ -75,23 +75,34 @@ pub fn kernel_offsets(btf: &[u8]) -> Result<KernelOffsets> {
     })
 }
 
+/// Every name in the kernel's types, those of an enum's values among them.
+pub fn names(btf: &[u8]) -> Result<impl Iterator<Item = &[u8]>> {
+    let [_, strings] = sections(btf)?;
+    Ok(strings.split(|&byte| byte == 0))
+}
+
+/// The types and the strings.
+fn sections(btf: &[u8]) -> Result<[&[u8]; 2]> {
+    let (header, _) = Header::ref_from_prefix(btf)
+        .ok()
+        .context("it is cut short")?;
+    ensure!(
+        header.magic_and_version.get() as u16 == 0xeb9f,
+        "it is not BTF"
+    );
+    let section = |[start, length]: [U32; 2]| {
+        let start = header.length.get() as usize + start.get() as usize;
+        btf.get(start..start + length.get() as usize)
+            .context("it is cut short")
+    };
+    Ok([section(header.types)?, section(header.strings)?])
+}
+
 impl<'a> Structures<'a> {
     fn parse(btf: &'a [u8]) -> Result<Self> {
-        let (header, _) = Header::ref_from_prefix(btf)
-            .ok()
-            .context("it is cut short")?;
-        ensure!(
-            header.magic_and_version.get() as u16 == 0xeb9f,
-            "it is not BTF"
-        );
-        let section = |[start, length]: [U32; 2]| {
-            let start = header.length.get() as usize + start.get() as usize;
-            btf.get(start..start + length.get() as usize)
-                .context("it is cut short")
-        };
-        let mut types = section(header.types)?;
+        let [mut types, strings] = sections(btf)?;
         let mut structures = Self {
-            strings: section(header.strings)?,
+            strings,
             members: HashMap::new(),
             ids: HashMap::new(),
         };

@@ -7,6 +7,7 @@ mod doorbell_watch;
 mod probe_sites;
 mod programs;
 mod runtimes;
+mod support;
 mod uprobe_multi;
 mod watchpoints;
 
@@ -42,6 +43,7 @@ use zerocopy::FromBytes;
 
 pub use detail::Detail;
 pub use probe_sites::tables;
+pub use support::Unsupported;
 
 use self::{
     doorbell_watch::DoorbellWatch,

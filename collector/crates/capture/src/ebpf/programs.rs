@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use aya::{
     Btf, Ebpf, EbpfLoader, VerifierLogLevel,
     maps::{HashMap, Map, MapData, PerCpuArray, RingBuf},
@@ -20,10 +20,14 @@ use aya::{
 use aya_log::EbpfLogger;
 use gpu_trace_common::probe::{Loss, Settings};
 use gpu_trace_process::outside::path_of;
-use procfs::process::Process;
 use zerocopy::IntoBytes;
 
-use super::{Detail, btf, probe_sites::Probe, uprobe_multi::MultiProbe};
+use super::{
+    Detail, btf,
+    probe_sites::Probe,
+    support::{self, refused},
+    uprobe_multi::MultiProbe,
+};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../../ebpf/gpu-trace.bpf.o");
 const RUNTIME_PROGRAM: &str = "runtime";
@@ -34,7 +38,7 @@ const HOST_PID_NAMESPACE: u64 = 0xefff_fffc;
 pub struct Programs {
     // Declared first, so that the probes go before what they write to.
     links: Vec<OwnedFd>,
-    /// `None` before Linux 6.6.
+    /// `None` on a kernel without `uprobe_multi`.
     multi: Option<MultiProbe>,
     pub detail: Detail,
     ebpf: Ebpf,
@@ -48,10 +52,7 @@ pub struct Programs {
 impl Programs {
     /// Unless `whole_node`, they trace only the [targets](Self::add_target) and their descendants.
     pub fn load(whole_node: bool, detail: Detail) -> Result<(Self, RingBuf<MapData>)> {
-        check_privilege()?;
-        let types = fs::read("/sys/kernel/btf/vmlinux").context(
-            "this kernel does not describe its types; use one built with CONFIG_DEBUG_INFO_BTF",
-        )?;
+        let types = support::check()?;
         let offsets = btf::kernel_offsets(&types).context("cannot use this kernel's BTF")?;
         drop(types);
         let namespace = fs::metadata("/proc/self/ns/pid")
@@ -74,13 +75,13 @@ impl Programs {
             .override_global("SETTINGS", settings.as_bytes(), true)
             .map_max_entries("EVENTS", detail.ring_bytes())
             .load(OBJECT)
-            .context("the kernel refused our eBPF maps")?;
+            .map_err(|error| refused("its maps", error))?;
 
         let multi = MultiProbe::load(OBJECT, RUNTIME_PROGRAM, &ebpf).ok();
         if multi.is_none() {
             program::<UProbe>(&mut ebpf, RUNTIME_PROGRAM)?
                 .load()
-                .context("the kernel refused our probe")?;
+                .map_err(|error| refused("the probe", error))?;
         }
         // Ends come first, so that no process or call is seen to start and then never to end.
         for name in [
@@ -92,7 +93,7 @@ impl Programs {
             program
                 .load()
                 .and_then(|()| program.attach(name))
-                .with_context(|| format!("cannot trace {name}"))?;
+                .map_err(|error| refused(name, error))?;
         }
         // Only now, as the loader has had a copy of its own, and two at once would set our peak memory.
         let btf = Btf::from_sys_fs()?;
@@ -101,7 +102,7 @@ impl Programs {
             program
                 .load(name, &btf)
                 .and_then(|()| program.attach())
-                .with_context(|| format!("cannot trace {name}"))?;
+                .map_err(|error| refused(name, error))?;
         }
 
         let events = take(&mut ebpf, "EVENTS")?;
@@ -162,7 +163,7 @@ impl Programs {
         if program.fd().is_err() {
             program
                 .load()
-                .context("the kernel refused our program for watchpoints")?;
+                .map_err(|error| refused("the program for watchpoints", error))?;
         }
         Ok(program)
     }
@@ -186,25 +187,6 @@ impl Programs {
 
     pub fn flush_log(&mut self) {
         self.logger.flush();
-    }
-}
-
-fn check_privilege() -> Result<()> {
-    const SYS_ADMIN: u64 = 1 << 21;
-    const PERFMON_AND_BPF: u64 = 0b11 << 38;
-    let held = Process::myself()
-        .and_then(|process| process.status())
-        .context("cannot read /proc")?
-        .capeff;
-    match (
-        held & SYS_ADMIN != 0 || held & PERFMON_AND_BPF == PERFMON_AND_BPF,
-        nix::unistd::geteuid().is_root(),
-    ) {
-        (true, _) => Ok(()),
-        (false, false) => bail!("eBPF needs root; run gpu-trace with sudo"),
-        (false, true) => {
-            bail!("eBPF needs CAP_BPF and CAP_PERFMON; run gpu-trace outside this container")
-        }
     }
 }
 

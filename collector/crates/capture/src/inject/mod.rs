@@ -18,6 +18,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gpu_trace_common::link;
 use gpu_trace_process::outside::{Memory, ProcessHandle, Runtime, StopError, path_of};
+use gpu_trace_process::yama::Scope;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use procfs::process::LimitValue;
 
@@ -246,13 +247,13 @@ fn why_forbidden(target: &ProcessHandle) -> anyhow::Error {
         .filter_map(|task| task.status().ok())
         .map(|status| status.tracerpid)
         .find(|&pid| pid != 0);
-    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    match (tracer, scope.trim()) {
+    match (tracer, Scope::of_this_host()) {
         (Some(tracer), _) => {
             anyhow!("process {tracer} is tracing it with ptrace, as a debugger does")
         }
-        (_, "3") => anyhow!("this host forbids ptrace (kernel.yama.ptrace_scope is 3)"),
-        (_, scope @ ("1" | "2")) => {
+        (_, Scope::Nobody) => anyhow!("this host forbids ptrace (kernel.yama.ptrace_scope is 3)"),
+        (_, scope @ (Scope::Descendants | Scope::RootOnly)) => {
+            let scope = scope as u8;
             anyhow!("ptrace needs root here (kernel.yama.ptrace_scope is {scope}); use sudo")
         }
         _ => anyhow!(

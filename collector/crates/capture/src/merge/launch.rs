@@ -164,7 +164,7 @@ impl Launch {
             process: place.process,
             tid: self.tid,
         };
-        let seen_by_ebpf = self.rung.is_some();
+        let seen_by_ebpf = self.rung.is_some() && !output.is_polling;
         let outcome = match (self.end, self.kernel.zip(place.gpu)) {
             (End::Timed([start, end]), Some(((kernel, id), gpu))) => {
                 let origin = self.origin.clone();

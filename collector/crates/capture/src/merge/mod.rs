@@ -47,11 +47,13 @@ pub struct Merge {
 
 impl Merge {
     pub fn new(has_ebpf: bool, start: u64) -> Self {
+        let mut output = MergeOutput::new(start);
+        output.is_polling = !has_ebpf;
         Self {
             has_ebpf,
             processes: FxHashMap::default(),
             reached: Vec::new(),
-            output: MergeOutput::new(start),
+            output,
         }
     }
 

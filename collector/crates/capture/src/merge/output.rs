@@ -16,6 +16,8 @@ pub struct MergeOutput {
     pub counters: Counters,
     pub omissions: Omissions,
     pub expects_hip_calls: bool,
+    /// Whether packets are found by polling, in place of eBPF.
+    pub is_polling: bool,
     rows: Vec<Row>,
     gpus: HashMap<GpuInfo, GpuId>,
     /// Packets that eBPF says it dropped, and that have yet to show as gaps in a queue.
@@ -108,7 +110,11 @@ impl MergeOutput {
         self.dropped_packets = self.dropped_packets.saturating_sub(missed);
         if count > 0 {
             self.push(Row::Lost {
-                cause: LossCause::PacketsMissedByEbpf,
+                cause: if self.is_polling {
+                    LossCause::PacketsMissedByPolling
+                } else {
+                    LossCause::PacketsMissedByEbpf
+                },
                 count,
             });
         }

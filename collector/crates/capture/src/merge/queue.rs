@@ -506,7 +506,7 @@ impl Queue {
                 "had {packets} that the agent did not see, as when a program writes the doorbell without calling the runtime"
             ));
         }
-        if self.found_late > 0 {
+        if self.found_late > 0 && coverage.ebpf {
             let kernels = counted(self.found_late, "kernel");
             remark(format!(
                 "ran {kernels} before it was watched, with launch times and threads that are guesses"

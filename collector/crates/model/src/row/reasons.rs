@@ -48,6 +48,7 @@ pub enum LossCause {
     AgentRingFull,
     AgentRecordBroken,
     PacketsMissedByEbpf,
+    PacketsMissedByPolling,
     PacketsBypassedAgent,
     TooManyOpenRanges,
     CounterRecordDropped,
@@ -65,6 +66,7 @@ impl LossCause {
             Self::AgentRingFull => "an agent's ring was full",
             Self::AgentRecordBroken => "an agent's record was cut short or overwritten",
             Self::PacketsMissedByEbpf => "packets left their queue before eBPF saw them",
+            Self::PacketsMissedByPolling => "packets left their queue between two polls",
             Self::PacketsBypassedAgent => "packets reached the device without passing the agent",
             Self::TooManyOpenRanges => "too many ranges were open at once",
             Self::CounterRecordDropped => {

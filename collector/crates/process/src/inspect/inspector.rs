@@ -198,7 +198,8 @@ fn explain(error: &anyhow::Error) -> String {
             .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied)
     });
     if is_denied {
-        "permission denied; run gpu-trace with sudo".into()
+        let advice = crate::yama::Scope::of_this_host().advice(nix::unistd::geteuid().is_root());
+        format!("permission denied; {advice}")
     } else {
         format!("{error:#}")
     }

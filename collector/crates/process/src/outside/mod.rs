@@ -4,6 +4,7 @@
 
 pub mod code;
 pub mod deadline;
+mod in_root;
 mod memory;
 mod rights;
 mod runtime;
@@ -14,18 +15,14 @@ pub mod topology;
 use std::{
     fs::File,
     io::{self, ErrorKind, Read},
-    os::fd::{AsRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result};
 use gpu_trace_model::row::{ProcessInfo, RANK_VARIABLES};
-use nix::{
-    errno::Errno,
-    fcntl::{OFlag, OpenHow, ResolveFlag, openat2},
-    time::{ClockId, clock_gettime},
-};
+use nix::time::{ClockId, clock_gettime};
 use procfs::process::{FDTarget, Process};
 
 pub use memory::{Memory, is_driver};
@@ -45,7 +42,6 @@ const OTHER_KEPT_VARIABLES: [&str; 8] = [
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
 ];
-const MAX_OPEN_TRIES: usize = 1000;
 const MAX_PROC_FILE_BYTES: u64 = 64 << 20;
 
 /// A handle gives access to the files and the memory of one process, with that process's rights.
@@ -141,17 +137,7 @@ impl ProcessHandle {
     /// Like [`Self::open_file`], but with our own rights, for a path that the process has not
     /// chosen. Links cannot lead out of its root.
     pub fn open_system_file(&self, path: &Path) -> io::Result<File> {
-        let resolve = ResolveFlag::RESOLVE_IN_ROOT | ResolveFlag::RESOLVE_NO_MAGICLINKS;
-        let how = OpenHow::new()
-            .flags(OFlag::O_PATH | OFlag::O_CLOEXEC)
-            .resolve(resolve);
-        // The kernel gives up on a path with `..` in it, as sysfs's links have, if anything anywhere is renamed or
-        // mounted meanwhile.
-        let mut tries = (0..MAX_OPEN_TRIES).map(|_| openat2(&self.root, path, how));
-        let handle = tries
-            .find(|opened| !matches!(opened, Err(Errno::EAGAIN)))
-            .unwrap_or(Err(Errno::EAGAIN));
-        open_regular(&handle?.into())
+        open_regular(&in_root::resolve(self.root.as_fd(), path)?)
     }
 }
 

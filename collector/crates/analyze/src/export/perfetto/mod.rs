@@ -100,10 +100,7 @@ impl<W: Write> Tracks<'_, W> {
         if category == category::LAUNCH {
             let launch: extdata::Launch = serde_json::from_str(call.extdata)?;
             // A timed launch may be left out, as its dispatch says the same.
-            if !launch.unfinished
-                && launch.untimed.is_none()
-                && launch.seen_by != extdata::SeenBy::Ebpf
-            {
+            if !launch.unfinished && launch.untimed.is_none() && launch.seen_by.has_agent() {
                 return Ok(());
             }
             event
