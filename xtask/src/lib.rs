@@ -1,5 +1,6 @@
 //! What the development tasks and the end-to-end tests must agree on.
 
+pub mod application;
 pub mod package;
 pub mod places;
 pub mod release;

@@ -5,6 +5,7 @@ mod bench;
 mod demo;
 mod dist;
 mod ebpf;
+mod elf;
 mod kernel;
 mod lint;
 mod setup;
@@ -56,7 +57,14 @@ enum Task {
         names: Vec<String>,
     },
     /// Install what the tests need
-    Setup,
+    Setup {
+        /// Also what `test --applications` needs
+        #[arg(long)]
+        applications: bool,
+        /// Also what `test --ci` needs
+        #[arg(long)]
+        ci: bool,
+    },
 }
 
 fn main() -> ExitCode {
@@ -84,11 +92,17 @@ fn run(task: Task) -> Result<()> {
         Task::Ebpf { check: false } => ebpf::rebuild(),
         Task::Kernel { image } => kernel::run(&image),
         Task::Apps { names } => apps::build(&set_up()?, &names),
-        Task::Setup => set_up().map(|releases| {
-            releases
-                .iter()
-                .for_each(|release| eprintln!("ROCm {release} is ready"))
-        }),
+        Task::Setup { applications, ci } => {
+            for release in set_up()? {
+                eprintln!("ROCm {release} is ready");
+            }
+            for missing in
+                setup::applications::install(test::offered_applications(applications, ci))?
+            {
+                eprintln!("{missing}");
+            }
+            Ok(())
+        }
     }
 }
 

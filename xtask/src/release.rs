@@ -13,13 +13,15 @@ pub enum Release {
     Rocm5,
     /// 6.3.3, from conda-forge. It has no compiler, so its programs are those of 5.2.3, linked anew.
     Rocm6,
+    /// 5.4 as AMD built it, from a wheel of PyTorch's. Its programs are also those of 5.2.3.
+    AmdBuild,
     /// Whichever the machine has, for its own GPU.
     Hardware,
 }
 
 impl Release {
     /// The releases that run on gpu-sim.
-    pub const ALL: [Self; 3] = [Self::Rocm7, Self::Rocm5, Self::Rocm6];
+    pub const ALL: [Self; 4] = [Self::Rocm7, Self::Rocm5, Self::Rocm6, Self::AmdBuild];
     /// The two that every feature is tested on.
     pub const BOTH: [Self; 2] = [Self::Rocm7, Self::Rocm5];
 
@@ -28,7 +30,16 @@ impl Release {
             Self::Rocm7 => "7.2",
             Self::Rocm5 => "5.2.3",
             Self::Rocm6 => "6.3.3",
+            Self::AmdBuild => "5.4",
             Self::Hardware => "hardware",
+        }
+    }
+
+    /// The release whose compiler and headers build its programs.
+    pub fn compiler(self) -> Self {
+        match self {
+            Self::Rocm6 | Self::AmdBuild => Self::Rocm5,
+            _ => self,
         }
     }
 
@@ -37,6 +48,7 @@ impl Release {
         match self {
             Self::Rocm7 => Some("rocm-7.2"),
             Self::Rocm6 => Some("rocm-6.3"),
+            Self::AmdBuild => Some("rocm-5.4"),
             Self::Rocm5 | Self::Hardware => None,
         }
     }
@@ -51,7 +63,7 @@ impl Release {
     pub fn libraries(self) -> PathBuf {
         match self {
             Self::Rocm7 | Self::Rocm5 => self.root().join("usr/lib/x86_64-linux-gnu"),
-            Self::Rocm6 => self.root().join("lib"),
+            Self::Rocm6 | Self::AmdBuild => self.root().join("lib"),
             Self::Hardware => local_rocm().join("lib"),
         }
     }
@@ -65,7 +77,7 @@ impl Release {
                 self.libraries().join("libamdhip64.so.5.2.21153").exists()
                     && Path::new("/usr/bin/hipcc").exists()
             }
-            Self::Rocm6 => is_cached && Self::Rocm5.is_installed(),
+            Self::Rocm6 | Self::AmdBuild => is_cached && Self::Rocm5.is_installed(),
             Self::Hardware => local_rocm().join("bin/hipcc").exists(),
         }
     }

@@ -5,11 +5,12 @@ use std::process::Command;
 use std::{fs, process};
 
 use anyhow::{Result, anyhow, ensure};
+use xtask::application::Application;
 use xtask::release::{Release, require_gpu};
 use xtask::test_run::{self, Skip};
 use xtask::{package, places};
 
-use crate::setup::{self, Missing, Setup, Unavailable};
+use crate::setup::{self, Missing, Setup};
 use crate::shell::{Run, cargo, cargo_into};
 use crate::{apps, dist};
 
@@ -20,15 +21,43 @@ pub struct Options {
     /// Run each crate's own tests, and only the main paths end to end
     #[arg(long, conflicts_with_all = ["hardware", "ci"])]
     quick: bool,
+    /// Test only real applications: llama.cpp, CuPy, Triton and JAX
+    #[arg(long, conflicts_with_all = ["quick", "hardware"])]
+    applications: bool,
     /// Use this machine's GPU and ROCm instead of gpu-sim
     #[arg(long)]
     hardware: bool,
     /// Include the tests that could wedge the GPU
     #[arg(long, requires = "hardware")]
     rebootable: bool,
-    /// Fail if a test is skipped, unless the packages of its release could not be had
+    /// Include llama.cpp and CuPy, and fail if a test is skipped unless its packages could not be had
     #[arg(long)]
     ci: bool,
+}
+
+impl Options {
+    /// The applications to install and to test.
+    fn applications(&self) -> Vec<Application> {
+        let mut applications =
+            offered_applications(self.applications, self.ci && !self.hardware).to_vec();
+        if let Some(filter) = &self.filter {
+            applications.retain(|application| {
+                format!("applications::{application}::{}", Release::Rocm7).contains(filter)
+            });
+        }
+        applications
+    }
+}
+
+/// The applications that `--applications` or `--ci` asks for.
+pub fn offered_applications(all: bool, ci: bool) -> &'static [Application] {
+    if all {
+        &Application::ALL
+    } else if ci {
+        &Application::IN_CI
+    } else {
+        &[]
+    }
 }
 
 pub const EVERYTHING: [&str; 2] = ["--release", "--workspace"];
@@ -39,25 +68,23 @@ pub fn run(options: &Options) -> Result<()> {
     if options.hardware {
         require_gpu().map_err(|reason| anyhow!(reason))?;
     }
+    let is_whole = !options.quick && !options.applications;
     let releases: &[_] = if options.hardware {
         &[Release::Hardware]
-    } else if options.quick {
-        &[Release::Rocm7]
-    } else {
+    } else if is_whole {
         &Release::ALL
+    } else {
+        &[Release::Rocm7]
     };
     let Setup { ready, mut missing } = setup::for_tests(releases)?;
+    missing.extend(setup::applications::install(&options.applications())?);
     cargo().args(["build", "--release"]).run()?;
-    if !options.quick
-        && let Err(error) = dist::build()
-    {
-        missing.push(Missing {
-            name: "glibc",
-            version: package::GLIBC,
-            reason: error.downcast::<Unavailable>()?.0,
-        });
+    if is_whole && let Err(error) = dist::build() {
+        missing.push(Missing::new(format!("glibc {}", package::GLIBC), error)?);
     }
-    apps::build(&ready, &[])?;
+    if !options.applications {
+        apps::build(&ready, &[])?;
+    }
 
     if let Some(filter) = &options.filter {
         let listing = cargo_test(options).args(["--", "--list"]).read()?;
@@ -86,12 +113,24 @@ pub fn run(options: &Options) -> Result<()> {
 fn cargo_test(options: &Options) -> Command {
     let mut test = cargo_into(&places::target().join("unoptimized"), "test");
     test.arg("--config").arg(places::unoptimized());
-    test.args(EVERYTHING).args(TARGETS);
-    test.arg("--no-fail-fast").args(&options.filter);
+    test.args(EVERYTHING).arg("--no-fail-fast");
+    let names: Vec<_> = options
+        .applications()
+        .into_iter()
+        .map(Application::name)
+        .collect();
+    test.env(test_run::APPLICATIONS, names.join(" "));
+    if options.applications {
+        test.arg("--test=e2e");
+    } else {
+        test.args(TARGETS);
+    }
+    test.args(&options.filter);
     for (is_set, variable) in [
         (options.hardware, test_run::HARDWARE),
         (options.rebootable, test_run::REBOOTABLE),
         (options.quick, test_run::QUICK),
+        (options.applications, test_run::ONLY_APPLICATIONS),
     ] {
         if is_set {
             test.env(variable, "1");
@@ -104,7 +143,7 @@ fn unexcused(skips: &[Skip], missing: &[Missing]) -> usize {
     let is_excused = |skip: &Skip| {
         missing
             .iter()
-            .any(|missing| skip.reason.contains(missing.version))
+            .any(|missing| skip.reason.contains(&missing.name))
     };
     skips.iter().filter(|skip| !is_excused(skip)).count()
 }
@@ -140,8 +179,7 @@ mod tests {
         (
             skips,
             [Missing {
-                name: "ROCm",
-                version: Release::Rocm6.name(),
+                name: "ROCm 6.3.3".into(),
                 reason: "micromamba is not on PATH".into(),
             }],
         )

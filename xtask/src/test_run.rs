@@ -12,6 +12,10 @@ pub const HARDWARE: &str = "GPU_TRACE_TEST_HARDWARE";
 pub const REBOOTABLE: &str = "GPU_TRACE_TEST_REBOOTABLE";
 /// Set to run only the main paths end to end, on one release.
 pub const QUICK: &str = "GPU_TRACE_TEST_QUICK";
+/// The names of the applications to test too, separated by spaces.
+pub const APPLICATIONS: &str = "GPU_TRACE_TEST_APPLICATIONS";
+/// Set to leave all other tests out.
+pub const ONLY_APPLICATIONS: &str = "GPU_TRACE_TEST_ONLY_APPLICATIONS";
 /// Names the file that skipped tests are added to.
 pub const SKIP_LOG: &str = "GPU_TRACE_TEST_SKIP_LOG";
 /// The number of runs in each campaign of the soak, and the seed of their settings.

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{self, Stdio};
+use std::process;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
@@ -55,7 +55,6 @@ impl Child {
         let stderr = log.with_extension("stderr");
         let create = |path| File::create(path).expect("a file for a command's output");
         command
-            .stdin(Stdio::null())
             .stdout(create(&stdout))
             .stderr(create(&stderr))
             .process_group(0);

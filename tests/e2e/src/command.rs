@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, process};
 
@@ -25,6 +26,7 @@ pub struct Command<'a> {
     unprivileged: bool,
     expects_violation: bool,
     deadline: Duration,
+    stdin: Stdio,
 }
 
 impl<'a> Command<'a> {
@@ -47,6 +49,7 @@ impl<'a> Command<'a> {
             unprivileged,
             expects_violation,
             deadline,
+            stdin: Stdio::null(),
         }
     }
 
@@ -77,6 +80,12 @@ impl<'a> Command<'a> {
             return self;
         }
         self.env(HOST_MEMORY_VARIABLE, "0")
+    }
+
+    /// Gives it something to read. By default there is nothing.
+    pub fn stdin(mut self, stdin: impl Into<Stdio>) -> Self {
+        self.stdin = stdin.into();
+        self
     }
 
     /// Adds options of gpu-sim, such as `["--arch", "gfx942"]`. Hardware ignores them.
@@ -144,7 +153,7 @@ impl<'a> Command<'a> {
             .env_remove("SUDO_GID")
             .env_remove("SUDO_USER")
             .env_remove("SUDO_COMMAND");
-        command.envs(self.variables);
+        command.envs(self.variables).stdin(self.stdin);
         let mut child = Child::spawn(command, &log, truth, self.deadline);
         child.expects_violation = self.expects_violation;
         child

@@ -66,12 +66,17 @@ impl Suite {
         self.tests.push_mut(test)
     }
 
-    /// Names the main paths, which are all that a quick run has.
-    pub fn mark_quick(&mut self, names: &[&str]) {
+    /// Names the main paths. They are all that a quick run has, and those that run on ROCm 5 run on AMD's build too.
+    pub fn mark_main_paths(&mut self, names: &[&str]) {
         for name in names {
             let test = self.tests.iter_mut().find(|test| test.name == *name);
-            test.unwrap_or_else(|| panic!("no test is called {name}"))
-                .quick = true;
+            let test = test.unwrap_or_else(|| panic!("no test is called {name}"));
+            test.quick = true;
+            if test.releases.contains(&Release::Rocm5)
+                && !test.releases.contains(&Release::AmdBuild)
+            {
+                test.releases.push(Release::AmdBuild);
+            }
         }
     }
 
@@ -93,6 +98,10 @@ impl Suite {
             for test in &mut self.tests {
                 test.releases.retain(|&release| release == Release::Rocm7);
             }
+        }
+        if is_set(test_run::ONLY_APPLICATIONS) {
+            self.tests
+                .retain(|test| test.name.starts_with("applications::"));
         }
         let mut trials = Vec::new();
         for test in self.tests.into_iter().map(Arc::new) {

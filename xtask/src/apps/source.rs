@@ -193,7 +193,7 @@ mod tests {
         assert_eq!(source.compile_flags, ["-O0"]);
         assert_eq!(
             Release::ALL.map(|release| source.is_for(release)),
-            [false, true, false]
+            [false, true, false, false]
         );
     }
 

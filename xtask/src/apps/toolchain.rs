@@ -10,6 +10,7 @@ use xtask::release::{Release, local_rocm};
 
 use super::source::{self, Kind, Source};
 use super::step::Step;
+use crate::elf;
 use crate::shell::Run;
 
 pub struct Toolchain {
@@ -26,14 +27,10 @@ impl Toolchain {
     pub fn new(release: Release) -> Result<Self> {
         let architectures = match release {
             Release::Rocm7 => vec!["gfx90a".into(), "gfx942".into()],
-            Release::Rocm5 | Release::Rocm6 => vec!["gfx90a".into()],
+            Release::Rocm5 | Release::Rocm6 | Release::AmdBuild => vec!["gfx90a".into()],
             Release::Hardware => vec![local_architecture()?],
         };
-        let compiler = if release == Release::Rocm6 {
-            Release::Rocm5
-        } else {
-            release
-        };
+        let compiler = release.compiler();
         let preloads = if release == Release::Rocm7 {
             llvm_dependencies(&release.libraries())?
         } else {
@@ -236,18 +233,9 @@ fn llvm_dependencies(libraries: &Path) -> Result<Vec<String>> {
     };
     let llvm = fs::read_dir(libraries)?.flatten().find(is_llvm);
     let llvm = llvm.with_context(|| format!("no libLLVM in {}", libraries.display()))?;
-    let dynamic = Command::new("readelf")
-        .env("LC_ALL", "C")
-        .arg("-d")
-        .arg(llvm.path())
-        .read()?;
-    let needed = dynamic
-        .lines()
-        .filter_map(|line| line.split_once("Shared library: [")?.1.strip_suffix(']'));
-    Ok(needed
-        .filter(|name| name.starts_with("lib"))
-        .map(String::from)
-        .collect())
+    let mut needed = elf::needed_libraries(&llvm.path())?;
+    needed.retain(|name| name.starts_with("lib"));
+    Ok(needed)
 }
 
 fn local_architecture() -> Result<String> {

@@ -96,9 +96,14 @@ fn newer_keyring(folder: &Path) -> Result<PathBuf> {
     Ok(folder.join("keyring").join(&KEYRING[1..]))
 }
 
+/// The lines of a sources.list for sid and experimental.
+pub fn sources(mirror: &str) -> [String; 2] {
+    ["sid", "experimental"].map(|suite| format!("deb [signed-by={KEYRING}] {mirror} {suite} main"))
+}
+
 /// The command line that creates `root`. `options` is a file of apt's settings.
 fn mmdebstrap(root: &Path, options: &Path, mirror: &str, packages: &[&str]) -> Vec<String> {
-    let source = |suite| format!("deb [signed-by={KEYRING}] {mirror} {suite} main");
+    let [sid, experimental] = sources(mirror);
     // The apt outside does the fetching, as it has the certificates and transports that the mirror needs.
     let add_packages = format!(
         r#"APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" apt-get install --yes --no-install-recommends -t experimental \
@@ -114,8 +119,8 @@ fn mmdebstrap(root: &Path, options: &Path, mirror: &str, packages: &[&str]) -> V
         r#"--customize-hook=rm "$1/etc/apt/apt.conf.d/99mmdebstrap""#.into(),
         "sid".into(),
         root.display().to_string(),
-        source("sid"),
-        source("experimental"),
+        sid,
+        experimental,
     ]
 }
 

@@ -21,17 +21,22 @@ impl std::error::Error for Unavailable {}
 
 pub trait Fetch {
     /// Runs an installer, showing its output only if it fails.
-    fn fetch(&mut self) -> Result<()>;
+    fn fetch(&mut self) -> Result<()> {
+        self.fetch_output().map(drop)
+    }
+
+    /// Like `fetch`, and returns the standard output.
+    fn fetch_output(&mut self) -> Result<String>;
 }
 
 impl Fetch for Command {
-    fn fetch(&mut self) -> Result<()> {
+    fn fetch_output(&mut self) -> Result<String> {
         let output = self
             .env("LC_ALL", "C")
             .output()
             .with_context(|| format!("cannot start {self:?}"))?;
         if output.status.success() {
-            return Ok(());
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         for line in log.lines().skip(log.lines().count().saturating_sub(40)) {

@@ -1,15 +1,17 @@
 //! Installs what is missing, and says so first.
 
+mod amd_build;
+pub mod applications;
 mod apt;
 pub mod bpf_tools;
 mod cache;
 mod debian_root;
 mod fetch;
 mod host;
+mod pypi;
 mod viewers;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{fmt, fs};
 
 use anyhow::Result;
@@ -61,21 +63,25 @@ pub struct Setup {
 
 /// Something whose packages could not be had.
 pub struct Missing {
-    pub name: &'static str,
-    pub version: &'static str,
+    /// As the reasons of skipped tests name it.
+    pub name: String,
     pub reason: String,
+}
+
+impl Missing {
+    /// Gives `error` back unless it says that packages could not be had.
+    pub fn new(name: impl Into<String>, error: anyhow::Error) -> Result<Self> {
+        Ok(Self {
+            name: name.into(),
+            reason: error.downcast::<Unavailable>()?.0,
+        })
+    }
 }
 
 /// The linter for the test programs in Python.
 pub fn ruff() -> Result<PathBuf> {
     const PACKAGE: &str = "ruff==0.17.8";
-    let install = |folder: &Path| {
-        host::pip()?;
-        Command::new("python3")
-            .args(["-m", "pip", "install", PACKAGE, "--target"])
-            .arg(folder)
-            .fetch()
-    };
+    let install = |folder: &Path| pypi::pip(folder)?.arg(PACKAGE).fetch();
     Ok(cached("ruff", PACKAGE, install)?.join("bin/ruff"))
 }
 
@@ -131,11 +137,7 @@ pub fn for_tests(releases: &[Release]) -> Result<Setup> {
     for &release in releases {
         match install(release, &ready) {
             Ok(()) => ready.push(release),
-            Err(error) => missing.push(Missing {
-                name: "ROCm",
-                version: release.name(),
-                reason: error.downcast::<Unavailable>()?.0,
-            }),
+            Err(error) => missing.push(Missing::new(format!("ROCm {release}"), error)?),
         }
     }
     Ok(Setup { ready, missing })
@@ -157,10 +159,11 @@ fn install(release: Release, ready: &[Release]) -> Result<()> {
         })
         .map(drop),
         Release::Rocm5 => rocm5(&[&ROCM5_HIP[..], &ROCM5_EXTRAS, &LAUNCHERS].concat()),
-        Release::Rocm6 if !ready.contains(&Release::Rocm5) => {
+        Release::Rocm6 | Release::AmdBuild if !ready.contains(&Release::Rocm5) => {
             Err(Unavailable("its programs are compiled by 5.2.3".into()).into())
         }
         Release::Rocm6 => cached(part, &what(&ROCM6), |folder| conda(folder, &ROCM6)).map(drop),
+        Release::AmdBuild => cached(part, &what(&[amd_build::WHEEL]), amd_build::install).map(drop),
         Release::Hardware => Ok(()),
     }
 }
@@ -186,8 +189,8 @@ impl fmt::Display for Missing {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(
             formatter,
-            "The packages of {} {} could not be had: {}",
-            self.name, self.version, self.reason
+            "The packages of {} could not be had: {}",
+            self.name, self.reason
         )
     }
 }

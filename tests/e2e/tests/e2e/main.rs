@@ -1,5 +1,6 @@
 //! The end-to-end tests, a module per subject. `cargo xtask test` builds what they run.
 
+mod applications;
 mod attach;
 mod attach_container;
 mod counters;
@@ -53,7 +54,7 @@ mod waits;
 mod watch;
 mod watch_metrics;
 
-/// What `cargo xtask test --quick` runs end to end.
+/// What `cargo xtask test --quick` runs end to end, and what runs on AMD's own build.
 const MAIN_PATHS: &[&str] = &[
     "attach::an_unprepared_process_is_timed_again_and_again",
     "counters::three_groups_gfx942",
@@ -80,6 +81,8 @@ const MAIN_PATHS: &[&str] = &[
 
 fn main() -> std::process::ExitCode {
     let mut suite = gpu_trace_e2e::Suite::default();
+    // These are the longest, so they start first.
+    applications::add(&mut suite);
     attach::add(&mut suite);
     attach_container::add(&mut suite);
     counters::add(&mut suite);
@@ -131,6 +134,6 @@ fn main() -> std::process::ExitCode {
     waits::add(&mut suite);
     watch::add(&mut suite);
     watch_metrics::add(&mut suite);
-    suite.mark_quick(MAIN_PATHS);
+    suite.mark_main_paths(MAIN_PATHS);
     suite.run()
 }

@@ -85,7 +85,7 @@ pub fn add(suite: &mut Suite) {
     simulated(suite.add(a_late_attach_counts_and_does_not_replay));
     suite
         .add(an_old_runtime_replays_too)
-        .on([Release::Rocm5])
+        .on([Release::Rocm5, Release::AmdBuild])
         .simulator_only();
 }
 

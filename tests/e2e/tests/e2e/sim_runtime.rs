@@ -191,7 +191,7 @@ fn features(bench: &TestEnv, variant: Variant) {
 }
 
 fn rocminfo_lists_every_gpu(bench: &TestEnv) {
-    let newest = if bench.release() == Release::Rocm5 {
+    let newest = if matches!(bench.release(), Release::Rocm5 | Release::AmdBuild) {
         "gfx90a"
     } else {
         "gfx942"

@@ -27,7 +27,7 @@ pub fn add(suite: &mut Suite) {
     suite.add(stream_callbacks_still_run).on([Release::Rocm7]);
     suite
         .add(hip_5_runs_as_it_would_and_gets_a_remark)
-        .on([Release::Rocm5])
+        .on([Release::Rocm5, Release::AmdBuild])
         .simulator_only();
     suite.add(kernels_are_in_their_ranges).on([Release::Rocm7]);
     suite

@@ -1,0 +1,270 @@
+//! Real applications print the same however they are traced, and their recordings are exact.
+//!
+//! Each does one round of work, waits for a line of input, and does another.
+
+use std::ffi::OsString;
+use std::io::{self, PipeWriter, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, fs};
+
+use gpu_trace_e2e::attach::collector;
+use gpu_trace_e2e::{Child, Command, Finished, Recording, Release, Suite, TestEnv, places, skip};
+use serde::Deserialize;
+use xtask::application::{self, Application};
+use xtask::test_run;
+
+use crate::dump_stage::Answer;
+use crate::record::{FILE, exact, recording};
+
+/// They compile kernels, and are interpreted too.
+const DEADLINE: Duration = Duration::from_secs(600);
+const MODEL: &str = "model.gguf";
+/// The prompt is long enough to be multiplied with MFMA. Each word that follows it is far likelier than the next best,
+/// so the rounding of another backend does not change it.
+const LLAMA: &str = "-ngl 99 -t 1 -c 256 -fa on --no-warmup -p Chapter_144 -n 3 --temp 0 --ignore-eos -no-cnv -i --simple-io";
+/// Autotuning picks kernels by their times, so the results would vary. Matrices are multiplied by rocBLAS's `Cijk_`.
+const XLA_FLAGS: &str = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false";
+
+pub fn add(suite: &mut Suite) {
+    let chosen = env::var(test_run::APPLICATIONS).unwrap_or_default();
+    for application in Application::ALL {
+        if chosen.split(' ').any(|name| name == application.name()) {
+            suite
+                .add_named(application.name(), move |bench| {
+                    is_traced(bench, application)
+                })
+                .on([Release::Rocm7])
+                .needs_root()
+                .simulator_only();
+        }
+    }
+}
+
+/// The runs are one test, as they share the kernels that the first one compiles.
+fn is_traced(bench: &TestEnv, application: Application) {
+    if !application.is_installed() {
+        skip(format!(
+            "{application} is not installed; run `cargo xtask setup --applications`"
+        ));
+    }
+    let subject = Subject { bench, application };
+    let expected = alone(&subject);
+    for way in [recorded, attached_to, counted] {
+        let run = way(&subject);
+        assert_eq!(run.stdout, expected, "{run}");
+    }
+}
+
+/// Returns what it prints, which has been checked against the CPU.
+fn alone(subject: &Subject) -> String {
+    let on_cpu = (subject.application == Application::Llama).then(|| llama_on_cpu(subject));
+    let run = to_its_end(subject.command(""));
+    let ran = &run.truth.as_ref().unwrap().finished;
+    for part in typical_kernels(subject.application) {
+        let is_it = |name: &String| name.contains(part);
+        let has_run = ran
+            .iter()
+            .filter_map(|dispatch| dispatch.kernel.as_ref())
+            .any(is_it);
+        assert!(has_run, "the GPU ran no {part}: {run}");
+    }
+    // The others compare their results themselves.
+    if let Some(on_cpu) = on_cpu {
+        assert_eq!(run.stdout, on_cpu, "{run}");
+    }
+    run.stdout
+}
+
+/// Parts of the names of kernels that must run, as an application may quietly fall back to the CPU.
+fn typical_kernels(application: Application) -> &'static [&'static str] {
+    match application {
+        Application::Llama => &["mul_mat_q", "mul_mat_vec_q", "flash_attn"],
+        Application::Cupy => &["cupy_multiply", "cupy_sum"],
+        Application::Triton => &["add_product", "softmax"],
+        Application::Jax => &["fusion", "Cijk_"],
+    }
+}
+
+/// Makes the model, and returns what the CPU backend prints with it.
+fn llama_on_cpu(subject: &Subject) -> String {
+    let python = subject.bench.on_host(application::python());
+    subject
+        .with_variables(python)
+        .arg(source("make_model.py"))
+        .arg(MODEL)
+        .run()
+        .success();
+    let command = subject.in_layer(subject.bench.on_host("sh"));
+    to_its_end(command.args(subject.words()).args(["--device", "none"])).stdout
+}
+
+fn recorded(subject: &Subject) -> Finished {
+    let run = to_its_end(subject.command("--exact"));
+    exact(subject.bench, &run);
+    run
+}
+
+/// The collector is outside the application's mount namespace, as it is for a container.
+fn attached_to(subject: &Subject) -> Finished {
+    let (program, input) = start(subject.command(""));
+    let pid = program.wait_for("a kernel", || Some(program.truth()?.started.first()?.pid));
+    program.wait_until("its wait for input", || {
+        fs::read_to_string(format!("/proc/{pid}/syscall"))
+            .is_ok_and(|call| call.starts_with("0 0x0 "))
+    });
+    program.wait_until("its last kernel", || is_idle(subject.bench, pid));
+    let first_round = program.truth().unwrap();
+    let collector = collector(subject.bench, "attached.db", &format!("-p {pid} --exact"))
+        .deadline(DEADLINE)
+        .spawn();
+    collector.wait_for_output("Ctrl-C ends it");
+    let run = finish(&program, input);
+    collector.wait().success();
+
+    let mut second_round = program.truth().unwrap();
+    second_round.started.drain(..first_round.started.len());
+    second_round.finished.drain(..first_round.started.len());
+    let recording = Recording::open(subject.bench.path("attached.db"));
+    recording.assert_sound();
+    recording.assert_kernels_match(&second_round);
+    recording.assert_launches_match(&second_round);
+    run
+}
+
+/// Whether all that a process has launched has ended, and a dump finds nothing wrong with it.
+fn is_idle(bench: &TestEnv, pid: u32) -> bool {
+    let dump = bench.on_host(bench.gpu_trace()).args([
+        "dump",
+        "--window",
+        "100ms",
+        "-p",
+        &pid.to_string(),
+    ]);
+    let answer = Answer::of(dump);
+    let queues = answer.process(pid)["queues"].as_array().unwrap();
+    assert!(!queues.is_empty(), "{answer}");
+    queues
+        .iter()
+        .all(|queue| queue["read_index"] == queue["write_index"])
+        && answer.json["status"] == "ok"
+}
+
+/// The second launch of each kernel is replayed, for two groups of counters.
+fn counted(subject: &Subject) -> Finished {
+    #[derive(Debug, Deserialize)]
+    struct Count {
+        value: f64,
+        grid_size: u64,
+        workgroup_size: u64,
+    }
+    let options = "--exact --pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range [2]";
+    let run = to_its_end(subject.command(options));
+    let recording = recording(subject.bench);
+    recording.assert_sound();
+    assert!(recording.findings().is_empty(), "{run}");
+    let counts: Vec<Count> =
+        recording.rows("select * from counters_collection where counter_name = 'SQ_WAVES'");
+    for count in &counts {
+        let waves = count.grid_size / count.workgroup_size * count.workgroup_size.div_ceil(64);
+        assert_eq!(count.value, waves as f64, "{count:?}");
+    }
+    for part in typical_kernels(subject.application) {
+        let replayed = format!(
+            "(select 1 from counters_collection where kernel_name like '%{part}%' and value > 0
+              group by dispatch_id having count(distinct counter_name) = 2)"
+        );
+        assert!(
+            recording.count(&replayed) > 0,
+            "no {part} has both counters: {run}"
+        );
+    }
+    run
+}
+
+/// An application, in the scratch folder of its test.
+struct Subject<'a> {
+    bench: &'a TestEnv,
+    application: Application,
+}
+
+impl Subject<'_> {
+    /// Runs it on the device, under `record` if there are options for that.
+    fn command(&self, options: &str) -> Command<'_> {
+        // JAX takes a share of the memory at once, and a replay saves it all.
+        let mut command = self.in_layer(self.bench.on_device("sh").sim(["--memory", "512M"]));
+        if !options.is_empty() {
+            command = command
+                .arg(self.bench.gpu_trace())
+                .args(["record", "--force", "--stall", "1h", "-o", FILE])
+                .args(options.split(' '))
+                .arg("--");
+        }
+        command.args(self.words())
+    }
+
+    fn words(&self) -> Vec<OsString> {
+        let script = match self.application {
+            Application::Llama => {
+                let line = format!("llama-completion -m {MODEL} {LLAMA}");
+                return line.split(' ').map(OsString::from).collect();
+            }
+            Application::Cupy => "train_cupy.py",
+            Application::Triton => "kernels_triton.py",
+            Application::Jax => "train_jax.py",
+        };
+        vec![application::python().into(), source(script).into()]
+    }
+
+    /// Makes a shell run its further arguments among the application's files.
+    fn in_layer<'a>(&self, shell: Command<'a>) -> Command<'a> {
+        self.with_variables(shell)
+            .arg(source("in_layer.sh"))
+            .args([self.application.root(), Release::Rocm7.root()])
+            .deadline(DEADLINE)
+    }
+
+    fn with_variables<'a>(&self, command: Command<'a>) -> Command<'a> {
+        let command = match self.application {
+            Application::Jax => command
+                .env("ROCM_PATH", "/usr/rocm")
+                .env("XLA_FLAGS", XLA_FLAGS)
+                // With its usual three quarters, it would not be replayed.
+                .env("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.1"),
+            _ => command.env("ROCM_HOME", "/usr"),
+        };
+        // Compiled kernels are cached under the home folder, and no test is to find another's.
+        command
+            .env("HOME", self.bench.path(""))
+            .env("XDG_CACHE_HOME", self.bench.path(""))
+            .env(
+                "PYTHONPYCACHEPREFIX",
+                self.application.root().join("bytecode"),
+            )
+            .env("PYTHONPATH", self.application.python_path())
+    }
+}
+
+fn source(name: &str) -> PathBuf {
+    places::checkout()
+        .join("tests/apps/applications")
+        .join(name)
+}
+
+fn start(command: Command) -> (Child, PipeWriter) {
+    let (reader, writer) = io::pipe().unwrap();
+    (command.stdin(reader).spawn(), writer)
+}
+
+/// Asks for the second round, and for no more.
+fn finish(program: &Child, mut input: PipeWriter) -> Finished {
+    // If it has ended already, its status says why.
+    writeln!(input).ok();
+    drop(input);
+    program.wait().success()
+}
+
+fn to_its_end(command: Command) -> Finished {
+    let (program, input) = start(command);
+    finish(&program, input)
+}
