@@ -1,6 +1,6 @@
 //! Lists an executable's code objects and kernels, through the loader extension (`hsa_ven_amd_loader.h`).
 
-use super::{Gpu, HiddenArguments, SUCCESS, Status, metadata, table};
+use super::{ArgumentLayout, Gpu, SUCCESS, Status, metadata, table};
 use gpu_trace_common::{hsa::KernelDescriptor, record};
 use rustc_hash::FxHashMap;
 use std::{ffi::c_void, ops::Range, ptr};
@@ -134,8 +134,8 @@ impl Executable {
                 let notes = image
                     .get(addresses.start.wrapping_sub(base as usize)..)
                     .and_then(|it| it.get(..addresses.len()));
-                data.hidden_arguments
-                    .extend(metadata::hidden_arguments(notes.unwrap_or_default()));
+                data.argument_layouts
+                    .extend(metadata::argument_layouts(notes.unwrap_or_default()));
             }
         }
         Some(data)
@@ -190,8 +190,8 @@ impl Loader {
 #[derive(Default)]
 pub struct Data {
     pub segments: Vec<(Gpu, DataSegment)>,
-    /// The hidden arguments of each kernel, by its symbol.
-    pub hidden_arguments: FxHashMap<Vec<u8>, HiddenArguments>,
+    /// The layout of each kernel's arguments, by its symbol.
+    pub argument_layouts: FxHashMap<Vec<u8>, ArgumentLayout>,
 }
 
 /// A data segment is a part of a loaded code object that holds variables or constants.

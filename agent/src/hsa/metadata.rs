@@ -1,7 +1,9 @@
-//! Reads, from a code object's metadata, which of the arguments that the runtime appends to a kernel's own are pointers.
+//! Reads the layout of each kernel's arguments from a code object's metadata.
 //!
-//! HIP fills in only the hidden arguments that it has a use for. The other bytes keep whatever an earlier launch left
-//! there, such as the address of a pinned buffer that the kernel knows nothing of.
+//! The descriptor of a kernel that was written in assembly, as rocBLAS's are, gives no size for them.
+//!
+//! HIP appends hidden arguments to a kernel's own, and fills in only those that it has a use for. The other bytes keep
+//! whatever an earlier launch left there, such as the address of a pinned buffer that the kernel knows nothing of.
 
 use rmpv::ValueRef;
 use rustc_hash::FxHashMap;
@@ -14,20 +16,24 @@ const POINTERS: [&str; 3] = [
     "hidden_heap_v1",
 ];
 
-/// This says where a kernel's hidden arguments start, and which of them are pointers.
+/// This says how long a kernel's arguments are, where the hidden ones start, and which of those are pointers.
 #[derive(Debug, PartialEq)]
-pub struct HiddenArguments {
+pub struct ArgumentLayout {
+    pub bytes: usize,
     /// The offset of the first hidden argument.
-    start: usize,
-    pointers: Vec<usize>,
+    hidden_start: Option<usize>,
+    hidden_pointers: Vec<usize>,
 }
 
-impl HiddenArguments {
+impl ArgumentLayout {
     /// Zeroes all hidden arguments but the pointers.
-    pub fn keep_pointers(&self, arguments: &mut [u8]) {
-        for (offset, byte) in arguments.iter_mut().enumerate().skip(self.start) {
+    pub fn clear_leftovers(&self, arguments: &mut [u8]) {
+        let Some(hidden_start) = self.hidden_start else {
+            return;
+        };
+        for (offset, byte) in arguments.iter_mut().enumerate().skip(hidden_start) {
             if !self
-                .pointers
+                .hidden_pointers
                 .iter()
                 .any(|&start| (start..start + size_of::<usize>()).contains(&offset))
             {
@@ -37,44 +43,42 @@ impl HiddenArguments {
     }
 }
 
-/// Returns the hidden arguments of each kernel that has any, by its symbol. `notes` is the code object's segment of
-/// notes.
-pub fn hidden_arguments(notes: &[u8]) -> FxHashMap<Vec<u8>, HiddenArguments> {
-    let metadata =
-        metadata_note(notes).and_then(|mut bytes| rmpv::decode::read_value_ref(&mut bytes).ok());
-    let kernels = metadata
-        .as_ref()
-        .and_then(|metadata| field(metadata, "amdhsa.kernels")?.as_array());
-    kernels
-        .into_iter()
-        .flatten()
-        .filter_map(of_kernel)
-        .collect()
+/// Returns the layout of each kernel's arguments, by its symbol. `notes` is the code object's segment of notes.
+pub fn argument_layouts(mut notes: &[u8]) -> FxHashMap<Vec<u8>, ArgumentLayout> {
+    let mut layouts = FxHashMap::default();
+    // A code object that was linked from several, as rocBLAS's are, has a note for each.
+    while let Some(mut note) = next_metadata_note(&mut notes) {
+        if let Ok(metadata) = rmpv::decode::read_value_ref(&mut note)
+            && let Some(kernels) = field(&metadata, "amdhsa.kernels").and_then(ValueRef::as_array)
+        {
+            layouts.extend(kernels.iter().filter_map(of_kernel));
+        }
+    }
+    layouts
 }
 
-fn of_kernel(kernel: &ValueRef) -> Option<(Vec<u8>, HiddenArguments)> {
-    let mut start = None;
-    let mut pointers = Vec::new();
-    for argument in field(kernel, ".args")?.as_array()? {
+fn of_kernel(kernel: &ValueRef) -> Option<(Vec<u8>, ArgumentLayout)> {
+    let bytes = field(kernel, ".kernarg_segment_size")?.as_u64()?;
+    let mut layout = ArgumentLayout {
+        bytes: u32::try_from(bytes).ok()? as usize,
+        hidden_start: None,
+        hidden_pointers: Vec::new(),
+    };
+    let arguments = field(kernel, ".args").and_then(ValueRef::as_array);
+    for argument in arguments.into_iter().flatten() {
         let kind = text(field(argument, ".value_kind")?)?;
         let offset = field(argument, ".offset")?.as_u64()? as usize;
         if kind.starts_with("hidden_") {
-            start.get_or_insert(offset);
+            layout.hidden_start.get_or_insert(offset);
         } else {
             // Only the hidden arguments behind the last of the kernel's own count.
-            start = None;
+            layout.hidden_start = None;
         }
         if POINTERS.contains(&kind) {
-            pointers.push(offset);
+            layout.hidden_pointers.push(offset);
         }
     }
-    Some((
-        text(field(kernel, ".symbol")?)?.into(),
-        HiddenArguments {
-            start: start?,
-            pointers,
-        },
-    ))
+    Some((text(field(kernel, ".symbol")?)?.into(), layout))
 }
 
 fn field<'a>(map: &'a ValueRef<'a>, name: &str) -> Option<&'a ValueRef<'a>> {
@@ -95,15 +99,16 @@ fn text<'a>(value: &'a ValueRef) -> Option<&'a str> {
 }
 
 /// A note has the lengths of its name and its contents, and its type. Then come those two, each padded to four bytes.
-fn metadata_note(mut notes: &[u8]) -> Option<&[u8]> {
+fn next_metadata_note<'a>(notes: &mut &'a [u8]) -> Option<&'a [u8]> {
     const AMDGPU_METADATA: u32 = 32;
     loop {
         let ([name, length, kind], rest) = <[u32; 3]>::read_from_prefix(notes).ok()?;
         let contents = rest.get((name as usize).next_multiple_of(4)..)?;
+        let end = (length as usize).next_multiple_of(4);
+        *notes = contents.get(end..).unwrap_or_default();
         if kind == AMDGPU_METADATA {
             return contents.get(..length as usize);
         }
-        notes = contents.get((length as usize).next_multiple_of(4)..)?;
     }
 }
 
@@ -113,22 +118,21 @@ mod tests {
     use rmpv::Value;
     use zerocopy::IntoBytes;
 
-    #[test]
-    fn only_the_hidden_arguments_that_point_somewhere_are_kept() {
-        let argument = |(kind, offset): (&str, u64)| {
+    /// The note of a code object with one kernel, whose arguments take eight bytes each.
+    fn note(symbol: &str, kinds: &[&str]) -> Vec<u8> {
+        let argument = |(index, &kind): (usize, &&str)| {
             Value::Map(vec![
                 (".value_kind".into(), kind.into()),
-                (".offset".into(), offset.into()),
+                (".offset".into(), (8 * index).into()),
             ])
         };
-        let arguments = [
-            ("global_buffer", 0),
-            ("hidden_block_count_x", 8),
-            ("hidden_hostcall_buffer", 16),
-        ];
         let kernel = vec![
-            (".symbol".into(), "k.kd".into()),
-            (".args".into(), Value::Array(arguments.map(argument).into())),
+            (".symbol".into(), symbol.into()),
+            (".kernarg_segment_size".into(), (8 * kinds.len()).into()),
+            (
+                ".args".into(),
+                kinds.iter().enumerate().map(argument).collect(),
+            ),
         ];
         let mut metadata = Vec::new();
         let kernels = Value::Map(vec![(
@@ -136,18 +140,45 @@ mod tests {
             Value::Array(vec![Value::Map(kernel)]),
         )]);
         rmpv::encode::write_value(&mut metadata, &kernels).unwrap();
-        let other_note = [1u32, 2, 3, 0, 0];
-        let notes = [
-            other_note.as_bytes(),
+        let mut note = [
             [7, metadata.len() as u32, 32].as_bytes(),
             b"AMDGPU\0\0",
             &metadata,
         ]
         .concat();
+        note.resize(note.len().next_multiple_of(4), 0);
+        note
+    }
+
+    #[test]
+    fn only_the_hidden_arguments_that_point_somewhere_are_kept() {
+        let kinds = [
+            "global_buffer",
+            "hidden_block_count_x",
+            "hidden_hostcall_buffer",
+        ];
+        let other_note = [1u32, 2, 3, 0, 0];
+        let notes = [other_note.as_bytes(), &note("k.kd", &kinds)].concat();
 
         let mut words = [1u64, 2, 3, 4];
-        hidden_arguments(&notes)[&b"k.kd"[..]].keep_pointers(words.as_mut_bytes());
+        argument_layouts(&notes)[&b"k.kd"[..]].clear_leftovers(words.as_mut_bytes());
         assert_eq!(words, [1, 0, 3, 0]);
-        assert!(hidden_arguments(&notes[..notes.len() - 1]).is_empty());
+        assert!(argument_layouts(&notes[..notes.len() - 4]).is_empty());
+    }
+
+    #[test]
+    fn each_linked_kernel_has_its_size_and_keeps_its_own_arguments() {
+        let notes = [
+            note("a.kd", &["by_value"]),
+            note("b.kd", &["global_buffer"; 2]),
+        ]
+        .concat();
+        let layouts = argument_layouts(&notes);
+        assert_eq!(layouts[&b"a.kd"[..]].bytes, 8);
+        assert_eq!(layouts[&b"b.kd"[..]].bytes, 16);
+
+        let mut words = [1u64, 2];
+        layouts[&b"b.kd"[..]].clear_leftovers(words.as_mut_bytes());
+        assert_eq!(words, [1, 2]);
     }
 }

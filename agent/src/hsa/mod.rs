@@ -13,7 +13,7 @@ pub mod table;
 
 pub use executable::{Executable, LoadedCode, LoadedKernel};
 pub use hip::Hip;
-pub use metadata::HiddenArguments;
+pub use metadata::ArgumentLayout;
 pub use own_queue::OwnQueue;
 pub use private::{Interception, LastHandler};
 pub use queue::{Queue, is_marker};

@@ -1,7 +1,7 @@
 //! All the memory that the process's kernels can use, and whatever makes it unsafe to undo their changes.
 
 use super::reach::{AddressMap, Target};
-use crate::hsa::{Executable, Gpu, HiddenArguments, Hip, Signal, memory::Pool};
+use crate::hsa::{ArgumentLayout, Executable, Gpu, Hip, Signal, memory::Pool};
 use gpu_trace_common::{counters::Shortfall, hsa::Signal as SignalLayout};
 use rustc_hash::FxHashMap;
 use std::{collections::BTreeMap, ops::Range};
@@ -14,7 +14,7 @@ pub struct AllocationTracker {
     /// The physical memory that can be mapped, or why it is not the GPU's alone.
     handles: FxHashMap<u64, Result<Gpu, Shortfall>>,
     /// By the symbol of each kernel.
-    hidden_arguments: FxHashMap<Executable, FxHashMap<Vec<u8>, HiddenArguments>>,
+    argument_layouts: FxHashMap<Executable, FxHashMap<Vec<u8>, ArgumentLayout>>,
     /// One that no call ends.
     hazard: Option<Shortfall>,
 }
@@ -304,8 +304,8 @@ impl AllocationTracker {
         let Some(data) = executable.data() else {
             return self.hazard = Some(Shortfall::RuntimeFailed);
         };
-        self.hidden_arguments
-            .insert(executable, data.hidden_arguments);
+        self.argument_layouts
+            .insert(executable, data.argument_layouts);
         for (gpu, segment) in data.segments {
             let kind = Kind::Data {
                 gpu,
@@ -324,7 +324,7 @@ impl AllocationTracker {
     }
 
     pub fn unloading(&mut self, unloaded: Executable) {
-        self.hidden_arguments.remove(&unloaded);
+        self.argument_layouts.remove(&unloaded);
         self.regions
             .retain(|_, region| !matches!(region.kind, Kind::Data { executable, .. } if executable == unloaded));
     }
@@ -399,13 +399,13 @@ impl AllocationTracker {
         Ok(footprint)
     }
 
-    pub fn hidden_arguments(
+    pub fn argument_layout(
         &mut self,
         kernel_object: u64,
         symbol: &[u8],
-    ) -> Option<&HiddenArguments> {
+    ) -> Option<&ArgumentLayout> {
         let executable = self.executable_of(kernel_object)?;
-        self.hidden_arguments.get(&executable)?.get(symbol)
+        self.argument_layouts.get(&executable)?.get(symbol)
     }
 
     fn executable_of(&mut self, kernel_object: u64) -> Option<Executable> {

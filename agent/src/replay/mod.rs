@@ -321,15 +321,16 @@ impl ReplaySession {
                 kernel.symbol.clone(),
             )
         };
-        let (length, symbol) =
+        let (declared_bytes, symbol) =
             self.agent
                 .kernels
                 .ask(packet.kernel_object, &self.agent.link, describe)?;
+        let mut tracker = lock(self.tracker.as_ref()?);
+        let layout = tracker.argument_layout(packet.kernel_object, &symbol);
+        let length = layout.map_or(0, |layout| layout.bytes).max(declared_bytes);
         let mut bytes = os::peek(packet.kernarg_address as usize, length);
-        if let Some(hidden) =
-            lock(self.tracker.as_ref()?).hidden_arguments(packet.kernel_object, &symbol)
-        {
-            hidden.keep_pointers(&mut bytes);
+        if let Some(layout) = layout {
+            layout.clear_leftovers(&mut bytes);
         }
         (bytes.len() == length).then(|| Arguments {
             bytes,
