@@ -1,20 +1,18 @@
 //! What is wrong in one process, without regard to its peers.
 
+mod doorbell;
+
 use std::collections::BTreeMap;
 
 use gpu_trace_common::collective::is_collective;
-use gpu_trace_model::evidence::{
-    CopyCommand, DriverEvent, DriverEventKind, Layer, OverAdvance, Subject, Thread, Wait,
-};
-use gpu_trace_text::counted;
+use gpu_trace_model::evidence::{DriverEvent, DriverEventKind, Layer, Subject, Thread, Wait};
 
 use crate::{
     Kind, phrases,
     process_view::ProcessView,
     ring::may_loop,
     stacks,
-    step::{Detail, Overshoot, Step, StepKind},
-    unexplained,
+    step::{Detail, Step, StepKind},
     wait_chain::{End, Node, Root, WaitChain, lost_signal},
 };
 
@@ -74,7 +72,7 @@ pub fn find(view: &ProcessView) -> Vec<Cause> {
         .any(|cause| cause.root.alternatives.is_empty());
     causes.retain(|cause| !is_explained || cause.root.kind != Kind::QueueNotFetching);
     causes.extend(reported);
-    causes.extend(over_advance(view, has_stall));
+    causes.extend(doorbell::over_advance(view, has_stall));
     causes.extend(in_kernel(view));
     causes
 }
@@ -388,77 +386,6 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
     events.map(cause).collect()
 }
 
-/// A doorbell that went too far. One that only our agent knows of has done no harm, unless something is stuck.
-fn over_advance(view: &ProcessView, has_stall: bool) -> Option<Cause> {
-    let kept_back = || {
-        let queue = view
-            .process
-            .queues
-            .iter()
-            .find(|it| it.published.is_some() && it.announced > Some(it.write_index))?;
-        let doorbell = queue.announced? - 1;
-        let write_index = queue.write_index;
-        Some(OverAdvance {
-            queue: queue.address,
-            doorbell,
-            write_index,
-            ..OverAdvance::default()
-        })
-        .filter(|_| has_stall)
-    };
-    let Some(seen) = view.process.over_advance.clone().or_else(kept_back) else {
-        let ring = view
-            .rings
-            .iter()
-            .find(|ring| ring.is_overrun() && view.is_whole_window(ring.queue.still_ms))?;
-        let what = format!(
-            "the device has gone past the last packet of {}",
-            phrases::queue(ring)
-        );
-        let root = Root::new(
-            Kind::DoorbellOverAdvance,
-            what,
-            [Subject::Queue(ring.queue.address)],
-        );
-        let steps = vec![StepKind::ReadPastWrite(phrases::queue(ring)).into()];
-        return Some(Cause::new(
-            Root {
-                is_proven: true,
-                ..root
-            },
-            steps,
-        ));
-    };
-    let ring = view
-        .rings
-        .iter()
-        .find(|ring| ring.queue.address == seen.queue);
-    let overshoot = Overshoot {
-        tid: seen.tid,
-        queue_id: ring.map(|ring| ring.queue.id),
-        queue_address: seen.queue,
-        doorbell: seen.doorbell,
-        write_index: seen.write_index,
-    };
-    let what = overshoot.to_string();
-    let frames = seen.frames.into_iter().map(Detail::Frame).collect();
-    let mut steps = vec![Step::new(StepKind::RangTooFar(overshoot), frames)];
-    if let Some(ring) = ring {
-        steps.push(StepKind::QueueNow(phrases::queue(ring)).into());
-    }
-    Some(Cause::new(
-        Root {
-            is_proven: true,
-            ..Root::new(
-                Kind::DoorbellOverAdvance,
-                what,
-                [Subject::Queue(seen.queue)],
-            )
-        },
-        steps,
-    ))
-}
-
 fn in_kernel(view: &ProcessView) -> impl Iterator<Item = Cause> {
     let blocked = view
         .process
@@ -482,112 +409,4 @@ fn in_kernel(view: &ProcessView) -> impl Iterator<Item = Cause> {
             steps,
         )
     })
-}
-
-/// Why a process in which no cause was found cannot be called well.
-pub fn doubt(view: &ProcessView) -> Option<String> {
-    let process = view.process;
-    if process.stopped.is_some() {
-        return None;
-    }
-    if let Some(why) = &process.unreadable {
-        return Some(format!("cannot be read: {why}"));
-    }
-    if let Some(wait) = unexplained::first(view) {
-        return Some(wait);
-    }
-    if view.is_moving() || view.has_work() {
-        return None;
-    }
-    let threads = view.program_threads();
-    let in_rings = view
-        .rings
-        .iter()
-        .filter_map(|ring| ring.consumed.last()?.signal);
-    let in_copies = process.copy_queues.iter().filter_map(|queue| {
-        queue.commands.iter().rev().find_map(|(_, command)| {
-            command
-                .signal()
-                .filter(|_| matches!(command, CopyCommand::Complete { .. }))
-        })
-    });
-    let unfired = in_rings
-        .chain(in_copies)
-        .find(|handle| process.signals.get(handle).is_some_and(|&value| value > 0))?;
-    let unseen = threads
-        .iter()
-        .find(|thread| thread.frames.is_empty() && view.is_spinning(thread))?;
-    Some(format!(
-        "thread {} spins where it could not be seen, perhaps for signal {unfired:#x}, which is not set",
-        unseen.tid
-    ))
-}
-
-/// What is worth knowing, and is no finding.
-pub fn remarks(view: &ProcessView) -> Vec<String> {
-    let process = view.process;
-    let mut remarks = Vec::new();
-    if let Some(by) = &process.stopped {
-        remarks.push(format!("stopped by {by}, so it is not judged"));
-    }
-    if view.is_measured() {
-        remarks.push("its work is kept back while gpu-trace measures a kernel".into());
-    }
-    if process.forked {
-        remarks.push("forked after GPU start-up, so it cannot use the GPU".into());
-    }
-    let late = view
-        .stillness()
-        .filter(|&(still_ms, has_work)| has_work && !view.is_whole_window(still_ms));
-    if let Some(still_ms) = late
-        .map(|(still_ms, _)| still_ms)
-        .max()
-        .filter(|&it| it >= view.dump.window_ms / 4)
-    {
-        remarks.push(format!(
-            "slow, still progressing: a queue moved during the window, last {} ago",
-            phrases::seconds(still_ms)
-        ));
-    }
-    for ring in view
-        .rings
-        .iter()
-        .filter(|ring| view.is_whole_window(ring.queue.still_ms))
-    {
-        let persistent = view
-            .candidates(ring)
-            .into_iter()
-            .find(|slot| view.is_persistent(slot));
-        if let Some(slot) = persistent {
-            remarks.push(format!("{} is exempt as persistent", view.name(slot)));
-        }
-    }
-    for thread in &process.threads {
-        if view.runtime_of(thread).is_some()
-            && view.is_spinning(thread)
-            && !view.has_work()
-            && !view.is_moving()
-        {
-            remarks.push(format!(
-                "thread {} of the runtime uses a CPU to poll, with nothing outstanding",
-                thread.tid
-            ));
-        }
-    }
-    let events = process.driver.events.iter();
-    let evictions = events
-        .filter(|event| event.kind == DriverEventKind::Eviction && event.names_process)
-        .count() as u64;
-    if evictions > 0 && view.is_moving() {
-        remarks.push(format!("{} seen", counted(evictions, "eviction")));
-    }
-    if let Some(time) = process.driver.evicted_ms
-        && time > 0
-    {
-        remarks.push(format!(
-            "its queues have been evicted for {} in all",
-            phrases::seconds(time)
-        ));
-    }
-    remarks
 }

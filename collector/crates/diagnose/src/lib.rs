@@ -12,6 +12,7 @@ mod departed;
 mod gpus;
 mod grouping;
 mod next_steps;
+mod notes;
 mod peers;
 mod phrases;
 mod process_view;
@@ -93,9 +94,9 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         notes.extend(judged.notes);
         not_seen.extend(judged.not_seen);
         for peer in &job {
-            let doubt = causes::doubt(peer.view).filter(|_| peer.causes.is_empty());
+            let doubt = notes::doubt(peer.view).filter(|_| peer.causes.is_empty());
             is_unsure |= doubt.is_some();
-            let remarks = doubt.into_iter().chain(causes::remarks(peer.view));
+            let remarks = doubt.into_iter().chain(notes::remarks(peer.view));
             notes.extend(remarks.map(|remark| format!("{}: {remark}", phrases::who(&[peer.view]))));
             not_seen.extend(peer.view.process.not_seen.iter().cloned());
             processes.push(verdict::describe(peer.view, !peer.causes.is_empty()));

@@ -216,10 +216,10 @@ impl ThreadInspector<'_> {
             thread.has_no_timeout = true;
             thread.frames = frames.into_iter().map(|(frame, _)| frame).collect();
             let is_last = attempt >= RUNNER_TRIES && !is_in_agent;
-            if is_last
-                || thread.wait.is_some()
-                || !thread.frames.iter().any(|frame| frame.layer.is_runtime())
-            {
+            // A uprobe runs an instruction in a page of its own, from which there is no way to the caller.
+            let is_outside = thread.frames.len() > 1
+                && !thread.frames.iter().any(|frame| frame.layer.is_runtime());
+            if is_last || is_outside || thread.wait.is_some() {
                 break;
             }
             sleep(Duration::from_millis(1));
