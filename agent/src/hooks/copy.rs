@@ -60,6 +60,10 @@ pub(super) unsafe fn dependencies<'a>(count: u32, after: *const Signal) -> Optio
 
 /// Notes `transfers`, which as many `operations` of an engine will carry out. Each takes 1 from `done`.
 pub(super) fn announce(agent: &Agent, transfers: &[Transfer], operations: i64, done: Signal) {
+    // The runtime makes an engine's queue for its first copy, and the driver then remaps all queues.
+    if !agent.measuring.is_on() {
+        agent.queues.prepare_exposed();
+    }
     agent
         .watches
         .report_dispatch(done, Some(Outcome::SharedSignal));

@@ -171,6 +171,15 @@ impl<D: Device> Doorbell<D> {
         self.while_off(|state| self.first_doorbell(state));
     }
 
+    /// While the shadow waits for a first doorbell, prepares the exposed packets that have been written, as the device is
+    /// about to reload the write index. The device must admit every packet.
+    pub fn prepare_exposed(&self) {
+        // Acquire: pairs with every change of the shadow. Most queues need not take the lock.
+        if self.shadow.load(Acquire) & OFF != 0 {
+            self.while_off(State::prepare_exposed);
+        }
+    }
+
     /// Only counts the queue's packets from here on.
     pub fn pass_through(&self) {
         self.while_off(|state| state.begin(Passing::ForGood));
@@ -290,7 +299,7 @@ impl<D: Device> Doorbell<D> {
         state.has_rung = true;
         if state.passing == Passing::UntilDoorbell {
             // The packets that were counted meanwhile may yet be seen.
-            state.device.unseen(state.first..state.first);
+            state.device.unseen(state.published..state.published);
             self.switch_on(state, state.device.write_index());
         }
     }
@@ -397,6 +406,28 @@ impl<D: Device> State<D> {
         if self.passing != Passing::Uncounted {
             self.device
                 .unseen(self.published..self.device.write_index());
+        }
+    }
+
+    /// It does so once at most, as the queue may be one that is rung directly.
+    fn prepare_exposed(&mut self) {
+        let read_index = self.device.read_index();
+        if self.passing != Passing::UntilDoorbell || self.published > self.first {
+            return;
+        }
+        let end = self
+            .device
+            .write_index()
+            .min(read_index.saturating_add(self.device.slots()));
+        if read_index > self.published {
+            self.skip_to(read_index.min(end));
+        }
+        while self.published < end && self.device.is_written(self.published) {
+            self.device.exposed(end);
+            // It may have been counted meanwhile.
+            self.device.unseen(self.published..self.published);
+            self.device.prepare(self.published);
+            self.published += 1;
         }
     }
 

@@ -291,6 +291,13 @@ impl Queues {
             .collect()
     }
 
+    /// Called before the driver may remap the queues, which starts packets that still wait for a first doorbell.
+    pub fn prepare_exposed(&self) {
+        for live in lock(&self.live).iter() {
+            live.traced.doorbell.prepare_exposed();
+        }
+    }
+
     pub fn nudge(&self) {
         for live in lock(&self.live).iter() {
             live.traced.doorbell.nudge();

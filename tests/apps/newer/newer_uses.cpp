@@ -127,12 +127,17 @@ static bool long_graph() {
   return device.count() == KERNELS;
 }
 
-// Two kernels run before the queue's first doorbell, as the driver makes the device reload its write index.
-static bool unrung() {
+// Two kernels run before the queue's first doorbell, as the device reloads its write index. With a copy, a direct
+// doorbell stands for the reload that it causes.
+static bool unrung(bool has_copy) {
   Device device;
+  char *to = allocate(device.agent, device.agent, 4096), *from = allocate(cpu(), device.agent, 4096);
   Queue queue(device);
   for (int i = 0; i < 2; i++) queue.write(queue.reserve(), device.dispatch("count"));
-  CHECK(hsa_amd_queue_set_priority(queue.hsa, HSA_AMD_QUEUE_PRIORITY_HIGH));
+  if (has_copy) {
+    CHECK(hsa_amd_memory_async_copy(to, device.agent, from, cpu(), 4096, 0, nullptr, new_signal(1)));
+    queue.ring_directly(1);
+  }
   while (hsa_queue_load_read_index_scacquire(queue.hsa) < 2) usleep(200);
   queue.run(device.dispatch("count"));
   return device.count() == 3;
@@ -147,7 +152,7 @@ int main(int argc, char **argv) {
   if (mode == "fabric") return verdict(fabric());
   if (mode == "dependency") return verdict(dependency());
   if (mode == "long-graph") return verdict(long_graph());
-  if (mode == "unrung") return verdict(unrung());
-  fputs("usage: newer_uses batches|mixed-queues|counted-queues|sdma-queue [idle]|fabric|dependency|long-graph|unrung\n", stderr);
+  if (mode == "unrung") return verdict(unrung(argc > 2));
+  fputs("usage: newer_uses batches|mixed-queues|counted-queues|sdma-queue [idle]|fabric|dependency|long-graph|unrung [copy]\n", stderr);
   return 2;
 }

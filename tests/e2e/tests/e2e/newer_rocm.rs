@@ -31,6 +31,7 @@ pub fn add(suite: &mut Suite) {
             .add(kernels_that_ran_before_the_first_doorbell_are_seen)
             .needs_root(),
     );
+    simulated(suite.add(kernels_that_a_copy_sets_off_before_the_first_doorbell_are_timed));
     simulated(suite.add(linux_has_a_profiler_lock_too).needs_root());
 }
 
@@ -249,6 +250,14 @@ fn kernels_that_ran_before_the_first_doorbell_are_seen(bench: &TestEnv) {
         .run()
         .success();
     assert_eq!(exact(bench, &run).launches().len(), 3);
+}
+
+fn kernels_that_a_copy_sets_off_before_the_first_doorbell_are_timed(bench: &TestEnv) {
+    let run = record(bench, "--no-ebpf", "newer_uses unrung copy")
+        .sim(["--strict-doorbell"])
+        .run()
+        .success();
+    assert_eq!(exact(bench, &run).count("kernels"), 3);
 }
 
 fn linux_has_a_profiler_lock_too(bench: &TestEnv) {
