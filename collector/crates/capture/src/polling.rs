@@ -28,6 +28,7 @@ const PERIOD: Duration = Duration::from_millis(10);
 const SEARCH_PERIOD: Duration = Duration::from_millis(200);
 /// A search for queues is followed by a rest that is so many times as long.
 const SEARCH_REST: u32 = 50;
+const LONGEST_REST: Duration = Duration::from_secs(2);
 /// An invalid slot at the read index has been consumed, or is yet to be written. After this long it is the former.
 const WRITING: Duration = Duration::from_secs(1);
 /// How many polls may wait for the recording, before their thread does.
@@ -96,7 +97,7 @@ fn poll_until_the_end(pid: u32, is_older: bool, sender: &SyncSender<Vec<Event>>)
             }
             skips_history = false;
             let rest = (thread_cpu_time() - start) * SEARCH_REST;
-            next_search = Instant::now() + rest.max(SEARCH_PERIOD);
+            next_search = Instant::now() + rest.clamp(SEARCH_PERIOD, LONGEST_REST);
         }
         process.poll(&mut events);
         if sender.send(events.take()).is_err() {
