@@ -64,9 +64,10 @@ pub fn unpack(package: &str, folder: &Path) -> Result<()> {
         .current_dir(folder)
         .fetch()?;
     let archive = fs::read_dir(folder)?
-        .next()
-        .context("apt-get downloaded nothing")??
-        .path();
+        .flatten()
+        .map(|entry| entry.path())
+        .find(|path| path.extension().is_some_and(|it| it == "deb"))
+        .context("apt-get downloaded nothing")?;
     Command::new("dpkg-deb")
         .arg("--extract")
         .arg(&archive)

@@ -145,7 +145,12 @@ pub fn for_tests(releases: &[Release]) -> Result<Setup> {
 
 fn prometheus() -> Result<()> {
     cached("prometheus", "Debian's prometheus", |folder| {
-        apt::unpack("prometheus", folder)
+        apt::unpack("prometheus", folder)?;
+        // Since Debian 13 it is a package of its own.
+        if !folder.join("usr/bin/promtool").exists() {
+            apt::unpack("promtool", folder)?;
+        }
+        Ok(())
     })
     .map(drop)
 }
