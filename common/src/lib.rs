@@ -33,6 +33,8 @@ pub mod sampling;
 pub mod settings;
 pub mod shadow;
 #[cfg(not(target_arch = "bpf"))]
+pub mod sysfs;
+#[cfg(not(target_arch = "bpf"))]
 pub mod timeline;
 pub mod x86_store;
 

@@ -1,6 +1,7 @@
 //! What measuring needs of the driver itself: its profiler lock, and its list of the processes that use a GPU.
 
 use crate::{hsa::Gpu, link::Link};
+use gpu_trace_common::sysfs::DRIVER_PROCESSES;
 use nix::errno::Errno;
 use std::{
     fs::{self, File},
@@ -9,11 +10,9 @@ use std::{
     sync::Arc,
 };
 
-const PROCESSES: &str = "/sys/class/kfd/kfd/proc";
-
 /// How many processes have a queue on the GPU. This one is among them.
 pub fn users(gpu: Gpu) -> usize {
-    let processes = entries(Path::new(PROCESSES));
+    let processes = entries(Path::new(DRIVER_PROCESSES));
     if processes.len() <= 1 {
         return 1;
     }
@@ -28,7 +27,7 @@ pub fn users(gpu: Gpu) -> usize {
 /// Whether any process has a wave on the GPU.
 pub fn is_occupied(gpu: Gpu) -> bool {
     let file = format!("stats_{}/cu_occupancy", gpu.driver_id());
-    entries(Path::new(PROCESSES))
+    entries(Path::new(DRIVER_PROCESSES))
         .iter()
         .any(|process| number_in(&process.join(&file)) > Some(0))
 }

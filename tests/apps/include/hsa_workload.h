@@ -64,15 +64,16 @@ public:
   uint64_t reserve(uint64_t slots) { return hsa_queue_add_write_index_screlease(queue, slots); }
   void ring(uint64_t index) { hsa_signal_store_screlease(queue->doorbell_signal, index); }
 
-  // Fills a reserved slot with a dispatch of one work-item, header last.
-  void write_dispatch(uint64_t index, const std::string &kernel, hsa_signal_t done = {}) {
+  // Fills a reserved slot with a dispatch of one work-item in each workgroup, header last.
+  void write_dispatch(uint64_t index, const std::string &kernel, hsa_signal_t done = {}, uint32_t workgroups = 1) {
     hsa_executable_symbol_t symbol;
     CHECK(hsa_executable_get_symbol_by_name(executable, (kernel + ".kd").c_str(), &agent, &symbol));
     auto *packet = slot<hsa_kernel_dispatch_packet_t>(index);
     CHECK(hsa_executable_symbol_get_info(symbol, HSA_EXECUTABLE_SYMBOL_INFO_KERNEL_OBJECT, &packet->kernel_object));
     packet->setup = 1;
     packet->workgroup_size_x = packet->workgroup_size_y = packet->workgroup_size_z = 1;
-    packet->grid_size_x = packet->grid_size_y = packet->grid_size_z = 1;
+    packet->grid_size_x = workgroups;
+    packet->grid_size_y = packet->grid_size_z = 1;
     packet->kernarg_address = arguments;
     packet->completion_signal = done;
     publish(&packet->header, HSA_PACKET_TYPE_KERNEL_DISPATCH);

@@ -452,9 +452,13 @@ fn blame(job: &[Peer], waiting: &[Share], absent: &Absent, merged: Finding) -> F
         .filter(|view| view.process.stopped.is_some());
     let next_steps = stopped.take(1).map(|view| resume(view.process.pid));
     let verb = if waiting.len() == 1 { "waits" } else { "wait" };
+    let mut alternatives = vec![Kind::KernelNotFinishing];
+    if merged.alternatives.contains(&Kind::QueueNotFetching) {
+        alternatives.push(Kind::QueueNotFetching);
+    }
     Finding {
         kind: Kind::PeerAbsent,
-        alternatives: vec![Kind::KernelNotFinishing],
+        alternatives,
         pids: distinct(inspected.chain(merged.pids)),
         next_steps: next_steps.collect(),
         suspect_pids,

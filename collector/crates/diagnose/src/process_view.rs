@@ -133,6 +133,34 @@ impl<'a> ProcessView<'a> {
         })
     }
 
+    /// Whether a queue that stands still more likely runs one of its `candidates` than is not being fetched.
+    pub fn may_be_running(&self, ring: &Ring, candidates: &[&Slot]) -> bool {
+        if candidates.is_empty() {
+            return false;
+        }
+        match self.process.driver.occupancy {
+            Some(1..) => true,
+            // The driver misses the waves of processes that take turns on a GPU. Ranks wait in a collective far more
+            // often than their queues stop just before one, so there it is believed only if it finds a peer's waves.
+            Some(0) => {
+                let job = &self.process.job;
+                let shows_waves = |other: &Process| {
+                    other.driver.occupancy > Some(0) && other.job.is_peer_of(job, true)
+                };
+                job.rank.is_some()
+                    && candidates
+                        .iter()
+                        .any(|slot| is_collective(&self.name(slot)))
+                    && !self.dump.processes.iter().any(shows_waves)
+            }
+            // A kernel that has no loop ends, unless it is the one before, whose slot has been used again.
+            None => {
+                candidates.iter().any(|slot| may_loop(self.process, slot))
+                    || ring.consumed.is_empty() && ring.queue.read_index > 0
+            }
+        }
+    }
+
     pub fn thread(&self, tid: u32) -> Option<&'a Thread> {
         self.process.threads.iter().find(|thread| thread.tid == tid)
     }

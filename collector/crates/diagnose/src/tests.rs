@@ -161,6 +161,43 @@ fn without_the_occupancy_count_the_running_kernel_is_a_range() {
 }
 
 #[test]
+fn without_the_occupancy_count_kernels_that_have_no_loop_are_not_running() {
+    let finding = first([process(1, 0, 1, "[step] step spin")]);
+    assert_eq!(
+        (finding.kind, finding.alternatives[..2].to_vec()),
+        (
+            Kind::QueueNotFetching,
+            vec![Kind::DoorbellShort, Kind::KernelNotFinishing]
+        )
+    );
+}
+
+#[test]
+fn a_count_of_0_in_a_collective_is_believed_only_beside_a_peer_with_waves() {
+    let in_collective = |number, units| with_waves(units, rank(number, 3, "all_reduce step"));
+    let finding = first([
+        in_collective(0, 0),
+        in_collective(1, 0),
+        with_waves(0, rank(2, 3, "")),
+    ]);
+    assert_eq!(
+        (finding.kind, finding.suspect_pids),
+        (Kind::PeerAbsent, vec![102])
+    );
+    assert!(finding.alternatives.contains(&Kind::QueueNotFetching));
+
+    let finding = first([
+        in_collective(0, 1),
+        in_collective(1, 0),
+        in_collective(2, 1),
+    ]);
+    assert_eq!(
+        (finding.kind, finding.pids),
+        (Kind::QueueNotFetching, vec![101])
+    );
+}
+
+#[test]
 fn a_drained_queue_is_idle_although_its_read_index_lags() {
     let verdict = verdict([process(
         1,

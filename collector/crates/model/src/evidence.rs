@@ -209,7 +209,7 @@ saved! {
     pub struct Driver {
         /// The GPUs on which it has queues, by their place in the node.
         pub gpus: Vec<u32>,
-        /// How many compute units its waves occupy, on all GPUs.
+        /// How many compute units its waves occupy, on all GPUs. It is 0 only if the driver would have counted any wave.
         pub occupancy: Option<u64>,
         pub evicted_ms: Option<u64>,
         /// The events that may concern the process, oldest first.

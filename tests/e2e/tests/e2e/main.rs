@@ -7,6 +7,7 @@ mod counters;
 mod crash;
 mod doorbell;
 mod doorbell_safety;
+mod driver;
 mod dump;
 mod dump_cases;
 mod dump_chains;
@@ -89,6 +90,7 @@ fn main() -> std::process::ExitCode {
     crash::add(&mut suite);
     doorbell::add(&mut suite);
     doorbell_safety::add(&mut suite);
+    driver::add(&mut suite);
     dump::add(&mut suite);
     dump_cases::add(&mut suite);
     dump_targets::add(&mut suite);

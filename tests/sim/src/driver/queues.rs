@@ -44,10 +44,12 @@ impl Queue {
         !self.suspended && !self.halted
     }
 
-    /// How many waves it asks the GPU to hold.
+    /// How many waves the driver takes it to have.
     pub fn waves(&self) -> u64 {
         match &self.engine {
-            Engine::Compute(compute) if self.is_active() => compute.waves(),
+            Engine::Compute(compute) if self.is_active() => {
+                compute.counted_waves(self.gpu.model().xccs)
+            }
             _ => 0,
         }
     }

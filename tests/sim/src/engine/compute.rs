@@ -89,18 +89,22 @@ impl ComputeQueue {
         self.profiling = None;
     }
 
-    /// How many waves the running kernel has in all.
-    pub fn waves(&self) -> u64 {
-        let Some(Running { record, .. }) = self.running.as_deref() else {
+    /// How many waves of the running kernel the driver would count: those of the first XCC, once for each XCC.
+    pub fn counted_waves(&self, xccs: u64) -> u64 {
+        let Some(Running { record, kernel, .. }) = self.running.as_deref() else {
             return 0;
         };
         let workgroup = record.workgroup.map(u64::from);
-        let workgroups =
-            [0, 1, 2].map(|axis| u64::from(record.grid[axis]).div_ceil(workgroup[axis].max(1)));
-        workgroups.into_iter().fold(
-            workgroup.iter().product::<u64>().div_ceil(64),
-            u64::saturating_mul,
-        )
+        let workgroups = (0..3)
+            .map(|axis| u64::from(record.grid[axis]).div_ceil(workgroup[axis].max(1)))
+            .fold(1, u64::saturating_mul);
+        let on_first = match kernel {
+            Some(kernel) => kernel.waves_left_on_first_of(xccs, workgroups),
+            None => workgroups
+                .div_ceil(xccs)
+                .saturating_mul(workgroup.iter().product::<u64>().div_ceil(64)),
+        };
+        on_first.saturating_mul(xccs)
     }
 
     pub fn step(&mut self, context: &mut Context) -> Result<Activity, Stop> {

@@ -249,6 +249,19 @@ impl Kernel {
         self.waves_started
     }
 
+    /// How many waves have yet to end on the first of the XCCs, which take the workgroups in turn.
+    pub fn waves_left_on_first_of(&self, xccs: u64, workgroups: u64) -> u64 {
+        let resident = self.resident.iter().flat_map(|group| &group.waves);
+        let resident =
+            resident.filter(|wave| u64::from(wave.origin.workgroup_number).is_multiple_of(xccs));
+        let started = u64::from(self.workgroups_started);
+        let waiting = workgroups
+            .div_ceil(xccs)
+            .saturating_sub(started.div_ceil(xccs));
+        let waves = waiting.saturating_mul(self.plan.waves_per_workgroup() as u64);
+        waves.saturating_add(resident.count() as u64)
+    }
+
     /// Runs a bounded number of instructions, so that a kernel that waits holds up nothing else.
     pub fn run_slice(&mut self, bus: &mut impl Bus) -> Result<Progress, Halt> {
         let mut spent = 0;

@@ -189,7 +189,7 @@ impl<'a> WaitChain<'a> {
         if candidates.is_empty() && view.is_measured() && !ring.is_published(likeliest) {
             return FINE;
         }
-        let is_running = !view.has_no_waves() && !candidates.is_empty();
+        let is_running = view.may_be_running(ring, &candidates);
         if is_running
             && candidates
                 .iter()
@@ -261,6 +261,10 @@ impl<'a> WaitChain<'a> {
             .or(
                 Kind::DoorbellShort,
                 head.is_some() && !is_sure_to_run && queue.announced.is_none(),
+            )
+            .or(
+                Kind::KernelNotFinishing,
+                !is_running && !candidates.is_empty() && !view.has_no_waves(),
             )
             .or(Kind::QueueEvicted, !is_running && !view.is_moving())
             .or(Kind::SlotNeverPublished, ring.is_ambiguous)

@@ -41,6 +41,10 @@ impl Ring {
         (is_doorbell && doorbell.queue == address).then_some(Self { address, header })
     }
 
+    pub fn bytes(&self) -> u64 {
+        u64::from(self.header.slots) * size_of::<aql::Packet>() as u64
+    }
+
     /// The read index and the real write index, unless the queue is gone.
     fn indices(&self, memory: &Memory) -> Option<(u64, u64)> {
         // In this order, the read index is never seen past the write index unless it really is.

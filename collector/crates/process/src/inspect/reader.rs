@@ -28,6 +28,7 @@ use crate::outside::{Memory, ProcessHandle, Runtime, has_driver_open};
 const PROBES_PER_HINT: u8 = 20;
 /// For this long, an address space of the same size is taken to have the same queues.
 const SEARCH_LASTS: Duration = Duration::from_secs(10);
+const NO_OCCUPANCY: &str = "the driver's occupancy count";
 
 /// A reader finds the queues of one process, follows their progress, and takes snapshots of it.
 pub struct Reader {
@@ -137,7 +138,14 @@ impl Reader {
                 .entry(ring.ring)
                 .or_insert((ring, Progress::new()));
         }
+        self.locate_in_driver();
         Ok(())
+    }
+
+    fn locate_in_driver(&mut self) {
+        let rings = self.compute.values().map(|(ring, _)| ring.bytes());
+        self.driver
+            .locate(&self.target, &self.memory, rings.collect());
     }
 
     /// Searches again if it may have made a queue, and its known ones have been quiet for `quiet`. A process that
@@ -321,7 +329,7 @@ impl Reader {
         stalls.retain(|(_, since)| since.elapsed() >= quiet);
         if let Some(since) = self.progress().map(|(_, progress)| progress.since).max()
             && self.progress().all(|(_, progress)| is_quiet(&progress))
-            && self.driver.occupancy(&self.target) > Some(0)
+            && self.driver.shows_waves(&self.target)
         {
             stalls.push((Subject::Waves, since));
         }
@@ -368,7 +376,9 @@ impl Reader {
         );
         process.lacks_runtime = self.runtimes.is_empty();
         process.command = self.target.info()?.command;
+        self.locate_in_driver();
         (process.driver, process.not_seen) = self.driver.read(&self.target, &self.memory);
+        process.not_seen.push(NO_OCCUPANCY.into());
         self.read_queues(&mut process);
         let known_signals: BTreeSet<_> = process.signals.keys().copied().collect();
 
@@ -439,6 +449,14 @@ impl Reader {
             process.siblings = job::siblings(&self.target, &snapshot.pids);
             keep(&process);
         }
+
+        // This comes last, as it waits for the GPU's scheduler, which a queue that will not stop holds for seconds.
+        process.driver.occupancy = self.driver.occupancy(&self.target);
+        if process.driver.occupancy.is_some() {
+            process.not_seen.retain(|what| what != NO_OCCUPANCY);
+        }
+        self.time_queues(&mut process);
+        keep(&process);
         Ok(())
     }
 

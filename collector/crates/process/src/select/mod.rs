@@ -10,14 +10,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use gpu_trace_common::sysfs::DRIVER_PROCESSES;
 use procfs::process::{Process, Stat, all_processes};
 
 pub use container::container_of;
 
 use crate::outside::has_driver_open;
 
-/// The driver lists here the processes that have it open, also those that we may not look into.
-pub const DRIVER_PROCESSES: &str = "/sys/class/kfd/kfd/proc";
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
 /// With none of these, the whole node is meant. Several of them add up.

@@ -1,30 +1,27 @@
 //! The driver's own evidence about a process.
 
+pub mod folder;
 mod log;
+mod occupancy;
 pub mod smi;
 pub mod smi_line;
 
-use std::{
-    collections::BTreeSet,
-    fs::{self, File},
-    io::{self, Read},
-    path::{Path, PathBuf},
-};
+use std::{cmp::Reverse, collections::BTreeSet, thread, time::Duration};
 
 use gpu_trace_model::evidence::Driver;
 
-use crate::{
-    outside::{Memory, ProcessHandle, topology::Gpu},
-    select::DRIVER_PROCESSES,
-};
+use self::{folder::Folder, occupancy::Reading};
+use crate::outside::{Memory, ProcessHandle, topology::Gpu};
 
-const MAX_QUEUES: usize = 4096;
+/// Processes on an oversubscribed GPU take turns of a few milliseconds.
+const READINGS: u32 = 8;
+const READING_PERIOD: Duration = Duration::from_millis(7);
 
 /// This is the source of what the driver says about one process: its files in sysfs, its events and
 /// its log.
 pub struct DriverState {
-    /// The process's folder in sysfs.
-    folder: PathBuf,
+    folder: Option<Folder>,
+    /// The GPUs that we may know of. A device cgroup can hide from us some that the process uses.
     gpus: Vec<Gpu>,
     listener: Option<smi::Listener>,
 }
@@ -36,10 +33,15 @@ impl DriverState {
         let listener =
             listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
         Self {
-            folder: Path::new(DRIVER_PROCESSES).join(pid.to_string()),
+            folder: None,
             gpus,
             listener,
         }
+    }
+
+    /// Looks for the process's folder, by the bytes of its compute queues' rings, unless that has been found.
+    pub fn locate(&mut self, target: &ProcessHandle, memory: &Memory, rings: Vec<u64>) {
+        self.folder = self.folder.or_else(|| Folder::of(target, memory, rings));
     }
 
     pub fn listen(&mut self) {
@@ -48,99 +50,88 @@ impl DriverState {
         }
     }
 
-    /// Reads a number from the process's folder in sysfs. A container may have a view of its own,
-    /// or none.
-    fn number(&self, target: &ProcessHandle, name: &str) -> Option<u64> {
-        let path = self.folder.join(name);
-        let file = target
-            .open_system_file(&path)
-            .or_else(|_| File::open(&path))
-            .ok()?;
-        io::read_to_string(file.take(64)).ok()?.trim().parse().ok()
-    }
-
     /// The GPUs on which it has queues.
-    fn used(&self, target: &ProcessHandle) -> Vec<&Gpu> {
-        let inside = format!(
-            "/proc/{}/root{}/queues",
-            target.pid(),
-            self.folder.display()
-        );
-        let queues = fs::read_dir(inside).or_else(|_| fs::read_dir(self.folder.join("queues")));
-        let gpu_of = |queue: fs::DirEntry| {
-            self.number(
-                target,
-                &format!("queues/{}/gpuid", queue.file_name().display()),
-            )
-        };
-        let ids: BTreeSet<_> = queues
-            .into_iter()
-            .flatten()
-            .flatten()
-            .take(MAX_QUEUES)
-            .filter_map(gpu_of)
-            .collect();
-        self.gpus
-            .iter()
-            .filter(|gpu| ids.contains(&gpu.gpu_id.into()))
-            .collect()
+    fn gpu_ids(&self, target: &ProcessHandle) -> BTreeSet<u32> {
+        self.folder
+            .map(|folder| folder.gpu_ids(target))
+            .unwrap_or_default()
     }
 
     /// The place in the node of the GPU that has the queue with this id.
     pub fn gpu_of_queue(&self, target: &ProcessHandle, queue: u64) -> Option<u32> {
-        let id = self.number(target, &format!("queues/{queue}/gpuid"))?;
+        let id = self
+            .folder?
+            .number(target, &format!("queues/{queue}/gpuid"))?;
         let gpu = self.gpus.iter().find(|gpu| id == u64::from(gpu.gpu_id))?;
         Some(gpu.info.index)
     }
 
-    /// The sum of a number over the GPUs, which is unknown unless each of them has it.
-    fn total(&self, target: &ProcessHandle, gpus: &[&Gpu], name: &str) -> Option<u64> {
-        let each = gpus
-            .iter()
-            .map(|gpu| self.number(target, &format!("stats_{}/{name}", gpu.gpu_id)));
-        each.reduce(|sum, next| Some(sum?.saturating_add(next?)))?
+    /// Whether one reading finds a wave of the process.
+    pub fn shows_waves(&self, target: &ProcessHandle) -> bool {
+        self.read_occupancy(target, &self.gpu_ids(target)) > Some(0)
     }
 
+    /// The compute units that the process occupies, where 0 means that it has no wave. This can block for as long as
+    /// the GPU's scheduler hangs.
     pub fn occupancy(&self, target: &ProcessHandle) -> Option<u64> {
-        self.total(target, &self.used(target), "cu_occupancy")
+        let gpu_ids = self.gpu_ids(target);
+        if gpu_ids.is_empty() {
+            return None;
+        }
+        occupancy::highest((0..READINGS).map(|earlier| {
+            thread::sleep(READING_PERIOD * earlier.min(1));
+            self.read_occupancy(target, &gpu_ids)
+        }))
     }
 
-    /// Returns the driver's evidence, and what could not be seen.
+    fn read_occupancy(&self, target: &ProcessHandle, gpu_ids: &BTreeSet<u32>) -> Option<u64> {
+        let folder = self.folder?;
+        occupancy::total(gpu_ids.iter().map(|&gpu_id| {
+            Reading {
+                units: folder.statistic(target, gpu_id, "cu_occupancy"),
+                is_whole: self
+                    .gpus
+                    .iter()
+                    .any(|gpu| gpu.gpu_id == gpu_id && occupancy::is_whole(gpu)),
+            }
+        }))
+    }
+
+    /// Returns the driver's evidence, but for the occupancy, and what could not be seen.
     pub fn read(&self, target: &ProcessHandle, memory: &Memory) -> (Driver, Vec<String>) {
-        let used = self.used(target);
-        let occupancy = self.total(target, &used, "cu_occupancy");
-        let evicted_ms = self.total(target, &used, "evicted_ms");
-        let maybe_used = if used.is_empty() {
-            self.gpus.iter().collect()
-        } else {
-            used.clone()
-        };
-        let events = log::events(target, memory, &maybe_used);
-        let not_seen = [
-            occupancy
-                .is_none()
-                .then(|| "the driver's occupancy count".into()),
-            events
-                .is_err()
-                .then(|| "the kernel log (needs root)".into()),
-        ];
-        let gpus = used.iter().map(|gpu| gpu.info.index).collect();
-        let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
-        let mut events = events.unwrap_or_default();
-        events.extend(
-            self.listener
+        let gpu_ids = self.gpu_ids(target);
+        let is_used = |gpu: &&Gpu| gpu_ids.contains(&gpu.gpu_id);
+        let maybe_used: Vec<_> = self
+            .gpus
+            .iter()
+            .filter(|gpu| gpu_ids.is_empty() || is_used(gpu))
+            .collect();
+        let mut not_seen = Vec::new();
+        let mut events = log::events(target, memory, &maybe_used).unwrap_or_else(|_| {
+            not_seen.push("the kernel log (needs root)".into());
+            Vec::new()
+        });
+        if let Some(listener) = &self.listener {
+            let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
+            events.extend(listener.events(&ids));
+        }
+        events.sort_by_key(|event| Reverse(event.ago_ms));
+        let evicted_ms = gpu_ids
+            .iter()
+            .map(|&gpu_id| self.folder?.statistic(target, gpu_id, "evicted_ms"))
+            .reduce(|sum, next| Some(sum?.saturating_add(next?)))
+            .flatten();
+        let driver = Driver {
+            gpus: self
+                .gpus
                 .iter()
-                .flat_map(|listener| listener.events(&ids)),
-        );
-        events.sort_by_key(|event| std::cmp::Reverse(event.ago_ms));
-        (
-            Driver {
-                gpus,
-                occupancy,
-                evicted_ms,
-                events,
-            },
-            not_seen.into_iter().flatten().collect(),
-        )
+                .filter(is_used)
+                .map(|gpu| gpu.info.index)
+                .collect(),
+            occupancy: None,
+            evicted_ms,
+            events,
+        };
+        (driver, not_seen)
     }
 }
