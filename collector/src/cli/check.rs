@@ -1,16 +1,10 @@
 //! `gpu-trace check`: what works on this host, what does not, and what would fix it.
 
-use std::{
-    fs::{self, File},
-    io::ErrorKind,
-    os::unix::fs::MetadataExt,
-    process::ExitCode,
-    time::Duration,
-};
+use std::{fs, io::ErrorKind, os::unix::fs::MetadataExt, process::ExitCode, time::Duration};
 
 use anyhow::Result;
 use gpu_trace_capture::{ebpf, link::Preload};
-use gpu_trace_process::{outside::topology, yama::Scope};
+use gpu_trace_process::{outside::topology, smi_relay, yama::Scope};
 use gpu_trace_text::counted;
 use nix::unistd::{Gid, Group, geteuid};
 use procfs::process::Process;
@@ -124,7 +118,7 @@ fn gpus() -> Finding {
 
 fn driver() -> Finding {
     const KFD: &str = "/dev/kfd";
-    let Err(error) = File::options().read(true).write(true).open(KFD) else {
+    let Err(error) = smi_relay::try_opening() else {
         return (format!("programs can open {KFD}"), None);
     };
     let fix = match (error.kind(), fs::metadata(KFD)) {
@@ -135,6 +129,7 @@ fn driver() -> Finding {
                 group.map_or("render".into(), |group| group.name)
             )
         }
+        (ErrorKind::TimedOut, _) => "it waits for a GPU process that is dying; `sudo gpu-trace dump` or the kernel log may say why".into(),
         _ => format!("sudo modprobe amdgpu; a container needs --device {KFD} --device /dev/dri"),
     };
     (format!("programs cannot open {KFD}: {error}"), Some(fix))

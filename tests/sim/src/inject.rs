@@ -16,6 +16,8 @@ pub enum Fault {
     LostInterrupt,
     Evict,
     BlockedIoctl,
+    /// Opening the driver blocks, as it does while a GPU process is dying.
+    BlockedOpen,
     Memory,
     GpuReset,
     WaveTrap,
@@ -47,7 +49,7 @@ pub enum Call {
 impl Fault {
     /// Whether it befalls a whole process, and so outlasts its queue.
     pub fn is_process_wide(self) -> bool {
-        matches!(self, Self::Evict | Self::BlockedIoctl)
+        matches!(self, Self::Evict | Self::BlockedIoctl | Self::BlockedOpen)
     }
 
     fn can_end(self) -> bool {
@@ -58,13 +60,14 @@ impl Fault {
     }
 }
 
-const AT_KERNELS: [(&str, Fault); 12] = [
+const AT_KERNELS: [(&str, Fault); 13] = [
     ("freeze", Fault::Freeze),
     ("stuck-kernel", Fault::StuckKernel),
     ("lost-signal", Fault::LostSignal),
     ("lost-interrupt", Fault::LostInterrupt),
     ("evict", Fault::Evict),
     ("blocked-ioctl", Fault::BlockedIoctl),
+    ("blocked-open", Fault::BlockedOpen),
     ("memory-fault", Fault::Memory),
     ("gpu-reset", Fault::GpuReset),
     ("wave-trap", Fault::WaveTrap),

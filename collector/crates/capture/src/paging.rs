@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashSet,
-    fs::File,
     os::fd::AsFd,
     sync::{
         Arc,
@@ -15,11 +14,12 @@ use std::{
 use anyhow::Result;
 use gpu_trace_common::timeline::{DriverEvent, EVICTIONS, MIGRATIONS, PAGE_FAULTS, SmiEventKind};
 use gpu_trace_process::{
-    inspect::driver::{
-        smi::{Stream, open_driver},
-        smi_line::parse,
+    inspect::driver::{claimants::Claimants, smi_line::parse},
+    outside::{
+        ProcessHandle,
+        topology::{self, Gpu},
     },
-    outside::topology::{self, Gpu},
+    smi_relay::Relay,
 };
 use nix::{
     poll::{PollFd, PollFlags, poll},
@@ -46,12 +46,31 @@ const KINDS: [(u64, &[SmiEventKind]); 3] = [
 const MAX_WAITING: usize = 1 << 16;
 
 /// This source listens for the driver's paging events. It has a thread of its own, as the driver
-/// has room for few events, and a sick one may never answer.
+/// has room for few events.
 pub struct Paging {
     /// A process through which to reach the driver, and the ids of its GPUs.
     requests: Sender<(u32, Vec<u32>)>,
     news: Receiver<News>,
     dropped: Arc<AtomicU64>,
+}
+
+/// This is the state of the thread that listens.
+struct Listening {
+    kinds: Vec<u8>,
+    /// The GPUs for which a subscription has been tried.
+    tried: HashSet<u32>,
+    subscriptions: Vec<Subscription>,
+    /// The pids that several containers have, and that have had their remark.
+    shared_pids: HashSet<u32>,
+    tell: SyncSender<News>,
+    dropped: Arc<AtomicU64>,
+}
+
+/// A subscription gives the events of the GPUs that were first seen through one process.
+struct Subscription {
+    relay: Relay,
+    viewer: ProcessHandle,
+    claimants: Claimants,
 }
 
 enum News {
@@ -83,25 +102,27 @@ impl Paging {
             news,
             dropped: Arc::default(),
         };
-        let dropped = paging.dropped.clone();
-        paging.listen_to(std::process::id(), &topology::of_this_host());
+        let mut listening = Listening {
+            kinds,
+            tried: HashSet::new(),
+            subscriptions: Vec::new(),
+            shared_pids: HashSet::new(),
+            tell,
+            dropped: paging.dropped.clone(),
+        };
+        // This is waited for, so that a command's first events are heard.
+        listening.subscribe(std::process::id(), ids(&topology::of_this_host()));
         thread::Builder::new()
             .name("paging".into())
-            .spawn(move || listen(&kinds, &requested, &tell, &dropped))?;
+            .spawn(move || listening.run(&requested))?;
         Ok(Some(paging))
-    }
-
-    fn listen_to(&self, pid: u32, gpus: &[Gpu]) {
-        let _ = self
-            .requests
-            .send((pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
     }
 
     /// Listens to the GPUs of a process that starts, as a container may have some that we cannot
     /// see.
     pub fn notice(&self, event: &Event) {
         if let Event::Started { info, gpus } = event {
-            self.listen_to(info.pid, gpus);
+            let _ = self.requests.send((info.pid, ids(gpus)));
         }
     }
 
@@ -118,56 +139,77 @@ impl Paging {
     }
 }
 
-fn listen(
-    kinds: &[u8],
-    requests: &Receiver<(u32, Vec<u32>)>,
-    tell: &SyncSender<News>,
-    dropped: &AtomicU64,
-) {
-    let mut streams = Vec::<Stream>::new();
-    let mut tried = HashSet::new();
-    loop {
-        match requests.try_recv() {
-            Ok((pid, gpu_ids)) => {
-                let mut driver: Option<File> = None;
-                for gpu_id in gpu_ids.into_iter().filter(|&gpu_id| tried.insert(gpu_id)) {
-                    let mut open = || {
-                        let opened = driver.take().map_or_else(|| open_driver(pid), Ok)?;
-                        Stream::open(driver.insert(opened), gpu_id, kinds)
-                    };
-                    match open() {
-                        Ok(stream) => streams.push(stream),
-                        Err(error) => {
-                            let remark = format!(
-                                "The driver's events for GPU id {gpu_id} are not recorded: {error}."
-                            );
-                            let _ = tell.send(News::Remark(remark));
-                        }
-                    }
-                }
-                continue;
+fn ids(gpus: &[Gpu]) -> Vec<u32> {
+    gpus.iter().map(|gpu| gpu.gpu_id).collect()
+}
+
+impl Listening {
+    fn run(mut self, requests: &Receiver<(u32, Vec<u32>)>) {
+        loop {
+            match requests.try_recv() {
+                Ok((pid, gpu_ids)) => self.subscribe(pid, gpu_ids),
+                Err(TryRecvError::Disconnected) => return,
+                Err(TryRecvError::Empty) => self.pass_on(),
             }
-            Err(TryRecvError::Disconnected) => return,
-            Err(TryRecvError::Empty) => {}
         }
-        let mut files: Vec<_> = streams
-            .iter()
-            .map(|it| PollFd::new(it.file.as_fd(), PollFlags::POLLIN))
+    }
+
+    fn subscribe(&mut self, pid: u32, mut gpu_ids: Vec<u32>) {
+        gpu_ids.retain(|&gpu_id| self.tried.insert(gpu_id));
+        if gpu_ids.is_empty() {
+            return;
+        }
+        let mut start = || {
+            let viewer = ProcessHandle::open(pid)?;
+            let mut relay = Relay::start(pid, &gpu_ids, &self.kinds)?;
+            let results = relay.wait_for_driver()?;
+            self.subscriptions.push(Subscription {
+                relay,
+                viewer,
+                claimants: Claimants::default(),
+            });
+            anyhow::Ok(results)
+        };
+        let results = start();
+        for (position, gpu_id) in gpu_ids.iter().enumerate() {
+            let why = match results.as_ref().map(|results| results.get(position)) {
+                Err(error) => error.to_string(),
+                Ok(Some(Err(error))) => error.to_string(),
+                Ok(_) => continue,
+            };
+            let remark =
+                format!("The driver's events for GPU id {gpu_id} are not recorded: {why}.");
+            let _ = self.tell.send(News::Remark(remark));
+        }
+    }
+
+    /// Waits a moment for events, and gives each to its process.
+    fn pass_on(&mut self) {
+        let relays = self.subscriptions.iter().map(|it| it.relay.as_fd());
+        let mut files: Vec<_> = relays
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
             .collect();
         let _ = poll(&mut files, 10u8);
-        let is_over = |file: &PollFd| {
-            file.revents()
-                .is_some_and(|what| !PollFlags::POLLIN.contains(what))
-        };
-        let mut are_over = files.iter().map(is_over).collect::<Vec<_>>().into_iter();
-        streams.retain_mut(|stream| {
-            for (pid, event) in stream.read_lines().lines().filter_map(parse) {
-                dropped.fetch_add(
-                    tell.try_send(News::Event(pid, event)).is_err().into(),
-                    Relaxed,
-                );
+        for subscription in &mut self.subscriptions {
+            for (gpu_id, line) in subscription.relay.events() {
+                let Some((pid, event)) = parse(&line) else {
+                    continue;
+                };
+                let news = match *subscription.claimants.of(&subscription.viewer, pid, gpu_id) {
+                    [] => News::Event(pid, event),
+                    [only] => News::Event(only, event),
+                    _ if self.shared_pids.insert(pid) => News::Remark(format!(
+                        "The driver's events for pid {pid} are not recorded, as processes in several containers have \
+                         that pid."
+                    )),
+                    _ => continue,
+                };
+                if self.tell.try_send(news).is_err() {
+                    // Relaxed: it is only a count.
+                    self.dropped.fetch_add(1, Relaxed);
+                }
             }
-            are_over.next() == Some(false)
-        });
+        }
+        self.subscriptions.retain(|it| !it.relay.has_ended());
     }
 }

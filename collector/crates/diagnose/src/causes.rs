@@ -328,9 +328,12 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
             "",
         )
     });
-    let reset = last(&[Reset])
+    let reset = last(&[Reset, QueueReset])
         .filter(|_| stall.is_some())
-        .map(|event| (event, Kind::GpuReset, "its GPU was reset", ""));
+        .map(|event| match event.kind {
+            QueueReset => (event, Kind::GpuReset, "one of its queues was reset", ""),
+            _ => (event, Kind::GpuReset, "its GPU was reset", ""),
+        });
     let is_unfetched = stall.is_some_and(|cause| {
         matches!(
             cause.root.kind,
@@ -353,20 +356,30 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
             "",
         ),
     });
-    let events = [fault, reset, eviction]
+    let scheduler = last(&[SchedulerHang])
+        .filter(|_| is_unfetched && reset.is_none())
+        .map(|event| {
+            (
+                event,
+                Kind::QueueNotFetching,
+                "it stands still, and its GPU's scheduler hung",
+                "",
+            )
+        });
+    let events = [fault, reset, eviction, scheduler]
         .into_iter()
         .flatten()
         .filter(|_| !view.is_moving());
     let cause = |(event, kind, happened, since): (&DriverEvent, Kind, &str, &str)| {
         let what = format!("{happened} {} ago{since}", phrases::seconds(event.ago_ms));
         let mut root = Root::new(kind, what, []);
-        root.is_proven = kind != Kind::QueueEvicted;
+        root.is_proven = matches!(kind, Kind::MemoryFault | Kind::GpuReset);
         let mut steps = Vec::new();
         if let Some(stall) = stall {
             root.kernels = stall.root.kernels.clone();
             root.subjects = stall.root.subjects.clone();
             steps = stall.steps.clone();
-            if !event.names_process && !root.is_proven {
+            if !event.names_process && !root.is_proven && stall.root.kind != kind {
                 root.alternatives.push(stall.root.kind);
             }
         }

@@ -9,6 +9,7 @@
 mod causes;
 mod crash;
 mod departed;
+mod driver_log;
 mod gpus;
 mod grouping;
 mod next_steps;
@@ -96,7 +97,10 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         for peer in &job {
             let doubt = notes::doubt(peer.view).filter(|_| peer.causes.is_empty());
             is_unsure |= doubt.is_some();
-            let remarks = doubt.into_iter().chain(notes::remarks(peer.view));
+            let remarks = doubt
+                .into_iter()
+                .chain(notes::remarks(peer.view))
+                .chain(driver_log::remarks(peer.view, &peer.causes));
             notes.extend(remarks.map(|remark| format!("{}: {remark}", phrases::who(&[peer.view]))));
             not_seen.extend(peer.view.process.not_seen.iter().cloned());
             processes.push(verdict::describe(peer.view, !peer.causes.is_empty()));

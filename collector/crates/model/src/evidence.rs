@@ -353,6 +353,12 @@ pub enum DriverEventKind {
     Restore,
     MemoryFault,
     Reset,
+    /// One queue of the process was reset, and the GPU went on.
+    QueueReset,
+    /// The GPU's scheduler did not answer, or could not stop a queue.
+    SchedulerHang,
+    /// Any other warning or error in the kernel log.
+    Message,
 }
 
 impl Dump {

@@ -10,4 +10,5 @@ pub mod outside;
 pub mod perf_event;
 pub mod rocm_paths;
 pub mod select;
+pub mod smi_relay;
 pub mod yama;

@@ -1,14 +1,18 @@
 //! The driver's evidence is taken for what it is worth, and for the right process.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use gpu_trace_e2e::{Release, Suite, Test, TestEnv};
+use gpu_trace_e2e::{Command, Release, Signal, Suite, Test, TestEnv, skip};
 use serde_json::json;
 
-use crate::dump_stage::{HungJob, Setting};
+use crate::dump_stage::{Answer, CHAIN, HungJob, Setting};
+use crate::watch::{Job, signal};
 
 const MI300: [&str; 2] = ["--arch", "gfx942"];
+const CONTAINER: [&str; 4] = ["unshare", "--pid", "--fork", "--mount-proc"];
+const GPU_0: &str = "amdgpu 0000:03:00.0:";
 
 pub fn add(suite: &mut Suite) {
     let once = |test: &mut Test| _ = test.on([Release::Rocm7]).needs_root().simulator_only();
@@ -16,6 +20,14 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(ranks_that_the_count_misses_still_wait_for_a_peer));
     once(suite.add(a_frozen_queue_is_told_without_a_count));
     once(suite.add(a_hidden_gpu_still_has_its_count));
+    once(suite.add(the_logs_lines_are_shown_and_can_be_redacted));
+    once(suite.add(a_hives_reset_is_not_inherited));
+    once(suite.add(watch_leaves_the_driver_with_the_last_job));
+    once(suite.add(nothing_waits_for_ever_to_open_the_driver));
+    once(suite.add(a_fault_is_found_from_inside_a_container));
+    once(suite.add(a_containers_events_are_heard_on_the_host));
+    once(suite.add(a_fault_that_names_another_thread_is_heard));
+    once(suite.add(managed_memory_stays_where_it_is));
 }
 
 fn start<'a>(bench: &'a TestEnv, sim: &[&str], lines: &[&str]) -> HungJob<'a> {
@@ -89,4 +101,304 @@ fn a_hidden_gpu_still_has_its_count(bench: &TestEnv) {
         json!([])
     );
     assert_eq!(answer.json["processes"][0]["evicted_ms"], 0);
+}
+
+/// `gpu-trace` with the simulator's files, and with the namespaces of that process which `nsenter` is asked for.
+fn beside<'a>(bench: &'a TestEnv, pid: u32, namespaces: &[&str]) -> Command<'a> {
+    let folder = format!("--chdir={}", bench.path("").display());
+    bench
+        .on_host("nsenter")
+        .args(["--target", &pid.to_string(), "--mount"])
+        .args(namespaces)
+        .args(["env", &folder])
+        .arg(bench.gpu_trace())
+}
+
+/// The pids that the driver lists, below that root.
+fn gpu_processes(root: u32) -> Vec<u32> {
+    let entries = fs::read_dir(format!("/proc/{root}/root/sys/class/kfd/kfd/proc")).unwrap();
+    entries
+        .map(|entry| {
+            entry
+                .unwrap()
+                .file_name()
+                .to_str()
+                .unwrap()
+                .parse()
+                .unwrap()
+        })
+        .collect()
+}
+
+fn the_logs_lines_are_shown_and_can_be_redacted(bench: &TestEnv) {
+    let sim = [
+        "--inject",
+        "freeze=all_reduce",
+        "--inject",
+        "evict=all_reduce",
+    ];
+    let job = start(bench, &sim, &["driver_hang straggler"]).reached("fault_start", 2);
+    // The eviction's line gives a time in the process's life, on the log's clock.
+    let log = inside(&job, "/dev/kmsg");
+    let time = job.job.wait_for("the eviction's line", || {
+        let text = fs::read_to_string(&log).unwrap();
+        Some(
+            text.lines()
+                .find(|line| line.contains("evicted"))?
+                .split(',')
+                .nth(2)?
+                .to_owned(),
+        )
+    });
+    let dump_with = |lines: &[&str], options: &[&str]| {
+        let records = lines
+            .iter()
+            .map(|line| format!("3,1,{time},-;{GPU_0} {line}\n"));
+        fs::write(&log, records.collect::<String>()).unwrap();
+        job.dump(options)
+    };
+
+    let hang = [
+        "qcm fence wait loop timeout expired",
+        "secret-tenant broke something",
+    ];
+    dump_with(&hang, &["-o", "dump.json"])
+        .has("/findings/0/summary", &["scheduler hung"])
+        .has(CHAIN, &[hang[0]])
+        .has("/notes", &[GPU_0, hang[1]]);
+    let export = "export --format html --redact -o dump.html dump.json".split(' ');
+    bench
+        .on_host(bench.gpu_trace())
+        .args(export)
+        .run()
+        .success();
+    let page = fs::read_to_string(bench.path("dump.html")).unwrap();
+    assert!(
+        page.contains("a warning or an error")
+            && !page.contains("secret-tenant")
+            && !page.contains(GPU_0)
+    );
+
+    let reset = format!("queue id 0x2 at pasid {} is reset", job.pids[0]);
+    let answer = dump_with(
+        &[
+            "XCC 2: Queue preemption failed for queue with doorbell_id: 4",
+            &reset,
+        ],
+        &[],
+    );
+    assert_eq!(answer.first("gpu_reset")["certainty"], "proven");
+    answer
+        .has(CHAIN, &[&reset])
+        .has("/notes", &["preemption failed"]);
+}
+
+/// The reset begins on GPU 1. The dump's monotonic clocks are a minute behind, as after weeks of drift.
+fn a_hives_reset_is_not_inherited(bench: &TestEnv) {
+    let script = r#""$0" steps_on_request & until [ -e go ]; do sleep 0.02; done
+        ROCR_VISIBLE_DEVICES=1 "$1" last_step & until [ -e again ]; do sleep 0.02; done
+        "$0" straggler"#;
+    let sim = [
+        "--gpus",
+        "2",
+        "--inject",
+        "freeze=step,gpu=0",
+        "--inject",
+        "gpu-reset=later_step",
+    ];
+    let command = HungJob::command(
+        bench,
+        Setting {
+            sim: &sim,
+            agent: false,
+        },
+    )
+    .args(["sh", "-c", script])
+    .args([bench.app("driver_hang"), bench.app("hsa_hang")]);
+    let mut job = HungJob::of(bench, command, 1);
+    let bystander = job.pids[0];
+    signal(bystander, Signal::SIGUSR1);
+    job = job.reached("fault_start", 1);
+    fs::write(bench.path("go"), "").unwrap();
+    job.job.wait_ready();
+    job = job.reached("gpu_reset", 1);
+    job.job.wait_until("the reset's end", || {
+        fs::read_to_string(inside(&job, "/dev/kmsg"))
+            .unwrap()
+            .contains("succeeded")
+    });
+    fs::write(bench.path("again"), "").unwrap();
+    let successor = job.job.wait_ready();
+    let _job = job.reached("all_reduce", 1);
+
+    let dump = |pid: u32| {
+        let command = bench
+            .on_host("unshare")
+            .args(["--time", "--fork", "--monotonic=-60"]);
+        Answer::of(command.arg(bench.gpu_trace()).args([
+            "dump",
+            "--window",
+            "300ms",
+            "-p",
+            &pid.to_string(),
+        ]))
+    };
+    dump(successor).first("kernel_not_finishing");
+    let answer = dump(bystander);
+    answer.first("gpu_reset");
+    answer.has(CHAIN, &[GPU_0, "GPU reset(1) succeeded"]);
+}
+
+fn watch_leaves_the_driver_with_the_last_job(bench: &TestEnv) {
+    let mut job = Job::new(bench, "driver_hang idle; sleep 600");
+    let watcher = job.watched("");
+    let root = job.child.pid();
+    let pid = job.child.wait_ready();
+    job.child
+        .wait_until("a listener", || gpu_processes(root).len() == 2);
+    signal(pid, Signal::SIGKILL);
+    job.child
+        .wait_until("no GPU process", || gpu_processes(root).is_empty());
+    watcher.end(Signal::SIGTERM, 0);
+}
+
+fn nothing_waits_for_ever_to_open_the_driver(bench: &TestEnv) {
+    let sim = ["--inject", "blocked-open=all_reduce"];
+    let job = start(bench, &sim, &["driver_hang straggler"]).reached("fault_start", 1);
+    let run = |line: &str| {
+        beside(bench, job.pids[0], &[])
+            .args(line.split(' '))
+            .spawn()
+    };
+    let check = run("check");
+    let record = run("record --no-ebpf --kfd-trace -o paging.db -- true");
+    let watch = run(&format!("watch --no-ebpf --stall 500ms -p {}", job.pids[0]));
+    job.dump(&[]).first("kernel_not_finishing");
+    watch.wait_for_output("NO PROGRESS");
+    watch.signal(Signal::SIGTERM);
+    watch.wait().success();
+    for child in [check, record] {
+        let run = child.wait().success();
+        assert!(
+            format!("{run}").contains("the driver has not answered"),
+            "{run}"
+        );
+    }
+}
+
+/// Starts a program with pid 1 that meets this fault once it gets SIGUSR1. `pids` has its pid on the host.
+fn in_container<'a>(bench: &'a TestEnv, fault: &str) -> HungJob<'a> {
+    let sim = ["--inject", fault];
+    let mut child = HungJob::command(
+        bench,
+        Setting {
+            sim: &sim,
+            agent: false,
+        },
+    )
+    .args(CONTAINER)
+    .arg(bench.app("driver_hang"))
+    .arg("steps_on_request")
+    .spawn();
+    assert_eq!(child.wait_ready(), 1);
+    let pids = gpu_processes(child.pid());
+    HungJob {
+        bench,
+        job: child,
+        pids,
+    }
+}
+
+fn a_fault_is_found_from_inside_a_container(bench: &TestEnv) {
+    let job = in_container(bench, "memory-fault=step");
+    signal(job.pids[0], Signal::SIGUSR1);
+    let job = job.reached("memory_fault", 1);
+    let answer = Answer::of(
+        beside(bench, job.pids[0], &["--pid"]).args(["dump", "--window", "300ms", "-p", "1"]),
+    );
+    assert_eq!(answer.first("memory_fault")["pids"], json!([1]));
+    assert_eq!(answer.process(1)["gpus"], json!([0]));
+}
+
+/// Lets the job meet its fault while `watch` listens, and returns what that says. The kernel log is of no help.
+fn heard_by_watch(bench: &TestEnv, job: &HungJob) -> String {
+    let pid = job.pids[0];
+    fs::remove_file(inside(job, "/dev/kmsg")).unwrap();
+    File::create(inside(job, "/dev/kmsg")).unwrap();
+    let line = format!("watch --no-ebpf --stall 500ms -p {pid}");
+    let watch = bench
+        .on_host(bench.gpu_trace())
+        .args(line.split(' '))
+        .spawn();
+    // The listener sleeps in a poll once it has subscribed.
+    let is_listening = |other: &u32| {
+        let call = fs::read_to_string(format!("/proc/{other}/syscall")).unwrap_or_default();
+        *other != pid && call.starts_with(&format!("{} ", nix::libc::SYS_poll))
+    };
+    watch.wait_until("a listener", || {
+        gpu_processes(job.job.pid()).iter().any(is_listening)
+    });
+    signal(pid, Signal::SIGUSR1);
+    watch.wait_for_output("incident 1");
+    watch.stdout()
+}
+
+fn a_containers_events_are_heard_on_the_host(bench: &TestEnv) {
+    let line = heard_by_watch(bench, &in_container(bench, "evict=step"));
+    assert!(line.contains("its queues were evicted"), "{line}");
+
+    let options = "record --kfd-trace -o paging.db --".split(' ');
+    let command = bench
+        .on_device(bench.gpu_trace())
+        .args(options)
+        .args(CONTAINER);
+    command
+        .arg(bench.app("hsa_hang"))
+        .arg("last_step")
+        .sim(["--inject", "evict,for=300ms"])
+        .run()
+        .success();
+    let report = bench
+        .on_host(bench.gpu_trace())
+        .args(["report", "paging.db"])
+        .run()
+        .success();
+    assert!(
+        report.stdout.contains("KFD_QUEUE_EVICT_USERPTR"),
+        "{report}"
+    );
+}
+
+fn a_fault_that_names_another_thread_is_heard(bench: &TestEnv) {
+    let job = start(
+        bench,
+        &["--inject", "memory-fault=step"],
+        &["driver_hang steps_on_request"],
+    );
+    let line = heard_by_watch(bench, &job);
+    assert!(line.contains("[memory_fault;"), "{line}");
+}
+
+fn managed_memory_stays_where_it_is(bench: &TestEnv) {
+    const PRESENT: u64 = 1 << 63;
+    let job = start(bench, &[], &["driver_hang managed_memory"]).reached("all_reduce", 1);
+    let stdout = job.job.stdout();
+    let addresses = stdout
+        .lines()
+        .filter_map(|line| line.strip_prefix("ABSENT "));
+    let addresses: Vec<u64> = addresses.map(|number| number.parse().unwrap()).collect();
+    if addresses.contains(&0) {
+        skip("needs the userfaultfd of Linux 6.4");
+    }
+    job.dump(&[])
+        .has(CHAIN, &["waits for signal", "all_reduce"]);
+    let pagemap = File::open(format!("/proc/{}/pagemap", job.pids[0])).unwrap();
+    let is_present = |address: &u64| {
+        let mut entry = [0; 8];
+        pagemap
+            .read_exact_at(&mut entry, address / 4096 * 8)
+            .unwrap();
+        u64::from_ne_bytes(entry) & PRESENT != 0
+    };
+    assert_eq!(Vec::from_iter(addresses.iter().map(is_present)), [false; 2]);
 }

@@ -15,7 +15,7 @@ pub const LONG_WINDOW: &str = "2s";
 
 /// Processes on one simulated device, each of which has printed READY.
 pub struct HungJob<'a> {
-    bench: &'a TestEnv,
+    pub bench: &'a TestEnv,
     pub job: Child,
     /// In the order of the commands.
     pub pids: Vec<u32>,

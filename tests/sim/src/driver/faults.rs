@@ -49,6 +49,7 @@ impl Process {
             return Ok(());
         }
         let pid = self.pid;
+        let inner_pid = self.inner_pid;
         let now = now_ns();
         if let (None, Some(strike)) = (self.faults.evicted_since_ns, self.faults.find(Fault::Evict))
         {
@@ -59,7 +60,7 @@ impl Process {
             let Fault::Paging(paging) = strike.fault else {
                 return true;
             };
-            machine.smi.send_paging(strike.gpu, pid, paging);
+            machine.smi.send_paging(strike.gpu, inner_pid, paging);
             false
         });
         let is_due = |strike: &mut Strike| strike.until_ns.is_some_and(|until| now >= until);
@@ -87,9 +88,9 @@ impl Process {
             for &gpu in machine.gpus {
                 machine.smi.send(
                     gpu,
-                    Some(pid),
+                    Some(inner_pid),
                     smi::RESTORE,
-                    &format!("{now} -{pid} {:x} 0", gpu.id()),
+                    &format!("{now} -{inner_pid} {:x} 0", gpu.id()),
                 );
             }
         }
@@ -98,7 +99,7 @@ impl Process {
 
     /// Routine evictions are not logged. The one that is never undone is.
     fn announce_eviction(&self, machine: &mut Machine, strike: Strike) -> io::Result<()> {
-        let pid = self.pid;
+        let pid = self.inner_pid;
         let trigger = if strike.until_ns.is_some() {
             EVICTED_FOR_USERPTR
         } else {
@@ -193,20 +194,21 @@ impl Process {
 
         let name = fs::read(format!("/proc/{pid}/comm")).unwrap_or_default();
         let name = String::from_utf8_lossy(name.trim_ascii_end());
+        let tid = self.vm_thread;
         let page = address & !0xfff;
         for text in [
             format!(
                 "[gfxhub0] no-retry page fault (src_id:0 ring:24 vmid:3 pasid:{})",
                 self.pasid()
             ),
-            format!(" for process {name} pid {pid} thread {name} pid {pid})"),
+            format!(" for process {name} pid {pid} thread {name} pid {tid})"),
             format!("  in page starting at address {page:#018x} from IH client 0x1b (UTCL2)"),
         ] {
             machine.kmsg.print_for(gpu, ERROR, &text)?;
         }
         machine
             .smi
-            .send(gpu, None, smi::VM_FAULT, &format!("{pid:x}:{name}"));
+            .send(gpu, None, smi::VM_FAULT, &format!("{tid:x}:{name}"));
 
         let read_only = write && self.space.seen_by(gpu).read::<u8>(address).is_ok();
         let not_present = (!read_only).into();
@@ -249,35 +251,43 @@ impl Process {
     }
 }
 
-/// Resets a GPU that has hung. Every process loses the queues that it has there.
+/// Resets a GPU that has hung, and with it all the others, as they are one hive. Every process loses its queues.
 pub fn reset<'a>(
     machine: &mut Machine,
     processes: impl Iterator<Item = &'a mut Process>,
-    gpu: Gpu,
+    hung: Gpu,
 ) -> io::Result<()> {
-    let count = &mut machine.resets[usize::from(gpu.index)];
-    *count += 1;
-    let details = format!("{count:x} HWS hang");
+    machine.resets += 1;
+    let count = machine.resets;
     let kmsg = &mut machine.kmsg;
-    kmsg.print_for(gpu, ERROR, "qcm fence wait loop timeout expired")?;
+    kmsg.print_for(hung, ERROR, "qcm fence wait loop timeout expired")?;
     kmsg.print_for(
-        gpu,
+        hung,
         ERROR,
         "The cp might be in an unrecoverable state due to an unsuccessful queues preemption",
     )?;
-    kmsg.print_for(gpu, INFO, "GPU reset begin!")?;
-    kmsg.print_for(gpu, INFO, &format!("GPU reset({count}) succeeded!"))?;
-    machine.smi.send(gpu, None, smi::PRE_RESET, &details);
-    machine.smi.send(gpu, None, smi::POST_RESET, &details);
+    kmsg.print_for(hung, INFO, "GPU reset begin!")?;
+    let details = format!("{count:x} HWS hang");
+    for &gpu in machine.gpus {
+        if gpu.index.is_multiple_of(gpu.partitions) {
+            kmsg.print_for(gpu, INFO, &format!("GPU reset({count}) succeeded!"))?;
+        }
+        machine.smi.send(gpu, None, smi::PRE_RESET, &details);
+        machine.smi.send(gpu, None, smi::POST_RESET, &details);
+    }
 
-    let exception = HardwareException {
-        memory_lost: 1,
-        gpu_id: gpu.id(),
-        ..Default::default()
-    };
-    for process in processes.filter(|process| process.queues.values().any(|queue| queue.gpu == gpu))
-    {
-        process.halt_queues(gpu);
+    for process in processes {
+        let Some(gpu) = process.queues.values().map(|queue| queue.gpu).next() else {
+            continue;
+        };
+        for queue in process.queues.values_mut() {
+            queue.halted = true;
+        }
+        let exception = HardwareException {
+            memory_lost: 1,
+            gpu_id: gpu.id(),
+            ..Default::default()
+        };
         process
             .events
             .raise(KIND_HARDWARE_EXCEPTION, transmute!(exception));

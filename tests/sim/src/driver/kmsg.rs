@@ -2,12 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::time::Duration;
-
-use nix::time::{ClockId, clock_gettime};
 
 use crate::gpu::Gpu;
 use crate::host::namespace::KERNEL_LOG;
+use crate::host::scheduler_clock;
 
 pub const ERROR: u8 = 3;
 pub const WARNING: u8 = 4;
@@ -31,7 +29,7 @@ impl KernelLog {
 
     pub fn print(&mut self, level: u8, text: &str) -> io::Result<()> {
         let sequence = self.records;
-        let time = Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
+        let time = scheduler_clock::now()?;
         self.records += 1;
         self.file
             .write_all(format!("{level},{sequence},{},-;{text}\n", time.as_micros()).as_bytes())

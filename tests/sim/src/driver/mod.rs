@@ -59,9 +59,9 @@ pub struct Machine<'a> {
     shares: ipc::Shares,
     injector: Injector,
     profilers: Profilers,
-    /// The GPUs that are about to be reset, and how often each has been.
+    /// The GPUs that are about to be reset, and how often all have been.
     hung: Vec<Gpu>,
-    resets: [u32; 8],
+    resets: u32,
     smi: smi::Listeners,
     kmsg: KernelLog,
     truth: Truth,
@@ -108,6 +108,8 @@ pub struct Driver<'a> {
     next_sweep_ns: u64,
     /// The calls that an injected fault leaves unanswered, with their processes.
     blocked: Vec<(u32, Ioctl)>,
+    /// The opens of `/dev/kfd` that have yet to be answered, with their threads.
+    opening: Vec<(u64, u32)>,
     may_block: bool,
     // Last, as freeing memory can need them.
     kfd: Node,
@@ -149,7 +151,7 @@ impl<'a> Driver<'a> {
             injector: Injector(options.inject.clone()),
             profilers: Profilers::new(gpus),
             hung: Vec::new(),
-            resets: [0; 8],
+            resets: 0,
             smi: smi::Listeners::default(),
             kmsg,
             truth,
@@ -161,6 +163,7 @@ impl<'a> Driver<'a> {
             sysfs,
             next_sweep_ns: 0,
             blocked,
+            opening: Vec::new(),
             may_block: true,
             kfd,
             render,
@@ -184,6 +187,9 @@ impl<'a> Driver<'a> {
                 .receive()
                 .context("cannot read from FUSE")?
             {
+                Some(Request::Open { unique, tid }) if interface == Interface::Kfd => {
+                    self.opening.push((unique, tid))
+                }
                 Some(Request::Open { unique, tid }) => self
                     .node(interface)
                     .reply_open(unique, pid_of(tid).into())?,
@@ -207,11 +213,31 @@ impl<'a> Driver<'a> {
         for (_, call) in self.blocked.extract_if(.., is_free).collect::<Vec<_>>() {
             self.ioctl(Interface::Kfd, call)?;
         }
+        self.finish_opens()?;
         self.wake()
     }
 
+    /// Opening the driver makes a GPU process of the caller, whatever it does next.
+    fn finish_opens(&mut self) -> Result<()> {
+        let is_held = |process: &Process| process.faults.find(Fault::BlockedOpen).is_some();
+        if self.opening.is_empty() || self.may_block && self.processes.values().any(is_held) {
+            return Ok(());
+        }
+        for (unique, tid) in std::mem::take(&mut self.opening) {
+            let pid = pid_of(tid);
+            // A process whose memory is out of reach is told so at its first ioctl.
+            if let Entry::Vacant(entry) = self.processes.entry(pid)
+                && let Ok(process) = Process::open(pid, tid)
+            {
+                entry.insert(process);
+            }
+            self.kfd.reply_open(unique, pid.into())?;
+        }
+        Ok(())
+    }
+
     pub fn has_blocked_calls(&self) -> bool {
-        !self.blocked.is_empty()
+        !self.blocked.is_empty() || !self.opening.is_empty()
     }
 
     /// Not even SIGKILL ends a thread whose call is unanswered.

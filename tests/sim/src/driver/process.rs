@@ -17,6 +17,7 @@ use super::queues::Queue;
 use crate::engine::KernelNames;
 use crate::fuse::Ioctl;
 use crate::gpu::now_ns;
+use crate::host::process::inner_pid;
 use crate::memory::{AddressSpace, Extent, HostMemory};
 
 const WAIT_COMPLETE: u32 = 0;
@@ -30,6 +31,10 @@ const LONGEST_ARRAY: u32 = 1 << 16;
 /// It lasts as long as the process's memory does, however often `/dev/kfd` is closed.
 pub struct Process {
     pub pid: u32,
+    /// Its pid in its own namespace, by which events name it.
+    pub inner_pid: u32,
+    /// The thread that acquired its address space on the GPUs, which is the one that a fault names.
+    pub vm_thread: u32,
     pub space: AddressSpace,
     pub buffers: BTreeMap<u64, Buffer>,
     pub buffers_made: u32,
@@ -58,6 +63,8 @@ impl Process {
     pub fn open(pid: u32, tid: u32) -> io::Result<Self> {
         Ok(Self {
             pid,
+            inner_pid: inner_pid(pid).unwrap_or(pid),
+            vm_thread: tid,
             space: AddressSpace::new(HostMemory::open(tid)?),
             buffers: BTreeMap::new(),
             buffers_made: 0,

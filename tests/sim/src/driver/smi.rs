@@ -126,7 +126,7 @@ pub fn listen(process: &Process, machine: &mut Machine, kfd: &Node, mut call: Io
         machine.smi.0.push(Listener {
             socket,
             gpu,
-            pid: process.pid,
+            pid: process.inner_pid,
             is_administrator: is_administrator(tid),
             mask: 0,
         });

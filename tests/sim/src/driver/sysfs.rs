@@ -64,10 +64,13 @@ fn files_of(process: &Process, gpus: &[Gpu]) -> Files {
         let occupancy = waves
             .div_ceil(WAVES_PER_COMPUTE_UNIT)
             .min(gpu.model().compute_units);
-        add(
-            format!("stats_{}/cu_occupancy", gpu.id()),
-            format!("{occupancy}\n"),
-        );
+        // The driver can count waves only on gfx9.
+        if gpu.model().target_version < 100_000 {
+            add(
+                format!("stats_{}/cu_occupancy", gpu.id()),
+                format!("{occupancy}\n"),
+            );
+        }
         add(
             format!("stats_{}/evicted_ms", gpu.id()),
             format!("{}\n", process.faults.evicted_ns / 1_000_000),

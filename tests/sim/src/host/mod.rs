@@ -4,4 +4,5 @@ pub mod caller;
 pub mod keeper;
 pub mod namespace;
 pub mod process;
+pub mod scheduler_clock;
 mod topology;

@@ -37,6 +37,16 @@ pub fn status_field(pid: u32, name: &str) -> Option<u64> {
     status_word(pid, name)?.parse().ok()
 }
 
+/// A process's pid in its own namespace.
+pub fn inner_pid(pid: u32) -> Option<u32> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    let pids = status
+        .lines()
+        .find_map(|line| line.strip_prefix("NSpid:"))?;
+    pids.split_whitespace().last()?.parse().ok()
+}
+
 /// Whether the thread has `CAP_SYS_ADMIN`.
 pub fn is_administrator(tid: u32) -> bool {
     has_capability(tid, 21)

@@ -197,6 +197,9 @@ fn driver_event(event: &DriverEvent) -> DriverEvent {
         DriverEventKind::Restore => "a queue restore",
         DriverEventKind::MemoryFault => "a VM fault",
         DriverEventKind::Reset => "a GPU reset",
+        DriverEventKind::QueueReset => "a queue reset",
+        DriverEventKind::SchedulerHang => "a hang of the scheduler",
+        DriverEventKind::Message => "a warning or an error",
     };
     DriverEvent {
         kind: event.kind,

@@ -10,7 +10,7 @@ use std::{fs::File, os::fd::AsRawFd};
 
 use anyhow::{Context, Result, bail};
 use gpu_trace_common::sampling::{DriverCall, IOCTL, MAX_MODES, Mode, Operation};
-use gpu_trace_process::outside::topology::Gpu;
+use gpu_trace_process::{outside::topology::Gpu, smi_relay};
 use nix::errno::Errno;
 use serde::{Serialize, Serializer};
 use zerocopy::FromZeros;
@@ -30,10 +30,8 @@ struct Offer(Mode);
 
 /// The modes that a GPU offers. An error says why there is none.
 fn modes(gpu: &Gpu) -> Result<Vec<Mode>> {
-    let driver = File::options()
-        .read(true)
-        .write(true)
-        .open("/dev/kfd")
+    let driver = smi_relay::try_opening()
+        .and_then(|()| File::options().read(true).write(true).open("/dev/kfd"))
         .context("/dev/kfd cannot be opened")?;
     let mut modes = [Mode::new_zeroed(); MAX_MODES];
     let mut call = DriverCall {

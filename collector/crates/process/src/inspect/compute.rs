@@ -34,9 +34,9 @@ pub struct Position {
 impl Ring {
     /// The queue at `address`, if one is there: its doorbell must point back to it.
     pub fn at(memory: &Memory, address: u64) -> Option<Self> {
-        let header = memory.get::<hsa::Queue>(address).ok()?;
+        let header = memory.peek::<hsa::Queue>(address)?;
         let fits = header.is_plausible() && header.ring != 0 && header.doorbell.is_multiple_of(64);
-        let doorbell = fits.then(|| memory.get::<hsa::Signal>(header.doorbell).ok())??;
+        let doorbell = fits.then(|| memory.peek::<hsa::Signal>(header.doorbell))??;
         let is_doorbell = [hsa::DOORBELL, LEGACY_DOORBELL].contains(&doorbell.kind);
         (is_doorbell && doorbell.queue == address).then_some(Self { address, header })
     }

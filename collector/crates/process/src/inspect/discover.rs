@@ -77,6 +77,9 @@ impl Found {
         let mut seen = FxHashSet::default();
         for depth in 0..WALK_DEPTH {
             for (address, bytes) in std::mem::take(&mut level) {
+                if memory.may_be_on_gpu(address, bytes) {
+                    continue;
+                }
                 let Ok(object) = memory.bytes(address, bytes) else {
                     continue;
                 };
@@ -130,7 +133,7 @@ fn globals(memory: &Memory, runtime: &Runtime) -> Vec<(u64, u64)> {
 
 /// glibc keeps an allocation's size in the word before it.
 fn object_size(memory: &Memory, pointer: u64) -> u64 {
-    let chunk = memory.get::<u64>(pointer - 8).unwrap_or(0) & !7;
+    let chunk = memory.peek::<u64>(pointer - 8).unwrap_or(0) & !7;
     if (32..=MAX_OBJECT_BYTES).contains(&chunk) && chunk.is_multiple_of(16) {
         chunk - 8
     } else {

@@ -53,11 +53,9 @@ impl ProcessInspector {
         }
         let pid = self.member.pid;
         let hints = std::mem::take(&mut self.hints);
-        // A driver that holds its thread could hold ours too, and then we could not even exit.
-        let listens = self.thread_states.states.values().all(|it| it.state != 'D');
         self.reader.start(move |reader| {
             reader.take_if(|reader| reader.is_err());
-            if let Ok(reader) = reader.get_or_insert_with(|| Reader::open(pid, listens)) {
+            if let Ok(reader) = reader.get_or_insert_with(|| Reader::open(pid)) {
                 reader.take(hints);
                 reader.poll();
                 work(reader);

@@ -92,10 +92,10 @@ impl Progress {
 }
 
 impl Reader {
-    pub fn open(pid: u32, listens: bool) -> Result<Self> {
+    pub fn open(pid: u32) -> Result<Self> {
         let target = ProcessHandle::open(pid)?;
         let memory = target.memory()?;
-        let driver = driver::DriverState::new(&target, listens);
+        let driver = driver::DriverState::new(&target);
         let now = Instant::now();
         let mut reader = Self {
             target,
@@ -196,7 +196,7 @@ impl Reader {
 
     /// Notes the progress of each queue, which takes a few reads.
     pub fn poll(&mut self) {
-        self.driver.listen();
+        self.driver.listen(&self.target, self.queue_count() > 0);
         let traced = agent::Table::read(&self.memory, self.agent);
         self.hinted.extend(
             traced

@@ -25,9 +25,7 @@ pub fn read(memory: &Memory, handle: u64) -> Option<Signal> {
 /// The signal that a register or a word of a stack refers to: as its handle, its value or its object.
 pub fn referred_to(memory: &Memory, word: u64, known: &BTreeSet<u64>) -> Option<u64> {
     let private = |handle: u64| {
-        let [object, magic] = memory
-            .get::<[u64; 2]>(handle.checked_add(OBJECT_OFFSET)?)
-            .ok()?;
+        let [object, magic] = memory.peek::<[u64; 2]>(handle.checked_add(OBJECT_OFFSET)?)?;
         (magic == MAGIC && read(memory, handle).is_some()).then_some(object)
     };
     if !word.is_multiple_of(8) || memory.mapping(word).is_none() {
@@ -38,8 +36,7 @@ pub fn referred_to(memory: &Memory, word: u64, known: &BTreeSet<u64>) -> Option<
         return Some(handle);
     }
     let handle = memory
-        .get::<u64>(word + HANDLE_IN_OBJECT)
-        .ok()
+        .peek::<u64>(word + HANDLE_IN_OBJECT)
         .filter(|handle| handle.is_multiple_of(64))?;
     (private(handle)? == word).then_some(handle)
 }

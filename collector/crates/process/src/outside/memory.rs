@@ -13,11 +13,14 @@ use super::{ProcessHandle, is_kfd};
 
 /// No table or ring that we read comes near this.
 const MAX_READ_BYTES: u64 = 256 << 20;
+const PAGE_BYTES: u64 = 4096;
 
 /// This is a process's memory, with a list of its mappings. It is read through `/proc/PID/mem`, as
 /// `process_vm_readv` cannot reach the driver's buffers.
 pub struct Memory {
     file: File,
+    /// The process's page table, which some kernels do not show.
+    pagemap: Option<File>,
     maps: Vec<MemoryMap>,
 }
 
@@ -29,6 +32,7 @@ impl ProcessHandle {
             let maps = MemoryMaps::from_buf_read(self.read("maps")?.as_bytes())?.0;
             anyhow::Ok(Memory {
                 file: self.process.mem()?,
+                pagemap: self.process.open_relative("pagemap").ok(),
                 maps,
             })
         };
@@ -51,6 +55,31 @@ impl Memory {
 
     pub fn maps_the_driver(&self) -> bool {
         self.maps.iter().any(is_driver)
+    }
+
+    /// Whether any of these bytes may be managed memory that is on a GPU. Reading that stops the process's queues and
+    /// migrates it, so ask before following a word that only may be a pointer to something of the runtime's.
+    pub fn may_be_on_gpu(&self, address: u64, length: u64) -> bool {
+        let Some(pagemap) = &self.pagemap else {
+            return false;
+        };
+        let first = address / PAGE_BYTES;
+        let end = address
+            .saturating_add(length.min(MAX_READ_BYTES))
+            .div_ceil(PAGE_BYTES);
+        let mut entries = vec![0u64; (end - first) as usize];
+        pagemap
+            .read_exact_at(entries.as_mut_bytes(), first * 8)
+            .is_ok()
+            && entries.into_iter().any(may_be_device_page)
+    }
+
+    /// Like [`Self::get`], for an address that is only a guess.
+    pub fn peek<T: FromBytes + IntoBytes>(&self, address: u64) -> Option<T> {
+        if self.may_be_on_gpu(address, size_of::<T>() as u64) {
+            return None;
+        }
+        self.get(address).ok()
     }
 
     pub fn read_into(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
@@ -108,6 +137,14 @@ impl Memory {
     }
 }
 
+/// Linux shows a page on a device as swapped out, to one of the last of 32 areas. Only root is told the area.
+fn may_be_device_page(pagemap_entry: u64) -> bool {
+    const SWAPPED: u64 = 1 << 62;
+    const REAL_SWAP_AREAS: u64 = 23;
+    let place = pagemap_entry & ((1 << 55) - 1);
+    pagemap_entry & SWAPPED != 0 && (place == 0 || place % 32 >= REAL_SWAP_AREAS)
+}
+
 /// Whether a mapping is one of the driver's, which hold doorbells and other registers.
 pub fn is_driver(map: &MemoryMap) -> bool {
     matches!(&map.pathname, MMapPath::Path(path) if is_kfd(path))
@@ -134,6 +171,23 @@ mod tests {
         assert_eq!(memory.string(address, 10).unwrap().len(), 10);
         assert!(memory.get::<u64>(8).is_err() && memory.get::<u64>(u64::MAX).is_err());
         assert!(memory.bytes(address, u64::MAX / 2).is_err());
+    }
+
+    #[test]
+    fn a_page_on_a_device_is_told_from_one_in_ram_or_in_swap() {
+        let present = 1 << 63 | 0x1f;
+        let swapped = |place: u64| 1 << 62 | place;
+        let entries = [
+            0,
+            present,
+            swapped(77 << 5),
+            swapped(77 << 5 | 27),
+            swapped(0),
+        ];
+        assert_eq!(
+            entries.map(may_be_device_page),
+            [false, false, false, true, true]
+        );
     }
 
     #[test]

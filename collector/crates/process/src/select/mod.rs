@@ -15,7 +15,7 @@ use procfs::process::{Process, Stat, all_processes};
 
 pub use container::container_of;
 
-use crate::outside::has_driver_open;
+use crate::{outside::has_driver_open, smi_relay};
 
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
 
@@ -145,9 +145,10 @@ impl Selector {
         stats
     }
 
-    /// Every selected process but this one, whether or not it uses a GPU. In order of pid.
+    /// Every selected process but this one and the relays of events, whether or not it uses a GPU. In order of pid.
     pub fn members(&mut self) -> Vec<Member> {
-        let stats = self.candidates();
+        let mut stats = self.candidates();
+        stats.retain(|stat| stat.comm.as_bytes() != smi_relay::NAME.to_bytes());
         let member = |stat: &Stat| Member {
             pid: stat.pid as u32,
             start: stat.starttime,

@@ -1,9 +1,12 @@
 //! The driver's own evidence about a process.
 
+pub mod claimants;
 pub mod folder;
 mod log;
+mod log_clock;
+mod log_line;
 mod occupancy;
-pub mod smi;
+mod smi;
 pub mod smi_line;
 
 use std::{cmp::Reverse, collections::BTreeSet, thread, time::Duration};
@@ -23,19 +26,15 @@ pub struct DriverState {
     folder: Option<Folder>,
     /// The GPUs that we may know of. A device cgroup can hide from us some that the process uses.
     gpus: Vec<Gpu>,
-    listener: Option<smi::Listener>,
+    listener: smi::Listener,
 }
 
 impl DriverState {
-    pub fn new(target: &ProcessHandle, listens: bool) -> Self {
-        let pid = target.pid();
-        let gpus = target.gpus();
-        let listener =
-            listens.then(|| smi::Listener::start(pid, gpus.iter().map(|gpu| gpu.gpu_id).collect()));
+    pub fn new(target: &ProcessHandle) -> Self {
         Self {
             folder: None,
-            gpus,
-            listener,
+            gpus: target.gpus(),
+            listener: smi::Listener::default(),
         }
     }
 
@@ -44,9 +43,16 @@ impl DriverState {
         self.folder = self.folder.or_else(|| Folder::of(target, memory, rings));
     }
 
-    pub fn listen(&mut self) {
-        if let Some(listener) = &mut self.listener {
-            listener.drain();
+    /// Takes the driver's events. Listening takes a GPU process of our own, so it lasts only while the target has
+    /// queues. A monitoring tool, which has none, then does not keep that process alive.
+    pub fn listen(&mut self, target: &ProcessHandle, has_queues: bool) {
+        self.listener
+            .drain(target, self.folder.map(|folder| folder.host_pid));
+        if has_queues && !self.gpus.is_empty() {
+            let gpu_ids: Vec<_> = self.gpus.iter().map(|gpu| gpu.gpu_id).collect();
+            self.listener.start(target.pid(), &gpu_ids);
+        } else {
+            self.listener.stop();
         }
     }
 
@@ -107,14 +113,13 @@ impl DriverState {
             .filter(|gpu| gpu_ids.is_empty() || is_used(gpu))
             .collect();
         let mut not_seen = Vec::new();
-        let mut events = log::events(target, memory, &maybe_used).unwrap_or_else(|_| {
-            not_seen.push("the kernel log (needs root)".into());
-            Vec::new()
-        });
-        if let Some(listener) = &self.listener {
-            let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
-            events.extend(listener.events(&ids));
-        }
+        let mut events =
+            log::events(target, memory, self.folder, &maybe_used).unwrap_or_else(|_| {
+                not_seen.push("the kernel log (needs root)".into());
+                Vec::new()
+            });
+        let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
+        events.extend(self.listener.events(&ids));
         events.sort_by_key(|event| Reverse(event.ago_ms));
         let evicted_ms = gpu_ids
             .iter()

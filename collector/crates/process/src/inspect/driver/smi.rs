@@ -1,31 +1,20 @@
 //! The driver's stream of events. Unlike the kernel log it tells of every eviction and restore, but only from now on.
 
-use std::{
-    collections::VecDeque,
-    fs::File,
-    io::{self, Read, Write},
-    os::fd::{AsRawFd, FromRawFd},
-    sync::mpsc::{self, Receiver},
-    thread,
-    time::Instant,
-};
+use std::{collections::VecDeque, path::Path, time::Instant};
 
-use anyhow::{Result, ensure};
 use gpu_trace_common::timeline::SmiEventKind;
 use gpu_trace_model::evidence::{DriverEvent, DriverEventKind};
-use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 
-use super::smi_line;
-use crate::inspect::thread_states::milliseconds;
+use super::{
+    claimants::{Claimants, inner_pid},
+    smi_line,
+};
+use crate::{inspect::thread_states::milliseconds, outside::ProcessHandle, smi_relay::Relay};
 
-/// `AMDKFD_IOC_SMI_EVENTS`, whose argument is a `gpu_id` and room for a descriptor.
-const SMI_EVENTS: libc::Ioctl = 0xc008_4b1f_u32 as _;
 const VM_FAULT: u8 = 1;
 const PRE_RESET: u8 = 3;
 const EVICTION: u8 = SmiEventKind::Eviction as u8;
 const RESTORE: u8 = SmiEventKind::Restore as u8;
-/// Asking for the events of all processes needs root.
-const ALL_PROCESSES: u8 = 64;
 const TRIGGERS: [&str; 6] = [
     "SVM",
     "user memory",
@@ -35,51 +24,66 @@ const TRIGGERS: [&str; 6] = [
     "CRIU restore",
 ];
 const MAX_EVENTS: usize = 32;
-const MAX_BYTES_AT_ONCE: u64 = 64 << 10;
 
 /// A listener keeps the last events that concern one process.
+#[derive(Default)]
 pub struct Listener {
-    pid: u32,
-    opened: Receiver<Stream>,
-    streams: Vec<Stream>,
+    /// It is `None` while nothing is to be heard, and holds `None` if the relay could not be started.
+    relay: Option<Option<Relay>>,
+    claimants: Claimants,
     events: VecDeque<(Instant, u32, DriverEvent)>,
 }
 
-/// A stream gives the events of one GPU, as lines of text.
-pub struct Stream {
-    pub file: File,
-    gpu_id: u32,
-    /// The start of a line whose end has not come yet.
-    text: Vec<u8>,
+/// This is whom an event is about, in the driver's terms.
+#[derive(Debug, PartialEq)]
+enum About {
+    Gpu,
+    /// The pid is the host's, or that of the process's own namespace.
+    Process(u32),
+    /// The thread that set up the process's address space on the GPU, by its id on the host.
+    Thread(u32),
 }
 
 impl Listener {
-    /// Opens the driver on a thread of its own, as a sick one may never answer.
-    pub fn start(pid: u32, gpu_ids: Vec<u32>) -> Self {
-        let (found, opened) = mpsc::channel();
-        let open = move || {
-            let Ok(driver) = open_driver(pid) else { return };
-            for gpu_id in gpu_ids {
-                let _ = Stream::open(&driver, gpu_id, &[VM_FAULT, PRE_RESET, EVICTION, RESTORE])
-                    .map(|it| found.send(it));
-            }
-        };
-        let _ = thread::Builder::new().name("smi".into()).spawn(open);
-        Self {
-            pid,
-            opened,
-            streams: Vec::new(),
-            events: VecDeque::new(),
-        }
+    /// Does nothing if it has been started.
+    pub fn start(&mut self, pid: u32, gpu_ids: &[u32]) {
+        let events = [VM_FAULT, PRE_RESET, EVICTION, RESTORE];
+        self.relay
+            .get_or_insert_with(|| Relay::start(pid, gpu_ids, &events).ok());
     }
 
-    /// Must be called often, as events are timed by it and the driver has room for few.
-    pub fn drain(&mut self) {
-        self.streams.extend(self.opened.try_iter());
-        for stream in &mut self.streams {
-            let lines = stream.read_lines();
-            let event = |line| Some((Instant::now(), stream.gpu_id, parse(line, self.pid)?));
-            self.events.extend(lines.lines().filter_map(event));
+    pub fn stop(&mut self) {
+        self.relay = None;
+    }
+
+    /// Must be called often, as events are timed by it.
+    pub fn drain(&mut self, target: &ProcessHandle, host_pid: Option<u32>) {
+        let Some(Some(relay)) = &mut self.relay else {
+            return;
+        };
+        for (gpu_id, line) in relay.events() {
+            let Some((about, mut event)) = parse(&line) else {
+                continue;
+            };
+            let is_ours = match about {
+                About::Gpu => true,
+                About::Process(pid) => {
+                    Some(pid) == host_pid || Some(pid) == inner_pid(target.pid())
+                }
+                // From inside a container, the host's id is known only for the main thread.
+                About::Thread(tid) if host_pid != Some(target.pid()) => Some(tid) == host_pid,
+                About::Thread(tid) => {
+                    Path::new(&format!("/proc/{}/task/{tid}", target.pid())).exists()
+                }
+            };
+            if !is_ours {
+                continue;
+            }
+            if let About::Process(pid) = about {
+                let claimants = self.claimants.of(target, pid, gpu_id);
+                event.names_process = claimants.iter().all(|&it| Some(it) == host_pid);
+            }
+            self.events.push_back((Instant::now(), gpu_id, event));
         }
         self.events
             .drain(..self.events.len().saturating_sub(MAX_EVENTS));
@@ -98,98 +102,52 @@ impl Listener {
     }
 }
 
-/// Opens the driver's device node: ours, or else that of the process.
-pub fn open_driver(pid: u32) -> io::Result<File> {
-    let open = |path: &str| File::options().read(true).write(true).open(path);
-    open("/dev/kfd").or_else(|_| open(&format!("/proc/{pid}/root/dev/kfd")))
-}
-
-impl Stream {
-    pub fn open(driver: &File, gpu_id: u32, events: &[u8]) -> Result<Self> {
-        Ok(Self {
-            file: subscribe(driver, gpu_id, events)?,
-            gpu_id,
-            text: Vec::new(),
-        })
-    }
-
-    /// The whole lines that have come.
-    pub fn read_lines(&mut self) -> String {
-        // It ends with EAGAIN, and keeps what was read.
-        let _ = (&self.file)
-            .take(MAX_BYTES_AT_ONCE)
-            .read_to_end(&mut self.text);
-        let whole = self
-            .text
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |end| end + 1);
-        let lines = String::from_utf8_lossy(self.text.drain(..whole).as_slice()).into_owned();
-        self.text.truncate(MAX_BYTES_AT_ONCE as usize);
-        lines
-    }
-}
-
-fn subscribe(driver: &File, gpu_id: u32, events: &[u8]) -> Result<File> {
-    let mut argument = [gpu_id.cast_signed(), -1];
-    // SAFETY: the request reads and writes the 8 bytes that its number states.
-    let status = unsafe { libc::ioctl(driver.as_raw_fd(), SMI_EVENTS, argument.as_mut_ptr()) };
-    let descriptor = argument[1];
-    // Every file of our own is closed on exec, so this cannot be one of them.
-    // SAFETY: this request takes no pointer, and fails on a number that is no descriptor.
-    let is_new =
-        status == 0 && descriptor > 2 && unsafe { libc::fcntl(descriptor, libc::F_GETFD) } == 0;
-    ensure!(is_new, "the driver gave no stream");
-    // SAFETY: the driver has just made it, for us alone.
-    let mut stream = unsafe { File::from_raw_fd(descriptor) };
-    fcntl(&stream, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
-    fcntl(&stream, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    let mask: u64 = events
-        .iter()
-        .chain(&[ALL_PROCESSES])
-        .map(|event| 1 << (event - 1))
-        .sum();
-    stream.write_all(&mask.to_ne_bytes())?;
-    Ok(stream)
-}
-
-fn parse(line: &str, pid: u32) -> Option<DriverEvent> {
+fn parse(line: &str) -> Option<(About, DriverEvent)> {
     let words: Vec<_> = line.split_whitespace().collect();
-    let detail = || {
-        smi_line::parse(line)
-            .filter(|&(process, _)| process == pid)
-            .map(|(_, event)| event.detail)
-    };
-    let (kind, text) = match (u8::from_str_radix(words.first()?, 16).ok()?, &words[1..]) {
-        (VM_FAULT, [task, ..]) if u32::from_str_radix(task.split(':').next()?, 16) == Ok(pid) => {
-            (DriverEventKind::MemoryFault, "a VM fault".to_owned())
+    let (about, kind, text) = match (u8::from_str_radix(words.first()?, 16).ok()?, &words[1..]) {
+        (VM_FAULT, [task, ..]) => {
+            let tid = u32::from_str_radix(task.split(':').next()?, 16).ok()?;
+            (
+                About::Thread(tid),
+                DriverEventKind::MemoryFault,
+                "a VM fault".to_owned(),
+            )
         }
         (PRE_RESET, [_, cause @ ..]) => (
+            About::Gpu,
             DriverEventKind::Reset,
             format!("a GPU reset {}", cause.join(" ")),
         ),
         (EVICTION, _) => {
-            let number = detail()?;
+            let (pid, event) = smi_line::parse(line)?;
             let trigger = TRIGGERS
-                .get(usize::from(number))
-                .map_or_else(|| number.to_string(), ToString::to_string);
+                .get(usize::from(event.detail))
+                .map_or_else(|| event.detail.to_string(), ToString::to_string);
             (
+                About::Process(pid),
                 DriverEventKind::Eviction,
                 format!("a queue eviction, triggered by {trigger}"),
             )
         }
-        // R says that the restore has been put off.
-        (RESTORE, _) if detail()? != u16::from(b'R') => {
-            (DriverEventKind::Restore, "a queue restore".into())
+        (RESTORE, _) => {
+            // R says that the restore has been put off.
+            let (pid, _) =
+                smi_line::parse(line).filter(|(_, event)| event.detail != u16::from(b'R'))?;
+            (
+                About::Process(pid),
+                DriverEventKind::Restore,
+                "a queue restore".into(),
+            )
         }
         _ => return None,
     };
-    Some(DriverEvent {
+    let event = DriverEvent {
         kind,
         ago_ms: 0,
-        names_process: kind != DriverEventKind::Reset,
+        names_process: about != About::Gpu,
         text: text.trim_end().into(),
-    })
+    };
+    Some((about, event))
 }
 
 #[cfg(test)]
@@ -197,25 +155,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_events_of_one_process_are_kept() {
-        let text = |line| parse(line, 42).map(|event| event.text);
+    fn each_event_says_whom_it_is_about() {
+        for (line, about, text) in [
+            (
+                "9 1000 -42 1092 1",
+                About::Process(42),
+                "a queue eviction, triggered by user memory",
+            ),
+            ("a 2000 -42 1092 0", About::Process(42), "a queue restore"),
+            ("1 2a:python", About::Thread(42), "a VM fault"),
+            ("3 1 HWS hang", About::Gpu, "a GPU reset HWS hang"),
+        ] {
+            let (found, event) = parse(line).unwrap();
+            assert_eq!((found, &*event.text), (about, text));
+        }
         assert_eq!(
-            text("9 1000 -42 1092 1").unwrap(),
-            "a queue eviction, triggered by user memory"
-        );
-        assert_eq!(text("a 2000 -42 1092 0").unwrap(), "a queue restore");
-        assert_eq!(text("1 2a:python").unwrap(), "a VM fault");
-        assert_eq!(text("3 1 HWS hang").unwrap(), "a GPU reset HWS hang");
-        assert_eq!(
-            [
-                "9 1000 -43 1092 1",
-                "a 2000 -42 1092 R",
-                "1 42:python",
-                "9",
-                ""
-            ]
-            .map(text),
-            [const { None }; 5]
+            ["a 2000 -42 1092 R", "9", ""].map(parse),
+            [const { None }; 3]
         );
     }
 }
