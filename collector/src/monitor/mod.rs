@@ -106,6 +106,8 @@ struct Monitor<C, R> {
     clock: C,
     watched: BTreeMap<u32, Watched<R>>,
     exited: ExitedProcesses,
+    /// The processes that have just died of a fault or a reset, and have yet to get their incident.
+    crashed: Vec<Process>,
     open: Vec<OpenIncident>,
     incidents: u64,
 }
@@ -146,6 +148,18 @@ fn subjects_in(finding: &Finding, pid: u32) -> impl Iterator<Item = Subject> {
     own.map(|&(_, subject)| subject)
 }
 
+/// What can still be said of a process that has ended.
+fn remains(departed: Departed) -> Process {
+    Process {
+        pid: departed.pid,
+        command: departed.command.clone(),
+        job: departed.job.clone(),
+        ended: Some(departed),
+        not_seen: vec!["its queues and threads (it has ended)".into()],
+        ..Process::default()
+    }
+}
+
 impl<C: Clock, R: ProcessReader> Monitor<C, R> {
     fn new(options: MonitorOptions, clock: C) -> Self {
         Self {
@@ -153,6 +167,7 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             clock,
             watched: BTreeMap::new(),
             exited: ExitedProcesses::default(),
+            crashed: Vec::new(),
             open: Vec::new(),
             incidents: 0,
         }
@@ -259,6 +274,14 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
             ..Departed::default()
         });
         watched.exit_info.complete(&mut process);
+        if !is_accounted_for(&self.open, member)
+            && let Some(driver) = watched.reader.crash(self.clock.now() + POLL_TIMEOUT)
+        {
+            self.crashed.push(Process {
+                driver,
+                ..remains(process.clone())
+            });
+        }
         self.exited.add(
             process,
             watched.over_advances.map(|run| run.first),
@@ -266,18 +289,17 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         );
     }
 
-    /// Begins an incident for each process that over-advanced and then ended before its evidence could be taken.
+    /// Begins an incident for each process that crashed or over-advanced, and ended before its evidence could be taken.
     fn begin_incidents_of_exited(&mut self) -> Vec<Event> {
-        let mut events = Vec::new();
+        let mut processes = std::mem::take(&mut self.crashed);
         for (departed, seen) in self.exited.take_over_advances() {
-            let process = Process {
-                pid: departed.pid,
-                command: departed.command,
-                job: departed.job,
+            processes.push(Process {
                 over_advance: Some(seen),
-                not_seen: vec!["its queues and threads (it has ended)".into()],
-                ..Process::default()
-            };
+                ..remains(departed)
+            });
+        }
+        let mut events = Vec::new();
+        for process in processes {
             let empty = R::snapshot(Vec::new(), self.options.stall / 2, false, self.clock.now());
             let evidence = Dump {
                 processes: vec![process],
@@ -381,10 +403,13 @@ impl<C: Clock, R: ProcessReader> Monitor<C, R> {
         if !accounts_for_job(first) && !first.subjects.iter().any(is_new) {
             return None;
         }
-        if !verdict
-            .findings
-            .iter()
-            .any(|finding| !finding.is_reported && self.is_reportable(finding))
+        // Nothing of a process that has ended can stand for the stall time.
+        let has_ended = evidence.processes.iter().any(|it| it.ended.is_some());
+        if !has_ended
+            && !verdict
+                .findings
+                .iter()
+                .any(|finding| !finding.is_reported && self.is_reportable(finding))
         {
             return None;
         }

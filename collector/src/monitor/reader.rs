@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use gpu_trace_model::evidence::{Departed, Dump, Subject};
+use gpu_trace_model::evidence::{Departed, Driver, Dump, Subject};
 use gpu_trace_process::{
     inspect::{
         Hint,
@@ -79,6 +79,9 @@ pub trait ProcessReader {
 
     /// Returns what polling had learnt of a process that has now ended.
     fn departed(&mut self, deadline: Instant) -> Option<Departed>;
+
+    /// Returns the driver's evidence, if a process that has now ended had just had a fault or a reset.
+    fn crash(&mut self, deadline: Instant) -> Option<Driver>;
 
     /// Takes the full evidence of all the processes at once. What has not moved for `window` counts as still.
     fn snapshot(
@@ -190,6 +193,10 @@ impl ProcessReader for LiveReader {
         let pid = self.member().pid;
         self.inspector
             .finish(deadline, |reader| reader.launch_history.departed(pid))
+    }
+
+    fn crash(&mut self, deadline: Instant) -> Option<Driver> {
+        self.inspector.finish(deadline, |reader| reader.crash())?
     }
 
     fn snapshot(

@@ -112,6 +112,10 @@ impl ProcessReader for TestReader {
         self.live.fill_queue_positions(positions);
     }
 
+    fn crash(&mut self, _: Instant) -> Option<gpu_trace_model::evidence::Driver> {
+        None
+    }
+
     fn departed(&mut self, _deadline: Instant) -> Option<Departed> {
         self.live.departed(Instant::now() + READ_TIMEOUT)
     }

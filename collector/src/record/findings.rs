@@ -101,6 +101,10 @@ impl Findings {
                     .iter()
                     .find(|&&pid| self.hint_source.follows(pid))?;
                 let is_over_advance = finding.kind == gpu_trace_diagnose::Kind::DoorbellOverAdvance;
+                // A recording has its crashes from the agent, which knows more of them.
+                if !is_over_advance && evidence.processes.iter().any(|it| it.ended.is_some()) {
+                    return None;
+                }
                 let cause = if is_over_advance {
                     Cause::OverAdvance
                 } else {

@@ -34,11 +34,13 @@ static void idle() {
   sleep_for_ever();
 }
 
-// Takes steps from SIGUSR1 on. The runtime is started by a thread that is not the main one, and survives a fault.
+// Takes steps from SIGUSR1 on. The runtime is started by a thread that is not the main one, and survives a fault unless
+// FRAGILE is set.
 static void steps_on_request() {
   std::thread([] {
     Gpu gpu(code, code_end);
-    hsa_amd_register_system_event_handler([](const hsa_amd_event_t *, void *) { return HSA_STATUS_SUCCESS; }, nullptr);
+    auto ignore = [](const hsa_amd_event_t *, void *) { return HSA_STATUS_SUCCESS; };
+    if (!getenv("FRAGILE")) hsa_amd_register_system_event_handler(ignore, nullptr);
     static volatile unsigned requested;
     release_on_signal(&requested);
     ready();

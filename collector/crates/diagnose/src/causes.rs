@@ -329,7 +329,7 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
         )
     });
     let reset = last(&[Reset, QueueReset])
-        .filter(|_| stall.is_some())
+        .filter(|_| stall.is_some() || view.process.ended.is_some())
         .map(|event| match event.kind {
             QueueReset => (event, Kind::GpuReset, "one of its queues was reset", ""),
             _ => (event, Kind::GpuReset, "its GPU was reset", ""),
@@ -371,7 +371,13 @@ fn from_driver(view: &ProcessView, stalls: &[Cause]) -> Vec<Cause> {
         .flatten()
         .filter(|_| !view.is_moving());
     let cause = |(event, kind, happened, since): (&DriverEvent, Kind, &str, &str)| {
-        let what = format!("{happened} {} ago{since}", phrases::seconds(event.ago_ms));
+        let mut what = format!("{happened} {} ago{since}", phrases::seconds(event.ago_ms));
+        if let (Kind::MemoryFault, Some(page)) = (kind, view.process.driver.fault_page) {
+            what += &format!(", at {page:#x}");
+        }
+        if view.process.ended.is_some() {
+            what += ", and the process has ended";
+        }
         let mut root = Root::new(kind, what, []);
         root.is_proven = matches!(kind, Kind::MemoryFault | Kind::GpuReset);
         let mut steps = Vec::new();

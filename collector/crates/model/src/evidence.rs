@@ -71,6 +71,8 @@ saved! {
         /// One look at the other processes that it waits for, with only the threads that hold its locks.
         pub outsiders: Vec<Process>,
         pub driver: Driver,
+        /// What a watcher knew of it, if it had ended before it could be inspected.
+        pub ended: Option<Departed>,
         /// The first doorbell that was seen to go past the published packets.
         pub over_advance: Option<OverAdvance>,
         /// What a watcher has an open incident for already.
@@ -214,6 +216,8 @@ saved! {
         pub evicted_ms: Option<u64>,
         /// The events that may concern the process, oldest first.
         pub events: Vec<DriverEvent>,
+        /// The page of its last memory fault, as the kernel log gives it.
+        pub fault_page: Option<u64>,
     }
 
     /// Describes a doorbell that went past the published packets of its queue.

@@ -27,6 +27,7 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(a_fault_is_found_from_inside_a_container));
     once(suite.add(a_containers_events_are_heard_on_the_host));
     once(suite.add(a_fault_that_names_another_thread_is_heard));
+    once(suite.add(a_crash_is_an_incident));
     once(suite.add(managed_memory_stays_where_it_is));
 }
 
@@ -322,10 +323,14 @@ fn a_fault_is_found_from_inside_a_container(bench: &TestEnv) {
 
 /// Lets the job meet its fault while `watch` listens, and returns what that says. The kernel log is of no help.
 fn heard_by_watch(bench: &TestEnv, job: &HungJob) -> String {
-    let pid = job.pids[0];
     fs::remove_file(inside(job, "/dev/kmsg")).unwrap();
     File::create(inside(job, "/dev/kmsg")).unwrap();
-    let line = format!("watch --no-ebpf --stall 500ms -p {pid}");
+    told_by_watch(bench, job, "500ms")
+}
+
+fn told_by_watch(bench: &TestEnv, job: &HungJob, stall: &str) -> String {
+    let pid = job.pids[0];
+    let line = format!("watch --no-ebpf --stall {stall} -p {pid}");
     let watch = bench
         .on_host(bench.gpu_trace())
         .args(line.split(' '))
@@ -377,6 +382,36 @@ fn a_fault_that_names_another_thread_is_heard(bench: &TestEnv) {
     );
     let line = heard_by_watch(bench, &job);
     assert!(line.contains("[memory_fault;"), "{line}");
+}
+
+/// The runtime aborts long before anything has stood for the stall time.
+fn a_crash_is_an_incident(bench: &TestEnv) {
+    for (fault, told) in [
+        (
+            "memory-fault=step",
+            "at 0xdead0000, and the process has ended. [memory_fault;",
+        ),
+        ("gpu-reset=step", "and the process has ended. [gpu_reset;"),
+    ] {
+        let sim = ["--inject", fault];
+        let command = HungJob::command(
+            bench,
+            Setting {
+                sim: &sim,
+                agent: false,
+            },
+        )
+        .args([
+            "FRAGILE=1",
+            "HSA_DISABLE_COREDUMP_ON_EXCEPTION=1",
+            "sh",
+            "-c",
+        ])
+        .arg(r#""$0" steps_on_request; sleep 600"#)
+        .arg(bench.app("driver_hang"));
+        let line = told_by_watch(bench, &HungJob::of(bench, command, 1), "1h");
+        assert!(line.contains(told), "{line}");
+    }
 }
 
 fn managed_memory_stays_where_it_is(bench: &TestEnv) {

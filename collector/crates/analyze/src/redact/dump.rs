@@ -107,7 +107,9 @@ impl Redactor {
                 occupancy: process.driver.occupancy,
                 evicted_ms: process.driver.evicted_ms,
                 events: process.driver.events.iter().map(driver_event).collect(),
+                fault_page: process.driver.fault_page,
             },
+            ended: process.ended.as_ref().map(|ended| self.departed(ended)),
             over_advance: process.over_advance.as_ref().map(|seen| OverAdvance {
                 queue: seen.queue,
                 doorbell: seen.doorbell,

@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use gpu_trace_model::evidence::{Layer, Process, Queue, Subject, Thread, Wait};
+use gpu_trace_model::evidence::{Driver, Layer, Process, Queue, Subject, Thread, Wait};
 use procfs::process::StatFlags;
 
 use super::{
@@ -196,7 +196,7 @@ impl Reader {
 
     /// Notes the progress of each queue, which takes a few reads.
     pub fn poll(&mut self) {
-        self.driver.listen(&self.target, self.queue_count() > 0);
+        self.driver.listen(&self.target, self.queue_count());
         let traced = agent::Table::read(&self.memory, self.agent);
         self.hinted.extend(
             traced
@@ -248,6 +248,11 @@ impl Reader {
             &self.runtimes,
             self.compute.values().map(|(ring, _)| ring),
         );
+    }
+
+    /// The driver's evidence, if the process has died of what that reported. This does not read the process.
+    pub fn crash(&mut self) -> Option<Driver> {
+        self.driver.read_crash(&self.target, &self.memory)
     }
 
     pub fn queue_count(&self) -> usize {

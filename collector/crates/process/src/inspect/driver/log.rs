@@ -45,6 +45,7 @@ pub fn events(
     memory: &Memory,
     folder: Option<Folder>,
     gpus: &[&Gpu],
+    first_use: Duration,
 ) -> Result<Vec<DriverEvent>> {
     let own = || {
         File::options()
@@ -53,9 +54,8 @@ pub fn events(
             .open(LOG)
     };
     let log = read(target.open_system_file(Path::new(LOG)).or_else(|_| own())?);
-    let started = first_use(target)?;
     let now = log_clock::now()?;
-    let age = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(started);
+    let age = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME)?).saturating_sub(first_use);
     let mut names = Vec::new();
     if let Some(folder) = folder {
         names.push(Name::HostPid(folder.host_pid));
@@ -86,9 +86,20 @@ pub fn events(
     Ok(events)
 }
 
+/// The page of the process's last fault, which the driver logs a line or two after it.
+pub fn fault_page(events: &[DriverEvent]) -> Option<u64> {
+    let fault = events
+        .iter()
+        .rposition(|event| event.kind == DriverEventKind::MemoryFault)?;
+    events[fault..].iter().take(3).find_map(|event| {
+        let (_, rest) = event.text.split_once("in page starting at address 0x")?;
+        u64::from_str_radix(rest.split(' ').next()?, 16).ok()
+    })
+}
+
 /// The earliest time since boot at which the process can have had a queue. The runtime starts a thread before that,
 /// whereas the main thread may have been a launcher's, which waited out the end of an earlier run.
-fn first_use(target: &ProcessHandle) -> Result<Duration> {
+pub fn first_use(target: &ProcessHandle) -> Result<Duration> {
     let process = target.process();
     let tasks = process.tasks()?.flatten();
     let others = tasks.filter(|task| task.tid.cast_unsigned() != target.pid());

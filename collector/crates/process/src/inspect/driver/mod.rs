@@ -11,7 +11,7 @@ pub mod smi_line;
 
 use std::{cmp::Reverse, collections::BTreeSet, thread, time::Duration};
 
-use gpu_trace_model::evidence::Driver;
+use gpu_trace_model::evidence::{Driver, DriverEventKind};
 
 use self::{folder::Folder, occupancy::Reading};
 use crate::outside::{Memory, ProcessHandle, topology::Gpu};
@@ -19,6 +19,8 @@ use crate::outside::{Memory, ProcessHandle, topology::Gpu};
 /// Processes on an oversubscribed GPU take turns of a few milliseconds.
 const READINGS: u32 = 8;
 const READING_PERIOD: Duration = Duration::from_millis(7);
+/// A process that ends this soon after a fault or a reset is taken to have died of it. It may write a core dump first.
+const CRASH_TAKES_MS: u64 = 60_000;
 
 /// This is the source of what the driver says about one process: its files in sysfs, its events and
 /// its log.
@@ -27,6 +29,11 @@ pub struct DriverState {
     /// The GPUs that we may know of. A device cgroup can hide from us some that the process uses.
     gpus: Vec<Gpu>,
     listener: smi::Listener,
+    /// How many queues it had at the last poll.
+    queues: usize,
+    /// Since when it can have used a GPU, and which ones it has. Neither can be read once it has ended.
+    first_use: Duration,
+    used: BTreeSet<u32>,
 }
 
 impl DriverState {
@@ -35,6 +42,9 @@ impl DriverState {
             folder: None,
             gpus: target.gpus(),
             listener: smi::Listener::default(),
+            queues: 0,
+            first_use: log::first_use(target).unwrap_or(Duration::MAX),
+            used: BTreeSet::new(),
         }
     }
 
@@ -45,12 +55,16 @@ impl DriverState {
 
     /// Takes the driver's events. Listening takes a GPU process of our own, so it lasts only while the target has
     /// queues. A monitoring tool, which has none, then does not keep that process alive.
-    pub fn listen(&mut self, target: &ProcessHandle, has_queues: bool) {
+    pub fn listen(&mut self, target: &ProcessHandle, queues: usize) {
+        if queues > std::mem::replace(&mut self.queues, queues) {
+            self.first_use = log::first_use(target).unwrap_or(self.first_use);
+            self.used.extend(self.gpu_ids(target));
+        }
         self.listener
             .drain(target, self.folder.map(|folder| folder.host_pid));
-        if has_queues && !self.gpus.is_empty() {
+        if queues > 0 && !self.gpus.is_empty() {
             let gpu_ids: Vec<_> = self.gpus.iter().map(|gpu| gpu.gpu_id).collect();
-            self.listener.start(target.pid(), &gpu_ids);
+            self.listener.start(target, &gpu_ids);
         } else {
             self.listener.stop();
         }
@@ -106,36 +120,72 @@ impl DriverState {
     /// Returns the driver's evidence, but for the occupancy, and what could not be seen.
     pub fn read(&self, target: &ProcessHandle, memory: &Memory) -> (Driver, Vec<String>) {
         let gpu_ids = self.gpu_ids(target);
-        let is_used = |gpu: &&Gpu| gpu_ids.contains(&gpu.gpu_id);
-        let maybe_used: Vec<_> = self
-            .gpus
-            .iter()
-            .filter(|gpu| gpu_ids.is_empty() || is_used(gpu))
-            .collect();
-        let mut not_seen = Vec::new();
-        let mut events =
-            log::events(target, memory, self.folder, &maybe_used).unwrap_or_else(|_| {
-                not_seen.push("the kernel log (needs root)".into());
-                Vec::new()
-            });
-        let ids: Vec<_> = maybe_used.iter().map(|gpu| gpu.gpu_id).collect();
-        events.extend(self.listener.events(&ids));
-        events.sort_by_key(|event| Reverse(event.ago_ms));
+        let used = self.among(&gpu_ids);
+        let maybe_used = if gpu_ids.is_empty() {
+            self.gpus.iter().collect()
+        } else {
+            used.clone()
+        };
+        let (reports, not_seen) = self.reports(target, memory, &maybe_used);
         let evicted_ms = gpu_ids
             .iter()
             .map(|&gpu_id| self.folder?.statistic(target, gpu_id, "evicted_ms"))
             .reduce(|sum, next| Some(sum?.saturating_add(next?)))
             .flatten();
         let driver = Driver {
-            gpus: self
-                .gpus
-                .iter()
-                .filter(is_used)
-                .map(|gpu| gpu.info.index)
-                .collect(),
-            occupancy: None,
+            gpus: used.iter().map(|gpu| gpu.info.index).collect(),
             evicted_ms,
+            ..reports
+        };
+        (driver, not_seen)
+    }
+
+    /// The evidence about a process that has ended, if the driver has just reported what ends one.
+    pub fn read_crash(&mut self, target: &ProcessHandle, memory: &Memory) -> Option<Driver> {
+        use DriverEventKind::{MemoryFault, QueueReset, Reset};
+        self.listen(target, 0);
+        let used = self.among(&self.used);
+        let (reports, _) = self.reports(target, memory, &used);
+        let mut recent = reports
+            .events
+            .iter()
+            .filter(|event| event.ago_ms < CRASH_TAKES_MS);
+        let has_crashed =
+            recent.any(|event| matches!(event.kind, MemoryFault | QueueReset | Reset));
+        has_crashed.then(|| Driver {
+            gpus: used.iter().map(|gpu| gpu.info.index).collect(),
+            ..reports
+        })
+    }
+
+    fn among(&self, gpu_ids: &BTreeSet<u32>) -> Vec<&Gpu> {
+        self.gpus
+            .iter()
+            .filter(|gpu| gpu_ids.contains(&gpu.gpu_id))
+            .collect()
+    }
+
+    /// What the log and the stream of events say of the process and of these GPUs.
+    fn reports(
+        &self,
+        target: &ProcessHandle,
+        memory: &Memory,
+        gpus: &[&Gpu],
+    ) -> (Driver, Vec<String>) {
+        let mut not_seen = Vec::new();
+        let mut events = log::events(target, memory, self.folder, gpus, self.first_use)
+            .unwrap_or_else(|_| {
+                not_seen.push("the kernel log (needs root)".into());
+                Vec::new()
+            });
+        let fault_page = log::fault_page(&events);
+        let ids: Vec<_> = gpus.iter().map(|gpu| gpu.gpu_id).collect();
+        events.extend(self.listener.events(&ids));
+        events.sort_by_key(|event| Reverse(event.ago_ms));
+        let driver = Driver {
             events,
+            fault_page,
+            ..Driver::default()
         };
         (driver, not_seen)
     }

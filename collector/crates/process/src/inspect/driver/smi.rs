@@ -31,6 +31,8 @@ pub struct Listener {
     /// It is `None` while nothing is to be heard, and holds `None` if the relay could not be started.
     relay: Option<Option<Relay>>,
     claimants: Claimants,
+    /// The threads that the process had when it first had a queue. A fault may be read only after their end.
+    early_threads: Vec<u32>,
     events: VecDeque<(Instant, u32, DriverEvent)>,
 }
 
@@ -46,10 +48,13 @@ enum About {
 
 impl Listener {
     /// Does nothing if it has been started.
-    pub fn start(&mut self, pid: u32, gpu_ids: &[u32]) {
-        let events = [VM_FAULT, PRE_RESET, EVICTION, RESTORE];
-        self.relay
-            .get_or_insert_with(|| Relay::start(pid, gpu_ids, &events).ok());
+    pub fn start(&mut self, target: &ProcessHandle, gpu_ids: &[u32]) {
+        if self.relay.is_none() {
+            let tasks = target.process().tasks().into_iter().flatten().flatten();
+            self.early_threads = tasks.map(|task| task.tid.cast_unsigned()).collect();
+            let events = [VM_FAULT, PRE_RESET, EVICTION, RESTORE];
+            self.relay = Some(Relay::start(target.pid(), gpu_ids, &events).ok());
+        }
     }
 
     pub fn stop(&mut self) {
@@ -73,7 +78,8 @@ impl Listener {
                 // From inside a container, the host's id is known only for the main thread.
                 About::Thread(tid) if host_pid != Some(target.pid()) => Some(tid) == host_pid,
                 About::Thread(tid) => {
-                    Path::new(&format!("/proc/{}/task/{tid}", target.pid())).exists()
+                    self.early_threads.contains(&tid)
+                        || Path::new(&format!("/proc/{}/task/{tid}", target.pid())).exists()
                 }
             };
             if !is_ours {
