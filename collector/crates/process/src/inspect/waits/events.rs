@@ -94,6 +94,9 @@ pub fn awaited_event(memory: &Memory, events: &[InterprocessEvent], words: &[u64
     }
     let is_event = |word: &u64| events.iter().any(|event| event.address == *word);
     let in_object = |&word: &u64| {
+        if memory.may_be_on_gpu(word, OBJECT_BYTES) {
+            return None;
+        }
         let object = memory.bytes(word, OBJECT_BYTES).ok()?;
         let fields = object.as_chunks().0.iter().copied();
         fields.map(u64::from_le_bytes).find(is_event)

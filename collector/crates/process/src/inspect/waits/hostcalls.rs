@@ -74,7 +74,7 @@ fn may_be_serving(thread: &Thread) -> bool {
 
 /// What each ready packet asks for, if there is a buffer at that address.
 fn ready_services(memory: &Memory, address: u64) -> Option<Vec<HostService>> {
-    let buffer: Buffer = memory.get(address).ok()?;
+    let buffer: Buffer = memory.peek(address)?;
     let bytes = buffer.payloads.checked_sub(buffer.headers)?;
     let packets = bytes / size_of::<Header>() as u64;
     if buffer.headers.checked_sub(address)? > 128 || packets > MAX_PACKETS {

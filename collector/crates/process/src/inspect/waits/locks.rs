@@ -151,7 +151,7 @@ fn abandoned_mutex(memory: &Memory, futex: &Futex) -> Option<(u64, u32)> {
     }
     (futex.sp..futex.address).step_by(8).find_map(|saved| {
         let address = memory.get::<u64>(saved).ok()?;
-        let mutex: Mutex = memory.get(address).ok()?;
+        let mutex: Mutex = memory.peek(address)?;
         let is_it = mutex.kind & !ALL_KINDS == 0
             && mutex.kind & INHERITS_PRIORITY != 0
             && mutex.owner != 0
