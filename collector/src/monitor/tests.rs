@@ -169,6 +169,8 @@ impl Rig {
             monitor: Monitor::new(options, clock.clone()),
         };
         let header = [
+            // The features say that the queue takes kernels.
+            (QUEUE, 1 << 32),
             (QUEUE + 1, rig.address(RING)),
             (QUEUE + 2, rig.address(DOORBELL)),
             (QUEUE + 3, SLOTS),
