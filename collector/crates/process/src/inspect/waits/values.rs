@@ -38,7 +38,7 @@ impl Word {
     }
 
     pub fn read(self, memory: &Memory) -> Option<u64> {
-        if self.is_hidden(memory) {
+        if self.is_hidden(memory) || memory.may_be_on_gpu(self.address, 8) {
             None
         } else if self.is_wide {
             memory.get(self.address).ok()
