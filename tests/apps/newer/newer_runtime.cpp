@@ -16,6 +16,7 @@
 #include <hsa/amd_hsa_queue.h>
 #include <hsa/amd_hsa_signal.h>
 #include <hsa/hsa_api_trace.h>
+#include <sys/mman.h>
 
 static CoreApiTable plain_core, *core;
 static AmdExtTable plain_amd;
@@ -48,7 +49,10 @@ static hsa_status_t batch_copy(const CopyOperation *operations, uint32_t length,
 
 // It has a copy engine's header on the outside, and no engine behind it.
 static hsa_queue_t *sdma_queue(uint32_t bytes) {
-  auto *queue = static_cast<amd_queue_t *>(memset(aligned_alloc(4096, 4096), 0, 4096));
+  // Like a real one, it has a small mapping to itself.
+  char *page = static_cast<char *>(mmap(nullptr, 3 * 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)) + 4096;
+  if (mprotect(page, 4096, PROT_READ | PROT_WRITE)) abort();
+  auto *queue = reinterpret_cast<amd_queue_t *>(page);
   auto *doorbell = reinterpret_cast<amd_signal_t *>(queue + 4);
   doorbell->kind = AMD_SIGNAL_KIND_DOORBELL;
   doorbell->queue_ptr = reinterpret_cast<decltype(doorbell->queue_ptr)>(queue);
