@@ -10,10 +10,10 @@ use crate::record::{FILE, record, recording, report};
 const SMALL_GPU: [&str; 2] = ["--memory", "128M"];
 
 pub fn add(suite: &mut Suite) {
-    // AMD's build of 5.4 can miss the fault and wait for ever, with no tracer too.
+    // ROCm 5 can miss the fault and wait for ever, with no tracer too. On 6.3.3 the runtime aborts.
     suite
         .add(a_store_to_freed_memory_names_its_launch_and_its_block)
-        .on([Release::Rocm7, Release::Rocm5, Release::Rocm6])
+        .on([Release::Rocm7, Release::Rocm6])
         .may_wedge();
     suite
         .add(a_trap_names_only_the_kernel_of_its_queue)
