@@ -1,7 +1,7 @@
 // hip_hang SCENARIO: HIP programs that hang, and healthy ones that look as if they did. Each prints READY first.
+#include "hip_module.h"
 #include "scenario.h"
 #include <atomic>
-#include <hip/hip_runtime_api.h>
 #include <mutex>
 #include <shared_mutex>
 #include <sys/mman.h>
@@ -34,7 +34,7 @@ static void launch(const char *kernel, hipStream_t stream, unsigned *word, int t
 // Ends with every queue drained.
 static hipStream_t start() {
   CHECK(hipInit(0));
-  CHECK(hipModuleLoadData(&module, code));
+  module = load_module(code, code_end);
   CHECK(hipHostMalloc((void **)&counter, 4096, hipHostMallocCoherent));
   shut = counter + 64;
   *counter = *shut = 0;

@@ -1,17 +1,16 @@
 // What the scenarios of hip_waits share: their arguments, their processes and their GPU.
 #pragma once
-#include "workload.h"
+#include "hip_module.h"
 #include <atomic>
 #include <csignal>
 #include <cstring>
-#include <hip/hip_runtime_api.h>
 #include <map>
 #include <string>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <thread>
 
-extern "C" const char code[];
+extern "C" const char code[], code_end[];
 
 // Keeps a frame of the test's own in every stack.
 #define FRAME extern "C" __attribute__((noinline, optimize("no-optimize-sibling-calls")))
@@ -81,7 +80,7 @@ inline void launch(const char *kernel, hipStream_t stream, void *word) {
 inline hipStream_t start_gpu() {
   alarm(120);
   CHECK(hipSetDevice((rank + 1) % number_of("gpus", 1)));
-  CHECK(hipModuleLoadData(&module, code));
+  module = load_module(code, code_end);
   counter = pinned_zeros();
   hipStream_t stream = nullptr;
   for (int i = 0; i < number_of("streams", 1); i++) {

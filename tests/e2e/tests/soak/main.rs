@@ -3,9 +3,13 @@
 
 mod attach;
 mod doorbell;
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../e2e/dump_stage.rs"]
+mod dump_stage;
 mod plan;
 mod replay;
 mod tally;
+mod verdict;
 
 use plan::Plan;
 
@@ -15,6 +19,7 @@ fn main() -> std::process::ExitCode {
     attach::add(&mut suite, &plan);
     doorbell::add(&mut suite, &plan);
     replay::add(&mut suite, &plan);
+    verdict::add(&mut suite, &plan);
     let code = suite.run();
     tally::print(plan.seed);
     code
