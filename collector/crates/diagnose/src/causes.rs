@@ -44,6 +44,11 @@ impl Cause {
                 .is_some_and(|it| is_collective(it))
     }
 
+    /// Whether any kernel whose end it may wait for is a collective.
+    pub fn may_await_collective(&self) -> bool {
+        self.awaits_kernel && self.root.kernels.iter().any(|it| is_collective(it))
+    }
+
     /// Whether a watcher has an incident for it already. The waves may be those of any kernel.
     pub fn is_reported(&self, view: &ProcessView) -> bool {
         let mut subjects = self.root.subjects.iter();

@@ -94,6 +94,7 @@ pub fn diagnose(dumps: &[Dump], rules: &Rules) -> Verdict {
         findings.extend(judged.findings);
         notes.extend(judged.notes);
         not_seen.extend(judged.not_seen);
+        is_unsure |= judged.is_unsure;
         for peer in &job {
             let doubt = notes::doubt(peer.view).filter(|_| peer.causes.is_empty());
             is_unsure |= doubt.is_some();

@@ -16,6 +16,9 @@ use crate::{
     read_index,
 };
 
+const JOIN_DUMPS: &str = "See whether the other ranks live, and dump them too. For several nodes, give each one's \
+                          `gpu-trace dump -o FILE` to `gpu-trace report`.";
+
 /// Holds one process of a job, with the causes that were found in it.
 #[derive(Clone)]
 pub struct Peer<'a> {
@@ -29,6 +32,8 @@ pub struct Judged {
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     pub not_seen: Option<String>,
+    /// A note says why the job cannot be called well.
+    pub is_unsure: bool,
 }
 
 /// Lists the processes that the waiting ranks may be waiting for.
@@ -144,6 +149,12 @@ pub fn judge(job: &mut [Peer]) -> Judged {
         for peer in job.iter_mut() {
             peer.causes.retain(|cause| !cause.awaits_collective());
         }
+    } else if let Some(note) = perhaps_late_ranks(&members(job, &gpus)) {
+        judged.notes.push(note);
+        judged.is_unsure = true;
+        for peer in job.iter_mut() {
+            peer.causes.retain(|cause| !cause.may_await_collective());
+        }
     }
     let key = |peer: &Peer, cause: &Cause| {
         let own = (
@@ -166,12 +177,14 @@ pub fn judge(job: &mut [Peer]) -> Judged {
     if !waiting.is_empty() {
         judged.findings.extend(across_ranks(&members, waiting));
     }
-    judged.not_seen = (!missing_ranks(job).is_empty()
-        || job
-            .iter()
-            .any(|peer| !peer.view.process.siblings.is_empty()))
-    .then(|| "ranks on other nodes or outside the target".into());
+    judged.not_seen =
+        has_unseen_ranks(job).then(|| "ranks on other nodes or outside the target".into());
     judged
+}
+
+fn has_unseen_ranks(job: &[Peer]) -> bool {
+    let has_siblings = |peer: &Peer| !peer.view.process.siblings.is_empty();
+    !missing_ranks(job).is_empty() || job.iter().any(has_siblings)
 }
 
 /// The ranks that wait in no kernel. A helper that has inherited its parent's rank is none.
@@ -224,6 +237,28 @@ fn late_ranks(job: &[Peer]) -> Option<String> {
         let late = phrases::who(&others.iter().map(|peer| peer.view).collect::<Vec<_>>());
         format!(
             "{}: waiting in {}, presumably for {late}, still at work",
+            who(&waiting),
+            kernel_names(&waiting)
+        )
+    })
+}
+
+/// A note, if that would be so with a read index that moves as a kernel starts. If the ranks are stuck instead, those
+/// at work will come to a halt too, and there is then a finding.
+fn perhaps_late_ranks(job: &[Peer]) -> Option<String> {
+    let waiting = shares(job, Peer::waits_in_kernel);
+    let others = not_waiting(job);
+    let may_wait = |share: &Share| {
+        let awaits = |other: &&Peer| read_index::may_wait_for(share.view, other.view);
+        share.is_in_collective() || share.may_be_in_collective() && others.iter().any(awaits)
+    };
+    let is_possible = !waiting.iter().all(Share::is_in_collective)
+        && waiting.iter().all(may_wait)
+        && others.iter().all(|peer| is_late(peer));
+    (is_possible && absent(job).others.is_empty()).then(|| {
+        let late = phrases::who(&others.iter().map(|peer| peer.view).collect::<Vec<_>>());
+        format!(
+            "{}: either stuck in {}, or waiting in the collective before for {late}, still at work",
             who(&waiting),
             kernel_names(&waiting)
         )
@@ -338,11 +373,21 @@ fn absent<'a>(job: &'a [Peer<'a>]) -> Absent<'a> {
 fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut absent = absent(job);
-    let is_mixed =
-        waiting.iter().any(Share::is_in_collective) && !waiting.iter().all(Share::is_in_collective);
+    // A rank that is still in an earlier launch of the same collective keeps the others waiting.
+    let has_one_kernel = distinct(waiting.iter().flat_map(Share::kernels)).len() == 1;
+    let views: Vec<_> = waiting.iter().map(|share| share.view).collect();
+    let awaits_peers = |share: &Share| {
+        let is_behind = || {
+            views
+                .iter()
+                .any(|it| read_index::is_ahead_of(it, share.view))
+        };
+        share.is_in_collective() && !(has_one_kernel && is_behind())
+    };
+    let is_mixed = waiting.iter().any(awaits_peers) && !waiting.iter().all(awaits_peers);
     if is_mixed {
         let own: Vec<_> = waiting
-            .extract_if(.., |share| !share.is_in_collective())
+            .extract_if(.., |share| !awaits_peers(share))
             .collect();
         absent.inspected.extend(own.iter().map(|share| share.view));
         findings.push(merge(&own));
@@ -366,6 +411,14 @@ fn across_ranks(job: &[Peer], mut waiting: Vec<Share>) -> Vec<Finding> {
             waiting.len() > 1 && distinct(waiting.iter().flat_map(Share::kernels)).len() == 1;
         if is_elsewhere && (is_shared || waiting.iter().any(Share::may_be_in_collective)) {
             finding.alternatives.push(Kind::PeerAbsent);
+        }
+        // All that were seen may merely wait for one that was not.
+        if absent_count == 0
+            && has_unseen_ranks(job)
+            && waiting.iter().all(Share::may_be_in_collective)
+        {
+            finding.suspect_pids.clear();
+            finding.next_steps.push(JOIN_DUMPS.into());
         }
         // A library may run all its collectives in one kernel, and then only the callers tell them apart.
         let callers = waiting[0].causes[0].callers();

@@ -80,6 +80,19 @@ impl<'a> Ring<'a> {
         self.queue.published.is_none_or(|end| slot.index < end)
     }
 
+    /// Whether a signal is that of a consumed dispatch, and says nothing of it. Our agent sets its own signals back
+    /// once it has seen their kernels end.
+    pub fn may_have_reset(&self, signal: u64) -> bool {
+        let has_it = |slot: &&Slot| slot.signal == Some(signal) && slot.kernel_object().is_some();
+        self.consumed
+            .iter()
+            .rfind(has_it)
+            .is_some_and(|slot| match self.queue.ended {
+                Some(ended) => slot.index < ended,
+                None => self.queue.published.is_some(),
+            })
+    }
+
     /// How many packets are pending, also those that were not kept.
     pub fn pending_count(&self) -> u64 {
         self.pending.first().map_or(0, |first| {
@@ -140,13 +153,18 @@ fn consumed_past_read_index(
     let invalid = rest
         .iter()
         .take_while(|slot| !slot.valid && slot.packet != Packet::Blank);
-    if let Some(published) = queue.published {
-        return (invalid.filter(|slot| slot.index < published).count(), false);
-    }
-    let written = invalid.count();
+    let is_published = |slot: &&Slot| queue.published.is_none_or(|end| slot.index < end);
+    let written = invalid.filter(is_published).count();
     let Some(last) = rest[..written].last() else {
         return (0, false);
     };
+    // Our agent waits only so long for a slot, and then passes it on unwritten. It never sees such a slot's kernel end.
+    let may_be_unwritten = last.kernel_object().is_some()
+        && last.index >= queue.size
+        && queue.ended.is_some_and(|ended| ended <= last.index);
+    if queue.published.is_some() && !may_be_unwritten {
+        return (written, false);
+    }
     let next = rest.get(written);
     if next.is_some_and(|next| !next.valid) {
         return (written, false);

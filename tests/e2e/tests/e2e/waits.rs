@@ -76,6 +76,10 @@ const HANGS: &[Hang] = &[
         ..DEAD_OWNER
     },
     Hang {
+        line: "lock holder=thread fault=dies kind=plain",
+        ..DEAD_OWNER
+    },
+    Hang {
         line: "lock holder=thread fault=dies kind=stdio",
         chain: &["flockfile", "whose owner has ended"],
         ..DEAD_OWNER

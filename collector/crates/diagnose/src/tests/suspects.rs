@@ -92,6 +92,64 @@ fn a_consumed_collective_that_a_peer_has_not_joined_still_runs() {
 }
 
 #[test]
+fn a_rank_in_an_earlier_launch_of_a_collective_is_the_suspect() {
+    let ranks = job(&["[all_reduce] [a] [all_reduce] b", "[all_reduce] a"]);
+    let findings = verdict(ranks).findings;
+    assert_eq!(findings.len(), 2);
+    for finding in findings {
+        assert_eq!(finding.suspect_pids, [101]);
+    }
+}
+
+#[test]
+fn a_dead_rank_may_have_joined_the_collective_before() {
+    let kinds = |rings: [&str; 2]| {
+        let mut ranks = job(&[rings[0], rings[1], ""]);
+        ranks.pop();
+        let findings = verdict(ranks).findings;
+        findings.iter().map(|it| it.kind).collect::<Vec<_>>()
+    };
+    let late_index = ["[all_reduce] all_reduce", "[all_reduce] [a] all_reduce"];
+    assert_eq!(kinds(late_index), [Kind::PeerAbsent]);
+    assert_eq!(kinds(["[all_reduce] a"; 2]), [Kind::PeerAbsent]);
+}
+
+#[test]
+fn ranks_that_may_wait_for_unseen_ones_are_no_suspects() {
+    let suspects = |packets| first([job(&[packets, ""]).remove(0)]).suspect_pids;
+    assert_eq!(suspects("all_reduce"), [0; 0]);
+    assert_eq!(suspects("[all_reduce] a"), [0; 0]);
+    assert_eq!(suspects("[b] a"), [100]);
+}
+
+#[test]
+fn a_rank_just_past_a_collective_is_unknown_while_its_peer_may_be_late() {
+    let status = |packets, still_ms| {
+        let mut ranks = job(&["[all_reduce] a", ""]);
+        let recent = process(0, 500, 502, packets);
+        ranks[1].kernels = recent.kernels;
+        ranks[1].queues = recent.queues;
+        ranks[1].queues[0].still_ms = still_ms;
+        verdict(ranks).status
+    };
+    assert_eq!(status("[b] [b]", 0), Status::Unknown);
+    assert_eq!(status("[all_reduce] [b]", 0), Status::Stuck);
+    assert_eq!(status("[b] [b]", WINDOW_MS), Status::Stuck);
+}
+
+#[test]
+fn a_slot_that_the_agent_passed_on_may_never_have_been_written() {
+    let kind = |ended| {
+        let mut process = process(1, 72, 72, "[step] step");
+        process.queues[0].published = Some(74);
+        process.queues[0].ended = Some(ended);
+        first([process]).kind
+    };
+    assert_eq!(kind(72), Kind::SlotNeverPublished);
+    assert_eq!(kind(73), Kind::QueueNotFetching);
+}
+
+#[test]
 fn gpus_are_judged_like_ranks_unless_ranks_have_one_each() {
     let gpus = |rings: [&str; 3]| {
         let mut process = Process {

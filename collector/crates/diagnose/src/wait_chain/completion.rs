@@ -20,7 +20,9 @@ pub fn lost_signal<'a>(view: &ProcessView<'a>) -> Option<&'a UnsetSignal> {
         })
     };
     let signals = view.process.waits.unset_signals.iter().filter(|signal| {
-        view.is_whole_window(signal.still_ms) && !is_doorbell_of_hostcalls(signal.handle)
+        view.is_whole_window(signal.still_ms)
+            && !is_doorbell_of_hostcalls(signal.handle)
+            && !view.rings.iter().any(|it| it.may_have_reset(signal.handle))
     });
     signals.min_by_key(|signal| !signal.is_awaited_by_hip)
 }

@@ -179,6 +179,29 @@ fn an_unset_signal_counts_only_if_something_wants_it() {
 }
 
 #[test]
+fn a_signal_that_the_agent_has_set_back_is_not_lost() {
+    let status = |ended| {
+        let query = Query::Stream;
+        let poller = awake(1, Some(Wait::Poll { query }));
+        let mut process = with_packet(process([poller]), Some("step"));
+        let queue = &mut process.queues[0];
+        queue.slots[0].valid = false;
+        queue.read_index = 1;
+        queue.published = Some(1);
+        queue.ended = Some(ended);
+        process.driver.occupancy = Some(0);
+        process.waits.unset_signals.push(UnsetSignal {
+            handle: SIGNAL,
+            still_ms: WINDOW_MS,
+            is_awaited_by_hip: false,
+        });
+        verdict([process]).status
+    };
+    assert_eq!(status(0), Status::Stuck);
+    assert_eq!(status(1), Status::Ok);
+}
+
+#[test]
 fn a_word_that_moves_is_fine_only_while_it_comes_nearer() {
     let status = |from, holds| {
         let kernel = Some("__amd_rocclr_streamOpsWait");

@@ -72,12 +72,23 @@ impl<'a> Owners<'a> {
                 owner: Some(tid),
                 timed,
             },
+            Owner::Ended { .. } if self.sleeps_on_private_lock(thread.tid) => Wait::Lock {
+                address,
+                owner: None,
+                timed,
+            },
             owner => Wait::SharedLock {
                 address,
                 owner,
                 timed,
             },
         });
+    }
+
+    /// A lock may lie in shared memory and yet be for one process. Its owner's id was then that of a thread, and no pid.
+    fn sleeps_on_private_lock(&self, tid: u32) -> bool {
+        let futex = Sleep::of(self.target, tid).and_then(|sleep| sleep.futex());
+        futex.is_some_and(|it| it.is_private && shared_place(self.memory, it.address).is_some())
     }
 
     /// Names the process that made an event or, for the one that did, another that has the event open.
