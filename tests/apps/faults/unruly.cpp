@@ -77,6 +77,7 @@ static void forge_queues() {
     auto *doorbell = reinterpret_cast<amd_signal_t *>(pages + 4096);
     doorbell->kind = AMD_SIGNAL_KIND_DOORBELL, doorbell->queue_ptr = queue;
     queue->hsa_queue.doorbell_signal.handle = uint64_t(doorbell);
+    queue->hsa_queue.features = HSA_QUEUE_FEATURE_KERNEL_DISPATCH;
     queue->hsa_queue.base_address = pages + 2 * 4096, queue->hsa_queue.size = i % 2 ? 64 : 1 << 20;
   }
 }

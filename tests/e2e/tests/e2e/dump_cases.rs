@@ -188,6 +188,7 @@ const CASES: &[Case] = &[
     Case {
         name: "h5 an unpublished slot on the second lap",
         ranks: &["hsa_hang unpublished_after_wrap"],
+        reaches: ("step", 72),
         check: |answer, _| {
             answer.first("slot_never_published");
             answer.has("/findings/0/summary", &["slot 72 ", "10 packets"]);
