@@ -4,6 +4,7 @@ mod btf;
 mod catch_up;
 mod detail;
 mod doorbell_watch;
+mod early_code;
 mod probe_sites;
 mod programs;
 mod runtimes;
@@ -42,6 +43,7 @@ use tokio::io::{Interest, unix::AsyncFd};
 use zerocopy::FromBytes;
 
 pub use detail::Detail;
+use early_code::EarlyCode;
 pub use probe_sites::tables;
 pub use support::Unsupported;
 
@@ -77,6 +79,7 @@ struct Lookups {
 struct Observed {
     /// `None` while its runtime has no probes.
     probed_since: Option<Since>,
+    early_code: EarlyCode,
     has_remark: bool,
     watch: DoorbellWatch,
     /// The pieces so far of code objects that exist only in memory, by load delta.
@@ -263,7 +266,9 @@ impl Lookups {
                 }
             }
             Decoded::CodeLoaded(CodeLoaded { load_delta }, uri) => {
-                let image = self.processes.get_mut(&pid)?.images.remove(&load_delta);
+                let process = self.processes.get_mut(&pid)?;
+                process.early_code.reported(load_delta);
+                let image = process.images.remove(&load_delta);
                 let code = Loaded {
                     load_delta,
                     uri: String::from_utf8_lossy(uri).into_owned(),
@@ -271,6 +276,15 @@ impl Lookups {
                 name_kernels(pid, code, image, tracees, events);
             }
             _ => {
+                if let Decoded::Doorbell(doorbell) = record
+                    && self
+                        .processes
+                        .get_mut(&pid)?
+                        .early_code
+                        .may_be_missing(&doorbell.packet)
+                {
+                    self.name_loaded_kernels(pid, tracees, events);
+                }
                 events.record_bytes(Source::Ebpf, pid, kind, body);
                 self.with_doorbell_watch(pid, tracees, events, |watch, context| {
                     _ = watch.record(record, context)
@@ -303,17 +317,20 @@ impl Lookups {
     }
 
     fn probe(&mut self, pid: u32, events: &mut Events) -> Result<Since> {
+        let start = now();
         let since = match self.programs.detail {
             Detail::Queues => Since::default(),
             _ => self.runtimes.probe(pid, &mut self.programs, events)?,
         };
-        self.processes.entry(pid).or_default().probed_since = Some(since);
+        let process = self.processes.entry(pid).or_default();
+        process.probed_since = Some(since);
+        process.early_code.had_late_probes = since.functions > start;
         Ok(since)
     }
 
-    /// Call this after probing, so that each code object is either in the runtime's list or will be
-    /// reported.
-    fn name_loaded_kernels(&self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
+    /// Call this after probing, so that each code object is either in the runtime's list, or will be reported, or is
+    /// [`EarlyCode`].
+    fn name_loaded_kernels(&mut self, pid: u32, tracees: &mut Tracees, events: &mut Events) {
         if self.programs.detail == Detail::Queues {
             return;
         }
@@ -327,11 +344,16 @@ impl Lookups {
             ))
         });
         let start = Instant::now();
+        let early_code = &mut self.processes.entry(pid).or_default().early_code;
         for code in loaded.unwrap_or_default() {
+            if !early_code.listed.insert(code.load_delta) {
+                continue;
+            }
             if start.elapsed() > READ_TIMEOUT {
                 events.remark(format!(
                     "Process {pid} has more code objects than eBPF has the time to read."
                 ));
+                early_code.had_late_probes = false;
                 return events.push(Event::Code {
                     pid,
                     load_delta: 0,
