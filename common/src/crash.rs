@@ -26,10 +26,12 @@ layouts! {
     }
 
     /// A block of memory has come within a GPU's reach, or is about to leave it.
-    pub struct Block: 48 {
+    pub struct Block: 56 {
         pub time: u64,
         /// The block's address, or its handle.
         pub address: u64,
+        /// A GPU reaches pinned memory at another address than the host does. For any other block this is `address`.
+        pub gpu_address: u64,
         pub bytes: u64,
         /// It is unknown for memory that has only been mapped or pinned.
         pub device: Device,
@@ -46,7 +48,7 @@ layouts! {
         pub device: Device,
     }
 
-    /// The process has called `exit`. Only its parent and eBPF could learn the status otherwise.
+    /// The process has called `exit`. Before Linux 6.15, only its parent and eBPF could learn the status otherwise.
     pub struct Exiting: 8 {
         pub status: i64,
     }

@@ -21,11 +21,26 @@ thread_local! {
 /// Only an allocation has a `pool`. A removal must be reported before it is made, as another thread may be given the
 /// same address at once.
 pub fn changed(change: BlockChange, address: u64, bytes: u64, pool: Option<Pool>) {
+    send(change, address, address, bytes, pool);
+}
+
+pub fn pinned(address: usize, gpu_address: usize, bytes: usize) {
+    send(
+        BlockChange::Added,
+        address as u64,
+        gpu_address as u64,
+        bytes as u64,
+        None,
+    );
+}
+
+fn send(change: BlockChange, address: u64, gpu_address: u64, bytes: u64, pool: Option<Pool>) {
     agent::with(|agent| {
         if !agent.queues.is_dormant() {
             let block = Block {
                 time: clock::now(),
                 address,
+                gpu_address,
                 bytes,
                 device: owner(pool),
                 change: change as u64,

@@ -45,7 +45,21 @@ pub fn of(tracer: &Tracer) -> Vec<Suspect> {
             });
         }
     }
+    suspects.extend(last_taken(tracer, read_index));
     suspects
+}
+
+/// The dispatch before the read index may still be running. The agent knows that only of one that it has followed.
+fn last_taken(tracer: &Tracer, read_index: u64) -> Option<Suspect> {
+    let index = read_index.checked_sub(1)?;
+    let packet = tracer.queue.packet(index);
+    let was_followed = index < tracer.in_flight.ended || tracer.in_flight.follows(index);
+    let dispatch = packet.dispatch()?;
+    (!was_followed && is_untimed_and_unended(tracer, &packet)).then(|| Suspect {
+        queue: tracer.queue.id(),
+        index,
+        kernel_object: dispatch.kernel_object,
+    })
 }
 
 fn is_waiting_barrier(packet: &Packet) -> bool {

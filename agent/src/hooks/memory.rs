@@ -192,14 +192,12 @@ unsafe extern "C" fn lock(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || {
-            mapping(
-                LOCK.original()(address, bytes, agents, count, alias),
-                || address,
-                bytes,
-            )
-        };
-        noted(call, |tracker| tracker.locked(address, bytes, *alias))
+        let call = || LOCK.original()(address, bytes, agents, count, alias);
+        let status = noted(call, |tracker| tracker.locked(address, bytes, *alias));
+        if status == SUCCESS {
+            blocks::pinned(address, *alias, bytes);
+        }
+        status
     }
 }
 
@@ -214,14 +212,12 @@ unsafe extern "C" fn lock_to_pool(
 ) -> Status {
     // SAFETY: as in `allocate`.
     unsafe {
-        let call = || {
-            mapping(
-                LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias),
-                || address,
-                bytes,
-            )
-        };
-        noted(call, |tracker| tracker.locked(address, bytes, *alias))
+        let call = || LOCK_TO_POOL.original()(address, bytes, agents, count, pool, flags, alias);
+        let status = noted(call, |tracker| tracker.locked(address, bytes, *alias));
+        if status == SUCCESS {
+            blocks::pinned(address, *alias, bytes);
+        }
+        status
     }
 }
 

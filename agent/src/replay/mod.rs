@@ -173,6 +173,8 @@ impl Measuring {
             let detours = session.stand_ins.detours(gpu);
             if detours.copies {
                 self.note(|tracker| tracker.endangered(Shortfall::UncontrolledCopies));
+                let remark = "has a library that makes copies behind the agent's back, so those are not recorded";
+                session.agent.link.remark(remark);
             }
             if detours.cu_masks {
                 let remark = "has a library that sets CU masks behind the agent's back, so any queue may have one";

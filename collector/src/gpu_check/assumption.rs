@@ -115,7 +115,7 @@ pub enum Reason {
 
     #[error("another process uses this GPU, and the counts may have included its work")]
     SharedGpu,
-    #[error("`{}` does not hold", .0.words().0)]
+    #[error("`{}` was not shown to hold", .0.words().0)]
     Needs(Assumption),
     #[error("earlier work on this GPU did not end well, so it was given no more")]
     GpuSpared,

@@ -57,12 +57,24 @@ int main(int argc, char **argv) {
     fflush(stdout);
     return crash_in(store, good, large + MIB, mode == "rival");
   }
+  if (mode == "unpinned") {
+    void *host = aligned_alloc(4096, 3 * MIB);
+    unsigned *seen;
+    for (int i = 0; i < 3; i++) before<<<1, 1, 0, new_stream()>>>(good);
+    CHECK(hipHostRegister(host, 3 * MIB, 0));
+    CHECK(hipHostGetDevicePointer(reinterpret_cast<void **>(&seen), host, 0));
+    CHECK(hipHostUnregister(host));
+    store<<<1, 1>>>(seen + 4096);
+    CHECK(hipDeviceSynchronize());
+  }
   if (mode == "far") return crash_in(store, good, large - (size_t(1) << 38), false);
   if (mode == "null") return crash_in(store, good, nullptr, false);
   if (mode == "trap") return crash_in(check, good, nullptr, true);
   if (mode == "full") return fill_memory() ? 1 : 2;
   if (mode == "full_abort") fill_memory(), abort();
   if (mode == "full_survived") return verdict(fill_memory() > 0);
+  if (mode == "full_left") fill_memory(), _exit(0);
+  if (size_t pitch; mode == "pitched") CHECK(hipMallocPitch(reinterpret_cast<void **>(&large), &pitch, MIB, MIB));
   if (mode == "oversized") CHECK(hipMalloc(&large, size_t(1) << 40));
   if (mode == "healthy") {
     store<<<1, 1>>>(good);

@@ -23,8 +23,8 @@ struct Traits {
     has_configuration: bool,
     /// No stream means the thread's own.
     is_per_thread: bool,
-    /// It allocates as much device memory as its second argument says.
-    allocates: bool,
+    /// It allocates as many bytes of device memory as the product of these words of its arguments, if there are any.
+    allocates: &'static [usize],
 }
 
 impl Traits {
@@ -42,10 +42,15 @@ impl Traits {
             ]),
             names_graph: function.launches_graph() || function.destroys_graph(),
             has_configuration: matches!(name, "hipLaunchKernelExC" | "hipDrvLaunchKernelEx"),
-            allocates: matches!(
-                name,
-                "hipMalloc" | "hipExtMallocWithFlags" | "hipMallocAsync" | "hipMallocFromPoolAsync"
-            ),
+            allocates: match name {
+                "hipMalloc"
+                | "hipExtMallocWithFlags"
+                | "hipMallocAsync"
+                | "hipMallocFromPoolAsync" => &[1],
+                "hipMallocPitch" | "hipMemAllocPitch" => &[2, 3],
+                "hipMalloc3D" => &[6, 7, 8],
+                _ => &[],
+            },
             is_per_thread: name.ends_with("_spt"),
         }
     }

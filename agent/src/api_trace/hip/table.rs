@@ -79,7 +79,7 @@ impl Table {
     fn each(&self, change: fn(&Original, &AtomicUsize, usize)) {
         let stubs = (stubs as *const () as usize..).step_by(STUB_BYTES);
         for (function, (slot, stub)) in self.slots.iter().zip(stubs).enumerate().take(COUNT) {
-            if self.traces_all || TRAITS[function].allocates {
+            if self.traces_all || !TRAITS[function].allocates.is_empty() {
                 change(&ORIGINALS[function], slot, stub);
             }
         }
@@ -140,10 +140,15 @@ unsafe extern "C-unwind" fn hook(
     let original = || unsafe {
         transmute::<usize, AnyFunction>(ORIGINALS[function].get())(a, b, c, d, e, f, x, y, stacked)
     };
-    let result = if TRAITS[function].allocates {
-        blocks::hip_allocation(b, original)
-    } else {
-        original()
+    let result = match TRAITS[function].allocates {
+        [] => original(),
+        sizes => {
+            let bytes = sizes
+                .iter()
+                .map(|&at| word(at))
+                .fold(1, u64::saturating_mul);
+            blocks::hip_allocation(bytes, original)
+        }
     };
     if let Some(call) = call {
         call.exit(result);

@@ -8,6 +8,7 @@ use gpu_trace_common::link::State;
 use gpu_trace_model::row::{Ending, NamespaceInfo, ProcessInfo};
 use gpu_trace_process::{
     clock::{now, on_host_clock},
+    exit_status::ExitWatch,
     life::{Life, life_of},
     outside::{ProcessHandle, deadline, topology},
     select::container_of,
@@ -39,6 +40,7 @@ struct Tracee {
     target: Option<Arc<ProcessHandle>>,
     /// This is kept even after `target` has been given up, as reading it cannot block.
     process: Option<Process>,
+    exit_watch: Option<ExitWatch>,
     life: Life,
     link: Option<Link>,
     is_newcomer: bool,
@@ -79,6 +81,7 @@ impl Tracees {
                 number,
                 target,
                 process,
+                exit_watch: ExitWatch::open(pid),
                 life,
                 link: None,
                 is_newcomer: true,
@@ -324,7 +327,8 @@ impl Tracee {
             .as_ref()
             .filter(|process| process.open_relative("comm").is_ok())
         else {
-            return Some(Ending::Gone);
+            let status = self.exit_watch.as_ref().and_then(ExitWatch::status);
+            return Some(status.map_or(Ending::Gone, Ending::from));
         };
         match (self.life, life_of(process)) {
             (Life::Running(old @ 1..), Life::Running(new @ 1..)) if old != new => {

@@ -55,7 +55,7 @@ pub fn finding(crash: &Crash) -> Finding {
             let place = place(page, nearest, knows_all_blocks);
             let reasons = REASONS.iter().filter(|(flag, _)| reasons & flag != 0);
             let mut details: Vec<_> = reasons.map(|&(_, reason)| reason.to_owned()).collect();
-            if let Some(block) = nearest {
+            if let Some(block) = nearest.filter(|_| page >= NULL_REACH) {
                 details.push(block_line(block));
             }
             lines.push((format!("the page at {page:#x} faulted"), details));

@@ -2,6 +2,7 @@
 
 pub mod clock;
 pub mod elf;
+pub mod exit_status;
 mod file_cache;
 pub mod inspect;
 pub mod kfd;

@@ -35,6 +35,10 @@ pub fn add(suite: &mut Suite) {
         .on([Release::Rocm7])
         .simulator_only();
     suite
+        .add(unpinned_memory_is_a_freed_block)
+        .on([Release::Rocm7])
+        .simulator_only();
+    suite
         .add(a_reset_is_a_finding)
         .on([Release::Rocm7])
         .simulator_only();
@@ -171,7 +175,7 @@ fn a_reset_is_a_finding(env: &TestEnv) {
     assert_eq!(finding.extdata["kernels"], json!(["store"]), "{run}");
 }
 
-/// Without root, only the agent can tell how a shell's child ended.
+/// Without root, there is no eBPF to tell how a shell's child ended.
 fn under_a_shell<'a>(env: &'a TestEnv, mode: &str) -> Command<'a> {
     env.on_device(env.gpu_trace())
         .args([
@@ -208,20 +212,32 @@ fn a_full_gpu_is_a_finding_if_the_process_fails(env: &TestEnv) {
 }
 
 fn a_full_gpu_is_a_remark_if_the_process_survives(env: &TestEnv) {
-    let run = under_a_shell(env, "full_survived").run().success();
-    let recording = recording(env);
-    assert!(recording.findings().is_empty(), "{run}");
-    let remark = "had 1 failed allocation for lack of GPU memory, the last of 8.0 MiB.";
-    assert!(
-        recording.remarks().iter().any(|it| it.ends_with(remark)),
-        "{run}"
-    );
+    for mode in ["full_survived", "full_left"] {
+        let run = under_a_shell(env, mode).run().success();
+        let recording = recording(env);
+        assert!(recording.findings().is_empty(), "{run}");
+        let remark = "had 1 failed allocation for lack of GPU memory, the last of 8.0 MiB.";
+        assert!(
+            recording.remarks().iter().any(|it| it.ends_with(remark)),
+            "{run}"
+        );
+    }
 }
 
 fn a_request_beyond_the_gpu_is_a_finding(env: &TestEnv) {
-    let (run, _, summary) = crash(env, record(env, "", "crash oversized"), "out_of_memory");
+    for line in ["crash oversized", "crash pitched"] {
+        let (run, _, summary) = crash(env, record(env, "", line), "out_of_memory");
+        assert!(
+            summary.starts_with("an allocation of 1.0 TiB on GPU 0 failed"),
+            "{run}"
+        );
+    }
+}
+
+fn unpinned_memory_is_a_freed_block(env: &TestEnv) {
+    let (run, _, summary) = crash(env, record(env, "", "crash unpinned"), "memory_fault");
     assert!(
-        summary.starts_with("an allocation of 1.0 TiB on GPU 0 failed"),
+        summary.contains("in a block of 3.0 MiB that was freed"),
         "{run}"
     );
 }

@@ -13,6 +13,8 @@ const MAX_FREED: usize = 1 << 14;
 #[derive(Default)]
 pub struct Blocks {
     live: BTreeMap<u64, Block>,
+    /// Where a GPU reaches each pinned block, by its address on the host.
+    pinned: HashMap<u64, u64>,
     /// This memory counts as held, and has no address.
     handles: HashMap<u64, Block>,
     /// Each has the time of its freeing, oldest first.
@@ -40,25 +42,32 @@ impl Blocks {
         let crash::Block {
             time,
             address,
+            gpu_address,
             bytes,
             ..
         } = *record;
         let block = Block {
-            address,
+            address: gpu_address,
             bytes,
             gpu,
         };
-        let is_full = self.live.len() + self.handles.len() >= MAX_LIVE;
+        let is_full = self.live.len() + self.pinned.len() + self.handles.len() >= MAX_LIVE;
         match change {
             BlockChange::RuntimeOpened => {
                 *self = Self::default();
                 self.is_complete = true;
             }
             BlockChange::Added | BlockChange::HandleAdded if is_full => self.is_complete = false,
-            BlockChange::Added => _ = self.live.insert(address, block),
+            BlockChange::Added => {
+                if gpu_address != address {
+                    self.pinned.insert(address, gpu_address);
+                }
+                self.live.insert(gpu_address, block);
+            }
             BlockChange::HandleAdded => _ = self.handles.insert(address, block),
             BlockChange::HandleRemoved => _ = self.handles.remove(&address),
             BlockChange::Removed => {
+                let address = self.pinned.remove(&address).unwrap_or(address);
                 // One call can unmap several blocks.
                 let last = address.saturating_add(bytes.saturating_sub(1));
                 for (_, block) in self.live.extract_if(address..=last, |_, _| true) {
@@ -122,6 +131,7 @@ mod tests {
         for (&(change, address, bytes), ms) in changes.iter().zip(0..) {
             let record = crash::Block {
                 time: ms * MS,
+                gpu_address: address,
                 address,
                 bytes,
                 ..FromZeros::new_zeroed()

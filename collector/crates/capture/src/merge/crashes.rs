@@ -129,7 +129,7 @@ impl Crashes {
             _ => ending,
         };
         // After a fault, the process had another reason to fail.
-        if matches!(self.fault, Fault::None) && has_failed(ending, &evidence) {
+        if matches!(self.fault, Fault::None) && has_failed(ending) {
             evidence.before_end_ms = time.saturating_sub(since) / 1_000_000;
             let cause = CrashCause::OutOfMemory(evidence);
             let suspects = Vec::new();
@@ -144,8 +144,13 @@ impl Crashes {
                 output,
             );
         } else {
+            let doubt = if ending == Ending::Gone {
+                " Whether it failed is unknown, as its exit status was not seen."
+            } else {
+                ""
+            };
             output.push(Row::Remark(format!(
-                "Process {pid} had {} for lack of GPU memory, the last of {}.",
+                "Process {pid} had {} for lack of GPU memory, the last of {}.{doubt}",
                 counted(evidence.failures, "failed allocation"),
                 bytes(evidence.bytes),
             )));
@@ -201,14 +206,12 @@ fn combine(first: &mut Crash, second: Crash) {
 }
 
 /// A signal that asks a process to end is no failure of its own.
-fn has_failed(ending: Ending, refusal: &OutOfMemory) -> bool {
+fn has_failed(ending: Ending) -> bool {
     match ending {
         Ending::Exited(status) => status != 0,
         Ending::Killed { signal } => {
             ![libc::SIGHUP, libc::SIGINT, libc::SIGKILL, libc::SIGTERM].contains(&signal)
         }
-        // It did not call `exit`, so it most likely aborted, unless it had gone on with its work.
-        Ending::Gone => refusal.later_launches == 0,
-        Ending::Exec | Ending::StillRunning => false,
+        Ending::Gone | Ending::Exec | Ending::StillRunning => false,
     }
 }
