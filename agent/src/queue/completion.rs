@@ -311,9 +311,11 @@ impl InFlight {
 
     /// Gives up on the oldest dispatch, which is known to have ended, whatever its signal says.
     pub fn abandon_oldest(&mut self) {
-        if let Some(oldest) = self.dispatches.pop_front()
-            && !self.report(oldest, Some(Outcome::Abandoned))
-        {
+        let Some(oldest) = self.dispatches.pop_front() else {
+            return;
+        };
+        self.ended = oldest.index + 1;
+        if !self.report(oldest, Some(Outcome::Abandoned)) {
             self.results.untimed(oldest.index, Outcome::Abandoned);
         }
     }
