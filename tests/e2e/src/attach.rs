@@ -6,18 +6,17 @@ use std::fs;
 use crate::{Child, Command, Recording, TestEnv, Truth};
 
 /// `gpu-trace record`, outside the simulator, with `options` and the output `file`.
-pub fn collector<'a>(bench: &'a TestEnv, file: &str, options: &str) -> Command<'a> {
-    bench
-        .on_host(bench.gpu_trace())
+pub fn collector<'a>(env: &'a TestEnv, file: &str, options: &str) -> Command<'a> {
+    env.on_host(env.gpu_trace())
         .args(["record", "--stall", "1h", "-o", file])
         .args(options.split_whitespace())
 }
 
 /// Waits until a growing recording has something in `from_where`.
 #[track_caller]
-pub fn wait_for_rows(bench: &TestEnv, collector: &Child, file: &str, from_where: &str) {
+pub fn wait_for_rows(env: &TestEnv, collector: &Child, file: &str, from_where: &str) {
     collector.wait_for_output("Ctrl-C ends it");
-    let recording = Recording::open(bench.path(file));
+    let recording = Recording::open(env.path(file));
     collector.wait_until(from_where, || recording.count(from_where) > 0);
 }
 

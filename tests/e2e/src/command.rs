@@ -10,7 +10,7 @@ use std::{fs, process};
 use nix::unistd::Uid;
 use xtask::places;
 
-use crate::bench::HOST_MEMORY_VARIABLE;
+use crate::test_env::HOST_MEMORY_VARIABLE;
 use crate::{Child, Finished, TestEnv};
 
 /// Only ends a hang, so it is far more than any command needs on a busy machine.
@@ -18,7 +18,7 @@ const DEADLINE: Duration = Duration::from_secs(180);
 
 #[must_use]
 pub struct Command<'a> {
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     words: Vec<OsString>,
     variables: Vec<(OsString, OsString)>,
     simulator: Option<PathBuf>,
@@ -33,7 +33,7 @@ impl<'a> Command<'a> {
     /// The user and group that [`Self::unprivileged`] gives, when the tests run as root.
     pub const NOBODY: u32 = 65534;
 
-    pub(crate) fn new(bench: &'a TestEnv, program: &OsStr, simulator: Option<PathBuf>) -> Self {
+    pub(crate) fn new(env: &'a TestEnv, program: &OsStr, simulator: Option<PathBuf>) -> Self {
         let words = vec![program.into()];
         let variables = Vec::new();
         let simulator_options = Vec::new();
@@ -41,7 +41,7 @@ impl<'a> Command<'a> {
         let expects_violation = false;
         let deadline = DEADLINE;
         Self {
-            bench,
+            env,
             words,
             variables,
             simulator,
@@ -127,7 +127,7 @@ impl<'a> Command<'a> {
 
     #[track_caller]
     pub fn spawn(self) -> Child {
-        let log = self.bench.next_log();
+        let log = self.env.next_log();
         let truth = self
             .simulator
             .is_some()
@@ -138,7 +138,7 @@ impl<'a> Command<'a> {
             words.extend(self.simulator_options.iter().cloned().chain(["--".into()]));
         }
         if self.unprivileged && Uid::effective().is_root() {
-            self.bench.share();
+            self.env.share();
             words.extend(self.drop_privileges());
             words.extend(self.words.iter().map(|word| self.within_reach(word, &log)));
         } else {
@@ -146,7 +146,7 @@ impl<'a> Command<'a> {
         }
 
         let mut command = process::Command::new(&words[0]);
-        command.args(&words[1..]).current_dir(self.bench.path(""));
+        command.args(&words[1..]).current_dir(self.env.path(""));
         // With these, gpu-trace would run its command as whoever started the tests through sudo.
         command
             .env_remove("SUDO_UID")
@@ -162,7 +162,7 @@ impl<'a> Command<'a> {
     fn drop_privileges(&self) -> Vec<OsString> {
         let gpu_group = fs::metadata("/dev/kfd")
             .ok()
-            .filter(|_| self.bench.on_hardware())
+            .filter(|_| self.env.on_hardware())
             .map(|node| node.gid());
         let groups = gpu_group.map_or("--clear-groups".into(), |group| format!("--groups={group}"));
         let line = format!(

@@ -3,21 +3,21 @@
 //! Everything here panics on failure, with what a reader of the test's log needs to know.
 
 pub mod attach;
-mod bench;
 mod child;
 mod command;
 pub mod expected;
 pub mod recording;
 pub mod samples;
 mod suite;
+mod test_env;
 mod truth;
 
-pub use bench::{TestEnv, skip};
 pub use child::{Child, Finished};
 pub use command::Command;
 pub use nix::sys::signal::Signal;
 pub use recording::Recording;
 pub use suite::{Suite, Test};
+pub use test_env::{TestEnv, skip};
 pub use truth::{Dispatch, Truth};
 pub use xtask::places;
 pub use xtask::release::Release;

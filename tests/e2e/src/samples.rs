@@ -10,8 +10,8 @@ use crate::{Command, Recording, TestEnv, Truth, places};
 pub const FILE: &str = "samples.db";
 
 /// Records `program` with PC sampling. Both are words with spaces between them, of which `sampled` is that test program.
-pub fn sample<'a>(bench: &'a TestEnv, options: &str, program: &str) -> Command<'a> {
-    let record = bench.on_device(bench.gpu_trace()).args([
+pub fn sample<'a>(env: &'a TestEnv, options: &str, program: &str) -> Command<'a> {
+    let record = env.on_device(env.gpu_trace()).args([
         "record",
         "--pc-sampling",
         "--experimental",
@@ -19,7 +19,7 @@ pub fn sample<'a>(bench: &'a TestEnv, options: &str, program: &str) -> Command<'
     ]);
     let word = |word: &str| {
         if word == "sampled" {
-            bench.app(word)
+            env.app(word)
         } else {
             word.into()
         }
@@ -34,19 +34,19 @@ pub fn sample<'a>(bench: &'a TestEnv, options: &str, program: &str) -> Command<'
 /// Runs `sampled STEPS` twice at once, each time after one of `variables`.
 pub fn two_ranks<'a>(
     record: Command<'a>,
-    bench: &TestEnv,
+    env: &TestEnv,
     variables: [&str; 2],
     steps: &str,
 ) -> Command<'a> {
     let [one, other] = variables.map(|variables| format!("{variables} \"$0\" {steps}"));
     record
         .args(["sh", "-c", &format!("{one} & {other} && wait $!")])
-        .arg(bench.app("sampled"))
+        .arg(env.app("sampled"))
 }
 
-pub fn annotate(bench: &TestEnv, options: &str) -> Vec<Value> {
-    let command = bench
-        .on_host(bench.gpu_trace())
+pub fn annotate(env: &TestEnv, options: &str) -> Vec<Value> {
+    let command = env
+        .on_host(env.gpu_trace())
         .args(["annotate", FILE, "--json"])
         .args(options.split_whitespace());
     let mut json: Value = serde_json::from_str(&command.run().success().stdout).unwrap();
@@ -55,7 +55,7 @@ pub fn annotate(bench: &TestEnv, options: &str) -> Vec<Value> {
 
 /// Fails unless at least 90% of the kernel's samples are on the line of its loop.
 #[track_caller]
-pub fn assert_on_its_loop(bench: &TestEnv, kernel: &str) {
+pub fn assert_on_its_loop(env: &TestEnv, kernel: &str) {
     let source = fs::read_to_string(
         places::checkout().join("tests/apps/sampling/kernels/sampled_kernels.hip"),
     )
@@ -64,7 +64,7 @@ pub fn assert_on_its_loop(bench: &TestEnv, kernel: &str) {
         .lines()
         .position(|line| line.ends_with(&format!("the loop of {kernel}")))
         .unwrap();
-    let kernels = annotate(bench, &format!("-k {kernel} --rows 0"));
+    let kernels = annotate(env, &format!("-k {kernel} --rows 0"));
     assert!(!kernels.is_empty());
     for kernel in kernels {
         let rows = kernel["rows"].as_array().unwrap().iter();

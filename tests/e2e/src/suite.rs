@@ -13,7 +13,7 @@ use nix::unistd::Uid;
 use xtask::release::{Release, require_gpu};
 use xtask::test_run::{self, Skip};
 
-use crate::bench::{Skipped, TestEnv, skip};
+use crate::test_env::{Skipped, TestEnv, skip};
 
 #[derive(Default)]
 pub struct Suite {
@@ -194,10 +194,10 @@ impl Test {
             .then(|| MACHINE.write().unwrap_or_else(PoisonError::into_inner));
         let _shared = (!self.alone).then(|| MACHINE.read().unwrap_or_else(PoisonError::into_inner));
 
-        let bench = TestEnv::new(release);
+        let env = TestEnv::new(release);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
             self.skip_unless_able(release);
-            (self.body)(&bench);
+            (self.body)(&env);
         }));
         let Err(payload) = outcome else {
             return Ok(Completion::Completed);
@@ -219,7 +219,7 @@ impl Test {
         Err(format!(
             "{}\nIts files are kept in {}",
             message.unwrap_or("panicked"),
-            bench.keep().display()
+            env.keep().display()
         )
         .into())
     }

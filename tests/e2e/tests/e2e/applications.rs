@@ -31,9 +31,7 @@ pub fn add(suite: &mut Suite) {
     for application in Application::ALL {
         if chosen.split(' ').any(|name| name == application.name()) {
             suite
-                .add_named(application.name(), move |bench| {
-                    is_traced(bench, application)
-                })
+                .add_named(application.name(), move |env| is_traced(env, application))
                 .on([Release::Rocm7])
                 .needs_root()
                 .simulator_only();
@@ -42,13 +40,13 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// The runs are one test, as they share the kernels that the first one compiles.
-fn is_traced(bench: &TestEnv, application: Application) {
+fn is_traced(env: &TestEnv, application: Application) {
     if !application.is_installed() {
         skip(format!(
             "{application} is not installed; run `cargo xtask setup --applications`"
         ));
     }
-    let subject = Subject { bench, application };
+    let subject = Subject { env, application };
     let expected = alone(&subject);
     for way in [recorded, attached_to, counted] {
         let run = way(&subject);
@@ -88,20 +86,20 @@ fn typical_kernels(application: Application) -> &'static [&'static str] {
 
 /// Makes the model, and returns what the CPU backend prints with it.
 fn llama_on_cpu(subject: &Subject) -> String {
-    let python = subject.bench.on_host(application::python());
+    let python = subject.env.on_host(application::python());
     subject
         .with_variables(python)
         .arg(source("make_model.py"))
         .arg(MODEL)
         .run()
         .success();
-    let command = subject.in_layer(subject.bench.on_host("sh"));
+    let command = subject.in_layer(subject.env.on_host("sh"));
     to_its_end(command.args(subject.words()).args(["--device", "none"])).stdout
 }
 
 fn recorded(subject: &Subject) -> Finished {
     let run = to_its_end(subject.command("--exact"));
-    exact(subject.bench, &run);
+    exact(subject.env, &run);
     run
 }
 
@@ -113,9 +111,9 @@ fn attached_to(subject: &Subject) -> Finished {
         fs::read_to_string(format!("/proc/{pid}/syscall"))
             .is_ok_and(|call| call.starts_with("0 0x0 "))
     });
-    program.wait_until("its last kernel", || is_idle(subject.bench, pid));
+    program.wait_until("its last kernel", || is_idle(subject.env, pid));
     let first_round = program.truth().unwrap();
-    let collector = collector(subject.bench, "attached.db", &format!("-p {pid} --exact"))
+    let collector = collector(subject.env, "attached.db", &format!("-p {pid} --exact"))
         .deadline(DEADLINE)
         .spawn();
     collector.wait_for_output("Ctrl-C ends it");
@@ -125,7 +123,7 @@ fn attached_to(subject: &Subject) -> Finished {
     let mut second_round = program.truth().unwrap();
     second_round.started.drain(..first_round.started.len());
     second_round.finished.drain(..first_round.started.len());
-    let recording = Recording::open(subject.bench.path("attached.db"));
+    let recording = Recording::open(subject.env.path("attached.db"));
     recording.assert_sound();
     recording.assert_kernels_match(&second_round);
     recording.assert_launches_match(&second_round);
@@ -133,14 +131,10 @@ fn attached_to(subject: &Subject) -> Finished {
 }
 
 /// Whether all that a process has launched has ended, and a dump finds nothing wrong with it.
-fn is_idle(bench: &TestEnv, pid: u32) -> bool {
-    let dump = bench.on_host(bench.gpu_trace()).args([
-        "dump",
-        "--window",
-        "100ms",
-        "-p",
-        &pid.to_string(),
-    ]);
+fn is_idle(env: &TestEnv, pid: u32) -> bool {
+    let dump =
+        env.on_host(env.gpu_trace())
+            .args(["dump", "--window", "100ms", "-p", &pid.to_string()]);
     let answer = Answer::of(dump);
     let queues = answer.process(pid)["queues"].as_array().unwrap();
     assert!(!queues.is_empty(), "{answer}");
@@ -160,7 +154,7 @@ fn counted(subject: &Subject) -> Finished {
     }
     let options = "--exact --pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range [2]";
     let run = to_its_end(subject.command(options));
-    let recording = recording(subject.bench);
+    let recording = recording(subject.env);
     recording.assert_sound();
     assert!(recording.findings().is_empty(), "{run}");
     let counts: Vec<Count> =
@@ -184,7 +178,7 @@ fn counted(subject: &Subject) -> Finished {
 
 /// An application, in the scratch folder of its test.
 struct Subject<'a> {
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     application: Application,
 }
 
@@ -192,10 +186,10 @@ impl Subject<'_> {
     /// Runs it on the device, under `record` if there are options for that.
     fn command(&self, options: &str) -> Command<'_> {
         // JAX takes a share of the memory at once, and a replay saves it all.
-        let mut command = self.in_layer(self.bench.on_device("sh").sim(["--memory", "512M"]));
+        let mut command = self.in_layer(self.env.on_device("sh").sim(["--memory", "512M"]));
         if !options.is_empty() {
             command = command
-                .arg(self.bench.gpu_trace())
+                .arg(self.env.gpu_trace())
                 .args(["record", "--force", "--stall", "1h", "-o", FILE])
                 .args(options.split(' '))
                 .arg("--");
@@ -235,8 +229,8 @@ impl Subject<'_> {
         };
         // Compiled kernels are cached under the home folder, and no test is to find another's.
         command
-            .env("HOME", self.bench.path(""))
-            .env("XDG_CACHE_HOME", self.bench.path(""))
+            .env("HOME", self.env.path(""))
+            .env("XDG_CACHE_HOME", self.env.path(""))
             .env(
                 "PYTHONPYCACHEPREFIX",
                 self.application.root().join("bytecode"),

@@ -60,25 +60,23 @@ pub fn add(suite: &mut Suite) {
         ("a profiler", "libprofiling_tool.so"),
     ] {
         suite
-            .add_named(format!("it works beside {tool}"), move |bench| {
-                it_works_beside(bench, library)
+            .add_named(format!("it works beside {tool}"), move |env| {
+                it_works_beside(env, library)
             })
             .needs_root();
     }
 }
 
-pub fn target<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench
-        .on_device(bench.app("attach_target"))
+pub fn target<'a>(env: &'a TestEnv, line: &str) -> Command<'a> {
+    env.on_device(env.app("attach_target"))
         .args(line.split_whitespace())
 }
 
-fn dormant<'a>(bench: &'a TestEnv, before: &[&str]) -> Command<'a> {
-    bench
-        .on_device(bench.gpu_trace())
+fn dormant<'a>(env: &'a TestEnv, before: &[&str]) -> Command<'a> {
+    env.on_device(env.gpu_trace())
         .args(["run", "--"])
         .args(before)
-        .arg(bench.app("attach_target"))
+        .arg(env.app("attach_target"))
 }
 
 pub fn ready(command: Command) -> (Child, u32) {
@@ -87,26 +85,26 @@ pub fn ready(command: Command) -> (Child, u32) {
     (program, pid)
 }
 
-pub fn touch(bench: &TestEnv, file: &str) {
-    fs::write(bench.path(file), "").unwrap();
+pub fn touch(env: &TestEnv, file: &str) {
+    fs::write(env.path(file), "").unwrap();
 }
 
 /// Records until there is something in `from_where`, and ends as Ctrl-C does.
-pub fn record_until(bench: &TestEnv, file: &str, options: &str, from_where: &str) -> Recording {
-    let collector = collector(bench, file, options).spawn();
-    wait_for_rows(bench, &collector, file, from_where);
+pub fn record_until(env: &TestEnv, file: &str, options: &str, from_where: &str) -> Recording {
+    let collector = collector(env, file, options).spawn();
+    wait_for_rows(env, &collector, file, from_where);
     collector.signal(Signal::SIGINT);
     collector.wait().success();
-    Recording::open(bench.path(file))
+    Recording::open(env.path(file))
 }
 
-pub fn record(bench: &TestEnv, file: &str, options: &str) -> Recording {
-    record_until(bench, file, options, "kernels")
+pub fn record(env: &TestEnv, file: &str, options: &str) -> Recording {
+    record_until(env, file, options, "kernels")
 }
 
 /// Ends the program, which must have been right throughout, and checks the recordings.
-pub fn finish(bench: &TestEnv, program: &Child, recordings: &[&Recording]) -> Option<Truth> {
-    touch(bench, "stop");
+pub fn finish(env: &TestEnv, program: &Child, recordings: &[&Recording]) -> Option<Truth> {
+    touch(env, "stop");
     let truth = program.wait().success().truth;
     for recording in recordings {
         recording.assert_sound();
@@ -139,17 +137,17 @@ fn wait_until_dormant(program: &Child, pid: u32) {
     });
 }
 
-fn an_unprepared_process_is_timed_again_and_again(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 16"));
-    let first = record(bench, "1.db", &format!("-p {pid} --exact"));
+fn an_unprepared_process_is_timed_again_and_again(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 16"));
+    let first = record(env, "1.db", &format!("-p {pid} --exact"));
     wait_until_dormant(&program, pid);
-    let second = record(bench, "2.db", &format!("-p {pid} --no-ebpf --no-inject"));
+    let second = record(env, "2.db", &format!("-p {pid} --no-ebpf --no-inject"));
     let threads: Vec<u32> = fs::read_dir(format!("/proc/{pid}/task"))
         .unwrap()
         .flatten()
         .map(|it| it.file_name().to_str().unwrap().parse().unwrap())
         .collect();
-    finish(bench, &program, &[&first, &second]);
+    finish(env, &program, &[&first, &second]);
 
     assert!(first.count("regions where category = 'KFD_IOCTL'") > 0);
     assert!(second.count("regions where extdata ->> 'signal_wait'") > 0);
@@ -163,15 +161,14 @@ fn an_unprepared_process_is_timed_again_and_again(bench: &TestEnv) {
     assert!(first.kernels().last().unwrap().end < second.kernels()[0].start);
 }
 
-fn each_old_queue_is_on_its_gpu(bench: &TestEnv) {
-    let (program, pid) =
-        ready(target(bench, "threads 3").sim(["--gpus", "3", "--strict-doorbell"]));
+fn each_old_queue_is_on_its_gpu(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 3").sim(["--gpus", "3", "--strict-doorbell"]));
     let all_three = "(select count(distinct agent_type_index) as gpus from kernels) where gpus = 3";
     finish(
-        bench,
+        env,
         &program,
         &[&record_until(
-            bench,
+            env,
             "1.db",
             &format!("-p {pid} --no-ebpf"),
             all_three,
@@ -180,8 +177,8 @@ fn each_old_queue_is_on_its_gpu(bench: &TestEnv) {
 }
 
 /// Without interrupts, no thread of the runtime's waits in the driver.
-fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "registers").env("HSA_ENABLE_INTERRUPT", "0"));
+fn the_borrowed_thread_keeps_its_registers_and_its_wait(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "registers").env("HSA_ENABLE_INTERRUPT", "0"));
     let has_nice_thread = |part: &str| {
         let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
         let mut stats =
@@ -189,26 +186,26 @@ fn the_borrowed_thread_keeps_its_registers_and_its_wait(bench: &TestEnv) {
         stats.any(|stat| stat.contains(part) && stat.split(' ').nth(18) == Some("19"))
     };
     program.wait_until("the thread's wait", || has_nice_thread(") S "));
-    let recording = record(bench, "1.db", &format!("-p {pid} --no-ebpf"));
+    let recording = record(env, "1.db", &format!("-p {pid} --no-ebpf"));
     assert!(
         has_nice_thread("(gpu-trace)"),
         "another thread was borrowed"
     );
-    finish(bench, &program, &[&recording]);
+    finish(env, &program, &[&recording]);
 }
 
-fn bystanders_notice_nothing(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "bystanders"));
-    let collector = collector(bench, "1.db", &format!("-p {pid}")).spawn();
+fn bystanders_notice_nothing(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "bystanders"));
+    let collector = collector(env, "1.db", &format!("-p {pid}")).spawn();
     collector.wait_until("its start", || {
         kill(Pid::from_raw(pid as i32), Signal::SIGWINCH).unwrap();
         collector.stderr().contains("Ctrl-C ends it")
     });
-    wait_for_rows(bench, &collector, "1.db", "kernels");
+    wait_for_rows(env, &collector, "1.db", "kernels");
     // The recording ends with its target.
-    let truth = finish(bench, &program, &[]);
+    let truth = finish(env, &program, &[]);
     collector.wait().success();
-    let recording = Recording::open(bench.path("1.db"));
+    let recording = Recording::open(env.path("1.db"));
     recording.assert_sound();
     for truth in truth.iter() {
         assert_unbroken(&recording, truth);
@@ -219,28 +216,28 @@ fn bystanders_notice_nothing(bench: &TestEnv) {
     );
 }
 
-fn a_killed_collector_gives_way_to_the_next(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 4").sim(["--strict-doorbell"]));
+fn a_killed_collector_gives_way_to_the_next(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 4").sim(["--strict-doorbell"]));
     let options = format!("-p {pid} --no-ebpf");
-    let first = collector(bench, "1.db", &options).spawn();
-    wait_for_rows(bench, &first, "1.db", "kernels");
-    let second = collector(bench, "2.db", &options).run().exits_with(2);
+    let first = collector(env, "1.db", &options).spawn();
+    wait_for_rows(env, &first, "1.db", "kernels");
+    let second = collector(env, "2.db", &options).run().exits_with(2);
     assert!(
         second
             .stderr
             .contains(&format!("another gpu-trace (pid {})", first.pid())),
         "{second}"
     );
-    assert!(!bench.path("2.db").exists());
+    assert!(!env.path("2.db").exists());
 
     first.signal(Signal::SIGKILL);
     wait_until_dormant(&program, pid);
     assert_free(&program, pid);
-    finish(bench, &program, &[&record(bench, "3.db", &options)]);
+    finish(env, &program, &[&record(env, "3.db", &options)]);
 }
 
-fn the_collector_can_die_at_each_step_of_an_injection(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "bystanders"));
+fn the_collector_can_die_at_each_step_of_an_injection(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "bystanders"));
     let in_ptrace = [
         libc::PTRACE_INTERRUPT,
         libc::PTRACE_GETREGS,
@@ -251,27 +248,27 @@ fn the_collector_can_die_at_each_step_of_an_injection(bench: &TestEnv) {
     let in_fcntl =
         [libc::F_ADD_SEALS, libc::F_OFD_SETLK].map(|command| [libc::SYS_fcntl, 1, command.into()]);
     for step in in_ptrace.into_iter().chain(in_fcntl) {
-        let doomed = bench
-            .on_host(bench.app("die_at"))
+        let doomed = env
+            .on_host(env.app("die_at"))
             .args(step.map(|number| number.to_string()));
         let run = doomed
-            .arg(bench.gpu_trace())
+            .arg(env.gpu_trace())
             .args(["record", "--no-ebpf", "-p", &pid.to_string()])
             .run();
         assert_eq!(run.signal, Some(Signal::SIGSYS), "{run}");
         assert_free(&program, pid);
     }
     finish(
-        bench,
+        env,
         &program,
-        &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))],
+        &[&record(env, "1.db", &format!("-p {pid} --no-ebpf"))],
     );
 }
 
 /// The command closes its descriptors and execs, and then has a tracer, which keeps any other away.
-fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
+fn a_dormant_agent_needs_no_ptrace(env: &TestEnv) {
     let (program, pid) = ready(dormant(
-        bench,
+        env,
         &["sh", "-c", r#"exec 3>&- 4>&- 5>&-; exec "$0""#],
     ));
     wait_until_dormant(&program, pid);
@@ -285,7 +282,7 @@ fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
                 0
             );
         }
-        record(bench, "1.db", &format!("-p {pid} --exact"))
+        record(env, "1.db", &format!("-p {pid} --exact"))
     };
     let recording = std::thread::scope(|scope| scope.spawn(under_a_debugger).join().unwrap());
     recording.assert_sound();
@@ -294,121 +291,116 @@ fn a_dormant_agent_needs_no_ptrace(bench: &TestEnv) {
     }
 }
 
-fn the_whole_node_wakes_only_dormant_agents(bench: &TestEnv) {
-    let (early, early_pid) = ready(dormant(bench, &[]));
-    let (bare, bare_pid) = ready(target(bench, ""));
-    let collector = collector(bench, "1.db", "-a").spawn();
+fn the_whole_node_wakes_only_dormant_agents(env: &TestEnv) {
+    let (early, early_pid) = ready(dormant(env, &[]));
+    let (bare, bare_pid) = ready(target(env, ""));
+    let collector = collector(env, "1.db", "-a").spawn();
     wait_for_rows(
-        bench,
+        env,
         &collector,
         "1.db",
         &format!("kernels where pid = {early_pid}"),
     );
-    let (late, late_pid) = ready(dormant(bench, &[]));
+    let (late, late_pid) = ready(dormant(env, &[]));
     wait_for_rows(
-        bench,
+        env,
         &collector,
         "1.db",
         &format!("kernels where pid = {late_pid}"),
     );
     wait_for_rows(
-        bench,
+        env,
         &collector,
         "1.db",
         &format!("samples where pid = {bare_pid}"),
     );
     assert!(!has_agent(bare_pid));
     assert_eq!(
-        Recording::open(bench.path("1.db")).metadata("gpu_trace_sources"),
+        Recording::open(env.path("1.db")).metadata("gpu_trace_sources"),
         "ebpf,agent"
     );
     for program in [early, bare, late] {
-        finish(bench, &program, &[]);
+        finish(env, &program, &[]);
     }
 }
 
-fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(bench: &TestEnv) {
+fn a_process_that_starts_to_use_the_gpu_later_is_picked_up(env: &TestEnv) {
     let script = r#""$0" late & until [ -e go ]; do sleep 0.01; done; "$0"; wait"#;
     for (file, source) in [("1.db", ""), ("2.db", "--no-ebpf")] {
         let (program, _) = ready(
-            bench
-                .on_device("sh")
+            env.on_device("sh")
                 .args(["-c", script])
-                .arg(bench.app("attach_target")),
+                .arg(env.app("attach_target")),
         );
-        let collector = collector(
-            bench,
-            file,
-            &format!("-p {} --exact {source}", program.pid()),
-        )
-        .spawn();
+        let collector =
+            collector(env, file, &format!("-p {} --exact {source}", program.pid())).spawn();
         collector.wait_for_output("Ctrl-C ends it");
-        touch(bench, "go");
+        touch(env, "go");
         wait_for_rows(
-            bench,
+            env,
             &collector,
             file,
             "(select count(distinct pid) as pids from kernels) where pids = 2",
         );
-        let truth = finish(bench, &program, &[]);
+        let truth = finish(env, &program, &[]);
         collector.wait().success();
         for truth in truth.iter() {
-            assert_unbroken(&Recording::open(bench.path(file)), truth);
+            assert_unbroken(&Recording::open(env.path(file)), truth);
         }
         for file in ["go", "stop"].iter() {
-            fs::remove_file(bench.path(file)).unwrap();
+            fs::remove_file(env.path(file)).unwrap();
         }
     }
 }
 
 /// Its first queue has run without profiling, and the device looks at that only once.
-fn the_runtime_can_close_and_open_under_an_injected_agent(bench: &TestEnv) {
-    let (mut program, pid) = ready(bench.on_device(bench.app("reopening")));
-    let collector = collector(bench, "1.db", &format!("-p {pid} --no-ebpf")).spawn();
+fn the_runtime_can_close_and_open_under_an_injected_agent(env: &TestEnv) {
+    let (mut program, pid) = ready(env.on_device(env.app("reopening")));
+    let collector = collector(env, "1.db", &format!("-p {pid} --no-ebpf")).spawn();
     wait_for_rows(
-        bench,
+        env,
         &collector,
         "1.db",
         "(select stack_id from samples union select stack_id from kernels)",
     );
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_ready();
     wait_for_rows(
-        bench,
+        env,
         &collector,
         "1.db",
         "(select count(*) as kernels from kernels) where kernels > 200",
     );
-    finish(bench, &program, &[]);
+    finish(env, &program, &[]);
     collector.wait().success();
 }
 
-fn a_harmless_seccomp_filter_is_no_obstacle(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "seccomp mount"));
+fn a_harmless_seccomp_filter_is_no_obstacle(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "seccomp mount"));
     finish(
-        bench,
+        env,
         &program,
-        &[&record(bench, "1.db", &format!("-p {pid} --no-ebpf"))],
+        &[&record(env, "1.db", &format!("-p {pid} --no-ebpf"))],
     );
 }
 
-fn a_refusal_says_why_and_leaves_ebpf(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "seccomp memfd_create"));
+fn a_refusal_says_why_and_leaves_ebpf(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "seccomp memfd_create"));
     for (options, why) in [
         ("", "seccomp filter forbids memfd_create"),
         ("--no-inject", "none is to be injected"),
     ] {
-        let exact = collector(bench, "exact.db", &format!("-p {pid} --exact {options}"))
+        let exact = collector(env, "exact.db", &format!("-p {pid} --exact {options}"))
             .run()
             .exits_with(2);
         assert!(
             exact.stderr.contains(why) && exact.stderr.contains("gpu-trace run"),
             "{exact}"
         );
-        assert!(!bench.path("exact.db").exists());
+        assert!(!env.path("exact.db").exists());
     }
     let recording = record_until(
-        bench,
+        env,
         "1.db",
         &format!("-p {pid}"),
         "samples where name = 'add_request'",
@@ -420,11 +412,11 @@ fn a_refusal_says_why_and_leaves_ebpf(bench: &TestEnv) {
             .contains("seccomp filter forbids memfd_create")
     );
     assert_eq!((recording.count("kernels"), has_agent(pid)), (0, false));
-    finish(bench, &program, &[&recording]);
+    finish(env, &program, &[&recording]);
 }
 
-fn a_stopped_process_stays_stopped(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, ""));
+fn a_stopped_process_stays_stopped(env: &TestEnv) {
+    let (program, pid) = ready(target(env, ""));
     let send = |signal| kill(Pid::from_raw(pid as i32), signal).unwrap();
     let is_stopped = || {
         fs::read_to_string(format!("/proc/{pid}/status"))
@@ -433,7 +425,7 @@ fn a_stopped_process_stays_stopped(bench: &TestEnv) {
     };
     send(Signal::SIGSTOP);
     program.wait_until("its stop", is_stopped);
-    let refused = collector(bench, "1.db", &format!("-p {pid} --no-ebpf"))
+    let refused = collector(env, "1.db", &format!("-p {pid} --no-ebpf"))
         .run()
         .exits_with(2);
     assert!(
@@ -441,56 +433,50 @@ fn a_stopped_process_stays_stopped(bench: &TestEnv) {
         "{refused}"
     );
     send(Signal::SIGCONT);
-    finish(bench, &program, &[]);
+    finish(env, &program, &[]);
 }
 
-fn another_users_process_is_out_of_reach(bench: &TestEnv) {
-    let (program, pid) = ready(dormant(bench, &[]));
-    let refused = collector(bench, "1.db", &format!("-p {pid}"))
+fn another_users_process_is_out_of_reach(env: &TestEnv) {
+    let (program, pid) = ready(dormant(env, &[]));
+    let refused = collector(env, "1.db", &format!("-p {pid}"))
         .unprivileged()
         .run()
         .exits_with(2);
     assert!(refused.stderr.contains("use sudo"), "{refused}");
-    finish(bench, &program, &[]);
+    finish(env, &program, &[]);
 }
 
 /// The agent lies above the tool if it comes later, and beneath it if it starts the program.
-fn it_works_beside(bench: &TestEnv, library: &str) {
+fn it_works_beside(env: &TestEnv, library: &str) {
     fn with_tool<'a>(command: Command<'a>, tool: &std::path::Path) -> Command<'a> {
         command
             .env("HSA_TOOLS_LIB", tool)
             .env("INTERPOSER_FAULT", "0")
             .sim(["--strict-doorbell"])
     }
-    let tool = bench.app(library);
-    for (name, command) in [
-        ("injected", target(bench, "")),
-        ("woken", dormant(bench, &[])),
-    ] {
+    let tool = env.app(library);
+    for (name, command) in [("injected", target(env, "")), ("woken", dormant(env, &[]))] {
         let (program, pid) = ready(with_tool(command.args(["threads", "8"]), &tool));
-        let first = record(bench, &format!("{name}.db"), &format!("-p {pid} --exact"));
+        let first = record(env, &format!("{name}.db"), &format!("-p {pid} --exact"));
         let second = record(
-            bench,
+            env,
             &format!("{name}-again.db"),
             &format!("-p {pid} --exact --no-ebpf"),
         );
-        finish(bench, &program, &[&first, &second]);
+        finish(env, &program, &[&first, &second]);
         assert!(first.findings().is_empty());
-        fs::remove_file(bench.path("stop")).unwrap();
+        fs::remove_file(env.path("stop")).unwrap();
     }
     let started =
-        bench
-            .on_device(bench.gpu_trace())
+        env.on_device(env.gpu_trace())
             .args(["record", "--exact", "-o", "started.db", "--"]);
     let run = with_tool(
-        started
-            .arg(bench.app("attach_target"))
-            .args(["brief", "500"]),
+        started.arg(env.app("attach_target")).args(["brief", "500"]),
         &tool,
     )
     .run()
     .success();
-    let recording = Recording::open(bench.path("started.db"));
+    let recording = Recording::open(env.path("started.db"));
     recording.assert_each_kernel_has_its_launch();
     for truth in run.truth.iter() {
         recording.assert_kernels_match(truth);

@@ -45,26 +45,22 @@ impl Drop for Cgroup {
     }
 }
 
-fn a_container_is_recorded_in_the_hosts_terms(bench: &TestEnv) {
+fn a_container_is_recorded_in_the_hosts_terms(env: &TestEnv) {
     let id = format!("{:08x}", std::process::id()).repeat(8);
     let cgroup = Cgroup::new(&id);
     let script = include_str!("../../../apps/attach/container.sh");
-    fs::write(bench.path("container.sh"), script).unwrap();
-    let command = bench
+    fs::write(env.path("container.sh"), script).unwrap();
+    let command = env
         .on_device("sh")
         .arg("container.sh")
-        .arg(bench.release().root())
+        .arg(env.release().root())
         .arg(&cgroup.0);
-    let (program, inner_pid) = ready(
-        command
-            .arg(bench.app("attach_target"))
-            .args(["threads", "2"]),
-    );
+    let (program, inner_pid) = ready(command.arg(env.app("attach_target")).args(["threads", "2"]));
     assert_eq!(inner_pid, 1);
 
-    let by_id = record(bench, "1.db", &format!("--container {} --exact", &id[..12]));
+    let by_id = record(env, "1.db", &format!("--container {} --exact", &id[..12]));
     let by_cgroup = record(
-        bench,
+        env,
         "2.db",
         &format!("--cgroup {} --no-ebpf", cgroup.0.display()),
     );
@@ -87,9 +83,9 @@ fn a_container_is_recorded_in_the_hosts_terms(bench: &TestEnv) {
         let last_wait: u64 = recording.value("select max(start) from regions");
         assert!(last_wait.abs_diff(recording.kernels().last().unwrap().end) < 3_600_000_000_000);
     }
-    finish(bench, &program, &[&by_id, &by_cgroup]);
-    let report = bench
-        .on_host(bench.gpu_trace())
+    finish(env, &program, &[&by_id, &by_cgroup]);
+    let report = env
+        .on_host(env.gpu_trace())
         .args(["report", "1.db"])
         .run()
         .success();

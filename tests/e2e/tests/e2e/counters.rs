@@ -29,8 +29,8 @@ rocprofiler-sdk:
 pub fn add(suite: &mut Suite) {
     for arch in ["gfx90a", "gfx942"] {
         suite
-            .add_named(format!("three groups {arch}"), move |bench| {
-                three_groups(bench, arch)
+            .add_named(format!("three groups {arch}"), move |env| {
+                three_groups(env, arch)
             })
             .on([Release::Rocm7]);
     }
@@ -62,10 +62,8 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench
-        .on_host(bench.gpu_trace())
-        .args(line.split_whitespace())
+fn gpu_trace<'a>(env: &'a TestEnv, line: &str) -> Command<'a> {
+    env.on_host(env.gpu_trace()).args(line.split_whitespace())
 }
 
 fn json(command: Command) -> Value {
@@ -86,10 +84,10 @@ fn launches(recording: &Recording, counter: &str) -> Vec<u64> {
     ))
 }
 
-fn three_groups(bench: &TestEnv, arch: &str) {
+fn three_groups(env: &TestEnv, arch: &str) {
     let options = "--pmc SQ_WAVES GRBM_COUNT --pmc SQ_WAVES,SQ_INSTS_VALU --pmc sq_waves VALUInsts \
                    --replay-mode kernel --kernel-replay-beta-enabled";
-    let run = record(bench, options, PROGRAM)
+    let run = record(env, options, PROGRAM)
         .sim(["--arch", arch])
         .run()
         .success();
@@ -100,7 +98,7 @@ fn three_groups(bench: &TestEnv, arch: &str) {
     ] {
         assert!(run.stderr.contains(part), "{part} in {run}");
     }
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     assert_eq!(values(&recording, "SQ_WAVES"), [WAVES; 5]);
     let per_wave: Vec<_> = values(&recording, "SQ_INSTS_VALU")
@@ -126,13 +124,13 @@ fn three_groups(bench: &TestEnv, arch: &str) {
         ]
     );
 
-    let report = report(bench);
+    let report = report(env);
     let row = ["SQ_WAVES", "64", "64", "64", "5", "inplace_add_one"];
     assert!(
         report.lines().any(|line| line.split_whitespace().eq(row)),
         "{report}"
     );
-    let summary = json(gpu_trace(bench, "report --json").arg(FILE));
+    let summary = json(gpu_trace(env, "report --json").arg(FILE));
     let kernel = summary["kernels"]
         .as_array()
         .unwrap()
@@ -140,11 +138,11 @@ fn three_groups(bench: &TestEnv, arch: &str) {
         .find(|kernel| kernel["name"] == "inplace_add_one");
     assert_eq!(kernel.unwrap()["counters"]["SQ_WAVES"]["mean"], WAVES);
 
-    gpu_trace(bench, "export --format rocpd -o strict.db")
+    gpu_trace(env, "export --format rocpd -o strict.db")
         .arg(FILE)
         .run()
         .success();
-    let strict = Recording::open(bench.path("strict.db"));
+    let strict = Recording::open(env.path("strict.db"));
     assert_eq!(values(&strict, "SQ_WAVES"), [WAVES; 5]);
     let rows = "select counter_value from pmc_events where name = 'inplace_add_one' and counter_name = 'SQ_WAVES'";
     assert_eq!(strict.column::<f64>(rows), [WAVES; 5]);
@@ -154,13 +152,13 @@ fn three_groups(bench: &TestEnv, arch: &str) {
     );
 }
 
-fn one_set_is_packed_and_filtered(bench: &TestEnv) {
-    fs::write(bench.path("extra.yaml"), DEFINITIONS).unwrap();
+fn one_set_is_packed_and_filtered(env: &TestEnv) {
+    fs::write(env.path("extra.yaml"), DEFINITIONS).unwrap();
     let options = "--pmc ITEMS FETCH_SIZE WRITE_SIZE L2CacheHit MeanOccupancyPerCU TOTAL_32_OPS -E extra.yaml \
                    --kernel-include-regex add_one --kernel-iteration-range [2,[4-9]]";
-    let run = record(bench, options, PROGRAM).run().success();
+    let run = record(env, options, PROGRAM).run().success();
     assert!(run.stderr.contains("in 2 passes"), "{run}");
-    let recording = recording(bench);
+    let recording = recording(env);
     assert_eq!(
         (launches(&recording, "ITEMS"), values(&recording, "ITEMS")),
         (vec![2, 4, 5], vec![4096.0; 3])
@@ -168,18 +166,18 @@ fn one_set_is_packed_and_filtered(bench: &TestEnv) {
     assert_eq!(recording.count("counters_collection"), 3 * 6, "{run}");
 }
 
-fn a_job_file_picks_counters_and_launches(bench: &TestEnv) {
+fn a_job_file_picks_counters_and_launches(env: &TestEnv) {
     let jobs = "\u{feff}# Saved on Windows\r\njobs:\r\n  - pmc: [sq_waves]\r\n    kernel_iteration_range: \"[1-2]\"\r\n\
                 \r\n  - PMC: [Wavefronts]\r\n    kernel_iteration_range: [2, 5]\r\n    replay_passes: 4\r\n    \
                 output_format: [csv]\r\n";
-    fs::write(bench.path("jobs.yaml"), jobs).unwrap();
-    let run = record(bench, "-i jobs.yaml", PROGRAM).run().success();
+    fs::write(env.path("jobs.yaml"), jobs).unwrap();
+    let run = record(env, "-i jobs.yaml", PROGRAM).run().success();
     assert!(
         run.stderr
             .contains("jobs.yaml:9: `output_format` is ignored"),
         "{run}"
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     assert_eq!(
         [
             launches(&recording, "SQ_WAVES"),
@@ -200,21 +198,20 @@ fn a_job_file_picks_counters_and_launches(bench: &TestEnv) {
     );
 }
 
-fn a_rocm_without_the_library_is_refused(bench: &TestEnv) {
-    let run = record(bench, "--pmc SQ_WAVES", PROGRAM).run().exits_with(2);
+fn a_rocm_without_the_library_is_refused(env: &TestEnv) {
+    let run = record(env, "--pmc SQ_WAVES", PROGRAM).run().exits_with(2);
     assert!(
         run.stderr
             .contains("counters need libhsa-amd-aqlprofile64.so")
             && run.stdout.is_empty(),
         "{run}"
     );
-    assert!(!bench.path(FILE).exists());
+    assert!(!env.path(FILE).exists());
 }
 
-fn avail_lists_the_installed_gpus(bench: &TestEnv) {
+fn avail_lists_the_installed_gpus(env: &TestEnv) {
     let avail = || {
-        bench
-            .on_device(bench.gpu_trace())
+        env.on_device(env.gpu_trace())
             .sim(["--arch", "gfx942", "--gpus", "2"])
             .arg("avail")
     };
@@ -242,12 +239,12 @@ fn avail_lists_the_installed_gpus(bench: &TestEnv) {
     );
 }
 
-fn definitions_come_from_the_rocm(bench: &TestEnv) {
-    let folder = bench.path("rocm/share/rocprofiler-sdk");
+fn definitions_come_from_the_rocm(env: &TestEnv) {
+    let folder = env.path("rocm/share/rocprofiler-sdk");
     fs::create_dir_all(&folder).unwrap();
-    fs::create_dir(bench.path("rocm/lib")).unwrap();
-    fs::write(bench.path("rocm/lib/libhsa-runtime64.so.1"), "").unwrap();
-    let avail = || gpu_trace(bench, "avail --arch gfx906 --json");
+    fs::create_dir(env.path("rocm/lib")).unwrap();
+    fs::write(env.path("rocm/lib/libhsa-runtime64.so.1"), "").unwrap();
+    let avail = || gpu_trace(env, "avail --arch gfx906 --json");
     assert!(
         avail()
             .run()
@@ -256,17 +253,13 @@ fn definitions_come_from_the_rocm(bench: &TestEnv) {
             .contains("no counters are defined for gfx906")
     );
     for (name, variable, value) in [
-        ("config.yaml", "ROCM_PATH", bench.path("rocm")),
+        ("config.yaml", "ROCM_PATH", env.path("rocm")),
         (
             "counter_defs.yaml",
             "ROCPROFILER_METRICS_PATH",
             folder.clone(),
         ),
-        (
-            "counter_defs.yaml",
-            "LD_LIBRARY_PATH",
-            bench.path("rocm/lib"),
-        ),
+        ("counter_defs.yaml", "LD_LIBRARY_PATH", env.path("rocm/lib")),
     ] {
         fs::write(folder.join(name), DEFINITIONS).unwrap();
         let listing = &json(avail().env(variable, value))["architectures"][0];
@@ -287,39 +280,39 @@ fn definitions_come_from_the_rocm(bench: &TestEnv) {
     );
 }
 
-fn a_rocm_from_pip_is_found(bench: &TestEnv) {
-    let packages = bench.path("venv/lib/python3.12/site-packages");
+fn a_rocm_from_pip_is_found(env: &TestEnv) {
+    let packages = env.path("venv/lib/python3.12/site-packages");
     let folder = packages.join("_rocm_sdk_core/share/rocprofiler-sdk");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("config.yaml"), DEFINITIONS).unwrap();
-    fs::create_dir(bench.path("venv/bin")).unwrap();
-    std::os::unix::fs::symlink("/bin/true", bench.path("venv/bin/python3")).unwrap();
+    fs::create_dir(env.path("venv/bin")).unwrap();
+    std::os::unix::fs::symlink("/bin/true", env.path("venv/bin/python3")).unwrap();
     // The file lacks the second counter, which is built in.
     let record = |command: &str| {
         let options = "record --force -o t.db --no-ebpf --pmc ITEMS L2CacheHit --";
-        gpu_trace(bench, &format!("{options} {command}"))
+        gpu_trace(env, &format!("{options} {command}"))
     };
     let run = record("/bin/true").run().exits_with(2);
     assert!(run.stderr.contains("ITEMS is not a counter"), "{run}");
     record("venv/bin/python3").run().success();
     record("env venv/bin/python3").run().success();
     for (variable, value) in [
-        ("PATH", bench.path("venv/bin")),
-        ("VIRTUAL_ENV", bench.path("venv")),
+        ("PATH", env.path("venv/bin")),
+        ("VIRTUAL_ENV", env.path("venv")),
         ("PYTHONPATH", packages),
     ] {
         record("/bin/true").env(variable, value).run().success();
     }
 }
 
-fn bad_requests_fail_before_the_program_starts(bench: &TestEnv) {
+fn bad_requests_fail_before_the_program_starts(env: &TestEnv) {
     fs::write(
-        bench.path("typo.txt"),
+        env.path("typo.txt"),
         "# two groups\npmc: SQ_WAVES\npmc: GRBM_CUONT\n",
     )
     .unwrap();
     fs::write(
-        bench.path("flag.json"),
+        env.path("flag.json"),
         "{\"jobs\": [{\n\"replay_passes\": 0}]}",
     )
     .unwrap();
@@ -348,15 +341,12 @@ fn bad_requests_fail_before_the_program_starts(bench: &TestEnv) {
         ),
         ("--replay-until-stable=0", "give a percentage"),
     ] {
-        let run = gpu_trace(
-            bench,
-            &format!("record -o {FILE} {options} -- touch started"),
-        )
-        .run()
-        .exits_with(2);
+        let run = gpu_trace(env, &format!("record -o {FILE} {options} -- touch started"))
+            .run()
+            .exits_with(2);
         assert!(run.stderr.contains(complaint), "{complaint} in {run}");
         assert!(
-            !bench.path("started").exists() && !bench.path(FILE).exists(),
+            !env.path("started").exists() && !env.path(FILE).exists(),
             "{options}"
         );
     }

@@ -28,7 +28,7 @@ pub fn add(suite: &mut Suite) {
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         let mut add = |title: &str, test: fn(&TestEnv, &str)| {
             suite
-                .add_named(format!("{title} {name}"), move |bench| test(bench, options))
+                .add_named(format!("{title} {name}"), move |env| test(env, options))
                 .needs_root()
                 .may_wedge();
         };
@@ -61,7 +61,7 @@ pub fn add(suite: &mut Suite) {
         .add(a_late_collector_watches_the_same_queues)
         .needs_root()
         .may_wedge();
-    let agent_alone = |bench: &TestEnv| a_programs_own_over_advance_is_found(bench, "--no-ebpf");
+    let agent_alone = |env: &TestEnv| a_programs_own_over_advance_is_found(env, "--no-ebpf");
     suite
         .add_named(
             "a programs own over advance is found by the agent alone",
@@ -70,9 +70,9 @@ pub fn add(suite: &mut Suite) {
         .may_wedge();
 }
 
-pub fn interposed<'a>(bench: &TestEnv, command: Command<'a>, has_fault: bool) -> Command<'a> {
+pub fn interposed<'a>(env: &TestEnv, command: Command<'a>, has_fault: bool) -> Command<'a> {
     command
-        .env("HSA_TOOLS_LIB", bench.app("libinterposer.so"))
+        .env("HSA_TOOLS_LIB", env.app("libinterposer.so"))
         .env("INTERPOSER_FAULT", if has_fault { "1" } else { "0" })
 }
 
@@ -151,8 +151,8 @@ impl Ringer {
 }
 
 #[track_caller]
-pub fn only_finding(bench: &TestEnv) -> Finding {
-    let recording = recording(bench);
+pub fn only_finding(env: &TestEnv) -> Finding {
+    let recording = recording(env);
     recording.assert_consistent();
     let [only] = recording
         .findings()
@@ -162,33 +162,33 @@ pub fn only_finding(bench: &TestEnv) -> Finding {
 }
 
 /// Returns the finding, once the program has been stuck for twice the stall time.
-fn hang_under_the_faulty_interposer(bench: &TestEnv, mode: &str) -> (Finished, Finding) {
+fn hang_under_the_faulty_interposer(env: &TestEnv, mode: &str) -> (Finished, Finding) {
     let command = record(
-        bench,
+        env,
         &format!("--no-agent {}", crate::stall::STALL),
         &format!("doorbell_faults {mode} 60000"),
     );
-    let mut child = interposed(bench, command, true).expects_violation().spawn();
+    let mut child = interposed(env, command, true).expects_violation().spawn();
     let pid = child.wait_ready();
     child.wait_for_output(OVER_ADVANCE);
     std::thread::sleep(std::time::Duration::from_secs(4));
     end(pid);
     let run = child.wait().exits_with(137);
 
-    let finding = only_finding(bench);
+    let finding = only_finding(env);
     assert!(
         finding.extdata["stack"].to_string().contains("Queue::ring"),
         "the interposer rang: {finding:#?}"
     );
     assert!(
-        run.stderr.contains("ring_from_here") && report(bench).contains("ring_from_here"),
+        run.stderr.contains("ring_from_here") && report(env).contains("ring_from_here"),
         "{run}"
     );
     (run, finding)
 }
 
-fn the_faulty_interposer_deadlocks_its_producers(bench: &TestEnv) {
-    let (run, finding) = hang_under_the_faulty_interposer(bench, "lapped");
+fn the_faulty_interposer_deadlocks_its_producers(env: &TestEnv) {
+    let (run, finding) = hang_under_the_faulty_interposer(env, "lapped");
     assert!(
         run.stdout.contains("read index 64, write index 0\n"),
         "{run}"
@@ -196,8 +196,8 @@ fn the_faulty_interposer_deadlocks_its_producers(bench: &TestEnv) {
     Ringer::only(&run.stdout).assert_blamed(&finding, 1, 0);
 }
 
-fn the_faulty_interposer_leaves_a_signal_at_1(bench: &TestEnv) {
-    let (run, finding) = hang_under_the_faulty_interposer(bench, "fetched-early");
+fn the_faulty_interposer_leaves_a_signal_at_1(env: &TestEnv) {
+    let (run, finding) = hang_under_the_faulty_interposer(env, "fetched-early");
     assert!(
         run.stdout.contains("all ran, and the signal is 1\n"),
         "{run}"
@@ -205,23 +205,23 @@ fn the_faulty_interposer_leaves_a_signal_at_1(bench: &TestEnv) {
     Ringer::only(&run.stdout).assert_blamed(&finding, 2, 0);
 }
 
-fn the_agent_keeps_the_interposers_fault_from_the_device(bench: &TestEnv) {
+fn the_agent_keeps_the_interposers_fault_from_the_device(env: &TestEnv) {
     for (mode, doorbell) in [("lapped", 1), ("fetched-early", 2)] {
         let run = interposed(
-            bench,
-            record(bench, "", &format!("doorbell_faults {mode}")),
+            env,
+            record(env, "", &format!("doorbell_faults {mode}")),
             true,
         )
         .run()
         .success();
-        Ringer::only(&run.stdout).assert_blamed(&only_finding(bench), doorbell, 0);
+        Ringer::only(&run.stdout).assert_blamed(&only_finding(env), doorbell, 0);
     }
 }
 
 /// The interposer's signals can hide a kernel's times, so this asks only that each launch is there.
 #[track_caller]
-fn assert_blameless(bench: &TestEnv, run: &Finished) {
-    let recording = recording(bench);
+fn assert_blameless(env: &TestEnv, run: &Finished) {
+    let recording = recording(env);
     assert!(
         recording.findings().is_empty() && !run.stderr.contains(OVER_ADVANCE),
         "{run}"
@@ -233,7 +233,7 @@ fn assert_blameless(bench: &TestEnv, run: &Finished) {
     }
 }
 
-fn a_correct_interposer_is_not_blamed(bench: &TestEnv, options: &str) {
+fn a_correct_interposer_is_not_blamed(env: &TestEnv, options: &str) {
     for line in [
         "doorbell_faults lapped",
         "doorbell_faults fetched-early",
@@ -241,32 +241,32 @@ fn a_correct_interposer_is_not_blamed(bench: &TestEnv, options: &str) {
         "soak_streams transpose 16 40 4",
     ] {
         assert_blameless(
-            bench,
-            &interposed(bench, record(bench, options, line), false)
+            env,
+            &interposed(env, record(env, options, line), false)
                 .run()
                 .success(),
         );
     }
 }
 
-fn intercept_queues_are_not_blamed(bench: &TestEnv, options: &str) {
+fn intercept_queues_are_not_blamed(env: &TestEnv, options: &str) {
     for line in [RACE, "soak_streams transpose 16 40 4"] {
         let command =
-            record(bench, options, line).env("HSA_TOOLS_LIB", bench.app("libintercepting_tool.so"));
+            record(env, options, line).env("HSA_TOOLS_LIB", env.app("libintercepting_tool.so"));
         // ROCr 5.2.3 aborts if an intercept queue fills up.
         let run = command.env("ROC_AQL_QUEUE_SIZE", "4096").run().success();
         assert!(run.stderr.contains("intercepting a queue"), "{run}");
-        assert_blameless(bench, &run);
+        assert_blameless(env, &run);
     }
 }
 
-fn racing_producers_are_not_blamed(bench: &TestEnv, options: &str) {
+fn racing_producers_are_not_blamed(env: &TestEnv, options: &str) {
     for read_index in ["launch", "completion", "by8"] {
-        let run = record(bench, options, RACE)
+        let run = record(env, options, RACE)
             .sim(["--read-index", read_index])
             .run()
             .success();
-        let recording = recording(bench);
+        let recording = recording(env);
         assert!(recording.findings().is_empty(), "{run}");
         // On so small a ring, a packet can run and be overwritten between two doorbells. eBPF alone counts those.
         let lost: usize = recording.metadata("gpu_trace_lost").parse().unwrap();
@@ -279,19 +279,19 @@ fn racing_producers_are_not_blamed(bench: &TestEnv, options: &str) {
     }
 }
 
-fn a_programs_own_over_advance_is_found(bench: &TestEnv, options: &str) {
-    let run = record(bench, options, "doorbell_faults over-advance")
+fn a_programs_own_over_advance_is_found(env: &TestEnv, options: &str) {
+    let run = record(env, options, "doorbell_faults over-advance")
         .expects_violation()
         .run()
         .success();
     let ringer = Ringer::only(&run.stdout);
-    ringer.assert_blamed(&only_finding(bench), 7, 4);
+    ringer.assert_blamed(&only_finding(env), 7, 4);
     let told = format!(
         "thread {} rang queue {} with 7, while its write index was 4",
         ringer.tid, ringer.queue
     );
     assert!(
-        run.stderr.matches(&told).count() == 1 && report(bench).contains(&told),
+        run.stderr.matches(&told).count() == 1 && report(env).contains(&told),
         "{run}"
     );
     if let Some(truth) = &run.truth {
@@ -303,7 +303,7 @@ fn a_programs_own_over_advance_is_found(bench: &TestEnv, options: &str) {
 /// Runs one thread for each queue, until the collector has said `last_words` and every thread has written often.
 /// A `fault` is the queue that is rung too far, and the slot from which it is.
 fn write_directly(
-    bench: &TestEnv,
+    env: &TestEnv,
     options: &str,
     queues: usize,
     fault: Option<(usize, u64)>,
@@ -311,7 +311,7 @@ fn write_directly(
 ) -> (Vec<Ringer>, Finished) {
     let (faulty, onset) = fault.unwrap_or((queues, 0));
     let line = format!("doorbell_faults direct {queues} {faulty} {onset}");
-    let mut child = record(bench, &format!("--watch-doorbells {options}"), &line)
+    let mut child = record(env, &format!("--watch-doorbells {options}"), &line)
         .expects_violation()
         .spawn();
     let pid = child.wait_ready();
@@ -319,7 +319,7 @@ fn write_directly(
     let busy_threads =
         "(select 1 from samples where name = 'count' group by tid having count(*) >= 20)";
     child.wait_until("launches on each watched queue", || {
-        recording(bench).count(busy_threads) >= queues.min(4)
+        recording(env).count(busy_threads) >= queues.min(4)
     });
     child.wait_until("every thread", || {
         Ringer::all(&child.stdout()).len() == queues
@@ -329,19 +329,19 @@ fn write_directly(
     (Ringer::by_queue(&run.stdout), run)
 }
 
-fn direct_writers_are_found_on_all_threads(bench: &TestEnv, options: &str) {
+fn direct_writers_are_found_on_all_threads(env: &TestEnv, options: &str) {
     // By slot 20, the agent has long handed the queue back.
     for (faulty, onset) in [(0, 0), (2, 0), (1, 20)] {
-        let (ringers, _) = write_directly(bench, options, 3, Some((faulty, onset)), OVER_ADVANCE);
-        let finding = only_finding(bench);
+        let (ringers, _) = write_directly(env, options, 3, Some((faulty, onset)), OVER_ADVANCE);
+        let finding = only_finding(env);
         let doorbell = finding.extdata["doorbell"].as_u64().unwrap();
         ringers[faulty].assert_blamed(&finding, doorbell, doorbell - 3);
     }
 }
 
 /// It is stopped until all six queues exist, so no probe has seen who made them.
-fn a_late_collector_watches_the_same_queues(bench: &TestEnv) {
-    let command = bench.on_device(bench.gpu_trace()).args([
+fn a_late_collector_watches_the_same_queues(env: &TestEnv) {
+    let command = env.on_device(env.gpu_trace()).args([
         "record",
         "--watch-doorbells",
         "--no-agent",
@@ -352,7 +352,7 @@ fn a_late_collector_watches_the_same_queues(bench: &TestEnv) {
     let script = r#"echo "collector $PPID"; kill -STOP $PPID; exec "$0" direct 6"#;
     let mut child = command
         .args(["sh", "-c", script])
-        .arg(bench.app("doorbell_faults"))
+        .arg(env.app("doorbell_faults"))
         .expects_violation()
         .spawn();
     let pid = child.wait_ready();
@@ -369,16 +369,16 @@ fn a_late_collector_watches_the_same_queues(bench: &TestEnv) {
         child.stderr().matches(NOT_COVERED).count() >= 2
     });
     end(pid);
-    assert_last_two_are_not_covered(bench, &child.wait().exits_with(137));
+    assert_last_two_are_not_covered(env, &child.wait().exits_with(137));
 }
 
-fn correct_direct_writers_are_not_blamed(bench: &TestEnv, options: &str) {
-    let (_, run) = write_directly(bench, options, 6, None, NOT_COVERED);
-    assert_last_two_are_not_covered(bench, &run);
+fn correct_direct_writers_are_not_blamed(env: &TestEnv, options: &str) {
+    let (_, run) = write_directly(env, options, 6, None, NOT_COVERED);
+    assert_last_two_are_not_covered(env, &run);
 }
 
-fn assert_last_two_are_not_covered(bench: &TestEnv, run: &Finished) {
-    let recording = recording(bench);
+fn assert_last_two_are_not_covered(env: &TestEnv, run: &Finished) {
+    let recording = recording(env);
     let ringers = Ringer::by_queue(&run.stdout);
     assert!(recording.findings().is_empty(), "{run}");
     assert_eq!(run.stderr.matches(NOT_COVERED).count(), 2, "{run}");

@@ -45,8 +45,8 @@ pub fn add(suite: &mut Suite) {
         .may_wedge();
 }
 
-fn a_launch_does_not_allocate(bench: &TestEnv) {
-    let run = record(bench, "--no-ebpf", "allocations").run().success();
+fn a_launch_does_not_allocate(env: &TestEnv) {
+    let run = record(env, "--no-ebpf", "allocations").run().success();
     assert!(
         run.stdout
             .starts_with("first=0\nplain=0\nsignalled=0\nfaulty="),
@@ -56,43 +56,40 @@ fn a_launch_does_not_allocate(bench: &TestEnv) {
         !run.stdout.contains("faulty=0"),
         "the agent's allocations are not counted: {run}"
     );
-    assert_eq!(recording(bench).count("kernels"), 2001);
+    assert_eq!(recording(env).count("kernels"), 2001);
 }
 
-fn each_of_32_producers_keeps_its_packets(bench: &TestEnv) {
+fn each_of_32_producers_keeps_its_packets(env: &TestEnv) {
     // With the agent, even a device that never reloads its write index is told of every packet.
-    let run = record(bench, "", RACE)
+    let run = record(env, "", RACE)
         .sim(["--strict-doorbell"])
         .run()
         .success();
-    assert_threads(&exact(bench, &run), &run, "count", 40);
+    assert_threads(&exact(env, &run), &run, "count", 40);
 }
 
-fn kernels_that_wait_for_one_another_on_8_gpus_end(bench: &TestEnv) {
+fn kernels_that_wait_for_one_another_on_8_gpus_end(env: &TestEnv) {
     for queues in [1, 8] {
-        let run = record(bench, "", &format!("doorbell_corners collective {queues}"))
+        let run = record(env, "", &format!("doorbell_corners collective {queues}"))
             .sim(["--gpus", "8"])
             .run()
             .success();
         assert_eq!(
-            exact(bench, &run).count("kernels where name = 'meet'"),
+            exact(env, &run).count("kernels where name = 'meet'"),
             3 * 8 * queues
         );
     }
 }
 
-fn kernels_that_wait_for_one_another_on_one_gpu_end(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners collective 2")
+fn kernels_that_wait_for_one_another_on_one_gpu_end(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners collective 2")
         .env("ROCR_VISIBLE_DEVICES", "0")
         .run()
         .success();
-    assert_eq!(
-        exact(bench, &run).count("kernels where name = 'meet'"),
-        3 * 2
-    );
+    assert_eq!(exact(env, &run).count("kernels where name = 'meet'"), 3 * 2);
 }
 
-fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {
+fn graphs_are_replayed_across_the_rings_end(env: &TestEnv) {
     for (slots, sizes) in [
         ("64", &[255, 257][..]),
         ("1024", &[255, 257, 3000]),
@@ -103,11 +100,11 @@ fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {
             .fold("trace_hip graphs".to_owned(), |line, size| {
                 format!("{line} {size}")
             });
-        let run = record(bench, "", &line)
+        let run = record(env, "", &line)
             .env("ROC_AQL_QUEUE_SIZE", slots)
             .run()
             .success();
-        let recording = exact(bench, &run);
+        let recording = exact(env, &run);
         assert_eq!(
             recording.count("kernels where name = 'chain'"),
             3 * sizes.iter().sum::<usize>()
@@ -119,14 +116,14 @@ fn graphs_are_replayed_across_the_rings_end(bench: &TestEnv) {
     }
 }
 
-fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
+fn vendor_packets_are_understood_or_counted(env: &TestEnv) {
     let root = nix::unistd::Uid::effective().is_root();
     for options in ["--no-ebpf", "", "--no-agent"]
         .into_iter()
         .take(if root { 3 } else { 1 })
     {
-        let run = record(bench, options, "sim_queues vendor").run().success();
-        exact(bench, &run);
+        let run = record(env, options, "sim_queues vendor").run().success();
+        exact(env, &run);
         let truth = run.truth.as_ref().unwrap();
         assert!(
             truth.finished.iter().any(|ran| ran.grid == [24, 6, 5]),
@@ -139,7 +136,7 @@ fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
                 .collect::<Vec<_>>(),
             [42]
         );
-        for output in [&run.stderr, &report(bench)] {
+        for output in [&run.stderr, &report(env)] {
             assert!(
                 output
                     .lines()
@@ -150,10 +147,10 @@ fn vendor_packets_are_understood_or_counted(bench: &TestEnv) {
     }
 }
 
-fn a_queue_can_be_destroyed_with_work_in_flight(bench: &TestEnv) {
+fn a_queue_can_be_destroyed_with_work_in_flight(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "", "doorbell_corners destroy-in-flight")
+        env,
+        &record(env, "", "doorbell_corners destroy-in-flight")
             .run()
             .success(),
     );
@@ -164,23 +161,23 @@ fn a_queue_can_be_destroyed_with_work_in_flight(bench: &TestEnv) {
     );
 }
 
-fn a_new_queue_is_not_taken_for_an_old_one(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners churn").run().success();
-    assert_eq!(exact(bench, &run).count("kernels"), 80);
+fn a_new_queue_is_not_taken_for_an_old_one(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners churn").run().success();
+    assert_eq!(exact(env, &run).count("kernels"), 80);
 }
 
-fn a_cooperative_queue_lives_until_its_last_user(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners cooperative")
+fn a_cooperative_queue_lives_until_its_last_user(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners cooperative")
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("kernels"), 6);
+    assert_eq!(exact(env, &run).count("kernels"), 6);
 }
 
-fn a_shared_signal_gives_no_wrong_times(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners shared-signal")
+fn a_shared_signal_gives_no_wrong_times(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners shared-signal")
         .run()
         .success();
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_within(truth);
@@ -195,18 +192,18 @@ fn a_shared_signal_gives_no_wrong_times(bench: &TestEnv) {
     assert_eq!(recording.count("kernels") + untimed, 100);
 }
 
-fn every_way_to_reserve_works(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners other-reservations")
+fn every_way_to_reserve_works(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners other-reservations")
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("kernels"), 402);
+    assert_eq!(exact(env, &run).count("kernels"), 402);
 }
 
 /// Records `doorbell_corners bypass` with the agent alone. Returns how many kernels were timed, and how many lost.
-fn timed_and_lost(bench: &TestEnv, command: Command) -> (usize, usize) {
+fn timed_and_lost(env: &TestEnv, command: Command) -> (usize, usize) {
     let run = command.run().success();
     assert!(run.stderr.contains("without calling the runtime"), "{run}");
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_consistent();
     assert!(recording.findings().is_empty(), "{run}");
     if let Some(truth) = &run.truth {
@@ -219,48 +216,48 @@ fn timed_and_lost(bench: &TestEnv, command: Command) -> (usize, usize) {
 }
 
 /// Its device learns of packets only from doorbells, so that none can start before the program has rung.
-fn bypass<'a>(bench: &'a TestEnv, options: &str, arguments: &str) -> Command<'a> {
+fn bypass<'a>(env: &'a TestEnv, options: &str, arguments: &str) -> Command<'a> {
     record(
-        bench,
+        env,
         options,
         &format!("doorbell_corners bypass {arguments}"),
     )
     .sim(["--strict-doorbell"])
 }
 
-fn a_producer_can_bypass_the_runtime(bench: &TestEnv) {
+fn a_producer_can_bypass_the_runtime(env: &TestEnv) {
     for what in ["index", "both", "doorbell"] {
-        let command = bypass(bench, "--no-ebpf", what);
+        let command = bypass(env, "--no-ebpf", what);
         // The first direct doorbell is for a slot that only the agent's index covers, which nothing can prevent.
         let command = if what == "doorbell" {
             command.expects_violation()
         } else {
             command
         };
-        assert_eq!(timed_and_lost(bench, command), (13, 15), "{what}");
+        assert_eq!(timed_and_lost(env, command), (13, 15), "{what}");
     }
 }
 
-fn a_queue_that_is_rung_directly_is_passed_through_and_counted(bench: &TestEnv) {
+fn a_queue_that_is_rung_directly_is_passed_through_and_counted(env: &TestEnv) {
     for (options, what) in [("", "doorbell"), ("--no-ebpf", "both")] {
         assert_eq!(
-            timed_and_lost(bench, bypass(bench, options, &format!("{what} 0 0"))),
+            timed_and_lost(env, bypass(env, options, &format!("{what} 0 0"))),
             (3, 5),
             "{what}"
         );
     }
 }
 
-fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(bench: &TestEnv) {
-    let command = bypass(bench, "--no-ebpf", "doorbell 0 10").sim(["--read-index", "launch"]);
-    assert_eq!(timed_and_lost(bench, command), (13, 5));
+fn a_queue_is_traced_from_its_first_doorbell_through_the_runtime(env: &TestEnv) {
+    let command = bypass(env, "--no-ebpf", "doorbell 0 10").sim(["--read-index", "launch"]);
+    assert_eq!(timed_and_lost(env, command), (13, 5));
 }
 
-fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(bench: &TestEnv) {
-    let command = bypass(bench, "--no-ebpf", "doorbell 10 10")
+fn a_read_index_that_hides_a_direct_doorbell_hangs_nothing(env: &TestEnv) {
+    let command = bypass(env, "--no-ebpf", "doorbell 10 10")
         .sim(["--read-index", "by8"])
         .expects_violation();
-    let (timed, lost) = timed_and_lost(bench, command);
+    let (timed, lost) = timed_and_lost(env, command);
     assert!(
         timed >= 13 && timed + lost == 28,
         "{timed} timed, {lost} lost"

@@ -31,8 +31,8 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(managed_memory_stays_where_it_is));
 }
 
-fn start<'a>(bench: &'a TestEnv, sim: &[&str], lines: &[&str]) -> HungJob<'a> {
-    HungJob::new(bench, Setting { sim, agent: false }, lines)
+fn start<'a>(env: &'a TestEnv, sim: &[&str], lines: &[&str]) -> HungJob<'a> {
+    HungJob::new(env, Setting { sim, agent: false }, lines)
 }
 
 /// A path in the simulator's namespace.
@@ -47,8 +47,8 @@ fn wait_for_count(job: &HungJob, pid: u32, count: &str) {
     });
 }
 
-fn a_kernel_that_the_count_misses_is_still_running(bench: &TestEnv) {
-    let job = start(bench, &MI300, &["driver_hang straggler"]).reached("all_reduce", 1);
+fn a_kernel_that_the_count_misses_is_still_running(env: &TestEnv) {
+    let job = start(env, &MI300, &["driver_hang straggler"]).reached("all_reduce", 1);
     wait_for_count(&job, job.pids[0], "0");
     let answer = job.dump(&[]);
     assert_eq!(
@@ -62,13 +62,13 @@ fn a_kernel_that_the_count_misses_is_still_running(bench: &TestEnv) {
         .is_ok(&["running"]);
 }
 
-fn ranks_that_the_count_misses_still_wait_for_a_peer(bench: &TestEnv) {
+fn ranks_that_the_count_misses_still_wait_for_a_peer(env: &TestEnv) {
     let ranks = [
         "driver_hang straggler",
         "driver_hang straggler",
         "driver_hang idle",
     ];
-    let job = start(bench, &MI300, &ranks).reached("all_reduce", 2);
+    let job = start(env, &MI300, &ranks).reached("all_reduce", 2);
     for &pid in &job.pids {
         wait_for_count(&job, pid, "0");
     }
@@ -78,9 +78,9 @@ fn ranks_that_the_count_misses_still_wait_for_a_peer(bench: &TestEnv) {
     );
 }
 
-fn a_frozen_queue_is_told_without_a_count(bench: &TestEnv) {
+fn a_frozen_queue_is_told_without_a_count(env: &TestEnv) {
     let sim = [MI300, ["--inject", "freeze=later_step"]].concat();
-    let job = start(bench, &sim, &["hsa_hang last_step"]).reached("fault_start", 1);
+    let job = start(env, &sim, &["hsa_hang last_step"]).reached("fault_start", 1);
     let answer = job.dump(&[]);
     assert_eq!(
         answer.first("queue_not_fetching")["kernels"][0],
@@ -90,8 +90,8 @@ fn a_frozen_queue_is_told_without_a_count(bench: &TestEnv) {
 }
 
 /// The driver refuses to give the `gpu_id` to a reader whose device cgroup lacks the GPU.
-fn a_hidden_gpu_still_has_its_count(bench: &TestEnv) {
-    let job = start(bench, &[], &["driver_hang straggler"]).reached("all_reduce", 1);
+fn a_hidden_gpu_still_has_its_count(env: &TestEnv) {
+    let job = start(env, &[], &["driver_hang straggler"]).reached("all_reduce", 1);
     wait_for_count(&job, job.pids[0], "1");
     let file = inside(&job, "/sys/devices/virtual/kfd/kfd/topology/nodes/1/gpu_id");
     fs::remove_file(&file).unwrap();
@@ -105,14 +105,13 @@ fn a_hidden_gpu_still_has_its_count(bench: &TestEnv) {
 }
 
 /// `gpu-trace` with the simulator's files, and with the namespaces of that process which `nsenter` is asked for.
-fn beside<'a>(bench: &'a TestEnv, pid: u32, namespaces: &[&str]) -> Command<'a> {
-    let folder = format!("--chdir={}", bench.path("").display());
-    bench
-        .on_host("nsenter")
+fn beside<'a>(env: &'a TestEnv, pid: u32, namespaces: &[&str]) -> Command<'a> {
+    let folder = format!("--chdir={}", env.path("").display());
+    env.on_host("nsenter")
         .args(["--target", &pid.to_string(), "--mount"])
         .args(namespaces)
         .args(["env", &folder])
-        .arg(bench.gpu_trace())
+        .arg(env.gpu_trace())
 }
 
 /// The pids that the driver lists, below that root.
@@ -131,14 +130,14 @@ fn gpu_processes(root: u32) -> Vec<u32> {
         .collect()
 }
 
-fn the_logs_lines_are_shown_and_can_be_redacted(bench: &TestEnv) {
+fn the_logs_lines_are_shown_and_can_be_redacted(env: &TestEnv) {
     let sim = [
         "--inject",
         "freeze=all_reduce",
         "--inject",
         "evict=all_reduce",
     ];
-    let job = start(bench, &sim, &["driver_hang straggler"]).reached("fault_start", 2);
+    let job = start(env, &sim, &["driver_hang straggler"]).reached("fault_start", 2);
     // The eviction's line gives a time in the process's life, on the log's clock.
     let log = inside(&job, "/dev/kmsg");
     let time = job.job.wait_for("the eviction's line", || {
@@ -168,12 +167,8 @@ fn the_logs_lines_are_shown_and_can_be_redacted(bench: &TestEnv) {
         .has(CHAIN, &[hang[0]])
         .has("/notes", &[GPU_0, hang[1]]);
     let export = "export --format html --redact -o dump.html dump.json".split(' ');
-    bench
-        .on_host(bench.gpu_trace())
-        .args(export)
-        .run()
-        .success();
-    let page = fs::read_to_string(bench.path("dump.html")).unwrap();
+    env.on_host(env.gpu_trace()).args(export).run().success();
+    let page = fs::read_to_string(env.path("dump.html")).unwrap();
     assert!(
         page.contains("a warning or an error")
             && !page.contains("secret-tenant")
@@ -195,7 +190,7 @@ fn the_logs_lines_are_shown_and_can_be_redacted(bench: &TestEnv) {
 }
 
 /// The reset begins on GPU 1. The dump's monotonic clocks are a minute behind, as after weeks of drift.
-fn a_hives_reset_is_not_inherited(bench: &TestEnv) {
+fn a_hives_reset_is_not_inherited(env: &TestEnv) {
     let script = r#""$0" steps_on_request & until [ -e go ]; do sleep 0.02; done
         ROCR_VISIBLE_DEVICES=1 "$1" last_step & until [ -e again ]; do sleep 0.02; done
         "$0" straggler"#;
@@ -208,19 +203,19 @@ fn a_hives_reset_is_not_inherited(bench: &TestEnv) {
         "gpu-reset=later_step",
     ];
     let command = HungJob::command(
-        bench,
+        env,
         Setting {
             sim: &sim,
             agent: false,
         },
     )
     .args(["sh", "-c", script])
-    .args([bench.app("driver_hang"), bench.app("hsa_hang")]);
-    let mut job = HungJob::of(bench, command, 1);
+    .args([env.app("driver_hang"), env.app("hsa_hang")]);
+    let mut job = HungJob::of(env, command, 1);
     let bystander = job.pids[0];
     signal(bystander, Signal::SIGUSR1);
     job = job.reached("fault_start", 1);
-    fs::write(bench.path("go"), "").unwrap();
+    fs::write(env.path("go"), "").unwrap();
     job.job.wait_ready();
     job = job.reached("gpu_reset", 1);
     job.job.wait_until("the reset's end", || {
@@ -228,15 +223,15 @@ fn a_hives_reset_is_not_inherited(bench: &TestEnv) {
             .unwrap()
             .contains("succeeded")
     });
-    fs::write(bench.path("again"), "").unwrap();
+    fs::write(env.path("again"), "").unwrap();
     let successor = job.job.wait_ready();
     let _job = job.reached("all_reduce", 1);
 
     let dump = |pid: u32| {
-        let command = bench
+        let command = env
             .on_host("unshare")
             .args(["--time", "--fork", "--monotonic=-60"]);
-        Answer::of(command.arg(bench.gpu_trace()).args([
+        Answer::of(command.arg(env.gpu_trace()).args([
             "dump",
             "--window",
             "300ms",
@@ -250,8 +245,8 @@ fn a_hives_reset_is_not_inherited(bench: &TestEnv) {
     answer.has(CHAIN, &[GPU_0, "GPU reset(1) succeeded"]);
 }
 
-fn watch_leaves_the_driver_with_the_last_job(bench: &TestEnv) {
-    let mut job = Job::new(bench, "driver_hang idle; sleep 600");
+fn watch_leaves_the_driver_with_the_last_job(env: &TestEnv) {
+    let mut job = Job::new(env, "driver_hang idle; sleep 600");
     let watcher = job.watched("");
     let root = job.child.pid();
     let pid = job.child.wait_ready();
@@ -263,14 +258,10 @@ fn watch_leaves_the_driver_with_the_last_job(bench: &TestEnv) {
     watcher.end(Signal::SIGTERM, 0);
 }
 
-fn nothing_waits_for_ever_to_open_the_driver(bench: &TestEnv) {
+fn nothing_waits_for_ever_to_open_the_driver(env: &TestEnv) {
     let sim = ["--inject", "blocked-open=all_reduce"];
-    let job = start(bench, &sim, &["driver_hang straggler"]).reached("fault_start", 1);
-    let run = |line: &str| {
-        beside(bench, job.pids[0], &[])
-            .args(line.split(' '))
-            .spawn()
-    };
+    let job = start(env, &sim, &["driver_hang straggler"]).reached("fault_start", 1);
+    let run = |line: &str| beside(env, job.pids[0], &[]).args(line.split(' ')).spawn();
     let check = run("check");
     let record = run("record --no-ebpf --kfd-trace -o paging.db -- true");
     let watch = run(&format!("watch --no-ebpf --stall 500ms -p {}", job.pids[0]));
@@ -288,53 +279,50 @@ fn nothing_waits_for_ever_to_open_the_driver(bench: &TestEnv) {
 }
 
 /// Starts a program with pid 1 that meets this fault once it gets SIGUSR1. `pids` has its pid on the host.
-fn in_container<'a>(bench: &'a TestEnv, fault: &str) -> HungJob<'a> {
+fn in_container<'a>(env: &'a TestEnv, fault: &str) -> HungJob<'a> {
     let sim = ["--inject", fault];
     let mut child = HungJob::command(
-        bench,
+        env,
         Setting {
             sim: &sim,
             agent: false,
         },
     )
     .args(CONTAINER)
-    .arg(bench.app("driver_hang"))
+    .arg(env.app("driver_hang"))
     .arg("steps_on_request")
     .spawn();
     assert_eq!(child.wait_ready(), 1);
     let pids = gpu_processes(child.pid());
     HungJob {
-        bench,
+        env,
         job: child,
         pids,
     }
 }
 
-fn a_fault_is_found_from_inside_a_container(bench: &TestEnv) {
-    let job = in_container(bench, "memory-fault=step");
+fn a_fault_is_found_from_inside_a_container(env: &TestEnv) {
+    let job = in_container(env, "memory-fault=step");
     signal(job.pids[0], Signal::SIGUSR1);
     let job = job.reached("memory_fault", 1);
     let answer = Answer::of(
-        beside(bench, job.pids[0], &["--pid"]).args(["dump", "--window", "300ms", "-p", "1"]),
+        beside(env, job.pids[0], &["--pid"]).args(["dump", "--window", "300ms", "-p", "1"]),
     );
     assert_eq!(answer.first("memory_fault")["pids"], json!([1]));
     assert_eq!(answer.process(1)["gpus"], json!([0]));
 }
 
 /// Lets the job meet its fault while `watch` listens, and returns what that says. The kernel log is of no help.
-fn heard_by_watch(bench: &TestEnv, job: &HungJob) -> String {
+fn heard_by_watch(env: &TestEnv, job: &HungJob) -> String {
     fs::remove_file(inside(job, "/dev/kmsg")).unwrap();
     File::create(inside(job, "/dev/kmsg")).unwrap();
-    told_by_watch(bench, job, "500ms")
+    told_by_watch(env, job, "500ms")
 }
 
-fn told_by_watch(bench: &TestEnv, job: &HungJob, stall: &str) -> String {
+fn told_by_watch(env: &TestEnv, job: &HungJob, stall: &str) -> String {
     let pid = job.pids[0];
     let line = format!("watch --no-ebpf --stall {stall} -p {pid}");
-    let watch = bench
-        .on_host(bench.gpu_trace())
-        .args(line.split(' '))
-        .spawn();
+    let watch = env.on_host(env.gpu_trace()).args(line.split(' ')).spawn();
     // The listener sleeps in a poll once it has subscribed.
     let is_listening = |other: &u32| {
         let call = fs::read_to_string(format!("/proc/{other}/syscall")).unwrap_or_default();
@@ -348,23 +336,20 @@ fn told_by_watch(bench: &TestEnv, job: &HungJob, stall: &str) -> String {
     watch.stdout()
 }
 
-fn a_containers_events_are_heard_on_the_host(bench: &TestEnv) {
-    let line = heard_by_watch(bench, &in_container(bench, "evict=step"));
+fn a_containers_events_are_heard_on_the_host(env: &TestEnv) {
+    let line = heard_by_watch(env, &in_container(env, "evict=step"));
     assert!(line.contains("its queues were evicted"), "{line}");
 
     let options = "record --kfd-trace -o paging.db --".split(' ');
-    let command = bench
-        .on_device(bench.gpu_trace())
-        .args(options)
-        .args(CONTAINER);
+    let command = env.on_device(env.gpu_trace()).args(options).args(CONTAINER);
     command
-        .arg(bench.app("hsa_hang"))
+        .arg(env.app("hsa_hang"))
         .arg("last_step")
         .sim(["--inject", "evict,for=300ms"])
         .run()
         .success();
-    let report = bench
-        .on_host(bench.gpu_trace())
+    let report = env
+        .on_host(env.gpu_trace())
         .args(["report", "paging.db"])
         .run()
         .success();
@@ -374,18 +359,18 @@ fn a_containers_events_are_heard_on_the_host(bench: &TestEnv) {
     );
 }
 
-fn a_fault_that_names_another_thread_is_heard(bench: &TestEnv) {
+fn a_fault_that_names_another_thread_is_heard(env: &TestEnv) {
     let job = start(
-        bench,
+        env,
         &["--inject", "memory-fault=step"],
         &["driver_hang steps_on_request"],
     );
-    let line = heard_by_watch(bench, &job);
+    let line = heard_by_watch(env, &job);
     assert!(line.contains("[memory_fault;"), "{line}");
 }
 
 /// The runtime aborts long before anything has stood for the stall time.
-fn a_crash_is_an_incident(bench: &TestEnv) {
+fn a_crash_is_an_incident(env: &TestEnv) {
     for (fault, told) in [
         (
             "memory-fault=step",
@@ -395,7 +380,7 @@ fn a_crash_is_an_incident(bench: &TestEnv) {
     ] {
         let sim = ["--inject", fault];
         let command = HungJob::command(
-            bench,
+            env,
             Setting {
                 sim: &sim,
                 agent: false,
@@ -408,15 +393,15 @@ fn a_crash_is_an_incident(bench: &TestEnv) {
             "-c",
         ])
         .arg(r#""$0" steps_on_request; sleep 600"#)
-        .arg(bench.app("driver_hang"));
-        let line = told_by_watch(bench, &HungJob::of(bench, command, 1), "1h");
+        .arg(env.app("driver_hang"));
+        let line = told_by_watch(env, &HungJob::of(env, command, 1), "1h");
         assert!(line.contains(told), "{line}");
     }
 }
 
-fn managed_memory_stays_where_it_is(bench: &TestEnv) {
+fn managed_memory_stays_where_it_is(env: &TestEnv) {
     const PRESENT: u64 = 1 << 63;
-    let job = start(bench, &[], &["driver_hang managed_memory"]).reached("all_reduce", 1);
+    let job = start(env, &[], &["driver_hang managed_memory"]).reached("all_reduce", 1);
     let stdout = job.job.stdout();
     let addresses = stdout
         .lines()

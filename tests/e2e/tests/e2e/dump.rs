@@ -23,8 +23,8 @@ pub fn add(suite: &mut Suite) {
     suite.add(bad_input_is_refused).without_device();
 }
 
-fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
+fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["hip_hang gate"]).reached("gate", 1);
     let page = stage
         .dump_command(&["-o", "saved.json"])
         .run()
@@ -41,24 +41,24 @@ fn the_page_leads_with_the_answer_and_a_saved_dump_gives_the_same(bench: &TestEn
     signal(stage.pids[0], Signal::SIGUSR1);
     stage.job.wait_for_output("OK");
     assert_eq!(
-        gpu_trace(bench, &["report", "saved.json"])
+        gpu_trace(env, &["report", "saved.json"])
             .run()
             .exits_with(1)
             .stdout,
         page.stdout
     );
     assert_eq!(
-        Answer::of(gpu_trace(bench, &["report", "second.json"])).json,
+        Answer::of(gpu_trace(env, &["report", "second.json"])).json,
         fresh.json
     );
 }
 
-fn a_persistent_kernel_can_be_exempted(bench: &TestEnv) {
+fn a_persistent_kernel_can_be_exempted(env: &TestEnv) {
     let setting = Setting {
         sim: &["--read-index", "launch"],
         agent: false,
     };
-    let stage = HungJob::new(bench, setting, &["hip_hang persistent"]).reached("gate", 1);
+    let stage = HungJob::new(env, setting, &["hip_hang persistent"]).reached("gate", 1);
     assert_eq!(
         stage.dump(&[]).first("kernel_not_finishing")["certainty"],
         "suspected"
@@ -69,19 +69,19 @@ fn a_persistent_kernel_can_be_exempted(bench: &TestEnv) {
         .has("/notes", &["gate is exempt"]);
 }
 
-fn a_stopped_process_is_not_judged(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
+fn a_stopped_process_is_not_judged(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
     signal(stage.pids[0], Signal::SIGSTOP);
     wait_for_state(&stage, stage.pids[0], "(stopped)");
     stage.dump(&[]).is_ok(&["stopped"]);
     wait_for_state(&stage, stage.pids[0], "(stopped)");
 }
 
-fn bad_input_is_refused(bench: &TestEnv) {
-    let sleeper = bench.on_host("sleep").arg("600").spawn();
+fn bad_input_is_refused(env: &TestEnv) {
+    let sleeper = env.on_host("sleep").arg("600").spawn();
     let pid = sleeper.pid().to_string();
-    fs::write(bench.path("old.json"), "{\"gpu_trace_dump\": 1, \"proc").unwrap();
-    fs::write(bench.path("new.json"), "{\"gpu_trace_dump\": 999}").unwrap();
+    fs::write(env.path("old.json"), "{\"gpu_trace_dump\": 1, \"proc").unwrap();
+    fs::write(env.path("new.json"), "{\"gpu_trace_dump\": 999}").unwrap();
     for (arguments, complaint) in [
         (&["dump", "-p", "4194305"][..], "no process 4194305"),
         (&["dump", "--container", "no-such-thing"], "no-such-thing"),
@@ -96,12 +96,12 @@ fn bad_input_is_refused(bench: &TestEnv) {
         (&["report", "new.json"], "newer"),
         (&["report", "new.json", "trace.db"], "one kind"),
     ] {
-        let run = gpu_trace(bench, arguments).run().exits_with(2);
+        let run = gpu_trace(env, arguments).run().exits_with(2);
         assert!(
             run.stderr.contains(complaint) && run.stdout.is_empty(),
             "{run}"
         );
     }
-    let answer = Answer::of(gpu_trace(bench, &["dump", "--window", "10ms", "-p", &pid]));
+    let answer = Answer::of(gpu_trace(env, &["dump", "--window", "10ms", "-p", &pid]));
     assert_eq!(answer.has("/notes", &["GPU driver open"]).run.code, 3);
 }

@@ -48,7 +48,7 @@ pub fn add(suite: &mut Suite) {
                     if agent { "traced" } else { "cold" }
                 );
                 let test = suite
-                    .add_named(name, move |bench| run(bench, case, mode, agent))
+                    .add_named(name, move |env| run(env, case, mode, agent))
                     .on([release])
                     .may_wedge();
                 if !case.sim.is_empty() {
@@ -59,9 +59,9 @@ pub fn add(suite: &mut Suite) {
     }
 }
 
-fn run(bench: &TestEnv, case: &Case, mode: &str, agent: bool) {
+fn run(env: &TestEnv, case: &Case, mode: &str, agent: bool) {
     let sim = [case.sim, &["--read-index", mode]].concat();
-    let stage = HungJob::new(bench, Setting { sim: &sim, agent }, case.ranks)
+    let stage = HungJob::new(env, Setting { sim: &sim, agent }, case.ranks)
         .reached(case.reaches.0, case.reaches.1);
     let answer = stage.dump(case.window);
     (case.check)(&answer, &stage);

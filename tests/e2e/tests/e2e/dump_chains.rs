@@ -27,8 +27,8 @@ pub fn add(suite: &mut Suite) {
         .may_wedge();
 }
 
-fn a_wait_is_followed_through_an_event_to_another_queue(bench: &TestEnv) {
-    let answer = HungJob::new(bench, COLD, &["hip_hang event_behind_gate"])
+fn a_wait_is_followed_through_an_event_to_another_queue(env: &TestEnv) {
+    let answer = HungJob::new(env, COLD, &["hip_hang event_behind_gate"])
         .reached("gate", 1)
         .dump(&[]);
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
@@ -39,8 +39,8 @@ fn a_wait_is_followed_through_an_event_to_another_queue(bench: &TestEnv) {
     assert!(answer.json["findings"][1].is_null(), "{answer}");
 }
 
-fn a_cycle_through_a_join_and_a_rwlock_is_proven(bench: &TestEnv) {
-    let answer = HungJob::new(bench, COLD, &["hip_hang join_cycle"]).dump(&[]);
+fn a_cycle_through_a_join_and_a_rwlock_is_proven(env: &TestEnv) {
+    let answer = HungJob::new(env, COLD, &["hip_hang join_cycle"]).dump(&[]);
     assert_eq!(answer.first("host_deadlock")["certainty"], "proven");
     answer.has(
         CHAIN,
@@ -48,55 +48,55 @@ fn a_cycle_through_a_join_and_a_rwlock_is_proven(bench: &TestEnv) {
     );
 }
 
-fn a_callback_that_only_sleeps_is_suspected(bench: &TestEnv) {
-    let answer = HungJob::new(bench, COLD, &["hip_hang slow_callback"])
+fn a_callback_that_only_sleeps_is_suspected(env: &TestEnv) {
+    let answer = HungJob::new(env, COLD, &["hip_hang slow_callback"])
         .reached("step", 3)
         .dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "suspected");
     answer.has("/findings/0/summary", &["upload_metrics"]);
 }
 
-fn a_callback_that_waits_for_the_device_is_blocked(bench: &TestEnv) {
-    HungJob::new(bench, COLD, &["hip_hang callback_waits"])
+fn a_callback_that_waits_for_the_device_is_blocked(env: &TestEnv) {
+    HungJob::new(env, COLD, &["hip_hang callback_waits"])
         .reached("step", 3)
         .dump(&[])
         .first("callback_blocked");
 }
 
-fn a_wait_without_interrupts_is_followed(bench: &TestEnv) {
-    let command = bench
-        .on_device(bench.app("callback_lock"))
+fn a_wait_without_interrupts_is_followed(env: &TestEnv) {
+    let command = env
+        .on_device(env.app("callback_lock"))
         .env("HSA_ENABLE_INTERRUPT", "0");
-    let answer = HungJob::of(bench, command, 1)
+    let answer = HungJob::of(env, command, 1)
         .reached("before_callback", 1)
         .dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
 }
 
-fn a_process_without_its_main_thread_is_seen(bench: &TestEnv) {
-    let answer = HungJob::new(bench, COLD, &["hip_hang main_thread_ends"])
+fn a_process_without_its_main_thread_is_seen(env: &TestEnv) {
+    let answer = HungJob::new(env, COLD, &["hip_hang main_thread_ends"])
         .reached("gate", 1)
         .dump(&[]);
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
 }
 
-fn a_forked_child_is_stuck_exiting(bench: &TestEnv) {
-    let answer = HungJob::new(bench, COLD, &["hip_hang fork_and_exit"]).dump(&[]);
+fn a_forked_child_is_stuck_exiting(env: &TestEnv) {
+    let answer = HungJob::new(env, COLD, &["hip_hang fork_and_exit"]).dump(&[]);
     answer.first("stuck_exiting");
     answer.has("/findings/0/summary", &["forked after GPU start-up"]);
 }
 
 /// Each release has a Python that can load it.
-fn python<'a>(bench: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
-    let release = bench.release();
+fn python<'a>(env: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
+    let release = env.release();
     let libraries = release.libraries();
     let script = gpu_trace_e2e::places::checkout().join("tests/apps/hangs/hang.py");
     let mut interpreter = PathBuf::from("/usr/bin/python3");
-    let mut command = HungJob::command(bench, COLD);
+    let mut command = HungJob::command(env, COLD);
     if release == Release::Rocm7 {
-        interpreter = bench.path("python3");
+        interpreter = env.path("python3");
         let loader = libraries.join("ld-linux-x86-64.so.2");
-        let patch = bench
+        let patch = env
             .on_host("patchelf")
             .arg(release.root().join("usr/bin/python3"))
             .arg("--set-interpreter");
@@ -124,13 +124,13 @@ fn python<'a>(bench: &'a TestEnv, scenario: &str) -> (HungJob<'a>, String) {
         .unwrap()
         + 1;
     (
-        HungJob::of(bench, command.arg(bench.app("hang_kernels.co")), 1).reached("gate", 1),
+        HungJob::of(env, command.arg(env.app("hang_kernels.co")), 1).reached("gate", 1),
         format!("(hang.py:{line})"),
     )
 }
 
-fn python_shows_its_line(bench: &TestEnv) {
-    let (stage, line) = python(bench, "gate");
+fn python_shows_its_line(env: &TestEnv) {
+    let (stage, line) = python(env, "gate");
     let answer = stage.dump(&[]);
     answer.first("kernel_not_finishing");
     answer.has(CHAIN, &["train_step", &line]).has(
@@ -139,8 +139,8 @@ fn python_shows_its_line(bench: &TestEnv) {
     );
 }
 
-fn a_callback_that_needs_the_gil_is_proven(bench: &TestEnv) {
-    let (stage, line) = python(bench, "callback");
+fn a_callback_that_needs_the_gil_is_proven(env: &TestEnv) {
+    let (stage, line) = python(env, "callback");
     let answer = stage.dump(&[]);
     assert_eq!(answer.first("callback_blocked")["certainty"], "proven");
     answer.has(

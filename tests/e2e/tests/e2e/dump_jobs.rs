@@ -31,9 +31,9 @@ pub fn add(suite: &mut Suite) {
         .may_wedge();
 }
 
-fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(bench: &TestEnv) {
+fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(env: &TestEnv) {
     let stage = HungJob::new(
-        bench,
+        env,
         COLD,
         &[
             "hip_hang all_reduce",
@@ -65,7 +65,7 @@ fn a_late_rank_raises_no_alarm_until_it_is_stopped_or_dies(bench: &TestEnv) {
     answer.has("/findings/0/summary", &["rank 2 cannot be found"]);
 }
 
-fn mpirun_shows_its_ranks(bench: &TestEnv) {
+fn mpirun_shows_its_ranks(env: &TestEnv) {
     if gpu_trace_e2e::places::on_path("mpirun.openmpi").is_none() {
         skip("mpirun is not installed; run `cargo xtask setup`");
     }
@@ -81,19 +81,19 @@ fn mpirun_shows_its_ranks(bench: &TestEnv) {
         "--bind-to",
         "none",
     ];
-    let app = bench.app("hip_hang");
-    let command = bench
+    let app = env.app("hip_hang");
+    let command = env
         .on_device("mpirun.openmpi")
         .arg("--allow-run-as-root")
         .args(local)
-        .env("TMPDIR", bench.path(""));
+        .env("TMPDIR", env.path(""));
     let command = command
         .args(["-n", "2"])
         .arg(&app)
         .args(["all_reduce", ":", "-n", "1"])
         .arg(&app)
         .arg("never_opens_gpu");
-    let answer = HungJob::of(bench, command, 3)
+    let answer = HungJob::of(env, command, 3)
         .reached("all_reduce", 2)
         .dump(&[]);
     answer.first("peer_absent");
@@ -111,9 +111,9 @@ fn mpirun_shows_its_ranks(bench: &TestEnv) {
     );
 }
 
-fn forked_ranks_are_known_by_their_shared_memory(bench: &TestEnv) {
-    let command = bench.on_device(bench.app("hip_hang")).arg("forked_ranks");
-    let answer = HungJob::of(bench, command, 3)
+fn forked_ranks_are_known_by_their_shared_memory(env: &TestEnv) {
+    let command = env.on_device(env.app("hip_hang")).arg("forked_ranks");
+    let answer = HungJob::of(env, command, 3)
         .reached("all_reduce", 2)
         .dump(&[]);
     let suspect = answer.first("peer_absent")["suspect_pids"][0]
@@ -122,9 +122,9 @@ fn forked_ranks_are_known_by_their_shared_memory(bench: &TestEnv) {
     assert_eq!(answer.process(suspect as u32)["state"], "idle");
 }
 
-fn a_rank_that_is_set_late_is_seen(bench: &TestEnv) {
-    let command = bench.on_device(bench.app("hip_hang")).arg("ranks_set_late");
-    let answer = HungJob::of(bench, command, 2)
+fn a_rank_that_is_set_late_is_seen(env: &TestEnv) {
+    let command = env.on_device(env.app("hip_hang")).arg("ranks_set_late");
+    let answer = HungJob::of(env, command, 2)
         .reached("all_reduce", 1)
         .dump(&[]);
     answer.has(
@@ -133,20 +133,20 @@ fn a_rank_that_is_set_late_is_seen(bench: &TestEnv) {
     );
 }
 
-fn the_dumps_of_two_nodes_give_one_verdict(bench: &TestEnv) {
+fn the_dumps_of_two_nodes_give_one_verdict(env: &TestEnv) {
     for (rank, scenario, kernels) in [("0", "all_reduce", 1), ("1", "stale_lock_file", 0)] {
-        let command = bench
-            .on_device(bench.app("hip_hang"))
+        let command = env
+            .on_device(env.app("hip_hang"))
             .arg(scenario)
             .env("RANK", rank)
             .env("WORLD_SIZE", "2");
-        let alone = HungJob::of(bench, command, 1)
+        let alone = HungJob::of(env, command, 1)
             .reached(scenario, kernels)
             .dump(&["-o", &format!("{rank}.json")]);
         assert_ne!(alone.json["findings"][0]["kind"], "peer_absent");
         alone.has("/not_seen", &["ranks on other nodes"]);
     }
-    let answer = Answer::of(gpu_trace(bench, &["report", "0.json", "1.json"]));
+    let answer = Answer::of(gpu_trace(env, &["report", "0.json", "1.json"]));
     answer.has(
         "/findings/0/summary",
         &["rank 0 waits in all_reduce; rank 1 has submitted nothing"],

@@ -15,7 +15,7 @@ pub const LONG_WINDOW: &str = "2s";
 
 /// Processes on one simulated device, each of which has printed READY.
 pub struct HungJob<'a> {
-    pub bench: &'a TestEnv,
+    pub env: &'a TestEnv,
     pub job: Child,
     /// In the order of the commands.
     pub pids: Vec<u32>,
@@ -38,8 +38,8 @@ pub const COLD: Setting = Setting {
     agent: false,
 };
 
-pub fn gpu_trace<'a>(bench: &'a TestEnv, arguments: &[&str]) -> Command<'a> {
-    bench.on_host(bench.gpu_trace()).args(arguments)
+pub fn gpu_trace<'a>(env: &'a TestEnv, arguments: &[&str]) -> Command<'a> {
+    env.on_host(env.gpu_trace()).args(arguments)
 }
 
 pub fn wait_for_state(stage: &HungJob, pid: u32, state: &str) {
@@ -56,7 +56,7 @@ pub fn wait_for_state(stage: &HungJob, pid: u32, state: &str) {
 
 impl<'a> HungJob<'a> {
     /// Each line is a test program and its arguments. Several lines are the ranks of one job.
-    pub fn new(bench: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {
+    pub fn new(env: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {
         let start = |(rank, line): (usize, &&str)| {
             let (app, arguments) = line.split_once(' ').unwrap_or((line, ""));
             let variables = if lines.len() > 1 {
@@ -66,7 +66,7 @@ impl<'a> HungJob<'a> {
             };
             format!(
                 "{variables} {} {arguments} & echo STARTED $!",
-                bench.app(app).display()
+                env.app(app).display()
             )
         };
         let script = lines
@@ -77,8 +77,8 @@ impl<'a> HungJob<'a> {
             .join("\n")
             + "\nwait";
         let mut stage = Self::of(
-            bench,
-            Self::command(bench, setting).args(["sh", "-c", &script]),
+            env,
+            Self::command(env, setting).args(["sh", "-c", &script]),
             lines.len(),
         );
         let started = || {
@@ -95,9 +95,9 @@ impl<'a> HungJob<'a> {
     }
 
     /// A command that lacks its program.
-    pub fn command(bench: &'a TestEnv, setting: Setting) -> Command<'a> {
+    pub fn command(env: &'a TestEnv, setting: Setting) -> Command<'a> {
         let command = match setting.agent {
-            true => bench.on_device(bench.gpu_trace()).args([
+            true => env.on_device(env.gpu_trace()).args([
                 "record",
                 "--no-ebpf",
                 "-o",
@@ -105,18 +105,18 @@ impl<'a> HungJob<'a> {
                 "--force",
                 "--",
             ]),
-            false => bench.on_device("env"),
+            false => env.on_device("env"),
         };
         command.sim(setting.sim)
     }
 
-    pub fn of(bench: &'a TestEnv, command: Command, processes: usize) -> Self {
+    pub fn of(env: &'a TestEnv, command: Command, processes: usize) -> Self {
         let mut job = command.spawn();
         let pids: Vec<_> = (0..processes).map(|_| job.wait_ready()).collect();
         for &pid in pids.iter() {
             settle(&job, pid);
         }
-        Self { bench, job, pids }
+        Self { env, job, pids }
     }
 
     /// Waits until the device has started a kernel, or logged another event, so many times.
@@ -142,8 +142,8 @@ impl<'a> HungJob<'a> {
             &["--window", WINDOW]
         };
         let target = ["dump", "-p", &self.job.pid().to_string()].map(String::from);
-        self.bench
-            .on_host(self.bench.gpu_trace())
+        self.env
+            .on_host(self.env.gpu_trace())
             .args(target)
             .args(window)
             .args(options)

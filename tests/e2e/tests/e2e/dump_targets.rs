@@ -65,11 +65,11 @@ impl Drop for Cgroup {
     }
 }
 
-fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &TestEnv) {
+fn a_container_is_found_by_its_id_and_shows_both_pids(env: &TestEnv) {
     let id = format!("{:08x}", std::process::id()).repeat(8);
     let cgroup = Cgroup::new(&format!("docker-{id}.scope"));
     let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", cgroup.0.display());
-    let command = bench.on_device("sh").args([
+    let command = env.on_device("sh").args([
         "-c",
         &enter,
         "sh",
@@ -78,11 +78,11 @@ fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &TestEnv) {
         "--fork",
         "--mount-proc",
     ]);
-    let mut job = command.arg(bench.app("hip_hang")).arg("lock_cycle").spawn();
+    let mut job = command.arg(env.app("hip_hang")).arg("lock_cycle").spawn();
     assert_eq!(job.wait_ready(), 1);
 
     let dump =
-        |target: &[&str]| Answer::of(gpu_trace(bench, &["dump", "--window", "1s"]).args(target));
+        |target: &[&str]| Answer::of(gpu_trace(env, &["dump", "--window", "1s"]).args(target));
     let answer = dump(&["--container", &id[..12]]);
     let pid = &answer.first("host_deadlock")["pids"][0];
     answer.has(
@@ -101,18 +101,15 @@ fn a_container_is_found_by_its_id_and_shows_both_pids(bench: &TestEnv) {
         .has("/notes", &["freezer"]);
 }
 
-fn the_whole_node_is_the_default(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
+fn the_whole_node_is_the_default(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["hsa_hang last_is_gate"]).reached("gate", 1);
     // The node may have others' processes, which are not to be paused.
-    let answer = Answer::of(gpu_trace(
-        bench,
-        &["dump", "--window", "300ms", "--no-pause"],
-    ));
+    let answer = Answer::of(gpu_trace(env, &["dump", "--window", "300ms", "--no-pause"]));
     assert_eq!(answer.process(stage.pids[0])["state"], "stuck");
 }
 
-fn no_pause_stops_no_thread(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["hip_hang gate"]).reached("gate", 1);
+fn no_pause_stops_no_thread(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["hip_hang gate"]).reached("gate", 1);
     // A thread that spins gives up its CPU only for a stop.
     let stops = || {
         let status = fs::read_to_string(format!("/proc/{}/status", stage.pids[0])).unwrap();
@@ -128,10 +125,10 @@ fn no_pause_stops_no_thread(bench: &TestEnv) {
     assert_eq!(answer.first("kernel_not_finishing")["kernels"][0], "gate");
     answer.has("/not_seen", &["running threads"]);
     // Where it may not be sampled, it is stopped.
-    let unsampled = bench
-        .on_host(bench.app("busy_calls"))
+    let unsampled = env
+        .on_host(env.app("busy_calls"))
         .arg("unsampled")
-        .arg(bench.gpu_trace());
+        .arg(env.gpu_trace());
     let answer = Answer::of(unsampled.args([
         "dump",
         "--window",
@@ -143,11 +140,11 @@ fn no_pause_stops_no_thread(bench: &TestEnv) {
     assert_ne!(stops(), before);
 }
 
-fn another_users_process_is_unreadable(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["hsa_hang parked_worker"]);
+fn another_users_process_is_unreadable(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["hsa_hang parked_worker"]);
     let pid = stage.pids[0].to_string();
     let answer =
-        Answer::of(gpu_trace(bench, &["dump", "--window", "10ms", "-p", &pid]).unprivileged());
+        Answer::of(gpu_trace(env, &["dump", "--window", "10ms", "-p", &pid]).unprivileged());
     assert_eq!(
         (answer.run.code, &answer.json["processes"][0]["state"]),
         (3, &json!("unreadable"))
@@ -155,8 +152,8 @@ fn another_users_process_is_unreadable(bench: &TestEnv) {
     answer.has("/notes", &["sudo"]);
 }
 
-fn a_read_that_blocks_for_ever_ends_at_the_deadline(bench: &TestEnv) {
-    let stage = HungJob::new(bench, COLD, &["unreadable", "hsa_hang parked_worker"]);
+fn a_read_that_blocks_for_ever_ends_at_the_deadline(env: &TestEnv) {
+    let stage = HungJob::new(env, COLD, &["unreadable", "hsa_hang parked_worker"]);
     let answer = stage.dump(&["--timeout", "4s"]);
     let [blocked, other] = [0, 1].map(|rank| answer.process(stage.pids[rank]));
     assert_eq!(

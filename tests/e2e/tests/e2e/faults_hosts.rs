@@ -53,28 +53,28 @@ pub fn complaint(check: Command, name: &str) -> String {
     format!("{} {}", found["detail"], found["fix"])
 }
 
-pub fn on_poor_host<'a>(bench: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
+pub fn on_poor_host<'a>(env: &TestEnv, fault: &str, command: Command<'a>) -> Command<'a> {
     command
         .env("POOR_HOST", fault)
-        .env("LD_PRELOAD", bench.app("libpoor_host.so"))
+        .env("LD_PRELOAD", env.app("libpoor_host.so"))
 }
 
 /// Runs gpu-trace with an empty `folder`, in which `prepare` has run.
-pub fn with_hidden<'a>(bench: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
+pub fn with_hidden<'a>(env: &'a TestEnv, folder: &str, prepare: &str, line: &str) -> Command<'a> {
     let inner = format!(
         r#"mount -t tmpfs tmpfs {folder} && (cd {folder} && {prepare}) && exec "$0" {line}"#
     );
     script(
-        bench,
+        env,
         &format!(r#"exec unshare --mount sh -c '{inner}' "$0" "$1""#),
     )
 }
 
-fn without_btf_the_agent_records(bench: &TestEnv) {
+fn without_btf_the_agent_records(env: &TestEnv) {
     for file in ["go", "stop"].iter() {
-        touch(bench, file);
+        touch(env, file);
     }
-    let without_btf = |line: &str| with_hidden(bench, "/sys/kernel/btf", "true", line);
+    let without_btf = |line: &str| with_hidden(env, "/sys/kernel/btf", "true", line);
     let run = without_btf(&format!(r#"record -o {FILE} -- "$1" kernels 5"#))
         .run()
         .success();
@@ -82,37 +82,33 @@ fn without_btf_the_agent_records(bench: &TestEnv) {
         run.stderr.contains("agent alone") && run.stderr.contains("CONFIG_DEBUG_INFO_BTF"),
         "{run}"
     );
-    assert_eq!(exact(bench, &run).count("kernels"), 7);
+    assert_eq!(exact(env, &run).count("kernels"), 7);
     assert!(complaint(without_btf("check --json"), "ebpf").contains("CONFIG_DEBUG_INFO_BTF"));
 }
 
-fn without_uprobe_multi_nothing_is_missed(bench: &TestEnv) {
+fn without_uprobe_multi_nothing_is_missed(env: &TestEnv) {
     for file in ["go", "stop"].iter() {
-        touch(bench, file);
+        touch(env, file);
     }
     let old = |line: &str| {
         script(
-            bench,
+            env,
             &format!(r#"POOR_HOST=old-kernel LD_PRELOAD="$2" exec "$0" {line}"#),
         )
     };
     let run = old(&format!(r#"record -o {FILE} -- "$1" kernels 5"#))
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("samples where name = 'count'"), 7);
+    assert_eq!(exact(env, &run).count("samples where name = 'count'"), 7);
     assert!(complaint(old("check --json"), "probes").contains("Linux 6.6"));
 }
 
-fn without_ptrace_ebpf_records(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, ""));
-    let collector = on_poor_host(
-        bench,
-        "no-ptrace",
-        collector(bench, FILE, &format!("-p {pid}")),
-    )
-    .spawn();
+fn without_ptrace_ebpf_records(env: &TestEnv) {
+    let (program, pid) = ready(target(env, ""));
+    let collector =
+        on_poor_host(env, "no-ptrace", collector(env, FILE, &format!("-p {pid}"))).spawn();
     gpu_trace_e2e::attach::wait_for_rows(
-        bench,
+        env,
         &collector,
         FILE,
         "samples where name = 'add_request'",
@@ -123,40 +119,40 @@ fn without_ptrace_ebpf_records(bench: &TestEnv) {
         run.stderr.contains("ptrace") && run.stderr.contains("gpu-trace run"),
         "{run}"
     );
-    finish(bench, &program, &[&recording(bench)]);
+    finish(env, &program, &[&recording(env)]);
 
     let yama = with_hidden(
-        bench,
+        env,
         "/proc/sys/kernel",
         "mkdir yama && echo 3 >yama/ptrace_scope",
         "check --json",
     );
     assert!(complaint(yama, "ptrace").contains("ptrace_scope below 3"));
-    let contained = bench
+    let contained = env
         .on_host("setpriv")
         .arg("--bounding-set=-sys_ptrace")
-        .arg(bench.gpu_trace());
+        .arg(env.gpu_trace());
     assert!(complaint(contained.args(["check", "--json"]), "ptrace").contains("CAP_SYS_PTRACE"));
 }
 
 /// The tool changes the table before the agent sees it.
-fn an_unknown_table_leaves_ebpf(bench: &TestEnv) {
+fn an_unknown_table_leaves_ebpf(env: &TestEnv) {
     for (future, why) in [
         ("version", "unknown core table: version 99"),
         ("size", ", 20 entries"),
     ] {
-        let record = bench
-            .on_device(bench.gpu_trace())
+        let record = env
+            .on_device(env.gpu_trace())
             .args(["record", "--force", "-o", FILE, "--", "sh", "-c"]);
         let record = record
             .arg(r#"HSA_TOOLS_LIB="$1 $HSA_TOOLS_LIB" exec "$0" steps"#)
             .env("FUTURE", future);
         let run = record
-            .args(["doorbell_faults", "libfuture_tables.so"].map(|file| bench.app(file)))
+            .args(["doorbell_faults", "libfuture_tables.so"].map(|file| env.app(file)))
             .run()
             .success();
         assert!(run.stderr.contains(why), "{run}");
-        let recording = recording(bench);
+        let recording = recording(env);
         assert_eq!(
             (
                 recording.count("kernels"),
@@ -167,28 +163,27 @@ fn an_unknown_table_leaves_ebpf(bench: &TestEnv) {
     }
 }
 
-fn check_names_an_unknown_runtime(bench: &TestEnv) {
-    bench
-        .on_host("cp")
+fn check_names_an_unknown_runtime(env: &TestEnv) {
+    env.on_host("cp")
         .args(["/bin/true", "libhsa-runtime64.so.1"])
         .run()
         .success();
-    let check = bench
-        .on_host(bench.gpu_trace())
+    let check = env
+        .on_host(env.gpu_trace())
         .args(["check", "--json"])
-        .env("LD_LIBRARY_PATH", bench.path(""));
+        .env("LD_LIBRARY_PATH", env.path(""));
     assert!(
         complaint(check, "runtime").contains("libhsa-runtime64.so.1 is an unknown HSA runtime")
     );
 }
 
-fn slow_ebpf_does_not_prolong_a_recording(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, ""));
+fn slow_ebpf_does_not_prolong_a_recording(env: &TestEnv) {
+    let (program, pid) = ready(target(env, ""));
     let slow = |file, options| {
         on_poor_host(
-            bench,
+            env,
             "slow-ebpf",
-            collector(bench, file, &format!("-p {pid} {options}")),
+            collector(env, file, &format!("-p {pid} {options}")),
         )
     };
     let interrupted = slow("1.db", "").spawn();
@@ -202,24 +197,23 @@ fn slow_ebpf_does_not_prolong_a_recording(bench: &TestEnv) {
         assert!(run.stderr.contains("before eBPF had loaded"), "{run}");
     }
     finish(
-        bench,
+        env,
         &program,
         &["1.db", "2.db"]
-            .map(|file| Recording::open(bench.path(file)))
+            .map(|file| Recording::open(env.path(file)))
             .each_ref(),
     );
 }
 
-fn a_limit_on_files_is_why_injection_fails(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, ""));
+fn a_limit_on_files_is_why_injection_fails(env: &TestEnv) {
+    let (program, pid) = ready(target(env, ""));
     let limit = |value| {
-        bench
-            .on_host("prlimit")
+        env.on_host("prlimit")
             .args([format!("--fsize={value}:"), format!("--pid={pid}")])
             .run()
     };
     limit("4096").success();
-    let refused = collector(bench, FILE, &format!("-p {pid} --no-ebpf"))
+    let refused = collector(env, FILE, &format!("-p {pid} --no-ebpf"))
         .run()
         .exits_with(2);
     assert!(
@@ -228,10 +222,10 @@ fn a_limit_on_files_is_why_injection_fails(bench: &TestEnv) {
     );
     limit("unlimited").success();
     finish(
-        bench,
+        env,
         &program,
         &[&record_until(
-            bench,
+            env,
             FILE,
             &format!("-p {pid} --no-ebpf"),
             "kernels",
@@ -239,16 +233,16 @@ fn a_limit_on_files_is_why_injection_fails(bench: &TestEnv) {
     );
 }
 
-fn exact_fails_on_a_queue_without_profiling(bench: &TestEnv) {
-    let (program, pid) = ready(bench.on_device(bench.app("reopening")));
+fn exact_fails_on_a_queue_without_profiling(env: &TestEnv) {
+    let (program, pid) = ready(env.on_device(env.app("reopening")));
     program.wait_until("a kernel", || {
         program
             .truth()
             .is_some_and(|truth| truth.finished.len() > 5)
     });
-    let run = collector(bench, FILE, &format!("-p {pid} --no-ebpf --exact"))
+    let run = collector(env, FILE, &format!("-p {pid} --no-ebpf --exact"))
         .run()
         .exits_with(2);
     assert!(run.stderr.contains("first ran without profiling"), "{run}");
-    finish(bench, &program, &[]);
+    finish(env, &program, &[]);
 }

@@ -49,43 +49,43 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// `$0` is gpu-trace, `$1` the program `unruly`, and `$2` the library `poor_host`.
-pub fn script<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
-    let command = bench
+pub fn script<'a>(env: &'a TestEnv, script: &str) -> Command<'a> {
+    let command = env
         .on_device("sh")
         .args(["-c", script])
-        .arg(bench.gpu_trace());
-    command.args(["unruly", "libpoor_host.so"].map(|file| bench.app(file)))
+        .arg(env.gpu_trace());
+    command.args(["unruly", "libpoor_host.so"].map(|file| env.app(file)))
 }
 
-fn to_the_end(bench: &TestEnv) {
+fn to_the_end(env: &TestEnv) {
     for file in ["go", "stop"].iter() {
-        touch(bench, file);
+        touch(env, file);
     }
 }
 
-fn files_beside(bench: &TestEnv) -> Vec<String> {
+fn files_beside(env: &TestEnv) -> Vec<String> {
     ["-wal", "-shm", "-journal"]
         .map(|end| FILE.to_owned() + end)
         .into_iter()
-        .filter(|it| bench.path(it).exists())
+        .filter(|it| env.path(it).exists())
         .collect()
 }
 
 /// From the first commit, through the copying of the log into the file, to the log's removal.
-fn a_collector_can_be_killed_at_any_write(bench: &TestEnv) {
+fn a_collector_can_be_killed_at_any_write(env: &TestEnv) {
     let mut endings = Vec::new();
     for change in 1.. {
-        let record = bench
-            .on_host(bench.gpu_trace())
-            .env("LD_PRELOAD", bench.app("libpoor_host.so"));
+        let record = env
+            .on_host(env.gpu_trace())
+            .env("LD_PRELOAD", env.app("libpoor_host.so"));
         let record = record
             .env("POOR_HOST", format!("kill {change}"))
-            .env("TMPDIR", bench.path(""));
+            .env("TMPDIR", env.path(""));
         let run = record
             .args(["record", "--no-ebpf", "--force", "-o", FILE, "--", "true"])
             .run();
-        let says_incomplete = report(bench).contains("is incomplete");
-        let recording = recording(bench);
+        let says_incomplete = report(env).contains("is incomplete");
+        let recording = recording(env);
         recording.assert_consistent();
         assert_eq!(
             says_incomplete,
@@ -102,10 +102,7 @@ fn a_collector_can_be_killed_at_any_write(bench: &TestEnv) {
         endings.len() > 8 && endings[0] && endings.is_sorted_by(|a, b| a >= b),
         "{endings:?}"
     );
-    assert_eq!(
-        (endings.last(), files_beside(bench)),
-        (Some(&false), vec![])
-    );
+    assert_eq!((endings.last(), files_beside(env)), (Some(&false), vec![]));
 }
 
 fn lost_by(recording: &Recording, cause: &str) -> u64 {
@@ -115,45 +112,44 @@ fn lost_by(recording: &Recording, cause: &str) -> u64 {
 }
 
 /// Copies the recording without its log, and returns what `report` says of that.
-fn report_alone(bench: &TestEnv) -> Finished {
-    fs::copy(bench.path(FILE), bench.path("alone.db")).unwrap();
-    bench
-        .on_host(bench.gpu_trace())
+fn report_alone(env: &TestEnv) -> Finished {
+    fs::copy(env.path(FILE), env.path("alone.db")).unwrap();
+    env.on_host(env.gpu_trace())
         .args(["report", "alone.db"])
         .run()
 }
 
-fn a_killed_recording_needs_no_log(bench: &TestEnv) {
+fn a_killed_recording_needs_no_log(env: &TestEnv) {
     let record =
         format!(r#"echo READY $$; exec "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#);
-    let (mut child, collector) = ready(script(bench, &record));
+    let (mut child, collector) = ready(script(env, &record));
     child.wait_ready();
     for file in [FILE, "trace.db-wal"] {
         assert_eq!(
-            fs::metadata(bench.path(file)).unwrap().mode() & 0o777,
+            fs::metadata(env.path(file)).unwrap().mode() & 0o777,
             0o600,
             "{file} has command lines"
         );
     }
-    let other_program = recording(bench);
+    let other_program = recording(env);
     assert_eq!(other_program.metadata("gpu_trace_complete"), "0");
-    touch(bench, "go");
+    touch(env, "go");
     child.wait_for_output("DONE");
     child.wait_until("the file to have every kernel", || {
-        report_alone(bench).stdout.contains(" 6,002 ")
+        report_alone(env).stdout.contains(" 6,002 ")
     });
     end(collector);
-    touch(bench, "stop");
+    touch(env, "stop");
     child.wait();
 
-    let report = report_alone(bench).success();
+    let report = report_alone(env).success();
     assert!(
         report.stdout.contains(" 6,002 ") && report.stdout.contains("alone.db-wal"),
         "{report}"
     );
     for line in ["diff alone.db alone.db", "export alone.db -f csv -o out"] {
-        let run = bench
-            .on_host(bench.gpu_trace())
+        let run = env
+            .on_host(env.gpu_trace())
             .args(line.split(' '))
             .run()
             .success();
@@ -162,143 +158,142 @@ fn a_killed_recording_needs_no_log(bench: &TestEnv) {
             "{run}"
         );
     }
-    Recording::open(bench.path("alone.db")).assert_consistent();
+    Recording::open(env.path("alone.db")).assert_consistent();
 }
 
-fn a_kill_during_a_checkpoint_leaves_the_file_sound(bench: &TestEnv) {
+fn a_kill_during_a_checkpoint_leaves_the_file_sound(env: &TestEnv) {
     let record = format!(
         r#"POOR_HOST=kill-growing LD_PRELOAD="$2" "$0" record --no-ebpf -o {FILE} -- "$1" kernels {KERNELS}"#
     );
-    to_the_end(bench);
-    script(bench, &format!("{record}; exit"))
+    to_the_end(env);
+    script(env, &format!("{record}; exit"))
         .run()
         .exits_with(137);
-    report_alone(bench).success();
+    report_alone(env).success();
     assert_eq!(
-        Recording::open(bench.path("alone.db")).value::<String>("pragma integrity_check"),
+        Recording::open(env.path("alone.db")).value::<String>("pragma integrity_check"),
         "ok"
     );
 }
 
 /// Runs `record` with a file system of this size at `disk`, and then copies the recording out of it.
-fn on_small_disk<'a>(bench: &'a TestEnv, size: &str, record: &str) -> Command<'a> {
+fn on_small_disk<'a>(env: &'a TestEnv, size: &str, record: &str) -> Command<'a> {
     let inner = format!(
         "mount -t tmpfs -o size={size} tmpfs disk; {record}; status=$?; cp disk/{FILE}* .; exit $status"
     );
     script(
-        bench,
+        env,
         r#"mkdir disk; exec unshare --mount sh -c "$3" "$0" "$1" "$2""#,
     )
     .arg(inner)
 }
 
 #[track_caller]
-fn assert_ended_early(bench: &TestEnv, run: &Finished) {
+fn assert_ended_early(env: &TestEnv, run: &Finished) {
     assert!(
         run.stdout.contains("OK\n") && run.stderr.contains("has ended early"),
         "{run}"
     );
-    recording(bench).assert_sound();
-    assert!(report(bench).contains("has ended early") && files_beside(bench).is_empty());
+    recording(env).assert_sound();
+    assert!(report(env).contains("has ended early") && files_beside(env).is_empty());
 }
 
-fn a_recording_leaves_the_job_room(bench: &TestEnv) {
+fn a_recording_leaves_the_job_room(env: &TestEnv) {
     let job = r#"'"$0" kernels 20000 && head -c 2500000 /dev/zero >disk/checkpoint' "$1""#;
-    to_the_end(bench);
+    to_the_end(env);
     let run = on_small_disk(
-        bench,
+        env,
         "6m",
         &format!(r#""$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#),
     )
     .run();
-    assert_ended_early(bench, &run.success());
-    assert!((1000..20_000).contains(&recording(bench).count("kernels")));
+    assert_ended_early(env, &run.success());
+    assert!((1000..20_000).contains(&recording(env).count("kernels")));
 }
 
 /// The recording is quiet when the job takes all that is left.
-fn a_recording_ends_when_the_job_fills_the_disk(bench: &TestEnv) {
+fn a_recording_ends_when_the_job_fills_the_disk(env: &TestEnv) {
     let job = r#"'"$0" kernels 9; until [ -e fill ]; do sleep 0.01; done
         cat /dev/zero >disk/output; until [ -e end ]; do sleep 0.01; done' "$1""#;
-    to_the_end(bench);
+    to_the_end(env);
     let record = format!(
         r#"ln -s /proc/$$/cwd/disk mounted; "$0" record --no-ebpf -o disk/{FILE} -- sh -c {job}"#
     );
-    let child = on_small_disk(bench, "16m", &record).spawn();
+    let child = on_small_disk(env, "16m", &record).spawn();
     child.wait_for_output("OK");
     child.wait_until("the recording to have the job's end", || {
-        let _ = fs::copy(bench.path("mounted").join(FILE), bench.path("alone.db"));
-        bench
-            .on_host(bench.gpu_trace())
+        let _ = fs::copy(env.path("mounted").join(FILE), env.path("alone.db"));
+        env.on_host(env.gpu_trace())
             .args(["report", "alone.db"])
             .run()
             .stdout
             .contains(" ended ")
     });
-    touch(bench, "fill");
+    touch(env, "fill");
     child.wait_for_output("Wrote disk/trace.db");
-    touch(bench, "end");
-    assert_ended_early(bench, &child.wait().success());
-    assert_eq!(recording(bench).count("kernels"), 11);
+    touch(env, "end");
+    assert_ended_early(env, &child.wait().success());
+    assert_eq!(recording(env).count("kernels"), 11);
 }
 
 /// Like a quota, this disk gives no warning.
-fn a_full_disk_is_named_and_its_cost_counted(bench: &TestEnv) {
+fn a_full_disk_is_named_and_its_cost_counted(env: &TestEnv) {
     let record = format!(
         r#"POOR_HOST=no-statvfs LD_PRELOAD="$2" "$0" record --no-ebpf -o disk/{FILE} -- "$1" kernels {KERNELS}"#
     );
-    to_the_end(bench);
-    let run = on_small_disk(bench, "1800k", &record).run().exits_with(2);
+    to_the_end(env);
+    let run = on_small_disk(env, "1800k", &record).run().exits_with(2);
     assert!(
         run.stdout.ends_with("OK\n") && run.stderr.contains("the disk is full"),
         "{run}"
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "0");
     assert_eq!(
         recording.count("kernels") as u64 + lost_by(&recording, "kernels could not be written"),
         KERNELS + 2
     );
-    assert!(report(bench).contains("the disk is full"));
+    assert!(report(env).contains("the disk is full"));
 }
 
 /// Without a command, there is nothing to stay for.
-fn a_limit_on_files_is_named(bench: &TestEnv) {
+fn a_limit_on_files_is_named(env: &TestEnv) {
     let record = format!(
         r#""$0" run -- "$1" code & until grep -q memfd:gpu-trace /proc/$!/maps; do sleep 0.01; done
            prlimit --fsize=700000 "$0" record --no-ebpf -o {FILE} -p $!; status=$?; touch go stop; wait; exit $status"#
     );
-    let run = script(bench, &record).run().exits_with(2);
+    let run = script(env, &record).run().exits_with(2);
     assert!(
         run.stdout.ends_with("OK\n")
             && run.stderr.contains("only 700,000 bytes here (`ulimit -f`)"),
         "{run}"
     );
-    recording(bench).assert_consistent();
+    recording(env).assert_consistent();
 }
 
 /// Returns the collector's pid too.
-fn start_flood(bench: &TestEnv) -> (Child, Pid) {
+fn start_flood(env: &TestEnv) -> (Child, Pid) {
     let record = format!(
         r#"echo READY $$; POOR_HOST=slow-disk LD_PRELOAD="$2" exec "$0" record --no-ebpf -o {FILE} -- "$1" waits {WAITS}"#
     );
-    let (mut child, collector) = ready(script(bench, &record));
+    let (mut child, collector) = ready(script(env, &record));
     child.wait_ready();
     (child, Pid::from_raw(collector.cast_signed()))
 }
 
 /// The program gets to its end while the fault lasts.
-fn flood(bench: &TestEnv, child: &Child) {
-    touch(bench, "go");
+fn flood(env: &TestEnv, child: &Child) {
+    touch(env, "go");
     child.wait_for_output("HALF");
     // Only a fault that lasts a while is blamed.
     std::thread::sleep(std::time::Duration::from_secs(2));
-    touch(bench, "go-on");
+    touch(env, "go-on");
     child.wait_for_output("DONE");
 }
 
 /// A wait whose start finds the ring full sends no end, so each wait that is missing is one record lost.
-fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause: &str) {
+fn assert_flood_is_counted(env: &TestEnv, child: &Child, collector: Pid, cause: &str) {
     child.wait_for_output(cause);
     let status = fs::read_to_string(format!("/proc/{collector}/status")).unwrap();
     let peak = status
@@ -306,10 +301,10 @@ fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause
         .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"))
         .unwrap();
     assert!(peak.parse::<u64>().unwrap() < 250_000, "{peak} kB");
-    touch(bench, "stop");
+    touch(env, "stop");
     child.wait().success();
 
-    let recording = recording(bench);
+    let recording = recording(env);
     assert_eq!(recording.metadata("gpu_trace_complete"), "1");
     let lost = lost_by(&recording, "an agent''s ring was full");
     let whole = recording.count("rocpd_region where extdata not like '%unfinished%'") as u64;
@@ -321,42 +316,42 @@ fn assert_flood_is_counted(bench: &TestEnv, child: &Child, collector: Pid, cause
     assert!(recording.remarks().concat().contains(cause));
 }
 
-fn a_stopped_collector_counts_what_it_lost(bench: &TestEnv) {
-    let (child, collector) = start_flood(bench);
+fn a_stopped_collector_counts_what_it_lost(env: &TestEnv) {
+    let (child, collector) = start_flood(env);
     kill(collector, Signal::SIGSTOP).unwrap();
-    flood(bench, &child);
+    flood(env, &child);
     kill(collector, Signal::SIGCONT).unwrap();
-    assert_flood_is_counted(bench, &child, collector, "gpu-trace was stopped");
+    assert_flood_is_counted(env, &child, collector, "gpu-trace was stopped");
 }
 
-fn a_slow_disk_is_blamed_for_what_it_cost(bench: &TestEnv) {
-    let (child, collector) = start_flood(bench);
-    touch(bench, "slow");
-    flood(bench, &child);
-    fs::remove_file(bench.path("slow")).unwrap();
-    assert_flood_is_counted(bench, &child, collector, "the disk was too slow");
+fn a_slow_disk_is_blamed_for_what_it_cost(env: &TestEnv) {
+    let (child, collector) = start_flood(env);
+    touch(env, "slow");
+    flood(env, &child);
+    fs::remove_file(env.path("slow")).unwrap();
+    assert_flood_is_counted(env, &child, collector, "the disk was too slow");
 }
 
-fn max_size_ends_a_recording_cleanly(bench: &TestEnv) {
-    touch(bench, "go");
+fn max_size_ends_a_recording_cleanly(env: &TestEnv) {
+    touch(env, "go");
     let child = script(
-        bench,
+        env,
         &format!(r#"exec "$0" record --max-size 1.5MB -o {FILE} -- "$1" kernels {KERNELS}"#),
     )
     .spawn();
     child.wait_for_output("Wrote trace.db");
-    touch(bench, "stop");
+    touch(env, "stop");
     let run = child.wait().success();
     assert!(
         run.stdout.ends_with("OK\n") && run.stderr.contains("--max-size of 1,500,000 bytes"),
         "{run}"
     );
-    let bytes = fs::metadata(bench.path(FILE)).unwrap().len();
+    let bytes = fs::metadata(env.path(FILE)).unwrap().len();
     assert!(
-        (1_200_000..=1_500_000).contains(&bytes) && files_beside(bench).is_empty(),
+        (1_200_000..=1_500_000).contains(&bytes) && files_beside(env).is_empty(),
         "{bytes}"
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_within(truth);

@@ -19,7 +19,7 @@ pub fn add(suite: &mut Suite) {
         ("queue-records", "more than 65,536 queues"),
         ("truncate", ""),
     ] {
-        let test = move |bench: &TestEnv| a_neighbour_is_unharmed(bench, mode, remark);
+        let test = move |env: &TestEnv| a_neighbour_is_unharmed(env, mode, remark);
         suite
             .add_named(format!("a neighbour is unharmed by {mode}"), test)
             .on([Release::Rocm5]);
@@ -44,20 +44,20 @@ pub fn add(suite: &mut Suite) {
         .without_device();
 }
 
-fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
-    touch(bench, "go");
+fn a_neighbour_is_unharmed(env: &TestEnv, mode: &str, remark: &str) {
+    touch(env, "go");
     let both = format!(
         r#"exec "$0" record --no-ebpf -o {FILE} -- sh -c '"$0" {mode} >&2 & echo READY $$; exec "$0" kernels 300' "$1""#
     );
-    let (child, neighbour) = ready(script(bench, &both));
+    let (child, neighbour) = ready(script(env, &both));
     child.wait_until("both", || {
         child.stdout().contains("DONE") && child.stderr().contains("DONE")
     });
     child.wait_for_output(remark);
-    touch(bench, "stop");
+    touch(env, "stop");
     let run = child.wait().success();
 
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "1");
     assert_eq!(
@@ -67,31 +67,30 @@ fn a_neighbour_is_unharmed(bench: &TestEnv, mode: &str, remark: &str) {
         302,
         "{run}"
     );
-    assert!(report(bench).contains("count"));
+    assert!(report(env).contains("count"));
 }
 
 /// Each file claims the place of the program's own code, and the last that can be read names its kernel.
-fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
-    let code = fs::read(bench.app("doorbell_kernels.co")).unwrap();
-    let secret = bench.path("secret.co");
+fn only_code_that_the_process_may_read_is_read(env: &TestEnv) {
+    let code = fs::read(env.app("doorbell_kernels.co")).unwrap();
+    let secret = env.path("secret.co");
     let mut renamed = code.clone();
     for at in (0..code.len()).filter(|&at| code[at..].starts_with(b"count.kd")) {
         renamed[at..][..5].copy_from_slice(b"psst_");
     }
     fs::write(&secret, renamed).unwrap();
-    bench.on_host("mkfifo").arg("fifo").run().success();
-    fs::write(bench.path("huge"), &code[..64]).unwrap();
+    env.on_host("mkfifo").arg("fifo").run().success();
+    fs::write(env.path("huge"), &code[..64]).unwrap();
     File::options()
         .write(true)
-        .open(bench.path("huge"))
+        .open(env.path("huge"))
         .unwrap()
         .set_len(1 << 40)
         .unwrap();
 
-    let paths = ["fifo", "huge", "/dev/zero", "secret.co"].map(|name| bench.path(name));
+    let paths = ["fifo", "huge", "/dev/zero", "secret.co"].map(|name| env.path(name));
     let (program, pid) = ready(
-        bench
-            .on_device(bench.app("unruly"))
+        env.on_device(env.app("unruly"))
             .arg("code")
             .args(paths)
             .unprivileged(),
@@ -99,7 +98,7 @@ fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
     for (mode, name) in [(0o640, "count"), (0o644, "psst_")] {
         fs::set_permissions(&secret, Permissions::from_mode(mode)).unwrap();
         let recording = record_until(
-            bench,
+            env,
             FILE,
             &format!("-p {pid} --no-agent --force"),
             "samples",
@@ -109,21 +108,21 @@ fn only_code_that_the_process_may_read_is_read(bench: &TestEnv) {
             [name]
         );
     }
-    let dump = bench
-        .on_host(bench.gpu_trace())
+    let dump = env
+        .on_host(env.gpu_trace())
         .args(["dump", "--window=200ms", &format!("--pid={pid}")])
         .run();
     assert!(dump.code < 2, "{dump}");
     for file in ["go", "stop"].iter() {
-        touch(bench, file);
+        touch(env, file);
     }
     program.wait().success();
 }
 
-fn forged_queues_do_not_upset_a_dump(bench: &TestEnv) {
-    let (_program, pid) = ready(bench.on_device(bench.app("unruly")).arg("queues"));
-    let dump = bench
-        .on_host(bench.gpu_trace())
+fn forged_queues_do_not_upset_a_dump(env: &TestEnv) {
+    let (_program, pid) = ready(env.on_device(env.app("unruly")).arg("queues"));
+    let dump = env
+        .on_host(env.gpu_trace())
         .args(["dump", "--json", "--window=200ms", &format!("--pid={pid}")])
         .run();
     let verdict: Value = serde_json::from_str(&dump.stdout).unwrap_or_else(|_| panic!("{dump}"));
@@ -134,16 +133,15 @@ fn forged_queues_do_not_upset_a_dump(bench: &TestEnv) {
 }
 
 /// The stranger has the very variables that the owner's command got.
-fn two_users_are_kept_apart(bench: &TestEnv) {
+fn two_users_are_kept_apart(env: &TestEnv) {
     const STRANGER: [&str; 4] = [
         "--reuid=65533",
         "--regid=65533",
         "--clear-groups",
         "--pdeathsig=keep",
     ];
-    bench
-        .on_host("cp")
-        .args([bench.gpu_trace(), bench.app("unruly")])
+    env.on_host("cp")
+        .args([env.gpu_trace(), env.app("unruly")])
         .arg(".")
         .run()
         .success();
@@ -157,14 +155,9 @@ fn two_users_are_kept_apart(bench: &TestEnv) {
         "-c",
         "export -p >variables; exec ./unruly",
     ];
-    let (owner, pid) = ready(
-        bench
-            .on_device(command[0])
-            .args(&command[1..])
-            .unprivileged(),
-    );
+    let (owner, pid) = ready(env.on_device(command[0]).args(&command[1..]).unprivileged());
 
-    let steer = bench.on_host("setpriv").args(STRANGER).args([
+    let steer = env.on_host("setpriv").args(STRANGER).args([
         "./gpu-trace",
         "record",
         "-o",
@@ -173,33 +166,32 @@ fn two_users_are_kept_apart(bench: &TestEnv) {
     ]);
     let refused = steer.arg(pid.to_string()).run().exits_with(2);
     assert!(
-        refused.stderr.contains("use sudo") && !bench.path("theirs.db").exists(),
+        refused.stderr.contains("use sudo") && !env.path("theirs.db").exists(),
         "{refused}"
     );
     let join = "grep TRACE_SOCKET variables >&2 && eval \"$(grep -E 'HSA_TOOLS|GPU_TRACE' variables)\" && exec ./unruly";
     let (stranger, _) = ready(
-        bench
-            .on_device("setpriv")
+        env.on_device("setpriv")
             .args(STRANGER)
             .args(["sh", "-c", join]),
     );
 
     for file in ["go", "stop"].iter() {
-        touch(bench, file);
+        touch(env, file);
     }
     stranger.wait().success();
     owner.wait().success();
     assert_eq!(
-        recording(bench).column::<u32>("select distinct pid from processes"),
+        recording(env).column::<u32>("select distinct pid from processes"),
         [pid]
     );
 }
 
 /// The folder is not sticky, so the kernel's own protection does not apply.
-fn root_follows_no_planted_link(bench: &TestEnv) {
-    fs::write(bench.path("precious"), "precious").unwrap();
-    fs::write(bench.path("empty"), "").unwrap();
-    let gpu_trace = |line: &str| bench.on_host(bench.gpu_trace()).args(line.split(' ')).run();
+fn root_follows_no_planted_link(env: &TestEnv) {
+    fs::write(env.path("precious"), "precious").unwrap();
+    fs::write(env.path("empty"), "").unwrap();
+    let gpu_trace = |line: &str| env.on_host(env.gpu_trace()).args(line.split(' ')).run();
     for victim in ["precious", "empty", "absent"] {
         for name in [
             "a.db",
@@ -211,8 +203,8 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
             "b.db-journal",
             "a.json",
         ] {
-            symlink(victim, bench.path(name)).unwrap();
-            lchown(bench.path(name), Some(Command::NOBODY), None).unwrap();
+            symlink(victim, env.path(name)).unwrap();
+            lchown(env.path(name), Some(Command::NOBODY), None).unwrap();
         }
         let dump = format!("dump --window=1ms -p {} -o a.json", std::process::id());
         gpu_trace("record --no-ebpf -o a.db -- true").exits_with(2);
@@ -222,15 +214,15 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
         assert_ne!(gpu_trace(&format!("{dump} --force --no-pause")).code, 2);
         for name in ["a.db", "b.db", "a.json"] {
             assert!(
-                bench.path(name).symlink_metadata().unwrap().is_file(),
+                env.path(name).symlink_metadata().unwrap().is_file(),
                 "{name}"
             );
-            fs::remove_file(bench.path(name)).unwrap();
+            fs::remove_file(env.path(name)).unwrap();
         }
     }
-    fs::create_dir(bench.path("folder")).unwrap();
-    symlink("folder", bench.path("out")).unwrap();
-    lchown(bench.path("out"), Some(Command::NOBODY), None).unwrap();
+    fs::create_dir(env.path("folder")).unwrap();
+    symlink("folder", env.path("out")).unwrap();
+    lchown(env.path("out"), Some(Command::NOBODY), None).unwrap();
     assert!(
         gpu_trace("record --no-ebpf -d out -- true")
             .exits_with(2)
@@ -238,7 +230,7 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
             .contains("another user's link")
     );
     let contents =
-        ["precious", "empty", "absent"].map(|name| fs::read_to_string(bench.path(name)).ok());
+        ["precious", "empty", "absent"].map(|name| fs::read_to_string(env.path(name)).ok());
     assert_eq!(
         contents,
         [Some("precious".into()), Some(String::new()), None]
@@ -246,10 +238,10 @@ fn root_follows_no_planted_link(bench: &TestEnv) {
 }
 
 /// Otherwise another user could make it anew, and the command's next HSA program would load their library.
-fn the_agents_folder_is_not_given_up_while_in_use(bench: &TestEnv) {
+fn the_agents_folder_is_not_given_up_while_in_use(env: &TestEnv) {
     let folder_of = |file, rest: &str| {
         let script = format!(r#"dirname "$GPU_TRACE_SOCKET"; {rest}"#);
-        let child = collector(bench, file, "--no-ebpf -- sh -c")
+        let child = collector(env, file, "--no-ebpf -- sh -c")
             .arg(script)
             .spawn();
         child.wait().success().stdout.trim().to_owned()

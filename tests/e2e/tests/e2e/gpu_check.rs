@@ -28,13 +28,13 @@ pub fn add(suite: &mut Suite) {
     for (option, failing) in BREAKS {
         let name = format!("fails {}", failing[0]);
         suite
-            .add_named(name, move |bench| drop(fails(bench, &[option], failing)))
+            .add_named(name, move |env| drop(fails(env, &[option], failing)))
             .on([Release::Rocm7])
             .simulator_only();
     }
     for arch in ["gfx1030", "gfx1151", "gfx1201"] {
         suite
-            .add_named(format!("radeon {arch}"), move |bench| radeon(bench, arch))
+            .add_named(format!("radeon {arch}"), move |env| radeon(env, arch))
             .on([Release::Rocm7])
             .simulator_only();
     }
@@ -57,22 +57,21 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// ROCm 7.2 needs a newer glibc than the host's, so it gets a gpu-trace that is linked with that, as its programs are.
-fn check<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
-    let libraries = bench.release().libraries();
-    let mut program = bench.gpu_trace();
-    if bench.release().cache_part().is_some() {
-        let mut patch = bench.on_host("patchelf").arg(&program);
-        if bench.release() == Release::Rocm7 {
+fn check<'a>(env: &'a TestEnv, options: &str) -> Command<'a> {
+    let libraries = env.release().libraries();
+    let mut program = env.gpu_trace();
+    if env.release().cache_part().is_some() {
+        let mut patch = env.on_host("patchelf").arg(&program);
+        if env.release() == Release::Rocm7 {
             patch = patch
                 .arg("--set-interpreter")
                 .arg(libraries.join("ld-linux-x86-64.so.2"));
         }
-        program = bench.path("gpu-trace");
+        program = env.path("gpu-trace");
         let patch = patch.args(["--force-rpath", "--set-rpath"]).arg(&libraries);
         patch.arg("--output").arg(&program).run().success();
     }
-    bench
-        .on_device(program)
+    env.on_device(program)
         .args(["check", "--gpu"])
         .args(options.split(' '))
 }
@@ -86,10 +85,10 @@ fn with_status<'a>(report: &'a Value, status: &str) -> Vec<&'a str> {
     chosen.map(|row| row["name"].as_str().unwrap()).collect()
 }
 
-fn all_holds(bench: &TestEnv) {
-    let is_newest = matches!(bench.release(), Release::Rocm7 | Release::Hardware);
+fn all_holds(env: &TestEnv) {
+    let is_newest = matches!(env.release(), Release::Rocm7 | Release::Hardware);
     let arch = if is_newest { "gfx950" } else { "gfx90a" };
-    let run = check(bench, JSON)
+    let run = check(env, JSON)
         .sim(["--gpus", "2", "--arch", arch])
         .run()
         .success();
@@ -114,8 +113,8 @@ fn all_holds(bench: &TestEnv) {
     }
 }
 
-fn a_user_gets_a_report_without_private_data(bench: &TestEnv) {
-    let run = check(bench, JSON)
+fn a_user_gets_a_report_without_private_data(env: &TestEnv) {
+    let run = check(env, JSON)
         .sim(["--arch", "gfx942"])
         .unprivileged()
         .run()
@@ -131,9 +130,9 @@ fn a_user_gets_a_report_without_private_data(bench: &TestEnv) {
     }
 }
 
-fn fails(bench: &TestEnv, options: &[&str], failing: &[&str]) -> Value {
+fn fails(env: &TestEnv, options: &[&str], failing: &[&str]) -> Value {
     // As a user, since eBPF would only slow it down.
-    let run = check(bench, JSON)
+    let run = check(env, JSON)
         .sim(options)
         .unprivileged()
         .expects_violation()
@@ -146,9 +145,9 @@ fn fails(bench: &TestEnv, options: &[&str], failing: &[&str]) -> Value {
 }
 
 /// Its kernels are skipped, so they add and count nothing. The rest works.
-fn radeon(bench: &TestEnv, arch: &str) {
+fn radeon(env: &TestEnv, arch: &str) {
     let report = fails(
-        bench,
+        env,
         &["--skip-kernels", "--arch", arch],
         &["kernel", "counters"],
     );
@@ -157,10 +156,8 @@ fn radeon(bench: &TestEnv, arch: &str) {
 }
 
 /// Whether the agent gets to a packet before such a device is a race, so more may fail.
-fn a_device_that_runs_ahead_is_not_measured(bench: &TestEnv) {
-    let command = check(bench, JSON)
-        .sim(["--quirk=runs-ahead"])
-        .unprivileged();
+fn a_device_that_runs_ahead_is_not_measured(env: &TestEnv) {
+    let command = check(env, JSON).sim(["--quirk=runs-ahead"]).unprivileged();
     let run = command.expects_violation().run().exits_with(1);
     let report = serde_json::from_str(&run.stdout).unwrap();
     assert_eq!(with_status(&report, "fails")[0], "doorbell", "{run}");
@@ -170,8 +167,8 @@ fn a_device_that_runs_ahead_is_not_measured(bench: &TestEnv) {
     );
 }
 
-fn a_stuck_gpu_gets_no_more_work(bench: &TestEnv) {
-    let run = check(bench, "--timeout=15s")
+fn a_stuck_gpu_gets_no_more_work(env: &TestEnv) {
+    let run = check(env, "--timeout=15s")
         .sim(["--inject", "stuck-kernel"])
         .run()
         .exits_with(1);
@@ -186,10 +183,10 @@ fn a_stuck_gpu_gets_no_more_work(bench: &TestEnv) {
     assert_eq!(run.truth.unwrap().events("fault_start").count(), 1);
 }
 
-fn an_interrupt_leaves_nothing_behind(bench: &TestEnv) {
-    let scratch = bench.path("tmp");
+fn an_interrupt_leaves_nothing_behind(env: &TestEnv) {
+    let scratch = env.path("tmp");
     fs::create_dir(&scratch).unwrap();
-    let child = check(bench, JSON)
+    let child = check(env, JSON)
         .env("TMPDIR", &scratch)
         .sim(["--inject", "stuck-kernel"])
         .spawn();
@@ -211,13 +208,13 @@ fn an_interrupt_leaves_nothing_behind(bench: &TestEnv) {
     assert_eq!(fs::read_dir(scratch).unwrap().count(), 0);
 }
 
-fn it_says_why_it_can_try_nothing(bench: &TestEnv) {
-    fs::create_dir_all(bench.path("rocm/lib")).unwrap();
-    fs::write(bench.path("rocm/lib/libhsa-runtime64.so.1"), "").unwrap();
-    let patient = || check(bench, "--timeout=170s");
+fn it_says_why_it_can_try_nothing(env: &TestEnv) {
+    fs::create_dir_all(env.path("rocm/lib")).unwrap();
+    fs::write(env.path("rocm/lib/libhsa-runtime64.so.1"), "").unwrap();
+    let patient = || check(env, "--timeout=170s");
     for (command, words) in [
         (
-            bench.on_host(bench.gpu_trace()).args(["check", "--gpu"]),
+            env.on_host(env.gpu_trace()).args(["check", "--gpu"]),
             "lists no AMD GPU",
         ),
         (
@@ -232,7 +229,7 @@ fn it_says_why_it_can_try_nothing(bench: &TestEnv) {
             patient().env("ROCM_PATH", "rocm"),
             "the HSA runtime cannot be loaded",
         ),
-        (check(bench, "--timeout=1ns"), "the time ran out"),
+        (check(env, "--timeout=1ns"), "the time ran out"),
     ] {
         let run = command.run().exits_with(3);
         assert!(

@@ -29,19 +29,17 @@ rocprofiler-sdk:
 pub fn add(suite: &mut Suite) {
     for arch in ["gfx1100", "gfx1201"] {
         suite
-            .add_named(format!("recorded {arch}"), move |bench| {
-                recorded(bench, arch)
-            })
+            .add_named(format!("recorded {arch}"), move |env| recorded(env, arch))
             .on([Release::Rocm7])
             .simulator_only();
         suite
-            .add_named(format!("dumped {arch}"), move |bench| dumped(bench, arch))
+            .add_named(format!("dumped {arch}"), move |env| dumped(env, arch))
             .on([Release::Rocm7])
             .simulator_only();
     }
     for arch in ["gfx942", "gfx950"] {
         suite
-            .add_named(format!("counted {arch}"), move |bench| counted(bench, arch))
+            .add_named(format!("counted {arch}"), move |env| counted(env, arch))
             .on([Release::Rocm7])
             .simulator_only();
     }
@@ -64,13 +62,13 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn recorded(bench: &TestEnv, arch: &str) {
-    let command = record(bench, "--exact --memory-copy-trace", "any_gpu");
+fn recorded(env: &TestEnv, arch: &str) {
+    let command = record(env, "--exact --memory-copy-trace", "any_gpu");
     let run = command
         .sim(["--skip-kernels", "--arch", arch])
         .run()
         .success();
-    let recording = exact(bench, &run);
+    let recording = exact(env, &run);
     assert_eq!(recording.count("kernels where name = 'looping'"), 5);
     assert_eq!(
         recording.count("memory_copies where size = 1 << 20 and duration > 0"),
@@ -83,9 +81,9 @@ fn recorded(bench: &TestEnv, arch: &str) {
 }
 
 /// The read index does not say which of the kernels runs, but their code does.
-fn dumped(bench: &TestEnv, arch: &str) {
-    let mut program = bench
-        .on_device(bench.app("any_gpu"))
+fn dumped(env: &TestEnv, arch: &str) {
+    let mut program = env
+        .on_device(env.app("any_gpu"))
         .sim(["--skip-kernels", "--arch", arch, "--read-index", "by8"])
         .sim(["--inject", "stuck-kernel=looping,skip=1"])
         .spawn();
@@ -93,7 +91,7 @@ fn dumped(bench: &TestEnv, arch: &str) {
     program.wait_until("the fault", || {
         program.truth().unwrap().events("fault_start").count() > 0
     });
-    let dump = bench.on_host(bench.gpu_trace()).args([
+    let dump = env.on_host(env.gpu_trace()).args([
         "dump", "--window", "300ms", "--json", "-o", "d.json", "-p", &pid,
     ]);
     let verdict: Value = serde_json::from_str(&dump.run().exits_with(1).stdout).unwrap();
@@ -103,64 +101,63 @@ fn dumped(bench: &TestEnv, arch: &str) {
     );
     assert_eq!(verdict["findings"][0]["kernels"][0], "looping", "{verdict}");
 
-    let saved: Value = serde_json::from_slice(&fs::read(bench.path("d.json")).unwrap()).unwrap();
+    let saved: Value = serde_json::from_slice(&fs::read(env.path("d.json")).unwrap()).unwrap();
     let kernels = saved["processes"][0]["kernels"].as_object().unwrap();
     let can_loop = |name| &kernels.values().find(|it| it["name"] == name).unwrap()["can_loop"];
     assert_eq!([can_loop("straight"), can_loop("looping")], [false, true]);
 }
 
-fn a_radeon_is_attached_to(bench: &TestEnv) {
-    let command = bench.on_device(bench.app("any_gpu")).arg("0");
+fn a_radeon_is_attached_to(env: &TestEnv) {
+    let command = env.on_device(env.app("any_gpu")).arg("0");
     let mut program = command.sim(["--skip-kernels", "--arch", "gfx1100"]).spawn();
     let pid = program.wait_ready();
-    let recorder = collector(bench, FILE, &format!("--exact -p {pid}")).spawn();
-    wait_for_rows(bench, &recorder, FILE, "kernels where name = 'looping'");
+    let recorder = collector(env, FILE, &format!("--exact -p {pid}")).spawn();
+    wait_for_rows(env, &recorder, FILE, "kernels where name = 'looping'");
     recorder.signal(Signal::SIGINT);
     recorder.wait().success();
     assert_free(&program, pid);
-    assert_unbroken(&recording(bench), &program.truth().unwrap());
+    assert_unbroken(&recording(env), &program.truth().unwrap());
 }
 
-fn a_radeon_that_does_not_count_gives_no_zeros(bench: &TestEnv) {
-    let command = record(bench, "--pmc L2CacheHit", "any_gpu 1");
+fn a_radeon_that_does_not_count_gives_no_zeros(env: &TestEnv) {
+    let command = record(env, "--pmc L2CacheHit", "any_gpu 1");
     let run = command.sim(["--skip-kernels", "--arch", "gfx1100"]).run();
     assert!(run.stderr.contains("needs a stable power state"), "{run}");
-    assert_eq!(recording(bench).count("counters_collection"), 0);
-    assert_eq!(recording(bench).count("kernels where name = 'straight'"), 1);
+    assert_eq!(recording(env).count("counters_collection"), 0);
+    assert_eq!(recording(env).count("kernels where name = 'straight'"), 1);
 }
 
 /// This is the README's example.
-fn counted(bench: &TestEnv, arch: &str) {
-    let folder = bench.path("rocm/share/rocprofiler-sdk");
+fn counted(env: &TestEnv, arch: &str) {
+    let folder = env.path("rocm/share/rocprofiler-sdk");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("counter_defs.yaml"), DEFINITIONS).unwrap();
     let command = record(
-        bench,
+        env,
         "--pmc SQ_WAVES FETCH_SIZE WRITE_SIZE L2CacheHit",
         "any_gpu 1",
     );
     command
-        .env("ROCM_PATH", bench.path("rocm"))
+        .env("ROCM_PATH", env.path("rocm"))
         .sim(["--arch", arch])
         .run()
         .success();
-    let values: Vec<f64> = recording(bench)
+    let values: Vec<f64> = recording(env)
         .column("select value from counters_collection where kernel_name = 'straight' order by counter_name");
     // Four waves read 1 KiB, and write to the same lines.
     assert_eq!(values, [1.0, 50.0, 4.0, 1.0]);
 }
 
 /// Returns the object file. Debian 12's own LLVM is older than most of the GPUs.
-fn assemble(bench: &TestEnv, target: &str, source: &str) -> Vec<u8> {
+fn assemble(env: &TestEnv, target: &str, source: &str) -> Vec<u8> {
     let release = Release::Rocm7;
     let programs = fs::read_dir(release.root().join("usr/bin"))
         .unwrap()
         .flatten();
     let mut assemblers =
         programs.filter(|it| it.file_name().to_string_lossy().starts_with("llvm-mc-"));
-    fs::write(bench.path("k.s"), source).unwrap();
-    bench
-        .on_host(release.libraries().join("ld-linux-x86-64.so.2"))
+    fs::write(env.path("k.s"), source).unwrap();
+    env.on_host(release.libraries().join("ld-linux-x86-64.so.2"))
         .arg("--library-path")
         .args([
             release.libraries(),
@@ -176,7 +173,7 @@ fn assemble(bench: &TestEnv, target: &str, source: &str) -> Vec<u8> {
         .arg(format!("-mcpu={target}"))
         .run()
         .success();
-    fs::read(bench.path("k.o")).unwrap()
+    fs::read(env.path("k.o")).unwrap()
 }
 
 fn section<'a>(file: &'a [u8], name: &str) -> &'a [u8] {
@@ -194,7 +191,7 @@ fn words(bytes: &[u8]) -> Vec<u32> {
         .collect()
 }
 
-fn control_flow_is_encoded_as_llvm_does(bench: &TestEnv) {
+fn control_flow_is_encoded_as_llvm_does(env: &TestEnv) {
     let mut lines = vec![
         ("s_nop 0".to_owned(), Flow::Next),
         ("s_endpgm".into(), Flow::End),
@@ -217,7 +214,7 @@ fn control_flow_is_encoded_as_llvm_does(bench: &TestEnv) {
         } else {
             "s_code_end\n"
         };
-        let code = words(section(&assemble(bench, target, &source), ".text"));
+        let code = words(section(&assemble(env, target, &source), ".text"));
         assert_eq!(code[0], NO_OPERATION);
         assert_eq!(
             code[lines.len()..],
@@ -229,10 +226,10 @@ fn control_flow_is_encoded_as_llvm_does(bench: &TestEnv) {
     }
 }
 
-fn the_built_in_kernel_is_its_source(bench: &TestEnv) {
+fn the_built_in_kernel_is_its_source(env: &TestEnv) {
     const ENTRY_OFFSET: std::ops::Range<usize> = 16..24;
     for (target, architecture) in KNOWN {
-        let theirs = assemble(bench, target, kernel::SOURCE);
+        let theirs = assemble(env, target, kernel::SOURCE);
         let ours = code_object::build(target).unwrap();
         let flags = |file| -> FileFlags { Elf::parse(file).unwrap().flags() };
         assert_eq!(flags(&ours[..]), flags(&theirs[..]), "{target}");

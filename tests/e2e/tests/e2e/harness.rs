@@ -15,9 +15,9 @@ pub fn add(suite: &mut Suite) {
         .without_device();
 }
 
-fn output_and_status_are_captured(bench: &TestEnv) {
+fn output_and_status_are_captured(env: &TestEnv) {
     let script = "echo $WORD; echo err >&2; exit 3";
-    let run = bench
+    let run = env
         .on_host("sh")
         .args(["-c", script])
         .env("WORD", "out")
@@ -28,8 +28,8 @@ fn output_and_status_are_captured(bench: &TestEnv) {
     );
 }
 
-fn ready_lines_come_one_by_one(bench: &TestEnv) {
-    let mut child = bench
+fn ready_lines_come_one_by_one(env: &TestEnv) {
+    let mut child = env
         .on_host("sh")
         .args([
             "-c",
@@ -41,8 +41,8 @@ fn ready_lines_come_one_by_one(bench: &TestEnv) {
     assert_eq!(child.wait().exits_with(143).signal, Some(Signal::SIGTERM));
 }
 
-fn dropping_a_child_kills_its_children(bench: &TestEnv) {
-    let mut child = bench
+fn dropping_a_child_kills_its_children(env: &TestEnv) {
+    let mut child = env
         .on_host("sh")
         .args(["-c", "sleep 600 & echo READY $!; wait"])
         .spawn();
@@ -50,13 +50,13 @@ fn dropping_a_child_kills_its_children(bench: &TestEnv) {
     let is_alive = || fs::read_to_string(&status).is_ok_and(|status| !status.contains("zombie"));
     assert!(is_alive());
     drop(child);
-    let timer = bench.on_host("sleep").arg("60").spawn();
+    let timer = env.on_host("sleep").arg("60").spawn();
     timer.wait_until("the end of the grandchild", || !is_alive());
 }
 
-fn an_unprivileged_command_can_write_to_the_scratch_folder(bench: &TestEnv) {
+fn an_unprivileged_command_can_write_to_the_scratch_folder(env: &TestEnv) {
     let script = "grep CapEff /proc/self/status >capabilities; id -u";
-    let run = bench
+    let run = env
         .on_host("sh")
         .args(["-c", script])
         .unprivileged()
@@ -64,7 +64,7 @@ fn an_unprivileged_command_can_write_to_the_scratch_folder(bench: &TestEnv) {
         .success();
     assert_ne!(run.stdout, "0\n");
     assert_eq!(
-        fs::read_to_string(bench.path("capabilities")).unwrap(),
+        fs::read_to_string(env.path("capabilities")).unwrap(),
         "CapEff:\t0000000000000000\n"
     );
 }

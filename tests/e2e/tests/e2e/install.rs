@@ -22,21 +22,20 @@ pub fn add(suite: &mut Suite) {
         .without_device();
 }
 
-fn programs_from_a_git_url_trace(bench: &TestEnv) {
+fn programs_from_a_git_url_trace(env: &TestEnv) {
     // Skips the test, before it compiles anything, where nothing has been built.
-    bench.gpu_trace();
-    bench.app("inplace_update");
-    assert_traces(bench, &install(bench, &commit_working_tree(bench)));
+    env.gpu_trace();
+    env.app("inplace_update");
+    assert_traces(env, &install(env, &commit_working_tree(env)));
 }
 
-fn assert_traces(bench: &TestEnv, bin: &Path) {
-    bench
-        .on_host("cp")
-        .arg(bench.app("inplace_update"))
+fn assert_traces(env: &TestEnv, bin: &Path) {
+    env.on_host("cp")
+        .arg(env.app("inplace_update"))
         .arg("app")
         .run()
         .success();
-    let record = bench
+    let record = env
         .on_device(bin.join("gpu-trace"))
         .simulated_by(bin.join("gpu-sim"));
     let recorded = record
@@ -48,7 +47,7 @@ fn assert_traces(bench: &TestEnv, bin: &Path) {
         "{recorded}"
     );
 
-    let report = bench
+    let report = env
         .on_host(bin.join("gpu-trace"))
         .args(["report", "x.db"])
         .run()
@@ -57,7 +56,7 @@ fn assert_traces(bench: &TestEnv, bin: &Path) {
         line.contains("inplace_add_one") && line.split_whitespace().any(|word| word == "7")
     };
     assert!(report.stdout.lines().any(counts_seven), "{report}");
-    let database = rusqlite::Connection::open(bench.path("x.db")).unwrap();
+    let database = rusqlite::Connection::open(env.path("x.db")).unwrap();
     let timed = "select count(*) from kernels where name like 'inplace_add_one%' and duration > 0";
     assert_eq!(
         database.query_row(timed, [], |row| row.get(0)),
@@ -75,9 +74,8 @@ fn built(package: PathBuf) -> PathBuf {
     package
 }
 
-fn shell(bench: &TestEnv, script: &str, argument: &Path) -> String {
-    bench
-        .on_host("bash")
+fn shell(env: &TestEnv, script: &str, argument: &Path) -> String {
+    env.on_host("bash")
         .args(["-ec", script])
         .arg(argument)
         .run()
@@ -86,19 +84,19 @@ fn shell(bench: &TestEnv, script: &str, argument: &Path) -> String {
 }
 
 /// dpkg gets a root of its own, and this machine's list of packages to check the dependencies against.
-fn programs_from_the_deb_trace(bench: &TestEnv) {
+fn programs_from_the_deb_trace(env: &TestEnv) {
     let install = r#"mkdir -p root dpkg/{info,updates}; cp /var/lib/dpkg/status dpkg; cp /var/lib/dpkg/info/format dpkg/info
         dpkg --instdir=root --admindir=dpkg --log=dpkg/log --force-not-root,bad-path --install "$0""#;
-    shell(bench, install, &built(package::deb()));
-    let usr = bench.path("root/usr");
-    assert_traces(bench, &usr.join("bin"));
+    shell(env, install, &built(package::deb()));
+    let usr = env.path("root/usr");
+    assert_traces(env, &usr.join("bin"));
 
     let unit = fs::read_to_string(usr.join("lib/systemd/system/gpu-trace-watch.service")).unwrap();
     assert!(
         unit.contains("\nExecStart=/usr/bin/gpu-trace watch"),
         "{unit}"
     );
-    let help = shell(bench, r#""$0"/bin/gpu-trace --help"#, &usr);
+    let help = shell(env, r#""$0"/bin/gpu-trace --help"#, &usr);
     let listed = help
         .lines()
         .skip_while(|line| *line != "Commands:")
@@ -116,7 +114,7 @@ fn programs_from_the_deb_trace(bench: &TestEnv) {
     for page in pages.chain(["gpu-trace".into(), "gpu-sim".into()]) {
         assert!(
             shell(
-                bench,
+                env,
                 &format!(r#"zcat "$0"/share/man/man1/{page}.1.gz"#),
                 &usr
             )
@@ -127,7 +125,7 @@ fn programs_from_the_deb_trace(bench: &TestEnv) {
     let complete = r#". "$0"/share/bash-completion/completions/gpu-trace; set +e
         COMP_WORDS=(gpu-trace record --max-si) COMP_CWORD=2
         $(complete -p gpu-trace | sed 's/.*-F \([^ ]*\).*/\1/') gpu-trace --max-si record; echo "${COMPREPLY[@]}""#;
-    assert_eq!(shell(bench, complete, &usr), "--max-size\n");
+    assert_eq!(shell(env, complete, &usr), "--max-size\n");
     for file in [
         "share/zsh/vendor-completions/_gpu-trace",
         "share/fish/vendor_completions.d/gpu-trace.fish",
@@ -142,21 +140,21 @@ fn programs_from_the_deb_trace(bench: &TestEnv) {
 }
 
 /// The old loader refuses a program that asks for a later version, and is made to resolve every symbol at once.
-fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &TestEnv) {
+fn the_tarballs_programs_and_agent_run_on_an_old_glibc(env: &TestEnv) {
     shell(
-        bench,
+        env,
         r#"tar --extract --strip-components=1 --file "$0""#,
         &built(package::tarball()),
     );
     let old = |program: &str| {
-        let loader = bench
+        let loader = env
             .on_host(package::sysroot().join("lib64/ld-linux-x86-64.so.2"))
             .env("LD_BIND_NOW", "1");
         let libraries = env::join_paths(package::library_folders()).unwrap();
         loader
             .args(["--inhibit-cache", "--library-path"])
             .arg(libraries)
-            .arg(bench.path(program))
+            .arg(env.path(program))
     };
     old("bin/gpu-sim").arg("--help").run().success();
     let copy_agent = r#"cp "${HSA_TOOLS_LIB%% *}" agent.so"#;
@@ -176,33 +174,27 @@ fn the_tarballs_programs_and_agent_run_on_an_old_glibc(bench: &TestEnv) {
 
     let with_agent = old("bin/gpu-trace")
         .args(["report", "x.db"])
-        .env("LD_PRELOAD", bench.path("agent.so"));
+        .env("LD_PRELOAD", env.path("agent.so"));
     let run = with_agent.env("LD_DEBUG", "files").run().success();
     let starts = |library: PathBuf| {
         run.stderr
             .contains(&format!("calling init: {}", library.display()))
     };
     assert!(
-        starts(bench.path("agent.so")) && starts(package::sysroot().join("lib64/libc.so.6")),
+        starts(env.path("agent.so")) && starts(package::sysroot().join("lib64/libc.so.6")),
         "{run}"
     );
 }
 
 /// Neither file may ever be made anew: they stand for those that users have kept.
-fn files_of_format_1_still_open(bench: &TestEnv) {
+fn files_of_format_1_still_open(env: &TestEnv) {
     shell(
-        bench,
+        env,
         r#"zcat "$0"/tests/e2e/fixtures/format-1.db.gz >old.db"#,
         places::checkout(),
     );
-    let report = |file: &Path| {
-        bench
-            .on_host(bench.gpu_trace())
-            .arg("report")
-            .arg(file)
-            .run()
-    };
-    let recording = report(&bench.path("old.db")).success();
+    let report = |file: &Path| env.on_host(env.gpu_trace()).arg("report").arg(file).run();
+    let recording = report(&env.path("old.db")).success();
     let has_line = |parts: [&str; 2]| {
         recording
             .stdout
@@ -220,7 +212,7 @@ fn files_of_format_1_still_open(bench: &TestEnv) {
 }
 
 /// There is neither Kubernetes nor Slurm here. `--help` comes last, so the rest is parsed and nothing starts.
-fn the_cluster_recipes_command_lines_are_accepted(bench: &TestEnv) {
+fn the_cluster_recipes_command_lines_are_accepted(env: &TestEnv) {
     let line_of = |file: &str, start: &str| {
         let text = fs::read_to_string(places::checkout().join("packaging").join(file)).unwrap();
         text.lines()
@@ -236,8 +228,8 @@ fn the_cluster_recipes_command_lines_are_accepted(bench: &TestEnv) {
         .map(String::from)
         .collect();
     for arguments in [of_kubernetes, of_slurm] {
-        let run = bench
-            .on_host(bench.gpu_trace())
+        let run = env
+            .on_host(env.gpu_trace())
             .args(arguments)
             .arg("--help")
             .run()
@@ -247,12 +239,12 @@ fn the_cluster_recipes_command_lines_are_accepted(bench: &TestEnv) {
 }
 
 /// Makes a repository of the files as they are now, committed or not.
-fn commit_working_tree(bench: &TestEnv) -> PathBuf {
+fn commit_working_tree(env: &TestEnv) -> PathBuf {
     // Always the same URL, so that cargo replaces what it built from it last time.
     let repository = places::target().join("install-test.git");
     fs::remove_dir_all(&repository).ok();
     let git = |arguments: &[&str]| {
-        let git = bench
+        let git = env
             .on_host("git")
             .env("GIT_DIR", &repository)
             .env("GIT_WORK_TREE", places::checkout());
@@ -275,10 +267,10 @@ fn commit_working_tree(bench: &TestEnv) -> PathBuf {
 }
 
 /// Returns the folder of the installed programs.
-fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
+fn install(env: &TestEnv, repository: &Path) -> PathBuf {
     // The real bpf-linker and rust-src may sit beside cargo, so they are shadowed instead of removed.
-    let shadows = bench.path("shadows");
-    let nowhere = bench.path("nowhere");
+    let shadows = env.path("shadows");
+    let nowhere = env.path("nowhere");
     fs::create_dir(&shadows).unwrap();
     symlink("/bin/false", shadows.join("bpf-linker")).unwrap();
     let path = env::join_paths(
@@ -289,8 +281,7 @@ fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
     .unwrap();
 
     // Nicely, as compiling would starve the other tests.
-    bench
-        .on_host("nice")
+    env.on_host("nice")
         .args(["-n", "19", env!("CARGO")])
         .args([
             "install",
@@ -311,5 +302,5 @@ fn install(bench: &TestEnv, repository: &Path) -> PathBuf {
         .deadline(Duration::from_secs(1200))
         .run()
         .success();
-    bench.path("installed/bin")
+    env.path("installed/bin")
 }

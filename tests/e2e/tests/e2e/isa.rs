@@ -31,9 +31,9 @@ pub fn add(suite: &mut Suite) {
             ("gfx90a", &Release::BOTH[..]),
             ("gfx942", &[Release::Rocm7]),
         ] {
-            let test = move |bench: &TestEnv| {
+            let test = move |env: &TestEnv| {
                 check(&|program, arguments| {
-                    let mut command = bench.on_device(bench.app(program));
+                    let mut command = env.on_device(env.app(program));
                     if matches!(arguments, ["printf" | "assert"]) {
                         command = command.with_host_atomics();
                     }
@@ -87,8 +87,8 @@ fn an_unsupported_instruction_is_fatal(run: Run) {
     );
 }
 
-fn only_unsupported_kernels_are_skipped(bench: &TestEnv) {
-    let command = bench.on_device(bench.app("isa_runtime")).arg("unsupported");
+fn only_unsupported_kernels_are_skipped(env: &TestEnv) {
+    let command = env.on_device(env.app("isa_runtime")).arg("unsupported");
     let run = command.sim(["--skip-unsupported"]).run();
     assert_eq!(run.stderr.matches("VOP3P opcode 0x42").count(), 1, "{run}");
     let truth = run.truth.as_ref().unwrap();
@@ -101,6 +101,6 @@ fn only_unsupported_kernels_are_skipped(bench: &TestEnv) {
     passes(run);
 }
 
-fn rocrand_and_rocsparse_give_right_answers(bench: &TestEnv) {
-    passes(bench.on_device(bench.app("isa_libraries")).run());
+fn rocrand_and_rocsparse_give_right_answers(env: &TestEnv) {
+    passes(env.on_device(env.app("isa_libraries")).run());
 }

@@ -19,8 +19,8 @@ pub fn add(suite: &mut Suite) {
         ("exec", (9, json!({"ending": "exec"}))),
     ] {
         suite
-            .add_named(format!("nothing is lost at {how}"), move |bench| {
-                it_ends(bench, how, &ending)
+            .add_named(format!("nothing is lost at {how}"), move |env| {
+                it_ends(env, how, &ending)
             })
             .needs_root()
             .may_wedge();
@@ -50,23 +50,22 @@ pub fn add(suite: &mut Suite) {
         .needs_root();
 }
 
-fn record<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
-    bench
-        .on_device(bench.gpu_trace())
+fn record<'a>(env: &'a TestEnv, options: &str) -> Command<'a> {
+    env.on_device(env.gpu_trace())
         .args(["record", "-o", FILE])
         .args(options.split_whitespace())
         .arg("--")
 }
 
 /// `$0` in the script is the test program.
-fn record_script<'a>(bench: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
-    record(bench, options)
+fn record_script<'a>(env: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
+    record(env, options)
         .args(["sh", "-c", script])
-        .arg(bench.app("attach_target"))
+        .arg(env.app("attach_target"))
 }
 
-fn exact_recording(bench: &TestEnv, run: &Finished) -> Recording {
-    let recording = Recording::open(bench.path(FILE));
+fn exact_recording(env: &TestEnv, run: &Finished) -> Recording {
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_match(truth);
@@ -83,12 +82,12 @@ fn unfinished(recording: &Recording) -> Vec<String> {
         .collect()
 }
 
-fn it_ends(bench: &TestEnv, how: &str, (code, ending): &(i32, Value)) {
-    touch(bench, "go");
-    let run = record_script(bench, "", &format!(r#"ulimit -c 0; exec "$0" end {how}"#))
+fn it_ends(env: &TestEnv, how: &str, (code, ending): &(i32, Value)) {
+    touch(env, "go");
+    let run = record_script(env, "", &format!(r#"ulimit -c 0; exec "$0" end {how}"#))
         .run()
         .exits_with(*code);
-    let recording = exact_recording(bench, &run);
+    let recording = exact_recording(env, &run);
     assert_eq!(recording.count("kernels where name = 'add_request'"), 1001);
     assert_eq!(unfinished(&recording), ["closed_gate"]);
     assert_eq!(
@@ -97,14 +96,14 @@ fn it_ends(bench: &TestEnv, how: &str, (code, ending): &(i32, Value)) {
     );
 }
 
-fn an_injected_agent_loses_nothing_at_sigkill(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "end SIGKILL"));
-    let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf")).spawn();
-    wait_for_rows(bench, &collector, FILE, "kernels");
-    touch(bench, "go");
+fn an_injected_agent_loses_nothing_at_sigkill(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "end SIGKILL"));
+    let collector = collector(env, FILE, &format!("-p {pid} --no-ebpf")).spawn();
+    wait_for_rows(env, &collector, FILE, "kernels");
+    touch(env, "go");
     let run = program.wait().exits_with(137);
     collector.wait().success();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     assert_eq!(unfinished(&recording), ["closed_gate"]);
     if let Some(truth) = &run.truth {
         assert_unbroken(&recording, truth);
@@ -115,24 +114,21 @@ fn an_injected_agent_loses_nothing_at_sigkill(bench: &TestEnv) {
     }
 }
 
-fn forked_workers_leave_their_parent_alone(bench: &TestEnv) {
-    let run = record(bench, "")
-        .arg(bench.app("attach_target"))
+fn forked_workers_leave_their_parent_alone(env: &TestEnv) {
+    let run = record(env, "")
+        .arg(env.app("attach_target"))
         .arg("fork")
         .run()
         .success();
-    assert_eq!(exact_recording(bench, &run).count("processes"), 1);
+    assert_eq!(exact_recording(env, &run).count("processes"), 1);
 }
 
 /// The launcher uses no GPU. One rank is late, and one launches a single kernel.
-fn all_ranks_land_in_one_database(bench: &TestEnv) {
+fn all_ranks_land_in_one_database(env: &TestEnv) {
     let script =
         r#"for rank in 1 2 3; do RANK=$rank "$0" brief $rank & done; wait; RANK=4 "$0" brief 4"#;
     for options in ["", "--no-ebpf --force"] {
-        let recording = exact_recording(
-            bench,
-            &record_script(bench, options, script).run().success(),
-        );
+        let recording = exact_recording(env, &record_script(env, options, script).run().success());
         let kernels = "select count(*) from kernels k join rocpd_info_process p on p.pid = k.pid
                        where k.name = 'add_request' group by p.id order by p.environment ->> 'RANK'";
         assert_eq!(recording.column::<u32>(kernels), [1, 2, 3, 4]);
@@ -140,13 +136,13 @@ fn all_ranks_land_in_one_database(bench: &TestEnv) {
 }
 
 /// The collector shares the pid namespace, whose next pid can be chosen.
-fn reused_pids_stay_distinct(bench: &TestEnv) {
+fn reused_pids_stay_distinct(env: &TestEnv) {
     let script = r#"for n in 2 3; do echo 999 >/proc/sys/kernel/ns_last_pid; "$0" brief $n; done"#;
     for options in ["--force", "--no-ebpf"] {
-        let nested = bench
+        let nested = env
             .on_device("unshare")
             .args(["--pid", "--fork", "--mount-proc"])
-            .arg(bench.gpu_trace());
+            .arg(env.gpu_trace());
         let file = format!("{options}.db");
         let command = nested.args([
             "record",
@@ -157,8 +153,8 @@ fn reused_pids_stay_distinct(bench: &TestEnv) {
             "-c",
             script,
         ]);
-        command.arg(bench.app("attach_target")).run().success();
-        let recording = Recording::open(bench.path(file));
+        command.arg(env.app("attach_target")).run().success();
+        let recording = Recording::open(env.path(file));
         assert_eq!(
             recording.column::<u32>("select pid from processes"),
             [1000, 1000]
@@ -170,25 +166,24 @@ fn reused_pids_stay_distinct(bench: &TestEnv) {
     }
 }
 
-fn a_child_may_outlive_the_command(bench: &TestEnv) {
+fn a_child_may_outlive_the_command(env: &TestEnv) {
     let inner = r#""$0" & until [ -e go ]; do sleep 0.01; done"#;
     let outer = format!(
         r#""$0" record -o {FILE} -- sh -c '{inner}' "$1"; echo RECORDED $?; until [ -e end ]; do sleep 0.01; done"#
     );
     let (program, _) = ready(
-        bench
-            .on_device("sh")
+        env.on_device("sh")
             .args(["-c", &outer])
-            .arg(bench.gpu_trace())
-            .arg(bench.app("attach_target")),
+            .arg(env.gpu_trace())
+            .arg(env.app("attach_target")),
     );
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_for_output("RECORDED 0");
-    touch(bench, "stop");
+    touch(env, "stop");
     program.wait_for_output("OK\n");
-    touch(bench, "end");
-    let recording = Recording::open(bench.path(FILE));
-    finish(bench, &program, &[&recording]);
+    touch(env, "end");
+    let recording = Recording::open(env.path(FILE));
+    finish(env, &program, &[&recording]);
     assert_eq!(
         recording.count("rocpd_info_process where extdata ->> 'ending' = 'still_running'"),
         1
@@ -196,9 +191,9 @@ fn a_child_may_outlive_the_command(bench: &TestEnv) {
 }
 
 /// First the program's clock is a day ahead of the host's, and then the collector's too.
-fn a_time_namespace_moves_no_time(bench: &TestEnv) {
+fn a_time_namespace_moves_no_time(env: &TestEnv) {
     let ahead = ["unshare", "--time", "--boottime", "86400", "--fork"];
-    let gpu_trace = bench.gpu_trace().display().to_string();
+    let gpu_trace = env.gpu_trace().display().to_string();
     let record = [
         &gpu_trace,
         "record",
@@ -212,13 +207,13 @@ fn a_time_namespace_moves_no_time(bench: &TestEnv) {
         [&record[..], &ahead].concat(),
         [&ahead[..], &record].concat(),
     ] {
-        let run = bench
+        let run = env
             .on_device(words[0])
             .args(&words[1..])
-            .arg(bench.app("attach_target"))
+            .arg(env.app("attach_target"))
             .args(["brief", "200"])
             .run();
-        let recording = exact_recording(bench, &run.success());
+        let recording = exact_recording(env, &run.success());
         let times = "select start as time from kernels union select start from regions
                      union select start from rocpd_info_process union select end from rocpd_info_process";
         assert!(
@@ -228,12 +223,12 @@ fn a_time_namespace_moves_no_time(bench: &TestEnv) {
     }
 }
 
-fn run_becomes_its_command_as_the_sudo_user(bench: &TestEnv) {
+fn run_becomes_its_command_as_the_sudo_user(env: &TestEnv) {
     let user = Command::NOBODY.to_string();
     let run = || {
         let script = r#"echo $$ $(id -u) $(stat -c %u "$HSA_TOOLS_LIB") $HSA_TOOLS_LIB; exit 5"#;
-        let command = bench
-            .on_host(bench.gpu_trace())
+        let command = env
+            .on_host(env.gpu_trace())
             .args(["run", "--", "sh", "-c", script]);
         let run = command
             .env("SUDO_UID", &user)
@@ -249,8 +244,8 @@ fn run_becomes_its_command_as_the_sudo_user(bench: &TestEnv) {
     let library = run();
     assert_eq!(run(), library);
     std::fs::remove_dir_all(library.parent().unwrap()).unwrap();
-    let missing = bench
-        .on_host(bench.gpu_trace())
+    let missing = env
+        .on_host(env.gpu_trace())
         .args(["run", "--", "no-such-program"])
         .run()
         .exits_with(2);

@@ -37,7 +37,7 @@ pub fn add(suite: &mut Suite) {
 
 /// Adds the words that run a program with the stand-in, which is loaded before any other tool.
 fn with_stand_in<'a>(
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     command: Command<'a>,
     ways: &str,
     line: &str,
@@ -46,34 +46,31 @@ fn with_stand_in<'a>(
     let mut words = line.split(' ');
     command
         .args(["sh", "-c", script])
-        .arg(bench.app("libnewer_runtime.so"))
-        .arg(bench.app(words.next().unwrap()))
+        .arg(env.app("libnewer_runtime.so"))
+        .arg(env.app(words.next().unwrap()))
         .args(words)
         .env("NEWER", ways)
 }
 
-fn record_newer<'a>(bench: &'a TestEnv, options: &str, ways: &str, line: &str) -> Command<'a> {
-    let command = bench
-        .on_device(bench.gpu_trace())
+fn record_newer<'a>(env: &'a TestEnv, options: &str, ways: &str, line: &str) -> Command<'a> {
+    let command = env
+        .on_device(env.gpu_trace())
         .args(["record", "--force", "-o", crate::record::FILE])
         .args(options.split_whitespace())
         .arg("--");
-    with_stand_in(bench, command, ways, line)
+    with_stand_in(env, command, ways, line)
 }
 
 /// The programs check their own results.
-fn outcome(bench: &TestEnv, command: Command) -> (Recording, Truth) {
+fn outcome(env: &TestEnv, command: Command) -> (Recording, Truth) {
     let truth = command.run().success().truth.unwrap();
-    (recording(bench), truth)
+    (recording(env), truth)
 }
 
-fn each_copy_of_a_batch_is_on_the_timeline(bench: &TestEnv) {
+fn each_copy_of_a_batch_is_on_the_timeline(env: &TestEnv) {
     for options in ["--no-ebpf", REPLAY] {
         let options = format!("{options} --memory-copy-trace");
-        let (recording, _) = outcome(
-            bench,
-            record_newer(bench, &options, "", "newer_uses batches"),
-        );
+        let (recording, _) = outcome(env, record_newer(env, &options, "", "newer_uses batches"));
         recording.assert_sound();
         let pages = |direction: &str| -> Vec<u64> {
             recording.column(&format!(
@@ -85,21 +82,21 @@ fn each_copy_of_a_batch_is_on_the_timeline(bench: &TestEnv) {
     }
 }
 
-fn batch_copies_wait_for_replays(bench: &TestEnv) {
+fn batch_copies_wait_for_replays(env: &TestEnv) {
     for scenario in ["uploads", "dependents"] {
-        let command = record_newer(bench, REPLAY, "batch queues", &format!("replay {scenario}"));
-        let (recording, truth) = outcome(bench, command);
+        let command = record_newer(env, REPLAY, "batch queues", &format!("replay {scenario}"));
+        let (recording, truth) = outcome(env, command);
         assert_eq!(steps(&truth).len(), 3 * 3, "{:?}", recording.remarks());
         assert_eq!(recording.count("counters_collection"), 3 * 2);
     }
 }
 
 /// Each of the three launches has one pass, with the group whose turn it is.
-fn assert_rotates(bench: &TestEnv, ways: &str, reason: &str) {
+fn assert_rotates(env: &TestEnv, ways: &str, reason: &str) {
     for scenario in ["uploads", "dependents"] {
         let (recording, truth) = outcome(
-            bench,
-            record_newer(bench, REPLAY, ways, &format!("replay {scenario}")),
+            env,
+            record_newer(env, REPLAY, ways, &format!("replay {scenario}")),
         );
         assert_remarks_on(&recording, reason);
         assert!(steps(&truth).len() < 3 * 3);
@@ -110,35 +107,35 @@ fn assert_rotates(bench: &TestEnv, ways: &str, reason: &str) {
     }
 }
 
-fn an_unknown_entry_ends_replay(bench: &TestEnv) {
-    assert_rotates(bench, "future", "newer than gpu-trace");
+fn an_unknown_entry_ends_replay(env: &TestEnv) {
+    assert_rotates(env, "future", "newer than gpu-trace");
 }
 
-fn copies_that_go_around_the_table_end_replay(bench: &TestEnv) {
+fn copies_that_go_around_the_table_end_replay(env: &TestEnv) {
     assert_rotates(
-        bench,
+        env,
         "hidden-copies",
         "copies that the agent cannot hold back",
     );
 }
 
-fn memory_that_newer_entries_expose_ends_replay(bench: &TestEnv) {
+fn memory_that_newer_entries_expose_ends_replay(env: &TestEnv) {
     for (mode, reason) in [
         ("fabric", "shares GPU memory with another"),
         ("sdma-queue", "copies that the agent cannot hold back"),
     ] {
         let (recording, _) = outcome(
-            bench,
-            record_newer(bench, REPLAY, "", &format!("newer_uses {mode}")),
+            env,
+            record_newer(env, REPLAY, "", &format!("newer_uses {mode}")),
         );
         assert_remarks_on(&recording, reason);
     }
 }
 
-fn a_mask_given_at_creation_is_seen(bench: &TestEnv) {
+fn a_mask_given_at_creation_is_seen(env: &TestEnv) {
     let (recording, _) = outcome(
-        bench,
-        record_newer(bench, ONE_PASS, "", "newer_uses mixed-queues"),
+        env,
+        record_newer(env, ONE_PASS, "", "newer_uses mixed-queues"),
     );
     assert_remarks_on(&recording, "has a CU mask");
     assert_eq!(recording.count("kernels"), 2);
@@ -149,33 +146,28 @@ fn a_mask_given_at_creation_is_seen(bench: &TestEnv) {
     );
 }
 
-fn a_mask_that_goes_around_the_table_is_allowed_for(bench: &TestEnv) {
+fn a_mask_that_goes_around_the_table_is_allowed_for(env: &TestEnv) {
     let (recording, truth) = outcome(
-        bench,
-        record_newer(bench, REPLAY, "hidden-masks", "replay masked"),
+        env,
+        record_newer(env, REPLAY, "hidden-masks", "replay masked"),
     );
     assert_remarks_on(&recording, "has a CU mask");
     assert_eq!(steps(&truth).len(), 3);
 }
 
-fn counted_queues_are_timed(bench: &TestEnv) {
-    let run = record_newer(bench, "--no-ebpf", "", "newer_uses counted-queues")
+fn counted_queues_are_timed(env: &TestEnv) {
+    let run = record_newer(env, "--no-ebpf", "", "newer_uses counted-queues")
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("kernels"), 200);
+    assert_eq!(exact(env, &run).count("kernels"), 200);
 }
 
-fn dump_does_not_read_an_sdma_queue_as_aql(bench: &TestEnv) {
-    let mut job = with_stand_in(
-        bench,
-        bench.on_device("env"),
-        "",
-        "newer_uses sdma-queue idle",
-    )
-    .spawn();
+fn dump_does_not_read_an_sdma_queue_as_aql(env: &TestEnv) {
+    let mut job =
+        with_stand_in(env, env.on_device("env"), "", "newer_uses sdma-queue idle").spawn();
     let pid = job.wait_ready();
-    let dump = bench
-        .on_host(bench.gpu_trace())
+    let dump = env
+        .on_host(env.gpu_trace())
         .args([
             "dump",
             "--window",
@@ -191,9 +183,9 @@ fn dump_does_not_read_an_sdma_queue_as_aql(bench: &TestEnv) {
 }
 
 /// The harness fails a run in which the device is rung past its write index.
-fn a_direct_doorbell_never_passes_the_write_index(bench: &TestEnv) {
+fn a_direct_doorbell_never_passes_the_write_index(env: &TestEnv) {
     for options in ["--no-ebpf", REPLAY] {
-        let run = record_newer(bench, options, "doorbell", "replay plain").run();
+        let run = record_newer(env, options, "doorbell", "replay plain").run();
         assert!(
             run.stdout.contains("OK") && run.stderr.contains("without calling the runtime"),
             "{run}"
@@ -202,9 +194,9 @@ fn a_direct_doorbell_never_passes_the_write_index(bench: &TestEnv) {
     }
 }
 
-fn hip_is_asked_to_ring_through_the_runtime(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.gpu_trace())
+fn hip_is_asked_to_ring_through_the_runtime(env: &TestEnv) {
+    let run = env
+        .on_device(env.gpu_trace())
         .args([
             "record",
             "--no-ebpf",
@@ -219,51 +211,51 @@ fn hip_is_asked_to_ring_through_the_runtime(bench: &TestEnv) {
     assert_eq!(run.stdout, "0\n0\n");
 }
 
-fn an_extended_dispatch_is_measured_after_its_dependency(bench: &TestEnv) {
-    let (recording, _) = outcome(bench, record(bench, ONE_PASS, "newer_uses dependency"));
+fn an_extended_dispatch_is_measured_after_its_dependency(env: &TestEnv) {
+    let (recording, _) = outcome(env, record(env, ONE_PASS, "newer_uses dependency"));
     let waves: Vec<f64> = recording.column("select value from counters_collection");
     assert_eq!(waves, [1.0; 2], "{:?}", recording.remarks());
 }
 
-fn a_graph_that_is_longer_than_the_ring_is_timed(bench: &TestEnv) {
-    let run = record(bench, "--no-ebpf", "newer_uses long-graph")
+fn a_graph_that_is_longer_than_the_ring_is_timed(env: &TestEnv) {
+    let run = record(env, "--no-ebpf", "newer_uses long-graph")
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("kernels"), 500);
+    assert_eq!(exact(env, &run).count("kernels"), 500);
 }
 
-fn streams_that_change_their_queue_keep_their_kernels(bench: &TestEnv) {
-    let run = record(bench, &format!("{REPLAY} --hip-trace"), "replay streams")
+fn streams_that_change_their_queue_keep_their_kernels(env: &TestEnv) {
+    let run = record(env, &format!("{REPLAY} --hip-trace"), "replay streams")
         .env("DEBUG_HIP_DYNAMIC_QUEUES", "1")
         .env("GPU_MAX_HW_QUEUES", "2")
         .run()
         .success();
     assert_eq!(steps(run.truth.as_ref().unwrap()).len(), 3 * 3);
-    let streams: Vec<u64> = recording(bench).column(
+    let streams: Vec<u64> = recording(env).column(
         "select count(distinct stream_id) from kernels where name in ('step_slowly', 'bystander') group by name",
     );
     assert_eq!(streams, [1, 1]);
 }
 
-fn kernels_that_ran_before_the_first_doorbell_are_seen(bench: &TestEnv) {
-    let run = record(bench, "--no-agent", "newer_uses unrung")
+fn kernels_that_ran_before_the_first_doorbell_are_seen(env: &TestEnv) {
+    let run = record(env, "--no-agent", "newer_uses unrung")
         .run()
         .success();
-    assert_eq!(exact(bench, &run).launches().len(), 3);
+    assert_eq!(exact(env, &run).launches().len(), 3);
 }
 
-fn kernels_that_a_copy_sets_off_before_the_first_doorbell_are_timed(bench: &TestEnv) {
-    let run = record(bench, "--no-ebpf", "newer_uses unrung copy")
+fn kernels_that_a_copy_sets_off_before_the_first_doorbell_are_timed(env: &TestEnv) {
+    let run = record(env, "--no-ebpf", "newer_uses unrung copy")
         .sim(["--strict-doorbell"])
         .run()
         .success();
-    assert_eq!(exact(bench, &run).count("kernels"), 3);
+    assert_eq!(exact(env, &run).count("kernels"), 3);
 }
 
-fn linux_has_a_profiler_lock_too(bench: &TestEnv) {
+fn linux_has_a_profiler_lock_too(env: &TestEnv) {
     let command =
-        record(bench, ONE_PASS, "newer_uses dependency").sim(["--inject", "linux-profiler"]);
-    let (_, truth) = outcome(bench, command);
+        record(env, ONE_PASS, "newer_uses dependency").sim(["--inject", "linux-profiler"]);
+    let (_, truth) = outcome(env, command);
     let lock = truth
         .events("profiler_lock")
         .next()

@@ -40,38 +40,36 @@ pub fn add(suite: &mut Suite) {
         .alone();
 }
 
-fn start(bench: &TestEnv) -> Child {
-    let collector = bench
-        .on_host(bench.gpu_trace())
+fn start(env: &TestEnv) -> Child {
+    let collector = env
+        .on_host(env.gpu_trace())
         .args(["record", "-a", "--stall", "1h", "-o", FILE])
         .spawn();
     collector.wait_for_output("Recording the whole node");
     collector
 }
 
-fn stop(bench: &TestEnv, collector: &Child) -> Recording {
+fn stop(env: &TestEnv, collector: &Child) -> Recording {
     collector.signal_group(Signal::SIGINT);
     collector.wait().success();
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_consistent();
     assert_eq!(recording.metadata("gpu_trace_complete"), "1");
     recording
 }
 
-fn later_programs_on_two_releases_are_recorded(bench: &TestEnv) {
-    let collector = start(bench);
+fn later_programs_on_two_releases_are_recorded(env: &TestEnv) {
+    let collector = start(env);
     let programs = [
-        bench
-            .on_device(bench.app_for(Release::Rocm7, "threads_launch"))
+        env.on_device(env.app_for(Release::Rocm7, "threads_launch"))
             .args(["4", "250"])
             .spawn(),
-        bench
-            .on_device(bench.app_for(Release::Rocm5, "graph_batch"))
+        env.on_device(env.app_for(Release::Rocm5, "graph_batch"))
             .arg("300")
             .spawn(),
     ];
     let runs = programs.map(|program| program.wait().success());
-    let recording = stop(bench, &collector);
+    let recording = stop(env, &collector);
     assert!(
         collector.stdout().contains("thread_tick") && collector.stdout().contains("For GPU times"),
         "{collector}"
@@ -111,16 +109,16 @@ fn later_programs_on_two_releases_are_recorded(bench: &TestEnv) {
     }
 }
 
-fn a_program_that_already_runs_is_recorded(bench: &TestEnv) {
-    let mut program = bench
-        .on_device(bench.app("doorbell_faults"))
+fn a_program_that_already_runs_is_recorded(env: &TestEnv) {
+    let mut program = env
+        .on_device(env.app("doorbell_faults"))
         .arg("gated")
         .spawn();
     let pid = program.wait_ready();
-    let collector = start(bench);
-    fs::write(bench.path("open"), "").unwrap();
+    let collector = start(env);
+    fs::write(env.path("open"), "").unwrap();
     program.wait_ready();
-    let recording = stop(bench, &collector);
+    let recording = stop(env, &collector);
 
     // Its second round, of which the gate still runs. A launch behind the gate may follow.
     let launches = recording
@@ -137,21 +135,21 @@ fn a_program_that_already_runs_is_recorded(bench: &TestEnv) {
     );
     let ending = format!("select extdata ->> 'ending' from rocpd_info_process where pid = {pid}");
     assert_eq!(recording.value::<String>(&ending), "still_running");
-    fs::write(bench.path("open-again"), "").unwrap();
+    fs::write(env.path("open-again"), "").unwrap();
     program.wait().success();
 }
 
-fn an_interposers_over_advance_is_found(bench: &TestEnv) {
-    let collector = start(bench);
-    let program = bench
-        .on_device(bench.app("doorbell_faults"))
+fn an_interposers_over_advance_is_found(env: &TestEnv) {
+    let collector = start(env);
+    let program = env
+        .on_device(env.app("doorbell_faults"))
         .args(["lapped", "60000"]);
-    let mut program = interposed(bench, program, true).expects_violation().spawn();
+    let mut program = interposed(env, program, true).expects_violation().spawn();
     let pid = program.wait_ready();
     collector.wait_for_output(&format!("doorbell_over_advance in process {pid}"));
     end(pid);
 
-    let findings: Vec<_> = stop(bench, &collector)
+    let findings: Vec<_> = stop(env, &collector)
         .findings()
         .into_iter()
         .filter(|found| found.pid == pid)
@@ -160,9 +158,9 @@ fn an_interposers_over_advance_is_found(bench: &TestEnv) {
     Ringer::only(&program.stdout()).assert_blamed(&findings[0], 1, 0);
 }
 
-fn it_waits_without_a_gpu_until_its_time_is_up(bench: &TestEnv) {
-    let run = bench
-        .on_host(bench.gpu_trace())
+fn it_waits_without_a_gpu_until_its_time_is_up(env: &TestEnv) {
+    let run = env
+        .on_host(env.gpu_trace())
         .args(["record", "-a", "--duration", "300ms", "-o", FILE])
         .run()
         .success();
@@ -170,13 +168,13 @@ fn it_waits_without_a_gpu_until_its_time_is_up(bench: &TestEnv) {
         run.stderr.contains("cargo xtask demo") && run.stderr.contains("Waiting all the same"),
         "{run}"
     );
-    let time = |tag| recording(bench).metadata(tag).parse::<u64>().unwrap();
+    let time = |tag| recording(env).metadata(tag).parse::<u64>().unwrap();
     assert!(time("gpu_trace_end") - time("gpu_trace_start") >= 300_000_000);
 }
 
-fn the_bare_command_shows_a_live_table(bench: &TestEnv) {
+fn the_bare_command_shows_a_live_table(env: &TestEnv) {
     let inside = r#"stty rows 50 cols 120; echo $$ >pid; exec "$GPU_TRACE""#;
-    let terminal = bench.on_host("script").args([
+    let terminal = env.on_host("script").args([
         "--quiet",
         "--return",
         "--flush",
@@ -185,13 +183,13 @@ fn the_bare_command_shows_a_live_table(bench: &TestEnv) {
         "/dev/null",
     ]);
     let terminal = terminal
-        .env("GPU_TRACE", bench.gpu_trace())
+        .env("GPU_TRACE", env.gpu_trace())
         .env("TERM", "xterm")
         .env("SHELL", "/bin/sh")
         .spawn();
     terminal.wait_for_output("Recording the whole node");
-    let program = bench
-        .on_device(bench.app("doorbell_corners"))
+    let program = env
+        .on_device(env.app("doorbell_corners"))
         .args(["slow", "7", "1"])
         .spawn();
     for part in [
@@ -206,8 +204,7 @@ fn the_bare_command_shows_a_live_table(bench: &TestEnv) {
     terminal.wait_until("a redraw", || terminal.stdout().contains("\x1b["));
     assert!(program.is_running(), "{program}");
 
-    bench
-        .on_host("sh")
+    env.on_host("sh")
         .args(["-c", "kill -INT $(cat pid)"])
         .run()
         .success();

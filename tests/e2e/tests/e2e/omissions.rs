@@ -34,8 +34,8 @@ const WAYS: [(&str, &str, &str); 4] = [
 pub fn add(suite: &mut Suite) {
     for (name, script, cause) in WAYS {
         suite
-            .add_named(format!("{name} is named"), move |bench| {
-                the_cause_is_named(bench, script, cause)
+            .add_named(format!("{name} is named"), move |env| {
+                the_cause_is_named(env, script, cause)
             })
             .on([Release::Rocm7])
             .needs_root();
@@ -44,21 +44,20 @@ pub fn add(suite: &mut Suite) {
     suite.add(counting_nothing_fails_exact).on([Release::Rocm7]);
 }
 
-fn behind<'a>(bench: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
-    bench
-        .on_device(bench.gpu_trace())
+fn behind<'a>(env: &'a TestEnv, options: &str, script: &str) -> Command<'a> {
+    env.on_device(env.gpu_trace())
         .args(["record", "--force", "-o", FILE])
         .args(options.split_whitespace())
         .args(["--", "sh", "-c", script])
-        .arg(bench.app("libno_tools.so"))
-        .arg(bench.app("steady_server"))
+        .arg(env.app("libno_tools.so"))
+        .arg(env.app("steady_server"))
         .arg("1")
 }
 
-fn the_cause_is_named(bench: &TestEnv, script: &str, cause: &str) {
+fn the_cause_is_named(env: &TestEnv, script: &str, cause: &str) {
     for options in ["--exact", "--exact --no-ebpf"] {
-        let run = behind(bench, options, script).run().exits_with(2);
-        let remarks = recording(bench).remarks();
+        let run = behind(env, options, script).run().exits_with(2);
+        let remarks = recording(env).remarks();
         let causes: Vec<_> = remarks
             .iter()
             .filter(|it| it.contains("gets no GPU times"))
@@ -70,13 +69,13 @@ fn the_cause_is_named(bench: &TestEnv, script: &str, cause: &str) {
     }
 }
 
-fn a_user_is_told_too(bench: &TestEnv) {
+fn a_user_is_told_too(env: &TestEnv) {
     let (_, script, cause) = WAYS[0];
-    let run = behind(bench, "", script).unprivileged().run().success();
+    let run = behind(env, "", script).unprivileged().run().success();
     assert!(run.stderr.contains(cause), "{run}");
 }
 
-fn counting_nothing_fails_exact(bench: &TestEnv) {
+fn counting_nothing_fails_exact(env: &TestEnv) {
     for (filter, scenario, cause) in [
         ("no_such_kernel", "plain", "the filters selected none"),
         (
@@ -86,12 +85,9 @@ fn counting_nothing_fails_exact(bench: &TestEnv) {
         ),
     ] {
         let options = format!("--exact --no-ebpf --pmc SQ_WAVES --kernel-include-regex {filter}");
-        record(bench, &options, &format!("replay {scenario}"))
+        record(env, &options, &format!("replay {scenario}"))
             .run()
             .exits_with(2);
-        assert_remarks_on(
-            &recording(bench),
-            &format!("No kernel was counted: {cause}"),
-        );
+        assert_remarks_on(&recording(env), &format!("No kernel was counted: {cause}"));
     }
 }

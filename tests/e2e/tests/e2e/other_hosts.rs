@@ -28,21 +28,21 @@ pub fn add(suite: &mut Suite) {
     suite.add(without_openat2_a_user_dumps).on(old).may_wedge();
 }
 
-fn gpu_trace<'a>(bench: &'a TestEnv, fault: &str, line: &str) -> Command<'a> {
-    on_poor_host(bench, fault, bench.on_host(bench.gpu_trace())).args(line.split(' '))
+fn gpu_trace<'a>(env: &'a TestEnv, fault: &str, line: &str) -> Command<'a> {
+    on_poor_host(env, fault, env.on_host(env.gpu_trace())).args(line.split(' '))
 }
 
-fn without_ebpf_the_node_is_polled(bench: &TestEnv) {
-    let (older, older_pid) = ready(target(bench, ""));
-    let collector = on_poor_host(bench, "no-ebpf", collector(bench, FILE, "-a")).spawn();
+fn without_ebpf_the_node_is_polled(env: &TestEnv) {
+    let (older, older_pid) = ready(target(env, ""));
+    let collector = on_poor_host(env, "no-ebpf", collector(env, FILE, "-a")).spawn();
     collector.wait_for_output("Polling the node's queues");
     let launches = |pid| format!("samples where pid = {pid} and category = 'GPU_TRACE_LAUNCH'");
-    wait_for_rows(bench, &collector, FILE, &launches(older_pid));
+    wait_for_rows(env, &collector, FILE, &launches(older_pid));
     // This one is still there to be found when it has made all its launches.
-    touch(bench, "go");
-    let (program, pid) = ready(bench.on_device(bench.app("unruly")).args(["kernels", "40"]));
+    touch(env, "go");
+    let (program, pid) = ready(env.on_device(env.app("unruly")).args(["kernels", "40"]));
     let counts = format!("{} and name = 'count'", launches(pid));
-    let growing = recording(bench);
+    let growing = recording(env);
     collector.wait_until("the launches", || growing.count(&counts) >= 42);
     drop(growing);
     collector.signal(Signal::SIGINT);
@@ -53,33 +53,33 @@ fn without_ebpf_the_node_is_polled(bench: &TestEnv) {
     );
     assert!(!run.stderr.contains("processed"), "{run}");
 
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_consistent();
     let polled = format!("{counts} and extdata ->> 'seen_by' = 'polling'");
     assert_eq!(recording.count(&polled), 42);
-    finish(bench, &older, &[]);
+    finish(env, &older, &[]);
     program.wait().success();
 }
 
-fn a_missing_helper_is_named(bench: &TestEnv) {
+fn a_missing_helper_is_named(env: &TestEnv) {
     let mut types = fs::read("/sys/kernel/btf/vmlinux").unwrap();
     let name = b"BPF_FUNC_get_attach_cookie\0";
     let position = types.windows(name.len()).position(|it| it == name);
     types[position.unwrap()] = b'X';
-    fs::write(bench.path("vmlinux"), types).unwrap();
-    let prepare = format!("cp {} .", bench.path("vmlinux").display());
-    let check = with_hidden(bench, "/sys/kernel/btf", &prepare, "check --json");
+    fs::write(env.path("vmlinux"), types).unwrap();
+    let prepare = format!("cp {} .", env.path("vmlinux").display());
+    let check = with_hidden(env, "/sys/kernel/btf", &prepare, "check --json");
     assert!(complaint(check, "ebpf").contains("lacks bpf_get_attach_cookie"));
 }
 
-fn a_refusal_is_one_sentence(bench: &TestEnv) {
+fn a_refusal_is_one_sentence(env: &TestEnv) {
     let own = std::process::id();
     for (line, status) in [
         ("record --force -o t.db -- true".into(), 0),
         ("record --force -o t.db --no-agent -- true".into(), 2),
         (format!("watch --probes -p {own}"), 2),
     ] {
-        let run = gpu_trace(bench, "no-ebpf", &line).run().exits_with(status);
+        let run = gpu_trace(env, "no-ebpf", &line).run().exits_with(status);
         let is_about_ebpf = |line: &&str| !line.contains("AMD GPU") && !line.contains("Wrote t.db");
         let lines: Vec<_> = run.stderr.lines().filter(is_about_ebpf).collect();
         assert!(
@@ -90,16 +90,16 @@ fn a_refusal_is_one_sentence(bench: &TestEnv) {
     }
 }
 
-fn allow_dump_reaches_each_fork(bench: &TestEnv) {
+fn allow_dump_reaches_each_fork(env: &TestEnv) {
     let allowed = |line: &str| {
-        fs::write(bench.path("allowed"), "").unwrap();
-        on_poor_host(bench, "yama", bench.on_device(bench.gpu_trace()))
+        fs::write(env.path("allowed"), "").unwrap();
+        on_poor_host(env, "yama", env.on_device(env.gpu_trace()))
             .args(line.split(' '))
             .args(["--", "sh", "-c", r#""$0" fork; exit"#])
-            .arg(bench.app("attach_target"))
+            .arg(env.app("attach_target"))
             .run()
             .success();
-        fs::read(bench.path("allowed")).unwrap().len()
+        fs::read(env.path("allowed")).unwrap().len()
     };
     assert_eq!(allowed("run"), 0);
     // The shell, the program that it forks, and that program's eight workers.
@@ -107,44 +107,42 @@ fn allow_dump_reaches_each_fork(bench: &TestEnv) {
     assert_eq!(allowed("record --no-ebpf -o t.db --allow-dump"), 10);
 }
 
-fn check_advises_allow_dump_under_yama(bench: &TestEnv) {
+fn check_advises_allow_dump_under_yama(env: &TestEnv) {
     let inner = r#"mount -t tmpfs tmpfs /proc/sys/kernel && mkdir /proc/sys/kernel/yama &&
         echo 1 >/proc/sys/kernel/yama/ptrace_scope && exec setpriv --bounding-set=-sys_ptrace "$0" check --json"#;
-    let check = bench
-        .on_host("unshare")
-        .args(["--mount", "sh", "-c", inner]);
-    assert!(complaint(check.arg(bench.gpu_trace()), "ptrace").contains("run --allow-dump"));
+    let check = env.on_host("unshare").args(["--mount", "sh", "-c", inner]);
+    assert!(complaint(check.arg(env.gpu_trace()), "ptrace").contains("run --allow-dump"));
 }
 
-fn record_without_locks<'a>(bench: &'a TestEnv, fault: &str) -> Command<'a> {
+fn record_without_locks<'a>(env: &'a TestEnv, fault: &str) -> Command<'a> {
     let script = format!(
         r#"POOR_HOST={fault} LD_PRELOAD="$2" exec "$0" record --no-ebpf --force -o {FILE} -- "$1" kernels 5"#
     );
-    crate::faults_storage::script(bench, &script)
+    crate::faults_storage::script(env, &script)
 }
 
-fn without_locks_all_commands_work(bench: &TestEnv) {
-    touch(bench, "go");
-    touch(bench, "stop");
+fn without_locks_all_commands_work(env: &TestEnv) {
+    touch(env, "go");
+    touch(env, "stop");
     // The second run replaces the file of the first.
     for fault in ["no-locks", "no-lock-daemon"] {
-        let run = record_without_locks(bench, fault).run().success();
-        assert_eq!(exact(bench, &run).count("kernels"), 7);
+        let run = record_without_locks(env, fault).run().success();
+        assert_eq!(exact(env, &run).count("kernels"), 7);
         assert!(!run.stderr.contains("another recording's"), "{run}");
-        let read = |line: &str| gpu_trace(bench, fault, &line.replace("FILE", FILE)).run();
+        let read = |line: &str| gpu_trace(env, fault, &line.replace("FILE", FILE)).run();
         assert!(read("report FILE").success().stdout.contains("count"));
         read("diff FILE FILE").success();
         read("export FILE --force --format rocpd -o copy.db").success();
-        assert_eq!(Recording::open(bench.path("copy.db")).count("kernels"), 7);
+        assert_eq!(Recording::open(env.path("copy.db")).count("kernels"), 7);
     }
 }
 
-fn without_locks_a_live_file_is_safe(bench: &TestEnv) {
-    touch(bench, "go");
-    let recorder = record_without_locks(bench, "no-locks").spawn();
+fn without_locks_a_live_file_is_safe(env: &TestEnv) {
+    touch(env, "go");
+    let recorder = record_without_locks(env, "no-locks").spawn();
     recorder.wait_for_output("DONE");
     let kernels = || {
-        let report = gpu_trace(bench, "no-locks", &format!("report --json {FILE}"));
+        let report = gpu_trace(env, "no-locks", &format!("report --json {FILE}"));
         let report: serde_json::Value =
             serde_json::from_str(&report.run().success().stdout).unwrap();
         report["totals"]["kernels"].as_u64()
@@ -152,28 +150,28 @@ fn without_locks_a_live_file_is_safe(bench: &TestEnv) {
     recorder.wait_until("its kernels", || kernels() == Some(7));
 
     let line = format!("record --no-ebpf --force -o {FILE} -- true");
-    let second = gpu_trace(bench, "no-locks", &line).run().success();
+    let second = gpu_trace(env, "no-locks", &line).run().success();
     assert!(second.stderr.contains("trace-2.db"), "{second}");
     let line = format!("export trace-2.db --force --format rocpd -o {FILE}");
-    let export = gpu_trace(bench, "no-locks", &line).run().exits_with(2);
+    let export = gpu_trace(env, "no-locks", &line).run().exits_with(2);
     assert!(export.stderr.contains("is being recorded"), "{export}");
 
-    touch(bench, "stop");
-    assert_eq!(exact(bench, &recorder.wait().success()).count("kernels"), 7);
+    touch(env, "stop");
+    assert_eq!(exact(env, &recorder.wait().success()).count("kernels"), 7);
 }
 
-fn without_openat2_a_user_dumps(bench: &TestEnv) {
+fn without_openat2_a_user_dumps(env: &TestEnv) {
     let job = r#""$1" & until [ -e ready ]; do sleep 0.05; done
         POOR_HOST=no-openat2 LD_PRELOAD="$2" "$0" dump -p $!; status=$?; kill -9 $!; exit $status"#;
-    let mut job = bench
+    let mut job = env
         .on_device("sh")
         .args(["-c", job])
-        .arg(bench.gpu_trace())
-        .args(["spin_kernel", "libpoor_host.so"].map(|file| bench.app(file)))
+        .arg(env.gpu_trace())
+        .args(["spin_kernel", "libpoor_host.so"].map(|file| env.app(file)))
         .unprivileged()
         .spawn();
     job.wait_ready();
-    touch(bench, "ready");
+    touch(env, "ready");
     let run = job.wait().exits_with(1);
     assert!(run.stdout.contains("spin_on_flag"), "{run}");
 }

@@ -25,7 +25,7 @@ pub fn add(suite: &mut Suite) {
         let mut add = |name: &str, tool, test: fn(&TestEnv, &str, Order)| {
             let name = format!("{name} {order:?}").to_lowercase();
             suite
-                .add_named(name, move |bench| test(bench, tool, order))
+                .add_named(name, move |env| test(env, tool, order))
                 .on([Release::Rocm7])
                 .simulator_only();
         };
@@ -52,16 +52,16 @@ pub fn add(suite: &mut Suite) {
         .needs_root();
 }
 
-fn with_tool<'a>(bench: &TestEnv, command: Command<'a>) -> Command<'a> {
+fn with_tool<'a>(env: &TestEnv, command: Command<'a>) -> Command<'a> {
     command
         .env("INTERPOSER_FAULT", "0")
         .env("ROC_ENABLE_LARGE_BAR", "0")
-        .env("MAPPINGS", bench.app("libdriver_mappings.so"))
+        .env("MAPPINGS", env.app("libdriver_mappings.so"))
         .sim(["--strict-doorbell"])
 }
 
 fn record<'a>(
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     tool: &str,
     order: Order,
     options: &str,
@@ -73,12 +73,12 @@ fn record<'a>(
     };
     let script = format!(r#"LD_PRELOAD="$MAPPINGS" HSA_TOOLS_LIB="{tools}" exec "$@""#);
     let mut words = line.split(' ');
-    with_tool(bench, bench.on_device(bench.gpu_trace()))
+    with_tool(env, env.on_device(env.gpu_trace()))
         .args(["record", "--force", "--exact", "--no-ebpf", "-o", FILE])
         .args(options.split_whitespace())
         .args(["--", "sh", "-c", &script])
-        .arg(bench.app(tool))
-        .arg(bench.app(words.next().unwrap()))
+        .arg(env.app(tool))
+        .arg(env.app(words.next().unwrap()))
         .args(words)
 }
 
@@ -101,20 +101,20 @@ fn assert_tool_saw_every_kernel(run: &Finished, recording: &Recording) {
     );
 }
 
-fn both_time_every_kernel(bench: &TestEnv, tool: &str, order: Order) {
-    let run = record(bench, tool, order, "", "threads_launch 4 200")
+fn both_time_every_kernel(env: &TestEnv, tool: &str, order: Order) {
+    let run = record(env, tool, order, "", "threads_launch 4 200")
         .run()
         .success();
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     recording.assert_kernels_match(run.truth.as_ref().unwrap());
     assert_tool_saw_every_kernel(&run, &recording);
 }
 
-fn the_tool_sees_each_launch_once(bench: &TestEnv, tool: &str, order: Order) {
-    let alone = with_tool(bench, bench.on_device(bench.app("replay")))
+fn the_tool_sees_each_launch_once(env: &TestEnv, tool: &str, order: Order) {
+    let alone = with_tool(env, env.on_device(env.app("replay")))
         .arg("plain")
-        .env("HSA_TOOLS_LIB", bench.app(tool))
+        .env("HSA_TOOLS_LIB", env.app(tool))
         .run()
         .success();
     for (counters, passes, scenario) in [
@@ -123,10 +123,10 @@ fn the_tool_sees_each_launch_once(bench: &TestEnv, tool: &str, order: Order) {
         (THREE_PASSES, 3, "dependents"),
     ] {
         let options = format!("{counters} --kernel-include-regex step");
-        let run = record(bench, tool, order, &options, &format!("replay {scenario}"))
+        let run = record(env, tool, order, &options, &format!("replay {scenario}"))
             .run()
             .success();
-        let recording = recording(bench);
+        let recording = recording(env);
         recording.assert_sound();
         assert_eq!(
             steps(run.truth.as_ref().unwrap()).len(),
@@ -143,12 +143,12 @@ fn the_tool_sees_each_launch_once(bench: &TestEnv, tool: &str, order: Order) {
 }
 
 /// The tool makes two packets of each launch, and the ring has 64 slots.
-fn more_packets_than_fit_are_all_counted(bench: &TestEnv) {
+fn more_packets_than_fit_are_all_counted(env: &TestEnv) {
     let line = "soak_producers producers 4 100 100";
-    let run = record(bench, PROFILER, Order::Beneath, ONE_PASS, line)
+    let run = record(env, PROFILER, Order::Beneath, ONE_PASS, line)
         .run()
         .success();
-    let recording = recording(bench);
+    let recording = recording(env);
     assert_eq!(recording.count("counters_collection where value = 1"), 400);
     assert_tool_saw_every_kernel(&run, &recording);
     // Thread N launches workgroups of N.
@@ -161,36 +161,36 @@ fn more_packets_than_fit_are_all_counted(bench: &TestEnv) {
     );
 }
 
-fn attaching_counts_on_an_intercept_queue(bench: &TestEnv) {
-    let command = with_tool(bench, bench.on_device("sh"))
+fn attaching_counts_on_an_intercept_queue(env: &TestEnv) {
+    let command = with_tool(env, env.on_device("sh"))
         .args(["-c", r#"LD_PRELOAD="$MAPPINGS" exec "$0" threads 2"#])
-        .arg(bench.app("attach_target"))
-        .env("HSA_TOOLS_LIB", bench.app(PROFILER));
+        .arg(env.app("attach_target"))
+        .env("HSA_TOOLS_LIB", env.app(PROFILER));
     let (program, pid) = ready(command);
     let options = format!("-p {pid} --exact --no-ebpf");
     let counted = record_until(
-        bench,
+        env,
         "1.db",
         &format!("{options} {ONE_PASS}"),
         "counters_collection",
     );
     assert_eq!(counted.count("counters_collection where value != 1"), 0);
-    let timed = record_until(bench, "2.db", &options, "kernels");
-    finish(bench, &program, &[&timed]);
+    let timed = record_until(env, "2.db", &options, "kernels");
+    finish(env, &program, &[&timed]);
 }
 
 /// The program checks that the other tool's callback heard of every mark.
-fn roctx_serves_two_callbacks(bench: &TestEnv) {
+fn roctx_serves_two_callbacks(env: &TestEnv) {
     let markers = |mode| {
         let line = format!("timeline_markers {mode}");
-        crate::record::record(bench, "--exact --no-ebpf --marker-trace", &line).run()
+        crate::record::record(env, "--exact --no-ebpf --marker-trace", &line).run()
     };
     markers("retake").success();
     assert_eq!(
-        recording(bench).count("regions where extdata ->> 'message' = 'step'"),
+        recording(env).count("regions where extdata ->> 'message' = 'step'"),
         60
     );
     let run = markers("seize").exits_with(2);
     assert_eq!(run.stdout, "OK\n");
-    assert_remarks_on(&recording(bench), "another tool took roctx's callback");
+    assert_remarks_on(&recording(env), "another tool took roctx's callback");
 }

@@ -25,25 +25,25 @@ pub fn add(suite: &mut Suite) {
         "inplace_update",
         "killed_midway",
     ] {
-        suite.add_named(line, move |bench| a_case_is_exact(bench, line, &[]));
+        suite.add_named(line, move |env| a_case_is_exact(env, line, &[]));
     }
     for line in ["threads_launch 8 500", "graph_batch 255"] {
         let default_memory = [("HSA_USERPTR_FOR_PAGED_MEM", "1")];
         suite
-            .add_named(format!("default memory {line}"), move |bench| {
-                a_case_is_exact(bench, line, &default_memory)
+            .add_named(format!("default memory {line}"), move |env| {
+                a_case_is_exact(env, line, &default_memory)
             })
             .on([Release::Rocm5]);
     }
     suite
-        .add_named("smoke", |bench| {
-            a_case_is_exact(bench, "threads_launch 8 500", &[])
+        .add_named("smoke", |env| {
+            a_case_is_exact(env, "threads_launch 8 500", &[])
         })
         .on([Release::Rocm6]);
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         let mut add = |title: &str, test: fn(&TestEnv, &str)| {
             suite
-                .add_named(format!("{title} {name}"), move |bench| test(bench, options))
+                .add_named(format!("{title} {name}"), move |env| test(env, options))
                 .needs_root();
         };
         add("each launch names its thread", each_launch_names_its_thread);
@@ -72,26 +72,25 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Records a test program into [`FILE`]. `options` and `line`, the program and its arguments, are split at spaces.
-pub fn record<'a>(bench: &'a TestEnv, options: &str, line: &str) -> Command<'a> {
+pub fn record<'a>(env: &'a TestEnv, options: &str, line: &str) -> Command<'a> {
     let mut words = line.split(' ');
-    let command = bench
-        .on_device(bench.gpu_trace())
+    let command = env
+        .on_device(env.gpu_trace())
         .args(["record", "--force", "-o", FILE]);
     let command = command.deadline(Duration::from_secs(60));
     command
         .args(options.split_whitespace())
         .arg("--")
-        .arg(bench.app(words.next().unwrap()))
+        .arg(env.app(words.next().unwrap()))
         .args(words)
 }
 
-pub fn recording(bench: &TestEnv) -> Recording {
-    Recording::open(bench.path(FILE))
+pub fn recording(env: &TestEnv) -> Recording {
+    Recording::open(env.path(FILE))
 }
 
-pub fn report(bench: &TestEnv) -> String {
-    bench
-        .on_host(bench.gpu_trace())
+pub fn report(env: &TestEnv) -> String {
+    env.on_host(env.gpu_trace())
         .args(["report", FILE])
         .run()
         .success()
@@ -105,8 +104,8 @@ pub fn end(pid: u32) {
 
 /// Opens the recording, which must have no finding and say, through every source that was on, what `run` did.
 #[track_caller]
-pub fn exact(bench: &TestEnv, run: &Finished) -> Recording {
-    let recording = recording(bench);
+pub fn exact(env: &TestEnv, run: &Finished) -> Recording {
+    let recording = recording(env);
     recording.assert_sound();
     assert!(recording.findings().is_empty(), "{run}");
     let sources = recording.metadata("gpu_trace_sources");
@@ -156,20 +155,20 @@ pub fn assert_threads(recording: &Recording, run: &Finished, kernel: &str, launc
     );
 }
 
-fn a_case_is_exact(bench: &TestEnv, line: &str, variables: &[(&str, &str)]) {
+fn a_case_is_exact(env: &TestEnv, line: &str, variables: &[(&str, &str)]) {
     let case = expected::run(line);
     let Ending::Code(code) = case.ends else {
         panic!("{line} hangs")
     };
     let command = variables
         .iter()
-        .fold(record(bench, "", line), |command, (name, value)| {
+        .fold(record(env, "", line), |command, (name, value)| {
             command.env(name, value)
         });
     let run = command.run().exits_with(code);
     assert_eq!(run.stdout, "OK\n");
 
-    let recording = exact(bench, &run);
+    let recording = exact(env, &run);
     let sources = if Uid::effective().is_root() {
         "ebpf,agent"
     } else {
@@ -189,9 +188,9 @@ fn a_case_is_exact(bench: &TestEnv, line: &str, variables: &[(&str, &str)]) {
     }
 }
 
-fn each_launch_names_its_thread(bench: &TestEnv, options: &str) {
-    let run = record(bench, options, "trace_hip threads").run().success();
-    assert_threads(&exact(bench, &run), &run, "tick", 100);
+fn each_launch_names_its_thread(env: &TestEnv, options: &str) {
+    let run = record(env, options, "trace_hip threads").run().success();
+    assert_threads(&exact(env, &run), &run, "tick", 100);
 }
 
 /// The program's own launches, in order.
@@ -202,12 +201,10 @@ fn launched_names(recording: &Recording) -> Vec<String> {
         .collect()
 }
 
-fn templates_are_named(bench: &TestEnv, options: &str) {
+fn templates_are_named(env: &TestEnv, options: &str) {
     let recording = exact(
-        bench,
-        &record(bench, options, "trace_hip templates")
-            .run()
-            .success(),
+        env,
+        &record(env, options, "trace_hip templates").run().success(),
     );
     let names = [
         "void shapes::scale<float, 2>(unsigned int*, shapes::Box<float>)",
@@ -224,10 +221,10 @@ fn templates_are_named(bench: &TestEnv, options: &str) {
     }
 }
 
-fn a_reused_address_gets_its_new_name(bench: &TestEnv, options: &str) {
-    let run = record(bench, options, "trace_dlopen 10").run().success();
+fn a_reused_address_gets_its_new_name(env: &TestEnv, options: &str) {
+    let run = record(env, options, "trace_dlopen 10").run().success();
     assert_eq!(
-        launched_names(&exact(bench, &run)),
+        launched_names(&exact(env, &run)),
         ["first_kernel", "other_kernel"].repeat(10)
     );
     if let Some(truth) = &run.truth {
@@ -246,10 +243,10 @@ fn a_reused_address_gets_its_new_name(bench: &TestEnv, options: &str) {
     }
 }
 
-fn a_runtime_opened_locally_is_traced(bench: &TestEnv) {
+fn a_runtime_opened_locally_is_traced(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "--no-ebpf", "trace_dlopen").run().success(),
+        env,
+        &record(env, "--no-ebpf", "trace_dlopen").run().success(),
     );
     assert_eq!(
         recording.count("kernels where name in ('first_kernel', 'other_kernel')"),
@@ -257,11 +254,8 @@ fn a_runtime_opened_locally_is_traced(bench: &TestEnv) {
     );
 }
 
-fn a_restarted_runtime_is_traced(bench: &TestEnv) {
-    let recording = exact(
-        bench,
-        &record(bench, "", "sim_queues restart").run().success(),
-    );
+fn a_restarted_runtime_is_traced(env: &TestEnv) {
+    let recording = exact(env, &record(env, "", "sim_queues restart").run().success());
     assert_eq!(
         (
             recording.count("kernels where name = 'count'"),
@@ -271,20 +265,17 @@ fn a_restarted_runtime_is_traced(bench: &TestEnv) {
     );
 }
 
-fn the_programs_own_events_still_work(bench: &TestEnv) {
-    let recording = exact(
-        bench,
-        &record(bench, "", "trace_hip events").run().success(),
-    );
+fn the_programs_own_events_still_work(env: &TestEnv) {
+    let recording = exact(env, &record(env, "", "trace_hip events").run().success());
     assert_eq!(
         recording.count("kernels where name = 'endless' and duration > 19e6"),
         1
     );
 }
 
-fn rocminfo_is_undisturbed(bench: &TestEnv) {
-    let alone = bench.on_device(bench.app("rocminfo")).run().success();
-    let traced = record(bench, "", "rocminfo").run();
+fn rocminfo_is_undisturbed(env: &TestEnv) {
+    let alone = env.on_device(env.app("rocminfo")).run().success();
+    let traced = record(env, "", "rocminfo").run();
     assert!(alone.stdout.contains("gfx"), "{alone}");
     let traced = traced.success();
     assert_eq!(traced.stdout, alone.stdout);
@@ -294,11 +285,11 @@ fn rocminfo_is_undisturbed(bench: &TestEnv) {
             .contains("1 process, 0 kernels, 0 records lost. No kernel launch was seen."),
         "{traced}"
     );
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
 }
 
-fn rocrand_and_rocsparse_are_traced(bench: &TestEnv) {
-    let kernels = exact(bench, &record(bench, "", "isa_libraries").run().success()).kernels();
+fn rocrand_and_rocsparse_are_traced(env: &TestEnv) {
+    let kernels = exact(env, &record(env, "", "isa_libraries").run().success()).kernels();
     for part in ["generate_kernel<", "axpyi_kernel<"] {
         assert_eq!(
             kernels
@@ -311,11 +302,11 @@ fn rocrand_and_rocsparse_are_traced(bench: &TestEnv) {
     }
 }
 
-fn gfx942_is_traced(bench: &TestEnv) {
+fn gfx942_is_traced(env: &TestEnv) {
     for line in ["threads_launch 4 100", "graph_batch 300"] {
         let recording = exact(
-            bench,
-            &record(bench, "", line)
+            env,
+            &record(env, "", line)
                 .sim(["--arch", "gfx942"])
                 .run()
                 .success(),
@@ -328,18 +319,18 @@ fn gfx942_is_traced(bench: &TestEnv) {
 }
 
 /// Each GPU has a clock of its own, so the times are only right if the GPU is.
-fn each_dispatch_names_its_gpu(bench: &TestEnv) {
+fn each_dispatch_names_its_gpu(env: &TestEnv) {
     for (variable, visible, gpus) in [
         ("UNUSED", "", &[0, 1, 2][..]),
         ("ROCR_VISIBLE_DEVICES", "2,0", &[2, 0]),
         ("HIP_VISIBLE_DEVICES", "1", &[1]),
     ] {
-        let run = record(bench, "", "trace_hip gpus")
+        let run = record(env, "", "trace_hip gpus")
             .sim(["--gpus", "3"])
             .env(variable, visible)
             .run()
             .success();
-        let kernels = exact(bench, &run).kernels();
+        let kernels = exact(env, &run).kernels();
         let found: Vec<_> = kernels
             .iter()
             .filter(|kernel| kernel.name == "tick")
@@ -349,9 +340,9 @@ fn each_dispatch_names_its_gpu(bench: &TestEnv) {
     }
 }
 
-fn the_comparison_notices_each_difference(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_faults steps").run().success();
-    let recording = exact(bench, &run);
+fn the_comparison_notices_each_difference(env: &TestEnv) {
+    let run = record(env, "", "doorbell_faults steps").run().success();
+    let recording = exact(env, &run);
     let ran = run.truth.unwrap().finished;
     let changes: [fn(&mut Vec<Dispatch>); 6] = [
         |ran| drop(ran.pop()),

@@ -8,7 +8,7 @@ use crate::record::{FILE, WITH_AND_WITHOUT_AGENT, end, exact, record, recording,
 pub fn add(suite: &mut Suite) {
     suite.add(ioctls_are_decoded).needs_root();
     for (name, options) in WITH_AND_WITHOUT_AGENT {
-        let test = move |bench: &TestEnv| a_wait_that_never_returns_is_unfinished(bench, options);
+        let test = move |env: &TestEnv| a_wait_that_never_returns_is_unfinished(env, options);
         suite
             .add_named(
                 format!("a wait that never returns is unfinished {name}"),
@@ -23,7 +23,7 @@ pub fn add(suite: &mut Suite) {
         ("kill", 137, json!({"ending": "killed", "signal": 9})),
         ("exec", 0, json!({"ending": "exec"})),
     ] {
-        let test = move |bench: &TestEnv| a_sudden_end_loses_nothing(bench, how, code, &ending);
+        let test = move |env: &TestEnv| a_sudden_end_loses_nothing(env, how, code, &ending);
         suite
             .add_named(format!("{how} loses nothing"), test)
             .may_wedge();
@@ -41,11 +41,11 @@ pub fn add(suite: &mut Suite) {
         .needs_root();
 }
 
-fn ioctls_are_decoded(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_corners destroy-in-flight")
+fn ioctls_are_decoded(env: &TestEnv) {
+    let run = record(env, "", "doorbell_corners destroy-in-flight")
         .run()
         .success();
-    let recording = recording(bench);
+    let recording = recording(env);
     let calls = |name: &str| -> Vec<Value> {
         recording.column(&format!(
             "select json_group_object(a.name, a.value) from regions r join region_args a using (id)
@@ -97,20 +97,20 @@ fn ioctls_are_decoded(bench: &TestEnv) {
     assert_eq!(recording.count(nested), 5);
 }
 
-fn a_wait_that_never_returns_is_unfinished(bench: &TestEnv, options: &str) {
-    let mut child = record(bench, options, "spin_kernel").spawn();
+fn a_wait_that_never_returns_is_unfinished(env: &TestEnv, options: &str) {
+    let mut child = record(env, options, "spin_kernel").spawn();
     let pid = child.wait_ready();
     let waits = format!(
         "regions where tid = {pid} and extdata ->> 'signal_wait' and extdata ->> 'unfinished'"
     );
     // HIP 7.2 waits in slices of 4 ms, which only show here if they count as one wait.
     child.wait_until("the wait in the growing file", || {
-        recording(bench).count(&waits) > 0
+        recording(env).count(&waits) > 0
     });
     end(pid);
     let run = child.wait().exits_with(137);
 
-    let recording = exact(bench, &run);
+    let recording = exact(env, &run);
     assert_eq!(recording.count(&waits), 1);
     let count = |name, unfinished| {
         recording
@@ -129,14 +129,14 @@ fn a_wait_that_never_returns_is_unfinished(bench: &TestEnv, options: &str) {
         ],
         [20, 1, 20]
     );
-    assert!(report(bench).contains("UNFINISHED"));
+    assert!(report(env).contains("UNFINISHED"));
 }
 
-fn a_sudden_end_loses_nothing(bench: &TestEnv, how: &str, code: i32, ending: &Value) {
-    let run = record(bench, "", &format!("trace_hip leave {how}"))
+fn a_sudden_end_loses_nothing(env: &TestEnv, how: &str, code: i32, ending: &Value) {
+    let run = record(env, "", &format!("trace_hip leave {how}"))
         .run()
         .exits_with(code);
-    let recording = exact(bench, &run);
+    let recording = exact(env, &run);
     assert_eq!(recording.count("kernels where name = 'tick'"), 100);
     assert_eq!(
         recording.column::<String>("select name from samples where extdata ->> 'unfinished'"),
@@ -155,8 +155,8 @@ fn a_sudden_end_loses_nothing(bench: &TestEnv, how: &str, code: i32, ending: &Va
     );
 }
 
-fn forked_children_are_not_gpu_users(bench: &TestEnv) {
-    let recording = exact(bench, &record(bench, "", "trace_hip forks").run().success());
+fn forked_children_are_not_gpu_users(env: &TestEnv) {
+    let recording = exact(env, &record(env, "", "trace_hip forks").run().success());
     assert_eq!(
         (
             recording.count("processes"),
@@ -166,16 +166,13 @@ fn forked_children_are_not_gpu_users(bench: &TestEnv) {
     );
 }
 
-fn each_descendant_is_a_process_of_its_own(bench: &TestEnv) {
+fn each_descendant_is_a_process_of_its_own(env: &TestEnv) {
     // Closing the inherited descriptors is what launchers do.
     let script = r#"for n in 1 2; do "$0" $n & done; wait; sh -c 'exec 3>&- 4>&- 5>&- 6>&-; "$0" 3; true' "$0""#;
-    let command = bench
-        .on_device(bench.gpu_trace())
+    let command = env
+        .on_device(env.gpu_trace())
         .args(["record", "-o", FILE, "--", "sh", "-c", script]);
-    let recording = exact(
-        bench,
-        &command.arg(bench.app("inplace_update")).run().success(),
-    );
+    let recording = exact(env, &command.arg(env.app("inplace_update")).run().success());
     let processes: Vec<(String, usize)> = recording.column(
         "select json_array(p.command, count(*)) from processes p join kernels k using (pid)
          where k.name = 'inplace_add_one' and p.start <= k.start and k.end <= p.end and p.ppid > 0
@@ -183,32 +180,28 @@ fn each_descendant_is_a_process_of_its_own(bench: &TestEnv) {
     );
     assert_eq!(
         processes,
-        [1, 2, 3].map(|n| (format!("{} {n}", bench.app("inplace_update").display()), n))
+        [1, 2, 3].map(|n| (format!("{} {n}", env.app("inplace_update").display()), n))
     );
     assert_eq!(recording.count("processes"), 3, "the shells use no GPU");
 }
 
-fn a_neighbour_stays_out_of_a_commands_recording(bench: &TestEnv) {
-    let mut child = record(bench, "", "doorbell_corners slow 1 1").spawn();
+fn a_neighbour_stays_out_of_a_commands_recording(env: &TestEnv) {
+    let mut child = record(env, "", "doorbell_corners slow 1 1").spawn();
     let pid = child.wait_ready();
-    bench.on_device(bench.app("inplace_update")).run().success();
+    env.on_device(env.app("inplace_update")).run().success();
     end(pid);
-    let recording = exact(bench, &child.wait().exits_with(137));
+    let recording = exact(env, &child.wait().exits_with(137));
     assert_eq!(recording.column::<u32>("select pid from processes"), [pid]);
 }
 
-fn every_view_answers_in_the_sqlite3_shell(bench: &TestEnv) {
-    exact(
-        bench,
-        &record(bench, "", "inplace_update 7").run().success(),
-    );
+fn every_view_answers_in_the_sqlite3_shell(env: &TestEnv) {
+    exact(env, &record(env, "", "inplace_update 7").run().success());
     assert!(
-        !bench.path(format!("{FILE}-wal")).exists(),
+        !env.path(format!("{FILE}-wal")).exists(),
         "a finished recording is one file"
     );
     let ask = |query: &str| {
-        bench
-            .on_host("sqlite3")
+        env.on_host("sqlite3")
             .args(["-readonly", "-bail", FILE, query])
             .run()
             .success()

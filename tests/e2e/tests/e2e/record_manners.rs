@@ -41,39 +41,37 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn gpu_trace<'a>(bench: &'a TestEnv, line: &str) -> Command<'a> {
-    bench
-        .on_host(bench.gpu_trace())
-        .args(line.split_whitespace())
+fn gpu_trace<'a>(env: &'a TestEnv, line: &str) -> Command<'a> {
+    env.on_host(env.gpu_trace()).args(line.split_whitespace())
 }
 
-fn an_ordinary_user_records_with_the_agent_alone(bench: &TestEnv) {
-    let run = record(bench, "", "inplace_update")
+fn an_ordinary_user_records_with_the_agent_alone(env: &TestEnv) {
+    let run = record(env, "", "inplace_update")
         .unprivileged()
         .run()
         .success();
     assert!(run.stderr.contains("agent alone"), "{run}");
-    let recording = exact(bench, &run);
+    let recording = exact(env, &run);
     assert_eq!(recording.metadata("gpu_trace_sources"), "agent");
     assert_eq!(recording.count("kernels where name = 'inplace_add_one'"), 5);
 }
 
-fn the_agent_alone_gives_times_and_no_ioctls(bench: &TestEnv) {
+fn the_agent_alone_gives_times_and_no_ioctls(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "--no-ebpf", "killed_midway")
+        env,
+        &record(env, "--no-ebpf", "killed_midway")
             .run()
             .exits_with(137),
     );
     assert_eq!(recording.count("kernels where name = 'doomed_step'"), 1000);
     assert_eq!(recording.count("regions where category = 'KFD_IOCTL'"), 0);
-    assert!(report(bench).contains("with the agent alone"));
+    assert!(report(env).contains("with the agent alone"));
 }
 
-fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &TestEnv) {
+fn ebpf_alone_gives_launches_and_says_how_to_get_times(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "--no-agent", "graph_batch 3000")
+        env,
+        &record(env, "--no-agent", "graph_batch 3000")
             .run()
             .success(),
     );
@@ -84,7 +82,7 @@ fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &TestEnv) {
         ),
         (0, 3000)
     );
-    let report = report(bench);
+    let report = report(env);
     assert!(
         report
             .lines()
@@ -101,71 +99,67 @@ fn ebpf_alone_gives_launches_and_says_how_to_get_times(bench: &TestEnv) {
 }
 
 /// Starts a program that waits for its first kernels until the test lets it go on, in a shell that keeps the device.
-fn gated<'a>(bench: &'a TestEnv, options: &str) -> Command<'a> {
+fn gated<'a>(env: &'a TestEnv, options: &str) -> Command<'a> {
     let script = format!(
         r#""$0" record -o {FILE} {options} -- "$1" gated & echo READY $!; wait $!; echo ENDED $?; sleep 600"#
     );
-    bench
-        .on_device("sh")
+    env.on_device("sh")
         .args(["-c", &script])
-        .arg(bench.gpu_trace())
-        .arg(bench.app("doorbell_faults"))
+        .arg(env.gpu_trace())
+        .arg(env.app("doorbell_faults"))
 }
 
-fn open_gates(bench: &TestEnv) {
+fn open_gates(env: &TestEnv) {
     for gate in ["open", "open-again"] {
-        fs::write(bench.path(gate), "").unwrap();
+        fs::write(env.path(gate), "").unwrap();
     }
 }
 
-fn a_command_outlives_the_duration(bench: &TestEnv) {
-    let child = gated(bench, "--duration 1s").spawn();
+fn a_command_outlives_the_duration(env: &TestEnv) {
+    let child = gated(env, "--duration 1s").spawn();
     child.wait_for_output("Wrote trace.db");
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
     assert!(!child.stdout().contains("ENDED"), "{child}");
-    open_gates(bench);
+    open_gates(env);
     child.wait_for_output("OK\nENDED 0\n");
-    assert_eq!(recording(bench).count("kernels where name = 'gate'"), 0);
+    assert_eq!(recording(env).count("kernels where name = 'gate'"), 0);
 }
 
-fn a_command_outlives_a_killed_collector(bench: &TestEnv) {
-    let mut child = gated(bench, "").spawn();
+fn a_command_outlives_a_killed_collector(env: &TestEnv) {
+    let mut child = gated(env, "").spawn();
     let collector = child.wait_ready();
     let _ = child.wait_ready();
-    child.wait_until("the first commit", || {
-        recording(bench).count("kernels") == 5
-    });
+    child.wait_until("the first commit", || recording(env).count("kernels") == 5);
     end(collector);
     child.wait_for_output("ENDED 137");
-    open_gates(bench);
+    open_gates(env);
     child.wait_for_output("OK\n");
 
-    recording(bench).assert_consistent();
-    assert_eq!(recording(bench).metadata("gpu_trace_complete"), "0");
-    assert!(report(bench).contains("trace.db is incomplete"));
+    recording(env).assert_consistent();
+    assert_eq!(recording(env).metadata("gpu_trace_complete"), "0");
+    assert!(report(env).contains("trace.db is incomplete"));
 }
 
-fn a_signal_reaches_the_command(bench: &TestEnv) {
-    let mut child = gated(bench, "").spawn();
+fn a_signal_reaches_the_command(env: &TestEnv) {
+    let mut child = gated(env, "").spawn();
     let collector = child.wait_ready();
     let _ = child.wait_ready();
-    bench
-        .on_host("sh")
+    env.on_host("sh")
         .args(["-c", &format!("kill -TERM {collector}")])
         .run()
         .success();
     child.wait_for_output("ENDED 143");
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
     assert_eq!(
-        recording(bench).value::<u32>("select extdata ->> 'signal' from rocpd_info_process"),
+        recording(env).value::<u32>("select extdata ->> 'signal' from rocpd_info_process"),
         15
     );
 }
 
-fn under_sudo_the_caller_runs_and_owns(bench: &TestEnv) {
-    bench.on_host("true").unprivileged().run().success();
+fn under_sudo_the_caller_runs_and_owns(env: &TestEnv) {
+    env.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
-    let command = gpu_trace(bench, "record -o trace.db -- id -u")
+    let command = gpu_trace(env, "record -o trace.db -- id -u")
         .env("SUDO_UID", &nobody)
         .env("SUDO_GID", &nobody);
     assert_eq!(
@@ -177,21 +171,18 @@ fn under_sudo_the_caller_runs_and_owns(bench: &TestEnv) {
             .trim(),
         nobody
     );
-    assert_eq!(
-        fs::metadata(bench.path(FILE)).unwrap().uid(),
-        Command::NOBODY
-    );
+    assert_eq!(fs::metadata(env.path(FILE)).unwrap().uid(), Command::NOBODY);
 }
 
-fn the_closing_line_counts(bench: &TestEnv) {
-    let run = record(bench, "", "doorbell_faults steps").run().success();
+fn the_closing_line_counts(env: &TestEnv) {
+    let run = record(env, "", "doorbell_faults steps").run().success();
     assert_eq!(
         run.stderr.lines().last(),
         Some("gpu-trace: Wrote trace.db: 1 process, 10 kernels, 0 records lost.")
     );
 
-    let idle = bench
-        .on_device(bench.gpu_trace())
+    let idle = env
+        .on_device(env.gpu_trace())
         .args(["record", "--", "true"])
         .run()
         .success();
@@ -202,7 +193,7 @@ fn the_closing_line_counts(bench: &TestEnv) {
         .expect("a closing line")
         .0;
     assert!(
-        file.starts_with("gpu-trace-") && file.ends_with(".db") && bench.path(file).exists(),
+        file.starts_with("gpu-trace-") && file.ends_with(".db") && env.path(file).exists(),
         "{idle}"
     );
     assert!(
@@ -214,8 +205,8 @@ fn the_closing_line_counts(bench: &TestEnv) {
     );
 }
 
-fn a_closed_pipe_is_no_error(bench: &TestEnv) {
-    record(bench, "", "doorbell_faults steps").run().success();
+fn a_closed_pipe_is_no_error(env: &TestEnv) {
+    record(env, "", "doorbell_faults steps").run().success();
     for line in [
         "report trace.db",
         "report --json trace.db",
@@ -229,20 +220,19 @@ fn a_closed_pipe_is_no_error(bench: &TestEnv) {
                {{ exec <&-; touch gone; }}; rm gone"#
         );
         assert_eq!(
-            bench
-                .on_host("sh")
+            env.on_host("sh")
                 .args(["-c", &script])
-                .arg(bench.gpu_trace())
+                .arg(env.gpu_trace())
                 .run()
                 .stderr,
             "0\n",
             "{line}"
         );
     }
-    assert!(!report(bench).contains('\x1b'), "a file gets no colours");
+    assert!(!report(env).contains('\x1b'), "a file gets no colours");
 }
 
-fn check_lists_what_works(bench: &TestEnv) {
+fn check_lists_what_works(env: &TestEnv) {
     let failing = |command: Command| -> Vec<String> {
         let output: Value =
             serde_json::from_str(&command.args(["check", "--json"]).run().success().stdout)
@@ -261,42 +251,42 @@ fn check_lists_what_works(bench: &TestEnv) {
             .map(|check| check["name"].as_str().unwrap().into())
             .collect()
     };
-    assert_eq!(failing(bench.on_device(bench.gpu_trace())), [""; 0]);
-    assert!(failing(bench.on_device(bench.gpu_trace()).unprivileged()).contains(&"ebpf".into()));
-    if !bench.on_hardware() {
-        assert_eq!(failing(bench.on_host(bench.gpu_trace())), ["gpu", "driver"]);
+    assert_eq!(failing(env.on_device(env.gpu_trace())), [""; 0]);
+    assert!(failing(env.on_device(env.gpu_trace()).unprivileged()).contains(&"ebpf".into()));
+    if !env.on_hardware() {
+        assert_eq!(failing(env.on_host(env.gpu_trace())), ["gpu", "driver"]);
     }
 }
 
-fn an_existing_file_is_kept(bench: &TestEnv) {
-    fs::write(bench.path(FILE), "precious").unwrap();
-    let refused = gpu_trace(bench, "record -o trace.db -- touch ran")
+fn an_existing_file_is_kept(env: &TestEnv) {
+    fs::write(env.path(FILE), "precious").unwrap();
+    let refused = gpu_trace(env, "record -o trace.db -- touch ran")
         .run()
         .exits_with(2);
     assert!(
         refused.stderr.contains(FILE) && refused.stderr.contains("--force"),
         "{refused}"
     );
-    assert!(!bench.path("ran").exists());
+    assert!(!env.path("ran").exists());
 
-    let unstarted = gpu_trace(bench, "record --force -o trace.db -- ./no-such-program")
+    let unstarted = gpu_trace(env, "record --force -o trace.db -- ./no-such-program")
         .run()
         .exits_with(2);
     assert!(
         unstarted.stderr.contains("./no-such-program"),
         "{unstarted}"
     );
-    assert_eq!(fs::read_to_string(bench.path(FILE)).unwrap(), "precious");
+    assert_eq!(fs::read_to_string(env.path(FILE)).unwrap(), "precious");
 
-    gpu_trace(bench, "record --force -o trace.db -- true")
+    gpu_trace(env, "record --force -o trace.db -- true")
         .run()
         .success();
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
 }
 
-fn record_ends_as_its_command(bench: &TestEnv) {
+fn record_ends_as_its_command(env: &TestEnv) {
     let shell = |script| {
-        gpu_trace(bench, "record --force -o trace.db -- sh -c")
+        gpu_trace(env, "record --force -o trace.db -- sh -c")
             .arg(script)
             .run()
     };
@@ -307,11 +297,11 @@ fn record_ends_as_its_command(bench: &TestEnv) {
     );
     assert_eq!(shell("kill -USR1 $$").signal, Some(Signal::SIGUSR1));
     assert_eq!(shell("kill -PIPE $$").signal, Some(Signal::SIGPIPE));
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
 }
 
-fn bad_usage_exits_2_and_leaves_nothing(bench: &TestEnv) {
-    fs::write(bench.path("text"), "no database").unwrap();
+fn bad_usage_exits_2_and_leaves_nothing(env: &TestEnv) {
+    fs::write(env.path("text"), "no database").unwrap();
     for (line, named) in [
         ("record --duration 10 -- true", "unit"),
         ("record --stall 0s -- true", "--stall"),
@@ -326,28 +316,26 @@ fn bad_usage_exits_2_and_leaves_nothing(bench: &TestEnv) {
         ("report text", "text"),
         ("recrod", "record"),
     ] {
-        let run = gpu_trace(bench, line).run().exits_with(2);
+        let run = gpu_trace(env, line).run().exits_with(2);
         assert!(
             run.stdout.is_empty() && run.stderr.contains(named),
             "{named} in {run}"
         );
     }
-    let refused = gpu_trace(bench, "record -a --duration 1s")
+    let refused = gpu_trace(env, "record -a --duration 1s")
         .unprivileged()
         .run()
         .exits_with(2);
     assert!(refused.stderr.contains("sudo"), "{refused}");
     assert_eq!(
-        fs::read_dir(bench.path("")).unwrap().count(),
+        fs::read_dir(env.path("")).unwrap().count(),
         2,
         "only text and logs"
     );
 }
 
-fn a_host_without_a_gpu_says_so(bench: &TestEnv) {
-    let run = gpu_trace(bench, "record -o trace.db -- true")
-        .run()
-        .success();
+fn a_host_without_a_gpu_says_so(env: &TestEnv) {
+    let run = gpu_trace(env, "record -o trace.db -- true").run().success();
     assert!(
         run.stderr.contains("cargo xtask demo")
             && run
@@ -355,5 +343,5 @@ fn a_host_without_a_gpu_says_so(bench: &TestEnv) {
                 .contains("empty because this host has no AMD GPU"),
         "{run}"
     );
-    assert!(report(bench).contains("The trace is empty"));
+    assert!(report(env).contains("The trace is empty"));
 }

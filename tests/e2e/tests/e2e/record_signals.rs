@@ -22,7 +22,7 @@ pub fn add(suite: &mut Suite) {
         ("each process", Receivers::Each),
     ] {
         for mode in ["same-group", "own-group"] {
-            let test = move |bench: &TestEnv| each_signal_arrives_once(bench, receivers, mode);
+            let test = move |env: &TestEnv| each_signal_arrives_once(env, receivers, mode);
             suite
                 .add_named(
                     format!("a signal to {name} arrives once in the {mode}"),
@@ -81,13 +81,12 @@ fn script(name: &str) -> String {
         .to_string()
 }
 
-fn recorded<'a>(bench: &'a TestEnv) -> Command<'a> {
-    bench.on_host(bench.gpu_trace()).args(RECORD)
+fn recorded<'a>(env: &'a TestEnv) -> Command<'a> {
+    env.on_host(env.gpu_trace()).args(RECORD)
 }
 
-fn send(bench: &TestEnv, signal: i32, receivers: &str) {
-    bench
-        .on_host("bash")
+fn send(env: &TestEnv, signal: i32, receivers: &str) {
+    env.on_host("bash")
         .args(["-c", &format!("kill -n {signal} -- {receivers}")])
         .run()
         .success();
@@ -114,18 +113,18 @@ fn signals_logged(output: &str) -> Vec<i32> {
         .collect()
 }
 
-fn end_log(bench: &TestEnv, child: &Child) -> Vec<i32> {
-    send(bench, LAST_SIGNAL, &child.pid().to_string());
+fn end_log(env: &TestEnv, child: &Child) -> Vec<i32> {
+    send(env, LAST_SIGNAL, &child.pid().to_string());
     let run = child.wait().success();
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
     signals_logged(&run.stdout)
 }
 
-fn each_signal_arrives_once(bench: &TestEnv, receivers: Receivers, mode: &str) {
-    let (child, _) = ready(recorded(bench).args(["python3", &script("signal_log.py"), mode]));
+fn each_signal_arrives_once(env: &TestEnv, receivers: Receivers, mode: &str) {
+    let (child, _) = ready(recorded(env).args(["python3", &script("signal_log.py"), mode]));
     let pid = child.pid();
     // Once one has been passed on, gpu-trace has seen which group the command is in.
-    send(bench, 41, &pid.to_string());
+    send(env, 41, &pid.to_string());
     child.wait_for_output("GOT 41\n");
     let receivers = match receivers {
         Receivers::GpuTrace => pid.to_string(),
@@ -133,46 +132,46 @@ fn each_signal_arrives_once(bench: &TestEnv, receivers: Receivers, mode: &str) {
         Receivers::Each => format!("{pid} {}", children(pid).join(" ")),
     };
     for signal in SIGNALS {
-        send(bench, signal, &receivers);
+        send(env, signal, &receivers);
         // SIGTSTP would cancel a SIGCONT that is still on its way.
         if signal == Signal::SIGCONT as i32 {
             child.wait_for_output("GOT 18\n");
         }
     }
     child.wait_for_output("GOT 40\n");
-    let mut logged = end_log(bench, &child).split_off(1);
+    let mut logged = end_log(env, &child).split_off(1);
     logged.sort_unstable();
     assert_eq!(logged, SIGNALS);
 }
 
 /// The starter signals its child and then its own group, as `timeout` does.
-fn a_command_leaves_its_starters_group(bench: &TestEnv) {
+fn a_command_leaves_its_starters_group(env: &TestEnv) {
     for mode in ["own-group", "own-session"] {
-        let starter = bench.on_host("env").args([
+        let starter = env.on_host("env").args([
             "--ignore-signal=TERM,USR1",
             "sh",
             "-c",
             r#""$@"; exit"#,
             "sh",
         ]);
-        let command = starter.arg(bench.gpu_trace()).args(RECORD);
+        let command = starter.arg(env.gpu_trace()).args(RECORD);
         let (child, _) = ready(command.args(["python3", &script("signal_log.py"), mode]));
         let group = child.pid();
         let pid = children(group).remove(0);
-        send(bench, 41, &pid);
+        send(env, 41, &pid);
         child.wait_for_output("GOT 41\n");
-        send(bench, Signal::SIGUSR1 as i32, &format!("-{group}"));
-        send(bench, Signal::SIGTERM as i32, &format!("{pid} -{group}"));
+        send(env, Signal::SIGUSR1 as i32, &format!("-{group}"));
+        send(env, Signal::SIGTERM as i32, &format!("{pid} -{group}"));
         // This is the group that the command would have made.
-        send(bench, 42, &format!("-{pid}"));
-        send(bench, LAST_SIGNAL, &pid);
+        send(env, 42, &format!("-{pid}"));
+        send(env, LAST_SIGNAL, &pid);
         assert_eq!(signals_logged(&child.wait().success().stdout), [41, 15, 42]);
     }
 }
 
 /// It is pending and blocked from the start, so the command need not be quick to catch it.
-fn a_signal_during_the_start_waits_for_the_command(bench: &TestEnv) {
-    let starter = bench.on_host("env").args([
+fn a_signal_during_the_start_waits_for_the_command(env: &TestEnv) {
+    let starter = env.on_host("env").args([
         "--block-signal=USR1",
         "bash",
         "-c",
@@ -180,56 +179,53 @@ fn a_signal_during_the_start_waits_for_the_command(bench: &TestEnv) {
         "sh",
     ]);
     let command = starter
-        .arg(bench.gpu_trace())
+        .arg(env.gpu_trace())
         .args(RECORD)
         .args(["python3", &script("signal_log.py")]);
     let (child, _) = ready(command);
-    assert_eq!(end_log(bench, &child), [Signal::SIGUSR1 as i32]);
+    assert_eq!(end_log(env, &child), [Signal::SIGUSR1 as i32]);
 }
 
-fn a_signal_to_the_parent_does_not_come_back(bench: &TestEnv) {
+fn a_signal_to_the_parent_does_not_come_back(env: &TestEnv) {
     let line = format!(
         "kill -TERM $PPID; exec python3 '{}'",
         script("signal_log.py")
     );
-    let (child, _) =
-        ready(recorded(bench).args(["env", "--block-signal=TERM", "bash", "-c", &line]));
-    assert_eq!(end_log(bench, &child), [0; 0]);
+    let (child, _) = ready(recorded(env).args(["env", "--block-signal=TERM", "bash", "-c", &line]));
+    assert_eq!(end_log(env, &child), [0; 0]);
 }
 
-fn we_stop_and_go_on_with_the_command(bench: &TestEnv) {
-    let (child, command) =
-        ready(recorded(bench).args(["sh", "-c", "echo READY $$; exec sleep 600"]));
+fn we_stop_and_go_on_with_the_command(env: &TestEnv) {
+    let (child, command) = ready(recorded(env).args(["sh", "-c", "echo READY $$; exec sleep 600"]));
     for (stopped, continued) in [
         (child.pid(), child.pid()),
         (command, command),
         (child.pid(), command),
     ] {
-        send(bench, Signal::SIGTSTP as i32, &stopped.to_string());
+        send(env, Signal::SIGTSTP as i32, &stopped.to_string());
         child.wait_until("both to stop", || {
             is_stopped(child.pid()) && is_stopped(command)
         });
-        send(bench, Signal::SIGCONT as i32, &continued.to_string());
+        send(env, Signal::SIGCONT as i32, &continued.to_string());
         child.wait_until("both to go on", || {
             !is_stopped(child.pid()) && !is_stopped(command)
         });
     }
     child.signal(Signal::SIGALRM);
     assert_eq!(child.wait().signal, Some(Signal::SIGALRM));
-    recording(bench).assert_sound();
+    recording(env).assert_sound();
 }
 
-fn a_terminals_job_control_works(bench: &TestEnv) {
-    bench
-        .on_host("python3")
+fn a_terminals_job_control_works(env: &TestEnv) {
+    env.on_host("python3")
         .arg(script("job_control.py"))
-        .arg(bench.gpu_trace())
+        .arg(env.gpu_trace())
         .args(RECORD)
         .run()
         .success();
 }
 
-fn the_command_starts_as_we_were_started(bench: &TestEnv) {
+fn the_command_starts_as_we_were_started(env: &TestEnv) {
     let signals = [
         "--ignore-signal=PIPE,CHLD,HUP,USR1,40",
         "--block-signal=TERM,USR2,41",
@@ -241,12 +237,12 @@ fn the_command_starts_as_we_were_started(bench: &TestEnv) {
     ];
     for probe in probes {
         let output = |words: &[&str]| {
-            let mut command = bench
+            let mut command = env
                 .on_host("sh")
                 .args(["-c", r#"exec env "$@" <&- 2>&- 7</dev/null"#, "sh"])
                 .args(signals);
             if !words.is_empty() {
-                command = command.arg(bench.gpu_trace()).args(words);
+                command = command.arg(env.gpu_trace()).args(words);
             }
             command.args(probe).run().success().stdout
         };
@@ -255,19 +251,18 @@ fn the_command_starts_as_we_were_started(bench: &TestEnv) {
     }
 }
 
-fn a_pipe_ends_when_the_command_closes_it(bench: &TestEnv) {
+fn a_pipe_ends_when_the_command_closes_it(env: &TestEnv) {
     let line = r#""$@" sh -c 'exec >&- 7>&-; until [ -e ended ]; do sleep 0.01; done' 7>&1 | { cat; touch ended; }"#;
-    bench
-        .on_host("sh")
+    env.on_host("sh")
         .args(["-c", line, "sh"])
-        .arg(bench.gpu_trace())
+        .arg(env.gpu_trace())
         .args(RECORD)
         .run()
         .success();
 }
 
-fn a_root_shells_command_stays_roots(bench: &TestEnv) {
-    bench.on_host("true").unprivileged().run().success();
+fn a_root_shells_command_stays_roots(env: &TestEnv) {
+    env.on_host("true").unprivileged().run().success();
     let nobody = Command::NOBODY.to_string();
     for (starter, user) in [
         ("/bin/bash -c ", 0),
@@ -277,11 +272,11 @@ fn a_root_shells_command_stays_roots(bench: &TestEnv) {
         for words in [&RECORD[..], &RUN] {
             let line = format!(
                 "{starter}{} {} id -u",
-                bench.gpu_trace().display(),
+                env.gpu_trace().display(),
                 words.join(" ")
             );
-            let command = bench
-                .on_host(bench.gpu_trace())
+            let command = env
+                .on_host(env.gpu_trace())
                 .args(words)
                 .args(["id", "-u"])
                 .env("SUDO_COMMAND", line);
@@ -293,14 +288,14 @@ fn a_root_shells_command_stays_roots(bench: &TestEnv) {
             assert_eq!(run.stdout, format!("{user}\n"));
             assert_eq!(run.stderr.contains("runs as nobody"), user != 0, "{run}");
         }
-        assert_eq!(fs::metadata(bench.path(FILE)).unwrap().uid(), user);
+        assert_eq!(fs::metadata(env.path(FILE)).unwrap().uid(), user);
     }
 }
 
-fn a_schedulers_notice_does_not_end_a_watch(bench: &TestEnv) {
-    let target = bench.on_host("sleep").arg("600").spawn();
-    let watch = bench
-        .on_host(bench.gpu_trace())
+fn a_schedulers_notice_does_not_end_a_watch(env: &TestEnv) {
+    let target = env.on_host("sleep").arg("600").spawn();
+    let watch = env
+        .on_host(env.gpu_trace())
         .args(["watch", "--no-ebpf", "-p", &target.pid().to_string()])
         .spawn();
     watch.wait_for_output("Watching");
@@ -311,7 +306,7 @@ fn a_schedulers_notice_does_not_end_a_watch(bench: &TestEnv) {
 }
 
 /// One starts after the recording has ended, and one after gpu-trace has.
-fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
+fn later_programs_get_no_warning_from_the_loader(env: &TestEnv) {
     let wait_for = |file| format!("until [ -e {file} ]; do sleep 0.01; done");
     let inner = format!(
         r#"{}; "$0" brief 1; {{ {}; "$0" brief 1; rm -r "${{GPU_TRACE_SOCKET%/socket}}"; : >done; }} &"#,
@@ -319,10 +314,10 @@ fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
         wait_for("left")
     );
     let outer = format!(r#""$@"; touch left; {}"#, wait_for("done"));
-    let command = bench
+    let command = env
         .on_device("sh")
         .args(["-c", &outer, "sh"])
-        .arg(bench.gpu_trace());
+        .arg(env.gpu_trace());
     let command = command.args([
         "record",
         "--no-ebpf",
@@ -333,16 +328,16 @@ fn later_programs_get_no_warning_from_the_loader(bench: &TestEnv) {
         "-c",
         &inner,
     ]);
-    let child = command.arg(bench.app("attach_target")).spawn();
+    let child = command.arg(env.app("attach_target")).spawn();
     child.wait_for_output("Wrote");
-    touch(bench, "go");
+    touch(env, "go");
     let run = child.wait().success();
     assert_eq!(run.stdout.matches("OK\n").count(), 2, "{run}");
     assert!(!run.stderr.contains("libgpu-trace-agent"), "{run}");
 }
 
-fn stats_stay_out_of_the_commands_output(bench: &TestEnv) {
-    let run = record(bench, "--no-ebpf --stats", "attach_target brief 1")
+fn stats_stay_out_of_the_commands_output(env: &TestEnv) {
+    let run = record(env, "--no-ebpf --stats", "attach_target brief 1")
         .run()
         .success();
     assert!(

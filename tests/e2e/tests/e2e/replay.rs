@@ -27,15 +27,15 @@ pub fn add(suite: &mut Suite) {
             .chain(["graph", "streams", "uploads", "dependents", "pipeline"])
     {
         simulated(
-            suite.add_named(format!("{scenario} are replayed"), move |bench| {
-                _ = is_replayed(bench, scenario, "")
+            suite.add_named(format!("{scenario} are replayed"), move |env| {
+                _ = is_replayed(env, scenario, "")
             }),
         );
     }
     for scenario in ["graph", "streams", "newcomers", "uploads"] {
         simulated(
-            suite.add_named(format!("{scenario} on gfx942"), move |bench| {
-                _ = is_replayed(bench, scenario, "--arch gfx942")
+            suite.add_named(format!("{scenario} on gfx942"), move |env| {
+                _ = is_replayed(env, scenario, "--arch gfx942")
             }),
         );
     }
@@ -49,8 +49,8 @@ pub fn add(suite: &mut Suite) {
         ("collective", "", "it is a collective"),
     ] {
         simulated(
-            suite.add_named(format!("{scenario} runs once"), move |bench| {
-                assert_has_every_counter(&runs_once(bench, scenario, device, reason));
+            suite.add_named(format!("{scenario} runs once"), move |env| {
+                assert_has_every_counter(&runs_once(env, scenario, device, reason));
             }),
         );
     }
@@ -59,9 +59,9 @@ pub fn add(suite: &mut Suite) {
         ("cooperative", "is cooperative"),
     ] {
         simulated(
-            suite.add_named(format!("{scenario} runs once"), move |bench| {
+            suite.add_named(format!("{scenario} runs once"), move |env| {
                 assert_eq!(
-                    runs_once(bench, scenario, "", reason).count("counters_collection"),
+                    runs_once(env, scenario, "", reason).count("counters_collection"),
                     0
                 );
             }),
@@ -89,18 +89,18 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn replay<'a>(bench: &'a TestEnv, options: &str, scenario: &str) -> Command<'a> {
+fn replay<'a>(env: &'a TestEnv, options: &str, scenario: &str) -> Command<'a> {
     record(
-        bench,
+        env,
         &format!("--no-ebpf --kernel-include-regex step|meet {options}"),
         &format!("replay {scenario}"),
     )
 }
 
 /// The program checks its own results.
-fn outcome(bench: &TestEnv, command: Command) -> (Recording, Truth) {
+fn outcome(env: &TestEnv, command: Command) -> (Recording, Truth) {
     let truth = command.run().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     (recording, truth)
 }
@@ -134,20 +134,20 @@ pub fn assert_remarks_on(recording: &Recording, reason: &str) {
 }
 
 /// It needs no truth log, and so runs on hardware too.
-fn the_program_sees_each_kernel_run_once(bench: &TestEnv) {
+fn the_program_sees_each_kernel_run_once(env: &TestEnv) {
     for scenario in ["uploads", "dependents"] {
-        replay(bench, COUNTERS, scenario).run().success();
+        replay(env, COUNTERS, scenario).run().success();
         assert_eq!(
-            Recording::open(bench.path(FILE)).count("counters_collection"),
+            Recording::open(env.path(FILE)).count("counters_collection"),
             2 * LAUNCHES
         );
     }
 }
 
-fn is_replayed(bench: &TestEnv, scenario: &str, device: &str) -> (Recording, Truth) {
+fn is_replayed(env: &TestEnv, scenario: &str, device: &str) -> (Recording, Truth) {
     let (recording, truth) = outcome(
-        bench,
-        replay(bench, COUNTERS, scenario).sim(device.split_whitespace()),
+        env,
+        replay(env, COUNTERS, scenario).sim(device.split_whitespace()),
     );
     let counted = Vec::from_iter(steps(&truth).iter().map(|run| run.counted));
     assert_eq!(
@@ -170,10 +170,10 @@ fn is_replayed(bench: &TestEnv, scenario: &str, device: &str) -> (Recording, Tru
     (recording, truth)
 }
 
-fn runs_once(bench: &TestEnv, scenario: &str, device: &str, reason: &str) -> Recording {
+fn runs_once(env: &TestEnv, scenario: &str, device: &str, reason: &str) -> Recording {
     let (recording, truth) = outcome(
-        bench,
-        replay(bench, COUNTERS, scenario).sim(device.split_whitespace()),
+        env,
+        replay(env, COUNTERS, scenario).sim(device.split_whitespace()),
     );
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_eq!(
@@ -192,40 +192,40 @@ fn assert_has_every_counter(recording: &Recording) {
 }
 
 /// The simulated device has far more memory than the machine, and gives it only as it is touched.
-fn without_room_a_kernel_runs_once(bench: &TestEnv) {
-    let command = replay(bench, COUNTERS, "large 200000").sim(["--memory", "512G"]);
-    let (recording, truth) = outcome(bench, command);
+fn without_room_a_kernel_runs_once(env: &TestEnv) {
+    let command = replay(env, COUNTERS, "large 200000").sim(["--memory", "512G"]);
+    let (recording, truth) = outcome(env, command);
     assert_eq!(steps(&truth).len(), LAUNCHES);
     assert_remarks_on(&recording, "no room");
 }
 
-fn a_kernel_prints_once(bench: &TestEnv) {
-    let finished = replay(bench, COUNTERS, "printing")
+fn a_kernel_prints_once(env: &TestEnv) {
+    let finished = replay(env, COUNTERS, "printing")
         .with_host_atomics()
         .run()
         .success();
     assert_eq!(finished.stdout, "step 1\nstep 2\nstep 3\nOK\n");
-    let buffered = record(bench, &format!("--no-ebpf {COUNTERS}"), "buffered_printf")
+    let buffered = record(env, &format!("--no-ebpf {COUNTERS}"), "buffered_printf")
         .run()
         .success();
     assert_eq!(buffered.stdout, "said 7\n");
 }
 
-fn copies_need_no_copy_engine(bench: &TestEnv) {
+fn copies_need_no_copy_engine(env: &TestEnv) {
     let (_, truth) = outcome(
-        bench,
-        replay(bench, COUNTERS, "pipeline").env("HSA_ENABLE_SDMA", "0"),
+        env,
+        replay(env, COUNTERS, "pipeline").env("HSA_ENABLE_SDMA", "0"),
     );
     assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
 }
 
-fn kernels_that_share_a_signal_keep_their_counters(bench: &TestEnv) {
+fn kernels_that_share_a_signal_keep_their_counters(env: &TestEnv) {
     let command = record(
-        bench,
+        env,
         "--no-ebpf --pmc SQ_WAVES",
         "doorbell_corners shared-signal",
     );
-    let (recording, truth) = outcome(bench, command);
+    let (recording, truth) = outcome(env, command);
     let runs = truth
         .finished
         .iter()
@@ -242,8 +242,8 @@ fn kernels_that_share_a_signal_keep_their_counters(bench: &TestEnv) {
 }
 
 /// The replay outlasts the stall time, which in turn is far longer than a pass, even on a busy machine.
-fn a_long_replay_is_no_stall(bench: &TestEnv) {
-    let collector = replay(bench, &format!("{ENDLESS} --stall 3s"), "serving").spawn();
+fn a_long_replay_is_no_stall(env: &TestEnv) {
+    let collector = replay(env, &format!("{ENDLESS} --stall 3s"), "serving").spawn();
     let has_lasted = |runs: &[&Dispatch]| {
         let ends = runs.first().zip(runs.last());
         ends.is_some_and(|(first, last)| last.start_ns - first.start_ns > 5_000_000_000)
@@ -253,14 +253,14 @@ fn a_long_replay_is_no_stall(bench: &TestEnv) {
     });
     collector.signal(Signal::SIGINT);
     collector.wait().success();
-    let findings = Recording::open(bench.path(FILE)).findings();
+    let findings = Recording::open(env.path(FILE)).findings();
     assert!(findings.is_empty(), "{findings:?}");
 }
 
-fn a_reset_during_a_replay_goes_through(bench: &TestEnv) {
+fn a_reset_during_a_replay_goes_through(env: &TestEnv) {
     let (recording, _) = outcome(
-        bench,
-        replay(bench, &format!("--hip-trace {COUNTERS}"), "resetting"),
+        env,
+        replay(env, &format!("--hip-trace {COUNTERS}"), "resetting"),
     );
     assert_eq!(recording.count("regions where name = 'hipDeviceReset'"), 1);
     assert_eq!(
@@ -269,10 +269,10 @@ fn a_reset_during_a_replay_goes_through(bench: &TestEnv) {
     );
 }
 
-fn passes_are_not_taken_for_launches(bench: &TestEnv) {
+fn passes_are_not_taken_for_launches(env: &TestEnv) {
     let (recording, truth) = outcome(
-        bench,
-        record(bench, COUNTERS, "replay large 2").env("HSA_ENABLE_SDMA", "0"),
+        env,
+        record(env, COUNTERS, "replay large 2").env("HSA_ENABLE_SDMA", "0"),
     );
     assert_eq!(steps(&truth).len(), LAUNCHES * PASSES);
     assert_eq!(recording.count("kernels where name = 'step'"), LAUNCHES);
@@ -286,8 +286,8 @@ fn passes_are_not_taken_for_launches(bench: &TestEnv) {
     assert_eq!(recording.findings().len(), 0);
 }
 
-fn events_time_one_run(bench: &TestEnv) {
-    let finished = replay(bench, COUNTERS, "events").run().success();
+fn events_time_one_run(env: &TestEnv) {
+    let finished = replay(env, COUNTERS, "events").run().success();
     let printed = Vec::from_iter(
         finished
             .stdout
@@ -310,8 +310,8 @@ fn events_time_one_run(bench: &TestEnv) {
     );
 }
 
-fn two_gpus_replay_at_once(bench: &TestEnv) {
-    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "gpus").sim(["--gpus", "2"]));
+fn two_gpus_replay_at_once(env: &TestEnv) {
+    let (recording, truth) = outcome(env, replay(env, COUNTERS, "gpus").sim(["--gpus", "2"]));
     let (first, second): (Vec<_>, Vec<_>) = steps(&truth).into_iter().partition(|run| run.gpu == 0);
     assert_eq!(
         [first.len(), second.len()],
@@ -332,27 +332,27 @@ fn two_gpus_replay_at_once(bench: &TestEnv) {
     assert_eq!(waves, [WAVES; 2 * LAUNCHES]);
 }
 
-fn a_pool_is_not_copied_to_the_host(bench: &TestEnv) {
+fn a_pool_is_not_copied_to_the_host(env: &TestEnv) {
     let (recording, truth) = outcome(
-        bench,
-        replay(bench, COUNTERS, "large 40").sim(["--memory", "64M"]),
+        env,
+        replay(env, COUNTERS, "large 40").sim(["--memory", "64M"]),
     );
     assert_eq!(truth.bytes_to_host() >> 20, 0);
     assert_remarks_on(&recording, "too much memory");
     assert_has_every_counter(&recording);
 }
 
-fn a_large_process_has_only_each_first_launch_replayed(bench: &TestEnv) {
-    let (recording, truth) = outcome(bench, replay(bench, COUNTERS, "large 513"));
+fn a_large_process_has_only_each_first_launch_replayed(env: &TestEnv) {
+    let (recording, truth) = outcome(env, replay(env, COUNTERS, "large 513"));
     assert_eq!(steps(&truth).len(), PASSES + LAUNCHES - 1);
     assert_remarks_on(&recording, "too much memory");
 }
 
-fn kernels_that_need_each_other_still_meet(bench: &TestEnv) {
+fn kernels_that_need_each_other_still_meet(env: &TestEnv) {
     let (recording, truth) = outcome(
-        bench,
+        env,
         replay(
-            bench,
+            env,
             &format!("{COUNTERS} --replay-patience 200ms"),
             "together",
         ),
@@ -363,13 +363,13 @@ fn kernels_that_need_each_other_still_meet(bench: &TestEnv) {
 }
 
 /// Each kernel adds to a counter in host memory, so it gets one pass. They share a ring of 64 slots.
-fn racing_producers_are_replayed(bench: &TestEnv) {
+fn racing_producers_are_replayed(env: &TestEnv) {
     let command = record(
-        bench,
+        env,
         &format!("--no-ebpf {COUNTERS}"),
         "soak_producers producers 8 20 4 1",
     );
-    let (recording, truth) = outcome(bench, command.sim(["--strict-doorbell"]));
+    let (recording, truth) = outcome(env, command.sim(["--strict-doorbell"]));
     let runs = Vec::from_iter(truth.finished.iter().filter(|run| run.kernel.is_some()));
     assert!(runs.len() >= 160 && runs.iter().all(|run| run.counted));
     let counted =
@@ -379,14 +379,14 @@ fn racing_producers_are_replayed(bench: &TestEnv) {
 
 const ENDLESS: &str = "--replay-until-stable=0.000001";
 
-fn an_endless_replay_stops_on_ctrl_c(bench: &TestEnv) {
-    let collector = replay(bench, ENDLESS, "serving").spawn();
+fn an_endless_replay_stops_on_ctrl_c(env: &TestEnv) {
+    let collector = replay(env, ENDLESS, "serving").spawn();
     collector.wait_until("five passes", || {
         steps(&collector.truth().unwrap()).len() >= 5
     });
     collector.signal(Signal::SIGINT);
     let truth = collector.wait().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     assert_remarks_on(&recording, "told to stop");
     let passes: Vec<usize> = recording.column(
@@ -395,15 +395,15 @@ fn an_endless_replay_stops_on_ctrl_c(bench: &TestEnv) {
     assert_eq!(passes.iter().sum::<usize>(), steps(&truth).len());
 }
 
-fn the_collectors_death_ends_a_replay(bench: &TestEnv) {
+fn the_collectors_death_ends_a_replay(env: &TestEnv) {
     let line = format!(
         r#""$0" record --no-ebpf {ENDLESS} -- "$1" serving & echo $! > collector; wait; sleep 100"#
     );
-    let mut shell = bench
+    let mut shell = env
         .on_device("sh")
         .args(["-c", &line])
-        .arg(bench.gpu_trace())
-        .arg(bench.app("replay"))
+        .arg(env.gpu_trace())
+        .arg(env.app("replay"))
         .spawn();
     let program = shell.wait_ready();
     let signal = |pid: &str, signal| {
@@ -423,7 +423,7 @@ fn the_collectors_death_ends_a_replay(bench: &TestEnv) {
         steps(&shell.truth().unwrap()).len() >= 2
     });
     signal(
-        &std::fs::read_to_string(bench.path("collector")).unwrap(),
+        &std::fs::read_to_string(env.path("collector")).unwrap(),
         Signal::SIGKILL,
     );
     shell.wait_until("a kernel on the program's own queue", || queues() == 2);
@@ -431,11 +431,11 @@ fn the_collectors_death_ends_a_replay(bench: &TestEnv) {
     shell.wait_for_output("OK\n");
 }
 
-fn a_late_attach_counts_and_does_not_replay(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 2"));
+fn a_late_attach_counts_and_does_not_replay(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 2"));
     let options = format!("--no-ebpf -p {pid} {COUNTERS}");
     let recording = record_until(
-        bench,
+        env,
         "first.db",
         &options,
         "counters_collection where counter_name != 'SQ_WAVES'",
@@ -446,17 +446,17 @@ fn a_late_attach_counts_and_does_not_replay(bench: &TestEnv) {
         recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"),
         0
     );
-    let second = collector(bench, "second.db", &options).spawn();
-    wait_for_rows(bench, &second, "second.db", "counters_collection");
+    let second = collector(env, "second.db", &options).spawn();
+    wait_for_rows(env, &second, "second.db", "counters_collection");
     second.signal(Signal::SIGKILL);
     gpu_trace_e2e::attach::assert_free(&program, pid);
-    finish(bench, &program, &[]);
+    finish(env, &program, &[]);
 }
 
-fn an_old_runtime_replays_too(bench: &TestEnv) {
+fn an_old_runtime_replays_too(env: &TestEnv) {
     let (recording, truth) = outcome(
-        bench,
-        record(bench, "--no-ebpf --replay-passes 3", "inplace_update"),
+        env,
+        record(env, "--no-ebpf --replay-passes 3", "inplace_update"),
     );
     let runs = truth
         .finished

@@ -13,7 +13,7 @@ const LAUNCHES: usize = 4;
 pub fn add(suite: &mut Suite) {
     let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
         suite
-            .add_named(name, move |bench| body(bench))
+            .add_named(name, move |env| body(env))
             .on([Release::Rocm7])
             .simulator_only();
     };
@@ -28,9 +28,7 @@ pub fn add(suite: &mut Suite) {
         let name = format!("{scenario} runs once");
         add(
             &name,
-            Box::new(move |bench| {
-                is_rotated(bench, &scenario, "it can reach host memory or a signal")
-            }),
+            Box::new(move |env| is_rotated(env, &scenario, "it can reach host memory or a signal")),
         );
     }
     for (scenario, reason) in [
@@ -39,13 +37,13 @@ pub fn add(suite: &mut Suite) {
     ] {
         add(
             &format!("{scenario} runs once"),
-            Box::new(move |bench| is_rotated(bench, scenario, reason)),
+            Box::new(move |env| is_rotated(env, scenario, reason)),
         );
     }
     for scenario in ["asserting", "timed"] {
         add(
             &format!("{scenario} is replayed"),
-            Box::new(move |bench| is_replayed(bench, "", scenario)),
+            Box::new(move |env| is_replayed(env, "", scenario)),
         );
     }
     add(
@@ -54,7 +52,7 @@ pub fn add(suite: &mut Suite) {
     );
     add(
         "outcomes are never mixed",
-        Box::new(|bench| _ = run(bench, "", "picking")),
+        Box::new(|env| _ = run(env, "", "picking")),
     );
     add(
         "a network library stops replay",
@@ -68,19 +66,19 @@ pub fn add(suite: &mut Suite) {
         "consumed",
         "stores-amid-time",
     ] {
-        let test = suite.add_named(format!("{scenario} loses nothing"), move |bench| {
-            no_store_is_lost(bench, scenario)
+        let test = suite.add_named(format!("{scenario} loses nothing"), move |env| {
+            no_store_is_lost(env, scenario)
         });
         test.on([Release::Rocm7]).may_wedge();
     }
 }
 
-fn run(bench: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
+fn run(env: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Truth>) {
     let options = format!(
         "--no-ebpf {options} --kernel-include-regex step --pmc {}",
         COUNTERS.join(" ")
     );
-    let mut command = record(bench, &options, &format!("shared_with_cpu {scenario}"));
+    let mut command = record(env, &options, &format!("shared_with_cpu {scenario}"));
     if scenario.starts_with("mailbox") {
         command = command.with_host_atomics();
     }
@@ -90,7 +88,7 @@ fn run(bench: &TestEnv, options: &str, scenario: &str) -> (Recording, Option<Tru
         "{}",
         finished.stderr
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     assert_eq!(
         recording.count("counters_collection where counter_name = 'SQ_WAVES' and value != 1"),
@@ -108,15 +106,15 @@ fn launches_with_each(recording: &Recording) -> [usize; 4] {
     })
 }
 
-fn is_rotated(bench: &TestEnv, scenario: &str, reason: &str) {
-    let (recording, truth) = run(bench, "", scenario);
+fn is_rotated(env: &TestEnv, scenario: &str, reason: &str) {
+    let (recording, truth) = run(env, "", scenario);
     assert_eq!(steps(&truth.unwrap()).len(), LAUNCHES);
     assert_eq!(launches_with_each(&recording), [LAUNCHES / 2; 4]);
     assert_remarks_on(&recording, reason);
 }
 
-fn is_replayed(bench: &TestEnv, options: &str, scenario: &str) {
-    let (recording, truth) = run(bench, options, scenario);
+fn is_replayed(env: &TestEnv, options: &str, scenario: &str) {
+    let (recording, truth) = run(env, options, scenario);
     assert_eq!(
         steps(&truth.unwrap()).len(),
         LAUNCHES * PASSES,
@@ -126,8 +124,8 @@ fn is_replayed(bench: &TestEnv, options: &str, scenario: &str) {
     assert_eq!(launches_with_each(&recording), [LAUNCHES; 4]);
 }
 
-fn no_store_is_lost(bench: &TestEnv, scenario: &str) {
-    let (recording, _) = run(bench, "--replay-patience 1s", scenario);
+fn no_store_is_lost(env: &TestEnv, scenario: &str) {
+    let (recording, _) = run(env, "--replay-patience 1s", scenario);
     assert!(
         launches_with_each(&recording)
             .iter()
@@ -135,8 +133,8 @@ fn no_store_is_lost(bench: &TestEnv, scenario: &str) {
     );
 }
 
-fn racing_threads_are_not_taken_for_the_cpu(bench: &TestEnv) {
-    let (recording, _) = run(bench, "", "racing");
+fn racing_threads_are_not_taken_for_the_cpu(env: &TestEnv) {
+    let (recording, _) = run(env, "", "racing");
     assert_remarks_on(&recording, "did not have the same effect");
     assert!(
         launches_with_each(&recording)
@@ -145,10 +143,10 @@ fn racing_threads_are_not_taken_for_the_cpu(bench: &TestEnv) {
     );
 }
 
-fn a_network_library_stops_replay(bench: &TestEnv) {
-    let library = bench.path("libfabric.so.1");
-    std::fs::copy(bench.app("libfailing_flush.so"), &library).unwrap();
+fn a_network_library_stops_replay(env: &TestEnv) {
+    let library = env.path("libfabric.so.1");
+    std::fs::copy(env.app("libfailing_flush.so"), &library).unwrap();
     let scenario = format!("loading {}", library.display());
-    is_rotated(bench, &scenario, "has a network library");
-    is_replayed(bench, "--replay-assume-no-rdma", &scenario);
+    is_rotated(env, &scenario, "has a network library");
+    is_replayed(env, "--replay-assume-no-rdma", &scenario);
 }

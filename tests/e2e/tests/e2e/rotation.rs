@@ -39,19 +39,19 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// The scenario has three launches.
-fn count(bench: &TestEnv, counters: &str, scenario: &str) -> Finished {
+fn count(env: &TestEnv, counters: &str, scenario: &str) -> Finished {
     let options = format!("--no-ebpf --kernel-include-regex step {counters}");
-    record(bench, &options, &format!("replay {scenario}"))
+    record(env, &options, &format!("replay {scenario}"))
         .sim(["--arch", "gfx90a"])
         .run()
         .success()
 }
 
-fn the_report_says_which_kernels_rotated(bench: &TestEnv) {
+fn the_report_says_which_kernels_rotated(env: &TestEnv) {
     for (scenario, expected) in [("host", [(1, 1), (2, 2)]), ("plain", [(3, 0), (3, 0)])] {
-        let finished = count(bench, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", scenario);
-        let json = bench
-            .on_host(bench.gpu_trace())
+        let finished = count(env, "--pmc SQ_WAVES --pmc SQ_INSTS_VALU", scenario);
+        let json = env
+            .on_host(env.gpu_trace())
             .args(["report", "--json", FILE])
             .run()
             .success()
@@ -70,7 +70,7 @@ fn the_report_says_which_kernels_rotated(bench: &TestEnv) {
             )
         });
         assert_eq!(launches, expected);
-        assert_eq!(report(bench).contains("(rotated)"), scenario == "host");
+        assert_eq!(report(env).contains("(rotated)"), scenario == "host");
         assert_eq!(
             finished.stderr.contains("rotate over its launches"),
             scenario == "host",
@@ -80,15 +80,15 @@ fn the_report_says_which_kernels_rotated(bench: &TestEnv) {
     }
 }
 
-fn a_metric_comes_from_one_launch_or_none(bench: &TestEnv) {
-    std::fs::write(bench.path("extra.yaml"), DEFINITIONS).unwrap();
+fn a_metric_comes_from_one_launch_or_none(env: &TestEnv) {
+    std::fs::write(env.path("extra.yaml"), DEFINITIONS).unwrap();
     let values = |name| -> Vec<f64> {
-        recording(bench).column(&format!(
+        recording(env).column(&format!(
             "select value from counters_collection where counter_name = '{name}'"
         ))
     };
     let counters = "-E extra.yaml --pmc FEW PAIR D MANY";
-    let replayed = count(bench, counters, "plain");
+    let replayed = count(env, counters, "plain");
     assert!(
         replayed.stderr.contains("in 2 passes"),
         "{}",
@@ -104,7 +104,7 @@ fn a_metric_comes_from_one_launch_or_none(bench: &TestEnv) {
     );
     let expected = [values("FEW")[0], values("PAIR")[0]];
 
-    let rotated = count(bench, counters, "exported");
+    let rotated = count(env, counters, "exported");
     assert_eq!(
         [values("FEW"), values("PAIR"), values("MANY")],
         [vec![expected[0]], vec![expected[1]], vec![]]
@@ -118,21 +118,21 @@ fn a_metric_comes_from_one_launch_or_none(bench: &TestEnv) {
     );
 }
 
-fn a_launch_gets_the_group_of_the_job_that_wants_it(bench: &TestEnv) {
+fn a_launch_gets_the_group_of_the_job_that_wants_it(env: &TestEnv) {
     let jobs = "jobs:
   - {pmc: [SQ_WAVES], kernel_iteration_range: '[3]'}
   - {pmc: [SQ_INSTS_VALU], kernel_iteration_range: '[1-2]'}
 ";
-    std::fs::write(bench.path("jobs.yaml"), jobs).unwrap();
-    count(bench, "-i jobs.yaml", "host");
+    std::fs::write(env.path("jobs.yaml"), jobs).unwrap();
+    count(env, "-i jobs.yaml", "host");
     let names: Vec<String> =
-        recording(bench).column("select counter_name from counters_collection order by start");
+        recording(env).column("select counter_name from counters_collection order by start");
     assert_eq!(names, ["SQ_INSTS_VALU", "SQ_INSTS_VALU", "SQ_WAVES"]);
 }
 
-fn too_few_launches_are_told(bench: &TestEnv) {
+fn too_few_launches_are_told(env: &TestEnv) {
     let finished = count(
-        bench,
+        env,
         "--pmc SQ_WAVES --pmc SQ_INSTS_VALU --kernel-iteration-range 2",
         "host",
     );

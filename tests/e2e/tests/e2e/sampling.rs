@@ -64,20 +64,20 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn host_traps_find_the_loop(bench: &TestEnv) {
+fn host_traps_find_the_loop(env: &TestEnv) {
     let run = sample(
-        bench,
+        env,
         "--pc-sampling-method host_trap",
         "sampled hot=60000 waiting=100",
     )
     .run()
     .success();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     for truth in run.truth.iter() {
         let _ = recording.assert_samples_match(truth, "hot", 1);
     }
-    assert_on_its_loop(bench, "hot");
+    assert_on_its_loop(env, "hot");
     assert_eq!(
         recording.count("rocpd_gpu_pc_sample where wave_issued is not null"),
         0
@@ -85,8 +85,8 @@ fn host_traps_find_the_loop(bench: &TestEnv) {
     let outside = "pc_samples S join kernels K using (dispatch_id) where S.timestamp not between K.start - 2e4 and K.end + 2e4";
     assert_eq!(recording.count(outside), 0);
 
-    let text = bench
-        .on_host(bench.gpu_trace())
+    let text = env
+        .on_host(env.gpu_trace())
         .args(["annotate", FILE, "-k", "hot"])
         .run()
         .success();
@@ -100,7 +100,7 @@ fn host_traps_find_the_loop(bench: &TestEnv) {
         "{}",
         text.stderr
     );
-    let csv = export(bench, "pc_sampling_host_trap.csv");
+    let csv = export(env, "pc_sampling_host_trap.csv");
     assert!(csv.starts_with(
         r#""Sample_Timestamp","Exec_Mask","Dispatch_Id","Instruction","Instruction_Comment","Correlation_Id""#
     ));
@@ -110,26 +110,25 @@ fn host_traps_find_the_loop(bench: &TestEnv) {
     );
 }
 
-fn export(bench: &TestEnv, file: &str) -> String {
-    bench
-        .on_host(bench.gpu_trace())
+fn export(env: &TestEnv, file: &str) -> String {
+    env.on_host(env.gpu_trace())
         .args(["export", FILE, "--format", "csv", "-o", "csv", "--force"])
         .run()
         .success();
-    fs::read_to_string(bench.path("csv").join(file)).unwrap()
+    fs::read_to_string(env.path("csv").join(file)).unwrap()
 }
 
-fn stochastic_samples_say_what_the_loop_waits_for(bench: &TestEnv) {
-    let run = sample(bench, "", "sampled waiting=6000 hot=2000")
+fn stochastic_samples_say_what_the_loop_waits_for(env: &TestEnv) {
+    let run = sample(env, "", "sampled waiting=6000 hot=2000")
         .sim(GFX942)
         .run()
         .success();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     recording.assert_samples_match(&run.truth.unwrap(), "waiting", 1);
-    assert_on_its_loop(bench, "waiting");
+    assert_on_its_loop(env, "waiting");
     let top = &annotate(
-        bench,
+        env,
         "-k waiting --pc-sampling-rows 1 --pc-sampling-sorting-type count",
     )[0]["rows"];
     assert!(
@@ -145,8 +144,8 @@ fn stochastic_samples_say_what_the_loop_waits_for(bench: &TestEnv) {
         serde_json::json!([["WAITCNT", top[0]["count_stalled"]]])
     );
 
-    let few = bench
-        .on_host(bench.gpu_trace())
+    let few = env
+        .on_host(env.gpu_trace())
         .args(["annotate", FILE, "-k", "hot"])
         .run()
         .success();
@@ -155,12 +154,12 @@ fn stochastic_samples_say_what_the_loop_waits_for(bench: &TestEnv) {
         "{}",
         few.stderr
     );
-    assert!(export(bench, "pc_sampling_stochastic.csv").contains("_NOT_ISSUED_REASON_WAITCNT\","));
+    assert!(export(env, "pc_sampling_stochastic.csv").contains("_NOT_ISSUED_REASON_WAITCNT\","));
     let listing = export(
-        bench,
+        env,
         &format!(
             "per_kernel_pc_sampling/1_waiting_pid{}.csv",
-            annotate(bench, "")[0]["pid"]
+            annotate(env, "")[0]["pid"]
         ),
     );
     assert!(
@@ -170,8 +169,8 @@ fn stochastic_samples_say_what_the_loop_waits_for(bench: &TestEnv) {
 }
 
 /// The device frees each slot as it begins the packet, and the program fills it again at once.
-fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &TestEnv) {
-    let record = sample(bench, "--pc-sampling-interval 64", "sampled mixed=160")
+fn each_sample_has_its_dispatch_after_the_ring_wraps(env: &TestEnv) {
+    let record = sample(env, "--pc-sampling-interval 64", "sampled mixed=160")
         .env("ROC_AQL_QUEUE_SIZE", "64");
     let truth = record
         .sim(["--read-index", "launch"])
@@ -179,7 +178,7 @@ fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &TestEnv) {
         .success()
         .truth
         .unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     assert!(recording.count("rocpd_info_queue where extdata ->> 'slots' = 64") > 0);
     for kernel in ["hot", "waiting"] {
@@ -192,16 +191,16 @@ fn each_sample_has_its_dispatch_after_the_ring_wraps(bench: &TestEnv) {
     }
 }
 
-fn ranks_on_one_gpu_are_kept_apart(bench: &TestEnv) {
-    let truth = two_ranks(sample(bench, "", ""), bench, ["", ""], "hot=60000")
+fn ranks_on_one_gpu_are_kept_apart(env: &TestEnv) {
+    let truth = two_ranks(sample(env, "", ""), env, ["", ""], "hot=60000")
         .run()
         .success()
         .truth
         .unwrap();
-    Recording::open(bench.path(FILE)).assert_samples_match(&truth, "hot", 1);
-    let kernels = annotate(bench, "-k hot");
+    Recording::open(env.path(FILE)).assert_samples_match(&truth, "hot", 1);
+    let kernels = annotate(env, "-k hot");
     assert!(kernels.len() == 2 && kernels[0]["pid"] != kernels[1]["pid"]);
-    assert_on_its_loop(bench, "hot");
+    assert_on_its_loop(env, "hot");
 }
 
 /// The pid of the gpu-trace that has started a program.
@@ -240,9 +239,9 @@ pub fn wait_for_a_run(program: &Child, is_sampled: bool) {
 }
 
 /// The runtime's own reader seldom survives a restart, so samples come only because the agent fetches them.
-fn sigusr1_pauses_and_resumes(bench: &TestEnv) {
+fn sigusr1_pauses_and_resumes(env: &TestEnv) {
     let (program, pid) = ready(sample(
-        bench,
+        env,
         "--pc-sampling-paused --pc-sampling-interval 64",
         "sampled until=stop",
     ));
@@ -260,7 +259,7 @@ fn sigusr1_pauses_and_resumes(bench: &TestEnv) {
         kill(parent_of(pid), Signal::SIGUSR1).unwrap();
         wait_for_a_run(&program, is_sampled);
     }
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     let runs = program.truth().unwrap().runs("hot").len();
     program.wait_until("samples since the restart", || {
         recording
@@ -270,30 +269,30 @@ fn sigusr1_pauses_and_resumes(bench: &TestEnv) {
             .any(|samples| samples[0] > 0)
     });
     drop(recording);
-    touch(bench, "stop");
+    touch(env, "stop");
     let run = program.wait().success();
     assert!(
         run.stderr.contains("is paused") && run.stderr.contains("is resumed"),
         "{}",
         run.stderr
     );
-    Recording::open(bench.path(FILE)).assert_samples_match(&run.truth.unwrap(), "hot", 1);
+    Recording::open(env.path(FILE)).assert_samples_match(&run.truth.unwrap(), "hot", 1);
 }
 
 /// A second handle would hang the runtime's flush, and the first knows only the first interval.
-fn one_process_is_sampled_by_one_recording_after_another(bench: &TestEnv) {
-    let (program, pid) = ready(bench.on_device(bench.app("sampled")).arg("until=stop"));
+fn one_process_is_sampled_by_one_recording_after_another(env: &TestEnv) {
+    let (program, pid) = ready(env.on_device(env.app("sampled")).arg("until=stop"));
     let per_run = [64, 16, 256].map(|interval| {
         let options =
             format!("--force --no-ebpf --experimental --pc-sampling-interval {interval} -p {pid}");
-        let collector = collector(bench, FILE, &options).spawn();
+        let collector = collector(env, FILE, &options).spawn();
         for _ in 0..4 {
             wait_for_a_run(&program, true);
         }
         collector.signal(Signal::SIGINT);
         collector.wait().success();
         wait_for_a_run(&program, false);
-        let recording = Recording::open(bench.path(FILE));
+        let recording = Recording::open(env.path(FILE));
         recording.assert_sound();
         // The program has freed the code's file, so these come from the loaded copy.
         assert!(recording.count("pc_samples where instruction like 's_cbranch%'") > 0);
@@ -309,7 +308,7 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &TestEnv) {
         "{per_run:?}"
     );
     assert_free(&program, pid);
-    touch(bench, "stop");
+    touch(env, "stop");
     let truth = program.wait().success().truth.unwrap();
     assert_eq!(
         truth
@@ -321,9 +320,9 @@ fn one_process_is_sampled_by_one_recording_after_another(bench: &TestEnv) {
 }
 
 /// The first runtime's handle means nothing to the second.
-fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &TestEnv) {
+fn the_runtime_can_close_and_open_while_it_is_sampled(env: &TestEnv) {
     let (mut program, _) =
-        ready(sample(bench, "--pc-sampling-interval 1", "").arg(bench.app("reopening")));
+        ready(sample(env, "--pc-sampling-interval 1", "").arg(env.app("reopening")));
     let taken = |truth: Truth| {
         truth
             .runs("ring_warmup")
@@ -332,41 +331,40 @@ fn the_runtime_can_close_and_open_while_it_is_sampled(bench: &TestEnv) {
             .sum::<u64>()
     };
     program.wait_until("samples", || taken(program.truth().unwrap()) > 0);
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_ready();
     let before = taken(program.truth().unwrap());
     program.wait_until("more samples", || taken(program.truth().unwrap()) > before);
-    touch(bench, "stop");
+    touch(env, "stop");
     let taken = taken(program.wait().success().truth.unwrap());
     assert_eq!(
-        Recording::open(bench.path(FILE)).count("pc_samples where kernel_name = 'ring_warmup'")
+        Recording::open(env.path(FILE)).count("pc_samples where kernel_name = 'ring_warmup'")
             as u64,
         taken
     );
 }
 
-fn what_a_gpu_does_not_offer_is_refused_first(bench: &TestEnv) {
+fn what_a_gpu_does_not_offer_is_refused_first(env: &TestEnv) {
     let unasked =
-        bench
-            .on_device(bench.gpu_trace())
+        env.on_device(env.gpu_trace())
             .args(["record", "--pc-sampling", "--", "touch", "ran"]);
     for (command, message) in [
         (unasked, "hang a GPU until reboot"),
         (
-            sample(bench, "--pc-sampling-method stochastic", "touch ran"),
+            sample(env, "--pc-sampling-method stochastic", "touch ran"),
             "choose host_trap",
         ),
         (
-            sample(bench, "--pc-sampling-interval 1000", "touch ran").sim(GFX942),
+            sample(env, "--pc-sampling-interval 1000", "touch ran").sim(GFX942),
             "a power of two",
         ),
         (
-            sample(bench, "--pc-sampling-interval 0", "touch ran"),
+            sample(env, "--pc-sampling-interval 0", "touch ran"),
             "--pc-sampling-interval",
         ),
         (
             sample(
-                bench,
+                env,
                 "--pc-sampling-method stochastic --pc-sampling-unit time",
                 "touch ran",
             )
@@ -374,18 +372,18 @@ fn what_a_gpu_does_not_offer_is_refused_first(bench: &TestEnv) {
             "cycles",
         ),
         (
-            sample(bench, "", "touch ran").sim(["--inject", "no-sampling"]),
+            sample(env, "", "touch ran").sim(["--inject", "no-sampling"]),
             "cannot sample GPU 0",
         ),
     ] {
         let refusal = command.run().exits_with(2).stderr;
         assert!(
-            refusal.contains(message) && !bench.path("ran").exists() && !bench.path(FILE).exists(),
+            refusal.contains(message) && !env.path("ran").exists() && !env.path(FILE).exists(),
             "{refusal}"
         );
     }
-    let offers = bench
-        .on_device(bench.gpu_trace())
+    let offers = env
+        .on_device(env.gpu_trace())
         .args(["avail", "SQ_WAVES"])
         .sim(GFX942)
         .run()
@@ -398,8 +396,8 @@ fn what_a_gpu_does_not_offer_is_refused_first(bench: &TestEnv) {
 }
 
 /// The runtime would wait for ever after a first start that the driver refuses.
-fn a_refusal_by_the_driver_harms_no_program(bench: &TestEnv) {
-    let refused = sample(bench, "", "sampled hot=100")
+fn a_refusal_by_the_driver_harms_no_program(env: &TestEnv) {
+    let refused = sample(env, "", "sampled hot=100")
         .sim(["--inject", "sampling-create"])
         .run()
         .exits_with(2);
@@ -410,24 +408,24 @@ fn a_refusal_by_the_driver_harms_no_program(bench: &TestEnv) {
     );
 
     let (program, _) =
-        ready(sample(bench, "--force", "sampled until=stop").sim(["--inject", "sampling-start"]));
+        ready(sample(env, "--force", "sampled until=stop").sim(["--inject", "sampling-start"]));
     wait_for_a_run(&program, true);
-    touch(bench, "stop");
+    touch(env, "stop");
     let run = program.wait().success();
     assert!(
         run.stderr.contains("failed to start PC sampling"),
         "{}",
         run.stderr
     );
-    Recording::open(bench.path(FILE)).assert_samples_match(&run.truth.unwrap(), "hot", 1);
+    Recording::open(env.path(FILE)).assert_samples_match(&run.truth.unwrap(), "hot", 1);
 }
 
 /// This program's code is in its own file.
-fn either_disassembler_will_do_and_none_is_no_failure(bench: &TestEnv) {
+fn either_disassembler_will_do_and_none_is_no_failure(env: &TestEnv) {
     let [comgr, llvm, none] =
         ["libamd_comgr.so.2", "/usr/bin/llvm-objdump-15", "/missing"].map(|tool| {
-            let record = sample(bench, "--force --pc-sampling-interval 1", "")
-                .arg(bench.app("inplace_update"));
+            let record =
+                sample(env, "--force --pc-sampling-interval 1", "").arg(env.app("inplace_update"));
             let run = record.env("GPU_TRACE_DISASSEMBLER", tool).run().success();
             assert_eq!(
                 run.stderr.contains("no comgr or llvm-objdump"),
@@ -436,8 +434,7 @@ fn either_disassembler_will_do_and_none_is_no_failure(bench: &TestEnv) {
                 run.stderr
             );
             let rows =
-                annotate(bench, "-k inplace_add_one --sort offset --rows 0").remove(0)["rows"]
-                    .take();
+                annotate(env, "-k inplace_add_one --sort offset --rows 0").remove(0)["rows"].take();
             let column = |name| {
                 rows.as_array()
                     .unwrap()
@@ -463,9 +460,9 @@ fn either_disassembler_will_do_and_none_is_no_failure(bench: &TestEnv) {
 }
 
 /// It overruns its buffer, so that must be tiny, and it would crash on stochastic samples.
-fn rocm_6_3_samples_within_its_faults(bench: &TestEnv) {
-    let target = bench.app("attach_target");
-    let (program, pid) = ready(sample(bench, "--pc-sampling-interval 1", "").arg(&target));
+fn rocm_6_3_samples_within_its_faults(env: &TestEnv) {
+    let target = env.app("attach_target");
+    let (program, pid) = ready(sample(env, "--pc-sampling-interval 1", "").arg(&target));
     let kept = |run: &Dispatch| run.samples - run.lost_samples;
     // The runtime's own kernels fill the buffer, and any number of ours can run before it is next emptied.
     program.wait_until("a run that overflows the buffer", || {
@@ -476,9 +473,9 @@ fn rocm_6_3_samples_within_its_faults(bench: &TestEnv) {
             .iter()
             .any(|run| kept(run) > 0 && run.lost_samples > 0)
     });
-    touch(bench, "stop");
+    touch(env, "stop");
     let truth = program.wait().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     let expected: Vec<_> = truth.runs("add_request").into_iter().map(kept).collect();
     assert_eq!(
         recording.samples_by_pass(pid, "add_request", 1).concat(),
@@ -489,7 +486,7 @@ fn rocm_6_3_samples_within_its_faults(bench: &TestEnv) {
     assert_eq!(recording.count("pc_samples") as u64, sum(kept));
     assert!((1..=lost).contains(&recording.metadata("gpu_trace_lost").parse().unwrap()));
 
-    let refused = sample(bench, "--force --pc-sampling-method stochastic", "")
+    let refused = sample(env, "--force --pc-sampling-method stochastic", "")
         .arg(&target)
         .sim(GFX942)
         .run()
@@ -501,16 +498,16 @@ fn rocm_6_3_samples_within_its_faults(bench: &TestEnv) {
     );
 }
 
-fn a_runtime_without_sampling_is_refused_first(bench: &TestEnv) {
-    let program = bench.app("inplace_update");
-    let refused = sample(bench, "", "").arg(&program).run().exits_with(2);
+fn a_runtime_without_sampling_is_refused_first(env: &TestEnv) {
+    let program = env.app("inplace_update");
+    let refused = sample(env, "", "").arg(&program).run().exits_with(2);
     assert!(
         refused.stdout.is_empty() && refused.stderr.contains("has no PC sampling"),
         "{}",
         refused.stderr
     );
     // Behind a launcher, only the agent can tell.
-    let late = sample(bench, "", "env").arg(&program).run().exits_with(2);
+    let late = sample(env, "", "env").arg(&program).run().exits_with(2);
     assert!(
         late.stderr.contains("has no PC sampling"),
         "{}",

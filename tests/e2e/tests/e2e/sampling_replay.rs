@@ -16,7 +16,7 @@ pub fn add(suite: &mut Suite) {
         .may_wedge();
     let mut add = |name: &str, body: Box<dyn Fn(&TestEnv) + Send + Sync>| {
         suite
-            .add_named(name, move |bench| body(bench))
+            .add_named(name, move |env| body(env))
             .on([Release::Rocm7])
             .simulator_only();
     };
@@ -56,17 +56,17 @@ pub fn add(suite: &mut Suite) {
     ] {
         add(
             name,
-            Box::new(move |bench| each_pass_has_what_was_asked(bench, options, passes)),
+            Box::new(move |env| each_pass_has_what_was_asked(env, options, passes)),
         );
     }
     add(
         "ranks take turns",
-        Box::new(|bench| ranks_take_turns(bench, "--gpus 1", ["", ""])),
+        Box::new(|env| ranks_take_turns(env, "--gpus 1", ["", ""])),
     );
     let partitions = ["ROCR_VISIBLE_DEVICES=0", "ROCR_VISIBLE_DEVICES=1"];
     add(
         "partitions take turns",
-        Box::new(move |bench| ranks_take_turns(bench, "--gpus 2 --partitions 2", partitions)),
+        Box::new(move |env| ranks_take_turns(env, "--gpus 2 --partitions 2", partitions)),
     );
     add(
         "a stranger on the gpu is refused",
@@ -91,22 +91,22 @@ pub fn add(suite: &mut Suite) {
     for call in ["start", "stop", "flush"] {
         add(
             &format!("a failed {call} is survived"),
-            Box::new(move |bench| a_failure_is_survived(bench, call)),
+            Box::new(move |env| a_failure_is_survived(env, call)),
         );
     }
 }
 
 /// It needs no truth log, and so runs on hardware too.
-fn counters_and_samples_come_from_one_run(bench: &TestEnv) {
-    let rounds = if bench.on_hardware() {
+fn counters_and_samples_come_from_one_run(env: &TestEnv) {
+    let rounds = if env.on_hardware() {
         100_000_000
     } else {
         20_000
     };
-    sample(bench, COUNT, &format!("sampled hot={rounds} hot={rounds}"))
+    sample(env, COUNT, &format!("sampled hot={rounds} hot={rounds}"))
         .run()
         .success();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     let waves: Vec<f64> = recording.column("select value from counters_collection");
     assert_eq!(waves, [1.0; 2]);
     assert!(recording.count("pc_samples where kernel_name = 'hot'") > 0);
@@ -122,19 +122,19 @@ fn letters(truth: &Truth) -> String {
     truth.runs("hot").iter().map(letter).collect()
 }
 
-fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
+fn each_pass_has_what_was_asked(env: &TestEnv, options: &str, passes: &str) {
     let options = format!("{options} --kernel-include-regex hot --pc-sampling-interval 16384");
     let record =
-        sample(bench, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
+        sample(env, &options, "sampled hot=2000 waiting=100 hot=2000").sim(["--arch", "gfx942"]);
     let truth = record.run().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     assert_eq!(letters(&truth), passes.repeat(2));
     recording.assert_samples_match(&truth, "hot", passes.len());
     // Between replays, sampling is as the recording wants it.
     assert!(recording.assert_samples_match(&truth, "waiting", 1)[0] > 0);
     if passes.contains('s') {
-        assert_on_its_loop(bench, "hot");
+        assert_on_its_loop(env, "hot");
     }
     let waves = recording
         .column::<f64>("select value from counters_collection where counter_name = 'SQ_WAVES'");
@@ -146,9 +146,9 @@ fn each_pass_has_what_was_asked(bench: &TestEnv, options: &str, passes: &str) {
 
 /// Each stop preempts every queue on the GPU. One is the agent's trial of the driver, and the others follow the
 /// kernels with which HIP copies before and after.
-fn sampling_stays_off_between_counted_launches(bench: &TestEnv) {
+fn sampling_stays_off_between_counted_launches(env: &TestEnv) {
     let options = format!("{COUNT} --pc-sampling-passes none");
-    let run = sample(bench, &options, "sampled hot=100 hot=100 hot=100 hot=100")
+    let run = sample(env, &options, "sampled hot=100 hot=100 hot=100 hot=100")
         .run()
         .success();
     let truth = run.truth.unwrap();
@@ -160,21 +160,21 @@ fn sampling_stays_off_between_counted_launches(bench: &TestEnv) {
 }
 
 /// Closing a second descriptor would take away the record locks by which processes take turns.
-fn the_driver_is_opened_once(bench: &TestEnv) {
-    let (program, pid) = ready(sample(bench, COUNT, "sampled until=stop"));
+fn the_driver_is_opened_once(env: &TestEnv) {
+    let (program, pid) = ready(sample(env, COUNT, "sampled until=stop"));
     wait_for_a_run(&program, true);
     let files = std::fs::read_dir(format!("/proc/{pid}/fd"))
         .unwrap()
         .flatten();
     let targets = files.filter_map(|file| std::fs::read_link(file.path()).ok());
     let descriptors = targets.filter(|target| target.ends_with("kfd")).count();
-    touch(bench, "stop");
+    touch(env, "stop");
     program.wait().success();
     assert_eq!(descriptors, 2, "one is the runtime's");
 }
 
-fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
-    let program = two_ranks(sample(bench, COUNT, ""), bench, variables, "until=stop")
+fn ranks_take_turns(env: &TestEnv, gpus: &str, variables: [&str; 2]) {
+    let program = two_ranks(sample(env, COUNT, ""), env, variables, "until=stop")
         .sim(gpus.split(' '))
         .spawn();
     program.wait_until("several hand-overs", || {
@@ -186,9 +186,9 @@ fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
             .count()
             >= 6
     });
-    touch(bench, "stop");
+    touch(env, "stop");
     let truth = program.wait().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     assert_eq!(
         letters(&truth),
         "cs".repeat(recording.count("kernels where name = 'hot'"))
@@ -197,7 +197,7 @@ fn ranks_take_turns(bench: &TestEnv, gpus: &str, variables: [&str; 2]) {
 }
 
 /// One that is there first keeps the program from starting. One that comes later fails the recording.
-fn a_stranger_on_the_gpu_is_refused(bench: &TestEnv) {
+fn a_stranger_on_the_gpu_is_refused(env: &TestEnv) {
     let record = format!("\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT}");
     let script = format!(
         "{record} -o late.db -- \"$0\" hot=3000 await=go hot=3000 & first=$!
@@ -208,19 +208,18 @@ fn a_stranger_on_the_gpu_is_refused(bench: &TestEnv) {
          touch stop; wait"
     );
     let (program, _) = ready(
-        bench
-            .on_device("sh")
+        env.on_device("sh")
             .args(["-c", &script])
-            .args([bench.app("sampled"), bench.gpu_trace()]),
+            .args([env.app("sampled"), env.gpu_trace()]),
     );
-    touch(bench, "stranger");
+    touch(env, "stranger");
     program.wait_for_output("has queues on");
-    touch(bench, "go");
+    touch(env, "go");
     let run = program.wait().success();
     assert!(
         run.stdout.contains("late 2")
             && run.stdout.contains("early 2")
-            && !bench.path("ran").exists(),
+            && !env.path("ran").exists(),
         "{}",
         run.stdout
     );
@@ -233,17 +232,17 @@ fn a_stranger_on_the_gpu_is_refused(bench: &TestEnv) {
     );
 }
 
-fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
+fn pausing_races_an_open_ended_replay(env: &TestEnv) {
     let options = format!("{COUNT} --replay-until-stable --pc-sampling-interval 64");
-    let (program, pid) = ready(sample(bench, &options, "sampled until=stop"));
+    let (program, pid) = ready(sample(env, &options, "sampled until=stop"));
     program.wait_until("last passes with samples and without, in turn", || {
         kill(parent_of(pid), Signal::SIGUSR1).unwrap();
         let last_passes = letters(&program.truth().unwrap()).replace('c', "");
         last_passes.matches("s-").count() >= 10
     });
-    touch(bench, "stop");
+    touch(env, "stop");
     let truth = program.wait().success().truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     recording.assert_sound();
     assert_eq!(
         letters(&truth).replace('s', "-"),
@@ -252,17 +251,16 @@ fn pausing_races_an_open_ended_replay(bench: &TestEnv) {
     recording.assert_samples_match(&truth, "hot", 4);
 }
 
-fn the_lease_dies_with_the_collector(bench: &TestEnv) {
+fn the_lease_dies_with_the_collector(env: &TestEnv) {
     let ranks = "\"$0\" until=stop & \"$0\" until=stop && wait $! && touch done";
     let record = format!(
         "\"$1\" record --no-ebpf --experimental --pc-sampling {COUNT} --replay-patience 1h -- sh -c '{ranks}' \"$0\""
     );
     let script = format!("{record}; until [ -e done ]; do sleep 0.01; done");
     let (program, pid) = ready(
-        bench
-            .on_device("sh")
+        env.on_device("sh")
             .args(["-c", &script])
-            .args([bench.app("sampled"), bench.gpu_trace()]),
+            .args([env.app("sampled"), env.gpu_trace()]),
     );
     program.wait_until("both ranks", || {
         program.stdout().matches("READY").count() == 2
@@ -272,13 +270,13 @@ fn the_lease_dies_with_the_collector(bench: &TestEnv) {
     program.wait_until("plain runs", || {
         letters(&program.truth().unwrap()).ends_with("------")
     });
-    touch(bench, "stop");
+    touch(env, "stop");
     assert_eq!(program.wait().success().stdout.matches("OK").count(), 2);
 }
 
 /// The first dispatch meets the failure, and the second is measured in full.
-fn a_failure_is_survived(bench: &TestEnv, call: &str) {
-    let record = sample(bench, COUNT, "env");
+fn a_failure_is_survived(env: &TestEnv, call: &str) {
+    let record = sample(env, COUNT, "env");
     // The agent tries the driver once before it lets the runtime start.
     let (record, expected) = match call {
         "start" => (record.sim(["--inject", "sampling-start,skip=2"]), "ccs"),
@@ -286,13 +284,13 @@ fn a_failure_is_survived(bench: &TestEnv, call: &str) {
         _ => (
             record.arg(format!(
                 "LD_PRELOAD={}",
-                bench.app("libfailing_flush.so").display()
+                env.app("libfailing_flush.so").display()
             )),
             "scs",
         ),
     };
     let run = record
-        .arg(bench.app("sampled"))
+        .arg(env.app("sampled"))
         .args(["hot=3000"; 2])
         .run()
         .success();
@@ -303,7 +301,7 @@ fn a_failure_is_survived(bench: &TestEnv, call: &str) {
         run.stderr
     );
     let truth = run.truth.unwrap();
-    let recording = Recording::open(bench.path(FILE));
+    let recording = Recording::open(env.path(FILE));
     assert_eq!(letters(&truth), expected);
     let taken: u64 = truth.runs("hot").iter().map(|run| run.samples).sum();
     assert_eq!(

@@ -35,17 +35,16 @@ pub fn add(suite: &mut Suite) {
         .needs_root();
 }
 
-fn start(bench: &TestEnv, script: &str) -> Child {
-    bench
-        .on_device("sh")
+fn start(env: &TestEnv, script: &str) -> Child {
+    env.on_device("sh")
         .args(["-c", script])
-        .args([bench.app("sampled"), bench.gpu_trace()])
+        .args([env.app("sampled"), env.gpu_trace()])
         .spawn()
 }
 
 /// Each dispatch's waves and instructions.
-fn counts(bench: &TestEnv, file: &str) -> Vec<Vec<f64>> {
-    let recording = Recording::open(bench.path(file));
+fn counts(env: &TestEnv, file: &str) -> Vec<Vec<f64>> {
+    let recording = Recording::open(env.path(file));
     let values = |name| {
         recording.column(&format!(
             "select value from counters_collection where counter_name = '{name}'"
@@ -55,113 +54,113 @@ fn counts(bench: &TestEnv, file: &str) -> Vec<Vec<f64>> {
 }
 
 /// Of one launch of `hot`, on a GPU of its own.
-fn counts_alone(bench: &TestEnv) -> [f64; 2] {
+fn counts_alone(env: &TestEnv) -> [f64; 2] {
     let script = format!(
         r#"{RECORD} -o alone.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU -- "$0" hot=3000"#
     );
-    start(bench, &script).wait().success();
-    let counts = counts(bench, "alone.db");
+    start(env, &script).wait().success();
+    let counts = counts(env, "alone.db");
     assert_eq!(counts[0], [1.0]);
     [counts[0][0], counts[1][0]]
 }
 
-fn kernels_that_the_filters_leave_out_wait(bench: &TestEnv) {
-    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
+fn kernels_that_the_filters_leave_out_wait(env: &TestEnv) {
+    let expected = counts_alone(env).map(|value| vec![value; LAUNCHES]);
     let noise = ["waiting=300"; 300].join(" ");
     let ranks = format!(r#""$0" await=go {HOT} & "$0" await=go {noise} await=stop && wait $!"#);
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
     let program = start(
-        bench,
+        env,
         &format!(r#"{RECORD} {options} -- sh -c '{ranks}' "$0""#),
     );
     program.wait_until("both ranks", || {
         program.stdout().matches("READY").count() == 2
     });
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_until("the first rank's end", || program.stdout().contains("OK"));
-    touch(bench, "stop");
+    touch(env, "stop");
     program.wait().success();
-    assert_eq!(counts(bench, "t.db"), expected);
+    assert_eq!(counts(env, "t.db"), expected);
 }
 
-fn ranks_with_a_collector_each_take_turns(bench: &TestEnv) {
-    let expected = counts_alone(bench).map(|value| vec![value; 5 * LAUNCHES]);
+fn ranks_with_a_collector_each_take_turns(env: &TestEnv) {
+    let expected = counts_alone(env).map(|value| vec![value; 5 * LAUNCHES]);
     let launches = [HOT; 5].join(" ");
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU";
     let rank =
         |file| format!(r#"{RECORD} -o {file} {options} -- "$0" await=go {launches} await=stop"#);
     let program = start(
-        bench,
+        env,
         &format!("{} & {} && wait $!", rank("0.db"), rank("1.db")),
     );
     program.wait_until("both ranks", || {
         program.stdout().matches("READY").count() == 2
     });
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_until("their last kernels", || {
         program.stdout().matches("READY").count() == 4
     });
-    touch(bench, "stop");
+    touch(env, "stop");
     program.wait().success();
     assert_eq!(
-        [counts(bench, "0.db"), counts(bench, "1.db")],
+        [counts(env, "0.db"), counts(env, "1.db")],
         [expected.clone(), expected]
     );
 }
 
-fn a_stopped_rank_costs_no_counts(bench: &TestEnv) {
-    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
+fn a_stopped_rank_costs_no_counts(env: &TestEnv) {
+    let expected = counts_alone(env).map(|value| vec![value; LAUNCHES]);
     let options = "--kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU --replay-patience 200ms";
     let second = format!(
         r#"until [ -e go ]; do sleep 0.01; done; {RECORD} -o t.db {options} -- "$0" {HOT}"#
     );
     let mut program = start(
-        bench,
+        env,
         &format!(r#"{RECORD} -o 0.db {options} -- "$0" waiting=10 await=never & {second}"#),
     );
     let first = Pid::from_raw(program.wait_ready().cast_signed());
     kill(first, Signal::SIGSTOP).unwrap();
-    touch(bench, "go");
+    touch(env, "go");
     program.wait_for_output("Wrote t.db");
     kill(first, Signal::SIGKILL).unwrap();
-    assert_eq!(counts(bench, "t.db"), expected);
+    assert_eq!(counts(env, "t.db"), expected);
 }
 
 /// Records `hot` once `stranger`, which nothing traces, has said that it is ready.
-fn beside(bench: &TestEnv, stranger: &str) -> Recording {
+fn beside(env: &TestEnv, stranger: &str) -> Recording {
     let options = "-o t.db --kernel-include-regex hot --pmc SQ_WAVES SQ_INSTS_VALU FETCH_SIZE";
     let counted =
         format!(r#"until [ -e go ]; do sleep 0.01; done; {RECORD} {options} -- "$0" {HOT}"#);
     let mut program = start(
-        bench,
+        env,
         &format!("{stranger} & {counted}; status=$?; kill $!; wait; exit $status"),
     );
     program.wait_ready();
-    touch(bench, "go");
+    touch(env, "go");
     program.wait().success();
-    let recording = Recording::open(bench.path("t.db"));
+    let recording = Recording::open(env.path("t.db"));
     assert_remarks_on(&recording, "with a process that was not taking turns");
     recording
 }
 
-fn a_busy_stranger_is_never_counted(bench: &TestEnv) {
-    let expected = counts_alone(bench);
-    beside(bench, r#""$0" until=never"#);
-    for (values, expected) in counts(bench, "t.db").into_iter().zip(expected) {
+fn a_busy_stranger_is_never_counted(env: &TestEnv) {
+    let expected = counts_alone(env);
+    beside(env, r#""$0" until=never"#);
+    for (values, expected) in counts(env, "t.db").into_iter().zip(expected) {
         assert!(values.iter().all(|&value| value == expected), "{values:?}");
     }
 }
 
-fn a_strangers_endless_kernel_leaves_no_counts(bench: &TestEnv) {
-    let recording = beside(bench, &format!("'{}'", bench.app("spin_kernel").display()));
+fn a_strangers_endless_kernel_leaves_no_counts(env: &TestEnv) {
+    let recording = beside(env, &format!("'{}'", env.app("spin_kernel").display()));
     assert_remarks_on(&recording, "may have included other work");
     assert_eq!(recording.count("counters_collection"), 0);
 }
 
-fn an_idle_stranger_costs_no_counts(bench: &TestEnv) {
-    let expected = counts_alone(bench).map(|value| vec![value; LAUNCHES]);
-    let recording = beside(bench, r#""$0" hot=10 await=never"#);
-    assert_eq!(counts(bench, "t.db"), expected);
+fn an_idle_stranger_costs_no_counts(env: &TestEnv) {
+    let expected = counts_alone(env).map(|value| vec![value; LAUNCHES]);
+    let recording = beside(env, r#""$0" hot=10 await=never"#);
+    assert_eq!(counts(env, "t.db"), expected);
     assert_eq!(
         recording.count("counters_collection where counter_name = 'FETCH_SIZE'"),
         LAUNCHES

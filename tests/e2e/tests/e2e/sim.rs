@@ -39,12 +39,12 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn shell<'a>(bench: &'a TestEnv, script: &str) -> Command<'a> {
-    bench.on_device("sh").args(["-c", script])
+fn shell<'a>(env: &'a TestEnv, script: &str) -> Command<'a> {
+    env.on_device("sh").args(["-c", script])
 }
 
-fn it_ends_as_its_command_did(bench: &TestEnv) {
-    let run = shell(bench, "echo out; echo err >&2; exit 7")
+fn it_ends_as_its_command_did(env: &TestEnv) {
+    let run = shell(env, "echo out; echo err >&2; exit 7")
         .run()
         .exits_with(7);
     assert_eq!(
@@ -52,32 +52,31 @@ fn it_ends_as_its_command_did(bench: &TestEnv) {
         ("out\n", "err\n")
     );
     assert_eq!(
-        shell(bench, "kill -USR1 $$").run().signal,
+        shell(env, "kill -USR1 $$").run().signal,
         Some(Signal::SIGUSR1)
     );
     assert_eq!(
-        shell(bench, "kill -KILL $$").run().signal,
+        shell(env, "kill -KILL $$").run().signal,
         Some(Signal::SIGKILL)
     );
     assert!(
-        bench
-            .on_device("no-such-program")
+        env.on_device("no-such-program")
             .run()
             .exits_with(127)
             .stderr
             .contains("no-such-program")
     );
-    bench.on_device("/etc/passwd").run().exits_with(126);
+    env.on_device("/etc/passwd").run().exits_with(126);
 }
 
-fn signals_reach_the_command(bench: &TestEnv) {
+fn signals_reach_the_command(env: &TestEnv) {
     for signal in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         let script = format!(
             "trap 'exit 9' {}; sleep 600 & echo READY $$; wait",
             signal as i32
         );
         // A shell cannot trap what its caller ignored.
-        let mut child = bench
+        let mut child = env
             .on_device("env")
             .args(["--default-signal", "sh", "-c", &script])
             .spawn();
@@ -87,7 +86,7 @@ fn signals_reach_the_command(bench: &TestEnv) {
     }
 }
 
-fn bad_usage_is_explained(bench: &TestEnv) {
+fn bad_usage_is_explained(env: &TestEnv) {
     for (options, status, hint) in [
         ("--gpus 0 -- true", 2, "1..=8"),
         ("--gpus 9 -- true", 2, "1..=8"),
@@ -103,8 +102,8 @@ fn bad_usage_is_explained(bench: &TestEnv) {
             "cannot create missing/log",
         ),
     ] {
-        let run = bench
-            .on_host(bench.gpu_sim())
+        let run = env
+            .on_host(env.gpu_sim())
             .args(options.split(' '))
             .run()
             .exits_with(status);
@@ -112,7 +111,7 @@ fn bad_usage_is_explained(bench: &TestEnv) {
     }
 }
 
-fn its_files_are_private_and_hide_none_of_the_hosts(bench: &TestEnv) {
+fn its_files_are_private_and_hide_none_of_the_hosts(env: &TestEnv) {
     let folders = ["/dev", "/sys/class", "/sys/module", "/sys/devices/virtual"];
     let list = |root: &str| -> Vec<String> {
         let entries = folders
@@ -124,7 +123,7 @@ fn its_files_are_private_and_hide_none_of_the_hosts(bench: &TestEnv) {
     };
     let before = list("");
     let mut child = shell(
-        bench,
+        env,
         "true >/dev/null <>/dev/ptmx && echo READY $$ && sleep 600",
     )
     .spawn();
@@ -162,7 +161,7 @@ fn residents(namespace: &Path) -> Vec<u32> {
 }
 
 /// Waits for the READY line, calls `end`, and waits until all of the simulator's processes have gone.
-pub fn nothing_outlives(bench: &TestEnv, mut child: Child, end: impl FnOnce(&Child)) {
+pub fn nothing_outlives(env: &TestEnv, mut child: Child, end: impl FnOnce(&Child)) {
     let pid = child.wait_ready();
     let link = format!("/proc/{pid}/ns/mnt");
     // Held open, so that no new namespace can take its number.
@@ -175,50 +174,49 @@ pub fn nothing_outlives(bench: &TestEnv, mut child: Child, end: impl FnOnce(&Chi
     );
     end(&child);
     child.wait();
-    let timer = bench.on_host("sleep").arg("60").spawn();
+    let timer = env.on_host("sleep").arg("60").spawn();
     timer.wait_until("the end of all its processes", || {
         residents(&namespace).is_empty()
     });
 }
 
-fn strays_end_with_the_command(bench: &TestEnv) {
+fn strays_end_with_the_command(env: &TestEnv) {
     let child = shell(
-        bench,
+        env,
         "(setsid sleep 600 &); echo READY $$; until [ -e done ]; do sleep 0.01; done",
     )
     .spawn();
-    nothing_outlives(bench, child, |_| fs::write(bench.path("done"), "").unwrap());
+    nothing_outlives(env, child, |_| fs::write(env.path("done"), "").unwrap());
 }
 
 /// The program is no child of the command, and is in a session of its own.
 const DETACHED: &str = r#"(setsid "$0" &); sleep 600"#;
 
-fn sigkill_leaves_nothing_behind(bench: &TestEnv) {
+fn sigkill_leaves_nothing_behind(env: &TestEnv) {
     for kill in [Child::signal, Child::signal_group] {
-        let child = shell(bench, DETACHED).arg(bench.app("spin_kernel")).spawn();
-        nothing_outlives(bench, child, |child| kill(child, Signal::SIGKILL));
+        let child = shell(env, DETACHED).arg(env.app("spin_kernel")).spawn();
+        nothing_outlives(env, child, |child| kill(child, Signal::SIGKILL));
     }
 }
 
 /// Runs gpu-sim itself without privilege, in a namespace whose /dev/fuse is open to all, as most systems have it.
 /// `app` is there as `./app`.
-pub fn as_ordinary_user<'a>(bench: &'a TestEnv, app: &str) -> Command<'a> {
+pub fn as_ordinary_user<'a>(env: &'a TestEnv, app: &str) -> Command<'a> {
     let script = format!(
         r#"set -e; chmod 755 .; mkdir -p home; mount -t tmpfs home home; cd home
            mknod -m 666 fuse c 10 229; mount --bind fuse /dev/fuse; cp "$0" gpu-sim; cp "$1" app; shift
            exec setpriv --reuid={0} --regid={0} --clear-groups --pdeathsig=keep ./gpu-sim "$@""#,
         Command::NOBODY
     );
-    bench
-        .on_host("unshare")
+    env.on_host("unshare")
         .args(["--mount", "sh", "-c", &script])
-        .arg(bench.gpu_sim())
-        .arg(bench.app(app))
+        .arg(env.gpu_sim())
+        .arg(env.app(app))
 }
 
-fn an_ordinary_user_can_run_it(bench: &TestEnv) {
+fn an_ordinary_user_can_run_it(env: &TestEnv) {
     let script = "id -u; ./app copies events concurrency peers";
-    let run = as_ordinary_user(bench, "sim_features")
+    let run = as_ordinary_user(env, "sim_features")
         .args(["--gpus", "2", "--", "sh", "-c", script])
         .run()
         .success();
@@ -228,19 +226,18 @@ fn an_ordinary_user_can_run_it(bench: &TestEnv) {
     );
 }
 
-fn an_ordinary_users_sigkill_leaves_nothing_behind(bench: &TestEnv) {
+fn an_ordinary_users_sigkill_leaves_nothing_behind(env: &TestEnv) {
     for kill in [Child::signal, Child::signal_group] {
-        let child = as_ordinary_user(bench, "spin_kernel")
+        let child = as_ordinary_user(env, "spin_kernel")
             .args(["--", "sh", "-c", DETACHED, "./app"])
             .spawn();
-        nothing_outlives(bench, child, |child| kill(child, Signal::SIGKILL));
+        nothing_outlives(env, child, |child| kill(child, Signal::SIGKILL));
     }
 }
 
-fn the_command_can_become_another_user(bench: &TestEnv) {
+fn the_command_can_become_another_user(env: &TestEnv) {
     assert_eq!(
-        bench
-            .on_device(bench.app("inplace_update"))
+        env.on_device(env.app("inplace_update"))
             .unprivileged()
             .run()
             .success()

@@ -58,16 +58,14 @@ pub fn add(suite: &mut Suite) {
     suite.add(kernels_can_be_skipped).simulator_only();
 }
 
-fn victim<'a>(bench: &'a TestEnv, fault: &str) -> Command<'a> {
-    bench
-        .on_device(bench.app("sim_victim"))
+fn victim<'a>(env: &'a TestEnv, fault: &str) -> Command<'a> {
+    env.on_device(env.app("sim_victim"))
         .sim(["--inject", fault])
 }
 
 /// Runs a command beside a listener for SMI events, which stays on.
-fn with_listener<'a>(bench: &'a TestEnv, mask: u64) -> Command<'a> {
-    bench
-        .on_device(bench.app("sim_smi"))
+fn with_listener<'a>(env: &'a TestEnv, mask: u64) -> Command<'a> {
+    env.on_device(env.app("sim_smi"))
         .args([GPU_ID, &mask.to_string()])
 }
 
@@ -117,7 +115,7 @@ fn kernel_log(child: &Child) -> Vec<String> {
     records.skip(1).map(|(_, text)| text.to_owned()).collect()
 }
 
-fn a_timed_fault_delays_the_program_until_it_ends(bench: &TestEnv) {
+fn a_timed_fault_delays_the_program_until_it_ends(env: &TestEnv) {
     for (fault, delayed) in [
         ("freeze", "kernel-signalled"),
         ("stuck-kernel", "kernel-signalled"),
@@ -129,7 +127,7 @@ fn a_timed_fault_delays_the_program_until_it_ends(bench: &TestEnv) {
         ("lost-copy-signal=1048576", "copy-signalled"),
         ("lost-copy-interrupt=1048576", "copy-woke"),
     ] {
-        let run = victim(bench, &format!("{fault},for=250ms")).run().success();
+        let run = victim(env, &format!("{fault},for=250ms")).run().success();
         let seen = run
             .stdout
             .lines()
@@ -149,13 +147,13 @@ fn a_timed_fault_delays_the_program_until_it_ends(bench: &TestEnv) {
     }
 }
 
-fn hip_survives_every_timed_fault(bench: &TestEnv) {
+fn hip_survives_every_timed_fault(env: &TestEnv) {
     let faults = "freeze stuck-kernel lost-signal lost-interrupt evict blocked-ioctl stuck-copy lost-copy-signal";
     let options = faults
         .split(' ')
         .map(|fault| format!("--inject={fault},for=20ms,times=all"));
-    let run = bench
-        .on_device(bench.app("sim_features"))
+    let run = env
+        .on_device(env.app("sim_features"))
         .args(["copies", "scratch", "events"])
         .sim(options)
         .run();
@@ -167,12 +165,12 @@ fn hip_survives_every_timed_fault(bench: &TestEnv) {
     }));
 }
 
-fn a_lost_interrupt_leaves_the_waiter_asleep(bench: &TestEnv) {
+fn a_lost_interrupt_leaves_the_waiter_asleep(env: &TestEnv) {
     for (fault, work) in [
         ("lost-interrupt", "kernel"),
         ("lost-copy-interrupt=1048576", "copy"),
     ] {
-        let mut child = victim(bench, fault).spawn();
+        let mut child = victim(env, fault).spawn();
         let pid = child.wait_ready();
         child.wait_for_output(&format!("{work}-signalled"));
         let call = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap();
@@ -185,7 +183,7 @@ fn a_lost_interrupt_leaves_the_waiter_asleep(bench: &TestEnv) {
     }
 }
 
-fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &TestEnv) {
+fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(env: &TestEnv) {
     // The kernel has 64 waves, which take two compute units.
     let script =
         r#""$0" & echo READY $!; until [ -e go ]; do sleep 0.01; done; "$0" & echo READY $!; wait"#;
@@ -195,15 +193,15 @@ fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &TestEnv) {
         "--inject",
         "stuck-kernel,skip=3",
     ];
-    let mut child = bench
+    let mut child = env
         .on_device("sh")
         .args(["-c", script])
-        .arg(bench.app("inplace_update"))
+        .arg(env.app("inplace_update"))
         .sim(faults)
         .spawn();
     let frozen = child.wait_ready();
     await_event(&child, "fault_start");
-    fs::write(bench.path("go"), "").unwrap();
+    fs::write(env.path("go"), "").unwrap();
     let stuck = child.wait_ready();
     child.wait_until("the occupancy", || {
         statistic(&child, stuck, "cu_occupancy") == Some(2)
@@ -223,8 +221,8 @@ fn occupancy_tells_a_stuck_kernel_from_a_frozen_queue(bench: &TestEnv) {
     );
 }
 
-fn sysfs_follows_queues_and_processes(bench: &TestEnv) {
-    let command = with_listener(bench, 0).arg(bench.app("sim_victim"));
+fn sysfs_follows_queues_and_processes(env: &TestEnv) {
+    let command = with_listener(env, 0).arg(env.app("sim_victim"));
     let mut child = command.sim(["--inject", "stuck-copy=1048576"]).spawn();
     let pid = child.wait_ready();
     await_event(&child, "fault_start");
@@ -248,28 +246,27 @@ fn sysfs_follows_queues_and_processes(bench: &TestEnv) {
             .events("queue_create")
             .any(|queue| queue["kind"] == "sdma")
     );
-    kill(bench, pid);
+    kill(env, pid);
     let folder = inside(&child, &format!("/sys/class/kfd/kfd/proc/{pid}"));
     child.wait_until("the end of its folder", || !fs::exists(&folder).unwrap());
 }
 
-fn kill(bench: &TestEnv, pid: u32) {
-    bench
-        .on_host("sh")
+fn kill(env: &TestEnv, pid: u32) {
+    env.on_host("sh")
         .args(["-c", &format!("kill -KILL {pid}")])
         .run()
         .success();
 }
 
-fn a_short_eviction_is_counted(bench: &TestEnv) {
+fn a_short_eviction_is_counted(env: &TestEnv) {
     let faults = [
         "--inject",
         "evict,for=100ms",
         "--inject",
         "stuck-copy=1048576",
     ];
-    let mut child = with_listener(bench, EVERY_EVENT)
-        .arg(bench.app("sim_victim"))
+    let mut child = with_listener(env, EVERY_EVENT)
+        .arg(env.app("sim_victim"))
         .sim(faults)
         .spawn();
     let pid = child.wait_ready();
@@ -295,9 +292,9 @@ fn a_short_eviction_is_counted(bench: &TestEnv) {
     assert_eq!(kernel_log(&child), [""; 0]);
 }
 
-fn an_endless_eviction_is_logged(bench: &TestEnv) {
-    let mut child = with_listener(bench, EVERY_EVENT)
-        .arg(bench.app("sim_victim"))
+fn an_endless_eviction_is_logged(env: &TestEnv) {
+    let mut child = with_listener(env, EVERY_EVENT)
+        .arg(env.app("sim_victim"))
         .sim(["--inject", "evict"])
         .spawn();
     let pid = child.wait_ready();
@@ -320,12 +317,12 @@ fn an_endless_eviction_is_logged(bench: &TestEnv) {
     );
 }
 
-fn paging_is_announced(bench: &TestEnv) {
+fn paging_is_announced(env: &TestEnv) {
     let faults = ["migrate", "page-fault", "unmap", "stuck-copy=1048576"]
         .map(|fault| ["--inject", fault])
         .concat();
-    let mut child = with_listener(bench, EVERY_EVENT)
-        .arg(bench.app("sim_victim"))
+    let mut child = with_listener(env, EVERY_EVENT)
+        .arg(env.app("sim_victim"))
         .sim(faults)
         .spawn();
     let range = format!(" -{} @7f0000000", child.wait_ready());
@@ -341,13 +338,13 @@ fn paging_is_announced(bench: &TestEnv) {
 }
 
 /// An eviction comes before each reset here, and is for its own process to hear.
-fn smi_events_go_only_to_those_entitled(bench: &TestEnv) {
+fn smi_events_go_only_to_those_entitled(env: &TestEnv) {
     for (mask, unprivileged, first) in [
         (EVERY_EVENT, true, "3"),
         (EVERY_EVENT >> 1, false, "3"),
         (1 << 3, false, "4"),
     ] {
-        let command = with_listener(bench, mask).arg(bench.app("sim_victim"));
+        let command = with_listener(env, mask).arg(env.app("sim_victim"));
         let command = command.sim(["--inject", "evict,for=1ms", "--inject", "gpu-reset"]);
         let child = if unprivileged {
             command.unprivileged()
@@ -359,13 +356,13 @@ fn smi_events_go_only_to_those_entitled(bench: &TestEnv) {
     }
 }
 
-fn a_memory_fault_is_reported_everywhere(bench: &TestEnv) {
+fn a_memory_fault_is_reported_everywhere(env: &TestEnv) {
     for (app, options, page) in [
         ("sim_victim", "--inject=memory-fault", 0xdead_0000),
         ("sim_features", "--gpus=1", 0x1_2345_6000u64),
     ] {
-        let command = with_listener(bench, EVERY_EVENT)
-            .arg(bench.app(app))
+        let command = with_listener(env, EVERY_EVENT)
+            .arg(env.app(app))
             .arg("stray_write")
             .sim([options]);
         let child = command
@@ -389,13 +386,13 @@ fn a_memory_fault_is_reported_everywhere(bench: &TestEnv) {
     }
 }
 
-fn a_reset_stops_every_user_of_the_gpu(bench: &TestEnv) {
+fn a_reset_stops_every_user_of_the_gpu(env: &TestEnv) {
     let script = r#"{ "$0" & } | { read ready; echo "$ready"; until [ -e go ]; do sleep 0.01; done; "$1"; }"#;
     let apps = [
-        bench.app_for(Release::Rocm5, "spin_kernel"),
-        bench.app("sim_victim"),
+        env.app_for(Release::Rocm5, "spin_kernel"),
+        env.app("sim_victim"),
     ];
-    let command = with_listener(bench, EVERY_EVENT)
+    let command = with_listener(env, EVERY_EVENT)
         .args(["sh", "-c", script])
         .args(apps);
     let mut child = command.sim(["--inject", "gpu-reset=count"]).spawn();
@@ -404,7 +401,7 @@ fn a_reset_stops_every_user_of_the_gpu(bench: &TestEnv) {
     child.wait_until("its kernel", || {
         statistic(&child, bystander, "cu_occupancy") == Some(1)
     });
-    fs::write(bench.path("go"), "").unwrap();
+    fs::write(env.path("go"), "").unwrap();
     assert_eq!(smi_lines(&child, 2), ["3 1 HWS hang", "4 1 HWS hang"]);
     assert_eq!(
         kernel_log(&child).last().unwrap(),
@@ -413,13 +410,13 @@ fn a_reset_stops_every_user_of_the_gpu(bench: &TestEnv) {
     child.wait_until("the end of its kernel", || {
         statistic(&child, bystander, "cu_occupancy") == Some(0)
     });
-    if bench.release() == Release::Rocm7 {
+    if env.release() == Release::Rocm7 {
         child.wait_for_output("GPU Hang");
     }
 }
 
-fn a_wave_trap_is_a_queue_error(bench: &TestEnv) {
-    let run = victim(bench, "wave-trap").run();
+fn a_wave_trap_is_a_queue_error(env: &TestEnv) {
+    let run = victim(env, "wave-trap").run();
     assert!(
         run.code != 0 && run.stderr.contains("HSA_STATUS_ERROR_EXCEPTION"),
         "{run}"
@@ -450,12 +447,12 @@ fn await_state_d(child: &Child) -> u32 {
     pid
 }
 
-fn a_blocked_ioctl_ends_with_the_simulator(bench: &TestEnv) {
+fn a_blocked_ioctl_ends_with_the_simulator(env: &TestEnv) {
     for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-        nothing_outlives(bench, victim(bench, "blocked-ioctl").spawn(), |child| {
+        nothing_outlives(env, victim(env, "blocked-ioctl").spawn(), |child| {
             let pid = await_state_d(child);
             assert_eq!(await_event(child, "ioctl_blocked")["tid"], pid);
-            kill(bench, pid);
+            kill(env, pid);
             child.wait_until("the end of its other threads", || {
                 fs::read_dir(format!("/proc/{pid}/task")).unwrap().count() == 1
             });
@@ -463,35 +460,35 @@ fn a_blocked_ioctl_ends_with_the_simulator(bench: &TestEnv) {
             child.signal(signal);
         });
     }
-    let command = bench
+    let command = env
         .on_device("sh")
         .args(["-c", r#""$0" & until [ -e done ]; do sleep 0.01; done"#]);
     nothing_outlives(
-        bench,
+        env,
         command
-            .arg(bench.app("sim_victim"))
+            .arg(env.app("sim_victim"))
             .sim(["--inject", "blocked-ioctl"])
             .spawn(),
         |child| {
             await_state_d(child);
-            fs::write(bench.path("done"), "").unwrap();
+            fs::write(env.path("done"), "").unwrap();
         },
     );
 }
 
-fn an_ordinary_users_blocked_ioctl_ends_too(bench: &TestEnv) {
-    let child = as_ordinary_user(bench, "sim_victim")
+fn an_ordinary_users_blocked_ioctl_ends_too(env: &TestEnv) {
+    let child = as_ordinary_user(env, "sim_victim")
         .args(["--inject", "blocked-ioctl", "--", "./app"])
         .spawn();
-    nothing_outlives(bench, child, |child| {
+    nothing_outlives(env, child, |child| {
         await_state_d(child);
         child.signal(Signal::SIGKILL);
     });
 }
 
-fn kernels_can_be_skipped(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.app("inplace_update"))
+fn kernels_can_be_skipped(env: &TestEnv) {
+    let run = env
+        .on_device(env.app("inplace_update"))
         .sim(["--skip-kernels"])
         .run()
         .exits_with(1);
@@ -505,8 +502,7 @@ fn kernels_can_be_skipped(bench: &TestEnv) {
             .count(),
         5
     );
-    bench
-        .on_device(bench.app("sim_features"))
+    env.on_device(env.app("sim_features"))
         .arg("copies")
         .sim(["--skip-kernels"])
         .run()

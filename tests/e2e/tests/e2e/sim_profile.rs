@@ -13,9 +13,7 @@ pub fn add(suite: &mut Suite) {
     let on = [Release::Rocm7];
     for arch in ["gfx90a", "gfx942"] {
         suite
-            .add_named(format!("counters {arch}"), move |bench| {
-                counters(bench, arch)
-            })
+            .add_named(format!("counters {arch}"), move |env| counters(env, arch))
             .on(on)
             .simulator_only();
     }
@@ -38,17 +36,15 @@ pub fn add(suite: &mut Suite) {
     suite.add(an_overlap_fails_the_run).on(on).simulator_only();
 }
 
-fn profile<'a>(bench: &'a TestEnv, steps: &str) -> Command<'a> {
-    bench
-        .on_device(bench.app("sim_profile"))
-        .args(steps.split(' '))
+fn profile<'a>(env: &'a TestEnv, steps: &str) -> Command<'a> {
+    env.on_device(env.app("sim_profile")).args(steps.split(' '))
 }
 
 /// The step that runs a second process on `gpu`.
-fn other(bench: &TestEnv, gpu: u8, steps: &str) -> String {
+fn other(env: &TestEnv, gpu: u8, steps: &str) -> String {
     format!(
         "shell=ROCR_VISIBLE_DEVICES={gpu} {} {steps}",
-        bench.app("sim_profile").display()
+        env.app("sim_profile").display()
     )
 }
 
@@ -68,7 +64,7 @@ fn numbers(run: &Finished, label: &str) -> Vec<u64> {
         .collect()
 }
 
-fn counters(bench: &TestEnv, arch: &str) {
+fn counters(env: &TestEnv, arch: &str) {
     let (xccs, engines, channels, wave_cycles) = if arch == "gfx90a" {
         (1, 8, 32, 74)
     } else {
@@ -80,7 +76,7 @@ fn counters(bench: &TestEnv, arch: &str) {
     );
     let without_model = "0:25:1:0,1:23:1:0,2:1:1:0,11:1:2:0";
     let steps = format!("run count={sq},{others},{without_model} run read run");
-    let run = profile(bench, &steps).sim(["--arch", arch]).run().success();
+    let run = profile(env, &steps).sim(["--arch", arch]).run().success();
     let values = |event: &str| numbers(&run, &format!("counter {event}"));
     let sum = |event: &str| values(event).iter().sum::<u64>();
 
@@ -137,11 +133,11 @@ fn counters(bench: &TestEnv, arch: &str) {
     );
 }
 
-fn other_processes_are_counted_and_locked_out(bench: &TestEnv) {
-    let command = profile(bench, &format!("lock=4242 lock=4242 {COUNT_WAVES}"));
+fn other_processes_are_counted_and_locked_out(env: &TestEnv) {
+    let command = profile(env, &format!("lock=4242 lock=4242 {COUNT_WAVES}"));
     let command = command.args([
-        &other(bench, 0, "lock=4242 run"),
-        &other(bench, 1, "lock=5353 run"),
+        &other(env, 0, "lock=4242 run"),
+        &other(env, 1, "lock=5353 run"),
         "read",
     ]);
     let run = command.sim(["--gpus", "2"]).run().success();
@@ -171,14 +167,14 @@ fn other_processes_are_counted_and_locked_out(bench: &TestEnv) {
     );
 }
 
-fn every_sample_arrives_with_its_dispatch(bench: &TestEnv) {
+fn every_sample_arrives_with_its_dispatch(env: &TestEnv) {
     for (arch, create) in [
         ("gfx90a", HOST_TRAP),
         ("gfx942", HOST_TRAP),
         ("gfx942", "create=1:1048576:4194304"),
     ] {
         let steps = format!("{create} start run stop flush run start run stop flush destroy");
-        let run = profile(bench, &steps).sim(["--arch", arch]).run().success();
+        let run = profile(env, &steps).sim(["--arch", arch]).run().success();
         let numbers = numbers(&run, "sample");
         let samples: &[[u64; 4]] = numbers.as_chunks().0;
         for (ran, was_sampled) in run
@@ -220,8 +216,8 @@ fn every_sample_arrives_with_its_dispatch(bench: &TestEnv) {
 }
 
 /// After a restart, the runtime drains nothing until it is told to.
-fn a_full_buffer_loses_samples(bench: &TestEnv) {
-    let run = profile(bench, "create=0:64:32768 start stop restart run stop flush")
+fn a_full_buffer_loses_samples(env: &TestEnv) {
+    let run = profile(env, "create=0:64:32768 start stop restart run stop flush")
         .run()
         .success();
     let ran = run.truth.as_ref().unwrap().runs("churn")[1];
@@ -232,9 +228,9 @@ fn a_full_buffer_loses_samples(bench: &TestEnv) {
     assert_eq!(ran.samples, 256 + ran.lost_samples);
 }
 
-fn the_driver_refuses_what_it_cannot_do(bench: &TestEnv) {
+fn the_driver_refuses_what_it_cannot_do(env: &TestEnv) {
     let restart = format!("{HOST_TRAP} start stop start start stop");
-    let rival = other(bench, 0, "create=0:100:4194304");
+    let rival = other(env, 0, "create=0:100:4194304");
     for (options, steps, last, refused) in [
         (
             "--arch gfx90a",
@@ -268,7 +264,7 @@ fn the_driver_refuses_what_it_cannot_do(bench: &TestEnv) {
             ("stop", "EIO"),
         ),
     ] {
-        let truth = profile(bench, steps)
+        let truth = profile(env, steps)
             .arg(last)
             .sim(options.split(' '))
             .run()
@@ -281,7 +277,7 @@ fn the_driver_refuses_what_it_cannot_do(bench: &TestEnv) {
         assert_eq!(errors.collect::<Vec<_>>(), [refused], "{options}");
     }
     assert_eq!(
-        profile(bench, "list")
+        profile(env, "list")
             .sim(["--inject", "no-sampling"])
             .run()
             .success()
@@ -290,16 +286,16 @@ fn the_driver_refuses_what_it_cannot_do(bench: &TestEnv) {
     );
 }
 
-fn an_overlap_fails_the_run(bench: &TestEnv) {
+fn an_overlap_fails_the_run(env: &TestEnv) {
     let sample = format!("{HOST_TRAP} start");
     let beside = |first: &str, gpu, second: &str, partitions| {
-        profile(bench, first)
-            .arg(other(bench, gpu, second))
+        profile(env, first)
+            .arg(other(env, gpu, second))
             .sim(["--gpus", "2", "--partitions", partitions])
             .run()
     };
     for run in [
-        profile(bench, &format!("{sample} {COUNT_WAVES}")).run(),
+        profile(env, &format!("{sample} {COUNT_WAVES}")).run(),
         beside(COUNT_WAVES, 0, &sample, "1"),
         beside(&sample, 1, COUNT_WAVES, "2"),
     ] {
@@ -311,10 +307,7 @@ fn an_overlap_fails_the_run(bench: &TestEnv) {
         assert_eq!(run.truth.unwrap().events("overlap").count(), 1);
     }
     beside(&sample, 1, COUNT_WAVES, "1").success();
-    profile(
-        bench,
-        &format!("{sample} stop {COUNT_WAVES} read start stop"),
-    )
-    .run()
-    .success();
+    profile(env, &format!("{sample} stop {COUNT_WAVES} read start stop"))
+        .run()
+        .success();
 }

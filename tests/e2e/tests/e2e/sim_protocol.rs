@@ -18,18 +18,18 @@ pub fn add(suite: &mut Suite) {
     suite.add(vendor_packets_run).simulator_only();
 }
 
-fn queues<'a>(bench: &'a TestEnv, mode: &str) -> Command<'a> {
-    bench.on_device(bench.app("sim_queues")).arg(mode)
+fn queues<'a>(env: &'a TestEnv, mode: &str) -> Command<'a> {
+    env.on_device(env.app("sim_queues")).arg(mode)
 }
 
-fn racing_producers_break_no_rule(bench: &TestEnv) {
+fn racing_producers_break_no_rule(env: &TestEnv) {
     for (mode, userptr) in [
         ("launch", "0"),
         ("completion", "0"),
         ("by8", "0"),
         ("completion", "1"),
     ] {
-        let command = queues(bench, "race")
+        let command = queues(env, "race")
             .sim(["--read-index", mode])
             .env("HSA_USERPTR_FOR_PAGED_MEM", userptr);
         let truth = command.run().success().truth.unwrap();
@@ -44,7 +44,7 @@ fn racing_producers_break_no_rule(bench: &TestEnv) {
     }
 }
 
-fn each_breach_is_named(bench: &TestEnv) {
+fn each_breach_is_named(env: &TestEnv) {
     for (how, expected) in [
         (
             "edit-running",
@@ -61,7 +61,7 @@ fn each_breach_is_named(bench: &TestEnv) {
             json!({"rule": "write_index_moved_back", "doorbell": 1, "write_index": 1}),
         ),
     ] {
-        let child = queues(bench, "misbehave")
+        let child = queues(env, "misbehave")
             .arg(how)
             .expects_violation()
             .spawn();
@@ -79,8 +79,8 @@ fn each_breach_is_named(bench: &TestEnv) {
     }
 }
 
-fn an_over_advanced_doorbell_has_both_symptoms(bench: &TestEnv) {
-    let run = queues(bench, "over-advance")
+fn an_over_advanced_doorbell_has_both_symptoms(env: &TestEnv) {
+    let run = queues(env, "over-advance")
         .sim(["--strict-doorbell"])
         .expects_violation()
         .run()
@@ -94,11 +94,9 @@ fn an_over_advanced_doorbell_has_both_symptoms(bench: &TestEnv) {
     assert_eq!(found, [json!(["doorbell_past_write_index", 0, 0])]);
 }
 
-fn an_unexpected_violation_fails_its_test(bench: &TestEnv) {
-    let panic = catch_unwind(AssertUnwindSafe(|| {
-        drop(queues(bench, "over-advance").run())
-    }))
-    .unwrap_err();
+fn an_unexpected_violation_fails_its_test(env: &TestEnv) {
+    let panic =
+        catch_unwind(AssertUnwindSafe(|| drop(queues(env, "over-advance").run()))).unwrap_err();
     assert!(
         panic
             .downcast_ref::<String>()
@@ -107,8 +105,8 @@ fn an_unexpected_violation_fails_its_test(bench: &TestEnv) {
     );
 }
 
-fn vendor_packets_run(bench: &TestEnv) {
-    let truth = queues(bench, "vendor").run().success().truth.unwrap();
+fn vendor_packets_run(env: &TestEnv) {
+    let truth = queues(env, "vendor").run().success().truth.unwrap();
     let kernels = truth
         .finished
         .iter()

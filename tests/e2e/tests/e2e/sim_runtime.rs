@@ -38,12 +38,12 @@ pub fn add(suite: &mut Suite) {
     for variant @ (name, _, _, releases) in VARIANTS {
         let on = || releases.iter().copied();
         suite
-            .add_named(format!("cases {name}"), move |bench| cases(bench, variant))
+            .add_named(format!("cases {name}"), move |env| cases(env, variant))
             .on(on())
             .simulator_only();
         suite
-            .add_named(format!("features {name}"), move |bench| {
-                features(bench, variant)
+            .add_named(format!("features {name}"), move |env| {
+                features(env, variant)
             })
             .on(on())
             .simulator_only();
@@ -75,9 +75,9 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-fn start<'a>(bench: &'a TestEnv, app: &str, (_, options, variable, _): Variant) -> Command<'a> {
-    let command = bench
-        .on_device(bench.app(app))
+fn start<'a>(env: &'a TestEnv, app: &str, (_, options, variable, _): Variant) -> Command<'a> {
+    let command = env
+        .on_device(env.app(app))
         .with_host_atomics()
         .sim(options.split_whitespace());
     variable
@@ -86,7 +86,7 @@ fn start<'a>(bench: &'a TestEnv, app: &str, (_, options, variable, _): Variant) 
 }
 
 /// The runs that take long say nothing new about a variant.
-fn cases(bench: &TestEnv, variant: Variant) {
+fn cases(env: &TestEnv, variant: Variant) {
     let is_slow = |run: &Run| {
         ["idle_polling 1", "steady_server 1", "graph_batch 20000"].contains(&run.line.as_str())
     };
@@ -94,7 +94,7 @@ fn cases(bench: &TestEnv, variant: Variant) {
         .iter()
         .filter(|run| variant.0 == "plain" || !is_slow(run))
     {
-        let mut child = start(bench, run.app(), variant)
+        let mut child = start(env, run.app(), variant)
             .args(run.args())
             .sim(&run.sim)
             .spawn();
@@ -143,7 +143,7 @@ fn started(truth: &Truth, kernel: &str) -> usize {
         .count()
 }
 
-fn features(bench: &TestEnv, variant: Variant) {
+fn features(env: &TestEnv, variant: Variant) {
     let mut parts =
         "copies windows events concurrency registered managed capacity cooperative cu_mask scratch scratch_on_streams"
             .to_owned();
@@ -153,10 +153,10 @@ fn features(bench: &TestEnv, variant: Variant) {
         parts += " print";
     }
     // The programs of 6.3.3 are compiled with the headers of 5.2.3, which lack these.
-    if bench.release() == Release::Rocm7 {
+    if env.release() == Release::Rocm7 {
         parts += " pool virtual_memory";
     }
-    let run = start(bench, "sim_features", variant)
+    let run = start(env, "sim_features", variant)
         .args(parts.split(' '))
         .run()
         .success();
@@ -190,15 +190,15 @@ fn features(bench: &TestEnv, variant: Variant) {
     );
 }
 
-fn rocminfo_lists_every_gpu(bench: &TestEnv) {
-    let newest = if matches!(bench.release(), Release::Rocm5 | Release::AmdBuild) {
+fn rocminfo_lists_every_gpu(env: &TestEnv) {
+    let newest = if matches!(env.release(), Release::Rocm5 | Release::AmdBuild) {
         "gfx90a"
     } else {
         "gfx942"
     };
     for (gpus, arch) in [(1, "gfx90a"), (3, "gfx90a"), (8, newest)] {
-        let run = bench
-            .on_device(bench.app("rocminfo"))
+        let run = env
+            .on_device(env.app("rocminfo"))
             .sim(["--gpus", &gpus.to_string(), "--arch", arch])
             .run();
         let run = run.success();
@@ -210,9 +210,9 @@ fn rocminfo_lists_every_gpu(bench: &TestEnv) {
     }
 }
 
-fn eight_gpus_reach_one_another(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.app("sim_features"))
+fn eight_gpus_reach_one_another(env: &TestEnv) {
+    let run = env
+        .on_device(env.app("sim_features"))
         .arg("peers")
         .sim(["--gpus", "8"])
         .run()
@@ -230,14 +230,14 @@ fn eight_gpus_reach_one_another(bench: &TestEnv) {
 }
 
 /// While one program's kernel never ends, others come and go, on both releases.
-fn processes_share_the_device(bench: &TestEnv) {
+fn processes_share_the_device(env: &TestEnv) {
     let script =
         r#"{ "$0" & } | { read ready; "$1" & "$2" & ROCR_VISIBLE_DEVICES=1 "$1" & wait; }"#;
-    let others = Release::BOTH.map(|release| bench.app_for(release, "inplace_update"));
-    let command = bench
+    let others = Release::BOTH.map(|release| env.app_for(release, "inplace_update"));
+    let command = env
         .on_device("sh")
         .args(["-c", script])
-        .arg(bench.app("spin_kernel"))
+        .arg(env.app("spin_kernel"))
         .args(others);
     let run = command.sim(["--gpus", "2"]).run().success();
     assert_eq!(run.stdout, "OK\nOK\nOK\n");
@@ -265,9 +265,9 @@ fn processes_share_the_device(bench: &TestEnv) {
     assert_eq!(started(&truth, "spin_on_flag"), 1);
 }
 
-fn processes_share_a_buffer(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.app("sim_features"))
+fn processes_share_a_buffer(env: &TestEnv) {
+    let run = env
+        .on_device(env.app("sim_features"))
         .arg("share")
         .run()
         .success();
@@ -280,10 +280,10 @@ fn processes_share_a_buffer(bench: &TestEnv) {
 }
 
 /// Without copy engines, kernels make the same copies.
-fn memory_runs_out_and_copies_are_counted(bench: &TestEnv) {
+fn memory_runs_out_and_copies_are_counted(env: &TestEnv) {
     for engines in ["1", "0"] {
-        let command = bench
-            .on_device(bench.app("sim_features"))
+        let command = env
+            .on_device(env.app("sim_features"))
             .arg("tight")
             .env("HSA_ENABLE_SDMA", engines);
         let truth = command
@@ -299,19 +299,18 @@ fn memory_runs_out_and_copies_are_counted(bench: &TestEnv) {
     }
 }
 
-fn fork_and_exec_leave_the_device_usable(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.app("sim_features"))
+fn fork_and_exec_leave_the_device_usable(env: &TestEnv) {
+    let run = env
+        .on_device(env.app("sim_features"))
         .args(["children", "exec"])
         .run()
         .success();
     assert_eq!(run.stdout, "registered\nchildren\nregistered\n");
 }
 
-fn the_runtime_can_start_again(bench: &TestEnv) {
+fn the_runtime_can_start_again(env: &TestEnv) {
     assert_eq!(
-        bench
-            .on_device(bench.app("sim_queues"))
+        env.on_device(env.app("sim_queues"))
             .arg("restart")
             .run()
             .success()
@@ -320,9 +319,9 @@ fn the_runtime_can_start_again(bench: &TestEnv) {
     );
 }
 
-fn signals_carry_the_logged_times(bench: &TestEnv) {
-    let run = bench
-        .on_device(bench.app("sim_queues"))
+fn signals_carry_the_logged_times(env: &TestEnv) {
+    let run = env
+        .on_device(env.app("sim_queues"))
         .arg("times")
         .run()
         .success();
@@ -355,10 +354,10 @@ fn signals_carry_the_logged_times(bench: &TestEnv) {
     );
 }
 
-fn each_mode_moves_the_read_index_in_its_own_way(bench: &TestEnv) {
+fn each_mode_moves_the_read_index_in_its_own_way(env: &TestEnv) {
     for (mode, read_index) in [("launch", "11\n"), ("completion", "10\n"), ("by8", "8\n")] {
-        let run = bench
-            .on_device(bench.app("sim_queues"))
+        let run = env
+            .on_device(env.app("sim_queues"))
             .arg("read-index")
             .sim(["--read-index", mode])
             .run();
@@ -366,22 +365,19 @@ fn each_mode_moves_the_read_index_in_its_own_way(bench: &TestEnv) {
     }
 }
 
-fn a_short_doorbell_is_forgiven_by_default(bench: &TestEnv) {
+fn a_short_doorbell_is_forgiven_by_default(env: &TestEnv) {
     // The program takes it for a failure that its wait returns.
-    let run = bench
-        .on_device(bench.app("doorbell_short"))
-        .run()
-        .exits_with(1);
+    let run = env.on_device(env.app("doorbell_short")).run().exits_with(1);
     assert_eq!(started(&run.truth.unwrap(), "ring_batch_item"), 8);
 }
 
-fn an_unknown_packet_is_fatal_and_named(bench: &TestEnv) {
+fn an_unknown_packet_is_fatal_and_named(env: &TestEnv) {
     for (first_word, name) in [
         ("0x9", "AQL packet of type 9"),
         ("0x630000", "AQL vendor packet of format 99"),
     ] {
-        let run = bench
-            .on_device(bench.app("sim_queues"))
+        let run = env
+            .on_device(env.app("sim_queues"))
             .args(["submit", first_word])
             .run()
             .exits_with(125);

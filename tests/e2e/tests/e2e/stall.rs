@@ -63,20 +63,20 @@ const HANGS: [Hang; 6] = [
 pub fn add(suite: &mut Suite) {
     for (name, options) in WITH_AND_WITHOUT_AGENT {
         for hang in HANGS {
-            let test = move |bench: &TestEnv| a_hang_is_one_finding(bench, options, hang);
+            let test = move |env: &TestEnv| a_hang_is_one_finding(env, options, hang);
             let test = suite.add_named(format!("{} {name}", hang.kind), test);
             test.needs_root().may_wedge();
             if !hang.sim.is_empty() {
                 test.simulator_only();
             }
         }
-        let test = move |bench: &TestEnv| each_incident_has_its_recovery(bench, options);
+        let test = move |env: &TestEnv| each_incident_has_its_recovery(env, options);
         suite
             .add_named(format!("each incident has its recovery {name}"), test)
             .needs_root()
             .may_wedge();
     }
-    let test = |bench: &TestEnv| a_hang_is_one_finding(bench, "--no-ebpf", HANGS[2]);
+    let test = |env: &TestEnv| a_hang_is_one_finding(env, "--no-ebpf", HANGS[2]);
     suite
         .add_named("doorbell_short with the agent alone", test)
         .simulator_only();
@@ -86,7 +86,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 fn a_hang_is_one_finding(
-    bench: &TestEnv,
+    env: &TestEnv,
     options: &str,
     Hang {
         kind,
@@ -95,7 +95,7 @@ fn a_hang_is_one_finding(
         kernel,
     }: Hang,
 ) {
-    let mut child = record(bench, &format!("{STALL} {options}"), line)
+    let mut child = record(env, &format!("{STALL} {options}"), line)
         .sim(sim)
         .spawn();
     let pid = child.wait_ready();
@@ -103,7 +103,7 @@ fn a_hang_is_one_finding(
     end(pid);
     let run = child.wait().exits_with(137);
 
-    let finding = only_finding(bench);
+    let finding = only_finding(env);
     assert_eq!(
         json!([finding.kind, finding.pid, finding.extdata["recovered"]]),
         json!([kind, pid, null]),
@@ -118,30 +118,25 @@ fn a_hang_is_one_finding(
     );
     let announcement = format!("{kind} in process {pid}");
     assert!(
-        run.stderr.matches(&announcement).count() == 1 && report(bench).contains(&announcement),
+        run.stderr.matches(&announcement).count() == 1 && report(env).contains(&announcement),
         "{run}"
     );
 }
 
-fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
-    let mut child = record(
-        bench,
-        &format!("{STALL} {options}"),
-        "doorbell_faults gated",
-    )
-    .spawn();
+fn each_incident_has_its_recovery(env: &TestEnv, options: &str) {
+    let mut child = record(env, &format!("{STALL} {options}"), "doorbell_faults gated").spawn();
     let pid = child.wait_ready();
     let said = |text: &str, times| {
         child.wait_until(text, || child.stderr().matches(text).count() == times)
     };
     said("kernel_not_finishing in process", 1);
-    fs::write(bench.path("open"), "").unwrap();
+    fs::write(env.path("open"), "").unwrap();
     said("has recovered", 1);
     said("kernel_not_finishing in process", 2);
     end(pid);
     child.wait().exits_with(137);
 
-    let findings = recording(bench).findings();
+    let findings = recording(env).findings();
     let outcomes: Vec<_> = findings
         .iter()
         .map(|finding| json!([finding.kind, finding.extdata["recovered"]]))
@@ -157,19 +152,19 @@ fn each_incident_has_its_recovery(bench: &TestEnv, options: &str) {
         findings[0].start < findings[0].end && findings[0].start < findings[1].start,
         "{findings:#?}"
     );
-    assert!(report(bench).contains("recovered after"));
+    assert!(report(env).contains("recovered after"));
 }
 
 /// Work is outstanding for longer than the stall time, but moves. Then the read index stays short of the write index.
-fn slow_work_and_idling_are_no_stall(bench: &TestEnv) {
-    let mut child = record(bench, "--stall 2s", "doorbell_corners slow 43 25")
+fn slow_work_and_idling_are_no_stall(env: &TestEnv) {
+    let mut child = record(env, "--stall 2s", "doorbell_corners slow 43 25")
         .sim(["--read-index", "by8"])
         .spawn();
     let pid = child.wait_ready();
     thread::sleep(Duration::from_millis(2600));
     end(pid);
     assert_eq!(
-        exact(bench, &child.wait().exits_with(137)).count("kernels"),
+        exact(env, &child.wait().exits_with(137)).count("kernels"),
         43
     );
 }

@@ -21,7 +21,7 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(a_measured_kernel_that_hangs_is_named));
     for options in ["--no-ebpf", "--no-agent"] {
         let name = format!("a queue that was never rung is short {options}");
-        let test = move |bench: &TestEnv| a_queue_that_was_never_rung_is_short(bench, options);
+        let test = move |env: &TestEnv| a_queue_that_was_never_rung_is_short(env, options);
         once(suite.add_named(name, test).needs_root());
     }
     once(suite.add(a_resident_kernel_hides_no_hang_from_watch));
@@ -35,13 +35,13 @@ const AFTER_COLLECTIVE: [(&str, &str); 2] = [
 ];
 const STUCK_STEP: [&str; 2] = ["--inject", "stuck-kernel=later_step"];
 
-fn the_oldest_valid_packet_is_named_first(bench: &TestEnv) {
+fn the_oldest_valid_packet_is_named_first(env: &TestEnv) {
     for (line, kernel) in AFTER_COLLECTIVE {
         let setting = Setting {
             sim: &STUCK_STEP,
             agent: false,
         };
-        let answer = HungJob::new(bench, setting, &[line])
+        let answer = HungJob::new(env, setting, &[line])
             .reached(kernel, 1)
             .dump(&[]);
         assert_eq!(
@@ -51,11 +51,11 @@ fn the_oldest_valid_packet_is_named_first(bench: &TestEnv) {
     }
 }
 
-fn a_kernel_that_the_agent_saw_end_is_not_named(bench: &TestEnv) {
+fn a_kernel_that_the_agent_saw_end_is_not_named(env: &TestEnv) {
     for ((line, kernel), mode) in AFTER_COLLECTIVE.into_iter().zip(["by8", "completion"]) {
         let sim = [STUCK_STEP, ["--read-index", mode]].concat();
         let stage = HungJob::new(
-            bench,
+            env,
             Setting {
                 sim: &sim,
                 agent: true,
@@ -70,9 +70,9 @@ fn a_kernel_that_the_agent_saw_end_is_not_named(bench: &TestEnv) {
     }
 }
 
-fn an_idle_replica_is_no_suspect(bench: &TestEnv) {
+fn an_idle_replica_is_no_suspect(env: &TestEnv) {
     let ranks = ["hip_hang gate", "hip_hang stale_lock_file"];
-    let stage = HungJob::new(bench, Setting::default(), &ranks).reached("gate", 1);
+    let stage = HungJob::new(env, Setting::default(), &ranks).reached("gate", 1);
     let answer = stage.dump(&[]);
     assert_eq!(
         answer.first("kernel_not_finishing")["suspect_pids"],
@@ -85,12 +85,12 @@ fn an_idle_replica_is_no_suspect(bench: &TestEnv) {
         .is_ok(&["running", "idle"]);
 }
 
-fn the_gpus_of_one_process_are_judged_like_ranks(bench: &TestEnv) {
+fn the_gpus_of_one_process_are_judged_like_ranks(env: &TestEnv) {
     let setting = Setting {
         sim: &["--gpus", "4"],
         agent: false,
     };
-    let stage = HungJob::new(bench, setting, &["hip_hang thread_per_gpu"]).reached("all_reduce", 3);
+    let stage = HungJob::new(env, setting, &["hip_hang thread_per_gpu"]).reached("all_reduce", 3);
     let answer = stage.dump(&[]);
     let pid = stage.pids[0];
     assert_eq!(
@@ -105,15 +105,15 @@ fn the_gpus_of_one_process_are_judged_like_ranks(bench: &TestEnv) {
     );
 }
 
-fn a_reused_signal_is_no_hang(bench: &TestEnv) {
-    let stage = HungJob::new(bench, Setting::default(), &["hsa_hang reused_signal"]);
+fn a_reused_signal_is_no_hang(env: &TestEnv) {
+    let stage = HungJob::new(env, Setting::default(), &["hsa_hang reused_signal"]);
     stage.dump(&["--window", "4s"]).is_ok(&["idle"]);
 }
 
-fn a_replay_is_no_hang(bench: &TestEnv) {
+fn a_replay_is_no_hang(env: &TestEnv) {
     let options =
         format!("--no-ebpf {STALL} --kernel-include-regex later_step --replay-passes 10000");
-    let mut child = record(bench, &options, "hip_hang device_step")
+    let mut child = record(env, &options, "hip_hang device_step")
         .sim(["--inject", "stuck-kernel=later_step,times=all,for=50ms"])
         .spawn();
     let pid = child.wait_ready();
@@ -127,9 +127,9 @@ fn a_replay_is_no_hang(bench: &TestEnv) {
             .count()
     };
     child.wait_until("a second pass", || passes() > 1);
-    let watcher = Watcher::start(bench, watch(bench, pid, "--no-ebpf --metrics 0"));
+    let watcher = Watcher::start(env, watch(env, pid, "--no-ebpf --metrics 0"));
     watcher.metric("gpu_trace_processes 1");
-    let dump = bench.on_host(bench.gpu_trace());
+    let dump = env.on_host(env.gpu_trace());
     Answer::of(dump.args(["dump", "--window", "3s", "-p", &pid.to_string()]))
         .is_ok(&["running"])
         .has("/notes", &["measures a kernel"]);
@@ -137,19 +137,19 @@ fn a_replay_is_no_hang(bench: &TestEnv) {
     watcher.end(Signal::SIGTERM, 0);
     end(pid);
     let run = child.wait().exits_with(137);
-    assert!(recording(bench).findings().is_empty(), "{run}");
+    assert!(recording(env).findings().is_empty(), "{run}");
 }
 
-fn a_measured_kernel_that_hangs_is_named(bench: &TestEnv) {
+fn a_measured_kernel_that_hangs_is_named(env: &TestEnv) {
     let options = format!("--no-ebpf {STALL} --kernel-include-regex later_step --replay-passes 2");
-    let mut child = record(bench, &options, "hip_hang device_step")
+    let mut child = record(env, &options, "hip_hang device_step")
         .sim(STUCK_STEP)
         .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
     end(pid);
     let run = child.wait().exits_with(137);
-    let finding = crate::doorbell::only_finding(bench);
+    let finding = crate::doorbell::only_finding(env);
     assert_eq!(
         json!([finding.kind, finding.extdata["kernels"]]),
         json!(["kernel_not_finishing", ["later_step"]]),
@@ -157,8 +157,8 @@ fn a_measured_kernel_that_hangs_is_named(bench: &TestEnv) {
     );
 }
 
-fn a_queue_that_was_never_rung_is_short(bench: &TestEnv, options: &str) {
-    let mut child = record(bench, &format!("{STALL} {options}"), "hsa_hang never_rung")
+fn a_queue_that_was_never_rung_is_short(env: &TestEnv, options: &str) {
+    let mut child = record(env, &format!("{STALL} {options}"), "hsa_hang never_rung")
         .sim(["--strict-doorbell"])
         .spawn();
     let pid = child.wait_ready();
@@ -166,18 +166,18 @@ fn a_queue_that_was_never_rung_is_short(bench: &TestEnv, options: &str) {
     end(pid);
     let run = child.wait().exits_with(137);
     assert_eq!(
-        crate::doorbell::only_finding(bench).kind,
+        crate::doorbell::only_finding(env).kind,
         "doorbell_short",
         "{run}"
     );
 }
 
-fn a_resident_kernel_hides_no_hang_from_watch(bench: &TestEnv) {
-    let mut job = Job::new(bench, "hip_hang hang_beside_resident");
+fn a_resident_kernel_hides_no_hang_from_watch(env: &TestEnv) {
+    let mut job = Job::new(env, "hip_hang hang_beside_resident");
     let watcher = job.watched("--json --no-ebpf --metrics 0");
     let pid = job.child.wait_ready();
     assert_eq!(watcher.json(0)["findings"][0]["kernels"][0], "resident");
-    std::fs::write(bench.path("hang"), "").unwrap();
+    std::fs::write(env.path("hang"), "").unwrap();
     let second = watcher.json(1);
     assert_eq!(
         json!([
@@ -197,20 +197,19 @@ fn a_resident_kernel_hides_no_hang_from_watch(bench: &TestEnv) {
     assert_eq!(watcher.end(Signal::SIGTERM, 3).len(), 2);
 }
 
-fn a_recording_keeps_each_hang_with_its_evidence(bench: &TestEnv) {
+fn a_recording_keeps_each_hang_with_its_evidence(env: &TestEnv) {
     let line = "hip_hang hang_beside_resident s3cret";
-    let mut child = record(bench, &format!("--no-ebpf {STALL}"), line).spawn();
+    let mut child = record(env, &format!("--no-ebpf {STALL}"), line).spawn();
     let pid = child.wait_ready();
     child.wait_for_output("resident has not finished");
-    std::fs::write(bench.path("hang"), "").unwrap();
+    std::fs::write(env.path("hang"), "").unwrap();
     child.wait_for_output("lock_held_across_wait in process");
     end(pid);
     child.wait().exits_with(137);
-    assert_eq!(recording(bench).findings().len(), 2);
+    assert_eq!(recording(env).findings().len(), 2);
 
     let gpu_trace = |line: &str| {
-        bench
-            .on_host(bench.gpu_trace())
+        env.on_host(env.gpu_trace())
             .args(line.split(' '))
             .run()
             .success()
@@ -229,7 +228,7 @@ fn a_recording_keeps_each_hang_with_its_evidence(bench: &TestEnv) {
         ] {
             assert!(page.contains(text), "{text} is not in {page}");
         }
-        let bytes = std::fs::read(bench.path(file)).unwrap();
+        let bytes = std::fs::read(env.path(file)).unwrap();
         assert_eq!(bytes.windows(6).any(|it| it == b"s3cret"), has_command);
     }
 }

@@ -88,9 +88,9 @@ fn its_copies(extra: impl Fn(u32) -> Value) -> Value {
     [first].into_iter().chain((1..=3).flat_map(trip)).collect()
 }
 
-fn work_is_tied_to_its_call_and_stream(bench: &TestEnv) {
+fn work_is_tied_to_its_call_and_stream(env: &TestEnv) {
     let run = record(
-        bench,
+        env,
         "--hip-trace --memory-allocation-trace --stats",
         "timeline_hip",
     )
@@ -102,7 +102,7 @@ fn work_is_tied_to_its_call_and_stream(bench: &TestEnv) {
             .all(|it| run.stderr.contains(it)),
         "{run}"
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_match(truth);
@@ -176,10 +176,10 @@ fn work_is_tied_to_its_call_and_stream(bench: &TestEnv) {
     }
 }
 
-fn copies_are_on_by_default_and_outlast_a_kill(bench: &TestEnv) {
+fn copies_are_on_by_default_and_outlast_a_kill(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "", "timeline_hip kill").run().exits_with(137),
+        env,
+        &record(env, "", "timeline_hip kill").run().exits_with(137),
     );
     assert_eq!(
         table(
@@ -204,11 +204,11 @@ fn copies_are_on_by_default_and_outlast_a_kill(bench: &TestEnv) {
     );
 }
 
-fn graph_launches_number_their_kernels(bench: &TestEnv) {
-    let run = record(bench, "--hip-trace", "graph_batch 255")
+fn graph_launches_number_their_kernels(env: &TestEnv) {
+    let run = record(env, "--hip-trace", "graph_batch 255")
         .run()
         .success();
-    let recording = recording(bench);
+    let recording = recording(env);
     recording.assert_sound();
     for truth in run.truth.iter() {
         recording.assert_kernels_match(truth);
@@ -223,16 +223,16 @@ fn graph_launches_number_their_kernels(bench: &TestEnv) {
     );
 }
 
-fn a_hip_call_that_hangs_is_on_disk(bench: &TestEnv) {
-    let mut child = record(bench, "--hip-trace", "spin_kernel").spawn();
+fn a_hip_call_that_hangs_is_on_disk(env: &TestEnv) {
+    let mut child = record(env, "--hip-trace", "spin_kernel").spawn();
     let pid = child.wait_ready();
     let stuck = format!("{HIP} where name like '%Synchronize' and extdata ->> 'unfinished'");
     child.wait_until("the call in the growing file", || {
-        recording(bench).count(&stuck) > 0
+        recording(env).count(&stuck) > 0
     });
     end(pid);
     child.wait().exits_with(137);
-    let recording = recording(bench);
+    let recording = recording(env);
     let launches =
         format!("samples s join {HIP} c using (stack_id) where s.extdata ->> 'unfinished'");
     assert_eq!(
@@ -241,41 +241,41 @@ fn a_hip_call_that_hangs_is_on_disk(bench: &TestEnv) {
     );
 }
 
-fn hip_calls_are_traced_on_attach(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 2"));
+fn hip_calls_are_traced_on_attach(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 2"));
     let linked = format!(
         "kernels k join {HIP} c using (stack_id, tid) where c.name = 'hipLaunchKernel' and stream_id > 0"
     );
     let traced = |file| {
         record_until(
-            bench,
+            env,
             file,
             &format!("-p {pid} --no-ebpf --hip-trace"),
             &linked,
         )
     };
     let first = traced("1.db");
-    let plain = record_until(bench, "2.db", &format!("-p {pid} --no-ebpf"), "kernels");
+    let plain = record_until(env, "2.db", &format!("-p {pid} --no-ebpf"), "kernels");
     let again = traced("3.db");
-    finish(bench, &program, &[&first, &plain, &again]);
+    finish(env, &program, &[&first, &plain, &again]);
     assert_eq!(
         (plain.count(HIP), plain.count("kernels where stream_id > 0")),
         (0, 0)
     );
 }
 
-fn stream_callbacks_still_run(bench: &TestEnv) {
-    record(bench, "--hip-trace --no-ebpf", "timeline_callback")
+fn stream_callbacks_still_run(env: &TestEnv) {
+    record(env, "--hip-trace --no-ebpf", "timeline_callback")
         .run()
         .success();
     assert_eq!(
-        recording(bench).count(&format!("{HIP} where name = 'hipStreamAddCallback'")),
+        recording(env).count(&format!("{HIP} where name = 'hipStreamAddCallback'")),
         3
     );
 }
 
-fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &TestEnv) {
-    let run = record(bench, "--hip-trace --no-ebpf", "timeline_held")
+fn hip_5_runs_as_it_would_and_gets_a_remark(env: &TestEnv) {
+    let run = record(env, "--hip-trace --no-ebpf", "timeline_held")
         .run()
         .success();
     assert!(
@@ -283,15 +283,15 @@ fn hip_5_runs_as_it_would_and_gets_a_remark(bench: &TestEnv) {
             .contains("has HIP calls that are not recorded: its HIP has no dispatch table"),
         "{run}"
     );
-    let recording = recording(bench);
+    let recording = recording(env);
     assert_eq!(recording.count("kernels where name = 'queued_step'"), 100);
     assert_eq!(recording.count(HIP), 0);
 }
 
-fn kernels_are_in_their_ranges(bench: &TestEnv) {
+fn kernels_are_in_their_ranges(env: &TestEnv) {
     let recording = exact(
-        bench,
-        &record(bench, "--marker-trace", "timeline_markers")
+        env,
+        &record(env, "--marker-trace", "timeline_markers")
             .run()
             .success(),
     );
@@ -315,49 +315,44 @@ fn kernels_are_in_their_ranges(bench: &TestEnv) {
     assert_eq!(table(&recording, columns, markers), expected);
 }
 
-fn ranges_are_traced_on_attach(bench: &TestEnv) {
-    let (program, pid) = ready(bench.on_device(bench.app("timeline_markers")).arg("serve"));
+fn ranges_are_traced_on_attach(env: &TestEnv) {
+    let (program, pid) = ready(env.on_device(env.app("timeline_markers")).arg("serve"));
     let options = format!("-p {pid} --no-ebpf --marker-trace");
     let recordings = ["1.db", "2.db"]
-        .map(|file| record_until(bench, file, &options, "kernels where region = 'step'"));
+        .map(|file| record_until(env, file, &options, "kernels where region = 'step'"));
     // The program checks that its own callback heard of every mark.
-    finish(bench, &program, &recordings.each_ref());
+    finish(env, &program, &recordings.each_ref());
 }
 
-fn libraries_that_are_opened_are_traced_from_their_first_call(bench: &TestEnv) {
-    let hip = bench.release().libraries().join("libamdhip64.so");
+fn libraries_that_are_opened_are_traced_from_their_first_call(env: &TestEnv) {
+    let hip = env.release().libraries().join("libamdhip64.so");
     for (order, first) in [("", None), ("late", Some(json!(["hipInit", null])))] {
         let program = format!("timeline_opened {} {order}", hip.display());
-        record(
-            bench,
-            "--hip-trace --marker-trace --no-ebpf",
-            program.trim(),
-        )
-        .run()
-        .success();
+        record(env, "--hip-trace --marker-trace --no-ebpf", program.trim())
+            .run()
+            .success();
         let calls = format!(
             "{HIP} c left join regions r on r.stack_id = c.parent_stack_id order by c.start"
         );
         let in_range = ["hipMalloc", "hipFree"].map(|name| json!([name, "at once"]));
         let expected: Value = first.into_iter().chain(in_range).collect();
         assert_eq!(
-            table(&recording(bench), "c.name, r.extdata ->> 'message'", &calls),
+            table(&recording(env), "c.name, r.extdata ->> 'message'", &calls),
             expected
         );
     }
 }
 
-fn a_command_line_of_rocprofv3_gives_its_files(bench: &TestEnv) {
+fn a_command_line_of_rocprofv3_gives_its_files(env: &TestEnv) {
     let line = "record --kernel-trace --marker-trace --stats --output-format csv pftrace -d out -o run --no-ebpf --";
-    bench
-        .on_device(bench.gpu_trace())
+    env.on_device(env.gpu_trace())
         .args(line.split(' '))
-        .arg(bench.app("timeline_markers"))
+        .arg(env.app("timeline_markers"))
         .run()
         .success();
-    let kernels = Recording::open(bench.path("out/run_results.db")).count("kernels");
+    let kernels = Recording::open(env.path("out/run_results.db")).count("kernels");
     let read = |name: &str| {
-        String::from_utf8_lossy(&fs::read(bench.path("out").join(name)).unwrap()).into_owned()
+        String::from_utf8_lossy(&fs::read(env.path("out").join(name)).unwrap()).into_owned()
     };
     assert_eq!(read("run_kernel_trace.csv").lines().count(), 1 + kernels);
     assert!(read("run_kernel_stats.csv").contains("\"first_kernel\",6,"));
@@ -366,8 +361,8 @@ fn a_command_line_of_rocprofv3_gives_its_files(bench: &TestEnv) {
             && read("run_results.pftrace").contains("request")
     );
 
-    let report = bench
-        .on_host(bench.gpu_trace())
+    let report = env
+        .on_host(env.gpu_trace())
         .args(["report", "--json", "out/run_results.db"])
         .run()
         .success();
@@ -380,7 +375,7 @@ fn a_command_line_of_rocprofv3_gives_its_files(bench: &TestEnv) {
     assert_eq!(
         listed,
         table(
-            &Recording::open(bench.path("out/run_results.db")),
+            &Recording::open(env.path("out/run_results.db")),
             "region, n, time",
             ranges
         )
@@ -388,14 +383,14 @@ fn a_command_line_of_rocprofv3_gives_its_files(bench: &TestEnv) {
     assert_eq!(listed.as_array().unwrap().len(), 3);
 }
 
-fn the_drivers_events_are_paired(bench: &TestEnv) {
+fn the_drivers_events_are_paired(env: &TestEnv) {
     let faults = [
         "page-fault",
         "migrate,skip=1",
         "unmap,skip=2",
         "evict,skip=3,for=50ms",
     ];
-    record(bench, "--kfd-trace", "timeline_hip")
+    record(env, "--kfd-trace", "timeline_hip")
         .sim(faults.iter().flat_map(|it| ["--inject", it]))
         .run()
         .success();
@@ -422,11 +417,10 @@ fn the_drivers_events_are_paired(bench: &TestEnv) {
     ]);
     let columns =
         format!("category, substr(name, 17), {size}, category = 'KFD_QUEUE' and duration > 0");
-    assert_eq!(table(&recording(bench), &columns, events), expected);
+    assert_eq!(table(&recording(env), &columns, events), expected);
 
     let read = |line: &str| {
-        bench
-            .on_host(bench.gpu_trace())
+        env.on_host(env.gpu_trace())
             .args(line.split(' '))
             .arg(FILE)
             .run()
@@ -440,7 +434,7 @@ fn the_drivers_events_are_paired(bench: &TestEnv) {
         ("html", "out.html"),
     ] {
         read(&format!("export --format {format} -o out.{format}"));
-        let text = String::from_utf8_lossy(&fs::read(bench.path(file)).unwrap()).into_owned();
+        let text = String::from_utf8_lossy(&fs::read(env.path(file)).unwrap()).into_owned();
         assert!(
             expected
                 .as_array()

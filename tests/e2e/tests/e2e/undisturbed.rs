@@ -27,33 +27,28 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Dumps `busy_calls` again and again, which must then say that all its calls went right.
-fn dump_busy_calls<'a>(
-    bench: &'a TestEnv,
-    arguments: &[&str],
-    gpu_trace: impl Fn() -> Command<'a>,
-) {
-    let (program, pid) = ready(bench.on_host(bench.app("busy_calls")).args(arguments));
+fn dump_busy_calls<'a>(env: &'a TestEnv, arguments: &[&str], gpu_trace: impl Fn() -> Command<'a>) {
+    let (program, pid) = ready(env.on_host(env.app("busy_calls")).args(arguments));
     let mut stacks = String::new();
     for _ in 0..12 {
         let answer =
             Answer::of(gpu_trace().args(["dump", "--window", "1ms", "-p", &pid.to_string()]));
         stacks += &answer.json["processes"][0]["threads"].to_string();
     }
-    touch(bench, "stop");
+    touch(env, "stop");
     program.wait().success();
     assert!(stacks.contains("spin_for_ever"), "{stacks}");
 }
 
-fn sampled_threads_notice_nothing(bench: &TestEnv) {
-    dump_busy_calls(bench, &["in-kernel"], || bench.on_host(bench.gpu_trace()));
+fn sampled_threads_notice_nothing(env: &TestEnv) {
+    dump_busy_calls(env, &["in-kernel"], || env.on_host(env.gpu_trace()));
 }
 
-fn without_sampling_only_spinning_threads_are_stopped(bench: &TestEnv) {
-    dump_busy_calls(bench, &[], || {
-        bench
-            .on_host(bench.app("busy_calls"))
+fn without_sampling_only_spinning_threads_are_stopped(env: &TestEnv) {
+    dump_busy_calls(env, &[], || {
+        env.on_host(env.app("busy_calls"))
             .arg("unsampled")
-            .arg(bench.gpu_trace())
+            .arg(env.gpu_trace())
     });
 }
 
@@ -65,27 +60,27 @@ fn foreign_lines(run: &Finished) -> Vec<&str> {
         .collect()
 }
 
-fn a_recording_adds_no_line_of_the_runtimes(bench: &TestEnv) {
+fn a_recording_adds_no_line_of_the_runtimes(env: &TestEnv) {
     for line in ["timeline_hip", "doorbell_corners shut-down-at-exit"] {
         let mut words = line.split(' ');
-        let untraced = bench
-            .on_device(bench.app(words.next().unwrap()))
+        let untraced = env
+            .on_device(env.app(words.next().unwrap()))
             .args(words)
             .run()
             .success();
-        let traced = record(bench, "--no-ebpf", line).run().success();
+        let traced = record(env, "--no-ebpf", line).run().success();
         assert_eq!(foreign_lines(&traced), foreign_lines(&untraced), "{line}");
     }
 }
 
-fn an_attach_adds_no_line_of_the_runtimes(bench: &TestEnv) {
-    let (program, pid) = ready(target(bench, "threads 1"));
-    let collector = collector(bench, FILE, &format!("-p {pid} --no-ebpf")).spawn();
-    wait_for_rows(bench, &collector, FILE, "kernels");
-    touch(bench, "stop");
+fn an_attach_adds_no_line_of_the_runtimes(env: &TestEnv) {
+    let (program, pid) = ready(target(env, "threads 1"));
+    let collector = collector(env, FILE, &format!("-p {pid} --no-ebpf")).spawn();
+    wait_for_rows(env, &collector, FILE, "kernels");
+    touch(env, "stop");
     let traced = program.wait().success();
     collector.wait().success();
     // It finds the file at once.
-    let untraced = target(bench, "threads 1").run().success();
+    let untraced = target(env, "threads 1").run().success();
     assert_eq!(foreign_lines(&traced), foreign_lines(&untraced));
 }

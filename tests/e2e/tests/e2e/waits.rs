@@ -188,11 +188,11 @@ const HANGS: &[Hang] = &[
 pub fn add(suite: &mut Suite) {
     let once = |test: &mut Test| _ = test.on([Release::Rocm7]).needs_root().simulator_only();
     for (hang, mode) in HANGS.iter().zip(MODES.into_iter().cycle()) {
-        let test = move |bench: &TestEnv| dump_explains(bench, hang, mode);
+        let test = move |env: &TestEnv| dump_explains(env, hang, mode);
         once(suite.add_named(format!("dump explains {}", hang.line), test));
     }
     for hang in [&DEAD_OWNER, &DEAD_PRODUCER, &POLLED_STREAM] {
-        let test = move |bench: &TestEnv| record_finds(bench, hang);
+        let test = move |env: &TestEnv| record_finds(env, hang);
         once(suite.add_named(format!("record finds {}", hang.line), test));
     }
     once(suite.add(a_lock_whose_owner_sleeps_is_unknown));
@@ -201,13 +201,13 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(healthy_twins_raise_no_alarm));
 }
 
-fn start<'a>(bench: &'a TestEnv, line: &str, sim: &[&str]) -> HungJob<'a> {
+fn start<'a>(env: &'a TestEnv, line: &str, sim: &[&str]) -> HungJob<'a> {
     let setting = Setting { sim, agent: false };
-    let mut command = HungJob::command(bench, setting).arg(bench.app("hip_waits"));
+    let mut command = HungJob::command(env, setting).arg(env.app("hip_waits"));
     if line.starts_with("printf") {
         command = command.with_host_atomics();
     }
-    HungJob::of(bench, command.args(line.split(' ')), 1)
+    HungJob::of(env, command.args(line.split(' ')), 1)
 }
 
 fn culprit(child: &Child) -> Option<u32> {
@@ -231,9 +231,9 @@ fn has_thread_in_write(pid: u32) -> bool {
     })
 }
 
-fn dump_explains(bench: &TestEnv, hang: &Hang, mode: &str) {
+fn dump_explains(env: &TestEnv, hang: &Hang, mode: &str) {
     let sim = [hang.sim, &["--read-index", mode]].concat();
-    let mut stage = start(bench, hang.line, &sim);
+    let mut stage = start(env, hang.line, &sim);
     let waiter = stage.pids[0];
     match hang.until {
         Until::Ready => {}
@@ -256,20 +256,18 @@ fn dump_explains(bench: &TestEnv, hang: &Hang, mode: &str) {
     for finding in answer.json["findings"].as_array().unwrap() {
         assert_eq!(finding["suspect_pids"], json!(expected), "{answer}");
     }
-    let report = bench
-        .on_host(bench.gpu_trace())
-        .args(["report", "saved.json"]);
+    let report = env.on_host(env.gpu_trace()).args(["report", "saved.json"]);
     assert_eq!(Answer::of(report).json["findings"], answer.json["findings"]);
 }
 
-fn record_finds(bench: &TestEnv, hang: &Hang) {
+fn record_finds(env: &TestEnv, hang: &Hang) {
     let line = format!("hip_waits {}", hang.line);
-    let mut child = record(bench, "--stall 500ms", &line).sim(hang.sim).spawn();
+    let mut child = record(env, "--stall 500ms", &line).sim(hang.sim).spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!("{} in process", hang.kind));
     end(pid);
     let run = child.wait().exits_with(137);
-    let finding = only_finding(bench);
+    let finding = only_finding(env);
     assert_eq!(
         json!([finding.kind, finding.extdata["recovered"]]),
         json!([hang.kind, null]),
@@ -277,23 +275,23 @@ fn record_finds(bench: &TestEnv, hang: &Hang) {
     );
 }
 
-fn a_lock_whose_owner_sleeps_is_unknown(bench: &TestEnv) {
-    let stage = start(bench, "lock holder=process fault=sleeps", &[]);
+fn a_lock_whose_owner_sleeps_is_unknown(env: &TestEnv) {
+    let stage = start(env, "lock holder=process fault=sleeps", &[]);
     let answer = stage.dump(&["--window", "500ms"]);
     assert_eq!(answer.json["status"], "unknown", "{answer}");
     let owner = format!("held by pid {}", culprit(&stage.job).unwrap());
     answer.has("/notes", &["pthread_mutex_lock", &owner]);
 }
 
-fn a_dead_owners_id_in_a_container_blames_nobody_outside(bench: &TestEnv) {
-    let answer = start(bench, "lock holder=container fault=dies", &[]).dump(&["--window", "500ms"]);
+fn a_dead_owners_id_in_a_container_blames_nobody_outside(env: &TestEnv) {
+    let answer = start(env, "lock holder=container fault=dies", &[]).dump(&["--window", "500ms"]);
     assert_eq!(answer.first("lock_owner_gone")["suspect_pids"], json!([]));
 }
 
 /// The waiter keeps waking, which is no recovery. The end of the robust mutex's owner is.
-fn watch_follows_a_lock_that_is_tried_again_and_again(bench: &TestEnv) {
+fn watch_follows_a_lock_that_is_tried_again_and_again(env: &TestEnv) {
     let line = "hip_waits lock holder=process kind=robust fault=stops patience=20";
-    let mut job = Job::new(bench, line);
+    let mut job = Job::new(env, line);
     let watcher = job.watched("--json --stall 1s");
     job.child.wait_ready();
     let owner = wait_until_stopped(&job.child);
@@ -310,7 +308,7 @@ fn watch_follows_a_lock_that_is_tried_again_and_again(bench: &TestEnv) {
     watcher.end(Signal::SIGTERM, 2);
 }
 
-fn healthy_twins_raise_no_alarm(bench: &TestEnv) {
+fn healthy_twins_raise_no_alarm(env: &TestEnv) {
     let lines = [
         "lock holder=thread kind=inherit",
         "lock holder=process hold=300",
@@ -320,11 +318,11 @@ fn healthy_twins_raise_no_alarm(bench: &TestEnv) {
         "poll",
         "idle",
     ];
-    let app = bench.app("hip_waits");
+    let app = env.app("hip_waits");
     let script = lines.map(|line| format!("{} {line} &\n", app.display()));
     let command =
-        HungJob::command(bench, Setting::default()).args(["sh", "-c", &(script.concat() + "wait")]);
-    let stage = HungJob::of(bench, command.with_host_atomics(), lines.len());
+        HungJob::command(env, Setting::default()).args(["sh", "-c", &(script.concat() + "wait")]);
+    let stage = HungJob::of(env, command.with_host_atomics(), lines.len());
     let answer = stage.dump(&["--window", LONG_WINDOW]);
     assert_eq!(answer.json["status"], "ok", "{answer}");
 }

@@ -21,8 +21,7 @@ const SOURCES: [(&str, &str, Release); 3] = [
 pub fn add(suite: &mut Suite) {
     for (name, options, release) in SOURCES {
         let mut add = |title: &str, test: fn(&TestEnv, &str)| {
-            let test =
-                suite.add_named(format!("{title} {name}"), move |bench| test(bench, options));
+            let test = suite.add_named(format!("{title} {name}"), move |env| test(env, options));
             test.on([release]).needs_root().simulator_only();
         };
         add("each incident is told once", each_incident_is_told_once);
@@ -36,13 +35,13 @@ pub fn add(suite: &mut Suite) {
     once(suite.add(a_bad_hook_does_no_harm));
     once(suite.add(files_and_the_hook_are_the_callers));
     once(
-        suite.add_named("a later program is found on the node", |bench| {
-            a_later_program_is_found(bench, "")
+        suite.add_named("a later program is found on the node", |env| {
+            a_later_program_is_found(env, "")
         }),
     );
     once(
-        suite.add_named("a later program is found in a cgroup", |bench| {
-            a_later_program_is_found(bench, "--cgroup /")
+        suite.add_named("a later program is found in a cgroup", |env| {
+            a_later_program_is_found(env, "--cgroup /")
         }),
     );
     suite
@@ -56,26 +55,26 @@ pub fn add(suite: &mut Suite) {
 
 /// Test programs on one device, which start only once they are watched.
 pub struct Job<'a> {
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     pub child: Child,
 }
 
 pub struct Watcher<'a> {
-    bench: &'a TestEnv,
+    env: &'a TestEnv,
     pub child: Child,
 }
 
 impl<'a> Job<'a> {
     /// `script` finds the test programs on its `PATH`.
-    pub fn new(bench: &'a TestEnv, script: &str) -> Self {
-        let folder = bench.app("hip_hang").with_file_name("");
+    pub fn new(env: &'a TestEnv, script: &str) -> Self {
+        let folder = env.app("hip_hang").with_file_name("");
         let script = format!(
             "PATH={}:$PATH; until [ -e go ]; do sleep 0.02; done; {script}",
             folder.display()
         );
         Self {
-            bench,
-            child: bench
+            env,
+            child: env
                 .on_device("sh")
                 .args(["-c", &script])
                 .expects_violation()
@@ -85,12 +84,12 @@ impl<'a> Job<'a> {
 
     /// `options` are split at spaces.
     pub fn command(&self, options: &str) -> Command<'a> {
-        watch(self.bench, self.child.pid(), options)
+        watch(self.env, self.child.pid(), options)
     }
 
     pub fn watched_by(&self, command: Command) -> Watcher<'a> {
-        let watcher = Watcher::start(self.bench, command);
-        fs::write(self.bench.path("go"), "").unwrap();
+        let watcher = Watcher::start(self.env, command);
+        fs::write(self.env.path("go"), "").unwrap();
         watcher
     }
 
@@ -99,22 +98,21 @@ impl<'a> Job<'a> {
     }
 }
 
-pub fn watch<'a>(bench: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
+pub fn watch<'a>(env: &'a TestEnv, pid: u32, options: &str) -> Command<'a> {
     let stall = if options.contains("--stall") {
         ""
     } else {
         STALL
     };
-    bench
-        .on_host(bench.gpu_trace())
+    env.on_host(env.gpu_trace())
         .args(format!("watch -p {pid} --dir dumps {stall} {options}").split_whitespace())
 }
 
 impl<'a> Watcher<'a> {
-    pub fn start(bench: &'a TestEnv, command: Command) -> Self {
+    pub fn start(env: &'a TestEnv, command: Command) -> Self {
         let child = command.spawn();
         child.wait_for_output("Watching");
-        Self { bench, child }
+        Self { env, child }
     }
 
     /// Waits for the line with this number.
@@ -139,7 +137,7 @@ impl<'a> Watcher<'a> {
         self.child.signal(signal);
         let run = self.child.wait().success();
         assert_eq!(run.stdout.lines().count(), lines, "{run}");
-        fs::read_dir(self.bench.path("dumps"))
+        fs::read_dir(self.env.path("dumps"))
             .unwrap()
             .map(|entry| entry.unwrap().path())
             .collect()
@@ -174,16 +172,15 @@ pub fn signal(pid: u32, signal: Signal) {
     kill(Pid::from_raw(pid.cast_signed()), signal).expect("the program is still there");
 }
 
-fn report(bench: &TestEnv, notice: &Value) -> Answer {
+fn report(env: &TestEnv, notice: &Value) -> Answer {
     Answer::of(
-        bench
-            .on_host(bench.gpu_trace())
+        env.on_host(env.gpu_trace())
             .args(["report", notice["dump"].as_str().unwrap()]),
     )
 }
 
-fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
-    let mut job = Job::new(bench, "doorbell_faults gated");
+fn each_incident_is_told_once(env: &TestEnv, options: &str) {
+    let mut job = Job::new(env, "doorbell_faults gated");
     let hook = [
         "--on-stall",
         "cat >> input; echo $GPU_TRACE_KIND $GPU_TRACE_PIDS $GPU_TRACE_DUMP",
@@ -195,7 +192,7 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     let pid = job.child.wait_ready();
     let first = watcher.json(0);
     watcher.wait_for_polls();
-    fs::write(bench.path("open"), "").unwrap();
+    fs::write(env.path("open"), "").unwrap();
     let second = watcher.json(2);
     signal(pid, Signal::SIGKILL);
     let told = (0..4)
@@ -208,7 +205,7 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
     );
     assert_eq!(watcher.end(Signal::SIGTERM, 4).len(), 2);
 
-    let input = fs::read_to_string(bench.path("input")).unwrap();
+    let input = fs::read_to_string(env.path("input")).unwrap();
     let stderr = watcher.child.stderr();
     assert_eq!(input.lines().count(), 2, "{stderr}");
     assert_eq!(
@@ -217,7 +214,7 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
         "{stderr}"
     );
     for (notice, input) in [first, second].iter().zip(input.lines()) {
-        let saved = report(bench, notice);
+        let saved = report(env, notice);
         let input = serde_json::from_str::<Value>(input).unwrap();
         assert_eq!(saved.first("kernel_not_finishing")["kernels"][0], "gate");
         assert_eq!(
@@ -236,10 +233,10 @@ fn each_incident_is_told_once(bench: &TestEnv, options: &str) {
 }
 
 /// The rank is reaped at once, and its peer comes to the collective only afterwards.
-fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
+fn a_dead_rank_is_named(env: &TestEnv, options: &str) {
     let script = "export WORLD_SIZE=2; (until [ -e late ]; do sleep 0.02; done; RANK=0 exec hip_hang all_reduce) &
                   RANK=1 hip_hang busy; wait";
-    let mut job = Job::new(bench, script);
+    let mut job = Job::new(env, script);
     let watcher = job.watched(&format!("--json --metrics 0 {options}"));
     let victim = job.child.wait_ready();
     // Its launches are noted by the poll that finds its queues.
@@ -249,11 +246,11 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
     watcher.wait_for_polls();
     signal(victim, Signal::SIGKILL);
     watcher.metric("gpu_trace_processes 0");
-    fs::write(bench.path("late"), "").unwrap();
+    fs::write(env.path("late"), "").unwrap();
 
     let waiter = job.child.wait_ready();
     let notice = watcher.json(0);
-    let saved = report(bench, &notice);
+    let saved = report(env, &notice);
     let finding = saved.first("peer_absent");
     assert_eq!(
         [&finding["pids"], &finding["suspect_pids"]],
@@ -276,10 +273,10 @@ fn a_dead_rank_is_named(bench: &TestEnv, options: &str) {
 }
 
 /// The absent rank stays as it is.
-fn a_late_rank_ends_the_incident(bench: &TestEnv) {
+fn a_late_rank_ends_the_incident(env: &TestEnv) {
     let script =
         "export WORLD_SIZE=2; RANK=1 hip_hang stale_lock_file & RANK=0 hip_hang all_reduce; wait";
-    let job = Job::new(bench, script);
+    let job = Job::new(env, script);
     let watcher = job.watched("--json --stall 2s");
     let notice = watcher.json(0);
     assert_eq!(notice["kind"], "peer_absent", "{notice}");
@@ -288,8 +285,8 @@ fn a_late_rank_ends_the_incident(bench: &TestEnv) {
     watcher.end(Signal::SIGTERM, 2);
 }
 
-fn a_program_that_finishes_has_recovered(bench: &TestEnv) {
-    let mut job = Job::new(bench, "hip_hang gate");
+fn a_program_that_finishes_has_recovered(env: &TestEnv) {
+    let mut job = Job::new(env, "hip_hang gate");
     let watcher = job.watched("");
     let pid = job.child.wait_ready();
     let line = watcher.line(0);
@@ -316,11 +313,11 @@ fn a_program_that_finishes_has_recovered(bench: &TestEnv) {
 }
 
 /// The program is over long before the stall time.
-fn only_probes_see_an_over_advance(bench: &TestEnv) {
-    let job = Job::new(bench, "doorbell_faults over-advance");
-    let without = Watcher::start(bench, job.command("--stall 60s"));
+fn only_probes_see_an_over_advance(env: &TestEnv) {
+    let job = Job::new(env, "doorbell_faults over-advance");
+    let without = Watcher::start(env, job.command("--stall 60s"));
     let watcher = job.watched("--json --probes --stall 60s");
-    let saved = report(bench, &watcher.json(0));
+    let saved = report(env, &watcher.json(0));
     assert_eq!(saved.first("doorbell_over_advance")["certainty"], "proven");
     // Probes reach a runtime that nobody had loaded some milliseconds late, so the first seen is any of its twenty.
     let summary = saved.first("doorbell_over_advance")["summary"].to_string();
@@ -337,9 +334,9 @@ fn only_probes_see_an_over_advance(bench: &TestEnv) {
 }
 
 /// A second watcher, which is not told of the persistent kernel, shows that there was time enough.
-fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
-    let mut job = Job::new(bench, "many_queues 3 & hip_hang persistent");
-    let untold = Watcher::start(bench, job.command("--json --stall 2s"));
+fn persistent_and_busy_programs_are_left_alone(env: &TestEnv) {
+    let mut job = Job::new(env, "many_queues 3 & hip_hang persistent");
+    let untold = Watcher::start(env, job.command("--json --stall 2s"));
     let watcher = job.watched("--persistent ^gate$ --stall 2s --metrics 0");
     let pids = [job.child.wait_ready(), job.child.wait_ready()];
     watcher.metric("gpu_trace_processes 2");
@@ -354,8 +351,8 @@ fn persistent_and_busy_programs_are_left_alone(bench: &TestEnv) {
 }
 
 /// The first run hangs without reading its input, and the second signals its whole group.
-fn a_bad_hook_does_no_harm(bench: &TestEnv) {
-    let job = Job::new(bench, "doorbell_faults gated");
+fn a_bad_hook_does_no_harm(env: &TestEnv) {
+    let job = Job::new(env, "doorbell_faults gated");
     let hook = "if [ -e hook ]; then kill 0; else sleep 600 & echo $$ $! > hook; wait; fi";
     let watcher = job.watched_by(
         job.command("--on-stall-timeout 1s --metrics 0 --dir-limit 1")
@@ -364,7 +361,7 @@ fn a_bad_hook_does_no_harm(bench: &TestEnv) {
     watcher
         .child
         .wait_for_output("it was killed, as it took over 1s");
-    let pids = fs::read_to_string(bench.path("hook")).unwrap();
+    let pids = fs::read_to_string(env.path("hook")).unwrap();
     let (shell, sleeper) = pids.trim().split_once(' ').unwrap();
     assert!(
         !fs::exists(format!("/proc/{shell}")).unwrap(),
@@ -376,7 +373,7 @@ fn a_bad_hook_does_no_harm(bench: &TestEnv) {
             .is_empty()
     });
 
-    fs::write(bench.path("open"), "").unwrap();
+    fs::write(env.path("open"), "").unwrap();
     watcher
         .child
         .wait_for_output("failed for incident 2: it ended with signal: 15");
@@ -387,8 +384,8 @@ fn a_bad_hook_does_no_harm(bench: &TestEnv) {
     assert!(watcher.line(2).ends_with(newest.to_str().unwrap()));
 }
 
-fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
-    let job = Job::new(bench, "hip_hang gate");
+fn files_and_the_hook_are_the_callers(env: &TestEnv) {
+    let job = Job::new(env, "hip_hang gate");
     let nobody = Command::NOBODY;
     let command = job
         .command("")
@@ -403,7 +400,7 @@ fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
         .remove(0)
         .metadata()
         .unwrap();
-    let folder = bench.path("dumps").metadata().unwrap();
+    let folder = env.path("dumps").metadata().unwrap();
     assert_eq!(
         [dump.uid(), dump.gid(), folder.uid(), dump.mode() & 0o777],
         [nobody, nobody, nobody, 0o600]
@@ -411,11 +408,11 @@ fn files_and_the_hook_are_the_callers(bench: &TestEnv) {
 }
 
 /// In a pid namespace, where there are no other tests' programs.
-fn a_later_program_is_found(bench: &TestEnv, target: &str) {
+fn a_later_program_is_found(env: &TestEnv, target: &str) {
     let script = format!(
         r#""$0" watch {STALL} {target} 2> log & until grep -qs Watching log; do sleep 0.02; done; "$@" > /dev/null"#
     );
-    let command = bench.on_host("unshare").args([
+    let command = env.on_host("unshare").args([
         "--pid",
         "--fork",
         "--mount-proc",
@@ -425,29 +422,26 @@ fn a_later_program_is_found(bench: &TestEnv, target: &str) {
         &script,
     ]);
     let child = command
-        .arg(bench.gpu_trace())
-        .arg(bench.gpu_sim())
+        .arg(env.gpu_trace())
+        .arg(env.gpu_sim())
         .arg("--")
-        .arg(bench.app("spin_kernel"))
+        .arg(env.app("spin_kernel"))
         .spawn();
-    let line = Watcher { bench, child }.line(0);
+    let line = Watcher { env, child }.line(0);
     let dump = PathBuf::from(line.rsplit_once("Saved ").unwrap().1);
     assert!(
-        line.contains("spin_on_flag") && dump.is_file() && dump.starts_with(bench.path("")),
+        line.contains("spin_on_flag") && dump.is_file() && dump.starts_with(env.path("")),
         "{line}"
     );
 }
 
 /// The program hangs before the watcher starts.
-fn an_ordinary_user_can_watch(bench: &TestEnv) {
-    let mut job = bench
-        .on_device(bench.app("spin_kernel"))
-        .unprivileged()
-        .spawn();
+fn an_ordinary_user_can_watch(env: &TestEnv) {
+    let mut job = env.on_device(env.app("spin_kernel")).unprivileged().spawn();
     let pid = job.wait_ready();
-    let watcher = Watcher::start(bench, watch(bench, pid, "--json").unprivileged());
+    let watcher = Watcher::start(env, watch(env, pid, "--json").unprivileged());
     assert_eq!(
-        report(bench, &watcher.json(0)).first("kernel_not_finishing")["kernels"][0],
+        report(env, &watcher.json(0)).first("kernel_not_finishing")["kernels"][0],
         "spin_on_flag"
     );
     assert!(
@@ -459,7 +453,7 @@ fn an_ordinary_user_can_watch(bench: &TestEnv) {
         watcher.child
     );
     watcher.end(Signal::SIGINT, 1);
-    let refused = watch(bench, pid, "--probes")
+    let refused = watch(env, pid, "--probes")
         .unprivileged()
         .run()
         .exits_with(2);
@@ -471,10 +465,10 @@ fn an_ordinary_user_can_watch(bench: &TestEnv) {
     );
 }
 
-fn bad_usage_is_explained(bench: &TestEnv) {
+fn bad_usage_is_explained(env: &TestEnv) {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    fs::write(bench.path("file"), "").unwrap();
+    fs::write(env.path("file"), "").unwrap();
     for (option, value, text) in [
         ("--metrics", &*address, "cannot serve metrics on 127.0.0.1:"),
         ("--metrics", "everywhere", "give HOST:PORT"),
@@ -483,8 +477,8 @@ fn bad_usage_is_explained(bench: &TestEnv) {
         ("--stall", "60", "give a number and a unit"),
         ("-p", "4294967295", "there is no process"),
     ] {
-        let command = bench
-            .on_host(bench.gpu_trace())
+        let command = env
+            .on_host(env.gpu_trace())
             .args(["watch", "--no-ebpf", option, value]);
         let run = command
             .args(["-p", &std::process::id().to_string()])
@@ -494,12 +488,12 @@ fn bad_usage_is_explained(bench: &TestEnv) {
     }
 }
 
-fn it_ends_with_its_reader(bench: &TestEnv) {
+fn it_ends_with_its_reader(env: &TestEnv) {
     let script = r#"{ "$0" watch --no-ebpf -p $$; echo "status $?" >&2; } | true"#;
-    let run = bench
+    let run = env
         .on_host("sh")
         .args(["-c", script])
-        .arg(bench.gpu_trace())
+        .arg(env.gpu_trace())
         .run();
     assert!(run.stderr.ends_with("status 0\n"), "{run}");
 }

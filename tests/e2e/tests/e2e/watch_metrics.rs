@@ -60,8 +60,8 @@ pub fn scrape(watcher: &Watcher) -> String {
         .unwrap_or_else(|| panic!("no metrics from {}", watcher.child))
 }
 
-fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
-    let mut job = Job::new(bench, "hip_hang gate");
+fn prometheus_alerts_while_a_job_stalls(env: &TestEnv) {
+    let mut job = Job::new(env, "hip_hang gate");
     let watcher = job.watched("--metrics 127.0.0.1:0");
     let series = |text: &str| {
         Vec::from_iter(
@@ -76,7 +76,7 @@ fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
         packaged("alerts.yml"),
         address(&watcher)
     );
-    fs::write(bench.path("prometheus.yml"), settings).unwrap();
+    fs::write(env.path("prometheus.yml"), settings).unwrap();
     let server = TcpListener::bind("127.0.0.1:0")
         .unwrap()
         .local_addr()
@@ -88,7 +88,7 @@ fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
         "--web.listen-address",
         &server,
     ];
-    let prometheus = bench.on_host(tool("prometheus")).args(options).spawn();
+    let prometheus = env.on_host(tool("prometheus")).args(options).spawn();
     let alerts = || get(&server, "/api/v1/alerts").unwrap_or_default();
     let is_firing = |alerts: String| {
         ["GpuJobStalled", "kernel_not_finishing", "firing"]
@@ -99,9 +99,8 @@ fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
 
     let during = scrape(&watcher);
     assert_eq!(series(&during), before, "no series comes from a process");
-    fs::write(bench.path("metrics"), during).unwrap();
-    bench
-        .on_host("sh")
+    fs::write(env.path("metrics"), during).unwrap();
+    env.on_host("sh")
         .args(["-c", r#""$0" check metrics < metrics"#])
         .arg(tool("promtool"))
         .run()
@@ -121,9 +120,8 @@ fn prometheus_alerts_while_a_job_stalls(bench: &TestEnv) {
     watcher.end(Signal::SIGTERM, 2);
 }
 
-fn the_rules_pass_their_test(bench: &TestEnv) {
-    bench
-        .on_host(tool("promtool"))
+fn the_rules_pass_their_test(env: &TestEnv) {
+    env.on_host(tool("promtool"))
         .args(["test", "rules"])
         .arg(packaged("alerts.test.yml"))
         .run()
@@ -131,7 +129,7 @@ fn the_rules_pass_their_test(bench: &TestEnv) {
 }
 
 /// It gets as far as the target, which does not exist.
-fn the_units_command_line_is_accepted(bench: &TestEnv) {
+fn the_units_command_line_is_accepted(env: &TestEnv) {
     let unit = fs::read_to_string(packaged("gpu-trace-watch.service")).unwrap();
     let value = |key| {
         unit.lines()
@@ -140,8 +138,8 @@ fn the_units_command_line_is_accepted(bench: &TestEnv) {
             .trim_end_matches('"')
     };
     let line = value("ExecStart=").replace("$OPTIONS", value("Environment=\"OPTIONS="));
-    let run = bench
-        .on_host(bench.gpu_trace())
+    let run = env
+        .on_host(env.gpu_trace())
         .args(line.split(' ').skip(1))
         .args(["-p", "4294967295"])
         .run();

@@ -12,7 +12,7 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// Each kernel has an id, a number of calls, and the duration of call `n` in SQL.
-fn recording(bench: &TestEnv, file: &str, kernels: &[(u32, u32, &str)]) {
+fn recording(env: &TestEnv, file: &str, kernels: &[(u32, u32, &str)]) {
     let insert = |(kernel, calls, duration): &(u32, u32, &str)| {
         format!(
             "; WITH RECURSIVE calls (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM calls LIMIT {calls})
@@ -20,14 +20,14 @@ fn recording(bench: &TestEnv, file: &str, kernels: &[(u32, u32, &str)]) {
         )
     };
     let inserts: String = kernels.iter().map(insert).collect();
-    Foreign::new(bench, file, "alpha", 0).edit(&format!(
+    Foreign::new(env, file, "alpha", 0).edit(&format!(
         "DELETE FROM rocpd_kernel_dispatch{{set}}{inserts}"
     ));
 }
 
-fn a_change_is_told_from_noise(bench: &TestEnv) {
+fn a_change_is_told_from_noise(env: &TestEnv) {
     recording(
-        bench,
+        env,
         "a.db",
         &[
             (1, 200, "100000 + n * 37 % 100 * 100"),
@@ -93,10 +93,9 @@ fn a_change_is_told_from_noise(bench: &TestEnv) {
         ("once_and_slight", (3, 1, "5000"), "slower", 0),
     ];
     for (name, kernel, verdict, status) in cases {
-        recording(bench, name, &[kernel]);
-        let result = json(
-            &run(bench, &format!("diff a.db {name} --fail-above 5% --json")).exits_with(status),
-        );
+        recording(env, name, &[kernel]);
+        let result =
+            json(&run(env, &format!("diff a.db {name} --fail-above 5% --json")).exits_with(status));
         let kernels = result["kernels"].as_array().unwrap();
         let compared = kernels
             .iter()
@@ -108,14 +107,14 @@ fn a_change_is_told_from_noise(bench: &TestEnv) {
             "{name}"
         );
     }
-    let failed = run(bench, "diff a.db slower --fail-above 5%").exits_with(1);
+    let failed = run(env, "diff a.db slower --fail-above 5%").exits_with(1);
     assert!(
         failed
             .stdout
             .starts_with("FAIL: gemm is 10.0% slower; the limit is 5%.\n"),
         "{failed}"
     );
-    let stalled = run(bench, "diff a.db one_stall --fail-above 5%").success();
+    let stalled = run(env, "diff a.db one_stall --fail-above 5%").success();
     assert!(
         stalled
             .stdout
@@ -123,25 +122,25 @@ fn a_change_is_told_from_noise(bench: &TestEnv) {
         "{stalled}"
     );
     assert!(stalled.stdout.contains("% longer on average"), "{stalled}");
-    let unlimited = run(bench, "diff faster a.db").success();
+    let unlimited = run(env, "diff faster a.db").success();
     assert!(
         unlimited
             .stdout
             .starts_with("Kernels: 1 slower, 0 faster, 0 the same within noise, 2 new, 0 gone."),
         "{unlimited}"
     );
-    run(bench, "diff a.db a.db --fail-above 0%").success();
-    run(bench, "diff once once_and_slight --fail-above 5%").exits_with(1);
+    run(env, "diff a.db a.db --fail-above 0%").success();
+    run(env, "diff once once_and_slight --fail-above 5%").exits_with(1);
 }
 
-fn a_run_can_have_several_files(bench: &TestEnv) {
+fn a_run_can_have_several_files(env: &TestEnv) {
     for (rank, file) in (0..).zip(["a0", "a1", "b0", "b1"]) {
         let slowdown = if file == "b1" { 9000 } else { 0 };
-        Foreign::new(bench, file, "alpha", rank).edit(&format!(
+        Foreign::new(env, file, "alpha", rank).edit(&format!(
             "UPDATE rocpd_kernel_dispatch{{set}} SET end = end + {slowdown}"
         ));
     }
-    let result = json(&run(bench, "diff a0 a1 a0 --to b0 b1 --json").success());
+    let result = json(&run(env, "diff a0 a1 a0 --to b0 b1 --json").success());
     assert_eq!(
         result["before"],
         json!({"file": "a0 a1 a0", "kernels": 8, "gpu_time_ns": 16_000})
@@ -150,21 +149,21 @@ fn a_run_can_have_several_files(bench: &TestEnv) {
         result["after"],
         json!({"file": "b0 b1", "kernels": 8, "gpu_time_ns": 52_000})
     );
-    assert_fails(run(bench, "diff a0 a1 b0 b1"), "--to");
+    assert_fails(run(env, "diff a0 a1 b0 b1"), "--to");
 }
 
-fn an_empty_trace_never_passes(bench: &TestEnv) {
-    recording(bench, "a.db", &[(1, 9, "1000")]);
-    recording(bench, "other.db", &[(2, 9, "1000")]);
-    recording(bench, "empty.db", &[]);
+fn an_empty_trace_never_passes(env: &TestEnv) {
+    recording(env, "a.db", &[(1, 9, "1000")]);
+    recording(env, "other.db", &[(2, 9, "1000")]);
+    recording(env, "empty.db", &[]);
     assert_fails(
-        run(bench, "diff a.db empty.db --fail-above 5%"),
+        run(env, "diff a.db empty.db --fail-above 5%"),
         "empty.db is empty",
     );
-    assert_fails(run(bench, "diff empty.db a.db"), "empty.db is empty");
+    assert_fails(run(env, "diff empty.db a.db"), "empty.db is empty");
     assert_fails(
-        run(bench, "diff a.db other.db --fail-above 5%"),
+        run(env, "diff a.db other.db --fail-above 5%"),
         "no kernel in common",
     );
-    assert_fails(run(bench, "diff a.db a.db --fail-above 0.05"), "such as 5%");
+    assert_fails(run(env, "diff a.db a.db --fail-above 0.05"), "such as 5%");
 }

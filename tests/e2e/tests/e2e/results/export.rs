@@ -29,17 +29,17 @@ pub fn add(suite: &mut Suite) {
     suite.add(a_failed_export_leaves_nothing).without_device();
 }
 
-fn lines(bench: &TestEnv, file: &str) -> Vec<String> {
-    fs::read_to_string(bench.path(file))
+fn lines(env: &TestEnv, file: &str) -> Vec<String> {
+    fs::read_to_string(env.path(file))
         .unwrap()
         .lines()
         .map(str::to_owned)
         .collect()
 }
 
-fn csv_has_rocprofv3s_files_and_columns(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    let written = json(&run(bench, "export a.db --format csv -o out --json").success());
+fn csv_has_rocprofv3s_files_and_columns(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    let written = json(&run(env, "export a.db --format csv -o out --json").success());
     let expected = [
         (
             "agent_info",
@@ -104,7 +104,7 @@ fn csv_has_rocprofv3s_files_and_columns(bench: &TestEnv) {
         ),
     ];
     assert_eq!(
-        files_in(bench, "out"),
+        files_in(env, "out"),
         expected.map(|(name, ..)| format!("{name}.csv"))
     );
     assert_eq!(
@@ -112,7 +112,7 @@ fn csv_has_rocprofv3s_files_and_columns(bench: &TestEnv) {
         json!(expected.map(|(name, ..)| format!("out/{name}.csv")))
     );
     for (name, rows, row) in expected {
-        let lines = lines(bench, &format!("out/{name}.csv"));
+        let lines = lines(env, &format!("out/{name}.csv"));
         assert!(
             lines.len() == rows + 1 && lines.iter().any(|line| line.starts_with(row)),
             "{name}: {lines:#?}"
@@ -125,25 +125,25 @@ fn csv_has_rocprofv3s_files_and_columns(bench: &TestEnv) {
         );
     }
     assert!(
-        lines(bench, "out/kernel_trace.csv")[0]
+        lines(env, "out/kernel_trace.csv")[0]
             .starts_with(r#""Kind","Agent_Id","Queue_Id","Stream_Id","Thread_Id","#)
     );
 }
 
-fn rocpd_has_one_averaged_row_for_each_counter(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0)
+fn rocpd_has_one_averaged_row_for_each_counter(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0)
         .edit("CREATE TABLE rocpd_gpu_pc_sample{set} AS SELECT 1 AS id");
     // The same guid on another node, and a streamed counter.
-    Foreign::new(bench, "b.db", "beta", 0).edit(
+    Foreign::new(env, "b.db", "beta", 0).edit(
         "ALTER TABLE rocpd_pmc_event{set} ADD sample_id;
          INSERT INTO rocpd_pmc_event{set} (event_id, value, sample_id, extdata) VALUES (1, 999, 1, '{}')",
     );
-    let export = run(bench, "export a.db b.db --format rocpd -o out.db").success();
+    let export = run(env, "export a.db b.db --format rocpd -o out.db").success();
     assert!(
         export.stderr.contains("no place for PC samples"),
         "{export}"
     );
-    let out = Recording::open(bench.path("out.db"));
+    let out = Recording::open(env.path("out.db"));
     assert_eq!(out.count("pragma_foreign_key_check"), 0);
     let values =
         |from: &str| out.column::<f64>(&format!("select value from {from} order by value"));
@@ -161,15 +161,15 @@ fn rocpd_has_one_averaged_row_for_each_counter(bench: &TestEnv) {
         2 * 22
     );
     let [of_inputs, of_export] = ["a.db b.db", "out.db"].map(|files| {
-        let mut report = json(&run(bench, &format!("report --json {files}")));
+        let mut report = json(&run(env, &format!("report --json {files}")));
         report["recordings"].take();
         report
     });
     assert_eq!(of_export, of_inputs);
 }
 
-fn each_older_schema_lacks_what_came_later(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
+fn each_older_schema_lacks_what_came_later(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
     // Tables; columns of dispatches, of counter values and of counters; tables that allow a NIC.
     let shapes = [
         [20, 23, 6, 20, 0],
@@ -181,11 +181,11 @@ fn each_older_schema_lacks_what_came_later(bench: &TestEnv) {
     for (patch, expected) in shapes.into_iter().enumerate() {
         let version = format!("3.0.{patch}");
         run(
-            bench,
+            env,
             &format!("export a.db --format rocpd --schema {version} -o {version}"),
         )
         .success();
-        let out = Recording::open(bench.path(&version));
+        let out = Recording::open(env.path(&version));
         assert_eq!(out.count("pragma_foreign_key_check"), 0);
         let tables = "sqlite_schema where type = 'table' and name glob 'rocpd_*'";
         let columns = |table| format!("pragma_table_info('rocpd_{table}')");
@@ -213,49 +213,49 @@ fn each_older_schema_lacks_what_came_later(bench: &TestEnv) {
                 .all(|view| filled.iter().any(|it| it == view))
         );
         assert_eq!(
-            json(&run(bench, &format!("report --json {version}")))["totals"]["gpu_time_ns"],
+            json(&run(env, &format!("report --json {version}")))["totals"]["gpu_time_ns"],
             8000
         );
     }
     assert_fails(
-        run(bench, "export a.db --format rocpd --schema 2.0 -o x"),
+        run(env, "export a.db --format rocpd --schema 2.0 -o x"),
         "from 3.0.0 to 3.0.4",
     );
     assert_fails(
-        run(bench, "export a.db --format csv --schema 3.0.0 -o x"),
+        run(env, "export a.db --format csv --schema 3.0.0 -o x"),
         "only for --format rocpd",
     );
 }
 
-fn names_stay_text_in_csv_and_sql(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
+fn names_stay_text_in_csv_and_sql(env: &TestEnv) {
+    Foreign::new(env, "a.db", "", 0).name_all(&hostile_name());
     let name = String::from_utf8_lossy(&hostile_name()).into_owned();
-    run(bench, "export a.db --format rocpd -o out.db").success();
+    run(env, "export a.db --format rocpd -o out.db").success();
     assert!(
-        Recording::open(bench.path("out.db")).column::<String>("select name from top_kernels")[0]
+        Recording::open(env.path("out.db")).column::<String>("select name from top_kernels")[0]
             == name
     );
-    run(bench, "export a.db --format rocpd --redact -o redacted.db").success();
+    run(env, "export a.db --format rocpd --redact -o redacted.db").success();
 
-    run(bench, "export a.db --format csv -o out").success();
+    run(env, "export a.db --format csv -o out").success();
     let cell = format!(
         "\"'{}\"",
         name.replace('"', "\"\"").replace(['\x1b', '\r', '\n'], " ")
     );
     let cells = |file: &String| {
-        let text = fs::read_to_string(bench.path("out").join(file)).unwrap();
+        let text = fs::read_to_string(env.path("out").join(file)).unwrap();
         assert!(!text.replace(&cell, "").contains("=1+1"), "{file}");
         text.matches(&cell).count()
     };
-    assert_eq!(files_in(bench, "out").iter().map(cells).sum::<usize>(), 12);
+    assert_eq!(files_in(env, "out").iter().map(cells).sum::<usize>(), 12);
 }
 
-fn csv_keeps_the_ids_of_inputs_apart(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    Foreign::new(bench, "b.db", "beta", 0);
-    run(bench, "export a.db b.db --format csv -o out").success();
+fn csv_keeps_the_ids_of_inputs_apart(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    Foreign::new(env, "b.db", "beta", 0);
+    run(env, "export a.db b.db --format csv -o out").success();
     let has = |file: &str, start: &str| {
-        lines(bench, &format!("out/{file}.csv"))
+        lines(env, &format!("out/{file}.csv"))
             .iter()
             .any(|it| it.starts_with(start))
     };
@@ -279,74 +279,66 @@ fn csv_keeps_the_ids_of_inputs_apart(bench: &TestEnv) {
     assert!(has("agent_info", r#"1002,1001,"GPU","#));
 }
 
-fn an_export_is_as_private_as_its_input(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    fs::set_permissions(bench.path("a.db"), fs::Permissions::from_mode(0o600)).unwrap();
+fn an_export_is_as_private_as_its_input(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    fs::set_permissions(env.path("a.db"), fs::Permissions::from_mode(0o600)).unwrap();
     for (flag, mode) in [("", 0o600), ("--redact", 0o644)] {
         let line = format!(r#"umask 022; "$0" export a.db --format html --force -o out {flag}"#);
-        bench
-            .on_host("sh")
+        env.on_host("sh")
             .args(["-c", &line])
-            .arg(bench.gpu_trace())
+            .arg(env.gpu_trace())
             .run()
             .success();
         assert_eq!(
-            fs::metadata(bench.path("out"))
-                .unwrap()
-                .permissions()
-                .mode()
-                & 0o777,
+            fs::metadata(env.path("out")).unwrap().permissions().mode() & 0o777,
             mode
         );
     }
 }
 
-fn nothing_is_overwritten_unasked(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    let input = fs::read(bench.path("a.db")).unwrap();
-    symlink("a.db", bench.path("link")).unwrap();
+fn nothing_is_overwritten_unasked(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    let input = fs::read(env.path("a.db")).unwrap();
+    symlink("a.db", env.path("link")).unwrap();
     for out in ["a.db", "./a.db", "link"] {
         assert_fails(
-            run(
-                bench,
-                &format!("export a.db --format rocpd --force -o {out}"),
-            ),
+            run(env, &format!("export a.db --format rocpd --force -o {out}")),
             "is an input",
         );
     }
-    assert!(fs::read(bench.path("a.db")).unwrap() == input);
+    assert!(fs::read(env.path("a.db")).unwrap() == input);
 
-    fs::write(bench.path("old"), "old").unwrap();
-    assert_fails(run(bench, "export a.db --format html -o old"), "--force");
+    fs::write(env.path("old"), "old").unwrap();
+    assert_fails(run(env, "export a.db --format html -o old"), "--force");
     assert_fails(
-        run(bench, "export a.db --format csv -o old --force"),
+        run(env, "export a.db --format csv -o old --force"),
         "not a folder",
     );
-    assert_eq!(lines(bench, "old"), ["old"]);
-    run(bench, "export a.db --format html -o old --force").success();
-    assert_eq!(lines(bench, "old")[0], "<!DOCTYPE html>");
+    assert_eq!(lines(env, "old"), ["old"]);
+    run(env, "export a.db --format html -o old --force").success();
+    assert_eq!(lines(env, "old")[0], "<!DOCTYPE html>");
 
-    fs::create_dir(bench.path("out")).unwrap();
-    fs::write(bench.path("out/mine.csv"), "mine").unwrap();
+    fs::create_dir(env.path("out")).unwrap();
+    fs::write(env.path("out/mine.csv"), "mine").unwrap();
     assert_fails(
-        run(bench, "export a.db --format html -o out --force"),
+        run(env, "export a.db --format html -o out --force"),
         "not a file",
     );
-    run(bench, "export a.db --format csv -o out").success();
-    assert_fails(run(bench, "export a.db --format csv -o out"), "--force");
-    Foreign::new(bench, "b.db", "alpha", 0).edit("DELETE FROM rocpd_pmc_event{set}");
-    run(bench, "export b.db --format csv -o out --force").success();
-    let has = |name: &str| bench.path("out").join(name).exists();
+    run(env, "export a.db --format csv -o out").success();
+    assert_fails(run(env, "export a.db --format csv -o out"), "--force");
+    Foreign::new(env, "b.db", "alpha", 0).edit("DELETE FROM rocpd_pmc_event{set}");
+    run(env, "export b.db --format csv -o out --force").success();
+    let has = |name: &str| env.path("out").join(name).exists();
     assert_eq!(
         ["mine.csv", "kernel_trace.csv", "counter_collection.csv"].map(has),
         [true, true, false]
     );
 }
 
-fn a_failed_export_leaves_nothing(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
-    Foreign::new(bench, "damaged.db", "beta", 1).edit("DROP TABLE rocpd_string{set}");
-    fs::write(bench.path("old"), "old").unwrap();
+fn a_failed_export_leaves_nothing(env: &TestEnv) {
+    Foreign::new(env, "a.db", "", 0).name_all(&hostile_name());
+    Foreign::new(env, "damaged.db", "beta", 1).edit("DROP TABLE rocpd_string{set}");
+    fs::write(env.path("old"), "old").unwrap();
     for (format, out) in [
         ("perfetto", "old"),
         ("html", "old"),
@@ -355,23 +347,23 @@ fn a_failed_export_leaves_nothing(bench: &TestEnv) {
     ] {
         let line = format!("export --format {format} --force -o {out} a.db");
         assert_fails(
-            run(bench, &format!("{line} damaged.db")),
+            run(env, &format!("{line} damaged.db")),
             "cannot read damaged.db: it is damaged",
         );
         // As if the disk were full.
-        let limited = bench
+        let limited = env
             .on_host("prlimit")
             .arg("--fsize=4096")
-            .arg(bench.gpu_trace())
+            .arg(env.gpu_trace())
             .args(line.split(' '))
             .run();
         assert!(!limited.stderr.contains("cannot read"), "{limited}");
         assert_fails(limited, &format!("{out} was not written"));
-        assert_eq!(files_in(bench, ""), ["a.db", "damaged.db", "old"]);
-        assert_eq!(lines(bench, "old"), ["old"]);
+        assert_eq!(files_in(env, ""), ["a.db", "damaged.db", "old"]);
+        assert_eq!(lines(env, "old"), ["old"]);
     }
     assert_fails(
-        run(bench, "export a.db --format html -o missing/out"),
+        run(env, "export a.db --format html -o missing/out"),
         "cannot create missing/out",
     );
 }

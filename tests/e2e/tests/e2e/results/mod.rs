@@ -28,11 +28,11 @@ struct Foreign {
 
 impl Foreign {
     /// Adds to the file if that exists. The pid is 700 plus the rank.
-    fn new(bench: &TestEnv, file: &str, host: &str, rank: u32) -> Self {
+    fn new(env: &TestEnv, file: &str, host: &str, rank: u32) -> Self {
         let guid = format!("{rank:08x}-565d-765d-bc41-19a2073d19ee");
         let set = format!("_{}", guid.replace('-', "_"));
         let foreign = Self {
-            database: Connection::open(bench.path(file)).unwrap(),
+            database: Connection::open(env.path(file)).unwrap(),
             set,
         };
         let sql = include_str!("rocprofv3.sql")
@@ -77,8 +77,8 @@ fn hostile_name() -> Vec<u8> {
 }
 
 /// `line` is split at spaces.
-fn run(bench: &TestEnv, line: &str) -> Finished {
-    bench.on_host(bench.gpu_trace()).args(line.split(' ')).run()
+fn run(env: &TestEnv, line: &str) -> Finished {
+    env.on_host(env.gpu_trace()).args(line.split(' ')).run()
 }
 
 fn json(run: &Finished) -> Value {
@@ -94,8 +94,8 @@ fn assert_fails(run: Finished, reason: &str) {
 }
 
 /// Hidden ones too, but not the test's own logs.
-fn files_in(bench: &TestEnv, folder: &str) -> Vec<String> {
-    let names = fs::read_dir(bench.path(folder))
+fn files_in(env: &TestEnv, folder: &str) -> Vec<String> {
+    let names = fs::read_dir(env.path(folder))
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let mut names: Vec<_> = names.filter(|name| name != "logs").collect();

@@ -28,17 +28,17 @@ pub fn add(suite: &mut Suite) {
 }
 
 /// All that was written into `out.FORMAT`, as text.
-fn export(bench: &TestEnv, arguments: &str, format: &str) -> String {
+fn export(env: &TestEnv, arguments: &str, format: &str) -> String {
     let written = json(
         &run(
-            bench,
+            env,
             &format!("export {arguments} -f {format} -o out.{format} --force --json"),
         )
         .success(),
     );
     let mut bytes = Vec::new();
     for file in written["files"].as_array().unwrap() {
-        bytes.extend(fs::read(bench.path(file.as_str().unwrap())).unwrap());
+        bytes.extend(fs::read(env.path(file.as_str().unwrap())).unwrap());
     }
     String::from_utf8_lossy(&bytes).into_owned()
 }
@@ -52,8 +52,8 @@ fn assert_lacks(output: &str, secret: &str, format: &str) {
     }
 }
 
-fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
-    Foreign::new(bench, "secret-0.db", "secret-host.lab", 0);
+fn rocprofv3s_databases_lose_every_secret(env: &TestEnv) {
+    Foreign::new(env, "secret-0.db", "secret-host.lab", 0);
     let planted = r#"
         INSERT INTO rocpd_metadata{set} (tag, value) VALUES ('secret tag', 'secret value');
         INSERT INTO rocpd_string{set} VALUES (20, 'unused secret'), (21, 'secret range'), (22, 'secret name');
@@ -86,17 +86,17 @@ fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
     let planted = ids.iter().fold(planted.to_owned(), |sql, (name, id)| {
         sql.replace(name, &id.to_string())
     });
-    Foreign::new(bench, "secret-1.db", "other-secret", 1).edit(&planted);
+    Foreign::new(env, "secret-1.db", "other-secret", 1).edit(&planted);
 
     for format in FORMATS {
         assert!(
-            export(bench, "secret-0.db secret-1.db", format).contains("secret"),
+            export(env, "secret-0.db secret-1.db", format).contains("secret"),
             "{format}"
         );
-        let output = export(bench, "secret-0.db secret-1.db --redact", format);
+        let output = export(env, "secret-0.db secret-1.db --redact", format);
         assert_lacks(&output, "secret", format);
         let bytes = if format == "rocpd" {
-            fs::read(bench.path("out.rocpd")).unwrap()
+            fs::read(env.path("out.rocpd")).unwrap()
         } else {
             Vec::new()
         };
@@ -114,12 +114,12 @@ fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
             "{format}"
         );
     }
-    let report = json(&run(bench, "report --json out.rocpd"));
+    let report = json(&run(env, "report --json out.rocpd"));
     assert_eq!(
         json!([report["ranks"][1]["host"], report["totals"]["gpu_time_ns"]]),
         json!(["host-2", 16_000])
     );
-    let out = Recording::open(bench.path("out.rocpd"));
+    let out = Recording::open(env.path("out.rocpd"));
     assert_eq!(out.count("pragma_foreign_key_check"), 0);
     assert_eq!(
         out.count("rocpd_info_agent where extdata ->> 'cu_count' = 304"),
@@ -128,39 +128,39 @@ fn rocprofv3s_databases_lose_every_secret(bench: &TestEnv) {
     assert_eq!(out.count("rocpd_arg where value = '2048'"), 1);
 }
 
-fn markers_are_kept_on_request(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
+fn markers_are_kept_on_request(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
     for format in FORMATS {
-        let output = export(bench, "a.db --redact --keep-markers", format);
+        let output = export(env, "a.db --redact --keep-markers", format);
         assert!(output.contains("model.pt on alpha"), "{format}");
         assert_lacks(&output, "--token", format);
     }
     assert_fails(
-        run(bench, "export a.db -f html -o page --keep-markers"),
+        run(env, "export a.db -f html -o page --keep-markers"),
         "--redact",
     );
 }
 
-fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
+fn a_recording_with_a_finding_loses_every_secret(env: &TestEnv) {
     let record = format!(
         r#"echo secret-host >/proc/sys/kernel/hostname; echo secret-domain >/proc/sys/kernel/domainname
            mkdir 'my secret'; cp "$1" 'my secret'/secret-app
            exec "$0" record --stall 2s -o {FILE} -- './my secret/secret-app' --token=secret"#
     );
-    let command = bench
+    let command = env
         .on_device("unshare")
         .args(["--uts", "sh", "-c", &record]);
     let mut child = command
-        .arg(bench.gpu_trace())
-        .arg(bench.app("spin_kernel"))
+        .arg(env.gpu_trace())
+        .arg(env.app("spin_kernel"))
         .spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!(" in process {pid} ("));
     end(pid);
     child.wait().exits_with(137);
-    let set = Recording::open(bench.path(FILE)).metadata("uuid");
+    let set = Recording::open(env.path(FILE)).metadata("uuid");
     let edit = |sql: &str| {
-        Connection::open(bench.path(FILE))
+        Connection::open(env.path(FILE))
             .unwrap()
             .execute_batch(&sql.replace("{set}", &set))
     };
@@ -173,7 +173,7 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
 
     let assert_redacted = |kept: &str| {
         for format in FORMATS {
-            let output = export(bench, &format!("{FILE} --redact"), format);
+            let output = export(env, &format!("{FILE} --redact"), format);
             assert_lacks(&output, "secret", format);
             assert!(
                 output.contains("kernel_not_finishing")
@@ -182,14 +182,14 @@ fn a_recording_with_a_finding_loses_every_secret(bench: &TestEnv) {
             );
         }
     };
-    assert!(export(bench, FILE, "html").contains("--token=secret"));
+    assert!(export(env, FILE, "html").contains("--token=secret"));
     assert_redacted(&format!("thread {pid} in "));
     // The first release stored no evidence.
     edit("UPDATE rocpd_event{set} SET extdata = json_remove(extdata, '$.evidence')").unwrap();
     assert_redacted("kernel spin_on_flag");
 }
 
-fn a_dump_loses_every_secret(bench: &TestEnv) {
+fn a_dump_loses_every_secret(env: &TestEnv) {
     let saved =
         fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json"))
             .unwrap();
@@ -219,15 +219,15 @@ fn a_dump_loses_every_secret(bench: &TestEnv) {
         json!({"pid": 3, "driver": {"events": [fault]}}),
         json!({"pid": 4, "over_advance": {"frames": ["secret+0x10"]}}),
     ]);
-    fs::write(bench.path("dump.json"), dump.to_string()).unwrap();
+    fs::write(env.path("dump.json"), dump.to_string()).unwrap();
 
-    let plain = export(bench, "dump.json", "html");
+    let plain = export(env, "dump.json", "html");
     assert!(
         ["secret.py", "for process secret", "secret+0x10"]
             .iter()
             .all(|secret| plain.contains(secret))
     );
-    let output = export(bench, "dump.json --redact", "html");
+    let output = export(env, "dump.json --redact", "html");
     assert_lacks(&output, "secret", "html");
     assert!(
         ["hipStreamSynchronize", "all_reduce", "a VM fault"]

@@ -20,14 +20,14 @@ pub fn add(suite: &mut Suite) {
     suite.add(names_cannot_steer_the_terminal).without_device();
 }
 
-fn busy_time_gaps_delays_and_copies_are_exact(bench: &TestEnv) {
+fn busy_time_gaps_delays_and_copies_are_exact(env: &TestEnv) {
     // A wait inside hipMalloc.
-    Foreign::new(bench, "a.db", "alpha", 0).edit(
+    Foreign::new(env, "a.db", "alpha", 0).edit(
         "INSERT INTO rocpd_string{set} VALUES (20, 'HSA_CORE_API'), (21, 'hsa_signal_wait_scacquire');
          INSERT INTO rocpd_event{set} VALUES (30, 20, 30, '{}');
          INSERT INTO rocpd_region{set} (event_id, name_id, start, end) VALUES (30, 21, 4500, 12500)",
     );
-    let report = json(&run(bench, "report a.db --json").success());
+    let report = json(&run(env, "report a.db --json").success());
     let gpu = json!({"host": "alpha", "gpu": 0, "name": "gfx942", "kernels": 4, "gpu_time_ns": 8000, "busy_ns": 7000,
         "idle_ns": 10_500});
     assert_eq!(report["gpus"], json!([gpu]));
@@ -66,7 +66,7 @@ fn busy_time_gaps_delays_and_copies_are_exact(bench: &TestEnv) {
     );
     assert_eq!(report["kernels"][0]["counters"]["SQ_WAVES"]["mean"], 18.5);
 
-    let text = run(bench, "report a.db")
+    let text = run(env, "report a.db")
         .success()
         .stdout
         .split_whitespace()
@@ -84,17 +84,17 @@ fn busy_time_gaps_delays_and_copies_are_exact(bench: &TestEnv) {
     }
 }
 
-fn ranks_share_a_gpu_only_on_one_node(bench: &TestEnv) {
-    Foreign::new(bench, "merged.db", "alpha", 0);
+fn ranks_share_a_gpu_only_on_one_node(env: &TestEnv) {
+    Foreign::new(env, "merged.db", "alpha", 0);
     // It fills the first 3 us of the long gap.
-    Foreign::new(bench, "merged.db", "alpha", 1)
+    Foreign::new(env, "merged.db", "alpha", 1)
         .edit("UPDATE rocpd_kernel_dispatch{set} SET end = 7000 WHERE kernel_id = 2");
     // Nobody watched the hour before it.
-    Foreign::new(bench, "later.db", "alpha", 2)
+    Foreign::new(env, "later.db", "alpha", 2)
         .edit("UPDATE rocpd_kernel_dispatch{set} SET start = start + 3600000000000, end = end + 3600000000000");
-    Foreign::new(bench, "other.db", "beta", 3)
+    Foreign::new(env, "other.db", "beta", 3)
         .edit("DELETE FROM rocpd_kernel_dispatch{set} WHERE kernel_id = 2");
-    let report = json(&run(bench, "report merged.db later.db other.db merged.db --json").success());
+    let report = json(&run(env, "report merged.db later.db other.db merged.db --json").success());
     let gpu = |n: usize| {
         json!(["host", "kernels", "busy_ns", "idle_ns"].map(|key| &report["gpus"][n][key]))
     };
@@ -113,14 +113,14 @@ fn ranks_share_a_gpu_only_on_one_node(bench: &TestEnv) {
     );
 }
 
-fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv) {
+fn every_command_warns_of_a_newer_schema_and_refuses_other_files(env: &TestEnv) {
     for (file, version) in [("known.db", "3.0.6"), ("newer.db", "3.1.0")] {
-        Foreign::new(bench, file, "alpha", 0).edit(&format!(
+        Foreign::new(env, file, "alpha", 0).edit(&format!(
             "UPDATE rocpd_metadata{{set}} SET value = '{version}' WHERE tag = 'schema_version'"
         ));
     }
-    fs::write(bench.path("text.db"), "not a database").unwrap();
-    let before = fs::read(bench.path("known.db")).unwrap();
+    fs::write(env.path("text.db"), "not a database").unwrap();
+    let before = fs::read(env.path("known.db")).unwrap();
     let exports = ["perfetto", "html", "csv", "rocpd"]
         .map(|it| format!("export --force --format {it} -o out.{it}"));
     for command in exports
@@ -129,16 +129,16 @@ fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv
         .chain(["report", "diff known.db"])
     {
         assert_fails(
-            run(bench, &format!("{command} text.db")),
+            run(env, &format!("{command} text.db")),
             "cannot read text.db: it is not an SQLite database",
         );
         assert!(
-            !run(bench, &format!("{command} known.db"))
+            !run(env, &format!("{command} known.db"))
                 .success()
                 .stderr
                 .contains("warning")
         );
-        let newer = run(bench, &format!("{command} newer.db")).success();
+        let newer = run(env, &format!("{command} newer.db")).success();
         assert_eq!(
             newer
                 .stderr
@@ -148,9 +148,9 @@ fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv
             "{newer}"
         );
     }
-    assert!(fs::read(bench.path("known.db")).unwrap() == before);
+    assert!(fs::read(env.path("known.db")).unwrap() == before);
     assert_eq!(
-        files_in(bench, ""),
+        files_in(env, ""),
         [
             "known.db",
             "newer.db",
@@ -163,17 +163,17 @@ fn every_command_warns_of_a_newer_schema_and_refuses_other_files(bench: &TestEnv
     );
 }
 
-fn names_cannot_steer_the_terminal(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name());
-    Foreign::new(bench, "b.db", "beta", 1);
+fn names_cannot_steer_the_terminal(env: &TestEnv) {
+    Foreign::new(env, "a.db", "", 0).name_all(&hostile_name());
+    Foreign::new(env, "b.db", "beta", 1);
     for line in ["report a.db b.db", "diff a.db b.db"] {
-        let text = run(bench, line).success().stdout;
+        let text = run(env, line).success().stdout;
         assert!(
             text.contains("DROP TABLE x; --{set}")
                 && !text.contains(|c: char| c.is_control() && c != '\n'),
             "{line}"
         );
     }
-    let name = &json(&run(bench, "report a.db --json"))["kernels"][0]["name"];
+    let name = &json(&run(env, "report a.db --json"))["kernels"][0]["name"];
     assert!(*name == *String::from_utf8_lossy(&hostile_name()));
 }

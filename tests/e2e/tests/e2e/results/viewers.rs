@@ -52,15 +52,13 @@ fn python_packages() -> PathBuf {
     places::cache().join("python")
 }
 
-fn perfetto(bench: &TestEnv, inputs: &str) -> Vec<Event> {
+fn perfetto(env: &TestEnv, inputs: &str) -> Vec<Event> {
     run(
-        bench,
+        env,
         &format!("export {inputs} --format perfetto -o out.pftrace"),
     )
     .success();
-    let decoder = bench
-        .on_host("python3")
-        .env("PYTHONPATH", python_packages());
+    let decoder = env.on_host("python3").env("PYTHONPATH", python_packages());
     let decoded = decoder
         .args(["-c", include_str!("decode_perfetto.py"), "out.pftrace"])
         .run()
@@ -69,23 +67,23 @@ fn perfetto(bench: &TestEnv, inputs: &str) -> Vec<Event> {
 }
 
 /// What `probe.js` finds.
-fn page(bench: &TestEnv, inputs: &str) -> Value {
+fn page(env: &TestEnv, inputs: &str) -> Value {
     let chromium = places::on_path("chromium")
         .unwrap_or_else(|| skip("chromium is not installed; run `cargo xtask setup`"));
-    run(bench, &format!("export {inputs} --format html -o out.html")).success();
-    let html = fs::read_to_string(bench.path("out.html")).unwrap();
+    run(env, &format!("export {inputs} --format html -o out.html")).success();
+    let html = fs::read_to_string(env.path("out.html")).unwrap();
     fs::write(
-        bench.path("probed.html"),
+        env.path("probed.html"),
         format!("{html}<script>{{{}}}</script>", include_str!("probe.js")),
     )
     .unwrap();
     // Its sandbox does not work for root. It reaches neither the network nor the desktop's services.
     let options = "--headless --no-sandbox --disable-gpu --user-data-dir=profile --window-size=1280,900 \
                    --disable-background-networking --no-proxy-server --dump-dom probed.html";
-    let browser = bench
+    let browser = env
         .on_host(chromium)
         .arg("--host-resolver-rules=MAP * ~NOTFOUND")
-        .env("HOME", bench.path(""));
+        .env("HOME", env.path(""));
     let browser = browser
         .env("DBUS_SESSION_BUS_ADDRESS", "disabled:")
         .env("DBUS_SYSTEM_BUS_ADDRESS", "disabled:");
@@ -108,9 +106,9 @@ fn page(bench: &TestEnv, inputs: &str) -> Value {
     found
 }
 
-fn perfetto_has_tracks_flows_and_means(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    let events = perfetto(bench, "a.db");
+fn perfetto_has_tracks_flows_and_means(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    let events = perfetto(env, "a.db");
     let line = |event: &Event| {
         let Event {
             track,
@@ -158,19 +156,19 @@ fn perfetto_has_tracks_flows_and_means(bench: &TestEnv) {
     assert_eq!(events[6].details["grid"], "1024x4x3");
 }
 
-fn perfetto_keeps_nodes_apart_and_names_whole(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "", 0).name_all(&hostile_name()).edit(
+fn perfetto_keeps_nodes_apart_and_names_whole(env: &TestEnv) {
+    Foreign::new(env, "a.db", "", 0).name_all(&hostile_name()).edit(
         r#"INSERT INTO rocpd_string{set} VALUES (20, 'GPU_TRACE_FINDING'), (21, 'doorbell_short');
            INSERT INTO rocpd_event{set} VALUES (30, 20, 30, '{"kind": "doorbell_short", "summary": "It is short."}');
            INSERT INTO rocpd_region{set} (event_id, name_id, start, end) VALUES (30, 21, 5000, 9000)"#,
     );
     // The same pid, on a node that was started earlier. More kernels run at once there than a queue has lanes.
-    Foreign::new(bench, "b.db", "beta", 0).edit(
+    Foreign::new(env, "b.db", "beta", 0).edit(
         "UPDATE rocpd_info_process{set} SET start = 550;
          WITH RECURSIVE more (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM more LIMIT 100)
          INSERT INTO rocpd_kernel_dispatch{set} (kernel_id, start, end) SELECT 3, 20000 + n, 30000 + n FROM more",
     );
-    let events = perfetto(bench, "a.db b.db");
+    let events = perfetto(env, "a.db b.db");
     let find = |name: &str| events.iter().find(|event| event.name == name).unwrap();
     let here = find(&String::from_utf8_lossy(&hostile_name()));
     let there = find("gemm");
@@ -202,12 +200,12 @@ fn perfetto_keeps_nodes_apart_and_names_whole(bench: &TestEnv) {
     assert_eq!(finding.details["summary"], "It is short.");
 }
 
-fn the_page_sorts_and_shows_names_as_text(bench: &TestEnv) {
-    Foreign::new(bench, "a.db", "alpha", 0);
-    Foreign::new(bench, "b.db", "", 1)
+fn the_page_sorts_and_shows_names_as_text(env: &TestEnv) {
+    Foreign::new(env, "a.db", "alpha", 0);
+    Foreign::new(env, "b.db", "", 1)
         .name_all(&hostile_name())
         .edit("DELETE FROM rocpd_kernel_dispatch{set} WHERE start > 1000");
-    let page = page(bench, "a.db b.db");
+    let page = page(env, "a.db b.db");
     let kernels = page["kernels"].as_array().unwrap();
     assert_eq!(
         json!([kernels[0], kernels[2], kernels[3]]),
@@ -238,12 +236,12 @@ fn the_page_sorts_and_shows_names_as_text(bench: &TestEnv) {
         json!([page["lanes"], page["painted"]]),
         json!([["GPU 0", "Copies", "GPU 0", "Copies"], 6])
     );
-    assert!(fs::metadata(bench.path("out.html")).unwrap().len() < 200_000);
+    assert!(fs::metadata(env.path("out.html")).unwrap().len() < 200_000);
 }
 
-fn the_page_annotates_disassembly(bench: &TestEnv) {
+fn the_page_annotates_disassembly(env: &TestEnv) {
     // Of 3,000 instructions, one has three samples and the last has one.
-    Foreign::new(bench, "a.db", "alpha", 0).edit(
+    Foreign::new(env, "a.db", "alpha", 0).edit(
         "CREATE TABLE rocpd_disassembly_data{set} AS
            WITH RECURSIVE each (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM each LIMIT 3000)
            SELECT n AS id, 1 AS code_object_id, 4 * n AS code_object_offset, 'v_op <img> ' || n AS instruction,
@@ -253,7 +251,7 @@ fn the_page_annotates_disassembly(bench: &TestEnv) {
            wave_issued DEFAULT 0, inst_type, stall_reason DEFAULT 3, wave_count);
          INSERT INTO rocpd_gpu_pc_sample{set} (code_object_offset) VALUES (10000), (10000), (10000), (11996)",
     );
-    let page = page(bench, "a.db --redact");
+    let page = page(env, "a.db --redact");
     let rows = page["instructions"].as_array().unwrap();
     assert_eq!(rows.len(), 5 + 3);
     assert_eq!(
@@ -273,19 +271,19 @@ fn the_page_annotates_disassembly(bench: &TestEnv) {
     );
 }
 
-fn the_page_does_not_grow_with_the_trace(bench: &TestEnv) {
+fn the_page_does_not_grow_with_the_trace(env: &TestEnv) {
     let [small, large] = [2000, 40_000].map(|kernels| {
-        Foreign::new(bench, &kernels.to_string(), "alpha", 0).edit(&format!(
+        Foreign::new(env, &kernels.to_string(), "alpha", 0).edit(&format!(
             "WITH RECURSIVE more (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM more LIMIT {kernels})
              INSERT INTO rocpd_kernel_dispatch{{set}} (kernel_id, start, end)
              SELECT 1 + n % 3, n * 1000, n * 1000 + n * n % 997 FROM more"
         ));
         run(
-            bench,
+            env,
             &format!("export {kernels} --format html -o out.html --force"),
         )
         .success();
-        fs::metadata(bench.path("out.html")).unwrap().len()
+        fs::metadata(env.path("out.html")).unwrap().len()
     });
     assert!(
         large < small + small / 10,
@@ -293,7 +291,7 @@ fn the_page_does_not_grow_with_the_trace(bench: &TestEnv) {
     );
 }
 
-fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
+fn the_page_draws_a_dumps_wait_chain(env: &TestEnv) {
     let saved =
         fs::read(places::checkout().join("collector/crates/diagnose/src/fixtures/format-1.json"))
             .unwrap();
@@ -302,15 +300,15 @@ fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
     for it in dump["processes"].as_array_mut().unwrap().iter_mut() {
         it["command"] = json!("<img src=x> /secret/app");
     }
-    fs::write(bench.path("dump.json"), dump.to_string()).unwrap();
-    let verdict = json(&run(bench, "report dump.json --json"));
+    fs::write(env.path("dump.json"), dump.to_string()).unwrap();
+    let verdict = json(&run(env, "report dump.json --json"));
     let findings = verdict["findings"].as_array().unwrap();
     let links: Vec<_> = findings
         .iter()
         .flat_map(|finding| finding["chain"].as_array().unwrap())
         .collect();
 
-    let page = page(bench, "dump.json");
+    let page = page(env, "dump.json");
     assert_eq!(
         page["chain"],
         json!(links.iter().map(|link| &link["text"]).collect::<Vec<_>>())
@@ -331,23 +329,23 @@ fn the_page_draws_a_dumps_wait_chain(bench: &TestEnv) {
     );
 
     assert_fails(
-        run(bench, "export dump.json --format csv -o out"),
+        run(env, "export dump.json --format csv -o out"),
         "only --format html",
     );
 }
 
-fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
+fn every_format_agrees_on_a_tinygrad_matmul(env: &TestEnv) {
     let program = "from tinygrad import Tensor\n\
                    a = Tensor([[float(i + j) for j in range(16)] for i in range(16)])\n\
                    for _ in range(3): print((a @ a).tolist()[1][2], (a + a).tolist()[1][2])";
-    let rocm = places::cache().join(bench.release().cache_part().unwrap());
-    let record = bench
-        .on_device(bench.gpu_trace())
+    let rocm = places::cache().join(env.release().cache_part().unwrap());
+    let record = env
+        .on_device(env.gpu_trace())
         .env("PYTHONPATH", python_packages())
         .env("ROCM_PATH", rocm);
     let record = record
         .env("DEV", "HIP")
-        .env("XDG_CACHE_HOME", bench.path("cache"));
+        .env("XDG_CACHE_HOME", env.path("cache"));
     let traced = record
         .args(["record", "-o", "trace.db", "--", "python3", "-c", program])
         .run()
@@ -364,7 +362,7 @@ fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
             })
     };
     let of_database = |file| {
-        sum(Recording::open(bench.path(file))
+        sum(Recording::open(env.path(file))
             .column("select json_array(name, 1, duration) from kernels"))
     };
     let expected = of_database("trace.db");
@@ -375,7 +373,7 @@ fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
         "{expected:?}"
     );
 
-    let report = json(&run(bench, "report trace.db --json"));
+    let report = json(&run(env, "report trace.db --json"));
     let timed = report["kernels"]
         .as_array()
         .unwrap()
@@ -393,14 +391,14 @@ fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
         expected
     );
     assert_eq!(
-        sum(serde_json::from_value(page(bench, "trace.db")["kernels"].take()).unwrap()),
+        sum(serde_json::from_value(page(env, "trace.db")["kernels"].take()).unwrap()),
         expected
     );
-    run(bench, "export trace.db --format rocpd -o strict.db").success();
+    run(env, "export trace.db --format rocpd -o strict.db").success();
     assert_eq!(of_database("strict.db"), expected);
 
-    run(bench, "export trace.db --format csv -o csv").success();
-    let csv = fs::read_to_string(bench.path("csv/kernel_trace.csv")).unwrap();
+    run(env, "export trace.db --format csv -o csv").success();
+    let csv = fs::read_to_string(env.path("csv/kernel_trace.csv")).unwrap();
     let rows = csv
         .lines()
         .skip(1)
@@ -414,7 +412,7 @@ fn every_format_agrees_on_a_tinygrad_matmul(bench: &TestEnv) {
     });
     assert_eq!(sum(rows.collect()), expected);
 
-    let events = perfetto(bench, "trace.db");
+    let events = perfetto(env, "trace.db");
     let kernels = || {
         events
             .iter()
