@@ -140,7 +140,11 @@ impl Write {
         };
         CURSORS.get_ptr_mut(&key).or_else(|| {
             // Of a queue that is older than the probe, the packets still waiting are worth knowing.
-            let start = if self.read_index <= EARLY_PACKETS { 0 } else { self.read_index };
+            let start = if self.read_index <= EARLY_PACKETS {
+                0
+            } else {
+                self.read_index
+            };
             let cursor = Cursor {
                 reported: start,
                 scanned: start,
