@@ -28,7 +28,7 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
         {
             let seed = dice.u64(..);
             let name = program.split(' ').next().unwrap();
-            let cycles = move |bench: &TestEnv| cycles(bench, program, Rng::with_seed(seed));
+            let cycles = move |env: &TestEnv| cycles(env, program, Rng::with_seed(seed));
             suite
                 .add_named(format!("cycles {number:04} {name}"), cycles)
                 .on([release])
@@ -36,7 +36,7 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
                 .simulator_only();
         }
         let seed = dice.u64(..);
-        let kills = move |bench: &TestEnv| kills(bench, Rng::with_seed(seed));
+        let kills = move |env: &TestEnv| kills(env, Rng::with_seed(seed));
         suite
             .add_named(format!("kills {number:04}"), kills)
             .needs_root()
@@ -44,9 +44,9 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
     }
 }
 
-fn start(bench: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
+fn start(env: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
     let (name, arguments) = line.split_once(' ').unwrap();
-    let mut program = (bench.on_device(bench.app(name)).args(arguments.split(' ')))
+    let mut program = (env.on_device(env.app(name)).args(arguments.split(' ')))
         .sim([
             "--strict-doorbell",
             "--read-index",
@@ -60,13 +60,13 @@ fn start(bench: &TestEnv, line: &str, dice: &mut Rng) -> (Child, u32) {
 }
 
 /// Checks the program, and then the recordings.
-fn finish(bench: &TestEnv, tally: Tally, program: Child, pid: u32, files: &[String]) {
+fn finish(env: &TestEnv, tally: Tally, program: Child, pid: u32, files: &[String]) {
     tally.check("programs that hung, crashed or went wrong", || {
         assert_free(&program, pid)
     });
     let truth = program.truth().unwrap();
     tally.check("programs with protocol violations", || drop(program));
-    for recording in files.iter().map(|file| Recording::open(bench.path(file))) {
+    for recording in files.iter().map(|file| Recording::open(env.path(file))) {
         tally.check(
             "recordings that are no unbroken run of the truth log",
             || {
@@ -78,8 +78,8 @@ fn finish(bench: &TestEnv, tally: Tally, program: Child, pid: u32, files: &[Stri
     }
 }
 
-fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
-    let (program, pid) = start(bench, line, &mut dice);
+fn cycles(env: &TestEnv, line: &str, mut dice: Rng) {
+    let (program, pid) = start(env, line, &mut dice);
     // Removing eBPF's probes takes ten times as long as the rest of a cycle.
     let with_ebpf = dice.u64(..CYCLES_PER_PROGRAM);
     let cycle = |number| {
@@ -90,17 +90,17 @@ fn cycles(bench: &TestEnv, line: &str, mut dice: Rng) {
         let options = format!("-p {pid} --exact --duration {milliseconds}ms {source}");
         CYCLES.add("cycles", 1);
         CYCLES.check("cycles that failed", || {
-            collector(bench, &file, &options).run().success()
+            collector(env, &file, &options).run().success()
         });
         file
     };
     let files: Vec<_> = (0..CYCLES_PER_PROGRAM).map(cycle).collect();
-    finish(bench, CYCLES, program, pid, &files);
+    finish(env, CYCLES, program, pid, &files);
 }
 
 /// Each kill comes a random time after the collector reaches a stage: injecting, waking the agent, or recording.
-fn kills(bench: &TestEnv, mut dice: Rng) {
-    let (program, pid) = start(bench, pick(&mut dice, PROGRAMS), &mut dice);
+fn kills(env: &TestEnv, mut dice: Rng) {
+    let (program, pid) = start(env, pick(&mut dice, PROGRAMS), &mut dice);
     let has_mapped = |name| {
         fs::read_to_string(format!("/proc/{pid}/maps"))
             .unwrap()
@@ -108,7 +108,7 @@ fn kills(bench: &TestEnv, mut dice: Rng) {
     };
     let options = format!("-p {pid} --no-ebpf --force");
     for stage in [0, 0, 1, 2, 2] {
-        let victim = collector(bench, "killed.db", &options).spawn();
+        let victim = collector(env, "killed.db", &options).spawn();
         let is_attaching = || {
             let threads = fs::read_dir(format!("/proc/{}/task", victim.pid()))
                 .unwrap()
@@ -142,11 +142,11 @@ fn kills(bench: &TestEnv, mut dice: Rng) {
             assert_free(&program, pid)
         });
     }
-    let last = collector(bench, "last.db", &options).spawn();
+    let last = collector(env, "last.db", &options).spawn();
     KILLS.check("programs that could not be recorded afterwards", || {
-        wait_for_rows(bench, &last, "last.db", "kernels")
+        wait_for_rows(env, &last, "last.db", "kernels")
     });
     last.signal(Signal::SIGINT);
     last.wait().success();
-    finish(bench, KILLS, program, pid, &["last.db".into()]);
+    finish(env, KILLS, program, pid, &["last.db".into()]);
 }

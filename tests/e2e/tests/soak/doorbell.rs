@@ -18,7 +18,7 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
         let run = Run::draw(release, &mut dice);
         let name = format!("run {number:04} {}", run.name());
         suite
-            .add_named(name, move |bench| run.check(bench))
+            .add_named(name, move |env| run.check(env))
             .on([release])
             .needs_root()
             .simulator_only();
@@ -75,16 +75,16 @@ impl Run {
         )
     }
 
-    fn check(&self, bench: &TestEnv) {
+    fn check(&self, env: &TestEnv) {
         // Only the agent rings the producers' queues, so there a doorbell that it loses can be made to hang.
         let (program, strictness) = match self.workload {
             "producers" => ("soak_producers", Some("--strict-doorbell")),
             _ => ("soak_streams", None),
         };
-        let child = bench
-            .on_device(bench.gpu_trace())
+        let child = env
+            .on_device(env.gpu_trace())
             .args(["record", "-o", "soak.db", "--"])
-            .arg(bench.app(program))
+            .arg(env.app(program))
             .arg(self.workload)
             .args(
                 [self.threads, LAUNCHES, self.sync_every, self.seed]
@@ -109,7 +109,7 @@ impl Run {
             .truth
             .unwrap();
 
-        let recording = Recording::open(bench.path("soak.db"));
+        let recording = Recording::open(env.path("soak.db"));
         TALLY.check("runs with false findings", || {
             let findings = recording.findings();
             assert!(findings.is_empty(), "{findings:?}");

@@ -30,7 +30,7 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
             run.interference.join(" ")
         );
         suite
-            .add_named(name.trim_end(), move |bench| run.check(bench))
+            .add_named(name.trim_end(), move |env| run.check(env))
             .on([Release::Rocm7])
             .simulator_only();
     }
@@ -58,14 +58,14 @@ impl Run {
         }
     }
 
-    fn check(&self, bench: &TestEnv) {
+    fn check(&self, env: &TestEnv) {
         let script = if self.ranks == 1 {
             r#"exec "$0" "$@""#
         } else {
             r#""$0" "$@" & "$0" "$@" && wait $!"#
         };
-        let child = bench
-            .on_device(bench.gpu_trace())
+        let child = env
+            .on_device(env.gpu_trace())
             .with_host_atomics()
             .args([
                 "record",
@@ -86,7 +86,7 @@ impl Run {
                 "-c",
                 script,
             ])
-            .arg(bench.app("soak_replay"))
+            .arg(env.app("soak_replay"))
             .arg(self.seed.to_string())
             .args(&self.interference)
             .sim(["--arch", self.arch])
@@ -97,7 +97,7 @@ impl Run {
         TALLY.check("runs with protocol violations", || drop(child));
         TALLY.check("wrong results", || run.success());
 
-        let recording = Recording::open(bench.path("soak.db"));
+        let recording = Recording::open(env.path("soak.db"));
         TALLY.check("runs with a wrong count or recording", || {
             recording.assert_sound();
             assert_eq!(

@@ -29,21 +29,21 @@ pub fn add(suite: &mut Suite, plan: &Plan) {
         let job = Job::draw(program, &mut dice);
         let name = format!("run {number:04} {}", job.name());
         suite
-            .add_named(name, move |bench| check(&job, bench))
+            .add_named(name, move |env| check(&job, env))
             .on([Release::Rocm7])
             .needs_root()
             .simulator_only();
     }
 }
 
-fn check(job: &Job, bench: &TestEnv) {
+fn check(job: &Job, env: &TestEnv) {
     TALLY.add("healthy jobs", job.is_healthy().into());
     TALLY.add("jobs with a fault", (!job.is_healthy()).into());
     let outcome = TALLY.check("failed: runs without an answer", || {
         if job.is_recorded() {
-            stage::record(job, bench)
+            stage::record(job, env)
         } else {
-            stage::dump(job, bench)
+            stage::dump(job, env)
         }
     });
     let mut failures = Vec::new();

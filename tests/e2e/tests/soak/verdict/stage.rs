@@ -40,18 +40,18 @@ pub struct Link {
     pub details: Vec<String>,
 }
 
-pub fn dump(job: &Job, bench: &TestEnv) -> Outcome {
+pub fn dump(job: &Job, env: &TestEnv) -> Outcome {
     let command = match job.has_more_tracing {
-        true => record_command(bench, &["--no-ebpf"]),
-        false => bench.on_device("env"),
+        true => record_command(env, &["--no-ebpf"]),
+        false => env.on_device("env"),
     };
-    let stage = HungJob::of(bench, with_job(command, job, bench), job.ranks.len());
-    let stage = in_final_state(stage, job, bench);
+    let stage = HungJob::of(env, with_job(command, job, env), job.ranks.len());
+    let stage = in_final_state(stage, job, env);
     let answer = stage.dump(&["--window", WINDOW, "-o", "dump.json"]);
     Outcome {
         is_unknown: answer.json["status"] == "unknown",
         findings: serde_json::from_value(answer.json["findings"].clone()).unwrap(),
-        guilty_pids: guilty_pids(job, bench, &stage.job),
+        guilty_pids: guilty_pids(job, env, &stage.job),
         transcript: format!(
             "{}{:#}\n{}",
             stage.job, answer.json["findings"], answer.json["notes"]
@@ -59,19 +59,19 @@ pub fn dump(job: &Job, bench: &TestEnv) -> Outcome {
     }
 }
 
-pub fn record(job: &Job, bench: &TestEnv) -> Outcome {
+pub fn record(job: &Job, env: &TestEnv) -> Outcome {
     let options: &[&str] = match job.has_more_tracing {
         true => &[],
         false => &["--no-ebpf"],
     };
-    let child = with_job(record_command(bench, options), job, bench).spawn();
+    let child = with_job(record_command(env, options), job, env).spawn();
     let run = child.wait().success();
     if job.is_healthy() {
         assert_eq!(run.stdout.matches("OK\n").count(), job.ranks.len(), "{run}");
     }
     let mut findings = Vec::new();
     // A recording has each finding under the process that it blames.
-    for stored in Recording::open(bench.path("trace.db")).findings() {
+    for stored in Recording::open(env.path("trace.db")).findings() {
         let kernels = stored.extdata.get("kernels").cloned();
         findings.push(Finding {
             kind: stored.kind,
@@ -83,21 +83,20 @@ pub fn record(job: &Job, bench: &TestEnv) -> Outcome {
     Outcome {
         is_unknown: false,
         findings,
-        guilty_pids: guilty_pids(job, bench, &child),
+        guilty_pids: guilty_pids(job, env, &child),
         transcript: run.to_string(),
     }
 }
 
-fn record_command<'a>(bench: &'a TestEnv, options: &[&str]) -> Command<'a> {
-    bench
-        .on_device(bench.gpu_trace())
+fn record_command<'a>(env: &'a TestEnv, options: &[&str]) -> Command<'a> {
+    env.on_device(env.gpu_trace())
         .args(["record", "-o", "trace.db"])
         .args(options)
         .arg("--")
 }
 
 /// Adds a shell that starts the ranks as a launcher would.
-fn with_job<'a>(command: Command<'a>, job: &Job, bench: &TestEnv) -> Command<'a> {
+fn with_job<'a>(command: Command<'a>, job: &Job, env: &TestEnv) -> Command<'a> {
     let mut script = String::new();
     for (number, rank) in job.ranks.iter().enumerate() {
         if job.ranks.len() > 1 {
@@ -109,7 +108,7 @@ fn with_job<'a>(command: Command<'a>, job: &Job, bench: &TestEnv) -> Command<'a>
             script += &format!("ROCR_VISIBLE_DEVICES={gpu} ");
         }
         let (app, arguments) = rank.line.split_once(' ').unwrap_or((&rank.line, ""));
-        let app = bench.app(app);
+        let app = env.app(app);
         script += &format!("'{}' {arguments} & echo $! > pid{number}\n", app.display());
     }
     let mut command = command
@@ -127,11 +126,11 @@ fn with_job<'a>(command: Command<'a>, job: &Job, bench: &TestEnv) -> Command<'a>
     command
 }
 
-fn in_final_state<'a>(stage: HungJob<'a>, job: &Job, bench: &TestEnv) -> HungJob<'a> {
+fn in_final_state<'a>(stage: HungJob<'a>, job: &Job, env: &TestEnv) -> HungJob<'a> {
     let child = &stage.job;
     let is_guilty_one = |test: fn(Option<String>) -> bool| {
         let status = |pid: &u32| fs::read_to_string(format!("/proc/{pid}/status")).ok();
-        guilty_pids(job, bench, child).iter().map(status).any(test)
+        guilty_pids(job, env, child).iter().map(status).any(test)
     };
     match job.program.until {
         Until::Ready => {}
@@ -141,7 +140,7 @@ fn in_final_state<'a>(stage: HungJob<'a>, job: &Job, bench: &TestEnv) -> HungJob
         }),
         Until::Ended => child.wait_until("an end", || is_guilty_one(|status| status.is_none())),
         Until::Write => {
-            let pid = pid_of(job.subject, bench, child);
+            let pid = pid_of(job.subject, env, child);
             child.wait_until("a write to block", || has_thread_in_write(pid));
         }
     }
@@ -155,14 +154,14 @@ fn has_thread_in_write(pid: u32) -> bool {
     })
 }
 
-fn pid_of(rank: usize, bench: &TestEnv, child: &Child) -> u32 {
+fn pid_of(rank: usize, env: &TestEnv, child: &Child) -> u32 {
     child.wait_for("the pid of a rank", || {
-        let text = fs::read_to_string(bench.path(format!("pid{rank}"))).ok()?;
+        let text = fs::read_to_string(env.path(format!("pid{rank}"))).ok()?;
         text.strip_suffix('\n')?.parse().ok()
     })
 }
 
-fn guilty_pids(job: &Job, bench: &TestEnv, child: &Child) -> Vec<u32> {
+fn guilty_pids(job: &Job, env: &TestEnv, child: &Child) -> Vec<u32> {
     let output = child.stdout();
     let printed = |word: &'static str| {
         let lines = output.lines();
@@ -171,7 +170,7 @@ fn guilty_pids(job: &Job, bench: &TestEnv, child: &Child) -> Vec<u32> {
     let mut guilty: Vec<_> = printed("CULPRIT ").collect();
     let mut ranks = Vec::new();
     for rank in 0..job.ranks.len() {
-        ranks.push(pid_of(rank, bench, child));
+        ranks.push(pid_of(rank, env, child));
         if job.is_guilty(rank) {
             guilty.push(ranks[rank]);
         }
