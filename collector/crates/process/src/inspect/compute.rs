@@ -71,11 +71,10 @@ impl Ring {
             .iter()
             .take_while(|slot| !slot.valid && slot.packet != Packet::Blank)
             .count() as u64;
-        let frontier = read_index
-            .saturating_add(consumed)
-            .min(published.max(read_index));
-        let is_drained =
-            frontier == write_index && (consumed == 0 || read_index.is_multiple_of(COARSE_STEP));
+        // Our agent passes an unwritten slot on after a while. That is no progress, so the frontier does not depend on it.
+        let frontier = read_index.saturating_add(consumed);
+        let is_drained = frontier.min(published.max(read_index)) == write_index
+            && (consumed == 0 || read_index.is_multiple_of(COARSE_STEP));
         Some((
             Position {
                 read_index,
