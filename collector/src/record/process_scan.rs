@@ -77,7 +77,13 @@ impl ProcessScan {
         let mut gpu_users = Vec::new();
         let now = Instant::now();
         for member in self.selector.list().gpu_users {
-            let key = (member, life(member));
+            let mut key = (member, life(member));
+            // A process that is exiting shows no stack, and has not become another program by that.
+            if key.1 == Life::Running(0)
+                && let Some(&known) = earlier.keys().find(|(known, _)| *known == member)
+            {
+                key = known;
+            }
             let candidate = match earlier.remove(&key).unwrap_or(Some(Candidate {
                 since: now,
                 next_look: now,

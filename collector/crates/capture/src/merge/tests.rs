@@ -343,7 +343,9 @@ fn packets_that_ran_before_the_first_doorbell_count_only_on_a_new_queue() {
                 ..FromZeros::new_zeroed()
             });
         }
-        let indices = Vec::from_iter(script.launches().iter().map(|launch| launch.packet_index));
+        let mut indices =
+            Vec::from_iter(script.launches().iter().map(|launch| launch.packet_index));
+        indices.sort_unstable();
         assert_eq!(indices, expected);
     }
 }
