@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use gpu_trace_common::aql::Packet;
+use gpu_trace_process::outside::code::Loaded;
 
 const FIRST_KERNELS: usize = 4;
 
@@ -13,8 +14,8 @@ const FIRST_KERNELS: usize = 4;
 #[derive(Default)]
 pub struct EarlyCode {
     pub had_late_probes: bool,
-    /// The load deltas of the code objects that need not be read from the list.
-    pub listed: HashSet<u64>,
+    /// The load delta and URI of each code object that has been read.
+    read: HashSet<(u64, String)>,
     kernels: HashSet<u64>,
 }
 
@@ -26,9 +27,14 @@ impl EarlyCode {
                 .is_some_and(|dispatch| self.kernels.insert(dispatch.kernel_object))
     }
 
-    pub fn reported(&mut self, load_delta: u64) {
+    /// Notes a code object that is about to be read. Returns false if an earlier reading has covered it.
+    pub fn is_news(&mut self, code: &Loaded) -> bool {
+        !self.had_late_probes || self.read.insert((code.load_delta, code.uri.clone()))
+    }
+
+    pub fn reported(&mut self, code: &Loaded) {
         if self.is_in_doubt() {
-            self.listed.insert(load_delta);
+            self.is_news(code);
         }
     }
 

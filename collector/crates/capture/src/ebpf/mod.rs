@@ -267,12 +267,12 @@ impl Lookups {
             }
             Decoded::CodeLoaded(CodeLoaded { load_delta }, uri) => {
                 let process = self.processes.get_mut(&pid)?;
-                process.early_code.reported(load_delta);
                 let image = process.images.remove(&load_delta);
                 let code = Loaded {
                     load_delta,
                     uri: String::from_utf8_lossy(uri).into_owned(),
                 };
+                process.early_code.reported(&code);
                 name_kernels(pid, code, image, tracees, events);
             }
             _ => {
@@ -346,7 +346,7 @@ impl Lookups {
         let start = Instant::now();
         let early_code = &mut self.processes.entry(pid).or_default().early_code;
         for code in loaded.unwrap_or_default() {
-            if !early_code.listed.insert(code.load_delta) {
+            if !early_code.is_news(&code) {
                 continue;
             }
             if start.elapsed() > READ_TIMEOUT {
