@@ -227,7 +227,7 @@ fn a_recording_ends_when_the_job_fills_the_disk(env: &TestEnv) {
             .args(["report", "alone.db"])
             .run()
             .stdout
-            .contains(" ended ")
+            .contains(" exit 0 ")
     });
     touch(env, "fill");
     child.wait_for_output("Wrote disk/trace.db");
