@@ -114,7 +114,7 @@ impl Suite {
         // Many tests spend their time waiting for a stall.
         arguments
             .test_threads
-            .get_or_insert(std::thread::available_parallelism().map_or(1, usize::from) + 1);
+            .get_or_insert(2 * std::thread::available_parallelism().map_or(1, usize::from) + 1);
         libtest_mimic::run(&arguments, trials).exit_code()
     }
 }
