@@ -8,6 +8,11 @@ use super::{
 };
 use crate::sampling::Run;
 use gpu_trace_common::aql::Packet;
+use std::time::{Duration, Instant};
+
+/// A wave that begins between the probe's end and the counters' start escapes both checks. So once work that cannot be
+/// held back has shown itself, no pass is believed for this long.
+const DISTRUST: Duration = Duration::from_secs(1);
 
 /// What the passes on one GPU share.
 pub struct Runner {
@@ -15,6 +20,8 @@ pub struct Runner {
     pub replay_queue: ReplayQueue,
     pub counters: Counters,
     company_check: CompanyCheck,
+    /// When a check last failed.
+    disturbed: Option<Instant>,
 }
 
 /// A pass with counters that is under way.
@@ -34,6 +41,7 @@ impl Runner {
             replay_queue,
             counters,
             company_check: CompanyCheck::default(),
+            disturbed: None,
         })
     }
 
@@ -78,16 +86,22 @@ impl Runner {
         run: Run,
     ) -> Counts {
         if counting.company != Company::Nobody && !self.counters.was_idle() {
+            self.disturbed = Some(Instant::now());
             return Counts::none();
         }
         let company = counting.company.max(self.company_check.company(gpu_gate));
-        self.counters.report(
-            counting.group,
-            kernel,
-            company,
-            run,
-            &gpu_gate.session.agent.link,
-        )
+        let is_recent = |time: Instant| time.elapsed() < DISTRUST;
+        if company == Company::Unknown && self.disturbed.is_some_and(is_recent) {
+            return Counts::none();
+        }
+        let link = &gpu_gate.session.agent.link;
+        let counts = self
+            .counters
+            .report(counting.group, kernel, company, run, link);
+        if counts.sums.is_empty() {
+            self.disturbed = Some(Instant::now());
+        }
+        counts
     }
 
     /// Ends the kernel wherever it is. `None` if that cannot be done.
