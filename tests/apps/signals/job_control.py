@@ -5,12 +5,15 @@ import pty
 import shlex
 import sys
 import time
+from pathlib import Path
 
 READER = """
 import os, signal, sys, time
 signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
 if "own-group" in sys.argv:
     os.setpgid(0, 0)
+with open("reader.pid", "w") as file:
+    file.write(str(os.getpid()))
 print("reading")
 while (line := input()) != "end":
     print(line.upper())
@@ -59,6 +62,13 @@ def await_job_in_foreground():
         time.sleep(0.01)
 
 
+def await_stopped_reader():
+    """The shell waits only for `timeout`. Until the reader has run and stopped, its read can take what is typed next."""
+    stat = Path("/proc", Path("reader.pid").read_text(), "stat")
+    while stat.read_text().rpartition(") ")[2][0] != "T":
+        time.sleep(0.01)
+
+
 expect("prompt>")
 words = shlex.join(sys.argv[1:])
 for mode in ["same-group", "own-group"]:
@@ -95,6 +105,7 @@ expect("FOUR")
 press("\x1a")
 expect("Stopped")
 expect("prompt>")
+await_stopped_reader()
 press("fg\n")
 await_job_in_foreground()
 press("five\nend\nquit\n")
