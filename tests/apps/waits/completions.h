@@ -2,6 +2,7 @@
 #pragma once
 #include "stage.h"
 #include <condition_variable>
+#include <hsa/hsa.h>
 #include <semaphore.h>
 
 FRAME void poll_stream(hipStream_t stream) {
@@ -22,6 +23,44 @@ inline void poll_scenario() {
     if (event) CHECK(hipEventRecord(event, stream));
     event ? poll_event(event) : poll_stream(stream);
   }
+}
+
+// busy_poll: asks whether a kernel has ended, and launches other kernels on its stream until it has.
+inline void busy_poll_scenario() {
+  hipStream_t stream = start_gpu();
+  hipEvent_t event;
+  CHECK(hipEventCreate(&event));
+  for (int i = 0; i < 4; i++) launch("use_result", stream, counter);
+  CHECK(hipEventRecord(event, stream));
+  // These take the event's packet far back in the ring.
+  for (int i = 0; i < 200; i++) launch("warm_up", stream, counter);
+  ready();
+  for (;; usleep(50000)) {
+    if (hipEventQuery(event) == hipSuccess) CHECK(hipEventRecord(event, stream));
+    launch("warm_up", stream, counter);
+  }
+}
+
+FRAME void spin_on(hsa_signal_t signal) {
+  hsa_signal_wait_scacquire(signal, HSA_SIGNAL_CONDITION_EQ, 0, UINT64_MAX, HSA_WAIT_STATE_ACTIVE);
+}
+
+// busy_spin: one thread runs kernels, and tells the other of each through a signal on which that spins.
+//   fault=silent   it never tells
+inline void busy_spin_scenario() {
+  hipStream_t stream = start_gpu();
+  hsa_signal_t signal;
+  CHECK(hsa_init());
+  CHECK(hsa_signal_create(1, 0, nullptr, &signal));
+  std::thread([=] {
+    for (;; usleep(20000)) {
+      launch("warm_up", stream, counter);
+      wait_for(stream);
+      if (word_of("fault", "") != "silent") hsa_signal_store_screlease(signal, 0);
+    }
+  }).detach();
+  ready();
+  for (;; hsa_signal_store_screlease(signal, 1)) spin_on(signal);
 }
 
 // idle: a server without requests. Its threads wait for a condition, a semaphore and a clock.

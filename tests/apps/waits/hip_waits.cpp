@@ -13,9 +13,10 @@
 EMBED(code, "wait_kernels.co");
 
 int main(int argc, char **argv) {
-  const std::map<std::string, void (*)()> scenarios = {{"lock", lock_scenario},   {"event", event_scenario},
-                                                       {"value", value_scenario}, {"printf", printf_scenario},
-                                                       {"poll", poll_scenario},   {"idle", idle_scenario}};
+  const std::map<std::string, void (*)()> scenarios = {
+      {"lock", lock_scenario}, {"event", event_scenario},         {"value", value_scenario},
+      {"poll", poll_scenario}, {"busy_poll", busy_poll_scenario}, {"busy_spin", busy_spin_scenario},
+      {"idle", idle_scenario}, {"printf", printf_scenario}};
   for (int i = 2; i < argc; i++) {
     char *equals = strchr(argv[i], '=');
     CHECK(!equals);

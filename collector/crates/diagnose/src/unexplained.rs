@@ -10,7 +10,7 @@ use crate::{
     phrases,
     process_view::ProcessView,
     stacks,
-    wait_chain::{End, Node, WaitChain, lost_signal, unset_ms},
+    wait_chain::{End, Node, WaitChain, is_abandoned, lost_signal, unset_ms},
     wait_step::Absence,
 };
 
@@ -133,16 +133,22 @@ fn is_locking(function: &str) -> bool {
 fn waits_in_runtime(view: &ProcessView, thread: &Thread) -> bool {
     let is_in_hip = stacks::is_in(thread, Layer::Hip);
     // A stack that could not be unwound to its start may be that of one of the runtime's own threads.
-    let is_programs = thread.tid == view.process.pid
-        || (thread.frames.iter())
-            .any(|frame| matches!(frame.layer, Layer::Program | Layer::Python));
+    let is_programs = thread.tid == view.process.pid || thread.has_program();
     if !is_programs || !is_in_hip && !stacks::is_in(thread, Layer::Hsa) {
         return false;
     }
     let has_slept = view.is_whole_window(thread.still_ms);
+    let has_stayed_unset =
+        |handle| unset_ms(view, handle).is_some_and(|it| view.is_whole_window(it));
     if view.is_moving() || view.has_work() {
         // A call that names nothing may be waiting for all of that work.
-        return has_slept && thread.wait.is_some();
+        return match thread.wait {
+            Some(Wait::Signal { handle, .. }) => {
+                has_slept || is_abandoned(view, handle) || has_stayed_unset(handle)
+            }
+            Some(_) => has_slept,
+            None => false,
+        };
     }
     let has_napped = thread.waited_ms.is_some_and(|it| view.is_whole_window(it))
         && !matches!(
@@ -150,10 +156,7 @@ fn waits_in_runtime(view: &ProcessView, thread: &Thread) -> bool {
             Some(Wait::Lock { .. } | Wait::SharedLock { .. })
         );
     let has_waited = match thread.wait {
-        Some(Wait::Signal { handle, .. }) => {
-            view.is_held(thread)
-                || unset_ms(view, handle).is_some_and(|it| view.is_whole_window(it))
-        }
+        Some(Wait::Signal { handle, .. }) => view.is_held(thread) || has_stayed_unset(handle),
         _ => is_in_hip && stacks::is_synchronizing(thread) && view.is_held(thread),
     };
     has_slept || has_napped || has_waited

@@ -58,6 +58,7 @@ pub enum WaitStep {
         sink: Sink,
     },
     Polls(Query),
+    MayPollSignal(u64),
     HipAwaitsSignal {
         handle: u64,
     },
@@ -306,6 +307,10 @@ impl Display for WaitStep {
             Self::Polls(Query::Event) => write!(f, "polls with hipEventQuery"),
             Self::Polls(Query::Stream) => write!(f, "polls with hipStreamQuery"),
             Self::Polls(Query::Signal) => write!(f, "polls with hsa_signal_load"),
+            Self::MayPollSignal(handle) => write!(
+                f,
+                "perhaps for signal {handle:#x}, whose packet has retired without setting it"
+            ),
             Self::HipAwaitsSignal { handle } => write!(f, "HIP waits for signal {handle:#x}"),
         }
     }

@@ -525,6 +525,11 @@ pub enum Subject {
 }
 
 impl Thread {
+    /// Whether any of its frames is the program's own.
+    pub fn has_program(&self) -> bool {
+        self.has_layer(Layer::Program) || self.has_layer(Layer::Python)
+    }
+
     pub fn has_layer(&self, layer: Layer) -> bool {
         self.frames.iter().any(|frame| frame.layer == layer)
     }

@@ -14,6 +14,14 @@ pub struct Waits {
     pub unset_signals: Vec<UnsetSignal>,
 }
 
+impl Waits {
+    /// Replaces what was known of the signal.
+    pub fn set_unset_signal(&mut self, signal: UnsetSignal) {
+        self.unset_signals.retain(|it| it.handle != signal.handle);
+        self.unset_signals.push(signal);
+    }
+}
+
 /// Names who is to release a lock or to complete an event that processes share.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -135,14 +143,17 @@ pub enum HostService {
     Other,
 }
 
-/// Describes the completion signal of work that has left its queue, and that is not set.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
+/// Describes a signal that is not set, although no work in a queue is still to set it.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub struct UnsetSignal {
     pub handle: u64,
     /// For how long it has had its value at every look.
     pub still_ms: u64,
     /// HIP has asked the HSA runtime to be told when it is set.
     pub is_awaited_by_hip: bool,
+    /// Other work goes on, but none that is unfinished names it, and nothing wrote it while it was watched.
+    #[serde(default)]
+    pub is_abandoned: bool,
 }
 
 /// Says about what a thread asks the runtime again and again.

@@ -196,6 +196,8 @@ pub fn add(suite: &mut Suite) {
         once(suite.add_named(format!("record finds {}", hang.line), test));
     }
     once(suite.add(a_lock_whose_owner_sleeps_is_unknown));
+    once(suite.add(a_spin_beside_moving_work_is_unknown_unless_it_is_woken));
+    once(suite.add(a_poll_of_a_lost_event_beside_moving_work_is_unknown));
     once(suite.add(watch_tells_of_an_unknown_wait_without_an_incident));
     once(suite.add(watch_tells_of_threads_that_sleep_where_no_queue_shows));
     once(suite.add(watch_finds_threads_that_wait_without_staying_asleep));
@@ -285,6 +287,21 @@ fn a_lock_whose_owner_sleeps_is_unknown(env: &TestEnv) {
     assert_eq!(answer.json["status"], "unknown", "{answer}");
     let owner = format!("held by pid {}", culprit(&stage.job).unwrap());
     answer.has("/notes", &["pthread_mutex_lock", &owner]);
+}
+
+fn a_spin_beside_moving_work_is_unknown_unless_it_is_woken(env: &TestEnv) {
+    let dump = |line| start(env, line, &[]).dump(&["--window", LONG_WINDOW]);
+    let answer = dump("busy_spin fault=silent");
+    assert_eq!(answer.json["status"], "unknown", "{answer}");
+    answer.has("/notes", &["waits for signal", "no packet"]);
+    dump("busy_spin").is_ok(&["running"]);
+}
+
+fn a_poll_of_a_lost_event_beside_moving_work_is_unknown(env: &TestEnv) {
+    let stage = start(env, "busy_poll", LOST_SIGNAL).reached("warm_up", 202);
+    let answer = stage.dump(&["--window", LONG_WINDOW]);
+    assert_eq!(answer.json["status"], "unknown", "{answer}");
+    answer.has("/notes", &["polls with hipEventQuery", "has retired"]);
 }
 
 fn watch_tells_of_an_unknown_wait_without_an_incident(env: &TestEnv) {
@@ -412,6 +429,7 @@ fn healthy_twins_raise_no_alarm(env: &TestEnv) {
         "value",
         "printf",
         "poll",
+        "busy_poll",
         "idle",
     ];
     let app = env.app("hip_waits");

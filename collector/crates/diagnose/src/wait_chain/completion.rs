@@ -32,7 +32,7 @@ pub fn lost_signal<'a>(view: &ProcessView<'a>) -> Option<&'a UnsetSignal> {
         !signal.is_awaited_by_hip && slots.any(|slot| slot.signal == Some(signal.handle))
     };
     let signals = view.process.waits.unset_signals.iter().filter(|signal| {
-        view.is_whole_window(signal.still_ms)
+        (view.is_whole_window(signal.still_ms) || signal.is_abandoned)
             && !is_doorbell_of_hostcalls(signal.handle)
             && !is_on_loan(signal)
             && !view.rings.iter().any(|it| it.may_have_reset(signal.handle))
@@ -55,6 +55,11 @@ impl WaitChain<'_> {
             return next;
         }
         match lost_signal(view) {
+            // A program that moves may be polling for other work, and the signal may have a new use.
+            Some(signal) if signal.is_abandoned && !signal.is_awaited_by_hip => {
+                self.say(WaitStep::MayPollSignal(signal.handle));
+                self.at_host(thread)
+            }
             Some(&UnsetSignal { handle, .. }) if !may_be_set => {
                 let value = self.value(handle);
                 self.say(StepKind::AwaitsSignal { handle, value });

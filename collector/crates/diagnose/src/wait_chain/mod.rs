@@ -16,7 +16,10 @@ mod waves;
 use gpu_trace_model::evidence::{Subject, Wait};
 
 use self::hostcall::Hostcall;
-pub use self::{completion::lost_signal, signal::unset_ms};
+pub use self::{
+    completion::lost_signal,
+    signal::{is_abandoned, unset_ms},
+};
 use crate::{
     Kind, phrases,
     process_view::ProcessView,

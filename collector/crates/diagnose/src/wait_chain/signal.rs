@@ -18,6 +18,12 @@ pub fn unset_ms(view: &ProcessView, handle: u64) -> Option<u64> {
     Some(signals.find(|it| it.handle == handle)?.still_ms)
 }
 
+/// Whether nothing is left to set a signal, although the process's other work goes on.
+pub fn is_abandoned(view: &ProcessView, handle: u64) -> bool {
+    let mut signals = view.process.waits.unset_signals.iter();
+    signals.any(|it| it.handle == handle && it.is_abandoned)
+}
+
 /// Whether another thread may yet set the signal that `waiter` waits for. Threads also use signals among themselves,
 /// and one that has been set and armed again looks like one that was never set. A program cannot set those of HIP.
 pub(super) fn may_be_set_by_thread(view: &ProcessView, waiter: &Thread) -> bool {
@@ -160,7 +166,8 @@ impl WaitChain<'_> {
                 || unset_ms(view, handle).is_some_and(|ms| ms < view.dump.window_ms / 2)
         });
         // The work that will set it may be kept back, or have been moved to the agent's own queue.
-        if keeps_waking || view.is_measured() {
+        let is_abandoned = is_abandoned(view, handle);
+        if keeps_waking && !is_abandoned || view.is_measured() {
             return FINE;
         }
         let Some((work, kernel, queue, still_ms)) = self.retired(handle, waiter) else {
@@ -173,7 +180,9 @@ impl WaitChain<'_> {
             };
         };
         let (kind, what, sleeper) = match waiter.filter(|_| has_fired) {
-            _ if !view.is_whole_window(still_ms) && waiter.is_some() => return FINE,
+            _ if !view.is_whole_window(still_ms) && waiter.is_some() && !is_abandoned => {
+                return FINE;
+            }
             Some(thread) if !view.is_asleep(thread) => return FINE,
             Some(thread) => {
                 self.say(StepKind::SetWithoutWakeup(work.clone()));
@@ -201,9 +210,12 @@ impl WaitChain<'_> {
         let is_empty = |ring: &Ring| ring.queue.address == queue && ring.has_waves() == Some(false);
         let may_have_waves =
             view.process.driver.occupancy.is_none() && !view.rings.iter().any(is_empty);
-        let may_run = kernel.is_some() && may_have_waves && !has_fired;
-        let mut root = Root::new(kind, what, [Subject::Signal(handle), Subject::Queue(queue)])
-            .or(Kind::KernelNotFinishing, may_run);
+        let may_run = kernel.is_some() && may_have_waves && !has_fired && !is_abandoned;
+        let mut root =
+            Root::new(kind, what, [Subject::Signal(handle)]).or(Kind::KernelNotFinishing, may_run);
+        if !is_abandoned {
+            root.subjects.push(Subject::Queue(queue));
+        }
         root.subjects.extend(sleeper);
         Root {
             kernels: kernel.into_iter().collect(),

@@ -167,6 +167,7 @@ fn an_unset_signal_counts_only_if_something_wants_it() {
             handle: SIGNAL,
             still_ms: WINDOW_MS,
             is_awaited_by_hip,
+            is_abandoned: false,
         });
         verdict([process]).status
     };
@@ -176,6 +177,52 @@ fn an_unset_signal_counts_only_if_something_wants_it() {
     assert_eq!(status(vec![awake(1, None)], true), Status::Stuck);
     assert_eq!(status(vec![poller.clone()], false), Status::Stuck);
     assert_eq!(status(vec![poller, awake(2, None)], false), Status::Unknown);
+}
+
+#[test]
+fn a_wait_beside_moving_work_counts_only_if_its_signal_is_abandoned() {
+    let status = |layer, has_packet: bool, is_abandoned| {
+        let wait = Wait::Signal {
+            handle: SIGNAL,
+            asleep: false,
+        };
+        let mut spinner = awake(1, Some(wait));
+        spinner.busy_ms = WINDOW_MS;
+        spinner.frames.push(Frame {
+            layer,
+            ..Frame::default()
+        });
+        let mut process = with_packet(process([spinner, awake(2, None)]), None);
+        process.queues[0].still_ms = 0;
+        process.queues[0].slots[0].signal = has_packet.then_some(SIGNAL);
+        process.waits.unset_signals.push(UnsetSignal {
+            handle: SIGNAL,
+            is_abandoned,
+            ..UnsetSignal::default()
+        });
+        verdict([process]).status
+    };
+    assert_eq!(status(Layer::Hsa, false, false), Status::Ok);
+    assert_eq!(status(Layer::Hsa, false, true), Status::Unknown);
+    assert_eq!(status(Layer::Hip, true, false), Status::Ok);
+    assert_eq!(status(Layer::Hip, true, true), Status::Stuck);
+}
+
+#[test]
+fn a_poll_beside_moving_work_is_never_a_finding() {
+    let status = |is_abandoned| {
+        let query = Query::Event;
+        let mut process = with_packet(process([awake(1, Some(Wait::Poll { query }))]), None);
+        process.queues[0].still_ms = 0;
+        process.waits.unset_signals.push(UnsetSignal {
+            handle: SIGNAL,
+            is_abandoned,
+            ..UnsetSignal::default()
+        });
+        verdict([process]).status
+    };
+    assert_eq!(status(false), Status::Ok);
+    assert_eq!(status(true), Status::Unknown);
 }
 
 #[test]
@@ -216,7 +263,7 @@ fn a_signal_that_the_agent_has_set_back_is_not_lost() {
         process.waits.unset_signals.push(UnsetSignal {
             handle: SIGNAL,
             still_ms: WINDOW_MS,
-            is_awaited_by_hip: false,
+            ..UnsetSignal::default()
         });
         verdict([process]).status
     };

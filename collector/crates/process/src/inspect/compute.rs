@@ -120,6 +120,16 @@ impl Ring {
         slots.iter().filter_map(|slot| slot.signal).collect()
     }
 
+    /// The consumed packets that have signals, are older than those that `queue` holds, and are still in the ring.
+    pub fn older_signals(&self, memory: &Memory, queue: &Queue) -> Vec<Slot> {
+        let end = queue.slots.first().map_or(0, |slot| slot.index);
+        let mut slots = self.slots(memory, queue.write_index.saturating_sub(queue.size)..end);
+        // Producers may have gone on while the slots were read.
+        let oldest = (self.indices(memory)).map_or(end, |(_, it)| it.saturating_sub(queue.size));
+        slots.retain(|slot| slot.signal.is_some() && slot.index >= oldest);
+        slots
+    }
+
     /// The packets at which the device may be, with the read index. The rest of the queue's evidence is left out.
     pub fn near(&self, memory: &Memory, position: Position) -> Queue {
         let Position { frontier, .. } = position;

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{
     sampler::{GeneralRegisters, Sampler},
@@ -39,6 +39,7 @@ pub struct Runners<'a> {
     spinners: Option<Spinners>,
     /// Its own stop has made this thread look like one that sleeps.
     last_stopped: Option<u32>,
+    may_stop: bool,
 }
 
 impl<'a> Runners<'a> {
@@ -48,11 +49,20 @@ impl<'a> Runners<'a> {
             memory,
             spinners: None,
             last_stopped: None,
+            may_stop: true,
+        }
+    }
+
+    pub fn without_stops(self) -> Self {
+        Self {
+            may_stop: false,
+            ..self
         }
     }
 
     pub fn snapshot(&mut self, tid: u32) -> Result<Snapshot<'a>> {
         let Ok(sampler) = Sampler::start(tid) else {
+            ensure!(self.may_stop, "it may not be sampled here");
             return self.snapshot_by_stop(tid);
         };
         let attempt = || match sampler.sample() {

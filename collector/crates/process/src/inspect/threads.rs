@@ -42,8 +42,8 @@ pub struct ThreadInspector<'a> {
     pub known_signals: &'a BTreeSet<u64>,
     pub waits: &'a Waits,
     pub tracker: &'a WaitTracker,
-    /// Something has stood still for the whole window.
-    pub has_stall: bool,
+    /// Something has stood still for the whole window, or a queue has moved in it.
+    pub has_work: bool,
     /// Why running threads are left alone, if they are.
     pub no_pause: Option<&'static str>,
     pub window: Duration,
@@ -70,6 +70,22 @@ impl ThreadInspector<'_> {
             not_seen.insert(format!("Python frames ({error})"));
         }
         not_seen
+    }
+
+    /// The threads that were left alone although they have spun for long, as a sample shows them.
+    pub fn sample_spinners(&mut self, threads: &[Thread]) -> Vec<Thread> {
+        let mut runners = Runners::new(self.target, self.memory).without_stops();
+        let mut spinners = Vec::new();
+        for thread in threads {
+            if thread.frames.is_empty() && Duration::from_millis(thread.busy_ms) > self.window / 2 {
+                let mut spinner = thread.clone();
+                if self.look_at_runner(&mut spinner, &mut runners).is_ok() {
+                    restore_caller(&mut spinner);
+                    spinners.push(spinner);
+                }
+            }
+        }
+        spinners
     }
 
     fn sleep_of(&self, tid: u32) -> Option<Sleep> {
@@ -129,7 +145,7 @@ impl ThreadInspector<'_> {
 
     /// What a thread that naps or runs is asking the runtime about, if anything is outstanding that it could be.
     fn poll(&mut self, frames: &[(Frame, u64)], pc: u64, stack: &Stack) -> Option<Wait> {
-        if !self.has_stall && self.waits.events.is_empty() && self.waits.unset_signals.is_empty() {
+        if !self.has_work && self.waits.events.is_empty() && self.waits.unset_signals.is_empty() {
             return None;
         }
         let mut calls = frames

@@ -13,11 +13,13 @@ use std::{cmp::Reverse, collections::BTreeSet, thread, time::Duration};
 
 use gpu_trace_model::evidence::{Driver, DriverEventKind};
 
-use self::{folder::Folder, occupancy::Reading};
+use self::{
+    folder::Folder,
+    occupancy::{Occupancy, Reading},
+};
 use crate::outside::{Memory, ProcessHandle, topology::Gpu};
 
 /// Processes on an oversubscribed GPU take turns of a few milliseconds.
-const READINGS: u32 = 8;
 const READING_PERIOD: Duration = Duration::from_millis(7);
 /// A process that ends this soon after a fault or a reset is taken to have died of it. It may write a core dump first.
 const CRASH_TAKES_MS: u64 = 60_000;
@@ -92,55 +94,31 @@ impl DriverState {
 
     /// Whether one reading finds a wave of the process.
     pub fn shows_waves(&self, target: &ProcessHandle) -> bool {
-        self.read_occupancy(target, &self.gpu_ids(target)) > Some(0)
+        let mut gpu_ids = self.gpu_ids(target).into_iter();
+        gpu_ids.any(|gpu_id| self.read_occupancy(target, gpu_id).has_waves())
     }
 
-    /// The compute units that the process occupies, where 0 means that it has no wave. This can block for as long as
-    /// the GPU's scheduler hangs.
-    pub fn occupancy(&self, target: &ProcessHandle) -> Option<u64> {
-        let gpu_ids = self.gpu_ids(target);
-        if gpu_ids.is_empty() {
-            return None;
+    /// This can block for as long as the GPU's scheduler hangs.
+    pub fn occupancy(&self, target: &ProcessHandle) -> Occupancy {
+        let readings = occupancy::read_until_waves(
+            &self.gpu_ids(target),
+            |gpu_id| self.read_occupancy(target, gpu_id),
+            || thread::sleep(READING_PERIOD),
+        );
+        let with_waves = (self.gpus.iter())
+            .filter(|gpu| readings.get(&gpu.gpu_id).is_some_and(Reading::has_waves));
+        Occupancy {
+            gpus_with_waves: with_waves.map(|gpu| gpu.info.index).collect(),
+            units: occupancy::total(readings.into_values()),
         }
-        occupancy::highest((0..READINGS).map(|earlier| {
-            thread::sleep(READING_PERIOD * earlier.min(1));
-            self.read_occupancy(target, &gpu_ids)
-        }))
     }
 
-    /// The places in the node of the GPUs on which the process has waves. This can block in the same way.
-    pub fn gpus_with_waves(&self, target: &ProcessHandle) -> Vec<u32> {
-        let gpu_ids = self.gpu_ids(target);
-        let mut left = self.among(&gpu_ids);
-        let mut found = Vec::new();
-        for earlier in 0..READINGS {
-            if left.is_empty() {
-                break;
-            }
-            thread::sleep(READING_PERIOD * earlier.min(1));
-            left.retain(|gpu| {
-                let units = self.read_occupancy(target, &BTreeSet::from([gpu.gpu_id]));
-                let has_waves = units > Some(0);
-                if has_waves {
-                    found.push(gpu.info.index);
-                }
-                !has_waves
-            });
+    fn read_occupancy(&self, target: &ProcessHandle, gpu_id: u32) -> Reading {
+        Reading {
+            units: (self.folder).and_then(|it| it.statistic(target, gpu_id, "cu_occupancy")),
+            is_whole: (self.gpus.iter())
+                .any(|gpu| gpu.gpu_id == gpu_id && occupancy::is_whole(gpu)),
         }
-        found
-    }
-
-    fn read_occupancy(&self, target: &ProcessHandle, gpu_ids: &BTreeSet<u32>) -> Option<u64> {
-        let folder = self.folder?;
-        occupancy::total(gpu_ids.iter().map(|&gpu_id| {
-            Reading {
-                units: folder.statistic(target, gpu_id, "cu_occupancy"),
-                is_whole: self
-                    .gpus
-                    .iter()
-                    .any(|gpu| gpu.gpu_id == gpu_id && occupancy::is_whole(gpu)),
-            }
-        }))
     }
 
     /// Returns the driver's evidence, but for the occupancy, and what could not be seen.

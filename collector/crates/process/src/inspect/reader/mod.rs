@@ -1,5 +1,6 @@
 //! Everything that needs a process's memory, and so may block. This part finds its queues and follows their progress.
 
+mod abandoned;
 mod snapshot;
 
 use std::{
@@ -431,6 +432,7 @@ impl Reader {
             Subject::Waves => self
                 .driver
                 .occupancy(&self.target)
+                .units
                 .map(|units| units.min(1)),
             Subject::Wait(_) | Subject::Event(_) => {
                 (self.rccl.position(subject)).or_else(|| self.waits.position(subject))

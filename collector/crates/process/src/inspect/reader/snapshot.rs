@@ -66,13 +66,7 @@ impl Reader {
 
         let mut unwinder = Unwinder::new(&self.target, &self.memory);
         process.job = job::describe(&self.target, &self.memory, &mut unwinder);
-        process.kernels = kernels::describe(
-            &self.target,
-            &self.memory,
-            &self.runtimes,
-            &process.queues,
-            &process.driver.gpus,
-        );
+        self.name_kernels(&mut process);
         self.wait_inspector(snapshot.window)
             .add_gpu_waits(&mut process);
         keep(&Process {
@@ -88,10 +82,10 @@ impl Reader {
             .concat()
             .iter()
             .any(|(_, since)| since.elapsed() >= snapshot.window);
-        let is_moving = !is_stalled
-            && self
-                .progress()
-                .any(|(_, progress)| progress.since.elapsed() < snapshot.window);
+        let has_moved = self
+            .progress()
+            .any(|(_, progress)| progress.since.elapsed() < snapshot.window);
+        let is_moving = has_moved && !is_stalled;
         let no_pause = (!snapshot.may_pause)
             .then_some("pausing is forbidden")
             .or(is_moving.then_some("the process is moving"));
@@ -105,13 +99,17 @@ impl Reader {
             known_signals: &known_signals,
             waits: &process.waits,
             tracker: &self.waits,
-            has_stall: is_stalled,
+            has_work: is_stalled || has_moved,
             no_pause,
             window: snapshot.window,
         };
         process
             .not_seen
             .extend(thread_inspector.snapshot(&mut process.threads));
+        let mut spinners = Vec::new();
+        if is_moving && snapshot.may_pause {
+            spinners = thread_inspector.sample_spinners(&process.threads);
+        }
         for thread in &process.threads {
             if let Some(Wait::Signal { handle, .. }) = thread.wait
                 && let Some(signal) = signals::read(memory, handle)
@@ -120,7 +118,7 @@ impl Reader {
             }
         }
         if no_pause.is_none() && self.stalls().is_empty() {
-            note_rewritten_signals(&mut process, snapshot.window);
+            note_rewritten_signals(&mut process, memory, snapshot.window);
         }
         process.forked = self.is_forked(&process);
         self.time_queues(&mut process);
@@ -140,15 +138,21 @@ impl Reader {
         }
 
         // This comes late, as it waits for the GPU's scheduler, which a queue that will not stop holds for seconds.
-        process.driver.occupancy = self.driver.occupancy(&self.target);
+        let occupancy = self.driver.occupancy(&self.target);
+        process.driver.occupancy = occupancy.units;
         if process.driver.occupancy.is_some() {
             process.not_seen.retain(|what| what != NO_OCCUPANCY);
         }
-        if process.driver.occupancy > Some(0) && process.driver.gpus.len() > 1 {
-            process.driver.gpus_with_waves = self.driver.gpus_with_waves(&self.target);
+        if process.driver.gpus.len() > 1 {
+            process.driver.gpus_with_waves = occupancy.gpus_with_waves;
         }
         self.time_queues(&mut process);
         keep(&process);
+
+        if snapshot.may_pause && (has_moved || !self.stalls().is_empty()) {
+            self.add_abandoned_signals(&mut process, &spinners, snapshot.window);
+            keep(&process);
+        }
 
         // A file system can block too, and this only orders frames.
         python_packages::mark_installed(&self.target, &mut process.threads);
@@ -157,6 +161,16 @@ impl Reader {
         add_source_lines(&self.target, &self.memory, &mut process.threads);
         keep(&process);
         Ok(())
+    }
+
+    pub(super) fn name_kernels(&self, process: &mut Process) {
+        process.kernels = kernels::describe(
+            &self.target,
+            &self.memory,
+            &self.runtimes,
+            &process.queues,
+            &process.driver.gpus,
+        );
     }
 
     fn rings(&self) -> Vec<Ring> {
@@ -187,7 +201,7 @@ impl Reader {
             && has_driver_open(own).unwrap_or(false)
     }
 
-    fn read_queues(&mut self, process: &mut Process) {
+    pub(super) fn read_queues(&mut self, process: &mut Process) {
         self.poll();
         let memory = &self.memory;
         let with_doorbell = |queue: Queue| Queue {

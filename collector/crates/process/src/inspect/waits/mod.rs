@@ -20,7 +20,7 @@ use procfs::process::MMPermissions;
 
 pub use self::{
     events::awaited_event,
-    reuse::note_rewritten_signals,
+    reuse::{note_rewritten_signals, watch_signals},
     spins::SpinTracker,
     tracker::{Look, ThreadActivity, WaitTracker},
 };

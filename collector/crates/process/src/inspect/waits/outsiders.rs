@@ -96,7 +96,7 @@ fn look_at(pid: u32, states: &ThreadStates, thread: &mut Thread) -> Option<()> {
         known_signals: &BTreeSet::new(),
         waits: &Default::default(),
         tracker: &WaitTracker::default(),
-        has_stall: false,
+        has_work: false,
         window: Duration::MAX,
         no_pause: Some("it is not inspected"),
     };

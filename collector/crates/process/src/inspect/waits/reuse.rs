@@ -16,7 +16,11 @@ use gpu_trace_model::{
     waits::{Query, UnsetSignal},
 };
 
-use crate::{inspect::signals::VALUE_OFFSET, perf_event};
+use crate::{
+    inspect::signals::{self, VALUE_OFFSET},
+    outside::Memory,
+    perf_event,
+};
 
 /// An x86 thread has this many debug registers for watchpoints.
 const MAX_SIGNALS: usize = 4;
@@ -24,39 +28,59 @@ const MAX_THREADS: usize = 64;
 const LONGEST_COUNT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 
+/// What became of the signals that could be watched.
+#[derive(Default)]
+pub struct Watched {
+    pub written: Vec<u64>,
+    pub unwritten: Vec<u64>,
+}
+
 /// Notes as just changed each signal that a thread is awake for, and that is written within another window.
-pub fn note_rewritten_signals(process: &mut Process, window: Duration) {
-    let is_programs =
-        |thread: &&Thread| thread.has_layer(Layer::Program) || thread.has_layer(Layer::Python);
-    let threads: Vec<_> = process.threads.iter().filter(is_programs).collect();
+pub fn note_rewritten_signals(process: &mut Process, memory: &Memory, window: Duration) {
+    let threads: Vec<_> = process
+        .threads
+        .iter()
+        .filter(|it| it.has_program())
+        .collect();
     if threads.len() < 2 {
         return;
     }
-    let mut unwritten = Vec::new();
-    for handle in awaited_awake(process, &threads, window)
-        .into_iter()
-        .take(MAX_SIGNALS)
-    {
-        let counters = counters(handle, &threads);
+    let handles = awaited_awake(process, &threads, window);
+    for handle in watch_signals(memory, handles, &threads, window).written {
+        process.waits.set_unset_signal(UnsetSignal {
+            handle,
+            ..UnsetSignal::default()
+        });
+    }
+}
+
+/// Watches the first few signals for another window, or until each has changed or been written by one of the threads.
+pub fn watch_signals(
+    memory: &Memory,
+    handles: impl IntoIterator<Item = u64>,
+    threads: &[&Thread],
+    window: Duration,
+) -> Watched {
+    let value = |handle| signals::read(memory, handle).map(|signal| signal.value);
+    let mut watched = Watched::default();
+    let mut left = Vec::new();
+    for handle in handles.into_iter().take(MAX_SIGNALS) {
+        let counters = counters(handle, threads);
         if !counters.is_empty() {
-            unwritten.push((handle, counters));
+            left.push((handle, value(handle), counters));
         }
     }
     let deadline = Instant::now() + window.min(LONGEST_COUNT);
-    while !unwritten.is_empty() && Instant::now() < deadline {
+    while !left.is_empty() && Instant::now() < deadline {
         thread::sleep(POLL);
-        for (handle, _) in
-            unwritten.extract_if(.., |(_, counters)| counters.iter().any(has_counted))
-        {
-            let signals = &mut process.waits.unset_signals;
-            signals.retain(|signal| signal.handle != handle);
-            signals.push(UnsetSignal {
-                handle,
-                still_ms: 0,
-                is_awaited_by_hip: false,
-            });
-        }
+        // No watchpoint sees what a GPU writes.
+        let written = left.extract_if(.., |(handle, first, counters)| {
+            value(*handle) != *first || counters.iter().any(has_counted)
+        });
+        watched.written.extend(written.map(|(handle, ..)| handle));
     }
+    watched.unwritten = left.into_iter().map(|(handle, ..)| handle).collect();
+    watched
 }
 
 /// The signals for which threads spin, nap or poll. A program cannot set those that HIP waits for.

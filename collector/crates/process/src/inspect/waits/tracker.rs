@@ -136,14 +136,18 @@ impl WaitTracker {
                 continue;
             };
             positions.push((Subject::Signal(handle), signal.value.cast_unsigned()));
-            if signal.event_mailbox != 0
-                && self.handled_events.contains(&signal.event_id)
-                && has_hip(look.memory)
-            {
+            if self.is_awaited_by_hip(look.memory, handle) {
                 self.awaited_by_hip.insert(handle);
             }
         }
         positions
+    }
+
+    /// Whether the HSA runtime was to tell HIP of a signal, at the last look.
+    pub fn is_awaited_by_hip(&self, memory: &Memory, handle: u64) -> bool {
+        let is_handled = signals::read(memory, handle)
+            .is_some_and(|it| it.event_mailbox != 0 && self.handled_events.contains(&it.event_id));
+        is_handled && has_hip(memory)
     }
 
     fn look_at_words(&mut self, look: &Look) {
@@ -254,6 +258,7 @@ impl WaitTracker {
                 handle,
                 still_ms: milliseconds(since.elapsed()),
                 is_awaited_by_hip: self.awaited_by_hip.contains(&handle),
+                is_abandoned: false,
             })
         });
         unset.collect()
