@@ -134,17 +134,23 @@ impl Library {
 
     /// The words that stay writable.
     fn variables(&self) -> &'static [AtomicUsize] {
-        let last = |kind| {
-            self.segments()
-                .filter(|(header, _)| header.p_type == kind)
-                .last()
+        // The variables end in zeros that are not in the file. `patchelf` adds writable segments behind them, as in
+        // PyTorch's wheels.
+        let has_variables = |header: &libc::Elf64_Phdr| {
+            header.p_type == libc::PT_LOAD
+                && header.p_flags & libc::PF_W != 0
+                && header.p_memsz > header.p_filesz
         };
-        let Some((_, data)) =
-            last(libc::PT_LOAD).filter(|(header, _)| header.p_flags & libc::PF_W != 0)
+        let Some((_, data)) = self
+            .segments()
+            .filter(|(header, _)| has_variables(header))
+            .last()
         else {
             return &[];
         };
-        let start = last(libc::PT_GNU_RELRO)
+        let start = self
+            .segments()
+            .find(|(header, _)| header.p_type == libc::PT_GNU_RELRO)
             .map_or(0, |(_, sealed)| sealed.end)
             .max(data.start)
             .next_multiple_of(8);
