@@ -19,7 +19,8 @@ use std::cell::Cell;
 use zerocopy::FromZeros;
 
 thread_local! {
-    static REFUSALS: Cell<u32> = const { Cell::new(0) };
+    /// Whether a refusal has been reported since the thread last began a call of HIP's that allocates.
+    static HAS_REPORTED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Only an allocation has a `pool`. A removal must be reported before it is made, as another thread may be given the
@@ -109,23 +110,24 @@ pub fn refused(pool: Pool, bytes: u64, status: Status) {
     }
 }
 
-/// Makes a call of HIP's that allocates `bytes`. HIP refuses what is larger than the GPU without asking the runtime.
-pub fn hip_allocation(bytes: u64, call: impl FnOnce() -> u64) -> u64 {
+pub fn hip_allocation_begins() {
+    HAS_REPORTED.set(false);
+}
+
+/// Takes the status of a call of HIP's for `bytes`. HIP refuses what is larger than the GPU without asking the runtime.
+pub fn hip_allocation_ended(bytes: u64, status: u32) {
     const OUT_OF_MEMORY: u32 = 2;
-    let refusals = REFUSALS.get();
-    let result = call();
-    if result as u32 == OUT_OF_MEMORY && REFUSALS.get() == refusals {
+    if status == OUT_OF_MEMORY && !HAS_REPORTED.get() {
         report(Refused {
             time: clock::now(),
             bytes,
             ..Refused::new_zeroed()
         });
     }
-    result
 }
 
 fn report(refusal: Refused) {
-    REFUSALS.set(REFUSALS.get().wrapping_add(1));
+    HAS_REPORTED.set(true);
     agent::with(|agent| {
         let stack = stacks::current(agent);
         !agent.queues.is_dormant() && agent.link.send(&Refused { stack, ..refusal }, &[])

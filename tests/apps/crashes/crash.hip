@@ -43,8 +43,23 @@ static int fill_memory() {
   return blocks;
 }
 
+// Asks for 1 TiB, in the program's first call to HIP.
+static hipError_t allocate_first(const std::string &function) {
+  void *block;
+  size_t pitch;
+  hipPitchedPtr volume;
+  if (function == "managed") return hipMallocManaged(&block, MIB * MIB);
+  if (function == "async") return hipMallocAsync(&block, MIB * MIB, nullptr);
+  if (function == "flags") return hipExtMallocWithFlags(&block, MIB * MIB, 0);
+  if (function == "pitched") return hipMallocPitch(&block, &pitch, MIB, MIB);
+  if (function == "volume") return hipMalloc3D(&volume, make_hipExtent(MIB, 1024, 1024));
+  return hipMalloc(&block, MIB * MIB);
+}
+
 int main(int argc, char **argv) {
   std::string mode = argv[1];
+  if (mode == "first") return allocate_first(argv[2]);
+  if (mode == "first_survived") return verdict(allocate_first("plain") == hipErrorOutOfMemory && hipGetLastError() == hipErrorOutOfMemory);
   CHECK(hipSetDevice(int_arg(argc, argv, 2, 0)));
   unsigned *good = device_zeros(1), *large;
   CHECK(hipMalloc(&large, 16 * MIB));

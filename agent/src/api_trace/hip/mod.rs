@@ -3,6 +3,7 @@
 mod copies;
 mod graphs;
 mod table;
+mod tracer_callback;
 
 use self::{copies::Signature, graphs::GraphCall};
 use super::{call_context, libraries::Library, library_watcher::Found, pause, send, wants};
@@ -128,7 +129,9 @@ pub fn begin(link: &Link) {
 pub fn find(library: &Library) -> Found {
     LazyLock::force(&TRAITS);
     // It calls HIP, which may be hooked already.
-    call_context::unrecorded(|| table::find(library))
+    let table = call_context::unrecorded(|| table::find(library));
+    tracer_callback::borrow(library, table.is_ok());
+    table
 }
 
 /// A call that has begun.

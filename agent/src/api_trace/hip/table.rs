@@ -158,7 +158,10 @@ unsafe extern "C-unwind" fn hook(
                 .iter()
                 .map(|&at| word(at))
                 .fold(1, u64::saturating_mul);
-            blocks::hip_allocation(bytes, original)
+            blocks::hip_allocation_begins();
+            let result = original();
+            blocks::hip_allocation_ended(bytes, result as u32);
+            result
         }
     };
     if let Some(graph_call) = graph_call.filter(|_| result as u32 == 0) {

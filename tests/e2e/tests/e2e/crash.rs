@@ -70,7 +70,15 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
     suite
         .add(a_request_beyond_the_gpu_is_a_finding)
+        .on([Release::Rocm7, Release::Rocm6, Release::AmdBuild])
+        .simulator_only();
+    suite
+        .add(a_first_call_beyond_the_gpu_is_a_finding)
         .on([Release::Rocm7])
+        .simulator_only();
+    suite
+        .add(a_refused_first_call_keeps_its_error_and_counts_once)
+        .on([Release::Rocm7, Release::Rocm6])
         .simulator_only();
 }
 
@@ -277,10 +285,36 @@ fn a_full_gpu_is_a_remark_if_the_process_survives(env: &TestEnv) {
 }
 
 fn a_request_beyond_the_gpu_is_a_finding(env: &TestEnv) {
-    for line in ["crash oversized", "crash pitched", "crash managed"] {
-        let (run, _, summary) = crash(env, record(env, "", line), "out_of_memory");
+    for mode in ["oversized", "pitched", "managed", "first plain"] {
+        assert_lacks_a_tebibyte(env, record(env, "", &format!("crash {mode}")));
+    }
+}
+
+#[track_caller]
+fn assert_lacks_a_tebibyte(env: &TestEnv, command: Command) {
+    let (run, _, summary) = crash(env, command, "out_of_memory");
+    assert!(
+        summary.starts_with("an allocation of 1.0 TiB on GPU 0 failed"),
+        "{run}"
+    );
+}
+
+fn a_first_call_beyond_the_gpu_is_a_finding(env: &TestEnv) {
+    for function in ["plain", "managed", "async", "flags", "pitched", "volume"] {
+        let line = format!("crash first {function}");
+        assert_lacks_a_tebibyte(env, record(env, "", &line).unprivileged());
+    }
+}
+
+/// With `--hip-trace`, the call comes through the dispatch table too.
+fn a_refused_first_call_keeps_its_error_and_counts_once(env: &TestEnv) {
+    for options in ["", "--hip-trace"] {
+        let run = record(env, options, "crash first_survived").run().success();
+        let recording = recording(env);
+        assert!(recording.findings().is_empty(), "{run}");
+        let remark = "had 1 failed allocation for lack of GPU memory, the last of 1.0 TiB.";
         assert!(
-            summary.starts_with("an allocation of 1.0 TiB on GPU 0 failed"),
+            recording.remarks().iter().any(|it| it.ends_with(remark)),
             "{run}"
         );
     }
