@@ -6,7 +6,7 @@ pub mod blocks;
 mod queue_errors;
 mod suspects;
 
-pub use queue_errors::listen_to_queue;
+pub use queue_errors::{listen_to_older_queue, listen_to_queue};
 
 use crate::{
     agent::{self, Agent},

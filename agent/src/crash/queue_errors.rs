@@ -7,15 +7,20 @@ use crate::{
         Queue, Status,
         table::{Any, CORE, Entry},
     },
+    stacks::CodeMapping,
 };
 use gpu_trace_common::crash::CrashKind;
 use std::{
+    cell::LazyCell,
     env,
     ffi::{CStr, c_char},
     io::{self, Write},
     mem::transmute,
     process,
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::Ordering::{Relaxed, Release},
+    },
 };
 
 type Callback = unsafe extern "C" fn(Status, Queue, Any);
@@ -47,6 +52,23 @@ pub fn listen_to_queue(callback: Any) -> Any {
         }
     }
     callback
+}
+
+/// Does the same for a queue that may be older than the agent. The runtime has no call that changes its callback.
+pub fn listen_to_older_queue(queue: Queue) {
+    if !queue.is_hardware() {
+        return;
+    }
+    let code = LazyCell::new(CodeMapping::all);
+    let is_code = |address: usize| {
+        code.iter()
+            .any(|it| it.addresses.contains(&(address as u64)))
+    };
+    if let Some(callback) = queue.error_callback(is_code) {
+        let listener = listen_to_queue(callback.load(Relaxed) as Any);
+        // Release: the runtime reads it plainly, which on x86 is enough for the listener to find the program's.
+        callback.store(listener as usize, Release);
+    }
 }
 
 unsafe extern "C" fn on_error<const POSITION: usize>(status: Status, queue: Queue, data: Any) {

@@ -4,6 +4,7 @@
 use super::{Gpu, Queue};
 use crate::os;
 use gpu_trace_common::{
+    PAGE_BYTES,
     aql::Packet,
     hsa::{DOORBELL, Queue as QueueLayout, Signal as SignalLayout},
 };
@@ -80,6 +81,28 @@ impl Queue {
         members
             .into_iter()
             .find_map(|member| gpus.iter().copied().find(|gpu| gpu.0 == member as u64))
+    }
+
+    /// Finds the word in which a hardware queue keeps its callback for errors. The callback's argument follows it, then
+    /// one more word in older runtimes, and then the address and the size of a page for the runtime's own commands.
+    pub fn error_callback(&self, is_code: impl Fn(usize) -> bool) -> Option<&AtomicUsize> {
+        let object = self.doorbell_object()?;
+        let ring = read::<QueueLayout>(self.address())?.ring as usize;
+        let members = words(object, OBJECT_BYTES);
+        let after_ring = members.iter().position(|&member| member == ring)? + 1;
+        let is_page = |&[_, _, _, address, bytes]: &[usize; 5]| {
+            address != 0
+                && (address as u64).is_multiple_of(PAGE_BYTES)
+                && u64::from(bytes as u32) == PAGE_BYTES
+        };
+        let first = after_ring + members[after_ring..].array_windows().position(is_page)?;
+        let position = match (is_code(members[first]), is_code(members[first + 1])) {
+            (true, false) => first,
+            (false, true) => first + 1,
+            _ => return None,
+        };
+        // SAFETY: the word is a member of the queue's object, and the queue is live.
+        Some(unsafe { AtomicUsize::from_ptr((object as *mut usize).add(position)) })
     }
 
     pub fn interception(self) -> Option<Interception> {

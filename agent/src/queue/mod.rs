@@ -10,6 +10,7 @@ pub mod watchlist;
 
 use crate::{
     agent::Agent,
+    crash,
     hooks::intercept,
     hsa::{DoorbellRegister, Gpu, Queue},
     kernels::Described,
@@ -200,6 +201,9 @@ impl Queues {
         };
         let traced = &**place.traced.get_or_init(|| Box::new(new()));
         let timing = if queue.runs_kernels() {
+            if created_on.is_none() {
+                crash::listen_to_older_queue(queue);
+            }
             traced.equip(agent, queue, created_on).map_err(Some)
         } else {
             Err(None)

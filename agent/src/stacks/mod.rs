@@ -13,6 +13,7 @@ mod rules;
 mod tests;
 mod walker;
 
+pub use module::CodeMapping;
 pub use rules::Registers;
 
 use self::{registry::Registry, walker::Walker};

@@ -43,6 +43,11 @@ static int fill_memory() {
   return blocks;
 }
 
+static void wait_for_request() {
+  ready();
+  while (access("go", F_OK)) usleep(1000);
+}
+
 // Asks for 1 TiB, in the program's first call to HIP.
 static hipError_t allocate_first(const std::string &function) {
   void *block;
@@ -64,9 +69,15 @@ int main(int argc, char **argv) {
   unsigned *good = device_zeros(1), *large;
   CHECK(hipMalloc(&large, 16 * MIB));
   if (mode == "freed_on_request") {
-    ready();
-    while (access("go", F_OK)) usleep(1000);
+    wait_for_request();
     mode = "freed";
+  }
+  if (mode == "trap_on_request") {
+    check<<<1, 1>>>(good);
+    CHECK(hipDeviceSynchronize());
+    wait_for_request();
+    for (unsigned *data : {good, static_cast<unsigned *>(nullptr)}) check<<<1, 1>>>(data);
+    CHECK(hipDeviceSynchronize());
   }
   if (mode == "freed" || mode == "rival") {
     // Whatever is allocated later must not take the place of the block.

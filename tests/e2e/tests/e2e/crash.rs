@@ -61,6 +61,11 @@ pub fn add(suite: &mut Suite) {
         .needs_root()
         .simulator_only();
     suite
+        .add(a_trap_on_a_queue_from_before_an_attach_is_a_finding)
+        .on([Release::Rocm7, Release::Rocm6])
+        .needs_root()
+        .simulator_only();
+    suite
         .add(a_full_gpu_is_a_finding_if_the_process_fails)
         .on([Release::Rocm7])
         .simulator_only();
@@ -218,17 +223,28 @@ fn a_reset_without_the_agent_is_a_finding(env: &TestEnv) {
     assert!(summary.starts_with("its GPU was reset"), "{run}");
 }
 
-fn a_block_from_before_an_attach_is_known_once_freed(env: &TestEnv) {
-    let mut program = env
-        .on_device(env.app("crash"))
-        .arg("freed_on_request")
-        .spawn();
+/// Attaches to a program that then crashes, and returns the collector's run and its finding's summary.
+fn crash_after_an_attach(env: &TestEnv, mode: &str) -> (Finished, String) {
+    let mut program = env.on_device(env.app("crash")).arg(mode).spawn();
     let pid = program.wait_ready();
     let collector = collector(env, FILE, &format!("-p {pid} --exact")).spawn();
     collector.wait_for_output("Ctrl-C ends it");
     fs::write(env.path("go"), "").unwrap();
     let run = collector.wait();
     let summary = only_finding(env).extdata["summary"].to_string();
+    (run, summary)
+}
+
+fn a_trap_on_a_queue_from_before_an_attach_is_a_finding(env: &TestEnv) {
+    let (run, summary) = crash_after_an_attach(env, "trap_on_request");
+    assert!(
+        summary.contains("a trap on GPU 0 in ") && summary.contains("check"),
+        "{run}"
+    );
+}
+
+fn a_block_from_before_an_attach_is_known_once_freed(env: &TestEnv) {
+    let (run, summary) = crash_after_an_attach(env, "freed_on_request");
     assert!(
         summary.contains("in a block of 16.0 MiB that was freed"),
         "{run}"
