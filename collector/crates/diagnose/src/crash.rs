@@ -1,5 +1,7 @@
 //! Words the crashes that an agent witnessed.
 
+use std::collections::HashSet;
+
 use gpu_trace_common::PAGE_BYTES;
 use gpu_trace_model::crash::{
     Crash, CrashCause, NULL_REACH, NearBlock, OutOfMemory, PagePlace, Suspect,
@@ -8,7 +10,8 @@ use gpu_trace_text::{bytes, count, counted, short_kernel};
 
 use crate::{Certainty, Finding, Kind, Link, phrases::seconds};
 
-const SUSPECTS_IN_SUMMARY: usize = 3;
+/// HIP has this many queues on a GPU by default, and each may have a suspect.
+const SUSPECTS_IN_SUMMARY: usize = 4;
 
 /// The flags of `hsa_amd_memory_fault_reason_t`.
 const REASONS: [(u32, &str); 8] = [
@@ -140,8 +143,14 @@ fn culprit(suspects: &[Suspect]) -> String {
         [] => "while no kernel was known to run".into(),
         [only] => format!("in {}", launch(only)),
         _ => {
-            let named: Vec<_> = suspects
+            // Further launches of one kernel must not crowd out another kernel.
+            let mut kernels = HashSet::new();
+            let (firsts, repeats): (Vec<&Suspect>, Vec<&Suspect>) = suspects
                 .iter()
+                .partition(|suspect| kernels.insert(suspect.kernel.clone()));
+            let named: Vec<_> = firsts
+                .into_iter()
+                .chain(repeats)
                 .take(SUSPECTS_IN_SUMMARY)
                 .map(launch)
                 .collect();
@@ -313,7 +322,12 @@ mod tests {
     #[test]
     fn several_suspects_are_all_candidates() {
         let suspect = |number| Suspect {
-            kernel: "scale(float*)".into(),
+            kernel: if number == 5 {
+                "shift(float*)"
+            } else {
+                "scale(float*)"
+            }
+            .into(),
             queue: number,
             packet: 0,
             launch: Some(SuspectLaunch {
@@ -331,10 +345,10 @@ mod tests {
             suspects: (1..=5).map(suspect).collect(),
         });
         assert_eq!(found.kind, Kind::KernelTrap);
-        assert_eq!(found.kernels, ["scale(float*)"]);
+        assert_eq!(found.kernels, ["scale(float*)", "shift(float*)"]);
         assert_eq!(
             found.summary,
-            "pid 7: an illegal instruction on GPU 1 in launch 1 of scale or launch 2 of scale or launch 3 of scale or 2 more."
+            "pid 7: an illegal instruction on GPU 1 in launch 1 of scale or launch 5 of shift or launch 2 of scale or launch 3 of scale or 1 more."
         );
     }
 }
