@@ -48,6 +48,7 @@ pub fn finding(crash: &Crash) -> Finding {
         .map_or("on a GPU".to_owned(), |gpu| format!("on GPU {gpu}"));
     let culprit = culprit(&crash.suspects);
     let mut lines = Vec::new();
+    let mut next_steps = Vec::new();
     let (kind, summary) = match crash.cause {
         CrashCause::MemoryFault {
             page,
@@ -60,6 +61,7 @@ pub fn finding(crash: &Crash) -> Finding {
             let mut details: Vec<_> = reasons.map(|&(_, reason)| reason.to_owned()).collect();
             if let Some(block) = nearest.filter(|_| page >= NULL_REACH) {
                 details.push(block_line(block));
+                next_steps.extend(peer_access_step(crash.gpu, page, block));
             }
             lines.push((format!("the page at {page:#x} faulted"), details));
             (
@@ -128,7 +130,7 @@ pub fn finding(crash: &Crash) -> Finding {
         kernels,
         summary: format!("pid {}: {summary}.", crash.pid),
         chain: lines.into_iter().map(link).collect(),
-        next_steps: Vec::new(),
+        next_steps,
         subjects: Vec::new(),
         is_consequence: false,
         is_reported: false,
@@ -211,6 +213,17 @@ fn place(page: u64, nearest: Option<NearBlock>, knows_all_blocks: bool) -> Strin
         " that the recording saw"
     };
     format!("{outside} the nearest block{limit}, of {size}")
+}
+
+/// A kernel that is given another GPU's memory faults with the right indices too.
+fn peer_access_step(gpu: Option<u32>, page: u64, block: NearBlock) -> Option<String> {
+    let owner = block.gpu?;
+    let is_in_live_block = block.freed_ms.is_none() && block.place_of(page) == PagePlace::Inside;
+    (is_in_live_block && owner != gpu?).then(|| {
+        format!(
+            "The block is on GPU {owner}. Launch the kernel there, or call `hipDeviceEnablePeerAccess` first."
+        )
+    })
 }
 
 fn distance(gap: u64, side: &str) -> String {
@@ -317,6 +330,24 @@ mod tests {
             "3.0 MiB past the end of the nearest block that the recording saw, of 2.0 MiB"
         );
         assert_eq!(place(0x1000, None, true), "as from a null pointer");
+    }
+
+    #[test]
+    fn only_a_live_block_of_another_gpu_calls_for_peer_access() {
+        let has_step = |gpu, page, freed_ms| {
+            let block = NearBlock {
+                address: BLOCK,
+                bytes: 2 << 20,
+                gpu: Some(0),
+                freed_ms,
+                call_stack: None,
+            };
+            peer_access_step(Some(gpu), page, block).is_some()
+        };
+        assert!(has_step(1, BLOCK, None));
+        assert!(!has_step(0, BLOCK, None));
+        assert!(!has_step(1, BLOCK, Some(12)));
+        assert!(!has_step(1, BLOCK + (2 << 20), None));
     }
 
     #[test]
