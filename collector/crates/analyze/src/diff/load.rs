@@ -4,7 +4,7 @@ use std::{mem, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
 use gpu_trace_common::collective::is_collective;
-use gpu_trace_rocpd::trace::{Dispatch, Part, Scan};
+use gpu_trace_rocpd::trace::{Dispatch, Part, Scan, Trace};
 use gpu_trace_text::counted;
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -17,13 +17,22 @@ use super::{
 };
 use crate::{
     selection::Selection,
-    spill::{Record, Sorter},
-    steps::{Sequence, Steps},
-    timeline,
+    spill::{Record, Sorted, Sorter},
+    steps::{Divider, Rounds, Sequence, Steps},
+    timeline::{self, Timeline},
 };
 
 /// Further shapes of a kernel count as one.
 const MAX_SHAPES: usize = 20_000;
+
+/// Holds the kernels of a run, which can be divided into steps in several ways.
+pub struct Loaded {
+    trace: Trace,
+    timeline: Timeline,
+    kernels: Sorted<Kernel>,
+    gpus: Vec<Gpu>,
+    shapes: Vec<(Shape, bool)>,
+}
 
 /// Collects the kernels of a run, to go through them by GPU and in order of time.
 #[derive(Default)]
@@ -74,7 +83,7 @@ pub fn run(
     selection: &Selection,
     spellings: &mut Spellings,
     notes: &mut Vec<String>,
-) -> Result<(Side, Run)> {
+) -> Result<(Side, Loaded)> {
     let files: Vec<_> = paths.iter().map(|it| it.display().to_string()).collect();
     let mut side = Side {
         file: files.join(" "),
@@ -119,10 +128,15 @@ pub fn run(
         side.kernels > 0,
         "{file} is empty: it has no kernel with GPU times; `gpu-trace report {file}` says why"
     );
-    let steps = Steps::of_trace(&trace, &timeline.finish())?;
-    *spellings = mem::take(&mut reader.spellings);
-    let run = reader.finish(&steps)?;
-    Ok((side, run))
+    *spellings = reader.spellings;
+    let loaded = Loaded {
+        trace,
+        timeline: timeline.finish(),
+        kernels: reader.kernels.finish(),
+        gpus: reader.gpus,
+        shapes: reader.shapes,
+    };
+    Ok((side, loaded))
 }
 
 fn note_losses(part: &Part, notes: &mut Vec<String>) {
@@ -193,17 +207,27 @@ impl Reader {
         self.shapes_by_id.insert((id, size), number);
         number
     }
+}
 
-    fn finish(self, steps: &Steps) -> Result<Run> {
-        let sorted = self.kernels.finish();
-        let mut kernels = sorted.cursor()?;
+impl Loaded {
+    /// With the steps that `report` finds.
+    pub fn work(&self) -> Result<Run> {
+        self.work_in(&Steps::of_trace(&self.trace, &self.timeline)?)
+    }
+
+    pub fn rounds(&self, divider: Divider) -> Result<Rounds<'_>> {
+        Rounds::find(&self.trace, &self.timeline, divider)
+    }
+
+    pub fn work_in(&self, steps: &Steps) -> Result<Run> {
+        let mut kernels = self.kernels.cursor()?;
         let mut run = RunBuilder::default();
-        for (number, gpu) in self.gpus.into_iter().enumerate() {
+        for (number, gpu) in self.gpus.iter().enumerate() {
             let sequence = steps.of_process(gpu.part, gpu.process);
             let sequence = sequence.filter(|it| !it.is_of_bursts);
             let mut work = GpuWork::new(
                 &mut run,
-                gpu.name,
+                gpu.name.clone(),
                 sequence.and_then(|it| it.pattern.clone()),
             );
             while let Some(kernel) = kernels.take_if(|it| it.gpu as usize == number)? {

@@ -11,6 +11,8 @@ use super::{
 
 /// Fewer calls than these say nothing of a run's length, as they may be its set-up.
 const MIN_CALLS_FOR_LENGTH: u64 = 3;
+/// Runs whose lengths differ by less than this are not said to differ.
+pub const SAME_LENGTH: f64 = 0.02;
 /// Calls in a step that differ by less than this factor are the same, but for a step that was cut short.
 const SAME_CALLS: f64 = 1.3;
 /// Without steps, calls may come at random. A count is believed to differ beyond so many of its standard errors.
@@ -70,11 +72,16 @@ impl<'a> Matching<'a> {
         self.kernels.iter().flat_map(|kernel| &kernel.shapes)
     }
 
+    pub fn has_named_steps(&self) -> bool {
+        let [before, after] = self.runs;
+        before.step_name.is_some() && before.step_name == after.step_name
+    }
+
     /// An inferred step may be a part of the loop in one run, and all of it in the other. Then no kernel is launched
     /// equally often in a step of each.
     fn steps_agree(&self, steps: f64) -> bool {
-        let [before, after] = self.runs;
-        if before.step_name.is_some() && before.step_name == after.step_name {
+        let [before, _] = self.runs;
+        if self.has_named_steps() {
             return true;
         }
         let mut has_common_kernel = false;

@@ -1,11 +1,13 @@
 //! Compares two runs by the compute time of a step, or else of like work, and by their kernels.
 //!
-//! `load` reads each run, and `gather` sums it up as its `work`. `matching` pairs their kernels, `change` tells a change from noise, and `judge`
-//! applies the limit. That gives a `model`, which is the JSON, and from which `text` makes the page.
+//! `load` reads each run, and `gather` sums it up as its `work`, in the steps that `length` picks. `matching` pairs their
+//! kernels, `change` tells a change from noise, and `judge` applies the limit. That gives a `model`, which is the JSON,
+//! and from which `text` makes the page.
 
 mod change;
 mod gather;
 mod judge;
+mod length;
 mod load;
 mod matching;
 mod model;
@@ -74,9 +76,10 @@ impl Comparison {
     ) -> Result<Self> {
         let mut notes = Vec::new();
         let mut spellings = spellings::Spellings::default();
-        let before = load::run(before, selection, &mut spellings, &mut notes)?;
-        let after = load::run(after, selection, &mut spellings, &mut notes)?;
-        Self::of_runs(before, after, limit, notes)
+        let (before, old) = load::run(before, selection, &mut spellings, &mut notes)?;
+        let (after, new) = load::run(after, selection, &mut spellings, &mut notes)?;
+        let [old, new] = length::like_steps([&old, &new], &mut notes)?;
+        Self::of_runs((before, old), (after, new), limit, notes)
     }
 
     fn of_runs(

@@ -404,3 +404,76 @@ fn more_work_in_a_few_steps_fails_wherever_the_runs_begin_and_end() {
         assert_verdict(&job(8..22, adam, 100), &more, false);
     }
 }
+
+/// Ends a round of kernels, each of which takes 10 us.
+type Round = fn(&mut Job, &str);
+
+const SYNCED: Round = |job, names| {
+    job.launch_all(names);
+    job.sync();
+};
+
+fn rounds(count: u64, names: &str, repeats: usize, round: Round) -> Job {
+    let mut job = Job::new();
+    job.launch("init", 1);
+    job.sync();
+    for _ in 0..count {
+        round(&mut job, &vec![names; repeats].join(" "));
+    }
+    job.sync();
+    job
+}
+
+#[test]
+fn more_calls_of_every_kernel_fail_if_syncs_copies_or_graphs_show_that_the_run_is_no_longer() {
+    let copied: Round = |job, names| {
+        job.upload(5);
+        job.launch_all(names);
+    };
+    let graph: Round = |job, names| job.graph(1, names);
+    for round in [SYNCED, copied, graph] {
+        for names in ["a", "a b c"] {
+            let job = |count, repeats| rounds(count, names, repeats, round);
+            let shown = page(&compare(&job(10, 1), &job(10, 2)));
+            assert!(
+                shown.starts_with("FAIL: the compute time of a step has grown by 100.0%"),
+                "{shown}"
+            );
+            assert_verdict(&job(10, 5), &job(30, 6), true);
+            let longer = page(&compare(&job(10, 2), &job(20, 2)));
+            assert!(
+                longer.starts_with("PASS") && !longer.contains("unknown"),
+                "{longer}"
+            );
+            // The same work in fewer rounds is a gain.
+            assert_verdict(&job(20, 1), &job(10, 2), false);
+            assert_verdict(&job(10, 2), &job(10, 1), false);
+        }
+    }
+}
+
+#[test]
+fn more_calls_of_every_kernel_pass_with_a_note_if_nothing_divides_the_runs() {
+    let shown = page(&compare(
+        &rounds(1, "a b", 10, SYNCED),
+        &rounds(1, "a b", 20, SYNCED),
+    ));
+    assert!(
+        shown.starts_with("PASS") && shown.contains("or does more in each step is unknown"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn more_graph_launches_between_two_syncs_are_more_steps() {
+    let job = |launches| {
+        let mut job = Job::new();
+        add_steps(&mut job, 10, false, |job, _| {
+            for _ in 0..launches {
+                job.graph(1, "a b");
+            }
+        });
+        job
+    };
+    assert_verdict(&job(5), &job(10), false);
+}

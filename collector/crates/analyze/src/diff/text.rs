@@ -4,7 +4,7 @@ use gpu_trace_text::{Block, Layout, count, counted, duration, fit_kernel, render
 
 use super::{
     change::{Measure, Verdict},
-    matching::SHARE_FOR_ONE_CALL,
+    matching::{SAME_LENGTH, SHARE_FOR_ONE_CALL},
     model::{Calls, Comparison, Judgement, Kernel, Quantity, Sample, Shape, Time},
 };
 
@@ -12,8 +12,6 @@ const NAME_IN_A_SENTENCE: usize = 60;
 /// Unless all are asked for, so many kernels are shown, beside any that fail.
 const MAX_KERNELS: usize = 10;
 const MAX_SHAPES: usize = 3;
-/// Runs whose lengths differ by less than this are not said to differ.
-const SAME_LENGTH: f64 = 0.02;
 
 impl Comparison {
     pub fn render(&self, width: usize, shows_all: bool) -> String {

@@ -154,8 +154,7 @@ impl Loader<'_> {
                 let ours = self.part.is_ours();
                 let duration = at.duration();
                 let mut extdata: extdata::Call = serde_json::from_str(extdata).unwrap_or_default();
-                extdata.signal_wait |=
-                    !ours && category.starts_with("HSA_") && name.contains("_signal_wait_");
+                extdata.signal_wait |= !ours && super::profile::is_signal_wait(call);
                 if extdata.signal_wait {
                     self.tally.signal_wait(process, tid, duration, &extdata);
                 }

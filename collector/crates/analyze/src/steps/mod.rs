@@ -6,6 +6,7 @@
 mod cut;
 mod ranges;
 mod repeats;
+mod rounds;
 mod sequence;
 #[cfg(test)]
 mod tests;
@@ -17,6 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{spill::Text, timeline::Timeline};
 
+pub use rounds::{Divider, Rounds};
 pub use sequence::Sequence;
 
 /// Holds the steps of all processes of a trace.
@@ -81,6 +83,10 @@ impl Steps {
         let mut sequences = ranges::find(timeline, is_part, &store)?;
         let anchors = repeats::find(timeline, &sequences)?;
         sequences.extend(cut::at_anchors(timeline, anchors, &store)?);
+        Self::of_sequences(sequences)
+    }
+
+    fn of_sequences(mut sequences: Vec<Sequence>) -> Result<Self> {
         for sequence in &mut sequences {
             sequence.find_warm_up()?;
         }

@@ -100,6 +100,12 @@ impl Names {
         })
     }
 
+    /// The number of an event's thread, if the timeline has anything of it.
+    pub fn known_thread(&self, part: &Part, span: Span) -> Option<u32> {
+        let key = (part.number, span.process, span.thread);
+        Some(self.thread_numbers.get(&key)?.1)
+    }
+
     pub(super) fn count(&mut self, process: u32, gpu: u32, kernel: u32, span: Span) {
         self.processes[process as usize].count(gpu, span.start, span.end);
         let kernel = &mut self.kernels[kernel as usize];

@@ -99,6 +99,10 @@ impl Kind {
         Self::SmallCopy,
     ];
 
+    pub fn is_wait(self) -> bool {
+        matches!(self, Self::SyncCall | Self::CopyCall | Self::SignalWait)
+    }
+
     /// Returns `None` for a call that says nothing of why a GPU is idle.
     pub fn of_call(call: &Call, is_signal_wait: bool) -> Option<Self> {
         let name = call.name;
@@ -119,6 +123,16 @@ impl Kind {
             (call.span.duration() >= SHORT_CALL_NS).then_some(Self::Call)
         }
     }
+}
+
+/// Whether a thread waits for the GPU in this call.
+pub fn is_wait(call: &Call) -> bool {
+    Kind::of_call(call, is_signal_wait(call)).is_some_and(Kind::is_wait)
+}
+
+/// Goes by the name, which is all that rocprofv3's files have.
+pub fn is_signal_wait(call: &Call) -> bool {
+    call.category.starts_with("HSA_") && call.name.contains("_signal_wait_")
 }
 
 impl Host {

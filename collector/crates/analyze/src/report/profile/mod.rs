@@ -31,6 +31,7 @@ use gpu_trace_rocpd::{
 };
 use gpu_trace_text::bytes;
 
+pub use self::host::{is_signal_wait, is_wait};
 use self::{
     activity::Activity,
     host::{Kind, Span},
