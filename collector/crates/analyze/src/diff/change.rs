@@ -59,17 +59,37 @@ pub struct Changes(pub [Change; 2]);
 /// Says how much time may be added, in the unit of a [`Change`]. `None` allows any.
 pub type Allowance = Option<f64>;
 
+/// Holds what a comparison needs of the durations in two runs.
+#[derive(Clone, Copy)]
+pub struct Means {
+    trimmed: [Mean; 2],
+    plain: [Mean; 2],
+    drifts: [f64; 2],
+}
+
+impl Means {
+    pub fn of(before: &Times, after: &Times) -> Self {
+        let fewest = before.count.min(after.count);
+        Self {
+            trimmed: [before, after].map(|times| times.trimmed_mean(fewest)),
+            plain: [before, after].map(Times::mean),
+            drifts: [before, after].map(Times::drift),
+        }
+    }
+}
+
 impl Changes {
     /// Compares mean durations. `tests` is how many such comparisons could each raise an alarm.
     pub fn of(before: &Times, after: &Times, tests: usize) -> Self {
-        let fewest = before.count.min(after.count);
-        let trimmed = [before, after].map(|times| times.trimmed_mean(fewest));
-        let plain = [before, after].map(Times::mean);
-        Self([trimmed, plain].map(|[old, new]| Change {
+        Self::of_means(Means::of(before, after), tests)
+    }
+
+    pub fn of_means(means: Means, tests: usize) -> Self {
+        Self([means.trimmed, means.plain].map(|[old, new]| Change {
             before: old.ns,
             after: new.ns,
             chance: chance(old, new, tests),
-            drifts: [before.drift(), after.drift()],
+            drifts: means.drifts,
             unseen_drift: old.spread().max(new.spread()).min(UNSEEN_DRIFT).ln_1p(),
         }))
     }

@@ -1,12 +1,14 @@
 //! Decides what has become slower, and what of that fails.
 
+use std::borrow::Cow;
+
 use super::{
     FailOn, Limit,
     change::{Allowance, Change, Changes, Measure, Verdict},
     matching::{KernelPair, Matching, ShapePair},
     model::{Calls, Judgement, Kernel, Pair, Quantity, Sample, Shape, Time},
     times::Times,
-    work::{Launches, Spent},
+    work::Spent,
 };
 
 /// Judges two runs against a limit.
@@ -135,7 +137,10 @@ impl<'a> Judge<'a> {
                 calls: self.calls(std::slice::from_ref(shape), allowance),
             })
             .collect();
-        let mut all = self.calls(&pair.shapes, allowance);
+        let mut all = match &shapes[..] {
+            [only] => only.calls,
+            _ => self.calls(&pair.shapes, allowance),
+        };
         // A new kernel, or more calls, cannot be told from noise here. They take the blame if the whole has failed.
         let is_to_blame = compute.fails
             && !pair.is_collective
@@ -219,9 +224,10 @@ fn judgement(measure: Measure, change: Change, allowance: Allowance) -> Judgemen
 }
 
 fn sample(shapes: &[ShapePair], run: usize) -> Option<Sample> {
-    let mut all = Launches::default();
-    for shape in shapes {
-        all.merge(&shape.runs[run]);
+    let (first, rest) = shapes.split_first()?;
+    let mut all = Cow::Borrowed(&first.runs[run]);
+    for shape in rest {
+        all.to_mut().merge(&shape.runs[run]);
     }
     let times = all.judged();
     (times.count > 0).then(|| Sample {

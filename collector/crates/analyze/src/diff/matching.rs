@@ -1,11 +1,11 @@
 //! Pairs the kernels of two runs by name and shape, and brings both runs to the same amount of work.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cell::OnceCell, collections::BTreeMap, sync::Arc};
 
 use gpu_trace_common::collective::is_collective;
 
 use super::{
-    change::{Change, Changes},
+    change::{Change, Changes, Means},
     work::{Launches, Size, Work},
 };
 
@@ -47,6 +47,8 @@ pub struct ShapePair {
     /// It is `None` for all the sizes that only one run has, which are taken for the same work.
     pub size: Option<Size>,
     pub runs: [Launches; 2],
+    /// Every sum that has the shape needs these, and they take a pass over its durations.
+    means: OnceCell<Means>,
 }
 
 impl<'a> Matching<'a> {
@@ -146,11 +148,14 @@ impl<'a> Matching<'a> {
     /// The time of one call. A run that lacks the shape gets the other's.
     pub fn per_call(&self, shape: &ShapePair, tests: usize) -> Changes {
         let [before, after] = shape.runs.each_ref().map(Launches::judged);
-        let mut changes = match (before.count, after.count) {
-            (0, _) => Changes::of(after, after, tests),
-            (_, 0) => Changes::of(before, before, tests),
-            _ => Changes::of(before, after, tests),
-        };
+        let means = shape
+            .means
+            .get_or_init(|| match (before.count, after.count) {
+                (0, _) => Means::of(after, after),
+                (_, 0) => Means::of(before, before),
+                _ => Means::of(before, after),
+            });
+        let mut changes = Changes::of_means(*means, tests);
         let is_slight = (before.total_ns as f64) < SHARE_FOR_ONE_CALL * self.baseline_ns
             && (after.total_ns as f64) < self.baseline_ns;
         if shape.is_single() && is_slight {

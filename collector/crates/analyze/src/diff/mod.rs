@@ -79,12 +79,12 @@ impl Comparison {
         let (before, old) = load::run(before, selection, &mut spellings, &mut notes)?;
         let (after, new) = load::run(after, selection, &mut spellings, &mut notes)?;
         let [old, new] = length::like_steps([&old, &new], &mut notes)?;
-        Self::of_runs((before, old), (after, new), limit, notes)
+        Self::of_runs((before, &old), (after, &new), limit, notes)
     }
 
     fn of_runs(
-        (before, old): (Side, Run),
-        (after, new): (Side, Run),
+        (before, old): (Side, &Run),
+        (after, new): (Side, &Run),
         limit: &Limit,
         mut notes: Vec<String>,
     ) -> Result<Self> {

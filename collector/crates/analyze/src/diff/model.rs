@@ -97,7 +97,7 @@ pub struct Shape {
 }
 
 /// Compares some launches by their time per call.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub struct Calls {
     #[serde(flatten)]
     pub judgement: Judgement,

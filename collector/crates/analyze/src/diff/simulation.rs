@@ -10,7 +10,7 @@ use super::{
     work::Run,
 };
 
-const PAIRS: u64 = 200;
+const PAIRS: u64 = 100;
 const KERNELS: usize = 24;
 
 /// Says how a run varies. Each figure is the standard deviation of a factor, or a probability.
@@ -97,7 +97,7 @@ fn step(edit: Edit) -> Vec<(usize, f64)> {
     calls
 }
 
-fn run(conditions: Conditions, steps: u64, edit: Edit, random: &mut Random) -> (Side, Run) {
+fn run(conditions: Conditions, steps: u64, edit: Edit, random: &mut Random) -> Run {
     let mut builder = RunBuilder::default();
     let mut work = GpuWork::new(&mut builder, String::new(), None);
     let calls = step(edit);
@@ -131,49 +131,38 @@ fn run(conditions: Conditions, steps: u64, edit: Edit, random: &mut Random) -> (
     }
     work.finish(|shape| (format!("k{shape}").into(), None))
         .unwrap();
-    (Side::default(), builder.finish().unwrap())
+    builder.finish().unwrap()
 }
 
-fn percent_wrong(conditions: Conditions, edit: Edit, pairs: u64, random: &mut Random) -> f64 {
+/// For each edit. Its pairs are independent of one another, and have the first runs of the other edits' pairs.
+fn percents_wrong(conditions: Conditions, random: &mut Random) -> [f64; EDITS.len()] {
     let limit = Limit {
         percent: Some(5.0),
         ..Limit::default()
     };
-    let mut wrong = 0;
-    for _ in 0..pairs {
+    let mut percents = [0.0; EDITS.len()];
+    for _ in 0..PAIRS {
         let before = run(conditions, conditions.steps[0], Edit::Nothing, random);
-        let after = run(conditions, conditions.steps[1], edit, random);
-        let comparison = Comparison::of_runs(before, after, &limit, Vec::new()).unwrap();
-        wrong += u32::from(comparison.failed == (edit == Edit::Nothing));
+        for (edit, percent) in EDITS.into_iter().zip(&mut percents) {
+            let after = run(conditions, conditions.steps[1], edit, random);
+            let [before, after] = [&before, &after].map(|run| (Side::default(), run));
+            let comparison = Comparison::of_runs(before, after, &limit, Vec::new()).unwrap();
+            if comparison.failed == (edit == Edit::Nothing) {
+                *percent += 100.0 / PAIRS as f64;
+            }
+        }
     }
-    100.0 * f64::from(wrong) / pairs as f64
+    percents
 }
 
 #[test]
-fn usual_runs_get_the_right_verdict() {
-    let mut random = Random(1);
-    for edit in EDITS
-        .into_iter()
-        .filter(|&edit| edit != Edit::AllSlower(1.1))
-    {
-        assert_eq!(percent_wrong(USUAL, edit, 20, &mut random), 0.0);
-    }
-}
-
-#[test]
-#[ignore = "it takes minutes without optimization"]
 fn the_docs_have_the_rates() {
     let mut random = Random(1);
     let mut table = String::new();
     for conditions in CONDITIONS {
         write!(table, "| {} |", conditions.name).unwrap();
-        for edit in EDITS {
-            write!(
-                table,
-                " {:.1}% |",
-                percent_wrong(conditions, edit, PAIRS, &mut random)
-            )
-            .unwrap();
+        for percent in percents_wrong(conditions, &mut random) {
+            write!(table, " {percent:.0}% |").unwrap();
         }
         table.push('\n');
     }

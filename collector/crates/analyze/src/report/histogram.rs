@@ -41,6 +41,9 @@ impl Histogram {
     }
 
     pub fn merge(&mut self, other: &Self) {
+        if self.buckets.is_empty() {
+            return self.clone_from(other);
+        }
         self.min = [&*self, other]
             .iter()
             .filter(|it| !it.buckets.is_empty())
