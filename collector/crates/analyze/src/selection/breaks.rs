@@ -5,8 +5,10 @@ use std::{
     ops::Range,
 };
 
-use gpu_trace_rocpd::trace::{Event, Part};
+use gpu_trace_rocpd::trace::{Event, Part, Successor};
 use rustc_hash::FxHashMap;
+
+use crate::timeline::RUNTIME_KERNELS;
 
 /// A process, a GPU and the start of a stretch.
 type StretchKey = (i64, i64, u64);
@@ -24,9 +26,28 @@ pub struct Breaks {
     last_stretches: FxHashMap<i64, StretchKey>,
     /// By code object: when its first kernel started, and whether that is hidden.
     first_uses: FxHashMap<i64, (u64, bool)>,
+    /// By GPU: the first kernel after the selected time.
+    successors: FxHashMap<i64, Successor>,
+    /// By GPU: the last end of a selected kernel.
+    last_ends: FxHashMap<i64, u64>,
 }
 
 impl Breaks {
+    /// Takes a kernel that starts after the selected time, once [`Self::add_kernel`] has seen it.
+    pub fn add_later_kernel(&mut self, part: &Part, event: &Event) {
+        let kernel = &part.catalog.kernels[event.kernel];
+        let start = event.span.start;
+        if (self.successors.get(&event.agent)).is_none_or(|first| start < first.start) {
+            let is_first_of_code = self.first_uses[&kernel.code_object].0 == start;
+            let successor = Successor {
+                launched: event.launched,
+                start,
+                needs_new_code: is_first_of_code && !kernel.name.starts_with(RUNTIME_KERNELS),
+            };
+            self.successors.insert(event.agent, successor);
+        }
+    }
+
     /// `stretch` is the unbroken part of the selection that holds the kernel, or `None` if it is hidden.
     pub fn add_kernel(&mut self, part: &Part, event: &Event, stretch: Option<Range<u64>>) {
         let span = event.span;
@@ -64,6 +85,8 @@ impl Breaks {
             stretch.end
         };
         self.last_stretches.insert(event.agent, key);
+        let last_end = self.last_ends.entry(event.agent).or_default();
+        *last_end = span.end.max(*last_end);
     }
 
     /// Nothing is selected before `since`.
@@ -78,6 +101,12 @@ impl Breaks {
     pub fn rests(&self, until: u64) -> BTreeMap<u64, u64> {
         let rests = self.rests.values().map(|it| (it.start, it.end.min(until)));
         rests.filter(|(start, end)| start < end).collect()
+    }
+
+    pub fn successors(&self) -> BTreeMap<u64, Successor> {
+        (self.last_ends.iter())
+            .filter_map(|(gpu, &end)| Some((end, *self.successors.get(gpu)?)))
+            .collect()
     }
 
     pub fn loaded_before(&self) -> BTreeSet<i64> {

@@ -109,6 +109,9 @@ impl Selection {
                         None => Range::default(),
                     };
                     breaks.add_kernel(part, event, is_selected.then(stretch));
+                    if event.span.start >= times.end {
+                        breaks.add_later_kernel(part, event);
+                    }
                 }
                 Ok(is_selected)
             })?;
@@ -124,6 +127,7 @@ impl Selection {
             }
             subset.resumptions = breaks.resumptions(times.start);
             subset.rests = breaks.rests(times.end);
+            subset.successors = breaks.successors();
             subset.loaded_before = breaks.loaded_before();
             subset.times = times;
             subset.steps.clone_from(&self.steps);

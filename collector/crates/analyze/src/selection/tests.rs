@@ -3,7 +3,10 @@ use gpu_trace_rocpd::fixture::Recording;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::{made_up::Job, report::Summary};
+use crate::{
+    made_up::{Job, US},
+    report::Summary,
+};
 
 /// Ten steps of 10 ms, the first at 1 ms. The host is far ahead, so each kernel runs after its range has ended.
 fn training(has_ranges: bool) -> Job {
@@ -222,4 +225,26 @@ fn the_rest_of_a_range_after_its_last_kernel_is_idle_wherever_the_selection_ends
         assert_eq!(report["gpus"][0]["idle_ns"], 90_000_000, "{flags}");
         assert_eq!(report["slow_steps"][0]["idle_ns"], 90_000_000, "{flags}");
     }
+}
+
+#[test]
+fn idle_time_counts_to_the_end_of_a_selected_time_if_a_kernel_follows() {
+    let mut job = Job::new();
+    job.launch("first", 1000);
+    job.now += 49_999;
+    job.launch("late", 1000);
+    job.upload(40_000);
+    job.launch("queued", 1000);
+    job.range("write log", |job| job.now += 100_000);
+    let recording = job.record();
+    let idle = |flags| {
+        let gpu = &report(&recording, flags)["gpus"][0];
+        let causes = &gpu["idle_by_cause"];
+        [&gpu["idle_ns"], &causes["host"], &causes["copy"]].map(|it| it.as_u64().unwrap() / US)
+    };
+    // The recording starts at 1 us, and the kernels at 1, 51 and 92 ms.
+    assert_eq!(idle("--until 29999us"), [28_000, 28_000, 0]);
+    assert_eq!(idle("--until 59999us"), [57_000, 49_000, 8000]);
+    assert_eq!(idle("--since 59999us")[0], 32_000);
+    assert_eq!(idle("--until 120ms"), [89_000, 49_000, 40_000]);
 }

@@ -17,7 +17,7 @@ use crate::{
     stacks::SiteNumbers,
 };
 
-pub use names::{Gpu, Kernel, Names, Process, Work};
+pub use names::{Gpu, Kernel, Names, Process, RUNTIME_KERNELS, Work};
 pub use recent::Recent;
 
 /// Holds the kernels and ranges of a trace, in order.
@@ -233,12 +233,12 @@ impl Run {
         self.end - self.start
     }
 
-    /// A kernel of no length that the same thread launches at `time`.
-    pub fn successor_at(&self, time: u64) -> Self {
+    /// A kernel of no length that the same thread launches.
+    pub fn successor(&self, launched: u64, start: u64) -> Self {
         Self {
-            start: time,
-            end: time,
-            launched: self.launched().map_or(0, |_| time),
+            start,
+            end: start,
+            launched: self.launched().map_or(0, |_| launched),
             passes: 0,
             ..*self
         }

@@ -7,6 +7,9 @@ use gpu_trace_model::device::Description;
 use gpu_trace_rocpd::trace::{Dispatch, Part, Span};
 use rustc_hash::FxHashMap;
 
+/// The runtime loads the kernels with this prefix before the program launches any.
+pub const RUNTIME_KERNELS: &str = "__amd_rocclr_";
+
 /// Holds what the numbers in a timeline's records stand for.
 #[derive(Default)]
 pub struct Names {

@@ -22,7 +22,7 @@ use rusqlite::ErrorCode;
 pub use catalog::{Agent, Catalog, Kernel, rank};
 pub use collectives::CollectivePiece;
 pub use events::{Allocation, Call, CounterValue, Dispatch, MemoryCopy, Scan, Span};
-pub use subset::{EVENT_TABLES, Event, EventKind, Subset};
+pub use subset::{EVENT_TABLES, Event, EventKind, Subset, Successor};
 
 use crate::{Reader, TableSet, text, where_the_rest_is};
 

@@ -64,12 +64,23 @@ pub struct Subset {
     pub resumptions: BTreeMap<u64, u64>,
     /// The end of each selected range's last kernel, and until when its GPU then stayed idle within that range.
     pub rests: BTreeMap<u64, u64>,
+    /// The end of each GPU's last selected kernel, and the next one there, if the selected time ends before that.
+    pub successors: BTreeMap<u64, Successor>,
     /// The code objects whose first kernel is hidden.
     pub loaded_before: BTreeSet<i64>,
     /// It was selected by ranges, so it may have only a part of each step.
     pub is_by_ranges: bool,
     /// The numbers that its steps have in the whole trace, if it was selected by them.
     pub steps: Option<RangeInclusive<u64>>,
+}
+
+/// Describes the first kernel of a GPU after a selected time.
+#[derive(Clone, Copy)]
+pub struct Successor {
+    pub launched: u64,
+    pub start: u64,
+    /// It is the first from a code object of the program's.
+    pub needs_new_code: bool,
 }
 
 impl Subset {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use gpu_trace_rocpd::trace::{Subset, Trace};
+use gpu_trace_rocpd::trace::{Subset, Successor, Trace};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
@@ -14,10 +14,7 @@ use super::{
     steps::SteadyStates,
     usage::UsageTally,
 };
-use crate::timeline::{Pause, Run, Timeline};
-
-/// The runtime loads the kernels with this prefix before the program launches any.
-const RUNTIME_KERNELS: &str = "__amd_rocclr_";
+use crate::timeline::{Pause, RUNTIME_KERNELS, Run, Timeline};
 
 /// Holds the state of all GPUs, during a pass over a timeline.
 pub struct Activity<'a> {
@@ -127,7 +124,8 @@ impl<'a> Activity<'a> {
         }
         // A break leaves out all the time since the last kernel, but the rest of that kernel's range is selected.
         let rest = gpu.busy_until..gpu.rests_until.min(gap_start).min(run.start);
-        self.pieces.extend(gpu.idle_after_last(rest, &self.host));
+        self.pieces
+            .extend(gpu.idle_after_last(rest, None, &self.host));
         self.host.add_run(run);
 
         let busy_from = run.start.max(gpu.busy_until);
@@ -152,20 +150,27 @@ impl<'a> Activity<'a> {
         busy_from
     }
 
-    /// Adds the idle time with which the last of some selected steps or ranges ends, and returns it for each GPU.
+    /// Adds the idle time with which the selected time, steps or ranges end, and returns it for each GPU.
     pub fn end_selection(&mut self) -> Vec<(u32, Vec<Piece>)> {
         let mut ends = Vec::new();
         for gpu in &mut self.gpus {
             let Some(last) = gpu.last else { continue };
             let part = self.timeline.names.processes[last.process as usize].part;
-            let rest = match self.subsets.get(part) {
-                Some(subset) if subset.is_by_ranges => gpu.busy_until..gpu.rests_until,
-                Some(subset) if subset.steps.is_some() => {
-                    gpu.busy_until.max(gpu.paused_until)..gpu.steady_until.min(subset.times.end)
-                }
-                _ => continue,
+            let Some(subset) = self.subsets.get(part) else {
+                continue;
             };
-            let pieces = gpu.idle_after_last(rest, &self.host);
+            let from = gpu.busy_until.max(gpu.paused_until);
+            let successor = subset.successors.get(&last.end).copied();
+            let (rest, next) = if subset.is_by_ranges {
+                (gpu.busy_until..gpu.rests_until, None)
+            } else if subset.steps.is_some() {
+                (from..gpu.steady_until.min(subset.times.end), None)
+            } else if successor.is_some() {
+                (from..subset.times.end, successor)
+            } else {
+                continue;
+            };
+            let pieces = gpu.idle_after_last(rest, next, &self.host);
             for usage in [&mut gpu.whole].into_iter().chain(&mut gpu.steady) {
                 usage.add_gap(&pieces);
             }
@@ -204,20 +209,35 @@ impl<'a> Activity<'a> {
 }
 
 impl Gpu {
-    /// Divides a time after the last kernel. The kernel that waited for it is hidden.
-    fn idle_after_last(&self, time: Range<u64>, host: &Host) -> Vec<Piece> {
+    /// Divides a time after the last kernel. The kernel that waited for it is hidden, and unless it is known as `next`, it
+    /// is taken to be launched when that time ends.
+    fn idle_after_last(
+        &self,
+        time: Range<u64>,
+        next: Option<Successor>,
+        host: &Host,
+    ) -> Vec<Piece> {
+        let next = next.unwrap_or(Successor {
+            launched: time.end,
+            start: time.end,
+            needs_new_code: false,
+        });
         let mut pieces = Vec::new();
         if !time.is_empty()
             && let Some(last) = &self.last
         {
             let gap = Gap {
                 start: time.start,
-                next: &last.successor_at(time.end),
-                needs_new_code: false,
+                next: &last.successor(next.launched, next.start),
+                needs_new_code: next.needs_new_code,
                 follows_replay: last.passes > 0,
             };
             idle::divide(&gap, host, &mut pieces);
         }
+        pieces.retain_mut(|piece| {
+            piece.to = piece.to.min(time.end);
+            piece.from < piece.to
+        });
         pieces
     }
 }
