@@ -203,6 +203,7 @@ fn advice_on(reason: Reason) -> &'static str {
     match reason {
         Reason::LaunchBound => "Launch fewer and larger kernels, or use a graph.",
         Reason::Host => "Do that work ahead of time, or while the GPU runs.",
+        Reason::Callback => "Keep callbacks short, or give them a stream of their own.",
         Reason::AfterSync => "Queue the next work before waiting, or wait less often.",
         Reason::Copy => "Copy ahead of time, on another stream.",
         Reason::OtherGpu => "Give each GPU other work to do meanwhile.",

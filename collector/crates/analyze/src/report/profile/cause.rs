@@ -27,6 +27,8 @@ pub enum Reason {
     OtherGpu,
     CodeLoading,
     Tracer,
+    /// The kernel, or its thread, waited behind a function that the host runs in the order of a stream.
+    Callback,
     /// The kernel was queued, and the GPU took its usual while to start it.
     Queued,
     /// The kernel was queued, and waited for something that is not recorded.
@@ -70,7 +72,7 @@ impl Reason {
     pub fn cause(self) -> Cause {
         match self {
             Self::LaunchBound => Cause::LaunchBound,
-            Self::Host => Cause::Host,
+            Self::Host | Self::Callback => Cause::Host,
             Self::AfterSync => Cause::AfterSync,
             Self::Copy => Cause::Copy,
             Self::OtherGpu => Cause::OtherGpu,
@@ -94,6 +96,7 @@ impl Reason {
         };
         match detail.map(|detail| gpu_trace_text::fit(detail, 40)) {
             Some(detail) if self == Self::Copy => format!("{cause}: {detail}"),
+            Some(detail) if self == Self::Callback => format!("{cause} in a callback of {detail}"),
             Some(detail) => format!("{cause}{why} in {detail}"),
             None => format!("{cause}{why}"),
         }

@@ -12,6 +12,8 @@ use crate::{
 
 /// So many spans of each kind are remembered for a thread, and so many copies for a process.
 const MAX_RECENT: usize = 64;
+/// A thread can be this many callbacks ahead of its GPU. Later ones are not remembered.
+const MAX_CALLBACKS: usize = 1024;
 /// Calls that are shorter than this explain no idle time, and most calls are.
 const SHORT_CALL_NS: u64 = 5000;
 
@@ -40,6 +42,8 @@ pub enum Kind {
     SyncCall,
     CopyCall,
     LoadCall,
+    /// A call that queues a function of the host's on a stream.
+    CallbackCall,
     SignalWait,
     Copy,
     /// A copy that is too small to take longer than any round trip to the GPU.
@@ -58,6 +62,8 @@ pub struct Thread {
     ranges: VecDeque<Span>,
     calls: VecDeque<Span>,
     pub waits: VecDeque<Span>,
+    /// The callbacks that it queued after the launch of its last kernel so far.
+    callbacks: VecDeque<Span>,
 }
 
 /// Holds the recent work of one process that a kernel or a thread could wait for.
@@ -88,12 +94,13 @@ impl Span {
 }
 
 impl Kind {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Range,
         Self::Call,
         Self::SyncCall,
         Self::CopyCall,
         Self::LoadCall,
+        Self::CallbackCall,
         Self::SignalWait,
         Self::Copy,
         Self::SmallCopy,
@@ -119,6 +126,9 @@ impl Kind {
             Some(Self::CopyCall)
         } else if name.starts_with("hipModuleLoad") || name.starts_with("hipLibraryLoad") {
             Some(Self::LoadCall)
+        } else if name.starts_with("hipLaunchHostFunc") || name.starts_with("hipStreamAddCallback")
+        {
+            Some(Self::CallbackCall)
         } else {
             (call.span.duration() >= SHORT_CALL_NS).then_some(Self::Call)
         }
@@ -157,6 +167,12 @@ impl Host {
                 remember(&mut thread.calls, span);
                 process.last_load_end = process.last_load_end.max(span.end);
             }
+            Kind::CallbackCall => {
+                remember(&mut thread.calls, span);
+                if thread.callbacks.len() < MAX_CALLBACKS {
+                    thread.callbacks.push_back(span);
+                }
+            }
             Kind::SignalWait => {
                 // eBPF sees a wait without its stack, which the call around it may have.
                 let call = thread.calls.back().filter(|call| call.end >= span.end);
@@ -171,6 +187,9 @@ impl Host {
     }
 
     pub fn add_run(&mut self, run: &Run) {
+        let callbacks = &mut self.threads[run.thread as usize].callbacks;
+        let launched = run.launched().unwrap_or(run.start);
+        while callbacks.pop_front_if(|it| it.start < launched).is_some() {}
         let gpus = &mut self.processes[run.process as usize].kernel_ends;
         match gpus.iter_mut().find(|(gpu, _)| *gpu == run.gpu) {
             Some((_, ends)) => *ends = [ends[1], run.end],
@@ -183,6 +202,14 @@ impl Thread {
     /// The innermost call that fills most of the time, with others of its name.
     pub fn call_during(&self, from: u64, to: u64) -> Option<Span> {
         filling(&self.calls, from, to)
+    }
+
+    /// The last callback that was queued before a time, unless a wait for it had ended by `now`.
+    pub fn callback_before(&self, time: u64, now: u64) -> Option<&Span> {
+        let earlier = self.callbacks.partition_point(|it| it.start < time);
+        let callback = self.callbacks.get(earlier.checked_sub(1)?)?;
+        let has_run = (self.waits.iter()).any(|it| it.start >= callback.end && it.end <= now);
+        (!has_run).then_some(callback)
     }
 
     pub fn range_during(&self, from: u64, to: u64) -> Option<Span> {

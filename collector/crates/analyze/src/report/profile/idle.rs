@@ -1,8 +1,8 @@
 //! Divides a gap between two kernels by what the second one waited for.
 //!
 //! Until it is launched, a kernel waits for its thread, so that part goes to what the thread was doing. From then on it
-//! waits for the device, whatever the host does: for a copy, another GPU, or a replay of ours. A recording holds no
-//! dependencies, so a copy or a kernel counts as one only if the wait ends right after it.
+//! waits for the device, whatever the host does: for a copy, another GPU, a callback, or a replay of ours. A recording holds
+//! no dependencies, so a copy or a kernel counts as one only if the wait ends right after it.
 
 use super::{
     host::{Host, Kind, Process, Span, Thread},
@@ -70,7 +70,7 @@ pub fn divide(gap: &Gap, host: &Host, pieces: &mut Vec<Piece>) {
     match gap.next.launched() {
         Some(launched) => {
             divider.before_launch(launched);
-            divider.after_launch();
+            divider.after_launch(launched);
         }
         None => divider.without_launch(),
     }
@@ -184,6 +184,8 @@ impl Divider<'_> {
             self.put(to, Reason::Tracer, Text::default());
         } else if let Some((end, reason, label)) = self.dependency(to, false) {
             self.put(end, reason, label);
+        } else if let Some(callback) = self.callback(wait.start, to) {
+            self.put(to, Reason::Callback, callback);
         } else if wait.kind() == Kind::CopyCall && to - self.time > LAUNCH_NS && began_idle {
             self.put(to, Reason::Copy, label);
         } else if began_idle
@@ -198,13 +200,15 @@ impl Divider<'_> {
         Some(label)
     }
 
-    fn after_launch(&mut self) {
+    fn after_launch(&mut self, launched: u64) {
         let start = self.gap.next.start;
         let none = Text::default();
         if self.gap.next.passes > 0 || self.gap.follows_replay {
             self.put(start, Reason::Tracer, none);
         } else if let Some((_, reason, label)) = self.dependency(start, true) {
             self.put(start, reason, label);
+        } else if let Some(callback) = self.callback(launched, start) {
+            self.put(start, Reason::Callback, callback);
         } else if let Some(&last) = self.pieces.last() {
             // rocprofv3 knows only when the call began, and the kernel is published towards its end.
             if start - self.time > LAUNCH_NS
@@ -266,6 +270,14 @@ impl Divider<'_> {
         let kernel = kernel.map(|&end| (end, Reason::OtherGpu, Text::default()));
         let last = copy.into_iter().chain(kernel).max_by_key(|&(end, ..)| end);
         last.filter(|&(end, ..)| self.is_just_before(end, to))
+    }
+
+    /// The label of a callback that was queued before a launch or a wait, if that is held up until `to`.
+    fn callback(&self, queued: u64, to: u64) -> Option<Text> {
+        if to - self.time <= LAUNCH_NS {
+            return None;
+        }
+        Some(self.thread.callback_before(queued, self.time)?.label)
     }
 
     /// A copy engine has a clock of its own, so its end may seem a little late.

@@ -479,3 +479,38 @@ fn different_kernels_with_one_name_have_a_row_each_and_one_kernel_on_two_ranks_h
         );
     }
 }
+
+#[test]
+fn a_kernel_or_a_sync_waits_for_a_callback_that_was_queued_before_it() {
+    fn callback(job: &mut Job) {
+        job.call(Category::Hip, "hipLaunchHostFunc", job.now);
+        job.now += 1;
+        job.free[0] += 30_000;
+    }
+    assert_eq!(causes(&gap(callback), 0), json!({"host": 30_000}));
+    let synced = gap(|job| {
+        callback(job);
+        job.sync();
+        job.free[0] += 5000;
+    });
+    assert_eq!(
+        causes(&synced, 0),
+        json!({"host": 30_000, "unknown": 4800, "launch_bound": 200})
+    );
+
+    // The host is far ahead, and every other kernel is held by something else.
+    let mut job = Job::new();
+    job.launch("first", 1000);
+    for _ in 0..100 {
+        callback(&mut job);
+        job.launch("behind_the_callback", 10);
+        job.free[0] += 1000;
+        job.launch("held", 10);
+    }
+    let report = report(&job);
+    assert_eq!(
+        causes(&report, 0),
+        json!({"host": 3_000_000, "unknown": 100_000})
+    );
+    assert!(answer(&report)[2].contains("a callback of hipLaunchHostFunc"));
+}
