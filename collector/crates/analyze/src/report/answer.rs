@@ -52,6 +52,12 @@ pub fn answer(report: &Report) -> Vec<String> {
         sentences.extend(between_steps(steps));
         sentences.extend(after_steps(steps));
     }
+    if steps.is_some_and(|it| it.may_be_layers) {
+        sentences.push(
+            "Whether those are steps or the layers of a model is unknown, as the host did not wait between them."
+                .to_owned(),
+        );
+    }
     sentences
 }
 
@@ -68,7 +74,8 @@ fn step_time(profile: &Profile, steps: &StepSummary) -> String {
         0 => format!(", after {} of start-up", duration(steps.start_up_ns)),
         _ => format!(", after {} of warm-up", duration(steps.start_up_ns)),
     };
-    format!("A step{whose} takes {median} (median of {steady}; P99 {p99}){start}.")
+    let or_layer = if steps.may_be_layers { " or layer" } else { "" };
+    format!("A step{or_layer}{whose} takes {median} (median of {steady}; P99 {p99}){start}.")
 }
 
 fn no_steps(profile: &Profile) -> String {

@@ -69,6 +69,7 @@ impl<'a> Cutter<'a> {
         };
         let mut sequence = Sequence::new(timeline, anchor.process, source, store);
         sequence.is_of_bursts = matches!(anchor.mark, Mark::Burst(_));
+        sequence.may_be_layers = anchor.may_be_layers;
         Self {
             timeline,
             anchor,

@@ -23,6 +23,10 @@ const MAX_CANDIDATES: usize = 4096;
 const MAX_OPENING: usize = 1 << 15;
 /// Layers have fewer kernels than this.
 const KERNELS_OF_A_LONG_STEP: u64 = 300;
+/// A few passes of a model have fewer layers than this.
+const MAX_LAYERS: u64 = 400;
+/// A run that holds so many repeats of another has layers of its own.
+const MIN_LAYERS: u64 = 6;
 /// From so many repeats on, regular distances are no accident. Fewer must also have the very same kernels.
 const CONVINCING_COUNT: u64 = 8;
 /// A GPU starts a queued kernel sooner than this after the one before it.
@@ -57,6 +61,8 @@ pub struct Anchor {
     pub mark: Mark,
     /// How many kernels of a step come before the marked one.
     pub lead: usize,
+    /// The layers of a model would look the same.
+    pub may_be_layers: bool,
 }
 
 /// Gives each kernel of one process and GPU its marks.
@@ -147,6 +153,7 @@ pub fn find(timeline: &Timeline, known: &[Sequence]) -> Result<Vec<Anchor>> {
                 gpu: run.gpu,
                 mark,
                 lead,
+                may_be_layers: search.may_be_layers(mark),
             }));
             searches.remove(&run.process);
         }
@@ -300,9 +307,25 @@ impl Search {
         };
         let is_alike = 100 * at_least(inner.count) >= 85 * at_least(outer.count);
         let pause = self.longest_pause(inner.count);
-        let has_pause = pause >= 2.5 * self.gaps.mean()
+        let has_pause = self.is_a_pause(pause)
             && (outer.count < CONVINCING_COUNT || 4.0 * pause >= self.longest_pause(outer.count));
         is_alike && (has_pause || inner.usual_period.kernels >= KERNELS_OF_A_LONG_STEP)
+    }
+
+    /// Whether the runs of kernels that a mark begins have nothing that layers lack.
+    fn may_be_layers(&self, mark: Mark) -> bool {
+        let Some(chosen) = self.candidates.iter().find_map(|it| it.get(&mark)) else {
+            return false;
+        };
+        let mut all = self.candidates.iter().flat_map(|it| it.values());
+        chosen.count < MAX_LAYERS
+            && chosen.usual_period.kernels < KERNELS_OF_A_LONG_STEP
+            && !self.is_a_pause(self.longest_pause(chosen.count))
+            && !all.any(|it| it.is_regular() && it.count >= MIN_LAYERS * chosen.count)
+    }
+
+    fn is_a_pause(&self, gap: f64) -> bool {
+        gap >= 2.5 * self.gaps.mean()
     }
 
     /// The longest idle time that is usual before a mark which comes about so many times.

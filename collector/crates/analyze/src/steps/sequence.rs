@@ -30,6 +30,8 @@ pub struct Sequence {
     pub source: Source,
     /// Only timing divides its steps, so their kernels can vary from run to run.
     pub is_of_bursts: bool,
+    /// By their kernels and times, its steps could as well be the layers of a model.
+    pub may_be_layers: bool,
     /// What the names of its ranges have in common, such as `step N`.
     pub pattern: Option<String>,
     /// How many of the first steps are warm-up. At least one step is not.
@@ -69,6 +71,7 @@ impl Sequence {
             rank: process.rank,
             source,
             is_of_bursts: false,
+            may_be_layers: false,
             pattern: None,
             warm_up: 0,
             skipped: 0,

@@ -106,6 +106,10 @@ impl Kind {
         Self::SmallCopy,
     ];
 
+    pub fn is_copy(self) -> bool {
+        matches!(self, Self::Copy | Self::SmallCopy)
+    }
+
     pub fn is_wait(self) -> bool {
         matches!(self, Self::SyncCall | Self::CopyCall | Self::SignalWait)
     }

@@ -215,7 +215,7 @@ fn in_order(
 ) -> Result<Profile> {
     let names = &timeline.names;
     let steps = Steps::of_trace(trace, timeline)?;
-    let steady = SteadyStates::find(trace, timeline, &steps)?;
+    let mut steady = SteadyStates::find(trace, timeline, &steps)?;
     let mut inspector = Inspector::new(timeline, &steps, &steady)?;
     let mut activity = Activity::new(trace, timeline, &steady);
     let mut painter = Painter::new(trace, names, extents);
@@ -229,9 +229,10 @@ fn in_order(
         let run = runs.take()?;
         let now = run.map_or((u32::MAX, u64::MAX), |run| (run.node, run.start));
         while let Some(span) = spans.take_if(|span| (span.node, span.start) <= now)? {
-            if matches!(span.kind(), Kind::Copy | Kind::SmallCopy) {
+            if span.kind().is_copy() {
                 painter.add_copy(&span);
             }
+            steady.add_span(&span);
             activity.add_span(span);
         }
         while let Some(pause) = pauses.take_if(|pause| (pause.node, pause.start) <= now)? {
@@ -260,7 +261,7 @@ fn in_order(
         gpus: gpus.into_iter().map(|(_, gpu)| gpu).collect(),
         is_by_ranges: trace.subsets().iter().any(|it| it.is_by_ranges),
         idle_gaps: activity.longest_gaps.explain(trace, timeline)?,
-        step_summaries: steady.summaries.into_iter().map(|(_, it)| it).collect(),
+        step_summaries: steady.finish(),
         categories: kernels.categories(),
         heaviest_kernel: kernels.heaviest(),
         kernel_details: kernels.details(shapes),

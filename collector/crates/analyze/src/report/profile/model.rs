@@ -144,6 +144,8 @@ pub struct StepSummary {
     pub source: Source,
     /// What the names of its ranges have in common.
     pub pattern: Option<String>,
+    /// Nothing shows that they are steps, and not the layers of a model.
+    pub may_be_layers: bool,
     /// The count includes the warm-up.
     pub steps: u64,
     pub warm_up_steps: u64,

@@ -10,6 +10,7 @@ use anyhow::Result;
 use gpu_trace_rocpd::trace::Trace;
 
 use super::{
+    host::Span,
     idle::Piece,
     kernels::Kernels,
     model::{self, Difference, IdleReason, SlowStep, StepSummary},
@@ -33,6 +34,8 @@ pub struct SteadyStates {
     pub of_gpus: Vec<Option<Range<u64>>>,
     /// Each process that has steps, the one with the most GPU time first.
     pub summaries: Vec<(u32, StepSummary)>,
+    /// By process: how many waits and copies began in that time.
+    waits_and_copies: Vec<u64>,
 }
 
 /// Looks into the slowest steps of one process and its median one, during a pass over a timeline.
@@ -82,10 +85,30 @@ impl SteadyStates {
         }
         summaries.sort_by_key(|&(number, _)| Reverse(names.processes[number as usize].gpu_time()));
         Ok(Self {
+            waits_and_copies: vec![0; of_processes.len()],
             of_processes,
             of_gpus: of_gpus.into_iter().map(|(_, window)| window).collect(),
             summaries,
         })
+    }
+
+    pub fn add_span(&mut self, span: &Span) {
+        let process = span.process as usize;
+        let is_steady =
+            (self.of_processes[process].as_ref()).is_some_and(|it| it.contains(&span.start));
+        if is_steady && (span.kind().is_wait() || span.kind().is_copy()) {
+            self.waits_and_copies[process] += 1;
+        }
+    }
+
+    /// The host neither waits nor copies between most layers of a model.
+    pub fn finish(self) -> Vec<StepSummary> {
+        let summaries = self.summaries.into_iter().map(|(process, mut summary)| {
+            let steps = summary.steps - summary.warm_up_steps;
+            summary.may_be_layers &= 2 * self.waits_and_copies[process as usize] <= steps;
+            summary
+        });
+        summaries.collect()
     }
 
     /// Whether a kernel ran after the warm-up. All do in a process without steps.
@@ -114,6 +137,7 @@ fn summarize(trace: &Trace, process: &Process, sequence: &Sequence) -> Result<Op
             rank: process.rank,
             source: sequence.source,
             pattern: sequence.pattern.clone(),
+            may_be_layers: sequence.may_be_layers,
             steps: sequence.count(),
             warm_up_steps: sequence.count() - walls.count(),
             start_up_ns: window.start.saturating_sub(process.first_start()),

@@ -514,3 +514,34 @@ fn a_kernel_or_a_sync_waits_for_a_callback_that_was_queued_before_it() {
     );
     assert!(answer(&report)[2].contains("a callback of hipLaunchHostFunc"));
 }
+
+#[test]
+fn repeats_that_nothing_sets_apart_may_be_layers() {
+    let doubts = |passes, layers, after_layer: fn(&mut Job)| {
+        let mut job = Job::new();
+        for _ in 0..passes {
+            job.launch_all("embed");
+            for _ in 0..layers {
+                job.launch_all("norm attend project");
+                after_layer(&mut job);
+            }
+            job.launch_all("logits");
+        }
+        let report = report(&job);
+        let text = answer(&report).join(" ");
+        let doubts = text.contains("steps or the layers of a model is unknown");
+        assert_eq!(text.starts_with("A step takes"), !doubts, "{text}");
+        assert_eq!(
+            json!(report)["step_summaries"][0]["may_be_layers"] == true,
+            doubts
+        );
+        doubts
+    };
+    assert!(doubts(1, 12, |_| {}));
+    assert!(doubts(2, 12, |_| {}));
+    assert!(!doubts(5, 12, |_| {}));
+    assert!(!doubts(1, 500, |_| {}));
+    assert!(!doubts(1, 12, Job::sync));
+    assert!(!doubts(1, 12, |job| job.upload(1)));
+    assert!(!doubts(1, 12, |job| job.now += 500));
+}
