@@ -54,7 +54,7 @@ pub fn answer(report: &Report) -> Vec<String> {
     }
     if steps.is_some_and(|it| it.may_be_layers) {
         sentences.push(
-            "Whether those are steps or the layers of a model is unknown, as the host did not wait between them."
+            "Whether those are steps or the layers of a model is unknown, as no pause, sync or copy is seen between them."
                 .to_owned(),
         );
     }
