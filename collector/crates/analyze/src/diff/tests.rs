@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gpu_trace_model::row::{Category, Row};
 use serde_json::{Value, json};
 
 use super::{random::Random, *};
@@ -476,4 +477,31 @@ fn more_graph_launches_between_two_syncs_are_more_steps() {
         job
     };
     assert_verdict(&job(5), &job(10), false);
+}
+
+#[test]
+fn syncs_divide_a_run_whose_host_is_a_step_ahead_or_waits_on_another_thread() {
+    let ahead = |repeats| {
+        let mut job = Job::new();
+        for step in 0..10 {
+            let previous_end = job.free[0];
+            job.launch_all(&vec!["a b"; repeats].join(" "));
+            // The thread wakes before or after the next kernel has begun.
+            let start = job.now;
+            job.now = job.now.max(previous_end + step % 2);
+            job.call(Category::Hip, "hipEventSynchronize", start);
+        }
+        job
+    };
+    assert_verdict(&ahead(2), &ahead(4), true);
+    let [before, after] = [1, 2].map(|repeats| {
+        let mut job = rounds(10, "a b", repeats, SYNCED);
+        for row in &mut job.rows {
+            if let Row::Call(wait) = row {
+                wait.thread.tid = 101;
+            }
+        }
+        job
+    });
+    assert_verdict(&before, &after, true);
 }

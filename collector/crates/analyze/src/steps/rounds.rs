@@ -3,7 +3,7 @@
 //! Kernels alone cannot tell a run of twice as many steps from one that calls every kernel twice as often in each. The
 //! number of rounds can. A wait for work that has already ended leaves no record, so only rounds of the usual length count.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::VecDeque};
 
 use anyhow::Result;
 use gpu_trace_model::row::CopiedBy;
@@ -14,11 +14,13 @@ use super::{Sequence, Source, Step, Steps, repeats::Marker, sequence::Store};
 use crate::{
     report::profile::is_wait,
     spill::{Sorted, Sorter},
-    timeline::Timeline,
+    timeline::{Run, Timeline},
 };
 
 /// Fewer rounds may be the phases of a program.
 const MIN_ROUNDS: u64 = 4;
+/// A host is followed for so many syncs ahead of its GPU.
+const MAX_AHEAD: usize = 1024;
 
 /// Says what ends a round.
 #[derive(Clone, Copy)]
@@ -32,8 +34,8 @@ pub enum Divider {
 pub struct Rounds<'a> {
     timeline: &'a Timeline,
     divider: Divider,
-    /// The node, the end and the thread of each sync or copy.
-    ends: Sorted<[u64; 3]>,
+    /// The node, the end, the process and the thread id of each sync or copy.
+    ends: Sorted<[u64; 4]>,
     /// By process.
     usual: Vec<Option<Usual>>,
 }
@@ -114,13 +116,18 @@ impl<'a> Rounds<'a> {
         let gpus: Vec<_> = names.processes.iter().map(|it| it.main_gpu()).collect();
         let mut markers: Vec<_> = gpus.iter().map(|_| Marker::default()).collect();
         let mut open = vec![(0, Step::default()); gpus.len()];
-        let mut has_ended = vec![false; names.tids.len()];
+        let mut ahead = vec![VecDeque::new(); gpus.len()];
         let mut ends = self.ends.cursor()?;
         let mut runs = self.timeline.runs.cursor()?;
         while let Some(run) = runs.take()? {
             let now = (u64::from(run.node), run.start);
-            while let Some([.., thread]) = ends.take_if(|&[node, end, _]| (node, end) <= now)? {
-                has_ended[thread as usize] = true;
+            while let Some([_, end, process, tid]) =
+                ends.take_if(|&[node, end, ..]| (node, end) <= now)?
+            {
+                let ahead = &mut ahead[process as usize];
+                if ahead.len() < MAX_AHEAD {
+                    ahead.push_back((end, tid));
+                }
             }
             let process = run.process as usize;
             let (kernels, round) = &mut open[process];
@@ -131,7 +138,7 @@ impl<'a> Rounds<'a> {
             if gpus[process] == Some(run.gpu) {
                 let begins = match self.divider {
                     Divider::GraphLaunches => markers[process].marks(&run).1,
-                    _ => std::mem::take(&mut has_ended[run.thread as usize]),
+                    _ => self.follows_end(&run, &mut ahead[process]),
                 };
                 if begins && *kernels > 0 {
                     round.end = round.end.min(run.start);
@@ -153,13 +160,32 @@ impl<'a> Rounds<'a> {
         }
         Ok(())
     }
+
+    /// Takes the ends that come before a kernel out of `ahead`. A sync holds up its launch, and a copy its start. In a
+    /// process with several GPUs, another thread's may be for another GPU.
+    fn follows_end(&self, run: &Run, ahead: &mut VecDeque<(u64, u64)>) -> bool {
+        let names = &self.timeline.names;
+        let time = match self.divider {
+            Divider::Syncs => run.launched().unwrap_or(run.start),
+            _ => run.start,
+        };
+        let has_one_gpu = names.processes[run.process as usize].work.len() == 1;
+        let mut follows = false;
+        while let Some((_, tid)) = ahead.pop_front_if(|&mut (end, _)| end <= time) {
+            follows |= has_one_gpu || tid == names.tids[run.thread as usize] as u64;
+        }
+        follows
+    }
 }
 
-fn read_ends(trace: &Trace, timeline: &Timeline, divider: Divider) -> Result<Sorted<[u64; 3]>> {
+fn read_ends(trace: &Trace, timeline: &Timeline, divider: Divider) -> Result<Sorted<[u64; 4]>> {
     let mut ends = Sorter::default();
-    let mut add = |part: &Part, span: Span| match timeline.names.known_thread(part, span) {
-        Some(thread) => ends.add([part.node as u64, span.end, thread.into()]),
-        None => Ok(()),
+    let mut add = |part: &Part, span: Span| {
+        let Some(process) = timeline.names.known_process(part, span) else {
+            return Ok(());
+        };
+        let tid = part.catalog.threads[span.thread].tid;
+        ends.add([part.node as u64, span.end, process.into(), tid as u64])
     };
     trace.for_each(|part| match divider {
         Divider::Syncs => part.calls(Scan::Plain, |call| {

@@ -103,10 +103,11 @@ impl Names {
         })
     }
 
-    /// The number of an event's thread, if the timeline has anything of it.
-    pub fn known_thread(&self, part: &Part, span: Span) -> Option<u32> {
-        let key = (part.number, span.process, span.thread);
-        Some(self.thread_numbers.get(&key)?.1)
+    /// The number of an event's process, if the timeline has anything of it.
+    pub fn known_process(&self, part: &Part, span: Span) -> Option<u32> {
+        self.process_numbers
+            .get(&(part.number, span.process))
+            .copied()
     }
 
     pub(super) fn count(&mut self, process: u32, gpu: u32, kernel: u32, span: Span) {
