@@ -258,6 +258,26 @@ impl Answer {
             .unwrap_or_else(|| panic!("no process {pid} in {self}"))
     }
 
+    /// The frames of a process's main thread must have these texts, in this order. Ids wrap around, so that thread
+    /// need not have the lowest.
+    #[track_caller]
+    pub fn main_thread_has(&self, pid: u32, texts: &[&str]) -> &Self {
+        let position = |list: &Value, key: &str| {
+            let found = list
+                .as_array()
+                .unwrap()
+                .iter()
+                .position(|it| it[key] == pid);
+            found.unwrap_or_else(|| panic!("no {key} {pid} in {self}"))
+        };
+        let process = position(&self.json["processes"], "pid");
+        let thread = position(&self.process(pid)["threads"], "tid");
+        self.has(
+            &format!("/processes/{process}/threads/{thread}/frames"),
+            texts,
+        )
+    }
+
     /// The part of the JSON at `pointer` must have these texts, in this order.
     #[track_caller]
     pub fn has(&self, pointer: &str, texts: &[&str]) -> &Self {

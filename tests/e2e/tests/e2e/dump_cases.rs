@@ -377,9 +377,9 @@ const CASES: &[Case] = &[
     Case {
         name: "h14 a stale lock file",
         ranks: &["hip_hang stale_lock_file"],
-        check: |answer, _| {
-            answer.is_ok(&["idle"]).has(
-                "/processes/0/threads/0/frames",
+        check: |answer, stage| {
+            answer.is_ok(&["idle"]).main_thread_has(
+                stage.pids[0],
                 &["wait_for_build_lock (hip_hang.cpp:", "main (hip_hang.cpp:"],
             );
         },

@@ -108,12 +108,8 @@ fn python_shows_its_line(env: &TestEnv) {
     let (stage, line) = python(env, "gate");
     let answer = stage.dump(&[]);
     answer.first("kernel_not_finishing");
-    // Thread ids wrap around, so the main thread need not come first.
-    let threads = answer.json["processes"][0]["threads"].as_array().unwrap();
-    let main = threads.iter().position(|it| it["tid"] == stage.pids[0]);
-    let frames = format!("/processes/0/threads/{}/frames", main.unwrap());
     answer.has(CHAIN, &["train_step", &line]);
-    answer.has(&frames, &["hipStreamSynchronize", &line]);
+    answer.main_thread_has(stage.pids[0], &["hipStreamSynchronize", &line]);
 }
 
 fn a_callback_that_needs_the_gil_is_proven(env: &TestEnv) {
