@@ -117,18 +117,29 @@ impl Child {
         signal::killpg(self.id(), signal).expect("a child that is not reaped keeps its group");
     }
 
+    /// The pid of each whole line `LABEL PID` that it has written so far.
+    pub fn printed_pids(&self, label: &str) -> Vec<u32> {
+        let start = format!("{label} ");
+        // HIP's report of a fault leaves its last line open, so the label need not begin a line.
+        self.stdout()
+            .split_inclusive('\n')
+            .filter_map(|line| {
+                line.split_once(start.as_str())?
+                    .1
+                    .strip_suffix('\n')?
+                    .parse()
+                    .ok()
+            })
+            .collect()
+    }
+
     /// Waits for the next line `READY PID` on its standard output, and returns that pid.
     #[track_caller]
     pub fn wait_ready(&mut self) -> u32 {
         let pid = self.wait_for("a READY line", || {
-            let stdout = self.stdout();
-            // HIP's report of a fault leaves its last line open, and may come first.
-            let lines = stdout
-                .split_inclusive('\n')
-                .filter_map(|line| line.split_once("READY ")?.1.strip_suffix('\n'));
-            lines
-                .filter_map(|pid| pid.parse().ok())
-                .nth(self.ready_lines_seen)
+            self.printed_pids("READY")
+                .get(self.ready_lines_seen)
+                .copied()
         });
         self.ready_lines_seen += 1;
         pid

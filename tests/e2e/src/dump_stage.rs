@@ -79,6 +79,13 @@ pub fn wait_for_state(stage: &HungJob, pid: u32, state: &str) {
     });
 }
 
+pub fn has_thread_in_write(pid: u32) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
+    tasks.flatten().any(|task| {
+        fs::read_to_string(task.path().join("syscall")).is_ok_and(|call| call.starts_with("1 "))
+    })
+}
+
 impl<'a> HungJob<'a> {
     /// Each line is a test program and its arguments. Several lines are the ranks of one job.
     pub fn new(env: &'a TestEnv, setting: Setting, lines: &[&str]) -> Self {
@@ -106,15 +113,8 @@ impl<'a> HungJob<'a> {
             Self::command(env, setting).args(["sh", "-c", &script]),
             lines.len(),
         );
-        let started = || {
-            let pids = stage
-                .job
-                .stdout()
-                .lines()
-                .filter_map(|it| it.strip_prefix("STARTED ")?.parse().ok())
-                .collect();
-            Some(pids).filter(|pids: &Vec<_>| pids.len() == lines.len())
-        };
+        let started =
+            || Some(stage.job.printed_pids("STARTED")).filter(|pids| pids.len() == lines.len());
         stage.pids = stage.job.wait_for("the pids", started);
         stage
     }

@@ -50,12 +50,7 @@ impl Ranks {
     /// Waits until all have been started, and returns their pids in the order of their ranks.
     pub fn pids(self, job: &Child) -> Vec<u32> {
         job.wait_for("the pids of the ranks", || {
-            let stdout = job.stdout();
-            let pid = |rank| {
-                let start = format!("RANK {rank} ");
-                let line = stdout.lines().find_map(|line| line.strip_prefix(&start))?;
-                line.parse().ok()
-            };
+            let pid = |rank| job.printed_pids(&format!("RANK {rank}")).first().copied();
             (0..self.count()).map(pid).collect()
         })
     }

@@ -33,7 +33,7 @@ fn ready_lines_come_one_by_one(env: &TestEnv) {
         .on_host("sh")
         .args([
             "-c",
-            "echo READY 1; echo other; echo READY 2; exec sleep 600",
+            "echo READY 1; printf other; echo READY 2; exec sleep 600",
         ])
         .spawn();
     assert_eq!([child.wait_ready(), child.wait_ready()], [1, 2]);

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use gpu_trace_e2e::dump_stage::{Answer, CHAIN, HungJob, LONG_WINDOW, Setting, gpu_trace};
+use gpu_trace_e2e::dump_stage::{
+    Answer, CHAIN, HungJob, LONG_WINDOW, Setting, gpu_trace, has_thread_in_write,
+};
 use gpu_trace_e2e::{Child, Release, Signal, Suite, Test, TestEnv};
 use serde_json::{Value, json};
 
@@ -217,9 +219,7 @@ fn start<'a>(env: &'a TestEnv, line: &str, sim: &[&str]) -> HungJob<'a> {
 }
 
 fn culprit(child: &Child) -> Option<u32> {
-    let output = child.stdout();
-    let mut lines = output.lines();
-    lines.find_map(|line| line.strip_prefix("CULPRIT ")?.parse().ok())
+    child.printed_pids("CULPRIT").first().copied()
 }
 
 fn wait_until_stopped(child: &Child) -> u32 {
@@ -227,13 +227,6 @@ fn wait_until_stopped(child: &Child) -> u32 {
         let pid = culprit(child)?;
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         status.contains("State:\tT").then_some(pid)
-    })
-}
-
-fn has_thread_in_write(pid: u32) -> bool {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    tasks.flatten().any(|task| {
-        fs::read_to_string(task.path().join("syscall")).is_ok_and(|call| call.starts_with("1 "))
     })
 }
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use gpu_trace_e2e::dump_stage::HungJob;
+use gpu_trace_e2e::dump_stage::{HungJob, has_thread_in_write};
 use gpu_trace_e2e::{Child, Command, Recording, TestEnv};
 use serde::Deserialize;
 use serde_json::json;
@@ -149,13 +149,6 @@ fn in_final_state<'a>(stage: HungJob<'a>, job: &Job, env: &TestEnv) -> HungJob<'
     stage
 }
 
-fn has_thread_in_write(pid: u32) -> bool {
-    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap();
-    tasks.flatten().any(|task| {
-        fs::read_to_string(task.path().join("syscall")).is_ok_and(|call| call.starts_with("1 "))
-    })
-}
-
 fn pid_of(rank: usize, env: &TestEnv, child: &Child) -> u32 {
     child.wait_for("the pid of a rank", || {
         let text = fs::read_to_string(env.path(format!("pid{rank}"))).ok()?;
@@ -164,12 +157,7 @@ fn pid_of(rank: usize, env: &TestEnv, child: &Child) -> u32 {
 }
 
 fn guilty_pids(job: &Job, env: &TestEnv, child: &Child) -> Vec<u32> {
-    let output = child.stdout();
-    let printed = |word: &'static str| {
-        let lines = output.lines();
-        lines.filter_map(move |line| line.strip_prefix(word)?.parse::<u32>().ok())
-    };
-    let mut guilty: Vec<_> = printed("CULPRIT ").collect();
+    let mut guilty = child.printed_pids("CULPRIT");
     let mut ranks = Vec::new();
     for rank in 0..job.ranks.len() {
         ranks.push(pid_of(rank, env, child));
@@ -179,7 +167,8 @@ fn guilty_pids(job: &Job, env: &TestEnv, child: &Child) -> Vec<u32> {
     }
     // Only the subject has children.
     if job.program.blame == Blame::Rank {
-        guilty.extend(printed("READY ").filter(|pid| !ranks.contains(pid)));
+        let ready = child.printed_pids("READY").into_iter();
+        guilty.extend(ready.filter(|pid| !ranks.contains(pid)));
     }
     guilty
 }
