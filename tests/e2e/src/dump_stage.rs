@@ -180,7 +180,7 @@ impl<'a> HungJob<'a> {
 }
 
 /// Waits until each thread of a process is asleep, or has spun for long enough to have reached its wait.
-fn settle(job: &Child, pid: u32) {
+pub fn settle(job: &Child, pid: u32) {
     const SPIN_TICKS: u64 = 5;
     let threads = || -> HashMap<_, _> {
         let tasks = fs::read_dir(format!("/proc/{pid}/task"))

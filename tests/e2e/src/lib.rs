@@ -4,6 +4,7 @@
 
 pub mod attach;
 pub mod call_stacks;
+mod cgroup;
 mod child;
 mod command;
 pub mod dump_stage;
@@ -16,6 +17,7 @@ mod test_env;
 mod truth;
 pub mod waves;
 
+pub use cgroup::Cgroup;
 pub use child::{Child, Finished};
 pub use command::Command;
 pub use nix::sys::signal::Signal;

@@ -1,9 +1,8 @@
 //! Attaching from the host to a process in a container.
 
 use std::fs;
-use std::path::PathBuf;
 
-use gpu_trace_e2e::{Release, Suite, TestEnv, skip};
+use gpu_trace_e2e::{Cgroup, Release, Suite, TestEnv};
 
 use crate::attach::{finish, ready, record};
 
@@ -15,46 +14,16 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
 }
 
-/// Below our own, and named as Docker would.
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn new(id: &str) -> Self {
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = own
-            .lines()
-            .find_map(|line| line.strip_prefix("0::"))
-            .unwrap_or_else(|| skip("needs cgroup v2"));
-        let parents = ["/sys/fs/cgroup/unified", "/sys/fs/cgroup"]
-            .map(|root| PathBuf::from(format!("{root}{own}")));
-        let parent = parents
-            .iter()
-            .find(|parent| parent.join("cgroup.procs").exists());
-        let folder = parent
-            .unwrap_or_else(|| skip("needs cgroup v2"))
-            .join(format!("docker-{id}.scope"));
-        fs::create_dir(&folder)
-            .unwrap_or_else(|error| skip(format!("cannot make a cgroup: {error}")));
-        Self(folder)
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
-}
-
 fn a_container_is_recorded_in_the_hosts_terms(env: &TestEnv) {
-    let id = format!("{:08x}", std::process::id()).repeat(8);
-    let cgroup = Cgroup::new(&id);
+    let cgroup = Cgroup::of_container();
+    let id = &cgroup.id;
     let script = include_str!("../../../apps/attach/container.sh");
     fs::write(env.path("container.sh"), script).unwrap();
     let command = env
         .on_device("sh")
         .arg("container.sh")
         .arg(env.release().root())
-        .arg(&cgroup.0);
+        .arg(&cgroup.folder);
     let (program, inner_pid) = ready(command.arg(env.app("attach_target")).args(["threads", "2"]));
     assert_eq!(inner_pid, 1);
 
@@ -62,7 +31,7 @@ fn a_container_is_recorded_in_the_hosts_terms(env: &TestEnv) {
     let by_cgroup = record(
         env,
         "2.db",
-        &format!("--cgroup {} --no-ebpf", cgroup.0.display()),
+        &format!("--cgroup {} --no-ebpf", cgroup.folder.display()),
     );
     let pid: u32 = by_id.value("select pid from processes");
     for recording in [&by_id, &by_cgroup] {

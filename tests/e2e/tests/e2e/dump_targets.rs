@@ -1,10 +1,9 @@
 //! `gpu-trace dump` finds its target, and copes with one that it may not or cannot read.
 
 use std::fs;
-use std::path::{Path, PathBuf};
 
-use gpu_trace_e2e::dump_stage::{Answer, CHAIN, COLD, HungJob, gpu_trace};
-use gpu_trace_e2e::{Release, Suite, TestEnv, skip};
+use gpu_trace_e2e::dump_stage::{Answer, CHAIN, COLD, HungJob, gpu_trace, settle};
+use gpu_trace_e2e::{Cgroup, Release, Suite, TestEnv};
 use serde_json::json;
 
 pub fn add(suite: &mut Suite) {
@@ -31,43 +30,13 @@ pub fn add(suite: &mut Suite) {
         .needs_root();
 }
 
-/// A cgroup below the test's own, which is removed again.
-struct Cgroup(PathBuf);
-
-impl Cgroup {
-    fn new(name: &str) -> Self {
-        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = own
-            .lines()
-            .find_map(|line| line.strip_prefix("0::"))
-            .unwrap_or("/");
-        let mut roots = ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].into_iter();
-        let root = roots.find(|root| Path::new(root).join("cgroup.controllers").exists());
-        let folder = root.map(|root| Path::new(&format!("{root}{own}")).join(name));
-        Self(
-            folder
-                .filter(|folder| fs::create_dir(folder).is_ok())
-                .unwrap_or_else(|| skip("cannot make a cgroup")),
-        )
-    }
-}
-
-impl Drop for Cgroup {
-    fn drop(&mut self) {
-        let _ = fs::write(self.0.join("cgroup.kill"), "1");
-        // It cannot be removed until its processes have gone.
-        let _ = (0..1000).find(|_| {
-            fs::remove_dir(&self.0)
-                .inspect_err(|_| std::thread::sleep(std::time::Duration::from_millis(10)))
-                .is_ok()
-        });
-    }
-}
-
 fn a_container_is_found_by_its_id_and_shows_both_pids(env: &TestEnv) {
-    let id = format!("{:08x}", std::process::id()).repeat(8);
-    let cgroup = Cgroup::new(&format!("docker-{id}.scope"));
-    let enter = format!("echo $$ >{}/cgroup.procs; exec \"$@\"", cgroup.0.display());
+    let cgroup = Cgroup::of_container();
+    let id = &cgroup.id;
+    let enter = format!(
+        "echo $$ >{}/cgroup.procs; exec \"$@\"",
+        cgroup.folder.display()
+    );
     let command = env.on_device("sh").args([
         "-c",
         &enter,
@@ -79,6 +48,9 @@ fn a_container_is_found_by_its_id_and_shows_both_pids(env: &TestEnv) {
     ]);
     let mut job = command.arg(env.app("hip_hang")).arg("lock_cycle").spawn();
     assert_eq!(job.wait_ready(), 1);
+    for pid in cgroup.pids() {
+        settle(&job, pid);
+    }
 
     let dump =
         |target: &[&str]| Answer::of(gpu_trace(env, &["dump", "--window", "1s"]).args(target));
@@ -89,13 +61,13 @@ fn a_container_is_found_by_its_id_and_shows_both_pids(env: &TestEnv) {
         &[&format!("pid {pid} (1 inside)  container {}", &id[..12])],
     );
 
-    fs::write(cgroup.0.join("cgroup.freeze"), "1").unwrap();
+    fs::write(cgroup.folder.join("cgroup.freeze"), "1").unwrap();
     job.wait_until("the freeze", || {
-        fs::read_to_string(cgroup.0.join("cgroup.events"))
+        fs::read_to_string(cgroup.folder.join("cgroup.events"))
             .unwrap()
             .contains("frozen 1")
     });
-    dump(&["--cgroup", cgroup.0.to_str().unwrap()])
+    dump(&["--cgroup", cgroup.folder.to_str().unwrap()])
         .is_ok(&["stopped"])
         .has("/notes", &["freezer"]);
 }
