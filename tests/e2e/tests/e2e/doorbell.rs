@@ -324,6 +324,9 @@ fn write_directly(
     child.wait_until("every thread", || {
         Ringer::all(&child.stdout()).len() == queues
     });
+    child.wait_until("a remark on each other queue", || {
+        child.stderr().matches(NOT_COVERED).count() >= queues.saturating_sub(4)
+    });
     end(pid);
     let run = child.wait().exits_with(137);
     (Ringer::by_queue(&run.stdout), run)

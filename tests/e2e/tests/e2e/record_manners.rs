@@ -99,9 +99,10 @@ fn ebpf_alone_gives_launches_and_says_how_to_get_times(env: &TestEnv) {
 }
 
 /// Starts a program that waits for its first kernels until the test lets it go on, in a shell that keeps the device.
+/// The first READY line is the collector's.
 fn gated<'a>(env: &'a TestEnv, options: &str) -> Command<'a> {
     let script = format!(
-        r#""$0" record -o {FILE} {options} -- "$1" gated & echo READY $!; wait $!; echo ENDED $?; sleep 600"#
+        r#"sh -c 'echo READY $$; exec "$@"' - "$0" record -o {FILE} {options} -- "$1" gated & wait $!; echo ENDED $?; sleep 600"#
     );
     env.on_device("sh")
         .args(["-c", &script])

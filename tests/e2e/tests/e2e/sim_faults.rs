@@ -173,13 +173,12 @@ fn a_lost_interrupt_leaves_the_waiter_asleep(env: &TestEnv) {
         let mut child = victim(env, fault).spawn();
         let pid = child.wait_ready();
         child.wait_for_output(&format!("{work}-signalled"));
-        let call = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap();
-        let is_waiting =
-            call.starts_with("16 ") && call.split(' ').nth(2).unwrap().ends_with("4b0c");
-        assert!(
-            is_waiting && !child.stdout().contains(&format!("{work}-woke")),
-            "in {call}: {child}"
-        );
+        // The thread that says so can be ahead of the one that waits.
+        child.wait_until("its wait in the driver", || {
+            let call = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap();
+            call.starts_with("16 ") && call.split(' ').nth(2).unwrap().ends_with("4b0c")
+        });
+        assert!(!child.stdout().contains(&format!("{work}-woke")), "{child}");
     }
 }
 

@@ -152,7 +152,8 @@ fn a_failed_preemption_is_told_and_not_repeated(env: &TestEnv) {
 
 fn a_lost_doorbell_is_cured_and_that_is_said(env: &TestEnv) {
     let sim = &["--strict-doorbell"];
-    let stage = HungJob::new(env, Setting { sim, ..COLD }, &["doorbell_short"]);
+    let stage = HungJob::new(env, Setting { sim, ..COLD }, &["doorbell_short"])
+        .reached("ring_batch_item", 1);
     let answer = stage.dump(&["--waves"]);
     answer.has("/findings/0/summary", &["moved after it was preempted"]);
     assert!(!debug_actions(&stage).contains(&"runtime_waits".into()));
@@ -160,7 +161,8 @@ fn a_lost_doorbell_is_cured_and_that_is_said(env: &TestEnv) {
 
 fn an_incident_that_the_look_cures_ends(env: &TestEnv) {
     let sim = &["--strict-doorbell"];
-    let stage = HungJob::new(env, Setting { sim, ..COLD }, &["doorbell_short"]);
+    let stage = HungJob::new(env, Setting { sim, ..COLD }, &["doorbell_short"])
+        .reached("ring_batch_item", 1);
     let watcher = Watcher::start(env, watch(env, stage.pids[0], "--no-ebpf --waves"));
     let line = watcher.line(0);
     assert!(line.contains("moved after it was preempted"), "{line}");
