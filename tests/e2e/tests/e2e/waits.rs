@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use crate::doorbell::only_finding;
 use crate::record::{end, record, recording};
+use crate::stall::STALL;
 use crate::watch::{Job, signal};
 
 const MODES: [&str; 3] = ["launch", "completion", "by8"];
@@ -261,7 +262,7 @@ fn dump_explains(env: &TestEnv, hang: &Hang, mode: &str) {
 
 fn record_finds(env: &TestEnv, hang: &Hang) {
     let line = format!("hip_waits {}", hang.line);
-    let mut child = record(env, "--stall 500ms", &line).sim(hang.sim).spawn();
+    let mut child = record(env, STALL, &line).sim(hang.sim).spawn();
     let pid = child.wait_ready();
     child.wait_for_output(&format!("{} in process", hang.kind));
     end(pid);

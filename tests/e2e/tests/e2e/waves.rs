@@ -7,6 +7,8 @@ use gpu_trace_e2e::waves::dump_and_compare;
 use gpu_trace_e2e::{Release, Signal, Suite, TestEnv, places};
 use serde_json::{Value, json};
 
+use crate::record::{FILE, record};
+use crate::stall::STALL;
 use crate::watch::{Watcher, signal, watch};
 
 pub fn add(suite: &mut Suite) {
@@ -245,16 +247,12 @@ fn watch_looks_only_when_asked(env: &TestEnv) {
 }
 
 fn record_stores_the_places(env: &TestEnv) {
-    let words = [
-        "record", "--waves", "--stall", "500ms", "-o", "trace.db", "--",
-    ];
-    let command = env.on_device(env.gpu_trace()).args(words);
-    let mut job = command.arg(env.app("wave_hang")).arg("spin").spawn();
+    let mut job = record(env, &format!("--waves {STALL}"), "wave_hang spin").spawn();
     let pid = job.wait_ready();
     job.wait_for_output("8 waves loop at wait_for_peer");
     signal(pid, Signal::SIGUSR1);
     job.wait().success();
-    let report = gpu_trace(env, &["report", "trace.db", "--json"]).run();
+    let report = gpu_trace(env, &["report", FILE, "--json"]).run();
     let json: Value = serde_json::from_str(&report.stdout).unwrap();
     assert!(
         json["findings"][0]
