@@ -306,7 +306,9 @@ fn dump_does_not_read_an_sdma_queue_as_aql(env: &TestEnv) {
         ])
         .run();
     end(pid);
-    assert!(!dump.stdout.contains("65536"), "{dump}");
+    // That is the ring's size. An address or an id can have the same digits among its own.
+    let mut words = dump.stdout.split(|it: char| !it.is_alphanumeric());
+    assert!(!words.any(|word| word == "65536"), "{dump}");
     dump.success();
 }
 
