@@ -1,206 +1,26 @@
 //! `dump`, `watch` and `report` on jobs that hang in the real RCCL. The scenarios are those of `rccl_job`.
 
+mod cases;
+mod stage;
+
 use std::{env, fs};
 
 use gpu_trace_e2e::dump_stage::{Answer, CHAIN, HungJob, gpu_trace, python_words};
 use gpu_trace_e2e::rccl::Ranks;
 use gpu_trace_e2e::waves::dump_and_compare;
-use gpu_trace_e2e::{Command, Signal, Suite, TestEnv, places};
+use gpu_trace_e2e::{Signal, Suite, TestEnv, places};
 use serde_json::{Value, json};
 use xtask::test_run;
 
-use crate::watch::{Watcher, signal, watch};
+use self::stage::{WINDOW, assert_suspects, command, once_stuck, staged, start, watcher};
+use crate::watch::signal;
 
-const WINDOW: [&str; 2] = ["--window", "1s"];
 const TWO_NODES: Ranks = Ranks {
     nodes: 2,
     per_node: 2,
 };
-const RANK_1_IS_SHORT: &str = "in AllReduce #3 of 256 x f32; rank 1 has submitted nothing since #2, and is 1 collective short";
-
-/// A case is a scenario whose first finding is all that is checked.
-struct Case {
-    /// The variables for the job, and then its scenario.
-    words: &'static str,
-    ranks: usize,
-    kind: &'static str,
-    suspects: &'static [usize],
-    summary: &'static [&'static str],
-    chain: &'static [&'static str],
-}
-
-const fn absent(words: &'static str, ranks: usize, summary: &'static [&'static str]) -> Case {
-    Case {
-        words,
-        ranks,
-        kind: "peer_absent",
-        suspects: &[1],
-        summary,
-        chain: &["rank 1", "next_batch"],
-    }
-}
-
-const fn mismatch(
-    words: &'static str,
-    suspects: &'static [usize],
-    summary: &'static [&'static str],
-) -> Case {
-    Case {
-        words,
-        ranks: suspects.len(),
-        kind: "collective_mismatch",
-        suspects,
-        summary,
-        chain: &["read_loss"],
-    }
-}
-
-const fn order(ranks: usize) -> Case {
-    Case {
-        words: "order",
-        ranks,
-        kind: "collective_order",
-        suspects: &[1],
-        summary: &["are in AllReduce #3 of 256 x f32; rank 1 is in AllGather #3 of 1024 bytes"],
-        chain: &["rank 1", "AllGather", "are alike", "AllReduce"],
-    }
-}
-
-const MAIN_CASES: [Case; 4] = [
-    order(3),
-    Case {
-        kind: "collective_order",
-        chain: &["queued behind it on communicator"],
-        ..mismatch(
-            "cross",
-            &[0, 1],
-            &["communicators are used in different orders"],
-        )
-    },
-    mismatch(
-        "receive",
-        &[0, 1],
-        &[
-            "rank 0 is in Recv #4 of 1024 bytes from rank 1; rank 1 is in Recv #4 of 1024 bytes from rank 0",
-        ],
-    ),
-    Case {
-        ranks: 4,
-        ..mismatch(
-            "NCCL_RAS_ENABLE=0 masked",
-            &[0, 1],
-            &["8192 x f32", "of 2 ranks"],
-        )
-    },
-];
-
-const OTHER_CASES: [Case; 21] = [
-    order(8),
-    absent("connect", 2, &["rank 0 waits in ncclAllToAll for rank 1."]),
-    absent(
-        "nonblocking",
-        2,
-        &["rank 0 waits in a non-blocking call to RCCL for rank 1."],
-    ),
-    absent("loader", 4, &["ranks 0,2-3 wait", RANK_1_IS_SHORT]),
-    absent("NCCL_MAX_NCHANNELS=4 loader", 2, &[RANK_1_IS_SHORT]),
-    absent(
-        "pipeline",
-        3,
-        &["ranks 0,2 wait in AllReduce #5 of 256 x f32; rank 1 has submitted nothing."],
-    ),
-    absent(
-        "subgroup",
-        4,
-        &[
-            "rank 0 waits in AllReduce #1",
-            "rank 1 has submitted nothing",
-            "of 2 ranks",
-        ],
-    ),
-    absent(
-        "graph",
-        2,
-        &["rank 0 waits in AllReduce of 256 x f32; rank 1 has submitted nothing."],
-    ),
-    absent(
-        "destroy",
-        2,
-        &["rank 0 waits in AllReduce #3 of 256 x f32; rank 1 has submitted nothing."],
-    ),
-    Case {
-        chain: &[
-            "next_batch",
-            "2 launches queued behind it: AllGather #5 of 1024 bytes, AllReduce #6",
-        ],
-        ..absent(
-            "ahead",
-            2,
-            &["AllReduce #4", "since #3, and is 3 collectives short"],
-        )
-    },
-    Case {
-        chain: &["host_barrier"],
-        ..absent(
-            "skip",
-            3,
-            &["ranks 0,2 wait in AllReduce #4", "is 1 collective short"],
-        )
-    },
-    Case {
-        chain: &["compile_model"],
-        ..absent("straggler", 2, &[RANK_1_IS_SHORT])
-    },
-    Case {
-        suspects: &[],
-        chain: &[],
-        ..absent("exit", 2, &["rank 1 cannot be found"])
-    },
-    Case {
-        kind: "kernel_not_finishing",
-        chain: &["broadcast_add (probably running)"],
-        ..absent("kernel", 2, &["rank 1: broadcast_add has not finished"])
-    },
-    Case {
-        kind: "host_deadlock",
-        chain: &["lock_both", "closes the cycle"],
-        ..absent("lock", 2, &["rank 1: threads"])
-    },
-    Case {
-        ranks: 4,
-        ..mismatch("bystander", &[0, 1], &["8192 x f32", "of 2 ranks"])
-    },
-    mismatch(
-        "root",
-        &[0, 1, 2],
-        &[
-            "rank 0 is in Broadcast #3 of 1024 bytes with root 1; rank 1 gave root 2; rank 2 gave root 0",
-        ],
-    ),
-    mismatch(
-        "size_ahead",
-        &[0, 1],
-        &["AllReduce #3 of 256 x f32; rank 1 gave 8192 x f32"],
-    ),
-    mismatch(
-        "group",
-        &[0, 1],
-        &["AllReduce #3 of 512 x f32 in a group of 2; rank 1 gave 2048 x f32"],
-    ),
-    mismatch(
-        "graph_size",
-        &[0, 1],
-        &["rank 0 is in AllReduce of 256 x f32; rank 1 gave 8192 x f32"],
-    ),
-    absent(
-        "NCCL_RAS_ENABLE=0 connect",
-        2,
-        &["rank 0 waits in ncclAllToAll for rank 1."],
-    ),
-];
-
 pub fn add(suite: &mut Suite) {
-    add_cases(suite, &MAIN_CASES);
+    cases::add_main(suite);
     suite
         .add(a_wrong_size_is_named_saved_and_redacted)
         .with_rccl();
@@ -216,7 +36,7 @@ pub fn add(suite: &mut Suite) {
     if env::var_os(test_run::ALL_OF_RCCL).is_none() {
         return;
     }
-    add_cases(suite, &OTHER_CASES);
+    cases::add_others(suite);
     suite.add_named("waves_on_gfx90a", on_gfx90a).with_rccl();
     suite.add(merged_dumps_name_an_absent_rank).with_rccl();
     suite.add(a_rank_at_work_is_only_noted).with_rccl();
@@ -227,75 +47,6 @@ pub fn add(suite: &mut Suite) {
     suite.add(the_read_index_does_not_matter).with_rccl();
     suite.add(a_python_rank_holds_the_gil).with_rccl();
     suite.add(a_renamed_library_is_found).with_rccl();
-}
-
-fn add_cases(suite: &mut Suite, cases: &'static [Case]) {
-    for case in cases {
-        let name = format!("{} on {} ranks", case.words, case.ranks);
-        suite
-            .add_named(name, move |env| is_found(env, case))
-            .with_rccl();
-    }
-}
-
-/// `words` are variables, and then a scenario.
-fn command<'a>(env: &'a TestEnv, ranks: Ranks, words: &str) -> Command<'a> {
-    let mut words: Vec<_> = words.split(' ').collect();
-    let scenario = words.pop().unwrap();
-    let variables: Vec<_> = words.iter().map(AsRef::as_ref).collect();
-    ranks.job(env, &variables, scenario)
-}
-
-/// Its pids are in the order of the ranks.
-fn staged<'a>(env: &'a TestEnv, ranks: Ranks, command: Command) -> HungJob<'a> {
-    let mut stage = HungJob::of(env, command, ranks.count());
-    stage.pids = ranks.pids(&stage.job);
-    stage
-}
-
-fn start<'a>(env: &'a TestEnv, ranks: usize, words: &str) -> HungJob<'a> {
-    let ranks = Ranks::on_one_node(ranks);
-    staged(env, ranks, command(env, ranks, words))
-}
-
-/// A rank is ready before its kernel has exchanged all that it can, so the job may not stand still yet. Or RCCL is still
-/// clearing its buffers, with a kernel of the runtime's that takes the simulator long.
-fn once_stuck(stage: &HungJob) -> Answer {
-    let is_stuck = |answer: &Answer| {
-        let findings = answer.json["findings"].to_string();
-        // A busy simulator may not even have begun that kernel.
-        let is_clearing = findings.contains("fillBufferAligned has not")
-            || findings.contains("(not being fetched)");
-        answer.run.code == 1 && !is_clearing
-    };
-    stage
-        .job
-        .wait_for("a finding", || Some(stage.dump(&WINDOW)).filter(is_stuck))
-}
-
-fn watcher<'a>(stage: &HungJob<'a>, stall: &str) -> Watcher<'a> {
-    let options = format!("--json --metrics 0 --stall {stall}");
-    Watcher::start(stage.env, watch(stage.env, stage.job.pid(), &options))
-}
-
-#[track_caller]
-fn assert_suspects(stage: &HungJob, finding: &Value, ranks: &[usize]) {
-    let mut found: Vec<u32> = serde_json::from_value(finding["suspect_pids"].clone()).unwrap();
-    found.sort_by_key(|pid| stage.pids.iter().position(|it| it == pid));
-    let expected: Vec<_> = ranks.iter().map(|&rank| stage.pids[rank]).collect();
-    assert_eq!(found, expected, "{finding:#}");
-}
-
-fn is_found(env: &TestEnv, case: &Case) {
-    let stage = start(env, case.ranks, case.words);
-    let answer = once_stuck(&stage);
-    answer.first(case.kind);
-    answer
-        .has("/findings/0/summary", case.summary)
-        .has(CHAIN, case.chain);
-    for finding in answer.json["findings"].as_array().unwrap() {
-        assert_suspects(&stage, finding, case.suspects);
-    }
 }
 
 fn the_waves_of_a_hang_are_found(env: &TestEnv, arch: &str) {
