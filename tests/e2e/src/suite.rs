@@ -80,6 +80,14 @@ impl Suite {
         }
     }
 
+    /// The names of the tests so far that would run on hardware, with `--rebootable`.
+    pub fn names_on_hardware(&self) -> Vec<String> {
+        let device = Device::Hardware { rebootable: true };
+        let tests = self.tests.iter();
+        let fit = tests.filter(|test| !test.runs_on(device).is_empty());
+        fit.map(|test| test.name.clone()).collect()
+    }
+
     /// Runs the tests that the command line selects.
     pub fn run(mut self) -> ExitCode {
         let is_set = |variable| env::var_os(variable).is_some();

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use gpu_trace_e2e::{Signal, Suite, TestEnv};
+use gpu_trace_e2e::{Signal, Suite, TestEnv, places};
 
 pub fn add(suite: &mut Suite) {
     suite.add(output_and_status_are_captured).without_device();
@@ -13,6 +13,30 @@ pub fn add(suite: &mut Suite) {
     suite
         .add(an_unprivileged_command_can_write_to_the_scratch_folder)
         .without_device();
+}
+
+/// Adds the test that is about all others, and so must come after them.
+pub fn add_last(suite: &mut Suite) {
+    let names = suite.names_on_hardware();
+    let test = move |_: &TestEnv| each_filter_selects_a_test(&names);
+    suite
+        .add_named("the manuals filters select tests on hardware", test)
+        .without_device();
+}
+
+/// The filter is the last of the four cells in an assumption's row.
+fn each_filter_selects_a_test(names: &[String]) {
+    let manual = fs::read_to_string(places::checkout().join("docs/hardware.md")).unwrap();
+    let mut filters = Vec::new();
+    for line in manual.lines() {
+        let cell = line.split('|').nth(4).unwrap_or_default().trim();
+        filters.extend(cell.strip_prefix('`').and_then(|it| it.strip_suffix('`')));
+    }
+    assert!(!filters.is_empty());
+    for filter in filters {
+        let is_selected = |name: &String| name.contains(filter);
+        assert!(names.iter().any(is_selected), "{filter} selects nothing");
+    }
 }
 
 fn output_and_status_are_captured(env: &TestEnv) {

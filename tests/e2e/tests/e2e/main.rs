@@ -165,6 +165,7 @@ fn main() -> std::process::ExitCode {
     watch_metrics::add(&mut suite);
     waves::add(&mut suite);
     waves_safety::add(&mut suite);
+    harness::add_last(&mut suite);
     suite.mark_main_paths(MAIN_PATHS);
     suite.run()
 }

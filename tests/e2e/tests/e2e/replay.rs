@@ -82,7 +82,9 @@ pub fn add(suite: &mut Suite) {
     simulated(suite.add(racing_producers_are_replayed));
     simulated(suite.add(an_endless_replay_stops_on_ctrl_c));
     simulated(suite.add(the_collectors_death_ends_a_replay));
-    simulated(suite.add(a_late_attach_counts_and_does_not_replay));
+    suite
+        .add(a_late_attach_counts_and_does_not_replay)
+        .on([Release::Rocm7]);
     suite
         .add(an_old_runtime_replays_too)
         .on([Release::Rocm5, Release::AmdBuild])
