@@ -123,7 +123,10 @@ impl ThreadStates {
                 ..Thread::default()
             }
         };
-        self.states.iter().map(thread).collect()
+        let mut threads = Vec::from_iter(self.states.iter().map(thread));
+        // Ids wrap around, so a later thread can have a lower one than the main thread.
+        threads.sort_by_key(|thread| thread.tid.wrapping_sub(self.pid));
+        threads
     }
 
     /// What keeps the whole process from running.
