@@ -6,6 +6,7 @@ use std::{
 };
 
 use gpu_trace_diagnose::Kind;
+use strum::VariantArray;
 
 use super::notice::Outcome;
 use crate::{metrics::Page, monitor::ProcessCounts};
@@ -31,7 +32,8 @@ impl Metrics {
     pub fn page(&self) -> Page {
         let mut page = Page::new();
         let by_kind = |counts: &BTreeMap<Kind, u64>| {
-            Kind::ALL.map(|kind| (kind.name(), counts.get(&kind).copied().unwrap_or(0)))
+            let count = |kind: &Kind| (kind.name(), counts.get(kind).copied().unwrap_or(0));
+            Vec::from_iter(Kind::VARIANTS.iter().map(count))
         };
         page.labelled(
             "open_incidents",

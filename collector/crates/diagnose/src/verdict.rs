@@ -3,6 +3,7 @@
 use gpu_trace_model::evidence::{CopyCommand, Packet, Slot, Subject, Thread, Wait};
 use gpu_trace_model::waits::Owner;
 use serde::Serialize;
+use strum::VariantArray;
 
 use crate::{
     UnknownWait,
@@ -61,7 +62,7 @@ pub enum State {
 }
 
 /// Names what is wrong. A kind comes before those that it can bring about.
-#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize)]
+#[derive(Clone, Copy, Debug, Eq, Ord, PartialEq, PartialOrd, Serialize, VariantArray)]
 #[serde(into = "&str")]
 pub enum Kind {
     DoorbellOverAdvance,
@@ -235,35 +236,6 @@ impl From<Kind> for &'static str {
 }
 
 impl Kind {
-    pub const ALL: [Self; 26] = [
-        Self::DoorbellOverAdvance,
-        Self::MemoryFault,
-        Self::KernelTrap,
-        Self::OutOfMemory,
-        Self::GpuReset,
-        Self::QueueEvicted,
-        Self::HostDeadlock,
-        Self::LockOwnerGone,
-        Self::BlockedInKernel,
-        Self::DoorbellShort,
-        Self::SlotNeverPublished,
-        Self::CallbackBlocked,
-        Self::HostcallBlocked,
-        Self::QueueNotFetching,
-        Self::CopyStuck,
-        Self::WakeupLost,
-        Self::CollectiveMismatch,
-        Self::CollectiveOrder,
-        Self::CollectiveLinkStalled,
-        Self::PeerAbsent,
-        Self::LockHeldAcrossWait,
-        Self::StuckExiting,
-        Self::KernelNotFinishing,
-        Self::StreamWaitUnsatisfied,
-        Self::BarrierUnsatisfied,
-        Self::SignalStuck,
-    ];
-
     /// Whether it is of a process that has failed, rather than of one that hangs.
     pub fn is_crash(self) -> bool {
         matches!(

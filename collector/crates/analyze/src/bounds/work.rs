@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use gpu_trace_common::gfx::{Architecture, KNOWN};
 use serde::Serialize;
+use strum::VariantArray;
 
 /// Names something of which a GPU can do only so much in a second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, VariantArray)]
 #[serde(rename_all = "snake_case")]
 pub enum Resource {
     VectorF16,
@@ -34,27 +35,11 @@ type Terms = Vec<(String, f64)>;
 const L2_WRITES: (&str, f64) = ("TCP_TCC_WRITE_REQ_sum", 64.0);
 
 impl Resource {
-    const ALL: [Self; 14] = [
-        VectorF16,
-        VectorF32,
-        VectorF64,
-        MatrixF16,
-        MatrixBf16,
-        MatrixF32,
-        MatrixF64,
-        MatrixI8,
-        MatrixF8,
-        MatrixF6F4,
-        VectorInstructions,
-        Lds,
-        L2,
-        Memory,
-    ];
-
     /// Those that an architecture has counters for.
     pub(super) fn all_of(target: &str) -> impl Iterator<Item = Self> {
-        Self::ALL
-            .into_iter()
+        Self::VARIANTS
+            .iter()
+            .copied()
             .filter(|it| !it.terms(target).is_empty())
     }
 
@@ -155,7 +140,7 @@ fn lds_counters(target: &str) -> Option<[String; 2]> {
 
 /// What `record --roofline` counts on an architecture. It is empty if that has no roofline.
 pub fn counter_names(target: &str) -> Vec<String> {
-    let terms = Resource::ALL.into_iter().flat_map(|it| it.terms(target));
+    let terms = Resource::VARIANTS.iter().flat_map(|it| it.terms(target));
     let conflicts = lds_counters(target).map(|[_, conflicts]| conflicts);
     terms.map(|(name, _)| name).chain(conflicts).collect()
 }

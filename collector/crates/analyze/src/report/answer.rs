@@ -1,6 +1,7 @@
 //! The sentences that a report opens with: how long a step takes, where the time goes, and the largest thing to gain.
 
 use gpu_trace_text::{count, counted, duration, fit, fit_kernels};
+use strum::VariantArray;
 
 use super::{
     model::Report,
@@ -174,7 +175,7 @@ fn largest_gain(profile: &Profile, times: &Times) -> Option<String> {
         advice,
     )];
     let reasons = idle_reasons(profile.gpus.iter().map(Gpu::after_warm_up));
-    for cause in Cause::ALL {
+    for &cause in Cause::VARIANTS {
         if let Some(largest) = reasons.iter().find(|it| it.cause == cause) {
             let time = profile.sum_after_warm_up(|usage| usage.idle_by_cause.of(cause));
             gains.push((time, idle_time(largest, time), advice_on(largest.reason)));

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use gpu_trace_model::row::Diagnosis;
 use gpu_trace_rocpd::extdata::Ending;
 use serde::Serialize;
+use strum::VariantArray;
 
 use super::{
     profile::{category::Category, model::KernelDetails},
@@ -61,7 +62,7 @@ pub struct Finding {
 
 impl Finding {
     pub(super) fn is_crash(&self) -> bool {
-        let mut kinds = gpu_trace_diagnose::Kind::ALL.into_iter();
+        let mut kinds = gpu_trace_diagnose::Kind::VARIANTS.iter();
         kinds.any(|kind| kind.is_crash() && kind.name() == self.diagnosis.kind)
     }
 

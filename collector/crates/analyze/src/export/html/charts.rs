@@ -3,6 +3,7 @@
 use std::fmt::{Result, Write};
 
 use gpu_trace_text::{bytes, count, counted, duration, fit, percent};
+use strum::VariantArray;
 
 use super::markup::{Text, legend, note, section};
 use crate::{
@@ -137,7 +138,7 @@ fn idle(page: &mut String, gpus: &[Gpu]) -> Result {
         let name = gpu.gpu.map_or("GPU".into(), |index| format!("GPU {index}"));
         let name = on_host(name, gpu.host.as_deref().filter(|_| has_many_hosts));
         write!(page, r#"<span>{}</span><span class="stack">"#, Text(&name))?;
-        for (color, cause) in Cause::ALL.into_iter().enumerate() {
+        for (color, cause) in Cause::VARIANTS.iter().copied().enumerate() {
             let time = usage.idle_by_cause.of(cause);
             if time > 0 {
                 write!(
@@ -156,7 +157,7 @@ fn idle(page: &mut String, gpus: &[Gpu]) -> Result {
         )?;
     }
     page.push_str("</div>");
-    let causes = Cause::ALL.into_iter().enumerate();
+    let causes = Cause::VARIANTS.iter().copied().enumerate();
     let is_used = |cause| {
         shown
             .iter()

@@ -1,9 +1,10 @@
 //! Why a GPU was idle.
 
 use serde::{Serialize, Serializer};
+use strum::VariantArray;
 
 /// Says what the next kernel waited for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, VariantArray)]
 #[serde(rename_all = "snake_case")]
 pub enum Cause {
     LaunchBound,
@@ -40,20 +41,9 @@ pub enum Reason {
 
 /// Holds the idle time of each cause.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct IdleByCause([u64; Cause::ALL.len()]);
+pub struct IdleByCause([u64; Cause::VARIANTS.len()]);
 
 impl Cause {
-    pub const ALL: [Self; 8] = [
-        Self::LaunchBound,
-        Self::Host,
-        Self::AfterSync,
-        Self::Copy,
-        Self::OtherGpu,
-        Self::CodeLoading,
-        Self::Tracer,
-        Self::Unknown,
-    ];
-
     pub fn text(self) -> &'static str {
         match self {
             Self::LaunchBound => "launch-bound",
@@ -113,7 +103,7 @@ impl IdleByCause {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Cause, u64)> {
-        Cause::ALL.into_iter().zip(self.0)
+        Cause::VARIANTS.iter().copied().zip(self.0)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::VecDeque};
 
 use gpu_trace_rocpd::trace::Call;
+use strum::VariantArray;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{
@@ -29,12 +30,12 @@ pub struct Span {
     pub node: u32,
     pub process: u32,
     pub thread: u32,
-    /// The position of its kind in [`Kind::ALL`].
+    /// The position of its kind in `Kind::VARIANTS`.
     pub kind: u32,
 }
 
 /// Says what a [`Span`] is.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, VariantArray)]
 pub enum Kind {
     Range,
     Call,
@@ -85,7 +86,7 @@ impl Record for Span {
 
 impl Span {
     pub fn kind(&self) -> Kind {
-        Kind::ALL[self.kind as usize]
+        Kind::VARIANTS[self.kind as usize]
     }
 
     pub fn overlap(&self, from: u64, to: u64) -> u64 {
@@ -94,18 +95,6 @@ impl Span {
 }
 
 impl Kind {
-    const ALL: [Self; 9] = [
-        Self::Range,
-        Self::Call,
-        Self::SyncCall,
-        Self::CopyCall,
-        Self::LoadCall,
-        Self::CallbackCall,
-        Self::SignalWait,
-        Self::Copy,
-        Self::SmallCopy,
-    ];
-
     pub fn is_copy(self) -> bool {
         matches!(self, Self::Copy | Self::SmallCopy)
     }

@@ -5,6 +5,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use gpu_trace_text::{
     Block, bytes, count, counted, duration, fit, fit_kernel, fit_kernels, percent,
 };
+use strum::VariantArray;
 
 use super::{
     category::Category,
@@ -165,8 +166,10 @@ pub fn idle_reasons<'a>(usages: impl Iterator<Item = &'a Usage>) -> Vec<IdleReas
 /// How many causes take at least half a percent of the time.
 fn notable_causes(profile: &Profile) -> usize {
     let whole = profile.sum_after_warm_up(|usage| usage.busy_ns + usage.idle_ns);
-    let times = Cause::ALL.map(|cause| profile.sum_after_warm_up(|it| it.idle_by_cause.of(cause)));
-    times.into_iter().filter(|&time| time > whole / 200).count()
+    let times = Cause::VARIANTS
+        .iter()
+        .map(|&cause| profile.sum_after_warm_up(|it| it.idle_by_cause.of(cause)));
+    times.filter(|&time| time > whole / 200).count()
 }
 
 /// Each cause has a row, which names its largest part.
@@ -184,7 +187,7 @@ fn idle(profile: &Profile, is_after_warm_up: bool) -> Block {
     let whole = total(usages().flat_map(|usage| [usage.busy_ns, usage.idle_ns]));
     let reasons = idle_reasons(usages());
     let time_of = |cause| total(usages().map(|usage| usage.idle_by_cause.of(cause)));
-    let mut causes = Cause::ALL.map(|cause| (cause, time_of(cause)));
+    let mut causes = Vec::from_iter(Cause::VARIANTS.iter().map(|&cause| (cause, time_of(cause))));
     causes.sort_by_key(|&(_, time)| Reverse(time));
     let rows = causes
         .into_iter()
