@@ -10,11 +10,29 @@ FRAME void poll_stream(hipStream_t stream) {
     if (nap) usleep(nap);
 }
 
+// Destroys streams, whose signals the runtime then uses for other things.
+inline void reuse_signals() {
+  hipStream_t streams[] = {new_stream(), new_stream(), new_stream(), new_stream()};
+  for (hipStream_t stream : streams) {
+    launch("warm_up", stream, counter);
+    wait_for(stream);
+  }
+  for (hipStream_t stream : streams) CHECK(hipStreamDestroy(stream));
+  hipStream_t stream = new_stream();
+  launch("log_progress", stream, pinned_zeros());
+  wait_for(stream);
+  for (int i = 0; i < 300; i++) {
+    void *word;
+    CHECK(hipExtMallocWithFlags(&word, 8, hipMallocSignalMemory));
+  }
+}
+
 // poll: runs one kernel after another, and asks whether each has ended.
-//   call=stream|event   nap=MICROSECONDS between two questions
+//   call=stream|event   nap=MICROSECONDS between two questions   reused=1 after `reuse_signals`
 inline void poll_scenario() {
   fork_ranks();
   hipStream_t stream = start_gpu();
+  if (number_of("reused")) reuse_signals();
   hipEvent_t event = nullptr;
   if (word_of("call", "stream") == "event") CHECK(hipEventCreate(&event));
   ready();
@@ -64,23 +82,10 @@ inline void busy_spin_scenario() {
 }
 
 // idle: a server without requests. Its threads wait for a condition, a semaphore and a clock.
-// It has destroyed streams, whose signals the runtime has since used for other things.
 inline void idle_scenario() {
   fork_ranks();
   start_gpu();
-  hipStream_t streams[] = {new_stream(), new_stream(), new_stream(), new_stream()};
-  for (hipStream_t stream : streams) {
-    launch("warm_up", stream, counter);
-    wait_for(stream);
-  }
-  for (hipStream_t stream : streams) CHECK(hipStreamDestroy(stream));
-  hipStream_t stream = new_stream();
-  launch("log_progress", stream, pinned_zeros());
-  wait_for(stream);
-  for (int i = 0; i < 300; i++) {
-    void *word;
-    CHECK(hipExtMallocWithFlags(&word, 8, hipMallocSignalMemory));
-  }
+  reuse_signals();
   std::thread([] {
     std::mutex mutex;
     std::unique_lock<std::mutex> guard(mutex);

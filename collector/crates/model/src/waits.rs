@@ -154,6 +154,9 @@ pub struct UnsetSignal {
     /// Other work goes on, but none that is unfinished names it, and nothing wrote it while it was watched.
     #[serde(default)]
     pub is_abandoned: bool,
+    /// Whether a thread that polls has read it, if that was watched.
+    #[serde(default)]
+    pub is_polled: Option<bool>,
 }
 
 /// Says about what a thread asks the runtime again and again.

@@ -7,11 +7,21 @@ use std::{
 
 use perf_event_open_sys::{bindings as perf, perf_event_open};
 
-/// The attributes of a hardware watchpoint, which counts a thread's own writes to the eight bytes at an address.
-pub fn watchpoint(address: u64) -> perf::perf_event_attr {
+/// Says what a watchpoint counts.
+#[derive(Clone, Copy)]
+pub enum Access {
+    Write,
+    ReadOrWrite,
+}
+
+/// The attributes of a hardware watchpoint, which counts a thread's own accesses to the eight bytes at an address.
+pub fn watchpoint(address: u64, access: Access) -> perf::perf_event_attr {
     let mut attributes = perf::perf_event_attr {
         type_: perf::PERF_TYPE_BREAKPOINT,
-        bp_type: perf::HW_BREAKPOINT_W,
+        bp_type: match access {
+            Access::Write => perf::HW_BREAKPOINT_W,
+            Access::ReadOrWrite => perf::HW_BREAKPOINT_RW,
+        },
         ..Default::default()
     };
     attributes.__bindgen_anon_3.bp_addr = address;

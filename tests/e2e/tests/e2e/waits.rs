@@ -186,6 +186,12 @@ const HANGS: &[Hang] = &[
         chain: &["poll_event"],
         ..POLLED_STREAM
     },
+    Hang {
+        line: "busy_poll",
+        until: Until::Device("warm_up", 202),
+        chain: &["polls with hipEventQuery"],
+        ..POLLED_STREAM
+    },
 ];
 
 pub fn add(suite: &mut Suite) {
@@ -200,7 +206,6 @@ pub fn add(suite: &mut Suite) {
     }
     once(suite.add(a_lock_whose_owner_sleeps_is_unknown));
     once(suite.add(a_spin_beside_moving_work_is_unknown_unless_it_is_woken));
-    once(suite.add(a_poll_of_a_lost_event_beside_moving_work_is_unknown));
     once(suite.add(watch_tells_of_an_unknown_wait_without_an_incident));
     once(suite.add(watch_tells_of_threads_that_sleep_where_no_queue_shows));
     once(suite.add(watch_finds_threads_that_wait_without_staying_asleep));
@@ -289,13 +294,6 @@ fn a_spin_beside_moving_work_is_unknown_unless_it_is_woken(env: &TestEnv) {
     assert_eq!(answer.json["status"], "unknown", "{answer}");
     answer.has("/notes", &["waits for signal", "no packet"]);
     dump("busy_spin").is_ok(&["running"]);
-}
-
-fn a_poll_of_a_lost_event_beside_moving_work_is_unknown(env: &TestEnv) {
-    let stage = start(env, "busy_poll", LOST_SIGNAL).reached("warm_up", 202);
-    let answer = stage.dump(&["--window", LONG_WINDOW]);
-    assert_eq!(answer.json["status"], "unknown", "{answer}");
-    answer.has("/notes", &["polls with hipEventQuery", "has retired"]);
 }
 
 fn watch_tells_of_an_unknown_wait_without_an_incident(env: &TestEnv) {
@@ -424,6 +422,7 @@ fn healthy_twins_raise_no_alarm(env: &TestEnv) {
         "printf",
         "poll",
         "busy_poll",
+        "poll call=event reused=1",
         "idle",
     ];
     let app = env.app("hip_waits");

@@ -132,7 +132,7 @@ fn watch_threads(pid: u32, address: u64, program: BorrowedFd) -> Result<Vec<Owne
 }
 
 fn watch_thread(tid: i32, address: u64, program: BorrowedFd) -> io::Result<OwnedFd> {
-    let mut attributes = perf_event::watchpoint(address);
+    let mut attributes = perf_event::watchpoint(address, perf_event::Access::Write);
     attributes.__bindgen_anon_1.sample_period = 1;
     attributes.set_inherit(1);
     attributes.set_inherit_thread(1);

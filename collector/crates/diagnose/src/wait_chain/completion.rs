@@ -35,9 +35,22 @@ pub fn lost_signal<'a>(view: &ProcessView<'a>) -> Option<&'a UnsetSignal> {
         (view.is_whole_window(signal.still_ms) || signal.is_abandoned)
             && !is_doorbell_of_hostcalls(signal.handle)
             && !is_on_loan(signal)
+            && (signal.is_awaited_by_hip || signal.is_polled != Some(false) || !view.is_moving())
             && !view.rings.iter().any(|it| it.may_have_reset(signal.handle))
     });
-    signals.min_by_key(|signal| !signal.is_awaited_by_hip)
+    signals.min_by_key(|signal| {
+        (
+            !signal.is_awaited_by_hip,
+            signal.is_polled != Some(true),
+            !is_surely_wanted(view, signal),
+        )
+    })
+}
+
+/// Whether a thread that polls is asking about this signal. One in a process that moves has other work to ask about.
+fn is_surely_wanted(view: &ProcessView, signal: &UnsetSignal) -> bool {
+    let has_no_other_work = !view.is_moving() && !signal.is_abandoned;
+    signal.is_awaited_by_hip || signal.is_polled.unwrap_or(has_no_other_work)
 }
 
 impl WaitChain<'_> {
@@ -55,8 +68,7 @@ impl WaitChain<'_> {
             return next;
         }
         match lost_signal(view) {
-            // A program that moves may be polling for other work, and the signal may have a new use.
-            Some(signal) if signal.is_abandoned && !signal.is_awaited_by_hip => {
+            Some(signal) if !is_surely_wanted(view, signal) => {
                 self.say(WaitStep::MayPollSignal(signal.handle));
                 self.at_host(thread)
             }

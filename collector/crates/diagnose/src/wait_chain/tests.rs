@@ -167,7 +167,7 @@ fn an_unset_signal_counts_only_if_something_wants_it() {
             handle: SIGNAL,
             still_ms: WINDOW_MS,
             is_awaited_by_hip,
-            is_abandoned: false,
+            ..UnsetSignal::default()
         });
         verdict([process]).status
     };
@@ -209,20 +209,28 @@ fn a_wait_beside_moving_work_counts_only_if_its_signal_is_abandoned() {
 }
 
 #[test]
-fn a_poll_beside_moving_work_is_never_a_finding() {
-    let status = |is_abandoned| {
+fn a_poll_is_a_finding_only_if_the_lost_signal_is_what_it_asks_about() {
+    let status = |queue_still_ms, is_abandoned: bool, is_polled| {
         let query = Query::Event;
         let mut process = with_packet(process([awake(1, Some(Wait::Poll { query }))]), None);
-        process.queues[0].still_ms = 0;
+        process.queues[0].still_ms = queue_still_ms;
         process.waits.unset_signals.push(UnsetSignal {
             handle: SIGNAL,
+            still_ms: if is_abandoned { 0 } else { WINDOW_MS },
             is_abandoned,
+            is_polled,
             ..UnsetSignal::default()
         });
         verdict([process]).status
     };
-    assert_eq!(status(false), Status::Ok);
-    assert_eq!(status(true), Status::Unknown);
+    for is_abandoned in [false, true] {
+        assert_eq!(status(0, is_abandoned, Some(true)), Status::Stuck);
+        assert_eq!(status(0, is_abandoned, Some(false)), Status::Ok);
+        assert_eq!(status(0, is_abandoned, None), Status::Unknown);
+    }
+    assert_eq!(status(WINDOW_MS, false, Some(true)), Status::Stuck);
+    assert_eq!(status(WINDOW_MS, false, Some(false)), Status::Unknown);
+    assert_eq!(status(WINDOW_MS, false, None), Status::Stuck);
 }
 
 #[test]

@@ -14,7 +14,14 @@ use gpu_trace_model::{
 };
 
 use super::Reader;
-use crate::inspect::{signals, thread_states::milliseconds, waits::watch_signals};
+use crate::{
+    inspect::{
+        signals,
+        thread_states::milliseconds,
+        waits::{is_polling, polled_signals, watch_signals},
+    },
+    perf_event::Access,
+};
 
 /// A packet has surely ended once the device has taken so many later ones that wait for all before them. One is not
 /// enough, as a device may take a packet before it starts it.
@@ -34,14 +41,21 @@ impl Reader {
                 ring.map_or_else(Vec::new, |(it, _)| it.older_signals(&self.memory, queue))
             })
             .collect();
+        let in_use = signals_in_use(&process.queues, &process.copy_queues);
+        let is_left =
+            |handle: &u64| !in_use.contains(handle) && self.unset_value(*handle).is_some();
         let threads = Vec::from_iter(process.threads.iter().chain(spinners));
         let mut awaited = self.awaited_signals(&process.queues, &older, &threads, window);
-        let in_use = signals_in_use(&process.queues, &process.copy_queues);
-        awaited.retain(|&handle| !in_use.contains(&handle) && self.unset_value(handle).is_some());
+        let mut pollable = pollable_signals(&process.queues, &older, &threads);
+        pollable.retain(is_left);
+        let polls = polled_signals(&self.memory, &pollable, &threads);
+        awaited.extend(pollable.iter().filter(|it| polls.get(it) != Some(&false)));
+        awaited.retain(is_left);
 
         let began = Instant::now();
         let threads = Vec::from_iter(&process.threads);
-        let unwritten = watch_signals(&self.memory, awaited, &threads, window).unwritten;
+        let unwritten =
+            watch_signals(&self.memory, awaited, &threads, Access::Write, window).unused;
         if unwritten.is_empty() {
             return;
         }
@@ -59,6 +73,7 @@ impl Reader {
                 still_ms: milliseconds(began.elapsed()),
                 is_awaited_by_hip: self.waits.is_awaited_by_hip(&self.memory, handle),
                 is_abandoned: true,
+                is_polled: polls.get(&handle).copied(),
             });
             keep_waiters(process, spinners, handle);
             keep_last_packet(process, &older, handle);
@@ -66,7 +81,7 @@ impl Reader {
         self.name_kernels(process);
     }
 
-    /// The signals that a thread or HIP waits for, or that a thread may be polling.
+    /// The signals that a thread or HIP waits for.
     fn awaited_signals(
         &self,
         queues: &[Queue],
@@ -74,17 +89,10 @@ impl Reader {
         threads: &[&Thread],
         window: Duration,
     ) -> BTreeSet<u64> {
+        let slots = queues.iter().flat_map(|queue| &queue.slots);
+        let slots = slots.chain(older.iter().flatten());
+        let mut of_packets: BTreeSet<_> = slots.filter_map(|slot| slot.signal).collect();
         let mut awaited = BTreeSet::new();
-        let mut of_packets = BTreeSet::new();
-        let has_poller = threads.iter().any(|it| is_polling(it));
-        for (queue, older) in queues.iter().zip(older) {
-            let handles = older.iter().chain(&queue.slots).filter_map(|it| it.signal);
-            of_packets.extend(handles.clone());
-            // Our agent keeps its own signals armed.
-            if has_poller && queue.published.is_none() {
-                awaited.extend(handles);
-            }
-        }
         for thread in threads {
             // One long sleep shows by itself that nothing has set a signal of the program's own.
             let is_awake = Duration::from_millis(thread.still_ms) < window;
@@ -127,8 +135,16 @@ fn awaited_signal(thread: &Thread) -> Option<u64> {
     }
 }
 
-fn is_polling(thread: &Thread) -> bool {
-    matches!(thread.wait, Some(Wait::Poll { .. }))
+/// The signals of packets, if a thread polls.
+fn pollable_signals(queues: &[Queue], older: &[Vec<Slot>], threads: &[&Thread]) -> BTreeSet<u64> {
+    let mut handles = BTreeSet::new();
+    if threads.iter().any(|it| is_polling(it)) {
+        // Our agent keeps its own signals armed.
+        for (queue, older) in (queues.iter().zip(older)).filter(|(it, _)| it.published.is_none()) {
+            handles.extend(older.iter().chain(&queue.slots).filter_map(|it| it.signal));
+        }
+    }
+    handles
 }
 
 fn keep_waiters(process: &mut Process, spinners: &[Thread], handle: u64) {

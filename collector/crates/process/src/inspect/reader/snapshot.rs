@@ -19,7 +19,7 @@ use crate::{
         stack::{Unwinder, add_source_lines},
         thread_states::milliseconds,
         threads::ThreadInspector,
-        waits::{WaitInspector, note_rewritten_signals},
+        waits::{WaitInspector, note_polled_signals, note_rewritten_signals},
     },
     outside::has_driver_open,
 };
@@ -149,6 +149,10 @@ impl Reader {
         self.time_queues(&mut process);
         keep(&process);
 
+        if snapshot.may_pause {
+            note_polled_signals(&mut process, &self.memory, milliseconds(snapshot.window));
+            keep(&process);
+        }
         if snapshot.may_pause && (has_moved || !self.stalls().is_empty()) {
             self.add_abandoned_signals(&mut process, &spinners, snapshot.window);
             keep(&process);

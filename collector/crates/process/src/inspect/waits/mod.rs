@@ -7,10 +7,12 @@ pub mod locks;
 mod outsiders;
 mod owners;
 mod pipes;
+mod polls;
 mod reuse;
 mod spins;
 mod tracker;
 mod values;
+mod watchpoints;
 
 use gpu_trace_model::{
     evidence::{Process, Subject, Wait},
@@ -20,9 +22,11 @@ use procfs::process::MMPermissions;
 
 pub use self::{
     events::awaited_event,
-    reuse::{note_rewritten_signals, watch_signals},
+    polls::{is_polling, note_polled_signals, polled_signals},
+    reuse::note_rewritten_signals,
     spins::SpinTracker,
     tracker::{Look, ThreadActivity, WaitTracker},
+    watchpoints::watch_signals,
 };
 use super::{compute::Ring, job};
 use crate::outside::{Memory, ProcessHandle};

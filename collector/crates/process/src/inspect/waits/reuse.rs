@@ -1,39 +1,17 @@
 //! Tells a signal that is never set from one that threads set and arm again.
 //!
 //! A thread that spins on such a signal arms it again within nanoseconds, so no look finds it set, and the thread never
-//! sleeps. But the CPU can count the writes to it, in a debug register, and the threads notice nothing of that.
+//! sleeps. But a watchpoint counts the writes to it.
 
-use std::{
-    collections::BTreeSet,
-    fs::File,
-    io::Read,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use gpu_trace_model::{
     evidence::{Layer, Process, Thread, Wait},
     waits::{Query, UnsetSignal},
 };
 
-use crate::{
-    inspect::signals::{self, VALUE_OFFSET},
-    outside::Memory,
-    perf_event,
-};
-
-/// An x86 thread has this many debug registers for watchpoints.
-const MAX_SIGNALS: usize = 4;
-const MAX_THREADS: usize = 64;
-const LONGEST_COUNT: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(10);
-
-/// What became of the signals that could be watched.
-#[derive(Default)]
-pub struct Watched {
-    pub written: Vec<u64>,
-    pub unwritten: Vec<u64>,
-}
+use super::watch_signals;
+use crate::{outside::Memory, perf_event::Access};
 
 /// Notes as just changed each signal that a thread is awake for, and that is written within another window.
 pub fn note_rewritten_signals(process: &mut Process, memory: &Memory, window: Duration) {
@@ -46,41 +24,13 @@ pub fn note_rewritten_signals(process: &mut Process, memory: &Memory, window: Du
         return;
     }
     let handles = awaited_awake(process, &threads, window);
-    for handle in watch_signals(memory, handles, &threads, window).written {
+    let watched = watch_signals(memory, handles, &threads, Access::Write, window);
+    for handle in [watched.changed, watched.accessed].concat() {
         process.waits.set_unset_signal(UnsetSignal {
             handle,
             ..UnsetSignal::default()
         });
     }
-}
-
-/// Watches the first few signals for another window, or until each has changed or been written by one of the threads.
-pub fn watch_signals(
-    memory: &Memory,
-    handles: impl IntoIterator<Item = u64>,
-    threads: &[&Thread],
-    window: Duration,
-) -> Watched {
-    let value = |handle| signals::read(memory, handle).map(|signal| signal.value);
-    let mut watched = Watched::default();
-    let mut left = Vec::new();
-    for handle in handles.into_iter().take(MAX_SIGNALS) {
-        let counters = counters(handle, threads);
-        if !counters.is_empty() {
-            left.push((handle, value(handle), counters));
-        }
-    }
-    let deadline = Instant::now() + window.min(LONGEST_COUNT);
-    while !left.is_empty() && Instant::now() < deadline {
-        thread::sleep(POLL);
-        // No watchpoint sees what a GPU writes.
-        let written = left.extract_if(.., |(handle, first, counters)| {
-            value(*handle) != *first || counters.iter().any(has_counted)
-        });
-        watched.written.extend(written.map(|(handle, ..)| handle));
-    }
-    watched.unwritten = left.into_iter().map(|(handle, ..)| handle).collect();
-    watched
 }
 
 /// The signals for which threads spin, nap or poll. A program cannot set those that HIP waits for.
@@ -99,17 +49,4 @@ fn awaited_awake(process: &Process, threads: &[&Thread], window: Duration) -> BT
         }
     }
     handles
-}
-
-/// There are none where the host forbids them.
-fn counters(handle: u64, threads: &[&Thread]) -> Vec<File> {
-    let attributes = perf_event::watchpoint(handle.wrapping_add(VALUE_OFFSET));
-    let open = |thread: &&Thread| perf_event::open(attributes, thread.tid.cast_signed()).ok();
-    let events = threads.iter().take(MAX_THREADS).filter_map(open);
-    events.map(File::from).collect()
-}
-
-fn has_counted(mut counter: &File) -> bool {
-    let mut count = [0; 8];
-    counter.read_exact(&mut count).is_ok() && u64::from_ne_bytes(count) > 0
 }

@@ -258,7 +258,7 @@ impl WaitTracker {
                 handle,
                 still_ms: milliseconds(since.elapsed()),
                 is_awaited_by_hip: self.awaited_by_hip.contains(&handle),
-                is_abandoned: false,
+                ..UnsetSignal::default()
             })
         });
         unset.collect()
