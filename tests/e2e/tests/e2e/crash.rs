@@ -83,8 +83,7 @@ pub fn add(suite: &mut Suite) {
         .simulator_only();
     suite
         .add(a_refused_first_call_keeps_its_error_and_counts_once)
-        .on([Release::Rocm7, Release::Rocm6])
-        .simulator_only();
+        .on([Release::Rocm7, Release::Rocm6]);
 }
 
 /// Runs a command that must fail, and returns its finding, which must have been announced and lead the report.
