@@ -206,6 +206,7 @@ pub fn add(suite: &mut Suite) {
     }
     once(suite.add(a_lock_whose_owner_sleeps_is_unknown));
     once(suite.add(a_spin_beside_moving_work_is_unknown_unless_it_is_woken));
+    once(suite.add(a_stuck_copy_is_found_on_every_gpu));
     once(suite.add(watch_tells_of_an_unknown_wait_without_an_incident));
     once(suite.add(watch_tells_of_threads_that_sleep_where_no_queue_shows));
     once(suite.add(watch_finds_threads_that_wait_without_staying_asleep));
@@ -294,6 +295,16 @@ fn a_spin_beside_moving_work_is_unknown_unless_it_is_woken(env: &TestEnv) {
     assert_eq!(answer.json["status"], "unknown", "{answer}");
     answer.has("/notes", &["waits for signal", "no packet"]);
     dump("busy_spin").is_ok(&["running"]);
+}
+
+fn a_stuck_copy_is_found_on_every_gpu(env: &TestEnv) {
+    let sim = &["--gpus", "4", "--inject", "stuck-copy=1048576"];
+    for gpu in 1..4 {
+        let line = format!("soak_job gpu={gpu} copy ready wait=stream");
+        let stage = HungJob::new(env, Setting { sim, agent: false }, &[&line]);
+        let answer = stage.reached("fault_start", 1).dump(&[]);
+        answer.first("copy_stuck");
+    }
 }
 
 fn watch_tells_of_an_unknown_wait_without_an_incident(env: &TestEnv) {
