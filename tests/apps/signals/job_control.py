@@ -7,9 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+# It waits for SIGINT on a thread. Python would run a handler only after the next line, if that came just before the read.
 READER = """
-import os, signal, sys, time
-signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted\\n"))
+import os, signal, sys, threading, time
+def report_interrupts():
+    while signal.sigwait([signal.SIGINT]):
+        os.write(1, b"interrupted\\n")
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+threading.Thread(target=report_interrupts, daemon=True).start()
 if "own-group" in sys.argv:
     os.setpgid(0, 0)
 with open("reader.pid", "w") as file:
