@@ -297,18 +297,20 @@ mod tests {
 
     const BLOCK: u64 = 0x7f00_0000_0000;
 
+    fn block(freed_ms: Option<u64>) -> NearBlock {
+        NearBlock {
+            address: BLOCK,
+            bytes: 2 << 20,
+            gpu: Some(0),
+            freed_ms,
+            call_stack: None,
+        }
+    }
+
     #[test]
     fn a_page_is_placed_against_its_block() {
-        let place = |page, freed_ms, knows_all_blocks| {
-            let block = NearBlock {
-                address: BLOCK,
-                bytes: 2 << 20,
-                gpu: Some(0),
-                freed_ms,
-                call_stack: None,
-            };
-            place(page, Some(block), knows_all_blocks)
-        };
+        let place =
+            |page, freed_ms, knows_all_blocks| place(page, Some(block(freed_ms)), knows_all_blocks);
         assert_eq!(
             place(BLOCK, Some(12), true),
             "in a block of 2.0 MiB that was freed 12ms earlier"
@@ -334,16 +336,8 @@ mod tests {
 
     #[test]
     fn only_a_live_block_of_another_gpu_calls_for_peer_access() {
-        let has_step = |gpu, page, freed_ms| {
-            let block = NearBlock {
-                address: BLOCK,
-                bytes: 2 << 20,
-                gpu: Some(0),
-                freed_ms,
-                call_stack: None,
-            };
-            peer_access_step(Some(gpu), page, block).is_some()
-        };
+        let has_step =
+            |gpu, page, freed_ms| peer_access_step(Some(gpu), page, block(freed_ms)).is_some();
         assert!(has_step(1, BLOCK, None));
         assert!(!has_step(0, BLOCK, None));
         assert!(!has_step(1, BLOCK, Some(12)));

@@ -213,17 +213,13 @@ impl<'a> ProcessView<'a> {
     /// A thread of the runtime that is held up in a handler.
     pub fn callback_thread(&self) -> Option<&'a Thread> {
         self.process.threads.iter().find(|thread| {
-            let has = |layer| thread.frames.iter().any(|frame| frame.layer == layer);
             let root = self
                 .runtime_of(thread)
                 .filter(|&root| !matches!(root, Layer::Agent | Layer::Rccl));
             // A callback that ends in a jump leaves no frame of its own.
-            let is_in_handler = root == Some(Layer::Hsa) && has(Layer::Hip)
+            let is_in_handler = root == Some(Layer::Hsa) && thread.has_layer(Layer::Hip)
                 || matches!(thread.wait, Some(Wait::Lock { .. }));
-            root.is_some()
-                && (has(Layer::Program)
-                    || has(Layer::Python)
-                    || is_in_handler && self.is_held(thread))
+            root.is_some() && (thread.has_program() || is_in_handler && self.is_held(thread))
         })
     }
 

@@ -1,6 +1,7 @@
 //! Tells a longer run from one that does more in each step, where both make more calls of every kernel.
 
 use anyhow::Result;
+use strum::VariantArray;
 
 use super::{
     load::Loaded,
@@ -24,7 +25,7 @@ pub fn like_steps(runs: [&Loaded; 2], notes: &mut Vec<String>) -> Result<[Run; 2
     }
     let mut fuller = None;
     let mut is_longer = false;
-    for divider in Divider::ALL {
+    for &divider in Divider::VARIANTS {
         let old_rounds = before.rounds(divider)?;
         let Some(old) = old_rounds.usual() else {
             continue;

@@ -9,6 +9,7 @@ use anyhow::Result;
 use gpu_trace_model::row::CopiedBy;
 use gpu_trace_rocpd::trace::{Part, Scan, Span, Trace};
 use rustc_hash::FxHashMap;
+use strum::VariantArray;
 
 use super::{Sequence, Source, Step, Steps, repeats::Marker, sequence::Store};
 use crate::{
@@ -23,7 +24,7 @@ const MIN_ROUNDS: u64 = 4;
 const MAX_AHEAD: usize = 1024;
 
 /// Says what ends a round.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, VariantArray)]
 pub enum Divider {
     Syncs,
     Copies,
@@ -49,8 +50,6 @@ pub struct Usual {
 }
 
 impl Divider {
-    pub const ALL: [Self; 3] = [Self::Syncs, Self::Copies, Self::GraphLaunches];
-
     pub fn text(self) -> &'static str {
         match self {
             Self::Syncs => "syncs",
